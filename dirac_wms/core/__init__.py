@@ -1,0 +1,1 @@
+"""Rules and values that every part shares. Nothing here does I/O."""

@@ -1,0 +1,17 @@
+"""Fixed limits on input. Each is far above real use, and input beyond one is refused at once."""
+
+MB = 1024 * 1024
+
+JDL_BYTES = 16 * MB
+JDL_NESTING = 100
+SUBJOBS = 1_000_000
+# The default for one job's input or output sandbox. The server's `max_sandbox_mb` changes it.
+SANDBOX_BYTES = 1024 * MB
+# A JSON or XML-RPC request, which has room for the largest JDL with its escapes.
+REQUEST_BYTES = 64 * MB
+# Owners, groups, sites, CEs, request ids, JobName, JobGroup and JobType.
+NAME_CHARACTERS = 255
+# The rows in one reply. Longer lists come in pages.
+PAGE_ROWS = 10_000
+# Cores, GPUs, megabytes, seconds and retry counts, so that each fits XML-RPC's integers.
+QUANTITY = 2**31 - 1

@@ -1,0 +1,81 @@
+"""One job after expansion, in the terms that the services use. The JDL reader makes these."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+
+@dataclass(frozen=True, slots=True)
+class Needs:
+    """All that matching can see of a job. One owner's jobs with equal needs share a grid queue."""
+
+    cores: int = 1
+    memory_mb: int = 0  # 0 is "not given", here and in the next four
+    disk_mb: int = 0
+    gpus: int = 0
+    wall_seconds: int = 0
+    expected_seconds: int = 0  # CPUTime, a hint
+    priority: int = 1
+    job_type: str = "User"
+    sites: tuple[str, ...] = ()  # sorted; empty is anywhere
+    banned_sites: tuple[str, ...] = ()
+    ce_name: str = ""  # `site/ce`, or a site
+    tags: tuple[str, ...] = ()  # sorted, in lower case, without those that stand for resources
+    platform: str = ""
+    requirements: str = ""  # ClassAd text printed from our syntax tree; empty is true
+    rank: str = ""
+    # The job's other attributes that an expression refers to, directly or not: (name, ClassAd text).
+    attributes: tuple[tuple[str, str], ...] = ()
+
+
+class Label(NamedTuple):
+    """What lists show of a job."""
+
+    name: str
+    group: str
+    job_type: str
+
+
+@dataclass(frozen=True, slots=True)
+class Retries:
+    payload: int = 0  # RetryCount
+    shallow: int = 5  # ShallowRetryCount
+
+
+class NodeOutput(NamedTuple):
+    """A file in the output sandbox of another node of the same DAG."""
+
+    node: int
+    name: str
+
+
+@dataclass(frozen=True, slots=True)
+class Payload:
+    """What a pilot runs, and the files that go in and out. Every placeholder is filled."""
+
+    executable: str  # as written
+    arguments: tuple[str, ...] = ()
+    # Set instead of `arguments` when the command line needs a shell. Filled values are already quoted.
+    shell_arguments: str = ""
+    environment: tuple[tuple[str, str], ...] = ()
+    stdin: str = ""
+    stdout: str = "std.out"
+    stderr: str = "std.err"
+    input_sandbox: tuple[str, ...] = ()  # files, folders and globs on the submitting machine, as written
+    remote_inputs: tuple[str, ...] = ()  # sandbox entries that are `LFN:/...` or a URL
+    node_inputs: tuple[NodeOutput, ...] = ()
+    output_sandbox: tuple[str, ...] = ()
+    input_data: tuple[str, ...] = ()  # logical names or patterns, without `LFN:`
+    output_data: tuple[str, ...] = ()
+    output_se: tuple[str, ...] = ()
+    output_path: str = ""
+    cpu_limit_seconds: int = 0
+    first_event: int | None = None
+    events: int | None = None
+    # Prefix of this job's keys in a submission's inputs: the folder of a node's own JDL file, else empty.
+    folder: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class MergeRule:
+    fan_in: int = 0  # MergeFanIn; 0 is one merge of everything
+    min_success_fraction: float = 1.0

@@ -1,0 +1,37 @@
+"""Job states, and the one table of moves between them."""
+
+from enum import StrEnum
+
+
+class State(StrEnum):
+    READY = "Ready"
+    WAITING = "Waiting"
+    QUEUED = "Queued"
+    RUNNING = "Running"
+    SUSPENDED = "Suspended"
+    DONE = "Done"
+    OUTPUTREADY = "Outputready"
+    RESCHEDULED = "Rescheduled"
+    HELD = "Held"
+    FAILED = "Failed"
+    KILLED = "Killed"
+
+
+FINAL = frozenset({State.OUTPUTREADY, State.FAILED, State.KILLED})
+# A job in one of these states has exactly one open attempt.
+LEASED = frozenset({State.QUEUED, State.RUNNING, State.SUSPENDED, State.DONE})
+
+_ENDS = {State.FAILED, State.KILLED}
+MOVES: dict[State, set[State]] = {
+    State.READY: {State.WAITING, State.HELD, *_ENDS},
+    State.WAITING: {State.QUEUED, State.READY, State.HELD, *_ENDS},
+    State.QUEUED: {State.RUNNING, State.WAITING, State.HELD, State.RESCHEDULED, *_ENDS},
+    State.RUNNING: {State.DONE, State.SUSPENDED, State.RESCHEDULED, *_ENDS},
+    State.SUSPENDED: {State.RUNNING, State.DONE, State.RESCHEDULED, *_ENDS},
+    State.DONE: {State.OUTPUTREADY, State.RESCHEDULED, *_ENDS},
+    State.OUTPUTREADY: {State.RESCHEDULED},
+    State.RESCHEDULED: {State.READY, State.HELD, *_ENDS},
+    State.HELD: {State.READY, *_ENDS},
+    State.FAILED: {State.RESCHEDULED},
+    State.KILLED: {State.RESCHEDULED},
+}

@@ -1,0 +1,1 @@
+"""What crosses machines. Standard library only, Python 3.9 or newer."""

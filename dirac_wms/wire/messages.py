@@ -1,0 +1,144 @@
+"""The pilot's protocol: one call, `sync`, and routes for files that are too large to ride in it.
+
+A call states everything that the pilot holds, and the reply states what the database makes of that.
+So any call can be repeated or abandoned, and the server keeps nothing between calls:
+
+- An attempt that is open but not in `holding` is sent again. That mends a lost reply.
+- An attempt in `holding` that is no longer open is named in `stop`. That is a kill, a hold or a lost lease.
+- A reply acknowledges every report in its call. Until then the pilot repeats them, and goes on
+  listing their attempts in `holding`.
+
+A pilot has one call in flight. To report while a call is held, it closes that connection unread.
+Every call renews the lease that all of the pilot's attempts share.
+"""
+
+from typing import Literal, TypedDict, Union
+
+PROTOCOL = 1
+
+SYNC_PATH = "/api/v1/sync"
+# GET: an archive that the attempt's assignment names. 404 when the store has lost it.
+INPUT_PATH = "/api/v1/attempts/{job}/{attempt}/inputs/{sha256}"
+# PUT: a file for the attempt's final report. 409 `stale_attempt` refuses an `output` that is too late.
+UPLOAD_PATH = "/api/v1/attempts/{job}/{attempt}/files/{kind}/{sha256}"
+# Both routes take the pilot's token, and the attempt's key in this header.
+KEY_HEADER = "X-Attempt-Key"
+
+# A file up to this size rides in its report. One call carries at most CALL_BYTES of such files.
+INLINE_BYTES = 32 * 1024
+CALL_BYTES = 4 * 1024 * 1024
+# The end of a running payload's log that a peek returns.
+PEEK_BYTES = 1024 * 1024
+
+AttemptId = tuple[int, int]  # job id and attempt number
+Attribute = Union[bool, int, float, str, list[str]]
+FileKind = Literal["stdout", "stderr", "output"]
+Outcome = Literal[
+    "succeeded",  # exit code 0, and all output is here
+    "failed",  # the payload's fault: exit code, signal, a limit, no such executable, missing output
+    "lost",  # our fault or the node's: input that can't be fetched, a full disk
+    "evicted",  # the pilot was told to leave, or ran out of time, while the payload ran
+    "returned",  # handed back without having started
+    "stopped",  # named in `stop`
+]
+
+
+class Resources(TypedDict):
+    cores: int
+    memory_mb: int
+    disk_mb: int
+    gpus: int
+
+
+class Node(TypedDict):
+    """What a pilot has in all. The server adds the site's name, tags and attributes from the CE."""
+
+    host: str
+    total: Resources
+    attributes: dict[str, Attribute]  # Model, CPU (MHz), Platform, ...
+
+
+class File(TypedDict, total=False):
+    """`data` in base64, or the `sha256` of an upload. An `output` is a sandbox archive."""
+
+    data: str
+    sha256: str
+
+
+class _Report(TypedDict):
+    job: int
+    attempt: int
+    key: str
+    # started: the payload runs. exited: it exited with 0 and uploads have begun. ended: the last report,
+    # which implies those two where they apply, so they may be left out. log: the answer to a peek.
+    event: Literal["started", "exited", "ended", "log"]
+
+
+class Report(_Report, total=False):
+    outcome: Outcome
+    message: str  # the first cause in plain words; the same words for the same cause, so that they group
+    exit_code: int  # 128 + N after signal N; absent if the payload never ran
+    wall_seconds: float
+    cpu_seconds: float
+    memory_mb: float  # the peak
+    files: dict[FileKind, File]  # empty files are left out
+
+
+class _SyncRequest(TypedDict):
+    protocol: int
+    sequence: int  # grows with every call, repeats too; a call overtaken by a later one gets no jobs
+    holding: list[AttemptId]
+    reports: list[Report]
+
+
+class SyncRequest(_SyncRequest, total=False):
+    node: Node  # until a call that carried it is answered
+    free: Resources  # less what running and unstarted attempts need, never below 0; absent: send no jobs
+    seconds_left: float  # absent: no deadline
+    unstarted: int  # attempts held that wait for a slot
+    stopping: list[AttemptId]  # held attempts already named in `stop`, so not news
+    wait_seconds: float  # with no reports and nothing to say, hold the call for up to this long
+    leaving: str  # the last call, and why; attempts that are still open are lost
+
+
+class Input(TypedDict):
+    name: str  # as written in the JDL, for messages
+    sha256: str  # a sandbox archive, to unpack in the attempt's folder
+
+
+class _Assignment(TypedDict):
+    job: int
+    attempt: int
+    key: str
+    # If it was shipped, its base name and `shipped`. Otherwise a file of that name in the attempt's
+    # folder, an absolute path, or a name on PATH.
+    executable: str
+    cores: int
+
+
+class Assignment(_Assignment, total=False):
+    """Absent fields are empty or zero."""
+
+    shipped: bool
+    arguments: list[str]
+    shell_arguments: str  # the rest of a POSIX shell command line, instead of `arguments`
+    environment: dict[str, str]
+    stdin: str
+    stdout: str  # default std.out; it may equal `stderr`, and both are then sent as `stdout`
+    stderr: str  # default std.err
+    inputs: list[Input]
+    outputs: list[str]  # files, folders and globs; only a glob may match nothing
+    memory_mb: int
+    disk_mb: int
+    gpus: int
+    wall_seconds: int
+    cpu_limit_seconds: int
+
+
+class SyncReply(TypedDict):
+    # Jobs beyond `free` are work taken ahead: start them as slots come free, or hand them back soon.
+    jobs: list[Assignment]
+    stop: list[AttemptId]
+    peek: list[AttemptId]  # answer each with a `log` report of stdout and stderr
+    lease_seconds: float  # call at least three times in this period; the server holds for at most a third
+    max_sandbox_bytes: int

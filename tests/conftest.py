@@ -1,0 +1,22 @@
+import pytest
+from hypothesis import settings
+
+from tests.support.mariadb import MariaDB
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def mariadb():
+    server = MariaDB()
+    yield server
+    server.remove()
+
+
+@pytest.fixture(params=["sqlite", pytest.param("mariadb", marks=pytest.mark.server)])
+def database_url(request, tmp_path):
+    """An empty database of each kind."""
+    if request.param == "sqlite":
+        return f"sqlite:///{tmp_path}/jobs.db"
+    return request.getfixturevalue("mariadb").new_database()

@@ -1,0 +1,68 @@
+"""A real MariaDB on loopback, with its data in a temporary folder. It needs no root."""
+
+import os
+import shutil
+import subprocess
+import tempfile
+import time
+import uuid
+from pathlib import Path
+
+import pymysql
+
+from tests.support.needs import free_port, program
+
+HOW = "apt-get install mariadb-server"
+
+
+class MariaDB:
+    def __init__(self):
+        self._server = program("mariadbd", HOW)
+        installer = program("mariadb-install-db", HOW)
+        self._folder = Path(tempfile.mkdtemp(prefix="wms-db-"))
+        self._options = ["--no-defaults", f"--datadir={self._folder}/data", "--innodb-log-file-size=32M"]
+        if os.geteuid() == 0:
+            self._options.append("--user=root")
+        self.port = free_port()
+        subprocess.run(
+            [installer, *self._options, "--skip-test-db", "--auth-root-authentication-method=normal"],
+            check=True,
+            capture_output=True,
+        )
+        self.start()
+        self._run("CREATE USER wms@'127.0.0.1' IDENTIFIED BY 'wms'", "GRANT ALL ON *.* TO wms@'127.0.0.1'")
+
+    def start(self):
+        log = self._folder / "log"
+        listen = ["--bind-address=127.0.0.1", f"--port={self.port}", f"--socket={self._folder}/socket"]
+        with log.open("ab") as sink:
+            self._process = subprocess.Popen(
+                [self._server, *self._options, *listen, "--skip-name-resolve"], stdout=sink, stderr=sink
+            )
+        deadline = time.monotonic() + 60
+        while True:
+            try:
+                return self._run("SELECT 1")
+            except pymysql.OperationalError:
+                if self._process.poll() is not None or time.monotonic() > deadline:
+                    raise RuntimeError(f"MariaDB did not start:\n{log.read_text()}") from None
+                time.sleep(0.05)
+
+    def kill(self):
+        self._process.kill()
+        self._process.wait()
+
+    def remove(self):
+        self.kill()
+        shutil.rmtree(self._folder)
+
+    def new_database(self):
+        """The URL of an empty database. Its default is latin1, as on many real servers."""
+        name = f"wms_{uuid.uuid4().hex}"
+        self._run(f"CREATE DATABASE {name} CHARACTER SET latin1")
+        return f"mysql+pymysql://wms:wms@127.0.0.1:{self.port}/{name}"
+
+    def _run(self, *statements):
+        with pymysql.connect(unix_socket=f"{self._folder}/socket", user="root") as connection:
+            for statement in statements:
+                connection.cursor().execute(statement)
