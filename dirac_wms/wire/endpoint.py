@@ -1,0 +1,80 @@
+"""Where a server is, and how the two ends know each other."""
+
+from __future__ import annotations
+
+import binascii
+from urllib.parse import urlsplit
+
+_PREFIX = "wms1."
+_TO_WORD = bytes.maketrans(b"+/", b"-_")
+_FROM_WORD = bytes.maketrans(b"-_", b"+/")
+
+
+class Endpoint:
+    """`fingerprint` is the SHA-256 of the certificate's DER, or empty to trust the system's CAs.
+
+    Raises ValueError, naming the cause, if a part is malformed. No message or repr shows the token.
+    """
+
+    __slots__ = ("fingerprint", "host", "path", "port", "secure", "token", "url")
+
+    def __init__(self, url: str, token: str, fingerprint: str = "") -> None:
+        self.url = url.strip().rstrip("/")
+        self.token = token.strip()
+        self.fingerprint = fingerprint.strip().lower().replace(":", "")
+        if "@" in self.url:
+            raise ValueError("the server's URL can't hold a user name or a password")
+        try:
+            parts = urlsplit(self.url)
+            port = parts.port
+        except ValueError as error:
+            raise ValueError(f"the server's URL {self.url[:200]!r} is malformed: {error}") from None
+        plain = _is_word(self.url) and not parts.query and not parts.fragment
+        if parts.scheme not in ("http", "https") or not parts.hostname or not plain:
+            raise ValueError(f"the server's URL must look like https://HOST:PORT, not {self.url[:200]!r}")
+        if not _is_word(self.token):
+            raise ValueError("the token holds a blank or a character that no token has")
+        if len(self.fingerprint) not in (0, 64) or self.fingerprint.strip("0123456789abcdef"):
+            raise ValueError("a certificate's fingerprint is 64 hexadecimal digits")
+        self.secure = parts.scheme == "https"
+        self.host = parts.hostname
+        self.port = port if port is not None else 443 if self.secure else 80
+        self.path = parts.path
+
+    def login_string(self) -> str:
+        """One word that needs no quoting in a shell. It is as secret as the token."""
+        data = f"{self.url} {self.token} {self.fingerprint}".encode()
+        word = binascii.b2a_base64(data + _checksum(data), newline=False)
+        return _PREFIX + word.translate(_TO_WORD).rstrip(b"=").decode()
+
+    @classmethod
+    def from_login_string(cls, text: str) -> Endpoint:
+        """Forgives the quotes and line breaks that copying adds, and notices a string that was cut."""
+        word = "".join(text.split()).strip("'\"")
+        if not word.startswith(_PREFIX):
+            raise ValueError(f"this is not a login string: one starts with {_PREFIX!r}")
+        try:
+            data = binascii.a2b_base64(word[len(_PREFIX) :].encode().translate(_FROM_WORD) + b"==")
+        except ValueError:
+            data = b""
+        parts = data[:-4].decode("latin-1").split(" ")
+        if len(parts) != 3 or data[-4:] != _checksum(data[:-4]):
+            raise ValueError("the login string is cut short or mistyped: copy all of it again")
+        return cls(*parts)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Endpoint) and self.login_string() == other.login_string()
+
+    def __hash__(self) -> int:
+        return hash(self.url)
+
+    def __repr__(self) -> str:
+        return f"Endpoint({self.url!r}, <token>, {self.fingerprint!r})"
+
+
+def _is_word(text: str) -> bool:
+    return text.isascii() and text.isprintable() and " " not in text
+
+
+def _checksum(data: bytes) -> bytes:
+    return binascii.crc32(data).to_bytes(4, "big")

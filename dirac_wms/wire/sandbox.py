@@ -1,0 +1,249 @@
+"""Sandbox archives: gzipped tar files that hold regular files and folders, and nothing else.
+
+A symbolic link is packed as what it points to, since its target may not exist on the other machine.
+Sockets, pipes, devices and broken links have no content: inside a folder they are left out, and naming
+one is an error. Of a file's metadata, only whether it is executable is kept.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import gzip
+import hashlib
+import os
+import stat
+import tarfile
+import zlib
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import IO, NamedTuple, cast
+
+from dirac_wms.wire.errors import ArchiveError, ArchiveTooLarge
+
+MAX_MEMBERS = 200_000
+MAX_DEPTH = 100
+
+_CHUNK_BYTES = 256 * 1024
+_HEADER_BYTES = 128 * 1024
+_GZIP_FRAMING = 31
+_FOLDER_FLAGS = os.O_RDONLY | os.O_DIRECTORY
+_BAD_PLACE = (errno.ELOOP, errno.ENOTDIR, errno.EISDIR, errno.ENAMETOOLONG)
+
+
+class _Member(NamedTuple):
+    path: str
+    size: int
+    is_folder: bool
+    executable: bool
+
+
+def pack(entries: Iterable[tuple[Path, str]], sink: IO[bytes], limit_bytes: int) -> tuple[str, int]:
+    """Writes each path under its name in the archive, and returns the archive's SHA-256 and size.
+
+    Equal content gives equal bytes. The limit holds for the content, which is measured before any is
+    read, and for the archive. A fault of an entry is an ArchiveError; an OSError comes from `sink`.
+    """
+    listing = _Listing(limit_bytes)
+    for path, name in entries:
+        listing.add(os.fspath(path), "/".join(_parts(name)), ())
+    digest = hashlib.sha256()
+    size = 0
+    for chunk in _compressed(_tar_stream(listing.members)):
+        size += len(chunk)
+        if size > limit_bytes:
+            raise _too_large(limit_bytes)
+        digest.update(chunk)
+        sink.write(chunk)
+    return digest.hexdigest(), size
+
+
+def unpack(file: IO[bytes], folder: Path, limit_bytes: int) -> None:
+    """Reads an archive from where `file` stands into `folder`, making that and replacing files in it.
+
+    It follows no link below `folder`, so it never writes outside. A fault of the archive is an
+    ArchiveError, after which a part may have been unpacked; an OSError comes from the disk.
+    """
+    os.makedirs(folder, exist_ok=True)
+    stream = _Inflater(file)
+    root = os.open(folder, _FOLDER_FLAGS)
+    try:
+        with tarfile.open(fileobj=cast("IO[bytes]", stream), mode="r|", encoding="utf-8") as archive:
+            total = 0
+            for count, member in enumerate(iter(archive.next, None), 1):
+                if member.size < 0 or member.issparse() or not (member.isreg() or member.isdir()):
+                    raise ArchiveError(f"{member.name[:200]!r} in the archive is neither a file nor a folder")
+                total += member.size
+                if total > limit_bytes:
+                    raise _too_large(limit_bytes)
+                if count > MAX_MEMBERS:
+                    raise _too_many()
+                stream.allowance = member.size + _HEADER_BYTES
+                _extract(archive, member, root)
+                stream.allowance = _HEADER_BYTES
+                # tarfile remembers every header, which a stream has no use for.
+                vars(archive)["members"].clear()
+        # The checksum is at the very end.
+        while stream.read(tarfile.RECORDSIZE):
+            pass
+    except (tarfile.TarError, gzip.BadGzipFile, zlib.error, EOFError, ValueError, RecursionError) as error:
+        raise ArchiveError(f"the archive is damaged, or is not a tar.gz file: {error}") from None
+    finally:
+        os.close(root)
+
+
+def size_in_words(size: int) -> str:
+    for unit, name in ((1 << 30, "GB"), (1 << 20, "MB"), (1 << 10, "kB")):
+        if size >= unit:
+            return f"{size / unit:.4g} {name}"
+    return f"{size} bytes"
+
+
+def _too_large(limit_bytes: int) -> ArchiveTooLarge:
+    return ArchiveTooLarge(f"the sandbox is larger than the limit of {size_in_words(limit_bytes)}")
+
+
+def _too_many() -> ArchiveTooLarge:
+    return ArchiveTooLarge(f"the sandbox has more than {MAX_MEMBERS:,} files and folders")
+
+
+def _parts(name: str) -> list[str]:
+    parts = [part for part in name.split("/") if part not in ("", ".")]
+    if name.startswith("/") or ".." in parts or "\0" in name:
+        raise ArchiveError(f"the name {name[:200]!r} leads outside the sandbox")
+    if len(parts) > MAX_DEPTH:
+        raise ArchiveError(f"{name[:200]!r} is nested more than {MAX_DEPTH} folders deep")
+    return parts
+
+
+class _Listing:
+    """Everything that an archive will hold, by name, found without opening a file."""
+
+    def __init__(self, limit_bytes: int) -> None:
+        self.members: dict[str, _Member] = {}
+        self._limit_bytes = limit_bytes
+        self._bytes = 0
+
+    def add(self, path: str, name: str, ancestors: tuple[tuple[int, int], ...]) -> None:
+        try:
+            status = os.stat(path)
+            children = os.listdir(path) if stat.S_ISDIR(status.st_mode) else None
+        except OSError as error:
+            if ancestors and error.errno in (errno.ENOENT, errno.ELOOP):
+                return
+            raise ArchiveError(f"can't read {path}: {error.strerror}") from None
+        if children is not None:
+            identity = (status.st_dev, status.st_ino)
+            if identity in ancestors:
+                raise ArchiveError(f"{path} is a link to a folder that holds it")
+            if name:
+                self._record(name, _Member(path, 0, True, True))
+            for child in children:
+                self.add(f"{path}/{child}", f"{name}/{child}" if name else child, (*ancestors, identity))
+        elif stat.S_ISREG(status.st_mode):
+            self._record(name, _Member(path, status.st_size, False, bool(status.st_mode & 0o111)))
+        elif not ancestors:
+            raise ArchiveError(f"{path} is neither a file nor a folder")
+
+    def _record(self, name: str, member: _Member) -> None:
+        if not _parts(name):
+            raise ArchiveError(f"{member.path} needs a name in the sandbox")
+        first = self.members.setdefault(name, member)
+        if first is member:
+            self._bytes += member.size
+        elif not (first.is_folder and member.is_folder) and not os.path.samefile(first.path, member.path):
+            raise ArchiveError(f"{first.path} and {member.path} would both be {name} in the sandbox")
+        if self._bytes > self._limit_bytes:
+            raise _too_large(self._limit_bytes)
+        if len(self.members) > MAX_MEMBERS:
+            raise _too_many()
+
+
+def _tar_stream(members: dict[str, _Member]) -> Iterator[bytes]:
+    for name, member in sorted(members.items()):
+        header = tarfile.TarInfo(name)
+        header.type = tarfile.DIRTYPE if member.is_folder else tarfile.REGTYPE
+        header.mode = 0o755 if member.executable else 0o644
+        header.size = member.size
+        yield header.tobuf(tarfile.PAX_FORMAT, "utf-8", "surrogateescape")
+        if not member.is_folder:
+            yield from _content(member)
+            yield bytes(-member.size % tarfile.BLOCKSIZE)
+    yield bytes(2 * tarfile.BLOCKSIZE)
+
+
+def _content(member: _Member) -> Iterator[bytes]:
+    left = member.size
+    try:
+        with open(member.path, "rb", buffering=0) as file:
+            while left:
+                chunk = file.read(min(left, _CHUNK_BYTES))
+                if not chunk:
+                    raise ArchiveError(f"{member.path} shrank while it was being packed")
+                left -= len(chunk)
+                yield chunk
+    except OSError as error:
+        raise ArchiveError(f"can't read {member.path}: {error.strerror}") from None
+
+
+def _compressed(chunks: Iterator[bytes]) -> Iterator[bytes]:
+    compressor = zlib.compressobj(1, zlib.DEFLATED, _GZIP_FRAMING)
+    yield from filter(None, map(compressor.compress, chunks))
+    yield compressor.flush()
+
+
+class _Inflater:
+    """Decompresses no more than its allowance, since tarfile holds a header of any size in memory."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self._gzip = gzip.GzipFile(fileobj=file, mode="rb")
+        self.allowance = _HEADER_BYTES
+
+    def read(self, size: int) -> bytes:
+        data = self._gzip.read(size)
+        self.allowance -= len(data)
+        if self.allowance < 0:
+            raise ArchiveTooLarge("the archive has an oversized header, or data after its end")
+        return data
+
+
+def _extract(archive: tarfile.TarFile, member: tarfile.TarInfo, root: int) -> None:
+    parts = _parts(member.name)
+    try:
+        with _folder_at(root, parts if member.isdir() else parts[:-1]) as parent:
+            if member.isdir():
+                return
+            if not parts:
+                raise ArchiveError("the archive holds a file with no name")
+            # Writing into what is there could follow a link, hard or symbolic.
+            with contextlib.suppress(FileNotFoundError):
+                os.unlink(parts[-1], dir_fd=parent)
+            mode = 0o777 if member.mode & 0o111 else 0o666
+            descriptor = os.open(parts[-1], os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode, dir_fd=parent)
+    except OSError as error:
+        if error.errno not in _BAD_PLACE:
+            raise
+        cause = (
+            "its name is too long" if error.errno == errno.ENAMETOOLONG else "something else is in its way"
+        )
+        raise ArchiveError(f"can't unpack {member.name[:200]!r}: {cause}") from None
+    with open(descriptor, "wb") as target:
+        source = archive.extractfile(member)
+        while source and (chunk := source.read(_CHUNK_BYTES)):
+            target.write(chunk)
+
+
+@contextlib.contextmanager
+def _folder_at(root: int, parts: list[str]) -> Iterator[int]:
+    """A descriptor of the folder below `root`, made if need be, and reached through no link."""
+    current = os.dup(root)
+    try:
+        for part in parts:
+            with contextlib.suppress(FileExistsError):
+                os.mkdir(part, dir_fd=current)
+            inner = os.open(part, _FOLDER_FLAGS | os.O_NOFOLLOW, dir_fd=current)
+            os.close(current)
+            current = inner
+        yield current
+    finally:
+        os.close(current)
