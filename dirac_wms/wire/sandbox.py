@@ -15,7 +15,7 @@ import os
 import stat
 import tarfile
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from pathlib import Path
 from typing import IO, NamedTuple, cast
 
@@ -38,15 +38,16 @@ class _Member(NamedTuple):
     executable: bool
 
 
-def pack(entries: Iterable[tuple[Path, str]], sink: IO[bytes], limit_bytes: int) -> tuple[str, int]:
+def pack(
+    entries: Iterable[tuple[Path, str]], sink: IO[bytes], limit_bytes: int, leave_out: Container[str] = ()
+) -> tuple[str, int]:
     """Writes each path under its name in the archive, and returns the archive's SHA-256 and size.
 
     Equal content gives equal bytes. The limit holds for the content, which is measured before any is
-    read, and for the archive. A fault of an entry is an ArchiveError; an OSError comes from `sink`.
+    read, and for the archive. `leave_out` holds names in the archive. A fault of an entry is an
+    ArchiveError; an OSError comes from `sink`.
     """
-    listing = _Listing(limit_bytes)
-    for path, name in entries:
-        listing.add(os.fspath(path), "/".join(_parts(name)), ())
+    listing = _Listing(entries, limit_bytes, leave_out)
     digest = hashlib.sha256()
     size = 0
     for chunk in _compressed(_tar_stream(listing.members)):
@@ -56,6 +57,11 @@ def pack(entries: Iterable[tuple[Path, str]], sink: IO[bytes], limit_bytes: int)
         digest.update(chunk)
         sink.write(chunk)
     return digest.hexdigest(), size
+
+
+def measure(entries: Iterable[tuple[Path, str]], limit_bytes: int, leave_out: Container[str] = ()) -> int:
+    """The size of the content that `pack` would read. It raises what `pack` would before reading."""
+    return _Listing(entries, limit_bytes, leave_out).size
 
 
 def unpack(file: IO[bytes], folder: Path, limit_bytes: int) -> None:
@@ -119,15 +125,24 @@ def _parts(name: str) -> list[str]:
 class _Listing:
     """Everything that an archive will hold, by name, found without opening a file."""
 
-    def __init__(self, limit_bytes: int) -> None:
+    def __init__(
+        self, entries: Iterable[tuple[Path, str]], limit_bytes: int, leave_out: Container[str]
+    ) -> None:
         self.members: dict[str, _Member] = {}
+        self.size = 0
         self._limit_bytes = limit_bytes
-        self._bytes = 0
+        self._leave_out = leave_out
+        for path, name in entries:
+            self._add(os.fspath(path), "/".join(_parts(name)), ())
 
-    def add(self, path: str, name: str, ancestors: tuple[tuple[int, int], ...]) -> None:
+    def _add(self, path: str, name: str, ancestors: tuple[tuple[int, int], ...]) -> None:
+        if name in self._leave_out:
+            return
         try:
             status = os.stat(path)
             children = os.listdir(path) if stat.S_ISDIR(status.st_mode) else None
+            if stat.S_ISREG(status.st_mode) and not os.access(path, os.R_OK):
+                raise PermissionError(errno.EACCES, os.strerror(errno.EACCES))
         except OSError as error:
             if ancestors and error.errno in (errno.ENOENT, errno.ELOOP):
                 return
@@ -139,7 +154,7 @@ class _Listing:
             if name:
                 self._record(name, _Member(path, 0, True, True))
             for child in children:
-                self.add(f"{path}/{child}", f"{name}/{child}" if name else child, (*ancestors, identity))
+                self._add(f"{path}/{child}", f"{name}/{child}" if name else child, (*ancestors, identity))
         elif stat.S_ISREG(status.st_mode):
             self._record(name, _Member(path, status.st_size, False, bool(status.st_mode & 0o111)))
         elif not ancestors:
@@ -150,10 +165,10 @@ class _Listing:
             raise ArchiveError(f"{member.path} needs a name in the sandbox")
         first = self.members.setdefault(name, member)
         if first is member:
-            self._bytes += member.size
+            self.size += member.size
         elif not (first.is_folder and member.is_folder) and not os.path.samefile(first.path, member.path):
             raise ArchiveError(f"{first.path} and {member.path} would both be {name} in the sandbox")
-        if self._bytes > self._limit_bytes:
+        if self.size > self._limit_bytes:
             raise _too_large(self._limit_bytes)
         if len(self.members) > MAX_MEMBERS:
             raise _too_many()
