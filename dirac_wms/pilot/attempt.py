@@ -1,0 +1,240 @@
+"""One attempt's way from its assignment to its last report."""
+
+from __future__ import annotations
+
+import enum
+import logging
+import os
+import signal
+import time
+from collections.abc import Callable
+from typing import NamedTuple
+
+from dirac_wms.pilot import command, outputs
+from dirac_wms.pilot.courier import Cancelled, Courier, Depot
+from dirac_wms.pilot.inputs import InputCache
+from dirac_wms.pilot.loop import Loop
+from dirac_wms.pilot.node import free_disk_mb
+from dirac_wms.pilot.outbox import Outbox
+from dirac_wms.pilot.processes import Supervisor, Tree
+from dirac_wms.pilot.verdict import Verdict
+from dirac_wms.pilot.watchdog import Watchdog
+from dirac_wms.pilot.workspace import Workspace
+from dirac_wms.wire.messages import INLINE_BYTES, PEEK_BYTES, Assignment, File, FileKind, Report
+
+log = logging.getLogger(__name__)
+
+# A batch system that pre-empts signals every process, and a payload may die before the pilot hears of it.
+_PREEMPTED_CODES = {128 + number for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGKILL)}
+_PREEMPTION_LAG_SECONDS = 0.5
+_MESSAGE_CHARACTERS = 500
+
+
+class Phase(enum.Enum):
+    WAITING = enum.auto()  # for a slot
+    STAGING = enum.auto()
+    STAGED = enum.auto()  # it may start
+    RUNNING = enum.auto()
+    GATHERING = enum.auto()
+    ENDED = enum.auto()
+
+
+class Bench(NamedTuple):
+    """What all of a pilot's attempts work with."""
+
+    loop: Loop
+    supervisor: Supervisor
+    depot: Depot
+    cache: InputCache
+    outbox: Outbox
+    scratch: str
+    environment: dict[str, str]
+    kill_grace_seconds: float
+    on_staged: Callable[[Attempt], object]
+    on_end: Callable[[Attempt], object]
+
+
+class Attempt:
+    """It makes exactly one last report. The first verdict that is reached is the one reported."""
+
+    def __init__(self, job: Assignment, bench: Bench) -> None:
+        self.job = job
+        self.id = (job["job"], job["attempt"])
+        self.phase = Phase.WAITING
+        self.received_at = time.monotonic()
+        self.gpus: list[str] | None = None  # None until it has a slot
+        self._bench = bench
+        self._workspace = Workspace(bench.scratch, job)
+        self._verdict: Verdict | None = None
+        self._courier: Courier | None = None
+        self._tree: Tree | None = None
+        self._watchdog: Watchdog | None = None
+        self._exit_code: int | None = None
+
+    def stage(self, gpus: list[str]) -> None:
+        self.gpus = gpus
+        self.phase = Phase.STAGING
+        try:
+            self._workspace.create()
+        except OSError as error:
+            self._not_staged(error)
+            return
+        if self.job.get("inputs"):
+            courier = self._courier = Courier(self._bench.depot, self.job)
+            self._bench.loop.in_background(lambda: self._fetch(courier), self._staged, self._not_staged)
+        else:
+            self._staged(None)
+
+    def start(self) -> None:
+        bench = self._bench
+        try:
+            tree = self._tree = self._spawn()
+        except (Verdict, OSError, ValueError) as error:
+            self._end(Verdict.of_error(error, "start the payload"))
+            return
+        self.phase = Phase.RUNNING
+        self._watchdog = Watchdog(bench.loop, bench.supervisor, self.job, tree, self._workspace, self._halt)
+        bench.outbox.add({**self._report(), "event": "started"})
+
+    def stop(self) -> None:
+        """The server has no use for it any more."""
+        self._interrupt(Verdict("stopped", "Stopped at the server's request"), self._bench.kill_grace_seconds)
+
+    def evict(self, reason: str, grace_seconds: float = 0.0) -> None:
+        """The pilot won't see it through. Output that is on its way to the server may still get there."""
+        if self.phase is not Phase.GATHERING:
+            self._interrupt(Verdict("evicted" if self._tree else "returned", reason), grace_seconds)
+
+    def abandon(self, reason: str) -> None:
+        """There is no time left for its uploads."""
+        self._interrupt(Verdict("evicted", reason), 0.0)
+
+    def peek(self) -> None:
+        if self.phase is not Phase.ENDED:
+            files = outputs.log_tails(self._workspace, PEEK_BYTES)
+            self._bench.outbox.add({**self._report(), "event": "log", "files": files})
+
+    def _interrupt(self, verdict: Verdict, grace_seconds: float) -> None:
+        if self.phase in (Phase.WAITING, Phase.STAGED):
+            self._end(verdict)
+        elif self.phase is not Phase.ENDED:
+            self._verdict = self._verdict or verdict
+            if self._courier:
+                self._courier.cancel()
+            if self._tree:
+                self._bench.supervisor.stop(self._tree, grace_seconds)
+
+    def _halt(self, verdict: Verdict) -> None:
+        if self._tree and self._tree.status is None:
+            self._interrupt(verdict, self._bench.kill_grace_seconds)
+
+    def _fetch(self, courier: Courier) -> None:
+        limit_bytes = self._bench.depot.terms.max_sandbox_bytes
+        for entry in self.job["inputs"]:
+            courier.check()
+            self._bench.cache.stage(entry, self._workspace.folder, courier, limit_bytes)
+        command.make_runnable(self.job, self._workspace)
+
+    def _staged(self, _: None) -> None:
+        self._courier = None
+        if self._verdict:
+            self._end()
+        else:
+            self.phase = Phase.STAGED
+            self._bench.on_staged(self)
+
+    def _not_staged(self, error: Exception) -> None:
+        self._end(Verdict.of_error(error, "prepare the job's folder"))
+
+    def _spawn(self) -> Tree:
+        workspace = self._workspace
+        line = command.build(self.job, workspace, self._bench.environment, self.gpus or [])
+        stdin = workspace.open_input(self.job.get("stdin", ""))
+        try:
+            streams = (stdin, *workspace.open_logs())
+            try:
+                return self._bench.supervisor.start(line, workspace.folder, streams, self._exited)
+            except Verdict as verdict:
+                message = f"{self.job['executable']} can't be run: {verdict.message}"
+                raise Verdict(verdict.outcome, message) from None
+        finally:
+            os.close(stdin)
+
+    def _exited(self) -> None:
+        assert self._tree and self._tree.status is not None and self._watchdog
+        self._watchdog.cancel()
+        code = os.waitstatus_to_exitcode(self._tree.status)
+        self._exit_code = 128 - code if code < 0 else code
+        failure = (self._watchdog.excess() or self._failure(code)) if code else None
+        if self._verdict is None and self._exit_code in _PREEMPTED_CODES:
+            self._bench.loop.after(_PREEMPTION_LAG_SECONDS, lambda: self._gather(failure))
+        else:
+            self._gather(failure)
+
+    def _failure(self, code: int) -> Verdict:
+        try:
+            if not free_disk_mb(self._bench.scratch):
+                return Verdict("lost", "The worker's scratch disk is full")
+        except OSError as error:
+            return Verdict.of_error(error, "reach its scratch folder")
+        if code < 0:
+            return Verdict("failed", f"Ended by signal {-code} ({signal.strsignal(-code)})")
+        return Verdict("failed", f"Exited with code {code}")
+
+    def _gather(self, failure: Verdict | None) -> None:
+        self.phase = Phase.GATHERING
+        self._verdict = self._verdict or failure
+        outcome = self._verdict.outcome if self._verdict else "succeeded"
+        limit_bytes = self._bench.depot.terms.max_sandbox_bytes
+        wanted = self.job.get("outputs", []) if outcome in ("succeeded", "failed") else []
+        names = outputs.named_outputs(wanted, self._workspace)
+        largest_log = max(self._workspace.settle_logs().values())
+        if outcome == "evicted" or (not names and largest_log <= min(INLINE_BYTES, limit_bytes)):
+            self._end(files=outputs.short_logs(self._workspace) if largest_log else None)
+            return
+        if outcome == "succeeded":
+            self._bench.outbox.add({**self._report(), "event": "exited"})
+        self._courier = Courier(self._bench.depot, self.job)
+        harvest = outputs.Harvest(self._workspace, self._courier, limit_bytes)
+        self._bench.loop.in_background(
+            lambda: harvest.gather(names),
+            lambda _: self._gathered(harvest, harvest.verdict),
+            lambda error: self._gathered(harvest, self._interruption(error)),
+        )
+
+    def _interruption(self, error: Exception) -> Verdict:
+        if not isinstance(error, Cancelled):
+            log.error("Attempt %d.%d: gathering failed", *self.id, exc_info=error)
+        return Verdict.of_error(error, "send the output")
+
+    def _gathered(self, harvest: outputs.Harvest, verdict: Verdict | None) -> None:
+        # A log whose upload failed still comes back, cut short.
+        unsent = verdict and not harvest.files.keys() >= self._workspace.logs.keys()
+        self._end(verdict, {**(outputs.short_logs(self._workspace) if unsent else {}), **harvest.files})
+
+    def _end(self, verdict: Verdict | None = None, files: dict[FileKind, File] | None = None) -> None:
+        verdict = self._verdict or verdict
+        self.phase = Phase.ENDED
+        report = self._report()
+        report["outcome"] = verdict.outcome if verdict else "succeeded"
+        if verdict:
+            # A file's name may hold bytes that are not text.
+            report["message"] = verdict.message[:_MESSAGE_CHARACTERS].encode(errors="replace").decode()
+            if verdict.outcome != "returned":
+                log.info("Attempt %d.%d %s: %s", *self.id, verdict.outcome, report["message"])
+        if self._tree and self._watchdog and self._exit_code is not None:
+            report["exit_code"] = self._exit_code
+            report["wall_seconds"] = round(self._tree.wall_seconds, 4)
+            report["cpu_seconds"] = round(self._watchdog.cpu_seconds, 4)
+            report["memory_mb"] = round(self._watchdog.peak_mb, 1)
+        if files:
+            report["files"] = files
+        self._bench.outbox.add(report)
+        if self.gpus is not None and not self._workspace.remove_if_bare():
+            self._bench.loop.in_background(self._workspace.remove, lambda _: None, log.error)
+        # These refer back to the attempt, and would keep it until the collector's next pass.
+        self._tree = self._watchdog = None
+        self._bench.on_end(self)
+
+    def _report(self) -> Report:
+        return {"job": self.id[0], "attempt": self.id[1], "key": self.job["key"], "event": "ended"}

@@ -1,0 +1,114 @@
+"""Turns an assignment into a command line and an environment."""
+
+from __future__ import annotations
+
+import os
+import shlex
+import shutil
+import stat
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from dirac_wms.pilot.procfs import MARKER
+from dirac_wms.pilot.verdict import Verdict
+from dirac_wms.pilot.workspace import Workspace
+from dirac_wms.wire.messages import Assignment
+
+SHELL = "/bin/sh"
+
+_PROXIES = ("http_proxy", "https_proxy", "ftp_proxy", "all_proxy", "no_proxy")
+_INHERITED = {"PATH", "HOME", "LANG", "LANGUAGE", *_PROXIES, *map(str.upper, _PROXIES)}
+_DEFAULT_PATH = "/usr/local/bin:/usr/bin:/bin"
+_BOM = b"\xef\xbb\xbf"
+_LARGEST_SCRIPT_BYTES = 4 * 1024 * 1024
+
+
+class Command(NamedTuple):
+    program: str
+    arguments: list[str]  # from argv[0] on
+    environment: dict[str, str]
+
+
+def base_environment(own: Mapping[str, str], site: str) -> dict[str, str]:
+    """The little that every payload gets from the pilot's environment."""
+    kept = {name: value for name, value in own.items() if name in _INHERITED or name.startswith("LC_")}
+    return {"PATH": _DEFAULT_PATH, **kept, "DIRAC_WMS_SITE": site}
+
+
+def build(job: Assignment, workspace: Workspace, base: Mapping[str, str], gpus: list[str]) -> Command:
+    """The JDL's Environment overrides what is inherited, but not what says which job and GPUs these are."""
+    environment = {
+        **base,
+        "TMPDIR": workspace.temporary,
+        **job.get("environment", {}),
+        "CUDA_VISIBLE_DEVICES": ",".join(gpus),
+        "DIRAC_WMS_JOB_ID": str(job["job"]),
+        "DIRAC_WMS_ATTEMPT": str(job["attempt"]),
+        "DIRAC_WMS_SITE": base["DIRAC_WMS_SITE"],
+        "DIRAC_WMS_CORES": str(job["cores"]),
+        MARKER: workspace.folder,
+    }
+    program = _find(job, workspace.folder, environment["PATH"])
+    if job.get("shell_arguments"):
+        return Command(SHELL, ["sh", "-c", f"{shlex.quote(program)} {job['shell_arguments']}"], environment)
+    return Command(program, [program, *job.get("arguments", ())], environment)
+
+
+def make_runnable(job: Assignment, workspace: Workspace) -> None:
+    """If the executable came with the inputs, mends what Windows or a missing `chmod` did to it."""
+    if not workspace.holds(job["executable"]):
+        return
+    path = workspace.path(job["executable"])
+    if not os.path.isfile(path):
+        return
+    os.chmod(path, stat.S_IMODE(os.stat(path).st_mode) | 0o700)
+    with open(path, "r+b") as file:
+        first = file.readline(4096)
+        if b"\0" in first or not (first.endswith(b"\r\n") or first.startswith(_BOM)):
+            return
+        rest = file.read(_LARGEST_SCRIPT_BYTES)
+        mended = first.removeprefix(_BOM).replace(b"\r\n", b"\n")
+        is_text = b"\0" not in rest and len(rest) < _LARGEST_SCRIPT_BYTES
+        file.seek(0)
+        if is_text:
+            file.write(mended + rest.replace(b"\r\n", b"\n"))
+            file.truncate()
+        else:
+            # Data follows, and must keep its bytes and its place. Blanks end a `#!` line harmlessly.
+            file.write(mended.rstrip(b"\n").ljust(len(first) - 1) + first[-1:].replace(b"\r", b" "))
+
+
+def as_script(command: Command) -> Command | None:
+    """What a shell would do with a text file that has no `#!` line. None for any other file."""
+    if b"\0" in _head(command.program):
+        return None
+    return Command(SHELL, ["sh", command.program, *command.arguments[1:]], command.environment)
+
+
+def interpreter(program: str) -> str:
+    """What a script's `#!` line names, or an empty string."""
+    head = _head(program)
+    words = head[2:].partition(b"\n")[0].split(b" ") if head.startswith(b"#!") else []
+    return os.fsdecode(next(filter(None, words), b""))
+
+
+def _find(job: Assignment, folder: str, search_path: str) -> str:
+    name = job["executable"]
+    local = os.path.join(folder, name)
+    if os.path.isfile(local):
+        return local
+    if "/" in name or job.get("shipped"):
+        raise Verdict("failed", f"No such executable: {name}")
+    folders = (os.path.join(folder, entry) for entry in search_path.split(os.pathsep))
+    found = shutil.which(name, path=os.pathsep.join(folders))
+    if found is None:
+        raise Verdict("failed", f"No such executable: {name} is not in the sandbox or on the worker's PATH")
+    return found
+
+
+def _head(path: str) -> bytes:
+    try:
+        with open(path, "rb") as file:
+            return file.read(256)
+    except OSError:
+        return b"\0"

@@ -1,0 +1,50 @@
+"""What a pilot is told when it starts. It holds a token, so it travels in a private file."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Mapping
+from typing import NamedTuple
+
+# A pilot that is told to leave has stopped working after this long, whatever its payloads and the server do.
+LEAVE_WITHIN_SECONDS = 8.0
+
+
+class PilotConfig(NamedTuple):
+    url: str
+    token: str
+    site: str
+    # The pilot makes this folder and removes it. A relative one is under the node's TMPDIR.
+    scratch: str
+    fingerprint: str = ""
+    # None is whatever the node has.
+    cores: int | None = None
+    memory_mb: int | None = None
+    disk_mb: int | None = None
+    gpus: int | None = None
+    platform: str = ""
+    lifetime_seconds: float = 0  # 0 is no limit
+    max_idle_seconds: float = 1200
+    give_up_seconds: float = 4 * 3600
+    kill_grace_seconds: float = 5
+    cache_mb: int = 2048
+
+    def save(self, path: str) -> None:
+        with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "w", encoding="utf-8") as file:
+            json.dump(self._asdict(), file)
+
+    @classmethod
+    def load(cls, path: str) -> PilotConfig:
+        """Raises OSError or ValueError, and refuses a file that other accounts can read."""
+        with open(path, encoding="utf-8") as file:
+            if os.fstat(file.fileno()).st_mode & 0o077:
+                raise ValueError(f"{path} holds a token, so its mode must be 0600")
+            try:
+                return cls(**json.load(file))
+            except (TypeError, ValueError) as error:
+                raise ValueError(f"{path} is not a pilot's settings file: {error}") from None
+
+    def scratch_folder(self, environment: Mapping[str, str]) -> str:
+        """With links resolved, since that is how /proc shows a process's folder."""
+        return os.path.realpath(os.path.join(environment.get("TMPDIR") or "/tmp", self.scratch))

@@ -1,0 +1,130 @@
+"""Moves one attempt's large files to and from the server, through outages. It blocks."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator
+from typing import IO
+
+from dirac_wms.wire.endpoint import Endpoint
+from dirac_wms.wire.errors import Refused, Unreachable
+from dirac_wms.wire.messages import INPUT_PATH, KEY_HEADER, UPLOAD_PATH, Assignment, FileKind
+from dirac_wms.wire.retry import retrying
+from dirac_wms.wire.transport import Connection
+
+_AT_ONCE = 8
+_SERVER_FAULT_TRIES = 3
+
+
+class Cancelled(Exception):
+    """Nobody wants the transfer any more."""
+
+
+class Terms:
+    """What the server's last reply said. Until the first, the lease is taken to be short."""
+
+    def __init__(self) -> None:
+        self.lease_seconds = 20.0
+        self.max_sandbox_bytes = 0
+
+    @property
+    def longest_pause_seconds(self) -> float:
+        """Between tries: soon enough to be heard within the grace period after an outage."""
+        return min(self.lease_seconds / 4, 30.0)
+
+
+class Depot:
+    """The connections that all of a pilot's transfers share, which bounds how many run at once."""
+
+    def __init__(self, endpoint: Endpoint, terms: Terms, give_up_seconds: float) -> None:
+        self.terms = terms
+        self.give_up_seconds = give_up_seconds
+        self._idle = [Connection(endpoint) for _ in range(_AT_ONCE)]
+        self._turns = threading.Semaphore(_AT_ONCE)
+
+    @contextlib.contextmanager
+    def connection(self, courier: Courier) -> Iterator[Connection]:
+        with courier.holding(self._turns):
+            connection = self._idle.pop()
+            try:
+                yield connection
+            finally:
+                self._idle.append(connection)
+
+
+class Courier:
+    """Raises Cancelled after `cancel`, and a WireError when it is refused or has given up."""
+
+    def __init__(self, depot: Depot, job: Assignment) -> None:
+        self._depot = depot
+        self._job = job
+        self._cancelled = threading.Event()
+        self._lock = threading.Lock()
+        self._connection: Connection | None = None
+
+    def download(self, sha256: str, file: IO[bytes]) -> None:
+        path = INPUT_PATH.format(job=self._job["job"], attempt=self._job["attempt"], sha256=sha256)
+
+        def fetch(connection: Connection) -> None:
+            file.seek(0)
+            file.truncate()
+            connection.download(path, file, {KEY_HEADER: self._job["key"]})
+
+        self._persist(fetch)
+
+    def upload(self, kind: FileKind, sha256: str, file: IO[bytes], size: int) -> None:
+        path = UPLOAD_PATH.format(
+            job=self._job["job"], attempt=self._job["attempt"], kind=kind, sha256=sha256
+        )
+        self._persist(lambda connection: connection.upload(path, file, size, {KEY_HEADER: self._job["key"]}))
+
+    def cancel(self) -> None:
+        """From any thread."""
+        with self._lock:
+            self._cancelled.set()
+            if self._connection:
+                self._connection.abort()
+
+    def check(self) -> None:
+        if self._cancelled.is_set():
+            raise Cancelled
+
+    @contextlib.contextmanager
+    def holding(self, lock: threading.Semaphore) -> Iterator[None]:
+        """Waits for a turn, unless it is cancelled first."""
+        while not lock.acquire(timeout=0.2):
+            self.check()
+        try:
+            yield
+        finally:
+            lock.release()
+
+    def _persist(self, transfer: Callable[[Connection], object]) -> None:
+        faults = 0
+
+        def once() -> None:
+            nonlocal faults
+            try:
+                self._run(transfer)
+            except Refused as refusal:
+                faults += 1
+                if refusal.status < 500 or faults == _SERVER_FAULT_TRIES:
+                    raise
+                raise Unreachable(refusal.message) from None
+
+        pause = self._depot.terms.longest_pause_seconds
+        retrying(once, self._depot.give_up_seconds, longest_pause_seconds=pause, sleep=self._cancelled.wait)
+
+    def _run(self, transfer: Callable[[Connection], object]) -> None:
+        with self._depot.connection(self) as connection:
+            with self._lock:
+                self.check()
+                self._connection = connection
+            try:
+                transfer(connection)
+            finally:
+                with self._lock:
+                    self._connection = None
+                    if self._cancelled.is_set():
+                        connection.close()

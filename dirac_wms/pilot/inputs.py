@@ -1,0 +1,91 @@
+"""Brings input sandboxes into attempts' folders, fetching each archive once."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import os
+import threading
+from collections import OrderedDict
+from pathlib import Path
+from typing import IO
+from weakref import WeakValueDictionary
+
+from dirac_wms.pilot.courier import Courier
+from dirac_wms.pilot.verdict import Verdict
+from dirac_wms.wire.errors import ArchiveError, Refused, Unreachable, WireError
+from dirac_wms.wire.messages import Input
+from dirac_wms.wire.sandbox import unpack
+
+_MAX_ARCHIVES = 1000
+
+
+class InputCache:
+    """Drops the least recently used archives beyond its limit, but never the last. For many threads."""
+
+    def __init__(self, folder: str, limit_bytes: int) -> None:
+        os.mkdir(folder, 0o700)
+        self._folder = folder
+        self._limit_bytes = limit_bytes
+        self._lock = threading.Lock()
+        self._sizes: OrderedDict[str, int] = OrderedDict()
+        self._fetching: WeakValueDictionary[str, threading.Semaphore] = WeakValueDictionary()
+
+    def stage(self, entry: Input, folder: str, courier: Courier, limit_bytes: int) -> None:
+        """Raises a Verdict that names the entry, unless the node's own disk is at fault."""
+        name = entry["name"]
+        try:
+            with self._open(entry["sha256"], courier) as archive:
+                unpack(archive, Path(folder), limit_bytes)
+        except ArchiveError as error:
+            raise Verdict("failed", f"The input {name} can't be unpacked: {error}") from None
+        except WireError as error:
+            cause = str(error)
+            if isinstance(error, Refused) and error.status == 404:
+                cause = "the server no longer has it"
+            elif isinstance(error, Unreachable):
+                cause = "the server is out of reach"
+            raise Verdict("lost", f"The input {name} can't be fetched: {cause}") from None
+
+    def _open(self, sha256: str, courier: Courier) -> IO[bytes]:
+        """An open file stays readable when it is dropped from the cache."""
+        path = Path(self._folder, sha256)
+        with self._lock:
+            turn = self._fetching.setdefault(sha256, threading.Semaphore())
+        with courier.holding(turn):
+            with self._lock, contextlib.suppress(KeyError, FileNotFoundError):
+                del self._sizes[sha256]
+                self._sizes[sha256] = path.stat().st_size
+                return path.open("rb")
+            self._fetch(sha256, path, courier)
+            with self._lock:
+                self._admit(sha256, path.stat().st_size)
+                return path.open("rb")
+
+    @staticmethod
+    def _fetch(sha256: str, path: Path, courier: Courier) -> None:
+        try:
+            with path.open("w+b") as file:
+                courier.download(sha256, file)
+                if digest(file) != sha256:
+                    raise WireError("its checksum is wrong")
+        except Exception:
+            path.unlink(missing_ok=True)
+            raise
+
+    def _admit(self, sha256: str, size: int) -> None:
+        self._sizes[sha256] = size
+        total = sum(self._sizes.values())
+        while len(self._sizes) > 1 and (total > self._limit_bytes or len(self._sizes) > _MAX_ARCHIVES):
+            oldest, dropped = self._sizes.popitem(last=False)
+            total -= dropped
+            Path(self._folder, oldest).unlink(missing_ok=True)
+
+
+def digest(file: IO[bytes]) -> str:
+    """The SHA-256 of all of a seekable file."""
+    file.seek(0)
+    sha256 = hashlib.sha256()
+    while chunk := file.read(256 * 1024):
+        sha256.update(chunk)
+    return sha256.hexdigest()

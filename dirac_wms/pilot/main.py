@@ -1,0 +1,68 @@
+"""The zipapp's entry point: `python pilot.pyz SETTINGS_FILE`."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import resource
+import signal
+import sys
+
+from dirac_wms.pilot.config import PilotConfig
+from dirac_wms.pilot.guardian import Guardian, remove_tree
+
+EXIT_FAULT = 1
+EXIT_BAD_START = 2
+
+
+def main(arguments: list[str]) -> int:
+    """Exits with 0 when it was idle, out of time or told to leave. Its last line of output says why."""
+    # Until the loop can act on them, they wait.
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM, signal.SIGINT, signal.SIGHUP])
+    try:
+        if len(arguments) != 1:
+            raise ValueError("its one argument is its settings file")
+        config = PilotConfig.load(arguments[0])
+        scratch = config.scratch_folder(os.environ)
+        _prepare_descriptors()
+        os.mkdir(scratch, 0o700)
+    except (OSError, ValueError) as error:
+        print(f"The pilot can't start: {error}", file=sys.stderr)
+        return EXIT_BAD_START
+    guardian = Guardian(scratch)
+    try:
+        reason, faulty = _work(config, scratch)
+    finally:
+        guardian.dismiss()
+        remove_tree(scratch)
+    print(reason, file=sys.stderr)
+    return EXIT_FAULT if faulty else 0
+
+
+def _work(config: PilotConfig, scratch: str) -> tuple[str, bool]:
+    # Loaded only now, so that the guardian holds none of this in its memory.
+    import logging
+
+    from dirac_wms.pilot.node import available_cores
+    from dirac_wms.pilot.pilot import Pilot
+
+    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(message)s")
+    _allow_descriptors(256 + 8 * (config.cores or available_cores()))
+    return Pilot(config, scratch).run()
+
+
+def _prepare_descriptors() -> None:
+    """The first three are open, so that no log takes their numbers, and payloads inherit no others."""
+    while (spare := os.open(os.devnull, os.O_RDWR)) <= 2:
+        pass
+    os.close(spare)
+    for descriptor in map(int, os.listdir("/proc/self/fd")):
+        if descriptor > 2:
+            with contextlib.suppress(OSError):
+                os.set_inheritable(descriptor, False)
+
+
+def _allow_descriptors(count: int) -> None:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if soft < count:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (min(count, hard), hard))

@@ -1,0 +1,51 @@
+"""Reports that the server hasn't acknowledged yet."""
+
+from __future__ import annotations
+
+import time
+
+from dirac_wms.wire.messages import CALL_BYTES, Report
+
+_MAX_REPORTS = 2000
+_IMPLIED = {"exited": ("started",), "ended": ("started", "exited")}
+
+
+class Outbox:
+    """Keeps them in order, and drops one that a later report of its attempt implies."""
+
+    def __init__(self) -> None:
+        self._reports: dict[tuple[int, int, str], Report] = {}
+        self.results = 0  # how many of them are last reports
+        self.waiting_since = 0.0
+
+    def __len__(self) -> int:
+        return len(self._reports)
+
+    def add(self, report: Report) -> None:
+        if not self._reports:
+            self.waiting_since = time.monotonic()
+        for event in _IMPLIED.get(report["event"], ()):
+            self._reports.pop((report["job"], report["attempt"], event), None)
+        self._reports[_key(report)] = report
+        self.results += report["event"] == "ended"
+
+    def batch(self) -> list[Report]:
+        """The oldest reports, as many as one call may carry."""
+        batch: list[Report] = []
+        room = CALL_BYTES
+        for report in self._reports.values():
+            if "files" in report:
+                room -= sum(len(file.get("data", "")) for file in report["files"].values())
+            if batch and (room < 0 or len(batch) == _MAX_REPORTS):
+                break
+            batch.append(report)
+        return batch
+
+    def acknowledge(self, batch: list[Report]) -> None:
+        for report in batch:
+            self._reports.pop(_key(report), None)
+            self.results -= report["event"] == "ended"
+
+
+def _key(report: Report) -> tuple[int, int, str]:
+    return report["job"], report["attempt"], report["event"]

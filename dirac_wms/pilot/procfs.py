@@ -1,0 +1,118 @@
+"""Reads Linux's /proc. A process may end at any moment, and then reads as empty."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
+
+# In every payload's environment, with its attempt's folder: it gives away a process that has detached.
+MARKER = "DIRAC_WMS_FOLDER"
+
+_TICKS_PER_SECOND = os.sysconf("SC_CLK_TCK")
+_PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
+# Some kernels are built without these lists. Then finding a child takes a scan of every process.
+_LISTS_CHILDREN = os.path.exists(f"/proc/self/task/{os.getpid()}/children")
+
+
+class Status(NamedTuple):
+    pid: int
+    alive: bool
+    parent: int
+    group: int
+    session: int
+    cpu_seconds: float  # with the children that it has waited for
+    resident_bytes: int
+
+
+def status(pid: int) -> Status | None:
+    fields = _read(f"/proc/{pid}/stat").rpartition(b")")[2].split()
+    if len(fields) < 22:
+        return None
+    return Status(
+        pid,
+        # A process whose first thread has ended shows as a zombie while its other threads run.
+        alive=fields[0] not in b"ZX" or int(fields[17]) > 1,
+        parent=int(fields[1]),
+        group=int(fields[2]),
+        session=int(fields[3]),
+        cpu_seconds=sum(map(int, fields[11:15])) / _TICKS_PER_SECOND,
+        resident_bytes=int(fields[21]) * _PAGE_BYTES,
+    )
+
+
+def all_processes() -> list[Status]:
+    return list(filter(None, (status(int(name)) for name in os.listdir("/proc") if name.isdigit())))
+
+
+def own_children() -> list[int]:
+    """Those that this process's first thread started, and the orphans that it adopted."""
+    pid = os.getpid()
+    if _LISTS_CHILDREN:
+        return list(map(int, _read(f"/proc/{pid}/task/{pid}/children").split()))
+    return [process.pid for process in all_processes() if process.parent == pid]
+
+
+def with_descendants(roots: Iterable[int]) -> list[int]:
+    """Parents come before their children."""
+    children_of = _listed_children if _LISTS_CHILDREN else _scanned_children()
+    found = list(dict.fromkeys(roots))
+    seen = set(found)
+    for pid in found:
+        children = [child for child in children_of(pid) if child not in seen]
+        seen.update(children)
+        found.extend(children)
+    return found
+
+
+def proportional_bytes(process: Status) -> int:
+    """Its memory, with each shared page divided among the processes that share it."""
+    text = _read(f"/proc/{process.pid}/smaps_rollup") or _read(f"/proc/{process.pid}/smaps")
+    if not text:
+        # Either it hides its map, or it has ended since `process` was read and holds nothing.
+        now = status(process.pid)
+        return now.resident_bytes if now else 0
+    return 1024 * sum(int(line.split()[1]) for line in text.splitlines() if line.startswith(b"Pss:"))
+
+
+def arguments(pid: int) -> list[str]:
+    return os.fsdecode(_read(f"/proc/{pid}/cmdline")).split("\0")[:-1]
+
+
+def marked_folder(pid: int) -> str:
+    """The attempt's folder that was in its environment when it started, or an empty string."""
+    _, _, rest = (b"\0" + _read(f"/proc/{pid}/environ")).partition(f"\0{MARKER}=".encode())
+    return os.fsdecode(rest.partition(b"\0")[0])
+
+
+def open_path(pid: int, link: str) -> str:
+    """Where `cwd` or `fd/N` leads, or an empty string."""
+    try:
+        return os.readlink(f"/proc/{pid}/{link}")
+    except OSError:
+        return ""
+
+
+def _listed_children(pid: int) -> list[int]:
+    try:
+        threads = os.listdir(f"/proc/{pid}/task")
+    except OSError:
+        return []
+    return [
+        int(child) for thread in threads for child in _read(f"/proc/{pid}/task/{thread}/children").split()
+    ]
+
+
+def _scanned_children() -> Callable[[int], list[int]]:
+    table: dict[int, list[int]] = {}
+    for process in all_processes():
+        table.setdefault(process.parent, []).append(process.pid)
+    return lambda pid: table.get(pid, [])
+
+
+def _read(path: str) -> bytes:
+    try:
+        with open(path, "rb", buffering=0) as file:
+            return file.readall()
+    except OSError:
+        return b""
