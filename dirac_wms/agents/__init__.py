@@ -1,0 +1,1 @@
+"""The site agent, and the Computing Elements that it submits pilots to."""

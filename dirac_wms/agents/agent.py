@@ -1,0 +1,196 @@
+"""The agent's cycle: see how the pilots are, tell the server, ask what is wanted, and submit."""
+
+import contextlib
+import logging
+import math
+import threading
+import time
+from pathlib import Path
+
+from dirac_wms.agents.ces import ce_class
+from dirac_wms.agents.fleet import Fleet
+from dirac_wms.agents.ledger import Ledger, PilotEntry
+from dirac_wms.agents.settings import AgentSettings, CeSettings
+from dirac_wms.wire.endpoint import Endpoint
+from dirac_wms.wire.errors import Refused, Unreachable, Untrusted, WireError
+from dirac_wms.wire.retry import pause_seconds
+from dirac_wms.wire.transport import Connection
+
+log = logging.getLogger(__name__)
+
+_HOLD_SECONDS = 30
+_CALL_SECONDS = 15.0
+_FAREWELL_SECONDS = 2.0
+_LONGEST_PAUSE_SECONDS = 10.0
+# If the server answers at once with nothing to do, the agent still doesn't spin.
+_SHORTEST_IDLE_CYCLE_SECONDS = 0.5
+_FINAL_STATUSES = (400, 401, 403, 413)
+
+
+class Agent:
+    """`run` blocks in one thread, and `stop` may be called from any other."""
+
+    def __init__(self, endpoint: Endpoint, settings: AgentSettings, ledger: Ledger, zipapp: Path) -> None:
+        self._endpoint = endpoint
+        self._site = settings.site
+        self._ledger = ledger
+        self._zipapp = zipapp
+        # News of a pilot interrupts the held call, but not the others, which cost something to repeat.
+        self._polls = Connection(endpoint)
+        self._calls = Connection(endpoint, _CALL_SECONDS)
+        self._lock = threading.Lock()
+        self._woken = threading.Event()
+        self._stopping = False
+        self._answered = False
+        self._offered = [self._fleet(ce) for ce in settings.ces]
+        self._fleets = list(self._offered)
+        self._untold: dict[PilotEntry, None] = {}
+
+    def run(self) -> None:
+        """Until `stop`, or until the server gives an answer that waiting can't change."""
+        try:
+            self._adopt()
+            failures = 0
+            while self._begin_cycle():
+                try:
+                    self._cycle()
+                except (WireError, OSError) as error:
+                    if self._is_final(error):
+                        raise
+                    if not self._woken.is_set():
+                        failures += 1
+                        log.log(logging.WARNING if failures == 1 else logging.DEBUG, "Retrying: %s", error)
+                        self._woken.wait(pause_seconds(failures, _LONGEST_PAUSE_SECONDS))
+                else:
+                    if failures:
+                        log.info("Working again")
+                    failures = 0
+        finally:
+            self._shut_down()
+
+    def stop(self) -> None:
+        self._stopping = True
+        self._wake()
+        self._calls.abort()
+
+    def _wake(self) -> None:
+        with self._lock:
+            self._woken.set()
+            self._polls.abort()
+
+    def _begin_cycle(self) -> bool:
+        with self._lock:
+            if self._woken.is_set():
+                self._woken.clear()
+                self._polls.close()
+        return not self._stopping
+
+    def _is_final(self, error: Exception) -> bool:
+        if isinstance(error, (Unreachable, OSError)):
+            return False
+        if isinstance(error, Untrusted) or (isinstance(error, Refused) and error.status in _FINAL_STATUSES):
+            return True
+        # Anything else means a wrong URL or proxy at first, but later it is some outage's page.
+        return not self._answered and not (isinstance(error, Refused) and error.status >= 500)
+
+    def _fleet(self, settings: CeSettings) -> Fleet:
+        return Fleet(ce_class(settings.type)(settings, self._zipapp, self._wake), time.monotonic)
+
+    def _adopt(self) -> None:
+        """Takes over an earlier agent's pilots, and cancels those that belong to other settings."""
+        fleets = {(fleet.name, fleet.ce.settings.type): fleet for fleet in self._fleets}
+        for pilot in self._ledger.entries():
+            record = pilot.record
+            if not record.ended:
+                if (record.ce, record.type) not in fleets:
+                    fleets[record.ce, record.type] = self._fleet(CeSettings(name=record.ce, type=record.type))
+                    self._fleets.append(fleets[record.ce, record.type])
+                fleet = fleets[record.ce, record.type]
+                fleet.adopt(pilot)
+                if fleet not in self._offered or record.url != self._endpoint.url:
+                    fleet.ce.cancel([pilot])
+            self._untold[pilot] = None
+
+    def _cycle(self) -> None:
+        self._refresh()
+        self._tell(self._calls)
+        # Pilots of a CE that is no longer in the settings may be on the same cores, so they go first.
+        if any(fleet.alive for fleet in self._fleets if fleet not in self._offered):
+            self._woken.wait(_HOLD_SECONDS)
+            return
+        began = time.monotonic()
+        demand = self._poll()
+        submitted = False
+        for fleet in self._offered:
+            for _ in range(min(demand.get(fleet.name, 0), fleet.room())):
+                self._submit(fleet)
+                submitted = True
+        if not submitted:
+            self._woken.wait(began + _SHORTEST_IDLE_CYCLE_SECONDS - time.monotonic())
+
+    def _poll(self) -> dict[str, int]:
+        pauses = [pause for fleet in self._offered if (pause := fleet.pause_seconds)]
+        hold = math.ceil(min([_HOLD_SECONDS, *pauses])) if self._answered else 0
+        ces = [fleet.advertisement() for fleet in self._offered]
+        params = {"site": self._site, "ces": ces, "waitSeconds": hold}
+        demand = self._polls.call("pollDemand", params, hold + _CALL_SECONDS)
+        if not isinstance(demand, dict):
+            raise WireError(f"{self._endpoint.url} doesn't answer as a dirac-wms server does")
+        if not self._answered:
+            self._answered = True
+            names = ", ".join(fleet.name for fleet in self._offered)
+            log.info("Site %s offers %s to %s", self._site, names, self._endpoint.url)
+            # That call wasn't held, so the next can follow at once.
+            self._woken.set()
+        return demand
+
+    def _submit(self, fleet: Fleet) -> None:
+        made = self._calls.call("createPilot", {"site": self._site, "ce": fleet.name})
+        pilot = self._ledger.add(made["id"], fleet.name, fleet.ce.settings.type, self._endpoint)
+        fleet.submit(
+            pilot, self._site, Endpoint(self._endpoint.url, made["token"], self._endpoint.fingerprint)
+        )
+        self._untold[pilot] = None
+        pilot.save()
+
+    def _refresh(self) -> None:
+        ended = [pilot for fleet in self._fleets for pilot in fleet.refresh()]
+        self._untold.update(dict.fromkeys(ended))
+        for pilot in ended:
+            pilot.settings_file.unlink(missing_ok=True)
+            pilot.save()
+
+    def _tell(self, connection: Connection) -> None:
+        for pilot in list(self._untold):
+            record = pilot.record
+            # To another server, the same id would mean some other pilot.
+            if pilot.is_known_to(self._endpoint):
+                try:
+                    connection.call(
+                        "updatePilot", {"id": record.id, "batchId": record.batch_id, "ended": record.ended}
+                    )
+                except Refused as refusal:
+                    if refusal.code not in ("not_found", "not_permitted", "conflict"):
+                        raise
+                    log.warning("The server takes no news of pilot %d: %s", record.id, refusal)
+            del self._untold[pilot]
+            if record.ended:
+                self._ledger.remove(pilot)
+
+    def _shut_down(self) -> None:
+        self._polls.close()
+        self._calls.close()
+        closers = [
+            threading.Thread(target=fleet.ce.close, args=(list(fleet.alive),)) for fleet in self._fleets
+        ]
+        for closer in closers:
+            closer.start()
+        for closer in closers:
+            closer.join()
+        # What can't be told now stays in the ledger for the next start.
+        with (
+            contextlib.suppress(WireError, OSError),
+            Connection(self._endpoint, _FAREWELL_SECONDS) as connection,
+        ):
+            self._refresh()
+            self._tell(connection)

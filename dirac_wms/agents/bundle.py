@@ -1,0 +1,47 @@
+"""Builds the pilot's zipapp from the installed package."""
+
+import io
+import os
+import zipfile
+from importlib.resources import files
+from pathlib import Path
+
+# Older Pythons must get as far as the message, so this uses none of the newer syntax.
+_MAIN = """\
+import sys
+
+if sys.version_info < (3, 9):
+    sys.exit("The pilot can't start: it needs Python 3.9 or newer, not " + sys.version.split()[0])
+
+from dirac_wms.pilot.main import main
+
+sys.exit(main(sys.argv[1:]))
+"""
+
+
+def zipapp_bytes() -> bytes:
+    """The same for the same sources, so that it can be named and cached by its hash."""
+    root = files("dirac_wms")
+    sources = {"__main__.py": _MAIN.encode(), "dirac_wms/__init__.py": (root / "__init__.py").read_bytes()}
+    for package in ("pilot", "wire"):
+        for module in (root / package).iterdir():
+            if module.name.endswith(".py"):
+                sources[f"dirac_wms/{package}/{module.name}"] = module.read_bytes()
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w") as archive:
+        for name, source in sorted(sources.items()):
+            archive.writestr(zipfile.ZipInfo(name), source, zipfile.ZIP_DEFLATED)
+    return buffer.getvalue()
+
+
+def build_zipapp(folder: Path) -> Path:
+    """Writes `pilot.pyz` there. Pilots that run an older one have loaded all of it, and don't notice."""
+    part = folder / "pilot.pyz.part"
+    part.write_bytes(zipapp_bytes())
+    os.replace(part, folder / "pilot.pyz")
+    return folder / "pilot.pyz"
+
+
+def pilot_command(python: str, zipapp: Path, settings_file: Path) -> list[str]:
+    """It ignores the account's Python variables and packages, and takes file names as UTF-8."""
+    return [python, "-I", "-S", "-X", "utf8", str(zipapp), str(settings_file)]

@@ -1,0 +1,86 @@
+"""The agent, for the command line and for programs that embed one."""
+
+import contextlib
+import threading
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+
+from dirac_wms.agents.agent import Agent
+from dirac_wms.agents.bundle import build_zipapp
+from dirac_wms.agents.ces import ce_class
+from dirac_wms.agents.ledger import Ledger
+from dirac_wms.agents.settings import AgentSettings
+from dirac_wms.core.errors import BadInput
+from dirac_wms.core.limits import QUANTITY
+from dirac_wms.core.settings import MAX_BYTES, parse_settings
+from dirac_wms.wire.endpoint import Endpoint
+
+
+def load_settings(
+    config: Path | None, overrides: Sequence[str], site: str | None, ce: str | None, slots: int | None
+) -> AgentSettings:
+    """The file, then the overrides, then the flags. `ce` and `slots` are for settings with one CE."""
+    flags = [] if site is None else [f"site={site}"]
+    if ce is not None:
+        flags.append(f"ces.0.type={ce}")
+    if slots is not None:
+        if not 1 <= slots <= QUANTITY:
+            raise BadInput(f"--slots must be a positive number of cores, not {slots}")
+        flags.append(f"ces.0.slots={slots}")
+    settings = parse_settings(AgentSettings, _read(config), str(config or ""), [*overrides, *flags])
+    if len(settings.ces) > 1 and (ce is not None or slots is not None):
+        raise BadInput("--ce and --slots are for one CE, and there are several: use --set ces.N.NAME=VALUE")
+    if not settings.ces:
+        raise BadInput("the settings list no CE under `ces`")
+    _check_name("site", settings.site)
+    for each in settings.ces:
+        ce_class(each.type)
+        _check_name("CE", each.name)
+    name, count = Counter(each.name for each in settings.ces).most_common(1)[0]
+    if count > 1:
+        raise BadInput(f"{count} CEs are called {name!r}: give each its own `name`")
+    return settings
+
+
+def run_agent(endpoint: Endpoint, settings: AgentSettings, state: Path, stop: threading.Event) -> None:
+    """Blocks until `stop` is set, through any outage of the server, and ends its local pilots on the way out.
+
+    It works in any thread. Wrong settings and a state folder that is in use raise a WmsError, and a server
+    that refuses the agent, or can't be trusted, raises a WireError.
+    """
+    with contextlib.closing(Ledger(state)) as ledger:
+        try:
+            zipapp = build_zipapp(ledger.folder)
+        except OSError as error:
+            raise BadInput(f"can't write the pilot into {state}: {error.strerror}") from None
+        agent = Agent(endpoint, settings, ledger, zipapp)
+        finished = threading.Event()
+
+        def relay_stop() -> None:
+            # The time-out only lets this thread go when the agent has ended by itself.
+            while not finished.is_set():
+                if stop.wait(1):
+                    agent.stop()
+                    return
+
+        threading.Thread(target=relay_stop, name="agent-stop", daemon=True).start()
+        try:
+            agent.run()
+        finally:
+            finished.set()
+
+
+def _read(config: Path | None) -> bytes:
+    if config is None:
+        return b""
+    try:
+        with config.open("rb") as file:
+            return file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise BadInput(f"can't read {config}: {error.strerror}") from None
+
+
+def _check_name(what: str, name: str) -> None:
+    if not name.strip() or not name.isprintable() or "/" in name:
+        raise BadInput(f"a {what} can't be called {name!r}: a name is printable text with no `/`")
