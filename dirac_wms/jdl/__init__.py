@@ -1,0 +1,22 @@
+"""Reads, checks and expands job descriptions, with the standard library only.
+
+`dirac_wms.jdl.evaluation` needs the ClassAd library, so it is not imported here.
+"""
+
+from dirac_wms.jdl.changes import check_changes
+from dirac_wms.jdl.description import Description
+from dirac_wms.jdl.dialects import DIALECTS
+from dirac_wms.jdl.expansion import FileSplit
+from dirac_wms.jdl.inputs import LocalInput, input_key
+from dirac_wms.jdl.reading import load, parse
+
+__all__ = [
+    "DIALECTS",
+    "Description",
+    "FileSplit",
+    "LocalInput",
+    "check_changes",
+    "input_key",
+    "load",
+    "parse",
+]

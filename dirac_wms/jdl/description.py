@@ -1,0 +1,158 @@
+"""A checked job description, from which any subjob can be had without expanding the others."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from types import MappingProxyType
+from typing import Any, NoReturn
+
+from dirac_wms.core.limits import NAME_CHARACTERS, SUBJOBS
+from dirac_wms.core.spec import Label, MergeRule, Needs, Payload, Retries
+from dirac_wms.jdl import inputs, values
+from dirac_wms.jdl.changes import compiled
+from dirac_wms.jdl.expansion import FileSplit, checked_count
+from dirac_wms.jdl.fields import Entries, setting
+from dirac_wms.jdl.job import Job, Position
+from dirac_wms.jdl.merging import Merge
+from dirac_wms.jdl.placeholders import Placeholders, render
+from dirac_wms.jdl.planning import Plan, plan
+from dirac_wms.jdl.source import Place, Warnings
+
+_NO_CHANGES: Mapping[str, str] = MappingProxyType({})
+
+
+class Description:
+    """Immutable, and safe to share between threads. `load` and `parse` make these.
+
+    A method that takes an index costs the same for any index. It raises JdlError if that subjob's value is
+    wrong, and IndexError if there is no such subjob. A plain job's index is 0.
+    """
+
+    text: str  # self-contained: `parse(text, dialect=dialect)` gives the same description
+    dialect: str
+    kind: str  # job, parametric, collection, dag, events, production or files
+    count: int | None  # without a merge job; None until the catalogue or `--arg` settles it
+    needs_args: bool
+    depends_on: tuple[int, ...]
+    max_running: int  # 0 is no limit
+    node_names: tuple[str, ...]
+    edges: tuple[tuple[int, int], ...]  # (before, after), by index
+    merge: MergeRule | None
+    _entries: Entries
+    _start: Place
+    _warnings: tuple[str, ...]
+    _plan: Plan
+    _end: int
+
+    def __init__(
+        self, text: str, entries: Entries, start: Place, dialect: str, made: Plan, warnings: Sequence[str]
+    ) -> None:
+        count = made.expansion.count
+        vars(self).update(
+            text=text,
+            dialect=dialect,
+            kind=made.expansion.kind,
+            count=count,
+            needs_args=made.lacks_args,
+            depends_on=setting(entries, "DependsOn", made.lacks_args) or (),
+            max_running=setting(entries, "MaxRunning", made.lacks_args) or 0,
+            node_names=tuple(job.position.node_name for job in made.nodes),
+            edges=made.edges,
+            merge=made.merge.rule if made.merge else None,
+            _entries=entries,
+            _start=start,
+            _warnings=tuple(warnings),
+            _plan=made,
+            _end=count or SUBJOBS,
+        )
+
+    def __setattr__(self, name: str, value: object) -> NoReturn:
+        raise AttributeError("a Description can't be changed")
+
+    @property
+    def warnings(self) -> list[str]:
+        return list(self._warnings)
+
+    def _job(self, index: int) -> Job:
+        if not 0 <= index < self._end:
+            raise IndexError(f"there is no subjob {index} among {self._end}")
+        return self._plan.nodes[index] if self.node_names else self._plan.root
+
+    def attributes(self, index: int) -> dict[str, Any]:
+        """JSON values under canonical names, with `%j` left in place."""
+        job = self._job(index)
+        shown = job.attributes(index)
+        if outputs := job.position.node_inputs:
+            shown["InputSandbox"] = [*shown.get("InputSandbox", ()), *(output.name for output in outputs)]
+        return shown
+
+    def label(self, index: int | None, job_id: int | str) -> Label:
+        """With None, the parent's own label, in which only `%j` is filled."""
+        if index is not None:
+            return self._job(index).label(index, job_id)
+        texts = []
+        for key in ("JobName", "JobGroup", "JobType"):
+            items = values.flat(self._entries[key].value) if key in self._entries else []
+            template = Placeholders().template("".join(map(values.written, items)))
+            texts.append(render(template, (0, str(job_id), ()))[:NAME_CHARACTERS])
+        return Label(texts[0], texts[1], texts[2] if texts[2].strip() else "User")
+
+    def retries(self, index: int) -> Retries:
+        return self._job(index).retries(index)
+
+    def needs(self, index: int, changes: Mapping[str, str] = _NO_CHANGES) -> Needs:
+        """The same object for every subjob, unless something that matching sees varies."""
+        maker = self._job(index).needs
+        return (maker.changed(compiled(tuple(changes.items()))) if changes else maker).get(index)
+
+    def payload(self, index: int, job_id: int | str, input_data: Sequence[str] | None = None) -> Payload:
+        """`input_data` is the group of files that the server gave a subjob of a split by files."""
+        return self._job(index).payload(index, job_id, input_data)
+
+    def local_inputs(self) -> Iterator[inputs.LocalInput]:
+        """What all the subjobs and the merge take from the submitting machine, each key once."""
+        made = self._plan
+        jobs = [(job.fields, job.position) for job in made.nodes or [made.root]]
+        if made.merge:
+            jobs.append((made.merge.fields, Position()))
+        return inputs.local_inputs(jobs, made.root.fields, 1 if made.nodes else self.count or 1)
+
+    def count_within(self, limit_seconds: int) -> int:
+        """How many subjobs a split by events needs on a CE with this time limit. 0 is unknown."""
+        if self._plan.expansion.events is None:
+            raise ValueError("this job is not split by events")
+        return self._plan.expansion.events.count_within(limit_seconds)
+
+    @property
+    def file_split(self) -> FileSplit:
+        if self._plan.expansion.file_split is None:
+            raise ValueError("this job is not split by files")
+        return self._plan.expansion.file_split
+
+    def resized(self, count: int) -> "Description":
+        """This split by events or by files, with `count` subjobs. `text` doesn't record the count."""
+        if self.kind not in ("events", "files"):
+            raise ValueError("only a split by events or by files can be resized")
+        if count == self.count:
+            return self
+        keys = ("Splittable",) if self.kind == "events" else ("Split", "FilesPerJob", "BytesPerJob")
+        checked_count(count, next(self._entries[key] for key in keys if key in self._entries))
+        made = plan(self._entries, self._start, self.dialect, Warnings(), count)
+        return Description(self.text, self._entries, self._start, self.dialect, made, self._warnings)
+
+    def _merge(self) -> Merge:
+        if self._plan.merge is None:
+            raise ValueError("this job has no merge")
+        return self._plan.merge
+
+    def merge_payload(self, job_id: int | str) -> Payload:
+        """Its executable is "" when the JDL names none."""
+        return self._merge().payload(job_id)
+
+    def merge_needs(self, changes: Mapping[str, str] = _NO_CHANGES) -> Needs:
+        """The first subjob's needs, or the root's if there are nodes, without the expected run time."""
+        self._merge()
+        fields = compiled(tuple(changes.items()))
+        needs = self._plan.root.needs.changed(fields).get(0)
+        return (
+            needs if any(field.name == "CPUTime" for field in fields) else replace(needs, expected_seconds=0)
+        )

@@ -1,0 +1,120 @@
+"""Evaluates Requirements and Rank with HTCondor's ClassAd library. No other module imports it.
+
+Each new ad leaks a few hundred bytes inside the library, so callers keep theirs. Evaluating leaks nothing.
+"""
+
+import importlib
+import math
+import os
+import re
+import time
+from collections.abc import Mapping
+from typing import Any
+
+from dirac_wms.core.spec import Needs
+from dirac_wms.jdl import tree
+from dirac_wms.jdl.expressions import is_volatile
+from dirac_wms.jdl.parser import parse_expression
+
+# An ordinary evaluation takes about 10 microseconds, and a backtracking regular expression 0.14 seconds.
+SLOW_SECONDS = 0.02
+_NOT_TEXT = re.compile("[\0\ud800-\udfff]")
+
+
+def _library() -> Any:
+    """htcondor2 adds the stringList functions and lets unscoped names fall through to the other ad.
+
+    It must not read this host's HTCondor settings, while the programs that we start must still do so.
+    """
+    before = os.environ.get("CONDOR_CONFIG")
+    os.environ["CONDOR_CONFIG"] = "/dev/null"
+    try:
+        importlib.import_module("htcondor2")
+    finally:
+        if before is None:
+            del os.environ["CONDOR_CONFIG"]
+        else:
+            os.environ["CONDOR_CONFIG"] = before
+    return importlib.import_module("classad2")
+
+
+_classad = _library()
+# These give only scalars, so the library never builds a list or an ad for a result.
+_ACCEPTS = _classad.ExprTree("ifThenElse(my.Requirements, true, false) =?= true")
+_RANK = _classad.ExprTree("my.Rank * 1.0")
+
+
+def _texts(attributes: Mapping[str, tree.Plain]) -> dict[str, str]:
+    return {name.lower(): tree.show(tree.literal(value)) for name, value in attributes.items() if name}
+
+
+def _ad(texts: Mapping[str, str]) -> Any:
+    body = "; ".join(f"{tree.show_name(name)} = {text}" for name, text in texts.items())
+    return _classad.ClassAd(f"[{_NOT_TEXT.sub('?', body)}]")
+
+
+class ResourceAd:
+    """What a resource advertises. It holds only values, never expressions."""
+
+    def __init__(self, attributes: Mapping[str, tree.Plain]) -> None:
+        self.handle = _ad(_texts(attributes))
+
+
+class JobAd:
+    """`volatile`: verdicts depend on the clock or on chance, so they can't be cached.
+
+    `slow`: an evaluation has held the interpreter for over SLOW_SECONDS, so its queue should be held.
+    """
+
+    def __init__(self, needs: Needs, extra: Mapping[str, tree.Plain]) -> None:
+        expressions = {name.lower(): text for name, text in needs.attributes}
+        expressions |= {"requirements": needs.requirements or "true", "rank": needs.rank or "0"}
+        self.volatile = any(is_volatile(parse_expression(text)) for text in expressions.values())
+        self.slow = False
+        self._constrains, self._ranks = bool(needs.requirements), bool(needs.rank)
+        always: dict[str, tree.Plain] = {
+            "NumberOfProcessors": needs.cores,
+            "GPUs": needs.gpus,
+            "Priority": needs.priority,
+            "JobType": needs.job_type,
+        }
+        # Where the job gives none, an unscoped `Memory` or `Site` must reach the resource's.
+        if_given: dict[str, tree.Plain] = {
+            "Memory": needs.memory_mb,
+            "Disk": needs.disk_mb,
+            "WallTime": needs.wall_seconds,
+            "CPUTime": needs.expected_seconds,
+            "Site": needs.sites,
+            "BannedSites": needs.banned_sites,
+            "CEName": needs.ce_name,
+            "Tags": needs.tags,
+            "Platform": needs.platform,
+        }
+        given = {name: value for name, value in if_given.items() if value}
+        self._handle = _ad(expressions | _texts(always) | _texts(given) | _texts(extra))
+
+    def _evaluate(self, expression: Any, resource: ResourceAd) -> object:
+        # Processor time, so that a busy machine doesn't get an innocent queue held.
+        start = time.thread_time()
+        result = expression.eval(self._handle, resource.handle)
+        if time.thread_time() - start > SLOW_SECONDS:
+            self.slow = True
+        return result
+
+    def accepts(self, resource: ResourceAd) -> bool:
+        """Whether Requirements is true. Undefined and error are not."""
+        return not self._constrains or self._evaluate(_ACCEPTS, resource) is True
+
+    def rank(self, resource: ResourceAd) -> float:
+        """Rank as a finite number. True is 1, and anything that isn't a number is 0."""
+        result = self._evaluate(_RANK, resource) if self._ranks else 0.0
+        return result if isinstance(result, float) and math.isfinite(result) else 0.0
+
+
+def job_ad(needs: Needs, extra: Mapping[str, tree.Plain]) -> JobAd:
+    """`extra`, such as Owner, overrules any attribute of the same name that the JDL gave."""
+    return JobAd(needs, extra)
+
+
+def resource_ad(attributes: Mapping[str, tree.Plain]) -> ResourceAd:
+    return ResourceAd(attributes)

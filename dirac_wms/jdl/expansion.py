@@ -1,0 +1,49 @@
+"""What a description expands to: how many subjobs, and what fills their placeholders."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from dirac_wms.core.limits import SUBJOBS
+from dirac_wms.core.splitting import EventRange
+from dirac_wms.jdl import tree
+from dirac_wms.jdl.placeholders import Placeholders, Slot
+
+
+class FileSplit(NamedTuple):
+    """How the server groups input files into subjobs. 0 is no bound."""
+
+    input_data: tuple[str, ...]
+    files_per_job: int
+    bytes_per_job: int
+
+
+@dataclass(frozen=True, slots=True)
+class Events:
+    total: int
+    range_of: Callable[[int], EventRange]
+    count_within: Callable[[int], int]
+    expected_seconds: int
+
+
+@dataclass(frozen=True, slots=True)
+class Expansion:
+    kind: str = "job"
+    count: int | None = 1
+    placeholders: Placeholders = field(default_factory=Placeholders)
+    events: Events | None = None
+    file_split: FileSplit | None = None
+
+
+def index_slot(count: int | None) -> Slot:
+    """`%n`: the index, padded to the width of the last one."""
+    width = len(str((count or 1) - 1))
+    return Slot(lambda context: str(context[0]).zfill(width), distinct=True)
+
+
+def checked_count(count: int, entry: tree.Entry) -> int:
+    if count > SUBJOBS:
+        raise entry.place.too_large(f"{entry.name} makes {count} subjobs, and the limit is {SUBJOBS}")
+    if count < 1:
+        raise entry.place.error(f"{entry.name} makes no subjobs")
+    return count

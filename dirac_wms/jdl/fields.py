@@ -1,0 +1,182 @@
+"""One attribute, compiled: converted once if it is the same for all subjobs, else ready to be filled."""
+
+from collections.abc import Iterable
+from fractions import Fraction
+from typing import Any
+
+from dirac_wms.core.errors import JdlError
+from dirac_wms.jdl import names, tree, values
+from dirac_wms.jdl.parser import meaning, parse_expression
+from dirac_wms.jdl.placeholders import (
+    ARGUMENT,
+    FIRST,
+    Context,
+    Placeholders,
+    Slot,
+    Template,
+    render,
+    slots_of,
+)
+from dirac_wms.jdl.shell import CommandLine
+from dirac_wms.jdl.source import Invalid, Warnings, brief
+
+Entries = dict[str, tree.Entry]
+_TREES = (values.EXPRESSION, values.STRUCTURE, values.ANYTHING)
+
+
+def by_key(entries: Iterable[tree.Entry], warnings: Warnings, attributes: bool = True) -> Entries:
+    """The last entry of each attribute, by its key. With `attributes` off, keys are just lower case."""
+    found: Entries = {}
+    for entry in entries:
+        key = names.key(entry.name) if attributes else entry.name.lower()
+        if key in found and _gist(found[key].value) != _gist(entry.value):
+            warnings.add(entry.place, f"{entry.name} was already given another value; this later one is used")
+        found[key] = entry
+    return found
+
+
+def _gist(node: tree.Node) -> list[object]:
+    return [item.value if isinstance(item, tree.Text | tree.Word) else item for item in values.flat(node)]
+
+
+def wrong(entry: tree.Entry, cause: object) -> JdlError:
+    return entry.place.error(f"{entry.name}: {cause}")
+
+
+class Field:
+    """`slots` are its placeholders. With `lacks_args`, a value that waits for `$1` isn't checked."""
+
+    def __init__(self, entry: tree.Entry, placeholders: Placeholders, lacks_args: bool = False) -> None:
+        known = names.lookup(entry.name)
+        self.entry = entry
+        self.name = known.name if known and "." not in entry.name else entry.name
+        self.kind = known.kind if known else values.ANYTHING
+        self.slots: list[Slot] = []
+        self.templates: list[Template] = []
+        self.placeholders = placeholders
+        self._line: CommandLine | None = None
+        self._node = entry.value
+        self._value: Any = None
+        self._waits = False
+        try:
+            self._compile()
+        except Invalid as cause:
+            if not (lacks_args and ARGUMENT.search(tree.show(entry.value))):
+                raise wrong(entry, cause) from None
+            self.slots, self._waits = [], True
+
+    def _compile(self) -> None:
+        kind, node = self.kind, self.entry.value
+        if kind is values.STRUCTURE:
+            return
+        if kind in _TREES:
+            self._node = _expression(node) if kind is values.EXPRESSION else meaning(node)
+            self.slots = self.placeholders.slots_in(self._node)
+            return
+        items = values.flat(node)
+        # AliEn wraps a whole command line in a list.
+        is_line = kind is values.COMMAND_LINE and (items == [node] or self.name == "SplitArguments")
+        if len(items) > 1 and (is_line or not (kind.many or kind is values.COMMAND_LINE)):
+            raise Invalid(f"expected a single value, but found {brief(tree.show(node))}")
+        texts = map(values.written_number if kind.numeric else values.written, items)
+        self.templates = [self.placeholders.template(text) for text in texts]
+        self.slots = [slot for template in self.templates for slot in slots_of(template)]
+        if is_line and items:
+            self._line = CommandLine(self.templates[0])
+        if not self.slots:
+            self._value = self._convert(FIRST)
+
+    def items(self, context: Context, templates: Iterable[Template] | None = None) -> list[str]:
+        """The filled strings, with a value that is a list spliced in."""
+        items: list[str] = []
+        for template in self.templates if templates is None else templates:
+            if len(template) != 1:
+                items.append(render(template, context))
+            else:
+                value = template[0] if isinstance(template[0], str) else template[0].get(context)
+                items += [value] if isinstance(value, str) else value
+        return items
+
+    def _convert(self, context: Context) -> Any:
+        if self._line:
+            return self._line.fill(context)
+        if self.kind is values.COMMAND_LINE:
+            return tuple(self.items(context)), ""
+        if self.kind.many:
+            items = [item for item in self.items(context) if item]
+            return self.kind.convert(items) if items else None
+        text = render(self.templates[0], context) if self.templates else ""
+        return self.kind.convert(text) if text.strip() else None
+
+    def get(self, context: Context) -> Any:
+        """The converted value, or None if it is empty. For a command line: its words, and its shell text."""
+        if not self.slots:
+            return self._value
+        try:
+            return self._convert(context)
+        except Invalid as cause:
+            raise self.error(cause, context) from None
+
+    def error(self, cause: object, context: Context) -> JdlError:
+        varies = self.slots and context[0]
+        return wrong(self.entry, f"{cause} (in subjob {context[0]})" if varies else cause)
+
+    def expression(self, context: Context) -> tree.Node:
+        """The value as a ClassAd expression sees it."""
+        if self.kind in _TREES:
+            return self.placeholders.fill(self._node, context)
+        shown = self.shown(context)
+        return tree.Constant("undefined") if shown is None else tree.literal(shown)
+
+    def shown(self, context: Context) -> Any:
+        """A JSON value: numbers in their units, and strings and lists as written. None if it is empty."""
+        if self._waits:
+            return _json(self.entry.value)
+        if self.kind is values.EXPRESSION:
+            node = self.expression(context)
+            return None if node == tree.Text("") else tree.show(node)
+        if self.kind in _TREES:
+            return _json(self.placeholders.fill(self.entry.value, context))
+        value = self.get(context)
+        if self._line:
+            return render(self.templates[0], context)
+        if self.kind is values.COMMAND_LINE or self.kind is values.JOB_IDS:
+            return list(value[0] if self.kind is values.COMMAND_LINE else value or ())
+        if self.kind.many:
+            return [item for item in self.items(context) if item]
+        if isinstance(value, Fraction):
+            return int(value) if value.denominator == 1 else float(value)
+        return value
+
+
+def _expression(node: tree.Node) -> tree.Node:
+    """Unlike other attributes, Requirements and Rank are never text: quotes around them mean nothing."""
+    if isinstance(node, tree.Text | tree.Word):
+        try:
+            return parse_expression(node.value) if node.value.strip() else tree.Text("")
+        except JdlError as error:
+            cause = error.message.partition(": ")[2]
+            raise Invalid(f"{brief(node.value)} is not an expression: {cause}") from None
+    return meaning(node)
+
+
+def _json(node: tree.Node) -> Any:
+    match node:
+        case tree.Text(text) | tree.Word(text):
+            return text
+        case tree.List(items):
+            return list(map(_json, items))
+        case tree.Record(entries):
+            return {entry.name: _json(entry.value) for entry in entries}
+        case tree.Constant("true" | "false" as text):
+            return text == "true"
+        case tree.Constant(text) if text[0].isdigit():
+            return int(text) if text.isdigit() else float(text)
+        case tree.Unary("-", tree.Constant(text) as number) if text[0].isdigit():
+            return -_json(number)
+    return tree.show(node)
+
+
+def setting(entries: Entries, key: str, lacks_args: bool = False) -> Any:
+    """The converted value of an attribute that takes no placeholders, or None."""
+    return Field(entries[key], Placeholders(), lacks_args).get(FIRST) if key in entries else None

@@ -1,0 +1,82 @@
+"""The files that a submission takes from the submitting machine."""
+
+import posixpath
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from dirac_wms.jdl import values
+from dirac_wms.jdl.fields import Field
+from dirac_wms.jdl.job import Fields, Position
+from dirac_wms.jdl.placeholders import FIRST, JOB_ID, Template, render, slots_of
+from dirac_wms.jdl.source import Invalid, brief
+
+
+class LocalInput(NamedTuple):
+    """`key` is what a payload's `input_key(folder, entry)` gives, and `folder` is where the file is.
+
+    The two folders differ only where a node in another folder inherits or borrows the entry.
+    """
+
+    key: str
+    written: str
+    folder: str
+    executable: bool  # to be shipped only if such a file lies beside the JDL
+
+
+def input_key(folder: str, written: str) -> str:
+    """The name of a sandbox entry among a submission's inputs."""
+    return posixpath.join(folder, written) if folder else written
+
+
+def _is_local(template: Template) -> bool:
+    """False only if what is written before any placeholder rules out a file beside the JDL."""
+    start = template[0] if template and isinstance(template[0], str) else ""
+    return not values.is_remote(start)
+
+
+def check_known_in_advance(fields: Fields, split_by_files: bool) -> None:
+    """Refuses a local file whose name is known only after the submission that must bring it."""
+    if sandbox := fields.get("InputSandbox"):
+        for template in filter(_is_local, sandbox.templates):
+            if any(split_by_files or slot is JOB_ID for slot in slots_of(template)):
+                cause = f"the name {brief(render(template, FIRST))} isn't known until the job is submitted"
+                raise sandbox.error(cause, FIRST)
+
+
+def _written(source: Field, executable: bool, count: int) -> Iterator[str]:
+    templates = list(filter(_is_local, source.templates))
+    varying = [template for template in templates if any(s is not JOB_ID for s in slots_of(template))]
+    for index in range(count if varying else 1):
+        context = (index, "%j", ())
+        if executable:
+            name = source.get(context)
+            if name and not name.startswith(("/", "$")):
+                yield name
+            continue
+        try:
+            items = [item for item in source.items(context, varying if index else templates) if item]
+            yield from values.SANDBOX.convert(items).local
+        except Invalid as cause:
+            raise source.error(cause, context) from None
+
+
+def local_inputs(jobs: Iterable[tuple[Fields, Position]], root: Fields, count: int) -> Iterator[LocalInput]:
+    """Each key once. An Executable that is also listed in a sandbox counts as listed."""
+    jobs = list(jobs)
+    folders: dict[str, str] = {}
+    done: set[tuple[Field, str]] = set()
+    for name in ("InputSandbox", "Executable"):
+        for fields, position in jobs:
+            source = fields.get(name)
+            if source is None or (source, position.folder) in done:
+                continue
+            done.add((source, position.folder))
+            home = "" if source is root.get(name) else position.folder
+            for written in _written(source, name == "Executable", count):
+                key, folder = input_key(position.folder, written), position.borrowed.get(written, home)
+                path = input_key(folder, written)
+                if key not in folders:
+                    folders[key] = path
+                    yield LocalInput(key, written, folder, name == "Executable")
+                elif folders[key] != path and name == "InputSandbox":
+                    raise source.error(f"{written} is both {folders[key]} and {path}; rename one", FIRST)

@@ -1,0 +1,224 @@
+"""Turns compiled attributes into what the services use, doing per subjob only what varies."""
+
+from collections import ChainMap
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+from dirac_wms.core.spec import Label, Needs, NodeOutput, Payload, Retries
+from dirac_wms.jdl import values
+from dirac_wms.jdl.expansion import Events
+from dirac_wms.jdl.expressions import IN_NEEDS, Closure
+from dirac_wms.jdl.fields import Field
+from dirac_wms.jdl.placeholders import FIRST, JOB_ID, Context
+
+Fields = Mapping[str, Field]
+_CORES = ("NumberOfProcessors", "MinNumberOfProcessors", "SMPGranularity")
+_MOST_CACHED = 1024
+_NO_TAGS = values.Tags()
+_RETRIES = Retries()
+# The payload's fields that each attribute gives, when it isn't empty.
+PAYLOAD: dict[str, Callable[[Any], dict[str, Any]]] = {
+    "Executable": lambda value: {"executable": value},
+    "Arguments": lambda value: {"arguments": value[0], "shell_arguments": value[1]},
+    "Environment": lambda value: {"environment": value},
+    "StdInput": lambda value: {"stdin": value},
+    "StdOutput": lambda value: {"stdout": value},
+    "StdError": lambda value: {"stderr": value},
+    "InputSandbox": lambda value: {"input_sandbox": value.local, "remote_inputs": value.remote},
+    "InputFile": lambda value: {"input_files": value},
+    "OutputSandbox": lambda value: {"output_sandbox": value},
+    "InputData": lambda value: {"input_data": value},
+    "OutputData": lambda value: {"output_data": value},
+    "OutputSE": lambda value: {"output_se": value},
+    "OutputPath": lambda value: {"output_path": value},
+    "CPUTimeLimit": lambda value: {"cpu_limit_seconds": value},
+}
+
+
+def value_of(fields: Fields, key: str, context: Context = FIRST) -> Any:
+    found = fields.get(key)
+    return found.get(context) if found else None
+
+
+def make_payload(parts: dict[str, Any]) -> Payload:
+    """AliEn's InputFile is a sandbox of catalogue files."""
+    if files := parts.pop("input_files", None):
+        parts["remote_inputs"] = (*parts.get("remote_inputs", ()), *(f"LFN:{name}" for name in files))
+    return Payload(**parts)
+
+
+@dataclass(frozen=True, slots=True)
+class Position:
+    """What a job has from the description around it."""
+
+    events: Events | None = None
+    node_name: str = ""
+    folder: str = ""
+    node_inputs: tuple[NodeOutput, ...] = ()
+    # The folders of the sandbox entries that a node takes by reference from the root or another node.
+    borrowed: Mapping[str, str] = field(default_factory=dict)
+
+
+class NeedsMaker:
+    """One job's Needs, for any of its subjobs."""
+
+    def __init__(self, fields: Fields, closure: Closure, alien: bool, expected_seconds: int) -> None:
+        self._fields = fields
+        self._closure = closure
+        self._alien = alien
+        self._expected_seconds = expected_seconds
+        own = (slot for key in (*IN_NEEDS, *_CORES) if key in fields for slot in fields[key].slots)
+        self._slots = tuple(closure.slots.union(own) - {JOB_ID})
+        self._by_values: dict[tuple[object, ...], Needs] = {}
+        self._by_changes: dict[tuple[Field, ...], NeedsMaker] = {}
+        self._constant = None if self._slots else self._make(FIRST, closure)
+
+    def get(self, index: int) -> Needs:
+        if self._constant:
+            return self._constant
+        context = (index, "%j", ())
+        key = tuple([slot.get(context) for slot in self._slots])
+        if needs := self._by_values.get(key):
+            return needs
+        closure = Closure(self._fields, context, self._alien) if self._closure.slots else self._closure
+        needs = self._make(context, closure)
+        # `my["%s"]` can lead to placeholders that the key doesn't cover.
+        if len(self._by_values) < _MOST_CACHED and closure.slots.issubset(self._slots):
+            self._by_values[key] = needs
+        return needs
+
+    def changed(self, changes: tuple[Field, ...]) -> "NeedsMaker":
+        if maker := self._by_changes.get(changes):
+            return maker
+        fields = ChainMap({change.name: change for change in changes}, self._fields)  # type: ignore[arg-type]
+        overruled = any(change.name == "CPUTime" for change in changes)
+        closure = Closure(fields, FIRST, self._alien)
+        maker = NeedsMaker(fields, closure, self._alien, 0 if overruled else self._expected_seconds)
+        if len(self._by_changes) >= _MOST_CACHED:
+            self._by_changes = {}
+        self._by_changes[changes] = maker
+        return maker
+
+    def _make(self, context: Context, closure: Closure) -> Needs:
+        def get(key: str, default: Any) -> Any:
+            value = value_of(self._fields, key, context)
+            return default if value is None else value
+
+        tags = get("Tags", _NO_TAGS)
+        return Needs(
+            cores=get(_CORES[0], 0) or max(1, tags.cores, *(get(key, 0) for key in _CORES[1:])),
+            memory_mb=get("Memory", tags.memory_mb),
+            disk_mb=get("Disk", 0),
+            gpus=get("GPUs", tags.gpus),
+            wall_seconds=get("WallTime", 0),
+            expected_seconds=self._expected_seconds or get("CPUTime", 0),
+            priority=get("Priority", 1),
+            job_type=get("JobType", "User"),
+            sites=get("Site", ()),
+            banned_sites=get("BannedSites", ()),
+            ce_name=get("CEName", ""),
+            tags=tags.capabilities,
+            platform=get("Platform", ""),
+            requirements=closure.requirements,
+            rank=closure.rank,
+            attributes=closure.attributes,
+        )
+
+
+class Job:
+    """A plain job, a node, or the pattern of all the subjobs of one parent."""
+
+    def __init__(
+        self, fields: Fields, needs: NeedsMaker, position: Position, subfolder: bool = False
+    ) -> None:
+        self.fields = fields
+        self.needs = needs
+        self.position = position
+        self._subfolder = subfolder
+
+    def _varies(self, *keys: str) -> bool:
+        return any(self.fields[key].slots for key in keys if key in self.fields)
+
+    @cached_property
+    def _labels(self) -> tuple[Label, list[tuple[int, Field, str]]]:
+        """The constant parts, and for each of the others its position, its field and its default."""
+        defaults = {"JobName": self.position.node_name, "JobGroup": "", "JobType": "User"}
+        texts, varying = [], []
+        for position, (key, default) in enumerate(defaults.items()):
+            if self._varies(key):
+                varying.append((position, self.fields[key], default))
+            texts.append(default if self._varies(key) else value_of(self.fields, key) or default)
+        return Label(*texts), varying
+
+    def label(self, index: int, job_id: int | str) -> Label:
+        label, varying = self._labels
+        if not varying:
+            return label
+        context = (index, str(job_id), ())
+        texts = list(label)
+        for position, source, default in varying:
+            texts[position] = source.get(context) or default
+        return Label(*texts)
+
+    @cached_property
+    def _constant_retries(self) -> Retries | None:
+        return None if self._varies("RetryCount", "ShallowRetryCount") else self._retries(FIRST)
+
+    def _retries(self, context: Context) -> Retries:
+        shallow = value_of(self.fields, "ShallowRetryCount", context)
+        payload = value_of(self.fields, "RetryCount", context) or 0
+        return Retries(payload, _RETRIES.shallow if shallow is None else max(0, shallow))
+
+    def retries(self, index: int) -> Retries:
+        return self._constant_retries or self._retries((index, "%j", ()))
+
+    @cached_property
+    def _payload_parts(self) -> tuple[dict[str, Any], list[Field]]:
+        parts = {"folder": self.position.folder, "node_inputs": self.position.node_inputs}
+        varying = []
+        for key, convert in PAYLOAD.items():
+            if self._varies(key):
+                varying.append(self.fields[key])
+            elif value := value_of(self.fields, key):
+                parts |= convert(value)
+        return parts, varying
+
+    @cached_property
+    def _constant_payload(self) -> Payload | None:
+        parts, varying = self._payload_parts
+        return None if varying or self._subfolder or self.position.events else make_payload(dict(parts))
+
+    def payload(self, index: int, job_id: int | str, input_data: Sequence[str] | None) -> Payload:
+        if input_data is None and self._constant_payload:
+            return self._constant_payload
+        constant, varying = self._payload_parts
+        parts = constant.copy()
+        context = (index, str(job_id), input_data or ())
+        for source in varying:
+            if value := source.get(context):
+                parts |= PAYLOAD[source.name](value)
+        if "executable" not in parts:
+            raise self.fields["Executable"].error("it is empty", context)
+        if input_data is not None:
+            parts["input_data"] = tuple(input_data)
+        if events := self.position.events:
+            parts["first_event"], parts["events"] = events.range_of(index)
+        if self._subfolder and "output_path" in parts:
+            parts["output_path"] = f"{parts['output_path'].rstrip('/')}/{job_id}"
+        return make_payload(parts)
+
+    def attributes(self, index: int) -> dict[str, Any]:
+        context = (index, "%j", ())
+        shown = {}
+        for source in self.fields.values():
+            if source.kind is not values.STRUCTURE and (value := source.shown(context)) is not None:
+                shown[source.name] = value
+        needs, plain = self.needs.get(index), Needs()
+        for key, name in (("NumberOfProcessors", "cores"), ("Memory", "memory_mb"), ("GPUs", "gpus")):
+            if getattr(needs, name) != getattr(plain, name):
+                shown[key] = getattr(needs, name)
+        if needs.expected_seconds:
+            shown["CPUTime"] = needs.expected_seconds
+        return shown

@@ -1,0 +1,118 @@
+"""Finds placeholders in strings once, so that filling them for a subjob is only a join."""
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+from dirac_wms.jdl import tree
+
+Value = str | tuple[str, ...]
+# A subjob's index, its job id as text, and its input files.
+Context = tuple[int, str, Sequence[str]]
+FIRST: Context = (0, "%j", ())
+
+ARGUMENT = re.compile(r"\$([1-9][0-9]?)")
+PLACEHOLDER = re.compile(r"%%?(?:[snj]|\(\w{1,255}\)s)|_PARAM_|#alien[^#\s]{1,255}#")
+_NUMBER = re.compile(r"-?[0-9]{1,18}|-?[0-9]{1,18}(?:\.[0-9]{1,30})?(?:[eE][-+]?[0-9]{1,2})?")
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Slot:
+    get: Callable[[Context], Value]
+    distinct: bool = False  # no two subjobs get the same value
+
+    def text(self, context: Context) -> str:
+        value = self.get(context)
+        return value if isinstance(value, str) else f"{{{','.join(value)}}}"
+
+
+JOB_ID = Slot(lambda context: context[1], distinct=True)
+Template = tuple[str | Slot, ...]
+
+
+def constant(value: str) -> Slot:
+    return Slot(lambda _: value)
+
+
+def render(template: Template, context: Context) -> str:
+    return "".join([part if isinstance(part, str) else part.text(context) for part in template])
+
+
+def slots_of(template: Template) -> list[Slot]:
+    return [part for part in template if isinstance(part, Slot)]
+
+
+class Placeholders:
+    """The placeholders that one description fills. Any other is left as it is.
+
+    `slots` is keyed in lower case. `alien` makes the slot for an `#alien...#`, if it can.
+    """
+
+    def __init__(
+        self, slots: Mapping[str, Slot] | None = None, alien: Callable[[str], Slot | None] | None = None
+    ) -> None:
+        self._slots = {"%j": JOB_ID, **(slots or {})}
+        self._alien = alien
+
+    def slot(self, text: str) -> Slot | None:
+        if text[0] == "#":
+            return self._alien(text) if self._alien else None
+        return self._slots.get(text.lower())
+
+    def unfilled(self, text: str) -> list[str]:
+        """The placeholders in `text` that look as if they were meant to be filled, but won't be."""
+        starts = ("%(", "#") if "%n" in self._slots else ("#",)
+        return [one for one in PLACEHOLDER.findall(text) if one.startswith(starts) and not self.slot(one)]
+
+    def template(self, text: str) -> Template:
+        """`text` as strings and slots. Strings are never empty, and never next to each other."""
+        parts: list[str | Slot] = []
+        pending: list[str] = []
+        end = 0
+        for found in PLACEHOLDER.finditer(text):
+            if found[0].startswith("%%"):
+                if found[0] == "%%j" or "%n" in self._slots:
+                    pending.append(text[end : found.start()])
+                    end = found.start() + 1
+            elif slot := self.slot(found[0]):
+                parts += "".join([*pending, text[end : found.start()]]), slot
+                pending, end = [], found.end()
+        parts.append("".join([*pending, text[end:]]))
+        return tuple(part for part in parts if part)
+
+    def slots_in(self, node: tree.Node) -> list[Slot]:
+        return [slot for leaf in tree.walk(node) for slot in slots_of(self.template(text_of(leaf)))]
+
+    def fill(self, node: tree.Node, context: Context) -> tree.Node:
+        """`node` with no word left. What fills a word is a number, a boolean or a string, never code."""
+        if isinstance(node, tree.List):
+            items: list[tree.Node] = []
+            for item in node.items:
+                filled = self.fill(item, context)
+                spliced = isinstance(filled, tree.List) and not isinstance(item, tree.List)
+                items += tree.children(filled) if spliced else [filled]
+            return tree.List(tuple(items))
+        if not (text := text_of(node)):
+            return tree.rebuild(node, lambda child: self.fill(child, context))
+        template = self.template(text)
+        if isinstance(node, tree.Name) and not slots_of(template):
+            return node
+        convert = tree.Text if isinstance(node, tree.Text) else plain
+        if len(template) == 1 and isinstance(template[0], Slot):
+            value = template[0].get(context)
+            return convert(value) if isinstance(value, str) else tree.List(tuple(map(convert, value)))
+        return convert(render(template, context))
+
+
+def text_of(node: tree.Node) -> str:
+    """The part of a leaf in which placeholders can stand."""
+    if isinstance(node, tree.Text | tree.Word):
+        return node.value
+    return node.name if isinstance(node, tree.Name) else ""
+
+
+def plain(text: str) -> tree.Node:
+    """The number or boolean that `text` spells, else the string."""
+    if _NUMBER.fullmatch(text):
+        return tree.literal(int(text) if text.lstrip("-").isdigit() else float(text))
+    return tree.Constant(text.lower()) if text.lower() in ("true", "false") else tree.Text(text)

@@ -1,0 +1,177 @@
+"""Checks a whole description, and compiles it into jobs."""
+
+from collections import ChainMap
+from dataclasses import dataclass, field, replace
+
+from dirac_wms.jdl import (
+    advice,
+    dialects,
+    graph,
+    inputs,
+    merging,
+    names,
+    nodes,
+    outputs,
+    parameters,
+    splits,
+    tree,
+)
+from dirac_wms.jdl.expansion import Expansion
+from dirac_wms.jdl.expressions import Budget, Closures
+from dirac_wms.jdl.fields import Entries, Field, setting, wrong
+from dirac_wms.jdl.job import Fields, Job, NeedsMaker, Position, value_of
+from dirac_wms.jdl.placeholders import ARGUMENT, FIRST, Placeholders
+from dirac_wms.jdl.source import Invalid, Place, Warnings, brief
+from dirac_wms.jdl.values import flat, written
+
+_NOT_INHERITED = ("Type", "NodeName", "NodeFolder")
+_NODE_DEFAULTS = {"DefaultNodeRetryCount": "RetryCount", "DefaultNodeShallowRetryCount": "ShallowRetryCount"}
+
+
+@dataclass(frozen=True, slots=True)
+class Plan:
+    expansion: Expansion
+    root: Job  # for a collection or a DAG, what the parent and the merge take from the root
+    merge: merging.Merge | None
+    lacks_args: bool
+    nodes: list[Job] = field(default_factory=list)
+    edges: tuple[graph.Edge, ...] = ()
+
+
+def _given(entries: Entries, key: str) -> bool:
+    return key in entries and entries[key].value != tree.Text("")
+
+
+def _expansion(
+    entries: Entries, dialect: str, count: int | None, lacks: bool, warnings: Warnings
+) -> Expansion:
+    lengths = [
+        parts["parameters"] for parts in parameters.sequences(entries).values() if "parameters" in parts
+    ]
+    by_files = [entries[key] for key in ("Split", "FilesPerJob", "BytesPerJob") if _given(entries, key)]
+    by_events = [entries["Splittable"]] if setting(entries, "Splittable") else []
+    with_nodes = [entries["Nodes"]] if "Nodes" in entries else []
+    askers = [group[0] for group in (with_nodes, lengths, by_events, by_files) if group]
+    if len(askers) > 1:
+        raise wrong(askers[1], f"this can't be combined with {askers[0].name}: subjobs are made in one way")
+    declared = (setting(entries, "Type") or "").strip().lower()
+    if declared in ("collection", "dag") and not with_nodes:
+        raise wrong(entries["Type"], f"a {declared} needs Nodes")
+    if declared not in ("", "job", "collection", "dag"):
+        warnings.add(
+            entries["Type"].place, f"Type {brief(declared)} has no effect: a free label is a JobType"
+        )
+    if with_nodes:
+        is_dag = declared == "dag" or (declared != "collection" and isinstance(askers[0].value, tree.Record))
+        return Expansion("dag" if is_dag else "collection")
+    if lengths:
+        return (parameters.glite if dialect == "glite" else parameters.dirac)(entries, warnings)
+    if by_events:
+        return splits.by_events(entries, count)
+    if by_files:
+        return splits.by_split(entries, count, lacks, warnings)
+    if dialect == "glite" and dialects.job_type(entries) == "parametric":
+        raise wrong(entries["JobType"], "a parametric job needs Parameters")
+    for user in dialects.mentions(entries, dialects.GLITE_PLACEHOLDER):
+        warnings.add(user.place, "_PARAM_ is left as it is, since there are no Parameters")
+    return Expansion()
+
+
+def _with_split_arguments(entries: Entries) -> tree.Entry:
+    """AliEn puts SplitArguments after Arguments."""
+    lines = [entries[key] for key in ("Arguments", "SplitArguments") if key in entries]
+    if isinstance(lines[0].value, tree.List) and len(lines) > 1:
+        raise wrong(lines[0], "with SplitArguments, this must be a string")
+    try:
+        text = " ".join(filter(None, (written(item) for line in lines for item in flat(line.value))))
+    except Invalid as cause:
+        raise wrong(lines[0], cause) from None
+    return tree.Entry("Arguments", tree.Text(text), lines[-1].place)
+
+
+def _compile(entries: Entries, placeholders: Placeholders, lacks_args: bool) -> dict[str, Field]:
+    return {key: Field(entry, placeholders, lacks_args) for key, entry in entries.items()}
+
+
+def _check_executable(fields: Fields, place: Place, whose: str) -> None:
+    if "Executable" not in fields:
+        raise place.error(f"{whose} has no Executable")
+    if not value_of(fields, "Executable"):
+        raise wrong(fields["Executable"].entry, "it is empty")
+
+
+def plan(entries: Entries, start: Place, dialect: str, warnings: Warnings, count: int | None = None) -> Plan:
+    """Raises JdlError unless every constant value, and those of the first and last subjob, are right."""
+    # AliEn records in JDLArguments that the arguments were filled, so a `$1` that is left came from one.
+    lacks_args = (
+        dialect == "alien" and "JDLArguments" not in entries and any(dialects.mentions(entries, ARGUMENT))
+    )
+    expansion = _expansion(entries, dialect, count, lacks_args, warnings)
+    fields = _compile(entries, expansion.placeholders, lacks_args)
+    if "SplitArguments" in entries and expansion.kind in ("production", "files"):
+        fields["Arguments"] = Field(_with_split_arguments(entries), expansion.placeholders)
+    if "Nodes" not in entries:
+        _check_executable(fields, start, "this job")
+    advice.on_placeholders(fields.values(), warnings)
+    inputs.check_known_in_advance(fields, expansion.kind == "files")
+    merge = merging.merge_of(entries, fields, expansion, lacks_args, warnings)
+    budget = Budget()
+    closures = Closures(dialect == "alien", budget)
+    subfolder = expansion.kind != "job" and outputs.subjobs_share(fields)
+    root = _job(fields, Position(expansion.events), closures, subfolder)
+    result = Plan(expansion, root, merge, lacks_args)
+    for index in sorted({0, (expansion.count or 1) - 1}):
+        root.needs.get(index)
+        _check_fields(fields, index)
+    if "Nodes" in entries:
+        return _with_nodes(result, entries, closures, budget, warnings)
+    advice.on_names([entries], expansion.kind, warnings)
+    return result
+
+
+def _job(fields: Fields, position: Position, closures: Closures, subfolder: bool) -> Job:
+    expected_seconds = position.events.expected_seconds if position.events else 0
+    needs = NeedsMaker(fields, closures.of(fields, FIRST), closures.alien, expected_seconds)
+    return Job(fields, needs, position, subfolder)
+
+
+def _inherited(root: Fields) -> dict[str, Field]:
+    fields = {}
+    for key, source in root.items():
+        known = names.lookup(key)
+        if key not in _NOT_INHERITED and not (known and known.whole_submission):
+            fields[key] = source
+    for default, key in _NODE_DEFAULTS.items():
+        if default in root:
+            fields[key] = Field(replace(root[default].entry, name=key), Placeholders())
+    return fields
+
+
+def _with_nodes(base: Plan, entries: Entries, closures: Closures, budget: Budget, warnings: Warnings) -> Plan:
+    members, dependencies = nodes.members(entries, warnings)
+    references = nodes.References(entries, members, budget)
+    inherited = _inherited(base.root.fields)
+    all_fields = []
+    for member in members:
+        references.resolve(member)
+        own = _compile(member.entries, base.expansion.placeholders, base.lacks_args)
+        inputs.check_known_in_advance(own, split_by_files=False)
+        _check_fields(own, 0)
+        all_fields.append(ChainMap(own, inherited))
+        _check_executable(all_fields[-1], member.place, f"the node {member.name}")
+    edges = graph.edges(members, dependencies, references.index_of, budget)
+    jobs = []
+    for member, fields, subfolder in zip(members, all_fields, outputs.nodes_share(all_fields), strict=True):
+        position = Position(
+            None, member.name, member.folder, tuple(dict.fromkeys(member.inputs)), member.borrowed
+        )
+        jobs.append(_job(fields, position, closures, subfolder))
+    kind = "dag" if edges else base.expansion.kind
+    advice.on_names([entries, *(member.entries for member in members)], kind, warnings)
+    return replace(base, expansion=Expansion(kind, len(jobs)), nodes=jobs, edges=edges)
+
+
+def _check_fields(fields: Fields, index: int) -> None:
+    for source in fields.values():
+        if source.templates:
+            source.get((index, "%j", ()))

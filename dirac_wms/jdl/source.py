@@ -1,0 +1,99 @@
+"""A file's text, and messages that point into it."""
+
+import codecs
+import re
+from dataclasses import dataclass
+
+from dirac_wms.core.errors import JdlError, TooLarge
+from dirac_wms.core.limits import JDL_BYTES, MB
+
+_NO_BREAK_SPACES = re.compile("[\u00a0\u2007\u202f]")
+_NOT_TEXT = re.compile("[\0\ud800-\udfff]")
+_MOST_WARNINGS = 100
+
+
+class Invalid(Exception):
+    """A value is wrong. Whoever knows where it was written turns this into a JdlError."""
+
+
+def brief(text: str) -> str:
+    """`text` in quotes, short enough for a message."""
+    return repr(text if len(text) <= 60 else text[:57] + "...")
+
+
+def too_large(name: str) -> TooLarge:
+    return TooLarge(f"{name}: a job description may have at most {JDL_BYTES // MB} MB")
+
+
+def decode(data: bytes) -> str:
+    """Reads UTF-8, UTF-16, UTF-32 and Latin-1 or its Windows superset. Never fails."""
+    if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
+        likely = "utf-32"
+    elif data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        likely = "utf-16"
+    elif b"\0" in data[:2]:
+        likely = "utf-16-le" if data[0] else "utf-16-be"
+    else:
+        likely = "utf-8-sig"
+    for encoding in (likely, "cp1252"):
+        try:
+            return data.decode(encoding)
+        except UnicodeDecodeError:
+            continue
+    return data.decode("latin-1")
+
+
+class Source:
+    """Text within the size limit, with plain line ends and spaces, and no NUL or lone surrogate."""
+
+    def __init__(self, name: str, text: str) -> None:
+        if len(text) > JDL_BYTES or len(text.encode(errors="replace")) > JDL_BYTES:
+            raise too_large(name)
+        self.name = name
+        text = text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+        self.text = _NO_BREAK_SPACES.sub(" ", text)
+        if found := _NOT_TEXT.search(self.text):
+            what = "a NUL character" if found[0] == "\0" else "a lone surrogate"
+            raise Place(self, found.start()).error(f"this is not plain text: it holds {what}")
+
+
+@dataclass(frozen=True, slots=True)
+class Place:
+    source: Source
+    offset: int
+
+    def __str__(self) -> str:
+        text = self.source.text
+        line = text.count("\n", 0, self.offset) + 1
+        column = self.offset - text.rfind("\n", 0, self.offset)
+        return f"{self.source.name}:{line}:{column}"
+
+    def error(self, cause: str) -> JdlError:
+        return JdlError(f"{self}: {cause}")
+
+    def too_large(self, cause: str) -> TooLarge:
+        return TooLarge(f"{self}: {cause}")
+
+
+class Warnings:
+    """Gives each cause once, and only so many, since finding a line number costs a pass over the text."""
+
+    def __init__(self) -> None:
+        self._places: dict[str, Place] = {}
+        self._cut = False
+
+    def add(self, place: Place, cause: str) -> None:
+        if len(self._places) < _MOST_WARNINGS:
+            self._places.setdefault(cause, place)
+        elif cause not in self._places:
+            self._cut = True
+
+    def messages(self) -> list[str]:
+        ordered = sorted(self._places.items(), key=lambda item: (item[1].source.name, item[1].offset))
+        messages = [f"{place}: {cause}" for cause, place in ordered]
+        return [*messages, "further warnings are left out"] if self._cut else messages
+
+
+def check_text(text: str) -> None:
+    if _NOT_TEXT.search(text):
+        raise Invalid(f"{brief(text)} holds a NUL character or a lone surrogate")

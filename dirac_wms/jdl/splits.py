@@ -1,0 +1,105 @@
+"""Jobs that are split: by events, by input files, or by AliEn's production range."""
+
+import math
+import posixpath
+import re
+from collections.abc import Callable
+from fractions import Fraction
+from functools import partial
+
+from dirac_wms.core import splitting
+from dirac_wms.core.limits import MB, QUANTITY, SUBJOBS
+from dirac_wms.jdl.expansion import Events, Expansion, FileSplit, checked_count, index_slot
+from dirac_wms.jdl.fields import Entries, Field, setting, wrong
+from dirac_wms.jdl.placeholders import ARGUMENT, FIRST, Context, Placeholders, Slot
+from dirac_wms.jdl.source import Warnings, brief
+
+_PRODUCTION = re.compile(r"production *: *([0-9]{1,18}) *- *([0-9]{1,18})")
+_COUNTER = re.compile(r"#alien_(?:counter|split)(?:_(0?[0-9]{1,2})i)?#", re.IGNORECASE)
+_FILE = re.compile(r"#alien(first|last|all)?(filename|fulldir|dir)(?:/([^/]+)/([^/]*)/)?#", re.IGNORECASE)
+
+
+def by_events(entries: Entries, count: int | None) -> Expansion:
+    """With `count`, there are that many subjobs, and not as many as the targets give."""
+    total, fixed = setting(entries, "NbEvents"), setting(entries, "EventsPerJob")
+    seconds = setting(entries, "CPUPerEvent") or Fraction(0)
+    if not total:
+        raise wrong(entries["Splittable"], "splitting by events needs NbEvents")
+    if not (fixed or seconds):
+        raise wrong(entries["Splittable"], "splitting by events needs CPUPerEvent or EventsPerJob")
+    size = (setting(entries, "SizePerEvent") or Fraction(0)) * 1024
+    target_seconds = setting(entries, "TargetRunTime") or splitting.TARGET_SECONDS
+    target_bytes = (setting(entries, "TargetOutputSize") or 0) * MB or splitting.TARGET_BYTES
+    wall = Field(entries["WallTime"], Placeholders()).get(FIRST) if "WallTime" in entries else None
+
+    def count_within(limit_seconds: int) -> int:
+        limit = min(filter(None, (limit_seconds, wall)), default=0)
+        most = fixed or splitting.events_per_subjob(seconds, size, target_seconds, target_bytes, limit)
+        return splitting.subjob_count(total, most)
+
+    natural = checked_count(count_within(0), entries["NbEvents"])
+    count = count or natural
+    if count > total:
+        raise wrong(entries["NbEvents"], f"{total} events are too few for {count} subjobs")
+    range_of = partial(splitting.even_range, total, count)
+    if fixed and count == natural:
+        range_of = partial(splitting.fixed_range, total, fixed)
+    slots = {
+        "%n": index_slot(count),
+        "%(firstevent)s": Slot(lambda context: str(range_of(context[0]).first), distinct=True),
+        "%(nbevents)s": Slot(lambda context: str(range_of(context[0]).events)),
+    }
+    expected_seconds = min(QUANTITY, math.ceil(range_of(0).events * seconds))
+    events = Events(total, range_of, lambda limit: min(SUBJOBS, count_within(limit)), expected_seconds)
+    return Expansion("events", count, Placeholders(slots), events=events)
+
+
+def _alien_slots(first: int, files: bool) -> Callable[[str], Slot | None]:
+    def slot(text: str) -> Slot | None:
+        if counter := _COUNTER.fullmatch(text):
+            form = f"{counter[1] or ''}d"
+            return Slot(lambda context: format(first + context[0], form), distinct=True)
+        if files and (found := _FILE.fullmatch(text)):
+            return Slot(partial(_file_names, found))
+        return None
+
+    return slot
+
+
+def _file_names(found: re.Match[str], context: Context) -> str:
+    files = context[2]
+    if not files:
+        return found[0]
+    chosen = {"all": files, "last": files[-1:]}.get((found[1] or "").lower(), files[:1])
+    if found[2].lower() == "dir":
+        chosen = list(map(posixpath.dirname, chosen))
+    if found[2].lower() != "fulldir":
+        chosen = list(map(posixpath.basename, chosen))
+    return ",".join(name.replace(found[3], found[4]) if found[3] else name for name in chosen)
+
+
+def by_split(entries: Entries, count: int | None, lacks_args: bool, warnings: Warnings) -> Expansion:
+    """What Split, FilesPerJob and BytesPerJob ask for. `count` is the number of groups of files, if known."""
+    mode = (setting(entries, "Split") or "").strip().lower()
+    waits = lacks_args and bool(ARGUMENT.search(mode))
+    if mode.startswith("production"):
+        found = _PRODUCTION.fullmatch(mode)
+        if not (found or waits):
+            raise wrong(entries["Split"], f"expected a range like production:1-100, but found {brief(mode)}")
+        first = int(found[1]) if found else 1
+        count = checked_count(int(found[2]) - first + 1, entries["Split"]) if found else None
+        return Expansion(
+            "production", count, Placeholders({"%n": index_slot(count)}, _alien_slots(first, False))
+        )
+    if mode not in ("", "file", "se") and not waits:
+        raise wrong(entries["Split"], f"can't split by {brief(mode)}; use file, se or production:a-b")
+    input_data = setting(entries, "InputData") or ()
+    if not input_data:
+        asker = next(entries[key] for key in ("Split", "FilesPerJob", "BytesPerJob") if key in entries)
+        if "InputDataCollection" not in entries:
+            raise wrong(asker, "splitting by files needs InputData")
+        warnings.add(asker.place, "there is nothing to split until InputData names the files")
+    files = setting(entries, "FilesPerJob", lacks_args) or int(mode == "file")
+    split = FileSplit(input_data, files, setting(entries, "BytesPerJob", lacks_args) or 0)
+    placeholders = Placeholders({"%n": index_slot(count)}, _alien_slots(1, True))
+    return Expansion("files", count, placeholders, file_split=split)
