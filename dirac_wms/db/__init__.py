@@ -1,0 +1,1 @@
+"""The Job DB: tables, transactions and migrations, on SQLite or MySQL."""

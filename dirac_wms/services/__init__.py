@@ -1,0 +1,1 @@
+"""The central services. They are plain blocking code, and the database is their only truth."""

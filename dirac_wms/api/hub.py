@@ -1,0 +1,141 @@
+"""Gathers pilots' calls into batches, and holds those that have nothing to hear yet."""
+
+import asyncio
+import contextlib
+import logging
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+
+from dirac_wms.core.errors import Unavailable
+from dirac_wms.services.calls import Call
+from dirac_wms.services.matchmaker import MatchMaker
+from dirac_wms.services.notifications import News
+from dirac_wms.services.settings import ServerSettings
+from dirac_wms.wire.messages import SyncReply
+
+log = logging.getLogger(__name__)
+
+_BATCH_CALLS = 256
+_MAX_HOLD_SECONDS = 100
+
+
+@dataclass(eq=False)
+class _Entry:
+    call: Call
+    wake: asyncio.Event = field(default_factory=asyncio.Event)
+    held: bool = False
+
+
+class SyncHub:
+    def __init__(self, match_maker: MatchMaker, settings: ServerSettings) -> None:
+        self._match_maker = match_maker
+        self._settings = settings
+        # Its own thread, so that users' slow requests can't keep pilots waiting.
+        self._thread = ThreadPoolExecutor(1, "sync")
+        self._pending: list[tuple[Call, asyncio.Future[SyncReply]]] = []
+        self._entries: dict[int, _Entry] = {}
+        self._work_news = 0  # how often jobs have joined a queue
+        self._look_for_work = False
+        self._busy = asyncio.Event()
+
+    @property
+    def held_calls(self) -> int:
+        return sum(entry.held for entry in self._entries.values())
+
+    def hear(self, news: News) -> None:
+        for pilot_id in news.pilots:
+            if entry := self._entries.get(pilot_id):
+                entry.wake.set()
+        if news.waiting:
+            self._work_news += 1
+            self._look_for_work = True
+            self._busy.set()
+
+    async def answer(self, call: Call) -> SyncReply:
+        loop = asyncio.get_running_loop()
+        longest = min(self._settings.lease_seconds / 3, _MAX_HOLD_SECONDS)
+        deadline = loop.time() + (0 if call.reports else min(call.request.get("wait_seconds", 0), longest))
+        # It is registered before its transaction, so that no news falls between the two.
+        entry = self._entries[call.pilot_id] = _Entry(call)
+        try:
+            while True:
+                entry.wake.clear()
+                work_news, future = self._work_news, loop.create_future()
+                self._pending.append((call, future))
+                self._busy.set()
+                reply: SyncReply = await future
+                if _is_news(call, reply) or loop.time() >= deadline:
+                    return reply
+                if work_news != self._work_news:
+                    self.hear(News(waiting=True))
+                if not await _hold(entry, deadline - loop.time()):
+                    return reply
+        finally:
+            if self._entries.get(call.pilot_id) is entry:
+                del self._entries[call.pilot_id]
+
+    async def run(self) -> None:
+        loop = asyncio.get_running_loop()
+        next_poll = 0.0
+        while True:
+            if not self._pending and not self._look_for_work:
+                self._busy.clear()
+                with contextlib.suppress(TimeoutError):
+                    await asyncio.wait_for(self._busy.wait(), self._settings.poll_seconds)
+            if self._look_for_work or loop.time() >= next_poll:
+                self._look_for_work, next_poll = False, loop.time() + self._settings.poll_seconds
+                await self._wake_those_with_work()
+            batch, self._pending = self._pending[:_BATCH_CALLS], self._pending[_BATCH_CALLS:]
+            if batch := [(call, future) for call, future in batch if not future.done()]:
+                await self._run_batch(batch)
+
+    async def _wake_those_with_work(self) -> None:
+        held = {entry.call: entry for entry in self._entries.values() if entry.held}
+        if not held:
+            return
+        try:
+            calls = await asyncio.wrap_future(
+                self._thread.submit(self._match_maker.would_get_jobs, list(held))
+            )
+        except Exception as error:
+            log.warning("could not look for work: %s", error, exc_info=not isinstance(error, Unavailable))
+            return
+        for call in calls:
+            held[call].wake.set()
+
+    async def _run_batch(self, batch: list[tuple[Call, asyncio.Future[SyncReply]]]) -> None:
+        replies: list[SyncReply | Exception]
+        try:
+            calls = [call for call, _ in batch]
+            replies = list(await asyncio.wrap_future(self._thread.submit(self._match_maker.sync, calls)))
+        except Exception as error:
+            if len(batch) > 1 and not isinstance(error, Unavailable):
+                # Whatever it was, it fails only the call that caused it.
+                for one in batch:
+                    await self._run_batch([one])
+                return
+            replies = [error] * len(batch)
+        for (_, future), reply in zip(batch, replies, strict=True):
+            if future.done():
+                continue
+            if isinstance(reply, Exception):
+                future.set_exception(reply)
+            else:
+                future.set_result(reply)
+
+
+def _is_news(call: Call, reply: SyncReply) -> bool:
+    new_stops = set(reply["stop"]).difference(call.request.get("stopping", ()))
+    return bool(reply["jobs"] or new_stops or reply["peek"] or call.leaving)
+
+
+async def _hold(entry: _Entry, seconds: float) -> bool:
+    """Whether it was woken before the time ran out."""
+    entry.held = True
+    try:
+        await asyncio.wait_for(entry.wake.wait(), seconds)
+    except TimeoutError:
+        return False
+    finally:
+        entry.held = False
+    return True

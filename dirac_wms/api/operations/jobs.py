@@ -1,0 +1,186 @@
+"""What users do with jobs."""
+
+import asyncio
+from typing import Literal
+
+from dirac_wms.api.operations.arguments import MAX_WAIT_SECONDS, Id, Ids, Name, Rows, Seconds, Sentence
+from dirac_wms.api.table import USERS, Context, Table
+from dirac_wms.core.errors import Conflict, TooLarge
+from dirac_wms.core.limits import MB
+from dirac_wms.services.control import Changes, Hold, Kill, Modify, Release, Reschedule
+from dirac_wms.services.monitoring import HistoryRecord, ParameterRecord, Tally
+from dirac_wms.services.outputs import Log, OutputRecord
+from dirac_wms.services.queues import QueueRecord
+from dirac_wms.services.receiver import Receipt
+from dirac_wms.services.records import JobRecord, Page
+from dirac_wms.services.selection import Selection
+from dirac_wms.wire.messages import FileKind
+
+table = Table()
+
+_WHOLE_FILE_BYTES = 32 * MB
+_PEEK_SECONDS = 5
+
+
+@table.add(USERS)
+def submit(
+    c: Context,
+    jdl: str,
+    request_id: Name = "",
+    inputs: dict[str, str] | None = None,
+    dialect: Name = "",
+    hold: bool = False,
+    file_name: Sentence = "",
+) -> Receipt:
+    """Submits a JDL. The same request id always gives the same job."""
+    return c.wms.receiver.submit(c.caller, jdl, request_id, inputs, dialect, hold, file_name)
+
+
+@table.add(USERS)
+def submit_job(c: Context, jdl: str, request_id: Name = "", inputs: dict[str, str] | None = None) -> int:
+    """Submits a JDL, and returns the job's id."""
+    return submit(c, jdl, request_id, inputs)["job"]["JobID"]
+
+
+@table.add(USERS)
+def put_sandbox(c: Context, data: bytes) -> str:
+    """Stores a small input archive, and returns its hash."""
+    if len(data) > c.wms.settings.max_sandbox_bytes:
+        raise TooLarge(f"a sandbox may have at most {c.wms.settings.max_sandbox_mb} MB")
+    upload = c.wms.store.begin()
+    try:
+        upload.write(data)
+        c.wms.receiver.keep_sandbox(c.caller, upload)
+    finally:
+        upload.discard()
+    return upload.sha256
+
+
+@table.add(USERS)
+def get_job_status(c: Context, id: Id) -> JobRecord:
+    """One job's record."""
+    return c.wms.monitoring.status(c.caller, id)
+
+
+@table.add(USERS)
+def get_jobs(c: Context, ids: Ids = (), group: Name = "", after: Id = 0) -> Page[JobRecord]:
+    """The records of these jobs."""
+    return c.wms.monitoring.records(Selection.parse(c.caller, ids, group), after)
+
+
+@table.add(USERS)
+def list_jobs(
+    c: Context,
+    parent: Id = 0,
+    status: Name = "",
+    site: Name = "",
+    owner: Name = "",
+    group: Name = "",
+    limit: Rows = 1000,
+    before: Id = 0,
+) -> list[JobRecord]:
+    """The newest jobs that pass these filters."""
+    return c.wms.monitoring.search(c.caller, parent, status, site, owner, group, limit, before)
+
+
+@table.add(USERS)
+async def wait_jobs(c: Context, ids: Ids = (), group: Name = "", timeout_seconds: Seconds = 20) -> Tally:
+    """Returns as soon as all these jobs are final, or after the time-out."""
+    selection = await asyncio.to_thread(Selection.parse, c.caller, ids, group)
+    return await c.watch.until(
+        lambda: c.wms.monitoring.tally(selection),
+        lambda tally: tally["final"],
+        lambda news: news.final,
+        min(timeout_seconds, MAX_WAIT_SECONDS),
+    )
+
+
+@table.add(USERS)
+def get_job_history(c: Context, ids: Ids = (), group: Name = "", after: Id = 0) -> Page[HistoryRecord]:
+    """Every state change of these jobs and their subjobs."""
+    return c.wms.monitoring.history(Selection.parse(c.caller, ids, group), after)
+
+
+@table.add(USERS)
+def get_job_parameters(c: Context, ids: Ids = (), group: Name = "", after: Id = 0) -> Page[ParameterRecord]:
+    """Where each job's last attempt ran, and what it used."""
+    return c.wms.monitoring.parameters(Selection.parse(c.caller, ids, group), after)
+
+
+@table.add(USERS, "getJobJDL")
+def get_job_jdl(c: Context, id: Id) -> str:
+    """The JDL as it was submitted."""
+    return c.wms.outputs.jdl(c.caller, id)
+
+
+@table.add(USERS)
+async def get_job_log(c: Context, id: Id, stream: Literal["stdout", "stderr"] = "stdout") -> Log:
+    """The end of a job's standard output or error, while it runs too."""
+    outputs = c.wms.outputs
+    if await asyncio.to_thread(outputs.ask_for_logs, c.caller, id):
+        await c.watch.until(
+            lambda: outputs.logs_arrived(id), bool, lambda news: news.logs or news.final, _PEEK_SECONDS
+        )
+    return await asyncio.to_thread(outputs.log, c.caller, id, stream)
+
+
+@table.add(USERS)
+def get_job_outputs(
+    c: Context, ids: Ids = (), group: Name = "", subjobs: bool = False, after: Id = 0
+) -> Page[OutputRecord]:
+    """The files that these jobs have produced, with the content of small ones."""
+    return c.wms.outputs.records(Selection.parse(c.caller, ids, group), after)
+
+
+@table.add(USERS)
+def get_job_file(c: Context, id: Id, kind: FileKind) -> bytes:
+    """The whole of a log or an output archive."""
+    file, size = c.wms.outputs.open(c.caller, id, kind)
+    with file:
+        if size > _WHOLE_FILE_BYTES:
+            raise TooLarge(f"the file has {size // MB} MB: download it from /api/v1/jobs/{id}/files/{kind}")
+        return file.read()
+
+
+@table.add(USERS)
+def kill_jobs(c: Context, ids: Ids = (), group: Name = "") -> Changes:
+    """Cancels jobs, and stops their payloads."""
+    return c.wms.control.run(Kill(c.caller), Selection.parse(c.caller, ids, group))
+
+
+@table.add(USERS)
+def kill_job(c: Context, id: Id) -> bool:
+    """Cancels one job."""
+    for refusal in kill_jobs(c, (id,))["refused"]:
+        raise Conflict(f"job {id}: {refusal['Reason']}")
+    return True
+
+
+@table.add(USERS)
+def hold_jobs(c: Context, ids: Ids = (), group: Name = "", reason: Name = "") -> Changes:
+    """Keeps jobs that haven't started out of the queues."""
+    return c.wms.control.run(Hold(c.caller, reason), Selection.parse(c.caller, ids, group))
+
+
+@table.add(USERS)
+def release_jobs(c: Context, ids: Ids = (), group: Name = "") -> Changes:
+    """Lets held jobs run."""
+    return c.wms.control.run(Release(c.caller), Selection.parse(c.caller, ids, group))
+
+
+@table.add(USERS)
+def reschedule_jobs(c: Context, ids: Ids = (), group: Name = "") -> Changes:
+    """Runs failed and killed jobs again, with fresh retry budgets."""
+    return c.wms.control.run(Reschedule(c.caller), Selection.parse(c.caller, ids, group))
+
+
+@table.add(USERS)
+def modify_jobs(c: Context, changes: dict[str, str], ids: Ids = (), group: Name = "") -> Changes:
+    """Changes the resources, placement or priority of jobs that aren't running."""
+    return c.wms.control.run(Modify(c.caller, changes), Selection.parse(c.caller, ids, group))
+
+
+@table.add(USERS)
+def list_queues(c: Context) -> list[QueueRecord]:
+    """The grid queues that have jobs."""
+    return c.wms.queues.records(c.caller)

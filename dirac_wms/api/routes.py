@@ -1,0 +1,191 @@
+"""Maps each request to what answers it, after checking its token and before reading its body."""
+
+import asyncio
+import base64
+import re
+from collections.abc import Awaitable, Callable
+from functools import cached_property
+
+import msgspec
+
+from dirac_wms import __version__
+from dirac_wms.api import openapi, xmlrpc
+from dirac_wms.api.exchange import Exchange, Response
+from dirac_wms.api.faults import error_response, explain
+from dirac_wms.api.hub import SyncHub
+from dirac_wms.api.metrics import Metrics
+from dirac_wms.api.operations import OPERATIONS
+from dirac_wms.api.table import USERS, Address, Context
+from dirac_wms.api.watch import Watch
+from dirac_wms.core.errors import BadInput, NotAuthenticated, NotFound
+from dirac_wms.core.identity import Caller, Role
+from dirac_wms.core.limits import REQUEST_BYTES
+from dirac_wms.services.calls import Call
+from dirac_wms.services.notifications import News
+from dirac_wms.services.transfers import Claim
+from dirac_wms.services.wms import Wms
+from dirac_wms.storage.sandboxes import Upload
+from dirac_wms.wire import messages
+
+_PILOTS = frozenset({Role.PILOT})
+_TEXT = "text/plain; charset=utf-8"
+_PARTS = {
+    "job": "([0-9]{1,18})",
+    "attempt": "([0-9]{1,9})",
+    "kind": "(stdout|stderr|output)",
+    "sha256": "([0-9a-f]{64})",
+    "name": "([A-Za-z]+)",
+}
+
+
+def _json(value: object) -> Response:
+    return Response(msgspec.json.encode(value))
+
+
+class Routes:
+    def __init__(self, wms: Wms) -> None:
+        self._wms = wms
+        self._watch = Watch(wms.settings.poll_seconds)
+        self._metrics = Metrics(wms)
+        self.hub = SyncHub(wms.match_maker, wms.settings)
+        self.address = Address("", "")
+        routes: list[tuple[str, Callable[..., Awaitable[Response]]]] = [
+            (f"POST {messages.SYNC_PATH}", self._sync),
+            ("POST /api/v1/{name}", self._operation),
+            ("POST /RPC2", self._xmlrpc),
+            (f"GET {messages.INPUT_PATH}", self._get_input),
+            (f"PUT {messages.UPLOAD_PATH}", self._put_file),
+            ("PUT /api/v1/sandboxes/{sha256}", self._put_sandbox),
+            ("GET /api/v1/jobs/{job}/files/{kind}", self._get_file),
+            (r"GET /api/v1/openapi\.json", self._openapi),
+            ("GET /healthz", self._health),
+            ("GET /metrics", self._render_metrics),
+            ("GET /", self._home),
+        ]
+        self._routes = [(re.compile(pattern.format(**_PARTS)), handler) for pattern, handler in routes]
+
+    def hear(self, news: News) -> None:
+        self.hub.hear(news)
+        self._watch.hear(news)
+
+    async def handle(self, exchange: Exchange) -> Response:
+        try:
+            response = await self._dispatch(exchange)
+        except Exception as error:
+            response = error_response(error)
+        self._metrics.count_request(response.status)
+        return response
+
+    async def _dispatch(self, exchange: Exchange) -> Response:
+        request = f"{exchange.verb} {exchange.route}"
+        for pattern, handler in self._routes:
+            if match := pattern.fullmatch(request):
+                return await handler(exchange, *match.groups())
+        raise NotFound(f"nothing answers {request[:200]}: /api/v1/openapi.json lists the operations")
+
+    async def _caller(self, exchange: Exchange, roles: frozenset[Role] = frozenset(Role)) -> Caller:
+        token, tokens = _token(exchange), self._wms.tokens
+        caller = tokens.remembered(token) or await asyncio.to_thread(tokens.authenticate, token)
+        caller.require_role(roles, "this route")
+        return caller
+
+    async def _claim(self, exchange: Exchange, job: str, attempt: str) -> Claim:
+        caller = await self._caller(exchange, _PILOTS)
+        return Claim(caller.pilot_id, int(job), int(attempt), exchange.header(messages.KEY_HEADER))
+
+    async def _sync(self, exchange: Exchange) -> Response:
+        caller = await self._caller(exchange, _PILOTS)
+        return _json(await self.hub.answer(Call.decode(caller.pilot_id, await exchange.body(REQUEST_BYTES))))
+
+    async def _operation(self, exchange: Exchange, name: str) -> Response:
+        caller = await self._caller(exchange)
+        operation = OPERATIONS.find(name, caller)
+        arguments = operation.from_json(await exchange.body(REQUEST_BYTES))
+        return _json(await operation.run(Context(self._wms, self._watch, self.address, caller), arguments))
+
+    async def _xmlrpc(self, exchange: Exchange) -> Response:
+        caller = await self._caller(exchange)
+        body = await exchange.body(REQUEST_BYTES)
+        try:
+            name, values = await asyncio.to_thread(xmlrpc.decode_call, body)
+            operation = OPERATIONS.find(name, caller)
+            context = Context(self._wms, self._watch, self.address, caller)
+            result = await operation.run(context, operation.from_positions(values))
+            reply = await asyncio.to_thread(xmlrpc.encode_result, result)
+        except Exception as error:
+            status, known = explain(error)
+            reply = xmlrpc.encode_fault(status, known.message)
+        return Response(reply, content_type="text/xml; charset=utf-8")
+
+    async def _get_input(self, exchange: Exchange, job: str, attempt: str, sha256: str) -> Response:
+        claim = await self._claim(exchange, job, attempt)
+        return Response.of_file(*await asyncio.to_thread(self._wms.transfers.open_input, claim, sha256))
+
+    async def _put_file(self, exchange: Exchange, job: str, attempt: str, kind: str, sha256: str) -> Response:
+        claim, transfers = await self._claim(exchange, job, attempt), self._wms.transfers
+        await asyncio.to_thread(transfers.check_upload, claim, kind)
+        return await self._upload(exchange, sha256, lambda upload: transfers.keep_upload(claim, kind, upload))
+
+    async def _put_sandbox(self, exchange: Exchange, sha256: str) -> Response:
+        caller = await self._caller(exchange, USERS)
+        return await self._upload(
+            exchange, sha256, lambda upload: self._wms.receiver.keep_sandbox(caller, upload)
+        )
+
+    async def _upload(self, exchange: Exchange, sha256: str, keep: Callable[[Upload], None]) -> Response:
+        upload = self._wms.store.begin()
+        try:
+            await exchange.receive(upload.write, self._wms.settings.max_sandbox_bytes, "a sandbox")
+            upload.require_hash(sha256)
+        except BaseException:
+            upload.discard()
+            raise
+
+        def finish() -> None:
+            try:
+                keep(upload)
+            finally:
+                upload.discard()
+
+        # Shielded, since a client that hangs up now would otherwise leave the file behind.
+        await asyncio.shield(asyncio.to_thread(finish))
+        return _json(True)
+
+    async def _get_file(self, exchange: Exchange, job: str, kind: str) -> Response:
+        caller = await self._caller(exchange, USERS)
+        attempt = exchange.query.get("attempt", "0")
+        if not re.fullmatch(_PARTS["attempt"], attempt):
+            raise BadInput("`attempt` must be a number")
+        return Response.of_file(
+            *await asyncio.to_thread(self._wms.outputs.open, caller, int(job), kind, int(attempt))
+        )
+
+    @cached_property
+    def _document(self) -> bytes:
+        return msgspec.json.encode(openapi.document(OPERATIONS))
+
+    async def _openapi(self, exchange: Exchange) -> Response:
+        return Response(self._document)
+
+    async def _health(self, exchange: Exchange) -> Response:
+        await asyncio.to_thread(self._wms.counters)
+        return _json({"status": "ok"})
+
+    async def _render_metrics(self, exchange: Exchange) -> Response:
+        return Response(await asyncio.to_thread(self._metrics.render), content_type=f"{_TEXT}; version=0.0.4")
+
+    async def _home(self, exchange: Exchange) -> Response:
+        text = f"dirac-wms {__version__}\nThe API is described at /api/v1/openapi.json.\n"
+        return Response(text.encode(), content_type=_TEXT)
+
+
+def _token(exchange: Exchange) -> str:
+    scheme, _, value = exchange.header("Authorization").partition(" ")
+    if scheme.lower() == "bearer" and value.strip():
+        return value.strip()
+    if scheme.lower() == "basic":
+        try:
+            return base64.b64decode(value).decode().partition(":")[2]
+        except ValueError:
+            pass
+    raise NotAuthenticated("a token is needed: send it as `Authorization: Bearer TOKEN`")

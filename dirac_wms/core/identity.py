@@ -1,0 +1,50 @@
+"""Who is calling, and what they may reach."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+
+from dirac_wms.core.errors import BadInput, NotPermitted
+from dirac_wms.core.limits import NAME_CHARACTERS
+
+
+class Role(StrEnum):
+    USER = "user"
+    AGENT = "agent"
+    OPERATOR = "operator"
+    PILOT = "pilot"
+
+
+@dataclass(frozen=True, slots=True)
+class Caller:
+    role: Role
+    owner: str
+    group: str = ""
+    sites: tuple[str, ...] = ()
+    token_id: int = 0
+    pilot_id: int = 0
+
+    @property
+    def is_operator(self) -> bool:
+        return self.role is Role.OPERATOR
+
+    def require_role(self, roles: frozenset[Role], action: str) -> None:
+        if self.role not in roles:
+            wanted = " or ".join(sorted(roles))
+            raise NotPermitted(f"{action} needs a token with the role {wanted}, and this one has {self.role}")
+
+    def require_owner(self, owner: str, job_id: int) -> None:
+        if owner != self.owner and not self.is_operator:
+            raise NotPermitted(f"job {job_id} belongs to another user")
+
+    def require_site(self, site: str) -> None:
+        if site not in self.sites and not self.is_operator:
+            raise NotPermitted(f"this token is for {', '.join(self.sites)}, not for the site {site}")
+
+
+def check_name(what: str, name: str) -> str:
+    """Owners, groups, sites and CEs become parts of paths, so they are single printable segments."""
+    if not 0 < len(name) <= NAME_CHARACTERS:
+        raise BadInput(f"{what} must have 1 to {NAME_CHARACTERS} characters")
+    if not name.isprintable() or name != name.strip() or "/" in name or name in (".", ".."):
+        raise BadInput(f"{what} {name!r} must be printable, with no `/` and no blanks at its ends")
+    return name

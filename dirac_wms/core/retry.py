@@ -1,0 +1,60 @@
+"""What becomes of a job when one of its attempts ends."""
+
+from enum import StrEnum
+from typing import NamedTuple
+
+from dirac_wms.core.spec import Retries
+from dirac_wms.core.states import State
+
+# Ends that spend neither budget still count, so that no job circles for ever.
+MAX_INTERRUPTIONS = 200
+MAX_BACKOFF_SECONDS = 600.0
+
+
+class Outcome(StrEnum):
+    SUCCEEDED = "succeeded"
+    FAILED = "failed"  # the payload's fault
+    LOST = "lost"  # work had begun, and the infrastructure failed
+    ABANDONED = "abandoned"  # the pilot vanished before it began
+    EVICTED = "evicted"  # a drain, a signal or the site's policy
+    RETURNED = "returned"  # handed back unstarted
+    STOPPED = "stopped"  # killed, held or modified on request
+
+
+# The attempts whose output can be published: the pilot's own final report closed them.
+ACCEPTED = frozenset({Outcome.SUCCEEDED, Outcome.FAILED})
+
+
+class Spent(NamedTuple):
+    failures: int = 0
+    losses: int = 0
+    interruptions: int = 0
+
+
+class Verdict(NamedTuple):
+    state: State
+    spent: Spent
+    note: str = ""  # follows the cause in MinorStatus
+
+
+def after_attempt(outcome: Outcome, spent: Spent, budget: Retries) -> Verdict:
+    if outcome is Outcome.SUCCEEDED:
+        return Verdict(State.OUTPUTREADY, spent)
+    if outcome is Outcome.FAILED:
+        spent = spent._replace(failures=spent.failures + 1)
+        return Verdict(State.RESCHEDULED if spent.failures <= budget.payload else State.FAILED, spent)
+    if outcome is Outcome.LOST:
+        spent = spent._replace(losses=spent.losses + 1)
+        if spent.losses > budget.shallow:
+            return Verdict(State.FAILED, spent, f" (ShallowRetryCount of {budget.shallow} is used up)")
+        return Verdict(State.RESCHEDULED, spent)
+    spent = spent._replace(interruptions=spent.interruptions + 1)
+    if spent.interruptions > MAX_INTERRUPTIONS:
+        return Verdict(State.FAILED, spent, f" (interrupted more than {MAX_INTERRUPTIONS} times)")
+    return Verdict(State.WAITING if outcome is Outcome.RETURNED else State.RESCHEDULED, spent)
+
+
+def backoff_seconds(spent: Spent, first_seconds: float) -> float:
+    """Doubles with each failure or loss. Interruptions aren't the job's doing, and don't lengthen it."""
+    doublings = min(max(spent.failures + spent.losses - 1, 0), 30)
+    return min(first_seconds * (1 << doublings), MAX_BACKOFF_SECONDS)

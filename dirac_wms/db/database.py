@@ -1,0 +1,145 @@
+"""Transactions: one plain function each, repeated whole after a deadlock or a lost race."""
+
+import random
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, TypeVar
+
+import sqlalchemy as sa
+
+from dirac_wms.core.errors import Unavailable
+from dirac_wms.db import engine as engines
+
+T = TypeVar("T")
+
+CHUNK_ROWS = 2000
+_TRIES = 8
+_LOCK_WAIT_TIMEOUT, _DEADLOCK, _DUPLICATE_KEY = 1205, 1213, 1062
+_MYSQL_NOW = sa.text("SELECT UNIX_TIMESTAMP(NOW(6))")
+
+
+class LostRace(Exception):
+    """What a transaction read has changed under it. It is rolled back and run again."""
+
+
+def chunks(items: Sequence[T], size: int = CHUNK_ROWS) -> Iterator[Sequence[T]]:
+    for start in range(0, len(items), size):
+        yield items[start : start + size]
+
+
+class Transaction:
+    def __init__(self, connection: sa.Connection, clock: Callable[[], float] | None) -> None:
+        self.connection = connection
+        self.is_mysql = connection.dialect.name == "mysql"
+        self._clock = clock
+        self._now: float | None = None
+
+    @property
+    def now(self) -> float:
+        """The database's clock, read once for the transaction."""
+        if self._now is None:
+            self._now = self._clock() if self._clock else float(self.scalar(_MYSQL_NOW))
+        return self._now
+
+    def execute(self, statement: sa.Executable, /, **values: Any) -> sa.CursorResult[Any]:
+        return self.connection.execute(statement, values)
+
+    def rows(self, statement: sa.Executable, /, **values: Any) -> Sequence[Any]:
+        return self.connection.execute(statement, values).all()
+
+    def row(self, statement: sa.Executable, /, **values: Any) -> Any:
+        """The first row, or None."""
+        return self.connection.execute(statement, values).first()
+
+    def scalar(self, statement: sa.Executable, /, **values: Any) -> Any:
+        return self.connection.execute(statement, values).scalar()
+
+    def rows_in(self, statement: sa.Executable, keys: Sequence[Any], /, **values: Any) -> list[Any]:
+        """Runs a statement that has an `IN` over the parameter `keys`, in bounded chunks."""
+        return [row for chunk in chunks(keys) for row in self.rows(statement, keys=chunk, **values)]
+
+    def change_in(self, statement: sa.Executable, keys: Sequence[Any], /, **values: Any) -> int:
+        """Likewise for an UPDATE or DELETE. Returns the number of rows that matched."""
+        return sum(self.execute(statement, keys=chunk, **values).rowcount for chunk in chunks(keys))
+
+    def each(self, statement: sa.Executable, rows: Sequence[Mapping[str, Any]]) -> None:
+        for chunk in chunks(rows):
+            self.connection.execute(statement, chunk)
+
+    def insert(self, table: sa.Table, rows: Sequence[tuple[Any, ...]]) -> None:
+        """Inserts tuples of plain values in the table's column order, at a third of the cost of `each`."""
+        key = (table.name, self.is_mysql)
+        if key not in _INSERTS:
+            dialect = type(self.connection.dialect)(paramstyle="format" if self.is_mysql else "qmark")  # type: ignore[call-arg]
+            _INSERTS[key] = str(table.insert().compile(dialect=dialect))
+        for chunk in chunks(rows):
+            self.connection.exec_driver_sql(_INSERTS[key], list(chunk))
+
+
+_INSERTS: dict[tuple[str, bool], str] = {}
+KEYS: sa.BindParameter[Any] = sa.bindparam("keys", expanding=True)
+# MariaDB may prefer the state's index for `id IN (...) AND state = ...`, and then locks out of order.
+FORCE_PRIMARY = "FORCE INDEX (PRIMARY)"
+
+
+class Database:
+    """Both methods block, and raise Unavailable when the database is out of reach or full."""
+
+    def __init__(self, url: str, clock: Callable[[], float] | None = None, connections: int = 16) -> None:
+        self.url = engines.parse_url(url)
+        self._writer: ThreadPoolExecutor | None = None
+        self._readers_block_writers = False
+        if self.url.get_backend_name() == "sqlite":
+            self._readers_block_writers = engines.on_network_file_system(Path(self.url.database or ""))
+            self.engine = engines.sqlite_engine(self.url, connections, wal=not self._readers_block_writers)
+            # One thread gives writers their turns in order. SQLite's own waiting is neither fair nor prompt.
+            self._writer = ThreadPoolExecutor(1, "sqlite")
+            clock = clock or time.time
+        else:
+            self.engine = engines.mysql_engine(self.url, connections)
+        self._clock = clock
+
+    def read(self, work: Callable[[Transaction], T]) -> T:
+        if self._writer and self._readers_block_writers:
+            return self._writer.submit(self._run, work, "BEGIN").result()
+        return self._run(work, "BEGIN")
+
+    def write(self, work: Callable[[Transaction], T]) -> T:
+        """Returns once the commit is on disk. `work` may run several times, and must not nest another."""
+        if self._writer:
+            return self._writer.submit(self._run, work, "BEGIN IMMEDIATE").result()
+        return self._run(work, "")
+
+    def close(self) -> None:
+        if self._writer:
+            self._writer.shutdown()
+        self.engine.dispose()
+
+    def _run(self, work: Callable[[Transaction], T], sqlite_begin: str) -> T:
+        for tried in range(_TRIES):
+            committing = False
+            try:
+                with self.engine.connect() as connection:
+                    if self._writer:
+                        connection.exec_driver_sql(sqlite_begin)
+                    result = work(Transaction(connection, self._clock))
+                    committing = True
+                    connection.commit()
+                    return result
+            except LostRace:
+                pass
+            except sa.exc.DBAPIError as error:
+                # A commit whose answer was lost may have happened, so only the caller can repeat it.
+                if not (_is_race(error) or (error.connection_invalidated and not committing and not tried)):
+                    if isinstance(error, sa.exc.OperationalError | sa.exc.InterfaceError):
+                        raise Unavailable(f"the database is not available: {error.orig}") from error
+                    raise
+            time.sleep(random.uniform(0, 0.004 * 2**tried))
+        raise Unavailable("the database is too busy: try again")
+
+
+def _is_race(error: sa.exc.DBAPIError) -> bool:
+    code = error.orig.args[0] if error.orig and error.orig.args else None
+    return code in (_LOCK_WAIT_TIMEOUT, _DEADLOCK, _DUPLICATE_KEY)

@@ -1,0 +1,84 @@
+"""Opens SQLite or MySQL with the settings that the promises rest on."""
+
+import logging
+import re
+from pathlib import Path
+from typing import Any
+
+import sqlalchemy as sa
+
+from dirac_wms.core.errors import BadInput
+
+log = logging.getLogger(__name__)
+
+# WAL needs memory that all users of the file share, which these can't give.
+_NETWORK_FILE_SYSTEMS = re.compile(r"nfs|lustre|gpfs|afs|ceph|cifs|smb|beegfs|panfs|wekafs|9p|fuse")
+_EXAMPLES = "use sqlite:///FILE or mysql+pymysql://USER:PASSWORD@HOST/DATABASE"
+
+
+def parse_url(text: str) -> sa.URL:
+    try:
+        url = sa.make_url(text)
+    except (sa.exc.ArgumentError, ValueError):
+        raise BadInput(f"the database URL can't be read: {_EXAMPLES}") from None
+    if url.get_backend_name() not in ("sqlite", "mysql", "mariadb"):
+        raise BadInput(f"the database kind {url.get_backend_name()!r} is not supported: {_EXAMPLES}")
+    if url.database in (None, "", ":memory:"):
+        raise BadInput(f"the database URL names no database: {_EXAMPLES}")
+    if url.get_backend_name() == "sqlite":
+        return url.set(drivername="sqlite")
+    return url.set(drivername="mysql+pymysql").update_query_dict({"charset": "utf8mb4"})
+
+
+def on_network_file_system(path: Path, mounts: Path = Path("/proc/self/mounts")) -> bool:
+    try:
+        lines = mounts.read_text(errors="replace").splitlines()
+    except OSError:
+        return False
+    path, depth, kind = path.resolve(), -1, ""
+    for line in lines:
+        _, escaped, file_system, *_ = line.split(" ")
+        point = Path(re.sub(r"\\([0-7]{3})", lambda digits: chr(int(digits[1], 8)), escaped))
+        if path.is_relative_to(point) and len(point.parts) >= depth:
+            depth, kind = len(point.parts), file_system
+    return _NETWORK_FILE_SYSTEMS.match(kind) is not None
+
+
+def sqlite_engine(url: sa.URL, connections: int, wal: bool) -> sa.Engine:
+    engine = sa.create_engine(
+        url,
+        pool_size=connections,
+        max_overflow=-1,
+        hide_parameters=True,
+        connect_args={"timeout": 30, "check_same_thread": False},
+    )
+    if not wal:
+        log.warning(
+            "%s is on a network file system, so SQLite uses its slower rollback journal", url.database
+        )
+
+    @sa.event.listens_for(engine, "connect")
+    def configure(connection: Any, _record: object) -> None:
+        connection.isolation_level = None  # transactions are begun explicitly
+        connection.execute("PRAGMA journal_mode = WAL" if wal else "PRAGMA journal_mode = TRUNCATE")
+        connection.execute("PRAGMA synchronous = FULL")
+        connection.execute("PRAGMA journal_size_limit = 67108864")
+
+    return engine
+
+
+def mysql_engine(url: sa.URL, connections: int) -> sa.Engine:
+    return sa.create_engine(
+        url,
+        isolation_level="READ COMMITTED",
+        pool_size=connections,
+        max_overflow=-1,
+        pool_recycle=1800,
+        hide_parameters=True,
+        connect_args={
+            "connect_timeout": 5,
+            "read_timeout": 600,
+            # In a zone with summer time, one hour of NOW() a year is ambiguous.
+            "init_command": "SET time_zone = '+00:00', sql_mode = 'STRICT_ALL_TABLES'",
+        },
+    )

@@ -1,0 +1,48 @@
+"""Brings a Job DB to the current schema with Alembic."""
+
+from pathlib import Path
+from typing import Any
+
+import sqlalchemy as sa
+from alembic import command, op
+from alembic.config import Config
+from alembic.util import CommandError
+
+from dirac_wms.core.errors import BadInput, Unavailable
+from dirac_wms.db.database import Database, Transaction
+from dirac_wms.db.types import TABLE_OPTIONS
+
+_LOCK = sa.text("SELECT GET_LOCK(MD5(CONCAT('dirac-wms ', DATABASE())), 300)")
+_UNLOCK = sa.text("SELECT RELEASE_LOCK(MD5(CONCAT('dirac-wms ', DATABASE())))")
+
+
+def upgrade(database: Database) -> None:
+    """Safe to interrupt, and to run from several servers at once."""
+    try:
+        database.write(_upgrade)
+    except CommandError as error:
+        raise BadInput(f"{database.url} was written by a newer release of dirac-wms: {error}") from None
+    except sa.exc.DatabaseError as error:
+        raise BadInput(f"{database.url} can't be opened: {error.orig}") from None
+
+
+def _upgrade(tx: Transaction) -> None:
+    config = Config(attributes={"connection": tx.connection})
+    config.set_main_option("script_location", str(Path(__file__).parent).replace("%", "%%"))
+    if tx.is_mysql and not tx.scalar(_LOCK):
+        raise Unavailable("another server is still upgrading the database")
+    try:
+        command.upgrade(config, "head")
+        tx.connection.commit()
+    finally:
+        if tx.is_mysql:
+            tx.execute(_UNLOCK)
+
+
+def create_table(name: str, *parts: sa.schema.SchemaItem, **options: Any) -> sa.Table:
+    """For migrations. MySQL commits each CREATE by itself, so one may exist from an interrupted upgrade."""
+    table = sa.Table(name, sa.MetaData(), *parts, **TABLE_OPTIONS, **options)
+    table.create(op.get_bind(), checkfirst=True)
+    for index in table.indexes:
+        index.create(op.get_bind(), checkfirst=True)
+    return table

@@ -1,0 +1,186 @@
+"""Starts the server, and stops it on TERM or INT."""
+
+import asyncio
+import contextlib
+import gc
+import getpass
+import logging
+import os
+import resource
+import sys
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, cast
+
+from twisted.internet import asyncioreactor
+from twisted.logger import STDLibLogObserver, globalLogBeginner
+
+from dirac_wms.core.errors import BadInput
+from dirac_wms.core.identity import Role
+from dirac_wms.core.settings import MAX_BYTES, parse_settings
+from dirac_wms.db import migrations
+from dirac_wms.db.database import Database
+from dirac_wms.server.listener import Listener
+from dirac_wms.server.listener import listen as open_port
+from dirac_wms.server.state import claim_folder, write_private
+from dirac_wms.services.settings import ServerSettings
+from dirac_wms.services.tokens import new_token
+from dirac_wms.services.wms import Wms
+from dirac_wms.storage.sandboxes import SandboxStore
+from dirac_wms.wire.endpoint import Endpoint
+
+if TYPE_CHECKING:
+    from dirac_wms.server.tls import Identity
+
+log = logging.getLogger(__name__)
+
+DEFAULT_LISTEN = "127.0.0.1:8642"
+_REQUEST_THREADS = 16
+
+
+def serve(
+    state: Path,
+    listen: str = DEFAULT_LISTEN,
+    database_url: str | None = None,
+    config: Path | None = None,
+    overrides: Sequence[str] = (),
+    on_ready: Callable[[Endpoint], None] = lambda endpoint: None,
+) -> None:
+    """Blocks the main thread. `on_ready` gets the operator's endpoint once the server listens."""
+    settings = load_settings(config, overrides)
+    state = state.absolute()
+    with claim_folder(state), contextlib.ExitStack() as stack:
+        listener = open_port(listen or DEFAULT_LISTEN)
+        stack.callback(listener.socket.close)
+        identity = _identity(state, listener, settings)
+        database = _open_database(database_url or settings.database_url, state)
+        stack.callback(database.close)
+        wms = Wms(database, _open_store(state / (settings.sandbox_folder or "sandboxes")), settings)
+        try:
+            endpoint = Endpoint(
+                settings.public_url or listener.url(secure=identity is not None),
+                _operator_token(state, wms),
+                identity.fingerprint if identity else "",
+            )
+        except ValueError as error:
+            raise BadInput(str(error)) from None
+
+        def announce() -> None:
+            write_private(state / "operator.login", f"{endpoint.login_string()}\n".encode())
+            write_private(state / "url", f"{endpoint.url}\n".encode())
+            on_ready(endpoint)
+
+        for duty in wms.duties:
+            stack.callback(duty.stop)
+        _tune_process()
+        _run(wms, listener, identity, endpoint, announce)
+
+
+def load_settings(config: Path | None, overrides: Sequence[str]) -> ServerSettings:
+    data = b""
+    if config:
+        try:
+            with config.open("rb") as file:
+                data = file.read(MAX_BYTES + 1)
+        except OSError as error:
+            raise BadInput(f"{config} can't be read: {error.strerror}") from None
+    return parse_settings(ServerSettings, data, str(config), overrides)
+
+
+def _open_database(url: str, state: Path) -> Database:
+    if not url:
+        # SQLite gives its journals this file's mode, and the database holds users' output.
+        (state / "jobs.db").touch(mode=0o600)
+    database = Database(url or f"sqlite:///{str(state).replace('%', '%25').replace('?', '%3F')}/jobs.db")
+    logging.getLogger("alembic").setLevel(logging.WARNING)
+    migrations.upgrade(database)
+    return database
+
+
+def _open_store(folder: Path) -> SandboxStore:
+    try:
+        return SandboxStore(folder)
+    except OSError as error:
+        raise BadInput(f"{folder} can't hold the sandboxes: {error.strerror}") from None
+
+
+def _identity(state: Path, listener: Listener, settings: ServerSettings) -> "Identity | None":
+    if listener.is_loopback and not (settings.tls or settings.tls_certificate):
+        return None
+    from dirac_wms.server import tls
+
+    if settings.tls_certificate:
+        return tls.Identity(
+            Path(settings.tls_certificate), Path(settings.tls_key or settings.tls_certificate)
+        )
+    return tls.own_identity(state, [listener.host, "localhost", "127.0.0.1"])
+
+
+def _operator_token(state: Path, wms: Wms) -> str:
+    """The file comes first, so that a crash can't leave a token that nobody has."""
+    path = state / "operator.token"
+    if not path.exists() or not path.read_text().strip():
+        write_private(path, f"{new_token()}\n".encode())
+    token = path.read_text().strip()
+    try:
+        owner = getpass.getuser()
+    except (KeyError, OSError):
+        owner = f"uid{os.getuid()}"
+    wms.tokens.register(token, owner, Role.OPERATOR, "users")
+    return token
+
+
+def _tune_process() -> None:
+    # Every held call takes a descriptor.
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    # A request gives up the interpreter at every query, and would wait 5 ms each time behind a busy duty.
+    sys.setswitchinterval(0.0005)
+    gc.freeze()
+    gc.set_threshold(20_000)
+    logging.getLogger("twisted").setLevel(logging.WARNING)
+
+
+def _run(
+    wms: Wms,
+    listener: Listener,
+    identity: "Identity | None",
+    endpoint: Endpoint,
+    announce: Callable[[], None],
+) -> None:
+    loop = asyncio.new_event_loop()
+    loop.set_default_executor(ThreadPoolExecutor(_REQUEST_THREADS, "request"))
+    asyncio.set_event_loop(loop)
+    asyncioreactor.install(loop)
+    observer: Any = STDLibLogObserver()
+    globalLogBeginner.beginLoggingTo([observer], discardBuffer=True, redirectStandardIO=False)
+    # These come after the reactor is chosen, or one of them would install the default one.
+    from twisted.internet import reactor as installed
+
+    from dirac_wms.api.exchange import HttpFactory
+    from dirac_wms.api.routes import Routes
+    from dirac_wms.api.table import Address
+
+    reactor: Any = installed
+    routes = Routes(wms)
+    routes.address = Address(endpoint.url, endpoint.fingerprint)
+    wms.notifier.subscribe(lambda news: loop.call_soon_threadsafe(routes.hear, news))
+    factory: Any = HttpFactory(routes.handle)
+    if identity:
+        from twisted.protocols.tls import TLSMemoryBIOFactory
+
+        factory = TLSMemoryBIOFactory(cast(Any, identity), False, factory)
+    reactor.adoptStreamPort(listener.socket.fileno(), listener.socket.family, factory)
+    hub = loop.create_task(routes.hub.run())
+    for duty in wms.duties:
+        duty.start()
+    reactor.callWhenRunning(announce)
+    reactor.run()
+    tasks = asyncio.all_tasks(loop) | {hub}
+    for task in tasks:
+        task.cancel()
+    loop.run_until_complete(asyncio.gather(*tasks, return_exceptions=True))
+    loop.run_until_complete(loop.shutdown_default_executor())
+    log.info("stopped")

@@ -1,0 +1,50 @@
+"""Ends attempts, and applies the retry rules to their jobs."""
+
+from collections.abc import Iterable
+
+import sqlalchemy as sa
+
+from dirac_wms.core.retry import Outcome, Spent, after_attempt, backoff_seconds
+from dirac_wms.core.spec import Retries
+from dirac_wms.core.states import LEASED, State
+from dirac_wms.db.database import KEYS
+from dirac_wms.db.tables import attempts
+from dirac_wms.services.jobs import Job
+from dirac_wms.services.ledger import Ledger, Source
+from dirac_wms.services.settings import ServerSettings
+
+OPEN_ATTEMPTS = sa.select(
+    attempts.c.holder_id,
+    attempts.c.job_id,
+    attempts.c.number,
+    attempts.c.secret,
+    attempts.c.queue_id,
+    attempts.c.peek,
+).where(attempts.c.holder_id.in_(KEYS))
+
+
+def is_open(job: Job, number: int) -> bool:
+    """Whether this attempt's word still counts. The job must be locked."""
+    return job.attempts == number and job.state in LEASED
+
+
+def end_attempt(
+    ledger: Ledger, job: Job, outcome: Outcome, message: str, source: Source, settings: ServerSettings
+) -> None:
+    ledger.close_attempt(job, outcome, message)
+    spent = Spent(job.failures, job.losses, job.interruptions)
+    verdict = after_attempt(outcome, spent, Retries(job.max_failures, job.max_losses))
+    job.failures, job.losses, job.interruptions = verdict.spent
+    ledger.move(job, verdict.state, message + verdict.note, source)
+    if verdict.state is State.RESCHEDULED:
+        ledger.make_due(job, ledger.tx.now + backoff_seconds(verdict.spent, settings.retry_backoff_seconds))
+
+
+def lose_attempts(
+    ledger: Ledger, held: Iterable[tuple[Job, int]], message: str, source: Source, settings: ServerSettings
+) -> None:
+    """For a pilot that is gone. Only an attempt that had started spends the job's budget."""
+    for job, number in held:
+        if is_open(job, number):
+            outcome = Outcome.ABANDONED if job.state is State.QUEUED else Outcome.LOST
+            end_attempt(ledger, job, outcome, message, source, settings)

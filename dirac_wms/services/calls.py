@@ -1,0 +1,46 @@
+"""One pilot's `sync` call, checked before it joins a batch."""
+
+import msgspec
+
+from dirac_wms.core.errors import BadInput, TooLarge
+from dirac_wms.core.limits import MB, QUANTITY
+from dirac_wms.services.planner import Offer
+from dirac_wms.services.reports import MESSAGE_CHARACTERS, CheckedReport
+from dirac_wms.services.resources import Resource, Room
+from dirac_wms.wire.messages import PROTOCOL, SyncRequest
+
+_DECODER = msgspec.json.Decoder(SyncRequest)
+
+
+class Call:
+    def __init__(self, pilot_id: int, request: SyncRequest) -> None:
+        if request["protocol"] != PROTOCOL:
+            raise BadInput(f"this server speaks the pilot protocol {PROTOCOL}, not {request['protocol']}")
+        if not 0 <= request["sequence"] < 2**63:
+            raise BadInput("the call's sequence number is out of range")
+        self.pilot_id = pilot_id
+        self.request = request
+        self.holding = set(request["holding"])
+        self.reports = [CheckedReport(report) for report in request["reports"]]
+        self.leaving = request.get("leaving", "")[:MESSAGE_CHARACTERS]
+        self.node_json = ""
+        if "node" in request:
+            self.node_json = msgspec.json.encode(request["node"], order="sorted").decode()
+            if len(self.node_json) > MB or any(abs(n) > QUANTITY for n in request["node"]["total"].values()):  # type: ignore[arg-type]
+                raise TooLarge("the node's description is too large")
+        # Known once the call has been through a batch, and kept while it is held.
+        self.resource: Resource | None = None
+
+    @classmethod
+    def decode(cls, pilot_id: int, body: bytes) -> "Call":
+        try:
+            return cls(pilot_id, _DECODER.decode(body))
+        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+            raise BadInput(f"the sync call can't be read: {error}") from None
+
+    def offer(self) -> Offer | None:
+        request = self.request
+        if self.resource is None or "free" not in request or self.leaving:
+            return None
+        free = Room(**request["free"], seconds=request.get("seconds_left", float("inf")))
+        return Offer(self.resource, free, request.get("unstarted", 0))

@@ -1,0 +1,58 @@
+"""Runs a background duty in a thread of its own."""
+
+import logging
+import threading
+from collections.abc import Callable
+
+from dirac_wms.core.errors import Unavailable
+from dirac_wms.services.notifications import News
+
+log = logging.getLogger(__name__)
+
+
+class Duty:
+    """Calls `run_once` while it reports more work, then at each interval, and early on fitting news."""
+
+    def __init__(
+        self,
+        name: str,
+        run_once: Callable[[], bool],
+        interval_seconds: float,
+        wakes_on: Callable[[News], bool] = lambda news: False,
+    ) -> None:
+        self._name = name
+        self.run_once = run_once
+        self._interval_seconds = interval_seconds
+        self._wakes_on = wakes_on
+        self._wake = threading.Event()
+        self._stopping = False
+        self._thread = threading.Thread(target=self._loop, name=name, daemon=True)
+
+    def start(self) -> None:
+        self._thread.start()
+
+    def hear(self, news: News) -> None:
+        if self._wakes_on(news):
+            self._wake.set()
+
+    def stop(self) -> None:
+        self._stopping = True
+        self._wake.set()
+        if self._thread.is_alive():
+            self._thread.join()
+
+    def _loop(self) -> None:
+        last_complaint = ""
+        while True:
+            self._wake.clear()
+            if self._stopping:
+                return
+            try:
+                more, last_complaint = self.run_once(), ""
+            except Exception as error:
+                # Its transaction was rolled back, so the next pass finds the same work.
+                if str(error) != last_complaint:
+                    log.error("%s: %s", self._name, error, exc_info=not isinstance(error, Unavailable))
+                more, last_complaint = False, str(error)
+            if not more:
+                self._wake.wait(self._interval_seconds)

@@ -1,0 +1,75 @@
+"""A row of the jobs table."""
+
+from dataclasses import dataclass, fields
+from operator import attrgetter
+from typing import Any
+
+import msgspec
+
+from dirac_wms.core.progress import Kind
+from dirac_wms.core.states import State
+
+_STATES = {state.value: state for state in State}
+
+
+@dataclass(slots=True)
+class Job:
+    """The fields are the table's columns, in order. Those from `state` on can change."""
+
+    id: int
+    kind: str
+    parent_id: int
+    position: int
+    owner: str
+    owner_group: str
+    name: str
+    job_type: str
+    job_group: str
+    listed_group: str | None
+    submitted_at: float
+    max_failures: int = 0
+    max_losses: int = 0
+    state: State = State.READY
+    minor_status: str = ""
+    application_status: str = ""
+    site: str = ""
+    exit_code: int | None = None
+    attempts: int = 0
+    failures: int = 0
+    losses: int = 0
+    interruptions: int = 0
+    changes: str = ""
+    queue_id: int = 0
+    due_at: float | None = None
+    updated_at: float = 0
+
+    @classmethod
+    def from_row(cls, row: Any) -> "Job":
+        job = cls(*row)
+        job.state = _STATES[job.state]
+        return job
+
+    @property
+    def is_parent(self) -> bool:
+        return self.kind == Kind.PARENT
+
+    @property
+    def root_id(self) -> int:
+        """The submission that this job came from, which holds its description."""
+        return self.parent_id or self.id
+
+
+_COLUMNS = [field.name for field in fields(Job)]
+CHANGEABLE = _COLUMNS[_COLUMNS.index("state") :]
+# A state is stored as its plain text, which the drivers bind much faster.
+_PLAIN = ["state._value_" if name == "state" else name for name in _COLUMNS]
+as_row = attrgetter(*_PLAIN)
+changeable_values = attrgetter(*_PLAIN[-len(CHANGEABLE) :])
+
+
+def decode_changes(text: str) -> dict[str, str]:
+    return msgspec.json.decode(text, type=dict[str, str]) if text else {}
+
+
+def merge_changes(text: str, changes: dict[str, str]) -> str:
+    return msgspec.json.encode({**decode_changes(text), **changes}).decode()

@@ -1,0 +1,48 @@
+"""Takes jobs back from pilots that have gone silent."""
+
+import sqlalchemy as sa
+
+from dirac_wms.db.tables import counters, pilots
+from dirac_wms.services.ledger import JobDb, Ledger, Source
+from dirac_wms.services.pilots import LOCK_PILOTS, UPDATE_PILOTS, PilotState, lose_jobs_of
+from dirac_wms.services.settings import ServerSettings
+
+_BATCH = 50
+_ALIVE = counters.c.name == "alive"
+_EXPIRING = sa.select(pilots.c.id).where(pilots.c.lease_expires_at < sa.bindparam("by")).order_by(pilots.c.id)
+
+
+class LeaseKeeper:
+    """Each pass leaves its time in the database. A long gap shows an outage, in which no pilot could call."""
+
+    def __init__(self, db: JobDb, settings: ServerSettings) -> None:
+        self._db = db
+        self._settings = settings
+        self.interval_seconds = min(settings.lease_seconds / 10, 10)
+
+    def run_once(self) -> bool:
+        return self._db.change(self._check)
+
+    def _check(self, ledger: Ledger) -> bool:
+        tx, lease_seconds = ledger.tx, self._settings.lease_seconds
+        last_pass = tx.scalar(sa.select(counters.c.value).where(_ALIVE).with_for_update()) / 1000
+        tx.execute(counters.update().where(_ALIVE), value=int(tx.now * 1000))
+        # A pilot calls three times a lease, so it can ride out a shorter gap than this by itself.
+        if tx.now - last_pass > lease_seconds / 3:
+            renewed = tx.now + lease_seconds
+            ids = [row.id for row in tx.rows(_EXPIRING, by=renewed)]
+            ids = [row.id for row in tx.rows_in(LOCK_PILOTS, ids) if row.lease_expires_at]
+            tx.change_in(UPDATE_PILOTS, ids, lease_expires_at=renewed)
+            return False
+        seen = [row.id for row in tx.rows(_EXPIRING.limit(_BATCH), by=tx.now)]
+        expired = [
+            row.id for row in tx.rows_in(LOCK_PILOTS, seen) if (row.lease_expires_at or tx.now) < tx.now
+        ]
+        if expired:
+            reason = "The pilot stopped calling, and its lease ran out"
+            tx.change_in(
+                UPDATE_PILOTS, expired, state=PilotState.SILENT.value, lease_expires_at=None, reason=reason
+            )
+            lose_jobs_of(ledger, expired, reason, Source.LEASE_KEEPER, self._settings)
+            ledger.news.capacity = True
+        return len(seen) == _BATCH

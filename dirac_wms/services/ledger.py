@@ -1,0 +1,258 @@
+"""The one way to change a job: its row, its history and all the counts that follow commit together."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable
+from enum import StrEnum
+from typing import Any, TypeVar
+
+import sqlalchemy as sa
+
+from dirac_wms.core.progress import Progress, parent_state
+from dirac_wms.core.retry import Outcome
+from dirac_wms.core.states import FINAL, LEASED, MOVES, State
+from dirac_wms.db.database import FORCE_PRIMARY, KEYS, Database, LostRace, Transaction
+from dirac_wms.db.tables import attempts, counters, history, jobs, queues
+from dirac_wms.services.jobs import CHANGEABLE, Job, as_row, changeable_values
+from dirac_wms.services.notifications import News, Notifier
+from dirac_wms.services.parents import final_subjobs, load_progress, save_progress
+
+T = TypeVar("T")
+
+_NAMED_FAILURES = 5
+_IN_A_QUEUE = LEASED | {State.WAITING}
+
+SELECT_JOBS = sa.select(jobs).where(jobs.c.id.in_(KEYS)).with_hint(jobs, FORCE_PRIMARY, "mysql")
+_LOCK_JOBS = SELECT_JOBS.order_by(jobs.c.id).with_for_update()
+# `|| ''` keeps SQLite off the state's index, as the hint does for MySQL.
+_UPDATE_JOBS = (
+    jobs.update()
+    .where(jobs.c.id.in_(KEYS), jobs.c.state.concat("") == sa.bindparam("old_state"))
+    .with_hint(FORCE_PRIMARY, dialect_name="mysql")
+)
+_OPEN = sa.and_(attempts.c.job_id.in_(KEYS), attempts.c.closed_at.is_(None))
+UPDATE_OPEN_ATTEMPTS = attempts.update().where(_OPEN).with_hint(FORCE_PRIMARY, dialect_name="mysql")
+_HOLDERS = sa.select(attempts.c.holder_id).where(_OPEN)
+_LOCK_COUNTER = (
+    sa.select(counters.c.value).where(counters.c.name == sa.bindparam("counter")).with_for_update()
+)
+_SET_COUNTER = counters.update().where(counters.c.name == sa.bindparam("counter"))
+_MORE_WAITING, _MORE_ACTIVE = (
+    queues.c.waiting + sa.bindparam("more"),
+    queues.c.active + sa.bindparam("busier"),
+)
+# `occupied` comes first because MySQL's assignments see the ones before them.
+_COUNT_QUEUES = (
+    queues.update()
+    .where(queues.c.id.in_(KEYS))
+    .ordered_values(
+        (queues.c.occupied, _MORE_WAITING + _MORE_ACTIVE > 0),
+        (queues.c.waiting, _MORE_WAITING),
+        (queues.c.active, _MORE_ACTIVE),
+    )
+)
+
+
+class Source(StrEnum):
+    RECEIVER = "JobReceiver"
+    OPTIMIZER = "Optimizer"
+    SPLITTER = "Splitter"
+    MATCH_MAKER = "MatchMaker"
+    PILOT = "Pilot"
+    AGENT = "Agent"
+    LEASE_KEEPER = "LeaseKeeper"
+    USER = "User"
+    OPERATOR = "Operator"
+    SUBJOBS = "Subjobs"
+
+
+class Ledger:
+    """Gathers one transaction's changes, and writes them in a few set-based statements, in lock order."""
+
+    def __init__(self, tx: Transaction) -> None:
+        self.tx = tx
+        self.news = News()
+        self._before: dict[int, tuple[State, int]] = {}  # state and queue, as read
+        self._changed: dict[int, Job] = {}
+        self._added: list[Job] = []
+        self._history: list[tuple[int, int, str, str, str]] = []
+        self._started: list[int] = []
+        self._closed: dict[tuple[Outcome, str], list[int]] = defaultdict(list)
+        self._started_parents: set[int] = set()
+        self._parent_edits: dict[int, list[Callable[[Progress], None]]] = defaultdict(list)
+
+    def lock(self, ids: Iterable[int]) -> dict[int, Job]:
+        """Call it once, with every job that may change. Parents change through `edit_parent` instead."""
+        return {job.id: job for job in self.adopt(self.tx.rows_in(_LOCK_JOBS, sorted(set(ids))))}
+
+    def adopt(self, rows: Iterable[Any]) -> list[Job]:
+        """Takes charge of job rows that the caller has locked. Those already changed here are left out."""
+        adopted = []
+        for row in rows:
+            if row[0] not in self._changed:
+                job = Job.from_row(row)
+                self._before[job.id] = (job.state, job.queue_id)
+                adopted.append(job)
+        return adopted
+
+    def reserve_ids(self, count: int) -> int:
+        """The first of `count` consecutive job ids that are never given out again."""
+        last: int = self.tx.scalar(_LOCK_COUNTER, counter="job")
+        self.tx.execute(_SET_COUNTER, counter="job", value=last + count)
+        return last + 1
+
+    def add(self, job: Job, minor_status: str, source: Source) -> None:
+        self._added.append(job)
+        self.note(job, minor_status, source)
+
+    def move(self, job: Job, state: State, minor_status: str, source: Source) -> None:
+        """Set `queue_id` before a move to Waiting, and `due_at` with `make_due` after any move."""
+        if state not in MOVES[job.state]:
+            raise ValueError(f"job {job.id} can't go from {job.state} to {state}")
+        job.state, job.due_at = state, None
+        if state not in _IN_A_QUEUE:
+            job.queue_id = 0
+        if state is State.RUNNING:
+            self._started_parents.add(job.parent_id)
+        self.note(job, minor_status, source)
+
+    def note(self, job: Job, minor_status: str, source: Source) -> None:
+        """Gives the job a new MinorStatus in the state that it has."""
+        job.minor_status = minor_status
+        self.remark(job, minor_status, source)
+
+    def remark(self, job: Job, text: str, source: Source) -> None:
+        """Saves the job and adds to its history. Its MinorStatus still says why it is in its state."""
+        job.updated_at = self.tx.now
+        if job.id in self._before:
+            self._changed[job.id] = job
+        self._history.append((job.id, job.attempts, job.state._value_, text, source._value_))
+
+    def make_due(self, job: Job, at: float) -> None:
+        job.due_at = at
+        self.news.due |= at <= self.tx.now
+
+    def start_attempt(self, job: Job) -> None:
+        self._started.append(job.id)
+
+    def close_attempt(self, job: Job, outcome: Outcome, message: str) -> None:
+        self._closed[outcome, message].append(job.id)
+
+    def edit_parent(self, parent_id: int, edit: Callable[[Progress], None]) -> None:
+        """`edit` runs at the end, when the parent may be locked. It may raise LostRace."""
+        self._parent_edits[parent_id].append(edit)
+
+    def active_changes(self) -> Counter[int]:
+        """By queue, how many more jobs are leased than the table says so far."""
+        return self._queue_changes()[1]
+
+    def flush(self) -> None:
+        self._write_jobs(self._changed.values())
+        self.tx.insert(jobs, [as_row(job) for job in self._added])
+        self._write_attempts()
+        if not self._history and not self._parent_edits:
+            return
+        # From here to the commit, this is the only transaction that changes jobs.
+        last: int = self.tx.scalar(_LOCK_COUNTER, counter="history")
+        self._write_queues()
+        self._write_parents()
+        now = self.tx.now
+        self.tx.insert(history, [(n, *step, now) for n, step in enumerate(self._history, last + 1)])
+        self.tx.execute(_SET_COUNTER, counter="history", value=last + len(self._history))
+
+    def _write_jobs(self, changed: Iterable[Job]) -> None:
+        alike: dict[tuple[State, tuple[Any, ...]], list[int]] = defaultdict(list)
+        for job in changed:
+            alike[self._before[job.id][0], changeable_values(job)].append(job.id)
+            self.news.final |= job.state in FINAL and not job.parent_id
+        for (old_state, values), ids in alike.items():
+            columns = dict(zip(CHANGEABLE, values, strict=True))
+            if self.tx.change_in(_UPDATE_JOBS, ids, old_state=old_state.value, **columns) != len(ids):
+                raise LostRace
+
+    def _write_attempts(self) -> None:
+        tx = self.tx
+        if self._started:
+            tx.change_in(UPDATE_OPEN_ATTEMPTS, self._started, started_at=tx.now)
+        for (outcome, message), ids in self._closed.items():
+            if outcome is Outcome.STOPPED:
+                self.news.pilots.update(row.holder_id for row in tx.rows_in(_HOLDERS, ids))
+            values = {"holder_id": None, "closed_at": tx.now, "outcome": outcome.value, "message": message}
+            if tx.change_in(UPDATE_OPEN_ATTEMPTS, ids, **values) != len(ids):
+                raise LostRace
+
+    def _steps(self) -> Iterable[tuple[Job, State, int, int]]:
+        """Each job with the state and queue that it left (-1) and that it entered (+1)."""
+        for job in self._changed.values():
+            yield job, *self._before[job.id], -1
+            yield job, job.state, job.queue_id, 1
+        for job in self._added:
+            yield job, job.state, job.queue_id, 1
+
+    def _queue_changes(self) -> tuple[Counter[int], Counter[int]]:
+        waiting: Counter[int] = Counter()
+        active: Counter[int] = Counter()
+        for _, state, queue_id, step in self._steps():
+            if queue_id:
+                (waiting if state is State.WAITING else active)[queue_id] += step
+                self.news.waiting |= step > 0 and state is State.WAITING
+        return waiting, active
+
+    def _write_queues(self) -> None:
+        waiting, active = self._queue_changes()
+        alike = defaultdict(list)
+        for queue_id in waiting.keys() | active.keys():
+            alike[waiting[queue_id], active[queue_id]].append(queue_id)
+        alike.pop((0, 0), None)
+        for (more, busier), ids in alike.items():
+            self.tx.change_in(_COUNT_QUEUES, ids, more=more, busier=busier)
+
+    def _write_parents(self) -> None:
+        steps: dict[int, Counter[State]] = defaultdict(Counter)
+        for job, state, _, step in self._steps():
+            if job.parent_id:
+                steps[job.parent_id][state] += step
+                self.news.final |= step > 0 and state in FINAL
+        ids = sorted(steps.keys() | self._parent_edits.keys())
+        if not ids:
+            return
+        self._changed = {}
+        parents = self.lock(ids)
+        for parent_id, progress in load_progress(self.tx, ids).items():
+            for edit in self._parent_edits.get(parent_id, ()):
+                edit(progress)
+            for state, step in steps[parent_id].items():
+                progress.counts[state] += step
+            progress.started |= parent_id in self._started_parents
+            save_progress(self.tx, progress)
+            self._follow(parents[parent_id], progress)
+        self._write_jobs(self._changed.values())
+
+    def _follow(self, parent: Job, progress: Progress) -> None:
+        state, minor_status = parent_state(progress)
+        if state is State.FAILED and (failed := final_subjobs(self.tx, progress, state, _NAMED_FAILURES)):
+            more = " and more" if progress.counts[state] > len(failed) else ""
+            ids = ", ".join(str(row.id) for row in failed)
+            minor_status += f". Failed: {ids}{more}. The first: {failed[0].minor_status}"
+        if (state, minor_status) != (parent.state, parent.minor_status):
+            parent.state = state
+            self.note(parent, minor_status, Source.SUBJOBS)
+
+
+class JobDb:
+    """The database, with the notifications that follow its commits."""
+
+    def __init__(self, database: Database, notifier: Notifier) -> None:
+        self.read = database.read
+        self.write = database.write
+        self.notifier = notifier
+
+    def change(self, work: Callable[[Ledger], T]) -> T:
+        def transact(tx: Transaction) -> tuple[T, News]:
+            ledger = Ledger(tx)
+            result = work(ledger)
+            ledger.flush()
+            return result, ledger.news
+
+        result, news = self.write(transact)
+        self.notifier.publish(news)
+        return result

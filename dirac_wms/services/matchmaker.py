@@ -1,0 +1,210 @@
+"""The Match Maker: answers a batch of pilots' calls in one transaction."""
+
+import secrets
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import sqlalchemy as sa
+
+from dirac_wms.core.errors import BadInput, NotAuthenticated, WmsError
+from dirac_wms.core.retry import Outcome
+from dirac_wms.core.states import State
+from dirac_wms.db.tables import attempts, jobs, pilots
+from dirac_wms.services.assignments import Lease, assignment
+from dirac_wms.services.attempts import OPEN_ATTEMPTS, is_open, lose_attempts
+from dirac_wms.services.calls import Call
+from dirac_wms.services.descriptions import Descriptions
+from dirac_wms.services.jobs import Job
+from dirac_wms.services.ledger import JobDb, Ledger, Source
+from dirac_wms.services.matching import Filter
+from dirac_wms.services.pilots import LOCK_PILOTS, UPDATE_PILOTS, PilotState, mark_ended
+from dirac_wms.services.planner import Offer, Planner, RunTimes
+from dirac_wms.services.queues import GridQueues
+from dirac_wms.services.reports import ReportBatch
+from dirac_wms.services.resources import resource
+from dirac_wms.services.settings import ServerSettings
+from dirac_wms.wire.messages import AttemptId, SyncReply
+
+_CLAIM = (
+    sa.select(jobs)
+    .where(jobs.c.state == State.WAITING.value, jobs.c.queue_id == sa.bindparam("queue"))
+    .order_by(jobs.c.id)
+    .limit(sa.bindparam("limit"))
+    .with_hint(jobs, "FORCE INDEX (jobs_by_state)", "mysql")
+    .with_for_update(skip_locked=True)
+)
+_RENEW = pilots.update().where(pilots.c.id == sa.bindparam("pilot"))
+
+
+@dataclass(slots=True)
+class _Answer:
+    call: Call
+    error: WmsError | None = None
+    current: bool = False  # no later call of this pilot has been seen
+    offer: Offer | None = None
+    leases: list[Lease] = field(default_factory=list)
+    stop: list[AttemptId] = field(default_factory=list)
+    peek: list[AttemptId] = field(default_factory=list)
+
+
+class MatchMaker:
+    def __init__(
+        self,
+        db: JobDb,
+        descriptions: Descriptions,
+        queues: GridQueues,
+        match: Filter,
+        settings: ServerSettings,
+    ) -> None:
+        self._db = db
+        self._descriptions = descriptions
+        self._queues = queues
+        self._settings = settings
+        self._run_times = RunTimes()
+        self._planner = Planner(match, self._run_times)
+
+    def sync(self, calls: Sequence[Call]) -> list[SyncReply | WmsError]:
+        """One reply or refusal for each call, once everything that they reported is on disk."""
+        answers = self._db.change(lambda ledger: self._transact(ledger, calls))
+        return [answer.error or self._reply(answer) for answer in answers]
+
+    def would_get_jobs(self, held: Sequence[Call]) -> list[Call]:
+        """Which held calls are worth running again. It changes nothing, so idle pilots cost no commit."""
+        offers = {call: offer for call in held if (offer := call.offer())}
+        if offers:
+            self._planner.plan(self._db.read(self._queues.backlogs), list(offers.values()))
+        return [call for call, offer in offers.items() if offer.picks]
+
+    def _transact(self, ledger: Ledger, calls: Sequence[Call]) -> list[_Answer]:
+        tx = ledger.tx
+        answers = [_Answer(call) for call in calls]
+        self._greet(ledger, answers)
+        welcome = [answer for answer in answers if not answer.error]
+        held = defaultdict(list)
+        for row in tx.rows_in(OPEN_ATTEMPTS, list({answer.call.pilot_id for answer in welcome})):
+            held[row.holder_id].append(row)
+        reports = [(answer.call.pilot_id, report) for answer in welcome for report in answer.call.reports]
+        ids = {report.id[0] for _, report in reports}
+        for answer in welcome:
+            call = answer.call
+            ids.update(row[1] for row in held[call.pilot_id] if call.leaving or row[1:3] not in call.holding)
+        locked = ledger.lock(ids)
+        if reports:
+            ReportBatch(ledger, locked, self._run_times, self._settings).apply(reports)
+        for answer in welcome:
+            if answer.current:
+                self._reconcile(ledger, answer, held[answer.call.pilot_id], locked)
+        self._match(ledger, [answer for answer in welcome if answer.offer])
+        return answers
+
+    def _greet(self, ledger: Ledger, answers: list[_Answer]) -> None:
+        """Locks the pilots, so that their leases can't expire meanwhile, and renews them."""
+        tx = ledger.tx
+        rows = {row.id: row for row in tx.rows_in(LOCK_PILOTS, sorted({a.call.pilot_id for a in answers}))}
+        renewals: dict[int, dict[str, Any]] = {}
+        for answer in sorted(answers, key=lambda answer: -answer.call.request["sequence"]):
+            call, row = answer.call, rows.get(answer.call.pilot_id)
+            if not row or row.state == PilotState.ENDED:
+                answer.error = NotAuthenticated(f"pilot {call.pilot_id} has ended")
+                continue
+            if row.id in renewals or call.request["sequence"] < row.sequence:
+                call.resource = None
+                continue
+            answer.current = True
+            renewals[row.id] = {
+                "pilot": row.id,
+                "sequence": call.request["sequence"],
+                "lease_expires_at": tx.now + self._settings.lease_seconds,
+            }
+            node_json = call.node_json or row.node
+            call.resource = resource(row.site, row.shape, node_json) if node_json else None
+            if row.state != PilotState.RUNNING or node_json != row.node:
+                values = {"state": PilotState.RUNNING.value, "node": node_json, "reason": ""}
+                tx.change_in(UPDATE_PILOTS, [row.id], started_at=row.started_at or tx.now, **values)
+                ledger.news.capacity = True
+        tx.each(_RENEW, list(renewals.values()))
+
+    def _reconcile(self, ledger: Ledger, answer: _Answer, held: list[Any], locked: dict[int, Job]) -> None:
+        """Compares what the pilot holds with what is open for it."""
+        call = answer.call
+        if call.leaving:
+            left = [(locked[row.job_id], row.number) for row in held]
+            lose_attempts(ledger, left, f"The pilot left: {call.leaving}", Source.PILOT, self._settings)
+            mark_ended(ledger, call.pilot_id, call.leaving)
+            return
+        held = [row for row in held if row[1] not in locked or is_open(locked[row[1]], row[2])]
+        ended = {report.id for report in call.reports if report.event == "ended"}
+        answered = {report.id for report in call.reports if report.event == "log"}
+        answer.stop = sorted(call.holding - {row[1:3] for row in held} - ended)
+        answer.peek = [row[1:3] for row in held if row.peek and row[1:3] in call.holding - answered]
+        answer.offer = call.offer()
+        unseen = [row for row in held if row[1:3] not in call.holding]
+        queues = self._queues.load(ledger.tx, (row.queue_id for row in unseen))
+        for row in unseen:
+            answer.leases.append(Lease(locked[row.job_id], row.number, row.secret, queues[row.queue_id]))
+        if unseen:
+            answer.offer = None  # its `free` doesn't allow for these
+
+    def _match(self, ledger: Ledger, answers: list[_Answer]) -> None:
+        if not answers:
+            return
+        tx = ledger.tx
+        backlogs, changes = self._queues.backlogs(tx), ledger.active_changes()
+        for backlog in backlogs:
+            backlog.active += changes[backlog.queue.id]
+            if not backlog.waiting:
+                self._run_times.forget(backlog.queue.id)  # its next jobs may be of another kind
+        offers = {answer.offer: answer for answer in answers if answer.offer}
+        self._planner.plan(backlogs, list(offers))
+        wanted = Counter(queue.id for offer in offers for queue in offer.picks)
+        claimed = {
+            queue_id: iter(ledger.adopt(tx.rows(_CLAIM, queue=queue_id, limit=count)))
+            for queue_id, count in wanted.items()
+        }
+        rows = []
+        for offer, answer in offers.items():
+            pilot_id = answer.call.pilot_id
+            minor_status = f"Leased to pilot {pilot_id} on {offer.resource.host}"
+            for queue in offer.picks:
+                job = next(claimed[queue.id], None)
+                if job is None:
+                    # Another transaction has it, so the held calls are worth another look.
+                    ledger.news.waiting = True
+                    continue
+                job.attempts += 1
+                job.site, job.exit_code = offer.resource.ce_name[:255], None
+                ledger.move(job, State.QUEUED, minor_status, Source.MATCH_MAKER)
+                lease = Lease(job, job.attempts, secrets.token_hex(16), queue)
+                answer.leases.append(lease)
+                row = (job.id, job.attempts, lease.secret, pilot_id, pilot_id, queue.id, queue.needs.cores)
+                rows.append((*row, False, tx.now, None, None, None, None))
+        tx.insert(attempts, rows)
+
+    def _reply(self, answer: _Answer) -> SyncReply:
+        assignments = []
+        for lease in answer.leases:
+            try:
+                assignments.append(assignment(lease, self._descriptions.get(lease.job.root_id)))
+            except BadInput as error:
+                self._fail(lease, error.message)
+        return {
+            "jobs": assignments,
+            "stop": answer.stop,
+            "peek": answer.peek,
+            "lease_seconds": self._settings.lease_seconds,
+            "max_sandbox_bytes": self._settings.max_sandbox_bytes,
+        }
+
+    def _fail(self, lease: Lease, message: str) -> None:
+        """For a subjob whose own parameter makes its JDL wrong, which no retry would mend."""
+
+        def fail(ledger: Ledger) -> None:
+            job = ledger.lock([lease.job.id])[lease.job.id]
+            if is_open(job, lease.number):
+                ledger.close_attempt(job, Outcome.FAILED, message)
+                ledger.move(job, State.FAILED, message, Source.MATCH_MAKER)
+                ledger.news.waiting = True  # the pilot's slot is still free
+
+        self._db.change(fail)

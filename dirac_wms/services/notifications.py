@@ -1,0 +1,30 @@
+"""Tells waiting parts of the server that something was committed. Losing one only lengthens a wait."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+
+@dataclass(slots=True)
+class News:
+    due: bool = False  # the Optimizer has work
+    splitting: bool = False  # the Splitter has work
+    waiting: bool = False  # jobs joined a grid queue
+    final: bool = False  # a job or a parent ended
+    logs: bool = False  # a pilot answered a peek
+    capacity: bool = False  # a pilot came or went
+    tokens: bool = False  # one was revoked
+    pilots: set[int] = field(default_factory=set)  # these have a command to fetch
+
+
+class Notifier:
+    def __init__(self) -> None:
+        self._listeners: list[Callable[[News], object]] = []
+
+    def subscribe(self, listener: Callable[[News], object]) -> None:
+        """`listener` runs in the publisher's thread, so it must not block."""
+        self._listeners.append(listener)
+
+    def publish(self, news: News) -> None:
+        if news != News():
+            for listener in self._listeners:
+                listener(news)

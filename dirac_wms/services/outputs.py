@@ -1,0 +1,186 @@
+"""Gives users their jobs' logs and output."""
+
+import hashlib
+import io
+import os
+from collections import defaultdict
+from typing import Any, BinaryIO, TypedDict
+
+import sqlalchemy as sa
+
+from dirac_wms.core.errors import BadInput, NotFound
+from dirac_wms.core.identity import Caller
+from dirac_wms.core.retry import ACCEPTED
+from dirac_wms.core.states import FINAL, LEASED, State
+from dirac_wms.db.database import KEYS, Transaction
+from dirac_wms.db.tables import attempts, files, peeks, results
+from dirac_wms.services.descriptions import Descriptions
+from dirac_wms.services.jobs import Job
+from dirac_wms.services.ledger import UPDATE_OPEN_ATTEMPTS, JobDb, Ledger
+from dirac_wms.services.monitoring import next_page
+from dirac_wms.services.records import Page
+from dirac_wms.services.selection import Selection, require_job
+from dirac_wms.storage.sandboxes import SandboxStore
+from dirac_wms.wire.messages import PEEK_BYTES
+
+_JOBS_A_PAGE = 250
+_EMPTY_SHA256 = hashlib.sha256().hexdigest()
+_REPORTED = (
+    sa.select(attempts.c.job_id, attempts.c.number, attempts.c.outcome)
+    .join(results, sa.and_(results.c.job_id == attempts.c.job_id, results.c.number == attempts.c.number))
+    .where(attempts.c.job_id.in_(KEYS))
+    .order_by(attempts.c.job_id, attempts.c.number)
+)
+_FILES = sa.select(files).where(files.c.job_id.in_(KEYS))
+_PEEKS = sa.select(peeks).where(peeks.c.job_id == sa.bindparam("job"))
+_OPEN = sa.select(attempts).where(attempts.c.job_id == sa.bindparam("job"), attempts.c.closed_at.is_(None))
+
+
+class FileRecord(TypedDict):
+    kind: str
+    name: str
+    size: int
+    sha256: str
+    data: bytes | None
+
+
+class OutputRecord(TypedDict):
+    JobID: int
+    Status: str
+    Attempt: int
+    Folder: str
+    Files: list[FileRecord]
+
+
+class Log(TypedDict):
+    data: bytes
+    complete: bool
+
+
+def published(tx: Transaction, jobs: list[Job]) -> dict[int, tuple[int, dict[str, Any]]]:
+    """By job, the last attempt that reported, and its rows of `files` by kind.
+
+    Logs are shown from any attempt. Output is shown only while its attempt is the accepted one.
+    """
+    last = {row.job_id: row for row in tx.rows_in(_REPORTED, [job.id for job in jobs])}
+    standing = {(job.id, job.attempts) for job in jobs if job.state in (State.OUTPUTREADY, State.FAILED)}
+    found: dict[int, dict[str, Any]] = defaultdict(dict)
+    for row in tx.rows_in(_FILES, list(last)):
+        attempt = last[row.job_id]
+        accepted = attempt.outcome in ACCEPTED and (row.job_id, row.number) in standing
+        if row.number == attempt.number and (accepted or row.kind != "output"):
+            found[row.job_id][row.kind] = row
+    return {job_id: (attempt.number, found[job_id]) for job_id, attempt in last.items()}
+
+
+class Outputs:
+    def __init__(self, db: JobDb, descriptions: Descriptions, store: SandboxStore) -> None:
+        self._db = db
+        self._descriptions = descriptions
+        self._store = store
+
+    def jdl(self, caller: Caller, job_id: int) -> str:
+        job = self._db.read(lambda tx: require_job(tx, caller, job_id))
+        return self._descriptions.get(job.root_id).stored.text
+
+    def records(self, selection: Selection, after: int = 0) -> Page[OutputRecord]:
+        def read(tx: Transaction) -> tuple[list[Job], set[int], dict[int, tuple[int, dict[str, Any]]]]:
+            if not after:
+                selection.check(tx)
+            parents = selection.parents(tx)
+            page = selection.with_subjobs(parents).page(tx, after, _JOBS_A_PAGE)
+            return (
+                page,
+                {p.job_id for p in parents},
+                published(tx, [job for job in page if job.state in FINAL]),
+            )
+
+        page, parents, outputs = self._db.read(read)
+        items: list[OutputRecord] = []
+        for job in page:
+            if not job.is_parent:
+                number, rows = outputs.get(job.id, (0, {}))
+                items.append(
+                    {
+                        "JobID": job.id,
+                        "Status": job.state.value,
+                        "Attempt": number,
+                        "Folder": f"{job.parent_id}/{job.id}" if job.parent_id in parents else str(job.id),
+                        "Files": self._file_records(job, rows) if number else [],
+                    }
+                )
+        return Page(items, next_page(page, _JOBS_A_PAGE))
+
+    def open(self, caller: Caller, job_id: int, kind: str, attempt: int = 0) -> tuple[BinaryIO, int]:
+        """A file and its size. With `attempt`, it is refused if another attempt's result now stands."""
+        found = self._db.read(lambda tx: published(tx, [_runnable(tx, caller, job_id)]))
+        number, rows = found.get(job_id, (0, {}))
+        if (
+            not number
+            or attempt not in (0, number)
+            or (kind not in rows and kind not in ("stdout", "stderr"))
+        ):
+            raise NotFound(
+                f"job {job_id} has no {kind[:20]}" + (f" from attempt {attempt}" if attempt else "")
+            )
+        return self._open(rows.get(kind))
+
+    def ask_for_logs(self, caller: Caller, job_id: int) -> bool:
+        """Asks the pilot for the logs so far. False if the job isn't running."""
+
+        def ask(ledger: Ledger) -> bool:
+            if ledger.lock([job_id])[job_id].state not in LEASED - {State.QUEUED}:
+                return False
+            ledger.tx.change_in(UPDATE_OPEN_ATTEMPTS, [job_id], peek=True)
+            ledger.news.pilots.add(ledger.tx.row(_OPEN, job=job_id).holder_id)
+            return True
+
+        job = self._db.read(lambda tx: _runnable(tx, caller, job_id))
+        return job.state in LEASED and self._db.change(ask)
+
+    def logs_arrived(self, job_id: int) -> bool:
+        attempt = self._db.read(lambda tx: tx.row(_OPEN, job=job_id))
+        return not (attempt and attempt.peek)
+
+    def log(self, caller: Caller, job_id: int, kind: str) -> Log:
+        def read(tx: Transaction) -> tuple[Job, Any, Any]:
+            job = _runnable(tx, caller, job_id)
+            return job, published(tx, [job]).get(job_id, (0, {})), tx.rows(_PEEKS, job=job_id)
+
+        job, (number, rows), peeked = self._db.read(read)
+        live = {row.kind: row.data for row in peeked if row.number == job.attempts}
+        if number < job.attempts and (live or job.state in LEASED):
+            data = live.get(kind, b"")
+            return {"data": data, "complete": len(data) < PEEK_BYTES}
+        file, size = self._open(rows.get(kind))
+        with file:
+            file.seek(max(size - PEEK_BYTES, 0), os.SEEK_SET)
+            return {"data": file.read(), "complete": size <= PEEK_BYTES}
+
+    def _open(self, row: Any) -> tuple[BinaryIO, int]:
+        if row is None:
+            return io.BytesIO(), 0
+        return (self._store.open(row.sha256) if row.data is None else io.BytesIO(row.data)), row.size
+
+    def _file_records(self, job: Job, rows: dict[str, Any]) -> list[FileRecord]:
+        try:
+            payload = self._descriptions.get(job.root_id).description.payload(job.position, job.id)
+        except BadInput:
+            return []
+        names = {"output": ""} if "output" in rows else {}
+        names["stdout"] = payload.stdout
+        if payload.stderr != payload.stdout:
+            names["stderr"] = payload.stderr
+        return [
+            {"kind": kind, "name": name, "size": row.size, "sha256": row.sha256, "data": row.data}
+            if (row := rows.get(kind))
+            else {"kind": kind, "name": name, "size": 0, "sha256": _EMPTY_SHA256, "data": b""}
+            for kind, name in names.items()
+        ]
+
+
+def _runnable(tx: Transaction, caller: Caller, job_id: int) -> Job:
+    job = require_job(tx, caller, job_id)
+    if job.is_parent:
+        raise BadInput(f"job {job_id} is a parent, which has no logs of its own: name one of its subjobs")
+    return job

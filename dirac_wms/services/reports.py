@@ -1,0 +1,155 @@
+"""Applies pilots' reports. A repeated one is harmless, and a stale one leaves only its logs and usage."""
+
+import base64
+import binascii
+import hashlib
+import hmac
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import sqlalchemy as sa
+
+from dirac_wms.core.errors import BadInput, TooLarge
+from dirac_wms.core.limits import QUANTITY
+from dirac_wms.core.retry import Outcome
+from dirac_wms.core.states import State
+from dirac_wms.db.database import KEYS
+from dirac_wms.db.tables import attempts, files, peeks, results
+from dirac_wms.services.attempts import end_attempt, is_open
+from dirac_wms.services.jobs import Job
+from dirac_wms.services.ledger import UPDATE_OPEN_ATTEMPTS, Ledger, Source
+from dirac_wms.services.planner import RunTimes
+from dirac_wms.services.settings import ServerSettings
+from dirac_wms.wire.messages import INLINE_BYTES, PEEK_BYTES, Report
+
+MESSAGE_CHARACTERS = 1000
+
+_ATTEMPTS = (
+    sa.select(attempts.c.job_id, attempts.c.number, attempts.c.secret, attempts.c.pilot_id, results.c.number)
+    .outerjoin(results, sa.and_(results.c.job_id == attempts.c.job_id, results.c.number == attempts.c.number))
+    .where(attempts.c.job_id.in_(KEYS))
+)
+_UPLOADS = sa.select(files.c.job_id, files.c.number, files.c.kind, files.c.sha256).where(
+    files.c.job_id.in_(KEYS)
+)
+_DROP_PEEKS = peeks.delete().where(peeks.c.job_id == sa.bindparam("job"))
+
+
+class CheckedReport:
+    """A report whose values are in range and whose files are decoded, so that it can't spoil a batch."""
+
+    __slots__ = ("data", "event", "id", "key", "message", "outcome", "uploads", "usage")
+
+    def __init__(self, report: Report) -> None:
+        self.id = (report["job"], report["attempt"])
+        self.key, self.event = report["key"], report["event"]
+        self.outcome = Outcome(report.get("outcome", "lost"))
+        self.message = report.get("message", "")[:MESSAGE_CHARACTERS]
+        self.usage = (
+            report.get("exit_code"),
+            report.get("wall_seconds", 0.0),
+            report.get("cpu_seconds", 0.0),
+            report.get("memory_mb", 0.0),
+        )
+        if not 0 <= self.id[0] < 2**63 or not all(abs(value or 0) <= QUANTITY for value in self.usage):
+            raise BadInput(f"the report on job {self.id[0]} has a number that is out of range")
+        self.data: dict[str, bytes] = {}
+        self.uploads: dict[str, str] = {}
+        for kind, file in report.get("files", {}).items():
+            if "data" in file:
+                self.data[kind] = _decode(file["data"], PEEK_BYTES if self.event == "log" else INLINE_BYTES)
+            else:
+                self.uploads[kind] = file.get("sha256", "")
+
+
+def _decode(text: str, limit: int) -> bytes:
+    try:
+        data = base64.b64decode(text, validate=True)
+    except (binascii.Error, ValueError):
+        raise BadInput("a file in a report is not base64") from None
+    if len(data) > limit:
+        raise TooLarge(f"a file in a report may have at most {limit} bytes")
+    return data
+
+
+class ReportBatch:
+    """The reports of one transaction, whose jobs are locked."""
+
+    def __init__(
+        self, ledger: Ledger, jobs: Mapping[int, Job], run_times: RunTimes, settings: ServerSettings
+    ) -> None:
+        self._ledger = ledger
+        self._jobs = jobs
+        self._run_times = run_times
+        self._settings = settings
+        self._uploads: dict[tuple[int, int, str], str] = {}
+        self._results: list[tuple[Any, ...]] = []
+        self._files: list[tuple[Any, ...]] = []
+
+    def apply(self, reports: Sequence[tuple[int, CheckedReport]]) -> None:
+        """Each report comes with its pilot's id."""
+        tx = self._ledger.tx
+        # An attempt with a result has nothing more to say.
+        unfinished = {
+            (job_id, number): (secret, pilot_id)
+            for job_id, number, secret, pilot_id, result in tx.rows_in(_ATTEMPTS, list(self._jobs))
+            if result is None
+        }
+        with_files = list({report.id[0] for _, report in reports if report.data or report.uploads})
+        self._uploads = {(row[0], row[1], row[2]): row[3] for row in tx.rows_in(_UPLOADS, with_files)}
+        for pilot_id, report in reports:
+            secret, holder_id = unfinished.get(report.id, ("", 0))
+            if holder_id != pilot_id or not hmac.compare_digest(secret.encode(), report.key.encode()):
+                continue
+            job = self._jobs[report.id[0]]
+            if report.event == "ended":
+                del unfinished[report.id]
+                self._end(job, report)
+            elif is_open(job, report.id[1]):
+                if report.event == "log":
+                    self._keep_peek(job, report)
+                else:
+                    self._advance(job, done=report.event == "exited")
+        tx.insert(results, self._results)
+        tx.insert(files, self._files)
+
+    def _advance(self, job: Job, done: bool) -> None:
+        if job.state is State.QUEUED:
+            self._ledger.start_attempt(job)
+            self._ledger.move(job, State.RUNNING, "The payload is running", Source.PILOT)
+        if done and job.state is not State.DONE:
+            self._ledger.move(job, State.DONE, "Storing the output", Source.PILOT)
+
+    def _end(self, job: Job, report: CheckedReport) -> None:
+        current = is_open(job, report.id[1])
+        exit_code, wall_seconds = report.usage[:2]
+        outcome, message = report.outcome, report.message
+        if outcome is not Outcome.RETURNED:
+            self._results.append((*report.id, *report.usage))
+        for kind, data in report.data.items():
+            if (current or kind != "output") and (*report.id, kind) not in self._uploads:
+                self._files.append((*report.id, kind, len(data), hashlib.sha256(data).hexdigest(), data))
+        if not current:
+            self._ledger.news.logs = True
+            return
+        for kind, sha256 in report.uploads.items():
+            if self._uploads.get((*report.id, kind)) != sha256:
+                outcome, message = Outcome.LOST, f"The upload of the job's {kind} never arrived"
+        if outcome is Outcome.STOPPED or (outcome is Outcome.RETURNED and job.state is not State.QUEUED):
+            outcome = Outcome.EVICTED
+        if exit_code is not None or outcome is Outcome.SUCCEEDED:
+            self._advance(job, done=outcome is Outcome.SUCCEEDED)
+        if outcome is Outcome.SUCCEEDED:
+            self._run_times.record(job.queue_id, wall_seconds)
+            message = "Finished"
+        else:
+            self._run_times.forget(job.queue_id)
+        job.exit_code = exit_code
+        end_attempt(self._ledger, job, outcome, message or outcome.capitalize(), Source.PILOT, self._settings)
+
+    def _keep_peek(self, job: Job, report: CheckedReport) -> None:
+        tx = self._ledger.tx
+        tx.change_in(UPDATE_OPEN_ATTEMPTS, [job.id], peek=False)
+        tx.execute(_DROP_PEEKS, job=job.id)
+        tx.insert(peeks, [(*report.id, kind, data) for kind, data in report.data.items()])
+        self._ledger.news.logs = True

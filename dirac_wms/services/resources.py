@@ -1,0 +1,112 @@
+"""What a CE or a pilot offers, as matching sees it."""
+
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Annotated
+
+import msgspec
+
+from dirac_wms.core.limits import QUANTITY
+from dirac_wms.wire.messages import Attribute, Node
+
+Quantity = Annotated[int, msgspec.Meta(ge=0, le=QUANTITY)]
+# What the Glue names say of a CE that has no time limit.
+_UNLIMITED_MINUTES = 999_999_999
+
+
+class CeShape(msgspec.Struct, frozen=True):
+    """A CE as its agent describes it. The resources are those of one pilot."""
+
+    name: str
+    type: str = "local"
+    available: bool = True
+    cores: Annotated[int, msgspec.Meta(ge=1, le=QUANTITY)] = 1
+    memory_mb: Quantity = 0
+    disk_mb: Quantity = 0
+    gpus: Quantity = 0
+    seconds: Annotated[float, msgspec.Meta(ge=0, le=QUANTITY)] = 0
+    tags: list[str] = []
+    platform: str = ""
+    attributes: dict[str, Attribute] = {}
+
+
+@dataclass(slots=True)
+class Room:
+    """What is free, or what there is in all."""
+
+    cores: int
+    memory_mb: float
+    disk_mb: float
+    gpus: int
+    seconds: float
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Resource:
+    """A class of resources. Equal descriptions give the same object, so verdicts are cached by identity."""
+
+    site: str
+    ce_name: str  # site/ce
+    host: str
+    tags: frozenset[str]
+    platform: str
+    total: Room
+    attributes: dict[str, Attribute]
+
+
+@lru_cache(maxsize=20_000)
+def resource(site: str, shape_json: str, node_json: str = "") -> Resource:
+    """A CE's next pilot or, with `node_json`, one that has seen its node."""
+    shape = msgspec.json.decode(shape_json, type=CeShape)
+    unlimited = float("inf")
+    total = Room(
+        shape.cores,
+        shape.memory_mb or unlimited,
+        shape.disk_mb or unlimited,
+        shape.gpus,
+        shape.seconds or unlimited,
+    )
+    host, found = "", {}
+    if node_json:
+        node = msgspec.json.decode(node_json, type=Node)
+        host, found, total = node["host"], node["attributes"], Room(**node["total"], seconds=total.seconds)
+    platform = shape.platform or str(found.get("Platform", ""))
+    ce_name = f"{site}/{shape.name}"
+    memory_mb = shape.memory_mb if total.memory_mb == unlimited else int(total.memory_mb)
+    minutes = int(shape.seconds // 60) or _UNLIMITED_MINUTES
+    attributes: dict[str, Attribute] = {
+        "Type": "machine",
+        "Platform": platform,
+        "Tags": shape.tags,
+        "NumberOfProcessors": total.cores,
+        "Cpus": total.cores,
+        "Memory": memory_mb,
+        "Disk": shape.disk_mb if total.disk_mb == unlimited else int(total.disk_mb),
+        "GPUs": total.gpus,
+        "TTL": int(shape.seconds) or QUANTITY,
+        "GlueCEStateStatus": "Production",
+        "GlueCEStateEstimatedResponseTime": 0,
+        "GlueCEStateFreeCPUs": total.cores,
+        "GlueCEInfoTotalCPUs": total.cores,
+        "GlueCEInfoHostName": site,
+        "GlueCEInfoLRMSType": shape.type,
+        "GlueCEPolicyMaxWallClockTime": minutes,
+        "GlueCEPolicyMaxCPUTime": minutes,
+        "GlueHostMainMemoryRAMSize": memory_mb,
+        "GlueHostArchitectureSMPSize": total.cores,
+        "GlueHostApplicationSoftwareRunTimeEnvironment": shape.tags,
+        **({"Machine": host} if host else {}),
+        **found,
+        **shape.attributes,
+        # The token decides these, so nothing that the site advertises replaces them.
+        "Site": site,
+        "GLIDEIN_Site": site,
+        "CEName": ce_name,
+        "CE": ce_name,
+        "GlueCEUniqueID": ce_name,
+    }
+    # ClassAd names ignore case, so the last spelling of each name wins.
+    attributes = dict({name.lower(): (name, value) for name, value in attributes.items()}.values())
+    return Resource(
+        site, ce_name, host, frozenset(tag.lower() for tag in shape.tags), platform, total, attributes
+    )

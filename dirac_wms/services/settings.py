@@ -1,0 +1,27 @@
+"""The server's settings. docs/server.md explains each."""
+
+from typing import Annotated
+
+import msgspec
+
+from dirac_wms.core import limits
+
+_YEAR = 366 * 24 * 3600
+
+
+class ServerSettings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    database_url: str = ""
+    sandbox_folder: str = ""
+    public_url: str = ""
+    tls: bool = False
+    tls_certificate: str = ""
+    tls_key: str = ""
+    lease_seconds: Annotated[float, msgspec.Meta(ge=0.5, le=_YEAR)] = 300
+    retry_backoff_seconds: Annotated[float, msgspec.Meta(ge=0, le=600)] = 2
+    poll_seconds: Annotated[float, msgspec.Meta(ge=0.01, le=60)] = 1
+    max_sandbox_mb: Annotated[int, msgspec.Meta(ge=1, le=1024 * 1024)] = limits.SANDBOX_BYTES // limits.MB
+    ignore_placement: bool = False
+
+    @property
+    def max_sandbox_bytes(self) -> int:
+        return self.max_sandbox_mb * limits.MB

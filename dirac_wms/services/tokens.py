@@ -1,0 +1,147 @@
+"""Tokens. Only their hashes are stored."""
+
+import hashlib
+import json
+import secrets
+import time
+from collections.abc import Sequence
+from typing import TypedDict
+
+import sqlalchemy as sa
+
+from dirac_wms.core.errors import BadInput, NotAuthenticated, NotFound
+from dirac_wms.core.identity import Caller, Role, check_name
+from dirac_wms.db.database import Transaction
+from dirac_wms.db.tables import pilots, tokens
+from dirac_wms.services.cache import Cache
+from dirac_wms.services.ledger import JobDb
+from dirac_wms.services.notifications import News
+from dirac_wms.services.records import iso_time
+
+PILOT_PREFIX = "wmspilot_"
+# How long another server's revocation can go unnoticed.
+_CACHE_SECONDS = 10.0
+
+_TOKEN = sa.select(tokens).where(tokens.c.sha256 == sa.bindparam("hash"))
+_PILOT = (
+    sa.select(tokens, pilots.c.id.label("pilot_id"), pilots.c.site, pilots.c.ended_at)
+    .join(tokens, tokens.c.id == pilots.c.token_id)
+    .where(pilots.c.sha256 == sa.bindparam("hash"))
+)
+
+
+class TokenRecord(TypedDict):
+    TokenID: int
+    Owner: str
+    Group: str
+    Role: str
+    Sites: list[str]
+    Created: str
+    Expires: str | None
+    Revoked: str | None
+
+
+def new_token(prefix: str = "wms_") -> str:
+    return prefix + secrets.token_hex(24)
+
+
+def token_hash(token: str) -> str:
+    return hashlib.sha256(token.encode()).hexdigest()
+
+
+class Tokens:
+    def __init__(self, db: JobDb) -> None:
+        self._db = db
+        self._cache: Cache[str, tuple[Caller, float]] = Cache(50_000)
+        db.notifier.subscribe(self._hear)
+
+    def create(
+        self, owner: str, role: Role, group: str, sites: Sequence[str] = (), lifetime_seconds: float = 0
+    ) -> str:
+        token = new_token()
+        self.register(token, owner, role, group, sites, lifetime_seconds)
+        return token
+
+    def register(
+        self,
+        token: str,
+        owner: str,
+        role: Role,
+        group: str,
+        sites: Sequence[str] = (),
+        lifetime_seconds: float = 0,
+    ) -> None:
+        """Makes `token` valid, unless it is known already: a revoked one stays revoked."""
+        if (role is Role.AGENT) != bool(sites):
+            raise BadInput("an agent's token needs at least one site, and no other token takes any")
+        values = {
+            "sha256": token_hash(token),
+            "role": role.value,
+            "owner": check_name("the owner", owner),
+            "owner_group": check_name("the group", group),
+            "sites": json.dumps([check_name("the site", site) for site in sites]),
+        }
+
+        def insert(tx: Transaction) -> None:
+            if not tx.row(_TOKEN, hash=values["sha256"]):
+                expires_at = tx.now + lifetime_seconds if lifetime_seconds else None
+                tx.execute(tokens.insert(), created_at=tx.now, expires_at=expires_at, **values)
+
+        self._db.write(insert)
+
+    def revoke(self, token_id: int) -> None:
+        def update(tx: Transaction) -> int:
+            first_time = sa.func.coalesce(tokens.c.revoked_at, tx.now)
+            return tx.execute(
+                tokens.update().where(tokens.c.id == token_id).values(revoked_at=first_time)
+            ).rowcount
+
+        if not self._db.write(update):
+            raise NotFound(f"there is no token {token_id}")
+        self._db.notifier.publish(News(tokens=True))
+
+    def records(self) -> list[TokenRecord]:
+        return [
+            {
+                "TokenID": row.id,
+                "Owner": row.owner,
+                "Group": row.owner_group,
+                "Role": row.role,
+                "Sites": json.loads(row.sites),
+                "Created": iso_time(row.created_at),
+                "Expires": iso_time(row.expires_at) if row.expires_at else None,
+                "Revoked": iso_time(row.revoked_at) if row.revoked_at else None,
+            }
+            for row in self._db.read(lambda tx: tx.rows(sa.select(tokens).order_by(tokens.c.id)))
+        ]
+
+    def remembered(self, token: str) -> Caller | None:
+        """The caller, if that is known without blocking."""
+        entry = self._cache.get(token_hash(token))
+        return entry[0] if entry and time.monotonic() < entry[1] else None
+
+    def authenticate(self, token: str) -> Caller:
+        is_pilot, hashed = token.startswith(PILOT_PREFIX), token_hash(token)
+        row, now = self._db.read(lambda tx: (tx.row(_PILOT if is_pilot else _TOKEN, hash=hashed), tx.now))
+        if not row:
+            raise NotAuthenticated("this server doesn't know the token")
+        if row.revoked_at:
+            raise NotAuthenticated("the token has been revoked")
+        trusted_seconds = _CACHE_SECONDS
+        if is_pilot:
+            # The agent's token may expire under a pilot: that must not cost a running job.
+            if row.ended_at:
+                raise NotAuthenticated(f"pilot {row.pilot_id} has ended")
+            caller = Caller(Role.PILOT, row.owner, sites=(row.site,), pilot_id=row.pilot_id)
+        else:
+            if row.expires_at:
+                trusted_seconds = min(trusted_seconds, row.expires_at - now)
+            if trusted_seconds <= 0:
+                raise NotAuthenticated(f"the token expired at {iso_time(row.expires_at)}")
+            caller = Caller(Role(row.role), row.owner, row.owner_group, tuple(json.loads(row.sites)), row.id)
+        self._cache.put(hashed, (caller, time.monotonic() + trusted_seconds))
+        return caller
+
+    def _hear(self, news: News) -> None:
+        if news.tokens:
+            self._cache.clear()

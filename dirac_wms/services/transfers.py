@@ -1,0 +1,88 @@
+"""The files that a pilot fetches and uploads for one of its attempts."""
+
+import hmac
+import os
+from typing import BinaryIO, NamedTuple
+
+import sqlalchemy as sa
+
+from dirac_wms.core.errors import NotPermitted, StaleAttempt
+from dirac_wms.db.database import Transaction
+from dirac_wms.db.tables import attempts, files, results
+from dirac_wms.services.assignments import job_inputs
+from dirac_wms.services.attempts import is_open
+from dirac_wms.services.descriptions import Descriptions
+from dirac_wms.services.jobs import Job
+from dirac_wms.services.ledger import SELECT_JOBS, JobDb, Ledger
+from dirac_wms.storage.sandboxes import SandboxStore, Upload
+
+
+class Claim(NamedTuple):
+    """A pilot's word that it holds an attempt."""
+
+    pilot_id: int
+    job_id: int
+    number: int
+    key: str
+
+    def row_of(self, table: sa.Table) -> sa.ColumnElement[bool]:
+        return sa.and_(table.c.job_id == self.job_id, table.c.number == self.number)
+
+    def verify(self, tx: Transaction) -> Job:
+        attempt = tx.row(sa.select(attempts).where(self.row_of(attempts)))
+        if not (
+            attempt
+            and attempt.pilot_id == self.pilot_id
+            and hmac.compare_digest(attempt.secret.encode(), self.key.encode())
+        ):
+            raise NotPermitted(f"attempt {self.number} of job {self.job_id} is not this pilot's")
+        return Job.from_row(tx.row(SELECT_JOBS, keys=[self.job_id]))
+
+    def verify_open(self, tx: Transaction) -> Job:
+        job = self.verify(tx)
+        if not is_open(job, self.number):
+            raise self.stale()
+        return job
+
+    def stale(self) -> StaleAttempt:
+        return StaleAttempt(f"attempt {self.number} of job {self.job_id} has ended")
+
+
+class Transfers:
+    def __init__(self, db: JobDb, descriptions: Descriptions, store: SandboxStore) -> None:
+        self._db = db
+        self._descriptions = descriptions
+        self._store = store
+
+    def open_input(self, claim: Claim, sha256: str) -> tuple[BinaryIO, int]:
+        job = self._db.read(claim.verify_open)
+        submission = self._descriptions.get(job.root_id)
+        inputs = job_inputs(submission, submission.description.payload(job.position, job.id))
+        if not any(item["sha256"] == sha256 for item in inputs):
+            raise NotPermitted(f"job {job.id} has no such input")
+        file = self._store.open(sha256)
+        return file, os.fstat(file.fileno()).st_size
+
+    def check_upload(self, claim: Claim, kind: str) -> None:
+        self._db.read(lambda tx: _check_upload(tx, claim, kind))
+
+    def keep_upload(self, claim: Claim, kind: str, upload: Upload) -> None:
+        """The file belongs to this attempt alone, and nobody sees it before the attempt's final report."""
+
+        def record(ledger: Ledger) -> None:
+            ledger.lock([claim.job_id])
+            _check_upload(ledger.tx, claim, kind)
+            ledger.tx.execute(files.delete().where(claim.row_of(files), files.c.kind == kind))
+            ledger.tx.insert(files, [(claim.job_id, claim.number, kind, upload.size, upload.sha256, None)])
+
+        self._store.keep(upload)
+        self._db.change(record)
+
+
+def _check_upload(tx: Transaction, claim: Claim, kind: str) -> None:
+    """A stale attempt may still leave its logs, once."""
+    job = claim.verify(tx)
+    if not is_open(job, claim.number) and (
+        kind == "output" or tx.row(sa.select(results.c.number).where(claim.row_of(results)))
+    ):
+        raise claim.stale()

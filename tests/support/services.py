@@ -1,0 +1,220 @@
+"""The real services on a real database, with a clock and pilots that the test drives."""
+
+import base64
+import hashlib
+from collections import Counter
+
+import msgspec
+import sqlalchemy as sa
+
+from dirac_wms.core.identity import Caller, Role
+from dirac_wms.core.states import FINAL, LEASED, MOVES, State
+from dirac_wms.db import migrations, tables
+from dirac_wms.db.database import Database
+from dirac_wms.services.calls import Call
+from dirac_wms.services.resources import CeShape
+from dirac_wms.services.selection import Selection
+from dirac_wms.services.settings import ServerSettings
+from dirac_wms.services.wms import Wms
+from dirac_wms.storage.sandboxes import SandboxStore
+
+ANA = Caller(Role.USER, "ana", "users")
+BOB = Caller(Role.USER, "bob", "users")
+OPERATOR = Caller(Role.OPERATOR, "root", "users", token_id=1)
+LEASE = 100
+TRUE = 'Executable = "/bin/true";'
+
+
+def inline(data):
+    return {"data": base64.b64encode(data).decode()}
+
+
+class World:
+    def __init__(self, url, folder, **settings):
+        self.now = 1_800_000_000.0
+        self.database = Database(url, clock=lambda: self.now)
+        migrations.upgrade(self.database)
+        self.folder = folder
+        self.settings = ServerSettings(**{"lease_seconds": LEASE, "retry_backoff_seconds": 0, **settings})
+        self.restart()
+        self.wms.lease_keeper.run_once()
+
+    def restart(self):
+        """A new server on the same database, which remembers nothing."""
+        self.wms = Wms(self.database, SandboxStore(self.folder / "sandboxes"), self.settings)
+
+    def settle(self):
+        """Runs the background duties until none of them changes anything."""
+        before = None
+        while before != (before := self.wms.counters()["history"]):
+            for duty in self.wms.duties:
+                while duty.run_once():
+                    pass
+
+    def pass_time(self, seconds, calling=()):
+        """The server stays up meanwhile, and so do the pilots in `calling`."""
+        end = self.now + seconds
+        while self.now < end:
+            self.now = min(end, self.now + LEASE / 4)
+            for pilot in calling:
+                pilot.sync(free=False)
+            self.settle()
+
+    def submit(self, jdl=TRUE, caller=ANA, settle=True, **options):
+        job_id = self.wms.receiver.submit(caller, jdl, **options)["job"]["JobID"]
+        if settle:
+            self.settle()
+        return job_id
+
+    def upload(self, data, keep):
+        upload = self.wms.store.begin()
+        upload.write(data)
+        try:
+            keep(upload)
+        finally:
+            upload.discard()
+        return hashlib.sha256(data).hexdigest()
+
+    def sandbox(self, data, caller=ANA):
+        return self.upload(data, lambda upload: self.wms.receiver.keep_sandbox(caller, upload))
+
+    def status(self, job_id):
+        return self.wms.monitoring.status(OPERATOR, job_id)
+
+    def state(self, job_id):
+        return self.status(job_id)["Status"]
+
+    def states(self, job_id):
+        items = self.wms.monitoring.history(select(job_id)).items
+        return [item["Status"] for item in items if item["JobID"] == job_id]
+
+    def command(self, kind, *ids, caller=ANA, **options):
+        return self.wms.control.run(kind(caller, **options), select(*ids, caller=caller))
+
+    def files(self, job_id):
+        (record,) = self.wms.outputs.records(select(job_id)).items
+        return {file["kind"]: file["data"] for file in record["Files"]}
+
+    def rows(self, table):
+        return self.database.read(lambda tx: tx.rows(sa.select(table).order_by(*table.primary_key)))
+
+    def pilot(self, cores=1, site="A", **shape):
+        return ScriptedPilot(
+            self, site, CeShape(**{"name": "ce", "cores": cores, "memory_mb": 8000, **shape})
+        )
+
+    def check_books(self):
+        """What must hold after every commit."""
+        jobs = {job.id: job for job in self.rows(tables.jobs)}
+        self._check_history(jobs)
+        attempts = self.rows(tables.attempts)
+        assert Counter(a.job_id for a in attempts) == +Counter({j.id: j.attempts for j in jobs.values()})
+        assert {(a.job_id, a.number) for a in attempts if a.holder_id} == {
+            (job.id, job.attempts) for job in jobs.values() if job.state in LEASED
+        }
+        for queue in self.rows(tables.queues):
+            states = [job.state for job in jobs.values() if job.queue_id == queue.id]
+            assert (queue.waiting, queue.active) == (
+                states.count("Waiting"),
+                sum(s in LEASED for s in states),
+            )
+            assert queue.occupied == bool(states)
+        for parent in self.rows(tables.progress):
+            states = Counter(job.state for job in jobs.values() if job.parent_id == parent.job_id)
+            assert +Counter({state.value: getattr(parent, state.lower()) for state in State}) == states
+            assert parent.created == states.total()
+            ended = not parent.splitting and all(state in FINAL for state in states)
+            assert (jobs[parent.job_id].state in FINAL) == ended
+
+    def _check_history(self, jobs):
+        history, last = self.rows(tables.history), {}
+        assert [row.id for row in history] == list(range(1, len(history) + 1))
+        for row in history:
+            if row.job_id not in last:
+                assert row.state == "Ready"
+            elif jobs[row.job_id].kind != "parent" and row.state != last[row.job_id]:
+                assert row.state in MOVES[last[row.job_id]]
+            last[row.job_id] = row.state
+        assert last == {job.id: job.state for job in jobs.values()}
+
+
+def select(*ids, caller=OPERATOR, group=""):
+    return Selection.parse(caller, ids, group)
+
+
+class ScriptedPilot:
+    """Speaks the protocol as a real pilot does, one step at a time."""
+
+    def __init__(self, world, site, shape):
+        self.world, self.shape = world, shape
+        world.wms.pilots.register_ces(OPERATOR, site, [shape])
+        self.id = world.wms.pilots.create(OPERATOR, site, shape.name)["id"]
+        self.held, self.reports, self.sequence = {}, [], 0
+
+    def call(self, free=True, **extra):
+        total = {name: getattr(self.shape, name) for name in ("cores", "memory_mb", "disk_mb", "gpus")}
+        self.sequence += 1
+        request = {
+            "protocol": 1,
+            "sequence": self.sequence,
+            "holding": list(self.held),
+            "reports": list(self.reports),
+            "node": {"host": f"node{self.id}", "total": total, "attributes": {"Model": "Z80"}},
+            **extra,
+        }
+        if free:
+            ended = {(r["job"], r["attempt"]) for r in self.reports if r["event"] == "ended"}
+            busy = [job for key, job in self.held.items() if key not in ended]
+            request["free"] = {name: max(n - sum(job[name] for job in busy), 0) for name, n in total.items()}
+        return Call.decode(self.id, msgspec.json.encode(request))
+
+    def sync(self, lose_reply=False, **options):
+        call = self.call(**options)
+        (reply,) = self.world.wms.match_maker.sync([call])
+        if isinstance(reply, Exception):
+            raise reply
+        if not lose_reply:
+            self.hear(call, reply)
+        return reply
+
+    def hear(self, call, reply):
+        for report in call.reports:
+            if report.event == "ended":
+                self.held.pop(report.id, None)
+        del self.reports[: len(call.reports)]
+        self.held.update({(job["job"], job["attempt"]): job for job in reply["jobs"]})
+
+    def take(self, **options):
+        return [job["job"] for job in self.sync(**options)["jobs"]]
+
+    def attempt(self, job_id):
+        return next(job for job in reversed(self.held.values()) if job["job"] == job_id)
+
+    def report(self, job_id, event, **fields):
+        job = self.attempt(job_id)
+        self.reports.append(
+            {"job": job_id, "attempt": job["attempt"], "key": job["key"], "event": event, **fields}
+        )
+
+    def start(self, job_id):
+        self.report(job_id, "started")
+        self.sync(free=False)
+
+    def end(self, job_id, outcome="succeeded", send=True, **fields):
+        usage = {"exit_code": int(outcome != "succeeded"), "wall_seconds": 60.0, "cpu_seconds": 50.0}
+        ran = outcome not in ("returned", "lost")
+        self.report(job_id, "ended", **{"outcome": outcome, **(usage if ran else {}), **fields})
+        if send:
+            self.sync(free=False)
+            self.world.settle()
+
+    def run_all(self, outcome=lambda job: "succeeded"):
+        """Runs jobs until there are none, and returns their ids in order."""
+        ran = []
+        while jobs := self.sync()["jobs"]:
+            for job in jobs:
+                ran.append(job["job"])
+                self.end(job["job"], outcome(job), send=False)
+            self.sync(free=False)
+            self.world.settle()
+        return ran
