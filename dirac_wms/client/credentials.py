@@ -1,0 +1,77 @@
+"""Finds the server: in the environment, else in what `dirac-wms login` saved."""
+
+import contextlib
+import os
+
+from dirac_wms.core.errors import BadInput, NotAuthenticated
+from dirac_wms.wire.endpoint import Endpoint
+
+LOGIN_BYTES = 16 * 1024
+
+
+def make_endpoint(url: str, token: str, fingerprint: str) -> Endpoint:
+    try:
+        return Endpoint(url, token, fingerprint)
+    except ValueError as error:
+        raise BadInput(str(error)) from None
+
+
+def read_login(text: str) -> Endpoint:
+    try:
+        return Endpoint.from_login_string(text)
+    except ValueError as error:
+        raise BadInput(str(error)) from None
+
+
+def login_path() -> str:
+    folder = os.environ.get("XDG_CONFIG_HOME", "")
+    if not os.path.isabs(folder):
+        folder = os.path.expanduser("~/.config")
+    return os.path.join(folder, "dirac-wms", "login")
+
+
+def find_endpoint() -> Endpoint:
+    """A saved token or fingerprint is only ever used for the server that it was saved with."""
+    url, token, fingerprint = (
+        os.environ.get(f"DIRAC_WMS_{name}", "").strip() for name in ("URL", "TOKEN", "FINGERPRINT")
+    )
+    if url and token and (fingerprint or url.startswith("http:")):
+        return make_endpoint(url, token, fingerprint)
+    saved = _saved_login()
+    if saved and url.rstrip("/") in ("", saved.url):
+        return make_endpoint(saved.url, token or saved.token, fingerprint or saved.fingerprint)
+    if not url:
+        raise NotAuthenticated(
+            "no server is known: use `dirac-wms login`, or set DIRAC_WMS_URL and DIRAC_WMS_TOKEN"
+        )
+    if not token:
+        raise NotAuthenticated("DIRAC_WMS_URL is set, but DIRAC_WMS_TOKEN isn't")
+    return make_endpoint(url, token, fingerprint)
+
+
+def save_login(endpoint: Endpoint) -> str:
+    """Returns the file, which at no moment is half written or readable by others."""
+    path = login_path()
+    os.makedirs(os.path.dirname(path), mode=0o700, exist_ok=True)
+    draft = f"{path}.{os.urandom(6).hex()}"
+    try:
+        with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "w") as file:
+            file.write(endpoint.login_string() + "\n")
+        os.replace(draft, path)
+    finally:
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(draft)
+    return path
+
+
+def _saved_login() -> Endpoint | None:
+    path = login_path()
+    try:
+        with open(path, encoding="utf-8-sig", errors="replace") as file:
+            return Endpoint.from_login_string(file.read(LOGIN_BYTES))
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    except OSError as error:
+        raise BadInput(f"{path}: {error.strerror}") from None
+    except ValueError:
+        raise BadInput(f"{path} is damaged: use `dirac-wms login` again") from None

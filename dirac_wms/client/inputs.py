@@ -1,0 +1,123 @@
+"""Finds the files on this machine that a job description names."""
+
+import glob
+import os
+import sys
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import TypeVar
+
+from dirac_wms import jdl
+from dirac_wms.client.archives import Archives
+from dirac_wms.core.errors import BadInput, TooLarge
+from dirac_wms.wire.errors import ArchiveError, ArchiveTooLarge
+from dirac_wms.wire.sandbox import measure, size_in_words
+
+T = TypeVar("T")
+
+
+class Inputs:
+    """`found` maps each entry's key to its paths, each with the name that it has in the job's folder.
+
+    `missing` has a message for each InputSandbox entry that matches nothing.
+    """
+
+    def __init__(self, description: jdl.Description, jdl_path: str | os.PathLike[str]) -> None:
+        self._description = description
+        self._source = os.fspath(jdl_path)
+        self.found: dict[str, list[tuple[Path, str]]] = {}
+        self.missing: list[str] = []
+        entries = sorted(description.local_inputs(), key=lambda entry: entry.executable)
+        listed_names: set[tuple[str, str]] = set()
+        for entry in entries:
+            folders = (Path(jdl_path).parent / entry.folder, Path())
+            if entry.executable:
+                # A listed file of that name is the one that was meant, whatever else lies here.
+                listed = (entry.folder, os.path.basename(entry.written)) in listed_names
+                paths = [] if listed else _executable(entry.written, folders)
+            elif paths := _matches(entry.written, folders):
+                listed_names.update((entry.folder, _base_name(path)) for path in paths)
+            else:
+                self.missing.append(
+                    f"{self._source}: InputSandbox names {entry.written[:300]!r}, "
+                    "which is neither beside the JDL file nor in the current folder"
+                )
+            if paths:
+                self.found[entry.key] = [(path, _base_name(path)) for path in paths]
+
+    def check_names(self) -> None:
+        """Refuses two different files that would have one name in one job's folder."""
+        if self._clash(list(self.found)):
+            for keys in self._keys_by_job():
+                if clash := self._clash(keys):
+                    raise BadInput(f"{self._source}: {clash}")
+
+    def measure(self) -> dict[str, int]:
+        """The bytes under each key, without reading any."""
+        return self._for_each(lambda entries: measure(entries, sys.maxsize))
+
+    def pack(self, archives: Archives, limit_bytes: int) -> dict[str, str]:
+        """The hash of each key's archive."""
+        return self._for_each(lambda entries: archives.add(entries, limit_bytes))
+
+    def check_size(self, sizes: dict[str, int], limit_bytes: int) -> None:
+        """The limit is for each job, and a campaign's jobs may each have their own files."""
+        if sum(sizes.values()) <= limit_bytes:
+            return
+        for keys in self._keys_by_job():
+            size = sum({tuple(self.found[key]): sizes[key] for key in keys}.values())
+            if size > limit_bytes:
+                largest = max(keys, key=sizes.__getitem__)
+                raise TooLarge(
+                    f"{self._source}: the input sandbox has {size_in_words(size)}, and the limit is "
+                    f"{size_in_words(limit_bytes)}; its largest entry is {largest!r}"
+                )
+
+    def _for_each(self, action: Callable[[list[tuple[Path, str]]], T]) -> dict[str, T]:
+        results = {}
+        for key, entries in self.found.items():
+            try:
+                results[key] = action(entries)
+            except ArchiveError as error:
+                kind = TooLarge if isinstance(error, ArchiveTooLarge) else BadInput
+                raise kind(f"{self._source}: the input {key!r} can't be shipped: {error}") from None
+        return results
+
+    def _keys_by_job(self) -> Iterator[list[str]]:
+        for index in range(self._description.count or 1):
+            payload = self._description.payload(index, 0)
+            names = dict.fromkeys((*payload.input_sandbox, payload.executable))
+            yield [key for name in names if (key := jdl.input_key(payload.folder, name)) in self.found]
+
+    def _clash(self, keys: list[str]) -> str:
+        first: dict[str, Path] = {}
+        for key in keys:
+            for path, name in self.found[key]:
+                other = first.setdefault(name, path)
+                if other is not path and not other.samefile(path):
+                    return f"{other} and {path} would both be {name!r} in the job's folder"
+        return ""
+
+
+def _executable(written: str, folders: tuple[Path, ...]) -> list[Path]:
+    if os.path.isabs(written):
+        return []
+    return [folder / written for folder in folders if os.path.isfile(folder / written)][:1]
+
+
+def _matches(written: str, folders: tuple[Path, ...]) -> list[Path]:
+    """A name such as `run[1].dat` is that file if there is one, and only otherwise a pattern."""
+    if not written or "\0" in written:
+        return []
+    name = os.path.expanduser(written.removeprefix("file://"))
+    for folder in folders:
+        if os.path.exists(folder / name):
+            return [folder / name]
+        candidates = (folder / match for match in sorted(glob.iglob(name, root_dir=folder, recursive=True)))
+        if paths := [path for path in candidates if os.path.exists(path)]:
+            return paths
+    return []
+
+
+def _base_name(path: Path) -> str:
+    return os.path.basename(os.path.abspath(path))

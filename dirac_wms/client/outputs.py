@@ -1,0 +1,137 @@
+"""Writes jobs' output to folders. Nothing that the server names can lead outside them."""
+
+import binascii
+import filecmp
+import hashlib
+import itertools
+import os
+import re
+import shutil
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from io import BytesIO
+from pathlib import Path, PurePosixPath
+from typing import IO, Any
+
+from dirac_wms.client.records import JobOutput, Listener
+from dirac_wms.client.session import Session
+from dirac_wms.core.errors import WmsError
+from dirac_wms.core.limits import SANDBOX_BYTES
+from dirac_wms.wire.errors import ArchiveError
+from dirac_wms.wire.sandbox import unpack
+
+_FOLDER = re.compile(r"(?:([0-9]{1,20})/)?[0-9]{1,20}")
+_LOG_NAMES = {"stdout": "std.out", "stderr": "std.err"}
+# Deflate shrinks nothing by more than this, so an archive's size bounds its content.
+_MAX_COMPRESSION = 1032
+
+
+def fetch_outputs(
+    session: Session, params: Mapping[str, object], folder: str | os.PathLike[str]
+) -> list[JobOutput]:
+    fetched: list[JobOutput] = []
+    for item in session.pages("getJobOutputs", params):
+        place = _FOLDER.fullmatch(item["Folder"])
+        if not place:
+            raise WmsError(f"the server named {item['Folder'][:100]!r} as a job's folder")
+        target = Path(folder, item["Folder"])
+        if item["Files"]:
+            _write_job(session, item, target)
+        fetched.append(
+            JobOutput(
+                JobID=item["JobID"],
+                ParentID=int(place[1]) if place[1] else None,
+                Status=item["Status"],
+                Attempt=item["Attempt"],
+                Folder=str(target) if item["Files"] else None,
+            )
+        )
+        session.listener.progressed("Fetching output", len(fetched), 0)
+    return fetched
+
+
+def set_aside(path: Path, listener: Listener) -> None:
+    """Renames `path` as `cp --backup=numbered` would, since it may hold what can't be fetched again."""
+    backups = (path.with_name(f"{path.name}.~{n}~") for n in itertools.count(1))
+    backup = next(candidate for candidate in backups if not os.path.lexists(candidate))
+    path.rename(backup)
+    listener.warned(f"{path} was already there, and is now {backup}")
+
+
+def _write_job(session: Session, item: Mapping[str, Any], target: Path) -> None:
+    draft = target.with_name(f".{target.name}.{os.urandom(6).hex()}.part")
+    draft.mkdir(parents=True)
+    try:
+        # The archive goes first, so that the logs win over files of the same name in it.
+        for file in sorted(item["Files"], key=lambda file: file["kind"] != "output"):
+            if file["kind"] == "output":
+                _unpack(session, item, file, draft)
+            elif file["kind"] in _LOG_NAMES:
+                with _open_log(draft, file["name"], _LOG_NAMES[file["kind"]]) as sink:
+                    _copy(session, item, file, sink)
+        if os.path.lexists(target):
+            if _same_content(draft, target):
+                return
+            if target.is_symlink() or not target.is_dir() or any(target.iterdir()):
+                set_aside(target, session.listener)
+        draft.rename(target)
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+
+
+def _unpack(session: Session, item: Mapping[str, Any], file: Mapping[str, Any], draft: Path) -> None:
+    # A large archive goes beside its content, as the temporary folder is often small or in memory.
+    with tempfile.TemporaryFile(dir=draft) if file["data"] is None else BytesIO() as archive:
+        _copy(session, item, file, archive)
+        archive.seek(0)
+        try:
+            unpack(archive, draft, max(SANDBOX_BYTES, file["size"] * _MAX_COMPRESSION))
+        except ArchiveError as error:
+            raise WmsError(f"job {item['JobID']}'s output can't be unpacked: {error}") from None
+
+
+@contextmanager
+def _open_log(draft: Path, name: str, default: str) -> Iterator[IO[bytes]]:
+    """The log under its own name where that is a place inside `draft`, which holds no links."""
+    written = PurePosixPath(name)
+    if written.is_absolute() or ".." in written.parts:
+        written = PurePosixPath(written.name if written.name != ".." else default)
+    try:
+        (draft / written).parent.mkdir(parents=True, exist_ok=True)
+        sink = (draft / written).open("w+b")
+    except (OSError, ValueError):
+        sink = (draft / default).open("w+b")
+    with sink:
+        yield sink
+
+
+def _copy(session: Session, item: Mapping[str, Any], file: Mapping[str, Any], sink: IO[bytes]) -> None:
+    job, kind = int(item["JobID"]), file["kind"]
+
+    def download() -> None:
+        sink.seek(0)
+        sink.truncate()
+        session.connection.download(
+            f"/api/v1/jobs/{job}/files/{kind}?attempt={int(item['Attempt'])}",
+            sink,
+            progress=lambda done: session.listener.progressed(f"Downloading job {job}", done, file["size"]),
+        )
+
+    if file["data"] is None:
+        session.repeat(download)
+    else:
+        sink.write(binascii.a2b_base64(file["data"]))
+    sink.seek(0)
+    digest = hashlib.sha256()
+    while chunk := sink.read(256 * 1024):
+        digest.update(chunk)
+    if digest.hexdigest() != file["sha256"]:
+        raise WmsError(f"job {job}'s {kind} arrived damaged: its SHA-256 isn't the one that was recorded")
+
+
+def _same_content(new: Path, old: Path) -> bool:
+    if not (new.is_dir() and old.is_dir()):
+        return new.is_file() and old.is_file() and filecmp.cmp(new, old, shallow=False)
+    names = set(os.listdir(new))
+    return names == set(os.listdir(old)) and all(_same_content(new / name, old / name) for name in names)

@@ -1,0 +1,83 @@
+"""A connection that outlasts an outage, and whose faults are the project's own errors."""
+
+import http.client
+import time
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, TypeVar
+
+from dirac_wms.client.records import Listener
+from dirac_wms.core import errors
+from dirac_wms.wire.endpoint import Endpoint
+from dirac_wms.wire.errors import Refused, Unreachable, WireError
+from dirac_wms.wire.retry import retrying
+from dirac_wms.wire.transport import Connection
+
+T = TypeVar("T")
+
+# A server that has never answered is more likely mistyped or stopped than restarting.
+FIRST_CONTACT_SECONDS = 3.0
+_SILENCE_SECONDS = 300.0
+_LONGEST_PAUSE_SECONDS = 2.0
+_BROKEN_OFF = (ConnectionResetError, BrokenPipeError, http.client.IncompleteRead)
+_ERRORS = {
+    kind.code: kind
+    for kind in vars(errors).values()
+    if isinstance(kind, type) and issubclass(kind, errors.WmsError)
+}
+
+
+class Session:
+    """For one thread at a time."""
+
+    def __init__(self, endpoint: Endpoint, listener: Listener, patience_seconds: float) -> None:
+        self.connection = Connection(endpoint, _SILENCE_SECONDS)
+        self.listener = listener
+        self._patience_seconds = patience_seconds
+        self._reached = False
+
+    def call(self, operation: str, **params: object) -> Any:
+        """For an operation that is safe to repeat."""
+        return self.repeat(lambda: self.connection.call(operation, params))
+
+    def call_once(self, operation: str, **params: object) -> Any:
+        return self.repeat(lambda: self.connection.call(operation, params), deadline=time.monotonic())
+
+    def pages(self, operation: str, params: Mapping[str, object]) -> Iterator[Any]:
+        """The items of every page."""
+        after = 0
+        while True:
+            page = self.call(operation, **params, after=after)
+            yield from page["items"]
+            after = page["next"]
+            if not after:
+                return
+
+    def repeat(self, action: Callable[[], T], deadline: float | None = None) -> T:
+        """Runs `action` again while the server is out of reach, but not after the monotonic `deadline`."""
+        try:
+            try:
+                result = action()
+            except Unreachable as error:
+                seconds = self._seconds_to_retry(error, deadline)
+                if seconds <= 0:
+                    raise
+                if seconds > FIRST_CONTACT_SECONDS:
+                    self.listener.warned(f"{error}; trying again for up to {seconds:.0f} seconds")
+                result = retrying(action, seconds, longest_pause_seconds=_LONGEST_PAUSE_SECONDS)
+        except Refused as error:
+            self._reached = True
+            refusal = _ERRORS.get(error.code, errors.WmsError)(error.message)
+            refusal.details = error.details
+            raise refusal from None
+        except Unreachable as error:
+            raise errors.Unavailable(str(error)) from None
+        except WireError as error:
+            raise errors.WmsError(str(error)) from None
+        self._reached = True
+        return result
+
+    def _seconds_to_retry(self, error: Unreachable, deadline: float | None) -> float:
+        seconds = self._patience_seconds
+        if not self._reached and not isinstance(error.__context__, _BROKEN_OFF):
+            seconds = min(seconds, FIRST_CONTACT_SECONDS)
+        return seconds if deadline is None else min(seconds, deadline - time.monotonic())
