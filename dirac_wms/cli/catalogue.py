@@ -1,0 +1,99 @@
+"""The table of commands. Each is a function in `commands/` that takes a CommandLine."""
+
+from typing import NamedTuple
+
+from dirac_wms.core.errors import BadInput
+
+
+class Command(NamedTuple):
+    name: str
+    module: str
+    summary: str
+    alias: str = ""
+
+    @property
+    def function(self) -> str:
+        return self.name.replace(" ", "_")
+
+
+SECTIONS = {
+    "Run jobs": (
+        Command("run", "run", "Run jobs on this machine, with no server to set up"),
+        Command("check", "check", "Read and validate a JDL file, with no server"),
+        Command("submit", "submit", "Send jobs to the server"),
+        Command("wait", "progress", "Wait until jobs have ended"),
+        Command("output", "output", "Fetch jobs' output", alias="get-output"),
+    ),
+    "Look at jobs": (
+        Command("status", "progress", "Show jobs' states"),
+        Command("jobs", "queries", "List jobs, newest first"),
+        Command("history", "queries", "Show every state change", alias="logging-info"),
+        Command("parameters", "queries", "Show where jobs ran and what they used"),
+        Command("logs", "output", "Print a job's standard output, while it runs too", alias="peek"),
+        Command("jdl", "queries", "Print a job's JDL"),
+        Command("queues", "queries", "List the grid queues that have jobs"),
+    ),
+    "Change jobs": (
+        Command("kill", "changes", "Cancel jobs"),
+        Command("hold", "changes", "Keep jobs from starting"),
+        Command("release", "changes", "Let held jobs start"),
+        Command("reschedule", "changes", "Run jobs that have ended again"),
+        Command("modify", "changes", "Change resources, placement or priority"),
+    ),
+    "Set up": (
+        Command("serve", "daemons", "Start the server"),
+        Command("agent", "daemons", "Start a site's agent"),
+        Command("login", "access", "Save a server's address and your token"),
+        Command("token create", "access", "Make a token"),
+        Command("token list", "access", "List tokens"),
+        Command("token revoke", "access", "Revoke a token"),
+    ),
+}
+COMMANDS = tuple(command for section in SECTIONS.values() for command in section)
+
+_INTRODUCTION = """\
+usage: dirac-wms COMMAND [ARGUMENTS]
+
+A pilot-job workload manager: one queue in front of all your clusters."""
+_CLOSING = """\
+`dirac-wms COMMAND --help` has options and examples, and `dirac-wms --version` the version.
+The server is DIRAC_WMS_URL with DIRAC_WMS_TOKEN, else the one that `login` saved.
+Exit codes: 0 done, 1 a job failed or was killed, 2 refused, 3 unreachable or timed out."""
+
+
+def find_command(words: list[str]) -> tuple[Command, list[str]]:
+    """The command that `words` begin with, and its arguments."""
+    for command in COMMANDS:
+        for name in filter(None, (command.name, command.alias)):
+            parts = name.split()
+            if words[: len(parts)] == parts:
+                return command, words[len(parts) :]
+    if members := _family(words[0]):
+        choices = ", ".join(command.name.split()[1] for command in members)
+        raise BadInput(f"`{words[0]}` needs one of: {choices}")
+    import difflib
+
+    names = {name.split()[0] for command in COMMANDS for name in (command.name, command.alias) if name}
+    nearest = difflib.get_close_matches(words[0].lower(), names, n=1)
+    hint = f"did you mean `{nearest[0]}`?" if nearest else "`dirac-wms --help` lists them"
+    raise BadInput(f"unknown command {words[0][:100]!r}; {hint}")
+
+
+def overview(family: str = "") -> str:
+    """Help on every command, or on those whose first word is `family`. It is empty if there are none."""
+    if family:
+        members = _family(family)
+        return f"usage: dirac-wms {family} ACTION [ARGUMENTS]\n\n{_listing(members)}" if members else ""
+    sections = (f"{title}:\n{_listing(commands)}" for title, commands in SECTIONS.items())
+    return "\n\n".join((_INTRODUCTION, *sections, _CLOSING))
+
+
+def _family(word: str) -> tuple[Command, ...]:
+    return tuple(command for command in COMMANDS if command.name.startswith(f"{word} "))
+
+
+def _listing(commands: tuple[Command, ...]) -> str:
+    return "\n".join(
+        f"  {command.name:<14}{command.summary}" + (f" (also {command.alias})" if command.alias else "")
+        for command in commands
+    )

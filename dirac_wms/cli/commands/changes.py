@@ -1,0 +1,83 @@
+"""Commands that change jobs. Each exits with 2 if any job was refused, having changed the others."""
+
+import argparse
+from collections.abc import Callable
+
+from dirac_wms.cli.command_line import CommandLine, selected_ids
+from dirac_wms.cli.exit_codes import OK, REFUSED
+from dirac_wms.cli.reporter import connect
+from dirac_wms.cli.text import complain, plural, print_json
+from dirac_wms.client import Changes, Client
+from dirac_wms.core.errors import BadInput
+
+_REFUSALS_SHOWN = 20
+
+
+def kill(line: CommandLine) -> int:
+    line.explain(
+        "A running payload is stopped with all its processes, and its logs are kept.",
+        examples=["dirac-wms kill 11", "dirac-wms kill -g calibration"],
+    )
+    return _change(_parse(line), "Killed", Client.kill)
+
+
+def hold(line: CommandLine) -> int:
+    line.explain(
+        "A job that is running can't be held. `release` undoes this.",
+        examples=['dirac-wms hold 10-20 --reason "waiting for the new geometry"'],
+    )
+    line.add_argument("--reason", default="", metavar="TEXT", help="shown as the jobs' MinorStatus")
+    args = _parse(line)
+    return _change(args, "Held", Client.hold, reason=args.reason)
+
+
+def release(line: CommandLine) -> int:
+    line.explain(examples=["dirac-wms release 10-20"])
+    return _change(_parse(line), "Released", Client.release)
+
+
+def reschedule(line: CommandLine) -> int:
+    line.explain(
+        "On a parent it redoes just the subjobs that failed or were killed.",
+        examples=["dirac-wms reschedule 11"],
+    )
+    return _change(_parse(line), "Rescheduled", Client.reschedule)
+
+
+def modify(line: CommandLine) -> int:
+    line.usage = "%(prog)s [-h] [-f FILE] [-g JOBGROUP] [--json] [IDS ...] NAME=VALUE ..."
+    line.explain(
+        "The jobs must not be running. Each VALUE is written as in a JDL file.",
+        examples=[
+            "dirac-wms modify 11 Memory=4GB Priority=5",
+            """dirac-wms modify -g calibration 'Site={"north", "south"}'""",
+        ],
+    )
+    args = _parse(line)
+    pairs = [word.split("=", 1) for word in args.ids if "=" in word]
+    args.ids = [word for word in args.ids if "=" not in word]
+    if not pairs or not all(name.strip() for name, _ in pairs):
+        raise BadInput("say what to change as NAME=VALUE, such as Memory=4GB")
+    return _change(args, "Modified", Client.modify, changes={name.strip(): value for name, value in pairs})
+
+
+def _parse(line: CommandLine) -> argparse.Namespace:
+    line.add_ids()
+    line.add_json()
+    return line.parse()
+
+
+def _change(args: argparse.Namespace, verb: str, method: Callable[..., Changes], **options: object) -> int:
+    ids = selected_ids(args)
+    with connect() as client:
+        result = method(client, ids, group=args.group, **options)
+    refused = result["refused"]
+    if args.json:
+        print_json(result)
+    elif result["changed"] or not refused:
+        print(f"{verb} {plural(result['changed'], 'job')}")
+    for refusal in refused[:_REFUSALS_SHOWN]:
+        complain(f"job {refusal['JobID']}: {refusal['Reason']}")
+    if len(refused) > _REFUSALS_SHOWN:
+        complain(f"{len(refused) - _REFUSALS_SHOWN:,} more were refused; --json lists them")
+    return REFUSED if refused else OK

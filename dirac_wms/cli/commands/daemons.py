@@ -1,0 +1,83 @@
+"""The two processes that run until they are told to stop."""
+
+import os
+import signal
+import threading
+from pathlib import Path
+
+from dirac_wms.cli.command_line import CommandLine
+from dirac_wms.cli.exit_codes import OK
+from dirac_wms.cli.logs import start_logging
+from dirac_wms.cli.text import note
+from dirac_wms.cli.values import count
+from dirac_wms.client.credentials import find_endpoint
+from dirac_wms.wire.endpoint import Endpoint
+
+
+def serve(line: CommandLine) -> int:
+    line.explain(
+        "The first start writes the operator's token to DIR/operator.token, and a string\n"
+        "for `login` to DIR/operator.login. Once it listens it writes DIR/url. Off loopback\n"
+        "it speaks TLS, with a certificate of its own. TERM or Ctrl-C stops it.",
+        examples=[
+            "dirac-wms serve --state state",
+            "dirac-wms serve --state state --listen 0.0.0.0:8642 --config server.yaml",
+            "dirac-wms serve --state state --db mysql+pymysql://wms@db.example.org/wms",
+        ],
+    )
+    line.add_argument(
+        "--state", required=True, type=Path, metavar="DIR", help="for the database, sandboxes and keys"
+    )
+    line.add_argument(
+        "--listen",
+        default="127.0.0.1:8642",
+        metavar="HOST:PORT",
+        help="default: %(default)s; port 0 picks a free one",
+    )
+    line.add_argument("--db", metavar="URL", help="a MySQL or MariaDB database (default: SQLite in DIR)")
+    line.add_settings()
+    args = line.parse()
+    from dirac_wms import server
+
+    def announce(endpoint: Endpoint) -> None:
+        note(f"Serving at {endpoint.url}. To use it: dirac-wms login < {args.state / 'operator.login'}")
+
+    start_logging()
+    server.serve(args.state, args.listen, args.db, args.config, args.set, announce)
+    return OK
+
+
+def agent(line: CommandLine) -> int:
+    line.explain(
+        "It asks the server what work fits its Computing Elements (CEs), and starts pilots\n"
+        "on them. The flags alone are enough for one CE. It needs an agent's or an\n"
+        "operator's token. TERM or Ctrl-C stops it.",
+        examples=["dirac-wms agent --site north --slots 8", "dirac-wms agent --config agent.yaml"],
+    )
+    line.add_argument("--site", metavar="NAME", help="the site's name (default: this machine's)")
+    line.add_argument("--ce", metavar="TYPE", help="the kind of CE (default: local, which is this machine)")
+    line.add_argument("--slots", type=count, metavar="N", help="how many cores to use (default: all)")
+    line.add_argument(
+        "--state",
+        type=Path,
+        metavar="DIR",
+        help="for pilots' records and logs (default: ~/.local/state/dirac-wms/agent-SITE)",
+    )
+    line.add_settings()
+    args = line.parse()
+    from dirac_wms.agents.main import load_settings, run_agent
+
+    settings = load_settings(args.config, args.set, args.site, args.ce, args.slots)
+    endpoint = find_endpoint()
+    start_logging()
+    stop = threading.Event()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        # The handler may interrupt this thread while it holds the event's lock, so another one sets it.
+        signal.signal(number, lambda *_: threading.Thread(target=stop.set).start())
+    run_agent(endpoint, settings, args.state or _state_home() / f"agent-{settings.site}", stop)
+    return OK
+
+
+def _state_home() -> Path:
+    folder = os.environ.get("XDG_STATE_HOME", "")
+    return Path(folder if os.path.isabs(folder) else os.path.expanduser("~/.local/state"), "dirac-wms")

@@ -1,0 +1,95 @@
+"""What jobs wrote."""
+
+import os
+from collections.abc import Sequence
+
+from dirac_wms.cli.command_line import CommandLine, selected_ids
+from dirac_wms.cli.exit_codes import OK, REFUSED
+from dirac_wms.cli.reporter import connect
+from dirac_wms.cli.text import complain, plural, print_json, print_verbatim, printable, warn
+from dirac_wms.cli.values import one_id
+from dirac_wms.client import JobOutput
+from dirac_wms.core.states import FINAL
+
+
+def output(line: CommandLine) -> int:
+    line.explain(
+        "Standard output and error always come back, from failed jobs too. A parent's\n"
+        "folder has a folder for each subjob. A job's folder that is already there with\n"
+        "other content is renamed to JOBID.~1~.",
+        examples=["dirac-wms output 11", "dirac-wms output -f ids.txt -D results"],
+    )
+    line.add_ids()
+    line.add_output_folder()
+    line.add_argument("--subjobs", action="store_true", help="each subjob's output, even if there is a merge")
+    line.add_json()
+    args = line.parse()
+    ids = selected_ids(args)
+    with connect() as client:
+        outputs = client.output(ids, args.dir, group=args.group, subjobs=args.subjobs)
+    if args.json:
+        print_json(outputs)
+    else:
+        for summary in describe_folders(outputs):
+            print(summary)
+    return _explain_gaps(outputs)
+
+
+def logs(line: CommandLine) -> int:
+    line.explain(
+        "It prints the last megabyte at most. `output` fetches the whole of it.",
+        examples=["dirac-wms logs 11", "dirac-wms logs 11 --stderr"],
+    )
+    line.add_argument("id", type=one_id, metavar="ID", help="a job's id")
+    line.add_argument("--stderr", action="store_true", help="print its standard error instead")
+    line.add_json()
+    args = line.parse()
+    with connect() as client:
+        data = client.log(args.id, "stderr" if args.stderr else "stdout")
+    if args.json:
+        print_json({"JobID": args.id, "Text": data.decode(errors="replace")})
+    else:
+        print_verbatim(data)
+    return OK
+
+
+def describe_folders(outputs: Sequence[JobOutput]) -> list[str]:
+    """A line for each job, and one for all of a parent's subjobs."""
+    lines = []
+    for job, family in _families(outputs).items():
+        folders = [member["Folder"] for member in family if member["Folder"]]
+        if len(folders) > 1:
+            place = printable(os.path.commonpath(folders))
+            lines.append(f"The output of job {job}'s {len(folders):,} subjobs is in {place}/")
+        elif folders:
+            owner = next(member["JobID"] for member in family if member["Folder"])
+            lines.append(f"The output of job {owner} is in {printable(folders[0])}/")
+    return lines
+
+
+def _explain_gaps(outputs: Sequence[JobOutput]) -> int:
+    """Asking too early is refused, so that a script doesn't go on with nothing."""
+    code = OK
+    for job, family in _families(outputs).items():
+        gaps = [member for member in family if not member["Folder"]]
+        if not gaps:
+            continue
+        early = any(member["Status"] not in FINAL for member in gaps)
+        lack = "no output yet" if early else "no output"
+        if family[0]["ParentID"] is None and len(family) == 1:
+            message = f"job {job} is {gaps[0]['Status']}, and has {lack}"
+        else:
+            message = f"job {job} has {lack} from {plural(len(gaps), 'subjob')}"
+        if early and len(gaps) == len(family):
+            complain(message)
+            code = REFUSED
+        else:
+            warn(message)
+    return code
+
+
+def _families(outputs: Sequence[JobOutput]) -> dict[int, list[JobOutput]]:
+    families: dict[int, list[JobOutput]] = {}
+    for job in outputs:
+        families.setdefault(job["ParentID"] or job["JobID"], []).append(job)
+    return families

@@ -1,0 +1,139 @@
+"""Runs jobs on this machine, from submission to output."""
+
+import argparse
+import hashlib
+import json
+import os
+import signal
+import sys
+import tempfile
+from pathlib import Path
+
+from dirac_wms import jdl
+from dirac_wms.cli.command_line import CommandLine
+from dirac_wms.cli.commands.output import describe_folders
+from dirac_wms.cli.commands.progress import verdict
+from dirac_wms.cli.display import show_jobs
+from dirac_wms.cli.exit_codes import after_signal
+from dirac_wms.cli.private import private_server
+from dirac_wms.cli.reporter import Reporter
+from dirac_wms.cli.text import note, warn
+from dirac_wms.cli.values import count
+from dirac_wms.client import Client, JobRecord
+from dirac_wms.client.outputs import set_aside
+from dirac_wms.core.errors import BadInput, Conflict
+from dirac_wms.core.spec import Needs
+from dirac_wms.pilot import node
+from dirac_wms.wire.messages import Resources
+
+# The private server never restarts, so there is no outage to wait out.
+_PATIENCE_SECONDS = 2.0
+_FAILURES_SHOWN = 5
+
+
+def run(line: CommandLine) -> int:
+    line.explain(
+        "It starts a private server and a local agent, submits, waits, fetches the output\n"
+        "as `output` does, and stops. Placement (Site, CEName, Tags, Requirements and so\n"
+        "on) is ignored. It exits with 1 if a job failed.",
+        examples=["dirac-wms run job.jdl", "dirac-wms run scan.jdl --slots 8 -D results --state scan.state"],
+    )
+    line.add_argument("files", nargs="+", metavar="FILE", help="JDL files")
+    line.add_argument("--slots", type=count, metavar="N", help="how many cores to use (default: all)")
+    line.add_output_folder()
+    line.add_argument(
+        "--state", type=Path, metavar="DIR", help="keep the jobs here, so that the same command can resume"
+    )
+    line.add_jdl_options()
+    line.add_json()
+    args = line.parse()
+    machine = node.resources(args.slots, None, None, None, tempfile.gettempdir())
+    for path in args.files:
+        if Path(path).is_fifo():
+            raise BadInput(f"{path} is a pipe, and `run` reads a JDL twice: save it in a file")
+        _check_runnable(path, jdl.load(path, args.dialect, args.arg), machine)
+    _check_folder(Path(args.dir))
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) is signal.SIG_DFL:
+            signal.signal(number, lambda number, _: sys.exit(after_signal(number)))
+    reporter = Reporter()
+    with (
+        private_server(args.state, machine["cores"]) as login,
+        Client.from_login(login, listener=reporter, patience_seconds=_PATIENCE_SECONDS) as client,
+        reporter,
+    ):
+        jobs = client.wait(_submit(client, args))
+        remarks = _fetch(client, jobs, args, reporter) + _failures(client, jobs)
+    show_jobs(jobs, args.json)
+    sys.stdout.flush()
+    for remark in remarks:
+        note(remark)
+    return verdict(jobs)
+
+
+def _check_runnable(path: str, description: jdl.Description, machine: Resources) -> None:
+    """A job that can't fit would otherwise wait for ever."""
+    placed = False
+    previous = None
+    for needs in map(description.needs, range(description.count or 0)):
+        if needs is previous:
+            continue
+        previous = needs
+        placed = placed or _has_placement(needs)
+        for wanted, available, what in (
+            (needs.cores, machine["cores"], "cores"),
+            (needs.memory_mb, machine["memory_mb"], "MB of memory"),
+            (needs.disk_mb, machine["disk_mb"], "MB of scratch space"),
+            (needs.gpus, machine["gpus"], "GPUs"),
+        ):
+            if wanted > available:
+                hint = "; --slots changes that" if what == "cores" else ""
+                raise BadInput(f"{path}: a job needs {wanted} {what}, and this run has {available}{hint}")
+    if placed:
+        warn(f"{path}: `run` ignores placement (Site, CEName, Tags, Requirements and so on)")
+
+
+def _has_placement(needs: Needs) -> bool:
+    where = needs.sites or needs.banned_sites or needs.ce_name or needs.tags or needs.platform
+    return bool(where or needs.requirements or needs.rank)
+
+
+def _check_folder(folder: Path) -> None:
+    """Found after the jobs have run, this would cost their output."""
+    nearest = next(path for path in (folder.absolute(), *folder.absolute().parents) if os.path.lexists(path))
+    if not nearest.is_dir() or not os.access(nearest, os.W_OK | os.X_OK):
+        raise BadInput(f"the output can't go to {folder}: {nearest} is not a folder that you can write in")
+
+
+def _submit(client: Client, args: argparse.Namespace) -> list[int]:
+    """The same command makes the same request, so a resumed run finds its jobs."""
+    command = json.dumps([[os.path.abspath(path) for path in args.files], args.arg, args.dialect])
+    request_id = f"run-{hashlib.sha256(command.encode()).hexdigest()[:16]}"
+    try:
+        jobs = client.submit_many(args.files, request_id=request_id, args=args.arg, dialect=args.dialect)
+        return [job["JobID"] for job in jobs]
+    except Conflict as error:
+        if error.code != Conflict.code:
+            raise
+        raise Conflict(
+            f"the JDL or its input has changed since the run in {args.state} began: use a new --state"
+        ) from None
+
+
+def _fetch(client: Client, jobs: list[JobRecord], args: argparse.Namespace, reporter: Reporter) -> list[str]:
+    if not args.state:
+        # Every such run counts from 1, and its subjobs must not land among another run's.
+        for folder in (Path(args.dir, str(job["JobID"])) for job in jobs if "Subjobs" in job):
+            if os.path.lexists(folder):
+                set_aside(folder, reporter)
+    return describe_folders(client.output([job["JobID"] for job in jobs], args.dir))
+
+
+def _failures(client: Client, jobs: list[JobRecord]) -> list[str]:
+    """Why some subjobs failed, which can't be asked once the server is gone."""
+    return [
+        f"Subjob {subjob['JobID']} failed: {subjob['MinorStatus']}"
+        for job in jobs
+        if job.get("Subjobs", {}).get("Failed")
+        for subjob in client.jobs(parent=job["JobID"], status="Failed", limit=_FAILURES_SHOWN)[::-1]
+    ]

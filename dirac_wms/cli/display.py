@@ -1,0 +1,69 @@
+"""Shows job records and tables."""
+
+import os
+import sys
+from collections.abc import Iterable, Mapping, Sequence
+
+from dirac_wms.cli.text import is_terminal, print_json, printable
+from dirac_wms.client import JobRecord
+
+# Furthest along first, which is the order of a parent's percentages.
+STATE_COLOURS = {
+    "Outputready": "green",
+    "Failed": "red",
+    "Killed": "red",
+    "Done": "cyan",
+    "Running": "cyan",
+    "Suspended": "yellow",
+    "Queued": "",
+    "Rescheduled": "yellow",
+    "Held": "yellow",
+    "Waiting": "",
+    "Ready": "",
+}
+_ANSI = {"red": 31, "green": 32, "yellow": 33, "cyan": 36}
+# Laying out a table takes about a millisecond a row, and nobody reads one this long on a screen.
+_TABLE_ROWS = 2000
+
+
+def percentages(counts: Mapping[str, int]) -> str:
+    """Such as `23% Outputready, 2% Running`. Rounding never makes some jobs look like none or all."""
+    total = sum(counts.values())
+    parts = []
+    for state in dict.fromkeys([*STATE_COLOURS, *counts]):
+        if jobs := counts.get(state):
+            share = 100 if jobs == total else min(99, round(100 * jobs / total))
+            parts.append(f"{share or '<1'}% {printable(state)}")
+    return ", ".join(parts)
+
+
+def status_line(job: JobRecord, colour: bool = False) -> str:
+    state = printable(job["Status"])
+    if colour and STATE_COLOURS.get(state):
+        state = f"\x1b[{_ANSI[STATE_COLOURS[state]]}m{state}\x1b[0m"
+    line = (
+        f"JobID={job['JobID']} Status={state}; "
+        f"MinorStatus={printable(job['MinorStatus'])}; Site={printable(job['Site'])};"
+    )
+    return f"{line} {percentages(job.get('Subjobs', {}))}".rstrip()
+
+
+def show_jobs(jobs: Sequence[JobRecord], as_json: bool) -> None:
+    if as_json:
+        print_json(jobs)
+        return
+    colour = is_terminal(sys.stdout) and not os.environ.get("NO_COLOR")
+    for job in jobs:
+        print(status_line(job, colour))
+
+
+def show_table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """Off a terminal: a line of headings, then a line for each row, with tabs between the values."""
+    cells = [[printable(value) for value in row] for row in rows]
+    if is_terminal(sys.stdout) and len(cells) <= _TABLE_ROWS:
+        from dirac_wms.cli.terminal import draw_table
+
+        draw_table(columns, cells, STATE_COLOURS)
+        return
+    for line in (columns, *cells):
+        print("\t".join(line))

@@ -1,0 +1,73 @@
+"""Finds the command, runs it, and turns whatever ends it into an exit code."""
+
+import contextlib
+import importlib
+import io
+import os
+import signal
+import sys
+from collections.abc import Sequence
+
+from dirac_wms import __version__
+from dirac_wms.cli.catalogue import find_command, overview
+from dirac_wms.cli.command_line import CommandLine
+from dirac_wms.cli.exit_codes import OK, REFUSED, UNREACHABLE, after_signal
+from dirac_wms.cli.text import complain
+from dirac_wms.core.errors import TimedOut, Unavailable, WmsError
+from dirac_wms.wire.errors import WireError
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        try:
+            return _dispatch(list(sys.argv[1:] if argv is None else argv))
+        finally:
+            if sys.stdout:
+                sys.stdout.flush()
+    except (Unavailable, TimedOut) as error:
+        complain(error.message)
+        return UNREACHABLE
+    except (WmsError, WireError) as error:
+        complain(str(error))
+        return REFUSED
+    except KeyboardInterrupt:
+        complain("interrupted")
+        return after_signal(signal.SIGINT)
+    except BrokenPipeError:
+        _drop_unwritten_output()
+        return after_signal(signal.SIGPIPE)
+    except OSError as error:
+        complain(f"{error.filename}: {error.strerror}" if error.filename else error.strerror or str(error))
+        _drop_unwritten_output()
+        return REFUSED
+
+
+def _dispatch(words: list[str]) -> int:
+    if not words:
+        print(overview(), file=sys.stderr)
+        return REFUSED
+    if words[0] in ("--version", "-V"):
+        print(f"dirac-wms {__version__}")
+        return OK
+    asks_help = words[0] in ("help", "-h", "--help")
+    if asks_help and len(words) == 1:
+        print(overview())
+        return OK
+    if asks_help:
+        words = [*words[1:], "--help"]
+    if words[1:] in (["-h"], ["--help"]) and (family := overview(family=words[0])):
+        print(family)
+        return OK
+    command, arguments = find_command(words)
+    module = importlib.import_module(f"dirac_wms.cli.commands.{command.module}")
+    code: int = getattr(module, command.function)(CommandLine(command, arguments))
+    return code
+
+
+def _drop_unwritten_output() -> None:
+    """Otherwise the interpreter tries the failed write again as it exits, and reports that."""
+    with contextlib.suppress(OSError, ValueError):
+        if sys.stdout and sys.stdout is sys.__stdout__:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -1,0 +1,56 @@
+"""Tables and the progress bar. This module alone imports rich, and it is imported only for a terminal."""
+
+from collections.abc import Mapping, Sequence
+
+from rich import box
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TaskID, TextColumn, TimeElapsedColumn
+from rich.table import Column, Table
+from rich.text import Text
+
+# Cells this short are ids, states and times, which are hard to read once they are folded.
+_UNBROKEN_CHARACTERS = 12
+
+
+def draw_table(columns: Sequence[str], rows: Sequence[Sequence[str]], colours: Mapping[str, str]) -> None:
+    """`colours` are for the values of the Status column."""
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    for index, name in enumerate(columns):
+        short = all(len(row[index]) <= _UNBROKEN_CHARACTERS for row in rows)
+        table.add_column(name, overflow="fold", no_wrap=short)
+    for row in rows:
+        cells = zip(columns, row, strict=True)
+        table.add_row(
+            *(Text(cell, colours.get(cell, "") if name == "Status" else "") for name, cell in cells)
+        )
+    Console().print(table)
+
+
+class Bar:
+    """One line on standard error, which shows the latest task and is erased when it is closed."""
+
+    def __init__(self) -> None:
+        self._progress = Progress(
+            TextColumn("{task.description}", markup=False),
+            BarColumn(bar_width=20),
+            TimeElapsedColumn(),
+            TextColumn("{task.fields[detail]}", markup=False, table_column=Column(overflow="fold")),
+            console=Console(stderr=True),
+            transient=True,
+            redirect_stdout=False,
+        )
+        self._task: TaskID | None = None
+        self._label = ""
+
+    def show(self, label: str, done: int, total: int, detail: str) -> None:
+        if self._task is not None and label == self._label:
+            self._progress.update(self._task, completed=done, total=total or None, detail=detail)
+            return
+        if self._task is not None:
+            self._progress.remove_task(self._task)
+        self._task = self._progress.add_task(label, completed=done, total=total or None, detail=detail)
+        self._label = label
+        self._progress.start()
+
+    def close(self) -> None:
+        self._progress.stop()
