@@ -1,0 +1,111 @@
+"""Small servers on loopback, for the transport to talk to."""
+
+import contextlib
+import datetime
+import hashlib
+import ipaddress
+import json
+import select
+import socket
+import ssl
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+from cryptography import x509
+from cryptography.hazmat.primitives import hashes, serialization
+from cryptography.hazmat.primitives.asymmetric import ec
+
+
+class Handler(BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+
+    def serve(self):
+        self.server.seen.append(self)
+        self.server.behaviour(self)
+
+    do_GET = do_PUT = do_POST = do_CONNECT = serve
+
+    def body(self):
+        return self.rfile.read(int(self.headers.get("Content-Length", 0)))
+
+    def answer(self, value, status=200):
+        data = value if isinstance(value, bytes) else json.dumps(value).encode()
+        self.send_response(status)
+        self.send_header("Content-Length", str(len(data)))
+        self.end_headers()
+        self.wfile.write(data)
+
+    def refuse(self, status, code, message="no", **details):
+        self.answer({"error": {"code": code, "message": message, "details": details}}, status)
+
+    def hang_up(self):
+        self.close_connection = True
+        self.connection.shutdown(socket.SHUT_RDWR)
+
+    def log_message(self, *_):
+        pass
+
+
+class Server(ThreadingHTTPServer):
+    """Gives each request's Handler to `behaviour`."""
+
+    request_queue_size = 64
+
+    def __init__(self, behaviour, certificate=None):
+        super().__init__(("127.0.0.1", 0), Handler)
+        self.behaviour = behaviour
+        self.seen = []
+        self.port = self.server_address[1]
+        self.url = f"{'https' if certificate else 'http'}://127.0.0.1:{self.port}"
+        if certificate:
+            context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+            context.load_cert_chain(certificate.path)
+            self.socket = context.wrap_socket(self.socket, server_side=True, do_handshake_on_connect=False)
+        threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
+
+    def finish_request(self, *arguments):
+        with contextlib.suppress(OSError):
+            super().finish_request(*arguments)
+
+    def __exit__(self, *_):
+        self.shutdown()
+        self.server_close()
+
+
+def echo(request):
+    request.answer(json.loads(request.body()))
+
+
+def tunnel(request):
+    """What a proxy does with CONNECT, though only ever to loopback."""
+    with socket.create_connection(("127.0.0.1", int(request.path.rpartition(":")[2]))) as far:
+        request.send_response(200)
+        request.end_headers()
+        request.close_connection = True
+        peers = {far: request.connection, request.connection: far}
+        while True:
+            for source in select.select(list(peers), [], [])[0]:
+                if not (data := source.recv(65536)):
+                    return
+                peers[source].sendall(data)
+
+
+class Certificate:
+    """Self-signed, for 127.0.0.1."""
+
+    def __init__(self, path):
+        key = ec.generate_private_key(ec.SECP256R1())
+        name = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, "test")])
+        now, day = datetime.datetime.now(datetime.UTC), datetime.timedelta(days=1)
+        names = x509.SubjectAlternativeName([x509.IPAddress(ipaddress.ip_address("127.0.0.1"))])
+        certificate = (
+            x509.CertificateBuilder(name, name, key.public_key(), 1, now - day, now + day)
+            .add_extension(names, critical=False)
+            .sign(key, hashes.SHA256())
+        )
+        pem = serialization.Encoding.PEM
+        secret = key.private_bytes(pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
+        path.write_bytes(secret + certificate.public_bytes(pem))
+        self.path = path
+        self.fingerprint = hashlib.sha256(certificate.public_bytes(serialization.Encoding.DER)).hexdigest()
