@@ -1,0 +1,183 @@
+"""A server that speaks the pilots' protocol from memory, and a real pilot process to go with it."""
+
+import base64
+import hashlib
+import io
+import json
+import os
+import select
+import subprocess
+import sys
+import threading
+import time
+from pathlib import Path
+
+from dirac_wms.agents.bundle import pilot_command
+from dirac_wms.pilot.config import PilotConfig
+from dirac_wms.wire.messages import CALL_BYTES, KEY_HEADER
+from dirac_wms.wire.sandbox import pack, unpack
+from tests.wire.servers import Server
+
+TOKEN = "the-pilots-token"
+
+
+def until(condition):
+    """The first true value of `condition()`. The deadline only keeps a broken test from hanging."""
+    deadline = time.monotonic() + 60
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.01)
+    return value
+
+
+def is_alive(pid):
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][0] != "Z"
+    except OSError:
+        return False
+
+
+def written_pids(path, count):
+    """Waits until payloads have written that many process ids to the file."""
+    until(lambda: path.exists() and len(path.read_text().split()) == count)
+    return [int(word) for word in path.read_text().split()]
+
+
+def shell(script, **fields):
+    return {"executable": "/bin/sh", "arguments": ["-c", script], **fields}
+
+
+class ScriptedServer(Server):
+    """`intercept(request)` may answer a request in the server's place, and then returns True."""
+
+    def __init__(self, certificate=None):
+        super().__init__(self._route, certificate)
+        self.lock = threading.RLock()
+        self.lease_seconds = 3
+        self.max_sandbox_bytes = 10_000_000
+        self.ahead = 0
+        self.intercept = lambda request: False
+        self.replies_to_drop = []  # each is asked of a call and its reply, and drops one
+        self.waiting, self.open, self.peeks = [], {}, set()
+        self.calls, self.reports, self.downloads = [], [], []
+        self.store = {}
+        self._jobs = 0
+
+    def add(self, fields, **more):
+        with self.lock:
+            self._jobs += 1
+            job = {"job": self._jobs, "attempt": 1, "cores": 1, **fields, **more}
+            self.waiting.append({**job, "key": f"key-{job['job']}"})
+            return job["job"]
+
+    def revoke(self, job, attempt=1):
+        with self.lock:
+            del self.open[job, attempt]
+
+    def archive(self, path):
+        sink = io.BytesIO()
+        sha256, _ = pack([(path, path.name)], sink, 1 << 30)
+        self.store[sha256] = sink.getvalue()
+        return {"name": path.name, "sha256": sha256}
+
+    def told(self, job, event="ended", attempt=1):
+        return [
+            r for r in list(self.reports) if (r["job"], r["attempt"], r["event"]) == (job, attempt, event)
+        ]
+
+    def result(self, job, attempt=1):
+        return until(lambda: self.told(job, attempt=attempt))[0]
+
+    def run(self, fields, **more):
+        return self.result(self.add(fields, **more))
+
+    def file(self, report, kind="stdout"):
+        file = report["files"][kind]
+        return base64.b64decode(file["data"]) if "data" in file else self.store[file["sha256"]]
+
+    def outputs(self, report, folder):
+        """Unpacks the report's archive, and returns the names in it."""
+        unpack(io.BytesIO(self.file(report, "output")), folder, 1 << 30)
+        return sorted(str(path.relative_to(folder)) for path in folder.rglob("*"))
+
+    def _route(self, request):
+        request.data = request.body()
+        if self.intercept(request):
+            return None
+        if request.headers["Authorization"] != f"Bearer {TOKEN}":
+            return request.refuse(401, "not_authenticated")
+        if request.command == "POST":
+            return self._sync(request, json.loads(request.data))
+        _, _, _, _, job, attempt, *_, kind, sha256 = request.path.split("/")
+        if request.headers[KEY_HEADER] != f"key-{job}":
+            return request.refuse(403, "not_permitted")
+        if request.command == "GET":
+            self.downloads.append(sha256)
+            return (
+                request.answer(self.store[sha256])
+                if sha256 in self.store
+                else request.refuse(404, "not_found")
+            )
+        if kind == "output" and (int(job), int(attempt)) not in self.open:
+            return request.refuse(409, "stale_attempt")
+        if hashlib.sha256(request.data).hexdigest() != sha256:
+            return request.refuse(400, "bad_input")
+        self.store[sha256] = request.data
+        return request.answer(True)
+
+    def _sync(self, request, call):
+        files = [file for report in call["reports"] for file in report.get("files", {}).values()]
+        if sum(len(file.get("data", "")) for file in files) > CALL_BYTES:
+            return request.refuse(413, "too_large")
+        with self.lock:
+            self.calls.append(call)
+            for report in call["reports"]:
+                self.reports.append(report)
+                if report["event"] == "ended":
+                    self.open.pop((report["job"], report["attempt"]), None)
+                elif report["event"] == "log":
+                    self.peeks.discard((report["job"], report["attempt"]))
+        deadline = time.monotonic() + call.get("wait_seconds", 0)
+        while not any((news := self._news(call)).values()) and time.monotonic() < deadline:
+            if select.select([request.connection], [], [], 0.005)[0]:
+                return request.hang_up()
+        reply = {**news, "lease_seconds": self.lease_seconds, "max_sandbox_bytes": self.max_sandbox_bytes}
+        if self.replies_to_drop and self.replies_to_drop[0](call, reply):
+            del self.replies_to_drop[0]
+            return request.refuse(504, "unavailable")
+        return request.answer(reply)
+
+    def _news(self, call):
+        holding = set(map(tuple, call["holding"]))
+        known = set(map(tuple, call["stopping"])) | {
+            (report["job"], report["attempt"]) for report in call["reports"] if report["event"] == "ended"
+        }
+        with self.lock:
+            if "free" in call and call is self.calls[-1] and holding >= self.open.keys():
+                room = call["free"]["cores"] + max(0, self.ahead - call["unstarted"])
+                while self.waiting and (room := room - self.waiting[0]["cores"]) >= 0:
+                    job = self.waiting.pop(0)
+                    self.open[job["job"], job["attempt"]] = job
+            return {
+                "jobs": [job for key, job in self.open.items() if key not in holding],
+                "stop": sorted(holding - self.open.keys() - known),
+                "peek": sorted(self.peeks & holding),
+            }
+
+
+class PilotProcess(subprocess.Popen):
+    def __init__(self, zipapp, folder, server, python=sys.executable, environment=(), **settings):
+        self.scratch = folder / "scratch"
+        self.log = folder / "pilot.log"
+        defaults = {"url": server.url, "token": TOKEN, "cores": 2, "kill_grace_seconds": 0.2}
+        PilotConfig(site="here", scratch=str(self.scratch), **defaults | settings).save(folder / "pilot.json")
+        inherited = {name: value for name, value in os.environ.items() if not name.upper().endswith("_PROXY")}
+        with self.log.open("wb") as log:
+            super().__init__(
+                pilot_command(python, zipapp, folder / "pilot.json"),
+                env=inherited | dict(environment),
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
+            )

@@ -1,0 +1,27 @@
+from dirac_wms.pilot.outbox import Outbox
+from dirac_wms.wire.messages import CALL_BYTES
+
+
+def report(job, event, size=0):
+    return {"job": job, "attempt": 1, "key": "k", "event": event, "files": {"stdout": {"data": "x" * size}}}
+
+
+def test_a_last_report_replaces_those_that_it_implies_even_in_flight():
+    outbox = Outbox()
+    outbox.add(report(1, "started"))
+    in_flight = outbox.batch()
+    outbox.add(report(1, "exited"))
+    outbox.add(report(1, "ended"))
+    outbox.acknowledge(in_flight)
+    assert (outbox.batch(), outbox.results) == ([report(1, "ended")], 1)
+
+
+def test_a_backlog_goes_out_in_order_in_calls_of_bounded_size():
+    outbox = Outbox()
+    for job in range(5):
+        outbox.add(report(job, "ended", CALL_BYTES // 2))
+    calls = []
+    while outbox:
+        calls.append([each["job"] for each in outbox.batch()])
+        outbox.acknowledge(outbox.batch())
+    assert (calls, outbox.results) == ([[0, 1], [2, 3], [4]], 0)
