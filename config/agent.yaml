@@ -1,0 +1,31 @@
+# Settings for `dirac-wms agent --config FILE`. All are optional, and docs/agent.md describes them.
+# `--set ces.0.slots=8` overrides one. The server's address and the token come from `dirac-wms login`.
+
+# Jobs name it in Site and BannedSites. An agent's token must allow it. Default: the host name.
+site: lab.example.org
+
+ces:
+  - name: desktop           # a job reaches it as CEName = "lab.example.org/desktop"; default: the type
+    type: local             # this machine
+
+    # What the pilot shares out among jobs. Default: all that the agent's account may use.
+    slots: 4                # cores
+    memory_mb: 8000
+    disk_mb: 50000          # default: what is free in `scratch`
+    gpus: 0                 # default: those in CUDA_VISIBLE_DEVICES, else every NVIDIA device
+
+    # What jobs can ask for.
+    tags: [cvmfs]           # Tags = {"cvmfs"}
+    platform: EL9           # Platform = "EL9"; default: such as Linux_x86_64
+    attributes:             # Requirements = other.HasGeant4 && other.Floor == 2
+      HasGeant4: true
+      Floor: 2
+
+    scratch: /var/tmp       # where jobs' folders go, best on a local disk; default: TMPDIR
+    python: python3         # runs the pilot, and must be 3.9 or newer; default: the agent's own
+    cache_mb: 2048          # input sandboxes kept for later jobs
+
+    max_idle_seconds: 1200  # a pilot with no work leaves after this
+    lifetime_seconds: 0     # a pilot hands its jobs back and leaves by then; 0 is never
+    give_up_seconds: 14400  # a pilot that can't reach the server stops its jobs after this
+    kill_grace_seconds: 5   # between TERM and KILL when a job is stopped

@@ -1,0 +1,55 @@
+import socket
+
+import pytest
+
+from dirac_wms.agents.main import load_settings
+from dirac_wms.agents.settings import CeSettings
+from dirac_wms.core.errors import BadInput
+from tests.support.needs import ROOT
+
+EXAMPLE = ROOT / "config/agent.yaml"
+
+
+def load(config=None, overrides=(), site=None, ce=None, slots=None):
+    return load_settings(config, overrides, site, ce, slots)
+
+
+def test_nothing_at_all_gives_one_local_ce():
+    settings = load()
+    assert settings.site == socket.gethostname()
+    assert [(ce.name, ce.type, ce.slots, ce.max_idle_seconds) for ce in settings.ces] == [
+        ("local", "local", None, 1200)
+    ]
+
+
+def test_flags_win_over_overrides_and_those_over_the_file():
+    settings = load(EXAMPLE, ["site=set", "ces.0.slots=9", "ces.0.gpus=2"], site="1.10", ce="LOCAL", slots=3)
+    (ce,) = settings.ces
+    assert (settings.site, ce.type, ce.slots, ce.gpus, ce.memory_mb) == ("1.10", "local", 3, 2, 8000)
+    assert ce.attributes == {"HasGeant4": True, "Floor": 2}
+
+
+@pytest.mark.parametrize("name", CeSettings.__struct_fields__)
+def test_the_example_and_the_manual_have_every_setting(name):
+    assert f" {name}:" in EXAMPLE.read_text()
+    assert f"| `{name}` |" in (ROOT / "docs/agent.md").read_text()
+
+
+@pytest.mark.parametrize(
+    ("given", "cause"),
+    [
+        ({"ce": "condor"}, "unknown CE type 'condor'; the known types are: local"),
+        ({"slots": 0}, "--slots must be a positive"),
+        ({"site": "a/b"}, "can't be called 'a/b'"),
+        ({"site": ""}, "can't be called ''"),
+        ({"overrides": ["ces.0.slot=1"]}, "the nearest is 'ces.0.slots'"),
+        ({"overrides": ["ces.0.memory_mb=-1"]}, "memory_mb"),
+        ({"overrides": ["ces=[]"]}, "no CE"),
+        ({"overrides": ["ces=[{}, {}]"]}, "2 CEs are called 'local'"),
+        ({"overrides": ["ces=[{name: a}, {name: b}]"], "slots": 1}, "there are several"),
+        ({"config": ROOT / "absent.yaml"}, "can't read .*absent.yaml"),
+    ],
+)
+def test_a_wrong_setting_is_named(given, cause):
+    with pytest.raises(BadInput, match=cause):
+        load(**given)
