@@ -14,6 +14,8 @@ Every call renews the lease that all of the pilot's attempts share.
 
 from typing import Literal, TypedDict, Union
 
+from dirac_wms.wire.staging import Fault, Merge, Stored
+
 PROTOCOL = 1
 
 SYNC_PATH = "/api/v1/sync"
@@ -82,6 +84,8 @@ class Report(_Report, total=False):
     cpu_seconds: float
     memory_mb: float  # the peak
     files: dict[FileKind, File]  # empty files are left out
+    stored: list[Stored]  # output data, and the `output` archive if it stayed at the site
+    faults: list[Fault]  # met while staging in, whatever the outcome
 
 
 class _SyncRequest(TypedDict):
@@ -133,12 +137,20 @@ class Assignment(_Assignment, total=False):
     gpus: int
     wall_seconds: int
     cpu_limit_seconds: int
+    stage_in: bool  # it has inputs to ask for, as `staging` describes
+    output_data: list[str]  # files and globs to stage out after a success
+    keep_output: bool  # after a success the `output` archive is staged out too, and left out of `files`
+    merge: Merge
 
 
-class SyncReply(TypedDict):
+class _SyncReply(TypedDict):
     # Jobs beyond `free` are work taken ahead: start them as slots come free, or hand them back soon.
     jobs: list[Assignment]
     stop: list[AttemptId]
     peek: list[AttemptId]  # answer each with a `log` report of stdout and stderr
     lease_seconds: float  # call at least three times in this period; the server holds for at most a third
     max_sandbox_bytes: int
+
+
+class SyncReply(_SyncReply, total=False):
+    retire: str  # why the pilot should leave as soon as it holds nothing

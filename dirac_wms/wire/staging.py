@@ -1,0 +1,77 @@
+"""The part of the pilot's protocol that moves data, which is too long or too short-lived for an assignment.
+
+Both calls are JSON posts with the pilot's token, and the attempt's key in KEY_HEADER. Both can be repeated,
+and both are refused with `stale_attempt` once the attempt has ended.
+"""
+
+from typing import Literal, TypedDict
+
+# POST {"after": 0} gives an InputPage. Presigned URLs last an hour: ask again after that.
+INPUTS_PATH = "/api/v1/attempts/{job}/{attempt}/stage-in"
+# POST {"files": [NewFile]} with all of the attempt's files gives {"places": [[Place]]}, in the same order.
+# Any other refusal, such as a logical name that is taken, fails the job with its message.
+OUTPUTS_PATH = "/api/v1/attempts/{job}/{attempt}/stage-out"
+
+
+class Place(TypedDict):
+    """One way to read or write a file. None holds a key of the storage element."""
+
+    element: str
+    # server: a GET or PUT of this path on our server, with the token and the key.
+    # folder: an absolute path on the node. A writer makes the folders, and renames the file into place.
+    # url: a GET or PUT of this presigned HTTP(S) URL, with no token.
+    # command: a URL for the site's copy command for its scheme, such as xrdcp or globus-url-copy.
+    way: Literal["server", "folder", "url", "command"]
+    address: str
+
+
+class _StagedInput(TypedDict):
+    name: str  # for messages
+    # Relative to the attempt's folder: the file's path, or for an archive the folder to unpack it in.
+    path: str
+
+
+class StagedInput(_StagedInput, total=False):
+    size: int
+    sha256: str  # absent only for a URL in the input sandbox
+    data: str  # the content in base64, instead of `places`
+    places: list[Place]  # try them in order, until one gives the right checksum
+    archive: bool
+    members: list[str]  # take only these names or globs from the archive, each under its base name
+    # data: goes in DIRAC_WMS_INPUT_LIST. For a merge, each input job has a folder, and they come in order:
+    # its `data` (an archive stands for its files, sorted), then its `stdout` and `stderr`, even if empty.
+    role: Literal["data", "stdout", "stderr", "sandbox"]
+    source: str  # what to name in a Fault
+    part: int  # for a merge, the number of the input job
+
+
+class InputPage(TypedDict):
+    items: list[StagedInput]
+    next: int  # the next call's `after`, or 0
+
+
+class NewFile(TypedDict):
+    name: str  # its path in the attempt's folder; empty for the `output` archive
+    size: int
+    sha256: str
+
+
+class Stored(TypedDict):
+    """Where a NewFile went: the first of its places that worked."""
+
+    name: str
+    element: str
+
+
+class Fault(TypedDict):
+    """A place that gave the wrong checksum or surely lacks the file. One that didn't answer is no fault."""
+
+    source: str
+    element: str
+
+
+class Merge(TypedDict, total=False):
+    """With no `executable` in the assignment, the pilot merges by `recipe`, or else by its own rule."""
+
+    recipe: str  # a shell command, run for each output name with DIRAC_WMS_OUTPUT and DIRAC_WMS_INPUT_LIST
+    collect: bool  # the output is every file and folder that the merge leaves, instead of `outputs`
