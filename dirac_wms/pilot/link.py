@@ -113,6 +113,6 @@ class Link:
 
 
 def _checked(reply: SyncReply) -> SyncReply:
-    if not isinstance(reply, dict) or not reply.keys() >= SyncReply.__annotations__.keys():
+    if not isinstance(reply, dict) or not reply.keys() >= SyncReply.__required_keys__:
         raise WireError("the reply is not one to a sync call")
     return reply

@@ -14,26 +14,28 @@ class Outbox:
     """Keeps them in order, and drops one that a later report of its attempt implies."""
 
     def __init__(self) -> None:
-        self._reports: dict[tuple[int, int, str], Report] = {}
+        self._reports: dict[tuple[int, int, str], tuple[float, Report]] = {}
         self.results = 0  # how many of them are last reports
-        self.waiting_since = 0.0
 
     def __len__(self) -> int:
         return len(self._reports)
 
+    @property
+    def waiting_since(self) -> float:
+        """When the oldest report was made. There must be one."""
+        return next(iter(self._reports.values()))[0]
+
     def add(self, report: Report) -> None:
-        if not self._reports:
-            self.waiting_since = time.monotonic()
         for event in _IMPLIED.get(report["event"], ()):
             self._reports.pop((report["job"], report["attempt"], event), None)
-        self._reports[_key(report)] = report
+        self._reports[_key(report)] = (time.monotonic(), report)
         self.results += report["event"] == "ended"
 
     def batch(self) -> list[Report]:
         """The oldest reports, as many as one call may carry."""
         batch: list[Report] = []
         room = CALL_BYTES
-        for report in self._reports.values():
+        for _, report in self._reports.values():
             if "files" in report:
                 room -= sum(len(file.get("data", "")) for file in report["files"].values())
             if batch and (room < 0 or len(batch) == _MAX_REPORTS):

@@ -1,3 +1,5 @@
+import time
+
 from dirac_wms.pilot.outbox import Outbox
 from dirac_wms.wire.messages import CALL_BYTES
 
@@ -25,3 +27,13 @@ def test_a_backlog_goes_out_in_order_in_calls_of_bounded_size():
         calls.append([each["job"] for each in outbox.batch()])
         outbox.acknowledge(outbox.batch())
     assert (calls, outbox.results) == ([[0, 1], [2, 3], [4]], 0)
+
+
+def test_the_wait_counts_from_the_oldest_report_that_is_left():
+    outbox = Outbox()
+    outbox.add(report(1, "ended"))
+    in_flight, sent_at = outbox.batch(), time.monotonic()
+    outbox.add(report(2, "ended"))
+    assert outbox.waiting_since <= sent_at
+    outbox.acknowledge(in_flight)
+    assert outbox.waiting_since >= sent_at
