@@ -6,7 +6,7 @@ import io
 import os
 import signal
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from dirac_wms import __version__
 from dirac_wms.cli.catalogue import find_command, overview
@@ -22,7 +22,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         try:
-            return _dispatch(list(sys.argv[1:] if argv is None else argv))
+            with _unwinding_on_signals():
+                return _dispatch(list(sys.argv[1:] if argv is None else argv))
         finally:
             if sys.stdout:
                 sys.stdout.flush()
@@ -42,6 +43,19 @@ def main(argv: Sequence[str] | None = None) -> int:
         complain(f"{error.filename}: {error.strerror}" if error.filename else error.strerror or str(error))
         _drop_unwritten_output()
         return REFUSED
+
+
+@contextlib.contextmanager
+def _unwinding_on_signals() -> Iterator[None]:
+    """TERM and HUP clean up as Ctrl-C does: no half-written folder stays, and the cursor comes back."""
+    numbers = [n for n in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(n) is signal.SIG_DFL]
+    for number in numbers:
+        signal.signal(number, lambda number, _: sys.exit(after_signal(number)))
+    try:
+        yield
+    finally:
+        for number in numbers:
+            signal.signal(number, signal.SIG_DFL)
 
 
 def _dispatch(words: list[str]) -> int:
@@ -68,6 +82,6 @@ def _dispatch(words: list[str]) -> int:
 
 def _drop_unwritten_output() -> None:
     """Otherwise the interpreter tries the failed write again as it exits, and reports that."""
-    with contextlib.suppress(OSError, ValueError):
-        if sys.stdout and sys.stdout is sys.__stdout__:
-            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    with contextlib.suppress(OSError):
+        if sys.stdout is sys.__stdout__:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), 1)

@@ -1,5 +1,6 @@
 """Tables and the progress bar. This module alone imports rich, and it is imported only for a terminal."""
 
+import re
 from collections.abc import Mapping, Sequence
 
 from rich import box
@@ -8,12 +9,14 @@ from rich.progress import BarColumn, Progress, TaskID, TextColumn, TimeElapsedCo
 from rich.table import Column, Table
 from rich.text import Text
 
-# Cells this short are ids, states and times, which are hard to read once they are folded.
+# Cells this short are ids and states, which are hard to read once they are folded.
 _UNBROKEN_CHARACTERS = 12
+_TIME = re.compile(r"\A(\d{4}-\d\d-\d\d)T(\d\d:\d\d:\d\d)(?:\.\d+)?Z\Z")
 
 
 def draw_table(columns: Sequence[str], rows: Sequence[Sequence[str]], colours: Mapping[str, str]) -> None:
-    """`colours` are for the values of the Status column."""
+    """`colours` are for the values of the Status column. Times are shown to the second."""
+    rows = [[_TIME.sub(r"\1 \2", cell) for cell in row] for row in rows]
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     for index, name in enumerate(columns):
         short = all(len(row[index]) <= _UNBROKEN_CHARACTERS for row in rows)

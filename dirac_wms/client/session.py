@@ -16,7 +16,9 @@ T = TypeVar("T")
 
 # A server that has never answered is more likely mistyped or stopped than restarting.
 FIRST_CONTACT_SECONDS = 3.0
-_SILENCE_SECONDS = 300.0
+_SILENCE_SECONDS = 60.0
+# The server says nothing until it has changed the last of a million jobs.
+_BULK_SILENCE_SECONDS = 900.0
 _LONGEST_PAUSE_SECONDS = 2.0
 _BROKEN_OFF = (ConnectionResetError, BrokenPipeError, http.client.IncompleteRead)
 _ERRORS = {
@@ -37,10 +39,10 @@ class Session:
 
     def call(self, operation: str, **params: object) -> Any:
         """For an operation that is safe to repeat."""
-        return self.repeat(lambda: self.connection.call(operation, params))
+        return self.repeat(lambda: self._send(operation, params))
 
     def call_once(self, operation: str, **params: object) -> Any:
-        return self.repeat(lambda: self.connection.call(operation, params), deadline=time.monotonic())
+        return self.repeat(lambda: self._send(operation, params), deadline=time.monotonic())
 
     def pages(self, operation: str, params: Mapping[str, object]) -> Iterator[Any]:
         """The items of every page."""
@@ -54,11 +56,12 @@ class Session:
 
     def repeat(self, action: Callable[[], T], deadline: float | None = None) -> T:
         """Runs `action` again while the server is out of reach, but not after the monotonic `deadline`."""
+        started = time.monotonic()
         try:
             try:
                 result = action()
             except Unreachable as error:
-                seconds = self._seconds_to_retry(error, deadline)
+                seconds = self._seconds_to_retry(error, started, deadline)
                 if seconds <= 0:
                     raise
                 if seconds > FIRST_CONTACT_SECONDS:
@@ -76,8 +79,12 @@ class Session:
         self._reached = True
         return result
 
-    def _seconds_to_retry(self, error: Unreachable, deadline: float | None) -> float:
+    def _send(self, operation: str, params: Mapping[str, object]) -> Any:
+        only_reads = operation.startswith(("get", "list", "who"))
+        return self.connection.call(operation, params, None if only_reads else _BULK_SILENCE_SECONDS)
+
+    def _seconds_to_retry(self, error: Unreachable, started: float, deadline: float | None) -> float:
         seconds = self._patience_seconds
         if not self._reached and not isinstance(error.__context__, _BROKEN_OFF):
-            seconds = min(seconds, FIRST_CONTACT_SECONDS)
+            seconds = min(seconds, started + FIRST_CONTACT_SECONDS - time.monotonic())
         return seconds if deadline is None else min(seconds, deadline - time.monotonic())

@@ -42,6 +42,9 @@ def serve(line: CommandLine) -> int:
     def announce(endpoint: Endpoint) -> None:
         note(f"Serving at {endpoint.url}. To use it: dirac-wms login < {args.state / 'operator.login'}")
 
+    if signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:
+        # An exception raised inside the reactor would only be logged, whereas TERM stops it in good order.
+        signal.signal(signal.SIGHUP, lambda *_: signal.raise_signal(signal.SIGTERM))
     start_logging()
     server.serve(args.state, args.listen, args.db, args.config, args.set, announce)
     return OK
@@ -71,7 +74,8 @@ def agent(line: CommandLine) -> int:
     endpoint = find_endpoint()
     start_logging()
     stop = threading.Event()
-    for number in (signal.SIGTERM, signal.SIGINT):
+    under_nohup = signal.getsignal(signal.SIGHUP) is signal.SIG_IGN
+    for number in (signal.SIGTERM, signal.SIGINT, *(() if under_nohup else (signal.SIGHUP,))):
         # The handler may interrupt this thread while it holds the event's lock, so another one sets it.
         signal.signal(number, lambda *_: threading.Thread(target=stop.set).start())
     run_agent(endpoint, settings, args.state or _state_home() / f"agent-{settings.site}", stop)

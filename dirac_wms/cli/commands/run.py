@@ -4,7 +4,6 @@ import argparse
 import hashlib
 import json
 import os
-import signal
 import sys
 import tempfile
 from pathlib import Path
@@ -14,7 +13,6 @@ from dirac_wms.cli.command_line import CommandLine
 from dirac_wms.cli.commands.output import describe_folders
 from dirac_wms.cli.commands.progress import verdict
 from dirac_wms.cli.display import show_jobs
-from dirac_wms.cli.exit_codes import after_signal
 from dirac_wms.cli.private import private_server
 from dirac_wms.cli.reporter import Reporter
 from dirac_wms.cli.text import note, warn
@@ -53,9 +51,6 @@ def run(line: CommandLine) -> int:
             raise BadInput(f"{path} is a pipe, and `run` reads a JDL twice: save it in a file")
         _check_runnable(path, jdl.load(path, args.dialect, args.arg), machine)
     _check_folder(Path(args.dir))
-    for number in (signal.SIGTERM, signal.SIGHUP):
-        if signal.getsignal(number) is signal.SIG_DFL:
-            signal.signal(number, lambda number, _: sys.exit(after_signal(number)))
     reporter = Reporter()
     with (
         private_server(args.state, machine["cores"]) as login,
