@@ -1,0 +1,30 @@
+from hypothesis import given
+from hypothesis import strategies as st
+
+from dirac_wms.cli.display import STATE_COLOURS, percentages, show_table, status_line
+from dirac_wms.cli.text import printable
+from dirac_wms.core.states import State
+
+
+def test_percentages_put_the_furthest_first_and_never_round_to_all_or_none():
+    assert percentages({"Waiting": 75, "Running": 2, "Outputready": 23, "Held": 0}) == (
+        "23% Outputready, 2% Running, 75% Waiting"
+    )
+    assert percentages({"Outputready": 99_999, "Failed": 1}) == "99% Outputready, <1% Failed"
+    assert percentages({}) == ""
+
+
+def test_every_state_has_its_place():
+    assert set(STATE_COLOURS) == set(State)
+
+
+@given(st.text())
+def test_no_text_can_steer_a_terminal(text):
+    assert printable(text).isprintable()
+
+
+def test_a_jobs_text_cant_forge_a_line_or_a_column(capsys):
+    job = {"JobID": 1, "Status": "Held", "MinorStatus": "é\nJobID=2\x1b[2J", "Site": ""}
+    assert status_line(job) == r"JobID=1 Status=Held; MinorStatus=é\nJobID=2\x1b[2J; Site=;"
+    show_table(["A", "B"], [["x\ty", None]])
+    assert capsys.readouterr().out == "A\tB\nx\\ty\t\n"
