@@ -1,0 +1,41 @@
+"""The examples and the tutorial do what they say."""
+
+import re
+import shlex
+import shutil
+import subprocess
+
+import pytest
+
+from tests.support.cluster import COMMAND, until
+from tests.support.needs import ROOT
+
+pytestmark = pytest.mark.e2e
+
+EXAMPLES = ROOT / "docs/examples"
+
+
+def test_every_example_is_clean_and_runs(cluster):
+    files = sorted(EXAMPLES.glob("*.jdl"))
+    assert [cluster.json("check", file)["warnings"] for file in files] == [[]] * len(files)
+    assert len(cluster.json("run", *files)) == len(files)
+
+
+def test_the_tutorial_shows_what_its_commands_print(cluster):
+    """Its `console` blocks run in one shell, in order. In what they show, `...` stands for any text."""
+    blocks = re.findall(r"^```console\n(.*?)^```", (ROOT / "docs/tutorial.md").read_text(), re.M | re.S)
+    lines = "".join(blocks).splitlines()
+    script = "\n".join(line[2:] for line in lines if line.startswith("$ "))
+    shutil.copytree(EXAMPLES, cluster.work / "docs/examples")
+    command = cluster.write("bin/dirac-wms", f'#!/bin/sh\nexec {shlex.join(COMMAND)} "$@"\n')
+    env = cluster.env | {"PATH": f"{command.parent}:{cluster.env['PATH']}"}
+    log = cluster.folder / "tutorial.log"
+    with log.open("ab") as sink:
+        shell = subprocess.run(["bash", "-ec", script], cwd=cluster.work, env=env, stdout=sink, stderr=sink)
+    assert shell.returncode == 0
+
+    printed = iter(" ".join(line.split()) for line in log.read_text().splitlines())
+    for shown in (" ".join(line.split()) for line in lines if not line.startswith("$ ")):
+        pattern = re.escape(shown).replace(re.escape("..."), ".*")
+        assert any(re.fullmatch(pattern, line) for line in printed), f"nothing printed {shown!r}"
+    until(lambda: not cluster.processes(), "the server and the agent to stop")
