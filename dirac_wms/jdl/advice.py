@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from dirac_wms.jdl import dialects, names, tree
+from dirac_wms.jdl import dialects, names, tree, values
 from dirac_wms.jdl.fields import Entries, Field
 from dirac_wms.jdl.placeholders import text_of
 from dirac_wms.jdl.source import Warnings
@@ -30,6 +30,10 @@ _NEEDS = {
 }
 
 
+def _is_catalogued(item: tree.Node) -> bool:
+    return not text_of(item) or text_of(item).upper().startswith(("LF:", "LFN:"))
+
+
 def on_names(groups: Iterable[Entries], kind: str, warnings: Warnings) -> None:
     searched: set[str] = set()
     for entries in groups:
@@ -45,6 +49,8 @@ def on_names(groups: Iterable[Entries], kind: str, warnings: Warnings) -> None:
                     warnings.add(entry.place, f"{entry.name} has no effect: {known.unhonoured}")
             elif known.name in _NEEDS and kind not in _NEEDS[known.name][0]:
                 warnings.add(entry.place, f"{entry.name} has no effect without {_NEEDS[known.name][1]}")
+        if (files := entries.get("InputFile")) and not all(map(_is_catalogued, values.flat(files.value))):
+            warnings.add(files.place, "InputFile has no effect for a name without LF:; use InputSandbox")
         if dialects.job_type(entries) in ("mpich", "interactive", "checkpointable", "partitionable"):
             warnings.add(entries["JobType"].place, "JobType is only a label: this runs as an ordinary job")
 

@@ -12,6 +12,7 @@ from dirac_wms.jdl.placeholders import text_of
 DIALECTS = ("dirac", "glite", "alien")
 DIRAC_PLACEHOLDER = re.compile(r"(?<!%)%(?:[snj]|\(\w{1,255}\)s)")
 GLITE_PLACEHOLDER = re.compile("_PARAM_")
+_DECISIVE = ("virtualorganisation", "shallowretrycount", "nodes", "split", "packages", "ttl")
 
 
 def mentions(entries: Entries, pattern: re.Pattern[str]) -> Iterator[tree.Entry]:
@@ -40,7 +41,11 @@ def choose(entries: Entries, wanted: str | None) -> str:
         return "glite"
     if any(key == "ParameterFactor" or (key.startswith("parameter") and "." in key) for key in entries):
         return "dirac"
-    votes = Counter(names.dialect_of(entry.name) for entry in entries.values())
+    written = [entry.name.lower() for entry in entries.values()]
+    # One borrowed name, such as WholeNodes, must not stop DIRAC's placeholders from being filled.
+    if any(mentions(entries, DIRAC_PLACEHOLDER)):
+        written = [name for name in written if name in _DECISIVE]
+    votes = Counter(map(names.dialect_of, written))
     if votes["glite"] or votes["alien"]:
         return "glite" if votes["glite"] >= votes["alien"] else "alien"
     return "dirac"

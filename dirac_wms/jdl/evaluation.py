@@ -1,23 +1,22 @@
 """Evaluates Requirements and Rank with HTCondor's ClassAd library. No other module imports it.
 
-Each new ad leaks a few hundred bytes inside the library, so callers keep theirs. Evaluating leaks nothing.
+Each new ad leaks a few hundred bytes inside the library, so callers keep theirs. Evaluating leaks nothing,
+but holds the interpreter's lock, for over 0.1 s if a regular expression backtracks, so callers time it.
 """
 
 import importlib
 import math
 import os
 import re
-import time
 from collections.abc import Mapping
 from typing import Any
 
+from dirac_wms.core.errors import JdlError
 from dirac_wms.core.spec import Needs
 from dirac_wms.jdl import tree
 from dirac_wms.jdl.expressions import is_volatile
 from dirac_wms.jdl.parser import parse_expression
 
-# An ordinary evaluation takes about 10 microseconds, and a backtracking regular expression 0.14 seconds.
-SLOW_SECONDS = 0.02
 _NOT_TEXT = re.compile("[\0\ud800-\udfff]")
 
 
@@ -50,7 +49,19 @@ def _texts(attributes: Mapping[str, tree.Plain]) -> dict[str, str]:
 
 def _ad(texts: Mapping[str, str]) -> Any:
     body = "; ".join(f"{tree.show_name(name)} = {text}" for name, text in texts.items())
-    return _classad.ClassAd(f"[{_NOT_TEXT.sub('?', body)}]")
+    try:
+        return _classad.ClassAd(f"[{_NOT_TEXT.sub('?', body)}]")
+    except _classad.ClassAdException:
+        # One job that the library can't read must match nothing, and not stop the matching of others.
+        return _classad.ClassAd("[Requirements = error]")
+
+
+def _is_volatile(text: str) -> bool:
+    try:
+        return is_volatile(parse_expression(text))
+    except JdlError:
+        # The parentheses that printing adds can take a deep expression past the reader's limit.
+        return True
 
 
 class ResourceAd:
@@ -61,16 +72,12 @@ class ResourceAd:
 
 
 class JobAd:
-    """`volatile`: verdicts depend on the clock or on chance, so they can't be cached.
-
-    `slow`: an evaluation has held the interpreter for over SLOW_SECONDS, so its queue should be held.
-    """
+    """`volatile`: verdicts depend on the clock or on chance, so they can't be cached."""
 
     def __init__(self, needs: Needs, extra: Mapping[str, tree.Plain]) -> None:
         expressions = {name.lower(): text for name, text in needs.attributes}
         expressions |= {"requirements": needs.requirements or "true", "rank": needs.rank or "0"}
-        self.volatile = any(is_volatile(parse_expression(text)) for text in expressions.values())
-        self.slow = False
+        self.volatile = any(map(_is_volatile, expressions.values()))
         self._constrains, self._ranks = bool(needs.requirements), bool(needs.rank)
         always: dict[str, tree.Plain] = {
             "NumberOfProcessors": needs.cores,
@@ -93,21 +100,13 @@ class JobAd:
         given = {name: value for name, value in if_given.items() if value}
         self._handle = _ad(expressions | _texts(always) | _texts(given) | _texts(extra))
 
-    def _evaluate(self, expression: Any, resource: ResourceAd) -> object:
-        # Processor time, so that a busy machine doesn't get an innocent queue held.
-        start = time.thread_time()
-        result = expression.eval(self._handle, resource.handle)
-        if time.thread_time() - start > SLOW_SECONDS:
-            self.slow = True
-        return result
-
     def accepts(self, resource: ResourceAd) -> bool:
         """Whether Requirements is true. Undefined and error are not."""
-        return not self._constrains or self._evaluate(_ACCEPTS, resource) is True
+        return not self._constrains or _ACCEPTS.eval(self._handle, resource.handle) is True
 
     def rank(self, resource: ResourceAd) -> float:
         """Rank as a finite number. True is 1, and anything that isn't a number is 0."""
-        result = self._evaluate(_RANK, resource) if self._ranks else 0.0
+        result = _RANK.eval(self._handle, resource.handle) if self._ranks else 0.0
         return result if isinstance(result, float) and math.isfinite(result) else 0.0
 
 

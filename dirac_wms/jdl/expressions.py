@@ -6,20 +6,21 @@ from typing import NamedTuple
 from dirac_wms.core.limits import JDL_NESTING
 from dirac_wms.jdl import names, tree
 from dirac_wms.jdl.fields import Field
-from dirac_wms.jdl.placeholders import JOB_ID, Context, Slot
+from dirac_wms.jdl.placeholders import Context, Slot
 from dirac_wms.jdl.source import Invalid, Place, brief
 
-# Left out are those that run text or read the host (eval, userHome, userMap), and those whose result can
-# be the product of their arguments' sizes (join, replace, regexps).
+# Left out are those that run text or read the host (eval, userHome, userMap), those whose result can be
+# the product of their arguments' sizes (join, replace, regexps), and those that the library runs as it
+# parses (absTime, relTime).
 _FUNCTIONS = """
-    isUndefined isError isString isInteger isReal isList isClassAd isBoolean isAbstime isReltime ifThenElse
+    isUndefined isError isString isInteger isReal isList isClassAd isBoolean ifThenElse
     int real string bool floor ceiling round pow quantize random
     member identicalMember size sum avg min max anyCompare allCompare
     strcat substr toUpper toLower strcmp stricmp regexp regexpMember split splitUserName splitSlotName
     stringListSize stringListSum stringListAvg stringListMin stringListMax stringListMember
     stringListIMember stringListsIntersect stringListSubsetMatch stringListISubsetMatch
     stringList_regexpMember versioncmp versionGT versionGE versionLT versionLE versionEQ version_in_range
-    time absTime relTime interval
+    time interval
 """
 FUNCTIONS = {name.lower(): name for name in _FUNCTIONS.split()}
 # In characters, with references expanded.
@@ -61,11 +62,9 @@ def _reference(node: tree.Node) -> tuple[str, str] | None:
 def is_volatile(node: tree.Node) -> bool:
     """Whether `node` reads the clock or a random number."""
     for part in tree.walk(node):
-        if isinstance(part, tree.Call):
-            function = part.name.lower()
-            if function in ("time", "random") or (function == "abstime" and not part.arguments):
-                return True
-        elif (reference := _reference(part)) and reference[1].lower() == "currenttime":
+        if isinstance(part, tree.Call) and part.name.lower() in ("time", "random"):
+            return True
+        if (reference := _reference(part)) and reference[1].lower() == "currenttime":
             return True
     return False
 
@@ -123,7 +122,7 @@ class Closure:
         return extent
 
     def _field(self, key: str, field: Field, depth: int) -> _Extent:
-        self.slots.update(slot for slot in field.slots if slot is not JOB_ID)
+        self.slots.update(slot for slot in field.slots if slot.varies)
         node = field.expression(self._context)
         try:
             if key in ("Requirements", "Rank"):

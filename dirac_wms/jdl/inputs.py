@@ -4,11 +4,14 @@ import posixpath
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
+from dirac_wms.core.limits import SUBJOBS
 from dirac_wms.jdl import values
 from dirac_wms.jdl.fields import Field
 from dirac_wms.jdl.job import Fields, Position
 from dirac_wms.jdl.placeholders import FIRST, JOB_ID, Template, render, slots_of
 from dirac_wms.jdl.source import Invalid, brief
+
+_MOST_NAMES = 10 * SUBJOBS
 
 
 class LocalInput(NamedTuple):
@@ -45,7 +48,9 @@ def check_known_in_advance(fields: Fields, split_by_files: bool) -> None:
 
 def _written(source: Field, executable: bool, count: int) -> Iterator[str]:
     templates = list(filter(_is_local, source.templates))
-    varying = [template for template in templates if any(s is not JOB_ID for s in slots_of(template))]
+    varying = [template for template in templates if any(slot.varies for slot in slots_of(template))]
+    if count * len(varying) > _MOST_NAMES:
+        raise source.entry.place.too_large(f"the subjobs name more than {_MOST_NAMES} files of their own")
     for index in range(count if varying else 1):
         context = (index, "%j", ())
         if executable:

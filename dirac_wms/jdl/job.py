@@ -1,6 +1,5 @@
 """Turns compiled attributes into what the services use, doing per subjob only what varies."""
 
-from collections import ChainMap
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -11,7 +10,7 @@ from dirac_wms.jdl import values
 from dirac_wms.jdl.expansion import Events
 from dirac_wms.jdl.expressions import IN_NEEDS, Closure
 from dirac_wms.jdl.fields import Field
-from dirac_wms.jdl.placeholders import FIRST, JOB_ID, Context
+from dirac_wms.jdl.placeholders import FIRST, Context
 
 Fields = Mapping[str, Field]
 _CORES = ("NumberOfProcessors", "MinNumberOfProcessors", "SMPGranularity")
@@ -70,7 +69,7 @@ class NeedsMaker:
         self._alien = alien
         self._expected_seconds = expected_seconds
         own = (slot for key in (*IN_NEEDS, *_CORES) if key in fields for slot in fields[key].slots)
-        self._slots = tuple(closure.slots.union(own) - {JOB_ID})
+        self._slots = tuple(closure.slots.union(slot for slot in own if slot.varies))
         self._by_values: dict[tuple[object, ...], Needs] = {}
         self._by_changes: dict[tuple[Field, ...], NeedsMaker] = {}
         self._constant = None if self._slots else self._make(FIRST, closure)
@@ -92,7 +91,7 @@ class NeedsMaker:
     def changed(self, changes: tuple[Field, ...]) -> "NeedsMaker":
         if maker := self._by_changes.get(changes):
             return maker
-        fields = ChainMap({change.name: change for change in changes}, self._fields)  # type: ignore[arg-type]
+        fields = {**self._fields, **{change.name: change for change in changes}}
         overruled = any(change.name == "CPUTime" for change in changes)
         closure = Closure(fields, FIRST, self._alien)
         maker = NeedsMaker(fields, closure, self._alien, 0 if overruled else self._expected_seconds)

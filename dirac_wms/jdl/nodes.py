@@ -2,12 +2,13 @@
 
 from dataclasses import dataclass, field, replace
 
+from dirac_wms.core.limits import JDL_NESTING
 from dirac_wms.core.spec import NodeOutput
 from dirac_wms.jdl import names, tree, values
 from dirac_wms.jdl.expansion import checked_count
 from dirac_wms.jdl.expressions import Budget
 from dirac_wms.jdl.fields import Entries, by_key, setting, wrong
-from dirac_wms.jdl.parser import meaning
+from dirac_wms.jdl.parser import TOO_DEEP, meaning
 from dirac_wms.jdl.source import Invalid, Place, Warnings, brief
 
 _NODE_SPELLINGS = {"node_retry_count": "RetryCount", "node_shallow_retry_count": "ShallowRetryCount"}
@@ -89,6 +90,7 @@ class References:
         self._nodes = nodes
         self._budget = budget
         self._written = [dict(member.entries) for member in nodes]
+        self._targets: dict[tuple[int | None, str], tree.Node] = {}
         self.index_of = {member.name.lower(): index for index, member in enumerate(nodes)}
 
     def resolve(self, member: Member) -> None:
@@ -97,6 +99,8 @@ class References:
                 value = self._resolve(entry.value, member if key == "InputSandbox" else None, entry.place)
             except Invalid as cause:
                 raise wrong(entry, cause) from None
+            if tree.height(value) > JDL_NESTING:
+                raise wrong(entry, TOO_DEEP)
             member.entries[key] = replace(entry, value=value)
 
     def _resolve(self, node: tree.Node, taker: Member | None, place: Place, far: bool = True) -> tree.Node:
@@ -113,7 +117,7 @@ class References:
         source, key, value = self._target(path, place, far)
         if isinstance(node, tree.Index):
             value = _item(value, node)
-        self._budget.spend(len(tree.show(value)) // 20 + 1, place)
+        self._budget.spend(len(tree.show(value)) // 20 + sum(1 for _ in tree.walk(value)), place)
         if taker is None:
             return value
         texts = [values.written(item) for item in values.flat(value)]
@@ -136,20 +140,25 @@ class References:
                 raise Invalid(f"there is no node named {brief(path[1])}")
             path = path[3:] if path[2].lower() == "description" else path[2:]
         key = names.key(".".join(path))
-        if source is not None and key in self._written[source]:
-            value = self._written[source][key].value
-            if any(isinstance(item, tree.Chain | tree.Call | tree.Record) for item in values.flat(value)):
-                raise Invalid(f"{brief(reference)} is not a plain value or a list of them")
-            return source, key, self._resolve(tree.List(tuple(values.flat(value))), None, place, far=False)
-        if key not in self._root or key == "Nodes":
-            raise Invalid(f"{brief(reference)} is not set")
-        return source, key, self._root[key].value
+        if (source, key) not in self._targets:
+            if source is not None and key in self._written[source]:
+                value = self._written[source][key].value
+                if any(isinstance(item, tree.Chain | tree.Call | tree.Record) for item in values.flat(value)):
+                    raise Invalid(f"{brief(reference)} is not a plain value or a list of them")
+                value = self._resolve(value, None, place, far=False)
+            elif key not in self._root or key == "Nodes":
+                raise Invalid(f"{brief(reference)} is not set")
+            elif source is not None:
+                return source, key, self._target(path, place, far=False)[2]
+            else:
+                value = self._root[key].value
+            is_list = isinstance(value, tree.List)
+            self._targets[source, key] = tree.List(tuple(values.flat(value))) if is_list else value
+        return source, key, self._targets[source, key]
 
 
 def _item(value: tree.Node, reference: tree.Index) -> tree.Node:
     items = value.items if isinstance(value, tree.List) else (value,)
-    if any(isinstance(item, tree.List) for item in items):
-        items = tuple(values.flat(value))
     index = reference.index
     if not (isinstance(index, tree.Constant) and index.text.isdigit() and int(index.text) < len(items)):
         raise Invalid(f"{brief(tree.show(reference))} is not one of that list's {len(items)} items, from 0")

@@ -4,6 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 
+from dirac_wms.jdl.expressions import Budget
 from dirac_wms.jdl.fields import Field
 from dirac_wms.jdl.job import Fields
 from dirac_wms.jdl.placeholders import FIRST, Template, render, slots_of
@@ -26,7 +27,7 @@ def subjobs_share(fields: Fields) -> bool:
     return bool(path and data and not any(map(_distinct, path.templates)) and _shareable(data))
 
 
-def nodes_share(nodes: Sequence[Fields]) -> list[bool]:
+def nodes_share(nodes: Sequence[Fields], budget: Budget) -> list[bool]:
     """For each node, whether it is in a folder in which two nodes could write the same name."""
     folders: list[str] = []
     writers: dict[str, Counter[Field]] = {}
@@ -42,6 +43,8 @@ def nodes_share(nodes: Sequence[Fields]) -> list[bool]:
     for folder, counts in writers.items():
         if counts.total() > 1:
             names |= {data: set(_shareable(data)) for data in counts if data not in names}
+            for data in counts:
+                budget.spend(len(names[data]), data.entry.place)
             if _overlap([names[data] for data, times in counts.items() for _ in range(min(times, 2))]):
                 crowded.add(folder)
     return [folder in crowded for folder in folders]

@@ -61,7 +61,8 @@ def _candidates(entry: tree.Entry) -> Sequence[Value] | None:
 
 
 def _listed(items: Sequence[Value]) -> Slot:
-    return Slot(lambda context: items[context[0]], distinct=len(set(items)) == len(items))
+    longest = max(len(item if isinstance(item, str) else ",".join(item)) for item in items)
+    return Slot(lambda context: items[context[0]], distinct=len(set(items)) == len(items), longest=longest)
 
 
 def glite(entries: Entries, warnings: Warnings) -> Expansion:

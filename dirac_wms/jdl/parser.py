@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Iterable
 
 from dirac_wms.core.errors import JdlError
 from dirac_wms.core.limits import JDL_NESTING
@@ -16,6 +17,7 @@ _SIGN = re.compile(r"[-+!~]")
 _NUMBER = re.compile(r"0[xX][0-9a-fA-F]+|(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][-+]?[0-9]+)?")
 _IDENTIFIER = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 _PLACEHOLDER = re.compile(r"%(?:[snj]|\(\w+\)s)|\$[1-9][0-9]?")
+TOO_DEEP = f"this is nested more than {JDL_NESTING} deep"
 _CONDOR = re.compile(r"^[ \t]*(?:queue\b(?![ \t]*=)|universe[ \t]*=[ \t]*\w+[ \t]*$)", re.I | re.M)
 
 
@@ -29,21 +31,25 @@ class _Parser(Scanner):
     def _deeper(self) -> None:
         self._depth += 1
         if self._depth > JDL_NESTING:
-            raise self.place().error(f"this is nested more than {JDL_NESTING} deep")
+            raise self.place().error(TOO_DEEP)
 
     def _need(self, token: str) -> None:
         if not self.take(token):
             raise self.expected(f"'{token}'")
 
-    def finish(self) -> None:
+    def finish(self, results: Iterable[tuple[Node, Place]]) -> None:
         if self.peek():
             raise self.expected("the end")
+        # An operator deepens its left operand after that was read, which `_deeper` can't see.
+        for node, place in results:
+            if tree.height(node) > JDL_NESTING:
+                raise place.error(TOO_DEEP)
 
     def file(self) -> tree.Record:
         record = self._record("]") if self.take("[") else self._record("")
         while self.take(";"):
             pass
-        self.finish()
+        self.finish((entry.value, entry.place) for entry in record.entries)
         return record
 
     def _record(self, closer: str) -> tree.Record:
@@ -214,7 +220,7 @@ def parse_value(source: Source) -> Node:
     parser = _Parser(source, Warnings(), words=True)
     node = parser.value(in_list=False)
     parser.take(";")
-    parser.finish()
+    parser.finish([(node, Place(source, 0))])
     return node
 
 
@@ -222,7 +228,7 @@ def parse_expression(text: str) -> Node:
     """One ClassAd expression. The only words in it are placeholders."""
     parser = _Parser(Source("expression", text), Warnings(), words=False)
     node = parser.expression()
-    parser.finish()
+    parser.finish([(node, Place(parser.source, 0))])
     return node
 
 

@@ -20,18 +20,20 @@ _NUMBER = re.compile(r"-?[0-9]{1,18}|-?[0-9]{1,18}(?:\.[0-9]{1,30})?(?:[eE][-+]?
 class Slot:
     get: Callable[[Context], Value]
     distinct: bool = False  # no two subjobs get the same value
+    varies: bool = True  # with the index
+    longest: int = 16  # about the most characters in a value
 
     def text(self, context: Context) -> str:
         value = self.get(context)
         return value if isinstance(value, str) else f"{{{','.join(value)}}}"
 
 
-JOB_ID = Slot(lambda context: context[1], distinct=True)
+JOB_ID = Slot(lambda context: context[1], distinct=True, varies=False)
 Template = tuple[str | Slot, ...]
 
 
 def constant(value: str) -> Slot:
-    return Slot(lambda _: value)
+    return Slot(lambda _: value, varies=False, longest=len(value))
 
 
 def render(template: Template, context: Context) -> str:

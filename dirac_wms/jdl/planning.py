@@ -3,6 +3,7 @@
 from collections import ChainMap
 from dataclasses import dataclass, field, replace
 
+from dirac_wms.core.limits import JDL_BYTES, MB
 from dirac_wms.jdl import (
     advice,
     dialects,
@@ -90,7 +91,15 @@ def _with_split_arguments(entries: Entries) -> tree.Entry:
 
 
 def _compile(entries: Entries, placeholders: Placeholders, lacks_args: bool) -> dict[str, Field]:
-    return {key: Field(entry, placeholders, lacks_args) for key, entry in entries.items()}
+    fields = {key: Field(entry, placeholders, lacks_args) for key, entry in entries.items()}
+    filled = 0
+    for source in fields.values():
+        filled += sum(slot.longest for slot in source.slots)
+        if filled > JDL_BYTES:
+            raise source.entry.place.too_large(
+                f"with its placeholders filled, a job is over {JDL_BYTES // MB} MB"
+            )
+    return fields
 
 
 def _check_executable(fields: Fields, place: Place, whose: str) -> None:
@@ -117,7 +126,7 @@ def plan(entries: Entries, start: Place, dialect: str, warnings: Warnings, count
     merge = merging.merge_of(entries, fields, expansion, lacks_args, warnings)
     budget = Budget()
     closures = Closures(dialect == "alien", budget)
-    subfolder = expansion.kind != "job" and outputs.subjobs_share(fields)
+    subfolder = expansion.count != 1 and outputs.subjobs_share(fields)
     root = _job(fields, Position(expansion.events), closures, subfolder)
     result = Plan(expansion, root, merge, lacks_args)
     for index in sorted({0, (expansion.count or 1) - 1}):
@@ -161,7 +170,9 @@ def _with_nodes(base: Plan, entries: Entries, closures: Closures, budget: Budget
         _check_executable(all_fields[-1], member.place, f"the node {member.name}")
     edges = graph.edges(members, dependencies, references.index_of, budget)
     jobs = []
-    for member, fields, subfolder in zip(members, all_fields, outputs.nodes_share(all_fields), strict=True):
+    for member, fields, subfolder in zip(
+        members, all_fields, outputs.nodes_share(all_fields, budget), strict=True
+    ):
         position = Position(
             None, member.name, member.folder, tuple(dict.fromkeys(member.inputs)), member.borrowed
         )

@@ -79,21 +79,21 @@ class CommandLine:
             if isinstance(word, str):
                 words.append(word)
                 continue
-            current: str | None = None
+            pieces: list[str] = []
             for part in word:
                 if isinstance(part, str):
-                    current = (current or "") + part
+                    pieces.append(part)
                 elif part.quote is not _unquoted:
-                    current = (current or "") + part.slot.text(context)
+                    pieces.append(part.slot.text(context))
                 else:
                     for position, piece in enumerate(_BLANKS.split(part.slot.text(context))):
-                        if position and current is not None:
-                            words.append(current)
-                            current = None
+                        if position and pieces:
+                            words.append("".join(pieces))
+                            pieces = []
                         if piece:
-                            current = (current or "") + piece
-            if current is not None:
-                words.append(current)
+                            pieces.append(piece)
+            if pieces:
+                words.append("".join(pieces))
         return tuple(words), ""
 
 

@@ -13,6 +13,7 @@ from dirac_wms.jdl.expansion import Events, Expansion, FileSplit, checked_count,
 from dirac_wms.jdl.fields import Entries, Field, setting, wrong
 from dirac_wms.jdl.placeholders import ARGUMENT, FIRST, Context, Placeholders, Slot
 from dirac_wms.jdl.source import Warnings, brief
+from dirac_wms.jdl.values import PATH_CHARACTERS
 
 _PRODUCTION = re.compile(r"production *: *([0-9]{1,18}) *- *([0-9]{1,18})")
 _COUNTER = re.compile(r"#alien_(?:counter|split)(?:_(0?[0-9]{1,2})i)?#", re.IGNORECASE)
@@ -60,7 +61,7 @@ def _alien_slots(first: int, files: bool) -> Callable[[str], Slot | None]:
             form = f"{counter[1] or ''}d"
             return Slot(lambda context: format(first + context[0], form), distinct=True)
         if files and (found := _FILE.fullmatch(text)):
-            return Slot(partial(_file_names, found))
+            return Slot(partial(_file_names, found), longest=PATH_CHARACTERS)
         return None
 
     return slot

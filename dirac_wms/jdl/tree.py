@@ -128,6 +128,14 @@ def walk(node: Node) -> Iterator[Node]:
         stack.extend(reversed(children(node)))
 
 
+def height(node: Node) -> int:
+    """The levels below `node`, counted without recursion."""
+    levels, level = 0, children(node)
+    while level:
+        levels, level = levels + 1, [child for parent in level for child in children(parent)]
+    return levels
+
+
 def rebuild(node: Node, change: Callable[[Node], Node]) -> Node:
     """`node` with `change` applied to each of its children."""
     parts = tuple(map(change, children(node)))
@@ -204,7 +212,7 @@ class _Printer:
     def value(self, node: Node) -> str:
         # In a file, an expression without blanks would be read back as a word.
         if self._for_file and not isinstance(node, Text | Word | List | Record):
-            return f"({self.show(node)})"
+            return f"( {self.show(node)} )"
         return self.show(node)
 
     def entry(self, entry: Entry) -> str:

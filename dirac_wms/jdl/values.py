@@ -13,7 +13,9 @@ from dirac_wms.jdl.parser import meaning
 from dirac_wms.jdl.source import Invalid, brief
 
 PATH_CHARACTERS = 4096
-_NUMBER = re.compile(r"([-+]?(?:[0-9]{1,40}(?:\.[0-9]{0,40})?|\.[0-9]{1,40})(?:[eE][-+]?[0-9]{1,2})?) *(\w*)")
+_NUMBER = re.compile(
+    r"([-+]?(?:[0-9]{1,40}(?:\.[0-9]{0,40})?|\.[0-9]{1,40})(?:[eE][-+]?[0-9]{1,2})?) *([A-Za-z]*)"
+)
 _CLOCK = re.compile(r"(?:([0-9]{1,5})-)?([0-9]{1,9}):([0-5][0-9]):([0-5][0-9])")
 _BYTES = {"b": 1, "byte": 1, "bytes": 1} | {
     prefix + suffix: 1024**power for power, prefix in enumerate("kmgt", 1) for suffix in ("", "b", "ib")
@@ -276,6 +278,9 @@ OUTPUT_DATA = Kind("list of paths in the job's folder", _output_data, many=True)
 SANDBOX = Kind("list of paths", _sandbox, many=True)
 LOGICAL_NAME = Kind("logical name", _logical_name)
 LOGICAL_NAMES = Kind("list of logical names", _logical_names, many=True)
+CATALOGUE_FILES = Kind(
+    "list of `LF:` names", lambda items: _logical_names(list(filter(_CATALOGUE.match, items))), many=True
+)
 SITES = Kind("list of names", _sites, many=True)
 BANNED_SITES = Kind("list of names", _banned_sites, many=True)
 TAGS = Kind("list of names", _tags, many=True)
@@ -295,5 +300,5 @@ BYTES = Kind(
 # These four are compiled or kept as trees, and told apart by identity.
 COMMAND_LINE = Kind("command line, or list of words", str)
 EXPRESSION = Kind("expression", str)
-STRUCTURE = Kind("see below", str)
+STRUCTURE = Kind("see its section", str)
 ANYTHING = Kind("anything", str)
