@@ -1,0 +1,49 @@
+"""docs/jdl.md says what the reader does."""
+
+import re
+
+import pytest
+
+from dirac_wms import jdl
+from dirac_wms.jdl.expressions import FUNCTIONS
+from dirac_wms.jdl.names import ATTRIBUTES
+from tests.support.needs import ROOT
+
+PAGE = (ROOT / "docs" / "jdl.md").read_text()
+
+
+def section(title):
+    return PAGE.partition(f"# {title}\n")[2].partition("\n#")[0]
+
+
+def rows(title):
+    lines = [line for line in section(title).splitlines() if line.startswith("|")]
+    return [[cell.strip() for cell in line.split("|")[1:-1]] for line in lines[2:]]
+
+
+def test_the_table_of_attributes():
+    assert [row[:4] for row in rows("Attributes")] == [
+        [known.name, ", ".join(known.also.split()), known.kind.summary, "yes" if known.changeable else ""]
+        for known in ATTRIBUTES
+        if not known.unhonoured
+    ]
+
+
+def test_the_table_of_attributes_with_no_effect():
+    listed = {name: why for names, why in rows("Attributes with no effect") for name in names.split(", ")}
+    assert listed == {known.name: known.unhonoured for known in ATTRIBUTES if known.unhonoured}
+    for name, why in listed.items():
+        [warning] = jdl.parse(f"Executable = a; {name} = x").warnings
+        assert warning.endswith(f"{name} has no effect: {why}")
+
+
+def test_the_list_of_functions():
+    assert re.findall(r"`(\w+)`", section("Functions")) == list(FUNCTIONS.values())
+
+
+@pytest.mark.parametrize(
+    "example", re.findall(r"```jdl\n(.*?)```", PAGE, re.DOTALL), ids=lambda text: text[:30]
+)
+def test_an_example_makes_as_many_jobs_as_it_says(example):
+    description = jdl.parse(example)
+    assert (description.count, description.warnings) == (int(re.search(r"# (\d+) jobs", example)[1]), [])
