@@ -12,11 +12,13 @@ from typing import NamedTuple
 
 from dirac_wms.pilot import command, outputs
 from dirac_wms.pilot.courier import Cancelled, Courier, Depot
+from dirac_wms.pilot.guardian import remove_tree
 from dirac_wms.pilot.inputs import InputCache
 from dirac_wms.pilot.loop import Loop
 from dirac_wms.pilot.node import free_disk_mb
 from dirac_wms.pilot.outbox import Outbox
 from dirac_wms.pilot.processes import Supervisor, Tree
+from dirac_wms.pilot.scratch import Scratch
 from dirac_wms.pilot.verdict import Verdict
 from dirac_wms.pilot.watchdog import Watchdog
 from dirac_wms.pilot.workspace import Workspace
@@ -47,7 +49,7 @@ class Bench(NamedTuple):
     depot: Depot
     cache: InputCache
     outbox: Outbox
-    scratch: str
+    scratch: Scratch
     environment: dict[str, str]
     kill_grace_seconds: float
     on_staged: Callable[[Attempt], object]
@@ -107,7 +109,8 @@ class Attempt:
 
     def abandon(self, reason: str) -> None:
         """There is no time left for its uploads."""
-        self._interrupt(Verdict("evicted", reason), 0.0)
+        if self.phase is Phase.GATHERING:
+            self._interrupt(Verdict("evicted", reason), 0.0)
 
     def peek(self) -> None:
         if self.phase is not Phase.ENDED:
@@ -173,7 +176,7 @@ class Attempt:
 
     def _failure(self, code: int) -> Verdict:
         try:
-            if not free_disk_mb(self._bench.scratch):
+            if not free_disk_mb(self._bench.scratch.path):
                 return Verdict("lost", "The worker's scratch disk is full")
         except OSError as error:
             return Verdict.of_error(error, "reach its scratch folder")
@@ -230,8 +233,8 @@ class Attempt:
         if files:
             report["files"] = files
         self._bench.outbox.add(report)
-        if self.gpus is not None and not self._workspace.remove_if_bare():
-            self._bench.loop.in_background(self._workspace.remove, lambda _: None, log.error)
+        if self.gpus is not None and (folders := self._workspace.vacate()):
+            self._bench.loop.in_background(lambda: list(map(remove_tree, folders)), lambda _: None, log.error)
         # These refer back to the attempt, and would keep it until the collector's next pass.
         self._tree = self._watchdog = None
         self._bench.on_end(self)

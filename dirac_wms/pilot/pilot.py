@@ -20,6 +20,7 @@ from dirac_wms.pilot.loop import Loop
 from dirac_wms.pilot.outbox import Outbox
 from dirac_wms.pilot.processes import Supervisor
 from dirac_wms.pilot.roster import Roster
+from dirac_wms.pilot.scratch import Scratch
 from dirac_wms.pilot.slots import Slots
 from dirac_wms.wire.endpoint import Endpoint
 from dirac_wms.wire.messages import PROTOCOL, SyncReply, SyncRequest
@@ -27,7 +28,7 @@ from dirac_wms.wire.messages import PROTOCOL, SyncReply, SyncRequest
 log = logging.getLogger(__name__)
 
 # How long reports gather: while every core has work, and while one has none and only a start is to be told.
-_BUSY_GATHER_SECONDS = 0.04
+_BUSY_GATHER_SECONDS = 0.06
 _IDLE_GATHER_SECONDS = 0.005
 # Some proxies cut a request that is silent for a minute.
 _LONGEST_HOLD_SECONDS = 50.0
@@ -57,7 +58,7 @@ class Pilot:
             Depot(endpoint, self._terms, config.give_up_seconds),
             InputCache(f"{scratch}/cache", config.cache_mb * node.MB),
             self._outbox,
-            scratch,
+            Scratch(scratch),
             base_environment(os.environ, config.site),
             config.kill_grace_seconds,
             self._roster.staged,
@@ -94,6 +95,8 @@ class Pilot:
             self._loop.wake_at(due)
         if link.in_touch and not self._leaving:
             self._roster.fill_slots()
+        if not self._roster.unstarted:
+            self._bench.scratch.drop_spares()
         if link.failures:
             self._consider_giving_up()
         if self._silenced:

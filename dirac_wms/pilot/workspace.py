@@ -7,7 +7,7 @@ import errno
 import os
 import stat
 
-from dirac_wms.pilot.guardian import remove_tree
+from dirac_wms.pilot.scratch import Scratch
 from dirac_wms.pilot.verdict import Verdict
 from dirac_wms.wire.messages import Assignment, FileKind
 
@@ -19,8 +19,9 @@ _NODE_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.EIO, errno.EROFS, errno.EMFILE
 class Workspace:
     """The payload runs in `folder`. Its TMPDIR lies beside that, where no output glob can reach it."""
 
-    def __init__(self, scratch: str, job: Assignment) -> None:
-        self.folder = f"{scratch}/{job['job']}.{job['attempt']}"
+    def __init__(self, scratch: Scratch, job: Assignment) -> None:
+        self._scratch = scratch
+        self.folder = f"{scratch.path}/{job['job']}.{job['attempt']}"
         self.temporary = f"{self.folder}.tmp"
         self.log_names: dict[FileKind, str] = {"stdout": self._log_name(job.get("stdout"), "std.out")}
         stderr = self._log_name(job.get("stderr"), "std.err")
@@ -30,8 +31,8 @@ class Workspace:
         self.logs: dict[FileKind, int] = {}
 
     def create(self) -> None:
-        os.mkdir(self.folder, 0o700)
-        os.mkdir(self.temporary, 0o700)
+        self._scratch.make(self.folder)
+        self._scratch.make(self.temporary)
 
     def path(self, name: str) -> str:
         return os.path.join(self.folder, name)
@@ -76,26 +77,17 @@ class Workspace:
             sizes[kind] = status.st_size
         return sizes
 
-    def remove_if_bare(self) -> bool:
-        """Closes the logs, and removes the folders if they hold nothing else, which is quick."""
+    def vacate(self) -> list[str]:
+        """Does the quick part of cleaning up, and returns the folders that are left to remove."""
         logs, self.logs = self.logs, {}
-        for descriptor in logs.values():
+        for kind, descriptor in logs.items():
             os.close(descriptor)
-        try:
-            for kind in logs:
-                name = self.log_names[kind]
-                # Deeper down, the payload may have put a link to somewhere else on the way.
-                if "/" not in name:
-                    os.unlink(self.path(name))
-            os.rmdir(self.folder)
-            os.rmdir(self.temporary)
-        except OSError:
-            return False
-        return True
-
-    def remove(self) -> None:
-        remove_tree(self.folder)
-        remove_tree(self.temporary)
+            name = self.log_names[kind]
+            # Deeper down, the payload may have put a link to somewhere else on the way.
+            if "/" not in name:
+                with contextlib.suppress(OSError):
+                    os.unlink(f"{self.folder}/{name}")
+        return [folder for folder in (self.temporary, self.folder) if not self._scratch.take_back(folder)]
 
     def _log_name(self, name: str | None, default: str) -> str:
         return os.path.normpath(name) if name and self.holds(name) else default

@@ -174,3 +174,12 @@ def test_a_settings_file_that_others_can_read_is_refused(zipapp, server, tmp_pat
     result = subprocess.run(pilot_command(sys.executable, zipapp, path), capture_output=True, text=True)
     assert (result.returncode, server.seen) == (2, [])
     assert "mode must be 0600" in result.stderr
+
+
+def test_a_pilot_that_is_told_to_go_does_not_wait_for_ever_on_an_upload(server, pilot):
+    failed = outage(server, "PUT")
+    job = server.add(shell("echo log; head -c 99999 /dev/urandom > out", outputs=["out"]))
+    until(lambda: failed)
+    pilot.terminate()
+    assert pilot.wait() == 0
+    assert (server.result(job)["outcome"], server.file(server.result(job))) == ("evicted", b"log\n")

@@ -106,3 +106,19 @@ def test_even_an_awkward_folder_is_removed(server, pilot, tmp_path):
     server.run(shell(script))
     until(lambda: os.listdir(pilot.scratch) == ["cache"])
     assert (tmp_path / "precious/file").exists()
+
+
+def test_a_job_finds_nothing_of_the_one_before(server, start):
+    server.ahead = 10
+    check = "stat -c %a . $TMPDIR; ls -A $TMPDIR; ls -A; basename $PWD"
+    messes = ("true", "touch .left", "touch $TMPDIR/left", "chmod 777 . $TMPDIR", "rmdir $TMPDIR", "true")
+    jobs = [server.add(shell(f"{check}; {mess}")) for mess in messes]
+    start(cores=1)
+    for job in jobs:
+        assert server.file(server.result(job)).decode().split() == [
+            "700",
+            "700",
+            "std.err",
+            "std.out",
+            f"{job}.1",
+        ]
