@@ -15,11 +15,14 @@ from dirac_wms.wire.sandbox import measure, size_in_words
 
 T = TypeVar("T")
 
+# A campaign submitted from the wrong folder may lack a million files, and looking for all takes a minute.
+_MISSING_NAMED = 20
+
 
 class Inputs:
     """`found` maps each entry's key to its paths, each with the name that it has in the job's folder.
 
-    `missing` has a message for each InputSandbox entry that matches nothing.
+    `missing` has a message for each of the first InputSandbox entries that match nothing.
     """
 
     def __init__(self, description: jdl.Description, jdl_path: str | os.PathLike[str]) -> None:
@@ -27,23 +30,27 @@ class Inputs:
         self._source = os.fspath(jdl_path)
         self.found: dict[str, list[tuple[Path, str]]] = {}
         self.missing: list[str] = []
-        entries = sorted(description.local_inputs(), key=lambda entry: entry.executable)
+        executables = []
         listed_names: set[tuple[str, str]] = set()
-        for entry in entries:
-            folders = (Path(jdl_path).parent / entry.folder, Path())
+        for entry in description.local_inputs():
             if entry.executable:
-                # A listed file of that name is the one that was meant, whatever else lies here.
-                listed = (entry.folder, os.path.basename(entry.written)) in listed_names
-                paths = [] if listed else _executable(entry.written, folders)
-            elif paths := _matches(entry.written, folders):
-                listed_names.update((entry.folder, _base_name(path)) for path in paths)
-            else:
+                executables.append(entry)
+            elif paths := _matches(entry.written, self._folders(entry)):
+                self.found[entry.key] = [(path, _base_name(path)) for path in paths]
+                listed_names.update((entry.folder, name) for _, name in self.found[entry.key])
+            elif len(self.missing) < _MISSING_NAMED:
                 self.missing.append(
                     f"{self._source}: InputSandbox names {entry.written[:300]!r}, "
                     "which is neither beside the JDL file nor in the current folder"
                 )
-            if paths:
-                self.found[entry.key] = [(path, _base_name(path)) for path in paths]
+            else:
+                self.missing.append(f"{self._source}: more input files are missing")
+                return
+        for entry in executables:
+            # A listed file of that name is the one that was meant, whatever else lies here.
+            if (entry.folder, os.path.basename(entry.written)) not in listed_names:
+                for path in _executable(entry.written, self._folders(entry)):
+                    self.found[entry.key] = [(path, path.name)]
 
     def check_names(self) -> None:
         """Refuses two different files that would have one name in one job's folder."""
@@ -72,6 +79,9 @@ class Inputs:
                     f"{self._source}: the input sandbox has {size_in_words(size)}, and the limit is "
                     f"{size_in_words(limit_bytes)}; its largest entry is {largest!r}"
                 )
+
+    def _folders(self, entry: jdl.LocalInput) -> tuple[Path, ...]:
+        return Path(self._source).parent / entry.folder, Path()
 
     def _for_each(self, action: Callable[[list[tuple[Path, str]]], T]) -> dict[str, T]:
         results = {}

@@ -76,8 +76,7 @@ def _read(
         raise BadInput(f"{os.fspath(path)} has placeholders such as $1: give each a value with --arg")
     inputs = Inputs(description, path)
     if inputs.missing:
-        others = len(inputs.missing) - 1
-        raise BadInput(inputs.missing[0] + (f"; {others:,} more are missing" if others else ""))
+        raise BadInput("\n".join(inputs.missing))
     inputs.check_names()
     return description, inputs
 

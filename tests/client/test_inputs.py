@@ -54,6 +54,11 @@ def test_when_the_executable_is_shipped(inputs, text, files, expected):
     assert shipped(inputs(text, *files)) == expected
 
 
+def test_the_search_stops_once_many_files_are_missing(inputs):
+    found = inputs('Executable = "x"; Parameters = 1000000; InputSandbox = "%n.dat";')
+    assert len(found.missing) == 21 and "more input files are missing" in found.missing[-1]
+
+
 def test_names_clash_only_within_one_job(inputs):
     scan = 'Executable = "x"; Parameters = {"a", "b"}; InputSandbox = '
     inputs(scan + '{"%s/cfg", "./%s/cfg"};', "a/cfg", "b/cfg").check_names()

@@ -9,8 +9,6 @@ from dirac_wms.cli.text import plural, print_json, printable, warn
 from dirac_wms.client.inputs import Inputs
 from dirac_wms.core.errors import BadInput
 
-_MISSING_SHOWN = 20
-
 
 def check(line: CommandLine) -> int:
     line.explain(
@@ -41,19 +39,17 @@ def check(line: CommandLine) -> int:
         return OK
     jobs = "a number of jobs that isn't known yet" if count is None else plural(count, "job")
     print(printable(f"{args.file}: {jobs}, in the {description.dialect} dialect"))
-    for title, attributes in [("First job:", first), ("Last job:", last)] if first != last else [("", first)]:
-        print(title or "Each job:" if count != 1 else "The job:")
+    shown = {"First job:": first, "Last job:": last} if (count or 1) > 1 else {"Attributes:": first}
+    for title, attributes in shown.items():
+        print(title)
         for name, value in attributes.items():
             print(printable(f"  {name} = {json.dumps(value, ensure_ascii=False)}"))
     return OK
 
 
 def _input_warnings(inputs: Inputs) -> list[str]:
-    warnings = inputs.missing[:_MISSING_SHOWN]
-    if len(inputs.missing) > _MISSING_SHOWN:
-        warnings.append(f"{len(inputs.missing) - _MISSING_SHOWN:,} more input files are missing")
     try:
         inputs.check_names()
     except BadInput as error:
-        warnings.append(error.message)
-    return warnings
+        return [*inputs.missing, error.message]
+    return inputs.missing
