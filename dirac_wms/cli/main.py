@@ -18,15 +18,13 @@ from dirac_wms.wire.errors import WireError
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")
+    _prepare_streams()
     try:
         try:
             with _unwinding_on_signals():
                 return _dispatch(list(sys.argv[1:] if argv is None else argv))
         finally:
-            if sys.stdout:
-                sys.stdout.flush()
+            sys.stdout.flush()
     except (Unavailable, TimedOut) as error:
         complain(error.message)
         return UNREACHABLE
@@ -43,6 +41,15 @@ def main(argv: Sequence[str] | None = None) -> int:
         complain(f"{error.filename}: {error.strerror}" if error.filename else error.strerror or str(error))
         _drop_unwritten_output()
         return REFUSED
+
+
+def _prepare_streams() -> None:
+    """A closed stream acts as /dev/null, and a character that the locale lacks is shown as its escape."""
+    for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
+        if getattr(sys, name) is None:
+            setattr(sys, name, open(os.devnull, mode))  # noqa: SIM115 - it stays open until the exit
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
 
 
 @contextlib.contextmanager

@@ -14,8 +14,8 @@ def printable(value: object, keep: str = "") -> str:
     return "".join(c if c.isprintable() or c in keep else c.encode("unicode_escape").decode() for c in text)
 
 
-def is_terminal(stream: TextIO | None) -> bool:
-    return stream is not None and stream.isatty() and os.environ.get("TERM") != "dumb"
+def is_terminal(stream: TextIO) -> bool:
+    return stream.isatty() and os.environ.get("TERM") != "dumb"
 
 
 def plural(number: int, noun: str) -> str:
@@ -38,8 +38,7 @@ def print_verbatim(data: bytes) -> None:
 def note(message: str) -> None:
     """To standard error. Work doesn't stop because nobody reads that any more."""
     try:
-        if sys.stderr:
-            print(printable(message, keep="\n"), file=sys.stderr, flush=True)
+        print(printable(message, keep="\n"), file=sys.stderr, flush=True)
     except OSError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())
 

@@ -3,6 +3,7 @@
 import json
 import re
 import shlex
+import sys
 
 import pytest
 
@@ -89,6 +90,12 @@ def test_a_commands_examples_parse_and_its_options_are_in_the_manual(cli, comman
 def test_a_mistake_is_one_line_that_names_it(cli, words, cause):
     printed = cli(*words.split(), code=2)
     assert cause in printed.err and printed.err.count("\n") == 1 and printed.out == ""
+
+
+def test_a_closed_standard_input_reads_as_empty(cli, monkeypatch):
+    monkeypatch.setattr("sys.stdin", None)
+    assert "has no job ids" in cli("status", "-f", "-", code=2).err
+    sys.stdin.close()
 
 
 def test_check_expands_and_warns_of_missing_input(cli, tmp_path):
