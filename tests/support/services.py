@@ -110,7 +110,7 @@ class World:
         attempts = self.rows(tables.attempts)
         assert Counter(a.job_id for a in attempts) == +Counter({j.id: j.attempts for j in jobs.values()})
         assert {(a.job_id, a.number) for a in attempts if a.holder_id} == {
-            (job.id, job.attempts) for job in jobs.values() if job.state in LEASED
+            (job.id, job.attempts) for job in jobs.values() if job.state in LEASED and job.kind != "parent"
         }
         for queue in self.rows(tables.queues):
             states = [job.state for job in jobs.values() if job.queue_id == queue.id]
