@@ -1,5 +1,6 @@
 """Makes the storage elements that the settings describe."""
 
+import importlib.util
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -7,14 +8,16 @@ from pathlib import Path
 from dirac_wms.core.errors import BadInput
 from dirac_wms.storage.element import SERVER, ElementSettings, StorageElement, misconfigured
 from dirac_wms.storage.folder import FolderElement
+from dirac_wms.storage.gridftp import GridFtpElement
+from dirac_wms.storage.xrootd import XRootDElement
 
 _HOST = r"(\[[0-9A-Fa-f:]+\]|[A-Za-z0-9._-]+)(:\d{1,5})?"
 # For each type, what its URL must match and an example.
 _URLS = {
     "folder": (r"/[^\0]*", "/a/folder"),
     "s3": (r"s3://[A-Za-z0-9._-]+(/.*)?", "s3://bucket/prefix"),
-    "xrootd": (rf"x?roots?://{_HOST}//[^?]*", "root://host//path"),
-    "gridftp": (rf"gsiftp://{_HOST}/[^?#]*", "gsiftp://host/path"),
+    "xrootd": (rf"x?roots?://{_HOST}//[^?\0]*", "root://host//path"),
+    "gridftp": (rf"gsiftp://{_HOST}/[^\0]*", "gsiftp://host/path"),
 }
 
 
@@ -47,6 +50,19 @@ def _open(settings: ElementSettings) -> StorageElement:
     if not re.fullmatch(pattern, settings.url):
         # The URL isn't repeated, since a wrong one may hold a password or a token.
         raise misconfigured(settings, f"its type is {settings.type}, so its url must look like {example}")
-    if settings.type != "folder":
-        raise misconfigured(settings, f"there is no driver for the type {settings.type}")
+    if settings.type == "s3":
+        _require_extra(settings, "s3fs")
+        from dirac_wms.storage.s3 import S3Element
+
+        return S3Element(settings)
+    if settings.type == "xrootd":
+        _require_extra(settings, "XRootD")
+        return XRootDElement(settings)
+    if settings.type == "gridftp":
+        return GridFtpElement(settings)
     return FolderElement(settings.name, Path(settings.url))
+
+
+def _require_extra(settings: ElementSettings, module: str) -> None:
+    if importlib.util.find_spec(module) is None:
+        raise misconfigured(settings, f"{module} is not installed: pip install 'dirac-wms[{settings.type}]'")
