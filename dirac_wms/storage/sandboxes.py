@@ -1,15 +1,20 @@
-"""The sandbox store: files in a folder, named by their SHA-256. The database says who may read one."""
+"""The sandbox store: files named by their SHA-256, in a folder or on a storage element.
+
+The database says who may read one.
+"""
 
 import contextlib
 import hashlib
 import os
 import re
+import shutil
 import tempfile
 import time
 from pathlib import Path
 from typing import BinaryIO
 
 from dirac_wms.core.errors import BadInput, NotFound, Unavailable
+from dirac_wms.storage.element import StorageElement
 
 _STALE_UPLOAD_SECONDS = 24 * 3600
 
@@ -61,8 +66,11 @@ class Upload:
 
 
 class SandboxStore:
-    def __init__(self, root: Path) -> None:
+    """With an element, new files go there and `root` spools them. Those already in `root` stay in use."""
+
+    def __init__(self, root: Path, element: StorageElement | None = None) -> None:
         self._root = root
+        self._element = element
         self._incoming = root / "incoming"
         self._incoming.mkdir(parents=True, exist_ok=True)
         # Recent ones may belong to another server that shares the folder.
@@ -75,10 +83,13 @@ class SandboxStore:
         return Upload(self._incoming)
 
     def keep(self, upload: Upload) -> None:
-        """Returns once the file and its name are on disk."""
+        """Returns once the file and its name are safely stored."""
         path = self._path(upload.sha256)
         try:
             upload.sync()
+            if self._element:
+                self._send(self._element, upload)
+                return
             path.parent.mkdir(exist_ok=True)
             upload.path.replace(path)
             _sync_folder(path.parent)
@@ -87,16 +98,62 @@ class SandboxStore:
             raise _unwritable(error) from error
 
     def has(self, sha256: str) -> bool:
-        return self._path(sha256).exists()
+        try:
+            self.size(sha256)
+        except NotFound:
+            return False
+        return True
+
+    def size(self, sha256: str) -> int:
+        with contextlib.suppress(FileNotFoundError):
+            return self._path(sha256).stat().st_size
+        if self._element:
+            with contextlib.suppress(NotFound):
+                return self._element.size(_remote_path(sha256))
+        raise _lost(sha256)
 
     def open(self, sha256: str) -> BinaryIO:
-        try:
+        """A seekable file, which need not have a descriptor."""
+        with contextlib.suppress(FileNotFoundError):
             return self._path(sha256).open("rb")
-        except FileNotFoundError:
-            raise NotFound(f"the sandbox store no longer has the file {sha256}") from None
+        if self._element:
+            with contextlib.suppress(NotFound):
+                file = self._element.open(_remote_path(sha256))
+                return file if file.seekable() else self._spool(file)
+        raise _lost(sha256)
+
+    def _send(self, element: StorageElement, upload: Upload) -> None:
+        path = _remote_path(upload.sha256)
+        # Not every element replaces a file in one step, and a job may be reading this one.
+        try:
+            is_there = element.size(path) == upload.size
+        except NotFound:
+            is_there = False
+        if not is_there:
+            element.write(path, upload.path)
+        upload.path.unlink()
+
+    def _spool(self, file: BinaryIO) -> BinaryIO:
+        try:
+            with file, contextlib.ExitStack() as on_failure:
+                copy = on_failure.enter_context(tempfile.TemporaryFile(dir=self._incoming))
+                shutil.copyfileobj(file, copy)
+                copy.seek(0)
+                on_failure.pop_all()
+                return copy
+        except OSError as error:
+            raise _unwritable(error) from error
 
     def _path(self, sha256: str) -> Path:
         return self._root / check_sha256(sha256)[:2] / sha256
+
+
+def _remote_path(sha256: str) -> str:
+    return f"sandboxes/{sha256[:2]}/{sha256}"
+
+
+def _lost(sha256: str) -> NotFound:
+    return NotFound(f"the sandbox store no longer has the file {sha256}")
 
 
 def _sync_folder(path: Path) -> None:
