@@ -1,0 +1,3 @@
+from tests.support.storage import storage_servers
+
+__all__ = ["storage_servers"]
