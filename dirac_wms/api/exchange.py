@@ -36,7 +36,7 @@ class Response:
     size: int | None = None
 
     @classmethod
-    def of_file(cls, file: BinaryIO, size: int) -> "Response":
+    def of_file(cls, file: BinaryIO, size: int | None) -> "Response":
         def chunks() -> Generator[bytes, None, None]:
             with file:
                 while chunk := file.read(_CHUNK_BYTES):

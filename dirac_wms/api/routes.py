@@ -5,6 +5,7 @@ import base64
 import re
 from collections.abc import Awaitable, Callable
 from functools import cached_property
+from typing import Annotated, TypeVar
 
 import msgspec
 
@@ -20,12 +21,15 @@ from dirac_wms.api.watch import Watch
 from dirac_wms.core.errors import BadInput, NotAuthenticated, NotFound
 from dirac_wms.core.identity import Caller, Role
 from dirac_wms.core.limits import REQUEST_BYTES
+from dirac_wms.services import tickets
 from dirac_wms.services.calls import Call
 from dirac_wms.services.notifications import News
 from dirac_wms.services.transfers import Claim
 from dirac_wms.services.wms import Wms
 from dirac_wms.storage.sandboxes import Upload
-from dirac_wms.wire import messages
+from dirac_wms.wire import messages, staging
+
+T = TypeVar("T")
 
 _PILOTS = frozenset({Role.PILOT})
 _TEXT = "text/plain; charset=utf-8"
@@ -34,8 +38,24 @@ _PARTS = {
     "attempt": "([0-9]{1,9})",
     "kind": "(stdout|stderr|output)",
     "sha256": "([0-9a-f]{64})",
+    "ticket": "([A-Za-z0-9_-]+)",
     "name": "([A-Za-z]+)",
 }
+
+
+class _StageIn(msgspec.Struct):
+    after: Annotated[int, msgspec.Meta(ge=0)] = 0
+
+
+class _StageOut(msgspec.Struct):
+    files: list[staging.NewFile]
+
+
+async def _decode(exchange: Exchange, kind: type[T]) -> T:
+    try:
+        return msgspec.json.decode(await exchange.body(REQUEST_BYTES), type=kind)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise BadInput(f"the request can't be read: {error}") from None
 
 
 def _json(value: object) -> Response:
@@ -55,6 +75,12 @@ class Routes:
             ("POST /RPC2", self._xmlrpc),
             (f"GET {messages.INPUT_PATH}", self._get_input),
             (f"PUT {messages.UPLOAD_PATH}", self._put_file),
+            (f"POST {staging.INPUTS_PATH}", self._stage_in),
+            (f"POST {staging.OUTPUTS_PATH}", self._stage_out),
+            (f"GET {tickets.PATH}", self._get_by_ticket),
+            (f"PUT {tickets.PATH}", self._put_by_ticket),
+            ("PUT /api/v1/data/{sha256}", self._put_data),
+            ("GET /api/v1/data", self._get_data),
             ("PUT /api/v1/sandboxes/{sha256}", self._put_sandbox),
             ("GET /api/v1/jobs/{job}/files/{kind}", self._get_file),
             (r"GET /api/v1/openapi\.json", self._openapi),
@@ -132,24 +158,65 @@ class Routes:
             exchange, sha256, lambda upload: self._wms.receiver.keep_sandbox(caller, upload)
         )
 
-    async def _upload(self, exchange: Exchange, sha256: str, keep: Callable[[Upload], None]) -> Response:
+    async def _stage_in(self, exchange: Exchange, job: str, attempt: str) -> Response:
+        claim, asked = await self._claim(exchange, job, attempt), await _decode(exchange, _StageIn)
+        return _json(await asyncio.to_thread(self._wms.stage_in.page, claim, asked.after))
+
+    async def _stage_out(self, exchange: Exchange, job: str, attempt: str) -> Response:
+        claim, asked = await self._claim(exchange, job, attempt), await _decode(exchange, _StageOut)
+        return _json({"places": await asyncio.to_thread(self._wms.stage_out.places, claim, asked.files)})
+
+    async def _get_by_ticket(self, exchange: Exchange, job: str, attempt: str, ticket: str) -> Response:
+        claim = await self._claim(exchange, job, attempt)
+        return Response.of_file(await asyncio.to_thread(self._wms.stage_in.open, claim, ticket), None)
+
+    async def _put_by_ticket(self, exchange: Exchange, job: str, attempt: str, text: str) -> Response:
+        claim, stage_out = await self._claim(exchange, job, attempt), self._wms.stage_out
+        ticket = await asyncio.to_thread(stage_out.redeem, claim, text)
+        return await self._upload(
+            exchange, ticket.sha256, lambda upload: stage_out.keep(ticket, upload), ticket.size
+        )
+
+    async def _put_data(self, exchange: Exchange, sha256: str) -> Response:
+        caller, catalogue, query = await self._caller(exchange, USERS), self._wms.catalogue, exchange.query
+        name, element, overwrite = (
+            query.get("name", ""),
+            query.get("element", ""),
+            query.get("overwrite") in ("1", "true"),
+        )
+        await asyncio.to_thread(catalogue.check_put, caller, name, element, sha256, overwrite)
+        limit = self._wms.settings.max_file_bytes
+        return await self._upload(
+            exchange, sha256, lambda upload: catalogue.put(caller, name, element, upload, overwrite), limit
+        )
+
+    async def _get_data(self, exchange: Exchange) -> Response:
+        caller, query = await self._caller(exchange, USERS), exchange.query
+        stream = await asyncio.to_thread(
+            self._wms.catalogue.read, caller, query.get("name", ""), query.get("element", "")
+        )
+        return Response(content_type="application/octet-stream", stream=stream)
+
+    async def _upload(
+        self, exchange: Exchange, sha256: str, keep: Callable[[Upload], object], data_limit: int | None = None
+    ) -> Response:
         upload = self._wms.store.begin()
         try:
-            await exchange.receive(upload.write, self._wms.settings.max_sandbox_bytes, "a sandbox")
+            if data_limit is None:
+                await exchange.receive(upload.write, self._wms.settings.max_sandbox_bytes, "a sandbox")
+            else:
+                await exchange.receive(upload.write, data_limit, "this file")
             upload.require_hash(sha256)
         except BaseException:
             upload.discard()
             raise
 
-        def finish() -> None:
-            try:
-                keep(upload)
-            finally:
-                upload.discard()
+        def finish() -> object:
+            with upload:
+                return keep(upload) or True
 
         # Shielded, since a client that hangs up now would otherwise leave the file behind.
-        await asyncio.shield(asyncio.to_thread(finish))
-        return _json(True)
+        return _json(await asyncio.shield(asyncio.to_thread(finish)))
 
     async def _get_file(self, exchange: Exchange, job: str, kind: str) -> Response:
         caller = await self._caller(exchange, USERS)

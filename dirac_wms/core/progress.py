@@ -3,11 +3,13 @@
 from dataclasses import dataclass, field
 from enum import StrEnum
 
+from dirac_wms.core.merging import MergeTree
 from dirac_wms.core.states import FINAL, State
 
 
 class Kind(StrEnum):
     JOB = "job"  # a plain job or a subjob
+    MERGE = "merge"
     PARENT = "parent"
 
 
@@ -19,40 +21,95 @@ class Intent(StrEnum):
     KILL = "kill"
 
 
+class Phase(StrEnum):
+    CHECK = "check"  # the Splitter must look at what the whole campaign depends on
+    BLOCKED = "blocked"  # it waits for other jobs, or for files to match a pattern
+    REFUSED = "refused"  # it can't be split, as when a dependency has failed
+    SPLITTING = "splitting"
+    SPLIT = "split"
+
+
+class Breaker(StrEnum):
+    """Holds a campaign whose first jobs all fail. It trips once, so that a release is respected."""
+
+    ARMED = "armed"
+    TRIPPED = "tripped"  # the subjobs are being held
+    OFF = "off"
+
+
 @dataclass(slots=True)
 class Progress:
     """A parent's subjobs have the consecutive ids from `first_id`, and `created` of them exist so far."""
 
     job_id: int
     first_id: int
-    total: int
+    total: int  # with the merge jobs, which come last
+    leaves: int  # without them
+    fan_in: int = 0
     created: int = 0
-    splitting: bool = True
-    started: bool = False
+    phase: Phase = Phase.SPLITTING
+    blocker: str = ""  # why it is blocked or refused
     intent: Intent = Intent.RUN
     reason: str = ""  # of the intent
     changes: str = ""  # what `modify` asked for, as JSON
+    merged: bool = False  # the final merge is Outputready
+    breaker: Breaker = Breaker.ARMED
+    misfires: int = 0  # subjobs that ran and failed for good
+    # When a subjob first started, or the campaign came back from its end, and how many were final then.
+    pace_since: float | None = None
+    pace_from: int = 0
     counts: dict[State, int] = field(default_factory=dict)
 
     @property
     def last_id(self) -> int:
         return self.first_id + self.total - 1
 
+    @property
+    def merges(self) -> MergeTree | None:
+        return MergeTree(self.leaves, self.fan_in) if self.total > self.leaves else None
+
+    @property
+    def finished(self) -> int:
+        return sum(self.counts.get(state, 0) for state in FINAL)
+
     def shown_counts(self) -> dict[str, int]:
-        """The states that occur. A subjob that the Splitter hasn't reached counts as Ready."""
-        counts = {**self.counts, State.READY: self.counts.get(State.READY, 0) + self.total - self.created}
+        """The states that occur. Subjobs that aren't made yet count as Ready, unless they never will be."""
+        state = parent_state(self)[0]
+        unmade = state if state in FINAL else State.READY
+        counts = {**self.counts, unmade: self.counts.get(unmade, 0) + self.total - self.created}
         return {state.value: counts[state] for state in State if counts.get(state)}
+
+    def seconds_left(self, now: float) -> int | None:
+        """At the pace so far, if there is one."""
+        done = self.finished - self.pace_from
+        if self.pace_since is None or done <= 0 or parent_state(self)[0] is not State.RUNNING:
+            return None
+        return round((self.total - self.finished) * (now - self.pace_since) / done)
+
+    def should_trip(self, limit: int) -> bool:
+        """Holding is worth an owner's attention only while as many again could be saved."""
+        unstarted = self.counts.get(State.WAITING, 0) + self.total - self.created
+        return (
+            self.breaker is Breaker.ARMED
+            and self.intent is Intent.RUN
+            and 0 < limit <= min(self.misfires, unstarted)
+            and not self.counts.get(State.OUTPUTREADY)
+        )
 
 
 def parent_state(progress: Progress) -> tuple[State, str]:
-    counts = progress.counts
-    if not progress.splitting and sum(counts.get(state, 0) for state in FINAL) == progress.total:
+    phase = progress.phase
+    if phase is Phase.SPLIT and progress.finished == progress.total:
         return _ending(progress)
+    if progress.intent is Intent.KILL and phase not in (Phase.SPLITTING, Phase.SPLIT):
+        return State.KILLED, progress.reason
+    if phase is Phase.REFUSED:
+        return State.FAILED, progress.blocker
     if progress.intent is Intent.HOLD:
         return State.HELD, progress.reason
-    if progress.splitting:
-        return State.READY, "Being split"
-    if progress.started:
+    if phase is not Phase.SPLIT:
+        return State.READY, progress.blocker or "Being split"
+    if progress.pace_since is not None:
         return State.RUNNING, "Subjobs are running"
     return State.WAITING, "No subjob has started yet"
 
@@ -60,7 +117,9 @@ def parent_state(progress: Progress) -> tuple[State, str]:
 def _ending(progress: Progress) -> tuple[State, str]:
     failed, killed = progress.counts.get(State.FAILED, 0), progress.counts.get(State.KILLED, 0)
     if not failed and not killed:
-        return State.OUTPUTREADY, "All subjobs succeeded"
+        return State.OUTPUTREADY, "Merged" if progress.merged else "All subjobs succeeded"
+    if progress.merged:
+        return State.OUTPUTREADY, f"Merged without {failed + killed} of {progress.leaves} subjobs"
     if progress.intent is Intent.KILL:
         return State.KILLED, progress.reason
     parts = [f"{count} {word}" for count, word in ((failed, "failed"), (killed, "killed")) if count]

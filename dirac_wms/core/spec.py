@@ -25,6 +25,10 @@ class Needs:
     rank: str = ""
     # The job's other attributes that an expression refers to, directly or not: (name, ClassAd text).
     attributes: tuple[tuple[str, str], ...] = ()
+    # The server adds these. A CE must be close to one storage element of each set, to reach the input data.
+    storage: tuple[tuple[str, ...], ...] = ()
+    parent_id: int = 0  # only with a limit
+    max_running: int = 0
 
 
 class Label(NamedTuple):

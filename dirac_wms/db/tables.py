@@ -1,7 +1,8 @@
 """The Job DB's schema. A change here needs a migration.
 
 Transactions lock in one order: pilots, existing jobs by id, claims, attempts, the job counter, the history
-counter, and only then parents (their progress and their own job rows) and the queues' counts.
+counter, and only then parents (their progress and their own job rows), the queues' counts and waits.
+Catalogue files are locked by name, after jobs and before the counters.
 """
 
 from typing import Any
@@ -56,8 +57,11 @@ sandboxes = _table(
     "sandboxes", _key("owner", NAME), _key("sha256", HASH), _column("size", ID), _column("created_at", REAL)
 )
 
-# A submission's JDL and inputs, once for all its subjobs. Compressed, in parts that fit a MySQL packet.
-descriptions = _table("descriptions", _key("job_id", ID), _key("part", INT), _column("data", BYTES))
+# A submission's JDL and inputs, once for all its subjobs, and in later sections the files that patterns
+# and splitting gave. Compressed, in parts that fit a MySQL packet.
+descriptions = _table(
+    "descriptions", _key("job_id", ID), _key("section", INT), _key("part", INT), _column("data", BYTES)
+)
 
 jobs = _table(
     "jobs",
@@ -86,6 +90,7 @@ jobs = _table(
     _column("changes", TEXT),  # what `modify` asked for, as JSON
     _column("queue_id", ID),  # 0 unless Waiting or leased
     _optional("due_at", REAL),  # when the Optimizer should take it up
+    _column("watching", FLAG),  # it has rows in `waits`
     _column("updated_at", REAL),
     sa.Index("jobs_by_state", "state", "queue_id", "id"),
     sa.Index("jobs_by_parent", "parent_id", "id"),
@@ -111,14 +116,43 @@ progress = _table(
     _key("job_id", ID),
     _column("first_id", ID),
     _column("total", INT),
+    _column("leaves", INT),
+    _column("fan_in", INT),
     _column("created", INT),
-    _column("splitting", FLAG),
-    _column("started", FLAG),
+    _column("phase", WORD),
+    _column("blocker", TEXT),
     _column("intent", WORD),
     _column("reason", TEXT),
     _column("changes", TEXT),
+    _column("merged", FLAG),
+    _column("breaker", WORD),
+    _column("misfires", INT),
+    _optional("pace_since", REAL),
+    _column("pace_from", INT),
     *(_column(state.lower(), INT) for state in State),
-    sa.Index("progress_by_splitting", "splitting"),
+    sa.Index("progress_by_phase", "phase"),
+    sa.Index("progress_by_breaker", "breaker"),
+)
+
+# A parent's Failed subjobs, counted by their MinorStatus.
+causes = _table(
+    "causes",
+    _key("job_id", ID),
+    _key("sha256", HASH),
+    _column("count", INT),
+    _column("message", TEXT),
+    _column("example_id", ID),
+    sa.Index("causes_by_count", "job_id", "count"),
+)
+
+# A job wants another look when its subject changes: `job:ID`, a logical name, or a folder with its slash.
+waits = _table(
+    "waits",
+    _key("subject", NAME),
+    _key("job_id", ID),
+    _column("due", FLAG),
+    sa.Index("waits_by_job", "job_id"),
+    sa.Index("waits_by_due", "due"),
 )
 
 queues = _table(
@@ -190,7 +224,8 @@ results = _table(
     _column("memory_mb", REAL),
 )
 
-# An attempt's logs and output archive. Small ones are in `data`, and the rest in the sandbox store.
+# An attempt's logs and output archive. Small ones are in `data`, and the rest in the sandbox store,
+# except for output that stays on a site's storage element for a merge.
 files = _table(
     "files",
     _key("job_id", ID),
@@ -199,7 +234,67 @@ files = _table(
     _column("size", ID),
     _column("sha256", HASH),
     _optional("data", BYTES),
+    _optional("element", NAME),
+    _optional("path", TEXT),
 )
 
 # The end of a running payload's logs, as of the last time that somebody asked.
 peeks = _table("peeks", _key("job_id", ID), _key("number", INT), _key("kind", WORD), _column("data", BYTES))
+
+sites = _table("sites", _key("name", NAME), _column("state", WORD), _column("reason", TEXT))
+
+# What the servers sign their own tickets with.
+signing_keys = _table("signing_keys", _key("name", WORD), _column("value", HASH))
+
+catalogue = _table(
+    "catalogue",
+    _key("id", ID, serial=True),
+    _column("name", NAME),
+    _column("owner", NAME),
+    _column("owner_group", NAME),
+    _column("size", ID),
+    _column("sha256", HASH),
+    _column("job_id", ID),  # the job and attempt that made it, or 0
+    _column("attempt", INT),
+    _column("created_at", REAL),
+    sa.Index("catalogue_by_name", "name", unique=True),
+    sa.Index("catalogue_by_job", "job_id"),
+    sqlite_autoincrement=True,
+)
+
+replicas = _table(
+    "replicas",
+    _key("file_id", ID),
+    _key("element", NAME),
+    _column("path", TEXT),
+    _column("managed", FLAG),  # we wrote it, so we may delete it
+    _column("state", WORD),
+    sa.Index("replicas_by_state", "state"),
+)
+
+# Replicas that are wanted.
+copies = _table(
+    "copies",
+    _key("file_id", ID),
+    _key("element", NAME),
+    _column("tries", INT),
+    _column("error", TEXT),
+    _optional("due_at", REAL),  # none once it has been given up
+    sa.Index("copies_by_due", "due_at"),
+)
+
+# Paths on storage elements that nothing refers to. One is listed before it is written, and struck off in the
+# transaction that publishes it, so that no crash leaves a stray file for ever.
+loose_files = _table(
+    "loose_files",
+    _key("id", ID, serial=True),
+    _column("element", NAME),
+    _column("path", TEXT),
+    _column("job_id", ID),  # the attempt that may still publish it, or 0
+    _column("number", INT),
+    _column("plan", TEXT),  # what it is to become, as JSON
+    _column("due_at", REAL),  # when to delete it
+    sa.Index("loose_files_by_job", "job_id"),
+    sa.Index("loose_files_by_due", "due_at"),
+    sqlite_autoincrement=True,
+)

@@ -108,6 +108,14 @@ class Description:
         """`input_data` is the group of files that the server gave a subjob of a split by files."""
         return self._job(index).payload(index, job_id, input_data)
 
+    def names_inputs(self, index: int) -> bool:
+        """False, cheaply, if this job's payload can have no input data and no remote input."""
+        return not self._job(index).fields.keys().isdisjoint(("InputData", "InputFile", "InputSandbox"))
+
+    @property
+    def names_merge_outputs(self) -> bool:
+        return "MergeOutputSandbox" in self._entries
+
     def local_inputs(self) -> Iterator[inputs.LocalInput]:
         """What all the subjobs and the merge take from the submitting machine, each key once."""
         made = self._plan

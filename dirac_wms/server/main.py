@@ -8,7 +8,7 @@ import logging
 import os
 import resource
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
@@ -18,7 +18,7 @@ from twisted.logger import STDLibLogObserver, globalLogBeginner
 
 from dirac_wms.core.errors import BadInput
 from dirac_wms.core.identity import Role
-from dirac_wms.core.settings import MAX_BYTES, parse_settings
+from dirac_wms.core.settings import MAX_BYTES, parse_settings, unknown_name
 from dirac_wms.db import migrations
 from dirac_wms.db.database import Database
 from dirac_wms.server.listener import Listener
@@ -27,6 +27,8 @@ from dirac_wms.server.state import claim_folder, write_private
 from dirac_wms.services.settings import ServerSettings
 from dirac_wms.services.tokens import new_token
 from dirac_wms.services.wms import Wms
+from dirac_wms.storage.element import StorageElement
+from dirac_wms.storage.elements import open_elements
 from dirac_wms.storage.sandboxes import SandboxStore
 from dirac_wms.wire.endpoint import Endpoint
 
@@ -56,7 +58,8 @@ def serve(
         identity = _identity(state, listener, settings)
         database = _open_database(database_url or settings.database_url, state)
         stack.callback(database.close)
-        wms = Wms(database, _open_store(state / (settings.sandbox_folder or "sandboxes")), settings)
+        elements = open_elements(settings.storage_elements, state / "data")
+        wms = Wms(database, _open_store(state, elements, settings), elements, settings)
         try:
             endpoint = Endpoint(
                 settings.public_url or listener.url(secure=identity is not None),
@@ -98,9 +101,14 @@ def _open_database(url: str, state: Path) -> Database:
     return database
 
 
-def _open_store(folder: Path) -> SandboxStore:
+def _open_store(
+    state: Path, elements: Mapping[str, StorageElement], settings: ServerSettings
+) -> SandboxStore:
+    folder, name = state / (settings.sandbox_folder or "sandboxes"), settings.sandbox_element
+    if name and name not in elements:
+        raise BadInput(f"sandbox_element: {unknown_name('storage element', name, elements)}")
     try:
-        return SandboxStore(folder)
+        return SandboxStore(folder, elements.get(name))
     except OSError as error:
         raise BadInput(f"{folder} can't hold the sandboxes: {error.strerror}") from None
 

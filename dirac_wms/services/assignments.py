@@ -5,9 +5,10 @@ from typing import NamedTuple
 
 from dirac_wms import jdl
 from dirac_wms.core.spec import Payload
-from dirac_wms.services.descriptions import Submission
+from dirac_wms.services.descriptions import Descriptions, Submission
 from dirac_wms.services.jobs import Job
 from dirac_wms.services.queues import Queue
+from dirac_wms.services.resources import Resource
 from dirac_wms.wire.messages import Assignment, Input
 
 
@@ -29,15 +30,27 @@ def job_inputs(submission: Submission, payload: Payload) -> list[Input]:
     return [{"name": name, "sha256": archives[key]} for name, key in keys.items() if key in archives]
 
 
-def assignment(lease: Lease, submission: Submission) -> Assignment:
+def _stays_at_the_site(job: Job, submission: Submission, queue: Queue, resource: Resource | None) -> bool:
+    """Whether a merge will read this job's output at the same site, which has storage of its own."""
+    is_bound = bool(queue.needs.ce_name) or len(queue.needs.sites) == 1
+    is_merged = submission.description.merge is not None and not submission.is_final_merge(job)
+    return is_bound and is_merged and resource is not None and bool(resource.storage)
+
+
+def assignment(lease: Lease, descriptions: Descriptions, resource: Resource | None) -> Assignment:
     job, needs = lease.job, lease.queue.needs
-    payload = submission.description.payload(job.position, job.id)
+    submission, payload = descriptions.get(job.root_id), descriptions.payload(job)
     environment = dict(payload.environment)
-    if job.parent_id:
+    if job.parent_id and not job.is_merge:
         environment["DIRAC_WMS_INDEX"] = str(job.position)
+    if payload.events is not None:
+        environment |= {
+            "DIRAC_WMS_FIRST_EVENT": str(payload.first_event),
+            "DIRAC_WMS_EVENTS": str(payload.events),
+        }
     inputs = job_inputs(submission, payload)
     shipped = any(item["name"] == payload.executable for item in inputs)
-    return {
+    made: Assignment = {
         "job": job.id,
         "attempt": lease.number,
         "key": lease.secret,
@@ -58,3 +71,13 @@ def assignment(lease: Lease, submission: Submission) -> Assignment:
         "wall_seconds": needs.wall_seconds,
         "cpu_limit_seconds": payload.cpu_limit_seconds,
     }
+    if job.is_merge or payload.input_data or payload.remote_inputs or payload.node_inputs:
+        made["stage_in"] = True
+    if payload.output_data:
+        made["output_data"] = list(payload.output_data)
+    if _stays_at_the_site(job, submission, lease.queue, resource):
+        made["keep_output"] = True
+    if job.is_merge:
+        collect = not submission.description.names_merge_outputs
+        made["merge"] = {"recipe": "" if payload.executable else descriptions.recipe(job), "collect": collect}
+    return made

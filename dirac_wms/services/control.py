@@ -1,5 +1,6 @@
 """Kill, hold, release, reschedule and modify, in bounded chunks so that nobody waits behind them."""
 
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import TypedDict
@@ -8,19 +9,26 @@ import sqlalchemy as sa
 
 from dirac_wms import jdl
 from dirac_wms.core.errors import BadInput
-from dirac_wms.core.identity import Caller
+from dirac_wms.core.identity import Caller, Role
 from dirac_wms.core.limits import PAGE_ROWS
-from dirac_wms.core.progress import Intent, Progress
+from dirac_wms.core.progress import Breaker, Intent, Phase, Progress, parent_state
 from dirac_wms.core.retry import Outcome
 from dirac_wms.core.states import FINAL, LEASED, State
 from dirac_wms.db.tables import jobs
+from dirac_wms.db.tables import progress as progress_table
+from dirac_wms.services.dependencies import DependencyChecker, check_again
 from dirac_wms.services.jobs import Job, merge_changes
 from dirac_wms.services.ledger import JobDb, Ledger, Source
 from dirac_wms.services.matching import TOO_SLOW, Filter
+from dirac_wms.services.merges import reset_merges_above
+from dirac_wms.services.parents import load_progress
 from dirac_wms.services.selection import Selection
 
 CHUNK = 500
+_FOLLOW_UP_SECONDS = 5
 _UNSTARTED = frozenset({State.READY, State.WAITING, State.QUEUED, State.RESCHEDULED})
+_SYSTEM = Caller(Role.OPERATOR, "")
+_TRIPPED = sa.select(progress_table.c.job_id).where(progress_table.c.breaker == Breaker.TRIPPED.value)
 
 
 class Refusal(TypedDict):
@@ -50,8 +58,11 @@ class Command(ABC):
     def edit_parent(self, parent: Progress) -> None:
         """Runs before the subjobs change, so that it covers those that the Splitter makes meanwhile."""
 
-    def allows_parent(self, state: State) -> bool:
+    def allows_parent(self, state: State, parent: Progress) -> bool:
         return state not in FINAL
+
+    def finish(self, ledger: Ledger, changed: list[Job]) -> None:  # noqa: B027
+        """Runs after `apply`, in the same transaction."""
 
     def _revoke(self, ledger: Ledger, job: Job) -> None:
         if job.state in LEASED:
@@ -89,6 +100,25 @@ class Hold(Command):
         parent.intent, parent.reason = Intent.HOLD, self.reason
 
 
+class _HoldForParent(Hold):
+    def __init__(self, parent: Progress) -> None:
+        self.source, self.reason = Source.SUBJOBS, parent.reason
+        self._parent_id = parent.job_id
+        self._still_held: dict[Ledger, bool] = {}
+
+    def apply(self, ledger: Ledger, job: Job) -> None:
+        # The owner may have released the campaign already.
+        if ledger not in self._still_held:
+            parent = load_progress(ledger.tx, [self._parent_id])[self._parent_id]
+            self._still_held = {ledger: parent.intent is Intent.HOLD}
+        if self._still_held[ledger]:
+            super().apply(ledger, job)
+
+
+def _disarm(parent: Progress) -> None:
+    parent.breaker = Breaker.OFF
+
+
 class Release(Command):
     verb = "released"
     applies_to = frozenset({State.HELD})
@@ -118,11 +148,15 @@ class Reschedule(Command):
 
     def edit_parent(self, parent: Progress) -> None:
         # Otherwise its first subjob revives it, or it would pass from Killed through Failed.
-        if parent.splitting:
+        if parent.phase is not Phase.SPLIT:
             self._revive(parent)
+            check_again(parent)
 
-    def allows_parent(self, state: State) -> bool:
-        return state is not State.OUTPUTREADY
+    def finish(self, ledger: Ledger, changed: list[Job]) -> None:
+        reset_merges_above(ledger, changed, self.source)
+
+    def allows_parent(self, state: State, parent: Progress) -> bool:
+        return parent.counts[State.OUTPUTREADY] < parent.total or state is not State.OUTPUTREADY
 
     def _revive(self, parent: Progress) -> None:
         if parent.intent is Intent.KILL:
@@ -156,13 +190,14 @@ class Modify(Command):
     def edit_parent(self, parent: Progress) -> None:
         parent.changes = merge_changes(parent.changes, self._changes)
 
-    def allows_parent(self, state: State) -> bool:
-        return state is not State.OUTPUTREADY
+    def allows_parent(self, state: State, parent: Progress) -> bool:
+        return parent.counts[State.OUTPUTREADY] < parent.total or state is not State.OUTPUTREADY
 
 
 class JobControl:
-    def __init__(self, db: JobDb) -> None:
+    def __init__(self, db: JobDb, checker: DependencyChecker) -> None:
         self._db = db
+        self._checker = checker
 
     def run(self, command: Command, selection: Selection) -> Changes:
         """A call that is cut short leaves whole chunks done, and repeating it does the rest."""
@@ -177,28 +212,47 @@ class JobControl:
             alone = [job for job in page if not job.is_parent and job.parent_id not in covered]
             for job in self._run_on_jobs(command, alone, outcome):
                 _refuse(command, job, outcome)
+        # What failed for want of these jobs is back before the caller can ask, so `wait` waits for it.
+        deadline = time.monotonic() + _FOLLOW_UP_SECONDS
+        while isinstance(command, Reschedule) and time.monotonic() < deadline and self._checker.run_once():
+            pass
         return outcome
 
     def _run_on_parent(self, command: Command, caller: Caller, parent: Job, outcome: Changes) -> None:
-        if not command.allows_parent(parent.state):
+        def read() -> Progress:
+            return self._db.read(lambda tx: load_progress(tx, [parent.id])[parent.id])
+
+        if not command.allows_parent(parent.state, read()):
             return _refuse(command, parent, outcome)
         self._db.change(lambda ledger: ledger.edit_parent(parent.id, command.edit_parent))
-        progress = self._db.read(Selection(caller, (parent.id,), (), "").parents)
-        for page in Selection(caller, (), (), "").with_subjobs(progress).pages(self._db, CHUNK):
+        progress = read()
+        if not progress.created:
+            outcome["changed"] += parent_state(progress)[0] is not parent.state
+        return self._run_on_subjobs(command, caller, progress, outcome)
+
+    def hold_tripped_campaigns(self) -> bool:
+        """A background duty: holds the subjobs of campaigns whose first jobs all failed."""
+        ids = [row.job_id for row in self._db.read(lambda tx: tx.rows(_TRIPPED))]
+        for parent in self._db.read(lambda tx: load_progress(tx, ids)).values():
+            self._run_on_subjobs(_HoldForParent(parent), _SYSTEM, parent, {"changed": 0, "refused": []})
+            self._db.change(lambda ledger: ledger.edit_parent(parent.job_id, _disarm))  # noqa: B023
+        return False
+
+    def _run_on_subjobs(self, command: Command, caller: Caller, parent: Progress, outcome: Changes) -> None:
+        for page in Selection(caller, (), (), "").with_subjobs([parent]).pages(self._db, CHUNK):
             self._run_on_jobs(command, page, outcome)
-        return None
 
     def _run_on_jobs(self, command: Command, seen: Sequence[Job], outcome: Changes) -> list[Job]:
         """Returns the jobs whose state doesn't allow the command."""
         ids = [job.id for job in seen if job.state in command.applies_to]
 
         def apply(ledger: Ledger) -> list[Job]:
-            skipped = []
-            for job in ledger.lock(ids).values():
-                if job.state in command.applies_to:
-                    command.apply(ledger, job)
-                else:
-                    skipped.append(job)
+            locked = ledger.lock(ids).values()
+            skipped = [job for job in locked if job.state not in command.applies_to]
+            changed = [job for job in locked if job.state in command.applies_to]
+            for job in changed:
+                command.apply(ledger, job)
+            command.finish(ledger, changed)
             return skipped
 
         overtaken = self._db.change(apply) if ids else []

@@ -9,6 +9,8 @@ from dirac_wms.services.notifications import News
 
 log = logging.getLogger(__name__)
 
+_STOP_SECONDS = 2
+
 
 class Duty:
     """Calls `run_once` while it reports more work, then at each interval, and early on fitting news."""
@@ -39,7 +41,8 @@ class Duty:
         self._stopping = True
         self._wake.set()
         if self._thread.is_alive():
-            self._thread.join()
+            # One that is in a long transfer is left behind, which is as safe as a crash.
+            self._thread.join(_STOP_SECONDS)
 
     def _loop(self) -> None:
         last_complaint = ""

@@ -41,6 +41,7 @@ class Job:
     changes: str = ""
     queue_id: int = 0
     due_at: float | None = None
+    watching: bool = False
     updated_at: float = 0
 
     @classmethod
@@ -52,6 +53,10 @@ class Job:
     @property
     def is_parent(self) -> bool:
         return self.kind == Kind.PARENT
+
+    @property
+    def is_merge(self) -> bool:
+        return self.kind == Kind.MERGE
 
     @property
     def root_id(self) -> int:

@@ -4,7 +4,8 @@ import sqlalchemy as sa
 
 from dirac_wms.db.tables import counters, pilots
 from dirac_wms.services.ledger import JobDb, Ledger, Source
-from dirac_wms.services.pilots import LOCK_PILOTS, UPDATE_PILOTS, PilotState, lose_jobs_of
+from dirac_wms.services.pilots import LOCK_PILOTS, UPDATE_PILOTS, lose_jobs_of
+from dirac_wms.services.resources import PilotState
 from dirac_wms.services.settings import ServerSettings
 
 _BATCH = 50

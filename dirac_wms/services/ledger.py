@@ -7,18 +7,18 @@ from typing import Any, TypeVar
 
 import sqlalchemy as sa
 
-from dirac_wms.core.progress import Progress, parent_state
+from dirac_wms.core.progress import Breaker, Phase, Progress
 from dirac_wms.core.retry import Outcome
 from dirac_wms.core.states import FINAL, LEASED, MOVES, State
 from dirac_wms.db.database import FORCE_PRIMARY, KEYS, Database, LostRace, Transaction
-from dirac_wms.db.tables import attempts, counters, history, jobs, queues
+from dirac_wms.db.tables import attempts, counters, history, jobs, queues, waits
 from dirac_wms.services.jobs import CHANGEABLE, Job, as_row, changeable_values
 from dirac_wms.services.notifications import News, Notifier
-from dirac_wms.services.parents import final_subjobs, load_progress, save_progress
+from dirac_wms.services.parents import load_progress
+from dirac_wms.services.rollup import Step, roll_up
 
 T = TypeVar("T")
 
-_NAMED_FAILURES = 5
 _IN_A_QUEUE = LEASED | {State.WAITING}
 
 SELECT_JOBS = sa.select(jobs).where(jobs.c.id.in_(KEYS)).with_hint(jobs, FORCE_PRIMARY, "mysql")
@@ -50,12 +50,21 @@ _COUNT_QUEUES = (
         (queues.c.active, _MORE_ACTIVE),
     )
 )
+_DROP_WAITS = waits.delete().where(waits.c.job_id.in_(KEYS))
+_SIGNAL = waits.update().where(waits.c.subject.in_(KEYS)).values(due=True)
+
+
+def job_subject(job_id: int) -> str:
+    """What is signalled when this job becomes final, or stops being so."""
+    return f"job:{job_id}"
 
 
 class Source(StrEnum):
     RECEIVER = "JobReceiver"
     OPTIMIZER = "Optimizer"
     SPLITTER = "Splitter"
+    CHECKER = "DependencyCheck"
+    REPLICA_MANAGER = "ReplicaManager"
     MATCH_MAKER = "MatchMaker"
     PILOT = "Pilot"
     AGENT = "Agent"
@@ -68,10 +77,15 @@ class Source(StrEnum):
 class Ledger:
     """Gathers one transaction's changes, and writes them in a few set-based statements, in lock order."""
 
-    def __init__(self, tx: Transaction) -> None:
+    def __init__(self, tx: Transaction, failure_limit: int) -> None:
         self.tx = tx
+        self._failure_limit = failure_limit
+        self._last_history_id: int | None = None
+        self._waits: dict[int, set[str]] = {}
+        self._signals: set[str] = set()
         self.news = News()
-        self._before: dict[int, tuple[State, int]] = {}  # state and queue, as read
+        self._before: dict[int, tuple[State, int, str]] = {}  # state, queue and MinorStatus, as read
+        self._locked: dict[int, Job] = {}
         self._changed: dict[int, Job] = {}
         self._added: list[Job] = []
         self._history: list[tuple[int, int, str, str, str]] = []
@@ -81,17 +95,20 @@ class Ledger:
         self._parent_edits: dict[int, list[Callable[[Progress], None]]] = defaultdict(list)
 
     def lock(self, ids: Iterable[int]) -> dict[int, Job]:
-        """Call it once, with every job that may change. Parents change through `edit_parent` instead."""
-        return {job.id: job for job in self.adopt(self.tx.rows_in(_LOCK_JOBS, sorted(set(ids))))}
+        """Call it with every job that may change, in one go if possible. Parents change by `edit_parent`."""
+        wanted = sorted(set(ids))
+        self.adopt(self.tx.rows_in(_LOCK_JOBS, [job_id for job_id in wanted if job_id not in self._locked]))
+        return {job_id: self._locked[job_id] for job_id in wanted if job_id in self._locked}
 
     def adopt(self, rows: Iterable[Any]) -> list[Job]:
         """Takes charge of job rows that the caller has locked. Those already changed here are left out."""
         adopted = []
         for row in rows:
+            if row[0] not in self._locked:
+                job = self._locked[row[0]] = Job.from_row(row)
+                self._before[job.id] = (job.state, job.queue_id, job.minor_status)
             if row[0] not in self._changed:
-                job = Job.from_row(row)
-                self._before[job.id] = (job.state, job.queue_id)
-                adopted.append(job)
+                adopted.append(self._locked[row[0]])
         return adopted
 
     def reserve_ids(self, count: int) -> int:
@@ -111,6 +128,8 @@ class Ledger:
         job.state, job.due_at = state, None
         if state not in _IN_A_QUEUE:
             job.queue_id = 0
+        if job.watching and state not in (State.READY, State.WAITING):
+            self.watch(job, ())
         if state is State.RUNNING:
             self._started_parents.add(job.parent_id)
         self.note(job, minor_status, source)
@@ -122,13 +141,36 @@ class Ledger:
 
     def remark(self, job: Job, text: str, source: Source) -> None:
         """Saves the job and adds to its history. Its MinorStatus still says why it is in its state."""
+        self.save(job)
+        self._history.append((job.id, job.attempts, job.state._value_, text, source._value_))
+
+    def save(self, job: Job) -> None:
         job.updated_at = self.tx.now
         if job.id in self._before:
             self._changed[job.id] = job
-        self._history.append((job.id, job.attempts, job.state._value_, text, source._value_))
+
+    def exclude_others(self) -> int:
+        """From here to the commit, no other transaction changes a job or signals. Lock jobs before this.
+
+        So what is read afterwards and then watched can't change unnoticed. Returns the last history id.
+        """
+        if self._last_history_id is None:
+            self._last_history_id = int(self.tx.scalar(_LOCK_COUNTER, counter="history"))
+        return self._last_history_id
+
+    def watch(self, job: Job, subjects: Iterable[str]) -> None:
+        """Replaces what the job waits for. It lasts until the job next leaves Ready and Waiting."""
+        self._waits[job.id] = set(subjects)
+        if not job.is_parent:
+            job.watching = bool(self._waits[job.id])
+            self.save(job)
+
+    def signal(self, subjects: Iterable[str]) -> None:
+        self._signals.update(subjects)
 
     def make_due(self, job: Job, at: float) -> None:
         job.due_at = at
+        self.save(job)
         self.news.due |= at <= self.tx.now
 
     def start_attempt(self, job: Job) -> None:
@@ -148,13 +190,14 @@ class Ledger:
     def flush(self) -> None:
         self._write_jobs(self._changed.values())
         self.tx.insert(jobs, [as_row(job) for job in self._added])
+        self.signal(job_subject(job.id) for job in self._added if job.state in FINAL)
         self._write_attempts()
-        if not self._history and not self._parent_edits:
+        if not (self._history or self._parent_edits or self._waits or self._signals):
             return
-        # From here to the commit, this is the only transaction that changes jobs.
-        last: int = self.tx.scalar(_LOCK_COUNTER, counter="history")
+        last = self.exclude_others()
         self._write_queues()
         self._write_parents()
+        self._write_waits()
         now = self.tx.now
         self.tx.insert(history, [(n, *step, now) for n, step in enumerate(self._history, last + 1)])
         self.tx.execute(_SET_COUNTER, counter="history", value=last + len(self._history))
@@ -163,7 +206,9 @@ class Ledger:
         alike: dict[tuple[State, tuple[Any, ...]], list[int]] = defaultdict(list)
         for job in changed:
             alike[self._before[job.id][0], changeable_values(job)].append(job.id)
-            self.news.final |= job.state in FINAL and not job.parent_id
+            if (job.state in FINAL) != (self._before[job.id][0] in FINAL):
+                self._signals.add(job_subject(job.id))
+                self.news.final = True
         for (old_state, values), ids in alike.items():
             columns = dict(zip(CHANGEABLE, values, strict=True))
             if self.tx.change_in(_UPDATE_JOBS, ids, old_state=old_state.value, **columns) != len(ids):
@@ -180,18 +225,18 @@ class Ledger:
             if tx.change_in(UPDATE_OPEN_ATTEMPTS, ids, **values) != len(ids):
                 raise LostRace
 
-    def _steps(self) -> Iterable[tuple[Job, State, int, int]]:
-        """Each job with the state and queue that it left (-1) and that it entered (+1)."""
+    def _steps(self) -> Iterable[Step]:
         for job in self._changed.values():
-            yield job, *self._before[job.id], -1
-            yield job, job.state, job.queue_id, 1
+            before = self._before[job.id]
+            yield Step(job, *before, -1, before[0])
+            yield Step(job, job.state, job.queue_id, job.minor_status, 1, before[0])
         for job in self._added:
-            yield job, job.state, job.queue_id, 1
+            yield Step(job, job.state, job.queue_id, job.minor_status, 1, State.READY)
 
     def _queue_changes(self) -> tuple[Counter[int], Counter[int]]:
         waiting: Counter[int] = Counter()
         active: Counter[int] = Counter()
-        for _, state, queue_id, step in self._steps():
+        for _, state, queue_id, _, step, _ in self._steps():
             if queue_id:
                 (waiting if state is State.WAITING else active)[queue_id] += step
                 self.news.waiting |= step > 0 and state is State.WAITING
@@ -207,48 +252,49 @@ class Ledger:
             self.tx.change_in(_COUNT_QUEUES, ids, more=more, busier=busier)
 
     def _write_parents(self) -> None:
-        steps: dict[int, Counter[State]] = defaultdict(Counter)
-        for job, state, _, step in self._steps():
-            if job.parent_id:
-                steps[job.parent_id][state] += step
-                self.news.final |= step > 0 and state in FINAL
+        steps: dict[int, list[Step]] = defaultdict(list)
+        for step in self._steps():
+            if step.job.parent_id:
+                steps[step.job.parent_id].append(step)
         ids = sorted(steps.keys() | self._parent_edits.keys())
         if not ids:
             return
         self._changed = {}
         parents = self.lock(ids)
         for parent_id, progress in load_progress(self.tx, ids).items():
+            parent = parents[parent_id]
             for edit in self._parent_edits.get(parent_id, ()):
                 edit(progress)
-            for state, step in steps[parent_id].items():
-                progress.counts[state] += step
-            progress.started |= parent_id in self._started_parents
-            save_progress(self.tx, progress)
-            self._follow(parents[parent_id], progress)
+            started = parent_id in self._started_parents
+            state, minor_status = roll_up(
+                self.tx, parent, progress, steps[parent_id], started, self._failure_limit
+            )
+            self.news.tripped |= progress.breaker is Breaker.TRIPPED
+            self.news.splitting |= progress.phase is Phase.CHECK
+            if (state, minor_status) != (parent.state, parent.minor_status):
+                parent.state = state
+                self.note(parent, minor_status, Source.SUBJOBS)
         self._write_jobs(self._changed.values())
 
-    def _follow(self, parent: Job, progress: Progress) -> None:
-        state, minor_status = parent_state(progress)
-        if state is State.FAILED and (failed := final_subjobs(self.tx, progress, state, _NAMED_FAILURES)):
-            more = " and more" if progress.counts[state] > len(failed) else ""
-            ids = ", ".join(str(row.id) for row in failed)
-            minor_status += f". Failed: {ids}{more}. The first: {failed[0].minor_status}"
-        if (state, minor_status) != (parent.state, parent.minor_status):
-            parent.state = state
-            self.note(parent, minor_status, Source.SUBJOBS)
+    def _write_waits(self) -> None:
+        tx = self.tx
+        tx.change_in(_DROP_WAITS, list(self._waits))
+        tx.insert(waits, [(subject, job_id, False) for job_id, new in self._waits.items() for subject in new])
+        self.news.signals |= tx.change_in(_SIGNAL, list(self._signals)) > 0
 
 
 class JobDb:
     """The database, with the notifications that follow its commits."""
 
-    def __init__(self, database: Database, notifier: Notifier) -> None:
+    def __init__(self, database: Database, notifier: Notifier, failure_limit: int) -> None:
+        self._failure_limit = failure_limit
         self.read = database.read
         self.write = database.write
         self.notifier = notifier
 
     def change(self, work: Callable[[Ledger], T]) -> T:
         def transact(tx: Transaction) -> tuple[T, News]:
-            ledger = Ledger(tx)
+            ledger = Ledger(tx, self._failure_limit)
             result = work(ledger)
             ledger.flush()
             return result, ledger.news

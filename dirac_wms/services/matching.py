@@ -5,9 +5,11 @@ from functools import lru_cache
 from typing import TYPE_CHECKING
 
 from dirac_wms.core.spec import Needs
+from dirac_wms.db.database import Transaction
 from dirac_wms.services.cache import Cache
 from dirac_wms.services.queues import Queue
 from dirac_wms.services.resources import Resource, Room
+from dirac_wms.services.sites import Closure, closed_sites
 
 if TYPE_CHECKING:
     from dirac_wms.jdl.evaluation import JobAd, ResourceAd
@@ -50,9 +52,19 @@ class Filter:
         self._verdicts: Cache[tuple[Queue, Resource], tuple[str, float]] = Cache(200_000)
         # These match nothing until their jobs have been held.
         self.slow_queues: set[int] = set()
+        self.closed: dict[str, Closure] = {}
 
-    def refusal(self, queue: Queue, resource: Resource, room: Room) -> str:
+    def refresh(self, tx: Transaction) -> None:
+        """Call it before a round of questions."""
+        self.closed = closed_sites(tx)
+
+    def refusal(self, queue: Queue, resource: Resource, room: Room, with_data: bool = True) -> str:
         """Empty if a job of this queue may start in `room` on this resource."""
+        if resource.site in self.closed:
+            return str(self.closed[resource.site])
+        for elements in queue.needs.storage if with_data else ():
+            if resource.storage.isdisjoint(elements):
+                return f"its input data is on {' and '.join(elements)}, and none is close"
         return shortage(queue.needs, room) or self._verdict(queue, resource)[0]
 
     def rank(self, queue: Queue, resource: Resource) -> float:

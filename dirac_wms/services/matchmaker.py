@@ -11,6 +11,7 @@ import sqlalchemy as sa
 from dirac_wms.core.errors import BadInput, NotAuthenticated, WmsError
 from dirac_wms.core.retry import Outcome
 from dirac_wms.core.states import State
+from dirac_wms.db.database import Transaction
 from dirac_wms.db.tables import attempts, jobs, pilots
 from dirac_wms.services.assignments import Lease, assignment
 from dirac_wms.services.attempts import OPEN_ATTEMPTS, is_open, lose_attempts
@@ -19,12 +20,13 @@ from dirac_wms.services.descriptions import Descriptions
 from dirac_wms.services.jobs import Job
 from dirac_wms.services.ledger import JobDb, Ledger, Source
 from dirac_wms.services.matching import Filter
-from dirac_wms.services.pilots import LOCK_PILOTS, UPDATE_PILOTS, PilotState, mark_ended
+from dirac_wms.services.pilots import LOCK_PILOTS, UPDATE_PILOTS, mark_ended
 from dirac_wms.services.planner import Offer, Planner, RunTimes
-from dirac_wms.services.queues import GridQueues
+from dirac_wms.services.queues import Backlog, GridQueues
 from dirac_wms.services.reports import ReportBatch
-from dirac_wms.services.resources import resource
+from dirac_wms.services.resources import PilotState, resource
 from dirac_wms.services.settings import ServerSettings
+from dirac_wms.services.sites import SiteState
 from dirac_wms.wire.messages import AttemptId, SyncReply
 
 _CLAIM = (
@@ -61,6 +63,7 @@ class MatchMaker:
         self._db = db
         self._descriptions = descriptions
         self._queues = queues
+        self._filter = match
         self._settings = settings
         self._run_times = RunTimes()
         self._planner = Planner(match, self._run_times)
@@ -74,13 +77,18 @@ class MatchMaker:
         """Which held calls are worth running again. It changes nothing, so idle pilots cost no commit."""
         offers = {call: offer for call in held if (offer := call.offer())}
         if offers:
-            self._planner.plan(self._db.read(self._queues.backlogs), list(offers.values()))
+            self._planner.plan(self._db.read(self._runnable), list(offers.values()))
         return [call for call, offer in offers.items() if offer.picks]
+
+    def _runnable(self, tx: Transaction) -> list[Backlog]:
+        self._filter.refresh(tx)
+        return self._queues.runnable(tx)
 
     def _transact(self, ledger: Ledger, calls: Sequence[Call]) -> list[_Answer]:
         tx = ledger.tx
         answers = [_Answer(call) for call in calls]
         self._greet(ledger, answers)
+        self._filter.refresh(tx)
         welcome = [answer for answer in answers if not answer.error]
         held = defaultdict(list)
         for row in tx.rows_in(OPEN_ATTEMPTS, list({answer.call.pilot_id for answer in welcome})):
@@ -151,9 +159,8 @@ class MatchMaker:
         if not answers:
             return
         tx = ledger.tx
-        backlogs, changes = self._queues.backlogs(tx), ledger.active_changes()
+        backlogs = self._queues.runnable(tx, ledger.active_changes())
         for backlog in backlogs:
-            backlog.active += changes[backlog.queue.id]
             if not backlog.waiting:
                 self._run_times.forget(backlog.queue.id)  # its next jobs may be of another kind
         offers = {answer.offer: answer for answer in answers if answer.offer}
@@ -183,19 +190,23 @@ class MatchMaker:
         tx.insert(attempts, rows)
 
     def _reply(self, answer: _Answer) -> SyncReply:
-        assignments = []
+        assignments, offered = [], answer.call.resource
         for lease in answer.leases:
             try:
-                assignments.append(assignment(lease, self._descriptions.get(lease.job.root_id)))
+                assignments.append(assignment(lease, self._descriptions, offered))
             except BadInput as error:
                 self._fail(lease, error.message)
-        return {
+        reply: SyncReply = {
             "jobs": assignments,
             "stop": answer.stop,
             "peek": answer.peek,
             "lease_seconds": self._settings.lease_seconds,
             "max_sandbox_bytes": self._settings.max_sandbox_bytes,
         }
+        closure = self._filter.closed.get(offered.site) if offered else None
+        if closure and closure.state is SiteState.DRAINING:
+            reply["retire"] = str(closure)
+        return reply
 
     def _fail(self, lease: Lease, message: str) -> None:
         """For a subjob whose own parameter makes its JDL wrong, which no retry would mend."""

@@ -13,13 +13,16 @@ from dirac_wms.core.settings import unknown_name
 from dirac_wms.core.states import FINAL, State
 from dirac_wms.db.database import KEYS, Transaction
 from dirac_wms.db.tables import attempts, history, jobs, pilots, results
+from dirac_wms.services.catalogue import DataRecord, data_records
 from dirac_wms.services.jobs import Job
 from dirac_wms.services.ledger import JobDb
 from dirac_wms.services.records import JobRecord, Page, iso_time, job_records
+from dirac_wms.services.replicas import files_made_by
 from dirac_wms.services.selection import Selection, require_job
 from dirac_wms.wire.messages import Node
 
 _JOBS_A_PAGE = 1000
+_PARENTS_SHOWN = 20
 _STATES = {state.lower(): state for state in State}
 _HISTORY = sa.select(history).where(history.c.job_id.in_(KEYS)).order_by(history.c.job_id, history.c.id)
 _ATTEMPTS = (
@@ -48,6 +51,7 @@ class ParameterRecord(TypedDict):
 class Tally(TypedDict):
     final: bool
     counts: dict[str, int]
+    parents: list[JobRecord]
 
 
 def next_page(page: list[Job], size: int) -> int:
@@ -74,15 +78,20 @@ class JobMonitoring:
         """Counts each job once, with a parent's subjobs in its place."""
         self._db.read(selection.check)
         counts: Counter[str] = Counter()
-        parents: set[int] = set()
+        parents: dict[int, Job] = {}
         final = True
         for page in selection.pages(self._db, PAGE_ROWS):
-            parents.update(job.id for job in page if job.is_parent)
+            parents.update({job.id: job for job in page if job.is_parent})
             final = final and all(job.state in FINAL for job in page if job.parent_id not in parents)
             counts.update(job.state.value for job in page if job.root_id not in parents)
         for parent in self._db.read(selection.parents) if parents else ():
             counts.update(parent.shown_counts())
-        return {"final": final, "counts": dict(counts)}
+        shown = (
+            self._db.read(lambda tx: job_records(tx, list(parents.values())[:_PARENTS_SHOWN]))
+            if parents
+            else []
+        )
+        return {"final": final, "counts": dict(counts), "parents": shown}
 
     def search(
         self,
@@ -138,6 +147,15 @@ class JobMonitoring:
                 for row in tx.rows_in(_HISTORY, [job.id for job in page])
             ]
             return Page(items, next_page(page, _JOBS_A_PAGE))
+
+        return self._db.read(read)
+
+    def data(self, selection: Selection, after: int = 0) -> Page[DataRecord]:
+        def read(tx: Transaction) -> Page[DataRecord]:
+            page = _page_with_subjobs(tx, selection, after)
+            return Page(
+                data_records(tx, files_made_by(tx, [job.id for job in page])), next_page(page, _JOBS_A_PAGE)
+            )
 
         return self._db.read(read)
 

@@ -8,6 +8,9 @@ from dataclasses import dataclass, field
 class News:
     due: bool = False  # the Optimizer has work
     splitting: bool = False  # the Splitter has work
+    signals: bool = False  # something that a job waits for has changed
+    copies: bool = False  # the Replica Manager has work
+    tripped: bool = False  # a campaign is to be held
     waiting: bool = False  # jobs joined a grid queue
     final: bool = False  # a job or a parent ended
     logs: bool = False  # a pilot answered a peek

@@ -1,62 +1,110 @@
-"""The Optimizer: puts jobs that are ready into their grid queues."""
+"""The Optimizer: puts each job that has all it needs into its grid queue, and says what the others lack."""
+
+from dataclasses import dataclass, replace
 
 import sqlalchemy as sa
 
 from dirac_wms.core.errors import BadInput
 from dirac_wms.core.progress import Intent
+from dirac_wms.core.spec import Needs
 from dirac_wms.core.states import State
 from dirac_wms.db.tables import jobs
 from dirac_wms.services.descriptions import Descriptions
-from dirac_wms.services.jobs import Job, decode_changes
+from dirac_wms.services.jobs import Job
 from dirac_wms.services.ledger import JobDb, Ledger, Source
 from dirac_wms.services.parents import load_progress
 from dirac_wms.services.queues import GridQueues, QueueKey
+from dirac_wms.services.readiness import Finding, Readiness, Wants, examine
 
 WAITING_FOR_A_PILOT = "Waiting for a pilot that fits"
+# A batch ends at this much work, where an independent job is 1 and each look or file is more.
 _BATCH = 500
+_LOOK = 5
 _DUE = sa.select(jobs).where(jobs.c.due_at <= sa.bindparam("now")).order_by(jobs.c.due_at).limit(_BATCH)
+_GO = Finding(State.WAITING)
+
+
+@dataclass(slots=True)
+class _Case:
+    """A job as it was read, and what was found about it before any lock was taken."""
+
+    job: Job
+    wants: Wants
+    needs: Needs
+    finding: Finding | None
+
+    def queue_key(self, finding: Finding) -> QueueKey:
+        needs = replace(self.needs, storage=finding.storage) if finding.storage else self.needs
+        return QueueKey(self.job.owner, self.job.owner_group, needs)
 
 
 class Optimizer:
-    def __init__(self, db: JobDb, descriptions: Descriptions, queues: GridQueues) -> None:
+    def __init__(
+        self, db: JobDb, descriptions: Descriptions, queues: GridQueues, readiness: Readiness
+    ) -> None:
         self._db = db
         self._descriptions = descriptions
         self._queues = queues
+        self._readiness = readiness
 
     def run_once(self) -> bool:
         """Takes up one batch of jobs, and says whether more may be due."""
-        due = [Job.from_row(row) for row in self._db.read(lambda tx: tx.rows(_DUE, now=tx.now))]
-        if not due:
+        cases, work = [], 0.0
+        for row in self._db.read(lambda tx: tx.rows(_DUE, now=tx.now)):
+            cases.append(case := self._study(Job.from_row(row)))
+            work += _LOOK + case.wants.size / 10 if case.wants else 1
+            if work >= _BATCH:
+                break
+        if not cases:
             return False
-        keys = {job.id: self._key(job) for job in due}
-        queue_ids = self._queues.ensure(key for key in keys.values() if isinstance(key, QueueKey))
+        going = (
+            (case, case.finding) for case in cases if case.finding and case.finding.state is State.WAITING
+        )
+        queue_ids = self._queues.ensure(case.queue_key(finding) for case, finding in going)
+        return self._db.change(lambda ledger: _decide(ledger, cases, queue_ids)) or work >= _BATCH
 
-        def enqueue(ledger: Ledger) -> None:
-            locked = ledger.lock(keys)
-            parents = load_progress(ledger.tx, list({job.parent_id for job in due if job.parent_id}))
-            for seen in due:
-                job, key, parent = locked[seen.id], keys[seen.id], parents.get(seen.parent_id)
-                if job != seen:
-                    continue
-                if job.state is State.RESCHEDULED:
-                    if parent and parent.intent is Intent.HOLD:
-                        ledger.move(job, State.HELD, parent.reason, Source.OPTIMIZER)
-                        continue
-                    ledger.move(job, State.READY, "Ready for another attempt", Source.OPTIMIZER)
-                if isinstance(key, BadInput):
-                    ledger.move(job, State.FAILED, key.message, Source.OPTIMIZER)
-                else:
-                    job.queue_id = queue_ids[key]
-                    ledger.move(job, State.WAITING, WAITING_FOR_A_PILOT, Source.OPTIMIZER)
-
-        self._db.change(enqueue)
-        return len(due) == _BATCH
-
-    def _key(self, job: Job) -> QueueKey | BadInput:
+    def _study(self, job: Job) -> _Case:
         try:
-            description = self._descriptions.get(job.root_id).description
-            return QueueKey(
-                job.owner, job.owner_group, description.needs(job.position, decode_changes(job.changes))
-            )
+            needs, wants = self._descriptions.get(job.root_id).needs(job), self._readiness.wants(job)
         except BadInput as error:
-            return error
+            return _Case(job, Wants(), Needs(), Finding(State.FAILED, error.message))
+        return _Case(job, wants, needs, self._db.read(lambda tx: examine(tx, job, wants)) if wants else _GO)
+
+
+def _decide(ledger: Ledger, cases: list[_Case], queue_ids: dict[QueueKey, int]) -> bool:
+    """Says whether a job was left due, because things had changed since it was studied."""
+    locked, again = ledger.lock(case.job.id for case in cases), False
+    if any(case.wants for case in cases):
+        ledger.exclude_others()
+    parents = load_progress(ledger.tx, list({job.parent_id for job in locked.values() if job.parent_id}))
+    for case in cases:
+        job, parent = locked[case.job.id], parents.get(case.job.parent_id)
+        if job != case.job:
+            continue
+        if job.state is State.RESCHEDULED and parent and parent.intent is Intent.HOLD:
+            ledger.move(job, State.HELD, parent.reason, Source.OPTIMIZER)
+            continue
+        finding = examine(ledger.tx, job, case.wants) if case.wants else case.finding
+        queue_id = queue_ids.get(case.queue_key(finding), 0) if finding else 0
+        if finding and (queue_id or finding.state is not State.WAITING):
+            _apply(ledger, job, finding, queue_id)
+        else:
+            again = True
+    return again
+
+
+def _apply(ledger: Ledger, job: Job, finding: Finding, queue_id: int) -> None:
+    source = Source.OPTIMIZER if finding.state is State.WAITING else Source.CHECKER
+    if job.state is State.RESCHEDULED:
+        ledger.move(job, State.READY, "Ready for another attempt", Source.OPTIMIZER)
+    if job.state is State.WAITING and (finding.state, queue_id) != (job.state, job.queue_id):
+        ledger.move(job, State.READY, "The replicas of its input have changed", source)
+    if finding.state is not job.state:
+        job.queue_id = queue_id
+        ledger.move(job, finding.state, finding.reason or WAITING_FOR_A_PILOT, source)
+    elif finding.reason and finding.reason != job.minor_status:
+        ledger.note(job, finding.reason, source)
+    job.due_at = None
+    ledger.save(job)
+    if finding.subjects or job.watching:
+        ledger.watch(job, finding.subjects)

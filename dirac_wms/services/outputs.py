@@ -4,12 +4,14 @@ import hashlib
 import io
 import os
 from collections import defaultdict
+from dataclasses import replace
 from typing import Any, BinaryIO, TypedDict
 
 import sqlalchemy as sa
 
 from dirac_wms.core.errors import BadInput, NotFound
 from dirac_wms.core.identity import Caller
+from dirac_wms.core.progress import Progress
 from dirac_wms.core.retry import ACCEPTED
 from dirac_wms.core.states import FINAL, LEASED, State
 from dirac_wms.db.database import KEYS, Transaction
@@ -20,11 +22,12 @@ from dirac_wms.services.ledger import UPDATE_OPEN_ATTEMPTS, JobDb, Ledger
 from dirac_wms.services.monitoring import next_page
 from dirac_wms.services.records import Page
 from dirac_wms.services.selection import Selection, require_job
+from dirac_wms.services.stores import Stores
 from dirac_wms.storage.sandboxes import SandboxStore
 from dirac_wms.wire.messages import PEEK_BYTES
 
 _JOBS_A_PAGE = 250
-_EMPTY_SHA256 = hashlib.sha256().hexdigest()
+EMPTY_SHA256 = hashlib.sha256().hexdigest()
 _REPORTED = (
     sa.select(attempts.c.job_id, attempts.c.number, attempts.c.outcome)
     .join(results, sa.and_(results.c.job_id == attempts.c.job_id, results.c.number == attempts.c.number))
@@ -50,6 +53,7 @@ class OutputRecord(TypedDict):
     Attempt: int
     Folder: str
     Files: list[FileRecord]
+    Receipt: int
 
 
 class Log(TypedDict):
@@ -74,41 +78,47 @@ def published(tx: Transaction, jobs: list[Job]) -> dict[int, tuple[int, dict[str
 
 
 class Outputs:
-    def __init__(self, db: JobDb, descriptions: Descriptions, store: SandboxStore) -> None:
+    def __init__(self, db: JobDb, descriptions: Descriptions, store: SandboxStore, stores: Stores) -> None:
         self._db = db
         self._descriptions = descriptions
         self._store = store
+        self._stores = stores
 
     def jdl(self, caller: Caller, job_id: int) -> str:
         job = self._db.read(lambda tx: require_job(tx, caller, job_id))
         return self._descriptions.get(job.root_id).stored.text
 
-    def records(self, selection: Selection, after: int = 0) -> Page[OutputRecord]:
-        def read(tx: Transaction) -> tuple[list[Job], set[int], dict[int, tuple[int, dict[str, Any]]]]:
+    def records(self, selection: Selection, subjobs: bool = False, after: int = 0) -> Page[OutputRecord]:
+        def read(
+            tx: Transaction,
+        ) -> tuple[list[Job], dict[int, Progress], dict[int, tuple[int, dict[str, Any]]]]:
             if not after:
                 selection.check(tx)
-            parents = selection.parents(tx)
-            page = selection.with_subjobs(parents).page(tx, after, _JOBS_A_PAGE)
-            return (
-                page,
-                {p.job_id for p in parents},
-                published(tx, [job for job in page if job.state in FINAL]),
-            )
+            parents = {parent.job_id: parent for parent in selection.parents(tx)}
+            shown = [
+                replace(parent, first_id=parent.last_id, total=1) if parent.merged and not subjobs else parent
+                for parent in parents.values()
+            ]
+            page = selection.with_subjobs(shown).page(tx, after, _JOBS_A_PAGE)
+            return page, parents, published(tx, [job for job in page if job.state in FINAL])
 
         page, parents, outputs = self._db.read(read)
         items: list[OutputRecord] = []
-        for job in page:
-            if not job.is_parent:
-                number, rows = outputs.get(job.id, (0, {}))
-                items.append(
-                    {
-                        "JobID": job.id,
-                        "Status": job.state.value,
-                        "Attempt": number,
-                        "Folder": f"{job.parent_id}/{job.id}" if job.parent_id in parents else str(job.id),
-                        "Files": self._file_records(job, rows) if number else [],
-                    }
-                )
+        for job in (job for job in page if not job.is_parent):
+            number, rows = outputs.get(job.id, (0, {}))
+            parent = parents.get(job.parent_id)
+            is_result = parent is not None and parent.merged and job.id == parent.last_id and not subjobs
+            folder = f"{job.parent_id}/{job.id}" if parent and (subjobs or not parent.merged) else str(job.id)
+            items.append(
+                {
+                    "JobID": job.id,
+                    "Status": job.state.value,
+                    "Attempt": number,
+                    "Folder": str(job.parent_id) if is_result else folder,
+                    "Files": self._file_records(job, rows) if number else [],
+                    "Receipt": job.parent_id if is_result else 0,
+                }
+            )
         return Page(items, next_page(page, _JOBS_A_PAGE))
 
     def open(self, caller: Caller, job_id: int, kind: str, attempt: int = 0) -> tuple[BinaryIO, int]:
@@ -160,11 +170,13 @@ class Outputs:
     def _open(self, row: Any) -> tuple[BinaryIO, int]:
         if row is None:
             return io.BytesIO(), 0
+        if row.element:
+            return self._stores[row.element].open(row.path), row.size
         return (self._store.open(row.sha256) if row.data is None else io.BytesIO(row.data)), row.size
 
     def _file_records(self, job: Job, rows: dict[str, Any]) -> list[FileRecord]:
         try:
-            payload = self._descriptions.get(job.root_id).description.payload(job.position, job.id)
+            payload = self._descriptions.payload(job)
         except BadInput:
             return []
         names = {"output": ""} if "output" in rows else {}
@@ -174,7 +186,7 @@ class Outputs:
         return [
             {"kind": kind, "name": name, "size": row.size, "sha256": row.sha256, "data": row.data}
             if (row := rows.get(kind))
-            else {"kind": kind, "name": name, "size": 0, "sha256": _EMPTY_SHA256, "data": b""}
+            else {"kind": kind, "name": name, "size": 0, "sha256": EMPTY_SHA256, "data": b""}
             for kind, name in names.items()
         ]
 

@@ -1,15 +1,16 @@
-"""Reads and writes the progress table."""
+"""Reads and writes what is kept about a parent: its progress, and the causes of its failures."""
 
+import hashlib
 from collections.abc import Sequence
 from dataclasses import fields
-from typing import Any
+from typing import Any, TypedDict
 
 import sqlalchemy as sa
 
-from dirac_wms.core.progress import Intent, Progress
+from dirac_wms.core.progress import Breaker, Intent, Phase, Progress
 from dirac_wms.core.states import State
 from dirac_wms.db.database import KEYS, Transaction
-from dirac_wms.db.tables import jobs, progress
+from dirac_wms.db.tables import causes, jobs, progress
 
 _FIELDS = [field.name for field in fields(Progress) if field.name != "counts"]
 _SELECT = sa.select(progress).where(progress.c.job_id.in_(KEYS))
@@ -23,6 +24,21 @@ _FINAL_SUBJOBS = (
     .order_by(jobs.c.id)
     .limit(sa.bindparam("limit"))
 )
+_THIS_CAUSE = sa.and_(causes.c.job_id == sa.bindparam("parent"), causes.c.sha256 == sa.bindparam("hash"))
+_COUNT_CAUSE = causes.update().where(_THIS_CAUSE).values(count=causes.c["count"] + sa.bindparam("more"))
+_DROP_CAUSE = causes.delete().where(_THIS_CAUSE, causes.c["count"] <= 0)
+_MAIN_CAUSES = (
+    sa.select(causes.c.message, causes.c["count"], causes.c.example_id)
+    .where(causes.c.job_id == sa.bindparam("parent"))
+    .order_by(causes.c["count"].desc())
+    .limit(5)
+)
+
+
+class Failure(TypedDict):
+    Cause: str
+    Count: int
+    JobID: int  # one that failed so
 
 
 def load_progress(tx: Transaction, parent_ids: Sequence[int]) -> dict[int, Progress]:
@@ -32,12 +48,13 @@ def load_progress(tx: Transaction, parent_ids: Sequence[int]) -> dict[int, Progr
 def progress_from_row(row: Any) -> Progress:
     loaded = Progress(*row[: len(_FIELDS)])
     loaded.counts = dict(zip(State, row[len(_FIELDS) :], strict=True))
-    loaded.intent = Intent(loaded.intent)
+    loaded.intent, loaded.phase, loaded.breaker = Intent(row.intent), Phase(row.phase), Breaker(row.breaker)
     return loaded
 
 
 def save_progress(tx: Transaction, saved: Progress, new: bool = False) -> None:
-    values = {name: getattr(saved, name) for name in _FIELDS} | {"intent": saved.intent.value}
+    values = {name: getattr(saved, name) for name in _FIELDS}
+    values |= {"intent": saved.intent.value, "phase": saved.phase.value, "breaker": saved.breaker.value}
     values |= {state.lower(): saved.counts.get(state, 0) for state in State}
     if new:
         tx.execute(_INSERT, **values)
@@ -48,3 +65,17 @@ def save_progress(tx: Transaction, saved: Progress, new: bool = False) -> None:
 def final_subjobs(tx: Transaction, parent: Progress, state: State, limit: int) -> Sequence[Any]:
     """The id and MinorStatus of the first few subjobs that ended in this state."""
     return tx.rows(_FINAL_SUBJOBS, state=state.value, first=parent.first_id, last=parent.last_id, limit=limit)
+
+
+def count_cause(tx: Transaction, parent_id: int, message: str, more: int, example_id: int) -> None:
+    sha256 = hashlib.sha256(message.encode()).hexdigest()
+    example = {"example_id": example_id} if more > 0 else {}
+    if not tx.execute(_COUNT_CAUSE, parent=parent_id, hash=sha256, more=more, **example).rowcount:
+        tx.insert(causes, [(parent_id, sha256, more, message, example_id)])
+    if more <= 0:
+        tx.execute(_DROP_CAUSE, parent=parent_id, hash=sha256)
+
+
+def main_causes(tx: Transaction, parent_id: int) -> list[Failure]:
+    rows = sorted(tx.rows(_MAIN_CAUSES, parent=parent_id), key=lambda row: (-row[1], row[2]))
+    return [{"Cause": message, "Count": count, "JobID": example_id} for message, count, example_id in rows]

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from enum import StrEnum
 from typing import TypedDict
 
 import msgspec
@@ -16,19 +15,12 @@ from dirac_wms.db.tables import ces, pilots
 from dirac_wms.services.attempts import OPEN_ATTEMPTS, lose_attempts
 from dirac_wms.services.ledger import JobDb, Ledger, Source
 from dirac_wms.services.matching import Filter, jobs_that_fit
-from dirac_wms.services.queues import GridQueues
+from dirac_wms.services.queues import Backlog, GridQueues
 from dirac_wms.services.reports import MESSAGE_CHARACTERS
-from dirac_wms.services.resources import CeShape, resource
+from dirac_wms.services.resources import CeShape, PilotState, resource
 from dirac_wms.services.settings import ServerSettings
+from dirac_wms.services.stores import Stores
 from dirac_wms.services.tokens import PILOT_PREFIX, new_token, token_hash
-
-
-class PilotState(StrEnum):
-    SUBMITTED = "submitted"  # it hasn't called yet
-    RUNNING = "running"
-    SILENT = "silent"  # its lease ran out; it may still come back
-    ENDED = "ended"
-
 
 LOCK_PILOTS = sa.select(pilots).where(pilots.c.id.in_(KEYS)).order_by(pilots.c.id).with_for_update()
 UPDATE_PILOTS = pilots.update().where(pilots.c.id.in_(KEYS))
@@ -61,23 +53,19 @@ def lose_jobs_of(
     ledger.news.pilots.update(pilot_ids)
 
 
-def _shape_json(shape: CeShape) -> str:
-    text = msgspec.json.encode(shape, order="sorted").decode()
-    if len(text) > MB:
-        raise TooLarge(f"the description of the CE {shape.name} is larger than 1 MB")
-    return text
-
-
 class Pilots:
-    def __init__(self, db: JobDb, queues: GridQueues, match: Filter, settings: ServerSettings) -> None:
+    def __init__(
+        self, db: JobDb, queues: GridQueues, match: Filter, stores: Stores, settings: ServerSettings
+    ) -> None:
         self._db = db
         self._queues = queues
         self._match = match
+        self._stores = stores
         self._settings = settings
 
     def register_ces(self, caller: Caller, site: str, shapes: Sequence[CeShape]) -> None:
         caller.require_site(check_name("the site", site))
-        texts = {check_name("the CE", shape.name): _shape_json(shape) for shape in shapes}
+        texts = {check_name("the CE", shape.name): self._describe(site, shape) for shape in shapes}
 
         def save(tx: Transaction) -> None:
             for name, text in sorted(texts.items()):
@@ -90,11 +78,15 @@ class Pilots:
 
     def demand(self, site: str, shapes: Sequence[CeShape]) -> dict[str, int]:
         """How many more pilots each CE could fill. A job that fits several counts for the first."""
-        backlogs, rows = self._db.read(lambda tx: (self._queues.backlogs(tx), tx.rows(_SUBMITTED, at=site)))
-        submitted = {name: count for name, count in rows}  # noqa: C416
+
+        def read(tx: Transaction) -> tuple[list[Backlog], dict[str, int]]:
+            self._match.refresh(tx)
+            return self._queues.runnable(tx), {row[0]: row[1] for row in tx.rows(_SUBMITTED, at=site)}
+
+        backlogs, submitted = self._db.read(read)
         wanted = {}
         for shape in shapes:
-            pilot, filled = resource(site, _shape_json(shape)), 0.0
+            pilot, filled = resource(site, self._describe(site, shape)), 0.0
             for backlog in backlogs if shape.available else ():
                 if backlog.waiting and not self._match.refusal(backlog.queue, pilot, pilot.total):
                     filled += backlog.waiting / jobs_that_fit(backlog.queue.needs, pilot.total)
@@ -146,3 +138,12 @@ class Pilots:
                 )
 
         self._db.change(update)
+
+    def _describe(self, site: str, shape: CeShape) -> str:
+        """As JSON, with the storage elements that the server's settings put close to the site."""
+        close = [*map(self._stores.check, shape.storage_elements), *self._stores.close_to(site)]
+        shape = msgspec.structs.replace(shape, storage_elements=list(dict.fromkeys(close)))
+        text = msgspec.json.encode(shape, order="sorted").decode()
+        if len(text) > MB:
+            raise TooLarge(f"the description of the CE {shape.name} is larger than 1 MB")
+        return text

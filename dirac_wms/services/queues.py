@@ -1,7 +1,8 @@
 """Grid queues: one for each set of jobs that matching can't tell apart."""
 
 import hashlib
-from collections.abc import Iterable, Sequence
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypedDict
 
@@ -105,6 +106,20 @@ class GridQueues:
             Backlog(loaded[queue_id], waiting, active, oldest or 0)
             for queue_id, waiting, active, oldest in rows
         ]
+
+    def runnable(self, tx: Transaction, more_active: Mapping[int, int] | None = None) -> list[Backlog]:
+        """Backlogs whose `waiting` leaves out the jobs that their parent's MaxRunning keeps back."""
+        backlogs, running = self.backlogs(tx), Counter[int]()
+        for backlog in backlogs:
+            backlog.active += more_active.get(backlog.queue.id, 0) if more_active else 0
+            running[backlog.queue.needs.parent_id] += backlog.active
+        for backlog in sorted(
+            (b for b in backlogs if b.queue.needs.max_running), key=lambda b: b.oldest_job_id
+        ):
+            needs = backlog.queue.needs
+            backlog.waiting = max(min(backlog.waiting, needs.max_running - running[needs.parent_id]), 0)
+            running[needs.parent_id] += backlog.waiting
+        return backlogs
 
     def records(self, caller: Caller) -> list[QueueRecord]:
         plain = msgspec.to_builtins(Needs())

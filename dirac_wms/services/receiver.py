@@ -11,17 +11,21 @@ from dirac_wms import jdl
 from dirac_wms.core.errors import BadInput, Conflict, MissingSandboxes, TooLarge
 from dirac_wms.core.identity import Caller
 from dirac_wms.core.limits import MB
-from dirac_wms.core.progress import Intent, Kind, Progress
+from dirac_wms.core.progress import Intent, Kind, Phase, Progress
 from dirac_wms.core.states import State
 from dirac_wms.db.database import KEYS, Transaction
 from dirac_wms.db.tables import requests, sandboxes
-from dirac_wms.services.descriptions import Descriptions, Stored, Submission, save_description
+from dirac_wms.services import admission
+from dirac_wms.services.descriptions import Descriptions, Stored, Submission, pack_jdl, save_sections
 from dirac_wms.services.jobs import Job
 from dirac_wms.services.ledger import JobDb, Ledger, Source
 from dirac_wms.services.parents import save_progress
+from dirac_wms.services.planning import total_jobs
 from dirac_wms.services.records import JobRecord, job_records
-from dirac_wms.services.selection import require_job
+from dirac_wms.services.selection import Selection, require_job
 from dirac_wms.services.settings import ServerSettings
+from dirac_wms.services.sites import registered_ces
+from dirac_wms.services.stores import Stores
 from dirac_wms.storage.sandboxes import SandboxStore, Upload, check_sha256
 
 _HELD = "Held on submission"
@@ -31,18 +35,24 @@ _SANDBOXES = sa.select(sandboxes.c.sha256, sandboxes.c.size).where(
 )
 
 
-class Receipt(TypedDict):
+class Acceptance(TypedDict):
     job: JobRecord
     warnings: list[str]
 
 
 class JobReceiver:
     def __init__(
-        self, db: JobDb, descriptions: Descriptions, store: SandboxStore, settings: ServerSettings
+        self,
+        db: JobDb,
+        descriptions: Descriptions,
+        store: SandboxStore,
+        stores: Stores,
+        settings: ServerSettings,
     ) -> None:
         self._db = db
         self._descriptions = descriptions
         self._store = store
+        self._stores = stores
         self._settings = settings
 
     def keep_sandbox(self, caller: Caller, upload: Upload) -> None:
@@ -62,15 +72,23 @@ class JobReceiver:
         dialect: str = "",
         hold: bool = False,
         file_name: str = "",
-    ) -> Receipt:
+    ) -> Acceptance:
         """The same owner and `request_id` give the same job, however often and whenever they are repeated."""
         file_name = file_name or "job.jdl"
         description = jdl.parse(text, file_name, dialect or None)
-        _check_supported(description)
-        stored = Stored(text, description.dialect, file_name, _used_inputs(description, inputs or {}))
+        if description.needs_args:
+            raise BadInput("the JDL has placeholders such as $1: fill them with --arg")
+        admission.check_data(caller, description, self._stores)
+        needs, count = description.needs(0), 0
+        is_placed = (needs.ce_name or needs.sites) and not self._settings.ignore_placement
+        known = self._db.read(registered_ces) if is_placed or description.kind == "events" else []
+        if description.kind == "events":
+            count = description.count_within(admission.time_limit_seconds(needs, known))
+            description = description.resized(count)
+        stored = Stored(text, description.dialect, file_name, _used_inputs(description, inputs or {}), count)
         request = _hash(caller.owner, request_id) if request_id else ""
         content = _hash(text, stored.dialect, stored.inputs, hold)
-        packed = stored.pack()
+        sections = pack_jdl(stored)
 
         def repeated(tx: Transaction) -> int:
             earlier = tx.row(_REQUEST, hash=request) if request else None
@@ -80,21 +98,24 @@ class JobReceiver:
                 )
             return earlier.job_id if earlier else 0
 
-        def register(ledger: Ledger) -> int:
+        def register(ledger: Ledger) -> tuple[int, bool]:
             if job_id := repeated(ledger.tx):
-                return job_id
+                return job_id, False
+            if description.depends_on:
+                Selection.parse(caller, description.depends_on).check(ledger.tx)
             job_id = _add_job(ledger, caller, description, hold)
-            save_description(ledger.tx, job_id, packed)
+            save_sections(ledger.tx, job_id, sections)
             if request:
                 ledger.tx.insert(requests, [(request, content, job_id)])
-            return job_id
+            return job_id, True
 
         if stored.inputs and not self._db.read(repeated):
             self._check_inputs(caller, description, stored.inputs)
-        job_id = self._db.change(register)
-        self._descriptions.remember(job_id, Submission(stored, description))
+        job_id, is_new = self._db.change(register)
+        if is_new:
+            self._descriptions.remember(job_id, Submission(stored, description))
         record = self._db.read(lambda tx: job_records(tx, [require_job(tx, caller, job_id)])[0])
-        return {"job": record, "warnings": []}
+        return {"job": record, "warnings": admission.placement_warnings(needs, known) if is_placed else []}
 
     def _check_inputs(self, caller: Caller, description: jdl.Description, inputs: dict[str, str]) -> None:
         hashes = sorted(set(inputs.values()))
@@ -108,13 +129,6 @@ class JobReceiver:
         if size > self._settings.max_sandbox_bytes:
             limit = self._settings.max_sandbox_mb
             raise TooLarge(f"the input sandbox has {size / MB:.1f} MB, and this server's limit is {limit} MB")
-
-
-def _check_supported(description: jdl.Description) -> None:
-    if description.needs_args:
-        raise BadInput("the JDL has placeholders such as $1: fill them with --arg")
-    if description.kind not in ("job", "parametric", "collection", "production") or description.depends_on:
-        raise BadInput("this server doesn't run DAGs, dependencies, or jobs split by events or files")
 
 
 def _used_inputs(description: jdl.Description, given: Mapping[str, str]) -> dict[str, str]:
@@ -133,8 +147,10 @@ def _hash(*parts: object) -> str:
 
 def _add_job(ledger: Ledger, caller: Caller, description: jdl.Description, hold: bool) -> int:
     is_parent = description.kind != "job"
-    subjobs = (description.count or 0) if is_parent else 0
-    job_id = ledger.reserve_ids(1 + subjobs)
+    # The ids of a split by files are reserved once the files are known.
+    leaves = (description.count or 0) if is_parent and description.kind != "files" else 0
+    total = total_jobs(description, leaves)
+    job_id = ledger.reserve_ids(1 + total)
     label = description.label(None if is_parent else 0, job_id)
     retries = description.retries(0)
     job = Job(
@@ -156,10 +172,14 @@ def _add_job(ledger: Ledger, caller: Caller, description: jdl.Description, hold:
     if hold:
         ledger.move(job, State.HELD, _HELD, Source.RECEIVER)
     if is_parent:
-        intent, reason = (Intent.HOLD, _HELD) if hold else (Intent.RUN, "")
-        save_progress(
-            ledger.tx, Progress(job_id, job_id + 1, subjobs, intent=intent, reason=reason), new=True
+        progress = Progress(
+            job_id, job_id + 1, total, leaves, description.merge.fan_in if description.merge else 0
         )
+        if description.depends_on or description.kind == "files":
+            progress.phase = Phase.CHECK
+        if hold:
+            progress.intent, progress.reason = Intent.HOLD, _HELD
+        save_progress(ledger.tx, progress, new=True)
         ledger.news.splitting = True
     elif not hold:
         ledger.make_due(job, 0)  # ahead of any campaign that is being released

@@ -9,7 +9,7 @@ import msgspec
 
 from dirac_wms.db.database import Transaction
 from dirac_wms.services.jobs import Job
-from dirac_wms.services.parents import load_progress
+from dirac_wms.services.parents import Failure, load_progress, main_causes
 
 T = TypeVar("T")
 
@@ -36,7 +36,10 @@ class JobRecord(TypedDict):
     Attempts: int
     ParentID: NotRequired[int]
     Index: NotRequired[int]
+    IsMerge: NotRequired[bool]
     Subjobs: NotRequired[dict[str, int]]
+    SecondsLeft: NotRequired[int | None]
+    Failures: NotRequired[list[Failure]]
 
 
 def iso_time(seconds: float) -> str:
@@ -66,7 +69,11 @@ def job_records(tx: Transaction, jobs: Sequence[Job]) -> list[JobRecord]:
         }
         if job.parent_id:
             record["ParentID"], record["Index"] = job.parent_id, job.position
+        if job.is_merge:
+            record["IsMerge"] = True
         if job.is_parent:
             record["Subjobs"] = parents[job.id].shown_counts()
+            record["SecondsLeft"] = parents[job.id].seconds_left(tx.now)
+            record["Failures"] = main_causes(tx, job.id) if "Failed" in record["Subjobs"] else []
         records.append(record)
     return records

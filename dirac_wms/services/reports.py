@@ -9,18 +9,21 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from dirac_wms.core.errors import BadInput, TooLarge
+from dirac_wms.core.errors import BadInput, Conflict, TooLarge
 from dirac_wms.core.limits import QUANTITY
 from dirac_wms.core.retry import Outcome
 from dirac_wms.core.states import State
 from dirac_wms.db.database import KEYS
 from dirac_wms.db.tables import attempts, files, peeks, results
 from dirac_wms.services.attempts import end_attempt, is_open
+from dirac_wms.services.faults import doubt_replicas, redo_lost_outputs
 from dirac_wms.services.jobs import Job
 from dirac_wms.services.ledger import UPDATE_OPEN_ATTEMPTS, Ledger, Source
 from dirac_wms.services.planner import RunTimes
 from dirac_wms.services.settings import ServerSettings
+from dirac_wms.services.stage_out import publish
 from dirac_wms.wire.messages import INLINE_BYTES, PEEK_BYTES, Report
+from dirac_wms.wire.staging import Fault
 
 MESSAGE_CHARACTERS = 1000
 
@@ -38,7 +41,7 @@ _DROP_PEEKS = peeks.delete().where(peeks.c.job_id == sa.bindparam("job"))
 class CheckedReport:
     """A report whose values are in range and whose files are decoded, so that it can't spoil a batch."""
 
-    __slots__ = ("data", "event", "id", "key", "message", "outcome", "uploads", "usage")
+    __slots__ = ("data", "event", "faults", "id", "key", "message", "outcome", "stored", "uploads", "usage")
 
     def __init__(self, report: Report) -> None:
         self.id = (report["job"], report["attempt"])
@@ -53,6 +56,7 @@ class CheckedReport:
         )
         if not 0 <= self.id[0] < 2**63 or not all(abs(value or 0) <= QUANTITY for value in self.usage):
             raise BadInput(f"the report on job {self.id[0]} has a number that is out of range")
+        self.stored, self.faults = report.get("stored", []), report.get("faults", [])
         self.data: dict[str, bytes] = {}
         self.uploads: dict[str, str] = {}
         for kind, file in report.get("files", {}).items():
@@ -83,6 +87,7 @@ class ReportBatch:
         self._run_times = run_times
         self._settings = settings
         self._uploads: dict[tuple[int, int, str], str] = {}
+        self._lost_inputs: list[tuple[Job, list[Fault]]] = []
         self._results: list[tuple[Any, ...]] = []
         self._files: list[tuple[Any, ...]] = []
 
@@ -110,6 +115,8 @@ class ReportBatch:
                     self._keep_peek(job, report)
                 else:
                     self._advance(job, done=report.event == "exited")
+        for job, faults in self._lost_inputs:
+            redo_lost_outputs(self._ledger, job, faults)
         tx.insert(results, self._results)
         tx.insert(files, self._files)
 
@@ -128,13 +135,24 @@ class ReportBatch:
             self._results.append((*report.id, *report.usage))
         for kind, data in report.data.items():
             if (current or kind != "output") and (*report.id, kind) not in self._uploads:
-                self._files.append((*report.id, kind, len(data), hashlib.sha256(data).hexdigest(), data))
+                self._files.append(
+                    (*report.id, kind, len(data), hashlib.sha256(data).hexdigest(), data, None, None)
+                )
         if not current:
             self._ledger.news.logs = True
             return
         for kind, sha256 in report.uploads.items():
             if self._uploads.get((*report.id, kind)) != sha256:
                 outcome, message = Outcome.LOST, f"The upload of the job's {kind} never arrived"
+        if outcome is Outcome.SUCCEEDED and report.stored:
+            try:
+                publish(
+                    self._ledger,
+                    job,
+                    [item for item in report.stored if item["name"] or "output" not in report.data],
+                )
+            except (BadInput, Conflict) as error:
+                outcome, message = Outcome.FAILED, error.message
         if outcome is Outcome.STOPPED or (outcome is Outcome.RETURNED and job.state is not State.QUEUED):
             outcome = Outcome.EVICTED
         if exit_code is not None or outcome is Outcome.SUCCEEDED:
@@ -146,6 +164,10 @@ class ReportBatch:
             self._run_times.forget(job.queue_id)
         job.exit_code = exit_code
         end_attempt(self._ledger, job, outcome, message or outcome.capitalize(), Source.PILOT, self._settings)
+        if report.faults:
+            doubt_replicas(self._ledger, report.faults)
+            if outcome is Outcome.LOST:
+                self._lost_inputs.append((job, report.faults))
 
     def _keep_peek(self, job: Job, report: CheckedReport) -> None:
         tx = self._ledger.tx

@@ -1,6 +1,7 @@
 """What a CE or a pilot offers, as matching sees it."""
 
 from dataclasses import dataclass
+from enum import StrEnum
 from functools import lru_cache
 from typing import Annotated
 
@@ -12,6 +13,13 @@ from dirac_wms.wire.messages import Attribute, Node
 Quantity = Annotated[int, msgspec.Meta(ge=0, le=QUANTITY)]
 # What the Glue names say of a CE that has no time limit.
 _UNLIMITED_MINUTES = 999_999_999
+
+
+class PilotState(StrEnum):
+    SUBMITTED = "submitted"  # it hasn't called yet
+    RUNNING = "running"
+    SILENT = "silent"  # its lease ran out; it may still come back
+    ENDED = "ended"
 
 
 class CeShape(msgspec.Struct, frozen=True):
@@ -28,6 +36,7 @@ class CeShape(msgspec.Struct, frozen=True):
     tags: list[str] = []
     platform: str = ""
     attributes: dict[str, Attribute] = {}
+    storage_elements: list[str] = []  # those that are close to it
 
 
 @dataclass(slots=True)
@@ -50,6 +59,7 @@ class Resource:
     host: str
     tags: frozenset[str]
     platform: str
+    storage: frozenset[str]
     total: Room
     attributes: dict[str, Attribute]
 
@@ -78,6 +88,7 @@ def resource(site: str, shape_json: str, node_json: str = "") -> Resource:
         "Type": "machine",
         "Platform": platform,
         "Tags": shape.tags,
+        "CloseSE": shape.storage_elements,
         "NumberOfProcessors": total.cores,
         "Cpus": total.cores,
         "Memory": memory_mb,
@@ -107,6 +118,5 @@ def resource(site: str, shape_json: str, node_json: str = "") -> Resource:
     }
     # ClassAd names ignore case, so the last spelling of each name wins.
     attributes = dict({name.lower(): (name, value) for name, value in attributes.items()}.values())
-    return Resource(
-        site, ce_name, host, frozenset(tag.lower() for tag in shape.tags), platform, total, attributes
-    )
+    tags, storage = frozenset(tag.lower() for tag in shape.tags), frozenset(shape.storage_elements)
+    return Resource(site, ce_name, host, tags, platform, storage, total, attributes)

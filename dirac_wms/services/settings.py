@@ -5,6 +5,7 @@ from typing import Annotated
 import msgspec
 
 from dirac_wms.core import limits
+from dirac_wms.storage.element import ElementSettings
 
 _YEAR = 366 * 24 * 3600
 
@@ -21,7 +22,18 @@ class ServerSettings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_f
     poll_seconds: Annotated[float, msgspec.Meta(ge=0.01, le=60)] = 1
     max_sandbox_mb: Annotated[int, msgspec.Meta(ge=1, le=1024 * 1024)] = limits.SANDBOX_BYTES // limits.MB
     ignore_placement: bool = False
+    storage_elements: tuple[ElementSettings, ...] = ()
+    sandbox_element: str = ""
+    max_file_gb: Annotated[float, msgspec.Meta(gt=0, le=1024 * 1024)] = 100
+    max_transfers: Annotated[int, msgspec.Meta(ge=1, le=256)] = 4
+    replicate_after_seconds: Annotated[float, msgspec.Meta(ge=0, le=_YEAR)] = 60
+    merge_recipes: dict[str, str] = {}
+    campaign_failure_limit: Annotated[int, msgspec.Meta(ge=0, le=limits.SUBJOBS)] = 10
 
     @property
     def max_sandbox_bytes(self) -> int:
         return self.max_sandbox_mb * limits.MB
+
+    @property
+    def max_file_bytes(self) -> int:
+        return int(self.max_file_gb * 1024 * limits.MB)

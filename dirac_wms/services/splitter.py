@@ -2,22 +2,31 @@
 
 import sqlalchemy as sa
 
-from dirac_wms import jdl
 from dirac_wms.core.errors import BadInput
-from dirac_wms.core.progress import Intent, Kind, Progress
+from dirac_wms.core.limits import NAME_CHARACTERS
+from dirac_wms.core.progress import Intent, Kind, Phase, Progress
 from dirac_wms.core.states import State
 from dirac_wms.db.database import LostRace, Transaction
 from dirac_wms.db.tables import progress
-from dirac_wms.services.descriptions import Descriptions
-from dirac_wms.services.jobs import Job, decode_changes
+from dirac_wms.services.descriptions import Descriptions, Submission
+from dirac_wms.services.jobs import Job
 from dirac_wms.services.ledger import SELECT_JOBS, JobDb, Ledger, Source
 from dirac_wms.services.optimizer import WAITING_FOR_A_PILOT
 from dirac_wms.services.parents import load_progress
+from dirac_wms.services.planning import check_parent
 from dirac_wms.services.queues import GridQueues, QueueKey
+from dirac_wms.services.readiness import is_independent
 
 # Small enough that another user's submission hardly waits behind one.
 CHUNK = 250
-_SPLITTING = sa.select(progress.c.job_id).where(progress.c.splitting == sa.true()).order_by(progress.c.job_id)
+_UNSPLIT = (
+    sa.select(progress.c.job_id)
+    .where(progress.c.phase.in_([Phase.CHECK.value, Phase.SPLITTING.value]))
+    .order_by(progress.c.job_id)
+)
+
+# A subjob with its queue, with what is wrong with it, or with None if the Optimizer must look at it.
+_Draft = tuple[Job, QueueKey | BadInput | None]
 
 
 class Splitter:
@@ -28,30 +37,37 @@ class Splitter:
 
     def run_once(self) -> bool:
         """Makes one chunk for each parent, so that a small campaign never waits for a large one."""
-        parent_ids = [row.job_id for row in self._db.read(lambda tx: tx.rows(_SPLITTING))]
+        parent_ids = [row.job_id for row in self._db.read(lambda tx: tx.rows(_UNSPLIT))]
         for parent_id in parent_ids:
-            self._split(parent_id)
+            self._advance(parent_id)
         return bool(parent_ids)
 
-    def _split(self, parent_id: int) -> None:
+    def _advance(self, parent_id: int) -> None:
         def read(tx: Transaction) -> tuple[Job, Progress]:
             return Job.from_row(tx.row(SELECT_JOBS, keys=[parent_id])), load_progress(tx, [parent_id])[
                 parent_id
             ]
 
         parent, seen = self._db.read(read)
-        description = self._descriptions.get(parent_id).description
-        positions = range(seen.created, min(seen.created + CHUNK, seen.total))
-        drafts = [_draft(parent, seen, description, position) for position in positions]
+        submission = self._descriptions.get(parent_id)
+        if seen.phase is Phase.CHECK:
+            check_parent(self._db, parent, submission.description)
+        elif seen.phase is Phase.SPLITTING:
+            positions = range(seen.created, min(seen.created + CHUNK, seen.total))
+            self._create(seen, [_draft(parent, seen, submission, position) for position in positions])
+
+    def _create(self, seen: Progress, drafts: list[_Draft]) -> None:
         queue_ids = self._queues.ensure(key for _, key in drafts if isinstance(key, QueueKey))
 
         def advance(current: Progress) -> None:
             if _basis(current) != _basis(seen):
                 raise LostRace
-            current.created, current.splitting = positions.stop, positions.stop < current.total
+            current.created += len(drafts)
+            if current.created == current.total:
+                current.phase = Phase.SPLIT
 
         def create(ledger: Ledger) -> None:
-            if _basis(load_progress(ledger.tx, [parent_id])[parent_id]) != _basis(seen):
+            if _basis(load_progress(ledger.tx, [seen.job_id])[seen.job_id]) != _basis(seen):
                 return
             for job, key in drafts:
                 job.state = State.READY  # the transaction may be running for a second time
@@ -59,12 +75,14 @@ class Splitter:
                 if seen.intent is not Intent.RUN:
                     state = State.HELD if seen.intent is Intent.HOLD else State.KILLED
                     ledger.move(job, state, seen.reason, Source.SPLITTER)
+                elif key is None:
+                    ledger.make_due(job, ledger.tx.now)
                 elif isinstance(key, BadInput):
                     ledger.move(job, State.FAILED, key.message, Source.SPLITTER)
                 else:
                     job.queue_id = queue_ids[key]
                     ledger.move(job, State.WAITING, WAITING_FOR_A_PILOT, Source.OPTIMIZER)
-            ledger.edit_parent(parent_id, advance)
+            ledger.edit_parent(seen.job_id, advance)
 
         self._db.change(create)
 
@@ -74,9 +92,7 @@ def _basis(parent: Progress) -> object:
     return parent.created, parent.intent, parent.changes
 
 
-def _draft(
-    parent: Job, seen: Progress, description: jdl.Description, position: int
-) -> tuple[Job, QueueKey | BadInput]:
+def _draft(parent: Job, seen: Progress, submission: Submission, position: int) -> _Draft:
     job = Job(
         seen.first_id + position,
         Kind.JOB.value,
@@ -89,16 +105,21 @@ def _draft(
         parent.job_group,
         None,
         parent.submitted_at,
+        parent.max_failures,
+        parent.max_losses,
         changes=seen.changes,
     )
+    if position >= seen.leaves:
+        job.kind, job.name = Kind.MERGE.value, f"{parent.name[: NAME_CHARACTERS - 8]} (merge)".lstrip()
+        return job, None
     try:
-        job.name, job.job_group, job.job_type = description.label(position, job.id)
+        job.name, job.job_group, job.job_type = submission.description.label(position, job.id)
         if job.job_group and job.job_group != parent.job_group:
             job.listed_group = job.job_group
-        retries = description.retries(position)
+        retries = submission.description.retries(position)
         job.max_failures, job.max_losses = retries.payload, retries.shallow
-        return job, QueueKey(
-            job.owner, job.owner_group, description.needs(position, decode_changes(job.changes))
-        )
+        if is_independent(submission, job):
+            return job, QueueKey(job.owner, job.owner_group, submission.needs(job))
     except BadInput as error:
         return job, error
+    return job, None

@@ -1,19 +1,20 @@
 """The files that a pilot fetches and uploads for one of its attempts."""
 
 import hmac
-import os
 from typing import BinaryIO, NamedTuple
 
+import msgspec
 import sqlalchemy as sa
 
 from dirac_wms.core.errors import NotPermitted, StaleAttempt
 from dirac_wms.db.database import Transaction
-from dirac_wms.db.tables import attempts, files, results
+from dirac_wms.db.tables import attempts, files, pilots, results
 from dirac_wms.services.assignments import job_inputs
 from dirac_wms.services.attempts import is_open
 from dirac_wms.services.descriptions import Descriptions
 from dirac_wms.services.jobs import Job
 from dirac_wms.services.ledger import SELECT_JOBS, JobDb, Ledger
+from dirac_wms.services.resources import CeShape
 from dirac_wms.storage.sandboxes import SandboxStore, Upload
 
 
@@ -44,6 +45,10 @@ class Claim(NamedTuple):
             raise self.stale()
         return job
 
+    def close_elements(self, tx: Transaction) -> list[str]:
+        shape = tx.scalar(sa.select(pilots.c.shape).where(pilots.c.id == self.pilot_id))
+        return msgspec.json.decode(shape, type=CeShape).storage_elements
+
     def stale(self) -> StaleAttempt:
         return StaleAttempt(f"attempt {self.number} of job {self.job_id} has ended")
 
@@ -56,12 +61,11 @@ class Transfers:
 
     def open_input(self, claim: Claim, sha256: str) -> tuple[BinaryIO, int]:
         job = self._db.read(claim.verify_open)
-        submission = self._descriptions.get(job.root_id)
-        inputs = job_inputs(submission, submission.description.payload(job.position, job.id))
+        inputs = job_inputs(self._descriptions.get(job.root_id), self._descriptions.payload(job))
         if not any(item["sha256"] == sha256 for item in inputs):
             raise NotPermitted(f"job {job.id} has no such input")
-        file = self._store.open(sha256)
-        return file, os.fstat(file.fileno()).st_size
+        size = self._store.size(sha256)
+        return self._store.open(sha256), size
 
     def check_upload(self, claim: Claim, kind: str) -> None:
         self._db.read(lambda tx: _check_upload(tx, claim, kind))
@@ -73,7 +77,9 @@ class Transfers:
             ledger.lock([claim.job_id])
             _check_upload(ledger.tx, claim, kind)
             ledger.tx.execute(files.delete().where(claim.row_of(files), files.c.kind == kind))
-            ledger.tx.insert(files, [(claim.job_id, claim.number, kind, upload.size, upload.sha256, None)])
+            ledger.tx.insert(
+                files, [(claim.job_id, claim.number, kind, upload.size, upload.sha256, None, None, None)]
+            )
 
         self._store.keep(upload)
         self._db.change(record)

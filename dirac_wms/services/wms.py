@@ -1,10 +1,15 @@
 """All the services, wired to one database and one sandbox store."""
 
+from collections.abc import Mapping
+
 import sqlalchemy as sa
 
 from dirac_wms.db.database import Database
 from dirac_wms.db.tables import counters
+from dirac_wms.services.catalogue import Catalogue
 from dirac_wms.services.control import JobControl, SlowQueueGuard
+from dirac_wms.services.copier import Copier, Janitor
+from dirac_wms.services.dependencies import DependencyChecker
 from dirac_wms.services.descriptions import Descriptions
 from dirac_wms.services.duties import Duty
 from dirac_wms.services.leases import LeaseKeeper
@@ -17,40 +22,70 @@ from dirac_wms.services.optimizer import Optimizer
 from dirac_wms.services.outputs import Outputs
 from dirac_wms.services.pilots import Pilots
 from dirac_wms.services.queues import GridQueues
+from dirac_wms.services.readiness import Readiness
+from dirac_wms.services.receipts import Receipts
 from dirac_wms.services.receiver import JobReceiver
+from dirac_wms.services.replica_manager import ReplicaManager
 from dirac_wms.services.settings import ServerSettings
+from dirac_wms.services.sites import Sites
 from dirac_wms.services.splitter import Splitter
+from dirac_wms.services.stage_in import StageIn
+from dirac_wms.services.stage_out import StageOut
+from dirac_wms.services.stores import Stores
+from dirac_wms.services.tickets import Tickets
 from dirac_wms.services.tokens import Tokens
 from dirac_wms.services.transfers import Transfers
+from dirac_wms.storage.element import StorageElement
 from dirac_wms.storage.sandboxes import SandboxStore
 
 
 class Wms:
-    def __init__(self, database: Database, store: SandboxStore, settings: ServerSettings) -> None:
+    def __init__(
+        self,
+        database: Database,
+        store: SandboxStore,
+        elements: Mapping[str, StorageElement],
+        settings: ServerSettings,
+    ) -> None:
         self.settings = settings
         self.store = store
+        self.stores = stores = Stores(elements, settings)
         self.notifier = Notifier()
-        self.db = db = JobDb(database, self.notifier)
-        descriptions = Descriptions(db)
+        self.db = db = JobDb(database, self.notifier, settings.campaign_failure_limit)
+        descriptions, tickets = Descriptions(db, settings.merge_recipes), Tickets(db)
         match = Filter(settings.ignore_placement)
         self.queues = queues = GridQueues(db)
         self.tokens = Tokens(db)
-        self.receiver = JobReceiver(db, descriptions, store, settings)
+        self.receiver = JobReceiver(db, descriptions, store, stores, settings)
         self.splitter = Splitter(db, descriptions, queues)
-        self.optimizer = Optimizer(db, descriptions, queues)
+        self.optimizer = Optimizer(db, descriptions, queues, Readiness(db, descriptions))
+        self.checker = DependencyChecker(db)
         self.match_maker = MatchMaker(db, descriptions, queues, match, settings)
-        self.pilots = Pilots(db, queues, match, settings)
+        self.pilots = Pilots(db, queues, match, stores, settings)
+        self.sites = Sites(db, settings)
         self.transfers = Transfers(db, descriptions, store)
+        self.stage_in = StageIn(db, descriptions, stores, store, tickets)
+        self.stage_out = StageOut(db, descriptions, stores, tickets, settings)
+        self.catalogue = Catalogue(db, stores)
         self.lease_keeper = LeaseKeeper(db, settings)
         self.monitoring = JobMonitoring(db)
-        self.outputs = Outputs(db, descriptions, store)
-        self.control = JobControl(db)
-        poll_seconds = settings.poll_seconds
+        self.outputs = Outputs(db, descriptions, store, stores)
+        self.receipts = Receipts(db, descriptions)
+        self.control = JobControl(db, self.checker)
+        poll, copier = settings.poll_seconds, Copier(db, stores, store, settings)
         self.duties = [
-            Duty("splitter", self.splitter.run_once, poll_seconds, lambda news: news.splitting),
-            Duty("optimizer", self.optimizer.run_once, poll_seconds, lambda news: news.due),
+            Duty("splitter", self.splitter.run_once, poll, lambda news: news.splitting),
+            Duty("optimizer", self.optimizer.run_once, poll, lambda news: news.due),
+            Duty("dependency checker", self.checker.run_once, poll, lambda news: news.signals),
             Duty("lease keeper", self.lease_keeper.run_once, self.lease_keeper.interval_seconds),
-            Duty("slow queue guard", SlowQueueGuard(db, match).run_once, poll_seconds),
+            Duty("slow queue guard", SlowQueueGuard(db, match).run_once, poll),
+            Duty("campaign guard", self.control.hold_tripped_campaigns, poll, lambda news: news.tripped),
+            Duty("replica manager", ReplicaManager(db, queues, descriptions, match, settings).run_once, poll),
+            Duty("janitor", Janitor(db, stores, settings).run_once, poll, lambda news: news.copies),
+            *(
+                Duty("copier", copier.run_once, poll, lambda news: news.copies)
+                for _ in range(settings.max_transfers)
+            ),
         ]
         for duty in self.duties:
             self.notifier.subscribe(duty.hear)

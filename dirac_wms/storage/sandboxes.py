@@ -54,6 +54,19 @@ class Upload:
         if self.sha256 != check_sha256(sha256):
             raise BadInput(f"the upload's checksum is {self.sha256}, not {sha256}")
 
+    def __enter__(self) -> "Upload":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.discard()
+
+    def flush(self) -> None:
+        """Afterwards `path` can be read."""
+        try:
+            self._file.flush()
+        except OSError as error:
+            raise _unwritable(error) from error
+
     def sync(self) -> None:
         self._file.flush()
         os.fsync(self._file.fileno())

@@ -17,7 +17,8 @@ class Victim:
     """Ana's jobs: one that has finished, and a campaign that is held."""
 
     def __init__(self, server):
-        self.server, self.token = server, server.token("ana")
+        self.server, self.token = server, server.token("ana", group="atlas")
+        self.file = "/atlas/user/ana/secret"
         self.sha256 = server.proxy(self.token).putSandbox(archive("in", b"secret"))
         self.done = server.call(self.token, "submitJob", jdl=JDL, inputs={"in": self.sha256})
         held = server.call(
@@ -26,20 +27,26 @@ class Victim:
         self.parent = held["job"]["JobID"]
         assert server.call(self.token, "waitJobs", ids=[self.done], timeoutSeconds=60)["final"]
         until(lambda: len(server.call(self.token, "listJobs", parent=self.parent)) == 2, "the subjobs")
+        server.call(self.token, "putData", name=self.file, data="c2VjcmV0")
         self.waiting = server.call(self.token, "submitJob", jdl='Executable = "x"; Site = "nowhere";')
         until(lambda: server.call(self.token, "listQueues"), "the queue")
 
     def history(self):
-        return self.server.call(self.token, "getJobHistory", ids=["1-1000"])
+        files = self.server.call(self.token, "listData", pattern="/atlas/")
+        return self.server.call(self.token, "getJobHistory", ids=["1-1000"]), files
 
     def attempts_at(self, name):
         """Every way in which this operation can name one of the jobs or their input."""
         arguments = OPERATIONS.operations[name].argument_names
         fixed = {"kind": "output", "changes": {"Priority": "9"}, "jdl": JDL, "timeoutSeconds": 0}
+        fixed |= {"data": "", "element": "server", "overwrite": True, "path": "atlas/user/ana/x"}
         jobs = [self.done, self.parent, self.parent + 1, self.waiting]
         ways = {
             "id": jobs,
             "ids": [*([job] for job in jobs), ["1-1000"]],
+            "name": [self.file],
+            "names": [[self.file]],
+            "pattern": [self.file],
             "parent": [self.parent],
             "owner": ["ana"],
             "inputs": [{"in": self.sha256}],
@@ -83,6 +90,11 @@ def test_downloads_are_for_the_owner_and_operators(server, victim):
         assert server.request("GET", path, token=token) == (200, b"secret")
     assert server.request("GET", path, token=server.token("bob"))[0] == 403
     assert server.request("GET", path)[0] == 401
+    data_path, colleague = f"/api/v1/data?name={victim.file}", server.token("carl", group="atlas")
+    assert server.request("GET", data_path, token=colleague) == (200, b"secret")
+    assert server.request("GET", data_path, token=server.token("bob"))[0] == 403
+    assert server.post(colleague, "removeData", names=[victim.file])[0] == 403
+    assert server.call(server.token("bob"), "listData", pattern="/**")["items"] == []
     input_path = f"/api/v1/attempts/{victim.done}/1/inputs/{victim.sha256}"
     assert server.request("GET", input_path, token=server.token("bob"))[0] == 403
 
@@ -99,7 +111,7 @@ def test_agents_and_pilots_reach_no_operation_of_users(server):
         token: {name for name in NAMES if server.post(token, name)[0] != 403} for token in (agent, pilot)
     }
     assert allowed[pilot] == set()
-    assert allowed[agent] == {"whoAmI", "pollDemand", "createPilot", "updatePilot"}
+    assert allowed[agent] == {"whoAmI", "listSites", "pollDemand", "createPilot", "updatePilot"}
     assert server.post(agent, "sync")[0] == 403
 
 

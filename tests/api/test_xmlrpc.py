@@ -21,7 +21,7 @@ def test_a_job_with_files_runs_through_the_stock_client(server):
     inputs = {"in": wms.putSandbox(archive("in", b"\0\xff"))}
     job = wms.submitJob(jdl, "request", inputs)
     assert wms.submitJob(jdl, "request", inputs) == job
-    assert wms.waitJobs([job], "", 60) == {"final": True, "counts": {"Outputready": 1}}
+    assert wms.waitJobs([job], "", 60) == {"final": True, "counts": {"Outputready": 1}, "parents": []}
     record = wms.getJobStatus(job)
     assert (record["Owner"], record["ExitCode"], record["Site"]) == ("ana", 0, "here/local")
     assert b"out" in wms.getJobLog(job)["data"]

@@ -4,7 +4,6 @@ from dirac_wms.core.errors import BadInput, NotAuthenticated, NotFound, NotPermi
 from dirac_wms.core.retry import MAX_INTERRUPTIONS
 from dirac_wms.db import tables
 from dirac_wms.services.control import Kill, Reschedule
-from dirac_wms.services.transfers import Claim
 from tests.support.services import ANA, LEASE, OPERATOR, TRUE, World, inline, select
 
 
@@ -13,10 +12,6 @@ def running(world, jdl=TRUE, **options):
     assert pilot.take() == [job]
     pilot.start(job)
     return job, pilot
-
-
-def claim(pilot, job):
-    return Claim(pilot.id, job, pilot.attempt(job)["attempt"], pilot.attempt(job)["key"])
 
 
 def upload(world, held, kind, data):
@@ -32,7 +27,7 @@ def test_a_frozen_pilots_result_is_refused_but_its_logs_and_usage_are_kept_once(
 
     assert frozen.sync()["stop"] == [(job, 1)]
     with pytest.raises(StaleAttempt):
-        upload(world, claim(frozen, job), "output", b"first")
+        upload(world, frozen.claim(job), "output", b"first")
     frozen.end(job, files={"output": inline(b"first"), "stdout": inline(b"one")}, send=False)
     history = world.states(job)
     frozen.sync(lose_reply=True)
@@ -50,7 +45,7 @@ def test_a_frozen_pilots_result_is_refused_but_its_logs_and_usage_are_kept_once(
 
 def test_output_uploaded_by_an_attempt_that_was_then_killed_is_never_published(world):
     job, pilot = running(world)
-    sha256 = upload(world, claim(pilot, job), "output", b"result")
+    sha256 = upload(world, pilot.claim(job), "output", b"result")
     with pytest.raises(NotFound):
         world.wms.outputs.open(ANA, job, "output")
     world.command(Kill, job)
@@ -65,7 +60,7 @@ def test_uploaded_output_is_published_with_the_final_report(world):
     pilot.report(job, "exited")
     pilot.sync()
     assert world.state(job) == "Done"
-    held = claim(pilot, job)
+    held = pilot.claim(job)
     pilot.end(job, files={"output": {"sha256": upload(world, held, "output", b"result")}})
     with pytest.raises(StaleAttempt):
         upload(world, held, "stdout", b"afterthought")
@@ -133,7 +128,7 @@ def test_a_kill_sent_to_one_attempt_does_not_touch_the_next(world):
 def test_only_its_pilot_with_its_key_speaks_for_an_attempt(world):
     sha256, other_input = world.sandbox(b"input"), world.sandbox(b"another")
     job, pilot = running(world, TRUE + 'InputSandbox = "a";', inputs={"a": sha256})
-    held, other = claim(pilot, job), world.pilot()
+    held, other = pilot.claim(job), world.pilot()
     other.held = dict(pilot.held)
     other.end(job)
     pilot.attempt(job)["key"] = "wröng"

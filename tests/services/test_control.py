@@ -109,7 +109,7 @@ def test_pages_hold_each_job_once_however_the_selection_overlaps(world, monkeypa
         if not (after := page.next):
             break
     assert seen == list(range(parent, last + 1))
-    assert world.wms.monitoring.tally(selection) == {"final": False, "counts": {"Waiting": 11}}
+    assert world.wms.monitoring.tally(selection)["counts"] == {"Waiting": 11}
 
 
 def test_listing_filters(world):

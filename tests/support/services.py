@@ -15,7 +15,9 @@ from dirac_wms.services.calls import Call
 from dirac_wms.services.resources import CeShape
 from dirac_wms.services.selection import Selection
 from dirac_wms.services.settings import ServerSettings
+from dirac_wms.services.transfers import Claim
 from dirac_wms.services.wms import Wms
+from dirac_wms.storage.elements import open_elements
 from dirac_wms.storage.sandboxes import SandboxStore
 
 ANA = Caller(Role.USER, "ana", "users")
@@ -35,21 +37,25 @@ class World:
         self.database = Database(url, clock=lambda: self.now)
         migrations.upgrade(self.database)
         self.folder = folder
-        self.settings = ServerSettings(**{"lease_seconds": LEASE, "retry_backoff_seconds": 0, **settings})
+        self.settings = ServerSettings(
+            **{"lease_seconds": LEASE, "retry_backoff_seconds": 0, "max_transfers": 1, **settings}
+        )
         self.restart()
         self.wms.lease_keeper.run_once()
 
     def restart(self):
         """A new server on the same database, which remembers nothing."""
-        self.wms = Wms(self.database, SandboxStore(self.folder / "sandboxes"), self.settings)
+        elements = open_elements(self.settings.storage_elements, self.folder / "data")
+        self.wms = Wms(self.database, SandboxStore(self.folder / "sandboxes"), elements, self.settings)
+        self.news = []
+        self.wms.notifier.subscribe(self.news.append)
 
     def settle(self):
         """Runs the background duties until none of them changes anything."""
-        before = None
-        while before != (before := self.wms.counters()["history"]):
-            for duty in self.wms.duties:
-                while duty.run_once():
-                    pass
+        while True:
+            self.news.clear()
+            if not any([duty.run_once() for duty in self.wms.duties]) and not self.news:  # noqa: C419
+                return
 
     def pass_time(self, seconds, calling=()):
         """The server stays up meanwhile, and so do the pilots in `calling`."""
@@ -67,16 +73,16 @@ class World:
         return job_id
 
     def upload(self, data, keep):
-        upload = self.wms.store.begin()
-        upload.write(data)
-        try:
+        with self.wms.store.begin() as upload:
+            upload.write(data)
             keep(upload)
-        finally:
-            upload.discard()
         return hashlib.sha256(data).hexdigest()
 
     def sandbox(self, data, caller=ANA):
         return self.upload(data, lambda upload: self.wms.receiver.keep_sandbox(caller, upload))
+
+    def put(self, name, data=b"x", element="", caller=ANA, overwrite=False):
+        self.upload(data, lambda upload: self.wms.catalogue.put(caller, name, element, upload, overwrite))
 
     def status(self, job_id):
         return self.wms.monitoring.status(OPERATOR, job_id)
@@ -123,8 +129,12 @@ class World:
             states = Counter(job.state for job in jobs.values() if job.parent_id == parent.job_id)
             assert +Counter({state.value: getattr(parent, state.lower()) for state in State}) == states
             assert parent.created == states.total()
-            ended = not parent.splitting and all(state in FINAL for state in states)
-            assert (jobs[parent.job_id].state in FINAL) == ended
+            if parent.phase in ("splitting", "split"):
+                ended = parent.phase == "split" and all(state in FINAL for state in states)
+                assert (jobs[parent.job_id].state in FINAL) == ended
+        failed = (job for job in jobs.values() if job.parent_id and job.state == "Failed")
+        causes = {(row.job_id, row.message): row._mapping["count"] for row in self.rows(tables.causes)}
+        assert causes == Counter((job.parent_id, job.minor_status) for job in failed)
 
     def _check_history(self, jobs):
         history, last = self.rows(tables.history), {}
@@ -195,6 +205,18 @@ class ScriptedPilot:
         self.reports.append(
             {"job": job_id, "attempt": job["attempt"], "key": job["key"], "event": event, **fields}
         )
+
+    def claim(self, job_id):
+        return Claim(self.id, job_id, self.attempt(job_id)["attempt"], self.attempt(job_id)["key"])
+
+    def inputs(self, job_id):
+        """Every item that the attempt stages in."""
+        items, after = [], 0
+        while True:
+            page = self.world.wms.stage_in.page(self.claim(job_id), after)
+            items += page["items"]
+            if not (after := page["next"]):
+                return items
 
     def start(self, job_id):
         self.report(job_id, "started")

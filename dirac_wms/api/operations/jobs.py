@@ -3,7 +3,16 @@
 import asyncio
 from typing import Literal
 
-from dirac_wms.api.operations.arguments import MAX_WAIT_SECONDS, Id, Ids, Name, Rows, Seconds, Sentence
+from dirac_wms.api.operations.arguments import (
+    MAX_WAIT_SECONDS,
+    WHOLE_FILE_BYTES,
+    Id,
+    Ids,
+    Name,
+    Rows,
+    Seconds,
+    Sentence,
+)
 from dirac_wms.api.table import USERS, Context, Table
 from dirac_wms.core.errors import Conflict, TooLarge
 from dirac_wms.core.limits import MB
@@ -11,14 +20,14 @@ from dirac_wms.services.control import Changes, Hold, Kill, Modify, Release, Res
 from dirac_wms.services.monitoring import HistoryRecord, ParameterRecord, Tally
 from dirac_wms.services.outputs import Log, OutputRecord
 from dirac_wms.services.queues import QueueRecord
-from dirac_wms.services.receiver import Receipt
+from dirac_wms.services.receipts import ReceiptPage
+from dirac_wms.services.receiver import Acceptance
 from dirac_wms.services.records import JobRecord, Page
 from dirac_wms.services.selection import Selection
 from dirac_wms.wire.messages import FileKind
 
 table = Table()
 
-_WHOLE_FILE_BYTES = 32 * MB
 _PEEK_SECONDS = 5
 
 
@@ -31,7 +40,7 @@ def submit(
     dialect: Name = "",
     hold: bool = False,
     file_name: Sentence = "",
-) -> Receipt:
+) -> Acceptance:
     """Submits a JDL. The same request id always gives the same job."""
     return c.wms.receiver.submit(c.caller, jdl, request_id, inputs, dialect, hold, file_name)
 
@@ -47,12 +56,9 @@ def put_sandbox(c: Context, data: bytes) -> str:
     """Stores a small input archive, and returns its hash."""
     if len(data) > c.wms.settings.max_sandbox_bytes:
         raise TooLarge(f"a sandbox may have at most {c.wms.settings.max_sandbox_mb} MB")
-    upload = c.wms.store.begin()
-    try:
+    with c.wms.store.begin() as upload:
         upload.write(data)
         c.wms.receiver.keep_sandbox(c.caller, upload)
-    finally:
-        upload.discard()
     return upload.sha256
 
 
@@ -129,7 +135,13 @@ def get_job_outputs(
     c: Context, ids: Ids = (), group: Name = "", subjobs: bool = False, after: Id = 0
 ) -> Page[OutputRecord]:
     """The files that these jobs have produced, with the content of small ones."""
-    return c.wms.outputs.records(Selection.parse(c.caller, ids, group), after)
+    return c.wms.outputs.records(Selection.parse(c.caller, ids, group), subjobs, after)
+
+
+@table.add(USERS)
+def get_job_receipt(c: Context, id: Id, after: Id = 0) -> ReceiptPage:
+    """What went into a parent's merged output."""
+    return c.wms.receipts.page(c.caller, id, after)
 
 
 @table.add(USERS)
@@ -137,7 +149,7 @@ def get_job_file(c: Context, id: Id, kind: FileKind) -> bytes:
     """The whole of a log or an output archive."""
     file, size = c.wms.outputs.open(c.caller, id, kind)
     with file:
-        if size > _WHOLE_FILE_BYTES:
+        if size > WHOLE_FILE_BYTES:
             raise TooLarge(f"the file has {size // MB} MB: download it from /api/v1/jobs/{id}/files/{kind}")
         return file.read()
 

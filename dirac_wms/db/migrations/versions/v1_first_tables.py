@@ -46,6 +46,7 @@ def upgrade() -> None:
     create_table(
         "descriptions",
         Column("job_id", ID, primary_key=True, autoincrement=False),
+        Column("section", INT, primary_key=True, autoincrement=False),
         Column("part", INT, primary_key=True, autoincrement=False),
         Column("data", BYTES, nullable=False),
     )
@@ -76,6 +77,7 @@ def upgrade() -> None:
         Column("changes", TEXT, nullable=False),
         Column("queue_id", ID, nullable=False),
         Column("due_at", REAL, nullable=True),
+        Column("watching", FLAG, nullable=False),
         Column("updated_at", REAL, nullable=False),
         Index("jobs_by_due", "due_at"),
         Index("jobs_by_group", "listed_group", "id"),
@@ -99,12 +101,19 @@ def upgrade() -> None:
         Column("job_id", ID, primary_key=True, autoincrement=False),
         Column("first_id", ID, nullable=False),
         Column("total", INT, nullable=False),
+        Column("leaves", INT, nullable=False),
+        Column("fan_in", INT, nullable=False),
         Column("created", INT, nullable=False),
-        Column("splitting", FLAG, nullable=False),
-        Column("started", FLAG, nullable=False),
+        Column("phase", WORD, nullable=False),
+        Column("blocker", TEXT, nullable=False),
         Column("intent", WORD, nullable=False),
         Column("reason", TEXT, nullable=False),
         Column("changes", TEXT, nullable=False),
+        Column("merged", FLAG, nullable=False),
+        Column("breaker", WORD, nullable=False),
+        Column("misfires", INT, nullable=False),
+        Column("pace_since", REAL, nullable=True),
+        Column("pace_from", INT, nullable=False),
         Column("ready", INT, nullable=False),
         Column("waiting", INT, nullable=False),
         Column("queued", INT, nullable=False),
@@ -116,7 +125,25 @@ def upgrade() -> None:
         Column("held", INT, nullable=False),
         Column("failed", INT, nullable=False),
         Column("killed", INT, nullable=False),
-        Index("progress_by_splitting", "splitting"),
+        Index("progress_by_breaker", "breaker"),
+        Index("progress_by_phase", "phase"),
+    )
+    create_table(
+        "causes",
+        Column("job_id", ID, primary_key=True, autoincrement=False),
+        Column("sha256", HASH, primary_key=True, autoincrement=False),
+        Column("count", INT, nullable=False),
+        Column("message", TEXT, nullable=False),
+        Column("example_id", ID, nullable=False),
+        Index("causes_by_count", "job_id", "count"),
+    )
+    create_table(
+        "waits",
+        Column("subject", NAME, primary_key=True, autoincrement=False),
+        Column("job_id", ID, primary_key=True, autoincrement=False),
+        Column("due", FLAG, nullable=False),
+        Index("waits_by_due", "due"),
+        Index("waits_by_job", "job_id"),
     )
     create_table(
         "queues",
@@ -195,6 +222,8 @@ def upgrade() -> None:
         Column("size", ID, nullable=False),
         Column("sha256", HASH, nullable=False),
         Column("data", BYTES, nullable=True),
+        Column("element", NAME, nullable=True),
+        Column("path", TEXT, nullable=True),
     )
     create_table(
         "peeks",
@@ -202,6 +231,63 @@ def upgrade() -> None:
         Column("number", INT, primary_key=True, autoincrement=False),
         Column("kind", WORD, primary_key=True, autoincrement=False),
         Column("data", BYTES, nullable=False),
+    )
+    create_table(
+        "sites",
+        Column("name", NAME, primary_key=True, autoincrement=False),
+        Column("state", WORD, nullable=False),
+        Column("reason", TEXT, nullable=False),
+    )
+    create_table(
+        "signing_keys",
+        Column("name", WORD, primary_key=True, autoincrement=False),
+        Column("value", HASH, nullable=False),
+    )
+    create_table(
+        "catalogue",
+        Column("id", ID, primary_key=True, autoincrement=True),
+        Column("name", NAME, nullable=False),
+        Column("owner", NAME, nullable=False),
+        Column("owner_group", NAME, nullable=False),
+        Column("size", ID, nullable=False),
+        Column("sha256", HASH, nullable=False),
+        Column("job_id", ID, nullable=False),
+        Column("attempt", INT, nullable=False),
+        Column("created_at", REAL, nullable=False),
+        Index("catalogue_by_job", "job_id"),
+        Index("catalogue_by_name", "name", unique=True),
+        sqlite_autoincrement=True,
+    )
+    create_table(
+        "replicas",
+        Column("file_id", ID, primary_key=True, autoincrement=False),
+        Column("element", NAME, primary_key=True, autoincrement=False),
+        Column("path", TEXT, nullable=False),
+        Column("managed", FLAG, nullable=False),
+        Column("state", WORD, nullable=False),
+        Index("replicas_by_state", "state"),
+    )
+    create_table(
+        "copies",
+        Column("file_id", ID, primary_key=True, autoincrement=False),
+        Column("element", NAME, primary_key=True, autoincrement=False),
+        Column("tries", INT, nullable=False),
+        Column("error", TEXT, nullable=False),
+        Column("due_at", REAL, nullable=True),
+        Index("copies_by_due", "due_at"),
+    )
+    create_table(
+        "loose_files",
+        Column("id", ID, primary_key=True, autoincrement=True),
+        Column("element", NAME, nullable=False),
+        Column("path", TEXT, nullable=False),
+        Column("job_id", ID, nullable=False),
+        Column("number", INT, nullable=False),
+        Column("plan", TEXT, nullable=False),
+        Column("due_at", REAL, nullable=False),
+        Index("loose_files_by_due", "due_at"),
+        Index("loose_files_by_job", "job_id"),
+        sqlite_autoincrement=True,
     )
     if not op.get_bind().execute(counters.select()).first():
         op.bulk_insert(counters, [{"name": name, "value": 0} for name in ("job", "history", "alive")])

@@ -1,0 +1,20 @@
+"""The sites that agents have registered."""
+
+from dirac_wms.api.operations.arguments import Name
+from dirac_wms.api.table import AGENTS, OPERATORS, USERS, Context, Table
+from dirac_wms.services.sites import SiteRecord, SiteState
+
+table = Table()
+
+
+@table.add(USERS | AGENTS)
+def list_sites(c: Context) -> list[SiteRecord]:
+    """Every site with its state and its CEs."""
+    return c.wms.sites.records()
+
+
+@table.add(OPERATORS)
+def set_site_state(c: Context, site: Name, state: SiteState, reason: Name = "", evict: bool = False) -> bool:
+    """Bans, drains or allows a site."""
+    c.wms.sites.set_state(c.caller, site, state, reason, evict)
+    return True

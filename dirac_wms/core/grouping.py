@@ -1,0 +1,45 @@
+"""How input files are divided among subjobs. Each file goes to exactly one."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import NamedTuple
+
+
+class InputFile(NamedTuple):
+    name: str
+    size: int | None  # None until the file exists
+    elements: frozenset[str]  # where its replicas are
+
+
+def group_files(files: Sequence[InputFile], most_files: int, most_bytes: int) -> list[list[str]]:
+    """The files of a group are on one storage element, and in their given order. A bound of 0 is none.
+
+    A file that doesn't exist yet stays with its neighbour, and counts as a full job's bytes.
+    """
+    groups: list[list[str]] = []
+    filling: dict[str, tuple[list[str], int]] = {}
+    for file, element in zip(files, _homes(files), strict=True):
+        size = most_bytes if file.size is None else file.size
+        group, filled = filling.get(element, ([], 0))
+        if not group or len(group) == most_files or filled + size > most_bytes > 0:
+            group, filled = [], 0
+            groups.append(group)
+        group.append(file.name)
+        filling[element] = (group, filled + size)
+    return groups
+
+
+def _homes(files: Sequence[InputFile]) -> list[str]:
+    """One element for each file, taking those that hold the most first, so that few are used."""
+    unplaced = Counter(file.elements for file in files if file.elements)
+    chosen: dict[frozenset[str], str] = {}
+    while unplaced:
+        holds: Counter[str] = Counter()
+        for elements, count in unplaced.items():
+            holds.update(dict.fromkeys(elements, count))
+        best = max(sorted(holds), key=holds.__getitem__)
+        for elements in [elements for elements in unplaced if best in elements]:
+            chosen[elements] = best
+            del unplaced[elements]
+    home = next((chosen[file.elements] for file in files if file.elements), "")
+    return [home := chosen.get(file.elements, home) for file in files]

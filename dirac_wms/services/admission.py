@@ -1,0 +1,83 @@
+"""What only the server can check about a submission: its sites, storage and the jobs that it names."""
+
+from collections.abc import Sequence
+
+from dirac_wms import jdl
+from dirac_wms.core import logical_names
+from dirac_wms.core.errors import BadInput, TooLarge
+from dirac_wms.core.identity import Caller
+from dirac_wms.core.limits import JOB_FILES
+from dirac_wms.core.settings import unknown_name
+from dirac_wms.core.spec import Needs, Payload
+from dirac_wms.services.resources import CeShape
+from dirac_wms.services.stores import Stores
+
+_URL_SCHEMES = ("gsiftp://", "root://", "roots://")
+
+KnownCes = Sequence[tuple[str, CeShape]]
+
+
+def check_data(caller: Caller, description: jdl.Description, stores: Stores) -> None:
+    """It looks at every node, but only at the ends of a sequence. A wrong subjob between them fails alone."""
+    count = description.count or 1
+    is_split = description.kind == "files"
+    if is_split and not description.file_split.input_data:
+        raise BadInput("a job that is split by files needs InputData: name the files, or a pattern")
+    for name in description.file_split.input_data if is_split else ():
+        logical_names.clean(name, patterns=True)
+    for index in range(count) if description.node_names else {0, count - 1}:
+        _check_payload(caller, description.payload(index, 1, [] if is_split else None), stores)
+    if description.merge:
+        _check_payload(caller, description.merge_payload(1), stores)
+
+
+def _check_payload(caller: Caller, payload: Payload, stores: Stores) -> None:
+    if len(payload.input_data) > JOB_FILES:
+        raise TooLarge(f"one job may read at most {JOB_FILES:,} files: split it with FilesPerJob")
+    for name in payload.input_data:
+        logical_names.clean(name, patterns=True)
+    for entry in payload.remote_inputs:
+        if logical_names.is_logical(entry):
+            logical_names.clean(entry)
+        elif not entry.startswith(_URL_SCHEMES):
+            raise BadInput(
+                f"InputSandbox names {entry[:200]!r}, but only LFN:, {', '.join(_URL_SCHEMES)} can be fetched"
+            )
+    if not payload.output_data:
+        return
+    for element in payload.output_se:
+        stores.check(element)
+    names = [entry for entry in payload.output_data if logical_names.is_logical(entry)]
+    if payload.output_path:
+        names.append(
+            f"{payload.output_path}/x"
+            if payload.output_path.startswith("/")
+            else f"/x/{payload.output_path}/x"
+        )
+    for name in names:
+        logical_names.require_writable(logical_names.clean(name), caller.owner)
+
+
+def _allowed(needs: Needs, known: KnownCes) -> list[CeShape]:
+    return [
+        shape
+        for site, shape in known
+        if needs.ce_name in ("", site, f"{site}/{shape.name}") and (not needs.sites or site in needs.sites)
+    ]
+
+
+def time_limit_seconds(needs: Needs, known: KnownCes) -> int:
+    """Of the CE that allows these jobs the most, or 0 if there is none or it isn't known."""
+    limits = [int(shape.seconds) for shape in _allowed(needs, known)]
+    return max(limits, default=0) if all(limits) else 0
+
+
+def placement_warnings(needs: Needs, known: KnownCes) -> list[str]:
+    sites = {site for site, _ in known}
+    names = sites | {f"{site}/{shape.name}" for site, shape in known}
+    wait = ". The job waits until an agent registers it"
+    if needs.ce_name and needs.ce_name not in names:
+        return [unknown_name("CEName", needs.ce_name, sorted(names)) + wait]
+    if needs.sites and sites.isdisjoint(needs.sites):
+        return [unknown_name("Site", needs.sites[0], sorted(sites)) + wait]
+    return []

@@ -1,0 +1,261 @@
+"""The file catalogue, as users work with it."""
+
+from collections.abc import Generator, Sequence
+from itertools import islice
+from typing import TypedDict
+
+import sqlalchemy as sa
+
+from dirac_wms.core import logical_names
+from dirac_wms.core.errors import BadInput, Conflict, NotFound, NotPermitted, Unavailable
+from dirac_wms.core.identity import Caller
+from dirac_wms.db.database import KEYS, Transaction, chunks
+from dirac_wms.db.tables import copies
+from dirac_wms.services import replicas
+from dirac_wms.services.copier import want_copies
+from dirac_wms.services.ledger import JobDb, Ledger
+from dirac_wms.services.records import iso_time
+from dirac_wms.services.replicas import DataFile, Health
+from dirac_wms.services.stores import Stores, checksum, read_through
+from dirac_wms.storage.element import SERVER
+from dirac_wms.storage.sandboxes import Upload
+
+_FILES_A_PAGE = 1000
+_FILES_A_TRANSACTION = 100
+_COPIES = sa.select(copies).where(copies.c.file_id.in_(KEYS)).order_by(copies.c.element)
+
+
+class ReplicaRecord(TypedDict):
+    Element: str
+    State: str  # good, suspect, bad, copying or failed
+    Path: str
+    Error: str
+
+
+class DataRecord(TypedDict):
+    Name: str
+    Size: int
+    SHA256: str
+    Owner: str
+    Group: str
+    JobID: int | None
+    Created: str
+    Replicas: list[ReplicaRecord]
+
+
+class DataPage(TypedDict):
+    items: list[DataRecord]
+    next: str
+
+
+class Catalogue:
+    def __init__(self, db: JobDb, stores: Stores) -> None:
+        self._db = db
+        self._stores = stores
+
+    def check_put(self, caller: Caller, name: str, element: str, sha256: str, overwrite: bool) -> None:
+        """Refuses what `put` would, before the content is sent."""
+        self._stores.check(element or SERVER)
+        new = _new_file(caller, name, 0, sha256)
+        _check_free(
+            caller,
+            new,
+            self._db.read(lambda tx: replicas.files_named(tx, [new.name])).get(new.name),
+            overwrite,
+        )
+
+    def put(self, caller: Caller, name: str, element: str, upload: Upload, overwrite: bool) -> DataRecord:
+        """The same content under the same name again is no error, so a lost reply can be repeated."""
+        element = self._stores.check(element or SERVER)
+        new = _new_file(caller, name, upload.size, upload.sha256)
+        path = replicas.managed_path(caller.group, caller.owner, new.name)
+        loose_id = self._db.write(
+            lambda tx: replicas.note_loose(tx, element, path, tx.now + replicas.LOOSE_SECONDS)
+        )
+        upload.flush()
+        self._stores[element].write(path, upload.path)
+
+        def publish(ledger: Ledger) -> DataRecord:
+            ledger.tx.change_in(replicas.DROP_LOOSE, [loose_id])
+            return _enter(ledger, caller, new, element, path, managed=True, overwrite=overwrite)
+
+        return self._db.change(publish)
+
+    def register(self, caller: Caller, name: str, element: str, path: str, sha256: str) -> DataRecord:
+        """Enters a file that is on a storage element already. The server reads it, for its checksum."""
+        new, path = _new_file(caller, name, 0, ""), _own_path(caller, path)
+        new.sha256, new.size = checksum(self._stores[self._stores.check(element)].open(path))
+        if sha256 and sha256.lower() != new.sha256:
+            raise BadInput(f"the checksum of {path} on {element} is {new.sha256}, not {sha256}")
+        return self._db.change(
+            lambda ledger: _enter(ledger, caller, new, element, path, managed=False, overwrite=False)
+        )
+
+    def records(self, caller: Caller, pattern: str, after: str = "") -> DataPage:
+        """A plain name is that file, or else everything below that folder."""
+        pattern = logical_names.clean(pattern, patterns=True)
+        reader = None if caller.is_operator else (caller.owner, caller.group)
+
+        def read(tx: Transaction) -> DataPage:
+            is_plain = not logical_names.is_pattern(pattern)
+            if is_plain and (file := replicas.files_named(tx, [pattern]).get(pattern)):
+                return {"items": data_records(tx, [_readable(caller, pattern, file)]), "next": ""}
+            found = replicas.matching_names(tx, f"{pattern}/" if is_plain else pattern, reader, after)
+            names = list(islice(found, _FILES_A_PAGE))
+            items = data_records(tx, list(replicas.files_named(tx, names).values()))
+            return {"items": items, "next": names[-1] if len(names) == _FILES_A_PAGE else ""}
+
+        return self._db.read(read)
+
+    def find(self, caller: Caller, name: str) -> DataFile:
+        name = logical_names.clean(name)
+        return _readable(caller, name, self._db.read(lambda tx: replicas.files_named(tx, [name])).get(name))
+
+    def read(self, caller: Caller, name: str, element: str = "") -> Generator[bytes, None, None]:
+        """From the first replica that opens. One that proves wrong is passed over the next time."""
+        file = self.find(caller, name)
+        problems = []
+        for replica in (replica for replica in file.usable if element in ("", replica.element)):
+            try:
+                return self._verified(file, replica)
+            except (NotFound, Unavailable) as error:
+                problems.append(error)
+        detail = "; ".join(problem.message for problem in problems)
+        kind = Unavailable if any(isinstance(problem, Unavailable) for problem in problems) else NotFound
+        raise kind(
+            f"{name} has no good replica{f' on {element}' if element else ''}{detail and f': {detail}'}"
+        )
+
+    def remove(self, caller: Caller, names: Sequence[str], element: str = "") -> int:
+        """Whole files, or with `element` one replica of each, which must not be the last good one."""
+        cleaned = sorted({logical_names.clean(name) for name in names})
+        element = element and self._stores.check(element)
+
+        def check(tx: Transaction, some: Sequence[str], lock: bool) -> list[DataFile]:
+            files = replicas.files_named(tx, some, lock)
+            for name in some:
+                file = _owned(caller, _readable(caller, name, files.get(name)))
+                if element and all(replica.element != element for replica in file.replicas):
+                    raise NotFound(f"{name} has no replica on {element}")
+                if element and file.elements == {element}:
+                    raise Conflict(f"{element} has the last good replica of {name}: remove the file instead")
+            return list(files.values())
+
+        def remove(ledger: Ledger, some: Sequence[str]) -> None:
+            for file in check(ledger.tx, some, lock=True):
+                if element:
+                    replicas.drop_replicas(ledger, file, [r for r in file.replicas if r.element == element])
+                else:
+                    replicas.drop_file(ledger, file)
+
+        self._db.read(lambda tx: check(tx, cleaned, lock=False))
+        for some in chunks(cleaned, _FILES_A_TRANSACTION):
+            self._db.change(lambda ledger: remove(ledger, some))  # noqa: B023
+        return len(cleaned)
+
+    def replicate(self, caller: Caller, names: Sequence[str], element: str) -> int:
+        """Asks the Replica Manager for copies, and returns how many are needed."""
+        cleaned, element = [logical_names.clean(name) for name in names], self._stores.check(element)
+
+        def ask(ledger: Ledger) -> int:
+            files = replicas.files_named(ledger.tx, cleaned)
+            wanted = [_readable(caller, name, files.get(name)) for name in cleaned]
+            return want_copies(ledger, wanted, element, retry_failed=True)
+
+        return self._db.change(ask)
+
+    def _verified(self, file: DataFile, replica: replicas.Replica) -> Generator[bytes, None, None]:
+        def complain() -> None:
+            self._db.change(lambda ledger: replicas.suspect(ledger, file.id, replica.element))
+
+        try:
+            opened = self._stores[replica.element].open(replica.path)
+        except NotFound:
+            complain()
+            raise
+        return read_through(opened, lambda sha256, size: None if sha256 == file.sha256 else complain())
+
+
+def _new_file(caller: Caller, name: str, size: int, sha256: str) -> DataFile:
+    name = logical_names.clean(name)
+    if not caller.is_operator:
+        logical_names.require_writable(name, caller.owner)
+    return DataFile(0, name, caller.owner, caller.group, size, sha256)
+
+
+def _own_path(caller: Caller, path: str) -> str:
+    prefix = f"{logical_names.home(caller.group, caller.owner)[1:]}/"
+    parts = [part for part in path.split("/") if part]
+    path = "/".join(parts)
+    if not parts or not path.isprintable() or not {".", "..", replicas.MANAGED}.isdisjoint(parts):
+        raise BadInput(
+            f"the path {path[:200]!r} must be printable, with no `.`, `..` or `{replicas.MANAGED}` in it"
+        )
+    if not path.startswith(prefix) and not caller.is_operator:
+        raise NotPermitted(f"you can register only paths under {prefix} on a storage element, not {path}")
+    return path
+
+
+def _readable(caller: Caller, name: str, file: DataFile | None) -> DataFile:
+    if not file:
+        raise NotFound(f"the catalogue has no file {name}")
+    if not caller.is_operator and not file.readable_by(caller.owner, caller.group):
+        raise NotPermitted(f"{name} belongs to another group")
+    return file
+
+
+def _owned(caller: Caller, file: DataFile) -> DataFile:
+    if file.owner != caller.owner and not caller.is_operator:
+        raise NotPermitted(f"{file.name} belongs to another user")
+    return file
+
+
+def _check_free(caller: Caller, new: DataFile, old: DataFile | None, overwrite: bool) -> None:
+    if old and _owned(caller, old).sha256 != new.sha256 and not overwrite:
+        raise Conflict(f"{new.name} exists already, with other content")
+
+
+def _enter(
+    ledger: Ledger, caller: Caller, new: DataFile, element: str, path: str, managed: bool, overwrite: bool
+) -> DataRecord:
+    old = replicas.files_named(ledger.tx, [new.name], lock=True).get(new.name)
+    _check_free(caller, new, old, overwrite)
+    if old and old.sha256 == new.sha256:
+        replicas.add_replica(ledger, old, element, path, managed)
+    else:
+        if old:
+            replicas.drop_file(ledger, old)
+        replicas.add_file(ledger, new, element, path, managed)
+    return data_records(ledger.tx, list(replicas.files_named(ledger.tx, [new.name]).values()))[0]
+
+
+def data_records(tx: Transaction, files: Sequence[DataFile]) -> list[DataRecord]:
+    places: dict[int, dict[str, ReplicaRecord]] = {
+        file.id: {
+            r.element: {"Element": r.element, "State": r.state, "Path": r.path, "Error": ""}
+            for r in file.replicas
+        }
+        for file in files
+    }
+    for row in tx.rows_in(_COPIES, list(places)):
+        if row.element not in places[row.file_id] or places[row.file_id][row.element]["State"] == Health.BAD:
+            state = "failed" if row.due_at is None else "copying"
+            places[row.file_id][row.element] = {
+                "Element": row.element,
+                "State": state,
+                "Path": "",
+                "Error": row.error,
+            }
+    return [
+        {
+            "Name": file.name,
+            "Size": file.size,
+            "SHA256": file.sha256,
+            "Owner": file.owner,
+            "Group": file.owner_group,
+            "JobID": file.job_id or None,
+            "Created": iso_time(file.created_at),
+            "Replicas": list(places[file.id].values()),
+        }
+        for file in files
+    ]

@@ -1,0 +1,158 @@
+"""What a job needs from other jobs and from the catalogue, and whether it has it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import sqlalchemy as sa
+
+from dirac_wms.core import logical_names
+from dirac_wms.core.limits import JOB_FILES
+from dirac_wms.core.spec import Payload
+from dirac_wms.core.states import State
+from dirac_wms.db.database import KEYS, Transaction
+from dirac_wms.db.tables import jobs
+from dirac_wms.services import merges
+from dirac_wms.services.descriptions import Descriptions, Submission
+from dirac_wms.services.jobs import Job
+from dirac_wms.services.ledger import JobDb, job_subject
+from dirac_wms.services.parents import load_progress
+from dirac_wms.services.replicas import files_named, matching_names, resolve
+from dirac_wms.storage.element import SERVER
+
+_STATES = sa.select(jobs.c.id, jobs.c.state).where(jobs.c.id.in_(KEYS))
+
+
+@dataclass(slots=True)
+class Wants:
+    job_ids: list[int] = field(default_factory=list)
+    data: list[str] = field(default_factory=list)  # these decide where the job can run
+    sandbox: list[str] = field(default_factory=list)  # these only have to exist
+    unmatched: str = ""  # a pattern that has no file yet
+    merge_fraction: float | None = None  # for a merge job
+
+    def __bool__(self) -> bool:
+        return bool(self.job_ids or self.data or self.sandbox or self.unmatched or self.merge_fraction)
+
+    @property
+    def size(self) -> int:
+        return len(self.job_ids) + len(self.data) + len(self.sandbox)
+
+
+@dataclass(frozen=True, slots=True)
+class Finding:
+    """Waiting if the job can go ahead, Ready if it must wait, or Failed."""
+
+    state: State
+    reason: str = ""
+    subjects: Sequence[str] = ()  # a change of any of these calls for another look
+    storage: tuple[tuple[str, ...], ...] = ()
+
+
+def is_independent(submission: Submission, job: Job) -> bool:
+    """True for most jobs, and quick to tell."""
+    description = submission.description
+    if job.is_merge or description.kind == "files" or job.position in submission.predecessors:
+        return False
+    if description.depends_on and not job.parent_id:
+        return False
+    if not description.names_inputs(job.position):
+        return True
+    payload = description.payload(job.position, job.id)
+    return not (payload.input_data or sandbox_names(payload))
+
+
+def sandbox_names(payload: Payload) -> list[str]:
+    return [logical_names.clean(entry) for entry in payload.remote_inputs if logical_names.is_logical(entry)]
+
+
+class Readiness:
+    def __init__(self, db: JobDb, descriptions: Descriptions) -> None:
+        self._db = db
+        self._descriptions = descriptions
+
+    def wants(self, job: Job) -> Wants:
+        """Call it outside any transaction. It raises BadInput for a wrong name."""
+        submission = self._descriptions.get(job.root_id)
+        if is_independent(submission, job):
+            return Wants()
+        description, payload = submission.description, self._descriptions.payload(job)
+        wants = Wants(sandbox=sandbox_names(payload))
+        if job.is_merge:
+            wants.merge_fraction = description.merge.min_success_fraction if description.merge else 1
+            return wants
+        # A parent's own DependsOn is met before it is split.
+        wants.job_ids = [
+            job.id - job.position + node for node in submission.predecessors.get(job.position, ())
+        ]
+        if not job.parent_id:
+            wants.job_ids = list(description.depends_on)
+        if (names := self._descriptions.input_data(job, payload)) is not None:
+            wants.data = names
+        else:
+            self._match(job, wants, [logical_names.clean(name, patterns=True) for name in payload.input_data])
+        return wants
+
+    def _match(self, job: Job, wants: Wants, written: list[str]) -> None:
+        """Patterns are resolved once the job's dependencies have finished, to see all their output."""
+        if self._db.read(lambda tx: examine_jobs(tx, wants.job_ids)):
+            wants.unmatched = next(filter(logical_names.is_pattern, written))
+            return
+        names, wants.unmatched = self._db.read(
+            lambda tx: resolve(tx, written, (job.owner, job.owner_group), JOB_FILES)
+        )
+        if names:
+            wants.data = self._descriptions.fix_matched_files(job.id, names)
+
+
+def examine(tx: Transaction, job: Job, wants: Wants) -> Finding | None:
+    """None if `wants` is out of date, because its pattern has a match now."""
+    if finding := examine_jobs(tx, wants.job_ids):
+        return finding
+    if wants.merge_fraction:
+        parent = load_progress(tx, [job.parent_id])[job.parent_id]
+        if unfinished := merges.unfinished_input(tx, parent, job):
+            return Finding(State.READY, "Waiting for its inputs to finish", [job_subject(unfinished)])
+        if reason := merges.too_many_gaps(tx, parent, job, wants.merge_fraction):
+            return Finding(State.FAILED, reason)
+    if wants.unmatched:
+        return examine_pattern(tx, job, wants.unmatched)
+    return _examine_files(tx, job, wants)
+
+
+def examine_jobs(tx: Transaction, job_ids: Sequence[int]) -> Finding | None:
+    """None once they are all Outputready. A node that hasn't been made yet is simply not finished."""
+    states = {row.id: row.state for row in tx.rows_in(_STATES, job_ids)}
+    if ended := [job_id for job_id in job_ids if states.get(job_id) in (State.FAILED, State.KILLED)]:
+        how = "failed" if states[ended[0]] == State.FAILED else "was killed"
+        return Finding(State.FAILED, f"It depends on job {ended[0]}, which {how}", [job_subject(ended[0])])
+    if unfinished := [job_id for job_id in job_ids if states.get(job_id) != State.OUTPUTREADY]:
+        reason = f"Waiting for job {unfinished[-1]}{_and_more(unfinished)}"
+        return Finding(State.READY, reason, [job_subject(job_id) for job_id in unfinished])
+    return None
+
+
+def examine_pattern(tx: Transaction, job: Job, pattern: str) -> Finding | None:
+    """None once it has a match."""
+    if next(matching_names(tx, pattern, (job.owner, job.owner_group)), None):
+        return None
+    folder = logical_names.folder(logical_names.fixed_start(pattern))
+    return Finding(State.READY, f"Waiting for an input file that matches {pattern}", [folder])
+
+
+def _examine_files(tx: Transaction, job: Job, wants: Wants) -> Finding:
+    names = wants.data + wants.sandbox
+    files = files_named(tx, names)
+    for file in files.values():
+        if not file.readable_by(job.owner, job.owner_group):
+            return Finding(State.FAILED, f"The input file {file.name} belongs to another group")
+    if missing := [name for name in names if name not in files or not files[name].elements]:
+        what = "a good replica of" if missing[0] in files else "the input file"
+        return Finding(State.READY, f"Waiting for {what} {missing[0]}{_and_more(missing)}", missing)
+    places = {files[name].elements for name in wants.data if SERVER not in files[name].elements}
+    # A CE that is close to one of {a} is close to one of {a, b}.
+    least = (elements for elements in places if not any(other < elements for other in places))
+    return Finding(State.WAITING, "", names, tuple(sorted(tuple(sorted(elements)) for elements in least)))
+
+
+def _and_more(items: Sequence[object]) -> str:
+    return f" and {len(items) - 1} more" if len(items) > 1 else ""

@@ -1,0 +1,107 @@
+"""The receipt of a merged output: what went into it, from where, and what is missing."""
+
+from collections import defaultdict
+from typing import NotRequired, TypedDict
+
+import sqlalchemy as sa
+
+from dirac_wms.core.errors import BadInput, Conflict
+from dirac_wms.core.identity import Caller
+from dirac_wms.core.states import State
+from dirac_wms.db.database import KEYS, Transaction
+from dirac_wms.db.tables import files
+from dirac_wms.services.descriptions import Descriptions
+from dirac_wms.services.jobs import Job
+from dirac_wms.services.ledger import SELECT_JOBS, JobDb
+from dirac_wms.services.parents import load_progress
+from dirac_wms.services.replicas import files_made_by, files_named
+from dirac_wms.services.selection import require_job
+
+_JOBS_A_PAGE = 1000
+_HASHES = sa.select(files.c.job_id, files.c.number, files.c.kind, files.c.sha256).where(
+    files.c.job_id.in_(KEYS)
+)
+
+
+class ReceiptLine(TypedDict):
+    JobID: int
+    Index: int
+    Merged: bool  # false for an allowed gap
+    Attempt: int
+    Site: str
+    # By `output` (the archive), `stdout`, `stderr` or a logical name. An empty log has none.
+    Checksums: dict[str, str]
+    FirstEvent: NotRequired[int]
+    Events: NotRequired[int]
+    InputData: NotRequired[dict[str, str | None]]  # with each file's checksum, while it is in the catalogue
+    Reason: NotRequired[str]  # of a gap
+
+
+class ReceiptPage(TypedDict):
+    mergeJobID: int
+    mergeAttempt: int  # if it differs between pages, the merge was redone meanwhile
+    items: list[ReceiptLine]
+    next: int
+
+
+class Receipts:
+    """A merge stands only while its inputs do, so their present results are the ones that were merged."""
+
+    def __init__(self, db: JobDb, descriptions: Descriptions) -> None:
+        self._db = db
+        self._descriptions = descriptions
+
+    def page(self, caller: Caller, parent_id: int, after: int = 0) -> ReceiptPage:
+        merge, leaves = self._db.read(lambda tx: _final_merge(tx, caller, parent_id))
+        ids = list(leaves[max(after + 1 - leaves.start, 0) :][:_JOBS_A_PAGE])
+        subjobs, checksums = self._db.read(lambda tx: _results(tx, ids))
+        lines = [self._line(job, checksums[job.id, job.attempts]) for job in subjobs]
+        inputs = [name for line in lines for name in line.get("InputData", ())]
+        known = self._db.read(lambda tx: files_named(tx, inputs))
+        for line in lines:
+            for name in line.get("InputData", ()):
+                line["InputData"][name] = known[name].sha256 if name in known else None
+        if self._db.read(lambda tx: _final_merge(tx, caller, parent_id))[0].attempts != merge.attempts:
+            raise Conflict(f"the merge of job {parent_id} was redone meanwhile")
+        following = ids[-1] if ids and ids[-1] < leaves[-1] else 0
+        return {"mergeJobID": merge.id, "mergeAttempt": merge.attempts, "items": lines, "next": following}
+
+    def _line(self, job: Job, checksums: dict[str, str]) -> ReceiptLine:
+        merged = job.state is State.OUTPUTREADY
+        line: ReceiptLine = {
+            "JobID": job.id,
+            "Index": job.position,
+            "Merged": merged,
+            "Attempt": job.attempts,
+            "Site": job.site,
+            "Checksums": checksums if merged else {},
+        }
+        if not merged:
+            line["Reason"] = job.minor_status
+        try:
+            payload = self._descriptions.payload(job)
+        except BadInput:
+            return line
+        if payload.first_event is not None and payload.events is not None:
+            line["FirstEvent"], line["Events"] = payload.first_event, payload.events
+        if payload.input_data:
+            line["InputData"] = dict.fromkeys(self._descriptions.input_data(job, payload) or ())
+        return line
+
+
+def _final_merge(tx: Transaction, caller: Caller, parent_id: int) -> tuple[Job, range]:
+    require_job(tx, caller, parent_id)
+    parent = load_progress(tx, [parent_id]).get(parent_id)
+    if not parent or not parent.merged:
+        raise Conflict(f"job {parent_id} has no merged output, and so no receipt")
+    merge = Job.from_row(tx.row(SELECT_JOBS, keys=[parent.last_id]))
+    return merge, range(parent.first_id, parent.first_id + parent.leaves)
+
+
+def _results(tx: Transaction, ids: list[int]) -> tuple[list[Job], dict[tuple[int, int], dict[str, str]]]:
+    checksums: dict[tuple[int, int], dict[str, str]] = defaultdict(dict)
+    for row in tx.rows_in(_HASHES, ids):
+        checksums[row.job_id, row.number][row.kind] = row.sha256
+    for file in files_made_by(tx, ids):
+        checksums[file.job_id, file.attempt][file.name] = file.sha256
+    return sorted(map(Job.from_row, tx.rows_in(SELECT_JOBS, ids)), key=lambda job: job.id), checksums

@@ -1,0 +1,174 @@
+"""The catalogue's rows: files, where their replicas are, and paths that are to be deleted."""
+
+import re
+import secrets
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import Any, NamedTuple
+
+import sqlalchemy as sa
+
+from dirac_wms.core import logical_names
+from dirac_wms.core.errors import TooLarge
+from dirac_wms.db.database import CHUNK_ROWS, KEYS, Transaction
+from dirac_wms.db.tables import catalogue, copies, loose_files, replicas
+from dirac_wms.services.ledger import Ledger
+
+# Below an owner's prefix, the folder whose paths the server chooses.
+MANAGED = ".wms"
+# How long a path that is being written may stay unpublished.
+LOOSE_SECONDS = 24 * 3600
+
+_BY_NAME = sa.select(catalogue).where(catalogue.c.name.in_(KEYS)).order_by(catalogue.c.name)
+_BY_ID = sa.select(catalogue).where(catalogue.c.id.in_(KEYS)).order_by(catalogue.c.name)
+_BY_JOB = sa.select(catalogue).where(catalogue.c.job_id.in_(KEYS)).order_by(catalogue.c.name)
+_REPLICAS = sa.select(replicas).where(replicas.c.file_id.in_(KEYS)).order_by(replicas.c.element)
+THIS_REPLICA = sa.and_(replicas.c.file_id == sa.bindparam("file"), replicas.c.element == sa.bindparam("at"))
+DROP_LOOSE = loose_files.delete().where(loose_files.c.id.in_(KEYS))
+
+
+class Health(StrEnum):
+    GOOD = "good"
+    SUSPECT = "suspect"  # a reader complained, and the Replica Manager will check
+    BAD = "bad"
+
+
+class Replica(NamedTuple):
+    element: str
+    path: str
+    managed: bool
+    state: str
+
+
+@dataclass(slots=True)
+class DataFile:
+    id: int
+    name: str
+    owner: str
+    owner_group: str
+    size: int
+    sha256: str
+    job_id: int = 0
+    attempt: int = 0
+    created_at: float = 0
+    replicas: list[Replica] = field(default_factory=list)
+
+    @property
+    def usable(self) -> list[Replica]:
+        """Good ones first."""
+        return sorted(
+            (r for r in self.replicas if r.state != Health.BAD), key=lambda r: r.state != Health.GOOD
+        )
+
+    @property
+    def elements(self) -> frozenset[str]:
+        return frozenset(replica.element for replica in self.replicas if replica.state != Health.BAD)
+
+    def readable_by(self, owner: str, group: str) -> bool:
+        return self.owner == owner or self.owner_group == group
+
+
+def files_named(tx: Transaction, names: Iterable[str], lock: bool = False) -> dict[str, DataFile]:
+    rows = tx.rows_in(_BY_NAME.with_for_update() if lock else _BY_NAME, sorted(set(names)))
+    return {file.name: file for file in _with_replicas(tx, rows)}
+
+
+def file_with_id(tx: Transaction, file_id: int, lock: bool = False) -> DataFile | None:
+    return next(
+        iter(_with_replicas(tx, tx.rows(_BY_ID.with_for_update() if lock else _BY_ID, keys=[file_id]))), None
+    )
+
+
+def files_made_by(tx: Transaction, job_ids: Sequence[int]) -> list[DataFile]:
+    return _with_replicas(tx, tx.rows_in(_BY_JOB, job_ids))
+
+
+def matching_names(
+    tx: Transaction, pattern: str, reader: tuple[str, str] | None, after: str = ""
+) -> Iterator[str]:
+    """In order. `reader` is an owner and a group, or None for an operator."""
+    start = logical_names.fixed_start(pattern)
+    query = sa.select(catalogue.c.name).where(
+        catalogue.c.name >= start, catalogue.c.name < f"{start}\U0010ffff"
+    )
+    if reader:
+        query = query.where((catalogue.c.owner == reader[0]) | (catalogue.c.owner_group == reader[1]))
+    query = query.where(catalogue.c.name > sa.bindparam("after")).order_by(catalogue.c.name).limit(CHUNK_ROWS)
+    while rows := tx.rows(query, after=after):
+        yield from (name for (name,) in rows if logical_names.matches(pattern, name))
+        after = rows[-1].name
+
+
+def resolve(
+    tx: Transaction, written: Sequence[str], reader: tuple[str, str], limit: int
+) -> tuple[list[str], str]:
+    """The names that these names and patterns stand for, each once, and the first pattern with no match."""
+    names: dict[str, None] = {}
+    for item in written:
+        matched = False
+        for name in matching_names(tx, item, reader) if logical_names.is_pattern(item) else [item]:
+            names[name], matched = None, True
+            if len(names) > limit:
+                raise TooLarge(f"InputData stands for more than {limit:,} files")
+        if not matched:
+            return [], item
+    return list(names), ""
+
+
+def _with_replicas(tx: Transaction, rows: Sequence[Any]) -> list[DataFile]:
+    files = {row.id: DataFile(*row) for row in rows}
+    for file_id, *replica in tx.rows_in(_REPLICAS, list(files)):
+        files[file_id].replicas.append(Replica(*replica))
+    return list(files.values())
+
+
+def managed_path(group: str, owner: str, name: str) -> str:
+    """A path that nothing else will ever have."""
+    plain = re.sub(r"[^A-Za-z0-9._-]", "_", name.rpartition("/")[2])[-100:]
+    unique = secrets.token_hex(12)
+    return f"{logical_names.home(group, owner)[1:]}/{MANAGED}/{unique[:2]}/{unique}-{plain}"
+
+
+def note_loose(tx: Transaction, element: str, path: str, due_at: float) -> int:
+    values = {"element": element, "path": path, "job_id": 0, "number": 0, "plan": "", "due_at": due_at}
+    return int(tx.execute(loose_files.insert(), **values).lastrowid)
+
+
+def announce(ledger: Ledger, name: str) -> None:
+    ledger.signal([name, *logical_names.folders_above(name)])
+
+
+def add_file(ledger: Ledger, file: DataFile, element: str, path: str, managed: bool) -> None:
+    tx = ledger.tx
+    columns = {name: getattr(file, name) for name in catalogue.c.keys() if name != "id"}  # noqa: SIM118
+    file.id = tx.execute(catalogue.insert(), **columns | {"created_at": tx.now}).lastrowid
+    add_replica(ledger, file, element, path, managed)
+
+
+def add_replica(ledger: Ledger, file: DataFile, element: str, path: str, managed: bool) -> None:
+    """It takes the place of one that the element has. The file must be locked."""
+    drop_replicas(ledger, file, [replica for replica in file.replicas if replica.element == element])
+    ledger.tx.insert(replicas, [(file.id, element, path, managed, Health.GOOD.value)])
+
+
+def drop_replicas(ledger: Ledger, file: DataFile, dropped: Iterable[Replica]) -> None:
+    tx = ledger.tx
+    for replica in dropped:
+        tx.execute(replicas.delete().where(THIS_REPLICA), file=file.id, at=replica.element)
+        if replica.managed:
+            note_loose(tx, replica.element, replica.path, tx.now)
+            ledger.news.copies = True
+    announce(ledger, file.name)
+
+
+def drop_file(ledger: Ledger, file: DataFile) -> None:
+    drop_replicas(ledger, file, file.replicas)
+    ledger.tx.execute(copies.delete().where(copies.c.file_id == file.id))
+    ledger.tx.execute(catalogue.delete().where(catalogue.c.id == file.id))
+
+
+def suspect(ledger: Ledger, file_id: int, element: str) -> None:
+    complaint = replicas.update().where(THIS_REPLICA, replicas.c.state == Health.GOOD.value)
+    ledger.tx.execute(complaint, file=file_id, at=element, state=Health.SUSPECT.value)
+    ledger.news.copies = True

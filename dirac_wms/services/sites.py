@@ -1,0 +1,183 @@
+"""What the server knows of its sites, and which of them are open."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import TypedDict
+
+import msgspec
+import sqlalchemy as sa
+
+from dirac_wms.core.errors import NotFound
+from dirac_wms.core.identity import Caller
+from dirac_wms.core.retry import Outcome
+from dirac_wms.core.settings import unknown_name
+from dirac_wms.db.database import Transaction, chunks
+from dirac_wms.db.tables import attempts, ces, pilots, sites
+from dirac_wms.services.attempts import OPEN_ATTEMPTS, end_attempt, is_open
+from dirac_wms.services.ledger import JobDb, Ledger, Source
+from dirac_wms.services.records import iso_time
+from dirac_wms.services.resources import CeShape, PilotState, Resource, resource
+from dirac_wms.services.settings import ServerSettings
+
+# An agent registers again at least once a minute.
+_SILENT_AGENT_SECONDS = 300
+_CLOSED = sa.select(sites)
+_BUSY_CORES = (
+    sa.select(attempts.c.holder_id, sa.func.sum(attempts.c.cores))
+    .where(attempts.c.holder_id > 0)
+    .group_by(attempts.c.holder_id)
+)
+_RUNNING = sa.select(pilots.c.id, pilots.c.site, pilots.c.ce, pilots.c.shape, pilots.c.node).where(
+    pilots.c.state == PilotState.RUNNING.value
+)
+
+
+class SiteState(StrEnum):
+    ACTIVE = "Active"
+    BANNED = "Banned"  # it gets no new job or pilot
+    DRAINING = "Draining"  # and its pilots leave as soon as they are idle
+
+
+@dataclass(frozen=True, slots=True)
+class Closure:
+    state: SiteState
+    reason: str
+
+    def __str__(self) -> str:
+        return f"the site is {self.state.lower()} ({self.reason})"
+
+
+@dataclass(slots=True)
+class Ce:
+    shape: CeShape
+    resource: Resource
+    seen_at: float
+    agent_is_live: bool
+    pilots: int
+    idle_cores: int  # in its running pilots
+
+    @property
+    def is_live(self) -> bool:
+        return self.agent_is_live or self.pilots > 0
+
+    @property
+    def free_cores(self) -> int:
+        return self.idle_cores + (self.shape.cores if self.agent_is_live and self.shape.available else 0)
+
+
+class CeRecord(TypedDict):
+    Name: str
+    Type: str
+    Available: bool
+    Cores: int
+    MemoryMB: int
+    GPUs: int
+    Seconds: float
+    Tags: list[str]
+    StorageElements: list[str]
+    Pilots: int
+    IdleCores: int
+    LastSeen: str
+
+
+class SiteRecord(TypedDict):
+    Site: str
+    State: str
+    Reason: str
+    CEs: list[CeRecord]
+
+
+def closed_sites(tx: Transaction) -> dict[str, Closure]:
+    return {row.name: Closure(SiteState(row.state), row.reason) for row in tx.rows(_CLOSED)}
+
+
+def registered_ces(tx: Transaction) -> list[tuple[str, CeShape]]:
+    return [(row.site, msgspec.json.decode(row.shape, type=CeShape)) for row in tx.rows(sa.select(ces))]
+
+
+def survey(tx: Transaction) -> list[Ce]:
+    busy = {pilot_id: int(cores) for pilot_id, cores in tx.rows(_BUSY_CORES)}
+    running: Counter[tuple[str, str]] = Counter()
+    idle: Counter[tuple[str, str]] = Counter()
+    for row in tx.rows(_RUNNING):
+        running[row.site, row.ce] += 1
+        idle[row.site, row.ce] += max(
+            resource(row.site, row.shape, row.node).total.cores - busy.get(row.id, 0), 0
+        )
+    return [
+        Ce(
+            msgspec.json.decode(row.shape, type=CeShape),
+            resource(row.site, row.shape),
+            row.seen_at,
+            tx.now - row.seen_at < _SILENT_AGENT_SECONDS,
+            running[row.site, row.name],
+            idle[row.site, row.name],
+        )
+        for row in tx.rows(sa.select(ces).order_by(ces.c.site, ces.c.name))
+    ]
+
+
+class Sites:
+    def __init__(self, db: JobDb, settings: ServerSettings) -> None:
+        self._db = db
+        self._settings = settings
+
+    def records(self) -> list[SiteRecord]:
+        known, closed = self._db.read(lambda tx: (survey(tx), closed_sites(tx)))
+        found: dict[str, SiteRecord] = {}
+        for ce in known:
+            site, shape = ce.resource.site, ce.shape
+            closure = closed.get(site) or Closure(SiteState.ACTIVE, "")
+            record = found.setdefault(
+                site, {"Site": site, "State": closure.state.value, "Reason": closure.reason, "CEs": []}
+            )
+            record["CEs"].append(
+                {
+                    "Name": shape.name,
+                    "Type": shape.type,
+                    "Available": shape.available and ce.agent_is_live,
+                    "Cores": shape.cores,
+                    "MemoryMB": shape.memory_mb,
+                    "GPUs": shape.gpus,
+                    "Seconds": shape.seconds,
+                    "Tags": shape.tags,
+                    "StorageElements": shape.storage_elements,
+                    "Pilots": ce.pilots,
+                    "IdleCores": ce.idle_cores,
+                    "LastSeen": iso_time(ce.seen_at),
+                }
+            )
+        return list(found.values())
+
+    def set_state(self, caller: Caller, site: str, state: SiteState, reason: str, evict: bool) -> None:
+        """With `evict`, the jobs that run there are rescheduled, at no cost to their retry budgets."""
+        reason = f"by {caller.owner}: {reason}" if reason else f"by {caller.owner}"
+
+        def change(ledger: Ledger) -> list[int]:
+            tx = ledger.tx
+            if site not in (known := {name for name, _ in registered_ces(tx)}):
+                raise NotFound(unknown_name("site", site, known))
+            tx.execute(sites.delete().where(sites.c.name == site))
+            if state is not SiteState.ACTIVE:
+                tx.insert(sites, [(site, state.value, reason)])
+            pilot_ids = [row.id for row in tx.rows(_RUNNING.where(pilots.c.site == site))]
+            ledger.news.pilots.update(pilot_ids)
+            ledger.news.waiting = ledger.news.capacity = True
+            return pilot_ids
+
+        pilot_ids = self._db.change(change)
+        for some in chunks(pilot_ids if evict and state is not SiteState.ACTIVE else [], 50):
+            self._evict(some, f"Evicted, because {Closure(state, reason)}")
+
+    def _evict(self, pilot_ids: Sequence[int], message: str) -> None:
+        def evict(ledger: Ledger) -> None:
+            held = ledger.tx.rows_in(OPEN_ATTEMPTS, pilot_ids)
+            locked = ledger.lock(row.job_id for row in held)
+            for row in held:
+                if is_open(job := locked[row.job_id], row.number):
+                    end_attempt(ledger, job, Outcome.EVICTED, message, Source.OPERATOR, self._settings)
+            ledger.news.pilots.update(pilot_ids)
+
+        self._db.change(evict)

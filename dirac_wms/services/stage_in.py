@@ -1,0 +1,208 @@
+"""Tells a pilot what an attempt needs beyond its sandbox, and every way to get each file."""
+
+import base64
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from pathlib import PurePosixPath
+from typing import Any, BinaryIO, Literal
+
+from dirac_wms.core import logical_names
+from dirac_wms.core.spec import Payload
+from dirac_wms.core.states import State
+from dirac_wms.db.database import Transaction
+from dirac_wms.services.descriptions import Descriptions
+from dirac_wms.services.jobs import Job
+from dirac_wms.services.ledger import SELECT_JOBS, JobDb
+from dirac_wms.services.merges import input_ids
+from dirac_wms.services.outputs import EMPTY_SHA256, published
+from dirac_wms.services.parents import load_progress
+from dirac_wms.services.replicas import DataFile, files_made_by, files_named
+from dirac_wms.services.stores import Stores
+from dirac_wms.services.tickets import Ticket, Tickets
+from dirac_wms.services.transfers import Claim
+from dirac_wms.storage.element import SERVER
+from dirac_wms.storage.sandboxes import SandboxStore
+from dirac_wms.wire.staging import InputPage, Place, StagedInput
+
+FILE_SOURCE, JOB_SOURCE = "file:", "job:"
+_FILES_A_PAGE = 2000
+_JOBS_A_PAGE = 200
+
+
+class Ways:
+    """The places at which one attempt can reach a file."""
+
+    def __init__(self, stores: Stores, tickets: Tickets, claim: Claim, close: Sequence[str]) -> None:
+        self._stores = stores
+        self._tickets = tickets
+        self._claim = claim
+        self.close = close
+
+    def places(self, choices: Sequence[Ticket]) -> list[Place]:
+        """The site's own storage first, then others that the node can call, then through the server."""
+        stores = self._stores
+        direct = [
+            ticket
+            for ticket in sorted(choices, key=lambda ticket: ticket.element not in self.close)
+            if ticket.element in stores and ticket.element != SERVER
+            if ticket.element in self.close or stores.types[ticket.element] != "folder"
+        ]
+        own = [stores[ticket.element].place(ticket.path, ticket.write) for ticket in direct]
+        return own + [self._tickets.place(self._claim, ticket) for ticket in choices]
+
+
+class StageIn:
+    def __init__(
+        self, db: JobDb, descriptions: Descriptions, stores: Stores, sandboxes: SandboxStore, tickets: Tickets
+    ) -> None:
+        self._db = db
+        self._descriptions = descriptions
+        self._stores = stores
+        self._sandboxes = sandboxes
+        self._tickets = tickets
+
+    def page(self, claim: Claim, after: int) -> InputPage:
+        job, close = self._db.read(lambda tx: (claim.verify_open(tx), claim.close_elements(tx)))
+        ways, payload = Ways(self._stores, self._tickets, claim, close), self._descriptions.payload(job)
+        items = (
+            [] if after else [*self._sandbox_items(job, payload, ways), *self._node_items(job, payload, ways)]
+        )
+        more, following = (
+            self._merge_page(job, ways, after) if job.is_merge else self._data_page(job, payload, ways, after)
+        )
+        # The page was read in several steps, and is true only if the attempt outlived them all.
+        self._db.read(claim.verify_open)
+        return {"items": items + more, "next": following}
+
+    def open(self, claim: Claim, text: str) -> BinaryIO:
+        ticket = self._tickets.redeem(claim, text, write=False)
+        return (
+            self._stores[ticket.element].open(ticket.path)
+            if ticket.element
+            else self._sandboxes.open(ticket.sha256)
+        )
+
+    def _data_page(self, job: Job, payload: Payload, ways: Ways, after: int) -> tuple[list[StagedInput], int]:
+        names = self._descriptions.input_data(job, payload) or []
+        clashes = Counter(map(_base_name, names))
+        some = names[after : after + _FILES_A_PAGE]
+        files = self._db.read(lambda tx: files_named(tx, some))
+        items = [
+            _data_item(
+                job,
+                name,
+                files.get(name),
+                _base_name(name) if clashes[_base_name(name)] == 1 else f"data{name}",
+                "data",
+                ways,
+            )
+            for name in some
+        ]
+        return items, after + len(some) if after + len(some) < len(names) else 0
+
+    def _sandbox_items(self, job: Job, payload: Payload, ways: Ways) -> Iterator[StagedInput]:
+        for entry in payload.remote_inputs:
+            if logical_names.is_logical(entry):
+                name = logical_names.clean(entry)
+                file = self._db.read(lambda tx: files_named(tx, [name])).get(name)  # noqa: B023
+                yield _data_item(job, name, file, _base_name(name), "sandbox", ways)
+            else:
+                place: Place = {"element": "", "way": "command", "address": entry}
+                yield {"name": entry, "path": _base_name(entry), "places": [place], "role": "sandbox"}
+
+    def _node_items(self, job: Job, payload: Payload, ways: Ways) -> Iterator[StagedInput]:
+        wanted = defaultdict(list)
+        for node, name in payload.node_inputs:
+            wanted[job.id - job.position + node].append(name)
+        for node_job, rows in self._db.read(lambda tx: _results(tx, list(wanted))):
+            made, names = self._descriptions.payload(node_job), wanted.pop(node_job.id)
+            logs = {made.stderr: "stderr", made.stdout: "stdout"}
+            for name in (name for name in names if name in logs):
+                yield {**_job_item(node_job, rows.get(logs[name]), _base_name(name), ways), "role": "sandbox"}
+            if (members := [name for name in names if name not in logs]) and "output" in rows:
+                item = _job_item(node_job, rows["output"], "", ways)
+                yield {**item, "archive": True, "members": members, "role": "sandbox"}
+        for node_id in wanted:
+            yield {"name": f"the output of job {node_id}", "path": "", "places": [], "role": "sandbox"}
+
+    def _merge_page(self, job: Job, ways: Ways, after: int) -> tuple[list[StagedInput], int]:
+        parent = self._db.read(lambda tx: load_progress(tx, [job.parent_id])[job.parent_id])
+        inputs = input_ids(parent, job)
+        some = list(inputs[after : after + _JOBS_A_PAGE])
+        # The built-in merge leaves catalogue files where they are, unless its own output goes there too.
+        final = self._descriptions.get(job.parent_id).description.merge_payload(job.id)
+        takes_data = bool(final.executable or final.output_data or self._descriptions.recipe(job))
+        results, data = self._db.read(
+            lambda tx: (_results(tx, some), files_made_by(tx, some if takes_data else []))
+        )
+        data_by_job = defaultdict(list)
+        for file in data:
+            data_by_job[file.job_id, file.attempt].append(file)
+        items: list[StagedInput] = []
+        for source, rows in results:
+            made, number = self._descriptions.payload(source), source.id - inputs[0]
+            folder = f"inputs/{number:0{len(str(len(inputs) - 1))}}"
+            own: list[StagedInput] = []
+            if "output" in rows:
+                own.append(
+                    {**_job_item(source, rows["output"], folder, ways), "archive": True, "role": "data"}
+                )
+            for file in data_by_job[source.id, source.attempts]:
+                own.append(
+                    _data_item(job, file.name, file, f"{folder}/{_base_name(file.name)}", "data", ways)
+                )
+            own.append(
+                {**_job_item(source, rows.get("stdout"), f"{folder}/{made.stdout}", ways), "role": "stdout"}
+            )
+            if made.stderr != made.stdout:
+                own.append(
+                    {
+                        **_job_item(source, rows.get("stderr"), f"{folder}/{made.stderr}", ways),
+                        "role": "stderr",
+                    }
+                )
+            items += ({**item, "part": number} for item in own)
+        return items, after + len(some) if after + len(some) < len(inputs) else 0
+
+
+def _base_name(name: str) -> str:
+    return PurePosixPath(name).name
+
+
+def _results(tx: Transaction, job_ids: Sequence[int]) -> list[tuple[Job, dict[str, Any]]]:
+    """Those of the jobs that are Outputready, in order, each with its rows of `files`."""
+    found = [Job.from_row(row) for row in tx.rows_in(SELECT_JOBS, job_ids) if row.state == State.OUTPUTREADY]
+    outputs = published(tx, found)
+    return [(job, outputs[job.id][1]) for job in sorted(found, key=lambda job: job.id)]
+
+
+def _data_item(
+    job: Job, name: str, file: DataFile | None, path: str, role: Literal["data", "sandbox"], ways: Ways
+) -> StagedInput:
+    if not file or not file.readable_by(job.owner, job.owner_group):
+        return {"name": name, "path": path, "places": [], "role": role}
+    places = ways.places(
+        [Ticket(replica.element, replica.path, file.sha256, file.size) for replica in file.usable]
+    )
+    item: StagedInput = {
+        "name": name,
+        "path": path,
+        "size": file.size,
+        "sha256": file.sha256,
+        "places": places,
+    }
+    return {**item, "role": role, "source": f"{FILE_SOURCE}{file.id}"}
+
+
+def _job_item(source: Job, row: Any, path: str, ways: Ways) -> StagedInput:
+    item: StagedInput = {
+        "name": f"the output of job {source.id}",
+        "path": path,
+        "source": f"{JOB_SOURCE}{source.id}",
+    }
+    if row is None:
+        return {**item, "size": 0, "sha256": EMPTY_SHA256, "data": ""}
+    item["size"], item["sha256"] = row.size, row.sha256
+    if row.data is not None:
+        return {**item, "data": base64.b64encode(row.data).decode()}
+    return {**item, "places": ways.places([Ticket(row.element or "", row.path or "", row.sha256, row.size)])}
