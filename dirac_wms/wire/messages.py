@@ -73,10 +73,13 @@ class _Report(TypedDict):
     key: str
     # started: the payload runs. exited: it exited with 0 and uploads have begun. ended: the last report,
     # which implies those two where they apply, so they may be left out. log: the answer to a peek.
-    event: Literal["started", "exited", "ended", "log"]
+    # submitted, in direct mode only: the job is in the local queue, under `batch_id`.
+    event: Literal["submitted", "started", "exited", "ended", "log"]
 
 
 class Report(_Report, total=False):
+    batch_id: str  # in direct mode, with any event
+    node: Node  # likewise: where the attempt runs
     outcome: Outcome
     message: str  # the first cause in plain words; the same words for the same cause, so that they group
     exit_code: int  # 128 + N after signal N; absent if the payload never ran
@@ -98,6 +101,8 @@ class _SyncRequest(TypedDict):
 class SyncRequest(_SyncRequest, total=False):
     node: Node  # until a call that carried it is answered
     free: Resources  # less what running and unstarted attempts need, never below 0; absent: send no jobs
+    # In direct mode, instead of `free`: send up to this many jobs, each of which fits the CE by itself.
+    batch_slots: int
     seconds_left: float  # absent: no deadline
     unstarted: int  # attempts held that wait for a slot
     stopping: list[AttemptId]  # held attempts already named in `stop`, so not news
@@ -108,6 +113,12 @@ class SyncRequest(_SyncRequest, total=False):
 class Input(TypedDict):
     name: str  # as written in the JDL, for messages
     sha256: str  # a sandbox archive, to unpack in the attempt's folder
+
+
+class NodeGroup(TypedDict):
+    type: str  # one that the site declares, or empty for any
+    nodes: int
+    processes: int  # on each
 
 
 class _Assignment(TypedDict):
@@ -141,6 +152,10 @@ class Assignment(_Assignment, total=False):
     output_data: list[str]  # files and globs to stage out after a success
     keep_output: bool  # after a success the `output` archive is staged out too, and left out of `files`
     merge: Merge
+    # In direct mode only. With `node_groups`, `cores` is their total, and memory is for each node.
+    owner: str
+    expected_seconds: int
+    node_groups: list[NodeGroup]
 
 
 class _SyncReply(TypedDict):
