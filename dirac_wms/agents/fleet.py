@@ -44,6 +44,7 @@ class Fleet:
             "tags": settings.tags,
             "platform": shape.platform,
             "attributes": settings.attributes,
+            "storage_elements": settings.storage_elements,
         }
 
     def adopt(self, pilot: PilotEntry) -> None:
@@ -105,4 +106,5 @@ class Fleet:
             give_up_seconds=settings.give_up_seconds,
             kill_grace_seconds=settings.kill_grace_seconds,
             cache_mb=settings.cache_mb,
+            copy_commands=settings.copy_commands,
         )

@@ -36,10 +36,16 @@ class CeSettings(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
     give_up_seconds: Seconds = _PILOT.give_up_seconds
     kill_grace_seconds: Seconds = _PILOT.kill_grace_seconds
     cache_mb: Count = _PILOT.cache_mb
+    storage_elements: list[Name] = []
+    copy_commands: dict[str, list[str]] = {}
 
     def __post_init__(self) -> None:
         self.type = self.type.lower()
         self.name = self.name or self.type
+        self.copy_commands = {scheme.lower(): words for scheme, words in self.copy_commands.items()}
+        for scheme, words in self.copy_commands.items():
+            if not all(any(mark in word for word in words[1:]) for mark in ("{source}", "{target}")):
+                raise ValueError(f"copy_commands.{scheme} needs a program, then {{source}} and {{target}}")
 
 
 class AgentSettings(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):

@@ -29,6 +29,8 @@ class PilotConfig(NamedTuple):
     give_up_seconds: float = 4 * 3600
     kill_grace_seconds: float = 5
     cache_mb: int = 2048
+    # By URL scheme, words with {source} and {target}. They add to the usual ones, or replace them.
+    copy_commands: dict[str, list[str]] | None = None
 
     def save(self, path: str) -> None:
         with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "w", encoding="utf-8") as file:
