@@ -40,6 +40,22 @@ SECTIONS = {
         Command("reschedule", "changes", "Run jobs that have ended again"),
         Command("modify", "changes", "Change resources, placement or priority"),
     ),
+    "Data": (
+        Command("data put", "data", "Store files in the catalogue"),
+        Command("data get", "data", "Fetch files from the catalogue"),
+        Command("data ls", "data", "List files"),
+        Command("data rm", "data", "Remove files or replicas"),
+        Command("data replicas", "data", "Show where files are stored"),
+        Command("data replicate", "data", "Copy files to another storage element"),
+        Command("data register", "data", "Enter a file that is already on a storage element"),
+        Command("data elements", "data", "List the storage elements"),
+    ),
+    "Sites": (
+        Command("sites", "sites", "List the sites and their Computing Elements"),
+        Command("sites ban", "sites", "Give a site no new job or pilot"),
+        Command("sites drain", "sites", "Let a site finish its jobs and empty"),
+        Command("sites allow", "sites", "Open a banned or drained site again"),
+    ),
     "Set up": (
         Command("serve", "daemons", "Start the server"),
         Command("agent", "daemons", "Start a site's agent"),
@@ -63,7 +79,7 @@ Exit codes: 0 done, 1 a job failed or was killed, 2 refused, 3 unreachable or ti
 
 def find_command(words: list[str]) -> tuple[Command, list[str]]:
     """The command that `words` begin with, and its arguments."""
-    for command in COMMANDS:
+    for command in sorted(COMMANDS, key=lambda command: " " not in command.name):
         for name in filter(None, (command.name, command.alias)):
             parts = name.split()
             if words[: len(parts)] == parts:
@@ -80,9 +96,12 @@ def find_command(words: list[str]) -> tuple[Command, list[str]]:
 
 
 def overview(family: str = "") -> str:
-    """Help on every command, or on those whose first word is `family`. It is empty if there are none."""
+    """Help on every command, or on those whose first word is `family`.
+
+    It is empty if there are none, or if `family` is a command itself and so has help of its own.
+    """
     if family:
-        members = _family(family)
+        members = () if any(command.name == family for command in COMMANDS) else _family(family)
         return f"usage: dirac-wms {family} ACTION [ARGUMENTS]\n\n{_listing(members)}" if members else ""
     sections = (f"{title}:\n{_listing(commands)}" for title, commands in SECTIONS.items())
     return "\n\n".join((_INTRODUCTION, *sections, _CLOSING))
@@ -94,6 +113,6 @@ def _family(word: str) -> tuple[Command, ...]:
 
 def _listing(commands: tuple[Command, ...]) -> str:
     return "\n".join(
-        f"  {command.name:<14}{command.summary}" + (f" (also {command.alias})" if command.alias else "")
+        f"  {command.name:<16}{command.summary}" + (f" (also {command.alias})" if command.alias else "")
         for command in commands
     )

@@ -4,7 +4,7 @@ import os
 import sys
 from collections.abc import Iterable, Mapping, Sequence
 
-from dirac_wms.cli.text import is_terminal, print_json, printable
+from dirac_wms.cli.text import is_terminal, plural, print_json, printable
 from dirac_wms.client import JobRecord
 
 # Furthest along first, which is the order of a parent's percentages.
@@ -37,6 +37,29 @@ def percentages(counts: Mapping[str, int]) -> str:
     return ", ".join(parts)
 
 
+def time_left(seconds: int) -> str:
+    """Rounded, since it is only the pace so far."""
+    for unit, size in (("days", 86400), ("hours", 3600), ("minutes", 60)):
+        if seconds >= 1.5 * size:
+            return f"about {round(seconds / size):,} {unit} left"
+    return f"about {plural(max(seconds, 1), 'second')} left"
+
+
+def failure_lines(job: JobRecord) -> list[str]:
+    """A parent's failed subjobs, grouped by cause."""
+    failures = job.get("Failures", [])
+    lines = [
+        f"{failure['Count']:,} subjobs failed, such as {failure['JobID']}: {printable(failure['Cause'])}"
+        if failure["Count"] > 1
+        else f"Subjob {failure['JobID']} failed: {printable(failure['Cause'])}"
+        for failure in failures
+    ]
+    others = job.get("Subjobs", {}).get("Failed", 0) - sum(failure["Count"] for failure in failures)
+    if failures and others > 0:
+        lines.append(f"{others:,} more failed; `jobs --parent {job['JobID']} --status Failed` lists them")
+    return lines
+
+
 def status_line(job: JobRecord, colour: bool = False) -> str:
     state = printable(job["Status"])
     if colour and STATE_COLOURS.get(state):
@@ -48,13 +71,18 @@ def status_line(job: JobRecord, colour: bool = False) -> str:
     return f"{line} {percentages(job.get('Subjobs', {}))}".rstrip()
 
 
-def show_jobs(jobs: Sequence[JobRecord], as_json: bool) -> None:
+def show_jobs(jobs: Sequence[JobRecord], as_json: bool, details: bool = False) -> None:
+    """With `details`, indented lines under a parent's give its time left and its failures."""
     if as_json:
         print_json(jobs)
         return
     colour = is_terminal(sys.stdout) and not os.environ.get("NO_COLOR")
     for job in jobs:
         print(status_line(job, colour))
+        if details:
+            seconds = job.get("SecondsLeft")
+            for line in ([] if seconds is None else [time_left(seconds).capitalize()]) + failure_lines(job):
+                print(f"  {line}")
 
 
 def show_table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

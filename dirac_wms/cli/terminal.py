@@ -1,10 +1,10 @@
 """Tables and the progress bar. This module alone imports rich, and it is imported only for a terminal."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from rich import box
-from rich.console import Console
+from rich.console import Console, RenderableType
 from rich.progress import BarColumn, Progress, TaskID, TextColumn, TimeElapsedColumn
 from rich.table import Column, Table
 from rich.text import Text
@@ -29,11 +29,19 @@ def draw_table(columns: Sequence[str], rows: Sequence[Sequence[str]], colours: M
     Console().print(table)
 
 
+class _ProgressWithLines(Progress):
+    lines: Sequence[str] = ()
+
+    def get_renderables(self) -> Iterable[RenderableType]:
+        yield from super().get_renderables()
+        yield from (Text(f"  {line}", no_wrap=True, overflow="ellipsis") for line in self.lines)
+
+
 class Bar:
-    """One line on standard error, which shows the latest task and is erased when it is closed."""
+    """The latest task on standard error, with any lines below it. It is erased when it is closed."""
 
     def __init__(self) -> None:
-        self._progress = Progress(
+        self._progress = _ProgressWithLines(
             TextColumn("{task.description}", markup=False),
             BarColumn(bar_width=20),
             TimeElapsedColumn(),
@@ -45,7 +53,8 @@ class Bar:
         self._task: TaskID | None = None
         self._label = ""
 
-    def show(self, label: str, done: int, total: int, detail: str) -> None:
+    def show(self, label: str, done: int, total: int, detail: str, lines: Sequence[str]) -> None:
+        self._progress.lines = lines
         if self._task is not None and label == self._label:
             self._progress.update(self._task, completed=done, total=total or None, detail=detail)
             return

@@ -1,4 +1,4 @@
-"""Reads what people type: job ids, files of them, counts and lengths of time."""
+"""Reads what people type: job ids, files of them, counts, checksums and lengths of time."""
 
 import argparse
 import codecs
@@ -55,6 +55,12 @@ def count(text: str) -> int:
     if not _is_id(text) or int(text) > QUANTITY:
         raise argparse.ArgumentTypeError(f"expected a whole number from 1 to {QUANTITY}, not {text[:50]!r}")
     return int(text)
+
+
+def sha256(text: str) -> str:
+    if not re.fullmatch(r"[0-9a-fA-F]{64}", text):
+        raise argparse.ArgumentTypeError(f"expected 64 hexadecimal digits, not {text[:80]!r}")
+    return text.lower()
 
 
 def duration_seconds(text: str) -> float:

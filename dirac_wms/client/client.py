@@ -10,7 +10,17 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Literal, Self, cast
 
 from dirac_wms.client.credentials import find_endpoint, make_endpoint, read_login
-from dirac_wms.client.records import Changes, Ids, JobOutput, JobRecord, Listener
+from dirac_wms.client.records import (
+    Changes,
+    DataRecord,
+    FetchedFile,
+    Ids,
+    JobOutput,
+    JobRecord,
+    Listener,
+    Names,
+    Progress,
+)
 from dirac_wms.client.session import Session
 from dirac_wms.core.errors import BadInput, TimedOut
 from dirac_wms.core.limits import PAGE_ROWS
@@ -118,6 +128,14 @@ class Client:
         self, ids: Ids = (), *, group: str = "", timeout_seconds: float | None = None
     ) -> list[JobRecord]:
         """The jobs' records once all are final. Raises TimedOut if `timeout_seconds` runs out first."""
+        for _ in self.watch(ids, group=group, timeout_seconds=timeout_seconds):
+            pass
+        return self.status(ids, group=group)
+
+    def watch(
+        self, ids: Ids = (), *, group: str = "", timeout_seconds: float | None = None
+    ) -> Iterator[Progress]:
+        """As `wait`, but it yields at once, at the listener's `refresh_seconds`, and when all are final."""
         session, selection = self._session, _selection(ids, group)
         deadline = time.monotonic() + (math.inf if timeout_seconds is None else timeout_seconds)
         # The first call isn't held, so that there are counts to show and an outage is known to be one.
@@ -130,12 +148,15 @@ class Client:
 
         while True:
             progress = session.repeat(ask, deadline)
-            session.listener.counted(progress["counts"])
+            session.listener.counted(progress)
+            yield progress
             if progress["final"]:
-                return self.status(ids, group=group)
+                return
             if time.monotonic() >= deadline:
                 counts = ", ".join(f"{count} {state}" for state, count in progress["counts"].items())
-                raise TimedOut(f"timed out after {timeout_seconds:g} seconds, with {counts}")
+                raise TimedOut(
+                    f"timed out after {timeout_seconds:g} seconds, with {counts or 'no subjob yet'}"
+                )
             hold_seconds = session.listener.refresh_seconds
 
     def output(
@@ -143,11 +164,25 @@ class Client:
     ) -> list[JobOutput]:
         """Writes `folder/JOBID/` for each job that has output, and `folder/PARENT/JOBID/` for a subjob.
 
+        A merged parent's folder gets the merged output and its receipt instead, unless `subjobs` is set.
         Each appears whole or not at all. One that is there with other content is renamed, never deleted.
         """
         from dirac_wms.client.outputs import fetch_outputs
 
         return fetch_outputs(self._session, {**_selection(ids, group), "subjobs": subjobs}, folder)
+
+    def output_data(
+        self, ids: Ids = (), folder: str | os.PathLike[str] = ".", *, group: str = ""
+    ) -> list[FetchedFile]:
+        """Fetches the catalogue files that these jobs made, each under its whole logical name in `folder`.
+
+        A local file that is there with other content is renamed, never deleted.
+        """
+        from dirac_wms.client.downloads import get_whole_names
+
+        return get_whole_names(
+            self._session, self._session.pages("listJobData", _selection(ids, group)), folder
+        )
 
     def log(self, job: int, stream: Literal["stdout", "stderr"] = "stdout") -> bytes:
         """The last megabyte, while the job runs too. The listener is warned if there was more."""
@@ -188,6 +223,81 @@ class Client:
     def queues(self) -> list[dict[str, Any]]:
         return list(self._session.call("listQueues"))
 
+    def put_data(
+        self,
+        paths: str | os.PathLike[str] | Sequence[str | os.PathLike[str]],
+        name: str,
+        *,
+        element: str = "",
+        overwrite: bool = False,
+    ) -> list[DataRecord]:
+        """Stores a file or a folder as `name`, or several under their own names if `name` ends in a slash.
+
+        A name that has other content raises Conflict, unless `overwrite` is set.
+        """
+        from dirac_wms.client.uploads import put
+
+        return put(
+            self._session,
+            [paths] if isinstance(paths, str | os.PathLike) else paths,
+            name,
+            element,
+            overwrite,
+        )
+
+    def get_data(
+        self, names: Names, folder: str | os.PathLike[str] = ".", *, overwrite: bool = False
+    ) -> list[FetchedFile]:
+        """Each file appears verified and whole or not at all, from the first replica that is right.
+
+        A local file with other content raises Conflict before any is fetched, unless `overwrite` is set.
+        """
+        from dirac_wms.client.downloads import get
+
+        return get(self._session, _several(names), folder, overwrite)
+
+    def list_data(self, names: Names = "/") -> Iterator[DataRecord]:
+        """The files with their replicas, a page at a time. A name that matches nothing raises NotFound."""
+        from dirac_wms.client.catalogue import find
+
+        return find(self._session, _several(names))
+
+    def remove_data(self, names: Names, *, element: str = "", recursive: bool = False) -> list[str]:
+        """Removes files, or just their replicas on `element`, and returns their names."""
+        from dirac_wms.client.catalogue import remove
+
+        return remove(self._session, _several(names), element, recursive)
+
+    def replicate_data(
+        self, names: Names, element: str, *, wait: bool = True, timeout_seconds: float | None = None
+    ) -> list[DataRecord]:
+        """With `wait` it returns once every copy is made, or raises the error of one that was given up."""
+        from dirac_wms.client.catalogue import replicate
+
+        return replicate(self._session, _several(names), element, wait, timeout_seconds)
+
+    def register_data(self, name: str, element: str, path: str, *, sha256: str = "") -> DataRecord:
+        """Enters a file that is on the element already, at a `path` under `GROUP/user/OWNER/`."""
+        record = self._session.call("registerData", name=name, element=element, path=path, sha256=sha256)
+        return cast(DataRecord, record)
+
+    def storage_elements(self) -> list[dict[str, Any]]:
+        return list(self._session.call("listStorageElements"))
+
+    def sites(self) -> list[dict[str, Any]]:
+        return list(self._session.call("listSites"))
+
+    def set_site_state(
+        self,
+        site: str,
+        state: Literal["Active", "Banned", "Draining"],
+        *,
+        reason: str = "",
+        evict: bool = False,
+    ) -> None:
+        """`evict` reschedules the jobs that run there, at no cost to their retries."""
+        self._session.call("setSiteState", site=site, state=state, reason=reason, evict=evict)
+
     def whoami(self) -> dict[str, Any]:
         return dict(self._session.call("whoAmI"))
 
@@ -216,6 +326,10 @@ class Client:
 
     def revoke_token(self, token_id: int) -> None:
         self._session.call("revokeToken", id=token_id)
+
+
+def _several(names: Names) -> Sequence[str]:
+    return [names] if isinstance(names, str) else names
 
 
 def _selection(ids: Ids, group: str) -> dict[str, object]:

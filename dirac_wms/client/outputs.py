@@ -3,7 +3,6 @@
 import binascii
 import filecmp
 import hashlib
-import itertools
 import os
 import re
 import shutil
@@ -14,7 +13,9 @@ from io import BytesIO
 from pathlib import Path, PurePosixPath
 from typing import IO, Any
 
-from dirac_wms.client.records import JobOutput, Listener
+from dirac_wms.client.local_files import set_aside
+from dirac_wms.client.receipts import write_receipt
+from dirac_wms.client.records import JobOutput
 from dirac_wms.client.session import Session
 from dirac_wms.core.errors import WmsError
 from dirac_wms.core.limits import SANDBOX_BYTES
@@ -36,30 +37,24 @@ def fetch_outputs(
         if not place:
             raise WmsError(f"the server named {item['Folder'][:100]!r} as a job's folder")
         target = Path(folder, item["Folder"])
-        if item["Files"]:
-            _write_job(session, item, target)
+        has_output = item["Files"] or item["Receipt"]
+        receipt = _write_job(session, item, target) if has_output else None
         fetched.append(
             JobOutput(
                 JobID=item["JobID"],
-                ParentID=int(place[1]) if place[1] else None,
+                ParentID=int(place[1]) if place[1] else item["Receipt"] or None,
                 Status=item["Status"],
                 Attempt=item["Attempt"],
-                Folder=str(target) if item["Files"] else None,
+                Folder=str(target) if has_output else None,
+                Receipt=receipt and str(target / receipt),
             )
         )
         session.listener.progressed("Fetching output", len(fetched), 0)
     return fetched
 
 
-def set_aside(path: Path, listener: Listener) -> None:
-    """Renames `path` as `cp --backup=numbered` would, since it may hold what can't be fetched again."""
-    backups = (path.with_name(f"{path.name}.~{n}~") for n in itertools.count(1))
-    backup = next(candidate for candidate in backups if not os.path.lexists(candidate))
-    path.rename(backup)
-    listener.warned(f"{path} was already there, and is now {backup}")
-
-
-def _write_job(session: Session, item: Mapping[str, Any], target: Path) -> None:
+def _write_job(session: Session, item: Mapping[str, Any], target: Path) -> str | None:
+    """Returns the name of the receipt, if the output is a merged one."""
     draft = target.with_name(f".{target.name}.{os.urandom(6).hex()}.part")
     draft.mkdir(parents=True)
     try:
@@ -70,12 +65,14 @@ def _write_job(session: Session, item: Mapping[str, Any], target: Path) -> None:
             elif file["kind"] in _LOG_NAMES:
                 with _open_log(draft, file["name"], _LOG_NAMES[file["kind"]]) as sink:
                     _copy(session, item, file, sink)
+        receipt = write_receipt(session, item["Receipt"], item["Attempt"], draft) if item["Receipt"] else None
         if os.path.lexists(target):
-            if _same_content(draft, target):
-                return
+            if _same_content(draft, target, beside_subjobs=bool(receipt)):
+                return receipt
             if target.is_symlink() or not target.is_dir() or any(target.iterdir()):
                 set_aside(target, session.listener)
         draft.rename(target)
+        return receipt
     finally:
         shutil.rmtree(draft, ignore_errors=True)
 
@@ -130,8 +127,9 @@ def _copy(session: Session, item: Mapping[str, Any], file: Mapping[str, Any], si
         raise WmsError(f"job {job}'s {kind} arrived damaged: its SHA-256 isn't the one that was recorded")
 
 
-def _same_content(new: Path, old: Path) -> bool:
+def _same_content(new: Path, old: Path, beside_subjobs: bool = False) -> bool:
     if not (new.is_dir() and old.is_dir()):
         return new.is_file() and old.is_file() and filecmp.cmp(new, old, shallow=False)
     names = set(os.listdir(new))
-    return names == set(os.listdir(old)) and all(_same_content(new / name, old / name) for name in names)
+    old_names = {name for name in os.listdir(old) if name in names or not (beside_subjobs and name.isdigit())}
+    return names == old_names and all(_same_content(new / name, old / name) for name in names)

@@ -1,10 +1,20 @@
 """The values that a client takes and gives."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import NotRequired, TypedDict
 
 # One job id, or several ids and ranges, such as `[7, "10-20"]`.
 Ids = int | str | Sequence[int | str]
+# One logical name, folder or pattern, or several.
+Names = str | Sequence[str]
+
+
+class Failure(TypedDict):
+    """`Count` subjobs failed for this cause, and `JobID` is one of them."""
+
+    Cause: str
+    Count: int
+    JobID: int
 
 
 class JobRecord(TypedDict):
@@ -24,7 +34,18 @@ class JobRecord(TypedDict):
     Attempts: int
     ParentID: NotRequired[int]
     Index: NotRequired[int]
+    IsMerge: NotRequired[bool]
     Subjobs: NotRequired[dict[str, int]]
+    SecondsLeft: NotRequired[int | None]
+    Failures: NotRequired[list[Failure]]
+
+
+class Progress(TypedDict):
+    """`counts` has jobs by state, with subjobs in place of their parent. `parents` has the first 20."""
+
+    final: bool
+    counts: dict[str, int]
+    parents: list[JobRecord]
 
 
 class Refusal(TypedDict):
@@ -40,13 +61,44 @@ class Changes(TypedDict):
 
 
 class JobOutput(TypedDict):
-    """Where one job's output was written. `Folder` is None if the job has none."""
+    """Where one job's output was written. `Folder` is None if the job has none.
+
+    Only a parent's merged output has a `Receipt`, which is that file's path.
+    """
 
     JobID: int
     ParentID: int | None
     Status: str
     Attempt: int
     Folder: str | None
+    Receipt: str | None
+
+
+class Replica(TypedDict):
+    Element: str
+    State: str  # good, suspect, bad, copying or failed
+    Path: str
+    Error: str
+
+
+class DataRecord(TypedDict):
+    """A file in the catalogue. `JobID` is that of the job that made it."""
+
+    Name: str
+    Size: int
+    SHA256: str
+    Owner: str
+    Group: str
+    JobID: int | None
+    Created: str
+    Replicas: list[Replica]
+
+
+class FetchedFile(TypedDict):
+    Name: str
+    Size: int
+    SHA256: str
+    Path: str
 
 
 class Listener:
@@ -61,5 +113,5 @@ class Listener:
     def progressed(self, task: str, done: int, total: int) -> None:
         """`total` is 0 when it isn't known."""
 
-    def counted(self, counts: Mapping[str, int]) -> None:
-        """The jobs that are being waited for, by state."""
+    def counted(self, progress: Progress) -> None:
+        """How far the jobs that are being waited for have come."""

@@ -3,6 +3,7 @@
 import http.client
 import time
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 from dirac_wms.client.records import Listener
@@ -19,6 +20,7 @@ FIRST_CONTACT_SECONDS = 3.0
 _SILENCE_SECONDS = 60.0
 # The server says nothing until it has changed the last of a million jobs.
 _BULK_SILENCE_SECONDS = 900.0
+_SLOWEST_BYTES_A_SECOND = 1024 * 1024
 _LONGEST_PAUSE_SECONDS = 2.0
 _BROKEN_OFF = (ConnectionResetError, BrokenPipeError, http.client.IncompleteRead)
 _ERRORS = {
@@ -44,15 +46,25 @@ class Session:
     def call_once(self, operation: str, **params: object) -> Any:
         return self.repeat(lambda: self._send(operation, params), deadline=time.monotonic())
 
-    def pages(self, operation: str, params: Mapping[str, object]) -> Iterator[Any]:
+    def pages(self, operation: str, params: Mapping[str, object], start: int | str = 0) -> Iterator[Any]:
         """The items of every page."""
-        after = 0
+        after = start
         while True:
             page = self.call(operation, **params, after=after)
             yield from page["items"]
             after = page["next"]
             if not after:
                 return
+
+    @contextmanager
+    def connection_for(self, size: int) -> Iterator[Connection]:
+        """For a catalogue file: the server is silent while it copies one to or from a storage element."""
+        seconds = size / _SLOWEST_BYTES_A_SECOND
+        if seconds < _SILENCE_SECONDS / 2:
+            yield self.connection
+            return
+        with Connection(self.connection.endpoint, _SILENCE_SECONDS + seconds) as connection:
+            yield connection
 
     def repeat(self, action: Callable[[], T], deadline: float | None = None) -> T:
         """Runs `action` again while the server is out of reach, but not after the monotonic `deadline`."""

@@ -45,7 +45,7 @@ def test_a_commands_examples_parse_and_its_options_are_in_the_manual(cli, comman
     text = cli(*command.name.split(), "--help").out
     assert ("--json" in text) == (command.name not in ("serve", "agent"))
     manual = (ROOT / "docs/commands.md").read_text()
-    (row,) = re.findall(rf"^\| `{command.name}[ `].*", manual.partition("## JSON")[0], re.M)
+    (row,) = re.findall(rf"^\| `{command.name}(?! [a-z])[ `].*", manual.partition("## JSON")[0], re.M)
     shared = {"--help", "--json", "--file", "--group", "--dir"}
     assert [
         name
@@ -81,6 +81,12 @@ def test_a_commands_examples_parse_and_its_options_are_in_the_manual(cli, comman
         ("modify 1", "NAME=VALUE"),
         ("modify Memory=1", "no job is named"),
         ("token create ana --expires 0", "never expires"),
+        ("data", "put, get, ls, rm"),
+        ("data put only-one", "LFN"),
+        ("data replicate /a", "--to"),
+        ("data register /a --se b --path c --sha256 abc", "64 hexadecimal digits"),
+        ("sites bna north", "bna"),
+        ("sites allow north --now", "--now"),
         ("login nonsense", "not a login string"),
         ("run job.jdl --slots -1", "--slots"),
         ("check absent.jdl", "absent.jdl"),

@@ -1,11 +1,12 @@
 import base64
 import hashlib
 import io
+import json
 import tarfile
 
 import pytest
 
-from dirac_wms.core.errors import WmsError
+from dirac_wms.core.errors import Conflict, WmsError
 
 
 def file(kind, name, data, inline=True):
@@ -23,9 +24,9 @@ def archive(name, data):
     return buffer.getvalue()
 
 
-def page(*files, folder="7", attempt=1):
+def page(*files, folder="7", attempt=1, receipt=0):
     item = {"JobID": 7, "Status": "Outputready", "Attempt": attempt, "Folder": folder, "Files": list(files)}
-    return {"items": [item], "next": 0}
+    return {"items": [{**item, "Receipt": receipt}], "next": 0}
 
 
 def contents(folder):
@@ -89,3 +90,29 @@ def test_a_download_that_breaks_off_is_repeated(server, client, tmp_path):
     server.replies = [page(file("stderr", "std.err", b"whole", inline=False)), None, b"whole"]
     client.output(7, tmp_path)
     assert contents(tmp_path) == {"7/std.err": b"whole"}
+
+
+def receipt_page(*merged, first=0, attempt=1, following=0):
+    items = [{"JobID": first + n, "Merged": flag, "Events": 10} for n, flag in enumerate(merged)]
+    return {"mergeJobID": 7, "mergeAttempt": attempt, "items": items, "next": following}
+
+
+def test_a_receipt_spans_pages_and_sums_up_the_gaps(server, client, heard, tmp_path):
+    merged = page(file("stdout", "std.out", b"x"), folder="1", receipt=1)
+    server.replies = [merged, receipt_page(True, False, first=2, following=3), receipt_page(False, first=4)]
+    (output,) = client.output(1, tmp_path)
+    assert (output["ParentID"], output["Receipt"]) == (1, f"{tmp_path}/1/receipt.json")
+    receipt = json.loads((tmp_path / "1/receipt.json").read_text())
+    assert [line["JobID"] for line in receipt["Subjobs"]] == [2, 3, 4]
+    assert receipt["Gaps"] == {"Subjobs": 2, "Events": 20, "Files": 0, "JobIDs": [3, 4]}
+    assert "lacks 2 of 3 subjobs (3, 4), with 20 events" in heard.warnings[0]
+
+
+def test_an_output_never_gets_the_receipt_of_another_merge(server, client, tmp_path):
+    server.replies = [
+        page(file("stdout", "std.out", b"x"), folder="1", receipt=1),
+        receipt_page(True, attempt=2),
+    ]
+    with pytest.raises(Conflict, match="redone"):
+        client.output(1, tmp_path)
+    assert list(tmp_path.iterdir()) == []

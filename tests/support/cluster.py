@@ -32,6 +32,11 @@ def until(condition, what):
     return value
 
 
+def setting(name, value):
+    """A list or a mapping, in the form that `start_server` and `--set` take."""
+    return f"{name}={json.dumps(value)}"
+
+
 def is_alive(pid):
     try:
         return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][0] != "Z"
@@ -98,6 +103,17 @@ class Cluster:
         state = self.folder / f"agent-{site}"
         return self.spawn("agent", "--site", site, "--slots", slots, "--state", state, *options, env=env)
 
+    def start_two_sites(self, *settings, slots=2):
+        """A server, and the sites north and south, each close to a folder element `SITE-disk` in `folder`."""
+        sites = ("north", "south")
+        elements = [{"name": f"{site}-disk", "url": f"{self.folder}/{site}-disk"} for site in sites]
+        for element in elements:
+            os.mkdir(element["url"])
+        self.start_server(setting("storage_elements", elements), *settings)
+        for site in sites:
+            self.start_agent("--set", f"ces.0.storage_elements={site}-disk", site=site, slots=slots)
+        until(lambda: len(self.client.sites()) == len(sites), "the agents to register")
+
     def spawn(self, *words, env=None, **options):
         """Starts a command. Its output goes to a log, unless `options` for Popen say otherwise."""
         with (self.folder / f"{next(self._numbers)}-{words[0]}.log").open("wb") as log:
@@ -148,6 +164,23 @@ class Cluster:
 
     def job(self, job):
         return self.client.status(job)[0]
+
+    def subjobs(self, parent):
+        """Their records in order, with the merge jobs last."""
+        return self.client.jobs(parent=parent, limit=1_000_000)[::-1]
+
+    def put(self, name, text, element=""):
+        """Stores a catalogue file, and returns its record."""
+        return self.client.put_data(self.write(f"put{next(self._numbers)}", text), name, element=element)[0]
+
+    def replicas(self, name):
+        """A catalogue file's replicas, by storage element."""
+        return {replica["Element"]: replica for replica in next(self.client.list_data(name))["Replicas"]}
+
+    def await_reason(self, job, text):
+        return until(
+            lambda: text in (found := self.job(job))["MinorStatus"] and found, f"job {job} to say {text!r}"
+        )
 
     def await_state(self, job, state):
         return until(

@@ -15,8 +15,8 @@ from dirac_wms.core.states import FINAL
 def output(line: CommandLine) -> int:
     line.explain(
         "Standard output and error always come back, from failed jobs too. A parent's\n"
-        "folder has a folder for each subjob. A job's folder that is already there with\n"
-        "other content is renamed to JOBID.~1~.",
+        "folder has the merged output and receipt.json, or else a folder for each subjob.\n"
+        "A job's folder that is already there with other content is renamed to JOBID.~1~.",
         examples=["dirac-wms output 11", "dirac-wms output -f ids.txt -D results"],
     )
     line.add_ids()
@@ -58,7 +58,9 @@ def describe_folders(outputs: Sequence[JobOutput]) -> list[str]:
     lines = []
     for job, family in _families(outputs).items():
         folders = [member["Folder"] for member in family if member["Folder"]]
-        if len(folders) > 1:
+        if merged := next((member["Folder"] for member in family if member["Receipt"]), None):
+            lines.append(f"The merged output of job {job} is in {printable(merged)}/")
+        elif len(folders) > 1:
             place = printable(os.path.commonpath(folders))
             lines.append(f"The output of job {job}'s {len(folders):,} subjobs is in {place}/")
         elif folders:

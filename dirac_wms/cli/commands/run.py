@@ -2,23 +2,23 @@
 
 import argparse
 import hashlib
+import itertools
 import json
 import os
-import sys
 import tempfile
 from pathlib import Path
 
 from dirac_wms import jdl
 from dirac_wms.cli.command_line import CommandLine
 from dirac_wms.cli.commands.output import describe_folders
-from dirac_wms.cli.commands.progress import verdict
-from dirac_wms.cli.display import show_jobs
+from dirac_wms.cli.commands.progress import show_outcome, verdict
+from dirac_wms.cli.dead_ends import wait_unattended
 from dirac_wms.cli.private import private_server
 from dirac_wms.cli.reporter import Reporter
-from dirac_wms.cli.text import note, warn
+from dirac_wms.cli.text import note, plural, warn
 from dirac_wms.cli.values import count
 from dirac_wms.client import Client, JobRecord
-from dirac_wms.client.outputs import set_aside
+from dirac_wms.client.local_files import set_aside
 from dirac_wms.core.errors import BadInput, Conflict
 from dirac_wms.core.spec import Needs
 from dirac_wms.pilot import node
@@ -26,14 +26,15 @@ from dirac_wms.wire.messages import Resources
 
 # The private server never restarts, so there is no outage to wait out.
 _PATIENCE_SECONDS = 2.0
-_FAILURES_SHOWN = 5
+_CATALOGUE_FOLDER = "catalogue"
 
 
 def run(line: CommandLine) -> int:
     line.explain(
         "It starts a private server and a local agent, submits, waits, fetches the output\n"
         "as `output` does, and stops. Placement (Site, CEName, Tags, Requirements and so\n"
-        "on) is ignored. It exits with 1 if a job failed.",
+        "on) is ignored. One job's OutputData can be another's InputData, and such files end\n"
+        "up in DIR/catalogue/. It exits with 1 if a job failed, or can never start.",
         examples=["dirac-wms run job.jdl", "dirac-wms run scan.jdl --slots 8 -D results --state scan.state"],
     )
     line.add_argument("files", nargs="+", metavar="FILE", help="JDL files")
@@ -51,16 +52,15 @@ def run(line: CommandLine) -> int:
             raise BadInput(f"{path} is a pipe, and `run` reads a JDL twice: save it in a file")
         _check_runnable(path, jdl.load(path, args.dialect, args.arg), machine)
     _check_folder(Path(args.dir))
-    reporter = Reporter()
+    reporter = Reporter(attended=False)
     with (
         private_server(args.state, machine["cores"]) as login,
         Client.from_login(login, listener=reporter, patience_seconds=_PATIENCE_SECONDS) as client,
         reporter,
     ):
-        jobs = client.wait(_submit(client, args))
-        remarks = _fetch(client, jobs, args, reporter) + _failures(client, jobs)
-    show_jobs(jobs, args.json)
-    sys.stdout.flush()
+        jobs, dead_ends = wait_unattended(client, _submit(client, args))
+        remarks = _fetch(client, jobs, args, reporter) + dead_ends
+    show_outcome(jobs, args.json)
     for remark in remarks:
         note(remark)
     return verdict(jobs)
@@ -68,9 +68,13 @@ def run(line: CommandLine) -> int:
 
 def _check_runnable(path: str, description: jdl.Description, machine: Resources) -> None:
     """A job that can't fit would otherwise wait for ever."""
+    if description.needs_args:
+        return
     placed = False
     previous = None
-    for needs in map(description.needs, range(description.count or 0)):
+    merge = [description.merge_needs()] if description.merge else []
+    # A split by files has no count until the catalogue gives one.
+    for needs in itertools.chain(map(description.needs, range(description.count or 1)), merge):
         if needs is previous:
             continue
         previous = needs
@@ -121,14 +125,9 @@ def _fetch(client: Client, jobs: list[JobRecord], args: argparse.Namespace, repo
         for folder in (Path(args.dir, str(job["JobID"])) for job in jobs if "Subjobs" in job):
             if os.path.lexists(folder):
                 set_aside(folder, reporter)
-    return describe_folders(client.output([job["JobID"] for job in jobs], args.dir))
-
-
-def _failures(client: Client, jobs: list[JobRecord]) -> list[str]:
-    """Why some subjobs failed, which can't be asked once the server is gone."""
-    return [
-        f"Subjob {subjob['JobID']} failed: {subjob['MinorStatus']}"
-        for job in jobs
-        if job.get("Subjobs", {}).get("Failed")
-        for subjob in client.jobs(parent=job["JobID"], status="Failed", limit=_FAILURES_SHOWN)[::-1]
-    ]
+    ids = [job["JobID"] for job in jobs]
+    remarks = describe_folders(client.output(ids, args.dir))
+    catalogue = Path(args.dir, _CATALOGUE_FOLDER)
+    if files := client.output_data(ids, catalogue):
+        remarks.append(f"The OutputData, {plural(len(files), 'file')}, is in {catalogue}/")
+    return remarks

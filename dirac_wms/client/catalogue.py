@@ -1,0 +1,110 @@
+"""Finds, removes and replicates catalogue files by name, folder or pattern."""
+
+import math
+import time
+from collections.abc import Iterator, Sequence
+
+from dirac_wms.client.records import DataRecord
+from dirac_wms.client.session import Session
+from dirac_wms.core import logical_names
+from dirac_wms.core.errors import BadInput, NotFound, TimedOut, WmsError
+from dirac_wms.core.limits import PAGE_ROWS
+
+# The states of a replica that the server will read from.
+USABLE = ("good", "suspect")
+_FIRST_PAUSE_SECONDS = 0.05
+_LONGEST_PAUSE_SECONDS = 2.0
+
+
+def matching(session: Session, pattern: str) -> Iterator[DataRecord]:
+    """By name. Raises NotFound if there is none, unless `pattern` is the whole catalogue."""
+    pattern = logical_names.clean(pattern, patterns=True)
+    found = False
+    for file in session.pages("listData", {"pattern": pattern}, start=""):
+        found = True
+        yield file
+    if not found and pattern != "/":
+        raise NotFound(f"the catalogue has no file that matches {pattern}")
+
+
+def find(session: Session, patterns: Sequence[str]) -> Iterator[DataRecord]:
+    """Each file once, however many patterns it matches."""
+    seen: set[str] = set()
+    for pattern in patterns:
+        for file in matching(session, pattern):
+            if file["Name"] not in seen:
+                yield file
+                if len(patterns) > 1:
+                    seen.add(file["Name"])
+
+
+def remove(session: Session, patterns: Sequence[str], element: str, recursive: bool) -> list[str]:
+    names: dict[str, None] = {}
+    for pattern in (logical_names.clean(pattern, patterns=True) for pattern in patterns):
+        if pattern == "/":
+            raise BadInput("/ is the whole catalogue: name the folders that should go")
+        is_wild = logical_names.fixed_start(pattern) != pattern
+        spans_folders = not is_wild or pattern.endswith("/") or "**" in pattern.split("/")
+        chosen = []
+        for file in matching(session, pattern):
+            if file["Name"] != pattern and spans_folders and not recursive:
+                raise BadInput(f"{pattern} stands for whole folders, and removing those needs -r")
+            if not element or any(replica["Element"] == element for replica in file["Replicas"]):
+                chosen.append(file["Name"])
+        if not chosen:
+            # With no names the server only checks the element, and it knows the nearest name.
+            session.call("removeData", names=[], element=element)
+            raise NotFound(f"{pattern} has no replica on {element}")
+        names |= dict.fromkeys(chosen)
+    for some in _batches(list(names)):
+        session.call_once("removeData", names=some, element=element)
+    return list(names)
+
+
+def replicate(
+    session: Session, patterns: Sequence[str], element: str, wait: bool, timeout_seconds: float | None
+) -> list[DataRecord]:
+    deadline = time.monotonic() + (math.inf if timeout_seconds is None else timeout_seconds)
+    covered = {pattern: {file["Name"] for file in matching(session, pattern)} for pattern in patterns}
+    names = sorted(set().union(*covered.values()))
+    for some in _batches(names):
+        session.call("replicateData", names=some, element=element)
+    files: dict[str, DataRecord] = {}
+    pending, pause_seconds = set(names), _FIRST_PAUSE_SECONDS
+    while True:
+        stale = [pattern for pattern, own in covered.items() if not pending.isdisjoint(own)]
+        fresh = {file["Name"]: file for file in find(session, stale) if file["Name"] in pending}
+        if removed := pending - fresh.keys():
+            raise NotFound(f"{min(removed)} was removed from the catalogue while it was being copied")
+        files |= fresh
+        pending = {name for name, file in fresh.items() if _state(file, element) == "copying"}
+        if not wait:
+            return [files[name] for name in names]
+        if not pending:
+            return _all_copied([files[name] for name in names], element)
+        session.listener.progressed(f"Copying to {element}", len(names) - len(pending), len(names))
+        if time.monotonic() >= deadline:
+            raise TimedOut(f"timed out with {len(pending):,} of {len(names):,} copies left; they go on")
+        time.sleep(max(0.0, min(pause_seconds, deadline - time.monotonic())))
+        pause_seconds = min(pause_seconds * 1.5, _LONGEST_PAUSE_SECONDS)
+
+
+def _state(file: DataRecord, element: str) -> str:
+    return next((replica["State"] for replica in file["Replicas"] if replica["Element"] == element), "")
+
+
+def _all_copied(files: list[DataRecord], element: str) -> list[DataRecord]:
+    failed = [file for file in files if _state(file, element) not in USABLE]
+    if not failed:
+        return files
+    errors = (replica["Error"] for replica in failed[0]["Replicas"] if replica["Element"] == element)
+    cause = next(errors, "") or "the copy was removed or damaged as soon as it was made"
+    more = f" and {len(failed) - 1:,} more" if len(failed) > 1 else ""
+    raise WmsError(
+        f"copying {failed[0]['Name']}{more} to {element} failed: {cause}",
+        names=[file["Name"] for file in failed],
+    )
+
+
+def _batches(names: list[str]) -> Iterator[list[str]]:
+    return (names[start : start + PAGE_ROWS] for start in range(0, len(names), PAGE_ROWS))

@@ -1,0 +1,30 @@
+"""Hashing local files, and making way for new ones without losing any."""
+
+import hashlib
+import itertools
+import os
+from pathlib import Path
+from typing import IO
+
+from dirac_wms.client.records import Listener
+
+_CHUNK_BYTES = 1024 * 1024
+
+
+def checksum(file: IO[bytes], name: str, listener: Listener) -> tuple[str, int]:
+    """The SHA-256 and the size of what is left to read."""
+    digest, size, total = hashlib.sha256(), 0, os.fstat(file.fileno()).st_size
+    while chunk := file.read(_CHUNK_BYTES):
+        digest.update(chunk)
+        size += len(chunk)
+        if total > _CHUNK_BYTES:
+            listener.progressed(f"Reading {name}", size, total)
+    return digest.hexdigest(), size
+
+
+def set_aside(path: Path, listener: Listener) -> None:
+    """Renames `path` as `cp --backup=numbered` would, since it may hold what can't be fetched again."""
+    backups = (path.with_name(f"{path.name}.~{n}~") for n in itertools.count(1))
+    backup = next(candidate for candidate in backups if not os.path.lexists(candidate))
+    path.rename(backup)
+    listener.warned(f"{path} was already there, and is now {backup}")

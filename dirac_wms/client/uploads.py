@@ -1,0 +1,78 @@
+"""Streams local files into the catalogue."""
+
+import os
+import stat
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import cast
+from urllib.parse import quote, urlencode
+
+from dirac_wms.client.local_files import checksum
+from dirac_wms.client.records import DataRecord
+from dirac_wms.client.session import Session
+from dirac_wms.core import logical_names
+from dirac_wms.core.errors import BadInput
+
+
+def put(
+    session: Session, paths: Sequence[str | os.PathLike[str]], name: str, element: str, overwrite: bool
+) -> list[DataRecord]:
+    """Every path and name is checked before anything is sent."""
+    sources = _sources([Path(path) for path in paths], name)
+    options = {key: value for key, value in (("element", element), ("overwrite", "1" * overwrite)) if value}
+    sizes = [path.stat().st_size for path in sources.values()]
+    stored, done, total = [], 0, sum(sizes)
+    for (target, path), size in zip(sources.items(), sizes, strict=True):
+        query = urlencode({"name": target, **options}, quote_via=quote, errors="replace")
+        stored.append(_upload(session, path, query, done, total))
+        done += size
+    return stored
+
+
+def _sources(paths: Sequence[Path], name: str) -> dict[str, Path]:
+    """Local files by the logical names that they get."""
+    into_folder = name.endswith("/")
+    if len(paths) > 1 and not into_folder:
+        raise BadInput(f"several files can't all be {name}: end it with / to make it their folder")
+    sources: dict[str, Path] = {}
+    for path in paths:
+        top = name + os.path.basename(os.path.abspath(path)) if into_folder else name
+        for file in _files(path):
+            target = logical_names.clean(top if file == path else f"{top}/{file.relative_to(path)}")
+            if not sources.setdefault(target, file).samefile(file):
+                raise BadInput(f"both {sources[target]} and {file} would be {target}")
+    if not sources:
+        raise BadInput("there is no file to store: the catalogue has no empty folders")
+    return sources
+
+
+def _files(top: Path) -> Iterator[Path]:
+    waiting = [top]
+    while waiting:
+        path = waiting.pop()
+        mode = path.stat().st_mode
+        if stat.S_ISREG(mode):
+            if not os.access(path, os.R_OK):
+                raise BadInput(f"you aren't allowed to read {path}")
+            yield path
+        elif not stat.S_ISDIR(mode):
+            raise BadInput(f"{path} is a pipe or a device, and only files and folders can be stored")
+        elif path is not top and path.is_symlink():
+            raise BadInput(f"{path} is a link to a folder, which is followed only if you name it")
+        else:
+            waiting += sorted(path.iterdir(), reverse=True)
+
+
+def _upload(session: Session, path: Path, query: str, done: int, total: int) -> DataRecord:
+    with path.open("rb") as file:
+        sha256, size = checksum(file, path.name, session.listener)
+        with session.connection_for(size) as connection:
+            record = session.repeat(
+                lambda: connection.upload(
+                    f"/api/v1/data/{sha256}?{query}",
+                    file,
+                    size,
+                    progress=lambda sent: session.listener.progressed("Uploading", done + sent, total),
+                )
+            )
+    return cast(DataRecord, record)
