@@ -15,14 +15,18 @@ import os
 import stat
 import tarfile
 import zlib
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from pathlib import Path
-from typing import IO, NamedTuple, cast
+from typing import IO, NamedTuple, Optional, cast
 
 from dirac_wms.wire.errors import ArchiveError, ArchiveTooLarge
 
 MAX_MEMBERS = 200_000
 MAX_DEPTH = 100
+UNLIMITED = 1 << 62
+
+# Given a member's name and whether it is a folder, the name to unpack it under, or None to skip it.
+Chooser = Callable[[str, bool], Optional[str]]
 
 _CHUNK_BYTES = 256 * 1024
 _HEADER_BYTES = 128 * 1024
@@ -39,18 +43,23 @@ class _Member(NamedTuple):
 
 
 def pack(
-    entries: Iterable[tuple[Path, str]], sink: IO[bytes], limit_bytes: int, leave_out: Container[str] = ()
+    entries: Iterable[tuple[Path, str]],
+    sink: IO[bytes],
+    limit_bytes: int,
+    leave_out: Container[str] = (),
+    check: Callable[[], object] = lambda: None,
 ) -> tuple[str, int]:
     """Writes each path under its name in the archive, and returns the archive's SHA-256 and size.
 
     Equal content gives equal bytes. The limit holds for the content, which is measured before any is
     read, and for the archive. `leave_out` holds names in the archive. A fault of an entry is an
-    ArchiveError; an OSError comes from `sink`.
+    ArchiveError; an OSError comes from `sink`. `check` is called often, and may raise to end the work.
     """
     listing = _Listing(entries, limit_bytes, leave_out)
     digest = hashlib.sha256()
     size = 0
     for chunk in _compressed(_tar_stream(listing.members)):
+        check()
         size += len(chunk)
         if size > limit_bytes:
             raise _too_large(limit_bytes)
@@ -64,14 +73,21 @@ def measure(entries: Iterable[tuple[Path, str]], limit_bytes: int, leave_out: Co
     return _Listing(entries, limit_bytes, leave_out).size
 
 
-def unpack(file: IO[bytes], folder: Path, limit_bytes: int) -> None:
+def unpack(
+    file: IO[bytes],
+    folder: Path,
+    limit_bytes: int,
+    choose: Chooser = lambda name, _: name,
+    check: Callable[[], object] = lambda: None,
+) -> None:
     """Reads an archive from where `file` stands into `folder`, making that and replacing files in it.
 
     It follows no link below `folder`, so it never writes outside. A fault of the archive is an
     ArchiveError, after which a part may have been unpacked; an OSError comes from the disk.
+    `check` is called often, and may raise to end the work.
     """
     os.makedirs(folder, exist_ok=True)
-    stream = _Inflater(file)
+    stream = _Inflater(file, check)
     root = os.open(folder, _FOLDER_FLAGS)
     try:
         with tarfile.open(fileobj=cast("IO[bytes]", stream), mode="r|", encoding="utf-8") as archive:
@@ -85,7 +101,11 @@ def unpack(file: IO[bytes], folder: Path, limit_bytes: int) -> None:
                 if count > MAX_MEMBERS:
                     raise _too_many()
                 stream.allowance = member.size + _HEADER_BYTES
-                _extract(archive, member, root)
+                name = choose("/".join(name_parts(member.name)), member.isdir())
+                if name is None:
+                    _skip(archive, member)
+                else:
+                    _extract(archive, member, name_parts(name), root)
                 stream.allowance = _HEADER_BYTES
                 # tarfile remembers every header, which a stream has no use for.
                 vars(archive)["members"].clear()
@@ -113,7 +133,8 @@ def _too_many() -> ArchiveTooLarge:
     return ArchiveTooLarge(f"the sandbox has more than {MAX_MEMBERS:,} files and folders")
 
 
-def _parts(name: str) -> list[str]:
+def name_parts(name: str) -> list[str]:
+    """The steps of a relative name. One that could lead outside its folder is an ArchiveError."""
     parts = [part for part in name.split("/") if part not in ("", ".")]
     if name.startswith("/") or ".." in parts or "\0" in name:
         raise ArchiveError(f"the name {name[:200]!r} leads outside the sandbox")
@@ -133,7 +154,7 @@ class _Listing:
         self._limit_bytes = limit_bytes
         self._leave_out = leave_out
         for path, name in entries:
-            self._add(os.fspath(path), "/".join(_parts(name)), ())
+            self._add(os.fspath(path), "/".join(name_parts(name)), ())
 
     def _add(self, path: str, name: str, ancestors: tuple[tuple[int, int], ...]) -> None:
         if name in self._leave_out:
@@ -161,7 +182,7 @@ class _Listing:
             raise ArchiveError(f"{path} is neither a file nor a folder")
 
     def _record(self, name: str, member: _Member) -> None:
-        if not _parts(name):
+        if not name_parts(name):
             raise ArchiveError(f"{member.path} needs a name in the sandbox")
         first = self.members.setdefault(name, member)
         if first is member:
@@ -210,11 +231,13 @@ def _compressed(chunks: Iterator[bytes]) -> Iterator[bytes]:
 class _Inflater:
     """Decompresses no more than its allowance, since tarfile holds a header of any size in memory."""
 
-    def __init__(self, file: IO[bytes]) -> None:
+    def __init__(self, file: IO[bytes], check: Callable[[], object]) -> None:
+        self._check = check
         self._gzip = gzip.GzipFile(fileobj=file, mode="rb")
         self.allowance = _HEADER_BYTES
 
     def read(self, size: int) -> bytes:
+        self._check()
         data = self._gzip.read(size)
         self.allowance -= len(data)
         if self.allowance < 0:
@@ -222,8 +245,14 @@ class _Inflater:
         return data
 
 
-def _extract(archive: tarfile.TarFile, member: tarfile.TarInfo, root: int) -> None:
-    parts = _parts(member.name)
+def _skip(archive: tarfile.TarFile, member: tarfile.TarInfo) -> None:
+    """Reads past it now, while the allowance covers it."""
+    source = archive.extractfile(member)
+    while source and source.read(_CHUNK_BYTES):
+        pass
+
+
+def _extract(archive: tarfile.TarFile, member: tarfile.TarInfo, parts: list[str], root: int) -> None:
     try:
         with _folder_at(root, parts if member.isdir() else parts[:-1]) as parent:
             if member.isdir():

@@ -47,9 +47,18 @@ class Connection:
 
     def call(self, operation: str, params: Mapping[str, object], timeout: float | None = None) -> Any:
         """The operation's result."""
+        return self.post(f"/api/v1/{operation}", params, {}, timeout)
+
+    def post(
+        self,
+        path: str,
+        params: Mapping[str, object],
+        headers: Mapping[str, str],
+        timeout: float | None = None,
+    ) -> Any:
         body = json.dumps(params, separators=(",", ":")).encode()
-        headers = {"Content-Type": "application/json", "Content-Length": str(len(body))}
-        request = self._head("POST", f"/api/v1/{operation}", headers) + body
+        fields = {"Content-Type": "application/json", "Content-Length": str(len(body)), **headers}
+        request = self._head("POST", path, fields) + body
         with self._exchange(lambda: iter((request,)), timeout) as reply:
             return self._result(reply)
 
