@@ -11,6 +11,8 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from dirac_wms.pilot import command, outputs
+from dirac_wms.pilot.cargo import Cargo, has_cargo
+from dirac_wms.pilot.copier import Copier
 from dirac_wms.pilot.courier import Cancelled, Courier, Depot
 from dirac_wms.pilot.guardian import remove_tree
 from dirac_wms.pilot.inputs import InputCache
@@ -23,6 +25,7 @@ from dirac_wms.pilot.verdict import Verdict
 from dirac_wms.pilot.watchdog import Watchdog
 from dirac_wms.pilot.workspace import Workspace
 from dirac_wms.wire.messages import INLINE_BYTES, PEEK_BYTES, Assignment, File, FileKind, Report
+from dirac_wms.wire.staging import Stored
 
 log = logging.getLogger(__name__)
 
@@ -46,6 +49,8 @@ class Bench(NamedTuple):
 
     loop: Loop
     supervisor: Supervisor
+    copier: Copier
+    zipapp: bytes
     depot: Depot
     cache: InputCache
     outbox: Outbox
@@ -67,6 +72,8 @@ class Attempt:
         self.gpus: list[str] | None = None  # None until it has a slot
         self._bench = bench
         self._workspace = Workspace(bench.scratch, job)
+        self._cargo = Cargo(job, self._workspace, bench.copier, bench.zipapp) if has_cargo(job) else None
+        self._stored: list[Stored] = []
         self._verdict: Verdict | None = None
         self._courier: Courier | None = None
         self._tree: Tree | None = None
@@ -81,7 +88,7 @@ class Attempt:
         except OSError as error:
             self._not_staged(error)
             return
-        if self.job.get("inputs"):
+        if self._cargo or self.job.get("inputs"):
             courier = self._courier = Courier(self._bench.depot, self.job)
             self._bench.loop.in_background(lambda: self._fetch(courier), self._staged, self._not_staged)
         else:
@@ -100,7 +107,7 @@ class Attempt:
 
     def stop(self) -> None:
         """The server has no use for it any more."""
-        self._interrupt(Verdict("stopped", "Stopped at the server's request"), self._bench.kill_grace_seconds)
+        self._interrupt(Verdict.stopped(), self._bench.kill_grace_seconds)
 
     def evict(self, reason: str, grace_seconds: float = 0.0) -> None:
         """The pilot won't see it through. Output that is on its way to the server may still get there."""
@@ -133,14 +140,17 @@ class Attempt:
 
     def _fetch(self, courier: Courier) -> None:
         limit_bytes = self._bench.depot.terms.max_sandbox_bytes
-        for entry in self.job["inputs"]:
+        for entry in self.job.get("inputs", ()):
             courier.check()
             self._bench.cache.stage(entry, self._workspace.folder, courier, limit_bytes)
-        command.make_runnable(self.job, self._workspace)
+        if self._cargo:
+            self._cargo.load(courier)
+        else:
+            command.make_runnable(self.job, self._workspace)
 
     def _staged(self, _: None) -> None:
         self._courier = None
-        if self._verdict:
+        if self._verdict or (self._cargo and self._cargo.is_empty_merge):
             self._end()
         else:
             self.phase = Phase.STAGED
@@ -151,14 +161,17 @@ class Attempt:
 
     def _spawn(self) -> Tree:
         workspace = self._workspace
-        line = command.build(self.job, workspace, self._bench.environment, self.gpus or [])
+        if self._cargo:
+            line = self._cargo.command_line(self._bench.environment, self.gpus or [])
+        else:
+            line = command.build(self.job, workspace, self._bench.environment, self.gpus or [])
         stdin = workspace.open_input(self.job.get("stdin", ""))
         try:
             streams = (stdin, *workspace.open_logs())
             try:
                 return self._bench.supervisor.start(line, workspace.folder, streams, self._exited)
             except Verdict as verdict:
-                message = f"{self.job['executable']} can't be run: {verdict.message}"
+                message = f"{self.job.get('executable') or 'The merge'} can't be run: {verdict.message}"
                 raise Verdict(verdict.outcome, message) from None
         finally:
             os.close(stdin)
@@ -180,6 +193,8 @@ class Attempt:
                 return Verdict("lost", "The worker's scratch disk is full")
         except OSError as error:
             return Verdict.of_error(error, "reach its scratch folder")
+        if self._cargo and (verdict := self._cargo.merge_failure()):
+            return verdict
         if code < 0:
             return Verdict("failed", f"Ended by signal {-code} ({signal.strsignal(-code)})")
         return Verdict("failed", f"Exited with code {code}")
@@ -189,10 +204,12 @@ class Attempt:
         self._verdict = self._verdict or failure
         outcome = self._verdict.outcome if self._verdict else "succeeded"
         limit_bytes = self._bench.depot.terms.max_sandbox_bytes
-        wanted = self.job.get("outputs", []) if outcome in ("succeeded", "failed") else []
+        has_output = outcome in ("succeeded", "failed")
+        wanted = self.job.get("outputs", []) if has_output else []
+        cargo = self._cargo if has_output else None
         names = outputs.named_outputs(wanted, self._workspace)
         largest_log = max(self._workspace.settle_logs().values())
-        if outcome == "evicted" or (not names and largest_log <= min(INLINE_BYTES, limit_bytes)):
+        if outcome == "evicted" or (not (names or cargo) and largest_log <= min(INLINE_BYTES, limit_bytes)):
             self._end(files=outputs.short_logs(self._workspace) if largest_log else None)
             return
         if outcome == "succeeded":
@@ -200,7 +217,7 @@ class Attempt:
         self._courier = Courier(self._bench.depot, self.job)
         harvest = outputs.Harvest(self._workspace, self._courier, limit_bytes)
         self._bench.loop.in_background(
-            lambda: harvest.gather(names),
+            lambda: harvest.gather(names, cargo, outcome == "succeeded"),
             lambda _: self._gathered(harvest, harvest.verdict),
             lambda error: self._gathered(harvest, self._interruption(error)),
         )
@@ -211,6 +228,7 @@ class Attempt:
         return Verdict.of_error(error, "send the output")
 
     def _gathered(self, harvest: outputs.Harvest, verdict: Verdict | None) -> None:
+        self._stored = harvest.stored
         # A log whose upload failed still comes back, cut short.
         unsent = verdict and not harvest.files.keys() >= self._workspace.logs.keys()
         self._end(verdict, {**(outputs.short_logs(self._workspace) if unsent else {}), **harvest.files})
@@ -232,6 +250,10 @@ class Attempt:
             report["memory_mb"] = round(self._watchdog.peak_mb, 1)
         if files:
             report["files"] = files
+        if self._stored and not verdict:
+            report["stored"] = self._stored
+        if self._cargo and self._cargo.faults:
+            report["faults"] = self._cargo.faults
         self._bench.outbox.add(report)
         if self.gpus is not None and (folders := self._workspace.vacate()):
             self._bench.loop.in_background(lambda: list(map(remove_tree, folders)), lambda _: None, log.error)

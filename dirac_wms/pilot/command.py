@@ -15,6 +15,7 @@ from dirac_wms.pilot.workspace import Workspace
 from dirac_wms.wire.messages import Assignment
 
 SHELL = "/bin/sh"
+INPUT_LIST = "DIRAC_WMS_INPUT_LIST"
 
 _PROXIES = ("http_proxy", "https_proxy", "ftp_proxy", "all_proxy", "no_proxy")
 _INHERITED = {"PATH", "HOME", "LANG", "LANGUAGE", *_PROXIES, *map(str.upper, _PROXIES)}

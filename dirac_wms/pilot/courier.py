@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import contextlib
 import threading
-from collections.abc import Callable, Iterator
-from typing import IO
+from collections.abc import Callable, Iterator, Mapping
+from typing import IO, Any, TypeVar
 
 from dirac_wms.wire.endpoint import Endpoint
 from dirac_wms.wire.errors import Refused, Unreachable
 from dirac_wms.wire.messages import INPUT_PATH, KEY_HEADER, UPLOAD_PATH, Assignment, FileKind
 from dirac_wms.wire.retry import retrying
 from dirac_wms.wire.transport import Connection
+
+T = TypeVar("T")
 
 _AT_ONCE = 8
 _SERVER_FAULT_TRIES = 3
@@ -61,7 +63,8 @@ class Courier:
         self._job = job
         self._cancelled = threading.Event()
         self._lock = threading.Lock()
-        self._connection: Connection | None = None
+        self._abort: Callable[[], object] | None = None
+        self._headers = {KEY_HEADER: job["key"]}
 
     def download(self, sha256: str, file: IO[bytes]) -> None:
         path = INPUT_PATH.format(job=self._job["job"], attempt=self._job["attempt"], sha256=sha256)
@@ -69,7 +72,7 @@ class Courier:
         def fetch(connection: Connection) -> None:
             file.seek(0)
             file.truncate()
-            connection.download(path, file, {KEY_HEADER: self._job["key"]})
+            connection.download(path, file, self._headers)
 
         self._persist(fetch)
 
@@ -77,18 +80,46 @@ class Courier:
         path = UPLOAD_PATH.format(
             job=self._job["job"], attempt=self._job["attempt"], kind=kind, sha256=sha256
         )
-        self._persist(lambda connection: connection.upload(path, file, size, {KEY_HEADER: self._job["key"]}))
+        self._persist(lambda connection: connection.upload(path, file, size, self._headers))
+
+    def call(self, route: str, params: Mapping[str, object]) -> Any:
+        path = route.format(job=self._job["job"], attempt=self._job["attempt"])
+        return self._persist(lambda connection: connection.post(path, params, self._headers))
+
+    def get(self, path: str, sink: IO[bytes]) -> None:
+        """One try, for a caller that has other places to turn to."""
+        self._run(lambda connection: connection.download(path, sink, self._headers))
+
+    def put(self, path: str, file: IO[bytes], size: int) -> None:
+        """One try, as `get` is."""
+        self._run(lambda connection: connection.upload(path, file, size, self._headers))
 
     def cancel(self) -> None:
         """From any thread."""
         with self._lock:
             self._cancelled.set()
-            if self._connection:
-                self._connection.abort()
+            if self._abort:
+                self._abort()
 
     def check(self) -> None:
         if self._cancelled.is_set():
             raise Cancelled
+
+    def pause(self, seconds: float) -> None:
+        self._cancelled.wait(seconds)
+        self.check()
+
+    @contextlib.contextmanager
+    def aborting(self, abort: Callable[[], object]) -> Iterator[None]:
+        """Meanwhile, `cancel` calls `abort`."""
+        with self._lock:
+            self.check()
+            self._abort = abort
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._abort = None
 
     @contextlib.contextmanager
     def holding(self, lock: threading.Semaphore) -> Iterator[None]:
@@ -100,13 +131,13 @@ class Courier:
         finally:
             lock.release()
 
-    def _persist(self, transfer: Callable[[Connection], object]) -> None:
+    def _persist(self, transfer: Callable[[Connection], T]) -> T:
         faults = 0
 
-        def once() -> None:
+        def once() -> T:
             nonlocal faults
             try:
-                self._run(transfer)
+                return self._run(transfer)
             except Refused as refusal:
                 faults += 1
                 if refusal.status < 500 or faults == _SERVER_FAULT_TRIES:
@@ -114,17 +145,15 @@ class Courier:
                 raise Unreachable(refusal.message) from None
 
         pause = self._depot.terms.longest_pause_seconds
-        retrying(once, self._depot.give_up_seconds, longest_pause_seconds=pause, sleep=self._cancelled.wait)
+        return retrying(
+            once, self._depot.give_up_seconds, longest_pause_seconds=pause, sleep=self._cancelled.wait
+        )
 
-    def _run(self, transfer: Callable[[Connection], object]) -> None:
+    def _run(self, transfer: Callable[[Connection], T]) -> T:
         with self._depot.connection(self) as connection:
-            with self._lock:
-                self.check()
-                self._connection = connection
             try:
-                transfer(connection)
+                with self.aborting(connection.abort):
+                    return transfer(connection)
             finally:
-                with self._lock:
-                    self._connection = None
-                    if self._cancelled.is_set():
-                        connection.close()
+                if self._cancelled.is_set():
+                    connection.close()

@@ -46,6 +46,7 @@ class Loop:
         self._alarm = math.inf
         self._order = itertools.count()
         self._results: deque[Action] = deque()
+        self._requests: deque[Action] = deque()
         self._tasks: queue.SimpleQueue[Action] = queue.SimpleQueue()
         self._idle_threads = 0
 
@@ -79,14 +80,18 @@ class Loop:
             except Exception as error:
                 outcome = partial(failed, error)
             self._results.append(outcome)
-            with contextlib.suppress(BlockingIOError):
-                os.write(self._waker, b"\0")
+            self._wake()
 
         if self._idle_threads:
             self._idle_threads -= 1
         else:
             threading.Thread(target=self._work, daemon=True).start()
         self._tasks.put(run)
+
+    def soon(self, action: Action) -> None:
+        """From any thread: runs `action` in the loop's, after those that were asked for earlier."""
+        self._requests.append(action)
+        self._wake()
 
     def turn(self) -> None:
         """Waits for something to happen, and handles all that has."""
@@ -102,11 +107,17 @@ class Loop:
         for _ in range(len(self._results)):
             self._idle_threads += 1
             self._results.popleft()()
+        for _ in range(len(self._requests)):
+            self._requests.popleft()()
         now = time.monotonic()
         while self._timers and self._timers[0][0] <= now:
             action = heapq.heappop(self._timers)[2].action
             if action:
                 action()
+
+    def _wake(self) -> None:
+        with contextlib.suppress(BlockingIOError):
+            os.write(self._waker, b"\0")
 
     def _work(self) -> None:
         while True:

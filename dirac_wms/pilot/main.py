@@ -17,6 +17,10 @@ EXIT_BAD_START = 2
 
 def main(arguments: list[str]) -> int:
     """Exits with 0 when it was idle, out of time or told to leave. Its last line of output says why."""
+    if len(arguments) == 2 and arguments[0] == "--merge":
+        from dirac_wms.pilot import merge
+
+        return merge.main(arguments[1])
     # Until the loop can act on them, they wait.
     signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM, signal.SIGINT, signal.SIGHUP])
     try:

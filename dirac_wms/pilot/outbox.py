@@ -7,6 +7,8 @@ import time
 from dirac_wms.wire.messages import CALL_BYTES, Report
 
 _MAX_REPORTS = 2000
+_FAULT_BYTES = 100
+_STORED_BYTES = 300
 _IMPLIED = {"exited": ("started",), "ended": ("started", "exited")}
 
 
@@ -38,6 +40,9 @@ class Outbox:
         for _, report in self._reports.values():
             if "files" in report:
                 room -= sum(len(file.get("data", "")) for file in report["files"].values())
+            if "faults" in report or "stored" in report:
+                room -= _FAULT_BYTES * len(report.get("faults", ()))
+                room -= _STORED_BYTES * len(report.get("stored", ()))
             if batch and (room < 0 or len(batch) == _MAX_REPORTS):
                 break
             batch.append(report)

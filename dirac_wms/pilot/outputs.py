@@ -1,24 +1,25 @@
-"""Gathers what an attempt leaves, its logs and its output sandbox, for its last report."""
+"""Gathers what an attempt leaves, its logs, output sandbox and output data, for its last report."""
 
 from __future__ import annotations
 
 import base64
-import glob
 import os
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
 
+from dirac_wms.pilot.cargo import Cargo
 from dirac_wms.pilot.courier import Courier
 from dirac_wms.pilot.inputs import digest
+from dirac_wms.pilot.selection import Entry, LeaveOut, select
+from dirac_wms.pilot.stage_out import stage_out
 from dirac_wms.pilot.verdict import Verdict
 from dirac_wms.pilot.workspace import Workspace
 from dirac_wms.wire.errors import ArchiveError, ArchiveTooLarge, Refused, WireError
 from dirac_wms.wire.messages import INLINE_BYTES, File, FileKind
-from dirac_wms.wire.sandbox import measure, pack, size_in_words
-
-Entry = tuple[Path, str]
+from dirac_wms.wire.sandbox import UNLIMITED, measure, pack, size_in_words
+from dirac_wms.wire.staging import Stored
 
 _CHUNK_BYTES = 256 * 1024
 _NAMES_IN_A_MESSAGE = 5
@@ -52,17 +53,22 @@ class Harvest:
 
     def __init__(self, workspace: Workspace, courier: Courier, limit_bytes: int) -> None:
         self.files: dict[FileKind, File] = {}
+        self.stored: list[Stored] = []
         self.verdict: Verdict | None = None
         self._workspace = workspace
         self._courier = courier
         self._limit_bytes = limit_bytes
         self._logs = set(workspace.log_names.values())
+        self._leave_out = LeaveOut(self._logs)
 
-    def gather(self, outputs: list[str]) -> Harvest:
+    def gather(self, outputs: list[str], cargo: Cargo | None, succeeded: bool) -> Harvest:
         try:
             for kind, descriptor in self._workspace.logs.items():
                 self._send_log(kind, descriptor)
-            self._send_outputs(outputs)
+            if cargo:
+                self._unload(outputs, cargo, succeeded)
+            else:
+                self._send_outputs(self._find(outputs))
         except OSError as error:
             self._blame(Verdict.of_error(error, "pack the output"))
         return self
@@ -86,36 +92,66 @@ class Harvest:
             with open(descriptor, "rb", closefd=False) as log:
                 self._send(kind, log, size)
 
-    def _send_outputs(self, outputs: list[str]) -> None:
-        entries = self._find(outputs)
+    def _unload(self, outputs: list[str], cargo: Cargo, succeeded: bool) -> None:
+        data = self._find_data(cargo)
+        self._leave_out.groups.append(cargo.staged)
+        if cargo.collects:
+            self._leave_out.groups += [cargo.shipped, {name for _, name in data}]
+            folder = self._workspace.folder
+            made = any(name not in self._leave_out for name in os.listdir(folder))
+            entries = [(Path(folder), "")] if made else []
+        else:
+            entries = self._find(cargo.as_merged(outputs))
+        if not cargo.keeps_output:
+            self._send_outputs(entries)
+            entries = []
+        if succeeded and not self.verdict and (data or entries):
+            try:
+                self._store(data, entries, cargo)
+                return
+            except Verdict as verdict:
+                self._blame(verdict)
+                if verdict.outcome != "failed":
+                    return
+            except ArchiveError as error:
+                self._cannot_pack(error)
+        # Only a success stays at the site. What a failed job left comes back as usual.
+        self._send_outputs(entries)
+
+    def _find_data(self, cargo: Cargo) -> list[Entry]:
+        leave_out = LeaveOut(self._logs, cargo.shipped, cargo.staged)
+        entries, missing = select(cargo.output_data(), self._workspace, leave_out)
+        if missing:
+            self._blame(Verdict("failed", f"Missing output data: {_listed(missing)}"))
+        if others := [name for path, name in entries if name in leave_out.named and not path.is_file()]:
+            self._blame(Verdict("failed", f"Output data must be files, unlike {_listed(others)}"))
+        return [entry for entry in dict.fromkeys(entries) if entry[0].is_file()]
+
+    def _store(self, data: list[Entry], kept: list[Entry], cargo: Cargo) -> None:
+        # The payload may have emptied its TMPDIR.
+        os.makedirs(self._workspace.temporary, exist_ok=True)
+        folder = tempfile.mkdtemp(dir=self._workspace.temporary)
+        if kept:
+            archive = Path(folder, "output.tar.gz")
+            with archive.open("wb") as file:
+                pack(kept, file, UNLIMITED, self._leave_out, self._courier.check)
+            data = [*data, (archive, "")]
+        self.stored = stage_out(data, folder, self._courier, cargo.copier)
+
+    def _send_outputs(self, entries: list[Entry]) -> None:
         if entries:
             with self._spool() as file:
                 try:
-                    sha256, size = pack(entries, file, self._limit_bytes, self._logs)
+                    sha256, size = pack(entries, file, self._limit_bytes, self._leave_out)
                 except ArchiveError:
                     sha256, size = self._pack_what_fits(entries, file)
                 if size:
                     self._send("output", file, size, sha256)
 
     def _find(self, outputs: list[str]) -> list[Entry]:
-        folder = self._workspace.folder
-        entries: list[Entry] = []
-        missing = []
-        for output in outputs:
-            paths = [self._workspace.path(output)]
-            if not os.path.exists(paths[0]):
-                if glob.escape(output) == output:
-                    missing.append(output)
-                matches = glob.glob(os.path.join(glob.escape(folder), output), recursive=True)
-                paths = [path for path in sorted(matches) if os.path.isfile(path) or os.path.isdir(path)]
-            for path in paths:
-                name = os.path.relpath(path, folder)
-                if name not in self._logs:
-                    # A file from elsewhere comes back under its base name.
-                    outside = not self._workspace.holds(name)
-                    entries.append(
-                        (Path(path), os.path.basename(os.path.normpath(path)) if outside else name)
-                    )
+        entries, missing = select(outputs, self._workspace, self._leave_out)
+        self._leave_out.named -= self._logs
+        entries = [entry for entry in entries if entry[1] not in self._logs]
         if missing:
             self._blame(Verdict("failed", f"Missing output: {_listed(missing)}"))
         return entries
@@ -125,7 +161,7 @@ class Harvest:
         sized, left_out = [], []
         for entry in dict.fromkeys(entries):
             try:
-                sized.append((measure([entry], self._limit_bytes, self._logs), entry))
+                sized.append((measure([entry], self._limit_bytes, self._leave_out), entry))
             except ArchiveTooLarge:
                 left_out.append(entry[1])
             except ArchiveError as error:
@@ -142,7 +178,7 @@ class Harvest:
             file.seek(0)
             file.truncate()
             try:
-                result = pack(kept, file, self._limit_bytes, self._logs)
+                result = pack(kept, file, self._limit_bytes, self._leave_out)
             except ArchiveError as error:
                 if not isinstance(error, ArchiveTooLarge):
                     self._cannot_pack(error)

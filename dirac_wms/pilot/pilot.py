@@ -6,13 +6,16 @@ import logging
 import math
 import os
 import signal
+import sys
 import time
 from functools import partial
+from pathlib import Path
 
 from dirac_wms.pilot import node
 from dirac_wms.pilot.attempt import Attempt, Bench
 from dirac_wms.pilot.command import base_environment
 from dirac_wms.pilot.config import LEAVE_WITHIN_SECONDS, PilotConfig
+from dirac_wms.pilot.copier import Copier
 from dirac_wms.pilot.courier import Depot, Terms
 from dirac_wms.pilot.inputs import InputCache
 from dirac_wms.pilot.link import Link
@@ -52,9 +55,13 @@ class Pilot:
         self._outbox = Outbox()
         self._roster = Roster(Slots(self._node["total"], node.gpu_names(self._node["total"]["gpus"])))
         self._link = Link(loop, endpoint, self._terms, self._on_reply, self._on_rejected)
+        supervisor = Supervisor(loop)
         self._bench = Bench(
             loop,
-            Supervisor(loop),
+            supervisor,
+            Copier(loop, supervisor, config.copy_commands or {}),
+            # Merges run it, and an agent may replace the file with another release's.
+            Path(sys.argv[0]).read_bytes(),
             Depot(endpoint, self._terms, config.give_up_seconds),
             InputCache(f"{scratch}/cache", config.cache_mb * node.MB),
             self._outbox,
@@ -67,6 +74,7 @@ class Pilot:
         self._sequence = 0
         self._idle_since = time.monotonic()
         self._deadline = self._idle_since + (config.lifetime_seconds or math.inf)
+        self._retiring = ""
         self._leaving = ""
         self._faulty = False
         self._silenced = False  # no further call will be made
@@ -142,7 +150,7 @@ class Pilot:
             if not roster.open and len(reports) == len(self._outbox):
                 request["leaving"] = self._leaving
                 return request
-        elif offer := roster.offer():
+        elif not self._retiring and (offer := roster.offer()):
             request["free"] = offer
         if self._deadline < math.inf:
             request["seconds_left"] = max(0.0, self._deadline - time.monotonic())
@@ -170,6 +178,10 @@ class Pilot:
                 roster.add(attempt)
                 if self._leaving:
                     attempt.evict(self._leaving)
+        self._retiring = self._retiring or reply.get("retire", "")
+        if self._retiring:
+            for attempt in list(roster.unstarted.values()):
+                attempt.evict(self._retiring)
         for job_id, number in reply["stop"]:
             if (job_id, number) in roster.held and (job_id, number) not in roster.stopping:
                 roster.stopping.add((job_id, number))
@@ -199,7 +211,11 @@ class Pilot:
         return self._idle_since + self._config.max_idle_seconds - time.monotonic()
 
     def _leave_if_idle(self) -> None:
-        if not self._roster.held and self._idle_seconds_left() <= 0:
+        if self._roster.held:
+            return
+        if self._retiring:
+            self._leave(self._retiring)
+        elif self._idle_seconds_left() <= 0:
             self._leave(f"The pilot had no work for {self._config.max_idle_seconds:g} s")
 
     def _leave(self, reason: str, faulty: bool = False) -> None:

@@ -14,6 +14,10 @@ class Verdict(Exception):
         self.message = message
 
     @classmethod
+    def stopped(cls) -> Verdict:
+        return cls("stopped", "Stopped at the server's request")
+
+    @classmethod
     def of_error(cls, error: Exception, doing: str) -> Verdict:
         """What wasn't foreseen is the node's fault or ours, and never the payload's."""
         if isinstance(error, Verdict):

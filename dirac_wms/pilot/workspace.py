@@ -30,6 +30,11 @@ class Workspace:
         # They stay open, so that a payload that deletes its logs doesn't lose them.
         self.logs: dict[FileKind, int] = {}
 
+    @property
+    def staging(self) -> str:
+        """For the pilot's own files, if the attempt moves data."""
+        return f"{self.temporary}/.dirac-wms"
+
     def create(self) -> None:
         self._scratch.make(self.folder)
         self._scratch.make(self.temporary)

@@ -6,6 +6,7 @@ import io
 import json
 import os
 import select
+import shutil
 import subprocess
 import sys
 import threading
@@ -16,6 +17,7 @@ from dirac_wms.agents.bundle import pilot_command
 from dirac_wms.pilot.config import PilotConfig
 from dirac_wms.wire.messages import CALL_BYTES, KEY_HEADER
 from dirac_wms.wire.sandbox import pack, unpack
+from tests.support.needs import missing
 from tests.wire.servers import Server
 
 TOKEN = "the-pilots-token"
@@ -43,6 +45,14 @@ def written_pids(path, count):
     return [int(word) for word in path.read_text().split()]
 
 
+def python39():
+    found = os.environ.get("DIRAC_WMS_TEST_PYTHON39") or shutil.which("python3.9")
+    check = [found, "-c", "import sys; assert sys.version_info[:2] == (3, 9)"]
+    if not found or subprocess.run(check, capture_output=True).returncode:
+        missing("Python 3.9", "put python3.9 on the PATH, or set DIRAC_WMS_TEST_PYTHON39")
+    return found
+
+
 def shell(script, **fields):
     return {"executable": "/bin/sh", "arguments": ["-c", script], **fields}
 
@@ -61,12 +71,18 @@ class ScriptedServer(Server):
         self.waiting, self.open, self.peeks = [], {}, set()
         self.calls, self.reports, self.downloads = [], [], []
         self.store = {}
+        self.retire = ""
+        self.page_items = 4
+        self.staged, self.offered = {}, {}  # by job: the items to stage in, and the files of its stage-out
+        self.places = lambda job, file: [self.place(f"{job}-{file['sha256']}")]
         self._jobs = 0
 
     def add(self, fields, **more):
         with self.lock:
             self._jobs += 1
             job = {"job": self._jobs, "attempt": 1, "cores": 1, **fields, **more}
+            if "items" in job:
+                self.staged[job["job"]], job["stage_in"] = job.pop("items"), True
             self.waiting.append({**job, "key": f"key-{job['job']}"})
             return job["job"]
 
@@ -79,6 +95,12 @@ class ScriptedServer(Server):
         sha256, _ = pack([(path, path.name)], sink, 1 << 30)
         self.store[sha256] = sink.getvalue()
         return {"name": path.name, "sha256": sha256}
+
+    def place(self, name, data=None, element="server"):
+        """A place on this server. With no data, there is nothing there yet."""
+        if data is not None:
+            self.store[name] = data
+        return {"element": element, "way": "server", "address": f"/data/{name}"}
 
     def told(self, job, event="ended", attempt=1):
         return [
@@ -106,6 +128,10 @@ class ScriptedServer(Server):
             return None
         if request.headers["Authorization"] != f"Bearer {TOKEN}":
             return request.refuse(401, "not_authenticated")
+        if request.path.startswith("/data/"):
+            return self._data(request, request.path.removeprefix("/data/"))
+        if "/stage-" in request.path:
+            return self._stage(request, int(request.path.split("/")[4]), json.loads(request.data))
         if request.command == "POST":
             return self._sync(request, json.loads(request.data))
         _, _, _, _, job, attempt, *_, kind, sha256 = request.path.split("/")
@@ -124,6 +150,23 @@ class ScriptedServer(Server):
             return request.refuse(400, "bad_input")
         self.store[sha256] = request.data
         return request.answer(True)
+
+    def _data(self, request, name):
+        if not request.headers[KEY_HEADER]:
+            return request.refuse(403, "not_permitted")
+        if request.command == "PUT":
+            self.store[name] = request.data
+            return request.answer(True)
+        return request.answer(self.store[name]) if name in self.store else request.refuse(404, "not_found")
+
+    def _stage(self, request, job, params):
+        if request.headers[KEY_HEADER] != f"key-{job}":
+            return request.refuse(403, "not_permitted")
+        if request.path.endswith("/stage-out"):
+            self.offered[job] = params["files"]
+            return request.answer({"places": [self.places(job, file) for file in params["files"]]})
+        items, end = self.staged[job], params["after"] + self.page_items
+        return request.answer({"items": items[params["after"] : end], "next": end if end < len(items) else 0})
 
     def _sync(self, request, call):
         files = [file for report in call["reports"] for file in report.get("files", {}).values()]
@@ -162,6 +205,7 @@ class ScriptedServer(Server):
                 "jobs": [job for key, job in self.open.items() if key not in holding],
                 "stop": sorted(holding - self.open.keys() - known),
                 "peek": sorted(self.peeks & holding),
+                **({"retire": self.retire} if self.retire and "free" in call else {}),
             }
 
 

@@ -1,13 +1,10 @@
 """What a payload is given, and what is said of it."""
 
 import os
-import shutil
-import subprocess
 
 import pytest
 
-from tests.pilot.scripted import TOKEN, ScriptedServer, shell, until, written_pids
-from tests.support.needs import missing
+from tests.pilot.scripted import TOKEN, ScriptedServer, python39, shell, until, written_pids
 from tests.wire.servers import Certificate, Server, tunnel
 
 
@@ -149,14 +146,6 @@ def test_a_peek_returns_the_end_of_a_running_jobs_log(server, pilot, tmp_path):
     server.peeks.add((job, 1))
     log = server.file(until(lambda: server.told(job, "log"))[0])
     assert (len(log), log[-4:]) == (1024 * 1024, b"end\n")
-
-
-def python39():
-    found = os.environ.get("DIRAC_WMS_TEST_PYTHON39") or shutil.which("python3.9")
-    check = [found, "-c", "import sys; assert sys.version_info[:2] == (3, 9)"]
-    if not found or subprocess.run(check, capture_output=True).returncode:
-        missing("Python 3.9", "put python3.9 on the PATH, or set DIRAC_WMS_TEST_PYTHON39")
-    return found
 
 
 def test_it_all_works_on_python_39_through_a_proxy(start, tmp_path):
