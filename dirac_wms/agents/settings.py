@@ -1,7 +1,8 @@
 """The agent's settings. docs/agent.md describes each."""
 
+import re
 import socket
-from typing import Annotated
+from typing import Annotated, Any, Literal
 
 import msgspec
 from msgspec import Meta
@@ -15,6 +16,12 @@ PositiveCount = Annotated[int, Meta(ge=1, le=QUANTITY)]
 Seconds = Annotated[float, Meta(ge=0, le=QUANTITY)]
 
 _PILOT = PilotConfig(url="", token="", site="", scratch="")
+
+
+class NodeType(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
+    nodes: PositiveCount
+    cores: PositiveCount  # of each
+    selector: str = ""  # the batch system's words for such nodes; the type's name, if empty
 
 
 class CeSettings(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
@@ -39,9 +46,44 @@ class CeSettings(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
     storage_elements: list[Name] = []
     copy_commands: dict[str, list[str]] = {}
 
+    # The rest are for batch systems.
+    mode: Literal["pilot", "direct"] = "pilot"
+    queue: str = ""
+    account: str = ""  # the one that is charged, not a Unix account
+    directives: list[str] = []
+    setup: str = ""
+    shell: str = "/bin/sh"
+    node_types: dict[Name, NodeType] = {}
+    options: dict[str, Any] = {}
+    ssh: str = ""
+    ssh_options: list[str] = []
+    run_as: str = ""
+    environment: dict[str, str] = {}
+    work_folder: str = ""
+    event_log: str = ""
+    total_cpus: Count = 0
+    max_queued_ratio: Annotated[float, Meta(ge=0)] = 0.3
+    max_queued_pilots: PositiveCount = 50
+    max_pilots: PositiveCount = 1000
+    submissions_per_minute: Annotated[float, Meta(gt=0, le=QUANTITY)] = 60
+    max_commands: Annotated[int, Meta(ge=1, le=64)] = 4
+    command_timeout_seconds: Annotated[float, Meta(gt=0, le=86400)] = 60
+    poll_seconds: Annotated[float, Meta(gt=0, le=86400)] = 30
+
+    @property
+    def copies_files(self) -> bool:
+        """Whether a batch job runs elsewhere than in the agent's own folder for it."""
+        return bool(self.ssh or self.run_as or self.work_folder)
+
     def __post_init__(self) -> None:
         self.type = self.type.lower()
         self.name = self.name or self.type
+        for text in (self.queue, self.account, self.shell, self.ssh, self.run_as, *self.directives):
+            if not text.isprintable():
+                raise ValueError(f"{text[:100]!r} must be one line of text")
+        for name in self.environment:
+            if not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII):
+                raise ValueError(f"{name[:100]!r} can't name a variable in `environment`")
         self.copy_commands = {scheme.lower(): words for scheme, words in self.copy_commands.items()}
         for scheme, words in self.copy_commands.items():
             if not all(any(mark in word for word in words[1:]) for mark in ("{source}", "{target}")):

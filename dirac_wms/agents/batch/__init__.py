@@ -1,0 +1,1 @@
+"""Batch systems behind one interface, one module for each. They know nothing of pilots."""

@@ -1,0 +1,208 @@
+"""The common part of batch systems that are driven by commands, here or over SSH."""
+
+import abc
+import shlex
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import ClassVar
+
+from dirac_wms.agents.batch.base import (
+    LOG_BYTES,
+    LOG_NAME,
+    SCRIPT_NAME,
+    BatchJob,
+    BatchSystem,
+    JobRef,
+    OptionsT,
+    State,
+    Status,
+)
+from dirac_wms.agents.batch.errors import BatchError, Rejected, Uncertain
+from dirac_wms.agents.batch.event_log import EventLog
+from dirac_wms.agents.batch.runner import Result, Runner
+from dirac_wms.agents.settings import CeSettings
+
+_IDS_IN_A_COMMAND = 500
+_WORK_FOLDER = "~/.dirac-wms/jobs"
+
+
+@dataclass(frozen=True, slots=True)
+class Command:
+    words: Sequence[str]
+    stdin: str = ""
+
+
+def hours_minutes_seconds(seconds: int) -> str:
+    return f"{seconds // 3600:02}:{seconds // 60 % 60:02}:{seconds % 60:02}"
+
+
+def chunks(ids: Sequence[str]) -> Iterator[Sequence[str]]:
+    """Few enough for one command line."""
+    return (ids[start : start + _IDS_IN_A_COMMAND] for start in range(0, len(ids), _IDS_IN_A_COMMAND))
+
+
+class CommandLineSystem(BatchSystem[OptionsT]):
+    """An adapter builds directives and argument lists, and parses output.
+
+    For `count_queued`, `count_cpus` and anything else, it calls `self.runner.ask`.
+    """
+
+    shared_folder = True
+    other_accounts = True
+    # What starts a directive's line, such as `#SBATCH`.
+    prefix: str
+    # What ends a record of the event log.
+    event_terminator: ClassVar[bytes] = b"\n"
+
+    def __init__(self, settings: CeSettings) -> None:
+        super().__init__(settings)
+        self.runner = Runner(settings)
+        self._event_log: EventLog | None = None
+        self._event_log_sought = False
+
+    @abc.abstractmethod
+    def directives(self, job: BatchJob) -> list[str]:
+        """Without the prefix, and with `settings.directives` where they override ours.
+
+        They send both output streams to `log_path`, turn reruns off, and don't export the environment.
+        """
+
+    @abc.abstractmethod
+    def submit_command(self, job: BatchJob) -> Command:
+        """It runs in the working directory, which holds `job_files`."""
+
+    @abc.abstractmethod
+    def parse_submit(self, result: Result) -> str | None:
+        """The id, from any line. It may raise Uncertain for a complaint that leaves the outcome open."""
+
+    @abc.abstractmethod
+    def status_commands(self, jobs: Sequence[JobRef]) -> list[Command]:
+        """Best is one that lists all of `owners(jobs)`. It must find by name a job that has no id."""
+
+    @abc.abstractmethod
+    def parse_status(self, result: Result) -> Iterable[Status]:
+        """Each listed job, with its id and name. Raises BatchError unless those left out are really gone."""
+
+    @abc.abstractmethod
+    def cancel_command(self, ids: Sequence[str]) -> Command: ...
+
+    @abc.abstractmethod
+    def is_harmless(self, complaint: str) -> bool:
+        """Whether this line from a cancel that failed says only that a job is ending or already gone."""
+
+    def find_event_log(self) -> str:
+        """Its path on the system's side, or nothing. An adapter that has `parse_event` overrides this."""
+        return ""
+
+    def parse_event(self, record: str) -> Status | None:
+        return None
+
+    def job_files(self, job: BatchJob) -> dict[str, str]:
+        """By name, the texts to write in the working directory."""
+        return {SCRIPT_NAME: self.script(job)}
+
+    def script(self, job: BatchJob) -> str:
+        directives = self.directives(job)
+        for directive in directives:
+            if not directive.isprintable():
+                raise Rejected(f"a directive must be one line of text, unlike {directive[:200]!r}")
+        lines = [f"#!{self.settings.shell}", *(f"{self.prefix} {directive}" for directive in directives)]
+        return "\n".join([*lines, *self.prologue(job), self.program(job)])
+
+    def prologue(self, job: BatchJob) -> list[str]:
+        """The script's first commands."""
+        return [f"cd {shlex.quote(self.workdir(job))} || exit 1"]
+
+    def workdir(self, job: BatchJob | JobRef) -> str:
+        """The job's working directory, as the batch system sees it."""
+        if not self.settings.copies_files:
+            return str(job.folder)
+        return f"{self.runner.absolute(self.settings.work_folder or _WORK_FOLDER)}/{job.name}"
+
+    def log_path(self, job: BatchJob | JobRef) -> str:
+        return f"{self.workdir(job)}/{LOG_NAME}"
+
+    def owners(self, jobs: Sequence[JobRef]) -> list[str]:
+        """The Unix accounts that these run as."""
+        return sorted({job.unix_account or self.runner.user() for job in jobs})
+
+    def preview(self, job: BatchJob) -> str:
+        return self.script(job)
+
+    def submit(self, job: BatchJob) -> str:
+        try:
+            folder, command = self.workdir(job), self.submit_command(job)
+            texts = {name: text.encode() for name, text in self.job_files(job).items()}
+            files = {path.name: path for path in job.files if str(path.parent) != folder}
+            self.runner.place(folder, {**files, **texts}, job.unix_account)
+        except BatchError as error:
+            raise Rejected(error.message) from None
+        result = self._run(command, job.unix_account, folder)
+        if batch_id := self.parse_submit(result):
+            return batch_id
+        # Silence with a code above 128 is how a shell reports a command that was killed.
+        if result.code and (result.code <= 128 or result.stderr.strip() not in ("", "Killed", "Terminated")):
+            raise Rejected(result.complaint)
+        raise Uncertain(f"no job id in the reply of {result.complaint}")
+
+    def status(self, jobs: Sequence[JobRef]) -> list[Status]:
+        if not jobs:
+            return []
+        listed = [each for ask in self.status_commands(jobs) for each in self.parse_status(self._run(ask))]
+        # Where a job is listed twice, as its parts or its runs, what is alive counts.
+        listed.sort(key=lambda each: each.state is not State.ENDED)
+        by_id = {self.id_key(each.batch_id): each for each in listed}
+        by_name = {each.name: each for each in listed}
+        missing = Status(State.MISSING)
+        return [
+            by_id.get(self.id_key(job.batch_id), missing) if job.batch_id else by_name.get(job.name, missing)
+            for job in jobs
+        ]
+
+    def cancel(self, jobs: Sequence[JobRef]) -> None:
+        complaints = []
+        for account, theirs in _by_account(jobs).items():
+            for ids in chunks([job.batch_id for job in theirs if job.batch_id]):
+                result = self._run(self.cancel_command(ids), account)
+                lines = (result.stderr.strip() or result.stdout).strip().splitlines()
+                if result.code and not (lines and all(self.is_harmless(line) for line in lines if line)):
+                    complaints.append(result.complaint)
+        if complaints:
+            raise BatchError(complaints[0])
+
+    def check_access(self) -> str:
+        load = self.load()
+        place = f" on {self.settings.ssh}" if self.settings.ssh else ""
+        cpus = f" for {load.total_cpus} CPUs" if load.total_cpus else ""
+        return f"{self.settings.type} answers {self.runner.user()}{place}: {load.queued} jobs wait{cpus}"
+
+    def fetch_log(self, job: JobRef) -> str:
+        data = self.runner.read(self.log_path(job), -LOG_BYTES, LOG_BYTES, job.unix_account)
+        return (data or b"").decode(errors="replace")
+
+    def clean(self, jobs: Sequence[JobRef]) -> None:
+        if self.settings.copies_files:
+            for account, theirs in _by_account(jobs).items():
+                self.runner.remove([self.workdir(job) for job in theirs if job.name], account)
+
+    def events(self) -> list[Status] | None:
+        if not self._event_log_sought:
+            if path := self.find_event_log():
+                self._event_log = EventLog(self.runner, path, self.event_terminator)
+            self._event_log_sought = True
+        if self._event_log is None:
+            return None
+        return [event for record in self._event_log.read() if (event := self.parse_event(record))]
+
+    def close(self) -> None:
+        self.runner.close()
+
+    def _run(self, command: Command, account: str = "", cwd: str = "") -> Result:
+        return self.runner.run(command.words, stdin=command.stdin.encode(), cwd=cwd, account=account)
+
+
+def _by_account(jobs: Sequence[JobRef]) -> dict[str, list[JobRef]]:
+    grouped: dict[str, list[JobRef]] = {}
+    for job in jobs:
+        grouped.setdefault(job.unix_account, []).append(job)
+    return grouped
