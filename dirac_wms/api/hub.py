@@ -38,9 +38,9 @@ class SyncHub:
         self._look_for_work = False
         self._busy = asyncio.Event()
 
-    @property
-    def held_calls(self) -> int:
-        return sum(entry.held for entry in self._entries.values())
+    def idle_pilots(self) -> int:
+        requests = (entry.call.request for entry in self._entries.values())
+        return sum("free" in request and request["free"]["cores"] > 0 for request in requests)
 
     def hear(self, news: News) -> None:
         for pilot_id in news.pilots:

@@ -115,6 +115,9 @@ class Routes:
         caller.require_role(roles, "this route")
         return caller
 
+    def _context(self, caller: Caller) -> Context:
+        return Context(self._wms, self._watch, self.address, caller, self.hub.idle_pilots)
+
     async def _claim(self, exchange: Exchange, job: str, attempt: str) -> Claim:
         caller = await self._caller(exchange, _PILOTS)
         return Claim(caller.pilot_id, int(job), int(attempt), exchange.header(messages.KEY_HEADER))
@@ -127,7 +130,7 @@ class Routes:
         caller = await self._caller(exchange)
         operation = OPERATIONS.find(name, caller)
         arguments = operation.from_json(await exchange.body(REQUEST_BYTES))
-        return _json(await operation.run(Context(self._wms, self._watch, self.address, caller), arguments))
+        return _json(await operation.run(self._context(caller), arguments))
 
     async def _xmlrpc(self, exchange: Exchange) -> Response:
         caller = await self._caller(exchange)
@@ -135,7 +138,7 @@ class Routes:
         try:
             name, values = await asyncio.to_thread(xmlrpc.decode_call, body)
             operation = OPERATIONS.find(name, caller)
-            context = Context(self._wms, self._watch, self.address, caller)
+            context = self._context(caller)
             result = await operation.run(context, operation.from_positions(values))
             reply = await asyncio.to_thread(xmlrpc.encode_result, result)
         except Exception as error:

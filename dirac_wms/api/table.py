@@ -36,6 +36,7 @@ class Context:
     watch: Watch
     address: Address
     caller: Caller
+    idle_pilots: Callable[[], int]  # that are in touch with this server, and have a free core
 
 
 def _camel(name: str) -> str:

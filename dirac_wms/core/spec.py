@@ -4,6 +4,12 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 
+class NodeGroup(NamedTuple):
+    type: str  # empty for any
+    nodes: int
+    processes: int  # on each
+
+
 @dataclass(frozen=True, slots=True)
 class Needs:
     """All that matching can see of a job. One owner's jobs with equal needs share a grid queue."""
@@ -25,6 +31,8 @@ class Needs:
     rank: str = ""
     # The job's other attributes that an expression refers to, directly or not: (name, ClassAd text).
     attributes: tuple[tuple[str, str], ...] = ()
+    # With these, `cores` is their total, and memory, disk and GPUs are for each node.
+    node_groups: tuple[NodeGroup, ...] = ()
     # The server adds these. A CE must be close to one storage element of each set, to reach the input data.
     storage: tuple[tuple[str, ...], ...] = ()
     parent_id: int = 0  # only with a limit

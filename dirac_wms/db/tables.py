@@ -186,6 +186,7 @@ pilots = _table(
     _column("sequence", ID),
     _column("created_at", REAL),
     _optional("started_at", REAL),
+    _column("lease_seconds", REAL),  # 0 for the server's setting
     _optional("lease_expires_at", REAL),  # shared by all its open attempts
     _optional("ended_at", REAL),
     _column("reason", TEXT),
@@ -210,6 +211,8 @@ attempts = _table(
     _optional("closed_at", REAL),
     _optional("outcome", WORD),
     _optional("message", TEXT),
+    _optional("batch_id", NAME),  # in direct mode, where these two aren't the pilot's
+    _optional("node", TEXT),
     sa.Index("attempts_by_holder", "holder_id"),
 )
 

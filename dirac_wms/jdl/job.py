@@ -68,7 +68,9 @@ class NeedsMaker:
         self._closure = closure
         self._alien = alien
         self._expected_seconds = expected_seconds
-        own = (slot for key in (*IN_NEEDS, *_CORES) if key in fields for slot in fields[key].slots)
+        own = (
+            slot for key in (*IN_NEEDS, *_CORES, "NodeGroups") if key in fields for slot in fields[key].slots
+        )
         self._slots = tuple(closure.slots.union(slot for slot in own if slot.varies))
         self._by_values: dict[tuple[object, ...], Needs] = {}
         self._by_changes: dict[tuple[Field, ...], NeedsMaker] = {}
@@ -106,8 +108,12 @@ class NeedsMaker:
             return default if value is None else value
 
         tags = get("Tags", _NO_TAGS)
+        groups = get("NodeGroups", ())
         return Needs(
-            cores=get(_CORES[0], 0) or max(1, tags.cores, *(get(key, 0) for key in _CORES[1:])),
+            node_groups=groups,
+            cores=sum(group.nodes * group.processes for group in groups)
+            or get(_CORES[0], 0)
+            or max(1, tags.cores, *(get(key, 0) for key in _CORES[1:])),
             memory_mb=get("Memory", tags.memory_mb),
             disk_mb=get("Disk", 0),
             gpus=get("GPUs", tags.gpus),

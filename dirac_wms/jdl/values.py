@@ -8,6 +8,7 @@ from fractions import Fraction
 from typing import Any, NamedTuple
 
 from dirac_wms.core.limits import MB, NAME_CHARACTERS, QUANTITY
+from dirac_wms.core.spec import NodeGroup
 from dirac_wms.jdl import tree
 from dirac_wms.jdl.parser import meaning
 from dirac_wms.jdl.source import Invalid, brief
@@ -37,6 +38,7 @@ _CONTROL = re.compile(r"[\x00-\x1f\x7f]")
 _CATALOGUE = re.compile(r"LFN?:", re.IGNORECASE)
 _REMOTE = re.compile(r"[a-z][a-z0-9+.-]*://|SB:", re.IGNORECASE)
 _RESOURCE_TAG = re.compile(r"([0-9]{1,6})(processors|gb)")
+_NODE_GROUP = re.compile(r"([1-9][0-9]{0,8})(?::([A-Za-z][A-Za-z0-9._-]{0,63}))?(?::ppn=([1-9][0-9]{0,8}))?")
 
 
 @dataclass(frozen=True, slots=True)
@@ -219,6 +221,20 @@ def _tags(items: Sequence[str]) -> Tags:
     return Tags(tuple(capabilities), cores, amounts["gb"] * 1024, int("gpu" in tags))
 
 
+def _node_groups(items: Sequence[str]) -> tuple[NodeGroup, ...]:
+    groups = []
+    for text in (part.strip() for item in items for part in item.split("+")):
+        match = _NODE_GROUP.fullmatch(text)
+        if not match:
+            raise Invalid(
+                f'expected NODES[:TYPE][:ppn=PROCESSES], such as "2:fat:ppn=4", but found {brief(text)}'
+            )
+        groups.append(NodeGroup(match[2] or "", int(match[1]), int(match[3] or 1)))
+    if len(groups) > 100 or sum(group.nodes * group.processes for group in groups) > QUANTITY:
+        raise Invalid(f"a job may have at most 100 groups, and {QUANTITY:,} processes in all")
+    return tuple(groups)
+
+
 def _environment(items: Sequence[str]) -> tuple[tuple[str, str], ...]:
     variables = {}
     for item in items:
@@ -284,6 +300,7 @@ CATALOGUE_FILES = Kind(
 SITES = Kind("list of names", _sites, many=True)
 BANNED_SITES = Kind("list of names", _banned_sites, many=True)
 TAGS = Kind("list of names", _tags, many=True)
+NODE_GROUPS = Kind("list of NODES:TYPE:ppn=N", _node_groups, many=True)
 ENVIRONMENT = Kind("list of NAME=value", _environment, many=True)
 JOB_IDS = Kind("list of job ids", lambda items: tuple(map(_JOB_ID.convert, _names(items))), many=True)
 BOOLEAN = Kind("true or false", boolean)

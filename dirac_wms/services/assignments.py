@@ -77,6 +77,11 @@ def assignment(lease: Lease, descriptions: Descriptions, resource: Resource | No
         made["output_data"] = list(payload.output_data)
     if _stays_at_the_site(job, submission, lease.queue, resource):
         made["keep_output"] = True
+    if resource and resource.shape.mode == "direct":
+        made["owner"], made["expected_seconds"] = job.owner, needs.expected_seconds
+        made["node_groups"] = [
+            {"type": g.type, "nodes": g.nodes, "processes": g.processes} for g in needs.node_groups
+        ]
     if job.is_merge:
         collect = not submission.description.names_merge_outputs
         made["merge"] = {"recipe": "" if payload.executable else descriptions.recipe(job), "collect": collect}

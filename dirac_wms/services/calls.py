@@ -2,10 +2,9 @@
 
 import msgspec
 
-from dirac_wms.core.errors import BadInput, TooLarge
-from dirac_wms.core.limits import MB, QUANTITY
+from dirac_wms.core.errors import BadInput
 from dirac_wms.services.planner import Offer
-from dirac_wms.services.reports import MESSAGE_CHARACTERS, CheckedReport
+from dirac_wms.services.reports import MESSAGE_CHARACTERS, CheckedReport, node_json
 from dirac_wms.services.resources import Resource, Room
 from dirac_wms.wire.messages import PROTOCOL, SyncRequest
 
@@ -23,11 +22,7 @@ class Call:
         self.holding = set(request["holding"])
         self.reports = [CheckedReport(report) for report in request["reports"]]
         self.leaving = request.get("leaving", "")[:MESSAGE_CHARACTERS]
-        self.node_json = ""
-        if "node" in request:
-            self.node_json = msgspec.json.encode(request["node"], order="sorted").decode()
-            if len(self.node_json) > MB or any(abs(n) > QUANTITY for n in request["node"]["total"].values()):  # type: ignore[arg-type]
-                raise TooLarge("the node's description is too large")
+        self.node_json = node_json(request["node"]) if "node" in request else ""
         # Known once the call has been through a batch, and kept while it is held.
         self.resource: Resource | None = None
 
@@ -40,7 +35,12 @@ class Call:
 
     def offer(self) -> Offer | None:
         request = self.request
-        if self.resource is None or "free" not in request or self.leaving:
+        if self.resource is None or self.leaving:
+            return None
+        if self.resource.shape.mode == "direct":
+            slots = request.get("batch_slots", 0)
+            return Offer(self.resource, self.resource.total, batch_slots=slots) if slots > 0 else None
+        if "free" not in request:
             return None
         free = Room(**request["free"], seconds=request.get("seconds_left", float("inf")))
         return Offer(self.resource, free, request.get("unstarted", 0))

@@ -44,6 +44,6 @@ class LeaseKeeper:
             tx.change_in(
                 UPDATE_PILOTS, expired, state=PilotState.SILENT.value, lease_expires_at=None, reason=reason
             )
-            lose_jobs_of(ledger, expired, reason, Source.LEASE_KEEPER, self._settings)
+            lose_jobs_of(ledger, dict.fromkeys(expired, reason), Source.LEASE_KEEPER, self._settings)
             ledger.news.capacity = True
         return len(seen) == _BATCH

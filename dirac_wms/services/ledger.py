@@ -249,6 +249,7 @@ class Ledger:
             alike[waiting[queue_id], active[queue_id]].append(queue_id)
         alike.pop((0, 0), None)
         for (more, busier), ids in alike.items():
+            self.news.capacity |= more < 0 and not busier
             self.tx.change_in(_COUNT_QUEUES, ids, more=more, busier=busier)
 
     def _write_parents(self) -> None:

@@ -1,14 +1,15 @@
 """The one filter that decides whether a queue's jobs may run on a resource, and says why not."""
 
 import time
+from collections.abc import Sequence
 from functools import lru_cache
 from typing import TYPE_CHECKING
 
-from dirac_wms.core.spec import Needs
+from dirac_wms.core.spec import Needs, NodeGroup
 from dirac_wms.db.database import Transaction
 from dirac_wms.services.cache import Cache
 from dirac_wms.services.queues import Queue
-from dirac_wms.services.resources import Resource, Room
+from dirac_wms.services.resources import CeShape, Resource, Room
 from dirac_wms.services.sites import Closure, closed_sites
 
 if TYPE_CHECKING:
@@ -21,7 +22,7 @@ TOO_SLOW = f"Requirements and Rank take more than {SLOW_SECONDS} s to evaluate"
 
 def shortage(needs: Needs, room: Room) -> str:
     """What `room` lacks, or nothing."""
-    if needs.cores > room.cores:
+    if needs.cores > room.cores and not needs.node_groups:
         return f"needs {needs.cores} cores, and there are {room.cores}"
     if needs.memory_mb > room.memory_mb:
         return f"needs {needs.memory_mb} MB of memory, and there are {room.memory_mb:.0f}"
@@ -43,7 +44,7 @@ def take(needs: Needs, room: Room, jobs: int = 1) -> None:
 
 def jobs_that_fit(needs: Needs, room: Room) -> int:
     pairs = (needs.memory_mb, room.memory_mb), (needs.disk_mb, room.disk_mb), (needs.gpus, room.gpus)
-    return int(min([room.cores / needs.cores, *(free / wanted for wanted, free in pairs if wanted)]))
+    return int(min([room.cores / needs.cores, *(free / wanted for wanted, free in pairs if wanted)])) or 1
 
 
 class Filter:
@@ -62,6 +63,10 @@ class Filter:
         """Empty if a job of this queue may start in `room` on this resource."""
         if resource.site in self.closed:
             return str(self.closed[resource.site])
+        if resource.shape.owners is not None and queue.owner not in resource.shape.owners:
+            return f"the CE has no local account for {queue.owner}"
+        if queue.needs.node_groups and (reason := _lack_of_nodes(queue.needs.node_groups, resource.shape)):
+            return reason
         for elements in queue.needs.storage if with_data else ():
             if resource.storage.isdisjoint(elements):
                 return f"its input data is on {' and '.join(elements)}, and none is close"
@@ -89,6 +94,23 @@ class Filter:
                 return verdict if job.volatile else self._verdicts.put((queue, resource), verdict)
         self.slow_queues.add(queue.id)
         return TOO_SLOW, 0
+
+
+def _lack_of_nodes(groups: Sequence[NodeGroup], shape: CeShape) -> str:
+    most = shape.max_node_groups if shape.mode == "direct" else 0
+    if len(groups) > most:
+        return f"needs {len(groups)} groups of nodes, and the CE provides {most}"
+    left = {name: kind.nodes for name, kind in shape.node_types.items()}
+    # Named types first, then the widest, since any node that suits a wide group suits a narrow one.
+    for group in sorted(groups, key=lambda group: (not group.type, -group.processes)):
+        wanted = group.nodes
+        for name, kind in shape.node_types.items():
+            if group.type in ("", name) and kind.cores >= group.processes:
+                taken = min(wanted, left[name])
+                wanted, left[name] = wanted - taken, left[name] - taken
+        if wanted:
+            return f"the CE lacks {group.nodes} {group.type or 'more'} nodes with {group.processes} cores"
+    return ""
 
 
 def _misplacement(needs: Needs, resource: Resource) -> str:

@@ -12,7 +12,7 @@ from dirac_wms.core.errors import BadInput, NotAuthenticated, WmsError
 from dirac_wms.core.retry import Outcome
 from dirac_wms.core.states import State
 from dirac_wms.db.database import Transaction
-from dirac_wms.db.tables import attempts, jobs, pilots
+from dirac_wms.db.tables import attempts, ces, jobs, pilots
 from dirac_wms.services.assignments import Lease, assignment
 from dirac_wms.services.attempts import OPEN_ATTEMPTS, is_open, lose_attempts
 from dirac_wms.services.calls import Call
@@ -37,6 +37,8 @@ _CLAIM = (
     .with_hint(jobs, "FORCE INDEX (jobs_by_state)", "mysql")
     .with_for_update(skip_locked=True)
 )
+_NOT_YET = (None,) * (len(attempts.c) - attempts.c.keys().index("started_at"))
+_CE_SHAPE = sa.select(ces.c.shape).where(ces.c.site == sa.bindparam("at"), ces.c.name == sa.bindparam("ce"))
 _RENEW = pilots.update().where(pilots.c.id == sa.bindparam("pilot"))
 
 
@@ -45,6 +47,7 @@ class _Answer:
     call: Call
     error: WmsError | None = None
     current: bool = False  # no later call of this pilot has been seen
+    lease_seconds: float = 0
     offer: Offer | None = None
     leases: list[Lease] = field(default_factory=list)
     stop: list[AttemptId] = field(default_factory=list)
@@ -117,6 +120,7 @@ class MatchMaker:
             if not row or row.state == PilotState.ENDED:
                 answer.error = NotAuthenticated(f"pilot {call.pilot_id} has ended")
                 continue
+            answer.lease_seconds = row.lease_seconds or self._settings.lease_seconds
             if row.id in renewals or call.request["sequence"] < row.sequence:
                 call.resource = None
                 continue
@@ -124,10 +128,12 @@ class MatchMaker:
             renewals[row.id] = {
                 "pilot": row.id,
                 "sequence": call.request["sequence"],
-                "lease_expires_at": tx.now + self._settings.lease_seconds,
+                "lease_expires_at": tx.now + answer.lease_seconds,
             }
             node_json = call.node_json or row.node
-            call.resource = resource(row.site, row.shape, node_json) if node_json else None
+            # An agent in direct mode keeps its pilot for long, and meanwhile its CE's settings may change.
+            shape = tx.scalar(_CE_SHAPE, at=row.site, ce=row.ce) if row.lease_seconds else row.shape
+            call.resource = resource(row.site, shape, node_json) if node_json or row.lease_seconds else None
             if row.state != PilotState.RUNNING or node_json != row.node:
                 values = {"state": PilotState.RUNNING.value, "node": node_json, "reason": ""}
                 tx.change_in(UPDATE_PILOTS, [row.id], started_at=row.started_at or tx.now, **values)
@@ -173,7 +179,11 @@ class MatchMaker:
         rows = []
         for offer, answer in offers.items():
             pilot_id = answer.call.pilot_id
-            minor_status = f"Leased to pilot {pilot_id} on {offer.resource.host}"
+            minor_status = (
+                f"Leased to pilot {pilot_id} on {offer.resource.host}"
+                if offer.batch_slots is None
+                else "Being submitted to the local queue"
+            )
             for queue in offer.picks:
                 job = next(claimed[queue.id], None)
                 if job is None:
@@ -186,7 +196,7 @@ class MatchMaker:
                 lease = Lease(job, job.attempts, secrets.token_hex(16), queue)
                 answer.leases.append(lease)
                 row = (job.id, job.attempts, lease.secret, pilot_id, pilot_id, queue.id, queue.needs.cores)
-                rows.append((*row, False, tx.now, None, None, None, None))
+                rows.append((*row, False, tx.now, *_NOT_YET))
         tx.insert(attempts, rows)
 
     def _reply(self, answer: _Answer) -> SyncReply:
@@ -200,7 +210,7 @@ class MatchMaker:
             "jobs": assignments,
             "stop": answer.stop,
             "peek": answer.peek,
-            "lease_seconds": self._settings.lease_seconds,
+            "lease_seconds": answer.lease_seconds,
             "max_sandbox_bytes": self._settings.max_sandbox_bytes,
         }
         closure = self._filter.closed.get(offered.site) if offered else None

@@ -26,7 +26,15 @@ _PARENTS_SHOWN = 20
 _STATES = {state.lower(): state for state in State}
 _HISTORY = sa.select(history).where(history.c.job_id.in_(KEYS)).order_by(history.c.job_id, history.c.id)
 _ATTEMPTS = (
-    sa.select(attempts, pilots.c.site, pilots.c.ce, pilots.c.batch_id, pilots.c.node, *results.c[2:])
+    sa.select(
+        attempts,
+        pilots.c.site,
+        pilots.c.ce,
+        pilots.c.batch_id.label("pilot_batch_id"),
+        pilots.c.node.label("pilot_node"),
+        pilots.c.lease_seconds,
+        *results.c[2:],
+    )
     .join(pilots, pilots.c.id == attempts.c.pilot_id)
     .outerjoin(results, sa.and_(results.c.job_id == attempts.c.job_id, results.c.number == attempts.c.number))
     .where(attempts.c.job_id.in_(KEYS))
@@ -179,16 +187,18 @@ def _page_with_subjobs(tx: Transaction, selection: Selection, after: int) -> lis
 
 
 def _parameters(attempt: Any) -> dict[str, Any]:
-    node = msgspec.json.decode(attempt.node, type=Node)
+    # In direct mode the pilot is the agent, whose node says nothing of the job's.
+    text = attempt.node or (None if attempt.lease_seconds else attempt.pilot_node)
+    node = msgspec.json.decode(text, type=Node) if text else None
     values = {
         "Attempt": attempt.number,
         "Site": attempt.site,
         "CEName": f"{attempt.site}/{attempt.ce}",
         "PilotID": attempt.pilot_id,
-        "LocalBatchId": attempt.batch_id,
-        "WorkerNode": node["host"],
-        "Memory": node["total"]["memory_mb"],
-        **{name: node["attributes"].get(name) for name in ("Model", "CPU", "Platform")},
+        "LocalBatchId": attempt.batch_id or attempt.pilot_batch_id,
+        "WorkerNode": node and node["host"],
+        "Memory": node and node["total"]["memory_mb"],
+        **{name: node and node["attributes"].get(name) for name in ("Model", "CPU", "Platform")},
         "Cores": attempt.cores,
         "MatchTime": iso_time(attempt.matched_at),
         "StartTime": attempt.started_at and iso_time(attempt.started_at),

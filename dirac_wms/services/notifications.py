@@ -14,7 +14,7 @@ class News:
     waiting: bool = False  # jobs joined a grid queue
     final: bool = False  # a job or a parent ended
     logs: bool = False  # a pilot answered a peek
-    capacity: bool = False  # a pilot came or went
+    capacity: bool = False  # a pilot came or went, or jobs were taken out of a queue
     tokens: bool = False  # one was revoked
     pilots: set[int] = field(default_factory=set)  # these have a command to fetch
 

@@ -1,21 +1,22 @@
 """Pilots as their agents see them: how many are wanted, and when one begins and ends."""
 
-import math
 from collections.abc import Sequence
-from typing import TypedDict
+from typing import Annotated, Any, TypedDict
 
 import msgspec
 import sqlalchemy as sa
 
 from dirac_wms.core.errors import NotFound, TooLarge
 from dirac_wms.core.identity import Caller, check_name
-from dirac_wms.core.limits import MB
-from dirac_wms.db.database import KEYS, Transaction
-from dirac_wms.db.tables import ces, pilots
+from dirac_wms.core.limits import MB, NAME_CHARACTERS
+from dirac_wms.db.database import KEYS, Transaction, chunks
+from dirac_wms.db.tables import attempts, ces, pilots
 from dirac_wms.services.attempts import OPEN_ATTEMPTS, lose_attempts
+from dirac_wms.services.demand import pilots_wanted, queued_pilots
 from dirac_wms.services.ledger import JobDb, Ledger, Source
-from dirac_wms.services.matching import Filter, jobs_that_fit
-from dirac_wms.services.queues import Backlog, GridQueues
+from dirac_wms.services.matching import Filter
+from dirac_wms.services.queues import GridQueues
+from dirac_wms.services.records import iso_time
 from dirac_wms.services.reports import MESSAGE_CHARACTERS
 from dirac_wms.services.resources import CeShape, PilotState, resource
 from dirac_wms.services.settings import ServerSettings
@@ -25,16 +26,36 @@ from dirac_wms.services.tokens import PILOT_PREFIX, new_token, token_hash
 LOCK_PILOTS = sa.select(pilots).where(pilots.c.id.in_(KEYS)).order_by(pilots.c.id).with_for_update()
 UPDATE_PILOTS = pilots.update().where(pilots.c.id.in_(KEYS))
 _THIS_CE = sa.and_(ces.c.site == sa.bindparam("at"), ces.c.name == sa.bindparam("ce"))
-_SUBMITTED = (
-    sa.select(pilots.c.ce, sa.func.count())
-    .where(pilots.c.state == PilotState.SUBMITTED.value, pilots.c.site == sa.bindparam("at"))
-    .group_by(pilots.c.ce)
-)
+_JOBS_HELD = sa.select(attempts.c.holder_id, sa.func.count()).where(attempts.c.holder_id.in_(KEYS))
+# A pilot whose agent never got the reply, or died, stops counting against the demand after this.
+_UNSUBMITTED_SECONDS = 30
 
 
 class NewPilot(TypedDict):
     id: int
     token: str
+
+
+class PilotUpdate(msgspec.Struct, frozen=True, rename="camel"):
+    id: Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
+    batch_id: Annotated[str, msgspec.Meta(max_length=NAME_CHARACTERS)] = ""
+    ended: str = ""
+    sure: bool = True
+
+
+class PilotRecord(TypedDict):
+    PilotID: int
+    Site: str
+    CE: str
+    State: str
+    BatchID: str
+    WorkerNode: str
+    Cores: int
+    Jobs: int
+    Created: str
+    Started: str | None
+    Ended: str | None
+    Reason: str
 
 
 def mark_ended(ledger: Ledger, pilot_id: int, reason: str) -> None:
@@ -43,14 +64,13 @@ def mark_ended(ledger: Ledger, pilot_id: int, reason: str) -> None:
     ledger.news.capacity = True
 
 
-def lose_jobs_of(
-    ledger: Ledger, pilot_ids: list[int], message: str, source: Source, settings: ServerSettings
-) -> None:
-    """The pilots must be locked."""
-    held = ledger.tx.rows_in(OPEN_ATTEMPTS, pilot_ids)
+def lose_jobs_of(ledger: Ledger, messages: dict[int, str], source: Source, settings: ServerSettings) -> None:
+    """By pilot, why it is gone. The pilots must be locked."""
+    held = ledger.tx.rows_in(OPEN_ATTEMPTS, list(messages))
     locked = ledger.lock(row.job_id for row in held)
-    lose_attempts(ledger, [(locked[row.job_id], row.number) for row in held], message, source, settings)
-    ledger.news.pilots.update(pilot_ids)
+    for row in held:
+        lose_attempts(ledger, [(locked[row.job_id], row.number)], messages[row.holder_id], source, settings)
+    ledger.news.pilots.update(messages)
 
 
 class Pilots:
@@ -77,24 +97,19 @@ class Pilots:
         self._db.write(save)
 
     def demand(self, site: str, shapes: Sequence[CeShape]) -> dict[str, int]:
-        """How many more pilots each CE could fill. A job that fits several counts for the first."""
+        """How many more pilots each CE could fill or, below 0, how many of its queued ones have no job."""
+        offered = [
+            resource(site, self._describe(site, s)) for s in shapes if s.available and s.mode == "pilot"
+        ]
 
-        def read(tx: Transaction) -> tuple[list[Backlog], dict[str, int]]:
+        def count(tx: Transaction) -> dict[str, int]:
             self._match.refresh(tx)
-            return self._queues.runnable(tx), {row[0]: row[1] for row in tx.rows(_SUBMITTED, at=site)}
+            return pilots_wanted(self._match, self._queues.runnable(tx), queued_pilots(tx, site), offered)
 
-        backlogs, submitted = self._db.read(read)
-        wanted = {}
-        for shape in shapes:
-            pilot, filled = resource(site, self._describe(site, shape)), 0.0
-            for backlog in backlogs if shape.available else ():
-                if backlog.waiting and not self._match.refusal(backlog.queue, pilot, pilot.total):
-                    filled += backlog.waiting / jobs_that_fit(backlog.queue.needs, pilot.total)
-                    backlog.waiting = 0
-            wanted[shape.name] = max(math.ceil(round(filled, 9)) - submitted.get(shape.name, 0), 0)
-        return wanted
+        wanted = self._db.read(count)
+        return {shape.name: wanted.get(f"{site}/{shape.name}", 0) for shape in shapes}
 
-    def create(self, caller: Caller, site: str, ce: str) -> NewPilot:
+    def create(self, caller: Caller, site: str, ce: str, lease_seconds: float = 0) -> NewPilot:
         caller.require_site(site)
         token = new_token(PILOT_PREFIX)
 
@@ -114,30 +129,64 @@ class Pilots:
                 node="",
                 sequence=0,
                 created_at=tx.now,
-                # If this reply is lost, the pilot never starts, and must not count against demand for ever.
-                lease_expires_at=tx.now + min(self._settings.lease_seconds, 30),
+                lease_seconds=lease_seconds,
+                lease_expires_at=tx.now + _UNSUBMITTED_SECONDS,
                 reason="",
             )
             return int(result.lastrowid)
 
         return {"id": self._db.write(insert), "token": token}
 
-    def update(self, caller: Caller, pilot_id: int, batch_id: str, ended: str) -> None:
-        def update(ledger: Ledger) -> None:
-            row = ledger.tx.row(LOCK_PILOTS, keys=[pilot_id])
-            if not row:
-                raise NotFound(f"there is no pilot {pilot_id}")
-            caller.require_site(row.site)
-            if batch_id:
-                ledger.tx.change_in(UPDATE_PILOTS, [pilot_id], batch_id=batch_id)
-            if ended and row.state != PilotState.ENDED:
-                reason = ended[:MESSAGE_CHARACTERS]
-                mark_ended(ledger, pilot_id, reason)
-                lose_jobs_of(
-                    ledger, [pilot_id], f"The pilot was lost: {reason}", Source.AGENT, self._settings
-                )
+    def update(self, caller: Caller, updates: Sequence[PilotUpdate]) -> list[bool]:
+        """Whether each pilot has ever called."""
+        return [
+            called
+            for some in chunks(updates, 200)
+            for called in self._db.change(lambda ledger: self._update(ledger, caller, some))  # noqa: B023
+        ]
 
-        self._db.change(update)
+    def records(
+        self, caller: Caller, site: str, state: PilotState | None, ids: Sequence[int], limit: int
+    ) -> list[PilotRecord]:
+        query = sa.select(pilots).order_by(pilots.c.id.desc()).limit(limit)
+        if site:
+            caller.require_site(site)
+        if site or not caller.is_operator:
+            query = query.where(pilots.c.site.in_([site] if site else caller.sites))
+        if state:
+            query = query.where(pilots.c.state == state.value)
+        if ids:
+            query = query.where(pilots.c.id.in_(ids))
+
+        def read(tx: Transaction) -> list[PilotRecord]:
+            rows = tx.rows(query)
+            held = tx.rows_in(_JOBS_HELD.group_by(attempts.c.holder_id), [row.id for row in rows])
+            jobs = {row[0]: row[1] for row in held}
+            return [_record(row, jobs.get(row.id, 0)) for row in rows]
+
+        return self._db.read(read)
+
+    def _update(self, ledger: Ledger, caller: Caller, updates: Sequence[PilotUpdate]) -> list[bool]:
+        tx, gone = ledger.tx, {}
+        rows = {row.id: row for row in tx.rows_in(LOCK_PILOTS, sorted({update.id for update in updates}))}
+        for update in updates:
+            if not (row := rows.get(update.id)):
+                raise NotFound(f"there is no pilot {update.id}")
+            caller.require_site(row.site)
+            if update.batch_id and update.batch_id != row.batch_id:
+                # It may wait in the local queue for days, and its agent will say if it leaves that.
+                is_queued = row.started_at is None and row.state != PilotState.ENDED
+                queued = {"state": PilotState.SUBMITTED.value, "lease_expires_at": None, "reason": ""}
+                tx.change_in(UPDATE_PILOTS, [row.id], batch_id=update.batch_id, **queued if is_queued else {})
+            if (
+                update.ended
+                and row.state != PilotState.ENDED
+                and (update.sure or row.state != PilotState.RUNNING)
+            ):
+                mark_ended(ledger, row.id, update.ended[:MESSAGE_CHARACTERS])
+                gone[row.id] = f"The pilot was lost: {update.ended[:MESSAGE_CHARACTERS]}"
+        lose_jobs_of(ledger, gone, Source.AGENT, self._settings)
+        return [rows[update.id].started_at is not None for update in updates]
 
     def _describe(self, site: str, shape: CeShape) -> str:
         """As JSON, with the storage elements that the server's settings put close to the site."""
@@ -147,3 +196,21 @@ class Pilots:
         if len(text) > MB:
             raise TooLarge(f"the description of the CE {shape.name} is larger than 1 MB")
         return text
+
+
+def _record(row: Any, jobs: int) -> PilotRecord:
+    offered = resource(row.site, row.shape, row.node)
+    return {
+        "PilotID": row.id,
+        "Site": row.site,
+        "CE": row.ce,
+        "State": row.state,
+        "BatchID": row.batch_id,
+        "WorkerNode": offered.host,
+        "Cores": offered.total.cores,
+        "Jobs": jobs,
+        "Created": iso_time(row.created_at),
+        "Started": iso_time(row.started_at) if row.started_at else None,
+        "Ended": iso_time(row.ended_at) if row.ended_at else None,
+        "Reason": row.reason,
+    }

@@ -22,6 +22,7 @@ class Offer:
     resource: Resource
     free: Room
     unstarted: int = 0
+    batch_slots: int | None = None  # in direct mode, where each job gets the whole of `free`
     picks: list[Queue] = field(default_factory=list)
     ahead: int = 0  # how many of the picks go beyond `free`
 
@@ -90,9 +91,13 @@ class Planner:
 
     def plan(self, backlogs: Sequence[Backlog], offers: Sequence[Offer]) -> None:
         """Fills each offer's `picks`. Free slots everywhere come before work taken ahead anywhere."""
-        _Turns(backlogs).serve([offer for offer in offers if offer.free.cores > 0], self._fill)
+        _Turns(backlogs).serve(
+            [offer for offer in offers if offer.free.cores > 0 and _has_space(offer)], self._fill
+        )
         if any(self._run_times.jobs_ahead(b.queue.id, 1) for b in backlogs if b.waiting):
-            _Turns(backlogs).serve([offer for offer in offers if _has_space(offer)], self._take_ahead)
+            _Turns(backlogs).serve(
+                [o for o in offers if o.batch_slots is None and _has_space(o)], self._take_ahead
+            )
 
     def _fill(self, backlog: Backlog, offers: list[Offer]) -> bool:
         queue, match = backlog.queue, self._match
@@ -104,7 +109,8 @@ class Planner:
         if not best:
             return False
         best.picks.append(queue)
-        take(queue.needs, best.free)
+        if best.batch_slots is None:
+            take(queue.needs, best.free)
         if best.free.cores <= 0 or not _has_space(best):
             offers.remove(best)
         return True
@@ -131,4 +137,6 @@ class Planner:
 
 
 def _has_space(offer: Offer) -> bool:
-    return len(offer.picks) < MAX_JOBS_A_CALL
+    return len(offer.picks) < MAX_JOBS_A_CALL and (
+        offer.batch_slots is None or len(offer.picks) < offer.batch_slots
+    )

@@ -7,10 +7,11 @@ import hmac
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import msgspec
 import sqlalchemy as sa
 
 from dirac_wms.core.errors import BadInput, Conflict, TooLarge
-from dirac_wms.core.limits import QUANTITY
+from dirac_wms.core.limits import MB, NAME_CHARACTERS, QUANTITY
 from dirac_wms.core.retry import Outcome
 from dirac_wms.core.states import State
 from dirac_wms.db.database import KEYS
@@ -22,7 +23,7 @@ from dirac_wms.services.ledger import UPDATE_OPEN_ATTEMPTS, Ledger, Source
 from dirac_wms.services.planner import RunTimes
 from dirac_wms.services.settings import ServerSettings
 from dirac_wms.services.stage_out import publish
-from dirac_wms.wire.messages import INLINE_BYTES, PEEK_BYTES, Report
+from dirac_wms.wire.messages import INLINE_BYTES, PEEK_BYTES, Node, Report
 from dirac_wms.wire.staging import Fault
 
 MESSAGE_CHARACTERS = 1000
@@ -35,13 +36,38 @@ _ATTEMPTS = (
 _UPLOADS = sa.select(files.c.job_id, files.c.number, files.c.kind, files.c.sha256).where(
     files.c.job_id.in_(KEYS)
 )
+_LOCATE = attempts.update().where(
+    attempts.c.job_id == sa.bindparam("job"), attempts.c.number == sa.bindparam("attempt")
+)
 _DROP_PEEKS = peeks.delete().where(peeks.c.job_id == sa.bindparam("job"))
+
+
+def node_json(node: Node) -> str:
+    text, total = msgspec.json.encode(node, order="sorted").decode(), node["total"]
+    if (
+        len(text) > MB
+        or max(map(abs, (total["cores"], total["memory_mb"], total["disk_mb"], total["gpus"]))) > QUANTITY
+    ):
+        raise TooLarge("the node's description is too large")
+    return text
 
 
 class CheckedReport:
     """A report whose values are in range and whose files are decoded, so that it can't spoil a batch."""
 
-    __slots__ = ("data", "event", "faults", "id", "key", "message", "outcome", "stored", "uploads", "usage")
+    __slots__ = (
+        "data",
+        "event",
+        "faults",
+        "id",
+        "key",
+        "message",
+        "outcome",
+        "stored",
+        "uploads",
+        "usage",
+        "whereabouts",
+    )
 
     def __init__(self, report: Report) -> None:
         self.id = (report["job"], report["attempt"])
@@ -57,6 +83,9 @@ class CheckedReport:
         if not 0 <= self.id[0] < 2**63 or not all(abs(value or 0) <= QUANTITY for value in self.usage):
             raise BadInput(f"the report on job {self.id[0]} has a number that is out of range")
         self.stored, self.faults = report.get("stored", []), report.get("faults", [])
+        self.whereabouts = {"node": node_json(report["node"])} if "node" in report else {}
+        if report.get("batch_id"):
+            self.whereabouts["batch_id"] = report["batch_id"][:NAME_CHARACTERS]
         self.data: dict[str, bytes] = {}
         self.uploads: dict[str, str] = {}
         for kind, file in report.get("files", {}).items():
@@ -107,18 +136,27 @@ class ReportBatch:
             if holder_id != pilot_id or not hmac.compare_digest(secret.encode(), report.key.encode()):
                 continue
             job = self._jobs[report.id[0]]
+            if report.whereabouts:
+                tx.execute(_LOCATE, job=job.id, attempt=report.id[1], **report.whereabouts)
             if report.event == "ended":
                 del unfinished[report.id]
                 self._end(job, report)
             elif is_open(job, report.id[1]):
                 if report.event == "log":
                     self._keep_peek(job, report)
+                elif report.event == "submitted":
+                    self._note_submission(job, report)
                 else:
                     self._advance(job, done=report.event == "exited")
         for job, faults in self._lost_inputs:
             redo_lost_outputs(self._ledger, job, faults)
         tx.insert(results, self._results)
         tx.insert(files, self._files)
+
+    def _note_submission(self, job: Job, report: CheckedReport) -> None:
+        minor_status = f"In the local queue as {report.whereabouts.get('batch_id', 'a job of unknown id')}"
+        if job.state is State.QUEUED and job.minor_status != minor_status:
+            self._ledger.note(job, minor_status, Source.AGENT)
 
     def _advance(self, job: Job, done: bool) -> None:
         if job.state is State.QUEUED:

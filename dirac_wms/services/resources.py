@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from enum import StrEnum
 from functools import lru_cache
-from typing import Annotated
+from typing import Annotated, Literal
 
 import msgspec
 
@@ -22,8 +22,13 @@ class PilotState(StrEnum):
     ENDED = "ended"
 
 
+class NodeType(msgspec.Struct, frozen=True):
+    nodes: Quantity
+    cores: Quantity  # on each
+
+
 class CeShape(msgspec.Struct, frozen=True):
-    """A CE as its agent describes it. The resources are those of one pilot."""
+    """A CE as its agent describes it. The resources are one pilot's, or in direct mode one job's most."""
 
     name: str
     type: str = "local"
@@ -37,6 +42,11 @@ class CeShape(msgspec.Struct, frozen=True):
     platform: str = ""
     attributes: dict[str, Attribute] = {}
     storage_elements: list[str] = []  # those that are close to it
+    reason: str = ""  # why it isn't available
+    mode: Literal["pilot", "direct"] = "pilot"
+    node_types: dict[str, NodeType] = {}
+    max_node_groups: Quantity = 0
+    owners: list[str] | None = None
 
 
 @dataclass(slots=True)
@@ -60,6 +70,7 @@ class Resource:
     tags: frozenset[str]
     platform: str
     storage: frozenset[str]
+    shape: CeShape
     total: Room
     attributes: dict[str, Attribute]
 
@@ -79,7 +90,9 @@ def resource(site: str, shape_json: str, node_json: str = "") -> Resource:
     host, found = "", {}
     if node_json:
         node = msgspec.json.decode(node_json, type=Node)
-        host, found, total = node["host"], node["attributes"], Room(**node["total"], seconds=total.seconds)
+        host, found = node["host"], node["attributes"]
+        if shape.mode == "pilot":
+            total = Room(**node["total"], seconds=total.seconds)
     platform = shape.platform or str(found.get("Platform", ""))
     ce_name = f"{site}/{shape.name}"
     memory_mb = shape.memory_mb if total.memory_mb == unlimited else int(total.memory_mb)
@@ -119,4 +132,4 @@ def resource(site: str, shape_json: str, node_json: str = "") -> Resource:
     # ClassAd names ignore case, so the last spelling of each name wins.
     attributes = dict({name.lower(): (name, value) for name, value in attributes.items()}.values())
     tags, storage = frozenset(tag.lower() for tag in shape.tags), frozenset(shape.storage_elements)
-    return Resource(site, ce_name, host, tags, platform, storage, total, attributes)
+    return Resource(site, ce_name, host, tags, platform, storage, shape, total, attributes)

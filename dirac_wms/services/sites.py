@@ -32,6 +32,11 @@ _BUSY_CORES = (
 _RUNNING = sa.select(pilots.c.id, pilots.c.site, pilots.c.ce, pilots.c.shape, pilots.c.node).where(
     pilots.c.state == PilotState.RUNNING.value
 )
+_QUEUED = (
+    sa.select(pilots.c.site, pilots.c.ce, sa.func.count())
+    .where(pilots.c.state == PilotState.SUBMITTED.value)
+    .group_by(pilots.c.site, pilots.c.ce)
+)
 
 
 class SiteState(StrEnum):
@@ -56,6 +61,7 @@ class Ce:
     seen_at: float
     agent_is_live: bool
     pilots: int
+    queued_pilots: int
     idle_cores: int  # in its running pilots
 
     @property
@@ -70,7 +76,9 @@ class Ce:
 class CeRecord(TypedDict):
     Name: str
     Type: str
+    Mode: str
     Available: bool
+    Reason: str
     Cores: int
     MemoryMB: int
     GPUs: int
@@ -78,6 +86,7 @@ class CeRecord(TypedDict):
     Tags: list[str]
     StorageElements: list[str]
     Pilots: int
+    QueuedPilots: int
     IdleCores: int
     LastSeen: str
 
@@ -101,7 +110,8 @@ def survey(tx: Transaction) -> list[Ce]:
     busy = {pilot_id: int(cores) for pilot_id, cores in tx.rows(_BUSY_CORES)}
     running: Counter[tuple[str, str]] = Counter()
     idle: Counter[tuple[str, str]] = Counter()
-    for row in tx.rows(_RUNNING):
+    queued = {(site, ce): count for site, ce, count in tx.rows(_QUEUED)}
+    for row in tx.rows(_RUNNING.where(pilots.c.lease_seconds == 0)):
         running[row.site, row.ce] += 1
         idle[row.site, row.ce] += max(
             resource(row.site, row.shape, row.node).total.cores - busy.get(row.id, 0), 0
@@ -113,6 +123,7 @@ def survey(tx: Transaction) -> list[Ce]:
             row.seen_at,
             tx.now - row.seen_at < _SILENT_AGENT_SECONDS,
             running[row.site, row.name],
+            queued.get((row.site, row.name), 0),
             idle[row.site, row.name],
         )
         for row in tx.rows(sa.select(ces).order_by(ces.c.site, ces.c.name))
@@ -137,6 +148,9 @@ class Sites:
                 {
                     "Name": shape.name,
                     "Type": shape.type,
+                    "Mode": shape.mode,
+                    "Reason": shape.reason if ce.agent_is_live else "its agent has stopped calling",
+                    "QueuedPilots": ce.queued_pilots,
                     "Available": shape.available and ce.agent_is_live,
                     "Cores": shape.cores,
                     "MemoryMB": shape.memory_mb,

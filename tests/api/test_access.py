@@ -111,7 +111,15 @@ def test_agents_and_pilots_reach_no_operation_of_users(server):
         token: {name for name in NAMES if server.post(token, name)[0] != 403} for token in (agent, pilot)
     }
     assert allowed[pilot] == set()
-    assert allowed[agent] == {"whoAmI", "listSites", "pollDemand", "createPilot", "updatePilot"}
+    assert allowed[agent] == {
+        "whoAmI",
+        "listSites",
+        "pollDemand",
+        "createPilot",
+        "updatePilot",
+        "updatePilots",
+        "listPilots",
+    }
     assert server.post(agent, "sync")[0] == 403
 
 

@@ -4,6 +4,7 @@ from dirac_wms.core.errors import BadInput, NotAuthenticated, NotFound, NotPermi
 from dirac_wms.core.retry import MAX_INTERRUPTIONS
 from dirac_wms.db import tables
 from dirac_wms.services.control import Kill, Reschedule
+from dirac_wms.services.pilots import PilotUpdate
 from tests.support.services import ANA, LEASE, OPERATOR, TRUE, World, inline, select
 
 
@@ -210,7 +211,7 @@ def test_an_outage_costs_no_running_job(world):
 def test_the_jobs_of_a_pilot_that_ended_are_rescheduled_at_once(world, teller):
     job, pilot = running(world)
     if teller == "agent":
-        world.wms.pilots.update(OPERATOR, pilot.id, "", "killed by signal 9")
+        world.wms.pilots.update(OPERATOR, [PilotUpdate(pilot.id, ended="killed by signal 9")])
     else:
         pilot.sync(leaving="killed by signal 9")
     assert world.state(job) == "Rescheduled"
@@ -234,7 +235,7 @@ def test_a_running_jobs_log_is_fetched_only_on_request(world):
 
 def test_parameters_describe_the_last_attempt(world):
     job, pilot = running(world)
-    world.wms.pilots.update(OPERATOR, pilot.id, "4711", "")
+    world.wms.pilots.update(OPERATOR, [PilotUpdate(pilot.id, "4711")])
     pilot.end(job, memory_mb=12.5)
     (record,) = world.wms.monitoring.parameters(select(job)).items
     assert (

@@ -5,8 +5,7 @@ import pytest
 
 from dirac_wms.db import tables
 from dirac_wms.services import matching
-from dirac_wms.services.resources import CeShape
-from tests.support.services import ANA, BOB, OPERATOR, TRUE, World
+from tests.support.services import ANA, BOB, TRUE, World
 
 
 @pytest.mark.parametrize(
@@ -104,20 +103,6 @@ def test_work_is_taken_ahead_only_while_jobs_prove_short(world):
     assert [finish_and_take(0.001) for _ in range(4)] == [1, 1, 1, 1]
     assert [finish_and_take(0.001) for _ in range(2)] == [5, 10]
     assert finish_and_take(30) == 1
-
-
-def test_pilots_are_wanted_in_proportion_to_the_jobs(world):
-    shape = CeShape("ce", cores=36)
-    pilots = world.wms.pilots
-    pilots.register_ces(OPERATOR, "A", [shape])
-    assert pilots.demand("A", [shape]) == {"ce": 0}
-    world.submit(TRUE + "Parameters = 110;")
-    assert pilots.demand("A", [shape]) == {"ce": 4}
-    assert pilots.demand("A", [CeShape("ce", cores=36, available=False)]) == {"ce": 0}
-    pilots.create(OPERATOR, "A", "ce")
-    assert pilots.demand("A", [shape]) == {"ce": 3}
-    world.pass_time(60)
-    assert pilots.demand("A", [shape]) == {"ce": 4}
 
 
 def test_servers_that_share_a_database_never_give_a_job_twice(database_url, tmp_path):

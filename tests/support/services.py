@@ -158,7 +158,9 @@ class ScriptedPilot:
     def __init__(self, world, site, shape):
         self.world, self.shape = world, shape
         world.wms.pilots.register_ces(OPERATOR, site, [shape])
-        self.id = world.wms.pilots.create(OPERATOR, site, shape.name)["id"]
+        self.id = world.wms.pilots.create(OPERATOR, site, shape.name, 86400 if shape.mode == "direct" else 0)[
+            "id"
+        ]
         self.held, self.reports, self.sequence = {}, [], 0
 
     def call(self, free=True, **extra):

@@ -1,13 +1,20 @@
 """What site agents do."""
 
 import asyncio
+import time
+from typing import Annotated, Literal
 
-from dirac_wms.api.operations.arguments import MAX_WAIT_SECONDS, Id, Name, Seconds, Sentence
+from msgspec import Meta
+
+from dirac_wms.api.operations.arguments import MAX_WAIT_SECONDS, Id, Name, Rows, Seconds, Sentence
 from dirac_wms.api.table import AGENTS, Context, Table
-from dirac_wms.services.pilots import NewPilot
-from dirac_wms.services.resources import CeShape
+from dirac_wms.core.limits import PAGE_ROWS
+from dirac_wms.services.pilots import NewPilot, PilotRecord, PilotUpdate
+from dirac_wms.services.resources import CeShape, PilotState
 
 table = Table()
+
+_IDLE_PILOTS_SECONDS = 0.2
 
 
 @table.add(AGENTS)
@@ -16,22 +23,51 @@ async def poll_demand(
 ) -> dict[str, int]:
     """Registers a site's CEs, and says how many more pilots each could use."""
     await asyncio.to_thread(c.wms.pilots.register_ces, c.caller, site, ces)
-    return await c.watch.until(
-        lambda: c.wms.pilots.demand(site, ces),
-        lambda wanted: any(wanted.values()),
-        lambda news: (news.waiting or news.capacity) and any(ce.available for ce in ces),
-        min(wait_seconds, MAX_WAIT_SECONDS),
-    )
+    deadline = time.monotonic() + min(wait_seconds, MAX_WAIT_SECONDS)
+
+    def ask() -> dict[str, int]:
+        return c.wms.pilots.demand(site, ces)
+
+    while True:
+        wanted = await c.watch.until(
+            ask,
+            lambda wanted: any(wanted.values()),
+            lambda news: news.waiting or news.capacity,
+            deadline - time.monotonic(),
+        )
+        # Pilots that are idle take new jobs within moments, and only what they leave needs more.
+        if any(count > 0 for count in wanted.values()) and c.idle_pilots():
+            await asyncio.sleep(_IDLE_PILOTS_SECONDS)
+            wanted = await asyncio.to_thread(ask)
+        if any(wanted.values()) or time.monotonic() >= deadline:
+            return wanted
 
 
 @table.add(AGENTS)
-def create_pilot(c: Context, site: Name, ce: Name) -> NewPilot:
+def create_pilot(c: Context, site: Name, ce: Name, lease_seconds: Seconds = 0) -> NewPilot:
     """Makes a pilot's id and token."""
-    return c.wms.pilots.create(c.caller, site, ce)
+    return c.wms.pilots.create(c.caller, site, ce, lease_seconds)
+
+
+@table.add(AGENTS)
+def update_pilots(c: Context, updates: list[PilotUpdate]) -> list[bool]:
+    """Records pilots' ids in their batch system, or that they are gone. Says whether each has ever called."""
+    return c.wms.pilots.update(c.caller, updates)
 
 
 @table.add(AGENTS)
 def update_pilot(c: Context, id: Id, batch_id: Name = "", ended: Sentence = "") -> bool:
-    """Records a pilot's id in its batch system, or that it is gone."""
-    c.wms.pilots.update(c.caller, id, batch_id, ended)
-    return True
+    """The same for one pilot."""
+    return update_pilots(c, [PilotUpdate(id, batch_id, ended)])[0]
+
+
+@table.add(AGENTS)
+def list_pilots(
+    c: Context,
+    site: Name = "",
+    state: Literal["", "submitted", "running", "silent", "ended"] = "",
+    ids: Annotated[tuple[Id, ...], Meta(max_length=PAGE_ROWS)] = (),
+    limit: Rows = 1000,
+) -> list[PilotRecord]:
+    """The newest pilots of the caller's sites."""
+    return c.wms.pilots.records(c.caller, site, PilotState(state) if state else None, ids, limit)

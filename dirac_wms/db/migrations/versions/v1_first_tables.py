@@ -180,6 +180,7 @@ def upgrade() -> None:
         Column("sequence", ID, nullable=False),
         Column("created_at", REAL, nullable=False),
         Column("started_at", REAL, nullable=True),
+        Column("lease_seconds", REAL, nullable=False),
         Column("lease_expires_at", REAL, nullable=True),
         Column("ended_at", REAL, nullable=True),
         Column("reason", TEXT, nullable=False),
@@ -203,6 +204,8 @@ def upgrade() -> None:
         Column("closed_at", REAL, nullable=True),
         Column("outcome", WORD, nullable=True),
         Column("message", TEXT, nullable=True),
+        Column("batch_id", NAME, nullable=True),
+        Column("node", TEXT, nullable=True),
         Index("attempts_by_holder", "holder_id"),
     )
     create_table(
