@@ -282,7 +282,12 @@ class Client:
         return cast(DataRecord, record)
 
     def storage_elements(self) -> list[dict[str, Any]]:
-        return list(self._session.call("listStorageElements"))
+        """Each with the sites that it is close to, by the server's settings or by one of their CEs'."""
+        elements, sites = list(self._session.call("listStorageElements")), self.sites()
+        for element in elements:
+            close = (s["Site"] for s in sites for ce in s["CEs"] if element["Name"] in ce["StorageElements"])
+            element["Sites"] = sorted({*element["Sites"], *close})
+        return elements
 
     def sites(self) -> list[dict[str, Any]]:
         return list(self._session.call("listSites"))

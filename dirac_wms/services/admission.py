@@ -45,8 +45,7 @@ def _check_payload(caller: Caller, payload: Payload, stores: Stores) -> None:
             )
     if not payload.output_data:
         return
-    for element in payload.output_se:
-        stores.check(element)
+    stores.for_output(payload.output_se)
     names = [entry for entry in payload.output_data if logical_names.is_logical(entry)]
     if payload.output_path:
         names.append(

@@ -68,7 +68,7 @@ class StageOut:
         job, close = self._db.read(lambda tx: (claim.verify_open(tx), claim.close_elements(tx)))
         payload = self._descriptions.payload(job)
         plans = self._plans(job, payload, new_files)
-        data_elements = [self._stores.check(name) for name in payload.output_se] or [SERVER]
+        data_elements = self._stores.for_output(payload.output_se)
         archive_elements = [*(name for name in close[:1] if name in self._stores), SERVER]
 
         def reserve(ledger: Ledger) -> list[list[Ticket]]:

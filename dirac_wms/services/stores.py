@@ -1,7 +1,7 @@
 """The storage elements by name, and files' verified way out of them."""
 
 import hashlib
-from collections.abc import Callable, Generator, Mapping
+from collections.abc import Callable, Generator, Mapping, Sequence
 from typing import BinaryIO
 
 from dirac_wms.core.errors import BadInput, Unavailable
@@ -15,6 +15,7 @@ _CHUNK_BYTES = 1024 * 1024
 class Stores:
     def __init__(self, elements: Mapping[str, StorageElement], settings: ServerSettings) -> None:
         self._elements = elements
+        self._ignore_placement = settings.ignore_placement
         self.types = {SERVER: "server"} | {
             element.name: element.type for element in settings.storage_elements
         }
@@ -25,6 +26,10 @@ class Stores:
         if name not in self._elements:
             raise BadInput(unknown_name("storage element", name, self._elements))
         return name
+
+    def for_output(self, output_se: Sequence[str]) -> list[str]:
+        """Where OutputData may go, in order. OutputSE is placement, and so may be ignored."""
+        return [SERVER] if self._ignore_placement or not output_se else list(map(self.check, output_se))
 
     def __getitem__(self, name: str) -> StorageElement:
         """For a name that was stored, and so is only missing while the settings are wrong."""

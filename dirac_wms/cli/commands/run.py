@@ -70,7 +70,7 @@ def _check_runnable(path: str, description: jdl.Description, machine: Resources)
     """A job that can't fit would otherwise wait for ever."""
     if description.needs_args:
         return
-    placed = False
+    placed = bool(description.attributes(0).get("OutputSE"))
     previous = None
     merge = [description.merge_needs()] if description.merge else []
     # A split by files has no count until the catalogue gives one.
@@ -89,7 +89,7 @@ def _check_runnable(path: str, description: jdl.Description, machine: Resources)
                 hint = "; --slots changes that" if what == "cores" else ""
                 raise BadInput(f"{path}: a job needs {wanted} {what}, and this run has {available}{hint}")
     if placed:
-        warn(f"{path}: `run` ignores placement (Site, CEName, Tags, Requirements and so on)")
+        warn(f"{path}: `run` ignores placement (Site, CEName, Tags, Requirements, OutputSE and so on)")
 
 
 def _has_placement(needs: Needs) -> bool:
