@@ -91,6 +91,11 @@ class Cargo:
                 return Verdict("lost" if outcome == "lost" else "failed", str(message))
         return None
 
+    def comments(self) -> dict[str, str]:
+        """What the next merge needs to know of the built-in rule's results, by name."""
+        path = Path(self._workspace.staging, merge.SEAMS)
+        return dict(json.loads(path.read_bytes())) if self.is_own_merge and path.exists() else {}
+
     def output_data(self) -> list[str]:
         """As local names and globs."""
         entries = self._job.get("output_data", [])

@@ -14,7 +14,7 @@ class Listing:
     """It holds one input job's names at a time.
 
     A payload gets one absolute path a line. The pilot's own merge gets a manifest, whose lines are
-    JSON lists of a role, an input job's folder and a name in that.
+    JSON lists of a role, an input job's folder, a name in that, and its comment in the archive.
     """
 
     def __init__(self, file: IO[bytes], folder: str, as_manifest: bool) -> None:
@@ -23,16 +23,16 @@ class Listing:
         self._as_manifest = as_manifest
         self._part: int | None = None
         # By path, since a file that was both output data and in the output sandbox arrives twice.
-        self._entries: dict[str, tuple[str, str, str]] = {}
+        self._entries: dict[str, tuple[str, str, str, str]] = {}
 
-    def add(self, item: StagedInput, folder: str, names: list[str]) -> None:
+    def add(self, item: StagedInput, folder: str, names: dict[str, str]) -> None:
         part, role = item.get("part"), item.get("role", "sandbox")
         if part is None or part != self._part:
             self.flush()
         self._part = part
         if role != "sandbox":
-            for name in names:
-                self._entries[os.path.join(folder, name)] = (role, folder, name)
+            for name, comment in names.items():
+                self._entries[os.path.join(folder, name)] = (role, folder, name, comment)
 
     def flush(self) -> None:
         entries, self._entries = self._entries, {}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import glob
 import os
+import tarfile
 from fnmatch import fnmatchcase
 
 from dirac_wms.pilot.workspace import Workspace
@@ -15,6 +16,7 @@ class Members:
 
     def __init__(self, patterns: list[str]) -> None:
         self.files: dict[str, str] = {}  # each file that was taken, and its name in the archive
+        self.comments: dict[str, str] = {}
         self._patterns = {pattern: _as_packed(pattern) for pattern in patterns}
         self._unmatched = dict.fromkeys(pattern for pattern in patterns if glob.escape(pattern) == pattern)
 
@@ -23,10 +25,12 @@ class Members:
         """The names that nothing has matched. A glob needn't match."""
         return list(self._unmatched)
 
-    def choose(self, name: str, is_folder: bool) -> str | None:
+    def choose(self, name: str, header: tarfile.TarInfo) -> str | None:
         target = self._target(name.split("/")) if self._patterns else name
-        if target and not is_folder and self.files.setdefault(target, name) != name:
+        if target and not header.isdir() and self.files.setdefault(target, name) != name:
             raise ArchiveError(f"both {self.files[target]} and {name} would be {target}")
+        if target and "comment" in header.pax_headers:
+            self.comments[target] = header.pax_headers["comment"]
         return target
 
     def _target(self, parts: list[str]) -> str | None:

@@ -21,7 +21,7 @@ from dirac_wms.pilot.command import INPUT_LIST, SHELL
 from dirac_wms.pilot.listing import list_line
 from dirac_wms.pilot.verdict import Verdict
 
-MANIFEST, RECIPE, VERDICT = "inputs", "recipe", "verdict"
+MANIFEST, RECIPE, SEAMS, VERDICT = "inputs", "recipe", "seams", "verdict"
 
 _CLASHES = (errno.EEXIST, errno.ENOTDIR, errno.EISDIR, errno.ENAMETOOLONG)
 
@@ -49,6 +49,7 @@ class _Merge:
         self._offsets: dict[str, array[int]] = {}
         self._input_folders: set[str] = set()
         self._written: set[str] = set()
+        self._seams: dict[str, str] = {}
 
     def run(self) -> None:
         self._survey()
@@ -58,6 +59,7 @@ class _Merge:
             return
         # Text goes first, since it must have its own name, while a tar can take a longer one.
         packed = [name for name in self._offsets if not self._join(name)]
+        Path(self._staging, SEAMS).write_text(json.dumps(self._seams))
         for name in sorted(packed):
             target = name + merge_rule.SUFFIX
             while target in self._written or os.path.isdir(target):
@@ -70,7 +72,7 @@ class _Merge:
         logs = {"stdout": sys.stdout.buffer, "stderr": sys.stderr.buffer}
         offset = 0
         for line in self._manifest:
-            role, folder, name = json.loads(line)
+            role, folder, name, _ = json.loads(line)
             path = os.path.join(folder, name)
             self._input_folders.add(folder)
             if role == "data":
@@ -81,24 +83,25 @@ class _Merge:
                 logs[role].flush()
             offset += len(line)
 
-    def _sources(self, name: str) -> Iterator[tuple[str, bool]]:
-        """Each input's path, and whether it is an earlier merge's tar."""
+    def _sources(self, name: str) -> Iterator[merge_rule.Source]:
         for offset in self._offsets[name]:
             self._manifest.seek(offset)
-            _, folder, own_name = json.loads(self._manifest.readline())
-            yield os.path.join(folder, own_name), own_name != name
+            _, folder, own_name, comment = json.loads(self._manifest.readline())
+            yield merge_rule.Source(os.path.join(folder, own_name), own_name != name, comment)
 
     def _join(self, name: str) -> bool:
-        if not all(merge_rule.is_text(path) for path, _ in self._sources(name)):
+        if not all(merge_rule.is_text(source.path) for source in self._sources(name)):
             return False
         with self._making(name), open(name, "wb") as sink:
-            merge_rule.join((path for path, _ in self._sources(name)), sink)
+            merge_rule.join((source.path for source in self._sources(name)), sink)
+        if seams := merge_rule.seams(self._sources(name)):
+            self._seams[name] = seams
         return True
 
     def _cook(self, name: str) -> None:
         listing, here = f"{self._staging}/list", os.getcwd()
         with open(listing, "wb") as file:
-            file.writelines(list_line(here, path) for path, _ in self._sources(name))
+            file.writelines(list_line(here, source.path) for source in self._sources(name))
         environment = {**os.environ, "DIRAC_WMS_OUTPUT": name, INPUT_LIST: listing}
         with self._making(name):
             # What the recipe says must not end up in the joined standard output.

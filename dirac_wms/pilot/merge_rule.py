@@ -2,6 +2,9 @@
 
 A tar of ours begins with a comment that names what it holds. A later merge takes it apart again and
 numbers its members anew, so that a tree of merges gives the same bytes as a single one.
+
+Text that was joined may meet other content further up the tree. So the sizes of its pieces travel
+with it, as its comment in the output archive, and it can be cut into them again.
 """
 
 from __future__ import annotations
@@ -11,7 +14,9 @@ import os
 import shutil
 import tarfile
 from collections.abc import Iterable, Iterator
-from typing import IO
+from typing import IO, NamedTuple
+
+from dirac_wms.wire.sandbox import MAX_COMMENT_CHARACTERS
 
 SUFFIX = ".tar"
 
@@ -19,6 +24,29 @@ _CHUNK_BYTES = 256 * 1024
 _COMMENT = "dirac-wms merge of "
 _TYPE_FLAG = slice(156, 157)
 _HEAD_BYTES = 4 * tarfile.BLOCKSIZE
+
+
+class Source(NamedTuple):
+    path: str
+    is_ours: bool  # an earlier merge's tar
+    comment: str
+
+    def sizes(self) -> list[int]:
+        """Those of the subjobs' files that it was joined from, or else its own."""
+        size, words = os.path.getsize(self.path), self.comment.split()
+        pieces = list(map(int, words)) if all(map(str.isdecimal, words)) else []
+        return pieces if pieces and sum(pieces) == size else [size]
+
+
+def seams(sources: Iterable[Source]) -> str:
+    """The comment for their joined text. It is empty for one piece, and for more than a header can list."""
+    words, length = [], 0
+    for size in (size for source in sources for size in source.sizes()):
+        words.append(str(size))
+        length += len(words[-1]) + 1
+        if length > MAX_COMMENT_CHARACTERS:
+            return ""
+    return " ".join(words) if len(words) > 1 else ""
 
 
 def is_text(path: str) -> bool:
@@ -56,10 +84,9 @@ def original_name(path: str, name: str) -> str:
     return name
 
 
-def pack(name: str, sources: Iterable[tuple[str, bool]], sink: IO[bytes]) -> None:
-    """Each source is a path, and whether that is a tar of ours."""
+def pack(name: str, sources: Iterable[Source], sink: IO[bytes]) -> None:
     sink.write(_label(name))
-    members = (member for path, is_ours in sources for member in _members(path, is_ours))
+    members = (member for source in sources for member in _members(source))
     for number, (file, size, mode) in enumerate(members):
         header = tarfile.TarInfo(f"{number:06}/{os.path.basename(name)}")
         header.size, header.mode = size, 0o755 if mode & 0o111 else 0o644
@@ -75,12 +102,12 @@ def _label(name: str) -> bytes:
     return tarfile.TarInfo.create_pax_global_header({"comment": comment})
 
 
-def _members(path: str, is_ours: bool) -> Iterator[tuple[IO[bytes], int, int]]:
+def _members(source: Source) -> Iterator[tuple[IO[bytes], int, int]]:
     """Each one's content, size and mode."""
-    with open(path, "rb") as file:
-        if not is_ours:
-            status = os.fstat(file.fileno())
-            yield file, status.st_size, status.st_mode
+    with open(source.path, "rb") as file:
+        if not source.is_ours:
+            for size in source.sizes():
+                yield file, size, os.fstat(file.fileno()).st_mode
             return
         with tarfile.open(fileobj=file, mode="r:") as archive:
             for member in iter(archive.next, None):

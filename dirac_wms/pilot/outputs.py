@@ -60,6 +60,7 @@ class Harvest:
         self._limit_bytes = limit_bytes
         self._logs = set(workspace.log_names.values())
         self._leave_out = LeaveOut(self._logs)
+        self._comments: dict[str, str] = {}
 
     def gather(self, outputs: list[str], cargo: Cargo | None, succeeded: bool) -> Harvest:
         try:
@@ -94,6 +95,7 @@ class Harvest:
 
     def _unload(self, outputs: list[str], cargo: Cargo, succeeded: bool) -> None:
         data = self._find_data(cargo)
+        self._comments = cargo.comments()
         self._leave_out.groups.append(cargo.staged)
         if cargo.collects:
             self._leave_out.groups += [cargo.shipped, {name for _, name in data}]
@@ -134,7 +136,7 @@ class Harvest:
         if kept:
             archive = Path(folder, "output.tar.gz")
             with archive.open("wb") as file:
-                pack(kept, file, UNLIMITED, self._leave_out, self._courier.check)
+                self._pack(kept, file, UNLIMITED)
             data = [*data, (archive, "")]
         self.stored = stage_out(data, folder, self._courier, cargo.copier)
 
@@ -142,7 +144,7 @@ class Harvest:
         if entries:
             with self._spool() as file:
                 try:
-                    sha256, size = pack(entries, file, self._limit_bytes, self._leave_out)
+                    sha256, size = self._pack(entries, file, self._limit_bytes)
                 except ArchiveError:
                     sha256, size = self._pack_what_fits(entries, file)
                 if size:
@@ -155,6 +157,9 @@ class Harvest:
         if missing:
             self._blame(Verdict("failed", f"Missing output: {_listed(missing)}"))
         return entries
+
+    def _pack(self, entries: list[Entry], file: IO[bytes], limit_bytes: int) -> tuple[str, int]:
+        return pack(entries, file, limit_bytes, self._leave_out, self._courier.check, self._comments)
 
     def _pack_what_fits(self, entries: list[Entry], file: IO[bytes]) -> tuple[str, int]:
         """The smallest entries first, so that one huge or faulty file doesn't cost all the others."""
@@ -178,7 +183,7 @@ class Harvest:
             file.seek(0)
             file.truncate()
             try:
-                result = pack(kept, file, self._limit_bytes, self._leave_out)
+                result = self._pack(kept, file, self._limit_bytes)
             except ArchiveError as error:
                 if not isinstance(error, ArchiveTooLarge):
                     self._cannot_pack(error)

@@ -114,7 +114,7 @@ class StageIn:
                 folder, names = path, self._unpack(item, path)
             else:
                 folder, _, name = path.rpartition("/")
-                names = [name]
+                names = {name: ""}
                 # Nothing has run in the folder yet, so there is no link to follow.
                 os.makedirs(self._workspace.path(folder), exist_ok=True)
                 os.replace(self._arrival, self._workspace.path(path))
@@ -130,14 +130,15 @@ class StageIn:
                 self._given.add(os.path.join(folder, name))
         listing.add(item, folder, names)
 
-    def _unpack(self, item: StagedInput, folder: str) -> list[str]:
+    def _unpack(self, item: StagedInput, folder: str) -> dict[str, str]:
+        """The files' names, sorted, each with its comment."""
         members = Members(item.get("members", []))
         with open(self._arrival, "rb") as file:
             os.unlink(self._arrival)
             unpack(file, Path(self._workspace.path(folder)), UNLIMITED, members.choose, self._courier.check)
         if members.missing:
             raise ArchiveError(f"it holds no {', '.join(members.missing)}")
-        return sorted(members.files)
+        return {name: members.comments.get(name, "") for name in sorted(members.files)}
 
 
 def _comes_from_a_job(item: StagedInput) -> bool:

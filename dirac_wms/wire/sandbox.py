@@ -15,7 +15,7 @@ import os
 import stat
 import tarfile
 import zlib
-from collections.abc import Callable, Container, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import IO, NamedTuple, Optional, cast
 
@@ -23,10 +23,11 @@ from dirac_wms.wire.errors import ArchiveError, ArchiveTooLarge
 
 MAX_MEMBERS = 200_000
 MAX_DEPTH = 100
+MAX_COMMENT_CHARACTERS = 100_000
 UNLIMITED = 1 << 62
 
-# Given a member's name and whether it is a folder, the name to unpack it under, or None to skip it.
-Chooser = Callable[[str, bool], Optional[str]]
+# Given a member's name and header, the name to unpack it under, or None to skip it.
+Chooser = Callable[[str, tarfile.TarInfo], Optional[str]]
 
 _CHUNK_BYTES = 256 * 1024
 _HEADER_BYTES = 128 * 1024
@@ -48,17 +49,19 @@ def pack(
     limit_bytes: int,
     leave_out: Container[str] = (),
     check: Callable[[], object] = lambda: None,
+    comments: Mapping[str, str] | None = None,
 ) -> tuple[str, int]:
     """Writes each path under its name in the archive, and returns the archive's SHA-256 and size.
 
     Equal content gives equal bytes. The limit holds for the content, which is measured before any is
     read, and for the archive. `leave_out` holds names in the archive. A fault of an entry is an
     ArchiveError; an OSError comes from `sink`. `check` is called often, and may raise to end the work.
+    `comments`, by name and in ASCII, go in the headers, where only a Chooser sees them.
     """
     listing = _Listing(entries, limit_bytes, leave_out)
     digest = hashlib.sha256()
     size = 0
-    for chunk in _compressed(_tar_stream(listing.members)):
+    for chunk in _compressed(_tar_stream(listing.members, comments or {})):
         check()
         size += len(chunk)
         if size > limit_bytes:
@@ -101,7 +104,7 @@ def unpack(
                 if count > MAX_MEMBERS:
                     raise _too_many()
                 stream.allowance = member.size + _HEADER_BYTES
-                name = choose("/".join(name_parts(member.name)), member.isdir())
+                name = choose("/".join(name_parts(member.name)), member)
                 if name is None:
                     _skip(archive, member)
                 else:
@@ -195,12 +198,14 @@ class _Listing:
             raise _too_many()
 
 
-def _tar_stream(members: dict[str, _Member]) -> Iterator[bytes]:
+def _tar_stream(members: dict[str, _Member], comments: Mapping[str, str]) -> Iterator[bytes]:
     for name, member in sorted(members.items()):
         header = tarfile.TarInfo(name)
         header.type = tarfile.DIRTYPE if member.is_folder else tarfile.REGTYPE
         header.mode = 0o755 if member.executable else 0o644
         header.size = member.size
+        if name in comments:
+            header.pax_headers = {"comment": comments[name]}
         yield header.tobuf(tarfile.PAX_FORMAT, "utf-8", "surrogateescape")
         if not member.is_folder:
             yield from _content(member)

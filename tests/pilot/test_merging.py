@@ -48,6 +48,18 @@ def test_a_tree_gives_the_same_bytes_as_one_merge(server, pilot):
     assert results(server, merge(parts(*halves))) == results(server, merge(parts(*JOBS)))
 
 
+def test_joined_text_comes_apart_when_it_meets_other_content(server, pilot):
+    def merged(*archives):
+        items = [item(f"inputs/{n}", data, archive=True, part=n) for n, data in enumerate(archives)]
+        return server.file(server.run(merge(items)), "output")
+
+    contents = [b"a", b"", b"ccc", b"\0"]
+    a, b, c, d = (tar({"x": content}) for content in contents)
+    tree = merged(merged(merged(a, b), c), d)
+    assert list(untar(untar(tree)["x.tar"]).values()) == contents
+    assert tree == merged(a, b, c, d)
+
+
 def test_a_tar_gives_way_to_text_of_its_name(server, pilot):
     once = results(server, merge(parts({"x": b"\0", "x.tar": b"text"})))
     assert (once["x.tar"], untar(once["x.tar.tar"])) == (b"text", {"000000/x": b"\0"})
