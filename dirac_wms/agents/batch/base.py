@@ -108,8 +108,8 @@ class BatchSystem(abc.ABC, Generic[OptionsT]):
 
     # The struct that the CE setting `options` fills. It is also the class's type argument.
     options_type: type[OptionsT]
-    # How many groups of nodes a job can ask for. With 0, a job has one node of any type.
-    max_node_groups: ClassVar[int] = 0
+    # How many groups of nodes a job can ask for, which options may change. With 0, one node of any type.
+    max_node_groups: int = 0
     # Whether a job can run in `BatchJob.folder` itself, as direct mode needs.
     shared_folder: ClassVar[bool] = False
     # Whether it honours `BatchJob.unix_account`.
