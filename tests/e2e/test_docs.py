@@ -39,3 +39,17 @@ def test_the_tutorial_shows_what_its_commands_print(cluster):
         pattern = re.escape(shown).replace(re.escape("..."), ".*")
         assert any(re.fullmatch(pattern, line) for line in printed), f"nothing printed {shown!r}"
     until(lambda: not cluster.processes(), "the server and the agent to stop")
+
+
+def test_the_estimate_of_pi_doesnt_depend_on_the_split(cluster):
+    shutil.copy(EXAMPLES / "pi.py", cluster.work)
+    text = re.sub(r"NbEvents = \d+", "NbEvents = 100003", (EXAMPLES / "pi.jdl").read_text())
+    splits = ("100003", "30000", "9000; MergeFanIn = 3")
+    files = [
+        cluster.write(f"pi{n}.jdl", re.sub(r"EventsPerJob = \d+", f"EventsPerJob = {split}", text))
+        for n, split in enumerate(splits)
+    ]
+    jobs = cluster.json("run", *files)
+    assert [job["Subjobs"]["Outputready"] for job in jobs] == [1 + 1, 4 + 1, 12 + 4 + 2 + 1]
+    (result,) = {(cluster.work / f"{job['JobID']}/pi.txt").read_text() for job in jobs}
+    assert re.fullmatch(r"pi = 3\.1\d+ \+/- 0\.005\d, from 100,003 points\n", result)
