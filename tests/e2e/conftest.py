@@ -1,6 +1,9 @@
 import pytest
 
-from tests.support.cluster import Cluster
+from tests.support.cluster import Cluster, setting
+from tests.support.storage import storage_servers
+
+__all__ = ["storage_servers"]
 
 
 @pytest.fixture
@@ -24,3 +27,28 @@ def site(_site, tmp_path):
     _site.work = tmp_path
     yield _site
     print(_site.logs())
+
+
+@pytest.fixture(scope="module")
+def _grid(tmp_path_factory):
+    recipes = {
+        "Sum": 'xargs cat < "$DIRAC_WMS_INPUT_LIST" | awk \'{s += $1} END {print s}\' > "$DIRAC_WMS_OUTPUT"'
+    }
+    with Cluster(tmp_path_factory.mktemp("grid")) as cluster:
+        cluster.start_two_sites(
+            setting("merge_recipes", recipes), "campaign_failure_limit=3", "poll_seconds=0.2"
+        )
+        yield cluster
+
+
+@pytest.fixture
+def grid(_grid, tmp_path):
+    """Two open sites with a folder element each, shared by a module. `work` is new.
+
+    The merge recipe of the JobType `Sum` adds numbers, and a campaign is held after three failures.
+    """
+    _grid.work = tmp_path
+    yield _grid
+    print(_grid.logs())
+    for site in ("north", "south"):
+        _grid.client.set_site_state(site, "Active")

@@ -20,7 +20,8 @@ def test_a_failed_job_gives_exit_code_1_and_its_logs(site):
     (record,) = site.json("wait", job, code=1)
     assert (record["Status"], record["ExitCode"], record["Attempts"]) == ("Failed", 7, 1)
     (fetched,) = site.json("get-output", job)
-    assert fetched == {"JobID": job, "ParentID": None, "Status": "Failed", "Attempt": 1, "Folder": str(job)}
+    expected = {"JobID": job, "ParentID": None, "Status": "Failed", "Attempt": 1}
+    assert fetched == {**expected, "Folder": str(job), "Receipt": None}
     assert (site.work / f"{job}/std.out").read_text() == "before\n"
     assert (site.work / f"{job}/logs/err.txt").read_text() == "why\n"
     assert site.cli("logs", job, "--stderr").stdout == "why\n"

@@ -1,5 +1,7 @@
 """`run`: a private server and agent, which leave nothing behind."""
 
+import json
+import re
 import signal
 
 import pytest
@@ -49,10 +51,13 @@ def test_failed_jobs_give_exit_code_1_their_cause_and_their_logs(cluster):
         ('NumberOfProcessors = "%s"; Parameters = {1, 3, 1};', [], "needs 3 cores"),
         ("Memory = 2000000000;", [], "memory"),
         ("GPUs = 500;", [], "GPUs"),
+        ("Splittable = true; NbEvents = 9; EventsPerJob = 3; NumberOfProcessors = 3;", [], "needs 3 cores"),
+        ('InputData = "/a/*"; FilesPerJob = 1; NumberOfProcessors = 3;', [], "needs 3 cores"),
+        ('Type = "Collection"; Nodes = {[GPUs = 0]}; Merge = true; GPUs = 500;', [], "GPUs"),
         ('InputSandbox = "absent";', [], "absent"),
         ("", ["-D", "/dev/null/out"], "/dev/null"),
     ],
-    ids=["cores", "memory", "GPUs", "input", "folder"],
+    ids=["cores", "memory", "GPUs", "events", "files", "merge", "input", "folder"],
 )
 def test_what_cant_run_is_refused(cluster, attributes, options, cause):
     jdl = cluster.script_job(f"echo > {cluster.work}/ran", attributes)
@@ -99,3 +104,52 @@ def test_with_state_the_same_command_resumes(cluster, everything):
 
     jdl.write_text(jdl.read_text() + "Priority = 2;")
     assert "has changed" in cluster.cli(*command, code=2).stderr
+
+
+def test_a_campaign_that_fails_everywhere_is_killed_and_its_logs_are_fetched(cluster):
+    jdl = cluster.script_job(
+        "echo no licence >&2; exit 7", "Splittable = true; NbEvents = 500; EventsPerJob = 1;"
+    )
+    result = cluster.cli("run", jdl, "--slots", 1, code=1)
+    assert result.stdout.startswith("JobID=1 Status=Killed;")
+    assert re.search(r"The rest of job 1 was killed.*all failed.*\b7\b", result.stderr)
+    assert "release" not in result.stderr
+    assert (cluster.work / "1/2/std.err").read_text() == "no licence\n"
+    assert len(list(cluster.work.glob("1/*"))) < 500
+    assert_nothing_is_left(cluster)
+
+
+def test_input_that_nothing_can_make_ends_the_run_after_the_other_jobs(cluster):
+    files = [
+        cluster.script_job("true", 'InputData = "/raw/absent";'),
+        cluster.script_job("true", "DependsOn = 1;"),
+        cluster.script_job("true", 'InputData = "/raw/*.root"; FilesPerJob = 1;'),
+        cluster.script_job("true", 'InputData = "/raw/%s"; Parameters = {"made", "unmade"}; Merge = true;'),
+        cluster.script_job("echo 1 > made", 'OutputData = "made"; OutputPath = "/raw";'),
+    ]
+    result = cluster.cli("run", *files, "--json", code=1)
+    assert re.findall(r"needs (\S+),", result.stderr) == ["/raw/absent", "/raw/*.root", "/raw/unmade"]
+    assert "`dirac-wms serve`" in result.stderr and "`dirac-wms data put`" in result.stderr
+    *_, partly, maker = json.loads(result.stdout)
+    assert (partly["Subjobs"], maker["Status"]) == ({"Ready": 2, "Outputready": 1}, "Outputready")
+    assert_nothing_is_left(cluster)
+
+
+def test_one_jobs_data_feeds_another_and_outlives_the_run(cluster):
+    cluster.write("out/catalogue/made/merged", "from an earlier run")
+    use = cluster.script_job(
+        "sort -r merged > sorted",
+        'InputData = "/made/merged"; OutputData = "sorted"; OutputPath = "/made"; OutputSE = "CERN-USER";',
+    )
+    make = cluster.script_job(
+        "echo $1 > merged",
+        'Arguments = "%s"; Parameters = {"a", "b"}; OutputSandbox = "merged";'
+        'Merge = true; MergeOutputData = "merged"; OutputPath = "/made";',
+    )
+    said = cluster.cli("run", use, make, "-D", "out").stderr
+    assert "2 files, is in out/catalogue/" in said and "ignores placement" in said
+    assert {path.name: path.read_text() for path in cluster.work.glob("out/catalogue/made/*")} == {
+        "merged": "a\nb\n",
+        "merged.~1~": "from an earlier run",
+        "sorted": "b\na\n",
+    }

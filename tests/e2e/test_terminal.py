@@ -63,6 +63,16 @@ def test_wait_shows_a_parents_percentages_as_they_change(site):
     assert "\x1b" not in piped.stdout and piped.stderr == ""
 
 
+def test_wait_shows_the_time_left_and_the_causes_of_failures(site):
+    script = f"[ $1 = slow ] || exit 9; until [ -e {site.work}/go ]; do sleep 0.05; done"
+    parent = site.submit(site.script_job(script, 'Arguments = "%s"; Parameters = {"a", "b", "slow"};'))
+    terminal = Terminal(site, "wait", parent)
+    terminal.expect("2 subjobs failed, such as")
+    terminal.expect(" left")
+    (site.work / "go").touch()
+    terminal.finish(code=1)
+
+
 def test_slow_transfers_get_a_bar(site):
     (site.work / "noise").write_bytes(os.urandom(2 << 20))
     jdl = site.script_job("true", 'InputSandbox = "noise"; OutputSandbox = "noise";')
