@@ -1,0 +1,107 @@
+"""The process that holds a DRMAA session. It reads a line of JSON for each request, and answers with one."""
+
+import contextlib
+import json
+import os
+import signal
+import sys
+from pathlib import Path
+from typing import Any
+
+# After any other failure of a submission, the job may exist.
+_REFUSALS = (
+    *("DeniedByDrmException", "AuthorizationException", "TryLaterException"),
+    *("InvalidAttributeFormatException", "InvalidAttributeValueException", "InvalidArgumentException"),
+    *("ConflictingAttributeValuesException", "InvalidJobTemplateException"),
+)
+
+
+class Worker:
+    def __init__(self) -> None:
+        self.drmaa: Any = None
+        self.session: Any = None
+
+    def open(self, contact: str) -> str:
+        # Importing it loads the C library.
+        import drmaa
+
+        session = drmaa.Session()
+        session.initialize(contact or None)
+        self.drmaa, self.session = drmaa, session
+        return str(session.drmsInfo)
+
+    def submit(self, attributes: dict[str, str], arguments: list[str], receipt: str) -> str:
+        helpers, template = self.drmaa.helpers, self.session.createJobTemplate()
+        try:
+            # By their C names, because the package's own properties garble time limits.
+            for name, value in attributes.items():
+                helpers.c(self.drmaa.wrappers.drmaa_set_attribute, template, name.encode(), value.encode())
+            template.args = arguments
+            batch_id = str(self.session.runJob(template))
+        finally:
+            self.session.deleteJobTemplate(template)
+        # Noted here, since the agent may have been killed while it waited.
+        with contextlib.suppress(OSError):
+            Path(receipt).write_text(f"{batch_id}\n")
+        return batch_id
+
+    def status(self, batch_id: str) -> tuple[str, str]:
+        """The state, and how it ended if this session knows."""
+        try:
+            state = self.session.jobStatus(batch_id)
+        except self.drmaa.InvalidJobException:
+            return "missing", ""
+        if state not in ("done", "failed"):
+            return state, ""
+        if state == "failed":
+            # Grid Engine keeps a job in Eqw, and LoadLeveler may rerun a vacated one.
+            with contextlib.suppress(self.drmaa.DrmaaException):
+                self.session.control(batch_id, "terminate")
+        return state, self.reap(batch_id)
+
+    def reap(self, batch_id: str) -> str:
+        """Frees what the library holds on an ended job, and says how it ended."""
+        try:
+            info = self.session.wait(batch_id, self.session.TIMEOUT_NO_WAIT)
+        except Exception:  # a job that never ran gives a plain Exception
+            return ""
+        if info.hasSignal:
+            return f"ended by {info.terminatedSignal}"
+        return "aborted" if info.wasAborted else ""
+
+    def cancel(self, batch_id: str) -> None:
+        try:
+            self.session.control(batch_id, "terminate")
+        except self.drmaa.DrmaaException:
+            # Libraries disagree on how to say that it has already ended.
+            with contextlib.suppress(self.drmaa.InvalidJobException):
+                if self.session.jobStatus(batch_id) not in ("done", "failed"):
+                    raise
+
+
+def main(seconds: float) -> None:
+    # The library may print, which mustn't get among the answers.
+    answers = os.dup(1)
+    os.dup2(2, 1)
+    worker = Worker()
+    for line in sys.stdin:
+        # Unhandled, the signal ends a call that hangs even if the agent is no longer there to do so.
+        signal.setitimer(signal.ITIMER_REAL, seconds)
+        method, *arguments = json.loads(line)
+        try:
+            answer = {"value": getattr(worker, method)(*arguments)}
+        except Exception as error:
+            kind = type(error).__name__
+            answer = {"error": f"{kind}: {' '.join(str(error).split())[:500]}", "refused": kind in _REFUSALS}
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        try:
+            os.write(answers, json.dumps(answer).encode() + b"\n")
+        except BrokenPipeError:
+            break
+    signal.setitimer(signal.ITIMER_REAL, seconds)
+    if worker.session:
+        worker.session.exit()
+
+
+if __name__ == "__main__":
+    main(float(sys.argv[1]))
