@@ -1,0 +1,56 @@
+"""PBS Pro and OpenPBS."""
+
+from collections.abc import Mapping, Sequence
+from typing import ClassVar
+
+from dirac_wms.agents.batch.base import BatchJob, JobRef, State, Status
+from dirac_wms.agents.batch.errors import BatchError
+from dirac_wms.agents.batch.pbs_family import MAX_IDS, PbsFamily
+from dirac_wms.agents.settings import CeSettings
+
+_RESOURCE = r"[A-Za-z][\w-]*(=[\w.-]+)?"
+
+
+class System(PbsFamily):
+    causes: ClassVar[Mapping[int, str]] = {
+        -1: "it could not be started",
+        -2: "it could not be started",
+        -3: "it could not be started",
+        -26: "over its virtual memory limit",
+        -27: "over its memory limit",
+        -28: "over its CPU time limit",
+        -29: "over its wall time limit",
+    }
+
+    def __init__(self, settings: CeSettings) -> None:
+        super().__init__(settings)
+        self.check_selectors(rf"{_RESOURCE}(:{_RESOURCE})*", "model=skylake")
+
+    def resources(self, job: BatchJob) -> list[str]:
+        each = f":mem={job.memory_mb}mb" if job.memory_mb else ""
+        each += f":ngpus={job.gpus}" if job.gpus else ""
+        if not job.node_groups:
+            return [f"select=1:ncpus={job.cores}{each}"]
+        chunks = []
+        for group in job.node_groups:
+            wanted = filter(None, self.selector(group).split(":"))
+            kind = "".join(f":{part}" if "=" in part else f":{part}=true" for part in wanted)
+            processes = group["processes"]
+            chunks.append(f"{group['nodes']}:ncpus={processes}:mpiprocs={processes}{each}{kind}")
+        # Otherwise several chunks may share a node.
+        return [f"select={'+'.join(chunks)}", "place=scatter"]
+
+    def status(self, jobs: Sequence[JobRef]) -> list[Status]:
+        found = super().status(jobs)
+        # On a server that keeps no history, -x lists nothing and still exits with 0. So it is only used
+        # for jobs that the server has just called finished.
+        ended = [each.batch_id for each in found if each.state is State.ENDED and not each.name]
+        history = self._history(ended[:MAX_IDS]) if ended else {}
+        return [history.get(self.id_key(each.batch_id), each) for each in found]
+
+    def _history(self, ids: Sequence[str]) -> dict[str, Status]:
+        try:
+            listed = self.parse_status(self.runner.run(["qstat", "-x", "-f", *ids]))
+        except BatchError:  # they have ended all the same
+            return {}
+        return {self.id_key(each.batch_id): each for each in listed}
