@@ -1,0 +1,220 @@
+"""Globus GRAM5. A job is requested, its contact is noted, and only then is it committed."""
+
+import contextlib
+import math
+import re
+import socket
+import time
+from collections.abc import Mapping, Sequence
+from typing import Annotated
+
+import msgspec
+from msgspec import Meta
+
+from dirac_wms.agents.batch import delivery, grid_security, rsl
+from dirac_wms.agents.batch import gram_client as protocol
+from dirac_wms.agents.batch.base import LOG_BYTES, SCRIPT_NAME, BatchJob, BatchSystem, JobRef, State, Status
+from dirac_wms.agents.batch.errors import BatchError, Rejected, Uncertain
+from dirac_wms.agents.batch.gram_client import GramClient, Reply
+from dirac_wms.agents.batch.gram_files import FileServer
+from dirac_wms.agents.settings import CeSettings
+from dirac_wms.core.errors import BadInput
+
+Port = Annotated[int, Meta(ge=0, le=65535)]
+
+_STATES = {
+    **dict.fromkeys((protocol.UNSUBMITTED, protocol.STAGE_IN, protocol.PENDING), State.QUEUED),
+    **dict.fromkeys((protocol.ACTIVE, protocol.SUSPENDED, protocol.STAGE_OUT), State.RUNNING),
+    **dict.fromkeys((protocol.DONE, protocol.FAILED), State.ENDED),
+}
+_RESERVED = (
+    *("executable", "arguments", "directory", "scratch_dir", "file_stage_in"),
+    *("stdout", "stderr", "two_phase", "restart", "dry_run", "job_type"),
+)
+_GATEKEEPER = re.compile(r"(?P<host>[\w.-]+(?::\d+)?)(?::?/[\w.-]+)?(?P<subject>::?/[ -~]+)?", re.ASCII)
+_JOB_CONTACT = re.compile(r"https://[\w.:\[\]-]+/\d+/\d+/?", re.ASCII)
+# How long a job manager waits for a commit, and keeps an ended job in memory for want of `clean`.
+_COMMIT_SECONDS = 600
+_PAUSE_SECONDS = 0.3
+_TAIL = f'cat "$1"/gram_scratch_*/"$2" 2>/dev/null | tail -c {LOG_BYTES}'
+
+
+class Options(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
+    contact: str  # host[:port][/service][:subject]
+    proxy: str = ""
+    ca_folder: str = ""
+    stage_host: Annotated[str, Meta(pattern=r"^[A-Za-z0-9.-]*\Z")] = ""
+    stage_ports: tuple[Port, Port] = (0, 0)
+    fork_service: Annotated[str, Meta(pattern=r"^[A-Za-z0-9._-]+\Z")] = "jobmanager-fork"
+
+
+class System(BatchSystem[Options]):
+    options_type = Options
+
+    def __init__(self, settings: CeSettings) -> None:
+        super().__init__(settings)
+        delivery.refuse_settings(settings, "node_types")
+        options = self.options
+        if not (parts := _GATEKEEPER.fullmatch(options.contact)):
+            raise BadInput(f"CE {settings.name}: options.contact must be like HOST:2119/jobmanager-pbs")
+        if options.stage_ports[0] > options.stage_ports[1]:
+            raise BadInput(f"CE {settings.name}: options.stage_ports is the first port, then the last")
+        if not re.fullmatch(r"[\w./-]*", folder := settings.work_folder.removeprefix("~/"), re.ASCII):
+            # Job managers pass it to a shell unquoted.
+            raise BadInput(f"CE {settings.name}: work_folder may hold only letters, digits and _./-")
+        self._work_folder = rsl.quote(folder) if folder[:1] == "/" else f"$(HOME) # {rsl.quote('/' + folder)}"
+        subject = f":{parts['subject'].lstrip(':')}" if parts["subject"] else ""
+        self._fork_contact = f"{parts['host']}/{options.fork_service}{subject}"
+        self._directives = rsl.read_directives(settings, _RESERVED)
+        self._proxy = grid_security.proxy_path(options.proxy)
+        self._ca_folder = grid_security.ca_path(options.ca_folder)
+        self._client = GramClient(settings, options.contact, self._proxy, self._ca_folder)
+        self._queued: set[str] = set()
+
+    def preview(self, job: BatchJob) -> str:
+        """The port and the path that the files are fetched from are chosen only at submission."""
+        return self._describe(job, f"https://{self._stage_host()}:PORT/SECRET")
+
+    def submit(self, job: BatchJob) -> str:
+        with self._serve(delivery.parcels(job, self.settings.shell, self.program(job))) as server:
+            contact = self._client.request(self._describe(job, server.url(self._stage_host())))
+            delivery.keep_receipt(job, contact)
+            try:
+                reply = self._commit(contact)
+            except BatchError as error:
+                raise Uncertain(error.message) from None
+        if reply.state == protocol.FAILED:
+            with contextlib.suppress(BatchError):
+                self.clean([job.ref(contact)])
+            raise Rejected(self._client.complaint(reply))
+        self._note(contact, reply)
+        return contact
+
+    def status(self, jobs: Sequence[JobRef]) -> list[Status]:
+        contacts = [delivery.known_id(job) for job in jobs]
+        asked = [contact for contact in contacts if _JOB_CONTACT.fullmatch(contact)]
+        replies = dict(zip(asked, self._client.send("status", asked), strict=True))
+        failed = [reply for reply in replies.values() if reply.code not in (0, protocol.NO_STATE_FILE)]
+        if failed and len(failed) == len(replies):
+            raise BatchError(self._client.complaint(failed[0]))
+        return [
+            self._status(job, contact, replies.get(contact))
+            for job, contact in zip(jobs, contacts, strict=True)
+        ]
+
+    def cancel(self, jobs: Sequence[JobRef]) -> None:
+        contacts = _contacts(jobs)
+        replies = zip(contacts, self._client.send("cancel", contacts), strict=True)
+        refused = {contact: r for contact, r in replies if r.code not in (0, protocol.NO_STATE_FILE)}
+        # A job that has ended refuses in the same words as one that can't be cancelled just now.
+        for refusal, now in zip(refused.values(), self._client.send("status", list(refused)), strict=True):
+            if now.code != protocol.NO_STATE_FILE and _state(now) is not State.ENDED:
+                raise BatchError(self._client.complaint(refusal))
+        self._queued.difference_update(contacts)
+
+    def count_queued(self) -> int:
+        """GRAM shows no queue, so these are our own jobs, as last seen."""
+        return len(self._queued)
+
+    def count_cpus(self) -> int:
+        return 0
+
+    def check_access(self) -> str:
+        owner = grid_security.check_proxy(self._proxy)
+        self._client.ping()
+        return f"GRAM at {self.options.contact} admits {owner}"
+
+    def fetch_log(self, job: JobRef) -> str:
+        """GRAM can't fetch a file, so a fork job on the gatekeeper sends it."""
+        if not delivery.known_id(job):
+            return ""
+        with self._serve({}) as server:
+            words = ["-c", rsl.quote(_TAIL), "sh", self._work_folder, rsl.quote(f"{job.name}.log")]
+            attributes = {
+                "executable": rsl.quote("/bin/sh"),
+                "arguments": " ".join(words),
+                "stdout": rsl.quote(f"{server.url(self._stage_host())}/log"),
+            }
+            self._client.start(rsl.describe(attributes, []), self._fork_contact)
+            if not server.uploaded.wait(self.settings.command_timeout_seconds):
+                raise BatchError(f"GRAM at {self._fork_contact} didn't send the log")
+        return server.upload.decode(errors="replace")
+
+    def clean(self, jobs: Sequence[JobRef]) -> None:
+        contacts = _contacts(jobs)
+        replies = self._client.send("release", contacts)
+        self._client.forget(contacts)
+        self._queued.difference_update(contacts)
+        for reply in replies:
+            if reply.is_unmanaged:
+                raise BatchError(self._client.complaint(reply))
+
+    def close(self) -> None:
+        self._client.close()
+
+    def _describe(self, job: BatchJob, url: str) -> str:
+        settings, log = self.settings, rsl.quote(f"{job.name}.log")
+        files = [f"({rsl.quote(f'{url}/{name}')} {rsl.quote(name)})" for name in delivery.parcel_names(job)]
+        attributes = {
+            "executable": rsl.quote(f"{url}/{SCRIPT_NAME}"),
+            "file_stage_in": " ".join(files),
+            "scratch_dir": self._work_folder,
+            "directory": "$(SCRATCH_DIRECTORY)",
+            "stdout": log,
+            "stderr": log,
+            "two_phase": str(_COMMIT_SECONDS),
+            "job_type": "single",
+            "count": str(job.cores),
+            "host_count": "1" if job.cores > 1 else "",
+            "max_memory": str(job.memory_mb or ""),
+            "max_wall_time": str(math.ceil(job.seconds / 60) or ""),
+            "queue": settings.queue and rsl.quote(settings.queue),
+            "project": settings.account and rsl.quote(settings.account),
+        }
+        return rsl.describe(attributes, self._directives)
+
+    def _stage_host(self) -> str:
+        return self.options.stage_host or socket.getfqdn()
+
+    def _serve(self, files: Mapping[str, bytes]) -> FileServer:
+        context = grid_security.tls_context(self._ca_folder, self._proxy, serving=True)
+        first, last = self.options.stage_ports
+        seconds = self.settings.command_timeout_seconds
+        return FileServer.on_any(self._stage_host(), range(first, last + 1), context, files, seconds)
+
+    def _commit(self, contact: str) -> Reply:
+        """The job's first state after its files were fetched."""
+        deadline = time.monotonic() + self.settings.command_timeout_seconds
+        (reply,) = self._client.send("commit", [contact])
+        while not reply.code and reply.state in (protocol.UNSUBMITTED, protocol.STAGE_IN):
+            if time.monotonic() > deadline:
+                raise BatchError(
+                    f"GRAM at {self.options.contact} didn't fetch the job's files from "
+                    f"{self._stage_host()}; see options.stage_host and options.stage_ports"
+                )
+            time.sleep(_PAUSE_SECONDS)
+            (reply,) = self._client.send("status", [contact])
+        if reply.code:
+            raise BatchError(self._client.complaint(reply))
+        return reply
+
+    def _status(self, job: JobRef, contact: str, reply: Reply | None) -> Status:
+        if reply is None or reply.code == protocol.NO_STATE_FILE:
+            self._queued.discard(contact)
+            return Status(State.MISSING)
+        self._note(contact, reply)
+        return Status(_state(reply), contact, job.name, reply.words if reply.code or reply.failure else "")
+
+    def _note(self, contact: str, reply: Reply) -> None:
+        if _state(reply) is State.QUEUED:
+            self._queued.add(contact)
+        else:
+            self._queued.discard(contact)
+
+
+def _state(reply: Reply) -> State:
+    return State.UNKNOWN if reply.code or reply.is_unmanaged else _STATES.get(reply.state, State.UNKNOWN)
+
+
+def _contacts(jobs: Sequence[JobRef]) -> list[str]:
+    return [contact for contact in map(delivery.known_id, jobs) if _JOB_CONTACT.fullmatch(contact)]
