@@ -6,7 +6,7 @@ import tarfile
 
 import pytest
 
-from tests.support.cluster import until
+from tests.support.cluster import file_sizes, until
 
 pytestmark = pytest.mark.e2e
 
@@ -204,7 +204,7 @@ def test_wait_says_why_a_campaign_is_held_and_outlasts_the_hold(grid):
 @pytest.mark.parametrize("lose_one", [False, True], ids=["intact", "one is deleted"])
 def test_outputs_stay_on_the_sites_element_until_the_merge(grid, lose_one):
     def large_files(folder):
-        return {path for path in folder.rglob("*") if path.is_file() and path.stat().st_size > 200_000}
+        return {path for path, size in file_sizes(folder).items() if size > 200_000}
 
     def in_the_server():
         return {path for path in large_files(grid.state) if path.parent != grid.state}

@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from tests.support.cluster import setting, until
+from tests.support.cluster import file_sizes, setting, until
 
 pytestmark = [pytest.mark.e2e, pytest.mark.server]
 
@@ -19,7 +19,8 @@ def start(cluster, server, *settings):
 
 
 def stored_by_the_server(cluster):
-    return [path for path in cluster.state.glob("*/**/*") if path.is_file() and path.stat().st_size > 1 << 20]
+    sizes = file_sizes(cluster.state)
+    return [path for path, size in sizes.items() if path.parent != cluster.state and size > 1 << 20]
 
 
 @pytest.mark.parametrize("kind", ["s3", "xrootd", "gridftp"])

@@ -37,6 +37,16 @@ def setting(name, value):
     return f"{name}={json.dumps(value)}"
 
 
+def file_sizes(folder):
+    """By path. Unlike `rglob`, it bears files and folders that are being removed."""
+    sizes = {}
+    for parent, _, names in os.walk(folder):
+        for path in (Path(parent, name) for name in names):
+            with suppress(FileNotFoundError):
+                sizes[path] = path.stat().st_size
+    return sizes
+
+
 def is_alive(pid):
     try:
         return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][0] != "Z"
@@ -215,7 +225,8 @@ class Cluster:
     def logs(self):
         return "\n".join(
             f"--- {path.relative_to(self.folder)}\n{path.read_text(errors='replace')[-4000:]}"
-            for path in sorted(self.folder.rglob("*.log"))
+            for path in sorted(file_sizes(self.folder))
+            if path.suffix == ".log"
         )
 
     def close(self):
