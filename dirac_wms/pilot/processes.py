@@ -17,8 +17,11 @@ from dirac_wms.pilot.loop import Loop, Timer
 from dirac_wms.pilot.verdict import Verdict
 
 _PR_SET_CHILD_SUBREAPER = 36
-# Python ignores the first two, and `nohup` or a background shell the others. A payload would inherit that.
-_DEFAULT_SIGNALS = (signal.SIGPIPE, signal.SIGXFSZ, signal.SIGINT, signal.SIGQUIT, signal.SIGHUP)
+# Python ignores the first two, and `nohup` or a batch script the others. A payload would inherit that.
+_DEFAULT_SIGNALS = (
+    *(signal.SIGPIPE, signal.SIGXFSZ),
+    *(signal.SIGINT, signal.SIGQUIT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2),
+)
 _NODE_FAULTS = (errno.ENOMEM, errno.EAGAIN, errno.EMFILE, errno.ENFILE, errno.EIO, errno.ETXTBSY)
 # A process that is stuck in a dead file system, or has become root, must not hold a slot for ever.
 _UNKILLABLE_SECONDS = 10.0
