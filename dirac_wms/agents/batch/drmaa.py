@@ -42,6 +42,8 @@ from dirac_wms.core.errors import BadInput
 # Each is a call to the scheduler. The other jobs take their turns at later polls.
 ASKED_IN_A_POLL = 200
 _VOID = "void"
+# An empty setting means its default.
+_NONE = "none"
 _WORD = re.compile(r"\w[\w.@*,+/-]*", re.ASCII)
 _STATES = {
     **dict.fromkeys(("queued_active", "system_on_hold", "user_on_hold", "user_system_on_hold"), State.QUEUED),
@@ -72,14 +74,14 @@ code=$?
 class Options(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
     library: str = ""
     contact: str = ""
-    # Parts of the native specification, in Grid Engine's words by default. An empty one is left out.
+    # Parts of the native specification, in Grid Engine's words by default. `none` leaves one out.
     always: str = "-r n"
     cores: str = "-pe smp {cores}"
     memory: str = "-l h_vmem={memory_per_core_mb}M"
     gpus: str = "-l gpu={gpus}"
     queue: str = "-q {queue}"
     account: str = "-A {account}"
-    wall_time: str = "-l h_rt={seconds}"  # if empty, the standard attribute is set instead
+    wall_time: str = "-l h_rt={seconds}"  # with `none`, the standard attribute is set instead
 
 
 class System(BatchSystem[Options]):
@@ -179,7 +181,7 @@ class System(BatchSystem[Options]):
             raise Rejected("a DRMAA CE provides neither groups of nodes nor other Unix accounts")
         if "$" in str(job.folder):
             raise Rejected(f"DRMAA would expand the $ in {job.folder}")
-        limited = job.seconds and not self.options.wall_time
+        limited = job.seconds and self.options.wall_time == _NONE
         attributes = {
             "drmaa_job_name": job.name,
             "drmaa_remote_command": self.settings.shell,
@@ -222,7 +224,7 @@ class System(BatchSystem[Options]):
         ]
         # All are filled, so that a wrong one shows before a job needs it.
         parts = [(wanted, re.sub(r"\{(\w*)\}", fill, text)) for wanted, text in templates]
-        return " ".join([*(text for wanted, text in parts if wanted and text), *settings.directives])
+        return " ".join([*(text for wanted, text in parts if wanted and text != _NONE), *settings.directives])
 
     def _script(self, job: BatchJob) -> str:
         folder, program = shlex.quote(str(job.folder)), self.program(job) or ":\n"

@@ -1,0 +1,109 @@
+import pytest
+
+from dirac_wms.agents.batch.base import State
+from dirac_wms.agents.batch.errors import BatchError, Rejected, Uncertain
+from dirac_wms.agents.settings import NodeType
+from dirac_wms.core.errors import BadInput
+from tests.batch.canned import Canned
+
+BANNER = "<<< Your job 5 may wait: maintenance on 300 nodes >>>\n2026\n"
+
+
+@pytest.fixture
+def sge(tmp_path):
+    return Canned(tmp_path, "sge")
+
+
+def listing(*states):
+    jobs = "".join(
+        f"<job_list><JB_job_number>{n}</JB_job_number><JB_name>j{n}</JB_name><state>{it}</state></job_list>\n"
+        for n, it in enumerate(states, 1)
+    )
+    return f"<?xml version='1.0'?>\n<job_info>\n<queue_info/>\n<job_info>{jobs}</job_info>\n</job_info>\n"
+
+
+def record(failed, code, task="NONE"):
+    return (
+        f"main:node:users:ann:dw1:7:sge:0:1:2:3:{failed}:{code}:{'0:' * 18}"
+        f"NONE:defaultdepartment:smp:2:0:0.1:0.0:0.0:-pe smp 2:0.0:{task}:0.0:0:0"
+    )
+
+
+def test_the_id_is_found_among_banners(sge):
+    sge.answer("qsub", f'{BANNER}Your job 17 ("dw1") has been submitted\n{BANNER}')
+    assert sge.system().submit(sge.job()) == "17"
+
+
+def test_a_lost_reply_is_not_a_rejection(sge):
+    sge.answer("qsub", stderr="Unable to run job: failed receiving gdi request response for mid=1", code=1)
+    with pytest.raises(Uncertain):
+        sge.system().submit(sge.job())
+
+
+def test_states_are_read_among_banners(sge):
+    sge.answer("qstat", BANNER + listing("qw", "hqw", "Rq", "r", "t", "dr", "S", "Rr", "X", "") + BANNER)
+    found = sge.system().status(sge.refs(*map(str, range(1, 12))))
+    assert [it.state.value for it in found] == ["queued"] * 3 + ["running"] * 5 + ["unknown"] * 2 + [
+        "missing"
+    ]
+
+
+@pytest.mark.parametrize(
+    "answer",
+    [
+        {"stderr": "error: commlib error: got select error (Connection refused)", "code": 1},
+        {"stdout": "<?xml version='1.0'?>\n<comm_error><AN_text>no qmaster</AN_text></comm_error>"},
+        {"stdout": listing("r")[:-13]},
+        {"stdout": BANNER},
+        {},
+    ],
+)
+def test_a_failed_poll_is_not_an_empty_queue(sge, answer):
+    sge.answer("qstat", **answer)
+    with pytest.raises(BatchError, match="qstat"):
+        sge.system().status(sge.refs("1"))
+
+
+@pytest.mark.parametrize(("letters", "calls"), [("r", ["qstat"]), ("Eqw", ["qstat", "qstat", "qdel"])])
+def test_the_commands_of_a_poll_do_not_grow_with_the_jobs(sge, letters, calls):
+    sge.answer("qstat", listing(*[letters] * 10_000))
+    sge.answer("qdel")
+    found = sge.system().status(sge.refs(*map(str, range(1, 10_001))))
+    assert sge.calls() == calls
+    # Only those that were deleted have ended.
+    assert sum(it.state is State.ENDED for it in found) == (500 if letters == "Eqw" else 0)
+
+
+def test_accounting_gives_only_true_ends(sge):
+    parse = sge.system().parse_event
+    assert [parse(record(*it)).exit_code for it in [(0, 3), (0, 143), (100, 0), (37, 137)]] == [
+        3,
+        *[None] * 3,
+    ]
+    for other in (record(25, 99), record(28, 0), record(0, 0, task="1.node"), "# Version: 8.1.9", ""):
+        assert parse(other) is None
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"queue": "main -V"},
+        {"account": "-V"},
+        {"shell": "/bin/sh -V"},
+        {"node_types": {"big": NodeType(nodes=1, cores=1, selector="a=1 -V")}},
+        {"options": {"parallel_environment": "smp 1 -V"}},
+        {"options": {"node_environment": "mpi\n"}},
+    ],
+)
+def test_a_setting_cannot_become_another_option(sge, settings):
+    with pytest.raises(BadInput):
+        sge.system(**settings)
+
+
+def test_node_groups_need_their_parallel_environment(sge):
+    group = {"type": "", "nodes": 2, "processes": 4}
+    plain, able = sge.system(), sge.system(options={"node_environment": "mpi"})
+    assert (plain.max_node_groups, able.max_node_groups) == (0, 1)
+    for system, groups in [(plain, (group,)), (able, (group, group))]:
+        with pytest.raises(Rejected, match="one group"):
+            system.preview(sge.job(node_groups=groups))
