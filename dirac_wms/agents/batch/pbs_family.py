@@ -108,8 +108,10 @@ class PbsFamily(SpoolingSystem[NoOptions]):
         self._cancelled.difference_update(job.name for job in jobs)
 
     def count_queued(self) -> int:
-        table = self.runner.ask(["qstat", "-q", *self._server])
-        if (count := qstat.waiting(table, self._queue)) is None:
+        result = self.runner.run(["qstat", "-q", *self._server])
+        if result.code not in (0, _UNKNOWN_JOB_CODE):  # Slurm's always exits as if for an unknown job
+            raise BatchError(result.complaint)
+        if (count := qstat.waiting(result.stdout, self._queue)) is None:
             raise BatchError(f"qstat -q lists no queue {self._queue}".rstrip())
         return count
 

@@ -50,25 +50,29 @@ class SpoolingSystem(CommandLineSystem[OptionsT]):
         return self._hidden(super().program(job))
 
     def cancel(self, jobs: Sequence[JobRef]) -> None:
-        try:
-            super().cancel(jobs)
-        except Uncertain:
-            raise
-        except BatchError:
-            # Not every complaint about a job that is already gone is known, and Slurm's qdel makes none.
-            if not self._are_gone(jobs):
+        while jobs:
+            try:
+                return super().cancel(jobs)
+            except Uncertain:
                 raise
+            except BatchError:
+                # Not every complaint about a job that is gone is known, and Slurm's qdel makes none.
+                if len(alive := self._not_gone(jobs)) == len(jobs):
+                    raise
+                jobs = alive
+        return None
 
     def fetch_log(self, job: JobRef) -> str:
         path = f"{self.workdir(job)}/{SYSTEM_LOG_NAME}"
         theirs = self.runner.read(path, -LOG_BYTES, LOG_BYTES, job.unix_account) or b""
         return (theirs + super().fetch_log(job).encode())[-LOG_BYTES:].decode(errors="replace")
 
-    def _are_gone(self, jobs: Sequence[JobRef]) -> bool:
+    def _not_gone(self, jobs: Sequence[JobRef]) -> Sequence[JobRef]:
         try:
-            return all(each.state in (State.ENDED, State.MISSING) for each in self.status(jobs))
+            found = zip(jobs, self.status(jobs), strict=True)
         except BatchError:
-            return False
+            return jobs
+        return [job for job, status in found if status.state not in (State.ENDED, State.MISSING)]
 
     def _hidden(self, commands: str) -> str:
         """The same commands with no line like a directive, since some systems look through a whole script."""

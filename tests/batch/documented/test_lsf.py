@@ -22,7 +22,8 @@ def test_resources_reach_the_system(bench):
 def test_node_groups_reach_the_system(bench):
     bench.configure(node_types=NODE_TYPES, options={"memory_per_core": True})
     assert bench.understood(cores=40, memory_mb=800, node_groups=GROUPS)["requirements"] == [
-        "8*{select[fast] span[ptile=4] rusage[mem=200MB]} + 32*{select[bigmem] span[ptile=8] rusage[mem=100MB]}"
+        "8*{select[fast] span[ptile=4] rusage[mem=200MB]}"
+        " + 32*{select[bigmem] span[ptile=8] rusage[mem=100MB]}"
     ]
     assert bench.understood(cores=8, node_groups=GROUPS[:1])["requirements"] == ["select[fast] span[ptile=4]"]
 

@@ -78,9 +78,8 @@ def test_a_job_that_is_gone_spoils_no_poll_or_cancel(bench, forgotten):
     bench.system.cancel([gone])
     alive = bench.running()
     assert bench.system.status([gone, alive])[1].state is State.RUNNING
-    if bench.kind != "bqs":  # its complaints aren't known, so only the next listing can excuse one
-        bench.system.cancel([gone, alive])
-        bench.ended(alive)
+    bench.system.cancel([gone, alive])
+    bench.ended(alive)
 
 
 def test_a_cancelled_job_that_exits_with_0_is_no_success(bench):
