@@ -18,6 +18,7 @@ HERE = pathlib.Path(__file__).parent
 class DrmaaException(Exception): pass
 class InvalidJobException(DrmaaException): pass
 class DrmCommunicationException(DrmaaException): pass
+errors = types.SimpleNamespace(DrmaaException=DrmaaException)
 wrappers = types.SimpleNamespace(drmaa_set_attribute=None)
 helpers = types.SimpleNamespace(c=lambda *_: None)
 
@@ -134,7 +135,7 @@ def test_a_missing_library_is_a_rejection_with_advice(library):
     job = library.job()
     with pytest.raises(Rejected, match=r"options\.library"):
         system.submit(job)
-    assert system.status([job.ref()])[0].state is State.MISSING
+    assert library.start().status([job.ref()])[0].state is State.MISSING
 
 
 def test_another_system_has_its_own_words(library):

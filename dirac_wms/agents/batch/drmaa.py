@@ -133,6 +133,8 @@ class System(BatchSystem[Options]):
         return batch_id
 
     def status(self, jobs: Sequence[JobRef]) -> list[Status]:
+        if jobs:
+            self._session.connect()
         ids = [job.batch_id or _read(job, "id") or _claimed_id(job) for job in jobs]
         names = {batch_id: job.name for job, batch_id in zip(jobs, ids, strict=True) if batch_id}
         with self._lock:

@@ -55,7 +55,7 @@ class Worker:
             return state, ""
         if state == "failed":
             # Grid Engine keeps a job in Eqw, and LoadLeveler may rerun a vacated one.
-            with contextlib.suppress(self.drmaa.DrmaaException):
+            with contextlib.suppress(self.drmaa.errors.DrmaaException):
                 self.session.control(batch_id, "terminate")
         return state, self.reap(batch_id)
 
@@ -72,7 +72,7 @@ class Worker:
     def cancel(self, batch_id: str) -> None:
         try:
             self.session.control(batch_id, "terminate")
-        except self.drmaa.DrmaaException:
+        except self.drmaa.errors.DrmaaException:
             # Libraries disagree on how to say that it has already ended.
             with contextlib.suppress(self.drmaa.InvalidJobException):
                 if self.session.jobStatus(batch_id) not in ("done", "failed"):

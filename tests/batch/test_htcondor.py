@@ -1,0 +1,103 @@
+"""Against a real HTCondor."""
+
+import json
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from dirac_wms.agents.batch.base import State
+from tests.batch.contract import Contract
+from tests.support.batch import REAL, real_system
+from tests.support.cluster import until
+
+pytestmark = REAL
+
+
+@pytest.fixture(scope="module")
+def condor():
+    with real_system("htcondor") as system:
+        yield system
+
+
+def ad(condor, job):
+    return json.loads(condor.run("condor_q", "-allusers", "-json", job.batch_id))[0]
+
+
+def await_end(system, job):
+    def ends():
+        return [it for it in system.events() if it.batch_id == job.batch_id and it.state is State.ENDED]
+
+    return until(ends, "its end in the event log")[0]
+
+
+class TestHtcondor(Contract):
+    previewed = ("request_cpus = 3", "request_memory = 700M", "request_gpus = 1", "7200", "short", "physics")
+    refused = (("directives", ["request_memory = )("]),)
+    refusal = "Parse error"
+    commands = ("condor_submit", "condor_q")
+    keeps_exit_code = False
+
+    @pytest.fixture
+    def ce(self, condor):
+        return condor.settings(type="htcondor")
+
+    def test_the_schedd_has_the_resources_and_the_sites_requirements(self, condor, ce, bench_for):
+        directives = ['requirements = Machine == "nowhere"', "+Project = 7"]
+        bench = bench_for({**ce, "queue": "short", "account": "physics", "directives": directives})
+        job = bench.submit(bench.job(cores=3, memory_mb=700, disk_mb=2, gpus=1, seconds=7200))
+        found = ad(condor, job)
+        expected = {
+            **{"RequestCpus": 3, "RequestMemory": 700, "RequestDisk": 2048, "RequestGPUs": 1},
+            **{"AllowedExecuteDuration": 7200, "BatchQueue": "short", "AcctGroup": "physics"},
+            **{"Project": 7, "Environment": ""},
+        }
+        assert {name: found[name] for name in expected} == expected
+        assert "nowhere" in found["Requirements"] and "NumJobStarts" in found["Requirements"]
+        assert bench.system.load().queued == 1
+        until(lambda: bench.system.count_cpus() == 16, "every slot to be advertised")
+
+    @pytest.mark.parametrize("mode", ["pilot", "direct"])
+    def test_only_direct_mode_runs_in_the_shared_folder(self, ce, bench_for, mode):
+        bench = bench_for({**ce, "mode": mode})
+        bench.system.events()
+        job = bench.submit(bench.job("pwd"))
+        assert await_end(bench.system, job).exit_code == 0
+        assert (bench.system.fetch_log(job) == f"{bench.system.workdir(job)}\n") == (mode == "direct")
+
+    def test_the_log_is_followed_through_its_rotation(self, condor, ce, bench_for):
+        log = condor.work / "rotated.log"
+        bench = bench_for({**ce, "event_log": str(log), "options": {"max_log_kb": 2}})
+        bench.system.events()
+        lasting = bench.submit(bench.job("sleep 600"))
+        until(lambda: any(it.state is State.RUNNING for it in bench.system.events()), "its start")
+        unread = bench.submit(bench.job("exit 3"))
+        bench.await_state(unread, State.MISSING)
+        bench.submit(bench.job())
+        assert "return value 3" in Path(f"{log}.old").read_text() and "value 3" not in log.read_text()
+        assert await_end(bench.system, unread).exit_code == 3
+        bench.system.cancel([lasting])
+        removed = await_end(bench.system, lasting)
+        assert removed.exit_code is None and "condor_rm" in removed.reason
+
+    def test_a_job_held_for_a_failure_ends_with_the_reason_and_is_removed(self, ce, bench_for):
+        bench = bench_for({**ce, "directives": ["transfer_input_files = absent.txt"]})
+        bench.system.events()
+        job = bench.submit(bench.job())
+        assert "absent.txt" in await_end(bench.system, job).reason
+        bench.await_state(job, State.MISSING)
+
+    def test_a_job_held_on_purpose_waits(self, condor, ce, bench_for):
+        bench = bench_for({**ce, "directives": ["hold = true"]})
+        job = bench.submit(bench.job())
+        (found,) = bench.system.status([replace(job, batch_id="")])
+        assert (found.state, found.batch_id) == (State.QUEUED, job.batch_id)
+        assert condor.run("condor_q", job.batch_id, "-af", "PeriodicRemove") == "false\n"
+
+    def test_an_evicted_job_does_not_start_again(self, condor, ce, bench_for):
+        bench = bench_for(ce)
+        bench.system.events()
+        job = bench.submit(bench.job("sleep 600"))
+        until(lambda: ad(condor, job)["NumJobStarts"], "its start")
+        bench.system.runner.ask(["condor_vacate_job", job.batch_id])
+        assert "PeriodicRemove" in await_end(bench.system, job).reason
