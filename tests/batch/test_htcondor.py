@@ -48,9 +48,15 @@ class TestHtcondor(Contract):
         job = bench.submit(bench.job(cores=3, memory_mb=700, disk_mb=2, gpus=1, seconds=7200))
         found = ad(condor, job)
         expected = {
-            **{"RequestCpus": 3, "RequestMemory": 700, "RequestDisk": 2048, "RequestGPUs": 1},
-            **{"AllowedExecuteDuration": 7200, "BatchQueue": "short", "AcctGroup": "physics"},
-            **{"Project": 7, "Environment": ""},
+            "RequestCpus": 3,
+            "RequestMemory": 700,
+            "RequestDisk": 2048,
+            "RequestGPUs": 1,
+            "AllowedJobDuration": 7200,
+            "BatchQueue": "short",
+            "AcctGroup": "physics",
+            "Project": 7,
+            "Environment": "",
         }
         assert {name: found[name] for name in expected} == expected
         assert "nowhere" in found["Requirements"] and "NumJobStarts" in found["Requirements"]
@@ -101,3 +107,9 @@ class TestHtcondor(Contract):
         until(lambda: ad(condor, job)["NumJobStarts"], "its start")
         bench.system.runner.ask(["condor_vacate_job", job.batch_id])
         assert "PeriodicRemove" in await_end(bench.system, job).reason
+
+    def test_the_wall_time_is_enforced(self, ce, bench_for):
+        bench = bench_for(ce)
+        bench.system.events()
+        job = bench.submit(bench.job("sleep 600", seconds=1))
+        assert "exceeded allowed job duration" in await_end(bench.system, job).reason

@@ -39,6 +39,14 @@ def test_states_are_read_among_banners(condor):
     assert condor.calls() == ["condor_q"]
 
 
+def test_a_poll_removes_the_jobs_that_are_held_for_a_failure(condor):
+    condor.answer("condor_q", listing(*[{"JobStatus": 5, "HoldReasonCode": 34, "HoldReason": "memory"}] * 3))
+    condor.answer("condor_rm")
+    found = condor.system().status(condor.refs("1.0", "2.0", "3.0"))
+    assert {(it.state, it.reason) for it in found} == {(State.ENDED, "held: memory")}
+    assert condor.calls() == ["condor_q", "condor_rm"]
+
+
 def test_an_empty_queue_prints_only_the_banner(condor):
     condor.answer("condor_q", BANNER)
     assert condor.system().status(condor.refs("1.0"))[0].state is State.MISSING

@@ -101,7 +101,8 @@ class System(CommandLineSystem[Options]):
             "request_memory": job.memory_mb and f"{job.memory_mb}M",
             "request_disk": job.disk_mb and f"{job.disk_mb}M",
             "request_gpus": job.gpus,
-            "allowed_execute_duration": job.seconds,
+            # HTCondor 23.9 can overlook allowed_execute_duration.
+            "allowed_job_duration": job.seconds,
             "accounting_group": self.settings.account,
             f"+{self.options.queue_attribute}": queue and f'"{queue}"',
         }
