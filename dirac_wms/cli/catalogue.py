@@ -55,6 +55,7 @@ SECTIONS = {
         Command("sites ban", "sites", "Give a site no new job or pilot"),
         Command("sites drain", "sites", "Let a site finish its jobs and empty"),
         Command("sites allow", "sites", "Open a banned or drained site again"),
+        Command("pilots", "pilots", "List pilots, newest first"),
     ),
     "Set up": (
         Command("serve", "daemons", "Start the server"),

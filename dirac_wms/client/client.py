@@ -292,6 +292,10 @@ class Client:
     def sites(self) -> list[dict[str, Any]]:
         return list(self._session.call("listSites"))
 
+    def pilots(self, *, site: str = "", state: str = "", limit: int = 1000) -> list[dict[str, Any]]:
+        """Newest first. It takes an operator's token or an agent's."""
+        return list(self._session.call("listPilots", site=site, state=state, limit=limit))
+
     def set_site_state(
         self,
         site: str,
