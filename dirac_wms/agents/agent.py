@@ -7,9 +7,13 @@ import threading
 import time
 from pathlib import Path
 
-from dirac_wms.agents.ces import ce_class
+from dirac_wms.agents.batch.base import new_name
+from dirac_wms.agents.batch.registry import open_system
+from dirac_wms.agents.batch_fleet import BatchFleet
+from dirac_wms.agents.ces.local import LocalCe
 from dirac_wms.agents.fleet import Fleet
 from dirac_wms.agents.ledger import Ledger, PilotEntry
+from dirac_wms.agents.news import News, Outbox
 from dirac_wms.agents.settings import AgentSettings, CeSettings
 from dirac_wms.wire.endpoint import Endpoint
 from dirac_wms.wire.errors import Refused, Unreachable, Untrusted, WireError
@@ -24,6 +28,8 @@ _FAREWELL_SECONDS = 2.0
 _LONGEST_PAUSE_SECONDS = 10.0
 # If the server answers at once with nothing to do, the agent still doesn't spin.
 _SHORTEST_IDLE_CYCLE_SECONDS = 0.5
+# The server answers at once for as long as there is a surplus of pilots.
+_SURPLUS_CYCLE_SECONDS = 2.0
 _FINAL_STATUSES = (400, 401, 403, 413)
 
 
@@ -42,14 +48,25 @@ class Agent:
         self._woken = threading.Event()
         self._stopping = False
         self._answered = False
-        self._offered = [self._fleet(ce) for ce in settings.ces]
+        self._offered = [self._fleet(ce) for ce in settings.ces if ce.type == "local"]
         self._fleets = list(self._offered)
-        self._untold: dict[PilotEntry, None] = {}
+        self._batch = [
+            BatchFleet(open_system(ce), zipapp, self._wake, time.monotonic)
+            for ce in settings.ces
+            if ce.type != "local"
+        ]
+        # The server gives work to the earlier CEs first.
+        names = [ce.name for ce in settings.ces]
+        everyone: list[Fleet | BatchFleet] = [*self._offered, *self._batch]
+        self._advertised = sorted(everyone, key=lambda fleet: names.index(fleet.name))
+        self._outbox = Outbox(endpoint, ledger)
 
     def run(self) -> None:
         """Until `stop`, or until the server gives an answer that waiting can't change."""
         try:
             self._adopt()
+            for fleet in self._batch:
+                fleet.start()
             failures = 0
             while self._begin_cycle():
                 try:
@@ -94,14 +111,16 @@ class Agent:
         return not self._answered and not (isinstance(error, Refused) and error.status >= 500)
 
     def _fleet(self, settings: CeSettings) -> Fleet:
-        return Fleet(ce_class(settings.type)(settings, self._zipapp, self._wake), time.monotonic)
+        return Fleet(LocalCe(settings, self._zipapp, self._wake), time.monotonic)
 
     def _adopt(self) -> None:
         """Takes over an earlier agent's pilots, and cancels those that belong to other settings."""
         fleets = {(fleet.name, fleet.ce.settings.type): fleet for fleet in self._fleets}
         for pilot in self._ledger.entries():
             record = pilot.record
-            if not record.ended:
+            if record.name and not record.ended:
+                self._adopt_batch_job(pilot)
+            elif not record.ended:
                 if (record.ce, record.type) not in fleets:
                     fleets[record.ce, record.type] = self._fleet(CeSettings(name=record.ce, type=record.type))
                     self._fleets.append(fleets[record.ce, record.type])
@@ -109,11 +128,21 @@ class Agent:
                 fleet.adopt(pilot)
                 if fleet not in self._offered or record.url != self._endpoint.url:
                     fleet.ce.cancel([pilot])
-            self._untold[pilot] = None
+            self._outbox.add(News.on_record(pilot))
+
+    def _adopt_batch_job(self, pilot: PilotEntry) -> None:
+        record = pilot.record
+        for fleet in self._batch:
+            if (fleet.name, fleet.settings.type, fleet.settings.ssh) == (record.ce, record.type, record.host):
+                fleet.adopt(pilot, unwanted=record.url != self._endpoint.url)
+                return
+        # Nothing here can reach it now. If it is still queued, the server will turn it away when it starts.
+        record.ended, record.sure = "The pilot's CE has left the agent's settings", False
+        log.warning("Leaving the %s job %s to end by itself", record.type, record.batch_id or record.name)
 
     def _cycle(self) -> None:
         self._refresh()
-        self._tell(self._calls)
+        self._outbox.send(self._calls)
         # Pilots of a CE that is no longer in the settings may be on the same cores, so they go first.
         if any(fleet.alive for fleet in self._fleets if fleet not in self._offered):
             self._woken.wait(_HOLD_SECONDS)
@@ -121,61 +150,54 @@ class Agent:
         began = time.monotonic()
         demand = self._poll()
         submitted = False
-        for fleet in self._offered:
-            for _ in range(min(demand.get(fleet.name, 0), fleet.room())):
+        for fleet in self._advertised:
+            wanted = demand.get(fleet.name, 0)
+            if isinstance(fleet, BatchFleet):
+                fleet.note_surplus(max(0, -wanted))
+            for _ in range(min(wanted, fleet.room())):
                 self._submit(fleet)
                 submitted = True
         if not submitted:
-            self._woken.wait(began + _SHORTEST_IDLE_CYCLE_SECONDS - time.monotonic())
+            has_surplus = any(count < 0 for count in demand.values())
+            seconds = _SURPLUS_CYCLE_SECONDS if has_surplus else _SHORTEST_IDLE_CYCLE_SECONDS
+            self._woken.wait(began + seconds - time.monotonic())
 
     def _poll(self) -> dict[str, int]:
-        pauses = [pause for fleet in self._offered if (pause := fleet.pause_seconds)]
+        pauses = [pause for fleet in self._advertised if (pause := fleet.pause_seconds)]
         hold = math.ceil(min([_HOLD_SECONDS, *pauses])) if self._answered else 0
-        ces = [fleet.advertisement() for fleet in self._offered]
+        ces = [fleet.advertisement() for fleet in self._advertised]
         params = {"site": self._site, "ces": ces, "waitSeconds": hold}
         demand = self._polls.call("pollDemand", params, hold + _CALL_SECONDS)
         if not isinstance(demand, dict):
             raise WireError(f"{self._endpoint.url} doesn't answer as a dirac-wms server does")
         if not self._answered:
             self._answered = True
-            names = ", ".join(fleet.name for fleet in self._offered)
+            names = ", ".join(fleet.name for fleet in self._advertised)
             log.info("Site %s offers %s to %s", self._site, names, self._endpoint.url)
             # That call wasn't held, so the next can follow at once.
             self._woken.set()
         return demand
 
-    def _submit(self, fleet: Fleet) -> None:
+    def _submit(self, fleet: Fleet | BatchFleet) -> None:
         made = self._calls.call("createPilot", {"site": self._site, "ce": fleet.name})
-        pilot = self._ledger.add(made["id"], fleet.name, fleet.ce.settings.type, self._endpoint)
-        fleet.submit(
-            pilot, self._site, Endpoint(self._endpoint.url, made["token"], self._endpoint.fingerprint)
-        )
-        self._untold[pilot] = None
-        pilot.save()
+        endpoint = Endpoint(self._endpoint.url, made["token"], self._endpoint.fingerprint)
+        if isinstance(fleet, BatchFleet):
+            ce = fleet.settings
+            pilot = self._ledger.add(made["id"], ce.name, ce.type, self._endpoint, new_name(), ce.ssh)
+            fleet.submit(pilot, self._site, endpoint)
+        else:
+            pilot = self._ledger.add(made["id"], fleet.name, fleet.ce.settings.type, self._endpoint)
+            fleet.submit(pilot, self._site, endpoint)
+            self._outbox.add(News.on_record(pilot))
+            pilot.save()
 
     def _refresh(self) -> None:
         ended = [pilot for fleet in self._fleets for pilot in fleet.refresh()]
-        self._untold.update(dict.fromkeys(ended))
+        for news in [*map(News.on_record, ended), *(n for fleet in self._batch for n in fleet.take_news())]:
+            self._outbox.add(news)
         for pilot in ended:
             pilot.settings_file.unlink(missing_ok=True)
             pilot.save()
-
-    def _tell(self, connection: Connection) -> None:
-        for pilot in list(self._untold):
-            record = pilot.record
-            # To another server, the same id would mean some other pilot.
-            if pilot.is_known_to(self._endpoint):
-                try:
-                    connection.call(
-                        "updatePilot", {"id": record.id, "batchId": record.batch_id, "ended": record.ended}
-                    )
-                except Refused as refusal:
-                    if refusal.code not in ("not_found", "not_permitted", "conflict"):
-                        raise
-                    log.warning("The server takes no news of pilot %d: %s", record.id, refusal)
-            del self._untold[pilot]
-            if record.ended:
-                self._ledger.remove(pilot)
 
     def _shut_down(self) -> None:
         self._polls.close()
@@ -183,6 +205,7 @@ class Agent:
         closers = [
             threading.Thread(target=fleet.ce.close, args=(list(fleet.alive),)) for fleet in self._fleets
         ]
+        closers += [threading.Thread(target=fleet.close) for fleet in self._batch]
         for closer in closers:
             closer.start()
         for closer in closers:
@@ -193,4 +216,4 @@ class Agent:
             Connection(self._endpoint, _FAREWELL_SECONDS) as connection,
         ):
             self._refresh()
-            self._tell(connection)
+            self._outbox.send(connection)

@@ -6,6 +6,9 @@ import zipfile
 from importlib.resources import files
 from pathlib import Path
 
+# It ignores the account's Python variables and packages, and takes file names as UTF-8.
+PYTHON_FLAGS = ("-I", "-S", "-X", "utf8")
+
 # Older Pythons must get as far as the message, so this uses none of the newer syntax.
 _MAIN = """\
 import sys
@@ -43,5 +46,4 @@ def build_zipapp(folder: Path) -> Path:
 
 
 def pilot_command(python: str, zipapp: Path, settings_file: Path) -> list[str]:
-    """It ignores the account's Python variables and packages, and takes file names as UTF-8."""
-    return [python, "-I", "-S", "-X", "utf8", str(zipapp), str(settings_file)]
+    return [python, *PYTHON_FLAGS, str(zipapp), str(settings_file)]

@@ -1,18 +1,15 @@
-"""One CE's pilots, from their submission to their end."""
+"""The local CE's pilots, from their submission to their end."""
 
 import logging
-import random
 from collections.abc import Callable
 
+from dirac_wms.agents.backoff import Backoff
 from dirac_wms.agents.ces.base import CeError, ComputingElement, State, Status
 from dirac_wms.agents.ledger import PilotEntry
-from dirac_wms.pilot.config import PilotConfig
+from dirac_wms.agents.pilot_job import advertisement, pilot_config
 from dirac_wms.wire.endpoint import Endpoint
 
 log = logging.getLogger(__name__)
-
-_FIRST_PAUSE_SECONDS = 1.0
-_LONGEST_PAUSE_SECONDS = 300.0
 
 
 class Fleet:
@@ -22,30 +19,21 @@ class Fleet:
         self.ce = ce
         self.name = ce.settings.name
         self.alive: dict[PilotEntry, Status] = {}
-        self._clock = clock
-        self._failures = 0
-        self._resume_at = 0.0
+        self._backoff = Backoff(clock)
 
     @property
     def pause_seconds(self) -> float:
-        return max(0.0, self._resume_at - self._clock())
+        return self._backoff.pause_seconds
 
     def room(self) -> int:
         return 0 if self.pause_seconds else self.ce.room(list(self.alive.values()))
 
     def advertisement(self) -> dict[str, object]:
-        settings, shape = self.ce.settings, self.ce.shape()
-        return {
-            "name": self.name,
-            "type": settings.type,
-            "available": self.room() > 0,
-            **shape.resources,
-            "seconds": settings.lifetime_seconds,
-            "tags": settings.tags,
-            "platform": shape.platform,
-            "attributes": settings.attributes,
-            "storage_elements": settings.storage_elements,
-        }
+        why = (
+            "It is paused because a pilot failed" if self.pause_seconds else "Its pilot has all of its slots"
+        )
+        settings = self.ce.settings
+        return advertisement(settings, self.ce.shape(), settings.lifetime_seconds, "" if self.room() else why)
 
     def adopt(self, pilot: PilotEntry) -> None:
         self.alive[pilot] = Status(State.UNKNOWN)
@@ -53,7 +41,9 @@ class Fleet:
     def submit(self, pilot: PilotEntry, site: str, endpoint: Endpoint) -> None:
         """Afterwards the pilot's record has either a batch id or the reason for its end."""
         try:
-            self._config(pilot, site, endpoint).save(str(pilot.settings_file))
+            settings = self.ce.settings
+            config = pilot_config(settings, self.ce.shape(), settings.lifetime_seconds, pilot, site, endpoint)
+            config.save(str(pilot.settings_file))
             pilot.record.batch_id = self.ce.submit(pilot)
         except (CeError, OSError) as error:
             pilot.record.ended = f"The pilot could not be submitted: {error}"
@@ -76,35 +66,12 @@ class Fleet:
             if status.failed_at_start:
                 self._back_off(pilot)
             else:
-                self._failures = 0
+                self._backoff.reset()
                 log.info("%s: pilot %d ended: %s", self.name, pilot.record.id, status.reason)
         return ended
 
     def _back_off(self, pilot: PilotEntry) -> None:
-        ceiling = min(_LONGEST_PAUSE_SECONDS, _FIRST_PAUSE_SECONDS * 2 ** min(self._failures, 20))
-        pause = ceiling * random.uniform(0.75, 1)
-        self._failures += 1
-        self._resume_at = self._clock() + pause
-        record = pilot.record
+        pause, record = self._backoff.fail(), pilot.record
         log.warning(
             "%s: pilot %d died at its start; pausing %.0f s: %s", self.name, record.id, pause, record.ended
-        )
-
-    def _config(self, pilot: PilotEntry, site: str, endpoint: Endpoint) -> PilotConfig:
-        settings, shape = self.ce.settings, self.ce.shape()
-        folder = f"dirac-wms-pilot-{pilot.folder.name}"
-        return PilotConfig(
-            url=endpoint.url,
-            token=endpoint.token,
-            fingerprint=endpoint.fingerprint,
-            site=site,
-            scratch=f"{shape.scratch}/{folder}" if shape.scratch else folder,
-            **shape.resources,
-            platform=shape.platform,
-            lifetime_seconds=settings.lifetime_seconds,
-            max_idle_seconds=settings.max_idle_seconds,
-            give_up_seconds=settings.give_up_seconds,
-            kill_grace_seconds=settings.kill_grace_seconds,
-            cache_mb=settings.cache_mb,
-            copy_commands=settings.copy_commands,
         )

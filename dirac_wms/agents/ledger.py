@@ -25,6 +25,11 @@ class Record(msgspec.Struct):
     token_sha256: str
     batch_id: str = ""
     ended: str = ""
+    sure: bool = True  # of its end, which is otherwise only inferred from its absence
+    # In a batch system: the job's name there, the CE's `ssh`, and whether a cancellation was accepted.
+    name: str = ""
+    host: str = ""
+    cancelled: bool = False
 
 
 @dataclass(eq=False)
@@ -43,7 +48,12 @@ class PilotEntry:
         return self.folder / "pilot.log"
 
     def save(self) -> None:
-        (self.folder / "record.part").write_bytes(msgspec.json.encode(self.record))
+        with (self.folder / "record.part").open("wb") as file:
+            file.write(msgspec.json.encode(self.record))
+            # A batch job outlives a crash of this machine.
+            if self.record.name:
+                file.flush()
+                os.fsync(file.fileno())
         os.replace(self.folder / "record.part", self.folder / "record.json")
 
     def is_known_to(self, endpoint: Endpoint) -> bool:
@@ -95,10 +105,13 @@ class Ledger:
                 shutil.rmtree(folder, ignore_errors=True)
         return found
 
-    def add(self, pilot_id: int, ce: str, ce_type: str, endpoint: Endpoint) -> PilotEntry:
+    def add(
+        self, pilot_id: int, ce: str, ce_type: str, endpoint: Endpoint, name: str = "", host: str = ""
+    ) -> PilotEntry:
         folder = self._pilots / f"{pilot_id}-{secrets.token_hex(4)}"
         folder.mkdir(0o700)
-        entry = PilotEntry(folder, Record(pilot_id, ce, ce_type, endpoint.url, _hash(endpoint.token)))
+        record = Record(pilot_id, ce, ce_type, endpoint.url, _hash(endpoint.token), name=name, host=host)
+        entry = PilotEntry(folder, record)
         entry.save()
         return entry
 

@@ -7,10 +7,10 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from dirac_wms.agents.agent import Agent
+from dirac_wms.agents.batch.registry import system_class
 from dirac_wms.agents.bundle import build_zipapp
-from dirac_wms.agents.ces import ce_class
 from dirac_wms.agents.ledger import Ledger
-from dirac_wms.agents.settings import AgentSettings
+from dirac_wms.agents.settings import BATCH_SETTINGS, AgentSettings, CeSettings
 from dirac_wms.core.errors import BadInput
 from dirac_wms.core.limits import QUANTITY
 from dirac_wms.core.settings import MAX_BYTES, parse_settings
@@ -35,7 +35,7 @@ def load_settings(
         raise BadInput("the settings list no CE under `ces`")
     _check_name("site", settings.site)
     for each in settings.ces:
-        ce_class(each.type)
+        _check_type(each)
         _check_name("CE", each.name)
     name, count = Counter(each.name for each in settings.ces).most_common(1)[0]
     if count > 1:
@@ -79,6 +79,18 @@ def _read(config: Path | None) -> bytes:
             return file.read(MAX_BYTES + 1)
     except OSError as error:
         raise BadInput(f"can't read {config}: {error.strerror}") from None
+
+
+def _check_type(ce: CeSettings) -> None:
+    if ce.type != "local":
+        system_class(ce.type)
+        if ce.mode == "direct":
+            raise BadInput(f"CE {ce.name}: this agent has only the mode `pilot`")
+        return
+    defaults = CeSettings()
+    for name in BATCH_SETTINGS:
+        if getattr(ce, name) != getattr(defaults, name):
+            raise BadInput(f"CE {ce.name}: `{name}` is for batch systems, and this CE's `type` is local")
 
 
 def _check_name(what: str, name: str) -> None:

@@ -90,6 +90,9 @@ class CeSettings(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
                 raise ValueError(f"copy_commands.{scheme} needs a program, then {{source}} and {{target}}")
 
 
+BATCH_SETTINGS = CeSettings.__struct_fields__[CeSettings.__struct_fields__.index("mode") :]
+
+
 class AgentSettings(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
     site: Name = msgspec.field(default_factory=socket.gethostname)
     ces: list[CeSettings] = msgspec.field(default_factory=lambda: [CeSettings()])

@@ -3,7 +3,7 @@
 PACKAGES=(munge slurmctld slurmd slurm-client)
 PORT=${PORT:-16817} CPUS=${CPUS:-16}
 
-node_up() { [[ $(sinfo -ho %t) =~ ^(idle|mix|alloc)$ ]]; }
+node_up() { [[ $(sinfo -hp main -o %t) =~ ^(idle|mix|alloc)$ ]]; }
 queue_empty() { [[ -z $(squeue -h) ]]; }
 
 start() {
@@ -42,8 +42,11 @@ ReturnToService=2
 KillWait=2
 NodeName=node1 NodeHostname=$(hostname -s) NodeAddr=127.0.0.1 CPUs=$CPUS RealMemory=16000 Features=fast,large
 PartitionName=main Nodes=node1 Default=YES MaxTime=INFINITE State=UP
-# It takes jobs and never starts them.
-PartitionName=closed Nodes=node1 MaxTime=INFINITE State=DOWN
+# It takes jobs, wide ones too, and never starts them: its nodes are powered down, and exist only here.
+NodeName=fast[1-2] CPUs=8 RealMemory=16000 Features=fast State=CLOUD
+NodeName=large[1-4] CPUs=36 RealMemory=16000 Features=large State=CLOUD
+PrivateData=cloud
+PartitionName=closed Nodes=fast[1-2],large[1-4] MaxTime=3:00:00 State=DOWN
 CONF
     publish SLURM_CONF="$DIR/slurm.conf" SLURM_JOBCOMP_LOG="$DIR/jobcomp.log"
 

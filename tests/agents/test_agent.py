@@ -33,7 +33,7 @@ class SiteServer(ScriptedServer):
 
     def _operate(self, request):
         operation = request.path.rpartition("/")[2]
-        if operation not in ("pollDemand", "createPilot", "updatePilot"):
+        if operation not in ("pollDemand", "createPilot", "updatePilots"):
             return False
         params = json.loads(request.data)
         if self.down:
@@ -50,10 +50,11 @@ class SiteServer(ScriptedServer):
             self.pilots.append({})
             request.answer({"id": len(self.pilots), "token": TOKEN})
         else:
-            self.pilots[params["id"] - 1] |= params
-            if params["ended"]:
-                self.open.clear()
-            request.answer(True)
+            for update in params["updates"]:
+                self.pilots[update["id"] - 1] |= update
+                if update["ended"]:
+                    self.open.clear()
+            request.answer([True for _ in params["updates"]])
         return True
 
 

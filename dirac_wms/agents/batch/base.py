@@ -168,6 +168,10 @@ class BatchSystem(abc.ABC, Generic[OptionsT]):
             self._recount_at = time.monotonic() + _RECOUNT_CPUS_SECONDS
         return Load(queued, self.settings.total_cpus or self._cpus)
 
+    def longest_seconds(self) -> int:
+        """The queue's limit on wall time, or 0 if it has none or the system doesn't say."""
+        return 0
+
     def events(self) -> list[Status] | None:
         """What the event log has gained since the last call, oldest first, or None if none is followed.
 
@@ -184,7 +188,8 @@ class BatchSystem(abc.ABC, Generic[OptionsT]):
 
     def program(self, job: BatchJob) -> str:
         """The shell text to run in the working directory: the site's `setup`, then the job's body."""
-        return "".join(f"{part.rstrip()}\n" for part in (self.settings.setup, job.body) if part.strip())
+        body, setup = f"{job.body.rstrip()}\n", self.settings.setup.strip()
+        return f'job_folder=$PWD\n{setup}\ncd "$job_folder" || exit 1\n{body}' if setup else body
 
     def selector(self, group: NodeGroup) -> str:
         """The system's own words for the group's node type, which come from the settings and never a job."""

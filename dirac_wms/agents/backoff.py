@@ -1,0 +1,31 @@
+"""The pause after pilots die at their start."""
+
+import random
+from collections.abc import Callable
+
+_FIRST_PAUSE_SECONDS = 1.0
+_LONGEST_PAUSE_SECONDS = 300.0
+
+
+class Backoff:
+    """Each failure doubles the pause, until a `reset`."""
+
+    def __init__(self, clock: Callable[[], float]) -> None:
+        self.failures = 0
+        self._clock = clock
+        self._resume_at = 0.0
+
+    @property
+    def pause_seconds(self) -> float:
+        return max(0.0, self._resume_at - self._clock())
+
+    def fail(self) -> float:
+        """Returns the pause that now begins."""
+        ceiling = min(_LONGEST_PAUSE_SECONDS, _FIRST_PAUSE_SECONDS * 2.0 ** min(self.failures, 20))
+        pause = ceiling * random.uniform(0.75, 1)
+        self.failures += 1
+        self._resume_at = self._clock() + pause
+        return pause
+
+    def reset(self) -> None:
+        self.failures = 0

@@ -1,0 +1,308 @@
+"""One batch CE in pilot mode. Its own thread deals with the batch system, so a hang stalls no other CE."""
+
+import logging
+import math
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from dirac_wms.agents import pilot_job
+from dirac_wms.agents.batch.base import BatchSystem, JobRef, State, Status
+from dirac_wms.agents.batch.errors import BatchError, Rejected
+from dirac_wms.agents.batch.throttle import queue_room
+from dirac_wms.agents.batch.tracker import Tracker
+from dirac_wms.agents.ledger import PilotEntry
+from dirac_wms.agents.news import News
+from dirac_wms.agents.roster import Member, Roster
+from dirac_wms.wire.endpoint import Endpoint
+
+log = logging.getLogger(__name__)
+
+_FIRST_LOOK_SECONDS = 2.0
+_CYCLES_ON_AN_EMPTY_QUEUE = 10
+# Each may cost a command, and when many pilots end at once they mostly say the same.
+_LOGS_IN_A_PASS = 20
+_STOP_SECONDS = 5.0
+_CANCELLED = "The agent cancelled the pilot, which was no longer needed"
+
+
+class BatchFleet:
+    """Its public methods never wait for the batch system, except `work`, which is the thread's one pass."""
+
+    def __init__(
+        self,
+        system: BatchSystem[Any],
+        zipapp: Path,
+        on_news: Callable[[], object],
+        clock: Callable[[], float],
+    ) -> None:
+        self.settings = system.settings
+        self.name = self.settings.name
+        self._system = system
+        self._zipapp = zipapp
+        self._on_news = on_news
+        self._clock = clock
+        self._shape = pilot_job.batch_shape(self.settings)
+        self._tracker = Tracker(system, clock)
+        self._wall = 0
+        self._looked_at = self._measured_at = -math.inf
+        self._look_seconds = self.settings.poll_seconds
+        self._load_fault = ""
+        self._advertised = ""
+        # Guards the roster and the news, and is never held during a command.
+        self._lock = threading.Lock()
+        self._roster = Roster(self.settings, clock)
+        self._news: dict[PilotEntry, Member] = {}
+        self._woken = threading.Event()
+        self._stopping = False
+        self._thread = threading.Thread(target=self._run, name=f"ce-{self.name}", daemon=True)
+
+    def adopt(self, pilot: PilotEntry, unwanted: bool) -> None:
+        """Before `start`."""
+        self._roster.adopt(pilot, unwanted or pilot.record.cancelled)
+        self._tracker.add(_ref(pilot), State.UNKNOWN)
+
+    def start(self) -> None:
+        self._thread.start()
+
+    def close(self) -> None:
+        """Its pilots go on, for the next agent to adopt."""
+        self._stopping = True
+        self._woken.set()
+        self._system.close()
+        if self._thread.is_alive():
+            self._thread.join(_STOP_SECONDS)
+
+    @property
+    def pause_seconds(self) -> float:
+        with self._lock:
+            return self._roster.pause_seconds
+
+    def room(self) -> int:
+        with self._lock:
+            return self._roster.room().jobs
+
+    def advertisement(self) -> dict[str, object]:
+        with self._lock:
+            refusal = self._advertised = self._refusal()
+        seconds = pilot_job.longest_job_seconds(self._wall or self.settings.lifetime_seconds)
+        return pilot_job.advertisement(self.settings, self._shape, seconds, refusal)
+
+    def submit(self, pilot: PilotEntry, site: str, endpoint: Endpoint) -> None:
+        """Has it submitted soon."""
+        lifetime = pilot_job.lifetime_seconds(self._wall)
+        config = pilot_job.pilot_config(self.settings, self._shape, lifetime, pilot, site, endpoint)
+        try:
+            config.save(str(pilot.settings_file))
+        except OSError as error:
+            pilot.record.ended = f"The pilot could not be submitted: {error}"
+        with self._lock:
+            self._roster.add(pilot)
+        self._woken.set()
+
+    def note_surplus(self, count: int) -> None:
+        with self._lock:
+            if self._roster.note_surplus(count):
+                self._woken.set()
+
+    def take_news(self) -> list[News]:
+        with self._lock:
+            members, self._news = self._news, {}
+            return [self._news_of(member) for member in members.values()]
+
+    def work(self) -> None:
+        self._send()
+        self._cancel()
+        if self._clock() >= self._looked_at + self._look_seconds and not self._stopping:
+            try:
+                self._look()
+            finally:
+                self._looked_at = self._clock()
+                self._look_seconds = min(2 * self._look_seconds, self.settings.poll_seconds)
+        with self._lock:
+            changed = self._news or self._refusal() != self._advertised
+        if changed:
+            self._on_news()
+
+    def _run(self) -> None:
+        while not self._stopping:
+            self._woken.clear()
+            try:
+                self.work()
+            except Exception as error:
+                # Such as a full disk, or a fault in a third party's adapter. The pilots must stay tracked.
+                log.exception("%s: its cycle failed", self.name)
+                with self._lock:
+                    self._roster.fault = f"The agent's cycle failed: {error}"
+                self._looked_at = self._clock()
+            if not self._stopping:
+                self._woken.wait(self._looked_at + self._look_seconds - self._clock())
+        self._send()
+
+    def _news_of(self, member: Member) -> News:
+        record, final = member.pilot.record, member.state is State.ENDED
+        on_answer = partial(self._heard, member, final)
+        if final:
+            return News(member.pilot, record.ended, record.sure, final, on_answer)
+        # So that it leaves the demand now, and not when the batch system next lists it.
+        return News(member.pilot, _CANCELLED if record.cancelled else "", False, final, on_answer)
+
+    def _heard(self, member: Member, final: bool, called: bool) -> None:
+        with self._lock:
+            self._roster.heard(member, final, called)
+
+    def _refusal(self) -> str:
+        room = self._roster.room()
+        return "" if room.jobs else room.reason
+
+    def _send(self) -> None:
+        with self._lock:
+            unsent = self._roster.unsent()
+        if not unsent:
+            return
+        failure = threading.Event()
+        with ThreadPoolExecutor(self.settings.max_commands) as threads:
+            sent = list(threads.map(lambda member: self._send_one(member, failure), unsent))
+        refused = [member for member, maybe in zip(unsent, sent, strict=True) if not maybe]
+        for member in unsent:
+            if member.is_sent:
+                self._tracker.add(_ref(member.pilot))
+        self._retire(refused)
+        # Pilots often start at once, and that makes room for more.
+        self._look_seconds = min(_FIRST_LOOK_SECONDS, self.settings.poll_seconds)
+
+    def _send_one(self, member: Member, failure: threading.Event) -> bool:
+        """Whether it may now be in the batch system."""
+        record = member.pilot.record
+        if failure.is_set() or self._stopping:
+            record.ended, member.unwanted = "The pilot was withdrawn before its submission", True
+        if record.ended:
+            return False
+        try:
+            job = pilot_job.batch_job(self._system, member.pilot, self._zipapp, self._wall)
+            record.batch_id = self._system.submit(job)
+        except Rejected as error:
+            failure.set()
+            record.ended = f"The pilot could not be submitted: {error}"
+            return False
+        except Exception as error:
+            failure.set()
+            log.warning("%s: will look for pilot %d as %s: %s", self.name, record.id, record.name, error)
+        else:
+            log.info("%s: submitted pilot %d as %s", self.name, record.id, record.batch_id)
+        member.state = State.QUEUED
+        self._publish([member])
+        self._on_news()
+        return True
+
+    def _cancel(self) -> None:
+        with self._lock:
+            members = self._roster.members.values()
+            unwanted = [m for m in members if m.unwanted and m.is_sent and m.pilot.record.batch_id]
+        if not (unwanted := [each for each in unwanted if not each.pilot.record.cancelled]):
+            return
+        try:
+            self._system.cancel([_ref(each.pilot) for each in unwanted])
+        except BatchError as error:
+            log.warning("%s: will try again to cancel %d pilots: %s", self.name, len(unwanted), error)
+            return
+        log.info("%s: cancelled %d pilots that are no longer needed", self.name, len(unwanted))
+        for each in unwanted:
+            each.pilot.record.cancelled = True
+        self._publish(unwanted)
+
+    def _look(self) -> None:
+        changes = {job.name: (job, status) for job, status in self._tracker.refresh()}
+        found, ended = [], []
+        for job, status in changes.values():
+            member = self._roster.members[job.name]
+            if job.batch_id != member.pilot.record.batch_id:
+                member.pilot.record.batch_id = job.batch_id
+                found.append(member)
+            if status.state in (State.ENDED, State.MISSING):
+                ended.append((member, status))
+            else:
+                member.state = status.state
+        self._publish(found)
+        for place, (member, status) in enumerate(sorted(ended, key=lambda pair: pair[0].called)):
+            words = self._last_words(member) if place < _LOGS_IN_A_PASS else ""
+            member.pilot.record.sure = status.state is State.ENDED
+            member.pilot.record.ended = _ending(status, member.pilot.record.cancelled, words)
+        self._retire([member for member, _ in ended])
+        self._measure()
+        with self._lock:
+            self._roster.fault = self._tracker.fault or self._load_fault
+            # The server knows which have started, at no cost to the head node.
+            for member in self._roster.members.values():
+                if not member.called and member.is_sent:
+                    self._news[member.pilot] = member
+
+    def _measure(self) -> None:
+        load = self._roster.load
+        # A reading matters only when it may be what keeps pilots back.
+        is_full = not queue_room(load, self.settings.max_queued_ratio).jobs
+        cycles = 1 if load.queued else _CYCLES_ON_AN_EMPTY_QUEUE
+        is_stale = self._clock() >= self._measured_at + cycles * self.settings.poll_seconds
+        if not (is_full or is_stale or self._load_fault):
+            return
+        try:
+            self._wall = self._wall or pilot_job.wall_seconds(self._system)
+            load = self._system.load()
+        except BatchError as error:
+            if error.message != self._load_fault and not self._stopping:
+                log.warning("%s: not available: %s", self.name, error)
+            self._load_fault = error.message
+            return
+        self._load_fault, self._measured_at = "", self._clock()
+        with self._lock:
+            self._roster.measured(load)
+
+    def _last_words(self, member: Member) -> str:
+        try:
+            if text := self._system.fetch_log(_ref(member.pilot)):
+                member.pilot.log_file.write_text(text, errors="replace")
+        except (BatchError, OSError) as error:
+            log.warning("%s: no log of pilot %d: %s", self.name, member.pilot.record.id, error)
+        return member.pilot.last_words()
+
+    def _retire(self, members: Sequence[Member]) -> None:
+        if not members:
+            return
+        try:
+            self._system.clean([_ref(each.pilot) for each in members])
+        except BatchError as error:
+            log.warning("%s: can't remove the files of %d pilots: %s", self.name, len(members), error)
+        self._publish(members, leaving=True)
+
+    def _publish(self, members: Sequence[Member], leaving: bool = False) -> None:
+        for member in members:
+            try:
+                member.pilot.save()
+            except OSError as error:
+                # Its name is on record, and that is enough to find it again.
+                log.warning(
+                    "%s: can't update pilot %d's record: %s", self.name, member.pilot.record.id, error
+                )
+        with self._lock:
+            for member in members:
+                self._news[member.pilot] = member
+                if leaving:
+                    member.state = State.ENDED
+
+
+def _ref(pilot: PilotEntry) -> JobRef:
+    return JobRef(name=pilot.record.name, folder=pilot.folder, batch_id=pilot.record.batch_id)
+
+
+def _ending(status: Status, cancelled: bool, last_words: str) -> str:
+    if cancelled:
+        return _CANCELLED
+    if status.state is State.MISSING:
+        seen = "The batch system doesn't list the pilot"
+    else:
+        code = "" if status.exit_code is None else f" with exit code {status.exit_code}"
+        seen = f"The batch job ended{code}" + (f" ({status.reason[:200]})" if status.reason else "")
+    return f"{seen}: {last_words}" if last_words else seen

@@ -1,0 +1,79 @@
+"""What the server has yet to hear about pilots."""
+
+import logging
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from dirac_wms.agents.ledger import Ledger, PilotEntry
+from dirac_wms.wire.endpoint import Endpoint
+from dirac_wms.wire.errors import Refused, WireError
+from dirac_wms.wire.transport import Connection
+
+log = logging.getLogger(__name__)
+
+_IN_A_CALL = 500
+
+
+class News(NamedTuple):
+    pilot: PilotEntry
+    ended: str = ""
+    sure: bool = True
+    final: bool = False  # nothing more will be said, so its files can go
+    on_answer: Callable[[bool], object] | None = None  # takes whether it has ever called
+
+    @classmethod
+    def on_record(cls, pilot: PilotEntry) -> "News":
+        return cls(pilot, pilot.record.ended, pilot.record.sure, bool(pilot.record.ended))
+
+
+class Outbox:
+    """Keeps the latest news of each pilot through any outage."""
+
+    def __init__(self, endpoint: Endpoint, ledger: Ledger) -> None:
+        self._endpoint = endpoint
+        self._ledger = ledger
+        self._untold: dict[PilotEntry, News] = {}
+
+    def add(self, news: News) -> None:
+        self._untold[news.pilot] = news
+
+    def send(self, connection: Connection) -> None:
+        ours = []
+        for news in list(self._untold.values()):
+            # To another server, the same id would mean some other pilot.
+            if news.pilot.is_known_to(self._endpoint):
+                ours.append(news)
+            else:
+                self._settle(news, True)
+        for start in range(0, len(ours), _IN_A_CALL):
+            self._tell(connection, ours[start : start + _IN_A_CALL])
+
+    def _tell(self, connection: Connection, some: Sequence[News]) -> None:
+        updates = [
+            {"id": n.pilot.record.id, "batchId": n.pilot.record.batch_id, "ended": n.ended, "sure": n.sure}
+            for n in some
+        ]
+        try:
+            called = connection.call("updatePilots", {"updates": updates})
+        except Refused as refusal:
+            if refusal.code not in ("not_found", "not_permitted", "conflict"):
+                raise
+            if len(some) == 1:
+                log.warning("The server takes no news of pilot %d: %s", some[0].pilot.record.id, refusal)
+                self._settle(some[0], True)
+            else:
+                # One such pilot has the whole call refused.
+                self._tell(connection, some[: len(some) // 2])
+                self._tell(connection, some[len(some) // 2 :])
+            return
+        if not isinstance(called, list) or len(called) != len(some):
+            raise WireError(f"{self._endpoint.url} doesn't answer as a dirac-wms server does")
+        for news, answer in zip(some, called, strict=True):
+            self._settle(news, bool(answer))
+
+    def _settle(self, news: News, called: bool) -> None:
+        del self._untold[news.pilot]
+        if news.on_answer:
+            news.on_answer(called)
+        if news.final:
+            self._ledger.remove(news.pilot)

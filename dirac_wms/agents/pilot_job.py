@@ -1,0 +1,118 @@
+"""What a CE advertises, what its pilots are told, and the batch job that carries one."""
+
+import os
+import shlex
+import sys
+from pathlib import Path
+from typing import Any
+
+from dirac_wms.agents.batch.base import BatchJob, BatchSystem
+from dirac_wms.agents.bundle import PYTHON_FLAGS
+from dirac_wms.agents.ces.base import Shape
+from dirac_wms.agents.ledger import PilotEntry
+from dirac_wms.agents.settings import CeSettings
+from dirac_wms.pilot import node
+from dirac_wms.pilot.config import PilotConfig
+from dirac_wms.wire.endpoint import Endpoint
+
+DEFAULT_WALL_SECONDS = 24 * 3600
+
+
+def advertisement(settings: CeSettings, shape: Shape, seconds: int, refusal: str) -> dict[str, object]:
+    """`refusal` says why it takes no work now, and is empty if it does."""
+    return {
+        "name": settings.name,
+        "type": settings.type,
+        "available": not refusal,
+        "reason": refusal[:500],
+        **shape.resources,
+        "seconds": seconds,
+        "tags": settings.tags,
+        "platform": shape.platform,
+        "attributes": settings.attributes,
+        "storage_elements": settings.storage_elements,
+    }
+
+
+def pilot_config(
+    settings: CeSettings,
+    shape: Shape,
+    lifetime_seconds: int,
+    pilot: PilotEntry,
+    site: str,
+    endpoint: Endpoint,
+) -> PilotConfig:
+    folder = f"dirac-wms-pilot-{pilot.folder.name}"
+    return PilotConfig(
+        url=endpoint.url,
+        token=endpoint.token,
+        fingerprint=endpoint.fingerprint,
+        site=site,
+        scratch=f"{shape.scratch}/{folder}" if shape.scratch else folder,
+        cores=shape.resources["cores"],
+        memory_mb=shape.resources["memory_mb"] or None,
+        disk_mb=shape.resources["disk_mb"] or None,
+        gpus=shape.resources["gpus"],
+        platform=shape.platform,
+        lifetime_seconds=lifetime_seconds,
+        max_idle_seconds=settings.max_idle_seconds,
+        give_up_seconds=settings.give_up_seconds,
+        kill_grace_seconds=settings.kill_grace_seconds,
+        cache_mb=settings.cache_mb,
+        copy_commands=settings.copy_commands,
+    )
+
+
+def batch_shape(settings: CeSettings) -> Shape:
+    """One core, and whatever memory and disk the worker has, unless the settings say otherwise."""
+    return Shape(
+        {
+            "cores": settings.slots or 1,
+            "memory_mb": settings.memory_mb or 0,
+            "disk_mb": settings.disk_mb or 0,
+            "gpus": settings.gpus or 0,
+        },
+        settings.platform or node.platform(),
+        settings.scratch,
+    )
+
+
+def wall_seconds(system: BatchSystem[Any]) -> int:
+    """What a pilot asks of the batch system. Raises BatchError if that has to be asked and can't say."""
+    given = system.settings.lifetime_seconds
+    return given or min(DEFAULT_WALL_SECONDS, system.longest_seconds() or DEFAULT_WALL_SECONDS)
+
+
+def lifetime_seconds(wall: int) -> int:
+    """The batch system's clock starts before the site's set-up script, and the pilot's only after it."""
+    return wall - min(120, wall // 10)
+
+
+def longest_job_seconds(wall: int) -> int:
+    """A little under the lifetime, so that no job calls for pilots that are too old by their first call."""
+    return lifetime_seconds(wall) - min(30, wall // 20)
+
+
+def batch_job(system: BatchSystem[Any], pilot: PilotEntry, zipapp: Path, wall: int) -> BatchJob:
+    settings, file = system.settings, pilot.settings_file
+    # A system's file transfer may not keep the mode, which the pilot insists on.
+    lines = [f"chmod 600 {file.name}"]
+    if os.path.isabs(settings.scratch):
+        lines.append(f"mkdir -p {shlex.quote(settings.scratch)}")
+    if settings.python.startswith("~/"):
+        lines.append(f"python=~/{shlex.quote(settings.python[2:])}")
+    else:
+        lines.append(f"python={shlex.quote(settings.python or 'python3')}")
+    if not settings.python and system.shared_folder and not settings.copies_files:
+        # A worker's python3 is often too old, while the agent's is often on a shared disk.
+        own = shlex.quote(os.path.realpath(sys.executable))
+        lines.append(f"if {own} -ISc '' 2>/dev/null; then python={own}; fi")
+    lines.append(f'exec "$python" {" ".join(PYTHON_FLAGS)} "$PWD/{zipapp.name}" "$PWD/{file.name}"')
+    return BatchJob(
+        name=pilot.record.name,
+        folder=pilot.folder,
+        body="\n".join(lines),
+        files=(zipapp, file),
+        seconds=wall,
+        **batch_shape(settings).resources,
+    )

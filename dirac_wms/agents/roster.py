@@ -1,0 +1,138 @@
+"""A batch CE's pilots, and the rules for adding and cancelling them. It does no I/O."""
+
+import logging
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from dirac_wms.agents.backoff import Backoff
+from dirac_wms.agents.batch.base import Load, State
+from dirac_wms.agents.batch.throttle import Rate, Room, queue_room
+from dirac_wms.agents.ledger import PilotEntry
+from dirac_wms.agents.settings import CeSettings
+
+log = logging.getLogger(__name__)
+
+# The server soon stops counting a pilot that has no batch id, so few may wait for their turn.
+_MOST_UNSENT = 16
+
+
+@dataclass(slots=True)
+class Member:
+    pilot: PilotEntry
+    wave: int  # how many pauses there had been when it was made
+    state: State | None = None  # None until it is submitted, and ENDED until the server knows that
+    called: bool = False
+    unwanted: bool = False
+
+    @property
+    def is_sent(self) -> bool:
+        return self.state not in (None, State.ENDED)
+
+    @property
+    def is_queued(self) -> bool:
+        """An unknown state counts, to be safe."""
+        return not self.called and self.state not in (State.RUNNING, State.ENDED)
+
+
+class Roster:
+    """After pilots die at their start it pauses, and then allows one at a time until one of them calls."""
+
+    def __init__(self, settings: CeSettings, clock: Callable[[], float]) -> None:
+        self.members: dict[str, Member] = {}
+        self.fault = "It hasn't answered yet"
+        self._settings = settings
+        self._clock = clock
+        self._load = Load(0, 0)
+        self._rate = Rate(settings, clock)
+        self._backoff = Backoff(clock)
+        self._wave = 0
+        self._last_death = ""
+        self._surplus_since = math.inf
+
+    @property
+    def pause_seconds(self) -> float:
+        """Until time alone may make room."""
+        return max(self._backoff.pause_seconds, self._rate.wait_seconds())
+
+    @property
+    def load(self) -> Load:
+        """The last reading, and the pilots that have been made since."""
+        return self._load
+
+    def room(self) -> Room:
+        members, settings = self.members.values(), self._settings
+        if self.fault:
+            return Room(0, self.fault)
+        if self._backoff.pause_seconds:
+            return Room(0, f"It is paused because a pilot failed: {self._last_death}")
+        if any(each.state is State.ENDED and not each.called and not each.unwanted for each in members):
+            return Room(0, "It is asking whether a pilot that ended had ever started")
+        if any(each.is_sent and not each.pilot.record.batch_id for each in members):
+            return Room(0, "It is looking for a pilot whose submission got no clear answer")
+        queued = sum(each.is_queued for each in members)
+        limits = [
+            Room(settings.max_pilots - len(members), "It has as many pilots as max_pilots allows"),
+            Room(settings.max_queued_pilots - queued, "It has as many queued as max_queued_pilots allows"),
+            queue_room(self._load, settings.max_queued_ratio),
+            self._rate.room(),
+            Room(_MOST_UNSENT - len(self.unsent()), "It is busy submitting"),
+        ]
+        if self._backoff.failures:
+            on_trial = sum(each.wave == self._wave for each in members)
+            limits.insert(
+                0, Room(1 - on_trial, f"It is trying one pilot after a failure: {self._last_death}")
+            )
+        tightest = min(limits, key=lambda limit: max(0, limit.jobs))
+        return Room(max(0, tightest.jobs), tightest.reason)
+
+    def unsent(self) -> list[Member]:
+        return [each for each in self.members.values() if each.state is None]
+
+    def add(self, pilot: PilotEntry) -> None:
+        self.members[pilot.record.name] = Member(pilot, self._wave)
+        self._rate.spend()
+        self._load = Load(self._load.queued + 1, self._load.total_cpus)
+
+    def adopt(self, pilot: PilotEntry, unwanted: bool) -> None:
+        self.members[pilot.record.name] = Member(pilot, self._wave, State.UNKNOWN, unwanted=unwanted)
+
+    def measured(self, load: Load) -> None:
+        self._load = Load(load.queued + len(self.unsent()), load.total_cpus)
+
+    def note_surplus(self, count: int) -> bool:
+        """Marks the newest queued pilots as unwanted, and says whether there were any.
+
+        The surplus must last a whole cycle, since a place in a queue is lost for good.
+        """
+        self._surplus_since = min(self._surplus_since, self._clock()) if count else math.inf
+        if self._clock() - self._surplus_since < self._settings.poll_seconds:
+            return False
+        waiting = [each for each in self.members.values() if each.is_queued]
+        count -= sum(each.unwanted and not each.pilot.record.cancelled for each in waiting)
+        spare = [each for each in waiting if each.state is State.QUEUED and not each.unwanted]
+        chosen = sorted(spare, key=lambda each: -each.pilot.record.id)[: max(0, count)]
+        for each in chosen:
+            each.unwanted = True
+        if chosen:
+            self._surplus_since = math.inf
+        return bool(chosen)
+
+    def heard(self, member: Member, final: bool, called: bool) -> None:
+        """What the server says of a pilot. `final` is for the answer to the news of its end."""
+        record = member.pilot.record
+        if called and not member.called and member.wave == self._wave and self._backoff.failures:
+            log.info("%s: pilot %d works, so submission resumes", record.ce, record.id)
+            self._backoff.reset()
+        member.called |= called
+        if not final:
+            return
+        del self.members[record.name]
+        if member.called or member.unwanted:
+            log.info("%s: pilot %d ended: %s", record.ce, record.id, record.ended)
+        # Pilots that were made before the last pause share its cause, and don't lengthen it.
+        elif member.wave == self._wave:
+            self._wave += 1
+            self._last_death = record.ended
+            pause = self._backoff.fail()
+            log.warning("%s: pilot %d failed; pausing %.0f s: %s", record.ce, record.id, pause, record.ended)
