@@ -14,6 +14,7 @@ from urllib.parse import parse_qsl
 
 from twisted.web import http
 
+from dirac_wms.api.threads import on_storage
 from dirac_wms.core.errors import TooLarge
 from dirac_wms.core.limits import MB
 
@@ -171,7 +172,7 @@ class Exchange(http.Request):
         self._writable.set()
         self.registerProducer(self, True)
         try:
-            while (chunk := await asyncio.to_thread(next, stream, None)) is not None:
+            while (chunk := await on_storage(next, stream, None)) is not None:
                 self.write(chunk)
                 await asyncio.wait_for(self._writable.wait(), _IDLE_SECONDS)
         except Exception as error:

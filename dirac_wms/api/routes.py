@@ -17,6 +17,7 @@ from dirac_wms.api.hub import SyncHub
 from dirac_wms.api.metrics import Metrics
 from dirac_wms.api.operations import OPERATIONS
 from dirac_wms.api.table import USERS, Address, Context
+from dirac_wms.api.threads import on_storage, on_tokens
 from dirac_wms.api.watch import Watch
 from dirac_wms.core.errors import BadInput, NotAuthenticated, NotFound
 from dirac_wms.core.identity import Caller, Role
@@ -111,7 +112,7 @@ class Routes:
 
     async def _caller(self, exchange: Exchange, roles: frozenset[Role] = frozenset(Role)) -> Caller:
         token, tokens = _token(exchange), self._wms.tokens
-        caller = tokens.remembered(token) or await asyncio.to_thread(tokens.authenticate, token)
+        caller = tokens.remembered(token) or await on_tokens(tokens.authenticate, token)
         caller.require_role(roles, "this route")
         return caller
 
@@ -148,7 +149,7 @@ class Routes:
 
     async def _get_input(self, exchange: Exchange, job: str, attempt: str, sha256: str) -> Response:
         claim = await self._claim(exchange, job, attempt)
-        return Response.of_file(*await asyncio.to_thread(self._wms.transfers.open_input, claim, sha256))
+        return Response.of_file(*await on_storage(self._wms.transfers.open_input, claim, sha256))
 
     async def _put_file(self, exchange: Exchange, job: str, attempt: str, kind: str, sha256: str) -> Response:
         claim, transfers = await self._claim(exchange, job, attempt), self._wms.transfers
@@ -171,7 +172,7 @@ class Routes:
 
     async def _get_by_ticket(self, exchange: Exchange, job: str, attempt: str, ticket: str) -> Response:
         claim = await self._claim(exchange, job, attempt)
-        return Response.of_file(await asyncio.to_thread(self._wms.stage_in.open, claim, ticket), None)
+        return Response.of_file(await on_storage(self._wms.stage_in.open, claim, ticket), None)
 
     async def _put_by_ticket(self, exchange: Exchange, job: str, attempt: str, text: str) -> Response:
         claim, stage_out = await self._claim(exchange, job, attempt), self._wms.stage_out
@@ -195,7 +196,7 @@ class Routes:
 
     async def _get_data(self, exchange: Exchange) -> Response:
         caller, query = await self._caller(exchange, USERS), exchange.query
-        stream = await asyncio.to_thread(
+        stream = await on_storage(
             self._wms.catalogue.read, caller, query.get("name", ""), query.get("element", "")
         )
         return Response(content_type="application/octet-stream", stream=stream)
@@ -219,7 +220,7 @@ class Routes:
                 return keep(upload) or True
 
         # Shielded, since a client that hangs up now would otherwise leave the file behind.
-        return _json(await asyncio.shield(asyncio.to_thread(finish)))
+        return _json(await asyncio.shield(on_storage(finish)))
 
     async def _get_file(self, exchange: Exchange, job: str, kind: str) -> Response:
         caller = await self._caller(exchange, USERS)
@@ -227,7 +228,7 @@ class Routes:
         if not re.fullmatch(_PARTS["attempt"], attempt):
             raise BadInput("`attempt` must be a number")
         return Response.of_file(
-            *await asyncio.to_thread(self._wms.outputs.open, caller, int(job), kind, int(attempt))
+            *await on_storage(self._wms.outputs.open, caller, int(job), kind, int(attempt))
         )
 
     @cached_property

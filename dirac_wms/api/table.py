@@ -9,6 +9,7 @@ from typing import Any, TypeVar, get_type_hints
 
 import msgspec
 
+from dirac_wms.api.threads import on_storage
 from dirac_wms.api.watch import Watch
 from dirac_wms.core.errors import BadInput, NotFound
 from dirac_wms.core.identity import Caller, Role
@@ -44,7 +45,10 @@ def _camel(name: str) -> str:
 
 
 class Operation:
-    def __init__(self, name: str, roles: frozenset[Role], function: Callable[..., Any]) -> None:
+    def __init__(
+        self, name: str, roles: frozenset[Role], function: Callable[..., Any], storage: bool
+    ) -> None:
+        self._in_thread = on_storage if storage else asyncio.to_thread
         self.name = name
         self.roles = roles
         self.summary = inspect.getdoc(function) or ""
@@ -85,7 +89,7 @@ class Operation:
         values = msgspec.structs.astuple(arguments)
         if inspect.iscoroutinefunction(self._function):
             return await self._function(context, *values)
-        return await asyncio.to_thread(self._function, context, *values)
+        return await self._in_thread(self._function, context, *values)
 
     def _wrong(self, error: Exception) -> BadInput:
         return BadInput(
@@ -99,9 +103,11 @@ class Table:
             name: op for part in parts for name, op in part.operations.items()
         }
 
-    def add(self, roles: frozenset[Role], name: str = "") -> Callable[[F], F]:
+    def add(self, roles: frozenset[Role], name: str = "", storage: bool = False) -> Callable[[F], F]:
+        """`storage` marks an operation that may wait for a storage element."""
+
         def register(function: F) -> F:
-            operation = Operation(name or _camel(function.__name__), roles, function)
+            operation = Operation(name or _camel(function.__name__), roles, function, storage)
             self.operations[operation.name] = operation
             return function
 

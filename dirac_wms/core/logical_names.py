@@ -45,13 +45,18 @@ def home(group: str, owner: str) -> str:
 def require_writable(name: str, owner: str) -> None:
     """Any free name can be taken, except in another user's home."""
     parts = name.split("/")
-    if len(parts) > 4 and parts[2] == "user" and parts[3] != owner:
+    if len(parts) > 3 and parts[2] == "user" and parts[3] != owner:
         raise NotPermitted(f"{name} is in the folder of another user, {parts[3]}")
 
 
 def fixed_start(pattern: str) -> str:
     """What every match starts with."""
     return _WILDCARD.split(pattern, maxsplit=1)[0]
+
+
+def fixed_end(pattern: str) -> str:
+    """What every match ends with."""
+    return re.split(r"[*?\[\]/]", pattern)[-1]
 
 
 def folder(name: str) -> str:

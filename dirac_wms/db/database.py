@@ -75,9 +75,27 @@ class Transaction:
             dialect = type(self.connection.dialect)(paramstyle="format" if self.is_mysql else "qmark")  # type: ignore[call-arg]
             _INSERTS[key] = str(table.insert().compile(dialect=dialect))
         for chunk in chunks(rows):
-            self.connection.exec_driver_sql(_INSERTS[key], list(chunk))
+            if self.is_mysql and table.name in _SHORT_ROWS:
+                self._insert_literals(_INSERTS[key], chunk)
+            else:
+                self.connection.exec_driver_sql(_INSERTS[key], list(chunk))
+
+    def _insert_literals(self, statement: str, rows: Sequence[tuple[Any, ...]]) -> None:
+        """What PyMySQL would send, but it escapes each distinct value once and not once for each row."""
+        driver: Any = self.connection.connection.dbapi_connection
+        columns = []
+        for column in zip(*rows, strict=True):
+            literals = {
+                value: str(value) if type(value) is int else driver.escape(value) for value in set(column)
+            }
+            columns.append(map(literals.__getitem__, column))
+        values = "),(".join(map(",".join, zip(*columns, strict=True)))
+        text = f"{statement.rpartition(' VALUES ')[0]} VALUES ({values})"
+        self.connection.exec_driver_sql(text, execution_options={"no_parameters": True})
 
 
+# The busiest tables, a chunk of which always fits a packet.
+_SHORT_ROWS = frozenset({"jobs", "history", "attempts", "results"})
 _INSERTS: dict[tuple[str, bool], str] = {}
 KEYS: sa.BindParameter[Any] = sa.bindparam("keys", expanding=True)
 # MariaDB may prefer the state's index for `id IN (...) AND state = ...`, and then locks out of order.

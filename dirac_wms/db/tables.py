@@ -275,6 +275,15 @@ replicas = _table(
     sa.Index("replicas_by_state", "state"),
 )
 
+lineage = _table(
+    "lineage",
+    _key("job_id", ID),
+    _key("number", INT),
+    _key("direction", WORD),
+    _key("name", NAME),
+    _column("sha256", HASH),
+)
+
 # Replicas that are wanted.
 copies = _table(
     "copies",

@@ -51,7 +51,7 @@ def _check_payload(caller: Caller, payload: Payload, stores: Stores) -> None:
         names.append(
             f"{payload.output_path}/x"
             if payload.output_path.startswith("/")
-            else f"/x/{payload.output_path}/x"
+            else f"{logical_names.home(caller.group, caller.owner)}/{payload.output_path}/x"
         )
     for name in names:
         logical_names.require_writable(logical_names.clean(name), caller.owner)

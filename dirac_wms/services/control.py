@@ -109,6 +109,7 @@ class _HoldForParent(Hold):
     def apply(self, ledger: Ledger, job: Job) -> None:
         # The owner may have released the campaign already.
         if ledger not in self._still_held:
+            ledger.exclude_others()
             parent = load_progress(ledger.tx, [self._parent_id])[self._parent_id]
             self._still_held = {ledger: parent.intent is Intent.HOLD}
         if self._still_held[ledger]:

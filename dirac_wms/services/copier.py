@@ -1,5 +1,6 @@
 """Copies files, checks doubted replicas, and deletes what nothing refers to."""
 
+import contextlib
 import logging
 import time
 from collections.abc import Iterable
@@ -24,6 +25,8 @@ MAX_TRIES = 5
 # A copy that takes longer than its claim may be made twice, which is harmless.
 _SLOWEST_BYTES_A_SECOND = 1024 * 1024
 _UNREACHABLE_SECONDS = 600
+_RECHECK_SECONDS = 3600
+_BAD_REPLICAS = sa.select(replica_rows).where(replica_rows.c.state == Health.BAD.value)
 _THIS_COPY = sa.and_(copies.c.file_id == sa.bindparam("file"), copies.c.element == sa.bindparam("at"))
 _DUE_COPY = sa.select(copies).where(copies.c.due_at <= sa.bindparam("now")).order_by(copies.c.due_at).limit(1)
 _ASKED = sa.select(copies).where(copies.c.file_id.in_(KEYS), copies.c.element == sa.bindparam("at"))
@@ -160,9 +163,23 @@ class Janitor:
         self._stores = stores
         self._settings = settings
         self._left_alone_until: dict[str, float] = {}
+        self._next_round = 0.0
 
     def run_once(self) -> bool:
+        self._recheck_bad_replicas()
         return self._check_a_suspect() | self._delete_loose_files()
+
+    def _recheck_bad_replicas(self) -> None:
+        """A file can come back, as when a disk is mounted again."""
+        now = self._db.read(lambda tx: tx.now)
+        if now < self._next_round:
+            return
+        self._next_round = now + _RECHECK_SECONDS
+        for row in self._db.read(lambda tx: tx.rows(_BAD_REPLICAS)):
+            file = self._db.read(lambda tx: replicas.file_with_id(tx, row.file_id))  # noqa: B023
+            with contextlib.suppress(WmsError):
+                if file and checksum(self._stores[row.element].open(row.path))[0] == file.sha256:
+                    _judge(self._db, file, Replica(*row[1:]), Health.GOOD)
 
     def _check_a_suspect(self) -> bool:
         """A pilot's word never condemns a replica: its node may be the faulty part."""

@@ -5,18 +5,22 @@ import sqlalchemy as sa
 from dirac_wms.core.progress import Kind, Phase, Progress
 from dirac_wms.core.states import State
 from dirac_wms.db.database import KEYS
-from dirac_wms.db.tables import jobs, waits
+from dirac_wms.db.tables import jobs, progress, waits
 from dirac_wms.services.ledger import JobDb, Ledger, Source
 from dirac_wms.services.merges import reset_merges_above
+from dirac_wms.services.parents import load_progress
 
 _BATCH = 500
 # A look costs time for each subject, so a job with thousands lets their changes gather.
 _SECONDS_A_SUBJECT = 0.0002
 _FEW_SUBJECTS = 100
+# A job that is being looked at keeps its mark until that look is over, which may have missed the change.
 _DUE = (
     sa.select(waits.c.job_id, jobs.c.kind)
     .join(jobs, jobs.c.id == waits.c.job_id)
-    .where(waits.c.due == sa.true())
+    .outerjoin(progress, progress.c.job_id == waits.c.job_id)
+    .where(waits.c.due == sa.true(), jobs.c.due_at.is_(None))
+    .where(sa.func.coalesce(progress.c.phase, "") != Phase.CHECK.value)
 )
 _SUBJECTS = (
     sa.select(waits.c.job_id, sa.func.count()).where(waits.c.job_id.in_(KEYS)).group_by(waits.c.job_id)
@@ -38,7 +42,7 @@ class DependencyChecker:
 def _wake(ledger: Ledger, kinds: dict[int, str]) -> None:
     tx, revived = ledger.tx, []
     locked = ledger.lock(job_id for job_id, kind in kinds.items() if kind != Kind.PARENT)
-    unplanned = [job.id for job in locked.values() if job.watching and job.due_at is None]
+    unplanned = [job.id for job in locked.values() if job.due_at is None]
     for job_id, subjects in tx.rows_in(_SUBJECTS, unplanned):
         job = locked[job_id]
         if job.state is State.FAILED:
@@ -46,10 +50,12 @@ def _wake(ledger: Ledger, kinds: dict[int, str]) -> None:
             revived.append(job)
         ledger.make_due(job, tx.now + (subjects * _SECONDS_A_SUBJECT if subjects > _FEW_SUBJECTS else 0))
     reset_merges_above(ledger, revived, Source.CHECKER)
-    for parent_id in kinds.keys() - locked.keys():
-        ledger.edit_parent(parent_id, check_again)
     ledger.exclude_others()
-    tx.change_in(_NOTED, list(kinds))
+    parents = load_progress(tx, list(kinds.keys() - locked.keys()))
+    resting = [parent_id for parent_id, parent in parents.items() if parent.phase is not Phase.CHECK]
+    for parent_id in resting:
+        ledger.edit_parent(parent_id, check_again)
+    tx.change_in(_NOTED, [*unplanned, *resting])
 
 
 def check_again(parent: Progress) -> None:

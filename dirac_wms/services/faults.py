@@ -1,19 +1,24 @@
-"""Acts on what pilots found missing or damaged while staging in."""
+"""Acts on what was found missing or damaged while staging in."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from dirac_wms.core.states import State
 from dirac_wms.services import replicas
 from dirac_wms.services.jobs import Job
 from dirac_wms.services.ledger import Ledger, Source
 from dirac_wms.services.merges import reset_merges_above
-from dirac_wms.services.stage_in import FILE_SOURCE, JOB_SOURCE
 from dirac_wms.wire.staging import Fault
+
+FILE_SOURCE, JOB_SOURCE = "file:", "job:"
 
 
 def _number(fault: Fault, prefix: str) -> int:
     digits = fault["source"].removeprefix(prefix)
     return int(digits) if digits.isascii() and digits.isdigit() and len(digits) < 19 else 0
+
+
+def blamed_jobs(faults: Sequence[Fault]) -> set[int]:
+    return {_number(fault, JOB_SOURCE) for fault in faults} - {0}
 
 
 def doubt_replicas(ledger: Ledger, faults: Sequence[Fault]) -> None:
@@ -22,21 +27,16 @@ def doubt_replicas(ledger: Ledger, faults: Sequence[Fault]) -> None:
             replicas.suspect(ledger, file_id, element)
 
 
-def redo_lost_outputs(ledger: Ledger, reader: Job, faults: Sequence[Fault]) -> None:
+def redo_lost_outputs(ledger: Ledger, reader: Job, job_ids: Iterable[int]) -> None:
     """Reruns the siblings whose output `reader` couldn't get. Each spends its own budget, so this ends."""
-    ids = {_number(fault, JOB_SOURCE) for fault in faults}
-    first_sibling_id = reader.id - reader.position
-    redone = []
-    for job in ledger.lock(job_id for job_id in ids if first_sibling_id <= job_id != reader.id).values():
-        if (
-            job.parent_id == reader.parent_id != 0
-            and job.state is State.OUTPUTREADY
-            and job.losses < job.max_losses
-        ):
+    reason, undone = f"Job {reader.id} found its output missing or damaged", []
+    for job in ledger.lock(job_ids).values():
+        if job.parent_id == reader.parent_id != 0 and job.state is State.OUTPUTREADY:
             job.losses, job.exit_code = job.losses + 1, None
-            ledger.move(
-                job, State.RESCHEDULED, f"Job {reader.id} found its output missing or damaged", Source.PILOT
-            )
-            ledger.make_due(job, ledger.tx.now)
-            redone.append(job)
-    reset_merges_above(ledger, redone, Source.PILOT)
+            ledger.move(job, State.RESCHEDULED, reason, Source.PILOT)
+            if job.losses > job.max_losses:
+                ledger.move(job, State.FAILED, reason, Source.PILOT)
+            else:
+                ledger.make_due(job, ledger.tx.now)
+            undone.append(job)
+    reset_merges_above(ledger, undone, Source.PILOT)

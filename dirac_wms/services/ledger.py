@@ -82,6 +82,7 @@ class Ledger:
         self._failure_limit = failure_limit
         self._last_history_id: int | None = None
         self._waits: dict[int, set[str]] = {}
+        self._changed_already: set[int] = set()
         self._signals: set[str] = set()
         self.news = News()
         self._before: dict[int, tuple[State, int, str]] = {}  # state, queue and MinorStatus, as read
@@ -164,6 +165,11 @@ class Ledger:
         if not job.is_parent:
             job.watching = bool(self._waits[job.id])
             self.save(job)
+
+    def look_again(self, job: Job) -> None:
+        """Makes what `watch` has just listed count as changed."""
+        self._changed_already.add(job.id)
+        self.news.signals = True
 
     def signal(self, subjects: Iterable[str]) -> None:
         self._signals.update(subjects)
@@ -280,7 +286,14 @@ class Ledger:
     def _write_waits(self) -> None:
         tx = self.tx
         tx.change_in(_DROP_WAITS, list(self._waits))
-        tx.insert(waits, [(subject, job_id, False) for job_id, new in self._waits.items() for subject in new])
+        tx.insert(
+            waits,
+            [
+                (subject, job_id, job_id in self._changed_already)
+                for job_id, new in self._waits.items()
+                for subject in new
+            ],
+        )
         self.news.signals |= tx.change_in(_SIGNAL, list(self._signals)) > 0
 
 

@@ -1,10 +1,11 @@
 """The Optimizer: puts each job that has all it needs into its grid queue, and says what the others lack."""
 
+import logging
 from dataclasses import dataclass, replace
 
 import sqlalchemy as sa
 
-from dirac_wms.core.errors import BadInput
+from dirac_wms.core.errors import BadInput, Unavailable
 from dirac_wms.core.progress import Intent
 from dirac_wms.core.spec import Needs
 from dirac_wms.core.states import State
@@ -15,6 +16,8 @@ from dirac_wms.services.ledger import JobDb, Ledger, Source
 from dirac_wms.services.parents import load_progress
 from dirac_wms.services.queues import GridQueues, QueueKey
 from dirac_wms.services.readiness import Finding, Readiness, Wants, examine
+
+log = logging.getLogger(__name__)
 
 WAITING_FOR_A_PILOT = "Waiting for a pilot that fits"
 # A batch ends at this much work, where an independent job is 1 and each look or file is more.
@@ -68,13 +71,22 @@ class Optimizer:
             needs, wants = self._descriptions.get(job.root_id).needs(job), self._readiness.wants(job)
         except BadInput as error:
             return _Case(job, Wants(), Needs(), Finding(State.FAILED, error.message))
+        except Unavailable:
+            raise
+        except Exception:
+            # It would stay at the front, and keep every other job out of the queues.
+            log.exception("job %d can't be examined", job.id)
+            return _Case(
+                job, Wants(), Needs(), Finding(State.FAILED, "The server failed on this job: see its log")
+            )
         return _Case(job, wants, needs, self._db.read(lambda tx: examine(tx, job, wants)) if wants else _GO)
 
 
 def _decide(ledger: Ledger, cases: list[_Case], queue_ids: dict[QueueKey, int]) -> bool:
     """Says whether a job was left due, because things had changed since it was studied."""
     locked, again = ledger.lock(case.job.id for case in cases), False
-    if any(case.wants for case in cases):
+    # A release must either come after this transaction, or be seen by it.
+    if any(case.wants or (case.job.parent_id and case.job.state is State.RESCHEDULED) for case in cases):
         ledger.exclude_others()
     parents = load_progress(ledger.tx, list({job.parent_id for job in locked.values() if job.parent_id}))
     for case in cases:
@@ -107,4 +119,4 @@ def _apply(ledger: Ledger, job: Job, finding: Finding, queue_id: int) -> None:
     job.due_at = None
     ledger.save(job)
     if finding.subjects or job.watching:
-        ledger.watch(job, finding.subjects)
+        finding.watch(ledger, job)

@@ -6,7 +6,7 @@ from typing import Annotated, Any, TypedDict
 import msgspec
 import sqlalchemy as sa
 
-from dirac_wms.core.errors import NotFound, TooLarge
+from dirac_wms.core.errors import BadInput, NotFound, TooLarge
 from dirac_wms.core.identity import Caller, check_name
 from dirac_wms.core.limits import MB, NAME_CHARACTERS
 from dirac_wms.db.database import KEYS, Transaction, chunks
@@ -193,6 +193,12 @@ class Pilots:
         close = [*map(self._stores.check, shape.storage_elements), *self._stores.close_to(site)]
         shape = msgspec.structs.replace(shape, storage_elements=list(dict.fromkeys(close)))
         text = msgspec.json.encode(shape, order="sorted").decode()
+        try:
+            msgspec.json.decode(text, type=CeShape)
+        except msgspec.ValidationError as error:
+            raise BadInput(
+                f"the CE {shape.name} has a value that can't be stored, such as NaN: {error}"
+            ) from None
         if len(text) > MB:
             raise TooLarge(f"the description of the CE {shape.name} is larger than 1 MB")
         return text

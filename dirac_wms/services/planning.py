@@ -8,14 +8,14 @@ from dirac_wms.core.errors import BadInput, TooLarge
 from dirac_wms.core.grouping import InputFile, group_files
 from dirac_wms.core.limits import CAMPAIGN_FILES, JOB_FILES, SUBJOBS
 from dirac_wms.core.merging import MergeTree
-from dirac_wms.core.progress import Phase, Progress
+from dirac_wms.core.progress import Intent, Phase, Progress
 from dirac_wms.core.states import State
 from dirac_wms.db.database import Transaction, chunks
 from dirac_wms.services.descriptions import pack_groups, save_sections
 from dirac_wms.services.jobs import Job
 from dirac_wms.services.ledger import JobDb, Ledger
 from dirac_wms.services.parents import load_progress
-from dirac_wms.services.readiness import Finding, examine_jobs, examine_pattern
+from dirac_wms.services.readiness import Finding, examine_jobs, no_match
 from dirac_wms.services.replicas import files_named, resolve
 
 
@@ -31,6 +31,8 @@ def check_parent(db: JobDb, parent: Job, description: jdl.Description) -> None:
     if description.kind == "files" and not blocked:
         try:
             groups, unmatched = db.read(lambda tx: _divide(tx, parent, description.file_split))
+            if groups:
+                description.resized(len(groups))  # which checks the last subjob
         except BadInput as error:
             refusal = Finding(State.FAILED, error.message)
     sections, total = (pack_groups(groups), total_jobs(description, len(groups))) if groups else ({}, 0)
@@ -39,12 +41,17 @@ def check_parent(db: JobDb, parent: Job, description: jdl.Description) -> None:
         tx = ledger.tx
         first_id = ledger.reserve_ids(total) if total else 0
         ledger.exclude_others()
-        if load_progress(tx, [parent.id])[parent.id].phase is not Phase.CHECK:
+        current = load_progress(tx, [parent.id])[parent.id]
+        if current.phase is not Phase.CHECK:
             return
-        finding = examine_jobs(tx, description.depends_on) or refusal
-        if unmatched and not finding:
-            finding = examine_pattern(tx, parent, unmatched)
-        if not finding and (blocked or unmatched):
+        finding = (
+            examine_jobs(tx, description.depends_on)
+            or refusal
+            or (no_match(unmatched) if unmatched else None)
+        )
+        if current.intent is Intent.KILL:
+            finding = Finding(State.READY)  # until it is rescheduled
+        if not finding and blocked:
             return
 
         def edit(progress: Progress) -> None:
@@ -58,7 +65,8 @@ def check_parent(db: JobDb, parent: Job, description: jdl.Description) -> None:
 
         if not finding:
             save_sections(tx, parent.id, sections)
-        ledger.watch(parent, finding.subjects if finding else ())
+        (finding or Finding(State.WAITING)).watch(ledger, parent)
+        ledger.news.signals = True
         ledger.edit_parent(parent.id, edit)
 
     db.change(decide)

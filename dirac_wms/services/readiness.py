@@ -10,15 +10,16 @@ from dirac_wms.core.limits import JOB_FILES
 from dirac_wms.core.spec import Payload
 from dirac_wms.core.states import State
 from dirac_wms.db.database import KEYS, Transaction
-from dirac_wms.db.tables import jobs
+from dirac_wms.db.tables import jobs, waits
 from dirac_wms.services import merges
 from dirac_wms.services.descriptions import Descriptions, Submission
 from dirac_wms.services.jobs import Job
-from dirac_wms.services.ledger import JobDb, job_subject
+from dirac_wms.services.ledger import JobDb, Ledger, job_subject
 from dirac_wms.services.parents import load_progress
-from dirac_wms.services.replicas import files_named, matching_names, resolve
+from dirac_wms.services.replicas import files_named, resolve
 from dirac_wms.storage.element import SERVER
 
+_WAIT = sa.select(waits).where(waits.c.job_id == sa.bindparam("job"), waits.c.subject == sa.bindparam("on"))
 _STATES = sa.select(jobs.c.id, jobs.c.state).where(jobs.c.id.in_(KEYS))
 
 
@@ -28,6 +29,7 @@ class Wants:
     data: list[str] = field(default_factory=list)  # these decide where the job can run
     sandbox: list[str] = field(default_factory=list)  # these only have to exist
     unmatched: str = ""  # a pattern that has no file yet
+    unresolved: bool = False  # its patterns wait for its dependencies
     merge_fraction: float | None = None  # for a merge job
 
     def __bool__(self) -> bool:
@@ -46,6 +48,16 @@ class Finding:
     reason: str = ""
     subjects: Sequence[str] = ()  # a change of any of these calls for another look
     storage: tuple[tuple[str, ...], ...] = ()
+    # It rests on a scan of the catalogue, which is too slow to repeat while others are excluded.
+    scanned: bool = False
+
+    def watch(self, ledger: Ledger, job: Job) -> None:
+        if not self.scanned:
+            ledger.watch(job, self.subjects)
+        elif not ledger.tx.row(_WAIT, job=job.id, on=self.subjects[0]):
+            # A file may have come since the scan, so it takes one more look, now that none can be missed.
+            ledger.watch(job, self.subjects)
+            ledger.look_again(job)
 
 
 def is_independent(submission: Submission, job: Job) -> bool:
@@ -95,7 +107,7 @@ class Readiness:
     def _match(self, job: Job, wants: Wants, written: list[str]) -> None:
         """Patterns are resolved once the job's dependencies have finished, to see all their output."""
         if self._db.read(lambda tx: examine_jobs(tx, wants.job_ids)):
-            wants.unmatched = next(filter(logical_names.is_pattern, written))
+            wants.unresolved = True
             return
         names, wants.unmatched = self._db.read(
             lambda tx: resolve(tx, written, (job.owner, job.owner_group), JOB_FILES)
@@ -105,7 +117,7 @@ class Readiness:
 
 
 def examine(tx: Transaction, job: Job, wants: Wants) -> Finding | None:
-    """None if `wants` is out of date, because its pattern has a match now."""
+    """None if `wants` is out of date, because its patterns can be resolved now."""
     if finding := examine_jobs(tx, wants.job_ids):
         return finding
     if wants.merge_fraction:
@@ -114,8 +126,10 @@ def examine(tx: Transaction, job: Job, wants: Wants) -> Finding | None:
             return Finding(State.READY, "Waiting for its inputs to finish", [job_subject(unfinished)])
         if reason := merges.too_many_gaps(tx, parent, job, wants.merge_fraction):
             return Finding(State.FAILED, reason)
+    if wants.unresolved:
+        return None
     if wants.unmatched:
-        return examine_pattern(tx, job, wants.unmatched)
+        return no_match(wants.unmatched)
     return _examine_files(tx, job, wants)
 
 
@@ -131,12 +145,9 @@ def examine_jobs(tx: Transaction, job_ids: Sequence[int]) -> Finding | None:
     return None
 
 
-def examine_pattern(tx: Transaction, job: Job, pattern: str) -> Finding | None:
-    """None once it has a match."""
-    if next(matching_names(tx, pattern, (job.owner, job.owner_group)), None):
-        return None
+def no_match(pattern: str) -> Finding:
     folder = logical_names.folder(logical_names.fixed_start(pattern))
-    return Finding(State.READY, f"Waiting for an input file that matches {pattern}", [folder])
+    return Finding(State.READY, f"Waiting for an input file that matches {pattern}", [folder], scanned=True)
 
 
 def _examine_files(tx: Transaction, job: Job, wants: Wants) -> Finding:

@@ -10,11 +10,11 @@ from dirac_wms.core.identity import Caller
 from dirac_wms.core.states import State
 from dirac_wms.db.database import KEYS, Transaction
 from dirac_wms.db.tables import files
+from dirac_wms.services import lineage
 from dirac_wms.services.descriptions import Descriptions
 from dirac_wms.services.jobs import Job
 from dirac_wms.services.ledger import SELECT_JOBS, JobDb
 from dirac_wms.services.parents import load_progress
-from dirac_wms.services.replicas import files_made_by, files_named
 from dirac_wms.services.selection import require_job
 
 _JOBS_A_PAGE = 1000
@@ -33,7 +33,7 @@ class ReceiptLine(TypedDict):
     Checksums: dict[str, str]
     FirstEvent: NotRequired[int]
     Events: NotRequired[int]
-    InputData: NotRequired[dict[str, str | None]]  # with each file's checksum, while it is in the catalogue
+    InputData: NotRequired[dict[str, str | None]]  # with the checksum of each file that was read
     Reason: NotRequired[str]  # of a gap
 
 
@@ -55,18 +55,17 @@ class Receipts:
         merge, leaves = self._db.read(lambda tx: _final_merge(tx, caller, parent_id))
         ids = list(leaves[max(after + 1 - leaves.start, 0) :][:_JOBS_A_PAGE])
         subjobs, checksums = self._db.read(lambda tx: _results(tx, ids))
-        lines = [self._line(job, checksums[job.id, job.attempts]) for job in subjobs]
-        inputs = [name for line in lines for name in line.get("InputData", ())]
-        known = self._db.read(lambda tx: files_named(tx, inputs))
-        for line in lines:
-            for name in line.get("InputData", ()):
-                line["InputData"][name] = known[name].sha256 if name in known else None
+        read = self._db.read(lambda tx: lineage.uses(tx, ids, "read"))
+        lines = [
+            self._line(job, checksums[job.id, job.attempts], read.get((job.id, job.attempts), []))
+            for job in subjobs
+        ]
         if self._db.read(lambda tx: _final_merge(tx, caller, parent_id))[0].attempts != merge.attempts:
             raise Conflict(f"the merge of job {parent_id} was redone meanwhile")
         following = ids[-1] if ids and ids[-1] < leaves[-1] else 0
         return {"mergeJobID": merge.id, "mergeAttempt": merge.attempts, "items": lines, "next": following}
 
-    def _line(self, job: Job, checksums: dict[str, str]) -> ReceiptLine:
+    def _line(self, job: Job, checksums: dict[str, str], read: list[lineage.Use]) -> ReceiptLine:
         merged = job.state is State.OUTPUTREADY
         line: ReceiptLine = {
             "JobID": job.id,
@@ -86,6 +85,7 @@ class Receipts:
             line["FirstEvent"], line["Events"] = payload.first_event, payload.events
         if payload.input_data:
             line["InputData"] = dict.fromkeys(self._descriptions.input_data(job, payload) or ())
+            line["InputData"].update(read)
         return line
 
 
@@ -102,6 +102,6 @@ def _results(tx: Transaction, ids: list[int]) -> tuple[list[Job], dict[tuple[int
     checksums: dict[tuple[int, int], dict[str, str]] = defaultdict(dict)
     for row in tx.rows_in(_HASHES, ids):
         checksums[row.job_id, row.number][row.kind] = row.sha256
-    for file in files_made_by(tx, ids):
-        checksums[file.job_id, file.attempt][file.name] = file.sha256
+    for attempt, made in lineage.uses(tx, ids, "made").items():
+        checksums[attempt].update(made)
     return sorted(map(Job.from_row, tx.rows_in(SELECT_JOBS, ids)), key=lambda job: job.id), checksums

@@ -40,18 +40,28 @@ class ReplicaManager:
         self._queues = queues
         self._descriptions = descriptions
         self._match = match
+        self._promised: dict[str, int] = {}  # by CE, the cores that waiting jobs will take there anyway
         self._settings = settings
 
     def run_once(self) -> bool:
         backlogs, known, now = self._db.read(self._look)
+        for ce in known:
+            fitting = (
+                b for b in backlogs if not self._match.refusal(b.queue, ce.resource, ce.resource.total)
+            )
+            self._promised[ce.resource.ce_name] = sum(b.waiting * b.queue.needs.cores for b in fitting)
         for backlog in backlogs:
-            self._relieve(backlog, known, now)
+            if backlog.queue.needs.storage:
+                self._relieve(backlog, known, now)
         return False
 
     def _look(self, tx: Transaction) -> tuple[list[Backlog], list[Ce], float]:
-        backlogs = [b for b in self._queues.backlogs(tx) if b.waiting and b.queue.needs.storage]
+        backlogs = [b for b in self._queues.backlogs(tx) if b.waiting]
         # Asking far ahead of the transfers would move data for jobs that find a slot meanwhile.
-        if not backlogs or tx.scalar(_PENDING) > 50 * self._settings.max_transfers:
+        if (
+            not any(b.queue.needs.storage for b in backlogs)
+            or tx.scalar(_PENDING) > 50 * self._settings.max_transfers
+        ):
             return [], [], tx.now
         self._match.refresh(tx)
         return backlogs, [ce for ce in survey(tx) if ce.is_live], tx.now
@@ -63,11 +73,15 @@ class ReplicaManager:
             ce for ce in known if not match.refusal(queue, ce.resource, ce.resource.total, with_data=False)
         ]
         holders = [ce for ce in able if not match.refusal(queue, ce.resource, ce.resource.total)]
-        free = [ce for ce in able if ce not in holders and ce.free_cores >= needs.cores]
+        room = {
+            ce.resource.ce_name: ce.free_cores - (self._promised[ce.resource.ce_name] if holders else 0)
+            for ce in able
+        }
+        free = [ce for ce in able if ce not in holders and room[ce.resource.ce_name] >= needs.cores]
         if not free or any(ce.free_cores >= needs.cores for ce in holders):
             return
         target = max(free, key=lambda ce: (bool(ce.shape.storage_elements), ce.free_cores))
-        slots = jobs_that_fit(needs, replace(target.resource.total, cores=target.free_cores))
+        slots = jobs_that_fit(needs, replace(target.resource.total, cores=room[target.resource.ce_name]))
         chosen = self._choose(
             queue, max(slots, 1) if holders else _MAX_JOBS_A_PASS, from_the_back=bool(holders)
         )
@@ -75,7 +89,7 @@ class ReplicaManager:
             chosen = [job for job in chosen if self._is_overdue(job, now)]
         for job in chosen:
             self._bring_data(job, next(iter(target.shape.storage_elements), SERVER), now)
-        target.idle_cores -= len(chosen) * needs.cores
+        self._promised[target.resource.ce_name] += len(chosen) * needs.cores
 
     def _choose(self, queue: Queue, count: int, from_the_back: bool) -> list[Job]:
         """A saturated site works from the front of the queue, so the jobs at the back move."""

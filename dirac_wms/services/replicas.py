@@ -92,6 +92,8 @@ def matching_names(
     query = sa.select(catalogue.c.name).where(
         catalogue.c.name >= start, catalogue.c.name < f"{start}\U0010ffff"
     )
+    if end := logical_names.fixed_end(pattern):
+        query = query.where(catalogue.c.name.endswith(end, autoescape=True))
     if reader:
         query = query.where((catalogue.c.owner == reader[0]) | (catalogue.c.owner_group == reader[1]))
     query = query.where(catalogue.c.name > sa.bindparam("after")).order_by(catalogue.c.name).limit(CHUNK_ROWS)

@@ -17,7 +17,7 @@ from dirac_wms.core.states import State
 from dirac_wms.db.database import KEYS
 from dirac_wms.db.tables import attempts, files, peeks, results
 from dirac_wms.services.attempts import end_attempt, is_open
-from dirac_wms.services.faults import doubt_replicas, redo_lost_outputs
+from dirac_wms.services.faults import blamed_jobs, doubt_replicas, redo_lost_outputs
 from dirac_wms.services.jobs import Job
 from dirac_wms.services.ledger import UPDATE_OPEN_ATTEMPTS, Ledger, Source
 from dirac_wms.services.planner import RunTimes
@@ -39,7 +39,7 @@ _UPLOADS = sa.select(files.c.job_id, files.c.number, files.c.kind, files.c.sha25
 _LOCATE = attempts.update().where(
     attempts.c.job_id == sa.bindparam("job"), attempts.c.number == sa.bindparam("attempt")
 )
-_DROP_PEEKS = peeks.delete().where(peeks.c.job_id == sa.bindparam("job"))
+_DROP_PEEKS = peeks.delete().where(peeks.c.job_id.in_(KEYS))
 
 
 def node_json(node: Node) -> str:
@@ -149,7 +149,8 @@ class ReportBatch:
                 else:
                     self._advance(job, done=report.event == "exited")
         for job, faults in self._lost_inputs:
-            redo_lost_outputs(self._ledger, job, faults)
+            redo_lost_outputs(self._ledger, job, blamed_jobs(faults))
+        tx.change_in(_DROP_PEEKS, [result[0] for result in self._results])
         tx.insert(results, self._results)
         tx.insert(files, self._files)
 
@@ -210,6 +211,6 @@ class ReportBatch:
     def _keep_peek(self, job: Job, report: CheckedReport) -> None:
         tx = self._ledger.tx
         tx.change_in(UPDATE_OPEN_ATTEMPTS, [job.id], peek=False)
-        tx.execute(_DROP_PEEKS, job=job.id)
+        tx.change_in(_DROP_PEEKS, [job.id])
         tx.insert(peeks, [(*report.id, kind, data) for kind, data in report.data.items()])
         self._ledger.news.logs = True

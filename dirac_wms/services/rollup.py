@@ -58,7 +58,8 @@ def _count(tx: Transaction, progress: Progress, steps: Sequence[Step]) -> None:
         if state is State.FAILED:
             causes[minor_status] += sign
             examples[minor_status] = job.id
-            progress.misfires += sign > 0 and came_from in LEASED
+            # Rescheduling starts the count afresh.
+            progress.misfires = progress.misfires + (came_from in LEASED) if sign > 0 else 0
         if job.id == final_merge_id and sign > 0:
             progress.merged = state is State.OUTPUTREADY
     for message, more in causes.items():

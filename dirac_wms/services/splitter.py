@@ -38,9 +38,16 @@ class Splitter:
     def run_once(self) -> bool:
         """Makes one chunk for each parent, so that a small campaign never waits for a large one."""
         parent_ids = [row.job_id for row in self._db.read(lambda tx: tx.rows(_UNSPLIT))]
+        advanced, failure = False, None
         for parent_id in parent_ids:
-            self._advance(parent_id)
-        return bool(parent_ids)
+            try:
+                self._advance(parent_id)
+                advanced = True
+            except Exception as error:
+                failure = error  # the other parents still get their turns
+        if failure and not advanced:
+            raise failure
+        return advanced
 
     def _advance(self, parent_id: int) -> None:
         def read(tx: Transaction) -> tuple[Job, Progress]:

@@ -7,16 +7,19 @@ from pathlib import PurePosixPath
 from typing import Any, BinaryIO, Literal
 
 from dirac_wms.core import logical_names
+from dirac_wms.core.errors import StaleAttempt
 from dirac_wms.core.spec import Payload
 from dirac_wms.core.states import State
 from dirac_wms.db.database import Transaction
+from dirac_wms.services import lineage
 from dirac_wms.services.descriptions import Descriptions
+from dirac_wms.services.faults import FILE_SOURCE, JOB_SOURCE, redo_lost_outputs
 from dirac_wms.services.jobs import Job
 from dirac_wms.services.ledger import SELECT_JOBS, JobDb
 from dirac_wms.services.merges import input_ids
 from dirac_wms.services.outputs import EMPTY_SHA256, published
 from dirac_wms.services.parents import load_progress
-from dirac_wms.services.replicas import DataFile, files_made_by, files_named
+from dirac_wms.services.replicas import DataFile, files_named
 from dirac_wms.services.stores import Stores
 from dirac_wms.services.tickets import Ticket, Tickets
 from dirac_wms.services.transfers import Claim
@@ -24,7 +27,6 @@ from dirac_wms.storage.element import SERVER
 from dirac_wms.storage.sandboxes import SandboxStore
 from dirac_wms.wire.staging import InputPage, Place, StagedInput
 
-FILE_SOURCE, JOB_SOURCE = "file:", "job:"
 _FILES_A_PAGE = 2000
 _JOBS_A_PAGE = 200
 
@@ -87,6 +89,8 @@ class StageIn:
         clashes = Counter(map(_base_name, names))
         some = names[after : after + _FILES_A_PAGE]
         files = self._db.read(lambda tx: files_named(tx, some))
+        if given := [file for file in files.values() if file.readable_by(job.owner, job.owner_group)]:
+            self._db.write(lambda tx: lineage.record(tx, job.id, job.attempts, "read", given))
         items = [
             _data_item(
                 job,
@@ -132,14 +136,12 @@ class StageIn:
         # The built-in merge leaves catalogue files where they are, unless its own output goes there too.
         final = self._descriptions.get(job.parent_id).description.merge_payload(job.id)
         takes_data = bool(final.executable or final.output_data or self._descriptions.recipe(job))
-        results, data = self._db.read(
-            lambda tx: (_results(tx, some), files_made_by(tx, some if takes_data else []))
-        )
-        data_by_job = defaultdict(list)
-        for file in data:
-            data_by_job[file.job_id, file.attempt].append(file)
+        results = self._db.read(lambda tx: _results(tx, some))
+        data = self._data_of(job, [source for source, _ in results] if takes_data else [])
         items: list[StagedInput] = []
         for source, rows in results:
+            if source.is_merge and not rows:
+                continue  # all of its own inputs were gaps
             made, number = self._descriptions.payload(source), source.id - inputs[0]
             folder = f"inputs/{number:0{len(str(len(inputs) - 1))}}"
             own: list[StagedInput] = []
@@ -147,7 +149,7 @@ class StageIn:
                 own.append(
                     {**_job_item(source, rows["output"], folder, ways), "archive": True, "role": "data"}
                 )
-            for file in data_by_job[source.id, source.attempts]:
+            for file in data.get(source.id, ()):
                 own.append(
                     _data_item(job, file.name, file, f"{folder}/{_base_name(file.name)}", "data", ways)
                 )
@@ -163,6 +165,21 @@ class StageIn:
                 )
             items += ({**item, "part": number} for item in own)
         return items, after + len(some) if after + len(some) < len(inputs) else 0
+
+    def _data_of(self, merge: Job, sources: list[Job]) -> dict[int, list[DataFile]]:
+        """What each made. One whose file is gone or replaced runs again, which ends this attempt."""
+
+        def read(tx: Transaction) -> tuple[dict[int, list[lineage.Use]], dict[str, DataFile]]:
+            made = lineage.uses(tx, [job.id for job in sources], "made")
+            standing = {job.id: made.get((job.id, job.attempts), []) for job in sources}
+            return standing, files_named(tx, (use.name for uses in standing.values() for use in uses))
+
+        standing, files = self._db.read(read)
+        whole = {(file.name, file.sha256) for file in files.values() if file.elements}
+        if lost := {job_id for job_id, uses in standing.items() if not whole.issuperset(uses)}:
+            self._db.change(lambda ledger: redo_lost_outputs(ledger, merge, lost))
+            raise StaleAttempt(f"the output of job {min(lost)} is gone, so the merge waits for it again")
+        return {job_id: [files[use.name] for use in uses] for job_id, uses in standing.items()}
 
 
 def _base_name(name: str) -> str:

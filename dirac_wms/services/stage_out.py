@@ -12,7 +12,7 @@ from dirac_wms.core.limits import JOB_FILES
 from dirac_wms.core.spec import Payload
 from dirac_wms.db.database import Transaction
 from dirac_wms.db.tables import files, loose_files
-from dirac_wms.services import replicas
+from dirac_wms.services import lineage, replicas
 from dirac_wms.services.descriptions import Descriptions
 from dirac_wms.services.jobs import Job
 from dirac_wms.services.ledger import JobDb, Ledger
@@ -41,8 +41,9 @@ def output_name(job: Job, payload: Payload, name: str) -> str:
     """The logical name of a file in the attempt's folder."""
     base = PurePosixPath(name).name
     for entry in filter(logical_names.is_logical, payload.output_data):
-        if PurePosixPath(entry).name == base:
-            return logical_names.clean(entry)
+        # The built-in merge packs what isn't text under the same name, with `.tar` added.
+        if PurePosixPath(entry).name == base or (job.is_merge and f"{PurePosixPath(entry).name}.tar" == base):
+            return logical_names.folder(logical_names.clean(entry)) + base
     folder = payload.output_path or str(job.id)
     if not folder.startswith("/") and not logical_names.is_logical(folder):
         folder = f"{logical_names.home(job.owner_group, job.owner)}/{folder}"
@@ -135,15 +136,12 @@ class StageOut:
         return list(plans.values())
 
 
-def _check_names_are_free(
-    tx: Transaction, job: Job, plans: Sequence[_Plan], lock: bool
-) -> list[replicas.DataFile]:
-    """Returns what an earlier, accepted attempt of this job made, which alone may be replaced."""
+def _check_names_are_free(tx: Transaction, job: Job, plans: Sequence[_Plan], lock: bool) -> None:
+    """Only what an earlier, accepted attempt of this job made may be replaced."""
     taken = replicas.files_named(tx, (plan.logical_name for plan in plans if plan.logical_name), lock)
     for file in taken.values():
         if file.job_id != job.id:
             raise Conflict(f"The output file {file.name} exists already, and is left as it is")
-    return list(taken.values())
 
 
 def publish(ledger: Ledger, job: Job, stored: Sequence[Stored]) -> None:
@@ -157,7 +155,9 @@ def publish(ledger: Ledger, job: Job, stored: Sequence[Stored]) -> None:
     if not planned.keys() >= elements.items():
         raise BadInput("The pilot stored output in a place that it wasn't given")
     chosen = [planned[key] for key in elements.items()]
-    for earlier in _check_names_are_free(tx, job, [plan for plan, _ in chosen], lock=True):
+    _check_names_are_free(tx, job, [plan for plan, _ in chosen], lock=True)
+    made = []
+    for earlier in replicas.files_made_by(tx, [job.id]):
         replicas.drop_file(ledger, earlier)
     for plan, row in chosen:
         if plan.logical_name:
@@ -165,6 +165,7 @@ def publish(ledger: Ledger, job: Job, stored: Sequence[Stored]) -> None:
                 0, plan.logical_name, job.owner, job.owner_group, plan.size, plan.sha256, job.id, job.attempts
             )
             replicas.add_file(ledger, file, row.element, row.path, managed=True)
+            made.append(file)
         else:
             tx.execute(
                 files.delete().where(
@@ -175,3 +176,4 @@ def publish(ledger: Ledger, job: Job, stored: Sequence[Stored]) -> None:
                 files, [(job.id, job.attempts, "output", plan.size, plan.sha256, None, row.element, row.path)]
             )
     tx.change_in(replicas.DROP_LOOSE, [row.id for _, row in chosen])
+    lineage.record(tx, job.id, job.attempts, "made", made)

@@ -9,7 +9,8 @@ from scripts.benchmarks.harness import memory_mb, run_to_the_end, serving, show
 from tests.support.cluster import Cluster
 
 MEGABYTES = 2048
-COPY = 'Executable = "/bin/mv"; Arguments = "{0} {0}.out"; InputData = "/b/{0}"; OutputData = "{0}.out"; OutputPath = "/b";'
+COPY = """Executable = "/bin/mv"; Arguments = "{0} {0}.out";
+InputData = "/b/{0}"; OutputData = "{0}.out"; OutputPath = "/b";"""
 
 
 def peaks_mb(cluster: Cluster, name: str, megabytes: int) -> dict[str, float]:

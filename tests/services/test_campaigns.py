@@ -205,9 +205,11 @@ def test_a_blocked_parent_can_be_killed_and_rescheduled(world):
     parent = world.submit(TRUE + f"DependsOn = {first}; Parameters = 2;")
     assert world.command(Kill, parent)["changed"] == 1
     assert (world.state(parent), world.status(parent)["Subjobs"]) == ("Killed", {"Killed": 2})
+    assert world.pilot().run_all() == [first]
+    assert world.states(parent)[-2:] == ["Ready", "Killed"] and world.states(parent).count("Killed") == 1
     world.command(Reschedule, parent)
     world.settle()
-    assert world.pilot().run_all() == [first, parent + 1, parent + 2]
+    assert world.pilot().run_all() == [parent + 1, parent + 2]
 
 
 def test_a_job_depends_only_on_its_owners_jobs(world):
@@ -237,3 +239,19 @@ def test_a_node_waits_for_one_that_a_later_chunk_makes(database_url, tmp_path, m
     world.wms.optimizer.run_once()
     world.settle()
     assert world.pilot(2).run_all() == [parent + 2, parent + 1]
+
+
+def test_rescheduling_does_not_hold_a_campaign_for_its_old_failures(world):
+    parent = world.submit(TRUE + "Parameters = 15;")
+    world.pilot(15).run_all(lambda job: "failed")
+    world.command(Reschedule, f"{parent + 1}-{parent + 12}")
+    world.settle()
+    assert world.state(parent) == "Running"
+
+
+def test_a_merge_of_nothing_but_gaps_is_no_input(world):
+    parent, pilot = world.submit(events(4, "MergeFanIn = 2; MinSuccessFraction = 0.5;")), world.pilot()
+    for outcome in ("failed", "failed", "succeeded", "succeeded", "succeeded"):
+        pilot.end(*pilot.take(), outcome)
+    pilot.end(*pilot.take(), files={"stdout": inline(b"merged")})
+    assert sources(pilot, *pilot.take()) == [parent + 6]

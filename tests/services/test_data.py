@@ -7,7 +7,8 @@ import pytest
 from dirac_wms.core.errors import BadInput, Conflict, NotFound, NotPermitted, StaleAttempt
 from dirac_wms.core.identity import Caller, Role
 from dirac_wms.db import tables
-from dirac_wms.services.control import Kill
+from dirac_wms.services import replicas as replica_rows
+from dirac_wms.services.control import Kill, Reschedule
 from dirac_wms.services.copier import MAX_TRIES
 from dirac_wms.services.sites import SiteState
 from tests.support.services import ANA, BOB, LEASE, OPERATOR, TRUE
@@ -296,3 +297,122 @@ def test_ban_drain_and_allow(world):
     assert world.wms.sites.records()[0]["CEs"][0]["StorageElements"] == ["disk-A"]
     with pytest.raises(NotFound, match="unknown site 'a'"):
         ban(world, "a")
+
+
+def campaign_with_output_data(world):
+    """Its two subjobs have succeeded, and the pilot holds its merge."""
+    parent = world.submit(
+        TRUE + 'Parameters = 2; OutputData = "*"; OutputSE = "disk-A"; MergeExecutable = "/bin/cat";'
+    )
+    pilot = world.pilot(2)
+    for job in pilot.take():
+        pilot.end(job, stored=stage_out(pilot, job, b"part"))
+    assert pilot.take() == [parent + 3]
+    return parent, pilot, f"/users/user/ana/{parent + 2}/a"
+
+
+@pytest.mark.parametrize("harm", ["removed", "damaged"])
+def test_a_subjob_whose_output_data_is_gone_runs_again_before_the_merge(world, harm):
+    parent, pilot, name = campaign_with_output_data(world)
+    if harm == "removed":
+        world.wms.catalogue.remove(ANA, [name])
+    else:
+        item = next(item for item in pilot.inputs(parent + 3) if item["name"] == name)
+        Path(item["places"][0]["address"]).write_bytes(b"junk")
+        pilot.end(parent + 3, "lost", faults=[{"source": item["source"], "element": "disk-A"}])
+        pilot.take()
+    with pytest.raises(StaleAttempt):
+        pilot.inputs(parent + 3)
+    pilot.end(parent + 3, "stopped")
+    assert pilot.take() == [parent + 2]
+    pilot.end(parent + 2, stored=stage_out(pilot, parent + 2, b"again", name="b"))
+    pilot.take()
+    merged = [item["name"] for item in pilot.inputs(parent + 3) if item["role"] == "data"]
+    assert merged == [f"/users/user/ana/{parent + 1}/a", f"/users/user/ana/{parent + 2}/b"]
+    assert [file["Name"] for file in world.wms.catalogue.records(ANA, "/")["items"]] == merged
+
+
+def test_a_merge_never_takes_a_file_that_replaced_a_subjobs(world):
+    parent, pilot, name = campaign_with_output_data(world)
+    world.put(name, b"other", overwrite=True)
+    with pytest.raises(StaleAttempt):
+        pilot.inputs(parent + 3)
+
+
+def test_lost_output_with_no_retry_left_fails_its_subjob_until_it_is_rescheduled(world):
+    parent, pilot = world.submit(TRUE + "Parameters = 1; Merge = true; ShallowRetryCount = 0;"), world.pilot()
+    pilot.end(*pilot.take())
+    pilot.end(*pilot.take(), "lost", faults=[{"source": f"job:{parent + 1}", "element": "disk-A"}])
+    assert (world.state(parent), world.state(parent + 1)) == ("Failed", "Failed")
+    world.command(Reschedule, parent)
+    world.settle()
+    assert pilot.run_all() == [parent + 1, parent + 2]
+
+
+def test_the_receipt_has_the_checksums_that_were_read_and_no_others(world):
+    world.put("/d/a", b"old")
+    world.put("/d/secret", caller=STRANGER)
+    parent = world.submit(
+        TRUE + 'InputData = {"/d/a", "/d/secret"}; FilesPerJob = 1; Merge = true; MinSuccessFraction = 0.5;'
+    )
+    pilot = world.pilot()
+    pilot.run_all(lambda job: pilot.inputs(job["job"]) and "succeeded")
+    world.put("/d/a", b"new", overwrite=True)
+    inputs = [line["InputData"] for line in world.wms.receipts.page(ANA, parent)["items"]]
+    assert inputs == [{"/d/a": hashlib.sha256(b"old").hexdigest()}, {"/d/secret": None}]
+
+
+def test_a_split_that_proves_wrong_fails_alone(world):
+    for number in range(12):
+        world.put(f"/d/{number}")
+    wrong = world.submit(TRUE + 'InputData = "/d/*"; FilesPerJob = 1; Priority = "%n";')
+    assert (world.state(wrong), "Priority" in world.status(wrong)["MinorStatus"]) == ("Failed", True)
+    assert world.state(world.submit(TRUE + "Parameters = 2;", caller=BOB)) == "Waiting"
+
+
+@pytest.mark.parametrize("shape", ["", "FilesPerJob = 1;"])
+@pytest.mark.parametrize("scans_before", [0, 1])
+def test_a_file_that_arrives_just_after_a_scan_is_noticed(world, monkeypatch, shape, scans_before):
+    scans, real = [], replica_rows.matching_names
+
+    def scan_then_put(*arguments):
+        found = list(real(*arguments))
+        scans.append(found)
+        if len(scans) == scans_before + 1:
+            world.put("/d/a_%.db")
+            world.wms.checker.run_once()
+        return found
+
+    monkeypatch.setattr(replica_rows, "matching_names", scan_then_put)
+    assert world.state(world.submit(TRUE + f'InputData = "/d/*_%.db"; {shape}')) == "Waiting"
+
+
+def test_a_saturated_sites_data_is_copied_only_for_the_room_elsewhere(world):
+    for number in range(6):
+        world.put(f"/d/{number}", element="disk-A")
+    world.submit(TRUE + 'InputData = "/d/*"; FilesPerJob = 1;')
+    busy = world.pilot(available=False)
+    busy.take()
+    world.pilot(2, site="B")
+    world.pass_time(100, calling=[busy])
+    assert len(on_disk(world, "disk-B")) == 2
+
+
+def test_a_replica_that_comes_back_is_used_again(world):
+    world.put("/d/a", b"data", "disk-A")
+    (path,) = on_disk(world, "disk-A")
+    path.unlink()
+    with pytest.raises(NotFound):
+        get(world, "/d/a")
+    job = world.submit(READS)
+    assert world.status(job)["MinorStatus"] == "Waiting for a good replica of /d/a"
+    path.write_bytes(b"data")
+    world.now += 4000
+    world.settle()
+    assert world.state(job) == "Waiting"
+
+
+def test_a_home_folder_is_its_owners(world):
+    assert world.state(world.submit(TRUE + 'OutputData = "a"; OutputPath = "user/run1";')) == "Waiting"
+    with pytest.raises(NotPermitted):
+        world.put("/users/user/ana", caller=STRANGER)

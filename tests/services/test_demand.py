@@ -1,5 +1,6 @@
 import pytest
 
+from dirac_wms.core.errors import BadInput
 from dirac_wms.services.control import Kill
 from dirac_wms.services.demand import PATIENCE_SECONDS
 from dirac_wms.services.pilots import PilotUpdate
@@ -119,3 +120,9 @@ def test_node_groups_match_only_a_ce_that_can_provide_them(world, groups, fits):
     assert agent.take(batch_slots=1) == [job] * fits
     if fits:
         assert agent.attempt(job)["cores"] == 40
+
+
+def test_a_ce_that_could_not_be_read_back_is_refused(world):
+    with pytest.raises(BadInput, match="NaN"):
+        demand(world, shape=CeShape("ce", attributes={"Speed": float("nan")}))
+    assert world.wms.sites.records() == []

@@ -165,3 +165,12 @@ def test_a_job_submitted_on_hold_waits_for_its_release(world, extra):
     world.settle()
     pilot.run_all()
     assert world.state(job) == "Outputready"
+
+
+def test_users_text_stays_text_in_the_database(world):
+    job, pilot = world.submit(TRUE + r"""JobName = "'),(\\ %s :a ?";"""), world.pilot()
+    pilot.end(*pilot.take(), "failed", message="'); -- %d \\ \0")
+    assert (world.status(job)["JobName"], world.status(job)["MinorStatus"]) == (
+        "'),(\\ %s :a ?",
+        "'); -- %d \\ \0",
+    )

@@ -32,7 +32,7 @@ def list_job_data(c: Context, ids: Ids = (), group: Name = "", after: Id = 0) ->
     return c.wms.monitoring.data(Selection.parse(c.caller, ids, group), after)
 
 
-@table.add(USERS)
+@table.add(USERS, storage=True)
 def put_data(
     c: Context, name: Sentence, data: bytes, element: Name = "", overwrite: bool = False
 ) -> DataRecord:
@@ -45,7 +45,7 @@ def put_data(
         return c.wms.catalogue.put(c.caller, name, element, upload, overwrite)
 
 
-@table.add(USERS)
+@table.add(USERS, storage=True)
 def get_data(c: Context, name: Sentence) -> bytes:
     """The whole of a small file, from a replica that has the right checksum."""
     file = c.wms.catalogue.find(c.caller, name)
@@ -60,7 +60,7 @@ def get_data(c: Context, name: Sentence) -> bytes:
     raise Unavailable(f"no replica of {file.name} has the right checksum")
 
 
-@table.add(USERS)
+@table.add(USERS, storage=True)
 def register_data(c: Context, name: Sentence, element: Name, path: Sentence, sha256: Name = "") -> DataRecord:
     """Enters a file that is already on a storage element."""
     return c.wms.catalogue.register(c.caller, name, element, path, sha256)

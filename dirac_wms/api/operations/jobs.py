@@ -14,6 +14,7 @@ from dirac_wms.api.operations.arguments import (
     Sentence,
 )
 from dirac_wms.api.table import USERS, Context, Table
+from dirac_wms.api.threads import on_storage
 from dirac_wms.core.errors import Conflict, TooLarge
 from dirac_wms.core.limits import MB
 from dirac_wms.services.control import Changes, Hold, Kill, Modify, Release, Reschedule
@@ -51,7 +52,7 @@ def submit_job(c: Context, jdl: str, request_id: Name = "", inputs: dict[str, st
     return submit(c, jdl, request_id, inputs)["job"]["JobID"]
 
 
-@table.add(USERS)
+@table.add(USERS, storage=True)
 def put_sandbox(c: Context, data: bytes) -> str:
     """Stores a small input archive, and returns its hash."""
     if len(data) > c.wms.settings.max_sandbox_bytes:
@@ -127,7 +128,7 @@ async def get_job_log(c: Context, id: Id, stream: Literal["stdout", "stderr"] = 
         await c.watch.until(
             lambda: outputs.logs_arrived(id), bool, lambda news: news.logs or news.final, _PEEK_SECONDS
         )
-    return await asyncio.to_thread(outputs.log, c.caller, id, stream)
+    return await on_storage(outputs.log, c.caller, id, stream)
 
 
 @table.add(USERS)
@@ -144,7 +145,7 @@ def get_job_receipt(c: Context, id: Id, after: Id = 0) -> ReceiptPage:
     return c.wms.receipts.page(c.caller, id, after)
 
 
-@table.add(USERS)
+@table.add(USERS, storage=True)
 def get_job_file(c: Context, id: Id, kind: FileKind) -> bytes:
     """The whole of a log or an output archive."""
     file, size = c.wms.outputs.open(c.caller, id, kind)

@@ -271,6 +271,14 @@ def upgrade() -> None:
         Index("replicas_by_state", "state"),
     )
     create_table(
+        "lineage",
+        Column("job_id", ID, primary_key=True, autoincrement=False),
+        Column("number", INT, primary_key=True, autoincrement=False),
+        Column("direction", WORD, primary_key=True, autoincrement=False),
+        Column("name", NAME, primary_key=True, autoincrement=False),
+        Column("sha256", HASH, nullable=False),
+    )
+    create_table(
         "copies",
         Column("file_id", ID, primary_key=True, autoincrement=False),
         Column("element", NAME, primary_key=True, autoincrement=False),

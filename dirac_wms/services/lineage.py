@@ -1,0 +1,45 @@
+"""Which catalogue files each attempt read and made. It stays true whatever happens to them afterwards."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
+
+import sqlalchemy as sa
+
+from dirac_wms.db.database import KEYS, Transaction
+from dirac_wms.db.tables import lineage
+from dirac_wms.services.replicas import DataFile
+
+Direction = Literal["read", "made"]
+
+_OF_JOBS = (
+    sa.select(lineage)
+    .where(lineage.c.job_id.in_(KEYS), lineage.c.direction == sa.bindparam("way"))
+    .order_by(lineage.c.name)
+)
+_FORGET = lineage.delete().where(
+    lineage.c.job_id == sa.bindparam("job"),
+    lineage.c.number == sa.bindparam("attempt"),
+    lineage.c.direction == sa.bindparam("way"),
+    lineage.c.name.in_(KEYS),
+)
+
+
+class Use(NamedTuple):
+    name: str
+    sha256: str
+
+
+def record(
+    tx: Transaction, job_id: int, number: int, direction: Direction, files: Sequence[DataFile]
+) -> None:
+    tx.change_in(_FORGET, [file.name for file in files], job=job_id, attempt=number, way=direction)
+    tx.insert(lineage, [(job_id, number, direction, file.name, file.sha256) for file in files])
+
+
+def uses(tx: Transaction, job_ids: Sequence[int], direction: Direction) -> dict[tuple[int, int], list[Use]]:
+    """By job and attempt."""
+    found = defaultdict(list)
+    for row in tx.rows_in(_OF_JOBS, job_ids, way=direction):
+        found[row.job_id, row.number].append(Use(row.name, row.sha256))
+    return found
