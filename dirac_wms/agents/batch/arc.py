@@ -103,6 +103,8 @@ class System(BatchSystem[Options]):
         return batch_id
 
     def status(self, jobs: Sequence[JobRef]) -> list[Status]:
+        if not jobs:
+            return []
         ids = [delivery.known_id(job) for job in jobs]
         states = self._states([each for each in ids if _ID.fullmatch(each)])
         failed = [each for each, state in states.items() if state == "FAILED" and each not in self._failures]
@@ -180,8 +182,6 @@ class System(BatchSystem[Options]):
 
         A status request tells queued from running, but comes from a survey that is up to a minute old.
         """
-        if not ids:
-            return {}
         listing = listed(self._rest.ask("GET", f"jobs?state={','.join(_STATES)}"), "job")
         live = {str(job.get("id")): str(job.get("state")) for job in listing if isinstance(job, dict)}
         states = {each: live[each] for each in ids if each in live}

@@ -31,7 +31,7 @@ _RESERVED = (
     *("executable", "arguments", "directory", "scratch_dir", "file_stage_in"),
     *("stdout", "stderr", "two_phase", "restart", "dry_run", "job_type"),
 )
-_GATEKEEPER = re.compile(r"(?P<host>[\w.-]+(?::\d+)?)(?::?/[\w.-]+)?(?P<subject>::?/[ -~]+)?", re.ASCII)
+_GATEKEEPER = re.compile(r"(?P<host>[\w.-]+(?::\d+)?)(?::?/[\w.-]+)?(?P<subject>::?/\w+=[ -~]+)?", re.ASCII)
 _JOB_CONTACT = re.compile(r"https://[\w.:\[\]-]+/\d+/\d+/?", re.ASCII)
 # How long a job manager waits for a commit, and keeps an ended job in memory for want of `clean`.
 _COMMIT_SECONDS = 600
@@ -93,6 +93,9 @@ class System(BatchSystem[Options]):
     def status(self, jobs: Sequence[JobRef]) -> list[Status]:
         contacts = [delivery.known_id(job) for job in jobs]
         asked = [contact for contact in contacts if _JOB_CONTACT.fullmatch(contact)]
+        if jobs and not asked:
+            # MISSING is for a system that answers.
+            self._client.ping()
         replies = dict(zip(asked, self._client.send("status", asked), strict=True))
         failed = [reply for reply in replies.values() if reply.code not in (0, protocol.NO_STATE_FILE)]
         if failed and len(failed) == len(replies):
@@ -108,7 +111,8 @@ class System(BatchSystem[Options]):
         refused = {contact: r for contact, r in replies if r.code not in (0, protocol.NO_STATE_FILE)}
         # A job that has ended refuses in the same words as one that can't be cancelled just now.
         for refusal, now in zip(refused.values(), self._client.send("status", list(refused)), strict=True):
-            if now.code != protocol.NO_STATE_FILE and _state(now) is not State.ENDED:
+            gone = now.code == protocol.NO_STATE_FILE or _state(now) is State.ENDED
+            if not gone and now.state != protocol.STAGE_OUT:
                 raise BatchError(self._client.complaint(refusal))
         self._queued.difference_update(contacts)
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Literal
+from urllib.parse import urlsplit
 
 import msgspec
 
@@ -20,12 +21,13 @@ Verb = Literal["ping", "request", "commit", "status", "cancel", "release"]
 PENDING, ACTIVE, FAILED, DONE, SUSPENDED, UNSUBMITTED, STAGE_IN, STAGE_OUT = (1 << bit for bit in range(8))
 WAITING_FOR_COMMIT = 110
 NO_STATE_FILE = 121
-_MANAGER_ALIVE = 124
-# No connection; stopped; its proxy expired; it doesn't know the job. None of these says that the job ended.
-_UNMANAGED = (79, 130, 131, 156)
+_NO_CONNECTION = 79
+# The manager stopped following the job, had its proxy expire, or doesn't know it. The job may still run.
+_DROPPED = (130, 131, 156)
 _ADVICE = {
     7: "check the CA folder, and that the site admits the proxy's owner",
     12: "the gatekeeper may be down",
+    _NO_CONNECTION: "the gatekeeper may be down",
 }
 _PROGRAM = str(Path(__file__).with_name("gram_calls.py"))
 # So that a command ends well within its time-out. A fork job manager takes 5 seconds to cancel a job.
@@ -42,7 +44,7 @@ class Reply(msgspec.Struct, frozen=True):
 
     @property
     def is_unmanaged(self) -> bool:
-        return (self.code or self.failure) in _UNMANAGED
+        return (self.code or self.failure) in (_NO_CONNECTION, *_DROPPED)
 
 
 class GramClient:
@@ -79,20 +81,18 @@ class GramClient:
             raise BatchError(self.complaint(reply))
 
     def send(self, verb: Verb, contacts: Sequence[str]) -> list[Reply]:
-        """To each job, first restarting a manager that is gone. NO_STATE_FILE means that the job is gone."""
+        """To each job, even if its manager has gone. NO_STATE_FILE means that the job has gone too."""
         replies = dict(zip(contacts, self._to_jobs(verb, contacts), strict=True))
-        lost = [contact for contact, reply in replies.items() if reply.is_unmanaged]
-        if not lost:
-            return [replies[contact] for contact in contacts]
-        self.ping()
-        restarts = self._call("request", [(self._gatekeeper, f"&(restart = {quote(c)})") for c in lost])
-        revived = []
-        for contact, reply in zip(lost, restarts, strict=True):
-            if reply.contact and reply.code in (0, WAITING_FOR_COMMIT, _MANAGER_ALIVE):
-                self._moved[contact] = reply.contact
-                revived.append(contact)
-            else:
-                replies[contact] = reply
+        if lost := [contact for contact, reply in replies.items() if reply.code == _NO_CONNECTION]:
+            manager = self._find_manager()
+            self._moved |= {c: urlsplit(c)._replace(netloc=manager).geturl() for c in lost}
+            replies.update(zip(lost, self._to_jobs(verb, lost), strict=True))
+        # Only these, because a job manager dies when it is asked to restart a job that it is following.
+        dropped = [contact for contact, reply in replies.items() if (reply.code or reply.failure) in _DROPPED]
+        restarts = [(self._gatekeeper, f"&(restart = {quote(contact)})") for contact in dropped]
+        replies.update(zip(dropped, self._call("request", restarts), strict=True))
+        revived = [c for c in dropped if replies[c].contact and replies[c].code in (0, WAITING_FOR_COMMIT)]
+        self._moved |= {contact: replies[contact].contact for contact in revived}
         self._to_jobs("commit", revived)
         replies.update(zip(revived, self._to_jobs(verb, revived), strict=True))
         return [replies[contact] for contact in contacts]
@@ -108,6 +108,13 @@ class GramClient:
 
     def close(self) -> None:
         self._runner.close()
+
+    def _find_manager(self) -> str:
+        """Its host and port, from a job that is never committed. A new one takes on the old jobs."""
+        contact = self.request('&(executable = "/bin/true")(two_phase = 60)')
+        self._to_jobs("cancel", [contact])
+        self._to_jobs("release", [contact])
+        return urlsplit(contact).netloc
 
     def _to_jobs(self, verb: Verb, contacts: Sequence[str]) -> list[Reply]:
         return self._call(verb, [(self._moved.get(contact, contact), "") for contact in contacts])

@@ -1,0 +1,149 @@
+"""What GRAM, ARC and another server are sent, and which settings they refuse. No server is needed."""
+
+from pathlib import Path
+
+import pytest
+
+from dirac_wms import jdl
+from dirac_wms.agents.batch.arc_rest import listed
+from dirac_wms.agents.batch.base import BatchJob
+from dirac_wms.agents.batch.registry import open_system
+from dirac_wms.agents.settings import AgentSettings, CeSettings
+from dirac_wms.core.errors import BadInput
+from dirac_wms.core.settings import parse_settings
+from tests.support.needs import ROOT
+
+OPTIONS = {
+    "gram": {"contact": "localhost:1/jobmanager", "stage_host": "localhost"},
+    "arc": {"url": "https://localhost:1/arex"},
+    "grid": {"login_file": "login"},
+}
+JOB = BatchJob(
+    name="dwjob",
+    folder=Path("/job"),
+    body="true",
+    files=(Path('/job/a")(b'),),
+    cores=4,
+    memory_mb=4001,
+    disk_mb=500,
+    gpus=2,
+    seconds=3601,
+)
+
+
+def preview(kind, options=None, **settings):
+    return open_system(CeSettings(type=kind, options=OPTIONS[kind] | (options or {}), **settings)).preview(
+        JOB
+    )
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings", "expected"),
+    [
+        (
+            "gram",
+            {"account": "physics", "directives": ["(min_memory = 5)"]},
+            '(count = 4)|(max_memory = 4001)|(max_wall_time = 61)|(queue = "long")|(project = "physics")'
+            "|(min_memory = 5)",
+        ),
+        (
+            "arc",
+            {"directives": ['(runtimeenvironment >= "GPU-1")']},
+            '(count = 4)|(countpernode = 4)|(memory = 1001)|(disk = 500)|(walltime = 3601)|(queue = "long")'
+            '|(runtimeenvironment >= "GPU-1")',
+        ),
+        (
+            "grid",
+            {"directives": ['requirements = other.A == "x;y" && other.B / 2 >= 1;']},
+            'NumberOfProcessors = 4;|Memory = 4001;|Disk = 500;|GPUs = 2;|WallTime = 3601;|Site = {"long"};'
+            '|Requirements = other.A == "x;y" && other.B / 2 >= 1;',
+        ),
+    ],
+)
+def test_resources_are_described(kind, settings, expected):
+    text = preview(kind, queue="long", **settings)
+    assert set(expected.split("|")) <= {line.strip() for line in text.splitlines()}
+    assert ")(b" not in text
+
+
+def test_a_directive_replaces_our_attribute_however_it_is_spelt():
+    text = preview("gram", directives=["(maxWallTime = 5)"])
+    assert "(maxWallTime = 5)" in text
+    assert "max_wall_time" not in text
+
+
+@pytest.mark.parametrize("kind", ["gram", "arc"])
+@pytest.mark.parametrize(
+    "directive",
+    [
+        "queue = a",
+        "(queue = a)(count = 2)",
+        '(queue = "a)',
+        "(queue = 'a)')",
+        "(queue = ^*a*^)",
+        "(queue = a (* b *))",
+        "(queue = (a)",
+        '(Executable = "/bin/true")',
+        "(STD_OUT = a)",
+    ],
+)
+def test_an_rsl_directive_is_one_relation_of_its_own(kind, directive):
+    with pytest.raises(BadInput, match="a directive"):
+        preview(kind, directives=[directive])
+
+
+@pytest.mark.parametrize(
+    "directive",
+    [
+        'Executable = "x"',
+        "Parameters = 5",
+        "Rank = 1; Parameters = 5",
+        "Rank = 1 Parameters = 5",
+        "Rank = 1 // x",
+        "Rank = 1 /* x",
+        'Platform = "a\\"',
+        'Platform = "a\u201d; Parameters = 5; JobTag = \u201cb"',
+        "Rank =",
+    ],
+)
+def test_a_jdl_directive_is_one_attribute_of_its_own(directive):
+    with pytest.raises(BadInput, match=r"a directive|ASCII"):
+        preview("grid", directives=[directive])
+
+
+@pytest.mark.parametrize("queue", ['a"}; Parameters = 5; Tags = {"b', "a\\"])
+def test_a_queue_stays_one_jdl_string(queue, tmp_path):
+    (tmp_path / "a.jdl").write_text(preview("grid", queue=queue))
+    assert jdl.load(str(tmp_path / "a.jdl"), "dirac", ()).needs(0).sites == (queue,)
+
+
+@pytest.mark.parametrize(
+    ("kind", "options", "settings", "message"),
+    [
+        ("gram", {"contact": "https://localhost"}, {}, "options.contact"),
+        ("gram", {"stage_host": 'a")(b'}, {}, "stage_host"),
+        ("gram", {"stage_ports": [2, 1]}, {}, "stage_ports"),
+        ("gram", {}, {"work_folder": "/a;b"}, "work_folder"),
+        ("gram", {}, {"ssh": "localhost"}, "no use for `ssh`"),
+        ("arc", {"url": "http://localhost/arex"}, {}, "options.url"),
+        ("arc", {"url": "https://localhost:99999"}, {}, "options.url"),
+        ("arc", {"proxy": "a", "token_file": "b"}, {}, "not both"),
+        ("arc", {}, {"account": "a"}, "no use for `account`"),
+        ("grid", {"job_group": "%j"}, {}, "job_group"),
+    ],
+)
+def test_a_wrong_setting_is_named(kind, options, settings, message):
+    with pytest.raises(BadInput, match=message):
+        preview(kind, options, **settings)
+
+
+@pytest.mark.parametrize("kind", OPTIONS)
+def test_the_example_opens(kind):
+    settings = parse_settings(AgentSettings, (ROOT / f"config/agent-{kind}.yaml").read_bytes(), "example")
+    open_system(settings.ces[0]).close()
+
+
+def test_arc_lists_are_read_whatever_their_length():
+    assert listed({}, "job", "id") == listed("", "job") == []
+    assert listed({"job": {"id": "a"}}, "job", "id") == ["a"]
+    assert listed({"job": [{"id": "a"}, {"id": "b"}]}, "job", "id") == ["a", "b"]
