@@ -21,6 +21,10 @@ ces:
       HasGeant4: true
       Floor: 2
 
+    storage_elements: []    # the server's names of those that are close to this CE
+    copy_commands:          # by URL scheme; these add to the usual ones
+      davs: [gfal-copy, -f, "{source}", "{target}"]
+
     scratch: /var/tmp       # where jobs' folders go, best on a local disk; default: TMPDIR
     python: python3         # runs the pilot, and must be 3.9 or newer; default: the agent's own
     cache_mb: 2048          # input sandboxes kept for later jobs

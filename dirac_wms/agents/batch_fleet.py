@@ -17,6 +17,7 @@ from dirac_wms.agents.batch.tracker import Tracker
 from dirac_wms.agents.ledger import PilotEntry
 from dirac_wms.agents.news import News
 from dirac_wms.agents.roster import Member, Roster
+from dirac_wms.core.errors import BadInput
 from dirac_wms.wire.endpoint import Endpoint
 
 log = logging.getLogger(__name__)
@@ -39,6 +40,8 @@ class BatchFleet:
         on_news: Callable[[], object],
         clock: Callable[[], float],
     ) -> None:
+        if system.settings.mode != "pilot":
+            raise BadInput(f"CE {system.settings.name}: pilots can't be sent to a CE in direct mode")
         self.settings = system.settings
         self.name = self.settings.name
         self._system = system

@@ -84,8 +84,6 @@ def _read(config: Path | None) -> bytes:
 def _check_type(ce: CeSettings) -> None:
     if ce.type != "local":
         system_class(ce.type)
-        if ce.mode == "direct":
-            raise BadInput(f"CE {ce.name}: this agent has only the mode `pilot`")
         return
     defaults = CeSettings()
     for name in BATCH_SETTINGS:

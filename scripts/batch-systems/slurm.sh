@@ -65,7 +65,7 @@ stop() {
     # Jobs outlive slurmd, so cancel them first.
     if running slurmctld; then
         export SLURM_CONF=$DIR/slurm.conf
-        scancel --partition main,closed || true
+        squeue -ho %A | xargs -r scancel || true
         (wait_for 15 queue_empty) || true
     fi
     halt slurmd; halt slurmctld; halt munged

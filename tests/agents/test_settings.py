@@ -2,6 +2,7 @@ import socket
 
 import pytest
 
+from dirac_wms.agents.batch.registry import BUILT_IN, open_system
 from dirac_wms.agents.main import load_settings
 from dirac_wms.agents.settings import CeSettings
 from dirac_wms.core.errors import BadInput
@@ -31,14 +32,16 @@ def test_flags_win_over_overrides_and_those_over_the_file():
 
 @pytest.mark.parametrize("name", CeSettings.__struct_fields__)
 def test_the_example_and_the_manual_have_every_setting(name):
-    assert f" {name}:" in EXAMPLE.read_text()
+    assert f" {name}:" in EXAMPLE.read_text() + (ROOT / "config/agent-slurm.yaml").read_text()
     assert f"| `{name}` |" in (ROOT / "docs/agent.md").read_text()
 
 
 @pytest.mark.parametrize(
     ("given", "cause"),
     [
-        ({"ce": "condor"}, "unknown CE type 'condor'; the known types are: local"),
+        ({"ce": "condor"}, "unknown CE type 'condor'; the known types are: arc, .*local"),
+        ({"overrides": ["ces.0.queue=short"]}, "`queue` is for batch systems"),
+        ({"ce": "slurm", "overrides": ["ces.0.queue=a\nb"]}, "must be one line"),
         ({"slots": 0}, "--slots must be a positive"),
         ({"site": "a/b"}, "can't be called 'a/b'"),
         ({"site": ""}, "can't be called ''"),
@@ -53,3 +56,26 @@ def test_the_example_and_the_manual_have_every_setting(name):
 def test_a_wrong_setting_is_named(given, cause):
     with pytest.raises(BadInput, match=cause):
         load(**given)
+
+
+@pytest.mark.parametrize("kind", BUILT_IN)
+def test_each_type_has_an_example_that_loads_and_a_row_in_the_manual(kind):
+    ces = load(ROOT / f"config/agent-{kind}.yaml").ces
+    assert kind in {open_system(ce).settings.type for ce in ces}
+    assert f"(../config/agent-{kind}.yaml)" in (ROOT / "docs/clusters.md").read_text()
+
+
+def test_another_package_can_add_a_type(tmp_path, monkeypatch):
+    (tmp_path / "more-1.dist-info").mkdir()
+    (tmp_path / "more-1.dist-info/METADATA").write_text("Name: more\nVersion: 1\n")
+    points = "[dirac_wms.ces]\nmine = dirac_wms.agents.batch.grid:System\nodd = json:loads\n"
+    (tmp_path / "more-1.dist-info/entry_points.txt").write_text(points)
+    monkeypatch.syspath_prepend(tmp_path)
+    assert (
+        open_system(load(ce="mine", overrides=["ces.0.options.login_file=a"]).ces[0]).options.login_file
+        == "a"
+    )
+    with pytest.raises(BadInput, match=r"CE mine: options: .*the nearest is 'login_file'"):
+        open_system(load(ce="mine", overrides=["ces.0.options.login=a"]).ces[0])
+    with pytest.raises(BadInput, match="is not a BatchSystem"):
+        load(ce="odd")

@@ -1,0 +1,107 @@
+"""A real agent and server in front of a real Slurm, with things going wrong."""
+
+import os
+import shutil
+
+import pytest
+
+from tests.batch.contract import start_agent
+from tests.support.batch import REAL, real_system
+from tests.support.cluster import Cluster, until
+
+pytestmark = [*REAL, pytest.mark.e2e]
+
+TRUE = 'Executable = "/bin/true";'
+
+
+@pytest.fixture(scope="module")
+def slurm():
+    with real_system("slurm") as system:
+        yield system
+
+
+@pytest.fixture
+def cluster(slurm, tmp_path):
+    with Cluster(tmp_path) as cluster:
+        cluster.start_server()
+        yield cluster
+    for partition in ("main", "closed"):
+        slurm.run("scancel", f"--partition={partition}")
+    until(lambda: not slurm.run("squeue", "-h"), "an empty queue")
+
+
+def ce(slurm, **changes):
+    return slurm.settings(type="slurm", poll_seconds=0.3, **changes)
+
+
+def queued(slurm):
+    return sorted(slurm.run("squeue", "-h", "--format=%i").split())
+
+
+def reasons(cluster):
+    return {each["Name"]: each["Reason"] for site in cluster.client.sites() for each in site["CEs"]}
+
+
+def shadowed(slurm, cluster, command, script):
+    """Settings with a script in place of one command. They submit as root, so only to `closed`."""
+    folder = cluster.write(f"{command}/{command}", f"#!/bin/sh\n{script}\n").parent
+    environment = {**slurm.environment, "PATH": f"{folder}:{os.environ['PATH']}"}
+    return {"run_as": "", "work_folder": "", "queue": "closed", "environment": environment}
+
+
+def test_pilots_follow_the_demand_and_outlive_their_agent(slurm, cluster):
+    wide = ce(slurm, queue="closed", slots=36)
+    # The queue's limit is three hours.
+    too_long = cluster.submit(f"{TRUE} WallTime = 20000;")
+    campaign = cluster.submit(f"{TRUE} Parameters = 110;")
+    agent = start_agent(cluster, wide)
+    four = until(lambda: len(ids := queued(slurm)) >= 4 and ids, "four pilots")
+    until(lambda: all(each["BatchID"] for each in cluster.client.pilots()), "their ids")
+    agent.terminate()
+    assert (agent.wait(), queued(slurm)) == (0, four)
+
+    start_agent(cluster, wide)
+    cluster.client.kill(campaign)
+    until(lambda: not queued(slurm), "the pilots to be cancelled")
+    until(lambda: not any((cluster.folder / "agent/pilots").iterdir()), "their records to go")
+    assert ["no longer needed" in each["Reason"] for each in cluster.client.pilots()] == [True] * 4
+    assert cluster.job(too_long)["Status"] == "Waiting"
+
+
+def test_an_agent_killed_before_it_records_a_submission_does_not_repeat_it(slurm, cluster):
+    cluster.submit(TRUE)
+    script = f'{shutil.which("sbatch")} "$@"; kill -KILL $PPID'
+    start_agent(cluster, ce(slurm, **shadowed(slurm, cluster, "sbatch", script))).wait()
+    (batch_id,) = queued(slurm)
+    assert [each["BatchID"] for each in cluster.client.pilots()] == [""]
+    start_agent(cluster, ce(slurm, run_as="", work_folder="", queue="closed"))
+    until(lambda: cluster.client.pilots()[-1]["BatchID"] == batch_id, "it to be found")
+    until(lambda: reasons(cluster)["slurm"] == "", "the CE to be available")
+    assert (len(cluster.client.pilots()), queued(slurm)) == (1, [batch_id])
+
+
+def test_broken_ces_say_why_and_the_one_that_heals_runs_the_job(slurm, cluster):
+    healed = slurm.folder / "healed"
+    start_agent(
+        cluster,
+        ce(
+            slurm,
+            name="hanging",
+            command_timeout_seconds=600,
+            **shadowed(slurm, cluster, "squeue", "sleep 600"),
+        ),
+        ce(slurm, name="missing", environment={"PATH": "/nowhere"}),
+        ce(slurm, name="refused", queue="nowhere"),
+        ce(slurm, name="dying", setup=f"[ -e {healed} ] || {{ echo no such module; exit 1; }}"),
+    )
+    job = cluster.submit(TRUE)
+    expected = {
+        "hanging": "hasn't answered",
+        "missing": "can't run sinfo",
+        "refused": "invalid partition specified: nowhere",
+        "dying": "no such module",
+    }
+    for name, words in expected.items():
+        until(lambda: words in reasons(cluster).get(name, ""), f"{name} to say {words!r}")  # noqa: B023
+    healed.touch()
+    assert cluster.await_state(job, "Outputready")["Attempts"] == 1
