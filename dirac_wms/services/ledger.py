@@ -302,6 +302,7 @@ class JobDb:
 
     def __init__(self, database: Database, notifier: Notifier, failure_limit: int) -> None:
         self._failure_limit = failure_limit
+        self.is_mysql = database.engine.dialect.name == "mysql"
         self.read = database.read
         self.write = database.write
         self.notifier = notifier

@@ -17,8 +17,10 @@ from dirac_wms.services.planning import check_parent
 from dirac_wms.services.queues import GridQueues, QueueKey
 from dirac_wms.services.readiness import is_independent
 
-# Small enough that another user's submission hardly waits behind one.
+# Small enough that another user's submission hardly waits behind one. On MySQL it waits only for the
+# chunk's history rows, so a chunk can be larger.
 CHUNK = 250
+_MYSQL_FACTOR = 3
 _UNSPLIT = (
     sa.select(progress.c.job_id)
     .where(progress.c.phase.in_([Phase.CHECK.value, Phase.SPLITTING.value]))
@@ -60,7 +62,8 @@ class Splitter:
         if seen.phase is Phase.CHECK:
             check_parent(self._db, parent, submission.description)
         elif seen.phase is Phase.SPLITTING:
-            positions = range(seen.created, min(seen.created + CHUNK, seen.total))
+            size = CHUNK * (_MYSQL_FACTOR if self._db.is_mysql else 1)
+            positions = range(seen.created, min(seen.created + size, seen.total))
             self._create(seen, [_draft(parent, seen, submission, position) for position in positions])
 
     def _create(self, seen: Progress, drafts: list[_Draft]) -> None:

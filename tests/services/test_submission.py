@@ -13,6 +13,11 @@ from tests.support.services import ANA, BOB, TRUE, World
 WITH_INPUT = TRUE + 'InputSandbox = {"data.txt"};'
 
 
+@pytest.fixture
+def small_chunks(monkeypatch):
+    monkeypatch.setattr(splitter, "CHUNK", 4)
+
+
 def test_a_job_goes_through_every_state(world):
     job = world.submit(TRUE + 'JobName = "näme 🙂"; JobType = "Test";')
     assert world.pilot().run_all() == [job]
@@ -128,8 +133,8 @@ def test_a_parent_follows_its_subjobs(world):
     assert f"Failed: {parent + 2}." in world.status(parent)["MinorStatus"]
 
 
-def test_splitting_resumes_after_a_restart(world):
-    count = 2 * splitter.CHUNK + 1
+def test_splitting_resumes_after_a_restart(world, small_chunks):
+    count = 25
     parent = world.submit(TRUE + f"Parameters = {count};", settle=False)
     world.wms.splitter.run_once()
     assert world.state(parent) == "Ready"
@@ -140,21 +145,21 @@ def test_splitting_resumes_after_a_restart(world):
 
 
 @pytest.mark.parametrize(("command", "state"), [(Kill, "Killed"), (Hold, "Held")])
-def test_a_command_reaches_subjobs_that_are_not_made_yet(world, command, state):
-    parent = world.submit(TRUE + f"Parameters = {splitter.CHUNK + 5};", settle=False)
+def test_a_command_reaches_subjobs_that_are_not_made_yet(world, small_chunks, command, state):
+    parent = world.submit(TRUE + "Parameters = 25;", settle=False)
     world.wms.splitter.run_once()
     world.command(command, parent)
     world.settle()
-    assert (world.state(parent), world.status(parent)["Subjobs"]) == (state, {state: splitter.CHUNK + 5})
+    assert (world.state(parent), world.status(parent)["Subjobs"]) == (state, {state: 25})
 
 
-def test_modify_reaches_subjobs_that_are_not_made_yet(world):
-    parent = world.submit(TRUE + f"Parameters = {splitter.CHUNK + 5};", settle=False)
+def test_modify_reaches_subjobs_that_are_not_made_yet(world, small_chunks):
+    parent = world.submit(TRUE + "Parameters = 25;", settle=False)
     world.wms.splitter.run_once()
     world.command(Modify, parent, changes={"Memory": "2GB"})
     world.settle()
     (queue,) = world.wms.queues.records(ANA)
-    assert (queue["Waiting"], queue["Needs"]["memory_mb"]) == (splitter.CHUNK + 5, 2048)
+    assert (queue["Waiting"], queue["Needs"]["memory_mb"]) == (25, 2048)
 
 
 @pytest.mark.parametrize("extra", ["", "Parameters = 2;"])

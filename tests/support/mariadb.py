@@ -20,7 +20,7 @@ class MariaDB:
         self._server = program("mariadbd", HOW)
         installer = program("mariadb-install-db", HOW)
         self._folder = Path(tempfile.mkdtemp(prefix="wms-db-"))
-        self._options = ["--no-defaults", f"--datadir={self._folder}/data", "--innodb-log-file-size=32M"]
+        self._options = ["--no-defaults", f"--datadir={self._folder}/data"]
         if os.geteuid() == 0:
             self._options.append("--user=root")
         self.port = free_port()
