@@ -73,6 +73,8 @@ def assignment(lease: Lease, descriptions: Descriptions, resource: Resource | No
     }
     if job.is_merge or payload.input_data or payload.remote_inputs or payload.node_inputs:
         made["stage_in"] = True
+    else:
+        environment["DIRAC_WMS_INPUT_LIST"] = "/dev/null"  # an empty list
     if payload.output_data:
         made["output_data"] = list(payload.output_data)
     if _stays_at_the_site(job, submission, lease.queue, resource):

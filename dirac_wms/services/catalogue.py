@@ -57,6 +57,7 @@ class Catalogue:
         """Refuses what `put` would, before the content is sent."""
         self._stores.check(element or SERVER)
         new = _new_file(caller, name, 0, sha256)
+        self._db.read(lambda tx: replicas.require_no_clash(tx, [new.name]))
         _check_free(
             caller,
             new,
@@ -220,6 +221,7 @@ def _enter(
 ) -> DataRecord:
     old = replicas.files_named(ledger.tx, [new.name], lock=True).get(new.name)
     _check_free(caller, new, old, overwrite)
+    replicas.require_no_clash(ledger.tx, [new.name])
     if old and old.sha256 == new.sha256:
         replicas.add_replica(ledger, old, element, path, managed)
     else:

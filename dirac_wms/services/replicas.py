@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import sqlalchemy as sa
 
 from dirac_wms.core import logical_names
-from dirac_wms.core.errors import TooLarge
+from dirac_wms.core.errors import Conflict, TooLarge
 from dirac_wms.db.database import CHUNK_ROWS, KEYS, Transaction
 from dirac_wms.db.tables import catalogue, copies, loose_files, replicas
 from dirac_wms.services.ledger import Ledger
@@ -23,6 +23,12 @@ LOOSE_SECONDS = 24 * 3600
 _BY_NAME = sa.select(catalogue).where(catalogue.c.name.in_(KEYS)).order_by(catalogue.c.name)
 _BY_ID = sa.select(catalogue).where(catalogue.c.id.in_(KEYS)).order_by(catalogue.c.name)
 _BY_JOB = sa.select(catalogue).where(catalogue.c.job_id.in_(KEYS)).order_by(catalogue.c.name)
+# `0` follows `/`.
+_BELOW = (
+    sa.select(catalogue.c.id)
+    .where(catalogue.c.name > sa.bindparam("low"), catalogue.c.name < sa.bindparam("high"))
+    .limit(1)
+)
 _REPLICAS = sa.select(replicas).where(replicas.c.file_id.in_(KEYS)).order_by(replicas.c.element)
 THIS_REPLICA = sa.and_(replicas.c.file_id == sa.bindparam("file"), replicas.c.element == sa.bindparam("at"))
 DROP_LOOSE = loose_files.delete().where(loose_files.c.id.in_(KEYS))
@@ -116,6 +122,16 @@ def resolve(
         if not matched:
             return [], item
     return list(names), ""
+
+
+def require_no_clash(tx: Transaction, names: Sequence[str]) -> None:
+    """A name is a file or a folder, never both, or one would hide the other."""
+    above = {folder[:-1]: name for name in names for folder in logical_names.folders_above(name)}
+    for file in files_named(tx, above):
+        raise Conflict(f"{above[file]} can't be made, because {file} is a file")
+    for name in names:
+        if name in above or tx.row(_BELOW, low=f"{name}/", high=f"{name}0"):
+            raise Conflict(f"{name} is a folder: name a file in it, or end it with /")
 
 
 def _with_replicas(tx: Transaction, rows: Sequence[Any]) -> list[DataFile]:

@@ -144,14 +144,17 @@ class Sites:
             record = found.setdefault(
                 site, {"Site": site, "State": closure.state.value, "Reason": closure.reason, "CEs": []}
             )
+            # A PC takes one pilot for all its slots, and stays available while one of them is free.
+            has_free_slot = shape.type == "local" and ce.idle_cores > 0
+            reason = shape.reason if ce.agent_is_live else "its agent has stopped calling"
             record["CEs"].append(
                 {
                     "Name": shape.name,
                     "Type": shape.type,
                     "Mode": shape.mode,
-                    "Reason": shape.reason if ce.agent_is_live else "its agent has stopped calling",
+                    "Reason": "" if has_free_slot else reason,
                     "QueuedPilots": ce.queued_pilots,
-                    "Available": shape.available and ce.agent_is_live,
+                    "Available": (shape.available and ce.agent_is_live) or has_free_slot,
                     "Cores": shape.cores,
                     "MemoryMB": shape.memory_mb,
                     "GPUs": shape.gpus,

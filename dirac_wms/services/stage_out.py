@@ -138,7 +138,9 @@ class StageOut:
 
 def _check_names_are_free(tx: Transaction, job: Job, plans: Sequence[_Plan], lock: bool) -> None:
     """Only what an earlier, accepted attempt of this job made may be replaced."""
-    taken = replicas.files_named(tx, (plan.logical_name for plan in plans if plan.logical_name), lock)
+    names = [plan.logical_name for plan in plans if plan.logical_name]
+    replicas.require_no_clash(tx, names)
+    taken = replicas.files_named(tx, names, lock)
     for file in taken.values():
         if file.job_id != job.id:
             raise Conflict(f"The output file {file.name} exists already, and is left as it is")

@@ -107,7 +107,7 @@ def test_the_merge_keeps_what_all_subjobs_share():
         MinSuccessFraction = 0.9"""
     )
     assert description.merge == MergeRule(8, 0.9)
-    assert description.merge_payload(7) == Payload(
+    assert description.merge_payload(7) == Payload(stdout="log",
         "m.sh",
         ("10", "7"),
         environment=(("A", "7"),),

@@ -255,3 +255,10 @@ def test_a_merge_of_nothing_but_gaps_is_no_input(world):
         pilot.end(*pilot.take(), outcome)
     pilot.end(*pilot.take(), files={"stdout": inline(b"merged")})
     assert sources(pilot, *pilot.take()) == [parent + 6]
+
+
+@pytest.mark.parametrize(("written", "merged"), [("log.txt", "log.txt"), ("log%n.txt", "std.out")])
+def test_the_merged_log_keeps_a_name_that_all_subjobs_share(world, written, merged):
+    parent = world.submit(events(2, f'StdOutput = "{written}";'))
+    world.pilot().run_all()
+    assert world.wms.outputs.records(select(parent)).items[0]["Files"][0]["name"] == merged

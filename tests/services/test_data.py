@@ -416,3 +416,23 @@ def test_a_home_folder_is_its_owners(world):
     assert world.state(world.submit(TRUE + 'OutputData = "a"; OutputPath = "user/run1";')) == "Waiting"
     with pytest.raises(NotPermitted):
         world.put("/users/user/ana", caller=STRANGER)
+
+
+def test_a_name_is_never_both_a_file_and_a_folder(world):
+    world.put("/d/a/b")
+    for name, words in (("/d", "is a folder"), ("/d/a/b/c", "/d/a/b is a file")):
+        with pytest.raises(Conflict, match=words):
+            world.put(name)
+    job, pilot = world.submit(WRITES), world.pilot()
+    pilot.take()
+    assert pilot.attempt(job)["environment"] == {"DIRAC_WMS_INPUT_LIST": "/dev/null"}
+    with pytest.raises(Conflict, match="/d/a is a folder"):
+        stage_out(pilot, job, b"x")
+
+
+def test_a_pc_is_available_while_it_has_a_free_slot(world):
+    pilot = world.pilot(available=False)
+    for available in (True, False):
+        pilot.take()
+        assert world.wms.sites.records()[0]["CEs"][0]["Available"] is available
+        world.submit()
