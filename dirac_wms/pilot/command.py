@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import base64
 import os
 import shlex
 import shutil
 import stat
+import zlib
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -16,7 +18,11 @@ from dirac_wms.wire.messages import Assignment
 
 SHELL = "/bin/sh"
 INPUT_LIST = "DIRAC_WMS_INPUT_LIST"
+# The environment before the site's set-up script ran, as /proc gives it, gzipped and in base64.
+BEFORE_SETUP = "DIRAC_WMS_BEFORE_SETUP"
 
+_GZIP = 31
+_SHELLS_OWN = {BEFORE_SETUP, "PWD", "OLDPWD", "SHLVL", "_"}
 _PROXIES = ("http_proxy", "https_proxy", "ftp_proxy", "all_proxy", "no_proxy")
 _INHERITED = {"PATH", "HOME", "LANG", "LANGUAGE", *_PROXIES, *map(str.upper, _PROXIES)}
 _DEFAULT_PATH = "/usr/local/bin:/usr/bin:/bin"
@@ -33,7 +39,18 @@ class Command(NamedTuple):
 def base_environment(own: Mapping[str, str], site: str) -> dict[str, str]:
     """The little that every payload gets from the pilot's environment."""
     kept = {name: value for name, value in own.items() if name in _INHERITED or name.startswith("LC_")}
-    return {"PATH": _DEFAULT_PATH, **kept, "DIRAC_WMS_SITE": site}
+    return {"PATH": _DEFAULT_PATH, **kept, **_from_setup(own), "DIRAC_WMS_SITE": site}
+
+
+def _from_setup(own: Mapping[str, str]) -> dict[str, str]:
+    if not own.get(BEFORE_SETUP):
+        return {}
+    before = set(os.fsdecode(zlib.decompress(base64.b64decode(own[BEFORE_SETUP]), _GZIP)).split("\0"))
+    return {
+        name: value
+        for name, value in own.items()
+        if f"{name}={value}" not in before and name not in _SHELLS_OWN
+    }
 
 
 def build(job: Assignment, workspace: Workspace, base: Mapping[str, str], gpus: list[str]) -> Command:

@@ -4,13 +4,14 @@ import argparse
 import os
 import platform
 
-from scripts.benchmarks import campaigns, large_file, responsiveness, short_jobs
+from scripts.benchmarks import batch, campaigns, large_file, responsiveness, short_jobs
 
 PARTS = {
     "short-jobs": short_jobs.run,
     "responsiveness": responsiveness.run,
     "campaigns": campaigns.run,
     "large-file": large_file.run,
+    "slurm": batch.run,
 }
 
 

@@ -105,3 +105,12 @@ def test_broken_ces_say_why_and_the_one_that_heals_runs_the_job(slurm, cluster):
         until(lambda: words in reasons(cluster).get(name, ""), f"{name} to say {words!r}")  # noqa: B023
     healed.touch()
     assert cluster.await_state(job, "Outputready")["Attempts"] == 1
+
+
+def test_payloads_get_what_the_setup_script_changes_and_no_more(slurm, cluster):
+    start_agent(cluster, ce(slurm, setup="export LD_LIBRARY_PATH='/opt/my lib'"))
+    job = cluster.submit('Executable = "/usr/bin/env";')
+    cluster.cli("wait", job)
+    variables = cluster.output(job).splitlines()
+    assert "LD_LIBRARY_PATH=/opt/my lib" in variables
+    assert [line for line in variables if line.startswith(("SLURM", "DIRAC_WMS_BEFORE"))] == []

@@ -107,9 +107,10 @@ def test_the_merge_keeps_what_all_subjobs_share():
         MinSuccessFraction = 0.9"""
     )
     assert description.merge == MergeRule(8, 0.9)
-    assert description.merge_payload(7) == Payload(stdout="log",
+    assert description.merge_payload(7) == Payload(
         "m.sh",
         ("10", "7"),
+        stdout="log",
         environment=(("A", "7"),),
         input_sandbox=("lib",),
         output_sandbox=("h*.txt", "sum"),

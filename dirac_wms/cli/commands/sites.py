@@ -22,12 +22,12 @@ def sites(line: CommandLine) -> int:
     if args.json:
         print_json(found)
         return OK
-    numbers = ("Cores", "MemoryMB", "Pilots", "IdleCores")
+    numbers = ("Cores", "MemoryMB", "Pilots", "QueuedPilots", "IdleCores")
     rows = (
         (
             *(site["Site"], site["State"], ce["Name"], ce["Type"], "yes" if ce["Available"] else "no"),
             *(ce[name] for name in numbers),
-            *(",".join(ce["StorageElements"]), site["Reason"]),
+            *(",".join(ce["StorageElements"]), site["Reason"] or ce["Reason"]),
         )
         for site in found
         for ce in site["CEs"]
