@@ -86,6 +86,12 @@ class TestSge(OnGridEngine):
         load = bench.system.load()
         assert (load.queued, load.total_cpus) == (1, 16)
 
+    def test_it_knows_the_queues_time_limit(self, sge, ce, bench_for):
+        system = bench_for(ce).system
+        for limit, seconds in [("0:30:05", 1805), ("50:00:00", 180_000), ("INFINITY", 0)]:
+            sge.run("qconf", "-mattr", "queue", "h_rt", limit, "main")
+            assert system.longest_seconds() == seconds
+
     def test_a_group_of_nodes_reaches_the_qmaster(self, sge, ce, bench_for):
         options = {"node_environment": "mpi-{processes}", "gpus_per_slot": True}
         types = {"Intel": {"nodes": 4, "cores": 2, "selector": "arch=lx-amd64"}}

@@ -171,6 +171,15 @@ class System(CommandLineSystem[Options]):
         totals = [total.text or "" for total in self._about_queue("-g", "c").iter("total")]
         return sum(int(total) for total in totals if total.isdecimal())
 
+    def longest_seconds(self) -> int:
+        """The scheduler picks a queue that allows a job's time, so the most generous one counts."""
+        limits = [it.text or "" for it in self._about_queue("-F", "h_rt").iter("resource")]
+        times = [re.fullmatch(r"(?:(\d+):)?(\d+):(\d+):(\d+)", limit) for limit in limits]
+        if not all(times):
+            return 0
+        parts = [[int(part) for part in time.groups("0")] for time in times if time]
+        return max((((d * 24 + h) * 60 + m) * 60 + s for d, h, m, s in parts), default=0)
+
     def _about_queue(self, *words: str) -> Element:
         queue = self.settings.queue
         result = self.runner.run(["qstat", "-xml", *words, *(("-q", queue) if queue else ())])
