@@ -24,11 +24,11 @@ def ad(condor, job):
     return json.loads(condor.run("condor_q", "-allusers", "-json", job.batch_id))[0]
 
 
-def await_end(system, job):
-    def ends():
-        return [it for it in system.events() if it.batch_id == job.batch_id and it.state is State.ENDED]
+def await_event(system, job, state=State.ENDED):
+    def events():
+        return [it for it in system.events() if it.batch_id == job.batch_id and it.state is state]
 
-    return until(ends, "its end in the event log")[0]
+    return until(events, f"{state} in the event log")[0]
 
 
 class TestHtcondor(Contract):
@@ -68,7 +68,7 @@ class TestHtcondor(Contract):
         bench = bench_for({**ce, "mode": mode})
         bench.system.events()
         job = bench.submit(bench.job("pwd"))
-        assert await_end(bench.system, job).exit_code == 0
+        assert await_event(bench.system, job).exit_code == 0
         assert (bench.system.fetch_log(job) == f"{bench.system.workdir(job)}\n") == (mode == "direct")
 
     def test_the_log_is_followed_through_its_rotation(self, condor, ce, bench_for):
@@ -76,21 +76,21 @@ class TestHtcondor(Contract):
         bench = bench_for({**ce, "event_log": str(log), "options": {"max_log_kb": 2}})
         bench.system.events()
         lasting = bench.submit(bench.job("sleep 600"))
-        until(lambda: any(it.state is State.RUNNING for it in bench.system.events()), "its start")
+        await_event(bench.system, lasting, State.RUNNING)
         unread = bench.submit(bench.job("exit 3"))
         bench.await_state(unread, State.MISSING)
         bench.submit(bench.job())
         assert "return value 3" in Path(f"{log}.old").read_text() and "value 3" not in log.read_text()
-        assert await_end(bench.system, unread).exit_code == 3
+        assert await_event(bench.system, unread).exit_code == 3
         bench.system.cancel([lasting])
-        removed = await_end(bench.system, lasting)
+        removed = await_event(bench.system, lasting)
         assert removed.exit_code is None and "condor_rm" in removed.reason
 
     def test_a_job_held_for_a_failure_ends_with_the_reason_and_is_removed(self, ce, bench_for):
         bench = bench_for({**ce, "directives": ["transfer_input_files = absent.txt"]})
         bench.system.events()
         job = bench.submit(bench.job())
-        assert "absent.txt" in await_end(bench.system, job).reason
+        assert "absent.txt" in await_event(bench.system, job).reason
         bench.await_state(job, State.MISSING)
 
     def test_a_job_held_on_purpose_waits(self, condor, ce, bench_for):
@@ -100,16 +100,16 @@ class TestHtcondor(Contract):
         assert (found.state, found.batch_id) == (State.QUEUED, job.batch_id)
         assert condor.run("condor_q", job.batch_id, "-af", "PeriodicRemove") == "false\n"
 
-    def test_an_evicted_job_does_not_start_again(self, condor, ce, bench_for):
+    def test_an_evicted_job_does_not_start_again(self, ce, bench_for):
         bench = bench_for(ce)
         bench.system.events()
         job = bench.submit(bench.job("sleep 600"))
-        until(lambda: ad(condor, job)["NumJobStarts"], "its start")
+        await_event(bench.system, job, State.RUNNING)
         bench.system.runner.ask(["condor_vacate_job", job.batch_id])
-        assert "PeriodicRemove" in await_end(bench.system, job).reason
+        assert "PeriodicRemove" in await_event(bench.system, job).reason
 
     def test_the_wall_time_is_enforced(self, ce, bench_for):
         bench = bench_for(ce)
         bench.system.events()
         job = bench.submit(bench.job("sleep 600", seconds=1))
-        assert "exceeded allowed job duration" in await_end(bench.system, job).reason
+        assert "exceeded allowed job duration" in await_event(bench.system, job).reason
