@@ -9,8 +9,9 @@ import re
 import shutil
 import tempfile
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
+from typing import Protocol
 
 from dirac_wms.pilot.command import Command
 from dirac_wms.pilot.courier import Courier
@@ -33,12 +34,23 @@ _SAID_BYTES = 4096
 _NOT_THERE = r"\[3011\]|PATH_NOT_FOUND|(?m:^5[05]0[- ].*No such file)"
 
 
-class Copier:
-    """Its methods block, and raise a Miss. The supervisor runs the commands, since it reaps every child."""
+class Run(Protocol):
+    """One run of a copy command."""
 
-    def __init__(self, loop: Loop, supervisor: Supervisor, commands: Mapping[str, list[str]]) -> None:
-        self._loop = loop
-        self._supervisor = supervisor
+    def start(self, command: Command, folder: str, streams: tuple[int, int, int]) -> None: ...
+
+    def wait(self, seconds: float) -> int | Exception | None:
+        """The exit code, or why it didn't start, or None while it runs."""
+
+    def finish(self) -> None:
+        """Returns once its processes are gone."""
+
+
+class Copier:
+    """Its methods block, and raise a Miss."""
+
+    def __init__(self, new_run: Callable[[], Run], commands: Mapping[str, list[str]]) -> None:
+        self._new_run = new_run
         self._commands = {**_USUAL, **commands}
 
     def fetch(self, url: str, path: str, size: int | None, folder: str, courier: Courier) -> None:
@@ -70,7 +82,7 @@ class Copier:
         # The marker lets the guardian find it.
         command = Command(program, words, {**os.environ, MARKER: folder})
         with open(os.devnull, "rb") as nothing, tempfile.TemporaryFile(dir=folder) as log:
-            run = _Run(self._loop, self._supervisor)
+            run = self._new_run()
             run.start(command, folder, (nothing.fileno(), log.fileno(), log.fileno()))
             try:
                 ending = _watch(run, path, size, courier)
@@ -84,8 +96,8 @@ class Copier:
             return ending, log.read().decode(errors="replace")
 
 
-class _Run:
-    """Lets another thread start a process in the loop's, and wait for it."""
+class SupervisedRun:
+    """Lets another thread have a process started by the supervisor, which reaps every child of a pilot."""
 
     def __init__(self, loop: Loop, supervisor: Supervisor) -> None:
         self._loop = loop
@@ -104,7 +116,6 @@ class _Run:
         self._loop.soon(spawn)
 
     def wait(self, seconds: float | None) -> int | Exception | None:
-        """The exit code, or why it didn't start, or None while it runs."""
         if self._ending is None:
             with contextlib.suppress(queue.Empty):
                 self._ending = self._endings.get(timeout=seconds)
@@ -125,7 +136,7 @@ class _Run:
         self._endings.put(128 - code if code < 0 else code)
 
 
-def _watch(run: _Run, path: str, size: int | None, courier: Courier) -> int | Exception | None:
+def _watch(run: Run, path: str, size: int | None, courier: Courier) -> int | Exception | None:
     """None if it ran out of time. A download of unknown size has time for as long as it grows."""
     deadline = time.monotonic() + _PATIENCE_SECONDS + (size or 0) / _SLOWEST_BYTES_PER_SECOND
     seen = 0

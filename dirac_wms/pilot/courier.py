@@ -7,11 +7,10 @@ import threading
 from collections.abc import Callable, Iterator, Mapping
 from typing import IO, Any, TypeVar
 
-from dirac_wms.wire.endpoint import Endpoint
+from dirac_wms.pilot.line import Line
 from dirac_wms.wire.errors import Refused, Unreachable
 from dirac_wms.wire.messages import INPUT_PATH, KEY_HEADER, UPLOAD_PATH, Assignment, FileKind
 from dirac_wms.wire.retry import retrying
-from dirac_wms.wire.transport import Connection
 
 T = TypeVar("T")
 
@@ -39,14 +38,14 @@ class Terms:
 class Depot:
     """The connections that all of a pilot's transfers share, which bounds how many run at once."""
 
-    def __init__(self, endpoint: Endpoint, terms: Terms, give_up_seconds: float) -> None:
+    def __init__(self, connect: Callable[[], Line], terms: Terms, give_up_seconds: float) -> None:
         self.terms = terms
         self.give_up_seconds = give_up_seconds
-        self._idle = [Connection(endpoint) for _ in range(_AT_ONCE)]
+        self._idle = [connect() for _ in range(_AT_ONCE)]
         self._turns = threading.Semaphore(_AT_ONCE)
 
     @contextlib.contextmanager
-    def connection(self, courier: Courier) -> Iterator[Connection]:
+    def connection(self, courier: Courier) -> Iterator[Line]:
         with courier.holding(self._turns):
             connection = self._idle.pop()
             try:
@@ -69,7 +68,7 @@ class Courier:
     def download(self, sha256: str, file: IO[bytes]) -> None:
         path = INPUT_PATH.format(job=self._job["job"], attempt=self._job["attempt"], sha256=sha256)
 
-        def fetch(connection: Connection) -> None:
+        def fetch(connection: Line) -> None:
             file.seek(0)
             file.truncate()
             connection.download(path, file, self._headers)
@@ -131,7 +130,7 @@ class Courier:
         finally:
             lock.release()
 
-    def _persist(self, transfer: Callable[[Connection], T]) -> T:
+    def _persist(self, transfer: Callable[[Line], T]) -> T:
         faults = 0
 
         def once() -> T:
@@ -149,7 +148,7 @@ class Courier:
             once, self._depot.give_up_seconds, longest_pause_seconds=pause, sleep=self._cancelled.wait
         )
 
-    def _run(self, transfer: Callable[[Connection], T]) -> T:
+    def _run(self, transfer: Callable[[Line], T]) -> T:
         with self._depot.connection(self) as connection:
             try:
                 with self.aborting(connection.abort):

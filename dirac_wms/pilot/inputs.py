@@ -40,12 +40,7 @@ class InputCache:
         except ArchiveError as error:
             raise Verdict("failed", f"The input {name} can't be unpacked: {error}") from None
         except WireError as error:
-            cause = str(error)
-            if isinstance(error, Refused) and error.status == 404:
-                cause = "the server no longer has it"
-            elif isinstance(error, Unreachable):
-                cause = "the server is out of reach"
-            raise Verdict("lost", f"The input {name} can't be fetched: {cause}") from None
+            raise unfetched(name, error) from None
 
     def _open(self, sha256: str, courier: Courier) -> IO[bytes]:
         """An open file stays readable when it is dropped from the cache."""
@@ -57,21 +52,10 @@ class InputCache:
                 del self._sizes[sha256]
                 self._sizes[sha256] = path.stat().st_size
                 return path.open("rb")
-            self._fetch(sha256, path, courier)
+            fetch_archive(sha256, path, courier)
             with self._lock:
                 self._admit(sha256, path.stat().st_size)
                 return path.open("rb")
-
-    @staticmethod
-    def _fetch(sha256: str, path: Path, courier: Courier) -> None:
-        try:
-            with path.open("w+b") as file:
-                courier.download(sha256, file)
-                if digest(file) != sha256:
-                    raise WireError("its checksum is wrong")
-        except Exception:
-            path.unlink(missing_ok=True)
-            raise
 
     def _admit(self, sha256: str, size: int) -> None:
         self._sizes[sha256] = size
@@ -80,6 +64,26 @@ class InputCache:
             oldest, dropped = self._sizes.popitem(last=False)
             total -= dropped
             Path(self._folder, oldest).unlink(missing_ok=True)
+
+
+def fetch_archive(sha256: str, path: Path, courier: Courier) -> None:
+    try:
+        with path.open("w+b") as file:
+            courier.download(sha256, file)
+            if digest(file) != sha256:
+                raise WireError("its checksum is wrong")
+    except Exception:
+        path.unlink(missing_ok=True)
+        raise
+
+
+def unfetched(name: str, error: WireError) -> Verdict:
+    cause = str(error)
+    if isinstance(error, Refused) and error.status == 404:
+        cause = "the server no longer has it"
+    elif isinstance(error, Unreachable):
+        cause = "the server is out of reach"
+    return Verdict("lost", f"The input {name} can't be fetched: {cause}")
 
 
 def digest(file: IO[bytes]) -> str:

@@ -8,12 +8,11 @@ import time
 from collections.abc import Callable
 
 from dirac_wms.pilot.courier import Terms
+from dirac_wms.pilot.line import Line
 from dirac_wms.pilot.loop import Loop, Timer
-from dirac_wms.wire.endpoint import Endpoint
 from dirac_wms.wire.errors import Refused, Untrusted, WireError
 from dirac_wms.wire.messages import SyncReply, SyncRequest
 from dirac_wms.wire.retry import pause_seconds
-from dirac_wms.wire.transport import Connection
 
 log = logging.getLogger(__name__)
 
@@ -27,13 +26,13 @@ class Link:
     def __init__(
         self,
         loop: Loop,
-        endpoint: Endpoint,
+        line: Line,
         terms: Terms,
         on_reply: Callable[[SyncRequest, SyncReply], object],
         on_rejected: Callable[[str], object],
     ) -> None:
         self._loop = loop
-        self._connection = Connection(endpoint)
+        self._connection = line
         self._terms = terms
         self._on_reply = on_reply
         self._on_rejected = on_rejected

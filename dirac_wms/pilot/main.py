@@ -1,4 +1,4 @@
-"""The zipapp's entry point: `python pilot.pyz SETTINGS_FILE`."""
+"""The zipapp's entry point: `python pilot.pyz SETTINGS_FILE`, or in direct mode `--spool FOLDER`."""
 
 from __future__ import annotations
 
@@ -7,9 +7,12 @@ import os
 import resource
 import signal
 import sys
+from collections.abc import Callable
+from functools import partial
 
 from dirac_wms.pilot.config import PilotConfig
 from dirac_wms.pilot.guardian import Guardian, remove_tree
+from dirac_wms.pilot.line import Line
 
 EXIT_FAULT = 1
 EXIT_BAD_START = 2
@@ -24,9 +27,7 @@ def main(arguments: list[str]) -> int:
     # Until the loop can act on them, they wait.
     signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM, signal.SIGINT, signal.SIGHUP])
     try:
-        if len(arguments) != 1:
-            raise ValueError("its one argument is its settings file")
-        config = PilotConfig.load(arguments[0])
+        config, connect = _orders(arguments)
         scratch = config.scratch_folder(os.environ)
         _prepare_descriptors()
         os.mkdir(scratch, 0o700)
@@ -35,7 +36,7 @@ def main(arguments: list[str]) -> int:
         return EXIT_BAD_START
     guardian = Guardian(scratch)
     try:
-        reason, faulty = _work(config, scratch)
+        reason, faulty = _work(config, scratch, connect)
     finally:
         guardian.dismiss()
         remove_tree(scratch)
@@ -43,7 +44,26 @@ def main(arguments: list[str]) -> int:
     return EXIT_FAULT if faulty else 0
 
 
-def _work(config: PilotConfig, scratch: str) -> tuple[str, bool]:
+def _orders(arguments: list[str]) -> tuple[PilotConfig, Callable[[], Line]]:
+    if len(arguments) == 2 and arguments[0] == "--spool":
+        from dirac_wms.pilot.spool_line import Desk, SpoolLine
+
+        desk = Desk(arguments[1])
+        return desk.config, partial(SpoolLine, desk)
+    if len(arguments) != 1:
+        raise ValueError("its one argument is its settings file")
+    config = PilotConfig.load(arguments[0])
+    return config, partial(_dial, config)
+
+
+def _dial(config: PilotConfig) -> Line:
+    from dirac_wms.wire.endpoint import Endpoint
+    from dirac_wms.wire.transport import Connection
+
+    return Connection(Endpoint(config.url, config.token, config.fingerprint))
+
+
+def _work(config: PilotConfig, scratch: str, connect: Callable[[], Line]) -> tuple[str, bool]:
     # Loaded only now, so that the guardian holds none of this in its memory.
     import logging
 
@@ -52,7 +72,7 @@ def _work(config: PilotConfig, scratch: str) -> tuple[str, bool]:
 
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(message)s")
     _allow_descriptors(256 + 8 * (config.cores or available_cores()))
-    return Pilot(config, scratch).run()
+    return Pilot(config, scratch, connect).run()
 
 
 def _prepare_descriptors() -> None:

@@ -8,6 +8,7 @@ import os
 import signal
 import sys
 import time
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
@@ -15,9 +16,10 @@ from dirac_wms.pilot import node
 from dirac_wms.pilot.attempt import Attempt, Bench
 from dirac_wms.pilot.command import base_environment
 from dirac_wms.pilot.config import LEAVE_WITHIN_SECONDS, PilotConfig
-from dirac_wms.pilot.copier import Copier
+from dirac_wms.pilot.copier import Copier, SupervisedRun
 from dirac_wms.pilot.courier import Depot, Terms
 from dirac_wms.pilot.inputs import InputCache
+from dirac_wms.pilot.line import Line
 from dirac_wms.pilot.link import Link
 from dirac_wms.pilot.loop import Loop
 from dirac_wms.pilot.outbox import Outbox
@@ -25,7 +27,6 @@ from dirac_wms.pilot.processes import Supervisor
 from dirac_wms.pilot.roster import Roster
 from dirac_wms.pilot.scratch import Scratch
 from dirac_wms.pilot.slots import Slots
-from dirac_wms.wire.endpoint import Endpoint
 from dirac_wms.wire.messages import PROTOCOL, SyncReply, SyncRequest
 
 log = logging.getLogger(__name__)
@@ -42,27 +43,26 @@ _LAST_CALL_TRIES = 4
 
 
 class Pilot:
-    def __init__(self, config: PilotConfig, scratch: str) -> None:
+    def __init__(self, config: PilotConfig, scratch: str, connect: Callable[[], Line]) -> None:
         self._config = config
         self._loop = loop = Loop()
         # Before the supervisor's SIGCHLD, so that a payload that dies with the pilot counts as evicted.
         for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
             loop.on_signal(number, partial(self._leave, f"The pilot received {number.name}"))
-        endpoint = Endpoint(config.url, config.token, config.fingerprint)
         self._node = node.describe(config, scratch)
         self._introduced = False
         self._terms = Terms()
         self._outbox = Outbox()
         self._roster = Roster(Slots(self._node["total"], node.gpu_names(self._node["total"]["gpus"])))
-        self._link = Link(loop, endpoint, self._terms, self._on_reply, self._on_rejected)
+        self._link = Link(loop, connect(), self._terms, self._on_reply, self._on_rejected)
         supervisor = Supervisor(loop)
         self._bench = Bench(
             loop,
             supervisor,
-            Copier(loop, supervisor, config.copy_commands or {}),
+            Copier(partial(SupervisedRun, loop, supervisor), config.copy_commands or {}),
             # Merges run it, and an agent may replace the file with another release's.
             Path(sys.argv[0]).read_bytes(),
-            Depot(endpoint, self._terms, config.give_up_seconds),
+            Depot(connect, self._terms, config.give_up_seconds),
             InputCache(f"{scratch}/cache", config.cache_mb * node.MB),
             self._outbox,
             Scratch(scratch),
