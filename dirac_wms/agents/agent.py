@@ -11,6 +11,7 @@ from dirac_wms.agents.batch.base import new_name
 from dirac_wms.agents.batch.registry import open_system
 from dirac_wms.agents.batch_fleet import BatchFleet
 from dirac_wms.agents.ces.local import LocalCe
+from dirac_wms.agents.direct.ce import DirectCe
 from dirac_wms.agents.fleet import Fleet
 from dirac_wms.agents.ledger import Ledger, PilotEntry
 from dirac_wms.agents.news import News, Outbox
@@ -53,7 +54,12 @@ class Agent:
         self._batch = [
             BatchFleet(open_system(ce), zipapp, self._wake, time.monotonic)
             for ce in settings.ces
-            if ce.type != "local"
+            if ce.type != "local" and ce.mode == "pilot"
+        ]
+        self._direct = [
+            DirectCe(open_system(ce), endpoint, self._site, ledger.folder, zipapp, self._wake)
+            for ce in settings.ces
+            if ce.mode == "direct"
         ]
         # The server gives work to the earlier CEs first.
         names = [ce.name for ce in settings.ces]
@@ -165,14 +171,16 @@ class Agent:
     def _poll(self) -> dict[str, int]:
         pauses = [pause for fleet in self._advertised if (pause := fleet.pause_seconds)]
         hold = math.ceil(min([_HOLD_SECONDS, *pauses])) if self._answered else 0
-        ces = [fleet.advertisement() for fleet in self._advertised]
+        ces = [each.advertisement() for each in (*self._advertised, *self._direct)]
         params = {"site": self._site, "ces": ces, "waitSeconds": hold}
         demand = self._polls.call("pollDemand", params, hold + _CALL_SECONDS)
         if not isinstance(demand, dict):
             raise WireError(f"{self._endpoint.url} doesn't answer as a dirac-wms server does")
         if not self._answered:
             self._answered = True
-            names = ", ".join(fleet.name for fleet in self._advertised)
+            for direct in self._direct:
+                direct.start()
+            names = ", ".join(str(ce["name"]) for ce in ces)
             log.info("Site %s offers %s to %s", self._site, names, self._endpoint.url)
             # That call wasn't held, so the next can follow at once.
             self._woken.set()
@@ -206,6 +214,7 @@ class Agent:
             threading.Thread(target=fleet.ce.close, args=(list(fleet.alive),)) for fleet in self._fleets
         ]
         closers += [threading.Thread(target=fleet.close) for fleet in self._batch]
+        closers += [threading.Thread(target=direct.close) for direct in self._direct]
         for closer in closers:
             closer.start()
         for closer in closers:

@@ -93,10 +93,9 @@ def longest_job_seconds(wall: int) -> int:
     return lifetime_seconds(wall) - min(30, wall // 20)
 
 
-def batch_job(system: BatchSystem[Any], pilot: PilotEntry, zipapp: Path, wall: int) -> BatchJob:
-    settings, file = system.settings, pilot.settings_file
-    # A system's file transfer may not keep the mode, which the pilot insists on.
-    lines = [f"chmod 600 {file.name}"]
+def preamble(system: BatchSystem[Any]) -> list[str]:
+    """Shell lines that make the scratch folder and set `$python`."""
+    settings, lines = system.settings, []
     if os.path.isabs(settings.scratch):
         lines.append(f"mkdir -p {shlex.quote(settings.scratch)}")
     if settings.python.startswith("~/"):
@@ -107,6 +106,13 @@ def batch_job(system: BatchSystem[Any], pilot: PilotEntry, zipapp: Path, wall: i
         # A worker's python3 is often too old, while the agent's is often on a shared disk.
         own = shlex.quote(os.path.realpath(sys.executable))
         lines.append(f"if {own} -ISc '' 2>/dev/null; then python={own}; fi")
+    return lines
+
+
+def batch_job(system: BatchSystem[Any], pilot: PilotEntry, zipapp: Path, wall: int) -> BatchJob:
+    settings, file = system.settings, pilot.settings_file
+    # A system's file transfer may not keep the mode, which the pilot insists on.
+    lines = [f"chmod 600 {file.name}", *preamble(system)]
     lines.append(f'exec "$python" {" ".join(PYTHON_FLAGS)} "$PWD/{zipapp.name}" "$PWD/{file.name}"')
     return BatchJob(
         name=pilot.record.name,

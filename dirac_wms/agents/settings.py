@@ -70,6 +70,11 @@ class CeSettings(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
     command_timeout_seconds: Annotated[float, Meta(gt=0, le=86400)] = 60
     poll_seconds: Annotated[float, Meta(gt=0, le=86400)] = 30
 
+    # And these are for direct mode.
+    spool: str = ""
+    account_map: str = ""
+    lease_seconds: PositiveCount = 24 * 3600
+
     @property
     def copies_files(self) -> bool:
         """Whether a batch job runs elsewhere than in the agent's own folder for it."""
@@ -81,6 +86,8 @@ class CeSettings(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
         for text in (self.queue, self.account, self.shell, self.ssh, self.run_as, *self.directives):
             if not text.isprintable():
                 raise ValueError(f"{text[:100]!r} must be one line of text")
+        if self.mode != "direct" and (self.spool or self.account_map):
+            raise ValueError("`spool` and `account_map` need `mode: direct`")
         for name in self.environment:
             if not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII):
                 raise ValueError(f"{name[:100]!r} can't name a variable in `environment`")

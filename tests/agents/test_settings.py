@@ -32,7 +32,8 @@ def test_flags_win_over_overrides_and_those_over_the_file():
 
 @pytest.mark.parametrize("name", CeSettings.__struct_fields__)
 def test_the_example_and_the_manual_have_every_setting(name):
-    assert f" {name}:" in EXAMPLE.read_text() + (ROOT / "config/agent-slurm.yaml").read_text()
+    others = (ROOT / f"config/agent-{kind}.yaml" for kind in ("slurm", "direct"))
+    assert f" {name}:" in "".join(path.read_text() for path in (EXAMPLE, *others))
     assert f"| `{name}` |" in (ROOT / "docs/agent.md").read_text()
 
 

@@ -1,0 +1,69 @@
+"""Which Unix account runs each owner's jobs."""
+
+import logging
+import os
+import pwd
+import shutil
+from pathlib import Path
+
+from dirac_wms.agents.settings import CeSettings
+from dirac_wms.core.errors import BadInput
+from dirac_wms.core.settings import MAX_BYTES
+
+log = logging.getLogger(__name__)
+
+
+class Accounts:
+    """The map is read once. A fault in it is a BadInput."""
+
+    def __init__(self, settings: CeSettings) -> None:
+        path = settings.account_map
+        self._map = read_map(Path(path).expanduser()) if path else None
+        self.uses_sudo = self._map is not None and shutil.which("sudo") is not None
+        if self._map is not None and not self.uses_sudo:
+            log.warning("%s: there is no sudo, so every job runs as the agent's account", settings.name)
+
+    @property
+    def owners(self) -> list[str] | None:
+        """None is everyone."""
+        return None if self._map is None else sorted(self._map)
+
+    def account_of(self, owner: str) -> str | None:
+        """Empty for the agent's own, and None for an owner who is refused."""
+        if self._map is None:
+            return ""
+        if (entry := self._map.get(owner)) is None:
+            return None
+        return entry.pw_name if self.uses_sudo and entry.pw_uid != os.geteuid() else ""
+
+
+def read_map(path: Path) -> dict[str, pwd.struct_passwd]:
+    """Each line is an owner and then an account. An owner's name may hold spaces, and may be quoted."""
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_BYTES + 1)
+        if len(data) > MAX_BYTES:
+            raise BadInput(f"the account map {path} is too large")
+        text = data.decode("utf-8-sig")
+    except OSError as error:
+        raise BadInput(f"can't read the account map {path}: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise BadInput(f"the account map {path} is not UTF-8 text") from None
+    found: dict[str, pwd.struct_passwd] = {}
+    for number, line in enumerate(text.splitlines(), 1):
+        words = f" {line}".replace("\t", " ").partition(" #")[0].strip().rsplit(None, 1)
+        if not words:
+            continue
+        where = f"{path}, line {number}"
+        if len(words) != 2:
+            raise BadInput(f"{where}: expected an owner and then a Unix account")
+        owner = words[0].removeprefix('"').removesuffix('"')
+        try:
+            entry = pwd.getpwnam(words[1])
+        except (KeyError, ValueError):
+            raise BadInput(f"{where}: there is no Unix account {words[1][:100]!r}") from None
+        if entry.pw_uid == 0:
+            raise BadInput(f"{where}: jobs may not run as root")
+        if found.setdefault(owner, entry) != entry:
+            raise BadInput(f"{where}: {owner[:100]!r} already has another account")
+    return found

@@ -1,0 +1,173 @@
+"""Moves an attempt's files between the spool and the server or the storage elements. It blocks."""
+
+import contextlib
+import json
+import os
+import signal
+import subprocess
+
+from dirac_wms.agents.direct.board import Entry
+from dirac_wms.agents.direct.folder import Folder
+from dirac_wms.agents.direct.reports import plain
+from dirac_wms.agents.settings import CeSettings
+from dirac_wms.core.limits import MB
+from dirac_wms.pilot import spool
+from dirac_wms.pilot.command import Command
+from dirac_wms.pilot.config import PilotConfig
+from dirac_wms.pilot.copier import Copier
+from dirac_wms.pilot.courier import Courier
+from dirac_wms.pilot.fetcher import Fetcher
+from dirac_wms.pilot.inputs import digest, fetch_archive, unfetched
+from dirac_wms.pilot.procfs import MARKER
+from dirac_wms.pilot.stage_out import stage_out
+from dirac_wms.pilot.verdict import Verdict
+from dirac_wms.wire.errors import Refused, WireError
+from dirac_wms.wire.messages import FileKind, Report
+from dirac_wms.wire.staging import StagedInput
+
+_PAGE_ITEMS = 1000
+# The server applies its own limit, but only after the agent has read the file to hash it.
+_DATA_BYTES = 1024 * 1024 * MB
+
+
+class Transfers:
+    def __init__(self, settings: CeSettings, site: str, zipapp: bytes) -> None:
+        self._settings = settings
+        self._site = site
+        self._zipapp = zipapp
+        self._copier = Copier(_Run, settings.copy_commands)
+
+    def fill(self, entry: Entry, courier: Courier) -> None:
+        """Makes the folder, with all that the batch job needs. Raises a Verdict or an OSError."""
+        folder, job = entry.folder, entry.record.job
+        folder.create(entry.record.account)
+        folder.put(spool.ZIPAPP, self._zipapp)
+        for item in job.get("inputs", ()):
+            path = folder.path / spool.SANDBOX.format(item["sha256"])
+            try:
+                fetch_archive(item["sha256"], path, courier)
+            except WireError as error:
+                raise unfetched(item["name"], error) from None
+            path.chmod(0o644)
+        if job.get("stage_in"):
+            fetcher = Fetcher(str(folder.path), courier, self._copier, "merge" in job)
+            entry.faults = fetcher.faults
+            pages = _Pages(folder, fetcher.arrival)
+            fetcher.run(pages.add)
+            pages.turn(last=True)
+        folder.put(spool.ORDER, json.dumps(self._order(entry)).encode())
+
+    def deliver(self, entry: Entry, report: Report, courier: Courier) -> None:
+        """Sends the files that a last report names, and makes it say what became of them."""
+        for kind, file in list(report.get("files", {}).items()):
+            if "data" not in file:
+                del report["files"][kind]
+                try:
+                    report["files"][kind] = {"sha256": self._upload(entry, kind, courier)}
+                except WireError as error:
+                    too_large = isinstance(error, Refused) and error.status == 413
+                    cause = f"The {kind} can't be stored: {error}"
+                    blame(report, Verdict("failed" if too_large else "lost", cause))
+        if stored := report.pop("stored", None):
+            files = [
+                (entry.folder.take(spool.DATA.format(number), _DATA_BYTES), item["name"])
+                for number, item in enumerate(stored)
+            ]
+            report["stored"] = stage_out(files, str(entry.folder.path), courier, self._copier)
+
+    def _upload(self, entry: Entry, kind: FileKind, courier: Courier) -> str:
+        # An archive's headers may add to what the limit counts.
+        path = entry.folder.take(spool.UPLOAD.format(kind), 2 * entry.record.max_sandbox_bytes + MB)
+        with path.open("rb") as file:
+            sha256 = digest(file)
+            courier.upload(kind, sha256, file, file.tell())
+        return sha256
+
+    def _order(self, entry: Entry) -> spool.Order:
+        settings, job = self._settings, entry.record.job
+        config = PilotConfig(
+            url="",
+            token="",
+            site=self._site,
+            scratch=os.path.join(settings.scratch, f"dirac-wms-job-{entry.record.name}"),
+            cores=job["cores"],
+            memory_mb=job.get("memory_mb") or None,
+            disk_mb=job.get("disk_mb") or None,
+            gpus=job.get("gpus", 0),
+            platform=settings.platform,
+            give_up_seconds=settings.give_up_seconds,
+            kill_grace_seconds=settings.kill_grace_seconds,
+            cache_mb=0,
+        )
+        limit = entry.record.max_sandbox_bytes
+        return {"config": config._asdict(), "job": {**job, "key": ""}, "max_sandbox_bytes": limit}
+
+
+def blame(report: Report, verdict: Verdict) -> None:
+    """The first cause stands, so this changes only a success."""
+    report.pop("stored", None)
+    if report.get("outcome") == "succeeded":
+        report["outcome"], report["message"] = verdict.outcome, plain(verdict.message)
+
+
+class _Pages:
+    """Lists what was fetched as the server would, with the spool as each item's only place."""
+
+    def __init__(self, folder: Folder, arrival: str) -> None:
+        self._folder = folder
+        self._arrival = arrival
+        self._items: list[StagedInput] = []
+        self._count = 0
+
+    def add(self, item: StagedInput) -> None:
+        name = spool.INPUT.format(self._count)
+        os.chmod(self._arrival, 0o644)
+        os.replace(self._arrival, self._folder.path / name)
+        item = {**item, "places": [spool.place(name)]}
+        item.pop("data", None)
+        item.pop("source", None)
+        self._items.append(item)
+        self._count += 1
+        if len(self._items) == _PAGE_ITEMS:
+            self.turn(last=False)
+
+    def turn(self, last: bool) -> None:
+        page = {"items": self._items, "next": 0 if last else self._count}
+        self._folder.put(spool.PAGE.format(self._count - len(self._items)), json.dumps(page).encode())
+        self._items = []
+
+
+class _Run:
+    """A copy command as the agent's own child, which doesn't get the agent's token."""
+
+    def __init__(self) -> None:
+        self._process: subprocess.Popen[bytes] | OSError | None = None
+
+    def start(self, command: Command, folder: str, streams: tuple[int, int, int]) -> None:
+        given = command.environment.items()
+        try:
+            self._process = subprocess.Popen(
+                [command.program, *command.arguments[1:]],
+                stdin=streams[0],
+                stdout=streams[1],
+                stderr=streams[2],
+                cwd=folder,
+                env={name: text for name, text in given if name == MARKER or "DIRAC_WMS_" not in name},
+                start_new_session=True,
+            )
+        except OSError as error:
+            self._process = error
+
+    def wait(self, seconds: float) -> int | Exception | None:
+        if not isinstance(self._process, subprocess.Popen):
+            return self._process
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            code = self._process.wait(seconds)
+            return 128 - code if code < 0 else code
+        return None
+
+    def finish(self) -> None:
+        if isinstance(self._process, subprocess.Popen) and self._process.returncode is None:
+            with contextlib.suppress(OSError):
+                os.killpg(self._process.pid, signal.SIGKILL)
+            self._process.wait()

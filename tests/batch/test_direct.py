@@ -1,0 +1,296 @@
+"""Direct mode end to end, on a real Slurm. Every batch job runs in a network namespace with no route."""
+
+import itertools
+import json
+import os
+import pwd
+import signal
+import subprocess
+
+import pytest
+
+from dirac_wms.agents.direct.folder import Folder
+from dirac_wms.wire.transport import Connection
+from tests.support.batch import PYTHON, REAL, real_system
+from tests.support.cluster import Cluster, setting, until
+
+pytestmark = [*REAL, pytest.mark.e2e]
+
+_numbers = itertools.count()
+
+
+@pytest.fixture(scope="module")
+def slurm():
+    with real_system("slurm") as system:
+        offline = system.folder / "offline-python"
+        offline.write_text(f'#!/bin/sh\nexec unshare --map-current-user --net {PYTHON} "$@"\n')
+        offline.chmod(0o755)
+        (system.folder / "scratch").mkdir()
+        (system.folder / "scratch").chmod(0o1777)
+        yield system
+
+
+class Site:
+    """A server, and an agent whose one CE is in direct mode."""
+
+    def __init__(self, cluster, slurm):
+        self.cluster, self.slurm = cluster, slurm
+        self.spool = slurm.folder / f"spool-{next(_numbers)}"
+        self.agent = None
+
+    def start(self, **changes):
+        ce = {
+            "type": "slurm",
+            "mode": "direct",
+            "slots": 4,
+            "spool": str(self.spool),
+            "python": str(self.slurm.folder / "offline-python"),
+            "scratch": str(self.slurm.folder / "scratch"),
+            "environment": self.slurm.environment,
+            "poll_seconds": 0.3,
+            "submissions_per_minute": 6000,
+            **changes,
+        }
+        config = self.cluster.write("agent.yaml", json.dumps({"site": "here", "ces": [ce]}))
+        self.agent = self.cluster.spawn("agent", "--config", config, "--state", self.cluster.folder / "agent")
+
+    def gated_job(self, then="", attributes=""):
+        """A running job that waits for the file `go`, and its folder in the spool."""
+        work = self.cluster.work
+        script = f"echo early; echo >> {work}/runs; until [ -e {work}/go ]; do sleep 0.05; done; {then}"
+        job = self.cluster.submit(self.cluster.script_job(script, attributes))
+        self.cluster.await_state(job, "Running")
+        self.cluster.await_file("runs")
+        (folder,) = self.spool.iterdir()
+        return job, folder
+
+    def parameters(self, job):
+        return self.cluster.client.parameters(job)[0]["Parameters"]
+
+    def history(self, job):
+        return self.cluster.cli("history", job).stdout
+
+    def shown(self, job):
+        self.cluster.await_reason(job, "In the local queue as")
+        return self.slurm.run("scontrol", "show", "job", self.parameters(job)["LocalBatchId"])
+
+    def await_empty(self):
+        until(lambda: not list(self.spool.iterdir()), "the spool to be empty")
+        until(lambda: not self.slurm.run("squeue", "-h"), "the queue to be empty")
+
+    def batch_jobs(self):
+        """Ended ones too."""
+        folders = self.slurm.run("squeue", "-h", "--states=all", "--format=%Z").split()
+        return sum(folder.startswith(f"{self.spool}/") for folder in folders)
+
+
+@pytest.fixture
+def site(slurm, tmp_path):
+    with Cluster(tmp_path) as cluster:
+        (tmp_path / "disk").mkdir()
+        cluster.start_server(setting("storage_elements", [{"name": "disk", "url": f"{tmp_path}/disk"}]))
+        yield Site(cluster, slurm)
+    slurm.run("scancel", "--partition=main,closed")
+    until(lambda: not slurm.run("squeue", "-h"), "Slurm's queue to be empty")
+
+
+def test_a_job_with_no_network_gets_its_inputs_and_returns_everything(site):
+    cluster = site.cluster
+    site.start()
+    cluster.put("/data/in.txt", "from the catalogue\n")
+    cluster.write("shipped.txt", "from the sandbox\n")
+    script = """
+        cat shipped.txt in.txt | tee made.txt
+        echo routes $(ip route show table all | wc -l) cores $DIRAC_WMS_CORES
+        head -c 100000 /dev/urandom | tee big.bin | sha256sum
+        seq 20000 >&2
+    """
+    attributes = """
+        InputSandbox = {"shipped.txt"}; InputData = {"/data/in.txt"}; NumberOfProcessors = 2;
+        OutputSandbox = {"big.bin"}; OutputData = {"made.txt"}; OutputPath = "made";
+        Environment = {"PATH=/usr/sbin:/usr/bin:/bin"};
+    """
+    job = cluster.submit(cluster.script_job(script, attributes))
+    cluster.await_state(job, "Outputready")
+
+    lines = cluster.output(job).splitlines()
+    assert lines[:3] == ["from the sandbox", "from the catalogue", "routes 0 cores 2"]
+    fetched = cluster.work / str(job)
+    assert subprocess.check_output(["sha256sum", fetched / "big.bin"], text=True)[:64] == lines[3][:64]
+    assert (fetched / "std.err").read_text().split() == [str(n) for n in range(1, 20001)]
+    cluster.client.output_data(job, cluster.work / "data")
+    (made,) = (cluster.work / "data").rglob("made.txt")
+    assert made.read_text() == "from the sandbox\nfrom the catalogue\n"
+    history = site.history(job)
+    places = [history.index(state) for state in ("Waiting", "Queued", "Running", "Done", "Outputready")]
+    assert places == sorted(places)
+    parameters = site.parameters(job)
+    assert f"In the local queue as {parameters['LocalBatchId']}" in history
+    assert parameters["WorkerNode"] == os.uname().nodename
+    site.await_empty()
+
+
+def test_subjobs_and_their_merge_are_each_one_batch_job(site):
+    site.start()
+    attributes = "Splittable = true; NbEvents = 30; EventsPerJob = 10; Merge = true;"
+    parent = site.cluster.submit(site.cluster.script_job("echo part $DIRAC_WMS_INDEX", attributes))
+    site.cluster.await_state(parent, "Outputready")
+    assert site.cluster.output(parent) == "part 0\npart 1\npart 2\n"
+    assert site.batch_jobs() == len(site.cluster.subjobs(parent)) == 4
+
+
+def test_a_job_ends_while_the_agent_is_dead_and_is_not_run_again(site):
+    cluster = site.cluster
+    site.start()
+    job, folder = site.gated_job("echo late")
+    (login,) = (cluster.folder / "agent").glob("direct/*/pilot.json")
+    (record,) = login.parent.glob("*.job")
+    saved = json.loads(record.read_text())
+    spooled = b"".join(path.read_bytes() for path in folder.rglob("*") if path.is_file())
+    for secret in (json.loads(login.read_text())["token"], saved["job"]["key"], cluster.endpoint.token):
+        assert secret.encode() not in spooled
+    site.agent.kill()
+    site.agent.wait()
+    # As if it had died between submitting the job and recording its id.
+    record.write_text(json.dumps({**saved, "batch_id": ""}))
+    cluster.write("go", "")
+    until(lambda: not site.slurm.run("squeue", "-h"), "the batch job to end")
+    assert cluster.job(job)["Status"] == "Running"
+
+    site.start()
+    cluster.await_state(job, "Outputready")
+    assert (cluster.output(job), cluster.await_file("runs")) == ("early\nlate\n", "\n")
+    assert site.batch_jobs() == len(cluster.client.pilots()) == 1
+    site.await_empty()
+
+
+def test_a_restarted_agent_can_peek_at_a_job_and_kill_it(site):
+    cluster = site.cluster
+    site.start()
+    job, _ = site.gated_job()
+    site.agent.send_signal(signal.SIGTERM)
+    assert site.agent.wait() == 0
+    site.start()
+    until(lambda: cluster.client.log(job) == b"early\n", "a peek")
+    cluster.client.kill(job)
+    site.await_empty()
+    assert (cluster.job(job)["Status"], cluster.client.log(job)) == ("Killed", b"early\n")
+    assert site.batch_jobs() == 1
+
+
+def test_resources_and_node_groups_reach_slurm_and_a_kill_cancels(site):
+    cluster = site.cluster
+    types = {"quick": {"nodes": 2, "cores": 8, "selector": "fast"}, "large": {"nodes": 4, "cores": 8}}
+    site.start(queue="closed", node_types=types)
+    true = 'Executable = "/bin/true";'
+    plain = cluster.submit(f"{true} NumberOfProcessors = 3; Memory = 700; WallTime = 3000;")
+    wide = cluster.submit(true + 'NodeGroups = {"2:quick:ppn=4", "4:large:ppn=8"};')
+    for text in ("CPUs/Task=3", "MinMemoryNode=700M", "TimeLimit=01:00:00"):
+        assert text in site.shown(plain)
+    for text in ("NumCPUs=8 ", "Features=fast", "NumCPUs=32 ", "Features=large", "TimeLimit=03:00:00"):
+        assert text in site.shown(wide)
+    cluster.client.kill([plain, wide])
+    site.await_empty()
+
+
+def test_a_refused_job_is_handed_back_in_slurms_words(site):
+    site.start(directives=["--constraint=nothing"])
+    job = site.cluster.submit('Executable = "/bin/true";')
+    until(lambda: "Invalid feature specification" in site.history(job), "the refusal")
+    until(
+        lambda: "paused" in (why := site.cluster.client.sites()[0]["CEs"][0]["Reason"]) and "feature" in why,
+        "the pause",
+    )
+    site.agent.terminate()
+    site.agent.wait()
+    site.start()
+    site.cluster.await_state(job, "Outputready")
+    assert site.batch_jobs() == 1
+
+
+def test_a_batch_job_that_leaves_no_report_is_lost_and_tried_again(site):
+    once = site.cluster.work / "once"
+    site.start(setup=f"if mkdir {once}; then echo no such module; exit 7; fi")
+    job = site.cluster.submit('Executable = "/bin/true";')
+    site.cluster.await_state(job, "Outputready")
+    assert "exit code 7): no such module" in site.history(job)
+    assert site.batch_jobs() == 2
+
+
+def test_a_link_in_the_spool_loses_the_attempt_and_ends_its_batch_job(site):
+    site.start()
+    job, folder = site.gated_job()
+    (folder / "out/link").symlink_to(site.cluster.write("elsewhere", "{}"))
+    (folder / "out/link").replace(folder / "out/report.json")
+    until(lambda: "report.json is not a plain" in site.history(job), "the loss")
+    until(lambda: not folder.exists(), "its batch job to end")
+    site.cluster.write("go", "")
+    site.cluster.await_state(job, "Outputready")
+
+
+def test_a_map_runs_jobs_as_their_owners_and_refuses_others(site):
+    cluster, user = site.cluster, site.slurm.user
+    accounts = cluster.write("accounts", f"# who may run here\nana {user}\n")
+    site.start(account_map=str(accounts))
+    ana, bob = ({"DIRAC_WMS_TOKEN": cluster.client.create_token(name)} for name in ("ana", "bob"))
+    script = "id -un; seq 20000 > big; cp big kept"
+    jdl = cluster.script_job(script, 'OutputSandbox = {"big"}; OutputData = {"kept"};')
+    refused, job = cluster.submit(jdl, env=bob), cluster.submit(jdl, env=ana)
+    cluster.await_state(job, "Outputready")
+    assert cluster.output(job).split()[0] == user
+    assert (cluster.work / str(job) / "big").read_text().endswith("\n20000\n")
+    shown = site.slurm.run("scontrol", "show", "job", site.parameters(job)["LocalBatchId"])
+    assert f"UserId={user}({pwd.getpwnam(user).pw_uid})" in shown
+    assert (cluster.job(refused)["Status"], site.batch_jobs()) == ("Waiting", 1)
+    site.await_empty()
+
+
+def test_a_jobs_folder_is_open_only_to_its_account_which_writes_only_in_out(slurm):
+    folder = Folder(slurm.folder / "attempt")
+    folder.create(slurm.user)
+    folder.put("order.json", b"{}")
+
+    def can(user, right, path):
+        words, group = ["test", right, path], pwd.getpwnam(user).pw_gid
+        return not subprocess.run(words, user=user, group=group, extra_groups=[]).returncode
+
+    order = folder.path / "order.json"
+    assert can(slurm.user, "-r", order) and can(slurm.user, "-w", folder.out)
+    assert not (can(slurm.user, "-w", order) or can(slurm.user, "-w", folder.path))
+    assert not (can("nobody", "-r", order) or can("nobody", "-x", folder.out))
+
+
+def test_the_agent_runs_copy_commands_without_its_token(site):
+    copy = site.cluster.write("copy", '#!/bin/sh\necho "$1 token=$DIRAC_WMS_TOKEN" > "$2"\n')
+    site.start(copy_commands={"root": [str(copy), "{source}", "{target}"]})
+    url = "root://127.0.0.1//remote.txt"
+    job = site.cluster.submit(
+        f'Executable = "/bin/cat"; Arguments = "remote.txt"; InputSandbox = {{"{url}"}};'
+    )
+    site.cluster.await_state(job, "Outputready")
+    assert site.cluster.output(job) == f"{url} token=\n"
+
+
+def test_when_its_pilot_is_ended_the_agent_stops_its_jobs_and_makes_another(site):
+    cluster = site.cluster
+    site.start()
+    job, folder = site.gated_job()
+    (pilot,) = cluster.client.pilots()
+    with Connection(cluster.endpoint) as connection:
+        connection.call("updatePilot", {"id": pilot["PilotID"], "ended": "An operator ended it"})
+    until(lambda: not folder.exists(), "the first batch job to end")
+    cluster.write("go", "")
+    cluster.await_state(job, "Outputready")
+    assert site.batch_jobs() == len(cluster.client.pilots()) == 2
+
+
+def test_a_result_waits_in_the_spool_for_the_server(site):
+    cluster = site.cluster
+    site.start()
+    job, _ = site.gated_job("seq 20000")
+    cluster.stop_server()
+    cluster.write("go", "")
+    until(lambda: not site.slurm.run("squeue", "-h"), "the batch job to end")
+    cluster.start_server()
+    cluster.await_state(job, "Outputready")
+    assert cluster.output(job).endswith("\n20000\n") and site.batch_jobs() == 1
