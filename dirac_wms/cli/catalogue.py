@@ -60,6 +60,7 @@ SECTIONS = {
     "Set up": (
         Command("serve", "daemons", "Start the server"),
         Command("agent", "daemons", "Start a site's agent"),
+        Command("doctor", "doctor", "Try an agent's settings step by step, and say what fails"),
         Command("login", "access", "Save a server's address and your token"),
         Command("token create", "access", "Make a token"),
         Command("token list", "access", "List tokens"),

@@ -1,0 +1,1 @@
+"""A dry run of what the agent would do with each CE, which stops at the first step that fails."""

@@ -1,0 +1,191 @@
+"""The steps on a batch system."""
+
+import contextlib
+import math
+import shlex
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+from dirac_wms.agents import pilot_job
+from dirac_wms.agents.batch.base import BatchJob, State, Status, new_name
+from dirac_wms.agents.batch.command_line import CommandLineSystem
+from dirac_wms.agents.batch.errors import BatchError
+from dirac_wms.agents.batch.registry import open_system
+from dirac_wms.agents.batch.runner import Runner
+from dirac_wms.agents.bundle import PYTHON_FLAGS
+from dirac_wms.agents.direct.accounts import Accounts
+from dirac_wms.agents.doctor.checkup import Checkup, Visit
+from dirac_wms.agents.doctor.findings import Fault, Passed
+from dirac_wms.agents.doctor.trial_job import GONE, TrialJob
+from dirac_wms.agents.settings import CeSettings
+from dirac_wms.core.errors import BadInput
+
+_REQUEST_ADVICE = (
+    "Compare `queue`, `account`, `slots`, `memory_mb`, `lifetime_seconds` and `directives` with what the "
+    "cluster allows you. `--until script` shows what is asked for."
+)
+_TRACKING_ADVICE = "Try the system's status and cancel commands by hand, as the account that submits."
+_ANSWER = "answer"
+# A direct job has no network, so this loads the pilot and answers through the shared folder.
+_DIRECT_PROBE = (
+    "import os, sys; sys.path.insert(0, sys.argv[1]); import dirac_wms.pilot.pilot; "
+    f'open("{_ANSWER}", "w").write(os.uname().nodename)'
+)
+
+
+class BatchCheckup(Checkup):
+    _zipapp: Path
+    _job: BatchJob
+
+    def __init__(self, settings: CeSettings, visit: Visit) -> None:
+        super().__init__(settings, visit)
+        self._system = open_system(settings)
+        self.cleanup.callback(self._system.close)
+
+    def auth(self) -> Passed:
+        ours = self.visit.server.check_token()
+        with self._advising("Check that the batch system is up and answers you, and that `queue` exists."):
+            return Passed(f"{ours}; {self._system.check_access()}")
+
+    def account(self) -> Passed:
+        if not self._system.shared_folder:
+            return Passed("jobs run as the account that the remote service gives to your credentials")
+        if isinstance(self._system, CommandLineSystem):
+            runner = self._system.runner
+        else:
+            runner = self.cleanup.enter_context(contextlib.closing(Runner(self.settings)))
+        with self._advising("Check that this account can run commands there."):
+            own = runner.ask(["id", "-un"]).strip()
+        try:
+            accounts = Accounts(self.settings)
+        except BadInput as error:
+            raise Fault(error.message, "Correct the file that `account_map` names.") from None
+        if accounts.owners is None:
+            return Passed(f"jobs run as {own}")
+        if not accounts.uses_sudo:
+            return Passed(f"there is no sudo, so every mapped owner's jobs run as {own}")
+        mapped = {owner: accounts.account_of(owner) or "" for owner in accounts.owners}
+        for name in sorted(set(mapped.values()) - {""}):
+            try:
+                runner.ask(["id", "-un"], account=name)
+            except BatchError as error:
+                advice = f"sudoers must let {own} run commands as {name} with no password."
+                raise Fault(error.message, advice) from None
+        pairs = ", ".join(f"{owner} as {name or own}" for owner, name in mapped.items())
+        return Passed(f"jobs run for {pairs or 'nobody, since the map is empty'}")
+
+    def staging(self) -> Passed:
+        if self.settings.mode == "direct" and (self.settings.copies_files or not self._system.shared_folder):
+            raise Fault(
+                "direct mode runs jobs in the spool, and this CE's would run elsewhere",
+                "Use `mode: pilot`, or a local batch system with no `ssh`, `run_as` or `work_folder`.",
+            )
+        self._zipapp = self.prepare_folder()
+        system, here = self._system, f"{self.folder.parent} can be written"
+        if not (isinstance(system, CommandLineSystem) and self.settings.copies_files):
+            return Passed(here)
+        sample = self._zipapp.read_bytes()
+        with self._advising("Set `work_folder` to a folder that the account can write in and workers see."):
+            folder = system.workdir(BatchJob(name=new_name(), folder=self.folder, body=""))
+            try:
+                system.runner.place(folder, {self._zipapp.name: self._zipapp})
+                if system.runner.read(f"{folder}/{self._zipapp.name}", 0, len(sample) + 1) != sample:
+                    raise BatchError(f"a file that was put in {folder} came back changed")
+            except BatchError:
+                with contextlib.suppress(BatchError):
+                    system.runner.remove([folder])
+                raise
+            system.runner.remove([folder])
+        host = f" on {self.settings.ssh}" if self.settings.ssh else ""
+        return Passed(f"{here}, and files can be placed in {Path(folder).parent}{host}")
+
+    def script(self) -> Passed:
+        with self._advising(_REQUEST_ADVICE):
+            wall = pilot_job.wall_seconds(self._system)
+            self._job = pilot_job.batch_job(self._system, self.entry, self._zipapp, wall)
+            if self.settings.mode == "direct":
+                words = shlex.join([*PYTHON_FLAGS, "-c", _DIRECT_PROBE, self._zipapp.name])
+                body = "\n".join([*pilot_job.preamble(self._system), f'exec "$python" {words}'])
+                self._job = replace(self._job, body=body, files=(self._zipapp,))
+            return Passed("this would be submitted", self._system.preview(self._job))
+
+    def submit(self) -> Passed:
+        seconds, name = self.visit.timeout_seconds, new_name()
+        (self.folder / name).mkdir(0o700)
+        # It asks for what a pilot does, and outlasts the wait, so only the cancellation can end it in time.
+        body = f"exec sleep {math.ceil(seconds) + 60}"
+        trial = self._send(replace(self._job, name=name, folder=self.folder / name, body=body, files=()))
+        with self._advising(_TRACKING_ADVICE):
+            trial.cancel()
+            status = trial.await_end(seconds, self.visit.interrupted)
+        if status.state not in GONE:
+            message = f"job {trial.batch_id} is {_words(status)} {seconds:g} s after it was cancelled"
+            raise Fault(message, f"{_TRACKING_ADVICE} If the system is only slow, raise --timeout.")
+        return Passed(f"job {trial.batch_id} was submitted and cancelled")
+
+    def pilot(self) -> Passed:
+        if self.settings.mode == "direct":
+            return self._direct_job()
+        server, shape = self.visit.server, pilot_job.batch_shape(self.settings)
+        pilot_id, login = self.cleanup.enter_context(server.pilot(self.settings, shape))
+        self.write_orders(shape, pilot_job.lifetime_seconds(self._job.seconds), login)
+        trial = self._send(self._job)
+        server.note_batch_id(pilot_id, trial.batch_id)
+        return self.verdict(pilot_id, self._ending(trial), trial.log())
+
+    def _direct_job(self) -> Passed:
+        trial = self._send(self._job)
+        ending, answer = self._ending(trial), self._job.folder / _ANSWER
+        if answer.exists():
+            worker = answer.read_text(errors="replace")
+            return Passed(f"job {trial.batch_id} loaded the pilot on {worker}, and answered through a file")
+        log = trial.log()
+        raise Fault(f"no answer came: {ending or 'the job still runs'}", self.advice_on(log), log)
+
+    def _send(self, job: BatchJob) -> TrialJob:
+        trial = TrialJob(self._system, job)
+        self.cleanup.callback(trial.withdraw, self.visit.tell)
+        with self._advising(_REQUEST_ADVICE):
+            trial.submit()
+        return trial
+
+    def _ending(self, trial: TrialJob) -> str | None:
+        seconds = self.visit.timeout_seconds
+        self.visit.tell(f"{self.settings.name}: waiting up to {seconds:g} s for job {trial.batch_id}")
+        with self._advising(_TRACKING_ADVICE):
+            status = trial.await_end(seconds, self.visit.interrupted)
+        if status.state is State.QUEUED:
+            raise Fault(
+                f"job {trial.batch_id} is still {_words(status)} after {seconds:g} s",
+                "If the cluster is busy, raise --timeout. Otherwise try another `queue`, or ask for less "
+                "with `slots`, `memory_mb` and `lifetime_seconds`.",
+            )
+        return f"job {trial.batch_id} is {_words(status)}" if status.state in GONE else None
+
+    @contextlib.contextmanager
+    def _advising(self, advice: str) -> Iterator[None]:
+        try:
+            yield
+        except BatchError as error:
+            raise Fault(error.message, self._advice_on_reach(error.message) or advice) from None
+
+    def _advice_on_reach(self, message: str) -> str:
+        """For a command that never got as far as the batch system, which can happen in any step."""
+        settings = self.settings
+        if "gave no answer in" in message:
+            return "Try that command by hand. If it is only slow, raise `command_timeout_seconds`."
+        if not message.startswith("can't run "):
+            return ""
+        if settings.ssh and ": ssh" in message:
+            return f"`ssh {settings.ssh} true` must work with no prompt. Keys and ports go in `ssh_options`."
+        if settings.run_as and ": sudo" in message:
+            return f"`sudo -n -u {settings.run_as} true` must work with no password."
+        return "Run the agent where the system's commands are, or set `environment.PATH` or `ssh`."
+
+
+def _words(status: Status) -> str:
+    state = {State.ENDED: "over", State.MISSING: "no longer listed", State.UNKNOWN: "listed"}
+    code = "" if status.exit_code is None else f", with exit code {status.exit_code}"
+    reason = f" ({status.reason})" if status.reason else ""
+    return f"{state.get(status.state, status.state.value)}{code}{reason}"

@@ -1,0 +1,120 @@
+"""What the steps have in common on every kind of CE."""
+
+import abc
+import contextlib
+import secrets
+import shutil
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from dirac_wms.agents import pilot_job
+from dirac_wms.agents.batch.base import new_name
+from dirac_wms.agents.bundle import build_zipapp
+from dirac_wms.agents.ces.base import Shape
+from dirac_wms.agents.doctor.findings import Fault, Passed
+from dirac_wms.agents.doctor.server import Server
+from dirac_wms.agents.ledger import PilotEntry, Record
+from dirac_wms.agents.settings import CeSettings
+from dirac_wms.wire.endpoint import Endpoint
+
+
+@dataclass(frozen=True, slots=True)
+class Visit:
+    server: Server
+    state: Path  # the agent's state folder
+    timeout_seconds: float
+    interrupted: Callable[[], bool]
+    tell: Callable[[str], object]  # progress and warnings
+
+
+class Checkup(abc.ABC):
+    """Each step needs those before it, and raises Fault. Closing `cleanup` undoes them all."""
+
+    def __init__(self, settings: CeSettings, visit: Visit) -> None:
+        self.settings = settings
+        self.visit = visit
+        self.cleanup = contextlib.ExitStack()
+        # Workers must see it just as they would the agent's own, so it can't be in TMPDIR.
+        parent = Path(settings.spool).expanduser() if settings.spool else visit.state
+        self.folder = parent.resolve() / f"doctor-{secrets.token_hex(6)}"
+        record = Record(0, settings.name, settings.type, "", "", name=new_name())
+        self.entry = PilotEntry(self.folder / f"{self.folder.name}-pilot", record)
+
+    @abc.abstractmethod
+    def auth(self) -> Passed: ...
+
+    @abc.abstractmethod
+    def account(self) -> Passed: ...
+
+    @abc.abstractmethod
+    def staging(self) -> Passed: ...
+
+    @abc.abstractmethod
+    def script(self) -> Passed: ...
+
+    @abc.abstractmethod
+    def submit(self) -> Passed: ...
+
+    @abc.abstractmethod
+    def pilot(self) -> Passed: ...
+
+    def prepare_folder(self) -> Path:
+        """Returns the pilot's zipapp."""
+        try:
+            self.make_for_now(self.folder)
+            self.cleanup.callback(shutil.rmtree, self.folder, ignore_errors=True)
+            self.entry.folder.mkdir(0o700)
+            return build_zipapp(self.folder)
+        except OSError as error:
+            setting = "`spool`" if self.settings.spool else "--state"
+            raise Fault(
+                f"can't write in {self.folder.parent}: {error.strerror}",
+                f"Set {setting} to a folder that you can write in and that the workers see.",
+            ) from None
+
+    def make_for_now(self, folder: Path) -> None:
+        """Folders that were missing go again at the end, unless something else has begun to use them."""
+        for each in (*reversed(folder.parents), folder):
+            if not each.exists():
+                each.mkdir(0o700, exist_ok=True)
+                self.cleanup.callback(_remove_if_empty, each)
+
+    def write_orders(self, shape: Shape, lifetime_seconds: int, login: Endpoint) -> None:
+        site = self.visit.server.site
+        config = pilot_job.pilot_config(self.settings, shape, lifetime_seconds, self.entry, site, login)
+        # It leaves after its first call, whether or not that is answered.
+        config._replace(max_idle_seconds=0).save(str(self.entry.settings_file))
+
+    def verdict(self, pilot_id: int, ending: str | None, log: str) -> Passed:
+        """`ending` says how the pilot's process or batch job ended, and is None if it still runs."""
+        worker = self.visit.server.caller(pilot_id)
+        if worker is not None and ending is not None:
+            return Passed(f"pilot {pilot_id} called from {worker}, took no job and left")
+        if ending is None:
+            done = "hasn't called" if worker is None else "has called but not ended"
+            raise Fault(
+                f"the pilot started, and {done} after {self.visit.timeout_seconds:g} s",
+                "Look for something that hangs in `setup`, or a firewall that drops the workers' calls to "
+                f"{self.visit.server.endpoint.url}. If the worker is only slow, raise --timeout.",
+                log,
+            )
+        raise Fault(f"the pilot ended without calling the server: {ending}", self.advice_on(log), log)
+
+    def advice_on(self, log: str) -> str:
+        if "Cut off" in log or "can't work together" in log:
+            return (
+                f"Workers must reach {self.visit.server.endpoint.url}. Log in with an address that they can "
+                "reach, export a proxy in `setup`, or use `mode: direct`."
+            )
+        if not log.strip():
+            return (
+                "It left no log. Check that the workers see the state folder or `work_folder`, and that "
+                "`shell` and `python` exist there."
+            )
+        return "Read the log. `setup` must succeed, `python` be 3.9 or newer, and `scratch` be writable."
+
+
+def _remove_if_empty(folder: Path) -> None:
+    with contextlib.suppress(OSError):
+        folder.rmdir()
