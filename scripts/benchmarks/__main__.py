@@ -4,7 +4,7 @@ import argparse
 import os
 import platform
 
-from scripts.benchmarks import batch, campaigns, large_file, responsiveness, short_jobs
+from scripts.benchmarks import batch, campaigns, large_file, many_batch_jobs, responsiveness, short_jobs
 
 PARTS = {
     "short-jobs": short_jobs.run,
@@ -12,6 +12,7 @@ PARTS = {
     "campaigns": campaigns.run,
     "large-file": large_file.run,
     "slurm": batch.run,
+    "many-batch-jobs": many_batch_jobs.run,
 }
 
 
