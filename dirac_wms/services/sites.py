@@ -138,7 +138,8 @@ class Sites:
     def records(self) -> list[SiteRecord]:
         known, closed = self._db.read(lambda tx: (survey(tx), closed_sites(tx)))
         found: dict[str, SiteRecord] = {}
-        for ce in known:
+        # A CE that admits nobody and has no agent is what `doctor` leaves behind.
+        for ce in (ce for ce in known if ce.is_live or ce.shape.owners != []):
             site, shape = ce.resource.site, ce.shape
             closure = closed.get(site) or Closure(SiteState.ACTIVE, "")
             record = found.setdefault(

@@ -34,7 +34,9 @@ def test_the_manual_has_every_operation_and_setting():
         name: re.findall(r"(?:^|, )(\w+)", text) for name, text in re.findall(r"`(\w+)\((.*?)\)`", manual)
     }
     assert documented == {name: operation.argument_names for name, operation in OPERATIONS.operations.items()}
-    settings = re.findall(r"^\| `([a-z_]+)` \|", (ROOT / "docs/server.md").read_text(), re.MULTILINE)
+    settings = re.findall(
+        r"^\| `([a-z_]+)` \|", (ROOT / "docs/server.md").read_text().partition("## Settings")[2], re.MULTILINE
+    )
     assert settings == list(ServerSettings.__struct_fields__)
 
 

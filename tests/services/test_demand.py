@@ -126,3 +126,10 @@ def test_a_ce_that_could_not_be_read_back_is_refused(world):
     with pytest.raises(BadInput, match="NaN"):
         demand(world, shape=CeShape("ce", attributes={"Speed": float("nan")}))
     assert world.wms.sites.records() == []
+
+
+def test_a_ce_that_admits_nobody_is_listed_only_while_its_agent_calls(world):
+    demand(world, shape=CeShape("ce.doctor", owners=[]))
+    assert len(world.wms.sites.records()) == 1
+    world.now += 301
+    assert world.wms.sites.records() == []

@@ -78,10 +78,10 @@ def agent(line: CommandLine) -> int:
     for number in (signal.SIGTERM, signal.SIGINT, *(() if under_nohup else (signal.SIGHUP,))):
         # The handler may interrupt this thread while it holds the event's lock, so another one sets it.
         signal.signal(number, lambda *_: threading.Thread(target=stop.set).start())
-    run_agent(endpoint, settings, args.state or _state_home() / f"agent-{settings.site}", stop)
+    run_agent(endpoint, settings, args.state or state_home() / f"agent-{settings.site}", stop)
     return OK
 
 
-def _state_home() -> Path:
+def state_home() -> Path:
     folder = os.environ.get("XDG_STATE_HOME", "")
     return Path(folder if os.path.isabs(folder) else os.path.expanduser("~/.local/state"), "dirac-wms")

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from dirac_wms.cli.command_line import CommandLine
-from dirac_wms.cli.commands.daemons import _state_home
+from dirac_wms.cli.commands.daemons import state_home
 from dirac_wms.cli.exit_codes import JOB_FAILED, OK, after_signal
 from dirac_wms.cli.text import note, print_json, printable
 from dirac_wms.cli.values import count, duration_seconds
@@ -59,7 +59,7 @@ def doctor(line: CommandLine) -> int:
 
     settings = load_settings(args.config, args.set, args.site, args.ce, args.slots)
     server = Server(find_endpoint(), settings.site)
-    state = args.state or _state_home() / f"agent-{settings.site}"
+    state = args.state or state_home() / f"agent-{settings.site}"
     findings: list[Finding] = []
 
     def report(finding: "Finding") -> None:
