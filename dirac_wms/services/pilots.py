@@ -12,7 +12,7 @@ from dirac_wms.core.limits import MB, NAME_CHARACTERS
 from dirac_wms.db.database import KEYS, Transaction, chunks
 from dirac_wms.db.tables import attempts, ces, pilots
 from dirac_wms.services.attempts import OPEN_ATTEMPTS, lose_attempts
-from dirac_wms.services.demand import pilots_wanted, queued_pilots
+from dirac_wms.services.demand import as_found, pilots_wanted, queued_pilots
 from dirac_wms.services.ledger import JobDb, Ledger, Source
 from dirac_wms.services.matching import Filter
 from dirac_wms.services.queues import GridQueues
@@ -98,11 +98,12 @@ class Pilots:
 
     def demand(self, site: str, shapes: Sequence[CeShape]) -> dict[str, int]:
         """How many more pilots each CE could fill or, below 0, how many of its queued ones have no job."""
-        offered = [
-            resource(site, self._describe(site, s)) for s in shapes if s.available and s.mode == "pilot"
-        ]
+        open_shapes = [shape for shape in shapes if shape.available and shape.mode == "pilot"]
 
         def count(tx: Transaction) -> dict[str, int]:
+            offered = [
+                resource(site, self._describe(site, as_found(tx, site, shape))) for shape in open_shapes
+            ]
             self._match.refresh(tx)
             return pilots_wanted(self._match, self._queues.runnable(tx), queued_pilots(tx, site), offered)
 

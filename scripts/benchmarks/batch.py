@@ -1,5 +1,6 @@
 """Pilots against a job array on one real Slurm. It needs root, and the array takes several minutes."""
 
+import os
 import time
 
 import pytest
@@ -36,6 +37,7 @@ def through_pilots(slurm) -> float:
 
 
 def run() -> None:
+    os.environ["CPUS"] = "2"  # of the node that scripts/batch-system starts
     try:
         with real_system("slurm") as slurm:
             own, peer = JOBS / through_pilots(slurm), JOBS / seconds(lambda: array(slurm))

@@ -133,3 +133,14 @@ def test_a_ce_that_admits_nobody_is_listed_only_while_its_agent_calls(world):
     assert len(world.wms.sites.records()) == 1
     world.now += 301
     assert world.wms.sites.records() == []
+
+
+@pytest.mark.parametrize("size", ["Memory", "Disk"])
+def test_a_job_that_no_worker_fits_calls_for_one_pilot_and_not_for_more(world, size):
+    open_ended = CeShape("ce")
+    world.submit(TRUE + f"{size} = 900000;")
+    assert demand(world, shape=open_ended) == 1
+    assert world.pilot(disk_mb=8000).take() == []
+    assert demand(world, shape=open_ended) == 0
+    world.submit(TRUE + f"{size} = 8000;")
+    assert demand(world, shape=open_ended) == 1
