@@ -1,5 +1,6 @@
 """The agent's settings. docs/agent.md describes each."""
 
+import os
 import re
 import socket
 from typing import Annotated, Any, Literal
@@ -88,9 +89,17 @@ class CeSettings(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
                 raise ValueError(f"{text[:100]!r} must be one line of text")
         if self.mode != "direct" and (self.spool or self.account_map):
             raise ValueError("`spool` and `account_map` need `mode: direct`")
-        for name in self.environment:
+        for setting in ("spool", "account_map", "work_folder", "event_log", "scratch", "python"):
+            if "\0" in getattr(self, setting):
+                raise ValueError(f"`{setting}` can't hold a NUL character")
+        for setting, path in (("spool", self.spool), ("account_map", self.account_map)):
+            if os.path.expanduser(path).startswith("~"):
+                raise ValueError(f"`{setting}` starts with an unknown account's home: {path[:100]!r}")
+        for name, value in self.environment.items():
             if not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII):
                 raise ValueError(f"{name[:100]!r} can't name a variable in `environment`")
+            if "\0" in value:
+                raise ValueError(f"`environment.{name}` can't hold a NUL character")
         self.copy_commands = {scheme.lower(): words for scheme, words in self.copy_commands.items()}
         for scheme, words in self.copy_commands.items():
             if not all(any(mark in word for word in words[1:]) for mark in ("{source}", "{target}")):

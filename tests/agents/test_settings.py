@@ -43,6 +43,13 @@ def test_the_example_and_the_manual_have_every_setting(name):
         ({"ce": "condor"}, "unknown CE type 'condor'; the known types are: arc, .*local"),
         ({"overrides": ["ces.0.queue=short"]}, "`queue` is for batch systems"),
         ({"ce": "slurm", "overrides": ["ces.0.queue=a\nb"]}, "must be one line"),
+        ({"overrides": ["ces=[{type: pbs, mode: direct, spool: ~nouser/x}]"]}, "`spool` .*~nouser"),
+        (
+            {"overrides": ["ces=[{type: pbs, mode: direct, account_map: ~nouser/x}]"]},
+            "`account_map` .*~nouser",
+        ),
+        ({"overrides": [r'ces=[{type: pbs, mode: direct, spool: "a\0"}]']}, "`spool` .*NUL"),
+        ({"overrides": [r'ces=[{type: pbs, environment: {A: "a\0"}}]']}, "`environment.A` .*NUL"),
         ({"slots": 0}, "--slots must be a positive"),
         ({"site": "a/b"}, "can't be called 'a/b'"),
         ({"site": ""}, "can't be called ''"),
