@@ -40,6 +40,16 @@ _LONGEST_HOLD_SECONDS = 50.0
 _KILL_AFTER_SECONDS = 2.0
 _ABANDON_AFTER_SECONDS = 5.0
 _LAST_CALL_TRIES = 4
+# A worker that has never reached the server most likely has no route to it, and its batch slot is wasted.
+_FIRST_CONTACT_SECONDS = 120.0
+
+
+class _ExplainedLink(Link):
+    last_error = ""
+
+    def _failed(self, error: Exception) -> None:
+        self.last_error = " ".join(str(error).split())
+        super()._failed(error)
 
 
 class Pilot:
@@ -54,7 +64,7 @@ class Pilot:
         self._terms = Terms()
         self._outbox = Outbox()
         self._roster = Roster(Slots(self._node["total"], node.gpu_names(self._node["total"]["gpus"])))
-        self._link = Link(loop, connect(), self._terms, self._on_reply, self._on_rejected)
+        self._link = _ExplainedLink(loop, connect(), self._terms, self._on_reply, self._on_rejected)
         supervisor = Supervisor(loop)
         self._bench = Bench(
             loop,
@@ -202,6 +212,10 @@ class Pilot:
             # With nothing to tell, the server can learn of the pilot's end from its agent or its lease.
             if link.failures >= self._allowed_failures + (_LAST_CALL_TRIES if self._outbox else 1):
                 self._silenced = self._silenced or not self._roster.open
+        elif not self._introduced:
+            patience = min(_FIRST_CONTACT_SECONDS, self._config.give_up_seconds)
+            if time.monotonic() - link.failing_since >= patience or self._idle_seconds_left() <= 0:
+                self._leave(f"The pilot never reached the server: {link.last_error}", faulty=True)
         elif time.monotonic() - link.failing_since >= self._config.give_up_seconds:
             self._leave(f"The server was out of reach for {self._config.give_up_seconds:g} s", faulty=True)
         else:
