@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from dirac_wms.agents import pilot_job
-from dirac_wms.agents.batch.base import BatchSystem, JobRef, State, Status
+from dirac_wms.agents.batch.base import BatchSystem, JobRef, Load, State, Status
 from dirac_wms.agents.batch.errors import BatchError, Rejected
 from dirac_wms.agents.batch.throttle import queue_room
 from dirac_wms.agents.batch.tracker import Tracker
@@ -27,7 +27,6 @@ _CYCLES_ON_AN_EMPTY_QUEUE = 10
 # Each may cost a command, and when many pilots end at once they mostly say the same.
 _LOGS_IN_A_PASS = 20
 _STOP_SECONDS = 5.0
-_CANCELLED = "The agent cancelled the pilot, which was no longer needed"
 
 
 class BatchFleet:
@@ -119,6 +118,7 @@ class BatchFleet:
     def work(self) -> None:
         self._send()
         self._cancel()
+        self._release()
         if self._clock() >= self._looked_at + self._look_seconds and not self._stopping:
             try:
                 self._look()
@@ -150,12 +150,21 @@ class BatchFleet:
         on_answer = partial(self._heard, member, final)
         if final:
             return News(member.pilot, record.ended, record.sure, final, on_answer)
+        if member.state is State.MISSING:
+            return News(member.pilot, member.absence, False, final, on_answer, partial(self._running, member))
         # So that it leaves the demand now, and not when the batch system next lists it.
-        return News(member.pilot, _CANCELLED if record.cancelled else "", False, final, on_answer)
+        return News(member.pilot, _cancelled(member) if record.cancelled else "", False, final, on_answer)
 
     def _heard(self, member: Member, final: bool, called: bool) -> None:
         with self._lock:
             self._roster.heard(member, final, called)
+
+    def _running(self, member: Member, running: bool) -> None:
+        if running:
+            member.outlived = True
+        else:
+            member.released = True
+            self._woken.set()
 
     def _refusal(self) -> str:
         room = self._roster.room()
@@ -166,6 +175,11 @@ class BatchFleet:
             unsent = self._roster.unsent()
         if not unsent:
             return
+        # The room was reckoned from this reading, and others may have filled the queue since.
+        if self._clock() > self._measured_at + self.settings.poll_seconds and not self._stopping:
+            load = self._read_load()
+            for member in unsent[queue_room(load, self.settings.max_queued_ratio).jobs if load else 0 :]:
+                _withdraw(member)
         failure = threading.Event()
         with ThreadPoolExecutor(self.settings.max_commands) as threads:
             sent = list(threads.map(lambda member: self._send_one(member, failure), unsent))
@@ -181,7 +195,7 @@ class BatchFleet:
         """Whether it may now be in the batch system."""
         record = member.pilot.record
         if failure.is_set() or self._stopping:
-            record.ended, member.unwanted = "The pilot was withdrawn before its submission", True
+            _withdraw(member)
         if record.ended:
             return False
         try:
@@ -209,39 +223,55 @@ class BatchFleet:
             return
         try:
             self._system.cancel([_ref(each.pilot) for each in unwanted])
-        except BatchError as error:
+        except Exception as error:
             log.warning("%s: will try again to cancel %d pilots: %s", self.name, len(unwanted), error)
             return
-        log.info("%s: cancelled %d pilots that are no longer needed", self.name, len(unwanted))
+        log.info("%s: cancelled %d pilots", self.name, len(unwanted))
         for each in unwanted:
             each.pilot.record.cancelled = True
         self._publish(unwanted)
 
     def _look(self) -> None:
         changes = {job.name: (job, status) for job, status in self._tracker.refresh()}
-        found, ended = [], []
+        found, gone = [], []
         for job, status in changes.values():
             member = self._roster.members[job.name]
             if job.batch_id != member.pilot.record.batch_id:
                 member.pilot.record.batch_id = job.batch_id
                 found.append(member)
             if status.state in (State.ENDED, State.MISSING):
-                ended.append((member, status))
+                gone.append((member, status))
             else:
                 member.state = status.state
         self._publish(found)
-        for place, (member, status) in enumerate(sorted(ended, key=lambda pair: pair[0].called)):
-            words = self._last_words(member) if place < _LOGS_IN_A_PASS else ""
-            member.pilot.record.sure = status.state is State.ENDED
-            member.pilot.record.ended = _ending(status, member.pilot.record.cancelled, words)
-        self._retire([member for member, _ in ended])
+        for place, (member, status) in enumerate(sorted(gone, key=lambda pair: pair[0].called)):
+            ending = _ending(status, member, self._last_words(member) if place < _LOGS_IN_A_PASS else "")
+            if status.state is State.ENDED:
+                member.pilot.record.ended = ending
+            else:
+                # Its heartbeat outranks the listing, so it keeps its place and its files for now.
+                member.absence, member.state = ending, State.MISSING
+        self._retire([member for member, status in gone if status.state is State.ENDED])
         self._measure()
+        seen = {} if self._tracker.fault else self._tracker.last_seen()
         with self._lock:
             self._roster.fault = self._tracker.fault or self._load_fault
-            # The server knows which have started, at no cost to the head node.
-            for member in self._roster.members.values():
-                if not member.called and member.is_sent:
+            for name, member in self._roster.members.items():
+                if name in seen:
+                    self._roster.listed(member, seen[name])
+                # The server knows which have started and which still run, at no cost to the head node.
+                if member.state is State.MISSING or (not member.called and member.is_sent):
                     self._news[member.pilot] = member
+
+    def _release(self) -> None:
+        """Retires the missing pilots that the server doesn't have running either."""
+        with self._lock:
+            members = [m for m in self._roster.members.values() if m.released and m.state is State.MISSING]
+        for member in [each for each in members if each.outlived][:_LOGS_IN_A_PASS]:
+            member.absence = _ending(Status(State.MISSING), member, self._last_words(member))
+        for member in members:
+            member.pilot.record.ended, member.pilot.record.sure = member.absence, False
+        self._retire(members)
 
     def _measure(self) -> None:
         load = self._roster.load
@@ -249,25 +279,30 @@ class BatchFleet:
         is_full = not queue_room(load, self.settings.max_queued_ratio).jobs
         cycles = 1 if load.queued else _CYCLES_ON_AN_EMPTY_QUEUE
         is_stale = self._clock() >= self._measured_at + cycles * self.settings.poll_seconds
-        if not (is_full or is_stale or self._load_fault):
-            return
+        if is_full or is_stale or self._load_fault:
+            self._read_load()
+
+    def _read_load(self) -> Load | None:
         try:
             self._wall = self._wall or pilot_job.wall_seconds(self._system)
             load = self._system.load()
-        except BatchError as error:
-            if error.message != self._load_fault and not self._stopping:
-                log.warning("%s: not available: %s", self.name, error)
-            self._load_fault = error.message
-            return
+        except Exception as error:
+            fault = error.message if isinstance(error, BatchError) else repr(error)
+            if fault != self._load_fault and not self._stopping:
+                log.warning("%s: not available: %s", self.name, fault)
+            with self._lock:
+                self._roster.fault = self._load_fault = fault
+            return None
         self._load_fault, self._measured_at = "", self._clock()
         with self._lock:
             self._roster.measured(load)
+        return load
 
     def _last_words(self, member: Member) -> str:
         try:
             if text := self._system.fetch_log(_ref(member.pilot)):
                 member.pilot.log_file.write_text(text, errors="replace")
-        except (BatchError, OSError) as error:
+        except Exception as error:
             log.warning("%s: no log of pilot %d: %s", self.name, member.pilot.record.id, error)
         return member.pilot.last_words()
 
@@ -276,7 +311,8 @@ class BatchFleet:
             return
         try:
             self._system.clean([_ref(each.pilot) for each in members])
-        except BatchError as error:
+        except Exception as error:
+            # The tracker has dropped them, so this is their only way out of the roster.
             log.warning("%s: can't remove the files of %d pilots: %s", self.name, len(members), error)
         self._publish(members, leaving=True)
 
@@ -300,9 +336,17 @@ def _ref(pilot: PilotEntry) -> JobRef:
     return JobRef(name=pilot.record.name, folder=pilot.folder, batch_id=pilot.record.batch_id)
 
 
-def _ending(status: Status, cancelled: bool, last_words: str) -> str:
-    if cancelled:
-        return _CANCELLED
+def _withdraw(member: Member) -> None:
+    member.pilot.record.ended, member.unwanted = "The pilot was withdrawn before its submission", True
+
+
+def _cancelled(member: Member) -> str:
+    return f"The agent cancelled the pilot, {member.cancel_reason}"
+
+
+def _ending(status: Status, member: Member, last_words: str) -> str:
+    if member.pilot.record.cancelled:
+        return _cancelled(member)
     if status.state is State.MISSING:
         seen = "The batch system doesn't list the pilot"
     else:

@@ -20,6 +20,7 @@ class News(NamedTuple):
     sure: bool = True
     final: bool = False  # nothing more will be said, so its files can go
     on_answer: Callable[[bool], object] | None = None  # takes whether it has ever called
+    on_running: Callable[[bool], object] | None = None  # then takes whether the server has it running
 
     @classmethod
     def on_record(cls, pilot: PilotEntry) -> "News":
@@ -68,12 +69,27 @@ class Outbox:
             return
         if not isinstance(called, list) or len(called) != len(some):
             raise WireError(f"{self._endpoint.url} doesn't answer as a dirac-wms server does")
+        in_doubt = [
+            news.pilot.record.id
+            for news, answer in zip(some, called, strict=True)
+            if answer and news.on_running
+        ]
+        running = self._running(connection, in_doubt) if in_doubt else set()
         for news, answer in zip(some, called, strict=True):
-            self._settle(news, bool(answer))
+            self._settle(news, bool(answer), news.pilot.record.id in running)
 
-    def _settle(self, news: News, called: bool) -> None:
+    def _running(self, connection: Connection, ids: Sequence[int]) -> set[int]:
+        records = connection.call("listPilots", {"ids": ids, "state": "running", "limit": len(ids)})
+        try:
+            return {record["PilotID"] for record in records}
+        except (TypeError, KeyError):
+            raise WireError(f"{self._endpoint.url} doesn't answer as a dirac-wms server does") from None
+
+    def _settle(self, news: News, called: bool, running: bool = False) -> None:
         del self._untold[news.pilot]
         if news.on_answer:
             news.on_answer(called)
+        if news.on_running:
+            news.on_running(running)
         if news.final:
             self._ledger.remove(news.pilot)

@@ -2,11 +2,12 @@
 
 import logging
 import math
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 
 from dirac_wms.agents.backoff import Backoff
-from dirac_wms.agents.batch.base import Load, State
+from dirac_wms.agents.batch.base import Load, State, Status
 from dirac_wms.agents.batch.throttle import Rate, Room, queue_room
 from dirac_wms.agents.ledger import PilotEntry
 from dirac_wms.agents.settings import CeSettings
@@ -15,6 +16,10 @@ log = logging.getLogger(__name__)
 
 # The server soon stops counting a pilot that has no batch id, so few may wait for their turn.
 _MOST_UNSENT = 16
+# For a pilot that is held or in an unknown state. One that merely waits its turn has no limit.
+STUCK_SECONDS = 1800
+# A held job is QUEUED, and only the system's own words tell it from the others.
+_HELD = re.compile(r"held|(?<!thres)hold|PSUSP", re.IGNORECASE)
 
 
 @dataclass(slots=True)
@@ -24,6 +29,14 @@ class Member:
     state: State | None = None  # None until it is submitted, and ENDED until the server knows that
     called: bool = False
     unwanted: bool = False
+    answered: bool = False  # whether `called` is the server's word
+    stuck_since: float = math.inf  # listed as held, or in an unknown state
+    stuck_as: str = ""
+    cancel_reason: str = "which was no longer needed"
+    # While it is MISSING: how it would have ended, and whether the server has had it running since.
+    absence: str = ""
+    outlived: bool = False
+    released: bool = False  # the server doesn't have it running either
 
     @property
     def is_sent(self) -> bool:
@@ -33,6 +46,11 @@ class Member:
     def is_queued(self) -> bool:
         """An unknown state counts, to be safe."""
         return not self.called and self.state not in (State.RUNNING, State.ENDED)
+
+    @property
+    def is_gone(self) -> bool:
+        """From the batch system's listing."""
+        return self.state in (State.ENDED, State.MISSING)
 
 
 class Roster:
@@ -66,9 +84,9 @@ class Roster:
             return Room(0, self.fault)
         if self._backoff.pause_seconds:
             return Room(0, f"It is paused because a pilot failed: {self._last_death}")
-        if any(each.state is State.ENDED and not each.called and not each.unwanted for each in members):
+        if any(each.is_gone and not each.called and not each.unwanted for each in members):
             return Room(0, "It is asking whether a pilot that ended had ever started")
-        if any(each.is_sent and not each.pilot.record.batch_id for each in members):
+        if any(each.is_sent and not each.is_gone and not each.pilot.record.batch_id for each in members):
             return Room(0, "It is looking for a pilot whose submission got no clear answer")
         queued = sum(each.is_queued for each in members)
         limits = [
@@ -79,7 +97,7 @@ class Roster:
             Room(_MOST_UNSENT - len(self.unsent()), "It is busy submitting"),
         ]
         if self._backoff.failures:
-            on_trial = sum(each.wave == self._wave for each in members)
+            on_trial = sum(each.wave == self._wave and not each.pilot.record.cancelled for each in members)
             limits.insert(
                 0, Room(1 - on_trial, f"It is trying one pilot after a failure: {self._last_death}")
             )
@@ -100,6 +118,16 @@ class Roster:
     def measured(self, load: Load) -> None:
         self._load = Load(load.queued + len(self.unsent()), load.total_cpus)
 
+    def listed(self, member: Member, status: Status) -> None:
+        """What a poll that worked says of a pilot that hasn't ended."""
+        is_held = status.state is State.QUEUED and _HELD.search(status.reason)
+        if is_held or status.state is State.UNKNOWN:
+            member.stuck_since = min(member.stuck_since, self._clock())
+            words = f" ({status.reason[:200]})" if status.reason else ""
+            member.stuck_as = ("held" if is_held else "in an unknown state") + words
+        else:
+            member.stuck_since, member.stuck_as = math.inf, ""
+
     def note_surplus(self, count: int) -> bool:
         """Marks the newest queued pilots as unwanted, and says whether there were any.
 
@@ -110,7 +138,11 @@ class Roster:
             return False
         waiting = [each for each in self.members.values() if each.is_queued]
         count -= sum(each.unwanted and not each.pilot.record.cancelled for each in waiting)
-        spare = [each for each in waiting if each.state is State.QUEUED and not each.unwanted]
+        spare = [
+            each
+            for each in waiting
+            if not each.unwanted and (each.state is State.QUEUED or self._is_stuck(each))
+        ]
         chosen = sorted(spare, key=lambda each: -each.pilot.record.id)[: max(0, count)]
         for each in chosen:
             each.unwanted = True
@@ -125,7 +157,13 @@ class Roster:
             log.info("%s: pilot %d works, so submission resumes", record.ce, record.id)
             self._backoff.reset()
         member.called |= called
+        member.answered = True
         if not final:
+            # Decided here, since the server has only just said that it never called.
+            if self._is_stuck(member) and self._clock() - member.stuck_since >= STUCK_SECONDS:
+                member.unwanted = True
+                member.cancel_reason = f"which for {STUCK_SECONDS} s was {member.stuck_as}"
+                log.warning("%s: replacing pilot %d, %s", record.ce, record.id, member.cancel_reason)
             return
         del self.members[record.name]
         if member.called or member.unwanted:
@@ -136,3 +174,9 @@ class Roster:
             self._last_death = record.ended
             pause = self._backoff.fail()
             log.warning("%s: pilot %d failed; pausing %.0f s: %s", record.ce, record.id, pause, record.ended)
+
+    def _is_stuck(self, member: Member) -> bool:
+        """And can be cancelled. An adopted pilot's state is unknown too, but it may be at work."""
+        if self.fault or member.called or member.unwanted or member.is_gone:
+            return False
+        return member.answered and bool(member.stuck_as and member.pilot.record.batch_id)

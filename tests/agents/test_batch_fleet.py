@@ -11,8 +11,11 @@ from dirac_wms.agents.batch.base import BatchSystem, NoOptions, State, Status, n
 from dirac_wms.agents.batch.errors import BatchError, Rejected, Uncertain
 from dirac_wms.agents.batch_fleet import BatchFleet
 from dirac_wms.agents.ledger import Ledger, PilotEntry, Record
+from dirac_wms.agents.news import Outbox
+from dirac_wms.agents.roster import STUCK_SECONDS
 from dirac_wms.agents.settings import CeSettings
 from dirac_wms.wire.endpoint import Endpoint
+from dirac_wms.wire.errors import Unreachable
 
 ENDPOINT = Endpoint("http://127.0.0.1:1", "token")
 
@@ -23,7 +26,7 @@ class Scripted(BatchSystem[NoOptions]):
     def __init__(self, settings):
         super().__init__(settings)
         self.states, self.jobs, self.faults, self.asked = {}, {}, {}, Counter()
-        self.others_queued, self.log = 0, None
+        self.others_queued, self.log, self.reason = 0, None, ""
 
     def _do(self, what):
         self.asked[what] += 1
@@ -39,7 +42,7 @@ class Scripted(BatchSystem[NoOptions]):
     def status(self, jobs):
         self._do("status")
         return [
-            Status(self.states[job.name], f"id-{job.name}")
+            Status(self.states[job.name], f"id-{job.name}", reason=self.reason)
             if job.name in self.states
             else Status(State.MISSING)
             for job in jobs
@@ -61,6 +64,7 @@ class Scripted(BatchSystem[NoOptions]):
         return events
 
     def fetch_log(self, job):
+        self._do("fetch_log")
         return "loading\nno such module\n"
 
     def clean(self, jobs):
@@ -81,11 +85,20 @@ class Rig:
     def cycle(self, count=1, seconds=30):
         for _ in range(count):
             self.now += seconds
-            self.fleet.work()
-            for news in self.fleet.take_news():
-                if news.ended:
-                    self.ended[news.pilot.record.name] = news
-                news.on_answer(news.pilot.record.name in self.called)
+            # The answer about a missing pilot wakes the fleet's thread for another pass.
+            if self._pass():
+                self._pass()
+
+    def _pass(self):
+        self.fleet.work()
+        told = self.fleet.take_news()
+        for news in told:
+            if news.ended:
+                self.ended[news.pilot.record.name] = news
+            news.on_answer(news.pilot.record.name in self.called)
+            if news.on_running:
+                news.on_running(False)
+        return any(news.on_running for news in told)
 
     def submit(self, wanted=1000):
         pilots = []
@@ -186,6 +199,123 @@ def test_only_two_clean_misses_in_a_row_end_a_pilot(rig_with):
     rig.system.faults.clear()
     rig.cycle()
     assert (rig.ended[pilot].sure, rig.ended[pilot].final) == (False, True)
+
+
+class Calls:
+    """A connection to a server at which every pilot has called."""
+
+    def __init__(self):
+        self.running, self.down = True, False
+
+    def call(self, operation, params):
+        if operation == "updatePilots":
+            assert not any(update["ended"] and update["sure"] for update in params["updates"])
+            return [True] * len(params["updates"])
+        assert (operation, params["state"]) == ("listPilots", "running")
+        if self.down:
+            raise Unreachable("down")
+        return [{"PilotID": each} for each in params["ids"] if self.running]
+
+
+def test_a_missing_pilot_keeps_its_place_and_files_while_the_server_has_it_running(rig_with):
+    rig = rig_with(max_pilots=1)
+    rig.submit()
+    rig.system.states.clear()
+    outbox, calls = Outbox(ENDPOINT, rig.ledger), Calls()
+
+    def cycle(count):
+        for _ in range(count):
+            rig.now += 30
+            rig.fleet.work()
+            for news in rig.fleet.take_news():
+                outbox.add(news)
+            with contextlib.suppress(Unreachable):
+                outbox.send(calls)
+
+    for calls.running, calls.down in ((True, False), (False, True)):
+        cycle(5)
+        assert (rig.fleet.room(), rig.system.asked["clean"]) == (0, 0)
+        # With no end on record, the next agent would adopt it.
+        assert [entry.record.ended for entry in rig.ledger.entries()] == [""]
+    calls.down = False
+    cycle(2)
+    assert (rig.fleet.room(), rig.system.asked["clean"], rig.ledger.entries()) == (1, 1, [])
+
+
+@pytest.mark.parametrize(
+    ("state", "reason"), [(State.QUEUED, "PENDING (JobHeldAdmin)"), (State.UNKNOWN, "state Z")]
+)
+def test_a_stuck_trial_pilot_is_replaced_after_a_time(rig_with, caplog, state, reason):
+    rig = rig_with()
+    rig.set(rig.submit(1), State.ENDED)
+    rig.cycle(2)
+    (pilot,) = rig.submit()
+    rig.set([pilot], state)
+    rig.system.reason = reason
+    rig.cycle(2, STUCK_SECONDS - 1)
+    rig.system.faults["status"] = BatchError("down")
+    rig.cycle(3)
+    assert (rig.system.asked["cancel"], rig.fleet.room()) == (0, 0)
+    rig.system.faults.clear()
+    rig.cycle(2)
+    assert reason in rig.ended[pilot].ended and reason in caplog.text
+    assert len(rig.submit()) == 1
+
+
+@pytest.mark.parametrize(("state", "called"), [(State.QUEUED, False), (State.UNKNOWN, True)])
+def test_a_pilot_that_waits_its_turn_or_has_called_has_no_time_limit(rig_with, state, called):
+    rig = rig_with()
+    pilots = rig.submit(1)
+    rig.set(pilots, state)
+    rig.system.reason = "load threshold reached"
+    rig.called.update(pilots if called else ())
+    rig.cycle(5, STUCK_SECONDS)
+    assert (rig.system.asked["cancel"], rig.ended) == (0, {})
+
+
+def test_a_surplus_pilot_in_an_unknown_state_is_cancelled_unless_it_has_called(rig_with):
+    rig = rig_with()
+    pilots = rig.submit(2)
+    rig.set(pilots, State.UNKNOWN)
+    rig.called.add(pilots[1])
+    for _ in range(4):
+        rig.fleet.note_surplus(2)
+        rig.cycle()
+    assert list(rig.ended) == pilots[:1]
+
+
+@pytest.mark.parametrize("step", ["clean", "fetch_log"])
+@pytest.mark.parametrize("error", [OSError("disk"), KeyError("bug")])
+def test_an_unexpected_error_at_a_pilots_end_frees_its_slot(rig_with, step, error):
+    rig = rig_with(max_pilots=1)
+    pilots = rig.submit()
+    rig.called.update(pilots)
+    rig.set(pilots, State.ENDED)
+    rig.system.faults[step] = error
+    rig.cycle()
+    assert (list(rig.ended), rig.fleet.room()) == (pilots, 1)
+
+
+def test_an_unexpected_error_in_a_poll_loses_no_event(rig_with):
+    rig = rig_with()
+    pilots = rig.submit(2)
+    rig.system.log = [Status(State.ENDED, f"id-{pilots[0]}")]
+    rig.system.faults["status"] = OSError("disk")
+    rig.cycle(seconds=300)
+    assert (list(rig.ended), "disk" in rig.reason) == (pilots[:1], True)
+
+
+@pytest.mark.parametrize(("queued", "sent"), [(0, 3), (2, 1), (50, 0), (None, 0)])
+def test_an_old_reading_is_renewed_before_submitting(rig_with, queued, sent):
+    rig = rig_with(total_cpus=10)
+    if queued is None:
+        rig.system.faults["load"] = BatchError("down")
+    else:
+        rig.system.others_queued = queued
+    rig.cycle(2)
+    assert len(rig.submit()) == 3
+    assert (rig.system.asked["submit"], len(rig.ended)) == (sent, 3 - sent)
+    assert (rig.fleet.room(), rig.fleet.pause_seconds) == (0, 0)
 
 
 def test_deaths_at_start_pause_it_until_a_pilot_calls(rig_with):

@@ -20,6 +20,7 @@ class _Tracked:
     job: JobRef
     state: State
     misses: int = 0
+    reason: str = ""
 
 
 class Tracker:
@@ -60,6 +61,10 @@ class Tracker:
             self._poll(changes)
         return changes
 
+    def last_seen(self) -> dict[str, Status]:
+        """By name, the state and the reason with which each job was last listed."""
+        return {name: Status(each.state, reason=each.reason) for name, each in self._jobs.items()}
+
     def _events(self) -> list[Status] | None:
         try:
             events = self._system.events()
@@ -80,12 +85,13 @@ class Tracker:
         asked = list(self._jobs.values())
         try:
             statuses = self._system.status([each.job for each in asked])
-        except BatchError as error:
+        except Exception as error:
+            # Whatever it is, the changes that the event log gave must still be returned.
             if not self.fault:
                 log.warning(
                     "%s: no status, so its jobs count as alive: %s", self._system.settings.name, error
                 )
-            self.fault = error.message
+            self.fault = error.message if isinstance(error, BatchError) else repr(error)
         else:
             self.fault = ""
             for tracked, status in zip(asked, statuses, strict=True):
@@ -97,6 +103,7 @@ class Tracker:
         tracked.misses = tracked.misses + 1 if status.state is State.MISSING else 0
         if 0 < tracked.misses < _MISSES:
             return
+        tracked.reason = status.reason
         found = bool(status.batch_id and not tracked.job.batch_id)
         if found:
             tracked.job = replace(tracked.job, batch_id=status.batch_id)
