@@ -130,6 +130,8 @@ class PbsFamily(SpoolingSystem[NoOptions]):
         state, comment = _STATES.get(letter, State.UNKNOWN), attributes.get("comment", "")
         if state is State.UNKNOWN:
             return Status(state, batch_id, name, f"state {letter}")
+        if letter == "H":
+            return Status(state, batch_id, name, f"held: {comment}" if comment else "held")
         number = attributes.get("Exit_status") or attributes.get("exit_status", "")
         if state is not State.ENDED or not re.fullmatch(r"-?\d+", number):
             return Status(state, batch_id, name, comment)

@@ -138,3 +138,9 @@ def test_recorded_torque():
     ended, running = adapter("torque").parse_status(reply(listing))
     assert ended == Status(State.ENDED, "543984", "job_543984", "exit status 271: signal 15")
     assert (running.state, running.batch_id) == (State.RUNNING, "55755440.seer.t1.site.example")
+
+
+@both
+def test_a_held_job_says_so_with_no_comment(kind):
+    status = adapter(kind)._status("7.server", {"Job_Name": "a", "job_state": "H"})
+    assert (status.state, status.reason) == (State.QUEUED, "held")
