@@ -9,6 +9,7 @@ from dirac_wms.core.states import State
 # Ends that spend neither budget still count, so that no job circles for ever.
 MAX_INTERRUPTIONS = 200
 MAX_BACKOFF_SECONDS = 600.0
+_LONGEST_REFUSAL_SECONDS = 7200.0
 
 
 class Outcome(StrEnum):
@@ -18,6 +19,7 @@ class Outcome(StrEnum):
     ABANDONED = "abandoned"  # the pilot vanished before it began
     EVICTED = "evicted"  # a drain, a signal or the site's policy
     RETURNED = "returned"  # handed back unstarted
+    REFUSED = "refused"  # a CE in direct mode could not start it
     STOPPED = "stopped"  # killed, held or modified on request
 
 
@@ -58,3 +60,8 @@ def backoff_seconds(spent: Spent, first_seconds: float) -> float:
     """Doubles with each failure or loss. Interruptions aren't the job's doing, and don't lengthen it."""
     doublings = min(max(spent.failures + spent.losses - 1, 0), 30)
     return min(first_seconds * (1 << doublings), MAX_BACKOFF_SECONDS)
+
+
+def refusal_seconds(spent: Spent, pause_seconds: float) -> float:
+    """Outlasts the CE's own pause, so that the job which the CE tries next is another."""
+    return min((pause_seconds + 2) * (1 << min(spent.interruptions, 30)), _LONGEST_REFUSAL_SECONDS)

@@ -25,6 +25,7 @@ PEEK = "peek"  # new content is a new request
 OUT = "out"
 # From the batch job, in OUT.
 CLAIM = "claim"
+BEAT = "beat"  # new content shows that the pilot lives; it is removed after the last report
 REPORT = "report.json"  # the latest, which implies the earlier ones
 LOG = "log.json"
 UPLOAD = "upload.{}"  # by kind

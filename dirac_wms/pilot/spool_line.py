@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 import threading
@@ -20,6 +21,7 @@ _CHUNK_BYTES = 256 * 1024
 # Each look costs the file server something, so a job that has run for long looks less often.
 _FIRST_LOOK_SECONDS = 0.2
 _LONGEST_LOOK_SECONDS = 2.0
+_BEAT_SECONDS = 15.0
 # The agent renews the real lease. This one only has to outlast a held call.
 _LEASE_SECONDS = 3600.0
 # What srun, mpirun and their like need to find the job's other nodes.
@@ -46,7 +48,7 @@ class Desk:
         self._node: Node | None = None
         self._ended = False
         self._peek = b""
-        self.began_at = time.monotonic()
+        self.began_at = self._beat_at = time.monotonic()
 
     def accept(self, request: SyncRequest) -> None:
         self._node = request.get("node", self._node)
@@ -54,6 +56,9 @@ class Desk:
             name = spool.LOG if report["event"] == "log" else spool.REPORT
             spool.publish(f"{self.out}/{name}", json.dumps({**report, "node": self._node}).encode())
             self._ended = self._ended or report["event"] == "ended"
+        if self._ended:
+            with contextlib.suppress(OSError):
+                os.unlink(f"{self.out}/{spool.BEAT}")
 
     def answer(self, request: SyncRequest) -> SyncReply:
         reply: SyncReply = {
@@ -66,6 +71,7 @@ class Desk:
         if self._ended:
             reply["retire"] = "The job has ended"
             return reply
+        self._beat()
         if not request["holding"]:
             reply["jobs"] = [self._order["job"]]
         if not request.get("stopping") and os.path.exists(f"{self.folder}/{spool.STOP}"):
@@ -77,6 +83,13 @@ class Desk:
         if peek != self._peek:
             self._peek, reply["peek"] = peek, [self._id]
         return reply
+
+    def _beat(self) -> None:
+        if time.monotonic() >= self._beat_at:
+            self._beat_at = time.monotonic() + _BEAT_SECONDS
+            # A full spool must not keep `stop` from being seen.
+            with contextlib.suppress(OSError):
+                spool.publish(f"{self.out}/{spool.BEAT}", os.urandom(8))
 
 
 class SpoolLine:

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 import sqlalchemy as sa
 
-from dirac_wms.core.retry import Outcome, Spent, after_attempt, backoff_seconds
+from dirac_wms.core.retry import Outcome, Spent, after_attempt, backoff_seconds, refusal_seconds
 from dirac_wms.core.spec import Retries
 from dirac_wms.core.states import LEASED, State
 from dirac_wms.db.database import KEYS
@@ -29,15 +29,26 @@ def is_open(job: Job, number: int) -> bool:
 
 
 def end_attempt(
-    ledger: Ledger, job: Job, outcome: Outcome, message: str, source: Source, settings: ServerSettings
+    ledger: Ledger,
+    job: Job,
+    outcome: Outcome,
+    message: str,
+    source: Source,
+    settings: ServerSettings,
+    pause_seconds: float = 0.0,
 ) -> None:
+    """`pause_seconds` is that of the CE which refused the job."""
     ledger.close_attempt(job, outcome, message)
     spent = Spent(job.failures, job.losses, job.interruptions)
     verdict = after_attempt(outcome, spent, Retries(job.max_failures, job.max_losses))
     job.failures, job.losses, job.interruptions = verdict.spent
     ledger.move(job, verdict.state, message + verdict.note, source)
     if verdict.state is State.RESCHEDULED:
-        ledger.make_due(job, ledger.tx.now + backoff_seconds(verdict.spent, settings.retry_backoff_seconds))
+        if outcome is Outcome.REFUSED:
+            wait = refusal_seconds(verdict.spent, pause_seconds)
+        else:
+            wait = backoff_seconds(verdict.spent, settings.retry_backoff_seconds)
+        ledger.make_due(job, ledger.tx.now + wait)
 
 
 def lose_attempts(

@@ -27,6 +27,7 @@ from dirac_wms.wire.messages import INLINE_BYTES, PEEK_BYTES, Node, Report
 from dirac_wms.wire.staging import Fault
 
 MESSAGE_CHARACTERS = 1000
+_UNSTARTED = (Outcome.RETURNED, Outcome.REFUSED)
 
 _ATTEMPTS = (
     sa.select(attempts.c.job_id, attempts.c.number, attempts.c.secret, attempts.c.pilot_id, results.c.number)
@@ -63,6 +64,7 @@ class CheckedReport:
         "key",
         "message",
         "outcome",
+        "pause_seconds",
         "stored",
         "uploads",
         "usage",
@@ -74,6 +76,7 @@ class CheckedReport:
         self.key, self.event = report["key"], report["event"]
         self.outcome = Outcome(report.get("outcome", "lost"))
         self.message = report.get("message", "")[:MESSAGE_CHARACTERS]
+        self.pause_seconds = max(0.0, report.get("pause_seconds", 0.0))
         self.usage = (
             report.get("exit_code"),
             report.get("wall_seconds", 0.0),
@@ -156,6 +159,8 @@ class ReportBatch:
 
     def _note_submission(self, job: Job, report: CheckedReport) -> None:
         minor_status = f"In the local queue as {report.whereabouts.get('batch_id', 'a job of unknown id')}"
+        if report.message:
+            minor_status += f": {report.message}"
         if job.state is State.QUEUED and job.minor_status != minor_status:
             self._ledger.note(job, minor_status, Source.AGENT)
 
@@ -170,7 +175,7 @@ class ReportBatch:
         current = is_open(job, report.id[1])
         exit_code, wall_seconds = report.usage[:2]
         outcome, message = report.outcome, report.message
-        if outcome is not Outcome.RETURNED:
+        if outcome not in _UNSTARTED:
             self._results.append((*report.id, *report.usage))
         for kind, data in report.data.items():
             if (current or kind != "output") and (*report.id, kind) not in self._uploads:
@@ -192,7 +197,7 @@ class ReportBatch:
                 )
             except (BadInput, Conflict) as error:
                 outcome, message = Outcome.FAILED, error.message
-        if outcome is Outcome.STOPPED or (outcome is Outcome.RETURNED and job.state is not State.QUEUED):
+        if outcome is Outcome.STOPPED or (outcome in _UNSTARTED and job.state is not State.QUEUED):
             outcome = Outcome.EVICTED
         if exit_code is not None or outcome is Outcome.SUCCEEDED:
             self._advance(job, done=outcome is Outcome.SUCCEEDED)
@@ -202,7 +207,8 @@ class ReportBatch:
         else:
             self._run_times.forget(job.queue_id)
         job.exit_code = exit_code
-        end_attempt(self._ledger, job, outcome, message or outcome.capitalize(), Source.PILOT, self._settings)
+        message = message or outcome.capitalize()
+        end_attempt(self._ledger, job, outcome, message, Source.PILOT, self._settings, report.pause_seconds)
         if report.faults:
             doubt_replicas(self._ledger, report.faults)
             if outcome is Outcome.LOST:

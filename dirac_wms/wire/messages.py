@@ -41,6 +41,7 @@ Outcome = Literal[
     "lost",  # our fault or the node's: input that can't be fetched, a full disk
     "evicted",  # the pilot was told to leave, or ran out of time, while the payload ran
     "returned",  # handed back without having started
+    "refused",  # likewise, in direct mode, but it may be this job that the CE can't take
     "stopped",  # named in `stop`
 ]
 
@@ -73,7 +74,8 @@ class _Report(TypedDict):
     key: str
     # started: the payload runs. exited: it exited with 0 and uploads have begun. ended: the last report,
     # which implies those two where they apply, so they may be left out. log: the answer to a peek.
-    # submitted, in direct mode only: the job is in the local queue, under `batch_id`.
+    # submitted, in direct mode only: the job is in the local queue, under `batch_id`. A
+    # `message` says what holds it there.
     event: Literal["submitted", "started", "exited", "ended", "log"]
 
 
@@ -81,6 +83,7 @@ class Report(_Report, total=False):
     batch_id: str  # in direct mode, with any event
     node: Node  # likewise: where the attempt runs
     outcome: Outcome
+    pause_seconds: float  # with `refused`: how long the CE now takes no jobs
     message: str  # the first cause in plain words; the same words for the same cause, so that they group
     exit_code: int  # 128 + N after signal N; absent if the payload never ran
     wall_seconds: float

@@ -21,6 +21,7 @@ from dirac_wms.agents.direct.transfers import Transfers
 from dirac_wms.agents.main import load_settings
 from dirac_wms.agents.settings import CeSettings
 from dirac_wms.core.errors import BadInput
+from dirac_wms.pilot.spool_line import Desk, SpoolLine
 from dirac_wms.wire.endpoint import Endpoint
 from tests.support.needs import ROOT
 
@@ -157,3 +158,28 @@ def test_a_batch_job_runs_once_and_node_groups_see_their_allocation(folder, tmp_
     assert "has run this job before" in second.stderr
     printed = base64.b64decode(read_report(folder, "report.json", job)["files"]["stdout"]["data"]).decode()
     assert "SLURM_NODELIST=n[1-2]\n" in printed and "UNRELATED" not in printed
+
+
+def test_the_pilot_has_a_heartbeat_until_its_last_report(folder, monkeypatch):
+    monkeypatch.setattr("dirac_wms.pilot.spool_line._BEAT_SECONDS", 0)
+    Transfers(direct(), "here", b"").fill(Entry(JobRecord("name", JOB, str(folder.path), "", 1)), None)
+    line, beats = SpoolLine(Desk(str(folder.path))), []
+    for reports in ([], [], [ENDED]):
+        line.call("sync", {"holding": [(7, 2)], "reports": reports}, 1)
+        beats.append(folder.read("beat", 64))
+    assert beats[0] and beats[1] and beats[0] != beats[1] and beats[2] is None
+
+
+def test_a_renamed_ce_is_named_in_a_warning(tmp_path, caplog):
+    endpoint, zipapp = Endpoint("http://127.0.0.1:1", "token"), build_zipapp(tmp_path)
+    ces = [
+        DirectCe(open_system(direct(name=name)), endpoint, "here", tmp_path, zipapp, print) for name in "ab"
+    ]
+    for name in ("old", "b"):
+        (tmp_path / f"direct/{name}.slurm").mkdir(exist_ok=True)
+        (tmp_path / f"direct/{name}.slurm/one.job").touch()
+    for ce in ces:
+        ce.close()  # so that its threads contact nothing
+    ces[0].start()
+    (warning,) = caplog.messages
+    assert warning.startswith("CE old is no longer") and "its 1 jobs" in warning

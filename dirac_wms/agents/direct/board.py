@@ -27,6 +27,10 @@ class Entry:
     faults: list[Fault] = field(default_factory=list)
     peeking: bool = False
     cancel_at: float = 0.0  # once it is stopping; infinite after the batch system has accepted that
+    obstacle: str = ""  # why it can't start, if it is held or in an unknown state
+    stuck_at: float = math.inf  # since when
+    beat: bytes = b""  # the pilot's heartbeat, which is read only while its batch job is missing
+    beat_at: float = -math.inf  # when that was seen to change
     gone_at: float = math.inf  # when its batch job was seen to be over
     epitaph: str = ""  # what the batch system said then
     ended: bool = False  # its last report has been made

@@ -44,7 +44,7 @@ class DirectCe:
         self._on_change = on_change
         self._advertised: tuple[str, int] | None = None
         self._accounts = Accounts(settings)
-        records = Records(state, settings)
+        self._records = records = Records(state, settings)
         spool = Path(settings.spool).expanduser().absolute() if settings.spool else records.folder / "spool"
         _make_spool(spool, self._accounts.uses_sudo)
         self._board = board = Board(records)
@@ -76,6 +76,14 @@ class DirectCe:
 
     def start(self) -> None:
         """Once the server has its advertisement."""
+        for folder, count in self._records.abandoned().items():
+            log.warning(
+                "CE %s is no longer in direct mode under that name and type, so nothing follows its %d jobs."
+                " Restore its settings to adopt them, or remove %s",
+                folder.stem,
+                count,
+                folder,
+            )
         for thread in self._threads:
             thread.start()
 

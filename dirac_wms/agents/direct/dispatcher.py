@@ -1,7 +1,9 @@
 """Deals with the batch system for a CE in direct mode: one batch job for each attempt, and never two."""
 
+import contextlib
 import logging
 import math
+import re
 import shlex
 import time
 from typing import Any
@@ -15,7 +17,7 @@ from dirac_wms.agents.batch.tracker import Tracker
 from dirac_wms.agents.bundle import PYTHON_FLAGS
 from dirac_wms.agents.direct.board import Board, Entry
 from dirac_wms.agents.direct.folder import Tampered
-from dirac_wms.agents.direct.reports import blank, ending
+from dirac_wms.agents.direct.reports import blank, ending, plain, refusal
 from dirac_wms.pilot import spool
 
 log = logging.getLogger(__name__)
@@ -27,6 +29,13 @@ _MOST_UNSENT = 16
 _MARGIN_SECONDS = 600
 _LOG_TAIL_BYTES = 4096
 _LOGS_IN_A_PASS = 20
+_BEAT_BYTES = 64
+# Several heartbeats, and the minute for which NFS may hide one.
+_SILENCE_SECONDS = 120.0
+# The tracker doesn't tell of a hold, so jobs that haven't started are listed after this many cycles.
+_CYCLES_TO_A_REVIEW = 10
+_LONGEST_STUCK_SECONDS = 1800.0
+_HELD = re.compile(r"held|(?<!thres)hold|PSUSP", re.IGNORECASE)
 
 
 class Dispatcher:
@@ -46,6 +55,7 @@ class Dispatcher:
         self._load = Load(0, 0)
         self._knows_limit = bool(self.longest_seconds)
         self._looked_at = self._measured_at = -math.inf
+        self._reviewed_at = time.monotonic()
         self._look_seconds = self._settings.poll_seconds
         for entry in board.entries():
             if entry.record.sent:
@@ -76,12 +86,13 @@ class Dispatcher:
         tightest = min(limits, key=lambda limit: max(0, limit.jobs))
         return Room(max(0, tightest.jobs), tightest.reason)
 
-    def note_failure(self, cause: str) -> None:
-        """Failures during a pause share its cause, and don't lengthen it."""
+    def note_failure(self, cause: str) -> float:
+        """Returns the pause that is left. Failures during one share its cause, and don't lengthen it."""
         with self._board.lock:
             if not self._backoff.pause_seconds:
                 self._failure, self._trial = cause, None
                 log.warning("%s: pausing %.0f s: %s", self._settings.name, self._backoff.fail(), cause)
+            return self._backoff.pause_seconds
 
     def work(self) -> float:
         """One pass. Returns the time until the next is due."""
@@ -135,10 +146,9 @@ class Dispatcher:
 
     def _hand_back(self, entry: Entry, cause: str) -> None:
         with self._board.lock:
-            self.note_failure(cause)
             entry.record.sent = False
             self._board.try_to_save(entry)
-            self._board.post(entry, ending(entry.record.job, "returned", cause))
+            self._board.post(entry, refusal(entry.record.job, cause, self.note_failure(cause)))
 
     def _batch_job(self, entry: Entry) -> BatchJob:
         job, folder = entry.record.job, entry.folder
@@ -169,7 +179,8 @@ class Dispatcher:
 
     def _announce(self, entry: Entry) -> None:
         if entry.record.batch_id:
-            self._board.post(entry, {**blank(entry.record.job), "event": "submitted"})
+            report = blank(entry.record.job)
+            self._board.post(entry, {**report, "event": "submitted", "message": plain(entry.obstacle)})
 
     def _cancel(self) -> None:
         now = time.monotonic()
@@ -178,16 +189,18 @@ class Dispatcher:
             for each in self._board.entries()
             if each.record.stopping and each.is_in_batch and each.record.batch_id and each.cancel_at <= now
         ]
-        if not due:
-            return
-        again_at = math.inf
-        try:
-            self._system.cancel([each.ref for each in due])
-        except BatchError as error:
-            log.warning("%s: will try again to cancel %d jobs: %s", self._settings.name, len(due), error)
-            again_at = time.monotonic() + self._settings.poll_seconds
+        again_at = math.inf if self._try_to_cancel(due) else time.monotonic() + self._settings.poll_seconds
         for each in due:
             each.cancel_at = again_at
+
+    def _try_to_cancel(self, due: list[Entry]) -> bool:
+        try:
+            if due:
+                self._system.cancel([each.ref for each in due])
+        except BatchError as error:
+            log.warning("%s: will try again to cancel %d jobs: %s", self._settings.name, len(due), error)
+            return False
+        return True
 
     def _clear(self) -> None:
         entries = self._board.entries()
@@ -203,18 +216,73 @@ class Dispatcher:
             self._board.remove(each)
 
     def _look(self) -> None:
-        entries, logs = {each.record.name: each for each in self._board.entries()}, 0
+        entries = {each.record.name: each for each in self._board.entries()}
+        over: list[tuple[Entry, Status]] = []
+        vanished: list[Entry] = []
         for ref, status in self._tracker.refresh():
             entry = entries[ref.name]
             if ref.batch_id != entry.record.batch_id:
                 self._identify(entry, ref.batch_id)
             entry.queued = status.state is not State.RUNNING
-            if status.state in (State.ENDED, State.MISSING):
-                logs += not entry.ended
-                words = "" if entry.ended or logs > _LOGS_IN_A_PASS else self._last_words(entry)
-                entry.epitaph = _epitaph(status) + (f": {words}" if words else "")
-                entry.gone_at = time.monotonic()
+            if status.state is State.ENDED:
+                over.append((entry, status))
+            elif status.state is State.MISSING and _is_beating(entry):
+                entry.queued = False
+                self._tracker.add(entry.ref, State.RUNNING)
+            elif status.state is State.MISSING:
+                vanished.append(entry)
+        if self._make_sure(vanished):
+            over += [(each, Status(State.MISSING)) for each in vanished]
+        else:
+            for each in vanished:
+                self._tracker.add(each.ref)
+        logs = 0
+        for entry, status in over:
+            logs += not entry.ended
+            words = "" if entry.ended or logs > _LOGS_IN_A_PASS else self._last_words(entry)
+            entry.epitaph = _epitaph(status) + (f": {words}" if words else "")
+            entry.gone_at = time.monotonic()
+        if time.monotonic() >= self._reviewed_at + _CYCLES_TO_A_REVIEW * self._settings.poll_seconds:
+            self._reviewed_at = time.monotonic()
+            self._review_queue()
         self._measure()
+
+    def _review_queue(self) -> None:
+        """Shows why jobs are stuck in the queue, and hands back those that stay so."""
+        waiting = [
+            each
+            for each in self._board.entries()
+            if each.is_in_batch and each.queued and each.record.batch_id
+            if not (each.progress or each.ended or each.courier or each.record.stopping)
+        ]
+        try:
+            statuses = self._system.status([each.ref for each in waiting]) if waiting else []
+        except BatchError:
+            return
+        now = time.monotonic()
+        for entry, status in zip(waiting, statuses, strict=True):
+            obstacle = _obstacle(status)
+            entry.stuck_at = min(entry.stuck_at, now) if obstacle and not _is_beating(entry) else math.inf
+            if obstacle != entry.obstacle:
+                entry.obstacle = obstacle
+                self._announce(entry)
+        overdue = [each for each in waiting if now >= each.stuck_at + _LONGEST_STUCK_SECONDS]
+        if self._make_sure(overdue):
+            for entry in overdue:
+                cause = f"The batch system did not start the job: {entry.obstacle}"
+                with self._board.lock:
+                    entry.record.stopping, entry.cancel_at = True, math.inf
+                    self._board.try_to_save(entry)
+                    self._board.post(entry, refusal(entry.record.job, cause, self.note_failure(cause)))
+
+    def _make_sure(self, given_up: list[Entry]) -> bool:
+        """Whatever a listing says, these may be alive, and must not go on beside their next attempts."""
+        # The others have left their last report.
+        doubtful = [each for each in given_up if each.record.stopping or not (each.ended or each.courier)]
+        for each in doubtful:
+            with contextlib.suppress(OSError):
+                each.folder.put(spool.STOP, b"")
+        return self._try_to_cancel([each for each in doubtful if each.record.batch_id])
 
     def _measure(self) -> None:
         # A reading matters only when it may be what keeps jobs back.
@@ -242,6 +310,28 @@ class Dispatcher:
         except (BatchError, Tampered, OSError):
             return ""
         return text.strip().rpartition("\n")[2][:300]
+
+
+def _is_beating(entry: Entry) -> bool:
+    """Judged by change, since the worker's clock may be wrong."""
+    try:
+        beat = entry.folder.read(spool.BEAT, _BEAT_BYTES)
+    except Tampered:
+        return False
+    except OSError:
+        return True  # the file server may come back
+    if beat and beat != entry.beat:
+        entry.beat, entry.beat_at = beat, time.monotonic()
+    return bool(beat) and time.monotonic() < entry.beat_at + _SILENCE_SECONDS
+
+
+def _obstacle(status: Status) -> str:
+    """Empty for a job that only waits its turn."""
+    if status.state is State.UNKNOWN:
+        return f"its state is unknown ({status.reason[:200] or 'no reason given'})"
+    if status.state is State.QUEUED and _HELD.search(status.reason):
+        return f"it is held ({status.reason[:200] or 'no reason given'})"
+    return ""
 
 
 def _epitaph(status: Status) -> str:

@@ -12,7 +12,7 @@ from dirac_wms.agents.direct.accounts import Accounts
 from dirac_wms.agents.direct.board import Board, Entry
 from dirac_wms.agents.direct.records import JobRecord, Login, Records
 from dirac_wms.agents.direct.relay import Relay
-from dirac_wms.agents.direct.reports import ending
+from dirac_wms.agents.direct.reports import refusal
 from dirac_wms.agents.settings import CeSettings
 from dirac_wms.wire.endpoint import Endpoint
 from dirac_wms.wire.errors import Refused, WireError
@@ -45,7 +45,7 @@ class Link:
         board: Board,
         relay: Relay,
         room: Callable[[], int],
-        on_failure: Callable[[str], object],
+        on_failure: Callable[[str], float],
     ) -> None:
         self._agent = agent
         self._site = site
@@ -178,8 +178,7 @@ class Link:
             entry = self._board.add(JobRecord(name, job, str(self._spool / name), account or "", limit))
             if account is None:
                 cause = f"The site has no Unix account for {job.get('owner')}"
-                self._on_failure(cause)
-                self._board.post(entry, ending(job, "returned", cause))
+                self._board.post(entry, refusal(job, cause, self._on_failure(cause)))
             else:
                 self._relay.stage(entry)
         for key in reply["stop"]:

@@ -2,8 +2,10 @@
 
 import hashlib
 import os
+from collections import Counter
 from pathlib import Path
-from typing import TypeVar
+from typing import ClassVar, TypeVar
+from weakref import WeakSet
 
 import msgspec
 
@@ -47,6 +49,8 @@ class JobRecord(msgspec.Struct):
 
 
 class Records:
+    _in_use: ClassVar["WeakSet[Records]"] = WeakSet()
+
     def __init__(self, state: Path, settings: CeSettings) -> None:
         # A batch id means nothing to another type of system.
         self.folder = state / "direct" / f"{settings.name}.{settings.type}"
@@ -54,6 +58,13 @@ class Records:
             self.folder.mkdir(0o700, parents=True, exist_ok=True)
         except OSError as error:
             raise BadInput(f"can't make {self.folder}: {error.strerror}") from None
+        self._in_use.add(self)
+
+    def abandoned(self) -> dict[Path, int]:
+        """How many jobs are left in each folder that no CE uses. For when all of the agent's CEs are made."""
+        used = {each.folder for each in self._in_use}
+        paths = sorted(self.folder.parent.glob(f"*/*{_SUFFIX}"))
+        return Counter(path.parent for path in paths if path.parent not in used)
 
     def login(self) -> Login | None:
         path = self.folder / _LOGIN

@@ -10,7 +10,7 @@ from functools import partial
 
 from dirac_wms.agents.direct.board import Board, Entry
 from dirac_wms.agents.direct.folder import Tampered
-from dirac_wms.agents.direct.reports import blank, ending, read_report
+from dirac_wms.agents.direct.reports import blank, ending, read_report, refusal
 from dirac_wms.agents.direct.transfers import Transfers, blame
 from dirac_wms.agents.settings import CeSettings
 from dirac_wms.pilot import spool
@@ -30,10 +30,10 @@ _LONGEST_LAG_SECONDS = 60.0
 
 
 class Relay:
-    """`on_failure` hears of each fault that the next job would probably meet too."""
+    """`on_failure` hears of each fault that the next job would probably meet too, and returns the pause."""
 
     def __init__(
-        self, board: Board, settings: CeSettings, transfers: Transfers, on_failure: Callable[[str], object]
+        self, board: Board, settings: CeSettings, transfers: Transfers, on_failure: Callable[[str], float]
     ) -> None:
         self._board = board
         self._settings = settings
@@ -148,9 +148,10 @@ class Relay:
         except Exception as error:
             verdict = _verdict(error, "fill the job's folder in the spool")
             if isinstance(error, OSError):
-                verdict = Verdict("returned", verdict.message)
-                self._on_failure(verdict.message)
-            self._board.post(entry, ending(entry.record.job, verdict.outcome, verdict.message))
+                report = refusal(entry.record.job, verdict.message, self._on_failure(verdict.message))
+            else:
+                report = ending(entry.record.job, verdict.outcome, verdict.message)
+            self._board.post(entry, report)
 
     def _deliver(self, entry: Entry, report: Report, courier: Courier) -> None:
         try:

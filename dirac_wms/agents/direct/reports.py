@@ -23,6 +23,10 @@ def ending(job: Assignment, outcome: Outcome, message: str) -> Report:
     return {**blank(job), "outcome": outcome, "message": plain(message)}
 
 
+def refusal(job: Assignment, cause: str, pause_seconds: float) -> Report:
+    return {**ending(job, "refused", cause), "pause_seconds": pause_seconds}
+
+
 def plain(message: str) -> str:
     return message[:_MESSAGE_CHARACTERS].encode(errors="replace").decode()
 
@@ -40,6 +44,7 @@ def read_report(folder: Folder, name: str, job: Assignment) -> Report | None:
     # Only the agent deals with the batch system and the storage elements.
     report.pop("batch_id", None)
     report.pop("faults", None)
+    report.pop("pause_seconds", None)
     if report["event"] != "ended" or report.get("outcome") != "succeeded":
         report.pop("stored", None)
     if "message" in report:
