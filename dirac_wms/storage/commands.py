@@ -15,6 +15,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, BinaryIO
 
+from dirac_wms.core.errors import Unavailable
 from dirac_wms.storage.element import ElementSettings, absent, trouble
 
 if TYPE_CHECKING:
@@ -23,6 +24,12 @@ if TYPE_CHECKING:
 _CHUNK_BYTES = 1 << 16
 _COMPLAINT_BYTES = 1 << 16
 _SHOWN_CHARACTERS = 600
+# As Python reports those signals, and as a wrapping shell does.
+_CRASH_CODES = {code for number in (signal.SIGABRT, signal.SIGSEGV) for code in (-number, 128 + number)}
+
+
+class Crashed(Unavailable):
+    """The client died by itself, so its answer says nothing sure about the server."""
 
 
 class Runner:
@@ -147,7 +154,8 @@ class _Child(io.RawIOBase):
         for name, value in self._runner.environment.items():
             if len(value) > 3 and re.search("TOKEN|SECRET|PASSWORD", name):
                 text = text.replace(value, "***")
-        raise self._trouble(" ".join(text.split())[:_SHOWN_CHARACTERS] or f"its client exited with {code}")
+        error = self._trouble(" ".join(text.split())[:_SHOWN_CHARACTERS] or f"its client exited with {code}")
+        raise Crashed(str(error)) if code in _CRASH_CODES else error
 
     def _silent(self) -> Exception:
         return self._trouble(f"no answer for {self._runner.timeout_seconds} s")

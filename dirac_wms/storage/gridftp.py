@@ -7,12 +7,13 @@ import contextlib
 import os
 import re
 import shutil
+from collections.abc import Callable
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, TypeVar
 from urllib.parse import quote
 
 from dirac_wms.core.errors import NotFound
-from dirac_wms.storage.commands import Runner
+from dirac_wms.storage.commands import Crashed, Runner
 from dirac_wms.storage.element import (
     ElementSettings,
     StorageElement,
@@ -22,6 +23,8 @@ from dirac_wms.storage.element import (
     trouble,
 )
 from dirac_wms.wire.staging import Place
+
+T = TypeVar("T")
 
 _NO_FILE = "(No such file or directory|Not a directory|Is a directory|File not found)"
 # Only the server's own refusal counts: a client that misses its certificate uses the same words, and so may
@@ -56,6 +59,12 @@ class GridFtpElement(StorageElement):
         self._runner.send([*self._copy, "-create-dest", "-", self._url(path)], path, source)
 
     def size(self, path: str) -> int:
+        return _despite_crashes(lambda: self._size(path))
+
+    def delete(self, path: str) -> None:
+        _despite_crashes(lambda: self._delete(path))
+
+    def _size(self, path: str) -> int:
         report = self._runner.output([self._stat, self._url(path)], "read", path)
         found = re.search(r"^\s*Size: (\d+)\s+(.*)$", report, re.MULTILINE)
         if not found:
@@ -64,7 +73,7 @@ class GridFtpElement(StorageElement):
             raise absent(self.name, path)
         return int(found[1])
 
-    def delete(self, path: str) -> None:
+    def _delete(self, path: str) -> None:
         with contextlib.suppress(NotFound):
             # gfal-rm doesn't show the server's reply when it thinks that the file is missing.
             self.size(path)
@@ -76,6 +85,14 @@ class GridFtpElement(StorageElement):
     def _url(self, path: str) -> str:
         split_path(path)
         return f"{self._base}/{quote(path)}"
+
+
+def _despite_crashes(action: Callable[[], T]) -> T:
+    """Now and then gfal2's commands corrupt their heap as they exit."""
+    for _ in range(2):
+        with contextlib.suppress(Crashed):
+            return action()
+    return action()
 
 
 def _program(settings: ElementSettings, name: str, packages: str) -> str:
