@@ -25,6 +25,11 @@ ces:
     copy_commands:          # by URL scheme; these add to the usual ones
       davs: [gfal-copy, -f, "{source}", "{target}"]
 
+    start: ImageSize <= 8000 * 1024   # which jobs may start here
+    preempt: ImageSize > 8000 * 1024  # when a running one is evicted
+    banned_users: []
+    isolation: {method: none}         # or sudo, or bubblewrap
+
     scratch: /var/tmp       # where jobs' folders go, best on a local disk; default: TMPDIR
     python: python3         # runs the pilot, and must be 3.9 or newer; default: the agent's own
     cache_mb: 2048          # input sandboxes kept for later jobs

@@ -31,6 +31,10 @@ def advertisement(settings: CeSettings, shape: Shape, seconds: int, refusal: str
         "platform": shape.platform,
         "attributes": settings.attributes,
         "storage_elements": settings.storage_elements,
+        "start": settings.start,
+        "preempt": settings.preempt,
+        "banned_users": settings.banned_users,
+        **settings.isolation.advertised(),
     }
 
 
@@ -60,6 +64,7 @@ def pilot_config(
         kill_grace_seconds=settings.kill_grace_seconds,
         cache_mb=settings.cache_mb,
         copy_commands=settings.copy_commands,
+        isolation=settings.isolation.for_pilot(),
     )
 
 

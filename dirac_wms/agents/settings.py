@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta
 
+from dirac_wms.agents.isolation import IsolationSettings
 from dirac_wms.core.limits import NAME_CHARACTERS, QUANTITY
 from dirac_wms.pilot.config import PilotConfig
 
@@ -46,6 +47,10 @@ class CeSettings(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
     cache_mb: Count = _PILOT.cache_mb
     storage_elements: list[Name] = []
     copy_commands: dict[str, list[str]] = {}
+    start: str = ""
+    preempt: str = ""
+    banned_users: list[Name] = []
+    isolation: IsolationSettings = msgspec.field(default_factory=IsolationSettings)
 
     # The rest are for batch systems.
     mode: Literal["pilot", "direct"] = "pilot"

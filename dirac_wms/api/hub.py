@@ -128,7 +128,7 @@ def _is_news(call: Call, reply: SyncReply) -> bool:
     new_stops = set(reply["stop"]).difference(call.request.get("stopping", ()))
     # A pilot that is retiring offers nothing, so that isn't news to it again.
     retire = "retire" in reply and "free" in call.request
-    return bool(reply["jobs"] or new_stops or reply["peek"] or call.leaving or retire)
+    return bool(reply["jobs"] or new_stops or reply["peek"] or call.leaving or retire or "live" in reply)
 
 
 async def _hold(entry: _Entry, seconds: float) -> bool:

@@ -20,6 +20,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 USERS = frozenset({Role.USER, Role.OPERATOR})
 AGENTS = frozenset({Role.AGENT, Role.OPERATOR})
+PILOTS = frozenset({Role.PILOT})
 OPERATORS = frozenset({Role.OPERATOR})
 
 

@@ -61,6 +61,11 @@ class Client:
             found.url, found.token, found.fingerprint, listener=listener, patience_seconds=patience_seconds
         )
 
+    @property
+    def session(self) -> Session:
+        """For the modules beside this one, and for operations that have no method here."""
+        return self._session
+
     def close(self) -> None:
         self._session.connection.close()
 

@@ -18,6 +18,8 @@ class Outcome(StrEnum):
     LOST = "lost"  # work had begun, and the infrastructure failed
     ABANDONED = "abandoned"  # the pilot vanished before it began
     EVICTED = "evicted"  # a drain, a signal or the site's policy
+    UNFIT = "unfit"  # the node's fault: it couldn't start the job, or it is quarantined
+    OUTGROWN = "outgrown"  # stopped for memory or time, and retried with more
     RETURNED = "returned"  # handed back unstarted
     REFUSED = "refused"  # a CE in direct mode could not start it
     STOPPED = "stopped"  # killed, held or modified on request

@@ -33,10 +33,13 @@ class Needs:
     attributes: tuple[tuple[str, str], ...] = ()
     # With these, `cores` is their total, and memory, disk and GPUs are for each node.
     node_groups: tuple[NodeGroup, ...] = ()
+    container: bool = False
     # The server adds these. A CE must be close to one storage element of each set, to reach the input data.
     storage: tuple[tuple[str, ...], ...] = ()
     parent_id: int = 0  # only with a limit
     max_running: int = 0
+    avoid: str = ""  # `site/host` of the node that failed it, while another could have it
+    policy_names: int = 0  # `attributes` covers this many of the names that policies have ever read
 
 
 class Label(NamedTuple):
@@ -81,6 +84,8 @@ class Payload:
     output_se: tuple[str, ...] = ()
     output_path: str = ""
     cpu_limit_seconds: int = 0
+    container: str = ""
+    credential: bool = False  # DelegatedCredential
     first_event: int | None = None
     events: int | None = None
     # Prefix of this job's keys in a submission's inputs: the folder of a node's own JDL file, else empty.

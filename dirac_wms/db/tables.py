@@ -1,97 +1,78 @@
-"""The Job DB's schema. A change here needs a migration.
+"""The Job DB's main tables. A change here, or in a `*_tables` module beside it, needs a migration.
 
 Transactions lock in one order: pilots, existing jobs by id, claims, attempts, the job counter, the history
 counter, and only then parents (their progress and their own job rows), the queues' counts and waits.
 Catalogue files are locked by name, after jobs and before the counters.
 """
 
-from typing import Any
-
 import sqlalchemy as sa
 
 from dirac_wms.core.states import State
-from dirac_wms.db.types import BYTES, FLAG, HASH, ID, INT, NAME, REAL, TABLE_OPTIONS, TEXT, WORD
-
-metadata = sa.MetaData()
-
-
-def _table(name: str, *parts: sa.schema.SchemaItem, **options: Any) -> sa.Table:
-    return sa.Table(name, metadata, *parts, **TABLE_OPTIONS, **options)
-
-
-def _key(name: str, kind: sa.types.TypeEngine[Any], serial: bool = False) -> sa.Column[Any]:
-    return sa.Column(name, kind, primary_key=True, autoincrement=serial)
-
-
-def _column(name: str, kind: sa.types.TypeEngine[Any]) -> sa.Column[Any]:
-    return sa.Column(name, kind, nullable=False)
-
-
-def _optional(name: str, kind: sa.types.TypeEngine[Any]) -> sa.Column[Any]:
-    return sa.Column(name, kind, nullable=True)
-
+from dirac_wms.db.schema import column, key, optional, table
+from dirac_wms.db.types import BYTES, FLAG, HASH, ID, INT, NAME, REAL, TEXT, WORD
 
 # `job` and `history` are the last ids given out. `alive` is when a server last checked the leases, in ms.
-counters = _table("counters", _key("name", WORD), _column("value", ID))
+counters = table("counters", key("name", WORD), column("value", ID))
 
-tokens = _table(
+tokens = table(
     "tokens",
-    _key("id", ID, serial=True),
-    _column("sha256", HASH),
-    _column("role", WORD),
-    _column("owner", NAME),
-    _column("owner_group", NAME),
-    _column("sites", TEXT),
-    _column("created_at", REAL),
-    _optional("expires_at", REAL),
-    _optional("revoked_at", REAL),
+    key("id", ID, serial=True),
+    column("sha256", HASH),
+    column("role", WORD),
+    column("owner", NAME),
+    column("owner_group", NAME),
+    column("sites", TEXT),
+    column("created_at", REAL),
+    optional("expires_at", REAL),
+    optional("revoked_at", REAL),
     sa.Index("tokens_by_hash", "sha256", unique=True),
     sqlite_autoincrement=True,
 )
 
 # One row for each owner and request id, by their hash. It outlives its job.
-requests = _table("requests", _key("sha256", HASH), _column("content_sha256", HASH), _column("job_id", ID))
+requests = table("requests", key("sha256", HASH), column("content_sha256", HASH), column("job_id", ID))
 
 # Who has shown that they have an input archive. Its hash alone gives no right to it.
-sandboxes = _table(
-    "sandboxes", _key("owner", NAME), _key("sha256", HASH), _column("size", ID), _column("created_at", REAL)
+sandboxes = table(
+    "sandboxes", key("owner", NAME), key("sha256", HASH), column("size", ID), column("created_at", REAL)
 )
 
 # A submission's JDL and inputs, once for all its subjobs, and in later sections the files that patterns
 # and splitting gave. Compressed, in parts that fit a MySQL packet.
-descriptions = _table(
-    "descriptions", _key("job_id", ID), _key("section", INT), _key("part", INT), _column("data", BYTES)
+descriptions = table(
+    "descriptions", key("job_id", ID), key("section", INT), key("part", INT), column("data", BYTES)
 )
 
-jobs = _table(
+jobs = table(
     "jobs",
-    _key("id", ID),
-    _column("kind", WORD),
-    _column("parent_id", ID),  # 0 for none
-    _column("position", INT),
-    _column("owner", NAME),
-    _column("owner_group", NAME),
-    _column("name", NAME),
-    _column("job_type", NAME),
-    _column("job_group", NAME),
-    _optional("listed_group", NAME),  # the JobGroup, unless the parent stands for this job there
-    _column("submitted_at", REAL),
-    _column("max_failures", INT),
-    _column("max_losses", INT),
-    _column("state", WORD),
-    _column("minor_status", TEXT),
-    _column("application_status", TEXT),
-    _column("site", NAME),
-    _optional("exit_code", INT),
-    _column("attempts", INT),
-    _column("failures", INT),
-    _column("losses", INT),
-    _column("interruptions", INT),
-    _column("changes", TEXT),  # what `modify` asked for, as JSON
-    _column("queue_id", ID),  # 0 unless Waiting or leased
-    _optional("due_at", REAL),  # when the Optimizer should take it up
-    _column("watching", FLAG),  # it has rows in `waits`
-    _column("updated_at", REAL),
+    key("id", ID),
+    column("kind", WORD),
+    column("parent_id", ID),  # 0 for none
+    column("position", INT),
+    column("owner", NAME),
+    column("owner_group", NAME),
+    column("name", NAME),
+    column("job_type", NAME),
+    column("job_group", NAME),
+    optional("listed_group", NAME),  # the JobGroup, unless the parent stands for this job there
+    column("submitted_at", REAL),
+    column("max_failures", INT),
+    column("max_losses", INT),
+    column("state", WORD),
+    column("minor_status", TEXT),
+    column("application_status", TEXT),
+    column("site", NAME),
+    optional("exit_code", INT),
+    column("attempts", INT),
+    column("failures", INT),
+    column("losses", INT),
+    column("interruptions", INT),
+    column("changes", TEXT),  # what `modify` asked for, as JSON
+    column("queue_id", ID),  # 0 unless Waiting or leased
+    optional("due_at", REAL),  # when the Optimizer should take it up
+    column("watching", FLAG),  # it has rows in `waits`
+    column("updated_at", REAL),
+    optional("learned", TEXT),  # what earlier attempts and siblings have shown about it, as JSON
     sa.Index("jobs_by_state", "state", "queue_id", "id"),
     sa.Index("jobs_by_parent", "parent_id", "id"),
     sa.Index("jobs_by_owner", "parent_id", "owner", "id"),
@@ -99,213 +80,215 @@ jobs = _table(
     sa.Index("jobs_by_due", "due_at"),
 )
 
-history = _table(
+history = table(
     "history",
-    _key("id", ID),  # from the counter, so ids follow the order of commits
-    _column("job_id", ID),
-    _column("attempt", INT),
-    _column("state", WORD),
-    _column("minor_status", TEXT),
-    _column("source", WORD),
-    _column("time", REAL),
+    key("id", ID),  # from the counter, so ids follow the order of commits
+    column("job_id", ID),
+    column("attempt", INT),
+    column("state", WORD),
+    column("minor_status", TEXT),
+    column("source", WORD),
+    column("time", REAL),
     sa.Index("history_by_job", "job_id", "id"),
 )
 
-progress = _table(
+progress = table(
     "progress",
-    _key("job_id", ID),
-    _column("first_id", ID),
-    _column("total", INT),
-    _column("leaves", INT),
-    _column("fan_in", INT),
-    _column("created", INT),
-    _column("phase", WORD),
-    _column("blocker", TEXT),
-    _column("intent", WORD),
-    _column("reason", TEXT),
-    _column("changes", TEXT),
-    _column("merged", FLAG),
-    _column("breaker", WORD),
-    _column("misfires", INT),
-    _optional("pace_since", REAL),
-    _column("pace_from", INT),
-    *(_column(state.lower(), INT) for state in State),
+    key("job_id", ID),
+    column("first_id", ID),
+    column("total", INT),
+    column("leaves", INT),
+    column("fan_in", INT),
+    column("created", INT),
+    column("phase", WORD),
+    column("blocker", TEXT),
+    column("intent", WORD),
+    column("reason", TEXT),
+    column("changes", TEXT),
+    column("merged", FLAG),
+    column("breaker", WORD),
+    column("misfires", INT),
+    optional("pace_since", REAL),
+    column("pace_from", INT),
+    *(column(state.lower(), INT) for state in State),
     sa.Index("progress_by_phase", "phase"),
     sa.Index("progress_by_breaker", "breaker"),
 )
 
 # A parent's Failed subjobs, counted by their MinorStatus.
-causes = _table(
+causes = table(
     "causes",
-    _key("job_id", ID),
-    _key("sha256", HASH),
-    _column("count", INT),
-    _column("message", TEXT),
-    _column("example_id", ID),
+    key("job_id", ID),
+    key("sha256", HASH),
+    column("count", INT),
+    column("message", TEXT),
+    column("example_id", ID),
     sa.Index("causes_by_count", "job_id", "count"),
 )
 
 # A job wants another look when its subject changes: `job:ID`, a logical name, or a folder with its slash.
-waits = _table(
+waits = table(
     "waits",
-    _key("subject", NAME),
-    _key("job_id", ID),
-    _column("due", FLAG),
+    key("subject", NAME),
+    key("job_id", ID),
+    column("due", FLAG),
     sa.Index("waits_by_job", "job_id"),
     sa.Index("waits_by_due", "due"),
 )
 
-queues = _table(
+queues = table(
     "queues",
-    _key("id", ID, serial=True),
-    _column("sha256", HASH),
-    _column("owner", NAME),
-    _column("owner_group", NAME),
-    _column("needs", TEXT),
-    _column("waiting", ID),
-    _column("active", ID),
-    _column("occupied", FLAG),
+    key("id", ID, serial=True),
+    column("sha256", HASH),
+    column("owner", NAME),
+    column("owner_group", NAME),
+    column("needs", TEXT),
+    column("waiting", ID),
+    column("active", ID),
+    column("occupied", FLAG),
     sa.Index("queues_by_key", "sha256", unique=True),
     sa.Index("queues_by_occupied", "occupied"),
     sqlite_autoincrement=True,
 )
 
-ces = _table("ces", _key("site", NAME), _key("name", NAME), _column("shape", TEXT), _column("seen_at", REAL))
+ces = table("ces", key("site", NAME), key("name", NAME), column("shape", TEXT), column("seen_at", REAL))
 
-pilots = _table(
+pilots = table(
     "pilots",
-    _key("id", ID, serial=True),
-    _column("sha256", HASH),  # of its token
-    _column("token_id", ID),  # the agent's
-    _column("site", NAME),
-    _column("ce", NAME),
-    _column("shape", TEXT),  # the CE's, when the pilot was made
-    _column("state", WORD),
-    _column("batch_id", NAME),
-    _column("node", TEXT),
-    _column("sequence", ID),
-    _column("created_at", REAL),
-    _optional("started_at", REAL),
-    _column("lease_seconds", REAL),  # 0 for the server's setting
-    _optional("lease_expires_at", REAL),  # shared by all its open attempts
-    _optional("ended_at", REAL),
-    _column("reason", TEXT),
+    key("id", ID, serial=True),
+    column("sha256", HASH),  # of its token
+    column("token_id", ID),  # the agent's
+    column("site", NAME),
+    column("ce", NAME),
+    column("shape", TEXT),  # the CE's, when the pilot was made
+    column("state", WORD),
+    column("batch_id", NAME),
+    column("node", TEXT),
+    column("sequence", ID),
+    column("created_at", REAL),
+    optional("started_at", REAL),
+    column("lease_seconds", REAL),  # 0 for the server's setting
+    optional("lease_expires_at", REAL),  # shared by all its open attempts
+    optional("ended_at", REAL),
+    column("reason", TEXT),
     sa.Index("pilots_by_hash", "sha256", unique=True),
     sa.Index("pilots_by_lease", "lease_expires_at"),
     sa.Index("pilots_by_state", "state", "site", "ce"),
     sqlite_autoincrement=True,
 )
 
-attempts = _table(
+attempts = table(
     "attempts",
-    _key("job_id", ID),
-    _key("number", INT),
-    _column("secret", HASH),
-    _column("pilot_id", ID),
-    _optional("holder_id", ID),  # the pilot, while the attempt is open
-    _column("queue_id", ID),
-    _column("cores", INT),
-    _column("peek", FLAG),  # somebody waits for its logs
-    _column("matched_at", REAL),
-    _optional("started_at", REAL),
-    _optional("closed_at", REAL),
-    _optional("outcome", WORD),
-    _optional("message", TEXT),
-    _optional("batch_id", NAME),  # in direct mode, where these two aren't the pilot's
-    _optional("node", TEXT),
+    key("job_id", ID),
+    key("number", INT),
+    column("secret", HASH),
+    column("pilot_id", ID),
+    optional("holder_id", ID),  # the pilot, while the attempt is open
+    column("queue_id", ID),
+    column("cores", INT),
+    column("peek", FLAG),  # somebody waits for its logs
+    column("matched_at", REAL),
+    optional("started_at", REAL),
+    optional("closed_at", REAL),
+    optional("outcome", WORD),
+    optional("message", TEXT),
+    optional("batch_id", NAME),  # in direct mode, where these two aren't the pilot's
+    optional("node", TEXT),
+    optional("orders", TEXT),  # what its owner wants of the running payload, as JSON
+    optional("parameters", TEXT),  # those that the payload set, as JSON
     sa.Index("attempts_by_holder", "holder_id"),
 )
 
 # What the pilot measured. The key keeps it once, whether the attempt was accepted or stale.
-results = _table(
+results = table(
     "results",
-    _key("job_id", ID),
-    _key("number", INT),
-    _optional("exit_code", INT),
-    _column("wall_seconds", REAL),
-    _column("cpu_seconds", REAL),
-    _column("memory_mb", REAL),
+    key("job_id", ID),
+    key("number", INT),
+    optional("exit_code", INT),
+    column("wall_seconds", REAL),
+    column("cpu_seconds", REAL),
+    column("memory_mb", REAL),
 )
 
 # An attempt's logs and output archive. Small ones are in `data`, and the rest in the sandbox store,
 # except for output that stays on a site's storage element for a merge.
-files = _table(
+files = table(
     "files",
-    _key("job_id", ID),
-    _key("number", INT),
-    _key("kind", WORD),
-    _column("size", ID),
-    _column("sha256", HASH),
-    _optional("data", BYTES),
-    _optional("element", NAME),
-    _optional("path", TEXT),
+    key("job_id", ID),
+    key("number", INT),
+    key("kind", WORD),
+    column("size", ID),
+    column("sha256", HASH),
+    optional("data", BYTES),
+    optional("element", NAME),
+    optional("path", TEXT),
 )
 
 # The end of a running payload's logs, as of the last time that somebody asked.
-peeks = _table("peeks", _key("job_id", ID), _key("number", INT), _key("kind", WORD), _column("data", BYTES))
+peeks = table("peeks", key("job_id", ID), key("number", INT), key("kind", WORD), column("data", BYTES))
 
-sites = _table("sites", _key("name", NAME), _column("state", WORD), _column("reason", TEXT))
+sites = table("sites", key("name", NAME), column("state", WORD), column("reason", TEXT))
 
 # What the servers sign their own tickets with.
-signing_keys = _table("signing_keys", _key("name", WORD), _column("value", HASH))
+signing_keys = table("signing_keys", key("name", WORD), column("value", HASH))
 
-catalogue = _table(
+catalogue = table(
     "catalogue",
-    _key("id", ID, serial=True),
-    _column("name", NAME),
-    _column("owner", NAME),
-    _column("owner_group", NAME),
-    _column("size", ID),
-    _column("sha256", HASH),
-    _column("job_id", ID),  # the job and attempt that made it, or 0
-    _column("attempt", INT),
-    _column("created_at", REAL),
+    key("id", ID, serial=True),
+    column("name", NAME),
+    column("owner", NAME),
+    column("owner_group", NAME),
+    column("size", ID),
+    column("sha256", HASH),
+    column("job_id", ID),  # the job and attempt that made it, or 0
+    column("attempt", INT),
+    column("created_at", REAL),
     sa.Index("catalogue_by_name", "name", unique=True),
     sa.Index("catalogue_by_job", "job_id"),
     sqlite_autoincrement=True,
 )
 
-replicas = _table(
+replicas = table(
     "replicas",
-    _key("file_id", ID),
-    _key("element", NAME),
-    _column("path", TEXT),
-    _column("managed", FLAG),  # we wrote it, so we may delete it
-    _column("state", WORD),
+    key("file_id", ID),
+    key("element", NAME),
+    column("path", TEXT),
+    column("managed", FLAG),  # we wrote it, so we may delete it
+    column("state", WORD),
     sa.Index("replicas_by_state", "state"),
 )
 
-lineage = _table(
+lineage = table(
     "lineage",
-    _key("job_id", ID),
-    _key("number", INT),
-    _key("direction", WORD),
-    _key("name", NAME),
-    _column("sha256", HASH),
+    key("job_id", ID),
+    key("number", INT),
+    key("direction", WORD),
+    key("name", NAME),
+    column("sha256", HASH),
 )
 
 # Replicas that are wanted.
-copies = _table(
+copies = table(
     "copies",
-    _key("file_id", ID),
-    _key("element", NAME),
-    _column("tries", INT),
-    _column("error", TEXT),
-    _optional("due_at", REAL),  # none once it has been given up
+    key("file_id", ID),
+    key("element", NAME),
+    column("tries", INT),
+    column("error", TEXT),
+    optional("due_at", REAL),  # none once it has been given up
     sa.Index("copies_by_due", "due_at"),
 )
 
 # Paths on storage elements that nothing refers to. One is listed before it is written, and struck off in the
 # transaction that publishes it, so that no crash leaves a stray file for ever.
-loose_files = _table(
+loose_files = table(
     "loose_files",
-    _key("id", ID, serial=True),
-    _column("element", NAME),
-    _column("path", TEXT),
-    _column("job_id", ID),  # the attempt that may still publish it, or 0
-    _column("number", INT),
-    _column("plan", TEXT),  # what it is to become, as JSON
-    _column("due_at", REAL),  # when to delete it
+    key("id", ID, serial=True),
+    column("element", NAME),
+    column("path", TEXT),
+    column("job_id", ID),  # the attempt that may still publish it, or 0
+    column("number", INT),
+    column("plan", TEXT),  # what it is to become, as JSON
+    column("due_at", REAL),  # when to delete it
     sa.Index("loose_files_by_job", "job_id"),
     sa.Index("loose_files_by_due", "due_at"),
     sqlite_autoincrement=True,

@@ -34,6 +34,10 @@ class Description:
     needs_args: bool
     depends_on: tuple[int, ...]
     max_running: int  # 0 is no limit
+    limit_growth: int  # 0 if it isn't given, as are the next two
+    max_wait_seconds: int
+    expiry_time: int
+    lifetime_seconds: int | None
     node_names: tuple[str, ...]
     edges: tuple[tuple[int, int], ...]  # (before, after), by index
     merge: MergeRule | None
@@ -55,6 +59,10 @@ class Description:
             needs_args=made.lacks_args,
             depends_on=setting(entries, "DependsOn", made.lacks_args) or (),
             max_running=setting(entries, "MaxRunning", made.lacks_args) or 0,
+            limit_growth=setting(entries, "LimitGrowth", made.lacks_args) or 0,
+            max_wait_seconds=setting(entries, "MaxWaitTime", made.lacks_args) or 0,
+            expiry_time=setting(entries, "ExpiryTime", made.lacks_args) or 0,
+            lifetime_seconds=setting(entries, "Lifetime", made.lacks_args),
             node_names=tuple(job.position.node_name for job in made.nodes),
             edges=made.edges,
             merge=made.merge.rule if made.merge else None,

@@ -32,6 +32,8 @@ PAYLOAD: dict[str, Callable[[Any], dict[str, Any]]] = {
     "OutputData": lambda value: {"output_data": value},
     "OutputSE": lambda value: {"output_se": value},
     "OutputPath": lambda value: {"output_path": value},
+    "Container": lambda value: {"container": value},
+    "DelegatedCredential": lambda value: {"credential": value},
     "CPUTimeLimit": lambda value: {"cpu_limit_seconds": value},
 }
 
@@ -69,7 +71,10 @@ class NeedsMaker:
         self._alien = alien
         self._expected_seconds = expected_seconds
         own = (
-            slot for key in (*IN_NEEDS, *_CORES, "NodeGroups") if key in fields for slot in fields[key].slots
+            slot
+            for key in (*IN_NEEDS, *_CORES, "NodeGroups", "Container")
+            if key in fields
+            for slot in fields[key].slots
         )
         self._slots = tuple(closure.slots.union(slot for slot in own if slot.varies))
         self._by_values: dict[tuple[object, ...], Needs] = {}
@@ -111,6 +116,7 @@ class NeedsMaker:
         groups = get("NodeGroups", ())
         return Needs(
             node_groups=groups,
+            container=bool(get("Container", "")),
             cores=sum(group.nodes * group.processes for group in groups)
             or get(_CORES[0], 0)
             or max(1, tags.cores, *(get(key, 0) for key in _CORES[1:])),

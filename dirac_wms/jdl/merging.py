@@ -17,6 +17,7 @@ _OWN = {
     "MergeOutputData": "OutputData",
 }
 _KEPT = ("Environment", "InputSandbox", "InputFile", "OutputSandbox", "OutputSE", "OutputPath")
+_KEPT_IF_CONSTANT = ("StdOutput", "StdError", "Container", "DelegatedCredential")
 ATTRIBUTES = (*_OWN, "MergeFanIn", "MinSuccessFraction")
 
 
@@ -48,9 +49,9 @@ class Merge:
             raise wrong(entries["MergeFanIn"], "a merge needs at least 2 inputs; 0 merges everything at once")
         self.rule = MergeRule(fan_in, float(value_of(own, "MinSuccessFraction") or 1))
         self.fields = {key: _for_all_subjobs(fields[key]) for key in _KEPT if key in fields}
-        # The logs keep their names, unless each subjob has its own.
+        # The logs keep their names, and the merge its container, unless each subjob has its own.
         self.fields |= {
-            key: fields[key] for key in ("StdOutput", "StdError") if key in fields and not fields[key].slots
+            key: fields[key] for key in _KEPT_IF_CONSTANT if key in fields and not fields[key].slots
         }
         self.fields |= {
             name: own[key] for key, name in _OWN.items() if key in own and own[key].templates != [()]

@@ -14,8 +14,10 @@ from dirac_wms.pilot import command, outputs
 from dirac_wms.pilot.cargo import Cargo, has_cargo
 from dirac_wms.pilot.copier import Copier
 from dirac_wms.pilot.courier import Cancelled, Courier, Depot
-from dirac_wms.pilot.guardian import remove_tree
+from dirac_wms.pilot.guardian import remove_tree, send_signal
 from dirac_wms.pilot.inputs import InputCache
+from dirac_wms.pilot.launcher import Launcher
+from dirac_wms.pilot.live import Live
 from dirac_wms.pilot.loop import Loop
 from dirac_wms.pilot.node import free_disk_mb
 from dirac_wms.pilot.outbox import Outbox
@@ -24,7 +26,7 @@ from dirac_wms.pilot.scratch import Scratch
 from dirac_wms.pilot.verdict import Verdict
 from dirac_wms.pilot.watchdog import Watchdog
 from dirac_wms.pilot.workspace import Workspace
-from dirac_wms.wire.messages import INLINE_BYTES, PEEK_BYTES, Assignment, File, FileKind, Report
+from dirac_wms.wire.messages import INLINE_BYTES, PEEK_BYTES, Assignment, File, FileKind, Report, Usage
 from dirac_wms.wire.staging import Stored
 
 log = logging.getLogger(__name__)
@@ -59,6 +61,8 @@ class Bench(NamedTuple):
     kill_grace_seconds: float
     on_staged: Callable[[Attempt], object]
     on_end: Callable[[Attempt], object]
+    launcher: Launcher
+    live: Live
 
 
 class Attempt:
@@ -71,8 +75,8 @@ class Attempt:
         self.received_at = time.monotonic()
         self.gpus: list[str] | None = None  # None until it has a slot
         self._bench = bench
-        self._workspace = Workspace(bench.scratch, job)
-        self._cargo = Cargo(job, self._workspace, bench.copier, bench.zipapp) if has_cargo(job) else None
+        self.workspace = Workspace(bench.scratch, job)
+        self._cargo = Cargo(job, self.workspace, bench.copier, bench.zipapp) if has_cargo(job) else None
         self._stored: list[Stored] = []
         self._verdict: Verdict | None = None
         self._courier: Courier | None = None
@@ -84,11 +88,11 @@ class Attempt:
         self.gpus = gpus
         self.phase = Phase.STAGING
         try:
-            self._workspace.create()
+            self.workspace.create()
         except OSError as error:
             self._not_staged(error)
             return
-        if self._cargo or self.job.get("inputs"):
+        if self._cargo or self.job.get("inputs") or self._bench.live.needs_time(self):
             courier = self._courier = Courier(self._bench.depot, self.job)
             self._bench.loop.in_background(lambda: self._fetch(courier), self._staged, self._not_staged)
         else:
@@ -102,7 +106,7 @@ class Attempt:
             self._end(Verdict.of_error(error, "start the payload"))
             return
         self.phase = Phase.RUNNING
-        self._watchdog = Watchdog(bench.loop, bench.supervisor, self.job, tree, self._workspace, self._halt)
+        self._watchdog = Watchdog(bench.loop, bench.supervisor, self.job, tree, self.workspace, self._halt)
         bench.outbox.add({**self._report(), "event": "started"})
 
     def stop(self) -> None:
@@ -119,9 +123,30 @@ class Attempt:
         if self.phase is Phase.GATHERING:
             self._interrupt(Verdict("evicted", reason), 0.0)
 
+    def suspend(self) -> None:
+        """Stops every process of a running payload. It keeps its slot."""
+        if self._tree and self._tree.status is None:
+            send_signal(self._bench.supervisor.members(self._tree), signal.SIGSTOP)
+
+    def resume(self) -> None:
+        if self._tree and self._tree.status is None:
+            send_signal(self._bench.supervisor.members(self._tree), signal.SIGCONT)
+
+    def usage(self) -> Usage | None:
+        """So far, as of the watchdog's last look. None unless the payload runs."""
+        if not (self.phase is Phase.RUNNING and self._tree and self._watchdog):
+            return None
+        return {
+            "job": self.id[0],
+            "attempt": self.id[1],
+            "memory_mb": round(self._watchdog.peak_mb, 1),
+            "cpu_seconds": round(self._watchdog.cpu_seconds, 2),
+            "wall_seconds": round(time.monotonic() - self._tree.started_at, 2),
+        }
+
     def peek(self) -> None:
         if self.phase is not Phase.ENDED:
-            files = outputs.log_tails(self._workspace, PEEK_BYTES)
+            files = outputs.log_tails(self.workspace, PEEK_BYTES)
             self._bench.outbox.add({**self._report(), "event": "log", "files": files})
 
     def _interrupt(self, verdict: Verdict, grace_seconds: float) -> None:
@@ -140,13 +165,14 @@ class Attempt:
 
     def _fetch(self, courier: Courier) -> None:
         limit_bytes = self._bench.depot.terms.max_sandbox_bytes
+        self._bench.live.prepare(self)
         for entry in self.job.get("inputs", ()):
             courier.check()
-            self._bench.cache.stage(entry, self._workspace.folder, courier, limit_bytes)
+            self._bench.cache.stage(entry, self.workspace.folder, courier, limit_bytes)
         if self._cargo:
             self._cargo.load(courier)
         else:
-            command.make_runnable(self.job, self._workspace)
+            command.make_runnable(self.job, self.workspace)
 
     def _staged(self, _: None) -> None:
         self._courier = None
@@ -160,11 +186,13 @@ class Attempt:
         self._end(Verdict.of_error(error, "prepare the job's folder"))
 
     def _spawn(self) -> Tree:
-        workspace = self._workspace
+        workspace = self.workspace
         if self._cargo:
             line = self._cargo.command_line(self._bench.environment, self.gpus or [])
         else:
             line = command.build(self.job, workspace, self._bench.environment, self.gpus or [])
+        for name, value in self._bench.live.environment(self).items():
+            line.environment[name] = f"{value}:{line.environment[name]}" if name == "PATH" else value
         stdin = workspace.open_input(self.job.get("stdin", ""))
         try:
             streams = (stdin, *workspace.open_logs())
@@ -207,15 +235,15 @@ class Attempt:
         has_output = outcome in ("succeeded", "failed")
         wanted = self.job.get("outputs", []) if has_output else []
         cargo = self._cargo if has_output else None
-        names = outputs.named_outputs(wanted, self._workspace)
-        largest_log = max(self._workspace.settle_logs().values())
+        names = outputs.named_outputs(wanted, self.workspace)
+        largest_log = max(self.workspace.settle_logs().values())
         if outcome == "evicted" or (not (names or cargo) and largest_log <= min(INLINE_BYTES, limit_bytes)):
-            self._end(files=outputs.short_logs(self._workspace) if largest_log else None)
+            self._end(files=outputs.short_logs(self.workspace) if largest_log else None)
             return
         if outcome == "succeeded":
             self._bench.outbox.add({**self._report(), "event": "exited"})
         self._courier = Courier(self._bench.depot, self.job)
-        harvest = outputs.Harvest(self._workspace, self._courier, limit_bytes)
+        harvest = outputs.Harvest(self.workspace, self._courier, limit_bytes)
         self._bench.loop.in_background(
             lambda: harvest.gather(names, cargo, outcome == "succeeded"),
             lambda _: self._gathered(harvest, harvest.verdict),
@@ -230,12 +258,13 @@ class Attempt:
     def _gathered(self, harvest: outputs.Harvest, verdict: Verdict | None) -> None:
         self._stored = harvest.stored
         # A log whose upload failed still comes back, cut short.
-        unsent = verdict and not harvest.files.keys() >= self._workspace.logs.keys()
-        self._end(verdict, {**(outputs.short_logs(self._workspace) if unsent else {}), **harvest.files})
+        unsent = verdict and not harvest.files.keys() >= self.workspace.logs.keys()
+        self._end(verdict, {**(outputs.short_logs(self.workspace) if unsent else {}), **harvest.files})
 
     def _end(self, verdict: Verdict | None = None, files: dict[FileKind, File] | None = None) -> None:
         verdict = self._verdict or verdict
         self.phase = Phase.ENDED
+        self._bench.live.ended(self)
         report = self._report()
         report["outcome"] = verdict.outcome if verdict else "succeeded"
         if verdict:
@@ -255,7 +284,7 @@ class Attempt:
         if self._cargo and self._cargo.faults:
             report["faults"] = self._cargo.faults
         self._bench.outbox.add(report)
-        if self.gpus is not None and (folders := self._workspace.vacate()):
+        if self.gpus is not None and (folders := self.workspace.vacate()):
             self._bench.loop.in_background(lambda: list(map(remove_tree, folders)), lambda _: None, log.error)
         # These refer back to the attempt, and would keep it until the collector's next pass.
         self._tree = self._watchdog = None

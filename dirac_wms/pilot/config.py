@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import os
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 # A pilot that is told to leave has stopped working after this long, whatever its payloads and the server do.
 LEAVE_WITHIN_SECONDS = 8.0
@@ -31,6 +31,7 @@ class PilotConfig(NamedTuple):
     cache_mb: int = 2048
     # By URL scheme, words with {source} and {target}. They add to the usual ones, or replace them.
     copy_commands: dict[str, list[str]] | None = None
+    isolation: dict[str, Any] | None = None
 
     def save(self, path: str) -> None:
         with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "w", encoding="utf-8") as file:

@@ -67,12 +67,13 @@ def _work(config: PilotConfig, scratch: str, connect: Callable[[], Line]) -> tup
     # Loaded only now, so that the guardian holds none of this in its memory.
     import logging
 
+    from dirac_wms.pilot.findings import Findings
     from dirac_wms.pilot.node import available_cores
     from dirac_wms.pilot.pilot import Pilot
 
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(message)s")
     _allow_descriptors(256 + 8 * (config.cores or available_cores()))
-    return Pilot(config, scratch, connect).run()
+    return Pilot(config, scratch, connect, Findings()).run()
 
 
 def _prepare_descriptors() -> None:

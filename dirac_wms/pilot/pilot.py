@@ -18,9 +18,12 @@ from dirac_wms.pilot.command import base_environment
 from dirac_wms.pilot.config import LEAVE_WITHIN_SECONDS, PilotConfig
 from dirac_wms.pilot.copier import Copier, SupervisedRun
 from dirac_wms.pilot.courier import Depot, Terms
+from dirac_wms.pilot.findings import Findings
 from dirac_wms.pilot.inputs import InputCache
+from dirac_wms.pilot.launcher import Launcher
 from dirac_wms.pilot.line import Line
 from dirac_wms.pilot.link import Link
+from dirac_wms.pilot.live import Live
 from dirac_wms.pilot.loop import Loop
 from dirac_wms.pilot.outbox import Outbox
 from dirac_wms.pilot.processes import Supervisor
@@ -53,7 +56,9 @@ class _ExplainedLink(Link):
 
 
 class Pilot:
-    def __init__(self, config: PilotConfig, scratch: str, connect: Callable[[], Line]) -> None:
+    def __init__(
+        self, config: PilotConfig, scratch: str, connect: Callable[[], Line], findings: Findings
+    ) -> None:
         self._config = config
         self._loop = loop = Loop()
         # Before the supervisor's SIGCHLD, so that a payload that dies with the pilot counts as evicted.
@@ -65,6 +70,10 @@ class Pilot:
         self._outbox = Outbox()
         self._roster = Roster(Slots(self._node["total"], node.gpu_names(self._node["total"]["gpus"])))
         self._link = _ExplainedLink(loop, connect(), self._terms, self._on_reply, self._on_rejected)
+        # It may run programs to probe the node, which the supervisor would take for a payload's orphans.
+        self._launcher = Launcher(config, scratch, findings)
+        self._node["attributes"].update(self._launcher.attributes)
+        self._live = Live(loop, self._roster.held, scratch, connect)
         supervisor = Supervisor(loop)
         self._bench = Bench(
             loop,
@@ -80,6 +89,8 @@ class Pilot:
             config.kill_grace_seconds,
             self._roster.staged,
             self._roster.ended,
+            self._launcher,
+            self._live,
         )
         self._sequence = 0
         self._idle_since = time.monotonic()
@@ -103,6 +114,7 @@ class Pilot:
         while True:
             self._advance()
             if self._gone or (self._silenced and not self._roster.open):
+                self._launcher.close()
                 return self._leaving, self._faulty
             self._loop.turn()
 
@@ -120,7 +132,7 @@ class Pilot:
         if self._silenced:
             return
         if held := link.held:
-            if self._reports_are_due() or self._is_outdated(held):
+            if self._reports_are_due() or self._is_outdated(held) or self._live.has_news():
                 link.interrupt()
         elif link.can_send and (not self._outbox or self._reports_are_due()):
             link.send(self._request())
@@ -168,6 +180,7 @@ class Pilot:
         if not reports and self._link.in_touch:
             idle_left = math.inf if roster.held else max(0.0, self._idle_seconds_left())
             request["wait_seconds"] = min(self._terms.lease_seconds / 3, _LONGEST_HOLD_SECONDS, idle_left)
+        self._live.add_to(request)
         return request
 
     def _on_reply(self, request: SyncRequest, reply: SyncReply) -> None:
@@ -199,6 +212,7 @@ class Pilot:
         for job_id, number in reply["peek"]:
             if (job_id, number) in roster.held:
                 roster.held[job_id, number].peek()
+        self._live.hear(request, reply)
         # Deciding this between calls leaves no job matched to a call that nobody reads.
         self._leave_if_idle()
 

@@ -8,7 +8,7 @@ import logging
 import os
 import resource
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
@@ -18,18 +18,16 @@ from twisted.logger import STDLibLogObserver, globalLogBeginner
 
 from dirac_wms.core.errors import BadInput
 from dirac_wms.core.identity import Role
-from dirac_wms.core.settings import MAX_BYTES, parse_settings, unknown_name
-from dirac_wms.db import migrations
-from dirac_wms.db.database import Database
+from dirac_wms.core.settings import MAX_BYTES, parse_settings
+from dirac_wms.server.keys import credential_key
 from dirac_wms.server.listener import Listener
 from dirac_wms.server.listener import listen as open_port
 from dirac_wms.server.state import claim_folder, write_private
+from dirac_wms.server.stores import open_job_db, open_provenance_db, open_store
 from dirac_wms.services.settings import ServerSettings
 from dirac_wms.services.tokens import new_token
 from dirac_wms.services.wms import Wms
-from dirac_wms.storage.element import StorageElement
 from dirac_wms.storage.elements import open_elements
-from dirac_wms.storage.sandboxes import SandboxStore
 from dirac_wms.wire.endpoint import Endpoint
 
 if TYPE_CHECKING:
@@ -56,10 +54,13 @@ def serve(
         listener = open_port(listen or DEFAULT_LISTEN)
         stack.callback(listener.socket.close)
         identity = _identity(state, listener, settings)
-        database = _open_database(database_url or settings.database_url, state)
+        database = open_job_db(database_url or settings.database_url, state)
         stack.callback(database.close)
+        archive = open_provenance_db(settings.provenance_url, state)
+        stack.callback(archive.close)
         elements = open_elements(settings.storage_elements, state / "data")
-        wms = Wms(database, _open_store(state, elements, settings), elements, settings)
+        store = open_store(state, elements, settings)
+        wms = Wms(database, store, elements, settings, archive, credential_key(state, settings))
         try:
             endpoint = Endpoint(
                 settings.public_url or listener.url(secure=identity is not None),
@@ -89,28 +90,6 @@ def load_settings(config: Path | None, overrides: Sequence[str]) -> ServerSettin
         except OSError as error:
             raise BadInput(f"{config} can't be read: {error.strerror}") from None
     return parse_settings(ServerSettings, data, str(config), overrides)
-
-
-def _open_database(url: str, state: Path) -> Database:
-    if not url:
-        # SQLite gives its journals this file's mode, and the database holds users' output.
-        (state / "jobs.db").touch(mode=0o600)
-    database = Database(url or f"sqlite:///{str(state).replace('%', '%25').replace('?', '%3F')}/jobs.db")
-    logging.getLogger("alembic").setLevel(logging.WARNING)
-    migrations.upgrade(database)
-    return database
-
-
-def _open_store(
-    state: Path, elements: Mapping[str, StorageElement], settings: ServerSettings
-) -> SandboxStore:
-    folder, name = state / (settings.sandbox_folder or "sandboxes"), settings.sandbox_element
-    if name and name not in elements:
-        raise BadInput(f"sandbox_element: {unknown_name('storage element', name, elements)}")
-    try:
-        return SandboxStore(folder, elements.get(name))
-    except OSError as error:
-        raise BadInput(f"{folder} can't hold the sandboxes: {error.strerror}") from None
 
 
 def _identity(state: Path, listener: Listener, settings: ServerSettings) -> "Identity | None":

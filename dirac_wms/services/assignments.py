@@ -37,7 +37,9 @@ def _stays_at_the_site(job: Job, submission: Submission, queue: Queue, resource:
     return is_bound and is_merged and resource is not None and bool(resource.storage)
 
 
-def assignment(lease: Lease, descriptions: Descriptions, resource: Resource | None) -> Assignment:
+def assignment(
+    lease: Lease, descriptions: Descriptions, resource: Resource | None, isolate: bool = False
+) -> Assignment:
     job, needs = lease.job, lease.queue.needs
     submission, payload = descriptions.get(job.root_id), descriptions.payload(job)
     environment = dict(payload.environment)
@@ -70,7 +72,15 @@ def assignment(lease: Lease, descriptions: Descriptions, resource: Resource | No
         "gpus": needs.gpus,
         "wall_seconds": needs.wall_seconds,
         "cpu_limit_seconds": payload.cpu_limit_seconds,
+        "owner": job.owner,
+        "group": job.owner_group,
     }
+    if isolate:
+        made["isolate"] = True
+    if payload.container:
+        made["container"] = payload.container
+    if payload.credential:
+        made["credential"] = True
     if job.is_merge or payload.input_data or payload.remote_inputs or payload.node_inputs:
         made["stage_in"] = True
     else:
@@ -80,7 +90,7 @@ def assignment(lease: Lease, descriptions: Descriptions, resource: Resource | No
     if _stays_at_the_site(job, submission, lease.queue, resource):
         made["keep_output"] = True
     if resource and resource.shape.mode == "direct":
-        made["owner"], made["expected_seconds"] = job.owner, needs.expected_seconds
+        made["expected_seconds"] = needs.expected_seconds
         made["node_groups"] = [
             {"type": g.type, "nodes": g.nodes, "processes": g.processes} for g in needs.node_groups
         ]

@@ -20,6 +20,7 @@ OPEN_ATTEMPTS = sa.select(
     attempts.c.secret,
     attempts.c.queue_id,
     attempts.c.peek,
+    attempts.c.orders,
 ).where(attempts.c.holder_id.in_(KEYS))
 
 

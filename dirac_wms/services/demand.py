@@ -5,14 +5,13 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
-import msgspec
 import sqlalchemy as sa
 
 from dirac_wms.db.database import Transaction
 from dirac_wms.db.tables import pilots
 from dirac_wms.services.matching import Filter, jobs_that_fit
 from dirac_wms.services.queues import Backlog
-from dirac_wms.services.resources import CeShape, PilotState, Resource, resource
+from dirac_wms.services.resources import PilotState, Resource, resource
 
 # A pilot that has been queued for longer may never start, so other sites stop counting on it.
 PATIENCE_SECONDS = 600
@@ -23,34 +22,12 @@ _QUEUED = (
     .where((pilots.c.site == sa.bindparam("at")) | (pilots.c.created_at > sa.bindparam("since")))
     .group_by(pilots.c.site, pilots.c.ce, pilots.c.shape)
 )
-_RUNNING = (
-    sa.select(pilots.c.shape, pilots.c.node)
-    .where(pilots.c.state == PilotState.RUNNING.value, pilots.c.node != "")
-    .where(pilots.c.site == sa.bindparam("at"), pilots.c.ce == sa.bindparam("name"))
-    .order_by(pilots.c.id.desc())
-    .limit(200)
-)
 
 
 def queued_pilots(tx: Transaction, site: str) -> list[tuple[Resource, int]]:
     """Those that haven't called yet, with this site's first, so that no two sites both cancel theirs."""
     rows = tx.rows(_QUEUED, at=site, since=tx.now - PATIENCE_SECONDS)
     return [(resource(at, shape), count) for at, shape, count in sorted(rows, key=lambda row: row[0] != site)]
-
-
-def as_found(tx: Transaction, site: str, shape: CeShape) -> CeShape:
-    """Memory and disk that the CE leaves open become the most that its running pilots have found.
-
-    Otherwise a job that no worker fits would call for one idle pilot after another.
-    """
-    if shape.memory_mb and shape.disk_mb:
-        return shape
-    found = [resource(site, *row).total for row in tx.rows(_RUNNING, at=site, name=shape.name)]
-    return msgspec.structs.replace(
-        shape,
-        memory_mb=shape.memory_mb or int(max([0, *(room.memory_mb for room in found)])),
-        disk_mb=shape.disk_mb or int(max([0, *(room.disk_mb for room in found)])),
-    )
 
 
 def pilots_wanted(

@@ -43,6 +43,7 @@ class Job:
     due_at: float | None = None
     watching: bool = False
     updated_at: float = 0
+    learned: str | None = None
 
     @classmethod
     def from_row(cls, row: Any) -> "Job":

@@ -72,6 +72,12 @@ class Filter:
                 return f"its input data is on {' and '.join(elements)}, and none is close"
         return shortage(queue.needs, room) or self._verdict(queue, resource)[0]
 
+    def isolates(self, queue: Queue, resource: Resource) -> bool:
+        return resource.shape.isolation != "none"
+
+    def is_on_probation(self, resource: Resource) -> bool:
+        return False
+
     def rank(self, queue: Queue, resource: Resource) -> float:
         return self._verdict(queue, resource)[1]
 

@@ -13,20 +13,25 @@ from dirac_wms.core.retry import Outcome
 from dirac_wms.core.states import State
 from dirac_wms.db.database import Transaction
 from dirac_wms.db.tables import attempts, ces, jobs, pilots
+from dirac_wms.services.aftermath import Aftermath
 from dirac_wms.services.assignments import Lease, assignment
 from dirac_wms.services.attempts import OPEN_ATTEMPTS, is_open, lose_attempts
 from dirac_wms.services.calls import Call
 from dirac_wms.services.descriptions import Descriptions
 from dirac_wms.services.jobs import Job
 from dirac_wms.services.ledger import JobDb, Ledger, Source
+from dirac_wms.services.live import LiveView
 from dirac_wms.services.matching import Filter
 from dirac_wms.services.pilots import LOCK_PILOTS, UPDATE_PILOTS, mark_ended
 from dirac_wms.services.planner import Offer, Planner, RunTimes
+from dirac_wms.services.preemption import Preemption
 from dirac_wms.services.queues import Backlog, GridQueues
 from dirac_wms.services.reports import ReportBatch
 from dirac_wms.services.resources import PilotState, resource
 from dirac_wms.services.settings import ServerSettings
+from dirac_wms.services.shares import Shares
 from dirac_wms.services.sites import SiteState
+from dirac_wms.wire.live import LiveReply
 from dirac_wms.wire.messages import AttemptId, SyncReply
 
 _CLAIM = (
@@ -52,6 +57,7 @@ class _Answer:
     leases: list[Lease] = field(default_factory=list)
     stop: list[AttemptId] = field(default_factory=list)
     peek: list[AttemptId] = field(default_factory=list)
+    live: LiveReply | None = None
 
 
 class MatchMaker:
@@ -62,7 +68,15 @@ class MatchMaker:
         queues: GridQueues,
         match: Filter,
         settings: ServerSettings,
+        shares: Shares,
+        live: LiveView,
+        preemption: Preemption,
+        aftermath: Aftermath,
     ) -> None:
+        self._shares = shares
+        self._live = live
+        self._preemption = preemption
+        self._aftermath = aftermath
         self._db = db
         self._descriptions = descriptions
         self._queues = queues
@@ -78,10 +92,16 @@ class MatchMaker:
 
     def would_get_jobs(self, held: Sequence[Call]) -> list[Call]:
         """Which held calls are worth running again. It changes nothing, so idle pilots cost no commit."""
-        offers = {call: offer for call in held if (offer := call.offer())}
+        offers = {call: offer for call in held if (offer := self._offer(call))}
         if offers:
             self._planner.plan(self._db.read(self._runnable), list(offers.values()))
         return [call for call, offer in offers.items() if offer.picks]
+
+    def _offer(self, call: Call) -> Offer | None:
+        offer = call.offer()
+        if offer and self._filter.is_on_probation(offer.resource):
+            offer.most = 1
+        return offer
 
     def _runnable(self, tx: Transaction) -> list[Backlog]:
         self._filter.refresh(tx)
@@ -101,9 +121,16 @@ class MatchMaker:
         for answer in welcome:
             call = answer.call
             ids.update(row[1] for row in held[call.pilot_id] if call.leaving or row[1:3] not in call.holding)
+            ids.update(self._live.jobs_to_lock(call))
+            ids.update(self._preemption.jobs_to_lock(ledger, call, held[call.pilot_id]))
         locked = ledger.lock(ids)
         if reports:
-            ReportBatch(ledger, locked, self._run_times, self._settings).apply(reports)
+            senders = {
+                answer.call.pilot_id: answer.call.resource for answer in welcome if answer.call.resource
+            }
+            ReportBatch(ledger, locked, self._run_times, self._settings, self._aftermath, senders).apply(
+                reports
+            )
         for answer in welcome:
             if answer.current:
                 self._reconcile(ledger, answer, held[answer.call.pilot_id], locked)
@@ -148,12 +175,14 @@ class MatchMaker:
             lose_attempts(ledger, left, f"The pilot left: {call.leaving}", Source.PILOT, self._settings)
             mark_ended(ledger, call.pilot_id, call.leaving)
             return
+        self._preemption.apply(ledger, call, locked)
         held = [row for row in held if row[1] not in locked or is_open(locked[row[1]], row[2])]
         ended = {report.id for report in call.reports if report.event == "ended"}
         answered = {report.id for report in call.reports if report.event == "log"}
         answer.stop = sorted(call.holding - {row[1:3] for row in held} - ended)
         answer.peek = [row[1:3] for row in held if row.peek and row[1:3] in call.holding - answered]
-        answer.offer = call.offer()
+        answer.live = self._live.exchange(ledger, call, held, locked)
+        answer.offer = self._offer(call)
         unseen = [row for row in held if row[1:3] not in call.holding]
         queues = self._queues.load(ledger.tx, (row.queue_id for row in unseen))
         for row in unseen:
@@ -203,7 +232,8 @@ class MatchMaker:
         assignments, offered = [], answer.call.resource
         for lease in answer.leases:
             try:
-                assignments.append(assignment(lease, self._descriptions, offered))
+                isolate = offered is not None and self._filter.isolates(lease.queue, offered)
+                assignments.append(assignment(lease, self._descriptions, offered, isolate))
             except BadInput as error:
                 self._fail(lease, error.message)
         reply: SyncReply = {
@@ -213,6 +243,10 @@ class MatchMaker:
             "lease_seconds": answer.lease_seconds,
             "max_sandbox_bytes": self._settings.max_sandbox_bytes,
         }
+        if answer.live:
+            reply["live"] = answer.live
+        if self._preemption.applies(answer.call):
+            reply["wants_usage"] = True
         closure = self._filter.closed.get(offered.site) if offered else None
         if closure and closure.state is SiteState.DRAINING:
             reply["retire"] = str(closure)

@@ -16,6 +16,7 @@ from dirac_wms.services.ledger import JobDb, Ledger, Source
 from dirac_wms.services.parents import load_progress
 from dirac_wms.services.queues import GridQueues, QueueKey
 from dirac_wms.services.readiness import Finding, Readiness, Wants, examine
+from dirac_wms.services.sorting import Sorter
 
 log = logging.getLogger(__name__)
 
@@ -43,8 +44,9 @@ class _Case:
 
 class Optimizer:
     def __init__(
-        self, db: JobDb, descriptions: Descriptions, queues: GridQueues, readiness: Readiness
+        self, db: JobDb, descriptions: Descriptions, queues: GridQueues, readiness: Readiness, sorter: Sorter
     ) -> None:
+        self._sorter = sorter
         self._db = db
         self._descriptions = descriptions
         self._queues = queues

@@ -12,7 +12,8 @@ from dirac_wms.core.limits import MB, NAME_CHARACTERS
 from dirac_wms.db.database import KEYS, Transaction, chunks
 from dirac_wms.db.tables import attempts, ces, pilots
 from dirac_wms.services.attempts import OPEN_ATTEMPTS, lose_attempts
-from dirac_wms.services.demand import as_found, pilots_wanted, queued_pilots
+from dirac_wms.services.demand import pilots_wanted, queued_pilots
+from dirac_wms.services.findings import as_found
 from dirac_wms.services.ledger import JobDb, Ledger, Source
 from dirac_wms.services.matching import Filter
 from dirac_wms.services.queues import GridQueues

@@ -23,6 +23,7 @@ class Offer:
     free: Room
     unstarted: int = 0
     batch_slots: int | None = None  # in direct mode, where each job gets the whole of `free`
+    most: int = MAX_JOBS_A_CALL
     picks: list[Queue] = field(default_factory=list)
     ahead: int = 0  # how many of the picks go beyond `free`
 
@@ -137,6 +138,6 @@ class Planner:
 
 
 def _has_space(offer: Offer) -> bool:
-    return len(offer.picks) < MAX_JOBS_A_CALL and (
+    return len(offer.picks) < offer.most and (
         offer.batch_slots is None or len(offer.picks) < offer.batch_slots
     )

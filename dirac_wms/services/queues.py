@@ -16,6 +16,7 @@ from dirac_wms.db.database import KEYS, Transaction
 from dirac_wms.db.tables import jobs, queues
 from dirac_wms.services.cache import Cache
 from dirac_wms.services.ledger import JobDb
+from dirac_wms.services.shares import Shares
 
 _BY_HASH = sa.select(queues.c.sha256, queues.c.id).where(queues.c.sha256.in_(KEYS))
 _BY_ID = sa.select(queues).where(queues.c.id.in_(KEYS))
@@ -66,7 +67,8 @@ class QueueRecord(TypedDict):
 
 
 class GridQueues:
-    def __init__(self, db: JobDb) -> None:
+    def __init__(self, db: JobDb, shares: Shares) -> None:
+        self._shares = shares
         self._db = db
         self._ids: Cache[QueueKey, int] = Cache(20_000)
         self._queues: Cache[int, Queue] = Cache(100_000)

@@ -16,11 +16,13 @@ from dirac_wms.core.retry import Outcome
 from dirac_wms.core.states import State
 from dirac_wms.db.database import KEYS
 from dirac_wms.db.tables import attempts, files, peeks, results
+from dirac_wms.services.aftermath import Aftermath
 from dirac_wms.services.attempts import end_attempt, is_open
 from dirac_wms.services.faults import blamed_jobs, doubt_replicas, redo_lost_outputs
 from dirac_wms.services.jobs import Job
 from dirac_wms.services.ledger import UPDATE_OPEN_ATTEMPTS, Ledger, Source
 from dirac_wms.services.planner import RunTimes
+from dirac_wms.services.resources import Resource
 from dirac_wms.services.settings import ServerSettings
 from dirac_wms.services.stage_out import publish
 from dirac_wms.wire.messages import INLINE_BYTES, PEEK_BYTES, Node, Report
@@ -112,8 +114,16 @@ class ReportBatch:
     """The reports of one transaction, whose jobs are locked."""
 
     def __init__(
-        self, ledger: Ledger, jobs: Mapping[int, Job], run_times: RunTimes, settings: ServerSettings
+        self,
+        ledger: Ledger,
+        jobs: Mapping[int, Job],
+        run_times: RunTimes,
+        settings: ServerSettings,
+        aftermath: Aftermath,
+        senders: Mapping[int, Resource],
     ) -> None:
+        self._aftermath = aftermath
+        self._senders = senders
         self._ledger = ledger
         self._jobs = jobs
         self._run_times = run_times

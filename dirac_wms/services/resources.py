@@ -47,6 +47,12 @@ class CeShape(msgspec.Struct, frozen=True):
     node_types: dict[str, NodeType] = {}
     max_node_groups: Quantity = 0
     owners: list[str] | None = None
+    # The site's policy. Unlike the rest, a change reaches pilots that already run.
+    start: str = ""
+    preempt: str = ""
+    banned_users: list[str] = []
+    isolation: Literal["none", "sudo", "bubblewrap"] = "none"
+    require_isolation: bool = False
 
 
 @dataclass(slots=True)

@@ -1,10 +1,11 @@
 """The server's settings. docs/server.md explains each."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 import msgspec
 
 from dirac_wms.core import limits
+from dirac_wms.services.issuers import IssuerSettings
 from dirac_wms.storage.element import ElementSettings
 
 _YEAR = 366 * 24 * 3600
@@ -29,6 +30,20 @@ class ServerSettings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_f
     replicate_after_seconds: Annotated[float, msgspec.Meta(ge=0, le=_YEAR)] = 60
     merge_recipes: dict[str, str] = {}
     campaign_failure_limit: Annotated[int, msgspec.Meta(ge=0, le=limits.SUBJOBS)] = 10
+    limit_growth: Annotated[int, msgspec.Meta(ge=1, le=64)] = 4
+    quarantine_failures: Annotated[int, msgspec.Meta(ge=0, le=1000)] = 5
+    quarantine_seconds: Annotated[float, msgspec.Meta(gt=0, le=_YEAR)] = 600
+    files_listen: str = ""
+    files_url: str = ""
+    credential_key_file: str = ""
+    share_half_life_seconds: Annotated[float, msgspec.Meta(ge=1, le=_YEAR)] = 24 * 3600
+    provenance_url: str = ""
+    archive_after_seconds: Annotated[float, msgspec.Meta(ge=0, le=100 * _YEAR)] = 7 * 24 * 3600
+    sandbox_retention_seconds: Annotated[float, msgspec.Meta(ge=0, le=100 * _YEAR)] = 30 * 24 * 3600
+    sandbox_quota_mb: Annotated[int, msgspec.Meta(ge=0, le=2**40)] = 0
+    sandbox_quotas_mb: dict[str, Annotated[int, msgspec.Meta(ge=0, le=2**40)]] = {}
+    log_format: Literal["text", "json"] = "text"
+    issuers: tuple[IssuerSettings, ...] = ()
 
     @property
     def max_sandbox_bytes(self) -> int:

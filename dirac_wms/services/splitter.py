@@ -16,6 +16,7 @@ from dirac_wms.services.parents import load_progress
 from dirac_wms.services.planning import check_parent
 from dirac_wms.services.queues import GridQueues, QueueKey
 from dirac_wms.services.readiness import is_independent
+from dirac_wms.services.sorting import Sorter
 
 # Small enough that another user's submission hardly waits behind one. On MySQL it waits only for the
 # chunk's history rows, so a chunk can be larger.
@@ -32,7 +33,8 @@ _Draft = tuple[Job, QueueKey | BadInput | None]
 
 
 class Splitter:
-    def __init__(self, db: JobDb, descriptions: Descriptions, queues: GridQueues) -> None:
+    def __init__(self, db: JobDb, descriptions: Descriptions, queues: GridQueues, sorter: Sorter) -> None:
+        self._sorter = sorter
         self._db = db
         self._descriptions = descriptions
         self._queues = queues

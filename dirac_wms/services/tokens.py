@@ -17,6 +17,7 @@ from dirac_wms.services.cache import Cache
 from dirac_wms.services.ledger import JobDb
 from dirac_wms.services.notifications import News
 from dirac_wms.services.records import iso_time
+from dirac_wms.services.settings import ServerSettings
 
 PILOT_PREFIX = "wmspilot_"
 # How long another server's revocation can go unnoticed.
@@ -50,7 +51,7 @@ def token_hash(token: str) -> str:
 
 
 class Tokens:
-    def __init__(self, db: JobDb) -> None:
+    def __init__(self, db: JobDb, settings: ServerSettings) -> None:
         self._db = db
         self._cache: Cache[str, tuple[Caller, float]] = Cache(50_000)
         db.notifier.subscribe(self._hear)

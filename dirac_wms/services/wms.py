@@ -6,31 +6,39 @@ import sqlalchemy as sa
 
 from dirac_wms.db.database import Database
 from dirac_wms.db.tables import counters
+from dirac_wms.services.accounting import Accounting
+from dirac_wms.services.audit import Audit
 from dirac_wms.services.catalogue import Catalogue
 from dirac_wms.services.control import JobControl, SlowQueueGuard
 from dirac_wms.services.copier import Copier, Janitor
 from dirac_wms.services.dependencies import DependencyChecker
 from dirac_wms.services.descriptions import Descriptions
 from dirac_wms.services.duties import Duty
+from dirac_wms.services.job_log import JobLog
 from dirac_wms.services.leases import LeaseKeeper
 from dirac_wms.services.ledger import JobDb
-from dirac_wms.services.matching import Filter
+from dirac_wms.services.live import LiveView
 from dirac_wms.services.matchmaker import MatchMaker
 from dirac_wms.services.monitoring import JobMonitoring
 from dirac_wms.services.notifications import Notifier
 from dirac_wms.services.optimizer import Optimizer
 from dirac_wms.services.outputs import Outputs
+from dirac_wms.services.pilot_files import PilotFiles
+from dirac_wms.services.pilot_logs import PilotLogs
 from dirac_wms.services.pilots import Pilots
+from dirac_wms.services.provenance import Provenance
 from dirac_wms.services.queues import GridQueues
 from dirac_wms.services.readiness import Readiness
 from dirac_wms.services.receipts import Receipts
 from dirac_wms.services.receiver import JobReceiver
 from dirac_wms.services.replica_manager import ReplicaManager
 from dirac_wms.services.settings import ServerSettings
+from dirac_wms.services.shares import Shares
 from dirac_wms.services.sites import Sites
 from dirac_wms.services.splitter import Splitter
 from dirac_wms.services.stage_in import StageIn
 from dirac_wms.services.stage_out import StageOut
+from dirac_wms.services.steering import Steering
 from dirac_wms.services.stores import Stores
 from dirac_wms.services.tickets import Tickets
 from dirac_wms.services.tokens import Tokens
@@ -46,21 +54,42 @@ class Wms:
         store: SandboxStore,
         elements: Mapping[str, StorageElement],
         settings: ServerSettings,
+        archive: Database,
+        credential_key: bytes,
     ) -> None:
+        self.archive = archive
         self.settings = settings
         self.store = store
         self.stores = stores = Stores(elements, settings)
         self.notifier = Notifier()
         self.db = db = JobDb(database, self.notifier, settings.campaign_failure_limit)
         descriptions, tickets = Descriptions(db, settings.merge_recipes), Tickets(db)
-        match = Filter(settings.ignore_placement)
-        self.queues = queues = GridQueues(db)
-        self.tokens = Tokens(db)
+        self.shares = shares = Shares(db, settings)
+        self.queues = queues = GridQueues(db, shares)
+        self.tokens = Tokens(db, settings)
         self.receiver = JobReceiver(db, descriptions, store, stores, settings)
-        self.splitter = Splitter(db, descriptions, queues)
-        self.optimizer = Optimizer(db, descriptions, queues, Readiness(db, descriptions))
         self.checker = DependencyChecker(db)
-        self.match_maker = MatchMaker(db, descriptions, queues, match, settings)
+        self.live = LiveView(db, descriptions, settings, credential_key)
+        self.steering = steering = Steering(db, descriptions, queues, settings)
+        self.filter = match = steering.filter
+        self.optimizer = Optimizer(db, descriptions, queues, Readiness(db, descriptions), steering.sorter)
+        self.splitter = Splitter(db, descriptions, queues, steering.sorter)
+        self.match_maker = MatchMaker(
+            db,
+            descriptions,
+            queues,
+            match,
+            settings,
+            shares,
+            self.live,
+            steering.preemption,
+            steering.aftermath,
+        )
+        self.pilot_files = PilotFiles(db, store, settings)
+        self.pilot_logs = PilotLogs(db, settings)
+        self.audit = Audit(db, settings)
+        self.accounting = Accounting(db, archive, settings)
+        self.provenance = Provenance(db, archive, descriptions, self.receiver, store, settings)
         self.pilots = Pilots(db, queues, match, stores, settings)
         self.sites = Sites(db, settings)
         self.transfers = Transfers(db, descriptions, store)
@@ -86,6 +115,17 @@ class Wms:
                 Duty("copier", copier.run_once, poll, lambda news: news.copies)
                 for _ in range(settings.max_transfers)
             ),
+        ]
+        self.duties += [
+            *steering.duties,
+            *shares.duties,
+            *self.live.duties,
+            *self.pilot_files.duties,
+            *self.pilot_logs.duties,
+            *self.audit.duties,
+            *self.accounting.duties,
+            *self.provenance.duties,
+            *JobLog(db, settings).duties,
         ]
         for duty in self.duties:
             self.notifier.subscribe(duty.hear)

@@ -14,6 +14,7 @@ Every call renews the lease that all of the pilot's attempts share.
 
 from typing import Literal, TypedDict, Union
 
+from dirac_wms.wire.live import LiveReply, LiveRequest
 from dirac_wms.wire.staging import Fault, Merge, Stored
 
 PROTOCOL = 1
@@ -39,6 +40,7 @@ Outcome = Literal[
     "succeeded",  # exit code 0, and all output is here
     "failed",  # the payload's fault: exit code, signal, a limit, no such executable, missing output
     "lost",  # our fault or the node's: input that can't be fetched, a full disk
+    "unfit",  # the node couldn't give the job its account, sandbox or container, so it never started
     "evicted",  # the pilot was told to leave, or ran out of time, while the payload ran
     "returned",  # handed back without having started
     "refused",  # likewise, in direct mode, but it may be this job that the CE can't take
@@ -53,12 +55,25 @@ class Resources(TypedDict):
     gpus: int
 
 
-class Node(TypedDict):
-    """What a pilot has in all. The server adds the site's name, tags and attributes from the CE."""
-
+class _Node(TypedDict):
     host: str
     total: Resources
-    attributes: dict[str, Attribute]  # Model, CPU (MHz), Platform, ...
+    # Model, CPU (MHz), Platform, HasApptainer, Isolation (what works here), and what scripts advertise.
+    attributes: dict[str, Attribute]
+
+
+class Node(_Node, total=False):
+    """What a pilot has in all. The server adds the site's name, tags and attributes from the CE."""
+
+    expressions: dict[str, str]  # attributes that scripts gave as ClassAd text, such as GLIDEIN_Start
+
+
+class Usage(TypedDict):
+    job: int
+    attempt: int
+    memory_mb: float  # the peak so far
+    cpu_seconds: float
+    wall_seconds: float
 
 
 class File(TypedDict, total=False):
@@ -85,6 +100,7 @@ class Report(_Report, total=False):
     outcome: Outcome
     pause_seconds: float  # with `refused`: how long the CE now takes no jobs
     message: str  # the first cause in plain words; the same words for the same cause, so that they group
+    limit: Literal["memory", "wall", "cpu", "disk"]  # with `failed`: the job's own limit that stopped it
     exit_code: int  # 128 + N after signal N; absent if the payload never ran
     wall_seconds: float
     cpu_seconds: float
@@ -110,6 +126,8 @@ class SyncRequest(_SyncRequest, total=False):
     unstarted: int  # attempts held that wait for a slot
     stopping: list[AttemptId]  # held attempts already named in `stop`, so not news
     wait_seconds: float  # with no reports and nothing to say, hold the call for up to this long
+    usage: list[Usage]  # of running payloads, while the last reply had `wants_usage`
+    live: LiveRequest
     leaving: str  # the last call, and why; attempts that are still open are lost
 
 
@@ -155,8 +173,12 @@ class Assignment(_Assignment, total=False):
     output_data: list[str]  # files and globs to stage out after a success
     keep_output: bool  # after a success the `output` archive is staged out too, and left out of `files`
     merge: Merge
-    # In direct mode only. With `node_groups`, `cores` is their total, and memory is for each node.
     owner: str
+    group: str
+    isolate: bool  # keep it apart from other jobs and from the pilot, in the way that the site has
+    container: str  # the image that it runs in
+    credential: bool  # it is to have its owner's delegated credential
+    # In direct mode only. With `node_groups`, `cores` is their total, and memory is for each node.
     expected_seconds: int
     node_groups: list[NodeGroup]
 
@@ -172,3 +194,5 @@ class _SyncReply(TypedDict):
 
 class SyncReply(_SyncReply, total=False):
     retire: str  # why the pilot should leave as soon as it holds nothing
+    wants_usage: bool  # a PREEMPT expression applies, so call soon after a payload's memory has grown
+    live: LiveReply

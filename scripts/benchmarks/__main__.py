@@ -1,18 +1,16 @@
 """Runs the benchmarks, and prints each figure beside its target. Run it on a quiet machine."""
 
 import argparse
+import importlib
 import os
 import platform
+from pathlib import Path
 
-from scripts.benchmarks import batch, campaigns, large_file, many_batch_jobs, responsiveness, short_jobs
-
+# Each module here that has a `run` function is a part.
 PARTS = {
-    "short-jobs": short_jobs.run,
-    "responsiveness": responsiveness.run,
-    "campaigns": campaigns.run,
-    "large-file": large_file.run,
-    "slurm": batch.run,
-    "many-batch-jobs": many_batch_jobs.run,
+    path.stem.replace("_", "-"): f"scripts.benchmarks.{path.stem}"
+    for path in sorted(Path(__file__).parent.glob("[a-z]*.py"))
+    if "\ndef run() " in path.read_text()
 }
 
 
@@ -25,7 +23,7 @@ def main() -> None:
     print(f"{os.cpu_count()} cores, {platform.machine()}, Python {platform.python_version()}")
     for name in names:
         print(f"\n{name}", flush=True)
-        PARTS[name]()
+        importlib.import_module(PARTS[name]).run()
 
 
 main()

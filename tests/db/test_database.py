@@ -9,6 +9,7 @@ from alembic.migration import MigrationContext
 
 from dirac_wms.core.errors import BadInput, Unavailable
 from dirac_wms.db import engine, migrations, tables
+from dirac_wms.db.all_tables import metadata
 from dirac_wms.db.database import Database
 from dirac_wms.services.jobs import Job
 from tests.support.needs import free_port
@@ -33,9 +34,7 @@ def database(database_url):
 
 
 def differences(database):
-    return database.read(
-        lambda tx: compare_metadata(MigrationContext.configure(tx.connection), tables.metadata)
-    )
+    return database.read(lambda tx: compare_metadata(MigrationContext.configure(tx.connection), metadata))
 
 
 def test_the_migrated_schema_is_the_declared_one(database):

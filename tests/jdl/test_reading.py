@@ -116,7 +116,7 @@ def test_a_missing_semicolon_warns():
         ('StdOuput = "o";', "did you mean StdOutput?"),
         ('MyProxyServer = "h";', "MyProxyServer has no effect"),
         ('Packages = {"ROOT"};', "Packages has no effect"),
-        ('Container = "docker://debian";', "Container has no effect"),
+        ('Email = "a@example.org";', "Email has no effect"),
         ('Owner = "root";', "your token decides"),
         ("ParameterStep = 2;", "no effect without Parameters"),
         ("CPUPerEvent = 2;", "no effect without Splittable"),

@@ -37,6 +37,7 @@ class World:
         self.database = Database(url, clock=lambda: self.now)
         migrations.upgrade(self.database)
         self.folder = folder
+        self.archive = Database(f"sqlite:///{folder}/provenance.db", clock=lambda: self.now)
         self.settings = ServerSettings(
             **{"lease_seconds": LEASE, "retry_backoff_seconds": 0, "max_transfers": 1, **settings}
         )
@@ -46,7 +47,14 @@ class World:
     def restart(self):
         """A new server on the same database, which remembers nothing."""
         elements = open_elements(self.settings.storage_elements, self.folder / "data")
-        self.wms = Wms(self.database, SandboxStore(self.folder / "sandboxes"), elements, self.settings)
+        self.wms = Wms(
+            self.database,
+            SandboxStore(self.folder / "sandboxes"),
+            elements,
+            self.settings,
+            self.archive,
+            bytes(32),
+        )
         self.news = []
         self.wms.notifier.subscribe(self.news.append)
 

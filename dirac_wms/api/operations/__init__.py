@@ -1,6 +1,32 @@
-"""Every operation. docs/api.md describes them, and a test keeps it true."""
+"""Every operation. The manual describes them, and a test keeps it true."""
 
-from dirac_wms.api.operations import agents, data, jobs, sites, tokens
+from dirac_wms.api.operations import (
+    accounting,
+    agents,
+    audit,
+    data,
+    jobs,
+    live,
+    policy,
+    shares,
+    sites,
+    startup,
+    tokens,
+    why,
+)
 from dirac_wms.api.table import Table
 
-OPERATIONS = Table(jobs.table, data.table, sites.table, tokens.table, agents.table)
+OPERATIONS = Table(
+    jobs.table,
+    live.table,
+    why.table,
+    data.table,
+    sites.table,
+    policy.table,
+    shares.table,
+    accounting.table,
+    tokens.table,
+    audit.table,
+    agents.table,
+    startup.table,
+)

@@ -46,3 +46,9 @@ def create_table(name: str, *parts: sa.schema.SchemaItem, **options: Any) -> sa.
     for index in table.indexes:
         index.create(op.get_bind(), checkfirst=True)
     return table
+
+
+def add_column(table: str, column: sa.Column[Any]) -> None:
+    """Likewise."""
+    if column.name not in {known["name"] for known in sa.inspect(op.get_bind()).get_columns(table)}:
+        op.add_column(table, column)

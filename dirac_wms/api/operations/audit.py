@@ -1,0 +1,5 @@
+"""The audit trail."""
+
+from dirac_wms.api.table import Table
+
+table = Table()

@@ -1,0 +1,5 @@
+"""Seeing into and steering running jobs."""
+
+from dirac_wms.api.table import Table
+
+table = Table()

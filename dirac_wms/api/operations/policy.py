@@ -1,0 +1,5 @@
+"""Policies and quarantined nodes."""
+
+from dirac_wms.api.table import Table
+
+table = Table()

@@ -1,0 +1,5 @@
+"""Why a job waits."""
+
+from dirac_wms.api.table import Table
+
+table = Table()

@@ -1,0 +1,1 @@
+"""Archiving, expiry and retention."""

@@ -1,0 +1,8 @@
+"""Pilots' files and logs."""
+
+revision = "3"
+down_revision = "2"
+
+
+def upgrade() -> None:
+    pass

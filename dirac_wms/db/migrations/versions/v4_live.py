@@ -1,0 +1,8 @@
+"""Delegated credentials and rendezvous."""
+
+revision = "4"
+down_revision = "3"
+
+
+def upgrade() -> None:
+    pass

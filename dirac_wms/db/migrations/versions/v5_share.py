@@ -1,0 +1,8 @@
+"""Shares and limits."""
+
+revision = "5"
+down_revision = "4"
+
+
+def upgrade() -> None:
+    pass

@@ -1,0 +1,8 @@
+"""Archiving, expiry and retention."""
+
+revision = "6"
+down_revision = "5"
+
+
+def upgrade() -> None:
+    pass

@@ -1,0 +1,8 @@
+"""The audit trail."""
+
+revision = "7"
+down_revision = "6"
+
+
+def upgrade() -> None:
+    pass

@@ -1,0 +1,1 @@
+"""Policies, lessons and quarantines."""

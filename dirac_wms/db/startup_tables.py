@@ -1,0 +1,1 @@
+"""Pilots' files and logs."""

@@ -1,0 +1,16 @@
+"""What the start-up files and scripts have made of this node."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from dirac_wms.wire.messages import Attribute
+
+
+class Findings(NamedTuple):
+    attributes: Mapping[str, Attribute] = {}
+    expressions: Mapping[str, str] = {}
+    environment: Mapping[str, str] = {}  # for every payload
+    wrappers: Sequence[str] = ()  # paths of shell scripts to source before each payload
+    folders: Sequence[str] = ()  # that hold no secret, and that every payload must be able to read

@@ -1,0 +1,43 @@
+"""Opens the server's databases and its sandbox store."""
+
+import logging
+from collections.abc import Mapping
+from pathlib import Path
+
+from dirac_wms.core.errors import BadInput
+from dirac_wms.core.settings import unknown_name
+from dirac_wms.db import migrations
+from dirac_wms.db.database import Database
+from dirac_wms.services.settings import ServerSettings
+from dirac_wms.storage.element import StorageElement
+from dirac_wms.storage.sandboxes import SandboxStore
+
+
+def database_url(given: str, state: Path, file_name: str) -> str:
+    """The given URL, or else that of a SQLite file in the state folder."""
+    if given:
+        return given
+    # SQLite gives its journals this file's mode, and the database holds users' output.
+    (state / file_name).touch(mode=0o600)
+    return f"sqlite:///{str(state).replace('%', '%25').replace('?', '%3F')}/{file_name}"
+
+
+def open_job_db(url: str, state: Path) -> Database:
+    database = Database(database_url(url, state, "jobs.db"))
+    logging.getLogger("alembic").setLevel(logging.WARNING)
+    migrations.upgrade(database)
+    return database
+
+
+def open_provenance_db(url: str, state: Path) -> Database:
+    return Database(database_url(url, state, "provenance.db"))
+
+
+def open_store(state: Path, elements: Mapping[str, StorageElement], settings: ServerSettings) -> SandboxStore:
+    folder, name = state / (settings.sandbox_folder or "sandboxes"), settings.sandbox_element
+    if name and name not in elements:
+        raise BadInput(f"sandbox_element: {unknown_name('storage element', name, elements)}")
+    try:
+        return SandboxStore(folder, elements.get(name))
+    except OSError as error:
+        raise BadInput(f"{folder} can't hold the sandboxes: {error.strerror}") from None

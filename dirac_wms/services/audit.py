@@ -1,0 +1,10 @@
+"""The audit trail of operators' actions."""
+
+from dirac_wms.services.duties import Duty
+from dirac_wms.services.ledger import JobDb
+from dirac_wms.services.settings import ServerSettings
+
+
+class Audit:
+    def __init__(self, db: JobDb, settings: ServerSettings) -> None:
+        self.duties: list[Duty] = []

@@ -1,0 +1,10 @@
+"""Pilots' logs."""
+
+from dirac_wms.services.duties import Duty
+from dirac_wms.services.ledger import JobDb
+from dirac_wms.services.settings import ServerSettings
+
+
+class PilotLogs:
+    def __init__(self, db: JobDb, settings: ServerSettings) -> None:
+        self.duties: list[Duty] = []

@@ -1,0 +1,5 @@
+"""Which grid queue a job belongs in."""
+
+
+class Sorter:
+    pass
