@@ -1,1 +1,84 @@
-"""Archiving, expiry and retention."""
+"""What the Job Monitor keeps in the Job DB. A family is a parent with its subjobs, or a lone job.
+
+Its counters: `noted` is the last history row that it has read, `archived` the last batch that it has cleared,
+`archived_id` the highest job id in any, and `unlisted` the highest id of the jobs that were submitted before
+these tables existed and are not in them yet. Rows here are changed under the history counter's lock.
+"""
+
+import sqlalchemy as sa
+
+from dirac_wms.db.schema import column, key, optional, table
+from dirac_wms.db.types import FLAG, HASH, ID, INT, NAME, REAL, WORD
+
+# Families that have ended, and those with a Lifetime.
+endings = table(
+    "endings",
+    key("job_id", ID),
+    optional("lifetime", REAL),
+    optional("ended_at", REAL),
+    optional("due_at", REAL),  # none while `archive_after_seconds` decides
+    column("purge", FLAG),  # its owner wants its sandboxes gone too
+    sa.Index("endings_by_due", "due_at", "ended_at"),
+)
+
+# Sealed families, which nothing changes any more. The counts run over the subjobs, and then the job itself.
+departures = table(
+    "departures",
+    key("job_id", ID),
+    column("first_id", ID),
+    column("size", INT),
+    column("copied", INT),
+    column("planned", INT),  # what lies between `cleared` and this is in the next batch
+    column("cleared", INT),
+    column("purge", FLAG),
+)
+
+# A hash of each JobGroup that has an archived job, so that few others need the Provenance DB.
+archived_groups = table("archived_groups", key("bucket", INT))
+
+# Each DependsOn. `state` is that of the needed job once it has been archived.
+dependencies = table(
+    "dependencies",
+    key("job_id", ID),
+    key("needed_id", ID),
+    optional("state", WORD),
+    sa.Index("dependencies_by_need", "needed_id"),
+)
+
+# When a family's jobs stop waiting, and how many of them have been looked at since.
+deadlines = table(
+    "deadlines",
+    key("job_id", ID),
+    column("due_at", REAL),
+    column("attribute", WORD),
+    column("position", INT),
+    sa.Index("deadlines_by_due", "due_at"),
+)
+
+# The files of the sandbox store. One is listed before it is written, and until it has been deleted.
+stored = table(
+    "stored",
+    key("id", ID, serial=True),
+    column("sha256", HASH),
+    optional("due_at", REAL),  # when to delete it; none while it is held
+    column("doomed", FLAG),  # a server is deleting it, and has until `due_at`
+    sa.Index("stored_by_hash", "sha256", unique=True),
+    sa.Index("stored_by_due", "due_at"),
+    sqlite_autoincrement=True,
+)
+
+# Why a stored file is kept: as a family's input, as a job's output, or as an upload that awaits its job.
+holds = table(
+    "holds",
+    key("sha256", HASH),
+    key("owner", NAME),
+    key("job_id", ID),  # 0 for an upload
+    key("is_input", FLAG),
+    column("size", ID),
+    optional("due_at", REAL),  # when an upload is given up
+    sa.Index("holds_by_job", "job_id"),
+    sa.Index("holds_by_due", "due_at"),
+)
+
+# The distinct files that each owner holds.
+sandbox_usage = table("sandbox_usage", key("owner", NAME), column("files", ID), column("size", ID))

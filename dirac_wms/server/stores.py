@@ -4,13 +4,16 @@ import logging
 from collections.abc import Mapping
 from pathlib import Path
 
-from dirac_wms.core.errors import BadInput
+from dirac_wms.core.errors import BadInput, Unavailable
 from dirac_wms.core.settings import unknown_name
 from dirac_wms.db import migrations
 from dirac_wms.db.database import Database
+from dirac_wms.db.provenance.database import ProvenanceDb
 from dirac_wms.services.settings import ServerSettings
 from dirac_wms.storage.element import StorageElement
 from dirac_wms.storage.sandboxes import SandboxStore
+
+log = logging.getLogger(__name__)
 
 
 def database_url(given: str, state: Path, file_name: str) -> str:
@@ -30,7 +33,15 @@ def open_job_db(url: str, state: Path) -> Database:
 
 
 def open_provenance_db(url: str, state: Path) -> Database:
-    return Database(database_url(url, state, "provenance.db"))
+    """A wrong database is refused. One that is out of reach is not: jobs run without it."""
+    archive = ProvenanceDb(database_url(url, state, "provenance.db"))
+    # The server's own file can wait until it is needed, which saves a short `run` the time.
+    if url:
+        try:
+            archive.read(lambda tx: None)
+        except Unavailable as error:
+            log.warning("%s. Nothing is archived until it is back", error.message)
+    return archive
 
 
 def open_store(state: Path, elements: Mapping[str, StorageElement], settings: ServerSettings) -> SandboxStore:

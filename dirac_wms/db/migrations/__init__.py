@@ -1,5 +1,6 @@
-"""Brings a Job DB to the current schema with Alembic."""
+"""Brings a database to the current schema with Alembic."""
 
+import threading
 from pathlib import Path
 from typing import Any
 
@@ -14,25 +15,28 @@ from dirac_wms.db.types import TABLE_OPTIONS
 
 _LOCK = sa.text("SELECT GET_LOCK(MD5(CONCAT('dirac-wms ', DATABASE())), 300)")
 _UNLOCK = sa.text("SELECT RELEASE_LOCK(MD5(CONCAT('dirac-wms ', DATABASE())))")
+# Alembic keeps the connection that it works on in its modules.
+_ALEMBIC = threading.Lock()
 
 
-def upgrade(database: Database) -> None:
-    """Safe to interrupt, and to run from several servers at once."""
+def upgrade(database: Database, scripts: Path = Path(__file__).parent) -> None:
+    """Safe to interrupt, and to run from several servers at once. The default scripts are the Job DB's."""
     try:
-        database.write(_upgrade)
+        database.write(lambda tx: _upgrade(tx, scripts))
     except CommandError as error:
         raise BadInput(f"{database.url} was written by a newer release of dirac-wms: {error}") from None
     except sa.exc.DatabaseError as error:
         raise BadInput(f"{database.url} can't be opened: {error.orig}") from None
 
 
-def _upgrade(tx: Transaction) -> None:
+def _upgrade(tx: Transaction, scripts: Path) -> None:
     config = Config(attributes={"connection": tx.connection})
-    config.set_main_option("script_location", str(Path(__file__).parent).replace("%", "%%"))
+    config.set_main_option("script_location", str(scripts).replace("%", "%%"))
     if tx.is_mysql and not tx.scalar(_LOCK):
         raise Unavailable("another server is still upgrading the database")
     try:
-        command.upgrade(config, "head")
+        with _ALEMBIC:
+            command.upgrade(config, "head")
         tx.connection.commit()
     finally:
         if tx.is_mysql:
@@ -52,3 +56,10 @@ def add_column(table: str, column: sa.Column[Any]) -> None:
     """Likewise."""
     if column.name not in {known["name"] for known in sa.inspect(op.get_bind()).get_columns(table)}:
         op.add_column(table, column)
+
+
+def add_counters(**values: int) -> None:
+    """Likewise."""
+    counters = sa.table("counters", sa.column("name"), sa.column("value"))
+    known = set(op.get_bind().scalars(sa.select(counters.c.name)))
+    op.bulk_insert(counters, [{"name": name, "value": values[name]} for name in values.keys() - known])

@@ -1,0 +1,1 @@
+"""The Provenance DB, which keeps jobs once they have left the Job DB."""
