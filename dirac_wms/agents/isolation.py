@@ -1,17 +1,71 @@
-"""How a CE keeps users apart."""
+"""How a CE keeps users apart. docs/isolation.md describes each setting."""
 
+import os
+from functools import cached_property
+from pathlib import Path
 from typing import Any, Literal
 
 import msgspec
 
+from dirac_wms.pilot.confinement import Confinement
 
-class IsolationSettings(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
+
+class IsolationSettings(msgspec.Struct, kw_only=True, forbid_unknown_fields=True, dict=True):
     method: Literal["none", "sudo", "bubblewrap"] = "none"
     required: bool = False
+    account_map: str = ""
+    bind: list[str] = []
+    bind_writable: list[str] = []
+    hide: list[str] = []
+    audit_log: str = ""
+    apptainer: str = Confinement().apptainer
+    apptainer_options: list[str] = []
+    cgroups: bool = True
+
+    def __post_init__(self) -> None:
+        if self.required and self.method == "none":
+            raise ValueError("isolation can't be required with no method")
+        if self.method == "sudo" and not self.account_map:
+            raise ValueError("the method sudo needs an account_map")
+        if self.account_map and self.method != "sudo":
+            raise ValueError("an account_map is only for the method sudo")
+        if self.hide and self.method != "bubblewrap":
+            raise ValueError("only the method bubblewrap can hide paths")
+        paths = [*self.bind, *self.bind_writable, *self.hide, *filter(None, [self.audit_log])]
+        if "\0" in "".join([*paths, self.account_map, self.apptainer, *self.apptainer_options]):
+            raise ValueError("a path or an option holds a NUL")
+        for path in paths:
+            if not os.path.isabs(path):
+                raise ValueError(f"{path[:200]!r} must be an absolute path on the worker")
+        if self.method == "sudo" and not self.accounts:
+            raise ValueError(f"the account map {self.account_map} names nobody")
+
+    @cached_property
+    def accounts(self) -> dict[str, str]:
+        """By owner. The map is read once, and a fault in it is a BadInput."""
+        if not self.account_map:
+            return {}
+        # That module needs the settings, which need this one.
+        from dirac_wms.agents.direct.accounts import read_map
+
+        entries = read_map(Path(os.path.expanduser(self.account_map)))
+        return {owner: entry.pw_name for owner, entry in entries.items()}
 
     def advertised(self) -> dict[str, object]:
         """What the server is told, beside the CE's shape."""
-        return {"isolation": self.method, "require_isolation": self.required}
+        owners = {"owners": sorted(self.accounts)} if self.accounts else {}
+        return {"isolation": self.method, "require_isolation": self.required, **owners}
 
-    def for_pilot(self) -> dict[str, Any]:
-        return {"method": self.method}
+    def for_pilot(self, *private: Path) -> dict[str, Any]:
+        """`private` are folders of the agent's that no sandbox may show."""
+        return Confinement(
+            method=self.method,
+            accounts=self.accounts,
+            bind=self.bind,
+            bind_writable=self.bind_writable,
+            hide=[*self.hide, *map(os.path.abspath, private)],
+            audit_log=self.audit_log,
+            apptainer=self.apptainer,
+            apptainer_options=self.apptainer_options,
+            cgroups=self.cgroups,
+        )._asdict()

@@ -5,9 +5,11 @@ from __future__ import annotations
 import contextlib
 import errno
 import os
-import stat
+from collections.abc import Callable
 
+from dirac_wms.pilot import folders
 from dirac_wms.pilot.scratch import Scratch
+from dirac_wms.pilot.seal import is_borrowed, seal
 from dirac_wms.pilot.verdict import Verdict
 from dirac_wms.wire.messages import Assignment, FileKind
 
@@ -17,12 +19,22 @@ _NODE_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.EIO, errno.EROFS, errno.EMFILE
 
 
 class Workspace:
-    """The payload runs in `folder`. Its TMPDIR lies beside that, where no output glob can reach it."""
+    """The payload runs in `folder`. Its TMPDIR lies beside that, where no output glob can reach it.
+
+    Those of an isolated payload are in `own`, which it may change at will, inside `root`, which it may not.
+    """
 
     def __init__(self, scratch: Scratch, job: Assignment) -> None:
         self._scratch = scratch
-        self.folder = f"{scratch.path}/{job['job']}.{job['attempt']}"
-        self.temporary = f"{self.folder}.tmp"
+        self.root = self.folder = f"{scratch.path}/{job['job']}.{job['attempt']}"
+        self.temporary = f"{self.root}.tmp"
+        self.own = f"{self.root}/own" if job.get("isolate") else ""
+        if self.own:
+            self.folder, self.temporary = f"{self.own}/job", f"{self.own}/tmp"
+        # Under another account: its id, and once the payload runs, how to have a file written as it.
+        self.uid: int | None = None
+        self.write_as_payload: Callable[[str, str, bytes], object] | None = None
+        self._post = ""
         self.log_names: dict[FileKind, str] = {"stdout": self._log_name(job.get("stdout"), "std.out")}
         stderr = self._log_name(job.get("stderr"), "std.err")
         if stderr != self.log_names["stdout"]:
@@ -35,9 +47,52 @@ class Workspace:
         """For the pilot's own files, if the attempt moves data."""
         return f"{self.temporary}/.dirac-wms"
 
+    @property
+    def areas(self) -> list[str]:
+        """The folders that the payload writes in."""
+        return [self.own] if self.own else [self.folder, self.temporary]
+
     def create(self) -> None:
-        self._scratch.make(self.folder)
-        self._scratch.make(self.temporary)
+        if self.own:
+            for folder in (self.root, self.own, self.folder, self.temporary):
+                os.mkdir(folder, 0o700)
+        else:
+            self._scratch.make(self.folder)
+            self._scratch.make(self.temporary)
+
+    def post(self) -> str:
+        """A folder of the pilot's that this payload can read. If it is isolated, no other can."""
+        if not self._post:
+            path = f"{self.root}/post" if self.own else f"{self.root}.post"
+            os.makedirs(path, 0o700, exist_ok=True)
+            os.chmod(path, 0o755 if self.own else 0o700)
+            self._post = path
+        return self._post
+
+    def place(self, name: str, data: bytes) -> str:
+        """Puts or replaces a small private file of the payload's in its TMPDIR, and returns the path."""
+        if self.write_as_payload:
+            self.write_as_payload(self.temporary, name, data)
+        else:
+            # Another account makes its own copy when it starts, and `root` keeps all others out.
+            folders.replace_file(self.temporary, name, data, 0o600 if self.uid is None else 0o644)
+        return f"{self.temporary}/{name}"
+
+    def open_left(self, path: str) -> int:
+        """A descriptor of a file that the payload made, and not of one that it only points to."""
+        top = self.own or self._scratch.path
+        descriptor = folders.open_file(top, os.path.relpath(path, top))
+        if self.uid is not None and is_borrowed(os.fstat(descriptor), self.uid):
+            os.close(descriptor)
+            raise PermissionError(errno.EACCES, os.strerror(errno.EACCES))
+        return descriptor
+
+    def seal(self) -> list[str]:
+        """After this the pilot may read and write in the folders. Returns the names of links that it cut."""
+        if not self.own:
+            return []
+        cut = seal(self.own, f"{self.root}/left", os.geteuid() if self.uid is None else self.uid)
+        return [os.path.relpath(link, self.folder) for link in cut]
 
     def path(self, name: str) -> str:
         return os.path.join(self.folder, name)
@@ -74,10 +129,9 @@ class Workspace:
             status = os.fstat(descriptor)
             if not status.st_nlink:
                 with contextlib.suppress(OSError):
-                    other = os.open(self.path(self.log_names[kind]), _READ_FLAGS | os.O_NOFOLLOW)
-                    if stat.S_ISREG(os.fstat(other).st_mode):
-                        status = os.fstat(other)
-                        os.dup2(other, descriptor, inheritable=False)
+                    other = self.open_left(self.path(self.log_names[kind]))
+                    status = os.fstat(other)
+                    os.dup2(other, descriptor, inheritable=False)
                     os.close(other)
             sizes[kind] = status.st_size
         return sizes
@@ -89,10 +143,13 @@ class Workspace:
             os.close(descriptor)
             name = self.log_names[kind]
             # Deeper down, the payload may have put a link to somewhere else on the way.
-            if "/" not in name:
+            if "/" not in name and not self.own:
                 with contextlib.suppress(OSError):
                     os.unlink(f"{self.folder}/{name}")
-        return [folder for folder in (self.temporary, self.folder) if not self._scratch.take_back(folder)]
+        if self.own:
+            return [self.root]
+        left = [folder for folder in (self.temporary, self.folder) if not self._scratch.take_back(folder)]
+        return [*left, self._post] if self._post else left
 
     def _log_name(self, name: str | None, default: str) -> str:
         return os.path.normpath(name) if name and self.holds(name) else default
