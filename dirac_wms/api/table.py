@@ -9,6 +9,8 @@ from typing import Any, TypeVar, get_type_hints
 
 import msgspec
 
+from dirac_wms.api.callers import audited
+from dirac_wms.api.effects import RIGHTS, effect_of
 from dirac_wms.api.threads import on_storage
 from dirac_wms.api.watch import Watch
 from dirac_wms.core.errors import BadInput, NotFound
@@ -52,6 +54,7 @@ class Operation:
         self._in_thread = on_storage if storage else asyncio.to_thread
         self.name = name
         self.roles = roles
+        self.effect = effect_of(name)
         self.summary = inspect.getdoc(function) or ""
         self._function = function
         hints = get_type_hints(function, include_extras=True)
@@ -86,6 +89,13 @@ class Operation:
             raise self._wrong(error) from None
 
     async def run(self, context: Context, arguments: Any) -> Any:
+        if not self.effect.is_action:
+            return await self._call(context, arguments)
+        return await audited(
+            context.wms.audit, context.caller, self.name, arguments, lambda: self._call(context, arguments)
+        )
+
+    async def _call(self, context: Context, arguments: Any) -> Any:
         """A plain function runs in a thread. A coroutine runs on the reactor, and must not block."""
         values = msgspec.structs.astuple(arguments)
         if inspect.iscoroutinefunction(self._function):
@@ -119,4 +129,6 @@ class Table:
             raise NotFound(unknown_name("operation", name[:100], self.operations))
         operation = self.operations[name]
         caller.require_role(operation.roles, name)
+        if right := RIGHTS.get(operation.effect):
+            caller.require_right(right, name)
         return operation

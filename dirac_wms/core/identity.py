@@ -14,6 +14,18 @@ class Role(StrEnum):
     PILOT = "pilot"
 
 
+class Right(StrEnum):
+    """What an issuer's token can be narrowed to. The values are the WLCG profile's scopes."""
+
+    READ = "compute.read"
+    CREATE = "compute.create"
+    MODIFY = "compute.modify"
+    CANCEL = "compute.cancel"
+
+
+ALL_RIGHTS = frozenset(Right)
+
+
 @dataclass(frozen=True, slots=True)
 class Caller:
     role: Role
@@ -22,6 +34,7 @@ class Caller:
     sites: tuple[str, ...] = ()
     token_id: int = 0
     pilot_id: int = 0
+    rights: frozenset[Right] = ALL_RIGHTS
 
     @property
     def is_operator(self) -> bool:
@@ -31,6 +44,11 @@ class Caller:
         if self.role not in roles:
             wanted = " or ".join(sorted(roles))
             raise NotPermitted(f"{action} needs a token with the role {wanted}, and this one has {self.role}")
+
+    def require_right(self, right: Right, action: str) -> None:
+        if right not in self.rights:
+            held = ", ".join(sorted(self.rights))
+            raise NotPermitted(f"{action} needs the scope {right}, and this token gives only {held}")
 
     def require_owner(self, owner: str, job_id: int) -> None:
         if owner != self.owner and not self.is_operator:

@@ -1,10 +1,41 @@
-"""Writes each change of a job to the server's log."""
+"""Writes each change of a job to the server's log, when that is JSON."""
 
+import logging
+
+import sqlalchemy as sa
+
+from dirac_wms.db.tables import counters, history
 from dirac_wms.services.duties import Duty
 from dirac_wms.services.ledger import JobDb
 from dirac_wms.services.settings import ServerSettings
 
+log = logging.getLogger(__name__)
+
+_BATCH = 500
+_LAST = sa.select(counters.c.value).where(counters.c.name == "history")
+_NEWER = sa.select(history).where(history.c.id > sa.bindparam("after")).order_by(history.c.id).limit(_BATCH)
+
 
 class JobLog:
+    """Follows the history, whose ids are in the order of commits, so no transaction waits for the log."""
+
     def __init__(self, db: JobDb, settings: ServerSettings) -> None:
+        self._db = db
         self.duties: list[Duty] = []
+        if settings.log_format == "json":
+            self._after: int = db.read(lambda tx: tx.scalar(_LAST))
+            self.duties.append(Duty("job log", self.run_once, min(settings.poll_seconds, 1)))
+
+    def run_once(self) -> bool:
+        rows = self._db.read(lambda tx: tx.rows(_NEWER, after=self._after))
+        for row in rows:
+            fields = {
+                "job_id": row.job_id,
+                "attempt": row.attempt,
+                "state": row.state,
+                "source": row.source,
+                "happened_at": row.time,
+            }
+            log.info("job %d is %s: %s", row.job_id, row.state, row.minor_status, extra=fields)
+            self._after = row.id
+        return len(rows) == _BATCH

@@ -1,5 +1,20 @@
 """The audit trail."""
 
-from dirac_wms.api.table import Table
+from dirac_wms.api.operations.arguments import Id, Name, Rows, Seconds
+from dirac_wms.api.table import OPERATORS, Context, Table
+from dirac_wms.services.audit import AuditRecord
 
 table = Table()
+
+
+@table.add(OPERATORS)
+def list_audit(
+    c: Context,
+    owner: Name = "",
+    action: Name = "",
+    last_seconds: Seconds = 0,
+    before: Id = 0,
+    limit: Rows = 100,
+) -> list[AuditRecord]:
+    """What operators and agents have changed, newest first."""
+    return c.wms.audit.records(owner, action, last_seconds, before, limit)
