@@ -6,6 +6,8 @@ from enum import StrEnum
 from dirac_wms.core.merging import MergeTree
 from dirac_wms.core.states import FINAL, State
 
+TRIPPED_REASON = "Held because its first"
+
 
 class Kind(StrEnum):
     JOB = "job"  # a plain job or a subjob

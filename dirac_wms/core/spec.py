@@ -34,11 +34,14 @@ class Needs:
     # With these, `cores` is their total, and memory, disk and GPUs are for each node.
     node_groups: tuple[NodeGroup, ...] = ()
     container: bool = False
+    cpu_limit_seconds: int = 0
     # The server adds these. A CE must be close to one storage element of each set, to reach the input data.
     storage: tuple[tuple[str, ...], ...] = ()
     parent_id: int = 0  # only with a limit
     max_running: int = 0
-    avoid: str = ""  # `site/host` of the node that failed it, while another could have it
+    limit_growth: int = 0  # 0 is the server's setting
+    avoid: str = ""  # `site/host` of the node that failed it, which other nodes go before until `avoid_until`
+    avoid_until: int = 0
     policy_names: int = 0  # `attributes` covers this many of the names that policies have ever read
 
 

@@ -107,10 +107,17 @@ class Description:
     def retries(self, index: int) -> Retries:
         return self._job(index).retries(index)
 
-    def needs(self, index: int, changes: Mapping[str, str] = _NO_CHANGES) -> Needs:
-        """The same object for every subjob, unless something that matching sees varies."""
+    def needs(
+        self, index: int, changes: Mapping[str, str] = _NO_CHANGES, also: tuple[str, ...] = ()
+    ) -> Needs:
+        """The same object for every subjob, unless something that matching sees varies.
+
+        `also` has the lower-case names of more attributes that matching must see.
+        """
         maker = self._job(index).needs
-        return (maker.changed(compiled(tuple(changes.items()))) if changes else maker).get(index)
+        return (maker.changed(compiled(tuple(changes.items())), also) if changes or also else maker).get(
+            index
+        )
 
     def payload(self, index: int, job_id: int | str, input_data: Sequence[str] | None = None) -> Payload:
         """`input_data` is the group of files that the server gave a subjob of a split by files."""
@@ -164,11 +171,12 @@ class Description:
         """Its executable is "" when the JDL names none."""
         return self._merge().payload(job_id)
 
-    def merge_needs(self, changes: Mapping[str, str] = _NO_CHANGES) -> Needs:
+    def merge_needs(self, changes: Mapping[str, str] = _NO_CHANGES, also: tuple[str, ...] = ()) -> Needs:
         """The first subjob's needs, or the root's if there are nodes, without the expected run time."""
-        self._merge()
+        container = "Container" in self._merge().fields
         fields = compiled(tuple(changes.items()))
-        needs = self._plan.root.needs.changed(fields).get(0)
+        needs = self._plan.root.needs.changed(fields, also).get(0)
+        needs = replace(needs, cpu_limit_seconds=0, container=needs.container and container)
         return (
             needs if any(field.name == "CPUTime" for field in fields) else replace(needs, expected_seconds=0)
         )

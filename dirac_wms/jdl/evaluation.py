@@ -1,4 +1,4 @@
-"""Evaluates Requirements and Rank with HTCondor's ClassAd library. No other module imports it.
+"""Evaluates Requirements, Rank and policies with HTCondor's ClassAd library. No other module imports it.
 
 Each new ad leaks a few hundred bytes inside the library, so callers keep theirs. Evaluating leaks nothing,
 but holds the interpreter's lock, for over 0.1 s if a regular expression backtracks, so callers time it.
@@ -9,14 +9,17 @@ import math
 import os
 import re
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import Any
 
 from dirac_wms.core.errors import JdlError
 from dirac_wms.core.spec import Needs
 from dirac_wms.jdl import tree
+from dirac_wms.jdl.conditions import clauses
 from dirac_wms.jdl.expressions import is_volatile
 from dirac_wms.jdl.parser import parse_expression
 
+_MOST_VALUES = 8
 _NOT_TEXT = re.compile("[\0\ud800-\udfff]")
 
 
@@ -64,15 +67,77 @@ def _is_volatile(text: str) -> bool:
         return True
 
 
-class ResourceAd:
-    """What a resource advertises. It holds only values, never expressions."""
-
-    def __init__(self, attributes: Mapping[str, tree.Plain]) -> None:
-        self.handle = _ad(_texts(attributes))
+@lru_cache(maxsize=20_000)
+def _is_true(text: str) -> Any:
+    return _classad.ExprTree(f"ifThenElse({text}, true, false) =?= true")
 
 
-class JobAd:
+@lru_cache(maxsize=20_000)
+def _as_text(text: str) -> Any:
+    shown = f'ifThenElse(isString({text}), strcat("\\"", {text}, "\\""), string({text}))'
+    return _classad.ExprTree(
+        f'ifThenElse(isUndefined({text}), "undefined", ifThenElse(isError({text}), "error", {shown}))'
+    )
+
+
+class Ad:
+    side = ""
+
+    def __init__(self, texts: Mapping[str, str]) -> None:
+        self.handle = _ad(texts)
+        self.names = set(texts)
+
+    def set(self, **values: int) -> None:
+        """For numbers that change between evaluations. The caller keeps other threads off this ad."""
+        for name, value in values.items():
+            self.handle[name] = value
+            self.names.add(name.lower())
+
+    def holds(self, text: str, other: "Ad") -> bool:
+        """Whether a checked condition is true as this side sees it. Undefined and error are not."""
+        return _is_true(text).eval(self.handle, other.handle) is True
+
+    def lacks_names(self, text: str, other: "Ad") -> bool:
+        """Whether the condition reads an attribute that neither side has."""
+        reads = (name.lower() for clause in clauses(text) for _, name in clause.reads)
+        return any(name not in self.names and name not in other.names for name in reads)
+
+    def failing_clause(self, text: str, other: "Ad", whole: bool = False) -> str:
+        """The first part of a condition that isn't true, or all of it if `whole`, and what it read."""
+        parts = clauses(text)
+        if not whole:
+            parts = (next((part for part in parts if not self.holds(part.text, other)), parts[0]),)
+        reads = dict.fromkeys(read for part in parts for read in part.reads)
+        values = [self._value(written, name, other) for written, name in list(reads)[:_MOST_VALUES]]
+        clause = " && ".join(part.text for part in parts)
+        return _cut(clause, 300) + (f", where {', '.join(values)}" if values else "")
+
+    def _value(self, written: str, name: str, other: "Ad") -> str:
+        value = _cut(str(_as_text(written).eval(self.handle, other.handle)), 100)
+        if value == "undefined":
+            return f"{name} is undefined"
+        is_own = name.lower() in self.names and not written.lower().startswith(("other", "target"))
+        return f"the {(self if is_own else other).side}'s {name} is {value}"
+
+
+def _cut(text: str, most: int) -> str:
+    return text if len(text) <= most else f"{text[: most - 3]}..."
+
+
+class ResourceAd(Ad):
+    """What a resource advertises. `expressions` are checked, and refer to none of each other."""
+
+    side = "site"
+
+    def __init__(self, attributes: Mapping[str, tree.Plain], expressions: Mapping[str, str]) -> None:
+        self.volatile = any(map(_is_volatile, expressions.values()))
+        super().__init__({name.lower(): text for name, text in expressions.items()} | _texts(attributes))
+
+
+class JobAd(Ad):
     """`volatile`: verdicts depend on the clock or on chance, so they can't be cached."""
+
+    side = "job"
 
     def __init__(self, needs: Needs, extra: Mapping[str, tree.Plain]) -> None:
         expressions = {name.lower(): text for name, text in needs.attributes}
@@ -98,15 +163,16 @@ class JobAd:
             "Platform": needs.platform,
         }
         given = {name: value for name, value in if_given.items() if value}
-        self._handle = _ad(expressions | _texts(always) | _texts(given) | _texts(extra))
+        # Until a job has run, nothing speaks against it.
+        super().__init__({"imagesize": "0"} | expressions | _texts(always) | _texts(given) | _texts(extra))
 
     def accepts(self, resource: ResourceAd) -> bool:
         """Whether Requirements is true. Undefined and error are not."""
-        return not self._constrains or _ACCEPTS.eval(self._handle, resource.handle) is True
+        return not self._constrains or _ACCEPTS.eval(self.handle, resource.handle) is True
 
     def rank(self, resource: ResourceAd) -> float:
         """Rank as a finite number. True is 1, and anything that isn't a number is 0."""
-        result = _RANK.eval(self._handle, resource.handle) if self._ranks else 0.0
+        result = _RANK.eval(self.handle, resource.handle) if self._ranks else 0.0
         return result if isinstance(result, float) and math.isfinite(result) else 0.0
 
 
@@ -115,5 +181,7 @@ def job_ad(needs: Needs, extra: Mapping[str, tree.Plain]) -> JobAd:
     return JobAd(needs, extra)
 
 
-def resource_ad(attributes: Mapping[str, tree.Plain]) -> ResourceAd:
-    return ResourceAd(attributes)
+def resource_ad(
+    attributes: Mapping[str, tree.Plain], expressions: Mapping[str, str] | None = None
+) -> ResourceAd:
+    return ResourceAd(attributes, expressions or {})

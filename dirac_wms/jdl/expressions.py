@@ -1,8 +1,9 @@
 """Decides which expressions the ClassAd library may see, and which of a job's attributes they read."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from dirac_wms.core.errors import JdlError
 from dirac_wms.core.limits import JDL_NESTING
 from dirac_wms.jdl import names, tree
 from dirac_wms.jdl.fields import Field
@@ -32,6 +33,8 @@ IN_NEEDS = (
     *("NumberOfProcessors", "Memory", "Disk", "GPUs", "WallTime", "CPUTime", "Priority", "JobType"),
     *("Site", "BannedSites", "CEName", "Tags", "Platform", "Requirements", "Rank"),
 )
+# In lower case. The server sets all but the first for each evaluation.
+CLOCK_NAMES = frozenset({"currenttime", "mycurrenttime", "glidein_todie", "glidein_toretire"})
 _OWN_SCOPES = ("my", "self")
 _SCOPES = (*_OWN_SCOPES, "other", "target", "parent", "toplevel", "root")
 
@@ -48,7 +51,7 @@ class Budget:
             raise place.too_large("the nodes are too large with their references and dependencies expanded")
 
 
-def _reference(node: tree.Node) -> tuple[str, str] | None:
+def reference_of(node: tree.Node) -> tuple[str, str] | None:
     """The scope and the name that `node` reads, if it reads an attribute of either ad."""
     match node:
         case tree.Name(name):
@@ -64,7 +67,7 @@ def is_volatile(node: tree.Node) -> bool:
     for part in tree.walk(node):
         if isinstance(part, tree.Call) and part.name.lower() in ("time", "random"):
             return True
-        if (reference := _reference(part)) and reference[1].lower() == "currenttime":
+        if (reference := reference_of(part)) and reference[1].lower() in CLOCK_NAMES:
             return True
     return False
 
@@ -88,9 +91,14 @@ class _Extent(NamedTuple):
 
 
 class Closure:
-    """A job's Requirements and Rank, with all that they read of it. Raises JdlError if they are unsafe."""
+    """A job's Requirements and Rank, with all that they read of it. Raises JdlError if they are unsafe.
 
-    def __init__(self, fields: Mapping[str, Field], context: Context, alien: bool) -> None:
+    `also` names more attributes, which policies read.
+    """
+
+    def __init__(
+        self, fields: Mapping[str, Field], context: Context, alien: bool, also: Sequence[str] = ()
+    ) -> None:
         self._fields = fields
         self._context = context
         self._alien = alien
@@ -102,9 +110,19 @@ class Closure:
         self.work = 0
         for key in ("Requirements", "Rank"):
             self._attribute(key, 0)
+        for name in also:
+            try:
+                self._attribute(name, 0)
+            except (JdlError, Invalid):
+                # It was accepted as a mere label, so it costs the job only the sites that read it.
+                self._attributes[name] = (name, "error")
         self.requirements = self._texts.get("Requirements", "")
         self.rank = self._texts.get("Rank", "")
         self.attributes = tuple(pair for _, pair in sorted(self._attributes.items()))
+
+    def require(self, name: str) -> None:
+        """Raises JdlError if this attribute is unsafe too."""
+        self._attribute(name, 0)
 
     def _attribute(self, name: str, depth: int) -> _Extent:
         key = names.key(name)
@@ -144,7 +162,7 @@ class Closure:
         too_deep = f"this is nested more than {JDL_NESTING} deep with its references expanded"
         if depth > JDL_NESTING:
             raise Invalid(too_deep)
-        if reference := _reference(node):
+        if reference := reference_of(node):
             scope, name = reference
             if name.lower() in _SCOPES:
                 raise Invalid(f"{name} must be followed by an attribute's name, as in other.Memory")

@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Any
 
 from dirac_wms.core.spec import Label, Needs, NodeOutput, Payload, Retries
-from dirac_wms.jdl import values
+from dirac_wms.jdl import names, values
 from dirac_wms.jdl.expansion import Events
 from dirac_wms.jdl.expressions import IN_NEEDS, Closure
 from dirac_wms.jdl.fields import Field
@@ -65,20 +65,23 @@ class Position:
 class NeedsMaker:
     """One job's Needs, for any of its subjobs."""
 
-    def __init__(self, fields: Fields, closure: Closure, alien: bool, expected_seconds: int) -> None:
+    def __init__(
+        self, fields: Fields, closure: Closure, alien: bool, expected_seconds: int, also: tuple[str, ...] = ()
+    ) -> None:
+        self._also = also
         self._fields = fields
         self._closure = closure
         self._alien = alien
         self._expected_seconds = expected_seconds
         own = (
             slot
-            for key in (*IN_NEEDS, *_CORES, "NodeGroups", "Container")
+            for key in (*IN_NEEDS, *_CORES, "NodeGroups", "Container", "CPUTimeLimit")
             if key in fields
             for slot in fields[key].slots
         )
         self._slots = tuple(closure.slots.union(slot for slot in own if slot.varies))
         self._by_values: dict[tuple[object, ...], Needs] = {}
-        self._by_changes: dict[tuple[Field, ...], NeedsMaker] = {}
+        self._by_changes: dict[tuple[tuple[Field, ...], tuple[str, ...]], NeedsMaker] = {}
         self._constant = None if self._slots else self._make(FIRST, closure)
 
     def get(self, index: int) -> Needs:
@@ -88,23 +91,29 @@ class NeedsMaker:
         key = tuple([slot.get(context) for slot in self._slots])
         if needs := self._by_values.get(key):
             return needs
-        closure = Closure(self._fields, context, self._alien) if self._closure.slots else self._closure
+        closure = (
+            Closure(self._fields, context, self._alien, self._also) if self._closure.slots else self._closure
+        )
         needs = self._make(context, closure)
         # `my["%s"]` can lead to placeholders that the key doesn't cover.
         if len(self._by_values) < _MOST_CACHED and closure.slots.issubset(self._slots):
             self._by_values[key] = needs
         return needs
 
-    def changed(self, changes: tuple[Field, ...]) -> "NeedsMaker":
-        if maker := self._by_changes.get(changes):
+    def changed(self, changes: tuple[Field, ...], also: tuple[str, ...] = ()) -> "NeedsMaker":
+        """`also` names the attributes that policies read."""
+        also = tuple(name for name in also if names.key(name) in self._fields)
+        if not (changes or also):
+            return self
+        if maker := self._by_changes.get((changes, also)):
             return maker
         fields = {**self._fields, **{change.name: change for change in changes}}
         overruled = any(change.name == "CPUTime" for change in changes)
-        closure = Closure(fields, FIRST, self._alien)
-        maker = NeedsMaker(fields, closure, self._alien, 0 if overruled else self._expected_seconds)
+        closure = Closure(fields, FIRST, self._alien, also)
+        maker = NeedsMaker(fields, closure, self._alien, 0 if overruled else self._expected_seconds, also)
         if len(self._by_changes) >= _MOST_CACHED:
             self._by_changes = {}
-        self._by_changes[changes] = maker
+        self._by_changes[changes, also] = maker
         return maker
 
     def _make(self, context: Context, closure: Closure) -> Needs:
@@ -116,6 +125,7 @@ class NeedsMaker:
         groups = get("NodeGroups", ())
         return Needs(
             node_groups=groups,
+            cpu_limit_seconds=get("CPUTimeLimit", 0),
             container=bool(get("Container", "")),
             cores=sum(group.nodes * group.processes for group in groups)
             or get(_CORES[0], 0)

@@ -71,7 +71,7 @@ def assignment(
         "disk_mb": needs.disk_mb,
         "gpus": needs.gpus,
         "wall_seconds": needs.wall_seconds,
-        "cpu_limit_seconds": payload.cpu_limit_seconds,
+        "cpu_limit_seconds": max(needs.cpu_limit_seconds, payload.cpu_limit_seconds),
         "owner": job.owner,
         "group": job.owner_group,
     }

@@ -1,9 +1,12 @@
 """Ends attempts, and applies the retry rules to their jobs."""
 
+import math
 from collections.abc import Iterable
+from dataclasses import replace
 
 import sqlalchemy as sa
 
+from dirac_wms.core.limits import QUANTITY
 from dirac_wms.core.retry import Outcome, Spent, after_attempt, backoff_seconds, refusal_seconds
 from dirac_wms.core.spec import Retries
 from dirac_wms.core.states import LEASED, State
@@ -40,6 +43,8 @@ def end_attempt(
 ) -> None:
     """`pause_seconds` is that of the CE which refused the job."""
     ledger.close_attempt(job, outcome, message)
+    if outcome is Outcome.EVICTED:
+        job.lessons = replace(job.lessons, vacated_at=ledger.tx.now)
     spent = Spent(job.failures, job.losses, job.interruptions)
     verdict = after_attempt(outcome, spent, Retries(job.max_failures, job.max_losses))
     job.failures, job.losses, job.interruptions = verdict.spent
@@ -60,3 +65,9 @@ def lose_attempts(
         if is_open(job, number):
             outcome = Outcome.ABANDONED if job.state is State.QUEUED else Outcome.LOST
             end_attempt(ledger, job, outcome, message, source, settings)
+
+
+def note_size(job: Job, memory_mb: float) -> None:
+    """For the next match, as ImageSize."""
+    if (image_kb := math.ceil(min(memory_mb, QUANTITY) * 1024)) > job.lessons.image_kb:
+        job.lessons = replace(job.lessons, image_kb=image_kb)

@@ -22,8 +22,10 @@ class Duty:
         interval_seconds: float,
         wakes_on: Callable[[News], bool] = lambda news: False,
     ) -> None:
-        self._name = name
+        self.name = name
         self.run_once = run_once
+        self.failures = 0  # passes that raised
+        self.failing = False  # the last one did
         self._interval_seconds = interval_seconds
         self._wakes_on = wakes_on
         self._wake = threading.Event()
@@ -52,10 +54,12 @@ class Duty:
                 return
             try:
                 more, last_complaint = self.run_once(), ""
+                self.failing = False
             except Exception as error:
                 # Its transaction was rolled back, so the next pass finds the same work.
                 if str(error) != last_complaint:
-                    log.error("%s: %s", self._name, error, exc_info=not isinstance(error, Unavailable))
+                    log.error("%s: %s", self.name, error, exc_info=not isinstance(error, Unavailable))
                 more, last_complaint = False, str(error)
+                self.failures, self.failing = self.failures + 1, True
             if not more:
                 self._wake.wait(self._interval_seconds)

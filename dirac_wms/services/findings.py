@@ -1,31 +1,80 @@
-"""What a CE's pilots have found, which its agent can't know."""
+"""What a CE's next pilot is likely to find, which its agent can't know."""
+
+from functools import lru_cache
 
 import msgspec
 import sqlalchemy as sa
 
 from dirac_wms.db.database import Transaction
 from dirac_wms.db.tables import pilots
-from dirac_wms.services.resources import CeShape, PilotState, resource
+from dirac_wms.services.resources import CeShape, PilotState, Resource, resource
+from dirac_wms.wire.messages import Attribute, Node
 
-_RUNNING = (
-    sa.select(pilots.c.shape, pilots.c.node)
-    .where(pilots.c.state == PilotState.RUNNING.value, pilots.c.node != "")
-    .where(pilots.c.site == sa.bindparam("at"), pilots.c.ce == sa.bindparam("name"))
+# Workers change, so after this long with no pilot another is worth sending.
+_MEMORY_SECONDS = 6 * 3600
+_NODES = 20
+_NEWEST = (
+    sa.select(pilots.c.node, pilots.c.ended_at)
+    .where(pilots.c.state == sa.bindparam("in_state"), pilots.c.site == sa.bindparam("at"))
+    .where(pilots.c.ce == sa.bindparam("name"))
     .order_by(pilots.c.id.desc())
-    .limit(200)
+    .limit(_NODES)
 )
 
 
-def as_found(tx: Transaction, site: str, shape: CeShape) -> CeShape:
-    """Memory and disk that the CE leaves open become the most that its running pilots have found.
+def expected(tx: Transaction, site: str, shape_json: str) -> Resource:
+    """A CE's next pilot, on the best of the nodes that its running or latest pilots have described.
 
-    Otherwise a job that no worker fits would call for one idle pilot after another.
+    Otherwise a job that no worker fits would call for one idle pilot after another, and a job that needs
+    what only a script can advertise would call for none.
     """
-    if shape.memory_mb and shape.disk_mb:
-        return shape
-    found = [resource(site, *row).total for row in tx.rows(_RUNNING, at=site, name=shape.name)]
-    return msgspec.structs.replace(
-        shape,
-        memory_mb=shape.memory_mb or int(max([0, *(room.memory_mb for room in found)])),
-        disk_mb=shape.disk_mb or int(max([0, *(room.disk_mb for room in found)])),
-    )
+    bare = resource(site, shape_json)
+    if bare.shape.mode != "pilot":
+        return bare
+    for state in (PilotState.RUNNING, PilotState.ENDED):
+        rows = tx.rows(_NEWEST, in_state=state.value, at=site, name=bare.shape.name)
+        fresh = (row for row in rows if row.node and tx.now - (row.ended_at or tx.now) < _MEMORY_SECONDS)
+        if nodes := tuple(dict.fromkeys(row.node for row in fresh)):
+            return _on_the_best_of(bare, shape_json, nodes)
+    return bare
+
+
+@lru_cache(maxsize=2000)
+def _on_the_best_of(bare: Resource, shape_json: str, texts: tuple[str, ...]) -> Resource:
+    shape = bare.shape
+    nodes = [msgspec.json.decode(text, type=Node) for text in texts]
+    attributes: dict[str, Attribute] = {}
+    for node in reversed(nodes):
+        attributes |= {
+            name: value for name, value in node["attributes"].items() if attributes.get(name) is not True
+        }
+    for name in _of_one_pilot(shape):
+        attributes.pop(name, None)
+    best: Node = {
+        **nodes[0],
+        "host": "",
+        "attributes": attributes,
+        "total": {
+            "cores": shape.cores,
+            "memory_mb": shape.memory_mb or max(node["total"]["memory_mb"] for node in nodes),
+            "disk_mb": shape.disk_mb or max(node["total"]["disk_mb"] for node in nodes),
+            "gpus": shape.gpus,
+        },
+    }
+    return resource(bare.site, shape_json, msgspec.json.encode(best, order="sorted").decode())
+
+
+def _of_one_pilot(shape: CeShape) -> list[str]:
+    """What says nothing of the next pilot, or what the CE's settings may have changed since."""
+    return [
+        "GLIDEIN_ToDie",
+        "GLIDEIN_ToRetire",
+        *shape.attributes,
+        *(["GLIDEIN_MaxMemMBs"] if shape.memory_mb else []),
+    ]
+
+
+def as_found(tx: Transaction, site: str, shape: CeShape) -> CeShape:
+    total = expected(tx, site, msgspec.json.encode(shape).decode()).total
+    finite = [0 if size == float("inf") else int(size) for size in (total.memory_mb, total.disk_mb)]
+    return msgspec.structs.replace(shape, memory_mb=finite[0], disk_mb=finite[1])

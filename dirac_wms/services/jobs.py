@@ -6,9 +6,11 @@ from typing import Any
 
 import msgspec
 
+from dirac_wms.core.learning import Learned
 from dirac_wms.core.progress import Kind
 from dirac_wms.core.states import State
 
+_NOTHING = Learned()
 _STATES = {state.value: state for state in State}
 
 
@@ -58,6 +60,14 @@ class Job:
     @property
     def is_merge(self) -> bool:
         return self.kind == Kind.MERGE
+
+    @property
+    def lessons(self) -> Learned:
+        return msgspec.json.decode(self.learned, type=Learned) if self.learned else _NOTHING
+
+    @lessons.setter
+    def lessons(self, lessons: Learned) -> None:
+        self.learned = msgspec.json.encode(lessons).decode()
 
     @property
     def root_id(self) -> int:

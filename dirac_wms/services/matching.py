@@ -1,38 +1,27 @@
 """The one filter that decides whether a queue's jobs may run on a resource, and says why not."""
 
-import time
-from collections.abc import Sequence
-from functools import lru_cache
-from typing import TYPE_CHECKING
+from collections.abc import Iterator
+from typing import Literal
 
-from dirac_wms.core.spec import Needs, NodeGroup
+import msgspec
+import sqlalchemy as sa
+
+from dirac_wms.core.spec import Needs
 from dirac_wms.db.database import Transaction
+from dirac_wms.db.policy_tables import strikes
 from dirac_wms.services.cache import Cache
+from dirac_wms.services.expressions import TOO_SLOW, Moment, Verdict, evaluate
 from dirac_wms.services.queues import Queue
-from dirac_wms.services.resources import CeShape, Resource, Room
+from dirac_wms.services.records import iso_time
+from dirac_wms.services.refusals import Kind, Refusal, lack_of_nodes, misplacements, shortages
+from dirac_wms.services.resources import Resource, Room
+from dirac_wms.services.rules import VERSION, Isolation, Policy, Rules
 from dirac_wms.services.sites import Closure, closed_sites
 
-if TYPE_CHECKING:
-    from dirac_wms.jdl.evaluation import JobAd, ResourceAd
+__all__ = ["TOO_SLOW", "Filter", "jobs_that_fit", "take"]
 
-# The library holds the interpreter's lock while it evaluates, so a slower expression stalls everybody.
-SLOW_SECONDS = 0.05
-TOO_SLOW = f"Requirements and Rank take more than {SLOW_SECONDS} s to evaluate"
-
-
-def shortage(needs: Needs, room: Room) -> str:
-    """What `room` lacks, or nothing."""
-    if needs.cores > room.cores and not needs.node_groups:
-        return f"needs {needs.cores} cores, and there are {room.cores}"
-    if needs.memory_mb > room.memory_mb:
-        return f"needs {needs.memory_mb} MB of memory, and there are {room.memory_mb:.0f}"
-    if needs.disk_mb > room.disk_mb:
-        return f"needs {needs.disk_mb} MB of disk, and there are {room.disk_mb:.0f}"
-    if needs.gpus > room.gpus:
-        return f"needs {needs.gpus} GPUs, and there are {room.gpus}"
-    if (seconds := needs.wall_seconds or needs.expected_seconds) > room.seconds:
-        return f"needs {seconds} s, and {room.seconds:.0f} are left"
-    return ""
+_PULSE = sa.select(VERSION.scalar_subquery(), sa.select(strikes.c.job_id).limit(1).scalar_subquery())
+_SORTING = Refusal(Kind.SORTING, "it is being sorted again, for a policy that reads more of its attributes")
 
 
 def take(needs: Needs, room: Room, jobs: int = 1) -> None:
@@ -50,99 +39,131 @@ def jobs_that_fit(needs: Needs, room: Room) -> int:
 class Filter:
     def __init__(self, ignore_placement: bool) -> None:
         self._ignore_placement = ignore_placement
-        self._verdicts: Cache[tuple[Queue, Resource], tuple[str, float]] = Cache(200_000)
+        self._verdicts: Cache[tuple[Queue, Resource], Verdict] = Cache(200_000)
         # These match nothing until their jobs have been held.
         self.slow_queues: set[int] = set()
+        # Attributes of jobs that pilots' own policies read, and that are yet to be listed in the database.
+        self.unlisted_names: set[str] = set()
         self.closed: dict[str, Closure] = {}
+        self.rules = Rules()
+        self.any_strikes = False
+        self.now = 0.0
 
     def refresh(self, tx: Transaction) -> None:
-        """Call it before a round of questions."""
-        self.closed = closed_sites(tx)
+        """Call it before a round of questions, and before the transaction changes any rule."""
+        self.closed, self.now = closed_sites(tx), tx.now
+        version, strike = tx.row(_PULSE)
+        self.any_strikes = strike is not None
+        if version > self.rules.version:
+            old, self.rules = self.rules, Rules.load(tx, version)
+            if (old.values, old.names) != (self.rules.values, self.rules.names):
+                # A new one, since another thread may be about to store a verdict of the old rules.
+                self._verdicts = Cache(200_000)
 
-    def refusal(self, queue: Queue, resource: Resource, room: Room, with_data: bool = True) -> str:
+    def refusal(
+        self, queue: Queue, resource: Resource, room: Room, with_data: bool = True
+    ) -> Refusal | Literal[""]:
         """Empty if a job of this queue may start in `room` on this resource."""
-        if resource.site in self.closed:
-            return str(self.closed[resource.site])
-        if resource.shape.owners is not None and queue.owner not in resource.shape.owners:
-            return f"the CE has no local account for {queue.owner}"
-        if queue.needs.node_groups and (reason := _lack_of_nodes(queue.needs.node_groups, resource.shape)):
-            return reason
-        for elements in queue.needs.storage if with_data else ():
-            if resource.storage.isdisjoint(elements):
-                return f"its input data is on {' and '.join(elements)}, and none is close"
-        return shortage(queue.needs, room) or self._verdict(queue, resource)[0]
+        for refusal in self._passing_refusals(queue, resource, room, with_data):
+            return refusal
+        refusals = self._verdict(queue, resource, room).refusals
+        return refusals[0] if refusals else ""
 
-    def isolates(self, queue: Queue, resource: Resource) -> bool:
-        return resource.shape.isolation != "none"
+    def explain(self, queue: Queue, resource: Resource, room: Room) -> list[Refusal]:
+        """Every refusal, with the clause that fails and both sides' values. The first is `refusal`'s."""
+        verdict = self._judge(queue, resource, room, in_detail=True)
+        return [*self._passing_refusals(queue, resource, room, True), *verdict.refusals]
 
-    def is_on_probation(self, resource: Resource) -> bool:
-        return False
+    def is_worth_a_scout(self, queue: Queue, resource: Resource) -> bool:
+        """Whether only what no pilot has reported yet keeps these jobs from a CE."""
+        if not resource.unseen or any(self._passing_refusals(queue, resource, resource.total, True)):
+            return False
+        refusals = self._verdict(queue, resource, resource.total).refusals
+        return bool(refusals) and all(refusal.uncertain for refusal in refusals)
 
     def rank(self, queue: Queue, resource: Resource) -> float:
-        return self._verdict(queue, resource)[1]
+        return self._verdict(queue, resource, resource.total).rank
 
-    def _verdict(self, queue: Queue, resource: Resource) -> tuple[str, float]:
+    def isolates(self, queue: Queue, resource: Resource) -> bool:
+        return resource.shape.isolation != "none" and (
+            self.rules.policy(resource, queue.group).isolation is not Isolation.NEVER
+        )
+
+    def is_on_probation(self, resource: Resource) -> bool:
+        """A quarantined node whose time has come gets one job."""
+        return resource.node in self.rules.quarantined
+
+    def _passing_refusals(
+        self, queue: Queue, resource: Resource, room: Room, with_data: bool
+    ) -> Iterator[Refusal]:
+        """Those that are cheap, or that can change while the rules stay the same."""
         needs = queue.needs
-        if self._ignore_placement:
-            return "", 0
-        if (reason := _misplacement(needs, resource)) or not (needs.requirements or needs.rank):
-            return reason, 0
-        if queue.id in self.slow_queues:
-            return TOO_SLOW, 0
-        if verdict := self._verdicts.get((queue, resource)):
+        if resource.site in self.closed:
+            yield Refusal(Kind.CLOSED, str(self.closed[resource.site]))
+        if row := self.rules.quarantined.get(resource.node):
+            if self.now < row.probe_at:
+                yield Refusal(
+                    Kind.QUARANTINE, f"the node is quarantined until {iso_time(row.probe_at)}: {row.reason}"
+                )
+            elif room.cores < resource.total.cores:
+                yield Refusal(Kind.QUARANTINE, "the node is quarantined, and is being probed")
+        if needs.avoid and needs.avoid == resource.node and self.now < needs.avoid_until:
+            yield Refusal(Kind.AVOIDED, "this node failed its last attempt, so other nodes go first")
+        if resource.shape.owners is not None and queue.owner not in resource.shape.owners:
+            yield Refusal(Kind.ACCOUNT, f"the CE has no local account for {queue.owner}")
+        for refused in resource.shape.refusals:
+            asked = (queue.owner, needs.cores, needs.memory_mb, needs.disk_mb, needs.gpus, needs.wall_seconds)
+            if asked == msgspec.structs.astuple(refused)[:-1]:
+                yield Refusal(
+                    Kind.BATCH, f"the CE's batch system has just refused such a job ({refused.reason})"
+                )
+        if needs.node_groups and (reason := lack_of_nodes(needs.node_groups, resource.shape)):
+            yield Refusal(Kind.NODES, reason)
+        for elements in needs.storage if with_data else ():
+            if resource.storage.isdisjoint(elements):
+                yield Refusal(Kind.DATA, f"its input data is on {' and '.join(elements)}, and none is close")
+        yield from shortages(needs, room)
+
+    def _verdict(self, queue: Queue, resource: Resource, room: Room) -> Verdict:
+        verdicts = self._verdicts
+        if verdict := verdicts.get((queue, resource)):
             return verdict
-        job, machine = _job_ad(queue), _resource_ad(resource)
-        # Twice, because one slow run may have been the garbage collector's.
-        for _ in range(2):
-            started = time.thread_time()
-            verdict = ("", job.rank(machine)) if job.accepts(machine) else ("Requirements is not true", 0)
-            if time.thread_time() - started <= SLOW_SECONDS:
-                return verdict if job.volatile else self._verdicts.put((queue, resource), verdict)
-        self.slow_queues.add(queue.id)
-        return TOO_SLOW, 0
+        verdict = self._judge(queue, resource, room, in_detail=False)
+        return verdict if verdict.volatile else verdicts.put((queue, resource), verdict)
+
+    def _judge(self, queue: Queue, resource: Resource, room: Room, in_detail: bool) -> Verdict:
+        if self._ignore_placement:
+            return Verdict()
+        needs, rules = queue.needs, self.rules
+        policy = rules.policy(resource, queue.group)
+        plain = (*_objections(queue, resource, policy), *misplacements(needs, resource))
+        if (plain and not in_detail) or not (
+            needs.requirements or needs.rank or policy.starts or policy.preempts
+        ):
+            return Verdict(plain)
+        if queue.id in self.slow_queues:
+            return Verdict((*plain, Refusal(Kind.SLOW, TOO_SLOW)), volatile=True)
+        if needs.policy_names < rules.names_needed(policy):
+            self.unlisted_names |= policy.names.difference(rules.names)
+            return Verdict((*plain, _SORTING), volatile=True)
+        verdict = evaluate(queue, resource, policy, Moment(self.now, room.seconds), in_detail)
+        if verdict.refusals and verdict.refusals[0].kind is Kind.SLOW:
+            if queue.id:
+                self.slow_queues.add(queue.id)
+            verdict = verdict._replace(volatile=True)
+        return verdict._replace(refusals=plain + verdict.refusals)
 
 
-def _lack_of_nodes(groups: Sequence[NodeGroup], shape: CeShape) -> str:
-    most = shape.max_node_groups if shape.mode == "direct" else 0
-    if len(groups) > most:
-        return f"needs {len(groups)} groups of nodes, and the CE provides {most}"
-    left = {name: kind.nodes for name, kind in shape.node_types.items()}
-    # Named types first, then the widest, since any node that suits a wide group suits a narrow one.
-    for group in sorted(groups, key=lambda group: (not group.type, -group.processes)):
-        wanted = group.nodes
-        for name, kind in shape.node_types.items():
-            if group.type in ("", name) and kind.cores >= group.processes:
-                taken = min(wanted, left[name])
-                wanted, left[name] = wanted - taken, left[name] - taken
-        if wanted:
-            return f"the CE lacks {group.nodes} {group.type or 'more'} nodes with {group.processes} cores"
-    return ""
-
-
-def _misplacement(needs: Needs, resource: Resource) -> str:
-    if needs.sites and resource.site not in needs.sites:
-        return f"Site allows only {', '.join(needs.sites)}"
-    if resource.site in needs.banned_sites:
-        return "the site is in BannedSites"
-    if needs.ce_name and needs.ce_name not in (resource.ce_name, resource.site):
-        return f"CEName is {needs.ce_name}"
-    if needs.tags and not resource.tags.issuperset(needs.tags):
-        return f"needs the tag {min(set(needs.tags) - resource.tags)}"
-    if needs.platform and needs.platform.lower() not in ("any", resource.platform.lower()):
-        return f"needs the platform {needs.platform}, and this is {resource.platform or 'unknown'}"
-    return ""
-
-
-# The ClassAd library is loaded when the first job has an expression, which keeps the server's start short.
-@lru_cache(maxsize=20_000)
-def _job_ad(queue: Queue) -> "JobAd":
-    from dirac_wms.jdl.evaluation import job_ad
-
-    return job_ad(queue.needs, {"Owner": queue.owner, "OwnerGroup": queue.group})
-
-
-@lru_cache(maxsize=20_000)
-def _resource_ad(resource: Resource) -> "ResourceAd":
-    from dirac_wms.jdl.evaluation import resource_ad
-
-    return resource_ad(resource.attributes)
+def _objections(queue: Queue, resource: Resource, policy: Policy) -> Iterator[Refusal]:
+    shape = resource.shape
+    if queue.owner in policy.banned:
+        yield Refusal(Kind.BAN, f"{queue.owner} is banned there")
+    if policy.isolation is Isolation.REQUIRED and shape.isolation == "none":
+        yield Refusal(Kind.ISOLATION, "isolation is REQUIRED, and the CE has none")
+    if policy.isolation is Isolation.NEVER and shape.require_isolation:
+        yield Refusal(Kind.ISOLATION, "isolation is NEVER, and the CE requires it")
+    if queue.needs.container and resource.attributes.get("HasApptainer") is not True:
+        if resource.unseen and "HasApptainer" not in resource.attributes:
+            yield Refusal(Kind.CONTAINER, "needs Apptainer, and no pilot has looked for it there yet", True)
+        else:
+            yield Refusal(Kind.CONTAINER, "needs Apptainer for its Container, and there is none")

@@ -48,7 +48,6 @@ class Optimizer:
     ) -> None:
         self._sorter = sorter
         self._db = db
-        self._descriptions = descriptions
         self._queues = queues
         self._readiness = readiness
 
@@ -70,7 +69,9 @@ class Optimizer:
 
     def _study(self, job: Job) -> _Case:
         try:
-            needs, wants = self._descriptions.get(job.root_id).needs(job), self._readiness.wants(job)
+            is_retry = job.state is State.RESCHEDULED and job.attempts > 0
+            needs = self._sorter.needs_for_retry(job) if is_retry else self._sorter.needs(job)
+            wants = self._readiness.wants(job)
         except BadInput as error:
             return _Case(job, Wants(), Needs(), Finding(State.FAILED, error.message))
         except Unavailable:

@@ -16,13 +16,14 @@ from dirac_wms.core.retry import Outcome
 from dirac_wms.core.states import State
 from dirac_wms.db.database import KEYS
 from dirac_wms.db.tables import attempts, files, peeks, results
-from dirac_wms.services.aftermath import Aftermath
+from dirac_wms.services.aftermath import Aftermath, Review
 from dirac_wms.services.attempts import end_attempt, is_open
 from dirac_wms.services.faults import blamed_jobs, doubt_replicas, redo_lost_outputs
 from dirac_wms.services.jobs import Job
 from dirac_wms.services.ledger import UPDATE_OPEN_ATTEMPTS, Ledger, Source
 from dirac_wms.services.planner import RunTimes
 from dirac_wms.services.resources import Resource
+from dirac_wms.services.rules import checked_expressions
 from dirac_wms.services.settings import ServerSettings
 from dirac_wms.services.stage_out import publish
 from dirac_wms.wire.messages import INLINE_BYTES, PEEK_BYTES, Node, Report
@@ -52,6 +53,7 @@ def node_json(node: Node) -> str:
         or max(map(abs, (total["cores"], total["memory_mb"], total["disk_mb"], total["gpus"]))) > QUANTITY
     ):
         raise TooLarge("the node's description is too large")
+    checked_expressions(node.get("expressions", {}))
     return text
 
 
@@ -64,6 +66,7 @@ class CheckedReport:
         "faults",
         "id",
         "key",
+        "limit",
         "message",
         "outcome",
         "pause_seconds",
@@ -78,6 +81,7 @@ class CheckedReport:
         self.key, self.event = report["key"], report["event"]
         self.outcome = Outcome(report.get("outcome", "lost"))
         self.message = report.get("message", "")[:MESSAGE_CHARACTERS]
+        self.limit: str = report.get("limit", "")
         self.pause_seconds = max(0.0, report.get("pause_seconds", 0.0))
         self.usage = (
             report.get("exit_code"),
@@ -122,7 +126,7 @@ class ReportBatch:
         aftermath: Aftermath,
         senders: Mapping[int, Resource],
     ) -> None:
-        self._aftermath = aftermath
+        self._review = Review(ledger, aftermath)
         self._senders = senders
         self._ledger = ledger
         self._jobs = jobs
@@ -153,7 +157,7 @@ class ReportBatch:
                 tx.execute(_LOCATE, job=job.id, attempt=report.id[1], **report.whereabouts)
             if report.event == "ended":
                 del unfinished[report.id]
-                self._end(job, report)
+                self._end(job, report, self._senders.get(pilot_id))
             elif is_open(job, report.id[1]):
                 if report.event == "log":
                     self._keep_peek(job, report)
@@ -166,6 +170,7 @@ class ReportBatch:
         tx.change_in(_DROP_PEEKS, [result[0] for result in self._results])
         tx.insert(results, self._results)
         tx.insert(files, self._files)
+        self._review.finish()
 
     def _note_submission(self, job: Job, report: CheckedReport) -> None:
         minor_status = f"In the local queue as {report.whereabouts.get('batch_id', 'a job of unknown id')}"
@@ -181,7 +186,7 @@ class ReportBatch:
         if done and job.state is not State.DONE:
             self._ledger.move(job, State.DONE, "Storing the output", Source.PILOT)
 
-    def _end(self, job: Job, report: CheckedReport) -> None:
+    def _end(self, job: Job, report: CheckedReport, sender: Resource | None) -> None:
         current = is_open(job, report.id[1])
         exit_code, wall_seconds = report.usage[:2]
         outcome, message = report.outcome, report.message
@@ -213,11 +218,13 @@ class ReportBatch:
             self._advance(job, done=outcome is Outcome.SUCCEEDED)
         if outcome is Outcome.SUCCEEDED:
             self._run_times.record(job.queue_id, wall_seconds)
+            self._review.succeeded(sender)
             message = "Finished"
         else:
             self._run_times.forget(job.queue_id)
+            message, usage = message or outcome.capitalize(), (wall_seconds, report.usage[3])
+            outcome, message = self._review.failed(job, outcome, message, report.limit, usage, sender)
         job.exit_code = exit_code
-        message = message or outcome.capitalize()
         end_attempt(self._ledger, job, outcome, message, Source.PILOT, self._settings, report.pause_seconds)
         if report.faults:
             doubt_replicas(self._ledger, report.faults)

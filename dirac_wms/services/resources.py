@@ -7,12 +7,13 @@ from typing import Annotated, Literal
 
 import msgspec
 
-from dirac_wms.core.limits import QUANTITY
+from dirac_wms.core.limits import NAME_CHARACTERS, QUANTITY
 from dirac_wms.wire.messages import Attribute, Node
 
 Quantity = Annotated[int, msgspec.Meta(ge=0, le=QUANTITY)]
 # What the Glue names say of a CE that has no time limit.
 _UNLIMITED_MINUTES = 999_999_999
+_MEASURED = frozenset({"model", "cpu", "platform", "hasapptainer"})
 
 
 class PilotState(StrEnum):
@@ -25,6 +26,18 @@ class PilotState(StrEnum):
 class NodeType(msgspec.Struct, frozen=True):
     nodes: Quantity
     cores: Quantity  # on each
+
+
+class RefusedRequest(msgspec.Struct, frozen=True):
+    """What a direct CE's batch system refuses just now."""
+
+    owner: str
+    cores: int
+    memory_mb: int
+    disk_mb: int
+    gpus: int
+    wall_seconds: int
+    reason: str
 
 
 class CeShape(msgspec.Struct, frozen=True):
@@ -47,7 +60,8 @@ class CeShape(msgspec.Struct, frozen=True):
     node_types: dict[str, NodeType] = {}
     max_node_groups: Quantity = 0
     owners: list[str] | None = None
-    # The site's policy. Unlike the rest, a change reaches pilots that already run.
+    refusals: Annotated[list[RefusedRequest], msgspec.Meta(max_length=100)] = []
+    # The site's policy. A change to the first three reaches pilots that already run.
     start: str = ""
     preempt: str = ""
     banned_users: list[str] = []
@@ -79,6 +93,13 @@ class Resource:
     shape: CeShape
     total: Room
     attributes: dict[str, Attribute]
+    expressions: dict[str, str]  # as ClassAd text
+    node: str  # site/host, or empty unless it is one pilot's
+    unseen: bool  # no pilot has said what the workers have
+
+
+def node_name(site: str, host: str) -> str:
+    return f"{site}/{host}"[:NAME_CHARACTERS]
 
 
 @lru_cache(maxsize=20_000)
@@ -93,10 +114,14 @@ def resource(site: str, shape_json: str, node_json: str = "") -> Resource:
         shape.gpus,
         shape.seconds or unlimited,
     )
-    host, found = "", {}
+    host, found, expressions, given = "", {}, {}, shape.attributes
     if node_json:
         node = msgspec.json.decode(node_json, type=Node)
         host, found = node["host"], node["attributes"]
+        expressions = node.get("expressions", {})
+        # Scripts come after the CE's settings, and what the pilot measures comes before them.
+        overruled = {name.lower() for name in (*node.get("withdrawn", ()), *expressions, *found)} - _MEASURED
+        given = {name: value for name, value in given.items() if name.lower() not in overruled}
         if shape.mode == "pilot":
             total = Room(**node["total"], seconds=total.seconds)
     platform = shape.platform or str(found.get("Platform", ""))
@@ -114,6 +139,7 @@ def resource(site: str, shape_json: str, node_json: str = "") -> Resource:
         "Disk": shape.disk_mb if total.disk_mb == unlimited else int(total.disk_mb),
         "GPUs": total.gpus,
         "TTL": int(shape.seconds) or QUANTITY,
+        **({"GLIDEIN_MaxMemMBs": memory_mb} if memory_mb else {}),
         "GlueCEStateStatus": "Production",
         "GlueCEStateEstimatedResponseTime": 0,
         "GlueCEStateFreeCPUs": total.cores,
@@ -127,7 +153,7 @@ def resource(site: str, shape_json: str, node_json: str = "") -> Resource:
         "GlueHostApplicationSoftwareRunTimeEnvironment": shape.tags,
         **({"Machine": host} if host else {}),
         **found,
-        **shape.attributes,
+        **given,
         # The token decides these, so nothing that the site advertises replaces them.
         "Site": site,
         "GLIDEIN_Site": site,
@@ -138,4 +164,8 @@ def resource(site: str, shape_json: str, node_json: str = "") -> Resource:
     # ClassAd names ignore case, so the last spelling of each name wins.
     attributes = dict({name.lower(): (name, value) for name, value in attributes.items()}.values())
     tags, storage = frozenset(tag.lower() for tag in shape.tags), frozenset(shape.storage_elements)
-    return Resource(site, ce_name, host, tags, platform, storage, shape, total, attributes)
+    is_pilot = shape.mode == "pilot"
+    whereabouts = (node_name(site, host) if host and is_pilot else "", is_pilot and not node_json)
+    return Resource(
+        site, ce_name, host, tags, platform, storage, shape, total, attributes, expressions, *whereabouts
+    )

@@ -66,7 +66,9 @@ class Splitter:
         elif seen.phase is Phase.SPLITTING:
             size = CHUNK * (_MYSQL_FACTOR if self._db.is_mysql else 1)
             positions = range(seen.created, min(seen.created + size, seen.total))
-            self._create(seen, [_draft(parent, seen, submission, position) for position in positions])
+            self._create(
+                seen, [_draft(parent, seen, submission, position, self._sorter) for position in positions]
+            )
 
     def _create(self, seen: Progress, drafts: list[_Draft]) -> None:
         queue_ids = self._queues.ensure(key for _, key in drafts if isinstance(key, QueueKey))
@@ -104,7 +106,7 @@ def _basis(parent: Progress) -> object:
     return parent.created, parent.intent, parent.changes
 
 
-def _draft(parent: Job, seen: Progress, submission: Submission, position: int) -> _Draft:
+def _draft(parent: Job, seen: Progress, submission: Submission, position: int, sorter: Sorter) -> _Draft:
     job = Job(
         seen.first_id + position,
         Kind.JOB.value,
@@ -131,7 +133,7 @@ def _draft(parent: Job, seen: Progress, submission: Submission, position: int) -
         retries = submission.description.retries(position)
         job.max_failures, job.max_losses = retries.payload, retries.shallow
         if is_independent(submission, job):
-            return job, QueueKey(job.owner, job.owner_group, submission.needs(job))
+            return job, QueueKey(job.owner, job.owner_group, sorter.needs(job))
     except BadInput as error:
         return job, error
     return job, None

@@ -66,6 +66,7 @@ class Node(_Node, total=False):
     """What a pilot has in all. The server adds the site's name, tags and attributes from the CE."""
 
     expressions: dict[str, str]  # attributes that scripts gave as ClassAd text, such as GLIDEIN_Start
+    withdrawn: list[str]  # attributes of the CE that scripts have deleted
 
 
 class Usage(TypedDict):
@@ -177,6 +178,7 @@ class Assignment(_Assignment, total=False):
     group: str
     isolate: bool  # keep it apart from other jobs and from the pilot, in the way that the site has
     container: str  # the image that it runs in
+    stands_for: AttemptId  # it remakes that attempt's output, so its payload is told that job id and number
     credential: bool  # it is to have its owner's delegated credential
     # In direct mode only. With `node_groups`, `cores` is their total, and memory is for each node.
     expected_seconds: int

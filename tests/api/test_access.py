@@ -119,6 +119,10 @@ def test_agents_and_pilots_reach_no_operation_of_users(server):
         "updatePilot",
         "updatePilots",
         "listPilots",
+        "listPolicies",
+        "setPolicy",
+        "listNodes",
+        "releaseNode",
     }
     assert server.post(agent, "sync")[0] == 403
 

@@ -4,7 +4,7 @@ from collections import Counter
 import pytest
 
 from dirac_wms.db import tables
-from dirac_wms.services import matching
+from dirac_wms.services import expressions
 from tests.support.services import ANA, BOB, TRUE, World
 
 
@@ -84,7 +84,7 @@ def test_rank_decides_among_pilots_that_wait_at_once(world):
 
 
 def test_a_queue_with_a_slow_expression_is_held(world, monkeypatch):
-    monkeypatch.setattr(matching, "SLOW_SECONDS", -1)
+    monkeypatch.setattr(expressions, "SLOW_SECONDS", -1)
     slow, plain = world.submit(TRUE + 'Requirements = other.Site == "A";'), world.submit()
     assert world.pilot(2).take() == [plain]
     world.settle()

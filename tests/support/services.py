@@ -11,6 +11,7 @@ from dirac_wms.core.identity import Caller, Role
 from dirac_wms.core.states import FINAL, LEASED, MOVES, State
 from dirac_wms.db import migrations, tables
 from dirac_wms.db.database import Database
+from dirac_wms.db.provenance.database import ProvenanceDb
 from dirac_wms.services.calls import Call
 from dirac_wms.services.resources import CeShape
 from dirac_wms.services.selection import Selection
@@ -37,7 +38,8 @@ class World:
         self.database = Database(url, clock=lambda: self.now)
         migrations.upgrade(self.database)
         self.folder = folder
-        self.archive = Database(f"sqlite:///{folder}/provenance.db", clock=lambda: self.now)
+        archive_url = settings.pop("provenance_url", f"sqlite:///{folder}/provenance.db")
+        self.archive = ProvenanceDb(archive_url, clock=lambda: self.now)
         self.settings = ServerSettings(
             **{"lease_seconds": LEASE, "retry_backoff_seconds": 0, "max_transfers": 1, **settings}
         )
@@ -112,10 +114,13 @@ class World:
     def rows(self, table):
         return self.database.read(lambda tx: tx.rows(sa.select(table).order_by(*table.primary_key)))
 
-    def pilot(self, cores=1, site="A", **shape):
-        return ScriptedPilot(
+    def pilot(self, cores=1, site="A", node=None, **shape):
+        """`node` has parts of the pilot's description of its node."""
+        pilot = ScriptedPilot(
             self, site, CeShape(**{"name": "ce", "cores": cores, "memory_mb": 8000, **shape})
         )
+        pilot.node |= node or {}
+        return pilot
 
     def check_books(self):
         """What must hold after every commit."""
@@ -146,7 +151,9 @@ class World:
 
     def _check_history(self, jobs):
         history, last = self.rows(tables.history), {}
-        assert [row.id for row in history] == list(range(1, len(history) + 1))
+        counters = self.wms.counters()
+        assert not history or history[-1].id <= counters["history"]
+        assert counters["archived"] or [row.id for row in history] == list(range(1, len(history) + 1))
         for row in history:
             if row.job_id not in last:
                 assert row.state == "Ready"
@@ -170,6 +177,7 @@ class ScriptedPilot:
             "id"
         ]
         self.held, self.reports, self.sequence = {}, [], 0
+        self.node = {"host": f"node{self.id}", "attributes": {"Model": "Z80"}}
 
     def call(self, free=True, **extra):
         total = {name: getattr(self.shape, name) for name in ("cores", "memory_mb", "disk_mb", "gpus")}
@@ -179,7 +187,7 @@ class ScriptedPilot:
             "sequence": self.sequence,
             "holding": list(self.held),
             "reports": list(self.reports),
-            "node": {"host": f"node{self.id}", "total": total, "attributes": {"Model": "Z80"}},
+            "node": {"total": total, **self.node},
             **extra,
         }
         if free:

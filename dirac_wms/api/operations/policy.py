@@ -1,5 +1,34 @@
 """Policies and quarantined nodes."""
 
-from dirac_wms.api.table import Table
+from dirac_wms.api.operations.arguments import Name
+from dirac_wms.api.table import AGENTS, USERS, Context, Table
+from dirac_wms.services.policies import PolicyRecord
+from dirac_wms.services.quarantine import NodeRecord
 
 table = Table()
+
+
+@table.add(USERS | AGENTS)
+def list_policies(c: Context) -> list[PolicyRecord]:
+    """What the collaboration, its groups and its sites have set."""
+    return c.wms.steering.policies.records(c.caller)
+
+
+@table.add(AGENTS)
+def set_policy(c: Context, changes: dict[str, str], site: Name = "", group: Name = "") -> bool:
+    """Changes a site's policy, a group's, or with neither the collaboration's."""
+    c.wms.steering.policies.change(c.caller, changes, site, group)
+    return True
+
+
+@table.add(AGENTS)
+def list_nodes(c: Context) -> list[NodeRecord]:
+    """The worker nodes of the caller's sites that are quarantined, or whose last job failed."""
+    return c.wms.steering.quarantine.records(c.caller)
+
+
+@table.add(AGENTS)
+def release_node(c: Context, node: Name) -> bool:
+    """Ends a quarantine now."""
+    c.wms.steering.quarantine.release(c.caller, node)
+    return True

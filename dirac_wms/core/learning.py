@@ -1,0 +1,55 @@
+"""What a job's earlier attempts, and its siblings', have shown about it."""
+
+import math
+from dataclasses import dataclass, field, replace
+
+from dirac_wms.core.spec import Needs
+
+# By the name that pilots report, the field of Needs, and the words for it.
+GROWING = {
+    "memory": ("memory_mb", "MB of memory"),
+    "wall": ("wall_seconds", "s of wall time"),
+    "cpu": ("cpu_limit_seconds", "s of CPU time"),
+}
+_VACATE_BUCKET_SECONDS = 600
+
+
+@dataclass(frozen=True, slots=True)
+class Learned:
+    # By limit, what the job asked for and what it gets instead. It lapses when the owner changes the request.
+    raised: dict[str, tuple[int, int]] = field(default_factory=dict)
+    image_kb: int = 0
+    vacated_at: float = 0
+
+    def applied(self, needs: Needs) -> Needs:
+        for limit, (asked, raised) in self.raised.items():
+            if getattr(needs, GROWING[limit][0]) == asked:
+                needs = replace(needs, **{GROWING[limit][0]: raised})  # type: ignore[arg-type]
+        return needs
+
+    def asked(self, limit: str, current: int) -> int:
+        asked, raised = self.raised.get(limit, (current, current))
+        return asked if raised == current else current
+
+    def raising(self, limit: str, asked: int, raised: int) -> "Learned":
+        return replace(self, raised={**self.raised, limit: (asked, raised)})
+
+    def attributes(self) -> dict[str, int]:
+        """Rounded, so that jobs which differ a little share a grid queue."""
+        values = {
+            "ImageSize": 1024 * _round_up(math.ceil(self.image_kb / 1024)),
+            "LastVacateTime": int(self.vacated_at // _VACATE_BUCKET_SECONDS * _VACATE_BUCKET_SECONDS),
+        }
+        return {name: value for name, value in values.items() if value}
+
+
+def _round_up(number: int) -> int:
+    """By under 7%, and never past a round number of either kind, where limits tend to lie."""
+    steps = (10 ** max(len(str(number)) - 2, 0), 1 << max(number.bit_length() - 5, 0))
+    return min(-(-number // step) * step for step in steps)
+
+
+def grown(current: int, used: float, most: float) -> int:
+    """The next limit, or 0 if the most that can be had wouldn't be enough or isn't worth an attempt."""
+    raised = int(min(max(2 * current, 1.25 * used), most))
+    return raised if raised > used and raised >= 1.1 * current else 0
