@@ -1,1 +1,47 @@
-"""Shares and limits."""
+"""Shares and limits. All but `reservations` change only under the history counter's lock."""
+
+import sqlalchemy as sa
+
+from dirac_wms.db.schema import column, key, optional, table
+from dirac_wms.db.types import ID, NAME, REAL
+
+# An empty owner is the group itself, and an empty group is this owner in every group.
+weights = table("weights", key("owner_group", NAME), key("owner", NAME), column("weight", REAL))
+
+# An empty name is any. The four together are too long for one of MySQL's keys.
+limits = table(
+    "limits",
+    key("id", ID, serial=True),
+    column("owner_group", NAME),
+    column("owner", NAME),
+    column("site", NAME),
+    column("job_type", NAME),
+    optional("max_jobs", ID),
+    optional("max_cores", ID),
+    sa.Index("limits_by_site", "site"),
+    sqlite_autoincrement=True,
+)
+
+# The columns after the key are a `Use`.
+core_use = table(
+    "core_use",
+    key("owner_group", NAME),
+    key("owner", NAME),
+    column("cores", ID),
+    column("core_seconds", REAL),
+    column("at", REAL),
+)
+
+# Leased jobs, kept only for the sites that a limit names.
+site_loads = table("site_loads", key("queue_id", ID), key("site", NAME), column("jobs", ID))
+
+# When each queue or its owner's use last changed, in the order of commits. Queue 0 is the weights and limits.
+queue_changes = table(
+    "queue_changes",
+    key("queue_id", ID),
+    column("version", ID),
+    sa.Index("queue_changes_by_version", "version"),
+)
+
+# A pilot that is making room for one job of a queue.
+reservations = table("reservations", key("pilot_id", ID), column("queue_id", ID), column("since", REAL))

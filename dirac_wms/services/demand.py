@@ -2,16 +2,18 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 import sqlalchemy as sa
 
 from dirac_wms.db.database import Transaction
 from dirac_wms.db.tables import pilots
+from dirac_wms.services.limits import Allowance
 from dirac_wms.services.matching import Filter, jobs_that_fit
 from dirac_wms.services.queues import Backlog
 from dirac_wms.services.resources import PilotState, Resource, resource
+from dirac_wms.services.standing import Standing, place
 
 # A pilot that has been queued for longer may never start, so other sites stop counting on it.
 PATIENCE_SECONDS = 600
@@ -32,27 +34,30 @@ def queued_pilots(tx: Transaction, site: str) -> list[tuple[Resource, int]]:
 
 def pilots_wanted(
     match: Filter,
-    backlogs: Iterable[Backlog],
+    standing: Standing,
     queued: Sequence[tuple[Resource, int]],
     offered: Sequence[Resource],
 ) -> Counter[str]:
     """By the CE's full name. Below 0, that many queued pilots have no job. Each job is counted once."""
-    left = [replace(backlog) for backlog in backlogs if backlog.waiting]
+    left = [replace(backlog) for backlog in sorted(standing.backlogs.values(), key=place) if backlog.waiting]
+    allowance = standing.allowance()
     surplus: Counter[str] = Counter()
     for pilot, count in queued:
-        surplus[pilot.ce_name] += count - _fill(match, left, pilot, count)
-    wanted = Counter({pilot.ce_name: _fill(match, left, pilot, math.inf) for pilot in offered})
+        surplus[pilot.ce_name] += count - _fill(match, left, allowance, pilot, count)
+    wanted = Counter({pilot.ce_name: _fill(match, left, allowance, pilot, math.inf) for pilot in offered})
     wanted.subtract({name: count for name, count in surplus.items() if not wanted[name]})
     return wanted
 
 
-def _fill(match: Filter, backlogs: list[Backlog], pilot: Resource, most: float) -> int:
+def _fill(match: Filter, backlogs: list[Backlog], allowance: Allowance, pilot: Resource, most: float) -> int:
     """Counts jobs off into at most so many such pilots, and returns how many they take."""
     used = 0.0
     for backlog in backlogs:
         if backlog.waiting and not match.refusal(backlog.queue, pilot, pilot.total):
             each = jobs_that_fit(backlog.queue.needs, pilot.total)
-            jobs = int(min(backlog.waiting, (most - used) * each + 1e-9))
+            permitted = allowance.jobs_left(backlog.queue, pilot.site)
+            jobs = int(min(backlog.waiting, permitted, (most - used) * each + 1e-9))
+            allowance.take(backlog.queue, pilot.site, jobs)
             backlog.waiting -= jobs
             used += jobs / each
     return math.ceil(round(used, 9))

@@ -12,7 +12,9 @@ from dirac_wms.core.retry import Outcome
 from dirac_wms.core.states import FINAL, LEASED, MOVES, State
 from dirac_wms.db.database import FORCE_PRIMARY, KEYS, Database, LostRace, Transaction
 from dirac_wms.db.tables import attempts, counters, history, jobs, queues, waits
+from dirac_wms.services.bookkeeping import Bookkeeper, Movement, site_of
 from dirac_wms.services.jobs import CHANGEABLE, Job, as_row, changeable_values
+from dirac_wms.services.meters import Meters
 from dirac_wms.services.notifications import News, Notifier
 from dirac_wms.services.parents import load_progress
 from dirac_wms.services.rollup import Step, roll_up
@@ -72,13 +74,15 @@ class Source(StrEnum):
     USER = "User"
     OPERATOR = "Operator"
     SUBJOBS = "Subjobs"
+    JOB_MONITOR = "JobMonitor"
 
 
 class Ledger:
     """Gathers one transaction's changes, and writes them in a few set-based statements, in lock order."""
 
-    def __init__(self, tx: Transaction, failure_limit: int) -> None:
+    def __init__(self, tx: Transaction, failure_limit: int, bookkeeper: Bookkeeper) -> None:
         self.tx = tx
+        self._bookkeeper = bookkeeper
         self._failure_limit = failure_limit
         self._last_history_id: int | None = None
         self._waits: dict[int, set[str]] = {}
@@ -86,12 +90,14 @@ class Ledger:
         self._signals: set[str] = set()
         self.news = News()
         self._before: dict[int, tuple[State, int, str]] = {}  # state, queue and MinorStatus, as read
+        self._leased_at: dict[int, str] = {}  # the CE, as read
+        self._seconds: dict[int, float] = defaultdict(float)
         self._locked: dict[int, Job] = {}
         self._changed: dict[int, Job] = {}
         self._added: list[Job] = []
         self._history: list[tuple[int, int, str, str, str]] = []
         self._started: list[int] = []
-        self._closed: dict[tuple[Outcome, str], list[int]] = defaultdict(list)
+        self.closed: dict[tuple[Outcome, str], list[int]] = defaultdict(list)
         self._started_parents: set[int] = set()
         self._parent_edits: dict[int, list[Callable[[Progress], None]]] = defaultdict(list)
 
@@ -108,6 +114,7 @@ class Ledger:
             if row[0] not in self._locked:
                 job = self._locked[row[0]] = Job.from_row(row)
                 self._before[job.id] = (job.state, job.queue_id, job.minor_status)
+                self._leased_at[job.id] = job.site
             if row[0] not in self._changed:
                 adopted.append(self._locked[row[0]])
         return adopted
@@ -183,15 +190,30 @@ class Ledger:
         self._started.append(job.id)
 
     def close_attempt(self, job: Job, outcome: Outcome, message: str) -> None:
-        self._closed[outcome, message].append(job.id)
+        self.closed[outcome, message].append(job.id)
 
     def edit_parent(self, parent_id: int, edit: Callable[[Progress], None]) -> None:
         """`edit` runs at the end, when the parent may be locked. It may raise LostRace."""
         self._parent_edits[parent_id].append(edit)
 
-    def active_changes(self) -> Counter[int]:
-        """By queue, how many more jobs are leased than the table says so far."""
-        return self._queue_changes()[1]
+    def charge(self, queue_id: int, seconds: float) -> None:
+        """For a job that ran without any commit having seen it Running."""
+        self._seconds[queue_id] += seconds
+
+    def movement(self) -> Movement:
+        """What has happened to the grid queues so far."""
+        moved = Movement(seconds=self._seconds)
+        for job, state, queue_id, _, step, _ in self._steps():
+            if not queue_id:
+                continue
+            if state is State.WAITING:
+                moved.waiting[queue_id] += step
+                self.news.waiting |= step > 0
+            else:
+                moved.leased[queue_id, site_of(job.site if step > 0 else self._leased_at[job.id])] += step
+                if state is not State.QUEUED:
+                    moved.running[queue_id] += step
+        return moved
 
     def flush(self) -> None:
         self._write_jobs(self._changed.values())
@@ -201,7 +223,9 @@ class Ledger:
         if not (self._history or self._parent_edits or self._waits or self._signals):
             return
         last = self.exclude_others()
-        self._write_queues()
+        moved = self.movement()
+        self._write_queues(moved)
+        self._bookkeeper.record(self.tx, moved, last + len(self._history))
         self._write_parents()
         self._write_waits()
         now = self.tx.now
@@ -224,7 +248,7 @@ class Ledger:
         tx = self.tx
         if self._started:
             tx.change_in(UPDATE_OPEN_ATTEMPTS, self._started, started_at=tx.now)
-        for (outcome, message), ids in self._closed.items():
+        for (outcome, message), ids in self.closed.items():
             if outcome is Outcome.STOPPED:
                 self.news.pilots.update(row.holder_id for row in tx.rows_in(_HOLDERS, ids))
             values = {"holder_id": None, "closed_at": tx.now, "outcome": outcome.value, "message": message}
@@ -239,17 +263,10 @@ class Ledger:
         for job in self._added:
             yield Step(job, job.state, job.queue_id, job.minor_status, 1, State.READY)
 
-    def _queue_changes(self) -> tuple[Counter[int], Counter[int]]:
-        waiting: Counter[int] = Counter()
-        active: Counter[int] = Counter()
-        for _, state, queue_id, _, step, _ in self._steps():
-            if queue_id:
-                (waiting if state is State.WAITING else active)[queue_id] += step
-                self.news.waiting |= step > 0 and state is State.WAITING
-        return waiting, active
-
-    def _write_queues(self) -> None:
-        waiting, active = self._queue_changes()
+    def _write_queues(self, moved: Movement) -> None:
+        waiting, active = moved.waiting, Counter[int]()
+        for (queue_id, _), more in moved.leased.items():
+            active[queue_id] += more
         alike = defaultdict(list)
         for queue_id in waiting.keys() | active.keys():
             alike[waiting[queue_id], active[queue_id]].append(queue_id)
@@ -302,18 +319,21 @@ class JobDb:
 
     def __init__(self, database: Database, notifier: Notifier, failure_limit: int) -> None:
         self._failure_limit = failure_limit
+        self.bookkeeper = Bookkeeper(24 * 3600)
         self.is_mysql = database.engine.dialect.name == "mysql"
         self.read = database.read
         self.write = database.write
         self.notifier = notifier
+        self.meters = Meters()
 
     def change(self, work: Callable[[Ledger], T]) -> T:
-        def transact(tx: Transaction) -> tuple[T, News]:
-            ledger = Ledger(tx, self._failure_limit)
+        def transact(tx: Transaction) -> tuple[T, Ledger]:
+            ledger = Ledger(tx, self._failure_limit, self.bookkeeper)
             result = work(ledger)
             ledger.flush()
-            return result, ledger.news
+            return result, ledger
 
-        result, news = self.write(transact)
-        self.notifier.publish(news)
+        result, ledger = self.write(transact)
+        self.meters.count_attempts(ledger.closed)
+        self.notifier.publish(ledger.news)
         return result

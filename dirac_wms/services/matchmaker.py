@@ -1,8 +1,9 @@
 """The Match Maker: answers a batch of pilots' calls in one transaction."""
 
 import secrets
+import threading
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,12 +11,13 @@ import sqlalchemy as sa
 
 from dirac_wms.core.errors import BadInput, NotAuthenticated, WmsError
 from dirac_wms.core.retry import Outcome
-from dirac_wms.core.states import State
+from dirac_wms.core.states import LEASED, State
 from dirac_wms.db.database import Transaction
 from dirac_wms.db.tables import attempts, ces, jobs, pilots
 from dirac_wms.services.aftermath import Aftermath
 from dirac_wms.services.assignments import Lease, assignment
 from dirac_wms.services.attempts import OPEN_ATTEMPTS, is_open, lose_attempts
+from dirac_wms.services.bookkeeping import Who
 from dirac_wms.services.calls import Call
 from dirac_wms.services.descriptions import Descriptions
 from dirac_wms.services.jobs import Job
@@ -23,14 +25,17 @@ from dirac_wms.services.ledger import JobDb, Ledger, Source
 from dirac_wms.services.live import LiveView
 from dirac_wms.services.matching import Filter
 from dirac_wms.services.pilots import LOCK_PILOTS, UPDATE_PILOTS, mark_ended
-from dirac_wms.services.planner import Offer, Planner, RunTimes
+from dirac_wms.services.planner import Offer, Plan
 from dirac_wms.services.preemption import Preemption
-from dirac_wms.services.queues import Backlog, GridQueues
+from dirac_wms.services.queues import GridQueues
 from dirac_wms.services.reports import ReportBatch
+from dirac_wms.services.reservations import load_reservations, running_jobs, save_reservations
 from dirac_wms.services.resources import PilotState, resource
 from dirac_wms.services.settings import ServerSettings
 from dirac_wms.services.shares import Shares
 from dirac_wms.services.sites import SiteState
+from dirac_wms.services.standing import Standing
+from dirac_wms.services.turns import Turns
 from dirac_wms.wire.live import LiveReply
 from dirac_wms.wire.messages import AttemptId, SyncReply
 
@@ -73,7 +78,6 @@ class MatchMaker:
         preemption: Preemption,
         aftermath: Aftermath,
     ) -> None:
-        self._shares = shares
         self._live = live
         self._preemption = preemption
         self._aftermath = aftermath
@@ -82,30 +86,50 @@ class MatchMaker:
         self._queues = queues
         self._filter = match
         self._settings = settings
-        self._run_times = RunTimes()
-        self._planner = Planner(match, self._run_times)
+        self._standing = Standing(queues, settings.share_half_life_seconds)
+        self._streaks: dict[Who, int] = {}
+        self._one_at_a_time = threading.Lock()
 
     def sync(self, calls: Sequence[Call]) -> list[SyncReply | WmsError]:
         """One reply or refusal for each call, once everything that they reported is on disk."""
-        answers = self._db.change(lambda ledger: self._transact(ledger, calls))
+        with self._one_at_a_time, self._db.meters.match_seconds.time():
+            answers = self._db.change(lambda ledger: self._transact(ledger, calls))
         return [answer.error or self._reply(answer) for answer in answers]
 
     def would_get_jobs(self, held: Sequence[Call]) -> list[Call]:
         """Which held calls are worth running again. It changes nothing, so idle pilots cost no commit."""
-        offers = {call: offer for call in held if (offer := self._offer(call))}
-        if offers:
-            self._planner.plan(self._db.read(self._runnable), list(offers.values()))
-        return [call for call, offer in offers.items() if offer.picks]
+
+        def look(tx: Transaction) -> list[Call]:
+            self._filter.refresh(tx)
+            self._standing.refresh(tx)
+            offers = {call: offer for call in held if (offer := self._offer(call))}
+            plan = self._plan(tx, list(offers.values()), {}, set())
+            return [call for call, offer in offers.items() if offer.picks or call.pilot_id in plan.made]
+
+        with self._one_at_a_time:
+            return self._db.read(look)
 
     def _offer(self, call: Call) -> Offer | None:
-        offer = call.offer()
-        if offer and self._filter.is_on_probation(offer.resource):
-            offer.most = 1
+        if offer := call.offer():
+            offer.pilot_id = call.pilot_id
+            if self._filter.is_on_probation(offer.resource):
+                offer.most = 1
         return offer
 
-    def _runnable(self, tx: Transaction) -> list[Backlog]:
-        self._filter.refresh(tx)
-        return self._queues.runnable(tx)
+    def _plan(
+        self, tx: Transaction, offers: list[Offer], leased: Mapping[tuple[int, str], int], ended: set[int]
+    ) -> Plan:
+        """`leased` and `ended` are this transaction's own changes, which the tables don't show yet."""
+        standing = self._standing
+        pending = {
+            (standing.backlogs[queue_id].queue, site): more
+            for (queue_id, site), more in leased.items()
+            if more and queue_id in standing.backlogs
+        }
+        turns = Turns(standing, tx.now, pending, self._streaks)
+        plan = Plan(self._filter, standing, turns, lambda pilot: running_jobs(tx, self._queues, pilot, ended))
+        plan.serve(offers, load_reservations(tx) if standing.bulky else ())
+        return plan
 
     def _transact(self, ledger: Ledger, calls: Sequence[Call]) -> list[_Answer]:
         tx = ledger.tx
@@ -128,13 +152,21 @@ class MatchMaker:
             senders = {
                 answer.call.pilot_id: answer.call.resource for answer in welcome if answer.call.resource
             }
-            ReportBatch(ledger, locked, self._run_times, self._settings, self._aftermath, senders).apply(
-                reports
-            )
+            unstarted = {
+                (job.id, job.attempts): job.queue_id for job in locked.values() if job.state is State.QUEUED
+            }
+            run_times = self._standing.run_times
+            ReportBatch(ledger, locked, run_times, self._settings, self._aftermath, senders).apply(reports)
+            for _, report in reports:
+                if report.event == "ended" and report.id in unstarted and not locked[report.id[0]].queue_id:
+                    ledger.charge(unstarted.pop(report.id), max(report.usage[1], 0.0))
         for answer in welcome:
             if answer.current:
                 self._reconcile(ledger, answer, held[answer.call.pilot_id], locked)
-        self._match(ledger, [answer for answer in welcome if answer.offer])
+        ended = {job.id for job in locked.values() if job.state not in LEASED}
+        self._match(ledger, [answer for answer in welcome if answer.offer], ended)
+        # What a limit kept back may now go to a pilot whose call is held.
+        ledger.news.waiting |= bool(ended and self._standing.limited)
         return answers
 
     def _greet(self, ledger: Ledger, answers: list[_Answer]) -> None:
@@ -162,7 +194,12 @@ class MatchMaker:
             shape = tx.scalar(_CE_SHAPE, at=row.site, ce=row.ce) if row.lease_seconds else row.shape
             call.resource = resource(row.site, shape, node_json) if node_json or row.lease_seconds else None
             if row.state != PilotState.RUNNING or node_json != row.node:
-                values = {"state": PilotState.RUNNING.value, "node": node_json, "reason": ""}
+                values = {
+                    "state": PilotState.RUNNING.value,
+                    "node": node_json,
+                    "reason": "",
+                    "ended_at": None,
+                }
                 tx.change_in(UPDATE_PILOTS, [row.id], started_at=row.started_at or tx.now, **values)
                 ledger.news.capacity = True
         tx.each(_RENEW, list(renewals.values()))
@@ -190,16 +227,20 @@ class MatchMaker:
         if unseen:
             answer.offer = None  # its `free` doesn't allow for these
 
-    def _match(self, ledger: Ledger, answers: list[_Answer]) -> None:
+    def _match(self, ledger: Ledger, answers: list[_Answer], ended: set[int]) -> None:
         if not answers:
             return
-        tx = ledger.tx
-        backlogs = self._queues.runnable(tx, ledger.active_changes())
-        for backlog in backlogs:
-            if not backlog.waiting:
-                self._run_times.forget(backlog.queue.id)  # its next jobs may be of another kind
+        tx, standing = ledger.tx, self._standing
+        if not standing.limited:
+            standing.refresh(tx)
+        if standing.limited:
+            # No other server may lease a job between this count and the commit. Claims never wait for a lock.
+            ledger.exclude_others()
+            standing.refresh(tx)
         offers = {answer.offer: answer for answer in answers if answer.offer}
-        self._planner.plan(backlogs, list(offers))
+        plan = self._plan(tx, list(offers), ledger.movement().leased, ended)
+        self._streaks.update(plan.turns.streaks)
+        save_reservations(tx, plan.dropped, plan.made)
         wanted = Counter(queue.id for offer in offers for queue in offer.picks)
         claimed = {
             queue_id: iter(ledger.adopt(tx.rows(_CLAIM, queue=queue_id, limit=count)))
@@ -221,6 +262,7 @@ class MatchMaker:
                     continue
                 job.attempts += 1
                 job.site, job.exit_code = offer.resource.ce_name[:255], None
+                job.application_status = ""
                 ledger.move(job, State.QUEUED, minor_status, Source.MATCH_MAKER)
                 lease = Lease(job, job.attempts, secrets.token_hex(16), queue)
                 answer.leases.append(lease)

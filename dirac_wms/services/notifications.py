@@ -17,6 +17,7 @@ class News:
     capacity: bool = False  # a pilot came or went, or jobs were taken out of a queue
     tokens: bool = False  # one was revoked
     pilots: set[int] = field(default_factory=set)  # these have a command to fetch
+    followed: set[int] = field(default_factory=set)  # more of these jobs' logs has come
 
 
 class Notifier:

@@ -1,5 +1,6 @@
 """Pilots as their agents see them: how many are wanted, and when one begins and ends."""
 
+import threading
 from collections.abc import Sequence
 from typing import Annotated, Any, TypedDict
 
@@ -19,8 +20,10 @@ from dirac_wms.services.matching import Filter
 from dirac_wms.services.queues import GridQueues
 from dirac_wms.services.records import iso_time
 from dirac_wms.services.reports import MESSAGE_CHARACTERS
+from dirac_wms.services.reservations import DROP_RESERVATIONS
 from dirac_wms.services.resources import CeShape, PilotState, resource
 from dirac_wms.services.settings import ServerSettings
+from dirac_wms.services.standing import Standing
 from dirac_wms.services.stores import Stores
 from dirac_wms.services.tokens import PILOT_PREFIX, new_token, token_hash
 
@@ -62,6 +65,7 @@ class PilotRecord(TypedDict):
 def mark_ended(ledger: Ledger, pilot_id: int, reason: str) -> None:
     values = {"state": PilotState.ENDED.value, "lease_expires_at": None, "reason": reason}
     ledger.tx.change_in(UPDATE_PILOTS, [pilot_id], ended_at=ledger.tx.now, **values)
+    ledger.tx.change_in(DROP_RESERVATIONS, [pilot_id])
     ledger.news.capacity = True
 
 
@@ -79,7 +83,8 @@ class Pilots:
         self, db: JobDb, queues: GridQueues, match: Filter, stores: Stores, settings: ServerSettings
     ) -> None:
         self._db = db
-        self._queues = queues
+        self._standing = Standing(queues, settings.share_half_life_seconds)
+        self._one_at_a_time = threading.Lock()
         self._match = match
         self._stores = stores
         self._settings = settings
@@ -106,9 +111,11 @@ class Pilots:
                 resource(site, self._describe(site, as_found(tx, site, shape))) for shape in open_shapes
             ]
             self._match.refresh(tx)
-            return pilots_wanted(self._match, self._queues.runnable(tx), queued_pilots(tx, site), offered)
+            self._standing.refresh(tx)
+            return pilots_wanted(self._match, self._standing, queued_pilots(tx, site), offered)
 
-        wanted = self._db.read(count)
+        with self._one_at_a_time:
+            wanted = self._db.read(count)
         return {shape.name: wanted.get(f"{site}/{shape.name}", 0) for shape in shapes}
 
     def create(self, caller: Caller, site: str, ce: str, lease_seconds: float = 0) -> NewPilot:
@@ -220,5 +227,5 @@ def _record(row: Any, jobs: int) -> PilotRecord:
         "Created": iso_time(row.created_at),
         "Started": iso_time(row.started_at) if row.started_at else None,
         "Ended": iso_time(row.ended_at) if row.ended_at else None,
-        "Reason": row.reason,
+        "Reason": row.reason or str(offered.attributes.get("PilotFault", "")),
     }

@@ -1,18 +1,23 @@
 """Decides which queue's jobs go to which pilot. It touches no database."""
 
-from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
-from dirac_wms.services.cache import Cache
-from dirac_wms.services.matching import Filter, jobs_that_fit, take
+from dirac_wms.core.spec import Needs
+from dirac_wms.services.matching import Filter, jobs_that_fit, shortage, take
 from dirac_wms.services.queues import Backlog, Queue
+from dirac_wms.services.reservations import Reservation, declared_seconds, seconds_until_room, spare
 from dirac_wms.services.resources import Resource, Room
+from dirac_wms.services.run_times import RunTimes
+from dirac_wms.services.standing import Standing
+from dirac_wms.services.turns import Turns
 
-SHORT_SECONDS = 0.25
-AHEAD_SECONDS = 1.0
+__all__ = ["Offer", "Plan", "RunTimes"]
+
 MAX_JOBS_A_CALL = 512
-_PROOF_JOBS = 4
+
+# A pilot's jobs, each with the seconds that it has left.
+Running = Callable[[int], list[tuple[float, Needs]]]
 
 
 @dataclass(slots=True, eq=False)
@@ -24,120 +29,172 @@ class Offer:
     unstarted: int = 0
     batch_slots: int | None = None  # in direct mode, where each job gets the whole of `free`
     most: int = MAX_JOBS_A_CALL
+    pilot_id: int = 0
     picks: list[Queue] = field(default_factory=list)
     ahead: int = 0  # how many of the picks go beyond `free`
+    awaited: Queue | None = None  # it is making room for one of these jobs
+    gap_seconds: float | None = None  # how long that will take, once somebody has asked
 
+    @property
+    def whole(self) -> Room:
+        return replace(self.resource.total, seconds=self.free.seconds)
 
-class RunTimes:
-    """Which queues' jobs have proved very short. It is only a hint, so it lives in memory."""
-
-    def __init__(self) -> None:
-        self._streaks: Cache[int, tuple[int, float]] = Cache(20_000)
-
-    def record(self, queue_id: int, seconds: float) -> None:
-        if seconds > SHORT_SECONDS:
-            return self.forget(queue_id)
-        count, mean = self._streaks.get(queue_id) or (0, 0.0)
-        self._streaks.put(queue_id, (count + 1, mean + (seconds - mean) / min(count + 1, 32)))
-        return None
-
-    def forget(self, queue_id: int) -> None:
-        self._streaks.put(queue_id, (0, 0.0))
-
-    def jobs_ahead(self, queue_id: int, slots: int) -> int:
-        """About a second of work, and never more jobs than have proved short in a row."""
-        count, mean = self._streaks.get(queue_id) or (0, 0.0)
-        return min(count, int(slots * AHEAD_SECONDS / max(mean, 0.002))) if count >= _PROOF_JOBS else 0
-
-
-class _Turns:
-    """The queues in order: the group with the fewest cores, then its owner likewise, priority, and age."""
-
-    def __init__(self, backlogs: Iterable[Backlog]) -> None:
-        self._groups: Counter[str] = Counter()
-        self._owners: Counter[tuple[str, str]] = Counter()
-        self._lines: dict[tuple[str, str], list[Backlog]] = defaultdict(list)
-        for backlog in sorted(backlogs, key=lambda b: (b.queue.needs.priority, -b.oldest_job_id)):
-            self._charge(backlog.queue, backlog.active)
-            if backlog.waiting > 0:
-                self._lines[backlog.queue.group, backlog.queue.owner].append(backlog)
-
-    def serve(self, offers: list[Offer], place: Callable[[Backlog, list[Offer]], bool]) -> None:
-        """Offers `place` one job at a time. It says whether it took it, and drops offers that are full."""
-        while self._lines and offers:
-            who = min(self._lines, key=self._claim) if len(self._lines) > 1 else next(iter(self._lines))
-            line = self._lines[who]
-            backlog = line[-1]
-            if placed := place(backlog, offers):
-                backlog.waiting -= 1
-                backlog.active += 1
-                self._charge(backlog.queue, 1)
-            if not placed or not backlog.waiting:
-                line.pop()
-                if not line:
-                    del self._lines[who]
-
-    def _claim(self, who: tuple[str, str]) -> tuple[int, int, int]:
-        return self._groups[who[0]], self._owners[who], self._lines[who][-1].oldest_job_id
-
-    def _charge(self, queue: Queue, jobs: int) -> None:
-        self._groups[queue.group] += jobs * queue.needs.cores
-        self._owners[queue.group, queue.owner] += jobs * queue.needs.cores
-
-
-class Planner:
-    def __init__(self, match: Filter, run_times: RunTimes) -> None:
-        self._match = match
-        self._run_times = run_times
-
-    def plan(self, backlogs: Sequence[Backlog], offers: Sequence[Offer]) -> None:
-        """Fills each offer's `picks`. Free slots everywhere come before work taken ahead anywhere."""
-        _Turns(backlogs).serve(
-            [offer for offer in offers if offer.free.cores > 0 and _has_space(offer)], self._fill
+    @property
+    def has_space(self) -> bool:
+        return len(self.picks) < self.most and (
+            self.batch_slots is None or len(self.picks) < self.batch_slots
         )
-        if any(self._run_times.jobs_ahead(b.queue.id, 1) for b in backlogs if b.waiting):
-            _Turns(backlogs).serve(
-                [o for o in offers if o.batch_slots is None and _has_space(o)], self._take_ahead
-            )
 
-    def _fill(self, backlog: Backlog, offers: list[Offer]) -> bool:
-        queue, match = backlog.queue, self._match
-        fitting = (offer for offer in offers if not match.refusal(queue, offer.resource, offer.free))
-        if queue.needs.rank:
-            best = max(fitting, key=lambda offer: match.rank(queue, offer.resource), default=None)
-        else:
-            best = next(fitting, None)
-        if not best:
-            return False
-        best.picks.append(queue)
-        if best.batch_slots is None:
-            take(queue.needs, best.free)
-        if best.free.cores <= 0 or not _has_space(best):
-            offers.remove(best)
-        return True
+    @property
+    def is_open(self) -> bool:
+        return self.free.cores > 0 and self.has_space
 
-    def _take_ahead(self, backlog: Backlog, offers: list[Offer]) -> bool:
+
+class Plan:
+    """Fills each offer's `picks`. Free slots everywhere come before work taken ahead anywhere."""
+
+    def __init__(self, match: Filter, standing: Standing, turns: Turns, running: Running) -> None:
+        self._match = match
+        self._standing = standing
+        self._running = running
+        self.turns = turns
+        # By pilot, the reservations that end, and the queues of those that begin.
+        self.dropped: set[int] = set()
+        self.made: dict[int, int] = {}
+        self._kept: set[int] = set()
+        self._open: dict[Offer, None] = {}
+        # By queue, the offers not yet ruled out, best last. Room only shrinks, so a refusal stands.
+        self._hopes: dict[int, list[Offer]] = {}
+        self._roomy: dict[int, list[Offer]] = {}
+
+    def serve(self, offers: Sequence[Offer], reservations: Iterable[Reservation]) -> None:
+        self._open = dict.fromkeys(offer for offer in offers if offer.is_open)
+        by_pilot = {offer.pilot_id: offer for offer in offers}
+        for reservation in reservations:
+            self._honour(reservation, by_pilot.get(reservation.pilot_id))
+        for backlog in self.turns if self._open else ():
+            if not self._start(backlog.queue) and backlog.queue.id in self._standing.bulky:
+                self._make_room(backlog.queue)
+            if not self._open:
+                break
+        eager = [offer for offer in offers if offer.batch_slots is None and offer.has_space]
+        for backlog in self.turns if eager and self._standing.run_times.short else ():
+            self._take_ahead(backlog, eager)
+            if not eager:
+                break
+
+    def _honour(self, reservation: Reservation, own: Offer | None) -> None:
+        """The job has had its turn, so it starts wherever there is room first."""
+        pilot_id, backlog = reservation.pilot_id, self._standing.backlogs.get(reservation.queue_id)
+        if not backlog or self.turns.waiting(backlog) <= 0:
+            self.dropped.update([pilot_id] if own else [])
+            return
         queue = backlog.queue
-        for offer in list(offers):
-            whole = replace(offer.resource.total, seconds=offer.free.seconds)
-            if self._match.refusal(queue, offer.resource, whole):
-                continue
-            allowed = self._run_times.jobs_ahead(queue.id, jobs_that_fit(queue.needs, whole))
-            # Half of what waits stays for other pilots.
-            if (
-                offer.unstarted + offer.ahead < allowed
-                and offer.ahead < backlog.waiting
-                and _has_space(offer)
-            ):
-                offer.picks.append(queue)
-                offer.ahead += 1
-                return True
-            # Going on to the next queue would let short jobs overtake the one whose turn it is.
-            offers.remove(offer)
+        if (own and self._accepts(own, queue) and self._give(own, queue)) or self._start(queue):
+            self.dropped.add(pilot_id)
+        elif not self.turns.allowance.jobs_left(queue, reservation.site) or (
+            own and self._match.refusal(queue, own.resource, own.whole)
+        ):
+            self.dropped.update([pilot_id] if own else [])
+        else:
+            self.turns.count_off(queue, reservation.site)
+            self._kept.add(pilot_id)
+            if own:
+                own.awaited = queue
+
+    def _start(self, queue: Queue) -> bool:
+        hopes = self._hopes.get(queue.id)
+        if hopes is None:
+            hopes = self._hopes[queue.id] = self._candidates(queue)
+        while hopes:
+            if self._accepts(hopes[-1], queue):
+                return self._give(hopes[-1], queue)
+            hopes.pop()
         return False
 
+    def _candidates(self, queue: Queue) -> list[Offer]:
+        if not self.turns.allowance.jobs_left(queue, ""):
+            return []
+        match, offers = self._match, list(reversed(self._open))
+        if queue.needs.rank:
+            fitting = (offer for offer in offers if not match.refusal(queue, offer.resource, offer.free))
+            return sorted(fitting, key=lambda offer: match.rank(queue, offer.resource))
+        return offers
 
-def _has_space(offer: Offer) -> bool:
-    return len(offer.picks) < offer.most and (
-        offer.batch_slots is None or len(offer.picks) < offer.batch_slots
-    )
+    def _accepts(self, offer: Offer, queue: Queue) -> bool:
+        if (
+            offer not in self._open
+            or self._match.refusal(queue, offer.resource, offer.free)
+            or not self.turns.allowance.jobs_left(queue, offer.resource.site)
+        ):
+            return False
+        if not offer.awaited or self._fills_a_gap(offer, offer.awaited.needs, queue.needs):
+            return True
+        # Most pilots that lack room are offered nothing narrower, and so need no record.
+        if offer.pilot_id not in self._kept:
+            self.made[offer.pilot_id] = offer.awaited.id
+        return False
+
+    def _fills_a_gap(self, offer: Offer, awaited: Needs, needs: Needs) -> bool:
+        if not shortage(needs, spare(offer.free, awaited)):
+            return True
+        if not declared_seconds(needs):
+            return False
+        if offer.gap_seconds is None:
+            picked = [(float(declared_seconds(queue.needs)), queue.needs) for queue in offer.picks]
+            offer.gap_seconds = seconds_until_room(
+                offer.free, awaited, self._running(offer.pilot_id) + picked
+            )
+        return declared_seconds(needs) <= offer.gap_seconds
+
+    def _give(self, offer: Offer, queue: Queue) -> bool:
+        self._pick(offer, queue)
+        if offer.batch_slots is None:
+            take(queue.needs, offer.free)
+        if not offer.is_open:
+            del self._open[offer]
+        return True
+
+    def _pick(self, offer: Offer, queue: Queue) -> None:
+        offer.picks.append(queue)
+        self.turns.count_off(queue, offer.resource.site)
+        self.turns.end_turn(queue)
+
+    def _make_room(self, queue: Queue) -> None:
+        """It is this queue's turn, and no offer takes it. The pilot that lacks least waits for it."""
+        allowance, roomy = self.turns.allowance, self._roomy.get(queue.id)
+        if roomy is None:
+            able = (o for o in self._open if not self._match.refusal(queue, o.resource, o.whole))
+            roomy = self._roomy[queue.id] = sorted(able, key=lambda o: (o.free.cores, o.free.memory_mb))
+        limited = set()
+        while roomy:
+            offer = roomy.pop()
+            if not allowance.jobs_left(queue, offer.resource.site):
+                limited.add(offer.resource.site)
+            elif offer.batch_slots is None and not offer.awaited and offer in self._open:
+                offer.awaited = queue
+                self.turns.count_off(queue, offer.resource.site)
+                return
+        for site in sorted(limited):
+            allowance.save_up(queue, site)
+
+    def _take_ahead(self, backlog: Backlog, offers: list[Offer]) -> None:
+        queue = backlog.queue
+        for offer in list(offers):
+            whole = offer.whole
+            permitted = self.turns.allowance.jobs_left(queue, offer.resource.site)
+            if not permitted or self._match.refusal(queue, offer.resource, whole):
+                continue
+            allowed = self._standing.run_times.jobs_ahead(queue.id, jobs_that_fit(queue.needs, whole))
+            # Half of what waits, and of what the limits leave, stays for other pilots.
+            if (
+                offer.unstarted + offer.ahead < allowed
+                and offer.ahead < min(self.turns.waiting(backlog), permitted)
+                and offer.has_space
+                and offer.awaited in (None, queue)
+            ):
+                self._pick(offer, queue)
+                offer.ahead += 1
+                return
+            # Going on to the next queue would let short jobs overtake the one whose turn it is.
+            offers.remove(offer)

@@ -1,8 +1,7 @@
 """Grid queues: one for each set of jobs that matching can't tell apart."""
 
 import hashlib
-from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypedDict
 
@@ -20,15 +19,15 @@ from dirac_wms.services.shares import Shares
 
 _BY_HASH = sa.select(queues.c.sha256, queues.c.id).where(queues.c.sha256.in_(KEYS))
 _BY_ID = sa.select(queues).where(queues.c.id.in_(KEYS))
-_OLDEST = (
+OLDEST_WAITING = (
     sa.select(jobs.c.id)
     .where(jobs.c.state == State.WAITING.value, jobs.c.queue_id == queues.c.id)
     .order_by(jobs.c.id)
     .limit(1)
     .with_hint(jobs, "FORCE INDEX (jobs_by_state)", "mysql")
-    .scalar_subquery()
+    .correlate(queues)
 )
-_OCCUPIED = sa.select(queues.c.id, queues.c.waiting, queues.c.active, _OLDEST).where(
+_OCCUPIED = sa.select(queues.c.id, queues.c.waiting, queues.c.active, OLDEST_WAITING.scalar_subquery()).where(
     queues.c.occupied == sa.true()
 )
 
@@ -49,12 +48,13 @@ class Queue:
 
 @dataclass(slots=True)
 class Backlog:
-    """A queue's jobs at one moment. A plan counts its own picks off it."""
+    """A queue's jobs at one moment."""
 
     queue: Queue
     waiting: int
     active: int
     oldest_job_id: int
+    waiting_since: float = 0.0  # of that job
 
 
 class QueueRecord(TypedDict):
@@ -108,20 +108,6 @@ class GridQueues:
             Backlog(loaded[queue_id], waiting, active, oldest or 0)
             for queue_id, waiting, active, oldest in rows
         ]
-
-    def runnable(self, tx: Transaction, more_active: Mapping[int, int] | None = None) -> list[Backlog]:
-        """Backlogs whose `waiting` leaves out the jobs that their parent's MaxRunning keeps back."""
-        backlogs, running = self.backlogs(tx), Counter[int]()
-        for backlog in backlogs:
-            backlog.active += more_active.get(backlog.queue.id, 0) if more_active else 0
-            running[backlog.queue.needs.parent_id] += backlog.active
-        for backlog in sorted(
-            (b for b in backlogs if b.queue.needs.max_running), key=lambda b: b.oldest_job_id
-        ):
-            needs = backlog.queue.needs
-            backlog.waiting = max(min(backlog.waiting, needs.max_running - running[needs.parent_id]), 0)
-            running[needs.parent_id] += backlog.waiting
-        return backlogs
 
     def records(self, caller: Caller) -> list[QueueRecord]:
         plain = msgspec.to_builtins(Needs())

@@ -1,0 +1,105 @@
+"""Keeps the counts that fair share and limits rest on, in the transaction that changes the jobs."""
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import msgspec
+import sqlalchemy as sa
+
+from dirac_wms.core.fair_share import Use
+from dirac_wms.core.spec import Needs
+from dirac_wms.db.database import KEYS, Transaction, chunks
+from dirac_wms.db.share_tables import core_use, limits, queue_changes, site_loads
+from dirac_wms.db.tables import queues
+from dirac_wms.services.cache import Cache
+
+RULES = 0  # stands for the weights and limits, among queue ids
+# A version is a history id with room below it, since a change of the rules adds no history.
+_VERSION_BITS = 20
+
+LAST_VERSION = sa.select(sa.func.coalesce(sa.func.max(queue_changes.c.version), 0))
+SITE_LOADS = sa.select(site_loads).where(site_loads.c.queue_id.in_(KEYS))
+_DROP_IDLE = site_loads.delete().where(site_loads.c.queue_id.in_(KEYS), site_loads.c.jobs <= 0)
+_LIMITED_SITES = sa.select(limits.c.site).where(limits.c.site.in_(KEYS)).distinct()
+_USE = sa.select(core_use).where(
+    core_use.c.owner_group.in_(sa.bindparam("groups", expanding=True)), core_use.c.owner.in_(KEYS)
+)
+_QUEUES = sa.select(queues.c.id, queues.c.owner_group, queues.c.owner, queues.c.needs).where(
+    queues.c.id.in_(KEYS)
+)
+
+Who = tuple[str, str]  # a group, and an owner in it
+
+
+def site_of(ce_name: str) -> str:
+    return ce_name.partition("/")[0]
+
+
+def replace_rows(tx: Transaction, table: sa.Table, rows: Sequence[tuple[Any, ...]]) -> None:
+    """Inserts or overwrites, in one statement that both databases know."""
+    slots = ",".join(["%s" if tx.is_mysql else "?"] * len(table.c))
+    for chunk in chunks(rows):
+        tx.connection.exec_driver_sql(f"REPLACE INTO {table.name} VALUES ({slots})", list(chunk))
+
+
+def mark_rules_changed(tx: Transaction, last_history_id: int) -> None:
+    version = max(last_history_id << _VERSION_BITS, tx.scalar(LAST_VERSION)) + 1
+    replace_rows(tx, queue_changes, [(RULES, version)])
+
+
+@dataclass(slots=True)
+class Movement:
+    """What one transaction does to the grid queues, by their ids."""
+
+    waiting: Counter[int] = field(default_factory=Counter)
+    leased: Counter[tuple[int, str]] = field(default_factory=Counter)  # and by site
+    running: Counter[int] = field(default_factory=Counter)
+    # Of jobs that began and ended between two of their pilot's calls.
+    seconds: dict[int, float] = field(default_factory=dict)
+
+
+class Bookkeeper:
+    def __init__(self, half_life_seconds: float) -> None:
+        self.half_life_seconds = half_life_seconds
+        self._payers: Cache[int, tuple[Who, int]] = Cache(100_000)
+
+    def record(self, tx: Transaction, moved: Movement, last_history_id: int) -> None:
+        """The history counter must be locked."""
+        leased = {key: more for key, more in moved.leased.items() if more}
+        using = {queue_id for queue_id, more in moved.running.items() if more} | moved.seconds.keys()
+        if using:
+            self._charge(tx, moved, using)
+        if leased:
+            _count_at_sites(tx, leased)
+        changed = using | moved.waiting.keys() | {queue_id for queue_id, _ in leased}
+        version = last_history_id << _VERSION_BITS
+        replace_rows(tx, queue_changes, [(queue_id, version) for queue_id in sorted(changed)])
+
+    def _charge(self, tx: Transaction, moved: Movement, queue_ids: set[int]) -> None:
+        payers = {queue_id: payer for queue_id in queue_ids if (payer := self._payers.get(queue_id))}
+        for queue_id, group, owner, needs in tx.rows_in(_QUEUES, list(queue_ids - payers.keys())):
+            payer = (group, owner), msgspec.json.decode(needs, type=Needs).cores
+            payers[queue_id] = self._payers.put(queue_id, payer)
+        cores: dict[Who, int] = defaultdict(int)
+        seconds: dict[Who, float] = defaultdict(float)
+        for queue_id, (who, width) in payers.items():
+            cores[who] += width * moved.running.get(queue_id, 0)
+            seconds[who] += width * moved.seconds.get(queue_id, 0.0)
+        groups, owners = (list({who[part] for who in cores}) for part in (0, 1))
+        before = {row[:2]: Use(*row[2:]) for row in tx.rows_in(_USE, owners, groups=groups)}
+        now, half_life, unused = tx.now, self.half_life_seconds, Use()
+        rows = [
+            (*who, *before.get(who, unused).plus(cores[who], seconds[who], now, half_life)) for who in cores
+        ]
+        replace_rows(tx, core_use, rows)
+
+
+def _count_at_sites(tx: Transaction, leased: dict[tuple[int, str], int]) -> None:
+    limited = {row[0] for row in tx.rows_in(_LIMITED_SITES, list({site for _, site in leased}))}
+    if changes := {key: more for key, more in leased.items() if key[1] in limited}:
+        queue_ids = list({queue_id for queue_id, _ in changes})
+        before = {row[:2]: row[2] for row in tx.rows_in(SITE_LOADS, queue_ids)}
+        replace_rows(tx, site_loads, [(*key, before.get(key, 0) + more) for key, more in changes.items()])
+        tx.change_in(_DROP_IDLE, queue_ids)

@@ -1,0 +1,190 @@
+"""A copy in memory of the queues' counts, of who has used what, and of the weights and limits.
+
+It is only a cache. Each refresh reads what was committed since the last, by this server or by another.
+"""
+
+import time
+from bisect import bisect_left, insort
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import sqlalchemy as sa
+
+from dirac_wms.core.fair_share import Use
+from dirac_wms.db.database import Transaction
+from dirac_wms.db.share_tables import core_use, limits, queue_changes, weights
+from dirac_wms.db.tables import jobs, queues
+from dirac_wms.services.bookkeeping import LAST_VERSION, RULES, SITE_LOADS, Who
+from dirac_wms.services.limits import Allowance, Limit, Limits
+from dirac_wms.services.queues import OLDEST_WAITING, Backlog, GridQueues, Queue
+from dirac_wms.services.run_times import SHORT_SECONDS, RunTimes
+
+# A leased job is charged this part of a half-life in advance. Otherwise whoever is a second behind would get
+# every slot that is free at that moment, for however long.
+_ADVANCE = 1 / 24
+# Starting afresh lets go of the queues that have emptied.
+_RELOAD_SECONDS = 60
+
+_SINCE = OLDEST_WAITING.with_only_columns(jobs.c.updated_at).scalar_subquery()
+_COUNTS = (queues.c.id, queues.c.waiting, queues.c.active, OLDEST_WAITING.scalar_subquery(), _SINCE)
+_OCCUPIED = sa.select(*_COUNTS).where(queues.c.occupied == sa.true())
+_CHANGED = (
+    sa.select(*_COUNTS, core_use.c.cores, core_use.c.core_seconds, core_use.c.at, *queue_changes.c)
+    .select_from(queue_changes)
+    .outerjoin(queues, queues.c.id == queue_changes.c.queue_id)
+    .outerjoin(
+        core_use, sa.and_(core_use.c.owner_group == queues.c.owner_group, core_use.c.owner == queues.c.owner)
+    )
+    .where(queue_changes.c.version > sa.bindparam("seen"))
+)
+_LIMITS = sa.select(*limits.c.values()[1:]).order_by(limits.c.id)
+
+
+def place(backlog: Backlog) -> tuple[int, int, int]:
+    """Among one owner's queues: by priority, and then by age."""
+    return -backlog.queue.needs.priority, backlog.oldest_job_id, backlog.queue.id
+
+
+@dataclass(slots=True, eq=False)
+class Account:
+    """A group, or an owner in a group."""
+
+    name: str
+    weight: float
+    group: "Account | None" = None
+    use: Use = field(default_factory=Use)
+    advance: float = 0.0  # the core-seconds charged for its leased jobs
+    line: list[Backlog] = field(default_factory=list)  # an owner's queues that have jobs waiting, by `place`
+    members: dict[str, "Account"] = field(default_factory=dict)  # a group's owners who have such queues
+
+
+class Standing:
+    """For one thread at a time."""
+
+    def __init__(self, grid: GridQueues, half_life_seconds: float) -> None:
+        self._grid = grid
+        self.half_life_seconds = half_life_seconds
+        self.run_times = RunTimes()
+        self._version = 0
+        self._reload_at = 0.0
+        self._clear({}, [])
+
+    def _clear(self, given: dict[Who, float], in_force: list[Limit]) -> None:
+        self.weights = given
+        self.limits = Limits(in_force)
+        self.backlogs: dict[int, Backlog] = {}  # of every queue that has a job, waiting or leased
+        self.groups: dict[str, Account] = {}
+        self.owners: dict[Who, Account] = {}
+        self.asking: dict[str, Account] = {}  # the groups that have jobs waiting
+        self.limited: set[int] = set()  # the queues with jobs waiting that some limit covers
+        self.bulky: set[int] = set()  # likewise, those that need more than a free core
+        self._advances: dict[int, float] = {}
+        self._site_loads: dict[int, list[tuple[str, int]]] = {}
+
+    def refresh(self, tx: Transaction) -> None:
+        """It must see none of this transaction's own changes, which may yet be rolled back."""
+        reload_at, self._reload_at = self._reload_at, 0.0  # should it be cut short, the next starts afresh
+        if time.monotonic() >= reload_at or not self._catch_up(tx):
+            self._reload(tx)
+            reload_at = time.monotonic() + _RELOAD_SECONDS
+        self._reload_at = reload_at
+
+    def account(self, group: str, owner: str) -> Account:
+        if not (found := self.owners.get((group, owner))):
+            if group not in self.groups:
+                self.groups[group] = Account(group, self.weights.get((group, ""), 1.0))
+            weight = self.weights.get((group, owner)) or self.weights.get(("", owner), 1.0)
+            found = self.owners[group, owner] = Account(owner, weight, self.groups[group])
+        return found
+
+    def advance(self, queue: Queue) -> float:
+        """The core-seconds that one of its jobs is charged while it is leased."""
+        is_short = queue.id in self.run_times.short
+        return queue.needs.cores * (SHORT_SECONDS if is_short else self.half_life_seconds * _ADVANCE)
+
+    def charged(self, account: Account, now: float) -> float:
+        return account.use.by(now, self.half_life_seconds) + account.advance
+
+    def allowance(self, pending: Mapping[tuple[Queue, str], int] | None = None) -> Allowance:
+        return Allowance(self.limits, pending or {})
+
+    def _catch_up(self, tx: Transaction) -> bool:
+        rows = tx.rows(_CHANGED, seen=self._version)
+        if any(row[-2] == RULES for row in rows):
+            return False
+        self._version = max((row[-1] for row in rows), default=self._version)
+        rows = [row for row in rows if row[0]]
+        for row, queue in zip(rows, self._count(tx, rows), strict=True):
+            if row[5] is not None:
+                self._set_use(self.account(queue.group, queue.owner), Use(*row[5:8]))
+        return True
+
+    def _reload(self, tx: Transaction) -> None:
+        # First, so that what is committed during the reads below is read again.
+        self._version = tx.scalar(LAST_VERSION)
+        given = {(group, owner): weight for group, owner, weight in tx.rows(sa.select(weights))}
+        self._clear(given, [Limit(*row) for row in tx.rows(_LIMITS)])
+        for group, owner, *use in tx.rows(sa.select(core_use)):
+            self._set_use(self.account(group, owner), Use(*use))
+        self._count(tx, tx.rows(_OCCUPIED))
+        for queue_id in self.run_times.short - self.backlogs.keys():
+            self.run_times.forget(queue_id)
+
+    def _count(self, tx: Transaction, rows: Sequence[Any]) -> list[Queue]:
+        ids = [row[0] for row in rows]
+        loaded = self._grid.load(tx, [queue_id for queue_id in ids if queue_id not in self.backlogs])
+        found = [loaded.get(queue_id) or self.backlogs[queue_id].queue for queue_id in ids]
+        for queue, row in zip(found, rows, strict=True):
+            self._set_backlog(Backlog(queue, row[1], row[2], row[3] or 0, row[4] or 0.0))
+        if self.limits.names_sites:
+            self._count_at_sites(tx, dict(zip(ids, found, strict=True)))
+        return found
+
+    def _count_at_sites(self, tx: Transaction, changed: dict[int, Queue]) -> None:
+        for queue_id, queue in changed.items():
+            for site, count in self._site_loads.pop(queue_id, ()):
+                self.limits.count(queue, site, -count)
+        for queue_id, site, count in tx.rows_in(SITE_LOADS, list(changed)):
+            self._site_loads.setdefault(queue_id, []).append((site, count))
+            self.limits.count(changed[queue_id], site, count)
+
+    def _set_use(self, owner: Account, use: Use) -> None:
+        old, group, half_life = owner.use, owner.group, self.half_life_seconds
+        if group and use != old:
+            now = max(use.at, group.use.at)
+            more = use.by(now, half_life) - old.by(now, half_life)
+            owner.use, group.use = use, group.use.plus(use.cores - old.cores, more, now, half_life)
+
+    def _set_backlog(self, new: Backlog) -> None:
+        queue, needs = new.queue, new.queue.needs
+        owner, group = self.account(queue.group, queue.owner), self.groups[queue.group]
+        old = self.backlogs.pop(queue.id, None)
+        if old and old.waiting:
+            del owner.line[bisect_left(owner.line, place(old), key=place)]
+        if new.waiting:
+            insort(owner.line, new, key=place)
+            if self.limits.by_site(queue):
+                self.limited.add(queue.id)
+            if needs.cores > 1 or needs.memory_mb or needs.disk_mb or needs.gpus:
+                self.bulky.add(queue.id)
+        else:
+            self.limited.discard(queue.id)
+            self.bulky.discard(queue.id)
+        more = new.active * self.advance(queue) - self._advances.pop(queue.id, 0.0)
+        owner.advance += more
+        group.advance += more
+        self.limits.count(queue, "", new.active - (old.active if old else 0))
+        if new.waiting or new.active:
+            self.backlogs[queue.id], self._advances[queue.id] = new, new.active * self.advance(queue)
+        if not new.waiting:
+            self.run_times.forget(queue.id)  # its next jobs may be of another kind
+        _keep_if(group.members, owner, bool(owner.line))
+        _keep_if(self.asking, group, bool(group.members))
+
+
+def _keep_if(accounts: dict[str, Account], account: Account, wanted: bool) -> None:
+    if wanted:
+        accounts[account.name] = account
+    else:
+        accounts.pop(account.name, None)
