@@ -88,7 +88,7 @@ def test_a_queue_with_a_slow_expression_is_held(world, monkeypatch):
     slow, plain = world.submit(TRUE + 'Requirements = other.Site == "A";'), world.submit()
     assert world.pilot(2).take() == [plain]
     world.settle()
-    assert (world.state(slow), world.status(slow)["MinorStatus"]) == ("Held", matching.TOO_SLOW)
+    assert (world.state(slow), world.status(slow)["MinorStatus"]) == ("Held", expressions.TOO_SLOW)
 
 
 def test_work_is_taken_ahead_only_while_jobs_prove_short(world):

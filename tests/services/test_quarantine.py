@@ -1,0 +1,157 @@
+"""Black holes."""
+
+import pytest
+
+from dirac_wms.core.errors import NotFound
+from dirac_wms.services.control import Kill
+from tests.support.services import OPERATOR, TRUE
+
+
+def nodes(world):
+    return {record["Node"]: record["State"] for record in world.wms.steering.quarantine.records(OPERATOR)}
+
+
+def fail(pilot, most=1000, outcome="failed"):
+    """Fails jobs in a second each for as long as it gets any, and returns them."""
+    failed = []
+    while len(failed) < most and (jobs := pilot.take()):
+        failed += jobs
+        pilot.end(jobs[0], outcome, wall_seconds=1.0, message="No /cvmfs")
+    return failed
+
+
+def succeed(pilot):
+    (job,) = pilot.take()
+    pilot.end(job)
+
+
+@pytest.fixture
+def pair(world):
+    return world.pilot(node={"host": "good"}), world.pilot(node={"host": "bad"})
+
+
+def test_a_black_hole_is_quarantined_and_its_jobs_finish_elsewhere(world, pair):
+    good, bad = pair
+    parent = world.submit(TRUE + "Parameters = 12; Merge = true;")
+    fail(bad, 2)
+    succeed(good)
+    assert len(fail(bad)) == 3
+    assert nodes(world) == {"A/bad": "quarantined"}
+    good.run_all()
+    assert world.status(parent)["Subjobs"] == {"Outputready": 13}
+
+
+def test_a_campaign_that_a_black_hole_got_held_goes_on_once_a_sibling_runs_long_elsewhere(world, pair):
+    good, bad = pair
+    parent = world.submit(TRUE + "Parameters = 30;")
+    good.start(long := good.take()[0])
+    assert len(fail(bad)) == 10
+    assert (world.state(parent), nodes(world)) == ("Held", {"A/bad": "failing"})
+    world.pass_time(70, calling=pair)
+    assert (world.state(parent), nodes(world), bad.take()) == ("Running", {"A/bad": "quarantined"}, [])
+    good.end(long)
+    good.run_all()
+    assert world.state(parent) == "Outputready"
+
+
+def test_lone_jobs_are_alike_by_their_executable(world, pair):
+    good, bad = pair
+    jobs = [world.submit() for _ in range(5)]
+    fail(bad)
+    world.submit('Executable = "/bin/echo";')
+    succeed(good)
+    assert nodes(world) == {"A/bad": "failing"}
+    world.submit()
+    succeed(good)
+    assert sorted(good.run_all()) == jobs
+
+
+def test_a_campaign_that_fails_everywhere_blames_no_node(world, pair):
+    parent = world.submit(TRUE + "Parameters = 40;")
+    while any([fail(pilot, 1) for pilot in pair]):  # noqa: C419
+        pass
+    world.pass_time(100, calling=pair)
+    assert world.state(parent) == "Held"
+    assert set(nodes(world).values()) == {"failing"}
+
+
+def test_quick_successes_and_scattered_failures_trip_nothing(world, pair):
+    good, other = pair
+    world.submit(TRUE + "Parameters = 30;")
+    for _ in range(3):
+        fail(other, 4)
+        succeed(good)
+        other.end(other.take()[0], wall_seconds=0.3)
+        assert nodes(world) == {}
+
+
+def test_a_node_on_which_a_sibling_runs_on_is_not_blamed(world):
+    good, wide = world.pilot(), world.pilot(2)
+    world.submit(TRUE + "Parameters = 30;")
+    first, second = wide.take()
+    wide.start(first)
+    world.now += 1
+    wide.end(second, "failed")
+    fail(wide, 6)
+    succeed(good)
+    assert list(nodes(world).values()) == ["failing"]
+
+
+def test_bad_jobs_that_fail_on_a_sound_node_too_clear_the_first(world, pair):
+    good, innocent = pair
+    parent = world.submit(TRUE + "Parameters = 7;")
+    bad_jobs = fail(innocent, 5)
+    succeed(good)
+    assert nodes(world) == {"A/bad": "quarantined"}
+    assert fail(good, 5) == bad_jobs
+    succeed(good)
+    assert (nodes(world), world.status(parent)["Subjobs"]) == ({}, {"Outputready": 2, "Failed": 5})
+
+
+def test_a_node_is_probed_with_one_job_until_it_has_healed(world):
+    good, bad = world.pilot(), world.pilot(4, node={"host": "bad"})
+    parent = world.submit(TRUE + "Parameters = 5; ShallowRetryCount = 0;")
+    for _ in range(2):
+        for job in bad.take():
+            bad.end(job, "unfit", exit_code=0, message="sudo refuses")
+    assert nodes(world) == {"A/bad": "quarantined"}
+    world.pass_time(599, calling=[good, bad])
+    assert bad.take() == []
+    world.pass_time(2, calling=[good, bad])
+    (probe,) = bad.take()
+    assert bad.take() == []
+    bad.end(probe, "failed")
+    assert world.state(probe) == "Waiting"
+    world.pass_time(1100, calling=[good, bad])
+    assert bad.take() == []
+    world.pass_time(101, calling=[good, bad])
+    succeed(bad)
+    assert (nodes(world), len(bad.run_all()), world.state(parent)) == ({}, 4, "Outputready")
+
+
+def test_a_killed_campaign_is_not_revived_and_an_operator_can_release(world, pair):
+    good, bad = pair
+    parent = world.submit(TRUE + "Parameters = 9;")
+    fail(bad, 5)
+    good.end(good.take()[0], send=False)
+    good.sync(free=False)
+    world.command(Kill, parent)
+    world.settle()
+    assert (world.state(parent), nodes(world)) == ("Killed", {"A/bad": "quarantined"})
+    world.wms.steering.quarantine.release(OPERATOR, "A/bad")
+    job = world.submit()
+    assert bad.take() == [job]
+    with pytest.raises(NotFound):
+        world.wms.steering.quarantine.release(OPERATOR, "A/bad")
+
+
+def test_a_retry_prefers_another_node_but_doesnt_wait_long_for_one(world, pair):
+    other, first = pair
+    job = world.submit(TRUE + "RetryCount = 3;")
+    assert fail(first, 2) == [job, job]  # no other pilot has called
+    other.sync(free=False)
+    assert fail(first) == [job]
+    world.pass_time(40, calling=pair)
+    assert first.take() == [job]
+    first.end(job, "lost")
+    assert (first.take(), other.take()) == ([], [job])
