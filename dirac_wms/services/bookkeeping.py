@@ -16,7 +16,7 @@ from dirac_wms.db.tables import queues
 from dirac_wms.services.cache import Cache
 
 RULES = 0  # stands for the weights and limits, among queue ids
-# A version is a history id with room below it, since a change of the rules adds no history.
+# A version is a history id with room below it, for the few changes that add no history.
 _VERSION_BITS = 20
 
 LAST_VERSION = sa.select(sa.func.coalesce(sa.func.max(queue_changes.c.version), 0))
@@ -45,8 +45,12 @@ def replace_rows(tx: Transaction, table: sa.Table, rows: Sequence[tuple[Any, ...
 
 
 def mark_rules_changed(tx: Transaction, last_history_id: int) -> None:
-    version = max(last_history_id << _VERSION_BITS, tx.scalar(LAST_VERSION)) + 1
-    replace_rows(tx, queue_changes, [(RULES, version)])
+    replace_rows(tx, queue_changes, [(RULES, _next_version(tx, last_history_id, 0))])
+
+
+def _next_version(tx: Transaction, last_history_id: int, new_history: int) -> int:
+    version = (last_history_id + new_history) << _VERSION_BITS
+    return version if new_history else max(version, int(tx.scalar(LAST_VERSION))) + 1
 
 
 @dataclass(slots=True)
@@ -65,7 +69,7 @@ class Bookkeeper:
         self.half_life_seconds = half_life_seconds
         self._payers: Cache[int, tuple[Who, int]] = Cache(100_000)
 
-    def record(self, tx: Transaction, moved: Movement, last_history_id: int) -> None:
+    def record(self, tx: Transaction, moved: Movement, last_history_id: int, new_history: int) -> None:
         """The history counter must be locked."""
         leased = {key: more for key, more in moved.leased.items() if more}
         using = {queue_id for queue_id, more in moved.running.items() if more} | moved.seconds.keys()
@@ -74,8 +78,9 @@ class Bookkeeper:
         if leased:
             _count_at_sites(tx, leased)
         changed = using | moved.waiting.keys() | {queue_id for queue_id, _ in leased}
-        version = last_history_id << _VERSION_BITS
-        replace_rows(tx, queue_changes, [(queue_id, version) for queue_id in sorted(changed)])
+        if changed:
+            version = _next_version(tx, last_history_id, new_history)
+            replace_rows(tx, queue_changes, [(queue_id, version) for queue_id in sorted(changed)])
 
     def _charge(self, tx: Transaction, moved: Movement, queue_ids: set[int]) -> None:
         payers = {queue_id: payer for queue_id in queue_ids if (payer := self._payers.get(queue_id))}

@@ -9,10 +9,11 @@ import sqlalchemy as sa
 
 from dirac_wms.db.database import Transaction
 from dirac_wms.db.tables import pilots
+from dirac_wms.services.findings import expected
 from dirac_wms.services.limits import Allowance
 from dirac_wms.services.matching import Filter, jobs_that_fit
 from dirac_wms.services.queues import Backlog
-from dirac_wms.services.resources import PilotState, Resource, resource
+from dirac_wms.services.resources import PilotState, Resource
 from dirac_wms.services.standing import Standing, place
 
 # A pilot that has been queued for longer may never start, so other sites stop counting on it.
@@ -29,7 +30,9 @@ _QUEUED = (
 def queued_pilots(tx: Transaction, site: str) -> list[tuple[Resource, int]]:
     """Those that haven't called yet, with this site's first, so that no two sites both cancel theirs."""
     rows = tx.rows(_QUEUED, at=site, since=tx.now - PATIENCE_SECONDS)
-    return [(resource(at, shape), count) for at, shape, count in sorted(rows, key=lambda row: row[0] != site)]
+    return [
+        (expected(tx, at, shape), count) for at, shape, count in sorted(rows, key=lambda row: row[0] != site)
+    ]
 
 
 def pilots_wanted(
@@ -43,10 +46,23 @@ def pilots_wanted(
     allowance = standing.allowance()
     surplus: Counter[str] = Counter()
     for pilot, count in queued:
-        surplus[pilot.ce_name] += count - _fill(match, left, allowance, pilot, count)
+        surplus[pilot.ce_name] += count - (
+            _fill(match, left, allowance, pilot, count) or _needs_a_scout(match, left, allowance, pilot)
+        )
     wanted = Counter({pilot.ce_name: _fill(match, left, allowance, pilot, math.inf) for pilot in offered})
+    for pilot in offered:
+        if not wanted[pilot.ce_name] and pilot.ce_name not in surplus:
+            wanted[pilot.ce_name] = int(_needs_a_scout(match, left, allowance, pilot))
     wanted.subtract({name: count for name, count in surplus.items() if not wanted[name]})
     return wanted
+
+
+def _needs_a_scout(match: Filter, backlogs: list[Backlog], allowance: Allowance, pilot: Resource) -> bool:
+    """Whether some job may fit there after all, which one pilot would find out."""
+    return pilot.unseen and any(
+        b.waiting and match.is_worth_a_scout(b.queue, pilot) and allowance.jobs_left(b.queue, pilot.site)
+        for b in backlogs
+    )
 
 
 def _fill(match: Filter, backlogs: list[Backlog], allowance: Allowance, pilot: Resource, most: float) -> int:

@@ -220,12 +220,13 @@ class Ledger:
         self.tx.insert(jobs, [as_row(job) for job in self._added])
         self.signal(job_subject(job.id) for job in self._added if job.state in FINAL)
         self._write_attempts()
-        if not (self._history or self._parent_edits or self._waits or self._signals):
+        resorted = any(job.queue_id != self._before[job.id][1] for job in self._changed.values())
+        if not (self._history or self._parent_edits or self._waits or self._signals or resorted):
             return
         last = self.exclude_others()
         moved = self.movement()
         self._write_queues(moved)
-        self._bookkeeper.record(self.tx, moved, last + len(self._history))
+        self._bookkeeper.record(self.tx, moved, last, len(self._history))
         self._write_parents()
         self._write_waits()
         now = self.tx.now

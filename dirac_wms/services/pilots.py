@@ -1,6 +1,5 @@
 """Pilots as their agents see them: how many are wanted, and when one begins and ends."""
 
-import threading
 from collections.abc import Sequence
 from typing import Annotated, Any, TypedDict
 
@@ -14,16 +13,17 @@ from dirac_wms.db.database import KEYS, Transaction, chunks
 from dirac_wms.db.tables import attempts, ces, pilots
 from dirac_wms.services.attempts import OPEN_ATTEMPTS, lose_attempts
 from dirac_wms.services.demand import pilots_wanted, queued_pilots
-from dirac_wms.services.findings import as_found
+from dirac_wms.services.findings import expected
 from dirac_wms.services.ledger import JobDb, Ledger, Source
 from dirac_wms.services.matching import Filter
+from dirac_wms.services.policies import register_policy
 from dirac_wms.services.queues import GridQueues
 from dirac_wms.services.records import iso_time
 from dirac_wms.services.reports import MESSAGE_CHARACTERS
 from dirac_wms.services.reservations import DROP_RESERVATIONS
 from dirac_wms.services.resources import CeShape, PilotState, resource
 from dirac_wms.services.settings import ServerSettings
-from dirac_wms.services.standing import Standing
+from dirac_wms.services.standing import SharedStanding, Standing
 from dirac_wms.services.stores import Stores
 from dirac_wms.services.tokens import PILOT_PREFIX, new_token, token_hash
 
@@ -83,8 +83,7 @@ class Pilots:
         self, db: JobDb, queues: GridQueues, match: Filter, stores: Stores, settings: ServerSettings
     ) -> None:
         self._db = db
-        self._standing = Standing(queues, settings.share_half_life_seconds)
-        self._one_at_a_time = threading.Lock()
+        self._standing = SharedStanding(db, queues, settings.share_half_life_seconds)
         self._match = match
         self._stores = stores
         self._settings = settings
@@ -94,6 +93,8 @@ class Pilots:
         texts = {check_name("the CE", shape.name): self._describe(site, shape) for shape in shapes}
 
         def save(tx: Transaction) -> None:
+            for shape in shapes:
+                register_policy(tx, site, shape)
             for name, text in sorted(texts.items()):
                 if not tx.execute(
                     ces.update().where(_THIS_CE), at=site, ce=name, shape=text, seen_at=tx.now
@@ -106,16 +107,12 @@ class Pilots:
         """How many more pilots each CE could fill or, below 0, how many of its queued ones have no job."""
         open_shapes = [shape for shape in shapes if shape.available and shape.mode == "pilot"]
 
-        def count(tx: Transaction) -> dict[str, int]:
-            offered = [
-                resource(site, self._describe(site, as_found(tx, site, shape))) for shape in open_shapes
-            ]
+        def count(tx: Transaction, standing: Standing) -> dict[str, int]:
+            offered = [expected(tx, site, self._describe(site, shape)) for shape in open_shapes]
             self._match.refresh(tx)
-            self._standing.refresh(tx)
-            return pilots_wanted(self._match, self._standing, queued_pilots(tx, site), offered)
+            return pilots_wanted(self._match, standing, queued_pilots(tx, site), offered)
 
-        with self._one_at_a_time:
-            wanted = self._db.read(count)
+        wanted = self._standing.look(count)
         return {shape.name: wanted.get(f"{site}/{shape.name}", 0) for shape in shapes}
 
     def create(self, caller: Caller, site: str, ce: str, lease_seconds: float = 0) -> NewPilot:

@@ -4,9 +4,9 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
 from dirac_wms.core.spec import Needs
-from dirac_wms.services.matching import Filter, jobs_that_fit, shortage, take
+from dirac_wms.services.matching import Filter, jobs_that_fit, take
 from dirac_wms.services.queues import Backlog, Queue
-from dirac_wms.services.reservations import Reservation, declared_seconds, seconds_until_room, spare
+from dirac_wms.services.reservations import Reservation, declared_seconds, fits, seconds_until_room, spare
 from dirac_wms.services.resources import Resource, Room
 from dirac_wms.services.run_times import RunTimes
 from dirac_wms.services.standing import Standing
@@ -136,7 +136,7 @@ class Plan:
         return False
 
     def _fills_a_gap(self, offer: Offer, awaited: Needs, needs: Needs) -> bool:
-        if not shortage(needs, spare(offer.free, awaited)):
+        if fits(needs, spare(offer.free, awaited)):
             return True
         if not declared_seconds(needs):
             return False

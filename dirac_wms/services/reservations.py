@@ -12,8 +12,9 @@ from dirac_wms.db.database import KEYS, Transaction
 from dirac_wms.db.share_tables import reservations
 from dirac_wms.db.tables import attempts, pilots
 from dirac_wms.services.bookkeeping import replace_rows
-from dirac_wms.services.matching import shortage, take
+from dirac_wms.services.matching import take
 from dirac_wms.services.queues import GridQueues
+from dirac_wms.services.refusals import shortages
 from dirac_wms.services.resources import PilotState, Room
 
 DROP_RESERVATIONS = reservations.delete().where(reservations.c.pilot_id.in_(KEYS))
@@ -51,6 +52,10 @@ def declared_seconds(needs: Needs) -> int:
     return needs.wall_seconds or needs.expected_seconds
 
 
+def fits(needs: Needs, room: Room) -> bool:
+    return not any(shortages(needs, room))
+
+
 def spare(free: Room, awaited: Needs) -> Room:
     """What other jobs can take without delaying the awaited one."""
     # If it lacks only memory, say, then the job that frees the memory frees a core too.
@@ -78,6 +83,6 @@ def seconds_until_room(free: Room, awaited: Needs, running: Sequence[tuple[float
     room = replace(free, seconds=math.inf)
     for seconds, needs in sorted(running, key=lambda job: job[0]):
         take(needs, room, -1)
-        if not shortage(awaited, room):
+        if fits(awaited, room):
             return seconds
     return 0.0

@@ -3,11 +3,12 @@
 It is only a cache. Each refresh reads what was committed since the last, by this server or by another.
 """
 
+import threading
 import time
 from bisect import bisect_left, insort
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 import sqlalchemy as sa
 
@@ -16,9 +17,12 @@ from dirac_wms.db.database import Transaction
 from dirac_wms.db.share_tables import core_use, limits, queue_changes, weights
 from dirac_wms.db.tables import jobs, queues
 from dirac_wms.services.bookkeeping import LAST_VERSION, RULES, SITE_LOADS, Who
+from dirac_wms.services.ledger import JobDb
 from dirac_wms.services.limits import Allowance, Limit, Limits
 from dirac_wms.services.queues import OLDEST_WAITING, Backlog, GridQueues, Queue
 from dirac_wms.services.run_times import SHORT_SECONDS, RunTimes
+
+T = TypeVar("T")
 
 # A leased job is charged this part of a half-life in advance. Otherwise whoever is a second behind would get
 # every slot that is free at that moment, for however long.
@@ -181,6 +185,23 @@ class Standing:
             self.run_times.forget(queue.id)  # its next jobs may be of another kind
         _keep_if(group.members, owner, bool(owner.line))
         _keep_if(self.asking, group, bool(group.members))
+
+
+class SharedStanding:
+    """For those that only read. The Match Maker has a Standing of its own, and so never waits for them."""
+
+    def __init__(self, db: JobDb, grid: GridQueues, half_life_seconds: float) -> None:
+        self._db = db
+        self._standing = Standing(grid, half_life_seconds)
+        self._one_at_a_time = threading.Lock()
+
+    def look(self, work: Callable[[Transaction, Standing], T]) -> T:
+        def read(tx: Transaction) -> T:
+            self._standing.refresh(tx)
+            return work(tx, self._standing)
+
+        with self._one_at_a_time:
+            return self._db.read(read)
 
 
 def _keep_if(accounts: dict[str, Account], account: Account, wanted: bool) -> None:
