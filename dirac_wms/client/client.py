@@ -115,9 +115,12 @@ class Client:
         owner: str = "",
         group: str = "",
         limit: int = 1000,
+        archived: bool = False,
     ) -> list[JobRecord]:
         """Newest first. Subjobs are listed only with `parent`, `status` or `site`."""
         filters = {"parent": parent, "status": status, "site": site, "owner": owner, "group": group}
+        if archived:
+            filters["archived"] = True
         found: list[JobRecord] = []
         while len(found) < limit:
             rows = min(limit - len(found), PAGE_ROWS)
@@ -224,6 +227,14 @@ class Client:
         """`changes` maps attribute names to JDL values, as text."""
         selection = _selection(ids, group)
         return cast(Changes, self._session.call("modifyJobs", **selection, changes=dict(changes)))
+
+    def delete(self, ids: Ids = (), *, group: str = "", sandboxes: bool = False) -> Changes:
+        """Archives jobs that have ended. With `sandboxes` their input, output and logs are gone for good."""
+        return cast(Changes, self._session.call("deleteJobs", **_selection(ids, group), sandboxes=sandboxes))
+
+    def quotas(self, owner: str = "") -> list[dict[str, Any]]:
+        """The caller's use of the sandbox store. An operator gets everyone's, or that of `owner`."""
+        return list(self._session.call("getQuotas", owner=owner))
 
     def queues(self) -> list[dict[str, Any]]:
         return list(self._session.call("listQueues"))

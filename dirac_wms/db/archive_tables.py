@@ -8,7 +8,11 @@ these tables existed and are not in them yet. Rows here are changed under the hi
 import sqlalchemy as sa
 
 from dirac_wms.db.schema import column, key, optional, table
+from dirac_wms.db.tables import lineage
 from dirac_wms.db.types import FLAG, HASH, ID, INT, NAME, REAL, WORD
+
+# Finds who read a file, also one that has been removed.
+sa.Index("lineage_by_name", lineage.c.name)
 
 # Families that have ended, and those with a Lifetime.
 endings = table(

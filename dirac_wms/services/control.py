@@ -1,32 +1,34 @@
 """Kill, hold, release, reschedule and modify, in bounded chunks so that nobody waits behind them."""
 
 import time
-from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import TypedDict
+from dataclasses import replace
+from typing import NotRequired, TypedDict
 
 import sqlalchemy as sa
 
-from dirac_wms import jdl
-from dirac_wms.core.errors import BadInput
+from dirac_wms.core.errors import BadInput, Conflict, MissingSandboxes, NotFound, NotPermitted
 from dirac_wms.core.identity import Caller, Role
 from dirac_wms.core.limits import PAGE_ROWS
-from dirac_wms.core.progress import Breaker, Intent, Phase, Progress, parent_state
-from dirac_wms.core.retry import Outcome
-from dirac_wms.core.states import FINAL, LEASED, State
+from dirac_wms.core.progress import Breaker, Progress, parent_state
+from dirac_wms.core.states import FINAL, State
 from dirac_wms.db.tables import jobs
 from dirac_wms.db.tables import progress as progress_table
-from dirac_wms.services.dependencies import DependencyChecker, check_again
-from dirac_wms.services.jobs import Job, merge_changes
+from dirac_wms.services.archive.families import confirm_unsealed, sealed
+from dirac_wms.services.archive.reading import JobReader
+from dirac_wms.services.commands import Command, Hold, HoldForParent, Kill, Modify, Release, Reschedule
+from dirac_wms.services.dependencies import DependencyChecker
+from dirac_wms.services.jobs import Job
 from dirac_wms.services.ledger import JobDb, Ledger, Source
 from dirac_wms.services.matching import TOO_SLOW, Filter
-from dirac_wms.services.merges import reset_merges_above
 from dirac_wms.services.parents import load_progress
+from dirac_wms.services.receiver import JobReceiver
 from dirac_wms.services.selection import Selection
+
+__all__ = ["Changes", "Command", "Hold", "JobControl", "Kill", "Modify", "Release", "Reschedule"]
 
 CHUNK = 500
 _FOLLOW_UP_SECONDS = 5
-_UNSTARTED = frozenset({State.READY, State.WAITING, State.QUEUED, State.RESCHEDULED})
 _SYSTEM = Caller(Role.OPERATOR, "")
 _TRIPPED = sa.select(progress_table.c.job_id).where(progress_table.c.breaker == Breaker.TRIPPED.value)
 
@@ -36,176 +38,37 @@ class Refusal(TypedDict):
     Reason: str
 
 
+class Copy(TypedDict):
+    JobID: int
+    CopyID: int
+
+
 class Changes(TypedDict):
     changed: int
     refused: list[Refusal]
-
-
-class Command(ABC):
-    verb: str  # as in "can't be killed"
-    applies_to: frozenset[State]
-    # A job in one of these is already as asked, so that a repeated command is no error.
-    satisfied_by: frozenset[State] = frozenset()
-
-    def __init__(self, caller: Caller) -> None:
-        self.source = Source.OPERATOR if caller.is_operator else Source.USER
-        self.reason = f"{self.verb.capitalize()} by {caller.owner}"
-
-    @abstractmethod
-    def apply(self, ledger: Ledger, job: Job) -> None: ...
-
-    @abstractmethod
-    def edit_parent(self, parent: Progress) -> None:
-        """Runs before the subjobs change, so that it covers those that the Splitter makes meanwhile."""
-
-    def allows_parent(self, state: State, parent: Progress) -> bool:
-        return state not in FINAL
-
-    def finish(self, ledger: Ledger, changed: list[Job]) -> None:  # noqa: B027
-        """Runs after `apply`, in the same transaction."""
-
-    def _revoke(self, ledger: Ledger, job: Job) -> None:
-        if job.state in LEASED:
-            ledger.close_attempt(job, Outcome.STOPPED, self.reason)
-
-
-class Kill(Command):
-    verb = "killed"
-    applies_to = frozenset(State) - FINAL
-    satisfied_by = frozenset({State.KILLED})
-
-    def apply(self, ledger: Ledger, job: Job) -> None:
-        self._revoke(ledger, job)
-        ledger.move(job, State.KILLED, self.reason, self.source)
-
-    def edit_parent(self, parent: Progress) -> None:
-        parent.intent, parent.reason = Intent.KILL, self.reason
-
-
-class Hold(Command):
-    verb = "held"
-    applies_to = _UNSTARTED
-    satisfied_by = frozenset({State.HELD})
-
-    def __init__(self, caller: Caller, reason: str = "") -> None:
-        super().__init__(caller)
-        if reason:
-            self.reason += f": {reason}"
-
-    def apply(self, ledger: Ledger, job: Job) -> None:
-        self._revoke(ledger, job)
-        ledger.move(job, State.HELD, self.reason, self.source)
-
-    def edit_parent(self, parent: Progress) -> None:
-        parent.intent, parent.reason = Intent.HOLD, self.reason
-
-
-class _HoldForParent(Hold):
-    def __init__(self, parent: Progress) -> None:
-        self.source, self.reason = Source.SUBJOBS, parent.reason
-        self._parent_id = parent.job_id
-        self._still_held: dict[Ledger, bool] = {}
-
-    def apply(self, ledger: Ledger, job: Job) -> None:
-        # The owner may have released the campaign already.
-        if ledger not in self._still_held:
-            ledger.exclude_others()
-            parent = load_progress(ledger.tx, [self._parent_id])[self._parent_id]
-            self._still_held = {ledger: parent.intent is Intent.HOLD}
-        if self._still_held[ledger]:
-            super().apply(ledger, job)
-
-
-def _disarm(parent: Progress) -> None:
-    parent.breaker = Breaker.OFF
-
-
-class Release(Command):
-    verb = "released"
-    applies_to = frozenset({State.HELD})
-    satisfied_by = frozenset(State) - FINAL - applies_to
-
-    def apply(self, ledger: Ledger, job: Job) -> None:
-        ledger.move(job, State.READY, self.reason, self.source)
-        ledger.make_due(job, ledger.tx.now)
-
-    def edit_parent(self, parent: Progress) -> None:
-        if parent.intent is Intent.HOLD:
-            parent.intent, parent.reason = Intent.RUN, ""
-
-
-class Reschedule(Command):
-    verb = "rescheduled"
-    applies_to = frozenset({State.FAILED, State.KILLED})
-    satisfied_by = _UNSTARTED
-
-    def apply(self, ledger: Ledger, job: Job) -> None:
-        job.failures = job.losses = job.interruptions = 0
-        job.exit_code = None
-        ledger.move(job, State.RESCHEDULED, self.reason, self.source)
-        ledger.make_due(job, ledger.tx.now)
-        if job.parent_id:
-            ledger.edit_parent(job.parent_id, self._revive)
-
-    def edit_parent(self, parent: Progress) -> None:
-        # Otherwise its first subjob revives it, or it would pass from Killed through Failed.
-        if parent.phase is not Phase.SPLIT:
-            self._revive(parent)
-            check_again(parent)
-
-    def finish(self, ledger: Ledger, changed: list[Job]) -> None:
-        reset_merges_above(ledger, changed, self.source)
-
-    def allows_parent(self, state: State, parent: Progress) -> bool:
-        return parent.counts[State.OUTPUTREADY] < parent.total or state is not State.OUTPUTREADY
-
-    def _revive(self, parent: Progress) -> None:
-        if parent.intent is Intent.KILL:
-            parent.intent, parent.reason = Intent.RUN, ""
-
-
-class Modify(Command):
-    verb = "modified"
-    applies_to = _UNSTARTED | {State.HELD, State.FAILED, State.KILLED}
-
-    def __init__(self, caller: Caller, changes: dict[str, str]) -> None:
-        super().__init__(caller)
-        if not changes:
-            raise BadInput("no change is given")
-        self._changes = jdl.check_changes(changes)
-        self._note = (
-            f"{self.reason}: {', '.join(f'{name}={value}' for name, value in self._changes.items())}"[:1000]
-        )
-
-    def apply(self, ledger: Ledger, job: Job) -> None:
-        job.changes = merge_changes(job.changes, self._changes)
-        if job.state is State.QUEUED:
-            self._revoke(ledger, job)
-            ledger.move(job, State.WAITING, "Taken back from its pilot", self.source)
-        if job.state is State.WAITING:
-            ledger.move(job, State.READY, self._note, self.source)
-            ledger.make_due(job, ledger.tx.now)
-        else:
-            ledger.remark(job, self._note, self.source)
-
-    def edit_parent(self, parent: Progress) -> None:
-        parent.changes = merge_changes(parent.changes, self._changes)
-
-    def allows_parent(self, state: State, parent: Progress) -> bool:
-        return parent.counts[State.OUTPUTREADY] < parent.total or state is not State.OUTPUTREADY
+    copies: NotRequired[list[Copy]]  # of archived jobs that were rescheduled
 
 
 class JobControl:
-    def __init__(self, db: JobDb, checker: DependencyChecker) -> None:
+    def __init__(
+        self, db: JobDb, checker: DependencyChecker, reader: JobReader, receiver: JobReceiver
+    ) -> None:
+        self._reader = reader
+        self._receiver = receiver
         self._db = db
         self._checker = checker
 
     def run(self, command: Command, selection: Selection) -> Changes:
         """A call that is cut short leaves whole chunks done, and repeating it does the rest."""
-        self._db.read(selection.check)
+        self._reader.check(selection)
         outcome: Changes = {"changed": 0, "refused": []}
         covered: set[int] = set()
-        for page in selection.pages(self._db, CHUNK):
+        named = set(selection.ids)
+        seen: set[int] = set()  # one of these may end and be archived at once, and is not done twice
+        for live in selection.pages(self._db, CHUNK):
+            leaving = self._db.read(lambda tx: sealed(tx, (job.root_id for job in live)))  # noqa: B023
+            page = [job for job in live if job.root_id not in leaving]
+            seen.update(job.id for job in page if not job.parent_id or job.id in named)
             for parent in page:
                 if parent.is_parent:
                     covered.add(parent.id)
@@ -213,20 +76,62 @@ class JobControl:
             alone = [job for job in page if not job.is_parent and job.parent_id not in covered]
             for job in self._run_on_jobs(command, alone, outcome):
                 _refuse(command, job, outcome)
+        self._run_on_archived(command, selection, outcome, seen)
         # What failed for want of these jobs is back before the caller can ask, so `wait` waits for it.
         deadline = time.monotonic() + _FOLLOW_UP_SECONDS
         while isinstance(command, Reschedule) and time.monotonic() < deadline and self._checker.run_once():
             pass
         return outcome
 
-    def _run_on_parent(self, command: Command, caller: Caller, parent: Job, outcome: Changes) -> None:
-        def read() -> Progress:
-            return self._db.read(lambda tx: load_progress(tx, [parent.id])[parent.id])
+    def _run_on_archived(
+        self, command: Command, selection: Selection, outcome: Changes, seen: set[int]
+    ) -> None:
+        """Only `reschedule` looks for them in a range or a group, so the others need no Provenance DB."""
+        named, covered = set(selection.ids), set(seen)
+        selection = replace(selection, ids=tuple(sorted(named - seen)))
+        if not isinstance(command, Reschedule):
+            selection = replace(selection, ranges=(), group="")
+        for page in self._reader.pages(selection, CHUNK):
+            for job in (
+                job for job, archived, _ in page if archived and covered.isdisjoint((job.id, job.parent_id))
+            ):
+                if job.is_parent:
+                    covered.add(job.id)
+                if job.id not in named and job.state not in command.applies_to:
+                    continue
+                if not isinstance(command, Reschedule):
+                    _refuse(command, job, outcome, "archived")
+                elif job.parent_id:
+                    _note(outcome, job, f"it is archived, and only its parent {job.parent_id} can be copied")
+                else:
+                    self._copy(job, job.id in named, outcome)
 
-        if not command.allows_parent(parent.state, read()):
+    def _copy(self, job: Job, is_named: bool, outcome: Changes) -> None:
+        """A range or a group holds the original for ever, and rescheduling it again must not double it."""
+        try:
+            copy_id = self._receiver.copy(job, "" if is_named else f"\0copy of {job.id}")
+        except MissingSandboxes:
+            _note(outcome, job, "it is archived, and its input sandbox is no longer kept: submit it anew")
+        except (BadInput, Conflict, NotFound, NotPermitted) as error:
+            _note(outcome, job, f"it is archived, and its copy is refused: {error.message}")
+        else:
+            outcome["changed"] += 1
+            outcome.setdefault("copies", []).append({"JobID": job.id, "CopyID": copy_id})
+
+    def _run_on_parent(self, command: Command, caller: Caller, parent: Job, outcome: Changes) -> None:
+        def read() -> Progress | None:
+            return self._db.read(lambda tx: load_progress(tx, [parent.id]).get(parent.id))
+
+        def edit(ledger: Ledger) -> None:
+            ledger.exclude_others()
+            if not sealed(ledger.tx, [parent.id]):
+                ledger.edit_parent(parent.id, command.edit_parent)
+
+        if (progress := read()) and not command.allows_parent(parent.state, progress):
             return _refuse(command, parent, outcome)
-        self._db.change(lambda ledger: ledger.edit_parent(parent.id, command.edit_parent))
-        progress = read()
+        self._db.change(edit)
+        if not (progress := read()):
+            return None  # it has been archived meanwhile
         if not progress.created:
             outcome["changed"] += parent_state(progress)[0] is not parent.state
         return self._run_on_subjobs(command, caller, progress, outcome)
@@ -235,7 +140,7 @@ class JobControl:
         """A background duty: holds the subjobs of campaigns whose first jobs all failed."""
         ids = [row.job_id for row in self._db.read(lambda tx: tx.rows(_TRIPPED))]
         for parent in self._db.read(lambda tx: load_progress(tx, ids)).values():
-            self._run_on_subjobs(_HoldForParent(parent), _SYSTEM, parent, {"changed": 0, "refused": []})
+            self._run_on_subjobs(HoldForParent(parent), _SYSTEM, parent, {"changed": 0, "refused": []})
             self._db.change(lambda ledger: ledger.edit_parent(parent.job_id, _disarm))  # noqa: B023
         return False
 
@@ -247,25 +152,37 @@ class JobControl:
         """Returns the jobs whose state doesn't allow the command."""
         ids = [job.id for job in seen if job.state in command.applies_to]
 
-        def apply(ledger: Ledger) -> list[Job]:
+        def apply(ledger: Ledger) -> tuple[int, list[Job]]:
             locked = ledger.lock(ids).values()
+            leaving = sealed(ledger.tx, (job.root_id for job in locked if job.state in FINAL))
             skipped = [job for job in locked if job.state not in command.applies_to]
-            changed = [job for job in locked if job.state in command.applies_to]
+            changed = [
+                job for job in locked if job.state in command.applies_to and job.root_id not in leaving
+            ]
+            ended = [job.root_id for job in changed if job.state in FINAL]
             for job in changed:
                 command.apply(ledger, job)
             command.finish(ledger, changed)
-            return skipped
+            confirm_unsealed(ledger, ended)
+            return len(changed), skipped
 
-        overtaken = self._db.change(apply) if ids else []
-        outcome["changed"] += len(ids) - len(overtaken)
+        changed, overtaken = self._db.change(apply) if ids else (0, [])
+        outcome["changed"] += changed
         return [job for job in seen if job.state not in command.applies_to] + overtaken
 
 
-def _refuse(command: Command, job: Job, outcome: Changes) -> None:
-    if job.state not in command.satisfied_by and len(outcome["refused"]) < PAGE_ROWS:
-        outcome["refused"].append(
-            {"JobID": job.id, "Reason": f"it is {job.state}, so it can't be {command.verb}"}
-        )
+def _disarm(parent: Progress) -> None:
+    parent.breaker = Breaker.OFF
+
+
+def _refuse(command: Command, job: Job, outcome: Changes, condition: str = "") -> None:
+    if job.state not in command.satisfied_by:
+        _note(outcome, job, f"it is {condition or job.state}, so it can't be {command.verb}")
+
+
+def _note(outcome: Changes, job: Job, reason: str) -> None:
+    if len(outcome["refused"]) < PAGE_ROWS:
+        outcome["refused"].append({"JobID": job.id, "Reason": reason})
 
 
 class SlowQueueGuard:

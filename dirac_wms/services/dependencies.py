@@ -6,6 +6,7 @@ from dirac_wms.core.progress import Kind, Phase, Progress
 from dirac_wms.core.states import State
 from dirac_wms.db.database import KEYS
 from dirac_wms.db.tables import jobs, progress, waits
+from dirac_wms.services.archive.families import confirm_unsealed, sealed
 from dirac_wms.services.ledger import JobDb, Ledger, Source
 from dirac_wms.services.merges import reset_merges_above
 from dirac_wms.services.parents import load_progress
@@ -43,17 +44,19 @@ def _wake(ledger: Ledger, kinds: dict[int, str]) -> None:
     tx, revived = ledger.tx, []
     locked = ledger.lock(job_id for job_id, kind in kinds.items() if kind != Kind.PARENT)
     unplanned = [job.id for job in locked.values() if job.due_at is None]
-    for job_id, subjects in tx.rows_in(_SUBJECTS, unplanned):
+    leaving = sealed(tx, (job.root_id for job in locked.values() if job.state is State.FAILED))
+    for job_id, subjects in tx.rows_in(_SUBJECTS, [n for n in unplanned if locked[n].root_id not in leaving]):
         job = locked[job_id]
         if job.state is State.FAILED:
             ledger.move(job, State.RESCHEDULED, "A job that it depends on was rescheduled", Source.CHECKER)
             revived.append(job)
         ledger.make_due(job, tx.now + (subjects * _SECONDS_A_SUBJECT if subjects > _FEW_SUBJECTS else 0))
     reset_merges_above(ledger, revived, Source.CHECKER)
+    confirm_unsealed(ledger, [job.root_id for job in revived])
     ledger.exclude_others()
     parents = load_progress(tx, list(kinds.keys() - locked.keys()))
     resting = [parent_id for parent_id, parent in parents.items() if parent.phase is not Phase.CHECK]
-    for parent_id in resting:
+    for parent_id in set(resting) - sealed(tx, resting):
         ledger.edit_parent(parent_id, check_again)
     tx.change_in(_NOTED, [*unplanned, *resting])
 

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import msgspec
 import sqlalchemy as sa
@@ -15,11 +15,12 @@ from dirac_wms.core import logical_names
 from dirac_wms.core.limits import JDL_BYTES, MB
 from dirac_wms.core.merging import MergeTree
 from dirac_wms.core.spec import Needs, Payload
-from dirac_wms.db.database import Transaction, chunks
-from dirac_wms.db.tables import descriptions
+from dirac_wms.db.database import Database, Transaction, chunks
+from dirac_wms.db.tables import descriptions, jobs
 from dirac_wms.services.cache import Cache
 from dirac_wms.services.jobs import Job, decode_changes
 from dirac_wms.services.ledger import JobDb
+from dirac_wms.services.stand_in import StandIn
 
 T = TypeVar("T")
 
@@ -31,6 +32,7 @@ _SELECT = (
     .where(descriptions.c.job_id == sa.bindparam("job"), descriptions.c.section == sa.bindparam("section"))
     .order_by(descriptions.c.part)
 )
+_JOB = sa.select(jobs.c.id).where(jobs.c.id == sa.bindparam("job"))
 # What a parsed description costs beyond its text, in bytes of text.
 _OVERHEAD = 8000
 
@@ -43,6 +45,7 @@ class Stored(msgspec.Struct, frozen=True):
     file_name: str
     inputs: dict[str, str]
     count: int = 0  # of a split by events, which depends on the CEs that were known at the time
+    stand_in: StandIn | None = None
 
 
 @dataclass(frozen=True)
@@ -94,8 +97,9 @@ def save_sections(tx: Transaction, job_id: int, sections: Sections) -> None:
 class Descriptions:
     """Parsing can take seconds, so call these outside any transaction."""
 
-    def __init__(self, db: JobDb, merge_recipes: Mapping[str, str]) -> None:
+    def __init__(self, db: JobDb, archive: Database, merge_recipes: Mapping[str, str]) -> None:
         self._db = db
+        self._archive = archive
         self._recipes = {job_type.lower(): recipe for job_type, recipe in merge_recipes.items()}
         self._cache: Cache[int, Submission] = Cache(2 * JDL_BYTES)
         self._groups: Cache[tuple[int, int], list[list[str]]] = Cache(200_000)
@@ -103,9 +107,7 @@ class Descriptions:
     def get(self, root_id: int) -> Submission:
         submission = self._cache.get(root_id)
         if not submission:
-            stored = self._read(root_id, _JDL, Stored)
-            if not stored:
-                raise LookupError(f"job {root_id} has no description")
+            stored = self.stored(root_id)
             description = jdl.parse(stored.text, stored.file_name, stored.dialect)
             description = description.resized(stored.count) if stored.count else description
             submission = self.remember(root_id, Submission(stored, description))
@@ -115,12 +117,21 @@ class Descriptions:
             return self.remember(root_id, Submission(stored, submission.description.resized(count)))
         return submission
 
+    def stored(self, root_id: int) -> Stored:
+        """As it was submitted, and not parsed."""
+        stored = self._read(root_id, _JDL, Stored)
+        if not stored:
+            raise LookupError(f"job {root_id} has no description")
+        return stored
+
     def remember(self, root_id: int, submission: Submission) -> Submission:
         weight = len(submission.stored.text) + 20 * len(submission.stored.inputs) + _OVERHEAD
         return self._cache.put(root_id, submission, weight)
 
     def payload(self, job: Job) -> Payload:
         submission = self.get(job.root_id)
+        if submission.stored.stand_in:
+            return submission.stored.stand_in.payload
         description = submission.description
         if job.is_merge:
             payload = description.merge_payload(job.id)
@@ -160,6 +171,12 @@ class Descriptions:
         return self._read(job_id, _MATCHED_FILES, list[str]) or []
 
     def _read(self, job_id: int, section: int, kind: type[T]) -> T | None:
-        parts = self._db.read(lambda tx: tx.rows(_SELECT, job=job_id, section=section))
+        def read(tx: Transaction) -> Sequence[Any] | None:
+            parts = tx.rows(_SELECT, job=job_id, section=section)
+            return parts if parts or tx.row(_JOB, job=job_id) else None
+
+        parts = self._db.read(read)
+        if parts is None:
+            parts = self._archive.read(read) or []
         packed = b"".join(part.data for part in parts)
         return msgspec.json.decode(zlib.decompress(packed), type=kind) if parts else None

@@ -1,7 +1,8 @@
 """The Job Monitoring Service: answers questions about jobs, and changes nothing."""
 
-from collections import Counter
-from typing import Any, TypedDict
+from collections import Counter, defaultdict
+from collections.abc import Callable, Mapping
+from typing import Any, TypedDict, TypeVar
 
 import msgspec
 import sqlalchemy as sa
@@ -13,13 +14,16 @@ from dirac_wms.core.settings import unknown_name
 from dirac_wms.core.states import FINAL, State
 from dirac_wms.db.database import KEYS, Transaction
 from dirac_wms.db.tables import attempts, history, jobs, pilots, results
+from dirac_wms.services.archive.families import sealed
+from dirac_wms.services.archive.reading import Found, JobReader, in_archive, next_page
 from dirac_wms.services.catalogue import DataRecord, data_records
 from dirac_wms.services.jobs import Job
-from dirac_wms.services.ledger import JobDb
 from dirac_wms.services.records import JobRecord, Page, iso_time, job_records
 from dirac_wms.services.replicas import files_made_by
-from dirac_wms.services.selection import Selection, require_job
+from dirac_wms.services.selection import Selection
 from dirac_wms.wire.messages import Node
+
+T = TypeVar("T")
 
 _JOBS_A_PAGE = 1000
 _PARENTS_SHOWN = 20
@@ -62,44 +66,51 @@ class Tally(TypedDict):
     parents: list[JobRecord]
 
 
-def next_page(page: list[Job], size: int) -> int:
-    return page[-1].id if len(page) == size else 0
+def shown_records(tx: Transaction, page: list[Job]) -> dict[int, JobRecord]:
+    """By id, from either database."""
+    roots = {job.root_id for job in page}
+    archived = roots if in_archive(tx) else sealed(tx, {job.root_id for job in page if job.state in FINAL})
+    records = {job.id: record for job, record in zip(page, job_records(tx, page), strict=True)}
+    for job in page:
+        if job.root_id in archived:
+            records[job.id]["Archived"] = True
+    return records
 
 
 class JobMonitoring:
-    def __init__(self, db: JobDb) -> None:
-        self._db = db
+    def __init__(self, reader: JobReader) -> None:
+        self._reader = reader
 
     def status(self, caller: Caller, job_id: int) -> JobRecord:
-        return self._db.read(lambda tx: job_records(tx, [require_job(tx, caller, job_id)])[0])
+        return self._reader.job(caller, job_id, lambda tx, job: shown_records(tx, [job])[job_id])
 
     def records(self, selection: Selection, after: int = 0) -> Page[JobRecord]:
-        def read(tx: Transaction) -> Page[JobRecord]:
-            if not after:
-                selection.check(tx)
-            page = selection.page(tx, after, PAGE_ROWS)
-            return Page(job_records(tx, page), next_page(page, PAGE_ROWS))
-
-        return self._db.read(read)
+        if not after:
+            self._reader.check(selection)
+        page = self._reader.page(selection, after, PAGE_ROWS, shown_records)
+        return Page([found.details for found in page if found.details], next_page(page, PAGE_ROWS))
 
     def tally(self, selection: Selection) -> Tally:
         """Counts each job once, with a parent's subjobs in its place."""
-        self._db.read(selection.check)
+
+        def of_parents(tx: Transaction, page: list[Job]) -> dict[int, JobRecord]:
+            return shown_records(tx, [job for job in page if job.is_parent])
+
+        self._reader.check(selection)
         counts: Counter[str] = Counter()
-        parents: dict[int, Job] = {}
-        final = True
-        for page in selection.pages(self._db, PAGE_ROWS):
-            parents.update({job.id: job for job in page if job.is_parent})
-            final = final and all(job.state in FINAL for job in page if job.parent_id not in parents)
-            counts.update(job.state.value for job in page if job.root_id not in parents)
-        for parent in self._db.read(selection.parents) if parents else ():
-            counts.update(parent.shown_counts())
-        shown = (
-            self._db.read(lambda tx: job_records(tx, list(parents.values())[:_PARENTS_SHOWN]))
-            if parents
-            else []
-        )
-        return {"final": final, "counts": dict(counts), "parents": shown}
+        parents: dict[int, JobRecord] = {}
+        final, after = True, 0
+        while True:
+            page = self._reader.page(selection, after, PAGE_ROWS, of_parents)
+            for job, _, record in page:
+                if record:
+                    parents[job.id] = record
+                if job.parent_id not in parents:
+                    final = final and job.state in FINAL
+                    counts.update(record["Subjobs"] if record else [job.state.value])
+            if not (after := next_page(page, PAGE_ROWS)):
+                shown = list(parents.values())[:_PARENTS_SHOWN]
+                return {"final": final, "counts": dict(counts), "parents": shown}
 
     def search(
         self,
@@ -111,7 +122,9 @@ class JobMonitoring:
         group: str,
         limit: int,
         before: int,
+        archived: bool = False,
     ) -> list[JobRecord]:
+        """Live jobs or else archived ones, but a parent's subjobs wherever they are."""
         query = sa.select(jobs).order_by(jobs.c.id.desc()).limit(limit)
         if not caller.is_operator:
             if owner not in ("", caller.owner):
@@ -134,56 +147,55 @@ class JobMonitoring:
             query = query.where(jobs.c.id < before)
 
         def read(tx: Transaction) -> list[JobRecord]:
-            if parent_id:
-                require_job(tx, caller, parent_id)
-            return job_records(tx, [Job.from_row(row) for row in tx.rows(query)])
+            return list(shown_records(tx, [Job.from_row(row) for row in tx.rows(query)]).values())
 
-        return self._db.read(read)
+        if parent_id:
+            return self._reader.job(caller, parent_id, lambda tx, _: read(tx))
+        return self._reader.archived(read) if archived else self._reader.live(read)
 
     def history(self, selection: Selection, after: int = 0) -> Page[HistoryRecord]:
-        def read(tx: Transaction) -> Page[HistoryRecord]:
-            page = _page_with_subjobs(tx, selection, after)
-            items: list[HistoryRecord] = [
-                {
-                    "JobID": row.job_id,
-                    "Attempt": row.attempt,
-                    "Status": row.state,
-                    "MinorStatus": row.minor_status,
-                    "Source": row.source,
-                    "Time": iso_time(row.time),
-                }
-                for row in tx.rows_in(_HISTORY, [job.id for job in page])
-            ]
-            return Page(items, next_page(page, _JOBS_A_PAGE))
+        def read(tx: Transaction, page: list[Job]) -> dict[int, list[HistoryRecord]]:
+            steps: dict[int, list[HistoryRecord]] = defaultdict(list)
+            for row in tx.rows_in(_HISTORY, [job.id for job in page]):
+                steps[row.job_id].append(
+                    {
+                        "JobID": row.job_id,
+                        "Attempt": row.attempt,
+                        "Status": row.state,
+                        "MinorStatus": row.minor_status,
+                        "Source": row.source,
+                        "Time": iso_time(row.time),
+                    }
+                )
+            return steps
 
-        return self._db.read(read)
+        page = self._page_with_subjobs(selection, after, read)
+        return Page([step for found in page for step in found.details or ()], next_page(page, _JOBS_A_PAGE))
 
     def data(self, selection: Selection, after: int = 0) -> Page[DataRecord]:
-        def read(tx: Transaction) -> Page[DataRecord]:
-            page = _page_with_subjobs(tx, selection, after)
-            return Page(
-                data_records(tx, files_made_by(tx, [job.id for job in page])), next_page(page, _JOBS_A_PAGE)
-            )
-
-        return self._db.read(read)
+        page: list[Found[None]] = self._page_with_subjobs(selection, after, lambda tx, page: {})
+        ids = [found.job.id for found in page]
+        made = self._reader.live(lambda tx: data_records(tx, files_made_by(tx, ids)))
+        return Page(made, next_page(page, _JOBS_A_PAGE))
 
     def parameters(self, selection: Selection, after: int = 0) -> Page[ParameterRecord]:
-        def read(tx: Transaction) -> Page[ParameterRecord]:
-            page = _page_with_subjobs(tx, selection, after)
-            last = {row.job_id: row for row in tx.rows_in(_ATTEMPTS, [job.id for job in page])}
-            items: list[ParameterRecord] = [
-                {"JobID": job.id, "Parameters": _parameters(last[job.id]) if job.id in last else {}}
-                for job in page
-            ]
-            return Page(items, next_page(page, _JOBS_A_PAGE))
+        def last_attempts(tx: Transaction, page: list[Job]) -> dict[int, Any]:
+            return {row.job_id: row for row in tx.rows_in(_ATTEMPTS, [job.id for job in page])}
 
-        return self._db.read(read)
+        page = self._page_with_subjobs(selection, after, last_attempts)
+        items: list[ParameterRecord] = [
+            {"JobID": job.id, "Parameters": _parameters(last) if last else {}} for job, _, last in page
+        ]
+        return Page(items, next_page(page, _JOBS_A_PAGE))
 
-
-def _page_with_subjobs(tx: Transaction, selection: Selection, after: int) -> list[Job]:
-    if not after:
-        selection.check(tx)
-    return selection.with_subjobs(selection.parents(tx)).page(tx, after, _JOBS_A_PAGE)
+    def _page_with_subjobs(
+        self, selection: Selection, after: int, details: Callable[[Transaction, list[Job]], Mapping[int, T]]
+    ) -> list[Found[T]]:
+        reader = self._reader
+        if not after:
+            reader.check(selection)
+        whole = reader.with_subjobs(selection, reader.parents(selection))
+        return reader.page(whole, after, _JOBS_A_PAGE, details)
 
 
 def _parameters(attempt: Any) -> dict[str, Any]:
@@ -209,4 +221,7 @@ def _parameters(attempt: Any) -> dict[str, Any]:
         "ExecutionTime": attempt.wall_seconds,
         "PeakMemory": attempt.memory_mb,
     }
+    reserved = {name.lower() for name in values}
+    own = msgspec.json.decode(attempt.parameters or "{}", type=dict[str, str])
+    values |= {name: value for name, value in own.items() if name.lower() not in reserved}
     return {name: value for name, value in values.items() if value is not None}

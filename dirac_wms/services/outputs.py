@@ -11,17 +11,17 @@ import sqlalchemy as sa
 
 from dirac_wms.core.errors import BadInput, NotFound
 from dirac_wms.core.identity import Caller
-from dirac_wms.core.progress import Progress
 from dirac_wms.core.retry import ACCEPTED
 from dirac_wms.core.states import FINAL, LEASED, State
 from dirac_wms.db.database import KEYS, Transaction
 from dirac_wms.db.tables import attempts, files, peeks, results
+from dirac_wms.services.archive.reading import JobReader, in_archive, next_page
+from dirac_wms.services.archive.retention import expired
 from dirac_wms.services.descriptions import Descriptions
 from dirac_wms.services.jobs import Job
 from dirac_wms.services.ledger import UPDATE_OPEN_ATTEMPTS, JobDb, Ledger
-from dirac_wms.services.monitoring import next_page
 from dirac_wms.services.records import Page
-from dirac_wms.services.selection import Selection, require_job
+from dirac_wms.services.selection import Selection
 from dirac_wms.services.stores import Stores
 from dirac_wms.storage.sandboxes import SandboxStore
 from dirac_wms.wire.messages import PEEK_BYTES
@@ -78,34 +78,44 @@ def published(tx: Transaction, jobs: list[Job]) -> dict[int, tuple[int, dict[str
 
 
 class Outputs:
-    def __init__(self, db: JobDb, descriptions: Descriptions, store: SandboxStore, stores: Stores) -> None:
+    def __init__(
+        self, db: JobDb, reader: JobReader, descriptions: Descriptions, store: SandboxStore, stores: Stores
+    ) -> None:
         self._db = db
+        self._reader = reader
         self._descriptions = descriptions
         self._store = store
         self._stores = stores
 
     def jdl(self, caller: Caller, job_id: int) -> str:
-        job = self._db.read(lambda tx: require_job(tx, caller, job_id))
-        return self._descriptions.get(job.root_id).stored.text
+        return self._descriptions.stored(self._reader.job(caller, job_id, lambda tx, job: job.root_id)).text
 
     def records(self, selection: Selection, subjobs: bool = False, after: int = 0) -> Page[OutputRecord]:
-        def read(
-            tx: Transaction,
-        ) -> tuple[list[Job], dict[int, Progress], dict[int, tuple[int, dict[str, Any]]]]:
-            if not after:
-                selection.check(tx)
-            parents = {parent.job_id: parent for parent in selection.parents(tx)}
-            shown = [
-                replace(parent, first_id=parent.last_id, total=1) if parent.merged and not subjobs else parent
-                for parent in parents.values()
-            ]
-            page = selection.with_subjobs(shown).page(tx, after, _JOBS_A_PAGE)
-            return page, parents, published(tx, [job for job in page if job.state in FINAL])
+        """A job whose output has expired has no files. If that is all there is to say, it is an error."""
 
-        page, parents, outputs = self._db.read(read)
+        def read(tx: Transaction, page: list[Job]) -> dict[int, tuple[int, dict[str, Any]]]:
+            gone = expired(tx, list({job.root_id for job in page})) if in_archive(tx) else set()
+            kept = [job for job in page if job.root_id not in gone]
+            return {job.id: (0, {}) for job in kept} | published(tx, [j for j in kept if j.state in FINAL])
+
+        reader = self._reader
+        if not after:
+            reader.check(selection)
+        parents = {parent.job_id: parent for parent in reader.parents(selection)}
+        shown = [
+            replace(parent, first_id=parent.last_id, total=1) if parent.merged and not subjobs else parent
+            for parent in parents.values()
+        ]
+        whole = reader.with_subjobs(selection, shown)
+        page = reader.page(whole, after, _JOBS_A_PAGE, read)
+        following = next_page(page, _JOBS_A_PAGE)
+        is_one_family = len(selection.ids) == 1 and not selection.ranges and not selection.group
+        if page and not after and (is_one_family or not following) and not any(f.details for f in page):
+            raise _expired(page[0].job.id)
+        runnable = [(job, output) for job, _, output in page if not job.is_parent]
         items: list[OutputRecord] = []
-        for job in (job for job in page if not job.is_parent):
-            number, rows = outputs.get(job.id, (0, {}))
+        for job, output in runnable:
+            number, rows = output or (0, {})
             parent = parents.get(job.parent_id)
             is_result = parent is not None and parent.merged and job.id == parent.last_id and not subjobs
             folder = f"{job.parent_id}/{job.id}" if parent and (subjobs or not parent.merged) else str(job.id)
@@ -116,14 +126,14 @@ class Outputs:
                     "Attempt": number,
                     "Folder": str(job.parent_id) if is_result else folder,
                     "Files": self._file_records(job, rows) if number else [],
-                    "Receipt": job.parent_id if is_result else 0,
+                    "Receipt": job.parent_id if is_result and output else 0,
                 }
             )
-        return Page(items, next_page(page, _JOBS_A_PAGE))
+        return Page(items, following)
 
     def open(self, caller: Caller, job_id: int, kind: str, attempt: int = 0) -> tuple[BinaryIO, int]:
         """A file and its size. With `attempt`, it is refused if another attempt's result now stands."""
-        found = self._db.read(lambda tx: published(tx, [_runnable(tx, caller, job_id)]))
+        found = self._reader.job(caller, job_id, lambda tx, job: published(tx, [_with_logs(tx, job)]))
         number, rows = found.get(job_id, (0, {}))
         if (
             not number
@@ -139,13 +149,14 @@ class Outputs:
         """Asks the pilot for the logs so far. False if the job isn't running."""
 
         def ask(ledger: Ledger) -> bool:
-            if ledger.lock([job_id])[job_id].state not in LEASED - {State.QUEUED}:
+            job = ledger.lock([job_id]).get(job_id)
+            if not job or job.state not in LEASED - {State.QUEUED}:
                 return False
             ledger.tx.change_in(UPDATE_OPEN_ATTEMPTS, [job_id], peek=True)
             ledger.news.pilots.add(ledger.tx.row(_OPEN, job=job_id).holder_id)
             return True
 
-        job = self._db.read(lambda tx: _runnable(tx, caller, job_id))
+        job = self._reader.job(caller, job_id, _with_logs)
         return job.state in LEASED and self._db.change(ask)
 
     def logs_arrived(self, job_id: int) -> bool:
@@ -153,11 +164,11 @@ class Outputs:
         return not (attempt and attempt.peek)
 
     def log(self, caller: Caller, job_id: int, kind: str) -> Log:
-        def read(tx: Transaction) -> tuple[Job, Any, Any]:
-            job = _runnable(tx, caller, job_id)
-            return job, published(tx, [job]).get(job_id, (0, {})), tx.rows(_PEEKS, job=job_id)
+        def read(tx: Transaction, job: Job) -> tuple[Job, Any, Any]:
+            peeked = [] if in_archive(tx) else tx.rows(_PEEKS, job=job_id)
+            return job, published(tx, [_with_logs(tx, job)]).get(job_id, (0, {})), peeked
 
-        job, (number, rows), peeked = self._db.read(read)
+        job, (number, rows), peeked = self._reader.job(caller, job_id, read)
         live = {row.kind: row.data for row in peeked if row.number == job.attempts}
         if number < job.attempts and (live or job.state in LEASED):
             data = live.get(kind, b"")
@@ -191,8 +202,13 @@ class Outputs:
         ]
 
 
-def _runnable(tx: Transaction, caller: Caller, job_id: int) -> Job:
-    job = require_job(tx, caller, job_id)
+def _with_logs(tx: Transaction, job: Job) -> Job:
     if job.is_parent:
-        raise BadInput(f"job {job_id} is a parent, which has no logs of its own: name one of its subjobs")
+        raise BadInput(f"job {job.id} is a parent, which has no logs of its own: name one of its subjobs")
+    if in_archive(tx) and expired(tx, [job.root_id]):
+        raise _expired(job.id)
     return job
+
+
+def _expired(job_id: int) -> NotFound:
+    return NotFound(f"job {job_id} is archived, and its output and logs are no longer kept")

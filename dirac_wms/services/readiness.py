@@ -9,6 +9,7 @@ from dirac_wms.core import logical_names
 from dirac_wms.core.limits import JOB_FILES
 from dirac_wms.core.spec import Payload
 from dirac_wms.core.states import State
+from dirac_wms.db.archive_tables import dependencies
 from dirac_wms.db.database import KEYS, Transaction
 from dirac_wms.db.tables import jobs, waits
 from dirac_wms.services import merges
@@ -20,6 +21,11 @@ from dirac_wms.services.replicas import files_named, resolve
 from dirac_wms.storage.element import SERVER
 
 _WAIT = sa.select(waits).where(waits.c.job_id == sa.bindparam("job"), waits.c.subject == sa.bindparam("on"))
+_ARCHIVED = (
+    sa.select(dependencies.c.needed_id, dependencies.c.state)
+    .where(dependencies.c.needed_id.in_(KEYS), dependencies.c.state.is_not(None))
+    .distinct()
+)
 _STATES = sa.select(jobs.c.id, jobs.c.state).where(jobs.c.id.in_(KEYS))
 
 
@@ -63,6 +69,8 @@ class Finding:
 def is_independent(submission: Submission, job: Job) -> bool:
     """True for most jobs, and quick to tell."""
     description = submission.description
+    if submission.stored.stand_in:
+        return False
     if job.is_merge or description.kind == "files" or job.position in submission.predecessors:
         return False
     if description.depends_on and not job.parent_id:
@@ -136,6 +144,7 @@ def examine(tx: Transaction, job: Job, wants: Wants) -> Finding | None:
 def examine_jobs(tx: Transaction, job_ids: Sequence[int]) -> Finding | None:
     """None once they are all Outputready. A node that hasn't been made yet is simply not finished."""
     states = {row.id: row.state for row in tx.rows_in(_STATES, job_ids)}
+    states |= dict(tx.rows_in(_ARCHIVED, [job_id for job_id in job_ids if job_id not in states]))
     if ended := [job_id for job_id in job_ids if states.get(job_id) in (State.FAILED, State.KILLED)]:
         how = "failed" if states[ended[0]] == State.FAILED else "was killed"
         return Finding(State.FAILED, f"It depends on job {ended[0]}, which {how}", [job_subject(ended[0])])

@@ -1,7 +1,7 @@
 """The receipt of a merged output: what went into it, from where, and what is missing."""
 
 from collections import defaultdict
-from typing import NotRequired, TypedDict
+from typing import Any, NotRequired, TypedDict
 
 import sqlalchemy as sa
 
@@ -11,11 +11,11 @@ from dirac_wms.core.states import State
 from dirac_wms.db.database import KEYS, Transaction
 from dirac_wms.db.tables import files
 from dirac_wms.services import lineage
+from dirac_wms.services.archive.reading import JobReader
 from dirac_wms.services.descriptions import Descriptions
 from dirac_wms.services.jobs import Job
-from dirac_wms.services.ledger import SELECT_JOBS, JobDb
+from dirac_wms.services.ledger import SELECT_JOBS
 from dirac_wms.services.parents import load_progress
-from dirac_wms.services.selection import require_job
 
 _JOBS_A_PAGE = 1000
 _HASHES = sa.select(files.c.job_id, files.c.number, files.c.kind, files.c.sha256).where(
@@ -47,21 +47,21 @@ class ReceiptPage(TypedDict):
 class Receipts:
     """A merge stands only while its inputs do, so their present results are the ones that were merged."""
 
-    def __init__(self, db: JobDb, descriptions: Descriptions) -> None:
-        self._db = db
+    def __init__(self, reader: JobReader, descriptions: Descriptions) -> None:
+        self._reader = reader
         self._descriptions = descriptions
 
     def page(self, caller: Caller, parent_id: int, after: int = 0) -> ReceiptPage:
-        merge, leaves = self._db.read(lambda tx: _final_merge(tx, caller, parent_id))
-        ids = list(leaves[max(after + 1 - leaves.start, 0) :][:_JOBS_A_PAGE])
-        subjobs, checksums = self._db.read(lambda tx: _results(tx, ids))
-        read = self._db.read(lambda tx: lineage.uses(tx, ids, "read"))
+        def look(tx: Transaction, _: Job) -> tuple[Job, range, list[int], Any, Any]:
+            merge, leaves = _final_merge(tx, parent_id)
+            ids = list(leaves[max(after + 1 - leaves.start, 0) :][:_JOBS_A_PAGE])
+            return merge, leaves, ids, _results(tx, ids), lineage.uses(tx, ids, "read")
+
+        merge, leaves, ids, (subjobs, checksums), read = self._reader.job(caller, parent_id, look)
         lines = [
             self._line(job, checksums[job.id, job.attempts], read.get((job.id, job.attempts), []))
             for job in subjobs
         ]
-        if self._db.read(lambda tx: _final_merge(tx, caller, parent_id))[0].attempts != merge.attempts:
-            raise Conflict(f"the merge of job {parent_id} was redone meanwhile")
         following = ids[-1] if ids and ids[-1] < leaves[-1] else 0
         return {"mergeJobID": merge.id, "mergeAttempt": merge.attempts, "items": lines, "next": following}
 
@@ -89,8 +89,7 @@ class Receipts:
         return line
 
 
-def _final_merge(tx: Transaction, caller: Caller, parent_id: int) -> tuple[Job, range]:
-    require_job(tx, caller, parent_id)
+def _final_merge(tx: Transaction, parent_id: int) -> tuple[Job, range]:
     parent = load_progress(tx, [parent_id]).get(parent_id)
     if not parent or not parent.merged:
         raise Conflict(f"job {parent_id} has no merged output, and so no receipt")

@@ -37,6 +37,7 @@ class JobRecord(TypedDict):
     ParentID: NotRequired[int]
     Index: NotRequired[int]
     IsMerge: NotRequired[bool]
+    Archived: NotRequired[bool]
     Subjobs: NotRequired[dict[str, int]]
     SecondsLeft: NotRequired[int | None]
     Failures: NotRequired[list[Failure]]

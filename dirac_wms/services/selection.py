@@ -55,18 +55,37 @@ class Selection:
             raise TooLarge(f"one request may name at most {PAGE_ROWS} ranges")
         return cls(caller, tuple(sorted(ids)), tuple(sorted(ranges)), group)
 
+    def __bool__(self) -> bool:
+        return bool(self.ids or self.ranges or self.group)
+
     def check(self, tx: Transaction) -> None:
         """Refuses an id that is unknown or someone else's, and a range or group with nothing in it."""
+        self.unmatched(tx).refuse()
+
+    def unmatched(self, tx: Transaction) -> "Selection":
+        """The ids, ranges and group that name no job in this database. Someone else's id is refused."""
+
+        def is_empty(condition: sa.ColumnElement[bool]) -> bool:
+            return not tx.row(self._reachable(condition).limit(1))
+
         owners = {row.id: row.owner for row in tx.rows_in(_OWNERS, self.ids)}
-        for job_id in self.ids:
-            if job_id not in owners:
-                raise NotFound(f"there is no job {job_id}")
+        for job_id in sorted(owners):
             self.caller.require_owner(owners[job_id], job_id)
+        return replace(
+            self,
+            ids=tuple(job_id for job_id in self.ids if job_id not in owners),
+            ranges=tuple(ends for ends in self.ranges if is_empty(jobs.c.id.between(*ends))),
+            group=self.group if self.group and is_empty(jobs.c.listed_group == self.group) else "",
+        )
+
+    def refuse(self) -> None:
+        """For what `unmatched` gave."""
         whose = "" if self.caller.is_operator else " of yours"
+        for job_id in self.ids:
+            raise NotFound(f"there is no job {job_id}")
         for first, last in self.ranges:
-            if not tx.row(self._reachable(jobs.c.id.between(first, last)).limit(1)):
-                raise NotFound(f"there is no job{whose} in the range {first}-{last}")
-        if self.group and not tx.row(self._reachable(jobs.c.listed_group == self.group).limit(1)):
+            raise NotFound(f"there is no job{whose} in the range {first}-{last}")
+        if self.group:
             raise NotFound(f"there is no job{whose} in the group {self.group!r}")
 
     def page(self, tx: Transaction, after: int, limit: int) -> list[Job]:

@@ -109,6 +109,8 @@ class StageIn:
             if logical_names.is_logical(entry):
                 name = logical_names.clean(entry)
                 file = self._db.read(lambda tx: files_named(tx, [name])).get(name)  # noqa: B023
+                if file and file.readable_by(job.owner, job.owner_group):
+                    self._db.write(lambda tx: lineage.record(tx, job.id, job.attempts, "read", [file]))  # noqa: B023
                 yield _data_item(job, name, file, _base_name(name), "sandbox", ways)
             else:
                 place: Place = {"element": "", "way": "command", "address": entry}

@@ -9,6 +9,9 @@ import sqlalchemy as sa
 from dirac_wms.core.errors import NotPermitted, StaleAttempt
 from dirac_wms.db.database import Transaction
 from dirac_wms.db.tables import attempts, files, pilots, results
+from dirac_wms.services.archive.families import counter
+from dirac_wms.services.archive.holds import Hold
+from dirac_wms.services.archive.sandboxes import Sandboxes
 from dirac_wms.services.assignments import job_inputs
 from dirac_wms.services.attempts import is_open
 from dirac_wms.services.descriptions import Descriptions
@@ -31,13 +34,16 @@ class Claim(NamedTuple):
 
     def verify(self, tx: Transaction) -> Job:
         attempt = tx.row(sa.select(attempts).where(self.row_of(attempts)))
+        job = tx.row(SELECT_JOBS, keys=[self.job_id])
+        if not job and self.job_id <= counter(tx, "archived_id"):
+            raise self.stale()
         if not (
             attempt
             and attempt.pilot_id == self.pilot_id
             and hmac.compare_digest(attempt.secret.encode(), self.key.encode())
         ):
             raise NotPermitted(f"attempt {self.number} of job {self.job_id} is not this pilot's")
-        return Job.from_row(tx.row(SELECT_JOBS, keys=[self.job_id]))
+        return Job.from_row(job)
 
     def verify_open(self, tx: Transaction) -> Job:
         job = self.verify(tx)
@@ -54,7 +60,10 @@ class Claim(NamedTuple):
 
 
 class Transfers:
-    def __init__(self, db: JobDb, descriptions: Descriptions, store: SandboxStore) -> None:
+    def __init__(
+        self, db: JobDb, descriptions: Descriptions, store: SandboxStore, sandboxes: Sandboxes
+    ) -> None:
+        self._sandboxes = sandboxes
         self._db = db
         self._descriptions = descriptions
         self._store = store
@@ -73,16 +82,16 @@ class Transfers:
     def keep_upload(self, claim: Claim, kind: str, upload: Upload) -> None:
         """The file belongs to this attempt alone, and nobody sees it before the attempt's final report."""
 
-        def record(ledger: Ledger) -> None:
-            ledger.lock([claim.job_id])
+        def record(ledger: Ledger) -> Hold:
+            locked = ledger.lock([claim.job_id])
             _check_upload(ledger.tx, claim, kind)
             ledger.tx.execute(files.delete().where(claim.row_of(files), files.c.kind == kind))
             ledger.tx.insert(
                 files, [(claim.job_id, claim.number, kind, upload.size, upload.sha256, None, None, None)]
             )
+            return Hold(upload.sha256, locked[claim.job_id].owner, claim.job_id, False, upload.size)
 
-        self._store.keep(upload)
-        self._db.change(record)
+        self._sandboxes.keep(upload, record)
 
 
 def _check_upload(tx: Transaction, claim: Claim, kind: str) -> None:

@@ -7,6 +7,9 @@ import sqlalchemy as sa
 from dirac_wms.db.database import Database
 from dirac_wms.db.tables import counters
 from dirac_wms.services.accounting import Accounting
+from dirac_wms.services.archive.monitor import JobMonitor
+from dirac_wms.services.archive.reading import JobReader
+from dirac_wms.services.archive.sandboxes import Sandboxes
 from dirac_wms.services.audit import Audit
 from dirac_wms.services.catalogue import Catalogue
 from dirac_wms.services.control import JobControl, SlowQueueGuard
@@ -63,11 +66,14 @@ class Wms:
         self.stores = stores = Stores(elements, settings)
         self.notifier = Notifier()
         self.db = db = JobDb(database, self.notifier, settings.campaign_failure_limit)
-        descriptions, tickets = Descriptions(db, settings.merge_recipes), Tickets(db)
+        descriptions, tickets = Descriptions(db, archive, settings.merge_recipes), Tickets(db)
+        self.reader = reader = JobReader(db, archive)
+        self.sandboxes = sandboxes = Sandboxes(db, store, settings)
+        self.job_monitor = JobMonitor(db, archive, reader, descriptions, sandboxes, settings)
         self.shares = shares = Shares(db, settings)
         self.queues = queues = GridQueues(db, shares)
         self.tokens = Tokens(db, settings)
-        self.receiver = JobReceiver(db, descriptions, store, stores, settings)
+        self.receiver = JobReceiver(db, descriptions, store, stores, settings, reader, sandboxes)
         self.checker = DependencyChecker(db)
         self.live = LiveView(db, descriptions, settings, credential_key)
         self.steering = steering = Steering(db, descriptions, queues, settings)
@@ -87,20 +93,20 @@ class Wms:
         )
         self.pilot_files = PilotFiles(db, store, settings)
         self.pilot_logs = PilotLogs(db, settings)
-        self.audit = Audit(db, settings)
+        self.audit = Audit(db)
         self.accounting = Accounting(db, archive, settings)
         self.provenance = Provenance(db, archive, descriptions, self.receiver, store, settings)
         self.pilots = Pilots(db, queues, match, stores, settings)
         self.sites = Sites(db, settings)
-        self.transfers = Transfers(db, descriptions, store)
+        self.transfers = Transfers(db, descriptions, store, sandboxes)
         self.stage_in = StageIn(db, descriptions, stores, store, tickets)
         self.stage_out = StageOut(db, descriptions, stores, tickets, settings)
         self.catalogue = Catalogue(db, stores)
         self.lease_keeper = LeaseKeeper(db, settings)
-        self.monitoring = JobMonitoring(db)
-        self.outputs = Outputs(db, descriptions, store, stores)
-        self.receipts = Receipts(db, descriptions)
-        self.control = JobControl(db, self.checker)
+        self.monitoring = JobMonitoring(reader)
+        self.outputs = Outputs(db, reader, descriptions, store, stores)
+        self.receipts = Receipts(reader, descriptions)
+        self.control = JobControl(db, self.checker, reader, self.receiver)
         poll, copier = settings.poll_seconds, Copier(db, stores, store, settings)
         self.duties = [
             Duty("splitter", self.splitter.run_once, poll, lambda news: news.splitting),
@@ -122,10 +128,10 @@ class Wms:
             *self.live.duties,
             *self.pilot_files.duties,
             *self.pilot_logs.duties,
-            *self.audit.duties,
             *self.accounting.duties,
             *self.provenance.duties,
             *JobLog(db, settings).duties,
+            *self.job_monitor.duties,
         ]
         for duty in self.duties:
             self.notifier.subscribe(duty.hear)

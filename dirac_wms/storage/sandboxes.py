@@ -110,6 +110,15 @@ class SandboxStore:
         except OSError as error:
             raise _unwritable(error) from error
 
+    def delete(self, sha256: str) -> None:
+        """A file that isn't there is no error."""
+        try:
+            self._path(sha256).unlink(missing_ok=True)
+        except OSError as error:
+            raise _unwritable(error) from error
+        if self._element:
+            self._element.delete(_remote_path(sha256))
+
     def has(self, sha256: str) -> bool:
         try:
             self.size(sha256)

@@ -17,6 +17,8 @@ from dirac_wms.api.table import USERS, Context, Table
 from dirac_wms.api.threads import on_storage
 from dirac_wms.core.errors import Conflict, TooLarge
 from dirac_wms.core.limits import MB
+from dirac_wms.services.archive.monitor import Deletion
+from dirac_wms.services.archive.sandboxes import QuotaRecord
 from dirac_wms.services.control import Changes, Hold, Kill, Modify, Release, Reschedule
 from dirac_wms.services.monitoring import HistoryRecord, ParameterRecord, Tally
 from dirac_wms.services.outputs import Log, OutputRecord
@@ -85,9 +87,10 @@ def list_jobs(
     group: Name = "",
     limit: Rows = 1000,
     before: Id = 0,
+    archived: bool = False,
 ) -> list[JobRecord]:
     """The newest jobs that pass these filters."""
-    return c.wms.monitoring.search(c.caller, parent, status, site, owner, group, limit, before)
+    return c.wms.monitoring.search(c.caller, parent, status, site, owner, group, limit, before, archived)
 
 
 @table.add(USERS)
@@ -183,7 +186,7 @@ def release_jobs(c: Context, ids: Ids = (), group: Name = "") -> Changes:
 
 @table.add(USERS)
 def reschedule_jobs(c: Context, ids: Ids = (), group: Name = "") -> Changes:
-    """Runs failed and killed jobs again, with fresh retry budgets."""
+    """Runs failed and killed jobs again, with fresh retry budgets. Of an archived job it submits a copy."""
     return c.wms.control.run(Reschedule(c.caller), Selection.parse(c.caller, ids, group))
 
 
@@ -191,6 +194,18 @@ def reschedule_jobs(c: Context, ids: Ids = (), group: Name = "") -> Changes:
 def modify_jobs(c: Context, changes: dict[str, str], ids: Ids = (), group: Name = "") -> Changes:
     """Changes the resources, placement or priority of jobs that aren't running."""
     return c.wms.control.run(Modify(c.caller, changes), Selection.parse(c.caller, ids, group))
+
+
+@table.add(USERS)
+def delete_jobs(c: Context, ids: Ids = (), group: Name = "", sandboxes: bool = False) -> Deletion:
+    """Archives jobs that have ended, and frees their sandboxes if asked to."""
+    return c.wms.job_monitor.delete(Selection.parse(c.caller, ids, group), sandboxes)
+
+
+@table.add(USERS)
+def get_quotas(c: Context, owner: Name = "") -> list[QuotaRecord]:
+    """How much of the sandbox store an owner takes, and may take."""
+    return c.wms.sandboxes.quotas(c.caller, owner)
 
 
 @table.add(USERS)

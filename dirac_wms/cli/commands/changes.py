@@ -1,7 +1,8 @@
 """Commands that change jobs. Each exits with 2 if any job was refused, having changed the others."""
 
 import argparse
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from typing import Any
 
 from dirac_wms.cli.command_line import CommandLine, selected_ids
 from dirac_wms.cli.exit_codes import OK, REFUSED
@@ -18,7 +19,7 @@ def kill(line: CommandLine) -> int:
         "A running payload is stopped with all its processes, and its logs are kept.",
         examples=["dirac-wms kill 11", "dirac-wms kill -g calibration"],
     )
-    return _change(_parse(line), "Killed", Client.kill)
+    return change(parse(line), "Killed", Client.kill)
 
 
 def hold(line: CommandLine) -> int:
@@ -27,21 +28,22 @@ def hold(line: CommandLine) -> int:
         examples=['dirac-wms hold 10-20 --reason "waiting for the new geometry"'],
     )
     line.add_argument("--reason", default="", metavar="TEXT", help="shown as the jobs' MinorStatus")
-    args = _parse(line)
-    return _change(args, "Held", Client.hold, reason=args.reason)
+    args = parse(line)
+    return change(args, "Held", Client.hold, reason=args.reason)
 
 
 def release(line: CommandLine) -> int:
     line.explain(examples=["dirac-wms release 10-20"])
-    return _change(_parse(line), "Released", Client.release)
+    return change(parse(line), "Released", Client.release)
 
 
 def reschedule(line: CommandLine) -> int:
     line.explain(
-        "On a parent it redoes just the subjobs that failed or were killed.",
+        "On a parent it redoes just the subjobs that failed or were killed. Of an archived job it "
+        "submits a copy, and prints the new id.",
         examples=["dirac-wms reschedule 11"],
     )
-    return _change(_parse(line), "Rescheduled", Client.reschedule)
+    return change(parse(line), "Rescheduled", Client.reschedule)
 
 
 def modify(line: CommandLine) -> int:
@@ -53,21 +55,33 @@ def modify(line: CommandLine) -> int:
             """dirac-wms modify -g calibration 'Site={"north", "south"}'""",
         ],
     )
-    args = _parse(line)
+    args = parse(line)
     pairs = [word.split("=", 1) for word in args.ids if "=" in word]
     args.ids = [word for word in args.ids if "=" not in word]
     if not pairs or not all(name.strip() for name, _ in pairs):
         raise BadInput("say what to change as NAME=VALUE, such as Memory=4GB")
-    return _change(args, "Modified", Client.modify, changes={name.strip(): value for name, value in pairs})
+    return change(args, "Modified", Client.modify, changes={name.strip(): value for name, value in pairs})
 
 
-def _parse(line: CommandLine) -> argparse.Namespace:
+def delete(line: CommandLine) -> int:
+    line.explain(
+        "They leave the lists, while `status`, `history` and accounting still know them.",
+        examples=["dirac-wms delete 11", "dirac-wms delete --sandboxes -g calibration"],
+    )
+    line.add_argument(
+        "--sandboxes", action="store_true", help="also delete their input, output and logs for good"
+    )
+    args = parse(line)
+    return change(args, "Deleted", Client.delete, sandboxes=args.sandboxes)
+
+
+def parse(line: CommandLine) -> argparse.Namespace:
     line.add_ids()
     line.add_json()
     return line.parse()
 
 
-def _change(args: argparse.Namespace, verb: str, method: Callable[..., Changes], **options: object) -> int:
+def change(args: argparse.Namespace, verb: str, method: Callable[..., Changes], **options: object) -> int:
     ids = selected_ids(args)
     with connect() as client:
         result = method(client, ids, group=args.group, **options)
@@ -76,6 +90,11 @@ def _change(args: argparse.Namespace, verb: str, method: Callable[..., Changes],
         print_json(result)
     elif result["changed"] or not refused:
         print(f"{verb} {plural(result['changed'], 'job')}")
+    extras: Mapping[str, Any] = result
+    for copy in () if args.json else extras.get("copies", ()):
+        print(f"JobID = {copy['CopyID']} (a copy of the archived job {copy['JobID']})")
+    for note in extras.get("postponed", [])[:_REFUSALS_SHOWN]:
+        complain(f"job {note['JobID']} will be archived later: {note['Reason']}")
     for refusal in refused[:_REFUSALS_SHOWN]:
         complain(f"job {refusal['JobID']}: {refusal['Reason']}")
     if len(refused) > _REFUSALS_SHOWN:

@@ -34,11 +34,11 @@ MIRRORED = (
     _mirror(live.attempts),  # without their secrets
     _mirror(live.pilots),  # those that the attempts name, as they were then, without their tokens' hashes
     _mirror(live.results),
-    _mirror(live.files),  # as long as sandboxes are kept
+    _mirror(live.files),  # only sizes and checksums outlast the retention time
     _mirror(live.descriptions),
     _mirror(live.progress),
     _mirror(live.causes),
-    _mirror(live.lineage),
+    _mirror(live.lineage, (), sa.Index("lineage_by_name", "name")),
 )
 
 # A parent with its subjobs, or a lone job, and what is left of its sandboxes.

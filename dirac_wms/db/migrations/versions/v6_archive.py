@@ -66,5 +66,7 @@ def upgrade() -> None:
         Index("holds_by_due", "due_at"),
     )
     create_table("sandbox_usage", key("owner", NAME), column("files", ID), column("size", ID))
+    lineage = sa.Table("lineage", sa.MetaData(), Column("name", NAME))
+    Index("lineage_by_name", lineage.c.name).create(op.get_bind(), checkfirst=True)
     last_id: Any = op.get_bind().scalar(sa.text("SELECT value FROM counters WHERE name = 'job'"))
     add_counters(noted=0, archived=0, archived_id=0, unlisted=last_id)

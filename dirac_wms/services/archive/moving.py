@@ -1,0 +1,209 @@
+"""Moves sealed families to the Provenance DB, a bounded chunk at a time.
+
+Each step can be repeated, by any server. A family is copied whole. Then a batch of its jobs is planned in the
+Job DB, recorded for accounting in the Provenance DB, and cleared from the Job DB together with raising the
+counter `archived`. After a crash the plan is still there, so the same batch is done again.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+import sqlalchemy as sa
+
+from dirac_wms.db import tables as t
+from dirac_wms.db.archive_tables import archived_groups, deadlines, departures, dependencies
+from dirac_wms.db.database import FORCE_PRIMARY, KEYS, Database, Transaction
+from dirac_wms.db.policy_tables import lessons
+from dirac_wms.db.provenance.tables import families
+from dirac_wms.services.accounting import recording
+from dirac_wms.services.archive.families import Family, counter, group_bucket, next_members, set_counter
+from dirac_wms.services.archive.reading import snapshot
+from dirac_wms.services.archive.retention import Stage
+from dirac_wms.services.ledger import JobDb, Ledger
+
+CHUNK = 250
+_CHUNK_BYTES = 8 * 1024 * 1024
+_ROW_BYTES = 1000  # what a row costs, in bytes of content
+
+# By the column that names the job. A test sees to it that no table with a job id is forgotten.
+COPIED = [
+    t.jobs.c.id,
+    *(
+        table.c.job_id
+        for table in (
+            t.attempts,
+            t.results,
+            t.files,
+            t.lineage,
+            t.history,
+            t.descriptions,
+            t.progress,
+            t.causes,
+        )
+    ),
+]
+DROPPED = [table.c.job_id for table in (t.peeks, t.waits, dependencies, deadlines, lessons)]
+
+_SECRETS = {t.attempts.c.secret, t.pilots.c.sha256}
+_SELECT = {
+    key: sa.select(*(sa.literal("").label(c.name) if c in _SECRETS else c for c in key.table.c)).where(
+        key.in_(KEYS)
+    )
+    for key in [*COPIED, t.pilots.c.id]
+}
+_DELETE = {key: key.table.delete().where(key.in_(KEYS)) for key in [*COPIED, *DROPPED, t.pilots.c.id]}
+_WEIGHTS = [
+    sa.select(table.c.job_id, sa.func.sum(size)).where(table.c.job_id.in_(KEYS)).group_by(table.c.job_id)
+    for table, size in (
+        (t.files, sa.func.coalesce(sa.func.length(t.files.c.data), 0)),
+        (t.descriptions, sa.func.length(t.descriptions.c.data)),
+        (t.attempts, _ROW_BYTES + sa.func.coalesce(sa.func.length(t.attempts.c.parameters), 0)),
+        (t.lineage, sa.literal(_ROW_BYTES)),
+    )
+]
+_BRIEF = (
+    sa.select(t.jobs.c.id, t.jobs.c.state, t.jobs.c.listed_group, t.jobs.c.updated_at)
+    .where(t.jobs.c.id.in_(KEYS))
+    .with_hint(t.jobs, FORCE_PRIMARY, "mysql")
+)
+_THESE = departures.c.job_id.in_(KEYS)
+# The nearest to done come first, so that a huge campaign keeps no other job waiting.
+_TO_COPY = (
+    sa.select(departures)
+    .where(departures.c.copied < departures.c.size)
+    .order_by(departures.c.size - departures.c.copied)
+    .limit(CHUNK)
+)
+_TO_CLEAR = (
+    sa.select(departures)
+    .where(departures.c.copied == departures.c.size)
+    .order_by(departures.c.size - departures.c.cleared)
+    .limit(CHUNK)
+)
+_PLANNED = sa.select(departures).where(departures.c.planned > departures.c.cleared)
+_NEEDED = sa.select(dependencies.c.needed_id).where(dependencies.c.needed_id.in_(KEYS)).distinct()
+_SETTLE = dependencies.update().where(dependencies.c.needed_id.in_(KEYS))
+_BUCKETS = sa.select(archived_groups).where(archived_groups.c.bucket.in_(KEYS))
+
+
+class Mover:
+    def __init__(self, db: JobDb, archive: Database) -> None:
+        self._db = db
+        self._archive = archive
+
+    def copy(self) -> bool:
+        """Says whether there was anything to do, as `clear` does."""
+
+        def read(tx: Transaction) -> tuple[dict[int, int], dict[sa.Column[Any], Sequence[Any]], list[int]]:
+            snapshot(tx)
+            reached, ids = _next_chunk(tx, tx.rows(_TO_COPY), "copied")
+            rows: dict[sa.Column[Any], Sequence[Any]] = {key: tx.rows_in(_SELECT[key], ids) for key in COPIED}
+            pilot_ids = sorted({row.pilot_id for row in rows[t.attempts.c.job_id]})
+            rows[t.pilots.c.id] = tx.rows_in(_SELECT[t.pilots.c.id], pilot_ids)
+            return reached, rows, ids
+
+        def write(archive: Transaction) -> None:
+            counter(archive, "recorded", lock=True)
+            is_repeat = bool(archive.rows_in(_BRIEF, ids))
+            for key, some in rows.items():
+                if key is t.pilots.c.id:
+                    archive.change_in(_DELETE[key], [row.id for row in some])
+                elif is_repeat:
+                    archive.change_in(_DELETE[key], ids)
+                archive.insert(key.table, [tuple(row) for row in some])
+
+        reached, rows, ids = self._db.read(read)
+        if ids:
+            self._archive.write(write)
+            self._db.change(lambda ledger: _advance(ledger, departures.c.copied, reached))
+        return bool(ids)
+
+    def clear(self) -> bool:
+        if not self._db.read(lambda tx: tx.row(_TO_CLEAR)):
+            return False
+        batch, plan = self._db.change(_plan)
+        ids = [job for row in plan for job in _family(row).members(row.cleared, row.planned - row.cleared)]
+        roots = [row.job_id for row in plan if row.planned == row.size]
+        if not ids:
+            return False
+        if self._archive.write(lambda archive: self._record(archive, batch, ids, roots)):
+            self._db.change(lambda ledger: _clear(ledger, batch, ids, plan))
+        return True
+
+    def _record(self, archive: Transaction, batch: int, ids: list[int], roots: list[int]) -> bool:
+        """False if another server has cleared the batch, whose facts then count already."""
+
+        def read(tx: Transaction) -> tuple[int, set[int]]:
+            leaving = tx.rows_in(sa.select(departures).where(_THESE), roots)
+            return counter(tx, "archived"), {row.job_id for row in leaving if row.purge}
+
+        counter(archive, "recorded", lock=True)
+        cleared, purged = self._db.read(read)
+        if cleared != batch - 1:
+            return False
+        recording.record(archive, batch, ids)
+        set_counter(archive, "recorded", batch)
+        archive.change_in(families.delete().where(families.c.job_id.in_(KEYS)), roots)
+        rows = [
+            (job.id, job.updated_at, Stage.KEPT.value, 0, 0.0 if job.id in purged else None)
+            for job in archive.rows_in(_BRIEF, roots)
+        ]
+        archive.insert(families, rows)
+        return True
+
+
+def _family(departure: Any) -> Family:
+    return Family(departure.job_id, departure.first_id, departure.size)
+
+
+def _next_chunk(tx: Transaction, leaving: Sequence[Any], step: str) -> tuple[dict[int, int], list[int]]:
+    """By family, the count that this chunk brings the step to. And the chunk's jobs."""
+    done = {row.job_id: getattr(row, step) for row in leaving}
+    members = next_members(((_family(row), done[row.job_id]) for row in leaving), CHUNK)
+    weights: Counter[int] = Counter()
+    for query in _WEIGHTS:
+        weights.update({job_id: int(size) for job_id, size in tx.rows_in(query, [job for _, job in members])})
+    reached, ids, room = {}, [], _CHUNK_BYTES
+    for root_id, job_id in members:
+        reached[root_id] = done[root_id] = done[root_id] + 1
+        ids.append(job_id)
+        if (room := room - weights[job_id]) <= 0:
+            break
+    return reached, ids
+
+
+def _advance(ledger: Ledger, step: sa.Column[int], reached: dict[int, int]) -> None:
+    ledger.exclude_others()
+    alike = defaultdict(list)
+    for job_id, count in reached.items():
+        alike[count].append(job_id)
+    for count, ids in alike.items():
+        ledger.tx.change_in(departures.update().where(_THESE, step < count).values({step: count}), ids)
+
+
+def _plan(ledger: Ledger) -> tuple[int, Sequence[Any]]:
+    tx = ledger.tx
+    batch = counter(tx, "archived", lock=True) + 1
+    if not tx.row(_PLANNED):
+        _advance(ledger, departures.c.planned, _next_chunk(tx, tx.rows(_TO_CLEAR), "cleared")[0])
+    return batch, tx.rows(_PLANNED)
+
+
+def _clear(ledger: Ledger, batch: int, ids: list[int], plan: Sequence[Any]) -> None:
+    tx = ledger.tx
+    if counter(tx, "archived", lock=True) != batch - 1:
+        return
+    gone = {row.id: row for row in tx.rows_in(_BRIEF.order_by(t.jobs.c.id).with_for_update(), sorted(ids))}
+    for key in [*COPIED, *DROPPED]:
+        tx.change_in(_DELETE[key], ids)
+    buckets = {group_bucket(job.listed_group) for job in gone.values() if job.listed_group}
+    buckets -= {row.bucket for row in tx.rows_in(_BUCKETS, list(buckets))}
+    tx.insert(archived_groups, [(bucket,) for bucket in buckets])
+    _advance(ledger, departures.c.cleared, {row.job_id: row.planned for row in plan})
+    tx.change_in(departures.delete().where(_THESE), [row.job_id for row in plan if row.planned == row.size])
+    # From here no submission can add a dependency, and a later one finds these jobs gone.
+    for (needed_id,) in tx.rows_in(_NEEDED, ids):
+        tx.change_in(_SETTLE, [needed_id], state=gone[needed_id].state)
+    set_counter(tx, "archived", batch)
+    set_counter(tx, "archived_id", max(counter(tx, "archived_id"), *ids))

@@ -1,0 +1,167 @@
+"""What kill, hold, release, reschedule and modify each do to a job and to a parent."""
+
+from abc import ABC, abstractmethod
+
+from dirac_wms import jdl
+from dirac_wms.core.errors import BadInput
+from dirac_wms.core.identity import Caller
+from dirac_wms.core.progress import Intent, Phase, Progress
+from dirac_wms.core.retry import Outcome
+from dirac_wms.core.states import FINAL, LEASED, State
+from dirac_wms.services.dependencies import check_again
+from dirac_wms.services.jobs import Job, merge_changes
+from dirac_wms.services.ledger import Ledger, Source
+from dirac_wms.services.merges import reset_merges_above
+from dirac_wms.services.parents import load_progress
+
+_UNSTARTED = frozenset({State.READY, State.WAITING, State.QUEUED, State.RESCHEDULED})
+
+
+class Command(ABC):
+    verb: str  # as in "can't be killed"
+    applies_to: frozenset[State]
+    # A job in one of these is already as asked, so that a repeated command is no error.
+    satisfied_by: frozenset[State] = frozenset()
+
+    def __init__(self, caller: Caller) -> None:
+        self.source = Source.OPERATOR if caller.is_operator else Source.USER
+        self.reason = f"{self.verb.capitalize()} by {caller.owner}"
+
+    @abstractmethod
+    def apply(self, ledger: Ledger, job: Job) -> None: ...
+
+    @abstractmethod
+    def edit_parent(self, parent: Progress) -> None:
+        """Runs before the subjobs change, so that it covers those that the Splitter makes meanwhile."""
+
+    def allows_parent(self, state: State, parent: Progress) -> bool:
+        return state not in FINAL
+
+    def finish(self, ledger: Ledger, changed: list[Job]) -> None:  # noqa: B027
+        """Runs after `apply`, in the same transaction."""
+
+    def _revoke(self, ledger: Ledger, job: Job) -> None:
+        if job.state in LEASED:
+            ledger.close_attempt(job, Outcome.STOPPED, self.reason)
+
+
+class Kill(Command):
+    verb = "killed"
+    applies_to = frozenset(State) - FINAL
+    satisfied_by = frozenset({State.KILLED})
+
+    def apply(self, ledger: Ledger, job: Job) -> None:
+        self._revoke(ledger, job)
+        ledger.move(job, State.KILLED, self.reason, self.source)
+
+    def edit_parent(self, parent: Progress) -> None:
+        parent.intent, parent.reason = Intent.KILL, self.reason
+
+
+class Hold(Command):
+    verb = "held"
+    applies_to = _UNSTARTED
+    satisfied_by = frozenset({State.HELD})
+
+    def __init__(self, caller: Caller, reason: str = "") -> None:
+        super().__init__(caller)
+        if reason:
+            self.reason += f": {reason}"
+
+    def apply(self, ledger: Ledger, job: Job) -> None:
+        self._revoke(ledger, job)
+        ledger.move(job, State.HELD, self.reason, self.source)
+
+    def edit_parent(self, parent: Progress) -> None:
+        parent.intent, parent.reason = Intent.HOLD, self.reason
+
+
+class HoldForParent(Hold):
+    def __init__(self, parent: Progress) -> None:
+        self.source, self.reason = Source.SUBJOBS, parent.reason
+        self._parent_id = parent.job_id
+        self._still_held: dict[Ledger, bool] = {}
+
+    def apply(self, ledger: Ledger, job: Job) -> None:
+        # The owner may have released the campaign already.
+        if ledger not in self._still_held:
+            ledger.exclude_others()
+            parent = load_progress(ledger.tx, [self._parent_id])[self._parent_id]
+            self._still_held = {ledger: parent.intent is Intent.HOLD}
+        if self._still_held[ledger]:
+            super().apply(ledger, job)
+
+
+class Release(Command):
+    verb = "released"
+    applies_to = frozenset({State.HELD})
+    satisfied_by = frozenset(State) - FINAL - applies_to
+
+    def apply(self, ledger: Ledger, job: Job) -> None:
+        ledger.move(job, State.READY, self.reason, self.source)
+        ledger.make_due(job, ledger.tx.now)
+
+    def edit_parent(self, parent: Progress) -> None:
+        if parent.intent is Intent.HOLD:
+            parent.intent, parent.reason = Intent.RUN, ""
+
+
+class Reschedule(Command):
+    verb = "rescheduled"
+    applies_to = frozenset({State.FAILED, State.KILLED})
+    satisfied_by = _UNSTARTED
+
+    def apply(self, ledger: Ledger, job: Job) -> None:
+        job.failures = job.losses = job.interruptions = 0
+        job.exit_code = None
+        ledger.move(job, State.RESCHEDULED, self.reason, self.source)
+        ledger.make_due(job, ledger.tx.now)
+        if job.parent_id:
+            ledger.edit_parent(job.parent_id, self._revive)
+
+    def edit_parent(self, parent: Progress) -> None:
+        # Otherwise its first subjob revives it, or it would pass from Killed through Failed.
+        if parent.phase is not Phase.SPLIT:
+            self._revive(parent)
+            check_again(parent)
+
+    def finish(self, ledger: Ledger, changed: list[Job]) -> None:
+        reset_merges_above(ledger, changed, self.source)
+
+    def allows_parent(self, state: State, parent: Progress) -> bool:
+        return parent.counts[State.OUTPUTREADY] < parent.total or state is not State.OUTPUTREADY
+
+    def _revive(self, parent: Progress) -> None:
+        if parent.intent is Intent.KILL:
+            parent.intent, parent.reason = Intent.RUN, ""
+
+
+class Modify(Command):
+    verb = "modified"
+    applies_to = _UNSTARTED | {State.HELD, State.FAILED, State.KILLED}
+
+    def __init__(self, caller: Caller, changes: dict[str, str]) -> None:
+        super().__init__(caller)
+        if not changes:
+            raise BadInput("no change is given")
+        self._changes = jdl.check_changes(changes)
+        self._note = (
+            f"{self.reason}: {', '.join(f'{name}={value}' for name, value in self._changes.items())}"[:1000]
+        )
+
+    def apply(self, ledger: Ledger, job: Job) -> None:
+        job.changes = merge_changes(job.changes, self._changes)
+        if job.state is State.QUEUED:
+            self._revoke(ledger, job)
+            ledger.move(job, State.WAITING, "Taken back from its pilot", self.source)
+        if job.state is State.WAITING:
+            ledger.move(job, State.READY, self._note, self.source)
+            ledger.make_due(job, ledger.tx.now)
+        else:
+            ledger.remark(job, self._note, self.source)
+
+    def edit_parent(self, parent: Progress) -> None:
+        parent.changes = merge_changes(parent.changes, self._changes)
+
+    def allows_parent(self, state: State, parent: Progress) -> bool:
+        return parent.counts[State.OUTPUTREADY] < parent.total or state is not State.OUTPUTREADY
