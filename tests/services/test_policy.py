@@ -49,8 +49,8 @@ def explain(world, site="A"):
 
 def test_a_start_that_reads_new_attributes_binds_the_jobs_that_already_wait(world):
     parent = world.submit(
-        TRUE
-        + 'Parameters = 4; Parameters.Site = {"A,C", "B", "C", "C"}; Parameters.SE = {"x", "x", "se1,se2", "x"};'
+        TRUE + 'Parameters = 4; Parameters.Site = {"A,C", "B", "C", "C"};'
+        'Parameters.SE = {"x", "x", "se1,se2", "x"};'
         'DESIRED_Sites = "%(Site)s"; DESIRED_SEs = "%(SE)s"; Seed = %n;'
     )
     assert len(world.wms.queues.records(ANA)) == 1
@@ -184,7 +184,8 @@ def test_a_refusal_names_the_clause_of_requirements(world):
     world.submit(TRUE + 'Wanted = "9"; Requirements = other.Cpus > 0 && (Release == Wanted && other.Gone) ;')
     world.pilot(attributes={"Release": "8"})
     assert explain(world) == [
-        """Requirements is not true: Release == Wanted, where the site's Release is "8", the job's Wanted is "9\""""
+        "Requirements is not true: Release == Wanted, "
+        'where the site\'s Release is "8", the job\'s Wanted is "9"'
     ]
 
 
