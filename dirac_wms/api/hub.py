@@ -11,7 +11,7 @@ from dirac_wms.services.calls import Call
 from dirac_wms.services.matchmaker import MatchMaker
 from dirac_wms.services.notifications import News
 from dirac_wms.services.settings import ServerSettings
-from dirac_wms.wire.messages import SyncReply
+from dirac_wms.wire.messages import SyncReply, SyncRequest
 
 log = logging.getLogger(__name__)
 
@@ -128,7 +128,14 @@ def _is_news(call: Call, reply: SyncReply) -> bool:
     new_stops = set(reply["stop"]).difference(call.request.get("stopping", ()))
     # A pilot that is retiring offers nothing, so that isn't news to it again.
     retire = "retire" in reply and "free" in call.request
-    return bool(reply["jobs"] or new_stops or reply["peek"] or call.leaving or retire or "live" in reply)
+    # The live view gives orders only where they differ from the call's own words.
+    ordered = "live" in reply or ("wants_usage" in reply and _withholds_usage(call.request))
+    return bool(reply["jobs"] or new_stops or reply["peek"] or call.leaving or retire or ordered)
+
+
+def _withholds_usage(request: SyncRequest) -> bool:
+    """Whether it would send its payloads' usage once asked. An agent or an older pilot never does."""
+    return "usage" not in request and "live" in request and "batch_slots" not in request
 
 
 async def _hold(entry: _Entry, seconds: float) -> bool:

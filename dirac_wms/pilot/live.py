@@ -2,45 +2,143 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+import os
+import time
+from collections.abc import Mapping
+from functools import partial
 from typing import TYPE_CHECKING
 
-from dirac_wms.pilot.line import Line
-from dirac_wms.pilot.loop import Loop
-from dirac_wms.wire.messages import AttemptId, SyncReply, SyncRequest
+from dirac_wms.pilot import job_command
+from dirac_wms.pilot.courier import Courier
+from dirac_wms.pilot.delegated import Delegated
+from dirac_wms.pilot.liaison import Liaison
+from dirac_wms.pilot.loop import Loop, Timer
+from dirac_wms.pilot.mailbox import mailbox_path
+from dirac_wms.wire.messages import AttemptId, SyncReply, SyncRequest, Usage
 
 if TYPE_CHECKING:
     from dirac_wms.pilot.attempt import Attempt
 
+_LOOK_SECONDS = 0.2
+# However many payloads talk and however fast, this is the most that they make the pilot call and send.
+_TELL_SECONDS = 1.0
+_LOG_BYTES = 2 * 1024 * 1024
+_USAGE_SECONDS = 1.0
+_NOTICEABLE_GROWTH = 1.05
+
 
 class Live:
-    def __init__(
-        self, loop: Loop, held: Mapping[AttemptId, Attempt], scratch: str, connect: Callable[[], Line]
-    ) -> None:
+    """Only an attempt with a liaison costs anything, and it gets one when there is something to say."""
+
+    def __init__(self, loop: Loop, held: Mapping[AttemptId, Attempt], scratch: str, *_: object) -> None:
+        self._loop = loop
         self._held = held
+        folder = f"{scratch}/live"
         # They hold no secret, and every payload must be able to reach them.
-        self.folders: list[str] = []
+        self.folders = [folder]
+        self._programs = job_command.install(folder)
+        self._has_bell = job_command.listen(folder, lambda ids: loop.soon(partial(self._rung, ids)))
+        self._liaisons: dict[AttemptId, Liaison] = {}
+        self._news = False
+        self._next_look: Timer | None = None
+        self._quiet_until = 0.0
+        self._usage_check: Timer | None = None  # while the server wants usage
+        self._reported_mb: dict[AttemptId, float] = {}
 
     def needs_time(self, attempt: Attempt) -> bool:
         """Whether `prepare` has work to do for it."""
-        return False
+        return attempt.job.get("credential", False)
 
-    def prepare(self, attempt: Attempt) -> None:
+    def prepare(self, attempt: Attempt, courier: Courier | None = None) -> None:
         """In a thread, while the attempt stages. It may raise a Verdict."""
+        if self.needs_time(attempt):
+            assert courier
+            delegated = Delegated(self._loop, attempt.workspace)
+            self._loop.soon(partial(self._ask_for_credentials, attempt, delegated))
+            delegated.await_first(courier)
 
     def environment(self, attempt: Attempt) -> dict[str, str]:
         """More variables for a payload that is about to start. A PATH goes before the payload's own."""
-        return {}
+        variables = {"PATH": self._programs, job_command.MAILBOX: mailbox_path(attempt.workspace)}
+        if attempt.job.get("node_groups") or not self._has_bell:
+            self._liaison(attempt).polled = True
+            self._plan_a_look()
+        if (liaison := self._liaisons.get(attempt.id)) and liaison.delegated:
+            variables.update(liaison.delegated.environment)
+        return variables
 
     def ended(self, attempt: Attempt) -> None:
         """Before its last report is made and its folders go."""
+        # Its last ring may not have been heard yet.
+        if attempt.id in self._liaisons or os.access(mailbox_path(attempt.workspace), os.F_OK):
+            self._liaison(attempt).end()
 
     def has_news(self) -> bool:
         """Whether a held call should give way to a new one."""
-        return False
+        return self._news
 
     def add_to(self, request: SyncRequest) -> None:
-        """It may take `wait_seconds` out."""
+        self._news = False
+        words = [word for liaison in self._liaisons.values() if (word := liaison.word())]
+        request["live"] = {"words": words} if words else {}
+        if self._usage_check:
+            request["usage"] = usage = self._usage()
+            self._reported_mb = {(each["job"], each["attempt"]): each["memory_mb"] for each in usage}
 
     def hear(self, request: SyncRequest, reply: SyncReply) -> None:
-        pass
+        for orders in reply["live"].get("orders", ()) if "live" in reply else ():
+            key = (orders["job"], orders["attempt"])
+            if key in self._liaisons or key in self._held:
+                (self._liaisons.get(key) or self._liaison(self._held[key])).obey(orders)
+        if self._liaisons:
+            kept = self._liaisons.items()
+            self._liaisons = {key: each for key, each in kept if key in self._held or each.telling}
+            self._plan_a_look()
+        if reply.get("wants_usage"):
+            self._usage_check = self._usage_check or self._loop.after(_USAGE_SECONDS, self._check_usage)
+        elif self._usage_check:
+            self._usage_check.cancel()
+            self._usage_check = None
+
+    def _liaison(self, attempt: Attempt) -> Liaison:
+        if attempt.id not in self._liaisons:
+            self._liaisons[attempt.id] = Liaison(attempt)
+        return self._liaisons[attempt.id]
+
+    def _ask_for_credentials(self, attempt: Attempt, delegated: Delegated) -> None:
+        if attempt.id in self._held:
+            self._liaison(attempt).delegated = delegated
+            self._news = True
+
+    def _rung(self, ids: set[AttemptId]) -> None:
+        for key in ids & self._held.keys():
+            self._liaison(self._held[key]).rung = True
+        self._plan_a_look()
+
+    def _plan_a_look(self) -> None:
+        if not self._next_look and any(liaison.needs_looks for liaison in self._liaisons.values()):
+            self._next_look = self._loop.after(self._quiet_until - time.monotonic(), self._look)
+
+    def _look(self) -> None:
+        """Each gets an equal share of the room, and what a quiet one leaves goes to the louder ones."""
+        self._next_look = None
+        due = [(each.unsent_bytes(), each) for each in self._liaisons.values() if each.needs_looks]
+        room_bytes = _LOG_BYTES
+        for place, (size, liaison) in enumerate(sorted(due, key=lambda pair: pair[0])):
+            share = min(size, room_bytes // (len(due) - place))
+            room_bytes -= share
+            if liaison.look(share):
+                self._news = True
+                self._quiet_until = time.monotonic() + _TELL_SECONDS
+        # A payload that only rings is looked at no more often than any other.
+        self._quiet_until = max(self._quiet_until, time.monotonic() + _LOOK_SECONDS)
+        self._plan_a_look()
+
+    def _usage(self) -> list[Usage]:
+        return [usage for attempt in self._held.values() if (usage := attempt.usage())]
+
+    def _check_usage(self) -> None:
+        self._usage_check = self._loop.after(_USAGE_SECONDS, self._check_usage)
+        for usage in self._usage():
+            reported_mb = self._reported_mb.get((usage["job"], usage["attempt"]), 0.0)
+            self._news = self._news or usage["memory_mb"] > reported_mb * _NOTICEABLE_GROWTH

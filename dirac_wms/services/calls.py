@@ -6,6 +6,7 @@ from dirac_wms.core.errors import BadInput
 from dirac_wms.services.planner import Offer
 from dirac_wms.services.reports import MESSAGE_CHARACTERS, CheckedReport, node_json
 from dirac_wms.services.resources import Resource, Room
+from dirac_wms.services.words import checked_words
 from dirac_wms.wire.messages import PROTOCOL, SyncRequest
 
 _DECODER = msgspec.json.Decoder(SyncRequest)
@@ -21,6 +22,7 @@ class Call:
         self.request = request
         self.holding = set(request["holding"])
         self.reports = [CheckedReport(report) for report in request["reports"]]
+        self.words = checked_words(request.get("live", {}).get("words", []))
         self.leaving = request.get("leaving", "")[:MESSAGE_CHARACTERS]
         self.node_json = node_json(request["node"]) if "node" in request else ""
         # Known once the call has been through a batch, and kept while it is held.

@@ -1,5 +1,71 @@
-"""Seeing into and steering running jobs."""
+"""Seeing into and steering running jobs, and the credentials that they may be given."""
 
-from dirac_wms.api.table import Table
+from typing import Annotated, Literal
+
+from msgspec import Meta
+
+from dirac_wms.api.operations.arguments import Id, Ids, Name, Seconds
+from dirac_wms.api.table import USERS, Context, Table
+from dirac_wms.core.limits import QUANTITY
+from dirac_wms.services.control import Changes
+from dirac_wms.services.delegation import CredentialRecord
+from dirac_wms.services.following import Follower, LogPiece
+from dirac_wms.services.notifications import News
+from dirac_wms.services.selection import Selection
+from dirac_wms.services.suspension import Resume, Suspend
+from dirac_wms.services.windows import OPEN_SECONDS
+from dirac_wms.wire.live import Stream
 
 table = Table()
+
+
+@table.add(USERS)
+async def get_job_log_piece(
+    c: Context,
+    id: Id,
+    stream: Stream = "stdout",
+    attempt: Annotated[int, Meta(ge=0, le=QUANTITY)] = 0,
+    offset: Annotated[int, Meta(ge=0, le=2**61)] = 0,
+    timeout_seconds: Seconds = 5,
+) -> LogPiece:
+    """The next piece of a job's log, once there is one. Pass its `attempt` and `offset` to the next call."""
+    follower = Follower(c.wms, c.caller, id, stream, attempt, offset)
+
+    def is_news(piece: LogPiece) -> bool:
+        return bool(piece["data"]) or piece["ended"] or (piece["started"] and piece["attempt"] != attempt)
+
+    def wakes_on(news: News) -> bool:
+        # Not on every job's end, which on a busy server would have each follower ask all the time.
+        return id in news.followed
+
+    return await c.watch.until(follower.look, is_news, wakes_on, min(timeout_seconds, OPEN_SECONDS / 2))
+
+
+@table.add(USERS)
+def suspend_jobs(c: Context, ids: Ids = (), group: Name = "") -> Changes:
+    """Stops running payloads, which keep their slots."""
+    return c.wms.control.run(Suspend(c.caller), Selection.parse(c.caller, ids, group))
+
+
+@table.add(USERS)
+def resume_jobs(c: Context, ids: Ids = (), group: Name = "") -> Changes:
+    """Lets suspended payloads go on."""
+    return c.wms.control.run(Resume(c.caller), Selection.parse(c.caller, ids, group))
+
+
+@table.add(USERS)
+def delegate_credential(c: Context, secret: str) -> CredentialRecord:
+    """Stores a token or an X.509 proxy for those of the caller's jobs that ask, in place of the last one."""
+    return c.wms.live.delegation.delegate(c.caller, secret)
+
+
+@table.add(USERS)
+def list_credentials(c: Context) -> list[CredentialRecord]:
+    """What the caller has delegated, and when it expires."""
+    return c.wms.live.delegation.records(c.caller)
+
+
+@table.add(USERS)
+def revoke_credentials(c: Context, kind: Literal["", "token", "proxy"] = "", owner: Name = "") -> int:
+    """Removes delegated credentials, from running jobs too. Returns how many there were."""
+    return c.wms.live.delegation.revoke(c.caller, [kind] if kind else ["token", "proxy"], owner)

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from typing import Literal
 
 from dirac_wms.cli.command_line import CommandLine, selected_ids
 from dirac_wms.cli.exit_codes import OK, REFUSED
@@ -37,15 +38,23 @@ def output(line: CommandLine) -> int:
 
 def logs(line: CommandLine) -> int:
     line.explain(
-        "It prints the last megabyte at most. `output` fetches the whole of it.",
-        examples=["dirac-wms logs 11", "dirac-wms logs 11 --stderr"],
+        "It prints the last megabyte at most. `output` fetches the whole of it.\n"
+        "--follow prints all of it as it is written, from its start until the job ends.",
+        examples=["dirac-wms logs 11", "dirac-wms logs 11 --stderr", "dirac-wms logs 11 --follow"],
     )
     line.add_argument("id", type=one_id, metavar="ID", help="a job's id")
     line.add_argument("--stderr", action="store_true", help="print its standard error instead")
+    line.add_argument("-f", "--follow", action="store_true", help="go on printing until the job ends")
     line.add_json()
     args = line.parse()
+    stream: Literal["stdout", "stderr"] = "stderr" if args.stderr else "stdout"
     with connect() as client:
-        data = client.log(args.id, "stderr" if args.stderr else "stdout")
+        if args.follow:
+            from dirac_wms.cli.following import print_as_it_comes
+
+            print_as_it_comes(client, args.id, stream, args.json)
+            return OK
+        data = client.log(args.id, stream)
     if args.json:
         print_json({"JobID": args.id, "Text": data.decode(errors="replace")})
     else:

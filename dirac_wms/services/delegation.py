@@ -1,0 +1,154 @@
+"""Users' delegated credentials. They are stored encrypted, and leave only for their owners' jobs."""
+
+import secrets
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from typing import Any, TypedDict
+
+import sqlalchemy as sa
+
+from dirac_wms.core.errors import BadInput, NotPermitted
+from dirac_wms.core.identity import Caller
+from dirac_wms.core.states import LEASED
+from dirac_wms.db.database import KEYS, Transaction
+from dirac_wms.db.live_tables import credentials
+from dirac_wms.db.tables import attempts, jobs
+from dirac_wms.services.credential_forms import read_credential
+from dirac_wms.services.descriptions import Descriptions
+from dirac_wms.services.jobs import Job
+from dirac_wms.services.ledger import SELECT_JOBS, JobDb, Ledger
+from dirac_wms.services.records import iso_time
+from dirac_wms.wire.live import Credentials
+
+_NONCE_BYTES = 12
+_REMEDY = "run `dirac-wms delegate`, and reschedule the job"
+
+_OWN = credentials.c.owner == sa.bindparam("owner")
+_SELECT = sa.select(credentials).where(_OWN).order_by(credentials.c.kind)
+_DROP = credentials.delete().where(_OWN, credentials.c.kind.in_(KEYS))
+_VERSIONS = (
+    sa.select(jobs.c.id, credentials.c.version)
+    .join(credentials, credentials.c.owner == jobs.c.owner)
+    .where(jobs.c.id.in_(KEYS))
+)
+_HOLDERS = (
+    sa.select(attempts.c.holder_id)
+    .distinct()
+    .join(jobs, sa.and_(jobs.c.id == attempts.c.job_id, jobs.c.attempts == attempts.c.number))
+    .where(jobs.c.state.in_(sorted(state.value for state in LEASED)), attempts.c.holder_id.is_not(None))
+    .where(jobs.c.owner == sa.bindparam("owner"))
+)
+
+
+class CredentialRecord(TypedDict):
+    Owner: str
+    Kind: str
+    Delegated: str
+    Expires: str | None
+    Expired: bool
+
+
+class Delegation:
+    """Each owner has at most one token and one proxy."""
+
+    def __init__(self, db: JobDb, descriptions: Descriptions, key: bytes) -> None:
+        self._db = db
+        self._descriptions = descriptions
+        self._key = key
+
+    def delegate(self, caller: Caller, secret: str) -> CredentialRecord:
+        kind, text, expires_at = read_credential(secret)
+        sealed = self._seal(caller.owner, kind, text)
+
+        def store(ledger: Ledger) -> CredentialRecord:
+            tx = ledger.tx
+            if expires_at is not None and expires_at <= tx.now:
+                raise BadInput(f"this {kind} expired at {iso_time(expires_at)}")
+            _remove(ledger, caller.owner, [kind])
+            tx.insert(credentials, [(caller.owner, kind, secrets.token_hex(8), sealed, tx.now, expires_at)])
+            return next(
+                _record(row, tx.now) for row in tx.rows(_SELECT, owner=caller.owner) if row.kind == kind
+            )
+
+        return self._db.change(store)
+
+    def records(self, caller: Caller) -> list[CredentialRecord]:
+        return self._db.read(
+            lambda tx: [_record(row, tx.now) for row in tx.rows(_SELECT, owner=caller.owner)]
+        )
+
+    def revoke(self, caller: Caller, kinds: Sequence[str], owner: str = "") -> int:
+        if owner not in ("", caller.owner) and not caller.is_operator:
+            raise NotPermitted("only an operator can revoke another user's credentials")
+        return self._db.change(lambda ledger: _remove(ledger, owner or caller.owner, kinds))
+
+    def for_job(self, job_id: int) -> Credentials:
+        """For the pilot that holds it. Call it outside any transaction."""
+
+        def read(tx: Transaction) -> tuple[Job, Sequence[Any], float]:
+            job = Job.from_row(tx.row(SELECT_JOBS, keys=[job_id]))
+            return job, tx.rows(_SELECT, owner=job.owner), tx.now
+
+        job, rows, now = self._db.read(read)
+        given: Credentials = {"version": _version(row.version for row in rows), "files": {}, "lack": ""}
+        if not self._asks(job):
+            return {**given, "lack": "The job doesn't ask for a delegated credential"}
+        lack = "The job's owner has delegated no credential"
+        for row in rows:
+            if row.expires_at is not None and row.expires_at <= now:
+                lack = f"The delegated {row.kind} expired at {iso_time(row.expires_at)}"
+            elif text := self._unseal(job.owner, row.kind, row.sealed):
+                given["files"][row.kind] = text
+            else:
+                lack = f"The delegated {row.kind} can't be decrypted with this server's credential key"
+        return given if given["files"] else {**given, "lack": f"{lack}: {_REMEDY}"}
+
+    def _asks(self, job: Job) -> bool:
+        try:
+            return self._descriptions.payload(job).credential
+        except BadInput:
+            return False
+
+    def _seal(self, owner: str, kind: str, text: str) -> bytes:
+        """The owner's name is authenticated too, so a row that is copied to another owner is useless."""
+        from cryptography.hazmat.primitives.ciphers.aead import AESGCM
+
+        nonce = secrets.token_bytes(_NONCE_BYTES)
+        return nonce + AESGCM(self._key).encrypt(nonce, text.encode(), f"{kind} {owner}".encode())
+
+    def _unseal(self, owner: str, kind: str, sealed: bytes) -> str:
+        from cryptography.exceptions import InvalidTag
+        from cryptography.hazmat.primitives.ciphers.aead import AESGCM
+
+        nonce, body = sealed[:_NONCE_BYTES], sealed[_NONCE_BYTES:]
+        try:
+            return AESGCM(self._key).decrypt(nonce, body, f"{kind} {owner}".encode()).decode()
+        except (InvalidTag, ValueError):
+            return ""
+
+
+def current_versions(tx: Transaction, job_ids: Sequence[int]) -> dict[int, str]:
+    """By job, the version of its owner's credentials."""
+    parts = defaultdict(list)
+    for job_id, version in tx.rows_in(_VERSIONS, job_ids):
+        parts[job_id].append(version)
+    return {job_id: _version(parts[job_id]) for job_id in job_ids}
+
+
+def _version(parts: Iterable[str]) -> str:
+    return "+".join(sorted(parts)) or "none"
+
+
+def _remove(ledger: Ledger, owner: str, kinds: Sequence[str]) -> int:
+    ledger.news.pilots.update(row.holder_id for row in ledger.tx.rows(_HOLDERS, owner=owner))
+    return ledger.tx.change_in(_DROP, kinds, owner=owner)
+
+
+def _record(row: Any, now: float) -> CredentialRecord:
+    return {
+        "Owner": row.owner,
+        "Kind": row.kind,
+        "Delegated": iso_time(row.delegated_at),
+        "Expires": None if row.expires_at is None else iso_time(row.expires_at),
+        "Expired": row.expires_at is not None and row.expires_at <= now,
+    }
