@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import enum
 import logging
-import os
 import signal
 import time
 from collections.abc import Callable
@@ -12,19 +11,19 @@ from typing import NamedTuple
 
 from dirac_wms.pilot import command, outputs
 from dirac_wms.pilot.cargo import Cargo, has_cargo
+from dirac_wms.pilot.cgroups import Cgroup
 from dirac_wms.pilot.copier import Copier
 from dirac_wms.pilot.courier import Cancelled, Courier, Depot
-from dirac_wms.pilot.guardian import remove_tree, send_signal
+from dirac_wms.pilot.guardian import clear
 from dirac_wms.pilot.inputs import InputCache
 from dirac_wms.pilot.launcher import Launcher
 from dirac_wms.pilot.live import Live
 from dirac_wms.pilot.loop import Loop
-from dirac_wms.pilot.node import free_disk_mb
 from dirac_wms.pilot.outbox import Outbox
-from dirac_wms.pilot.processes import Supervisor, Tree
+from dirac_wms.pilot.payload import Payload
+from dirac_wms.pilot.processes import Supervisor
 from dirac_wms.pilot.scratch import Scratch
 from dirac_wms.pilot.verdict import Verdict
-from dirac_wms.pilot.watchdog import Watchdog
 from dirac_wms.pilot.workspace import Workspace
 from dirac_wms.wire.messages import INLINE_BYTES, PEEK_BYTES, Assignment, File, FileKind, Report, Usage
 from dirac_wms.wire.staging import Stored
@@ -80,34 +79,43 @@ class Attempt:
         self._stored: list[Stored] = []
         self._verdict: Verdict | None = None
         self._courier: Courier | None = None
-        self._tree: Tree | None = None
-        self._watchdog: Watchdog | None = None
-        self._exit_code: int | None = None
+        self._payload: Payload | None = None
+        self.suspended = False
 
     def stage(self, gpus: list[str]) -> None:
         self.gpus = gpus
         self.phase = Phase.STAGING
         try:
             self.workspace.create()
-        except OSError as error:
+            if self.workspace.own or "container" in self.job:
+                self._bench.launcher.ways.assign(self.job, self.workspace)
+        except (Verdict, OSError) as error:
             self._not_staged(error)
             return
-        if self._cargo or self.job.get("inputs") or self._bench.live.needs_time(self):
+        if self._cargo or self.workspace.uid or self.job.get("inputs") or self._bench.live.needs_time(self):
             courier = self._courier = Courier(self._bench.depot, self.job)
             self._bench.loop.in_background(lambda: self._fetch(courier), self._staged, self._not_staged)
         else:
             self._staged(None)
 
     def start(self) -> None:
-        bench = self._bench
         try:
-            tree = self._tree = self._spawn()
+            payload = self._payload = Payload(self, self._bench, self._cargo, self._halt, self._exited)
         except (Verdict, OSError, ValueError) as error:
             self._end(Verdict.of_error(error, "start the payload"))
             return
         self.phase = Phase.RUNNING
-        self._watchdog = Watchdog(bench.loop, bench.supervisor, self.job, tree, self.workspace, self._halt)
-        bench.outbox.add({**self._report(), "event": "started"})
+        self._bench.outbox.add({**self._report(), "event": "started"})
+        try:
+            payload.announce("start")
+        except Verdict as verdict:
+            self._interrupt(verdict, 0.0)
+        if self.suspended:
+            self.suspend()
+
+    def refuse(self, reason: str) -> None:
+        """Before its start: the node is at fault."""
+        self._interrupt(Verdict("unfit", reason), 0.0)
 
     def stop(self) -> None:
         """The server has no use for it any more."""
@@ -116,7 +124,7 @@ class Attempt:
     def evict(self, reason: str, grace_seconds: float = 0.0) -> None:
         """The pilot won't see it through. Output that is on its way to the server may still get there."""
         if self.phase is not Phase.GATHERING:
-            self._interrupt(Verdict("evicted" if self._tree else "returned", reason), grace_seconds)
+            self._interrupt(Verdict("evicted" if self._payload else "returned", reason), grace_seconds)
 
     def abandon(self, reason: str) -> None:
         """There is no time left for its uploads."""
@@ -124,30 +132,38 @@ class Attempt:
             self._interrupt(Verdict("evicted", reason), 0.0)
 
     def suspend(self) -> None:
-        """Stops every process of a running payload. It keeps its slot."""
-        if self._tree and self._tree.status is None:
-            send_signal(self._bench.supervisor.members(self._tree), signal.SIGSTOP)
+        """Stops all of the payload, now or when it starts. It keeps its slot, and spends no wall time."""
+        self._set_suspended(True)
 
     def resume(self) -> None:
-        if self._tree and self._tree.status is None:
-            send_signal(self._bench.supervisor.members(self._tree), signal.SIGCONT)
+        self._set_suspended(False)
+
+    def give(self, name: str, data: bytes | None) -> str:
+        """See `Workspace.place`. From any thread, while it stages or runs."""
+        return self.workspace.place(name, data)
 
     def usage(self) -> Usage | None:
         """So far, as of the watchdog's last look. None unless the payload runs."""
-        if not (self.phase is Phase.RUNNING and self._tree and self._watchdog):
+        if not (self.phase is Phase.RUNNING and self._payload):
             return None
         return {
             "job": self.id[0],
             "attempt": self.id[1],
-            "memory_mb": round(self._watchdog.peak_mb, 1),
-            "cpu_seconds": round(self._watchdog.cpu_seconds, 2),
-            "wall_seconds": round(time.monotonic() - self._tree.started_at, 2),
+            "memory_mb": round(self._payload.watchdog.peak_mb, 1),
+            "cpu_seconds": round(self._payload.watchdog.cpu_seconds, 2),
+            "wall_seconds": round(self._payload.tree.wall_seconds, 2),
         }
 
     def peek(self) -> None:
         if self.phase is not Phase.ENDED:
             files = outputs.log_tails(self.workspace, PEEK_BYTES)
             self._bench.outbox.add({**self._report(), "event": "log", "files": files})
+
+    def _set_suspended(self, suspended: bool) -> None:
+        self.suspended = suspended
+        if (payload := self._payload) and payload.tree.status is None:
+            self._bench.supervisor.suspend(payload.tree, suspended)
+            payload.watchdog.set_deadline()
 
     def _interrupt(self, verdict: Verdict, grace_seconds: float) -> None:
         if self.phase in (Phase.WAITING, Phase.STAGED):
@@ -156,11 +172,11 @@ class Attempt:
             self._verdict = self._verdict or verdict
             if self._courier:
                 self._courier.cancel()
-            if self._tree:
-                self._bench.supervisor.stop(self._tree, grace_seconds)
+            if self._payload:
+                self._bench.supervisor.stop(self._payload.tree, grace_seconds)
 
     def _halt(self, verdict: Verdict) -> None:
-        if self._tree and self._tree.status is None:
+        if self._payload and self._payload.tree.status is None:
             self._interrupt(verdict, self._bench.kill_grace_seconds)
 
     def _fetch(self, courier: Courier) -> None:
@@ -173,6 +189,8 @@ class Attempt:
             self._cargo.load(courier)
         else:
             command.make_runnable(self.job, self.workspace)
+        if self.workspace.own:
+            self._bench.launcher.ways.hand_over(self.workspace)
 
     def _staged(self, _: None) -> None:
         self._courier = None
@@ -185,47 +203,23 @@ class Attempt:
     def _not_staged(self, error: Exception) -> None:
         self._end(Verdict.of_error(error, "prepare the job's folder"))
 
-    def _spawn(self) -> Tree:
-        workspace = self.workspace
-        if self._cargo:
-            line = self._cargo.command_line(self._bench.environment, self.gpus or [])
-        else:
-            line = command.build(self.job, workspace, self._bench.environment, self.gpus or [])
-        for name, value in self._bench.live.environment(self).items():
-            line.environment[name] = f"{value}:{line.environment[name]}" if name == "PATH" else value
-        stdin = workspace.open_input(self.job.get("stdin", ""))
-        try:
-            streams = (stdin, *workspace.open_logs())
-            try:
-                return self._bench.supervisor.start(line, workspace.folder, streams, self._exited)
-            except Verdict as verdict:
-                message = f"{self.job.get('executable') or 'The merge'} can't be run: {verdict.message}"
-                raise Verdict(verdict.outcome, message) from None
-        finally:
-            os.close(stdin)
-
     def _exited(self) -> None:
-        assert self._tree and self._tree.status is not None and self._watchdog
-        self._watchdog.cancel()
-        code = os.waitstatus_to_exitcode(self._tree.status)
-        self._exit_code = 128 - code if code < 0 else code
-        failure = (self._watchdog.excess() or self._failure(code)) if code else None
-        if self._verdict is None and self._exit_code in _PREEMPTED_CODES:
-            self._bench.loop.after(_PREEMPTION_LAG_SECONDS, lambda: self._gather(failure))
-        else:
-            self._gather(failure)
+        assert self._payload
+        payload, loop = self._payload, self._bench.loop
+        code = payload.finish()
 
-    def _failure(self, code: int) -> Verdict:
-        try:
-            if not free_disk_mb(self._bench.scratch.path):
-                return Verdict("lost", "The worker's scratch disk is full")
-        except OSError as error:
-            return Verdict.of_error(error, "reach its scratch folder")
-        if self._cargo and (verdict := self._cargo.merge_failure()):
-            return verdict
-        if code < 0:
-            return Verdict("failed", f"Ended by signal {-code} ({signal.strsignal(-code)})")
-        return Verdict("failed", f"Exited with code {code}")
+        def go_on(failure: Verdict | None) -> None:
+            if self._verdict is None and code in _PREEMPTED_CODES:
+                loop.after(_PREEMPTION_LAG_SECONDS, lambda: self._gather(failure))
+            else:
+                self._gather(failure)
+
+        if payload.exit_code is None and self._verdict is None:
+            loop.in_background(
+                payload.failure, go_on, lambda error: go_on(Verdict.of_error(error, "start the payload"))
+            )
+        else:
+            go_on(None if self._verdict else payload.failure())
 
     def _gather(self, failure: Verdict | None) -> None:
         self.phase = Phase.GATHERING
@@ -272,11 +266,10 @@ class Attempt:
             report["message"] = verdict.message[:_MESSAGE_CHARACTERS].encode(errors="replace").decode()
             if verdict.outcome != "returned":
                 log.info("Attempt %d.%d %s: %s", *self.id, verdict.outcome, report["message"])
-        if self._tree and self._watchdog and self._exit_code is not None:
-            report["exit_code"] = self._exit_code
-            report["wall_seconds"] = round(self._tree.wall_seconds, 4)
-            report["cpu_seconds"] = round(self._watchdog.cpu_seconds, 4)
-            report["memory_mb"] = round(self._watchdog.peak_mb, 1)
+            if verdict.limit:
+                report["limit"] = verdict.limit
+        if payload := self._payload:
+            payload.account_for(report)
         if files:
             report["files"] = files
         if self._stored and not verdict:
@@ -284,11 +277,21 @@ class Attempt:
         if self._cargo and self._cargo.faults:
             report["faults"] = self._cargo.faults
         self._bench.outbox.add(report)
-        if self.gpus is not None and (folders := self.workspace.vacate()):
-            self._bench.loop.in_background(lambda: list(map(remove_tree, folders)), lambda _: None, log.error)
-        # These refer back to the attempt, and would keep it until the collector's next pass.
-        self._tree = self._watchdog = None
+        if self.gpus is not None:
+            self._clean_up(self.workspace.vacate(), payload.tree.cgroup if payload else None)
+        # It refers back to the attempt, and would keep it until the collector's next pass.
+        self._payload = None
         self._bench.on_end(self)
+
+    def _clean_up(self, folders: list[str], cgroup: Cgroup | None) -> None:
+        def remove() -> None:
+            if cgroup:
+                cgroup.remove()
+            for folder in folders:
+                clear(folder)
+
+        if folders or cgroup:
+            self._bench.loop.in_background(remove, lambda _: None, log.error)
 
     def _report(self) -> Report:
         return {"job": self.id[0], "attempt": self.id[1], "key": self.job["key"], "event": "ended"}

@@ -6,6 +6,7 @@ import contextlib
 import glob
 import json
 import os
+import shlex
 import sys
 from pathlib import Path
 
@@ -23,6 +24,7 @@ from dirac_wms.wire.staging import Fault
 
 _FIELDS = frozenset(("stage_in", "output_data", "keep_output"))
 _LOGICAL = "lfn:"
+_VERDICT_BYTES = 1024 * 1024
 
 
 def has_cargo(job: Assignment) -> bool:
@@ -70,7 +72,7 @@ class Cargo:
         self.shipped.seal()
         self.staged.seal()
 
-    def command_line(self, base: dict[str, str], gpus: list[str]) -> command.Command:
+    def command_line(self, base: dict[str, str], gpus: list[str], look_up: bool = True) -> command.Command:
         job, staging = self._job, self._workspace.staging
         if self.is_own_merge:
             # A Python from an environment module may not start without its libraries.
@@ -78,16 +80,24 @@ class Cargo:
             arguments = ["-I", "-S", "-X", "utf8", f"{staging}/pilot.pyz", "--merge", staging]
             job = job.copy()
             job.update({"executable": sys.executable, "arguments": arguments, "shell_arguments": ""})
-        line = command.build(job, self._workspace, base, gpus)
+        line = command.build(job, self._workspace, base, gpus, look_up)
         if self._stage_in:
             line.environment[command.INPUT_LIST] = self._list
         return line
+
+    def run_recipe_after(self, words: str) -> None:
+        """Makes the pilot's own merge run its recipe through a command that is given as shell text."""
+        if recipe := self._job["merge"].get("recipe"):
+            text = f"exec {words} {command.SHELL} -c {shlex.quote(recipe)}"
+            Path(self._workspace.staging, merge.RUNNER).write_bytes(os.fsencode(text))
 
     def merge_failure(self) -> Verdict | None:
         """What the pilot's own merge said of its failure."""
         if self.is_own_merge:
             with contextlib.suppress(OSError, ValueError, TypeError):
-                outcome, message = json.loads(Path(self._workspace.staging, merge.VERDICT).read_bytes())
+                path = f"{self._workspace.staging}/{merge.VERDICT}"
+                with open(self._workspace.open_left(path), "rb") as file:
+                    outcome, message = json.loads(file.read(_VERDICT_BYTES))
                 return Verdict("lost" if outcome == "lost" else "failed", str(message))
         return None
 

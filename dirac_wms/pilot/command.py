@@ -17,6 +17,8 @@ from dirac_wms.pilot.workspace import Workspace
 from dirac_wms.wire.messages import Assignment
 
 SHELL = "/bin/sh"
+DEFAULT_PATH = "/usr/local/bin:/usr/bin:/bin"
+MALFORMED = "an argument or an environment variable is malformed"
 INPUT_LIST = "DIRAC_WMS_INPUT_LIST"
 # The environment before the site's set-up script ran, as /proc gives it, gzipped and in base64.
 BEFORE_SETUP = "DIRAC_WMS_BEFORE_SETUP"
@@ -25,7 +27,6 @@ _GZIP = 31
 _SHELLS_OWN = {BEFORE_SETUP, "PWD", "OLDPWD", "SHLVL", "_"}
 _PROXIES = ("http_proxy", "https_proxy", "ftp_proxy", "all_proxy", "no_proxy")
 _INHERITED = {"PATH", "HOME", "LANG", "LANGUAGE", *_PROXIES, *map(str.upper, _PROXIES)}
-_DEFAULT_PATH = "/usr/local/bin:/usr/bin:/bin"
 _BOM = b"\xef\xbb\xbf"
 _LARGEST_SCRIPT_BYTES = 4 * 1024 * 1024
 
@@ -39,7 +40,7 @@ class Command(NamedTuple):
 def base_environment(own: Mapping[str, str], site: str) -> dict[str, str]:
     """The little that every payload gets from the pilot's environment."""
     kept = {name: value for name, value in own.items() if name in _INHERITED or name.startswith("LC_")}
-    return {"PATH": _DEFAULT_PATH, **kept, **_from_setup(own), "DIRAC_WMS_SITE": site}
+    return {"PATH": DEFAULT_PATH, **kept, **_from_setup(own), "DIRAC_WMS_SITE": site}
 
 
 def _from_setup(own: Mapping[str, str]) -> dict[str, str]:
@@ -53,20 +54,26 @@ def _from_setup(own: Mapping[str, str]) -> dict[str, str]:
     }
 
 
-def build(job: Assignment, workspace: Workspace, base: Mapping[str, str], gpus: list[str]) -> Command:
-    """The JDL's Environment overrides what is inherited, but not what says which job and GPUs these are."""
+def build(
+    job: Assignment, workspace: Workspace, base: Mapping[str, str], gpus: list[str], look_up: bool = True
+) -> Command:
+    """The JDL's Environment overrides what is inherited, but not what says which job and GPUs these are.
+
+    Without `look_up`, a program from outside the job's folder is left for the payload's own shell to find.
+    """
+    job_id, attempt = job.get("stands_for") or (job["job"], job["attempt"])
     environment = {
         **base,
         "TMPDIR": workspace.temporary,
         **job.get("environment", {}),
         "CUDA_VISIBLE_DEVICES": ",".join(gpus),
-        "DIRAC_WMS_JOB_ID": str(job["job"]),
-        "DIRAC_WMS_ATTEMPT": str(job["attempt"]),
+        "DIRAC_WMS_JOB_ID": str(job_id),
+        "DIRAC_WMS_ATTEMPT": str(attempt),
         "DIRAC_WMS_SITE": base["DIRAC_WMS_SITE"],
         "DIRAC_WMS_CORES": str(job["cores"]),
         MARKER: workspace.folder,
     }
-    program = _find(job, workspace.folder, environment["PATH"])
+    program = _find(job, workspace.folder, environment["PATH"] if look_up else None)
     if job.get("shell_arguments"):
         return Command(SHELL, ["sh", "-c", f"{shlex.quote(program)} {job['shell_arguments']}"], environment)
     return Command(program, [program, *job.get("arguments", ())], environment)
@@ -110,12 +117,14 @@ def interpreter(program: str) -> str:
     return os.fsdecode(next(filter(None, words), b""))
 
 
-def _find(job: Assignment, folder: str, search_path: str) -> str:
+def _find(job: Assignment, folder: str, search_path: str | None) -> str:
     name = job["executable"]
     local = os.path.join(folder, name)
     if os.path.isfile(local):
         return local
-    if "/" in name or job.get("shipped"):
+    if search_path is None and not job.get("shipped"):
+        return name
+    if search_path is None or "/" in name or job.get("shipped"):
         raise Verdict("failed", f"No such executable: {name}")
     folders = (os.path.join(folder, entry) for entry in search_path.split(os.pathsep))
     found = shutil.which(name, path=os.pathsep.join(folders))

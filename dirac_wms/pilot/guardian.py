@@ -5,10 +5,13 @@ from __future__ import annotations
 import contextlib
 import os
 import signal
-import stat
 import time
 
-from dirac_wms.pilot import procfs
+from dirac_wms.pilot import cgroups, procfs
+from dirac_wms.pilot.folders import remove_tree
+from dirac_wms.pilot.reach import send_signal, traces_to
+
+__all__ = ["Guardian", "clear", "remove_tree", "send_signal", "sweep"]
 
 _SWEEP_SECONDS = 5.0
 
@@ -63,48 +66,25 @@ def sweep(scratch: str, session: int = 0, spare: int = 0) -> None:
         ):
             break
         time.sleep(0.01)
+    cgroups.sweep(scratch)
+    with contextlib.suppress(OSError):
+        for name in os.listdir(scratch):
+            _wipe(f"{scratch}/{name}")
     remove_tree(scratch)
 
 
-def traces_to(pid: int, folder: str) -> bool:
-    """Whether a process was started by a payload that ran in or under `folder`."""
-    paths = (procfs.marked_folder(pid), procfs.open_path(pid, "fd/1"), procfs.open_path(pid, "fd/2"))
-    return any(f"{path}/".startswith(f"{folder}/") for path in paths)
+def clear(folder: str) -> None:
+    """Removes one of an attempt's folders, with the help of its mapped account if need be. It blocks."""
+    remove_tree(folder)
+    if _wipe(folder):
+        remove_tree(folder)
 
 
-def send_signal(pids: list[int], number: int) -> bool:
-    """Whether any of them could be sent it."""
-    sent = False
-    for pid in pids:
-        with contextlib.suppress(ProcessLookupError, PermissionError):
-            os.kill(pid, number)
-            sent = True
-    return sent
+def _wipe(folder: str) -> bool:
+    if not os.path.isdir(f"{folder}/own") and not os.path.isdir(f"{folder}/left"):
+        return False
+    # Few pilots need it, and their guardians stay small.
+    from dirac_wms.pilot.sudo import wipe
 
-
-def remove_tree(path: str) -> None:
-    """Removes all that it can, read-only and very deep folders too, and follows no link."""
-    top = path
-    folders = [path]
-    lifted = 0
-    for folder in folders:
-        with contextlib.suppress(OSError):
-            if not stat.S_ISDIR(os.lstat(folder).st_mode):
-                os.unlink(folder)
-                continue
-            os.chmod(folder, 0o700)
-            for entry in list(os.scandir(folder)):
-                with contextlib.suppress(OSError):
-                    if not entry.is_dir(follow_symlinks=False):
-                        os.unlink(entry.path)
-                    elif len(entry.path) < len(top) + 512:
-                        folders.append(entry.path)
-                    else:
-                        # Moving it up keeps every path within the system's limit on length.
-                        lifted += 1
-                        os.chmod(entry.path, 0o700)
-                        os.rename(entry.path, f"{top}/.deep.{lifted}")
-                        folders.append(f"{top}/.deep.{lifted}")
-    for folder in reversed(folders):
-        with contextlib.suppress(OSError):
-            os.rmdir(folder)
+    wipe(folder)
+    return True

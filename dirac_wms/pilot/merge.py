@@ -22,6 +22,8 @@ from dirac_wms.pilot.listing import list_line
 from dirac_wms.pilot.verdict import Verdict
 
 MANIFEST, RECIPE, SEAMS, VERDICT = "inputs", "recipe", "seams", "verdict"
+# If it is there, the shell text that runs the recipe in the job's container.
+RUNNER = "runner"
 
 _CLASHES = (errno.EEXIST, errno.ENOTDIR, errno.EISDIR, errno.ENAMETOOLONG)
 
@@ -46,6 +48,8 @@ class _Merge:
         self._manifest = manifest
         self._staging = staging
         self._recipe = os.fsdecode(Path(staging, RECIPE).read_bytes())
+        runner = Path(staging, RUNNER)
+        self._runner = os.fsdecode(runner.read_bytes()) if runner.exists() else self._recipe
         self._offsets: dict[str, array[int]] = {}
         self._input_folders: set[str] = set()
         self._written: set[str] = set()
@@ -105,7 +109,7 @@ class _Merge:
         environment = {**os.environ, "DIRAC_WMS_OUTPUT": name, INPUT_LIST: listing}
         with self._making(name):
             # What the recipe says must not end up in the joined standard output.
-            code = subprocess.call([SHELL, "-c", self._recipe], env=environment, stdout=sys.stderr)
+            code = subprocess.call([SHELL, "-c", self._runner], env=environment, stdout=sys.stderr)
         if code:
             ending = f"exited with code {code}" if code > 0 else f"was ended by signal {-code}"
             raise Verdict("failed", f"The merge recipe for {name} {ending}: {self._recipe}")

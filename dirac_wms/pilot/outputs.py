@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import base64
+import contextlib
+import fnmatch
 import os
 import tempfile
 from collections.abc import Iterator
@@ -64,6 +66,8 @@ class Harvest:
 
     def gather(self, outputs: list[str], cargo: Cargo | None, succeeded: bool) -> Harvest:
         try:
+            if self._workspace.own and (outputs or cargo):
+                self._seal([*outputs, *(cargo.output_data() if cargo else ())])
             for kind, descriptor in self._workspace.logs.items():
                 self._send_log(kind, descriptor)
             if cargo:
@@ -73,6 +77,25 @@ class Harvest:
         except OSError as error:
             self._blame(Verdict.of_error(error, "pack the output"))
         return self
+
+    def _seal(self, patterns: list[str]) -> None:
+        """The pilot can read more than an isolated payload, so it sends only what is in its folders."""
+        cut, holds = set(self._workspace.seal()), self._workspace.holds
+        wanted = list(map(os.path.normpath, patterns))
+        if outside := [name for name, plain in zip(patterns, wanted) if plain in cut or not holds(name)]:
+            message = f"An isolated job's output must be inside its folder, unlike {_listed(outside)}"
+            self._blame(Verdict("failed", message))
+        globs = [*wanted, *(f"{pattern}/*" for pattern in wanted)]
+        if missed := [name for name in sorted(cut) if any(fnmatch.fnmatchcase(name, each) for each in globs)]:
+            note = f"[dirac-wms left out links that lead outside the job's folder: {_listed(missed)}]\n"
+            logs = self._workspace.logs
+            with contextlib.suppress(OSError):
+                os.write(logs.get("stderr", logs["stdout"]), os.fsencode(note))
+
+    def _select(self, patterns: list[str], leave_out: LeaveOut) -> tuple[list[Entry], list[str]]:
+        if self._workspace.own:
+            patterns = list(filter(self._workspace.holds, patterns))
+        return select(patterns, self._workspace, leave_out)
 
     def _blame(self, verdict: Verdict) -> None:
         self.verdict = self.verdict or verdict
@@ -122,7 +145,7 @@ class Harvest:
 
     def _find_data(self, cargo: Cargo) -> list[Entry]:
         leave_out = LeaveOut(self._logs, cargo.shipped, cargo.staged)
-        entries, missing = select(cargo.output_data(), self._workspace, leave_out)
+        entries, missing = self._select(cargo.output_data(), leave_out)
         if missing:
             self._blame(Verdict("failed", f"Missing output data: {_listed(missing)}"))
         if others := [name for path, name in entries if name in leave_out.named and not path.is_file()]:
@@ -151,7 +174,7 @@ class Harvest:
                     self._send("output", file, size, sha256)
 
     def _find(self, outputs: list[str]) -> list[Entry]:
-        entries, missing = select(outputs, self._workspace, self._leave_out)
+        entries, missing = self._select(outputs, self._leave_out)
         self._leave_out.named -= self._logs
         entries = [entry for entry in entries if entry[1] not in self._logs]
         if missing:
@@ -214,7 +237,7 @@ class Harvest:
             )
 
     def _spool(self) -> IO[bytes]:
-        return tempfile.SpooledTemporaryFile(INLINE_BYTES, dir=os.path.dirname(self._workspace.folder))
+        return tempfile.SpooledTemporaryFile(INLINE_BYTES, dir=os.path.dirname(self._workspace.root))
 
 
 def _inline(data: bytes) -> File:

@@ -4,19 +4,24 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import logging
 import os
 import resource
 import signal
 import time
 from collections.abc import Callable
+from typing import Any
 
 from dirac_wms.pilot import procfs
-from dirac_wms.pilot.command import Command, as_script, interpreter
-from dirac_wms.pilot.guardian import send_signal, traces_to
+from dirac_wms.pilot.cgroups import Cgroup
+from dirac_wms.pilot.command import MALFORMED, Command, as_script, interpreter
 from dirac_wms.pilot.loop import Loop, Timer
+from dirac_wms.pilot.reach import Reach, adopt_orphans, send_signal, traces_to
+from dirac_wms.pilot.rounds import Rounds
 from dirac_wms.pilot.verdict import Verdict
 
-_PR_SET_CHILD_SUBREAPER = 36
+log = logging.getLogger(__name__)
+
 # Python ignores the first two, and `nohup` or a batch script the others. A payload would inherit that.
 _DEFAULT_SIGNALS = (
     *(signal.SIGPIPE, signal.SIGXFSZ),
@@ -25,23 +30,41 @@ _DEFAULT_SIGNALS = (
 _NODE_FAULTS = (errno.ENOMEM, errno.EAGAIN, errno.EMFILE, errno.ENFILE, errno.EIO, errno.ETXTBSY)
 # A process that is stuck in a dead file system, or has become root, must not hold a slot for ever.
 _UNKILLABLE_SECONDS = 10.0
+# After KILL, a sandbox or a keeper has this long to end in good order.
+_FORCE_SECONDS = 2.0
 
 
 class Tree:
     """A payload's first process, which leads a process group, and all that descend from it."""
 
-    def __init__(self, leader: int, folder: str, on_end: Callable[[], object]) -> None:
+    def __init__(self, leader: int, folder: str, on_end: Callable[[], object], reach: Reach) -> None:
         self.leader = leader
         self.folder = folder
         self.on_end = on_end
-        self.started_at = time.monotonic()
+        self.reach = reach
+        self.cgroup: Cgroup | None = None
         self.status: int | None = None  # the leader's wait status, once it has ended
-        self.wall_seconds = 0.0
         self.reaped_cpu_seconds = 0.0
         self.largest_process_kb = 0
         self.orphans: set[int] = set()
         self.stopping = False
+        self.suspended = False
         self.timer: Timer | None = None
+        self._running_since: float | None = time.monotonic()
+        self._seconds = 0.0
+
+    @property
+    def roots(self) -> list[int]:
+        return [self.leader, *self.orphans] if self.status is None else list(self.orphans)
+
+    @property
+    def wall_seconds(self) -> float:
+        """So far, without the time that it was suspended."""
+        since = self._running_since
+        return self._seconds if since is None else self._seconds + time.monotonic() - since
+
+    def set_clock(self, running: bool) -> None:
+        self._seconds, self._running_since = self.wall_seconds, time.monotonic() if running else None
 
 
 class Supervisor:
@@ -57,31 +80,48 @@ class Supervisor:
         self._suspects: dict[int, list[Tree]] = {}
         self._not_payloads = set(procfs.own_children())
         self._ending: list[Tree] = []
-        _adopt_orphans()
+        self.rounds = Rounds(loop, self._claim_orphans)
+        self._has_terminal = _has_terminal()
+        adopt_orphans()
         loop.on_signal(signal.SIGCHLD, self._reap)
 
     def start(
-        self, command: Command, folder: str, streams: tuple[int, int, int], on_end: Callable[[], object]
+        self,
+        command: Command,
+        folder: str,
+        streams: tuple[int, int, int],
+        on_end: Callable[[], object],
+        reach: Reach | None = None,
     ) -> Tree:
         """Raises a Verdict, which says nothing of the program's name, if it can't be run."""
+        reach = reach or Reach()
+        # Given a terminal, sudo would put itself between the payload and its logs.
+        apart = self._has_terminal and reach.uid is not None
         # posix_spawn can't set the child's folder. The other threads use only absolute paths.
         os.chdir(folder)
         try:
-            leader = _spawn(command, streams)
+            leader = _spawn(command, streams, apart)
         except ValueError:
-            raise Verdict("failed", "an argument or an environment variable is malformed") from None
+            raise Verdict("failed", MALFORMED) from None
         except OSError as error:
             missing = interpreter(command.program) if error.errno == errno.ENOENT else ""
             cause = f"its interpreter {missing!r} is missing" if missing else str(error.strerror)
             raise Verdict("lost" if error.errno in _NODE_FAULTS else "failed", cause) from None
         finally:
             os.chdir("/")
-        self._trees[leader] = Tree(leader, folder, on_end)
+        self._trees[leader] = Tree(leader, folder, on_end, reach)
         return self._trees[leader]
 
     def members(self, tree: Tree) -> list[int]:
         self._claim_orphans()
-        return procfs.with_descendants([tree.leader, *tree.orphans] if tree.status is None else tree.orphans)
+        return procfs.with_descendants(tree.roots)
+
+    def suspend(self, tree: Tree, suspended: bool) -> None:
+        """Or resumes it. One that is being stopped is left to end."""
+        if tree.status is None and not tree.stopping:
+            tree.suspended = suspended
+            tree.set_clock(running=not suspended)
+            self._send(tree, signal.SIGSTOP if suspended else signal.SIGCONT)
 
     def stop(self, tree: Tree, grace_seconds: float) -> None:
         """TERM for every process now, and KILL for those that are left after the grace period."""
@@ -89,17 +129,42 @@ class Supervisor:
             return
         if not tree.stopping:
             tree.stopping = True
-            members = self.members(tree)
-            send_signal(members, signal.SIGTERM)
-            send_signal(members, signal.SIGCONT)
+            self._send(tree, signal.SIGTERM)
+            self._send(tree, signal.SIGCONT)
         self._loop.after(grace_seconds, lambda: self._kill(tree))
+
+    def _send(self, tree: Tree, number: int) -> None:
+        tree.reach.send(lambda: self.members(tree), number)
 
     def _kill(self, tree: Tree) -> None:
         if tree.status is None:
-            self._signal_group(tree)
-            send_signal(self.members(tree), signal.SIGKILL)
-        if tree.leader in self._trees and tree.timer is None:
-            tree.timer = self._loop.after(_UNKILLABLE_SECONDS, lambda: self._end(tree))
+            if not tree.reach.helpers:
+                self._signal_group(tree)
+            self._send(tree, signal.SIGKILL)
+        if self._trees.get(tree.leader) is tree and tree.timer is None:
+            deadline = time.monotonic() + _UNKILLABLE_SECONDS
+            pause = _FORCE_SECONDS if tree.status is None else 0.0
+            tree.timer = self._loop.after(pause, lambda: self._force(tree, deadline))
+
+    def _force(self, tree: Tree, deadline: float) -> None:
+        if time.monotonic() >= deadline:
+            self._end(tree)
+            return
+        members = self.members(tree)
+        if tree.reach.uid is None:
+            tree.reach.force(members)
+        elif not self._is_tidying(tree, members):
+            self._loop.in_background(lambda: tree.reach.force(members), lambda _: None, log.error)
+        # sudo stops itself when the keeper is stopped.
+        send_signal(members[:1], signal.SIGCONT)
+        tree.timer = self._loop.after(_FORCE_SECONDS / 4, lambda: self._force(tree, deadline))
+
+    @staticmethod
+    def _is_tidying(tree: Tree, members: list[int]) -> bool:
+        """Whether only the keeper is left, and is at work on the payload's files."""
+        states = [procfs.status(pid) for pid in members]
+        is_alone = tree.status is None and len(members) <= tree.reach.helpers
+        return is_alone and not any(state and state.stopped for state in states)
 
     def _reap(self) -> None:
         while True:
@@ -120,7 +185,7 @@ class Supervisor:
         tree = self._trees.get(pid)
         if tree and tree.status is None:
             tree.status = status
-            tree.wall_seconds = time.monotonic() - tree.started_at
+            tree.set_clock(running=False)
             self._signal_group(tree)
             self._ending.append(tree)
             owners = [tree]
@@ -133,12 +198,25 @@ class Supervisor:
         for pid in procfs.own_children():
             if pid in self._trees or pid in self._suspects or pid in self._not_payloads:
                 continue
-            process = procfs.status(pid)
-            trees = list(self._trees.values())
-            owners = [tree for tree in trees if process and process.group == tree.leader]
-            self._suspects[pid] = owners or [tree for tree in trees if traces_to(pid, tree.folder)] or trees
+            if (owners := self._owners(pid)) is None:
+                continue
+            self._suspects[pid] = owners
             if len(self._suspects[pid]) == 1:
                 self._suspects[pid][0].orphans.add(pid)
+
+    def _owners(self, pid: int) -> list[Tree] | None:
+        """The trees that an orphan may belong to. None if that will be clear later."""
+        process, uid = procfs.status(pid), procfs.account(pid)
+        trees = list(self._trees.values())
+        if mapped := [tree for tree in trees if uid is not None and tree.reach.uid == uid]:
+            # A keeper holds its own orphans, so this one's has been killed.
+            return [tree for tree in mapped if tree.status is not None][:1] or None
+        return (
+            [tree for tree in trees if process and process.group == tree.leader]
+            or [tree for tree in trees if traces_to(pid, tree.folder)]
+            or [tree for tree in trees if tree.cgroup and pid in tree.cgroup.members()]
+            or [tree for tree in trees if not tree.reach.helpers or tree.status is not None]
+        )
 
     def _kill_leftovers(self) -> None:
         """Each death hands us the victim's children and brings us back here, so none is missed."""
@@ -156,7 +234,7 @@ class Supervisor:
             tree.timer.cancel()
         if tree.status is None:
             tree.status = signal.SIGKILL
-            tree.wall_seconds = time.monotonic() - tree.started_at
+            tree.set_clock(running=False)
         else:
             self._ending.remove(tree)
         del self._trees[tree.leader]
@@ -168,14 +246,16 @@ class Supervisor:
             os.killpg(tree.leader, signal.SIGKILL)
 
 
-def _spawn(command: Command, streams: tuple[int, int, int], tries: int = 20) -> int:
+def _spawn(command: Command, streams: tuple[int, int, int], apart: bool, tries: int = 20) -> int:
+    """It leads a process group, and if `apart` a session too."""
+    leading: dict[str, Any] = {"setsid": True} if apart else {"setpgroup": 0}
     try:
         return os.posix_spawn(
             command.program,
             command.arguments,
             command.environment,
             file_actions=[(os.POSIX_SPAWN_DUP2, source, target) for target, source in enumerate(streams)],
-            setpgroup=0,
+            **leading,
             setsigmask=(),
             setsigdef=_DEFAULT_SIGNALS,
         )
@@ -183,16 +263,16 @@ def _spawn(command: Command, streams: tuple[int, int, int], tries: int = 20) -> 
         if error.errno == errno.ETXTBSY and tries:
             # A payload that started while this file was being written holds it open until its own exec ends.
             time.sleep(0.002)
-            return _spawn(command, streams, tries - 1)
+            return _spawn(command, streams, apart, tries - 1)
         script = as_script(command) if error.errno == errno.ENOEXEC else None
         if script is None:
             raise
-        return _spawn(script, streams)
+        return _spawn(script, streams, apart)
 
 
-def _adopt_orphans() -> None:
-    """Without ctypes, a process that leaves its payload's group and parent lives until the pilot ends."""
-    with contextlib.suppress(ImportError):
-        import ctypes
-
-        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, *map(ctypes.c_ulong, (1, 0, 0, 0)))
+def _has_terminal() -> bool:
+    try:
+        os.close(os.open("/dev/tty", os.O_RDONLY | os.O_NONBLOCK))
+    except OSError:
+        return False
+    return True

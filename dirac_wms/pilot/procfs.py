@@ -10,7 +10,7 @@ from typing import NamedTuple
 MARKER = "DIRAC_WMS_FOLDER"
 
 _TICKS_PER_SECOND = os.sysconf("SC_CLK_TCK")
-_PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
+PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
 # Some kernels are built without these lists. Then finding a child takes a scan of every process.
 _LISTS_CHILDREN = os.path.exists(f"/proc/self/task/{os.getpid()}/children")
 
@@ -18,26 +18,30 @@ _LISTS_CHILDREN = os.path.exists(f"/proc/self/task/{os.getpid()}/children")
 class Status(NamedTuple):
     pid: int
     alive: bool
+    stopped: bool
     parent: int
     group: int
     session: int
     cpu_seconds: float  # with the children that it has waited for
     resident_bytes: int
+    faults: int
 
 
 def status(pid: int) -> Status | None:
-    fields = _read(f"/proc/{pid}/stat").rpartition(b")")[2].split()
+    fields = read(f"/proc/{pid}/stat").rpartition(b")")[2].split()
     if len(fields) < 22:
         return None
     return Status(
         pid,
         # A process whose first thread has ended shows as a zombie while its other threads run.
         alive=fields[0] not in b"ZX" or int(fields[17]) > 1,
+        stopped=fields[0] in b"Tt",
         parent=int(fields[1]),
         group=int(fields[2]),
         session=int(fields[3]),
         cpu_seconds=sum(map(int, fields[11:15])) / _TICKS_PER_SECOND,
-        resident_bytes=int(fields[21]) * _PAGE_BYTES,
+        resident_bytes=int(fields[21]) * PAGE_BYTES,
+        faults=int(fields[7]) + int(fields[9]),
     )
 
 
@@ -49,7 +53,7 @@ def own_children() -> list[int]:
     """Those that this process's first thread started, and the orphans that it adopted."""
     pid = os.getpid()
     if _LISTS_CHILDREN:
-        return list(map(int, _read(f"/proc/{pid}/task/{pid}/children").split()))
+        return list(map(int, read(f"/proc/{pid}/task/{pid}/children").split()))
     return [process.pid for process in all_processes() if process.parent == pid]
 
 
@@ -67,7 +71,7 @@ def with_descendants(roots: Iterable[int]) -> list[int]:
 
 def proportional_bytes(process: Status) -> int:
     """Its memory, with each shared page divided among the processes that share it."""
-    text = _read(f"/proc/{process.pid}/smaps_rollup") or _read(f"/proc/{process.pid}/smaps")
+    text = read(f"/proc/{process.pid}/smaps_rollup") or read(f"/proc/{process.pid}/smaps")
     if not text:
         # Either it hides its map, or it has ended since `process` was read and holds nothing.
         now = status(process.pid)
@@ -75,13 +79,19 @@ def proportional_bytes(process: Status) -> int:
     return 1024 * sum(int(line.split()[1]) for line in text.splitlines() if line.startswith(b"Pss:"))
 
 
+def account(pid: int) -> int | None:
+    """Its real user id."""
+    words = read(f"/proc/{pid}/status").partition(b"\nUid:")[2].split(None, 1)
+    return int(words[0]) if words else None
+
+
 def arguments(pid: int) -> list[str]:
-    return os.fsdecode(_read(f"/proc/{pid}/cmdline")).split("\0")[:-1]
+    return os.fsdecode(read(f"/proc/{pid}/cmdline")).split("\0")[:-1]
 
 
 def marked_folder(pid: int) -> str:
     """The attempt's folder that was in its environment when it started, or an empty string."""
-    _, _, rest = (b"\0" + _read(f"/proc/{pid}/environ")).partition(f"\0{MARKER}=".encode())
+    _, _, rest = (b"\0" + read(f"/proc/{pid}/environ")).partition(f"\0{MARKER}=".encode())
     return os.fsdecode(rest.partition(b"\0")[0])
 
 
@@ -98,9 +108,7 @@ def _listed_children(pid: int) -> list[int]:
         threads = os.listdir(f"/proc/{pid}/task")
     except OSError:
         return []
-    return [
-        int(child) for thread in threads for child in _read(f"/proc/{pid}/task/{thread}/children").split()
-    ]
+    return [int(child) for thread in threads for child in read(f"/proc/{pid}/task/{thread}/children").split()]
 
 
 def _scanned_children() -> Callable[[int], list[int]]:
@@ -110,9 +118,13 @@ def _scanned_children() -> Callable[[int], list[int]]:
     return lambda pid: table.get(pid, [])
 
 
-def _read(path: str) -> bytes:
+def read(path: str) -> bytes:
+    # Without a file object, this takes half the system calls.
     try:
-        with open(path, "rb", buffering=0) as file:
-            return file.readall()
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            return b"".join(iter(lambda: os.read(descriptor, 65536), b""))
+        finally:
+            os.close(descriptor)
     except OSError:
         return b""

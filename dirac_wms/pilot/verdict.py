@@ -2,20 +2,33 @@
 
 from __future__ import annotations
 
+import signal
+from typing import Literal
+
 from dirac_wms.wire.messages import Outcome
+
+Limit = Literal["memory", "wall", "cpu", "disk"]
 
 
 class Verdict(Exception):
     """Any outcome but success. The message holds nothing that varies between attempts, so that they group."""
 
-    def __init__(self, outcome: Outcome, message: str) -> None:
+    def __init__(self, outcome: Outcome, message: str, limit: Limit | None = None) -> None:
         super().__init__(message)
         self.outcome = outcome
         self.message = message
+        self.limit = limit  # the job's own, if one stopped it
 
     @classmethod
     def stopped(cls) -> Verdict:
         return cls("stopped", "Stopped at the server's request")
+
+    @classmethod
+    def of_exit(cls, code: int) -> Verdict:
+        """A signal's number comes negated."""
+        if code < 0:
+            return cls("failed", f"Ended by signal {-code} ({signal.strsignal(-code)})")
+        return cls("failed", f"Exited with code {code}")
 
     @classmethod
     def of_error(cls, error: Exception, doing: str) -> Verdict:

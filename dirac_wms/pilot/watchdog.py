@@ -7,49 +7,79 @@ import os
 import resource
 import time
 from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
 
 from dirac_wms.pilot import procfs
+from dirac_wms.pilot.cgroups import Cgroup, Cgroups
 from dirac_wms.pilot.loop import Loop, Timer
 from dirac_wms.pilot.node import MB
-from dirac_wms.pilot.processes import Supervisor, Tree
-from dirac_wms.pilot.verdict import Verdict
+from dirac_wms.pilot.processes import Tree
+from dirac_wms.pilot.rounds import Rounds
+from dirac_wms.pilot.verdict import Limit, Verdict
 from dirac_wms.pilot.workspace import Workspace
 from dirac_wms.wire.messages import Assignment
+from dirac_wms.wire.sandbox import size_in_words
+
+DISK_FULL = "The worker's scratch disk is full"
 
 _FIRST_SECONDS = 0.2
-_LIMITED_SECONDS = 2.0
-_UNLIMITED_SECONDS = 20.0
-# A payload that is costly to measure is measured less often.
-_REST_PER_WORK = 20
+_USUAL_SECONDS = 2.0
+_LONGEST_SECONDS = 10.0
+_LONGEST_DISK_SECONDS = 300.0
+# The share of a core that looking at all payloads should take, and the most that one may.
+_BUDGET = 0.002
+_MOST = 0.05
+_SLOW_SECONDS = 0.05
+# A job fails for a log above the sandbox limit. At this many times that, it isn't left to fill the disk.
+_FLOOD_FACTOR = 4
+_SMALLEST_FLOOD_BYTES = 16 * MB
+# On a full disk, a payload that holds this share of it is stopped so that the others can go on.
+_HOG_SHARE = 0.1
+
+
+class Tower(NamedTuple):
+    """What a watchdog works with."""
+
+    loop: Loop
+    rounds: Rounds
+    cgroups: Cgroups | None
+    log_limit_bytes: int
+
+
+def make_cgroup(cgroups: Cgroups | None, job: Assignment) -> Cgroup | None:
+    """Its cap is a little above the limit, so that a payload which grows slowly gets TERM first."""
+    if not (cgroups and job.get("memory_mb")):
+        return None
+    return cgroups.make(f"{job['job']}.{job['attempt']}", (job["memory_mb"] * 11 // 10 + 64) * MB)
 
 
 class Watchdog:
     """Looks often at first and then less, so a short job costs nothing and a long one next to nothing."""
 
+    is_slow = False
+    _cpu_seconds = _cost_seconds = _disk_due = 0.0
+    _peak_bytes = _disk_bytes = _hog_bytes = _log_bytes = _last_bytes = 0
+    _pause_seconds = _FIRST_SECONDS
+    _deadline: Timer | None = None
+    _is_first = True
+
     def __init__(
         self,
-        loop: Loop,
-        supervisor: Supervisor,
+        tower: Tower,
         job: Assignment,
         tree: Tree,
         workspace: Workspace,
         on_excess: Callable[[Verdict], object],
     ) -> None:
-        self._loop = loop
-        self._supervisor = supervisor
+        self._tower = tower
         self._job = job
         self._tree = tree
         self._workspace = workspace
         self._on_excess = on_excess
-        self._cpu_seconds = 0.0
-        self._peak_bytes = 0
-        self._disk_bytes = 0
-        self._pause_seconds = _FIRST_SECONDS
-        self._next: Timer | None = loop.after(_FIRST_SECONDS, self._look)
-        self._deadline: Timer | None = None
-        if seconds := job.get("wall_seconds"):
-            message = f"Exceeded the wall time limit of {seconds} s"
-            self._deadline = loop.after(seconds, lambda: on_excess(Verdict("failed", message)))
+        tower.rounds.add(self, _FIRST_SECONDS, may_be_early=False)
+        if job.get("wall_seconds"):
+            self.set_deadline()
 
     @property
     def cpu_seconds(self) -> float:
@@ -59,75 +89,108 @@ class Watchdog:
     def peak_mb(self) -> float:
         return max(self._peak_bytes, self._kernel_peak_bytes()) / MB or self._tree.largest_process_kb / 1024
 
+    def set_deadline(self) -> None:
+        """Call it when the payload is suspended or resumed."""
+        if self._deadline:
+            self._deadline.cancel()
+        if (seconds := self._job.get("wall_seconds")) and not self._tree.suspended:
+            verdict = Verdict("failed", f"Exceeded the wall time limit of {seconds} s", "wall")
+            left = seconds - self._tree.wall_seconds
+            self._deadline = self._tower.loop.after(left, partial(self._on_excess, verdict))
+
     def cancel(self) -> None:
-        for timer in (self._next, self._deadline):
-            if timer:
-                timer.cancel()
-        self._next = None
+        self._tower.rounds.remove(self)
+        if self._deadline:
+            self._deadline.cancel()
+
+    def burst(self) -> bool:
+        """Whether the kernel has killed one of its processes for memory."""
+        burst_bytes = self._tree.cgroup.burst_bytes() if self._tree.cgroup else 0
+        self._peak_bytes = max(self._peak_bytes, burst_bytes)
+        return bool(burst_bytes)
 
     def excess(self) -> Verdict | None:
         """The limit that the payload has passed, by all that is known of it so far."""
-        memory_bytes = max(self._peak_bytes, self._kernel_peak_bytes())
-        for what, used, limit, unit in (
-            ("memory", memory_bytes / MB, self._job.get("memory_mb"), "MB"),
-            ("disk", self._disk_bytes / MB, self._job.get("disk_mb"), "MB"),
-            ("CPU time", self.cpu_seconds, self._job.get("cpu_limit_seconds"), "s"),
-        ):
+        job = self._job
+        limits: tuple[tuple[Limit, str, float, int | None, str], ...] = (
+            (
+                "memory",
+                "memory",
+                max(self._peak_bytes, self._kernel_peak_bytes()) / MB,
+                job.get("memory_mb"),
+                "MB",
+            ),
+            ("disk", "disk", self._disk_bytes / MB, job.get("disk_mb"), "MB"),
+            ("cpu", "CPU time", self.cpu_seconds, job.get("cpu_limit_seconds"), "s"),
+        )
+        for kind, what, used, limit, unit in limits:
             if limit and used > limit:
-                return Verdict("failed", f"Exceeded the {what} limit of {limit} {unit}")
+                return Verdict("failed", f"Exceeded the {what} limit of {limit} {unit}", kind)
+        return self._flood()
+
+    def look(self) -> Callable[[], object]:
+        tree = self._tree
+        if self._is_first and tree.reach.uid is None:
+            # Only now, so that a short job pays nothing for it.
+            tree.cgroup = make_cgroup(self._tower.cgroups, self._job)
+        self._is_first = False
+        return partial(self._measure, tree.roots, tree.reaped_cpu_seconds)
+
+    def judge(self) -> None:
+        hogs = self._hog_bytes and self._disk_bytes >= self._hog_bytes
+        if verdict := self.excess() or (Verdict("lost", DISK_FULL) if hogs else None):
+            self._on_excess(verdict)
+            return
+        pause = self._pause_seconds = min(1.5 * self._pause_seconds, _USUAL_SECONDS)
+        now_bytes = self._peak_bytes + self._log_bytes
+        if now_bytes < self._last_bytes + 4 * MB:
+            pause = max(pause, min(self._rest(self._cost_seconds), _LONGEST_SECONDS))
+        self._last_bytes = now_bytes
+        self._tower.rounds.add(self, max(pause, self._cost_seconds / _MOST))
+
+    def _rest(self, cost_seconds: float) -> float:
+        return cost_seconds * len(self._tower.rounds) / _BUDGET
+
+    def _flood(self) -> Verdict | None:
+        most = max(_FLOOD_FACTOR * self._tower.log_limit_bytes, _SMALLEST_FLOOD_BYTES)
+        self._log_bytes = 0
+        for kind, descriptor in self._workspace.logs.items():
+            self._log_bytes += (size := os.fstat(descriptor).st_size)
+            if size > most:
+                name, limit = self._workspace.log_names[kind], size_in_words(self._tower.log_limit_bytes)
+                return Verdict("failed", f"Flooded the log {name}, far beyond the limit of {limit}")
         return None
 
     def _kernel_peak_bytes(self) -> int:
         """The kernel's figure for a child starts at the pilot's own, so up to there it is only a bound."""
         largest = self._tree.largest_process_kb
-        return 1024 * largest if largest > resource.getrusage(resource.RUSAGE_SELF).ru_maxrss + 1024 else 0
+        is_own = largest and largest > resource.getrusage(resource.RUSAGE_SELF).ru_maxrss + 1024
+        return 1024 * largest if is_own else 0
 
-    def _look(self) -> None:
-        members = self._supervisor.members(self._tree)
-        reaped = self._tree.reaped_cpu_seconds
-        self._loop.in_background(
-            lambda: self._measure(members, reaped), self._judge, lambda _: self._judge(0)
-        )
+    def _measure(self, roots: list[int], reaped_cpu_seconds: float) -> None:
+        """In a thread, since a large folder or memory map takes long to read."""
+        began, began_at, tree = time.thread_time(), time.monotonic(), self._tree
+        members = procfs.with_descendants(roots)
+        self._check_room()
+        counts_disk = self._hog_bytes or (self._job.get("disk_mb") and began_at >= self._disk_due)
+        sample = tree.reach.sample(members, self._workspace.areas if counts_disk else [])
+        self._cpu_seconds = max(self._cpu_seconds, reaped_cpu_seconds + sample.cpu_seconds)
+        self._peak_bytes = max(self._peak_bytes, sample.peak_bytes)
+        if counts_disk or sample.disk_bytes:
+            self._disk_bytes = sample.disk_bytes
+        if counts_disk:
+            rest = min(self._rest(sample.disk_cost_seconds), _LONGEST_DISK_SECONDS)
+            self._disk_due = began_at + max(rest, sample.disk_cost_seconds / _MOST)
+        if tree.cgroup:
+            if tree.reach.uid is None:
+                tree.cgroup.enrol(members[tree.reach.helpers :])
+            self._peak_bytes = max(self._peak_bytes, tree.cgroup.used_bytes())
+            self.burst()
+        self._cost_seconds = max(0.0, time.thread_time() - began - sample.disk_cost_seconds)
+        self.is_slow = self.is_slow or max(self._cost_seconds, sample.disk_cost_seconds) > _SLOW_SECONDS
 
-    def _measure(self, members: list[int], reaped_cpu_seconds: float) -> float:
-        """In a thread, since a large folder or memory map takes long to read. Returns what it cost."""
-        began = time.thread_time()
-        processes = list(filter(None, map(procfs.status, members)))
-        self._cpu_seconds = max(self._cpu_seconds, reaped_cpu_seconds + sum(p.cpu_seconds for p in processes))
-        used = sum(process.resident_bytes for process in processes)
-        if used > self._peak_bytes and len(processes) > 1:
-            used = sum(map(procfs.proportional_bytes, processes))
-        self._peak_bytes = max(self._peak_bytes, used)
-        if self._job.get("disk_mb"):
-            self._disk_bytes = _disk_bytes([self._workspace.folder, self._workspace.temporary])
-        return time.thread_time() - began
-
-    def _judge(self, cost_seconds: float) -> None:
-        if self._next is None:
-            return
-        if verdict := self.excess():
-            self._on_excess(verdict)
-            return
-        limited = any(map(self._job.get, ("memory_mb", "disk_mb", "cpu_limit_seconds")))
-        self._pause_seconds = min(
-            1.5 * self._pause_seconds, _LIMITED_SECONDS if limited else _UNLIMITED_SECONDS
-        )
-        self._next = self._loop.after(max(self._pause_seconds, _REST_PER_WORK * cost_seconds), self._look)
-
-
-def _disk_bytes(folders: list[str]) -> int:
-    """The blocks in use, so holes and a file's further names count for nothing."""
-    total = 0
-    linked: set[int] = set()
-    while folders:
-        with contextlib.suppress(OSError), os.scandir(folders.pop()) as entries:
-            for entry in entries:
-                with contextlib.suppress(OSError):
-                    status = entry.stat(follow_symlinks=False)
-                    if status.st_ino not in linked:
-                        total += 512 * status.st_blocks
-                    if entry.is_dir(follow_symlinks=False):
-                        folders.append(entry.path)
-                    elif status.st_nlink > 1:
-                        linked.add(status.st_ino)
-    return total
+    def _check_room(self) -> None:
+        with contextlib.suppress(OSError):
+            disk = os.statvfs(self._workspace.root)
+            is_full = disk.f_bavail * disk.f_frsize < MB
+            self._hog_bytes = int(_HOG_SHARE * disk.f_blocks * disk.f_frsize) if is_full else 0

@@ -33,7 +33,7 @@ class Workspace:
             self.folder, self.temporary = f"{self.own}/job", f"{self.own}/tmp"
         # Under another account: its id, and once the payload runs, how to have a file written as it.
         self.uid: int | None = None
-        self.write_as_payload: Callable[[str, str, bytes], object] | None = None
+        self.write_as_payload: Callable[[str, str, bytes | None], object] | None = None
         self._post = ""
         self.log_names: dict[FileKind, str] = {"stdout": self._log_name(job.get("stdout"), "std.out")}
         stderr = self._log_name(job.get("stderr"), "std.err")
@@ -69,10 +69,13 @@ class Workspace:
             self._post = path
         return self._post
 
-    def place(self, name: str, data: bytes) -> str:
-        """Puts or replaces a small private file of the payload's in its TMPDIR, and returns the path."""
+    def place(self, name: str, data: bytes | None) -> str:
+        """Puts a small private file in the payload's TMPDIR, or with None removes it. Returns its path."""
         if self.write_as_payload:
             self.write_as_payload(self.temporary, name, data)
+        elif data is None:
+            with contextlib.suppress(FileNotFoundError), folders.pinned(self.temporary) as here:
+                os.unlink(f"{here}/{name}")
         else:
             # Another account makes its own copy when it starts, and `root` keeps all others out.
             folders.replace_file(self.temporary, name, data, 0o600 if self.uid is None else 0o644)
@@ -113,7 +116,7 @@ class Workspace:
 
     def open_logs(self) -> tuple[int, int]:
         """The descriptors of standard output and error, which may be one."""
-        for kind, name in self.log_names.items():
+        for kind, name in () if self.logs else self.log_names.items():
             try:
                 if "/" in name:
                     os.makedirs(os.path.dirname(self.path(name)), exist_ok=True)

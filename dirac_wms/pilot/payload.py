@@ -1,0 +1,197 @@
+"""An attempt's payload, from its start until its last process has gone."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import os
+import pwd
+import shlex
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from dirac_wms.pilot import command
+from dirac_wms.pilot.cargo import Cargo
+from dirac_wms.pilot.cgroups import Cgroup
+from dirac_wms.pilot.command import SHELL, Command
+from dirac_wms.pilot.loop import Timer
+from dirac_wms.pilot.node import free_disk_mb
+from dirac_wms.pilot.processes import Tree
+from dirac_wms.pilot.reach import Reach
+from dirac_wms.pilot.verdict import Verdict
+from dirac_wms.pilot.watchdog import DISK_FULL, Tower, Watchdog, make_cgroup
+from dirac_wms.wire.messages import Report
+
+if TYPE_CHECKING:
+    from dirac_wms.pilot.attempt import Attempt, Bench
+    from dirac_wms.pilot.prelude import Prelude
+
+log = logging.getLogger(__name__)
+
+# For the account, the sandbox and the wrappers. An image may have to be fetched first.
+_PRELUDE_SECONDS = 600.0
+_IMAGE_SECONDS = 3600.0
+_JOIN_CGROUP = '{ echo $$ >"$0"; } 2>/dev/null; exec "$@"'
+
+
+class Payload:
+    """Making it starts it, or raises a Verdict or an OSError."""
+
+    exit_code: int | None = None  # once it has ended, if its own program began
+    _has_burst = False
+    _prelude: Prelude | None = None
+    _patience: Timer | None = None
+
+    def __init__(
+        self,
+        attempt: Attempt,
+        bench: Bench,
+        cargo: Cargo | None,
+        on_excess: Callable[[Verdict], object],
+        on_exit: Callable[[], object],
+    ) -> None:
+        self._job = job = attempt.job
+        self._workspace = attempt.workspace
+        self._bench = bench
+        self._cargo = cargo
+        launcher = bench.launcher
+        if launcher.audit:
+            self._audit(launcher.audit.check)
+        base = bench.environment
+        if launcher.findings.environment:
+            base = {**base, **launcher.findings.environment}
+        if launcher.is_plain(job):
+            line = self._command_line(attempt, base, look_up=True)
+            self.tree = self._spawn(line, self._workspace.open_input(job.get("stdin", "")), Reach(), on_exit)
+        else:
+            self.tree = self._launch(attempt, base, on_exit)
+            seconds = _IMAGE_SECONDS if job.get("container") else _PRELUDE_SECONDS
+            self._patience = bench.loop.after(seconds, lambda: self._check_prelude(seconds, on_excess))
+        tower = Tower(
+            bench.loop, bench.supervisor.rounds, launcher.cgroups, bench.depot.terms.max_sandbox_bytes
+        )
+        self.watchdog = Watchdog(tower, job, self.tree, self._workspace, on_excess)
+
+    def announce(self, event: str, **facts: object) -> None:
+        """Writes to the site's audit log, or raises a Verdict."""
+        if audit := self._bench.launcher.audit:
+            uid = os.geteuid() if self._workspace.uid is None else self._workspace.uid
+            account = str(uid)
+            with contextlib.suppress(KeyError):
+                account = pwd.getpwuid(uid).pw_name
+            self._audit(lambda: audit.write(event, self._job, account=account, pid=self.tree.leader, **facts))
+
+    def finish(self) -> int:
+        """Call it once the tree has ended. Returns the exit code, or 128 more than the signal."""
+        assert self.tree.status is not None
+        self.watchdog.cancel()
+        self._has_burst = self.watchdog.burst()
+        code = os.waitstatus_to_exitcode(self.tree.status)
+        code = 128 - code if code < 0 else code
+        if self._prelude and self._patience:
+            self._patience.cancel()
+            self._prelude.close()
+            self.tree.reach.close()
+        if not self._prelude or self._prelude.has_started:
+            self.exit_code = code
+        return code
+
+    def failure(self) -> Verdict | None:
+        """Its first cause. If the program never began, this may block."""
+        assert self.tree.status is not None
+        if not self._has_burst and self.exit_code == 0:
+            return None
+        if verdict := self.watchdog.excess():
+            return verdict
+        try:
+            if not free_disk_mb(self._bench.scratch.path):
+                return Verdict("lost", DISK_FULL)
+        except OSError as error:
+            return Verdict.of_error(error, "reach its scratch folder")
+        if self._prelude and self.exit_code is None:
+            return self._bench.launcher.ways.failure(self._job, self._workspace, self._prelude.step)
+        if self._cargo and (verdict := self._cargo.merge_failure()):
+            return verdict
+        return Verdict.of_exit(os.waitstatus_to_exitcode(self.tree.status))
+
+    def account_for(self, report: Report) -> None:
+        """Adds its usage to the attempt's last report, and tells the site how it ended."""
+        if self.exit_code is not None:
+            report["exit_code"] = self.exit_code
+            report["wall_seconds"] = round(self.tree.wall_seconds, 4)
+            report["cpu_seconds"] = round(self.watchdog.cpu_seconds, 4)
+            report["memory_mb"] = round(self.watchdog.peak_mb, 1)
+        try:
+            self.announce("end", outcome=report["outcome"], exit_code=self.exit_code)
+        except Verdict as verdict:
+            log.error("Attempt %d.%d: %s", report["job"], report["attempt"], verdict.message)
+
+    def _command_line(self, attempt: Attempt, base: dict[str, str], look_up: bool) -> Command:
+        if self._cargo:
+            line = self._cargo.command_line(base, attempt.gpus or [], look_up)
+        else:
+            line = command.build(self._job, self._workspace, base, attempt.gpus or [], look_up)
+        for name, value in self._bench.live.environment(attempt).items():
+            line.environment[name] = f"{value}:{line.environment[name]}" if name == "PATH" else value
+        return line
+
+    def _launch(self, attempt: Attempt, base: dict[str, str], on_exit: Callable[[], object]) -> Tree:
+        from dirac_wms.pilot.ways import Setting
+
+        job, workspace, launcher = self._job, self._workspace, self._bench.launcher
+        ways, findings = launcher.ways, launcher.findings
+        in_image = bool(job.get("container")) and not (self._cargo and self._cargo.is_own_merge)
+        line = self._command_line(attempt, ways.environment(base, workspace, in_image), look_up=False)
+        setting = Setting(base, findings.wrappers, [*findings.folders, *self._bench.live.folders])
+        if self._cargo and job.get("container") and not in_image:
+            # The image may have no Python, so only the merge's recipe runs in it.
+            self._cargo.run_recipe_after(shlex.join(ways.container_words(job, workspace, setting)))
+        workspace.open_logs()
+        launch = ways.launch(job, workspace, line, setting, in_image)
+        self._prelude, line = launch.prelude, launch.command
+        # The pilot can't move another account's processes later, so these start inside.
+        cgroup = None if workspace.uid is None else make_cgroup(launcher.cgroups, job)
+        if cgroup:
+            line = Command(
+                SHELL, ["sh", "-c", _JOIN_CGROUP, cgroup.entrance, *line.arguments], line.environment
+            )
+        try:
+            return self._spawn(line, launch.stdin, launch.reach, on_exit, cgroup)
+        except (Verdict, OSError) as error:
+            launch.prelude.close()
+            launch.reach.close()
+            if cgroup:
+                cgroup.remove()
+            raise ways.unfit(workspace, f": {error}") from None
+
+    def _spawn(
+        self,
+        line: Command,
+        stdin: int,
+        reach: Reach,
+        on_exit: Callable[[], object],
+        cgroup: Cgroup | None = None,
+    ) -> Tree:
+        """It closes `stdin`."""
+        try:
+            streams = (stdin, *self._workspace.open_logs())
+            try:
+                tree = self._bench.supervisor.start(line, self._workspace.root, streams, on_exit, reach)
+            except Verdict as verdict:
+                name = line.program if self._prelude else self._job.get("executable") or "The merge"
+                raise Verdict(verdict.outcome, f"{name} can't be run: {verdict.message}") from None
+        finally:
+            os.close(stdin)
+        tree.cgroup = cgroup
+        return tree
+
+    def _check_prelude(self, seconds: float, on_excess: Callable[[Verdict], object]) -> None:
+        if self._prelude and not self._prelude.has_started and not self.tree.suspended:
+            on_excess(self._bench.launcher.ways.overdue(self._prelude.step, seconds))
+
+    @staticmethod
+    def _audit(write: Callable[[], object]) -> None:
+        try:
+            write()
+        except OSError as error:
+            raise Verdict("unfit", f"The site's audit log can't be written: {error.strerror}") from None

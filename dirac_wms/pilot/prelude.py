@@ -1,0 +1,107 @@
+"""The shell scripts that lead up to a payload which the pilot can't start by itself.
+
+They hold its environment, which so reaches neither a command line nor sudo, bwrap or Apptainer. Each tells
+the pilot through a FIFO how far it has come. What is said there can't be unsaid, so no payload can pass its
+own failure off as the node's.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+import shlex
+from collections.abc import Mapping, Sequence
+
+from dirac_wms.pilot.command import MALFORMED, SHELL, Command
+from dirac_wms.pilot.verdict import Verdict
+from dirac_wms.pilot.workspace import Workspace
+
+# In the order in which they are reached. None is, if the account or the sandbox fails.
+CONTAINER, ENVIRONMENT, WRAPPERS, INPUT, PROGRAM, STARTED = "cewips"
+# As a step of PATH in a container, it stands for the image's own.
+IMAGE_PATH = "$PATH"
+
+_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
+
+
+class Prelude:
+    def __init__(self, workspace: Workspace) -> None:
+        self._folder = workspace.folder
+        self._post = workspace.post()
+        self._fifo = f"{self._post}/steps"
+        os.mkfifo(self._fifo)
+        os.chmod(self._fifo, 0o622)
+        self._steps = os.open(self._fifo, os.O_RDWR | os.O_NONBLOCK)
+        self._heard = ""
+
+    @property
+    def step(self) -> str:
+        """The last one that was begun."""
+        if self._steps >= 0 and STARTED not in self._heard:
+            with contextlib.suppress(BlockingIOError):
+                self._heard += os.read(self._steps, 64).decode("latin-1")
+        return STARTED if STARTED in self._heard else self._heard[-1:]
+
+    @property
+    def has_started(self) -> bool:
+        return self.step == STARTED
+
+    def close(self) -> None:
+        self._heard = self.step
+        os.close(self._steps)
+        self._steps = -1
+
+    def write(self, line: Command, stdin: str, wrappers: Sequence[str], in_image: bool) -> str:
+        """Returns the script's path."""
+        variables = line.environment
+        if any(not name or "=" in name for name in variables):
+            raise Verdict("failed", MALFORMED)
+        lines = [self._say(ENVIRONMENT), f"cd {shlex.quote(self._folder)} || exit", "unset OLDPWD"]
+        for name in filter(_NAME.fullmatch, variables):
+            steps = variables[name].split(":") if in_image and name == "PATH" else []
+            value = ":".join('"$PATH"' if step == IMAGE_PATH else shlex.quote(step) for step in steps)
+            lines.append(f"command export {name}={value or shlex.quote(variables[name])}")
+        ending = self._ending(line, stdin)
+        if wrappers:
+            # A wrapper may run the payload itself, with `exec "$@"`.
+            rest = shlex.join([SHELL, self._save("inner.last", ending)])
+            bash = '[ -z "$BASH_VERSION" ] && command -v bash >/dev/null && exec bash "$0"'
+            lines = [bash, *lines, self._say(WRAPPERS)]
+            for wrapper in map(shlex.quote, wrappers):
+                lines += [f"set -- {rest}", f"[ -r {wrapper} ] || exit", f". {wrapper}"]
+            ending = [f"exec {rest}"]
+        return self._save("inner", [*lines, *ending])
+
+    def contain(self, script: str, words: list[str], variables: Mapping[str, str]) -> str:
+        """Returns the path of a script that runs the other one after `words`."""
+        exports = [f"export {name}={shlex.quote(value)}" for name, value in variables.items()]
+        enter = f"cd {shlex.quote(self._folder)} || exit"
+        last = f"exec {shlex.join([*words, SHELL, script])}"
+        return self._save("outer", [enter, self._say(CONTAINER), *exports, last])
+
+    def _ending(self, line: Command, stdin: str) -> list[str]:
+        program, words = shlex.quote(line.program), [line.program, *line.arguments[1:]]
+        # Such names, as of bash's exported functions, can't be set in a shell.
+        odd = [f"{name}={value}" for name, value in line.environment.items() if not _NAME.fullmatch(name)]
+        if odd and "=" not in line.program:
+            words = ["/usr/bin/env", "--", *odd, *words]
+        source = shlex.quote(os.path.join(self._folder, stdin) if stdin else os.devnull)
+        exists = f"[ -f {program} ]" if "/" in line.program else f"command -v -- {program} >/dev/null"
+        return [
+            *(self._say(INPUT), f"exec <{source} || exit"),
+            *(self._say(PROGRAM), f"{exists} || exit"),
+            *(self._say(STARTED), f"exec {shlex.join(words)}"),
+        ]
+
+    def _say(self, step: str) -> str:
+        return f"printf {step} >{shlex.quote(self._fifo)} || exit"
+
+    def _save(self, name: str, lines: list[str]) -> str:
+        text = "\n".join([*lines, ""])
+        if "\0" in text:
+            raise Verdict("failed", MALFORMED)
+        with open(path := f"{self._post}/{name}", "xb") as file:
+            file.write(os.fsencode(text))
+            os.fchmod(file.fileno(), 0o644)
+        return path
