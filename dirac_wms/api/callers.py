@@ -11,12 +11,18 @@ from dirac_wms.services.tokens import Tokens
 
 T = TypeVar("T")
 
+_ISSUER_SECONDS = 11
 # The loop holds its tasks only weakly.
 _ACTIONS: set[asyncio.Task[Any]] = set()
 
 
 async def identify(tokens: Tokens, token: str) -> Caller:
-    return tokens.remembered(token) or await on_tokens(tokens.authenticate, token)
+    if caller := tokens.remembered(token):
+        return caller
+    if fetch := tokens.prepare(token):
+        # Here, and not in a thread, so that an issuer that hangs holds up only its own users.
+        await asyncio.wait([asyncio.wrap_future(fetch)], timeout=_ISSUER_SECONDS)
+    return await on_tokens(tokens.authenticate, token)
 
 
 async def audited(

@@ -3,6 +3,7 @@
 import contextlib
 import os
 
+from dirac_wms.client.bearer import with_bearer_token
 from dirac_wms.core.errors import BadInput, NotAuthenticated
 from dirac_wms.wire.endpoint import Endpoint
 
@@ -31,7 +32,10 @@ def login_path() -> str:
 
 
 def find_endpoint() -> Endpoint:
-    """A saved token or fingerprint is only ever used for the server that it was saved with."""
+    """A saved token or fingerprint is only ever used for the server that it was saved with.
+
+    An issuer's token is looked for only if there is none of ours, as it may be meant for something else.
+    """
     url, token, fingerprint = (
         os.environ.get(f"DIRAC_WMS_{name}", "").strip() for name in ("URL", "TOKEN", "FINGERPRINT")
     )
@@ -39,14 +43,13 @@ def find_endpoint() -> Endpoint:
         return make_endpoint(url, token, fingerprint)
     saved = _saved_login()
     if saved and url.rstrip("/") in ("", saved.url):
-        return make_endpoint(saved.url, token or saved.token, fingerprint or saved.fingerprint)
+        url, token, fingerprint = saved.url, token or saved.token, fingerprint or saved.fingerprint
     if not url:
         raise NotAuthenticated(
             "no server is known: use `dirac-wms login`, or set DIRAC_WMS_URL and DIRAC_WMS_TOKEN"
         )
-    if not token:
-        raise NotAuthenticated("DIRAC_WMS_URL is set, but DIRAC_WMS_TOKEN isn't")
-    return make_endpoint(url, token, fingerprint)
+    endpoint = make_endpoint(url, token, fingerprint)
+    return endpoint if token else with_bearer_token(endpoint)
 
 
 def save_login(endpoint: Endpoint) -> str:

@@ -5,7 +5,8 @@ import json
 import secrets
 import time
 from collections.abc import Sequence
-from typing import TypedDict
+from concurrent.futures import Future
+from typing import TYPE_CHECKING, TypedDict
 
 import sqlalchemy as sa
 
@@ -17,7 +18,11 @@ from dirac_wms.services.cache import Cache
 from dirac_wms.services.ledger import JobDb
 from dirac_wms.services.notifications import News
 from dirac_wms.services.records import iso_time
+from dirac_wms.services.resources import PilotState
 from dirac_wms.services.settings import ServerSettings
+
+if TYPE_CHECKING:
+    from dirac_wms.services.sign_on import SignOn
 
 PILOT_PREFIX = "wmspilot_"
 # How long another server's revocation can go unnoticed.
@@ -25,9 +30,12 @@ _CACHE_SECONDS = 10.0
 
 _TOKEN = sa.select(tokens).where(tokens.c.sha256 == sa.bindparam("hash"))
 _PILOT = (
-    sa.select(tokens, pilots.c.id.label("pilot_id"), pilots.c.site, pilots.c.ended_at)
+    sa.select(tokens, pilots.c.id.label("pilot_id"), pilots.c.site, pilots.c.state)
     .join(tokens, tokens.c.id == pilots.c.token_id)
     .where(pilots.c.sha256 == sa.bindparam("hash"))
+)
+_PRIVILEGED = sa.select(tokens.c.id).where(
+    tokens.c.owner == sa.bindparam("name"), tokens.c.role != Role.USER.value
 )
 
 
@@ -50,11 +58,21 @@ def token_hash(token: str) -> str:
     return hashlib.sha256(token.encode()).hexdigest()
 
 
+def _is_jwt(token: str) -> bool:
+    return token.count(".") == 2
+
+
 class Tokens:
     def __init__(self, db: JobDb, settings: ServerSettings) -> None:
         self._db = db
         self._cache: Cache[str, tuple[Caller, float]] = Cache(50_000)
         db.notifier.subscribe(self._hear)
+        self.sign_on: SignOn | None = None
+        if settings.issuers:
+            # The cryptography behind it would slow every start.
+            from dirac_wms.services import sign_on
+
+            self.sign_on = sign_on.SignOn(settings.issuers)
 
     def create(
         self, owner: str, role: Role, group: str, sites: Sequence[str] = (), lifetime_seconds: float = 0
@@ -121,17 +139,24 @@ class Tokens:
         entry = self._cache.get(token_hash(token))
         return entry[0] if entry and time.monotonic() < entry[1] else None
 
+    def prepare(self, token: str) -> "Future[None] | None":
+        """What to wait for before `authenticate`, which never waits for an issuer itself."""
+        return self.sign_on.prepare(token) if self.sign_on and _is_jwt(token) else None
+
     def authenticate(self, token: str) -> Caller:
+        if self.sign_on and _is_jwt(token):
+            return self._authenticate_jwt(self.sign_on, token)
         is_pilot, hashed = token.startswith(PILOT_PREFIX), token_hash(token)
         row, now = self._db.read(lambda tx: (tx.row(_PILOT if is_pilot else _TOKEN, hash=hashed), tx.now))
         if not row:
-            raise NotAuthenticated("this server doesn't know the token")
+            hint = ", and its settings name no issuer of JWTs" if _is_jwt(token) else ""
+            raise NotAuthenticated(f"this server doesn't know the token{hint}")
         if row.revoked_at:
             raise NotAuthenticated("the token has been revoked")
         trusted_seconds = _CACHE_SECONDS
         if is_pilot:
             # The agent's token may expire under a pilot: that must not cost a running job.
-            if row.ended_at:
+            if row.state == PilotState.ENDED:
                 raise NotAuthenticated(f"pilot {row.pilot_id} has ended")
             caller = Caller(Role.PILOT, row.owner, sites=(row.site,), pilot_id=row.pilot_id)
         else:
@@ -141,6 +166,16 @@ class Tokens:
                 raise NotAuthenticated(f"the token expired at {iso_time(row.expires_at)}")
             caller = Caller(Role(row.role), row.owner, row.owner_group, tuple(json.loads(row.sites)), row.id)
         self._cache.put(hashed, (caller, time.monotonic() + trusted_seconds))
+        return caller
+
+    def _authenticate_jwt(self, sign_on: "SignOn", token: str) -> Caller:
+        caller, seconds_left, is_listed = sign_on.verify(token)
+        if not is_listed and self._db.read(lambda tx: tx.row(_PRIVILEGED, name=caller.owner)):
+            raise NotAuthenticated(
+                f"{caller.owner} is the name of an operator or agent here: "
+                "if that is you, it must be listed in the issuer's `owners`"
+            )
+        self._cache.put(token_hash(token), (caller, time.monotonic() + min(seconds_left, _CACHE_SECONDS)))
         return caller
 
     def _hear(self, news: News) -> None:

@@ -16,6 +16,7 @@ class Identity(TypedDict):
     group: str
     role: str
     sites: list[str]
+    scopes: list[str]
     url: str
     fingerprint: str
     maxSandboxBytes: int
@@ -30,6 +31,7 @@ async def who_am_i(c: Context) -> Identity:
         "group": c.caller.group,
         "role": c.caller.role.value,
         "sites": list(c.caller.sites),
+        "scopes": sorted(right.value for right in c.caller.rights),
         "url": c.address.url,
         "fingerprint": c.address.fingerprint,
         "maxSandboxBytes": c.wms.settings.max_sandbox_bytes,

@@ -1,6 +1,7 @@
 """Logging in, and tokens."""
 
 import math
+import os
 import sys
 
 from dirac_wms.cli.command_line import CommandLine
@@ -10,6 +11,7 @@ from dirac_wms.cli.reporter import connect
 from dirac_wms.cli.text import print_json, printable, warn
 from dirac_wms.cli.values import duration_seconds, one_id
 from dirac_wms.client import Client
+from dirac_wms.client.bearer import with_bearer_token
 from dirac_wms.client.credentials import LOGIN_BYTES, find_endpoint, make_endpoint, read_login, save_login
 from dirac_wms.core.errors import BadInput, WmsError
 
@@ -18,8 +20,14 @@ def login(line: CommandLine) -> int:
     line.explain(
         "A login string holds the server's URL, a token and the fingerprint of the\n"
         "server's certificate. `token create --login` prints one, and the server keeps\n"
-        "its operator's in DIR/operator.login. It is saved once the server accepts it.",
-        examples=["dirac-wms login", "dirac-wms login < state/operator.login"],
+        "its operator's in DIR/operator.login. It is saved once the server accepts it.\n"
+        "With single sign-on, give the server's URL instead: each command then finds your\n"
+        "issuer's token in BEARER_TOKEN, BEARER_TOKEN_FILE or the usual file bt_uUID.",
+        examples=[
+            "dirac-wms login",
+            "dirac-wms login < state/operator.login",
+            "dirac-wms login https://wms.example.org",
+        ],
     )
     line.add_argument(
         "string",
@@ -30,10 +38,15 @@ def login(line: CommandLine) -> int:
     )
     line.add_json()
     args = line.parse()
-    endpoint = read_login(_ask_for_login() if args.string == "-" else args.string)
+    text = _ask_for_login() if args.string == "-" else args.string
+    if "://" in text:
+        saved = make_endpoint(text, "", os.environ.get("DIRAC_WMS_FINGERPRINT", ""))
+    else:
+        saved = read_login(text)
+    endpoint = saved if saved.token else with_bearer_token(saved)
     with Client(endpoint.url, endpoint.token, endpoint.fingerprint) as client:
         me = client.whoami()
-    path = save_login(endpoint)
+    path = save_login(saved)
     if args.json:
         print_json({**me, "url": endpoint.url, "file": path})
     else:
