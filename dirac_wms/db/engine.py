@@ -16,7 +16,12 @@ _NETWORK_FILE_SYSTEMS = re.compile(r"nfs|lustre|gpfs|afs|ceph|cifs|smb|beegfs|pa
 _EXAMPLES = "use sqlite:///FILE or mysql+pymysql://USER:PASSWORD@HOST/DATABASE"
 
 
+def file_url(path: Path) -> str:
+    return f"sqlite:///{str(path).replace('%', '%25').replace('?', '%3F')}"
+
+
 def parse_url(text: str) -> sa.URL:
+    """The result can be put in a message: as text, it hides its password."""
     try:
         url = sa.make_url(text)
     except (sa.exc.ArgumentError, ValueError):
@@ -27,6 +32,11 @@ def parse_url(text: str) -> sa.URL:
         raise BadInput(f"the database URL names no database: {_EXAMPLES}")
     if url.get_backend_name() == "sqlite":
         return url.set(drivername="sqlite")
+    if "@" in f"{url.host}{url.database}{url.query.keys()}":
+        raise BadInput("the database URL has a second `@`: in a password, write it as %40")
+    for name in ("password", "passwd"):
+        if name in url.query:
+            url = url.set(password=url.normalized_query[name][-1]).difference_update_query([name])
     return url.set(drivername="mysql+pymysql").update_query_dict({"charset": "utf8mb4"})
 
 

@@ -1,0 +1,58 @@
+"""Makes a restored Job DB safe in a world that went on after its backup."""
+
+import sqlalchemy as sa
+
+from dirac_wms.core.retry import Outcome
+from dirac_wms.core.states import State
+from dirac_wms.db.database import Transaction, chunks
+from dirac_wms.db.serials import has_serial, last_serial, set_last_serial
+from dirac_wms.db.tables import counters, pilots
+from dirac_wms.services.attempts import OPEN_ATTEMPTS, end_attempt, is_open
+from dirac_wms.services.ledger import JobDb, Ledger, Source
+from dirac_wms.services.pilots import mark_ended
+from dirac_wms.services.resources import PilotState
+from dirac_wms.services.settings import ServerSettings
+
+_REASON = "The database was restored from a backup, which ends every lease"
+_LIVE = sa.select(pilots.c.id).where(pilots.c.state != PilotState.ENDED.value).order_by(pilots.c.id)
+_JOB_COUNTER = counters.c.name == "job"
+# What was given out since the backup is lost with the database, so it has to be overestimated:
+# ten of the largest campaigns, and all along more jobs than a server can run.
+_BURST_IDS = 10_000_000
+_IDS_A_SECOND = 2000
+
+
+def ids_since(seconds: float) -> int:
+    return _BURST_IDS + int(_IDS_A_SECOND * max(seconds, 0))
+
+
+def last_job_id(tx: Transaction) -> int:
+    return int(tx.scalar(sa.select(counters.c.value).where(_JOB_COUNTER)))
+
+
+def set_last_job_id(tx: Transaction, last: int) -> None:
+    tx.execute(counters.update().where(_JOB_COUNTER), value=last)
+
+
+def skip_serials(tx: Transaction, metadata: sa.MetaData, count: int) -> None:
+    """So an agent's old record can't name a new pilot, nor an operator's note a new token."""
+    for table in filter(has_serial, metadata.sorted_tables):
+        set_last_serial(tx, table, last_serial(tx, table) + count)
+
+
+def void_leases(db: JobDb, settings: ServerSettings) -> int:
+    """Ends every pilot, and with it its token. Returns how many jobs run again, which spends no retry."""
+
+    def void(ledger: Ledger, ids: list[int]) -> int:
+        held = ledger.tx.rows_in(OPEN_ATTEMPTS, ids)
+        locked = ledger.lock(row.job_id for row in held)
+        for row in held:
+            if is_open(job := locked[row.job_id], row.number):
+                outcome = Outcome.ABANDONED if job.state is State.QUEUED else Outcome.EVICTED
+                end_attempt(ledger, job, outcome, _REASON, Source.OPERATOR, settings)
+        for pilot_id in ids:
+            mark_ended(ledger, pilot_id, _REASON)
+        return len(held)
+
+    live = [row.id for row in db.read(lambda tx: tx.rows(_LIVE))]
+    return sum(db.change(lambda ledger: void(ledger, list(some))) for some in chunks(live, 200))  # noqa: B023
