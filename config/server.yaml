@@ -1,20 +1,94 @@
 # Settings for `dirac-wms serve --config FILE`. docs/server.md describes each, and none is required.
+# Those in force here are the defaults, and those behind a `#` are examples.
 
-# MySQL or MariaDB. Here, unlike with --db, the password stays off the command line.
+# MySQL or MariaDB. Here, unlike with --db, the passwords stay off the command line.
 # database_url: mysql+pymysql://wms:PASSWORD@db.example.org/jobs
+# provenance_url: mysql+pymysql://wms:PASSWORD@db.example.org/provenance
 
 # The address that goes into login strings, if it isn't the one that the server listens on.
 # public_url: https://wms.example.org
+
+# TLS on loopback too.
+tls: false
 
 # A certificate from a CA, instead of the one that the server makes.
 # tls_certificate: /etc/dirac-wms/fullchain.pem
 # tls_key: /etc/dirac-wms/key.pem
 
+# What delegated credentials are encrypted with. Servers that share a database need the same key.
+# credential_key_file: /etc/dirac-wms/credential.key
+
+# A second port, in plain HTTP so that proxies can cache the pilots' public files.
+# files_listen: 0.0.0.0:8643
+# files_url: http://wms.example.org:8643
+
+# Or json, which also logs every change of a job.
+log_format: text
+
+# Single sign-on; see docs/sign-on.md.
+# issuers:
+#   - name: iam
+#     url: https://iam.example.org/
+#     profile: wlcg
+#     audiences: [https://wms.example.org]
+#     groups:
+#       /atlas/production: production
+#       /atlas: atlas
+
 # A pilot that is silent for this long loses its jobs.
 lease_seconds: 300
+
+# How often the services look at the database when nothing has woken them.
+poll_seconds: 1
 
 # The wait before a job's first retry. It doubles each time.
 retry_backoff_seconds: 2
 
+# A job stopped for memory or time is retried with up to this many times what it asked for.
+limit_growth: 4
+
+# A campaign is held when this many of its jobs have failed and none has succeeded.
+campaign_failure_limit: 10
+
+# A node is quarantined after failing this many jobs in a row, and probed after this long.
+quarantine_failures: 5
+quarantine_seconds: 600
+
+# Match on cores, memory, disk, GPUs and time alone.
+ignore_placement: false
+
+# For fair share, past use counts half as much after this long.
+share_half_life_seconds: 86400
+
+# By JobType, a shell command that merges one output; see docs/campaigns.md.
+# merge_recipes:
+#   MC: hadd -f "$DIRAC_WMS_OUTPUT" "@$DIRAC_WMS_INPUT_LIST"
+
+# The sandbox store: a folder, or a storage element with that folder as its spool.
+# sandbox_folder: /data/wms/sandboxes
+# sandbox_element: north-disk
+
 # For one job's input sandbox, and for its output sandbox.
 max_sandbox_mb: 1024
+
+# For each user's stored sandboxes, where 0 is no limit, and exceptions by owner.
+sandbox_quota_mb: 0
+# sandbox_quotas_mb:
+#   ana: 50000
+
+# How long after its end a job moves to the Provenance DB, and how long its sandboxes are then kept.
+archive_after_seconds: 604800
+sandbox_retention_seconds: 2592000
+
+# Where catalogue files are kept, besides the state folder; see docs/storage.md.
+# storage_elements:
+#   - name: north-disk
+#     url: /data/wms/north
+#     sites: [north]
+
+# For one catalogue file.
+max_file_gb: 100
+
+# How many copies of files are made at once, and how long a job waits for a busy site before its data is copied.
+max_transfers: 4
+replicate_after_seconds: 60

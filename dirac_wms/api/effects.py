@@ -24,7 +24,7 @@ _NAMES = {
     Effect.GREETS: r"whoAmI",
     Effect.READS: r"(get|list|wait|why|explain)([A-Z]\w*)?",
     Effect.SUBMITS: r"submit|submitJob|putSandbox",
-    Effect.SERVES: r"pollDemand|createPilot|updatePilots?|putPilotLogs?",
+    Effect.SERVES: r"pollDemand|createPilot|updatePilots?|putPilotLog",
     Effect.CANCELS: r"(kill|delete)Jobs?",
 }
 # What a token that is narrowed by scopes needs.

@@ -1,17 +1,26 @@
 """What `/metrics` shows. It needs no token, so it names no user."""
 
-from collections.abc import Iterator
+from collections import Counter as Tally
+from collections.abc import Iterator, Mapping
+from concurrent.futures import wait
+from typing import Any
 
 from prometheus_client import CollectorRegistry, Counter, ProcessCollector, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from dirac_wms.core.states import State
+from dirac_wms.services.vitals import Pulse, Vitals
 from dirac_wms.services.wms import Wms
+
+# Prometheus gives up after 10 seconds, and would then not learn which database hangs.
+_PATIENCE_SECONDS = 5
 
 
 class Metrics(Collector):
     def __init__(self, wms: Wms) -> None:
         self._wms = wms
+        self._vitals = Vitals(wms)
         self._registry = CollectorRegistry()
         self._registry.register(self)
         ProcessCollector(registry=self._registry)
@@ -26,13 +35,55 @@ class Metrics(Collector):
         return generate_latest(self._registry)
 
     def collect(self) -> Iterator[Metric]:
-        counters, backlogs = self._wms.counters(), self._wms.db.read(self._wms.queues.backlogs)
-        yield CounterMetricFamily("dirac_wms_jobs_submitted", "Job ids given out.", counters["job"])
-        yield CounterMetricFamily("dirac_wms_state_changes", "Rows of history.", counters["history"])
-        yield GaugeMetricFamily("dirac_wms_queues", "Grid queues that have jobs.", len(backlogs))
-        yield GaugeMetricFamily(
-            "dirac_wms_jobs_waiting", "Jobs in grid queues.", sum(b.waiting for b in backlogs)
-        )
-        yield GaugeMetricFamily(
-            "dirac_wms_jobs_leased", "Jobs that pilots hold.", sum(b.active for b in backlogs)
-        )
+        probes = self._vitals.pulse, self._vitals.states, self._vitals.archive
+        readings: list[Any] = [probe.start() for probe in probes]
+        wait(readings, _PATIENCE_SECONDS)
+        pulse, states, archive = (reading.result() if reading.done() else None for reading in readings)
+        answers = {"job": pulse is not None, "provenance": archive is not None}
+        yield _gauges("database_up", "Whether the database answers.", "database", answers)
+        if pulse:
+            yield from _of_pulse(pulse)
+        if states is not None:
+            counts = {state.value: states[state.value] for state in State}
+            yield _gauges("jobs", "Jobs in the Job DB, without parents.", "state", counts)
+        yield from self._of_duties()
+        if sign_on := self._wms.tokens.sign_on:
+            fetched = {ring.issuer.name: not ring.fault for ring in sign_on.rings.values()}
+            yield _gauges("issuer_up", "0 if the last fetch of the issuer's keys failed.", "issuer", fetched)
+        yield from self._wms.db.meters.registry.collect()
+
+    def _of_duties(self) -> Iterator[Metric]:
+        failures, failing = Tally[str](), Tally[str]()
+        for duty in self._wms.duties:
+            failures[duty.name] += duty.failures
+            failing[duty.name] |= duty.failing
+        family = CounterMetricFamily("dirac_wms_duty_failures", "Passes that failed.", labels=["duty"])
+        for name, count in failures.items():
+            family.add_metric([name], count)
+        yield family
+        yield _gauges("duty_failing", "Whether the duty's last pass failed.", "duty", failing)
+
+
+def _gauges(name: str, meaning: str, label: str, values: Mapping[str, float]) -> Metric:
+    family = GaugeMetricFamily(f"dirac_wms_{name}", meaning, labels=[label])
+    for key, value in values.items():
+        family.add_metric([key], value)
+    return family
+
+
+def _of_pulse(pulse: Pulse) -> Iterator[Metric]:
+    yield CounterMetricFamily("dirac_wms_jobs_submitted", "Job ids given out.", pulse.counters["job"])
+    yield CounterMetricFamily("dirac_wms_state_changes", "Rows of history.", pulse.counters["history"])
+    for name, meaning, value in (
+        ("queues", "Grid queues that have jobs.", pulse.queues),
+        ("jobs_waiting", "Jobs in grid queues.", pulse.waiting),
+        ("jobs_leased", "Jobs that pilots hold.", pulse.leased),
+        ("longest_wait_seconds", "Of the jobs at the heads of the queues.", pulse.longest_wait_seconds),
+        ("jobs_departing", "Jobs that the archiver has taken up and not yet cleared.", pulse.departing),
+        ("sandbox_bytes", "What counts against users' quotas.", pulse.sandbox_bytes),
+    ):
+        yield GaugeMetricFamily(f"dirac_wms_{name}", meaning, value)
+    pilots = GaugeMetricFamily("dirac_wms_pilots", "Pilots that haven't ended.", labels=["state", "site"])
+    for labels, count in pulse.pilots.items():
+        pilots.add_metric(labels, count)
+    yield pilots

@@ -5,6 +5,7 @@ import inspect
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, TypeVar, get_type_hints
 
 import msgspec
@@ -89,11 +90,11 @@ class Operation:
             raise self._wrong(error) from None
 
     async def run(self, context: Context, arguments: Any) -> Any:
-        if not self.effect.is_action:
-            return await self._call(context, arguments)
-        return await audited(
-            context.wms.audit, context.caller, self.name, arguments, lambda: self._call(context, arguments)
-        )
+        call = partial(self._call, context, arguments)
+        with context.wms.db.meters.operation_seconds.labels(self.name).time():
+            if self.effect.is_action:
+                return await audited(context.wms.audit, context.caller, self.name, arguments, call)
+            return await call()
 
     async def _call(self, context: Context, arguments: Any) -> Any:
         """A plain function runs in a thread. A coroutine runs on the reactor, and must not block."""

@@ -48,9 +48,8 @@ def enter(tx: Transaction, caller: Caller, action: str, arguments: object, outco
 
 
 class Audit:
-    def __init__(self, db: JobDb, *_: object) -> None:
+    def __init__(self, db: JobDb) -> None:
         self._db = db
-        self.duties: list[Any] = []
 
     def begin(self, caller: Caller, action: str, arguments: object) -> int:
         """Returns the entry's id once it is on disk. If this raises, the action must not start."""

@@ -10,7 +10,7 @@ import msgspec
 HIDDEN = "(hidden)"
 _CHARACTERS = 4096
 _ITEMS = 100
-_VALUES = 500
+_VALUES = 500  # a text counts as one more for every 100 characters
 _DEPTH = 6
 _SECRET_NAME = re.compile(
     r"secret|passw|credential|proxy|(token|login|key|data|content|environment)s?$", re.IGNORECASE
@@ -46,6 +46,7 @@ class _Walk:
         if self._room < 0 or depth > _DEPTH:
             return "..."
         if isinstance(value, str):
+            self._room -= min(len(value), _CHARACTERS) // 100
             return scrub(value)
         if isinstance(value, msgspec.Struct):
             names = zip(value.__struct_encode_fields__, msgspec.structs.astuple(value), strict=True)
