@@ -38,6 +38,7 @@ class JobRecord(TypedDict):
     Subjobs: NotRequired[dict[str, int]]
     SecondsLeft: NotRequired[int | None]
     Failures: NotRequired[list[Failure]]
+    Archived: NotRequired[bool]
 
 
 class Progress(TypedDict):
@@ -58,6 +59,8 @@ class Changes(TypedDict):
 
     changed: int
     refused: list[Refusal]
+    copies: NotRequired[list[dict[str, int]]]
+    postponed: NotRequired[list[Refusal]]
 
 
 class JobOutput(TypedDict):

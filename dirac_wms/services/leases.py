@@ -22,9 +22,12 @@ class LeaseKeeper:
         self.interval_seconds = min(settings.lease_seconds / 10, 10)
 
     def run_once(self) -> bool:
-        return self._db.change(self._check)
+        seen, expired = self._db.change(self._check)
+        self._db.meters.lost_leases.inc(expired)
+        return seen == _BATCH
 
-    def _check(self, ledger: Ledger) -> bool:
+    def _check(self, ledger: Ledger) -> tuple[int, int]:
+        """How many pilots looked overdue, and how many of them were."""
         tx, lease_seconds = ledger.tx, self._settings.lease_seconds
         last_pass = tx.scalar(sa.select(counters.c.value).where(_ALIVE).with_for_update()) / 1000
         tx.execute(counters.update().where(_ALIVE), value=int(tx.now * 1000))
@@ -34,7 +37,7 @@ class LeaseKeeper:
             ids = [row.id for row in tx.rows(_EXPIRING, by=renewed)]
             ids = [row.id for row in tx.rows_in(LOCK_PILOTS, ids) if row.lease_expires_at]
             tx.change_in(UPDATE_PILOTS, ids, lease_expires_at=renewed)
-            return False
+            return 0, 0
         seen = [row.id for row in tx.rows(_EXPIRING.limit(_BATCH), by=tx.now)]
         expired = [
             row.id for row in tx.rows_in(LOCK_PILOTS, seen) if (row.lease_expires_at or tx.now) < tx.now
@@ -46,4 +49,4 @@ class LeaseKeeper:
             )
             lose_jobs_of(ledger, dict.fromkeys(expired, reason), Source.LEASE_KEEPER, self._settings)
             ledger.news.capacity = True
-        return len(seen) == _BATCH
+        return len(seen), len(expired)

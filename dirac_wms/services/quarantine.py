@@ -15,6 +15,7 @@ from dirac_wms.core.states import State
 from dirac_wms.db.database import KEYS, Transaction
 from dirac_wms.db.policy_tables import quarantines, strikes
 from dirac_wms.db.tables import jobs
+from dirac_wms.services.archive.families import confirm_unsealed, sealed
 from dirac_wms.services.descriptions import Descriptions
 from dirac_wms.services.evidence import Evidence
 from dirac_wms.services.ledger import JobDb, Ledger, Source
@@ -193,6 +194,8 @@ def _lift_hold(ledger: Ledger, parent: Progress, reason: str) -> bool:
 def _make_good(ledger: Ledger, rows: Sequence[Any], reason: str) -> bool:
     tx, revived = ledger.tx, []
     locked = ledger.lock(row.job_id for row in rows)
+    leaving = sealed(tx, (job.root_id for job in locked.values()))
+    locked = {job.id: job for job in locked.values() if job.root_id not in leaving}
     parents = load_progress(tx, list({job.parent_id for job in locked.values()}))
     for row in rows:
         mark = strikes.update().where(strikes.c.job_id == row.job_id, strikes.c.number == row.number)
@@ -212,4 +215,5 @@ def _make_good(ledger: Ledger, rows: Sequence[Any], reason: str) -> bool:
             ledger.make_due(job, tx.now)
             revived.append(job)
     reset_merges_above(ledger, revived, Source.MATCH_MAKER)
+    confirm_unsealed(ledger, [job.root_id for job in locked.values()])
     return bool(rows)
