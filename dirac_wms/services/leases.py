@@ -44,9 +44,8 @@ class LeaseKeeper:
         ]
         if expired:
             reason = "The pilot stopped calling, and its lease ran out"
-            tx.change_in(
-                UPDATE_PILOTS, expired, state=PilotState.SILENT.value, lease_expires_at=None, reason=reason
-            )
+            values = {"state": PilotState.SILENT.value, "lease_expires_at": None, "reason": reason}
+            tx.change_in(UPDATE_PILOTS, expired, ended_at=tx.now, **values)
             lose_jobs_of(ledger, dict.fromkeys(expired, reason), Source.LEASE_KEEPER, self._settings)
             ledger.news.capacity = True
         return len(seen), len(expired)
