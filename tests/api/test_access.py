@@ -10,6 +10,7 @@ from tests.support.cluster import until
 
 pytestmark = pytest.mark.e2e
 NAMES = sorted(OPERATIONS.operations)
+NEEDED = {"putSandbox": {"data": ""}, "delegateCredential": {"secret": "bobs"}}
 JDL = 'Executable = "/bin/cat"; Arguments = "in"; InputSandbox = "in"; OutputSandbox = "in"; JobGroup = "g";'
 
 
@@ -40,6 +41,8 @@ class Victim:
         arguments = OPERATIONS.operations[name].argument_names
         fixed = {"kind": "output", "changes": {"Priority": "9"}, "jdl": JDL, "timeoutSeconds": 0}
         fixed |= {"data": "", "element": "server", "overwrite": True, "path": "atlas/user/ana/x"}
+        if name == "revokeCredentials":
+            fixed["kind"] = "token"
         jobs = [self.done, self.parent, self.parent + 1, self.waiting]
         ways = {
             "id": jobs,
@@ -68,7 +71,7 @@ def test_another_user_is_refused_by_every_operation(server, victim, name):
         status, reply = server.post(bob, name, **arguments)
         assert status in (403, 404) or reply["error"]["code"] == "missing_sandboxes", (arguments, reply)
     if not attempts:
-        status, reply = server.post(bob, name, **({"data": ""} if name == "putSandbox" else {}))
+        status, reply = server.post(bob, name, **NEEDED.get(name, {}))
         assert status in (200, 403)
         assert '"ana"' not in json.dumps(reply)
     assert victim.history() == before
