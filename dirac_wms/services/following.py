@@ -13,13 +13,16 @@ from dirac_wms.core.retry import Outcome
 from dirac_wms.core.states import FINAL, LEASED, State
 from dirac_wms.db.database import Transaction
 from dirac_wms.db.tables import attempts, files, jobs, results
+from dirac_wms.services.ledger import SELECT_JOBS
 from dirac_wms.services.windows import WINDOWS, View, keep_open
 from dirac_wms.services.wms import Wms
 from dirac_wms.wire.live import Stream
 
 # The server closes a killed attempt before its pilot has sent the logs.
 LAST_LOGS_SECONDS = 30.0
-_NO_MORE_LOGS = frozenset({Outcome.LOST, Outcome.ABANDONED, Outcome.RETURNED, Outcome.REFUSED})
+_NO_MORE_LOGS = frozenset(
+    {Outcome.FAILED, Outcome.LOST, Outcome.ABANDONED, Outcome.RETURNED, Outcome.REFUSED}
+)
 _PIECE_BYTES = 4 * MB
 # A pilot puts this between the two equal ends of a log that it can't send whole.
 _CUT = re.compile(rb"\n\[dirac-wms cut the middle of this log, which had ([0-9]{1,18}) bytes\]\n")
@@ -103,7 +106,7 @@ class Follower:
         if not self._attempt:
             self._attempt = max(1, row.attempts + (State(row.state) not in LEASED | FINAL))
             return self._read(tx)
-        if row.number is None or (row.reported and not self._offset):
+        if row.number is None:
             return row, b"", False, False
         view = View(tx.rows(WINDOWS, job=self._job_id), self._attempt, self._stream, self._offset)
         if row.closed_at is None:
@@ -112,9 +115,11 @@ class Follower:
 
     def _from_the_store(self) -> LogPiece | None:
         place = {"job": self._job_id, "attempt": self._attempt, "stream": self._stream}
-        row = self._wms.db.read(lambda tx: tx.row(_LOG, **place))
+        row, job = self._wms.db.read(
+            lambda tx: (tx.row(_LOG, **place), tx.row(SELECT_JOBS, keys=[self._job_id]))
+        )
         if row is None:
-            return None
+            return None if job else self._from_the_archive()
         return self._from_file(
             self._wms.store.open(row.sha256) if row.data is None else io.BytesIO(row.data), row.size
         )

@@ -2,7 +2,7 @@
 
 from dirac_wms.core.progress import Progress
 from dirac_wms.core.states import State
-from dirac_wms.services.control import Command
+from dirac_wms.services.commands import Command
 from dirac_wms.services.jobs import Job
 from dirac_wms.services.ledger import Ledger
 from dirac_wms.services.orders import Wanted, edit_orders

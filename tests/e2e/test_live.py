@@ -60,6 +60,15 @@ def test_following_standard_error_ends_with_a_killed_jobs_last_words(site):
         assert f"Job {job} is Killed".encode() in follower.stderr.read()
 
 
+def test_a_job_that_has_ended_is_followed_whole_from_the_archive_too(site):
+    job = site.submit(site.script_job("seq 900000"))
+    site.client.wait(job)
+    expected = "".join(f"{n}\n" for n in range(1, 900001))
+    assert site.cli("logs", job, "-f").stdout == expected
+    site.cli("delete", job)
+    assert site.cli("logs", job, "-f").stdout == expected
+
+
 def test_suspend_stops_every_process_until_resume_or_kill(site):
     job = site.submit(site.script_job(f"sleep 600 & echo $$ $! > {site.work}/pids; wait"))
     pids = site.await_file("pids").split()
