@@ -95,6 +95,7 @@ def test_a_log_comes_once_through_repeats_a_restart_and_the_jobs_end(world):
     pilot.end(job, files={"stdout": inline(b"one\ntwo\nthree\n")})
     assert look(world, job, 1, 8).items() >= {"data": b"three\n", "offset": 14, "ended": False}.items()
     assert look(world, job, 1, 14).items() >= {"data": b"", "ended": True, "status": "Outputready"}.items()
+    world.pass_time(OPEN_SECONDS + 1)
     assert look(world, job)["data"] == b"one\ntwo\nthree\n"
 
 
