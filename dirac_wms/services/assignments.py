@@ -97,4 +97,6 @@ def assignment(
     if job.is_merge:
         collect = not submission.description.names_merge_outputs
         made["merge"] = {"recipe": "" if payload.executable else descriptions.recipe(job), "collect": collect}
+    if submission.stored.stand_in:
+        submission.stored.stand_in.amend(made)
     return made
