@@ -1,5 +1,6 @@
 """What `/metrics` shows. It needs no token, so it names no user."""
 
+import time
 from collections import Counter as Tally
 from collections.abc import Iterator, Mapping
 from concurrent.futures import wait
@@ -37,7 +38,9 @@ class Metrics(Collector):
     def collect(self) -> Iterator[Metric]:
         probes = self._vitals.pulse, self._vitals.states, self._vitals.archive
         readings: list[Any] = [probe.start() for probe in probes]
-        wait(readings, _PATIENCE_SECONDS)
+        for probe, reading in zip(probes, readings, strict=True):
+            # From the reading's own start, so that scrapes don't pile up behind one that hangs.
+            wait([reading], max(probe.began_at + _PATIENCE_SECONDS - time.monotonic(), 0))
         pulse, states, archive = (reading.result() if reading.done() else None for reading in readings)
         answers = {"job": pulse is not None, "provenance": archive is not None}
         yield _gauges("database_up", "Whether the database answers.", "database", answers)

@@ -33,6 +33,7 @@ class AuditRecord(TypedDict):
 
 
 def enter(tx: Transaction, caller: Caller, action: str, arguments: object, outcome: Ending) -> int:
+    """`arguments` must hold no secret."""
     result = tx.execute(
         audit.insert(),
         time=tx.now,
@@ -40,7 +41,7 @@ def enter(tx: Transaction, caller: Caller, action: str, arguments: object, outco
         role=caller.role.value,
         token_id=caller.token_id,
         action=action,
-        arguments=_json(redact(arguments)),
+        arguments=_json(arguments),
         outcome=outcome,
         result="null",
     )
@@ -53,7 +54,8 @@ class Audit:
 
     def begin(self, caller: Caller, action: str, arguments: object) -> int:
         """Returns the entry's id once it is on disk. If this raises, the action must not start."""
-        return self._db.write(lambda tx: enter(tx, caller, action, arguments, "unknown"))
+        shown = redact(arguments)
+        return self._db.write(lambda tx: enter(tx, caller, action, shown, "unknown"))
 
     def end(self, entry_id: int, result: object) -> None:
         """`result` is what the action returned or raised."""

@@ -59,21 +59,21 @@ class Probe(Generic[T]):
         self._reuse = reuse
         self._lock = threading.Lock()
         self._reading: Future[T | None] = Future()
-        self._stale_at = -math.inf
+        self._stale_at = self.began_at = -math.inf
 
     def start(self) -> "Future[T | None]":
         """The result is None if the database refused."""
         with self._lock:
             if time.monotonic() >= self._stale_at:
-                self._reading, self._stale_at = Future(), math.inf
+                self._reading, self._stale_at, self.began_at = Future(), math.inf, time.monotonic()
                 threading.Thread(target=self._run, args=[self._reading], name="probe", daemon=True).start()
             return self._reading
 
     def _run(self, reading: "Future[T | None]") -> None:
-        began, result, reuse = time.monotonic(), None, 0.0
+        result, reuse = None, 0.0
         try:
             result = self._read()
-            reuse = min((time.monotonic() - began) * self._reuse, _LONGEST_REUSE_SECONDS)
+            reuse = min((time.monotonic() - self.began_at) * self._reuse, _LONGEST_REUSE_SECONDS)
         except WmsError:
             pass
         finally:

@@ -1,12 +1,14 @@
 """Backups, restores, upgrades and copies, in process."""
 
 import itertools
+import json
 import threading
 from pathlib import Path
 
 import pytest
 import sqlalchemy as sa
 
+from dirac_wms.cli.main import main
 from dirac_wms.core.errors import BadInput, Conflict, NotAuthenticated, NotFound, Unavailable
 from dirac_wms.core.identity import Role
 from dirac_wms.db import copying, snapshots, tables
@@ -264,3 +266,21 @@ def test_no_message_shows_a_password(mariadb, lite, form):
         assert "hunter2" not in str(parse_url(url))
         moving.copy(lite, {JOB_DB: url})
     assert "hunter2" not in refusal.value.message
+
+
+def test_the_commands_say_what_they_did(lite, tmp_path, capsys):
+    def db(*words, state=lite.state, code=0):
+        assert main(["db", *map(str, words), "--state", str(state)]) == code
+        return capsys.readouterr()
+
+    assert "Provenance DB: at revision" in db("upgrade").out
+    backup = db("backup", tmp_path / "backups")
+    assert "the credential key" in backup.err
+    restored = db("restore", backup.out.strip(), "--next-job-id", 9, state=tmp_path / "new")
+    assert "The next job id is 9" in restored.out
+    assert "revoked after" in restored.err
+    assert "there is no target" in db("copy", code=2).err
+    (config := tmp_path / "new.yaml").write_text(f"provenance_url: {file_url(tmp_path / 'p.db')}\r\n")
+    copied = db("copy", "--to", file_url(tmp_path / "j.db"), "--to-config", config, "--json")
+    assert list(json.loads(copied.out)["Rows"]) == ["Job DB", "Provenance DB"]
+    assert "there is no state folder" in db("upgrade", state=tmp_path / "typo", code=2).err

@@ -113,9 +113,12 @@ def test_each_change_of_a_job_is_one_json_line(world, caplog):
     job, pilot = world.submit(), world.pilot(cores=2)
     pilot.take()
     pilot.end(job, "failed", message='two\n"lines"')
+    world.submit(TRUE + "Parameters = 300;")
     with caplog.at_level(logging.INFO, "dirac_wms.services.job_log"):
+        job_log.catch_up()
+        caught_up = len(caplog.records)
         assert not job_log.run_once()
-        assert not job_log.run_once()
+    assert len(caplog.records) == caught_up
     texts = [logs._Json().format(record) for record in caplog.records if hasattr(record, "job_id")]
     lines = [line for line in map(json.loads, texts) if line["job_id"] == job]
     assert [line["state"] for line in lines] == world.states(job)
