@@ -124,7 +124,10 @@ def test_a_stale_attempts_usage_is_awaited_and_kept_once(world):
     pilot.end(job, files={"stdout": inline(b"late")})
     jump(world, 300)
     assert live_ids(world) == []
-    assert [(row.number, row.cpu_seconds) for row in archived_rows(world, tables.results)] == [(1, 50), (2, 50)]
+    assert [(row.number, row.cpu_seconds) for row in archived_rows(world, tables.results)] == [
+        (1, 50),
+        (2, 50),
+    ]
     with pytest.raises(StaleAttempt):
         world.wms.transfers.check_upload(claim, "stdout")
 
@@ -146,6 +149,7 @@ def test_a_sealed_job_changes_no_more_and_reschedule_submits_a_copy(world):
     second = world.submit(TRUE + f'DependsOn = {first}; Parameters = 2; JobGroup = "h";')
     third = world.submit(TRUE + f"DependsOn = {first};")
     world.command(Modify, first, changes={"Priority": "7"})
+    world.settle()
     pilot, sealer = world.pilot(), world.wms.job_monitor.sealer
     pilot.run_all(lambda job: "failed")
     sealer.hurry([second, third], purge=False)
@@ -213,7 +217,9 @@ def test_another_job_dbs_archive_is_not_overwritten(world, tmp_path):
     (tmp_path / "new").mkdir()
     world.command(Kill, world.submit())
     delete(world, 1)
-    other = World(f"sqlite:///{tmp_path}/new/jobs.db", tmp_path / "new", provenance_url=str(world.archive.url))
+    other = World(
+        f"sqlite:///{tmp_path}/new/jobs.db", tmp_path / "new", provenance_url=str(world.archive.url)
+    )
     other.now += 1
     other.command(Kill, other.submit(caller=BOB), caller=BOB)
     assert "another job with the id 1" in delete(other, 1, caller=BOB)["postponed"][0]["Reason"]
@@ -227,7 +233,9 @@ def test_finding_what_is_due_scans_no_table(tmp_path):
 
     def explain(connection, cursor, statement, parameters, context, many):
         if not many and statement.startswith(("SELECT", "DELETE", "UPDATE")):
-            plans.extend(row[3] for row in cursor.connection.execute(f"EXPLAIN QUERY PLAN {statement}", parameters))
+            plans.extend(
+                row[3] for row in cursor.connection.execute(f"EXPLAIN QUERY PLAN {statement}", parameters)
+            )
 
     sa.event.listen(world.database.engine, "before_cursor_execute", explain)
     for _ in range(3):
@@ -270,4 +278,8 @@ def test_a_campaign_that_expires_while_it_is_split_ends_and_its_merge_with_it(wo
     parent = world.submit(jdl, settle=False)
     jump(world, 5)
     status = world.status(parent)
-    assert (status["Status"], status["Subjobs"], status["Failures"][0]["Count"]) == ("Failed", {"Failed": 901}, 900)
+    assert (status["Status"], status["Subjobs"], status["Failures"][0]["Count"]) == (
+        "Failed",
+        {"Failed": 901},
+        900,
+    )

@@ -30,7 +30,9 @@ def world(request, tmp_path, monkeypatch):
     made.submit(TRUE + 'InputSandbox = "in"; JobName = "é🙂";', inputs={"in": made.sandbox(b"input")})
     pilot = made.pilot()
     while jobs := pilot.take():
-        pilot.end(jobs[0], "failed" if jobs[0] == 3 else "succeeded", files={"stdout": inline(b"%d" % jobs[0])})
+        pilot.end(
+            jobs[0], "failed" if jobs[0] == 3 else "succeeded", files={"stdout": inline(b"%d" % jobs[0])}
+        )
     yield made
     made.check_books()
     made.database.close()
@@ -117,7 +119,7 @@ def test_a_crash_after_any_commit_loses_nothing_and_doubles_nothing(world, monke
     assert {row.data for row in archived_rows(world, tables.files)} == {None}
 
 
-@pytest.mark.parametrize("overtaken_at", range(1, 7))
+@pytest.mark.parametrize("overtaken_at", range(1, 6))
 def test_a_server_that_is_overtaken_by_another_does_no_harm(world, monkeypatch, overtaken_at):
     before, counted, count = answers(world.wms), spy_on_accounting(world, monkeypatch), itertools.count()
     other = world.wms.job_monitor

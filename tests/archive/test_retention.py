@@ -100,7 +100,9 @@ def test_a_quota_refuses_uploads_and_then_submissions_but_never_output(world):
     world.sandbox(bytes(2 * MB), BOB)
     finish(world, job, b"x" * 100)
     assert (world.state(job), len(stored_files(world))) == ("Outputready", 3)
-    assert world.wms.sandboxes.quotas(ANA) == [{"Owner": "ana", "Files": 2, "Bytes": MB + 90, "QuotaBytes": MB}]
+    assert world.wms.sandboxes.quotas(ANA) == [
+        {"Owner": "ana", "Files": 2, "Bytes": MB + 90, "QuotaBytes": MB}
+    ]
     with pytest.raises(NotPermitted):
         world.wms.sandboxes.quotas(BOB, "ana")
     with pytest.raises(TooLarge, match="delete --sandboxes"):
@@ -146,7 +148,9 @@ def test_an_upload_is_never_acknowledged_while_its_file_is_being_deleted(world, 
 
 
 @pytest.mark.parametrize("lands_first", [True, False])
-def test_an_upload_that_the_collector_overtakes_is_refused_and_leaves_no_file(world, monkeypatch, lands_first):
+def test_an_upload_that_the_collector_overtakes_is_refused_and_leaves_no_file(
+    world, monkeypatch, lands_first
+):
     job = submit(world, b"same", caller=BOB)
     world.command(Kill, job, caller=BOB)
     keep = world.wms.store.keep
