@@ -1,4 +1,4 @@
-"""Shares and limits. All but `reservations` change only under the history counter's lock."""
+"""Shares and limits. All but the last two change only under the history counter's lock."""
 
 import sqlalchemy as sa
 
@@ -45,3 +45,6 @@ queue_changes = table(
 
 # A pilot that is making room for one job of a queue.
 reservations = table("reservations", key("pilot_id", ID), column("queue_id", ID), column("since", REAL))
+
+# When a server last looked a queue up by its key, and so may still put jobs in it.
+queue_lookups = table("queue_lookups", key("queue_id", ID), column("at", REAL))

@@ -86,7 +86,7 @@ class MatchMaker:
         self._queues = queues
         self._filter = match
         self._settings = settings
-        self._standing = Standing(queues, settings.share_half_life_seconds)
+        self._standing = Standing(queues, shares.half_life_seconds)
         self._streaks: dict[Who, int] = {}
         self._one_at_a_time = threading.Lock()
 
@@ -286,7 +286,7 @@ class MatchMaker:
             "max_sandbox_bytes": self._settings.max_sandbox_bytes,
         }
         if answer.live:
-            reply["live"] = answer.live
+            reply["live"] = self._live.finish(answer.live)
         if self._preemption.applies(answer.call):
             reply["wants_usage"] = True
         closure = self._filter.closed.get(offered.site) if offered else None

@@ -33,7 +33,7 @@ _LEASED = (
 class Shares:
     def __init__(self, db: JobDb, settings: ServerSettings) -> None:
         self._db = db
-        db.bookkeeper.half_life_seconds = settings.share_half_life_seconds
+        self.half_life_seconds = db.bookkeeper.half_life_seconds = settings.share_half_life_seconds
         self.duties: list[Duty] = []
 
     def set_weight(self, group: str, owner: str, weight: float | None) -> None:

@@ -102,6 +102,9 @@ class Standing:
             found = self.owners[group, owner] = Account(owner, weight, self.groups[group])
         return found
 
+    def queue(self, tx: Transaction, queue_id: int) -> Queue:
+        return self._grid.load(tx, [queue_id])[queue_id]
+
     def advance(self, queue: Queue) -> float:
         """The core-seconds that one of its jobs is charged while it is leased."""
         is_short = queue.id in self.run_times.short

@@ -1,6 +1,6 @@
 """Lists and details of jobs and queues."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from dirac_wms.cli.command_line import CommandLine, selected_ids
 from dirac_wms.cli.display import percentages, show_table
@@ -11,6 +11,7 @@ from dirac_wms.cli.values import count, one_id
 from dirac_wms.core.states import State
 
 _DEFAULT_LIMIT = 1000
+_SITES_SHOWN = 5
 
 
 def jobs(line: CommandLine) -> int:

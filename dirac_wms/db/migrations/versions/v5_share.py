@@ -64,5 +64,12 @@ def upgrade() -> None:
         Column("queue_id", ID, nullable=False),
         Column("since", REAL, nullable=False),
     )
+    lookups = create_table(
+        "queue_lookups",
+        Column("queue_id", ID, primary_key=True, autoincrement=False),
+        Column("at", REAL, nullable=False),
+    )
+    op.execute(lookups.delete())
+    op.execute(sa.text("INSERT INTO queue_lookups SELECT id, 0 FROM queues"))
     op.execute(core_use.delete())
     op.execute(sa.text(_RUNNING_NOW))

@@ -1,0 +1,170 @@
+"""Answers `why` for a job, a parent or a file."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+
+from dirac_wms import jdl
+from dirac_wms.core import logical_names
+from dirac_wms.core.errors import BadInput
+from dirac_wms.core.identity import Caller
+from dirac_wms.core.limits import JOB_FILES
+from dirac_wms.core.progress import Kind
+from dirac_wms.core.spec import Needs
+from dirac_wms.core.states import FINAL, LEASED, State
+from dirac_wms.db.database import Transaction
+from dirac_wms.services.archive.reading import JobReader
+from dirac_wms.services.descriptions import Descriptions
+from dirac_wms.services.jobs import Job
+from dirac_wms.services.ledger import SELECT_JOBS
+from dirac_wms.services.parents import load_progress
+from dirac_wms.services.readiness import Wants, examine, sandbox_names
+from dirac_wms.services.replicas import matching_names, resolve
+from dirac_wms.services.standing import SharedStanding, Standing
+from dirac_wms.services.steering import Steering
+from dirac_wms.services.why.campaign import campaign_causes
+from dirac_wms.services.why.foresight import kinds_of_job
+from dirac_wms.services.why.judge import Judge
+from dirac_wms.services.why.records import Cause, Explanation, Wait, cause
+from dirac_wms.services.why.unqueued import NAMED, is_settled, unqueued_causes
+
+_MOST_DEPENDENCIES = 100
+
+
+class Explainer:
+    def __init__(
+        self, reader: JobReader, descriptions: Descriptions, standing: SharedStanding, steering: Steering
+    ) -> None:
+        self._reader = reader
+        self._steering = steering
+        self._descriptions = descriptions
+        self._standing = standing
+        self._match = steering.filter
+        self._sorter = steering.sorter
+
+    def job(self, caller: Caller, job_id: int) -> Explanation:
+        seen = self._find(caller, job_id)
+        needs = self._needs_outside_a_queue(seen)
+
+        def look(tx: Transaction, standing: Standing) -> Explanation:
+            # It may have moved on since, or be in the archive.
+            row = tx.row(SELECT_JOBS, keys=[job_id])
+            job, judge = Job.from_row(row) if row else seen, Judge(tx, standing, self._match, self._sorter)
+            parent = load_progress(tx, [job_id]).get(job_id) if job.is_parent else None
+            if parent:
+                causes = campaign_causes(judge, job, parent)
+            elif job.state is State.WAITING:
+                causes = [judge.explain(standing.queue(tx, job.queue_id), 1, job_id, job_id)]
+            else:
+                causes = unqueued_causes(tx, [job])
+                if needs and job.state not in FINAL | LEASED:
+                    causes += _if_refused(judge, job, needs)
+            settled = is_settled(tx, job, parent)
+            return {"JobID": job_id, "Status": job.state.value, "Settled": settled, "Causes": causes}
+
+        explanation = self._standing.look(look)
+        for made in explanation["Causes"]:
+            if any(name.endswith("/") for name in made.get("WaitsForFiles", ())):
+                self._name_patterns(made, self._find(caller, made["JobID"]))
+        return explanation
+
+    def file(self, caller: Caller, text: str, dialect: str = "", file_name: str = "") -> Explanation:
+        """What its jobs would wait for, if it were submitted now. Nothing is stored."""
+        description = jdl.parse(text, file_name or "job.jdl", dialect or None)
+        if description.needs_args:
+            raise BadInput("the JDL has placeholders such as $1: fill them with --arg")
+        awaited = [self._find(caller, job_id) for job_id in description.depends_on[:_MOST_DEPENDENCIES]]
+        count, wants = description.count or 1, _inputs(description)
+        nobody = Job(0, Kind.JOB.value, 0, 0, caller.owner, caller.group, "", "", "", None, 0)
+
+        def look(tx: Transaction, standing: Standing) -> list[Cause]:
+            judge = Judge(tx, standing, self._match, self._sorter)
+            self._match.refresh(tx)
+            causes, storage = _data_causes(tx, nobody, wants, count)
+            groups: dict[object, Counter[Needs]] = {}
+            kinds = kinds_of_job(self._steering, description)
+            for needs, jobs in kinds.items():
+                needs = replace(needs, storage=storage if description.kind == "job" else ())
+                gist = judge.gist(judge.trial(caller.owner, caller.group, needs)) if len(kinds) > 1 else None
+                groups.setdefault(gist, Counter())[needs] += jobs
+            for alike in groups.values():
+                causes.append(
+                    judge.explain(
+                        judge.trial(caller.owner, caller.group, next(iter(alike))), alike.total(), 0, 0
+                    )
+                )
+                if kinds.total() < count or not description.count:
+                    causes[-1]["AtLeast"] = True
+            return causes
+
+        causes = _dependency_causes(awaited, count) + self._standing.look(look)
+        return {"JobID": 0, "Status": "", "Settled": True, "Causes": causes}
+
+    def _find(self, caller: Caller, job_id: int) -> Job:
+        return self._reader.job(caller, job_id, lambda _, job: job)
+
+    def _needs_outside_a_queue(self, job: Job) -> Needs | None:
+        if job.is_parent or job.queue_id or job.state in FINAL:
+            return None
+        try:
+            return self._sorter.needs(job)
+        except BadInput:
+            return None  # the Optimizer will fail it, and say why
+
+    def _name_patterns(self, made: Cause, job: Job) -> None:
+        """A job that waits for a pattern has listed only its folder."""
+        description = self._descriptions.get(job.root_id).description
+        if job.is_parent:
+            written: Sequence[str] = description.file_split.input_data
+        else:
+            written = self._descriptions.payload(job).input_data
+        patterns = filter(logical_names.is_pattern, (logical_names.clean(n, patterns=True) for n in written))
+        reader = job.owner, job.owner_group
+        unmatched = self._reader.live(
+            lambda tx: [name for name in patterns if not next(iter(matching_names(tx, name, reader)), "")]
+        )
+        files = [name for name in made["WaitsForFiles"] if not name.endswith("/")]
+        made["WaitsForFiles"] = (unmatched + files)[:NAMED]
+
+
+def _if_refused(judge: Judge, job: Job, needs: Needs) -> list[Cause]:
+    """What would still be in its way afterwards."""
+    queue = judge.trial(job.owner, job.owner_group, needs)
+    return [judge.explain(queue, 1, job.id, job.id)] if judge.gist(queue) else []
+
+
+def _inputs(description: jdl.Description) -> Wants:
+    """Those of its first job or, for a split by files, of the whole."""
+    is_split = description.kind == "files"
+    payload = description.payload(0, 0, [] if is_split else None)
+    written = description.file_split.input_data[:JOB_FILES] if is_split else payload.input_data
+    return Wants(
+        data=[logical_names.clean(name, patterns=True) for name in written], sandbox=sandbox_names(payload)
+    )
+
+
+def _data_causes(
+    tx: Transaction, job: Job, wants: Wants, jobs: int
+) -> tuple[list[Cause], tuple[tuple[str, ...], ...]]:
+    """And the storage elements of which a CE must be close to one of each set."""
+    try:
+        names, unmatched = resolve(tx, wants.data, (job.owner, job.owner_group), JOB_FILES)
+    except BadInput:
+        return [], ()  # a split by files may match more than one job could read
+    finding = examine(tx, job, replace(wants, data=names, unmatched=unmatched))
+    if not finding or finding.state is State.WAITING:
+        return [], finding.storage if finding else ()
+    files = [unmatched] if unmatched else list(finding.subjects[:NAMED])
+    return [cause(Wait.MISSING_DATA, finding.reason, jobs, 0) | {"WaitsForFiles": files}], ()
+
+
+def _dependency_causes(awaited: list[Job], jobs: int) -> list[Cause]:
+    unfinished = sorted(
+        (j for j in awaited if j.state is not State.OUTPUTREADY), key=lambda j: j.state not in FINAL
+    )
+    if not unfinished:
+        return []
+    reason = f"It depends on job {unfinished[0].id}, which is {unfinished[0].state}"
+    return [
+        cause(Wait.DEPENDENCY, reason, jobs, 0) | {"WaitsForJobs": [job.id for job in unfinished[:NAMED]]}
+    ]

@@ -1,0 +1,104 @@
+"""Warns of a submission that no known site could ever run."""
+
+from collections import Counter
+from dataclasses import replace
+
+import sqlalchemy as sa
+
+from dirac_wms import jdl
+from dirac_wms.core.errors import BadInput
+from dirac_wms.core.identity import Caller
+from dirac_wms.core.spec import Needs
+from dirac_wms.db.database import Transaction
+from dirac_wms.db.tables import ces
+from dirac_wms.services.admission import placement_warnings
+from dirac_wms.services.findings import expected
+from dirac_wms.services.ledger import JobDb
+from dirac_wms.services.queues import Queue, QueueKey
+from dirac_wms.services.refusals import Kind, Refusal
+from dirac_wms.services.resources import resource
+from dirac_wms.services.settings import ServerSettings
+from dirac_wms.services.steering import Steering
+from dirac_wms.services.why.outlook import Prospect, Verdict
+
+_MOST_JOBS = 100
+_PASSING = (Kind.CLOSED, Kind.QUARANTINE, Kind.AVOIDED, Kind.BATCH, Kind.DATA, Kind.SORTING)
+_CES = sa.select(ces.c.site, ces.c.shape)
+
+
+def kinds_of_job(steering: Steering, description: jdl.Description, most: int = _MOST_JOBS) -> Counter[Needs]:
+    """With how many there are of each. Of more than `most` jobs that differ, some are left out."""
+    count, sorter, names = description.count or 1, steering.sorter, steering.filter.rules.names
+    kinds = Counter[Needs]()
+    # The description gives the same object for every subjob, unless something that matching sees varies.
+    if not description.node_names and description.needs(0) is description.needs(count - 1):
+        kinds[sorter.needs_of_file(description)] = count
+    else:
+        for index in sorted({(count - 1) * step // (most - 1) for step in range(most)}):
+            try:
+                kinds[sorter.needs_of_file(description, index)] += 1
+            except BadInput:
+                continue  # that subjob will fail alone, and say why
+    if description.merge:
+        needs = description.merge_needs(also=names)
+        kinds[replace(needs, policy_names=len(names))] += 1
+    return kinds
+
+
+class Foresight:
+    def __init__(self, db: JobDb, steering: Steering, settings: ServerSettings) -> None:
+        self._db = db
+        self._steering = steering
+        self._match = steering.filter
+        self._sorter = steering.sorter
+        self._ignore_placement = settings.ignore_placement
+
+    def warnings(self, caller: Caller, description: jdl.Description) -> list[str]:
+        """It looks at the ends of a sequence, and usually stops at the first CE that it asks."""
+        if self._ignore_placement:
+            return []
+
+        def look(tx: Transaction) -> list[str]:
+            self._match.refresh(tx)
+            known = [(site, shape) for site, shape in tx.rows(_CES)]
+            shapes = [(site, resource(site, shape).shape) for site, shape in known]
+            kinds = kinds_of_job(self._steering, description, _MOST_JOBS if description.node_names else 2)
+            for needs in kinds:
+                if unknown := placement_warnings(needs, shapes):
+                    return unknown
+                queue = self._sorter.trial_queue(QueueKey(caller.owner, caller.group, needs))
+                if reason := self._hopeless(tx, queue, known):
+                    what = (
+                        "this job"
+                        if description.kind == "job"
+                        else "some of these jobs"
+                        if len(kinds) > 1
+                        else "these jobs"
+                    )
+                    return [f"no known site can run {what}. The nearest is {reason}. `why` says more"]
+            return []
+
+        return self._db.read(look)
+
+    def _hopeless(self, tx: Transaction, queue: Queue, known: list[tuple[str, str]]) -> str:
+        match, found = self._match, []
+        # The likely ones first, since what a CE's pilots have found costs a query or two.
+        for site, shape in sorted(
+            known, key=lambda ce: bool(queue.needs.sites) and ce[0] not in queue.needs.sites
+        ):
+            ce = expected(tx, site, shape)
+            first = match.refusal(queue, ce, ce.total)
+            if not first or first.kind is Kind.SLOW:
+                return ""
+            lasting = [each for each in match.explain(queue, ce, ce.total) if _lasts(each)]
+            if not lasting:
+                return ""
+            found.append(Verdict(Prospect(ce, True, [], 0, []), lasting, []))
+        if not found:
+            return ""
+        nearest = min(found, key=lambda verdict: verdict.distance)
+        return f"{nearest.prospect.next_pilot.ce_name}: {'; '.join(nearest.refusals)}"
+
+
+def _lasts(refusal: Refusal) -> bool:
+    return refusal.kind not in _PASSING and refusal.kind is not Kind.SLOW and not refusal.uncertain

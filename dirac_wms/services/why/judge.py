@@ -1,0 +1,161 @@
+"""Why the jobs of one grid queue wait."""
+
+from functools import cache, cached_property
+
+from dirac_wms.core.spec import Needs
+from dirac_wms.db.database import Transaction
+from dirac_wms.services.matching import Filter
+from dirac_wms.services.queues import Queue, QueueKey
+from dirac_wms.services.refusals import Kind
+from dirac_wms.services.reservations import load_reservations
+from dirac_wms.services.resources import Resource
+from dirac_wms.services.sorting import Sorter
+from dirac_wms.services.standing import Standing
+from dirac_wms.services.why.line import Ahead, jobs_ahead
+from dirac_wms.services.why.outlook import Prospect, Verdict, limit_reason, prospects, site_record, verdicts
+from dirac_wms.services.why.records import Cause, Wait, cause
+from dirac_wms.services.why.remedies import limit_command, modify_command, smallest_change
+
+# How many questions to the filter it may take to tell which other queues want the same CEs.
+_RIVAL_QUESTIONS = 3000
+_TOP_PRIORITY = 10
+_ADVICE = {
+    Kind.CLOSED: "An operator can open the site again with `sites allow`.",
+    Kind.BAN: "Only the site or an operator can lift the ban.",
+    Kind.ACCOUNT: "The site must map the owner to a local account.",
+    Kind.DATA: "The data is copied by itself once such a CE has room, and `data replicate` does it now.",
+    Kind.START: "`policy` shows the rule. Change what it reads of the job, or ask an operator.",
+    Kind.PREEMPT: "`policy` shows the rule. Change what it reads of the job, or ask an operator.",
+    Kind.SORTING: "That takes a moment, and needs nothing from you.",
+}
+
+
+class Judge:
+    """For the length of one read."""
+
+    def __init__(self, tx: Transaction, standing: Standing, match: Filter, sorter: Sorter) -> None:
+        self.tx = tx
+        self.standing = standing
+        self._match = match
+        self._sorter = sorter
+        self._allowance = standing.allowance()
+
+    @cached_property
+    def _known(self) -> list[Prospect]:
+        self._match.refresh(self.tx)
+        return prospects(self.tx)
+
+    def trial(self, owner: str, group: str, needs: Needs) -> Queue:
+        return self._sorter.trial_queue(QueueKey(owner, group, needs))
+
+    def gist(self, queue: Queue) -> object:
+        """Equal for queues that wait for the same cause, and cheap."""
+        found = verdicts(self._match, self._allowance, queue, self._known, in_detail=False)
+        if not found or any(verdict.is_eligible for verdict in found):
+            return None
+        nearest = min(found, key=lambda verdict: verdict.distance)
+        return nearest.refusals[0].kind if nearest.refusals else nearest.limits[0]
+
+    def explain(self, queue: Queue, jobs: int, job_id: int, modify_id: int) -> Cause:
+        """`job_id` is the first of them. Both ids are 0 for a file."""
+        found = verdicts(self._match, self._allowance, queue, self._known, in_detail=True)
+        found.sort(key=lambda verdict: (not verdict.is_eligible, verdict.distance))
+        made = cause(Wait.NO_SITE, "No agent has registered a site yet", jobs, job_id)
+        made["Sites"] = [site_record(verdict, self._allowance, queue) for verdict in found]
+        if not found:
+            made["Help"] = "Start one with `dirac-wms agent`."
+        elif found[0].is_eligible:
+            self._in_line(made, queue, [each.prospect for each in found if each.is_eligible])
+        else:
+            self._refused(made, queue, found)
+        if "Changes" in made and modify_id:
+            made["Command"] = modify_command(modify_id, made["Changes"])
+        return made
+
+    def _refused(self, made: Cause, queue: Queue, found: list[Verdict]) -> None:
+        nearest = found[0]
+        ce = nearest.prospect.next_pilot
+        if not nearest.refusals:
+            limit = nearest.limits[0]
+            made["Kind"] = Wait.LIMIT.value
+            made["Reason"] = f"It fits {ce.ce_name}, but {limit_reason(self._allowance, limit, queue)}"
+            never = limit.max_jobs == 0 or (
+                limit.max_cores is not None and limit.max_cores < queue.needs.cores
+            )
+            made["Help"] = "It can't start under this limit." if never else "It goes on as those jobs end."
+            if not limit.parent_id:
+                made["Help"] += " An operator can raise the limit."
+                made["Command"] = limit_command(
+                    limit, *self._allowance.load(limit).plus(1, queue.needs.cores)
+                )
+            return
+        reasons = "; ".join(nearest.refusals)
+        if nearest.refusals[0].kind is not Kind.SLOW and self._match.is_worth_a_scout(queue, ce):
+            made["Kind"] = Wait.SCOUT.value
+            made["Reason"] = (
+                f"It may fit {ce.ce_name}, where one pilot is sent to find out. So far: {reasons}"
+            )
+            return
+        made["Kind"] = nearest.refusals[0].kind.value
+        made["Reason"] = f"No site takes it. The nearest is {ce.ce_name}: {reasons}"
+        advice = [_ADVICE[each.kind] for each in nearest.refusals[:1] if each.kind in _ADVICE]
+
+        def is_taken(needs: Needs, there: Resource) -> bool:
+            return not self._match.refusal(self.trial(queue.owner, queue.group, needs), there, there.total)
+
+        if remedy := smallest_change(queue.needs, found, is_taken):
+            made["Changes"] = remedy[0]
+            words = (f"{name} = {text}" if text else f"no {name}" for name, text in remedy[0].items())
+            advice.append(f"With {' and '.join(words)} it would fit {remedy[1].ce_name}.")
+        made["Help"] = " ".join(advice) or "No change to the job's resources or placement would help."
+
+    def _in_line(self, made: Cause, queue: Queue, able: list[Prospect]) -> None:
+        asked = [
+            ce.next_pilot for ce in able[: max(_RIVAL_QUESTIONS // (len(self.standing.backlogs) + 1), 1)]
+        ]
+
+        @cache
+        def competes(rival: Queue) -> bool:
+            return rival.id == queue.id or any(
+                self._allowance.jobs_left(rival, ce.site) and not self._match.refusal(rival, ce, ce.total)
+                for ce in asked
+            )
+
+        ahead = jobs_ahead(self.tx, self.standing, queue, made["JobID"] if queue.id else 0, competes)
+        made["Line"] = {
+            "Place": 1 + ahead.own + ahead.others,
+            "OwnJobsAhead": ahead.own,
+            "OtherJobsAhead": ahead.others,
+        }
+        kind, made["Reason"] = self._what_is_awaited(queue, able, ahead)
+        made["Kind"] = kind.value
+        if kind is Wait.SHARE:
+            made["Help"] = "Past use fades, and an operator can change the weights with `shares set`."
+        elif kind is Wait.OWN_JOBS and ahead.top_priority < _TOP_PRIORITY and made["Jobs"] == 1:
+            made["Changes"] = {"Priority": str(ahead.top_priority + 1)}
+            made["Help"] = f"With Priority = {ahead.top_priority + 1} it would go before them."
+
+    def _what_is_awaited(self, queue: Queue, able: list[Prospect], ahead: Ahead) -> tuple[Wait, str]:
+        name = able[0].next_pilot.ce_name
+        fits = f"It fits {name}" + (f" and {len(able) - 1} more" if len(able) > 1 else "")
+        served = [ce for ce in able if ce.is_served]
+        if not served:
+            return Wait.NO_AGENT, f"{fits}, but no agent there is calling"
+        if all(ce.is_failing for ce in served):
+            return Wait.PILOTS_FAILING, f"{fits}, but pilots are failing there: {served[0].failures[0]}"
+        making_room = [each for each in load_reservations(self.tx) if each.queue_id == queue.id]
+        if ahead.own < len(making_room):
+            pilot = making_room[ahead.own]
+            return Wait.MAKING_ROOM, f"Pilot {pilot.pilot_id} at {pilot.site} is making room for it"
+        if ahead.imbalance:
+            return Wait.SHARE, f"{fits}, but others go first: {ahead.imbalance}"
+        if ahead.own:
+            return Wait.OWN_JOBS, f"{fits}, but the owner's own jobs of higher priority or age go first"
+        if queued := sum(ce.queued for ce in served):
+            return (
+                Wait.PILOTS_QUEUED,
+                f"{fits}, and is next. Pilots queued in the batch systems there: {queued}",
+            )
+        if not any(ce.agent_is_live and ce.next_pilot.shape.available for ce in served):
+            return Wait.BUSY, f"{fits}, and is next, but no more pilots can start there until there is room"
+        return Wait.NEXT, f"{fits}, and is next for a free slot"
