@@ -30,6 +30,7 @@ def jobs(line: CommandLine) -> int:
     line.add_argument("--site", default="", help="jobs at this site")
     line.add_argument("--owner", default="", help="this owner's jobs; only an operator sees other people's")
     line.add_argument("-g", "--group", default="", metavar="JOBGROUP", help="the jobs of this JobGroup")
+    line.add_argument("--archived", action="store_true", help="list archived jobs instead")
     line.add_argument("--limit", type=count, metavar="N", help=f"at most N jobs (default {_DEFAULT_LIMIT})")
     line.add_json()
     args = line.parse()
@@ -42,6 +43,7 @@ def jobs(line: CommandLine) -> int:
             owner=args.owner,
             group=args.group,
             limit=limit + 1,
+            archived=args.archived,
         )
     if args.json:
         print_json(found[:limit])
