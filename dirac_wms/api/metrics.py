@@ -11,7 +11,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from dirac_wms.core.states import State
-from dirac_wms.services.vitals import Pulse, Vitals
+from dirac_wms.services.vitals import Probe, Pulse, Vitals
 from dirac_wms.services.wms import Wms
 
 # Prometheus gives up after 10 seconds, and would then not learn which database hangs.
@@ -36,8 +36,8 @@ class Metrics(Collector):
         return generate_latest(self._registry)
 
     def collect(self) -> Iterator[Metric]:
-        probes = self._vitals.pulse, self._vitals.states, self._vitals.archive
-        readings: list[Any] = [probe.start() for probe in probes]
+        probes: list[Probe[Any]] = [self._vitals.pulse, self._vitals.states, self._vitals.archive]
+        readings = [probe.start() for probe in probes]
         for probe, reading in zip(probes, readings, strict=True):
             # From the reading's own start, so that scrapes don't pile up behind one that hangs.
             wait([reading], max(probe.began_at + _PATIENCE_SECONDS - time.monotonic(), 0))
