@@ -4,6 +4,9 @@
 # Jobs name it in Site and BannedSites. An agent's token must allow it. Default: the host name.
 site: lab.example.org
 
+# pilot_files: pilot-files   # the site's start-up files, published when the agent starts; see docs/startup.md
+log_format: text            # or json
+
 ces:
   - name: desktop           # a job reaches it as CEName = "lab.example.org/desktop"; default: the type
     type: local             # this machine
@@ -34,7 +37,13 @@ ces:
     python: python3         # runs the pilot, and must be 3.9 or newer; default: the agent's own
     cache_mb: 2048          # input sandboxes kept for later jobs
 
+    proxies: []             # that cache the start-up files, such as [http://squid.example.org:3128]
+    files_cache: /var/tmp   # where a worker keeps those files between pilots; default: `scratch`
+    script_timeout_seconds: 600  # for each validation script
+    failure_hold_seconds: 1200   # a pilot that fails validation keeps its slot for this long
+
     max_idle_seconds: 1200  # a pilot with no work leaves after this
     lifetime_seconds: 0     # a pilot hands its jobs back and leaves by then; 0 is never
+    job_max_seconds: 0      # it starts no job this close to the end of its life
     give_up_seconds: 14400  # a pilot that can't reach the server stops its jobs after this
     kill_grace_seconds: 5   # between TERM and KILL when a job is stopped

@@ -16,6 +16,7 @@ from dirac_wms.agents.fleet import Fleet
 from dirac_wms.agents.ledger import Ledger, PilotEntry
 from dirac_wms.agents.news import News, Outbox
 from dirac_wms.agents.settings import AgentSettings, CeSettings
+from dirac_wms.agents.start_files import StartFiles
 from dirac_wms.wire.endpoint import Endpoint
 from dirac_wms.wire.errors import Refused, Unreachable, Untrusted, WireError
 from dirac_wms.wire.retry import pause_seconds
@@ -42,6 +43,7 @@ class Agent:
         self._site = settings.site
         self._ledger = ledger
         self._zipapp = zipapp
+        self._files = StartFiles(settings, zipapp)
         # News of a pilot interrupts the held call, but not the others, which cost something to repeat.
         self._polls = Connection(endpoint)
         self._calls = Connection(endpoint, _CALL_SECONDS)
@@ -153,6 +155,7 @@ class Agent:
         if any(fleet.alive for fleet in self._fleets if fleet not in self._offered):
             self._woken.wait(_HOLD_SECONDS)
             return
+        self._files.publish(self._calls)
         began = time.monotonic()
         demand = self._poll()
         submitted = False
@@ -189,13 +192,14 @@ class Agent:
     def _submit(self, fleet: Fleet | BatchFleet) -> None:
         made = self._calls.call("createPilot", {"site": self._site, "ce": fleet.name})
         endpoint = Endpoint(self._endpoint.url, made["token"], self._endpoint.fingerprint)
+        ce = fleet.settings if isinstance(fleet, BatchFleet) else fleet.ce.settings
+        start = self._files.start(self._calls, ce, made.get("sets"))
         if isinstance(fleet, BatchFleet):
-            ce = fleet.settings
             pilot = self._ledger.add(made["id"], ce.name, ce.type, self._endpoint, new_name(), ce.ssh)
-            fleet.submit(pilot, self._site, endpoint)
+            fleet.submit(pilot, self._site, endpoint, start)
         else:
-            pilot = self._ledger.add(made["id"], fleet.name, fleet.ce.settings.type, self._endpoint)
-            fleet.submit(pilot, self._site, endpoint)
+            pilot = self._ledger.add(made["id"], ce.name, ce.type, self._endpoint)
+            fleet.submit(pilot, self._site, endpoint, start)
             self._outbox.add(News.on_record(pilot))
             pilot.save()
 

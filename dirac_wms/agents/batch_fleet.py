@@ -17,6 +17,7 @@ from dirac_wms.agents.batch.tracker import Tracker
 from dirac_wms.agents.ledger import PilotEntry
 from dirac_wms.agents.news import News
 from dirac_wms.agents.roster import Member, Roster
+from dirac_wms.agents.start_files import PLAIN, Start
 from dirac_wms.core.errors import BadInput
 from dirac_wms.wire.endpoint import Endpoint
 
@@ -24,7 +25,7 @@ log = logging.getLogger(__name__)
 
 _FIRST_LOOK_SECONDS = 2.0
 _CYCLES_ON_AN_EMPTY_QUEUE = 10
-# Each may cost a command, and when many pilots end at once they mostly say the same.
+# Each may cost a command.
 _LOGS_IN_A_PASS = 20
 _STOP_SECONDS = 5.0
 
@@ -93,16 +94,16 @@ class BatchFleet:
         seconds = pilot_job.longest_job_seconds(self._wall or self.settings.lifetime_seconds)
         return pilot_job.advertisement(self.settings, self._shape, seconds, refusal)
 
-    def submit(self, pilot: PilotEntry, site: str, endpoint: Endpoint) -> None:
+    def submit(self, pilot: PilotEntry, site: str, endpoint: Endpoint, start: Start = PLAIN) -> None:
         """Has it submitted soon."""
         lifetime = pilot_job.lifetime_seconds(self._wall)
-        config = pilot_job.pilot_config(self.settings, self._shape, lifetime, pilot, site, endpoint)
+        config = pilot_job.pilot_config(self.settings, self._shape, lifetime, pilot, site, endpoint, start)
         try:
             config.save(str(pilot.settings_file))
         except OSError as error:
             pilot.record.ended = f"The pilot could not be submitted: {error}"
         with self._lock:
-            self._roster.add(pilot)
+            self._roster.add(pilot, start)
         self._woken.set()
 
     def note_surplus(self, count: int) -> None:
@@ -147,13 +148,19 @@ class BatchFleet:
 
     def _news_of(self, member: Member) -> News:
         record, final = member.pilot.record, member.state is State.ENDED
-        on_answer = partial(self._heard, member, final)
+        on_fault = None if member.called else partial(self._invalid, member)
+        news = News(
+            member.pilot, final=final, on_answer=partial(self._heard, member, final), on_fault=on_fault
+        )
         if final:
-            return News(member.pilot, record.ended, record.sure, final, on_answer)
+            return news._replace(ended=record.ended, sure=record.sure)
         if member.state is State.MISSING:
-            return News(member.pilot, member.absence, False, final, on_answer, partial(self._running, member))
+            return news._replace(ended=member.absence, sure=False, on_running=partial(self._running, member))
         # So that it leaves the demand now, and not when the batch system next lists it.
-        return News(member.pilot, _cancelled(member) if record.cancelled else "", False, final, on_answer)
+        return news._replace(ended=_cancelled(member) if record.cancelled else "", sure=False)
+
+    def _invalid(self, member: Member, host: str, reason: str) -> None:
+        member.invalid_on, member.invalid_reason = host, reason
 
     def _heard(self, member: Member, final: bool, called: bool) -> None:
         with self._lock:
@@ -199,7 +206,7 @@ class BatchFleet:
         if record.ended:
             return False
         try:
-            job = pilot_job.batch_job(self._system, member.pilot, self._zipapp, self._wall)
+            job = pilot_job.batch_job(self._system, member.pilot, self._zipapp, self._wall, member.start)
             record.batch_id = self._system.submit(job)
         except Rejected as error:
             failure.set()
@@ -245,7 +252,9 @@ class BatchFleet:
                 member.state = status.state
         self._publish(found)
         for place, (member, status) in enumerate(sorted(gone, key=lambda pair: pair[0].called)):
-            ending = _ending(status, member, self._last_words(member) if place < _LOGS_IN_A_PASS else "")
+            # One that has called has sent its own log, and any other has only this way home.
+            wanted = place < _LOGS_IN_A_PASS or not (member.called or member.pilot.record.cancelled)
+            ending = _ending(status, member, self._last_words(member) if wanted else "")
             if status.state is State.ENDED:
                 member.pilot.record.ended = ending
             else:

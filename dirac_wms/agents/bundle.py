@@ -8,6 +8,7 @@ from pathlib import Path
 
 # It ignores the account's Python variables and packages, and takes file names as UTF-8.
 PYTHON_FLAGS = ("-I", "-S", "-X", "utf8")
+BOOTSTRAP = "bootstrap.py"
 
 # Older Pythons must get as far as the message, so this uses none of the newer syntax.
 _MAIN = """\
@@ -38,10 +39,11 @@ def zipapp_bytes() -> bytes:
 
 
 def build_zipapp(folder: Path) -> Path:
-    """Writes `pilot.pyz` there. Pilots that run an older one have loaded all of it, and don't notice."""
-    part = folder / "pilot.pyz.part"
-    part.write_bytes(zipapp_bytes())
-    os.replace(part, folder / "pilot.pyz")
+    """Writes `pilot.pyz` and the bootstrap there. Pilots that run an older one have loaded it all already."""
+    bootstrap = (files("dirac_wms") / "pilot" / BOOTSTRAP).read_bytes()
+    for name, data in (("pilot.pyz", zipapp_bytes()), (BOOTSTRAP, bootstrap)):
+        (folder / f"{name}.part").write_bytes(data)
+        os.replace(folder / f"{name}.part", folder / name)
     return folder / "pilot.pyz"
 
 

@@ -7,6 +7,7 @@ from dirac_wms.agents.backoff import Backoff
 from dirac_wms.agents.ces.base import CeError, ComputingElement, State, Status
 from dirac_wms.agents.ledger import PilotEntry
 from dirac_wms.agents.pilot_job import advertisement, pilot_config
+from dirac_wms.agents.start_files import PLAIN, Start
 from dirac_wms.wire.endpoint import Endpoint
 
 log = logging.getLogger(__name__)
@@ -38,11 +39,13 @@ class Fleet:
     def adopt(self, pilot: PilotEntry) -> None:
         self.alive[pilot] = Status(State.UNKNOWN)
 
-    def submit(self, pilot: PilotEntry, site: str, endpoint: Endpoint) -> None:
+    def submit(self, pilot: PilotEntry, site: str, endpoint: Endpoint, start: Start = PLAIN) -> None:
         """Afterwards the pilot's record has either a batch id or the reason for its end."""
         try:
             settings = self.ce.settings
-            config = pilot_config(settings, self.ce.shape(), settings.lifetime_seconds, pilot, site, endpoint)
+            config = pilot_config(
+                settings, self.ce.shape(), settings.lifetime_seconds, pilot, site, endpoint, start
+            )
             config.save(str(pilot.settings_file))
             pilot.record.batch_id = self.ce.submit(pilot)
         except (CeError, OSError) as error:

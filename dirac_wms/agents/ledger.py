@@ -12,6 +12,7 @@ import msgspec
 
 from dirac_wms.core.errors import BadInput, Conflict
 from dirac_wms.wire.endpoint import Endpoint
+from dirac_wms.wire.startup import LOG_CHARACTERS, both_ends
 
 _KEPT_LOGS = 20
 
@@ -58,6 +59,16 @@ class PilotEntry:
 
     def is_known_to(self, endpoint: Endpoint) -> bool:
         return self.record.url == endpoint.url or self.record.token_sha256 == _hash(endpoint.token)
+
+    def log_text(self) -> str:
+        """Both ends of its log, or nothing if it left none here."""
+        try:
+            with self.log_file.open("rb") as file:
+                data = file.read(LOG_CHARACTERS)
+                file.seek(max(len(data), file.seek(0, os.SEEK_END) - LOG_CHARACTERS))
+                return both_ends((data + file.read(LOG_CHARACTERS)).decode(errors="replace"), LOG_CHARACTERS)
+        except OSError:
+            return ""
 
     def last_words(self) -> str:
         """The last line of its log."""

@@ -1,6 +1,7 @@
 """The agent, for the command line and for programs that embed one."""
 
 import contextlib
+import os
 import threading
 from collections import Counter
 from collections.abc import Sequence
@@ -33,6 +34,8 @@ def load_settings(
         raise BadInput("--ce and --slots are for one CE, and there are several: use --set ces.N.NAME=VALUE")
     if not settings.ces:
         raise BadInput("the settings list no CE under `ces`")
+    if config and settings.pilot_files:
+        settings.pilot_files = str(config.parent / os.path.expanduser(settings.pilot_files))
     _check_name("site", settings.site)
     for each in settings.ces:
         _check_type(each)

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from dirac_wms.agents.ledger import Ledger, PilotEntry
 from dirac_wms.wire.endpoint import Endpoint
 from dirac_wms.wire.errors import Refused, WireError
+from dirac_wms.wire.startup import FAULT_PREFIX
 from dirac_wms.wire.transport import Connection
 
 log = logging.getLogger(__name__)
@@ -21,6 +22,9 @@ class News(NamedTuple):
     final: bool = False  # nothing more will be said, so its files can go
     on_answer: Callable[[bool], object] | None = None  # takes whether it has ever called
     on_running: Callable[[bool], object] | None = None  # then takes whether the server has it running
+    on_fault: Callable[[str, str], object] | None = (
+        None  # first takes its node and why, if it failed validation
+    )
 
     @classmethod
     def on_record(cls, pilot: PilotEntry) -> "News":
@@ -34,6 +38,7 @@ class Outbox:
         self._endpoint = endpoint
         self._ledger = ledger
         self._untold: dict[PilotEntry, News] = {}
+        self._logged: set[PilotEntry] = set()
 
     def add(self, news: News) -> None:
         self._untold[news.pilot] = news
@@ -46,8 +51,20 @@ class Outbox:
                 ours.append(news)
             else:
                 self._settle(news, True)
+        # Before the news of its end, so that whoever sees that finds the log.
+        for news in ours:
+            if news.final and news.pilot not in self._logged:
+                self._send_log(connection, news.pilot)
         for start in range(0, len(ours), _IN_A_CALL):
             self._tell(connection, ours[start : start + _IN_A_CALL])
+
+    def _send_log(self, connection: Connection, pilot: PilotEntry) -> None:
+        try:
+            if text := pilot.log_text():
+                connection.call("putPilotLog", {"id": pilot.record.id, "text": text})
+        except Refused as refusal:
+            log.warning("The server takes no log of pilot %d: %s", pilot.record.id, refusal)
+        self._logged.add(pilot)
 
     def _tell(self, connection: Connection, some: Sequence[News]) -> None:
         updates = [
@@ -72,16 +89,19 @@ class Outbox:
         in_doubt = [
             news.pilot.record.id
             for news, answer in zip(some, called, strict=True)
-            if answer and news.on_running
+            if answer and (news.on_running or news.on_fault)
         ]
-        running = self._running(connection, in_doubt) if in_doubt else set()
+        seen = self._look_up(connection, in_doubt) if in_doubt else {}
         for news, answer in zip(some, called, strict=True):
-            self._settle(news, bool(answer), news.pilot.record.id in running)
+            state, host, reason = seen.get(news.pilot.record.id, ("", "", ""))
+            if news.on_fault and reason.startswith(FAULT_PREFIX):
+                news.on_fault(host, reason)
+            self._settle(news, bool(answer), state == "running")
 
-    def _running(self, connection: Connection, ids: Sequence[int]) -> set[int]:
-        records = connection.call("listPilots", {"ids": ids, "state": "running", "limit": len(ids)})
+    def _look_up(self, connection: Connection, ids: Sequence[int]) -> dict[int, tuple[str, str, str]]:
+        records = connection.call("listPilots", {"ids": ids, "limit": len(ids)})
         try:
-            return {record["PilotID"] for record in records}
+            return {r["PilotID"]: (r["State"], r["WorkerNode"], r["Reason"]) for r in records}
         except (TypeError, KeyError):
             raise WireError(f"{self._endpoint.url} doesn't answer as a dirac-wms server does") from None
 
@@ -92,4 +112,5 @@ class Outbox:
         if news.on_running:
             news.on_running(running)
         if news.final:
+            self._logged.discard(news.pilot)
             self._ledger.remove(news.pilot)

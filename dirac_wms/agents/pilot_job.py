@@ -7,10 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from dirac_wms.agents.batch.base import BatchJob, BatchSystem
-from dirac_wms.agents.bundle import PYTHON_FLAGS
+from dirac_wms.agents.bundle import BOOTSTRAP, PYTHON_FLAGS
 from dirac_wms.agents.ces.base import Shape
 from dirac_wms.agents.ledger import PilotEntry
 from dirac_wms.agents.settings import CeSettings
+from dirac_wms.agents.start_files import PLAIN, Start
 from dirac_wms.pilot import node
 from dirac_wms.pilot.config import PilotConfig
 from dirac_wms.wire.endpoint import Endpoint
@@ -45,6 +46,7 @@ def pilot_config(
     pilot: PilotEntry,
     site: str,
     endpoint: Endpoint,
+    start: Start = PLAIN,
 ) -> PilotConfig:
     folder = f"dirac-wms-pilot-{pilot.folder.name}"
     return PilotConfig(
@@ -64,7 +66,16 @@ def pilot_config(
         kill_grace_seconds=settings.kill_grace_seconds,
         cache_mb=settings.cache_mb,
         copy_commands=settings.copy_commands,
-        isolation=settings.isolation.for_pilot(),
+        isolation=settings.isolation.for_pilot(pilot.folder.parent.parent),
+        job_max_seconds=settings.job_max_seconds,
+        attributes=settings.attributes,
+        # The bootstrap passes on those that are its arguments.
+        manifests=() if start.pilot_manifest else start.manifests,
+        files_url=start.url,
+        files_cache=settings.files_cache,
+        proxies=settings.proxies,
+        script_timeout_seconds=settings.script_timeout_seconds,
+        failure_hold_seconds=settings.failure_hold_seconds,
     )
 
 
@@ -114,16 +125,21 @@ def preamble(system: BatchSystem[Any]) -> list[str]:
     return lines
 
 
-def batch_job(system: BatchSystem[Any], pilot: PilotEntry, zipapp: Path, wall: int) -> BatchJob:
+def batch_job(
+    system: BatchSystem[Any], pilot: PilotEntry, zipapp: Path, wall: int, start: Start = PLAIN
+) -> BatchJob:
     settings, file = system.settings, pilot.settings_file
     # A system's file transfer may not keep the mode, which the pilot insists on.
     lines = [f"chmod 600 {file.name}", *preamble(system)]
-    lines.append(f'exec "$python" {" ".join(PYTHON_FLAGS)} "$PWD/{zipapp.name}" "$PWD/{file.name}"')
+    program = zipapp.with_name(BOOTSTRAP) if start.pilot_manifest else zipapp
+    hashes = map(shlex.quote, (start.pilot_manifest, *start.manifests) if start.pilot_manifest else ())
+    words = ['exec "$python"', *PYTHON_FLAGS, f'"$PWD/{program.name}"', f'"$PWD/{file.name}"', *hashes]
+    lines.append(" ".join(words))
     return BatchJob(
         name=pilot.record.name,
         folder=pilot.folder,
         body="\n".join(lines),
-        files=(zipapp, file),
+        files=(program, file),
         seconds=wall,
         **batch_shape(settings).resources,
     )

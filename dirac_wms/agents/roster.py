@@ -11,6 +11,7 @@ from dirac_wms.agents.batch.base import Load, State, Status
 from dirac_wms.agents.batch.throttle import Rate, Room, queue_room
 from dirac_wms.agents.ledger import PilotEntry
 from dirac_wms.agents.settings import CeSettings
+from dirac_wms.agents.start_files import PLAIN, Start
 
 log = logging.getLogger(__name__)
 
@@ -18,6 +19,8 @@ log = logging.getLogger(__name__)
 _MOST_UNSENT = 16
 # For a pilot that is held or in an unknown state. One that merely waits its turn has no limit.
 STUCK_SECONDS = 1800
+# Failed validations on this many nodes, with no pass between them, are the CE's fault and not the nodes'.
+_NODES_TO_BLAME_THE_CE = 3
 # A held job is QUEUED, and only the system's own words tell it from the others.
 _HELD = re.compile(r"held|(?<!thres)hold|PSUSP", re.IGNORECASE)
 
@@ -37,6 +40,10 @@ class Member:
     absence: str = ""
     outlived: bool = False
     released: bool = False  # the server doesn't have it running either
+    start: Start = PLAIN
+    # If it has failed its validation: the node, and why.
+    invalid_on: str = ""
+    invalid_reason: str = ""
 
     @property
     def is_sent(self) -> bool:
@@ -66,6 +73,7 @@ class Roster:
         self._backoff = Backoff(clock)
         self._wave = 0
         self._last_death = ""
+        self._invalid_nodes: set[str] = set()
         self._surplus_since = math.inf
 
     @property
@@ -107,8 +115,8 @@ class Roster:
     def unsent(self) -> list[Member]:
         return [each for each in self.members.values() if each.state is None]
 
-    def add(self, pilot: PilotEntry) -> None:
-        self.members[pilot.record.name] = Member(pilot, self._wave)
+    def add(self, pilot: PilotEntry, start: Start) -> None:
+        self.members[pilot.record.name] = Member(pilot, self._wave, start=start)
         self._rate.spend()
         self._load = Load(self._load.queued + 1, self._load.total_cpus)
 
@@ -153,9 +161,8 @@ class Roster:
     def heard(self, member: Member, final: bool, called: bool) -> None:
         """What the server says of a pilot. `final` is for the answer to the news of its end."""
         record = member.pilot.record
-        if called and not member.called and member.wave == self._wave and self._backoff.failures:
-            log.info("%s: pilot %d works, so submission resumes", record.ce, record.id)
-            self._backoff.reset()
+        if called and not member.called:
+            self._first_call(member, final)
         member.called |= called
         member.answered = True
         if not final:
@@ -168,12 +175,33 @@ class Roster:
         del self.members[record.name]
         if member.called or member.unwanted:
             log.info("%s: pilot %d ended: %s", record.ce, record.id, record.ended)
+        else:
+            self._fail(member, record.ended)
+
+    def _first_call(self, member: Member, has_ended: bool) -> None:
+        """A pilot that holds a bad node's slot is no reason to pause: the next must get past that node."""
+        record = member.pilot.record
+        if member.invalid_reason:
+            log.warning(
+                "%s: pilot %d on %s: %s", record.ce, record.id, member.invalid_on, member.invalid_reason
+            )
+            self._invalid_nodes.add(member.invalid_on)
+            if has_ended or len(self._invalid_nodes) >= _NODES_TO_BLAME_THE_CE:
+                self._fail(member, member.invalid_reason)
+                return
+        else:
+            self._invalid_nodes.clear()
+        if member.wave == self._wave and self._backoff.failures:
+            log.info("%s: pilot %d has started, so submission resumes", record.ce, record.id)
+            self._backoff.reset()
+
+    def _fail(self, member: Member, cause: str) -> None:
         # Pilots that were made before the last pause share its cause, and don't lengthen it.
-        elif member.wave == self._wave:
+        if member.wave == self._wave:
             self._wave += 1
-            self._last_death = record.ended
-            pause = self._backoff.fail()
-            log.warning("%s: pilot %d failed; pausing %.0f s: %s", record.ce, record.id, pause, record.ended)
+            self._last_death = cause
+            pause, record = self._backoff.fail(), member.pilot.record
+            log.warning("%s: pilot %d failed; pausing %.0f s: %s", record.ce, record.id, pause, cause)
 
     def _is_stuck(self, member: Member) -> bool:
         """And can be cancelled. An adopted pilot's state is unknown too, but it may be at work."""

@@ -11,12 +11,14 @@ from msgspec import Meta
 from dirac_wms.agents.isolation import IsolationSettings
 from dirac_wms.core.limits import NAME_CHARACTERS, QUANTITY
 from dirac_wms.pilot.config import PilotConfig
+from dirac_wms.wire.startup import JOB_MAX_TIME, LIFETIMES, MAX_IDLE, MAX_WALLTIME
 
 Name = Annotated[str, Meta(max_length=NAME_CHARACTERS)]
 Count = Annotated[int, Meta(ge=0, le=QUANTITY)]
 PositiveCount = Annotated[int, Meta(ge=1, le=QUANTITY)]
 Seconds = Annotated[float, Meta(ge=0, le=QUANTITY)]
 
+_SQUID_PORT = 3128
 _PILOT = PilotConfig(url="", token="", site="", scratch="")
 
 
@@ -42,11 +44,16 @@ class CeSettings(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
     python: str = ""
     lifetime_seconds: Count = 0
     max_idle_seconds: Seconds = _PILOT.max_idle_seconds
+    job_max_seconds: Count = 0
     give_up_seconds: Seconds = _PILOT.give_up_seconds
     kill_grace_seconds: Seconds = _PILOT.kill_grace_seconds
     cache_mb: Count = _PILOT.cache_mb
     storage_elements: list[Name] = []
     copy_commands: dict[str, list[str]] = {}
+    proxies: list[str] = []
+    files_cache: str = ""
+    script_timeout_seconds: Annotated[float, Meta(gt=0, le=86400)] = _PILOT.script_timeout_seconds
+    failure_hold_seconds: Seconds = _PILOT.failure_hold_seconds
     start: str = ""
     preempt: str = ""
     banned_users: list[Name] = []
@@ -86,6 +93,9 @@ class CeSettings(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
         """Whether a batch job runs elsewhere than in the agent's own folder for it."""
         return bool(self.ssh or self.run_as or self.work_folder)
 
+    def attribute(self, name: str, default: object) -> Any:
+        return next((value for key, value in self.attributes.items() if key.lower() == name.lower()), default)
+
     def __post_init__(self) -> None:
         self.type = self.type.lower()
         self.name = self.name or self.type
@@ -94,7 +104,15 @@ class CeSettings(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
                 raise ValueError(f"{text[:100]!r} must be one line of text")
         if self.mode != "direct" and (self.spool or self.account_map):
             raise ValueError("`spool` and `account_map` need `mode: direct`")
-        for setting in ("spool", "account_map", "work_folder", "event_log", "scratch", "python"):
+        for setting in (
+            "spool",
+            "account_map",
+            "work_folder",
+            "event_log",
+            "scratch",
+            "python",
+            "files_cache",
+        ):
             if "\0" in getattr(self, setting):
                 raise ValueError(f"`{setting}` can't hold a NUL character")
         for setting, path in (("spool", self.spool), ("account_map", self.account_map)):
@@ -105,10 +123,37 @@ class CeSettings(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
                 raise ValueError(f"{name[:100]!r} can't name a variable in `environment`")
             if "\0" in value:
                 raise ValueError(f"`environment.{name}` can't hold a NUL character")
+        self.proxies = [_proxy_url(text) for text in self.proxies]
+        for name in LIFETIMES:
+            value = self.attribute(name, 0)
+            if type(value) is not int or not 0 <= value <= QUANTITY:
+                raise ValueError(f"`attributes.{name}` must be a whole number of seconds")
+        # They are other names for three settings. The pilot advertises what it then really goes by.
+        limits = (self.lifetime_seconds, self.attribute(MAX_WALLTIME, 0))
+        self.lifetime_seconds = min(filter(None, limits), default=0)
+        self.job_max_seconds = self.attribute(JOB_MAX_TIME, self.job_max_seconds)
+        self.max_idle_seconds = self.attribute(MAX_IDLE, self.max_idle_seconds)
+        taken = {name.lower() for name in LIFETIMES}
+        self.attributes = {
+            name: value for name, value in self.attributes.items() if name.lower() not in taken
+        }
+        if 0 < self.lifetime_seconds <= self.job_max_seconds:
+            raise ValueError(
+                "`job_max_seconds` must be below `lifetime_seconds`, or pilots would retire at once"
+            )
         self.copy_commands = {scheme.lower(): words for scheme, words in self.copy_commands.items()}
         for scheme, words in self.copy_commands.items():
             if not all(any(mark in word for word in words[1:]) for mark in ("{source}", "{target}")):
                 raise ValueError(f"copy_commands.{scheme} needs a program, then {{source}} and {{target}}")
+
+
+def _proxy_url(text: str) -> str:
+    match = re.fullmatch(
+        r"(?:http://)?([\w.-]+|\[[0-9a-f:]+\])(?::([0-9]{1,5}))?/?", text.strip().lower(), re.ASCII
+    )
+    if not match or not 0 < int(match[2] or _SQUID_PORT) < 65536:
+        raise ValueError("each of `proxies` must look like http://HOST:PORT")
+    return f"http://{match[1]}:{match[2] or _SQUID_PORT}"
 
 
 BATCH_SETTINGS = CeSettings.__struct_fields__[CeSettings.__struct_fields__.index("mode") :]
@@ -117,3 +162,5 @@ BATCH_SETTINGS = CeSettings.__struct_fields__[CeSettings.__struct_fields__.index
 class AgentSettings(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
     site: Name = msgspec.field(default_factory=socket.gethostname)
     ces: list[CeSettings] = msgspec.field(default_factory=lambda: [CeSettings()])
+    pilot_files: str = ""
+    log_format: Literal["text", "json"] = "text"

@@ -4,31 +4,33 @@ import asyncio
 import base64
 import re
 from collections.abc import Awaitable, Callable
-from functools import cached_property
+from email.utils import formatdate
+from functools import cached_property, partial
 from typing import Annotated, TypeVar
 
 import msgspec
 
 from dirac_wms import __version__
 from dirac_wms.api import openapi, xmlrpc
+from dirac_wms.api.callers import audited, identify
 from dirac_wms.api.exchange import Exchange, Response
 from dirac_wms.api.faults import error_response, explain
 from dirac_wms.api.hub import SyncHub
 from dirac_wms.api.metrics import Metrics
 from dirac_wms.api.operations import OPERATIONS
 from dirac_wms.api.table import USERS, Address, Context
-from dirac_wms.api.threads import on_storage, on_tokens
+from dirac_wms.api.threads import on_storage
 from dirac_wms.api.watch import Watch
 from dirac_wms.core.errors import BadInput, NotAuthenticated, NotFound
-from dirac_wms.core.identity import Caller, Role
-from dirac_wms.core.limits import REQUEST_BYTES
+from dirac_wms.core.identity import Caller, Right, Role
+from dirac_wms.core.limits import MB, REQUEST_BYTES
 from dirac_wms.services import tickets
 from dirac_wms.services.calls import Call
 from dirac_wms.services.notifications import News
 from dirac_wms.services.transfers import Claim
 from dirac_wms.services.wms import Wms
 from dirac_wms.storage.sandboxes import Upload
-from dirac_wms.wire import messages, staging
+from dirac_wms.wire import messages, staging, startup
 
 T = TypeVar("T")
 
@@ -42,6 +44,8 @@ _PARTS = {
     "ticket": "([A-Za-z0-9_-]+)",
     "name": "([A-Za-z]+)",
 }
+_PILOT_FILE = re.compile(startup.FILE_PATH.format(**_PARTS))
+_FOR_EVER = "public, max-age=31536000, immutable"
 
 
 class _StageIn(msgspec.Struct):
@@ -52,15 +56,28 @@ class _StageOut(msgspec.Struct):
     files: list[staging.NewFile]
 
 
-async def _decode(exchange: Exchange, kind: type[T]) -> T:
+class _Log(msgspec.Struct):
+    text: str
+
+
+async def _decode(exchange: Exchange, kind: type[T], limit: int = REQUEST_BYTES) -> T:
     try:
-        return msgspec.json.decode(await exchange.body(REQUEST_BYTES), type=kind)
+        return msgspec.json.decode(await exchange.body(limit), type=kind)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise BadInput(f"the request can't be read: {error}") from None
 
 
 def _json(value: object) -> Response:
     return Response(msgspec.json.encode(value))
+
+
+async def _finish(upload: Upload, keep: Callable[[Upload], object]) -> Response:
+    def finish() -> object:
+        with upload:
+            return keep(upload) or True
+
+    # Shielded, since a client that hangs up now would otherwise leave the file behind.
+    return _json(await asyncio.shield(on_storage(finish)))
 
 
 class Routes:
@@ -80,6 +97,8 @@ class Routes:
             (f"POST {staging.OUTPUTS_PATH}", self._stage_out),
             (f"GET {tickets.PATH}", self._get_by_ticket),
             (f"PUT {tickets.PATH}", self._put_by_ticket),
+            (f"GET {startup.FILE_PATH}", self._get_pilot_file),
+            (f"POST {startup.LOG_PATH}", self._put_pilot_log),
             ("PUT /api/v1/data/{sha256}", self._put_data),
             ("GET /api/v1/data", self._get_data),
             ("PUT /api/v1/sandboxes/{sha256}", self._put_sandbox),
@@ -103,6 +122,12 @@ class Routes:
         self._metrics.count_request(response.status)
         return response
 
+    async def handle_plain(self, exchange: Exchange) -> Response:
+        """The port that proxies reach without TLS, where nothing that needs a token is served."""
+        if exchange.verb == "GET" and _PILOT_FILE.fullmatch(exchange.route):
+            return await self.handle(exchange)
+        return error_response(NotFound("this port serves only the files that pilots start with"))
+
     async def _dispatch(self, exchange: Exchange) -> Response:
         request = f"{exchange.verb} {exchange.route}"
         for pattern, handler in self._routes:
@@ -110,10 +135,13 @@ class Routes:
                 return await handler(exchange, *match.groups())
         raise NotFound(f"nothing answers {request[:200]}: /api/v1/openapi.json lists the operations")
 
-    async def _caller(self, exchange: Exchange, roles: frozenset[Role] = frozenset(Role)) -> Caller:
-        token, tokens = _token(exchange), self._wms.tokens
-        caller = tokens.remembered(token) or await on_tokens(tokens.authenticate, token)
+    async def _caller(
+        self, exchange: Exchange, roles: frozenset[Role] = frozenset(Role), right: Right | None = None
+    ) -> Caller:
+        caller = await identify(self._wms.tokens, _token(exchange))
         caller.require_role(roles, "this route")
+        if right:
+            caller.require_right(right, "this route")
         return caller
 
     def _context(self, caller: Caller) -> Context:
@@ -157,7 +185,7 @@ class Routes:
         return await self._upload(exchange, sha256, lambda upload: transfers.keep_upload(claim, kind, upload))
 
     async def _put_sandbox(self, exchange: Exchange, sha256: str) -> Response:
-        caller = await self._caller(exchange, USERS)
+        caller = await self._caller(exchange, USERS, Right.CREATE)
         return await self._upload(
             exchange, sha256, lambda upload: self._wms.receiver.keep_sandbox(caller, upload)
         )
@@ -181,21 +209,35 @@ class Routes:
             exchange, ticket.sha256, lambda upload: stage_out.keep(ticket, upload), ticket.size
         )
 
+    async def _get_pilot_file(self, exchange: Exchange, sha256: str) -> Response:
+        stream, size = await asyncio.to_thread(self._wms.pilot_files.open, sha256)
+        headers = {"Cache-Control": _FOR_EVER, "ETag": f'"{sha256}"', "Date": formatdate(usegmt=True)}
+        return Response(content_type="application/octet-stream", headers=headers, stream=stream, size=size)
+
+    async def _put_pilot_log(self, exchange: Exchange) -> Response:
+        caller = await self._caller(exchange, _PILOTS)
+        sent = await _decode(exchange, _Log, 2 * MB)
+        await asyncio.to_thread(self._wms.pilot_logs.save, caller, caller.pilot_id, sent.text)
+        return _json(True)
+
     async def _put_data(self, exchange: Exchange, sha256: str) -> Response:
-        caller, catalogue, query = await self._caller(exchange, USERS), self._wms.catalogue, exchange.query
+        caller = await self._caller(exchange, USERS, Right.MODIFY)
+        catalogue, query = self._wms.catalogue, exchange.query
         name, element, overwrite = (
             query.get("name", ""),
             query.get("element", ""),
             query.get("overwrite") in ("1", "true"),
         )
         await asyncio.to_thread(catalogue.check_put, caller, name, element, sha256, overwrite)
-        limit = self._wms.settings.max_file_bytes
-        return await self._upload(
-            exchange, sha256, lambda upload: catalogue.put(caller, name, element, upload, overwrite), limit
+        upload = await self._receive(exchange, sha256, self._wms.settings.max_file_bytes)
+        arguments = {"name": name, "element": element, "overwrite": overwrite, "sha256": sha256}
+        keep = partial(
+            _finish, upload, lambda upload: catalogue.put(caller, name, element, upload, overwrite)
         )
+        return await audited(self._wms.audit, caller, "putData", arguments, keep)
 
     async def _get_data(self, exchange: Exchange) -> Response:
-        caller, query = await self._caller(exchange, USERS), exchange.query
+        caller, query = await self._caller(exchange, USERS, Right.READ), exchange.query
         stream = await on_storage(
             self._wms.catalogue.read, caller, query.get("name", ""), query.get("element", "")
         )
@@ -204,6 +246,9 @@ class Routes:
     async def _upload(
         self, exchange: Exchange, sha256: str, keep: Callable[[Upload], object], data_limit: int | None = None
     ) -> Response:
+        return await _finish(await self._receive(exchange, sha256, data_limit), keep)
+
+    async def _receive(self, exchange: Exchange, sha256: str, data_limit: int | None) -> Upload:
         upload = self._wms.store.begin()
         try:
             if data_limit is None:
@@ -214,16 +259,10 @@ class Routes:
         except BaseException:
             upload.discard()
             raise
-
-        def finish() -> object:
-            with upload:
-                return keep(upload) or True
-
-        # Shielded, since a client that hangs up now would otherwise leave the file behind.
-        return _json(await asyncio.shield(on_storage(finish)))
+        return upload
 
     async def _get_file(self, exchange: Exchange, job: str, kind: str) -> Response:
-        caller = await self._caller(exchange, USERS)
+        caller = await self._caller(exchange, USERS, Right.READ)
         attempt = exchange.query.get("attempt", "0")
         if not re.fullmatch(_PARTS["attempt"], attempt):
             raise BadInput("`attempt` must be a number")

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Mapping
+import signal
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 # A pilot that is told to leave has stopped working after this long, whatever its payloads and the server do.
 LEAVE_WITHIN_SECONDS = 8.0
+LEAVING_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 
 
 class PilotConfig(NamedTuple):
@@ -32,6 +34,16 @@ class PilotConfig(NamedTuple):
     # By URL scheme, words with {source} and {target}. They add to the usual ones, or replace them.
     copy_commands: dict[str, list[str]] | None = None
     isolation: dict[str, Any] | None = None
+    job_max_seconds: float = 0
+    attributes: dict[str, Any] | None = None  # the CE's, for scripts to read and change
+    # The sets of start-up files, by their manifests' hashes, and where they come from.
+    manifests: Sequence[str] = ()
+    files_url: str = ""  # empty is `url`
+    files_spool: str = ""  # in direct mode, the folder that holds them
+    files_cache: str = ""  # where the cache is made; empty is beside `scratch`
+    proxies: Sequence[str] = ()
+    script_timeout_seconds: float = 600
+    failure_hold_seconds: float = 1200
 
     def save(self, path: str) -> None:
         with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "w", encoding="utf-8") as file:

@@ -14,3 +14,5 @@ class Findings(NamedTuple):
     environment: Mapping[str, str] = {}  # for every payload
     wrappers: Sequence[str] = ()  # paths of shell scripts to source before each payload
     folders: Sequence[str] = ()  # that hold no secret, and that every payload must be able to read
+    withdrawn: Sequence[str] = ()  # attributes of the CE that scripts have deleted
+    fault: str = ""  # why the node failed its validation

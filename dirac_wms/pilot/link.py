@@ -29,7 +29,7 @@ class Link:
         line: Line,
         terms: Terms,
         on_reply: Callable[[SyncRequest, SyncReply], object],
-        on_rejected: Callable[[str], object],
+        on_rejected: Callable[[WireError], object],
     ) -> None:
         self._loop = loop
         self._connection = line
@@ -41,6 +41,7 @@ class Link:
         self._renewed_at = -math.inf
         self._abandoned = False
         self._pause: Timer | None = None
+        self.last_error = ""
         self.failures = 0
         self.failing_since = math.inf
 
@@ -89,8 +90,9 @@ class Link:
 
     def _failed(self, error: Exception) -> None:
         abandoned = self._end_call()
+        self.last_error = " ".join(str(error).split())
         if isinstance(error, Untrusted) or (isinstance(error, Refused) and error.status in _FINAL_STATUSES):
-            self._on_rejected(str(error))
+            self._on_rejected(error)
         elif not abandoned:
             if not self.failures:
                 log.warning("Cut off, and retrying: %s", error)

@@ -1,4 +1,4 @@
-"""The zipapp's entry point: `python pilot.pyz SETTINGS_FILE`, or in direct mode `--spool FOLDER`."""
+"""The zipapp's entry point: `python pilot.pyz SETTINGS_FILE [MANIFEST...]`, or `--spool FOLDER`."""
 
 from __future__ import annotations
 
@@ -10,7 +10,8 @@ import sys
 from collections.abc import Callable
 from functools import partial
 
-from dirac_wms.pilot.config import PilotConfig
+from dirac_wms.pilot import leftovers
+from dirac_wms.pilot.config import LEAVING_SIGNALS, PilotConfig
 from dirac_wms.pilot.guardian import Guardian, remove_tree
 from dirac_wms.pilot.line import Line
 
@@ -25,18 +26,20 @@ def main(arguments: list[str]) -> int:
 
         return merge.main(arguments[1])
     # Until the loop can act on them, they wait.
-    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM, signal.SIGINT, signal.SIGHUP])
+    signal.pthread_sigmask(signal.SIG_BLOCK, LEAVING_SIGNALS)
     try:
         config, connect = _orders(arguments)
         scratch = config.scratch_folder(os.environ)
         _prepare_descriptors()
+        swept = leftovers.sweep_beside(scratch)
         os.mkdir(scratch, 0o700)
+        leftovers.claim(scratch)
     except (OSError, ValueError) as error:
         print(f"The pilot can't start: {error}", file=sys.stderr)
         return EXIT_BAD_START
     guardian = Guardian(scratch)
     try:
-        reason, faulty = _work(config, scratch, connect)
+        reason, faulty = _work(config, scratch, connect, swept)
     finally:
         guardian.dismiss()
         remove_tree(scratch)
@@ -50,9 +53,10 @@ def _orders(arguments: list[str]) -> tuple[PilotConfig, Callable[[], Line]]:
 
         desk = Desk(arguments[1])
         return desk.config, partial(SpoolLine, desk)
-    if len(arguments) != 1:
-        raise ValueError("its one argument is its settings file")
+    if not arguments or any(len(word) != 64 for word in arguments[1:]):
+        raise ValueError("its arguments are its settings file, and the hashes of any manifests")
     config = PilotConfig.load(arguments[0])
+    config = config._replace(manifests=arguments[1:] or config.manifests)
     return config, partial(_dial, config)
 
 
@@ -63,17 +67,22 @@ def _dial(config: PilotConfig) -> Line:
     return Connection(Endpoint(config.url, config.token, config.fingerprint))
 
 
-def _work(config: PilotConfig, scratch: str, connect: Callable[[], Line]) -> tuple[str, bool]:
+def _work(
+    config: PilotConfig, scratch: str, connect: Callable[[], Line], swept: list[str]
+) -> tuple[str, bool]:
     # Loaded only now, so that the guardian holds none of this in its memory.
     import logging
 
-    from dirac_wms.pilot.findings import Findings
+    from dirac_wms.pilot.logbook import open_logbook
     from dirac_wms.pilot.node import available_cores
     from dirac_wms.pilot.pilot import Pilot
+    from dirac_wms.pilot.preparation import Prepared
 
-    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(message)s")
+    book = open_logbook()
+    for folder in swept:
+        logging.getLogger(__name__).info("Swept %s, which a killed pilot had left", folder)
     _allow_descriptors(256 + 8 * (config.cores or available_cores()))
-    return Pilot(config, scratch, connect, Findings()).run()
+    return Pilot(config, scratch, connect, Prepared(config, scratch), book).run()
 
 
 def _prepare_descriptors() -> None:

@@ -77,25 +77,26 @@ def _available_memory_mb() -> int:
 
 def _cgroup_limits(name: str) -> Iterator[list[str]]:
     """The words of that file, in this process's control group and those above it, where a limit is set."""
-    for line in _text("/proc/self/cgroup").splitlines():
+    for line in text_of("/proc/self/cgroup").splitlines():
         if line.startswith("0::"):
             parts = line[3:].rstrip("/").split("/")
             for depth in range(1, len(parts) + 1):
-                words = _text(f"/sys/fs/cgroup{'/'.join(parts[:depth])}/{name}").split()
+                words = text_of(f"/sys/fs/cgroup{'/'.join(parts[:depth])}/{name}").split()
                 if words and words[0].isdigit():
                     yield words
 
 
 def _cpu_facts() -> dict[str, str]:
-    first = _text("/proc/cpuinfo").partition("\n\n")[0]
+    first = text_of("/proc/cpuinfo").partition("\n\n")[0]
     return {
         name.strip(): value.strip() for name, _, value in (row.partition(":") for row in first.split("\n"))
     }
 
 
-def _text(path: str) -> str:
+def text_of(path: str) -> str:
+    """Empty if it can't be read."""
     try:
         with open(path, encoding="utf-8", errors="replace") as file:
-            return file.read(16 * 1024)
+            return file.read(64 * 1024)
     except OSError:
         return ""

@@ -5,7 +5,6 @@ from __future__ import annotations
 import logging
 import math
 import os
-import signal
 import sys
 import time
 from collections.abc import Callable
@@ -15,21 +14,23 @@ from pathlib import Path
 from dirac_wms.pilot import node
 from dirac_wms.pilot.attempt import Attempt, Bench
 from dirac_wms.pilot.command import base_environment
-from dirac_wms.pilot.config import LEAVE_WITHIN_SECONDS, PilotConfig
+from dirac_wms.pilot.config import LEAVE_WITHIN_SECONDS, LEAVING_SIGNALS, PilotConfig
 from dirac_wms.pilot.copier import Copier, SupervisedRun
 from dirac_wms.pilot.courier import Depot, Terms
-from dirac_wms.pilot.findings import Findings
 from dirac_wms.pilot.inputs import InputCache
-from dirac_wms.pilot.launcher import Launcher
+from dirac_wms.pilot.lifetime import RETIRED
 from dirac_wms.pilot.line import Line
 from dirac_wms.pilot.link import Link
 from dirac_wms.pilot.live import Live
+from dirac_wms.pilot.logbook import Logbook, LogSender
 from dirac_wms.pilot.loop import Loop
 from dirac_wms.pilot.outbox import Outbox
+from dirac_wms.pilot.preparation import Prepared
 from dirac_wms.pilot.processes import Supervisor
 from dirac_wms.pilot.roster import Roster
 from dirac_wms.pilot.scratch import Scratch
 from dirac_wms.pilot.slots import Slots
+from dirac_wms.wire.errors import Refused, WireError
 from dirac_wms.wire.messages import PROTOCOL, SyncReply, SyncRequest
 
 log = logging.getLogger(__name__)
@@ -47,33 +48,31 @@ _LAST_CALL_TRIES = 4
 _FIRST_CONTACT_SECONDS = 120.0
 
 
-class _ExplainedLink(Link):
-    last_error = ""
-
-    def _failed(self, error: Exception) -> None:
-        self.last_error = " ".join(str(error).split())
-        super()._failed(error)
-
-
 class Pilot:
     def __init__(
-        self, config: PilotConfig, scratch: str, connect: Callable[[], Line], findings: Findings
+        self,
+        config: PilotConfig,
+        scratch: str,
+        connect: Callable[[], Line],
+        prepared: Prepared,
+        book: Logbook,
     ) -> None:
         self._config = config
         self._loop = loop = Loop()
         # Before the supervisor's SIGCHLD, so that a payload that dies with the pilot counts as evicted.
-        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+        for number in LEAVING_SIGNALS:
             loop.on_signal(number, partial(self._leave, f"The pilot received {number.name}"))
-        self._node = node.describe(config, scratch)
+        self._prepared = prepared
+        self._lifetime = prepared.lifetime
         self._introduced = False
         self._terms = Terms()
         self._outbox = Outbox()
-        self._roster = Roster(Slots(self._node["total"], node.gpu_names(self._node["total"]["gpus"])))
-        self._link = _ExplainedLink(loop, connect(), self._terms, self._on_reply, self._on_rejected)
-        # It may run programs to probe the node, which the supervisor would take for a payload's orphans.
-        self._launcher = Launcher(config, scratch, findings)
-        self._node["attributes"].update(self._launcher.attributes)
-        self._live = Live(loop, self._roster.held, scratch, connect)
+        total = prepared.node["total"]
+        self._roster = Roster(Slots(total, node.gpu_names(total["gpus"])), self._lifetime.objection)
+        self._link = Link(loop, connect(), self._terms, self._on_reply, self._on_rejected)
+        self._logs = LogSender(loop, book, connect)
+        self._launcher = prepared.launcher
+        self._live = Live(loop, self._roster.held, scratch)
         supervisor = Supervisor(loop)
         self._bench = Bench(
             loop,
@@ -94,7 +93,6 @@ class Pilot:
         )
         self._sequence = 0
         self._idle_since = time.monotonic()
-        self._deadline = self._idle_since + (config.lifetime_seconds or math.inf)
         self._retiring = ""
         self._leaving = ""
         self._faulty = False
@@ -104,13 +102,11 @@ class Pilot:
 
     def run(self) -> tuple[str, bool]:
         """Works until it leaves. Returns why it did, and whether that was a fault."""
-        log.info("Started on %s with %s", self._node["host"], self._node["total"])
-        if self._config.lifetime_seconds:
-            early = min(LEAVE_WITHIN_SECONDS, self._config.lifetime_seconds / 10)
-            self._deadline -= early
-            self._loop.after(
-                self._config.lifetime_seconds - early, partial(self._leave, "The pilot's time ran out")
-            )
+        lifetime, now = self._lifetime, time.monotonic()
+        if lifetime.leave_at < math.inf:
+            self._loop.after(lifetime.leave_at - now, partial(self._leave, "The pilot's time ran out"))
+        if lifetime.retire_at < lifetime.leave_at:
+            self._loop.after(lifetime.retire_at - now, self._reach_retirement)
         while True:
             self._advance()
             if self._gone or (self._silenced and not self._roster.open):
@@ -134,7 +130,7 @@ class Pilot:
         if held := link.held:
             if self._reports_are_due() or self._is_outdated(held) or self._live.has_news():
                 link.interrupt()
-        elif link.can_send and (not self._outbox or self._reports_are_due()):
+        elif link.can_send and (self._reports_are_due() if self._outbox else not self._logs.holds_up_leaving):
             link.send(self._request())
 
     def _reports_are_due(self) -> bool:
@@ -152,7 +148,9 @@ class Pilot:
         return False
 
     def _is_outdated(self, held: SyncRequest) -> bool:
-        return bool(self._leaving) and ("free" in held or not self._roster.open)
+        if self._leaving:
+            return "free" in held or not self._roster.open
+        return bool(self._retiring) and ("free" in held or not self._roster.held)
 
     def _request(self) -> SyncRequest:
         roster = self._roster
@@ -167,17 +165,17 @@ class Pilot:
             "stopping": list(roster.stopping),
         }
         if not self._introduced:
-            request["node"] = self._node
+            request["node"] = self._prepared.node
         if self._leaving:
-            if not roster.open and len(reports) == len(self._outbox):
+            if not roster.open and len(reports) == len(self._outbox) and not self._logs.holds_up_leaving:
                 request["leaving"] = self._leaving
                 return request
-        elif not self._retiring and (offer := roster.offer()):
+        elif not (self._retiring or self._prepared.fault) and (offer := roster.offer()):
             request["free"] = offer
-        if self._deadline < math.inf:
-            request["seconds_left"] = max(0.0, self._deadline - time.monotonic())
+        if (leave_at := self._lifetime.leave_at) < math.inf:
+            request["seconds_left"] = max(0.0, leave_at - time.monotonic())
         # After a failure or a freeze nothing may start until a call is answered, so that one isn't held.
-        if not reports and self._link.in_touch:
+        if not reports and self._link.in_touch and not (self._retiring and not roster.held):
             idle_left = math.inf if roster.held else max(0.0, self._idle_seconds_left())
             request["wait_seconds"] = min(self._terms.lease_seconds / 3, _LONGEST_HOLD_SECONDS, idle_left)
         self._live.add_to(request)
@@ -185,6 +183,8 @@ class Pilot:
 
     def _on_reply(self, request: SyncRequest, reply: SyncReply) -> None:
         roster = self._roster
+        if not self._introduced and self._config.url:
+            self._logs.start()
         self._introduced = True
         if roster.held:
             self._idle_since = time.monotonic()
@@ -199,7 +199,10 @@ class Pilot:
             if (job["job"], job["attempt"]) not in roster.held:
                 attempt = Attempt(job, self._bench)
                 roster.add(attempt)
-                if self._leaving:
+                if self._prepared.fault:
+                    # Only in direct mode, where the job comes unasked.
+                    attempt.refuse(self._prepared.fault)
+                elif self._leaving:
                     attempt.evict(self._leaving)
         self._retiring = self._retiring or reply.get("retire", "")
         if self._retiring:
@@ -216,9 +219,18 @@ class Pilot:
         # Deciding this between calls leaves no job matched to a call that nobody reads.
         self._leave_if_idle()
 
-    def _on_rejected(self, cause: str) -> None:
+    def _on_rejected(self, error: WireError) -> None:
+        is_bad_input = isinstance(error, Refused) and error.status in (400, 413)
+        if is_bad_input and self._config.manifests and not (self._introduced or self._prepared.fault):
+            self._prepared.fail(f"the server refuses what the scripts advertise: {error}")
+            return
         self._silenced = True
-        self._leave(f"The server and the pilot can't work together: {cause}", faulty=True)
+        self._leave(f"The server and the pilot can't work together: {error}", faulty=True)
+
+    def _reach_retirement(self) -> None:
+        """It leaves after its next call, or once its jobs have ended."""
+        log.info("Retiring: no job starts from now on")
+        self._retiring = self._retiring or RETIRED
 
     def _consider_giving_up(self) -> None:
         link = self._link
@@ -236,7 +248,7 @@ class Pilot:
             self._leave_if_idle()
 
     def _idle_seconds_left(self) -> float:
-        return self._idle_since + self._config.max_idle_seconds - time.monotonic()
+        return self._idle_since + self._lifetime.idle_seconds - time.monotonic()
 
     def _leave_if_idle(self) -> None:
         if self._roster.held:
@@ -244,12 +256,18 @@ class Pilot:
         if self._retiring:
             self._leave(self._retiring)
         elif self._idle_seconds_left() <= 0:
-            self._leave(f"The pilot had no work for {self._config.max_idle_seconds:g} s")
+            seconds = self._lifetime.idle_seconds
+            what = "held its slot" if self._prepared.fault else "had no work"
+            self._leave(f"The pilot {what} for {seconds:g} s")
 
     def _leave(self, reason: str, faulty: bool = False) -> None:
         if self._leaving:
             return
+        if self._prepared.fault:
+            reason, faulty = f"{self._prepared.fault} ({reason})", True
         log.info("Leaving: %s", reason)
+        if self._introduced and self._config.url and not self._link.failures:
+            self._logs.finish()
         self._leaving, self._faulty = reason, faulty
         self._allowed_failures = self._link.failures
         self._link.interrupt()

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import time
 from collections import OrderedDict
+from collections.abc import Callable
 
 from dirac_wms.pilot.attempt import Attempt
 from dirac_wms.pilot.slots import Slots
-from dirac_wms.wire.messages import AttemptId, Resources
+from dirac_wms.wire.messages import Assignment, AttemptId, Resources
 
 # Work taken ahead that has waited this long would do better elsewhere.
 HAND_BACK_SECONDS = 3.0
@@ -16,7 +17,9 @@ HAND_BACK_SECONDS = 3.0
 class Roster:
     """An attempt is held from its assignment until its last report is acknowledged."""
 
-    def __init__(self, slots: Slots) -> None:
+    def __init__(self, slots: Slots, objection: Callable[[Assignment], str]) -> None:
+        """`objection` says why a job may not start now, or nothing."""
+        self._objection = objection
         self.held: dict[AttemptId, Attempt] = {}
         self.stopping: set[AttemptId] = set()
         self.unstarted: OrderedDict[AttemptId, Attempt] = OrderedDict()
@@ -64,7 +67,12 @@ class Roster:
         """Starts what fits, oldest first."""
         while True:
             if self._staged:
-                self._staged.pop(next(iter(self._staged))).start()
+                staged = self._staged.pop(next(iter(self._staged)))
+                # Its inputs may have taken long, so this is asked at the last moment.
+                if reason := self._objection(staged.job):
+                    staged.evict(reason)
+                else:
+                    staged.start()
                 continue
             if self._slots.idle_cores <= 0:
                 return

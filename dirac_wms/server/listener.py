@@ -22,11 +22,11 @@ class Listener:
         return f"{'https' if secure else 'http'}://{host}:{self.port}"
 
 
-def listen(address: str) -> Listener:
+def listen(address: str, setting: str = "--listen") -> Listener:
     """`address` is HOST:PORT. With no host it is loopback, and port 0 picks a free one."""
     match = re.fullmatch(r"(?:\[?([^\[\]]*)\]?:)?([0-9]{1,5})", address.strip())
     if not match or int(match[2]) > 65535:
-        raise BadInput(f"--listen {address}: expected HOST:PORT, such as 127.0.0.1:8642")
+        raise BadInput(f"{setting} {address}: expected HOST:PORT, such as 127.0.0.1:8642")
     host = match[1] or "127.0.0.1"
     try:
         found = socket.getaddrinfo(host, int(match[2]), type=socket.SOCK_STREAM)

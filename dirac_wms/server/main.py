@@ -46,13 +46,19 @@ def serve(
     config: Path | None = None,
     overrides: Sequence[str] = (),
     on_ready: Callable[[Endpoint], None] = lambda endpoint: None,
+    on_settings: Callable[[ServerSettings], None] = lambda settings: None,
 ) -> None:
     """Blocks the main thread. `on_ready` gets the operator's endpoint once the server listens."""
     settings = load_settings(config, overrides)
+    on_settings(settings)
     state = state.absolute()
     with claim_folder(state), contextlib.ExitStack() as stack:
         listener = open_port(listen or DEFAULT_LISTEN)
         stack.callback(listener.socket.close)
+        plain = open_port(settings.files_listen, "files_listen") if settings.files_listen else None
+        if plain:
+            stack.callback(plain.socket.close)
+        files_url = _files_url(plain, settings)
         identity = _identity(state, listener, settings)
         database = open_job_db(database_url or settings.database_url, state)
         stack.callback(database.close)
@@ -61,6 +67,7 @@ def serve(
         elements = open_elements(settings.storage_elements, state / "data")
         store = open_store(state, elements, settings)
         wms = Wms(database, store, elements, settings, archive, credential_key(state, settings))
+        wms.pilot_files.url = files_url
         try:
             endpoint = Endpoint(
                 settings.public_url or listener.url(secure=identity is not None),
@@ -78,7 +85,7 @@ def serve(
         for duty in wms.duties:
             stack.callback(duty.stop)
         _tune_process()
-        _run(wms, listener, identity, endpoint, announce)
+        _run(wms, listener, plain, identity, endpoint, announce)
 
 
 def load_settings(config: Path | None, overrides: Sequence[str]) -> ServerSettings:
@@ -90,6 +97,17 @@ def load_settings(config: Path | None, overrides: Sequence[str]) -> ServerSettin
         except OSError as error:
             raise BadInput(f"{config} can't be read: {error.strerror}") from None
     return parse_settings(ServerSettings, data, str(config), overrides)
+
+
+def _files_url(plain: Listener | None, settings: ServerSettings) -> str:
+    if not settings.files_url:
+        return plain.url(secure=False) if plain else ""
+    try:
+        return Endpoint(settings.files_url, "").url
+    except ValueError:
+        raise BadInput(
+            f"files_url must look like http://HOST:PORT, not {settings.files_url[:200]!r}"
+        ) from None
 
 
 def _identity(state: Path, listener: Listener, settings: ServerSettings) -> "Identity | None":
@@ -133,6 +151,7 @@ def _tune_process() -> None:
 def _run(
     wms: Wms,
     listener: Listener,
+    plain: Listener | None,
     identity: "Identity | None",
     endpoint: Endpoint,
     announce: Callable[[], None],
@@ -160,6 +179,8 @@ def _run(
 
         factory = TLSMemoryBIOFactory(cast(Any, identity), False, factory)
     reactor.adoptStreamPort(listener.socket.fileno(), listener.socket.family, factory)
+    if plain:
+        reactor.adoptStreamPort(plain.socket.fileno(), plain.socket.family, HttpFactory(routes.handle_plain))
     hub = loop.create_task(routes.hub.run())
     for duty in wms.duties:
         duty.start()

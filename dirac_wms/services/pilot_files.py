@@ -1,11 +1,188 @@
-"""The files that pilots fetch as they start."""
+"""The files that pilots fetch as they start: one set for the collaboration, and one for each site."""
 
+import hashlib
+import math
+from collections.abc import Generator, Iterable, Mapping, Sequence
+from typing import Any, TypedDict
+
+import msgspec
+import sqlalchemy as sa
+
+from dirac_wms.core.errors import BadInput, NotFound, NotPermitted, TooLarge
+from dirac_wms.core.identity import Caller, check_name
+from dirac_wms.core.limits import MB
+from dirac_wms.db.database import KEYS, Transaction
+from dirac_wms.db.startup_tables import pilot_file_parts, pilot_files, pilot_sets
 from dirac_wms.services.duties import Duty
 from dirac_wms.services.ledger import JobDb
-from dirac_wms.services.settings import ServerSettings
-from dirac_wms.storage.sandboxes import SandboxStore
+from dirac_wms.services.manifests import Listing, check_files, checked_values, refuse_secrets
+from dirac_wms.services.records import iso_time
+from dirac_wms.wire.messages import Attribute
+from dirac_wms.wire.startup import FILE_BYTES, Kind, Listed, Manifest, Sets
+
+# A pilot that waits in a batch queue still names the files that were current when it was made.
+UNUSED_SECONDS = 30 * 24 * 3600
+_PART_BYTES = MB
+
+_SIZES = sa.select(pilot_files.c.sha256, pilot_files.c.size).where(pilot_files.c.sha256.in_(KEYS))
+_TOUCH = pilot_files.update().where(pilot_files.c.sha256.in_(KEYS))
+_PART = sa.select(pilot_file_parts.c.data).where(
+    pilot_file_parts.c.sha256 == sa.bindparam("hash"), pilot_file_parts.c.part == sa.bindparam("number")
+)
+_THIS_SET = pilot_sets.c.site == sa.bindparam("at")
+_SETS = sa.select(pilot_sets).where(pilot_sets.c.sha256 != "").order_by(pilot_sets.c.site)
+_MANIFESTS = _SETS.with_only_columns(pilot_sets.c.sha256).where(pilot_sets.c.site.in_(KEYS))
+
+
+class FileRecord(TypedDict):
+    Name: str
+    Kind: Kind
+    Size: int
+    SHA256: str
+    Attribute: str
+
+
+class SetRecord(TypedDict):
+    Site: str  # empty for the collaboration's
+    SHA256: str
+    Files: list[FileRecord]
+    Attributes: dict[str, Attribute]
+    Expressions: dict[str, str]
+    PublishedBy: str
+    Published: str
 
 
 class PilotFiles:
-    def __init__(self, db: JobDb, store: SandboxStore, settings: ServerSettings) -> None:
-        self.duties: list[Duty] = []
+    def __init__(self, db: JobDb, *_: object) -> None:
+        self._db = db
+        self.url = ""  # of the plain port, once that listens
+        self.duties = [Duty("pilot file collector", self.collect, 3600)]
+
+    def put(self, data: bytes) -> str:
+        """Anyone can fetch it from now on. Unless a set lists it, it goes after UNUSED_SECONDS."""
+        if len(data) > FILE_BYTES:
+            raise TooLarge(f"a pilot's file may have at most {FILE_BYTES // MB} MB")
+        refuse_secrets(data)
+        return self._db.write(lambda tx: _keep(tx, data))
+
+    def publish(
+        self,
+        caller: Caller,
+        site: str,
+        files: Sequence[Listing],
+        attributes: Mapping[str, Attribute],
+        expressions: Mapping[str, str],
+    ) -> str:
+        """Replaces a set, and returns its manifest's hash. An empty one is removed, and has none."""
+        if site:
+            caller.require_site(check_name("the site", site))
+        elif not caller.is_operator:
+            raise NotPermitted("only an operator may publish the collaboration's files: name your site")
+        check_files(files)
+        plain, texts = checked_values(attributes, expressions)
+
+        def replace(tx: Transaction) -> str:
+            old = tx.rows(_SETS.where(_THIS_SET).with_for_update(), at=site)
+            # Touching them first keeps the collector from taking one meanwhile.
+            tx.change_in(_TOUCH, sorted({*_named_by(old), *(file.sha256 for file in files)}), used_at=tx.now)
+            tx.execute(pilot_sets.delete().where(_THIS_SET), at=site)
+            if not (files or plain or texts):
+                # The row stays, to say from when on what earlier pilots found is out of date.
+                tx.insert(pilot_sets, [(site, "", "", caller.owner, tx.now)])
+                return ""
+            manifest: Manifest = {
+                "role": "site" if site else "collaboration",
+                "files": _listed(tx, files),
+                "attributes": plain,
+                "expressions": texts,
+            }
+            data = msgspec.json.encode(manifest, order="sorted")
+            refuse_secrets(data)
+            sha256 = _keep(tx, data)
+            tx.insert(pilot_sets, [(site, sha256, data.decode(), caller.owner, tx.now)])
+            return sha256
+
+        return self._db.write(replace)
+
+    def records(self, caller: Caller, site: str) -> list[SetRecord]:
+        """The collaboration's set, and those of this site or else of all the caller's."""
+        query = _SETS
+        if site:
+            caller.require_site(site)
+        if site or not caller.is_operator:
+            query = query.where(pilot_sets.c.site.in_(["", *([site] if site else caller.sites)]))
+        return [_record(row) for row in self._db.read(lambda tx: tx.rows(query))]
+
+    def sets(self, caller: Caller, site: str) -> Sets:
+        caller.require_site(site)
+        rows = self._db.read(lambda tx: tx.rows_in(_MANIFESTS, ["", site]))
+        return {"url": self.url, "manifests": [row.sha256 for row in rows]}
+
+    def open(self, sha256: str) -> tuple[Generator[bytes, None, None], int]:
+        """The content, which is read part by part, and its size."""
+        found = self._db.read(lambda tx: tx.rows_in(_SIZES, [sha256]))
+        if not found:
+            raise NotFound(f"no pilot's file has the hash {sha256}")
+        size = found[0].size
+        return (self._part(sha256, number) for number in range(math.ceil(size / _PART_BYTES))), size
+
+    def collect(self) -> bool:
+        def unused(tx: Transaction) -> list[str]:
+            query = sa.select(pilot_files.c.sha256).where(pilot_files.c.used_at < tx.now - UNUSED_SECONDS)
+            old = {row.sha256 for row in tx.rows(query)}
+            return sorted(old - set(_named_by(tx.rows(_SETS)))) if old else []
+
+        def remove(tx: Transaction) -> None:
+            still_old = pilot_files.c.used_at < tx.now - UNUSED_SECONDS
+            if tx.execute(pilot_files.delete().where(pilot_files.c.sha256 == hashes[0], still_old)).rowcount:
+                tx.execute(pilot_file_parts.delete().where(pilot_file_parts.c.sha256 == hashes[0]))
+
+        if hashes := self._db.read(unused):
+            self._db.write(remove)
+        return len(hashes) > 1
+
+    def _part(self, sha256: str, number: int) -> bytes:
+        return bytes(self._db.read(lambda tx: tx.scalar(_PART, hash=sha256, number=number)))
+
+
+def _keep(tx: Transaction, data: bytes) -> str:
+    sha256 = hashlib.sha256(data).hexdigest()
+    if not tx.change_in(_TOUCH, [sha256], used_at=tx.now):
+        tx.insert(pilot_files, [(sha256, len(data), tx.now)])
+        for number, start in enumerate(range(0, len(data), _PART_BYTES)):
+            tx.insert(pilot_file_parts, [(sha256, number, data[start : start + _PART_BYTES])])
+    return sha256
+
+
+def _listed(tx: Transaction, files: Sequence[Listing]) -> list[Listed]:
+    sizes = {row.sha256: row.size for row in tx.rows_in(_SIZES, [file.sha256 for file in files])}
+    if missing := [file.name for file in files if file.sha256 not in sizes]:
+        raise BadInput(f"the server doesn't have {missing[0]}: send it with putPilotFile first")
+    return [
+        Listed(name=f.name, kind=f.kind, sha256=f.sha256, size=sizes[f.sha256], attribute=f.attribute)
+        for f in files
+    ]
+
+
+def _named_by(sets: Iterable[Any]) -> Generator[str, None, None]:
+    for row in sets:
+        yield row.sha256
+        yield from (file["sha256"] for file in msgspec.json.decode(row.manifest, type=Manifest)["files"])
+
+
+def _record(row: Any) -> SetRecord:
+    manifest = msgspec.json.decode(row.manifest, type=Manifest)
+    return {
+        "Site": row.site,
+        "SHA256": row.sha256,
+        "Files": [
+            FileRecord(
+                Name=f["name"], Kind=f["kind"], Size=f["size"], SHA256=f["sha256"], Attribute=f["attribute"]
+            )
+            for f in manifest["files"]
+        ],
+        "Attributes": manifest["attributes"],
+        "Expressions": manifest["expressions"],
+        "PublishedBy": row.published_by,
+        "Published": iso_time(row.published_at),
+    }

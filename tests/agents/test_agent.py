@@ -33,7 +33,7 @@ class SiteServer(ScriptedServer):
 
     def _operate(self, request):
         operation = request.path.rpartition("/")[2]
-        if operation not in ("pollDemand", "createPilot", "updatePilots"):
+        if operation not in ("pollDemand", "createPilot", "updatePilots", "putPilotLog"):
             return False
         params = json.loads(request.data)
         if self.down:
@@ -46,6 +46,9 @@ class SiteServer(ScriptedServer):
             while not self.waiting and time.monotonic() < deadline:
                 time.sleep(0.01)
             request.answer({ce["name"]: 5 * len(self.waiting) for ce in params["ces"]})
+        elif operation == "putPilotLog":
+            self.pilots[params["id"] - 1]["log"] = params["text"]
+            request.answer(True)
         elif operation == "createPilot":
             self.pilots.append({})
             request.answer({"id": len(self.pilots), "token": TOKEN})
@@ -160,6 +163,7 @@ def test_pilots_that_die_at_start_are_reported_until_the_site_heals(server, star
     job = server.add(shell("true"))
     start(f"ces.0.python={python}")
     assert until(lambda: server.pilots and server.pilots[0].get("ended")) == "no module"
+    assert server.pilots[0]["log"] == "no module\n"
     (tmp_path / "ok").touch()
     assert server.result(job)["outcome"] == "succeeded"
 
@@ -173,7 +177,7 @@ def test_an_outage_delays_news_and_loses_none(server, start, tmp_path, caplog):
     pilot = server.pid(1)
     server.down = True
     os.kill(pilot, signal.SIGTERM)
-    until(lambda: any(b"SIGTERM" in getattr(r, "data", b"") and "updatePilot" in r.path for r in server.seen))
+    until(lambda: any(b"SIGTERM" in getattr(r, "data", b"") and "putPilotLog" in r.path for r in server.seen))
     assert not server.pilots[0]["ended"]
     server.down = False
     until(lambda: server.pilots[0]["ended"])

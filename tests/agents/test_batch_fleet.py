@@ -211,10 +211,13 @@ class Calls:
         if operation == "updatePilots":
             assert not any(update["ended"] and update["sure"] for update in params["updates"])
             return [True] * len(params["updates"])
-        assert (operation, params["state"]) == ("listPilots", "running")
+        if operation == "putPilotLog":
+            return True
+        assert operation == "listPilots"
         if self.down:
             raise Unreachable("down")
-        return [{"PilotID": each} for each in params["ids"] if self.running]
+        seen = {"State": "running" if self.running else "ended", "WorkerNode": "node", "Reason": ""}
+        return [{"PilotID": each, **seen} for each in params["ids"]]
 
 
 def test_a_missing_pilot_keeps_its_place_and_files_while_the_server_has_it_running(rig_with):
@@ -414,3 +417,24 @@ def test_ten_thousand_adopted_pilots_take_one_command_a_cycle_and_little_memory(
             tracemalloc.stop()
     assert (rig.system.asked["status"], rig.ended, rig.fleet.room()) == (3, {}, 0)
     assert peak < 40e6
+
+
+def test_one_bad_node_pauses_nothing_and_a_whole_bad_cluster_does(rig_with):
+    rig = rig_with()
+
+    def start_on(node, reason="Validation failed: no CVMFS"):
+        rig.set(rig.submit(1), State.RUNNING)
+        rig.now += 30
+        rig.fleet.work()
+        for news in rig.fleet.take_news():
+            if reason:
+                news.on_fault(node, reason)
+            news.on_answer(True)
+        return rig.reason
+
+    assert [start_on(node) for node in "aaaab"] + [start_on("good", ""), start_on("c"), start_on("d")] == [
+        ""
+    ] * 8
+    assert start_on("e") == "It is paused because a pilot failed: Validation failed: no CVMFS"
+    rig.now += 300
+    assert (rig.fleet.room(), start_on("good", ""), rig.fleet.room() > 1) == (1, "", True)

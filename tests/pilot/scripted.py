@@ -17,6 +17,7 @@ from dirac_wms.agents.bundle import pilot_command
 from dirac_wms.pilot.config import PilotConfig
 from dirac_wms.wire.messages import CALL_BYTES, KEY_HEADER
 from dirac_wms.wire.sandbox import pack, unpack
+from dirac_wms.wire.startup import LOG_PATH
 from tests.support.needs import missing
 from tests.wire.servers import Server
 
@@ -71,6 +72,7 @@ class ScriptedServer(Server):
         self.waiting, self.open, self.peeks = [], {}, set()
         self.calls, self.reports, self.downloads = [], [], []
         self.store = {}
+        self.logs, self.fetched = [], []
         self.retire = ""
         self.page_items = 4
         self.staged, self.offered = {}, {}  # by job: the items to stage in, and the files of its stage-out
@@ -95,6 +97,20 @@ class ScriptedServer(Server):
         sha256, _ = pack([(path, path.name)], sink, 1 << 30)
         self.store[sha256] = sink.getvalue()
         return {"name": path.name, "sha256": sha256}
+
+    def keep(self, data):
+        self.store[sha256 := hashlib.sha256(data).hexdigest()] = data
+        return sha256
+
+    def publish(self, *files, role="site", attributes=(), expressions=()):
+        """Each file is a name, a kind, the content and perhaps an attribute. Returns the manifest's hash."""
+        listed = []
+        for name, kind, content, *attribute in files:
+            data = content.encode() if isinstance(content, str) else content
+            facts = {"sha256": self.keep(data), "size": len(data), "attribute": "".join(attribute)}
+            listed.append({"name": name, "kind": kind, **facts})
+        values = {"attributes": dict(attributes), "expressions": dict(expressions)}
+        return self.keep(json.dumps({"role": role, "files": listed, **values}).encode())
 
     def place(self, name, data=None, element="server"):
         """A place on this server. With no data, there is nothing there yet."""
@@ -124,6 +140,11 @@ class ScriptedServer(Server):
 
     def _route(self, request):
         request.data = request.body()
+        if request.path == LOG_PATH:
+            self.logs.append(json.loads(request.data)["text"])
+            return request.answer(True)
+        if "/pilot-files/" in request.path:
+            return self._pilot_file(request, request.path.rpartition("/")[2])
         if self.intercept(request):
             return None
         if request.headers["Authorization"] != f"Bearer {TOKEN}":
@@ -150,6 +171,12 @@ class ScriptedServer(Server):
             return request.refuse(400, "bad_input")
         self.store[sha256] = request.data
         return request.answer(True)
+
+    def _pilot_file(self, request, sha256):
+        self.fetched.append(sha256)
+        return (
+            request.answer(self.store[sha256]) if sha256 in self.store else request.refuse(404, "not_found")
+        )
 
     def _data(self, request, name):
         if not request.headers[KEY_HEADER]:
@@ -214,7 +241,9 @@ class PilotProcess(subprocess.Popen):
         self.scratch = folder / "scratch"
         self.log = folder / "pilot.log"
         defaults = {"url": server.url, "token": TOKEN, "cores": 2, "kill_grace_seconds": 0.2}
-        PilotConfig(site="here", scratch=str(self.scratch), **defaults | settings).save(folder / "pilot.json")
+        PilotConfig(site="here", **defaults | {"scratch": str(self.scratch)} | settings).save(
+            folder / "pilot.json"
+        )
         inherited = {name: value for name, value in os.environ.items() if not name.upper().endswith("_PROXY")}
         with self.log.open("wb") as log:
             super().__init__(

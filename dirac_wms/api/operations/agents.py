@@ -11,10 +11,15 @@ from dirac_wms.api.table import AGENTS, Context, Table
 from dirac_wms.core.limits import PAGE_ROWS
 from dirac_wms.services.pilots import NewPilot, PilotRecord, PilotUpdate
 from dirac_wms.services.resources import CeShape, PilotState
+from dirac_wms.wire.startup import Sets
 
 table = Table()
 
 _IDLE_PILOTS_SECONDS = 0.2
+
+
+class PilotOrders(NewPilot):
+    sets: Sets
 
 
 @table.add(AGENTS)
@@ -44,9 +49,10 @@ async def poll_demand(
 
 
 @table.add(AGENTS)
-def create_pilot(c: Context, site: Name, ce: Name, lease_seconds: Seconds = 0) -> NewPilot:
-    """Makes a pilot's id and token."""
-    return c.wms.pilots.create(c.caller, site, ce, lease_seconds)
+def create_pilot(c: Context, site: Name, ce: Name, lease_seconds: Seconds = 0) -> PilotOrders:
+    """Makes a pilot's id and token, and names the sets of files that it starts with."""
+    sets = c.wms.pilot_files.sets(c.caller, site)
+    return {**c.wms.pilots.create(c.caller, site, ce, lease_seconds), "sets": sets}
 
 
 @table.add(AGENTS)

@@ -1,5 +1,54 @@
 """Pilots' start-up files and logs."""
 
-from dirac_wms.api.table import Table
+from dirac_wms.api.operations.arguments import Id, Name
+from dirac_wms.api.table import AGENTS, Context, Table
+from dirac_wms.services.manifests import Listing
+from dirac_wms.services.pilot_files import SetRecord
+from dirac_wms.services.pilot_logs import LogRecord
+from dirac_wms.wire.messages import Attribute
+from dirac_wms.wire.startup import Sets
 
 table = Table()
+
+
+@table.add(AGENTS)
+def put_pilot_file(c: Context, data: bytes) -> str:
+    """Stores a file that anyone may then fetch, and returns its SHA-256."""
+    return c.wms.pilot_files.put(data)
+
+
+@table.add(AGENTS)
+def publish_pilot_files(
+    c: Context,
+    site: Name,
+    files: list[Listing],
+    attributes: dict[str, Attribute] | None = None,
+    expressions: dict[str, str] | None = None,
+) -> str:
+    """Replaces a site's set or, with an empty site, the collaboration's. Returns its manifest's SHA-256."""
+    return c.wms.pilot_files.publish(c.caller, site, files, attributes or {}, expressions or {})
+
+
+@table.add(AGENTS)
+def list_pilot_files(c: Context, site: Name = "") -> list[SetRecord]:
+    """The collaboration's set, and those of the caller's sites."""
+    return c.wms.pilot_files.records(c.caller, site)
+
+
+@table.add(AGENTS)
+def get_pilot_manifests(c: Context, site: Name) -> Sets:
+    """The hashes of the sets that a site's next pilot gets, and where it fetches them."""
+    return c.wms.pilot_files.sets(c.caller, site)
+
+
+@table.add(AGENTS)
+def put_pilot_log(c: Context, id: Id, text: str) -> bool:
+    """Keeps the log that an agent has found of its pilot."""
+    c.wms.pilot_logs.save(c.caller, id, text)
+    return True
+
+
+@table.add(AGENTS)
+def get_pilot_log(c: Context, id: Id) -> LogRecord:
+    """The latest copy of a pilot's log."""
+    return c.wms.pilot_logs.read(c.caller, id)

@@ -1,0 +1,211 @@
+"""Fetches a pilot and its files, verifies every byte, and becomes that pilot.
+
+    python3 bootstrap.py SETTINGS_FILE PILOT_MANIFEST [MANIFEST...]
+
+The manifests are given by their SHA-256. This file travels alone, so it imports nothing of ours, and it
+keeps to syntax that lets an old Python get as far as saying that it is too old.
+"""
+
+# ruff: noqa: UP006, UP035, UP036
+import contextlib
+import hashlib
+import json
+import os
+import stat
+import sys
+import time
+from typing import Any, Callable, Dict, Iterator, List, Optional
+
+# What the bootstrap has said, so that the log which the pilot sends begins with it.
+LOG_VARIABLE = "DIRAC_WMS_BOOTSTRAP_LOG"
+SPOOL_NAME = "startup.{}"  # by hash
+
+_MANIFEST_BYTES = 1024 * 1024
+_SILENCE_SECONDS = 15.0
+_SLOWEST_BYTES_A_SECOND = 64 * 1024
+# The pauses before further tries, while no source answers at all, as when the server restarts.
+_PAUSES_SECONDS = (1, 2, 4, 8, 15, 30, 60)
+_UNUSED_SECONDS = 30 * 24 * 3600
+
+
+class Unfetched(Exception):
+    """No source has the right bytes. The message says what each one did."""
+
+
+class _Wrong(Exception):
+    """A source answered, so asking it again wouldn't help."""
+
+
+class Store:
+    """Files by their hash. `settings` are a PilotConfig's, and `spare` is a folder of the caller's own."""
+
+    def __init__(
+        self,
+        settings: Dict[str, Any],
+        spare: str,
+        say: Callable[[str], object],
+        pause: Callable[[float], object] = time.sleep,
+    ) -> None:
+        self._say = say
+        self._pause = pause
+        self._patience_seconds = min(settings["give_up_seconds"], settings["max_idle_seconds"])
+        self._url = settings["files_url"] or settings["url"]
+        # Each is a URL and a proxy. The server's own port has the files too, so it is the last resort.
+        self._sources = [(self._url, proxy) for proxy in settings["proxies"] if self._url.startswith("http:")]
+        self._sources += [(url, "") for url in dict.fromkeys((self._url, settings["url"])) if url]
+        self._spool = settings["files_spool"]
+        parent = settings["files_cache"] or os.path.dirname(settings["scratch"])
+        name = f"dirac-wms-cache-{os.geteuid()}"
+        self.folder = os.path.join(os.environ.get("TMPDIR") or "/tmp", os.path.expanduser(parent), name)
+        if not self._spool and not _is_private(self.folder):
+            say(f"Not using {self.folder} as a cache, since it can't be made private")
+            self.folder = os.path.join(spare, name)
+            os.makedirs(self.folder, 0o700, exist_ok=True)
+
+    def manifest(self, sha256: str) -> Any:
+        return json.loads(self.read(sha256, _MANIFEST_BYTES, "a manifest"))
+
+    def read(self, sha256: str, most: int, name: str) -> bytes:
+        """Only ever the right bytes, which are then in `folder` too. Raises Unfetched or OSError."""
+        if self._spool:
+            data = _verified(os.path.join(self._spool, SPOOL_NAME.format(sha256)), sha256, most)
+            if data is None:
+                raise Unfetched(f"{name} is missing from the spool, or has been altered")
+            return data
+        path = os.path.join(self.folder, sha256)
+        data = _verified(path, sha256, most)
+        if data is not None:
+            os.utime(path)
+            return data
+        data = self._fetch(sha256, most, name)
+        part = f"{path}.{os.urandom(6).hex()}"
+        try:
+            with open(part, "xb") as file:
+                file.write(data)
+            os.rename(part, path)
+        finally:
+            with contextlib.suppress(OSError):
+                os.unlink(part)
+        return data
+
+    def prune(self) -> None:
+        for name in [] if self._spool else os.listdir(self.folder):
+            with contextlib.suppress(OSError):
+                if os.stat(os.path.join(self.folder, name)).st_mtime < time.time() - _UNUSED_SECONDS:
+                    os.unlink(os.path.join(self.folder, name))
+
+    def _fetch(self, sha256: str, most: int, name: str) -> bytes:
+        import http.client
+
+        give_up_at = time.monotonic() + self._patience_seconds
+        for pause in (*_PAUSES_SECONDS, float("inf")):
+            causes, hopeless = [], True
+            for source in list(self._sources):
+                url, proxy = source
+                way = f"through the proxy {proxy.rpartition('@')[2]}" if proxy else f"from {url}"
+                try:
+                    data = b"".join(_download(f"{url}/pilot-files/{sha256}", proxy, most))
+                    if hashlib.sha256(data).hexdigest() != sha256:
+                        raise _Wrong("it has been altered")
+                except (OSError, ValueError, http.client.HTTPException, _Wrong) as error:
+                    hopeless = hopeless and (isinstance(error, _Wrong) or bool(proxy))
+                    causes.append(f"{way}: {getattr(error, 'reason', error)}")
+                    self._say(f"Refused or missed {name} {causes[-1]}")
+                    # It goes last, so that a dead proxy costs one time-out and not one for each file.
+                    self._sources.remove(source)
+                    self._sources.append(source)
+                else:
+                    self._say(f"Fetched {name} ({len(data)} bytes) {way}")
+                    return data
+            if hopeless or time.monotonic() + pause > give_up_at:
+                break
+            self._pause(pause)
+        raise Unfetched(f"{name} can't be fetched {'; '.join(causes)}")
+
+
+def _download(url: str, proxy: str, most: int) -> Iterator[bytes]:
+    import ssl
+    import urllib.error
+    import urllib.parse
+    import urllib.request
+
+    request, opener = urllib.request.Request(url), urllib.request.OpenerDirector()
+    if proxy:
+        request.set_proxy(urllib.parse.urlsplit(proxy).netloc, "http")
+    if url.startswith("https:"):
+        # The hash is the proof and no token is sent, so it doesn't matter whose certificate this is.
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+        opener.add_handler(urllib.request.ProxyHandler())
+        opener.add_handler(urllib.request.HTTPSHandler(context=context))
+    else:
+        opener.add_handler(urllib.request.HTTPHandler())
+    began, size = time.monotonic(), 0
+    with opener.open(request, timeout=_SILENCE_SECONDS) as reply:
+        if reply.status != 200:
+            raise (OSError if reply.status >= 500 else _Wrong)(f"the answer is {reply.status} {reply.reason}")
+        for chunk in iter(lambda: reply.read1(256 * 1024), b""):
+            size += len(chunk)
+            if size > most:
+                raise _Wrong("it has been altered")
+            if time.monotonic() > began + _SILENCE_SECONDS + size / _SLOWEST_BYTES_A_SECOND:
+                raise OSError("it comes too slowly")
+            yield chunk
+        if reply.length:
+            raise OSError("it was cut short")
+
+
+def _verified(path: str, sha256: str, most: int) -> Optional[bytes]:
+    try:
+        with open(path, "rb") as file:
+            data = file.read(most + 1)
+    except OSError:
+        return None
+    return data if hashlib.sha256(data).hexdigest() == sha256 else None
+
+
+def _is_private(folder: str) -> bool:
+    """Another account could swap a file between its check and its use."""
+    try:
+        os.makedirs(folder, 0o700, exist_ok=True)
+        found = os.lstat(folder)
+    except OSError:
+        return False
+    return stat.S_ISDIR(found.st_mode) and found.st_uid == os.geteuid() and not found.st_mode & 0o077
+
+
+def _start(settings_file: str, hashes: List[str]) -> None:
+    said = []
+
+    def say(text: str) -> None:
+        said.append(f"{time.strftime('%Y-%m-%d %H:%M:%S')} {text}\n")
+        print(said[-1], end="", file=sys.stderr, flush=True)
+
+    with open(settings_file, encoding="utf-8") as file:
+        store = Store(json.load(file), os.path.dirname(os.path.abspath(settings_file)), say)
+    manifests = [store.manifest(sha256) for sha256 in hashes]
+    files = [item for manifest in manifests for item in manifest["files"]]
+    for item in files:
+        store.read(item["sha256"], item["size"], item["name"])
+    say(f"Verified the pilot and {len(files) - 1} more files")
+    words = [sys.executable, "-I", "-S", "-X", "utf8", os.path.join(store.folder, files[0]["sha256"])]
+    os.environ[LOG_VARIABLE] = "".join(said)[-32768:]
+    os.execv(words[0], [*words, settings_file, *hashes[1:]])
+
+
+def main(arguments: List[str]) -> int:
+    try:
+        if sys.version_info < (3, 9):
+            raise ValueError(f"it needs Python 3.9 or newer, not {sys.version.split()[0]}")
+        if len(arguments) < 2 or any(
+            len(word) != 64 or word.strip("0123456789abcdef") for word in arguments[1:]
+        ):
+            raise ValueError("the bootstrap's arguments are a settings file, and manifests' SHA-256 hashes")
+        _start(arguments[0], arguments[1:])
+    except (OSError, ValueError, Unfetched) as error:
+        print(f"The pilot can't start: {error}", file=sys.stderr)
+    return 2
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))

@@ -1,0 +1,40 @@
+"""Descriptions of a set of pilots' files."""
+
+import pytest
+
+from dirac_wms.client.pilot_files import FileSet
+from dirac_wms.core.errors import BadInput
+
+
+def test_a_bare_folder_speaks_for_itself(tmp_path):
+    for name in ("2.sh", "1.TGZ", "3.wrapper.sh", "4.txt", "5", ".hidden", "2.sh~"):
+        (tmp_path / name).write_bytes(b"\xef\xbb\xbftrue\r\n")
+    (tmp_path / "5").chmod(0o755)
+    files = FileSet.read(tmp_path)
+    assert [entry.kind for entry in files.description.files] == [
+        "untar",
+        "exec",
+        "wrapper",
+        "regular",
+        "exec",
+    ]
+    assert [data == b"true\n" for data in files.contents] == [False, True, True, False, True]
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("", "has no file and no attribute"),
+        ("files: [{path: gone}]", "gone: No such file"),
+        ("files: [{path: .}]", "is not a file"),
+        ("files: [{path: huge}]", "huge is larger than 32 MB"),
+        ("files: [{path: x, kind: run}]", "kind"),
+        ("atributes: {A: 1}", "the nearest is 'attributes'"),
+    ],
+)
+def test_a_mistake_is_named(tmp_path, text, cause):
+    (tmp_path / "files.yaml").write_text(text)
+    with (tmp_path / "huge").open("wb") as file:
+        file.truncate(2**40)
+    with pytest.raises(BadInput, match=cause):
+        FileSet.read(tmp_path)

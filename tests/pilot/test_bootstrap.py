@@ -1,0 +1,106 @@
+"""The bootstrap and its store, with real proxies and altered files."""
+
+import os
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from dirac_wms.agents.bundle import BOOTSTRAP, PYTHON_FLAGS
+from dirac_wms.pilot.bootstrap import Store, Unfetched
+from dirac_wms.pilot.config import PilotConfig
+from tests.pilot.scripted import TOKEN, python39
+from tests.support.needs import free_port
+from tests.wire.servers import Server
+
+
+@pytest.fixture
+def store(server, tmp_path):
+    def store(pause=None, **settings):
+        config = PilotConfig(server.url, TOKEN, "here", f"{tmp_path}/scratch", **settings)
+        (tmp_path / "spare").mkdir(exist_ok=True)
+        return Store(config._asdict(), f"{tmp_path}/spare", print, pause)
+
+    return store
+
+
+@pytest.fixture
+def boot(server, zipapp, tmp_path):
+    """Runs a pilot that leaves after its first call."""
+    PilotConfig(server.url, TOKEN, "here", f"{tmp_path}/scratch", max_idle_seconds=0).save(
+        tmp_path / "p.json"
+    )
+    own = server.publish(("pilot.pyz", "regular", zipapp.read_bytes()), role="pilot")
+
+    def boot(*hashes):
+        words = [python39(), *PYTHON_FLAGS, zipapp.with_name(BOOTSTRAP), tmp_path / "p.json", own, *hashes]
+        return subprocess.run(words, capture_output=True, text=True)
+
+    return boot
+
+
+def test_it_becomes_the_pilot_and_the_next_one_fetches_nothing(server, boot):
+    site = server.publish(attributes={"Floor": 2})
+    for _ in range(2):
+        assert (boot(site).returncode, len(server.fetched)) == (0, 3)
+    assert server.calls[0]["node"]["attributes"]["Floor"] == 2
+    assert "Fetched pilot.pyz" in server.logs[0] and "Leaving: The pilot had no work" in server.logs[-1]
+    assert [r for r in server.seen if r.command == "GET" and TOKEN in str(r.headers)] == []
+
+
+def test_an_altered_pilot_is_never_run(server, boot, zipapp, tmp_path):
+    server.store[server.keep(zipapp.read_bytes())] = f"open('{tmp_path}/ran', 'w')".encode()
+    result = boot()
+    assert (result.returncode, (tmp_path / "ran").exists()) == (2, False)
+    last = f"The pilot can't start: pilot.pyz can't be fetched from {server.url}: it has been altered"
+    assert result.stderr.splitlines()[-1] == last
+    assert "manifests' SHA-256" in boot("../x").stderr
+
+
+@pytest.mark.parametrize(
+    "behaviour",
+    [
+        lambda request: request.answer(b"evil"),
+        lambda request: request.answer(b"good and more"),
+        lambda request: request.answer(b"", 403),
+        lambda request: request.hang_up(),
+    ],
+)
+def test_a_bad_proxy_is_passed_over_and_not_asked_again(server, store, behaviour):
+    with Server(behaviour) as proxy:
+        files = store(proxies=[f"http://127.0.0.1:{free_port()}", proxy.url])
+        assert [files.read(server.keep(data), 4, "f") for data in (b"good", b"next")] == [b"good", b"next"]
+    assert [request.path for request in proxy.seen] == [f"{server.url}/pilot-files/{server.keep(b'good')}"]
+
+
+def test_it_outlasts_an_outage_and_then_gives_up(server, store):
+    pauses, sha256 = [], server.keep(b"good")
+    with Server(lambda r: r.answer(b"good", 200 if len(pauses) == 2 else 503)) as flaky:
+        server.url = flaky.url
+        assert store(pauses.append).read(sha256, 4, "f") == b"good"
+        pauses.append(0)
+        with pytest.raises(Unfetched, match="503"):
+            store(pauses.append).read("0" * 64, 4, "f")
+    assert sum(pauses[3:]) == 120
+
+
+def test_the_cache_is_verified_and_pruned(server, store):
+    files, hashes = store(), [server.keep(b"good"), server.keep(b"old")]
+    good, old = (Path(files.folder, sha256) for sha256 in hashes)
+    good.write_bytes(b"evil")
+    assert [files.read(sha256, 4, "f") for sha256 in hashes] == [b"good", b"old"]
+    os.utime(old, (0, 0))
+    files.prune()
+    assert (good.read_bytes(), old.exists()) == (b"good", False)
+
+
+def test_a_cache_that_others_can_write_is_not_used(store, tmp_path):
+    os.chmod(store().folder, 0o777)
+    assert Path(store().folder).parent == tmp_path / "spare"
+
+
+def test_the_spool_is_verified_too(server, store, tmp_path):
+    sha256 = server.keep(b"good")
+    (tmp_path / f"startup.{sha256}").write_bytes(b"evil")
+    with pytest.raises(Unfetched, match="altered"):
+        store(files_spool=str(tmp_path)).read(sha256, 4, "f")
