@@ -6,15 +6,23 @@ import msgspec
 import sqlalchemy as sa
 
 from dirac_wms.db.database import Transaction
+from dirac_wms.db.startup_tables import pilot_sets
 from dirac_wms.db.tables import pilots
 from dirac_wms.services.resources import CeShape, PilotState, Resource, resource
 from dirac_wms.wire.messages import Attribute, Node
+from dirac_wms.wire.startup import FAULT_ATTRIBUTE
 
 # Workers change, so after this long with no pilot another is worth sending.
 _MEMORY_SECONDS = 6 * 3600
 _NODES = 20
+# A pilot from before the latest start-up files says nothing of what those will advertise.
+_PUBLISHED = (
+    sa.select(sa.func.coalesce(sa.func.max(pilot_sets.c.published_at), 0))
+    .where(sa.or_(pilot_sets.c.site == "", pilot_sets.c.site == sa.bindparam("at")))
+    .scalar_subquery()
+)
 _NEWEST = (
-    sa.select(pilots.c.node, pilots.c.ended_at)
+    sa.select(pilots.c.node, pilots.c.ended_at, (pilots.c.created_at >= _PUBLISHED).label("is_current"))
     .where(pilots.c.state == sa.bindparam("in_state"), pilots.c.site == sa.bindparam("at"))
     .where(pilots.c.ce == sa.bindparam("name"))
     .order_by(pilots.c.id.desc())
@@ -33,8 +41,12 @@ def expected(tx: Transaction, site: str, shape_json: str) -> Resource:
         return bare
     for state in (PilotState.RUNNING, PilotState.ENDED):
         rows = tx.rows(_NEWEST, in_state=state.value, at=site, name=bare.shape.name)
-        fresh = (row for row in rows if row.node and tx.now - (row.ended_at or tx.now) < _MEMORY_SECONDS)
-        if nodes := tuple(dict.fromkeys(row.node for row in fresh)):
+        fresh = (
+            row for row in rows if row.is_current and tx.now - (row.ended_at or tx.now) < _MEMORY_SECONDS
+        )
+        # One that failed validation lacks what the scripts would have advertised.
+        sound = (row.node for row in fresh if row.node and f'"{FAULT_ATTRIBUTE}":' not in row.node)
+        if nodes := tuple(dict.fromkeys(sound)):
             return _on_the_best_of(bare, shape_json, nodes)
     return bare
 
@@ -72,9 +84,3 @@ def _of_one_pilot(shape: CeShape) -> list[str]:
         *shape.attributes,
         *(["GLIDEIN_MaxMemMBs"] if shape.memory_mb else []),
     ]
-
-
-def as_found(tx: Transaction, site: str, shape: CeShape) -> CeShape:
-    total = expected(tx, site, msgspec.json.encode(shape).decode()).total
-    finite = [0 if size == float("inf") else int(size) for size in (total.memory_mb, total.disk_mb)]
-    return msgspec.structs.replace(shape, memory_mb=finite[0], disk_mb=finite[1])

@@ -126,6 +126,13 @@ def test_agents_and_pilots_reach_no_operation_of_users(server):
         "setPolicy",
         "listNodes",
         "releaseNode",
+        "getAccounting",
+        "putPilotFile",
+        "publishPilotFiles",
+        "listPilotFiles",
+        "getPilotManifests",
+        "putPilotLog",
+        "getPilotLog",
     }
     assert server.post(agent, "sync")[0] == 403
 
