@@ -1,14 +1,16 @@
 """Opens the server's databases and its sandbox store."""
 
 import logging
+import threading
 from collections.abc import Mapping
+from concurrent.futures import Future
 from pathlib import Path
 
 from dirac_wms.core.errors import BadInput, Unavailable
 from dirac_wms.core.settings import unknown_name
 from dirac_wms.db import migrations
 from dirac_wms.db.database import Database
-from dirac_wms.db.provenance.database import ProvenanceDb
+from dirac_wms.db.provenance import database as provenance
 from dirac_wms.services.settings import ServerSettings
 from dirac_wms.storage.element import StorageElement
 from dirac_wms.storage.sandboxes import SandboxStore
@@ -34,14 +36,24 @@ def open_job_db(url: str, state: Path) -> Database:
 
 def open_provenance_db(url: str, state: Path) -> Database:
     """A wrong database is refused. One that is out of reach is not: jobs run without it."""
-    archive = ProvenanceDb(database_url(url, state, "provenance.db"))
+    archive = provenance.ProvenanceDb(database_url(url, state, "provenance.db"))
     # The server's own file can wait until it is needed, which saves a short `run` the time.
     if url:
+        reached: Future[None] = Future()
+        threading.Thread(target=_reach, args=[archive, reached], daemon=True).start()
         try:
-            archive.read(lambda tx: None)
-        except Unavailable as error:
-            log.warning("%s. Nothing is archived until it is back", error.message)
+            reached.result(provenance.STALL_SECONDS)
+        except (Unavailable, TimeoutError) as error:
+            reason = str(error) or "the Provenance DB does not answer"
+            log.warning("%s. Nothing is archived until it is back", reason)
     return archive
+
+
+def _reach(archive: Database, reached: Future[None]) -> None:
+    try:
+        reached.set_result(archive.read(lambda tx: None))
+    except Exception as error:
+        reached.set_exception(error)
 
 
 def open_store(state: Path, elements: Mapping[str, StorageElement], settings: ServerSettings) -> SandboxStore:

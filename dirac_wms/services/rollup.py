@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from dirac_wms.core.progress import Breaker, Intent, Progress, parent_state
+from dirac_wms.core.progress import TRIPPED_REASON, Breaker, Intent, Progress, parent_state
 from dirac_wms.core.states import FINAL, LEASED, State
 from dirac_wms.db.database import Transaction
 from dirac_wms.services.jobs import Job
@@ -39,7 +39,7 @@ def roll_up(
     if progress.counts[State.FAILED] and progress.should_trip(failure_limit):
         cause = main_causes(tx, parent.id)[0]["Cause"]
         progress.breaker, progress.intent = Breaker.TRIPPED, Intent.HOLD
-        progress.reason = f"Held because its first {progress.misfires} jobs all failed: {cause}"
+        progress.reason = f"{TRIPPED_REASON} {progress.misfires} jobs all failed: {cause}"
     save_progress(tx, progress)
     state, minor_status = parent_state(progress)
     if state is State.FAILED and (failed := final_subjobs(tx, progress, state, _NAMED_FAILURES)):

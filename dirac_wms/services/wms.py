@@ -69,7 +69,8 @@ class Wms:
         descriptions, tickets = Descriptions(db, archive, settings.merge_recipes), Tickets(db)
         self.reader = reader = JobReader(db, archive)
         self.sandboxes = sandboxes = Sandboxes(db, store, settings)
-        self.job_monitor = JobMonitor(db, archive, reader, descriptions, sandboxes, settings)
+        job_log = JobLog(db, settings)
+        self.job_monitor = JobMonitor(db, archive, reader, descriptions, sandboxes, job_log, settings)
         self.shares = shares = Shares(db, settings)
         self.queues = queues = GridQueues(db, shares)
         self.tokens = Tokens(db, settings)
@@ -91,8 +92,8 @@ class Wms:
             steering.preemption,
             steering.aftermath,
         )
-        self.pilot_files = PilotFiles(db, store, settings)
-        self.pilot_logs = PilotLogs(db, settings)
+        self.pilot_files = PilotFiles(db)
+        self.pilot_logs = PilotLogs(db)
         self.audit = Audit(db)
         self.accounting = Accounting(db, archive, settings)
         self.provenance = Provenance(db, archive, descriptions, self.receiver, store, settings)
@@ -130,7 +131,7 @@ class Wms:
             *self.pilot_logs.duties,
             *self.accounting.duties,
             *self.provenance.duties,
-            *JobLog(db, settings).duties,
+            *job_log.duties,
             *self.job_monitor.duties,
         ]
         for duty in self.duties:

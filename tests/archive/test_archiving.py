@@ -164,7 +164,7 @@ def test_a_sealed_job_changes_no_more_and_reschedule_submits_a_copy(world):
     (copy,) = live_ids(world)
     assert by_group[0] == {"changed": 1, "refused": [], "copies": [{"JobID": first, "CopyID": copy}]}
     world.settle()
-    assert [(q["Owner"], q["Needs"]["priority"]) for q in world.wms.queues.records(OPERATOR)] == [("ana", 7)]
+    assert [(q["Owner"], q["Needs"]["priority"]) for q in world.wms.overview.queues(OPERATOR)] == [("ana", 7)]
     assert (pilot.run_all(), world.state(first)) == ([copy], "Failed")
 
 
@@ -192,7 +192,7 @@ def test_jobs_run_while_the_provenance_db_is_down_and_archiving_catches_up(maria
         assert "Archived" not in world.status(job)
     finally:
         mariadb.start()
-    jump(world, 20)
+    world.settle()
     assert (live_ids(world), world.status(job)["Subjobs"]) == ([], {"Outputready": 2})
 
 
@@ -283,3 +283,13 @@ def test_a_campaign_that_expires_while_it_is_split_ends_and_its_merge_with_it(wo
         {"Failed": 901},
         900,
     )
+
+
+def test_the_json_log_has_every_change_of_a_job_that_is_archived_at_once(tmp_path, caplog):
+    world = World(f"sqlite:///{tmp_path}/jobs.db", tmp_path, log_format="json")
+    job = world.submit(settle=False)
+    world.command(Kill, job)
+    with caplog.at_level("INFO", "dirac_wms.services.job_log"):
+        delete(world, job)
+        world.settle()
+    assert [record.state for record in caplog.records if hasattr(record, "state")] == ["Ready", "Killed"]

@@ -1,3 +1,5 @@
+import socket
+
 import pytest
 import sqlalchemy as sa
 from alembic.autogenerate import compare_metadata
@@ -43,3 +45,11 @@ def test_one_that_is_out_of_reach_is_opened_all_the_same_and_named(tmp_path):
     with pytest.raises(Unavailable, match="the Provenance DB is not available") as refusal:
         archive.read(differences)
     assert "hunter2" not in refusal.value.message
+
+
+def test_one_that_hangs_holds_up_neither_the_start_nor_later_calls(tmp_path, monkeypatch):
+    monkeypatch.setattr("dirac_wms.db.provenance.database.STALL_SECONDS", 0.2)
+    with socket.create_server(("127.0.0.1", 0)) as mute:
+        archive = open_provenance_db(f"mysql://wms@127.0.0.1:{mute.getsockname()[1]}/old", tmp_path)
+        with mute.accept()[0], pytest.raises(Unavailable, match="does not answer"):
+            archive.read(differences)

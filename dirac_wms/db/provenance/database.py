@@ -1,8 +1,9 @@
 """Opens the Provenance DB, which may be out of reach at any time."""
 
+import contextlib
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TypeVar
 
@@ -14,8 +15,9 @@ from dirac_wms.db.database import Database, Transaction
 
 T = TypeVar("T")
 
-_SLOW_SECONDS = 1
-_PAUSE_SECONDS = 10
+_AT_ONCE = 6
+# With every turn taken, and no call ending for this long, the database counts as out of reach.
+STALL_SECONDS = 5.0
 
 
 def upgrade(database: Database) -> None:
@@ -30,44 +32,48 @@ def upgrade(database: Database) -> None:
 
 
 class ProvenanceDb(Database):
-    """Upgrades itself when it is first reached, so that a server can start without it."""
+    """Upgrades itself when it is first reached, so that a server can start without it.
+
+    Only a few threads are let in at once, so a host that hangs can't tie up all that serve requests.
+    """
 
     def __init__(self, url: str, clock: Callable[[], float] | None = None) -> None:
-        super().__init__(url, clock, connections=4)
-        self._upgrading = threading.RLock()
-        self._begun = False
-        self._paused_until = 0.0
-        self._trouble = ""
+        super().__init__(url, clock, connections=_AT_ONCE)
+        self._turns = threading.Condition()
+        self._inside: set[int] = set()
+        self._moved_at = 0.0
+        self._is_upgraded = False
 
     def read(self, work: Callable[[Transaction], T]) -> T:
-        return self._guarded(super().read, work)
+        with self._turn():
+            return super().read(work)
 
     def write(self, work: Callable[[Transaction], T]) -> T:
-        return self._guarded(super().write, work)
+        with self._turn():
+            return super().write(work)
 
-    def _guarded(self, run: Callable[[Callable[[Transaction], T]], T], work: Callable[[Transaction], T]) -> T:
-        began = time.monotonic()
-        if began < self._paused_until:
-            raise Unavailable(self._trouble)
+    @contextlib.contextmanager
+    def _turn(self) -> Iterator[None]:
+        thread = threading.get_ident()
+        if thread in self._inside:  # as for the upgrade's own transactions
+            yield
+            return
+        with self._turns:
+            while len(self._inside) >= (_AT_ONCE if self._is_upgraded else 1):
+                if (patience := self._moved_at + STALL_SECONDS - time.monotonic()) <= 0:
+                    raise Unavailable("the Provenance DB is not available: it does not answer")
+                self._turns.wait(patience)
+            self._inside.add(thread)
+            self._moved_at = time.monotonic()
         try:
-            self._upgrade_once()
-            return run(work)
-        except Unavailable as error:
-            self._trouble = error.message.replace("the database is", "the Provenance DB is", 1)
-            # A host that doesn't answer would otherwise tie up every thread that serves requests.
-            if time.monotonic() - began > _SLOW_SECONDS:
-                self._paused_until = time.monotonic() + _PAUSE_SECONDS
-            raise Unavailable(self._trouble) from error
-
-    def _upgrade_once(self) -> None:
-        with self._upgrading:
-            if self._begun:  # also for the upgrade's own transactions
-                return
-            if time.monotonic() < self._paused_until:
-                raise Unavailable(self._trouble)
-            self._begun = True
-            try:
+            if not self._is_upgraded:
                 upgrade(self)
-            except BaseException:
-                self._begun = False
-                raise
+                self._is_upgraded = True
+            yield
+        except Unavailable as error:
+            raise Unavailable(error.message.replace("the database is", "the Provenance DB is", 1)) from error
+        finally:
+            with self._turns:
+                self._inside.remove(thread)
+                self._moved_at = time.monotonic()
+                self._turns.notify_all()

@@ -23,6 +23,7 @@ from dirac_wms.services.archive.sealing import BATCH, Sealer
 from dirac_wms.services.control import Refusal
 from dirac_wms.services.descriptions import Descriptions
 from dirac_wms.services.duties import Duty
+from dirac_wms.services.job_log import JobLog
 from dirac_wms.services.ledger import JobDb
 from dirac_wms.services.selection import Selection
 from dirac_wms.services.settings import ServerSettings
@@ -46,10 +47,12 @@ class JobMonitor:
         reader: JobReader,
         descriptions: Descriptions,
         sandboxes: Sandboxes,
+        job_log: JobLog,
         settings: ServerSettings,
     ) -> None:
         self._db = db
         self._reader = reader
+        self._job_log = job_log
         self._descriptions = descriptions
         self._sandboxes = sandboxes
         self.sealer = Sealer(db, archive, settings)
@@ -75,7 +78,9 @@ class JobMonitor:
 
     def _move(self) -> bool:
         with self._moving:
-            return any([self.mover.copy(), self.mover.clear()])
+            copied = self.mover.copy()
+            self._job_log.catch_up()  # it reads the history that is about to go
+            return self.mover.clear() or copied
 
     def delete(self, selection: Selection, sandboxes: bool = False) -> Deletion:
         """Archives families that have ended. With `sandboxes`, it frees those too, of archived jobs also."""

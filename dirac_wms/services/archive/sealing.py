@@ -12,6 +12,7 @@ from dirac_wms.db.database import KEYS, Database, Transaction
 from dirac_wms.db.tables import attempts, history, jobs, pilots, results
 from dirac_wms.services.archive.families import Family, counter, load_families, sealed, set_counter
 from dirac_wms.services.ledger import SELECT_JOBS, JobDb, Ledger
+from dirac_wms.services.resources import PilotState
 from dirac_wms.services.settings import ServerSettings
 
 BATCH = 250
@@ -47,7 +48,7 @@ _UNREPORTED = (
         attempts.c.closed_at,
         *(
             sa.select(column).where(pilots.c.id == attempts.c.pilot_id).scalar_subquery().label(column.name)
-            for column in (pilots.c.ended_at, pilots.c.lease_seconds, pilots.c.lease_expires_at)
+            for column in (pilots.c.state, pilots.c.lease_seconds, pilots.c.lease_expires_at)
         ),
     )
     .where(attempts.c.outcome.not_in([Outcome.RETURNED.value, Outcome.REFUSED.value]))
@@ -147,7 +148,7 @@ class Sealer:
             # A silent pilot has no lease.
             called_at = (row.lease_expires_at or 0) - (row.lease_seconds or lease)
             patience = max(lease, _STOPPING_SECONDS) if row.started_at else lease
-            is_over = row.ended_at or called_at > row.closed_at + patience
+            is_over = row.state == PilotState.ENDED or called_at > row.closed_at + patience
             if not is_over and tx.now < row.closed_at + _SILENT_SECONDS:
                 reasons[root_id] = f"attempt {row.number} of job {row.job_id} may still report what it used"
         return reasons
