@@ -32,6 +32,7 @@ from dirac_wms.services.settings import ServerSettings
 from dirac_wms.services.sites import registered_ces
 from dirac_wms.services.stand_in import StandIn
 from dirac_wms.services.stores import Stores
+from dirac_wms.services.why import Foresight
 from dirac_wms.storage.sandboxes import SandboxStore, Upload, check_sha256
 
 _HELD = "Held on submission"
@@ -53,7 +54,9 @@ class JobReceiver:
         settings: ServerSettings,
         reader: JobReader,
         sandboxes: Sandboxes,
+        foresight: Foresight,
     ) -> None:
+        self._foresight = foresight
         self._reader = reader
         self._sandboxes = sandboxes
         self._db = db
@@ -112,11 +115,12 @@ class JobReceiver:
             raise BadInput("the JDL has placeholders such as $1: fill them with --arg")
         admission.check_data(caller, description, self._stores)
         needs, count = description.needs(0), 0
-        is_placed = (needs.ce_name or needs.sites) and not self._settings.ignore_placement
-        known = self._db.read(registered_ces) if is_placed or description.kind == "events" else []
         if description.kind == "events":
+            known = self._db.read(registered_ces)
             count = description.count_within(admission.time_limit_seconds(needs, known))
             description = description.resized(count)
+        # Before anything is stored, so that no fault here can hide a job's id from its owner.
+        warnings = self._foresight.warnings(caller, description)
         used = dict(inputs or {}) if stand_in else _used_inputs(description, inputs or {})
         stored = Stored(text, description.dialect, file_name, used, count, stand_in)
         request = _hash(caller.owner, request_id) if request_id else ""
@@ -158,7 +162,7 @@ class JobReceiver:
         if is_new:
             self._descriptions.remember(job_id, Submission(stored, description))
         record = self._reader.job(caller, job_id, lambda tx, job: shown_records(tx, [job])[job_id])
-        return {"job": record, "warnings": admission.placement_warnings(needs, known) if is_placed else []}
+        return {"job": record, "warnings": warnings}
 
     def _archived_states(self, needed: Selection) -> dict[int, str]:
         """Of those that have left the Job DB or may at any moment. An unknown job is refused."""

@@ -26,6 +26,7 @@ from dirac_wms.services.monitoring import JobMonitoring
 from dirac_wms.services.notifications import Notifier
 from dirac_wms.services.optimizer import Optimizer
 from dirac_wms.services.outputs import Outputs
+from dirac_wms.services.overview import Overview
 from dirac_wms.services.pilot_files import PilotFiles
 from dirac_wms.services.pilot_logs import PilotLogs
 from dirac_wms.services.pilots import Pilots
@@ -41,11 +42,13 @@ from dirac_wms.services.sites import Sites
 from dirac_wms.services.splitter import Splitter
 from dirac_wms.services.stage_in import StageIn
 from dirac_wms.services.stage_out import StageOut
+from dirac_wms.services.standing import SharedStanding
 from dirac_wms.services.steering import Steering
 from dirac_wms.services.stores import Stores
 from dirac_wms.services.tickets import Tickets
 from dirac_wms.services.tokens import Tokens
 from dirac_wms.services.transfers import Transfers
+from dirac_wms.services.why import Explainer, Foresight
 from dirac_wms.storage.element import StorageElement
 from dirac_wms.storage.sandboxes import SandboxStore
 
@@ -72,13 +75,17 @@ class Wms:
         job_log = JobLog(db, settings)
         self.job_monitor = JobMonitor(db, archive, reader, descriptions, sandboxes, job_log, settings)
         self.shares = shares = Shares(db, settings)
-        self.queues = queues = GridQueues(db, shares)
+        self.queues = queues = GridQueues(db)
         self.tokens = Tokens(db, settings)
-        self.receiver = JobReceiver(db, descriptions, store, stores, settings, reader, sandboxes)
         self.checker = DependencyChecker(db)
         self.live = LiveView(db, descriptions, settings, credential_key)
         self.steering = steering = Steering(db, descriptions, queues, settings)
         self.filter = match = steering.filter
+        foresight = Foresight(db, steering, settings)
+        self.receiver = JobReceiver(db, descriptions, store, stores, settings, reader, sandboxes, foresight)
+        standing = SharedStanding(db, queues, shares.half_life_seconds)
+        self.overview = Overview(standing, match)
+        self.why = Explainer(reader, descriptions, standing, steering)
         self.optimizer = Optimizer(db, descriptions, queues, Readiness(db, descriptions), steering.sorter)
         self.splitter = Splitter(db, descriptions, queues, steering.sorter)
         self.match_maker = MatchMaker(
@@ -117,6 +124,7 @@ class Wms:
             Duty("slow queue guard", SlowQueueGuard(db, match).run_once, poll),
             Duty("campaign guard", self.control.hold_tripped_campaigns, poll, lambda news: news.tripped),
             Duty("replica manager", ReplicaManager(db, queues, descriptions, match, settings).run_once, poll),
+            Duty("queue sweeper", queues.drop_unused, 60),
             Duty("janitor", Janitor(db, stores, settings).run_once, poll, lambda news: news.copies),
             *(
                 Duty("copier", copier.run_once, poll, lambda news: news.copies)
@@ -125,7 +133,6 @@ class Wms:
         ]
         self.duties += [
             *steering.duties,
-            *shares.duties,
             *self.live.duties,
             *self.pilot_files.duties,
             *self.pilot_logs.duties,

@@ -158,7 +158,7 @@ def test_modify_reaches_subjobs_that_are_not_made_yet(world, small_chunks):
     world.wms.splitter.run_once()
     world.command(Modify, parent, changes={"Memory": "2GB"})
     world.settle()
-    (queue,) = world.wms.queues.records(ANA)
+    (queue,) = world.wms.overview.queues(ANA)
     assert (queue["Waiting"], queue["Needs"]["memory_mb"]) == (25, 2048)
 
 

@@ -22,7 +22,7 @@ from dirac_wms.services.archive.sandboxes import QuotaRecord
 from dirac_wms.services.control import Changes, Hold, Kill, Modify, Release, Reschedule
 from dirac_wms.services.monitoring import HistoryRecord, ParameterRecord, Tally
 from dirac_wms.services.outputs import Log, OutputRecord
-from dirac_wms.services.queues import QueueRecord
+from dirac_wms.services.overview import QueueRecord
 from dirac_wms.services.receipts import ReceiptPage
 from dirac_wms.services.receiver import Acceptance
 from dirac_wms.services.records import JobRecord, Page
@@ -211,4 +211,4 @@ def get_quotas(c: Context, owner: Name = "") -> list[QuotaRecord]:
 @table.add(USERS)
 def list_queues(c: Context) -> list[QueueRecord]:
     """The grid queues that have jobs."""
-    return c.wms.queues.records(c.caller)
+    return c.wms.overview.queues(c.caller)
