@@ -30,7 +30,7 @@ _NOTICEABLE_GROWTH = 1.05
 class Live:
     """Only an attempt with a liaison costs anything, and it gets one when there is something to say."""
 
-    def __init__(self, loop: Loop, held: Mapping[AttemptId, Attempt], scratch: str, *_: object) -> None:
+    def __init__(self, loop: Loop, held: Mapping[AttemptId, Attempt], scratch: str) -> None:
         self._loop = loop
         self._held = held
         folder = f"{scratch}/live"
