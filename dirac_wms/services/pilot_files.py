@@ -53,7 +53,7 @@ class SetRecord(TypedDict):
 
 
 class PilotFiles:
-    def __init__(self, db: JobDb, *_: object) -> None:
+    def __init__(self, db: JobDb) -> None:
         self._db = db
         self.url = ""  # of the plain port, once that listens
         self.duties = [Duty("pilot file collector", self.collect, 3600)]

@@ -43,7 +43,7 @@ class LogRecord(TypedDict):
 
 
 class PilotLogs:
-    def __init__(self, db: JobDb, *_: object) -> None:
+    def __init__(self, db: JobDb) -> None:
         self._db = db
         self.duties = [Duty("pilot log collector", self.collect, 3600)]
 
