@@ -190,3 +190,10 @@ def suspect(ledger: Ledger, file_id: int, element: str) -> None:
     complaint = replicas.update().where(THIS_REPLICA, replicas.c.state == Health.GOOD.value)
     ledger.tx.execute(complaint, file=file_id, at=element, state=Health.SUSPECT.value)
     ledger.news.copies = True
+
+
+def condemn(ledger: Ledger, file: DataFile, replica: Replica) -> None:
+    """For one that the server itself has found missing or damaged."""
+    same = replicas.update().where(THIS_REPLICA, replicas.c.path == replica.path)
+    ledger.tx.execute(same, file=file.id, at=replica.element, state=Health.BAD.value)
+    announce(ledger, file.name)

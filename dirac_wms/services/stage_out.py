@@ -30,11 +30,12 @@ _PLANNED = sa.select(loose_files).where(
 )
 
 
-class _Plan(msgspec.Struct, frozen=True):
+class _Plan(msgspec.Struct, frozen=True, omit_defaults=True):
     name: str  # in the attempt's folder
     logical_name: str  # empty for the output archive
     size: int
     sha256: str
+    remade: bool = False  # it takes the place of a lost file
 
 
 def output_name(job: Job, payload: Payload, name: str) -> str:
@@ -119,10 +120,13 @@ class StageOut:
         if len(new_files) > JOB_FILES:
             raise TooLarge(f"OutputData matches more than {JOB_FILES:,} files")
         plans: dict[str, _Plan] = {}
+        stand_in = self._descriptions.get(job.root_id).stored.stand_in
+        lost = {PurePosixPath(name).name: name for name in stand_in.files} if stand_in else {}
         for file in new_files:
             if file["name"] and not payload.output_data:
                 raise BadInput("this job has no OutputData")
-            logical_name = file["name"] and output_name(job, payload, file["name"])
+            remade = lost.get(PurePosixPath(file["name"]).name)
+            logical_name = remade or (file["name"] and output_name(job, payload, file["name"]))
             logical_names.require_writable(logical_name, job.owner)
             if not 0 <= file["size"] <= self._settings.max_file_bytes:
                 raise TooLarge(
@@ -131,19 +135,26 @@ class StageOut:
             if logical_name in plans:
                 raise BadInput(f"both {plans[logical_name].name} and {file['name']} would be {logical_name}")
             plans[logical_name] = _Plan(
-                file["name"], logical_name, file["size"], check_sha256(file["sha256"])
+                file["name"], logical_name, file["size"], check_sha256(file["sha256"]), bool(remade)
             )
         return list(plans.values())
 
 
-def _check_names_are_free(tx: Transaction, job: Job, plans: Sequence[_Plan], lock: bool) -> None:
-    """Only what an earlier, accepted attempt of this job made may be replaced."""
-    names = [plan.logical_name for plan in plans if plan.logical_name]
-    replicas.require_no_clash(tx, names)
-    taken = replicas.files_named(tx, names, lock)
+def _check_names_are_free(
+    tx: Transaction, job: Job, plans: Sequence[_Plan], lock: bool
+) -> dict[str, replicas.DataFile]:
+    """Returns the files to be replaced: what this job made earlier, or the lost ones that it remakes."""
+    named = {plan.logical_name: plan for plan in plans if plan.logical_name}
+    replicas.require_no_clash(tx, list(named))
+    taken = replicas.files_named(tx, named, lock)
     for file in taken.values():
-        if file.job_id != job.id:
+        plan = named[file.name]
+        may_remake = (
+            plan.remade and file.owner == job.owner and (file.sha256 == plan.sha256 or not file.usable)
+        )
+        if file.job_id != job.id and not may_remake:
             raise Conflict(f"The output file {file.name} exists already, and is left as it is")
+    return taken
 
 
 def publish(ledger: Ledger, job: Job, stored: Sequence[Stored]) -> None:
@@ -157,12 +168,23 @@ def publish(ledger: Ledger, job: Job, stored: Sequence[Stored]) -> None:
     if not planned.keys() >= elements.items():
         raise BadInput("The pilot stored output in a place that it wasn't given")
     chosen = [planned[key] for key in elements.items()]
-    _check_names_are_free(tx, job, [plan for plan, _ in chosen], lock=True)
+    taken = _check_names_are_free(tx, job, [plan for plan, _ in chosen], lock=True)
     made = []
     for earlier in replicas.files_made_by(tx, [job.id]):
         replicas.drop_file(ledger, earlier)
     for plan, row in chosen:
-        if plan.logical_name:
+        lost = taken.get(plan.logical_name)
+        if lost and lost.job_id == job.id:
+            lost = None  # dropped above
+        if lost and lost.sha256 == plan.sha256:
+            # It is the same file, so it keeps its history.
+            others = [r for r in lost.replicas if r not in lost.usable and r.element != row.element]
+            replicas.drop_replicas(ledger, lost, others)
+            replicas.add_replica(ledger, lost, row.element, row.path, managed=True)
+            made.append(lost)
+        elif plan.logical_name:
+            if lost:
+                replicas.drop_file(ledger, lost)
             file = replicas.DataFile(
                 0, plan.logical_name, job.owner, job.owner_group, plan.size, plan.sha256, job.id, job.attempts
             )

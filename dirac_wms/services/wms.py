@@ -31,6 +31,7 @@ from dirac_wms.services.pilot_files import PilotFiles
 from dirac_wms.services.pilot_logs import PilotLogs
 from dirac_wms.services.pilots import Pilots
 from dirac_wms.services.provenance import Provenance
+from dirac_wms.services.provenance.staging import StandInStaging
 from dirac_wms.services.queues import GridQueues
 from dirac_wms.services.readiness import Readiness
 from dirac_wms.services.receipts import Receipts
@@ -40,7 +41,6 @@ from dirac_wms.services.settings import ServerSettings
 from dirac_wms.services.shares import Shares
 from dirac_wms.services.sites import Sites
 from dirac_wms.services.splitter import Splitter
-from dirac_wms.services.stage_in import StageIn
 from dirac_wms.services.stage_out import StageOut
 from dirac_wms.services.standing import SharedStanding
 from dirac_wms.services.steering import Steering
@@ -103,11 +103,11 @@ class Wms:
         self.pilot_logs = PilotLogs(db)
         self.audit = Audit(db)
         self.accounting = Accounting(db, archive, settings)
-        self.provenance = Provenance(db, archive, descriptions, self.receiver, store, settings)
+        self.provenance = Provenance(db, archive, descriptions, self.receiver, store, stores)
         self.pilots = Pilots(db, queues, match, stores, settings)
         self.sites = Sites(db, settings)
         self.transfers = Transfers(db, descriptions, store, sandboxes)
-        self.stage_in = StageIn(db, descriptions, stores, store, tickets)
+        self.stage_in = StandInStaging(db, descriptions, stores, store, tickets, archive)
         self.stage_out = StageOut(db, descriptions, stores, tickets, settings)
         self.catalogue = Catalogue(db, stores)
         self.lease_keeper = LeaseKeeper(db, settings)
@@ -137,7 +137,6 @@ class Wms:
             *self.pilot_files.duties,
             *self.pilot_logs.duties,
             *self.accounting.duties,
-            *self.provenance.duties,
             *job_log.duties,
             *self.job_monitor.duties,
         ]

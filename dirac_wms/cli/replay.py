@@ -1,0 +1,250 @@
+"""Runs an attempt again on this machine, with the pilot's own code for its inputs and its command line."""
+
+import base64
+import contextlib
+import errno
+import hashlib
+import os
+import shlex
+import signal
+import subprocess
+import time
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import IO, Any, TypedDict, cast
+
+from dirac_wms.agents.bundle import zipapp_bytes
+from dirac_wms.client.session import Session
+from dirac_wms.core.errors import BadInput, Conflict, NotFound, Unavailable
+from dirac_wms.pilot import command
+from dirac_wms.pilot.cargo import Cargo
+from dirac_wms.pilot.command import Command
+from dirac_wms.pilot.confinement import Confinement
+from dirac_wms.pilot.container import Apptainer
+from dirac_wms.pilot.copier import Copier
+from dirac_wms.pilot.courier import Courier
+from dirac_wms.pilot.guardian import remove_tree
+from dirac_wms.pilot.inputs import InputCache
+from dirac_wms.pilot.miss import BadCopy, Miss
+from dirac_wms.pilot.scratch import Scratch
+from dirac_wms.pilot.verdict import Verdict
+from dirac_wms.pilot.workspace import Workspace
+from dirac_wms.wire.messages import Assignment
+from dirac_wms.wire.sandbox import UNLIMITED
+
+_DATA_ROUTE = "/api/v1/data?"
+
+
+class Comparison(TypedDict):
+    Name: str
+    Recorded: str
+    Now: str | None  # none if the file wasn't made
+
+
+class _Process:
+    """A copy command or the payload. It leads a process group, which goes with it."""
+
+    def __init__(self) -> None:
+        self._child: subprocess.Popen[bytes] | None = None
+
+    def start(self, line: Command, folder: str, streams: tuple[int, int, int]) -> None:
+        self._child = subprocess.Popen(
+            line.arguments,
+            executable=line.program,
+            env=line.environment,
+            cwd=folder,
+            stdin=streams[0],
+            stdout=streams[1],
+            stderr=streams[2],
+            start_new_session=True,
+        )
+
+    def wait(self, seconds: float | None) -> int | None:
+        assert self._child
+        try:
+            code = self._child.wait(seconds)
+        except subprocess.TimeoutExpired:
+            return None
+        return 128 - code if code < 0 else code
+
+    def finish(self) -> None:
+        if self._child:
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(self._child.pid, signal.SIGKILL)
+            self._child.wait()
+
+
+class _UserCourier:
+    """Gives the pilot's staging code what its Courier would, with the user's token and no lease."""
+
+    def __init__(self, session: Session, plan: Mapping[str, Any]) -> None:
+        self._session = session
+        self._plan = plan
+        self._sizes = {
+            p["address"]: item["size"]
+            for item in plan["Inputs"]
+            for p in item.get("places", ())
+            if "size" in item
+        }
+
+    def call(self, route: str, params: Mapping[str, object]) -> Any:
+        return {"items": self._plan["Inputs"], "next": 0}
+
+    def download(self, sha256: str, file: IO[bytes]) -> None:
+        self._job_bytes(self._plan["Assignment"]["job"], sha256, file)
+
+    def get(self, address: str, sink: IO[bytes]) -> None:
+        if address.startswith(_DATA_ROUTE):
+            with self._session.connection_for(self._sizes[address]) as connection:
+                connection.download(address, sink)
+            return
+        job_id, _, sha256 = address.partition("/")
+        try:
+            self._job_bytes(int(job_id), sha256, sink)
+        except NotFound:
+            raise BadCopy("it is not there") from None
+        except Unavailable as error:
+            raise Miss(error.message) from None
+
+    def check(self) -> None:
+        """Nothing cancels it but a signal."""
+
+    def pause(self, seconds: float) -> None:
+        time.sleep(seconds)
+
+    @contextlib.contextmanager
+    def holding(self, lock: object) -> Iterator[None]:
+        yield
+
+    def _job_bytes(self, job_id: int, sha256: str, sink: IO[bytes]) -> None:
+        offset = 0
+        while part := base64.b64decode(
+            self._session.call("getJobBytes", id=job_id, sha256=sha256, offset=offset)
+        ):
+            sink.write(part)
+            offset += len(part)
+
+
+class Replay:
+    """`plan` is what the operation `getReplay` gave."""
+
+    def __init__(self, plan: Mapping[str, Any], parent_folder: str) -> None:
+        self._plan = plan
+        self._job: Assignment = plan["Assignment"]
+        self._workspace = Workspace(Scratch(os.path.abspath(parent_folder)), self._job)
+        self.folder = self._workspace.folder
+
+    def prepare(self, session: Session) -> Command:
+        """Fetches the inputs into a new folder, which is removed again if one can't be had."""
+        workspace = self._workspace
+        for folder in (workspace.folder, workspace.temporary):
+            if os.path.lexists(folder):
+                raise Conflict(f"{folder} exists already: remove it, or give another folder with -D")
+        os.makedirs(os.path.dirname(workspace.folder), exist_ok=True)
+        workspace.create()
+        try:
+            return self._command(self._fetch(cast(Courier, _UserCourier(session, self._plan))))
+        except BaseException as error:
+            remove_tree(workspace.folder)
+            remove_tree(workspace.temporary)
+            if isinstance(error, Verdict):
+                raise Conflict(error.message) from None
+            raise
+
+    def _command(self, cargo: Cargo) -> Command:
+        job, wanted = self._job, self._job.get("gpus", 0)
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+        gpus = visible.split(",")[:wanted] if visible else [str(number) for number in range(wanted)]
+        base, image = command.base_environment(os.environ, self._plan["Site"]), job.get("container")
+        line = cargo.command_line(base, gpus, look_up=not image)
+        if not image:
+            return line
+        apptainer = Apptainer(Confinement(), self._workspace.temporary)
+        if not apptainer.program:
+            raise BadInput(f"the job runs in the container {image}, and there is no apptainer on PATH")
+        words = apptainer.words(image, self._workspace, [], bool(gpus), {**os.environ, **base})
+        if cargo.is_own_merge:
+            cargo.run_recipe_after(shlex.join(words))
+            return line
+        # The job's variables are set inside, where they overrule the image's.
+        own = (f"{name}={value}" for name, value in line.environment.items() if base.get(name) != value)
+        inside = [command.SHELL, "-c", f'export {shlex.join(own)}; exec "$@"', "sh", line.program]
+        return Command("/usr/bin/env", [*words, *inside, *line.arguments[1:]], base)
+
+    def _fetch(self, courier: Courier) -> Cargo:
+        workspace = self._workspace
+        cache_folder = f"{workspace.temporary}/.archives"
+        cache = InputCache(cache_folder, 0)
+        for entry in self._job.get("inputs", ()):
+            cache.stage(entry, workspace.folder, courier, UNLIMITED)
+        remove_tree(cache_folder)
+        cargo = Cargo(self._job, workspace, Copier(_Process, {}), zipapp_bytes())
+        cargo.load(courier)
+        return cargo
+
+    def shell_line(self, line: Command) -> str:
+        """For running it by hand, or under a debugger."""
+        variables = (f"{name}={value}" for name, value in line.environment.items())
+        words = shlex.join(["env", "-i", *variables, line.program, *line.arguments[1:]])
+        return (
+            f"cd {shlex.quote(self.folder)} && {words} < {shlex.quote(self._job.get('stdin') or os.devnull)}"
+        )
+
+    def run(self, line: Command, echo: Callable[[bytes], object]) -> int:
+        """The logs go to their files, as on a worker, and to `echo` as they grow."""
+        workspace, process = self._workspace, _Process()
+        try:
+            streams = (workspace.open_input(self._job.get("stdin", "")), *workspace.open_logs())
+        except Verdict as verdict:
+            raise BadInput(verdict.message) from None
+        offsets = dict.fromkeys(streams[1:], 0)
+        try:
+            try:
+                process.start(line, self.folder, streams)
+            except OSError as error:
+                if error.errno != errno.ENOEXEC or not (script := command.as_script(line)):
+                    raise BadInput(f"{self._job['executable']} can't be run here: {error.strerror}") from None
+                process.start(script, self.folder, streams)
+            while True:
+                code = process.wait(0.1)
+                for log in offsets:
+                    while data := os.pread(log, 1 << 16, offsets[log]):
+                        offsets[log] += len(data)
+                        echo(data)
+                if code is not None:
+                    return code
+        finally:
+            process.finish()
+            for descriptor in set(streams):
+                os.close(descriptor)
+
+    def compare(self) -> list[Comparison]:
+        """The standard output and the catalogue files, against what the attempt gave."""
+        stdout, found = self._workspace.log_names["stdout"], []
+        if recorded := self._plan["StdoutSHA256"]:
+            found.append(
+                Comparison(Name=stdout, Recorded=recorded, Now=_checksum([Path(self.folder, stdout)]))
+            )
+        here = Path(self.folder)
+        entries = ("" if e.lower().startswith("lfn:") else e for e in self._job.get("output_data", ()))
+        folders = [
+            here,
+            *(
+                path.parent
+                for entry in entries
+                if entry and Workspace.holds(entry)
+                for path in here.glob(entry)
+            ),
+        ]
+        for file in self._plan["Made"]:
+            paths = [folder / os.path.basename(file["Name"]) for folder in dict.fromkeys(folders[::-1])]
+            found.append(Comparison(Name=file["Name"], Recorded=file["SHA256"], Now=_checksum(paths)))
+        return found
+
+
+def _checksum(paths: list[Path]) -> str | None:
+    """Of the first that is a file."""
+    for path in filter(Path.is_file, paths):
+        with path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+    return None
