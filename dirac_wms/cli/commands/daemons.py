@@ -1,8 +1,10 @@
 """The two processes that run until they are told to stop."""
 
+import logging
 import os
 import signal
 import threading
+from collections.abc import Callable
 from pathlib import Path
 
 from dirac_wms.cli.command_line import CommandLine
@@ -38,15 +40,23 @@ def serve(line: CommandLine) -> int:
     line.add_settings()
     args = line.parse()
     from dirac_wms import server
+    from dirac_wms.services.settings import ServerSettings
+
+    say: Callable[[str], None] = note
+
+    def choose_log(settings: ServerSettings) -> None:
+        nonlocal say
+        start_logging(settings.log_format)
+        if settings.log_format == "json":
+            say = logging.getLogger(__name__).info
 
     def announce(endpoint: Endpoint) -> None:
-        note(f"Serving at {endpoint.url}. To use it: dirac-wms login < {args.state / 'operator.login'}")
+        say(f"Serving at {endpoint.url}. To use it: dirac-wms login < {args.state / 'operator.login'}")
 
     if signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:
         # An exception raised inside the reactor would only be logged, whereas TERM stops it in good order.
         signal.signal(signal.SIGHUP, lambda *_: signal.raise_signal(signal.SIGTERM))
-    start_logging()
-    server.serve(args.state, args.listen, args.db, args.config, args.set, announce)
+    server.serve(args.state, args.listen, args.db, args.config, args.set, announce, choose_log)
     return OK
 
 
@@ -72,7 +82,7 @@ def agent(line: CommandLine) -> int:
 
     settings = load_settings(args.config, args.set, args.site, args.ce, args.slots)
     endpoint = find_endpoint()
-    start_logging()
+    start_logging(settings.log_format)
     stop = threading.Event()
     under_nohup = signal.getsignal(signal.SIGHUP) is signal.SIG_IGN
     for number in (signal.SIGTERM, signal.SIGINT, *(() if under_nohup else (signal.SIGHUP,))):
