@@ -138,10 +138,6 @@ class Attempt:
     def resume(self) -> None:
         self._set_suspended(False)
 
-    def give(self, name: str, data: bytes | None) -> str:
-        """See `Workspace.place`. From any thread, while it stages or runs."""
-        return self.workspace.place(name, data)
-
     def usage(self) -> Usage | None:
         """So far, as of the watchdog's last look. None unless the payload runs."""
         if not (self.phase is Phase.RUNNING and self._payload):
@@ -181,7 +177,7 @@ class Attempt:
 
     def _fetch(self, courier: Courier) -> None:
         limit_bytes = self._bench.depot.terms.max_sandbox_bytes
-        self._bench.live.prepare(self)
+        self._bench.live.prepare(self, courier)
         for entry in self.job.get("inputs", ()):
             courier.check()
             self._bench.cache.stage(entry, self.workspace.folder, courier, limit_bytes)

@@ -24,7 +24,7 @@ def test_a_job_reports_its_exit_code_usage_and_logs(server, pilot):
     report = server.run(shell("kill -KILL $$"))
     assert (report["outcome"], report["exit_code"]) == ("failed", 137)
     assert "signal 9" in report["message"]
-    until(lambda: os.listdir(pilot.scratch) == ["cache"])
+    until(lambda: not list(pilot.scratch.glob("[0-9]*")))
 
 
 def test_the_node_is_described_once(server, start):

@@ -104,7 +104,7 @@ def test_even_an_awkward_folder_is_removed(server, pilot, tmp_path):
     deep = "for n in $(seq 40); do mkdir $name; cd -P $name; done"
     script = f"ln -s {tmp_path}/precious link; mkdir -p locked/in; chmod 0 locked; name={'d' * 200}; {deep}"
     server.run(shell(script))
-    until(lambda: os.listdir(pilot.scratch) == ["cache"])
+    until(lambda: not list(pilot.scratch.glob("[0-9]*")))
     assert (tmp_path / "precious/file").exists()
 
 
