@@ -63,6 +63,7 @@ class JobControl:
         self._reader.check(selection)
         outcome: Changes = {"changed": 0, "refused": []}
         covered: set[int] = set()
+        missed: set[int] = set()  # sealed between being seen and being changed
         named = set(selection.ids)
         seen: set[int] = set()  # one of these may end and be archived at once, and is not done twice
         for live in selection.pages(self._db, CHUNK):
@@ -72,11 +73,11 @@ class JobControl:
             for parent in page:
                 if parent.is_parent:
                     covered.add(parent.id)
-                    self._run_on_parent(command, selection.caller, parent, outcome)
+                    self._run_on_parent(command, selection.caller, parent, outcome, missed)
             alone = [job for job in page if not job.is_parent and job.parent_id not in covered]
-            for job in self._run_on_jobs(command, alone, outcome):
+            for job in self._run_on_jobs(command, alone, outcome, missed):
                 _refuse(command, job, outcome)
-        self._run_on_archived(command, selection, outcome, seen)
+        self._run_on_archived(command, selection, outcome, seen - missed)
         # What failed for want of these jobs is back before the caller can ask, so `wait` waits for it.
         deadline = time.monotonic() + _FOLLOW_UP_SECONDS
         while isinstance(command, Reschedule) and time.monotonic() < deadline and self._checker.run_once():
@@ -118,41 +119,48 @@ class JobControl:
             outcome["changed"] += 1
             outcome.setdefault("copies", []).append({"JobID": job.id, "CopyID": copy_id})
 
-    def _run_on_parent(self, command: Command, caller: Caller, parent: Job, outcome: Changes) -> None:
+    def _run_on_parent(
+        self, command: Command, caller: Caller, parent: Job, outcome: Changes, missed: set[int]
+    ) -> None:
         def read() -> Progress | None:
             return self._db.read(lambda tx: load_progress(tx, [parent.id]).get(parent.id))
 
-        def edit(ledger: Ledger) -> None:
+        def edit(ledger: Ledger) -> bool:
             ledger.exclude_others()
-            if not sealed(ledger.tx, [parent.id]):
-                ledger.edit_parent(parent.id, command.edit_parent)
+            if sealed(ledger.tx, [parent.id]) or not load_progress(ledger.tx, [parent.id]):
+                return False
+            ledger.edit_parent(parent.id, command.edit_parent)
+            return True
 
         if (progress := read()) and not command.allows_parent(parent.state, progress):
             return _refuse(command, parent, outcome)
-        self._db.change(edit)
-        if not (progress := read()):
-            return None  # it has been archived meanwhile
+        if not (self._db.change(edit) and (progress := read())):
+            return missed.add(parent.id)
         if not progress.created:
             outcome["changed"] += parent_state(progress)[0] is not parent.state
-        return self._run_on_subjobs(command, caller, progress, outcome)
+        return self._run_on_subjobs(command, caller, progress, outcome, missed)
 
     def hold_tripped_campaigns(self) -> bool:
         """A background duty: holds the subjobs of campaigns whose first jobs all failed."""
         ids = [row.job_id for row in self._db.read(lambda tx: tx.rows(_TRIPPED))]
         for parent in self._db.read(lambda tx: load_progress(tx, ids)).values():
-            self._run_on_subjobs(HoldForParent(parent), _SYSTEM, parent, {"changed": 0, "refused": []})
+            self._run_on_subjobs(HoldForParent(parent), _SYSTEM, parent, {"changed": 0, "refused": []}, set())
             self._db.change(lambda ledger: ledger.edit_parent(parent.job_id, _disarm))  # noqa: B023
         return False
 
-    def _run_on_subjobs(self, command: Command, caller: Caller, parent: Progress, outcome: Changes) -> None:
+    def _run_on_subjobs(
+        self, command: Command, caller: Caller, parent: Progress, outcome: Changes, missed: set[int]
+    ) -> None:
         for page in Selection(caller, (), (), "").with_subjobs([parent]).pages(self._db, CHUNK):
-            self._run_on_jobs(command, page, outcome)
+            self._run_on_jobs(command, page, outcome, missed)
 
-    def _run_on_jobs(self, command: Command, seen: Sequence[Job], outcome: Changes) -> list[Job]:
+    def _run_on_jobs(
+        self, command: Command, seen: Sequence[Job], outcome: Changes, missed: set[int]
+    ) -> list[Job]:
         """Returns the jobs whose state doesn't allow the command."""
         ids = [job.id for job in seen if job.state in command.applies_to]
 
-        def apply(ledger: Ledger) -> tuple[int, list[Job]]:
+        def apply(ledger: Ledger) -> tuple[list[Job], list[Job]]:
             locked = ledger.lock(ids).values()
             leaving = sealed(ledger.tx, (job.root_id for job in locked if job.state in FINAL))
             skipped = [job for job in locked if job.state not in command.applies_to]
@@ -164,10 +172,12 @@ class JobControl:
                 command.apply(ledger, job)
             command.finish(ledger, changed)
             confirm_unsealed(ledger, ended)
-            return len(changed), skipped
+            return changed, skipped
 
-        changed, overtaken = self._db.change(apply) if ids else (0, [])
-        outcome["changed"] += changed
+        changed, overtaken = self._db.change(apply) if ids else ([], [])
+        outcome["changed"] += len(changed)
+        left = set(ids) - {job.id for job in (*changed, *overtaken)}
+        missed.update(job_id for job in seen if job.id in left for job_id in (job.id, job.root_id))
         return [job for job in seen if job.state not in command.applies_to] + overtaken
 
 

@@ -1,15 +1,20 @@
 """Whatever commit the server dies after, and whoever else is at work, each job is there whole and once."""
 
+import contextlib
 import itertools
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
+import msgspec
 import pytest
 
+from dirac_wms.core.errors import MissingSandboxes, Unavailable
 from dirac_wms.db import tables
 from dirac_wms.db.archive_tables import departures, holds
 from dirac_wms.services.accounting import recording
 from dirac_wms.services.archive import moving, reading, retention
 from dirac_wms.services.archive.families import counter
-from dirac_wms.services.control import Reschedule
+from dirac_wms.services.control import Kill, Reschedule
 from tests.support.archive import DAY, Commits, Crash, archived_rows, delete, live_ids, stored_files
 from tests.support.services import ANA, TRUE, World, inline, select
 
@@ -163,6 +168,23 @@ def test_a_job_that_is_rescheduled_while_it_is_being_sealed_stays(world, monkeyp
     assert live_ids(world) == list(range(1, 8))
 
 
+@pytest.mark.parametrize("commits_first", [0, 1])
+def test_a_reschedule_that_the_seal_overtakes_submits_a_copy(world, monkeypatch, commits_first):
+    parent = world.submit(TRUE + "Parameters = 2;")
+    world.command(Kill, parent)
+    change, count, sealer = world.wms.db.change, itertools.count(), world.wms.job_monitor.sealer
+
+    def overtaken(work):
+        if next(count) == commits_first:
+            sealer.hurry([parent], purge=False)
+            sealer.seal([parent])
+        return change(work)
+
+    monkeypatch.setattr(world.wms.db, "change", overtaken)
+    assert world.command(Reschedule, parent)["copies"] == [{"JobID": parent, "CopyID": parent + 3}]
+    assert world.status(parent)["Subjobs"] == {"Killed": 2}
+
+
 def test_a_chunk_is_bounded_by_its_bytes_too(world, monkeypatch):
     monkeypatch.setattr(moving, "_CHUNK_BYTES", 1)
     monitor = world.wms.job_monitor
@@ -170,3 +192,44 @@ def test_a_chunk_is_bounded_by_its_bytes_too(world, monkeypatch):
     monitor.sealer.seal([PARENT, LONE])
     monitor.mover.copy()
     assert [job.id for job in archived_rows(world, tables.jobs)] == [LONE]
+
+
+def test_two_servers_archive_while_users_submit_reschedule_and_read(world, monkeypatch):
+    """Every job is due at once, and all share one input, whose last holder keeps changing."""
+    world.settings = msgspec.structs.replace(
+        world.settings, archive_after_seconds=0, sandbox_retention_seconds=0
+    )
+    counted, servers, over = spy_on_accounting(world, monkeypatch), [], threading.Event()
+    for _ in range(2):
+        world.restart()
+        servers.append(world.wms)
+
+    def monitor(wms):
+        while not over.is_set():
+            if not any([duty.run_once() for duty in wms.job_monitor.duties]):  # noqa: C419
+                over.wait(0.01)
+
+    def submit():
+        while True:
+            with contextlib.suppress(MissingSandboxes, Unavailable):
+                inputs = {"in": world.sandbox(b"shared")}
+                return world.submit(TRUE + 'InputSandbox = "in";', settle=False, inputs=inputs)
+
+    with ThreadPoolExecutor(2) as pool:
+        monitors = [pool.submit(monitor, wms) for wms in servers]
+        try:
+            for _ in range(10):
+                job = submit()
+                assert b"shared" in stored_files(world)
+                world.command(Kill, job)
+                outcome = world.command(Reschedule, job)
+                assert outcome["changed"] + len(outcome["refused"]) == 1
+                assert world.states(job)[:2] == ["Ready", "Killed"]
+                world.command(Kill, job, *(copy["CopyID"] for copy in outcome.get("copies", ())))
+        finally:
+            over.set()
+        for finished in monitors:
+            finished.result()
+    run_monitor(world)
+    assert counted() == list(range(1, world.wms.counters()["job"] + 1))
+    assert live_ids(world) == stored_files(world) == []
