@@ -16,7 +16,7 @@ from typing import IO, Any, TypedDict, cast
 from dirac_wms.agents.bundle import zipapp_bytes
 from dirac_wms.client.session import Session
 from dirac_wms.core.errors import BadInput, Conflict, NotFound, Unavailable
-from dirac_wms.pilot import command
+from dirac_wms.pilot import command, job_command
 from dirac_wms.pilot.cargo import Cargo
 from dirac_wms.pilot.command import Command
 from dirac_wms.pilot.confinement import Confinement
@@ -25,6 +25,7 @@ from dirac_wms.pilot.copier import Copier
 from dirac_wms.pilot.courier import Courier
 from dirac_wms.pilot.guardian import remove_tree
 from dirac_wms.pilot.inputs import InputCache
+from dirac_wms.pilot.mailbox import mailbox_path
 from dirac_wms.pilot.miss import BadCopy, Miss
 from dirac_wms.pilot.scratch import Scratch
 from dirac_wms.pilot.verdict import Verdict
@@ -157,6 +158,11 @@ class Replay:
         gpus = visible.split(",")[:wanted] if visible else [str(number) for number in range(wanted)]
         base, image = command.base_environment(os.environ, self._plan["Site"]), job.get("container")
         line = cargo.command_line(base, gpus, look_up=not image)
+        # Nobody reads its mailbox here, but a script that calls it must not fail.
+        programs = job_command.install(f"{self._workspace.temporary}/.programs")
+        line.environment[job_command.MAILBOX] = mailbox_path(self._workspace)
+        if not image or cargo.is_own_merge or line.environment["PATH"] != base["PATH"]:
+            line.environment["PATH"] = f"{programs}:{line.environment['PATH']}"
         if not image:
             return line
         apptainer = Apptainer(Confinement(), self._workspace.temporary)
@@ -168,7 +174,8 @@ class Replay:
             return line
         # The job's variables are set inside, where they overrule the image's.
         own = (f"{name}={value}" for name, value in line.environment.items() if base.get(name) != value)
-        inside = [command.SHELL, "-c", f'export {shlex.join(own)}; exec "$@"', "sh", line.program]
+        script = f'export PATH={shlex.quote(programs)}:"$PATH" {shlex.join(own)}; exec "$@"'
+        inside = [command.SHELL, "-c", script, "sh", line.program]
         return Command("/usr/bin/env", [*words, *inside, *line.arguments[1:]], base)
 
     def _fetch(self, courier: Courier) -> Cargo:
