@@ -129,8 +129,9 @@ def _is_news(call: Call, reply: SyncReply) -> bool:
     # A pilot that is retiring offers nothing, so that isn't news to it again.
     retire = "retire" in reply and "free" in call.request
     # The live view gives orders only where they differ from the call's own words.
-    ordered = "live" in reply or ("wants_usage" in reply and _withholds_usage(call.request))
-    return bool(reply["jobs"] or new_stops or reply["peek"] or call.leaving or retire or ordered)
+    ordered = "live" in reply and "can_wait" not in reply["live"]
+    asked = "wants_usage" in reply and _withholds_usage(call.request)
+    return bool(reply["jobs"] or new_stops or reply["peek"] or call.leaving or retire or ordered or asked)
 
 
 def _withholds_usage(request: SyncRequest) -> bool:

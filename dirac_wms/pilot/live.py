@@ -14,6 +14,7 @@ from dirac_wms.pilot.delegated import Delegated
 from dirac_wms.pilot.liaison import Liaison
 from dirac_wms.pilot.loop import Loop, Timer
 from dirac_wms.pilot.mailbox import mailbox_path
+from dirac_wms.wire.live import Word
 from dirac_wms.wire.messages import AttemptId, SyncReply, SyncRequest, Usage
 
 if TYPE_CHECKING:
@@ -42,6 +43,7 @@ class Live:
         self._news = False
         self._next_look: Timer | None = None
         self._quiet_until = 0.0
+        self._patient = False  # the call in flight comes back when the next look is due
         self._usage_check: Timer | None = None  # while the server wants usage
         self._reported_mb: dict[AttemptId, float] = {}
 
@@ -49,10 +51,9 @@ class Live:
         """Whether `prepare` has work to do for it."""
         return attempt.job.get("credential", False)
 
-    def prepare(self, attempt: Attempt, courier: Courier | None = None) -> None:
+    def prepare(self, attempt: Attempt, courier: Courier) -> None:
         """In a thread, while the attempt stages. It may raise a Verdict."""
         if self.needs_time(attempt):
-            assert courier
             delegated = Delegated(self._loop, attempt.workspace)
             self._loop.soon(partial(self._ask_for_credentials, attempt, delegated))
             delegated.await_first(courier)
@@ -81,6 +82,7 @@ class Live:
         self._news = False
         words = [word for liaison in self._liaisons.values() if (word := liaison.word())]
         request["live"] = {"words": words} if words else {}
+        self._patient = bool(words) and self._offer_patience(request, words)
         if self._usage_check:
             request["usage"] = usage = self._usage()
             self._reported_mb = {(each["job"], each["attempt"]): each["memory_mb"] for each in usage}
@@ -93,12 +95,24 @@ class Live:
         if self._liaisons:
             kept = self._liaisons.items()
             self._liaisons = {key: each for key, each in kept if key in self._held or each.telling}
+            was_patient, self._patient = self._patient, False
+            if was_patient and time.monotonic() >= self._quiet_until:
+                self._look()
             self._plan_a_look()
         if reply.get("wants_usage"):
             self._usage_check = self._usage_check or self._loop.after(_USAGE_SECONDS, self._check_usage)
         elif self._usage_check:
             self._usage_check.cancel()
             self._usage_check = None
+
+    def _offer_patience(self, request: SyncRequest, words: list[Word]) -> bool:
+        """A check-in is followed by a second call, in case another server took the last one meanwhile."""
+        told = [word for word in words if "telling" in word]
+        seconds = min(request.get("wait_seconds", 0), self._quiet_until - time.monotonic())
+        if seconds <= 0 or not told or any("check_ins" in word for word in told):
+            return False
+        request["wait_seconds"], request["live"]["patient"] = seconds, True
+        return True
 
     def _liaison(self, attempt: Attempt) -> Liaison:
         if attempt.id not in self._liaisons:
@@ -121,7 +135,11 @@ class Live:
 
     def _look(self) -> None:
         """Each gets an equal share of the room, and what a quiet one leaves goes to the louder ones."""
+        if self._next_look:
+            self._next_look.cancel()
         self._next_look = None
+        if self._patient:
+            return
         due = [(each.unsent_bytes(), each) for each in self._liaisons.values() if each.needs_looks]
         room_bytes = _LOG_BYTES
         for place, (size, liaison) in enumerate(sorted(due, key=lambda pair: pair[0])):

@@ -60,7 +60,7 @@ class LiveView:
         asking = [word for word in words if word.credentials is not None and word.id in stored]
         versions = current_versions(ledger.tx, [word.id[0] for word in asking])
         outdated = {word.id for word in asking if word.credentials != versions[word.id[0]]}
-        news = []
+        news, urgent = [], not call.request["live"].get("patient")
         for key in call.words.keys() | {key for key, text in stored.items() if text and key in call.holding}:
             orders = _orders(key, stored.get(key))
             said = call.words.get(key) or CheckedWord({"job": key[0], "attempt": key[1]})
@@ -70,9 +70,14 @@ class LiveView:
                 orders["answers"] = answers[key]
             if key in outdated:
                 orders["credentials"] = {"version": versions[key[0]], "files": {}, "lack": ""}
-            if _is_news(orders, said, is_open=key in stored):
-                news.append(orders)
-        return {"orders": news} if news else {}
+            if _asks_for_change(orders, said, is_open=key in stored):
+                urgent = True
+            elif "heard" not in orders:
+                continue
+            news.append(orders)
+        if not news:
+            return {}
+        return {"orders": news} if urgent else {"orders": news, "can_wait": True}
 
     def finish(self, reply: LiveReply) -> LiveReply:
         """After the commit, since only a job's JDL says whether it may have credentials."""
@@ -87,8 +92,8 @@ def _orders(key: AttemptId, stored: str | None) -> Orders:
     return {"job": key[0], "attempt": key[1], "suspended": want.suspended, "windows": want.windows}
 
 
-def _is_news(orders: Orders, said: CheckedWord, is_open: bool) -> bool:
-    if "heard" in orders or "answers" in orders or "credentials" in orders:
+def _asks_for_change(orders: Orders, said: CheckedWord, is_open: bool) -> bool:
+    if "answers" in orders or "credentials" in orders:
         return True
     # A closed attempt is told to stop, and nothing else about it matters.
     windows_wanted = {window["id"] for window in orders["windows"]}

@@ -1,7 +1,7 @@
 """The part of `sync` that lets users see into and steer running jobs.
 
 A call has a `Word` on each attempt that is not plainly running, and the reply has `Orders` for just those
-whose word must change. So any orders are news, and obeying them ends the news. Acknowledgements are explicit,
+whose word must change. So orders are news, and obeying them ends the news. Acknowledgements are explicit,
 so a go-between needs to keep only the latest of each: see `once_obeyed`.
 """
 
@@ -98,10 +98,14 @@ class LiveRequest(TypedDict, total=False):
     """A caller that leaves this out of its call is given no orders. An empty one is enough."""
 
     words: list[Word]
+    # Its tellings needn't be acknowledged before `wait_seconds` have passed. A steady stream of them
+    # then costs one call each, and not a second one to hold in between.
+    patient: bool
 
 
 class LiveReply(TypedDict, total=False):
     orders: list[Orders]
+    can_wait: bool  # the call is patient, and these only acknowledge
 
 
 def once_obeyed(word: Word, orders: Orders) -> Word:

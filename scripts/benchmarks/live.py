@@ -77,7 +77,7 @@ def following(cluster: Cluster, jobs: list[int], seconds: float) -> tuple[float,
 
 
 class BusyPilot(threading.Thread):
-    """Stands in for a full pilot with a followed job: each second it sends a line, and then holds a call."""
+    """Stands in for a full pilot with one followed job, of which it sends a line each second."""
 
     def __init__(self, cluster: Cluster, stop: threading.Event) -> None:
         super().__init__()
@@ -95,18 +95,15 @@ class BusyPilot(threading.Thread):
     def run(self) -> None:
         word, offset = {"job": self.held[0][0], "attempt": 1, "windows": []}, 0
         while not self._done.is_set():
-            reply = self._sync(live={"words": [word]}, wait_seconds=1)
-            for orders in reply.get("live", {}).get("orders", ()):
-                word["windows"] = [window["id"] for window in orders["windows"]]
             if word["windows"]:
                 line = f"{time.time()}\n".encode()
-                chunk = {
-                    "window": word["windows"][0],
-                    "offset": offset,
-                    "data": base64.b64encode(line).decode(),
-                }
-                self._sync(live={"words": [{**word, "telling": {"serial": offset, "chunks": [chunk]}}]})
+                data = base64.b64encode(line).decode()
+                chunk = {"window": word["windows"][0], "offset": offset, "data": data}
+                word["telling"] = {"serial": offset, "chunks": [chunk]}
                 offset += len(line)
+            reply = self._sync(live={"words": [word], "patient": True}, wait_seconds=1)
+            for orders in reply.get("live", {}).get("orders", ()):
+                word["windows"] = [window["id"] for window in orders["windows"]]
         self._connection.close()
 
     def _sync(self, **fields: object) -> dict:

@@ -185,6 +185,15 @@ def test_what_a_payload_says_last_arrives_with_its_end_and_only_from_its_pilot(w
     assert world.rows(tables.attempts)[0].parameters.count("é" * 1000 + '"') == MAX_PARAMETERS - 1
 
 
+def test_only_a_bare_acknowledgement_to_a_patient_call_can_wait(world):
+    job, pilot = running(world)
+    words = [{"job": job, "attempt": 1, "telling": {"serial": 1, "status": "x"}}]
+    assert "can_wait" not in pilot.sync(live={"words": words})["live"]
+    assert pilot.sync(live={"words": words, "patient": True})["live"]["can_wait"]
+    world.command(Suspend, job)
+    assert "can_wait" not in pilot.sync(live={"words": words, "patient": True})["live"]
+
+
 def test_a_stale_attempt_sets_no_status(world):
     job, old = running(world)
     world.pass_time(150)
