@@ -50,7 +50,7 @@ def _deadlines(environment: Mapping[str, str], cores: int) -> Iterator[tuple[flo
 
 
 def _slurm_seconds_left(job: int, environment: Mapping[str, str]) -> float:
-    """Slurm before 23.02 doesn't set SLURM_JOB_END_TIME. With no limit or no answer this is -1 day."""
+    """Slurm 22.05 sets no SLURM_JOB_END_TIME. With no limit or no answer, this is far in the past."""
     import subprocess
 
     words = ["squeue", "--noheader", f"--jobs={job}", "--format=%L"]

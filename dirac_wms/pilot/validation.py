@@ -9,7 +9,6 @@ import os
 import stat
 import tarfile
 import time
-import zlib
 from collections.abc import Iterable, Mapping
 
 from dirac_wms.pilot import scripts
@@ -155,7 +154,10 @@ def _unpack(label: str, data: bytes, folder: str) -> None:
                 archive.extract(member, root)
     except OSError as error:
         raise Invalid(f"{label} can't be unpacked: {error.strerror or error}") from None
-    except (tarfile.TarError, EOFError, zlib.error, KeyError, ValueError):
+    except (Invalid, scripts.Interrupted):
+        raise
+    except Exception:
+        # Each decompressor has errors of its own.
         raise Invalid(f"{label} is not a tar archive, or is damaged") from None
 
 

@@ -438,3 +438,23 @@ def test_one_bad_node_pauses_nothing_and_a_whole_bad_cluster_does(rig_with):
     assert start_on("e") == "It is paused because a pilot failed: Validation failed: no CVMFS"
     rig.now += 300
     assert (rig.fleet.room(), start_on("good", ""), rig.fleet.room() > 1) == (1, "", True)
+
+
+def test_every_pilot_that_dies_at_its_start_gets_its_log_home(rig_with):
+    rig, logs = rig_with(), {}
+
+    class Recorder:
+        def call(self, operation, params):
+            if operation == "putPilotLog":
+                logs[params["id"]] = params["text"]
+                return True
+            return [False] * len(params["updates"])
+
+    rig.set(rig.submit(15) + rig.submit(15), State.ENDED)
+    rig.now += 30
+    rig.fleet.work()
+    outbox = Outbox(ENDPOINT, rig.ledger)
+    for news in rig.fleet.take_news():
+        outbox.add(news)
+    outbox.send(Recorder())
+    assert logs == dict.fromkeys(range(1, 31), "loading\nno such module\n")

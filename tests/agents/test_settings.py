@@ -87,3 +87,23 @@ def test_another_package_can_add_a_type(tmp_path, monkeypatch):
         open_system(load(ce="mine", overrides=["ces.0.options.login=a"]).ces[0])
     with pytest.raises(BadInput, match="is not a BatchSystem"):
         load(ce="odd")
+
+
+def test_glidein_names_are_the_lifetime_settings_and_a_proxy_may_be_only_a_host():
+    given = ["attributes={glidein_max_walltime: 900, GLIDEIN_Max_Idle: 5, Floor: 2}", "proxies=Squid,b:80"]
+    (ce,) = load_settings(None, [f"ces.0.{item}" for item in given], None, None, None).ces
+    assert (ce.lifetime_seconds, ce.max_idle_seconds, ce.attributes) == (900, 5, {"Floor": 2})
+    assert ce.proxies == ["http://squid:3128", "http://b:80"]
+
+
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [
+        ("{proxies: ['https://squid:3128']}", "must look like http://HOST:PORT"),
+        ("{lifetime_seconds: 60, job_max_seconds: 60}", "would retire at once"),
+        ("{attributes: {GLIDEIN_Max_Idle: soon}}", "whole number of seconds"),
+    ],
+)
+def test_start_up_settings_that_cannot_work_are_refused(settings, cause):
+    with pytest.raises(BadInput, match=cause):
+        load_settings(None, [f"ces.0={settings}"], None, None, None)
