@@ -39,7 +39,9 @@ class Bubblewrap:
         for path in filter(os.path.exists, private):
             # A folder that is bound through a link shows its files under the link's name.
             for shown in binds:
-                if _is_within(path, real := os.path.realpath(shown)):
+                real = os.path.realpath(shown)
+                above = (each for each in private - {path} if _is_within(path, each))
+                if _is_within(path, real) and not any(_is_within(each, real) for each in above):
                     place = os.path.normpath(f"{shown}/{os.path.relpath(path, real)}")
                     cover = ["--tmpfs"] if os.path.isdir(path) else ["--ro-bind", os.devnull]
                     mounts.append((place, [*cover, place]))

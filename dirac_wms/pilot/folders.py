@@ -91,6 +91,8 @@ def _remove_folder(path: str, top: str, lifted: list[str], depth: int) -> None:
 
 def unlock(folder: str) -> None:
     """Gives a folder's owner every right to it, if that is this account."""
+    # The last step of a pinned path needs a right that the folder may lack.
+    folder = folder.removesuffix("/.")
     with contextlib.suppress(PermissionError):
         if (mode := stat.S_IMODE(os.stat(folder).st_mode)) & 0o700 != 0o700:
             os.chmod(folder, mode | 0o700)

@@ -78,15 +78,19 @@ class _Keeper:
 
     def _spawn(self, script: str) -> int:
         environment = {name: os.environ[name] for name in _KEPT_VARIABLES if name in os.environ}
-        return os.posix_spawn(
-            "/bin/sh",
-            ["sh", script],
-            {**environment, procfs.MARKER: f"{self._own}/job"},
-            file_actions=[(os.POSIX_SPAWN_OPEN, 0, os.devnull, os.O_RDONLY, 0)],
+        environment[procfs.MARKER] = f"{self._own}/job"
+        # Not every Python's posix_spawn can start a session.
+        if leader := os.fork():
+            return leader
+        try:
             # Within a session, any account may send CONT to any other.
-            setsid=True,
-            setsigdef=(signal.SIGPIPE, signal.SIGXFSZ),
-        )
+            os.setsid()
+            os.dup2(os.open(os.devnull, os.O_RDONLY), _LINE)
+            for number in (signal.SIGPIPE, signal.SIGXFSZ):
+                signal.signal(number, signal.SIG_DFL)
+            os.execve("/bin/sh", ["sh", script], environment)
+        finally:
+            os._exit(1)
 
     def _listen(self) -> bool:
         """False once the pilot has gone."""

@@ -247,8 +247,13 @@ class Supervisor:
 
 
 def _spawn(command: Command, streams: tuple[int, int, int], apart: bool, tries: int = 20) -> int:
-    """It leads a process group, and if `apart` a session too."""
-    leading: dict[str, Any] = {"setsid": True} if apart else {"setpgroup": 0}
+    """It leads a process group, and if `apart` a session too. Not every Python's posix_spawn can do that."""
+    leading: dict[str, Any] = {"setpgroup": 0}
+    if apart:
+        command = Command(
+            "/usr/bin/setsid", ["setsid", command.program, *command.arguments[1:]], command.environment
+        )
+        leading, apart = {}, False
     try:
         return os.posix_spawn(
             command.program,

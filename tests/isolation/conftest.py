@@ -1,0 +1,37 @@
+import pytest
+
+from dirac_wms.agents.bundle import build_zipapp
+from tests.isolation.worker import Worker
+from tests.pilot.scripted import ScriptedServer
+from tests.support.accounts import mapped_accounts
+
+
+@pytest.fixture(scope="package")
+def accounts():
+    with mapped_accounts() as accounts:
+        build_zipapp(accounts.folder)
+        yield accounts
+
+
+@pytest.fixture
+def start(accounts):
+    """Starts a pilot under an account of its own, and afterwards checks that it left nothing behind."""
+    workers = []
+    with ScriptedServer() as server:
+
+        def start(method="none", **more):
+            workers.append(Worker(accounts, server, method, **more))
+            return workers[-1]
+
+        yield start
+        for worker in workers:
+            worker.leave()
+
+
+@pytest.fixture(scope="module", params=["sudo", "bubblewrap"])
+def worker(request, accounts):
+    """One pilot for many tests."""
+    with ScriptedServer() as server:
+        worker = Worker(accounts, server, request.param, cores=3)
+        yield worker
+        worker.leave()
