@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 from dirac_wms.agents.settings import AgentSettings, CeSettings
-from dirac_wms.client.pilot_files import FileSet
 from dirac_wms.pilot.bootstrap import SPOOL_NAME
 from dirac_wms.wire.errors import WireError
 from dirac_wms.wire.startup import FILE_PATH, Listed, Manifest, Sets
@@ -40,9 +39,12 @@ class StartFiles:
         """Raises BadInput if the site's set can't be read."""
         self._site = settings.site
         self._zipapp = zipapp
-        self._unpublished = (
-            FileSet.read(Path(settings.pilot_files).expanduser()) if settings.pilot_files else None
-        )
+        self._unpublished = None
+        if settings.pilot_files:
+            # It loads the whole client, which `run` would otherwise wait for.
+            from dirac_wms.client.pilot_files import FileSet
+
+            self._unpublished = FileSet.read(Path(settings.pilot_files).expanduser())
         self._pilot_manifest = ""
         self._put_at = -math.inf
 
