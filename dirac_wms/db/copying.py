@@ -68,7 +68,9 @@ def copy_rows(source: Transaction, target: Database, kind: Kind) -> int:
 
 def _copy_table(source: Transaction, target: Database, table: sa.Table, names: list[str]) -> int:
     query = sa.select(*(table.c[name] for name in names))
-    target.write(lambda tx: tx.execute(table.delete()))
+    # Most tables are empty, and each commit waits for the disk.
+    if target.read(lambda tx: tx.row(query.limit(1))):
+        target.write(lambda tx: tx.execute(table.delete()))
     sent = _Digest()
     for batch in _batches(source, query):
         sent.add(batch)
@@ -90,8 +92,8 @@ def _copy_table(source: Transaction, target: Database, table: sa.Table, names: l
             f"the table {table.name} in {target.url} differs from its source: "
             f"{sent.rows} rows were written, and {found.rows} read back"
         )
-    if has_serial(table):
-        target.write(partial(set_last_serial, table=table, last=last_serial(source, table)))
+    if has_serial(table) and (last := last_serial(source, table)):
+        target.write(partial(set_last_serial, table=table, last=last))
     return sent.rows
 
 
