@@ -1,22 +1,12 @@
 """Waits for the jobs of `run`, whose private server has nobody to release a job or to bring it a file."""
 
-import re
 from collections.abc import Mapping, Sequence
 
 from dirac_wms.cli.text import plural
 from dirac_wms.client import Client, JobRecord
-from dirac_wms.client.catalogue import USABLE
-from dirac_wms.core import logical_names
-from dirac_wms.core.limits import QUANTITY
+from dirac_wms.client.why import why_job
 from dirac_wms.core.states import FINAL, State
 
-# The server's reasons for keeping a job Ready.
-_MORE = r"(?: and \d+ more)?"
-_FOR_FILE = re.compile(
-    rf"Waiting for (?:the input file|a good replica of|an input file that matches) (.+?){_MORE}"
-)
-_FOR_JOB = re.compile(rf"Waiting for job (\d+){_MORE}")
-_FOR_INPUTS = "Waiting for its inputs to finish"
 _FILES_SHOWN = 5
 
 
@@ -42,38 +32,20 @@ def wait_unattended(client: Client, ids: Sequence[int]) -> tuple[list[JobRecord]
 def _missing_files(client: Client, ids: Sequence[int], counts: Mapping[str, int]) -> dict[str, int]:
     """Files with a job that waits for each, if all the jobs that are left depend on such files.
 
-    A job's reason may be out of date, so each is checked, and the counts show that nothing moved meanwhile.
+    That is so when all are Ready and the server has looked at each since its last change.
     """
     if any(count and state not in (*FINAL, State.READY) for state, count in counts.items()):
         return {}
-    own = set(ids)
-    listed = client.jobs(status=State.READY, limit=QUANTITY)
-    ready = [job for job in reversed(listed) if job.get("ParentID", job["JobID"]) in own]
-    unfinished = {job["JobID"] for job in ready} | {job.get("ParentID", 0) for job in ready}
-    unmergeable = {job.get("ParentID") for job in ready if not job.get("IsMerge")}
     missing: dict[str, int] = {}
-    for job in ready:
-        reason = job["MinorStatus"]
-        if file := _FOR_FILE.fullmatch(reason):
-            missing.setdefault(file[1], job["JobID"])
-        elif other := _FOR_JOB.fullmatch(reason):
-            if int(other[1]) not in unfinished:
-                return {}
-        elif reason != _FOR_INPUTS or job.get("ParentID") not in unmergeable:
+    for job_id in ids:
+        found = why_job(client.session, job_id)
+        if not found["Settled"]:
             return {}
-    if not missing or _any_exists(client, list(missing)):
-        return {}
-    # A job that left Ready before the listing is in the earlier counts, but not in these.
-    return missing if next(client.watch(ids))["counts"] == counts else {}
-
-
-def _any_exists(client: Client, wanted: Sequence[str]) -> bool:
-    names, patterns = set(wanted), list(filter(logical_names.is_pattern, wanted))
-    return any(
-        (file["Name"] in names and any(replica["State"] in USABLE for replica in file["Replicas"]))
-        or any(logical_names.matches(pattern, file["Name"]) for pattern in patterns)
-        for file in client.list_data("/")
-    )
+        for cause in found["Causes"]:
+            for name in cause.get("WaitsForFiles", ()):
+                missing.setdefault(name, cause["JobID"] if cause["Jobs"] == 1 else job_id)
+    # A job that left Ready meanwhile is in the earlier counts, but not in these.
+    return missing if missing and next(client.watch(ids))["counts"] == counts else {}
 
 
 def _explain(missing: Mapping[str, int]) -> list[str]:
@@ -82,7 +54,7 @@ def _explain(missing: Mapping[str, int]) -> list[str]:
         f"Job {job} needs {name}, which no job of this run has made or still can." for name, job in shown
     ]
     if len(missing) > len(shown):
-        lines.append(f"Other jobs lack {plural(len(missing) - len(shown), 'more file')}.")
+        lines.append(f"Jobs lack at least {plural(len(missing) - len(shown), 'more file')}.")
     return [
         *lines,
         "`run` starts with an empty catalogue. Add the JDL file that makes the data, or use "

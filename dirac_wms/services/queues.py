@@ -4,12 +4,11 @@ import hashlib
 import time
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypedDict
+from typing import Any, NamedTuple
 
 import msgspec
 import sqlalchemy as sa
 
-from dirac_wms.core.identity import Caller
 from dirac_wms.core.spec import Needs
 from dirac_wms.core.states import State
 from dirac_wms.db.database import KEYS, LostRace, Transaction
@@ -18,7 +17,6 @@ from dirac_wms.db.tables import jobs, queues
 from dirac_wms.services.bookkeeping import mark_rules_changed, replace_rows
 from dirac_wms.services.cache import Cache
 from dirac_wms.services.ledger import JobDb, Ledger
-from dirac_wms.services.shares import Shares
 
 # An id that was looked up is trusted for much less time than an unused queue is kept.
 _TRUST_SECONDS, _UNUSED_SECONDS = 600, 24 * 3600
@@ -72,17 +70,8 @@ class Backlog:
     waiting_since: float = 0.0  # of that job
 
 
-class QueueRecord(TypedDict):
-    QueueID: int
-    Owner: str
-    Group: str
-    Waiting: int
-    Active: int
-    Needs: dict[str, Any]
-
-
 class GridQueues:
-    def __init__(self, db: JobDb, shares: Shares | None = None) -> None:
+    def __init__(self, db: JobDb) -> None:
         self._db = db
         self._ids: Cache[QueueKey, tuple[int, float]] = Cache(20_000)
         self._queues: Cache[int, Queue] = Cache(100_000)
@@ -145,23 +134,4 @@ class GridQueues:
         return [
             Backlog(loaded[queue_id], waiting, active, oldest or 0)
             for queue_id, waiting, active, oldest in rows
-        ]
-
-    def records(self, caller: Caller) -> list[QueueRecord]:
-        plain = msgspec.to_builtins(Needs())
-        return [
-            {
-                "QueueID": backlog.queue.id,
-                "Owner": backlog.queue.owner,
-                "Group": backlog.queue.group,
-                "Waiting": backlog.waiting,
-                "Active": backlog.active,
-                "Needs": {
-                    name: value
-                    for name, value in msgspec.to_builtins(backlog.queue.needs).items()
-                    if value != plain[name] or name in ("cores", "priority")
-                },
-            }
-            for backlog in self._db.read(self.backlogs)
-            if caller.is_operator or backlog.queue.owner == caller.owner
         ]

@@ -14,7 +14,6 @@ from dirac_wms.db.database import Transaction
 from dirac_wms.db.share_tables import limits, site_loads, weights
 from dirac_wms.db.tables import ces, jobs
 from dirac_wms.services.bookkeeping import mark_rules_changed, site_of
-from dirac_wms.services.duties import Duty
 from dirac_wms.services.ledger import JobDb, Ledger
 from dirac_wms.services.settings import ServerSettings
 
@@ -34,7 +33,6 @@ class Shares:
     def __init__(self, db: JobDb, settings: ServerSettings) -> None:
         self._db = db
         self.half_life_seconds = db.bookkeeper.half_life_seconds = settings.share_half_life_seconds
-        self.duties: list[Duty] = []
 
     def set_weight(self, group: str, owner: str, weight: float | None) -> None:
         """With no owner it is the group's, and with no group the owner's in any group. None takes it away."""

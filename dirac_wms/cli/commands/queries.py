@@ -113,7 +113,10 @@ def jdl(line: CommandLine) -> int:
 
 
 def queues(line: CommandLine) -> int:
-    line.explain("Jobs that matching can't tell apart share a queue.", examples=["dirac-wms queues"])
+    line.explain(
+        "Jobs that matching can't tell apart share a queue. Sites are those that fit it.",
+        examples=["dirac-wms queues"],
+    )
     line.add_json()
     args = line.parse()
     with connect() as client:
@@ -121,10 +124,21 @@ def queues(line: CommandLine) -> int:
     if args.json:
         print_json(found)
     else:
-        columns = ("QueueID", "Owner", "Group", "Waiting", "Active")
-        rows = ([*(queue[name] for name in columns), _needs(queue["Needs"])] for queue in found)
-        show_table((*columns, "Needs"), rows)
+        columns = ("QueueID", "Owner", "Group", "Waiting", "Active", "WaitingCores", "Priority")
+        rows = (
+            [
+                *(queue[name] for name in columns),
+                *(_sites(queue["Sites"]), _needs(queue["Needs"]), "; ".join(queue["Limits"])),
+            ]
+            for queue in found
+        )
+        show_table((*columns, "Sites", "Needs", "KeptBackBy"), rows)
     return OK
+
+
+def _sites(names: Sequence[str]) -> str:
+    more = f" and {len(names) - _SITES_SHOWN} more" if len(names) > _SITES_SHOWN else ""
+    return ",".join(names[:_SITES_SHOWN]) + more or "(none)"
 
 
 def _needs(needs: Mapping[str, object]) -> str:
