@@ -5,6 +5,7 @@ import os
 
 import pytest
 
+from dirac_wms.api.hub import _is_news
 from dirac_wms.core.errors import BadInput, NotFound, NotPermitted
 from dirac_wms.db import live_tables, tables
 from dirac_wms.pilot.outputs import _cut
@@ -185,13 +186,22 @@ def test_what_a_payload_says_last_arrives_with_its_end_and_only_from_its_pilot(w
     assert world.rows(tables.attempts)[0].parameters.count("é" * 1000 + '"') == MAX_PARAMETERS - 1
 
 
-def test_only_a_bare_acknowledgement_to_a_patient_call_can_wait(world):
+def test_a_call_is_held_unless_its_pilot_has_something_to_change(world):
     job, pilot = running(world)
-    words = [{"job": job, "attempt": 1, "telling": {"serial": 1, "status": "x"}}]
-    assert "can_wait" not in pilot.sync(live={"words": words})["live"]
-    assert pilot.sync(live={"words": words, "patient": True})["live"]["can_wait"]
+
+    def is_held(also=(), **fields):
+        call = pilot.call(free=False, **fields)
+        return not _is_news(call, world.wms.match_maker.sync([call])[0] | dict(also))
+
+    told = [{"job": job, "attempt": 1, "telling": {"serial": 1, "status": "x"}}]
+    assert not is_held(live={"words": told})
+    assert is_held(live={"words": told, "patient": True})
+    wanted = {"wants_usage": True}
+    assert not is_held(wanted, live={})
+    assert is_held(wanted, live={}, usage=[]) and is_held(wanted)
     world.command(Suspend, job)
-    assert "can_wait" not in pilot.sync(live={"words": words, "patient": True})["live"]
+    assert not is_held(live={"words": told, "patient": True})
+    assert is_held(live={"words": [{"job": job, "attempt": 1, "suspended": True}]})
 
 
 def test_a_stale_attempt_sets_no_status(world):

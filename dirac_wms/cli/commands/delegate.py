@@ -23,7 +23,7 @@ def delegate(line: CommandLine) -> int:
         "replaces it, in running jobs too.",
         examples=[
             "dirac-wms delegate /tmp/x509up_u1000",
-            "oidc-token myvo | dirac-wms delegate -",
+            "dirac-wms delegate - < token.txt",
             "dirac-wms delegate --revoke token",
         ],
     )
