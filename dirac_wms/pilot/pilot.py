@@ -71,7 +71,6 @@ class Pilot:
         self._roster = Roster(Slots(total, node.gpu_names(total["gpus"])), self._lifetime.objection)
         self._link = Link(loop, connect(), self._terms, self._on_reply, self._on_rejected)
         self._logs = LogSender(loop, book, connect)
-        self._launcher = prepared.launcher
         self._live = Live(loop, self._roster.held, scratch)
         supervisor = Supervisor(loop)
         self._bench = Bench(
@@ -88,7 +87,7 @@ class Pilot:
             config.kill_grace_seconds,
             self._roster.staged,
             self._roster.ended,
-            self._launcher,
+            prepared.launcher,
             self._live,
         )
         self._sequence = 0
@@ -110,7 +109,6 @@ class Pilot:
         while True:
             self._advance()
             if self._gone or (self._silenced and not self._roster.open):
-                self._launcher.close()
                 return self._leaving, self._faulty
             self._loop.turn()
 
