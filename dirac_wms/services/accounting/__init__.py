@@ -13,7 +13,7 @@ from dirac_wms.core.errors import BadInput, NotPermitted
 from dirac_wms.core.identity import Caller, Role
 from dirac_wms.db.database import Database, Transaction
 from dirac_wms.db.provenance.usage_tables import usage_facts, usage_sums
-from dirac_wms.services.accounting.facts import attempt_facts, pilot_facts
+from dirac_wms.services.accounting.facts import attempt_facts, during, pilot_facts
 from dirac_wms.services.accounting.periods import DAY, HOUR, Period, parse_period
 from dirac_wms.services.accounting.recording import ARCHIVED, FOLDED, LENGTHS, Folder
 from dirac_wms.services.accounting.report import Grouping, Report, make_report
@@ -66,10 +66,10 @@ class Accounting:
             used, folded = self._reader.archived(lambda tx: _folded(tx, grouping, period, filters))
 
         def read_live(tx: Transaction) -> tuple[int, Tally, Tally | None]:
-            archived, facts, held = tx.scalar(ARCHIVED), attempt_facts(tx.now), None
+            archived, facts, held = tx.scalar(ARCHIVED), attempt_facts(now, during(period)), None
             live = _tally(grouping).read(tx, facts, period, _conditions(facts, filters))
             if filters.keys() <= {"site"}:
-                pilots = pilot_facts(tx.now)
+                pilots = pilot_facts(now)
                 held = _tally(grouping if grouping.suits_pilots else Grouping(()))
                 held.read(tx, pilots, period, _conditions(pilots, filters))
             return archived, live, held

@@ -9,6 +9,7 @@ from dirac_wms.core.retry import Outcome
 from dirac_wms.core.states import FINAL, State
 from dirac_wms.db.tables import attempts, history, jobs, pilots, results
 from dirac_wms.db.types import REAL
+from dirac_wms.services.accounting.periods import Period
 from dirac_wms.services.resources import PilotState
 
 LABELS = ("owner", "owner_group", "site", "job_type", "parent_id", "outcome", "cause")
@@ -32,8 +33,11 @@ def _larger(one: Any, other: Any) -> sa.ColumnElement[Any]:
     return _if(one > other, one, other)
 
 
-def attempt_facts(now: float) -> sa.Subquery:
-    """A row for each attempt. One that is open is taken to end now, but isn't counted as ended."""
+def attempt_facts(now: float, which: sa.ColumnElement[bool]) -> sa.Subquery:
+    """A row for each such attempt. One that is open is taken to end now, but isn't counted as ended.
+
+    MySQL may work out every row before it applies an outer condition, so `which` must do the narrowing.
+    """
     closed = attempts.c.closed_at.is_not(None)
     ended = sa.func.coalesce(attempts.c.closed_at, now)
     measured = results.c.exit_code.is_not(None) | (results.c.wall_seconds > 0)
@@ -84,7 +88,13 @@ def attempt_facts(now: float) -> sa.Subquery:
         .join(pilots, pilots.c.id == attempts.c.pilot_id)
         .outerjoin(results, own_result)
     )
-    return sa.select(*(value.label(name) for name, value in columns.items())).select_from(joined).subquery()
+    named = (value.label(name) for name, value in columns.items())
+    return sa.select(*named).select_from(joined).where(which).subquery()
+
+
+def during(period: Period) -> sa.ColumnElement[bool]:
+    ends_later = attempts.c.closed_at.is_(None) | (attempts.c.closed_at >= period.since)
+    return ends_later & (attempts.c.matched_at < period.until)
 
 
 def pilot_facts(now: float) -> sa.Subquery:

@@ -12,7 +12,7 @@ from sqlalchemy.dialects import mysql, sqlite
 
 from dirac_wms.db.database import KEYS, Database, Transaction
 from dirac_wms.db.provenance.usage_tables import usage_facts, usage_sums
-from dirac_wms.db.tables import counters
+from dirac_wms.db.tables import attempts, counters
 from dirac_wms.services.accounting.facts import FIGURES, LABELS, PEAK, attempt_facts
 from dirac_wms.services.accounting.periods import DAY, HOUR, Period
 from dirac_wms.services.accounting.tally import Key, Tally, combine, new_figures
@@ -35,9 +35,9 @@ _LAST_TO_FOLD = (
 
 
 def _copy_facts() -> sa.Insert:
-    facts = attempt_facts(0)
+    facts = attempt_facts(0, attempts.c.job_id.in_(KEYS))
     longest = sa.case(*((facts.c.ended - facts.c.began < n, n) for n in LENGTHS[:-1]), else_=LENGTHS[-1])
-    rows = sa.select(facts, sa.bindparam("new_batch"), longest).where(facts.c.job_id.in_(KEYS))
+    rows = sa.select(facts, sa.bindparam("new_batch"), longest)
     return usage_facts.insert().from_select([*facts.c.keys(), "batch", "longest"], rows)
 
 
