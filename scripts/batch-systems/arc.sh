@@ -9,6 +9,21 @@ rest_up() {
     curl -fsS -m 5 --noproxy '*' --cacert "$ARC_CA_FILE" --cert "$X509_USER_PROXY" "$ARC_REST_URL/jobs"
 }
 
+# The fork back end looks for ended jobs every 10 seconds or more, and sleeps for 5 in each cancellation.
+hurry_back_end() {
+    [[ -e arc ]] && return
+    mkdir -p arc/share
+    ln -s /usr/{bin,sbin,lib,libexec} arc/
+    cp -rs /usr/share/arc arc/share/
+    local script
+    for script in {scan,cancel,submit}-fork-job; do
+        rm "arc/share/arc/$script"
+        sed -E -e 's/^for control_dir in /while [ -d "$1" ] \&\& sleep 0.5; do &/; s/^sleep 10$/done/' \
+            -e 's/^( +sleep) [0-9]+$/\1 0.3/' "/usr/share/arc/$script" >"arc/share/arc/$script"
+        chmod +x "arc/share/arc/$script"
+    done
+}
+
 launch() {
     running "$1" && return
     # The survey that tells queued from running jobs comes once a minute, and arc.conf can't change that.
@@ -28,7 +43,7 @@ launch() {
         publish ARC_TOKEN_ISSUER="$ISSUER"
     fi
     # ARC listens on all addresses, whatever wsurl says.
-    env -u X509_USER_PROXY ARC_CONFIG="$DIR/arc.conf" TMPDIR="$DIR/tmp" LD_PRELOAD="$LOOPBACK_SO" \
+    env -u X509_USER_PROXY ARC_LOCATION="$DIR/arc" ARC_CONFIG="$DIR/arc.conf" TMPDIR="$DIR/tmp" LD_PRELOAD="$LOOPBACK_SO" \
         "${own_cas[@]}" bash "$1-start" </dev/null >>"$1.out" 2>&1 3>&- || die "see $DIR/$1.out"
     wait_for 20 test -s "run/$1.pid"
     remember "$1" "$(<"run/$1.pid")"
@@ -37,6 +52,7 @@ launch() {
 start() {
     need_proxy
     need_loopback_so
+    hurry_back_end
     mkdir -p log run control session
     install -d -m 1777 tmp
     # Accounting reports and index registration are off, as their blocks are absent.

@@ -8,6 +8,12 @@ start() {
     need_proxy
     need_loopback_so
     mkdir -p services
+    # The fork back end sleeps for 5 seconds in each cancellation, so it gets a view of a copy that sleeps for one.
+    local back_end=/usr/share/perl5/Globus/GRAM/JobManager/fork.pm own_view=()
+    sed 's/sleep(5);/sleep(1);/' $back_end >fork.pm
+    if unshare --mount true; then
+        own_view=(unshare --mount sh -c 'mount --bind fork.pm "$0" && exec "$@"' $back_end)
+    fi
     install -d -o "$JOB_USER" jm jm/{home,state,jobs}
     cat >jobmanager.conf <<CONF
 -globus-toolkit-version 6.2
@@ -31,7 +37,8 @@ SH
         >services/jobmanager-fork
     ln -sf jobmanager-fork services/jobmanager
     publish GLOBUS_HOSTNAME=localhost GRAM_CONTACT="localhost:$PORT/jobmanager-fork"
-    spawn gatekeeper env -u X509_USER_PROXY LD_PRELOAD="$LOOPBACK_SO" globus-gatekeeper -f -debug -port "$PORT" \
+    spawn gatekeeper "${own_view[@]}" env -u X509_USER_PROXY LD_PRELOAD="$LOOPBACK_SO" \
+        globus-gatekeeper -f -debug -port "$PORT" \
         -logfile "$DIR/gatekeeper.log" -grid_services "$DIR/services" -gridmap "$DIR/pki/grid-mapfile" \
         -x509_cert_dir "$X509_CERT_DIR" -x509_user_cert "$DIR/pki/host.pem" -x509_user_key "$DIR/pki/host.key"
     wait_for 20 listening "$PORT"

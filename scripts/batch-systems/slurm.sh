@@ -1,14 +1,33 @@
-# A one-node Slurm. Settings: PORT (and PORT+1), CPUS.
+# A Slurm on one machine. Its default partition is one node with CPUS CPUs. The partition `nodes` has six more, of two
+# types and with make-believe GPUs. Settings: PORT (and PORT+1, and PORT+1001 to PORT+1006), CPUS.
 # shellcheck shell=bash
 PACKAGES=(munge slurmctld slurmd slurm-client)
 PORT=${PORT:-16817} CPUS=${CPUS:-16}
 
-node_up() { [[ $(sinfo -hp main -o %t) =~ ^(idle|mix|alloc)$ ]]; }
+NODES=(node1 fast{1,2} large{1..4})
+
+nodes_up() { (($(sinfo -Nhp main,nodes -o %t | grep -cxE 'idle|mix|alloc') == ${#NODES[@]})); }
+
+# A slurmstepd leaves its slurmd's session, and can hang on when that stops while a job ends. Ours are
+# known by their working directory, which is that of the log.
+end_steps() {
+    local process
+    for process in $(grep -slx slurmstepd /proc/[0-9]*/comm | cut -d/ -f3); do
+        [[ $(readlink "/proc/$process/cwd")/ != "$DIR"/* ]] || kill -KILL "$process" 2>/dev/null || true
+    done
+}
 queue_empty() { [[ -z $(squeue -h) ]]; }
+
+# extra_node NAME NUMBER CPUS REST
+extra_node() { echo "NodeName=$1 NodeHostname=$1 NodeAddr=127.0.0.1 Port=$((PORT + 1000 + $2)) CPUs=$3 RealMemory=16000 $4"; }
 
 start() {
     need_loopback_so
-    mkdir -p state spool munge
+    mkdir -p state munge "${NODES[@]/#/spool/}"
+    # Slurm takes any device for a GPU.
+    ln -sf /dev/null gpu0
+    ln -sf /dev/zero gpu1
+    echo "NodeName=fast[1-2] Name=gpu File=$DIR/gpu[0-1]" >gres.conf
     [[ -e munge/key ]] || (umask 077; head -c 128 /dev/urandom >munge/key)
     running slurmctld || cat >slurm.conf <<CONF
 ClusterName=test
@@ -19,11 +38,11 @@ SlurmUser=root
 # A private munged, so that the system's key and socket are left alone.
 AuthInfo=socket=$DIR/munge/socket
 StateSaveLocation=$DIR/state
-SlurmdSpoolDir=$DIR/spool
+SlurmdSpoolDir=$DIR/spool/%n
 SlurmctldPidFile=$DIR/slurmctld.pid
-SlurmdPidFile=$DIR/slurmd.pid
+SlurmdPidFile=$DIR/slurmd-%n.pid
 SlurmctldLogFile=$DIR/slurmctld.log
-SlurmdLogFile=$DIR/slurmd.log
+SlurmdLogFile=$DIR/slurmd-%n.log
 # One line per finished job. There is no slurmdbd: use sacct -c, which reads it.
 JobCompType=jobcomp/filetxt
 JobCompLoc=$DIR/jobcomp.log
@@ -36,19 +55,22 @@ MailProg=/bin/true
 SelectType=select/cons_tres
 SelectTypeParameters=CR_CPU
 SlurmdParameters=config_overrides
-# By default a batch job waits up to 3 seconds for a scheduling pass.
-SchedulerParameters=batch_sched_delay=0,sched_min_interval=0,sched_interval=1
+# By default a batch job waits up to 3 seconds for a scheduling pass, and a heterogeneous one 30 for backfill.
+SchedulerParameters=batch_sched_delay=0,sched_min_interval=0,sched_interval=1,bf_interval=1
 ReturnToService=2
 KillWait=2
 NodeName=node1 NodeHostname=$(hostname -s) NodeAddr=127.0.0.1 CPUs=$CPUS RealMemory=16000 Features=fast,large
 PartitionName=main Nodes=node1 Default=YES MaxTime=INFINITE State=UP
-# It takes jobs, wide ones too, and never starts them: its nodes are powered down, and exist only here.
-NodeName=fast[1-2] CPUs=8 RealMemory=16000 Features=fast State=CLOUD
-NodeName=large[1-4] CPUs=36 RealMemory=16000 Features=large State=CLOUD
-PrivateData=cloud
+GresTypes=gpu
+$(for n in 1 2; do extra_node fast$n $n 8 'Features=fast Gres=gpu:2'; done)
+$(for n in 1 2 3 4; do extra_node large$n $((n + 2)) 36 Features=large; done)
+PartitionName=nodes Nodes=fast[1-2],large[1-4] MaxTime=INFINITE State=UP
+# As at many sites, an ordinary account sees only its own jobs.
+PrivateData=jobs
+# It takes jobs, wide ones too, and never starts them.
 PartitionName=closed Nodes=fast[1-2],large[1-4] MaxTime=3:00:00 State=DOWN
 CONF
-    publish SLURM_CONF="$DIR/slurm.conf" SLURM_JOBCOMP_LOG="$DIR/jobcomp.log"
+    publish SLURM_CONF="$DIR/slurm.conf" SLURM_JOBCOMP_LOG="$DIR/jobcomp.log" LOOPBACK_SO="$LOOPBACK_SO"
 
     spawn munged munged --foreground --key-file "$DIR/munge/key" --socket "$DIR/munge/socket" \
         --pid-file "$DIR/munge/pid" --seed-file "$DIR/munge/seed"
@@ -57,8 +79,11 @@ CONF
     # Note that srun listens too, on all addresses: give it the same preload.
     spawn slurmctld env LD_PRELOAD="$LOOPBACK_SO" slurmctld -D
     wait_for 20 listening "$PORT"
-    spawn slurmd env LD_PRELOAD="$LOOPBACK_SO" slurmd -D -N node1
-    wait_for 30 node_up
+    local node
+    for node in "${NODES[@]}"; do
+        spawn "slurmd-$node" env LD_PRELOAD="$LOOPBACK_SO" slurmd -D -N "$node"
+    done
+    wait_for 30 nodes_up
 }
 
 stop() {
@@ -68,5 +93,12 @@ stop() {
         squeue -ho %A | xargs -r scancel || true
         (wait_for 15 queue_empty) || true
     fi
-    halt slurmd; halt slurmctld; halt munged
+    local name halting=()
+    for name in "${NODES[@]/#/slurmd-}" slurmctld; do
+        halt "$name" &
+        halting+=($!)
+    done
+    wait "${halting[@]}"
+    end_steps
+    halt munged
 }
