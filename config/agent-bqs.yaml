@@ -7,13 +7,12 @@ ces:
   # This profile has never met a real BQS. Try it with `dirac-wms doctor` first.
   - type: bqs
     queue: main               # -q
-    slots: 1                  # the profile can't ask for cores
+    slots: 1                  # more make a parallel job: -l proc=N,machine=1
     memory_mb: 2000           # -l M=2000MB
-    lifetime_seconds: 86400   # the pilot leaves by then; BQS has no wall-time limit
+    lifetime_seconds: 86400   # the pilot leaves by then, and -l T= follows from it
 
     directives:               # without the prefix
-      - -l T=2000000          # CPU time, in the site's own unit
       - -l platform=LINUX
 
     options:                  # any of the custom type's, each replacing the profile's
-      running_states: [RUNNING]
+      units_per_second: 35    # of CPU time, on the site's fastest workers

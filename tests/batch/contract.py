@@ -178,11 +178,11 @@ class Contract:
 
     @pytest.mark.e2e
     def test_jobs_run_through_a_pilot(self, ce, tmp_path):
-        quick = {"poll_seconds": 0.5, "max_idle_seconds": 1, "max_pilots": 1, "lifetime_seconds": 3600}
+        quick = {"poll_seconds": 0.5, "max_idle_seconds": 0.3, "max_pilots": 1, "lifetime_seconds": 3600}
         with Cluster(tmp_path / "cluster") as cluster:
             cluster.start_server()
             job = cluster.submit('Executable = "/bin/echo"; Arguments = "hello"; CPUTime = 60;')
-            start_agent(cluster, quick | ce)
+            agent = start_agent(cluster, quick | ce)
             cluster.await_state(job, "Outputready")
             assert cluster.output(job) == "hello\n"
             until(lambda: all(each["State"] == "ended" for each in cluster.client.pilots()), "its end")
@@ -191,3 +191,6 @@ class Contract:
                 f'"LocalBatchId": "{each}"' in json.dumps(cluster.json("parameters", job))
                 for each in batch_ids
             )
+            # The cluster would kill it together with whatever removes its SSH socket.
+            agent.terminate()
+            assert agent.wait() == 0

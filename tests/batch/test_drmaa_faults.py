@@ -6,10 +6,11 @@ import subprocess
 import pytest
 
 from dirac_wms.agents.batch.base import SCRIPT_NAME, State
-from dirac_wms.agents.batch.drmaa import ASKED_IN_A_POLL
 from dirac_wms.agents.batch.errors import BatchError, Rejected, Uncertain
+from dirac_wms.agents.batch.rota import ASKED_IN_A_POLL
 from dirac_wms.core.errors import BadInput
 from tests.batch.canned import Canned
+from tests.support.needs import ROOT
 
 PACKAGE = """
 import os, pathlib, time, types
@@ -33,6 +34,12 @@ class Session:
     initialize = deleteJobTemplate = exit = lambda *_: None
     createJobTemplate = lambda _: types.SimpleNamespace()
     runJob = jobStatus = act
+    JOB_IDS_SESSION_ANY, TIMEOUT_NO_WAIT = "any", 0
+
+    def wait(self, *_):
+        (ended := next(HERE.glob("ended.*"))).unlink()
+        how = {"hasSignal": True, "terminatedSignal": "SIGKILL", "wasAborted": False}
+        return types.SimpleNamespace(jobId=ended.suffix[1:], **how)
 
 def fail(error):
     raise error
@@ -46,7 +53,7 @@ def library(tmp_path):
     canned.does = (tmp_path / "action").write_text
 
     def start(**settings):
-        opened.append(canned.system(environment={"PYTHONPATH": str(tmp_path)}, **settings))
+        opened.append(canned.system(environment={"PYTHONPATH": f"{tmp_path}:{ROOT}"}, **settings))
         return opened[-1]
 
     canned.start = start
@@ -69,9 +76,12 @@ def lose_submission(library):
 
 
 def test_a_hanging_call_is_ended_and_the_next_has_a_new_session(library):
-    system = library.start(command_timeout_seconds=4)
+    system = library.start()
+    system.check_access()
     library.does("time.sleep(1000)")
-    with pytest.raises(Uncertain, match="no answer in 4 s"):
+    # Only now, since a session may be slow to open.
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(Uncertain, match=r"no answer in 0\.3 s"):
+        patch.setattr(system._session, "_seconds", 0.3)
         system.status(library.refs("1"))
     library.does("'running'")
     assert system.status(library.refs("1"))[0].state is State.RUNNING
@@ -128,6 +138,10 @@ def test_a_poll_asks_about_a_fixed_number_of_jobs_in_turn(library):
     for polls in (1, 2, 3):
         running = sum(it.state is State.RUNNING for it in system.status(refs))
         assert running == len(library.calls()) == polls * ASKED_IN_A_POLL
+    # Ends don't wait for their turn.
+    for ref in refs[-50:]:
+        (library.folder / f"ended.{ref.batch_id}").touch()
+    assert [it.reason for it in system.status(refs)][-51:] == ["running", *["ended by SIGKILL"] * 50]
 
 
 def test_a_missing_library_is_a_rejection_with_advice(library):
@@ -140,7 +154,7 @@ def test_a_missing_library_is_a_rejection_with_advice(library):
 
 def test_another_system_has_its_own_words(library):
     options = {
-        "always": "none",
+        "always": "",
         "cores": "--cpus-per-task={cores}",
         "memory": "--mem={memory_mb}",
         "wall_time": "none",
@@ -151,7 +165,11 @@ def test_another_system_has_its_own_words(library):
 
 
 @pytest.mark.parametrize(
-    "settings", [{"queue": "a -V"}, {"account": "-V"}, {"ssh": "login"}, {"options": {"gpus": "{gpu}"}}]
+    "settings",
+    [
+        *({"queue": "a -V"}, {"account": "-V"}, {"ssh": "login"}, {"options": {"gpus": "{gpu}"}}),
+        {"gpus": 1, "options": {"gpus": "none"}},
+    ],
 )
 def test_wrong_settings(library, settings):
     with pytest.raises(BadInput):

@@ -129,3 +129,12 @@ def test_paths_that_htcondor_would_misread_are_refused(condor):
         with pytest.raises(Rejected, match="HTCondor"):
             system.submit(job)
     assert condor.calls() == []
+
+
+def test_with_an_account_map_there_is_no_log_and_one_listing_gives_the_queues_length(condor):
+    condor.answer(
+        "condor_q", listing({"JobStatus": 1}, {"JobStatus": 2}, {"JobStatus": 5, "HoldReasonCode": 1})
+    )
+    system = condor.system(total_cpus=10, mode="direct", account_map="map")
+    system.status(condor.refs("1.0"))
+    assert (system.events(), system.load().queued, condor.calls()) == (None, 1, ["condor_q"])

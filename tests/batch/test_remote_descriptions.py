@@ -5,8 +5,9 @@ from pathlib import Path
 import pytest
 
 from dirac_wms import jdl
+from dirac_wms.agents.batch import gram_client
 from dirac_wms.agents.batch.arc_rest import listed
-from dirac_wms.agents.batch.base import BatchJob
+from dirac_wms.agents.batch.base import BatchJob, State
 from dirac_wms.agents.batch.registry import open_system
 from dirac_wms.agents.settings import AgentSettings, CeSettings
 from dirac_wms.core.errors import BadInput
@@ -147,3 +148,23 @@ def test_arc_lists_are_read_whatever_their_length():
     assert listed({}, "job", "id") == listed("", "job") == []
     assert listed({"job": {"id": "a"}}, "job", "id") == ["a"]
     assert listed({"job": [{"id": "a"}, {"id": "b"}]}, "job", "id") == ["a", "b"]
+
+
+@pytest.mark.parametrize("kind", ["gram", "arc"])
+def test_gpus_that_nothing_asks_for_are_not_offered(kind):
+    with pytest.raises(BadInput, match="can't ask for `gpus`"):
+        preview(kind, gpus=1)
+    assert '"gpu"' in preview(kind, gpus=1, queue="gpu")
+
+
+def test_gram_asks_about_a_fixed_number_of_jobs_in_turn(monkeypatch):
+    asked, system = [], open_system(CeSettings(type="gram", options=OPTIONS["gram"]))
+
+    def send(_, verb, contacts):
+        asked.append(len(contacts))
+        return [gram_client.Reply(0, gram_client.PENDING, 0, "", "")] * len(contacts)
+
+    monkeypatch.setattr(gram_client.GramClient, "send", send)
+    refs = [JOB.ref(f"https://localhost:1/{number}/1/") for number in range(500)]
+    queued = [sum(each.state is State.QUEUED for each in system.status(refs)) for _ in range(3)]
+    assert (queued, asked, system.count_queued()) == ([200, 400, 500], [200] * 3, 500)

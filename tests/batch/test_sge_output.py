@@ -107,3 +107,10 @@ def test_node_groups_need_their_parallel_environment(sge):
     for system, groups in [(plain, (group,)), (able, (group, group))]:
         with pytest.raises(Rejected, match="one group"):
             system.preview(sge.job(node_groups=groups))
+
+
+def test_one_listing_gives_the_status_and_the_queues_length(sge):
+    sge.answer("qstat", listing("qw", "hqw", "r", "qw"))
+    system = sge.system(total_cpus=10)
+    system.status(sge.refs("1"))
+    assert (system.load().queued, sge.calls()) == (2, ["qstat"])

@@ -6,6 +6,7 @@ from dirac_wms.agents.batch.base import BatchJob, State
 from dirac_wms.agents.batch.errors import BatchError, Rejected, Uncertain
 from dirac_wms.agents.batch.registry import open_system
 from dirac_wms.agents.settings import CeSettings
+from tests.batch.canned import Canned
 
 
 @pytest.fixture
@@ -49,12 +50,12 @@ def test_only_a_plain_refusal_is_certain(saying, job, reply, kind):
 @pytest.mark.parametrize(
     ("rows", "state", "exit_code"),
     [
-        ("Maintenance on 7 May\n7|RUNNING|0|ours|None|", State.RUNNING, None),
-        ("7|HIBERNATING|0|ours|None|", State.UNKNOWN, None),
-        ("7|FAILED|3:0|ours|NonZeroExitCode|", State.ENDED, 3),
-        ("7|FAILED|9|ours|JobLaunchFailure|", State.ENDED, None),
-        ("7+0|RUNNING|0|ours|None|\n7+1|COMPLETED|0|ours|None|", State.RUNNING, None),
-        ("77|RUNNING|0|a|b|None|", State.MISSING, None),
+        ("Maintenance on 7 May\n7|RUNNING|0|ours|None|main|", State.RUNNING, None),
+        ("7|HIBERNATING|0|ours|None|main|", State.UNKNOWN, None),
+        ("7|FAILED|3:0|ours|NonZeroExitCode|main|", State.ENDED, 3),
+        ("7|FAILED|9|ours|JobLaunchFailure|main|", State.ENDED, None),
+        ("7+0|RUNNING|0|ours|None|main|\n7+1|COMPLETED|0|ours|None|main|", State.RUNNING, None),
+        ("77|RUNNING|0|a|b|None|main|", State.MISSING, None),
     ],
 )
 def test_a_listing(saying, job, rows, state, exit_code):
@@ -84,3 +85,19 @@ def test_a_jobs_own_words_never_become_a_directive(saying, tmp_path):
         saying().preview(BatchJob(name="ours", folder=tmp_path, body="true", node_groups=(group,)))
     with pytest.raises(Rejected, match="one line"):
         saying().preview(BatchJob(name="ours", folder=tmp_path / "a\nb", body="true"))
+
+
+def test_one_listing_gives_the_status_and_the_queues_length(tmp_path):
+    slurm = Canned(tmp_path, "slurm")
+    waits = ("Priority|long", "Resources|short,long", "Priority|longer", "JobHeldUser|long")
+    slurm.answer("squeue", "".join(f"{n}|PENDING|0|x|{rest}|\n" for n, rest in enumerate(waits)))
+    slurm.answer("sbatch", "Submitted batch job 9")
+    system = slurm.system(queue="long", total_cpus=10)
+    assert system.status(slurm.refs("1"))[0].state is State.QUEUED
+    assert (system.load().queued, slurm.calls()) == (2, ["squeue"])
+    # A count is used once, and not after a submission.
+    system.load()
+    system.status(slurm.refs("1"))
+    system.submit(slurm.job())
+    system.load()
+    assert slurm.calls() == ["squeue"] * 3 + ["sbatch", "squeue"]

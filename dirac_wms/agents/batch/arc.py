@@ -54,6 +54,7 @@ class System(BatchSystem[Options]):
     def __init__(self, settings: CeSettings) -> None:
         super().__init__(settings)
         delivery.refuse_settings(settings, "account", "node_types", "work_folder")
+        delivery.check_gpus(settings)
         options = self.options
         if options.proxy and options.token_file:
             raise BadInput(f"CE {settings.name}: give options.proxy or options.token_file, not both")

@@ -25,6 +25,9 @@ SCRIPT_NAME = "batch.sh"
 LOG_NAME = "batch.log"
 LOG_BYTES = 64 * 1024
 
+# Matches what `new_name` gives.
+NEW_NAME = r"dw[0-9a-f]{13}"
+
 _NAME = re.compile(r"[A-Za-z][A-Za-z0-9_]{0,14}")
 _RECOUNT_CPUS_SECONDS = 600
 
@@ -109,6 +112,8 @@ class BatchSystem(abc.ABC, Generic[OptionsT]):
 
     # The struct that the CE setting `options` fills. It is also the class's type argument.
     options_type: type[OptionsT]
+    # The options for which an empty text is a value. For any other it means the default.
+    may_be_empty: ClassVar[tuple[str, ...]] = ()
     # How many groups of nodes a job can ask for, which options may change. With 0, one node of any type.
     max_node_groups: int = 0
     # Whether a job can run in `BatchJob.folder` itself, as direct mode needs.
@@ -123,8 +128,13 @@ class BatchSystem(abc.ABC, Generic[OptionsT]):
             self.options = parse_settings(self.options_type, given, "options")
         except BadInput as error:
             raise BadInput(f"CE {settings.name}: {error}") from None
+        for key, value in settings.options.items():
+            if value == "" and (name := key.lower().replace("-", "_")) in self.may_be_empty:
+                setattr(self.options, name, "")
         self._cpus = 0
         self._recount_at = 0.0
+        # Whether the last poll showed that the agent's own account can't see other accounts' jobs.
+        self.hides_jobs = False
 
     @abc.abstractmethod
     def preview(self, job: BatchJob) -> str:
@@ -162,8 +172,13 @@ class BatchSystem(abc.ABC, Generic[OptionsT]):
     def clean(self, jobs: Sequence[JobRef]) -> None:
         """Removes what `submit` left outside these ended jobs' folders. It can be repeated."""
 
+    def take_listed_count(self) -> int | None:
+        """What `count_queued` would say, if the last poll has just shown it. Each poll's is given once."""
+        return None
+
     def load(self) -> Load:
-        queued = self.count_queued()
+        if (queued := self.take_listed_count()) is None:
+            queued = self.count_queued()
         if not self.settings.total_cpus and time.monotonic() >= self._recount_at:
             self._cpus = self.count_cpus()
             self._recount_at = time.monotonic() + _RECOUNT_CPUS_SECONDS

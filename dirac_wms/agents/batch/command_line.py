@@ -2,6 +2,7 @@
 
 import abc
 import shlex
+import time
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import ClassVar
@@ -24,6 +25,7 @@ from dirac_wms.agents.settings import CeSettings
 
 _IDS_IN_A_COMMAND = 500
 _WORK_FOLDER = "~/.dirac-wms/jobs"
+_OVER = (State.ENDED, State.MISSING)
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,12 +55,15 @@ class CommandLineSystem(BatchSystem[OptionsT]):
     prefix: str
     # What ends a record of the event log.
     event_terminator: ClassVar[bytes] = b"\n"
+    # Whether two live jobs can have one `id_key`, so that the name must agree too.
+    shares_ids: ClassVar[bool] = False
 
     def __init__(self, settings: CeSettings) -> None:
         super().__init__(settings)
         self.runner = Runner(settings)
         self._event_log: EventLog | None = None
         self._event_log_sought = False
+        self._listed_count: tuple[int | None, float] = (None, 0.0)  # and when it gets too old
 
     @abc.abstractmethod
     def directives(self, job: BatchJob) -> list[str]:
@@ -77,7 +82,7 @@ class CommandLineSystem(BatchSystem[OptionsT]):
 
     @abc.abstractmethod
     def status_commands(self, jobs: Sequence[JobRef]) -> list[Command]:
-        """Best is one that lists all of `owners(jobs)`. It must find by name a job that has no id."""
+        """Best is one, for everyone's jobs or those of `owners`. It must find by name a job with no id."""
 
     @abc.abstractmethod
     def parse_status(self, result: Result) -> Iterable[Status]:
@@ -89,6 +94,10 @@ class CommandLineSystem(BatchSystem[OptionsT]):
     @abc.abstractmethod
     def is_harmless(self, complaint: str) -> bool:
         """Whether this line from a cancel that failed says only that a job is ending or already gone."""
+
+    def count_listed(self, result: Result) -> int | None:
+        """`count_queued` from a status command that lists everyone's jobs, which then saves a command."""
+        return None
 
     def find_event_log(self) -> str:
         """Its path on the system's side, or nothing. An adapter that has `parse_event` overrides this."""
@@ -137,6 +146,7 @@ class CommandLineSystem(BatchSystem[OptionsT]):
             self.runner.place(folder, {**files, **texts}, job.unix_account)
         except BatchError as error:
             raise Rejected(error.message) from None
+        self._listed_count = (None, 0.0)
         result = self._run(command, job.unix_account, folder)
         if batch_id := self.parse_submit(result):
             return batch_id
@@ -148,20 +158,33 @@ class CommandLineSystem(BatchSystem[OptionsT]):
     def status(self, jobs: Sequence[JobRef]) -> list[Status]:
         if not jobs:
             return []
-        listed = [each for ask in self.status_commands(jobs) for each in self.parse_status(self._run(ask))]
-        # Where a job is listed twice, as its parts or its runs, what is alive counts.
-        listed.sort(key=lambda each: each.state is not State.ENDED)
-        by_id = {self.id_key(each.batch_id): each for each in listed}
-        by_name = {each.name: each for each in listed}
-        missing = Status(State.MISSING)
-        return [
-            by_id.get(self.id_key(job.batch_id), missing) if job.batch_id else by_name.get(job.name, missing)
-            for job in jobs
-        ]
+        self._listed_count = (None, 0.0)
+        listed, count = self._list(jobs, "")
+        found, hidden = dict(zip(jobs, listed, strict=True)), False
+        # A site may show each account only its own jobs, as Slurm's PrivateData does.
+        absent = [job for job in jobs if job.unix_account and found[job].state is State.MISSING]
+        for account, theirs in _by_account(absent).items():
+            try:
+                listed, _ = self._list(theirs, account)
+            except Uncertain:
+                raise
+            except BatchError as error:
+                # One account's lost sudo rule must not stop the others' jobs from being followed.
+                listed = [Status(State.UNKNOWN, reason=error.message)] * len(theirs)
+            found.update(zip(theirs, listed, strict=True))
+            hidden |= any(each.state in (State.QUEUED, State.RUNNING) for each in listed)
+        self.hides_jobs = hidden
+        self._listed_count = (count, time.monotonic() + self.settings.poll_seconds)
+        return [found[job] for job in jobs]
+
+    def take_listed_count(self) -> int | None:
+        (count, stale_at), self._listed_count = self._listed_count, (None, 0.0)
+        return count if time.monotonic() < stale_at else None
 
     def cancel(self, jobs: Sequence[JobRef]) -> None:
         complaints = []
         for account, theirs in _by_account(jobs).items():
+            self._listed_count = (None, 0.0)
             for ids in chunks([job.batch_id for job in theirs if job.batch_id]):
                 result = self._run(self.cancel_command(ids), account)
                 lines = (result.stderr.strip() or result.stdout).strip().splitlines()
@@ -196,6 +219,21 @@ class CommandLineSystem(BatchSystem[OptionsT]):
 
     def close(self) -> None:
         self.runner.close()
+
+    def _list(self, jobs: Sequence[JobRef], account: str) -> tuple[list[Status], int | None]:
+        """The status of each as that account sees it, and the queue's length if that shows too."""
+        results = [self._run(ask, account) for ask in self.status_commands(jobs)]
+        keys = [self._key(job.batch_id, job.name) for job in jobs]
+        found = dict.fromkeys(keys, Status(State.MISSING))
+        for each in (each for result in results for each in self.parse_status(result)):
+            for key in (self._key(each.batch_id, each.name), self._key("", each.name)):
+                # Where a job is listed twice, as its parts or its runs, what is alive counts.
+                if key in found and (each.state is not State.ENDED or found[key].state in _OVER):
+                    found[key] = each
+        return [found[key] for key in keys], self.count_listed(results[0]) if len(results) == 1 else None
+
+    def _key(self, batch_id: str, name: str) -> tuple[str, str]:
+        return (self.id_key(batch_id), name if self.shares_ids else "") if batch_id else ("", name)
 
     def _run(self, command: Command, account: str = "", cwd: str = "") -> Result:
         return self.runner.run(command.words, stdin=command.stdin.encode(), cwd=cwd, account=account)

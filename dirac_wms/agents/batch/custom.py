@@ -4,7 +4,7 @@ import math
 import re
 from collections.abc import Iterable, Mapping, Sequence
 
-from dirac_wms.agents.batch.base import SCRIPT_NAME, BatchJob, JobRef, State, Status
+from dirac_wms.agents.batch.base import NEW_NAME, SCRIPT_NAME, BatchJob, JobRef, State, Status
 from dirac_wms.agents.batch.command_line import Command, hours_minutes_seconds
 from dirac_wms.agents.batch.custom_options import Options, fill, placeholders
 from dirac_wms.agents.batch.errors import BatchError, Rejected
@@ -14,16 +14,23 @@ from dirac_wms.agents.settings import CeSettings
 
 # Stands for the id of a job that is known by its name, until `submit` puts that in its place.
 _ACCEPTED = "accepted"
+_TEXT_LISTS = ("templates", "node_group")
+_OUR_JOB = re.compile(rf"^.*\b{NEW_NAME}\b.*", re.MULTILINE)
 
 
 class System(SpoolingSystem[Options]):
     """Every value that fills a placeholder is a plain word, so even a template for `sh -c` is safe."""
 
     options_type = Options
+    may_be_empty = ("node_group_separator",)
 
     def __init__(self, settings: CeSettings) -> None:
         super().__init__(settings)
         options = self.options
+        for key, value in settings.options.items():
+            # The settings' reader would split it at each comma.
+            if isinstance(value, str) and "," in value and key.lower().replace("-", "_") in _TEXT_LISTS:
+                raise self.wrong(f"options.{key} must be a list, with each item in quotes")
         self.prefix = options.prefix
         self.max_node_groups = options.max_node_groups if options.node_group else 0
         self._states = {
@@ -68,7 +75,11 @@ class System(SpoolingSystem[Options]):
 
     def parse_status(self, result: Result) -> Iterable[Status]:
         rows = re.finditer(self.options.status_pattern, self._answer(result), re.MULTILINE)
-        return [self._status(row.groupdict("")) for row in rows]
+        listed = [self._status(row.groupdict("")) for row in rows]
+        # A wrong pattern would otherwise have every job vanish.
+        if not listed and (line := _OUR_JOB.search(result.stdout)):
+            raise BatchError(f"options.status_pattern matches no line, not even {line[0][:200]!r}")
+        return listed
 
     def cancel_command(self, ids: Sequence[str]) -> Command:
         expanded = (
@@ -79,11 +90,13 @@ class System(SpoolingSystem[Options]):
     def is_harmless(self, complaint: str) -> bool:
         return bool(self.options.gone_pattern and re.search(self.options.gone_pattern, complaint))
 
+    def count_listed(self, result: Result) -> int | None:
+        return None if self.options.queued else self._waiting(result)
+
     def count_queued(self) -> int:
         if self.options.queued:
             return self._count(self.options.queued, self.options.queued_pattern)
-        result = self.runner.run(self._listing(self.options.status, [self.runner.user()]))
-        return sum(each.state is State.QUEUED for each in self.parse_status(result))
+        return self._waiting(self.runner.run(self._listing(self.options.status, [self.runner.user()])))
 
     def count_cpus(self) -> int:
         return self._count(self.options.cpus, self.options.cpus_pattern) if self.options.cpus else 0
@@ -103,12 +116,14 @@ class System(SpoolingSystem[Options]):
             "log": SYSTEM_LOG_NAME,
             "workdir": workdir,
             "cores": job.cores,
+            "parallel_cores": job.cores if job.cores > 1 else 0,
             "memory_mb": job.memory_mb,
             "memory_per_core_mb": math.ceil(job.memory_mb / fewest),
             "disk_mb": job.disk_mb,
             "gpus": job.gpus,
             "seconds": job.seconds,
             "minutes": math.ceil(job.seconds / 60),
+            "cpu_units": math.ceil(job.seconds * self.options.units_per_second),
             "walltime": hours_minutes_seconds(job.seconds) if job.seconds else "",
             "nodes": sum(group["nodes"] for group in job.node_groups) or 1,
             "node_groups": self._node_groups(job),
@@ -142,10 +157,12 @@ class System(SpoolingSystem[Options]):
 
     def _count(self, command: Sequence[str], pattern: str) -> int:
         answer = self._answer(self.runner.run(self._listing(command, [self.runner.user()])))
-        counts = (
-            found.groupdict("").get("count", "1") for found in re.finditer(pattern, answer, re.MULTILINE)
-        )
-        return sum(int(count) for count in counts if count.isdecimal())
+        return _total(pattern, answer)
+
+    def _waiting(self, listing: Result) -> int:
+        if self.options.queued_pattern:
+            return _total(self.options.queued_pattern, self._answer(listing))
+        return sum(each.state is State.QUEUED for each in self.parse_status(listing))
 
     def _status(self, row: Mapping[str, str]) -> Status:
         name, word, code = row["name"].strip(), row.get("state", "").strip(), row.get("exit_code", "").strip()
@@ -170,6 +187,11 @@ def _words(templates: Sequence[str], values: Mapping[str, object]) -> list[str]:
             words.pop()
         before = template
     return words
+
+
+def _total(pattern: str, answer: str) -> int:
+    counts = (found.groupdict("").get("count", "1") for found in re.finditer(pattern, answer, re.MULTILINE))
+    return sum(int(count) for count in counts if count.isdecimal())
 
 
 def _both(result: Result) -> str:

@@ -14,8 +14,8 @@ _SITE = ("queue", "account")
 _JOB = (
     *_SITE,
     *("name", "script", "log", "workdir"),
-    *("cores", "memory_mb", "memory_per_core_mb", "disk_mb", "gpus"),
-    *("seconds", "minutes", "walltime", "nodes", "node_groups"),
+    *("cores", "parallel_cores", "memory_mb", "memory_per_core_mb", "disk_mb", "gpus"),
+    *("seconds", "minutes", "walltime", "cpu_units", "nodes", "node_groups"),
 )
 _GROUP = ("nodes", "processes", "cores", "selector", "memory_mb", "gpus")
 _STATUS_GROUPS = ("id", "name", "state", "exit_code", "reason")
@@ -30,6 +30,7 @@ class Options(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
     node_group: list[str] = []
     node_group_separator: str = "+"
     max_node_groups: Annotated[int, Meta(ge=1, le=100)] = 16
+    units_per_second: Annotated[float, Meta(gt=0, le=1_000_000)] = 1
 
     status: list[str] = []
     status_pattern: str = ""
@@ -98,7 +99,8 @@ class Options(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
         for name in ("queued", "cpus"):
             pattern = getattr(self, f"{name}_pattern")
             _check_pattern(f"{name}_pattern", pattern, [], ["count"])
-            if bool(pattern) != bool(getattr(self, name)):
+            # Alone, queued_pattern is applied to the status listing.
+            if bool(pattern) != bool(getattr(self, name)) and not (pattern and name == "queued"):
                 raise ValueError(f"options.{name} and {name}_pattern need each other")
 
 

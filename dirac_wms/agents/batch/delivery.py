@@ -20,6 +20,15 @@ def refuse_settings(settings: CeSettings, *names: str) -> None:
             raise BadInput(f"CE {settings.name}: the type {settings.type} has no use for `{name}`")
 
 
+def check_gpus(settings: CeSettings) -> None:
+    """For a system with no word for GPUs. Pilots would otherwise offer some that they were never given."""
+    if settings.gpus and not (settings.queue or settings.directives):
+        raise BadInput(
+            f"CE {settings.name}: the type {settings.type} can't ask for `gpus`, so name the site's GPU"
+            " `queue`, or ask in `directives`"
+        )
+
+
 def read_secret(path: str) -> str:
     """Raises Rejected if other accounts can read the file."""
     try:

@@ -11,11 +11,9 @@ job's folder holds marks, which outlive the agent:
 
 import contextlib
 import getpass
-import itertools
 import math
 import re
 import shlex
-import threading
 import time
 from collections.abc import Sequence
 from pathlib import Path
@@ -35,15 +33,13 @@ from dirac_wms.agents.batch.base import (
 from dirac_wms.agents.batch.command_line import hours_minutes_seconds
 from dirac_wms.agents.batch.drmaa_session import Session
 from dirac_wms.agents.batch.errors import BatchError, Rejected, Uncertain
+from dirac_wms.agents.batch.rota import Rota
 from dirac_wms.agents.batch.runner import Runner
 from dirac_wms.agents.settings import CeSettings
 from dirac_wms.core.errors import BadInput
 
-# Each is a call to the scheduler. The other jobs take their turns at later polls.
-ASKED_IN_A_POLL = 200
 _VOID = "void"
-# An empty setting means its default.
-_NONE = "none"
+_NONE = ("none", "")
 _WORD = re.compile(r"\w[\w.@*,+/-]*", re.ASCII)
 _STATES = {
     **dict.fromkeys(("queued_active", "system_on_hold", "user_on_hold", "user_system_on_hold"), State.QUEUED),
@@ -86,6 +82,7 @@ class Options(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
 
 class System(BatchSystem[Options]):
     options_type = Options
+    may_be_empty = ("always", "cores", "memory", "gpus", "queue", "account", "wall_time")
     shared_folder = True
     # DRMAA 1.0 has no words for nodes.
     max_node_groups = 0
@@ -97,15 +94,15 @@ class System(BatchSystem[Options]):
         for name, word in (("queue", settings.queue), ("account", settings.account)):
             if word and not _WORD.fullmatch(word):
                 raise BadInput(f"CE {settings.name}: {name} must be one plain word, unlike {word[:100]!r}")
+        for name in ("queue", "account", "gpus"):
+            if getattr(settings, name) and getattr(self.options, name) in _NONE:
+                raise BadInput(f"CE {settings.name}: {name} is set, but options.{name} doesn't pass it on")
         self._native(BatchJob(name="trial", folder=Path(), body=""))
         library = {"DRMAA_LIBRARY_PATH": self.options.library} if self.options.library else {}
         variables = {**settings.environment, **library}
         self._session = Session(self.options.contact, variables, settings.command_timeout_seconds)
         self._files = Runner(settings)
-        self._lock = threading.Lock()
-        self._turns = itertools.count(1)
-        # By id, the library's last answer and the turn on which it was given.
-        self._answers: dict[str, tuple[int, Status]] = {}
+        self._rota = Rota()
 
     def preview(self, job: BatchJob) -> str:
         attributes = {**self._attributes(job), "drmaa_v_argv": f"./{SCRIPT_NAME}"}
@@ -129,25 +126,25 @@ class System(BatchSystem[Options]):
             with contextlib.suppress(OSError):
                 sent.unlink()
             raise
-        self._note(Status(State.QUEUED, batch_id, job.name))
+        self._rota.note(Status(State.QUEUED, batch_id, job.name))
         return batch_id
 
     def status(self, jobs: Sequence[JobRef]) -> list[Status]:
-        if jobs:
-            self._session.connect()
+        # The one question that DRMAA has for many jobs at once. It covers those of this session.
+        while jobs and (ended := self._session.call("ended")):
+            for batch_id, how in ended:
+                self._rota.amend(Status(State.ENDED, batch_id, reason=how or "done"))
         ids = [job.batch_id or _read(job, "id") or _claimed_id(job) for job in jobs]
         names = {batch_id: job.name for job, batch_id in zip(jobs, ids, strict=True) if batch_id}
-        with self._lock:
-            last = {each: self._answers.get(each, (0, Status(State.UNKNOWN))) for each in names}
-        # The library forgets a job once it has said how it ended.
-        alive = [each for each in names if last[each][1].state is not State.ENDED]
-        # One miss proves nothing, so it is asked about again before it is repeated.
-        alive.sort(key=lambda each: (last[each][1].state is not State.MISSING, last[each][0]))
-        fresh = {each: self._ask(each, names[each]) for each in alive[:ASKED_IN_A_POLL]}
-        return [
-            _with_marks(job, each, fresh.get(each) or _remembered(last[each][1])) if each else self._lost(job)
+        fresh = {each: self._ask(each, names[each]) for each in self._rota.due(names)}
+        found = [
+            _with_marks(job, each, fresh.get(each) or self._rota.recall(each)) if each else self._lost(job)
             for job, each in zip(jobs, ids, strict=True)
         ]
+        for status in found:
+            if status.state in (State.RUNNING, State.ENDED):
+                self._rota.amend(status)
+        return found
 
     def cancel(self, jobs: Sequence[JobRef]) -> None:
         for job in jobs:
@@ -155,8 +152,7 @@ class System(BatchSystem[Options]):
 
     def count_queued(self) -> int:
         """DRMAA shows nobody else's jobs."""
-        with self._lock:
-            return sum(status.state is State.QUEUED for _, status in self._answers.values())
+        return self._rota.count_queued()
 
     def count_cpus(self) -> int:
         return 0
@@ -169,11 +165,7 @@ class System(BatchSystem[Options]):
         return (data or b"").decode(errors="replace")
 
     def clean(self, jobs: Sequence[JobRef]) -> None:
-        for job in jobs:
-            with self._lock:
-                known = self._answers.pop(job.batch_id, None)
-            if known and known[1].state not in (State.ENDED, State.MISSING):
-                self._session.call("reap", job.batch_id)
+        self._rota.forget(job.batch_id for job in jobs)
 
     def close(self) -> None:
         self._session.close()
@@ -183,7 +175,7 @@ class System(BatchSystem[Options]):
             raise Rejected("a DRMAA CE provides neither groups of nodes nor other Unix accounts")
         if "$" in str(job.folder):
             raise Rejected(f"DRMAA would expand the $ in {job.folder}")
-        limited = job.seconds and self.options.wall_time == _NONE
+        limited = job.seconds and self.options.wall_time in _NONE
         attributes = {
             "drmaa_job_name": job.name,
             "drmaa_remote_command": self.settings.shell,
@@ -226,7 +218,9 @@ class System(BatchSystem[Options]):
         ]
         # All are filled, so that a wrong one shows before a job needs it.
         parts = [(wanted, re.sub(r"\{(\w*)\}", fill, text)) for wanted, text in templates]
-        return " ".join([*(text for wanted, text in parts if wanted and text != _NONE), *settings.directives])
+        return " ".join(
+            [*(text for wanted, text in parts if wanted and text not in _NONE), *settings.directives]
+        )
 
     def _script(self, job: BatchJob) -> str:
         folder, program = shlex.quote(str(job.folder)), self.program(job) or ":\n"
@@ -236,12 +230,7 @@ class System(BatchSystem[Options]):
 
     def _ask(self, batch_id: str, name: str) -> Status:
         word, how = self._session.call("status", batch_id)
-        return self._note(Status(_STATES.get(word, State.UNKNOWN), batch_id, name, how or word))
-
-    def _note(self, status: Status) -> Status:
-        with self._lock:
-            self._answers[status.batch_id] = (next(self._turns), status)
-        return status
+        return self._rota.note(Status(_STATES.get(word, State.UNKNOWN), batch_id, name, how or word))
 
     def _lost(self, job: JobRef) -> Status:
         """Of a job whose id nobody knows. It is MISSING only once it can never run."""
@@ -279,10 +268,6 @@ def _read(job: JobRef, kind: str) -> str | None:
 def _claimed_id(job: JobRef) -> str:
     claim = _read(job, "claim") or ""
     return claim if claim != _VOID and _WORD.fullmatch(claim) else ""
-
-
-def _remembered(status: Status) -> Status:
-    return Status(State.UNKNOWN) if status.state is State.MISSING else status
 
 
 def _with_marks(job: JobRef, batch_id: str, answer: Status) -> Status:

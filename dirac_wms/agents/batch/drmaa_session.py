@@ -40,10 +40,6 @@ class Session:
             self._open()
             return self._system
 
-    def connect(self) -> None:
-        with self._turn:
-            self._open()
-
     def call(self, method: str, *arguments: object) -> Any:
         """Runs a method of the worker. Raises Rejected if it certainly did nothing, and else Uncertain."""
         with self._turn:

@@ -14,6 +14,8 @@ _REFUSALS = (
     *("InvalidAttributeFormatException", "InvalidAttributeValueException", "InvalidArgumentException"),
     *("ConflictingAttributeValuesException", "InvalidJobTemplateException"),
 )
+# So that it fits in one write to a pipe.
+_ENDS_IN_AN_ANSWER = 20
 
 
 class Worker:
@@ -54,20 +56,28 @@ class Worker:
         if state not in ("done", "failed"):
             return state, ""
         if state == "failed":
-            # Grid Engine keeps a job in Eqw, and LoadLeveler may rerun a vacated one.
-            with contextlib.suppress(self.drmaa.errors.DrmaaException):
-                self.session.control(batch_id, "terminate")
-        return state, self.reap(batch_id)
-
-    def reap(self, batch_id: str) -> str:
-        """Frees what the library holds on an ended job, and says how it ended."""
+            self._terminate(batch_id)
         try:
-            info = self.session.wait(batch_id, self.session.TIMEOUT_NO_WAIT)
+            return state, _ending(self.session.wait(batch_id, self.session.TIMEOUT_NO_WAIT))
         except Exception:  # a job that never ran gives a plain Exception
-            return ""
-        if info.hasSignal:
-            return f"ended by {info.terminatedSignal}"
-        return "aborted" if info.wasAborted else ""
+            return state, ""
+
+    def ended(self) -> list[tuple[str, str]]:
+        """Some of this session's jobs that have ended, and how. The library then forgets them."""
+        found: list[tuple[str, str]] = []
+        # The library raises when there are no more. After any other failure, each job has its turn.
+        with contextlib.suppress(Exception):
+            while len(found) < _ENDS_IN_AN_ANSWER:
+                info = self.session.wait(self.session.JOB_IDS_SESSION_ANY, self.session.TIMEOUT_NO_WAIT)
+                if info.wasAborted:
+                    self._terminate(info.jobId)
+                found.append((str(info.jobId), _ending(info)))
+        return found
+
+    def _terminate(self, batch_id: str) -> None:
+        """Grid Engine keeps a failed job in Eqw, and LoadLeveler may rerun a vacated one."""
+        with contextlib.suppress(self.drmaa.errors.DrmaaException):
+            self.session.control(batch_id, "terminate")
 
     def cancel(self, batch_id: str) -> None:
         try:
@@ -77,6 +87,12 @@ class Worker:
             with contextlib.suppress(self.drmaa.InvalidJobException):
                 if self.session.jobStatus(batch_id) not in ("done", "failed"):
                     raise
+
+
+def _ending(info: Any) -> str:
+    if info.hasSignal:
+        return f"ended by {info.terminatedSignal}"
+    return "aborted" if info.wasAborted else ""
 
 
 def main(seconds: float) -> None:

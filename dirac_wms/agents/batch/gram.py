@@ -6,6 +6,7 @@ import re
 import socket
 import time
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Annotated
 
 import msgspec
@@ -17,6 +18,7 @@ from dirac_wms.agents.batch.base import LOG_BYTES, SCRIPT_NAME, BatchJob, BatchS
 from dirac_wms.agents.batch.errors import BatchError, Rejected, Uncertain
 from dirac_wms.agents.batch.gram_client import GramClient, Reply
 from dirac_wms.agents.batch.gram_files import FileServer
+from dirac_wms.agents.batch.rota import Rota
 from dirac_wms.agents.settings import CeSettings
 from dirac_wms.core.errors import BadInput
 
@@ -54,6 +56,7 @@ class System(BatchSystem[Options]):
     def __init__(self, settings: CeSettings) -> None:
         super().__init__(settings)
         delivery.refuse_settings(settings, "node_types")
+        delivery.check_gpus(settings)
         options = self.options
         if not (parts := _GATEKEEPER.fullmatch(options.contact)):
             raise BadInput(f"CE {settings.name}: options.contact must be like HOST:2119/jobmanager-pbs")
@@ -69,7 +72,7 @@ class System(BatchSystem[Options]):
         self._proxy = grid_security.proxy_path(options.proxy)
         self._ca_folder = grid_security.ca_path(options.ca_folder)
         self._client = GramClient(settings, options.contact, self._proxy, self._ca_folder)
-        self._queued: set[str] = set()
+        self._rota = Rota()
 
     def preview(self, job: BatchJob) -> str:
         """The port and the path that the files are fetched from are chosen only at submission."""
@@ -92,7 +95,7 @@ class System(BatchSystem[Options]):
 
     def status(self, jobs: Sequence[JobRef]) -> list[Status]:
         contacts = [delivery.known_id(job) for job in jobs]
-        asked = [contact for contact in contacts if _JOB_CONTACT.fullmatch(contact)]
+        asked = self._rota.due(filter(_JOB_CONTACT.fullmatch, contacts))
         if jobs and not asked:
             # MISSING is for a system that answers.
             self._client.ping()
@@ -100,8 +103,11 @@ class System(BatchSystem[Options]):
         failed = [reply for reply in replies.values() if reply.code not in (0, protocol.NO_STATE_FILE)]
         if failed and len(failed) == len(replies):
             raise BatchError(self._client.complaint(failed[0]))
+        fresh = {contact: self._note(contact, reply) for contact, reply in replies.items()}
         return [
-            self._status(job, contact, replies.get(contact))
+            replace(fresh.get(contact) or self._rota.recall(contact), batch_id=contact, name=job.name)
+            if _JOB_CONTACT.fullmatch(contact)
+            else Status(State.MISSING)
             for job, contact in zip(jobs, contacts, strict=True)
         ]
 
@@ -114,11 +120,11 @@ class System(BatchSystem[Options]):
             gone = now.code == protocol.NO_STATE_FILE or _state(now) is State.ENDED
             if not gone and now.state != protocol.STAGE_OUT:
                 raise BatchError(self._client.complaint(refusal))
-        self._queued.difference_update(contacts)
+        self._rota.forget(contacts)
 
     def count_queued(self) -> int:
         """GRAM shows no queue, so these are our own jobs, as last seen."""
-        return len(self._queued)
+        return self._rota.count_queued()
 
     def count_cpus(self) -> int:
         return 0
@@ -148,7 +154,7 @@ class System(BatchSystem[Options]):
         contacts = _contacts(jobs)
         replies = self._client.send("release", contacts)
         self._client.forget(contacts)
-        self._queued.difference_update(contacts)
+        self._rota.forget(contacts)
         for reply in replies:
             if reply.is_unmanaged:
                 raise BatchError(self._client.complaint(reply))
@@ -202,18 +208,11 @@ class System(BatchSystem[Options]):
             raise BatchError(self._client.complaint(reply))
         return reply
 
-    def _status(self, job: JobRef, contact: str, reply: Reply | None) -> Status:
-        if reply is None or reply.code == protocol.NO_STATE_FILE:
-            self._queued.discard(contact)
-            return Status(State.MISSING)
-        self._note(contact, reply)
-        return Status(_state(reply), contact, job.name, reply.words if reply.code or reply.failure else "")
-
-    def _note(self, contact: str, reply: Reply) -> None:
-        if _state(reply) is State.QUEUED:
-            self._queued.add(contact)
-        else:
-            self._queued.discard(contact)
+    def _note(self, contact: str, reply: Reply) -> Status:
+        state = State.MISSING if reply.code == protocol.NO_STATE_FILE else _state(reply)
+        return self._rota.note(
+            Status(state, contact, reason=reply.words if reply.code or reply.failure else "")
+        )
 
 
 def _state(reply: Reply) -> State:

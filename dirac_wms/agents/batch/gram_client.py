@@ -31,7 +31,7 @@ _ADVICE = {
 }
 _PROGRAM = str(Path(__file__).with_name("gram_calls.py"))
 # So that a command ends well within its time-out. A fork job manager takes 5 seconds to cancel a job.
-_CALLS_IN_A_COMMAND: dict[Verb, int] = {"status": 100, "release": 100, "commit": 20}
+_CALLS_IN_A_COMMAND: dict[Verb, int] = {"status": 200, "release": 100, "commit": 20}
 _SLOW_CALLS_IN_A_COMMAND = 2
 
 

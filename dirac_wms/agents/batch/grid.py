@@ -4,7 +4,7 @@ import contextlib
 import re
 import tempfile
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
@@ -127,7 +127,7 @@ class System(BatchSystem[Options]):
 
     def count_cpus(self) -> int:
         sites = [s for s in self._ask(Client.sites) if self.settings.queue.lower() in ("", s["Site"].lower())]
-        return sum(int(ce["Cores"] * ce["Pilots"]) for site in sites for ce in site["CEs"])
+        return sum(_cores(ce) for site in sites for ce in site["CEs"])
 
     def check_access(self) -> str:
         me = self._ask(Client.whoami)
@@ -202,6 +202,11 @@ class System(BatchSystem[Options]):
             raise kind(f"{server}: {error.message}") from None
         except OSError as error:
             raise Rejected(f"can't prepare the job's files: {error}") from None
+
+
+def _cores(ce: Mapping[str, Any]) -> int:
+    # In direct mode, Cores is the most that a job may have.
+    return int(ce.get("BusyCores", 0) if ce["Mode"] == "direct" else ce["Cores"] * ce["Pilots"])
 
 
 def _quote(text: str) -> str:

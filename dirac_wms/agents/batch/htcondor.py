@@ -171,8 +171,10 @@ class System(CommandLineSystem[Options]):
 
     def status_commands(self, jobs: Sequence[JobRef]) -> list[Command]:
         owned = " || ".join(f"Owner == {json.dumps(owner)}" for owner in self.owners(jobs))
+        # With a log, polls are rare, and totals cost the schedd far less than everyone's idle jobs would.
+        wanted = f"{owned} || JobStatus == 1" if self.settings.account_map else owned
         attributes = ",".join(_Ad.__struct_encode_fields__)
-        return [Command(["condor_q", "-allusers", "-constraint", owned, "-json", "-attributes", attributes])]
+        return [Command(["condor_q", "-allusers", "-constraint", wanted, "-json", "-attributes", attributes])]
 
     def parse_status(self, result: Result) -> Iterable[Status]:
         if result.code:
@@ -192,6 +194,15 @@ class System(CommandLineSystem[Options]):
 
     def is_harmless(self, complaint: str) -> bool:
         return bool(re.search(r"Job [\d.]+ (not found|(already )?marked for removal)", complaint))
+
+    def count_listed(self, result: Result) -> int | None:
+        if not self.settings.account_map:
+            return None
+        return sum(each.state is State.QUEUED and not each.reason for each in self.parse_status(result))
+
+    def events(self) -> list[Status] | None:
+        # Other accounts' jobs aren't in the log, and would be asked about only every tenth cycle.
+        return None if self.settings.account_map else super().events()
 
     def count_queued(self) -> int:
         totals = self.runner.ask(["condor_q", "-allusers", "-totals"])

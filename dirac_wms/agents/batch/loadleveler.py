@@ -40,8 +40,10 @@ _STATES = {
     "TX": (State.ENDED, "Terminated"),
     "NR": (State.ENDED, "Not Run"),
 }
-_LLQ = ("llq", "-r", "%id", "%jn", "%st")
-_STEP = re.compile(r"^ *(\S+?\.\d+)\.\d+!(.*)!(\w+) *$", re.MULTILINE)
+# The others are held, or beyond their owner's limit, and would keep the CE unavailable while nodes idle.
+_WAITING = ("I", "P", "XP")
+_LLQ = ("llq", "-r", "%id", "%jn", "%st", "%c")
+_STEP = re.compile(r"^ *(\S+?\.\d+)\.\d+!(.*)!(\w+)!([^!\s]*) *$", re.MULTILINE)
 _SUBMITTED = re.compile(r'The job "([\w.-]+\.\d+)"(?: with \d+ job steps)? has been submitted')
 _NO_JOBS = "There is currently no job status to report"
 _ERROR = re.compile(r"^ll\w+: \d{4}-\d{3} ", re.MULTILINE)
@@ -59,6 +61,8 @@ class System(SpoolingSystem[Options]):
     prefix = "# @"
     # A job step has one `requirements` for all its nodes.
     max_node_groups = 1
+    # Each schedd host counts its own jobs, and a host's name may be shortened.
+    shares_ids = True
 
     def __init__(self, settings: CeSettings) -> None:
         super().__init__(settings)
@@ -95,12 +99,12 @@ class System(SpoolingSystem[Options]):
         return None
 
     def status_commands(self, jobs: Sequence[JobRef]) -> list[Command]:
-        return [Command([*_LLQ, "-u", *self.owners(jobs)])]
+        return [Command(_LLQ)]
 
     def parse_status(self, result: Result) -> Iterable[Status]:
         said = f"{result.stdout}\n{result.stderr}"
         listed = []
-        for batch_id, name, code in _STEP.findall(said):
+        for batch_id, name, code, _ in _STEP.findall(said):
             state, words = _STATES.get(code, (State.UNKNOWN, code))
             listed.append(Status(state, batch_id, name, words))
         if _ERROR.search(said) or not (_NO_JOBS in said or (listed and not result.code)):
@@ -113,9 +117,14 @@ class System(SpoolingSystem[Options]):
     def is_harmless(self, complaint: str) -> bool:
         return "Cancel command has been sent" in complaint
 
+    def count_listed(self, result: Result) -> int:
+        steps = _STEP.findall(result.stdout)
+        return sum(code in _WAITING and self.settings.queue in ("", queue) for _, _, code, queue in steps)
+
     def count_queued(self) -> int:
-        queue = ["-c", self.settings.queue] if self.settings.queue else []
-        return sum(each.state is State.QUEUED for each in self.parse_status(self.runner.run([*_LLQ, *queue])))
+        result = self.runner.run(_LLQ)
+        self.parse_status(result)  # which refuses a listing that failed
+        return self.count_listed(result)
 
     def count_cpus(self) -> int:
         try:

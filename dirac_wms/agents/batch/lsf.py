@@ -13,14 +13,16 @@ from dirac_wms.agents.batch.runner import Result
 from dirac_wms.agents.batch.spooling import SYSTEM_LOG_NAME, SpoolingSystem, overridden, raise_if_reply_lost
 from dirac_wms.agents.settings import CeSettings
 
+# Not PSUSP: one user's held jobs would keep the CE unavailable for as long as they stay.
+_WAITING = ("PEND", "PROV", "WAIT")
 # UNKWN and ZOMBI are left out: the host is unreachable, and the job may be running there.
 _STATES = {
-    **dict.fromkeys(("PEND", "PROV", "WAIT", "PSUSP"), State.QUEUED),
+    **dict.fromkeys((*_WAITING, "PSUSP"), State.QUEUED),
     **dict.fromkeys(("RUN", "USUSP", "SSUSP"), State.RUNNING),
     **dict.fromkeys(("DONE", "EXIT", "PDONE", "PERR"), State.ENDED),
 }
-_BJOBS = ("bjobs", "-noheader", "-o", "jobid stat exit_reason exit_code job_name delimiter='|'")
-_ROW = re.compile(r"^ *(\d+)\|(\w+)\|([^|\n]*)\|([^|\n]*)\|(?:.*\|)?(.*)$", re.MULTILINE)
+_BJOBS = ("bjobs", "-noheader", "-o", "jobid stat exit_reason exit_code queue job_name delimiter='|'")
+_ROW = re.compile(r"^ *(\d+)\|(\w+)\|([^|\n]*)\|([^|\n]*)\|(?:([^|\n]*)\|(?:.*\|)?)?(.*)$", re.MULTILINE)
 # Never 0, which to bkill means all of the user's jobs.
 _SUBMITTED = re.compile(r"Job <([1-9]\d*)> is submitted to ")
 _NOTHING = re.compile(r"No (\w+ )?job found|Job <\d+> is not found")
@@ -73,12 +75,11 @@ class System(SpoolingSystem[Options]):
         return None
 
     def status_commands(self, jobs: Sequence[JobRef]) -> list[Command]:
-        owners = self.owners(jobs)
-        return [Command([*_BJOBS, "-a", "-u", owners[0] if len(owners) == 1 else "all"])]
+        return [Command([*_BJOBS, "-a", "-u", "all"])]
 
     def parse_status(self, result: Result) -> Iterable[Status]:
         listing = result.stdout
-        listed = [_status(*row.groups()) for row in _ROW.finditer(listing)]
+        listed = [_status(*row.group(1, 2, 3, 4, 6)) for row in _ROW.finditer(listing)]
         # Releases differ in how they exit when there is no job, so only their words count.
         nothing = _NOTHING.search(result.stderr) or (not listed and _NOTHING.search(listing))
         unexplained = result.code or (not listed and (listing.strip() or _DOWN.search(result.stderr)))
@@ -92,10 +93,15 @@ class System(SpoolingSystem[Options]):
     def is_harmless(self, complaint: str) -> bool:
         return bool(_HARMLESS.search(complaint))
 
+    def count_listed(self, result: Result) -> int:
+        rows = _ROW.finditer(result.stdout)
+        return sum(row[2] in _WAITING and self.settings.queue in ("", row[5]) for row in rows)
+
     def count_queued(self) -> int:
         queue = ["-q", self.settings.queue] if self.settings.queue else []
-        listed = self.parse_status(self.runner.run([*_BJOBS, "-u", "all", *queue]))
-        return sum(each.state is State.QUEUED for each in listed)
+        result = self.runner.run([*_BJOBS, "-u", "all", *queue])
+        self.parse_status(result)  # which refuses a listing that failed
+        return self.count_listed(result)
 
     def count_cpus(self) -> int:
         try:

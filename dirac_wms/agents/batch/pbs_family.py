@@ -84,6 +84,9 @@ class PbsFamily(SpoolingSystem[NoOptions]):
         complaints = re.findall(r"^qstat:.*|.*cannot connect.*", result.stderr, re.MULTILINE | re.IGNORECASE)
         # Slurm's qstat says nothing of an unknown job, and only exits with the same code.
         unexplained = not complaints and result.code not in (0, _UNKNOWN_JOB_CODE)
+        if self.settings.account_map:
+            # Without query_other_jobs. They then count as missing, and their own accounts are asked.
+            complaints = [each for each in complaints if "Unauthorized Request" not in each]
         if unexplained or not all(map(_GONE.search, complaints)):
             raise BatchError(result.complaint)
         listing = result.stdout

@@ -5,7 +5,6 @@ import io
 import math
 import os
 import shlex
-import shutil
 import signal
 import subprocess
 import tarfile
@@ -16,6 +15,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from dirac_wms.agents.batch.errors import BatchError, Rejected, Uncertain
+from dirac_wms.agents.batch.ssh_master import SshMaster
 from dirac_wms.agents.settings import CeSettings
 
 _MARK = b"@dirac-wms@"
@@ -63,7 +63,7 @@ class Runner:
         self._lock = threading.Lock()
         self._running: set[subprocess.Popen[bytes]] = set()
         self._closed = False
-        self._sockets = ""
+        self._master: SshMaster | None = None
         self._home = ""
         self._user = ""
 
@@ -158,12 +158,9 @@ class Runner:
             self._closed = True
             for process in self._running:
                 _kill(process)
-            sockets, self._sockets = self._sockets, ""
-        if sockets:
-            with contextlib.suppress(OSError, subprocess.TimeoutExpired):
-                words = ["ssh", "-F", os.devnull, "-S", f"{sockets}/s", "-O", "exit", "shared"]
-                subprocess.run(words, stdin=subprocess.DEVNULL, capture_output=True, timeout=2)
-            shutil.rmtree(sockets, ignore_errors=True)
+            master, self._master = self._master, None
+        if master:
+            master.close()
 
     def _is_here(self, account: str) -> bool:
         return not (account or self._settings.run_as or self._settings.ssh)
@@ -181,11 +178,10 @@ class Runner:
             if self._closed:
                 raise Rejected("the agent is stopping")
             try:
-                # A socket's path is limited to about 100 bytes, which TMPDIR may exceed.
-                self._sockets = self._sockets or tempfile.mkdtemp(prefix="dirac-wms-ssh-", dir="/tmp")
+                self._master = self._master or SshMaster()
             except OSError as error:
                 raise Rejected(f"can't make a folder for ssh's socket: {error}") from None
-            shared = f"ControlPath={self._sockets}/s"
+            shared = f"ControlPath={self._master.socket}"
         # ssh takes the first value that it is given, so the site's options come before our defaults.
         defaults = ["ControlMaster=auto", shared, "ControlPersist=300", "ServerAliveInterval=15"]
         options = ["BatchMode=yes", *self._settings.ssh_options, *defaults]

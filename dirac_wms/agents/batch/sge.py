@@ -152,7 +152,8 @@ class System(CommandLineSystem[Options]):
 
     def status_commands(self, jobs: Sequence[JobRef]) -> list[Command]:
         # Only the XML has whole names.
-        return [Command(["qstat", "-xml", "-s", "a", "-u", ",".join(self.owners(jobs))])]
+        users = ",".join(self.owners(jobs)) if self.settings.queue else "*"
+        return [Command(["qstat", "-xml", "-s", "a", "-u", users])]
 
     def parse_status(self, result: Result) -> Iterable[Status]:
         return [_status(job) for job in _document(result).iter("job_list")]
@@ -163,9 +164,12 @@ class System(CommandLineSystem[Options]):
     def is_harmless(self, complaint: str) -> bool:
         return bool(re.search(r"does not exist|has deleted job|for deletion|already in deletion", complaint))
 
+    def count_listed(self, result: Result) -> int | None:
+        # A waiting job is listed with no queue, and -q would hide any of ours that is moved to another.
+        return None if self.settings.queue else _waiting(_document(result))
+
     def count_queued(self) -> int:
-        listing = self._about_queue("-s", "p", "-u", "*")
-        return sum(job.findtext("state") in ("qw", "Rq") for job in listing.iter("job_list"))
+        return _waiting(self._about_queue("-s", "p", "-u", "*"))
 
     def count_cpus(self) -> int:
         totals = [total.text or "" for total in self._about_queue("-g", "c").iter("total")]
@@ -212,6 +216,10 @@ def _document(result: Result) -> Element:
         return ElementTree.fromstring(found[0])
     except ParseError as error:
         raise BatchError(f"can't read qstat's answer: {error}") from None
+
+
+def _waiting(listing: Element) -> int:
+    return sum(job.findtext("state") in ("qw", "Rq") for job in listing.iter("job_list"))
 
 
 def _status(job: Element) -> Status:

@@ -3,7 +3,7 @@
 import contextlib
 import math
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from dirac_wms.agents.batch.base import LOG_NAME, SCRIPT_NAME, BatchJob, JobRef, NoOptions, State, Status
@@ -21,8 +21,9 @@ _STATES = {
     **dict.fromkeys(("NODE_FAIL", "BOOT_FAIL", "PREEMPTED", "DEADLINE"), State.ENDED),
 }
 # JobArrayID is squeue's %i, which shows a heterogeneous job's parts as 12+0 and 12+1.
-_COLUMNS = "JobArrayID:|,State:|,exit_code:|,Name:|,Reason:|"
-_ROW = re.compile(r"(\d+)(?:[+_][^|]*)?\|(\w+)\|([\d:]*)\|(.*)\|([^|]*)\|")
+_COLUMNS = "JobArrayID:|,State:|,exit_code:|,Name:|,Reason:|,Partition:|"
+_SQUEUE = ("squeue", "-ahr", f"--Format={_COLUMNS}")
+_ROW = re.compile(r"(\d+)(?:[+_][^|]*)?\|(\w+)\|([\d:]*)\|(.*)\|([^|]*)\|([^|]*)\|")
 _EVENT = re.compile(r"JobId=(\d+) .*? Name=(.*) JobState=(\w+) .* ExitCode=([\d:]+)")
 _SUBMITTED = re.compile(r"^Submitted batch job (\d+)", re.MULTILINE)
 # The controller may have acted on a request whose answer was lost.
@@ -46,7 +47,7 @@ class System(CommandLineSystem[NoOptions]):
 
     def __init__(self, settings: CeSettings) -> None:
         super().__init__(settings)
-        self._queue = settings.queue
+        self._queues = set(filter(None, settings.queue.split(",")))
 
     def directives(self, job: BatchJob) -> list[str]:
         lines: list[str] = []
@@ -54,6 +55,10 @@ class System(CommandLineSystem[NoOptions]):
             lines += ["hetjob"] if lines else []
             lines += self._component(job, group)
         return lines
+
+    def prologue(self, job: BatchJob) -> list[str]:
+        # srun would inherit --export=NONE, and start the job's other processes with no variables at all.
+        return [*super().prologue(job), *(["export SLURM_EXPORT_ENV=ALL"] if job.node_groups else [])]
 
     def submit_command(self, job: BatchJob) -> Command:
         # Only an argument outranks the account's SBATCH_ variables.
@@ -67,15 +72,10 @@ class System(CommandLineSystem[NoOptions]):
         return None
 
     def status_commands(self, jobs: Sequence[JobRef]) -> list[Command]:
-        users = ",".join(self.owners(jobs))
-        return [Command(["squeue", "-ah", "--states=all", f"--user={users}", f"--Format={_COLUMNS}"])]
+        return [Command([*_SQUEUE, "--states=all"])]
 
     def parse_status(self, result: Result) -> Iterable[Status]:
-        rows = [row for line in result.stdout.splitlines() if (row := _ROW.fullmatch(line.strip()))]
-        # squeue exits with 0 when it doesn't know a user or a column.
-        if result.code or "error:" in result.stderr or (not rows and "|" in result.stdout):
-            raise BatchError(result.complaint)
-        return [_status(row[1], row[4], row[2], row[3], row[5]) for row in rows]
+        return (_status(row[1], row[4], row[2], row[3], row[5]) for row in _rows(result))
 
     def cancel_command(self, ids: Sequence[str]) -> Command:
         return Command(["scancel", *ids])
@@ -83,12 +83,18 @@ class System(CommandLineSystem[NoOptions]):
     def is_harmless(self, complaint: str) -> bool:
         return bool(_HARMLESS.search(complaint))
 
+    def count_listed(self, result: Result) -> int | None:
+        # The default partition isn't known until the first count.
+        return self._waiting(result) if self._queues else None
+
     def count_queued(self) -> int:
-        self._queue = self._queue or ",".join(each.name for each in self._partitions())
-        where = [f"--partition={self._queue}"] if self._queue else []
-        rows = self.runner.ask(["squeue", "-ahr", "--states=PENDING", *where, "--format=reason=%r"])
-        reasons = re.findall(r"^reason=(.*)", rows, re.MULTILINE)
-        return sum(not reason.startswith(_NOT_WAITING_FOR_CPUS) for reason in reasons)
+        self._queues = self._queues or {each.name for each in self._partitions()}
+        return self._waiting(self.runner.run([*_SQUEUE, "--states=PENDING"]))
+
+    def _waiting(self, result: Result) -> int:
+        pending = (row for row in _rows(result) if row[2] == "PENDING")
+        here = (row for row in pending if not self._queues or self._queues.intersection(row[6].split(",")))
+        return sum(not row[5].startswith(_NOT_WAITING_FOR_CPUS) for row in here)
 
     def count_cpus(self) -> int:
         return sum(each.cpus for each in self._partitions())
@@ -150,6 +156,19 @@ class System(CommandLineSystem[NoOptions]):
             for name, default, cpus, limit in rows
             if name in named or (default and not self.settings.queue)
         ]
+
+
+def _rows(result: Result) -> Iterator[re.Match[str]]:
+    text, any_row = result.stdout, False
+    # squeue exits with 0 when it doesn't know a column.
+    if result.code or "error:" in result.stderr:
+        raise BatchError(result.complaint)
+    for line in text.splitlines():
+        if row := _ROW.fullmatch(line.strip()):
+            any_row = True
+            yield row
+    if not any_row and "|" in text:
+        raise BatchError(result.complaint)
 
 
 def _status(batch_id: str, name: str, word: str, code: str, why: str = "") -> Status:

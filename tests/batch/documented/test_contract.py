@@ -53,7 +53,7 @@ class TestBqs(StandInContract):
     kind = "bqs"
     commands = ("qsub", "qjob")
     placement = (("queue", "short"),)
-    previewed = ("-l M=700MB", "-q short")
+    previewed = ("-l M=700MB", "-l T=252000", "-l proc=3,machine=1", "-q short")
     keeps_exit_code = False
 
 

@@ -64,6 +64,18 @@ def test_a_failure_can_hide_behind_exit_code_0():
         adapter("custom").parse_status(reply(stderr="LSF is down"))
 
 
+def test_a_pattern_that_matches_none_of_our_jobs_is_a_failed_poll(bench):
+    job = bench.submit()
+    bench.configure(options={"status_pattern": r"^(?P<id>\d+) (?P<name>\S+) (?P<state>\w+)$"})
+    with pytest.raises(BatchError, match=f"status_pattern matches no line.*{job.name}"):
+        bench.status(job)
+
+
+def test_groups_can_be_joined_by_nothing(bench):
+    bench.configure(node_types=NODE_TYPES, options={"node_group": ["<{nodes}>"], "node_group_separator": ""})
+    assert "<2><4>" in bench.system.preview(bench.job(node_groups=GROUPS))
+
+
 def test_an_odd_folder_never_fills_a_placeholder(bench):
     bench.configure(options={"submit": ["sh", "-c", "bsub -cwd {workdir}"]})
     job = bench.submit()
@@ -96,6 +108,7 @@ def test_node_groups_are_offered_as_far_as_the_options_go(bench):
         ({"templates": ["-R {node_groups}"]}, "needs {name}"),
         ({"templates": ["-J {name}"]}, "need each other"),
         ({"status": ["bjobs", "{ids}"]}, "options.status: '{ids}' has an unknown placeholder"),
+        ({"templates": "-J {name},-R {node_groups}"}, "must be a list"),
         ({"cancel": ["bkill"]}, "needs {ids}"),
         ({"prefix": "BSUB"}, "must start with #"),
         ({"last_directive": "a\nb"}, "one line"),
@@ -137,9 +150,17 @@ def test_bqs_knows_a_job_by_its_name_in_any_column(bench):
     bench.configure(queue="long")
     job = bench.submit(memory_mb=500)
     assert job.batch_id == job.name
-    assert {"-q": "long", "-l": "M=500MB"}.items() <= bench.site.job(job.name)["options"].items()
+    understood = bench.site.job(job.name)["options"]
+    assert {"-q": "long", "M": "500MB"}.items() <= understood.items() and "proc" not in understood
     bench.site.replace("qjob", f"echo 17 someone {job.name} WAITING")
     assert bench.status(job).state is State.UNKNOWN
+
+
+@pytest.mark.parametrize("kind", ["bqs"])
+def test_bqs_is_given_cores_and_time_in_the_sites_unit(bench):
+    bench.configure(options={"units_per_second": 2.5})
+    understood = bench.understood(cores=4, seconds=101)["options"]
+    assert {"proc": "4", "machine": "1", "T": "253"}.items() <= understood.items()
 
 
 @pytest.mark.parametrize("kind", ["bqs"])

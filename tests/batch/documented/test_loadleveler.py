@@ -66,10 +66,23 @@ def test_a_directive_cannot_change_what_runs(directive):
     ],
 )
 def test_the_state_table(codes, state):
-    listing = "".join(f"node.1.example.267412.0!a!b!{code}\n" for code in codes.split())
+    listing = "".join(f"node.1.example.267412.0!a!b!{code}!long\n" for code in codes.split())
     listed = adapter("loadleveler").parse_status(reply(listing))
     found = [(each.batch_id, each.name, each.state) for each in listed]
     assert found == [("node.1.example.267412", "a!b", state)] * len(codes.split())
+
+
+def test_held_jobs_do_not_count_as_waiting():
+    listing = "".join(f"a.{n}.0!x!{code}!long\n" for n, code in enumerate(("I", "P", "NQ", "D", "H", "S")))
+    assert adapter("loadleveler").count_listed(reply(listing)) == 2
+
+
+def test_a_job_of_another_schedd_with_the_same_number_is_not_ours(bench):
+    job = bench.job().ref("a.7")
+    bench.site.replace("llq", "echo 'b.7.0!theirs!R!main'")
+    assert bench.status(job).state is State.MISSING
+    bench.site.replace("llq", f"echo 'a.7.0!{job.name}!I!main'; echo 'b.7.0!theirs!R!main'")
+    assert bench.status(job).state is State.QUEUED
 
 
 def test_a_reply_that_counts_steps():

@@ -123,8 +123,13 @@ def test_load_counts_the_queues_waiting_jobs_and_the_cpus_in_service(bench, kind
     bench.submit()
     bench.configure(queue="short")
     bench.submit()
-    bench.submit()
-    assert bench.system.load() == (Load(3, 0) if kind == "bqs" else Load(2, 16))
+    job, load = bench.submit(), Load(3, 0) if kind == "bqs" else Load(2, 16)
+    assert bench.system.load() == load
+    before = len(bench.site.calls())
+    bench.status(job)
+    assert bench.system.load() == load
+    # PBS can't list everyone's jobs cheaply, and the example of `custom` has a command for the count.
+    assert len(bench.site.calls()) - before == (2 if kind in ("pbs", "torque", "custom") else 1)
 
 
 def test_no_folder_or_script_line_becomes_a_directive(bench):

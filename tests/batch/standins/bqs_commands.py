@@ -18,9 +18,11 @@ def _connect(server):
 
 
 def _parse(words):
-    return dict(
-        parse_options(words, _VALUED, {"-V"}, lambda option: Refusal(f"qsub: bad option {option}"))[0]
+    pairs, _ = parse_options(words, _VALUED, {"-V"}, lambda option: Refusal(f"qsub: bad option {option}"))
+    resources = (
+        item.partition("=") for option, value in pairs if option == "-l" for item in value.split(",")
     )
+    return dict(pairs) | {name: value for name, _, value in resources}
 
 
 def qsub(server, arguments):

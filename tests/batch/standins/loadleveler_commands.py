@@ -97,6 +97,7 @@ def _fields(server, job):
     return {
         "%id": f"{host}.{job['number']}.0",
         "%jn": job["name"],
+        "%c": job["options"].get("class", "main"),
         "%st": server.quirk("state") or {"queued": "I", "running": "R", "ended": ended}[job["phase"]],
     }
 

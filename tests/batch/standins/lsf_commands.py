@@ -102,6 +102,7 @@ def _fields(server, job):
         "exit_code": status if status >= 0 else 128 - status,
         "exit_reason": _REASONS.get(job["cause"]),
         "job_name": job["name"],
+        "queue": job["options"].get("-q", "main"),
     }
 
 
