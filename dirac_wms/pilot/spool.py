@@ -1,6 +1,7 @@
 """An attempt's folder in the spool, as both the agent and the batch job know it.
 
-The agent writes the folder itself, and the batch job writes only OUT in it. Neither holds a token or a key.
+The agent writes the folder itself, and the batch job writes only OUT in it. Neither holds a token or a key
+of ours.
 """
 
 from __future__ import annotations
@@ -10,6 +11,7 @@ import os
 from collections.abc import Iterator
 from typing import IO, Any, TypedDict
 
+from dirac_wms.wire.live import Orders
 from dirac_wms.wire.messages import Assignment
 from dirac_wms.wire.staging import Place
 
@@ -21,6 +23,7 @@ PAGE = "page.{}.json"  # an InputPage, by its `after`
 INPUT = "input.{}"
 STOP = "stop"
 PEEK = "peek"  # new content is a new request
+WISHES = "wishes.json"  # the latest
 
 OUT = "out"
 # From the batch job, in OUT.
@@ -28,6 +31,8 @@ CLAIM = "claim"
 BEAT = "beat"  # new content shows that the pilot lives; it is removed after the last report
 REPORT = "report.json"  # the latest, which implies the earlier ones
 LOG = "log.json"
+WORD = "word.json"  # the pilot's latest live Word
+USAGE = "usage.json"  # likewise, while it is wished for
 UPLOAD = "upload.{}"  # by kind
 DATA = "data.{}"  # by its place in the last report's `stored`
 
@@ -36,6 +41,13 @@ class Order(TypedDict):
     config: dict[str, Any]  # a PilotConfig
     job: Assignment
     max_sandbox_bytes: int
+
+
+class Wishes(TypedDict, total=False):
+    """What the server wants of a job that runs. Its orders may hold the owner's delegated credential."""
+
+    orders: Orders
+    usage: bool
 
 
 def place(name: str) -> Place:

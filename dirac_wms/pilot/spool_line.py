@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import json
+import math
 import os
 import threading
 import time
@@ -14,6 +15,7 @@ from typing import IO, Any, cast
 from dirac_wms.pilot import spool
 from dirac_wms.pilot.config import PilotConfig
 from dirac_wms.wire.errors import Unreachable, WireError
+from dirac_wms.wire.live import Orders, Word
 from dirac_wms.wire.messages import Node, SyncReply, SyncRequest
 from dirac_wms.wire.staging import NewFile
 
@@ -24,6 +26,7 @@ _LONGEST_LOOK_SECONDS = 2.0
 _BEAT_SECONDS = 15.0
 # The agent renews the real lease. This one only has to outlast a held call.
 _LEASE_SECONDS = 3600.0
+_NODE_FACTS = ("Model", "CPU", "Platform")
 # What srun, mpirun and their like need to find the job's other nodes.
 _ALLOCATION = ("SLURM_", "PBS_", "LSB_", "LSF_", "LOADL_", "SGE_", "PE_", "NSLOTS", "NHOSTS", "JOB_ID")
 
@@ -47,11 +50,24 @@ class Desk:
         self._id = (job["job"], job["attempt"])
         self._node: Node | None = None
         self._ended = False
-        self._peek = b""
+        self._seen = {spool.PEEK: b"", spool.WISHES: b""}
+        self._no_word: Word = {"job": job["job"], "attempt": job["attempt"]}
+        self._word = self._no_word
+        self.wants_usage = False
         self.began_at = self._beat_at = time.monotonic()
 
     def accept(self, request: SyncRequest) -> None:
-        self._node = request.get("node", self._node)
+        if node := request.get("node"):
+            # The job is matched already, so what scripts advertise, which may be long, decides nothing.
+            facts = {name: value for name, value in node["attributes"].items() if name in _NODE_FACTS}
+            self._node = {"host": node["host"], "total": node["total"], "attributes": facts}
+        # Before the reports, so that an agent which sees the last of them can see the last word too.
+        word = next(iter(request.get("live", {}).get("words", ())), self._no_word)
+        if word != self._word and (word is not self._no_word or not self._ended):
+            self._tell(spool.WORD, word)
+            self._word = word
+        for usage in request.get("usage", ()):
+            self._tell(spool.USAGE, usage)
         for report in request["reports"]:
             name = spool.LOG if report["event"] == "log" else spool.REPORT
             spool.publish(f"{self.out}/{name}", json.dumps({**report, "node": self._node}).encode())
@@ -70,19 +86,38 @@ class Desk:
         }
         if self._ended:
             reply["retire"] = "The job has ended"
+            if telling := self._word.get("telling"):
+                # The spool has it, and the batch job must not wait for an agent that may be away.
+                job, attempt = self._id
+                heard: Orders = {"job": job, "attempt": attempt, "suspended": False, "windows": []}
+                reply["live"] = {"orders": [{**heard, "heard": telling["serial"]}]}
             return reply
         self._beat()
         if not request["holding"]:
             reply["jobs"] = [self._order["job"]]
+        elif news := self._news(spool.WISHES):
+            wishes: spool.Wishes = json.loads(news)
+            self.wants_usage = wishes.get("usage", False)
+            reply["live"] = {"orders": [wishes["orders"]] if "orders" in wishes else []}
+        if self.wants_usage:
+            reply["wants_usage"] = True
         if not request.get("stopping") and os.path.exists(f"{self.folder}/{spool.STOP}"):
             reply["stop"] = [self._id]
-        try:
-            peek = Path(self.folder, spool.PEEK).read_bytes()
-        except FileNotFoundError:
-            return reply
-        if peek != self._peek:
-            self._peek, reply["peek"] = peek, [self._id]
+        if self._news(spool.PEEK):
+            reply["peek"] = [self._id]
         return reply
+
+    def _news(self, name: str) -> bytes:
+        """What that file of the agent's holds, if it has changed."""
+        try:
+            content = Path(self.folder, name).read_bytes()
+        except FileNotFoundError:
+            return b""
+        before, self._seen[name] = self._seen[name], content
+        return b"" if content == before else content
+
+    def _tell(self, name: str, content: Mapping[str, object]) -> None:
+        spool.publish(f"{self.out}/{name}", json.dumps(content).encode())
 
     def _beat(self) -> None:
         if time.monotonic() >= self._beat_at:
@@ -102,10 +137,12 @@ class SpoolLine:
     def call(self, operation: str, params: Mapping[str, object], timeout: float, /) -> SyncReply:
         request = cast("SyncRequest", params)
         self._desk.accept(request)
-        deadline = time.monotonic() + request.get("wait_seconds", 0)
+        # Usage is as old as the call that brought it.
+        longest = _BEAT_SECONDS if self._desk.wants_usage else math.inf
+        deadline = time.monotonic() + min(longest, request.get("wait_seconds", 0))
         while True:
             reply, now = self._desk.answer(request), time.monotonic()
-            if reply["jobs"] or reply["stop"] or reply["peek"] or "retire" in reply or now >= deadline:
+            if any(map(reply.get, ("jobs", "stop", "peek", "retire", "live"))) or now >= deadline:
                 return reply
             pause = min(_LONGEST_LOOK_SECONDS, _FIRST_LOOK_SECONDS + (now - self._desk.began_at) / 100)
             self._aborted.wait(pause)

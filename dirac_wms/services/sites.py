@@ -29,6 +29,19 @@ _BUSY_CORES = (
     .where(attempts.c.holder_id > 0)
     .group_by(attempts.c.holder_id)
 )
+# A direct CE calls as one pilot, which has a lease of its own. Each of its attempts is a batch job.
+_BATCH_JOBS = (
+    sa.select(pilots.c.site, pilots.c.ce, sa.func.count(), sa.func.count(attempts.c.started_at))
+    .join_from(pilots, attempts, attempts.c.holder_id == pilots.c.id)
+    .where(pilots.c.state == PilotState.RUNNING.value, pilots.c.lease_seconds > 0)
+    .group_by(pilots.c.site, pilots.c.ce)
+)
+_CORES_IN_USE = (
+    sa.select(pilots.c.site, pilots.c.ce, sa.func.sum(attempts.c.cores))
+    .join_from(pilots, attempts, attempts.c.holder_id == pilots.c.id)
+    .where(attempts.c.holder_id > 0, sa.or_(pilots.c.lease_seconds == 0, attempts.c.started_at.is_not(None)))
+    .group_by(pilots.c.site, pilots.c.ce)
+)
 _RUNNING = sa.select(pilots.c.id, pilots.c.site, pilots.c.ce, pilots.c.shape, pilots.c.node).where(
     pilots.c.state == PilotState.RUNNING.value
 )
@@ -88,6 +101,7 @@ class CeRecord(TypedDict):
     Pilots: int
     QueuedPilots: int
     IdleCores: int
+    BusyCores: int
     LastSeen: str
 
 
@@ -136,7 +150,11 @@ class Sites:
         self._settings = settings
 
     def records(self) -> list[SiteRecord]:
-        known, closed = self._db.read(lambda tx: (survey(tx), closed_sites(tx)))
+        known, closed, direct, in_use = self._db.read(
+            lambda tx: (survey(tx), closed_sites(tx), tx.rows(_BATCH_JOBS), tx.rows(_CORES_IN_USE))
+        )
+        batch_jobs = {(site, ce): (started, count - started) for site, ce, count, started in direct}
+        busy = {(site, ce): int(cores) for site, ce, cores in in_use}
         found: dict[str, SiteRecord] = {}
         # A CE that admits nobody and has no agent is what `doctor` leaves behind.
         for ce in (ce for ce in known if ce.is_live or ce.shape.owners != []):
@@ -148,13 +166,16 @@ class Sites:
             # A PC takes one pilot for all its slots, and stays available while one of them is free.
             has_free_slot = shape.type == "local" and ce.idle_cores > 0
             reason = shape.reason if ce.agent_is_live else "its agent has stopped calling"
+            if shape.refusals and not reason:
+                reason = f"Its batch system refuses some jobs: {shape.refusals[-1].reason}"
+            running, queued = batch_jobs.get((site, shape.name), (0, 0))
             record["CEs"].append(
                 {
                     "Name": shape.name,
                     "Type": shape.type,
                     "Mode": shape.mode,
                     "Reason": "" if has_free_slot else reason,
-                    "QueuedPilots": ce.queued_pilots,
+                    "QueuedPilots": ce.queued_pilots + queued,
                     "Available": (shape.available and ce.agent_is_live) or has_free_slot,
                     "Cores": shape.cores,
                     "MemoryMB": shape.memory_mb,
@@ -162,8 +183,9 @@ class Sites:
                     "Seconds": shape.seconds,
                     "Tags": shape.tags,
                     "StorageElements": shape.storage_elements,
-                    "Pilots": ce.pilots,
+                    "Pilots": ce.pilots + running,
                     "IdleCores": ce.idle_cores,
+                    "BusyCores": busy.get((site, shape.name), 0),
                     "LastSeen": iso_time(ce.seen_at),
                 }
             )

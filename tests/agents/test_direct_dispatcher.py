@@ -21,6 +21,7 @@ class Scripted(BatchSystem[NoOptions]):
     def __init__(self, settings):
         super().__init__(settings)
         self.says, self.faults, self.cancelled = Status(State.QUEUED), {}, []
+        self.polls = 0
 
     def _do(self, what):
         if what in self.faults:
@@ -32,6 +33,7 @@ class Scripted(BatchSystem[NoOptions]):
 
     def status(self, jobs):
         self._do("status")
+        self.polls += 1
         return [self.says for _ in jobs]
 
     def cancel(self, jobs):
@@ -56,9 +58,15 @@ class Ce:
         self.system = Scripted(CeSettings(type="slurm", mode="direct", poll_seconds=30))
         self.board = Board(Records(folder, self.system.settings))
         self.dispatcher = dispatcher.Dispatcher(self.board, self.system)
-        self.entry = self.board.add(JobRecord("name", JOB, str(folder / "attempt"), "", 1))
-        self.entry.folder.create("")
-        self.entry.staged = True
+        self.folder = folder
+        self.entry = self.add()
+
+    def add(self, **changes):
+        job = JOB | changes
+        entry = self.board.add(JobRecord(f"job{job['job']}", job, str(self.folder / str(job["job"])), "", 1))
+        entry.folder.create("")
+        entry.staged = True
+        return entry
 
     def run(self, minutes):
         for _ in range(2 * minutes):
@@ -77,12 +85,43 @@ def ce(tmp_path, monkeypatch):
     return Ce(tmp_path, monkeypatch)
 
 
-def test_a_refusal_gives_the_systems_words_and_the_pause(ce):
+def test_a_refusal_pauses_jobs_like_it_and_not_the_ce(ce):
     ce.system.faults["submit"] = Rejected("too much memory")
     ce.dispatcher.work()
     report = ce.report("ended")
     assert report["outcome"] == "refused" and "too much memory" in report["message"]
-    assert 0.75 <= report["pause_seconds"] <= 1
+    (advertised,) = ce.dispatcher.refusals.advertised()
+    assert (advertised["cores"], advertised["reason"]) == (1, "too much memory")
+    assert ce.dispatcher.room().jobs
+
+    ce.system.faults.clear()
+    alike, other = ce.add(job=8), ce.add(job=9, cores=2)
+    ce.dispatcher.work()
+    assert (alike.ended, alike.record.sent, other.record.batch_id) == (True, False, "41")
+    ce.now += 1
+    assert ce.dispatcher.refusals.advertised() == []
+
+
+def test_a_ce_that_refuses_whatever_is_asked_is_paused(ce):
+    ce.system.faults["submit"] = Rejected("invalid account")
+    for number in range(2, 40):
+        ce.add(job=100 + number, cores=number)
+    ce.dispatcher.work()
+    assert len(ce.dispatcher.refusals.advertised()) == 32
+    assert "paused" in ce.dispatcher.room().reason and "invalid account" in ce.dispatcher.room().reason
+
+
+def test_a_cycle_asks_for_the_status_once(ce):
+    ce.run(30)
+    assert 0 < ce.system.polls <= 60
+
+
+def test_hidden_jobs_count_as_waiting(ce):
+    ce.system.settings.total_cpus = 1
+    ce.run(1)
+    assert ce.dispatcher.room().jobs == 1
+    ce.system.hides_jobs = True
+    assert ce.dispatcher.room() == (0, "Its queue has 1 waiting for 1 CPUs")
 
 
 def test_a_missing_job_lives_while_its_heartbeat_changes(ce):

@@ -11,13 +11,15 @@ import pytest
 
 from dirac_wms.agents.batch.registry import open_system
 from dirac_wms.agents.bundle import build_zipapp
+from dirac_wms.agents.direct import tidings
 from dirac_wms.agents.direct.accounts import Accounts, read_map
-from dirac_wms.agents.direct.board import Entry
+from dirac_wms.agents.direct.board import Board, Entry
 from dirac_wms.agents.direct.ce import DirectCe
 from dirac_wms.agents.direct.folder import Folder, Tampered
-from dirac_wms.agents.direct.records import JobRecord
+from dirac_wms.agents.direct.records import JobRecord, Records, warn_of_abandoned
 from dirac_wms.agents.direct.reports import read_report
 from dirac_wms.agents.direct.transfers import Transfers
+from dirac_wms.agents.isolation import IsolationSettings
 from dirac_wms.agents.main import load_settings
 from dirac_wms.agents.settings import CeSettings
 from dirac_wms.core.errors import BadInput
@@ -170,16 +172,72 @@ def test_the_pilot_has_a_heartbeat_until_its_last_report(folder, monkeypatch):
     assert beats[0] and beats[1] and beats[0] != beats[1] and beats[2] is None
 
 
-def test_a_renamed_ce_is_named_in_a_warning(tmp_path, caplog):
-    endpoint, zipapp = Endpoint("http://127.0.0.1:1", "token"), build_zipapp(tmp_path)
-    ces = [
-        DirectCe(open_system(direct(name=name)), endpoint, "here", tmp_path, zipapp, print) for name in "ab"
-    ]
-    for name in ("old", "b"):
-        (tmp_path / f"direct/{name}.slurm").mkdir(exist_ok=True)
+def test_a_ce_that_has_left_direct_mode_is_named_in_a_warning(tmp_path, caplog):
+    for name in ("old", "kept"):
+        (tmp_path / f"direct/{name}.slurm").mkdir(parents=True)
         (tmp_path / f"direct/{name}.slurm/one.job").touch()
-    for ce in ces:
-        ce.close()  # so that its threads contact nothing
-    ces[0].start()
+    warn_of_abandoned(tmp_path, [direct(name="kept")])
     (warning,) = caplog.messages
     assert warning.startswith("CE old is no longer") and "its 1 jobs" in warning
+    caplog.clear()
+    warn_of_abandoned(tmp_path, [direct(name="kept", mode="pilot")])
+    assert [message.split()[1] for message in caplog.messages] == ["kept", "old"]
+
+
+@pytest.mark.parametrize(
+    ("method", "advertised", "switches"), [("none", "sudo", False), ("bubblewrap", "bubblewrap", True)]
+)
+def test_a_map_is_isolation_with_no_second_switch(
+    tmp_path, folder, monkeypatch, method, advertised, switches
+):
+    monkeypatch.setattr("shutil.which", lambda name: name)
+    (tmp_path / "map").write_text("ana nobody\n")
+    isolation = IsolationSettings(method=method)
+    settings = direct(account_map=str(tmp_path / "map"), spool=str(tmp_path / "spool"), isolation=isolation)
+    endpoint = Endpoint("http://127.0.0.1:1", "token")
+    told = DirectCe(
+        open_system(settings), endpoint, "here", tmp_path, tmp_path / "map", print
+    ).advertisement()
+    assert (told["isolation"], told["owners"]) == (advertised, ["ana"])
+    entry = Entry(JobRecord("name", JOB | {"isolate": True}, str(folder.path), "", 1))
+    Transfers(settings, "here", b"").fill(entry, None)
+    assert json.loads((folder.path / "order.json").read_text())["job"].get("isolate", False) == switches
+
+
+@pytest.mark.parametrize(
+    "word",
+    [
+        {"suspended": "yes"},
+        {"windows": [2**70]},
+        {"windows": [1] * 100_000},
+        {"telling": {"serial": 1, "chunks": [{"window": 1, "offset": 0, "data": "not base64"}]}},
+        {"telling": {"serial": 1, "chunks": [{"window": 1, "offset": -1, "data": ""}]}},
+    ],
+)
+def test_a_wrong_word_or_usage_is_ignored_and_a_right_one_is_about_its_own_attempt(tmp_path, folder, word):
+    board, theirs = Board(Records(tmp_path, direct())), {"job": 8, "attempt": 1}
+    entry = board.add(JobRecord("name", JOB, str(folder.path), "", 1))
+    board.wants_usage, entry.progress = True, "started"
+    usage = {"memory_mb": 5, "cpu_seconds": 1, "wall_seconds": 1}
+    (folder.out / "word.json").write_text(json.dumps(theirs | word))
+    (folder.out / "usage.json").write_text(json.dumps(theirs | usage | {"memory_mb": 1e300}))
+    tidings.gather(board, entry)
+    assert (entry.word, entry.usage, board.has_tidings) == (None, None, False)
+    (folder.out / "word.json").write_text(json.dumps(theirs | {"suspended": True}))
+    (folder.out / "usage.json").write_text(json.dumps(theirs | usage))
+    tidings.gather(board, entry)
+    ours = {"job": 7, "attempt": 2}
+    assert (tidings.words([entry], ()), entry.usage) == ([ours | {"suspended": True}], ours | usage)
+
+
+def test_a_report_keeps_its_limit_and_loses_the_nodes_expressions(folder):
+    node = {
+        "host": "a",
+        "total": dict.fromkeys(("cores", "memory_mb", "disk_mb", "gpus"), 1),
+        "attributes": {},
+    }
+    failed = ENDED | {"outcome": "failed", "limit": "memory"}
+    (folder.out / "report.json").write_text(
+        json.dumps(failed | {"node": node | {"expressions": {"A": ")("}}})
+    )
+    assert read_report(folder, "report.json", JOB) == failed | {"key": "secret", "node": node}

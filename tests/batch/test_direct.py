@@ -6,11 +6,13 @@ import os
 import pwd
 import signal
 import subprocess
+from collections import Counter
 
 import pytest
 
 from dirac_wms.agents.direct.folder import Folder
 from dirac_wms.wire.transport import Connection
+from tests.batch.direct_trial import offline_ce
 from tests.support.batch import PYTHON, REAL, real_system
 from tests.support.cluster import Cluster, setting, until
 
@@ -22,9 +24,6 @@ _numbers = itertools.count()
 @pytest.fixture(scope="module")
 def slurm():
     with real_system("slurm") as system:
-        offline = system.folder / "offline-python"
-        offline.write_text(f'#!/bin/sh\nexec unshare --map-current-user --net {PYTHON} "$@"\n')
-        offline.chmod(0o755)
         (system.folder / "scratch").mkdir()
         (system.folder / "scratch").chmod(0o1777)
         yield system
@@ -39,18 +38,8 @@ class Site:
         self.agent = None
 
     def start(self, **changes):
-        ce = {
-            "type": "slurm",
-            "mode": "direct",
-            "slots": 4,
-            "spool": str(self.spool),
-            "python": str(self.slurm.folder / "offline-python"),
-            "scratch": str(self.slurm.folder / "scratch"),
-            "environment": self.slurm.environment,
-            "poll_seconds": 0.3,
-            "submissions_per_minute": 6000,
-            **changes,
-        }
+        folders = {"spool": str(self.spool), "scratch": str(self.slurm.folder / "scratch")}
+        ce = offline_ce(self.slurm, **{"type": "slurm", "slots": 4, **folders, **changes})
         config = self.cluster.write("agent.yaml", json.dumps({"site": "here", "ces": [ce]}))
         self.agent = self.cluster.spawn("agent", "--config", config, "--state", self.cluster.folder / "agent")
 
@@ -90,7 +79,7 @@ def site(slurm, tmp_path):
         (tmp_path / "disk").mkdir()
         cluster.start_server(setting("storage_elements", [{"name": "disk", "url": f"{tmp_path}/disk"}]))
         yield Site(cluster, slurm)
-    slurm.run("scancel", "--partition=main,closed")
+    slurm.run("sh", "-c", "squeue -h --format=%A | xargs -r scancel")
     until(lambda: not slurm.run("squeue", "-h"), "Slurm's queue to be empty")
 
 
@@ -193,14 +182,35 @@ def test_resources_and_node_groups_reach_slurm_and_a_kill_cancels(site):
     site.await_empty()
 
 
+def test_groups_of_nodes_and_gpus_are_really_given(site):
+    cluster = site.cluster
+    types = {"quick": {"nodes": 2, "cores": 8, "selector": "fast"}, "large": {"nodes": 4, "cores": 8}}
+    # srun needs the network, and would listen on every address.
+    site.start(queue="nodes", node_types=types, gpus=2, python=PYTHON)
+    script = f"""
+        export WORD=inherited LD_PRELOAD={site.slurm.environment["LOOPBACK_SO"]}
+        for group in 0 1; do srun --het-group=$group sh -c 'echo $SLURMD_NODENAME $WORD'; done
+    """
+    wide = cluster.submit(cluster.script_job(script, 'NodeGroups = {"2:quick:ppn=4", "4:large:ppn=8"};'))
+    cluster.await_state(wide, "Outputready")
+    expected = {f"fast{n} inherited": 4 for n in (1, 2)} | {f"large{n} inherited": 8 for n in (1, 2, 3, 4)}
+    assert Counter(cluster.output(wide).splitlines()) == expected
+
+    # With three of the four GPUs taken, only Slurm can know which is left.
+    hog = ["sbatch", "--partition=nodes", "--output=/dev/null", "--wrap=exec sleep 600"]
+    site.slurm.run(*hog, "--nodelist=fast1", "--gres=gpu:2")
+    site.slurm.run(*hog, "--nodelist=fast2", "--gres=gpu:1")
+    until(lambda: site.slurm.run("squeue", "-h", "--format=%t").split() == ["R", "R"], "both to run")
+    job = cluster.submit(cluster.script_job("echo $CUDA_VISIBLE_DEVICES", "GPUs = 1;"))
+    cluster.await_state(job, "Outputready")
+    assert cluster.output(job) == "1\n"
+
+
 def test_a_refused_job_is_handed_back_in_slurms_words(site):
     site.start(directives=["--constraint=nothing"])
     job = site.cluster.submit('Executable = "/bin/true";')
     until(lambda: "Invalid feature specification" in site.history(job), "the refusal")
-    until(
-        lambda: "paused" in (why := site.cluster.client.sites()[0]["CEs"][0]["Reason"]) and "feature" in why,
-        "the pause",
-    )
+    until(lambda: "feature" in site.cluster.client.sites()[0]["CEs"][0]["Reason"], "the site to say so")
     site.agent.terminate()
     site.agent.wait()
     site.start()

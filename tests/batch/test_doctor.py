@@ -132,7 +132,9 @@ def test_a_pilot_that_never_starts(cluster, pbs):
 
 def test_ctrl_c_withdraws_the_pilot(cluster, pbs):
     pbs.switch_on("full")
-    with cluster.spawn("doctor", *options(cluster, on(pbs)), stderr=subprocess.PIPE, text=True) as doctor:
+    # A test run that a shell has put in the background ignores SIGINT, and its children would too.
+    streams = {"stderr": subprocess.PIPE, "preexec_fn": lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)}
+    with cluster.spawn("doctor", *options(cluster, on(pbs)), text=True, **streams) as doctor:
         assert "waiting up to" in doctor.stderr.readline()
         doctor.send_signal(signal.SIGINT)
         assert doctor.wait() == 130
@@ -153,3 +155,10 @@ def test_a_mapped_account_that_sudo_refuses(cluster, pbs, tmp_path):
     findings = cluster.json("doctor", *options(cluster, ce), code=1, env=pbs.environment)
     assert "a password is required" in fault(findings, "account")["Message"]
     assert "as nobody" in findings[-1]["Advice"]
+
+
+def test_a_worker_that_fails_validation(cluster, pbs):
+    cluster.write("set/check.sh", "echo no CVMFS; exit 1")
+    cluster.cli("pilots", "publish", cluster.work / "set", "--site", "south")
+    findings = cluster.json("doctor", *options(cluster, on(pbs)), "--site", "south", code=1)
+    assert "check.sh exited with code 1: no CVMFS" in fault(findings, "pilot")["Message"]

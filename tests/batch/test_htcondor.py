@@ -1,4 +1,4 @@
-"""Against a real HTCondor."""
+"""Against a real HTCondor, over a real sshd. test_three_systems.py reaches it without SSH."""
 
 import json
 from dataclasses import replace
@@ -8,8 +8,10 @@ import pytest
 
 from dirac_wms.agents.batch.base import State
 from tests.batch.contract import Contract
-from tests.support.batch import REAL, real_system
-from tests.support.cluster import until
+from tests.batch.direct_trial import offline_ce, run_one_and_kill_one
+from tests.batch.ordinary import Login
+from tests.support.batch import REAL, over_ssh, real_system
+from tests.support.cluster import Cluster, until
 
 pytestmark = REAL
 
@@ -17,6 +19,12 @@ pytestmark = REAL
 @pytest.fixture(scope="module")
 def condor():
     with real_system("htcondor") as system:
+        yield system
+
+
+@pytest.fixture(scope="module")
+def sshd(condor):
+    with real_system("sshd") as system:
         yield system
 
 
@@ -39,8 +47,8 @@ class TestHtcondor(Contract):
     keeps_exit_code = False
 
     @pytest.fixture
-    def ce(self, condor):
-        return condor.settings(type="htcondor")
+    def ce(self, condor, sshd):
+        return over_ssh(condor.settings(type="htcondor"), sshd)
 
     def test_the_schedd_has_the_resources_and_the_sites_requirements(self, condor, ce, bench_for):
         directives = ['requirements = Machine == "nowhere"', "+Project = 7"]
@@ -113,3 +121,14 @@ class TestHtcondor(Contract):
         bench.system.events()
         job = bench.submit(bench.job("sleep 600", seconds=1))
         assert "exceeded allowed job duration" in await_event(bench.system, job).reason
+
+
+@pytest.mark.e2e
+def test_direct_mode_for_an_ordinary_account(condor, tmp_path):
+    with Cluster(tmp_path) as cluster:
+        cluster.start_server()
+        login = Login(cluster, condor, condor.user)
+        with login.running(
+            "agent", *login.config(offline_ce(condor, type="htcondor", spool=str(login.spool)))
+        ):
+            run_one_and_kill_one(cluster, login.spool, condor.user)

@@ -1,4 +1,4 @@
-"""Against a real Grid Engine, through its commands and through DRMAA."""
+"""Against a real Grid Engine, through its commands over a real sshd, and through DRMAA."""
 
 import os
 import re
@@ -9,9 +9,10 @@ import sys
 import pytest
 
 from dirac_wms.agents.batch.base import State
-from tests.batch.contract import GONE, Contract
-from tests.support.batch import PYTHON, REAL, real_system
-from tests.support.cluster import until
+from tests.batch.contract import GONE, Contract, start_agent
+from tests.batch.direct_trial import offline_ce, run_one_and_kill_one
+from tests.support.batch import PYTHON, REAL, over_ssh, real_system
+from tests.support.cluster import Cluster, until
 
 pytestmark = REAL
 
@@ -33,6 +34,12 @@ system.submit(BatchJob(name=sys.argv[1], folder=Path(sys.argv[2]), body="true"))
 @pytest.fixture(scope="module")
 def sge():
     with real_system("gridengine") as system:
+        yield system
+
+
+@pytest.fixture(scope="module")
+def sshd(sge):
+    with real_system("sshd") as system:
         yield system
 
 
@@ -77,8 +84,8 @@ class TestSge(OnGridEngine):
     error_reason = "/absent/input"
 
     @pytest.fixture
-    def ce(self, sge):
-        return sge.settings(type="sge")
+    def ce(self, sge, sshd):
+        return over_ssh(sge.settings(type="sge"), sshd)
 
     def test_the_load_counts_waiting_jobs_and_slots(self, ce, bench_for):
         bench = bench_for({**ce, "queue": "main"})
@@ -150,3 +157,14 @@ class TestDrmaa(OnGridEngine):
         assert details(sge, found)["job_name"] == job.name
         sge.run("qrls", found.batch_id)
         assert bench.await_state(job.ref(found.batch_id), *GONE).exit_code == 0
+
+
+@pytest.mark.e2e
+@pytest.mark.parametrize("kind", ["sge", "drmaa"])
+def test_direct_mode(sge, tmp_path, kind):
+    with Cluster(tmp_path) as cluster:
+        cluster.start_server()
+        spool, user = sge.folder / f"spool-{kind}", sge.user if kind == "sge" else "root"
+        mapped = {"account_map": str(cluster.write("map", f"ana {user}\n"))} if kind == "sge" else {}
+        start_agent(cluster, offline_ce(sge, type=kind, spool=str(spool), **mapped))
+        run_one_and_kill_one(cluster, spool, user, {"DIRAC_WMS_TOKEN": cluster.client.create_token("ana")})

@@ -1,23 +1,34 @@
 """The Slurm adapter against a real Slurm, here and over a real sshd."""
 
 import json
-import os
-import shutil
+import signal
 import subprocess
 import sys
 from pathlib import Path
 
-import msgspec
 import pytest
-import yaml
 
-import dirac_wms
 from dirac_wms.agents.batch.base import State
 from tests.batch.contract import GONE, Bench, Contract
-from tests.support.batch import PYTHON, REAL, over_ssh, real_system
-from tests.support.cluster import Cluster, until
+from tests.batch.direct_trial import offline_ce, run_one_and_kill_one
+from tests.batch.ordinary import AGENT_USER, Login, sudo_rule
+from tests.support.batch import REAL, over_ssh, real_system
+from tests.support.cluster import Cluster, is_alive, until
 
 pytestmark = REAL
+
+KILLED = """
+import json, os, re, signal, subprocess, sys
+from dirac_wms.agents.batch.runner import Runner
+from dirac_wms.agents.settings import CeSettings
+
+runner = Runner(CeSettings(**json.loads(sys.argv[1])))
+runner.ask(["true"])
+socket = runner._master.socket
+said = subprocess.run(["ssh", "-S", socket, "-O", "check", "x"], capture_output=True, text=True)
+print(socket, re.search("pid=([0-9]+)", said.stderr)[1], flush=True)
+os.kill(os.getpid(), signal.SIGKILL)
+"""
 
 
 @pytest.fixture(scope="module")
@@ -81,6 +92,14 @@ class TestOverSsh(TestHere):
         assert runner.run(["sh", "-c", "exit 255"]).code == 255
         assert logins() == before + 1
 
+    def test_a_killed_agent_leaves_no_connection_or_folder(self, ce):
+        killed = subprocess.run(
+            [sys.executable, "-c", KILLED, json.dumps(ce)], stdout=subprocess.PIPE, text=True
+        )
+        socket, master = killed.stdout.split()
+        assert killed.returncode == -signal.SIGKILL
+        until(lambda: not (Path(socket).parent.exists() or is_alive(int(master))), "both to go")
+
 
 def test_slurm_understands_what_is_asked(slurm, bench_for):
     folder = slurm.work / 'a "b" #c\\d'
@@ -96,14 +115,11 @@ def test_slurm_understands_what_is_asked(slurm, bench_for):
     assert bench_for().system.load().total_cpus == 16
 
 
-def test_node_groups_are_one_heterogeneous_job(slurm, bench_for):
-    types = {"quick": {"nodes": 2, "cores": 8, "selector": "fast"}, "large": {"nodes": 4, "cores": 8}}
-    bench = bench_for(queue="closed", node_types=types)
-    groups = ({"type": "quick", "nodes": 2, "processes": 4}, {"type": "large", "nodes": 4, "processes": 8})
-    job = bench.job(cores=40, node_groups=groups)
+def test_node_groups_are_found_and_cancelled_as_one_job(slurm, bench_for):
+    bench = bench_for(queue="closed")
+    job = bench.job(cores=40, node_groups=({"type": "", "nodes": 2, "processes": 4},) * 2)
     ref = bench.submit(job)
-    parts = slurm.run("squeue", "-h", f"--name={job.name}", "--sort=i", "--format=%i %D %C %f").splitlines()
-    assert parts == [f"{ref.batch_id}+0 2 8 fast", f"{ref.batch_id}+1 4 32 large"]
+    assert slurm.run("squeue", "-h", f"--name={job.name}", "--format=%i").count(f"{ref.batch_id}+") == 2
     assert {each.batch_id for each in bench.system.status([ref, job.ref()])} == {ref.batch_id}
     bench.system.cancel([ref])
     bench.await_state(ref, *GONE)
@@ -125,34 +141,45 @@ def test_the_completion_log_is_found_and_followed(bench_for):
 
 @pytest.mark.e2e
 def test_the_flags_are_enough_for_an_ordinary_account(slurm, tmp_path):
-    # That account may be unable to read this Python and its packages, so it gets copies.
-    tag = subprocess.check_output(
-        [PYTHON, "-c", "import sys; print(sys.implementation.cache_tag)"], text=True
-    )
-    if tag.strip() != sys.implementation.cache_tag:
-        pytest.skip(f"{PYTHON} is another version than the one that runs the tests")
-    home = slurm.work / "home"
-    for package in (dirac_wms, msgspec, yaml):
-        shutil.copytree(Path(package.__file__).parent, home / package.__name__)
-    slurm.run("chown", "-R", slurm.user, home)
     with Cluster(tmp_path) as cluster:
         cluster.start_server()
-        token = cluster.cli("token", "create", "north", "--role", "agent", "--site", "north").stdout.strip()
-        login = {name: value for name, value in cluster.env.items() if name.startswith("DIRAC_WMS_")}
-        variables = {**slurm.environment, **login, "DIRAC_WMS_TOKEN": token, "HOME": home, "PATH": os.defpath}
-        words = [PYTHON, "-m", "dirac_wms", "agent", "--site", "north", "--ce", "slurm"]
-        with subprocess.Popen(words, env=variables, cwd=home, user=slurm.user) as agent:
-            try:
-                job = cluster.submit('Executable = "/usr/bin/id"; Arguments = "-un";')
-                cluster.await_state(job, "Outputready")
-            finally:
-                agent.terminate()
+        login = Login(cluster, slurm, slurm.user)
+        with login.running("agent", "--site", "north", "--ce", "slurm") as agent:
+            job = cluster.submit('Executable = "/usr/bin/id"; Arguments = "-un";')
+            cluster.await_state(job, "Outputready")
         assert (agent.returncode, cluster.output(job)) == (0, f"{slurm.user}\n")
         (pilot,) = cluster.json("pilots")
         assert pilot["BatchID"] in cluster.cli("pilots", "--site", "north").stdout
         shown = slurm.run("scontrol", "show", "job", pilot["BatchID"])
         assert "JobState=RUNNING" in shown and "TimeLimit=1-00:00:00" in shown
-        (settings,) = home.glob(".local/state/dirac-wms/*/pilots/*/pilot.json")
+        (settings,) = login.home.glob(".local/state/dirac-wms/*/pilots/*/pilot.json")
         script = slurm.run("scontrol", "write", "batch_script", pilot["BatchID"], "-")
         assert json.loads(settings.read_text())["token"] not in script + shown
         slurm.run("scancel", pilot["BatchID"])
+
+
+@pytest.mark.e2e
+def test_an_ordinary_agent_follows_the_hidden_jobs_of_the_accounts_that_sudo_allows(slurm, tmp_path):
+    with Cluster(tmp_path) as cluster, sudo_rule(slurm):
+        cluster.start_server()
+        login = Login(cluster, slurm, AGENT_USER)
+        (login.home / "map").write_text(f"ana {slurm.user}\nbob nobody\n")
+        ana, bob = ({"DIRAC_WMS_TOKEN": cluster.client.create_token(name)} for name in ("ana", "bob"))
+        # With no event log, only listings tell the agent of its jobs.
+        mapped = {"type": "slurm", "account_map": "map", "spool": str(login.spool), "event_log": "absent"}
+        held = offline_ce(slurm, **mapped, poll_seconds=0.05, directives=["--hold"])
+        with login.running("agent", *login.config(held)):
+            refused = cluster.submit('Executable = "/bin/true";', env=bob)
+            until(
+                lambda: "a password is required" in cluster.cli("history", refused).stdout, "sudo's refusal"
+            )
+            cluster.client.kill(refused)
+            job = cluster.submit('Executable = "/bin/true";', env=ana)
+            cluster.await_reason(job, "JobHeldUser")
+            assert slurm.run("sudo", "-Eu", AGENT_USER, "squeue", "-h") == ""
+            (ce,) = cluster.client.sites()[0]["CEs"]
+            assert (ce["Pilots"], ce["QueuedPilots"]) == (0, 1)
+            cluster.client.kill(job)
+            until(lambda: not slurm.run("squeue", "-h"), "its batch job to be cancelled")
+        with login.running("agent", *login.config(offline_ce(slurm, **mapped, poll_seconds=0.1))):
+            run_one_and_kill_one(cluster, login.spool, slurm.user, ana)

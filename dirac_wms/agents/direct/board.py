@@ -11,7 +11,8 @@ from dirac_wms.agents.batch.base import JobRef
 from dirac_wms.agents.direct.folder import Folder
 from dirac_wms.agents.direct.records import JobRecord, Records
 from dirac_wms.pilot.courier import Courier
-from dirac_wms.wire.messages import AttemptId, Report
+from dirac_wms.wire.live import Orders, Word
+from dirac_wms.wire.messages import AttemptId, Report, Usage
 from dirac_wms.wire.staging import Fault
 
 log = logging.getLogger(__name__)
@@ -26,6 +27,10 @@ class Entry:
     courier: Courier | None = None  # while its files are on their way in or out
     faults: list[Fault] = field(default_factory=list)
     peeking: bool = False
+    word: Word | None = None  # the latest from the spool
+    usage: Usage | None = None  # likewise
+    orders: Orders | None = field(default=None, repr=False)  # they may hold a secret, so they aren't recorded
+    wished: int = 0  # a hash of the wishes that are in the spool
     cancel_at: float = 0.0  # once it is stopping; infinite after the batch system has accepted that
     obstacle: str = ""  # why it can't start, if it is held or in an unknown state
     stuck_at: float = math.inf  # since when
@@ -38,6 +43,10 @@ class Entry:
     @property
     def id(self) -> AttemptId:
         return self.record.job["job"], self.record.job["attempt"]
+
+    @property
+    def log_fields(self) -> dict[str, int]:
+        return {"job_id": self.id[0], "attempt": self.id[1]}
 
     @property
     def folder(self) -> Folder:
@@ -60,6 +69,8 @@ class Board:
 
     def __init__(self, records: Records) -> None:
         self.closing = False
+        self.wants_usage = False  # as the server last said
+        self.has_tidings = False  # something other than a report is worth breaking a held call for
         # Held for each change that rests on an entry's state, and never during a command or a transfer.
         self.lock = threading.RLock()
         self.server_due = threading.Event()
@@ -87,7 +98,7 @@ class Board:
         try:
             self.save(entry)
         except OSError as error:
-            log.warning("Can't update the record of job %d: %s", entry.id[0], error)
+            log.warning("Can't update the record of job %d: %s", entry.id[0], error, extra=entry.log_fields)
 
     def remove(self, entry: Entry) -> None:
         entry.folder.remove()

@@ -11,6 +11,7 @@ from dirac_wms.agents.batch.base import BatchSystem
 from dirac_wms.agents.direct.accounts import Accounts
 from dirac_wms.agents.direct.board import Board
 from dirac_wms.agents.direct.dispatcher import Dispatcher
+from dirac_wms.agents.direct.fitness import misfit
 from dirac_wms.agents.direct.link import Link
 from dirac_wms.agents.direct.records import Records
 from dirac_wms.agents.direct.relay import Relay
@@ -38,18 +39,19 @@ class DirectCe:
         zipapp: Path,
         on_change: Callable[[], object],
     ) -> None:
-        _check(system)
+        if found := misfit(system):
+            raise BadInput(f"CE {system.settings.name}: {found.cause}")
         self._system = system
         self._settings = settings = system.settings
         self._on_change = on_change
-        self._advertised: tuple[str, int] | None = None
+        self._advertised: tuple[str, int, list[dict[str, object]]] | None = None
         self._accounts = Accounts(settings)
-        self._records = records = Records(state, settings)
+        records = Records(state, settings)
         spool = Path(settings.spool).expanduser().absolute() if settings.spool else records.folder / "spool"
         _make_spool(spool, self._accounts.uses_sudo)
         self._board = board = Board(records)
         self._dispatcher = dispatcher = Dispatcher(board, system)
-        transfers = Transfers(settings, site, zipapp.read_bytes())
+        transfers = Transfers(settings, site, zipapp.read_bytes(), endpoint, state, spool)
         self._relay = Relay(board, settings, transfers, dispatcher.note_failure)
         self._link = Link(
             agent=endpoint,
@@ -76,14 +78,6 @@ class DirectCe:
 
     def start(self) -> None:
         """Once the server has its advertisement."""
-        for folder, count in self._records.abandoned().items():
-            log.warning(
-                "CE %s is no longer in direct mode under that name and type, so nothing follows its %d jobs."
-                " Restore its settings to adopt them, or remove %s",
-                folder.stem,
-                count,
-                folder,
-            )
         for thread in self._threads:
             thread.start()
 
@@ -103,21 +97,31 @@ class DirectCe:
 
     def advertisement(self) -> dict[str, object]:
         settings = self._settings
-        refusal, longest = self._advertised = self._standing()
+        before = self._advertised
+        refusal, longest, refusals = self._advertised = self._standing()
+        if before and before[2] != refusals:
+            self._link.expect_advertisement()
         shape, seconds = pilot_job.batch_shape(settings), pilot_job.longest_job_seconds(longest)
         types = {name: {"nodes": of.nodes, "cores": of.cores} for name, of in settings.node_types.items()}
+        accounts: dict[str, object] = (
+            {} if self._accounts.owners is None else {"owners": self._accounts.owners}
+        )
+        if self._accounts.uses_sudo and settings.isolation.method == "none":
+            accounts["isolation"] = "sudo"
         return {
             **pilot_job.advertisement(settings, shape, seconds, refusal),
             "cores": settings.slots or max((each.cores for each in settings.node_types.values()), default=1),
             "mode": "direct",
             "node_types": types,
             "max_node_groups": self._system.max_node_groups,
-            "owners": self._accounts.owners,
+            "refusals": refusals,
+            **accounts,
         }
 
-    def _standing(self) -> tuple[str, int]:
-        room = self._dispatcher.room()
-        return "" if room.jobs else room.reason, self._dispatcher.longest_seconds
+    def _standing(self) -> tuple[str, int, list[dict[str, object]]]:
+        dispatcher = self._dispatcher
+        room = dispatcher.room()
+        return "" if room.jobs else room.reason, dispatcher.longest_seconds, dispatcher.refusals.advertised()
 
     def _scan(self) -> float:
         self._relay.scan()
@@ -137,21 +141,6 @@ class DirectCe:
                 pause = _AFTER_A_FAULT_SECONDS
             if not self._board.closing:
                 due.wait(pause)
-
-
-def _check(system: BatchSystem[Any]) -> None:
-    settings = system.settings
-    where = f"CE {settings.name}"
-    if not system.shared_folder:
-        raise BadInput(
-            f"{where}: direct mode needs a shared file system, which the type {settings.type} lacks"
-        )
-    if settings.copies_files:
-        raise BadInput(f"{where}: direct mode runs jobs in the spool, so no `ssh`, `run_as` or `work_folder`")
-    if settings.account_map and not system.other_accounts:
-        raise BadInput(f"{where}: the type {settings.type} can't submit as another account")
-    if settings.account_map and not settings.spool:
-        raise BadInput(f"{where}: `account_map` needs a `spool` that the accounts can reach")
 
 
 def _make_spool(path: Path, for_others: bool) -> None:

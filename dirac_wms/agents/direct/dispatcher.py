@@ -3,7 +3,6 @@
 import contextlib
 import logging
 import math
-import re
 import shlex
 import time
 from typing import Any
@@ -15,8 +14,10 @@ from dirac_wms.agents.batch.errors import BatchError, Rejected
 from dirac_wms.agents.batch.throttle import Rate, Room, queue_room
 from dirac_wms.agents.batch.tracker import Tracker
 from dirac_wms.agents.bundle import PYTHON_FLAGS
+from dirac_wms.agents.direct import queue_signs
 from dirac_wms.agents.direct.board import Board, Entry
 from dirac_wms.agents.direct.folder import Tampered
+from dirac_wms.agents.direct.refusals import Refusals
 from dirac_wms.agents.direct.reports import blank, ending, plain, refusal
 from dirac_wms.pilot import spool
 
@@ -29,13 +30,7 @@ _MOST_UNSENT = 16
 _MARGIN_SECONDS = 600
 _LOG_TAIL_BYTES = 4096
 _LOGS_IN_A_PASS = 20
-_BEAT_BYTES = 64
-# Several heartbeats, and the minute for which NFS may hide one.
-_SILENCE_SECONDS = 120.0
-# The tracker doesn't tell of a hold, so jobs that haven't started are listed after this many cycles.
-_CYCLES_TO_A_REVIEW = 10
 _LONGEST_STUCK_SECONDS = 1800.0
-_HELD = re.compile(r"held|(?<!thres)hold|PSUSP", re.IGNORECASE)
 
 
 class Dispatcher:
@@ -43,6 +38,7 @@ class Dispatcher:
 
     def __init__(self, board: Board, system: BatchSystem[Any]) -> None:
         self.longest_seconds = system.settings.lifetime_seconds  # 0 is no limit
+        self.refusals = Refusals(time.monotonic)
         self._board = board
         self._system = system
         self._settings = system.settings
@@ -55,7 +51,6 @@ class Dispatcher:
         self._load = Load(0, 0)
         self._knows_limit = bool(self.longest_seconds)
         self._looked_at = self._measured_at = -math.inf
-        self._reviewed_at = time.monotonic()
         self._look_seconds = self._settings.poll_seconds
         for entry in board.entries():
             if entry.record.sent:
@@ -73,8 +68,10 @@ class Dispatcher:
         sent = [each for each in entries if each.is_in_batch]
         queued = unsent + sum(each.queued and not (each.progress or each.ended) for each in sent)
         rate = self._rate.room()
+        # Where the agent's account can't see them, its own count of the jobs that wait is the better one.
+        waiting = max(load.queued + unsent, queued if self._system.hides_jobs else 0)
         limits = [
-            queue_room(Load(load.queued + unsent, load.total_cpus), settings.max_queued_ratio),
+            queue_room(Load(waiting, load.total_cpus), settings.max_queued_ratio),
             Room(settings.max_pilots - unsent - len(sent), "It has as many jobs as max_pilots allows"),
             Room(settings.max_queued_pilots - queued, "It has as many queued as max_queued_pilots allows"),
             Room(rate.jobs - unsent, rate.reason),
@@ -121,34 +118,59 @@ class Dispatcher:
             if self._backoff.pause_seconds:
                 self._board.post(entry, ending(record.job, "returned", self._failure))
                 return
+            if words := self.refusals.words_on(record.job):
+                # It was sent before the server heard.
+                cause = f"The batch system has just refused such a job: {words}"
+                self._board.post(entry, refusal(record.job, cause, 0))
+                return
             record.sent = True
             try:
                 self._board.save(entry)
             except OSError as error:
-                self._hand_back(entry, f"The agent could not record the job: {error.strerror}")
+                cause = f"The agent could not record the job: {error.strerror}"
+                self._hand_back(entry, cause, self.note_failure(cause))
                 return
             self._trial = entry if self._backoff.failures else None
         self._rate.spend()
         try:
             batch_id = self._system.submit(self._batch_job(entry))
         except Rejected as error:
-            self._hand_back(entry, f"The batch system refused the job: {error}")
+            cause, pause = (
+                f"The batch system refused the job: {error}",
+                self.refusals.add(record.job, plain(str(error))),
+            )
+            log.warning(
+                "%s: no jobs like %d for %.0f s: %s",
+                self._settings.name,
+                entry.id[0],
+                pause,
+                error,
+                extra=entry.log_fields,
+            )
+            self._hand_back(entry, cause, self.note_failure(cause) if self.refusals.are_many else 0)
             return
         except Exception as error:
             self.note_failure(f"Will look for job {entry.id[0]} as {record.name}: {error}")
         else:
-            log.info("%s: submitted job %d as %s", self._settings.name, entry.id[0], batch_id)
+            log.info(
+                "%s: submitted job %d as %s",
+                self._settings.name,
+                entry.id[0],
+                batch_id,
+                extra=entry.log_fields,
+            )
+            self.refusals.forget(record.job)
             self._identify(entry, batch_id)
         self._tracker.add(entry.ref)
         self._load = Load(self._load.queued + 1, self._load.total_cpus)
         # Jobs often start at once, and that makes room for more.
         self._look_seconds = min(_FIRST_LOOK_SECONDS, self._settings.poll_seconds)
 
-    def _hand_back(self, entry: Entry, cause: str) -> None:
+    def _hand_back(self, entry: Entry, cause: str, pause_seconds: float) -> None:
         with self._board.lock:
             entry.record.sent = False
             self._board.try_to_save(entry)
-            self._board.post(entry, refusal(entry.record.job, cause, self.note_failure(cause)))
+            self._board.post(entry, refusal(entry.record.job, cause, pause_seconds))
 
     def _batch_job(self, entry: Entry) -> BatchJob:
         job, folder = entry.record.job, entry.folder
@@ -226,7 +248,7 @@ class Dispatcher:
             entry.queued = status.state is not State.RUNNING
             if status.state is State.ENDED:
                 over.append((entry, status))
-            elif status.state is State.MISSING and _is_beating(entry):
+            elif status.state is State.MISSING and queue_signs.is_beating(entry, time.monotonic()):
                 entry.queued = False
                 self._tracker.add(entry.ref, State.RUNNING)
             elif status.state is State.MISSING:
@@ -240,10 +262,9 @@ class Dispatcher:
         for entry, status in over:
             logs += not entry.ended
             words = "" if entry.ended or logs > _LOGS_IN_A_PASS else self._last_words(entry)
-            entry.epitaph = _epitaph(status) + (f": {words}" if words else "")
+            entry.epitaph = queue_signs.epitaph(status) + (f": {words}" if words else "")
             entry.gone_at = time.monotonic()
-        if time.monotonic() >= self._reviewed_at + _CYCLES_TO_A_REVIEW * self._settings.poll_seconds:
-            self._reviewed_at = time.monotonic()
+        if not self._tracker.fault:
             self._review_queue()
         self._measure()
 
@@ -255,14 +276,14 @@ class Dispatcher:
             if each.is_in_batch and each.queued and each.record.batch_id
             if not (each.progress or each.ended or each.courier or each.record.stopping)
         ]
-        try:
-            statuses = self._system.status([each.ref for each in waiting]) if waiting else []
-        except BatchError:
-            return
-        now = time.monotonic()
-        for entry, status in zip(waiting, statuses, strict=True):
-            obstacle = _obstacle(status)
-            entry.stuck_at = min(entry.stuck_at, now) if obstacle and not _is_beating(entry) else math.inf
+        seen, now = self._tracker.last_seen(), time.monotonic()
+        for entry in waiting:
+            obstacle = queue_signs.obstacle(seen.get(entry.record.name, Status(State.QUEUED)))
+            entry.stuck_at = (
+                min(entry.stuck_at, now)
+                if obstacle and not queue_signs.is_beating(entry, time.monotonic())
+                else math.inf
+            )
             if obstacle != entry.obstacle:
                 entry.obstacle = obstacle
                 self._announce(entry)
@@ -310,32 +331,3 @@ class Dispatcher:
         except (BatchError, Tampered, OSError):
             return ""
         return text.strip().rpartition("\n")[2][:300]
-
-
-def _is_beating(entry: Entry) -> bool:
-    """Judged by change, since the worker's clock may be wrong."""
-    try:
-        beat = entry.folder.read(spool.BEAT, _BEAT_BYTES)
-    except Tampered:
-        return False
-    except OSError:
-        return True  # the file server may come back
-    if beat and beat != entry.beat:
-        entry.beat, entry.beat_at = beat, time.monotonic()
-    return bool(beat) and time.monotonic() < entry.beat_at + _SILENCE_SECONDS
-
-
-def _obstacle(status: Status) -> str:
-    """Empty for a job that only waits its turn."""
-    if status.state is State.UNKNOWN:
-        return f"its state is unknown ({status.reason[:200] or 'no reason given'})"
-    if status.state is State.QUEUED and _HELD.search(status.reason):
-        return f"it is held ({status.reason[:200] or 'no reason given'})"
-    return ""
-
-
-def _epitaph(status: Status) -> str:
-    if status.state is State.MISSING:
-        return "The batch job vanished with no report"
-    code = "" if status.exit_code is None else f", exit code {status.exit_code}"
-    return f"The batch job ended with no report ({status.reason[:100] or 'no reason given'}{code})"

@@ -2,12 +2,14 @@
 
 import logging
 import threading
+import time
 from collections.abc import Callable
 from pathlib import Path
 
 import msgspec
 
 from dirac_wms.agents.batch.base import new_name
+from dirac_wms.agents.direct import tidings
 from dirac_wms.agents.direct.accounts import Accounts
 from dirac_wms.agents.direct.board import Board, Entry
 from dirac_wms.agents.direct.records import JobRecord, Login, Records
@@ -28,6 +30,9 @@ _LONGEST_PAUSE_SECONDS = 10.0
 # The server answers at once for as long as a peek is open or the site drains.
 _SHORTEST_IDLE_CALL_SECONDS = 0.5
 _MAX_REPORTS = 2000
+# A held call goes by the advertisement of its start, and nothing says when the agent's next one has arrived.
+_UNSETTLED_SECONDS = 5.0
+_UNSETTLED_HOLD_SECONDS = 0.5
 
 
 class Link:
@@ -62,6 +67,7 @@ class Link:
         self._is_connected = False
         self._sequence = 0
         self._failures = 0
+        self._settled_at = 0.0
         self._lock = threading.Lock()
         self._held_slots: int | None = None  # what the call in flight offers, if the server may hold it
 
@@ -85,9 +91,15 @@ class Link:
     def review(self, slots: int) -> None:
         """From any thread: abandons a held call if there is news, or if its offer is out of date."""
         with self._lock:
-            if self._held_slots is not None and (self._held_slots != slots or self._board.unsent()):
+            has_news = self._board.has_tidings or self._board.unsent()
+            if self._held_slots is not None and (self._held_slots != slots or has_news):
                 self._held_slots = None
                 self._connection.abort()
+
+    def expect_advertisement(self) -> None:
+        """From any thread, when the server is about to hear of a change in which jobs match."""
+        self._settled_at = time.monotonic() + _UNSETTLED_SECONDS
+        self._board.has_tidings = True
 
     def abort(self) -> None:
         """From any thread, when the agent stops."""
@@ -124,8 +136,10 @@ class Link:
                 self._board.remove(entry)
 
     def _sync(self) -> float:
+        self._board.has_tidings = False
         held = {each.id: each for each in self._board.entries() if not each.record.told}
         batch, slots = self._batch(), self._room()
+        hold = _HOLD_SECONDS if time.monotonic() >= self._settled_at else _UNSETTLED_HOLD_SECONDS
         self._sequence += 1
         request: SyncRequest = {
             "protocol": PROTOCOL,
@@ -134,14 +148,18 @@ class Link:
             "reports": [report for _, report in batch],
             "stopping": [key for key, each in held.items() if each.record.stopping],
             "batch_slots": slots,
-            "wait_seconds": 0 if batch else _HOLD_SECONDS,
+            "wait_seconds": 0 if batch else hold,
+            "live": {"words": tidings.words(held.values(), {entry for entry, _ in batch})},
         }
+        if self._board.wants_usage:
+            request["usage"] = [each.usage for each in held.values() if each.usage and not each.ended]
         if (reply := self._call(request)) is None:
             return 0.0
         for entry, report in batch:
             self._board.acknowledge(entry, report)
         self._obey(reply, held)
-        return 0.0 if batch or reply["jobs"] or reply["stop"] else _SHORTEST_IDLE_CALL_SECONDS
+        is_busy = batch or reply["jobs"] or reply["stop"] or reply.get("live", {}).get("orders")
+        return 0.0 if is_busy else _SHORTEST_IDLE_CALL_SECONDS
 
     def _call(self, request: SyncRequest) -> SyncReply | None:
         """None if `review` abandoned it. The server sends again any jobs that were in its reply."""
@@ -163,8 +181,8 @@ class Link:
 
     def _batch(self) -> list[tuple[Entry, Report]]:
         unsent, size = self._board.unsent()[:_MAX_REPORTS], 0
-        for count, (_, report) in enumerate(unsent):
-            size += len(msgspec.json.encode(report))
+        for count, (entry, report) in enumerate(unsent):
+            size += len(msgspec.json.encode((report, tidings.word_of(entry))))
             if count and size > CALL_BYTES:
                 return unsent[:count]
         return unsent
@@ -187,3 +205,7 @@ class Link:
         for key in reply["peek"]:
             if key in held:
                 self._relay.peek(held[key])
+        self._board.wants_usage = reply.get("wants_usage", False)
+        for orders in reply.get("live", {}).get("orders", ()):
+            if about := held.get((orders["job"], orders["attempt"])):
+                about.orders = {**about.orders, **orders} if about.orders else orders

@@ -1,11 +1,12 @@
 """What a CE in direct mode keeps in the agent's state folder, where no batch job of another account looks."""
 
 import hashlib
+import logging
 import os
 from collections import Counter
+from collections.abc import Iterable
 from pathlib import Path
-from typing import ClassVar, TypeVar
-from weakref import WeakSet
+from typing import TypeVar
 
 import msgspec
 
@@ -13,6 +14,8 @@ from dirac_wms.agents.settings import CeSettings
 from dirac_wms.core.errors import BadInput
 from dirac_wms.wire.endpoint import Endpoint
 from dirac_wms.wire.messages import Assignment
+
+log = logging.getLogger(__name__)
 
 _LOGIN = "pilot.json"
 _SUFFIX = ".job"
@@ -49,22 +52,12 @@ class JobRecord(msgspec.Struct):
 
 
 class Records:
-    _in_use: ClassVar["WeakSet[Records]"] = WeakSet()
-
     def __init__(self, state: Path, settings: CeSettings) -> None:
-        # A batch id means nothing to another type of system.
-        self.folder = state / "direct" / f"{settings.name}.{settings.type}"
+        self.folder = _folder(state, settings)
         try:
             self.folder.mkdir(0o700, parents=True, exist_ok=True)
         except OSError as error:
             raise BadInput(f"can't make {self.folder}: {error.strerror}") from None
-        self._in_use.add(self)
-
-    def abandoned(self) -> dict[Path, int]:
-        """How many jobs are left in each folder that no CE uses. For when all of the agent's CEs are made."""
-        used = {each.folder for each in self._in_use}
-        paths = sorted(self.folder.parent.glob(f"*/*{_SUFFIX}"))
-        return Counter(path.parent for path in paths if path.parent not in used)
 
     def login(self) -> Login | None:
         path = self.folder / _LOGIN
@@ -95,6 +88,25 @@ class Records:
             os.fsync(descriptor)
         finally:
             os.close(descriptor)
+
+
+def warn_of_abandoned(state: Path, ces: Iterable[CeSettings]) -> None:
+    """Names each CE that has jobs on record, and is no longer among these in direct mode."""
+    used = {_folder(state, each) for each in ces if each.mode == "direct"}
+    paths = sorted(state.glob(f"direct/*/*{_SUFFIX}"))
+    for folder, count in Counter(path.parent for path in paths if path.parent not in used).items():
+        log.warning(
+            "CE %s is no longer in direct mode under that name and type, so nothing follows its %d jobs."
+            " Restore its settings to adopt them, or remove %s",
+            folder.stem,
+            count,
+            folder,
+        )
+
+
+def _folder(state: Path, settings: CeSettings) -> Path:
+    # A batch id means nothing to another type of system.
+    return state / "direct" / f"{settings.name}.{settings.type}"
 
 
 def _load(path: Path, kind: type[_Saved]) -> _Saved:

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
+from dirac_wms.agents.direct import tidings
 from dirac_wms.agents.direct.board import Board, Entry
 from dirac_wms.agents.direct.folder import Tampered
 from dirac_wms.agents.direct.reports import blank, ending, read_report, refusal
@@ -102,9 +103,11 @@ class Relay:
                 entry.peeking = False
                 self._board.post(entry, answer)
             report = read_report(entry.folder, spool.REPORT, job)
+            # After the report, so that a job's last word goes with its last report.
+            tidings.gather(self._board, entry)
         except OSError as error:
             # The file server may come back, with the job's result.
-            log.debug("Can't read the spool of job %d: %s", job["job"], error)
+            log.debug("Can't read the spool of job %d: %s", job["job"], error, extra=entry.log_fields)
             return
         if report and report["event"] == "ended":
             if "exit_code" in report:
@@ -112,6 +115,7 @@ class Relay:
                 self._progress(entry, {**blank(job), "event": "exited" if done else "started"})
             self._begin(self._outward, entry, partial(self._deliver, entry, report))
             return
+        tidings.pass_wishes(self._board, entry)
         if report:
             self._progress(entry, report)
         if is_overdue and entry.record.stopping:
@@ -158,7 +162,7 @@ class Relay:
             self._transfers.deliver(entry, report, courier)
         except Exception as error:
             blame(report, _verdict(error, "send the job's output"))
-        if "exit_code" not in report and report.get("outcome") == "lost":
+        if "exit_code" not in report and report.get("outcome") in ("lost", "unfit"):
             self._on_failure(report.get("message", ""))
         self._board.post(entry, report)
 
@@ -166,7 +170,13 @@ class Relay:
         try:
             entry.folder.put(name, secrets.token_hex(8).encode())
         except OSError as error:
-            log.warning("Can't write %s into the spool of job %d: %s", name, entry.id[0], error)
+            log.warning(
+                "Can't write %s into the spool of job %d: %s",
+                name,
+                entry.id[0],
+                error,
+                extra=entry.log_fields,
+            )
             return False
         return True
 

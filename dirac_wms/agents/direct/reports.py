@@ -47,6 +47,9 @@ def read_report(folder: Folder, name: str, job: Assignment) -> Report | None:
     report.pop("pause_seconds", None)
     if report["event"] != "ended" or report.get("outcome") != "succeeded":
         report.pop("stored", None)
+    if node := report.get("node"):
+        # The server refuses a call with an expression that it can't read.
+        report["node"] = {"host": node["host"], "total": node["total"], "attributes": node["attributes"]}
     if "message" in report:
         report["message"] = plain(report["message"])
     return report

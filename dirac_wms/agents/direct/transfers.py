@@ -1,15 +1,18 @@
 """Moves an attempt's files between the spool and the server or the storage elements. It blocks."""
 
 import contextlib
+import errno
 import json
 import os
 import signal
 import subprocess
+from pathlib import Path
 
 from dirac_wms.agents.direct.board import Entry
 from dirac_wms.agents.direct.folder import Folder
 from dirac_wms.agents.direct.reports import plain
 from dirac_wms.agents.settings import CeSettings
+from dirac_wms.agents.start_files import SpooledFiles
 from dirac_wms.core.limits import MB
 from dirac_wms.pilot import spool
 from dirac_wms.pilot.command import Command
@@ -21,17 +24,26 @@ from dirac_wms.pilot.inputs import digest, fetch_archive, unfetched
 from dirac_wms.pilot.procfs import MARKER
 from dirac_wms.pilot.stage_out import stage_out
 from dirac_wms.pilot.verdict import Verdict
+from dirac_wms.wire.endpoint import Endpoint
 from dirac_wms.wire.errors import Refused, WireError
 from dirac_wms.wire.messages import FileKind, Report
 from dirac_wms.wire.staging import StagedInput
+from dirac_wms.wire.transport import Connection
 
 _PAGE_ITEMS = 1000
+_CALL_SECONDS = 30.0
 # The server applies its own limit, but only after the agent has read the file to hash it.
 _DATA_BYTES = 1024 * 1024 * MB
 
 
 class Transfers:
-    def __init__(self, settings: CeSettings, site: str, zipapp: bytes) -> None:
+    def __init__(
+        self, settings: CeSettings, site: str, zipapp: bytes, agent: Endpoint | None = None, *private: Path
+    ) -> None:
+        """`agent` fetches the pilots' start-up files. `private` are folders that no sandbox may show."""
+        self._agent = agent
+        self._start_files = SpooledFiles(site)
+        self._private = private
         self._settings = settings
         self._site = site
         self._zipapp = zipapp
@@ -42,6 +54,7 @@ class Transfers:
         folder, job = entry.folder, entry.record.job
         folder.create(entry.record.account)
         folder.put(spool.ZIPAPP, self._zipapp)
+        manifests = self._put_start_files(folder)
         for item in job.get("inputs", ()):
             path = folder.path / spool.SANDBOX.format(item["sha256"])
             try:
@@ -55,7 +68,7 @@ class Transfers:
             pages = _Pages(folder, fetcher.arrival)
             fetcher.run(pages.add)
             pages.turn(last=True)
-        folder.put(spool.ORDER, json.dumps(self._order(entry)).encode())
+        folder.put(spool.ORDER, json.dumps(self._order(entry, manifests)).encode())
 
     def deliver(self, entry: Entry, report: Report, courier: Courier) -> None:
         """Sends the files that a last report names, and makes it say what became of them."""
@@ -83,7 +96,19 @@ class Transfers:
             courier.upload(kind, sha256, file, file.tell())
         return sha256
 
-    def _order(self, entry: Entry) -> spool.Order:
+    def _put_start_files(self, folder: Folder) -> list[str]:
+        if not self._agent:
+            return []
+        try:
+            with Connection(self._agent, _CALL_SECONDS) as connection:
+                return self._start_files.fill(connection, folder.put)
+        except WireError as error:
+            if isinstance(error, Refused) and error.status == 404:  # an older server has none
+                return []
+            # As an OSError it hands the job back at no cost, and pauses the CE.
+            raise OSError(errno.EIO, f"no start-up files: {error}") from None
+
+    def _order(self, entry: Entry, manifests: list[str]) -> spool.Order:
         settings, job = self._settings, entry.record.job
         config = PilotConfig(
             url="",
@@ -98,9 +123,20 @@ class Transfers:
             give_up_seconds=settings.give_up_seconds,
             kill_grace_seconds=settings.kill_grace_seconds,
             cache_mb=0,
+            attributes=settings.attributes,
+            manifests=manifests,
+            files_spool=str(entry.folder.path),
+            files_cache=settings.files_cache,
+            script_timeout_seconds=settings.script_timeout_seconds,
+            failure_hold_seconds=0,
+            isolation=settings.isolation.for_pilot(*self._private),
         )
+        job = {**job, "key": ""}
+        if settings.isolation.method == "none":
+            # Its batch job is its owner's already, which is all the isolation that this CE offers.
+            job.pop("isolate", None)
         limit = entry.record.max_sandbox_bytes
-        return {"config": config._asdict(), "job": {**job, "key": ""}, "max_sandbox_bytes": limit}
+        return {"config": config._asdict(), "job": job, "max_sandbox_bytes": limit}
 
 
 def blame(report: Report, verdict: Verdict) -> None:

@@ -15,6 +15,7 @@ from dirac_wms.agents.batch.registry import open_system
 from dirac_wms.agents.batch.runner import Runner
 from dirac_wms.agents.bundle import PYTHON_FLAGS
 from dirac_wms.agents.direct.accounts import Accounts
+from dirac_wms.agents.direct.fitness import misfit
 from dirac_wms.agents.doctor.checkup import Checkup, Visit
 from dirac_wms.agents.doctor.findings import Fault, Passed
 from dirac_wms.agents.doctor.trial_job import GONE, TrialJob
@@ -76,11 +77,8 @@ class BatchCheckup(Checkup):
         return Passed(f"jobs run for {pairs or 'nobody, since the map is empty'}")
 
     def staging(self) -> Passed:
-        if self.settings.mode == "direct" and (self.settings.copies_files or not self._system.shared_folder):
-            raise Fault(
-                "direct mode runs jobs in the spool, and this CE's would run elsewhere",
-                "Use `mode: pilot`, or a local batch system with no `ssh`, `run_as` or `work_folder`.",
-            )
+        if self.settings.mode == "direct" and (found := misfit(self._system)):
+            raise Fault(found.cause, found.advice)
         self._zipapp = self.prepare_folder()
         system, here = self._system, f"{self.folder.parent} can be written"
         if not (isinstance(system, CommandLineSystem) and self.settings.copies_files):
@@ -128,8 +126,8 @@ class BatchCheckup(Checkup):
         if self.settings.mode == "direct":
             return self._direct_job()
         server, shape = self.visit.server, pilot_job.batch_shape(self.settings)
-        pilot_id, login = self.cleanup.enter_context(server.pilot(self.settings, shape))
-        self.write_orders(shape, pilot_job.lifetime_seconds(self._job.seconds), login)
+        pilot_id, login, start = self.cleanup.enter_context(server.pilot(self.settings, shape))
+        self.write_orders(shape, pilot_job.lifetime_seconds(self._job.seconds), login, start)
         trial = self._send(self._job)
         server.note_batch_id(pilot_id, trial.batch_id)
         return self.verdict(pilot_id, self._ending(trial), trial.log())

@@ -16,7 +16,9 @@ from dirac_wms.agents.doctor.findings import Fault, Passed
 from dirac_wms.agents.doctor.server import Server
 from dirac_wms.agents.ledger import PilotEntry, Record
 from dirac_wms.agents.settings import CeSettings
+from dirac_wms.agents.start_files import Start
 from dirac_wms.wire.endpoint import Endpoint
+from dirac_wms.wire.startup import FAULT_PREFIX
 
 
 @dataclass(frozen=True, slots=True)
@@ -80,15 +82,20 @@ class Checkup(abc.ABC):
                 each.mkdir(0o700, exist_ok=True)
                 self.cleanup.callback(_remove_if_empty, each)
 
-    def write_orders(self, shape: Shape, lifetime_seconds: int, login: Endpoint) -> None:
+    def write_orders(self, shape: Shape, lifetime_seconds: int, login: Endpoint, start: Start) -> None:
         site = self.visit.server.site
-        config = pilot_job.pilot_config(self.settings, shape, lifetime_seconds, self.entry, site, login)
+        config = pilot_job.pilot_config(
+            self.settings, shape, lifetime_seconds, self.entry, site, login, start
+        )
         # It leaves after its first call, whether or not that is answered.
-        config._replace(max_idle_seconds=0).save(str(self.entry.settings_file))
+        config._replace(max_idle_seconds=0, failure_hold_seconds=0).save(str(self.entry.settings_file))
 
     def verdict(self, pilot_id: int, ending: str | None, log: str) -> Passed:
         """`ending` says how the pilot's process or batch job ended, and is None if it still runs."""
-        worker = self.visit.server.caller(pilot_id)
+        worker, said = self.visit.server.caller(pilot_id)
+        if said.startswith(FAULT_PREFIX):
+            advice = "Read the log, and mend the worker, the start-up files or the `isolation` settings."
+            raise Fault(f"pilot {pilot_id} called from {worker}, and would take no job: {said}", advice, log)
         if worker is not None and ending is not None:
             return Passed(f"pilot {pilot_id} called from {worker}, took no job and left")
         if ending is None:

@@ -70,8 +70,8 @@ class LocalCheckup(Checkup):
 
     def pilot(self) -> Passed:
         visit, shape = self.visit, self._ce.shape()
-        pilot_id, login = self.cleanup.enter_context(visit.server.pilot(self.settings, shape))
-        self.write_orders(shape, self.settings.lifetime_seconds, login)
+        pilot_id, login, start = self.cleanup.enter_context(visit.server.pilot(self.settings, shape))
+        self.write_orders(shape, self.settings.lifetime_seconds, login, start)
         try:
             process_id = self._ce.submit(self.entry)
         except CeError as error:

@@ -8,6 +8,7 @@ from dirac_wms.agents import pilot_job
 from dirac_wms.agents.ces.base import Shape
 from dirac_wms.agents.doctor.findings import Fault
 from dirac_wms.agents.settings import CeSettings
+from dirac_wms.agents.start_files import PLAIN, Start
 from dirac_wms.core.limits import NAME_CHARACTERS
 from dirac_wms.wire.endpoint import Endpoint
 from dirac_wms.wire.errors import Refused, WireError
@@ -31,8 +32,8 @@ class Server:
         return f"{self.endpoint.url} accepts {me['owner']} ({me['role']}) for the site {self.site}"
 
     @contextlib.contextmanager
-    def pilot(self, settings: CeSettings, shape: Shape) -> Iterator[tuple[int, Endpoint]]:
-        """A pilot's id and login, which ends with the block.
+    def pilot(self, settings: CeSettings, shape: Shape) -> Iterator[tuple[int, Endpoint, Start]]:
+        """A pilot's id, its login, which ends with the block, and the start-up files that it is to run.
 
         Its CE has a name of its own, so a running agent's registration and demand stay as they are, and
         admits no owner, so the server never gives it a job.
@@ -41,8 +42,9 @@ class Server:
         offer = pilot_job.advertisement(settings, shape, 0, "only `dirac-wms doctor` uses it")
         self._call("pollDemand", {"site": self.site, "ces": [{**offer, "name": name, "owners": []}]})
         made = self._call("createPilot", {"site": self.site, "ce": name})
+        start = Start(sets["url"], tuple(sets["manifests"])) if (sets := made.get("sets")) else PLAIN
         try:
-            yield made["id"], Endpoint(self.endpoint.url, made["token"], self.endpoint.fingerprint)
+            yield made["id"], Endpoint(self.endpoint.url, made["token"], self.endpoint.fingerprint), start
         finally:
             # A server that has gone away must not hide the fault that is being reported.
             with contextlib.suppress(Fault):
@@ -51,10 +53,10 @@ class Server:
     def note_batch_id(self, pilot_id: int, batch_id: str) -> None:
         self._call("updatePilot", {"id": pilot_id, "batchId": batch_id})
 
-    def caller(self, pilot_id: int) -> str | None:
-        """The worker that the pilot called from, or None if it hasn't called."""
+    def caller(self, pilot_id: int) -> tuple[str | None, str]:
+        """The worker that the pilot called from, or None if it hasn't called, and what it last said."""
         (record,) = self._call("listPilots", {"ids": [pilot_id]})
-        return str(record["WorkerNode"]) if record["Started"] else None
+        return str(record["WorkerNode"]) if record["Started"] else None, str(record["Reason"])
 
     def _call(self, operation: str, params: Mapping[str, object]) -> Any:
         try:
