@@ -10,7 +10,7 @@ pytestmark = pytest.mark.e2e
 
 
 def test_jobs_that_are_always_refused_do_not_hold_up_later_ones(tmp_path):
-    with StandIn("pbs", tmp_path / "pbs") as pbs, Cluster(tmp_path / "cluster") as cluster:
+    with Cluster(tmp_path / "cluster") as cluster, StandIn("pbs", tmp_path / "pbs") as pbs:
         refuse = 'if grep -q mem=90 batch.sh; then echo "qsub: Job violates limits" >&2; exit 188; fi'
         pbs.replace("qsub", refuse + "\n" + (pbs.folder / "bin/qsub").read_text())
         cluster.start_server()

@@ -15,7 +15,7 @@ pytestmark = pytest.mark.e2e
 @pytest.fixture(scope="module")
 def cluster(tmp_path_factory):
     folder = tmp_path_factory.mktemp("relay")
-    with StandIn("pbs", folder / "pbs") as pbs, Cluster(folder / "cluster") as cluster:
+    with Cluster(folder / "cluster") as cluster, StandIn("pbs", folder / "pbs") as pbs:
         cluster.start_server()
         ce = {"type": "pbs", "mode": "direct", "environment": pbs.environment, "poll_seconds": 0.5}
         start_agent(cluster, {**ce, "preempt": "ImageSize > 150000"})

@@ -72,8 +72,8 @@ def test_a_pattern_that_matches_none_of_our_jobs_is_a_failed_poll(bench):
 
 
 def test_groups_can_be_joined_by_nothing(bench):
-    bench.configure(node_types=NODE_TYPES, options={"node_group": ["<{nodes}>"], "node_group_separator": ""})
-    assert "<2><4>" in bench.system.preview(bench.job(node_groups=GROUPS))
+    bench.configure(node_types=NODE_TYPES, options={"node_group": ["<{selector}>"], "node_group_separator": ""})
+    assert "<fast><bigmem>" in bench.system.preview(bench.job(node_groups=GROUPS))
 
 
 def test_an_odd_folder_never_fills_a_placeholder(bench):
