@@ -80,5 +80,10 @@ class TestTorqueOnSlurm(Contract):
         assert {"NumCPUs=3", "MinMemoryNode=700M", "TimeLimit=02:00:00", "Requeue=0"} <= shown
         assert {"Partition=closed", "Account=physics", f"JobName={job.name}"} <= shown
         assert bench.system.status([job])[0].state is State.QUEUED
-        cpus = sum(map(int, slurm.run("sinfo", "--Node", "--partition=main,nodes", "--noheader", "--format=%c").split()))
+        cpus = sum(
+            map(
+                int,
+                slurm.run("sinfo", "--Node", "--partition=main,nodes", "--noheader", "--format=%c").split(),
+            )
+        )
         assert (bench.system.load().queued, bench.system.load().total_cpus) == (1, cpus)

@@ -72,7 +72,9 @@ def test_a_pattern_that_matches_none_of_our_jobs_is_a_failed_poll(bench):
 
 
 def test_groups_can_be_joined_by_nothing(bench):
-    bench.configure(node_types=NODE_TYPES, options={"node_group": ["<{selector}>"], "node_group_separator": ""})
+    bench.configure(
+        node_types=NODE_TYPES, options={"node_group": ["<{selector}>"], "node_group_separator": ""}
+    )
     assert "<fast><bigmem>" in bench.system.preview(bench.job(node_groups=GROUPS))
 
 
