@@ -22,6 +22,7 @@ from dirac_wms.services.rollup import Step, roll_up
 T = TypeVar("T")
 
 _IN_A_QUEUE = LEASED | {State.WAITING}
+_SITE, _FIRST_CHANGEABLE = (jobs.c.keys().index(name) for name in ("site", CHANGEABLE[0]))
 
 SELECT_JOBS = sa.select(jobs).where(jobs.c.id.in_(KEYS)).with_hint(jobs, FORCE_PRIMARY, "mysql")
 _LOCK_JOBS = SELECT_JOBS.order_by(jobs.c.id).with_for_update()
@@ -90,7 +91,7 @@ class Ledger:
         self._signals: set[str] = set()
         self.news = News()
         self._before: dict[int, tuple[State, int, str]] = {}  # state, queue and MinorStatus, as read
-        self._leased_at: dict[int, str] = {}  # the CE, as read
+        self._rows: dict[int, Any] = {}  # as read
         self._seconds: dict[int, float] = defaultdict(float)
         self._locked: dict[int, Job] = {}
         self._changed: dict[int, Job] = {}
@@ -114,7 +115,7 @@ class Ledger:
             if row[0] not in self._locked:
                 job = self._locked[row[0]] = Job.from_row(row)
                 self._before[job.id] = (job.state, job.queue_id, job.minor_status)
-                self._leased_at[job.id] = job.site
+                self._rows[job.id] = row
             if row[0] not in self._changed:
                 adopted.append(self._locked[row[0]])
         return adopted
@@ -210,7 +211,7 @@ class Ledger:
                 moved.waiting[queue_id] += step
                 self.news.waiting |= step > 0
             else:
-                moved.leased[queue_id, site_of(job.site if step > 0 else self._leased_at[job.id])] += step
+                moved.leased[queue_id, site_of(job.site if step > 0 else self._rows[job.id][_SITE])] += step
                 if state is not State.QUEUED:
                     moved.running[queue_id] += step
         return moved
@@ -234,14 +235,19 @@ class Ledger:
         self.tx.execute(_SET_COUNTER, counter="history", value=last + len(self._history))
 
     def _write_jobs(self, changed: Iterable[Job]) -> None:
+        """Only the columns that differ, so that jobs of many queues and sites can share a statement."""
         alike: dict[tuple[State, tuple[Any, ...]], list[int]] = defaultdict(list)
         for job in changed:
-            alike[self._before[job.id][0], changeable_values(job)].append(job.id)
+            pairs = zip(
+                CHANGEABLE, self._rows[job.id][_FIRST_CHANGEABLE:], changeable_values(job), strict=True
+            )
+            values = tuple([(name, new) for name, old, new in pairs if new != old])
+            alike[self._before[job.id][0], values].append(job.id)
             if (job.state in FINAL) != (self._before[job.id][0] in FINAL):
                 self._signals.add(job_subject(job.id))
                 self.news.final = True
         for (old_state, values), ids in alike.items():
-            columns = dict(zip(CHANGEABLE, values, strict=True))
+            columns = dict(values, updated_at=self.tx.now)
             if self.tx.change_in(_UPDATE_JOBS, ids, old_state=old_state.value, **columns) != len(ids):
                 raise LostRace
 

@@ -13,12 +13,13 @@ from dirac_wms.core.errors import BadInput, NotAuthenticated, WmsError
 from dirac_wms.core.retry import Outcome
 from dirac_wms.core.states import LEASED, State
 from dirac_wms.db.database import Transaction
-from dirac_wms.db.tables import attempts, ces, jobs, pilots
+from dirac_wms.db.tables import attempts, ces, pilots
 from dirac_wms.services.aftermath import Aftermath
 from dirac_wms.services.assignments import Lease, assignment
 from dirac_wms.services.attempts import OPEN_ATTEMPTS, is_open, lose_attempts
 from dirac_wms.services.bookkeeping import Who
 from dirac_wms.services.calls import Call
+from dirac_wms.services.claims import claim
 from dirac_wms.services.descriptions import Descriptions
 from dirac_wms.services.jobs import Job
 from dirac_wms.services.ledger import JobDb, Ledger, Source
@@ -39,14 +40,6 @@ from dirac_wms.services.turns import Turns
 from dirac_wms.wire.live import LiveReply
 from dirac_wms.wire.messages import AttemptId, SyncReply
 
-_CLAIM = (
-    sa.select(jobs)
-    .where(jobs.c.state == State.WAITING.value, jobs.c.queue_id == sa.bindparam("queue"))
-    .order_by(jobs.c.id)
-    .limit(sa.bindparam("limit"))
-    .with_hint(jobs, "FORCE INDEX (jobs_by_state)", "mysql")
-    .with_for_update(skip_locked=True)
-)
 _NOT_YET = (None,) * (len(attempts.c) - attempts.c.keys().index("started_at"))
 _CE_SHAPE = sa.select(ces.c.shape).where(ces.c.site == sa.bindparam("at"), ces.c.name == sa.bindparam("ce"))
 _RENEW = pilots.update().where(pilots.c.id == sa.bindparam("pilot"))
@@ -242,10 +235,8 @@ class MatchMaker:
         self._streaks.update(plan.turns.streaks)
         save_reservations(tx, plan.dropped, plan.made)
         wanted = Counter(queue.id for offer in offers for queue in offer.picks)
-        claimed = {
-            queue_id: iter(ledger.adopt(tx.rows(_CLAIM, queue=queue_id, limit=count)))
-            for queue_id, count in wanted.items()
-        }
+        found = claim(tx, wanted)
+        claimed = {queue_id: iter(ledger.adopt(found[queue_id])) for queue_id in wanted}
         rows = []
         for offer, answer in offers.items():
             pilot_id = answer.call.pilot_id

@@ -118,6 +118,8 @@ class Turns:
     def _claim(self, account: Account) -> _Claim:
         charged = self._standing.charged(account, self._now) + self._extra.get(account, 0.0)
         line = account.line or next(iter(account.members.values())).line
+        # Counting half of the next job evens out wide and narrow ones. A newcomer's still counts for nothing.
+        charged += min(charged, self._standing.advance(line[0].queue) / 2)
         return charged / account.weight, line[0].oldest_job_id, account.name, account
 
     def _charge(self, queue: Queue, jobs: int) -> None:
