@@ -1,0 +1,107 @@
+"""What fair share costs the Match Maker, which is called in this process so that nothing else dilutes it."""
+
+import contextlib
+import itertools
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from statistics import median
+from unittest import mock
+
+from dirac_wms.services import bookkeeping
+from dirac_wms.services.turns import Turns
+from scripts.benchmarks.harness import TRUE, databases, seconds, show
+from tests.support.services import World
+from tests.support.sharing import member
+
+PILOTS, BATCHES = 64, 60
+# Owners, and queues for each.
+CROWDS = (8, 1), (100, 10)
+
+
+@contextlib.contextmanager
+def without_fair_share(spread: bool) -> Iterator[None]:
+    """No use is kept. Jobs go by age alone or, with `spread`, to one owner after another."""
+    turn, last = itertools.count(1), {}
+
+    def claim(turns, account):
+        line = account.line or next(iter(account.members.values())).line
+        return (
+            last.get((account.group is None, account.name), 0),
+            line[0].oldest_job_id,
+            account.name,
+            account,
+        )
+
+    def charge(turns, queue, jobs):
+        if spread and jobs > 0:
+            last[True, queue.group] = last[False, queue.owner] = next(turn)
+
+    with (
+        mock.patch.object(bookkeeping.Bookkeeper, "_charge", lambda *_: None),
+        mock.patch.object(bookkeeping, "_count_at_sites", lambda *_: None),
+        mock.patch.multiple(Turns, _claim=claim, _charge=charge),
+    ):
+        yield
+
+
+class Rig:
+    """One-core pilots that all call at once: to report a start, and then an end with a wish for more."""
+
+    def __init__(self, url: str | None, folder: Path, owners: int, queues: int) -> None:
+        self.world = world = World(url or f"sqlite:///{folder}/jobs.db", folder, lease_seconds=10**7)
+        jobs = max(4 * PILOTS * BATCHES // (owners * queues), 20)
+        for number in range(owners):
+            caller = member(f"owner{number}", f"group{number % 4}")
+            world.wms.shares.set_weight(caller.group, "", 1 + number % 4)
+            for queue in range(queues):
+                world.submit(TRUE + f'Parameters = {jobs}; JobType = "T{queue}";', caller, settle=False)
+        world.settle()
+        self.pilots = [world.pilot(site=f"site{number % 8}") for number in range(PILOTS)]
+
+    def cycle(self) -> float:
+        """The seconds that the Match Maker takes to see a job through on every pilot."""
+        spent = self._sync(free=True)
+        for pilot in self.pilots:
+            ((job, _),) = pilot.held
+            pilot.report(job, "started")
+        spent += self._sync(free=False)
+        self.world.now += 60
+        for pilot in self.pilots:
+            pilot.end(next(iter(pilot.held))[0], send=False)
+        return spent
+
+    def _sync(self, free: bool) -> float:
+        calls, replies = [pilot.call(free=free) for pilot in self.pilots], []
+        spent = seconds(lambda: replies.extend(self.world.wms.match_maker.sync(calls)))
+        for pilot, call, reply in zip(self.pilots, calls, replies, strict=True):
+            pilot.hear(call, reply)
+        return spent
+
+    def rate(self) -> float:
+        self.cycle()  # which ends the jobs that were matched in another way
+        return PILOTS / median(self.cycle() for _ in range(BATCHES // 12))
+
+
+def measure(rig: Rig) -> list[float]:
+    """With fair share, in turn and by age. They alternate, so that all meet the same disturbances."""
+    ways = contextlib.nullcontext, lambda: without_fair_share(True), lambda: without_fair_share(False)
+    rates: list[list[float]] = [[] for _ in ways]
+    for _ in range(3):
+        for way, found in zip(ways, rates, strict=True):
+            with way():
+                found.append(rig.rate())
+    return [median(found) for found in rates]
+
+
+def run() -> None:
+    for name, new_database in databases():
+        for owners, queues in CROWDS:
+            with tempfile.TemporaryDirectory(prefix="wms-benchmark-") as folder:
+                rig = Rig(new_database(), Path(folder), owners, queues)
+                fair, in_turn, by_age = measure(rig)
+                rig.world.database.close()
+            show(f"{name}, {owners} owners, {owners * queues} queues", f"{fair:.0f} matches/s")
+            cost = 1 - fair / in_turn
+            show("  cost against owners in turn, with no use kept", f"{cost:.1%}", "10%", cost < 0.1)
+            show("  cost against oldest first, which keeps to one campaign", f"{1 - fair / by_age:.1%}")
