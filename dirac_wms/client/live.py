@@ -26,7 +26,7 @@ def follow(client: Client, job: int, stream: Literal["stdout", "stderr"] = "stdo
         piece = client.session.call(
             "getJobLogPiece", id=job, stream=stream, attempt=attempt, offset=offset, timeoutSeconds=seconds
         )
-        attempt, offset, seconds = piece["attempt"], piece["offset"], 10
+        attempt, offset, seconds = piece["attempt"], piece["offset"], 5
         started = attempt if piece["started"] else started
         yield Piece(started, binascii.a2b_base64(piece["data"]), piece["skipped"], piece["status"])
         if piece["ended"]:

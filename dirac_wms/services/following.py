@@ -12,9 +12,10 @@ from dirac_wms.core.limits import MB
 from dirac_wms.core.retry import Outcome
 from dirac_wms.core.states import FINAL, LEASED, State
 from dirac_wms.db.database import Transaction
+from dirac_wms.db.live_tables import log_windows
 from dirac_wms.db.tables import attempts, files, jobs, results
 from dirac_wms.services.ledger import SELECT_JOBS
-from dirac_wms.services.windows import WINDOWS, View, keep_open
+from dirac_wms.services.windows import View, keep_open
 from dirac_wms.services.wms import Wms
 from dirac_wms.wire.live import Stream
 
@@ -28,18 +29,22 @@ _PIECE_BYTES = 4 * MB
 _CUT = re.compile(rb"\n\[dirac-wms cut the middle of this log, which had ([0-9]{1,18}) bytes\]\n")
 _CUT_BYTES = 100
 
+_ITS_WINDOWS = sa.and_(log_windows.c.job_id == jobs.c.id, log_windows.c.number == attempts.c.number)
+# One statement, since each follower asks it a few times a second.
 _JOB = (
     sa.select(
         *jobs.c["kind", "owner", "state", "attempts"],
         *attempts.c["number", "started_at", "closed_at", "outcome"],
         results.c.number.label("reported"),
+        *log_windows.c["id", "stream", "start", "filled_to", "expires_at"],
     )
+    .select_from(jobs)
     .outerjoin(
-        attempts, sa.and_(attempts.c.job_id == jobs.c.id, attempts.c.number >= sa.bindparam("attempt"))
+        attempts, sa.and_(attempts.c.job_id == jobs.c.id, attempts.c.number == sa.bindparam("attempt"))
     )
     .outerjoin(results, sa.and_(results.c.job_id == attempts.c.job_id, results.c.number == attempts.c.number))
+    .outerjoin(log_windows, _ITS_WINDOWS)
     .where(jobs.c.id == sa.bindparam("job"))
-    .order_by(attempts.c.number)
 )
 _LOG = sa.select(files.c.size, files.c.sha256, files.c.data).where(
     files.c.job_id == sa.bindparam("job"),
@@ -71,12 +76,14 @@ class Follower:
         self._attempt = attempt
         self._offset = offset
         self._state = ""
+        self._has_looked = False  # one renewal outlasts a request
 
     def look(self) -> LogPiece:
         """It may move on to later attempts, but never past data, so it can be asked again."""
         db = self._wms.db
         while True:
             row, data, to_open, overdue = db.read(self._read)
+            self._has_looked = True
             if row is None:
                 return self._from_the_archive()
             if row.number is None:
@@ -94,9 +101,10 @@ class Follower:
 
     def _read(self, tx: Transaction) -> tuple[Any, bytes, bool, bool]:
         """The job with this attempt, what its windows have, whether to open them, and whether to give up."""
-        row = tx.row(_JOB, job=self._job_id, attempt=self._attempt)
-        if row is None:
+        rows = tx.rows(_JOB, job=self._job_id, attempt=self._attempt)
+        if not rows:
             return None, b"", False, False
+        row = rows[0]
         self._caller.require_owner(row.owner, self._job_id)
         if row.kind == "parent":
             raise BadInput(
@@ -108,9 +116,10 @@ class Follower:
             return self._read(tx)
         if row.number is None:
             return row, b"", False, False
-        view = View(tx.rows(WINDOWS, job=self._job_id), self._attempt, self._stream, self._offset)
+        view = View(rows, self._attempt, self._stream, self._offset)
         if row.closed_at is None:
-            return row, view.read(tx), view.needs_opening(tx.now), False
+            to_open = bool(view.missing) or (not self._has_looked and view.needs_renewal(tx.now))
+            return row, view.read(tx), to_open, False
         return row, view.read(tx), False, tx.now > row.closed_at + LAST_LOGS_SECONDS
 
     def _from_the_store(self) -> LogPiece | None:

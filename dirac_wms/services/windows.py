@@ -21,7 +21,7 @@ OPEN_SECONDS = 20.0
 _CHUNKS_A_READ = 5000
 _SWEPT_AT_ONCE = 20
 
-WINDOWS = sa.select(log_windows).where(log_windows.c.job_id == sa.bindparam("job"))
+_WINDOWS = sa.select(log_windows).where(log_windows.c.job_id == sa.bindparam("job"))
 _EXPIRED = sa.select(log_windows.c.id, log_windows.c.job_id).where(
     log_windows.c.expires_at < sa.bindparam("now")
 )
@@ -44,7 +44,7 @@ _CHUNKS = (
 
 
 class View:
-    """A follower's two windows, among a job's rows of WINDOWS."""
+    """A follower's two windows, among the rows of its job's."""
 
     def __init__(self, rows: Sequence[Any], number: int, stream: Stream, offset: int) -> None:
         self._offset = offset
@@ -53,8 +53,8 @@ class View:
         self.rows = [found[start] for start in (first, first + WINDOW_BYTES) if start in found]
         self.missing = [start for start in (first, first + WINDOW_BYTES) if start not in found]
 
-    def needs_opening(self, now: float) -> bool:
-        return bool(self.missing) or any(row.expires_at < now + OPEN_SECONDS / 2 for row in self.rows)
+    def needs_renewal(self, now: float) -> bool:
+        return any(row.expires_at < now + OPEN_SECONDS / 2 for row in self.rows)
 
     def read(self, tx: Transaction) -> bytes:
         """All that has come, from the offset to the first gap."""
@@ -71,7 +71,7 @@ def keep_open(ledger: Ledger, job_id: int, number: int, stream: Stream, offset: 
     tx, job = ledger.tx, ledger.lock([job_id]).get(job_id)
     if not job or not is_open(job, number):
         return
-    rows = tx.rows(WINDOWS, job=job_id)
+    rows = tx.rows(_WINDOWS, job=job_id)
     view, expires_at = View(rows, number, stream, offset), tx.now + OPEN_SECONDS
     tx.change_in(_RENEW, [row.id for row in view.rows], expires_at=expires_at)
     if not view.missing:

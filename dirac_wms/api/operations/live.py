@@ -38,7 +38,7 @@ async def get_job_log_piece(
         # Not on every job's end, which on a busy server would have each follower ask all the time.
         return id in news.followed
 
-    return await c.watch.until(follower.look, is_news, wakes_on, min(timeout_seconds, OPEN_SECONDS / 2))
+    return await c.watch.until(follower.look, is_news, wakes_on, min(timeout_seconds, OPEN_SECONDS / 4))
 
 
 @table.add(USERS)
