@@ -1,10 +1,13 @@
 """A payload that is kept apart still has `dirac-wms-job`, and its delegated credential."""
 
 import json
+import re
+import subprocess
 
 import pytest
 
 from tests.pilot.scripted import until
+from tests.support.accounts import installed
 
 pytestmark = pytest.mark.server
 
@@ -53,3 +56,15 @@ def talk(worker, **more):
 
 def test_under_each_method(worker):
     talk(worker)
+
+
+def test_in_a_container_with_only_the_programs_that_the_manual_names(start, accounts):
+    image = accounts.new_folder()
+    programs = [
+        f"/bin/{name}" for name in ("sh", "cat", "date", "mkdir", "mv", "rm", "sleep", "uname", "stat")
+    ]
+    libraries = re.findall(r"(/\S+) \(", subprocess.check_output(["ldd", *programs], text=True))
+    subprocess.run(["cp", "-L", "--parents", *programs, *set(libraries), image], check=True)
+    for name in ("dev", "etc", "proc", "sys", "tmp", "var/tmp"):
+        (image / name).mkdir(parents=True)
+    talk(start("sudo", isolation={"apptainer": installed("apptainer")}), container=str(image))
