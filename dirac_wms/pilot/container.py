@@ -23,11 +23,16 @@ class Apptainer:
         self.trial_image = f"{scratch}/trial-image"
         self._settings = settings
 
+    def make_trial_image(self) -> None:
+        for place in ("/dev", "/etc", "/proc", "/sys", "/tmp", "/var/tmp", *SYSTEM):
+            os.makedirs(self.trial_image + place, exist_ok=True)
+
     def words(
         self, image: str, workspace: Workspace, shared: Sequence[str], has_gpus: bool, base: Mapping[str, str]
     ) -> list[str]:
         """What goes before a command. `base` is the site's environment, with nothing of the job's."""
         settings, work = self._settings, f"{workspace.temporary}/.container"
+        source = _locate(image, workspace)
         os.makedirs(work, exist_ok=True)
         readable = [workspace.post(), *shared, *filter(os.path.exists, ["/cvmfs", *settings.bind])]
         if image == self.trial_image:
@@ -46,9 +51,17 @@ class Apptainer:
             *("--workdir", work, "--pwd", workspace.folder),
             *[word for bind in binds for word in ("--bind", bind)],
             *(["--nv"] if has_gpus else []),
+            *([] if os.path.isdir(source) or self._can_mount_files(workspace) else ["--unsquash"]),
             *settings.apptainer_options,
-            _locate(image, workspace),
+            source,
         ]
+
+    def _can_mount_files(self, workspace: Workspace) -> bool:
+        """Otherwise Apptainer fails where it could have unpacked the image, and the job would be blamed."""
+        prefix = os.path.dirname(os.path.dirname(os.path.realpath(self.program)))
+        is_sandboxed = workspace.own and workspace.uid is None
+        is_setuid = os.path.exists(f"{prefix}/libexec/apptainer/bin/starter-suid") and not is_sandboxed
+        return is_setuid or os.access("/dev/fuse", os.R_OK | os.W_OK)
 
 
 def _is_for_apptainer(name: str) -> bool:

@@ -14,6 +14,7 @@ import select
 import signal
 import stat
 import threading
+import time
 from typing import Any
 
 from dirac_wms.pilot import folders, procfs
@@ -51,6 +52,7 @@ class _Keeper:
         self._disk = (0, 0.0)
         self._counting: threading.Thread | None = None
         self._heard = b""
+        self._spent_seconds = 0.0
 
     def run(self, script: str) -> int:
         """The payload's wait status."""
@@ -122,7 +124,9 @@ class _Keeper:
             self._counting.join(_DISK_WAIT_SECONDS)
         sample, times = self._meter.sample(_members()), os.times()
         reaped = times.children_user + times.children_system
-        return Sample(sample.cpu_seconds + reaped, sample.peak_bytes, *self._disk)
+        before, self._spent_seconds = self._spent_seconds, time.thread_time()
+        cost = self._spent_seconds - before if before else 0.0
+        return Sample(sample.cpu_seconds + reaped, sample.peak_bytes, *self._disk, cost)
 
     def _count(self) -> None:
         self._disk = measure_disk([self._own])

@@ -72,6 +72,3 @@ class Launcher:
                 return owner
         self.fault = self.fault or cause
         return None
-
-    def close(self) -> None:
-        """The pilot is leaving, and no payload is left."""

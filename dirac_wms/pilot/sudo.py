@@ -54,14 +54,19 @@ def keeper_words(uid: int, zipapp: str, own: str, script: str) -> list[str]:
 
 def admit(folder: str, uid: int) -> None:
     """Lets that account, and no other, into a folder of the pilot's. That takes an ACL, but not root."""
-    entries = [(_OWNER, 7, _NOBODY), (_NAMED_USER, 5, uid), (_GROUP, 0, _NOBODY), (_MASK, 5, _NOBODY)]
-    entries.append((_OTHERS, 0, _NOBODY))
     try:
-        os.setxattr(folder, _ACL, struct.pack("<I", 2) + b"".join(_ACL_ENTRY.pack(*each) for each in entries))
+        os.setxattr(folder, _ACL, _acl(uid))
     except OSError as error:
         if error.errno != errno.EOPNOTSUPP:
             raise
         raise OSError(error.errno, "the scratch folder's file system has no POSIX ACLs") from None
+
+
+def _acl(uid: int) -> bytes:
+    entries = [(_OWNER, 7, _NOBODY), (_NAMED_USER, 5, uid), (_GROUP, 0, _NOBODY), (_MASK, 5, _NOBODY)]
+    return struct.pack("<I", 2) + b"".join(
+        _ACL_ENTRY.pack(*each) for each in [*entries, (_OTHERS, 0, _NOBODY)]
+    )
 
 
 def open_up(top: str, rights: int) -> None:
@@ -75,8 +80,10 @@ def open_up(top: str, rights: int) -> None:
 def wipe(root: str) -> None:
     """If an account was let into this attempt's folder, ends and removes what it left. It blocks."""
     with contextlib.suppress(OSError):
-        for kind, _, uid in _ACL_ENTRY.iter_unpack(os.getxattr(root, _ACL, follow_symlinks=False)[4:]):
-            if kind == _NAMED_USER:
+        acl = os.getxattr(root, _ACL, follow_symlinks=False)
+        for _, _, uid in _ACL_ENTRY.iter_unpack(acl[4:]):
+            # One that the folder only inherited is the site's own.
+            if acl == _acl(uid):
                 _errand(uid, _WIPE, root, f"{MARKER}={root}/own/job")
 
 

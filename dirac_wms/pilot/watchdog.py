@@ -186,7 +186,8 @@ class Watchdog:
                 tree.cgroup.enrol(members[tree.reach.helpers :])
             self._peak_bytes = max(self._peak_bytes, tree.cgroup.used_bytes())
             self.burst()
-        self._cost_seconds = max(0.0, time.thread_time() - began - sample.disk_cost_seconds)
+        own_disk_seconds = sample.disk_cost_seconds if tree.reach.uid is None else 0.0
+        self._cost_seconds = time.thread_time() - began - own_disk_seconds + sample.keeper_cost_seconds
         self.is_slow = self.is_slow or max(self._cost_seconds, sample.disk_cost_seconds) > _SLOW_SECONDS
 
     def _check_room(self) -> None:

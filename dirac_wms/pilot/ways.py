@@ -165,7 +165,7 @@ class Ways:
     def _try(self, job: Assignment, workspace: Workspace, contain: bool) -> str:
         setting = Setting({"PATH": os.environ.get("PATH", DEFAULT_PATH)})
         if contain:
-            os.makedirs(job["container"], exist_ok=True)
+            self._apptainer.make_trial_image()
             setting = setting._replace(folders=[job["container"]])
         workspace.create()
         self.assign(job, workspace)

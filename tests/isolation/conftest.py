@@ -14,18 +14,23 @@ def accounts():
 
 
 @pytest.fixture
-def start(accounts):
+def server():
+    with ScriptedServer() as server:
+        yield server
+
+
+@pytest.fixture
+def start(accounts, server):
     """Starts a pilot under an account of its own, and afterwards checks that it left nothing behind."""
     workers = []
-    with ScriptedServer() as server:
 
-        def start(method="none", **more):
-            workers.append(Worker(accounts, server, method, **more))
-            return workers[-1]
+    def start(method="none", **more):
+        workers.append(Worker(accounts, server, method, **more))
+        return workers[-1]
 
-        yield start
-        for worker in workers:
-            worker.leave()
+    yield start
+    for worker in workers:
+        worker.leave()
 
 
 @pytest.fixture(scope="module", params=["sudo", "bubblewrap"])

@@ -5,6 +5,8 @@ import signal
 
 import pytest
 
+from dirac_wms.pilot.folders import remove_tree
+from dirac_wms.pilot.seal import seal
 from tests.isolation.worker import Sleepers
 from tests.pilot.items import item, parts, untar
 from tests.pilot.scripted import TOKEN, until
@@ -49,13 +51,14 @@ def test_a_payload_is_at_home_in_its_folder(worker, tmp_path):
     (tmp_path / "in/deep/tool").write_text("#!/bin/sh\necho ran\n")
     (tmp_path / "fed").write_text("fed\n")
     inputs = [worker.server.archive(tmp_path / name) for name in ("in", "fed")]
-    script = """set -e; cat; chmod +x in/deep/tool; in/deep/tool; tar cf $TMPDIR/a.tar in; tar xf $TMPDIR/a.tar
-        touch . $HOME/x; getent passwd $(id -u) | cut -d: -f1; ls /proc/$$/fd | xargs; echo again >> /dev/stderr
-        umask 077; mkdir -p out/private; echo kept > out/private/file; ln -s out/private/file link; chmod 500 out"""
+    script = """set -e; cat; chmod +x in/deep/tool; in/deep/tool; id -un; echo again >> /dev/stderr
+        tar cf $TMPDIR/a.tar . --exclude=std.out --exclude=err; tar xf $TMPDIR/a.tar; touch $HOME/x
+        umask 077; mkdir -p out/private; echo kept > out/private/file
+        ln -s out/private/file link; chmod 500 out"""
     report = worker.run(script, inputs=inputs, stdin="fed", stderr="logs/err", outputs=["out", "link"])
     assert worker.errors(report) == "again\n"
     account = "wmstest-ana" if worker.method == "sudo" else "wmstest-pilot"
-    assert worker.server.file(report).decode().splitlines()[:3] == ["fed", "ran", account]
+    assert worker.server.file(report).decode().splitlines() == ["fed", "ran", account]
     assert untar(worker.server.file(report, "output")) == {"out/private/file": b"kept\n", "link": b"kept\n"}
     until(lambda: not list(worker.scratch.glob(f"{report['job']}.*")))
 
@@ -190,14 +193,41 @@ def test_term_comes_before_kill_and_a_killed_pilot_leaves_nothing(method, start)
 
 @pytest.mark.parametrize("number", ["KILL", "STOP"])
 def test_a_payload_gains_nothing_by_turning_on_its_keeper(number, start):
-    worker, sleepers, go = start("sudo"), Sleepers(), "go"
-    harm = f"mkdir -p a/b; chmod 0 a; until [ -e {worker.meeting / go} ]; do sleep 0.02; done; kill -{number} $PPID"
+    worker, sleepers = start("sudo"), Sleepers()
+    go = worker.meeting / "go"
+    harm = f"mkdir -p a/b; chmod 0 a; until [ -e {go} ]; do sleep 0.02; done; kill -{number} $PPID"
     job = worker.add(f"({sleepers.stubborn}) & {harm}; touch {worker.meeting}/done; wait")
     sleepers.await_(3)
-    (worker.meeting / go).touch()
+    go.touch()
     if number == "STOP":
         until((worker.meeting / "done").exists)
         worker.server.revoke(job)
     assert worker.server.result(job)["outcome"] == ("stopped" if number == "STOP" else "failed")
     assert not sleepers.alive()
     until(lambda: not list(worker.scratch.glob(f"{job}.*")))
+
+
+def test_a_pilots_terminal_does_not_come_between_a_payload_and_its_logs(start):
+    master, terminal = os.openpty()
+    worker = start("sudo", before=f"exec 9<>{os.ttyname(terminal)}; : </dev/tty")
+    try:
+        assert worker.says("[ -f /dev/stdout ] && ! (: </dev/tty) 2>/dev/null && echo direct") == "direct\n"
+        worker.leave()
+    finally:
+        os.close(master), os.close(terminal)
+
+
+def test_a_link_too_deep_to_be_checked_is_never_followed(tmp_path):
+    (tmp_path / "secret").write_text("secret")
+    top = tmp_path / "own"
+    near = top.joinpath(*["d" * 250] * 14)
+    near.mkdir(parents=True)
+    (top / "short").symlink_to(near)
+    far = top.joinpath("short", *["d" * 250] * 4)
+    far.mkdir(parents=True)
+    (far / "link").symlink_to(tmp_path / "secret")
+    assert (far / "link").read_text() == "secret"
+    seal(str(top), str(tmp_path / "left"), os.geteuid())
+    assert ((top / "short").is_dir(), (far / "link").exists()) == (True, False)
+    remove_tree(str(tmp_path / "left"))
+    assert sorted(os.listdir(tmp_path)) == ["own", "secret"]

@@ -15,9 +15,10 @@ from tests.support.needs import program
 
 
 class Worker:
-    """Payloads and the test meet in `meeting`. A sandbox is shown the agent's `home`, and must hide its secrets."""
+    """Payloads and the test meet in `meeting`. A sandbox is shown `home`, and must hide its secrets."""
 
-    def __init__(self, accounts, server, method, isolation=(), override=(), before=(), **settings):
+    def __init__(self, accounts, server, method, isolation=(), override=(), before="", **settings):
+        """`before` is shell text that root runs first, with mounts of its own."""
         program("bwrap", HOW)
         self.server, self.method = server, method
         self.home = accounts.new_folder()
@@ -42,16 +43,21 @@ class Worker:
         for path in self.home.rglob("*"):
             shutil.chown(path, accounts.pilot)
         command = pilot_command(installed("python3.9"), accounts.folder / "pilot.pyz", self.settings_file)
+        entry, account = [], accounts.become_pilot()
+        if before:
+            drop = f"setpriv --reuid {account.pop('user')} --regid {account.pop('group')} --clear-groups"
+            text = f'set -e; scratch={self.scratch.parent}; {before}; exec {drop} "$@"'
+            entry = ["unshare", "--mount", "sh", "-c", text, "sh"]
         with self.log.open("wb") as log:
             self.process = subprocess.Popen(
-                [*before, *command],
+                [*entry, *command],
                 env={"PATH": "/usr/bin:/bin", "HOME": str(self.home)},
                 cwd="/",
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
                 start_new_session=True,
-                **({} if before else accounts.become_pilot()),
+                **account,
             )
 
     def add(self, job, **more):

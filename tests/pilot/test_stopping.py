@@ -92,6 +92,7 @@ def test_a_finished_jobs_leftovers_go_and_its_neighbours_stay(server, pilot, tmp
 def test_a_limit_is_reported_and_not_the_missing_output_that_follows(job, message, server, pilot):
     report = server.run(job, outputs=["result"])
     assert (report["outcome"], report["message"]) == ("failed", f"Exceeded the {message}")
+    assert report["limit"] == message.split()[0].lower()
     assert report["memory_mb"] > job.get("memory_mb", 0)
     assert report["cpu_seconds"] >= job.get("cpu_limit_seconds", 0)
 
@@ -101,6 +102,14 @@ def test_shared_pages_count_once(server, pilot):
     report = server.run(python(code, memory_mb=120))
     assert report["outcome"] == "succeeded"
     assert 50 < report["memory_mb"] < 120
+
+
+def test_shared_pages_count_again_once_they_are_written(server, pilot):
+    code = """import os, time
+a = bytearray(b'x' * (40 << 20)); os.fork(); os.fork(); time.sleep(0.5)
+for n in range(0, len(a), 4096): a[n] = 1
+time.sleep(600)"""
+    assert server.run(python(code, memory_mb=120))["limit"] == "memory"
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
