@@ -12,6 +12,7 @@ from dirac_wms.agents.batch.registry import open_system
 from dirac_wms.agents.batch_fleet import BatchFleet
 from dirac_wms.agents.ces.local import LocalCe
 from dirac_wms.agents.direct.ce import DirectCe
+from dirac_wms.agents.direct.records import warn_of_abandoned
 from dirac_wms.agents.fleet import Fleet
 from dirac_wms.agents.ledger import Ledger, PilotEntry
 from dirac_wms.agents.news import News, Outbox
@@ -63,6 +64,7 @@ class Agent:
             for ce in settings.ces
             if ce.mode == "direct"
         ]
+        warn_of_abandoned(ledger.folder, settings.ces)
         # The server gives work to the earlier CEs first.
         names = [ce.name for ce in settings.ces]
         everyone: list[Fleet | BatchFleet] = [*self._offered, *self._batch]
