@@ -230,6 +230,7 @@ class Ledger:
         self._bookkeeper.record(self.tx, moved, last, len(self._history))
         self._write_parents()
         self._write_waits()
+        self.news.history = bool(self._history)
         now = self.tx.now
         self.tx.insert(history, [(n, *step, now) for n, step in enumerate(self._history, last + 1)])
         self.tx.execute(_SET_COUNTER, counter="history", value=last + len(self._history))

@@ -13,6 +13,7 @@ class News:
     tripped: bool = False  # a campaign is to be held
     waiting: bool = False  # jobs joined a grid queue
     final: bool = False  # a job or a parent ended
+    history: bool = False  # it has new rows
     logs: bool = False  # a pilot answered a peek
     capacity: bool = False  # a pilot came or went, or jobs were taken out of a queue
     tokens: bool = False  # one was revoked
