@@ -18,11 +18,12 @@ from dirac_wms.services.refusals import shortages
 from dirac_wms.services.resources import PilotState, Room
 
 DROP_RESERVATIONS = reservations.delete().where(reservations.c.pilot_id.in_(KEYS))
+# With a condition on the pilots, SQLite would begin by reading all of them.
 _ALL = (
     sa.select(reservations.c.pilot_id, reservations.c.queue_id, pilots.c.site, reservations.c.since)
+    .add_columns(pilots.c.state)
     .select_from(reservations)
     .outerjoin(pilots, pilots.c.id == reservations.c.pilot_id)
-    .where(pilots.c.state.concat("") == PilotState.RUNNING.value)
     .order_by(reservations.c.since, reservations.c.pilot_id)
 )
 _HELD = sa.select(attempts.c.job_id, attempts.c.queue_id, attempts.c.matched_at).where(
@@ -39,7 +40,7 @@ class Reservation(NamedTuple):
 
 def load_reservations(tx: Transaction) -> list[Reservation]:
     """Oldest first."""
-    return [Reservation(*row) for row in tx.rows(_ALL)]
+    return [Reservation(*row[:-1]) for row in tx.rows(_ALL) if row.state == PilotState.RUNNING]
 
 
 def save_reservations(tx: Transaction, dropped: set[int], made: dict[int, int]) -> None:
