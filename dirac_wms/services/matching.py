@@ -74,6 +74,14 @@ class Filter:
         verdict = self._judge(queue, resource, room, in_detail=True)
         return [*self._passing_refusals(queue, resource, room, True), *verdict.refusals]
 
+    def rules_out(self, queue: Queue, resource: Resource) -> bool:
+        """Whether `refusal` refuses in any room and at any time, while `rules` is the same object."""
+        passing = self._passing_refusals(queue, resource, resource.total, True)
+        if any(each.kind not in (Kind.CLOSED, Kind.QUARANTINE, Kind.AVOIDED, Kind.TIME) for each in passing):
+            return True
+        verdict = self._verdict(queue, resource, resource.total)
+        return bool(verdict.refusals) and not verdict.volatile
+
     def is_worth_a_scout(self, queue: Queue, resource: Resource) -> bool:
         """Whether only what no pilot has reported yet keeps these jobs from a CE."""
         if not resource.unseen or any(self._passing_refusals(queue, resource, resource.total, True)):
