@@ -52,7 +52,7 @@ def test_a_payload_is_at_home_in_its_folder(worker, tmp_path):
     (tmp_path / "fed").write_text("fed\n")
     inputs = [worker.server.archive(tmp_path / name) for name in ("in", "fed")]
     script = """set -e; cat; chmod +x in/deep/tool; in/deep/tool; id -un; echo again >> /dev/stderr
-        tar cf $TMPDIR/a.tar . --exclude=std.out --exclude=err; tar xf $TMPDIR/a.tar; touch $HOME/x
+        tar cf $TMPDIR/a.tar --exclude=std.out --exclude=err .; tar xf $TMPDIR/a.tar; touch $HOME/x
         umask 077; mkdir -p out/private; echo kept > out/private/file
         ln -s out/private/file link; chmod 500 out"""
     report = worker.run(script, inputs=inputs, stdin="fed", stderr="logs/err", outputs=["out", "link"])
