@@ -53,7 +53,7 @@ def test_a_start_that_reads_new_attributes_binds_the_jobs_that_already_wait(worl
         'Parameters.SE = {"x", "x", "se1,se2", "x"};'
         'DESIRED_Sites = "%(Site)s"; DESIRED_SEs = "%(SE)s"; Seed = %n;'
     )
-    assert len(world.wms.queues.records(ANA)) == 1
+    assert len(world.wms.overview.queues(ANA)) == 1
     a, b = world.pilot(4, attributes={"GLIDEIN_SEs": "se2"}), world.pilot(4, "B")
     world.wms.steering.policies.change(OPERATOR, {"GLIDECLIENT_Start": PLACES})
     assert a.take() == []  # not yet sorted, so no job can slip through
@@ -65,7 +65,7 @@ def test_a_start_that_reads_new_attributes_binds_the_jobs_that_already_wait(worl
 def test_attributes_that_no_policy_reads_split_no_queue(world):
     set_policy(world, Start=PLACES)
     world.submit(TRUE + 'Parameters = 20; DESIRED_Sites = "A"; Seed = %n;')
-    assert len(world.wms.queues.records(ANA)) == 1
+    assert len(world.wms.overview.queues(ANA)) == 1
 
 
 def test_an_evicted_job_needs_its_longer_time(world):

@@ -19,7 +19,7 @@ def policy_set(line: CommandLine) -> int:
         "pilots at once. The names are Start, Preempt, BannedUsers and, except for a site, Isolation.\n"
         "An empty value takes the setting away.",
         examples=[
-            "dirac-wms policy set 'Start=ImageSize <= GLIDEIN_MaxMemMBs * 1024' Isolation=REQUIRED",
+            "dirac-wms policy set 'Start=ImageSize<=GLIDEIN_MaxMemMBs*1024' Isolation=REQUIRED",
             "dirac-wms policy set --site north BannedUsers=ana,bob",
         ],
     )
