@@ -17,7 +17,7 @@ from dirac_wms.agents.batch.base import BatchJob, State, new_name
 from dirac_wms.agents.batch.errors import BatchError, Rejected
 from dirac_wms.agents.batch.registry import open_system
 from dirac_wms.agents.settings import CeSettings
-from tests.support.cluster import Cluster, until
+from tests.support.cluster import until
 
 GONE = (State.ENDED, State.MISSING)
 
@@ -48,10 +48,10 @@ class Bench:
         self.system.close()
 
 
-def start_agent(cluster, *ces):
-    """A real agent for the site `here`."""
-    config = cluster.write("agent.yaml", json.dumps({"site": "here", "ces": ces}))
-    return cluster.spawn("agent", "--config", config, "--state", cluster.folder / "agent")
+def start_agent(cluster, *ces, site="here"):
+    config = cluster.write("agent.yaml", json.dumps({"site": site, "ces": ces}))
+    state = cluster.folder / ("agent" if site == "here" else f"agent-{site}")
+    return cluster.spawn("agent", "--config", config, "--state", state)
 
 
 class Contract:
@@ -177,20 +177,21 @@ class Contract:
             bench.submit(bench.job())
 
     @pytest.mark.e2e
-    def test_jobs_run_through_a_pilot(self, ce, tmp_path):
-        quick = {"poll_seconds": 0.5, "max_idle_seconds": 0.3, "max_pilots": 1, "lifetime_seconds": 3600}
-        with Cluster(tmp_path / "cluster") as cluster:
-            cluster.start_server()
-            job = cluster.submit('Executable = "/bin/echo"; Arguments = "hello"; CPUTime = 60;')
-            agent = start_agent(cluster, quick | ce)
+    def test_jobs_run_through_a_pilot(self, ce, shared_cluster):
+        cluster, site = shared_cluster, new_name()
+        quick = {"poll_seconds": 0.3, "max_idle_seconds": 0.3, "max_pilots": 1, "lifetime_seconds": 3600}
+        job = cluster.submit(f'Executable = "/bin/echo"; Arguments = "hello"; CPUTime = 60; Site = "{site}";')
+        agent = start_agent(cluster, quick | ce, site=site)
+        try:
             cluster.await_state(job, "Outputready")
             assert cluster.output(job) == "hello\n"
-            until(lambda: all(each["State"] == "ended" for each in cluster.client.pilots()), "its end")
-            batch_ids = {each["BatchID"] for each in cluster.client.pilots()} - {""}
-            assert any(
-                f'"LocalBatchId": "{each}"' in json.dumps(cluster.json("parameters", job))
-                for each in batch_ids
+            until(
+                lambda: {each["State"] for each in cluster.client.pilots(site=site)} == {"ended"}, "its end"
             )
-            # The cluster would kill it together with whatever removes its SSH socket.
+        finally:
             agent.terminate()
-            assert agent.wait() == 0
+            agent.wait()
+            print(cluster.logs())  # pytest shows this only for a test that failed
+        batch_ids = {each["BatchID"] for each in cluster.client.pilots(site=site)} - {""}
+        assert agent.returncode == 0
+        assert cluster.client.parameters(job)[0]["Parameters"]["LocalBatchId"] in batch_ids

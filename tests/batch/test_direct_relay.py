@@ -18,7 +18,7 @@ def cluster(tmp_path_factory):
     with Cluster(folder / "cluster") as cluster, StandIn("pbs", folder / "pbs") as pbs:
         cluster.start_server()
         ce = {"type": "pbs", "mode": "direct", "environment": pbs.environment, "poll_seconds": 0.5}
-        start_agent(cluster, {**ce, "preempt": "ImageSize > 150000"})
+        start_agent(cluster, {**ce, "total_cpus": 100, "preempt": "ImageSize > 150000"})
         yield cluster
 
 
@@ -48,6 +48,16 @@ def test_a_job_is_followed_and_suspended_and_tells_its_status(cluster):
         cluster.cli("resume", job)
         assert lines.read() == "late\n"
     assert cluster.await_state(job, "Outputready")["ApplicationStatus"] == "over"
+
+
+def test_subjobs_get_their_owners_credential_and_meet(cluster):
+    cluster.cli("delegate", "-", stdin="a-secret-token")
+    script = "cat $BEARER_TOKEN_FILE; echo; dirac-wms-job meet all --message from-$DIRAC_WMS_INDEX"
+    parent = cluster.submit(cluster.script_job(script, "Parameters = 2; DelegatedCredential = true;"))
+    cluster.await_state(parent, "Outputready")
+    for job in cluster.subjobs(parent):
+        assert cluster.output(job["JobID"]).split() == ["a-secret-token", "0", "from-0", "1", "from-1"]
+    assert "a-secret-token" not in cluster.logs()
 
 
 def test_a_job_that_grows_is_preempted(cluster):
