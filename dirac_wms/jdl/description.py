@@ -38,6 +38,7 @@ class Description:
     max_wait_seconds: int
     expiry_time: int
     lifetime_seconds: int | None
+    notify: str  # a Jabber address, or empty
     node_names: tuple[str, ...]
     edges: tuple[tuple[int, int], ...]  # (before, after), by index
     merge: MergeRule | None
@@ -63,6 +64,7 @@ class Description:
             max_wait_seconds=setting(entries, "MaxWaitTime", made.lacks_args) or 0,
             expiry_time=setting(entries, "ExpiryTime", made.lacks_args) or 0,
             lifetime_seconds=setting(entries, "Lifetime", made.lacks_args),
+            notify=setting(entries, "Notify", made.lacks_args) or "",
             node_names=tuple(job.position.node_name for job in made.nodes),
             edges=made.edges,
             merge=made.merge.rule if made.merge else None,

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any, NamedTuple
 
+from dirac_wms.core.addresses import jabber_address
 from dirac_wms.core.limits import MB, NAME_CHARACTERS, QUANTITY
 from dirac_wms.core.spec import NodeGroup
 from dirac_wms.jdl import tree
@@ -169,6 +170,13 @@ def name(text: str, most: int = NAME_CHARACTERS) -> str:
     return text
 
 
+def _jabber_address(text: str) -> str:
+    try:
+        return jabber_address(text)
+    except ValueError as error:
+        raise Invalid(str(error)) from None
+
+
 def _path(text: str) -> str:
     return name(text, PATH_CHARACTERS)
 
@@ -287,6 +295,7 @@ _JOB_ID = whole(1, tree.LARGEST_INTEGER)
 
 NAME = Kind("name", name)
 NAMES = Kind("list of names", _names, many=True)
+JABBER_ADDRESS = Kind("Jabber address", _jabber_address)
 PATH = Kind("path", _path)
 STREAM = Kind("path in the job's folder", _stream)
 OUTPUTS = Kind("list of paths in the job's folder", lambda items: tuple(map(_inside, items)), many=True)

@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 import msgspec
 
 from dirac_wms.core import limits
+from dirac_wms.jabber.settings import ServerAccount
 from dirac_wms.services.issuers import IssuerSettings
 from dirac_wms.storage.element import ElementSettings
 
@@ -44,6 +45,7 @@ class ServerSettings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_f
     sandbox_quotas_mb: dict[str, Annotated[int, msgspec.Meta(ge=0, le=2**40)]] = {}
     log_format: Literal["text", "json"] = "text"
     issuers: tuple[IssuerSettings, ...] = ()
+    jabber: ServerAccount | None = None
 
     @property
     def max_sandbox_bytes(self) -> int:

@@ -1,0 +1,1 @@
+"""A Jabber account that stays connected, for servers and agents. Only `link` needs slixmpp."""
