@@ -89,7 +89,9 @@ def test_it_names_what_the_job_asks_too_much_of_and_a_change_that_works(lite, wi
 def test_the_smallest_change_is_the_one_advised(lite):
     for site, memory_mb in (("A", 2000), ("B", 7000), ("C", 4000)):
         register(lite, site, memory_mb=memory_mb)
-    assert cause(lite, lite.submit(TRUE + "Memory = 8000;"))["Changes"] == {"Memory": "7000"}
+    found = cause(lite, lite.submit(TRUE + "Memory = 8000;"))
+    assert found["Changes"] == {"Memory": "7000"}
+    assert [site["Site"] for site in found["Sites"]] == ["B", "C", "A"]
 
 
 def test_it_names_a_ban_a_closed_site_and_the_clause_of_start(world):
@@ -99,10 +101,7 @@ def test_it_names_a_ban_a_closed_site_and_the_clause_of_start(world):
     world.wms.sites.set_state(OPERATOR, "C", SiteState.BANNED, "disks", False)
     found = {site: cause(world, world.submit(TRUE + f'Project = "x"; Site = "{site}";')) for site in "ABC"}
     assert [found[site]["Kind"] for site in "ABC"] == ["ban", "start", "closed"]
-    assert (
-        'the job\'s Project is "x"' in found["B"]["Reason"]
-        or "the job's Project is x" in found["B"]["Reason"]
-    )
+    assert 'the job\'s Project is "x"' in found["B"]["Reason"]
     assert "Owner" not in found["B"]["Reason"]
     assert [site["Site"] for site in found["C"]["Sites"]] == ["C", "A", "B"]
 

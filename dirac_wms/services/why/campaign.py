@@ -82,6 +82,8 @@ def _waiting(judge: Judge, parent: Job, progress: Progress) -> list[Cause]:
     for gist, ((first, queue_id), *_) in groups.items():
         # A change to the parent reaches all of its subjobs, so it is advised only if they are all alike.
         made = judge.explain(line[queue_id], sizes[gist], first, parent.id if len(firsts) == 1 else first)
+        if "Changes" in made and len(firsts) > 1 and made["Jobs"] > 1:
+            made["Help"] += f" This changes one of them, and the id {parent.id} would change every subjob."
         if gist in uncounted:
             made["AtLeast"] = True
         found.append(made)

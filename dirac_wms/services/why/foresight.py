@@ -1,7 +1,9 @@
 """Warns of a submission that no known site could ever run."""
 
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import replace
+from functools import cache, partial
 
 import sqlalchemy as sa
 
@@ -15,8 +17,8 @@ from dirac_wms.services.admission import placement_warnings
 from dirac_wms.services.findings import expected
 from dirac_wms.services.ledger import JobDb
 from dirac_wms.services.queues import Queue, QueueKey
-from dirac_wms.services.refusals import Kind, Refusal
-from dirac_wms.services.resources import resource
+from dirac_wms.services.refusals import Kind
+from dirac_wms.services.resources import Resource, resource
 from dirac_wms.services.settings import ServerSettings
 from dirac_wms.services.steering import Steering
 from dirac_wms.services.why.outlook import Prospect, Verdict
@@ -24,6 +26,8 @@ from dirac_wms.services.why.outlook import Prospect, Verdict
 _MOST_JOBS = 100
 _PASSING = (Kind.CLOSED, Kind.QUARANTINE, Kind.AVOIDED, Kind.BATCH, Kind.DATA, Kind.SORTING)
 _CES = sa.select(ces.c.site, ces.c.shape)
+
+_NextPilot = Callable[[str, str], Resource]
 
 
 def kinds_of_job(steering: Steering, description: jdl.Description, most: int = _MOST_JOBS) -> Counter[Needs]:
@@ -61,13 +65,16 @@ class Foresight:
         def look(tx: Transaction) -> list[str]:
             self._match.refresh(tx)
             known = [(site, shape) for site, shape in tx.rows(_CES)]
-            shapes = [(site, resource(site, shape).shape) for site, shape in known]
             kinds = kinds_of_job(self._steering, description, _MOST_JOBS if description.node_names else 2)
+            next_pilot = cache(partial(expected, tx))
             for needs in kinds:
+                shapes = (
+                    [(ce[0], resource(*ce).shape) for ce in known] if needs.sites or needs.ce_name else []
+                )
                 if unknown := placement_warnings(needs, shapes):
                     return unknown
                 queue = self._sorter.trial_queue(QueueKey(caller.owner, caller.group, needs))
-                if reason := self._hopeless(tx, queue, known):
+                if reason := self._hopeless(queue, known, next_pilot):
                     what = (
                         "this job"
                         if description.kind == "job"
@@ -80,25 +87,25 @@ class Foresight:
 
         return self._db.read(look)
 
-    def _hopeless(self, tx: Transaction, queue: Queue, known: list[tuple[str, str]]) -> str:
-        match, found = self._match, []
-        # The likely ones first, since what a CE's pilots have found costs a query or two.
-        for site, shape in sorted(
-            known, key=lambda ce: bool(queue.needs.sites) and ce[0] not in queue.needs.sites
-        ):
-            ce = expected(tx, site, shape)
-            first = match.refusal(queue, ce, ce.total)
-            if not first or first.kind is Kind.SLOW:
+    def _hopeless(self, queue: Queue, known: list[tuple[str, str]], next_pilot: _NextPilot) -> str:
+        match = self._match
+        # What a CE's pilots have found costs a query or two, so its settings are tried first.
+        for site, shape in known:
+            bare = resource(site, shape)
+            refusal = match.refusal(queue, bare, bare.total)
+            if refusal and refusal.kind is Kind.SLOW:
                 return ""
-            lasting = [each for each in match.explain(queue, ce, ce.total) if _lasts(each)]
-            if not lasting:
+            if not refusal and not match.refusal(queue, ce := next_pilot(site, shape), ce.total):
+                return ""
+        found = []
+        for site, shape in known:
+            ce = next_pilot(site, shape)
+            refusals = match.explain(queue, ce, ce.total)
+            lasting = [each for each in refusals if each.kind not in _PASSING and not each.uncertain]
+            if not lasting or any(each.kind is Kind.SLOW for each in lasting):
                 return ""
             found.append(Verdict(Prospect(ce, True, [], 0, []), lasting, []))
         if not found:
             return ""
         nearest = min(found, key=lambda verdict: verdict.distance)
         return f"{nearest.prospect.next_pilot.ce_name}: {'; '.join(nearest.refusals)}"
-
-
-def _lasts(refusal: Refusal) -> bool:
-    return refusal.kind not in _PASSING and refusal.kind is not Kind.SLOW and not refusal.uncertain

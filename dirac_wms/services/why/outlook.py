@@ -25,6 +25,13 @@ _PILOTS_ASKED = 20
 _UNWANTED = "no longer needed"  # in the reason of a pilot that its agent cancelled
 _FAULT = "PilotFault"
 _OWN_CHOICE = (Kind.SITE, Kind.BANNED_SITE, Kind.CE)
+_SIZES = {
+    Kind.CORES: "cores",
+    Kind.MEMORY: "memory_mb",
+    Kind.DISK: "disk_mb",
+    Kind.GPUS: "gpus",
+    Kind.TIME: "seconds",
+}
 
 _CES = sa.select(ces).order_by(ces.c.site, ces.c.name)
 _ALIVE = sa.select(pilots.c.site, pilots.c.ce, pilots.c.shape, pilots.c.node).where(
@@ -84,11 +91,13 @@ class Verdict(NamedTuple):
         return not self.refusals and not self.limits
 
     @property
-    def distance(self) -> tuple[bool, bool, int, bool]:
+    def distance(self) -> tuple[bool, bool, int, bool, list[float]]:
         """A CE that the job rules out by itself is furthest."""
         unwanted = any(refusal.kind in _OWN_CHOICE for refusal in self.refusals)
         certain = not all(refusal.uncertain for refusal in self.refusals)
-        return unwanted, certain, len(self.refusals), not self.prospect.is_served
+        total = self.prospect.next_pilot.total
+        sizes = [-getattr(total, _SIZES[each.kind]) for each in self.refusals if each.kind in _SIZES]
+        return unwanted, certain, len(self.refusals), not self.prospect.is_served, sizes
 
 
 def prospects(tx: Transaction) -> list[Prospect]:
