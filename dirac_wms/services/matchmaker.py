@@ -25,6 +25,7 @@ from dirac_wms.services.jobs import Job
 from dirac_wms.services.ledger import JobDb, Ledger, Source
 from dirac_wms.services.live import LiveView
 from dirac_wms.services.matching import Filter
+from dirac_wms.services.misfits import Misfits
 from dirac_wms.services.pilots import LOCK_PILOTS, UPDATE_PILOTS, mark_ended
 from dirac_wms.services.planner import Offer, Plan
 from dirac_wms.services.preemption import Preemption
@@ -80,6 +81,7 @@ class MatchMaker:
         self._filter = match
         self._settings = settings
         self._standing = Standing(queues, shares.half_life_seconds)
+        self._misfits = Misfits(match)
         self._streaks: dict[Who, int] = {}
         self._one_at_a_time = threading.Lock()
 
@@ -120,7 +122,13 @@ class MatchMaker:
             if more and queue_id in standing.backlogs
         }
         turns = Turns(standing, tx.now, pending, self._streaks)
-        plan = Plan(self._filter, standing, turns, lambda pilot: running_jobs(tx, self._queues, pilot, ended))
+        plan = Plan(
+            self._filter,
+            self._misfits,
+            standing,
+            turns,
+            lambda pilot: running_jobs(tx, self._queues, pilot, ended),
+        )
         plan.serve(offers, load_reservations(tx) if standing.bulky else ())
         return plan
 

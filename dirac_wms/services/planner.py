@@ -1,10 +1,13 @@
 """Decides which queue's jobs go to which pilot. It touches no database."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import reduce
+from operator import and_
 
 from dirac_wms.core.spec import Needs
 from dirac_wms.services.matching import Filter, jobs_that_fit, take
+from dirac_wms.services.misfits import Misfits
 from dirac_wms.services.queues import Backlog, Queue
 from dirac_wms.services.reservations import Reservation, declared_seconds, fits, seconds_until_room, spare
 from dirac_wms.services.resources import Resource, Room
@@ -53,8 +56,11 @@ class Offer:
 class Plan:
     """Fills each offer's `picks`. Free slots everywhere come before work taken ahead anywhere."""
 
-    def __init__(self, match: Filter, standing: Standing, turns: Turns, running: Running) -> None:
+    def __init__(
+        self, match: Filter, misfits: Misfits, standing: Standing, turns: Turns, running: Running
+    ) -> None:
         self._match = match
+        self._misfits = misfits
         self._standing = standing
         self._running = running
         self.turns = turns
@@ -68,20 +74,41 @@ class Plan:
         self._roomy: dict[int, list[Offer]] = {}
 
     def serve(self, offers: Sequence[Offer], reservations: Iterable[Reservation]) -> None:
+        self._misfits.begin()
         self._open = dict.fromkeys(offer for offer in offers if offer.is_open)
         by_pilot = {offer.pilot_id: offer for offer in offers}
         for reservation in reservations:
             self._honour(reservation, by_pilot.get(reservation.pilot_id))
-        for backlog in self.turns if self._open else ():
-            if not self._start(backlog.queue) and backlog.queue.id in self._standing.bulky:
-                self._make_room(backlog.queue)
-            if not self._open:
-                break
+        if self._open:
+            self._fill()
         eager = [offer for offer in offers if offer.batch_slots is None and offer.has_space]
-        for backlog in self.turns if eager and self._standing.run_times.short else ():
-            self._take_ahead(backlog, eager)
-            if not eager:
-                break
+        if eager and self._standing.run_times.short:
+            for backlog in self._in_turn(eager):
+                self._take_ahead(backlog, eager)
+
+    def _fill(self) -> None:
+        for backlog in self._in_turn(self._open):
+            queue = backlog.queue
+            if self._start(queue) or (queue.id in self._standing.bulky and self._make_room(queue)):
+                continue
+            if self.turns.allowance.jobs_left(queue, ""):
+                self._misfits.learn(queue, (offer.resource for offer in self._open))
+
+    def _in_turn(self, offers: Collection[Offer]) -> Iterator[Backlog]:
+        """For as long as any of `offers` is left, and without the queues that all of them rule out."""
+        count = hopeless = 0
+        for backlog in self.turns:
+            if bit := self._misfits.bit(backlog.queue):
+                if count != len(offers):
+                    count, hopeless = len(offers), reduce(and_, map(self._refused_by, offers))
+                if hopeless & bit:
+                    continue
+            yield backlog
+            if not offers:
+                return
+
+    def _refused_by(self, offer: Offer) -> int:
+        return self._misfits.refused_by(offer.resource)
 
     def _honour(self, reservation: Reservation, own: Offer | None) -> None:
         """The job has had its turn, so it starts wherever there is room first."""
@@ -115,7 +142,8 @@ class Plan:
     def _candidates(self, queue: Queue) -> list[Offer]:
         if not self.turns.allowance.jobs_left(queue, ""):
             return []
-        match, offers = self._match, list(reversed(self._open))
+        match, bit = self._match, self._misfits.bit(queue)
+        offers = [offer for offer in reversed(self._open) if not (bit and bit & self._refused_by(offer))]
         if queue.needs.rank:
             fitting = (offer for offer in offers if not match.refusal(queue, offer.resource, offer.free))
             return sorted(fitting, key=lambda offer: match.rank(queue, offer.resource))
@@ -160,7 +188,7 @@ class Plan:
         self.turns.count_off(queue, offer.resource.site)
         self.turns.end_turn(queue)
 
-    def _make_room(self, queue: Queue) -> None:
+    def _make_room(self, queue: Queue) -> bool:
         """It is this queue's turn, and no offer takes it. The pilot that lacks least waits for it."""
         allowance, roomy = self.turns.allowance, self._roomy.get(queue.id)
         if roomy is None:
@@ -174,9 +202,10 @@ class Plan:
             elif offer.batch_slots is None and not offer.awaited and offer in self._open:
                 offer.awaited = queue
                 self.turns.count_off(queue, offer.resource.site)
-                return
+                return True
         for site in sorted(limited):
             allowance.save_up(queue, site)
+        return False
 
     def _take_ahead(self, backlog: Backlog, offers: list[Offer]) -> None:
         queue = backlog.queue
@@ -198,3 +227,4 @@ class Plan:
                 return
             # Going on to the next queue would let short jobs overtake the one whose turn it is.
             offers.remove(offer)
+        self._misfits.learn(queue, (offer.resource for offer in offers))
