@@ -1,10 +1,12 @@
 """What a CE's next pilot is likely to find, which its agent can't know."""
 
+import math
 from functools import lru_cache
 
 import msgspec
 import sqlalchemy as sa
 
+from dirac_wms.core.limits import QUANTITY
 from dirac_wms.db.database import Transaction
 from dirac_wms.db.startup_tables import pilot_sets
 from dirac_wms.db.tables import pilots
@@ -22,7 +24,12 @@ _PUBLISHED = (
     .scalar_subquery()
 )
 _NEWEST = (
-    sa.select(pilots.c.node, pilots.c.ended_at, (pilots.c.created_at >= _PUBLISHED).label("is_current"))
+    sa.select(
+        pilots.c.node,
+        pilots.c.shape,
+        pilots.c.ended_at,
+        (pilots.c.created_at >= _PUBLISHED).label("is_current"),
+    )
     .where(pilots.c.state == sa.bindparam("in_state"), pilots.c.site == sa.bindparam("at"))
     .where(pilots.c.ce == sa.bindparam("name"))
     .order_by(pilots.c.id.desc())
@@ -45,16 +52,22 @@ def expected(tx: Transaction, site: str, shape_json: str) -> Resource:
             row for row in rows if row.is_current and tx.now - (row.ended_at or tx.now) < _MEMORY_SECONDS
         )
         # One that failed validation lacks what the scripts would have advertised.
-        sound = (row.node for row in fresh if row.node and f'"{FAULT_ATTRIBUTE}":' not in row.node)
-        if nodes := tuple(dict.fromkeys(sound)):
-            return _on_the_best_of(bare, shape_json, nodes)
+        sound = [row for row in fresh if row.node and f'"{FAULT_ATTRIBUTE}":' not in row.node]
+        if sound:
+            same_life = resource(site, sound[0].shape).shape.seconds == bare.shape.seconds
+            return _on_the_best_of(bare, tuple(dict.fromkeys(row.node for row in sound)), same_life)
     return bare
 
 
 @lru_cache(maxsize=2000)
-def _on_the_best_of(bare: Resource, shape_json: str, texts: tuple[str, ...]) -> Resource:
+def _on_the_best_of(bare: Resource, texts: tuple[str, ...], same_life: bool) -> Resource:
     shape = bare.shape
     nodes = [msgspec.json.decode(text, type=Node) for text in texts]
+    lives = [node["attributes"].get("GLIDEIN_Max_Walltime") for node in nodes]
+    longest = max(life if isinstance(life, int | float) and life > 0 else math.inf for life in lives)
+    if same_life and longest < bare.total.seconds:
+        # A script has shortened it, and a pilot needs a little of it to start and to leave.
+        shape = msgspec.structs.replace(shape, seconds=min(longest - min(30, longest / 10), QUANTITY))
     attributes: dict[str, Attribute] = {}
     for node in reversed(nodes):
         attributes |= {
@@ -73,7 +86,9 @@ def _on_the_best_of(bare: Resource, shape_json: str, texts: tuple[str, ...]) -> 
             "gpus": shape.gpus,
         },
     }
-    return resource(bare.site, shape_json, msgspec.json.encode(best, order="sorted").decode())
+    return resource(
+        bare.site, *(msgspec.json.encode(part, order="sorted").decode() for part in (shape, best))
+    )
 
 
 def _of_one_pilot(shape: CeShape) -> list[str]:

@@ -216,3 +216,11 @@ def test_a_ce_with_a_wrong_policy_is_refused(world):
 def test_an_agent_sets_only_its_own_sites_policy(world, scope):
     with pytest.raises(NotPermitted):
         set_policy(world, AGENT, **scope, Start="false")
+
+
+def test_a_life_that_a_script_has_shortened_calls_for_no_pilot_until_the_ce_is_changed(world):
+    world.submit(TRUE + "WallTime = 5000;")
+    pilot = world.pilot(seconds=9000, node={"attributes": {"GLIDEIN_Max_Walltime": 3600}})
+    assert pilot.take(seconds_left=3600) == []
+    shapes = (CeShape("ce", seconds=seconds) for seconds in (9000, 20_000))
+    assert [world.wms.pilots.demand("A", [shape])["ce"] for shape in shapes] == [0, 1]
