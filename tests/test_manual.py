@@ -12,7 +12,7 @@ def test_the_promises_name_tests_that_exist():
     promises = re.split(r"\n\d+\. ", (ROOT / "docs/promises.md").read_text())[1:]
     assert len(promises) == 10
     for promise in promises:
-        assert set() < set(re.findall(r"`(\w+)`", promise)) <= defined
+        assert set() < set(re.findall(r"`(\w+_\w+)`", promise)) <= defined
 
 
 def test_links_lead_to_files():

@@ -36,8 +36,10 @@ class Learned:
 
     def attributes(self) -> dict[str, int]:
         """Rounded, so that jobs which differ a little share a grid queue."""
+        megabytes = _round_up(math.ceil(self.image_kb / 1024))
         values = {
-            "ImageSize": 1024 * _round_up(math.ceil(self.image_kb / 1024)),
+            "ImageSize": 1024 * megabytes,
+            "MemoryUsage": megabytes,
             "LastVacateTime": int(self.vacated_at // _VACATE_BUCKET_SECONDS * _VACATE_BUCKET_SECONDS),
         }
         return {name: value for name, value in values.items() if value}

@@ -224,3 +224,12 @@ def test_a_life_that_a_script_has_shortened_calls_for_no_pilot_until_the_ce_is_c
     assert pilot.take(seconds_left=3600) == []
     shapes = (CeShape("ce", seconds=seconds) for seconds in (9000, 20_000))
     assert [world.wms.pilots.demand("A", [shape])["ce"] for shape in shapes] == [0, 1]
+
+
+def test_a_job_doesnt_go_back_to_where_its_size_evicted_it(world):
+    set_policy(world, Preempt="MemoryUsage > 100")
+    job, pilot = world.submit(), world.pilot()
+    pilot.start(pilot.take()[0])
+    assert pilot.sync(usage=usage(pilot, job, 150))["stop"] == [(job, 1)]
+    pilot.end(job, "stopped")
+    assert pilot.take() == []
