@@ -137,6 +137,9 @@ def sweep(scratch: str) -> None:
 def _share_out_memory(folder: str) -> bool:
     if "memory" in _read(f"{folder}/cgroup.subtree_control").split():
         return True
+    if folder.endswith((".service", ".scope")) and "user.delegate" not in os.listxattr(folder):
+        # A user's unit is writable even so, but systemd couldn't restart it after this.
+        return False
     family = set(procfs.with_descendants([os.getpid()]))
     process = procfs.status(os.getpid())
     while process and (process := procfs.status(process.parent)):

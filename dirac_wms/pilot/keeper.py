@@ -29,7 +29,10 @@ _KEPT_VARIABLES = ("PATH", "HOME", "USER", "LOGNAME")
 _DISK_WAIT_SECONDS = 0.05
 
 
-def main(own: str, script: str) -> None:
+def main(own: str, script: str, fifo: str, step: str) -> None:
+    """It first says `step` on the prelude's FIFO, which fails if the pilot has gone."""
+    with open(os.open(fifo, os.O_WRONLY | os.O_NONBLOCK), "w") as steps:
+        steps.write(step)
     # The payload can then neither trace this process nor take its socket.
     prctl(_PR_SET_DUMPABLE, 0)
     adopt_orphans()

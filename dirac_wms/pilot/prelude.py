@@ -18,7 +18,7 @@ from dirac_wms.pilot.verdict import Verdict
 from dirac_wms.pilot.workspace import Workspace
 
 # In the order in which they are reached. None is, if the account or the sandbox fails.
-CONTAINER, ENVIRONMENT, WRAPPERS, INPUT, PROGRAM, STARTED = "cewips"
+FILES, CONTAINER, ENVIRONMENT, WRAPPERS, INPUT, PROGRAM, STARTED = "fcewips"
 # As a step of PATH in a container, it stands for the image's own.
 IMAGE_PATH = "$PATH"
 
@@ -29,10 +29,11 @@ class Prelude:
     def __init__(self, workspace: Workspace) -> None:
         self._folder = workspace.folder
         self._post = workspace.post()
-        self._fifo = f"{self._post}/steps"
-        os.mkfifo(self._fifo)
-        os.chmod(self._fifo, 0o622)
-        self._steps = os.open(self._fifo, os.O_RDWR | os.O_NONBLOCK)
+        self.fifo = f"{self._post}/steps"
+        os.mkfifo(self.fifo)
+        self._steps = os.open(self.fifo, os.O_RDWR | os.O_NONBLOCK)
+        # A sandboxed payload is its owner, and could otherwise read away what has been said.
+        os.chmod(self.fifo, 0o222)
         self._heard = ""
 
     @property
@@ -95,7 +96,7 @@ class Prelude:
         ]
 
     def _say(self, step: str) -> str:
-        return f"printf {step} >{shlex.quote(self._fifo)} || exit"
+        return f"printf {step} >{shlex.quote(self.fifo)} || exit"
 
     def _save(self, name: str, lines: list[str]) -> str:
         text = "\n".join([*lines, ""])

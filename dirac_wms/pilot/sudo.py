@@ -44,12 +44,13 @@ def as_account(uid: int, script: str, *arguments: str) -> list[str]:
     return [sudo, "-n", "-u", pwd.getpwuid(uid).pw_name, "--", "/bin/sh", "-c", script, "sh", *arguments]
 
 
-def keeper_words(uid: int, zipapp: str, own: str, script: str) -> list[str]:
+def keeper_words(uid: int, zipapp: str, *arguments: str) -> list[str]:
+    """The arguments are those of `keeper.main`."""
     # A Python from an environment module may not start without its libraries.
     libraries = os.environ.get("LD_LIBRARY_PATH")
     setup = f"export LD_LIBRARY_PATH={shlex.quote(libraries)}; " if libraries else ""
     python = [sys.executable, "-I", "-S", "-X", "utf8", "-c", _KEEPER]
-    return as_account(uid, f'{setup}exec "$@"', *python, zipapp, own, script)
+    return as_account(uid, f'{setup}exec "$@"', *python, zipapp, *arguments)
 
 
 def admit(folder: str, uid: int) -> None:

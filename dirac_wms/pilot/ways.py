@@ -96,7 +96,7 @@ class Ways:
                 base = setting.environment
                 proxies = {name: base[name] for name in base if name.lower().endswith("_proxy")}
                 script = steps.contain(script, self.container_words(job, workspace, setting), proxies)
-            words, reach = self._isolate(job, workspace, setting.folders, script)
+            words, reach = self._isolate(job, workspace, setting.folders, script, steps)
             if workspace.uid is None:
                 stdin = os.open(os.devnull, os.O_RDONLY)
             else:
@@ -115,6 +115,10 @@ class Ways:
             if cause := self.trial(job.get("owner", ""), isolate=bool(workspace.own), contain=True):
                 return Verdict("unfit", f"Apptainer doesn't work on this node: {cause}")
             return Verdict("failed", f"The container {job['container']} can't be run{said}")
+        if step == prelude.FILES:
+            if cause := self.trial(job.get("owner", ""), isolate=True, contain=False):
+                return Verdict("unfit", cause)
+            return Verdict("lost", "The job's inputs can't be handed over to its account")
         if step == prelude.WRAPPERS:
             return Verdict("lost", f"A wrapper script ended before the payload began{said}")
         if step == prelude.INPUT:
@@ -183,7 +187,7 @@ class Ways:
         return launch.prelude.step
 
     def _isolate(
-        self, job: Assignment, workspace: Workspace, shared: Sequence[str], script: str
+        self, job: Assignment, workspace: Workspace, shared: Sequence[str], script: str, steps: Prelude
     ) -> tuple[list[str], Reach]:
         if not workspace.own:
             return [SHELL, script], Reach()
@@ -197,7 +201,8 @@ class Ways:
                 os.chmod(workspace.path(name), 0o777)
         for folder in set(shared) - self._opened:
             self._open_to_all(folder)
-        return sudo.keeper_words(workspace.uid, self._zipapp, workspace.own, script), Reach()
+        arguments = (workspace.own, script, steps.fifo, prelude.FILES)
+        return sudo.keeper_words(workspace.uid, self._zipapp, *arguments), Reach()
 
     def _uid_of(self, owner: str) -> int:
         account = self._settings.accounts.get(owner)

@@ -76,7 +76,8 @@ def test_words_and_variables_arrive_as_they_are_and_on_no_command_line(worker):
 
 
 def test_the_payloads_own_failures_stay_its_own(worker):
-    forging = 'for step in c e x; do printf $step > "$TMPDIR/../../post/steps"; done; exit 1'
+    forging = """exec 2>/dev/null; cd ../../post; chmod u+r steps; dd if=steps iflag=nonblock of=/dev/null
+        printf c > steps && exit 1"""
     for job, code in (("exit 1", 1), ("exit 127", 127), (forging, 1), ("kill -SEGV $$", 139)):
         report = worker.run(job)
         assert (report["outcome"], report["exit_code"], worker.errors(report)) == ("failed", code, "")

@@ -1,5 +1,6 @@
 """What a site sets and is told: its settings, its audit log, its wrappers, and its own faults."""
 
+import hashlib
 import json
 
 import pytest
@@ -7,6 +8,7 @@ import pytest
 from dirac_wms.agents.main import load_settings
 from dirac_wms.core.errors import BadInput
 from dirac_wms.wire.startup import FAULT_ATTRIBUTE
+from tests.pilot.items import tar
 from tests.support.accounts import MAPPED, UNRULED
 from tests.support.needs import ROOT
 
@@ -59,6 +61,18 @@ def test_a_failure_to_switch_is_the_nodes_fault(start, accounts):
         assert (report["outcome"], "exit_code" in report) == ("unfit", False)
         assert cause in report["message"]
     assert not (worker.meeting / "ran").exists()
+
+
+def test_awkward_inputs_cannot_get_a_node_blamed(start):
+    worker = start("sudo")
+    data = tar({"/".join(["d" * 250] * 20): b""})
+    sha256 = hashlib.sha256(data).hexdigest()
+    worker.server.store[sha256] = data
+    report = worker.run("true", inputs=[{"name": "deep", "sha256": sha256}])
+    assert (report["outcome"], report["message"]) == (
+        "lost",
+        "The job's inputs can't be handed over to its account",
+    )
 
 
 def test_a_sandbox_that_cannot_be_made_is_the_nodes_fault(start):

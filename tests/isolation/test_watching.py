@@ -103,9 +103,9 @@ def test_a_cgroup_caps_memory_and_goes_with_its_pilot(method, delegated, start):
 
 def test_version_2_groups_are_made_only_where_the_pilot_has_been_given_one(tmp_path):
     """On files laid out as the kernel's are, since a machine has memory in only one version."""
-    own = tmp_path / "fs/unit"
+    own = tmp_path / "fs/a.service"
     own.mkdir(parents=True)
-    (tmp_path / "cgroup").write_text("0::/slice/unit\n")
+    (tmp_path / "cgroup").write_text("0::/slice/a.service\n")
     (tmp_path / "mountinfo").write_text(f"30 24 0:26 /slice {tmp_path}/fs rw shared:4 - cgroup2 cgroup2 rw\n")
 
     def make(controllers, pids):
@@ -113,6 +113,8 @@ def test_version_2_groups_are_made_only_where_the_pilot_has_been_given_one(tmp_p
         (own / "cgroup.procs").write_text("".join(f"{pid}\n" for pid in pids))
         return Cgroups(str(tmp_path), proc=str(tmp_path)).make("7.1", 1000)
 
+    assert make("cpu memory", [os.getpid()]) is None
+    os.setxattr(own, "user.delegate", b"1")
     assert make("cpu pids", [os.getpid()]) is None
     assert make("cpu memory", [os.getpid(), 1 << 23]) is None
     group = make("cpu memory", [os.getpid()])
