@@ -113,7 +113,7 @@ class Notices:
             ended = self._db.read(lambda tx: tx.rows_in(_AWAITED.where(_THESE), sorted(stretch.ended)))
         else:
             last, more = self._events.head(), False
-            ended = self._db.read(lambda tx: tx.rows(_AWAITED.where(_IS_OVER)))
+            ended = self._db.read(lambda tx: list(tx.rows(_AWAITED.where(_IS_OVER))))
 
         def make_due(ledger: Ledger) -> None:
             ledger.exclude_others()
