@@ -10,7 +10,7 @@ from dirac_wms.db import share_tables
 from dirac_wms.services.control import Kill
 from dirac_wms.services.resources import CeShape
 from tests.support.services import ANA, BOB, OPERATOR, TRUE, World
-from tests.support.sharing import member
+from tests.support.sharing import member, sqlite_only
 
 MANY = TRUE + "Parameters = 10;"
 
@@ -26,6 +26,7 @@ MANY = TRUE + "Parameters = 10;"
         ({"group": "other", "owner": "ana", "max_jobs": 0}, 30, 0),
     ],
 )
+@sqlite_only
 def test_matching_and_demand_keep_to_a_limit(world, limit, at_a, at_b):
     world.submit(MANY, ANA)
     world.submit(MANY, BOB)
@@ -39,6 +40,7 @@ def test_matching_and_demand_keep_to_a_limit(world, limit, at_a, at_b):
         assert world.wms.pilots.demand(site, [shape]) == {"pilots": 0}
 
 
+@sqlite_only
 def test_demand_asks_only_for_the_pilots_that_a_limit_leaves_work_for(world):
     world.submit(MANY)
     pilot = world.pilot()
@@ -66,6 +68,7 @@ def test_a_site_limit_counts_what_ran_before_it_and_whatever_ends_a_job(world):
     assert world.rows(share_tables.site_loads) == []
 
 
+@sqlite_only
 def test_work_taken_ahead_keeps_to_a_limit(world):
     world.submit(TRUE + "Parameters = 200;")
     world.wms.shares.set_limit(owner="ana", max_jobs=6)
@@ -78,6 +81,7 @@ def test_work_taken_ahead_keeps_to_a_limit(world):
     assert most in (5, 6)
 
 
+@sqlite_only
 def test_a_held_call_hears_when_a_limit_has_room_again(world):
     world.submit(MANY + "MaxRunning = 1;")
     busy, idle = world.pilot(), world.pilot()
@@ -91,6 +95,7 @@ def test_a_held_call_hears_when_a_limit_has_room_again(world):
     assert world.wms.match_maker.would_get_jobs([call]) == [call]
 
 
+@sqlite_only
 def test_narrow_jobs_do_not_keep_a_wide_one_out_of_a_limit_on_cores(world):
     world.submit(TRUE + "Parameters = 30;")
     pilot = world.pilot(16)

@@ -10,7 +10,7 @@ from dirac_wms.services.control import Kill
 from dirac_wms.services.pilots import PilotUpdate
 from dirac_wms.services.turns import OVERDUE_SECONDS, OVERDUE_TURN
 from tests.support.services import ANA, BOB, OPERATOR, TRUE, World
-from tests.support.sharing import HOUR, Farm, member
+from tests.support.sharing import HOUR, Farm, member, sqlite_only
 
 DAY = 24 * HOUR
 ADA, BEN = member("ada", "a"), member("ben", "b")
@@ -55,6 +55,7 @@ def test_core_hours_follow_the_weights(slow_world, weight, hours, cores):
     assert used.total() > 0.9 * 48 * 24 * 5
 
 
+@sqlite_only
 def test_groups_share_first_then_their_owners_and_unused_share_goes_to_others(world):
     for name, weight in ((("a", ""), 3), (("idle", ""), 100), (("a", "ada"), 2)):
         world.wms.shares.set_weight(*name, weight)
@@ -93,6 +94,7 @@ def test_use_counts_running_jobs_fades_and_survives_a_restart(world):
     assert world.pilot().take() == [fresh]
 
 
+@sqlite_only
 def test_a_job_that_began_and_ended_between_two_calls_is_charged_once(world):
     job, pilot = world.submit(TRUE + "NumberOfProcessors = 2;"), world.pilot(2)
     pilot.take()
@@ -126,6 +128,7 @@ def test_a_newcomers_first_job_gets_the_next_slot_whatever_others_have_waiting(s
     assert pilot.take() == [newcomer]
 
 
+@sqlite_only
 def test_a_low_priority_waits_its_turn_but_does_not_starve(world):
     low = world.submit(TRUE + "Parameters = 3; Priority = 0;")
     high = world.submit(TRUE + "Parameters = 100; Priority = 10;")
@@ -226,6 +229,7 @@ def test_room_is_still_made_after_a_restart(world):
 
 
 @pytest.mark.parametrize("event", ["killed", "started elsewhere", "too little time", "limited"])
+@sqlite_only
 def test_a_pilot_stops_making_room_when_that_is_of_no_use(world, event):
     _, pilot, wide = draining(world)
     options = {}
@@ -260,6 +264,7 @@ def test_jobs_that_will_end_in_time_fill_the_gap(world):
     assert pilot.take() == [brief]
 
 
+@sqlite_only
 def test_a_job_that_lacks_memory_keeps_only_memory_free(world):
     world.submit(TRUE + "Parameters = 30; Memory = 1000;")
     pilot = world.pilot(8, memory_mb=4000)

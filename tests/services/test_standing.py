@@ -8,7 +8,7 @@ import pytest
 from dirac_wms.services.control import Hold, Kill, Modify, Release
 from dirac_wms.services.standing import Standing
 from tests.support.services import ANA, BOB, OPERATOR, TRUE, World
-from tests.support.sharing import member
+from tests.support.sharing import member, sqlite_only
 
 
 def picture(standing, now):
@@ -89,6 +89,7 @@ def test_a_match_asks_the_filter_about_few_of_many_queues(tmp_path, stuck):
     assert refusal.call_count + rules_out.call_count == 1
 
 
+@sqlite_only
 def test_a_refusal_is_not_remembered_past_a_change_of_policy(world):
     job, pilot = world.submit(), world.pilot(banned_users=["ana"])
     assert pilot.take() == []

@@ -15,7 +15,7 @@ from dirac_wms.services.pilots import PilotUpdate
 from dirac_wms.services.resources import CeShape
 from dirac_wms.services.sites import SiteState
 from tests.support.services import ANA, BOB, OPERATOR, TRUE, World
-from tests.support.sharing import member
+from tests.support.sharing import member, sqlite_only
 
 SHAPE = {"name": "ce", "cores": 4, "memory_mb": 4000, "disk_mb": 1000, "seconds": 3600, "tags": ["cvmfs"]}
 
@@ -94,6 +94,7 @@ def test_the_smallest_change_is_the_one_advised(lite):
     assert [site["Site"] for site in found["Sites"]] == ["B", "C", "A"]
 
 
+@sqlite_only
 def test_it_names_a_ban_a_closed_site_and_the_clause_of_start(world):
     register(world, "A", banned_users=["ana"])
     register(world, "B", start='TARGET.Project == "lhc" && TARGET.Owner != "x"')
@@ -106,6 +107,7 @@ def test_it_names_a_ban_a_closed_site_and_the_clause_of_start(world):
     assert [site["Site"] for site in found["C"]["Sites"]] == ["C", "A", "B"]
 
 
+@sqlite_only
 def test_it_names_a_limit_and_how_to_raise_it(world):
     register(world)
     job = world.submit(TRUE + "NumberOfProcessors = 2;")

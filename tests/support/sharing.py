@@ -4,9 +4,13 @@ import heapq
 import random
 from collections import Counter
 
+import pytest
+
 from dirac_wms.core.identity import Caller, Role
 
 HOUR = 3600
+# For what only the planner decides, by statements that other tests run on both databases.
+sqlite_only = pytest.mark.parametrize("database_url", ["sqlite"], indirect=True)
 
 
 def member(owner, group):
