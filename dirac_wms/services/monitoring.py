@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping
-from typing import Any, TypedDict, TypeVar
+from typing import Any, NamedTuple, TypedDict, TypeVar
 
 import msgspec
 import sqlalchemy as sa
@@ -66,6 +66,14 @@ class Tally(TypedDict):
     parents: list[JobRecord]
 
 
+class Survey(NamedTuple):
+    """With what must happen before all can be final: these jobs end, and these parents' subjobs change."""
+
+    tally: Tally
+    to_end: set[int]
+    to_change: set[int]
+
+
 def shown_records(tx: Transaction, page: list[Job]) -> dict[int, JobRecord]:
     """By id, from either database."""
     roots = {job.root_id for job in page}
@@ -91,6 +99,9 @@ class JobMonitoring:
         return Page([found.details for found in page if found.details], next_page(page, PAGE_ROWS))
 
     def tally(self, selection: Selection) -> Tally:
+        return self.survey(selection).tally
+
+    def survey(self, selection: Selection) -> Survey:
         """Counts each job once, with a parent's subjobs in its place."""
 
         def of_parents(tx: Transaction, page: list[Job]) -> dict[int, JobRecord]:
@@ -99,18 +110,20 @@ class JobMonitoring:
         self._reader.check(selection)
         counts: Counter[str] = Counter()
         parents: dict[int, JobRecord] = {}
-        final, after = True, 0
+        to_end, to_change, after = set[int](), set[int](), 0
         while True:
             page = self._reader.page(selection, after, PAGE_ROWS, of_parents)
             for job, _, record in page:
                 if record:
                     parents[job.id] = record
                 if job.parent_id not in parents:
-                    final = final and job.state in FINAL
+                    if job.state not in FINAL:
+                        (to_change if job.parent_id else to_end).add(job.root_id)
                     counts.update(record["Subjobs"] if record else [job.state.value])
             if not (after := next_page(page, PAGE_ROWS)):
                 shown = list(parents.values())[:_PARENTS_SHOWN]
-                return {"final": final, "counts": dict(counts), "parents": shown}
+                tally: Tally = {"final": not (to_end or to_change), "counts": dict(counts), "parents": shown}
+                return Survey(tally, to_end, to_change)
 
     def search(
         self,

@@ -21,6 +21,7 @@ from dirac_wms.services.archive.holds import Hold
 from dirac_wms.services.archive.reading import JobReader
 from dirac_wms.services.archive.sandboxes import Sandboxes
 from dirac_wms.services.descriptions import Descriptions, Stored, Submission, pack_jdl, save_sections
+from dirac_wms.services.jabber import notices
 from dirac_wms.services.jobs import Job
 from dirac_wms.services.ledger import JobDb, Ledger, Source
 from dirac_wms.services.monitoring import shown_records
@@ -121,6 +122,9 @@ class JobReceiver:
             description = description.resized(count)
         # Before anything is stored, so that no fault here can hide a job's id from its owner.
         warnings = self._foresight.warnings(caller, description)
+        notify = "" if stand_in else description.notify
+        if notify and (refusal := notices.refusal(self._settings.jabber, caller.owner, notify)):
+            notify, warnings = "", [*warnings, refusal]
         used = dict(inputs or {}) if stand_in else _used_inputs(description, inputs or {})
         stored = Stored(text, description.dialect, file_name, used, count, stand_in)
         request = _hash(caller.owner, request_id) if request_id else ""
@@ -143,6 +147,8 @@ class JobReceiver:
             job_id = _add_job(ledger, caller, description, hold, original, changes)
             save_sections(tx, job_id, sections)
             set_times(tx, job_id, description, is_copy=bool(original or stand_in))
+            if notify:
+                notices.enlist(tx, job_id, caller.owner, notify)
             if request:
                 tx.insert(requests, [(request, content, job_id)])
             if stored.inputs or needed:

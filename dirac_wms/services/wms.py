@@ -17,6 +17,9 @@ from dirac_wms.services.copier import Copier, Janitor
 from dirac_wms.services.dependencies import DependencyChecker
 from dirac_wms.services.descriptions import Descriptions
 from dirac_wms.services.duties import Duty
+from dirac_wms.services.events import Events
+from dirac_wms.services.jabber.notices import Notices
+from dirac_wms.services.jabber.presence import Presence
 from dirac_wms.services.job_log import JobLog
 from dirac_wms.services.leases import LeaseKeeper
 from dirac_wms.services.ledger import JobDb
@@ -112,6 +115,9 @@ class Wms:
         self.catalogue = Catalogue(db, stores)
         self.lease_keeper = LeaseKeeper(db, settings)
         self.monitoring = JobMonitoring(reader)
+        self.events = Events(db, reader)
+        self.notices = Notices(db, self.events, self.monitoring, settings)
+        self.presence = Presence(settings.jabber)
         self.outputs = Outputs(db, reader, descriptions, store, stores)
         self.receipts = Receipts(reader, descriptions)
         self.control = JobControl(db, self.checker, reader, self.receiver)
@@ -138,6 +144,7 @@ class Wms:
             *self.pilot_logs.duties,
             *self.accounting.duties,
             *job_log.duties,
+            *self.notices.duties,
             *self.job_monitor.duties,
         ]
         for duty in self.duties:

@@ -21,7 +21,7 @@ def search(world, parent=0, archived=False, caller=ANA):
 def test_every_table_with_a_job_id_is_provided_for():
     cleans_itself = {
         *("requests", "catalogue", "loose_files", "strikes", "endings", "departures", "holds"),
-        *("log_windows", "log_chunks", "check_ins", "credentials"),
+        *("log_windows", "log_chunks", "check_ins", "credentials", "notices"),
     }
     moved = {key.table.name for key in [*moving.COPIED, *moving.DROPPED]}
     assert {name for name, table in metadata.tables.items() if "job_id" in table.c} - cleans_itself <= moved

@@ -30,7 +30,7 @@ MIRRORED = (
         sa.Index("jobs_by_owner", "parent_id", "owner", "id"),
         sa.Index("jobs_by_group", "listed_group", "id"),
     ),
-    _mirror(live.history, ("job_id", "id")),
+    _mirror(live.history, ("job_id", "id"), sa.Index("history_by_id", "id")),
     _mirror(live.attempts),  # without their secrets
     _mirror(live.pilots),  # those that the attempts name, as they were then, without their tokens' hashes
     _mirror(live.results),
