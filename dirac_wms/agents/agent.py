@@ -136,7 +136,7 @@ class Agent:
                     self._fleets.append(fleets[record.ce, record.type])
                 fleet = fleets[record.ce, record.type]
                 fleet.adopt(pilot)
-                if fleet not in self._offered or record.url != self._endpoint.url:
+                if fleet not in self._offered or not self._endpoint.shares_a_server_with(record.url):
                     fleet.ce.cancel([pilot])
             self._outbox.add(News.on_record(pilot))
 
@@ -144,7 +144,7 @@ class Agent:
         record = pilot.record
         for fleet in self._batch:
             if (fleet.name, fleet.settings.type, fleet.settings.ssh) == (record.ce, record.type, record.host):
-                fleet.adopt(pilot, unwanted=record.url != self._endpoint.url)
+                fleet.adopt(pilot, unwanted=not self._endpoint.shares_a_server_with(record.url))
                 return
         # Nothing here can reach it now. If it is still queued, the server will turn it away when it starts.
         record.ended, record.sure = "The pilot's CE has left the agent's settings", False

@@ -58,7 +58,9 @@ class PilotEntry:
         os.replace(self.folder / "record.part", self.folder / "record.json")
 
     def is_known_to(self, endpoint: Endpoint) -> bool:
-        return self.record.url == endpoint.url or self.record.token_sha256 == _hash(endpoint.token)
+        return endpoint.shares_a_server_with(self.record.url) or self.record.token_sha256 == _hash(
+            endpoint.token
+        )
 
     def log_text(self) -> str:
         """Both ends of its log, or nothing if it left none here."""

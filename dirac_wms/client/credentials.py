@@ -5,7 +5,7 @@ import os
 
 from dirac_wms.client.bearer import with_bearer_token
 from dirac_wms.core.errors import BadInput, NotAuthenticated
-from dirac_wms.wire.endpoint import Endpoint
+from dirac_wms.wire.endpoint import Endpoint, split_urls
 
 LOGIN_BYTES = 16 * 1024
 
@@ -32,18 +32,18 @@ def login_path() -> str:
 
 
 def find_endpoint() -> Endpoint:
-    """A saved token or fingerprint is only ever used for the server that it was saved with.
+    """A saved token or fingerprint is only ever used for the servers that it was saved with.
 
     An issuer's token is looked for only if there is none of ours, as it may be meant for something else.
     """
     url, token, fingerprint = (
         os.environ.get(f"DIRAC_WMS_{name}", "").strip() for name in ("URL", "TOKEN", "FINGERPRINT")
     )
-    if url and token and (fingerprint or url.startswith("http:")):
+    if url and token and (fingerprint or all(each.startswith("http:") for each in split_urls(url))):
         return make_endpoint(url, token, fingerprint)
     saved = _saved_login()
-    if saved and url.rstrip("/") in ("", saved.url):
-        url, token, fingerprint = saved.url, token or saved.token, fingerprint or saved.fingerprint
+    if saved and set(split_urls(url)) <= set(split_urls(saved.url)):
+        url, token, fingerprint = url or saved.url, token or saved.token, fingerprint or saved.fingerprint
     if not url:
         raise NotAuthenticated(
             "no server is known: use `dirac-wms login`, or set DIRAC_WMS_URL and DIRAC_WMS_TOKEN"

@@ -44,7 +44,7 @@ class Session:
         return self.repeat(lambda: self._send(operation, params))
 
     def call_once(self, operation: str, **params: object) -> Any:
-        return self.repeat(lambda: self._send(operation, params), deadline=time.monotonic())
+        return self.repeat(lambda: self._send(operation, params, once=True), deadline=time.monotonic())
 
     def pages(self, operation: str, params: Mapping[str, object], start: int | str = 0) -> Iterator[Any]:
         """The items of every page."""
@@ -91,12 +91,17 @@ class Session:
         self._reached = True
         return result
 
-    def _send(self, operation: str, params: Mapping[str, object]) -> Any:
+    def _send(self, operation: str, params: Mapping[str, object], once: bool = False) -> Any:
+        if once:
+            # A request that breaks off on a kept connection is sent again, and one on a new connection isn't.
+            self.connection.close()
         only_reads = operation.startswith(("get", "list", "who"))
         return self.connection.call(operation, params, None if only_reads else _BULK_SILENCE_SECONDS)
 
     def _seconds_to_retry(self, error: Unreachable, started: float, deadline: float | None) -> float:
         seconds = self._patience_seconds
         if not self._reached and not isinstance(error.__context__, _BROKEN_OFF):
-            seconds = min(seconds, started + FIRST_CONTACT_SECONDS - time.monotonic())
+            # However long one of several servers took to fail, the others get their chance.
+            since = time.monotonic() if len(self.connection.endpoint.servers) > 1 else started
+            seconds = min(seconds, since + FIRST_CONTACT_SECONDS - time.monotonic())
         return seconds if deadline is None else min(seconds, deadline - time.monotonic())

@@ -49,10 +49,12 @@ class Store:
         self._say = say
         self._pause = pause
         self._patience_seconds = min(settings["give_up_seconds"], settings["max_idle_seconds"])
-        self._url = settings["files_url"] or settings["url"]
+        urls = _in_any_order(settings["files_url"] or settings["url"])
         # Each is a URL and a proxy. The server's own port has the files too, so it is the last resort.
-        self._sources = [(self._url, proxy) for proxy in settings["proxies"] if self._url.startswith("http:")]
-        self._sources += [(url, "") for url in dict.fromkeys((self._url, settings["url"])) if url]
+        self._sources = [
+            (url, proxy) for proxy in settings["proxies"] for url in sorted(urls) if url.startswith("http:")
+        ]
+        self._sources += [(url, "") for url in dict.fromkeys(urls + _in_any_order(settings["url"]))]
         self._spool = settings["files_spool"]
         parent = settings["files_cache"] or os.path.dirname(settings["scratch"])
         name = f"dirac-wms-cache-{os.geteuid()}"
@@ -121,6 +123,11 @@ class Store:
                 break
             self._pause(pause)
         raise Unfetched(f"{name} can't be fetched {'; '.join(causes)}")
+
+
+def _in_any_order(urls: str) -> List[str]:
+    """So that pilots spread over several servers. A proxy is asked in one order, to cache each file once."""
+    return sorted(filter(None, urls.split(",")), key=lambda _: os.urandom(4))
 
 
 def _download(url: str, proxy: str, most: int) -> Iterator[bytes]:

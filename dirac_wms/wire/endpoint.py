@@ -5,6 +5,7 @@ from __future__ import annotations
 import binascii
 from urllib.parse import urlsplit
 
+MAX_SERVERS = 32
 _PREFIX = "wms1."
 _TO_WORD = bytes.maketrans(b"+/", b"-_")
 _FROM_WORD = bytes.maketrans(b"-_", b"+/")
@@ -13,13 +14,20 @@ _FROM_WORD = bytes.maketrans(b"-_", b"+/")
 class Endpoint:
     """`fingerprint` is the SHA-256 of the certificate's DER, or empty to trust the system's CAs.
 
+    `url` may list several servers of one system, by commas or blanks. `servers` has an endpoint for each,
+    and `host`, `port`, `path` and `secure` are the first one's.
+
     Raises ValueError, naming the cause, if a part is malformed. No message or repr shows the token.
     """
 
-    __slots__ = ("fingerprint", "host", "path", "port", "secure", "token", "url")
+    __slots__ = ("fingerprint", "host", "path", "port", "secure", "servers", "token", "url")
 
     def __init__(self, url: str, token: str, fingerprint: str = "") -> None:
-        self.url = url.strip().rstrip("/")
+        urls = split_urls(url) or [""]
+        if len(urls) > MAX_SERVERS:
+            raise ValueError(f"at most {MAX_SERVERS} servers' URLs can be given, not {len(urls)}")
+        self.servers = [Endpoint(each, token, fingerprint) for each in urls] if urls[1:] else [self]
+        self.url = urls[0]
         self.token = token.strip()
         self.fingerprint = fingerprint.strip().lower().replace(":", "")
         if "@" in self.url:
@@ -40,6 +48,11 @@ class Endpoint:
         self.host = parts.hostname
         self.port = port if port is not None else 443 if self.secure else 80
         self.path = parts.path
+        self.url = ",".join(urls)
+
+    def shares_a_server_with(self, url: str) -> bool:
+        """Whether `url` is of the same system, whose list of servers may have changed since."""
+        return not set(split_urls(url)).isdisjoint(split_urls(self.url))
 
     def login_string(self) -> str:
         """One word that needs no quoting in a shell. It is as secret as the token."""
@@ -70,6 +83,10 @@ class Endpoint:
 
     def __repr__(self) -> str:
         return f"Endpoint({self.url!r}, <token>, {self.fingerprint!r})"
+
+
+def split_urls(text: str) -> list[str]:
+    return list(dict.fromkeys(word.rstrip("/") for word in text.replace(",", " ").split()))
 
 
 def _is_word(text: str) -> bool:

@@ -11,6 +11,14 @@ class Unreachable(WireError):
     """No whole answer came, or the server said to come back later. Repeating the request is safe."""
 
 
+class Busy(Unreachable):
+    """The server is overloaded, and did nothing with the request. It asks for this long a pause."""
+
+    def __init__(self, message: str, seconds: float = 1.0) -> None:
+        super().__init__(message)
+        self.seconds = seconds
+
+
 class Refused(WireError):
     """The server answered, and said no."""
 
