@@ -9,7 +9,7 @@ import threading
 import pytest
 
 from dirac_wms.wire.endpoint import Endpoint
-from dirac_wms.wire.errors import Refused, Unreachable, Untrusted, WireError
+from dirac_wms.wire.errors import Busy, Refused, Unreachable, Untrusted, WireError
 from dirac_wms.wire.transport import Connection
 from tests.support.needs import free_port
 from tests.wire.servers import Certificate, Server, echo, tunnel
