@@ -14,7 +14,7 @@ from scripts.benchmarks.harness import TRUE, databases, seconds, show
 from tests.support.services import World
 from tests.support.sharing import member
 
-PILOTS, BATCHES = 64, 60
+PILOTS, ROUNDS = 64, 21
 # Owners, and queues for each.
 CROWDS = (8, 1), (100, 10)
 
@@ -50,7 +50,7 @@ class Rig:
 
     def __init__(self, url: str | None, folder: Path, owners: int, queues: int) -> None:
         self.world = world = World(url or f"sqlite:///{folder}/jobs.db", folder, lease_seconds=10**7)
-        jobs = max(4 * PILOTS * BATCHES // (owners * queues), 20)
+        jobs = max(10 * PILOTS * ROUNDS // (owners * queues), 20)
         for number in range(owners):
             caller = member(f"owner{number}", f"group{number % 4}")
             world.wms.shares.set_weight(caller.group, "", 1 + number % 4)
@@ -80,18 +80,24 @@ class Rig:
 
     def rate(self) -> float:
         self.cycle()  # which ends the jobs that were matched in another way
-        return PILOTS / median(self.cycle() for _ in range(BATCHES // 12))
+        return PILOTS / self.cycle()
 
 
-def measure(rig: Rig) -> list[float]:
-    """With fair share, in turn and by age. They alternate, so that all meet the same disturbances."""
-    ways = contextlib.nullcontext, lambda: without_fair_share(True), lambda: without_fair_share(False)
-    rates: list[list[float]] = [[] for _ in ways]
-    for _ in range(3):
-        for way, found in zip(ways, rates, strict=True):
-            with way():
-                found.append(rig.rate())
-    return [median(found) for found in rates]
+def measure(rig: Rig) -> tuple[float, float, float]:
+    """The rate with fair share, and what it costs against owners in turn and against age alone.
+
+    The costs come from neighbouring batches, which meet the same disturbances.
+    """
+    rounds = []
+    for _ in range(ROUNDS):
+        with without_fair_share(spread=True):
+            in_turn = rig.rate()
+        fair = rig.rate()
+        with without_fair_share(spread=False):
+            by_age = rig.rate()
+        rounds.append((fair, 1 - fair / in_turn, 1 - fair / by_age))
+    rate, against_turns, against_age = map(median, zip(*rounds, strict=True))
+    return rate, against_turns, against_age
 
 
 def run() -> None:
@@ -99,9 +105,8 @@ def run() -> None:
         for owners, queues in CROWDS:
             with tempfile.TemporaryDirectory(prefix="wms-benchmark-") as folder:
                 rig = Rig(new_database(), Path(folder), owners, queues)
-                fair, in_turn, by_age = measure(rig)
+                fair, cost, against_age = measure(rig)
                 rig.world.database.close()
             show(f"{name}, {owners} owners, {owners * queues} queues", f"{fair:.0f} matches/s")
-            cost = 1 - fair / in_turn
             show("  cost against owners in turn, with no use kept", f"{cost:.1%}", "10%", cost < 0.1)
-            show("  cost against oldest first, which keeps to one campaign", f"{1 - fair / by_age:.1%}")
+            show("  cost against oldest first, which keeps to one campaign", f"{against_age:.1%}")
