@@ -8,6 +8,12 @@
 # The address that goes into login strings, if it isn't the one that the server listens on.
 # public_url: https://wms.example.org
 
+# For several servers on one database; see docs/scaling.md.
+# shared_folder: /shared/dirac-wms
+# services: [receiver, matchmaker, monitoring]
+duty_lease_seconds: 4
+ignore_stopped_servers: false
+
 # TLS on loopback too.
 tls: false
 

@@ -60,5 +60,11 @@ class Unavailable(WmsError):
     code = "unavailable"
 
 
+class Misdirected(WmsError):
+    """This server leaves that service to others, and has done nothing."""
+
+    code = "misdirected"
+
+
 class TimedOut(WmsError):
     code = "timed_out"

@@ -14,9 +14,9 @@ _MOST_BYTES = 4096
 _HOW = "make one with `(umask 077; openssl rand -hex 32 > FILE)`"
 
 
-def credential_key(state: Path, settings: ServerSettings) -> bytes:
+def credential_key(shared: Path, settings: ServerSettings) -> bytes:
     """A file that the setting names is never made here: servers that share a database must share it too."""
-    path = Path(settings.credential_key_file or state / "credential.key")
+    path = Path(settings.credential_key_file or shared / "credential.key")
     if not settings.credential_key_file and not path.exists():
         write_private(path, f"{secrets.token_hex(_FEWEST_BYTES)}\n".encode())
     try:

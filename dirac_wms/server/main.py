@@ -22,8 +22,10 @@ from dirac_wms.core.settings import MAX_BYTES, parse_settings
 from dirac_wms.server.keys import credential_key
 from dirac_wms.server.listener import Listener
 from dirac_wms.server.listener import listen as open_port
-from dirac_wms.server.state import claim_folder, write_private
+from dirac_wms.server.sharing import membership
+from dirac_wms.server.state import claim_folder, claim_sqlite, turn_at, write_private
 from dirac_wms.server.stores import open_job_db, open_provenance_db, open_store
+from dirac_wms.services.servers.division import Services
 from dirac_wms.services.settings import ServerSettings
 from dirac_wms.services.tokens import new_token
 from dirac_wms.services.wms import Wms
@@ -51,6 +53,7 @@ def serve(
     """Blocks the main thread. `on_ready` gets the operator's endpoint once the server listens."""
     settings = load_settings(config, overrides)
     on_settings(settings)
+    services = Services(settings.services)
     state = state.absolute()
     with claim_folder(state), contextlib.ExitStack() as stack:
         listener = open_port(listen or DEFAULT_LISTEN)
@@ -59,14 +62,20 @@ def serve(
         if plain:
             stack.callback(plain.socket.close)
         files_url = _files_url(plain, settings)
-        identity = _identity(state, listener, settings)
+        shared = settings.shared_path(state)
+        with turn_at(shared):
+            identity, key = _identity(shared, listener, settings), credential_key(shared, settings)
         database = open_job_db(database_url or settings.database_url, state)
         stack.callback(database.close)
+        if database.url.get_backend_name() == "sqlite":
+            if not services.are_all:
+                raise BadInput("services: a server on SQLite is the only one, so it must run them all")
+            stack.enter_context(claim_sqlite(Path(database.url.database or "").resolve()))
         archive = open_provenance_db(settings.provenance_url, state)
         stack.callback(archive.close)
-        elements = open_elements(settings.storage_elements, state / "data")
+        elements = open_elements(settings.storage_elements, shared / "data")
         store = open_store(state, elements, settings)
-        wms = Wms(database, store, elements, settings, archive, credential_key(state, settings))
+        wms = Wms(database, store, elements, settings, archive, key)
         wms.pilot_files.url = files_url
         try:
             endpoint = Endpoint(
@@ -82,6 +91,11 @@ def serve(
             write_private(state / "url", f"{endpoint.url}\n".encode())
             on_ready(endpoint)
 
+        if wms.member:
+            url = listener.url(secure=identity is not None)
+            stack.enter_context(
+                membership(wms.member, state, url, settings, archive, key, endpoint.fingerprint)
+            )
         for duty in wms.duties:
             stack.callback(duty.stop)
         _tune_process()
@@ -110,7 +124,7 @@ def _files_url(plain: Listener | None, settings: ServerSettings) -> str:
         ) from None
 
 
-def _identity(state: Path, listener: Listener, settings: ServerSettings) -> "Identity | None":
+def _identity(shared: Path, listener: Listener, settings: ServerSettings) -> "Identity | None":
     if listener.is_loopback and not (settings.tls or settings.tls_certificate):
         return None
     from dirac_wms.server import tls
@@ -119,7 +133,7 @@ def _identity(state: Path, listener: Listener, settings: ServerSettings) -> "Ide
         return tls.Identity(
             Path(settings.tls_certificate), Path(settings.tls_key or settings.tls_certificate)
         )
-    return tls.own_identity(state, [listener.host, "localhost", "127.0.0.1"])
+    return tls.own_identity(shared, [listener.host, "localhost", "127.0.0.1"])
 
 
 def _operator_token(state: Path, wms: Wms) -> str:

@@ -5,6 +5,7 @@ import fcntl
 import os
 from collections.abc import Iterator
 from pathlib import Path
+from typing import IO
 
 from dirac_wms.core.errors import BadInput, Conflict
 
@@ -18,17 +19,45 @@ def claim_folder(state: Path) -> Iterator[None]:
     except OSError as error:
         raise BadInput(f"{state} can't be the state folder: {error.strerror}") from None
     with lock:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise Conflict(f"another server is using {state}") from None
-        except OSError:
-            pass  # Lustre has no locks unless it is mounted with them.
+        if not _lock(lock, fcntl.LOCK_NB):
+            raise Conflict(f"another server is using {state}")
         (state / "url").unlink(missing_ok=True)
         try:
             yield
         finally:
             (state / "url").unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def claim_sqlite(file: Path) -> Iterator[None]:
+    """Servers on SQLite would know nothing of each other, whatever their state folders."""
+    with file.with_name(f"{file.name}.lock").open("w") as lock:
+        if not _lock(lock, fcntl.LOCK_NB):
+            raise Conflict(f"another server is using {file}: several servers need MySQL or MariaDB")
+        yield
+
+
+@contextlib.contextmanager
+def turn_at(shared: Path) -> Iterator[None]:
+    """Makes the folder. Of servers that start together, one makes the keys in it and the rest find them."""
+    try:
+        shared.mkdir(mode=0o700, parents=True, exist_ok=True)
+        lock = (shared / "keys.lock").open("w")
+    except OSError as error:
+        raise BadInput(f"{shared} can't be the shared folder: {error.strerror}") from None
+    with lock:
+        _lock(lock)
+        yield
+
+
+def _lock(file: IO[str], flags: int = 0) -> bool:
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | flags)
+    except BlockingIOError:
+        return False
+    except OSError:
+        pass  # Lustre has no locks unless it is mounted with them.
+    return True
 
 
 def write_private(path: Path, content: bytes) -> None:

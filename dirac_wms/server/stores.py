@@ -57,7 +57,7 @@ def _reach(archive: Database, reached: Future[None]) -> None:
 
 
 def open_store(state: Path, elements: Mapping[str, StorageElement], settings: ServerSettings) -> SandboxStore:
-    folder, name = state / (settings.sandbox_folder or "sandboxes"), settings.sandbox_element
+    folder, name = settings.sandbox_path(state), settings.sandbox_element
     if name and name not in elements:
         raise BadInput(f"sandbox_element: {unknown_name('storage element', name, elements)}")
     try:

@@ -1,7 +1,9 @@
 """Runs a background duty in a thread of its own."""
 
 import logging
+import math
 import threading
+import time
 from collections.abc import Callable
 
 from dirac_wms.core.errors import Unavailable
@@ -13,7 +15,11 @@ _STOP_SECONDS = 2
 
 
 class Duty:
-    """Calls `run_once` while it reports more work, then at each interval, and early on fitting news."""
+    """Calls `run_once` while it reports more work, then at each interval, and early on fitting news.
+
+    Of several servers, only the one that holds its lease runs it. One that acts on a server's own memory or
+    connections must run `everywhere`.
+    """
 
     def __init__(
         self,
@@ -21,13 +27,16 @@ class Duty:
         run_once: Callable[[], bool],
         interval_seconds: float,
         wakes_on: Callable[[News], bool] = lambda news: False,
+        everywhere: bool = False,
     ) -> None:
         self.name = name
+        self.everywhere = everywhere
         self.run_once = run_once
         self.failures = 0  # passes that raised
         self.failing = False  # the last one did
         self._interval_seconds = interval_seconds
         self._wakes_on = wakes_on
+        self._permitted_until = math.inf
         self._wake = threading.Event()
         self._stopping = False
         self._thread = threading.Thread(target=self._loop, name=name, daemon=True)
@@ -35,8 +44,18 @@ class Duty:
     def start(self) -> None:
         self._thread.start()
 
+    @property
+    def is_permitted(self) -> bool:
+        return time.monotonic() < self._permitted_until
+
+    def permit(self, until: float) -> None:
+        """No pass starts after this monotonic time."""
+        was_permitted, self._permitted_until = self.is_permitted, until
+        if self.is_permitted and not was_permitted:
+            self._wake.set()
+
     def hear(self, news: News) -> None:
-        if self._wakes_on(news):
+        if self._wakes_on(news) and self.is_permitted:
             self._wake.set()
 
     def stop(self) -> None:
@@ -53,7 +72,7 @@ class Duty:
             if self._stopping:
                 return
             try:
-                more, last_complaint = self.run_once(), ""
+                more, last_complaint = self.is_permitted and self.run_once(), ""
                 self.failing = False
             except Exception as error:
                 # Its transaction was rolled back, so the next pass finds the same work.

@@ -28,7 +28,7 @@ class JobLog:
         self.duties: list[Duty] = []
         if settings.log_format == "json":
             self._after = db.read(lambda tx: tx.scalar(_LAST))
-            self.duties.append(Duty("job log", self.run_once, min(settings.poll_seconds, 1)))
+            self.duties.append(Duty("job log", self.run_once, min(settings.poll_seconds, 1), everywhere=True))
 
     def catch_up(self) -> None:
         """Logs all that is committed. Call it before deleting history, outside a transaction."""

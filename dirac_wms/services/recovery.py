@@ -6,11 +6,13 @@ from dirac_wms.core.retry import Outcome
 from dirac_wms.core.states import State
 from dirac_wms.db.database import Transaction, chunks
 from dirac_wms.db.serials import has_serial, last_serial, set_last_serial
+from dirac_wms.db.server_tables import servers
 from dirac_wms.db.tables import counters, pilots
 from dirac_wms.services.attempts import OPEN_ATTEMPTS, end_attempt, is_open
 from dirac_wms.services.ledger import JobDb, Ledger, Source
 from dirac_wms.services.pilots import mark_ended
 from dirac_wms.services.resources import PilotState
+from dirac_wms.services.servers.member import forget
 from dirac_wms.services.settings import ServerSettings
 
 _REASON = "The database was restored from a backup, which ends every lease"
@@ -54,5 +56,6 @@ def void_leases(db: JobDb, settings: ServerSettings) -> int:
             mark_ended(ledger, pilot_id, _REASON)
         return len(held)
 
+    db.write(lambda tx: forget(tx, [row.id for row in tx.rows(sa.select(servers.c.id))]))
     live = [row.id for row in db.read(lambda tx: tx.rows(_LIVE))]
     return sum(db.change(lambda ledger: void(ledger, list(some))) for some in chunks(live, 200))  # noqa: B023

@@ -1,5 +1,6 @@
 """The server's settings. docs/server.md explains each."""
 
+from pathlib import Path
 from typing import Annotated, Literal
 
 import msgspec
@@ -15,6 +16,10 @@ _YEAR = 366 * 24 * 3600
 class ServerSettings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     database_url: str = ""
     sandbox_folder: str = ""
+    shared_folder: str = ""
+    services: tuple[str, ...] = ()
+    duty_lease_seconds: Annotated[float, msgspec.Meta(ge=0.5, le=3600)] = 4
+    ignore_stopped_servers: bool = False
     public_url: str = ""
     tls: bool = False
     tls_certificate: str = ""
@@ -46,6 +51,12 @@ class ServerSettings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_f
     log_format: Literal["text", "json"] = "text"
     issuers: tuple[IssuerSettings, ...] = ()
     jabber: ServerAccount | None = None
+
+    def shared_path(self, state: Path) -> Path:
+        return state / self.shared_folder
+
+    def sandbox_path(self, state: Path) -> Path:
+        return self.shared_path(state) / (self.sandbox_folder or "sandboxes")
 
     @property
     def max_sandbox_bytes(self) -> int:

@@ -138,14 +138,18 @@ class Sorter:
 
         return self._db.change(move)
 
-    def catch_up(self) -> bool:
-        """A background duty: splits the queues that were made before a policy read more attributes."""
+    def follow_rules(self) -> bool:
+        """A duty of each server: lists the attributes that its filter missed, and reads the rules."""
         if unlisted := set(self._match.unlisted_names):
             self._db.write(lambda tx: (announce(tx), list_names(tx, unlisted)))  # type: ignore[func-returns-value]
             self._match.unlisted_names -= unlisted
+        self._db.read(self._match.refresh)
+        return False
+
+    def catch_up(self) -> bool:
+        """A background duty: splits the queues that were made before a policy read more attributes."""
 
         def stale(tx: Transaction) -> list[Job]:
-            self._match.refresh(tx)
             count, found = len(self._match.rules.names), list[Job]()
             for backlog in self._queues.backlogs(tx) if count else ():
                 if backlog.queue.needs.policy_names < count and len(found) < CHUNK:

@@ -26,6 +26,7 @@ class Steering:
         self.quarantine = Quarantine(db, descriptions, settings)
         poll = settings.poll_seconds
         self.duties = [
+            Duty("rule reader", self.sorter.follow_rules, poll, everywhere=True),
             Duty("sorter", self.sorter.catch_up, poll),
             Duty("teacher", Teacher(db, self.sorter).run_once, poll),
             Duty("quarantine", self.quarantine.run_once, poll, lambda news: news.final and match.any_strikes),

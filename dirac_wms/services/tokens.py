@@ -4,7 +4,7 @@ import hashlib
 import json
 import secrets
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from concurrent.futures import Future
 from typing import TYPE_CHECKING, TypedDict
 
@@ -12,7 +12,7 @@ import sqlalchemy as sa
 
 from dirac_wms.core.errors import BadInput, NotAuthenticated, NotFound
 from dirac_wms.core.identity import Caller, Role, check_name
-from dirac_wms.db.database import Transaction
+from dirac_wms.db.database import KEYS, Transaction
 from dirac_wms.db.tables import pilots, tokens
 from dirac_wms.services.cache import Cache
 from dirac_wms.services.ledger import JobDb
@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from dirac_wms.services.sign_on import SignOn
 
 PILOT_PREFIX = "wmspilot_"
-# How long another server's revocation can go unnoticed.
+# How long a revocation can go unnoticed if the news of it is lost.
 _CACHE_SECONDS = 10.0
 
 _TOKEN = sa.select(tokens).where(tokens.c.sha256 == sa.bindparam("hash"))
@@ -33,6 +33,12 @@ _PILOT = (
     sa.select(tokens, pilots.c.id.label("pilot_id"), pilots.c.site, pilots.c.state)
     .join(tokens, tokens.c.id == pilots.c.token_id)
     .where(pilots.c.sha256 == sa.bindparam("hash"))
+)
+_REVOKED = sa.select(tokens.c.sha256).where(tokens.c.sha256.in_(KEYS), tokens.c.revoked_at.is_not(None))
+_REVOKED_PILOTS = (
+    sa.select(pilots.c.sha256)
+    .join(tokens, tokens.c.id == pilots.c.token_id)
+    .where(pilots.c.sha256.in_(KEYS), tokens.c.revoked_at.is_not(None))
 )
 _PRIVILEGED = sa.select(tokens.c.id).where(
     tokens.c.owner == sa.bindparam("name"), tokens.c.role != Role.USER.value
@@ -118,6 +124,15 @@ class Tokens:
         if not self._db.write(update):
             raise NotFound(f"there is no token {token_id}")
         self._db.notifier.publish(News(tokens=True))
+
+    def revoked_among(self, given: Iterable[str]) -> set[str]:
+        by_hash = {token_hash(token): token for token in given}
+
+        def find(tx: Transaction) -> set[str]:
+            queries = (_REVOKED, _REVOKED_PILOTS)
+            return {by_hash[row.sha256] for query in queries for row in tx.rows_in(query, list(by_hash))}
+
+        return self._db.read(find)
 
     def records(self) -> list[TokenRecord]:
         return [

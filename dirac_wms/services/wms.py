@@ -40,6 +40,8 @@ from dirac_wms.services.readiness import Readiness
 from dirac_wms.services.receipts import Receipts
 from dirac_wms.services.receiver import JobReceiver
 from dirac_wms.services.replica_manager import ReplicaManager
+from dirac_wms.services.servers.division import Services
+from dirac_wms.services.servers.member import Member
 from dirac_wms.services.settings import ServerSettings
 from dirac_wms.services.shares import Shares
 from dirac_wms.services.sites import Sites
@@ -127,7 +129,7 @@ class Wms:
             Duty("optimizer", self.optimizer.run_once, poll, lambda news: news.due),
             Duty("dependency checker", self.checker.run_once, poll, lambda news: news.signals),
             Duty("lease keeper", self.lease_keeper.run_once, self.lease_keeper.interval_seconds),
-            Duty("slow queue guard", SlowQueueGuard(db, match).run_once, poll),
+            Duty("slow queue guard", SlowQueueGuard(db, match).run_once, poll, everywhere=True),
             Duty("campaign guard", self.control.hold_tripped_campaigns, poll, lambda news: news.tripped),
             Duty("replica manager", ReplicaManager(db, queues, descriptions, match, settings).run_once, poll),
             Duty("queue sweeper", queues.drop_unused, 60),
@@ -149,6 +151,8 @@ class Wms:
         ]
         for duty in self.duties:
             self.notifier.subscribe(duty.hear)
+        self.services = Services(settings.services)
+        self.member = Member(db, self.duties, settings) if db.is_mysql else None
 
     def counters(self) -> dict[str, int]:
         """Also the cheapest proof that the database answers."""

@@ -73,7 +73,13 @@ def test_a_refusal_keeps_its_parts():
 
 @pytest.mark.parametrize(
     ("status", "kind"),
-    [(200, WireError), (302, Refused), (500, Refused), *((n, Unreachable) for n in (429, 502, 503, 504))],
+    [
+        (200, WireError),
+        (302, Refused),
+        (500, Refused),
+        (429, Busy),
+        *((n, Unreachable) for n in (502, 503, 504)),
+    ],
 )
 def test_a_page_from_something_else_is_told_by_its_status(status, kind):
     def page(request):

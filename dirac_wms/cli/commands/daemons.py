@@ -1,5 +1,6 @@
 """The two processes that run until they are told to stop."""
 
+import json
 import logging
 import os
 import signal
@@ -37,8 +38,16 @@ def serve(line: CommandLine) -> int:
         help="default: %(default)s; port 0 picks a free one",
     )
     line.add_argument("--db", metavar="URL", help="a MySQL or MariaDB database (default: SQLite in DIR)")
+    line.add_argument(
+        "--services",
+        metavar="NAMES",
+        help="with commas, some of receiver, matchmaker, monitoring, optimizer, splitter, "
+        "replica-manager and archiver (default: all)",
+    )
     line.add_settings()
     args = line.parse()
+    if args.services:
+        args.set.append(f"services={json.dumps([args.services])}")
     from dirac_wms import server
     from dirac_wms.services.settings import ServerSettings
 

@@ -110,9 +110,9 @@ def _draft_in(folder: Path) -> Iterator[Path]:
 
 
 def _left_out(server: Installation) -> list[str]:
-    element = server.settings.sandbox_element
+    element, data = server.settings.sandbox_element, server.settings.shared_path(server.state) / "data"
     return [
         "the settings, the TLS key, the credential key and the operator's token",
-        f"the catalogue's files, in {server.state / 'data'} and on other storage elements",
+        f"the catalogue's files, in {data} and on other storage elements",
         *([f"the sandboxes on the storage element {element}"] if element else []),
     ]

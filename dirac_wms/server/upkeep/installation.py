@@ -64,7 +64,7 @@ class Installation:
 
     @property
     def sandboxes(self) -> Path:
-        return self.state / (self.settings.sandbox_folder or "sandboxes")
+        return self.settings.sandbox_path(self.state)
 
     @property
     def urls(self) -> dict[Kind, str]:

@@ -86,7 +86,11 @@ class Notices:
         self._after: int | None = None  # how far it has followed the history
         # Set while there is a connection. It returns once they are confirmed, or raises Unavailable.
         self.send: Callable[[Sequence[Notice]], None] | None = None
-        self.duties = [Duty("notices", self.run_once, min(settings.poll_seconds, 1))] if self._account else []
+        self.duties = (
+            [Duty("notices", self.run_once, min(settings.poll_seconds, 1), everywhere=True)]
+            if self._account
+            else []
+        )
 
     def run_once(self) -> bool:
         more, send = self._note_endings(), self.send

@@ -1,0 +1,51 @@
+"""Ends the held calls of a token that has been revoked."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable
+from typing import TypeVar
+
+from dirac_wms.core.errors import NotAuthenticated, Unavailable
+from dirac_wms.services.notifications import News
+from dirac_wms.services.tokens import Tokens
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+
+class Revocations:
+    def __init__(self, tokens: Tokens) -> None:
+        self._tokens = tokens
+        self._held: dict[asyncio.Timeout, str] = {}
+        self._checks: set[asyncio.Task[None]] = set()  # the loop holds its tasks only weakly
+
+    async def guard(self, token: str, call: Awaitable[T]) -> T:
+        """For a call that is safe to break off."""
+        limit = asyncio.timeout(None)
+        try:
+            async with limit:
+                self._held[limit] = token
+                return await call
+        except TimeoutError:
+            if limit.expired():
+                raise NotAuthenticated("the token has been revoked") from None
+            raise
+        finally:
+            self._held.pop(limit, None)
+
+    def hear(self, news: News) -> None:
+        if news.tokens and self._held:
+            task = asyncio.get_running_loop().create_task(self._check())
+            self._checks.add(task)
+            task.add_done_callback(self._checks.discard)
+
+    async def _check(self) -> None:
+        try:
+            revoked = await asyncio.to_thread(self._tokens.revoked_among, set(self._held.values()))
+        except Unavailable as error:
+            log.warning("held calls with a revoked token may run to their end: %s", error)
+            return
+        for limit, token in self._held.items():
+            if token in revoked and not limit.expired():
+                limit.reschedule(0)
