@@ -1,7 +1,10 @@
+import os
+
 import pytest
 from hypothesis import settings
 
 from tests.support.mariadb import MariaDB
+from tests.support.mysql import MySQL
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -9,7 +12,8 @@ settings.load_profile("seeded")
 
 @pytest.fixture(scope="session")
 def mariadb():
-    server = MariaDB()
+    """With DIRAC_WMS_TEST_MYSQL=1 it is Oracle's MySQL, for every test."""
+    server = MySQL() if os.environ.get("DIRAC_WMS_TEST_MYSQL") == "1" else MariaDB()
     yield server
     server.remove()
 

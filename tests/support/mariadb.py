@@ -17,28 +17,27 @@ HOW = "apt-get install mariadb-server"
 
 class MariaDB:
     def __init__(self):
-        self._server = program("mariadbd", HOW)
-        installer = program("mariadb-install-db", HOW)
+        installer, self._server = self.programs()
         self._folder = Path(tempfile.mkdtemp(prefix="wms-db-"))
         self._options = ["--no-defaults", f"--datadir={self._folder}/data"]
         if os.geteuid() == 0:
             self._options.append("--user=root")
         self.port = free_port()
-        subprocess.run(
-            [installer, *self._options, "--skip-test-db", "--auth-root-authentication-method=normal"],
-            check=True,
-            capture_output=True,
-        )
+        subprocess.run([installer[0], *self._options, *installer[1:]], check=True, capture_output=True)
         self.start()
         self._run("CREATE USER wms@'127.0.0.1' IDENTIFIED BY 'wms'", "GRANT ALL ON *.* TO wms@'127.0.0.1'")
+
+    def programs(self):
+        """The installer and the server, each with its own options."""
+        plain = ["--skip-test-db", "--auth-root-authentication-method=normal"]
+        return [program("mariadb-install-db", HOW), *plain], [program("mariadbd", HOW)]
 
     def start(self):
         log = self._folder / "log"
         listen = ["--bind-address=127.0.0.1", f"--port={self.port}", f"--socket={self._folder}/socket"]
+        words = [self._server[0], *self._options, *self._server[1:], *listen, "--skip-name-resolve"]
         with log.open("ab") as sink:
-            self._process = subprocess.Popen(
-                [self._server, *self._options, *listen, "--skip-name-resolve"], stdout=sink, stderr=sink
-            )
+            self._process = subprocess.Popen(words, stdout=sink, stderr=sink)
         deadline = time.monotonic() + 60
         while True:
             try:

@@ -13,8 +13,9 @@ from dirac_wms.core.errors import BadInput, Unavailable
 from dirac_wms.db.database import Database, Transaction
 from dirac_wms.db.types import TABLE_OPTIONS
 
-_LOCK = sa.text("SELECT GET_LOCK(MD5(CONCAT('dirac-wms ', DATABASE())), 300)")
-_UNLOCK = sa.text("SELECT RELEASE_LOCK(MD5(CONCAT('dirac-wms ', DATABASE())))")
+# A lock's name has at most 64 characters, and MySQL 9.6 has no MD5.
+_LOCK = sa.text("SELECT GET_LOCK(SHA2(CONCAT('dirac-wms ', DATABASE()), 224), 300)")
+_UNLOCK = sa.text("SELECT RELEASE_LOCK(SHA2(CONCAT('dirac-wms ', DATABASE()), 224))")
 # Alembic keeps the connection that it works on in its modules.
 _ALEMBIC = threading.Lock()
 
