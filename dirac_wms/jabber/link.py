@@ -4,6 +4,7 @@ import asyncio
 import logging
 import secrets
 from collections.abc import Collection
+from functools import partial
 from typing import Any, Literal
 from xml.etree.ElementTree import SubElement
 
@@ -18,6 +19,7 @@ log = logging.getLogger(__name__)
 
 ANSWER_SECONDS = 15
 _PING_SECONDS = 20
+_CAUSE_SECONDS = 0.1
 _LONGEST_PAUSE_SECONDS = 15.0
 _SIGNAL = "{urn:dirac-wms:1}signal"
 # Of these slixmpp uses none without TLS unless it is told to.
@@ -130,13 +132,15 @@ class Link:
             "connection_failed": "the Jabber server can't be reached: {}",
             "ssl_invalid_chain": "the Jabber server's certificate is not trusted: {}",
             "failed_all_auth": "the Jabber server refuses the password, or has no TLS to protect it",
-            "disconnected": "the Jabber server has closed the connection",
         }.items():
             # A domain's DNS records may name more hosts to try.
             if event != "connection_failed" or account.host:
                 client.add_event_handler(
                     event, lambda why, text=outcome: outcomes.put_nowait(text.format(why))
                 )
+        # A moment later, since slixmpp reports a bad certificate only after the disconnection.
+        closed = partial(asyncio.get_running_loop().call_later, _CAUSE_SECONDS, outcomes.put_nowait)
+        client.add_event_handler("disconnected", lambda _: closed("the Jabber server closed the connection"))
         try:
             client.connect(account.host, account.port)
             if (fault := await _next(outcomes, ANSWER_SECONDS)) != "":
