@@ -4,6 +4,7 @@
 # Jobs name it in Site and BannedSites. An agent's token must allow it. Default: the host name.
 site: lab.example.org
 
+# jabber: {address: north@chat.example.org, password_file: ~/jabber.password, server: wms@chat.example.org}
 # pilot_files: pilot-files   # the site's start-up files, published when the agent starts; see docs/startup.md
 log_format: text            # or json
 

@@ -52,6 +52,7 @@ class Agent:
         self._woken = threading.Event()
         self._stopping = False
         self._answered = False
+        self._urged = False
         self._offered = [self._fleet(ce) for ce in settings.ces if ce.type == "local"]
         self._fleets = list(self._offered)
         self._batch = [
@@ -85,7 +86,7 @@ class Agent:
                     if self._is_final(error):
                         raise
                     if not self._woken.is_set():
-                        failures += 1
+                        failures, self._urged = failures + 1, False
                         log.log(logging.WARNING if failures == 1 else logging.DEBUG, "Retrying: %s", error)
                         self._woken.wait(pause_seconds(failures, _LONGEST_PAUSE_SECONDS))
                 else:
@@ -99,6 +100,12 @@ class Agent:
         self._stopping = True
         self._wake()
         self._calls.abort()
+
+    def ask_again(self) -> None:
+        """From any thread. Only once for each answer or failure, or a slow server might never get to one."""
+        if not self._urged:
+            self._urged = True
+            self._wake()
 
     def _wake(self) -> None:
         with self._lock:
@@ -179,6 +186,7 @@ class Agent:
         ces = [each.advertisement() for each in (*self._advertised, *self._direct)]
         params = {"site": self._site, "ces": ces, "waitSeconds": hold}
         demand = self._polls.call("pollDemand", params, hold + _CALL_SECONDS)
+        self._urged = False
         if not isinstance(demand, dict):
             raise WireError(f"{self._endpoint.url} doesn't answer as a dirac-wms server does")
         if not self._answered:

@@ -36,6 +36,8 @@ def load_settings(
         raise BadInput("the settings list no CE under `ces`")
     if config and settings.pilot_files:
         settings.pilot_files = str(config.parent / os.path.expanduser(settings.pilot_files))
+    if settings.jabber:
+        settings.jabber.check()
     _check_name("site", settings.site)
     for each in settings.ces:
         _check_type(each)
@@ -52,12 +54,16 @@ def run_agent(endpoint: Endpoint, settings: AgentSettings, state: Path, stop: th
     It works in any thread. Wrong settings and a state folder that is in use raise a WmsError, and a server
     that refuses the agent, or can't be trusted, raises a WireError.
     """
-    with contextlib.closing(Ledger(state)) as ledger:
+    with contextlib.closing(Ledger(state)) as ledger, contextlib.ExitStack() as stack:
         try:
             zipapp = build_zipapp(ledger.folder)
         except OSError as error:
             raise BadInput(f"can't write the pilot into {state}: {error.strerror}") from None
         agent = Agent(endpoint, settings, ledger, zipapp)
+        if settings.jabber:
+            from dirac_wms.agents.jabber import present
+
+            stack.enter_context(present(settings.jabber, settings.site, agent.ask_again))
         finished = threading.Event()
 
         def relay_stop() -> None:

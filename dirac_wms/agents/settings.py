@@ -10,6 +10,7 @@ from msgspec import Meta
 
 from dirac_wms.agents.isolation import IsolationSettings
 from dirac_wms.core.limits import NAME_CHARACTERS, QUANTITY
+from dirac_wms.jabber.settings import AgentAccount
 from dirac_wms.pilot.config import PilotConfig
 from dirac_wms.wire.startup import JOB_MAX_TIME, LIFETIMES, MAX_IDLE, MAX_WALLTIME
 
@@ -164,3 +165,4 @@ class AgentSettings(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
     ces: list[CeSettings] = msgspec.field(default_factory=lambda: [CeSettings()])
     pilot_files: str = ""
     log_format: Literal["text", "json"] = "text"
+    jabber: AgentAccount | None = None

@@ -2,15 +2,20 @@
 
 from dirac_wms.api.operations.arguments import Name
 from dirac_wms.api.table import AGENTS, OPERATORS, USERS, Context, Table
+from dirac_wms.services.jabber.presence import SitePresence
 from dirac_wms.services.sites import SiteRecord, SiteState
 
 table = Table()
 
 
+class ShownSite(SiteRecord):
+    Presence: SitePresence
+
+
 @table.add(USERS | AGENTS)
-def list_sites(c: Context) -> list[SiteRecord]:
+def list_sites(c: Context) -> list[ShownSite]:
     """Every site with its state and its CEs."""
-    return c.wms.sites.records()
+    return [{**site, "Presence": c.wms.presence.of(site["Site"])} for site in c.wms.sites.records()]
 
 
 @table.add(OPERATORS)

@@ -23,16 +23,18 @@ def sites(line: CommandLine) -> int:
         print_json(found)
         return OK
     numbers = ("Cores", "MemoryMB", "Pilots", "QueuedPilots", "IdleCores")
+    presence = ["Agent"] if any(site.get("Presence") for site in found) else []
     rows = (
         (
             *(site["Site"], site["State"], ce["Name"], ce["Type"], "yes" if ce["Available"] else "no"),
+            *(site["Presence"] for _ in presence),
             *(ce[name] for name in numbers),
             *(",".join(ce["StorageElements"]), site["Reason"] or ce["Reason"]),
         )
         for site in found
         for ce in site["CEs"]
     )
-    show_table(("Site", "State", "CE", "Type", "Available", *numbers, "Storage", "Reason"), rows)
+    show_table(("Site", "State", "CE", "Type", "Available", *presence, *numbers, "Storage", "Reason"), rows)
     return OK
 
 
