@@ -7,6 +7,8 @@
 
 # The address that goes into login strings, if it isn't the one that the server listens on.
 # public_url: https://wms.example.org
+# Behind a proxy that has a certificate from a CA.
+# public_fingerprint: none
 
 # For several servers on one database; see docs/scaling.md.
 # shared_folder: /shared/dirac-wms

@@ -59,6 +59,7 @@ SECTIONS = {
         Command("provenance", "provenance", "Trace a file back through the jobs that made it"),
         Command("replay", "provenance", "Run an attempt again on this machine"),
         Command("remake", "provenance", "Make a lost file again"),
+        Command("servers", "servers", "List the servers that share the database"),
         Command("audit", "audit", "List what operators have done"),
     ),
     "Sites": (

@@ -81,7 +81,7 @@ def serve(
             endpoint = Endpoint(
                 settings.public_url or listener.url(secure=identity is not None),
                 _operator_token(state, wms),
-                identity.fingerprint if identity else "",
+                _public_fingerprint(identity, settings),
             )
         except ValueError as error:
             raise BadInput(str(error)) from None
@@ -134,6 +134,12 @@ def _identity(shared: Path, listener: Listener, settings: ServerSettings) -> "Id
             Path(settings.tls_certificate), Path(settings.tls_key or settings.tls_certificate)
         )
     return tls.own_identity(shared, [listener.host, "localhost", "127.0.0.1"])
+
+
+def _public_fingerprint(identity: "Identity | None", settings: ServerSettings) -> str:
+    if settings.public_fingerprint.lower() == "none":
+        return ""
+    return settings.public_fingerprint or (identity.fingerprint if identity else "")
 
 
 def _operator_token(state: Path, wms: Wms) -> str:

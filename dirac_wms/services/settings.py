@@ -21,6 +21,7 @@ class ServerSettings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_f
     duty_lease_seconds: Annotated[float, msgspec.Meta(ge=0.5, le=3600)] = 4
     ignore_stopped_servers: bool = False
     public_url: str = ""
+    public_fingerprint: str = ""
     tls: bool = False
     tls_certificate: str = ""
     tls_key: str = ""

@@ -8,6 +8,7 @@ from dirac_wms.api.operations import (
     jobs,
     live,
     policy,
+    servers,
     shares,
     sites,
     startup,
@@ -27,6 +28,7 @@ OPERATIONS = Table(
     accounting.table,
     tokens.table,
     audit.table,
+    servers.table,
     agents.table,
     startup.table,
 )

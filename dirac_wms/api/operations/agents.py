@@ -16,6 +16,8 @@ from dirac_wms.wire.startup import Sets
 table = Table()
 
 _IDLE_PILOTS_SECONDS = 0.2
+# Those of another server, which may have some, hear of the jobs later.
+_OTHERS_PILOTS_SECONDS = 0.6
 
 
 class PilotOrders(NewPilot):
@@ -41,8 +43,9 @@ async def poll_demand(
             deadline - time.monotonic(),
         )
         # Pilots that are idle take new jobs within moments, and only what they leave needs more.
-        if any(count > 0 for count in wanted.values()) and c.idle_pilots():
-            await asyncio.sleep(_IDLE_PILOTS_SECONDS)
+        has_company = c.wms.member is not None and c.wms.member.has_company
+        if any(count > 0 for count in wanted.values()) and (has_company or c.idle_pilots()):
+            await asyncio.sleep(_OTHERS_PILOTS_SECONDS if has_company else _IDLE_PILOTS_SECONDS)
             wanted = await asyncio.to_thread(ask)
         if any(wanted.values()) or time.monotonic() >= deadline:
             return wanted

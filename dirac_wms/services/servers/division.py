@@ -41,8 +41,8 @@ class Services:
     def include_duty(self, name: str) -> bool:
         return name not in SERVICE_OF_DUTY or SERVICE_OF_DUTY[name] in self.chosen
 
-    def require(self, service: Service) -> None:
-        if service not in self.chosen:
+    def require(self, service: Service | None) -> None:
+        if service and service not in self.chosen:
             raise Misdirected(
                 f"this server doesn't run the service {service}, only {', '.join(self.chosen)}: "
                 "add the URL of one that does"

@@ -1,0 +1,12 @@
+"""The servers that share the database."""
+
+from dirac_wms.api.table import OPERATORS, Context, Table
+from dirac_wms.services.servers.roll import ServerRecord, server_records
+
+table = Table()
+
+
+@table.add(OPERATORS)
+def list_servers(c: Context) -> list[ServerRecord]:
+    """The servers of a MySQL database, with their services and the duties that each holds. None on SQLite."""
+    return c.wms.db.read(server_records)
