@@ -59,10 +59,9 @@ class Store:
         parent = settings["files_cache"] or os.path.dirname(settings["scratch"])
         name = f"dirac-wms-cache-{os.geteuid()}"
         self.folder = os.path.join(os.environ.get("TMPDIR") or "/tmp", os.path.expanduser(parent), name)
+        self._spare = os.path.join(spare, name)
         if not self._spool and not _is_private(self.folder):
-            say(f"Not using {self.folder} as a cache, since it can't be made private")
-            self.folder = os.path.join(spare, name)
-            os.makedirs(self.folder, 0o700, exist_ok=True)
+            self._do_without_cache("it can't be made private")
 
     def manifest(self, sha256: str) -> Any:
         return json.loads(self.read(sha256, _MANIFEST_BYTES, "a manifest"))
@@ -77,17 +76,17 @@ class Store:
         path = os.path.join(self.folder, sha256)
         data = _verified(path, sha256, most)
         if data is not None:
-            os.utime(path)
+            with contextlib.suppress(OSError):
+                os.utime(path)
             return data
         data = self._fetch(sha256, most, name)
-        part = f"{path}.{os.urandom(6).hex()}"
         try:
-            with open(part, "xb") as file:
-                file.write(data)
-            os.rename(part, path)
-        finally:
-            with contextlib.suppress(OSError):
-                os.unlink(part)
+            _save(path, data)
+        except OSError as error:
+            if self.folder == self._spare:
+                raise
+            self._do_without_cache(f"it can't be written: {error.strerror}")
+            _save(os.path.join(self.folder, sha256), data)
         return data
 
     def prune(self) -> None:
@@ -95,6 +94,11 @@ class Store:
             with contextlib.suppress(OSError):
                 if os.stat(os.path.join(self.folder, name)).st_mtime < time.time() - _UNUSED_SECONDS:
                     os.unlink(os.path.join(self.folder, name))
+
+    def _do_without_cache(self, cause: str) -> None:
+        self._say(f"Not using {self.folder} as a cache, since {cause}")
+        self.folder = self._spare
+        os.makedirs(self.folder, 0o700, exist_ok=True)
 
     def _fetch(self, sha256: str, most: int, name: str) -> bytes:
         import http.client
@@ -150,7 +154,8 @@ def _download(url: str, proxy: str, most: int) -> Iterator[bytes]:
     began, size = time.monotonic(), 0
     with opener.open(request, timeout=_SILENCE_SECONDS) as reply:
         if reply.status != 200:
-            raise (OSError if reply.status >= 500 else _Wrong)(f"the answer is {reply.status} {reply.reason}")
+            may_pass = reply.status >= 500 or reply.status in (408, 429)
+            raise (OSError if may_pass else _Wrong)(f"the answer is {reply.status} {reply.reason}")
         for chunk in iter(lambda: reply.read1(256 * 1024), b""):
             size += len(chunk)
             if size > most:
@@ -160,6 +165,17 @@ def _download(url: str, proxy: str, most: int) -> Iterator[bytes]:
             yield chunk
         if reply.length:
             raise OSError("it was cut short")
+
+
+def _save(path: str, data: bytes) -> None:
+    part = f"{path}.{os.urandom(6).hex()}"
+    try:
+        with open(part, "xb") as file:
+            file.write(data)
+        os.rename(part, path)
+    finally:
+        with contextlib.suppress(OSError):
+            os.unlink(part)
 
 
 def _verified(path: str, sha256: str, most: int) -> Optional[bytes]:
@@ -190,12 +206,17 @@ def _start(settings_file: str, hashes: List[str]) -> None:
 
     with open(settings_file, encoding="utf-8") as file:
         store = Store(json.load(file), os.path.dirname(os.path.abspath(settings_file)), say)
-    manifests = [store.manifest(sha256) for sha256 in hashes]
-    files = [item for manifest in manifests for item in manifest["files"]]
-    for item in files:
-        store.read(item["sha256"], item["size"], item["name"])
-    say(f"Verified the pilot and {len(files) - 1} more files")
-    words = [sys.executable, "-I", "-S", "-X", "utf8", os.path.join(store.folder, files[0]["sha256"])]
+    pilot = store.manifest(hashes[0])["files"][0]
+    store.read(pilot["sha256"], pilot["size"], pilot["name"])
+    words = [sys.executable, "-I", "-S", "-X", "utf8", os.path.join(store.folder, pilot["sha256"])]
+    try:
+        files = [item for sha256 in hashes[1:] for item in store.manifest(sha256)["files"]]
+        for item in files:
+            store.read(item["sha256"], item["size"], item["name"])
+        say(f"Verified the pilot and {len(files)} more files")
+    except (OSError, Unfetched) as error:
+        # Only the pilot can tell the server and hold the slot, and it verifies these again before any use.
+        say(f"Verified the pilot, which must try again for the rest: {error}")
     os.environ[LOG_VARIABLE] = "".join(said)[-32768:]
     os.execv(words[0], [*words, settings_file, *hashes[1:]])
 

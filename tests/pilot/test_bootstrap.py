@@ -1,6 +1,7 @@
 """The bootstrap and its store, with real proxies and altered files."""
 
 import os
+import shutil
 import subprocess
 from pathlib import Path
 
@@ -9,6 +10,7 @@ import pytest
 from dirac_wms.agents.bundle import BOOTSTRAP, PYTHON_FLAGS
 from dirac_wms.pilot.bootstrap import Store, Unfetched
 from dirac_wms.pilot.config import PilotConfig
+from dirac_wms.wire.startup import FAULT_ATTRIBUTE
 from tests.pilot.scripted import TOKEN, python39
 from tests.support.needs import free_port
 from tests.wire.servers import Server
@@ -27,9 +29,8 @@ def store(server, tmp_path):
 @pytest.fixture
 def boot(server, zipapp, tmp_path):
     """Runs a pilot that leaves after its first call."""
-    PilotConfig(server.url, TOKEN, "here", f"{tmp_path}/scratch", max_idle_seconds=0).save(
-        tmp_path / "p.json"
-    )
+    config = PilotConfig(server.url, TOKEN, "here", f"{tmp_path}/scratch")
+    config._replace(max_idle_seconds=0, failure_hold_seconds=0).save(tmp_path / "p.json")
     own = server.publish(("pilot.pyz", "regular", zipapp.read_bytes()), role="pilot")
 
     def boot(*hashes):
@@ -73,13 +74,14 @@ def test_a_bad_proxy_is_passed_over_and_not_asked_again(server, store, behaviour
     assert [request.path for request in proxy.seen] == [f"{server.url}/pilot-files/{server.keep(b'good')}"]
 
 
-def test_it_outlasts_an_outage_and_then_gives_up(server, store):
+@pytest.mark.parametrize("status", [429, 503])
+def test_it_outlasts_an_outage_and_then_gives_up(server, store, status):
     pauses, sha256 = [], server.keep(b"good")
-    with Server(lambda r: r.answer(b"good", 200 if len(pauses) == 2 else 503)) as flaky:
+    with Server(lambda r: r.answer(b"good", 200 if len(pauses) == 2 else status)) as flaky:
         server.url = flaky.url
         assert store(pauses.append).read(sha256, 4, "f") == b"good"
         pauses.append(0)
-        with pytest.raises(Unfetched, match="503"):
+        with pytest.raises(Unfetched, match=str(status)):
             store(pauses.append).read("0" * 64, 4, "f")
     assert sum(pauses[3:]) == 120
 
@@ -104,3 +106,17 @@ def test_the_spool_is_verified_too(server, store, tmp_path):
     (tmp_path / f"startup.{sha256}").write_bytes(b"evil")
     with pytest.raises(Unfetched, match="altered"):
         store(files_spool=str(tmp_path)).read(sha256, 4, "f")
+
+
+def test_an_altered_file_of_a_set_fails_the_validation_so_that_the_slot_is_held(server, boot, tmp_path):
+    site = server.publish(("check.sh", "exec", "true"))
+    server.store[server.keep(b"true")] = f">{tmp_path}/ran".encode()
+    assert "held its slot" in boot(site).stderr
+    assert "it has been altered" in server.calls[0]["node"]["attributes"][FAULT_ATTRIBUTE]
+    assert not (tmp_path / "ran").exists()
+
+
+def test_a_cache_that_cant_be_written_is_done_without(server, store):
+    files, sha256 = store(), server.keep(b"good")
+    shutil.rmtree(files.folder)
+    assert files.read(sha256, 4, "f") == Path(files.folder, sha256).read_bytes() == b"good"
