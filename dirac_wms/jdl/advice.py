@@ -9,6 +9,8 @@ from dirac_wms.jdl.source import Warnings
 
 # Looking for the nearest name is slow, and a file with more unknown names than this wasn't typed.
 _MOST_SEARCHES = 300
+# The usual policies of glideinWMS read it, and it is spelt much like one of ours.
+_FOR_POLICIES = ("maxwalltime",)
 _PARAMETRIC = ("parametric",), "Parameters"
 _BY_EVENTS = ("events",), "Splittable = true"
 _WITH_NODES = ("collection", "dag"), "Nodes"
@@ -40,7 +42,11 @@ def on_names(groups: Iterable[Entries], kind: str, warnings: Warnings) -> None:
         for key, entry in entries.items():
             known = names.lookup(entry.name)
             if known is None:
-                if key not in searched and len(searched) < _MOST_SEARCHES:
+                if (
+                    key not in searched
+                    and key.lower() not in _FOR_POLICIES
+                    and len(searched) < _MOST_SEARCHES
+                ):
                     searched.add(key)
                     if near := names.nearest(entry.name):
                         warnings.add(entry.place, f"{entry.name} is not a known name; did you mean {near}?")

@@ -186,3 +186,7 @@ def test_reading_needs_only_the_standard_library():
         "print(*{name.partition('.')[0] for name in set(sys.modules) - before} - sys.stdlib_module_names)"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True).split() == ["dirac_wms"]
+
+
+def test_what_glidein_policies_read_is_no_misspelling():
+    assert not warnings('MaxWallTime = 9; NormMaxWallTime = 5; DESIRED_Sites = "a"; ImageSize = 1;')
