@@ -12,7 +12,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from dirac_wms.wire.messages import Attribute
-from dirac_wms.wire.startup import LIFETIMES, NAME_PATTERN, POLICIES
+from dirac_wms.wire.startup import ISOLATION, LIFETIMES, NAME_PATTERN, POLICIES
 
 _FILE_BYTES = 512 * 1024
 _NAME = re.compile(NAME_PATTERN)
@@ -21,7 +21,7 @@ _LARGEST_INTEGER = 2**63 - 1
 _DECLARED = {
     **dict.fromkeys(POLICIES, "C"),
     **dict.fromkeys((*LIFETIMES, "GLIDEIN_MaxMemMBs"), "I"),
-    "GLIDEIN_SEs": "S",
+    **dict.fromkeys(("GLIDEIN_SEs", ISOLATION), "S"),
 }
 _FUNCTIONS = """\
 _wms_drop() {{

@@ -9,12 +9,11 @@ import msgspec
 
 from dirac_wms.core.errors import BadInput, TooLarge
 from dirac_wms.core.limits import QUANTITY
-from dirac_wms.jdl.parser import parse_expression
+from dirac_wms.services.rules import POLICY_NAMES, Isolation, checked_expressions
 from dirac_wms.wire import startup
 from dirac_wms.wire.messages import Attribute
 
 _ATTRIBUTES_BYTES = 256 * 1024
-_POLICIES = {name.lower() for name in startup.POLICIES}
 _LIFETIMES = {name.lower() for name in startup.LIFETIMES}
 TOKEN_PATTERN = r"wms(?:pilot)?_[0-9a-f]{48}|wms1\.[A-Za-z0-9_-]{40,}"
 # Two searches that each begin with a literal are many times faster than one of both.
@@ -66,18 +65,17 @@ def checked_values(
         value = attributes.get(name)
         if name.lower() in _LIFETIMES and not (type(value) is int and 0 <= value <= QUANTITY):
             raise BadInput(f"{name} must be an attribute with a whole number of seconds")
-    policies = {name: str(value) for name, value in attributes.items() if name.lower() in _POLICIES}
+        is_wish = str(value).upper() in (Isolation.OPTIONAL, Isolation.REQUIRED)
+        if name.lower() == startup.ISOLATION.lower() and not is_wish:
+            raise BadInput(f"in a set, {name} must be OPTIONAL or REQUIRED: for NEVER, use `policy set`")
+    policies = {name: str(value) for name, value in attributes.items() if name.lower() in POLICY_NAMES}
     plain = {name: value for name, value in attributes.items() if name not in policies}
     for name, value in plain.items():
         if isinstance(value, str) and not value.isprintable():
             raise BadInput(f"{name} must be one line of text")
     # Scripts see each on one line.
     texts = {name: " ".join(text.splitlines()).strip() for name, text in {**expressions, **policies}.items()}
-    for name, text in texts.items():
-        try:
-            parse_expression(text)
-        except BadInput as error:
-            raise BadInput(f"{name} doesn't parse: {error.message}") from None
+    checked_expressions(texts)
     return plain, texts
 
 

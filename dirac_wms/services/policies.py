@@ -15,7 +15,16 @@ from dirac_wms.db.tables import pilots
 from dirac_wms.jdl.conditions import condition
 from dirac_wms.services.ledger import JobDb, Ledger
 from dirac_wms.services.resources import CeShape, PilotState
-from dirac_wms.services.rules import MOST_NAMES, Isolation, Scope, announce, list_names, names_read
+from dirac_wms.services.rules import (
+    MOST_NAMES,
+    POLICY_NAMES,
+    Isolation,
+    Scope,
+    announce,
+    checked_policy,
+    list_names,
+    names_read,
+)
 
 _MOST_BANS = 10_000
 _ANYWHERE = {"Start": "Start", "Preempt": "Preempt", "BannedUsers": "BannedUsers"}
@@ -98,6 +107,9 @@ def register_policy(tx: Transaction, site: str, shape: CeShape) -> None:
     }
     try:
         checked = dict(_checked(Scope.SITE, name, value) for name, value in given.items())
+        for name, value in shape.attributes.items():
+            if name.lower() in POLICY_NAMES and isinstance(value, str):
+                checked_policy(name, value)
     except BadInput as error:
         raise BadInput(f"CE {shape.name}: {error.message}") from None
     rows = tx.rows(sa.select(policies).where(_THESE), of=Scope.SITE.value, who=site, at=shape.name)
@@ -119,7 +131,7 @@ def _checked(scope: Scope, written: str, value: str | list[str]) -> tuple[str, s
     if not (value := value.strip()):
         return name, ""
     if name != "Isolation":
-        condition(written.strip(), value)
+        checked_policy(written.strip(), value)
         return name, value
     if value.upper() not in Isolation.__members__:
         raise BadInput(f"{written.strip()} must be NEVER, OPTIONAL or REQUIRED, not {value[:100]!r}")

@@ -17,15 +17,17 @@ from dirac_wms.db.tables import counters
 from dirac_wms.jdl import tree
 from dirac_wms.jdl.conditions import Condition, condition
 from dirac_wms.jdl.expressions import CLOCK_NAMES, IN_NEEDS
+from dirac_wms.jdl.parser import parse_expression
 from dirac_wms.services.resources import Resource
+from dirac_wms.wire.startup import ISOLATION, POLICIES, PREEMPTS, STARTS
 
 MOST_NAMES = 1000
 VERSION = sa.select(counters.c.value).where(counters.c.name == "policy")
 _MOST_EXPRESSIONS = 100
 # A queue's key always covers these, or no job has them.
-_ALWAYS_KNOWN = CLOCK_NAMES | {"owner", "ownergroup", *map(str.lower, IN_NEEDS)}
-_NODES_STARTS = ("start", "glidein_start", "glideclient_start", "glideclient_group_start")
-_NODES_PREEMPTS = ("preempt", "glidein_preempt")
+_MEASURED = ("remoteusercpu", "remotewallclocktime", "jobcurrentstartdate")
+_ALWAYS_KNOWN = CLOCK_NAMES | {"owner", "ownergroup", *_MEASURED, *map(str.lower, IN_NEEDS)}
+POLICY_NAMES = frozenset(map(str.lower, POLICIES))
 
 
 class Scope(StrEnum):
@@ -61,17 +63,24 @@ def names_read(conditions: Iterable[Condition]) -> frozenset[str]:
     return frozenset(n for n in names if not n.startswith(pilots_own) and len(n) <= NAME_CHARACTERS)
 
 
+def checked_policy(name: str, text: str) -> Condition:
+    checked = condition(name, text)
+    if isinstance(parse_expression(text), tree.Text):
+        raise BadInput(f"{name} is a string, which is never true: leave out the quotes around it")
+    return checked
+
+
 def checked_expressions(expressions: Mapping[str, str]) -> dict[str, Condition]:
     """A node's. One that referred to another could make the work of an evaluation grow without bound."""
     if len(expressions) > _MOST_EXPRESSIONS:
         raise TooLarge(f"a node may advertise at most {_MOST_EXPRESSIONS} expressions")
-    checked = {name.lower(): condition(name[:100], text) for name, text in expressions.items()}
+    checked = {
+        name.lower(): (checked_policy if name.lower() in POLICY_NAMES else condition)(name[:100], text)
+        for name, text in expressions.items()
+    }
     for name, each in checked.items():
         others = (each.foreign_names | each.own_names) & checked.keys()
-        if (others and name not in (*_NODES_STARTS, *_NODES_PREEMPTS)) or others & {
-            *_NODES_STARTS,
-            *_NODES_PREEMPTS,
-        }:
+        if (others and name not in POLICY_NAMES) or others & POLICY_NAMES:
             raise BadInput(f"the expression {name[:100]} may not refer to the expression {min(others)[:100]}")
     return checked
 
@@ -130,15 +139,16 @@ def _policy(rules: Rules, resource: Resource, group: str) -> Policy:
             for whose, values in layers
             if name in values
         ]
-        for each in on_nodes:
+        for each in map(str.lower, on_nodes):
             if each in scripted or each in advertised:
                 given = scripted.get(each) or _as_condition(each, advertised[each])
                 found.append(Rule(f"the pilot's {each.upper()}", given))
         return tuple(found)
 
-    starts, preempts = gather("Start", _NODES_STARTS), gather("Preempt", _NODES_PREEMPTS)
+    starts, preempts = gather("Start", STARTS), gather("Preempt", PREEMPTS)
     wishes = [values["Isolation"] for _, values in layers if "Isolation" in values]
-    if str(advertised.get("glidein_glexec_use", "")).upper() == Isolation.REQUIRED:
+    # A node can only ask for more, and a script's misspelling must not leave jobs together.
+    if str(advertised.get(ISOLATION.lower(), "")).upper() not in ("", Isolation.NEVER, Isolation.OPTIONAL):
         wishes.append(Isolation.REQUIRED)
     return Policy(
         starts,

@@ -19,10 +19,13 @@ FILES_IN_A_SET = 200
 FAULT_ATTRIBUTE = "PilotFault"
 FAULT_PREFIX = "Validation failed: "
 # These are always ClassAd text, however they are given.
-POLICIES = ("GLIDEIN_Start", "GLIDECLIENT_Start", "GLIDECLIENT_Group_Start", "START", "PREEMPT")
+STARTS = ("START", "GLIDEIN_Start", "GLIDECLIENT_Start", "GLIDECLIENT_Group_Start")
+PREEMPTS = ("PREEMPT", "GLIDEIN_Preempt")
+POLICIES = (*STARTS, *PREEMPTS)
 # These are always whole seconds.
 MAX_WALLTIME, JOB_MAX_TIME, MAX_IDLE = "GLIDEIN_Max_Walltime", "GLIDEIN_Job_Max_Time", "GLIDEIN_Max_Idle"
 LIFETIMES = (MAX_WALLTIME, JOB_MAX_TIME, MAX_IDLE)
+ISOLATION = "GLIDEIN_Glexec_Use"
 NAME_PATTERN = r"[A-Za-z_][A-Za-z0-9_]{0,254}"
 
 Kind = Literal["regular", "exec", "wrapper", "untar"]

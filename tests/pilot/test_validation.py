@@ -172,3 +172,9 @@ def test_a_signal_ends_a_pilot_whose_script_hangs(server, start, tmp_path):
     pilot.wait()
     assert "SIGTERM" in server.calls[-1]["leaving"]
     assert (is_alive(script), os.path.exists(pilot.scratch)) == (False, False)
+
+
+def test_a_wish_for_isolation_and_a_preempt_need_no_vars_line(check):
+    found = check("add_config_line GLIDEIN_Glexec_Use REQUIRED; add_config_line GLIDEIN_Preempt 'CPU < 1'")
+    assert found.attributes["GLIDEIN_Glexec_Use"] == "REQUIRED"
+    assert found.expressions == {"GLIDEIN_Preempt": "CPU < 1"}

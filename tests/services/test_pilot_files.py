@@ -90,7 +90,11 @@ def test_a_replaced_set_stays_for_the_pilots_that_wait(world):
         (lambda: checked_values({"a": 1}, {"A": "1"}), "set twice"),
         (lambda: checked_values({"a": "1\nb 2"}, {}), "one line"),
         (lambda: checked_values({"GLIDEIN_Max_Idle": "soon"}, {}), "whole number of seconds"),
-        (lambda: checked_values({"GLIDEIN_Start": "(("}, {}), "GLIDEIN_Start doesn't parse"),
+        (lambda: checked_values({"GLIDEIN_Start": "(("}, {}), "GLIDEIN_Start: .* is not an expression"),
+        (lambda: checked_values({}, {"Fast": "nosuch(1)"}), "the function 'nosuch' is unknown"),
+        (lambda: checked_values({}, {"a": "b + 1", "b": "CPU"}), "may not refer to the expression b"),
+        (lambda: checked_values({}, {"START": '"CPU > 1"'}), "is a string"),
+        (lambda: checked_values({"GLIDEIN_Glexec_Use": "NEVER"}, {}), "policy set"),
     ],
 )
 def test_what_would_fail_on_every_worker_is_refused(act, cause):
