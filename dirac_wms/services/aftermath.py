@@ -14,11 +14,18 @@ from dirac_wms.services.jobs import Job
 from dirac_wms.services.ledger import Ledger
 from dirac_wms.services.matching import Filter
 from dirac_wms.services.queues import GridQueues
-from dirac_wms.services.resources import Resource
+from dirac_wms.services.resources import Resource, account_name
 from dirac_wms.services.rules import announce
 from dirac_wms.services.settings import ServerSettings
 
 _LONGEST_QUARANTINE_SECONDS = 24 * 3600
+# Bad jobs that have nowhere else to go are first in line at each probe, and would keep their node closed.
+_FREE_PROBES = 3
+_FAILED_THERE = sa.select(strikes.c.number).where(
+    strikes.c.job_id == sa.bindparam("job"),
+    strikes.c.node == sa.bindparam("at"),
+    strikes.c.outcome != Outcome.UNFIT.value,
+)
 _BLAMABLE = (Outcome.FAILED, Outcome.LOST, Outcome.UNFIT)
 _STRUCK_JOBS = sa.select(strikes.c.job_id).where(strikes.c.node.in_(KEYS))
 _RELEASE = quarantines.delete().where(quarantines.c.node.in_(KEYS))
@@ -38,14 +45,14 @@ class Review:
 
     def __init__(self, ledger: Ledger, parts: Aftermath) -> None:
         self._ledger = ledger
-        self._match, self._settings = parts.match, parts.settings
+        self._queues, self._match, self._settings = parts
         self._growth = Growth(ledger.tx, parts.queues, parts.match, parts.settings.limit_growth)
-        self._sound: set[str] = set()
+        self._sound: set[tuple[str, str]] = set()  # nodes, each with an owner
         self._strikes: list[tuple[Any, ...]] = []
 
-    def succeeded(self, sender: Resource | None) -> None:
+    def succeeded(self, job: Job, sender: Resource | None) -> None:
         if sender:
-            self._sound.add(sender.node)
+            self._sound.add((sender.node, job.owner))
 
     def failed(
         self,
@@ -61,23 +68,45 @@ class Review:
             if limit in GROWING and (more := self._growth.grow(job, limit, usage[1], sender)):
                 outcome, message = Outcome.OUTGROWN, f"{message}; the next attempt gets {more}"
         elif outcome in _BLAMABLE and sender and sender.node and self._settings.quarantine_failures:
-            if sender.node in self._match.rules.quarantined:
-                outcome, message = Outcome.UNFIT, f"On a quarantined node: {message}"
-            spent = outcome is not Outcome.UNFIT
-            row = (job.id, job.attempts, sender.node, outcome.value, message, usage[0], self._ledger.tx.now)
-            self._strikes.append((*row, not spent))
+            outcome, message = self._strike(job, outcome, message, usage[0], sender)
         if outcome in (Outcome.EVICTED, Outcome.OUTGROWN):
             note_size(job, usage[1])
         return outcome, message
 
+    def _strike(
+        self, job: Job, outcome: Outcome, message: str, seconds: float, sender: Resource
+    ) -> tuple[Outcome, str]:
+        tx, suspect, counted = self._ledger.tx, sender.node, outcome
+        held = self._match.rules.quarantined.get(suspect)
+        if outcome is Outcome.UNFIT and self._may_be_its_owners_trouble(job, sender):
+            suspect = account_name(suspect, job.owner)
+        elif held:
+            is_late_probe = held.probes >= _FREE_PROBES and outcome is not Outcome.UNFIT
+            if is_late_probe and tx.row(_FAILED_THERE, job=job.id, at=suspect):
+                return outcome, message
+            counted, message = Outcome.UNFIT, f"On a quarantined node: {message}"
+        is_free = counted is Outcome.UNFIT
+        self._strikes.append(
+            (job.id, job.attempts, suspect, outcome.value, message, seconds, tx.now, is_free)
+        )
+        return counted, message
+
+    def _may_be_its_owners_trouble(self, job: Job, sender: Resource) -> bool:
+        """One locked account, or a broken Apptainer, must not close the node to everybody."""
+        queue = self._queues.load(self._ledger.tx, [job.queue_id])[job.queue_id]
+        return bool(queue.needs.container) or (
+            sender.shape.isolation == "sudo" and self._match.isolates(queue, sender)
+        )
+
     def finish(self) -> None:
         tx, quarantined = self._ledger.tx, self._match.rules.quarantined
-        if self._sound and self._match.any_strikes:
+        sound = {name for node, owner in self._sound for name in (node, account_name(node, owner))}
+        if sound and self._match.any_strikes:
             # A job that fails on a sound node says nothing against the other nodes that it failed on.
-            tx.change_in(_PARDON, sorted({row.job_id for row in tx.rows_in(_STRUCK_JOBS, list(self._sound))}))
-        struck = [row for row in self._strikes if row[2] not in self._sound]
+            tx.change_in(_PARDON, sorted({row.job_id for row in tx.rows_in(_STRUCK_JOBS, list(sound))}))
+        struck = [row for row in self._strikes if row[2] not in sound]
         tx.insert(strikes, struck)
-        released = self._sound & quarantined.keys()
+        released = sound & quarantined.keys()
         probed = {
             row[2] for row in struck if row[2] in quarantined and quarantined[row[2]].probe_at <= tx.now
         }

@@ -1,6 +1,7 @@
 """What a CE's next pilot is likely to find, which its agent can't know."""
 
 import math
+from dataclasses import replace
 from functools import lru_cache
 
 import msgspec
@@ -12,7 +13,7 @@ from dirac_wms.db.startup_tables import pilot_sets
 from dirac_wms.db.tables import pilots
 from dirac_wms.services.resources import CeShape, PilotState, Resource, resource
 from dirac_wms.wire.messages import Attribute, Node
-from dirac_wms.wire.startup import FAULT_ATTRIBUTE
+from dirac_wms.wire.startup import FAULT_ATTRIBUTE, MAX_WALLTIME
 
 # Workers change, so after this long with no pilot another is worth sending.
 _MEMORY_SECONDS = 6 * 3600
@@ -63,7 +64,7 @@ def expected(tx: Transaction, site: str, shape_json: str) -> Resource:
 def _on_the_best_of(bare: Resource, texts: tuple[str, ...], same_life: bool) -> Resource:
     shape = bare.shape
     nodes = [msgspec.json.decode(text, type=Node) for text in texts]
-    lives = [node["attributes"].get("GLIDEIN_Max_Walltime") for node in nodes]
+    lives = [node["attributes"].get(MAX_WALLTIME) for node in nodes]
     longest = max(life if isinstance(life, int | float) and life > 0 else math.inf for life in lives)
     if same_life and longest < bare.total.seconds:
         # A script has shortened it, and a pilot needs a little of it to start and to leave.
@@ -86,9 +87,20 @@ def _on_the_best_of(bare: Resource, texts: tuple[str, ...], same_life: bool) -> 
             "gpus": shape.gpus,
         },
     }
-    return resource(
-        bare.site, *(msgspec.json.encode(part, order="sorted").decode() for part in (shape, best))
-    )
+    # These differ a little on nodes that are alike.
+    kept = {*_of_one_pilot(shape), "CPU", MAX_WALLTIME}
+    common = {name: value for name, value in attributes.items() if name in kept}
+    variants = [best]
+    for node in nodes:
+        own = {name: value for name, value in node["attributes"].items() if name not in kept}
+        variants.append({**node, "host": "", "attributes": {**own, **common}, "total": best["total"]})
+    encoded = [msgspec.json.encode(part, order="sorted").decode() for part in (shape, *variants)]
+    return _any_of(*dict.fromkeys(resource(bare.site, encoded[0], text) for text in encoded[1:]))
+
+
+@lru_cache(maxsize=2000)
+def _any_of(first: Resource, *others: Resource) -> Resource:
+    return replace(first, alternatives=others) if others else first
 
 
 def _of_one_pilot(shape: CeShape) -> list[str]:

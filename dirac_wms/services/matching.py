@@ -14,13 +14,14 @@ from dirac_wms.services.expressions import TOO_SLOW, Moment, Verdict, evaluate
 from dirac_wms.services.queues import Queue
 from dirac_wms.services.records import iso_time
 from dirac_wms.services.refusals import Kind, Refusal, lack_of_nodes, misplacements, shortages
-from dirac_wms.services.resources import Resource, Room
+from dirac_wms.services.resources import Resource, Room, account_name
 from dirac_wms.services.rules import VERSION, Isolation, Policy, Rules
 from dirac_wms.services.sites import Closure, closed_sites
 
 __all__ = ["TOO_SLOW", "Filter", "jobs_that_fit", "take"]
 
 _PULSE = sa.select(VERSION.scalar_subquery(), sa.select(strikes.c.job_id).limit(1).scalar_subquery())
+_OF_NODES = (Kind.REQUIREMENTS, Kind.START, Kind.PREEMPT)
 _SORTING = Refusal(Kind.SORTING, "it is being sorted again, for a policy that reads more of its attributes")
 
 
@@ -115,6 +116,13 @@ class Filter:
                 )
             elif room.cores < resource.total.cores:
                 yield Refusal(Kind.QUARANTINE, "the node is quarantined, and is being probed")
+        if self.rules.quarantined and resource.node:
+            row = self.rules.quarantined.get(account_name(resource.node, queue.owner))
+            if row and self.now < row.probe_at:
+                until = iso_time(row.probe_at)
+                yield Refusal(
+                    Kind.QUARANTINE, f"the node is closed to {queue.owner} until {until}: {row.reason}"
+                )
         if needs.avoid and needs.avoid == resource.node and self.now < needs.avoid_until:
             yield Refusal(Kind.AVOIDED, "this node failed its last attempt, so other nodes go first")
         if resource.shape.owners is not None and queue.owner not in resource.shape.owners:
@@ -140,6 +148,18 @@ class Filter:
         return verdict if verdict.volatile else verdicts.put((queue, resource), verdict)
 
     def _judge(self, queue: Queue, resource: Resource, room: Room, in_detail: bool) -> Verdict:
+        verdict = self._judge_node(queue, resource, room, in_detail)
+        if resource.alternatives and verdict.refusals and verdict.refusals[0].kind in _OF_NODES:
+            volatile = verdict.volatile
+            for other in resource.alternatives:
+                second = self._verdict(queue, other, room)
+                volatile |= second.volatile
+                if not second.refusals:
+                    return second._replace(volatile=volatile)
+            return verdict._replace(volatile=volatile)
+        return verdict
+
+    def _judge_node(self, queue: Queue, resource: Resource, room: Room, in_detail: bool) -> Verdict:
         if self._ignore_placement:
             return Verdict()
         needs, rules = queue.needs, self.rules

@@ -218,7 +218,7 @@ class ReportBatch:
             self._advance(job, done=outcome is Outcome.SUCCEEDED)
         if outcome is Outcome.SUCCEEDED:
             self._run_times.record(job.queue_id, wall_seconds)
-            self._review.succeeded(sender)
+            self._review.succeeded(job, sender)
             message = "Finished"
         else:
             self._run_times.forget(job.queue_id)

@@ -96,10 +96,17 @@ class Resource:
     expressions: dict[str, str]  # as ClassAd text
     node: str  # site/host, or empty unless it is one pilot's
     unseen: bool  # no pilot has said what the workers have
+    # For a CE's next pilot: what it would be on the known nodes that advertise something else.
+    alternatives: tuple["Resource", ...] = ()
 
 
 def node_name(site: str, host: str) -> str:
     return f"{site}/{host}"[:NAME_CHARACTERS]
+
+
+def account_name(node: str, owner: str) -> str:
+    """What is quarantined when a node can't start the jobs of one owner, and may start others'."""
+    return f"{node}:{owner}"[:NAME_CHARACTERS]
 
 
 @lru_cache(maxsize=20_000)

@@ -196,6 +196,7 @@ def test_a_refusal_names_the_clause_of_requirements(world):
         ({"PREEMPT": 'eval("1")'}, "the function 'eval' is unknown"),
         ({"Start": "a == %s"}, "means nothing"),
         ({"Start": "x || " * 3000 + "x"}, "at most 10,000 characters"),
+        ({"Start": '"Memory > 1"'}, "is a string"),
         ({"Isolation": "sometimes"}, "NEVER, OPTIONAL or REQUIRED"),
         ({"Strat": "true"}, "Start"),
         ({"BannedUsers": "a/b"}, "a banned user"),
@@ -210,6 +211,8 @@ def test_a_wrong_policy_is_refused_whole(world, changes, cause):
 def test_a_ce_with_a_wrong_policy_is_refused(world):
     with pytest.raises(BadInput, match="CE ce: Preempt"):
         world.pilot(preempt="((")
+    with pytest.raises(BadInput, match="CE ce: GLIDEIN_Start"):
+        world.pilot(attributes={"GLIDEIN_Start": "Memory >"})
 
 
 @pytest.mark.parametrize("scope", [{}, {"site": "B"}, {"group": "users"}])
@@ -233,3 +236,30 @@ def test_a_job_doesnt_go_back_to_where_its_size_evicted_it(world):
     assert pilot.sync(usage=usage(pilot, job, 150))["stop"] == [(job, 1)]
     pilot.end(job, "stopped")
     assert pilot.take() == []
+
+
+def test_a_preempt_on_what_is_measured_binds_before_any_job_is_sorted_again(world):
+    job, pilot = world.submit(), world.pilot()
+    pilot.start(*pilot.take())
+    world.wms.steering.policies.change(OPERATOR, {"Preempt": "RemoteWallClockTime > 10"})
+    assert pilot.sync(usage=usage(pilot, job, wall_seconds=60))["stop"] == [(job, 1)]
+
+
+def test_a_misspelt_wish_for_isolation_is_taken_for_required(world):
+    world.submit()
+    assert world.pilot(node={"attributes": {"GLIDEIN_Glexec_Use": "REQUIRE"}}).take() == []
+
+
+@pytest.mark.parametrize(
+    "newest",
+    [
+        {"attributes": {"CMSSW_LIST": "13"}},
+        {"attributes": {"CMSSW_LIST": "14"}, "expressions": {"START": "false"}},
+    ],
+)
+def test_a_job_calls_for_a_pilot_if_any_known_node_would_take_it(world, newest):
+    for node in ({"attributes": {"CMSSW_LIST": "14"}}, newest):
+        world.pilot(node=node).sync(free=False)
+    for release in ("14", "15"):
+        world.submit(TRUE + f'Requirements = stringListMember("{release}", other.CMSSW_LIST);')
+    assert world.wms.pilots.demand("A", [CeShape("ce")])["ce"] == 1

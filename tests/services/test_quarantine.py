@@ -1,10 +1,11 @@
 """Black holes."""
 
+import msgspec
 import pytest
 
 from dirac_wms.core.errors import NotFound
 from dirac_wms.services.control import Kill
-from tests.support.services import OPERATOR, TRUE
+from tests.support.services import ANA, BOB, OPERATOR, TRUE
 
 
 def nodes(world):
@@ -23,6 +24,13 @@ def fail(pilot, most=1000, outcome="failed"):
 def succeed(pilot):
     (job,) = pilot.take()
     pilot.end(job)
+
+
+@pytest.fixture
+def brief(world):
+    """Probes come after 5, 10, 20 and 40 s."""
+    world.settings = msgspec.structs.replace(world.settings, quarantine_seconds=5)
+    world.restart()
 
 
 @pytest.fixture
@@ -155,3 +163,40 @@ def test_a_retry_prefers_another_node_but_doesnt_wait_long_for_one(world, pair):
     assert first.take() == [job]
     first.end(job, "lost")
     assert (first.take(), other.take()) == ([], [job])
+
+
+@pytest.mark.parametrize(("shape", "jdl"), [({"isolation": "sudo"}, ""), ({}, 'Container = "/a.sif";')])
+def test_a_broken_account_or_container_closes_the_node_to_that_owner_only(world, brief, shape, jdl):
+    pilot = world.pilot(node={"host": "n", "attributes": {"HasApptainer": True}}, **shape)
+    bobs = world.submit(TRUE + jdl, BOB)
+    assert fail(pilot, outcome="unfit") == [bobs] * 5
+    anas = world.submit()
+    assert (pilot.run_all(), nodes(world)) == ([anas], {"A/n:bob": "quarantined"})
+    world.pass_time(6, calling=[pilot])
+    assert fail(pilot, outcome="unfit") == [bobs]
+    world.pass_time(11, calling=[pilot])
+    assert (pilot.run_all(), nodes(world)) == ([bobs], {})
+
+
+def test_bad_jobs_that_can_run_nowhere_else_dont_keep_their_node_closed(world, brief):
+    good, only = world.pilot(site="B"), world.pilot(node={"host": "n"})
+    bad_jobs = [world.submit(TRUE + 'Site = "A";') for _ in range(5)]
+    fail(only)
+    world.submit()
+    succeed(good)
+    assert nodes(world) == {"A/n": "quarantined"}
+    sound = world.submit(TRUE + 'Site = "A";')
+    for seconds in (6, 11, 21):
+        world.pass_time(seconds, calling=[good, only])
+        assert fail(only) == bad_jobs[:1]
+    world.pass_time(41, calling=[good, only])
+    assert fail(only, 5) == bad_jobs
+    assert (only.run_all(), nodes(world)) == ([sound], {})
+    assert {world.state(job) for job in bad_jobs} == {"Failed"}
+
+
+def test_why_names_the_quarantine_of_a_ces_only_node(world):
+    job = world.submit()
+    fail(world.pilot(type="local"), outcome="unfit")
+    (cause,) = world.wms.why.job(ANA, job)["Causes"]
+    assert "the node is quarantined until" in cause["Reason"]

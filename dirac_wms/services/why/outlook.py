@@ -149,7 +149,10 @@ def _refusals(match: Filter, queue: Queue, prospect: Prospect, in_detail: bool) 
     ce = prospect.next_pilot
     first = match.refusal(queue, ce, ce.total)
     if not first:
-        return []
+        # A local CE's next pilot would be on the same node.
+        own = [match.refusal(queue, p, p.total) for p in prospect.running] if ce.shape.type == "local" else []
+        closed = [refusal for refusal in own if refusal and refusal.kind is Kind.QUARANTINE]
+        return closed[:1] if closed == own else []
     asked = [] if first.kind is Kind.SLOW else prospect.running[:_PILOTS_ASKED]
     if any(not match.refusal(queue, pilot, pilot.total) for pilot in asked):
         return []
