@@ -88,7 +88,7 @@ class Agent:
                     if not self._woken.is_set():
                         failures, self._urged = failures + 1, False
                         log.log(logging.WARNING if failures == 1 else logging.DEBUG, "Retrying: %s", error)
-                        self._woken.wait(pause_seconds(failures, _LONGEST_PAUSE_SECONDS))
+                        self._woken.wait(pause_seconds(failures, _LONGEST_PAUSE_SECONDS, error))
                 else:
                     if failures:
                         log.info("Working again")

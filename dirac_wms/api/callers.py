@@ -1,10 +1,13 @@
 """Finds out who calls, and keeps a record of what operators and agents change."""
 
 import asyncio
+import base64
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
 
-from dirac_wms.api.threads import on_tokens
+from dirac_wms.api.exchange import Exchange
+from dirac_wms.api.gate import Gate
+from dirac_wms.core.errors import NotAuthenticated
 from dirac_wms.core.identity import Caller, Role
 from dirac_wms.services.audit import Audit
 from dirac_wms.services.tokens import Tokens
@@ -16,13 +19,25 @@ _ISSUER_SECONDS = 11
 _ACTIONS: set[asyncio.Task[Any]] = set()
 
 
-async def identify(tokens: Tokens, token: str) -> Caller:
-    if caller := tokens.remembered(token):
-        return caller
+async def admit(tokens: Tokens, gate: Gate, exchange: Exchange) -> Caller:
+    """Raises Overloaded if there is no room for this caller's request."""
+    token = _token(exchange)
+    caller = tokens.remembered(token)
+    if not caller:
+        ticket = gate.admit_stranger(exchange.address, exchange.early_bytes)
+        try:
+            caller = await _look_up(tokens, token)
+        finally:
+            ticket.give_back()
+    exchange.let_in(gate.admit(caller))
+    return caller
+
+
+async def _look_up(tokens: Tokens, token: str) -> Caller:
     if fetch := tokens.prepare(token):
         # Here, and not in a thread, so that an issuer that hangs holds up only its own users.
         await asyncio.wait([asyncio.wrap_future(fetch)], timeout=_ISSUER_SECONDS)
-    return await on_tokens(tokens.authenticate, token)
+    return await asyncio.to_thread(tokens.authenticate, token)
 
 
 async def audited(
@@ -47,3 +62,15 @@ async def audited(
     _ACTIONS.add(task)
     task.add_done_callback(_ACTIONS.discard)
     return await asyncio.shield(task)
+
+
+def _token(exchange: Exchange) -> str:
+    scheme, _, value = exchange.header("Authorization").partition(" ")
+    if scheme.lower() == "bearer" and value.strip():
+        return value.strip()
+    if scheme.lower() == "basic":
+        try:
+            return base64.b64decode(value).decode().partition(":")[2]
+        except ValueError:
+            pass
+    raise NotAuthenticated("a token is needed: send it as `Authorization: Bearer TOKEN`")

@@ -5,6 +5,7 @@ size first, and then says where the body goes.
 """
 
 import asyncio
+import contextvars
 import logging
 from collections.abc import Awaitable, Callable, Generator
 from dataclasses import dataclass, field
@@ -14,6 +15,8 @@ from urllib.parse import parse_qsl
 
 from twisted.web import http
 
+from dirac_wms.api.connections import Channel
+from dirac_wms.api.gate import Ticket
 from dirac_wms.api.threads import on_storage
 from dirac_wms.core.errors import TooLarge
 from dirac_wms.core.limits import MB
@@ -23,7 +26,10 @@ log = logging.getLogger(__name__)
 _CHUNK_BYTES = 256 * 1024
 # Closing at once would reset the connection, and the client would see that instead of the refusal.
 _DISCARD_SECONDS = 2.0
-_IDLE_SECONDS = 120
+# How much of a body is taken before anything asks for it. One more read from the socket may follow.
+_EARLY_BYTES = 64 * 1024
+# A smaller reply fits the connection's own buffer.
+_COUNTED_REPLY_BYTES = 64 * 1024
 
 
 @dataclass(slots=True)
@@ -50,8 +56,10 @@ Handler = Callable[["Exchange"], Awaitable[Response]]
 
 
 class Exchange(http.Request):
-    def __init__(self, channel: Any, handler: Handler) -> None:
+    def __init__(self, channel: Channel, handler: Handler) -> None:
         super().__init__(channel)
+        self._line = channel
+        self._ticket: Ticket | None = None
         self._handler = handler
         self._task: asyncio.Task[None] | None = None
         self._early: list[bytes] = []
@@ -62,9 +70,33 @@ class Exchange(http.Request):
         self._paused = self._complete = False
         self._failure: Exception | None = None
         self._arrived = asyncio.Event()
-        self._writable = asyncio.Event()
         self.verb = self.route = ""
         self.query: dict[str, str] = {}
+        self.only_reads = False
+
+    @property
+    def address(self) -> str:
+        return str(self._line.getPeer().host)
+
+    @property
+    def early_bytes(self) -> int:
+        """The most of the body that may be in memory before it is asked for."""
+        return 2 * _EARLY_BYTES if self._declared is None else min(self._declared, 2 * _EARLY_BYTES)
+
+    def let_in(self, ticket: Ticket) -> None:
+        """The ticket is given back when the reply has left, or the client has."""
+        self._ticket = ticket
+        self._line.keep()
+
+    def count_reply(self, response: Response) -> None:
+        """Raises Overloaded if memory is short, but only if repeating the request would do no harm."""
+        size = len(response.body) if response.stream is None else min(response.size or MB, _CHUNK_BYTES)
+        if size > _COUNTED_REPLY_BYTES and self._ticket:
+            self._ticket.take("replies", size, force=not self.only_reads)
+
+    def abandon(self) -> None:
+        if self._task:
+            self._task.cancel()
 
     def header(self, name: str) -> str:
         values = self.requestHeaders.getRawHeaders(name.encode())
@@ -80,14 +112,28 @@ class Exchange(http.Request):
             self.handleContentChunk(data)
         self._resume_input()
         if not self._complete and not self._failure:
+            self._line.expect_body()
             await self._arrived.wait()
         if self._failure:
             raise self._failure
 
     async def body(self, limit: int) -> bytes:
+        """The whole body, which counts against the caller's share of memory."""
         parts: list[bytes] = []
-        await self.receive(parts.append, limit, "a request")
-        return b"".join(parts)
+        ticket = self._ticket
+        assert ticket, "only a request that was let in may have its body read"
+
+        def count_and_keep(data: bytes) -> None:
+            ticket.take("bodies", len(data))
+            parts.append(data)
+
+        if self._declared and self._declared <= limit:
+            ticket.take("bodies", self._declared)
+        try:
+            await self.receive(parts.append if self._declared else count_and_keep, limit, "a request")
+            return b"".join(parts)
+        finally:
+            parts.clear()
 
     def gotLength(self, length: int | None) -> None:
         # Twisted offers the request line only after the body.
@@ -96,7 +142,10 @@ class Exchange(http.Request):
         self.route, _, query = channel._path.decode("latin-1").partition("?")
         self.query = dict(parse_qsl(query)) if query else {}
         self._declared = length
-        self._task = asyncio.get_running_loop().create_task(self._serve())
+        self.only_reads = self.verb == "GET"
+        self._line.expect_nothing()
+        # The present context may be that of the connection's last request, which had another caller.
+        self._task = asyncio.get_running_loop().create_task(self._serve(), context=contextvars.Context())
 
     def handleContentChunk(self, data: bytes) -> None:
         self._received += len(data)
@@ -104,7 +153,7 @@ class Exchange(http.Request):
             return
         if self._sink is None:
             self._early.append(data)
-            if self._received > MB and not self._paused:
+            if self._received > _EARLY_BYTES and not self._paused:
                 self._paused = True
                 self._socket().pauseProducing()
             return
@@ -119,21 +168,12 @@ class Exchange(http.Request):
     def requestReceived(self, command: bytes, path: bytes, version: bytes) -> None:
         self.method, self.uri, self.clientproto = command, path, version
         self._complete = True
+        self._line.expect_nothing()
         self._arrived.set()
 
     def connectionLost(self, reason: Any) -> None:
         http.Request.connectionLost(self, reason)
-        if self._task:
-            self._task.cancel()
-
-    def pauseProducing(self) -> None:
-        self._writable.clear()
-
-    def resumeProducing(self) -> None:
-        self._writable.set()
-
-    def stopProducing(self) -> None:
-        self._writable.clear()
+        self.abandon()
 
     def _socket(self) -> Any:
         return self.transport
@@ -147,40 +187,52 @@ class Exchange(http.Request):
             self._socket().resumeProducing()
 
     async def _serve(self) -> None:
-        response = await self._handler(self)
-        self._failure, self._early = self._failure or EOFError(), []
-        self._resume_input()
-        if not self._complete and self._declared is not None and self._declared <= MB:
-            self._arrived.clear()
-            await self._arrived.wait()
-        if self._complete:
-            await self._send(response)
-        else:
-            await self._refuse_early(response)
+        try:
+            response = await self._handler(self)
+            self._failure, self._early, self._sink = self._failure or EOFError(), [], None
+            self._resume_input()
+            if not self._complete and self._is_worth_finishing(response):
+                self._arrived.clear()
+                self._line.expect_body()
+                await self._arrived.wait()
+            if self._complete:
+                await self._send(response)
+            else:
+                await self._refuse_early(response)
+        finally:
+            # A cancelled task keeps its frames, and so the body, until the garbage collector finds the cycle.
+            self._task, self._failure = None, EOFError()
+            if self._ticket:
+                self._ticket.give_back()
+
+    def _is_worth_finishing(self, response: Response) -> bool:
+        """Whether to read and discard the rest of a refused body, which keeps the connection usable."""
+        small = self._declared is not None and self._declared <= MB
+        return small and "Retry-After" not in response.headers and not self._line.withholds_body
 
     async def _send(self, response: Response) -> None:
         self.setResponseCode(response.status)
         for name, value in _headers(response).items():
             self.setHeader(name, value)
+        # It ends only once the client has read it, or requests sent ahead would pile their replies up.
         if response.stream is None:
-            self.write(response.body)
+            for start in range(0, len(response.body), _CHUNK_BYTES):
+                self.write(response.body[start : start + _CHUNK_BYTES])
+                await self._line.drain()
         elif not await self._pump(response.stream):
             return
         self.finish()
 
     async def _pump(self, stream: Generator[bytes, None, None]) -> bool:
-        self._writable.set()
-        self.registerProducer(self, True)
         try:
             while (chunk := await on_storage(next, stream, None)) is not None:
                 self.write(chunk)
-                await asyncio.wait_for(self._writable.wait(), _IDLE_SECONDS)
+                await self._line.drain()
         except Exception as error:
             # The status is sent, so only a broken connection can tell the client that the body is short.
             log.error("%s was cut short: %r", self.route, error)
             self._socket().abortConnection()
             return False
-        self.unregisterProducer()
         return True
 
     async def _refuse_early(self, response: Response) -> None:
@@ -188,7 +240,11 @@ class Exchange(http.Request):
         lines = [f"HTTP/1.1 {response.status} {HTTPStatus(response.status).phrase}"]
         lines += [f"{name}: {value}" for name, value in headers.items()]
         self._socket().write("\r\n".join([*lines, "", ""]).encode() + response.body)
+        if self._ticket:
+            self._ticket.give_back()
+        self._line.let_go()
         await asyncio.sleep(_DISCARD_SECONDS)
+        self._line.expect_reading()
         self._socket().loseConnection()
 
 
@@ -196,16 +252,3 @@ def _headers(response: Response) -> dict[str, str]:
     headers = {"Content-Type": response.content_type, "X-Content-Type-Options": "nosniff", **response.headers}
     size = len(response.body) if response.stream is None else response.size
     return headers if size is None else {**headers, "Content-Length": str(size)}
-
-
-class HttpFactory(http.HTTPFactory):
-    noisy = False
-
-    def __init__(self, handler: Handler) -> None:
-        super().__init__(timeout=_IDLE_SECONDS)
-        self._handler = handler
-
-    def buildProtocol(self, addr: Any) -> Any:
-        protocol: Any = super().buildProtocol(addr)
-        protocol.requestFactory = lambda channel, queued: Exchange(channel, self._handler)
-        return protocol

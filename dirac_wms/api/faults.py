@@ -5,6 +5,7 @@ import logging
 import msgspec
 
 from dirac_wms.api.exchange import Response
+from dirac_wms.api.gate import TooManyRequests
 from dirac_wms.core import errors
 
 log = logging.getLogger(__name__)
@@ -16,6 +17,7 @@ _STATUSES = (
     (errors.NotPermitted, 403),
     (errors.NotFound, 404),
     (errors.Conflict, 409),
+    (TooManyRequests, 429),
     (errors.Unavailable, 503),
 )
 
@@ -34,7 +36,9 @@ def error_response(error: Exception) -> Response:
     body = msgspec.json.encode(
         {"error": {"code": known.code, "message": known.message, "details": known.details}}
     )
-    headers = {401: {"WWW-Authenticate": 'Bearer realm="dirac-wms"'}, 503: {"Retry-After": "1"}}.get(
-        status, {}
-    )
+    headers = {}
+    if status == 401:
+        headers["WWW-Authenticate"] = 'Bearer realm="dirac-wms"'
+    elif status in (429, 503):
+        headers["Retry-After"] = str(known.details.get("retry_after", 1))
     return Response(body, status, headers=headers)

@@ -2,11 +2,13 @@
 
 import asyncio
 import contextlib
+import itertools
 import logging
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
 from dirac_wms.core.errors import Unavailable
+from dirac_wms.core.urgency import mark_urgent
 from dirac_wms.services.calls import Call
 from dirac_wms.services.matchmaker import MatchMaker
 from dirac_wms.services.notifications import News
@@ -31,8 +33,8 @@ class SyncHub:
         self._match_maker = match_maker
         self._settings = settings
         # Its own thread, so that users' slow requests can't keep pilots waiting.
-        self._thread = ThreadPoolExecutor(1, "sync")
-        self._pending: list[tuple[Call, asyncio.Future[SyncReply]]] = []
+        self._thread = ThreadPoolExecutor(1, "sync", mark_urgent)
+        self._pending: dict[asyncio.Future[SyncReply], Call] = {}
         self._entries: dict[int, _Entry] = {}
         self._work_news = 0  # how often jobs have joined a queue
         self._look_for_work = False
@@ -41,6 +43,9 @@ class SyncHub:
     def idle_pilots(self) -> int:
         requests = (entry.call.request for entry in self._entries.values())
         return sum("free" in request and request["free"]["cores"] > 0 for request in requests)
+
+    def waiting(self) -> int:
+        return len(self._pending)
 
     def hear(self, news: News) -> None:
         for pilot_id in news.pilots:
@@ -61,9 +66,13 @@ class SyncHub:
             while True:
                 entry.wake.clear()
                 work_news, future = self._work_news, loop.create_future()
-                self._pending.append((call, future))
+                self._pending[future] = call
                 self._busy.set()
-                reply: SyncReply = await future
+                try:
+                    reply: SyncReply = await future
+                finally:
+                    # While the database hangs, the calls that pilots have given up must not pile up.
+                    self._pending.pop(future, None)
                 if _is_news(call, reply) or loop.time() >= deadline:
                     return reply
                 if work_news != self._work_news:
@@ -85,7 +94,8 @@ class SyncHub:
             if self._look_for_work or loop.time() >= next_poll:
                 self._look_for_work, next_poll = False, loop.time() + self._settings.poll_seconds
                 await self._wake_those_with_work()
-            batch, self._pending = self._pending[:_BATCH_CALLS], self._pending[_BATCH_CALLS:]
+            first = list(itertools.islice(self._pending, _BATCH_CALLS))
+            batch = [(self._pending.pop(future), future) for future in first]
             if batch := [(call, future) for call, future in batch if not future.done()]:
                 await self._run_batch(batch)
 

@@ -10,6 +10,8 @@ from prometheus_client import CollectorRegistry, Counter, ProcessCollector, gene
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from dirac_wms.api.connections import Connections
+from dirac_wms.api.gate import Gate
 from dirac_wms.core.states import State
 from dirac_wms.services.vitals import Probe, Pulse, Vitals
 from dirac_wms.services.wms import Wms
@@ -19,11 +21,13 @@ _PATIENCE_SECONDS = 5
 
 
 class Metrics(Collector):
-    def __init__(self, wms: Wms) -> None:
+    def __init__(self, wms: Wms, *others: Collector) -> None:
         self._wms = wms
         self._vitals = Vitals(wms)
         self._registry = CollectorRegistry()
         self._registry.register(self)
+        for other in others:
+            self._registry.register(other)
         ProcessCollector(registry=self._registry)
         self._requests = Counter(
             "dirac_wms_requests", "HTTP requests answered.", ["status"], registry=self._registry
@@ -65,6 +69,38 @@ class Metrics(Collector):
             family.add_metric([name], count)
         yield family
         yield _gauges("duty_failing", "Whether the duty's last pass failed.", "duty", failing)
+
+
+class Load(Collector):
+    """How near the server is to its limits, and what it has turned away."""
+
+    def __init__(self, gate: Gate, connections: Connections) -> None:
+        self._gate = gate
+        self._connections = connections
+
+    def collect(self) -> Iterator[Metric]:
+        lanes, connections = self._gate.lanes, self._connections
+        refusals = CounterMetricFamily(
+            "dirac_wms_refusals", "Requests turned away at a limit.", labels=["callers", "limit"]
+        )
+        for lane in lanes:
+            for limit, count in lane.refusals.items():
+                refusals.add_metric([lane.name, limit], count)
+        yield refusals
+        dropped = CounterMetricFamily("dirac_wms_connections_dropped", "By the server.", labels=["cause"])
+        for cause, count in connections.dropped.items():
+            dropped.add_metric([cause], count)
+        yield dropped
+        yield GaugeMetricFamily("dirac_wms_connections", "Open connections.", len(connections.open))
+        yield GaugeMetricFamily("dirac_wms_connections_limit", "The most there may be.", connections.most)
+        waiting = {lane.name: self._gate.waiting(lane) for lane in lanes}
+        yield _gauges("requests_queued", "Requests that wait for their turn.", "callers", waiting)
+        for name, meaning, room in (
+            ("requests_open", "Requests that were let in and aren't over, held ones too.", "connections"),
+            ("request_bytes", "Of the bodies of open requests.", "bodies"),
+            ("reply_bytes", "Of large replies that haven't been read.", "replies"),
+        ):
+            yield _gauges(name, meaning, "callers", {lane.name: lane.rooms[room].used for lane in lanes})
 
 
 def _gauges(name: str, meaning: str, label: str, values: Mapping[str, float]) -> Metric:

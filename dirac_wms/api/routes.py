@@ -1,7 +1,6 @@
 """Maps each request to what answers it, after checking its token and before reading its body."""
 
 import asyncio
-import base64
 import re
 from collections.abc import Awaitable, Callable
 from email.utils import formatdate
@@ -12,16 +11,19 @@ import msgspec
 
 from dirac_wms import __version__
 from dirac_wms.api import openapi, xmlrpc
-from dirac_wms.api.callers import audited, identify
+from dirac_wms.api.callers import admit, audited
+from dirac_wms.api.connections import Connections
+from dirac_wms.api.effects import Effect
 from dirac_wms.api.exchange import Exchange, Response
 from dirac_wms.api.faults import error_response, explain
+from dirac_wms.api.gate import Gate
 from dirac_wms.api.hub import SyncHub
-from dirac_wms.api.metrics import Metrics
+from dirac_wms.api.metrics import Load, Metrics
 from dirac_wms.api.operations import OPERATIONS
 from dirac_wms.api.table import USERS, Address, Context
 from dirac_wms.api.threads import on_storage
 from dirac_wms.api.watch import Watch
-from dirac_wms.core.errors import BadInput, NotAuthenticated, NotFound
+from dirac_wms.core.errors import BadInput, NotFound
 from dirac_wms.core.identity import Caller, Right, Role
 from dirac_wms.core.limits import MB, REQUEST_BYTES
 from dirac_wms.services import tickets
@@ -81,11 +83,12 @@ async def _finish(upload: Upload, keep: Callable[[Upload], object]) -> Response:
 
 
 class Routes:
-    def __init__(self, wms: Wms) -> None:
+    def __init__(self, wms: Wms, connections: Connections) -> None:
         self._wms = wms
         self._watch = Watch(wms.settings.poll_seconds)
-        self._metrics = Metrics(wms)
         self.hub = SyncHub(wms.match_maker, wms.settings)
+        self.gate = Gate(wms.settings.overload, connections.most, self.hub.waiting)
+        self._metrics = Metrics(wms, Load(self.gate, connections))
         self.address = Address("", "")
         routes: list[tuple[str, Callable[..., Awaitable[Response]]]] = [
             (f"POST {messages.SYNC_PATH}", self._sync),
@@ -117,6 +120,7 @@ class Routes:
     async def handle(self, exchange: Exchange) -> Response:
         try:
             response = await self._dispatch(exchange)
+            exchange.count_reply(response)
         except Exception as error:
             response = error_response(error)
         self._metrics.count_request(response.status)
@@ -138,11 +142,14 @@ class Routes:
     async def _caller(
         self, exchange: Exchange, roles: frozenset[Role] = frozenset(Role), right: Right | None = None
     ) -> Caller:
-        caller = await identify(self._wms.tokens, _token(exchange))
+        caller = await admit(self._wms.tokens, self.gate, exchange)
         caller.require_role(roles, "this route")
         if right:
             caller.require_right(right, "this route")
         return caller
+
+    def _anyone(self, exchange: Exchange) -> None:
+        exchange.let_in(self.gate.admit_anonymous(exchange.address))
 
     def _context(self, caller: Caller) -> Context:
         return Context(self._wms, self._watch, self.address, caller, self.hub.idle_pilots)
@@ -158,6 +165,7 @@ class Routes:
     async def _operation(self, exchange: Exchange, name: str) -> Response:
         caller = await self._caller(exchange)
         operation = OPERATIONS.find(name, caller)
+        exchange.only_reads = operation.effect is Effect.READS
         arguments = operation.from_json(await exchange.body(REQUEST_BYTES))
         return _json(await operation.run(self._context(caller), arguments))
 
@@ -167,6 +175,7 @@ class Routes:
         try:
             name, values = await asyncio.to_thread(xmlrpc.decode_call, body)
             operation = OPERATIONS.find(name, caller)
+            exchange.only_reads = operation.effect is Effect.READS
             context = self._context(caller)
             result = await operation.run(context, operation.from_positions(values))
             reply = await asyncio.to_thread(xmlrpc.encode_result, result)
@@ -210,6 +219,7 @@ class Routes:
         )
 
     async def _get_pilot_file(self, exchange: Exchange, sha256: str) -> Response:
+        self._anyone(exchange)
         stream, size = await asyncio.to_thread(self._wms.pilot_files.open, sha256)
         headers = {"Cache-Control": _FOR_EVER, "ETag": f'"{sha256}"', "Date": formatdate(usegmt=True)}
         return Response(content_type="application/octet-stream", headers=headers, stream=stream, size=size)
@@ -275,27 +285,18 @@ class Routes:
         return msgspec.json.encode(openapi.document(OPERATIONS))
 
     async def _openapi(self, exchange: Exchange) -> Response:
+        self._anyone(exchange)
         return Response(self._document)
 
     async def _health(self, exchange: Exchange) -> Response:
+        self._anyone(exchange)
         await asyncio.to_thread(self._wms.counters)
         return _json({"status": "ok"})
 
     async def _render_metrics(self, exchange: Exchange) -> Response:
+        self._anyone(exchange)
         return Response(await asyncio.to_thread(self._metrics.render), content_type=f"{_TEXT}; version=0.0.4")
 
     async def _home(self, exchange: Exchange) -> Response:
         text = f"dirac-wms {__version__}\nThe API is described at /api/v1/openapi.json.\n"
         return Response(text.encode(), content_type=_TEXT)
-
-
-def _token(exchange: Exchange) -> str:
-    scheme, _, value = exchange.header("Authorization").partition(" ")
-    if scheme.lower() == "bearer" and value.strip():
-        return value.strip()
-    if scheme.lower() == "basic":
-        try:
-            return base64.b64decode(value).decode().partition(":")[2]
-        except ValueError:
-            pass
-    raise NotAuthenticated("a token is needed: send it as `Authorization: Bearer TOKEN`")

@@ -1,21 +1,38 @@
-"""Threads that are kept apart from those of ordinary requests."""
+"""Sends a request's blocking work to the threads of its kind of caller, in that caller's name."""
 
 import asyncio
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextvars import ContextVar
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
+
+from dirac_wms.api.pools import FairPool
 
 T = TypeVar("T")
 
-# A storage element can hang for its whole time-out, and must not take every thread with it.
-_STORAGE = ThreadPoolExecutor(64, "storage")
-# A pilot whose token waited behind slow requests would lose its lease.
-_TOKENS = ThreadPoolExecutor(2, "tokens")
+
+class Party(NamedTuple):
+    name: str
+    work: FairPool
+    # A storage element can hang for its whole time-out, and must not take every thread with it.
+    storage: FairPool
+
+
+# Whom the running task works for.
+PARTY: ContextVar[Party | None] = ContextVar("party", default=None)
+
+
+class RequestThreads(ThreadPoolExecutor):
+    """The loop's executor, behind `asyncio.to_thread`. Its own threads do what is nobody's request."""
+
+    def submit(self, work: Callable[..., T], /, *arguments: Any, **named: Any) -> Future[T]:
+        if party := PARTY.get():
+            return party.work.submit(party.name, partial(work, *arguments, **named))
+        return super().submit(work, *arguments, **named)
 
 
 def on_storage(work: Callable[..., T], *arguments: Any) -> "asyncio.Future[T]":
-    return asyncio.wrap_future(_STORAGE.submit(work, *arguments))
-
-
-def on_tokens(work: Callable[..., T], *arguments: Any) -> "asyncio.Future[T]":
-    return asyncio.wrap_future(_TOKENS.submit(work, *arguments))
+    if party := PARTY.get():
+        return asyncio.wrap_future(party.storage.submit(party.name, partial(work, *arguments)))
+    return asyncio.get_running_loop().run_in_executor(None, work, *arguments)

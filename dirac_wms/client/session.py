@@ -9,8 +9,8 @@ from typing import Any, TypeVar
 from dirac_wms.client.records import Listener
 from dirac_wms.core import errors
 from dirac_wms.wire.endpoint import Endpoint
-from dirac_wms.wire.errors import Refused, Unreachable, WireError
-from dirac_wms.wire.retry import retrying
+from dirac_wms.wire.errors import Busy, Refused, Unreachable, WireError
+from dirac_wms.wire.retry import pause_seconds, retrying
 from dirac_wms.wire.transport import Connection
 
 T = TypeVar("T")
@@ -44,7 +44,8 @@ class Session:
         return self.repeat(lambda: self._send(operation, params))
 
     def call_once(self, operation: str, **params: object) -> Any:
-        return self.repeat(lambda: self._send(operation, params, once=True), deadline=time.monotonic())
+        """It is repeated only when a busy server has said that it did nothing."""
+        return self.repeat(lambda: self._send(operation, params, once=True), only=Busy)
 
     def pages(self, operation: str, params: Mapping[str, object], start: int | str = 0) -> Iterator[Any]:
         """The items of every page."""
@@ -66,19 +67,26 @@ class Session:
         with Connection(self.connection.endpoint, _SILENCE_SECONDS + seconds) as connection:
             yield connection
 
-    def repeat(self, action: Callable[[], T], deadline: float | None = None) -> T:
+    def repeat(
+        self, action: Callable[[], T], deadline: float | None = None, only: type[Unreachable] = Unreachable
+    ) -> T:
         """Runs `action` again while the server is out of reach, but not after the monotonic `deadline`."""
         started = time.monotonic()
         try:
             try:
                 result = action()
-            except Unreachable as error:
+            except only as error:
+                self._reached |= isinstance(error, Busy)
+                pause = pause_seconds(1, 0, error)
                 seconds = self._seconds_to_retry(error, started, deadline)
-                if seconds <= 0:
+                if seconds <= pause:
                     raise
                 if seconds > FIRST_CONTACT_SECONDS:
                     self.listener.warned(f"{error}; trying again for up to {seconds:.0f} seconds")
-                result = retrying(action, seconds, longest_pause_seconds=_LONGEST_PAUSE_SECONDS)
+                time.sleep(pause)
+                result = retrying(
+                    action, seconds - pause, longest_pause_seconds=_LONGEST_PAUSE_SECONDS, only=only
+                )
         except Refused as error:
             self._reached = True
             refusal = _ERRORS.get(error.code, errors.WmsError)(error.message)

@@ -3,7 +3,6 @@
 import random
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -11,6 +10,7 @@ import sqlalchemy as sa
 
 from dirac_wms.core.errors import Unavailable
 from dirac_wms.db import engine as engines
+from dirac_wms.db.writer import Writer
 
 T = TypeVar("T")
 
@@ -107,13 +107,12 @@ class Database:
 
     def __init__(self, url: str, clock: Callable[[], float] | None = None, connections: int = 16) -> None:
         self.url = engines.parse_url(url)
-        self._writer: ThreadPoolExecutor | None = None
+        self._writer: Writer | None = None
         self._readers_block_writers = False
         if self.url.get_backend_name() == "sqlite":
             self._readers_block_writers = engines.on_network_file_system(Path(self.url.database or ""))
             self.engine = engines.sqlite_engine(self.url, connections, wal=not self._readers_block_writers)
-            # One thread gives writers their turns in order. SQLite's own waiting is neither fair nor prompt.
-            self._writer = ThreadPoolExecutor(1, "sqlite")
+            self._writer = Writer()
             clock = clock or time.time
         else:
             self.engine = engines.mysql_engine(self.url, connections)
@@ -121,13 +120,13 @@ class Database:
 
     def read(self, work: Callable[[Transaction], T]) -> T:
         if self._writer and self._readers_block_writers:
-            return self._writer.submit(self._run, work, "BEGIN").result()
+            return self._writer.submit(lambda: self._run(work, "BEGIN")).result()
         return self._run(work, "BEGIN")
 
     def write(self, work: Callable[[Transaction], T]) -> T:
         """Returns once the commit is on disk. `work` may run several times, and must not nest another."""
         if self._writer:
-            return self._writer.submit(self._run, work, "BEGIN IMMEDIATE").result()
+            return self._writer.submit(lambda: self._run(work, "BEGIN IMMEDIATE")).result()
         return self._run(work, "")
 
     def close(self) -> None:

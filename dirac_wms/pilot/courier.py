@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import IO, Any, TypeVar
 
 from dirac_wms.pilot.line import Line
-from dirac_wms.wire.errors import Refused, Unreachable
+from dirac_wms.wire.errors import Busy, Refused, Unreachable
 from dirac_wms.wire.messages import INPUT_PATH, KEY_HEADER, UPLOAD_PATH, Assignment, FileKind
 from dirac_wms.wire.retry import retrying
 
@@ -86,12 +86,12 @@ class Courier:
         return self._persist(lambda connection: connection.post(path, params, self._headers))
 
     def get(self, path: str, sink: IO[bytes]) -> None:
-        """One try, for a caller that has other places to turn to."""
-        self._run(lambda connection: connection.download(path, sink, self._headers))
+        """One try, for a caller that has other places to turn to. A busy server's refusal is not a try."""
+        self._once(lambda connection: connection.download(path, sink, self._headers))
 
     def put(self, path: str, file: IO[bytes], size: int) -> None:
         """One try, as `get` is."""
-        self._run(lambda connection: connection.upload(path, file, size, self._headers))
+        self._once(lambda connection: connection.upload(path, file, size, self._headers))
 
     def cancel(self) -> None:
         """From any thread."""
@@ -143,10 +143,14 @@ class Courier:
                     raise
                 raise Unreachable(refusal.message) from None
 
-        pause = self._depot.terms.longest_pause_seconds
-        return retrying(
-            once, self._depot.give_up_seconds, longest_pause_seconds=pause, sleep=self._cancelled.wait
-        )
+        return self._retrying(once, Unreachable)
+
+    def _once(self, transfer: Callable[[Line], T]) -> T:
+        return self._retrying(lambda: self._run(transfer), Busy)
+
+    def _retrying(self, action: Callable[[], T], only: type[Unreachable]) -> T:
+        seconds, pause = self._depot.give_up_seconds, self._depot.terms.longest_pause_seconds
+        return retrying(action, seconds, longest_pause_seconds=pause, only=only, sleep=self._cancelled.wait)
 
     def _run(self, transfer: Callable[[Line], T]) -> T:
         with self._depot.connection(self) as connection:

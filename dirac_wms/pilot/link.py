@@ -98,7 +98,9 @@ class Link:
                 log.warning("Cut off, and retrying: %s", error)
                 self.failing_since = time.monotonic()
             self.failures += 1
-            pause = pause_seconds(self.failures, self._terms.longest_pause_seconds)
+            pause = pause_seconds(self.failures, self._terms.longest_pause_seconds, error)
+            # Whatever a busy server or its proxy asks for, the lease must be renewed in time.
+            pause = min(pause, max(self._terms.lease_seconds / 3, self._terms.longest_pause_seconds))
             self._pause = self._loop.after(pause, self._resume)
 
     def _resume(self) -> None:

@@ -9,7 +9,6 @@ import os
 import resource
 import sys
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
@@ -38,7 +37,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 DEFAULT_LISTEN = "127.0.0.1:8642"
-_REQUEST_THREADS = 16
+_OWN_THREADS = 8
 
 
 def serve(
@@ -177,7 +176,6 @@ def _run(
     announce: Callable[[], None],
 ) -> None:
     loop = asyncio.new_event_loop()
-    loop.set_default_executor(ThreadPoolExecutor(_REQUEST_THREADS, "request"))
     asyncio.set_event_loop(loop)
     asyncioreactor.install(loop)
     observer: Any = STDLibLogObserver()
@@ -185,22 +183,28 @@ def _run(
     # These come after the reactor is chosen, or one of them would install the default one.
     from twisted.internet import reactor as installed
 
-    from dirac_wms.api.exchange import HttpFactory
+    from dirac_wms.api.connections import Connections, HttpFactory
+    from dirac_wms.api.exchange import Exchange
     from dirac_wms.api.routes import Routes
     from dirac_wms.api.table import Address
+    from dirac_wms.api.threads import RequestThreads
 
     reactor: Any = installed
-    routes = Routes(wms)
+    loop.set_default_executor(RequestThreads(_OWN_THREADS, "server"))
+    connections = Connections(wms.settings.overload, resource.getrlimit(resource.RLIMIT_NOFILE)[0])
+    routes = Routes(wms, connections)
     routes.address = Address(endpoint.url, endpoint.fingerprint)
     wms.notifier.subscribe(lambda news: loop.call_soon_threadsafe(routes.hear, news))
-    factory: Any = HttpFactory(routes.handle)
+    factory: Any = HttpFactory(connections, lambda channel: Exchange(channel, routes.handle))
     if identity:
         from twisted.protocols.tls import TLSMemoryBIOFactory
 
         factory = TLSMemoryBIOFactory(cast(Any, identity), False, factory)
     reactor.adoptStreamPort(listener.socket.fileno(), listener.socket.family, factory)
     if plain:
-        reactor.adoptStreamPort(plain.socket.fileno(), plain.socket.family, HttpFactory(routes.handle_plain))
+        files = HttpFactory(connections, lambda channel: Exchange(channel, routes.handle_plain))
+        reactor.adoptStreamPort(plain.socket.fileno(), plain.socket.family, files)
+    connections.watch(loop)
     hub = loop.create_task(routes.hub.run())
     for duty in wms.duties:
         duty.start()
@@ -211,4 +215,5 @@ def _run(
         task.cancel()
     loop.run_until_complete(asyncio.gather(*tasks, return_exceptions=True))
     loop.run_until_complete(loop.shutdown_default_executor())
+    routes.gate.close()
     log.info("stopped")

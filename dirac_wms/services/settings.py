@@ -8,6 +8,7 @@ import msgspec
 from dirac_wms.core import limits
 from dirac_wms.jabber.settings import ServerAccount
 from dirac_wms.services.issuers import IssuerSettings
+from dirac_wms.services.overload import Limits
 from dirac_wms.storage.element import ElementSettings
 
 _YEAR = 366 * 24 * 3600
@@ -29,6 +30,7 @@ class ServerSettings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_f
     retry_backoff_seconds: Annotated[float, msgspec.Meta(ge=0, le=600)] = 2
     poll_seconds: Annotated[float, msgspec.Meta(ge=0.01, le=60)] = 1
     max_sandbox_mb: Annotated[int, msgspec.Meta(ge=1, le=1024 * 1024)] = limits.SANDBOX_BYTES // limits.MB
+    overload: Limits = Limits()
     ignore_placement: bool = False
     storage_elements: tuple[ElementSettings, ...] = ()
     sandbox_element: str = ""

@@ -1,6 +1,6 @@
 import pytest
 
-from dirac_wms.wire.errors import Refused, Unreachable, Untrusted
+from dirac_wms.wire.errors import Busy, Refused, Unreachable, Untrusted
 from dirac_wms.wire.retry import retrying
 
 
@@ -33,3 +33,17 @@ def test_it_gives_up_at_the_deadline():
 def test_nothing_else_is_repeated(error):
     with pytest.raises(type(error)):
         run(iter([error, "done"]), 10, [])
+
+
+def test_a_busy_server_is_given_the_time_it_asks_for_and_some_more():
+    pauses = []
+    assert run(iter([Busy("busy", 7)] * 30 + ["done"]), 1000, pauses) == "done"
+    assert all(7 <= pause <= 14 for pause in pauses)
+    assert len(set(pauses)) > 1
+
+
+def test_it_gives_up_sooner_than_come_back_early():
+    pauses = []
+    with pytest.raises(Busy):
+        run(iter([Busy("busy", 11), "done"]), 10, pauses)
+    assert not pauses

@@ -84,7 +84,7 @@ class Link:
             if not self._failures and not self._board.closing:
                 log.warning("%s: retrying: %s", self._settings.name, error)
             self._failures += 1
-            return pause_seconds(self._failures, _LONGEST_PAUSE_SECONDS)
+            return pause_seconds(self._failures, _LONGEST_PAUSE_SECONDS, error)
         self._failures = 0
         return pause
 

@@ -1,0 +1,42 @@
+"""SQLite's one writer. Its own waiting is neither fair nor prompt, so a thread gives out the turns."""
+
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, TypeVar
+
+from dirac_wms.core.urgency import is_urgent
+
+T = TypeVar("T")
+_Turn = tuple[Future[Any], Callable[[], Any]]
+
+# Without a bound, busy pilots would keep out the submissions and duties that feed them.
+_URGENT_IN_A_ROW = 8
+
+
+class Writer:
+    """Urgent threads go first, and the rest in the order in which they came."""
+
+    def __init__(self) -> None:
+        self._thread = ThreadPoolExecutor(1, "sqlite")
+        self._urgent: deque[_Turn] = deque()
+        self._ordinary: deque[_Turn] = deque()
+        self._overtaken = 0
+
+    def submit(self, work: Callable[[], T]) -> Future[T]:
+        future: Future[T] = Future()
+        (self._urgent if is_urgent() else self._ordinary).append((future, work))
+        self._thread.submit(self._take_turn)
+        return future
+
+    def shutdown(self) -> None:
+        self._thread.shutdown()
+
+    def _take_turn(self) -> None:
+        urgent = self._urgent and not (self._ordinary and self._overtaken >= _URGENT_IN_A_ROW)
+        self._overtaken = self._overtaken + 1 if urgent and self._ordinary else 0
+        future, work = (self._urgent if urgent else self._ordinary).popleft()
+        try:
+            future.set_result(work())
+        except BaseException as error:
+            future.set_exception(error)
