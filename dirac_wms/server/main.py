@@ -52,6 +52,8 @@ def serve(
     """Blocks the main thread. `on_ready` gets the operator's endpoint once the server listens."""
     settings = load_settings(config, overrides)
     on_settings(settings)
+    if settings.jabber:
+        settings.jabber.check()
     services = Services(settings.services)
     state = state.absolute()
     with claim_folder(state), contextlib.ExitStack() as stack:
@@ -205,12 +207,16 @@ def _run(
         files = HttpFactory(connections, lambda channel: Exchange(channel, routes.handle_plain))
         reactor.adoptStreamPort(plain.socket.fileno(), plain.socket.family, files)
     connections.watch(loop)
-    hub = loop.create_task(routes.hub.run())
+    tasks = {loop.create_task(routes.hub.run())}
+    if wms.settings.jabber:
+        from dirac_wms.server.jabber import Bridge
+
+        tasks.add(loop.create_task(Bridge(wms, wms.settings.jabber, loop).run()))
     for duty in wms.duties:
         duty.start()
     reactor.callWhenRunning(announce)
     reactor.run()
-    tasks = asyncio.all_tasks(loop) | {hub}
+    tasks |= asyncio.all_tasks(loop)
     for task in tasks:
         task.cancel()
     loop.run_until_complete(asyncio.gather(*tasks, return_exceptions=True))
