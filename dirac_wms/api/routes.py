@@ -20,6 +20,7 @@ from dirac_wms.api.gate import Gate
 from dirac_wms.api.hub import SyncHub
 from dirac_wms.api.metrics import Load, Metrics
 from dirac_wms.api.operations import OPERATIONS
+from dirac_wms.api.subscriptions import Subscriptions
 from dirac_wms.api.table import USERS, Address, Context
 from dirac_wms.api.threads import on_storage
 from dirac_wms.api.watch import Watch
@@ -88,6 +89,7 @@ class Routes:
         self._watch = Watch(wms.settings.poll_seconds)
         self.hub = SyncHub(wms.match_maker, wms.settings)
         self.gate = Gate(wms.settings.overload, connections.most, self.hub.waiting)
+        self._subscriptions = Subscriptions(wms)
         self._metrics = Metrics(wms, Load(self.gate, connections))
         self.address = Address("", "")
         routes: list[tuple[str, Callable[..., Awaitable[Response]]]] = [
@@ -116,6 +118,7 @@ class Routes:
     def hear(self, news: News) -> None:
         self.hub.hear(news)
         self._watch.hear(news)
+        self._subscriptions.hear(news)
 
     async def handle(self, exchange: Exchange) -> Response:
         try:
@@ -152,7 +155,9 @@ class Routes:
         exchange.let_in(self.gate.admit_anonymous(exchange.address))
 
     def _context(self, caller: Caller) -> Context:
-        return Context(self._wms, self._watch, self.address, caller, self.hub.idle_pilots)
+        return Context(
+            self._wms, self._watch, self.address, caller, self.hub.idle_pilots, self._subscriptions
+        )
 
     async def _claim(self, exchange: Exchange, job: str, attempt: str) -> Claim:
         caller = await self._caller(exchange, _PILOTS)

@@ -12,6 +12,7 @@ import msgspec
 
 from dirac_wms.api.callers import audited
 from dirac_wms.api.effects import RIGHTS, effect_of
+from dirac_wms.api.subscriptions import Subscriptions
 from dirac_wms.api.threads import on_storage
 from dirac_wms.api.watch import Watch
 from dirac_wms.core.errors import BadInput, NotFound
@@ -42,6 +43,7 @@ class Context:
     address: Address
     caller: Caller
     idle_pilots: Callable[[], int]  # that are in touch with this server, and have a free core
+    subscriptions: Subscriptions
 
 
 def _camel(name: str) -> str:

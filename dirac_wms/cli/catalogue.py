@@ -28,6 +28,7 @@ SECTIONS = {
         Command("status", "progress", "Show jobs' states"),
         Command("jobs", "queries", "List jobs, newest first"),
         Command("history", "queries", "Show every state change", alias="logging-info"),
+        Command("watch", "watch", "Print state changes as they happen"),
         Command("parameters", "queries", "Show where jobs ran and what they used"),
         Command("logs", "output", "Print a job's standard output, while it runs too", alias="peek"),
         Command("jdl", "queries", "Print a job's JDL"),

@@ -27,6 +27,7 @@ from dirac_wms.core.limits import PAGE_ROWS
 
 # How much longer than it was asked to hold a call the server may stay silent.
 _SLACK_SECONDS = 10.0
+_LONGEST_HOLD_SECONDS = 60.0
 
 
 class Client:
@@ -143,15 +144,18 @@ class Client:
     def watch(
         self, ids: Ids = (), *, group: str = "", timeout_seconds: float | None = None
     ) -> Iterator[Progress]:
-        """As `wait`, but it yields at once, at the listener's `refresh_seconds`, and when all are final."""
+        """As `wait`, but it yields at once, when all are final, and in between when they have changed.
+
+        That is at most once in the listener's `refresh_seconds`, and ever more rarely while nothing changes.
+        """
         session, selection = self._session, _selection(ids, group)
         deadline = time.monotonic() + (math.inf if timeout_seconds is None else timeout_seconds)
         # The first call isn't held, so that there are counts to show and an outage is known to be one.
-        hold_seconds = 0.0
+        hold_seconds, refresh_seconds, last_counts = 0.0, session.listener.refresh_seconds, None
 
         def ask() -> Any:
             seconds = max(0.0, min(hold_seconds, deadline - time.monotonic()))
-            params = {**selection, "timeoutSeconds": seconds}
+            params = {**selection, "timeoutSeconds": seconds, "progressSeconds": refresh_seconds}
             return session.connection.call("waitJobs", params, seconds + _SLACK_SECONDS)
 
         while True:
@@ -165,7 +169,8 @@ class Client:
                 raise TimedOut(
                     f"timed out after {timeout_seconds:g} seconds, with {counts or 'no subjob yet'}"
                 )
-            hold_seconds = session.listener.refresh_seconds
+            longer = min(2 * hold_seconds, _LONGEST_HOLD_SECONDS) if progress["counts"] == last_counts else 0
+            hold_seconds, last_counts = max(longer, refresh_seconds), progress["counts"]
 
     def output(
         self, ids: Ids = (), folder: str | os.PathLike[str] = ".", *, group: str = "", subjobs: bool = False

@@ -107,7 +107,7 @@ class FetchedFile(TypedDict):
 class Listener:
     """Hears how long work is going. This one ignores it all: override what you want to show."""
 
-    # How often `Client.wait` asks for the counts. It returns as soon as the jobs end, whatever this is.
+    # How often at most `Client.wait` gets counts. It returns as soon as the jobs end, whatever this is.
     refresh_seconds = 20
 
     def warned(self, message: str) -> None:

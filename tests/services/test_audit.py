@@ -30,7 +30,7 @@ def getaway(c: Context, site: str, secret: str = "") -> int:
 
 def start(world, caller, name, **arguments):
     operation = Table(OPERATIONS, LATER).find(name, caller)
-    context = Context(world.wms, None, None, caller, lambda: 0)
+    context = Context(world.wms, None, None, caller, lambda: 0, None)
     return operation.run(context, operation.from_json(json.dumps(arguments).encode()))
 
 

@@ -5,6 +5,7 @@ from dirac_wms.api.operations import (
     agents,
     audit,
     data,
+    events,
     jobs,
     live,
     policy,
@@ -19,6 +20,7 @@ from dirac_wms.api.table import Table
 
 OPERATIONS = Table(
     jobs.table,
+    events.table,
     live.table,
     why.table,
     data.table,

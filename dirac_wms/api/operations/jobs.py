@@ -94,15 +94,12 @@ def list_jobs(
 
 
 @table.add(USERS)
-async def wait_jobs(c: Context, ids: Ids = (), group: Name = "", timeout_seconds: Seconds = 20) -> Tally:
-    """Returns as soon as all these jobs are final, or after the time-out."""
+async def wait_jobs(
+    c: Context, ids: Ids = (), group: Name = "", timeout_seconds: Seconds = 20, progress_seconds: Seconds = 0
+) -> Tally:
+    """Returns once all these jobs are final, at the time-out, or after `progressSeconds` if any changed."""
     selection = await asyncio.to_thread(Selection.parse, c.caller, ids, group)
-    return await c.watch.until(
-        lambda: c.wms.monitoring.tally(selection),
-        lambda tally: tally["final"],
-        lambda news: news.final,
-        min(timeout_seconds, MAX_WAIT_SECONDS),
-    )
+    return await c.subscriptions.tally(selection, min(timeout_seconds, MAX_WAIT_SECONDS), progress_seconds)
 
 
 @table.add(USERS)
