@@ -21,7 +21,7 @@ _ACTIONS: set[asyncio.Task[Any]] = set()
 
 async def admit(tokens: Tokens, gate: Gate, exchange: Exchange) -> Caller:
     """Raises Overloaded if there is no room for this caller's request."""
-    token = _token(exchange)
+    token = token_of(exchange)
     caller = tokens.remembered(token)
     if not caller:
         ticket = gate.admit_stranger(exchange.address, exchange.early_bytes)
@@ -64,7 +64,7 @@ async def audited(
     return await asyncio.shield(task)
 
 
-def _token(exchange: Exchange) -> str:
+def token_of(exchange: Exchange) -> str:
     scheme, _, value = exchange.header("Authorization").partition(" ")
     if scheme.lower() == "bearer" and value.strip():
         return value.strip()

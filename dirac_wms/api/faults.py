@@ -17,6 +17,7 @@ _STATUSES = (
     (errors.NotPermitted, 403),
     (errors.NotFound, 404),
     (errors.Conflict, 409),
+    (errors.Misdirected, 421),
     (TooManyRequests, 429),
     (errors.Unavailable, 503),
 )

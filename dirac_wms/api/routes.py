@@ -11,8 +11,9 @@ import msgspec
 
 from dirac_wms import __version__
 from dirac_wms.api import openapi, xmlrpc
-from dirac_wms.api.callers import admit, audited
+from dirac_wms.api.callers import admit, audited, token_of
 from dirac_wms.api.connections import Connections
+from dirac_wms.api.division import may_be_held, service_of
 from dirac_wms.api.effects import Effect
 from dirac_wms.api.exchange import Exchange, Response
 from dirac_wms.api.faults import error_response, explain
@@ -20,6 +21,7 @@ from dirac_wms.api.gate import Gate
 from dirac_wms.api.hub import SyncHub
 from dirac_wms.api.metrics import Load, Metrics
 from dirac_wms.api.operations import OPERATIONS
+from dirac_wms.api.revocations import Revocations
 from dirac_wms.api.subscriptions import Subscriptions
 from dirac_wms.api.table import USERS, Address, Context
 from dirac_wms.api.threads import on_storage
@@ -91,6 +93,7 @@ class Routes:
         self.gate = Gate(wms.settings.overload, connections.most, self.hub.waiting)
         self._subscriptions = Subscriptions(wms)
         self._metrics = Metrics(wms, Load(self.gate, connections))
+        self._revocations = Revocations(wms.tokens)
         self.address = Address("", "")
         routes: list[tuple[str, Callable[..., Awaitable[Response]]]] = [
             (f"POST {messages.SYNC_PATH}", self._sync),
@@ -118,6 +121,7 @@ class Routes:
     def hear(self, news: News) -> None:
         self.hub.hear(news)
         self._watch.hear(news)
+        self._revocations.hear(news)
         self._subscriptions.hear(news)
 
     async def handle(self, exchange: Exchange) -> Response:
@@ -139,6 +143,12 @@ class Routes:
         request = f"{exchange.verb} {exchange.route}"
         for pattern, handler in self._routes:
             if match := pattern.fullmatch(request):
+                if not self._wms.services.are_all:
+                    self._wms.services.require(service_of(exchange.route))
+                if may_be_held(exchange.route):
+                    return await self._revocations.guard(
+                        token_of(exchange), handler(exchange, *match.groups())
+                    )
                 return await handler(exchange, *match.groups())
         raise NotFound(f"nothing answers {request[:200]}: /api/v1/openapi.json lists the operations")
 
