@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import os
 import re
 import shutil
 import tempfile
@@ -31,11 +32,24 @@ def memory_mb(pid: int, field: str = "VmRSS") -> float:
     return int(re.findall(rf"{field}:\s+(\d+)", Path(f"/proc/{pid}/status").read_text())[0]) / 1024
 
 
+def stat(pid: int) -> list[str]:
+    return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2].split()
+
+
+def cpu_seconds(pid: int) -> float:
+    return sum(map(int, stat(pid)[11:13])) / os.sysconf("SC_CLK_TCK")
+
+
+def lacks_mariadb() -> bool:
+    if lacks := not shutil.which("mariadbd", path="/usr/sbin:/usr/bin:/usr/local/bin"):
+        show("MariaDB", "not installed")
+    return lacks
+
+
 def databases() -> Iterator[tuple[str, Callable[[], str | None]]]:
     """Each database that is installed, with a function that gives the URL of an empty one."""
     yield "SQLite", lambda: None
-    if not shutil.which("mariadbd", path="/usr/sbin:/usr/bin:/usr/local/bin"):
-        show("MariaDB", "not installed")
+    if lacks_mariadb():
         return
     server = MariaDB()
     try:

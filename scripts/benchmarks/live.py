@@ -12,21 +12,13 @@ from pathlib import Path
 from dirac_wms.client import Client, live
 from dirac_wms.wire.endpoint import Endpoint
 from dirac_wms.wire.transport import Connection
-from scripts.benchmarks.harness import TRUE, databases, serving, show
+from scripts.benchmarks.harness import TRUE, cpu_seconds, databases, serving, show, stat
 from tests.support.cluster import Cluster, is_alive, until
 
 ROUNDS = 8
 PILOTS = CORES = 100
 # It prints the time at which it writes each line.
 CLOCK = "while :; do date +%s.%N; sleep 0.13; done"
-
-
-def stat(pid: int) -> list[str]:
-    return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2].split()
-
-
-def cpu_seconds(pid: int) -> float:
-    return sum(map(int, stat(pid)[11:13])) / os.sysconf("SC_CLK_TCK")
 
 
 def delay(command: Callable[[], object], arrived: Callable[[], bool]) -> float:
