@@ -100,3 +100,9 @@ max_file_gb: 100
 # How many copies of files are made at once, and how long a job waits for a busy site before its data is copied.
 max_transfers: 4
 replicate_after_seconds: 60
+
+# Beyond these limits, callers are told to come back later; docs/overload.md has them all.
+# overload:
+#   user_threads: 16
+#   user_rate: 5000
+#   body_mb: 256

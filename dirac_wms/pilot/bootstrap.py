@@ -32,6 +32,13 @@ class Unfetched(Exception):
     """No source has the right bytes. The message says what each one did."""
 
 
+class _Busy(OSError):
+    def __init__(self, message: str, asked_seconds: int) -> None:
+        super().__init__(message)
+        # Pilots that were refused together must not all come back together.
+        self.seconds = asked_seconds * (1 + os.urandom(1)[0] / 255)
+
+
 class _Wrong(Exception):
     """A source answered, so asking it again wouldn't help."""
 
@@ -115,6 +122,8 @@ class Store:
                         raise _Wrong("it has been altered")
                 except (OSError, ValueError, http.client.HTTPException, _Wrong) as error:
                     hopeless = hopeless and (isinstance(error, _Wrong) or bool(proxy))
+                    if isinstance(error, _Busy):
+                        pause = max(pause, error.seconds)
                     causes.append(f"{way}: {getattr(error, 'reason', error)}")
                     self._say(f"Refused or missed {name} {causes[-1]}")
                     # It goes last, so that a dead proxy costs one time-out and not one for each file.
@@ -153,6 +162,8 @@ def _download(url: str, proxy: str, most: int) -> Iterator[bytes]:
         opener.add_handler(urllib.request.HTTPHandler())
     began, size = time.monotonic(), 0
     with opener.open(request, timeout=_SILENCE_SECONDS) as reply:
+        if reply.status in (429, 503) and (asked := reply.getheader("Retry-After", "")[:3]).isdecimal():
+            raise _Busy(f"the answer is {reply.status} {reply.reason}", int(asked))
         if reply.status != 200:
             may_pass = reply.status >= 500 or reply.status in (408, 429)
             raise (OSError if may_pass else _Wrong)(f"the answer is {reply.status} {reply.reason}")

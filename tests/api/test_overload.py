@@ -1,7 +1,9 @@
 """A real server with small limits. The test holds SQLite's write lock, so that work piles up."""
 
 import contextlib
+import itertools
 import json
+import re
 import sqlite3
 
 import pytest
@@ -164,6 +166,27 @@ def test_pilots_calls_queue_up_to_a_limit(small, sockets):
         calls.pop().close()
         sockets.await_metric("requests_queued", 1, callers="pilots")
     assert [reply_to(call).status for call in calls] == [200, 200]
+
+
+def test_a_real_pilot_that_is_refused_reports_later(small):
+    cluster, tokens = small.cluster, itertools.cycle([pilot(small) for _ in range(8)])
+    agent = cluster.start_agent()
+    job = cluster.submit(
+        cluster.script_job(f"until [ -e {cluster.work}/go ]; do sleep 0.05; done; echo kept")
+    )
+    cluster.await_state(job, "Running")
+    with Sockets(cluster) as sockets, writes_stopped(small):
+
+        def fill():
+            sockets.post(next(tokens), "sync", **SYNC | {"sequence": 2})
+            return sockets.metric("requests_queued", callers="pilots") >= 2
+
+        until(fill, "a full queue")
+        (cluster.work / "go").touch()
+        until(lambda: re.search("Cut off.* too many requests", cluster.logs()), "the pilot's refusal")
+    cluster.await_state(job, "Outputready")
+    assert cluster.output(job) == "kept\n"
+    agent.terminate()
 
 
 def test_a_user_over_the_rate_is_slowed_and_loses_nothing(tmp_path):

@@ -86,6 +86,21 @@ def test_it_outlasts_an_outage_and_then_gives_up(server, store, status):
     assert sum(pauses[3:]) == 120
 
 
+def test_it_waits_as_long_as_a_busy_server_asks(server, store):
+    def answer(request):
+        request.send_response(200 if pauses else 429)
+        request.send_header("Retry-After", "9")
+        request.send_header("Content-Length", "4")
+        request.end_headers()
+        request.wfile.write(b"good")
+
+    pauses, sha256 = [], server.keep(b"good")
+    with Server(answer) as busy:
+        server.url = busy.url
+        assert store(pauses.append).read(sha256, 4, "f") == b"good"
+    assert len(pauses) == 1 and 9 <= pauses[0] <= 18
+
+
 def test_the_cache_is_verified_and_pruned(server, store):
     files, hashes = store(), [server.keep(b"good"), server.keep(b"old")]
     good, old = (Path(files.folder, sha256) for sha256 in hashes)
