@@ -16,7 +16,8 @@ import tarfile
 from collections.abc import Iterable, Iterator
 from typing import IO, NamedTuple
 
-from dirac_wms.wire.sandbox import MAX_COMMENT_CHARACTERS
+from dirac_wms.pilot.verdict import Verdict
+from dirac_wms.wire.sandbox import DAMAGE, MAX_COMMENT_CHARACTERS
 
 SUFFIX = ".tar"
 
@@ -109,9 +110,12 @@ def _members(source: Source) -> Iterator[tuple[IO[bytes], int, int]]:
             for size in source.sizes():
                 yield file, size, os.fstat(file.fileno()).st_mode
             return
-        with tarfile.open(fileobj=file, mode="r:") as archive:
-            for member in iter(archive.next, None):
-                if content := archive.extractfile(member):
-                    yield content, member.size, member.mode
-                # tarfile remembers every header, which one pass has no use for.
-                vars(archive)["members"].clear()
+        try:
+            with tarfile.open(fileobj=file, mode="r:") as archive:
+                for member in iter(archive.next, None):
+                    if content := archive.extractfile(member):
+                        yield content, member.size, member.mode
+                    # tarfile remembers every header, which one pass has no use for.
+                    vars(archive)["members"].clear()
+        except DAMAGE as error:
+            raise Verdict("failed", f"Can't merge a damaged tar file: {error}") from None

@@ -29,6 +29,12 @@ UNLIMITED = 1 << 62
 # Given a member's name and header, the name to unpack it under, or None to skip it.
 Chooser = Callable[[str, tarfile.TarInfo], Optional[str]]
 
+# tarfile has no error of its own for a header that is cut short or holds nonsense, and raises what follows.
+DAMAGE = (
+    *(tarfile.TarError, gzip.BadGzipFile, zlib.error, EOFError),
+    *(ValueError, LookupError, ArithmeticError, RecursionError),
+)
+
 _CHUNK_BYTES = 256 * 1024
 _HEADER_BYTES = 128 * 1024
 _GZIP_FRAMING = 31
@@ -115,7 +121,7 @@ def unpack(
         # The checksum is at the very end.
         while stream.read(tarfile.RECORDSIZE):
             pass
-    except (tarfile.TarError, gzip.BadGzipFile, zlib.error, EOFError, ValueError, RecursionError) as error:
+    except DAMAGE as error:
         raise ArchiveError(f"the archive is damaged, or is not a tar.gz file: {error}") from None
     finally:
         os.close(root)

@@ -1,0 +1,1 @@
+"""Fuzzers, which `scripts/fuzz` runs."""

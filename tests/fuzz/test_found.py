@@ -1,0 +1,31 @@
+"""What the fuzzers have found. Their seeds run too, so that a change can't break a fuzzer unnoticed."""
+
+import io
+from pathlib import Path
+
+import pytest
+
+from dirac_wms.pilot import merge_rule
+from dirac_wms.pilot.verdict import Verdict
+from scripts.fuzzers.seeds import seeds
+from tests.support.fuzzing import TARGETS
+
+INPUTS = sorted(Path(__file__).with_name("inputs").glob("*/*"))
+
+
+@pytest.mark.parametrize("path", INPUTS, ids=lambda path: f"{path.parent.name}/{path.name}")
+def test_an_input_that_once_failed(path):
+    TARGETS[path.parent.name](path.read_bytes())
+
+
+@pytest.mark.parametrize("name", TARGETS)
+def test_the_seeds(name):
+    assert seeds(name)
+    for seed in seeds(name):
+        TARGETS[name](seed)
+
+
+def test_a_merge_names_a_damaged_tar_file_as_its_cause():
+    path = Path(__file__).with_name("inputs") / "archive/sparse-header-cut-short"
+    with pytest.raises(Verdict, match="damaged tar file"):
+        merge_rule.pack("a", [merge_rule.Source(str(path), True, "")], io.BytesIO())
