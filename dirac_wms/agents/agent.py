@@ -19,7 +19,7 @@ from dirac_wms.agents.news import News, Outbox
 from dirac_wms.agents.settings import AgentSettings, CeSettings
 from dirac_wms.agents.start_files import StartFiles
 from dirac_wms.wire.endpoint import Endpoint
-from dirac_wms.wire.errors import Refused, Unreachable, Untrusted, WireError
+from dirac_wms.wire.errors import Busy, Refused, Unreachable, Untrusted, WireError
 from dirac_wms.wire.retry import pause_seconds
 from dirac_wms.wire.transport import Connection
 
@@ -86,7 +86,8 @@ class Agent:
                     if self._is_final(error):
                         raise
                     if not self._woken.is_set():
-                        failures, self._urged = failures + 1, False
+                        # A pause that a busy server has asked for is not cut short.
+                        failures, self._urged = failures + 1, isinstance(error, Busy)
                         log.log(logging.WARNING if failures == 1 else logging.DEBUG, "Retrying: %s", error)
                         self._woken.wait(pause_seconds(failures, _LONGEST_PAUSE_SECONDS, error))
                 else:

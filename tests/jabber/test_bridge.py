@@ -2,19 +2,23 @@
 
 import asyncio
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import msgspec
 import pytest
 
-from dirac_wms.jabber.settings import AgentAccount, ServerAccount
+from dirac_wms.agents import agent
+from dirac_wms.agents.main import load_settings, run_agent
+from dirac_wms.jabber.settings import ServerAccount
 from dirac_wms.services.jabber.presence import Presence
 from dirac_wms.services.notifications import News, Notifier
-from tests.support.cluster import until
+from dirac_wms.wire.endpoint import Endpoint
+from tests.pilot.scripted import ScriptedServer
+from tests.support.cluster import PATIENCE_SECONDS, setting, until
 from tests.support.prosody import Person, Prosody
 
 Bridge = pytest.importorskip("dirac_wms.server.jabber").Bridge
-present = pytest.importorskip("dirac_wms.agents.jabber").present
 pytestmark = pytest.mark.server
 
 
@@ -82,12 +86,32 @@ def test_news_and_presence_count_only_from_the_configured_accounts(prosody, serv
         assert [a.presence.of(site) for site in ("south", "west")] == ["offline", ""]
 
 
-def test_an_agent_is_seen_and_woken_when_jobs_are_queued(prosody, servers):
-    a, b = servers
-    account, woken = msgspec.convert(prosody.account("north", server="wms@localhost"), AgentAccount), []
-    with present(account, "north", lambda: woken.append(True)):
-        until(lambda: a.presence.of("north") == b.presence.of("north") == "online", "its presence")
-        assert not woken
-        a.notifier.publish(News(waiting=True))
-        until(lambda: woken, "the call")
+def test_an_agent_is_seen_and_leaves_a_dead_call_when_jobs_are_queued(
+    prosody, servers, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(agent, "_HOLD_SECONDS", 10 * PATIENCE_SECONDS)
+    (a, b), polls, stop = servers, [], threading.Event()
+
+    def answer_only_the_first(request):
+        polls.append(request.path)
+        if len(polls) > 1:
+            stop.wait()
+        else:
+            request.answer({})
+        return True
+
+    jabber = setting("jabber", prosody.account("north", server="wms@localhost"))
+    with ScriptedServer() as server, ThreadPoolExecutor(1) as thread:
+        server.intercept = answer_only_the_first
+        settings = load_settings(None, [jabber], "north", None, 1)
+        running = thread.submit(run_agent, Endpoint(server.url, "agent"), settings, tmp_path, stop)
+        try:
+            until(lambda: a.presence.of("north") == b.presence.of("north") == "online", "its presence")
+            until(lambda: len(polls) == 2, "the held call")
+            a.notifier.publish(News(waiting=True))
+            until(lambda: len(polls) == 3, "a new call")
+        finally:
+            stop.set()
+        running.result()
+    assert set(polls) == {"/api/v1/pollDemand"}
     until(lambda: a.presence.of("north") == "offline", "it to leave")
