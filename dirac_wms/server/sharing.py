@@ -8,9 +8,11 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
+import sqlalchemy as sa
 
 from dirac_wms.core.errors import BadInput, Conflict
-from dirac_wms.db.database import Database
+from dirac_wms.db.database import Database, Transaction
+from dirac_wms.db.server_tables import servers
 from dirac_wms.services.servers.member import Member
 from dirac_wms.services.settings import ServerSettings
 
@@ -64,8 +66,7 @@ def membership(
     gone = [member.id]
     try:
         setup = Setup(values, {name: _leave_mark(folder, member.id) for name, folder in folders.items()})
-        place = f"{socket.gethostname()}:{state.resolve()}"
-        gone = member.join(place, url, msgspec.json.encode(setup).decode(), admit)
+        gone = member.join(_place(state), url, msgspec.json.encode(setup).decode(), admit)
     finally:
         for path in (_mark(folder, server_id) for folder in folders.values() for server_id in gone):
             with contextlib.suppress(OSError):
@@ -75,6 +76,23 @@ def membership(
         yield
     finally:
         member.leave()
+
+
+def require_no_other_server(database: Database, state: Path) -> None:
+    """The lock on a state folder keeps out only its own server."""
+
+    def running(tx: Transaction) -> list[str]:
+        if not sa.inspect(tx.connection).has_table(servers.name):
+            return []
+        others = sa.select(servers.c.place).where(servers.c.expires_at > tx.now)
+        return [row.place for row in tx.rows(others) if row.place != _place(state)]
+
+    if database.url.get_backend_name() != "sqlite" and (places := database.read(running)):
+        raise Conflict(f"stop every server of this database first: one is running at {', '.join(places)}")
+
+
+def _place(state: Path) -> str:
+    return f"{socket.gethostname()}:{state.resolve()}"
 
 
 def _compare(values: Mapping[str, str], folders: Mapping[str, Path], other: Any, is_up: bool) -> None:

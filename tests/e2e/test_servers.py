@@ -151,6 +151,13 @@ def test_a_server_with_a_store_of_its_own_is_refused(farm):
     assert "its sandbox store: give every server the same `shared_folder`" in refusal
 
 
+def test_the_database_is_not_copied_from_under_a_server(farm):
+    (farm.folder / "spare").mkdir()
+    where = ["--state", farm.folder / "spare", "--set", f"database_url={farm.database_url}"]
+    target = ["--to", f"sqlite:///{farm.tmp}/j.db", "--provenance-to", f"sqlite:///{farm.tmp}/p.db"]
+    assert "stop every server" in farm.cli("db", "copy", *where, *target, code=2).stderr
+
+
 def test_a_server_with_some_services_leaves_the_rest_to_others(farm):
     some = farm.start("some", "services=[receiver]")
     del farm.servers["some"]

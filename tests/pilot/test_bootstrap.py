@@ -19,7 +19,7 @@ from tests.wire.servers import Server
 @pytest.fixture
 def store(server, tmp_path):
     def store(pause=None, **settings):
-        config = PilotConfig(server.url, TOKEN, "here", f"{tmp_path}/scratch", **settings)
+        config = PilotConfig(server.url, TOKEN, "here", f"{tmp_path}/scratch")._replace(**settings)
         (tmp_path / "spare").mkdir(exist_ok=True)
         return Store(config._asdict(), f"{tmp_path}/spare", print, pause)
 
@@ -47,6 +47,13 @@ def test_it_becomes_the_pilot_and_the_next_one_fetches_nothing(server, boot):
     assert server.calls[0]["node"]["attributes"]["Floor"] == 2
     assert "Fetched pilot.pyz" in server.logs[0] and "Leaving: The pilot had no work" in server.logs[-1]
     assert [r for r in server.seen if r.command == "GET" and TOKEN in str(r.headers)] == []
+
+
+def test_it_fetches_from_whichever_of_several_servers_is_up(server, store):
+    dead = [f"http://127.0.0.1:{free_port()}" for _ in range(5)]
+    for number in range(3):
+        files = store(url=",".join([*dead, server.url]))
+        assert files.read(server.keep(b"%d" % number), 1, "f") == b"%d" % number
 
 
 def test_an_altered_pilot_is_never_run(server, boot, zipapp, tmp_path):

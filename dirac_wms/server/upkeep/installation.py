@@ -16,6 +16,7 @@ from dirac_wms.db.copying import UNFINISHED
 from dirac_wms.db.database import Database, Transaction
 from dirac_wms.db.engine import file_url, parse_url
 from dirac_wms.db.kinds import JOB_DB, KINDS, Kind
+from dirac_wms.server.sharing import require_no_other_server
 from dirac_wms.server.state import claim_folder
 from dirac_wms.services.audit import enter
 from dirac_wms.services.settings import ServerSettings
@@ -75,7 +76,7 @@ class Installation:
 
     @contextlib.contextmanager
     def existing(self, alone: bool) -> Iterator[Databases]:
-        """Refuses to make a Job DB where a path is mistyped. `alone` locks the state folder."""
+        """Refuses to make a Job DB where a path is mistyped. With `alone`, no server may be running."""
         url = self.urls[JOB_DB]
         absent = NotFound(
             f"there is no Job DB in {parse_url(url)}: give the server's own --state and settings"
@@ -90,4 +91,6 @@ class Installation:
                 raise BadInput(f"{parse_url(url)} holds only part of a copy or a restore: run that again")
             if not revision:
                 raise absent
+            if alone:
+                require_no_other_server(databases[JOB_DB], self.state)
             yield databases
