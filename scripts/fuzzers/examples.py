@@ -13,7 +13,7 @@ TRUE = 'Executable = "/bin/true";'
 _DATA = b"text"
 _SHA256 = hashlib.sha256(_DATA).hexdigest()
 _CE = {"name": "ce", "type": "local", "cores": 1, "memory_mb": 100, "seconds": 100, "tags": ["t"]}
-_CE |= {"platform": "p", "attributes": {"A": 1}, "storage_elements": ["e"], "reason": "r", "owners": ["o"]}
+_CE |= {"platform": "p", "attributes": {"A": 1}, "storage_elements": [], "reason": "r", "owners": ["o"]}
 _CE |= {"start": "true", "preempt": "false", "banned_users": ["b"]}
 _BY_ARGUMENT = {
     **dict.fromkeys(

@@ -28,6 +28,7 @@ def operations(database_url: str | None) -> Iterator[str]:
             request = example(operation)
             if operation.name == "revokeToken":
                 continue
+            print(operation.name, server.post(server.operator, operation.name, **request)[0], flush=True)
             for place in places(request):
                 for value in (
                     ODD if place[0] not in ("timeoutSeconds", "waitSeconds") else (0, -1, 1e-320, 1e308)
@@ -49,6 +50,7 @@ def syncs(database_url: str | None) -> Iterator[str]:
     with tempfile.TemporaryDirectory() as top:
         world = World(database_url or f"sqlite:///{top}/jobs.db", Path(top), quarantine_failures=0)
         for place in places(request):
+            print("sync", *place, flush=True)
             for value in ODD:
                 try:
                     Call.decode(1, msgspec.json.encode(with_value(request, place, value)))
