@@ -127,8 +127,9 @@ def test_news_crosses_once_and_is_not_sent_back(world):
     assert b.hears() == a.hears() == News()
 
 
-def test_a_server_that_is_alone_writes_no_news(world):
-    a = Server(world, "a")
+def test_a_server_that_is_left_alone_writes_no_news(world):
+    _, a = Server(world, "b"), Server(world, "a")
+    world.now += 2 * LEASE
     world.submit()
     a.member.run_once()
     assert not world.rows(bulletins)

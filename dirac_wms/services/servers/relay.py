@@ -16,6 +16,8 @@ from dirac_wms.services.notifications import News
 from dirac_wms.services.resources import PilotState
 
 KEPT_BULLETINS = 600
+# A server whose lease has lapsed may only be slow, but after this long it holds no call from before.
+_SILENCE_SECONDS = 300
 _FIELDS = [field.name for field in dataclasses.fields(News)]
 _FROM = bulletins.c.server_id == sa.bindparam("server")
 _NEWER = sa.select(bulletins.c.news).where(
@@ -70,8 +72,7 @@ class Relay:
             self._live = self._others_alive(rows, now)
             if heard != Hearsay():
                 self._db.notifier.publish(heard)
-            # One whose lease has lapsed may only be slow, and still hold calls.
-            if own != News() and any(row.id != self._id and row.expires_at for row in rows):
+            if own != News() and self._others_alive(rows, now - _SILENCE_SECONDS):
                 self._db.write(lambda tx: self._send(tx, own))
         except Exception:
             with self._lock:
