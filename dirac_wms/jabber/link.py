@@ -139,8 +139,8 @@ class Link:
                     event, lambda why, text=outcome: outcomes.put_nowait(text.format(why))
                 )
         # A moment later, since slixmpp reports a bad certificate only after the disconnection.
-        closed = partial(asyncio.get_running_loop().call_later, _CAUSE_SECONDS, outcomes.put_nowait)
-        client.add_event_handler("disconnected", lambda _: closed("the Jabber server closed the connection"))
+        closed = partial(outcomes.put_nowait, "the Jabber server has closed the connection")
+        client.add_event_handler("disconnected", lambda _: client.loop.call_later(_CAUSE_SECONDS, closed))
         try:
             client.connect(account.host, account.port)
             if (fault := await _next(outcomes, ANSWER_SECONDS)) != "":
