@@ -2,6 +2,7 @@
 
 import contextlib
 import hmac
+import logging
 import socket
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -10,11 +11,13 @@ from typing import Any
 import msgspec
 import sqlalchemy as sa
 
-from dirac_wms.core.errors import BadInput, Conflict
+from dirac_wms.core.errors import Conflict
 from dirac_wms.db.database import Database, Transaction
 from dirac_wms.db.server_tables import servers
 from dirac_wms.services.servers.member import Member
 from dirac_wms.services.settings import ServerSettings
+
+log = logging.getLogger(__name__)
 
 _SAME_FOLDER = "give every server the same `shared_folder`, on a file system that all of them mount"
 _SANDBOXES, _DATA, _PROVENANCE = "sandbox store", "storage element `server`", "Provenance DB"
@@ -65,7 +68,8 @@ def membership(
 
     gone = [member.id]
     try:
-        setup = Setup(values, {name: _leave_mark(folder, member.id) for name, folder in folders.items()})
+        marks = {name: _leave_mark(folder, member.id) for name, folder in folders.items()}
+        setup = Setup(values, {name: stamp for name, stamp in marks.items() if stamp})
         gone = member.join(_place(state), url, msgspec.json.encode(setup).decode(), admit)
     finally:
         for path in (_mark(folder, server_id) for folder in folders.values() for server_id in gone):
@@ -122,12 +126,13 @@ def _mark(folder: Path, server_id: str) -> Path:
     return folder / f".server-{server_id}"
 
 
-def _leave_mark(folder: Path, server_id: str) -> tuple[int, int]:
+def _leave_mark(folder: Path, server_id: str) -> tuple[int, int] | None:
+    """A full disk must not keep a server from starting."""
     try:
         _mark(folder, server_id).mkdir(exist_ok=True)
     except OSError as error:
-        raise BadInput(f"{folder} can't be written: {error.strerror}") from None
-    return _stamp(_mark(folder, server_id)) or (0, 0)
+        log.warning("%s: %s, so later servers can't check that they share it", folder, error.strerror)
+    return _stamp(_mark(folder, server_id))
 
 
 def _stamp(path: Path) -> tuple[int, int] | None:

@@ -1,7 +1,10 @@
 """Servers that share a database: duties' leases, each other's news, and set-ups that are refused."""
 
 import contextlib
+import errno
+import os
 import shutil
+from pathlib import Path
 
 import msgspec
 import pytest
@@ -227,6 +230,17 @@ def test_a_stopped_servers_store_counts_until_the_operator_gives_it_up(joining):
     for ignore in (True, False):
         with joining("b", shared_folder="", ignore_stopped_servers=ignore):
             pass
+
+
+def test_a_server_starts_on_a_full_disk(joining, monkeypatch, caplog):
+    def mkdir(path, **options):
+        if path.name.startswith(".server-"):
+            raise OSError(errno.ENOSPC, "No space left on device")
+        os.makedirs(path, exist_ok=True)
+
+    monkeypatch.setattr(Path, "mkdir", mkdir)
+    with joining("a"), joining("b"):
+        assert "No space left on device" in caplog.text
 
 
 def test_sqlite_has_one_server_and_no_lease(tmp_path):
