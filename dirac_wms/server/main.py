@@ -88,8 +88,7 @@ def serve(
             raise BadInput(str(error)) from None
 
         def announce() -> None:
-            write_private(state / "operator.login", f"{endpoint.login_string()}\n".encode())
-            write_private(state / "url", f"{endpoint.url}\n".encode())
+            _publish(state, endpoint)
             on_ready(endpoint)
 
         if wms.member:
@@ -112,6 +111,17 @@ def load_settings(config: Path | None, overrides: Sequence[str]) -> ServerSettin
         except OSError as error:
             raise BadInput(f"{config} can't be read: {error.strerror}") from None
     return parse_settings(ServerSettings, data, str(config), overrides)
+
+
+def _publish(state: Path, endpoint: Endpoint, is_repeat: bool = False) -> None:
+    """A server that starts on a full disk serves all the same, and writes these once there is room."""
+    try:
+        write_private(state / "operator.login", f"{endpoint.login_string()}\n".encode())
+        write_private(state / "url", f"{endpoint.url}\n".encode())
+    except OSError as error:
+        if not is_repeat:
+            log.warning("operator.login and url can't be written in %s yet: %s", state, error.strerror)
+        asyncio.get_event_loop().call_later(1, _publish, state, endpoint, True)
 
 
 def _files_url(plain: Listener | None, settings: ServerSettings) -> str:
