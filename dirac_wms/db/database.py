@@ -15,6 +15,8 @@ from dirac_wms.db.writer import Writer
 T = TypeVar("T")
 
 CHUNK_ROWS = 2000
+# A server whose host has vanished in mid-transaction keeps every other waiting for this long.
+SERVER_SILENCE_SECONDS = 60
 _TRIES = 8
 _LOCK_WAIT_TIMEOUT, _DEADLOCK, _DUPLICATE_KEY = 1205, 1213, 1062
 _MYSQL_NOW = sa.text("SELECT UNIX_TIMESTAMP(NOW(6))")
@@ -105,7 +107,13 @@ FORCE_PRIMARY = "FORCE INDEX (PRIMARY)"
 class Database:
     """Both methods block, and raise Unavailable when the database is out of reach or full."""
 
-    def __init__(self, url: str, clock: Callable[[], float] | None = None, connections: int = 16) -> None:
+    def __init__(
+        self,
+        url: str,
+        clock: Callable[[], float] | None = None,
+        connections: int = 16,
+        silence_seconds: int = 8 * 3600,
+    ) -> None:
         self.url = engines.parse_url(url)
         self._writer: Writer | None = None
         self._readers_block_writers = False
@@ -115,7 +123,7 @@ class Database:
             self._writer = Writer()
             clock = clock or time.time
         else:
-            self.engine = engines.mysql_engine(self.url, connections)
+            self.engine = engines.mysql_engine(self.url, connections, silence_seconds)
         self._clock = clock
 
     def read(self, work: Callable[[Transaction], T]) -> T:

@@ -77,18 +77,21 @@ def sqlite_engine(url: sa.URL, connections: int, wal: bool) -> sa.Engine:
     return engine
 
 
-def mysql_engine(url: sa.URL, connections: int) -> sa.Engine:
+def mysql_engine(url: sa.URL, connections: int, silence_seconds: int) -> sa.Engine:
+    """The database ends a connection that says nothing for `silence_seconds`, and so frees its locks."""
     return sa.create_engine(
         url,
         isolation_level="READ COMMITTED",
         pool_size=connections,
         max_overflow=-1,
-        pool_recycle=1800,
+        pool_recycle=silence_seconds * 0.8,
+        pool_reset_on_return=None,  # closing a connection has rolled back whatever it had begun
         hide_parameters=True,
         connect_args={
             "connect_timeout": 5,
             "read_timeout": 600,
             # In a zone with summer time, one hour of NOW() a year is ambiguous.
-            "init_command": "SET time_zone = '+00:00', sql_mode = 'STRICT_ALL_TABLES'",
+            "init_command": "SET time_zone = '+00:00', sql_mode = 'STRICT_ALL_TABLES',"
+            f" wait_timeout = {silence_seconds:d}",
         },
     )

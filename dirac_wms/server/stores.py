@@ -9,7 +9,7 @@ from pathlib import Path
 from dirac_wms.core.errors import BadInput, Unavailable
 from dirac_wms.core.settings import unknown_name
 from dirac_wms.db import migrations
-from dirac_wms.db.database import Database
+from dirac_wms.db.database import SERVER_SILENCE_SECONDS, Database
 from dirac_wms.db.provenance import database as provenance
 from dirac_wms.services.settings import ServerSettings
 from dirac_wms.storage.element import StorageElement
@@ -28,7 +28,7 @@ def database_url(given: str, state: Path, file_name: str) -> str:
 
 
 def open_job_db(url: str, state: Path) -> Database:
-    database = Database(database_url(url, state, "jobs.db"))
+    database = Database(database_url(url, state, "jobs.db"), silence_seconds=SERVER_SILENCE_SECONDS)
     logging.getLogger("alembic").setLevel(logging.WARNING)
     migrations.upgrade(database)
     return database

@@ -1,7 +1,12 @@
 """Takes jobs back from pilots that have gone silent."""
 
+import contextlib
+from collections.abc import Iterable
+
 import sqlalchemy as sa
 
+from dirac_wms.core.errors import Unavailable
+from dirac_wms.db.database import Transaction
 from dirac_wms.db.tables import counters, pilots
 from dirac_wms.services.ledger import JobDb, Ledger, Source
 from dirac_wms.services.pilots import LOCK_PILOTS, UPDATE_PILOTS, lose_jobs_of
@@ -13,6 +18,23 @@ _ALIVE = counters.c.name == "alive"
 _EXPIRING = sa.select(pilots.c.id).where(pilots.c.lease_expires_at < sa.bindparam("by")).order_by(pilots.c.id)
 
 
+def excuse(db: JobDb, pilot_ids: Iterable[int], lease_seconds: float) -> None:
+    """Renews the leases of pilots whose calls the database has failed, if it can.
+
+    A full disk refuses their reports, but may take this write and the Lease Keeper's, which need no room.
+    """
+
+    def renew(tx: Transaction) -> None:
+        renewed = tx.now + lease_seconds
+        rows = tx.rows_in(LOCK_PILOTS, ids)
+        due = [row.id for row in rows if (row.lease_expires_at or renewed) < renewed]
+        tx.change_in(UPDATE_PILOTS, due, lease_expires_at=renewed)
+
+    ids = sorted(set(pilot_ids))
+    with contextlib.suppress(Unavailable):
+        db.write(renew)
+
+
 class LeaseKeeper:
     """Each pass leaves its time in the database. A long gap shows an outage, in which no pilot could call."""
 
@@ -22,6 +44,8 @@ class LeaseKeeper:
         self.interval_seconds = min(settings.lease_seconds / 10, 10)
 
     def run_once(self) -> bool:
+        # While another server sits on this lock, no pilot is heard. Waiting for it too makes that a gap.
+        self._db.change(Ledger.exclude_others)
         seen, expired = self._db.change(self._check)
         self._db.meters.lost_leases.inc(expired)
         return seen == _BATCH

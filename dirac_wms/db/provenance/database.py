@@ -11,7 +11,7 @@ import sqlalchemy as sa
 
 from dirac_wms.core.errors import BadInput, Unavailable
 from dirac_wms.db import migrations
-from dirac_wms.db.database import Database, Transaction
+from dirac_wms.db.database import SERVER_SILENCE_SECONDS, Database, Transaction
 
 T = TypeVar("T")
 
@@ -38,7 +38,7 @@ class ProvenanceDb(Database):
     """
 
     def __init__(self, url: str, clock: Callable[[], float] | None = None) -> None:
-        super().__init__(url, clock, connections=_AT_ONCE)
+        super().__init__(url, clock, connections=_AT_ONCE, silence_seconds=SERVER_SILENCE_SECONDS)
         self._turns = threading.Condition()
         self._inside: set[int] = set()
         self._moved_at = 0.0
