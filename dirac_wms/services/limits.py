@@ -99,10 +99,19 @@ class Allowance:
 
     def save_up(self, queue: Queue, site: str) -> None:
         """Keeps narrower jobs from taking the cores that come free under a limit, until there are enough."""
+        for limit in self.saving_up(queue, site):
+            self._loads[limit] = self.load(limit).plus(1, queue.needs.cores)
+
+    def saving_up(self, queue: Queue, site: str) -> list[Limit]:
+        """The limits in its way, if it lacks nothing but cores that will come free under them."""
         blocking = self.in_the_way(queue, site)
-        if all(self._lacks_only_cores(limit, queue) for limit in blocking):
-            for limit in blocking:
-                self._loads[limit] = self.load(limit).plus(1, queue.needs.cores)
+        return blocking if all(self._lacks_only_cores(limit, queue) for limit in blocking) else []
+
+    def goes_before(self, rival: Queue, queue: Queue, site: str) -> bool:
+        """Whether the limits let `rival` keep `queue` waiting there, when it is the rival's turn."""
+        if self.jobs_left(rival, site):
+            return True
+        return not set(self.saving_up(rival, site)).isdisjoint(self._covering(queue, site))
 
     def _lacks_only_cores(self, limit: Limit, queue: Queue) -> bool:
         has_jobs = limit.max_jobs is None or self.load(limit).jobs < limit.max_jobs

@@ -21,6 +21,7 @@ from dirac_wms.services.bookkeeping import Who
 from dirac_wms.services.calls import Call
 from dirac_wms.services.claims import claim
 from dirac_wms.services.descriptions import Descriptions
+from dirac_wms.services.idlers import Idler, Idlers
 from dirac_wms.services.jobs import Job
 from dirac_wms.services.ledger import JobDb, Ledger, Source
 from dirac_wms.services.live import LiveView
@@ -82,6 +83,8 @@ class MatchMaker:
         self._settings = settings
         self._standing = Standing(queues, shares.half_life_seconds)
         self._misfits = Misfits(match)
+        # Held calls are looked at once in each poll.
+        self._idlers = Idlers(10 + 2 * settings.poll_seconds)
         self._streaks: dict[Who, int] = {}
         self._one_at_a_time = threading.Lock()
 
@@ -97,6 +100,7 @@ class MatchMaker:
         def look(tx: Transaction) -> list[Call]:
             self._filter.refresh(tx)
             self._standing.refresh(tx)
+            self._idlers.forget({call.pilot_id for call in held}, tx.now)
             offers = {call: offer for call in held if (offer := self._offer(call))}
             plan = self._plan(tx, list(offers.values()), {}, set())
             return [call for call, offer in offers.items() if offer.picks or call.pilot_id in plan.made]
@@ -129,7 +133,10 @@ class MatchMaker:
             turns,
             lambda pilot: running_jobs(tx, self._queues, pilot, ended),
         )
-        plan.serve(offers, load_reservations(tx) if standing.bulky else ())
+        plan.serve(offers, load_reservations(tx) if standing.bulky else (), self._idlers.all())
+        if standing.limited:
+            idle = (offer for offer in offers if offer.is_open and not offer.awaited)
+            self._idlers.note(Idler(offer.pilot_id, offer.resource, offer.whole, tx.now) for offer in idle)
         return plan
 
     def _transact(self, ledger: Ledger, calls: Sequence[Call]) -> list[_Answer]:
@@ -137,6 +144,7 @@ class MatchMaker:
         answers = [_Answer(call) for call in calls]
         self._greet(ledger, answers)
         self._filter.refresh(tx)
+        self._idlers.forget({call.pilot_id for call in calls}, tx.now)
         welcome = [answer for answer in answers if not answer.error]
         held = defaultdict(list)
         for row in tx.rows_in(OPEN_ATTEMPTS, list({answer.call.pilot_id for answer in welcome})):

@@ -6,6 +6,7 @@ from functools import reduce
 from operator import and_
 
 from dirac_wms.core.spec import Needs
+from dirac_wms.services.idlers import Idler
 from dirac_wms.services.matching import Filter, jobs_that_fit, take
 from dirac_wms.services.misfits import Misfits
 from dirac_wms.services.queues import Backlog, Queue
@@ -73,35 +74,51 @@ class Plan:
         self._hopes: dict[int, list[Offer]] = {}
         self._roomy: dict[int, list[Offer]] = {}
 
-    def serve(self, offers: Sequence[Offer], reservations: Iterable[Reservation]) -> None:
+    def serve(
+        self, offers: Sequence[Offer], reservations: Iterable[Reservation], absent: Sequence[Idler] = ()
+    ) -> None:
+        """`absent` are pilots with free room that have no offer here."""
         self._misfits.begin()
         self._open = dict.fromkeys(offer for offer in offers if offer.is_open)
         by_pilot = {offer.pilot_id: offer for offer in offers}
         for reservation in reservations:
             self._honour(reservation, by_pilot.get(reservation.pilot_id))
         if self._open:
-            self._fill()
+            self._fill(absent)
         eager = [offer for offer in offers if offer.batch_slots is None and offer.has_space]
         if eager and self._standing.run_times.short:
             for backlog in self._in_turn(eager):
                 self._take_ahead(backlog, eager)
 
-    def _fill(self) -> None:
-        for backlog in self._in_turn(self._open):
+    def _fill(self, absent: Sequence[Idler]) -> None:
+        limited = self._standing.limited if absent else ()
+        for backlog in self._in_turn(self._open, limited):
             queue = backlog.queue
             if self._start(queue) or (queue.id in self._standing.bulky and self._make_room(queue)):
                 continue
             if self.turns.allowance.jobs_left(queue, ""):
                 self._misfits.learn(queue, (offer.resource for offer in self._open))
+            if queue.id in limited:
+                self._keep_allowance(queue, absent)
 
-    def _in_turn(self, offers: Collection[Offer]) -> Iterator[Backlog]:
-        """For as long as any of `offers` is left, and without the queues that all of them rule out."""
+    def _keep_allowance(self, queue: Queue, absent: Sequence[Idler]) -> None:
+        """It is this queue's turn, so those behind it must leave its part of a limit for an absent pilot."""
+        allowance = self.turns.allowance
+        for idler in absent:
+            site = idler.resource.site
+            is_permitted = allowance.jobs_left(queue, site) or allowance.saving_up(queue, site)
+            if is_permitted and not self._match.refusal(queue, idler.resource, idler.whole):
+                allowance.take(queue, site)
+                return
+
+    def _in_turn(self, offers: Collection[Offer], also: Collection[int] = ()) -> Iterator[Backlog]:
+        """While any of `offers` is left. Queues that all of them rule out come only if they are in `also`."""
         count = hopeless = 0
         for backlog in self.turns:
             if bit := self._misfits.bit(backlog.queue):
                 if count != len(offers):
                     count, hopeless = len(offers), reduce(and_, map(self._refused_by, offers))
-                if hopeless & bit:
+                if hopeless & bit and backlog.queue.id not in also:
                     continue
             yield backlog
             if not offers:

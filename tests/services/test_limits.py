@@ -111,6 +111,30 @@ def test_narrow_jobs_do_not_keep_a_wide_one_out_of_a_limit_on_cores(world):
     assert len(pilot.take()) == 4
 
 
+@pytest.mark.parametrize(
+    ("limit", "wish"),
+    [({"max_jobs": 4}, 'Site = "B";'), ({"max_cores": 4}, "NumberOfProcessors = 4;")],
+    ids=["elsewhere", "wide"],
+)
+@pytest.mark.parametrize("fate", ["waits", "leaves", "falls silent"])
+@sqlite_only
+def test_a_limits_room_is_kept_for_the_idle_pilot_whose_job_has_the_turn(world, limit, wish, fate):
+    world.submit(TRUE + 'Parameters = 30; Site = "A";')
+    world.wms.shares.set_limit(group="users", **limit)
+    narrow = {pilot.take()[0]: pilot for pilot in [world.pilot() for _ in range(4)]}
+    other, idle = world.submit(TRUE + wish, BOB), world.pilot(4, site="B")
+    assert idle.take() == []
+    if fate == "leaves":
+        idle.sync(leaving="idle")
+    world.now += 60 if fate == "falls silent" else 0
+    taken = []
+    for job, pilot in narrow.items():
+        pilot.end(job, send=False)
+        taken += pilot.take() + (idle.take() if fate == "waits" else [])
+    assert (other in taken) == (fate == "waits")
+    assert len(taken) == (1 if other in taken and "max_cores" in limit else 4)
+
+
 @pytest.mark.parametrize("limit", [{"owner": "ana"}, {"site": "A"}, None], ids=["owner", "site", "parent"])
 def test_servers_that_share_a_database_never_pass_a_limit(world, limit):
     url = world.database.url.render_as_string(hide_password=False)

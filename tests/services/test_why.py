@@ -120,6 +120,18 @@ def test_it_names_a_limit_and_how_to_raise_it(world):
     assert "the limit for owner ana and site A is 1 cores" in found["Reason"]
 
 
+def test_a_job_is_not_next_while_a_limits_cores_are_saved_up_for_a_wider_one(lite):
+    pilot = lite.pilot(8)
+    lite.wms.shares.set_limit(owner="ana", max_cores=4)
+    assert [lite.submit()] == pilot.take()
+    lite.submit(TRUE + "NumberOfProcessors = 5;")  # never within the limit, so not in line
+    lite.submit(TRUE + "NumberOfProcessors = 4;")
+    narrow = lite.submit()
+    assert pilot.take() == []
+    found = cause(lite, narrow)
+    assert (found["Kind"], found["Line"]["Place"]) == ("own_jobs", 2)
+
+
 def test_it_names_data_that_is_missing_or_far_away(world):
     register(world)
     jdl = TRUE + 'InputData = {"/users/user/ana/a", "/users/user/ana/b"};'

@@ -117,7 +117,8 @@ class Judge:
         @cache
         def competes(rival: Queue) -> bool:
             return rival.id == queue.id or any(
-                self._allowance.jobs_left(rival, ce.site) and not self._match.refusal(rival, ce, ce.total)
+                self._allowance.goes_before(rival, queue, ce.site)
+                and not self._match.refusal(rival, ce, ce.total)
                 for ce in asked
             )
 
