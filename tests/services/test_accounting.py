@@ -67,6 +67,15 @@ def same(found, expected):
         assert one == pytest.approx(other, abs=0.002)
 
 
+def test_a_job_type_is_found_in_any_case_as_a_limit_finds_it(world):
+    pilot = world.pilot()
+    jobs = [run(world, pilot, 10, f'{TRUE} JobType = "{name}";') for name in ("Sim", "SIM", "Été")]
+    archive(world, jobs[0])
+    world.settle()
+    assert table(world, "type", "Jobs", job_type="sim") == {"Sim": 1, "SIM": 1}
+    assert table(world, "type", "Jobs", job_type="Été") == {"Été": 1}
+
+
 def test_each_figure_is_as_defined(world):
     pilot = world.pilot(cores=4)
     pilot.sync()

@@ -109,7 +109,13 @@ def _tally(grouping: Grouping) -> Tally:
 
 
 def _conditions(facts: sa.FromClause, filters: Filters) -> list[Any]:
-    return [facts.c[name].in_(values) for name, values in filters.items()]
+    return [
+        # As for a limit, case doesn't count in a job type. MySQL keeps names as bytes, which have none.
+        sa.func.lower(sa.cast(facts.c[name], sa.Text)) == sa.func.lower(values[0])
+        if name == "job_type"
+        else facts.c[name].in_(values)
+        for name, values in filters.items()
+    ]
 
 
 def _folded(tx: Transaction, grouping: Grouping, period: Period, filters: Filters) -> tuple[Tally, int]:
