@@ -12,7 +12,7 @@ from dirac_wms.core.errors import BadInput, Conflict, MissingSandboxes, TooLarge
 from dirac_wms.core.identity import Caller, Role
 from dirac_wms.core.limits import MB, PAGE_ROWS
 from dirac_wms.core.progress import Intent, Kind, Phase, Progress
-from dirac_wms.core.states import State
+from dirac_wms.core.states import FINAL, State
 from dirac_wms.db.database import Transaction
 from dirac_wms.db.tables import requests, sandboxes
 from dirac_wms.services import admission
@@ -23,7 +23,7 @@ from dirac_wms.services.archive.sandboxes import Sandboxes
 from dirac_wms.services.descriptions import Descriptions, Stored, Submission, pack_jdl, save_sections
 from dirac_wms.services.jabber import notices
 from dirac_wms.services.jobs import Job
-from dirac_wms.services.ledger import JobDb, Ledger, Source
+from dirac_wms.services.ledger import SELECT_JOBS, JobDb, Ledger, Source
 from dirac_wms.services.monitoring import shown_records
 from dirac_wms.services.parents import save_progress
 from dirac_wms.services.planning import total_jobs
@@ -96,6 +96,18 @@ class JobReceiver:
             job,
         )
         return accepted["job"]["JobID"]
+
+    def unfinished(self, owner: str, purpose: str) -> tuple[int, str]:
+        """The job for this purpose that has not ended. Or else 0, and the request id for the next one."""
+
+        def read(tx: Transaction) -> tuple[int, str]:
+            number, job_id = 0, 0
+            while row := tx.row(_REQUEST, hash=_hash(owner, f"\0{purpose} {number}")):
+                number, job_id = number + 1, row.job_id
+            job = tx.row(SELECT_JOBS, keys=[job_id])
+            return (job_id, "") if job and job.state not in FINAL else (0, f"\0{purpose} {number}")
+
+        return self._db.read(read)
 
     def submit(
         self,

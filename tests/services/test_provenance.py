@@ -5,7 +5,7 @@ import pytest
 from dirac_wms.core.errors import BadInput, Conflict, NotFound, NotPermitted, Unavailable
 from dirac_wms.core.identity import Caller, Role
 from dirac_wms.db import tables
-from dirac_wms.services.control import Modify
+from dirac_wms.services.control import Kill, Modify
 from tests.services.test_accounting import DAY, SQLITE
 from tests.services.test_data import get, on_disk, replicas, stage_out
 from tests.support.services import ANA, BOB, OPERATOR, TRUE, inline, select
@@ -158,6 +158,19 @@ def test_a_lost_file_is_made_again_after_its_lost_input(world, pilot, chain, arc
 
 
 @SQLITE
+def test_a_repeated_remake_joins_the_jobs_that_are_still_under_way(world, pilot, chain):
+    lose(world, b"mid", b"top")
+    (first, *_), (second, *_) = started = remake(world, "/d/top")
+    assert remake(world, "/d/top") == started
+    assert pilot.take() == [first]
+    finish(pilot, first, ("mid", b"mid"))
+    assert remake(world, "/d/top") == started[1:]
+    world.command(Kill, second)
+    archive(world, second)
+    ((third, *_),) = again = remake(world, "/d/top")
+    assert third > second and remake(world, "/d/top") == again and pilot.take() == [third]
+
+
 def test_what_cannot_be_made_again_is_refused_before_any_job_is_submitted(world, chain, monkeypatch):
     world.wms.catalogue.remove(ANA, ["/d/mid", "/d/raw"])
     with monkeypatch.context() as patch:

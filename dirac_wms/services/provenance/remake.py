@@ -92,6 +92,11 @@ class Remaker:
         for attempt in self._order:
             step = self._steps[attempt]
             job = step.recipe.run.job
+            # A command that was interrupted is given again, and must not run everything twice.
+            purpose = f"remake {attempt} {sorted(step.files)} {step.keeps_output}"
+            new[attempt], request_id = receiver.unfinished(job.owner, purpose)
+            if new[attempt]:
+                continue
             ingredients = [
                 msgspec.structs.replace(item, job_id=new[item.job_id, item.attempt], attempt=0)
                 if (item.job_id, item.attempt) in step.rerun
@@ -103,6 +108,7 @@ class Remaker:
             new[attempt] = receiver.submit(
                 Caller(Role.USER, job.owner, job.owner_group),
                 stand_in_jdl(step.recipe, before),
+                request_id,
                 inputs=step.recipe.archives,
                 dialect="dirac",
                 stand_in=stand_in(step.recipe, ingredients, step.files, step.keeps_output),
