@@ -9,7 +9,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from dirac_wms.core.errors import BadInput, NotAuthenticated, WmsError
+from dirac_wms.core.errors import BadInput, NotAuthenticated, Unavailable, WmsError
 from dirac_wms.core.retry import Outcome
 from dirac_wms.core.states import LEASED, State
 from dirac_wms.db.database import Transaction
@@ -23,6 +23,7 @@ from dirac_wms.services.claims import claim
 from dirac_wms.services.descriptions import Descriptions
 from dirac_wms.services.idlers import Idler, Idlers
 from dirac_wms.services.jobs import Job
+from dirac_wms.services.leases import excuse
 from dirac_wms.services.ledger import JobDb, Ledger, Source
 from dirac_wms.services.live import LiveView
 from dirac_wms.services.matching import Filter
@@ -91,7 +92,11 @@ class MatchMaker:
     def sync(self, calls: Sequence[Call]) -> list[SyncReply | WmsError]:
         """One reply or refusal for each call, once everything that they reported is on disk."""
         with self._one_at_a_time, self._db.meters.match_seconds.time():
-            answers = self._db.change(lambda ledger: self._transact(ledger, calls))
+            try:
+                answers = self._db.change(lambda ledger: self._transact(ledger, calls))
+            except Unavailable:
+                excuse(self._db, (call.pilot_id for call in calls), self._settings.lease_seconds)
+                raise
         return [answer.error or self._reply(answer) for answer in answers]
 
     def would_get_jobs(self, held: Sequence[Call]) -> list[Call]:
