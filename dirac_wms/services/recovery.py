@@ -7,7 +7,7 @@ from dirac_wms.core.states import State
 from dirac_wms.db.database import Transaction, chunks
 from dirac_wms.db.serials import has_serial, last_serial, set_last_serial
 from dirac_wms.db.server_tables import servers
-from dirac_wms.db.tables import counters, pilots
+from dirac_wms.db.tables import counters, history, pilots
 from dirac_wms.services.attempts import OPEN_ATTEMPTS, end_attempt, is_open
 from dirac_wms.services.ledger import JobDb, Ledger, Source
 from dirac_wms.services.pilots import mark_ended
@@ -30,6 +30,13 @@ def ids_since(seconds: float) -> int:
 
 def last_job_id(tx: Transaction) -> int:
     return int(tx.scalar(sa.select(counters.c.value).where(_JOB_COUNTER)))
+
+
+def last_sign_of_life(tx: Transaction) -> float:
+    """When a server last checked the leases or changed a job."""
+    checked = tx.scalar(sa.select(counters.c.value).where(counters.c.name == "alive")) / 1000
+    changed = tx.scalar(sa.select(history.c.time).order_by(history.c.id.desc()).limit(1))
+    return float(max(checked, changed or 0))
 
 
 def set_last_job_id(tx: Transaction, last: int) -> None:

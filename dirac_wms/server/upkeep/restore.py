@@ -1,5 +1,6 @@
 """Brings a backup back into empty databases."""
 
+import contextlib
 import shutil
 import time
 from pathlib import Path
@@ -9,7 +10,7 @@ import msgspec
 
 from dirac_wms.core.errors import BadInput, NotFound
 from dirac_wms.db.copying import require_empty, transfer
-from dirac_wms.db.database import Transaction
+from dirac_wms.db.database import Database, Transaction
 from dirac_wms.db.engine import file_url
 from dirac_wms.db.kinds import JOB_DB, KINDS, PROVENANCE_DB, Kind
 from dirac_wms.db.snapshots import snapshots
@@ -99,5 +100,9 @@ def _recover(
         record(tx, "db restore", backupTime=iso_time(manifest.taken_at), nextJobId=next_job_id)
 
     job_db.write(note)
-    db = JobDb(job_db, Notifier(), settings.campaign_failure_limit)
-    return recovery.void_leases(db, settings), next_job_id
+    # Ending them now would charge their owners for all the time since the backup.
+    then = job_db.read(recovery.last_sign_of_life)
+    with contextlib.closing(Database(file_url(Path(job_db.url.database or "")), lambda: then)) as past:
+        db = JobDb(past, Notifier(), settings.campaign_failure_limit)
+        db.bookkeeper.half_life_seconds = settings.share_half_life_seconds
+        return recovery.void_leases(db, settings), next_job_id
