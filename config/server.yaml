@@ -4,6 +4,7 @@
 # MySQL or MariaDB. Here, unlike with --db, the passwords stay off the command line.
 # database_url: mysql+pymysql://wms:PASSWORD@db.example.org/jobs
 # provenance_url: mysql+pymysql://wms:PASSWORD@db.example.org/provenance
+ignore_lost_archive: false
 
 # The address that goes into login strings, if it isn't the one that the server listens on.
 # public_url: https://wms.example.org

@@ -72,7 +72,8 @@ def serve(
             if not services.are_all:
                 raise BadInput("services: a server on SQLite is the only one, so it must run them all")
             stack.enter_context(claim_sqlite(Path(database.url.database or "").resolve()))
-        archive = open_provenance_db(settings.provenance_url, state)
+        paired = None if settings.ignore_lost_archive else database
+        archive = open_provenance_db(settings.provenance_url, state, paired)
         stack.callback(archive.close)
         elements = open_elements(settings.storage_elements, shared / "data")
         store = open_store(state, elements, settings)

@@ -34,9 +34,9 @@ def open_job_db(url: str, state: Path) -> Database:
     return database
 
 
-def open_provenance_db(url: str, state: Path) -> Database:
+def open_provenance_db(url: str, state: Path, job_db: Database | None = None) -> Database:
     """A wrong database is refused. One that is out of reach is not: jobs run without it."""
-    archive = provenance.ProvenanceDb(database_url(url, state, "provenance.db"))
+    archive = provenance.ProvenanceDb(database_url(url, state, "provenance.db"), job_db=job_db)
     # The server's own file can wait until it is needed, which saves a short `run` the time.
     if url:
         reached: Future[None] = Future()

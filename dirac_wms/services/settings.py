@@ -47,6 +47,7 @@ class ServerSettings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_f
     credential_key_file: str = ""
     share_half_life_seconds: Annotated[float, msgspec.Meta(ge=1, le=_YEAR)] = 24 * 3600
     provenance_url: str = ""
+    ignore_lost_archive: bool = False
     archive_after_seconds: Annotated[float, msgspec.Meta(ge=0, le=100 * _YEAR)] = 7 * 24 * 3600
     sandbox_retention_seconds: Annotated[float, msgspec.Meta(ge=0, le=100 * _YEAR)] = 30 * 24 * 3600
     sandbox_quota_mb: Annotated[int, msgspec.Meta(ge=0, le=2**40)] = 0

@@ -16,17 +16,19 @@ from dirac_wms.db.database import Database
 from dirac_wms.db.engine import file_url, parse_url
 from dirac_wms.db.kinds import JOB_DB, KINDS, PROVENANCE_DB
 from dirac_wms.server.state import claim_folder
+from dirac_wms.server.stores import open_provenance_db
 from dirac_wms.server.upkeep import moving
 from dirac_wms.server.upkeep.backup import back_up, backups_in
 from dirac_wms.server.upkeep.installation import Installation
 from dirac_wms.server.upkeep.restore import restore
 from dirac_wms.services.settings import ServerSettings
-from tests.support.services import TRUE, World
+from tests.support.services import OPERATOR, TRUE, World, select
 
 
 def installation(folder, url="", **settings):
     folder.mkdir(exist_ok=True)
-    return Installation(folder, ServerSettings(database_url=url, lease_seconds=0.5, **settings))
+    usual = {"database_url": url, "lease_seconds": 0.5, "retry_backoff_seconds": 0}
+    return Installation(folder, ServerSettings(**usual, **settings))
 
 
 def world_of(server):
@@ -284,3 +286,33 @@ def test_the_commands_say_what_they_did(lite, tmp_path, capsys):
     copied = db("copy", "--to", file_url(tmp_path / "j.db"), "--to-config", config, "--json")
     assert list(json.loads(copied.out)["Rows"]) == ["Job DB", "Provenance DB"]
     assert "there is no state folder" in db("upgrade", state=tmp_path / "typo", code=2).err
+
+
+def test_a_restore_charges_nobody_for_the_time_since_the_backup(tmp_path):
+    old, new = installation(tmp_path / "old"), installation(tmp_path / "new")
+    world = world_of(old)
+    world.now = 1_700_000_000.0
+    job, pilot = world.submit(), world.pilot(cores=2)
+    pilot.take()
+    pilot.start(job)
+    world.now += 20
+    world.database.write(
+        lambda tx: tx.execute(tables.counters.update().where(tables.counters.c.name == "alive"), value=0)
+    )
+    world.submit(settle=False)
+    back_up(old, tmp_path / "backups")
+    restore(new, tmp_path / "backups")
+    total = world_of(new).wms.accounting.report(OPERATOR, since="2020")["Total"]
+    assert (total["CoreSeconds"], total["IdleCoreSeconds"]) == (20, 20)
+
+
+def test_a_provenance_db_that_lacks_archived_jobs_is_neither_used_nor_backed_up(lite, tmp_path):
+    world = world_of(lite)
+    world.wms.job_monitor.delete(select(*world.pilot().run_all()))
+    assert open_provenance_db("", lite.state, world.database).read(lambda tx: True)
+    empty = file_url(tmp_path / "empty.db")
+    with pytest.raises(Unavailable, match="has 0 of 1 batches"):
+        open_provenance_db(empty, lite.state, world.database).read(lambda tx: True)
+    with pytest.raises(Unavailable, match="has 0 of 1 batches"):
+        back_up(installation(lite.state, provenance_url=empty), tmp_path / "backups")
+    back_up(installation(lite.state, provenance_url=empty, ignore_lost_archive=True), tmp_path / "backups")

@@ -12,6 +12,7 @@ import sqlalchemy as sa
 from dirac_wms.core.errors import BadInput, Unavailable
 from dirac_wms.db import migrations
 from dirac_wms.db.database import SERVER_SILENCE_SECONDS, Database, Transaction
+from dirac_wms.db.tables import counters
 
 T = TypeVar("T")
 
@@ -31,14 +32,38 @@ def upgrade(database: Database) -> None:
     migrations.upgrade(database, Path(__file__).parent)
 
 
+def require_whole(archive: Database, job_db: Database) -> None:
+    """An empty or older one would give wrong totals, and part what is archived next from the rest."""
+    # In this order, since a batch is recorded before it is cleared.
+    cleared, recorded = _counter(job_db, "archived"), _counter(archive, "recorded")
+    if recorded < cleared:
+        raise Unavailable(
+            f"the Provenance DB {archive.url} has {recorded} of {cleared} batches of archived jobs: set "
+            "provenance_url to the one that has them or, if they are gone for good, ignore_lost_archive"
+        )
+
+
+def _counter(database: Database, name: str) -> int:
+    def read(tx: Transaction) -> int:
+        if not sa.inspect(tx.connection).has_table(counters.name):
+            return 0
+        return tx.scalar(sa.select(counters.c.value).where(counters.c.name == name)) or 0
+
+    return database.read(read)
+
+
 class ProvenanceDb(Database):
     """Upgrades itself when it is first reached, so that a server can start without it.
 
     Only a few threads are let in at once, so a host that hangs can't tie up all that serve requests.
     """
 
-    def __init__(self, url: str, clock: Callable[[], float] | None = None) -> None:
+    def __init__(
+        self, url: str, clock: Callable[[], float] | None = None, job_db: Database | None = None
+    ) -> None:
+        """It counts as out of reach for as long as it lacks what `job_db` has archived."""
         super().__init__(url, clock, connections=_AT_ONCE, silence_seconds=SERVER_SILENCE_SECONDS)
+        self._job_db = job_db
         self._turns = threading.Condition()
         self._inside: set[int] = set()
         self._moved_at = 0.0
@@ -68,6 +93,8 @@ class ProvenanceDb(Database):
         try:
             if not self._is_upgraded:
                 upgrade(self)
+                if self._job_db:
+                    require_whole(self, self._job_db)
                 self._is_upgraded = True
             yield
         except Unavailable as error:

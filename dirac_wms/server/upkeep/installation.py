@@ -15,7 +15,8 @@ from dirac_wms.core.identity import Caller, Role
 from dirac_wms.db.copying import UNFINISHED
 from dirac_wms.db.database import Database, Transaction
 from dirac_wms.db.engine import file_url, parse_url
-from dirac_wms.db.kinds import JOB_DB, KINDS, Kind
+from dirac_wms.db.kinds import JOB_DB, KINDS, PROVENANCE_DB, Kind
+from dirac_wms.db.provenance.database import require_whole
 from dirac_wms.server.sharing import require_no_other_server
 from dirac_wms.server.state import claim_folder
 from dirac_wms.services.audit import enter
@@ -93,4 +94,7 @@ class Installation:
                 raise absent
             if alone:
                 require_no_other_server(databases[JOB_DB], self.state)
+            if not self.settings.ignore_lost_archive:
+                # Or backups without the archive would take the places of those that have it.
+                require_whole(databases[PROVENANCE_DB], databases[JOB_DB])
             yield databases
