@@ -107,3 +107,8 @@ replicate_after_seconds: 60
 #   user_threads: 16
 #   user_rate: 5000
 #   body_mb: 256
+
+# The servers' Jabber account; docs/jabber.md has the rest.
+# jabber:
+#   address: wms@chat.example.org
+#   password_file: /etc/dirac-wms/jabber.password
