@@ -38,6 +38,9 @@ _BY_ARGUMENT = {
     "inputs": {},
 }
 _BY_OPERATION = {
+    "getAccounting": {"by": ["owner"], "since": "2020-01-01", "until": "2040-01-01"},
+    "listData": {"after": ""},
+    "listPilots": {"ids": [1]},
     "getJobFile": {"kind": "stdout"},
     "getWhy": {"id": 0},
     "modifyJobs": {"changes": {"Priority": "5", "Requirements": "true", "Site": '"A"'}},
@@ -54,7 +57,6 @@ _BY_OPERATION = {
         "attributes": {"A": 1},
         "expressions": {"B": "A > 0"},
     },
-    "getAccounting": {"by": ["owner"]},
     "delegateCredential": {"secret": "a.b.c"},
 }
 

@@ -5,8 +5,10 @@ from pathlib import Path
 
 import pytest
 
+from dirac_wms.core.errors import NotFound
 from dirac_wms.pilot import merge_rule
 from dirac_wms.pilot.verdict import Verdict
+from dirac_wms.storage.folder import FolderElement
 from scripts.fuzzers.seeds import seeds
 from tests.support.fuzzing import TARGETS
 
@@ -29,3 +31,13 @@ def test_a_merge_names_a_damaged_tar_file_as_its_cause():
     path = Path(__file__).with_name("inputs") / "archive/sparse-header-cut-short"
     with pytest.raises(Verdict, match="damaged tar file"):
         merge_rule.pack("a", [merge_rule.Source(str(path), True, "")], io.BytesIO())
+
+
+@pytest.mark.parametrize(
+    "path", ["x" * 256, "\U0001f600" * 255, f"{'(' * 500}/a"], ids=["file", "bytes", "folder"]
+)
+def test_a_name_too_long_for_the_disk_is_absent_and_no_outage(tmp_path, path):
+    element = FolderElement("disk", tmp_path)
+    with pytest.raises(NotFound):
+        element.open(path)
+    element.delete(path)
