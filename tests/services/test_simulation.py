@@ -1,137 +1,105 @@
-"""Feeds the real services random events, with messages lost, repeated and late, and checks the promises."""
+"""Feeds two real servers random events, with crashes around commits and messages lost, repeated and late.
+
+The promises are checked after every step. Then the faults stop, and every job must end and be archived.
+DIRAC_WMS_SIMULATION_SEEDS=100-199 runs other stories.
+"""
 
 import contextlib
-import tempfile
-from collections import Counter
-from pathlib import Path
+import itertools
+import os
 
-from hypothesis import settings
-from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
+import pytest
 
-from dirac_wms.core.errors import StaleAttempt
-from dirac_wms.core.merging import MergeTree
+from dirac_wms.core.errors import Conflict
 from dirac_wms.core.states import FINAL
 from dirac_wms.db import tables
-from dirac_wms.services.control import Hold, Kill, Modify, Release, Reschedule
-from tests.support.services import ANA, LEASE, TRUE, World, inline
+from dirac_wms.services import control, splitter
+from dirac_wms.services.control import Release
+from tests.support.services import LEASE, OPERATOR, World
+from tests.support.simulation.promises import Auditor
+from tests.support.simulation.story import SETTINGS, Story
 
-JDLS = [
-    TRUE,
-    TRUE + "RetryCount = 1; ShallowRetryCount = 1;",
-    TRUE + "Parameters = 3; MaxRunning = 2;",
-    TRUE + "Splittable = true; NbEvents = 3; EventsPerJob = 1; MergeFanIn = 2; MinSuccessFraction = 0.5;",
-    TRUE + "DependsOn = {1}; Parameters = 2;",
-    TRUE + 'Type = "DAG"; Nodes = [a = [description = []]; b = [description = []]]; Dependencies = {{a, b}};',
-]
-picks = st.integers(0, 1000)
+FIRST, _, LAST = os.environ.get("DIRAC_WMS_SIMULATION_SEEDS", "1").partition("-")
+FEWEST_STEPS, MOST_STEPS = 100, 1500
+# A story goes on until it has met all of these, so that a change in its luck can't empty the test.
+EVENTS = {"Suspended", "archived", "expired", "merged", "outgrown", "preempted", "quarantined", "why limit"}
+CRASH_SITES = {
+    *("receiver", "splitter", "optimizer", "matchmaker", "control", "leases", "sorting"),
+    *("archive/sealing", "archive/moving", "archive/sandboxes"),
+}
 
 
-class Simulation(RuleBasedStateMachine):
-    def __init__(self):
-        super().__init__()
-        self.folder = tempfile.TemporaryDirectory()
-        self.world = World(f"sqlite:///{self.folder.name}/db", Path(self.folder.name))
-        self.pilots = [self.world.pilot(2) for _ in range(2)]
-        self.acknowledged, self.sent, self.merged = {}, [], {}
+@pytest.fixture(autouse=True)
+def small_chunks(monkeypatch):
+    """So that a crash can fall in the middle of splitting or of a bulk command."""
+    monkeypatch.setattr(splitter, "CHUNK", 2)
+    monkeypatch.setattr(control, "CHUNK", 2)
 
-    @initialize(request=st.sampled_from([2, 3, 5]))
-    def begin(self, request):
-        self.submit(request)
-        self.sync(0, lose_reply=False)
 
-    @rule(request=st.integers(0, 5))
-    def submit(self, request):
-        job = self.world.submit(JDLS[request % len(JDLS)], request_id=str(request))
-        assert self.acknowledged.setdefault(request, job) == job
-
-    @rule(pick=picks, lose_reply=st.booleans())
-    def sync(self, pick, lose_reply):
-        pilot = self.pilots[pick % 2]
-        self.sent.append(pilot.call())
-        pilot.sync(lose_reply=lose_reply)
-
-    @rule(pick=picks)
-    def deliver_late(self, pick):
-        self.world.wms.match_maker.sync([self.sent[pick % len(self.sent)], self.sent[-1]])
-
-    @rule(pick=picks, what=st.sampled_from(["started", "succeeded", "failed", "lost", "evicted", "returned"]))
-    def report(self, pick, what):
-        if held := [(pilot, job) for pilot in self.pilots for job, _ in pilot.held]:
-            pilot, job = held[pick % len(held)]
-            if what == "started":
-                pilot.report(job, what)
-            else:
-                mark = str(pilot.attempt(job)["attempt"]).encode()
-                self.note_inputs(pilot, job)
-                pilot.end(job, what, send=False, files={"output": inline(mark)})
-            self.sync(self.pilots.index(pilot), lose_reply=pick % 3 == 0)
-
-    def note_inputs(self, pilot, job):
-        """What a merge attempt read, as the attempt that each input's output names."""
-        if "merge" in pilot.attempt(job):
-            with contextlib.suppress(StaleAttempt):
-                read = [
-                    (item["source"], item["data"]) for item in pilot.inputs(job) if item["role"] == "data"
-                ]
-                self.merged.setdefault((job, pilot.attempt(job)["attempt"]), read)
-
-    @invariant()
-    def a_merge_that_stands_holds_each_standing_input_once(self):
-        jobs = {job.id: job for job in self.world.rows(tables.jobs)}
-        for merge in (job for job in jobs.values() if job.kind == "merge" and job.state == "Outputready"):
-            inputs = [jobs[merge.parent_id + 1 + n] for n in MergeTree(3, 2).inputs(merge.position)]
-            assert all(job.state in FINAL for job in inputs)
-            assert self.merged[merge.id, merge.attempts] == [
-                (f"job:{job.id}", inline(str(job.attempts).encode())["data"])
-                for job in inputs
-                if job.state == "Outputready"
-            ]
-
-    @rule(pick=picks)
-    def succeed(self, pick):
-        """Gets campaigns as far as their merges."""
+def run_dry(story):
+    """Until no pilot gets anything more to do."""
+    world = story.world
+    for _ in range(100):
+        before = world.wms.counters()["history"]
+        world.now += LEASE / 4
+        for pilot in story.pilots:
+            for attempt in story.unended(pilot):
+                story.end(pilot, attempt, "succeeded")
+            story.sync(pilot)
         for _ in range(3):
-            self.world.settle()
-            self.sync(pick, lose_reply=False)
-            self.report(pick, "succeeded")
-
-    @rule(pick=picks, kind=st.sampled_from([Kill, Hold, Release, Reschedule, Modify]))
-    def command(self, pick, kind):
-        jobs = self.world.rows(tables.jobs)
-        options = {"changes": {"Priority": str(pick % 3)}} if kind is Modify else {}
-        self.world.command(kind, jobs[pick % len(jobs)].id, **options)
-
-    @rule(seconds=st.sampled_from([1, LEASE + 1]))
-    def pass_time(self, seconds):
-        self.world.pass_time(seconds)
-
-    @rule()
-    def restart(self):
-        self.world.restart()
-
-    @invariant()
-    def books_balance(self):
-        self.world.check_books()
-        successes = Counter(a.job_id for a in self.world.rows(tables.attempts) if a.outcome == "succeeded")
-        for job in self.world.rows(tables.jobs):
-            if job.kind != "parent":
-                assert successes[job.id] == (job.state == "Outputready")
-                assert self.world.files(job.id).get("output") in (None, str(job.attempts).encode())
-
-    def teardown(self):
-        """With the faults over, every job ends."""
-        world = self.world
-        world.pass_time(LEASE + 1)
-        if self.acknowledged:
-            world.command(Release, "1-1000", caller=ANA)
-        world.settle()
-        world.pilot(4).run_all()
-        world.check_books()
-        assert all(job.state in FINAL for job in world.rows(tables.jobs))
-        world.database.close()
-        self.folder.cleanup()
+            story.do_duties()
+        if world.wms.counters()["history"] == before and not any(pilot.held for pilot in story.pilots):
+            return
+    raise AssertionError("the jobs never come to rest")
 
 
-TestSimulation = Simulation.TestCase
-TestSimulation.settings = settings(max_examples=40, stateful_step_count=40)
+def finish(story, auditor):
+    world = story.world
+    for request in story.requests:
+        story.send(*request)
+    for name, caller in story.files:
+        with contextlib.suppress(Conflict):
+            world.put(name, caller=caller)
+    run_dry(story)
+    auditor.check()
+    for job in world.rows(tables.jobs):
+        if job.state not in FINAL:
+            kinds = {cause["Kind"] for cause in world.wms.why.job(OPERATOR, job.id)["Causes"]}
+            assert kinds & {"hold", "dependency"}, f"promise 7: job {job.id} is stuck, for {kinds}"
+    world.command(Release, "1-10000", caller=OPERATOR)
+    run_dry(story)
+    auditor.check()
+    assert [job for job in world.rows(tables.jobs) if job.state not in FINAL] == []
+    for _ in range(3):
+        world.now += 10 * LEASE
+        run_dry(story)
+    auditor.check()
+    assert world.rows(tables.jobs) == []
+
+
+@pytest.fixture
+def story(database_url, tmp_path, request, seed):
+    beside = {}
+    if not database_url.startswith("sqlite"):
+        beside["provenance_url"] = request.getfixturevalue("mariadb").new_database()
+    world = World(database_url, tmp_path, **beside, **SETTINGS)
+    story = Story(world, seed)
+    yield story
+    print("The story's end:", *story.trace[-40:], sep="\n")
+    world.database.close()
+    world.archive.close()
+
+
+@pytest.mark.timeout(900)
+@pytest.mark.parametrize("seed", range(int(FIRST), int(LAST or FIRST) + 1))
+def test_the_promises_hold_at_every_step_and_every_job_ends(story):
+    auditor = Auditor(story)
+    for steps in itertools.count():
+        unmet = (EVENTS - auditor.seen) | (CRASH_SITES - story.saboteur.crash_sites())
+        if steps >= FEWEST_STEPS and not unmet:
+            break
+        assert steps < MOST_STEPS, f"the story never came to {unmet}"
+        story.step(unmet)
+        auditor.check()
+    print(f"{steps} steps, with {story.saboteur.tally.total()} faults around commits")
+    finish(story, auditor)

@@ -1,0 +1,215 @@
+"""The ten promises of docs/promises.md, as checks that hold after every step of a story."""
+
+import hashlib
+from collections import Counter
+
+import pytest
+
+from dirac_wms.core.errors import NotFound, NotPermitted, StaleAttempt
+from dirac_wms.core.merging import MergeTree
+from dirac_wms.core.states import FINAL, LEASED
+from dirac_wms.db import policy_tables, tables
+from dirac_wms.services.control import Kill
+from tests.support.archive import archived_rows
+from tests.support.services import ANA, BOB, LEASE, OPERATOR, select
+from tests.support.simulation.story import BAN, FAN_IN, LEAVES, mark
+
+_WHY = {"Held": {"hold"}, "Rescheduled": {"retry"}, "Ready": {"preparing", "dependency", "missing_data"}}
+
+
+class Books:
+    """Both databases at one moment. While a job is in both, the Job DB has the say."""
+
+    def __init__(self, world):
+        def rows(table, *key):
+            live = world.rows(table)
+            found = {
+                tuple(getattr(row, name) for name in key): row for row in archived_rows(world, table) + live
+            }
+            return {key if key[1:] else key[0]: row for key, row in found.items()}, live
+
+        self.jobs, self.live = rows(tables.jobs, "id")
+        self.attempts, _ = rows(tables.attempts, "job_id", "number")
+        self.results, _ = rows(tables.results, "job_id", "number")
+        self.history, _ = rows(tables.history, "id")
+        self.limit = next((each["MaxJobs"] for each in world.wms.overview.limits(OPERATOR)), None)
+        self.has_ban = any(each["Value"] == BAN for each in world.wms.steering.policies.records(OPERATOR))
+        self.leased = [job for job in self.live if job.state in LEASED and job.kind != "parent"]
+
+
+class Auditor:
+    def __init__(self, story):
+        self._world, self._witness, self._story = story.world, story.witness, story
+        self._now = self._before = Books(story.world)
+        self.seen = set()  # what has happened at all
+
+    def check(self):
+        self._world.now += 1 / 64  # a report ends just before now
+        self._before, self._now = self._now, Books(self._world)
+        now = self._now
+        changed = [job for job in now.jobs.values() if job != self._before.jobs.get(job.id)]
+        gone = {job.id for job in self._before.live} - {job.id for job in now.live}
+        sample = self._story.chance.sample(sorted(now.jobs), min(len(now.jobs), 1))
+        watched = [now.jobs[job] for job in sorted({*(job.id for job in changed), *gone, *sample})]
+        self.p1_submissions_are_kept()
+        self.p2_one_result_stands()
+        self.p3_only_an_attempts_own_word_counts()
+        self.p4_only_accepted_output_is_published(watched)
+        self.p5_changes_commit_whole()
+        self.p6_no_lease_ends_early()
+        self.p7_reasons_are_true(watched)
+        self.p8_merges_hold_each_input_once()
+        self.p9_attempts_are_counted_once()
+        self.p10_others_are_refused(sample)
+        self.limits_and_policies_bind()
+        self.seen.update(job.state for job in changed)
+        self.seen.update(attempt.outcome for attempt in now.attempts.values())
+        self.seen.update("preempted" for a in now.attempts.values() if "Evicted by" in (a.message or ""))
+        self.seen.update("archived" for _ in gone)
+        self.seen.update("quarantined" for _ in self._world.rows(policy_tables.quarantines))
+
+    def p1_submissions_are_kept(self):
+        first = {job.name: job.id for _, job in sorted(self._now.jobs.items())[::-1] if not job.parent_id}
+        assert self._witness.acknowledged.items() <= first.items()
+        for job in self._before.jobs.values():
+            assert job.id in self._now.jobs
+            same = self._now.jobs[job.id]
+            assert (same.name, same.parent_id, same.position) == (job.name, job.parent_id, job.position)
+
+    def p2_one_result_stands(self):
+        accepted = {key for key, attempt in self._now.attempts.items() if attempt.outcome == "succeeded"}
+        jobs = {job.id: job for job in self._now.jobs.values() if job.kind != "parent"}
+        standing = {(job.id, job.attempts) for job in jobs.values() if job.state == "Outputready"}
+        assert standing <= accepted
+        # Only a merge is redone after a success, and its earlier result then stands no longer.
+        assert all(jobs[job].kind == "merge" for job, _ in accepted - standing)
+
+    def p3_only_an_attempts_own_word_counts(self):
+        now, reported = self._now, self._witness.reported
+        for key, attempt in now.attempts.items():
+            if attempt.outcome in ("succeeded", "failed", "returned"):
+                assert reported.get(key, {}).get("outcome") == attempt.outcome
+            if (before := self._before.attempts.get(key)) and before.closed_at:
+                assert attempt.closed_at == before.closed_at
+        for key, result in now.results.items():
+            assert result.cpu_seconds == reported[key].get("cpu_seconds", 0)
+        # Archiving waits for a late report, but not for ever.
+        live = {job.id for job in now.live} - {job.id for job in archived_rows(self._world, tables.jobs)}
+        for key in self._witness.delivered:
+            assert key in now.results or reported[key]["outcome"] == "returned" or key[0] not in live
+
+    def p4_only_accepted_output_is_published(self, jobs):
+        for job in (job for job in jobs if job.kind != "parent"):
+            last = self._now.attempts.get((job.id, job.attempts))
+            try:
+                file, _ = self._world.wms.outputs.open(OPERATOR, job.id, "output")
+            except NotFound as error:
+                has_expired = (
+                    self._world.now >= job.updated_at + self._world.settings.sandbox_retention_seconds
+                )
+                assert job.state != "Outputready" or has_expired, error
+                continue
+            with file:
+                assert file.read() == mark(job.id, job.attempts)
+            assert job.state in ("Outputready", "Failed") and last.outcome in ("succeeded", "failed")
+
+    def p5_changes_commit_whole(self):
+        self._world.check_books()
+        assert sorted(self._now.history) == list(range(1, self._world.wms.counters()["history"] + 1))
+
+    def p6_no_lease_ends_early(self):
+        for key, attempt in self._now.attempts.items():
+            before = self._before.attempts.get(key)
+            if "lease ran out" in (attempt.message or "") and not (before and before.closed_at):
+                times = [*self._witness.answered_at[attempt.pilot_id], *self._witness.outages_ended_at]
+                assert not [time for time in times if 0 <= attempt.closed_at - time < LEASE]
+                self.seen.add("expired")
+
+    def p7_reasons_are_true(self, jobs):
+        for job in (job for job in jobs if job.state not in FINAL):
+            answer = self._world.wms.why.job(OPERATOR, job.id)
+            assert answer["Status"] == job.state
+            if job.kind == "parent":
+                assert answer["Causes"]
+                continue
+            cause = answer["Causes"][0]
+            kind = cause["Kind"]
+            self.seen.add(f"why {kind}")
+            if job.state == "Waiting":
+                assert kind not in {"leased", "ended"}.union(*_WHY.values())
+            else:
+                assert kind in _WHY.get(job.state, {"leased"})
+            if kind == "limit":
+                assert not all(self._has_room(job, 1))
+            if kind == "dependency" and answer["Settled"]:
+                done = {other.id for other in self._now.jobs.values() if other.state == "Outputready"}
+                assert set(cause["WaitsForJobs"]) - done
+            if kind == "missing_data" and answer["Settled"]:
+                assert set(cause["WaitsForFiles"]) - {
+                    file.name for file in self._world.rows(tables.catalogue)
+                }
+            if job.state == "Waiting" and any(site["Eligible"] for site in cause["Sites"]):
+                assert all(self._has_room(job, 1))
+
+    def p8_merges_hold_each_input_once(self):
+        jobs = self._now.jobs
+        for merge in (job for job in jobs.values() if job.kind == "merge" and job.state == "Outputready"):
+            family = {job.position: job for job in jobs.values() if job.parent_id == merge.parent_id}
+            inputs = [family[position] for position in MergeTree(LEAVES, FAN_IN).inputs(merge.position)]
+            assert all(job.state in FINAL for job in inputs)
+            assert self._witness.merged[merge.id, merge.attempts] == [
+                (f"job:{job.id}", hashlib.sha256(mark(job.id, job.attempts)).hexdigest())
+                for job in inputs
+                if job.state == "Outputready"
+            ]
+            self.seen.add("merged")
+
+    def p9_attempts_are_counted_once(self):
+        now, before = self._now, self._before
+        assert before.history.items() <= now.history.items() and before.results.items() <= now.results.items()
+        assert Counter(job for job, _ in now.attempts) == +Counter(
+            {j.id: j.attempts for j in now.jobs.values()}
+        )
+        assert now.attempts.keys() >= {key for pilot in self._story.pilots for key in pilot.held}
+        total = self._world.wms.accounting.report(OPERATOR)["Total"]
+        assert total["Attempts"] == sum(bool(attempt.closed_at) for attempt in now.attempts.values())
+        assert total["CPUSeconds"] == pytest.approx(
+            sum(r.cpu_seconds for r in now.results.values()), abs=0.001
+        )
+
+    def p10_others_are_refused(self, ids):
+        world, wms = self._world, self._world.wms
+        for job in ids:
+            other = BOB if self._now.jobs[job].owner == "ana" else ANA
+            for intrude in (
+                lambda: world.command(Kill, job, caller=other),  # noqa: B023
+                lambda: wms.outputs.records(select(job, caller=other)),  # noqa: B023
+                lambda: wms.why.job(other, job),  # noqa: B023
+            ):
+                with pytest.raises(NotPermitted):
+                    intrude()
+        # One attempt's key opens no other attempt.
+        held = [pilot.claim(job) for pilot in self._story.pilots for job, _ in pilot.held]
+        if len(set(held[:2])) == 2:
+            with pytest.raises((NotPermitted, StaleAttempt)):
+                wms.transfers.check_upload(held[0]._replace(key=held[1].key), "stdout")
+
+    def limits_and_policies_bind(self):
+        now, before = self._now, self._before
+        for job in now.leased:
+            if (job.id, job.attempts) not in before.attempts:
+                assert all(self._has_room(job, 0))
+                is_red = "red" in self._jdl(job)
+                assert not (is_red and now.has_ban and before.has_ban and job.site.startswith("B/"))
+
+    def _has_room(self, job, more):
+        """Under the owner's limit, and under its parent's MaxRunning."""
+        leased, limit = self._now.leased, self._now.limit
+        if job.owner == "ana" and limit is not None and (more or limit == self._before.limit):
+            yield sum(other.owner == "ana" for other in leased) + more <= limit
+        if "MaxRunning" in self._jdl(job):
+            yield sum(other.parent_id == job.parent_id for other in leased) + more <= 2
+
+    def _jdl(self, job):
+        name = self._now.jobs[job.parent_id or job.id].name
+        return next(jdl for request, jdl, _ in self._story.requests if request == name)
