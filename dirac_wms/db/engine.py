@@ -79,7 +79,9 @@ def sqlite_engine(url: sa.URL, connections: int, wal: bool) -> sa.Engine:
 
 def mysql_engine(url: sa.URL, connections: int, silence_seconds: int) -> sa.Engine:
     """The database ends a connection that says nothing for `silence_seconds`, and so frees its locks."""
-    return sa.create_engine(
+    from dirac_wms.db.mysql_driver import Connection  # a server on SQLite never loads the driver
+
+    engine = sa.create_engine(
         url,
         isolation_level="READ COMMITTED",
         pool_size=connections,
@@ -95,3 +97,9 @@ def mysql_engine(url: sa.URL, connections: int, silence_seconds: int) -> sa.Engi
             f" wait_timeout = {silence_seconds:d}",
         },
     )
+
+    @sa.event.listens_for(engine, "do_connect")
+    def connect(_dialect: object, _record: object, _values: object, options: dict[str, Any]) -> Connection:
+        return Connection(**options)
+
+    return engine
