@@ -3,11 +3,9 @@
 import base64
 import contextlib
 import itertools
-import os
 import threading
 import time
 from collections.abc import Callable, Iterator
-from pathlib import Path
 
 from dirac_wms.client import Client, live
 from dirac_wms.wire.endpoint import Endpoint
@@ -17,6 +15,8 @@ from tests.support.cluster import Cluster, is_alive, until
 
 ROUNDS = 8
 PILOTS = CORES = 100
+# Short, so that a lease that isn't renewed runs out while it is watched.
+LEASE_SECONDS = 8
 # It prints the time at which it writes each line.
 CLOCK = "while :; do date +%s.%N; sleep 0.13; done"
 
@@ -110,11 +110,11 @@ def busy_pilots(cluster: Cluster) -> Iterator[list[int]]:
     until(lambda: cluster.job(parent)["Subjobs"] == {"Waiting": PILOTS * CORES}, "the split")
     cluster.client.session.call("pollDemand", site="many", ces=[{"name": "ce", "cores": CORES}])
     stop = threading.Event()
-    pilots = [BusyPilot(cluster, stop) for _ in range(PILOTS)]
-    for pilot in pilots:
-        pilot.start()
-        time.sleep(1 / PILOTS)
+    pilots: list[BusyPilot] = []
     try:
+        for _ in range(PILOTS):
+            pilots.append(pilot := BusyPilot(cluster, stop))
+            pilot.start()
         yield [pilot.held[0][0] for pilot in pilots]
     finally:
         stop.set()
@@ -132,7 +132,12 @@ def run() -> None:
                 show(f"{verb} to its effect, worst of {ROUNDS}, {name}", f"{worst:.3f} s", "2 s", worst < 2)
             worst, _ = following(cluster, [cluster.submit(cluster.script_job(CLOCK))], 6)
             show(f"a line to its follower, worst in 6 s, {name}", f"{worst:.2f} s", "2 s", worst < 2)
-        with serving(new_database()) as cluster, busy_pilots(cluster) as jobs:
-            _, share = following(cluster, jobs, 10)
+        with (
+            serving(new_database(), f"lease_seconds={LEASE_SECONDS}") as cluster,
+            busy_pilots(cluster) as jobs,
+        ):
+            _, share = following(cluster, jobs, 2 * LEASE_SECONDS)
             what = f"server CPU, {PILOTS} of {PILOTS * CORES:,} jobs followed, {name}"
             show(what, f"{share:.0%} of a core", "50%", share < 0.5)
+            lost = PILOTS * CORES - cluster.job(1)["Subjobs"].get("Running", 0)
+            show(f"  jobs that lost their lease of {LEASE_SECONDS} s", str(lost), "none", not lost)

@@ -18,7 +18,7 @@ PATIENCE_SECONDS = 60
 
 
 class Caller:
-    """One connection, with one request on it at a time. Subclasses say what to `ask`, and `hear` the answer."""
+    """A connection with one request at a time. Subclasses say what to `ask`, and `hear` the answer."""
 
     def __init__(self, cluster: Cluster, path: str, token: str) -> None:
         self.socket = socket.create_connection(("127.0.0.1", cluster.endpoint.port))

@@ -2,7 +2,6 @@
 
 import os
 import resource
-import shutil
 import signal
 import time
 from statistics import median, quantiles
@@ -35,7 +34,10 @@ class RoomyMariaDB(MariaDB):
         return self._process.pid
 
     def megabytes(self, url: str) -> float:
-        return sum(file.stat().st_size for file in (self._folder / "data" / url.rpartition("/")[2]).iterdir()) / 2**20
+        return (
+            sum(file.stat().st_size for file in (self._folder / "data" / url.rpartition("/")[2]).iterdir())
+            / 2**20
+        )
 
 
 def fill(cluster: Cluster, jobs: int) -> None:
@@ -45,7 +47,7 @@ def fill(cluster: Cluster, jobs: int) -> None:
         token = session.call("createToken", owner=f"owner{owner}", group=f"group{owner % 4}")
         with Connection(Endpoint(cluster.endpoint.url, token)) as user:
             for queue in range(QUEUES // OWNERS):
-                wishes = f'Parameters = {jobs // QUEUES}; Requirements = other.Speed > {queue};'
+                wishes = f"Parameters = {jobs // QUEUES}; Requirements = other.Speed > {queue};"
                 user.call("submit", {"jdl": TRUE + wishes})
     while sum(queue["Waiting"] for queue in cluster.client.queues()) < jobs:
         time.sleep(1)
@@ -95,7 +97,9 @@ def match_flat_out(cluster: Cluster, database: RoomyMariaDB, pilots: list[Pilot]
     peak, grown = memory_mb(cluster.server.pid, "VmHWM"), memory[-1] - memory[FLAT_OUT_ROUNDS // 2 - 1]
     show("the server's peak memory, with the split", f"{peak:.0f} MB", "300 MB", peak < 300)
     figure = " ".join(f"{mb:.0f}" for mb in memory) + " MB"
-    show(f"  every {ROUND_SECONDS} s of {jobs:,} matches", figure, "level within 3%", grown < 0.03 * memory[-1])
+    show(
+        f"  every {ROUND_SECONDS} s of {jobs:,} matches", figure, "level within 3%", grown < 0.03 * memory[-1]
+    )
     return rate
 
 

@@ -1,5 +1,6 @@
 """How fast jobs that do nothing go through, with their output captured and every commit synchronous."""
 
+import os
 import subprocess
 import sys
 import tempfile
@@ -7,9 +8,15 @@ from functools import partial
 from pathlib import Path
 from statistics import median
 
+import pytest
+
+from scripts.benchmarks import htcondor_jobs
 from scripts.benchmarks.harness import TRUE, databases, run_to_the_end, seconds, serving, show
 
 JOBS, SLOTS, ROUNDS = 5000, 2, 3
+# All 5,000 would take it several minutes.
+HTCONDOR_JOBS = int(os.environ.get("HTCONDOR_JOBS", 500))
+TARGETS = {("SQLite", "HyperQueue"): 2, ("SQLite", "HTCondor"): 40, ("MariaDB", "HyperQueue"): 1.5}
 
 
 def xargs() -> float:
@@ -41,16 +48,27 @@ def rate(measure) -> float:
     return JOBS / median(measure() for _ in range(ROUNDS))
 
 
+def htcondor() -> float | None:
+    try:
+        return htcondor_jobs.jobs_a_second(HTCONDOR_JOBS, SLOTS)
+    except pytest.skip.Exception as reason:
+        show("HTCondor", str(reason))
+        return None
+
+
+def against(peer: str, own: float, theirs: float, target: float | None) -> None:
+    figure = f"{own / theirs:.2f}x"
+    show(f"  against {peer}", figure, f"{target:g}x" if target else "", own >= (target or 0) * theirs)
+
+
 def run() -> None:
-    limit, peer = rate(xargs), rate(hyperqueue)
-    show(f"xargs -P{SLOTS}", f"{limit:.0f} jobs/s")
-    show("HyperQueue", f"{peer:.0f} jobs/s")
+    peers = {f"xargs -P{SLOTS}": rate(xargs), "HyperQueue": rate(hyperqueue)}
+    if condor := htcondor():
+        peers["HTCondor"] = condor
+    for peer, theirs in peers.items():
+        show(peer, f"{theirs:.1f} jobs/s")
     for name, new_database in databases():
         own = rate(partial(ours, new_database))
         show(f"dirac-wms on {name}", f"{own:.0f} jobs/s")
-        show(
-            "  against HyperQueue, and xargs",
-            f"{own / peer:.2f}x, {own / limit:.2f}x",
-            "1x HyperQueue",
-            own >= peer,
-        )
+        for peer, theirs in peers.items():
+            against(peer, own, theirs, TARGETS.get((name, peer)))
