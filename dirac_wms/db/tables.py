@@ -2,7 +2,8 @@
 
 Transactions lock in one order: pilots, existing jobs by id, claims, attempts, the job counter, the history
 counter, and only then parents (their progress and their own job rows), the queues' counts and waits.
-Catalogue files are locked by name, after jobs and before the counters.
+Catalogue files are locked by name, after jobs and before the counters. With limits in force, matching takes
+the history counter before its claims, which never wait for a lock.
 """
 
 import sqlalchemy as sa

@@ -88,10 +88,15 @@ def pack_groups(groups: Sequence[list[str]]) -> Sections:
     return {_GROUP_COUNT: _pack(len(groups))} | {section: _pack(some) for section, some in parts}
 
 
-def save_sections(tx: Transaction, job_id: int, sections: Sections) -> None:
-    for section, packed in sections.items():
-        for part, start in enumerate(range(0, len(packed), MB)):
-            tx.insert(descriptions, [(job_id, section, part, packed[start : start + MB])])
+def save_sections(tx: Transaction, by_job: Mapping[int, Sections]) -> None:
+    rows = [
+        (job_id, section, part, packed[start : start + MB])
+        for job_id, sections in by_job.items()
+        for section, packed in sections.items()
+        for part, start in enumerate(range(0, len(packed), MB))
+    ]
+    # PyMySQL keeps each statement to about 1 MB, or to one row.
+    tx.insert(descriptions, rows)
 
 
 class Descriptions:
@@ -165,7 +170,7 @@ class Descriptions:
 
         def save(tx: Transaction) -> None:
             if not tx.row(_SELECT, job=job_id, section=_MATCHED_FILES):
-                save_sections(tx, job_id, sections)
+                save_sections(tx, {job_id: sections})
 
         self._db.write(save)
         return self._read(job_id, _MATCHED_FILES, list[str]) or []

@@ -97,11 +97,11 @@ def _bounded(value: float) -> float:
 
 
 def _in_time(work: Callable[[], float]) -> float | None:
-    # Twice, because one slow run may have been the garbage collector's.
-    for _ in range(2):
-        started = time.thread_time()
+    # Twice, because one slow run may have been the garbage collector's. The exact clock costs a system call.
+    for clock in (time.perf_counter, time.thread_time):
+        started = clock()
         result = work()
-        if time.thread_time() - started <= SLOW_SECONDS:
+        if clock() - started <= SLOW_SECONDS:
             return result
     return None
 

@@ -12,15 +12,18 @@ from dirac_wms.core.retry import Outcome
 from dirac_wms.core.states import FINAL, LEASED, MOVES, State
 from dirac_wms.db.database import FORCE_PRIMARY, KEYS, Database, LostRace, Transaction
 from dirac_wms.db.tables import attempts, counters, history, jobs, queues, waits
+from dirac_wms.db.updates import update_each
 from dirac_wms.services.bookkeeping import Bookkeeper, Movement, site_of
 from dirac_wms.services.jobs import CHANGEABLE, Job, as_row, changeable_values
 from dirac_wms.services.meters import Meters
 from dirac_wms.services.notifications import News, Notifier
-from dirac_wms.services.parents import load_progress
+from dirac_wms.services.parents import load_progress, progress_row, save_progress
 from dirac_wms.services.rollup import Step, roll_up
 
 T = TypeVar("T")
 
+_FEW = 4
+_LONG = frozenset({"changes", "learned"})
 _IN_A_QUEUE = LEASED | {State.WAITING}
 _SITE, _FIRST_CHANGEABLE = (jobs.c.keys().index(name) for name in ("site", CHANGEABLE[0]))
 
@@ -247,9 +250,18 @@ class Ledger:
             if (job.state in FINAL) != (self._before[job.id][0] in FINAL):
                 self._signals.add(job_subject(job.id))
                 self.news.final = True
+        # Each match names its own pilot, so a batch from many pilots has few jobs that are alike.
+        odd: dict[tuple[State, tuple[str, ...]], dict[int, tuple[Any, ...]]] = defaultdict(dict)
+        now = self.tx.now if alike else 0.0
         for (old_state, values), ids in alike.items():
-            columns = dict(values, updated_at=self.tx.now)
+            if len(ids) <= _FEW < len(alike) and _LONG.isdisjoint(columns := dict(values, updated_at=now)):
+                odd[old_state, tuple(columns)].update(dict.fromkeys(ids, tuple(columns.values())))
+                continue
+            columns = dict(values, updated_at=now)
             if self.tx.change_in(_UPDATE_JOBS, ids, old_state=old_state.value, **columns) != len(ids):
+                raise LostRace
+        for (old_state, names), rows in odd.items():
+            if update_each(self.tx, jobs, names, rows, old_state.value) != len(rows):
                 raise LostRace
 
     def _write_attempts(self) -> None:
@@ -293,7 +305,9 @@ class Ledger:
             return
         self._changed = {}
         parents = self.lock(ids)
-        for parent_id, progress in load_progress(self.tx, ids).items():
+        loaded = load_progress(self.tx, ids)
+        as_read = [(progress_row(progress), progress) for progress in loaded.values()]
+        for parent_id, progress in loaded.items():
             parent = parents[parent_id]
             for edit in self._parent_edits.get(parent_id, ()):
                 edit(progress)
@@ -306,6 +320,7 @@ class Ledger:
             if (state, minor_status) != (parent.state, parent.minor_status):
                 parent.state = state
                 self.note(parent, minor_status, Source.SUBJOBS)
+        save_progress(self.tx, as_read)
         self._write_jobs(self._changed.values())
 
     def _write_waits(self) -> None:

@@ -9,7 +9,6 @@ import sqlalchemy as sa
 from dirac_wms.core.spec import Needs
 from dirac_wms.db.database import Transaction
 from dirac_wms.db.policy_tables import strikes
-from dirac_wms.services.cache import Cache
 from dirac_wms.services.expressions import TOO_SLOW, Moment, Verdict, evaluate
 from dirac_wms.services.queues import Queue
 from dirac_wms.services.records import iso_time
@@ -17,6 +16,7 @@ from dirac_wms.services.refusals import Kind, Refusal, lack_of_nodes, misplaceme
 from dirac_wms.services.resources import Resource, Room, account_name
 from dirac_wms.services.rules import VERSION, Isolation, Policy, Rules
 from dirac_wms.services.sites import Closure, closed_sites
+from dirac_wms.services.verdicts import Verdicts
 
 __all__ = ["TOO_SLOW", "Filter", "jobs_that_fit", "take"]
 
@@ -40,7 +40,7 @@ def jobs_that_fit(needs: Needs, room: Room) -> int:
 class Filter:
     def __init__(self, ignore_placement: bool) -> None:
         self._ignore_placement = ignore_placement
-        self._verdicts: Cache[tuple[Queue, Resource], Verdict] = Cache(200_000)
+        self._verdicts = Verdicts()
         # These match nothing until their jobs have been held.
         self.slow_queues: set[int] = set()
         # Attributes of jobs that pilots' own policies read, and that are yet to be listed in the database.
@@ -59,7 +59,7 @@ class Filter:
             old, self.rules = self.rules, Rules.load(tx, version)
             if (old.values, old.names) != (self.rules.values, self.rules.names):
                 # A new one, since another thread may be about to store a verdict of the old rules.
-                self._verdicts = Cache(200_000)
+                self._verdicts = Verdicts()
 
     def refusal(
         self, queue: Queue, resource: Resource, room: Room, with_data: bool = True
@@ -142,10 +142,10 @@ class Filter:
 
     def _verdict(self, queue: Queue, resource: Resource, room: Room) -> Verdict:
         verdicts = self._verdicts
-        if verdict := verdicts.get((queue, resource)):
+        if verdict := verdicts.get(queue, resource):
             return verdict
         verdict = self._judge(queue, resource, room, in_detail=False)
-        return verdict if verdict.volatile else verdicts.put((queue, resource), verdict)
+        return verdict if verdict.volatile else verdicts.put(queue, resource, verdict)
 
     def _judge(self, queue: Queue, resource: Resource, room: Room, in_detail: bool) -> Verdict:
         verdict = self._judge_node(queue, resource, room, in_detail)

@@ -14,6 +14,7 @@ from dirac_wms.core.retry import Outcome
 from dirac_wms.core.states import LEASED, State
 from dirac_wms.db.database import Transaction
 from dirac_wms.db.tables import attempts, ces, pilots
+from dirac_wms.db.updates import update_each
 from dirac_wms.services.aftermath import Aftermath
 from dirac_wms.services.assignments import Lease, assignment
 from dirac_wms.services.attempts import OPEN_ATTEMPTS, is_open, lose_attempts
@@ -45,7 +46,9 @@ from dirac_wms.wire.messages import AttemptId, SyncReply
 
 _NOT_YET = (None,) * (len(attempts.c) - attempts.c.keys().index("started_at"))
 _CE_SHAPE = sa.select(ces.c.shape).where(ces.c.site == sa.bindparam("at"), ces.c.name == sa.bindparam("ce"))
-_RENEW = pilots.update().where(pilots.c.id == sa.bindparam("pilot"))
+_LOCK_CALLERS = LOCK_PILOTS.with_only_columns(
+    *pilots.c["id", "site", "ce", "shape", "state", "node", "sequence", "started_at", "lease_seconds"]
+)
 
 
 @dataclass(slots=True)
@@ -186,8 +189,8 @@ class MatchMaker:
     def _greet(self, ledger: Ledger, answers: list[_Answer]) -> None:
         """Locks the pilots, so that their leases can't expire meanwhile, and renews them."""
         tx = ledger.tx
-        rows = {row.id: row for row in tx.rows_in(LOCK_PILOTS, sorted({a.call.pilot_id for a in answers}))}
-        renewals: dict[int, dict[str, Any]] = {}
+        rows = {row.id: row for row in tx.rows_in(_LOCK_CALLERS, sorted({a.call.pilot_id for a in answers}))}
+        renewals: dict[int, tuple[int, float]] = {}
         for answer in sorted(answers, key=lambda answer: -answer.call.request["sequence"]):
             call, row = answer.call, rows.get(answer.call.pilot_id)
             if not row or row.state == PilotState.ENDED:
@@ -198,11 +201,7 @@ class MatchMaker:
                 call.resource = None
                 continue
             answer.current = True
-            renewals[row.id] = {
-                "pilot": row.id,
-                "sequence": call.request["sequence"],
-                "lease_expires_at": tx.now + answer.lease_seconds,
-            }
+            renewals[row.id] = call.request["sequence"], tx.now + answer.lease_seconds
             node_json = call.node_json or row.node
             # An agent in direct mode keeps its pilot for long, and meanwhile its CE's settings may change.
             shape = tx.scalar(_CE_SHAPE, at=row.site, ce=row.ce) if row.lease_seconds else row.shape
@@ -216,7 +215,7 @@ class MatchMaker:
                 }
                 tx.change_in(UPDATE_PILOTS, [row.id], started_at=row.started_at or tx.now, **values)
                 ledger.news.capacity = True
-        tx.each(_RENEW, list(renewals.values()))
+        update_each(tx, pilots, ("sequence", "lease_expires_at"), renewals)
 
     def _reconcile(self, ledger: Ledger, answer: _Answer, held: list[Any], locked: dict[int, Job]) -> None:
         """Compares what the pilot holds with what is open for it."""

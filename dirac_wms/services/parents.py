@@ -1,8 +1,10 @@
 """Reads and writes what is kept about a parent: its progress, and the causes of its failures."""
 
 import hashlib
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from dataclasses import fields
+from operator import attrgetter
 from typing import Any, TypedDict
 
 import sqlalchemy as sa
@@ -11,11 +13,16 @@ from dirac_wms.core.progress import Breaker, Intent, Phase, Progress
 from dirac_wms.core.states import State
 from dirac_wms.db.database import KEYS, Transaction
 from dirac_wms.db.tables import causes, jobs, progress
+from dirac_wms.db.updates import update_each
 
 _FIELDS = [field.name for field in fields(Progress) if field.name != "counts"]
-_SELECT = sa.select(progress).where(progress.c.job_id.in_(KEYS))
+_values = attrgetter(
+    *(f"{name}._value_" if name in ("intent", "phase", "breaker") else name for name in _FIELDS)
+)
+_COLUMNS = progress.c.keys()
 _UPDATE = progress.update().where(progress.c.job_id == sa.bindparam("parent"))
-_INSERT = progress.insert()
+_STATES = tuple(State)
+_SELECT = sa.select(progress).where(progress.c.job_id.in_(KEYS))
 # A final job is in no queue, so this reads only the rows that it returns.
 _FINAL_SUBJOBS = (
     sa.select(jobs.c.id, jobs.c.minor_status)
@@ -47,19 +54,28 @@ def load_progress(tx: Transaction, parent_ids: Sequence[int]) -> dict[int, Progr
 
 def progress_from_row(row: Any) -> Progress:
     loaded = Progress(*row[: len(_FIELDS)])
-    loaded.counts = dict(zip(State, row[len(_FIELDS) :], strict=True))
-    loaded.intent, loaded.phase, loaded.breaker = Intent(row.intent), Phase(row.phase), Breaker(row.breaker)
+    loaded.counts = dict(zip(_STATES, row[len(_FIELDS) :], strict=True))
+    loaded.intent, loaded.phase = Intent(loaded.intent), Phase(loaded.phase)
+    loaded.breaker = Breaker(loaded.breaker)
     return loaded
 
 
-def save_progress(tx: Transaction, saved: Progress, new: bool = False) -> None:
-    values = {name: getattr(saved, name) for name in _FIELDS}
-    values |= {"intent": saved.intent.value, "phase": saved.phase.value, "breaker": saved.breaker.value}
-    values |= {state.lower(): saved.counts.get(state, 0) for state in State}
-    if new:
-        tx.execute(_INSERT, **values)
-    else:
-        tx.execute(_UPDATE, parent=values.pop("job_id"), **values)
+def progress_row(saved: Progress) -> tuple[Any, ...]:
+    return *_values(saved), *[saved.counts.get(state, 0) for state in _STATES]
+
+
+def save_progress(tx: Transaction, changed: Iterable[tuple[tuple[Any, ...], Progress]]) -> None:
+    """Each comes with the row that it was read from, and only the columns that differ are written."""
+    alike: dict[tuple[str, ...], dict[int, list[Any]]] = defaultdict(dict)
+    for before, saved in changed:
+        pairs = zip(_COLUMNS, before, progress_row(saved), strict=True)
+        values = {name: new for name, old, new in pairs if new != old}
+        if "changes" in values:  # it may be long
+            tx.execute(_UPDATE, parent=saved.job_id, **values)
+        elif values:
+            alike[tuple(values)][saved.job_id] = list(values.values())
+    for names, rows in alike.items():
+        update_each(tx, progress, names, rows)
 
 
 def final_subjobs(tx: Transaction, parent: Progress, state: State, limit: int) -> Sequence[Any]:

@@ -64,7 +64,7 @@ def check_parent(db: JobDb, parent: Job, description: jdl.Description) -> None:
                 progress.first_id, progress.leaves, progress.total = first_id, len(groups), total
 
         if not finding:
-            save_sections(tx, parent.id, sections)
+            save_sections(tx, {parent.id: sections})
         (finding or Finding(State.WAITING)).watch(ledger, parent)
         ledger.news.signals = True
         ledger.edit_parent(parent.id, edit)

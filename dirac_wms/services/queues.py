@@ -35,6 +35,7 @@ OLDEST_WAITING = (
 _OCCUPIED = sa.select(queues.c.id, queues.c.waiting, queues.c.active, OLDEST_WAITING.scalar_subquery()).where(
     queues.c.occupied == sa.true()
 )
+_OCCUPIED_IDS = _OCCUPIED.with_only_columns(queues.c.id)
 _IS_OLD = queue_lookups.c.at < sa.bindparam("before")
 _UNUSED = (
     sa.select(queues.c.id)
@@ -126,6 +127,10 @@ class GridQueues:
             queue = Queue(row.id, row.owner, row.owner_group, msgspec.json.decode(row.needs, type=Needs))
             found[row.id] = self._queues.put(row.id, queue)
         return found
+
+    def occupied(self, tx: Transaction) -> list[Queue]:
+        """At a fraction of the cost of `backlogs`."""
+        return list(self.load(tx, (row[0] for row in tx.rows(_OCCUPIED_IDS))).values())
 
     def backlogs(self, tx: Transaction) -> list[Backlog]:
         """Every queue that has a job, waiting or leased. The cost doesn't depend on the number of jobs."""

@@ -5,29 +5,27 @@ from collections.abc import Mapping
 from typing import TypedDict
 
 import msgspec
-import sqlalchemy as sa
 
 from dirac_wms import jdl
-from dirac_wms.core.errors import BadInput, Conflict, MissingSandboxes, TooLarge, Unavailable
+from dirac_wms.core.errors import BadInput, TooLarge
 from dirac_wms.core.identity import Caller, Role
 from dirac_wms.core.limits import MB, PAGE_ROWS
-from dirac_wms.core.progress import Intent, Kind, Phase, Progress
-from dirac_wms.core.states import FINAL, State
+from dirac_wms.core.states import FINAL
 from dirac_wms.db.database import Transaction
-from dirac_wms.db.tables import requests, sandboxes
+from dirac_wms.db.tables import sandboxes
 from dirac_wms.services import admission
-from dirac_wms.services.archive.enrolment import hold_inputs, list_dependencies, set_times, uploaded
+from dirac_wms.services.archive.enrolment import uploaded
 from dirac_wms.services.archive.holds import Hold
 from dirac_wms.services.archive.reading import JobReader
 from dirac_wms.services.archive.sandboxes import Sandboxes
-from dirac_wms.services.descriptions import Descriptions, Stored, Submission, pack_jdl, save_sections
+from dirac_wms.services.combiner import Combiner
+from dirac_wms.services.descriptions import Descriptions, Stored, Submission, pack_jdl
 from dirac_wms.services.jabber import notices
 from dirac_wms.services.jobs import Job
-from dirac_wms.services.ledger import SELECT_JOBS, JobDb, Ledger, Source
+from dirac_wms.services.ledger import SELECT_JOBS, JobDb, Ledger
 from dirac_wms.services.monitoring import shown_records
-from dirac_wms.services.parents import save_progress
-from dirac_wms.services.planning import total_jobs
-from dirac_wms.services.records import JobRecord
+from dirac_wms.services.records import JobRecord, own_record
+from dirac_wms.services.registration import Application, Request, known_requests, register, require_none
 from dirac_wms.services.selection import Selection
 from dirac_wms.services.settings import ServerSettings
 from dirac_wms.services.sites import registered_ces
@@ -35,9 +33,6 @@ from dirac_wms.services.stand_in import StandIn
 from dirac_wms.services.stores import Stores
 from dirac_wms.services.why import Foresight
 from dirac_wms.storage.sandboxes import SandboxStore, Upload, check_sha256
-
-_HELD = "Held on submission"
-_REQUEST = sa.select(requests).where(requests.c.sha256 == sa.bindparam("hash"))
 
 
 class Acceptance(TypedDict):
@@ -65,6 +60,9 @@ class JobReceiver:
         self._store = store
         self._stores = stores
         self._settings = settings
+        self._registry = Combiner[Application, Job | int](
+            lambda batch: db.change(lambda ledger: register(ledger, sandboxes, batch))
+        )
 
     def keep_sandbox(self, caller: Caller, upload: Upload) -> None:
         def record(ledger: Ledger) -> Hold:
@@ -102,8 +100,8 @@ class JobReceiver:
 
         def read(tx: Transaction) -> tuple[int, str]:
             number, job_id = 0, 0
-            while row := tx.row(_REQUEST, hash=_hash(owner, f"\0{purpose} {number}")):
-                number, job_id = number + 1, row.job_id
+            while known := known_requests(tx, [sha256 := _hash(owner, f"\0{purpose} {number}")]):
+                number, job_id = number + 1, known[sha256][1]
             job = tx.row(SELECT_JOBS, keys=[job_id])
             return (job_id, "") if job and job.state not in FINAL else (0, f"\0{purpose} {number}")
 
@@ -139,46 +137,38 @@ class JobReceiver:
             notify, warnings = "", [*warnings, refusal]
         used = dict(inputs or {}) if stand_in else _used_inputs(description, inputs or {})
         stored = Stored(text, description.dialect, file_name, used, count, stand_in)
-        request = _hash(caller.owner, request_id) if request_id else ""
         content = _hash(text, stored.dialect, stored.inputs, hold)
-        sections = pack_jdl(stored)
+        request = Request(request_id, _hash(caller.owner, request_id) if request_id else "", content)
 
-        def repeated(tx: Transaction) -> int:
-            earlier = tx.row(_REQUEST, hash=request) if request else None
-            if earlier and earlier.content_sha256 != content:
-                raise Conflict(
-                    f"the request id {request_id!r} was used for job {earlier.job_id}, which differs"
-                )
-            return earlier.job_id if earlier else 0
-
-        def register(ledger: Ledger) -> tuple[int, bool]:
-            tx = ledger.tx
-            if job_id := repeated(tx):
-                return job_id, False
-            self._sandboxes.check_quota(tx, caller.owner)
-            job_id = _add_job(ledger, caller, description, hold, original, changes)
-            save_sections(tx, job_id, sections)
-            set_times(tx, job_id, description, is_copy=bool(original or stand_in))
-            if notify:
-                notices.enlist(tx, job_id, caller.owner, notify)
-            if request:
-                tx.insert(requests, [(request, content, job_id)])
-            if stored.inputs or needed:
-                ledger.exclude_others()  # so that the Job Monitor takes none of these away meanwhile
-                hold_inputs(ledger, caller.owner, job_id, _sizes(tx, caller, stored.inputs))
-                if set(needed.unmatched(tx).ids) - archived.keys():
-                    raise Unavailable("a job that this one depends on is just being archived: try again")
-                list_dependencies(tx, job_id, needed.ids, archived)
-            return job_id, True
+        def is_new() -> bool:
+            return not request.earlier_job(self._db.read(lambda tx: known_requests(tx, [request.sha256])))
 
         changes = self._changes_of(original) if original else ""
         needed = Selection(caller, tuple(sorted(set(description.depends_on))), (), "")
-        archived = self._archived_states(needed) if needed and not self._db.read(repeated) else {}
-        if stored.inputs and not self._db.read(repeated):
+        archived = self._archived_states(needed) if needed and is_new() else {}
+        if stored.inputs and is_new():
             self._check_inputs(caller, description, stored.inputs)
-        job_id, is_new = self._db.change(register)
-        if is_new:
-            self._descriptions.remember(job_id, Submission(stored, description))
+        sections = pack_jdl(stored)
+        made = self._registry.run(
+            Application(
+                caller,
+                request,
+                description,
+                stored,
+                sections,
+                hold,
+                notify,
+                original,
+                changes,
+                needed,
+                archived,
+            )
+        )
+        if isinstance(made, Job):
+            self._descriptions.remember(made.id, Submission(stored, description))
+            if not made.is_parent:
+                return {"job": own_record(made), "warnings": warnings}
+        job_id = made.id if isinstance(made, Job) else made
         record = self._reader.job(caller, job_id, lambda tx, job: shown_records(tx, [job])[job_id])
         return {"job": record, "warnings": warnings}
 
@@ -197,26 +187,13 @@ class JobReceiver:
     def _check_inputs(self, caller: Caller, description: jdl.Description, inputs: dict[str, str]) -> None:
         hashes = set(inputs.values())
         sizes = self._db.read(lambda tx: uploaded(tx, caller.owner, hashes))
-        _require_none({sha256 for sha256 in hashes if sha256 not in sizes or not self._store.has(sha256)})
+        require_none({sha256 for sha256 in hashes if sha256 not in sizes or not self._store.has(sha256)})
         payload = description.payload(0, 0)
         keys = {jdl.input_key(payload.folder, name) for name in (*payload.input_sandbox, payload.executable)}
         size = sum(sizes[inputs[key]] for key in keys & inputs.keys())
         if size > self._settings.max_sandbox_bytes:
             limit = self._settings.max_sandbox_mb
             raise TooLarge(f"the input sandbox has {size / MB:.1f} MB, and this server's limit is {limit} MB")
-
-
-def _sizes(tx: Transaction, caller: Caller, inputs: dict[str, str]) -> dict[str, int]:
-    sizes = uploaded(tx, caller.owner, inputs.values())
-    _require_none(set(inputs.values()) - sizes.keys())
-    return sizes
-
-
-def _require_none(missing: set[str]) -> None:
-    if missing:
-        raise MissingSandboxes(
-            f"{len(missing)} input archives must be uploaded first", sha256=sorted(missing)
-        )
 
 
 def _used_inputs(description: jdl.Description, given: Mapping[str, str]) -> dict[str, str]:
@@ -231,55 +208,3 @@ def _used_inputs(description: jdl.Description, given: Mapping[str, str]) -> dict
 
 def _hash(*parts: object) -> str:
     return hashlib.sha256(msgspec.json.encode(parts, order="sorted")).hexdigest()
-
-
-def _add_job(
-    ledger: Ledger,
-    caller: Caller,
-    description: jdl.Description,
-    hold: bool,
-    original: Job | None,
-    changes: str,
-) -> int:
-    is_parent = description.kind != "job"
-    # The ids of a split by files are reserved once the files are known.
-    leaves = (description.count or 0) if is_parent and description.kind != "files" else 0
-    total = total_jobs(description, leaves)
-    job_id = ledger.reserve_ids(1 + total)
-    label = description.label(None if is_parent else 0, job_id)
-    retries = description.retries(0)
-    job = Job(
-        id=job_id,
-        kind=(Kind.PARENT if is_parent else Kind.JOB).value,
-        parent_id=0,
-        position=0,
-        owner=caller.owner,
-        owner_group=caller.group,
-        name=label.name,
-        job_type=label.job_type,
-        job_group=label.group,
-        listed_group=label.group or None,
-        submitted_at=ledger.tx.now,
-        max_failures=retries.payload,
-        max_losses=retries.shallow,
-        changes="" if is_parent else changes,
-    )
-    ledger.add(job, "Being split" if is_parent else "Accepted", Source.RECEIVER)
-    if original:
-        ledger.remark(job, f"A copy of the archived job {original.id}", Source.RECEIVER)
-    if hold:
-        ledger.move(job, State.HELD, _HELD, Source.RECEIVER)
-    if is_parent:
-        progress = Progress(
-            job_id, job_id + 1, total, leaves, description.merge.fan_in if description.merge else 0
-        )
-        progress.changes = changes
-        if description.depends_on or description.kind == "files":
-            progress.phase = Phase.CHECK
-        if hold:
-            progress.intent, progress.reason = Intent.HOLD, _HELD
-        save_progress(ledger.tx, progress, new=True)
-        ledger.news.splitting = True
-    elif not hold:
-        ledger.make_due(job, 0)  # ahead of any campaign that is being released
-    return job_id

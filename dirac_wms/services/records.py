@@ -47,31 +47,37 @@ def iso_time(seconds: float) -> str:
     return datetime.fromtimestamp(seconds, UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z")
 
 
+def own_record(job: Job) -> JobRecord:
+    """All but what a parent's subjobs add."""
+    date, time_of_day = time.strftime("%Y-%m-%d %H:%M:%S", time.gmtime(job.submitted_at)).split()
+    record: JobRecord = {
+        "JobID": job.id,
+        "Owner": job.owner,
+        "OwnerGroup": job.owner_group,
+        "Site": job.site,
+        "Type": job.job_type,
+        "JobName": job.name,
+        "JobGroup": job.job_group,
+        "SubmissionDate": date,
+        "SubmissionTime": time_of_day,
+        "Status": job.state.value,
+        "MinorStatus": job.minor_status,
+        "ApplicationStatus": job.application_status,
+        "ExitCode": job.exit_code,
+        "Attempts": job.attempts,
+    }
+    if job.parent_id:
+        record["ParentID"], record["Index"] = job.parent_id, job.position
+    if job.is_merge:
+        record["IsMerge"] = True
+    return record
+
+
 def job_records(tx: Transaction, jobs: Sequence[Job]) -> list[JobRecord]:
     parents = load_progress(tx, [job.id for job in jobs if job.is_parent])
     records = []
     for job in jobs:
-        date, time_of_day = time.strftime("%Y-%m-%d %H:%M:%S", time.gmtime(job.submitted_at)).split()
-        record: JobRecord = {
-            "JobID": job.id,
-            "Owner": job.owner,
-            "OwnerGroup": job.owner_group,
-            "Site": job.site,
-            "Type": job.job_type,
-            "JobName": job.name,
-            "JobGroup": job.job_group,
-            "SubmissionDate": date,
-            "SubmissionTime": time_of_day,
-            "Status": job.state.value,
-            "MinorStatus": job.minor_status,
-            "ApplicationStatus": job.application_status,
-            "ExitCode": job.exit_code,
-            "Attempts": job.attempts,
-        }
-        if job.parent_id:
-            record["ParentID"], record["Index"] = job.parent_id, job.position
-        if job.is_merge:
-            record["IsMerge"] = True
+        record = own_record(job)
         if job.is_parent:
             record["Subjobs"] = parents[job.id].shown_counts()
             record["SecondsLeft"] = parents[job.id].seconds_left(tx.now)

@@ -56,6 +56,8 @@ class ReplicaManager:
         return False
 
     def _look(self, tx: Transaction) -> tuple[list[Backlog], list[Ce], float]:
+        if not any(queue.needs.storage for queue in self._queues.occupied(tx)):
+            return [], [], 0.0
         backlogs = [b for b in self._queues.backlogs(tx) if b.waiting]
         # Asking far ahead of the transfers would move data for jobs that find a slot meanwhile.
         if (

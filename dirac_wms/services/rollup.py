@@ -8,7 +8,7 @@ from dirac_wms.core.progress import TRIPPED_REASON, Breaker, Intent, Progress, p
 from dirac_wms.core.states import FINAL, LEASED, State
 from dirac_wms.db.database import Transaction
 from dirac_wms.services.jobs import Job
-from dirac_wms.services.parents import count_cause, final_subjobs, main_causes, save_progress
+from dirac_wms.services.parents import count_cause, final_subjobs, main_causes
 
 _NAMED_FAILURES = 5
 
@@ -27,7 +27,7 @@ class Step(NamedTuple):
 def roll_up(
     tx: Transaction, parent: Job, progress: Progress, steps: Sequence[Step], started: bool, failure_limit: int
 ) -> tuple[State, str]:
-    """Saves the progress, and returns the state and MinorStatus that the parent should have."""
+    """Updates `progress`, and returns the state and MinorStatus that the parent should have."""
     finished_before = progress.finished
     _count(tx, progress, steps)
     if started and progress.pace_since is None:
@@ -40,7 +40,6 @@ def roll_up(
         cause = main_causes(tx, parent.id)[0]["Cause"]
         progress.breaker, progress.intent = Breaker.TRIPPED, Intent.HOLD
         progress.reason = f"{TRIPPED_REASON} {progress.misfires} jobs all failed: {cause}"
-    save_progress(tx, progress)
     state, minor_status = parent_state(progress)
     if state is State.FAILED and (failed := final_subjobs(tx, progress, state, _NAMED_FAILURES)):
         more = " and more" if progress.counts[state] > len(failed) else ""

@@ -1,5 +1,6 @@
 """Warns of a submission that no known site could ever run."""
 
+import time
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
@@ -14,6 +15,7 @@ from dirac_wms.core.spec import Needs
 from dirac_wms.db.database import Transaction
 from dirac_wms.db.tables import ces
 from dirac_wms.services.admission import placement_warnings
+from dirac_wms.services.cache import Cache
 from dirac_wms.services.findings import expected
 from dirac_wms.services.ledger import JobDb
 from dirac_wms.services.queues import Queue, QueueKey
@@ -24,6 +26,7 @@ from dirac_wms.services.steering import Steering
 from dirac_wms.services.why.outlook import Prospect, Verdict
 
 _MOST_JOBS = 100
+_TRUST_SECONDS = 1.0
 _PASSING = (Kind.CLOSED, Kind.QUARANTINE, Kind.AVOIDED, Kind.BATCH, Kind.DATA, Kind.SORTING)
 _CES = sa.select(ces.c.site, ces.c.shape)
 
@@ -56,11 +59,17 @@ class Foresight:
         self._match = steering.filter
         self._sorter = steering.sorter
         self._ignore_placement = settings.ignore_placement
+        # Until when each kind of job needs no new look, because a known CE could run it.
+        self._sound: Cache[QueueKey, float] = Cache(2000)
 
     def warnings(self, caller: Caller, description: jdl.Description) -> list[str]:
         """It looks at the ends of a sequence, and usually stops at the first CE that it asks."""
         if self._ignore_placement:
             return []
+        if description.kind == "job":
+            key = QueueKey(caller.owner, caller.group, self._sorter.needs_of_file(description))
+            if time.monotonic() < (self._sound.get(key) or 0):
+                return []
 
         def look(tx: Transaction) -> list[str]:
             self._match.refresh(tx)
@@ -73,7 +82,8 @@ class Foresight:
                 )
                 if unknown := placement_warnings(needs, shapes):
                     return unknown
-                queue = self._sorter.trial_queue(QueueKey(caller.owner, caller.group, needs))
+                key = QueueKey(caller.owner, caller.group, needs)
+                queue = self._sorter.trial_queue(key)
                 if reason := self._hopeless(queue, known, next_pilot):
                     what = (
                         "this job"
@@ -83,6 +93,8 @@ class Foresight:
                         else "these jobs"
                     )
                     return [f"no known site can run {what}. The nearest is {reason}. `why` says more"]
+                if known:
+                    self._sound.put(key, time.monotonic() + _TRUST_SECONDS)
             return []
 
         return self._db.read(look)

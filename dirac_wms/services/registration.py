@@ -1,0 +1,164 @@
+"""Writes checked submissions to the Job DB, any number of them in one transaction."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import sqlalchemy as sa
+
+from dirac_wms import jdl
+from dirac_wms.core.errors import Conflict, MissingSandboxes, Unavailable
+from dirac_wms.core.identity import Caller
+from dirac_wms.core.progress import Intent, Kind, Phase, Progress
+from dirac_wms.core.states import State
+from dirac_wms.db import tables
+from dirac_wms.db.database import KEYS, Transaction
+from dirac_wms.services.archive.enrolment import hold_inputs, list_dependencies, set_times, uploaded
+from dirac_wms.services.archive.sandboxes import Sandboxes
+from dirac_wms.services.descriptions import Sections, Stored, save_sections
+from dirac_wms.services.jabber import notices
+from dirac_wms.services.jobs import Job
+from dirac_wms.services.ledger import Ledger, Source
+from dirac_wms.services.parents import progress_row
+from dirac_wms.services.planning import total_jobs
+from dirac_wms.services.selection import Selection
+
+_HELD = "Held on submission"
+_REQUESTS = sa.select(tables.requests).where(tables.requests.c.sha256.in_(KEYS))
+
+
+class Request(NamedTuple):
+    id: str
+    sha256: str  # of the owner and the id, or empty if there is no id
+    content_sha256: str
+
+    def earlier_job(self, known: dict[str, tuple[str, int]]) -> int:
+        """0 unless this is a repetition. `known` is from `known_requests`."""
+        content, job_id = known.get(self.sha256, (self.content_sha256, 0))
+        if content != self.content_sha256:
+            raise Conflict(f"the request id {self.id!r} was used for job {job_id}, which differs")
+        return job_id
+
+
+@dataclass(frozen=True, slots=True)
+class Application:
+    """A submission that has passed every check that needs no lock."""
+
+    caller: Caller
+    request: Request
+    description: jdl.Description
+    stored: Stored
+    sections: Sections
+    hold: bool
+    notify: str
+    original: Job | None  # the archived job that it copies, and what `modify` had changed there
+    changes: str
+    needed: Selection  # the jobs that it depends on, and the states of the archived ones
+    archived: dict[int, str]
+
+    @property
+    def leaves(self) -> int:
+        # The ids of a split by files are reserved once the files are known.
+        return 0 if self.description.kind in ("job", "files") else self.description.count or 0
+
+
+def known_requests(tx: Transaction, hashes: Sequence[str]) -> dict[str, tuple[str, int]]:
+    """By hash, the hash of the content and the job's id."""
+    return {row[0]: row[1:] for row in tx.rows_in(_REQUESTS, list(filter(None, hashes)))}
+
+
+def register(ledger: Ledger, sandboxes: Sandboxes, batch: Sequence[Application]) -> list[Job | int]:
+    """For each, its new job, or the id of the job that the same request has already made."""
+    tx = ledger.tx
+    known = known_requests(tx, [each.request.sha256 for each in batch])
+    new: dict[object, Application] = {}
+    for number, each in enumerate(batch):
+        if not each.request.earlier_job(known):
+            sandboxes.check_quota(tx, each.caller.owner)
+            new.setdefault(each.request.sha256 or number, each)
+    totals = [total_jobs(each.description, each.leaves) for each in new.values()]
+    job_id = ledger.reserve_ids(len(new) + sum(totals)) if new else 0
+    made: dict[object, Job] = {}
+    sections, rows = {}, []
+    for (key, each), total in zip(new.items(), totals, strict=True):
+        made[key] = _add_job(ledger, each, job_id, total)
+        _enrol(ledger, each, job_id)
+        sections[job_id] = each.sections
+        if each.request.sha256:
+            known[each.request.sha256] = (each.request.content_sha256, job_id)
+            rows.append((each.request.sha256, each.request.content_sha256, job_id))
+        job_id += 1 + total
+    save_sections(tx, sections)
+    tx.insert(tables.requests, rows)
+    return [
+        made.pop(each.request.sha256 or number, 0) or each.request.earlier_job(known)
+        for number, each in enumerate(batch)
+    ]
+
+
+def _enrol(ledger: Ledger, each: Application, job_id: int) -> None:
+    tx, caller, stored, needed = ledger.tx, each.caller, each.stored, each.needed
+    set_times(tx, job_id, each.description, is_copy=bool(each.original or stored.stand_in))
+    if each.notify:
+        notices.enlist(tx, job_id, caller.owner, each.notify)
+    if stored.inputs or needed:
+        ledger.exclude_others()  # so that the Job Monitor takes none of these away meanwhile
+        hold_inputs(ledger, caller.owner, job_id, _sizes(tx, caller, stored.inputs))
+        if set(needed.unmatched(tx).ids) - each.archived.keys():
+            raise Unavailable("a job that this one depends on is just being archived: try again")
+        list_dependencies(tx, job_id, needed.ids, each.archived)
+
+
+def _sizes(tx: Transaction, caller: Caller, inputs: dict[str, str]) -> dict[str, int]:
+    sizes = uploaded(tx, caller.owner, inputs.values())
+    require_none(set(inputs.values()) - sizes.keys())
+    return sizes
+
+
+def require_none(missing: set[str]) -> None:
+    if missing:
+        raise MissingSandboxes(
+            f"{len(missing)} input archives must be uploaded first", sha256=sorted(missing)
+        )
+
+
+def _add_job(ledger: Ledger, each: Application, job_id: int, total: int) -> Job:
+    caller, description, changes = each.caller, each.description, each.changes
+    is_parent = description.kind != "job"
+    label = description.label(None if is_parent else 0, job_id)
+    retries = description.retries(0)
+    job = Job(
+        id=job_id,
+        kind=(Kind.PARENT if is_parent else Kind.JOB).value,
+        parent_id=0,
+        position=0,
+        owner=caller.owner,
+        owner_group=caller.group,
+        name=label.name,
+        job_type=label.job_type,
+        job_group=label.group,
+        listed_group=label.group or None,
+        submitted_at=ledger.tx.now,
+        max_failures=retries.payload,
+        max_losses=retries.shallow,
+        changes="" if is_parent else changes,
+    )
+    ledger.add(job, "Being split" if is_parent else "Accepted", Source.RECEIVER)
+    if each.original:
+        ledger.remark(job, f"A copy of the archived job {each.original.id}", Source.RECEIVER)
+    if each.hold:
+        ledger.move(job, State.HELD, _HELD, Source.RECEIVER)
+    if is_parent:
+        progress = Progress(
+            job_id, job_id + 1, total, each.leaves, description.merge.fan_in if description.merge else 0
+        )
+        progress.changes = changes
+        if description.depends_on or description.kind == "files":
+            progress.phase = Phase.CHECK
+        if each.hold:
+            progress.intent, progress.reason = Intent.HOLD, _HELD
+        ledger.tx.insert(tables.progress, [progress_row(progress)])
+        ledger.news.splitting = True
+    elif not each.hold:
+        ledger.make_due(job, 0)  # ahead of any campaign that is being released
+    return job
