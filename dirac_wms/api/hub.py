@@ -17,7 +17,7 @@ from dirac_wms.wire.messages import SyncReply, SyncRequest
 
 log = logging.getLogger(__name__)
 
-_BATCH_CALLS = 256
+_BATCH_CALLS = 512
 _MAX_HOLD_SECONDS = 100
 
 

@@ -179,7 +179,7 @@ class Filter:
             if queue.id:
                 self.slow_queues.add(queue.id)
             verdict = verdict._replace(volatile=True)
-        return verdict._replace(refusals=plain + verdict.refusals)
+        return verdict._replace(refusals=plain + verdict.refusals) if plain else verdict
 
 
 def _objections(queue: Queue, resource: Resource, policy: Policy) -> Iterator[Refusal]:
