@@ -175,13 +175,18 @@ def test_a_real_pilot_that_is_refused_reports_later(small):
         cluster.script_job(f"until [ -e {cluster.work}/go ]; do sleep 0.05; done; echo kept")
     )
     cluster.await_state(job, "Running")
-    with Sockets(cluster) as sockets, writes_stopped(small):
+    with Sockets(cluster) as sockets, contextlib.ExitStack() as stack:
 
-        def fill():
-            sockets.post(next(tokens), "sync", **SYNC | {"sequence": 2})
-            return sockets.metric("requests_queued", callers="pilots") >= 2
+        def is_refused(token):
+            before = sockets.metric("refusals_total", callers="pilots", limit="queue")
+            sockets.post(token, "sync", **SYNC | {"sequence": 2})
+            return sockets.metric("refusals_total", callers="pilots", limit="queue") > before
 
-        until(fill, "a full queue")
+        # A call of the real pilot's that was in the queue would leave a place free when it is abandoned.
+        sockets.await_metric("requests_open", 1, callers="pilots")
+        sockets.await_metric("requests_queued", 0, callers="pilots")
+        stack.enter_context(writes_stopped(small))
+        until(lambda: all(is_refused(next(tokens)) for _ in range(3)), "a queue that stays full")
         (cluster.work / "go").touch()
         until(lambda: re.search("Cut off.* too many requests", cluster.logs()), "the pilot's refusal")
     cluster.await_state(job, "Outputready")
