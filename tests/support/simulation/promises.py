@@ -93,6 +93,10 @@ class Auditor:
                 assert attempt.closed_at == before.closed_at
         for key, result in now.results.items():
             assert result.cpu_seconds == reported[key].get("cpu_seconds", 0)
+            successor = now.attempts.get((key[0], key[1] + 1))
+            is_late = key not in self._before.results and successor and not successor.closed_at
+            if is_late and now.attempts[key].outcome == "lost" and reported[key]["outcome"] == "succeeded":
+                self.seen.update(["fenced"] * ("lease ran out" in now.attempts[key].message))
         # Archiving waits for a late report, but not for ever.
         live = {job.id for job in now.live} - {job.id for job in archived_rows(self._world, tables.jobs)}
         for key in self._witness.delivered:
@@ -121,7 +125,11 @@ class Auditor:
         for key, attempt in self._now.attempts.items():
             before = self._before.attempts.get(key)
             if "lease ran out" in (attempt.message or "") and not (before and before.closed_at):
-                times = [*self._witness.answered_at[attempt.pilot_id], *self._witness.outages_ended_at]
+                # A call of the same instant may have come just too late.
+                calls = [
+                    time for time in self._witness.answered_at[attempt.pilot_id] if time != attempt.closed_at
+                ]
+                times = calls + self._witness.outages_ended_at
                 assert not [time for time in times if 0 <= attempt.closed_at - time < LEASE]
                 self.seen.add("expired")
 

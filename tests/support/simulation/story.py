@@ -73,7 +73,7 @@ class Story:
             *[self.do_duties] * 7,
             *[self.command, self.pass_time] * 3,
             *[self.submit, self.suspend, self.steer] * 2,
-            self.hurry,
+            *(self.hurry, self.thaw),
             *(self.deliver_late, self.repeat, self.outgrow, self.start, self.put, self.delete, self.outage),
         ]
 
@@ -83,6 +83,7 @@ class Story:
             "Suspended": [self.suspend],
             "expired": [self.pass_time],
             "merged": [self.hurry],
+            "fenced": [self.thaw],
             "outgrown": [self.run_out_of_memory],
             "preempted": [self.outgrow],
             "why limit": [self.steer],
@@ -130,7 +131,10 @@ class Story:
     def pass_time(self):
         """For long enough that the pilots which don't call lose their leases."""
         calling = [pilot for pilot in self.pilots if self.chance.random() < 0.7]
-        for _ in range(self.chance.choice([1, 5])):
+        self._pass(self.chance.choice([1, 5]), calling)
+
+    def _pass(self, quarters, calling):
+        for _ in range(quarters):
             self.world.now += LEASE / 4
             for act in (*(lambda p=p: self.sync(p, free=False) for p in calling), self._keep_leases):
                 self.world.wms = self.servers[0].wms
@@ -272,6 +276,16 @@ class Story:
             self._calling = pilot
             self.work(pilot, [{"outcome": "succeeded"}])
         self.do_duties()
+
+    def thaw(self):
+        """A pilot loses its lease, and reports success once others may have its jobs."""
+        frozen = self.start()
+        others = [pilot for pilot in self.pilots if pilot is not frozen]
+        self._pass(5, others)
+        self.do_duties()
+        for pilot in (*others, frozen):
+            self._calling, self.world.wms = pilot, self.servers[0].wms
+            self.work(pilot, [{"outcome": "succeeded"}])
 
     def run_out_of_memory(self):
         self.work(self.start(), ENDINGS[-1:])
