@@ -46,12 +46,12 @@ class Auditor:
     def check(self):
         self._world.now += 1 / 64  # a report ends just before now
         self._before, self._now = self._now, Books(self._world)
+        self.p1_submissions_are_kept()
         now = self._now
         changed = [job for job in now.jobs.values() if job != self._before.jobs.get(job.id)]
         gone = {job.id for job in self._before.live} - {job.id for job in now.live}
         sample = self._story.chance.sample(sorted(now.jobs), min(len(now.jobs), 1))
         watched = [now.jobs[job] for job in sorted({*(job.id for job in changed), *gone, *sample})]
-        self.p1_submissions_are_kept()
         self.p2_one_result_stands()
         self.p3_only_an_attempts_own_word_counts()
         self.p4_only_accepted_output_is_published(watched)

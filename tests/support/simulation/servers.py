@@ -40,15 +40,16 @@ class Saboteur:
         due = [fault for fault in FAULTS if not self.tally[line, fault]]
         if self._chance.random() >= (0.7 if due else _REPEAT_CHANCE):
             return None
-        fault = self._chance.choice(due or FAULTS)
+        fault = due[0] if due else self._chance.choice(FAULTS)
         self.tally[line, fault] += 1
         self._trace.append(f"    {line[0]}:{line[1]} {fault}")
         return fault
 
     def crash_sites(self):
-        """The modules in which a server has died both before a commit and after one."""
-        before, after = ({line[0] for line, fault in self.tally if fault == each} for each in FAULTS[:2])
-        return {module.removesuffix(".py") for module in before & after}
+        """The modules in which a server has died before and after each commit that has had a fault."""
+        lines = {line for line, _ in self.tally}
+        spared = {line[0] for line in lines for fault in FAULTS[:2] if not self.tally[line, fault]}
+        return {module.removesuffix(".py") for module, _ in lines if module not in spared}
 
 
 def _caller():
