@@ -60,6 +60,9 @@ class Connection(connections.Connection):
         Connection._default_tls = Connection._default_tls or make(options)
         return Connection._default_tls
 
+    def escape(self, obj: Any, mapping: Any = None) -> Any:
+        return str(obj) if type(obj) is int else _escape(self, obj, mapping)
+
     def _read_packet(self, packet_type: Any = MysqlPacket) -> Any:
         return _read_packet(self, _column if packet_type is FieldDescriptorPacket else packet_type)
 
@@ -75,4 +78,6 @@ class Connection(connections.Connection):
         return result.affected_rows
 
 
+# `super()` would cost as much as these two save.
+_escape: Any = connections.Connection.escape
 _read_packet: Any = connections.Connection._read_packet

@@ -46,22 +46,35 @@ COPIED = [
 DROPPED = [table.c.job_id for table in (t.peeks, t.waits, dependencies, deadlines, lessons)]
 
 _SECRETS = {t.attempts.c.secret, t.pilots.c.sha256}
+
+
+class _OfJobs:
+    """A campaign's chunk has consecutive ids, and a range costs both sides much less than a list."""
+
+    def __init__(self, query: sa.Select[Any], key: sa.Column[int]) -> None:
+        self._listed = query.where(key.in_(KEYS))
+        self._range = query.where(key.between(sa.bindparam("first"), sa.bindparam("last")))
+
+    def rows(self, tx: Transaction, ids: Sequence[int]) -> Sequence[Any]:
+        """No id may be there twice."""
+        if ids and (last := max(ids)) - (first := min(ids)) == len(ids) - 1:
+            return tx.rows(self._range, first=first, last=last)
+        return tx.rows_in(self._listed, ids)
+
+
 _SELECT = {
-    key: sa.select(*(sa.literal("").label(c.name) if c in _SECRETS else c for c in key.table.c)).where(
-        key.in_(KEYS)
-    )
+    key: _OfJobs(sa.select(*(sa.literal("").label(c.name) if c in _SECRETS else c for c in key.table.c)), key)
     for key in [*COPIED, t.pilots.c.id]
 }
 _DELETE = {key: key.table.delete().where(key.in_(KEYS)) for key in [*COPIED, *DROPPED, t.pilots.c.id]}
-_WEIGHTS = [
-    sa.select(table.c.job_id, sa.func.sum(size)).where(table.c.job_id.in_(KEYS)).group_by(table.c.job_id)
-    for table, size in (
-        (t.files, sa.func.coalesce(sa.func.length(t.files.c.data), 0)),
-        (t.descriptions, sa.func.length(t.descriptions.c.data)),
-        (t.attempts, _ROW_BYTES + sa.func.coalesce(sa.func.length(t.attempts.c.parameters), 0)),
-        (t.lineage, sa.literal(_ROW_BYTES)),
-    )
+_SIZES = [
+    (t.files.c.job_id, sa.func.coalesce(sa.func.length(t.files.c.data), 0)),
+    (t.descriptions.c.job_id, sa.func.length(t.descriptions.c.data)),
+    (t.attempts.c.job_id, _ROW_BYTES + sa.func.coalesce(sa.func.length(t.attempts.c.parameters), 0)),
+    (t.lineage.c.job_id, sa.literal(_ROW_BYTES)),
 ]
+_WEIGHTS = [sa.select(key, sa.func.sum(size)).where(key.in_(KEYS)).group_by(key) for key, size in _SIZES]
+_TOTALS = [_OfJobs(sa.select(sa.func.sum(size)), key) for key, size in _SIZES]
 _BRIEF = (
     sa.select(t.jobs.c.id, t.jobs.c.state, t.jobs.c.listed_group, t.jobs.c.updated_at)
     .where(t.jobs.c.id.in_(KEYS))
@@ -98,9 +111,9 @@ class Mover:
         def read(tx: Transaction) -> tuple[dict[int, int], dict[sa.Column[Any], Sequence[Any]], list[int]]:
             snapshot(tx)
             reached, ids = _next_chunk(tx, tx.rows(_TO_COPY), "copied")
-            rows: dict[sa.Column[Any], Sequence[Any]] = {key: tx.rows_in(_SELECT[key], ids) for key in COPIED}
+            rows: dict[sa.Column[Any], Sequence[Any]] = {key: _SELECT[key].rows(tx, ids) for key in COPIED}
             pilot_ids = sorted({row.pilot_id for row in rows[t.attempts.c.job_id]})
-            rows[t.pilots.c.id] = tx.rows_in(_SELECT[t.pilots.c.id], pilot_ids)
+            rows[t.pilots.c.id] = _SELECT[t.pilots.c.id].rows(tx, pilot_ids)
             return reached, rows, ids
 
         def write(archive: Transaction) -> None:
@@ -161,9 +174,11 @@ def _next_chunk(tx: Transaction, leaving: Sequence[Any], step: str) -> tuple[dic
     """By family, the count that this chunk brings the step to. And the chunk's jobs."""
     done = {row.job_id: getattr(row, step) for row in leaving}
     members = next_members(((_family(row), done[row.job_id]) for row in leaving), CHUNK)
-    weights: Counter[int] = Counter()
-    for query in _WEIGHTS:
-        weights.update({job_id: int(size) for job_id, size in tx.rows_in(query, [job for _, job in members])})
+    weights, candidates = Counter[int](), [job for _, job in members]
+    # Few chunks come near the limit, and a total is much cheaper to read than a row for each job.
+    if sum(row[0] or 0 for query in _TOTALS for row in query.rows(tx, candidates)) >= _CHUNK_BYTES:
+        for query in _WEIGHTS:
+            weights.update({job_id: int(size) for job_id, size in tx.rows_in(query, candidates)})
     reached, ids, room = {}, [], _CHUNK_BYTES
     for root_id, job_id in members:
         reached[root_id] = done[root_id] = done[root_id] + 1
