@@ -3,7 +3,7 @@ import os
 import pytest
 from hypothesis import settings
 
-from tests.support.mariadb import MariaDB
+from tests.support.mariadb import MariaDB, memory_folder
 from tests.support.mysql import MySQL
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -13,7 +13,7 @@ settings.load_profile("seeded")
 @pytest.fixture(scope="session")
 def mariadb():
     """With DIRAC_WMS_TEST_MYSQL=1 it is Oracle's MySQL, for every test."""
-    server = MySQL() if os.environ.get("DIRAC_WMS_TEST_MYSQL") == "1" else MariaDB()
+    server = MySQL() if os.environ.get("DIRAC_WMS_TEST_MYSQL") == "1" else MariaDB(memory_folder())
     yield server
     server.remove()
 

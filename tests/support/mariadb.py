@@ -15,10 +15,16 @@ from tests.support.needs import free_port, program
 HOW = "apt-get install mariadb-server"
 
 
+def memory_folder():
+    """Making each test's tables takes half the time there. None unless it has room for all of them."""
+    usable = os.access("/dev/shm", os.W_OK) and shutil.disk_usage("/dev/shm").free > 10 * 2**30
+    return "/dev/shm" if usable else None
+
+
 class MariaDB:
-    def __init__(self):
+    def __init__(self, parent=None):
         installer, self._server = self.programs()
-        self._folder = Path(tempfile.mkdtemp(prefix="wms-db-"))
+        self._folder = Path(tempfile.mkdtemp(prefix="wms-db-", dir=parent))
         self._options = ["--no-defaults", f"--datadir={self._folder}/data"]
         if os.geteuid() == 0:
             self._options.append("--user=root")
