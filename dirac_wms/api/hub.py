@@ -89,8 +89,10 @@ class SyncHub:
         while True:
             if not self._pending and not self._look_for_work:
                 self._busy.clear()
+                # Before Python 3.12, `wait_for` loses a cancellation that comes together with the event.
                 with contextlib.suppress(TimeoutError):
-                    await asyncio.wait_for(self._busy.wait(), self._settings.poll_seconds)
+                    async with asyncio.timeout(self._settings.poll_seconds):
+                        await self._busy.wait()
             if self._look_for_work or loop.time() >= next_poll:
                 self._look_for_work, next_poll = False, loop.time() + self._settings.poll_seconds
                 await self._wake_those_with_work()
@@ -153,7 +155,8 @@ async def _hold(entry: _Entry, seconds: float) -> bool:
     """Whether it was woken before the time ran out."""
     entry.held = True
     try:
-        await asyncio.wait_for(entry.wake.wait(), seconds)
+        async with asyncio.timeout(seconds):
+            await entry.wake.wait()
     except TimeoutError:
         return False
     finally:

@@ -44,6 +44,7 @@ class Watch:
                     return answer
                 await asyncio.sleep(min((now - asked) / _QUERY_SHARE, deadline - now))
                 with contextlib.suppress(TimeoutError):
-                    await asyncio.wait_for(event.wait(), min(self._poll_seconds, deadline - loop.time()))
+                    async with asyncio.timeout(min(self._poll_seconds, deadline - loop.time())):
+                        await event.wait()
         finally:
             del self._watchers[event]

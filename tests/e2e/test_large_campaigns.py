@@ -57,7 +57,7 @@ def test_a_server_killed_in_mid_split_leaves_each_range_in_one_subjob(cluster):
         while not cluster.client.jobs(parent=parent, limit=1):
             pass
         cluster.stop_server(signal.SIGKILL)
-        with closing(sqlite3.connect(next(cluster.state.glob("*.db")))) as database:
+        with closing(sqlite3.connect(cluster.state / "jobs.db")) as database:
             (made,) = database.execute("SELECT count(*) FROM jobs WHERE parent_id = ?", [parent]).fetchone()
         cluster.start_server()
         if made < 1500:
