@@ -9,6 +9,8 @@ from pymysql.protocol import FieldDescriptorPacket, MysqlPacket
 # The first byte of a value is its length, or NULL, or says how many bytes its length takes.
 _NULL = 251
 _LENGTH_BYTES = {252: 2, 253: 3, 254: 8}
+# The end of the rows, and an error, start with this or more.
+_NO_ROW = 254
 
 
 class _Column(FieldDescriptorPacket):
@@ -27,8 +29,33 @@ _column = lru_cache(maxsize=4096)(_Column)
 class _Result(connections.MySQLResult):
     converters: Any
 
-    def _read_row_from_packet(self, packet: Any) -> tuple[Any, ...]:
-        data, at, row = packet.get_all_data(), 0, list[Any]()
+    def _read_rowdata_packet(self) -> None:
+        this: Any = self
+        connection, rows = this.connection, list[tuple[Any, ...]]()
+        while not this._check_packet_is_eof(packet := connection._read_packet()):
+            rows.append(self._row(packet.get_all_data(), 0))
+            self._take_buffered(connection, rows)
+        this.connection, this.affected_rows, this.rows = None, len(rows), tuple(rows)
+
+    def _take_buffered(self, connection: Any, rows: list[tuple[Any, ...]]) -> None:
+        """The whole rows that have arrived. Whatever else comes next, a fault too, is left to PyMySQL."""
+        try:
+            data = connection._rfile.peek()
+        except OSError:
+            return
+        at, number, size = 0, connection._next_seq_id, len(data)
+        # A packet starts with three bytes of length and its number.
+        while at + 4 < size and data[at + 3] == number and data[at + 4] < _NO_ROW:
+            end = at + 4 + (data[at] | data[at + 1] << 8 | data[at + 2] << 16)
+            if end > size:
+                break
+            rows.append(self._row(data, at + 4))
+            at, number = end, (number + 1) % 256
+        connection._rfile.read(at)
+        connection._next_seq_id = number
+
+    def _row(self, data: bytes, at: int) -> tuple[Any, ...]:
+        row: list[Any] = []
         for encoding, converter in self.converters:
             size = data[at]
             at += 1
@@ -38,7 +65,7 @@ class _Result(connections.MySQLResult):
                     continue
                 start, at = at, at + _LENGTH_BYTES[size]
                 size = int.from_bytes(data[start:at], "little")
-            value = data[at : at + size]
+            value: Any = data[at : at + size]
             at += size
             if converter is int:
                 row.append(int(value))

@@ -42,3 +42,12 @@ def test_each_row_gets_its_own_values_unless_its_state_differs(database):
     assert database.write(lambda tx: update_each(tx, things, names, wanted, "old")) == 298
     after = [row if row[0] in (1, 7) else (row[0], *wanted[row[0]], b"") for row in before]
     assert database.read(lambda tx: tx.rows(EVERYTHING)) == after
+
+
+@pytest.mark.server
+def test_an_error_after_some_rows_is_raised_and_spoils_no_later_query(mariadb):
+    rows = sa.text("SELECT seq, (SELECT 1 FROM seq_1_to_2 WHERE a.seq > :last) FROM seq_1_to_3000 a")
+    with contextlib.closing(Database(mariadb.new_database())) as database, database.engine.connect() as line:
+        with pytest.raises(sa.exc.DBAPIError, match="more than 1 row"):
+            line.execute(rows, {"last": 2000})
+        assert line.execute(rows, {"last": 3000}).all() == [(n, None) for n in range(1, 3001)]
