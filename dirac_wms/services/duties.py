@@ -28,6 +28,7 @@ class Duty:
         interval_seconds: float,
         wakes_on: Callable[[News], bool] = lambda news: False,
         everywhere: bool = False,
+        gather_seconds: float = 0,
     ) -> None:
         self.name = name
         self.everywhere = everywhere
@@ -36,6 +37,7 @@ class Duty:
         self.failing = False  # the last one did
         self._interval_seconds = interval_seconds
         self._wakes_on = wakes_on
+        self._gather_seconds = gather_seconds
         self._permitted_until = math.inf
         self._wake = threading.Event()
         self._stopping = False
@@ -81,4 +83,7 @@ class Duty:
                 more, last_complaint = False, str(error)
                 self.failures, self.failing = self.failures + 1, True
             if not more:
+                if self._gather_seconds and self._wake.is_set():
+                    # News came during the pass, so more is likely, and one pass for all of it costs less.
+                    time.sleep(self._gather_seconds)
                 self._wake.wait(self._interval_seconds)

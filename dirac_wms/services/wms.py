@@ -126,7 +126,7 @@ class Wms:
         poll, copier = settings.poll_seconds, Copier(db, stores, store, settings)
         self.duties = [
             Duty("splitter", self.splitter.run_once, poll, lambda news: news.splitting),
-            Duty("optimizer", self.optimizer.run_once, poll, lambda news: news.due),
+            Duty("optimizer", self.optimizer.run_once, poll, lambda news: news.due, gather_seconds=0.1),
             Duty("dependency checker", self.checker.run_once, poll, lambda news: news.signals),
             Duty("lease keeper", self.lease_keeper.run_once, self.lease_keeper.interval_seconds),
             Duty("slow queue guard", SlowQueueGuard(db, match).run_once, poll, everywhere=True),
