@@ -1,4 +1,6 @@
-"""The process behind `run`: a server and a local agent, which stop when standard input closes.
+"""The process behind `client.private`: a server and a local agent.
+
+They stop when standard input closes or has anything to read, or when the parent has gone.
 
 Its arguments are the state folder, the number of slots, and `keep` or `remove` for that folder.
 It writes one line of JSON, with either a `login` or an `error`.
@@ -9,6 +11,7 @@ import fcntl
 import json
 import logging
 import os
+import select
 import shutil
 import signal
 import sys
@@ -34,6 +37,7 @@ class _Services:
         self._slots = slots
         self._stop = threading.Event()
         self._agent: threading.Thread | None = None
+        self._parent = os.getppid()
         self.abandoned = False
 
     def run(self) -> None:
@@ -54,7 +58,8 @@ class _Services:
         _tell(login=endpoint.login_string())
 
     def _watch_parent(self) -> None:
-        while os.read(0, 1):
+        # A process that the parent has forked can hold the pipe open after the parent's death.
+        while not select.select([0], [], [], 1)[0] and os.getppid() == self._parent:
             pass
         self.abandoned = True
         self._stop.set()
@@ -62,7 +67,7 @@ class _Services:
     def _run_agent(self, endpoint: Endpoint) -> None:
         """The server stops after the agent, so that pilots can hand their jobs back."""
         try:
-            settings = load_settings(None, (), _SITE, "local", self._slots)
+            settings = load_settings(None, (), _SITE, "local", self._slots or None)
             run_agent(endpoint, settings, self._state / "agent", self._stop)
         except Exception:
             log.exception("the agent failed")
