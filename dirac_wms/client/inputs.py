@@ -22,10 +22,14 @@ _MISSING_NAMED = 20
 class Inputs:
     """`found` maps each entry's key to its paths, each with the name that it has in the job's folder.
 
-    `missing` has a message for each of the first InputSandbox entries that match nothing.
+    `missing` has a message for each of the first InputSandbox entries that match nothing. Relative paths are
+    looked for in `folder`, or with none beside the JDL file and then in the current folder.
     """
 
-    def __init__(self, description: jdl.Description, jdl_path: str | os.PathLike[str]) -> None:
+    def __init__(
+        self, description: jdl.Description, jdl_path: str | os.PathLike[str], folder: Path | None = None
+    ) -> None:
+        self._folder = folder
         self._description = description
         self._source = os.fspath(jdl_path)
         self.found: dict[str, list[tuple[Path, str]]] = {}
@@ -39,9 +43,11 @@ class Inputs:
                 self.found[entry.key] = [(path, _base_name(path)) for path in paths]
                 listed_names.update((entry.folder, name) for _, name in self.found[entry.key])
             elif len(self.missing) < _MISSING_NAMED:
+                where = (
+                    f"not in {folder}" if folder else "neither beside the JDL file nor in the current folder"
+                )
                 self.missing.append(
-                    f"{self._source}: InputSandbox names {entry.written[:300]!r}, "
-                    "which is neither beside the JDL file nor in the current folder"
+                    f"{self._source}: InputSandbox names {entry.written[:300]!r}, which is {where}"
                 )
             else:
                 self.missing.append(f"{self._source}: more input files are missing")
@@ -81,6 +87,8 @@ class Inputs:
                 )
 
     def _folders(self, entry: jdl.LocalInput) -> tuple[Path, ...]:
+        if self._folder:
+            return (self._folder / entry.folder,)
         return Path(self._source).parent / entry.folder, Path()
 
     def _for_each(self, action: Callable[[list[tuple[Path, str]]], T]) -> dict[str, T]:

@@ -1,9 +1,10 @@
-"""Turns JDL files into stored jobs, each exactly once however often a request has to be repeated."""
+"""Turns JDL into stored jobs, each exactly once however often a request has to be repeated."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
-from typing import Any, cast
+from pathlib import Path
+from typing import Any, NamedTuple, cast
 
 from dirac_wms import jdl
 from dirac_wms.client.archives import Archives
@@ -19,6 +20,30 @@ _LOWEST_LIMIT_BYTES = MB
 _UPLOAD_ROUNDS = 2
 
 
+class Draft(NamedTuple):
+    """A checked job. Its input files are in `folder`, or with none are found as for the file `name`."""
+
+    description: jdl.Description
+    name: str
+    folder: Path | None = None
+
+
+def submit_text(
+    session: Session,
+    text: str,
+    folder: str | os.PathLike[str] = ".",
+    *,
+    name: str = "job.jdl",
+    request_id: str = "",
+    hold: bool = False,
+    dialect: str | None = None,
+) -> JobRecord:
+    """Relative input files are taken from `folder` alone. Messages call the text `name`."""
+    draft = Draft(jdl.parse(text, name, dialect), name, Path(folder).absolute())
+    (job,) = submit_drafts(session, [draft], request_id, hold)
+    return job
+
+
 def submit_files(
     session: Session,
     paths: Sequence[str | os.PathLike[str]],
@@ -27,11 +52,18 @@ def submit_files(
     args: Sequence[str],
     dialect: str | None,
 ) -> Iterator[JobRecord]:
+    drafts = (Draft(jdl.load(os.fspath(path), dialect, args), os.fspath(path)) for path in paths)
+    return submit_drafts(session, drafts, request_id, hold)
+
+
+def submit_drafts(
+    session: Session, drafts: Iterable[Draft], request_id: str, hold: bool
+) -> Iterator[JobRecord]:
+    files = [(draft, _find_inputs(session, draft)) for draft in drafts]
     request_id = request_id or os.urandom(16).hex()
-    request_ids = [request_id] + [f"{request_id}#{number}" for number in range(2, len(paths) + 1)]
+    request_ids = [request_id] + [f"{request_id}#{number}" for number in range(2, len(files) + 1)]
     if len(request_ids[-1]) > NAME_CHARACTERS:
         raise BadInput(f"a request id may have at most {NAME_CHARACTERS} characters")
-    files = [_read(session, path, args, dialect) for path in paths]
     sizes = [inputs.measure() for _, inputs in files]
     limit_bytes = SANDBOX_BYTES
     if any(sum(by_key.values()) > _LOWEST_LIMIT_BYTES for by_key in sizes):
@@ -41,14 +73,14 @@ def submit_files(
     with closing(Archives(session.listener)) as archives:
         requests = [
             {
-                "jdl": description.text,
-                "dialect": description.dialect,
-                "fileName": os.path.basename(path).encode(errors="replace").decode(),
+                "jdl": draft.description.text,
+                "dialect": draft.description.dialect,
+                "fileName": os.path.basename(draft.name).encode(errors="replace").decode(),
                 "inputs": inputs.pack(archives, limit_bytes),
                 "requestId": request_ids[index],
                 "hold": hold,
             }
-            for index, (path, (description, inputs)) in enumerate(zip(paths, files, strict=True))
+            for index, (draft, inputs) in enumerate(files)
         ]
         for index, request in enumerate(requests):
             try:
@@ -66,19 +98,16 @@ def submit_files(
             yield cast(JobRecord, receipt["job"])
 
 
-def _read(
-    session: Session, path: str | os.PathLike[str], args: Sequence[str], dialect: str | None
-) -> tuple[jdl.Description, Inputs]:
-    description = jdl.load(os.fspath(path), dialect, args)
-    for warning in description.warnings:
+def _find_inputs(session: Session, draft: Draft) -> Inputs:
+    for warning in draft.description.warnings:
         session.listener.warned(warning)
-    if description.needs_args:
-        raise BadInput(f"{os.fspath(path)} has placeholders such as $1: give each a value with --arg")
-    inputs = Inputs(description, path)
+    if draft.description.needs_args:
+        raise BadInput(f"{draft.name} has placeholders such as $1: give each a value with --arg")
+    inputs = Inputs(*draft)
     if inputs.missing:
         raise BadInput("\n".join(inputs.missing))
     inputs.check_names()
-    return description, inputs
+    return inputs
 
 
 def _send(session: Session, request: dict[str, Any], archives: Archives) -> Any:
