@@ -34,6 +34,9 @@ tls: false
 # Or json, which also logs every change of a job.
 log_format: text
 
+# How long a sign-in to the portal lasts, unless its token ends sooner.
+portal_session_seconds: 43200
+
 # Single sign-on; see docs/sign-on.md.
 # issuers:
 #   - name: iam

@@ -26,14 +26,14 @@ async def admit(tokens: Tokens, gate: Gate, exchange: Exchange) -> Caller:
     if not caller:
         ticket = gate.admit_stranger(exchange.address, exchange.early_bytes)
         try:
-            caller = await _look_up(tokens, token)
+            caller = await look_up(tokens, token)
         finally:
             ticket.give_back()
     exchange.let_in(gate.admit(caller))
     return caller
 
 
-async def _look_up(tokens: Tokens, token: str) -> Caller:
+async def look_up(tokens: Tokens, token: str) -> Caller:
     if fetch := tokens.prepare(token):
         # Here, and not in a thread, so that an issuer that hangs holds up only its own users.
         await asyncio.wait([asyncio.wrap_future(fetch)], timeout=_ISSUER_SECONDS)

@@ -7,7 +7,7 @@ from dirac_wms.core.identity import Right
 
 
 class Effect(Enum):
-    GREETS = auto()
+    GREETS = auto()  # gives nothing that the token doesn't
     READS = auto()
     SUBMITS = auto()  # adds work of the caller's own
     SERVES = auto()  # an agent's routine
@@ -21,7 +21,7 @@ class Effect(Enum):
 
 
 _NAMES = {
-    Effect.GREETS: r"whoAmI",
+    Effect.GREETS: r"whoAmI|createPortalLink",
     Effect.READS: r"(get|list|wait|why|explain)([A-Z]\w*)?",
     Effect.SUBMITS: r"submit|submitJob|putSandbox",
     Effect.SERVES: r"pollDemand|createPilot|updatePilots?|putPilotLog",

@@ -70,7 +70,7 @@ class Exchange(http.Request):
         self._paused = self._complete = False
         self._failure: Exception | None = None
         self._arrived = asyncio.Event()
-        self.verb = self.route = ""
+        self.verb = self.route = self.query_text = ""
         self.query: dict[str, str] = {}
         self.only_reads = False
 
@@ -139,10 +139,10 @@ class Exchange(http.Request):
         # Twisted offers the request line only after the body.
         channel: Any = self.channel
         self.verb = channel._command.decode("latin-1")
-        self.route, _, query = channel._path.decode("latin-1").partition("?")
-        self.query = dict(parse_qsl(query)) if query else {}
+        self.route, _, self.query_text = channel._path.decode("latin-1").partition("?")
+        self.query = dict(parse_qsl(self.query_text)) if self.query_text else {}
         self._declared = length
-        self.only_reads = self.verb == "GET"
+        self.only_reads = self.verb in ("GET", "HEAD")
         self._line.expect_nothing()
         # The present context may be that of the connection's last request, which had another caller.
         self._task = asyncio.get_running_loop().create_task(self._serve(), context=contextvars.Context())
@@ -219,7 +219,7 @@ class Exchange(http.Request):
             for start in range(0, len(response.body), _CHUNK_BYTES):
                 self.write(response.body[start : start + _CHUNK_BYTES])
                 await self._line.drain()
-        elif not await self._pump(response.stream):
+        elif self.verb != "HEAD" and not await self._pump(response.stream):
             return
         self.finish()
 

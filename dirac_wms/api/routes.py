@@ -5,11 +5,10 @@ import re
 from collections.abc import Awaitable, Callable
 from email.utils import formatdate
 from functools import cached_property, partial
-from typing import Annotated, TypeVar
+from typing import TYPE_CHECKING, Annotated, TypeVar
 
 import msgspec
 
-from dirac_wms import __version__
 from dirac_wms.api import openapi, xmlrpc
 from dirac_wms.api.callers import admit, audited, token_of
 from dirac_wms.api.connections import Connections
@@ -36,6 +35,9 @@ from dirac_wms.services.transfers import Claim
 from dirac_wms.services.wms import Wms
 from dirac_wms.storage.sandboxes import Upload
 from dirac_wms.wire import messages, staging, startup
+
+if TYPE_CHECKING:
+    from dirac_wms.api.portal.app import Portal
 
 T = TypeVar("T")
 
@@ -94,6 +96,7 @@ class Routes:
         self._subscriptions = Subscriptions(wms)
         self._metrics = Metrics(wms, Load(self.gate, connections))
         self._revocations = Revocations(wms.tokens)
+        self._portal: Portal | None = None
         self.address = Address("", "")
         routes: list[tuple[str, Callable[..., Awaitable[Response]]]] = [
             (f"POST {messages.SYNC_PATH}", self._sync),
@@ -114,7 +117,6 @@ class Routes:
             (r"GET /api/v1/openapi\.json", self._openapi),
             ("GET /healthz", self._health),
             ("GET /metrics", self._render_metrics),
-            ("GET /", self._home),
         ]
         self._routes = [(re.compile(pattern.format(**_PARTS)), handler) for pattern, handler in routes]
 
@@ -150,6 +152,8 @@ class Routes:
                         token_of(exchange), handler(exchange, *match.groups())
                     )
                 return await handler(exchange, *match.groups())
+        if not exchange.route.startswith(("/api/", "/RPC2")):
+            return await self._show_portal(exchange)
         raise NotFound(f"nothing answers {request[:200]}: /api/v1/openapi.json lists the operations")
 
     async def _caller(
@@ -192,7 +196,9 @@ class Routes:
             operation = OPERATIONS.find(name, caller)
             exchange.only_reads = operation.effect is Effect.READS
             context = self._context(caller)
-            result = await operation.run(context, operation.from_positions(values))
+            running = operation.run(context, operation.from_positions(values))
+            guarded = self._revocations.guard(token_of(exchange), running) if may_be_held(name) else running
+            result = await guarded
             reply = await asyncio.to_thread(xmlrpc.encode_result, result)
         except Exception as error:
             status, known = explain(error)
@@ -312,6 +318,13 @@ class Routes:
         self._anyone(exchange)
         return Response(await asyncio.to_thread(self._metrics.render), content_type=f"{_TEXT}; version=0.0.4")
 
-    async def _home(self, exchange: Exchange) -> Response:
-        text = f"dirac-wms {__version__}\nThe API is described at /api/v1/openapi.json.\n"
-        return Response(text.encode(), content_type=_TEXT)
+    def _load_portal(self) -> "Portal":
+        # Its templates' library would slow every start.
+        from dirac_wms.api.portal.app import Portal
+
+        return Portal(self._wms, self.gate, self._context, self.address.url)
+
+    async def _show_portal(self, exchange: Exchange) -> Response:
+        if not self._portal:
+            self._portal = await asyncio.to_thread(self._load_portal)
+        return await self._portal.handle(exchange)

@@ -1,6 +1,6 @@
 """Who is calling, and what they may reach."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import StrEnum
 
 from dirac_wms.core.errors import BadInput, NotPermitted
@@ -35,6 +35,8 @@ class Caller:
     token_id: int = 0
     pilot_id: int = 0
     rights: frozenset[Right] = ALL_RIGHTS
+    # Of the token, for what is made from it and must not outlive it.
+    expires_at: float | None = field(default=None, compare=False)
 
     @property
     def is_operator(self) -> bool:

@@ -6,6 +6,7 @@ from dirac_wms.db import (  # noqa: F401 - each adds its tables to the metadata
     live_tables,
     notice_tables,
     policy_tables,
+    portal_tables,
     server_tables,
     share_tables,
     startup_tables,

@@ -17,7 +17,7 @@ _SECRET_NAME = re.compile(
 )
 # Our tokens and login strings, JWTs, private keys, and passwords in URLs, wherever they were pasted.
 _SECRET_TEXT = re.compile(
-    r"wms(pilot)?_[0-9a-f]{16,}|wms1\.[\w-]{16,}|\beyJ[\w-]+\.[\w.-]+|-----BEGIN .*|(?<=://)[^/@\s:]*:[^\s]*(?=@)",
+    r"wms(pilot|link|session)?_[0-9a-f]{16,}|wms1\.[\w-]{16,}|\beyJ[\w-]+\.[\w.-]+|-----BEGIN .*|(?<=://)[^/@\s:]*:[^\s]*(?=@)",
     re.DOTALL,
 )
 

@@ -53,6 +53,7 @@ class ServerSettings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_f
     sandbox_quota_mb: Annotated[int, msgspec.Meta(ge=0, le=2**40)] = 0
     sandbox_quotas_mb: dict[str, Annotated[int, msgspec.Meta(ge=0, le=2**40)]] = {}
     log_format: Literal["text", "json"] = "text"
+    portal_session_seconds: Annotated[float, msgspec.Meta(ge=1, le=_YEAR)] = 12 * 3600
     issuers: tuple[IssuerSettings, ...] = ()
     jabber: ServerAccount | None = None
 

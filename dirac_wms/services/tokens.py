@@ -6,6 +6,7 @@ import secrets
 import time
 from collections.abc import Iterable, Sequence
 from concurrent.futures import Future
+from dataclasses import replace
 from typing import TYPE_CHECKING, TypedDict
 
 import sqlalchemy as sa
@@ -179,12 +180,16 @@ class Tokens:
                 trusted_seconds = min(trusted_seconds, row.expires_at - now)
             if trusted_seconds <= 0:
                 raise NotAuthenticated(f"the token expired at {iso_time(row.expires_at)}")
-            caller = Caller(Role(row.role), row.owner, row.owner_group, tuple(json.loads(row.sites)), row.id)
+            sites = tuple(json.loads(row.sites))
+            caller = Caller(
+                Role(row.role), row.owner, row.owner_group, sites, row.id, expires_at=row.expires_at
+            )
         self._cache.put(hashed, (caller, time.monotonic() + trusted_seconds))
         return caller
 
     def _authenticate_jwt(self, sign_on: "SignOn", token: str) -> Caller:
         caller, seconds_left, is_listed = sign_on.verify(token)
+        caller = replace(caller, expires_at=time.time() + seconds_left)
         if not is_listed and self._db.read(lambda tx: tx.row(_PRIVILEGED, name=caller.owner)):
             raise NotAuthenticated(
                 f"{caller.owner} is the name of an operator or agent here: "

@@ -42,6 +42,7 @@ from dirac_wms.services.receiver import JobReceiver
 from dirac_wms.services.replica_manager import ReplicaManager
 from dirac_wms.services.servers.division import Services
 from dirac_wms.services.servers.member import Member
+from dirac_wms.services.sessions import Sessions
 from dirac_wms.services.settings import ServerSettings
 from dirac_wms.services.shares import Shares
 from dirac_wms.services.sites import Sites
@@ -82,6 +83,7 @@ class Wms:
         self.shares = shares = Shares(db, settings)
         self.queues = queues = GridQueues(db)
         self.tokens = Tokens(db, settings)
+        self.sessions = Sessions(db, settings.portal_session_seconds)
         self.checker = DependencyChecker(db)
         self.live = LiveView(db, descriptions, settings, credential_key)
         self.steering = steering = Steering(db, descriptions, queues, settings)

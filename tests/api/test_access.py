@@ -116,6 +116,7 @@ def test_agents_and_pilots_reach_no_operation_of_users(server):
     assert allowed[pilot] == set()
     assert allowed[agent] == {
         "whoAmI",
+        "createPortalLink",
         "listSites",
         "pollDemand",
         "createPilot",

@@ -1,6 +1,8 @@
 """Who may call."""
 
-from typing import Literal, TypedDict
+from typing import Annotated, Literal, TypedDict
+
+from msgspec import Meta
 
 from dirac_wms import __version__
 from dirac_wms.api.operations.arguments import Id, Name, Seconds
@@ -37,6 +39,15 @@ async def who_am_i(c: Context) -> Identity:
         "maxSandboxBytes": c.wms.settings.max_sandbox_bytes,
         "version": __version__,
     }
+
+
+@table.add(USERS | AGENTS)
+def create_portal_link(
+    c: Context, lifetime_seconds: Annotated[float, Meta(ge=1, le=7 * 24 * 3600)] = 600
+) -> str:
+    """A link that signs one browser in to the portal, with this token's rights."""
+    # A browser sends no fragment, so the code reaches no proxy's log.
+    return f"{c.address.url}/sign-in#{c.wms.sessions.make_link(c.caller, lifetime_seconds)}"
 
 
 @table.add(OPERATORS)

@@ -1,0 +1,1 @@
+"""The web portal. Its pages read and act only through the table of operations."""

@@ -1,0 +1,98 @@
+// What scripts add to pages that work without them.
+"use strict";
+
+// A one-time link has its code in the fragment. It takes a click to use it, which no previewer makes.
+function takeLink() {
+  const field = document.getElementById("token");
+  if (!field || !location.hash.startsWith("#wmslink_")) return;
+  field.value = location.hash.slice(1);
+  history.replaceState(null, "", location.pathname + location.search);
+  document.getElementById("by-token").hidden = true;
+  document.getElementById("by-link").hidden = false;
+  field.form.querySelector("button").focus();
+}
+
+// Makes `old` look like `fresh` but keeps its nodes, and so the focus, what is ticked and what is typed.
+// An element with an id is never reused for another, so that a tick stays with its job.
+function morph(old, fresh) {
+  if (old.nodeType !== Node.ELEMENT_NODE) {
+    if (old.nodeValue !== fresh.nodeValue) old.nodeValue = fresh.nodeValue;
+    return;
+  }
+  if (old.hasAttribute("data-keep")) return;
+  for (const name of new Set([...old.getAttributeNames(), ...fresh.getAttributeNames()])) {
+    if (name === "open" || old.getAttribute(name) === fresh.getAttribute(name)) continue;
+    if (fresh.hasAttribute(name)) old.setAttribute(name, fresh.getAttribute(name));
+    else old.removeAttribute(name);
+  }
+  const keyOf = (node) => `${node.nodeName} ${node.getAttribute?.("id") ?? ""}`;
+  const spare = Map.groupBy(old.childNodes, keyOf);
+  const pairs = [...fresh.childNodes].map((node) => [spare.get(keyOf(node))?.shift(), node]);
+  for (const nodes of spare.values()) nodes.forEach((node) => node.remove());
+  // Elements that are already in order stay where they are, since moving one takes its focus away.
+  let next = old.firstChild;
+  for (const [kept, node] of pairs) {
+    while (kept?.nodeType === Node.ELEMENT_NODE && next && next.nodeType !== Node.ELEMENT_NODE) next = next.nextSibling;
+    if (kept && kept === next) next = next.nextSibling;
+    else old.insertBefore(kept ?? node, next);
+    if (kept) morph(kept, node);
+  }
+}
+
+const live = {
+  paused: false,
+  regions: () => [...document.querySelectorAll("[data-live]")],
+  get isResting() { return this.paused || document.hidden; },
+
+  // Text is selected there, or rows are ticked, which must not move from under the pointer.
+  isInUse(region) {
+    const selection = getSelection();
+    return (!selection.isCollapsed && selection.containsNode(region, true)) || region.querySelector("[data-tick]:checked");
+  },
+
+  complain(text) {
+    const notice = document.getElementById("stale");
+    notice.hidden = !text;
+    notice.lastElementChild.textContent = text;
+  },
+
+  async refresh() {
+    const address = document.querySelector("[data-source]")?.dataset.source ?? location.href;
+    const reply = await fetch(address, { headers: { "X-Refresh": "1" } });
+    if (new URL(reply.url).pathname === "/sign-in") return this.complain("Your session has ended. Reload the page to sign in.");
+    if (!reply.ok) throw new Error(reply.statusText);
+    const page = new DOMParser().parseFromString(await reply.text(), "text/html");
+    for (const region of this.regions()) {
+      const fresh = page.getElementById(region.id);
+      if (fresh && !this.isInUse(region)) morph(region, fresh);
+    }
+    this.complain("");
+    document.dispatchEvent(new Event("refreshed"));
+  },
+
+  async run() {
+    const button = document.getElementById("pause");
+    button.onclick = () => {
+      this.paused = !this.paused;
+      button.textContent = this.paused ? "Resume updates" : "Pause updates";
+    };
+    let took = 0;
+    while (!(button.hidden = !this.regions().length)) {
+      // A server that is slow to answer is asked less often.
+      await this.rest(Math.max(1000 * Math.min(...this.regions().map((region) => region.dataset.live)), 4 * took));
+      const began = performance.now();
+      await this.refresh().catch(() => this.complain("The server doesn't answer, so this page may be out of date."));
+      took = Math.min(performance.now() - began, 15000);
+    }
+  },
+
+  async rest(milliseconds) {
+    const sleep = (time) => new Promise((resolve) => setTimeout(resolve, time));
+    await sleep(milliseconds);
+    while (this.isResting) await sleep(300);
+  },
+};
+
+takeLink();
+addEventListener("hashchange", takeLink);
+live.run();
