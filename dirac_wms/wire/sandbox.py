@@ -11,6 +11,7 @@ import contextlib
 import errno
 import gzip
 import hashlib
+import io
 import os
 import stat
 import tarfile
@@ -40,6 +41,12 @@ _HEADER_BYTES = 128 * 1024
 _GZIP_FRAMING = 31
 _FOLDER_FLAGS = os.O_RDONLY | os.O_DIRECTORY
 _BAD_PLACE = (errno.ELOOP, errno.ENOTDIR, errno.EISDIR, errno.ENAMETOOLONG)
+
+
+class Entry(NamedTuple):
+    name: str  # relative, with no `..`
+    header: tarfile.TarInfo
+    content: IO[bytes]
 
 
 class _Member(NamedTuple):
@@ -96,35 +103,51 @@ def unpack(
     `check` is called often, and may raise to end the work.
     """
     os.makedirs(folder, exist_ok=True)
-    stream = _Inflater(file, check)
     root = os.open(folder, _FOLDER_FLAGS)
     try:
-        with tarfile.open(fileobj=cast("IO[bytes]", stream), mode="r|", encoding="utf-8") as archive:
-            total = 0
-            for count, member in enumerate(iter(archive.next, None), 1):
-                if member.size < 0 or member.issparse() or not (member.isreg() or member.isdir()):
-                    raise ArchiveError(f"{member.name[:200]!r} in the archive is neither a file nor a folder")
-                total += member.size
-                if total > limit_bytes:
-                    raise _too_large(limit_bytes)
-                if count > MAX_MEMBERS:
-                    raise _too_many()
-                stream.allowance = member.size + _HEADER_BYTES
-                name = choose("/".join(name_parts(member.name)), member)
-                if name is None:
-                    _skip(archive, member)
-                else:
-                    _extract(archive, member, name_parts(name), root)
-                stream.allowance = _HEADER_BYTES
-                # tarfile remembers every header, which a stream has no use for.
-                vars(archive)["members"].clear()
-        # The checksum is at the very end.
-        while stream.read(tarfile.RECORDSIZE):
-            pass
-    except DAMAGE as error:
-        raise ArchiveError(f"the archive is damaged, or is not a tar.gz file: {error}") from None
+        with reading(file, limit_bytes, check) as entries:
+            for written, member, content in entries:
+                name = choose(written, member)
+                if name is not None:
+                    _extract(member, content, name_parts(name), root)
     finally:
         os.close(root)
+
+
+@contextlib.contextmanager
+def reading(
+    file: IO[bytes], limit_bytes: int, check: Callable[[], object] = lambda: None
+) -> Iterator[Iterator[Entry]]:
+    """An archive's files and folders in turn, in bounded memory. A fault of it is an ArchiveError."""
+    try:
+        yield _entries(_Inflater(file, check), limit_bytes)
+    except DAMAGE as error:
+        raise ArchiveError(f"the archive is damaged, or is not a tar.gz file: {error}") from None
+
+
+def _entries(stream: _Inflater, limit_bytes: int) -> Iterator[Entry]:
+    with tarfile.open(fileobj=cast("IO[bytes]", stream), mode="r|", encoding="utf-8") as archive:
+        total = 0
+        for count, member in enumerate(iter(archive.next, None), 1):
+            if member.size < 0 or member.issparse() or not (member.isreg() or member.isdir()):
+                raise ArchiveError(f"{member.name[:200]!r} in the archive is neither a file nor a folder")
+            total += member.size
+            if total > limit_bytes:
+                raise _too_large(limit_bytes)
+            if count > MAX_MEMBERS:
+                raise _too_many()
+            stream.allowance = member.size + _HEADER_BYTES
+            content = archive.extractfile(member) or io.BytesIO()
+            yield Entry("/".join(name_parts(member.name)), member, content)
+            # What was left unread is passed now, while the allowance covers it.
+            while content.read(_CHUNK_BYTES):
+                pass
+            stream.allowance = _HEADER_BYTES
+            # tarfile remembers every header, which a stream has no use for.
+            vars(archive)["members"].clear()
+    # The checksum is at the very end.
+    while stream.read(tarfile.RECORDSIZE):
+        pass
 
 
 def size_in_words(size: int) -> str:
@@ -256,14 +279,7 @@ class _Inflater:
         return data
 
 
-def _skip(archive: tarfile.TarFile, member: tarfile.TarInfo) -> None:
-    """Reads past it now, while the allowance covers it."""
-    source = archive.extractfile(member)
-    while source and source.read(_CHUNK_BYTES):
-        pass
-
-
-def _extract(archive: tarfile.TarFile, member: tarfile.TarInfo, parts: list[str], root: int) -> None:
+def _extract(member: tarfile.TarInfo, content: IO[bytes], parts: list[str], root: int) -> None:
     try:
         with _folder_at(root, parts if member.isdir() else parts[:-1]) as parent:
             if member.isdir():
@@ -283,8 +299,7 @@ def _extract(archive: tarfile.TarFile, member: tarfile.TarInfo, parts: list[str]
         )
         raise ArchiveError(f"can't unpack {member.name[:200]!r}: {cause}") from None
     with open(descriptor, "wb") as target:
-        source = archive.extractfile(member)
-        while source and (chunk := source.read(_CHUNK_BYTES)):
+        while chunk := content.read(_CHUNK_BYTES):
             target.write(chunk)
 
 
