@@ -33,6 +33,7 @@ SECTIONS = {
         Command("logs", "output", "Print a job's standard output, while it runs too", alias="peek"),
         Command("jdl", "queries", "Print a job's JDL"),
         Command("why", "why", "Say what keeps a job from running, or would"),
+        Command("portal", "portal", "Print a one-time link to the web portal"),
         Command("queues", "queries", "List the grid queues that have jobs"),
     ),
     "Change jobs": (

@@ -1,11 +1,14 @@
 """Runs jobs on this machine, from submission to output."""
 
 import argparse
+import contextlib
 import hashlib
 import itertools
 import json
 import os
+import sys
 import tempfile
+import time
 from pathlib import Path
 
 from dirac_wms import jdl
@@ -21,12 +24,14 @@ from dirac_wms.client.local_files import set_aside
 from dirac_wms.client.private import private_server
 from dirac_wms.core.errors import BadInput, Conflict
 from dirac_wms.core.spec import Needs
+from dirac_wms.core.states import FINAL
 from dirac_wms.pilot import node
 from dirac_wms.wire.messages import Resources
 
 # The private server never restarts, so there is no outage to wait out.
 _PATIENCE_SECONDS = 2.0
 _CATALOGUE_FOLDER = "catalogue"
+_LINK_SECONDS = 24 * 3600
 
 
 def run(line: CommandLine) -> int:
@@ -43,6 +48,9 @@ def run(line: CommandLine) -> int:
     line.add_argument(
         "--state", type=Path, metavar="DIR", help="keep the jobs here, so that the same command can resume"
     )
+    line.add_argument(
+        "--portal", action="store_true", help="print a link to the web portal, and keep it up until Ctrl-C"
+    )
     line.add_jdl_options()
     line.add_json()
     args = line.parse()
@@ -56,14 +64,50 @@ def run(line: CommandLine) -> int:
     with (
         private_server(args.state, machine["cores"]) as login,
         Client.from_login(login, listener=reporter, patience_seconds=_PATIENCE_SECONDS) as client,
-        reporter,
     ):
-        jobs, dead_ends = wait_unattended(client, _submit(client, args))
-        remarks = _fetch(client, jobs, args, reporter) + dead_ends
-    show_outcome(jobs, args.json)
+        with reporter:
+            ids = _submit(client, args)
+            if args.portal:
+                note(f"Watch it in the portal: {_link(client)}")
+                jobs, dead_ends = _wait_attended(client, ids), list[str]()
+            else:
+                jobs, dead_ends = wait_unattended(client, ids)
+            remarks = _fetch(client, jobs, args, reporter) + dead_ends
+        _report(jobs, remarks, args.json)
+        if args.portal:
+            _linger(client)
+            # They may have been repaired there.
+            jobs, fetched = client.status(ids), jobs
+            if jobs != fetched and all(job["Status"] in FINAL for job in jobs):
+                for remark in _fetch(client, jobs, args, reporter):
+                    note(remark)
+    return verdict(jobs)
+
+
+def _report(jobs: list[JobRecord], remarks: list[str], as_json: bool) -> None:
+    show_outcome(jobs, as_json)
+    sys.stdout.flush()
     for remark in remarks:
         note(remark)
-    return verdict(jobs)
+
+
+def _link(client: Client) -> str:
+    return str(client.session.call("createPortalLink", lifetimeSeconds=_LINK_SECONDS))
+
+
+def _wait_attended(client: Client, ids: list[int]) -> list[JobRecord]:
+    """Somebody can release a held job or bring a missing file, so nothing is a dead end."""
+    for _ in client.watch(ids):
+        pass
+    return client.status(ids)
+
+
+def _linger(client: Client) -> None:
+    with contextlib.suppress(KeyboardInterrupt):
+        note(f"The portal stays up until you press Ctrl-C: {_link(client)}")
+        while True:
+            time.sleep(_PATIENCE_SECONDS)
+            client.whoami()  # which raises if the server has gone
 
 
 def _check_runnable(path: str, description: jdl.Description, machine: Resources) -> None:
