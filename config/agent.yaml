@@ -33,6 +33,8 @@ ces:
     preempt: ImageSize > 8000 * 1024  # when a running one is evicted
     banned_users: []
     isolation: {method: none}         # or sudo, or bubblewrap
+    shared_file_systems:              # where jobs may work in place; default: this whole machine
+      - {name: lab, paths: [/data, "/scratch/{owner}"], hosts: ["desk*"]}
 
     scratch: /var/tmp       # where jobs' folders go, best on a local disk; default: TMPDIR
     python: python3         # runs the pilot, and must be 3.9 or newer; default: the agent's own

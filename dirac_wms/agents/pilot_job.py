@@ -15,6 +15,7 @@ from dirac_wms.agents.start_files import PLAIN, Start
 from dirac_wms.pilot import node
 from dirac_wms.pilot.config import PilotConfig
 from dirac_wms.wire.endpoint import Endpoint
+from dirac_wms.wire.messages import LEVEL
 
 DEFAULT_WALL_SECONDS = 24 * 3600
 
@@ -35,6 +36,8 @@ def advertisement(settings: CeSettings, shape: Shape, seconds: int, refusal: str
         "start": settings.start,
         "preempt": settings.preempt,
         "banned_users": settings.banned_users,
+        "file_systems": settings.file_systems,
+        "pilot_level": LEVEL,
         **settings.isolation.advertised(),
     }
 
@@ -67,6 +70,7 @@ def pilot_config(
         cache_mb=settings.cache_mb,
         copy_commands=settings.copy_commands,
         isolation=settings.isolation.for_pilot(pilot.folder.parent.parent),
+        file_systems=settings.file_systems,
         job_max_seconds=settings.job_max_seconds,
         attributes=settings.attributes,
         # The bootstrap passes on those that are its arguments.

@@ -8,10 +8,12 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta
 
+from dirac_wms.agents.file_systems import FileSystemSettings, own_machine
 from dirac_wms.agents.isolation import IsolationSettings
 from dirac_wms.core.limits import NAME_CHARACTERS, QUANTITY
 from dirac_wms.jabber.settings import AgentAccount
 from dirac_wms.pilot.config import PilotConfig
+from dirac_wms.wire.shared import FileSystem
 from dirac_wms.wire.startup import JOB_MAX_TIME, LIFETIMES, MAX_IDLE, MAX_WALLTIME
 
 Name = Annotated[str, Meta(max_length=NAME_CHARACTERS)]
@@ -59,6 +61,7 @@ class CeSettings(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
     preempt: str = ""
     banned_users: list[Name] = []
     isolation: IsolationSettings = msgspec.field(default_factory=IsolationSettings)
+    shared_file_systems: list[FileSystemSettings] | None = None
 
     # The rest are for batch systems.
     mode: Literal["pilot", "direct"] = "pilot"
@@ -94,6 +97,12 @@ class CeSettings(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
         """Whether a batch job runs elsewhere than in the agent's own folder for it."""
         return bool(self.ssh or self.run_as or self.work_folder)
 
+    @property
+    def file_systems(self) -> list[FileSystem]:
+        if self.shared_file_systems is None:
+            return [own_machine()] if self.type == "local" and self.isolation.method == "none" else []
+        return [each.declared() for each in self.shared_file_systems]
+
     def attribute(self, name: str, default: object) -> Any:
         return next((value for key, value in self.attributes.items() if key.lower() == name.lower()), default)
 
@@ -124,6 +133,11 @@ class CeSettings(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
                 raise ValueError(f"{name[:100]!r} can't name a variable in `environment`")
             if "\0" in value:
                 raise ValueError(f"`environment.{name}` can't hold a NUL character")
+        declared = self.shared_file_systems or []
+        if len({each.name for each in declared}) < len(declared):
+            raise ValueError("two of `shared_file_systems` have the same name")
+        if self.isolation.method == "bubblewrap" and any("/" in each.paths for each in declared):
+            raise ValueError("a sandbox that shares `/` would isolate nothing: name folders below it")
         self.proxies = [_proxy_url(text) for text in self.proxies]
         for name in LIFETIMES:
             value = self.attribute(name, 0)

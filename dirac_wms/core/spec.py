@@ -35,6 +35,8 @@ class Needs:
     node_groups: tuple[NodeGroup, ...] = ()
     container: bool = False
     cpu_limit_seconds: int = 0
+    file_system: str = ""  # SharedFileSystem
+    pilot_level: int = 0  # the lowest that heeds all of its assignment, as `wire.messages` numbers them
     # The server adds these. A CE must be close to one storage element of each set, to reach the input data.
     storage: tuple[tuple[str, ...], ...] = ()
     parent_id: int = 0  # only with a limit
@@ -87,6 +89,13 @@ class Payload:
     output_se: tuple[str, ...] = ()
     output_path: str = ""
     cpu_limit_seconds: int = 0
+    elapsed_limit_seconds: int = 0
+    elapsed_warning_seconds: int = 0
+    # On the shared file system. A stream's path may be relative to the working directory.
+    working_directory: str = ""
+    stdin_path: str = ""
+    stdout_path: str = ""
+    stderr_path: str = ""
     container: str = ""
     credential: bool = False  # DelegatedCredential
     first_event: int | None = None

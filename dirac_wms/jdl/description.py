@@ -13,7 +13,7 @@ from dirac_wms.jdl.expansion import FileSplit, checked_count
 from dirac_wms.jdl.fields import Entries, setting
 from dirac_wms.jdl.job import Job, Position
 from dirac_wms.jdl.merging import Merge
-from dirac_wms.jdl.placeholders import Placeholders, render
+from dirac_wms.jdl.placeholders import render
 from dirac_wms.jdl.planning import Plan, plan
 from dirac_wms.jdl.source import Place, Warnings
 
@@ -34,9 +34,11 @@ class Description:
     needs_args: bool
     depends_on: tuple[int, ...]
     max_running: int  # 0 is no limit
-    limit_growth: int  # 0 if it isn't given, as are the next two
+    limit_growth: int  # 0 if it isn't given, as are the next three
     max_wait_seconds: int
     expiry_time: int
+    not_before: int
+    holds_on_failures: bool
     lifetime_seconds: int | None
     notify: str  # a Jabber address, or empty
     node_names: tuple[str, ...]
@@ -63,6 +65,8 @@ class Description:
             limit_growth=setting(entries, "LimitGrowth", made.lacks_args) or 0,
             max_wait_seconds=setting(entries, "MaxWaitTime", made.lacks_args) or 0,
             expiry_time=setting(entries, "ExpiryTime", made.lacks_args) or 0,
+            not_before=setting(entries, "NotBefore", made.lacks_args) or 0,
+            holds_on_failures=setting(entries, "HoldOnFailures", made.lacks_args) is not False,
             lifetime_seconds=setting(entries, "Lifetime", made.lacks_args),
             notify=setting(entries, "Notify", made.lacks_args) or "",
             node_names=tuple(job.position.node_name for job in made.nodes),
@@ -102,7 +106,9 @@ class Description:
         texts = []
         for key in ("JobName", "JobGroup", "JobType"):
             items = values.flat(self._entries[key].value) if key in self._entries else []
-            template = Placeholders().template("".join(map(values.written, items)))
+            template = self._plan.expansion.placeholders.of_parent().template(
+                "".join(map(values.written, items))
+            )
             texts.append(render(template, (0, str(job_id), ()))[:NAME_CHARACTERS])
         return Label(texts[0], texts[1], texts[2] if texts[2].strip() else "User")
 
@@ -178,7 +184,8 @@ class Description:
         container = "Container" in self._merge().fields
         fields = compiled(tuple(changes.items()))
         needs = self._plan.root.needs.changed(fields, also).get(0)
-        needs = replace(needs, cpu_limit_seconds=0, container=needs.container and container)
+        container &= needs.container
+        needs = replace(needs, cpu_limit_seconds=0, container=container, file_system="", pilot_level=0)
         return (
             needs if any(field.name == "CPUTime" for field in fields) else replace(needs, expected_seconds=0)
         )

@@ -14,6 +14,8 @@ from dirac_wms.jdl.placeholders import FIRST, Context
 
 Fields = Mapping[str, Field]
 _CORES = ("NumberOfProcessors", "MinNumberOfProcessors", "SMPGranularity")
+# A pilot below level 1 would ignore these.
+_LEVEL_1 = ("SharedFileSystem", "ElapsedTimeLimit", "ElapsedTimeWarning")
 _MOST_CACHED = 1024
 _NO_TAGS = values.Tags()
 _RETRIES = Retries()
@@ -35,6 +37,12 @@ PAYLOAD: dict[str, Callable[[Any], dict[str, Any]]] = {
     "Container": lambda value: {"container": value},
     "DelegatedCredential": lambda value: {"credential": value},
     "CPUTimeLimit": lambda value: {"cpu_limit_seconds": value},
+    "ElapsedTimeLimit": lambda value: {"elapsed_limit_seconds": value},
+    "ElapsedTimeWarning": lambda value: {"elapsed_warning_seconds": value},
+    "WorkingDirectory": lambda value: {"working_directory": value},
+    "StdInputPath": lambda value: {"stdin_path": value},
+    "StdOutputPath": lambda value: {"stdout_path": value},
+    "StdErrorPath": lambda value: {"stderr_path": value},
 }
 
 
@@ -75,7 +83,7 @@ class NeedsMaker:
         self._expected_seconds = expected_seconds
         own = (
             slot
-            for key in (*IN_NEEDS, *_CORES, "NodeGroups", "Container", "CPUTimeLimit")
+            for key in (*IN_NEEDS, *_CORES, *_LEVEL_1, "NodeGroups", "Container", "CPUTimeLimit")
             if key in fields
             for slot in fields[key].slots
         )
@@ -126,6 +134,8 @@ class NeedsMaker:
         return Needs(
             node_groups=groups,
             cpu_limit_seconds=get("CPUTimeLimit", 0),
+            file_system=get("SharedFileSystem", ""),
+            pilot_level=int(any(get(key, 0) for key in _LEVEL_1)),
             container=bool(get("Container", "")),
             cores=sum(group.nodes * group.processes for group in groups)
             or get(_CORES[0], 0)
@@ -134,7 +144,7 @@ class NeedsMaker:
             disk_mb=get("Disk", 0),
             gpus=get("GPUs", tags.gpus),
             wall_seconds=get("WallTime", 0),
-            expected_seconds=self._expected_seconds or get("CPUTime", 0),
+            expected_seconds=self._expected_seconds or get("CPUTime", 0) or get("ElapsedTimeLimit", 0),
             priority=get("Priority", 1),
             job_type=get("JobType", "User"),
             sites=get("Site", ()),

@@ -53,9 +53,7 @@ class Merge:
         self.fields |= {
             key: fields[key] for key in _KEPT_IF_CONSTANT if key in fields and not fields[key].slots
         }
-        self.fields |= {
-            name: own[key] for key, name in _OWN.items() if key in own and own[key].templates != [()]
-        }
+        self.fields |= {name: own[key] for key, name in _OWN.items() if key in own and _is_set(own[key])}
 
     def payload(self, job_id: int | str) -> Payload:
         parts = {"executable": ""}
@@ -63,6 +61,12 @@ class Merge:
             if value := source.get((0, str(job_id), ())):
                 parts |= PAYLOAD[key](value)
         return make_payload(parts)
+
+
+def _is_set(source: Field) -> bool:
+    """An empty string is no setting, but a list of one empty word is an argument."""
+    is_word_list = source.kind is values.COMMAND_LINE and isinstance(source.entry.value, tree.List)
+    return is_word_list or source.templates != [()]
 
 
 def _for_all_subjobs(source: Field) -> Field:

@@ -61,6 +61,10 @@ class Placeholders:
             return self._alien(text) if self._alien else None
         return self._slots.get(text.lower())
 
+    def of_parent(self) -> "Placeholders":
+        """It fills only `%j`, but takes an escaped placeholder for text as the subjobs do."""
+        return Placeholders({"%n": constant("%n")} if "%n" in self._slots else None)
+
     def unfilled(self, text: str) -> list[str]:
         """The placeholders in `text` that look as if they were meant to be filled, but won't be."""
         starts = ("%(", "#") if "%n" in self._slots else ("#",)

@@ -14,6 +14,7 @@ from dirac_wms.jdl import (
     nodes,
     outputs,
     parameters,
+    places,
     splits,
     tree,
 )
@@ -121,6 +122,7 @@ def plan(entries: Entries, start: Place, dialect: str, warnings: Warnings, count
         fields["Arguments"] = Field(_with_split_arguments(entries), expansion.placeholders)
     if "Nodes" not in entries:
         _check_executable(fields, start, "this job")
+        places.check(fields)
     advice.on_placeholders(fields.values(), warnings)
     inputs.check_known_in_advance(fields, expansion.kind == "files")
     merge = merging.merge_of(entries, fields, expansion, lacks_args, warnings)
@@ -168,6 +170,7 @@ def _with_nodes(base: Plan, entries: Entries, closures: Closures, budget: Budget
         _check_fields(own, 0)
         all_fields.append(ChainMap(own, inherited))
         _check_executable(all_fields[-1], member.place, f"the node {member.name}")
+        places.check(all_fields[-1])
     edges = graph.edges(members, dependencies, references.index_of, budget)
     jobs = []
     for member, fields, subfolder in zip(

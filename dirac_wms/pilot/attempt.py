@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable
 from typing import NamedTuple
 
-from dirac_wms.pilot import command, outputs
+from dirac_wms.pilot import command, outputs, places
 from dirac_wms.pilot.cargo import Cargo, has_cargo
 from dirac_wms.pilot.cgroups import Cgroup
 from dirac_wms.pilot.copier import Copier
@@ -92,7 +92,8 @@ class Attempt:
         except (Verdict, OSError) as error:
             self._not_staged(error)
             return
-        if self._cargo or self.workspace.uid or self.job.get("inputs") or self._bench.live.needs_time(self):
+        may_block = self._cargo or self.workspace.uid or self.job.get("inputs") or "places" in self.job
+        if may_block or self._bench.live.needs_time(self):
             courier = self._courier = Courier(self._bench.depot, self.job)
             self._bench.loop.in_background(lambda: self._fetch(courier), self._staged, self._not_staged)
         else:
@@ -185,6 +186,8 @@ class Attempt:
             self._cargo.load(courier)
         else:
             command.make_runnable(self.job, self.workspace)
+        if "places" in self.job:
+            places.admit(self.job, self.workspace, self._bench.launcher.file_systems)
         if self.workspace.own:
             self._bench.launcher.ways.hand_over(self.workspace)
 

@@ -8,6 +8,8 @@ import signal
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+from dirac_wms.wire.shared import FileSystem
+
 # A pilot that is told to leave has stopped working after this long, whatever its payloads and the server do.
 LEAVE_WITHIN_SECONDS = 8.0
 LEAVING_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
@@ -34,6 +36,7 @@ class PilotConfig(NamedTuple):
     # By URL scheme, words with {source} and {target}. They add to the usual ones, or replace them.
     copy_commands: dict[str, list[str]] | None = None
     isolation: dict[str, Any] | None = None
+    file_systems: Sequence[FileSystem] = ()
     job_max_seconds: float = 0
     attributes: dict[str, Any] | None = None  # the CE's, for scripts to read and change
     # The sets of start-up files, by their manifests' hashes, and where they come from.

@@ -37,7 +37,7 @@ class Apptainer:
         readable = [workspace.post(), *shared, *filter(os.path.exists, ["/cvmfs", *settings.bind])]
         if image == self.trial_image:
             readable += filter(os.path.exists, SYSTEM)
-        binds = [*workspace.areas, *filter(os.path.exists, settings.bind_writable)]
+        binds = [*workspace.areas, *filter(os.path.exists, [*settings.bind_writable, *workspace.shared])]
         binds += [f"{path}:{path}:ro" for path in dict.fromkeys(readable)]
         variables = {
             **dict.fromkeys(("APPTAINER_CACHEDIR", "APPTAINER_CONFIGDIR", "APPTAINER_TMPDIR"), work),

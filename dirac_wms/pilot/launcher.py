@@ -28,6 +28,7 @@ class Launcher:
 
     def __init__(self, config: PilotConfig, scratch: str, findings: Findings) -> None:
         self.findings = findings
+        self.file_systems = config.file_systems
         self._scratch = scratch
         self._settings = settings = Confinement(**(config.isolation or {}))
         self.audit = AuditLog(settings.audit_log) if settings.audit_log else None
@@ -52,7 +53,7 @@ class Launcher:
 
     def is_plain(self, job: Assignment) -> bool:
         """Whether the pilot can start its program directly."""
-        return not (self.findings.wrappers or job.get("isolate") or job.get("container"))
+        return not (self.findings.wrappers or job.get("isolate") or job.get("container") or "places" in job)
 
     def _check_audit_log(self) -> str:
         try:

@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterator
 
 from dirac_wms.pilot.config import PilotConfig
-from dirac_wms.wire.messages import Attribute, Node, Resources
+from dirac_wms.wire.messages import LEVEL, Attribute, Node, Resources
 
 MB = 1024 * 1024
 
@@ -25,6 +25,7 @@ def describe(config: PilotConfig, scratch: str) -> Node:
         "host": os.uname().nodename,
         "total": resources(config.cores, config.memory_mb, config.disk_mb, config.gpus, scratch),
         "attributes": attributes,
+        "level": LEVEL,
     }
 
 

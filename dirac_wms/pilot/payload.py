@@ -7,7 +7,7 @@ import logging
 import os
 import pwd
 import shlex
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 from dirac_wms.pilot import command
@@ -41,6 +41,7 @@ class Payload:
     _has_burst = False
     _prelude: Prelude | None = None
     _patience: Timer | None = None
+    _alarms: Sequence[Timer] = ()
 
     def __init__(
         self,
@@ -65,12 +66,17 @@ class Payload:
             self.tree = self._spawn(line, self._workspace.open_input(job.get("stdin", "")), Reach(), on_exit)
         else:
             self.tree = self._launch(attempt, base, on_exit)
-            seconds = _IMAGE_SECONDS if job.get("container") else _PRELUDE_SECONDS
-            self._patience = bench.loop.after(seconds, lambda: self._check_prelude(seconds, on_excess))
+            patience = _IMAGE_SECONDS if job.get("container") else _PRELUDE_SECONDS
+            self._patience = bench.loop.after(patience, lambda: self._check_prelude(patience, on_excess))
         tower = Tower(
             bench.loop, bench.supervisor.rounds, launcher.cgroups, bench.depot.terms.max_sandbox_bytes
         )
         self.watchdog = Watchdog(tower, job, self.tree, self._workspace, on_excess)
+        if seconds := job.get("elapsed_warning_seconds", 0):
+            self._alarms = [bench.loop.after(seconds, lambda: bench.supervisor.warn(self.tree))]
+        if seconds := job.get("elapsed_limit_seconds", 0):
+            late = Verdict("failed", f"Exceeded the elapsed time limit of {seconds} s", "elapsed")
+            self._alarms = [*self._alarms, bench.loop.after(seconds, lambda: on_excess(late))]
 
     def announce(self, event: str, **facts: object) -> None:
         """Writes to the site's audit log, or raises a Verdict."""
@@ -85,6 +91,8 @@ class Payload:
         """Call it once the tree has ended. Returns the exit code, or 128 more than the signal."""
         assert self.tree.status is not None
         self.watchdog.cancel()
+        for alarm in self._alarms:
+            alarm.cancel()
         self._has_burst = self.watchdog.burst()
         code = os.waitstatus_to_exitcode(self.tree.status)
         code = 128 - code if code < 0 else code
@@ -118,6 +126,8 @@ class Payload:
         """Adds its usage to the attempt's last report, and tells the site how it ended."""
         if self.exit_code is not None:
             report["exit_code"] = self.exit_code
+            if self.tree.status and os.WIFSIGNALED(self.tree.status):
+                report["signal"] = self.tree.status & 0xFF
             report["wall_seconds"] = round(self.tree.wall_seconds, 4)
             report["cpu_seconds"] = round(self.watchdog.cpu_seconds, 4)
             report["memory_mb"] = round(self.watchdog.peak_mb, 1)

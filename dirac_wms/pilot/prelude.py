@@ -16,9 +16,10 @@ from collections.abc import Mapping, Sequence
 from dirac_wms.pilot.command import MALFORMED, SHELL, Command
 from dirac_wms.pilot.verdict import Verdict
 from dirac_wms.pilot.workspace import Workspace
+from dirac_wms.wire.messages import Assignment
 
 # In the order in which they are reached. None is, if the account or the sandbox fails.
-FILES, CONTAINER, ENVIRONMENT, WRAPPERS, INPUT, PROGRAM, STARTED = "fcewips"
+FILES, CONTAINER, ENVIRONMENT, WRAPPERS, FOLDER, INPUT, PROGRAM, OUTPUT, ERROR, STARTED = "fcewdipors"
 # As a step of PATH in a container, it stands for the image's own.
 IMAGE_PATH = "$PATH"
 
@@ -53,7 +54,7 @@ class Prelude:
         os.close(self._steps)
         self._steps = -1
 
-    def write(self, line: Command, stdin: str, wrappers: Sequence[str], in_image: bool) -> str:
+    def write(self, line: Command, job: Assignment, wrappers: Sequence[str], in_image: bool) -> str:
         """Returns the script's path."""
         variables = line.environment
         if any(not name or "=" in name for name in variables):
@@ -63,7 +64,7 @@ class Prelude:
             steps = variables[name].split(":") if in_image and name == "PATH" else []
             value = ":".join('"$PATH"' if step == IMAGE_PATH else shlex.quote(step) for step in steps)
             lines.append(f"command export {name}={value or shlex.quote(variables[name])}")
-        ending = self._ending(line, stdin)
+        ending = self._ending(line, job)
         if wrappers:
             # A wrapper may run the payload itself, with `exec "$@"`.
             rest = shlex.join([SHELL, self._save("inner.last", ending)])
@@ -81,19 +82,34 @@ class Prelude:
         last = f"exec {shlex.join([*words, SHELL, script])}"
         return self._save("outer", [enter, self._say(CONTAINER), *exports, last])
 
-    def _ending(self, line: Command, stdin: str) -> list[str]:
+    def _ending(self, line: Command, job: Assignment) -> list[str]:
         program, words = shlex.quote(line.program), [line.program, *line.arguments[1:]]
         # Such names, as of bash's exported functions, can't be set in a shell.
         odd = [f"{name}={value}" for name, value in line.environment.items() if not _NAME.fullmatch(name)]
         if odd and "=" not in line.program:
             words = ["/usr/bin/env", "--", *odd, *words]
+        places = job.get("places")
+        stdin = (places and places["stdin"]) or job.get("stdin")
         source = shlex.quote(os.path.join(self._folder, stdin) if stdin else os.devnull)
         exists = f"[ -f {program} ]" if "/" in line.program else f"command -v -- {program} >/dev/null"
-        return [
-            *(self._say(INPUT), f"exec <{source} || exit"),
-            *(self._say(PROGRAM), f"{exists} || exit"),
-            *(self._say(STARTED), f"exec {shlex.join(words)}"),
-        ]
+        lines = [self._say(INPUT), f"exec <{source} || exit", self._say(PROGRAM), f"{exists} || exit"]
+        if places:
+            if places["folder"]:
+                lines[:0] = [self._say(FOLDER), f"cd {shlex.quote(places['folder'])} || exit", "unset OLDPWD"]
+            if "/" in line.program:
+                # Nobody has mended its mode, as is done for a program that is shipped.
+                lines.append(f"[ -x {program} ] || exit")
+            lines += self._append(OUTPUT, 1, places["stdout"], f"{places['label']}.o{job['job']}")
+            lines += self._append(ERROR, 2, places["stderr"], f"{places['label']}.e{job['job']}")
+        return [*lines, self._say(STARTED), f"exec {shlex.join(words)}"]
+
+    def _append(self, step: str, descriptor: int, path: str, name: str) -> list[str]:
+        """Sends a stream to the end of `path`, or of the file `name` in it if it is a folder."""
+        if not path:
+            return []
+        file, inside = shlex.quote(path), shlex.quote(f"{path}/{name}")
+        choice = f"if [ -d {file} ]; then exec {descriptor}>>{inside}; else exec {descriptor}>>{file}; fi"
+        return [self._say(step), f"{choice} || exit"]
 
     def _say(self, step: str) -> str:
         return f"printf {step} >{shlex.quote(self.fifo)} || exit"

@@ -133,6 +133,10 @@ class Supervisor:
             self._send(tree, signal.SIGCONT)
         self._loop.after(grace_seconds, lambda: self._kill(tree))
 
+    def warn(self, tree: Tree) -> None:
+        if tree.status is None and not tree.stopping:
+            self._send(tree, signal.SIGUSR1)
+
     def _send(self, tree: Tree, number: int) -> None:
         tree.reach.send(lambda: self.members(tree), number)
 

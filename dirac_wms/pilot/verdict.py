@@ -7,7 +7,7 @@ from typing import Literal
 
 from dirac_wms.wire.messages import Outcome
 
-Limit = Literal["memory", "wall", "cpu", "disk"]
+Limit = Literal["memory", "wall", "elapsed", "cpu", "disk"]
 
 
 class Verdict(Exception):

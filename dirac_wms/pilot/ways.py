@@ -24,6 +24,7 @@ from dirac_wms.pilot.scratch import Scratch
 from dirac_wms.pilot.verdict import Verdict
 from dirac_wms.pilot.workspace import Workspace
 from dirac_wms.wire.messages import Assignment
+from dirac_wms.wire.shared import Places
 
 _SAID_CHARACTERS = 300
 
@@ -91,7 +92,7 @@ class Ways:
         """The logs must be open. No variable of the job's reaches a program that runs outside its bounds."""
         steps = Prelude(workspace)
         try:
-            script = steps.write(line, job.get("stdin", ""), setting.wrappers, in_image)
+            script = steps.write(line, job, setting.wrappers, in_image)
             if in_image:
                 base = setting.environment
                 proxies = {name: base[name] for name in base if name.lower().endswith("_proxy")}
@@ -121,6 +122,8 @@ class Ways:
             return Verdict("lost", "The job's inputs can't be handed over to its account")
         if step == prelude.WRAPPERS:
             return Verdict("lost", f"A wrapper script ended before the payload began{said}")
+        if (places := job.get("places")) and (cause := _misplaced(places, job["executable"], step)):
+            return Verdict("failed", cause)
         if step == prelude.INPUT:
             return Verdict("failed", f"StdInput {job.get('stdin')} can't be read")
         if step == prelude.PROGRAM:
@@ -192,7 +195,8 @@ class Ways:
         if not workspace.own:
             return [SHELL, script], Reach()
         if workspace.uid is None:
-            return self._bubblewrap.words(workspace, shared, bool(job.get("gpus")), script), Reach(helpers=2)
+            bubblewrap = self._bubblewrap_with(workspace.shared) if workspace.shared else self._bubblewrap
+            return bubblewrap.words(workspace, shared, bool(job.get("gpus")), script), Reach(helpers=2)
         # What has been made since the hand-over.
         sudo.open_up(workspace.temporary, 7)
         for name in workspace.log_names.values():
@@ -220,9 +224,11 @@ class Ways:
 
     @cached_property
     def _bubblewrap(self) -> Bubblewrap:
-        return Bubblewrap(
-            self._settings, self._scratch, filter(None, [sys.executable, self._apptainer.program])
-        )
+        return self._bubblewrap_with(())
+
+    def _bubblewrap_with(self, writable: Sequence[str]) -> Bubblewrap:
+        settings = self._settings._replace(bind_writable=[*self._settings.bind_writable, *writable])
+        return Bubblewrap(settings, self._scratch, filter(None, [sys.executable, self._apptainer.program]))
 
     @cached_property
     def _zipapp(self) -> str:
@@ -247,3 +253,14 @@ class Ways:
         line = " ".join(tail.strip().rpartition("\n")[2].split())
         line = line.replace(f"{workspace.folder}/", "").replace(workspace.root, "...")
         return f": {line.replace(self._scratch, '...')[:_SAID_CHARACTERS]}" if line else ""
+
+
+def _misplaced(places: Places, executable: str, step: str) -> str:
+    """Why a payload that works in place got no further than that step, if its paths are the cause."""
+    return {
+        prelude.FOLDER: f"WorkingDirectory {places['folder']} can't be entered",
+        prelude.INPUT: places["stdin"] and f"StdInputPath {places['stdin']} can't be read",
+        prelude.PROGRAM: f"No such executable: {executable} is missing, or may not be executed",
+        prelude.OUTPUT: f"StdOutputPath {places['stdout']} can't be written",
+        prelude.ERROR: f"StdErrorPath {places['stderr']} can't be written",
+    }.get(step, "")

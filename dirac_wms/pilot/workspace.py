@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import errno
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from dirac_wms.pilot import folders
 from dirac_wms.pilot.scratch import Scratch
@@ -35,6 +35,8 @@ class Workspace:
         self.uid: int | None = None
         self.write_as_payload: Callable[[str, str, bytes | None], object] | None = None
         self._post = ""
+        # The folders of a shared file system that a sandbox or a container is to show.
+        self.shared: Sequence[str] = ()
         self.log_names: dict[FileKind, str] = {"stdout": self._log_name(job.get("stdout"), "std.out")}
         stderr = self._log_name(job.get("stderr"), "std.err")
         if stderr != self.log_names["stdout"]:

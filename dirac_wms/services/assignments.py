@@ -1,5 +1,6 @@
 """What a pilot is told about an attempt."""
 
+import posixpath
 from pathlib import PurePosixPath
 from typing import NamedTuple
 
@@ -10,6 +11,7 @@ from dirac_wms.services.jobs import Job
 from dirac_wms.services.queues import Queue
 from dirac_wms.services.resources import Resource
 from dirac_wms.wire.messages import Assignment, Input
+from dirac_wms.wire.shared import Places
 
 
 class Lease(NamedTuple):
@@ -35,6 +37,24 @@ def _stays_at_the_site(job: Job, submission: Submission, queue: Queue, resource:
     is_bound = bool(queue.needs.ce_name) or len(queue.needs.sites) == 1
     is_merged = submission.description.merge is not None and not submission.is_final_merge(job)
     return is_bound and is_merged and resource is not None and bool(resource.storage)
+
+
+def _places(job: Job, name: str, payload: Payload, resource: Resource | None) -> Places:
+    declared = [each["name"] for each in resource.shape.file_systems] if resource else []
+    folder = payload.working_directory
+    stdin, stdout, stderr = (
+        path and posixpath.join(folder or "/", path)
+        for path in (payload.stdin_path, payload.stdout_path, payload.stderr_path)
+    )
+    return {
+        # A server that ignores placement has matched it to whatever there is.
+        "file_system": name if name in declared or not declared else declared[0],
+        "folder": folder,
+        "stdin": stdin,
+        "stdout": stdout,
+        "stderr": stderr,
+        "label": job.name.replace("/", "_")[:50] or PurePosixPath(payload.executable).name[:50],
+    }
 
 
 def assignment(
@@ -77,6 +97,11 @@ def assignment(
     }
     if isolate:
         made["isolate"] = True
+    if needs.pilot_level:
+        made["elapsed_limit_seconds"] = payload.elapsed_limit_seconds
+        made["elapsed_warning_seconds"] = payload.elapsed_warning_seconds
+        if needs.file_system:
+            made["places"] = _places(job, needs.file_system, payload, resource)
     if payload.container:
         made["container"] = payload.container
     if payload.credential:

@@ -190,6 +190,8 @@ def _objections(queue: Queue, resource: Resource, policy: Policy) -> Iterator[Re
         yield Refusal(Kind.ISOLATION, "isolation is REQUIRED, and the CE has none")
     if policy.isolation is Isolation.NEVER and shape.require_isolation:
         yield Refusal(Kind.ISOLATION, "isolation is NEVER, and the CE requires it")
+    if queue.needs.pilot_level > resource.pilot_level:
+        yield Refusal(Kind.OLD_PILOT, "its pilot is too old for SharedFileSystem and limits on elapsed time")
     if queue.needs.container and resource.attributes.get("HasApptainer") is not True:
         if resource.unseen and "HasApptainer" not in resource.attributes:
             yield Refusal(Kind.CONTAINER, "needs Apptainer, and no pilot has looked for it there yet", True)

@@ -119,7 +119,7 @@ def _apply(ledger: Ledger, job: Job, finding: Finding, queue_id: int) -> None:
         ledger.move(job, finding.state, finding.reason or WAITING_FOR_A_PILOT, source)
     elif finding.reason and finding.reason != job.minor_status:
         ledger.note(job, finding.reason, source)
-    job.due_at = None
+    job.due_at = finding.until
     ledger.save(job)
     if finding.subjects or job.watching:
         finding.watch(ledger, job)

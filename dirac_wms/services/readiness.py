@@ -17,9 +17,11 @@ from dirac_wms.services.descriptions import Descriptions, Submission
 from dirac_wms.services.jobs import Job
 from dirac_wms.services.ledger import JobDb, Ledger, job_subject
 from dirac_wms.services.parents import load_progress
+from dirac_wms.services.records import iso_time
 from dirac_wms.services.replicas import files_named, resolve
 from dirac_wms.storage.element import SERVER
 
+TOO_EARLY = "Waiting until"
 _WAIT = sa.select(waits).where(waits.c.job_id == sa.bindparam("job"), waits.c.subject == sa.bindparam("on"))
 _ARCHIVED = (
     sa.select(dependencies.c.needed_id, dependencies.c.state)
@@ -37,9 +39,11 @@ class Wants:
     unmatched: str = ""  # a pattern that has no file yet
     unresolved: bool = False  # its patterns wait for its dependencies
     merge_fraction: float | None = None  # for a merge job
+    not_before: int = 0
 
     def __bool__(self) -> bool:
-        return bool(self.job_ids or self.data or self.sandbox or self.unmatched or self.merge_fraction)
+        files = self.data or self.sandbox or self.unmatched
+        return bool(self.job_ids or files or self.merge_fraction or self.not_before)
 
     @property
     def size(self) -> int:
@@ -56,6 +60,7 @@ class Finding:
     storage: tuple[tuple[str, ...], ...] = ()
     # It rests on a scan of the catalogue, which is too slow to repeat while others are excluded.
     scanned: bool = False
+    until: float | None = None  # when it is to have another look, whatever happens
 
     def watch(self, ledger: Ledger, job: Job) -> None:
         if not self.scanned:
@@ -69,7 +74,7 @@ class Finding:
 def is_independent(submission: Submission, job: Job) -> bool:
     """True for most jobs, and quick to tell."""
     description = submission.description
-    if submission.stored.stand_in:
+    if submission.stored.stand_in or description.not_before:
         return False
     if job.is_merge or description.kind == "files" or job.position in submission.predecessors:
         return False
@@ -96,7 +101,7 @@ class Readiness:
         if is_independent(submission, job):
             return Wants()
         description, payload = submission.description, self._descriptions.payload(job)
-        wants = Wants(sandbox=sandbox_names(payload))
+        wants = Wants(sandbox=sandbox_names(payload), not_before=description.not_before)
         if job.is_merge:
             wants.merge_fraction = description.merge.min_success_fraction if description.merge else 1
             return wants
@@ -126,6 +131,8 @@ class Readiness:
 
 def examine(tx: Transaction, job: Job, wants: Wants) -> Finding | None:
     """None if `wants` is out of date, because its patterns can be resolved now."""
+    if tx.now < wants.not_before:
+        return Finding(State.READY, too_early(wants.not_before), until=wants.not_before)
     if finding := examine_jobs(tx, wants.job_ids):
         return finding
     if wants.merge_fraction:
@@ -139,6 +146,10 @@ def examine(tx: Transaction, job: Job, wants: Wants) -> Finding | None:
     if wants.unmatched:
         return no_match(wants.unmatched)
     return _examine_files(tx, job, wants)
+
+
+def too_early(not_before: int) -> str:
+    return f"{TOO_EARLY} {iso_time(not_before)}, its NotBefore"
 
 
 def examine_jobs(tx: Transaction, job_ids: Sequence[int]) -> Finding | None:

@@ -23,6 +23,8 @@ class Kind(StrEnum):
     BAN = "ban"  # of the owner
     ISOLATION = "isolation"
     CONTAINER = "container"
+    FILE_SYSTEM = "file_system"
+    OLD_PILOT = "old_pilot"
     SITE = "site"
     BANNED_SITE = "banned_site"
     CE = "ce"
@@ -63,6 +65,13 @@ def shortages(needs: Needs, room: Room) -> Iterator[Refusal]:
 
 
 def misplacements(needs: Needs, resource: Resource) -> Iterator[Refusal]:
+    if needs.file_system:
+        declared = [each["name"] for each in resource.shape.file_systems]
+        if needs.file_system not in declared:
+            has = ", ".join(declared) or "none"
+            yield Refusal(
+                Kind.FILE_SYSTEM, f"needs the shared file system {needs.file_system}, and has {has}"
+            )
     if needs.sites and resource.site not in needs.sites:
         yield Refusal(Kind.SITE, f"Site allows only {', '.join(needs.sites)}")
     if resource.site in needs.banned_sites:

@@ -9,7 +9,7 @@ import sqlalchemy as sa
 from dirac_wms import jdl
 from dirac_wms.core.errors import Conflict, MissingSandboxes, Unavailable
 from dirac_wms.core.identity import Caller
-from dirac_wms.core.progress import Intent, Kind, Phase, Progress
+from dirac_wms.core.progress import Breaker, Intent, Kind, Phase, Progress
 from dirac_wms.core.states import State
 from dirac_wms.db import tables
 from dirac_wms.db.database import KEYS, Transaction
@@ -155,6 +155,8 @@ def _add_job(ledger: Ledger, each: Application, job_id: int, total: int) -> Job:
         progress.changes = changes
         if description.depends_on or description.kind == "files":
             progress.phase = Phase.CHECK
+        if not description.holds_on_failures:
+            progress.breaker = Breaker.OFF
         if each.hold:
             progress.intent, progress.reason = Intent.HOLD, _HELD
         ledger.tx.insert(tables.progress, [progress_row(progress)])

@@ -9,6 +9,7 @@ import msgspec
 
 from dirac_wms.core.limits import NAME_CHARACTERS, QUANTITY
 from dirac_wms.wire.messages import Attribute, Node
+from dirac_wms.wire.shared import FileSystem
 
 Quantity = Annotated[int, msgspec.Meta(ge=0, le=QUANTITY)]
 # What the Glue names say of a CE that has no time limit.
@@ -67,6 +68,8 @@ class CeShape(msgspec.Struct, frozen=True):
     banned_users: list[str] = []
     isolation: Literal["none", "sudo", "bubblewrap"] = "none"
     require_isolation: bool = False
+    file_systems: list[FileSystem] = []
+    pilot_level: int = 0  # of the pilots that its agent sends
 
 
 @dataclass(slots=True)
@@ -96,6 +99,7 @@ class Resource:
     expressions: dict[str, str]  # as ClassAd text
     node: str  # site/host, or empty unless it is one pilot's
     unseen: bool  # no pilot has said what the workers have
+    pilot_level: int = 0
     # For a CE's next pilot: what it would be on the known nodes that advertise something else.
     alternatives: tuple["Resource", ...] = ()
 
@@ -122,6 +126,7 @@ def resource(site: str, shape_json: str, node_json: str = "") -> Resource:
         shape.seconds or unlimited,
     )
     host, found, expressions, given = "", {}, {}, shape.attributes
+    level = shape.pilot_level
     if node_json:
         node = msgspec.json.decode(node_json, type=Node)
         host, found = node["host"], node["attributes"]
@@ -131,6 +136,8 @@ def resource(site: str, shape_json: str, node_json: str = "") -> Resource:
         given = {name: value for name, value in given.items() if name.lower() not in overruled}
         if shape.mode == "pilot":
             total = Room(**node["total"], seconds=total.seconds)
+            # With no host it stands for the next pilot, which is of the agent's release.
+            level = node.get("level", 0) if host else level
     platform = shape.platform or str(found.get("Platform", ""))
     ce_name = f"{site}/{shape.name}"
     memory_mb = shape.memory_mb if total.memory_mb == unlimited else int(total.memory_mb)
@@ -173,6 +180,5 @@ def resource(site: str, shape_json: str, node_json: str = "") -> Resource:
     tags, storage = frozenset(tag.lower() for tag in shape.tags), frozenset(shape.storage_elements)
     is_pilot = shape.mode == "pilot"
     whereabouts = (node_name(site, host) if host and is_pilot else "", is_pilot and not node_json)
-    return Resource(
-        site, ce_name, host, tags, platform, storage, shape, total, attributes, expressions, *whereabouts
-    )
+    offer = (tags, platform, storage, shape, total, attributes, expressions)
+    return Resource(site, ce_name, host, *offer, *whereabouts, level)

@@ -15,9 +15,13 @@ Every call renews the lease that all of the pilot's attempts share.
 from typing import Literal, TypedDict, Union
 
 from dirac_wms.wire.live import LiveReply, LiveRequest
+from dirac_wms.wire.shared import Places
 from dirac_wms.wire.staging import Fault, Merge, Stored
 
 PROTOCOL = 1
+# Which fields of an assignment a pilot heeds. Any server takes any level, and gives a pilot no job that
+# needs a higher one. 1 added `places` and the limits on elapsed time.
+LEVEL = 1
 
 SYNC_PATH = "/api/v1/sync"
 # GET: an archive that the attempt's assignment names. 404 when the store has lost it.
@@ -66,6 +70,7 @@ class Node(_Node, total=False):
     """What a pilot has in all. The server adds the site's name, tags and attributes from the CE."""
 
     expressions: dict[str, str]  # attributes that scripts gave as ClassAd text, such as GLIDEIN_Start
+    level: int  # the pilot's LEVEL; absent is 0
     withdrawn: list[str]  # attributes of the CE that scripts have deleted
 
 
@@ -101,8 +106,9 @@ class Report(_Report, total=False):
     outcome: Outcome
     pause_seconds: float  # with `refused`: how long the CE now takes no jobs
     message: str  # the first cause in plain words; the same words for the same cause, so that they group
-    limit: Literal["memory", "wall", "cpu", "disk"]  # with `failed`: the job's own limit that stopped it
+    limit: Literal["memory", "wall", "elapsed", "cpu", "disk"]  # with `failed`: the job's own that stopped it
     exit_code: int  # 128 + N after signal N; absent if the payload never ran
+    signal: int  # that ended the payload, with 128 added if it dumped core
     wall_seconds: float
     cpu_seconds: float
     memory_mb: float  # the peak
@@ -170,6 +176,9 @@ class Assignment(_Assignment, total=False):
     gpus: int
     wall_seconds: int
     cpu_limit_seconds: int
+    elapsed_limit_seconds: int  # unlike `wall_seconds`, this and the next count while it is suspended
+    elapsed_warning_seconds: int  # it is then sent SIGUSR1
+    places: Places
     stage_in: bool  # it has inputs to ask for, as `staging` describes
     output_data: list[str]  # files and globs to stage out after a success
     keep_output: bool  # after a success the `output` archive is staged out too, and left out of `files`

@@ -58,6 +58,7 @@ def read_report(folder: Folder, name: str, job: Assignment) -> Report | None:
 def _check(report: Report, name: str) -> None:
     numbers = [
         report.get("exit_code", 0),
+        report.get("signal", 0),
         report.get("wall_seconds", 0),
         report.get("cpu_seconds", 0),
         report.get("memory_mb", 0),

@@ -130,6 +130,7 @@ class Transfers:
             script_timeout_seconds=settings.script_timeout_seconds,
             failure_hold_seconds=0,
             isolation=settings.isolation.for_pilot(*self._private),
+            file_systems=settings.file_systems,
         )
         job = {**job, "key": ""}
         if settings.isolation.method == "none":

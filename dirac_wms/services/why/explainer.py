@@ -18,7 +18,7 @@ from dirac_wms.services.descriptions import Descriptions
 from dirac_wms.services.jobs import Job
 from dirac_wms.services.ledger import SELECT_JOBS
 from dirac_wms.services.parents import load_progress
-from dirac_wms.services.readiness import Wants, examine, sandbox_names
+from dirac_wms.services.readiness import Wants, examine, sandbox_names, too_early
 from dirac_wms.services.replicas import matching_names, resolve
 from dirac_wms.services.standing import SharedStanding, Standing
 from dirac_wms.services.steering import Steering
@@ -81,6 +81,8 @@ class Explainer:
             judge = Judge(tx, standing, self._match, self._sorter)
             self._match.refresh(tx)
             causes, storage = _data_causes(tx, nobody, wants, count)
+            if tx.now < description.not_before:
+                causes.insert(0, cause(Wait.NOT_BEFORE, too_early(description.not_before), count, 0))
             groups: dict[object, Counter[Needs]] = {}
             kinds = kinds_of_job(self._steering, description)
             for needs, jobs in kinds.items():

@@ -26,6 +26,8 @@ _ADVICE = {
     Kind.DATA: "The data is copied by itself once such a CE has room, and `data replicate` does it now.",
     Kind.START: "`policy` shows the rule. Change what it reads of the job, or ask an operator.",
     Kind.PREEMPT: "`policy` shows the rule. Change what it reads of the job, or ask an operator.",
+    Kind.FILE_SYSTEM: "A site must declare it under `shared_file_systems`.",
+    Kind.OLD_PILOT: "The site must upgrade its agent.",
     Kind.SORTING: "That takes a moment, and needs nothing from you.",
 }
 

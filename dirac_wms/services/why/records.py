@@ -11,6 +11,7 @@ class Wait(StrEnum):
     HOLD = "hold"
     DEPENDENCY = "dependency"
     MISSING_DATA = "missing_data"
+    NOT_BEFORE = "not_before"
     RETRY = "retry"
     PREPARING = "preparing"
     # No CE would take it

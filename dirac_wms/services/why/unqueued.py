@@ -11,6 +11,7 @@ from dirac_wms.db.database import Transaction
 from dirac_wms.db.tables import jobs, waits
 from dirac_wms.db.types import ID
 from dirac_wms.services.jobs import Job
+from dirac_wms.services.readiness import TOO_EARLY
 from dirac_wms.services.records import iso_time
 from dirac_wms.services.why.records import Cause, Wait, cause
 
@@ -25,7 +26,12 @@ _SUBJECTS = (
     .limit(_SUBJECTS_READ)
 )
 # `+ 0` keeps both on the indexes of what is due, which are short.
-_DUE_JOB = sa.select(jobs.c.id).where(jobs.c.due_at >= 0, (jobs.c.id + 0).between(*_WITHIN)).limit(1)
+_DUE_JOB = (
+    sa.select(jobs.c.id)
+    .where(jobs.c.due_at >= 0, (jobs.c.id + 0).between(*_WITHIN))
+    .where(~jobs.c.minor_status.startswith(TOO_EARLY) | (jobs.c.due_at <= sa.bindparam("now")))
+    .limit(1)
+)
 _DUE_WAIT = (
     sa.select(waits.c.job_id).where(waits.c.due == sa.true(), (waits.c.job_id + 0).between(*_WITHIN)).limit(1)
 )
@@ -37,7 +43,9 @@ def is_settled(tx: Transaction, job: Job, parent: Progress | None) -> bool:
         return False
     spans = [(job.id, job.id), *([(parent.first_id, parent.last_id)] if parent else [])]
     return not any(
-        tx.row(due, first=first, last=last) for due in (_DUE_WAIT, _DUE_JOB) for first, last in spans
+        tx.row(due, first=first, last=last, now=tx.now)
+        for due in (_DUE_WAIT, _DUE_JOB)
+        for first, last in spans
     )
 
 
@@ -73,6 +81,8 @@ def _cause(job: Job, subjects: list[str]) -> Cause:
         return made(Wait.RETRY, f". The next attempt is due at {iso_time(job.due_at or job.updated_at)}")
     if job.state is not State.READY:
         return made(Wait.ENDED if job.state in FINAL else Wait.LEASED)
+    if job.minor_status.startswith(TOO_EARLY):
+        return made(Wait.NOT_BEFORE) | {"Help": "It goes on by itself then."}
     if not subjects:
         return made(Wait.PREPARING)
     if subjects[0].startswith(_JOB):

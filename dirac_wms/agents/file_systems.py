@@ -1,0 +1,39 @@
+"""The shared file systems that a CE declares. docs/shared-files.md describes each setting."""
+
+import posixpath
+import socket
+
+import msgspec
+
+from dirac_wms.core.limits import NAME_CHARACTERS
+from dirac_wms.wire.shared import OWNER, FileSystem, whereabouts
+
+
+class FileSystemSettings(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
+    name: str
+    paths: list[str]
+    hosts: list[str] | None = None  # None is the agent's own machine
+
+    def __post_init__(self) -> None:
+        self.name = self.name.strip()
+        if not (0 < len(self.name) <= NAME_CHARACTERS and self.name.isprintable()):
+            raise ValueError(f"a file system can't be called {self.name[:100]!r}")
+        if not self.paths:
+            raise ValueError(f"the file system {self.name} has no `paths`")
+        for path in self.paths:
+            if not (path.startswith("/") and path.isprintable()):
+                raise ValueError(f"{path[:200]!r} must be an absolute path on the worker")
+            if "{" in path.replace(OWNER, ""):
+                raise ValueError(f"{path[:200]!r} can have no placeholder but {OWNER}")
+        self.paths = ["/" + posixpath.normpath(path).lstrip("/") for path in self.paths]
+
+    def declared(self) -> FileSystem:
+        hosts = [socket.gethostname()] if self.hosts is None else self.hosts
+        patterns = [host if "@" in host else f"*@{host}" for host in hosts]
+        return {"name": self.name, "paths": self.paths, "hosts": patterns}
+
+
+def own_machine() -> FileSystem:
+    """It grants nothing new, since a payload that isn't isolated has all the rights of this account."""
+    name = whereabouts()
+    return {"name": name, "paths": ["/"], "hosts": [name]}

@@ -1,0 +1,33 @@
+"""Whose rights an isolated job has on a shared file system."""
+
+import os
+
+import pytest
+
+from tests.pilot.scripted import shell
+from tests.pilot.test_places import places
+
+pytestmark = pytest.mark.server
+
+
+@pytest.mark.parametrize("method", ["sudo", "bubblewrap"])
+def test_paths_are_opened_with_the_payloads_own_rights(accounts, start, method):
+    top = accounts.new_folder(mode=0o755)
+    for owner in ("ana", "bob"):
+        (top / owner).mkdir()
+        (top / owner).chmod(0o777)
+    pilots_own = top / "ana/private"
+    pilots_own.touch(0o600)
+    os.chown(pilots_own, top.stat().st_uid, -1)
+    worker = start(method, file_systems=[{"name": "lab", "paths": [f"{top}/{{owner}}"], "hosts": []}])
+    paths = places(folder=top / "ana", stdout=top / "ana/log")
+    worker.says(shell("id -u; ls ..", places=paths))
+    uid, *seen = (top / "ana/log").read_text().split()
+    assert int(uid) == (top / "ana/log").stat().st_uid
+    if method == "sudo":
+        assert int(uid) != pilots_own.stat().st_uid
+        refused = worker.run(shell("echo mine", places=places(stdout=pilots_own)))
+        assert "can't be written" in refused["message"] and not pilots_own.read_text()
+    else:
+        assert seen == ["ana"]
+        assert worker.run(f"ls {top}/ana")["outcome"] == "failed"
