@@ -7,17 +7,18 @@ from typing import Any, NamedTuple, TypedDict, TypeVar
 import msgspec
 import sqlalchemy as sa
 
-from dirac_wms.core.errors import BadInput, NotPermitted
+from dirac_wms.core.errors import NotPermitted
 from dirac_wms.core.identity import Caller
 from dirac_wms.core.limits import PAGE_ROWS
-from dirac_wms.core.settings import unknown_name
 from dirac_wms.core.states import FINAL, State
 from dirac_wms.db.database import KEYS, Transaction
 from dirac_wms.db.tables import attempts, history, jobs, pilots, results
 from dirac_wms.services.archive.families import sealed
 from dirac_wms.services.archive.reading import Found, JobReader, in_archive, next_page
 from dirac_wms.services.catalogue import DataRecord, data_records
+from dirac_wms.services.census.search import Filters, Search
 from dirac_wms.services.jobs import Job
+from dirac_wms.services.ledger import SELECT_JOBS
 from dirac_wms.services.records import JobRecord, Page, iso_time, job_records
 from dirac_wms.services.replicas import files_made_by
 from dirac_wms.services.selection import Selection
@@ -27,7 +28,8 @@ T = TypeVar("T")
 
 _JOBS_A_PAGE = 1000
 _PARENTS_SHOWN = 20
-_STATES = {state.lower(): state for state in State}
+_MOST_COUNTED = 1000
+_STATES_OF = sa.select(jobs.c.state).where(jobs.c.id.in_(KEYS))
 _HISTORY = sa.select(history).where(history.c.job_id.in_(KEYS)).order_by(history.c.job_id, history.c.id)
 _ATTEMPTS = (
     sa.select(
@@ -64,6 +66,11 @@ class Tally(TypedDict):
     final: bool
     counts: dict[str, int]
     parents: list[JobRecord]
+
+
+class JobCounts(TypedDict):
+    counts: dict[str, int]
+    exact: bool  # or else there may be more
 
 
 class Survey(NamedTuple):
@@ -126,47 +133,47 @@ class JobMonitoring:
                 return Survey(tally, to_end, to_change)
 
     def search(
-        self,
-        caller: Caller,
-        parent_id: int,
-        status: str,
-        site: str,
-        owner: str,
-        group: str,
-        limit: int,
-        before: int,
-        archived: bool = False,
+        self, caller: Caller, filters: Filters, limit: int, before: int = 0, after: int = 0
     ) -> list[JobRecord]:
-        """Live jobs or else archived ones, but a parent's subjobs wherever they are."""
-        query = sa.select(jobs).order_by(jobs.c.id.desc()).limit(limit)
+        """Newest first. With `after`, those just above that id."""
+
+        def read(tx: Transaction, search: Search) -> list[JobRecord]:
+            ids = search.nearest(limit, after, before)
+            found = sorted(map(Job.from_row, tx.rows_in(SELECT_JOBS, ids)), key=lambda job: -job.id)
+            return list(shown_records(tx, found).values())
+
+        return self._searching(caller, filters, read)
+
+    def counts(self, caller: Caller, filters: Filters) -> JobCounts:
+        def read(tx: Transaction, search: Search) -> JobCounts:
+            ids, is_exact = search.some(_MOST_COUNTED)
+            found = Counter(row.state for row in tx.rows_in(_STATES_OF, ids))
+            return {
+                "counts": {state.value: found[state] for state in State if found[state]},
+                "exact": is_exact,
+            }
+
+        return self._searching(caller, filters, read)
+
+    def _searching(self, caller: Caller, filters: Filters, read: Callable[[Transaction, Search], T]) -> T:
+        """Among live jobs or else archived ones, but a parent's subjobs wherever they are."""
         if not caller.is_operator:
-            if owner not in ("", caller.owner):
+            if filters.owner not in ("", caller.owner):
                 raise NotPermitted("only an operator can list another user's jobs")
-            owner = caller.owner
-        if parent_id or not (status or site):
-            query = query.where(jobs.c.parent_id == parent_id)
-        if status:
-            if status.lower() not in _STATES:
-                raise BadInput(unknown_name("status", status.capitalize(), (state.value for state in State)))
-            query = query.where(jobs.c.state == _STATES[status.lower()].value)
-        if site:
-            # `0` follows `/`, so this range holds every CE of the site.
-            query = query.where(
-                (jobs.c.site == site) | ((jobs.c.site > f"{site}/") & (jobs.c.site < f"{site}0"))
-            )
-        for column, value in ((jobs.c.owner, owner), (jobs.c.job_group, group)):
-            query = query.where(column == value) if value else query
-        if before:
-            query = query.where(jobs.c.id < before)
+            filters = filters._replace(owner=caller.owner)
 
-        def read(tx: Transaction) -> list[JobRecord]:
-            return list(shown_records(tx, [Job.from_row(row) for row in tx.rows(query)]).values())
+        def search(tx: Transaction) -> T:
+            return read(tx, Search(tx, filters))
 
-        if parent_id:
-            return self._reader.job(caller, parent_id, lambda tx, _: read(tx))
-        return self._reader.archived(read) if archived else self._reader.live(read)
+        if filters.parent:
+            return self._reader.job(caller, filters.parent, lambda tx, _: search(tx))
+        return self._reader.archived(search) if filters.archived else self._reader.live(search)
 
-    def history(self, selection: Selection, after: int = 0) -> Page[HistoryRecord]:
+    def attempts(self, caller: Caller, job_id: int) -> list[dict[str, Any]]:
+        rows = self._reader.job(caller, job_id, lambda tx, _: tx.rows_in(_ATTEMPTS, [job_id]))
+        return [_parameters(row) | ({"Reason": row.message} if row.message else {}) for row in rows]
+
+    def history(self, selection: Selection, after: int = 0, subjobs: bool = True) -> Page[HistoryRecord]:
         def read(tx: Transaction, page: list[Job]) -> dict[int, list[HistoryRecord]]:
             steps: dict[int, list[HistoryRecord]] = defaultdict(list)
             for row in tx.rows_in(_HISTORY, [job.id for job in page]):
@@ -182,11 +189,11 @@ class JobMonitoring:
                 )
             return steps
 
-        page = self._page_with_subjobs(selection, after, read)
+        page = self._page(selection, after, read, subjobs)
         return Page([step for found in page for step in found.details or ()], next_page(page, _JOBS_A_PAGE))
 
     def data(self, selection: Selection, after: int = 0) -> Page[DataRecord]:
-        page: list[Found[None]] = self._page_with_subjobs(selection, after, lambda tx, page: {})
+        page: list[Found[None]] = self._page(selection, after, lambda tx, page: {})
         ids = [found.job.id for found in page]
         made = self._reader.live(lambda tx: data_records(tx, files_made_by(tx, ids)))
         return Page(made, next_page(page, _JOBS_A_PAGE))
@@ -195,19 +202,23 @@ class JobMonitoring:
         def last_attempts(tx: Transaction, page: list[Job]) -> dict[int, Any]:
             return {row.job_id: row for row in tx.rows_in(_ATTEMPTS, [job.id for job in page])}
 
-        page = self._page_with_subjobs(selection, after, last_attempts)
+        page = self._page(selection, after, last_attempts)
         items: list[ParameterRecord] = [
             {"JobID": job.id, "Parameters": _parameters(last) if last else {}} for job, _, last in page
         ]
         return Page(items, next_page(page, _JOBS_A_PAGE))
 
-    def _page_with_subjobs(
-        self, selection: Selection, after: int, details: Callable[[Transaction, list[Job]], Mapping[int, T]]
+    def _page(
+        self,
+        selection: Selection,
+        after: int,
+        details: Callable[[Transaction, list[Job]], Mapping[int, T]],
+        subjobs: bool = True,
     ) -> list[Found[T]]:
         reader = self._reader
         if not after:
             reader.check(selection)
-        whole = reader.with_subjobs(selection, reader.parents(selection))
+        whole = reader.with_subjobs(selection, reader.parents(selection)) if subjobs else selection
         return reader.page(whole, after, _JOBS_A_PAGE, details)
 
 

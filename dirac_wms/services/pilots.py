@@ -152,7 +152,13 @@ class Pilots:
         ]
 
     def records(
-        self, caller: Caller, site: str, state: PilotState | None, ids: Sequence[int], limit: int
+        self,
+        caller: Caller,
+        site: str,
+        state: PilotState | None,
+        ids: Sequence[int],
+        limit: int,
+        before: int = 0,
     ) -> list[PilotRecord]:
         query = sa.select(pilots).order_by(pilots.c.id.desc()).limit(limit)
         if site:
@@ -163,6 +169,8 @@ class Pilots:
             query = query.where(pilots.c.state == state.value)
         if ids:
             query = query.where(pilots.c.id.in_(ids))
+        if before:
+            query = query.where(pilots.c.id < before)
 
         def read(tx: Transaction) -> list[PilotRecord]:
             rows = tx.rows(query)

@@ -12,6 +12,7 @@ from dirac_wms.services.archive.reading import JobReader
 from dirac_wms.services.archive.sandboxes import Sandboxes
 from dirac_wms.services.audit import Audit
 from dirac_wms.services.catalogue import Catalogue
+from dirac_wms.services.census.summary import Census
 from dirac_wms.services.control import JobControl, SlowQueueGuard
 from dirac_wms.services.copier import Copier, Janitor
 from dirac_wms.services.dependencies import DependencyChecker
@@ -119,6 +120,7 @@ class Wms:
         self.catalogue = Catalogue(db, stores)
         self.lease_keeper = LeaseKeeper(db, settings)
         self.monitoring = JobMonitoring(reader)
+        self.census = Census(db, reader, self.sites)
         self.events = Events(db, reader)
         self.notices = Notices(db, self.events, self.monitoring, settings)
         self.presence = Presence(settings.jabber)
@@ -147,6 +149,7 @@ class Wms:
             *self.pilot_files.duties,
             *self.pilot_logs.duties,
             *self.accounting.duties,
+            *self.census.duties,
             *job_log.duties,
             *self.notices.duties,
             *self.job_monitor.duties,

@@ -47,7 +47,7 @@ class Victim:
         ways = {
             "id": jobs,
             "ids": [*([job] for job in jobs), ["1-1000"]],
-            "name": [self.file],
+            "name": [] if "status" in arguments else [self.file],  # or it is a filter on jobs
             "names": [[self.file]],
             "pattern": [self.file],
             "parent": [self.parent],
@@ -77,9 +77,12 @@ def test_another_user_is_refused_by_every_operation(server, victim, name):
     assert victim.history() == before
 
 
-@pytest.mark.parametrize("filters", [{}, {"status": "Held"}, {"site": "here"}, {"group": "g"}])
+@pytest.mark.parametrize(
+    "filters", [{}, {"status": "Held"}, {"site": "here"}, {"group": "g"}, {"since": "1d"}]
+)
 def test_lists_show_only_ones_own_jobs(server, victim, filters):
     assert server.call(server.token("bob"), "listJobs", **filters) == []
+    assert server.call(server.token("bob"), "getJobCounts", **filters)["counts"] == {}
     assert (
         server.call(victim.token, "listJobs", **filters)
         == server.call(server.operator, "listJobs", **filters)

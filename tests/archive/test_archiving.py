@@ -8,13 +8,14 @@ from dirac_wms.db import tables
 from dirac_wms.db.all_tables import metadata
 from dirac_wms.db.provenance.tables import MIRRORED
 from dirac_wms.services.archive import moving
+from dirac_wms.services.census.search import Filters
 from dirac_wms.services.control import Kill, Modify, Reschedule
 from tests.support.archive import DAY, archived_rows, delete, jump, live_ids
 from tests.support.services import ANA, BOB, LEASE, OPERATOR, TRUE, World, inline, select
 
 
 def search(world, parent=0, archived=False, caller=ANA):
-    found = world.wms.monitoring.search(caller, parent, "", "", "", "", 100, 0, archived)
+    found = world.wms.monitoring.search(caller, Filters(parent, archived=archived), 100)
     return [job["JobID"] for job in found]
 
 

@@ -14,6 +14,7 @@ from dirac_wms.db.archive_tables import departures, holds
 from dirac_wms.services.accounting import recording
 from dirac_wms.services.archive import moving, reading, retention
 from dirac_wms.services.archive.families import counter
+from dirac_wms.services.census.search import Filters
 from dirac_wms.services.control import Kill, Reschedule
 from tests.support.archive import DAY, Commits, Crash, archived_rows, delete, live_ids, stored_files
 from tests.support.services import ANA, TRUE, World, inline, select
@@ -51,7 +52,7 @@ def answers(wms):
     monitoring, everything = wms.monitoring, select("1-99")
     return [
         plain(monitoring.records(everything).items),
-        plain(monitoring.search(ANA, PARENT, "", "", "", "", 100, 0)),
+        plain(monitoring.search(ANA, Filters(PARENT), 100)),
         monitoring.tally(select(LONE, group="g"))["counts"],
         monitoring.history(select(PARENT, LONE)),
         monitoring.parameters(everything),

@@ -4,6 +4,7 @@ import pytest
 
 from dirac_wms.core.errors import BadInput, NotFound
 from dirac_wms.services import monitoring
+from dirac_wms.services.census.search import Filters
 from dirac_wms.services.control import Hold, Kill, Modify, Release, Reschedule
 from tests.support.services import ANA, BOB, TRUE, select
 
@@ -116,13 +117,14 @@ def test_listing_filters(world):
     parent, plain = world.submit(TRUE + "Parameters = 2;"), world.submit(TRUE + 'JobGroup = "g";')
     world.pilot(site="A").take()
 
-    def found(**filters):
-        blank = {"parent_id": 0, "status": "", "site": "", "owner": "", "group": "", "limit": 9, "before": 0}
-        return [record["JobID"] for record in world.wms.monitoring.search(ANA, **blank | filters)]
+    def found(limit=9, before=0, **filters):
+        return [
+            record["JobID"] for record in world.wms.monitoring.search(ANA, Filters(**filters), limit, before)
+        ]
 
     assert found() == [plain, parent]
     assert found(limit=1, before=plain) == [parent]
-    assert found(parent_id=parent) == [parent + 2, parent + 1]
+    assert found(parent=parent) == [parent + 2, parent + 1]
     assert found(status="queued") == found(site="A") == found(site="A/ce") == [parent + 1]
     assert found(site="a") == []
     assert found(group="g") == [plain]

@@ -7,6 +7,7 @@ from dirac_wms.core.errors import BadInput, Conflict, JdlError, MissingSandboxes
 from dirac_wms.core.identity import Caller, Role
 from dirac_wms.db import tables
 from dirac_wms.services import splitter
+from dirac_wms.services.census.search import Filters
 from dirac_wms.services.control import Hold, Kill, Modify, Release
 from tests.support.services import ANA, BOB, TRUE, World
 
@@ -67,7 +68,7 @@ def test_the_token_decides_the_owner(world):
 @pytest.mark.parametrize("other", ["Rene", "rené", "rene "])
 def test_owners_that_look_alike_are_different(world, other):
     world.submit(caller=Caller(Role.USER, "rene", "users"))
-    assert world.wms.monitoring.search(Caller(Role.USER, other, "users"), 0, "", "", "", "", 10, 0) == []
+    assert world.wms.monitoring.search(Caller(Role.USER, other, "users"), Filters(), 10) == []
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ from dirac_wms.api.operations import (
     events,
     jobs,
     live,
+    overview,
     policy,
     servers,
     shares,
@@ -20,6 +21,7 @@ from dirac_wms.api.table import Table
 
 OPERATIONS = Table(
     jobs.table,
+    overview.table,
     events.table,
     live.table,
     why.table,

@@ -26,9 +26,10 @@ def get_accounting(
     site: Name = "",
     job_type: Name = "",
     parent: Id = 0,
+    quick: bool = False,
 ) -> Report:
     """What live and archived jobs used in a period."""
-    return c.wms.accounting.report(c.caller, by, since, until, owner, group, site, job_type, parent)
+    return c.wms.accounting.report(c.caller, by, since, until, owner, group, site, job_type, parent, quick)
 
 
 @table.add(USERS)

@@ -77,6 +77,7 @@ def list_pilots(
     state: Literal["", "submitted", "running", "silent", "ended"] = "",
     ids: Annotated[tuple[Id, ...], Meta(max_length=PAGE_ROWS)] = (),
     limit: Rows = 1000,
+    before: Id = 0,
 ) -> list[PilotRecord]:
     """The newest pilots of the caller's sites."""
-    return c.wms.pilots.records(c.caller, site, PilotState(state) if state else None, ids, limit)
+    return c.wms.pilots.records(c.caller, site, PilotState(state) if state else None, ids, limit, before)

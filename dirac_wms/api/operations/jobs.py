@@ -1,7 +1,7 @@
 """What users do with jobs."""
 
 import asyncio
-from typing import Literal
+from typing import Any, Literal
 
 from dirac_wms.api.operations.arguments import (
     MAX_WAIT_SECONDS,
@@ -19,8 +19,9 @@ from dirac_wms.core.errors import Conflict, TooLarge
 from dirac_wms.core.limits import MB
 from dirac_wms.services.archive.monitor import Deletion
 from dirac_wms.services.archive.sandboxes import QuotaRecord
+from dirac_wms.services.census.search import Filters
 from dirac_wms.services.control import Changes, Hold, Kill, Modify, Release, Reschedule
-from dirac_wms.services.monitoring import HistoryRecord, ParameterRecord, Tally
+from dirac_wms.services.monitoring import HistoryRecord, JobCounts, ParameterRecord, Tally
 from dirac_wms.services.outputs import Log, OutputRecord
 from dirac_wms.services.overview import QueueRecord
 from dirac_wms.services.receipts import ReceiptPage
@@ -88,9 +89,42 @@ def list_jobs(
     limit: Rows = 1000,
     before: Id = 0,
     archived: bool = False,
+    name: Name = "",
+    since: Name = "",
+    until: Name = "",
+    cause: Sentence = "",
+    job_type: Name = "",
+    after: Id = 0,
 ) -> list[JobRecord]:
     """The newest jobs that pass these filters."""
-    return c.wms.monitoring.search(c.caller, parent, status, site, owner, group, limit, before, archived)
+    filters = Filters(parent, status, site, owner, group, archived, name, since, until, cause, job_type)
+    return c.wms.monitoring.search(c.caller, filters, limit, before, after)
+
+
+@table.add(USERS)
+def get_job_counts(
+    c: Context,
+    parent: Id = 0,
+    status: Name = "",
+    site: Name = "",
+    owner: Name = "",
+    group: Name = "",
+    archived: bool = False,
+    name: Name = "",
+    since: Name = "",
+    until: Name = "",
+    cause: Sentence = "",
+    job_type: Name = "",
+) -> JobCounts:
+    """How many jobs pass these filters, by state, as far as they can be counted quickly."""
+    filters = Filters(parent, status, site, owner, group, archived, name, since, until, cause, job_type)
+    return c.wms.monitoring.counts(c.caller, filters)
+
+
+@table.add(USERS)
+def get_job_attempts(c: Context, id: Id) -> list[dict[str, Any]]:
+    """The parameters of each of a job's attempts, oldest first."""
+    return c.wms.monitoring.attempts(c.caller, id)
 
 
 @table.add(USERS)
@@ -103,9 +137,11 @@ async def wait_jobs(
 
 
 @table.add(USERS)
-def get_job_history(c: Context, ids: Ids = (), group: Name = "", after: Id = 0) -> Page[HistoryRecord]:
+def get_job_history(
+    c: Context, ids: Ids = (), group: Name = "", after: Id = 0, subjobs: bool = True
+) -> Page[HistoryRecord]:
     """Every state change of these jobs and their subjobs."""
-    return c.wms.monitoring.history(Selection.parse(c.caller, ids, group), after)
+    return c.wms.monitoring.history(Selection.parse(c.caller, ids, group), after, subjobs)
 
 
 @table.add(USERS)

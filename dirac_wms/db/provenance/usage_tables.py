@@ -9,7 +9,7 @@ from dirac_wms.db.schema import column, key
 from dirac_wms.db.types import HASH, ID, INT, NAME, REAL, WORD
 
 
-def _labels_and_figures() -> list[sa.Column[Any]]:
+def labels_and_figures() -> list[sa.Column[Any]]:
     return [
         *(column(name, NAME) for name in ("owner", "owner_group", "site", "job_type")),
         column("parent_id", ID),
@@ -30,7 +30,7 @@ usage_facts = table(
     column("longest", ID),  # a round bound on its length, which bounds the search for those that cross a time
     column("began", REAL),
     column("ended", REAL),
-    *_labels_and_figures(),
+    *labels_and_figures(),
     sa.Index("usage_facts_by_batch", "batch"),
     sa.Index("usage_facts_by_end", "longest", "ended"),
 )
@@ -41,5 +41,5 @@ usage_sums = table(
     key("step", INT),  # in seconds
     key("began", ID),
     key("sha256", HASH),  # of the labels, which are too long for a key
-    *_labels_and_figures(),
+    *labels_and_figures(),
 )

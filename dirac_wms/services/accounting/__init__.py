@@ -4,6 +4,7 @@ An attempt is in a report through the Job DB, or else through its fact in the Pr
 counter `archived` says which: it reaches a fact's batch in the transaction that deletes the attempt.
 """
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -11,8 +12,10 @@ import sqlalchemy as sa
 
 from dirac_wms.core.errors import BadInput, NotPermitted
 from dirac_wms.core.identity import Caller, Role
+from dirac_wms.db.census_tables import live_sums
 from dirac_wms.db.database import Database, Transaction
 from dirac_wms.db.provenance.usage_tables import usage_facts, usage_sums
+from dirac_wms.services.accounting import editions
 from dirac_wms.services.accounting.facts import attempt_facts, during, pilot_facts
 from dirac_wms.services.accounting.periods import DAY, HOUR, Period, parse_period
 from dirac_wms.services.accounting.recording import ARCHIVED, FOLDED, LENGTHS, Folder
@@ -33,6 +36,8 @@ class Accounting:
         self._db = db
         self._reader = JobReader(db, archive)
         self.duties = [Duty("accounting", Folder(db, archive).run_once, 5 * settings.poll_seconds)]
+        self.editor = editions.Editor(db)
+        self.duties.append(Duty("live sums", self.editor.run_once, editions.SHORTEST_REST_SECONDS))
 
     def report(
         self,
@@ -45,8 +50,12 @@ class Accounting:
         site: str = "",
         job_type: str = "",
         parent: int = 0,
+        quick: bool = False,
     ) -> Report:
-        """Of a user's own jobs, an agent's sites, or everything for an operator."""
+        """Of a user's own jobs, an agent's sites, or everything for an operator.
+
+        Where live attempts are many, a `quick` one covers whole hours, and ends when they were last summed.
+        """
         grouping = Grouping(by)
         now, archived = self._db.read(lambda tx: (tx.now, tx.scalar(ARCHIVED)))
         period = parse_period(since, until, now)
@@ -60,6 +69,8 @@ class Accounting:
         filters = _permitted(caller, grouping, {name: [value] for name, value in asked.items() if value})
         if parent:
             self._check_parent(caller, parent)
+        if quick and (report := self._from_edition(grouping, period, filters)):
+            return report
         # The sums come first, so they can hold no batch that the Job DB still has when it is read.
         used, folded = _tally(grouping), 0
         if archived:
@@ -84,6 +95,43 @@ class Accounting:
                 self._reader.archived(lambda tx: _tally(grouping).read(tx, usage_facts, period, recent))
             )
         return make_report(period, grouping, used, held)
+
+    def _from_edition(self, grouping: Grouping, asked: Period, filters: Filters) -> Report | None:
+        def read_live(tx: Transaction) -> tuple[Any, Period, Tally, Tally | None] | None:
+            edition = editions.current(tx)
+            if not edition or asked.since >= edition.made / 1000:
+                return None
+            # Nothing lies beyond the edition, and a whole day is less to read than its hours.
+            step = DAY if asked.until > edition.made / 1000 else HOUR
+            period = Period(asked.since // HOUR * HOUR, math.ceil(asked.until / step) * step)
+
+            def add_up(by: Grouping, kind: editions.Kind) -> Tally:
+                these = [live_sums.c.made == edition.made, live_sums.c.kind == kind.value]
+                return _sums(tx, live_sums, by, period, these + _conditions(live_sums, filters))
+
+            used = add_up(grouping, editions.kind_for([*grouping.labels, *filters]))
+            if not filters.keys() <= {"site"}:
+                return edition, period, used, None
+            held = add_up(grouping if grouping.suits_pilots else Grouping(()), editions.Kind.PILOTS)
+            return edition, period, used, held
+
+        def read_archived(tx: Transaction) -> int:
+            """The batches that had left the Job DB when the edition was made, and no others."""
+            sums, folded = _folded(tx, grouping, period, filters)
+            used.absorb(sums)
+            low, high = sorted((folded, edition.archived))
+            between = [usage_facts.c.batch.between(low + 1, high), *_conditions(usage_facts, filters)]
+            difference = _tally(grouping).read(tx, usage_facts, period, between)
+            (used.absorb if folded < edition.archived else used.deduct)(difference)
+            return folded
+
+        if not (found := self._reader.live(read_live)):
+            return None
+        edition, period, used, held = found
+        folded = self._reader.archived(read_archived) if edition.archived else 0
+        if folded and folded > self._db.read(lambda tx: tx.scalar(ARCHIVED)):
+            return None  # the Job DB has gone back to a backup
+        return make_report(Period(period.since, min(period.until, edition.made / 1000)), grouping, used, held)
 
     def _check_parent(self, caller: Caller, parent: int) -> None:
         if not self._reader.job(caller, parent, lambda tx, job: job.is_parent):
@@ -118,13 +166,18 @@ def _conditions(facts: sa.FromClause, filters: Filters) -> list[Any]:
     ]
 
 
-def _folded(tx: Transaction, grouping: Grouping, period: Period, filters: Filters) -> tuple[Tally, int]:
-    """What the batches up to the returned one add to the period: whole days, whole hours, then its edges."""
-    tally, folded = _tally(grouping), tx.scalar(FOLDED)
-    hours = period.whole(HOUR)
+def _sums(tx: Transaction, sums: sa.Table, grouping: Grouping, hours: Period, conditions: list[Any]) -> Tally:
+    tally = _tally(grouping)
     days = Period(hours.until, hours.until) if grouping.step == HOUR else hours.whole(DAY)
     for step, part in [(DAY, days), *((HOUR, part) for part in hours.around(days))]:
-        tally.read(tx, usage_sums, part, [usage_sums.c.step == step, *_conditions(usage_sums, filters)])
+        tally.read(tx, sums, part, [sums.c.step == step, *conditions])
+    return tally
+
+
+def _folded(tx: Transaction, grouping: Grouping, period: Period, filters: Filters) -> tuple[Tally, int]:
+    """What the batches up to the returned one add to the period: whole days, whole hours, then its edges."""
+    folded, hours = tx.scalar(FOLDED), period.whole(HOUR)
+    tally = _sums(tx, usage_sums, grouping, hours, _conditions(usage_sums, filters))
     facts = usage_facts.c
     for edge in period.around(hours):
         for length in LENGTHS:

@@ -34,8 +34,8 @@ class Period(NamedTuple):
 
 def parse_period(since: str, until: str, now: float) -> Period:
     # An open end takes in what happens at this very moment.
-    end = _parse_time("until", until, now) if until.strip() else math.floor(now) + 1
-    start = _parse_time("since", since, now) if since.strip() else max(0, end - _DEFAULT_SECONDS)
+    end = parse_time("until", until, now) if until.strip() else math.floor(now) + 1
+    start = parse_time("since", since, now) if since.strip() else max(0, end - _DEFAULT_SECONDS)
     if start >= end:
         raise BadInput(
             f"the period is empty: since ({since or '1970'}) is not before until ({until or 'now'})"
@@ -43,7 +43,7 @@ def parse_period(since: str, until: str, now: float) -> Period:
     return Period(start, end)
 
 
-def _parse_time(what: str, text: str, now: float) -> float:
+def parse_time(what: str, text: str, now: float) -> float:
     word = text.strip().lower()
     if word in ("today", "yesterday"):
         return (now // DAY - (word == "yesterday")) * DAY

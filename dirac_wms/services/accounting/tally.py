@@ -73,6 +73,12 @@ class Tally:
         for key, figures in other.cells.items():
             combine(self.cells[key], figures)
 
+    def deduct(self, other: "Tally") -> None:
+        """Takes out what was absorbed once too often. A peak is none the higher for that."""
+        for key, figures in other.cells.items():
+            cell = self.cells[key]
+            cell[:-1] = [max(0.0, mine - theirs) for mine, theirs in zip(cell[:-1], figures, strict=False)]
+
     def _step_of(self, tx: Transaction, time: sa.ColumnElement[Any]) -> Any:
         if tx.is_mysql:
             return sa.func.floor(time).op("DIV")(self._step)

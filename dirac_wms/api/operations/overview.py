@@ -1,0 +1,14 @@
+"""The figures of the portal's first page."""
+
+from dirac_wms.api.operations.arguments import Name
+from dirac_wms.api.table import USERS, Context, Table
+from dirac_wms.services.census.counts import PeriodName
+from dirac_wms.services.census.summary import Summary
+
+table = Table()
+
+
+@table.add(USERS)
+def get_overview(c: Context, period: PeriodName = "day", owner: Name = "") -> Summary:
+    """Live jobs by state, now and over time, their failures by cause, and the sites."""
+    return c.wms.census.summary(c.caller, period, owner)
