@@ -20,9 +20,12 @@ from dirac_wms.services.accounting import recording
 from dirac_wms.services.archive.families import Family, counter, group_bucket, next_members, set_counter
 from dirac_wms.services.archive.reading import snapshot
 from dirac_wms.services.archive.retention import Stage
+from dirac_wms.services.archive.rows import Carrier, LiteralCarrier, OfJobs
 from dirac_wms.services.ledger import JobDb, Ledger
 
-CHUNK = 250
+CHUNK = 1000
+# Clearing keeps SQLite's one writer from the pilots.
+_SQLITE_BATCH = 250
 _CHUNK_BYTES = 8 * 1024 * 1024
 _ROW_BYTES = 1000  # what a row costs, in bytes of content
 
@@ -45,28 +48,11 @@ COPIED = [
 ]
 DROPPED = [table.c.job_id for table in (t.peeks, t.waits, dependencies, deadlines, lessons)]
 
-_SECRETS = {t.attempts.c.secret, t.pilots.c.sha256}
-
-
-class _OfJobs:
-    """A campaign's chunk has consecutive ids, and a range costs both sides much less than a list."""
-
-    def __init__(self, query: sa.Select[Any], key: sa.Column[int]) -> None:
-        self._listed = query.where(key.in_(KEYS))
-        self._range = query.where(key.between(sa.bindparam("first"), sa.bindparam("last")))
-
-    def rows(self, tx: Transaction, ids: Sequence[int]) -> Sequence[Any]:
-        """No id may be there twice."""
-        if ids and (last := max(ids)) - (first := min(ids)) == len(ids) - 1:
-            return tx.rows(self._range, first=first, last=last)
-        return tx.rows_in(self._listed, ids)
-
-
-_SELECT = {
-    key: _OfJobs(sa.select(*(sa.literal("").label(c.name) if c in _SECRETS else c for c in key.table.c)), key)
-    for key in [*COPIED, t.pilots.c.id]
-}
-_DELETE = {key: key.table.delete().where(key.in_(KEYS)) for key in [*COPIED, *DROPPED, t.pilots.c.id]}
+_PILOTS = t.pilots.c.id
+_CARRIERS = {key: Carrier(key) for key in [*COPIED, _PILOTS]}
+_BULK = (t.jobs.c.id, t.attempts.c.job_id, t.results.c.job_id, t.history.c.job_id)
+_MYSQL_CARRIERS = _CARRIERS | {key: LiteralCarrier(key) for key in _BULK}
+_DELETE = {key: OfJobs(key.table.delete(), key) for key in [*COPIED, *DROPPED, _PILOTS]}
 _SIZES = [
     (t.files.c.job_id, sa.func.coalesce(sa.func.length(t.files.c.data), 0)),
     (t.descriptions.c.job_id, sa.func.length(t.descriptions.c.data)),
@@ -74,12 +60,14 @@ _SIZES = [
     (t.lineage.c.job_id, sa.literal(_ROW_BYTES)),
 ]
 _WEIGHTS = [sa.select(key, sa.func.sum(size)).where(key.in_(KEYS)).group_by(key) for key, size in _SIZES]
-_TOTALS = [_OfJobs(sa.select(sa.func.sum(size)), key) for key, size in _SIZES]
-_BRIEF = (
-    sa.select(t.jobs.c.id, t.jobs.c.state, t.jobs.c.listed_group, t.jobs.c.updated_at)
-    .where(t.jobs.c.id.in_(KEYS))
-    .with_hint(t.jobs, FORCE_PRIMARY, "mysql")
+_TOTALS = [OfJobs(sa.select(sa.func.sum(size)), key) for key, size in _SIZES]
+_JOBS = sa.select(t.jobs.c.id).with_hint(t.jobs, FORCE_PRIMARY, "mysql")
+_ANY = OfJobs(_JOBS.limit(1), t.jobs.c.id)
+_ENDS = OfJobs(_JOBS.add_columns(t.jobs.c.updated_at), t.jobs.c.id)
+_LOCK = OfJobs(
+    _JOBS.add_columns(*t.jobs.c["state", "listed_group"]).order_by(t.jobs.c.id).with_for_update(), t.jobs.c.id
 )
+_PILOTS_OF = OfJobs(sa.select(t.attempts.c.pilot_id).distinct(), t.attempts.c.job_id)
 _THESE = departures.c.job_id.in_(KEYS)
 # The nearest to done come first, so that a huge campaign keeps no other job waiting.
 _TO_COPY = (
@@ -95,7 +83,7 @@ _TO_CLEAR = (
     .limit(CHUNK)
 )
 _PLANNED = sa.select(departures).where(departures.c.planned > departures.c.cleared)
-_NEEDED = sa.select(dependencies.c.needed_id).where(dependencies.c.needed_id.in_(KEYS)).distinct()
+_NEEDED = OfJobs(sa.select(dependencies.c.needed_id).distinct(), dependencies.c.needed_id)
 _SETTLE = dependencies.update().where(dependencies.c.needed_id.in_(KEYS))
 _BUCKETS = sa.select(archived_groups).where(archived_groups.c.bucket.in_(KEYS))
 
@@ -104,27 +92,32 @@ class Mover:
     def __init__(self, db: JobDb, archive: Database) -> None:
         self._db = db
         self._archive = archive
+        both_mysql = db.is_mysql and archive.engine.dialect.name == "mysql"
+        self._carriers = _MYSQL_CARRIERS if both_mysql else _CARRIERS
 
     def copy(self) -> bool:
         """Says whether there was anything to do, as `clear` does."""
 
         def read(tx: Transaction) -> tuple[dict[int, int], dict[sa.Column[Any], Sequence[Any]], list[int]]:
             snapshot(tx)
-            reached, ids = _next_chunk(tx, tx.rows(_TO_COPY), "copied")
-            rows: dict[sa.Column[Any], Sequence[Any]] = {key: _SELECT[key].rows(tx, ids) for key in COPIED}
-            pilot_ids = sorted({row.pilot_id for row in rows[t.attempts.c.job_id]})
-            rows[t.pilots.c.id] = _SELECT[t.pilots.c.id].rows(tx, pilot_ids)
+            reached, ids = _next_chunk(tx, tx.rows(_TO_COPY), "copied", CHUNK)
+            rows: dict[sa.Column[Any], Sequence[Any]] = {
+                key: self._carriers[key].read(tx, ids) for key in COPIED
+            }
+            rows[_PILOTS] = self._carriers[_PILOTS].read(
+                tx, sorted({row[0] for row in _PILOTS_OF.rows(tx, ids)})
+            )
             return reached, rows, ids
 
         def write(archive: Transaction) -> None:
             counter(archive, "recorded", lock=True)
-            is_repeat = bool(archive.rows_in(_BRIEF, ids))
+            is_repeat = bool(_ANY.rows(archive, ids))
             for key, some in rows.items():
-                if key is t.pilots.c.id:
-                    archive.change_in(_DELETE[key], [row.id for row in some])
+                if key is _PILOTS:
+                    _DELETE[key].change(archive, [row.id for row in some])
                 elif is_repeat:
-                    archive.change_in(_DELETE[key], ids)
-                archive.insert(key.table, [tuple(row) for row in some])
+                    _DELETE[key].change(archive, ids)
+                self._carriers[key].write(archive, some)
 
         reached, rows, ids = self._db.read(read)
         if ids:
@@ -160,7 +153,7 @@ class Mover:
         archive.change_in(families.delete().where(families.c.job_id.in_(KEYS)), roots)
         rows = [
             (job.id, job.updated_at, Stage.KEPT.value, 0, 0.0 if job.id in purged else None)
-            for job in archive.rows_in(_BRIEF, roots)
+            for job in _ENDS.rows(archive, roots)
         ]
         archive.insert(families, rows)
         return True
@@ -170,10 +163,12 @@ def _family(departure: Any) -> Family:
     return Family(departure.job_id, departure.first_id, departure.size)
 
 
-def _next_chunk(tx: Transaction, leaving: Sequence[Any], step: str) -> tuple[dict[int, int], list[int]]:
+def _next_chunk(
+    tx: Transaction, leaving: Sequence[Any], step: str, most: int
+) -> tuple[dict[int, int], list[int]]:
     """By family, the count that this chunk brings the step to. And the chunk's jobs."""
     done = {row.job_id: getattr(row, step) for row in leaving}
-    members = next_members(((_family(row), done[row.job_id]) for row in leaving), CHUNK)
+    members = next_members(((_family(row), done[row.job_id]) for row in leaving), most)
     weights, candidates = Counter[int](), [job for _, job in members]
     # Few chunks come near the limit, and a total is much cheaper to read than a row for each job.
     if sum(row[0] or 0 for query in _TOTALS for row in query.rows(tx, candidates)) >= _CHUNK_BYTES:
@@ -201,7 +196,8 @@ def _plan(ledger: Ledger) -> tuple[int, Sequence[Any]]:
     tx = ledger.tx
     batch = counter(tx, "archived", lock=True) + 1
     if not tx.row(_PLANNED):
-        _advance(ledger, departures.c.planned, _next_chunk(tx, tx.rows(_TO_CLEAR), "cleared")[0])
+        most = CHUNK if tx.is_mysql else min(CHUNK, _SQLITE_BATCH)
+        _advance(ledger, departures.c.planned, _next_chunk(tx, tx.rows(_TO_CLEAR), "cleared", most)[0])
     return batch, tx.rows(_PLANNED)
 
 
@@ -209,16 +205,16 @@ def _clear(ledger: Ledger, batch: int, ids: list[int], plan: Sequence[Any]) -> N
     tx = ledger.tx
     if counter(tx, "archived", lock=True) != batch - 1:
         return
-    gone = {row.id: row for row in tx.rows_in(_BRIEF.order_by(t.jobs.c.id).with_for_update(), sorted(ids))}
+    gone = {row[0]: row for row in _LOCK.rows(tx, sorted(ids))}
     for key in [*COPIED, *DROPPED]:
-        tx.change_in(_DELETE[key], ids)
-    buckets = {group_bucket(job.listed_group) for job in gone.values() if job.listed_group}
+        _DELETE[key].change(tx, ids)
+    buckets = {group_bucket(group) for _, _, group in gone.values() if group}
     buckets -= {row.bucket for row in tx.rows_in(_BUCKETS, list(buckets))}
     tx.insert(archived_groups, [(bucket,) for bucket in buckets])
     _advance(ledger, departures.c.cleared, {row.job_id: row.planned for row in plan})
     tx.change_in(departures.delete().where(_THESE), [row.job_id for row in plan if row.planned == row.size])
     # From here no submission can add a dependency, and a later one finds these jobs gone.
-    for (needed_id,) in tx.rows_in(_NEEDED, ids):
+    for (needed_id,) in _NEEDED.rows(tx, ids):
         tx.change_in(_SETTLE, [needed_id], state=gone[needed_id].state)
     set_counter(tx, "archived", batch)
     set_counter(tx, "archived_id", max(counter(tx, "archived_id"), *ids))
