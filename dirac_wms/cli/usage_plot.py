@@ -11,7 +11,8 @@ import matplotlib
 from matplotlib import dates, ticker
 from matplotlib.figure import Figure as Canvas
 
-from dirac_wms.cli.usage_display import FIGURES, Figure, Row, amount, label
+from dirac_wms.cli.usage_display import label
+from dirac_wms.core.usage import FIGURES, Figure, Row, amount
 
 _UNITS = ("Hour", "Day", "Month")
 # Okabe and Ito's, which the colour-blind can tell apart.

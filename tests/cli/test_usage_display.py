@@ -5,8 +5,8 @@ from xml.etree import ElementTree
 import pytest
 
 from dirac_wms.cli.main import main
-from dirac_wms.cli.usage_display import FIGURES, write_csv
 from dirac_wms.cli.usage_plot import draw
+from dirac_wms.core.usage import FIGURES, write_csv
 
 NAMES = [
     "=1+1",
@@ -29,7 +29,7 @@ def report(by, rows):
 
 
 def test_csv_holds_no_formula_and_keeps_each_name_in_one_cell(capsys):
-    write_csv(report(["Owner"], [[name] for name in NAMES[:5]]))
+    write_csv(report(["Owner"], [[name] for name in NAMES[:5]]), sys.stdout)
     lines = capsys.readouterr().out.splitlines()
     rows = list(csv.DictReader(lines))
     assert [row["Owner"] for row in rows] == ["'=1+1", "' @SUM(A1)", "'-2", "a;=cmd", 'say "x",\\r\\ny']

@@ -1,5 +1,6 @@
 """Who used what."""
 
+import sys
 from collections.abc import Callable
 from pathlib import Path
 
@@ -7,10 +8,11 @@ from dirac_wms.cli.command_line import CommandLine
 from dirac_wms.cli.exit_codes import OK
 from dirac_wms.cli.reporter import connect
 from dirac_wms.cli.text import note, plural, print_json
-from dirac_wms.cli.usage_display import FIGURES, Figure, Row, show_report, write_csv
+from dirac_wms.cli.usage_display import show_report
 from dirac_wms.cli.values import one_id
 from dirac_wms.client.accounting import report
 from dirac_wms.core.errors import BadInput
+from dirac_wms.core.usage import FIGURES, Figure, Row, write_csv
 
 
 def accounting(line: CommandLine) -> int:
@@ -65,7 +67,7 @@ def accounting(line: CommandLine) -> int:
     if args.json:
         print_json(found)
     elif args.csv:
-        write_csv(found)
+        write_csv(found, sys.stdout)
     else:
         show_report(found)
         since, until = (found[end][:19].replace("T", " ") for end in ("Since", "Until"))
