@@ -1,4 +1,4 @@
-"""The examples and the tutorial do what they say."""
+"""The examples, the tutorial and the user's guide do what they say."""
 
 import re
 import shlex
@@ -21,24 +21,35 @@ def test_every_example_is_clean_and_runs(cluster):
     assert len(cluster.json("run", *files)) == len(files)
 
 
-def test_the_tutorial_shows_what_its_commands_print(cluster):
-    """Its `console` blocks run in one shell, in order. In what they show, `...` stands for any text."""
-    blocks = re.findall(r"^```console\n(.*?)^```", (ROOT / "docs/tutorial.md").read_text(), re.M | re.S)
+def follow(cluster, page):
+    """The page's `console` blocks run in one shell, in order. In what they show, `...` stands for any text."""
+    blocks = re.findall(r"^```console\n(.*?)^```", (ROOT / "docs" / page).read_text(), re.M | re.S)
     lines = "".join(blocks).splitlines()
     script = "\n".join(line[2:] for line in lines if line.startswith("$ "))
-    shutil.copytree(EXAMPLES, cluster.work / "docs/examples")
     command = cluster.write("bin/dirac-wms", f'#!/bin/sh\nexec {shlex.join(COMMAND)} "$@"\n')
     env = cluster.env | {"PATH": f"{command.parent}:{cluster.env['PATH']}"}
-    log = cluster.folder / "tutorial.log"
+    log = cluster.folder / "shell.log"
     with log.open("ab") as sink:
         shell = subprocess.run(["bash", "-ec", script], cwd=cluster.work, env=env, stdout=sink, stderr=sink)
-    assert shell.returncode == 0
+    assert shell.returncode == 0, log.read_text()
 
     printed = iter(" ".join(line.split()) for line in log.read_text().splitlines())
     for shown in (" ".join(line.split()) for line in lines if not line.startswith("$ ")):
         pattern = re.escape(shown).replace(re.escape("..."), ".*")
-        assert any(re.fullmatch(pattern, line) for line in printed), f"nothing printed {shown!r}"
+        assert any(re.fullmatch(pattern, line) for line in printed), f"{shown!r} in {log.read_text()}"
+
+
+def test_the_tutorial_shows_what_its_commands_print(cluster):
+    shutil.copytree(EXAMPLES, cluster.work / "docs/examples")
+    follow(cluster, "tutorial.md")
     until(lambda: not cluster.processes(), "the server and the agent to stop")
+
+
+def test_the_users_guide_shows_what_its_commands_print(cluster):
+    shutil.copytree(EXAMPLES, cluster.work, dirs_exist_ok=True)
+    cluster.start_server()
+    cluster.start_agent()
+    follow(cluster, "user-guide.md")
 
 
 def test_the_estimate_of_pi_doesnt_depend_on_the_split(cluster):
