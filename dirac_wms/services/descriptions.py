@@ -53,12 +53,12 @@ class Submission:
     stored: Stored
     description: jdl.Description
 
-    def needs(self, job: Job) -> Needs:
-        changes, description = decode_changes(job.changes), self.description
-        needs = description.merge_needs(changes) if job.is_merge else description.needs(job.position, changes)
-        if description.max_running and job.parent_id:
-            return replace(needs, parent_id=job.parent_id, max_running=description.max_running)
-        return needs
+    def needs(self, job: Job, also: tuple[str, ...] = ()) -> Needs:
+        """What the JDL and `modify` ask for, with the attributes in `also`. The Sorter adds the rest."""
+        changes = decode_changes(job.changes)
+        if job.is_merge:
+            return self.description.merge_needs(changes, also)
+        return self.description.needs(job.position, changes, also)
 
     def is_final_merge(self, job: Job) -> bool:
         merge, leaves = self.description.merge, self.description.count or 1

@@ -10,7 +10,6 @@ from dirac_wms.core.progress import Intent
 from dirac_wms.core.spec import Needs
 from dirac_wms.core.states import State
 from dirac_wms.db.tables import jobs
-from dirac_wms.services.descriptions import Descriptions
 from dirac_wms.services.jobs import Job
 from dirac_wms.services.ledger import JobDb, Ledger, Source
 from dirac_wms.services.parents import load_progress
@@ -43,9 +42,7 @@ class _Case:
 
 
 class Optimizer:
-    def __init__(
-        self, db: JobDb, descriptions: Descriptions, queues: GridQueues, readiness: Readiness, sorter: Sorter
-    ) -> None:
+    def __init__(self, db: JobDb, queues: GridQueues, readiness: Readiness, sorter: Sorter) -> None:
         self._sorter = sorter
         self._db = db
         self._queues = queues

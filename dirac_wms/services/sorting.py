@@ -15,7 +15,7 @@ from dirac_wms.db.database import Transaction
 from dirac_wms.db.tables import attempts, jobs, pilots
 from dirac_wms.services.cache import Cache
 from dirac_wms.services.descriptions import Descriptions
-from dirac_wms.services.jobs import Job, decode_changes
+from dirac_wms.services.jobs import Job
 from dirac_wms.services.ledger import UPDATE_OPEN_ATTEMPTS, JobDb, Ledger, Source
 from dirac_wms.services.matching import Filter
 from dirac_wms.services.queues import GridQueues, Queue, QueueKey
@@ -63,13 +63,8 @@ class Sorter:
 
     def needs(self, job: Job) -> Needs:
         """All but where its input data is. Raises BadInput if its own parameter makes its JDL wrong."""
-        description, names = self._descriptions.get(job.root_id).description, self._match.rules.names
-        changes = decode_changes(job.changes)
-        needs = (
-            description.merge_needs(changes, names)
-            if job.is_merge
-            else description.needs(job.position, changes, names)
-        )
+        submission, names = self._descriptions.get(job.root_id), self._match.rules.names
+        description, needs = submission.description, submission.needs(job, names)
         limit = description.max_running if job.parent_id else 0
         if names or limit or description.limit_growth:
             basis, last = (needs, len(names), job.parent_id, description), self._last

@@ -94,7 +94,7 @@ class Wms:
         standing = SharedStanding(db, queues, shares.half_life_seconds)
         self.overview = Overview(standing, match)
         self.why = Explainer(reader, descriptions, standing, steering)
-        self.optimizer = Optimizer(db, descriptions, queues, Readiness(db, descriptions), steering.sorter)
+        self.optimizer = Optimizer(db, queues, Readiness(db, descriptions), steering.sorter)
         self.splitter = Splitter(db, descriptions, queues, steering.sorter)
         self.match_maker = MatchMaker(
             db,

@@ -61,7 +61,7 @@ class LiteralCarrier(Carrier):
     def __init__(self, key: sa.Column[int]) -> None:
         self._table = key.table
         parts = [part for column in key.table.c for part in (sa.text("','"), _literal(column))]
-        # CONCAT_WS would skip a value that is too long to quote, where this gives a row that can't be written.
+        # A value that is too long to quote makes the row NULL, and so fails. CONCAT_WS would skip it.
         self._select = OfJobs(sa.select(sa.func.concat(*parts[1:])).select_from(key.table), key)
         names = ",".join(f"`{column.name}`" for column in key.table.c)
         self._insert = f"INSERT INTO `{key.table.name}` ({names}) VALUES "
