@@ -172,6 +172,7 @@ pilots = table(
     optional("lease_expires_at", REAL),  # shared by all its open attempts
     optional("ended_at", REAL),
     column("reason", TEXT),
+    optional("unneeded", FLAG),  # its agent cancelled it for lack of work, which is no failure
     sa.Index("pilots_by_hash", "sha256", unique=True),
     sa.Index("pilots_by_lease", "lease_expires_at"),
     sa.Index("pilots_by_state", "state", "site", "ce"),

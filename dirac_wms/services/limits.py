@@ -22,6 +22,11 @@ class Limit(NamedTuple):
     max_cores: int | None = None
     parent_id: int = 0  # for a parent's own MaxRunning
 
+    def holds(self, load: "Load") -> bool:
+        return (self.max_jobs is None or load.jobs <= self.max_jobs) and (
+            self.max_cores is None or load.cores <= self.max_cores
+        )
+
     def __str__(self) -> str:
         if self.parent_id:
             return f"the MaxRunning of job {self.parent_id}"
@@ -67,6 +72,12 @@ class Limits:
             self._by_queue[queue] = found
         return found
 
+    def covering(self, queue: Queue, site: str) -> list[Limit]:
+        by_site = self.by_site(queue)
+        if not by_site:
+            return []
+        return by_site.get("", []) + (by_site.get(site, []) if site else [])
+
     def count(self, queue: Queue, site: str, jobs: int) -> None:
         """Against the limits that name just this site."""
         for limit in self.by_site(queue).get(site, ()):
@@ -79,6 +90,7 @@ class Allowance:
     def __init__(self, limits: Limits, pending: Mapping[tuple[Queue, str], int]) -> None:
         """`pending` is, by queue and site, how many more jobs are leased than `limits` has counted."""
         self._limits = limits
+        self._covering = limits.covering
         self._loads: dict[Limit, Load] = {}
         for (queue, site), jobs in pending.items():
             self.take(queue, site, jobs)
@@ -96,6 +108,30 @@ class Allowance:
     def take(self, queue: Queue, site: str, jobs: int = 1) -> None:
         for limit in self._covering(queue, site):
             self._loads[limit] = self.load(limit).plus(jobs, queue.needs.cores)
+
+    def kept(self, limit: Limit) -> Load:
+        """What has been counted off here, beyond what is leased."""
+        now, leased = self.load(limit), self._limits.loads.get(limit, _IDLE)
+        return Load(now.jobs - leased.jobs, now.cores - leased.cores)
+
+    def is_worth_a_wait(self, queue: Queue, site: str) -> bool:
+        """Not if a limit is too low for the job, or has been set below what runs and so frees nothing yet."""
+        return all(
+            limit.holds(Load(1, queue.needs.cores)) and limit.holds(self._limits.loads.get(limit, _IDLE))
+            for limit in self._covering(queue, site)
+        )
+
+    def must_wait(self, queue: Queue, site: str) -> bool:
+        """Whether it has no room now, and will have when other jobs end."""
+        return not self.jobs_left(queue, site) and self.is_worth_a_wait(queue, site)
+
+    def could_follow(self, leased: Queue, queue: Queue, site: str) -> bool:
+        """Whether the end of one job of `leased` there is enough for the limits to admit one of `queue`."""
+        freed, is_wider = self._covering(leased, site), queue.needs.cores > leased.needs.cores
+        return all(
+            limit in freed and not (is_wider and limit.max_cores is not None)
+            for limit in self.in_the_way(queue, site)
+        )
 
     def save_up(self, queue: Queue, site: str) -> None:
         """Keeps narrower jobs from taking the cores that come free under a limit, until there are enough."""
@@ -116,12 +152,6 @@ class Allowance:
     def _lacks_only_cores(self, limit: Limit, queue: Queue) -> bool:
         has_jobs = limit.max_jobs is None or self.load(limit).jobs < limit.max_jobs
         return has_jobs and queue.needs.cores <= (limit.max_cores or 0)
-
-    def _covering(self, queue: Queue, site: str) -> list[Limit]:
-        by_site = self._limits.by_site(queue)
-        if not by_site:
-            return []
-        return by_site.get("", []) + (by_site.get(site, []) if site else [])
 
     def _left(self, limit: Limit, queue: Queue) -> int:
         jobs, cores = self.load(limit)

@@ -9,13 +9,13 @@ from dirac_wms.core.identity import Caller
 from dirac_wms.core.spec import Needs
 from dirac_wms.db.database import Transaction
 from dirac_wms.services.bookkeeping import Who
-from dirac_wms.services.limits import Allowance
+from dirac_wms.services.limits import Allowance, Load
 from dirac_wms.services.matching import Filter
-from dirac_wms.services.queues import Backlog
+from dirac_wms.services.queues import Backlog, Queue
 from dirac_wms.services.records import iso_time
-from dirac_wms.services.resources import Resource
-from dirac_wms.services.sites import survey
+from dirac_wms.services.reservations import allowance_for, load_reservations
 from dirac_wms.services.standing import Account, SharedStanding, Standing, place
+from dirac_wms.services.why.outlook import Prospect, fits, prospects
 
 _PLAIN = msgspec.to_builtins(Needs())
 _BOOKKEEPING = ("policy_names",)
@@ -27,7 +27,7 @@ class ShareRecord(TypedDict):
     Group: str  # empty for an owner's weight in any group
     Owner: str  # empty for the group itself
     Weight: float
-    Share: float  # the part that is due to it, among the groups, or its group's owners, that have jobs now
+    Share: float  # the part that is due to it, among the groups, or its group's owners, that can use it now
     Used: float  # the part of their faded use that is its
     CoreHours: float  # faded
     RunningCores: int
@@ -65,8 +65,24 @@ class Overview:
         self._match = match
 
     def shares(self, caller: Caller) -> list[ShareRecord]:
-        found = self._standing.look(lambda tx, standing: _shares(standing, tx.now))
-        return [record for record in found if _may_see(caller, record["Owner"])]
+        def read(tx: Transaction, standing: Standing) -> list[ShareRecord]:
+            self._match.refresh(tx)
+            known = prospects(tx)
+            able = {(b.queue.group, b.queue.owner) for b in standing.backlogs.values() if b.active}
+            for who, owner in standing.owners.items():
+                if who not in able and any(self._can_start(standing, b.queue, known) for b in owner.line):
+                    able.add(who)
+            return _shares(standing, tx.now, able | {(group, "") for group, _ in able})
+
+        return [record for record in self._standing.look(read) if _may_see(caller, record["Owner"])]
+
+    def _can_start(self, standing: Standing, queue: Queue, known: list[Prospect]) -> bool:
+        one_job = Load(1, queue.needs.cores)
+        return any(
+            fits(self._match, queue, ce)
+            and all(limit.holds(one_job) for limit in standing.limits.covering(queue, ce.next_pilot.site))
+            for ce in known
+        )
 
     def limits(self, caller: Caller) -> list[LimitRecord]:
         def read(_: Transaction, standing: Standing) -> list[LimitRecord]:
@@ -93,16 +109,16 @@ class Overview:
 
         def read(tx: Transaction, standing: Standing) -> list[QueueRecord]:
             self._match.refresh(tx)
-            known, allowance = [ce.resource for ce in survey(tx)], standing.allowance()
+            known, reserved = prospects(tx), load_reservations(tx)
             shown = [b for b in standing.backlogs.values() if _may_see(caller, b.queue.owner)]
             shown.sort(key=lambda b: (b.queue.group, b.queue.owner, place(b)))
-            return [self._queue(backlog, known, allowance) for backlog in shown]
+            return [self._queue(b, known, allowance_for(b.queue, standing, reserved)) for b in shown]
 
         return self._standing.look(read)
 
-    def _queue(self, backlog: Backlog, known: list[Resource], allowance: Allowance) -> QueueRecord:
+    def _queue(self, backlog: Backlog, known: list[Prospect], allowance: Allowance) -> QueueRecord:
         queue = backlog.queue
-        sites = sorted({ce.site for ce in known if not self._match.refusal(queue, ce, ce.total)})
+        sites = sorted({ce.next_pilot.site for ce in known if fits(self._match, queue, ce)})
         blocking = {limit for site in ("", *sites) for limit in allowance.in_the_way(queue, site)}
         return {
             "QueueID": queue.id,
@@ -127,7 +143,8 @@ def _may_see(caller: Caller, owner: str) -> bool:
     return caller.is_operator or owner in ("", caller.owner)
 
 
-def _shares(standing: Standing, now: float) -> list[ShareRecord]:
+def _shares(standing: Standing, now: float, able: set[Who]) -> list[ShareRecord]:
+    """`able` are those with a job that is leased, or that could start somewhere."""
     waiting, busy = Counter[Who](), set[Who]()
     for backlog in standing.backlogs.values():
         for who in ((backlog.queue.group, backlog.queue.owner), (backlog.queue.group, "")):
@@ -136,13 +153,13 @@ def _shares(standing: Standing, now: float) -> list[ShareRecord]:
     accounts = {who: Account(who[1] or who[0], weight) for who, weight in standing.weights.items()}
     accounts |= {(name, ""): group for name, group in standing.groups.items()} | standing.owners
     used = {who: account.use.by(now, standing.half_life_seconds) for who, account in accounts.items()}
-    due_in_all, used_in_all = _by_rivals({who: accounts[who].weight for who in busy}), _by_rivals(used)
+    due_in_all, used_in_all = _by_rivals({who: accounts[who].weight for who in able}), _by_rivals(used)
     return [
         {
             "Group": who[0],
             "Owner": who[1],
             "Weight": account.weight,
-            "Share": round(account.weight / due_in_all[_rivals(who)], 4) if who in busy else 0.0,
+            "Share": round(account.weight / due_in_all[_rivals(who)], 4) if who in able else 0.0,
             "Used": round(used[who] / used_in_all[_rivals(who)], 4) if used[who] else 0.0,
             "CoreHours": round(used[who] / 3600, 6),
             "RunningCores": account.use.cores,

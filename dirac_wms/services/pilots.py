@@ -12,10 +12,11 @@ from dirac_wms.core.limits import MB, NAME_CHARACTERS
 from dirac_wms.db.database import KEYS, Transaction, chunks
 from dirac_wms.db.tables import attempts, ces, pilots
 from dirac_wms.services.attempts import OPEN_ATTEMPTS, lose_attempts
-from dirac_wms.services.demand import pilots_wanted, queued_pilots
+from dirac_wms.services.demand import pilots_wanted
 from dirac_wms.services.findings import expected
 from dirac_wms.services.ledger import JobDb, Ledger, Source
 from dirac_wms.services.matching import Filter
+from dirac_wms.services.overtaking import Overtaking
 from dirac_wms.services.policies import register_policy
 from dirac_wms.services.queues import GridQueues
 from dirac_wms.services.records import iso_time
@@ -45,6 +46,7 @@ class PilotUpdate(msgspec.Struct, frozen=True, rename="camel"):
     batch_id: Annotated[str, msgspec.Meta(max_length=NAME_CHARACTERS)] = ""
     ended: str = ""
     sure: bool = True
+    unneeded: bool = False
 
 
 class PilotRecord(TypedDict):
@@ -84,6 +86,7 @@ class Pilots:
     ) -> None:
         self._db = db
         self._standing = SharedStanding(db, queues, settings.share_half_life_seconds)
+        self._overtaking = Overtaking(match, self._standing.standing)
         self._match = match
         self._stores = stores
         self._settings = settings
@@ -110,7 +113,7 @@ class Pilots:
         def count(tx: Transaction, standing: Standing) -> dict[str, int]:
             offered = [expected(tx, site, self._describe(site, shape)) for shape in open_shapes]
             self._match.refresh(tx)
-            return pilots_wanted(self._match, standing, queued_pilots(tx, site), offered)
+            return pilots_wanted(tx, self._match, standing, self._overtaking, site, offered)
 
         wanted = self._standing.look(count)
         return {shape.name: wanted.get(f"{site}/{shape.name}", 0) for shape in shapes}
@@ -198,6 +201,8 @@ class Pilots:
                 and (update.sure or row.state != PilotState.RUNNING)
             ):
                 mark_ended(ledger, row.id, update.ended[:MESSAGE_CHARACTERS])
+                if update.unneeded:
+                    tx.change_in(UPDATE_PILOTS, [row.id], unneeded=True)
                 gone[row.id] = f"The pilot was lost: {update.ended[:MESSAGE_CHARACTERS]}"
         lose_jobs_of(ledger, gone, Source.AGENT, self._settings)
         return [rows[update.id].started_at is not None for update in updates]

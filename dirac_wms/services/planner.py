@@ -2,15 +2,23 @@
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from functools import reduce
+from functools import cache, reduce
 from operator import and_
 
 from dirac_wms.core.spec import Needs
 from dirac_wms.services.idlers import Idler
+from dirac_wms.services.limits import Allowance
 from dirac_wms.services.matching import Filter, jobs_that_fit, take
 from dirac_wms.services.misfits import Misfits
 from dirac_wms.services.queues import Backlog, Queue
-from dirac_wms.services.reservations import Reservation, declared_seconds, fits, seconds_until_room, spare
+from dirac_wms.services.reservations import (
+    Reservation,
+    Waiters,
+    declared_seconds,
+    fits,
+    seconds_until_room,
+    spare,
+)
 from dirac_wms.services.resources import Resource, Room
 from dirac_wms.services.run_times import RunTimes
 from dirac_wms.services.standing import Standing
@@ -22,6 +30,8 @@ MAX_JOBS_A_CALL = 512
 
 # A pilot's jobs, each with the seconds that it has left.
 Running = Callable[[int], list[tuple[float, Needs]]]
+# Whether the room under the limits in a queue's way at a site would pass it by.
+Threatened = Callable[[Allowance, Queue, str], bool]
 
 
 @dataclass(slots=True, eq=False)
@@ -36,7 +46,7 @@ class Offer:
     pilot_id: int = 0
     picks: list[Queue] = field(default_factory=list)
     ahead: int = 0  # how many of the picks go beyond `free`
-    awaited: Queue | None = None  # it is making room for one of these jobs
+    awaited: Queue | None = None  # it keeps room for one of these jobs
     gap_seconds: float | None = None  # how long that will take, once somebody has asked
 
     @property
@@ -46,7 +56,7 @@ class Offer:
     @property
     def has_space(self) -> bool:
         return len(self.picks) < self.most and (
-            self.batch_slots is None or len(self.picks) < self.batch_slots
+            self.batch_slots is None or len(self.picks) + bool(self.awaited) < self.batch_slots
         )
 
     @property
@@ -54,16 +64,28 @@ class Offer:
         return self.free.cores > 0 and self.has_space
 
 
+def _roominess(offer: Offer) -> tuple[int, float]:
+    return offer.free.cores, offer.free.memory_mb
+
+
 class Plan:
     """Fills each offer's `picks`. Free slots everywhere come before work taken ahead anywhere."""
 
     def __init__(
-        self, match: Filter, misfits: Misfits, standing: Standing, turns: Turns, running: Running
+        self,
+        match: Filter,
+        misfits: Misfits,
+        standing: Standing,
+        turns: Turns,
+        running: Running,
+        threatened: Threatened = lambda *_: False,
     ) -> None:
         self._match = match
         self._misfits = misfits
         self._standing = standing
         self._running = running
+        self._threatened = threatened
+        self._waiters = Waiters(standing.limits)
         self.turns = turns
         # By pilot, the reservations that end, and the queues of those that begin.
         self.dropped: set[int] = set()
@@ -94,7 +116,11 @@ class Plan:
         limited = self._standing.limited if absent else ()
         for backlog in self._in_turn(self._open, limited):
             queue = backlog.queue
-            if self._start(queue) or (queue.id in self._standing.bulky and self._make_room(queue)):
+            if (
+                self._start(queue)
+                or (queue.id in self._standing.limited and self._await_limits(queue))
+                or (queue.id in self._standing.bulky and self._make_room(queue))
+            ):
                 continue
             if self.turns.allowance.jobs_left(queue, ""):
                 self._misfits.learn(queue, (offer.resource for offer in self._open))
@@ -133,18 +159,50 @@ class Plan:
         if not backlog or self.turns.waiting(backlog) <= 0:
             self.dropped.update([pilot_id] if own else [])
             return
-        queue = backlog.queue
+        queue, allowance = backlog.queue, self.turns.allowance
         if (own and self._accepts(own, queue) and self._give(own, queue)) or self._start(queue):
             self.dropped.add(pilot_id)
-        elif not self.turns.allowance.jobs_left(queue, reservation.site) or (
+        elif not allowance.is_worth_a_wait(queue, reservation.site) or (
             own and self._match.refusal(queue, own.resource, own.whole)
         ):
             self.dropped.update([pilot_id] if own else [])
         else:
-            self.turns.count_off(queue, reservation.site)
+            if not allowance.jobs_left(queue, reservation.site):
+                self._waiters.add(queue, reservation.ce_name)
             self._kept.add(pilot_id)
             if own:
-                own.awaited = queue
+                self._keep_room(own, queue)
+            else:
+                self.turns.count_off(queue, reservation.site)
+
+    def _keep_room(self, offer: Offer, queue: Queue) -> None:
+        offer.awaited = queue
+        self.turns.count_off(queue, offer.resource.site)
+        if not offer.is_open:
+            self._open.pop(offer, None)
+        # Any pilot could take its part of a limit, so every plan must know of it.
+        if queue.id in self._standing.limited and offer.pilot_id not in self._kept:
+            self.made[offer.pilot_id] = queue.id
+
+    def _await_limits(self, queue: Queue) -> bool:
+        """It is this queue's turn. If full limits would pass it by, a pilot waits with it for their room."""
+        allowance = self.turns.allowance
+        if not self._standing.has_rivals(queue):
+            return False
+        by_site = cache(lambda site: self._threatened(allowance, queue, site))
+        able = (
+            offer
+            for offer in self._open
+            if by_site(offer.resource.site)
+            and not offer.awaited
+            and self._waiters.admits(queue, offer.resource.ce_name, allowance)
+            and not self._match.refusal(queue, offer.resource, offer.whole)
+        )
+        if not (best := max(able, key=_roominess, default=None)):
+            return False
+        self._waiters.add(queue, best.resource.ce_name)
+        self._keep_room(best, queue)
+        return True
 
     def _start(self, queue: Queue) -> bool:
         hopes = self._hopes.get(queue.id)
@@ -173,7 +231,9 @@ class Plan:
             or not self.turns.allowance.jobs_left(queue, offer.resource.site)
         ):
             return False
-        if not offer.awaited or self._fills_a_gap(offer, offer.awaited.needs, queue.needs):
+        if not offer.awaited or offer.batch_slots is not None:
+            return True
+        if self._fills_a_gap(offer, offer.awaited.needs, queue.needs):
             return True
         # Most pilots that lack room are offered nothing narrower, and so need no record.
         if offer.pilot_id not in self._kept:
@@ -183,7 +243,8 @@ class Plan:
     def _fills_a_gap(self, offer: Offer, awaited: Needs, needs: Needs) -> bool:
         if fits(needs, spare(offer.free, awaited)):
             return True
-        if not declared_seconds(needs):
+        # If it lacks only room under a limit, that may come at any moment.
+        if not declared_seconds(needs) or fits(awaited, offer.free):
             return False
         if offer.gap_seconds is None:
             picked = [(float(declared_seconds(queue.needs)), queue.needs) for queue in offer.picks]
@@ -210,15 +271,14 @@ class Plan:
         allowance, roomy = self.turns.allowance, self._roomy.get(queue.id)
         if roomy is None:
             able = (o for o in self._open if not self._match.refusal(queue, o.resource, o.whole))
-            roomy = self._roomy[queue.id] = sorted(able, key=lambda o: (o.free.cores, o.free.memory_mb))
+            roomy = self._roomy[queue.id] = sorted(able, key=_roominess)
         limited = set()
         while roomy:
             offer = roomy.pop()
             if not allowance.jobs_left(queue, offer.resource.site):
                 limited.add(offer.resource.site)
             elif offer.batch_slots is None and not offer.awaited and offer in self._open:
-                offer.awaited = queue
-                self.turns.count_off(queue, offer.resource.site)
+                self._keep_room(offer, queue)
                 return True
         for site in sorted(limited):
             allowance.save_up(queue, site)

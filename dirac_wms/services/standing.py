@@ -6,6 +6,7 @@ It is only a cache. Each refresh reads what was committed since the last, by thi
 import threading
 import time
 from bisect import bisect_left, insort
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
@@ -83,6 +84,7 @@ class Standing:
         self.asking: dict[str, Account] = {}  # the groups that have jobs waiting
         self.limited: set[int] = set()  # the queues with jobs waiting that some limit covers
         self.bulky: set[int] = set()  # likewise, those that need more than a free core
+        self.waiting_under: dict[Limit, set[int]] = {}  # `limited`, by limit
         self._advances: dict[int, float] = {}
         self._site_loads: dict[int, list[tuple[str, int]]] = {}
 
@@ -115,6 +117,21 @@ class Standing:
 
     def allowance(self, pending: Mapping[tuple[Queue, str], int] | None = None) -> Allowance:
         return Allowance(self.limits, pending or {})
+
+    def has_rivals(self, queue: Queue) -> bool:
+        """Whether it waits under some limit together with another queue."""
+        covering = self.limits.by_site(queue).values()
+        return any(len(self.waiting_under.get(limit, ())) > 1 for some in covering for limit in some)
+
+    def leased_under(self, limit: Limit) -> Counter[Queue]:
+        """The jobs that count against it."""
+        counts = Counter[Queue]()
+        for backlog in self.backlogs.values():
+            queue = backlog.queue
+            if backlog.active and limit in self.limits.by_site(queue).get(limit.site, ()):
+                at_sites = dict(self._site_loads.get(queue.id, ()))
+                counts[queue] = at_sites.get(limit.site, 0) if limit.site else backlog.active
+        return +counts
 
     def _catch_up(self, tx: Transaction) -> bool:
         rows = tx.rows(_CHANGED, seen=self._version)
@@ -171,13 +188,12 @@ class Standing:
             del owner.line[bisect_left(owner.line, place(old), key=place)]
         if new.waiting:
             insort(owner.line, new, key=place)
-            if self.limits.by_site(queue):
-                self.limited.add(queue.id)
             if needs.cores > 1 or needs.memory_mb or needs.disk_mb or needs.gpus:
                 self.bulky.add(queue.id)
         else:
-            self.limited.discard(queue.id)
             self.bulky.discard(queue.id)
+        if bool(new.waiting) != bool(old and old.waiting):
+            self._list_under_limits(queue, bool(new.waiting))
         more = new.active * self.advance(queue) - self._advances.pop(queue.id, 0.0)
         owner.advance += more
         group.advance += more
@@ -189,19 +205,28 @@ class Standing:
         _keep_if(group.members, owner, bool(owner.line))
         _keep_if(self.asking, group, bool(group.members))
 
+    def _list_under_limits(self, queue: Queue, is_waiting: bool) -> None:
+        covering = [limit for some in self.limits.by_site(queue).values() for limit in some]
+        lists = [self.waiting_under.setdefault(limit, set()) for limit in covering]
+        for ids in [self.limited, *lists] if covering else ():
+            if is_waiting:
+                ids.add(queue.id)
+            else:
+                ids.discard(queue.id)
+
 
 class SharedStanding:
     """For those that only read. The Match Maker has a Standing of its own, and so never waits for them."""
 
     def __init__(self, db: JobDb, grid: GridQueues, half_life_seconds: float) -> None:
         self._db = db
-        self._standing = Standing(grid, half_life_seconds)
+        self.standing = Standing(grid, half_life_seconds)  # to be used only inside `look`
         self._one_at_a_time = threading.Lock()
 
     def look(self, work: Callable[[Transaction, Standing], T]) -> T:
         def read(tx: Transaction) -> T:
-            self._standing.refresh(tx)
-            return work(tx, self._standing)
+            self.standing.refresh(tx)
+            return work(tx, self.standing)
 
         with self._one_at_a_time:
             return self._db.read(read)

@@ -173,6 +173,23 @@ def test_the_lists_show_demand_and_sites_and_no_other_owner(world):
     }
 
 
+@sqlite_only
+def test_no_share_is_due_to_somebody_whose_jobs_can_start_nowhere(world):
+    world.pilot(node={"attributes": {"Model": "Z80"}}).take()
+    world.submit(TRUE + 'Requirements = other.Model == "Z80";', ANA)
+    world.submit(TRUE + "GPUs = 1;", BOB)
+    world.submit(TRUE, ADA)
+    world.wms.shares.set_limit(group="a", max_jobs=0)
+    assert {who: (each["Share"], each["Waiting"]) for who, each in shares(world).items()} == {
+        ("a", ""): (0, 1),
+        ("a", "ada"): (0, 1),
+        ("users", ""): (1, 2),
+        ("users", "ana"): (1, 1),
+        ("users", "bob"): (0, 1),
+    }
+    assert [each["Sites"] for each in world.wms.overview.queues(ANA)] == [["A"]]
+
+
 def test_an_unused_queue_is_dropped_and_made_again(world):
     pilot, kept = world.pilot(), world.submit(TRUE + "GPUs = 1;")
     world.submit()

@@ -132,6 +132,14 @@ def test_a_job_is_not_next_while_a_limits_cores_are_saved_up_for_a_wider_one(lit
     assert (found["Kind"], found["Line"]["Place"]) == ("own_jobs", 2)
 
 
+@pytest.mark.parametrize(("unneeded", "kind"), [(True, "next"), (False, "pilots_failing")])
+def test_a_pilot_that_was_not_needed_is_no_failure_whatever_its_reason_says(world, unneeded, kind):
+    job, pilot = world.submit(), world.pilot()
+    reason = "withdrawn" if unneeded else "libfoo is no longer needed, and was removed"
+    world.wms.pilots.update(OPERATOR, [PilotUpdate(pilot.id, ended=reason, unneeded=unneeded)])
+    assert cause(world, job)["Kind"] == kind
+
+
 def test_it_names_data_that_is_missing_or_far_away(world):
     register(world)
     jdl = TRUE + 'InputData = {"/users/user/ana/a", "/users/user/ana/b"};'

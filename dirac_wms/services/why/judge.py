@@ -4,10 +4,11 @@ from functools import cache, cached_property
 
 from dirac_wms.core.spec import Needs
 from dirac_wms.db.database import Transaction
+from dirac_wms.services.limits import Allowance, Load
 from dirac_wms.services.matching import Filter
 from dirac_wms.services.queues import Queue, QueueKey
 from dirac_wms.services.refusals import Kind
-from dirac_wms.services.reservations import load_reservations
+from dirac_wms.services.reservations import Reservation, allowance_for, load_reservations
 from dirac_wms.services.resources import Resource
 from dirac_wms.services.sorting import Sorter
 from dirac_wms.services.standing import Standing
@@ -40,19 +41,28 @@ class Judge:
         self.standing = standing
         self._match = match
         self._sorter = sorter
-        self._allowance = standing.allowance()
+        self._allowances: dict[int, Allowance] = {}
 
     @cached_property
     def _known(self) -> list[Prospect]:
         self._match.refresh(self.tx)
         return prospects(self.tx)
 
+    @cached_property
+    def _reserved(self) -> list[Reservation]:
+        return load_reservations(self.tx)
+
+    def _allowance(self, queue: Queue) -> Allowance:
+        if queue.id not in self._allowances:
+            self._allowances[queue.id] = allowance_for(queue, self.standing, self._reserved)
+        return self._allowances[queue.id]
+
     def trial(self, owner: str, group: str, needs: Needs) -> Queue:
         return self._sorter.trial_queue(QueueKey(owner, group, needs))
 
     def gist(self, queue: Queue) -> object:
         """Equal for queues that wait for the same cause, and cheap."""
-        found = verdicts(self._match, self._allowance, queue, self._known, in_detail=False)
+        found = verdicts(self._match, self._allowance(queue), queue, self._known, in_detail=False)
         if not found or any(verdict.is_eligible for verdict in found):
             return None
         nearest = min(found, key=lambda verdict: verdict.distance)
@@ -60,10 +70,10 @@ class Judge:
 
     def explain(self, queue: Queue, jobs: int, job_id: int, modify_id: int) -> Cause:
         """`job_id` is the first of them. Both ids are 0 for a file."""
-        found = verdicts(self._match, self._allowance, queue, self._known, in_detail=True)
+        found = verdicts(self._match, self._allowance(queue), queue, self._known, in_detail=True)
         found.sort(key=lambda verdict: (not verdict.is_eligible, verdict.distance))
         made = cause(Wait.NO_SITE, "No agent has registered a site yet", jobs, job_id)
-        made["Sites"] = [site_record(verdict, self._allowance, queue) for verdict in found]
+        made["Sites"] = [site_record(verdict, self._allowance(queue), queue) for verdict in found]
         if not found:
             made["Help"] = "Start one with `dirac-wms agent`."
         elif found[0].is_eligible:
@@ -80,15 +90,19 @@ class Judge:
         if not nearest.refusals:
             limit = nearest.limits[0]
             made["Kind"] = Wait.LIMIT.value
-            made["Reason"] = f"It fits {ce.ce_name}, but {limit_reason(self._allowance, limit, queue)}"
-            never = limit.max_jobs == 0 or (
-                limit.max_cores is not None and limit.max_cores < queue.needs.cores
-            )
-            made["Help"] = "It can't start under this limit." if never else "It goes on as those jobs end."
+            made["Reason"] = f"It fits {ce.ce_name}, but {limit_reason(self._allowance(queue), limit, queue)}"
+            waiter = next((each for each in self._reserved if each.queue_id == queue.id), None)
+            if not limit.holds(Load(1, queue.needs.cores)):
+                made["Help"] = "It can't start under this limit."
+            elif waiter and made["JobID"] == self.standing.backlogs[queue.id].oldest_job_id:
+                pilot = f"pilot {waiter.pilot_id} at {waiter.site}"
+                made["Help"] = f"It has had its turn, and {pilot} waits with it for those jobs to end."
+            else:
+                made["Help"] = "It goes on as those jobs end."
             if not limit.parent_id:
                 made["Help"] += " An operator can raise the limit."
                 made["Command"] = limit_command(
-                    limit, *self._allowance.load(limit).plus(1, queue.needs.cores)
+                    limit, *self._allowance(queue).load(limit).plus(1, queue.needs.cores)
                 )
             return
         reasons = "; ".join(nearest.refusals)
@@ -119,7 +133,7 @@ class Judge:
         @cache
         def competes(rival: Queue) -> bool:
             return rival.id == queue.id or any(
-                self._allowance.goes_before(rival, queue, ce.site)
+                self._allowance(queue).goes_before(rival, queue, ce.site)
                 and not self._match.refusal(rival, ce, ce.total)
                 for ce in asked
             )
@@ -146,7 +160,7 @@ class Judge:
             return Wait.NO_AGENT, f"{fits}, but no agent there is calling"
         if all(ce.is_failing for ce in served):
             return Wait.PILOTS_FAILING, f"{fits}, but pilots are failing there: {served[0].failures[0]}"
-        making_room = [each for each in load_reservations(self.tx) if each.queue_id == queue.id]
+        making_room = [each for each in self._reserved if each.queue_id == queue.id]
         if ahead.own < len(making_room):
             pilot = making_room[ahead.own]
             return Wait.MAKING_ROOM, f"Pilot {pilot.pilot_id} at {pilot.site} is making room for it"

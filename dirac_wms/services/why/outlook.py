@@ -22,7 +22,6 @@ _FAILING_SECONDS = 3600
 _RECENT_PILOTS = 2000
 # Of each CE's running pilots, this many are asked whether they differ from its next one.
 _PILOTS_ASKED = 20
-_UNWANTED = "no longer needed"  # in the reason of a pilot that its agent cancelled
 _FAULT = "PilotFault"
 _OWN_CHOICE = (Kind.SITE, Kind.BANNED_SITE, Kind.CE)
 _SIZES = {
@@ -45,6 +44,7 @@ _QUEUED = (
 _RECENT = (
     sa.select(pilots.c.site, pilots.c.ce, pilots.c.started_at, pilots.c.ended_at, pilots.c.reason)
     .add_columns(sa.case((pilots.c.node.contains(f'"{_FAULT}"'), pilots.c.node), else_=""), pilots.c.shape)
+    .add_columns(pilots.c.unneeded)
     .order_by(pilots.c.id.desc())
     .limit(_RECENT_PILOTS)
 )
@@ -118,14 +118,14 @@ def prospects(tx: Transaction) -> list[Prospect]:
 
 def _failures(tx: Transaction) -> dict[tuple[str, str], list[str]]:
     failures, worked = defaultdict(list), set()
-    for site, ce, started_at, ended_at, reason, faulty_node, shape in tx.rows(_RECENT):
+    for site, ce, started_at, ended_at, reason, faulty_node, shape, unneeded in tx.rows(_RECENT):
         if (site, ce) in worked or tx.now - (ended_at or tx.now) > _FAILING_SECONDS:
             continue
         if faulty_node:
             failures[site, ce].append(str(resource(site, shape, faulty_node).attributes.get(_FAULT, reason)))
         elif started_at:
             worked.add((site, ce))
-        elif ended_at and _UNWANTED not in reason:
+        elif ended_at and not unneeded:
             failures[site, ce].append(reason)
     return failures
 
@@ -145,6 +145,10 @@ def verdicts(
     return found
 
 
+def fits(match: Filter, queue: Queue, prospect: Prospect) -> bool:
+    return not _refusals(match, queue, prospect, in_detail=False)
+
+
 def _refusals(match: Filter, queue: Queue, prospect: Prospect, in_detail: bool) -> list[Refusal]:
     ce = prospect.next_pilot
     first = match.refusal(queue, ce, ce.total)
@@ -161,9 +165,14 @@ def _refusals(match: Filter, queue: Queue, prospect: Prospect, in_detail: bool) 
 
 def limit_reason(allowance: Allowance, limit: Limit, queue: Queue) -> str:
     jobs, cores = allowance.load(limit)
-    if limit.max_jobs is not None and jobs >= limit.max_jobs:
-        return f"{limit} is {limit.max_jobs} jobs at once, and it has {jobs}"
-    return f"{limit} is {limit.max_cores} cores, of which {cores} are taken, and it needs {queue.needs.cores}"
+    kept, is_of_jobs = allowance.kept(limit), limit.max_jobs is not None and jobs >= limit.max_jobs
+    promise = (
+        f" and {kept.jobs if is_of_jobs else kept.cores} promised to jobs ahead of it" if kept.jobs else ""
+    )
+    if is_of_jobs:
+        return f"{limit} is {limit.max_jobs} jobs at once, and it has {jobs - kept.jobs}{promise}"
+    taken = f"{cores - kept.cores} are taken{promise}"
+    return f"{limit} is {limit.max_cores} cores, of which {taken}, and it needs {queue.needs.cores}"
 
 
 def site_record(verdict: Verdict, allowance: Allowance, queue: Queue) -> SiteVerdict:
