@@ -22,7 +22,7 @@ def test_every_example_is_clean_and_runs(cluster):
 
 
 def follow(cluster, page):
-    """The page's `console` blocks run in one shell, in order. In what they show, `...` stands for any text."""
+    """The page's `console` blocks run in one shell, in order. In their output, `...` is any text."""
     blocks = re.findall(r"^```console\n(.*?)^```", (ROOT / "docs" / page).read_text(), re.M | re.S)
     lines = "".join(blocks).splitlines()
     script = "\n".join(line[2:] for line in lines if line.startswith("$ "))
