@@ -1,10 +1,13 @@
 """Makes a restored Job DB safe in a world that went on after its backup."""
 
+from collections.abc import Sequence
+
 import sqlalchemy as sa
 
 from dirac_wms.core.retry import Outcome
 from dirac_wms.core.states import State
-from dirac_wms.db.database import Transaction, chunks
+from dirac_wms.db.archive_tables import stored
+from dirac_wms.db.database import KEYS, Transaction, chunks
 from dirac_wms.db.serials import has_serial, last_serial, set_last_serial
 from dirac_wms.db.server_tables import servers
 from dirac_wms.db.tables import counters, history, pilots
@@ -22,6 +25,9 @@ _JOB_COUNTER = counters.c.name == "job"
 # ten of the largest campaigns, and all along more jobs than a server can run.
 _BURST_IDS = 10_000_000
 _IDS_A_SECOND = 2000
+# Time to notice that the wrong backup was restored, and to go back to the database that knows these files.
+_STRAY_SECONDS = 7 * 24 * 3600
+_LISTED = sa.select(stored.c.sha256).where(stored.c.sha256.in_(KEYS))
 
 
 def ids_since(seconds: float) -> int:
@@ -47,6 +53,12 @@ def skip_serials(tx: Transaction, metadata: sa.MetaData, count: int) -> None:
     """So an agent's old record can't name a new pilot, nor an operator's note a new token."""
     for table in filter(has_serial, metadata.sorted_tables):
         set_last_serial(tx, table, last_serial(tx, table) + count)
+
+
+def list_strays(tx: Transaction, hashes: Sequence[str]) -> None:
+    """Leaves to the collector those files of the sandbox store that came after the backup."""
+    strays = set(hashes) - {row.sha256 for row in tx.rows_in(_LISTED, hashes)}
+    tx.insert(stored, [(None, sha256, tx.now + _STRAY_SECONDS, False) for sha256 in sorted(strays)])
 
 
 def void_leases(db: JobDb, settings: ServerSettings) -> int:

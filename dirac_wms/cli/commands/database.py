@@ -56,7 +56,10 @@ def db_restore(line: CommandLine) -> int:
         warn(f"the backup has lost {plural(report['LostSandboxes'], 'sandbox file')}; all else is restored")
     if report["NextJobID"] >= 2**31:
         warn("job ids are now past XML-RPC's integers; to avoid that, restore again with --next-job-id")
-    warn(f"tokens that were revoked after {report['Time']} work again, and those made since don't")
+    warn(
+        f"tokens that were made after {report['Time']} don't work. Of those revoked after it, this server's"
+        f" folder and later backups knew of {report['RevokedTokens']}: any other works again"
+    )
     if args.json:
         print_json(report)
     else:

@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import TypedDict
 
 import msgspec
+import sqlalchemy as sa
 
-from dirac_wms.core.errors import BadInput, NotFound
+from dirac_wms.core.errors import BadInput, NotFound, WmsError
 from dirac_wms.db.copying import require_empty, transfer
 from dirac_wms.db.database import Database, Transaction
 from dirac_wms.db.engine import file_url
@@ -18,7 +19,7 @@ from dirac_wms.server.state import claim_folder
 from dirac_wms.server.upkeep.backup import MANIFEST, SANDBOXES, Manifest, backups_in
 from dirac_wms.server.upkeep.files import copy_sandboxes, sandbox_files, sha256_of, sync_folders
 from dirac_wms.server.upkeep.installation import Databases, Installation, opened, record
-from dirac_wms.services import recovery
+from dirac_wms.services import recovery, revocations
 from dirac_wms.services.ledger import JobDb
 from dirac_wms.services.notifications import Notifier
 from dirac_wms.services.records import iso_time
@@ -32,6 +33,7 @@ class RestoreReport(TypedDict):
     Requeued: int
     NextJobID: int
     LostSandboxes: int
+    RevokedTokens: int  # those that were still valid in the backup
 
 
 def restore(server: Installation, given: Path, next_job_id: int = 0) -> RestoreReport:
@@ -50,6 +52,10 @@ def restore(server: Installation, given: Path, next_job_id: int = 0) -> RestoreR
                 requeued, next_job_id = _recover(drafts, manifest, server.settings, next_job_id)
                 damaged = copy_sandboxes(backup / SANDBOXES, server.sandboxes)
                 sync_folders(server.sandboxes)
+                present = [path.name for path in sandbox_files(server.sandboxes)]
+                drafts[JOB_DB].write(lambda tx: recovery.list_strays(tx, present))
+                known = _revoked_since(server, backup, scratch)
+                revoked = drafts[JOB_DB].write(lambda tx: revocations.revoke_again(tx, known))
                 with snapshots(drafts[JOB_DB], drafts[PROVENANCE_DB]) as pair:
                     rows = transfer(dict(zip(KINDS, pair, strict=True)), targets)
         finally:
@@ -62,7 +68,20 @@ def restore(server: Installation, given: Path, next_job_id: int = 0) -> RestoreR
         "Requeued": requeued,
         "NextJobID": next_job_id,
         "LostSandboxes": len(damaged) + max(missing, 0),
+        "RevokedTokens": revoked,
     }
+
+
+def _revoked_since(server: Installation, backup: Path, scratch: Path) -> dict[str, float]:
+    """What the server has noted beside its database, and what the newest backup beside this one knows."""
+    times = revocations.noted(server.settings.shared_path(server.state))
+    for later in [each for each in backups_in(backup.parent) if each.name > backup.name][-1:]:
+        # It may be damaged, and that may be why an older one is restored.
+        with contextlib.suppress(OSError, WmsError, sa.exc.DatabaseError):
+            copy = shutil.copyfile(later / JOB_DB.file_name, scratch / "later.db")
+            with contextlib.closing(Database(file_url(copy))) as database:
+                times |= database.read(revocations.revoked_in)
+    return times
 
 
 def _read_manifest(path: Path) -> Manifest:
