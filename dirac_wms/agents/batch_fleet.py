@@ -152,6 +152,7 @@ class BatchFleet:
         news = News(
             member.pilot, final=final, on_answer=partial(self._heard, member, final), on_fault=on_fault
         )
+        news = news._replace(unneeded=member.unwanted and not member.replaced)
         if final:
             return news._replace(ended=record.ended, sure=record.sure)
         if member.state is State.MISSING:

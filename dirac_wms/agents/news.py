@@ -25,6 +25,7 @@ class News(NamedTuple):
     on_fault: Callable[[str, str], object] | None = (
         None  # first takes its node and why, if it failed validation
     )
+    unneeded: bool = False  # it was cancelled because no job was left for it
 
     @classmethod
     def on_record(cls, pilot: PilotEntry) -> "News":
@@ -68,7 +69,13 @@ class Outbox:
 
     def _tell(self, connection: Connection, some: Sequence[News]) -> None:
         updates = [
-            {"id": n.pilot.record.id, "batchId": n.pilot.record.batch_id, "ended": n.ended, "sure": n.sure}
+            {
+                "id": n.pilot.record.id,
+                "batchId": n.pilot.record.batch_id,
+                "ended": n.ended,
+                "sure": n.sure,
+                "unneeded": n.unneeded,
+            }
             for n in some
         ]
         try:

@@ -32,6 +32,7 @@ class Member:
     state: State | None = None  # None until it is submitted, and ENDED until the server knows that
     called: bool = False
     unwanted: bool = False
+    replaced: bool = False  # cancelled because it was stuck
     answered: bool = False  # whether `called` is the server's word
     stuck_since: float = math.inf  # listed as held, or in an unknown state
     stuck_as: str = ""
@@ -168,7 +169,7 @@ class Roster:
         if not final:
             # Decided here, since the server has only just said that it never called.
             if self._is_stuck(member) and self._clock() - member.stuck_since >= STUCK_SECONDS:
-                member.unwanted = True
+                member.unwanted = member.replaced = True
                 member.cancel_reason = f"which for {STUCK_SECONDS} s was {member.stuck_as}"
                 log.warning("%s: replacing pilot %d, %s", record.ce, record.id, member.cancel_reason)
             return

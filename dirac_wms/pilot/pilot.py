@@ -92,6 +92,7 @@ class Pilot:
         )
         self._sequence = 0
         self._idle_since = time.monotonic()
+        self._is_awaited = False  # the server has a job for it, which waits for room under a limit
         self._retiring = ""
         self._leaving = ""
         self._faulty = False
@@ -184,7 +185,8 @@ class Pilot:
         if not self._introduced and self._config.url:
             self._logs.start()
         self._introduced = True
-        if roster.held:
+        was_awaited, self._is_awaited = self._is_awaited, reply.get("stay", False)
+        if roster.held or was_awaited:
             self._idle_since = time.monotonic()
         self._outbox.acknowledge(request["reports"])
         for report in request["reports"]:
@@ -246,6 +248,8 @@ class Pilot:
             self._leave_if_idle()
 
     def _idle_seconds_left(self) -> float:
+        if self._is_awaited and not self._link.failures:
+            return math.inf
         return self._idle_since + self._lifetime.idle_seconds - time.monotonic()
 
     def _leave_if_idle(self) -> None:
