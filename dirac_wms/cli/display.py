@@ -4,8 +4,9 @@ import os
 import sys
 from collections.abc import Iterable, Mapping, Sequence
 
-from dirac_wms.cli.text import is_terminal, plural, print_json, printable
+from dirac_wms.cli.text import is_terminal, print_json, printable
 from dirac_wms.client import JobRecord
+from dirac_wms.core.text import time_left as time_left
 
 # Furthest along first, which is the order of a parent's percentages.
 STATE_COLOURS = {
@@ -35,14 +36,6 @@ def percentages(counts: Mapping[str, int]) -> str:
             share = 100 if jobs == total else min(99, round(100 * jobs / total))
             parts.append(f"{share or '<1'}% {printable(state)}")
     return ", ".join(parts)
-
-
-def time_left(seconds: int) -> str:
-    """Rounded, since it is only the pace so far."""
-    for unit, size in (("days", 86400), ("hours", 3600), ("minutes", 60)):
-        if seconds >= 1.5 * size:
-            return f"about {round(seconds / size):,} {unit} left"
-    return f"about {plural(max(seconds, 1), 'second')} left"
 
 
 def failure_lines(job: JobRecord) -> list[str]:

@@ -5,15 +5,12 @@ import os
 import sys
 from typing import TextIO
 
+from dirac_wms.core.text import plural as plural
 from dirac_wms.core.text import printable as printable
 
 
 def is_terminal(stream: TextIO) -> bool:
     return stream.isatty() and os.environ.get("TERM") != "dumb"
-
-
-def plural(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 def print_json(result: object) -> None:

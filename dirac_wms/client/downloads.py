@@ -3,6 +3,7 @@
 import hashlib
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from io import BytesIO
 from pathlib import Path
 from typing import IO, Literal, cast
 from urllib.parse import quote, urlencode
@@ -30,6 +31,19 @@ def get(
             if targets.setdefault(target, file)["Name"] != file["Name"]:
                 raise BadInput(f"both {targets[target]['Name']} and {file['Name']} would be {target}")
     return _fetch_all(session, targets, "overwrite" if overwrite else "refuse")
+
+
+def read(session: Session, name: str) -> bytes:
+    file = next(matching(session, name), None)
+    if file is None or file["Name"] != logical_names.clean(name, patterns=True):
+        raise BadInput(
+            f"{name} is a folder or a pattern, and only one file can be read: list_data names them"
+        )
+    sink = BytesIO()
+    _download(
+        session, file, sink, lambda done: session.listener.progressed("Downloading", done, file["Size"])
+    )
+    return sink.getvalue()
 
 
 def get_whole_names(

@@ -1,11 +1,13 @@
 """Subscriptions to state changes."""
 
+import math
+import time
 from collections.abc import Iterator
 from typing import Any, TypedDict
 
 from dirac_wms.client.client import Client
 from dirac_wms.client.records import Ids
-from dirac_wms.core.errors import BadInput
+from dirac_wms.core.errors import BadInput, TimedOut
 from dirac_wms.core.states import FINAL
 
 BEGINNING = "0"
@@ -30,6 +32,7 @@ class Subscription:
     It follows `ids` and `group`, or else all jobs of `owner`, or else all that the caller may see. It starts
     after `cursor`, which may be BEGINNING, or with none at the moment that it is made. `self.cursor` is
     where another subscription would go on. With `until_final` it ends once the named jobs have.
+    It is for one thread at a time.
     """
 
     def __init__(
@@ -53,26 +56,45 @@ class Subscription:
         self._until_final = until_final
         self.cursor = cursor
         if not cursor:
-            self.cursor = self._ask(0)["cursor"]
+            self.cursor = self._ask(0, math.inf)["cursor"]
 
     def __iter__(self) -> Iterator[Event]:
+        for events, _ in self.pages():
+            for event in events:
+                self.cursor = event["Cursor"]
+                yield event
+
+    def pages(self, deadline: float = math.inf) -> Iterator[tuple[list[Event], bool]]:
+        """The events of each answer, and whether they reach the present.
+
+        It raises TimedOut if the monotonic `deadline` passes first, but gives what had happened by then.
+        """
         # The first call isn't held, so that an outage is known to be one.
         hold_seconds, may_be_over, is_over = 0, self._until_final, False
         while True:
-            page = self._ask(hold_seconds)
-            for event in page["events"]:
-                self.cursor = event["Cursor"]
-                # A parent that is named ends after its subjobs.
-                may_be_over |= event["Status"] in FINAL and event["ParentID"] not in self._ids
-                yield event
+            is_late = time.monotonic() >= deadline
+            page = self._ask(hold_seconds, deadline)
+            # A parent that is named ends after its subjobs.
+            may_be_over |= any(
+                e["Status"] in FINAL and e["ParentID"] not in self._ids for e in page["events"]
+            )
+            yield page["events"], not page["more"]
             self.cursor = page["cursor"]
             if not page["more"]:
-                if is_over:
+                # Whoever was given the last events may have rescheduled a job for them.
+                if is_over and not page["events"]:
                     return
-                if self._until_final and may_be_over:
+                if self._until_final and (may_be_over or is_over):
                     is_over = self._session.call("waitJobs", **self._named, timeoutSeconds=0)["final"]
                 may_be_over = False
+                if is_late and not is_over:
+                    raise TimedOut("timed out before the jobs had ended")
             hold_seconds = 0 if is_over or (page["more"] and may_be_over) else _HOLD_SECONDS
 
-    def _ask(self, seconds: int) -> Any:
-        return self._session.call("getJobEvents", **self._topic, cursor=self.cursor, timeoutSeconds=seconds)
+    def _ask(self, hold_seconds: int, deadline: float) -> Any:
+        def ask() -> Any:
+            seconds = max(0, min(hold_seconds, deadline - time.monotonic()))
+            params = {**self._topic, "cursor": self.cursor, "timeoutSeconds": seconds}
+            return self._session.connection.call("getJobEvents", params)
+
+        return self._session.repeat(ask, deadline)

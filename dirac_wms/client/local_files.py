@@ -12,8 +12,9 @@ _CHUNK_BYTES = 1024 * 1024
 
 
 def checksum(file: IO[bytes], name: str, listener: Listener) -> tuple[str, int]:
-    """The SHA-256 and the size of what is left to read."""
-    digest, size, total = hashlib.sha256(), 0, os.fstat(file.fileno()).st_size
+    """The SHA-256 and the size of the whole of a seekable file."""
+    digest, size, total = hashlib.sha256(), 0, file.seek(0, os.SEEK_END)
+    file.seek(0)
     while chunk := file.read(_CHUNK_BYTES):
         digest.update(chunk)
         size += len(chunk)

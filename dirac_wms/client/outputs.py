@@ -20,7 +20,7 @@ from dirac_wms.client.session import Session
 from dirac_wms.core.errors import WmsError
 from dirac_wms.core.limits import SANDBOX_BYTES
 from dirac_wms.wire.errors import ArchiveError
-from dirac_wms.wire.sandbox import unpack
+from dirac_wms.wire.sandbox import Chooser, unpack
 
 _FOLDER = re.compile(r"(?:([0-9]{1,20})/)?[0-9]{1,20}")
 _LOG_NAMES = {"stdout": "std.out", "stderr": "std.err"}
@@ -61,10 +61,10 @@ def _write_job(session: Session, item: Mapping[str, Any], target: Path) -> str |
         # The archive goes first, so that the logs win over files of the same name in it.
         for file in sorted(item["Files"], key=lambda file: file["kind"] != "output"):
             if file["kind"] == "output":
-                _unpack(session, item, file, draft)
+                unpack_output(session, item, file, draft)
             elif file["kind"] in _LOG_NAMES:
                 with _open_log(draft, file["name"], _LOG_NAMES[file["kind"]]) as sink:
-                    _copy(session, item, file, sink)
+                    copy_file(session, item, file, sink)
         receipt = write_receipt(session, item["Receipt"], item["Attempt"], draft) if item["Receipt"] else None
         if os.path.lexists(target):
             if _same_content(draft, target, beside_subjobs=bool(receipt)):
@@ -77,13 +77,19 @@ def _write_job(session: Session, item: Mapping[str, Any], target: Path) -> str |
         shutil.rmtree(draft, ignore_errors=True)
 
 
-def _unpack(session: Session, item: Mapping[str, Any], file: Mapping[str, Any], draft: Path) -> None:
+def unpack_output(
+    session: Session,
+    item: Mapping[str, Any],
+    file: Mapping[str, Any],
+    draft: Path,
+    choose: Chooser = lambda name, _: name,
+) -> None:
     # A large archive goes beside its content, as the temporary folder is often small or in memory.
     with tempfile.TemporaryFile(dir=draft) if file["data"] is None else BytesIO() as archive:
-        _copy(session, item, file, archive)
+        copy_file(session, item, file, archive)
         archive.seek(0)
         try:
-            unpack(archive, draft, max(SANDBOX_BYTES, file["size"] * _MAX_COMPRESSION))
+            unpack(archive, draft, max(SANDBOX_BYTES, file["size"] * _MAX_COMPRESSION), choose)
         except ArchiveError as error:
             raise WmsError(f"job {item['JobID']}'s output can't be unpacked: {error}") from None
 
@@ -103,7 +109,7 @@ def _open_log(draft: Path, name: str, default: str) -> Iterator[IO[bytes]]:
         yield sink
 
 
-def _copy(session: Session, item: Mapping[str, Any], file: Mapping[str, Any], sink: IO[bytes]) -> None:
+def copy_file(session: Session, item: Mapping[str, Any], file: Mapping[str, Any], sink: IO[bytes]) -> None:
     job, kind = int(item["JobID"]), file["kind"]
 
     def download() -> None:

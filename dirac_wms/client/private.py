@@ -37,6 +37,7 @@ def private_server(state: Path | None, slots: int) -> Iterator[str]:
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=sink,
+                env=_environment(),
                 # Ctrl-C must reach only this process, which then stops the others in order.
                 start_new_session=True,
             )
@@ -54,6 +55,15 @@ def private_server(state: Path | None, slots: int) -> Iterator[str]:
             raise Unavailable("\n".join(["the private server has stopped", *lines])) from None
 
 
+def _environment() -> dict[str, str]:
+    """The child must find this package also where a notebook has only put it in `sys.path`."""
+    root = Path(__file__).parents[2]
+    if root.name.endswith("-packages"):
+        return dict(os.environ)
+    paths = filter(None, (os.environ.get("PYTHONPATH"), str(root)))
+    return {**os.environ, "PYTHONPATH": os.pathsep.join(paths)}
+
+
 @contextmanager
 def _sole_use(folder: Path) -> Iterator[None]:
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -61,7 +71,9 @@ def _sole_use(folder: Path) -> Iterator[None]:
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
-            raise Conflict(f"another `dirac-wms run` is using {os.path.relpath(folder)}") from None
+            raise Conflict(
+                f"another `dirac-wms run` or local server is using {os.path.relpath(folder)}"
+            ) from None
         yield
 
 

@@ -118,3 +118,8 @@ class Listener:
 
     def counted(self, progress: Progress) -> None:
         """How far the jobs that are being waited for have come."""
+
+
+def selection(ids: Ids, group: str) -> dict[str, object]:
+    """The arguments by which an operation is told its jobs."""
+    return {"ids": [ids] if isinstance(ids, int | str) else list(ids), "group": group}

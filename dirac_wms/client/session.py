@@ -1,6 +1,9 @@
 """A connection that outlasts an outage, and whose faults are the project's own errors."""
 
+import _thread
 import http.client
+import os
+import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -30,14 +33,56 @@ _ERRORS = {
 }
 
 
+class _Connections:
+    """One for each thread, and new ones for a forked process."""
+
+    def __init__(self, endpoint: Endpoint) -> None:
+        self._endpoint = endpoint
+        self._by_thread: dict[tuple[int, int], Connection] = {}
+        self.farewell = ""
+
+    def own(self) -> Connection:
+        if self.farewell:
+            raise errors.Unavailable(self.farewell)
+        key = os.getpid(), _thread.get_ident()
+        if (connection := self._by_thread.get(key)) is None:
+            for other in list(self._by_thread):
+                if other[1] not in sys._current_frames() and (left := self._by_thread.pop(other, None)):
+                    left.close()
+            connection = self._by_thread[key] = Connection(self._endpoint, _SILENCE_SECONDS)
+        return connection
+
+    def close(self) -> None:
+        for connection in list(self._by_thread.values()):
+            connection.close()
+
+
 class Session:
-    """For one thread at a time."""
+    """Threads can share it."""
 
     def __init__(self, endpoint: Endpoint, listener: Listener, patience_seconds: float) -> None:
-        self.connection = Connection(endpoint, _SILENCE_SECONDS)
+        self._connections = _Connections(endpoint)
+        # A wrong address or certificate setting is refused now.
+        self._connections.own()
         self.listener = listener
         self._patience_seconds = patience_seconds
         self._reached = False
+
+    @property
+    def connection(self) -> Connection:
+        """The calling thread's."""
+        return self._connections.own()
+
+    def close(self, farewell: str = "") -> None:
+        """The next call connects again, unless there is a `farewell` for it to fail with."""
+        self._connections.farewell = farewell or self._connections.farewell
+        self._connections.close()
+
+    def heard_by(self, listener: Listener) -> "Session":
+        """The same connections with another listener."""
+        other = object.__new__(Session)
+        vars(other).update(vars(self), listener=listener)
+        return other
 
     def call(self, operation: str, **params: object) -> Any:
         """For an operation that is safe to repeat."""

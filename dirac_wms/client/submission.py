@@ -57,9 +57,18 @@ def submit_files(
 
 
 def submit_drafts(
-    session: Session, drafts: Iterable[Draft], request_id: str, hold: bool
+    session: Session,
+    drafts: Iterable[Draft],
+    request_id: str,
+    hold: bool,
+    warnings: Sequence[str] | None = None,
 ) -> Iterator[JobRecord]:
-    files = [(draft, _find_inputs(session, draft)) for draft in drafts]
+    """The listener hears `warnings`, if they are given, in place of the reader's."""
+    files = []
+    for draft in drafts:
+        for warning in draft.description.warnings if warnings is None else warnings:
+            session.listener.warned(warning)
+        files.append((draft, find_inputs(draft)))
     request_id = request_id or os.urandom(16).hex()
     request_ids = [request_id] + [f"{request_id}#{number}" for number in range(2, len(files) + 1)]
     if len(request_ids[-1]) > NAME_CHARACTERS:
@@ -98,9 +107,7 @@ def submit_drafts(
             yield cast(JobRecord, receipt["job"])
 
 
-def _find_inputs(session: Session, draft: Draft) -> Inputs:
-    for warning in draft.description.warnings:
-        session.listener.warned(warning)
+def find_inputs(draft: Draft) -> Inputs:
     if draft.description.needs_args:
         raise BadInput(f"{draft.name} has placeholders such as $1: give each a value with --arg")
     inputs = Inputs(*draft)

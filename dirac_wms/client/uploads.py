@@ -3,8 +3,9 @@
 import os
 import stat
 from collections.abc import Iterator, Sequence
+from io import BytesIO
 from pathlib import Path
-from typing import cast
+from typing import IO, cast
 from urllib.parse import quote, urlencode
 
 from dirac_wms.client.local_files import checksum
@@ -19,14 +20,25 @@ def put(
 ) -> list[DataRecord]:
     """Every path and name is checked before anything is sent."""
     sources = _sources([Path(path) for path in paths], name)
-    options = {key: value for key, value in (("element", element), ("overwrite", "1" * overwrite)) if value}
     sizes = [path.stat().st_size for path in sources.values()]
     stored, done, total = [], 0, sum(sizes)
     for (target, path), size in zip(sources.items(), sizes, strict=True):
-        query = urlencode({"name": target, **options}, quote_via=quote, errors="replace")
-        stored.append(_upload(session, path, query, done, total))
+        with path.open("rb") as file:
+            stored.append(_upload(session, file, path.name, _query(target, element, overwrite), done, total))
         done += size
     return stored
+
+
+def put_bytes(session: Session, data: bytes, name: str, element: str, overwrite: bool) -> DataRecord:
+    if name.endswith("/"):
+        raise BadInput(f"{name} is a folder, and bytes need a file's whole name")
+    query = _query(logical_names.clean(name), element, overwrite)
+    return _upload(session, BytesIO(data), name, query, 0, len(data))
+
+
+def _query(name: str, element: str, overwrite: bool) -> str:
+    options = {key: value for key, value in (("element", element), ("overwrite", "1" * overwrite)) if value}
+    return urlencode({"name": name, **options}, quote_via=quote, errors="replace")
 
 
 def _sources(paths: Sequence[Path], name: str) -> dict[str, Path]:
@@ -63,16 +75,15 @@ def _files(top: Path) -> Iterator[Path]:
             waiting += sorted(path.iterdir(), reverse=True)
 
 
-def _upload(session: Session, path: Path, query: str, done: int, total: int) -> DataRecord:
-    with path.open("rb") as file:
-        sha256, size = checksum(file, path.name, session.listener)
-        with session.connection_for(size) as connection:
-            record = session.repeat(
-                lambda: connection.upload(
-                    f"/api/v1/data/{sha256}?{query}",
-                    file,
-                    size,
-                    progress=lambda sent: session.listener.progressed("Uploading", done + sent, total),
-                )
+def _upload(session: Session, file: IO[bytes], label: str, query: str, done: int, total: int) -> DataRecord:
+    sha256, size = checksum(file, label, session.listener)
+    with session.connection_for(size) as connection:
+        record = session.repeat(
+            lambda: connection.upload(
+                f"/api/v1/data/{sha256}?{query}",
+                file,
+                size,
+                progress=lambda sent: session.listener.progressed("Uploading", done + sent, total),
             )
+        )
     return cast(DataRecord, record)

@@ -68,3 +68,9 @@ class Misdirected(WmsError):
 
 class TimedOut(WmsError):
     code = "timed_out"
+
+
+class JobFailed(WmsError):
+    """A job that was waited for didn't succeed. `details["job"]` is its record."""
+
+    code = "job_failed"

@@ -1,0 +1,82 @@
+"""The part of a Client that uses the catalogue."""
+
+import os
+from collections.abc import Iterator, Sequence
+from typing import cast
+
+from dirac_wms.client.records import DataRecord, FetchedFile, Names
+from dirac_wms.client.session import Session
+
+
+class DataCalls:
+    _session: Session
+
+    def put_data(
+        self,
+        paths: bytes | str | os.PathLike[str] | Sequence[str | os.PathLike[str]],
+        name: str,
+        *,
+        element: str = "",
+        overwrite: bool = False,
+    ) -> list[DataRecord]:
+        """Stores bytes, a file or a folder as `name`, or files under their own names if it ends in a slash.
+
+        A name that has other content raises Conflict, unless `overwrite` is set.
+        """
+        from dirac_wms.client.uploads import put, put_bytes
+
+        if isinstance(paths, bytes | bytearray):
+            return [put_bytes(self._session, paths, name, element, overwrite)]
+        return put(
+            self._session,
+            [paths] if isinstance(paths, str | os.PathLike) else paths,
+            name,
+            element,
+            overwrite,
+        )
+
+    def get_data(
+        self, names: Names, folder: str | os.PathLike[str] = ".", *, overwrite: bool = False
+    ) -> list[FetchedFile]:
+        """Each file appears verified and whole or not at all, from the first replica that is right.
+
+        A local file with other content raises Conflict before any is fetched, unless `overwrite` is set.
+        """
+        from dirac_wms.client.downloads import get
+
+        return get(self._session, _several(names), folder, overwrite)
+
+    def read_data(self, name: str) -> bytes:
+        """One file's content, verified, from the first replica that is right."""
+        from dirac_wms.client.downloads import read
+
+        return read(self._session, name)
+
+    def list_data(self, names: Names = "/") -> Iterator[DataRecord]:
+        """The files with their replicas, a page at a time. A name that matches nothing raises NotFound."""
+        from dirac_wms.client.catalogue import find
+
+        return find(self._session, _several(names))
+
+    def remove_data(self, names: Names, *, element: str = "", recursive: bool = False) -> list[str]:
+        """Removes files, or just their replicas on `element`, and returns their names."""
+        from dirac_wms.client.catalogue import remove
+
+        return remove(self._session, _several(names), element, recursive)
+
+    def replicate_data(
+        self, names: Names, element: str, *, wait: bool = True, timeout_seconds: float | None = None
+    ) -> list[DataRecord]:
+        """With `wait` it returns once every copy is made, or raises the error of one that was given up."""
+        from dirac_wms.client.catalogue import replicate
+
+        return replicate(self._session, _several(names), element, wait, timeout_seconds)
+
+    def register_data(self, name: str, element: str, path: str, *, sha256: str = "") -> DataRecord:
+        """Enters a file that is on the element already, at a `path` under `GROUP/user/OWNER/`."""
+        record = self._session.call("registerData", name=name, element=element, path=path, sha256=sha256)
+        return cast(DataRecord, record)
+
+
+def _several(names: Names) -> Sequence[str]:
+    return [names] if isinstance(names, str) else names
