@@ -94,6 +94,11 @@ class Exchange(http.Request):
         if size > _COUNTED_REPLY_BYTES and self._ticket:
             self._ticket.take("replies", size, force=not self.only_reads)
 
+    def count_body(self, size: int) -> None:
+        """For what is kept in memory. Raises Overloaded if the caller has had its share."""
+        assert self._ticket, "only a request that was let in may have its body read"
+        self._ticket.take("bodies", size)
+
     def abandon(self) -> None:
         if self._task:
             self._task.cancel()
@@ -120,15 +125,13 @@ class Exchange(http.Request):
     async def body(self, limit: int) -> bytes:
         """The whole body, which counts against the caller's share of memory."""
         parts: list[bytes] = []
-        ticket = self._ticket
-        assert ticket, "only a request that was let in may have its body read"
 
         def count_and_keep(data: bytes) -> None:
-            ticket.take("bodies", len(data))
+            self.count_body(len(data))
             parts.append(data)
 
         if self._declared and self._declared <= limit:
-            ticket.take("bodies", self._declared)
+            self.count_body(self._declared)
         try:
             await self.receive(parts.append if self._declared else count_and_keep, limit, "a request")
             return b"".join(parts)

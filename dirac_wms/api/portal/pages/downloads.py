@@ -1,0 +1,76 @@
+"""A job's files. Each is an attachment, since a page must never be what a job wrote."""
+
+import posixpath
+
+import msgspec
+
+from dirac_wms.api.exchange import Response
+from dirac_wms.api.portal.logs import STREAMS, log_tail
+from dirac_wms.api.portal.registry import Pages
+from dirac_wms.api.portal.visit import Visit
+from dirac_wms.api.threads import on_storage
+from dirac_wms.core.errors import NotFound
+from dirac_wms.core.states import FINAL
+from dirac_wms.services.bundles import Bundle
+
+pages = Pages()
+
+
+@pages.get("/jobs/{id}/output.tar.gz", needs="getJobOutputs")
+async def output(visit: Visit, job_id: int) -> Response:
+    subjobs = bool(visit.query.get("subjobs"))
+    # A refusal has to come before the first byte.
+    first = await visit.call("getJobOutputs", ids=[job_id], subjobs=subjobs)
+    if not first.next and not any(record["Files"] for record in first.items):
+        raise NotFound(f"job {job_id} has no output yet")
+    bundle = Bundle(visit.context.wms, visit.context.caller)
+    return visit.download(f"job-{job_id}{'-subjobs' * subjobs}.tar.gz", bundle.output(job_id, subjobs))
+
+
+@pages.get("/jobs/{id}/receipt.json", needs="getJobReceipt")
+async def receipt(visit: Visit, job_id: int) -> Response:
+    await visit.call("getJobReceipt", id=job_id)
+    return visit.download(
+        f"job-{job_id}-receipt.json", Bundle(visit.context.wms, visit.context.caller).receipt(job_id)
+    )
+
+
+@pages.get("/jobs/{id}/job.jdl", needs="getJobJDL")
+async def jdl(visit: Visit, job_id: int) -> Response:
+    return visit.download(f"job-{job_id}.jdl", (await visit.call("getJobJDL", id=job_id)).encode())
+
+
+@pages.get("/jobs/{id}/logs/{stream}", needs="getJobFile")
+async def log(visit: Visit, job_id: int, stream: str) -> Response:
+    if stream not in STREAMS:
+        raise NotFound(f"a job's logs are {' and '.join(STREAMS)}")
+    name = f"job-{job_id}-{stream}.txt"
+    if (await visit.call("getJobStatus", id=job_id))["Status"] not in FINAL:
+        return visit.download(name, (await visit.call("getJobLog", id=job_id, stream=stream))["data"])
+    file, size = await on_storage(visit.context.wms.outputs.open, visit.context.caller, job_id, stream)
+    return visit.download(name, Response.of_file(file, size).stream or b"", size)
+
+
+@pages.get("/jobs/{id}/logs/{stream}/next", needs="getJobLogPiece")
+async def log_piece(visit: Visit, job_id: int, stream: str) -> Response:
+    """For the page's script."""
+    place = {name: visit.query.number(name) for name in ("attempt", "offset")}
+    return Response(
+        msgspec.json.encode(await visit.call("getJobLogPiece", id=job_id, stream=stream, **place))
+    )
+
+
+@pages.get("/jobs/{id}/logs/{stream}/tail", needs="getJobLog")
+async def log_end(visit: Visit, job_id: int, stream: str) -> Response:
+    """Likewise, for a log that is too long to be followed from its start."""
+    ended = (await visit.call("getJobStatus", id=job_id))["Status"] in FINAL
+    return Response(
+        msgspec.json.encode({"text": (await log_tail(visit, job_id, stream)).text, "ended": ended})
+    )
+
+
+@pages.get("/data", needs="getData")
+async def data(visit: Visit) -> Response:
+    name = visit.query.get("name")
+    stream = await on_storage(visit.context.wms.catalogue.read, visit.context.caller, name)
+    return visit.download(posixpath.basename(name), stream)

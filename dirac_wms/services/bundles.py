@@ -1,0 +1,104 @@
+"""A job's or a whole campaign's output as one tar.gz file, laid out as `dirac-wms output` lays it out."""
+
+import io
+import itertools
+import json
+import tempfile
+import time
+from collections.abc import Generator, Iterator
+from pathlib import PurePosixPath
+from typing import IO, Any
+
+from dirac_wms.core.errors import Conflict
+from dirac_wms.core.identity import Caller
+from dirac_wms.core.limits import MB
+from dirac_wms.services.outputs import FileRecord, OutputRecord
+from dirac_wms.services.selection import Selection
+from dirac_wms.services.tar_writing import compressed, file_entry, folder_entry
+from dirac_wms.services.wms import Wms
+from dirac_wms.wire.sandbox import UNLIMITED, reading
+
+_LOG_NAMES = {"stdout": "std.out", "stderr": "std.err"}
+
+
+class Bundle:
+    """It holds one page of jobs and one chunk of a file at a time, however large the campaign is."""
+
+    def __init__(self, wms: Wms, caller: Caller) -> None:
+        self._wms = wms
+        self._caller = caller
+        self._time = time.time()
+
+    def output(self, job_id: int, subjobs: bool) -> Generator[bytes, None, None]:
+        return compressed(self._entries(Selection.parse(self._caller, [job_id]), subjobs))
+
+    def receipt(self, parent_id: int, merge_attempt: int = 0) -> Generator[bytes, None, None]:
+        """The JSON, a page at a time."""
+        gaps: dict[str, Any] = {"Subjobs": 0, "Events": 0, "Files": 0, "JobIDs": []}
+        page = self._wms.receipts.page(self._caller, parent_id)
+        attempt = merge_attempt or page["mergeAttempt"]
+        head = json.dumps({"JobID": parent_id, "MergeJobID": page["mergeJobID"], "MergeAttempt": attempt})
+        lead = f'{head[:-1]}, "Subjobs": [\n'
+        while page["mergeAttempt"] == attempt:
+            yield (lead + ",\n".join(map(json.dumps, page["items"]))).encode()
+            for gap in (line for line in page["items"] if not line["Merged"]):
+                gaps["Subjobs"] += 1
+                gaps["Events"] += gap.get("Events", 0)
+                gaps["Files"] += len(gap.get("InputData", ()))
+                gaps["JobIDs"].append(gap["JobID"])
+            if not page["next"]:
+                yield f'\n], "Gaps": {json.dumps(gaps)}}}\n'.encode()
+                return
+            page, lead = self._wms.receipts.page(self._caller, parent_id, page["next"]), ",\n"
+        raise Conflict(f"the merge of job {parent_id} was redone meanwhile")
+
+    def _entries(self, selection: Selection, subjobs: bool) -> Iterator[bytes]:
+        after = 0
+        while True:
+            page = self._wms.outputs.records(selection, subjobs, after)
+            for record in page.items:
+                yield from self._job(record)
+            if not (after := page.next):
+                return
+
+    def _job(self, record: OutputRecord) -> Iterator[bytes]:
+        folder = record["Folder"]
+        logs = {_log_name(file): file for file in record["Files"] if file["kind"] != "output"}
+        taken = set(logs)
+        for file in (file for file in record["Files"] if file["kind"] == "output"):
+            with self._open(record, file) as archive, reading(archive, UNLIMITED) as entries:
+                # The logs win over files of the same name.
+                for name, header, content in (entry for entry in entries if entry.name not in logs):
+                    if name.startswith("receipt."):
+                        taken.add(name.partition("/")[0])
+                    if header.isdir():
+                        yield folder_entry(f"{folder}/{name}", self._time)
+                    else:
+                        executable = bool(header.mode & 0o111)
+                        yield from file_entry(
+                            f"{folder}/{name}", header.size, content, executable, self._time
+                        )
+        for name, file in logs.items():
+            with self._open(record, file) as log:
+                yield from file_entry(f"{folder}/{name}", file["size"], log, time=self._time)
+        if record["Receipt"]:
+            names = itertools.chain(["receipt.json"], (f"receipt.{n}.json" for n in itertools.count(1)))
+            name = next(name for name in names if name not in taken)
+            # A header needs the size first.
+            with tempfile.SpooledTemporaryFile(MB) as spool:
+                size = sum(map(spool.write, self.receipt(record["Receipt"], record["Attempt"])))
+                spool.seek(0)
+                yield from file_entry(f"{folder}/{name}", size, spool, time=self._time)
+
+    def _open(self, record: OutputRecord, file: FileRecord) -> IO[bytes]:
+        if file["data"] is not None:
+            return io.BytesIO(file["data"])
+        return self._wms.outputs.open(self._caller, record["JobID"], file["kind"], record["Attempt"])[0]
+
+
+def _log_name(file: FileRecord) -> str:
+    """Its own, where that is a place inside the job's folder."""
+    path = PurePosixPath(file["name"])
+    if path.name in ("", ".."):
+        return _LOG_NAMES[file["kind"]]
+    return path.name if path.is_absolute() or ".." in path.parts else str(path)
