@@ -89,6 +89,7 @@ SECTIONS = {
         Command("agent", "daemons", "Start a site's agent"),
         Command("doctor", "doctor", "Try an agent's settings step by step, and say what fails"),
         Command("login", "access", "Save a server's address and your token"),
+        Command("completion", "completion", "Print a completion script for bash, zsh or fish"),
         Command("delegate", "delegate", "Store a credential for those of your jobs that ask for it"),
         Command("quota", "quota", "Show how much your sandboxes take"),
         Command("token create", "access", "Make a token"),
