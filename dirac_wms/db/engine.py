@@ -79,7 +79,7 @@ def sqlite_engine(url: sa.URL, connections: int, wal: bool) -> sa.Engine:
 
 def mysql_engine(url: sa.URL, connections: int, silence_seconds: int) -> sa.Engine:
     """The database ends a connection that says nothing for `silence_seconds`, and so frees its locks."""
-    from dirac_wms.db.mysql_driver import Connection  # a server on SQLite never loads the driver
+    from dirac_wms.db import mysql_choice  # a server on SQLite never loads the driver
 
     engine = sa.create_engine(
         url,
@@ -94,12 +94,12 @@ def mysql_engine(url: sa.URL, connections: int, silence_seconds: int) -> sa.Engi
             "read_timeout": 600,
             # In a zone with summer time, one hour of NOW() a year is ambiguous.
             "init_command": "SET time_zone = '+00:00', sql_mode = 'STRICT_ALL_TABLES',"
-            f" wait_timeout = {silence_seconds:d}",
+            f" group_concat_max_len = 1048576, wait_timeout = {silence_seconds:d}",
         },
     )
 
     @sa.event.listens_for(engine, "do_connect")
-    def connect(_dialect: object, _record: object, _values: object, options: dict[str, Any]) -> Connection:
-        return Connection(**options)
+    def connect(_dialect: object, _record: object, _values: object, options: dict[str, Any]) -> Any:
+        return mysql_choice.connect(options)
 
     return engine
