@@ -6,11 +6,11 @@ from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
 
 from dirac_wms.api.exchange import Exchange
-from dirac_wms.api.gate import Gate
+from dirac_wms.api.gate import Gate, Overloaded
 from dirac_wms.core.errors import NotAuthenticated
 from dirac_wms.core.identity import Caller, Role
 from dirac_wms.services.audit import Audit
-from dirac_wms.services.tokens import Tokens
+from dirac_wms.services.tokens import PILOT_PREFIX, Tokens
 
 T = TypeVar("T")
 
@@ -25,11 +25,20 @@ async def admit(tokens: Tokens, gate: Gate, exchange: Exchange) -> Caller:
     caller = tokens.remembered(token)
     if not caller:
         ticket = gate.admit_stranger(exchange.address, exchange.early_bytes)
+        if is_pilot := token.startswith(PILOT_PREFIX):
+            tokens.delays.begin(ticket)
         try:
             caller = await look_up(tokens, token)
         finally:
             ticket.give_back()
-    exchange.let_in(gate.admit(caller))
+            if is_pilot:
+                tokens.delays.end(ticket)
+    try:
+        exchange.let_in(gate.admit(caller))
+    except Overloaded:
+        if caller.pilot_id:
+            tokens.delays.miss(caller.pilot_id)
+        raise
     return caller
 
 

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from dirac_wms.core.errors import Unavailable
 from dirac_wms.core.urgency import mark_urgent
 from dirac_wms.services.calls import Call
+from dirac_wms.services.delays import HARMLESS
 from dirac_wms.services.matchmaker import MatchMaker
 from dirac_wms.services.notifications import News
 from dirac_wms.services.settings import ServerSettings
@@ -19,6 +20,8 @@ log = logging.getLogger(__name__)
 
 _BATCH_CALLS = 512
 _MAX_HOLD_SECONDS = 100
+# A pilot that hangs up sooner has something to report, and calls again at once.
+_GIVEN_UP_SECONDS = 1
 
 
 @dataclass(eq=False)
@@ -31,6 +34,7 @@ class _Entry:
 class SyncHub:
     def __init__(self, match_maker: MatchMaker, settings: ServerSettings) -> None:
         self._match_maker = match_maker
+        self._delays = match_maker.delays
         self._settings = settings
         # Its own thread, so that users' slow requests can't keep pilots waiting.
         self._thread = ThreadPoolExecutor(1, "sync", mark_urgent)
@@ -68,11 +72,15 @@ class SyncHub:
                 work_news, future = self._work_news, loop.create_future()
                 self._pending[future] = call
                 self._busy.set()
+                self._delays.begin(future)
                 try:
                     reply: SyncReply = await future
                 finally:
+                    waited = self._delays.end(future)
                     # While the database hangs, the calls that pilots have given up must not pile up.
                     self._pending.pop(future, None)
+                    if future.cancelled() and waited > _GIVEN_UP_SECONDS:
+                        self._delays.miss(call.pilot_id)
                 if _is_news(call, reply) or loop.time() >= deadline:
                     return reply
                 if work_news != self._work_news:
@@ -82,6 +90,20 @@ class SyncHub:
         finally:
             if self._entries.get(call.pilot_id) is entry:
                 del self._entries[call.pilot_id]
+
+    async def keep_time(self) -> None:
+        """While this loop is late, calls wait in their sockets, where nothing else can count them."""
+        delays = self._delays
+        while True:
+            delays.begin(self)
+            try:
+                await asyncio.sleep(min(HARMLESS * self._settings.lease_seconds / 2, 1))
+                if missed := delays.take_missed():
+                    await asyncio.to_thread(self._match_maker.excuse, missed)
+            except Exception:
+                log.exception("could not renew the leases of pilots that weren't heard")
+            finally:
+                delays.end(self)
 
     async def run(self) -> None:
         loop = asyncio.get_running_loop()

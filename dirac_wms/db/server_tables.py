@@ -14,6 +14,7 @@ servers = table(
     column("started_at", REAL),
     optional("expires_at", REAL),  # the lease on all its duties; none once it has left in good order
     column("bulletin", ID),  # the number of its last one
+    optional("delay_seconds", REAL),  # how long it has lately kept pilots' calls waiting
 )
 
 duty_holders = table("duty_holders", key("duty", NAME), column("server_id", HASH))

@@ -7,15 +7,24 @@ import sqlalchemy as sa
 
 from dirac_wms.core.errors import Unavailable
 from dirac_wms.db.database import Transaction
+from dirac_wms.db.server_tables import servers
 from dirac_wms.db.tables import counters, pilots
+from dirac_wms.services.delays import HARMLESS
 from dirac_wms.services.ledger import JobDb, Ledger, Source
 from dirac_wms.services.pilots import LOCK_PILOTS, UPDATE_PILOTS, lose_jobs_of
 from dirac_wms.services.resources import PilotState
+from dirac_wms.services.servers.division import Service
+from dirac_wms.services.servers.member import RENEWED_AFTER
 from dirac_wms.services.settings import ServerSettings
 
 _BATCH = 50
 _ALIVE = counters.c.name == "alive"
 _EXPIRING = sa.select(pilots.c.id).where(pilots.c.lease_expires_at < sa.bindparam("by")).order_by(pilots.c.id)
+_MATCH_MAKERS = sa.select(servers.c.expires_at, servers.c.delay_seconds).where(
+    servers.c.expires_at > sa.bindparam("since"), servers.c.services.contains(Service.MATCH_MAKER.value)
+)
+# However short its lease, a pilot may take this long to give a frozen server up and try the next.
+_FAILOVER_SECONDS = 10
 
 
 def excuse(db: JobDb, pilot_ids: Iterable[int], lease_seconds: float) -> None:
@@ -36,7 +45,10 @@ def excuse(db: JobDb, pilot_ids: Iterable[int], lease_seconds: float) -> None:
 
 
 class LeaseKeeper:
-    """Each pass leaves its time in the database. A long gap shows an outage, in which no pilot could call."""
+    """Each pass leaves its time in the database. A long gap shows an outage, in which no pilot could call.
+
+    While servers are only slow, leases run out later by as much as calls have had to wait.
+    """
 
     def __init__(self, db: JobDb, settings: ServerSettings) -> None:
         self._db = db
@@ -62,10 +74,9 @@ class LeaseKeeper:
             ids = [row.id for row in tx.rows_in(LOCK_PILOTS, ids) if row.lease_expires_at]
             tx.change_in(UPDATE_PILOTS, ids, lease_expires_at=renewed)
             return 0, 0
-        seen = [row.id for row in tx.rows(_EXPIRING.limit(_BATCH), by=tx.now)]
-        expired = [
-            row.id for row in tx.rows_in(LOCK_PILOTS, seen) if (row.lease_expires_at or tx.now) < tx.now
-        ]
+        by = tx.now - self._delay_seconds(tx)
+        seen = [row.id for row in tx.rows(_EXPIRING.limit(_BATCH), by=by)]
+        expired = [row.id for row in tx.rows_in(LOCK_PILOTS, seen) if (row.lease_expires_at or by) < by]
         if expired:
             reason = "The pilot stopped calling, and its lease ran out"
             values = {"state": PilotState.SILENT.value, "lease_expires_at": None, "reason": reason}
@@ -73,3 +84,13 @@ class LeaseKeeper:
             lose_jobs_of(ledger, dict.fromkeys(expired, reason), Source.LEASE_KEEPER, self._settings)
             ledger.news.capacity = True
         return len(seen), len(expired)
+
+    def _delay_seconds(self, tx: Transaction) -> float:
+        """The longest that any server may have kept a pilot waiting. A silent one may be sitting on calls."""
+        lease_seconds, duty_seconds = self._settings.lease_seconds, self._settings.duty_lease_seconds
+        delays = [self._db.delays.seconds(lease_seconds)]
+        since = tx.now - lease_seconds - _FAILOVER_SECONDS
+        for expires_at, delay_seconds in tx.rows(_MATCH_MAKERS, since=since) if tx.is_mysql else ():
+            silence = tx.now - (expires_at - (1 - RENEWED_AFTER) * duty_seconds)
+            delays.append((delay_seconds or 0) + (silence if silence > HARMLESS * lease_seconds else 0))
+        return max(delays)

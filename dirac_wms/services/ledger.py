@@ -14,6 +14,7 @@ from dirac_wms.db.database import FORCE_PRIMARY, KEYS, Database, LostRace, Trans
 from dirac_wms.db.tables import attempts, counters, history, jobs, queues, waits
 from dirac_wms.db.updates import update_each
 from dirac_wms.services.bookkeeping import Bookkeeper, Movement, site_of
+from dirac_wms.services.delays import Delays
 from dirac_wms.services.jobs import CHANGEABLE, Job, as_row, changeable_values
 from dirac_wms.services.meters import Meters
 from dirac_wms.services.notifications import News, Notifier
@@ -348,6 +349,7 @@ class JobDb:
         self.write = database.write
         self.notifier = notifier
         self.meters = Meters()
+        self.delays = Delays()
 
     def change(self, work: Callable[[Ledger], T]) -> T:
         def transact(tx: Transaction) -> tuple[T, Ledger]:

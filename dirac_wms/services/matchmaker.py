@@ -2,10 +2,9 @@
 
 import secrets
 import threading
-from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import sqlalchemy as sa
 
@@ -17,11 +16,12 @@ from dirac_wms.db.tables import attempts, ces, pilots
 from dirac_wms.db.updates import update_each
 from dirac_wms.services.aftermath import Aftermath
 from dirac_wms.services.assignments import Lease, assignment
-from dirac_wms.services.attempts import OPEN_ATTEMPTS, is_open, lose_attempts
+from dirac_wms.services.attempts import is_open, lose_attempts
 from dirac_wms.services.bookkeeping import Who
 from dirac_wms.services.calls import Call
 from dirac_wms.services.claims import claim
 from dirac_wms.services.descriptions import Descriptions
+from dirac_wms.services.holdings import Holding, read_holdings
 from dirac_wms.services.idlers import Idler, Idlers
 from dirac_wms.services.jobs import Job
 from dirac_wms.services.leases import excuse
@@ -81,6 +81,7 @@ class MatchMaker:
         self._preemption = preemption
         self._aftermath = aftermath
         self._db = db
+        self.delays = db.delays
         self._descriptions = descriptions
         self._queues = queues
         self._filter = match
@@ -98,9 +99,13 @@ class MatchMaker:
             try:
                 answers = self._db.change(lambda ledger: self._transact(ledger, calls))
             except Unavailable:
-                excuse(self._db, (call.pilot_id for call in calls), self._settings.lease_seconds)
+                self.excuse(call.pilot_id for call in calls)
                 raise
         return [answer.error or self._reply(answer) for answer in answers]
+
+    def excuse(self, pilot_ids: Iterable[int]) -> None:
+        """For pilots who called and weren't heard. Any thread may call it at any time."""
+        excuse(self._db, pilot_ids, self._settings.lease_seconds)
 
     def would_get_jobs(self, held: Sequence[Call]) -> list[Call]:
         """Which held calls are worth running again. It changes nothing, so idle pilots cost no commit."""
@@ -154,16 +159,14 @@ class MatchMaker:
         self._filter.refresh(tx)
         self._idlers.forget({call.pilot_id for call in calls}, tx.now)
         welcome = [answer for answer in answers if not answer.error]
-        held = defaultdict(list)
-        for row in tx.rows_in(OPEN_ATTEMPTS, list({answer.call.pilot_id for answer in welcome})):
-            held[row.holder_id].append(row)
+        holdings = read_holdings(tx, [answer.call for answer in welcome])
         reports = [(answer.call.pilot_id, report) for answer in welcome for report in answer.call.reports]
         ids = {report.id[0] for _, report in reports}
         for answer in welcome:
-            call = answer.call
-            ids.update(row[1] for row in held[call.pilot_id] if call.leaving or row[1:3] not in call.holding)
+            call, held = answer.call, holdings[answer.call.pilot_id].rows
+            ids.update(row[1] for row in held if call.leaving or row[1:3] not in call.holding)
             ids.update(self._live.jobs_to_lock(call))
-            ids.update(self._preemption.jobs_to_lock(ledger, call, held[call.pilot_id]))
+            ids.update(self._preemption.jobs_to_lock(ledger, call, held))
         locked = ledger.lock(ids)
         if reports:
             senders = {
@@ -179,7 +182,7 @@ class MatchMaker:
                     ledger.charge(unstarted.pop(report.id), max(report.usage[1], 0.0))
         for answer in welcome:
             if answer.current:
-                self._reconcile(ledger, answer, held[answer.call.pilot_id], locked)
+                self._reconcile(ledger, answer, holdings[answer.call.pilot_id], locked)
         ended = {job.id for job in locked.values() if job.state not in LEASED}
         self._match(ledger, [answer for answer in welcome if answer.offer], ended)
         # What a limit kept back may now go to a pilot whose call is held.
@@ -217,9 +220,9 @@ class MatchMaker:
                 ledger.news.capacity = True
         update_each(tx, pilots, ("sequence", "lease_expires_at"), renewals)
 
-    def _reconcile(self, ledger: Ledger, answer: _Answer, held: list[Any], locked: dict[int, Job]) -> None:
+    def _reconcile(self, ledger: Ledger, answer: _Answer, holding: Holding, locked: dict[int, Job]) -> None:
         """Compares what the pilot holds with what is open for it."""
-        call = answer.call
+        call, held = answer.call, holding.rows
         if call.leaving:
             left = [(locked[row.job_id], row.number) for row in held]
             lose_attempts(ledger, left, f"The pilot left: {call.leaving}", Source.PILOT, self._settings)
@@ -229,7 +232,7 @@ class MatchMaker:
         held = [row for row in held if row[1] not in locked or is_open(locked[row[1]], row[2])]
         ended = {report.id for report in call.reports if report.event == "ended"}
         answered = {report.id for report in call.reports if report.event == "log"}
-        answer.stop = sorted(call.holding - {row[1:3] for row in held} - ended)
+        answer.stop = sorted(call.holding - holding.quiet - {row[1:3] for row in held} - ended)
         answer.peek = [row[1:3] for row in held if row.peek and row[1:3] in call.holding - answered]
         answer.live = self._live.exchange(ledger, call, held, locked)
         answer.offer = self._offer(call)

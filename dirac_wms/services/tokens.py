@@ -72,6 +72,7 @@ def _is_jwt(token: str) -> bool:
 class Tokens:
     def __init__(self, db: JobDb, settings: ServerSettings) -> None:
         self._db = db
+        self.delays = db.delays
         self._cache: Cache[str, tuple[Caller, float]] = Cache(50_000)
         db.notifier.subscribe(self._hear)
         self.sign_on: SignOn | None = None

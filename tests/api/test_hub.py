@@ -1,4 +1,5 @@
 import asyncio
+from types import SimpleNamespace
 
 from dirac_wms.api.hub import SyncHub
 from dirac_wms.services.notifications import News
@@ -7,7 +8,7 @@ from dirac_wms.services.settings import ServerSettings
 
 def test_news_that_comes_just_as_the_server_stops_doesnt_keep_it_running():
     async def stop_amid_news(turns):
-        hub = SyncHub(None, ServerSettings())
+        hub = SyncHub(SimpleNamespace(delays=None), ServerSettings())
         task = asyncio.create_task(hub.run())
         for _ in range(3):
             await asyncio.sleep(0)

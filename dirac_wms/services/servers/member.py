@@ -1,5 +1,6 @@
 """One server among those of a MySQL database: its lease, and the duties that it holds under it."""
 
+import contextlib
 import logging
 import secrets
 import threading
@@ -14,6 +15,7 @@ from dirac_wms.db.database import KEYS, Transaction
 from dirac_wms.db.server_tables import bulletins, duty_holders, servers
 from dirac_wms.db.tables import counters
 from dirac_wms.services.bookkeeping import replace_rows
+from dirac_wms.services.delays import HARMLESS
 from dirac_wms.services.duties import Duty
 from dirac_wms.services.ledger import JobDb
 from dirac_wms.services.servers.division import Services
@@ -22,6 +24,8 @@ from dirac_wms.services.settings import ServerSettings
 
 log = logging.getLogger(__name__)
 
+# The part of its lease after which a server renews it.
+RENEWED_AFTER = 0.25
 _POLL_SECONDS = 0.2
 # However much happens, a server writes no more than one bulletin in this time.
 _REST_SECONDS = 0.05
@@ -43,6 +47,8 @@ class Member:
         self._db = db
         self._services = Services(settings.services)
         self._lease_seconds = settings.duty_lease_seconds
+        self._pilot_lease_seconds = settings.lease_seconds
+        self._told_delay = 0.0
         self._duties = [duty for duty in duties if not duty.everywhere]
         self._wanted = {duty.name for duty in self._duties if self._services.include_duty(duty.name)}
         self._held: set[str] = set()
@@ -77,7 +83,8 @@ class Member:
         for duty in self._duties:
             duty.permit(0)
         self._db.notifier.subscribe(self._relay.hear)
-        self.run_once()
+        with contextlib.suppress(Unavailable):  # it has joined, and its thread does the rest
+            self.run_once()
         return earlier
 
     @property
@@ -99,11 +106,14 @@ class Member:
     def run_once(self) -> None:
         rows, now = self._relay.exchange()
         up = {row.id for row in rows if (row.expires_at or 0) > now}
-        if now >= self._renew_at or up != self._known:
+        delay = self._db.delays.seconds(self._pilot_lease_seconds)
+        delay_is_news = abs(delay - self._told_delay) > HARMLESS * self._pilot_lease_seconds
+        if now >= self._renew_at or up != self._known or delay_is_news:
             # Counted from before the database's own reading, so it ends here first.
             until = time.monotonic() + self._lease_seconds
             held = self._db.write(self._renew)
-            self._renew_at, self._known = now + self._lease_seconds / 4, up
+            self._renew_at, self._known = now + self._lease_seconds * RENEWED_AFTER, up
+            self._told_delay = delay
             for duty in self._duties:
                 duty.permit(until if duty.name in held else 0)
             if held != self._held and len(rows) > 1:
@@ -111,9 +121,12 @@ class Member:
             self._held = held
 
     def _extend(self, tx: Transaction) -> None:
-        expires_at = tx.now + self._lease_seconds
-        if not tx.execute(_RENEW, server=self.id, expires_at=expires_at).rowcount:
-            tx.execute(servers.insert(), expires_at=expires_at, **self._row)
+        values = {
+            "expires_at": tx.now + self._lease_seconds,
+            "delay_seconds": self._db.delays.seconds(self._pilot_lease_seconds),
+        }
+        if not tx.execute(_RENEW, server=self.id, **values).rowcount:
+            tx.execute(servers.insert(), **values, **self._row)
 
     def _renew(self, tx: Transaction) -> set[str]:
         tx.execute(_TURN)
