@@ -19,6 +19,8 @@ CHUNK_ROWS = 2000
 SERVER_SILENCE_SECONDS = 60
 _TRIES = 8
 _LOCK_WAIT_TIMEOUT, _DEADLOCK, _DUPLICATE_KEY = 1205, 1213, 1062
+# To PyMySQL the errors of MySQL's files, as on a full disk, are internal ones.
+_OUTAGES = (sa.exc.OperationalError, sa.exc.InterfaceError, sa.exc.InternalError)
 _MYSQL_NOW = sa.text("SELECT UNIX_TIMESTAMP(NOW(6))")
 
 
@@ -158,7 +160,7 @@ class Database:
             except sa.exc.DBAPIError as error:
                 # A commit whose answer was lost may have happened, so only the caller can repeat it.
                 if not (_is_race(error) or (error.connection_invalidated and not committing and not tried)):
-                    if isinstance(error, sa.exc.OperationalError | sa.exc.InterfaceError):
+                    if error.connection_invalidated or isinstance(error, _OUTAGES):
                         raise Unavailable(f"the database is not available: {error.orig}") from error
                     raise
             time.sleep(random.uniform(0, 0.004 * 2**tried))

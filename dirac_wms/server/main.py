@@ -8,9 +8,10 @@ import logging
 import os
 import resource
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 from twisted.internet import asyncioreactor
 from twisted.logger import STDLibLogObserver, globalLogBeginner
@@ -21,7 +22,8 @@ from dirac_wms.core.settings import MAX_BYTES, parse_settings
 from dirac_wms.server.keys import credential_key
 from dirac_wms.server.listener import Listener
 from dirac_wms.server.listener import listen as open_port
-from dirac_wms.server.sharing import membership
+from dirac_wms.server.outages import wait_out
+from dirac_wms.server.sharing import Insist, membership
 from dirac_wms.server.state import claim_folder, claim_sqlite, turn_at, write_private
 from dirac_wms.server.stores import open_job_db, open_provenance_db, open_store
 from dirac_wms.services.servers.division import Services
@@ -40,6 +42,14 @@ DEFAULT_LISTEN = "127.0.0.1:8642"
 _OWN_THREADS = 8
 
 
+class _Parts(NamedTuple):
+    wms: Wms
+    listener: Listener
+    plain: Listener | None
+    identity: "Identity | None"
+    endpoint: Endpoint
+
+
 def serve(
     state: Path,
     listen: str = DEFAULT_LISTEN,
@@ -48,15 +58,39 @@ def serve(
     overrides: Sequence[str] = (),
     on_ready: Callable[[Endpoint], None] = lambda endpoint: None,
     on_settings: Callable[[ServerSettings], None] = lambda settings: None,
+    waits_out_outages: bool = False,
 ) -> None:
     """Blocks the main thread. `on_ready` gets the operator's endpoint once the server listens."""
     settings = load_settings(config, overrides)
     on_settings(settings)
     if settings.jabber:
         settings.jabber.check()
-    services = Services(settings.services)
+    Services(settings.services)  # a wrong name is refused before anything is made
     state = state.absolute()
-    with claim_folder(state), contextlib.ExitStack() as stack:
+    # At a first start somebody is watching, and a database that doesn't answer is most likely a wrong URL.
+    insist: Insist = partial(
+        wait_out, is_wanted=lambda: waits_out_outages and (state / "operator.token").exists()
+    )
+    with contextlib.ExitStack() as stack:
+        insist(lambda: stack.enter_context(claim_folder(state)))
+        parts = insist(lambda: stack.enter_context(_opened(state, listen, database_url, settings, insist)))
+
+        def announce() -> None:
+            _publish(state, parts.endpoint)
+            on_ready(parts.endpoint)
+
+        for duty in parts.wms.duties:
+            stack.callback(duty.stop)
+        _tune_process()
+        _run(parts, announce)
+
+
+@contextlib.contextmanager
+def _opened(
+    state: Path, listen: str, database_url: str | None, settings: ServerSettings, insist: Insist
+) -> Iterator[_Parts]:
+    """A failure closes the port again, so that callers turn to another server while this one waits."""
+    with contextlib.ExitStack() as stack:
         listener = open_port(listen or DEFAULT_LISTEN)
         stack.callback(listener.socket.close)
         plain = open_port(settings.files_listen, "files_listen") if settings.files_listen else None
@@ -69,7 +103,7 @@ def serve(
         database = open_job_db(database_url or settings.database_url, state)
         stack.callback(database.close)
         if database.url.get_backend_name() == "sqlite":
-            if not services.are_all:
+            if not Services(settings.services).are_all:
                 raise BadInput("services: a server on SQLite is the only one, so it must run them all")
             stack.enter_context(claim_sqlite(Path(database.url.database or "").resolve()))
         paired = None if settings.ignore_lost_archive else database
@@ -79,28 +113,19 @@ def serve(
         store = open_store(state, elements, settings)
         wms = Wms(database, store, elements, settings, archive, key)
         wms.pilot_files.url = files_url
+        url = listener.url(secure=identity is not None)
         try:
             endpoint = Endpoint(
-                settings.public_url or listener.url(secure=identity is not None),
+                settings.public_url or url,
                 _operator_token(state, wms),
                 _public_fingerprint(identity, settings),
             )
         except ValueError as error:
             raise BadInput(str(error)) from None
-
-        def announce() -> None:
-            _publish(state, endpoint)
-            on_ready(endpoint)
-
         if wms.member:
-            url = listener.url(secure=identity is not None)
-            stack.enter_context(
-                membership(wms.member, state, url, settings, archive, key, endpoint.fingerprint)
-            )
-        for duty in wms.duties:
-            stack.callback(duty.stop)
-        _tune_process()
-        _run(wms, listener, plain, identity, endpoint, announce)
+            pin = endpoint.fingerprint
+            stack.enter_context(membership(wms.member, state, url, settings, archive, key, pin, insist))
+        yield _Parts(wms, listener, plain, identity, endpoint)
 
 
 def load_settings(config: Path | None, overrides: Sequence[str]) -> ServerSettings:
@@ -180,14 +205,8 @@ def _tune_process() -> None:
     logging.getLogger("twisted").setLevel(logging.WARNING)
 
 
-def _run(
-    wms: Wms,
-    listener: Listener,
-    plain: Listener | None,
-    identity: "Identity | None",
-    endpoint: Endpoint,
-    announce: Callable[[], None],
-) -> None:
+def _run(parts: _Parts, announce: Callable[[], None]) -> None:
+    wms, listener, plain, identity, endpoint = parts
     loop = asyncio.new_event_loop()
     asyncio.set_event_loop(loop)
     asyncioreactor.install(loop)
@@ -218,7 +237,7 @@ def _run(
         files = HttpFactory(connections, lambda channel: Exchange(channel, routes.handle_plain))
         reactor.adoptStreamPort(plain.socket.fileno(), plain.socket.family, files)
     connections.watch(loop)
-    tasks = {loop.create_task(routes.hub.run())}
+    tasks = {loop.create_task(routes.hub.run()), loop.create_task(routes.hub.keep_time())}
     if wms.settings.jabber:
         from dirac_wms.server.jabber import Bridge
 

@@ -4,7 +4,7 @@ import contextlib
 import hmac
 import logging
 import socket
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +18,9 @@ from dirac_wms.services.servers.member import Member
 from dirac_wms.services.settings import ServerSettings
 
 log = logging.getLogger(__name__)
+
+# Repeats what it is given through an outage.
+Insist = Callable[[Callable[[], Any]], Any]
 
 _SAME_FOLDER = "give every server the same `shared_folder`, on a file system that all of them mount"
 _SANDBOXES, _DATA, _PROVENANCE = "sandbox store", "storage element `server`", "Provenance DB"
@@ -41,7 +44,14 @@ class Setup(msgspec.Struct):
 
 @contextlib.contextmanager
 def membership(
-    member: Member, state: Path, url: str, settings: ServerSettings, archive: Database, key: bytes, pin: str
+    member: Member,
+    state: Path,
+    url: str,
+    settings: ServerSettings,
+    archive: Database,
+    key: bytes,
+    pin: str,
+    insist: Insist = lambda attempt: attempt(),
 ) -> Iterator[None]:
     """`pin` is the fingerprint that clients know this server by, if any."""
     shared = settings.shared_path(state)
@@ -70,7 +80,8 @@ def membership(
     try:
         marks = {name: _leave_mark(folder, member.id) for name, folder in folders.items()}
         setup = Setup(values, {name: stamp for name, stamp in marks.items() if stamp})
-        gone = member.join(_place(state), url, msgspec.json.encode(setup).decode(), admit)
+        # A join whose answer was lost may stand. Others would be refused if its marks went meanwhile.
+        gone = insist(lambda: member.join(_place(state), url, msgspec.json.encode(setup).decode(), admit))
     finally:
         for path in (_mark(folder, server_id) for folder in folders.values() for server_id in gone):
             with contextlib.suppress(OSError):

@@ -30,7 +30,11 @@ def database_url(given: str, state: Path, file_name: str) -> str:
 def open_job_db(url: str, state: Path) -> Database:
     database = Database(database_url(url, state, "jobs.db"), silence_seconds=SERVER_SILENCE_SECONDS)
     logging.getLogger("alembic").setLevel(logging.WARNING)
-    migrations.upgrade(database)
+    try:
+        migrations.upgrade(database)
+    except BaseException:
+        database.close()
+        raise
     return database
 
 

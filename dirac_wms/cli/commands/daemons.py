@@ -65,7 +65,9 @@ def serve(line: CommandLine) -> int:
     if signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:
         # An exception raised inside the reactor would only be logged, whereas TERM stops it in good order.
         signal.signal(signal.SIGHUP, lambda *_: signal.raise_signal(signal.SIGTERM))
-    server.serve(args.state, args.listen, args.db, args.config, args.set, announce, choose_log)
+    server.serve(
+        args.state, args.listen, args.db, args.config, args.set, announce, choose_log, waits_out_outages=True
+    )
     return OK
 
 

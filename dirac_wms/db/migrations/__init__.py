@@ -40,7 +40,8 @@ def _upgrade(tx: Transaction, scripts: Path) -> None:
             command.upgrade(config, "head")
         tx.connection.commit()
     finally:
-        if tx.is_mysql:
+        # A lost connection has let go of it, and would raise another error in place of that one.
+        if tx.is_mysql and not tx.connection.invalidated:
             tx.execute(_UNLOCK)
 
 
