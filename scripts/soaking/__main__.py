@@ -5,6 +5,7 @@ import contextlib
 import os
 import shutil
 import sys
+import tempfile
 import threading
 import time
 import traceback
@@ -98,12 +99,16 @@ class Soak:
         checker = Checker(EVIDENCE, *self._grid.urls)
         logs = {daemon: daemon.log.read_text(errors="replace") for daemon in self._grid.daemons}
         _table("Faults caused while work remained", self._caused)
+        for daemon in logs:
+            daemon.look()
         _table(
-            "Exits that followed from them", {daemon.name: daemon.exits for daemon in logs if daemon.exits}
+            "Exits that nobody asked for", {daemon.name: len(daemon.exits) for daemon in logs if daemon.exits}
         )
         _table("Tracebacks", {d.name: n for d, log in logs.items() if (n := log.count("\nTraceback "))})
         _table("Work", checker.figures())
-        verdicts = checker.verdicts()
+        # MariaDB may stop on a full disk, which is one more outage for the rest to wait out.
+        exits = [text for daemon in logs if daemon is not self._grid.mariadb for text in daemon.exits]
+        verdicts = checker.verdicts() | {"no server or agent exited by itself": exits}
         print()
         for claim, findings in verdicts.items():
             print(f"{'FAILS' if findings else 'holds'}: {claim}", *findings, sep="\n    ")
@@ -162,6 +167,11 @@ def leave(code: int, keep: Path | None) -> None:
     if code != _PASSED and not keep:
         for log in sorted(TOP.glob("*.log")):
             print(f"--- {log.name}\n{log.read_text(errors='replace')[-1500:]}", file=sys.stderr)
+        with contextlib.suppress(OSError):
+            folder = tempfile.mkdtemp(prefix="soak-logs-")
+            print(f"The whole logs are in {folder}")
+            for log in TOP.glob("*.log"):
+                shutil.copy(log, folder)
     if keep:
         with contextlib.suppress(shutil.Error):  # sockets, and files that go meanwhile
             shutil.copytree(TOP, keep, symlinks=True)

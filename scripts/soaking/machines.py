@@ -15,6 +15,7 @@ T = TypeVar("T")
 
 TOP = Path("/run/soak")
 HUB = "10.77.0.1"
+_LAST_LINES = 12
 # Each process dies with the one before it, and the kernel then ends all that live in the namespace.
 # The shell is its first process, since that one has to reap orphans.
 _ENCLOSURE = [
@@ -112,7 +113,7 @@ class Daemon:
 
     def __init__(self, name: str, words: Sequence[object], env: Mapping[str, str]) -> None:
         self.name, self.log = name, TOP / f"{name}.log"
-        self.exits = 0  # that the soak didn't cause
+        self.exits: list[str] = []  # those that the soak didn't cause, each with the end of the log
         self._words, self._env = list(map(str, words)), env
         self._steering = threading.Lock()
         self._start()
@@ -126,7 +127,7 @@ class Daemon:
     def killed(self) -> Iterator[bool]:
         """Gives whether it was alive."""
         with self._steering:
-            was_alive = self._process.poll() is None
+            was_alive = not self._note_exit()
             self._process.kill()
             self._process.wait()
             try:
@@ -137,8 +138,24 @@ class Daemon:
     def stop(self) -> None:
         """For good."""
         self._steering.acquire()
+        self._note_exit()
         self._process.terminate()
         self._process.wait()
+
+    def look(self) -> None:
+        """Starts it again if it has exited. One that is killed or stopped is left alone."""
+        if self._steering.acquire(blocking=False):
+            try:
+                if self._note_exit():
+                    self._start()
+            finally:
+                self._steering.release()
+
+    def _note_exit(self) -> bool:
+        if (code := self._process.poll()) is not None:
+            last_lines = self.log.read_text(errors="replace").splitlines()[-_LAST_LINES:]
+            self.exits.append("\n      ".join([f"{self.name} exited with {code}:", *last_lines]))
+        return code is not None
 
     def _start(self) -> None:
         with self.log.open("ab") as log:
@@ -155,7 +172,4 @@ class Daemon:
     def _supervise(self) -> None:
         while True:
             time.sleep(1)
-            with self._steering:
-                if self._process.poll() is not None:
-                    self.exits += 1
-                    self._start()
+            self.look()
