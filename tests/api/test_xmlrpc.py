@@ -1,8 +1,11 @@
 import io
 import tarfile
 import xmlrpc.client
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+
+from tests.support.cluster import until
 
 pytestmark = pytest.mark.e2e
 
@@ -67,3 +70,20 @@ def test_a_refusal_is_a_fault_that_names_the_cause(server, call, code, words):
 def test_a_broken_call_and_entities_are_refused(server, body):
     with pytest.raises(xmlrpc.client.Fault, match="can't be read"):
         xmlrpc.client.loads(server.request("POST", "/RPC2", body, server.operator)[1])
+
+
+def test_revoking_a_token_ends_its_held_call(server):
+    def is_held():
+        """Beside the agent's call and this request."""
+        return b'dirac_wms_requests_open{callers="users"} 3' in server.request("GET", "/metrics")[1]
+
+    token = server.token("eve")
+    job = server.call(token, "submitJob", jdl='Executable = "/bin/true"; Site = "nowhere";')
+    with ThreadPoolExecutor(1) as pool:
+        held = pool.submit(server.proxy(token).waitJobs, [job], "", 50)
+        until(is_held, "the call to be held")
+        server.call(
+            server.operator, "revokeToken", id=server.call(server.operator, "listTokens")[-1]["TokenID"]
+        )
+        with pytest.raises(xmlrpc.client.Fault, match="revoked"):
+            held.result()

@@ -3,21 +3,16 @@
 import hashlib
 import os
 import signal
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from dirac_wms.client import Client, live
-from dirac_wms.wire.endpoint import Endpoint
 from dirac_wms.wire.errors import Refused
-from dirac_wms.wire.transport import Connection
 from tests.support.cluster import until
-from tests.support.farm import Farm
+from tests.support.farm import Farm, Pilot
 from tests.support.proxies import reverse_proxy
 
 pytestmark = [pytest.mark.e2e, pytest.mark.server, pytest.mark.xdist_group("farm")]
-# A call is held for less time than the servers' own polling takes, so only the other's news can end it.
-HOLD_SECONDS = 50
 
 
 @pytest.fixture(scope="module")
@@ -47,37 +42,6 @@ def by_duties(farm):
 
     url = until(holder, "a server to take the duties")
     return sorted(farm.servers.values(), key=lambda server: server.url != url)
-
-
-class Pilot:
-    """Holds a call on one server while the test acts on another."""
-
-    def __init__(self, client, site):
-        shape = {"name": "ce", "cores": 1, "memory_mb": 1000}
-        client.session.call("pollDemand", site=site, ces=[shape])
-        made, own = client.session.call("createPilot", site=site, ce="ce"), client.session.connection.endpoint
-        self.connection = Connection(Endpoint(own.url, made["token"], own.fingerprint), 2 * HOLD_SECONDS)
-        self.client, self.id, self.sequence, self.holding = client, made["id"], 0, []
-        self.room = {"cores": 1, "memory_mb": 1000, "disk_mb": 1000, "gpus": 0}
-
-    def sync(self, **more):
-        self.sequence += 1
-        node = {"host": f"call-{self.sequence}", "total": self.room, "attributes": {}}
-        fixed = {"protocol": 1, "sequence": self.sequence, "holding": self.holding, "reports": []}
-        return self.connection.call("sync", {**fixed, "node": node, **more})
-
-    def hears_of(self, action, watcher, **more):
-        def is_held():
-            (record,) = watcher.session.call("listPilots", ids=[self.id])
-            return f"call-{expected}" in record.values()
-
-        expected = self.sequence + 1
-        with ThreadPoolExecutor(1) as pool:
-            reply = pool.submit(self.sync, wait_seconds=HOLD_SECONDS, **more)
-            until(lambda: is_held() or reply.done(), "the call to be held")
-            assert not reply.done(), reply.result()
-            action()
-            return reply.result()
 
 
 def test_what_is_done_on_one_server_reaches_a_call_that_is_held_on_the_other(farm):
@@ -125,7 +89,7 @@ def gated_job(farm, site, name, megabytes):
 def test_work_goes_on_when_the_server_with_the_duties_is_killed(farm, way, request):
     holder, other = by_duties(farm)
     if way != "urls":
-        proxy = reverse_proxy(way, farm)
+        proxy = reverse_proxy(way, farm.folder, [server.endpoint.port for server in farm.servers.values()])
         url, fingerprint = proxy.__enter__()
         request.addfinalizer(lambda: proxy.__exit__(None, None, None))
         farm.use(url, fingerprint=fingerprint)

@@ -3,9 +3,10 @@
 import signal
 
 import pytest
+import sqlalchemy as sa
 
 from tests.support.cluster import Cluster, is_alive, setting, until
-from tests.support.farm import Farm
+from tests.support.farm import Farm, Pilot
 from tests.support.prosody import Person, Prosody, password
 from tests.support.services import TRUE
 
@@ -30,11 +31,29 @@ def start_agent(cluster, prosody):
 
 
 def await_presence(cluster, presence):
-    until(lambda: [site["Presence"] for site in cluster.client.sites()] == [presence], f"{presence}")
+    until(
+        lambda: [site["Presence"] for site in cluster.client.sites() if site["Presence"]] == [presence],
+        f"{presence}",
+    )
 
 
 def as_ana(cluster):
     return {"DIRAC_WMS_TOKEN": cluster.client.create_token("ana")}
+
+
+def check_that_a_kill_crosses_by_jabber_alone(farm, a, b):
+    """From here on the database's bulletins are blank. A held call that hears nothing ends with no `stop`."""
+    with sa.create_engine(farm.database_url, poolclass=sa.NullPool).begin() as database:
+        database.exec_driver_sql(
+            "CREATE TRIGGER blank BEFORE INSERT ON bulletins FOR EACH ROW SET NEW.news = '{}'"
+        )
+    with a.client() as user, b.client() as agent:
+        pilot = Pilot(agent, "far")
+        job = user.session.call("submitJob", jdl=TRUE + 'Site = "far";')
+        until(lambda: pilot.sync(free=pilot.room, wait_seconds=1)["jobs"], "the job")
+        pilot.holding = [[job, 1]]
+        assert pilot.hears_of(lambda: user.kill(job), user)["stop"] == [[job, 1]]
+        pilot.connection.close()
 
 
 def test_two_servers_act_as_one(prosody, mariadb, tmp_path):
@@ -46,6 +65,7 @@ def test_two_servers_act_as_one(prosody, mariadb, tmp_path):
         farm.use(a.url)
         await_presence(farm, "online")
         assert "online" in farm.cli("sites").stdout
+        check_that_a_kill_crosses_by_jabber_alone(farm, a, b)
         with Person(prosody, "ana") as ana, Person(prosody, "bob") as bob, Person(prosody, "eve") as eve:
             script = farm.script_job(f"echo $$ > {farm.work}/pid; exec sleep 1000", NOTIFY)
             job = farm.submit(script, env=as_ana(farm))

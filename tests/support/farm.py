@@ -6,10 +6,15 @@ farm.use(a.url, b.url)  # from here on, as a Cluster
 """
 
 import signal
+from concurrent.futures import ThreadPoolExecutor
 
 from dirac_wms.client import Client
 from dirac_wms.wire.endpoint import Endpoint
+from dirac_wms.wire.transport import Connection
 from tests.support.cluster import PATIENCE_SECONDS, Cluster, until
+
+# A call is held for less time than the servers' own polling takes, so only the other's news can end it.
+HOLD_SECONDS = 50
 
 
 class Server:
@@ -72,3 +77,34 @@ class Farm(Cluster):
             "DIRAC_WMS_TOKEN": self.endpoint.token,
             "DIRAC_WMS_FINGERPRINT": self.endpoint.fingerprint,
         }
+
+
+class Pilot:
+    """Holds a call on one server while the test acts on another."""
+
+    def __init__(self, client, site):
+        shape = {"name": "ce", "cores": 1, "memory_mb": 1000}
+        client.session.call("pollDemand", site=site, ces=[shape])
+        made, own = client.session.call("createPilot", site=site, ce="ce"), client.session.connection.endpoint
+        self.connection = Connection(Endpoint(own.url, made["token"], own.fingerprint), 2 * HOLD_SECONDS)
+        self.client, self.id, self.sequence, self.holding = client, made["id"], 0, []
+        self.room = {"cores": 1, "memory_mb": 1000, "disk_mb": 1000, "gpus": 0}
+
+    def sync(self, **more):
+        self.sequence += 1
+        node = {"host": f"call-{self.sequence}", "total": self.room, "attributes": {}}
+        fixed = {"protocol": 1, "sequence": self.sequence, "holding": self.holding, "reports": []}
+        return self.connection.call("sync", {**fixed, "node": node, **more})
+
+    def hears_of(self, action, watcher, **more):
+        def is_held():
+            (record,) = watcher.session.call("listPilots", ids=[self.id])
+            return f"call-{expected}" in record.values()
+
+        expected = self.sequence + 1
+        with ThreadPoolExecutor(1) as pool:
+            reply = pool.submit(self.sync, wait_seconds=HOLD_SECONDS, **more)
+            until(lambda: is_held() or reply.done(), "the call to be held")
+            assert not reply.done(), reply.result()
+            action()
+            return reply.result()

@@ -23,17 +23,21 @@ http {{
 
 
 @contextlib.contextmanager
-def reverse_proxy(kind, farm):
-    """Yields its URL and its certificate's fingerprint. Only the example's addresses and files change."""
-    folder, port = farm.folder / kind, free_port()
+def reverse_proxy(kind, top, ports, more_changes=None):
+    """Yields its URL and its certificate's fingerprint. Only the example's addresses and files change.
+
+    The two servers' certificate is in `top`/shared.
+    """
+    folder, port = top / kind, free_port()
     folder.mkdir()
     certificate = Certificate(folder / "proxy.pem")
-    first, second = (server.endpoint.port for server in farm.servers.values())
+    first, second = ports
     changes = {
         "wms1.example.org:8642": f"127.0.0.1:{first}",
         "wms2.example.org:8642": f"127.0.0.1:{second}",
         "/etc/dirac-wms/": f"{folder}/",
-        "/shared/dirac-wms/": f"{farm.folder}/shared/",
+        "/shared/dirac-wms/": f"{top}/shared/",
+        **(more_changes or {}),
     }
     words = {"haproxy": _haproxy, "nginx": _nginx}[kind](folder, port, changes)
     with (folder / "proxy.log").open("wb") as log:
