@@ -112,6 +112,9 @@ class Client(DataCalls, SiteCalls):
             raise BadInput("a Job has its args and its dialect already: give them to Job.from_file")
         return submit_job(self, path, request_id, hold)
 
+    def _admit(self, text: str, dialect: str) -> None:
+        """Sees a Job's JDL before it is submitted, and may refuse it."""
+
     def job(self, job: int) -> JobHandle:
         """The handle of any job that the caller may see, archived or not."""
         from dirac_wms.client.handle import JobHandle

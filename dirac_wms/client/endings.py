@@ -27,7 +27,7 @@ def endings(client: Client, parent: int, deadline: float) -> Iterator[JobRecord]
     """
     subscription = Subscription(client, parent, until_final=True)
     ended = {r["JobID"]: r for r in subjob_records(client, parent) if r["Status"] in FINAL}
-    pages, backlog = subscription.pages(deadline), list[Event]()
+    pages, backlog = subscription._pages(deadline), list[Event]()
     for events, is_present in pages:
         backlog += events
         if is_present:

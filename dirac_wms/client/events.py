@@ -59,12 +59,12 @@ class Subscription:
             self.cursor = self._ask(0, math.inf)["cursor"]
 
     def __iter__(self) -> Iterator[Event]:
-        for events, _ in self.pages():
+        for events, _ in self._pages():
             for event in events:
                 self.cursor = event["Cursor"]
                 yield event
 
-    def pages(self, deadline: float = math.inf) -> Iterator[tuple[list[Event], bool]]:
+    def _pages(self, deadline: float = math.inf) -> Iterator[tuple[list[Event], bool]]:
         """The events of each answer, and whether they reach the present.
 
         It raises TimedOut if the monotonic `deadline` passes first, but gives what had happened by then.

@@ -116,7 +116,7 @@ class JobHandle:
         subscription = Subscription(
             self._client, self.id, cursor=BEGINNING, subjobs=subjobs, until_final=True
         )
-        for events, _ in subscription.pages(deadline_after(timeout_seconds)):
+        for events, _ in subscription._pages(deadline_after(timeout_seconds)):
             yield from events
 
     def follow_log(self, stream: Literal["stdout", "stderr"] = "stdout") -> Iterator[str]:

@@ -109,6 +109,7 @@ class Job:
 def submit_job(client: Client, job: object, request_id: str, hold: bool) -> JobHandle:
     if not isinstance(job, Job):
         raise BadInput(f"only a Job or a JDL file's path can be submitted, not a {type(job).__name__}")
+    client._admit(job._draft.description.text, job._draft.description.dialect)
     session = client.session.heard_by(Relay(client.session.listener))
     (record,) = submit_drafts(session, [job._draft], request_id, hold, job._warnings)
     return JobHandle(client, record)

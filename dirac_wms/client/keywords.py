@@ -2,6 +2,7 @@
 
 import datetime
 import difflib
+import numbers
 import os
 from collections.abc import Iterable, Mapping
 from collections.abc import Set as AbstractSet
@@ -112,6 +113,9 @@ def _unknown(keyword: str, known: list[str]) -> str:
 
 
 def _copy(value: Any) -> object:
+    # NumPy's booleans and its arrays of no dimension are neither numbers nor lists.
+    if getattr(value, "shape", None) == () and not isinstance(value, numbers.Real):
+        return value.item()
     if isinstance(value, str | bytes | bytearray | range) or not isinstance(value, Iterable):
         return value
     if isinstance(value, Mapping):

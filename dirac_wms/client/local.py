@@ -14,6 +14,7 @@ from dirac_wms.core.limits import QUANTITY
 
 # The private server never restarts, so there is no outage to wait out.
 _PATIENCE_SECONDS = 2.0
+_TOO_LARGE = ("cores", "memory", "disk", "gpus", "nodes")
 _STOPPED = (
     "this local server has been stopped: use its jobs inside the `with` block, or keep them with `state`"
 )
@@ -36,7 +37,7 @@ def local_server(
             raise BadInput(f"a local server can't start: {error}") from None
         client = _LocalClient.from_login(login, listener=listener, patience_seconds=_PATIENCE_SECONDS)
         stack.callback(client.session.close, _STOPPED)
-        # Only a server that knows its site can warn of a job that will never fit there.
+        # Only a server that knows its site can tell that a job will never fit there.
         while not client.sites():
             time.sleep(0.02)
         client.adopt(stack.pop_all())
@@ -47,6 +48,13 @@ class _LocalClient(Client):
     def adopt(self, stack: ExitStack) -> None:
         self._stack = stack
         weakref.finalize(self, _stop, stack, os.getpid())
+
+    def _admit(self, text: str, dialect: str) -> None:
+        """No other site will ever come, so a job that is too large would wait for ever."""
+        for cause in self.session.call("getWhy", jdl=text, dialect=dialect)["Causes"]:
+            if cause["Kind"] in _TOO_LARGE:
+                obstacles = "; ".join(obstacle["Reason"] for obstacle in cause["Sites"][0]["Obstacles"])
+                raise BadInput(f"a job can't run on this local server: it {obstacles}")
 
     def close(self) -> None:
         self._stack.close()

@@ -74,6 +74,13 @@ def test_a_list_of_parameters(values):
     assert arguments(job) == [[str(value)] for value in values]
 
 
+def test_numpy_values():
+    numpy = pytest.importorskip("numpy")
+    words = [placeholder(), numpy.True_, numpy.array(3), numpy.int8(4), numpy.str_("a")]
+    job = Job(executable="x", arguments=words, parameters=numpy.array([0.1, 2], dtype="float32"))
+    assert arguments(job) == [["0.1", "true", "3", "4", "a"], ["2.0", "true", "3", "4", "a"]]
+
+
 def test_a_range_is_not_spelt_out():
     assert len(Job(executable="x", parameters=range(1_000_000)).jdl) < 100
     with pytest.raises(TooLarge, match="the limit is 1000000"):

@@ -5,7 +5,6 @@ import pty
 import signal
 import subprocess
 import sys
-import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
@@ -216,14 +215,15 @@ def test_a_local_server_keeps_its_state_and_works_in_a_thread(tmp_path):
     def work():
         with suppress(ZeroDivisionError), wms.local_server(slots=1, state=tmp_path / "state") as client:
             handles.append(client.submit(shell("echo kept", site="far")).wait())
+            with pytest.raises(wms.BadInput, match="it needs 2 cores, and there are 1"):
+                client.submit(shell("", parameters=[1, 2], number_of_processors=placeholder()))
             with pytest.raises(wms.Conflict, match="is using"):
                 wms.local_server(state=tmp_path / "state")
             raise ZeroDivisionError
 
     handles = []
-    thread = threading.Thread(target=work)
-    thread.start()
-    thread.join()
+    with ThreadPoolExecutor() as pool:
+        pool.submit(work).result()
     with pytest.raises(wms.Unavailable, match="has been stopped"):
         handles[0].stdout()
     with wms.local_server(state=tmp_path / "state") as client:
