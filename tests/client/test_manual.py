@@ -66,7 +66,7 @@ def test_the_reference_has_every_keyword_record_and_error():
     modules = rows("`dirac_wms.client.`")
     assert modules
     for module, names, _ in modules:
-        assert set(quoted(names)) <= set(
+        assert {name.partition("(")[0] for name in quoted(names)} <= set(
             dir(importlib.import_module(f"dirac_wms.client.{quoted(module)[0]}"))
         )
 
