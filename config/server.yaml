@@ -72,6 +72,10 @@ ignore_placement: false
 # For fair share, past use counts half as much after this long.
 share_half_life_seconds: 86400
 
+# By name, the JDL that a DRMAA template's jobCategory stands for; see docs/drmaa.md.
+# job_categories:
+#   big: Memory = "16GB"; NumberOfProcessors = 8;
+
 # By JobType, a shell command that merges one output; see docs/campaigns.md.
 # merge_recipes:
 #   MC: hadd -f "$DIRAC_WMS_OUTPUT" "@$DIRAC_WMS_INPUT_LIST"

@@ -9,6 +9,7 @@ from dirac_wms.db import (  # noqa: F401 - each adds its tables to the metadata
     policy_tables,
     portal_tables,
     server_tables,
+    session_tables,
     share_tables,
     startup_tables,
     tables,

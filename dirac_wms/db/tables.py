@@ -210,6 +210,7 @@ results = table(
     column("wall_seconds", REAL),
     column("cpu_seconds", REAL),
     column("memory_mb", REAL),
+    optional("ending_signal", INT),  # with 128 added if it dumped core
 )
 
 # An attempt's logs and output archive. Small ones are in `data`, and the rest in the sandbox store,

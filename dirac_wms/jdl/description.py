@@ -34,10 +34,11 @@ class Description:
     needs_args: bool
     depends_on: tuple[int, ...]
     max_running: int  # 0 is no limit
-    limit_growth: int  # 0 if it isn't given, as are the next three
+    limit_growth: int  # 0 if it isn't given, as are the next four
     max_wait_seconds: int
     expiry_time: int
     not_before: int
+    deadline: int
     holds_on_failures: bool
     lifetime_seconds: int | None
     notify: str  # a Jabber address, or empty
@@ -66,6 +67,7 @@ class Description:
             max_wait_seconds=setting(entries, "MaxWaitTime", made.lacks_args) or 0,
             expiry_time=setting(entries, "ExpiryTime", made.lacks_args) or 0,
             not_before=setting(entries, "NotBefore", made.lacks_args) or 0,
+            deadline=setting(entries, "Deadline", made.lacks_args) or 0,
             holds_on_failures=setting(entries, "HoldOnFailures", made.lacks_args) is not False,
             lifetime_seconds=setting(entries, "Lifetime", made.lacks_args),
             notify=setting(entries, "Notify", made.lacks_args) or "",

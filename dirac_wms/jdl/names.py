@@ -75,6 +75,7 @@ ATTRIBUTES = (
     Attribute("MaxWaitTime", v.SECONDS, whole_submission=True),
     Attribute("ExpiryTime", whole(0, 2**33), dialect="glite", whole_submission=True),
     Attribute("NotBefore", whole(0, 2**33), whole_submission=True),
+    Attribute("Deadline", whole(0, 2**33), whole_submission=True),
     Attribute("Lifetime", v.SECONDS, whole_submission=True),
     Attribute("Notify", v.JABBER_ADDRESS, whole_submission=True),
     Attribute("DependsOn", v.JOB_IDS, whole_submission=True),

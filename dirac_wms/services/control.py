@@ -14,6 +14,7 @@ from dirac_wms.core.progress import Breaker, Progress, parent_state
 from dirac_wms.core.states import FINAL, State
 from dirac_wms.db.tables import jobs
 from dirac_wms.db.tables import progress as progress_table
+from dirac_wms.services import cutoffs
 from dirac_wms.services.archive.families import confirm_unsealed, sealed
 from dirac_wms.services.archive.reading import JobReader
 from dirac_wms.services.commands import Command, Hold, HoldForParent, Kill, Modify, Release, Reschedule
@@ -147,6 +148,15 @@ class JobControl:
             self._run_on_subjobs(HoldForParent(parent), _SYSTEM, parent, {"changed": 0, "refused": []}, set())
             self._db.change(lambda ledger: ledger.edit_parent(parent.job_id, _disarm))  # noqa: B023
         return False
+
+    def enforce_deadlines(self) -> bool:
+        """A background duty."""
+        due, unfinished = self._db.read(cutoffs.overdue)
+        if unfinished:
+            self.run(cutoffs.CutOff(), unfinished)
+        if due:
+            self._db.write(lambda tx: cutoffs.forget(tx, due))
+        return bool(due)
 
     def _run_on_subjobs(
         self, command: Command, caller: Caller, parent: Progress, outcome: Changes, missed: set[int]

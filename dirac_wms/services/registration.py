@@ -15,6 +15,7 @@ from dirac_wms.db import tables
 from dirac_wms.db.database import KEYS, Transaction
 from dirac_wms.services.archive.enrolment import hold_inputs, list_dependencies, set_times, uploaded
 from dirac_wms.services.archive.sandboxes import Sandboxes
+from dirac_wms.services.cutoffs import set_deadline
 from dirac_wms.services.descriptions import Sections, Stored, save_sections
 from dirac_wms.services.jabber import notices
 from dirac_wms.services.jobs import Job
@@ -98,7 +99,9 @@ def register(ledger: Ledger, sandboxes: Sandboxes, batch: Sequence[Application])
 
 def _enrol(ledger: Ledger, each: Application, job_id: int) -> None:
     tx, caller, stored, needed = ledger.tx, each.caller, each.stored, each.needed
-    set_times(tx, job_id, each.description, is_copy=bool(each.original or stored.stand_in))
+    is_copy = bool(each.original or stored.stand_in)
+    set_times(tx, job_id, each.description, is_copy)
+    set_deadline(tx, job_id, each.description.deadline, is_copy)
     if each.notify:
         notices.enlist(tx, job_id, caller.owner, each.notify)
     if stored.inputs or needed:

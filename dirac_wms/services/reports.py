@@ -88,6 +88,7 @@ class CheckedReport:
             report.get("wall_seconds", 0.0),
             report.get("cpu_seconds", 0.0),
             report.get("memory_mb", 0.0),
+            report.get("signal"),
         )
         if not 0 <= self.id[0] < 2**63 or not all(abs(value or 0) <= QUANTITY for value in self.usage):
             raise BadInput(f"the report on job {self.id[0]} has a number that is out of range")

@@ -38,6 +38,7 @@ class ServerSettings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_f
     max_transfers: Annotated[int, msgspec.Meta(ge=1, le=256)] = 4
     replicate_after_seconds: Annotated[float, msgspec.Meta(ge=0, le=_YEAR)] = 60
     merge_recipes: dict[str, str] = {}
+    job_categories: dict[str, str] = {}
     campaign_failure_limit: Annotated[int, msgspec.Meta(ge=0, le=limits.SUBJOBS)] = 10
     limit_growth: Annotated[int, msgspec.Meta(ge=1, le=64)] = 4
     quarantine_failures: Annotated[int, msgspec.Meta(ge=0, le=1000)] = 5
@@ -56,6 +57,13 @@ class ServerSettings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_f
     portal_session_seconds: Annotated[float, msgspec.Meta(ge=1, le=_YEAR)] = 12 * 3600
     issuers: tuple[IssuerSettings, ...] = ()
     jabber: ServerAccount | None = None
+
+    def __post_init__(self) -> None:
+        for name, text in self.job_categories.items():
+            # Most commands that read the settings have no other use for the reader.
+            from dirac_wms.jdl.overlay import read_piece
+
+            read_piece(text, f"job_categories.{name}")
 
     def shared_path(self, state: Path) -> Path:
         return state / self.shared_folder

@@ -136,6 +136,7 @@ class Wms:
             Duty("slow queue guard", SlowQueueGuard(db, match).run_once, poll, everywhere=True),
             Duty("campaign guard", self.control.hold_tripped_campaigns, poll, lambda news: news.tripped),
             Duty("replica manager", ReplicaManager(db, queues, descriptions, match, settings).run_once, poll),
+            Duty("deadline keeper", self.control.enforce_deadlines, poll),
             Duty("queue sweeper", queues.drop_unused, 60),
             Duty("janitor", Janitor(db, stores, settings).run_once, poll, lambda news: news.copies),
             *(

@@ -21,6 +21,8 @@ def search(world, parent=0, archived=False, caller=ANA):
 
 def test_every_table_with_a_job_id_is_provided_for():
     cleans_itself = {
+        "cutoffs",
+        "marks",
         *("requests", "catalogue", "loose_files", "strikes", "endings", "departures", "holds"),
         *("log_windows", "log_chunks", "check_ins", "credentials", "notices"),
     }

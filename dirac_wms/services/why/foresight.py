@@ -27,7 +27,7 @@ from dirac_wms.services.why.outlook import Prospect, Verdict
 
 _MOST_JOBS = 100
 _TRUST_SECONDS = 1.0
-_PASSING = (Kind.CLOSED, Kind.QUARANTINE, Kind.AVOIDED, Kind.BATCH, Kind.DATA, Kind.SORTING)
+PASSING = (Kind.CLOSED, Kind.QUARANTINE, Kind.AVOIDED, Kind.BATCH, Kind.DATA, Kind.SORTING)
 _CES = sa.select(ces.c.site, ces.c.shape)
 
 _NextPilot = Callable[[str, str], Resource]
@@ -113,7 +113,7 @@ class Foresight:
         for site, shape in known:
             ce = next_pilot(site, shape)
             refusals = match.explain(queue, ce, ce.total)
-            lasting = [each for each in refusals if each.kind not in _PASSING and not each.uncertain]
+            lasting = [each for each in refusals if each.kind not in PASSING and not each.uncertain]
             if not lasting or any(each.kind is Kind.SLOW for each in lasting):
                 return ""
             found.append(Verdict(Prospect(ce, True, [], 0, []), lasting, []))

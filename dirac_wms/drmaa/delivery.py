@@ -1,0 +1,55 @@
+"""Appends transferred streams to the files that the template named, once for each job."""
+
+import os
+import shutil
+import tempfile
+from collections.abc import Mapping
+from contextlib import suppress
+
+from dirac_wms.client.outputs import fetch_outputs
+from dirac_wms.core.errors import NotFound
+from dirac_wms.drmaa.link import Link
+
+_MARK = "delivered"
+
+
+def deliver(link: Link, targets: Mapping[int, Mapping[str, str]]) -> set[int]:
+    """`targets` has each job's files by stream. Returns the jobs whose output can't be written."""
+    failed: set[int] = set()
+
+    def fail(job_id: int, error: OSError) -> None:
+        failed.add(job_id)
+        link.listener.warned(
+            f"job {job_id}'s output can't be written, but `dirac-wms output` has it: {error}"
+        )
+
+    with tempfile.TemporaryDirectory(prefix="dirac-wms-drmaa-") as spool:
+        folders = {}
+        with link.session() as session, suppress(NotFound):
+            fetched = fetch_outputs(session, {"ids": list(targets)}, spool)
+            folders = {each["JobID"]: each["Folder"] for each in fetched if each["Folder"]}
+        for job_id in targets:
+            if job_id not in folders:
+                link.listener.warned(f"the server no longer has job {job_id}'s output")
+                continue
+            try:
+                for path in targets[job_id].values():
+                    open(path, "ab").close()
+            except OSError as error:
+                fail(job_id, error)
+        # All that is likely to go wrong comes before the claim, which no other process can undo.
+        ready = [job_id for job_id in targets if job_id in folders and job_id not in failed]
+        for job_id in link.claim(_MARK, ready) if ready else ():
+            try:
+                for name, path in targets[job_id].items():
+                    _append(os.path.join(folders[job_id], name), path)
+            except OSError as error:
+                fail(job_id, error)
+    return failed
+
+
+def _append(source: str, target: str) -> None:
+    # Joined streams have come as one.
+    if os.path.exists(source):
+        with open(source, "rb") as fetched, open(target, "ab") as file:
+            shutil.copyfileobj(fetched, file)

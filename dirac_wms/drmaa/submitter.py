@@ -1,0 +1,181 @@
+"""Turns a job template into JDL, and submits that."""
+
+import re
+import time
+from typing import Any
+
+from dirac_wms.client.submission import submit_text
+from dirac_wms.client.writer import DIALECT, placeholder, write_jdl
+from dirac_wms.core.errors import BadInput
+from dirac_wms.core.settings import unknown_name
+from dirac_wms.drmaa import const, times
+from dirac_wms.drmaa.errors import ConflictingAttributeValuesException
+from dirac_wms.drmaa.link import Link
+from dirac_wms.drmaa.paths import SEQUENCE, Paths
+from dirac_wms.drmaa.submission import ATTRIBUTE, Submission
+from dirac_wms.drmaa.template import Template
+from dirac_wms.jdl.fields import Entries, setting
+from dirac_wms.jdl.overlay import overlay, read_piece
+
+_NAME = "job template"
+_TRUST_SECONDS = 10.0
+_MOST_REMEMBERED = 1000
+# A server, an agent and a program are often started together.
+_FIRST_SITE_SECONDS = 5.0
+_VARIABLE = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
+# One template is one job or one bulk, and the JobGroup is the session.
+_RESERVED = re.compile(r"jobgroup|parameter.*|nodes|split.*|(files|bytes)perjob|merge.*", re.IGNORECASE)
+# To a DRMAA program an exit code is a result, and a hard limit is hard.
+_DEFAULTS = {"HoldOnFailures": False, "LimitGrowth": 1}
+
+
+class Submitter:
+    def __init__(self, link: Link) -> None:
+        self._link = link
+        self._answers: dict[tuple[str, ...], tuple[float, Any]] = {}
+        self._patience_seconds = _FIRST_SITE_SECONDS
+
+    def submit(self, template: Template, indexes: range | None) -> tuple[int, Submission]:
+        """The id of the job or of the parent. What the server would refuse raises BadInput."""
+        link = self._link
+        paths, timing = Paths(template, indexes), _timing(template)
+        pieces = [
+            self._category(template.jobCategory),
+            _piece(template.nativeSpecification, "nativeSpecification"),
+        ]
+        name, roots = self._file_system(paths, pieces)
+        if roots is None and template.workingDirectory:
+            link.listener.warned(
+                "no site that could run this job shares its paths with this machine, "
+                "so it runs in a scratch folder and only its standard streams are transferred"
+            )
+        if template.email and not template.blockEmail:
+            link.listener.warned("no mail is sent; Notify in the nativeSpecification takes a Jabber address")
+        travelling = paths.transferred(roots)
+        submission = Submission(
+            (indexes.start, indexes.step, len(indexes)) if indexes else None,
+            timing["NotBefore"] or 0,
+            paths.label,
+            travelling.get("o", ""),
+            travelling.get("e", ""),
+        )
+        sequence = _sequence(indexes)
+        own = {
+            **paths.attributes(roots),
+            "SharedFileSystem": name or None,
+            "Arguments": template.args or None,
+            "Environment": self._environment(template, indexes) or None,
+            "JobName": template.jobName or None,
+            "JobGroup": link.group,
+            "Notify": "" if template.blockEmail else None,
+            **timing,
+            **sequence,
+            ATTRIBUTE: submission.signed(link.name),
+        }
+        first, last = (
+            read_piece(write_jdl(values, sequence), _NAME)
+            for values in (_DEFAULTS | paths.defaults(roots), own)
+        )
+        text, hold = (
+            overlay([first, *pieces, last]),
+            template.jobSubmissionState == const.SUBMISSION_STATE_HOLD,
+        )
+        with link.session() as session:
+            job = submit_text(
+                session, text, paths.first(paths.folder), name=_NAME, hold=hold, dialect=DIALECT
+            )
+        return job["JobID"], submission
+
+    def _category(self, name: str) -> Entries:
+        if not name:
+            return {}
+        known = self._ask("listJobCategories")
+        if name not in known:
+            raise BadInput(unknown_name("job category", name[:100], known))
+        return _piece(known[name], f"the job category {name}")
+
+    def _file_system(self, paths: Paths, pieces: list[Entries]) -> tuple[str, list[str] | None]:
+        """Its name and folders, or None for them if the job's files must travel."""
+        for piece in reversed(pieces):
+            if "SharedFileSystem" in piece:
+                name = setting(piece, "SharedFileSystem") or ""
+                offered = (each for each in self._ask("listFileSystems") if each["Name"] == name)
+                return name, next((each["Paths"] for each in offered), []) if name else None
+        self._await_a_site()
+        wishes = (
+            {key: entry for key, entry in piece.items() if not key.endswith(("Path", "Directory"))}
+            for piece in pieces
+        )
+        probe = overlay([*wishes, read_piece('Executable = "true";', _NAME)])
+        system = paths.choose(self._ask("listFileSystems", jdl=probe))
+        return (system["Name"], system["Paths"]) if system else ("", None)
+
+    def _await_a_site(self) -> None:
+        deadline = time.monotonic() + self._patience_seconds
+        while time.monotonic() < deadline and not self._link.call("listSites"):
+            time.sleep(0.25)
+        self._patience_seconds = 0
+
+    def _ask(self, operation: str, **params: str) -> Any:
+        key, now = (operation, *params.values()), time.monotonic()
+        until, answer = self._answers.get(key, (now, None))
+        if until <= now:
+            answer = self._link.call(operation, **params)
+            if len(self._answers) >= _MOST_REMEMBERED:
+                self._answers = {}
+            self._answers[key] = now + _TRUST_SECONDS, answer
+        return answer
+
+    def _environment(self, template: Template, indexes: range | None) -> dict[str, str]:
+        """Programs often pass all of `os.environ`, with the user's token and a shell's functions in it."""
+        # DRMAA gives a job no way to learn its index, and programs use Grid Engine's.
+        kept = {"SGE_TASK_ID": placeholder(SEQUENCE)} if indexes else {}
+        for name, value in template.jobEnvironment.items():
+            if name == "DIRAC_WMS_TOKEN" or self._link.endpoint.token in value:
+                self._link.listener.warned(f"{name} is left out of jobEnvironment, since it holds a token")
+            elif not _VARIABLE.fullmatch(name):
+                self._link.listener.warned(
+                    f"{name[:100]!r} is left out of jobEnvironment: it can't name a variable"
+                )
+            else:
+                kept.setdefault(name, value)
+        return kept
+
+
+def _piece(text: str, name: str) -> Entries:
+    try:
+        entries = read_piece(text, name)
+    except BadInput as error:
+        hint = ". It is JDL here, such as `Memory = 2000;`" if text.lstrip().startswith("-") else ""
+        raise BadInput(error.message + hint) from None
+    for key in filter(_RESERVED.fullmatch, entries):
+        raise BadInput(f"{name} can't set {entries[key].name}: a session makes its own groups and subjobs")
+    return entries
+
+
+def _sequence(indexes: range | None) -> dict[str, object]:
+    if not indexes:
+        return {}
+    parts = {"Parameters": len(indexes), "ParameterStart": indexes.start, "ParameterStep": indexes.step}
+    return {f"{part}.{SEQUENCE}": value for part, value in parts.items()}
+
+
+def _timing(template: Template) -> dict[str, int | None]:
+    now = time.time()
+    start, deadline = (
+        times.moment(name, text, now) if (text := getattr(template, name)) else None
+        for name in ("startTime", "deadlineTime")
+    )
+    if start and deadline and deadline <= start:
+        raise ConflictingAttributeValuesException("deadlineTime must come after startTime")
+    for kind in ("WallclockTimeLimit", "RunDurationLimit"):
+        if getattr(template, f"soft{kind}") > getattr(template, f"hard{kind}") > 0:
+            raise ConflictingAttributeValuesException(f"soft{kind} is above hard{kind}")
+    return {
+        "NotBefore": start,
+        "Deadline": deadline,
+        "ElapsedTimeLimit": template.hardWallclockTimeLimit or None,
+        "ElapsedTimeWarning": template.softWallclockTimeLimit or None,
+        "WallTime": template.hardRunDurationLimit or None,
+        "CPUTime": template.softRunDurationLimit or None,
+    }
