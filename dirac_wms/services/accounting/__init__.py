@@ -24,6 +24,7 @@ from dirac_wms.services.accounting.tally import Tally
 from dirac_wms.services.archive.reading import JobReader
 from dirac_wms.services.duties import Duty
 from dirac_wms.services.ledger import JobDb
+from dirac_wms.services.records import iso_time
 from dirac_wms.services.settings import ServerSettings
 
 MOST_ROWS = 200_000
@@ -131,7 +132,11 @@ class Accounting:
         folded = self._reader.archived(read_archived) if edition.archived else 0
         if folded and folded > self._db.read(lambda tx: tx.scalar(ARCHIVED)):
             return None  # the Job DB has gone back to a backup
-        return make_report(Period(period.since, min(period.until, edition.made / 1000)), grouping, used, held)
+        report = make_report(
+            Period(period.since, min(period.until, edition.made / 1000)), grouping, used, held
+        )
+        report["Summed"] = iso_time(edition.made / 1000)
+        return report
 
     def _check_parent(self, caller: Caller, parent: int) -> None:
         if not self._reader.job(caller, parent, lambda tx, job: job.is_parent):

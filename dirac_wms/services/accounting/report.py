@@ -56,6 +56,7 @@ class Report(TypedDict):
     By: list[str]  # the names of the rows' labels
     Rows: list[Usage]
     Total: Usage
+    Summed: NotRequired[str]  # when the sums were made that a quick report comes from
 
 
 class Grouping:

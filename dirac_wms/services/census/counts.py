@@ -2,6 +2,7 @@
 
 import time
 from collections import Counter, defaultdict
+from collections.abc import Sequence
 from typing import Literal, NamedTuple, TypedDict
 
 import msgspec
@@ -22,6 +23,8 @@ EVERYBODY = ""
 INTERVAL_SECONDS = 10
 # So many submissions are counted in a few milliseconds, whatever their subjobs.
 FEW = 2000
+# Each owner's are counted apart, so for fewer of them.
+_OWNERS_PART = 5
 _CAUSES_KEPT = 10
 # A count is followed by a rest this many times as long, which bounds its share of the machine.
 _REST = 100
@@ -43,9 +46,8 @@ _SINGLES = (
     sa.select(jobs.c.owner, jobs.c.state, _WHY.label("why"), sa.func.count(), sa.func.max(jobs.c.id))
     .where(jobs.c.parent_id == 0, jobs.c.kind != Kind.PARENT.value)
     .group_by(jobs.c.owner, jobs.c.state, "why")
-    .with_hint(jobs, "FORCE INDEX (jobs_by_parent)", "mysql")
 )
-_PARENTS = sa.select(progress)
+_ROOTS = sa.select(jobs.c.id).where(jobs.c.parent_id == 0)
 _OWNERS = sa.select(jobs.c.id, jobs.c.owner).where(jobs.c.id.in_(KEYS))
 _CAUSES = sa.select(causes.c.job_id, causes.c.message, causes.c["count"], causes.c.example_id)
 _SAMPLES = sa.select(job_samples.c.slot, job_samples.c.owner, job_samples.c.data).where(
@@ -66,13 +68,40 @@ class Count(TypedDict):
     failures: list[Failure]  # the most common first
 
 
-def are_few(tx: Transaction) -> bool:
-    probes = sa.select(jobs.c.id).where(jobs.c.parent_id == 0), sa.select(causes.c.job_id)
-    return not any(tx.row(probe.offset(FEW).limit(1)) for probe in probes)
+class _Queries(NamedTuple):
+    singles: sa.Executable
+    parents: sa.Executable
+    causes: sa.Executable
+    probes: Sequence[sa.Executable]
 
 
-def count_jobs(tx: Transaction) -> dict[str, Count]:
-    """By owner, and for everybody. It reads lone jobs and parents, but no subjob."""
+def _queries(is_one_owner: bool) -> _Queries:
+    index, own = "jobs_by_parent", []
+    parents, failures, probe = sa.select(progress), _CAUSES, sa.select(causes.c.job_id)
+    if is_one_owner:
+        index, own = "jobs_by_owner", [jobs.c.owner == sa.bindparam("owner")]
+        parents = parents.where(progress.c.job_id.in_(_ROOTS.where(*own)))
+        failures, probe = (
+            query.where(causes.c.job_id.in_(_ROOTS.where(*own))) for query in (failures, probe)
+        )
+    singles, roots = (
+        query.where(*own).with_hint(jobs, f"FORCE INDEX ({index})", "mysql") for query in (_SINGLES, _ROOTS)
+    )
+    probes = [query.offset(sa.bindparam("few")).limit(1) for query in (roots, probe)]
+    return _Queries(singles, parents, failures, probes)
+
+
+_OF_EVERYBODY, _OF_ONE = _queries(False), _queries(True)
+
+
+def are_few(tx: Transaction, owner: str = EVERYBODY) -> bool:
+    queries, few = (_OF_ONE, FEW // _OWNERS_PART) if owner else (_OF_EVERYBODY, FEW)
+    return not any(tx.row(probe, owner=owner, few=few) for probe in queries.probes)
+
+
+def count_jobs(tx: Transaction, only: str = EVERYBODY) -> dict[str, Count]:
+    """By owner, and for all of them. It reads lone jobs and parents, but no subjob."""
+    queries = _OF_ONE if only else _OF_EVERYBODY
     states: dict[str, Counter[str]] = defaultdict(Counter, {EVERYBODY: Counter()})
     failures: dict[str, Counter[str]] = defaultdict(Counter)
     examples: dict[tuple[str, str], int] = {}
@@ -82,15 +111,15 @@ def count_jobs(tx: Transaction) -> dict[str, Count]:
             failures[who][cause] += number
             examples[who, cause] = max(job_id, examples.get((who, cause), 0))
 
-    for owner, state, cause, number, job_id in tx.rows(_SINGLES):
+    for owner, state, cause, number, job_id in tx.rows(queries.singles, owner=only):
         states[owner][state] += number
         if state == State.FAILED:
             fail(owner, cause, number, job_id)
-    parents = [progress_from_row(row) for row in tx.rows(_PARENTS)]
+    parents = [progress_from_row(row) for row in tx.rows(queries.parents, owner=only)]
     owners = {row.id: row.owner for row in tx.rows_in(_OWNERS, [parent.job_id for parent in parents])}
     for parent in parents:
         states[owners[parent.job_id]].update(parent.shown_counts())
-    for parent_id, cause, number, job_id in tx.rows(_CAUSES):
+    for parent_id, cause, number, job_id in tx.rows(queries.causes, owner=only):
         fail(owners[parent_id], cause, number, job_id)
     states[EVERYBODY] = sum(states.values(), Counter[str]())
     return {

@@ -74,7 +74,7 @@ class Census:
             found = counts.samples(tx, owner, SPANS[period])
             return [{"Time": iso_time(moment), "States": states} for moment, states in found]
 
-        count = self._count(owner)
+        count = self._share(("count", owner), lambda: self._reader.live(lambda tx: _count(tx, owner)))
         return {
             "Counted": iso_time(count["time"]),
             "States": count["states"],
@@ -86,16 +86,6 @@ class Census:
             "Sites": self._share("sites", lambda: [_site(record) for record in self._sites.records()]),
         }
 
-    def _count(self, owner: str) -> Count:
-        def afresh(tx: Transaction) -> dict[str, Count]:
-            is_needed = counts.are_few(tx) or not counts.last_counts(tx, counts.EVERYBODY)
-            return counts.count_jobs(tx) if is_needed else {}
-
-        found = self._share("counts", lambda: self._reader.live(afresh)) or self._share(
-            ("saved", owner), lambda: self._reader.live(lambda tx: counts.last_counts(tx, owner)), 2
-        )
-        return counts.own_count(found, owner)
-
     def _share(self, key: Hashable, read: Callable[[], T], seconds: float = 0) -> T:
         with self._one_at_a_time:
             entry, began = self._shared.get(key), time.monotonic()
@@ -105,6 +95,12 @@ class Census:
                 entry = self._shared.put(key, (now + seconds, value))
         shared: T = entry[1]
         return shared
+
+
+def _count(tx: Transaction, owner: str) -> Count:
+    """Afresh if that is cheap, or if the duty has yet to count."""
+    saved = None if counts.are_few(tx, owner) else counts.last_counts(tx, owner)
+    return counts.own_count(saved or counts.count_jobs(tx, owner), owner)
 
 
 def _site(record: SiteRecord) -> SiteSummary:
