@@ -78,7 +78,8 @@ class Overview:
 
     def _can_start(self, standing: Standing, queue: Queue, known: list[Prospect]) -> bool:
         one_job = Load(1, queue.needs.cores)
-        return any(
+        # Weights are often set before any agent has been started.
+        return not known or any(
             fits(self._match, queue, ce)
             and all(limit.holds(one_job) for limit in standing.limits.covering(queue, ce.next_pilot.site))
             for ce in known

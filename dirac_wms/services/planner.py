@@ -105,12 +105,27 @@ class Plan:
         by_pilot = {offer.pilot_id: offer for offer in offers}
         for reservation in reservations:
             self._honour(reservation, by_pilot.get(reservation.pilot_id))
+        for offer in {offer.resource.ce_name: offer for offer in self._open}.values():
+            self._relieve(offer)
         if self._open:
             self._fill(absent)
         eager = [offer for offer in offers if offer.batch_slots is None and offer.has_space]
         if eager and self._standing.run_times.short:
             for backlog in self._in_turn(eager):
                 self._take_ahead(backlog, eager)
+
+    def _relieve(self, offer: Offer) -> None:
+        """Gives a turn to the job that this offer's CE has neglected, if there is one."""
+        pilot, standing = offer.resource, self._standing
+
+        def could_start(queue: Queue) -> bool:
+            is_permitted = self.turns.allowance.jobs_left(queue, pilot.site) > 0
+            return is_permitted and not self._match.refusal(queue, pilot, offer.whole)
+
+        backlog = standing.neglect.due(pilot.ce_name, self.turns.now, standing.backlogs, could_start)
+        # It may have had its turn already, by a reservation or on another CE.
+        if backlog and self.turns.waiting(backlog) == backlog.waiting and not self._start(backlog.queue):
+            self._make_room(backlog.queue)
 
     def _fill(self, absent: Sequence[Idler]) -> None:
         limited = self._standing.limited if absent else ()

@@ -20,6 +20,7 @@ from dirac_wms.db.tables import jobs, queues
 from dirac_wms.services.bookkeeping import LAST_VERSION, RULES, SITE_LOADS, Who
 from dirac_wms.services.ledger import JobDb
 from dirac_wms.services.limits import Allowance, Limit, Limits
+from dirac_wms.services.neglect import Neglect
 from dirac_wms.services.queues import OLDEST_WAITING, Backlog, GridQueues, Queue
 from dirac_wms.services.run_times import SHORT_SECONDS, RunTimes
 
@@ -71,6 +72,7 @@ class Standing:
         self._grid = grid
         self.half_life_seconds = half_life_seconds
         self.run_times = RunTimes()
+        self.neglect = Neglect()
         self._version = 0
         self._reload_at = 0.0
         self._clear({}, [])

@@ -26,7 +26,7 @@ class Turns:
     ) -> None:
         """`streaks` has, by group and owner, the jobs started since an overdue one last had its turn."""
         self._standing = standing
-        self._now = now
+        self.now = now
         self._streaks_before = streaks
         self.streaks: dict[tuple[str, str], int] = {}  # those that have changed
         self.allowance = standing.allowance(pending)
@@ -105,7 +105,7 @@ class Turns:
         return queues[line.at] if line.at < len(queues) else None
 
     def _is_overdue(self, backlog: Backlog) -> bool:
-        return self._now - backlog.waiting_since >= OVERDUE_SECONDS
+        return self.now - backlog.waiting_since >= OVERDUE_SECONDS
 
     def _streak(self, who: tuple[str, str]) -> int:
         return self.streaks[who] if who in self.streaks else self._streaks_before.get(who, 0)
@@ -116,7 +116,7 @@ class Turns:
         return claims
 
     def _claim(self, account: Account) -> _Claim:
-        charged = self._standing.charged(account, self._now) + self._extra.get(account, 0.0)
+        charged = self._standing.charged(account, self.now) + self._extra.get(account, 0.0)
         line = account.line or next(iter(account.members.values())).line
         # Counting half of the next job evens out wide and narrow ones. A newcomer's still counts for nothing.
         charged += min(charged, self._standing.advance(line[0].queue) / 2)

@@ -57,8 +57,8 @@ def db_restore(line: CommandLine) -> int:
     if report["NextJobID"] >= 2**31:
         warn("job ids are now past XML-RPC's integers; to avoid that, restore again with --next-job-id")
     warn(
-        f"tokens that were made after {report['Time']} don't work. Of those revoked after it, this server's"
-        f" folder and later backups knew of {report['RevokedTokens']}: any other works again"
+        f"tokens made after {report['Time']} don't work. Those revoked after it stay revoked only if the"
+        f" state folder or a later backup knew of that: {report['RevokedTokens']} found"
     )
     if args.json:
         print_json(report)

@@ -1,10 +1,11 @@
 """Why the jobs of one grid queue wait."""
 
+from collections.abc import Callable
 from functools import cache, cached_property
 
 from dirac_wms.core.spec import Needs
 from dirac_wms.db.database import Transaction
-from dirac_wms.services.limits import Allowance, Load
+from dirac_wms.services.limits import Allowance, Limit, Load
 from dirac_wms.services.matching import Filter
 from dirac_wms.services.queues import Queue, QueueKey
 from dirac_wms.services.refusals import Kind
@@ -13,7 +14,15 @@ from dirac_wms.services.resources import Resource
 from dirac_wms.services.sorting import Sorter
 from dirac_wms.services.standing import Standing
 from dirac_wms.services.why.line import Ahead, jobs_ahead
-from dirac_wms.services.why.outlook import Prospect, Verdict, limit_reason, prospects, site_record, verdicts
+from dirac_wms.services.why.outlook import (
+    Prospect,
+    Verdict,
+    fits,
+    limit_reason,
+    prospects,
+    site_record,
+    verdicts,
+)
 from dirac_wms.services.why.records import Cause, Wait, cause
 from dirac_wms.services.why.remedies import limit_command, modify_command, smallest_change
 
@@ -88,9 +97,9 @@ class Judge:
         nearest = found[0]
         ce = nearest.prospect.next_pilot
         if not nearest.refusals:
-            limit = nearest.limits[0]
+            limit, allowance = nearest.limits[0], self._allowance(queue)
             made["Kind"] = Wait.LIMIT.value
-            made["Reason"] = f"It fits {ce.ce_name}, but {limit_reason(self._allowance(queue), limit, queue)}"
+            made["Reason"] = f"It fits {ce.ce_name}, but {limit_reason(allowance, limit, queue)}"
             waiter = next((each for each in self._reserved if each.queue_id == queue.id), None)
             if not limit.holds(Load(1, queue.needs.cores)):
                 made["Help"] = "It can't start under this limit."
@@ -99,11 +108,11 @@ class Judge:
                 made["Help"] = f"It has had its turn, and {pilot} waits with it for those jobs to end."
             else:
                 made["Help"] = "It goes on as those jobs end."
+            if allowance.is_worth_a_wait(queue, ce.site):
+                self._place(made, queue, lambda rival: rival.id == queue.id or self._contends(rival, limit))
             if not limit.parent_id:
                 made["Help"] += " An operator can raise the limit."
-                made["Command"] = limit_command(
-                    limit, *self._allowance(queue).load(limit).plus(1, queue.needs.cores)
-                )
+                made["Command"] = limit_command(limit, *allowance.load(limit).plus(1, queue.needs.cores))
             return
         reasons = "; ".join(nearest.refusals)
         if nearest.refusals[0].kind is not Kind.SLOW and self._match.is_worth_a_scout(queue, ce):
@@ -138,12 +147,7 @@ class Judge:
                 for ce in asked
             )
 
-        ahead = jobs_ahead(self.tx, self.standing, queue, made["JobID"] if queue.id else 0, competes)
-        made["Line"] = {
-            "Place": 1 + ahead.own + ahead.others,
-            "OwnJobsAhead": ahead.own,
-            "OtherJobsAhead": ahead.others,
-        }
+        ahead = self._place(made, queue, competes)
         kind, made["Reason"] = self._what_is_awaited(queue, able, ahead)
         made["Kind"] = kind.value
         if kind is Wait.SHARE:
@@ -152,27 +156,50 @@ class Judge:
             made["Changes"] = {"Priority": str(ahead.top_priority + 1)}
             made["Help"] = f"With Priority = {ahead.top_priority + 1} it would go before them."
 
+    def _contends(self, rival: Queue, limit: Limit) -> bool:
+        """Whether it waits for the same limit's room, and could use it."""
+        if rival.id not in self.standing.waiting_under.get(limit, ()):
+            return False
+        there = [ce for ce in self._known if limit.site in ("", ce.next_pilot.site)]
+        asked = there[: max(_RIVAL_QUESTIONS // (len(self.standing.backlogs) + 1), 1)]
+        return any(
+            self._allowance(rival).is_worth_a_wait(rival, ce.next_pilot.site) and fits(self._match, rival, ce)
+            for ce in asked
+        )
+
+    def _place(self, made: Cause, queue: Queue, competes: Callable[[Queue], bool]) -> Ahead:
+        ahead = jobs_ahead(self.tx, self.standing, queue, made["JobID"] if queue.id else 0, competes)
+        made["Line"] = {
+            "Place": 1 + ahead.own + ahead.others,
+            "OwnJobsAhead": ahead.own,
+            "OtherJobsAhead": ahead.others,
+        }
+        return ahead
+
     def _what_is_awaited(self, queue: Queue, able: list[Prospect], ahead: Ahead) -> tuple[Wait, str]:
         name = able[0].next_pilot.ce_name
-        fits = f"It fits {name}" + (f" and {len(able) - 1} more" if len(able) > 1 else "")
+        fitting = f"It fits {name}" + (f" and {len(able) - 1} more" if len(able) > 1 else "")
         served = [ce for ce in able if ce.is_served]
         if not served:
-            return Wait.NO_AGENT, f"{fits}, but no agent there is calling"
+            return Wait.NO_AGENT, f"{fitting}, but no agent there is calling"
         if all(ce.is_failing for ce in served):
-            return Wait.PILOTS_FAILING, f"{fits}, but pilots are failing there: {served[0].failures[0]}"
+            return Wait.PILOTS_FAILING, f"{fitting}, but pilots are failing there: {served[0].failures[0]}"
         making_room = [each for each in self._reserved if each.queue_id == queue.id]
         if ahead.own < len(making_room):
             pilot = making_room[ahead.own]
             return Wait.MAKING_ROOM, f"Pilot {pilot.pilot_id} at {pilot.site} is making room for it"
         if ahead.imbalance:
-            return Wait.SHARE, f"{fits}, but others go first: {ahead.imbalance}"
+            return Wait.SHARE, f"{fitting}, but others go first: {ahead.imbalance}"
         if ahead.own:
-            return Wait.OWN_JOBS, f"{fits}, but the owner's own jobs of higher priority or age go first"
+            return Wait.OWN_JOBS, f"{fitting}, but the owner's own jobs of higher priority or age go first"
         if queued := sum(ce.queued for ce in served):
             return (
                 Wait.PILOTS_QUEUED,
-                f"{fits}, and is next. Pilots queued in the batch systems there: {queued}",
+                f"{fitting}, and is next. Pilots queued in the batch systems there: {queued}",
             )
         if not any(ce.agent_is_live and ce.next_pilot.shape.available for ce in served):
-            return Wait.BUSY, f"{fits}, and is next, but no more pilots can start there until there is room"
-        return Wait.NEXT, f"{fits}, and is next for a free slot"
+            return (
+                Wait.BUSY,
+                f"{fitting}, and is next, but no more pilots can start there until there is room",
+            )
+        return Wait.NEXT, f"{fitting}, and is next for a free slot"
