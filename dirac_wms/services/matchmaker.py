@@ -5,6 +5,7 @@ import threading
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
 import sqlalchemy as sa
 
@@ -22,13 +23,13 @@ from dirac_wms.services.calls import Call
 from dirac_wms.services.claims import claim
 from dirac_wms.services.descriptions import Descriptions
 from dirac_wms.services.holdings import Holding, read_holdings
-from dirac_wms.services.idlers import Idler, Idlers
 from dirac_wms.services.jobs import Job
 from dirac_wms.services.leases import excuse
 from dirac_wms.services.ledger import JobDb, Ledger, Source
 from dirac_wms.services.live import LiveView
 from dirac_wms.services.matching import Filter
 from dirac_wms.services.misfits import Misfits
+from dirac_wms.services.overtaking import Overtaking
 from dirac_wms.services.pilots import LOCK_PILOTS, UPDATE_PILOTS, mark_ended
 from dirac_wms.services.planner import Offer, Plan
 from dirac_wms.services.preemption import Preemption
@@ -88,8 +89,7 @@ class MatchMaker:
         self._settings = settings
         self._standing = Standing(queues, shares.half_life_seconds)
         self._misfits = Misfits(match)
-        # Held calls are looked at once in each poll.
-        self._idlers = Idlers(10 + 2 * settings.poll_seconds)
+        self._overtaking = Overtaking(match, self._standing)
         self._streaks: dict[Who, int] = {}
         self._one_at_a_time = threading.Lock()
 
@@ -113,7 +113,6 @@ class MatchMaker:
         def look(tx: Transaction) -> list[Call]:
             self._filter.refresh(tx)
             self._standing.refresh(tx)
-            self._idlers.forget({call.pilot_id for call in held}, tx.now)
             offers = {call: offer for call in held if (offer := self._offer(call))}
             plan = self._plan(tx, list(offers.values()), {}, set())
             return [call for call, offer in offers.items() if offer.picks or call.pilot_id in plan.made]
@@ -145,11 +144,9 @@ class MatchMaker:
             standing,
             turns,
             lambda pilot: running_jobs(tx, self._queues, pilot, ended),
+            partial(self._overtaking.threatens, tx),
         )
-        plan.serve(offers, load_reservations(tx) if standing.bulky else (), self._idlers.all())
-        if standing.limited:
-            idle = (offer for offer in offers if offer.is_open and not offer.awaited)
-            self._idlers.note(Idler(offer.pilot_id, offer.resource, offer.whole, tx.now) for offer in idle)
+        plan.serve(offers, load_reservations(tx) if standing.bulky or standing.limited else ())
         return plan
 
     def _transact(self, ledger: Ledger, calls: Sequence[Call]) -> list[_Answer]:
@@ -157,7 +154,6 @@ class MatchMaker:
         answers = [_Answer(call) for call in calls]
         self._greet(ledger, answers)
         self._filter.refresh(tx)
-        self._idlers.forget({call.pilot_id for call in calls}, tx.now)
         welcome = [answer for answer in answers if not answer.error]
         holdings = read_holdings(tx, [answer.call for answer in welcome])
         reports = [(answer.call.pilot_id, report) for answer in welcome for report in answer.call.reports]
@@ -184,6 +180,10 @@ class MatchMaker:
             if answer.current:
                 self._reconcile(ledger, answer, holdings[answer.call.pilot_id], locked)
         ended = {job.id for job in locked.values() if job.state not in LEASED}
+        if self._standing.limited:
+            # No room under a limit is kept for a pilot that takes nothing more, as when it retires.
+            closed = {a.call.pilot_id for a in welcome if a.current and not (a.offer or a.leases)}
+            save_reservations(tx, closed, {})
         self._match(ledger, [answer for answer in welcome if answer.offer], ended)
         # What a limit kept back may now go to a pilot whose call is held.
         ledger.news.waiting |= bool(ended and self._standing.limited)
@@ -303,6 +303,8 @@ class MatchMaker:
             reply["live"] = self._live.finish(answer.live)
         if self._preemption.applies(answer.call):
             reply["wants_usage"] = True
+        if answer.offer and answer.offer.awaited:
+            reply["stay"] = True
         closure = self._filter.closed.get(offered.site) if offered else None
         if closure and closure.state is SiteState.DRAINING:
             reply["retire"] = str(closure)

@@ -9,7 +9,7 @@ from dirac_wms.core.errors import BadInput, NotFound
 from dirac_wms.db import share_tables
 from dirac_wms.services.control import Kill
 from dirac_wms.services.resources import CeShape
-from tests.support.services import ANA, BOB, OPERATOR, TRUE, World
+from tests.support.services import ANA, BOB, LEASE, OPERATOR, TRUE, World
 from tests.support.sharing import member, sqlite_only
 
 MANY = TRUE + "Parameters = 10;"
@@ -126,7 +126,7 @@ def test_a_limits_room_is_kept_for_the_idle_pilot_whose_job_has_the_turn(world, 
     assert idle.take() == []
     if fate == "leaves":
         idle.sync(leaving="idle")
-    world.now += 60 if fate == "falls silent" else 0
+    world.pass_time(2 * LEASE if fate == "falls silent" else 0, narrow.values())
     taken = []
     for job, pilot in narrow.items():
         pilot.end(job, send=False)

@@ -129,7 +129,8 @@ def test_a_job_is_not_next_while_a_limits_cores_are_saved_up_for_a_wider_one(lit
     narrow = lite.submit()
     assert pilot.take() == []
     found = cause(lite, narrow)
-    assert (found["Kind"], found["Line"]["Place"]) == ("own_jobs", 2)
+    assert found["Kind"] == "limit"
+    assert "1 are taken and 4 promised to jobs ahead of it" in found["Reason"]
 
 
 @pytest.mark.parametrize(("unneeded", "kind"), [(True, "next"), (False, "pilots_failing")])
