@@ -113,6 +113,7 @@ def _opened(
         store = open_store(state, elements, settings)
         wms = Wms(database, store, elements, settings, archive, key)
         wms.pilot_files.url = files_url
+        wms.tokens.shared_folder = shared
         url = listener.url(secure=identity is not None)
         try:
             endpoint = Endpoint(

@@ -7,6 +7,7 @@ import time
 from collections.abc import Iterable, Sequence
 from concurrent.futures import Future
 from dataclasses import replace
+from pathlib import Path
 from typing import TYPE_CHECKING, TypedDict
 
 import sqlalchemy as sa
@@ -15,6 +16,7 @@ from dirac_wms.core.errors import BadInput, NotAuthenticated, NotFound
 from dirac_wms.core.identity import Caller, Role, check_name
 from dirac_wms.db.database import KEYS, Transaction
 from dirac_wms.db.tables import pilots, tokens
+from dirac_wms.services import revocations
 from dirac_wms.services.cache import Cache
 from dirac_wms.services.ledger import JobDb
 from dirac_wms.services.notifications import News
@@ -73,6 +75,7 @@ class Tokens:
     def __init__(self, db: JobDb, settings: ServerSettings) -> None:
         self._db = db
         self.delays = db.delays
+        self.shared_folder: Path | None = None  # where revocations are noted, for a restore
         self._cache: Cache[str, tuple[Caller, float]] = Cache(50_000)
         db.notifier.subscribe(self._hear)
         self.sign_on: SignOn | None = None
@@ -117,15 +120,16 @@ class Tokens:
         self._db.write(insert)
 
     def revoke(self, token_id: int) -> None:
-        def update(tx: Transaction) -> int:
+        def update(tx: Transaction) -> str:
             first_time = sa.func.coalesce(tokens.c.revoked_at, tx.now)
-            return tx.execute(
-                tokens.update().where(tokens.c.id == token_id).values(revoked_at=first_time)
-            ).rowcount
+            tx.execute(tokens.update().where(tokens.c.id == token_id).values(revoked_at=first_time))
+            return tx.scalar(sa.select(tokens.c.sha256).where(tokens.c.id == token_id)) or ""
 
-        if not self._db.write(update):
+        if not (sha256 := self._db.write(update)):
             raise NotFound(f"there is no token {token_id}")
         self._db.notifier.publish(News(tokens=True))
+        if self.shared_folder:
+            revocations.note(self.shared_folder, sha256)
 
     def revoked_among(self, given: Iterable[str]) -> set[str]:
         by_hash = {token_hash(token): token for token in given}
