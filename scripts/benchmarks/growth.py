@@ -9,7 +9,8 @@ from scripts.benchmarks.harness import TRUE, databases, memory_mb, serving, show
 from tests.support.cluster import Cluster, until
 
 JOBS = int(os.environ.get("GROWTH_JOBS", 100_000))
-WAVES = 20
+# A multiple of four, and enough that each is archived well within the time that `until` waits.
+WAVES = 4 * max(5, JOBS // 40_000)
 _ROOM = {"cores": 500, "memory_mb": 10**7, "disk_mb": 10**7, "gpus": 0}
 _END = {"event": "ended", "outcome": "succeeded", "exit_code": 0, "wall_seconds": 60}
 
