@@ -7,7 +7,8 @@ counter `archived`. After a crash the plan is still there, so the same batch is 
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from typing import Any
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
@@ -24,6 +25,7 @@ from dirac_wms.services.archive.rows import Carrier, LiteralCarrier, OfJobs
 from dirac_wms.services.ledger import JobDb, Ledger
 
 CHUNK = 1000
+_CHUNKS_A_PASS = 5
 # Clearing keeps SQLite's one writer from the pilots.
 _SQLITE_BATCH = 250
 _CHUNK_BYTES = 8 * 1024 * 1024
@@ -88,6 +90,15 @@ _SETTLE = dependencies.update().where(dependencies.c.needed_id.in_(KEYS))
 _BUCKETS = sa.select(archived_groups).where(archived_groups.c.bucket.in_(KEYS))
 
 
+_Rows = dict[sa.Column[Any], Sequence[Any]]
+
+
+class _Chunk(NamedTuple):
+    reached: dict[int, int]  # by family, how many jobs are copied once this is
+    ids: list[int]
+    rows: _Rows
+
+
 class Mover:
     def __init__(self, db: JobDb, archive: Database) -> None:
         self._db = db
@@ -97,33 +108,48 @@ class Mover:
 
     def copy(self) -> bool:
         """Says whether there was anything to do, as `clear` does."""
+        chunk = self._read({})
+        if not chunk.ids:
+            return False
+        with ThreadPoolExecutor(1, "archive reader") as reader:
+            for _ in range(_CHUNKS_A_PASS - 1):
+                if len(chunk.ids) < CHUNK:
+                    break
+                # So both databases work at once. The next is written only once this one has been.
+                following = reader.submit(self._read, chunk.reached)
+                self._write(chunk)
+                chunk = following.result()
+        if chunk.ids:
+            self._write(chunk)
+        return True
 
-        def read(tx: Transaction) -> tuple[dict[int, int], dict[sa.Column[Any], Sequence[Any]], list[int]]:
+    def _read(self, under_way: dict[int, int]) -> _Chunk:
+        def read(tx: Transaction) -> _Chunk:
             snapshot(tx)
-            reached, ids = _next_chunk(tx, tx.rows(_TO_COPY), "copied", CHUNK)
-            rows: dict[sa.Column[Any], Sequence[Any]] = {
-                key: self._carriers[key].read(tx, ids) for key in COPIED
-            }
-            rows[_PILOTS] = self._carriers[_PILOTS].read(
-                tx, sorted({row[0] for row in _PILOTS_OF.rows(tx, ids)})
-            )
-            return reached, rows, ids
+            started = [
+                (_family(row), max(row.copied, under_way.get(row.job_id, 0))) for row in tx.rows(_TO_COPY)
+            ]
+            reached, ids = _next_chunk(tx, started, CHUNK)
+            rows: _Rows = {key: self._carriers[key].read(tx, ids) for key in COPIED}
+            pilot_ids = sorted({row[0] for row in _PILOTS_OF.rows(tx, ids)})
+            rows[_PILOTS] = self._carriers[_PILOTS].read(tx, pilot_ids)
+            return _Chunk(reached, ids, rows)
 
+        return self._db.read(read)
+
+    def _write(self, chunk: _Chunk) -> None:
         def write(archive: Transaction) -> None:
             counter(archive, "recorded", lock=True)
-            is_repeat = bool(_ANY.rows(archive, ids))
-            for key, some in rows.items():
+            is_repeat = bool(_ANY.rows(archive, chunk.ids))
+            for key, some in chunk.rows.items():
                 if key is _PILOTS:
                     _DELETE[key].change(archive, [row.id for row in some])
                 elif is_repeat:
-                    _DELETE[key].change(archive, ids)
+                    _DELETE[key].change(archive, chunk.ids)
                 self._carriers[key].write(archive, some)
 
-        reached, rows, ids = self._db.read(read)
-        if ids:
-            self._archive.write(write)
-            self._db.change(lambda ledger: _advance(ledger, departures.c.copied, reached))
-        return bool(ids)
+        self._archive.write(write)
+        self._db.change(lambda ledger: _advance(ledger, departures.c.copied, chunk.reached))
 
     def clear(self) -> bool:
         if not self._db.read(lambda tx: tx.row(_TO_CLEAR)):
@@ -164,11 +190,11 @@ def _family(departure: Any) -> Family:
 
 
 def _next_chunk(
-    tx: Transaction, leaving: Sequence[Any], step: str, most: int
+    tx: Transaction, started: list[tuple[Family, int]], most: int
 ) -> tuple[dict[int, int], list[int]]:
-    """By family, the count that this chunk brings the step to. And the chunk's jobs."""
-    done = {row.job_id: getattr(row, step) for row in leaving}
-    members = next_members(((_family(row), done[row.job_id]) for row in leaving), most)
+    """Each family comes with how many are done. Returns the counts after this chunk, and the chunk's jobs."""
+    done = {family.job_id: count for family, count in started}
+    members = next_members(started, most)
     weights, candidates = Counter[int](), [job for _, job in members]
     # Few chunks come near the limit, and a total is much cheaper to read than a row for each job.
     if sum(row[0] or 0 for query in _TOTALS for row in query.rows(tx, candidates)) >= _CHUNK_BYTES:
@@ -197,7 +223,8 @@ def _plan(ledger: Ledger) -> tuple[int, Sequence[Any]]:
     batch = counter(tx, "archived", lock=True) + 1
     if not tx.row(_PLANNED):
         most = CHUNK if tx.is_mysql else min(CHUNK, _SQLITE_BATCH)
-        _advance(ledger, departures.c.planned, _next_chunk(tx, tx.rows(_TO_CLEAR), "cleared", most)[0])
+        started = [(_family(row), row.cleared) for row in tx.rows(_TO_CLEAR)]
+        _advance(ledger, departures.c.planned, _next_chunk(tx, started, most)[0])
     return batch, tx.rows(_PLANNED)
 
 
