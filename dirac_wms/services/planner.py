@@ -6,7 +6,6 @@ from functools import cache, reduce
 from operator import and_
 
 from dirac_wms.core.spec import Needs
-from dirac_wms.services.idlers import Idler
 from dirac_wms.services.limits import Allowance
 from dirac_wms.services.matching import Filter, jobs_that_fit, take
 from dirac_wms.services.misfits import Misfits
@@ -78,7 +77,7 @@ class Plan:
         standing: Standing,
         turns: Turns,
         running: Running,
-        threatened: Threatened = lambda *_: False,
+        threatened: Threatened,
     ) -> None:
         self._match = match
         self._misfits = misfits
@@ -96,10 +95,7 @@ class Plan:
         self._hopes: dict[int, list[Offer]] = {}
         self._roomy: dict[int, list[Offer]] = {}
 
-    def serve(
-        self, offers: Sequence[Offer], reservations: Iterable[Reservation], absent: Sequence[Idler] = ()
-    ) -> None:
-        """`absent` are pilots with free room that have no offer here."""
+    def serve(self, offers: Sequence[Offer], reservations: Iterable[Reservation]) -> None:
         self._misfits.begin()
         self._open = dict.fromkeys(offer for offer in offers if offer.is_open)
         by_pilot = {offer.pilot_id: offer for offer in offers}
@@ -108,7 +104,7 @@ class Plan:
         for offer in {offer.resource.ce_name: offer for offer in self._open}.values():
             self._relieve(offer)
         if self._open:
-            self._fill(absent)
+            self._fill()
         eager = [offer for offer in offers if offer.batch_slots is None and offer.has_space]
         if eager and self._standing.run_times.short:
             for backlog in self._in_turn(eager):
@@ -127,9 +123,8 @@ class Plan:
         if backlog and self.turns.waiting(backlog) == backlog.waiting and not self._start(backlog.queue):
             self._make_room(backlog.queue)
 
-    def _fill(self, absent: Sequence[Idler]) -> None:
-        limited = self._standing.limited if absent else ()
-        for backlog in self._in_turn(self._open, limited):
+    def _fill(self) -> None:
+        for backlog in self._in_turn(self._open):
             queue = backlog.queue
             if (
                 self._start(queue)
@@ -139,27 +134,15 @@ class Plan:
                 continue
             if self.turns.allowance.jobs_left(queue, ""):
                 self._misfits.learn(queue, (offer.resource for offer in self._open))
-            if queue.id in limited:
-                self._keep_allowance(queue, absent)
 
-    def _keep_allowance(self, queue: Queue, absent: Sequence[Idler]) -> None:
-        """It is this queue's turn, so those behind it must leave its part of a limit for an absent pilot."""
-        allowance = self.turns.allowance
-        for idler in absent:
-            site = idler.resource.site
-            is_permitted = allowance.jobs_left(queue, site) or allowance.saving_up(queue, site)
-            if is_permitted and not self._match.refusal(queue, idler.resource, idler.whole):
-                allowance.take(queue, site)
-                return
-
-    def _in_turn(self, offers: Collection[Offer], also: Collection[int] = ()) -> Iterator[Backlog]:
-        """While any of `offers` is left. Queues that all of them rule out come only if they are in `also`."""
+    def _in_turn(self, offers: Collection[Offer]) -> Iterator[Backlog]:
+        """While any of `offers` is left. Queues that all of them rule out are skipped."""
         count = hopeless = 0
         for backlog in self.turns:
             if bit := self._misfits.bit(backlog.queue):
                 if count != len(offers):
                     count, hopeless = len(offers), reduce(and_, map(self._refused_by, offers))
-                if hopeless & bit and backlog.queue.id not in also:
+                if hopeless & bit:
                     continue
             yield backlog
             if not offers:

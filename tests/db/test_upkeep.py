@@ -3,6 +3,7 @@
 import itertools
 import json
 import threading
+import time
 from pathlib import Path
 
 import pytest
@@ -92,6 +93,31 @@ def test_a_restore_voids_leases_and_gives_out_no_id_again(database_url, tmp_path
     assert [world.status(job)["Attempts"] for job in (done, running, queued)] == [1, 2, 2]
     assert [entry["Action"] for entry in world.wms.audit.records()] == ["db restore"]
     world.check_books()
+
+
+def test_a_restore_into_the_same_folder_collects_later_sandboxes_and_keeps_tokens_revoked(lite, tmp_path):
+    world = world_of(lite)
+    world.now = time.time()
+    held = world.sandbox(b"held")
+    world.submit(TRUE + 'InputSandbox = "in";', inputs={"in": held})
+    made = [world.wms.tokens.create(name, Role.USER, "users") for name in ("early", "late", "valid")]
+    first = Path(back_up(lite, tmp_path / "backups")["Backup"])
+    stray = world.sandbox(b"later")
+    world.wms.tokens.revoke(1)
+    back_up(lite, tmp_path / "backups")
+    world.wms.tokens.shared_folder = lite.state
+    world.wms.tokens.revoke(2)
+
+    same = installation(lite.state, file_url(tmp_path / "j.db"), provenance_url=file_url(tmp_path / "p.db"))
+    assert restore(same, first)["RevokedTokens"] == 2
+    world = World(same.urls[JOB_DB], same.state, provenance_url=same.urls[PROVENANCE_DB])
+    assert world.wms.tokens.revoked_among(made) == set(made[:2])
+    for days, is_kept in ((6, True), (8, False)):
+        world.now = time.time() + days * 24 * 3600
+        world.settle()
+        assert (world.wms.store.has(stray), world.wms.store.has(held)) == (is_kept, True)
+    (backups_in(first.parent)[-1] / "jobs.db").write_text("rot" * 1000)
+    assert restore(installation(tmp_path / "elsewhere"), first)["RevokedTokens"] == 0
 
 
 def test_the_two_snapshots_are_of_one_instant(database_url, request, monkeypatch):

@@ -1,5 +1,6 @@
 """Shares, limits and `why`, through the command line."""
 
+import time
 from collections import Counter
 
 import pytest
@@ -66,3 +67,20 @@ def test_the_commands_that_why_gives_get_a_job_running(site):
 )
 def test_what_is_impossible_is_refused_by_name(site, words, complaint):
     assert complaint in site.cli(*words.split(), code=2).stderr
+
+
+def test_a_pilot_outstays_its_idle_time_for_a_job_that_waits_for_a_full_limit(cluster):
+    cluster.start_server()
+    cluster.cli("limits", "set", "--type", "Rare", "--jobs", "1")
+    rare = 'JobType = "Rare";'
+    wait = f"until [ -e {cluster.work}/go$DIRAC_WMS_INDEX ]; do sleep 0.2; done"
+    stream = cluster.submit(cluster.script_job(wait, rare + 'Site = "north"; Parameters = 3;'))
+    cluster.start_agent(site="north")
+    cluster.start_agent("--set", "ces.0.max_idle_seconds=1", site="south")
+    cluster.await_state(stream + 1, "Running")
+    job = cluster.submit(TRUE + rare + 'Site = "south"; Priority = 9;')
+    until(lambda: "at south waits with it" in cluster.cli("why", job).stdout, "a pilot to wait")
+    time.sleep(3)
+    cluster.write("go0", "")
+    cluster.await_state(job, "Outputready")
+    assert [pilot["Site"] for pilot in cluster.client.pilots()].count("south") == 1
