@@ -10,11 +10,11 @@ from dirac_wms.client.outputs import fetch_outputs
 from dirac_wms.core.errors import NotFound
 from dirac_wms.drmaa.link import Link
 
-_MARK = "delivered"
+MARK = "delivered"
 
 
-def deliver(link: Link, targets: Mapping[int, Mapping[str, str]]) -> set[int]:
-    """`targets` has each job's files by stream. Returns the jobs whose output can't be written."""
+def deliver(link: Link, targets: Mapping[int, Mapping[str, str]], done: set[int]) -> set[int]:
+    """`targets` has each job's files by stream. It adds to `done`, and returns the jobs that failed."""
     failed: set[int] = set()
 
     def fail(job_id: int, error: OSError) -> None:
@@ -39,10 +39,11 @@ def deliver(link: Link, targets: Mapping[int, Mapping[str, str]]) -> set[int]:
                 fail(job_id, error)
         # All that is likely to go wrong comes before the claim, which no other process can undo.
         ready = [job_id for job_id in targets if job_id in folders and job_id not in failed]
-        for job_id in link.claim(_MARK, ready) if ready else ():
+        for job_id in link.claim(MARK, ready) if ready else ():
             try:
                 for name, path in targets[job_id].items():
                     _append(os.path.join(folders[job_id], name), path)
+                done.add(job_id)
             except OSError as error:
                 fail(job_id, error)
     return failed

@@ -7,7 +7,7 @@ from typing import Any
 
 from dirac_wms.core.errors import NotFound
 from dirac_wms.core.states import FINAL, State
-from dirac_wms.drmaa import errors
+from dirac_wms.drmaa import delivery, errors
 from dirac_wms.drmaa.book import Book
 from dirac_wms.drmaa.const import JobControlAction as Action
 from dirac_wms.drmaa.const import JobState
@@ -53,6 +53,7 @@ class Engine:
         """The book's cursor is older than all that this reads, so no end falls in between."""
         book, link = self._book, self.link
         book.reaped = link.marked(_REAPED)
+        self._outcomes.delivered = link.marked(delivery.MARK) - book.reaped
         for root in self._records(group=link.group):
             root_id = root["JobID"]
             if root["Owner"] != link.owner or root.get("ParentID") or root_id in book.reaped:
@@ -181,6 +182,7 @@ class Engine:
             with book.changed:
                 for job_id in reaped:
                     del known[job_id]
+                    self._outcomes.delivered.discard(job_id)
                     self._outcomes.submissions.pop(job_id, None)
                 book.give_back(reaped, reaped=True)
                 book.give_back(set(taken).difference(reaped), reaped=False)

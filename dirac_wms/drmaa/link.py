@@ -1,4 +1,4 @@
-"""A session's connections to the server, for any number of threads."""
+"""A session's link to the server, for any number of threads."""
 
 import hashlib
 import logging
@@ -15,6 +15,7 @@ from dirac_wms.client.session import Session
 from dirac_wms.core import errors as ours
 from dirac_wms.drmaa import errors
 from dirac_wms.wire.endpoint import split_urls
+from dirac_wms.wire.transport import Connection
 
 log = logging.getLogger("dirac_wms.drmaa")
 
@@ -77,36 +78,34 @@ class Link:
         self.is_closed = False
         self.start_afresh()
         with translated(errors.DrmsInitException):
+            self._session = Session(self.endpoint, self.listener, _PATIENCE_SECONDS)
             self.server = self.call("whoAmI")
         self.owner: str = self.server["owner"]
         # The server never learns the name, which signs what the session will later believe of its jobs.
         self.group = "drmaa-" + hashlib.sha256(f"{self.owner}/{self.name}".encode()).hexdigest()[:16]
 
     def start_afresh(self) -> None:
-        """Also in a forked child, which must share neither a socket nor a claim with its parent."""
+        """Also in a forked child, which must not share its parent's claims."""
         self._lock = threading.Lock()
-        self._idle: list[Session] = []
-        self._holding: set[Session] = set()
+        self._calls = 0
+        self._holding: set[Connection] = set()
         self._claimant = os.urandom(16).hex()
 
     @contextmanager
     def session(self) -> Iterator[Session]:
-        self.check_open()
         with self._lock:
-            session = self._idle.pop() if self._idle else None
-        session = session or Session(self.endpoint, self.listener, _PATIENCE_SECONDS)
+            self.check_open()
+            self._calls += 1
         try:
-            yield session
-        except BaseException:
-            # After Ctrl-C a reply may still be on its way.
-            session.connection.close()
+            yield self._session
+        except KeyboardInterrupt:
+            # A reply may still be on its way.
+            self._session.connection.close()
             raise
         finally:
             with self._lock:
-                self._holding.discard(session)
-                self._idle.append(session)
-                if self.is_closed:
-                    session.connection.close()
+                self._calls -= 1
+                self._close_if_unused()
 
     def call(self, operation: str, **params: object) -> Any:
         with self.session() as session:
@@ -126,8 +125,12 @@ class Link:
                 return session.connection.call(operation, arguments, seconds + _SLACK_SECONDS)
 
             with self._lock:
-                self._holding.add(session)
-            return session.repeat(ask, deadline)
+                self._holding.add(connection := session.connection)
+            try:
+                return session.repeat(ask, deadline)
+            finally:
+                with self._lock:
+                    self._holding.discard(connection)
 
     def claim(self, mark: str, ids: list[int]) -> list[int]:
         """Those on which no other process of this session has put the mark."""
@@ -144,7 +147,10 @@ class Link:
         with self._lock:
             self.is_closed = True
             self.listener.is_muted = True
-            for session in self._holding:
-                session.connection.abort()
-            for session in self._idle:
-                session.connection.close()
+            for connection in self._holding:
+                connection.abort()
+            self._close_if_unused()
+
+    def _close_if_unused(self) -> None:
+        if self.is_closed and not self._calls:
+            self._session.close()

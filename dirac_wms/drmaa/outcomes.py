@@ -28,6 +28,7 @@ class Outcomes:
         self._book = book
         self.known: dict[int, Outcome] = {}
         self.submissions: dict[int, Submission] = {}
+        self.delivered: set[int] = set()
         self.start_afresh()
 
     def start_afresh(self) -> None:
@@ -83,11 +84,11 @@ class Outcomes:
             targets = {}
             for job_id, root_id in roots.items():
                 has_run = "exit_status" in found[job_id].info.resourceUsage
-                submission = self.submission(root_id) if has_run else None
+                submission = self.submission(root_id) if has_run and job_id not in self.delivered else None
                 if submission and (files := submission.targets(root_id, job_id)):
                     targets[job_id] = files
             # On a shared file system such a job would have failed as it started.
-            for job_id in deliver(self._link, targets) if targets else ():
+            for job_id in deliver(self._link, targets, self.delivered) if targets else ():
                 found[job_id] = Outcome(JobState.FAILED, aborted(job_id, found[job_id].info.resourceUsage))
             self.known.update((job_id, found[job_id]) for job_id in roots)
 
