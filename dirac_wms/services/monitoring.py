@@ -1,5 +1,6 @@
 """The Job Monitoring Service: answers questions about jobs, and changes nothing."""
 
+import signal
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypedDict, TypeVar
@@ -27,6 +28,7 @@ from dirac_wms.wire.messages import Node
 T = TypeVar("T")
 
 _JOBS_A_PAGE = 1000
+_SIGNALS = {each.value: each.name for each in signal.Signals}
 _PARENTS_SHOWN = 20
 _MOST_COUNTED = 1000
 _STATES_OF = sa.select(jobs.c.state).where(jobs.c.id.in_(KEYS))
@@ -222,6 +224,13 @@ class JobMonitoring:
         return reader.page(whole, after, _JOBS_A_PAGE, details)
 
 
+def _ending(status: int) -> dict[str, Any]:
+    if not status:
+        return {"Signal": None, "CoreDumped": None}
+    number = status & 0x7F
+    return {"Signal": _SIGNALS.get(number, f"SIG{number}"), "CoreDumped": status != number}
+
+
 def _parameters(attempt: Any) -> dict[str, Any]:
     # In direct mode the pilot is the agent, whose node says nothing of the job's.
     text = attempt.node or (None if attempt.lease_seconds else attempt.pilot_node)
@@ -241,6 +250,7 @@ def _parameters(attempt: Any) -> dict[str, Any]:
         "EndTime": attempt.closed_at and iso_time(attempt.closed_at),
         "Outcome": attempt.outcome,
         "ExitCode": attempt.exit_code,
+        **_ending(attempt.ending_signal or 0),
         "CPUConsumed": attempt.cpu_seconds,
         "ExecutionTime": attempt.wall_seconds,
         "PeakMemory": attempt.memory_mb,
