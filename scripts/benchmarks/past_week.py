@@ -65,7 +65,7 @@ class PastWeek:
 
     def _save(self, tx: Transaction) -> None:
         for table, rows in self._rows.items():
-            tx.insert(table, rows)
+            tx.insert(table, [row + (None,) * (len(table.c) - len(row)) for row in rows])
         for name, value in (("job", self._job), ("history", self._step), ("noted", self._step)):
             set_counter(tx, name, value)
 
@@ -102,7 +102,7 @@ class PastWeek:
             self._new_pilot(site, began)
         outcome, times = "failed" if cause else "succeeded", (began, began, began + wall)
         attempt = (job.id, 1, "", self._pilots[site], None, 1, 1, False, *times, outcome, cause)
-        self._rows[tables.attempts].append(attempt + (None,) * (len(tables.attempts.c) - len(attempt)))
+        self._rows[tables.attempts].append(attempt)
         self._rows[tables.results].append((job.id, 1, job.exit_code, wall, wall * dice.uniform(0.8, 1), 1500))
         self._ended.append((began + wall, job.owner, job.state.value))
         self._add(job, began + wall, model)
