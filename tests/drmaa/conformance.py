@@ -52,7 +52,11 @@ def held(**attributes):
 
 
 def running():
-    job = run("exec sleep 600")
+    """Grid Engine says so of a job that is still on its way to the node, where a signal can miss it."""
+    job = run(f"touch '{os.getcwd()}/began'; exec sleep 600")
+    deadline = time.monotonic() + PATIENCE
+    while not os.path.exists("began") and time.monotonic() < deadline:
+        time.sleep(0.1)
     reach(job, "running")
     return job
 
@@ -425,7 +429,7 @@ def time_limits(s):
     names = "hardWallclockTimeLimit", "softWallclockTimeLimit", "hardRunDurationLimit"
     jobs = outcome(
         lambda: [
-            *(run("exec sleep 600", **{name: 1}) for name in names),
+            *(run("exec sleep 600", **{name: 2}) for name in names),
             run("sleep 2", softRunDurationLimit=1),
         ]
     )

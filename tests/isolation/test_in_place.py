@@ -4,9 +4,12 @@ import os
 
 import pytest
 
+from tests.isolation.test_containers import image
 from tests.pilot.scripted import shell
 from tests.pilot.test_places import places
+from tests.support.accounts import installed
 
+__all__ = ["image"]
 pytestmark = pytest.mark.server
 
 
@@ -31,3 +34,14 @@ def test_paths_are_opened_with_the_payloads_own_rights(accounts, start, method):
     else:
         assert seen == ["ana"]
         assert worker.run(f"ls {top}/ana")["outcome"] == "failed"
+
+
+@pytest.mark.parametrize("whole_machine", [False, True])
+def test_a_container_shows_the_jobs_folders(accounts, start, image, whole_machine):
+    folder = accounts.new_folder(mode=0o777)
+    declared = [{"name": "lab", "paths": ["/" if whole_machine else str(folder)], "hosts": []}]
+    worker = start(isolation={"apptainer": installed("apptainer")}, file_systems=declared)
+    worker.says(
+        shell("greet; pwd", container=str(image), places=places(folder=folder, stdout=folder / "log"))
+    )
+    assert (folder / "log").read_text() == f"hello from the image\n{folder}\n"
