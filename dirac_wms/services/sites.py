@@ -34,6 +34,7 @@ _BATCH_JOBS = (
     sa.select(pilots.c.site, pilots.c.ce, sa.func.count(), sa.func.count(attempts.c.started_at))
     .join_from(pilots, attempts, attempts.c.holder_id == pilots.c.id)
     .where(pilots.c.state == PilotState.RUNNING.value, pilots.c.lease_seconds > 0)
+    .where(attempts.c.holder_id > 0)  # or MariaDB reads every closed attempt too
     .group_by(pilots.c.site, pilots.c.ce)
 )
 _CORES_IN_USE = (

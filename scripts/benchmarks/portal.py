@@ -126,7 +126,7 @@ def addresses(cluster: Cluster, is_operator: bool) -> dict[str, list[str]]:
         "overview": ["/", "/?period=hour", "/?period=week"],
         "job monitor": [f"/jobs?{search}" for search in searches],
         "a job or a parent": [f"/jobs/{job}" for job in jobs],
-        "sites, queues and the form": ["/sites", "/queues", "/submit"],
+        "sites, queues, submit": ["/sites", "/queues", "/submit"],
         "accounting": [*(f"/accounting?{report}" for report in reports), "/accounting.csv"],
     }
     pilots = [
@@ -160,6 +160,7 @@ def signed_in(cluster: Cluster, token: str) -> Visitor:
 
 def time_pages(cluster: Cluster, who: str, token: str) -> None:
     """The first request for each comes after a restart, so it finds none of the server's caches filled."""
+    show(f"  pages for {who}, cold and warm", "")
     visitor, pages = signed_in(cluster, token), addresses(cluster, who == "an operator")
     cluster.stop_server()
     cluster.start_server()
@@ -169,13 +170,13 @@ def time_pages(cluster: Cluster, who: str, token: str) -> None:
         worst = [max(times.values()) for times in (cold, warm)]
         figure = ", ".join(f"{1000 * taken:.0f}" for taken in worst) + " ms"
         show(
-            f"  {who}, {name}: worst of {len(paths)}, cold and warm",
+            f"    {name}: worst of {len(paths)}",
             figure,
             "300 ms",
             max(worst) < TARGET_SECONDS,
         )
         for path in (path for path in paths if max(cold[path], warm[path]) >= TARGET_SECONDS):
-            show(f"    {path[:56]}", f"{1000 * cold[path]:.0f}, {1000 * warm[path]:.0f} ms")
+            show(f"      {path[:54]}", f"{1000 * cold[path]:.0f}, {1000 * warm[path]:.0f} ms")
 
 
 @contextlib.contextmanager

@@ -175,7 +175,11 @@ def test_attempts_and_a_parents_own_history(world):
 def test_the_overview_counts_each_callers_jobs(world, monkeypatch, few):
     monkeypatch.setattr(counts, "FEW", few)
     monkeypatch.setattr(counts, "_REST", 0)
+    monkeypatch.setattr(counts, "_FIRST_REST_SECONDS", 0)
+    world.restart()
     mixed(world)
+    if not few:
+        monkeypatch.delattr(counts, "count_jobs")  # only the duty's count will do
     jobs = [job for job in world.rows(tables.jobs) if job.kind != "parent"]
     for caller, owner, whose in [
         (ANA, "", {"ana"}),

@@ -27,7 +27,7 @@ FEW = 2000
 _OWNERS_PART = 5
 _CAUSES_KEPT = 10
 # A count is followed by a rest this many times as long, which bounds its share of the machine.
-_REST = 100
+_REST, _FIRST_REST_SECONDS = 100, 15
 _LATEST = 0
 
 PeriodName = Literal["hour", "day", "week"]
@@ -162,7 +162,9 @@ class Sampler:
         self._db = db
         self._counts: dict[str, Count] = {}
         self._counted: list[int] = []  # the counters then
-        self._rest_until = self._saved_at = 0.0
+        self._saved_at = 0.0
+        # A large server that has just started has better things to do, and the last count is still there.
+        self._rest_until = time.monotonic() + _FIRST_REST_SECONDS
 
     def run_once(self) -> bool:
         def read(tx: Transaction) -> float | None:

@@ -127,7 +127,7 @@ class Search:
         if filters.name:
             # MySQL keeps names as bytes, which have no case. Its text would take `e` for `é`.
             folded = (sa.func.lower(text) for text in (sa.cast(jobs.c.name, sa.Text), filters.name))
-            conditions.append(sa.func.instr(*(sa.cast(text, sa.LargeBinary) for text in folded)) > 0)
+            conditions.append(_holds(*folded))
         if self._since:
             conditions.append(jobs.c.submitted_at >= self._since)
         if self._until:
@@ -167,7 +167,7 @@ class Search:
         if self._until:
             labels.append(block_labels.c.earliest < self._until)
         if filters.name:
-            labels.append(sa.func.instr(block_labels.c.names, filters.name.casefold().replace("\0", "")) > 0)
+            labels.append(_holds(block_labels.c.names, filters.name.casefold().replace("\0", "")))
         return blocks & having(block_labels, *labels) if labels and blocks else blocks
 
     def _changed(self, limit: int, first: int, last: int, upwards: bool) -> list[int]:
@@ -182,6 +182,12 @@ class Search:
         query = sa.select(changed).where(passes.scalar_subquery().is_not(None)).limit(limit)
         order = changed.c.job_id if upwards else changed.c.job_id.desc()
         return [row[0] for row in self._tx.rows(query.order_by(order))]
+
+
+def _holds(text: Any, part: Any) -> sa.ColumnElement[bool]:
+    """As bytes, which is exact and several times as fast."""
+    part = sa.literal(part) if isinstance(part, str) else part
+    return sa.func.instr(sa.cast(text, sa.LargeBinary), sa.cast(part, sa.LargeBinary)) > 0
 
 
 def _parse_states(text: str) -> list[State]:
