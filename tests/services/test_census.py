@@ -178,6 +178,7 @@ def test_the_overview_counts_each_callers_jobs(world, monkeypatch, few):
     monkeypatch.setattr(counts, "_FIRST_REST_SECONDS", 0)
     world.restart()
     mixed(world)
+    assert world.wms.census.summary(OPERATOR, "hour", "nobody")["States"] == {}
     if not few:
         monkeypatch.delattr(counts, "count_jobs")  # only the duty's count will do
     jobs = [job for job in world.rows(tables.jobs) if job.kind != "parent"]
@@ -193,7 +194,6 @@ def test_the_overview_counts_each_callers_jobs(world, monkeypatch, few):
         assert (failure["Cause"], failure["Count"]) == (BROKEN, len(failed))
         assert failure["JobID"] in failed
         assert [site["Site"] for site in found["Sites"]] == ["A", "B"]
-    assert world.wms.census.summary(OPERATOR, "hour", "nobody")["States"] == {}
     with pytest.raises(NotPermitted):
         world.wms.census.summary(ANA, "hour", "bob")
 
