@@ -27,7 +27,7 @@ from tests.support.portal import Visitor
 JOBS = int(os.environ.get("PORTAL_JOBS", 1_000_000))
 DATABASES = os.environ.get("PORTAL_DATABASES", "sqlite,mariadb").lower()
 WAITING, CAMPAIGNS, PILOTS = JOBS * 2 // 5, 96, 500
-OPEN_PAGES, REFRESH_SECONDS, ROUNDS, ROUND_SECONDS = 50, 10, 6, 3
+OPEN_PAGES, ROUNDS, ROUND_SECONDS = 50, 8, 3
 TARGET_SECONDS = 0.3
 WISHES = ("", "Memory = 2000;", "Priority = 5;", 'JobType = "Reconstruction";', 'Tags = {"gpu"};')
 
@@ -180,11 +180,11 @@ def time_pages(cluster: Cluster, who: str, token: str) -> None:
 
 
 @contextlib.contextmanager
-def pages_open(visitors: Iterator[Visitor], taken: list[float]) -> Iterator[None]:
+def pages_open(visitors: Iterator[Visitor], refresh_seconds: float, taken: list[float]) -> Iterator[None]:
     """Each asks again as the page's script does. They are spread evenly over that time."""
 
     def refresh() -> None:
-        for due in itertools.count(time.monotonic(), REFRESH_SECONDS / OPEN_PAGES):
+        for due in itertools.count(time.monotonic(), refresh_seconds / OPEN_PAGES):
             if closed.wait(due - time.monotonic()):
                 return
             taken.append(fetch(next(visitors), "/", **{"X-Refresh": "1"}))
@@ -201,10 +201,12 @@ def time_matching(cluster: Cluster, tokens: list[str]) -> None:
     pilots, taken, turns = at_work(cluster, 100, set()), [], itertools.cycle(visitors)
     rates: dict[bool, list[float]] = {False: [], True: []}
     costs: dict[bool, list[float]] = {False: [], True: []}
+    regions = (attributes for visitor in visitors for _, attributes in visitor.get("/").tags)
+    refresh_seconds = min(float(region["data-live"]) for region in regions if "data-live" in region)
     # No round may find the queues empty.
     round_seconds = min(ROUND_SECONDS, WAITING / 100_000)
     for is_open in [False, True, True, False] * (ROUNDS // 2):
-        with pages_open(turns, taken) if is_open else contextlib.nullcontext():
+        with pages_open(turns, refresh_seconds, taken) if is_open else contextlib.nullcontext():
             used, began = cpu_seconds(cluster.server.pid), time.perf_counter()
             rates[is_open].append(rate := flat_out(pilots, round_seconds))
             costs[is_open].append(

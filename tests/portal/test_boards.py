@@ -55,6 +55,8 @@ def test_the_overview_counts_ones_own_jobs_and_links_to_them(pilot, ana, operato
     assert "Over the last hour" in page.text
     assert page.link("Failed") == "/jobs?status=Failed"
     assert "Waiting jobs over the last hour: from 4 to 1, at least 1 and at most 4" in page.html
+    by_cause = next(href for _, href in page.links if "cause=" in href)
+    assert {href for _, href in ana.get(by_cause).links} & {f"/jobs/{n}" for n in range(2, 7)} == {"/jobs/3"}
     everybody = operator.get("/")
     assert "Waiting 2 " in everybody.text
     bobs = operator.press(everybody, "Show", owner="bob")

@@ -21,7 +21,7 @@ _TICK_SECONDS = (
 )
 _MOST_TICKS = 5
 # A label nearer than this to an end would be cut off on a phone.
-_MARGIN = 7
+_MARGIN = 5
 _SUFFIXES = ((1e9, "G"), (1e6, "M"), (1e3, "k"))
 
 
