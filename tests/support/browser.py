@@ -68,14 +68,16 @@ class Browser:
         return self.run("return document.querySelector(arguments[0])?.innerText ?? ''", selector)
 
     def await_text(self, text, selector="main"):
-        until(lambda: text in self.text(selector), f"{text!r} on the page")
+        until(
+            lambda: " ".join(text.split()) in " ".join(self.text(selector).split()), f"{text!r} on the page"
+        )
 
-    def control(self, label):
+    def control(self, label, within="body"):
         """The first button or link with this text."""
-        path = f'(//button | //a | //summary)[normalize-space()="{label}"]'
+        path = f'//{within}//*[self::button or self::a or self::summary][normalize-space()="{label}"]'
         return until(lambda: self.driver.find_elements("xpath", path), f"the control {label!r}")[0]
 
-    def press(self, label):
+    def press(self, label, within="body"):
         """Clicks it, and waits for the page that follows."""
         from selenium.common import WebDriverException
 
@@ -84,8 +86,18 @@ class Browser:
                 return self.run("return !window.isOld && document.readyState === 'complete'")
 
         self.run("window.isOld = true")
-        self.control(label).click()
+        self.control(label, within).click()
         until(has_loaded, f"the page after {label!r}")
+
+    def tab_to(self, name):
+        """Presses Tab until the control with this accessible name has the focus, and returns it."""
+        from selenium.webdriver import ActionChains
+
+        for _ in range(100):
+            ActionChains(self.driver, duration=0).send_keys("\t").perform()
+            if (focused := self.driver.switch_to.active_element).accessible_name == name:
+                return focused
+        raise AssertionError(f"the keyboard doesn't reach {name!r}")
 
     def complaints(self):
         """The console's errors since the last call, among them what the content security policy refused."""

@@ -8,7 +8,9 @@ page = ana.press(page, "Kill", ids=["1"])
 import asyncio
 import html
 import http.client
+import io
 import re
+import tarfile
 import threading
 from html.parser import HTMLParser
 from urllib.parse import urlencode
@@ -21,6 +23,22 @@ from dirac_wms.api.routes import Routes
 from dirac_wms.api.table import Address
 from dirac_wms.api.threads import RequestThreads
 from dirac_wms.core.identity import Role
+from dirac_wms.services.tar_writing import compressed, file_entry
+
+
+def archive(files):
+    """A tar.gz file of these bytes by name, as a pilot sends output."""
+    return b"".join(
+        compressed(
+            chunk for name, data in files.items() for chunk in file_entry(name, len(data), io.BytesIO(data))
+        )
+    )
+
+
+def contents(data):
+    """The files in a tar.gz file, as the standard library reads them."""
+    with tarfile.open(fileobj=io.BytesIO(data)) as tar:
+        return {member.name: tar.extractfile(member).read() for member in tar if member.isfile()}
 
 
 class Site:
@@ -174,6 +192,17 @@ class Visitor:
         if form.get("method") == "post":
             return self.post(action, **{"csrf": "", **fields, **typed})
         return self.get(action.partition("?")[0], **fields | typed)
+
+    def upload(self, path, fields, files=()):
+        """As multipart/form-data. `fields` are pairs, and `files` have a field, a name and bytes."""
+        parts = [(f'name="{name}"', value.encode()) for name, value in fields]
+        parts += [(f'name="{field}"; filename="{name}"', data) for field, name, data in files]
+        body = b"".join(
+            f"--cut\r\nContent-Disposition: form-data; {head}\r\n\r\n".encode() + data + b"\r\n"
+            for head, data in parts
+        )
+        kind = {"Content-Type": "multipart/form-data; boundary=cut"}
+        return self.request("POST", path, body + b"--cut--\r\n", kind)
 
     def sign_in(self, token):
         return self.press(self.get("/sign-in"), "Sign in", token=token)

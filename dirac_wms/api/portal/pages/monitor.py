@@ -1,5 +1,6 @@
 """The job monitor: the jobs that pass some filters, a page at a time."""
 
+from collections import Counter
 from typing import Any
 
 from dirac_wms.api.exchange import Response
@@ -56,10 +57,14 @@ async def _find(visit: Visit) -> dict[str, Any]:
         before, after, jobs = 0, 0, await visit.call("listJobs", **filters, limit=ROWS + 1)
     has_older = bool(after) or len(jobs) > ROWS
     jobs = jobs[-ROWS:] if after else jobs[:ROWS]
+    if has_older or before:
+        counted = await visit.call("getJobCounts", **filters)
+    else:  # these are all, and a search that finds little is the slowest kind
+        counted = {"counts": Counter(job["Status"] for job in jobs), "exact": True}
     newest = jobs[0]["JobID"] if jobs else before - 1
     return {
         "jobs": jobs,
         "newer": visit.url(before=0, after=newest) if before or after else "",
         "older": visit.url(before=jobs[-1]["JobID"], after=0) if has_older else "",
-        **await visit.call("getJobCounts", **filters),
+        **counted,
     }

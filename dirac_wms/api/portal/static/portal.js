@@ -47,7 +47,7 @@ const live = {
   // Text is selected there, or rows are ticked, which must not move from under the pointer.
   isInUse(region) {
     const selection = getSelection();
-    return (!selection.isCollapsed && selection.containsNode(region, true)) || region.querySelector("[data-tick]:checked");
+    return (!selection.isCollapsed && selection.getRangeAt(0).intersectsNode(region)) || region.querySelector("[data-tick]:checked");
   },
 
   complain(text) {
