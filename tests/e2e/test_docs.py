@@ -4,6 +4,7 @@ import re
 import shlex
 import shutil
 import subprocess
+import sys
 
 import pytest
 
@@ -27,6 +28,7 @@ def follow(cluster, page):
     lines = "".join(blocks).splitlines()
     script = "\n".join(line[2:] for line in lines if line.startswith("$ "))
     command = cluster.write("bin/dirac-wms", f'#!/bin/sh\nexec {shlex.join(COMMAND)} "$@"\n')
+    cluster.write("bin/python", f'#!/bin/sh\nexec {shlex.quote(sys.executable)} "$@"\n')
     env = cluster.env | {"PATH": f"{command.parent}:{cluster.env['PATH']}"}
     log = cluster.folder / "shell.log"
     with log.open("ab") as sink:
