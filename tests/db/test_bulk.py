@@ -46,8 +46,12 @@ def test_each_row_gets_its_own_values_unless_its_state_differs(database):
 
 @pytest.mark.server
 def test_an_error_after_some_rows_is_raised_and_spoils_no_later_query(mariadb):
-    rows = sa.text("SELECT seq, (SELECT 1 FROM seq_1_to_2 WHERE a.seq > :last) FROM seq_1_to_3000 a")
+    rows = sa.text(
+        "SELECT id, (SELECT 1 FROM things WHERE id < 3 AND a.id > :last) FROM things a ORDER BY id"
+    )
     with contextlib.closing(Database(mariadb.new_database())) as database, database.engine.connect() as line:
+        things.create(line)
+        line.execute(things.insert(), [{"id": n} for n in range(1, 3001)])
         with pytest.raises(sa.exc.DBAPIError, match="more than 1 row"):
             line.execute(rows, {"last": 2000})
         assert line.execute(rows, {"last": 3000}).all() == [(n, None) for n in range(1, 3001)]
