@@ -64,6 +64,7 @@ class Pilot(Caller):
         self._matched = matched
         self._numbers = itertools.count(1)
         self._job = None
+        self.has_rivals = False  # another server may take a queue's last jobs first, so it asks again
 
     def ask(self) -> dict:
         call = {"protocol": PROTOCOL, "sequence": next(self._numbers), "free": self.ROOM}
@@ -73,6 +74,9 @@ class Pilot(Caller):
         return call | {"holding": [(job["job"], job["attempt"])], "reports": [report]}
 
     def hear(self, reply: dict) -> None:
+        if self.has_rivals and not reply["jobs"]:
+            self._job = None
+            return
         if len(reply["jobs"]) != 1 or reply["jobs"][0]["job"] in self._matched:
             raise SystemExit(f"a pilot should have got one job that no other had, and got {reply}")
         (self._job,) = reply["jobs"]

@@ -103,6 +103,23 @@ def match_flat_out(cluster: Cluster, database: RoomyMariaDB, pilots: list[Pilot]
     return rate
 
 
+def match_on_two(first: Cluster, pilots: list[Pilot], matched: set[int]) -> float:
+    """Half of the pilots go on calling the first server, and as many new ones call a second."""
+    shared = (f"shared_folder={first.state}", f"provenance_url=sqlite:///{first.state}/provenance.db")
+    with serving(first.database_url, *shared) as second:
+        pilots = pilots[: PILOTS // 2] + new_pilots(second, PILOTS // 2, matched)
+        for pilot in pilots:
+            pilot.has_rivals = True
+        flat_out(pilots, 1)
+        pids = (first.server.pid, second.server.pid)
+        before, matched_before = sum(map(cpu_seconds, pids)), len(matched)
+        taken = seconds(lambda: flat_out(pilots, 3 * ROUND_SECONDS))
+        rate = (len(matched) - matched_before) / taken
+        each = 1000 * (sum(map(cpu_seconds, pids)) - before) / (len(matched) - matched_before)
+    show("the same on two servers, and their CPU for each", f"{rate:,.0f}/s, {each:.2f} ms")
+    return rate
+
+
 def restart(cluster: Cluster, matched: set[int]) -> float:
     """From SIGKILL until a pilot has a job."""
     token = cluster.client.session.call("createPilot", site="site0", ce="ce")["token"]
@@ -124,11 +141,13 @@ def measure(database: RoomyMariaDB) -> None:
             pilots = at_work(cluster, matched)
             compare_latency(at_work(small, set()), pilots)
         rate = match_flat_out(cluster, database, pilots, matched)
+        on_two = match_on_two(cluster, pilots, matched)
         slowest = max(restart(cluster, matched) for _ in range(3))
         show("from SIGKILL to the next match, worst of 3", f"{slowest:.1f} s", "5 s", slowest < 5)
     bare = claims_a_second(url, 2 * ROUND_SECONDS)
     show("a bare loop that claims one job a transaction", f"{bare:,.0f}/s")
     show("  dirac-wms against that", f"{rate / bare:.2f}x", "more than 1x", rate > bare)
+    show("  on two servers", f"{on_two / bare:.2f}x", "more than 1x", on_two > bare)
 
 
 def run() -> None:
