@@ -10,7 +10,6 @@ from dirac_wms.core.states import FINAL, State
 from dirac_wms.drmaa import delivery, errors
 from dirac_wms.drmaa.book import Book
 from dirac_wms.drmaa.const import JobControlAction as Action
-from dirac_wms.drmaa.const import JobState
 from dirac_wms.drmaa.link import Link
 from dirac_wms.drmaa.outcomes import BATCH, Outcomes
 from dirac_wms.drmaa.results import JobInfo, state_of
@@ -103,8 +102,9 @@ class Engine:
         record = records[0] if records else self.link.call("getJobStatus", id=root_id)
         if record["Status"] not in FINAL:
             submission = outcomes.submission(root_id)
-            state = state_of(record, submission.not_before if submission else 0)
-            return JobState.QUEUED_ACTIVE if state == JobState.RUNNING and not records else state
+            if not records and record["Status"] in (State.RUNNING, State.DONE):
+                record = {**record, "Status": State.WAITING}
+            return state_of(record, submission.not_before if submission else 0)
         if not records and record["Subjobs"]:
             return self.status(job_id)
         with book.changed:

@@ -9,6 +9,7 @@ from typing import Any
 from dirac_wms.client.writer import placeholder
 from dirac_wms.drmaa.errors import ConflictingAttributeValuesException
 from dirac_wms.drmaa.helpers import HOME, INDEX, WORKING
+from dirac_wms.drmaa.submission import STDERR, STDOUT
 from dirac_wms.drmaa.template import Template
 from dirac_wms.wire.shared import is_inside, whereabouts
 
@@ -87,7 +88,7 @@ class Paths:
                 and travelling["o"] == travelling.get("e")
                 and not os.path.isdir(travelling["o"])
             )
-            made |= {"StdOutput": "std.out", "StdError": "std.out" if joins or is_one else "std.err"}
+            made |= {"StdOutput": STDOUT, "StdError": STDOUT if joins or is_one else STDERR}
         made["Executable"], shipped = self._jdl(self._command), []
         if self._must_ship_command(roots):
             made["Executable"] = self._jdl(os.path.basename(self._command))

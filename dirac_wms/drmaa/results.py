@@ -43,7 +43,7 @@ def state_of(record: Mapping[str, Any], not_before: int) -> str:
         return JobState.USER_SUSPENDED if by_user else JobState.SYSTEM_SUSPENDED
     if state == State.HELD and by_user:
         return JobState.USER_SYSTEM_ON_HOLD if is_early else JobState.USER_ON_HOLD
-    if state == State.HELD or (state == State.READY and (is_early or reason.startswith(_SYSTEM_HOLDS))):
+    if state == State.HELD or is_early or (state == State.READY and reason.startswith(_SYSTEM_HOLDS)):
         return JobState.SYSTEM_ON_HOLD
     return JobState.QUEUED_ACTIVE
 

@@ -11,6 +11,8 @@ from dirac_wms.client.writer import DIALECT
 from dirac_wms.drmaa.helpers import INDEX
 
 ATTRIBUTE = "DrmaaSubmission"
+# They lie beside the job's input and whatever it writes, so they must not have a name that those may have.
+STDOUT, STDERR = "drmaa-stream.out", "drmaa-stream.err"
 
 
 class Submission(NamedTuple):
@@ -29,7 +31,7 @@ class Submission(NamedTuple):
         """By the name that each stream has in the job's output, the file that it is to be appended to."""
         index = self.bulk[0] + self.bulk[1] * (job_id - root_id - 1) if self.bulk else 0
         found = {}
-        for name, letter, written in (("std.out", "o", self.stdout), ("std.err", "e", self.stderr)):
+        for name, letter, written in ((STDOUT, "o", self.stdout), (STDERR, "e", self.stderr)):
             if path := written.replace(INDEX, str(index)):
                 found[name] = f"{path}/{self.label}.{letter}{job_id}" if os.path.isdir(path) else path
         return found

@@ -23,6 +23,8 @@ _MOST_REMEMBERED = 1000
 # A server, an agent and a program are often started together.
 _FIRST_SITE_SECONDS = 5.0
 _VARIABLE = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
+# A login string holds a token, encoded.
+_LOGIN = re.compile(r"\bwms1\.[\w-]{40}")
 # One template is one job or one bulk, and the JobGroup is the session.
 _RESERVED = re.compile(r"jobgroup|parameter.*|nodes|split.*|(files|bytes)perjob|merge.*", re.IGNORECASE)
 # To a DRMAA program an exit code is a result, and a hard limit is hard.
@@ -34,6 +36,7 @@ class Submitter:
         self._link = link
         self._answers: dict[tuple[str, ...], tuple[float, Any]] = {}
         self._patience_seconds = _FIRST_SITE_SECONDS
+        self._has_a_site = False
 
     def submit(self, template: Template, indexes: range | None) -> tuple[int, Submission]:
         """The id of the job or of the parent. What the server would refuse raises BadInput."""
@@ -44,10 +47,14 @@ class Submitter:
             _piece(template.nativeSpecification, "nativeSpecification"),
         ]
         name, roots = self._file_system(paths, pieces)
-        if roots is None and template.workingDirectory:
+        if roots is None and name is None and (template.workingDirectory or not self._has_a_site):
+            cause = (
+                "no site that could run this job shares its paths with this machine"
+                if self._has_a_site
+                else "no agent has registered yet to say which files it shares"
+            )
             link.listener.warned(
-                "no site that could run this job shares its paths with this machine, "
-                "so it runs in a scratch folder and only its standard streams are transferred"
+                f"{cause}, so the job runs in a scratch folder and only its standard streams are transferred"
             )
         if template.email and not template.blockEmail:
             link.listener.warned("no mail is sent; Notify in the nativeSpecification takes a Jabber address")
@@ -94,27 +101,35 @@ class Submitter:
             raise BadInput(unknown_name("job category", name[:100], known))
         return _piece(known[name], f"the job category {name}")
 
-    def _file_system(self, paths: Paths, pieces: list[Entries]) -> tuple[str, list[str] | None]:
-        """Its name and folders, or None for them if the job's files must travel."""
+    def _file_system(self, paths: Paths, pieces: list[Entries]) -> tuple[str | None, list[str] | None]:
+        """Its name and folders. With no folders the files travel, and with no name nobody asked for that."""
         for piece in reversed(pieces):
             if "SharedFileSystem" in piece:
                 name = setting(piece, "SharedFileSystem") or ""
                 offered = (each for each in self._ask("listFileSystems") if each["Name"] == name)
                 return name, next((each["Paths"] for each in offered), []) if name else None
-        self._await_a_site()
+        if not self._await_a_site():
+            return None, None
         wishes = (
             {key: entry for key, entry in piece.items() if not key.endswith(("Path", "Directory"))}
             for piece in pieces
         )
         probe = overlay([*wishes, read_piece('Executable = "true";', _NAME)])
         system = paths.choose(self._ask("listFileSystems", jdl=probe))
-        return (system["Name"], system["Paths"]) if system else ("", None)
+        return (system["Name"], system["Paths"]) if system else (None, None)
 
-    def _await_a_site(self) -> None:
+    def _await_a_site(self) -> bool:
+        """Only the first submission waits, but each asks until there is one."""
         deadline = time.monotonic() + self._patience_seconds
-        while time.monotonic() < deadline and not self._link.call("listSites"):
-            time.sleep(0.25)
-        self._patience_seconds = 0
+        while not self._has_a_site:
+            if self._link.call("listSites"):
+                self._has_a_site = True
+            elif time.monotonic() < deadline:
+                time.sleep(0.25)
+            else:
+                self._patience_seconds = 0
+                return False
+        return True
 
     def _ask(self, operation: str, **params: str) -> Any:
         key, now = (operation, *params.values()), time.monotonic()
@@ -130,8 +145,9 @@ class Submitter:
         """Programs often pass all of `os.environ`, with the user's token and a shell's functions in it."""
         # DRMAA gives a job no way to learn its index, and programs use Grid Engine's.
         kept = {"SGE_TASK_ID": placeholder(SEQUENCE)} if indexes else {}
+        token = self._link.endpoint.token
         for name, value in template.jobEnvironment.items():
-            if name == "DIRAC_WMS_TOKEN" or self._link.endpoint.token in value:
+            if name == "DIRAC_WMS_TOKEN" or token in value or _LOGIN.search(value):
                 self._link.listener.warned(f"{name} is left out of jobEnvironment, since it holds a token")
             elif not _VARIABLE.fullmatch(name):
                 self._link.listener.warned(
@@ -162,9 +178,11 @@ def _sequence(indexes: range | None) -> dict[str, object]:
 
 def _timing(template: Template) -> dict[str, int | None]:
     now = time.time()
-    start, deadline = (
-        times.moment(name, text, now) if (text := getattr(template, name)) else None
-        for name in ("startTime", "deadlineTime")
+    start = times.moment("startTime", template.startTime, now) if template.startTime else None
+    # What a deadline leaves out is filled in from the earliest start, as the specification says.
+    earliest = max(now, start or 0)
+    deadline = (
+        times.moment("deadlineTime", template.deadlineTime, earliest) if template.deadlineTime else None
     )
     if start and deadline and deadline <= start:
         raise ConflictingAttributeValuesException("deadlineTime must come after startTime")
@@ -175,7 +193,7 @@ def _timing(template: Template) -> dict[str, int | None]:
         "NotBefore": start,
         "Deadline": deadline,
         "ElapsedTimeLimit": template.hardWallclockTimeLimit or None,
-        "ElapsedTimeWarning": template.softWallclockTimeLimit or None,
         "WallTime": template.hardRunDurationLimit or None,
-        "CPUTime": template.softRunDurationLimit or None,
+        # Both soft limits are estimates for the scheduler, and end no job.
+        "CPUTime": template.softRunDurationLimit or template.softWallclockTimeLimit or None,
     }

@@ -424,13 +424,14 @@ def reconnecting_after_the_end(s):
     return outcome(ending, job)
 
 
-@expects(["failed SIGTERM", "done SIGUSR1", "failed SIGTERM", "done exit 0"])
+@expects(["failed SIGTERM", "failed SIGTERM", "done exit 0", "done exit 0"])
 def time_limits(s):
-    names = "hardWallclockTimeLimit", "softWallclockTimeLimit", "hardRunDurationLimit"
+    """A soft limit is only an estimate."""
+    kinds = "WallclockTimeLimit", "RunDurationLimit"
     jobs = outcome(
         lambda: [
-            *(run("exec sleep 600", **{name: 2}) for name in names),
-            run("sleep 2", softRunDurationLimit=1),
+            *(run("exec sleep 600", **{f"hard{kind}": 2}) for kind in kinds),
+            *(run("exec sleep 3", **{f"soft{kind}": 1}) for kind in kinds),
         ]
     )
     return list(map(ending, jobs)) if isinstance(jobs, list) else jobs
