@@ -61,13 +61,14 @@ def test_attributes_overrule_the_native_specification_and_that_the_category(site
     given = {"jobCategory": "tagged", "nativeSpecification": native, "jobName": "own", "blockEmail": True}
     token, function = site.endpoint.token, "BASH_FUNC_f%%"
     variables = {"C": 3, "DIRAC_WMS_TOKEN": "x", "LOGIN": f"url {token}", function: "() { :; }"}
+    variables["ENCODED"] = site.endpoint.login_string()
     job = run("echo $A$B$C", outputPath=":out", jobEnvironment=variables, **given)
     S.wait(job)
     found = attributes(site, job)
     assert (found["JobName"], found["Priority"], found.get("Notify")) == ("own", 4, None)
     assert Path("out").read_text() == "123\n"
     assert token not in site.client.jdl(int(job)) + S.contact + caplog.text
-    assert all(name in caplog.text for name in ("DIRAC_WMS_TOKEN", "LOGIN", function))
+    assert all(name in caplog.text for name in ("DIRAC_WMS_TOKEN", "LOGIN", "ENCODED", function))
 
 
 @pytest.mark.parametrize(
@@ -120,6 +121,42 @@ def test_a_job_for_a_site_that_shares_nothing_travels(site, caplog):
     assert {"WorkingDirectory", "StdErrorPath"} == attributes(site, near).keys() & {
         *("WorkingDirectory", "StdOutputPath", "StdErrorPath")
     }
+
+
+def test_a_transferred_stream_overwrites_no_input(site):
+    site.write("earlier/std.out", "fed\n")
+    S.wait(run("cat", inputPath=":earlier/std.out", outputPath=":out", transferFiles="io"))
+    assert Path("out").read_text() == "fed\n"
+
+
+def test_a_deadline_takes_what_it_leaves_out_from_the_start_time(site):
+    found = attributes(site, run(startTime="2100/01/02 22:00 +00:00", deadlineTime="01:00 +00:00"))
+    assert found["Deadline"] - found["NotBefore"] == 3 * 3600
+
+
+def test_a_bulk_that_waits_for_its_start_time_is_on_hold_before_it_is_split():
+    jobs = S.runBulkJobs(template(startTime="2100/01/01 00:00"), 1, 2000, 1)
+    assert {S.jobStatus(jobs[-1]) for _ in range(5)} == {"system_on_hold"}
+
+
+def test_the_first_job_after_a_late_agent_works_in_place(site, monkeypatch, caplog):
+    call = Session.call
+
+    def before_any_agent(self, name, **params):
+        return [] if name in ("listSites", "listFileSystems") else call(self, name, **params)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(drmaa.session._active()._submitter, "_patience_seconds", 0)
+        patch.setattr(Session, "call", before_any_agent)
+        early = run(workingDirectory="", **HELD)
+    assert "no agent has registered yet" in caplog.text
+    assert ["SharedFileSystem" in attributes(site, job) for job in (early, run(**HELD))] == [False, True]
+
+
+def test_a_replay_says_that_it_leaves_the_jobs_paths_alone(site):
+    S.wait(job := run("echo once", outputPath=":out"))
+    assert "without its WorkingDirectory" in site.cli("replay", job).stderr
+    assert Path("out").read_text() == "once\n"
 
 
 def test_another_process_reaps_archived_jobs_and_nothing_is_done_twice(site):

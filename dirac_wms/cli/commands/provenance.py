@@ -73,6 +73,11 @@ def replay(line: CommandLine) -> int:
         )
         for name in plan["Changed"]:
             warn(f"the input {name} is not what the job read")
+        if places := plan["Assignment"].get("places"):
+            warn(
+                f"the job worked in place on {places['file_system']}. This runs in a new folder, without its "
+                "WorkingDirectory and stream paths, but can still change any file that it names in full"
+            )
         again = Replay(plan, args.dir)
         command = again.prepare(client.session)
     result = {"JobID": args.id, "Attempt": plan["Assignment"]["attempt"], "Folder": again.folder}
