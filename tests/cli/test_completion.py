@@ -34,6 +34,7 @@ CASES = {
     "status -f sc": "an.jdl",
     "status sc": "",
     "status 1 2 --gr": "oup",
+    "agent --ce slu": "rm",
     "policy set --j": "son",
     "completion z": "sh",
 }

@@ -8,6 +8,7 @@ from typing import NoReturn
 
 import shtab
 
+from dirac_wms.agents.batch.registry import BUILT_IN
 from dirac_wms.cli.catalogue import COMMANDS, Command
 from dirac_wms.cli.command_line import CommandLine
 from dirac_wms.cli.exit_codes import OK
@@ -64,6 +65,9 @@ def _declared(command: Command) -> CommandLine:
         getattr(importlib.import_module(f"dirac_wms.cli.commands.{command.module}"), command.function)(line)
     for action in line._actions:
         metavar = action.metavar or action.dest.upper()
+        if action.dest == "ce" and metavar == "TYPE":
+            # The command itself has no choices, since an installed package may add a type.
+            action.choices = ("local", *BUILT_IN)
         if action.nargs != 0 and metavar in (*_FILES, *_FOLDERS):
             vars(action)["complete"] = shtab.FILE if metavar in _FILES else shtab.DIRECTORY
     return line
