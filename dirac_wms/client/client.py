@@ -5,7 +5,7 @@ from __future__ import annotations
 import binascii
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Literal, Self, cast, overload
+from typing import TYPE_CHECKING, Any, Literal, Self, SupportsIndex, cast, overload
 
 from dirac_wms.client.credentials import find_endpoint, make_endpoint, read_login
 from dirac_wms.client.data_calls import DataCalls
@@ -17,6 +17,7 @@ from dirac_wms.client.records import (
     JobRecord,
     Listener,
     Progress,
+    listed_ids,
     selection,
 )
 from dirac_wms.client.session import Session
@@ -115,11 +116,14 @@ class Client(DataCalls, SiteCalls):
     def _admit(self, text: str, dialect: str) -> None:
         """Sees a Job's JDL before it is submitted, and may refuse it."""
 
-    def job(self, job: int) -> JobHandle:
+    def job(self, job: SupportsIndex | str) -> JobHandle:
         """The handle of any job that the caller may see, archived or not."""
         from dirac_wms.client.handle import JobHandle
 
-        return JobHandle(self, self._session.call("getJobStatus", id=job))
+        (number,) = listed_ids([job])
+        if not (str(number).isascii() and str(number).isdecimal()):
+            raise BadInput(f"{job!r:.100} is not a job id")
+        return JobHandle(self, self._session.call("getJobStatus", id=int(number)))
 
     def submit_many(
         self,
@@ -134,6 +138,9 @@ class Client(DataCalls, SiteCalls):
         # The reader and the archivers would double the start-up time of every other command.
         from dirac_wms.client.submission import submit_files
 
+        paths = [paths] if isinstance(paths, str | os.PathLike) else list(paths)
+        if not all(isinstance(path, str | os.PathLike) for path in paths):
+            raise BadInput("submit_many takes the paths of JDL files: give each Job to submit")
         return submit_files(self._session, paths, request_id, hold, args, dialect)
 
     def status(self, ids: Ids = (), *, group: str = "") -> list[JobRecord]:
@@ -169,6 +176,7 @@ class Client(DataCalls, SiteCalls):
         self, ids: Ids = (), *, group: str = "", timeout_seconds: float | None = None
     ) -> list[JobRecord]:
         """The jobs' records once all are final. Raises TimedOut if `timeout_seconds` runs out first."""
+        ids = listed_ids(ids)
         for _ in self.watch(ids, group=group, timeout_seconds=timeout_seconds):
             pass
         return self.status(ids, group=group)

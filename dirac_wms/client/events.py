@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any, TypedDict
 
 from dirac_wms.client.client import Client
-from dirac_wms.client.records import Ids
+from dirac_wms.client.records import Ids, listed_ids
 from dirac_wms.core.errors import BadInput, TimedOut
 from dirac_wms.core.states import FINAL
 
@@ -46,7 +46,7 @@ class Subscription:
         subjobs: bool = True,
         until_final: bool = False,
     ) -> None:
-        listed = [ids] if isinstance(ids, int | str) else list(ids)
+        listed = listed_ids(ids)
         if until_final and not (listed or group):
             raise BadInput("only named jobs can be followed to their end: give ids or a group")
         self._session = client.session

@@ -96,6 +96,12 @@ class Job:
         find_inputs(self._draft)
         return list(self._warnings)
 
+    def __reduce__(self) -> tuple[object, ...]:
+        """A description holds functions, so it is read again from its text."""
+        base = self._base
+        written = base and (base.description.text, base.description.dialect, base.name, base.folder)
+        return _unpickled, (type(self), written, self._draft.folder, self._keywords)
+
     def __str__(self) -> str:
         return self.jdl
 
@@ -104,6 +110,19 @@ class Job:
         name = description.label(None, "%j").name or description.attributes(0).get("Executable")
         size = "split by files" if self.count is None else plural(self.count, "job")
         return f"<Job {name!r}: {size}{' and a merge' if description.merge else ''}>"
+
+
+def _unpickled(
+    kind: type[Job],
+    written: tuple[str, str, str, Path | None] | None,
+    folder: Path | None,
+    keywords: dict[str, object],
+) -> Job:
+    base = None
+    if written:
+        text, dialect, name, base_folder = written
+        base = Draft(jdl.parse(text, name, dialect), name, base_folder)
+    return kind.__new__(kind)._build(base, folder, keywords)
 
 
 def submit_job(client: Client, job: object, request_id: str, hold: bool) -> JobHandle:

@@ -74,6 +74,7 @@ class Keywords(Resources, total=False):
     attributes: Mapping[str, object] | None
 
 
+_TOKENS = ("DIRAC_WMS_TOKEN", "BEARER_TOKEN")
 # What other systems call them, where the spelling is no guide.
 _HINTS = {
     "after": "depends_on",
@@ -95,9 +96,15 @@ def settled(keywords: Mapping[str, object], known: Iterable[str]) -> dict[str, o
         if keyword not in known:
             raise BadInput(_unknown(keyword, known))
     try:
-        return {keyword: _copy(value) for keyword, value in keywords.items()}
+        copied = {keyword: _copy(value) for keyword, value in keywords.items()}
     except RecursionError:
         raise BadInput("a list or a mapping holds itself") from None
+    # Whoever passes on all of `os.environ` doesn't mean to hand their login to every site.
+    if isinstance(variables := copied.get("environment"), dict) and variables.keys() >= os.environ.keys():
+        for name in _TOKENS:
+            if variables.get(name) == os.environ.get(name):
+                variables.pop(name, None)
+    return copied
 
 
 def _unknown(keyword: str, known: list[str]) -> str:

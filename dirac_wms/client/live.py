@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any, Literal, NamedTuple, cast
 
 from dirac_wms.client.client import Client
-from dirac_wms.client.records import Changes, Ids
+from dirac_wms.client.records import Changes, Ids, selection
 
 
 class Piece(NamedTuple):
@@ -56,5 +56,4 @@ def revoke(client: Client, kind: Literal["", "token", "proxy"] = "", owner: str 
 
 
 def _command(client: Client, operation: str, ids: Ids, group: str) -> Changes:
-    listed = [ids] if isinstance(ids, int | str) else list(ids)
-    return cast(Changes, client.session.call(operation, ids=listed, group=group))
+    return cast(Changes, client.session.call(operation, **selection(ids, group)))

@@ -1,10 +1,10 @@
 """The values that a client takes and gives."""
 
-from collections.abc import Sequence
-from typing import NotRequired, TypedDict
+from collections.abc import Iterable, Sequence
+from typing import NotRequired, SupportsIndex, TypedDict
 
-# One job id, or several ids and ranges, such as `[7, "10-20"]`.
-Ids = int | str | Sequence[int | str]
+# One job's id or handle, or several of those and ranges, such as `[7, "10-20"]`.
+Ids = SupportsIndex | str | Iterable[SupportsIndex | str]
 # One logical name, folder or pattern, or several.
 Names = str | Sequence[str]
 
@@ -120,6 +120,15 @@ class Listener:
         """How far the jobs that are being waited for have come."""
 
 
+def listed_ids(ids: Ids) -> list[int | str]:
+    """A handle and NumPy's integers become plain ones. The server refuses what is no id."""
+    items = ids if isinstance(ids, Iterable) and not isinstance(ids, str) else [ids]
+    return [
+        item.__index__() if isinstance(item, SupportsIndex) and not isinstance(item, bool) else str(item)
+        for item in items
+    ]
+
+
 def selection(ids: Ids, group: str) -> dict[str, object]:
     """The arguments by which an operation is told its jobs."""
-    return {"ids": [ids] if isinstance(ids, int | str) else list(ids), "group": group}
+    return {"ids": listed_ids(ids), "group": group}

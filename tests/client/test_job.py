@@ -1,5 +1,7 @@
 import datetime
 import inspect
+import os
+import pickle
 
 import pytest
 
@@ -175,3 +177,20 @@ def test_mistakes_are_refused_at_once(keywords, message):
 def test_a_mistake_in_jdl_has_its_place():
     with pytest.raises(JdlError, match=r"^job.jdl:2:10: Memory"):
         Job.from_jdl("Executable = x;\nMemory = lots;")
+
+
+def test_a_job_can_be_sent_to_another_process(tmp_path):
+    (tmp_path / "a.jdl").write_text('Executable = "$1"; InputSandbox = "a.jdl";')
+    loaded = Job.from_file(tmp_path / "a.jdl", args=["x"])
+    made = Job(executable="x", folder=tmp_path, input_sandbox="a.jdl", parameters=range(3))
+    for job in (loaded, loaded.replace(memory=5), made):
+        again = pickle.loads(pickle.dumps(job))
+        assert (again.jdl, again.check()) == (job.jdl, job.check())
+        assert again.replace(priority=2).jdl == job.replace(priority=2).jdl
+
+
+def test_a_copy_of_the_whole_environment_loses_the_tokens(monkeypatch):
+    monkeypatch.setattr(os, "environ", {"DIRAC_WMS_TOKEN": "secret", "BEARER_TOKEN": "secret", "A": "1"})
+    job = Job(executable="x", environment={**os.environ, "B": 2})
+    assert job.jdl == 'Executable = "x";\nEnvironment = {"A=1", "B=2"};\n'
+    assert "secret" in job.replace(environment={"DIRAC_WMS_TOKEN": "secret"}).jdl

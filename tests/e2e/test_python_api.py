@@ -32,6 +32,21 @@ def client(site):
     return site.client
 
 
+def test_a_handle_stands_for_its_id(client):
+    first, second = (client.submit(shell("true"), hold=True) for _ in range(2))
+    assert client.job(str(first.id)) == client.job(first) == first
+    assert client.kill(first)["changed"] == client.release([second])["changed"] == 1
+    records = client.wait(handle for handle in (first, second))
+    assert [record["Status"] for record in records] == ["Killed", "Outputready"]
+    for wrong in (
+        lambda: client.kill(True),
+        lambda: client.job("x"),
+        lambda: client.submit_many([shell("")]),
+    ):
+        with pytest.raises(wms.BadInput):
+            wrong()
+
+
 def test_output_is_read_and_downloaded(client, tmp_path):
     (tmp_path / "in.txt").write_text("é")
     script = "mkdir d; cp in.txt d/a; head -c 2000000 /dev/urandom | tee big; echo oh >&2"
