@@ -8,9 +8,10 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar
 
+from dirac_wms.core.errors import Unavailable
 from dirac_wms.core.states import FINAL
 from dirac_wms.drmaa.errors import ExitTimeoutException, InvalidJobException
-from dirac_wms.drmaa.link import Link
+from dirac_wms.drmaa.link import PATIENCE_SECONDS, Link
 
 T = TypeVar("T")
 
@@ -37,6 +38,7 @@ class Book:
         self._newest: dict[int, int] = {}  # by parent, the last subjob that is known to have been made
         self._early: set[int] = set()  # they ended before the answer to their submission came
         self._numbers = itertools.count()
+        self._outage = math.inf  # when the first of the latest run of failed calls began
         self.start_afresh()
 
     def start_afresh(self) -> None:
@@ -150,14 +152,22 @@ class Book:
             is_current = self._follow(max(0.0, min(left, longest)), deadline)
 
     def _follow(self, seconds: float, deadline: float) -> bool:
-        """Reads one page of events, and says whether that reached the present."""
-        page = None
+        """Reads one page of events, and says whether that was all that can be known for now."""
+        page, began = None, time.monotonic()
         try:
             topic = {"group": self._link.group, "owner": self._link.owner, "cursor": self._cursor}
             page = self._link.held_call(
                 "getJobEvents", seconds, None if deadline == math.inf else deadline, **topic
             )
+            self._outage = math.inf
             return not page["more"]
+        except Unavailable:
+            # A program that polls with a short time-out gets the same patience as one that blocks.
+            now, self._outage = time.monotonic(), min(self._outage, began)
+            if deadline == math.inf or now - self._outage >= PATIENCE_SECONDS:
+                raise
+            time.sleep(max(0.0, min(deadline - now, _SHORT_HOLD_SECONDS)))
+            return True
         finally:
             with self.changed:
                 self._is_followed = False

@@ -19,7 +19,7 @@ from dirac_wms.wire.transport import Connection
 
 log = logging.getLogger("dirac_wms.drmaa")
 
-_PATIENCE_SECONDS = 120.0
+PATIENCE_SECONDS = 120.0
 _SLACK_SECONDS = 10.0
 _REMEMBERED_WARNINGS = 1000
 _CONTACT = re.compile(r"(?:session=([\w.-]{1,200}))?(?:(?:^|;)(?:server=)?(https?://[^;]+))?", re.ASCII)
@@ -78,7 +78,7 @@ class Link:
         self.is_closed = False
         self.start_afresh()
         with translated(errors.DrmsInitException):
-            self._session = Session(self.endpoint, self.listener, _PATIENCE_SECONDS)
+            self._session = Session(self.endpoint, self.listener, PATIENCE_SECONDS)
             self.server = self.call("whoAmI")
         self.owner: str = self.server["owner"]
         # The server never learns the name, which signs what the session will later believe of its jobs.

@@ -74,6 +74,9 @@ class Outcomes:
                     continue
                 parameters = self._last_words(job_id)
             found[job_id] = Outcome(state_of(record, 0), info_of(record, parameters))
+            if record["Status"] == State.FAILED and found[job_id].state == JobState.FAILED:
+                # DRMAA has no place for a cause. With no id in it, a bulk's is logged once.
+                link.listener.warned(f"a job failed: {record['MinorStatus']}")
         self._deliver(found)
 
     def _deliver(self, found: dict[int, Outcome]) -> None:

@@ -69,10 +69,9 @@ def info_of(record: Mapping[str, Any], parameters: Mapping[str, Any]) -> JobInfo
         if source in parameters:
             figures[key] = _seconds(parameters[source])
     usage = {key: f"{value:.4f}" for key, value in figures.items()}
-    if code is None:
-        # One that started, and whose pilot never reported, has neither exited nor been aborted.
-        is_lost = "StartTime" in parameters and "ExecutionTime" not in parameters
-        return aborted(record["JobID"], usage)._replace(wasAborted=not is_lost)
+    # Programs take a job for a success unless it has an exit code, a signal or this flag against it.
+    if code is None or (not code and not name and state_of(record, 0) == JobState.FAILED):
+        return aborted(record["JobID"], usage)
     dumped = bool(name) and parameters.get("CoreDumped") is True
     return JobInfo(
         str(record["JobID"]), not name, bool(name), name, dumped, False, 0 if name else code, usage

@@ -123,6 +123,18 @@ def test_a_job_for_a_site_that_shares_nothing_travels(site, caplog):
     }
 
 
+def test_a_failed_job_never_looks_like_a_success(caplog):
+    incomplete = run(nativeSpecification='OutputSandbox = "forgotten"')
+    stopped = run("trap 'exit 0' TERM; touch began; sleep 600 & wait")
+    until(Path("began").exists, "the job to start")
+    S.control(stopped, "terminate")
+    for info in map(S.wait, (incomplete, stopped)):
+        assert (info.hasExited, info.wasAborted, info.resourceUsage["exit_status"]) == (False, True, "0.0000")
+    assert "forgotten" in caplog.text
+    lost = {"JobID": 1, "SubmissionDate": "2030-01-01", "SubmissionTime": "00:00:00"}
+    assert drmaa.results.info_of(lost, {"StartTime": "2030-01-01T00:00:01Z"}).wasAborted
+
+
 def test_a_transferred_stream_overwrites_no_input(site):
     site.write("earlier/std.out", "fed\n")
     S.wait(run("cat", inputPath=":earlier/std.out", outputPath=":out", transferFiles="io"))
@@ -134,9 +146,11 @@ def test_a_deadline_takes_what_it_leaves_out_from_the_start_time(site):
     assert found["Deadline"] - found["NotBefore"] == 3 * 3600
 
 
-def test_a_bulk_that_waits_for_its_start_time_is_on_hold_before_it_is_split():
-    jobs = S.runBulkJobs(template(startTime="2100/01/01 00:00"), 1, 2000, 1)
-    assert {S.jobStatus(jobs[-1]) for _ in range(5)} == {"system_on_hold"}
+def test_a_bulk_that_waits_for_its_start_time_is_on_hold_while_it_is_split(site, monkeypatch):
+    (job,) = S.runBulkJobs(template(startTime="2100/01/01 00:00"), 1, 1, 1)
+    until(lambda: site.job(int(job) - 1)["Status"] != "Ready", "the split")
+    monkeypatch.setattr(drmaa.engine.Engine, "_records", lambda *_, **__: [])
+    assert S.jobStatus(job) == "system_on_hold"
 
 
 def test_the_first_job_after_a_late_agent_works_in_place(site, monkeypatch, caplog):
@@ -283,3 +297,17 @@ def test_waiting_outlasts_a_restart_of_the_server(site):
     site.client.release(job)
     waiter.join()
     assert ended[0].hasExited
+
+
+def test_polling_in_an_outage_times_out_until_the_patience_is_over(site, monkeypatch):
+    job = run(**HELD)
+    site.stop_server()
+    try:
+        for seconds in (0, 0.3):
+            with pytest.raises(drmaa.ExitTimeoutException):
+                S.wait(job, seconds)
+        monkeypatch.setattr(drmaa.book, "PATIENCE_SECONDS", 0.3)
+        with pytest.raises(drmaa.DrmCommunicationException):
+            S.synchronize([job], 0)
+    finally:
+        site.start_server()
