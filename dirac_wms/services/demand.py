@@ -73,6 +73,7 @@ class _Tally:
     def __init__(self, tx: Transaction, match: Filter, standing: Standing, overtaking: Overtaking) -> None:
         self._tx = tx
         self._match = match
+        self._standing = standing
         self._overtaking = overtaking
         self._left = [replace(b) for b in sorted(standing.backlogs.values(), key=place) if b.waiting]
         self._limited = [backlog for backlog in self._left if backlog.queue.id in standing.limited]
@@ -116,11 +117,15 @@ class _Tally:
 
     def takes_a_turn(self, pilot: Resource) -> bool:
         """Whether one such pilot should wait for room under a limit. Its jobs then call for no other."""
+        neglected = self._neglected(pilot) if self._limited else None
         found = {
             queue.id
             for queue in (backlog.queue for backlog in self._limited if backlog.waiting)
             if queue.id not in self._provided_for
-            and self._overtaking.threatens(self._tx, self._allowance, queue, pilot.site)
+            and (
+                queue.id == neglected
+                or self._overtaking.threatens(self._tx, self._allowance, queue, pilot.site)
+            )
             and self._waiters.admits(queue, pilot.ce_name, self._allowance)
             and (
                 not self._match.refusal(queue, pilot, pilot.total)
@@ -129,6 +134,18 @@ class _Tally:
         }
         self._provided_for |= found
         return bool(found)
+
+    def _neglected(self, pilot: Resource) -> int | None:
+        """The queue that has a turn out of order on this CE, if it waits with others for a limit's room."""
+        standing, allowance = self._standing, self._allowance
+
+        def could_start(queue: Queue) -> bool:
+            is_permitted = allowance.is_worth_a_wait(queue, pilot.site)
+            return is_permitted and not self._match.refusal(queue, pilot, pilot.total)
+
+        due = standing.neglect.due(pilot.ce_name, self._tx.now, standing.backlogs, could_start)
+        is_blocked = due and allowance.must_wait(due.queue, pilot.site) and standing.has_rivals(due.queue)
+        return due.queue.id if due and is_blocked else None
 
     def needs_a_scout(self, pilot: Resource) -> bool:
         """Whether some job may fit there after all, which one pilot would find out."""

@@ -25,7 +25,10 @@ class _Ce:
 
 
 class Neglect:
-    """It lives in memory, since forgetting costs only one more such turn. For one thread at a time."""
+    """It lives in memory, since forgetting costs only one more such turn. For one thread at a time.
+
+    Matching and demand each have their own, on every server. They follow the same jobs, and so come to agree.
+    """
 
     def __init__(self) -> None:
         self._ces: dict[str, _Ce] = defaultdict(_Ce)
@@ -36,12 +39,23 @@ class Neglect:
         """The queue whose oldest job goes first on this CE."""
         ce = self._ces[ce_name]
         if now >= ce.looked_at + _LOOK_SECONDS:
-            _choose(ce, now, backlogs, fits)
-        current = backlogs.get(ce.chosen.queue.id) if ce.chosen else None
-        return current if current and ce.chosen and current.oldest_job_id == ce.chosen.oldest_job_id else None
+            # A turn lasts until it is used, since room on a pilot or under a limit may take longer to come.
+            unused = _still_waiting(ce.chosen, backlogs)
+            ce.chosen = unused if unused and fits(unused.queue) else _choose(ce, now, backlogs, fits)
+            ce.looked_at = now
+            if ce.chosen:
+                ce.favoured_at[ce.chosen.queue.group, ce.chosen.queue.owner] = now
+        return _still_waiting(ce.chosen, backlogs)
 
 
-def _choose(ce: _Ce, now: float, backlogs: Mapping[int, Backlog], fits: Callable[[Queue], bool]) -> None:
+def _still_waiting(chosen: Backlog | None, backlogs: Mapping[int, Backlog]) -> Backlog | None:
+    current = backlogs.get(chosen.queue.id) if chosen else None
+    return current if current and chosen and current.oldest_job_id == chosen.oldest_job_id else None
+
+
+def _choose(
+    ce: _Ce, now: float, backlogs: Mapping[int, Backlog], fits: Callable[[Queue], bool]
+) -> Backlog | None:
     def last_turn(backlog: Backlog) -> float:
         return ce.favoured_at.get((backlog.queue.group, backlog.queue.owner), -math.inf)
 
@@ -53,6 +67,4 @@ def _choose(ce: _Ce, now: float, backlogs: Mapping[int, Backlog], fits: Callable
         and now - max(backlog.waiting_since, last_turn(backlog)) >= NEGLECT_SECONDS
     ]
     neglected.sort(key=lambda backlog: (last_turn(backlog), backlog.oldest_job_id))
-    ce.looked_at, ce.chosen = now, next((backlog for backlog in neglected if fits(backlog.queue)), None)
-    if ce.chosen:
-        ce.favoured_at[ce.chosen.queue.group, ce.chosen.queue.owner] = now
+    return next((backlog for backlog in neglected if fits(backlog.queue)), None)

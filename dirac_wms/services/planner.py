@@ -115,20 +115,22 @@ class Plan:
         pilot, standing = offer.resource, self._standing
 
         def could_start(queue: Queue) -> bool:
-            is_permitted = self.turns.allowance.jobs_left(queue, pilot.site) > 0
+            is_permitted = self.turns.allowance.is_worth_a_wait(queue, pilot.site)
             return is_permitted and not self._match.refusal(queue, pilot, offer.whole)
 
         backlog = standing.neglect.due(pilot.ce_name, self.turns.now, standing.backlogs, could_start)
         # It may have had its turn already, by a reservation or on another CE.
-        if backlog and self.turns.waiting(backlog) == backlog.waiting and not self._start(backlog.queue):
-            self._make_room(backlog.queue)
+        if backlog and self.turns.waiting(backlog) == backlog.waiting:
+            queue = backlog.queue
+            if not (self._start(queue) or self._await_limits(queue, Allowance.must_wait)):
+                self._make_room(queue)
 
     def _fill(self) -> None:
         for backlog in self._in_turn(self._open):
             queue = backlog.queue
             if (
                 self._start(queue)
-                or (queue.id in self._standing.limited and self._await_limits(queue))
+                or (queue.id in self._standing.limited and self._await_limits(queue, self._threatened))
                 or (queue.id in self._standing.bulky and self._make_room(queue))
             ):
                 continue
@@ -182,12 +184,12 @@ class Plan:
         if queue.id in self._standing.limited and offer.pilot_id not in self._kept:
             self.made[offer.pilot_id] = queue.id
 
-    def _await_limits(self, queue: Queue) -> bool:
+    def _await_limits(self, queue: Queue, threatened: Threatened) -> bool:
         """It is this queue's turn. If full limits would pass it by, a pilot waits with it for their room."""
         allowance = self.turns.allowance
         if not self._standing.has_rivals(queue):
             return False
-        by_site = cache(lambda site: self._threatened(allowance, queue, site))
+        by_site = cache(lambda site: threatened(allowance, queue, site))
         able = (
             offer
             for offer in self._open

@@ -147,6 +147,43 @@ def test_a_job_starts_where_its_owner_is_behind_for_what_they_use_elsewhere(grid
     assert NEGLECT_SECONDS <= waited <= NEGLECT_SECONDS + HOUR + 2 * BOUND
 
 
+def outweighed(grid, limit, **shape):
+    """Ana's jobs fill a limit, and Bob is behind her for ever for what he runs at a third site."""
+    grid.ce("C", cores=16, most=1)
+    grid.submit(TRUE + 'Parameters = 200; Site = "C"; JobType = "Other";', BOB, 200 * HOUR)
+    grid.ce("A", **shape)
+    grid.worlds[0].wms.shares.set_limit(**limit)
+    grid.submit(STREAM + 'JobType = "Rare";', ANA, 2 * LONG)
+    grid.run(3 * HOUR)
+    assert grid.loads[-1] == {"ana": 4, "bob": 16}
+
+
+@pytest.mark.parametrize("mode", ["pilot", "direct"])
+@pytest.mark.parametrize(
+    ("most", "wish"),
+    [("max_jobs", 'Site = "B";'), ("max_cores", 'Site = "A"; NumberOfProcessors = 4;')],
+    ids=["elsewhere", "wide"],
+)
+def test_a_neglected_job_starts_under_a_limit_that_is_always_full(grid, mode, most, wish):
+    outweighed(grid, {"job_type": "Rare", most: 4}, cores=8, mode=mode)
+    there = grid.ce("B", server=1, mode=mode)
+    began = grid.now
+    waited = wait_of(grid, TRUE + wish + 'JobType = "Rare";', most=30 * HOUR)
+    assert NEGLECT_SECONDS <= waited <= NEGLECT_SECONDS + HOUR + 2 * BOUND
+    assert (grid.most_cores, there.left_unused) == (20, 0)
+    loads = grid.loads[-int((grid.now - began) // TICK) :]
+    assert sum(load["ana"] for load in loads) > 0.9 * 4 * len(loads)
+
+
+def test_a_neglected_campaign_under_a_full_limit_gets_one_job_and_one_pilot_a_day(grid):
+    outweighed(grid, {"job_type": "Rare", "max_jobs": 4})
+    there = grid.ce("B", server=1)
+    campaign = grid.submit(AT_B + 'JobType = "Rare"; Parameters = 9;', BOB, LONG)
+    grid.run(60 * HOUR)
+    assert sum(job > campaign for job in grid.starts) == 2
+    assert there.submitted == 2
+
+
 def full(world, **limit):
     """Two pilots at A fill a limit, and the turn is that of a job for B."""
     world.submit(STREAM)
