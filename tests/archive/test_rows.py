@@ -29,7 +29,27 @@ def awkward(column, number, chance):
     return chance.choice(samples.get(column.type.python_type, [text[:16] for text in TEXTS]))
 
 
+@pytest.fixture
+def odd_defaults(mariadb):
+    """A server on which a backslash escapes nothing would read QUOTE's text as other values, or as SQL."""
+    database = Database(mariadb.new_database())
+    settings = {"sql_mode": "NO_BACKSLASH_ESCAPES,ANSI_QUOTES", "character_set_server": "latin1"}
+    settings["collation_server"] = "latin1_swedish_ci"
+
+    def swap(tx):
+        before = {name: tx.scalar(sa.text(f"SELECT @@GLOBAL.{name}")) for name in settings}
+        for name, value in settings.items():
+            tx.execute(sa.text(f"SET GLOBAL {name} = :value"), value=value)
+        settings.update(before)
+
+    database.write(swap)
+    yield
+    database.write(swap)
+    database.close()
+
+
 @pytest.mark.server
+@pytest.mark.usefixtures("odd_defaults")
 @pytest.mark.parametrize("ids", [range(2, 300), range(2, 300, 2)], ids=["a range", "a list"])
 def test_mysql_quotes_every_value_so_that_it_arrives_unchanged(mariadb, monkeypatch, ids):
     monkeypatch.setattr(rows, "_STATEMENT_CHARACTERS", 5000)
