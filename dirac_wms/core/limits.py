@@ -14,6 +14,8 @@ SANDBOX_BYTES = 1024 * MB
 REQUEST_BYTES = 64 * MB
 # Owners, groups, sites, CEs, request ids, JobName, JobGroup and JobType.
 NAME_CHARACTERS = 255
+# All that `modify` has set on one job. It is kept in the job's row, which must fit a MySQL packet.
+CHANGES_BYTES = MB
 # The rows in one reply. Longer lists come in pages.
 PAGE_ROWS = 10_000
 # Cores, GPUs, megabytes, seconds and retry counts, so that each fits XML-RPC's integers.

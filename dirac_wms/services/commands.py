@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from dirac_wms import jdl
 from dirac_wms.core.errors import BadInput
 from dirac_wms.core.identity import Caller
+from dirac_wms.core.limits import CHANGES_BYTES, MB
 from dirac_wms.core.progress import Intent, Phase, Progress
 from dirac_wms.core.retry import Outcome
 from dirac_wms.core.states import FINAL, LEASED, State
@@ -150,7 +151,7 @@ class Modify(Command):
         )
 
     def apply(self, ledger: Ledger, job: Job) -> None:
-        job.changes = merge_changes(job.changes, self._changes)
+        job.changes = self._added_to(job.changes)
         if job.state is State.QUEUED:
             self._revoke(ledger, job)
             ledger.move(job, State.WAITING, "Taken back from its pilot", self.source)
@@ -161,7 +162,15 @@ class Modify(Command):
             ledger.remark(job, self._note, self.source)
 
     def edit_parent(self, parent: Progress) -> None:
-        parent.changes = merge_changes(parent.changes, self._changes)
+        parent.changes = self._added_to(parent.changes)
+
+    def _added_to(self, earlier: str) -> str:
+        merged = merge_changes(earlier, self._changes)
+        if len(merged.encode()) > CHANGES_BYTES:
+            raise BadInput(
+                f"the values that modify has set on a job may take {CHANGES_BYTES // MB} MB in all"
+            )
+        return merged
 
     def allows_parent(self, state: State, parent: Progress) -> bool:
         return parent.counts[State.OUTPUTREADY] < parent.total or state is not State.OUTPUTREADY

@@ -8,14 +8,14 @@ from concurrent.futures import ThreadPoolExecutor
 import msgspec
 import pytest
 
-from dirac_wms.core.errors import MissingSandboxes, Unavailable
+from dirac_wms.core.errors import BadInput, MissingSandboxes, Unavailable
 from dirac_wms.db import tables
 from dirac_wms.db.archive_tables import departures, holds
 from dirac_wms.services.accounting import recording
 from dirac_wms.services.archive import moving, reading, retention
 from dirac_wms.services.archive.families import counter
 from dirac_wms.services.census.search import Filters
-from dirac_wms.services.control import Kill, Reschedule
+from dirac_wms.services.control import Kill, Modify, Reschedule
 from tests.support.archive import DAY, Commits, Crash, archived_rows, delete, live_ids, stored_files
 from tests.support.services import ANA, TRUE, World, inline, select
 
@@ -193,6 +193,22 @@ def test_a_chunk_is_bounded_by_its_bytes_too(world, monkeypatch):
     monitor.sealer.seal([PARENT, LONE])
     monitor.mover.copy()
     assert [job.id for job in archived_rows(world, tables.jobs)] == [LONE]
+
+
+def test_what_modify_sets_is_bounded_and_counts_towards_a_chunk(world, monkeypatch):
+    """A row too large for a packet would be first in every chunk, and so stop all archiving."""
+    monkeypatch.setattr(moving, "_CHUNK_BYTES", 500_000)
+    jobs, padded = [world.submit(TRUE) for _ in range(2)], "3" + " " * 600_000
+    world.command(Modify, *jobs, changes={"Priority": padded})
+    with pytest.raises(BadInput, match="1 MB in all"):
+        world.command(Modify, *jobs, changes={"Memory": padded})
+    world.command(Kill, *jobs)
+    monitor = world.wms.job_monitor
+    monitor.sealer.hurry(jobs, purge=False)
+    monitor.sealer.seal(jobs)
+    monitor.mover.copy()
+    (copied,) = archived_rows(world, tables.jobs)
+    assert msgspec.json.decode(copied.changes) == {"Priority": padded}
 
 
 def test_two_servers_archive_while_users_submit_reschedule_and_read(world, monkeypatch):

@@ -56,6 +56,7 @@ _BULK = (t.jobs.c.id, t.attempts.c.job_id, t.results.c.job_id, t.history.c.job_i
 _MYSQL_CARRIERS = _CARRIERS | {key: LiteralCarrier(key) for key in _BULK}
 _DELETE = {key: OfJobs(key.table.delete(), key) for key in [*COPIED, *DROPPED, _PILOTS]}
 _SIZES = [
+    (t.jobs.c.id, sa.func.length(t.jobs.c.changes)),
     (t.files.c.job_id, sa.func.coalesce(sa.func.length(t.files.c.data), 0)),
     (t.descriptions.c.job_id, sa.func.length(t.descriptions.c.data)),
     (t.attempts.c.job_id, _ROW_BYTES + sa.func.coalesce(sa.func.length(t.attempts.c.parameters), 0)),
