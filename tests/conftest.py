@@ -13,7 +13,11 @@ settings.load_profile("seeded")
 @pytest.fixture(scope="session")
 def mariadb():
     """With DIRAC_WMS_TEST_MYSQL=1 it is Oracle's MySQL, for every test."""
-    server = MySQL() if os.environ.get("DIRAC_WMS_TEST_MYSQL") == "1" else MariaDB(memory_folder())
+    if os.environ.get("DIRAC_WMS_TEST_MYSQL") == "1":
+        server = MySQL()
+    else:
+        # With a file for each table, every test's database would take over 100 MB.
+        server = MariaDB(memory_folder(), ["--innodb-file-per-table=OFF"])
     yield server
     server.remove()
 

@@ -51,7 +51,7 @@ class Grid:
     def __init__(self, on_mariadb: bool, lease_seconds: float, package_folder: Path | None) -> None:
         """MariaDB gets two servers, and SQLite one."""
         self.lease_seconds = lease_seconds
-        self.disk = Disk("central", 512)
+        self.disk = Disk("central", 1024)
         self._env = {
             "PATH": os.environ["PATH"],
             "HOME": str(TOP),

@@ -22,8 +22,9 @@ def memory_folder():
 
 
 class MariaDB:
-    def __init__(self, parent=None):
-        installer, self._server = self.programs()
+    def __init__(self, parent=None, options=()):
+        installer, server = self.programs()
+        self._server = [*server, *options]
         self._folder = Path(tempfile.mkdtemp(prefix="wms-db-", dir=parent))
         self._options = ["--no-defaults", f"--datadir={self._folder}/data"]
         if os.geteuid() == 0:

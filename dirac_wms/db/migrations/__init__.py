@@ -10,6 +10,7 @@ from alembic.config import Config
 from alembic.util import CommandError
 
 from dirac_wms.core.errors import BadInput, Unavailable
+from dirac_wms.db import all_tables, tablespaces
 from dirac_wms.db.database import Database, Transaction
 from dirac_wms.db.types import TABLE_OPTIONS
 
@@ -20,17 +21,22 @@ _UNLOCK = sa.text("SELECT RELEASE_LOCK(SHA2(CONCAT('dirac-wms ', DATABASE()), 22
 _ALEMBIC = threading.Lock()
 
 
-def upgrade(database: Database, scripts: Path = Path(__file__).parent) -> None:
-    """Safe to interrupt, and to run from several servers at once. The default scripts are the Job DB's."""
+def upgrade(
+    database: Database,
+    scripts: Path = Path(__file__).parent,
+    metadata: sa.MetaData = all_tables.metadata,
+    version_table: str = "alembic_version",
+) -> None:
+    """Safe to interrupt, and to run from several servers at once. The defaults are the Job DB's."""
     try:
-        database.write(lambda tx: _upgrade(tx, scripts))
+        database.write(lambda tx: _upgrade(tx, scripts, metadata, version_table))
     except CommandError as error:
         raise BadInput(f"{database.url} was written by a newer release of dirac-wms: {error}") from None
     except sa.exc.DatabaseError as error:
         raise BadInput(f"{database.url} can't be opened: {error.orig}") from None
 
 
-def _upgrade(tx: Transaction, scripts: Path) -> None:
+def _upgrade(tx: Transaction, scripts: Path, metadata: sa.MetaData, version_table: str) -> None:
     config = Config(attributes={"connection": tx.connection})
     config.set_main_option("script_location", str(scripts).replace("%", "%%"))
     if tx.is_mysql and not tx.scalar(_LOCK):
@@ -38,6 +44,7 @@ def _upgrade(tx: Transaction, scripts: Path) -> None:
     try:
         with _ALEMBIC:
             command.upgrade(config, "head")
+        tablespaces.enlarge(tx, metadata, version_table)
         tx.connection.commit()
     finally:
         # A lost connection has let go of it, and would raise another error in place of that one.

@@ -12,6 +12,7 @@ import sqlalchemy as sa
 from dirac_wms.core.errors import BadInput, Unavailable
 from dirac_wms.db import migrations
 from dirac_wms.db.database import SERVER_SILENCE_SECONDS, Database, Transaction
+from dirac_wms.db.provenance import all_tables
 from dirac_wms.db.tables import counters
 
 T = TypeVar("T")
@@ -29,7 +30,7 @@ def upgrade(database: Database) -> None:
         raise BadInput(f"{database.url} can't be opened: {error.orig}") from None
     if "alembic_version" in names:
         raise BadInput(f"{database.url} is not a Provenance DB: that needs a database of its own")
-    migrations.upgrade(database, Path(__file__).parent)
+    migrations.upgrade(database, Path(__file__).parent, all_tables.metadata, "provenance_version")
 
 
 def require_whole(archive: Database, job_db: Database) -> None:

@@ -1,6 +1,7 @@
 """Upgrades the databases of a server that is stopped, or copies them elsewhere."""
 
 import time
+from functools import partial
 from typing import TypedDict
 
 import sqlalchemy as sa
@@ -11,6 +12,7 @@ from dirac_wms.db.database import Database
 from dirac_wms.db.kinds import JOB_DB, KINDS, PROVENANCE_DB, Kind
 from dirac_wms.db.snapshots import snapshots
 from dirac_wms.db.tables import counters
+from dirac_wms.db.tablespaces import enlarge
 from dirac_wms.server.upkeep.installation import Installation, opened
 
 
@@ -26,6 +28,10 @@ def upgrade(server: Installation) -> list[Revisions]:
         for kind, database in databases.items():
             before = database.read(kind.revision)
             kind.upgrade(database)
+            # An SQL dump that was loaded, or OPTIMIZE TABLE, leaves small files at the same revision.
+            database.write(
+                partial(enlarge, metadata=kind.metadata, version_table=kind.version_table, again=True)
+            )
             done.append({"Database": kind.title, "From": before, "To": database.read(kind.revision)})
     return done
 
