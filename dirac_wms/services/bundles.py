@@ -1,17 +1,16 @@
 """A job's or a whole campaign's output as one tar.gz file, laid out as `dirac-wms output` lays it out."""
 
 import io
-import itertools
-import json
 import tempfile
 import time
 from collections.abc import Generator, Iterator
+from functools import partial
 from pathlib import PurePosixPath
-from typing import IO, Any
+from typing import IO
 
-from dirac_wms.core.errors import Conflict
 from dirac_wms.core.identity import Caller
 from dirac_wms.core.limits import MB
+from dirac_wms.core.receipts import Receipt, free_name
 from dirac_wms.services.outputs import FileRecord, OutputRecord
 from dirac_wms.services.selection import Selection
 from dirac_wms.services.tar_writing import compressed, file_entry, folder_entry
@@ -34,23 +33,8 @@ class Bundle:
 
     def receipt(self, parent_id: int, merge_attempt: int = 0) -> Generator[bytes, None, None]:
         """The JSON, a page at a time."""
-        gaps: dict[str, Any] = {"Subjobs": 0, "Events": 0, "Files": 0, "JobIDs": []}
-        page = self._wms.receipts.page(self._caller, parent_id)
-        attempt = merge_attempt or page["mergeAttempt"]
-        head = json.dumps({"JobID": parent_id, "MergeJobID": page["mergeJobID"], "MergeAttempt": attempt})
-        lead = f'{head[:-1]}, "Subjobs": [\n'
-        while page["mergeAttempt"] == attempt:
-            yield (lead + ",\n".join(map(json.dumps, page["items"]))).encode()
-            for gap in (line for line in page["items"] if not line["Merged"]):
-                gaps["Subjobs"] += 1
-                gaps["Events"] += gap.get("Events", 0)
-                gaps["Files"] += len(gap.get("InputData", ()))
-                gaps["JobIDs"].append(gap["JobID"])
-            if not page["next"]:
-                yield f'\n], "Gaps": {json.dumps(gaps)}}}\n'.encode()
-                return
-            page, lead = self._wms.receipts.page(self._caller, parent_id, page["next"]), ",\n"
-        raise Conflict(f"the merge of job {parent_id} was redone meanwhile")
+        pages = partial(self._wms.receipts.page, self._caller, parent_id)
+        return (text.encode() for text in Receipt(parent_id, merge_attempt, pages).text())
 
     def _entries(self, selection: Selection, subjobs: bool) -> Iterator[bytes]:
         after = 0
@@ -82,8 +66,7 @@ class Bundle:
             with self._open(record, file) as log:
                 yield from file_entry(f"{folder}/{name}", file["size"], log, time=self._time)
         if record["Receipt"]:
-            names = itertools.chain(["receipt.json"], (f"receipt.{n}.json" for n in itertools.count(1)))
-            name = next(name for name in names if name not in taken)
+            name = free_name(taken.__contains__)
             # A header needs the size first.
             with tempfile.SpooledTemporaryFile(MB) as spool:
                 size = sum(map(spool.write, self.receipt(record["Receipt"], record["Attempt"])))

@@ -5,16 +5,14 @@ from collections.abc import Callable
 from typing import Any
 from urllib.parse import quote
 
+from dirac_wms.core.text import plural
+
 NOTHING = "\N{EN DASH}"
 _TIME_UNITS = (("d", 86400), ("h", 3600), ("min", 60), ("s", 1))
 
 
 def number(value: float | None, digits: int = 0) -> str:
     return NOTHING if value is None else f"{value:,.{digits}f}"
-
-
-def plural(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
 def size(count: float | None) -> str:

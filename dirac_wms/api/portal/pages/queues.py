@@ -7,6 +7,7 @@ from dirac_wms.api.portal import formats
 from dirac_wms.api.portal.registry import Pages
 from dirac_wms.api.portal.visit import Visit
 from dirac_wms.core.errors import BadInput
+from dirac_wms.core.text import plural
 
 pages = Pages()
 
@@ -51,7 +52,7 @@ def _needs(needs: dict[str, Any]) -> list[str]:
 
 def _need(name: str, value: Any) -> str:
     if name in ("cores", "gpus"):
-        return formats.plural(value, "core" if name == "cores" else "GPU")
+        return plural(value, "core" if name == "cores" else "GPU")
     if value is True:
         return name
     if name.endswith("_mb"):
