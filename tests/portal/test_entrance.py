@@ -32,6 +32,11 @@ def test_no_page_opens_without_a_session(site):
         assert Visitor(site.port).request(verb, path).path.startswith("/sign-in"), path
 
 
+def test_a_pages_script_is_told_that_there_is_no_session_and_gets_no_cookie(site):
+    reply = Visitor(site.port).request("GET", "/jobs", headers={"X-Refresh": "1"})
+    assert (reply.status, reply.headers["Set-Cookie"]) == (401, None)
+
+
 def test_signing_in_leads_to_the_page_that_was_wanted_and_signing_out_ends_it(site):
     visitor = Visitor(site.port)
     form = visitor.get("/jobs", status="Held")

@@ -3,7 +3,6 @@
 import asyncio
 from collections.abc import Callable
 from http import HTTPStatus
-from urllib.parse import urlencode
 
 from dirac_wms.api.callers import admit, token_of
 from dirac_wms.api.exchange import Exchange, Response
@@ -49,8 +48,7 @@ class Portal:
         try:
             response = await self._answer(visit)
         except NotAuthenticated:
-            here = visit.url() if exchange.only_reads else "/"
-            response = visit.redirect(entrance.SIGN_IN + f"?{urlencode({'next': here})}" * (here != "/"))
+            response = entrance.turn_away(visit)
         except Exception as error:
             response = await _error_page(visit, error)
         response.headers = _HEADERS | response.headers

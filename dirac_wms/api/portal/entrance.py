@@ -3,6 +3,7 @@
 import asyncio
 import re
 import secrets
+from urllib.parse import urlencode
 
 from dirac_wms.api.callers import look_up
 from dirac_wms.api.exchange import Response
@@ -15,6 +16,14 @@ from dirac_wms.wire.endpoint import Endpoint
 SIGN_IN = "/sign-in"
 SIGN_OUT = "/sign-out"
 _LINK = re.compile(f"{LINK_PREFIX}[0-9a-f]+")
+
+
+def turn_away(visit: Visit) -> Response:
+    if visit.is_refresh:
+        # The form would set a new cookie, under a sign-in that is going on in another tab.
+        return Response(status=401, headers={"WWW-Authenticate": "Bearer"})
+    here = visit.url() if visit.exchange.only_reads else "/"
+    return visit.redirect(SIGN_IN + f"?{urlencode({'next': here})}" * (here != "/"))
 
 
 async def show_form(visit: Visit, error: str = "") -> Response:

@@ -50,16 +50,17 @@ const live = {
     return (!selection.isCollapsed && selection.getRangeAt(0).intersectsNode(region)) || region.querySelector("[data-tick]:checked");
   },
 
-  complain(text) {
+  complain(text, offerSignIn = false) {
     const notice = document.getElementById("stale");
     notice.hidden = !text;
-    notice.lastElementChild.textContent = text;
+    notice.querySelector("span").textContent = text;
+    notice.querySelector("a").hidden = !offerSignIn;
   },
 
   async refresh() {
     const address = document.querySelector("[data-source]")?.dataset.source ?? location.href;
     const reply = await fetch(address, { headers: { "X-Refresh": "1" } });
-    if (new URL(reply.url).pathname === "/sign-in") return this.complain("Your session has ended. Reload the page to sign in.");
+    if (reply.status === 401) return this.complain("Your session has ended. This page carries on once you have signed in from another tab.", true);
     if (!reply.ok) throw new Error(reply.statusText);
     const page = new DOMParser().parseFromString(await reply.text(), "text/html");
     for (const region of this.regions()) {
@@ -93,6 +94,30 @@ const live = {
   },
 };
 
+// A form that is sent in vain takes the typed text and the chosen files with it, so the session is asked for first.
+let vouchedFor = null;
+async function sendSafely(event) {
+  const { target: form, submitter } = event;
+  const owner = document.querySelector(".who")?.dataset.owner;
+  if (form === vouchedFor || !owner || form.method !== "post" || !form.querySelector("textarea, [type=text]")) return;
+  event.preventDefault();
+  const reply = await fetch("/session", { headers: { "X-Refresh": "1" } }).catch(() => null);
+  const session = reply?.ok && (await reply.json());
+  if (session?.owner === owner) {
+    live.complain("");
+    form.elements.csrf.value = session.csrf;
+    vouchedFor = form;
+    form.requestSubmit(form.contains(submitter) ? submitter : null);
+    vouchedFor = null;
+  } else if (session || reply?.status === 401) {
+    const cause = session ? `This browser is now signed in as ${session.owner}` : "Your session has ended";
+    live.complain(`${cause}, so nothing was sent. Sign in as ${owner} in another tab, and then press the button again.`, true);
+  } else {
+    live.complain("The server doesn't answer, so nothing was sent. Try again in a moment.");
+  }
+}
+
 takeLink();
 addEventListener("hashchange", takeLink);
+addEventListener("submit", sendSafely);
 live.run();
