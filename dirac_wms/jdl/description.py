@@ -101,6 +101,10 @@ class Description:
             shown["InputSandbox"] = [*shown.get("InputSandbox", ()), *(output.name for output in outputs)]
         return shown
 
+    def node_name(self, index: int) -> str:
+        """Empty outside a collection or DAG."""
+        return self._job(index).position.node_name
+
     def label(self, index: int | None, job_id: int | str) -> Label:
         """With None, the parent's own label, in which only `%j` is filled."""
         if index is not None:

@@ -6,8 +6,9 @@ import time
 from collections.abc import Generator, Iterator
 from functools import partial
 from pathlib import PurePosixPath
-from typing import IO
+from typing import IO, NamedTuple
 
+from dirac_wms.core.errors import NotFound, WmsError
 from dirac_wms.core.identity import Caller
 from dirac_wms.core.limits import MB
 from dirac_wms.core.receipts import Receipt, free_name
@@ -15,9 +16,17 @@ from dirac_wms.services.outputs import FileRecord, OutputRecord
 from dirac_wms.services.selection import Selection
 from dirac_wms.services.tar_writing import compressed, file_entry, folder_entry
 from dirac_wms.services.wms import Wms
-from dirac_wms.wire.sandbox import UNLIMITED, reading
+from dirac_wms.wire.errors import ArchiveError
+from dirac_wms.wire.sandbox import UNLIMITED, Entry, reading
 
 _LOG_NAMES = {"stdout": "std.out", "stderr": "std.err"}
+# An archive has no index, so finding a file means inflating all before it. A page may do this much of that.
+_LISTED_BYTES, _LISTED_ENTRIES = 16 * MB, 200
+
+
+class Listing(NamedTuple):
+    sizes: dict[str, int]  # by name
+    is_whole: bool
 
 
 class Bundle:
@@ -35,6 +44,39 @@ class Bundle:
         """The JSON, a page at a time."""
         pages = partial(self._wms.receipts.page, self._caller, parent_id)
         return (text.encode() for text in Receipt(parent_id, merge_attempt, pages).text())
+
+    def listing(self, record: OutputRecord) -> Listing:
+        """The first of one job's output files. Its page must show even if they can't be read."""
+        sizes: dict[str, int] = {}
+        try:
+            for entry in self._first_entries(record):
+                if entry is None:
+                    return Listing(sizes, False)
+                sizes[entry.name] = entry.header.size
+        except (ArchiveError, WmsError):
+            return Listing({}, False)
+        return Listing(sizes, True)
+
+    def member(self, record: OutputRecord, name: str) -> Generator[bytes, None, None]:
+        """One of the files that `listing` names."""
+        for entry in self._first_entries(record):
+            if entry and entry.name == name:
+                yield from iter(partial(entry.content.read, MB // 4), b"")
+                return
+        raise NotFound(f"job {record['JobID']} has no output called {name[:200]!r}")
+
+    def _first_entries(self, record: OutputRecord) -> Iterator[Entry | None]:
+        """Files only. None comes last if there may be more."""
+        for file in (file for file in record["Files"] if file["kind"] == "output"):
+            with self._open(record, file) as archive, reading(archive, UNLIMITED) as entries:
+                passed = 0
+                for count, entry in enumerate(entries, 1):
+                    if entry.header.isreg():
+                        yield entry
+                    passed += entry.header.size
+                    if passed > _LISTED_BYTES or count == _LISTED_ENTRIES:
+                        yield None
+                        return
 
     def _entries(self, selection: Selection, subjobs: bool) -> Iterator[bytes]:
         after = 0

@@ -1,7 +1,8 @@
 """Does for a browser what the client does before it submits: reads the JDL, and packs its input files."""
 
 import posixpath
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from fnmatch import fnmatchcase
 from typing import IO, Any, NamedTuple
 
 from dirac_wms import jdl
@@ -10,7 +11,7 @@ from dirac_wms.core.identity import Caller, Right
 from dirac_wms.jdl.source import decode
 from dirac_wms.services import admission
 from dirac_wms.services.archive.enrolment import uploaded
-from dirac_wms.services.attachments import Attachment, Attachments, Placed
+from dirac_wms.services.attachments import MOST_FILES, Attachment, Attachments, Placed
 from dirac_wms.services.tar_writing import compressed, file_entry
 from dirac_wms.services.wms import Wms
 from dirac_wms.wire.errors import ArchiveError
@@ -32,6 +33,7 @@ class Draft(NamedTuple):
     warnings: list[str]
     inputs: dict[str, list[Placed]]  # by the keys of `submit`
     unused: list[Attachment]
+    reused: dict[str, str]  # the archives of an earlier job, by the same keys
 
 
 class Drafts:
@@ -49,12 +51,23 @@ class Drafts:
             path, size, self._keep(file_entry(posixpath.basename(path), size, content, is_program))
         )
 
-    def read(self, text: str, file_name: str, attached: Sequence[Attachment]) -> Draft:
+    def inputs_of(self, job_id: int) -> dict[str, str]:
+        """Those of a job's input archives that are still kept, and that the caller may use."""
+        inputs = self._wms.outputs.submitted(self._caller, job_id).inputs
+        if len(inputs) > MOST_FILES:
+            return {}
+        own = self._own(inputs.values())
+        return {key: sha256 for key, sha256 in inputs.items() if sha256 in own}
+
+    def read(
+        self, text: str, file_name: str, attached: Sequence[Attachment], earlier: Mapping[str, str]
+    ) -> Draft:
+        """An entry that no attachment fits has its archive from `earlier`."""
         description = jdl.parse(text, file_name)
         if description.needs_args:
             raise BadInput("the JDL has placeholders such as $1: write their values in")
         admission.check_data(self._caller, description, self._wms.stores)
-        inputs, warnings = _place(description, Attachments(attached))
+        inputs, reused, warnings = _place(description, Attachments(attached), earlier)
         used = {placed.attachment for files in inputs.values() for placed in files}
         return Draft(
             description.dialect,
@@ -64,18 +77,22 @@ class Drafts:
             [*description.warnings, *warnings],
             inputs,
             [attachment for attachment in attached if attachment not in used],
+            reused,
         )
 
     def pack(self, draft: Draft) -> dict[str, str]:
         """The `inputs` of `submit`. The same files give the same hashes, so a repeat is recognised."""
         wanted = {placed.attachment for files in draft.inputs.values() for placed in files}
-        hashes = [attachment.sha256 for attachment in wanted]
-        own = self._wms.db.read(lambda tx: uploaded(tx, self._caller.owner, hashes))
+        own = self._own(attachment.sha256 for attachment in wanted)
         for attachment in sorted(wanted):
             if attachment.sha256 not in own:
                 raise _gone(attachment)
         archives = {files: self._archive(files) for files in set(map(tuple, draft.inputs.values()))}
-        return {key: archives[tuple(files)] for key, files in draft.inputs.items()}
+        return draft.reused | {key: archives[tuple(files)] for key, files in draft.inputs.items()}
+
+    def _own(self, hashes: Iterable[str]) -> dict[str, int]:
+        listed = list(hashes)
+        return self._wms.db.read(lambda tx: uploaded(tx, self._caller.owner, listed))
 
     def _archive(self, files: Sequence[Placed]) -> str:
         if len(files) == 1 and "/" not in files[0].name:
@@ -117,10 +134,11 @@ def _gone(attachment: Attachment) -> BadInput:
 
 
 def _place(
-    description: jdl.Description, attachments: Attachments
-) -> tuple[dict[str, list[Placed]], list[str]]:
-    """The files of each entry, and warnings."""
+    description: jdl.Description, attachments: Attachments, earlier: Mapping[str, str]
+) -> tuple[dict[str, list[Placed]], dict[str, str], list[str]]:
+    """The files of each entry, the earlier archives of the rest, and warnings."""
     inputs: dict[str, list[Placed]] = {}
+    reused: dict[str, str] = {}
     missing: list[str] = []
     absent: list[str] = []
     listed: set[tuple[str, str]] = set()
@@ -132,8 +150,11 @@ def _place(
         if files := attachments.find(jdl.input_key(entry.folder, entry.written), not entry.executable):
             inputs[entry.key] = files
             listed.update((entry.folder, placed.name) for placed in files)
+        elif entry.key in earlier:
+            reused[entry.key] = earlier[entry.key]
         elif entry.executable:
-            absent = absent or [entry.written]
+            if not absent and not any(fnmatchcase(name, posixpath.basename(key)) for key in reused):
+                absent = [entry.written]
         elif len(missing) < _MISSING_NAMED:
             missing.append(entry.written[:300])
         else:
@@ -142,9 +163,14 @@ def _place(
     if missing:
         raise BadInput(f"InputSandbox names files that haven't been added: {', '.join(missing)}")
     _check_names(description, inputs)
-    return inputs, [
-        f"{name[:300]} isn't among the files, so it must be installed on the worker node" for name in absent
-    ]
+    return (
+        inputs,
+        reused,
+        [
+            f"{name[:300]} isn't among the files, so it must be installed on the worker node"
+            for name in absent
+        ],
+    )
 
 
 def _check_names(description: jdl.Description, inputs: dict[str, list[Placed]]) -> None:

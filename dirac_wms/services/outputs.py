@@ -3,9 +3,10 @@
 import hashlib
 import io
 import os
+import shlex
 from collections import defaultdict
 from dataclasses import replace
-from typing import Any, BinaryIO, TypedDict
+from typing import Any, BinaryIO, NamedTuple, TypedDict
 
 import sqlalchemy as sa
 
@@ -17,7 +18,7 @@ from dirac_wms.db.database import KEYS, Transaction
 from dirac_wms.db.tables import attempts, files, peeks, results
 from dirac_wms.services.archive.reading import JobReader, in_archive, next_page
 from dirac_wms.services.archive.retention import expired
-from dirac_wms.services.descriptions import Descriptions
+from dirac_wms.services.descriptions import Descriptions, Stored
 from dirac_wms.services.jobs import Job
 from dirac_wms.services.ledger import UPDATE_OPEN_ATTEMPTS, JobDb, Ledger
 from dirac_wms.services.records import Page
@@ -61,6 +62,11 @@ class Log(TypedDict):
     complete: bool
 
 
+class Task(NamedTuple):
+    node: str
+    command: str
+
+
 def published(tx: Transaction, jobs: list[Job]) -> dict[int, tuple[int, dict[str, Any]]]:
     """By job, the last attempt that reported, and its rows of `files` by kind.
 
@@ -88,7 +94,23 @@ class Outputs:
         self._stores = stores
 
     def jdl(self, caller: Caller, job_id: int) -> str:
-        return self._descriptions.stored(self._reader.job(caller, job_id, lambda tx, job: job.root_id)).text
+        return self.submitted(caller, job_id).text
+
+    def submitted(self, caller: Caller, job_id: int) -> Stored:
+        return self._descriptions.stored(self._reader.job(caller, job_id, lambda tx, job: job.root_id))
+
+    def task(self, caller: Caller, job_id: int) -> Task | None:
+        """What sets a subjob apart, which its parent's JDL doesn't say. None if its values are unusable."""
+        job = self._reader.job(caller, job_id, lambda tx, job: job)
+        try:
+            payload, description = (
+                self._descriptions.payload(job),
+                self._descriptions.get(job.root_id).description,
+            )
+        except BadInput:
+            return None
+        command = f"{payload.executable} {payload.shell_arguments or shlex.join(payload.arguments)}".strip()
+        return Task("" if job.is_merge else description.node_name(job.position), command)
 
     def records(self, selection: Selection, subjobs: bool = False, after: int = 0) -> Page[OutputRecord]:
         """A job whose output has expired has no files. If that is all there is to say, it is an error."""

@@ -108,7 +108,9 @@ def test_an_operator_drains_bans_and_reopens_a_site(world, pilot, operator):
     assert world.wms.sites.records()[0]["State"] == "Active"
 
 
-@pytest.mark.parametrize(("reason", "message"), [(" ", "Give a reason"), ("x" * 300, "length <= 255")])
+@pytest.mark.parametrize(
+    ("reason", "message"), [(" ", "Give a reason"), ("x" * 300, "at most 255 characters")]
+)
 def test_a_bad_reason_is_kept_and_changes_nothing(world, pilot, operator, reason, message):
     page = operator.press(operator.get("/sites"), "Ban", reason=reason, evict="1")
     assert page.status == 400
@@ -185,7 +187,7 @@ def test_every_measure_grouping_and_step_is_drawn(world, pilot, site):
 @pytest.mark.parametrize(
     ("path", "name", "typed", "message"),
     [
-        ("/", "owner", "x" * 300, "length <= 255"),
+        ("/", "owner", "x" * 300, "at most 255 characters"),
         ("/pilots", "state", "runing", "nearest is 'running'"),
         ("/pilots", "site", "Nowhere", "site 'Nowhere'"),
         ("/accounting", "since", "last <week>", "is not a date"),

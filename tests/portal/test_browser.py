@@ -124,6 +124,83 @@ def test_updates_leave_the_focus_the_ticks_and_a_selection_alone(world, site, br
     assert "Your session has ended" in browser.text("#stale")
 
 
+def test_a_session_that_ends_costs_neither_the_typed_jdl_nor_the_chosen_files(world, site, browser, tmp_path):
+    def sign_in_elsewhere(owner):
+        tab = browser.driver.current_window_handle
+        browser.driver.switch_to.new_window("tab")
+        browser.sign_in(site.link(owner))
+        browser.driver.close()
+        browser.driver.switch_to.window(tab)
+
+    browser.sign_in(site.link("ana"))
+    browser.open("/submit")
+    (tmp_path / "in.dat").write_text("data")
+    browser.find("#jdl").send_keys(TRUE + 'JobName = "typed"; InputSandbox = {"in.dat"};')
+    browser.find("#files").send_keys(str(tmp_path / "in.dat"))
+    world.now += world.wms.settings.portal_session_seconds
+    browser.control("Submit", "main").click()
+    browser.await_text("Your session has ended, so nothing was sent", "#stale")
+    assert browser.control("Sign in again").is_displayed()
+    sign_in_elsewhere("bob")
+    browser.control("Submit", "main").click()
+    browser.await_text("now signed in as bob, so nothing was sent", "#stale")
+    sign_in_elsewhere("ana")
+    browser.press("Submit", "main")
+    browser.await_text("Submitted as job 1.")
+    assert (world.status(1)["JobName"], world.status(1)["Owner"]) == ("typed", "ana")
+
+
+def test_a_hidden_tab_asks_nothing_until_it_is_shown(world, site, browser):
+    browser.sign_in(site.link("ana"))
+    browser.open("/jobs")
+    # Each look at `hidden` is a moment at which the page would have gone on.
+    browser.run(
+        "Object.assign(window, {looks: 0, isHidden: true});"
+        "Object.defineProperty(document, 'hidden', {get: () => ++looks && isHidden});"
+    )
+    until(lambda: browser.run("return looks") > 0, "the page to rest")
+    world.submit(TRUE + 'JobName = "unseen";')
+    looks = browser.run("return looks")
+    until(lambda: browser.run("return looks") > looks + 2, "it to rest on")
+    assert "unseen" not in browser.text()
+    browser.run("isHidden = false")
+    browser.await_text("unseen")
+
+
+def test_a_long_live_log_is_watched_at_its_end(tmp_path, browser):
+    with Cluster(tmp_path) as cluster:
+        cluster.start_server()
+        cluster.start_agent()
+        steps = "".join(
+            f"; until [ -e {cluster.work}/{word} ]; do sleep 0.1; done; echo {word}"
+            for word in ("more", "last")
+        )
+        cluster.cli(
+            "submit", cluster.script_job(f"echo first{steps.replace('echo more', 'seq 450000; echo more')}")
+        )
+        browser.sign_in(cluster.cli("portal").stdout.strip())
+        browser.open("/jobs/1")
+        browser.await_text("first", "#stdout")
+        cluster.write("more", "")
+        browser.await_text("450000 more", "#stdout")
+        cluster.write("last", "")
+        browser.await_text("450000 more last", "#stdout")
+        assert "(its end)" in browser.text("#stdout h2")
+        assert len(browser.text("#stdout pre")) < 100_000
+        assert browser.complaints() == []
+
+
+def test_portal_opens_its_link_or_says_that_it_cannot(tmp_path):
+    with Cluster(tmp_path) as cluster:
+        cluster.start_server()
+        opener = cluster.write("opener", f'#!/bin/sh\necho "$1" > {cluster.work}/opened\n')
+        opener.chmod(0o755)
+        alone = dict.fromkeys(("DISPLAY", "WAYLAND_DISPLAY", "TERM"), "")
+        result = cluster.cli("portal", "--open", env=alone | {"BROWSER": str(opener)})
+        assert "#wmslink_" in result.stdout and (cluster.work / "opened").read_text() == result.stdout
+        assert "no browser" in cluster.cli("portal", "--open", env=alone | {"BROWSER": "false"}).stderr
+
+
 def test_it_works_without_scripts_and_by_keyboard(world, site, browser):
     job = world.submit()
     browser.look(scripts=False)
@@ -165,7 +242,6 @@ def test_run_shows_its_portal_until_it_is_stopped(tmp_path, browser):
         run = cluster.spawn("run", jdl, "--portal", "--slots", 1, stderr=subprocess.PIPE, text=True)
         assert "Watch it in the portal: http://127.0.0.1:" in run.stderr.readline()
         browser.sign_in(next(line for line in run.stderr if "stays up" in line).split()[-1])
-        browser.open("/jobs/1")
         browser.press("Reschedule")
         browser.await_text("Download output")
         browser.await_text("repaired", "#stdout")

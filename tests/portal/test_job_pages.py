@@ -3,14 +3,17 @@
 import base64
 import json
 import os
+import threading
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
 
 from dirac_wms.api.portal import formats
-from dirac_wms.services import outputs, receipts
+from dirac_wms.api.portal.pages import job as job_page
+from dirac_wms.services import bundles, outputs, receipts
 from dirac_wms.services.bundles import Bundle
+from dirac_wms.services.commands import Kill
 from tests.support.archive import delete
 from tests.support.portal import archive, contents
 from tests.support.services import ANA, TRUE, inline
@@ -170,8 +173,8 @@ def test_a_merged_campaign_has_its_result_and_its_receipt(world, ana, monkeypatc
     page = ana.get(f"/jobs/{parent}")
     assert "1 gap" in page.text and "events 10 to 19 Gap Broke" in page.text
     merged = contents(ana.get(page.link("Download merged output")).body)
-    assert merged["1/receipt.json"] == b"5"
-    assert merged["1/receipt.1.json"] == ana.get(page.link("receipt.json")).body
+    assert merged["1/receipt.json"] == ana.get(page.link("receipt.json")).body == b"5"
+    assert merged["1/receipt.1.json"] == ana.get(f"/jobs/{parent}/receipt.json").body
     receipt = json.loads(merged["1/receipt.1.json"])
     assert [line["JobID"] for line in receipt["Subjobs"]] == [2, 3, 4]
     assert receipt["Gaps"] == {"Subjobs": 1, "Events": 10, "Files": 0, "JobIDs": [3]}
@@ -232,3 +235,75 @@ def test_a_catalogue_file_downloads_for_those_who_may_read_it(world, site, ana):
 )
 def test_durations_have_two_units_at_most(seconds, text):
     assert formats.duration(seconds) == text
+
+
+def test_output_files_are_listed_and_download_one_by_one(world, ana):
+    job, files = world.submit(), {"plots/mass é&#.html": MARKUP.encode(), " empty ": b""}
+    finish(world.pilot(), lambda job: {"output": archive(files)})
+    page = ana.get(f"/jobs/{job}")
+    assert "There may be more" not in page.text
+    for name, data in files.items():
+        reply = ana.get(page.link(name.strip()))
+        assert (reply.body, reply.headers["Content-Disposition"][:11]) == (data, "attachment;")
+    assert ana.get(f"/jobs/{job}/output", name="plots").status == 404
+
+
+@pytest.mark.parametrize("limit", ["_LISTED_BYTES", "_LISTED_ENTRIES"])
+def test_a_page_reads_only_the_start_of_a_large_output(world, ana, monkeypatch, limit):
+    monkeypatch.setattr(bundles, limit, 2)
+    job = world.submit()
+    finish(world.pilot(), lambda job: {"output": archive({"first": b"1", "second": b"22", "third": b"3"})})
+    page = ana.get(f"/jobs/{job}")
+    assert "second 2 B There may be more" in page.text
+    assert ana.get(page.link("second")).body == b"22"
+    assert contents(ana.get(page.link("Download output")).body)["1/third"] == b"3"
+
+
+def test_a_damaged_output_leaves_the_page_its_logs(world, ana):
+    job = world.submit()
+    finish(world.pilot(), lambda job: {"output": b"not an archive", "stdout": b"the log"})
+    assert "the log" in ana.get(f"/jobs/{job}").text
+
+
+def test_a_subjob_shows_its_own_command_and_node(world, ana):
+    scan = world.submit('Executable = "fit"; Arguments = "--mass %s"; Parameters = {90, 125};')
+    assert "Command fit --mass 125 Owner" in ana.get(f"/jobs/{scan + 2}").text
+    dag = world.submit(TRUE + 'Type = "DAG"; Nodes = [gen = [Arguments = "a"]; reco = [Arguments = "b"]];')
+    assert "Node reco Command /bin/true b Owner" in ana.get(f"/jobs/{dag + 2}").text
+
+
+def test_no_mark_in_a_jdl_turns_its_text_around(world, ana):
+    job = world.submit('JobName = "\u202egnp.sh";' + TRUE)
+    for path in ("/jobs", f"/jobs/{job}"):
+        text = ana.get(path).text
+        assert "\u202e" not in text and r"\u202egnp.sh" in text
+
+
+def test_a_command_in_a_message_is_code_and_still_text():
+    assert formats.commands("run `a <b>` or ` <i>") == "run <code>a &lt;b&gt;</code> or ` &lt;i&gt;"
+
+
+def test_a_fields_fault_is_told_in_plain_words(world, ana):
+    page = ana.press(ana.get(f"/jobs/{world.submit()}"), "Change", Priority="99")
+    assert page.messages == ["Priority: '99' is not between 0 and 10"]
+    assert ana.get("/jobs", name="x" * 256).messages == ["name: this may have at most 255 characters"]
+
+
+def test_a_page_shows_while_the_storage_of_its_output_hangs(world, ana, monkeypatch):
+    job, answered = world.submit(), threading.Event()
+    finish(world.pilot(), lambda job: {"stdout": b"the log"})
+    monkeypatch.setattr(job_page, "_LISTING_SECONDS", 0.05)
+    monkeypatch.setattr(Bundle, "listing", lambda *_: answered.wait())
+    try:
+        assert "the log" in ana.get(f"/jobs/{job}").text
+    finally:
+        answered.set()
+
+
+def test_an_archived_split_by_files_keeps_its_subjobs_pages(world, ana):
+    world.put("/ana/a"), world.put("/ana/b")
+    parent = world.submit(TRUE + 'InputData = {"/ana/*"}; FilesPerJob = 1; Arguments = "x";')
+    world.command(Kill, parent)
+    world.settle()
+    delete(world, parent)
+    assert "Command /bin/true x" in ana.get(f"/jobs/{parent + 2}").text

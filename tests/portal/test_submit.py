@@ -149,3 +149,31 @@ def test_which_files_an_entry_means(written, added, names):
 def test_an_entry_that_could_mean_two_files_is_refused():
     with pytest.raises(BadInput, match="a/x or b/x"):
         Attachments(Attachment(path, 0, EMPTY_SHA256) for path in ("a/x", "b/x")).find("x")
+
+
+def test_a_job_edited_as_a_new_one_keeps_the_files_that_are_not_replaced(world, ana):
+    send(ana, ana.get("/submit"), "submit", JDL, FILES, hold="1")
+    page = ana.get(ana.get("/jobs/1").link("Edit as a new job"))
+    mended = {"run.sh": b"#!/bin/sh\n# mended\n"}
+    page = send(ana, page, "check", JDL, mended)
+    assert "run.sh Replaced" in page.text
+    assert send(ana, page, "submit", JDL).messages == ["Submitted as job 4."]
+    world.settle()
+    assert delivered(world) == FILES | mended
+
+
+def test_an_earlier_pattern_that_holds_the_executable_gives_no_warning(ana):
+    jdl = 'Executable = "run.sh"; InputSandbox = {"*.sh"};'
+    send(ana, ana.get("/submit"), "submit", jdl, {"run.sh": b"#!"})
+    assert send(ana, ana.get("/submit?like=1"), "submit", jdl).messages == ["Submitted as job 2."]
+
+
+def test_another_owners_files_cannot_be_taken_over(world, site, ana, operator):
+    send(ana, ana.get("/submit"), "submit", JDL, FILES)
+    assert "From the earlier job" not in operator.get("/submit?like=1").text
+    page, bob = ana.get("/submit?like=1"), site.visitor("bob")
+    fields = [field for form in page.forms for field in form["fields"] if field[0] == "earlier"]
+    assert len(fields) == 3
+    reply = bob.upload("/submit", [("csrf", bob.csrf), ("jdl", JDL), *fields, ("do", "submit")])
+    assert "no longer has some of the files" in reply.messages[0]
+    assert {row.owner for row in world.rows(tables.jobs)} == {"ana"}

@@ -145,7 +145,7 @@ class Reply(HTMLParser):
     @property
     def messages(self):
         found = re.findall(r'<p class="message .*?<span>(.*?)</span>', self.html, re.DOTALL)
-        return [html.unescape(text) for text in found]
+        return [html.unescape(re.sub("</?code>", "`", text)) for text in found]
 
 
 class Visitor:

@@ -5,10 +5,13 @@ from collections.abc import Callable
 from typing import Any
 from urllib.parse import quote
 
-from dirac_wms.core.text import plural
+from markupsafe import Markup, escape
+
+from dirac_wms.core.text import plural, printable
 
 NOTHING = "\N{EN DASH}"
 _TIME_UNITS = (("d", 86400), ("h", 3600), ("min", 60), ("s", 1))
+_DIRECTION_MARKS = re.compile(r"[\u202a-\u202e\u2066-\u2069]")
 
 
 def number(value: float | None, digits: int = 0) -> str:
@@ -55,6 +58,17 @@ def sentence(text: str) -> str:
     return text[:1].upper() + text[1:] if re.match(r"[a-z']+( |$)", text) else text
 
 
+def visible(text: str) -> str:
+    """Spells out the marks that turn what follows them around, so that a JDL reads as it runs."""
+    return _DIRECTION_MARKS.sub(lambda mark: printable(mark[0]), text)
+
+
+def commands(text: str) -> Markup:
+    """Messages have them between backticks, for a terminal."""
+    return Markup(re.sub(r"`([^`\n]+)`", r"<code>\1</code>", str(escape(text))))
+
+
 FILTERS: dict[str, Callable[..., Any]] = {
-    function.__name__: function for function in (number, plural, size, duration, moment, segment, sentence)
+    function.__name__: function
+    for function in (number, plural, size, duration, moment, segment, sentence, visible, commands)
 }

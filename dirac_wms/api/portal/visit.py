@@ -19,6 +19,7 @@ from dirac_wms.core.errors import BadInput, NotPermitted
 
 _HTML = "text/html; charset=utf-8"
 _MOST_FIELDS = 2000
+_TOO_LONG = re.compile(r"Expected `str` of length <= ([0-9]+)")
 # Browsers read `//host` and `/\host` as another server, and drop blanks and control characters first.
 _LOCAL_PATH = re.compile(r"/(?![/\\])[!-~]{0,4000}")
 
@@ -98,6 +99,7 @@ class Visit:
             checked = msgspec.convert(arguments, operation.arguments, strict=False)
         except msgspec.ValidationError as error:
             problem, _, place = str(error)[:500].partition(" - at `$.")
+            problem = _TOO_LONG.sub(r"this may have at most \1 characters", problem)
             raise BadInput(f"{place.rstrip('`') or name}: {problem}") from None
         return await operation.run(self.context, checked)
 

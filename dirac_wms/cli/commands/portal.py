@@ -12,7 +12,11 @@ def portal(line: CommandLine) -> int:
         "Your token itself never reaches the browser.",
         examples=["dirac-wms portal", "dirac-wms portal --open"],
     )
-    line.add_argument("--open", action="store_true", help="also open it in this machine's browser")
+    line.add_argument(
+        "--open",
+        action="store_true",
+        help="also open it in this machine's browser (not on a shared one: `ps` shows the link)",
+    )
     line.add_json()
     args = line.parse()
     with connect() as client:

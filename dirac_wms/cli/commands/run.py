@@ -68,14 +68,14 @@ def run(line: CommandLine) -> int:
         with reporter:
             ids = _submit(client, args)
             if args.portal:
-                note(f"Watch it in the portal: {_link(client)}")
+                note(f"Watch it in the portal: {_link(client, ids)}")
                 jobs, dead_ends = _wait_attended(client, ids), list[str]()
             else:
                 jobs, dead_ends = wait_unattended(client, ids)
             remarks = _fetch(client, jobs, args, reporter) + dead_ends
         _report(jobs, remarks, args.json)
         if args.portal:
-            _linger(client)
+            _linger(client, ids)
             # They may have been repaired there.
             jobs, fetched = client.status(ids), jobs
             if jobs != fetched and all(job["Status"] in FINAL for job in jobs):
@@ -91,8 +91,10 @@ def _report(jobs: list[JobRecord], remarks: list[str], as_json: bool) -> None:
         note(remark)
 
 
-def _link(client: Client) -> str:
-    return str(client.session.call("createPortalLink", lifetimeSeconds=_LINK_SECONDS))
+def _link(client: Client, ids: list[int]) -> str:
+    link: str = client.session.call("createPortalLink", lifetimeSeconds=_LINK_SECONDS)
+    page = f"/jobs/{ids[0]}" if len(ids) == 1 else "/jobs"
+    return link.replace("#", f"?next={page}#")
 
 
 def _wait_attended(client: Client, ids: list[int]) -> list[JobRecord]:
@@ -102,9 +104,9 @@ def _wait_attended(client: Client, ids: list[int]) -> list[JobRecord]:
     return client.status(ids)
 
 
-def _linger(client: Client) -> None:
+def _linger(client: Client, ids: list[int]) -> None:
     with contextlib.suppress(KeyboardInterrupt):
-        note(f"The portal stays up until you press Ctrl-C: {_link(client)}")
+        note(f"The portal stays up until you press Ctrl-C: {_link(client, ids)}")
         while True:
             time.sleep(_PATIENCE_SECONDS)
             client.whoami()  # which raises if the server has gone

@@ -27,6 +27,16 @@ async def output(visit: Visit, job_id: int) -> Response:
     return visit.download(f"job-{job_id}{'-subjobs' * subjobs}.tar.gz", bundle.output(job_id, subjobs))
 
 
+@pages.get("/jobs/{id}/output", needs="getJobOutputs")
+async def output_file(visit: Visit, job_id: int) -> Response:
+    name, bundle = "".join(visit.query.all("name")[-1:]), Bundle(visit.context.wms, visit.context.caller)
+    records = (await visit.call("getJobOutputs", ids=[job_id])).items
+    for record in (record for record in records if record["JobID"] == job_id):
+        if (size := (await on_storage(bundle.listing, record)).sizes.get(name)) is not None:
+            return visit.download(posixpath.basename(name), bundle.member(record, name), size)
+    raise NotFound(f"job {job_id} lists no output called {name[:200]!r}")
+
+
 @pages.get("/jobs/{id}/receipt.json", needs="getJobReceipt")
 async def receipt(visit: Visit, job_id: int) -> Response:
     await visit.call("getJobReceipt", id=job_id)

@@ -1,6 +1,8 @@
 """A job's page, and a parent's."""
 
 import asyncio
+import re
+from contextlib import suppress
 from typing import Any
 
 from dirac_wms.api.exchange import Response
@@ -10,14 +12,18 @@ from dirac_wms.api.portal.logs import STREAMS, log_tail
 from dirac_wms.api.portal.registry import Pages
 from dirac_wms.api.portal.timeline import timeline
 from dirac_wms.api.portal.visit import Fields, Visit
+from dirac_wms.api.threads import on_storage
 from dirac_wms.core.errors import BadInput, Conflict, NotFound
 from dirac_wms.core.states import FINAL, LEASED, State
+from dirac_wms.services.bundles import Bundle, Listing
 from dirac_wms.services.records import JobRecord
 
 pages = Pages()
 
 _JDL_CHARACTERS = 20_000
 _SUBJOBS_SHOWN = 8
+# The output may lie on a storage element that hangs.
+_LISTING_SECONDS = 5
 _UNSTARTED = {State.READY, State.WAITING, State.RESCHEDULED, State.HELD}
 # The attributes that have a field of their own, each with an example.
 CHANGEABLE = {
@@ -58,15 +64,18 @@ async def _of_job(visit: Visit, job: JobRecord) -> dict[str, Any]:
     job_id = job["JobID"]
     values: dict[str, Any] = {
         "attempts": await visit.call("getJobAttempts", id=job_id),
-        "files": [],
+        "output": None,
+        "task": None,
         "logs": {},
         "gone": "",
     }
+    if "ParentID" in job:
+        values["task"] = await asyncio.to_thread(visit.context.wms.outputs.task, visit.context.caller, job_id)
     # A running job's logs have to come from its pilot, which the page doesn't wait for unless it is asked to.
     wants_logs = not visit.is_refresh and (job["Status"] not in LEASED or visit.query.get("logs"))
     try:
         if job["Status"] in FINAL:
-            values["files"] = (await visit.call("getJobOutputs", ids=[job_id])).items[0]["Files"]
+            values["output"] = await _output(visit, job_id)
         if wants_logs:
             tails = await asyncio.gather(*(log_tail(visit, job_id, stream) for stream in STREAMS))
             values["logs"] = dict(zip(STREAMS, tails, strict=True))
@@ -79,7 +88,7 @@ async def _of_parent(visit: Visit, job: JobRecord) -> dict[str, Any]:
     job_id = job["JobID"]
     status = State.RUNNING.value if job["Subjobs"].get(State.RUNNING) else ""
     subjobs = await visit.call("listJobs", parent=job_id, status=status, limit=_SUBJOBS_SHOWN)
-    values: dict[str, Any] = {"subjobs": subjobs, "receipt": None, "data": []}
+    values: dict[str, Any] = {"subjobs": subjobs, "receipt": None, "data": [], "output": None}
     # The last subjob is the final merge, if there is one.
     if subjobs and subjobs[0].get("IsMerge") and subjobs[0]["Status"] == State.OUTPUTREADY:
         try:
@@ -87,7 +96,20 @@ async def _of_parent(visit: Visit, job: JobRecord) -> dict[str, Any]:
         except Conflict:
             return values  # it is being redone
         values["data"] = await _data(visit, subjobs[0]["JobID"])
+        with suppress(NotFound):  # it is no longer kept
+            values["output"] = await _output(visit, subjobs[0]["JobID"])
     return values
+
+
+async def _output(visit: Visit, job_id: int) -> Listing | None:
+    """None if there is nothing to download, not even a log."""
+    record = (await visit.call("getJobOutputs", ids=[job_id])).items[0]
+    bundle = Bundle(visit.context.wms, visit.context.caller)
+    try:
+        async with asyncio.timeout(_LISTING_SECONDS):
+            return await on_storage(bundle.listing, record) if record["Files"] else None
+    except TimeoutError:
+        return Listing({}, False)
 
 
 async def _data(visit: Visit, job_id: int) -> Any:
@@ -105,7 +127,8 @@ async def modify(visit: Visit, job_id: int) -> Response:
     try:
         changes = await visit.call("modifyJobs", ids=[job_id], changes=_changes(visit.form))
     except BadInput as error:
-        return await show(visit, job_id, error.message)
+        # A field has no line and column worth naming, where the message names its attribute.
+        return await show(visit, job_id, re.sub(r"^the new value:1:1: (?=\w+: )", "", error.message))
     message = outcome("modified", changes)
     if visit.form.get("again") and changes["changed"]:
         again = outcome("rescheduled", await visit.call("rescheduleJobs", ids=[job_id]))

@@ -24,6 +24,7 @@ from dirac_wms.storage.sandboxes import Upload
 pages = Pages()
 
 _KEPT = re.compile(r"([0-9a-f]{64}) ([0-9]{1,18}) (.+)")
+_EARLIER = re.compile(r"([0-9a-f]{64}) (.+)")
 
 
 @dataclass
@@ -35,6 +36,7 @@ class Form:
     hold: bool = False
     nonce: str = field(default_factory=lambda: secrets.token_hex(16))
     files: dict[str, Attachment] = field(default_factory=dict)
+    earlier: dict[str, str] = field(default_factory=dict)  # the input archives of the job that it copies
 
 
 @pages.get("/submit", needs="submit", nav=(90, "Submit"))
@@ -42,6 +44,9 @@ async def blank(visit: Visit) -> Response:
     form = Form()
     if job_id := visit.query.number("like"):
         form.jdl = await visit.call("getJobJDL", id=job_id)
+        form.earlier = await asyncio.to_thread(
+            Drafts(visit.context.wms, visit.context.caller).inputs_of, job_id
+        )
     return await _show(visit, form)
 
 
@@ -62,7 +67,9 @@ async def send(visit: Visit) -> Response:
     try:
         if not form.jdl.strip():
             raise BadInput("type a JDL, or choose a file that has one")
-        draft = await asyncio.to_thread(drafts.read, form.jdl, form.file_name, list(form.files.values()))
+        draft = await asyncio.to_thread(
+            drafts.read, form.jdl, form.file_name, list(form.files.values()), form.earlier
+        )
         if visit.form.get("do") == "submit":
             return await _submit(visit, form, draft, await on_storage(drafts.pack, draft))
         why = (
@@ -93,6 +100,9 @@ def _fill(form: Form, visit: Visit, uploads: Uploads, spool: Upload, drafts: Dra
             uploads.refusal = TooLarge(f"{name[:200]} is too large to be a JDL")
         else:
             form.file_name, form.jdl = name[:255], decode(data).replace("\r\n", "\n")
+    form.earlier = {
+        one[2]: one[1] for one in map(_EARLIER.fullmatch, sent.all("earlier")[:MOST_FILES]) if one
+    }
     for kept in filter(None, map(_KEPT.fullmatch, sent.all("kept")[:MOST_FILES])):
         path = clean_path(kept[3])
         form.files[path] = Attachment(path, int(kept[2]), kept[1])
