@@ -1,6 +1,8 @@
 """The agent, for the command line and for programs that embed one."""
 
 import contextlib
+import errno
+import logging
 import os
 import threading
 from collections import Counter
@@ -16,6 +18,8 @@ from dirac_wms.core.errors import BadInput
 from dirac_wms.core.limits import QUANTITY
 from dirac_wms.core.settings import MAX_BYTES, parse_settings
 from dirac_wms.wire.endpoint import Endpoint
+
+log = logging.getLogger(__name__)
 
 
 def load_settings(
@@ -55,10 +59,8 @@ def run_agent(endpoint: Endpoint, settings: AgentSettings, state: Path, stop: th
     that refuses the agent, or can't be trusted, raises a WireError.
     """
     with contextlib.closing(Ledger(state)) as ledger, contextlib.ExitStack() as stack:
-        try:
-            zipapp = build_zipapp(ledger.folder)
-        except OSError as error:
-            raise BadInput(f"can't write the pilot into {state}: {error.strerror}") from None
+        if not (zipapp := _write_pilot(ledger.folder, stop)):
+            return
         agent = Agent(endpoint, settings, ledger, zipapp)
         if settings.jabber:
             from dirac_wms.agents.jabber import present
@@ -78,6 +80,22 @@ def run_agent(endpoint: Endpoint, settings: AgentSettings, state: Path, stop: th
             agent.run()
         finally:
             finished.set()
+
+
+def _write_pilot(folder: Path, stop: threading.Event) -> Path | None:
+    """Waits out a full disk or quota, as a running agent does. None if it is stopped meanwhile."""
+    warned = False
+    while True:
+        try:
+            return build_zipapp(folder)
+        except OSError as error:
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+                raise BadInput(f"can't write the pilot into {folder}: {error.strerror}") from None
+            if not warned:
+                log.warning("Waiting for room to write the pilot into %s: %s", folder, error.strerror)
+                warned = True
+        if stop.wait(1):
+            return None
 
 
 def _read(config: Path | None) -> bytes:
