@@ -3,7 +3,9 @@
 import contextlib
 import itertools
 import json
+import os
 import re
+import signal
 import sqlite3
 
 import pytest
@@ -63,6 +65,18 @@ def writes_stopped(server):
     with contextlib.closing(sqlite3.connect(server.cluster.state / "jobs.db", timeout=60)) as database:
         database.execute("BEGIN IMMEDIATE")
         yield
+
+
+@contextlib.contextmanager
+def frozen(pids):
+    assert pids
+    for pid in pids:
+        os.kill(pid, signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        for pid in pids:
+            os.kill(pid, signal.SIGCONT)
 
 
 def refusal(sock):
@@ -183,10 +197,12 @@ def test_a_real_pilot_that_is_refused_reports_later(small):
             return sockets.metric("refusals_total", callers="pilots", limit="queue") > before
 
         # A call of the real pilot's that was in the queue would leave a place free when it is abandoned.
-        sockets.await_metric("requests_open", 1, callers="pilots")
-        sockets.await_metric("requests_queued", 0, callers="pilots")
-        stack.enter_context(writes_stopped(small))
-        until(lambda: all(is_refused(next(tokens)) for _ in range(3)), "a queue that stays full")
+        # So it is frozen while the queue fills, and what it has sent is dealt with first.
+        with frozen(cluster.pilots()):
+            for _ in range(2):
+                pilot(small)
+            stack.enter_context(writes_stopped(small))
+            until(lambda: all(is_refused(next(tokens)) for _ in range(3)), "a queue that stays full")
         (cluster.work / "go").touch()
         until(lambda: re.search("Cut off.* too many requests", cluster.logs()), "the pilot's refusal")
     cluster.await_state(job, "Outputready")
