@@ -26,7 +26,8 @@ class MariaDB:
         installer, server = self.programs()
         self._server = [*server, *options]
         self._folder = Path(tempfile.mkdtemp(prefix="wms-db-", dir=parent))
-        self._options = ["--no-defaults", f"--datadir={self._folder}/data"]
+        # A server that starts deletes the temporary tables in its `tmpdir`, other servers' too.
+        self._options = ["--no-defaults", f"--datadir={self._folder}/data", f"--tmpdir={self._folder}"]
         if os.geteuid() == 0:
             self._options.append("--user=root")
         self.port = free_port()
