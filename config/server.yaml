@@ -76,9 +76,9 @@ share_half_life_seconds: 86400
 # job_categories:
 #   big: Memory = "16GB"; NumberOfProcessors = 8;
 
-# By JobType, a shell command that merges one output; see docs/campaigns.md.
+# By file pattern or by JobType, a shell command that merges one output; see docs/campaigns.md.
 # merge_recipes:
-#   MC: hadd -f "$DIRAC_WMS_OUTPUT" "@$DIRAC_WMS_INPUT_LIST"
+#   "*.yoda": xargs -d '\n' yodamerge -o "$DIRAC_WMS_OUTPUT" < "$DIRAC_WMS_INPUT_LIST"
 
 # The sandbox store: a folder, or a storage element with that folder as its spool.
 # sandbox_folder: /data/wms/sandboxes
@@ -88,11 +88,11 @@ share_half_life_seconds: 86400
 max_sandbox_mb: 1024
 
 # For each user's stored sandboxes, where 0 is no limit, and exceptions by owner.
-sandbox_quota_mb: 0
+sandbox_quota_mb: 102400
 # sandbox_quotas_mb:
 #   ana: 50000
 
-# How long after its end a job moves to the Provenance DB, and how long its sandboxes are then kept.
+# How long after its end a job moves to the Provenance DB, and how long its output is kept once it has been fetched.
 archive_after_seconds: 604800
 sandbox_retention_seconds: 2592000
 

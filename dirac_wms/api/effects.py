@@ -22,7 +22,7 @@ class Effect(Enum):
 
 _NAMES = {
     Effect.GREETS: r"whoAmI|createPortalLink",
-    Effect.READS: r"(get|list|wait|why|explain)([A-Z]\w*)?",
+    Effect.READS: r"(get|list|wait|why|explain)([A-Z]\w*)?|markFetched",
     Effect.SUBMITS: r"submit|submitJob|putSandbox|markJobs",
     Effect.SERVES: r"pollDemand|createPilot|updatePilots?|putPilotLog",
     Effect.CANCELS: r"(kill|delete)Jobs?",

@@ -18,6 +18,7 @@ from dirac_wms.api.exchange import Exchange, Response
 from dirac_wms.api.faults import error_response, explain
 from dirac_wms.api.gate import Gate
 from dirac_wms.api.hub import SyncHub
+from dirac_wms.api.job_files import job_file
 from dirac_wms.api.metrics import Load, Metrics
 from dirac_wms.api.operations import OPERATIONS
 from dirac_wms.api.revocations import Revocations
@@ -46,7 +47,7 @@ _TEXT = "text/plain; charset=utf-8"
 _PARTS = {
     "job": "([0-9]{1,18})",
     "attempt": "([0-9]{1,9})",
-    "kind": "(stdout|stderr|output)",
+    "kind": "(stdout|stderr|output|summary)",
     "sha256": "([0-9a-f]{64})",
     "ticket": "([A-Za-z0-9_-]+)",
     "name": "([A-Za-z]+)",
@@ -211,8 +212,15 @@ class Routes:
 
     async def _put_file(self, exchange: Exchange, job: str, attempt: str, kind: str, sha256: str) -> Response:
         claim, transfers = await self._claim(exchange, job, attempt), self._wms.transfers
-        await asyncio.to_thread(transfers.check_upload, claim, kind)
-        return await self._upload(exchange, sha256, lambda upload: transfers.keep_upload(claim, kind, upload))
+        job_record, settings = (
+            await asyncio.to_thread(transfers.check_upload, claim, kind),
+            self._wms.settings,
+        )
+        # A merge holds the output of many jobs.
+        limit = max(settings.max_file_bytes, settings.max_sandbox_bytes) if job_record.is_merge else None
+        return await self._upload(
+            exchange, sha256, lambda upload: transfers.keep_upload(claim, kind, upload), limit
+        )
 
     async def _put_sandbox(self, exchange: Exchange, sha256: str) -> Response:
         caller = await self._caller(exchange, USERS, Right.CREATE)
@@ -259,13 +267,18 @@ class Routes:
             query.get("element", ""),
             query.get("overwrite") in ("1", "true"),
         )
-        await asyncio.to_thread(catalogue.check_put, caller, name, element, sha256, overwrite)
+        upload_id = query.get("upload", "")
+        await asyncio.to_thread(catalogue.check_put, caller, name, element, sha256, overwrite, upload_id)
         upload = await self._receive(exchange, sha256, self._wms.settings.max_file_bytes)
         arguments = {"name": name, "element": element, "overwrite": overwrite, "sha256": sha256}
-        keep = partial(
-            _finish, upload, lambda upload: catalogue.put(caller, name, element, upload, overwrite)
-        )
-        return await audited(self._wms.audit, caller, "putData", arguments, keep)
+
+        def keep(upload: Upload) -> object:
+            if not upload_id:
+                return catalogue.put(caller, name, element, upload, overwrite)
+            catalogue.add_to_upload(caller, upload_id, name, element, upload)
+            return True
+
+        return await audited(self._wms.audit, caller, "putData", arguments, partial(_finish, upload, keep))
 
     async def _get_data(self, exchange: Exchange) -> Response:
         caller, query = await self._caller(exchange, USERS, Right.READ), exchange.query
@@ -297,9 +310,8 @@ class Routes:
         attempt = exchange.query.get("attempt", "0")
         if not re.fullmatch(_PARTS["attempt"], attempt):
             raise BadInput("`attempt` must be a number")
-        return Response.of_file(
-            *await on_storage(self._wms.outputs.open, caller, int(job), kind, int(attempt))
-        )
+        counts = exchange.query.get("mark") != "0"
+        return await job_file(self._wms, caller, int(job), kind, int(attempt), counts)
 
     @cached_property
     def _document(self) -> bytes:

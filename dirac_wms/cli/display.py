@@ -53,6 +53,19 @@ def failure_lines(job: JobRecord) -> list[str]:
     return lines
 
 
+def expiry_lines(job: JobRecord) -> list[str]:
+    def moment(text: str) -> str:
+        return f"{printable(text[:16]).replace('T', ' ')} UTC"
+
+    if "OutputExpires" in job:
+        return [f"Its output has been fetched, and is kept until {moment(job['OutputExpires'])}"]
+    if "SubjobOutputExpires" in job:
+        return [
+            f"Output that has been fetched from its subjobs goes from {moment(job['SubjobOutputExpires'])} on"
+        ]
+    return ["Its output is no longer kept"] if job.get("OutputDeleted") else []
+
+
 def status_line(job: JobRecord, colour: bool = False) -> str:
     state = printable(job["Status"])
     if colour and STATE_COLOURS.get(state):
@@ -65,7 +78,7 @@ def status_line(job: JobRecord, colour: bool = False) -> str:
 
 
 def show_jobs(jobs: Sequence[JobRecord], as_json: bool, details: bool = False) -> None:
-    """With `details`, indented lines under a parent's give its time left and its failures."""
+    """With `details`, indented lines give a parent's time left and failures, and when output will go."""
     if as_json:
         print_json(jobs)
         return
@@ -74,7 +87,8 @@ def show_jobs(jobs: Sequence[JobRecord], as_json: bool, details: bool = False) -
         print(status_line(job, colour))
         if details:
             seconds = job.get("SecondsLeft")
-            for line in ([] if seconds is None else [time_left(seconds).capitalize()]) + failure_lines(job):
+            pace = [] if seconds is None else [time_left(seconds).capitalize()]
+            for line in (*pace, *failure_lines(job), *expiry_lines(job)):
                 print(f"  {line}")
 
 

@@ -30,6 +30,7 @@ from dirac_wms.pilot.miss import BadCopy, Miss
 from dirac_wms.pilot.scratch import Scratch
 from dirac_wms.pilot.verdict import Verdict
 from dirac_wms.pilot.workspace import Workspace
+from dirac_wms.wire.globs import find
 from dirac_wms.wire.messages import Assignment
 from dirac_wms.wire.sandbox import UNLIMITED
 
@@ -187,6 +188,7 @@ class Replay:
         remove_tree(cache_folder)
         cargo = Cargo(self._job, workspace, Copier(_Process, {}), zipapp_bytes())
         cargo.load(courier)
+        workspace.note_inputs()
         return cargo
 
     def shell_line(self, line: Command) -> str:
@@ -204,7 +206,7 @@ class Replay:
             streams = (workspace.open_input(self._job.get("stdin", "")), *workspace.open_logs())
         except Verdict as verdict:
             raise BadInput(verdict.message) from None
-        offsets = dict.fromkeys(streams[1:], 0)
+        offsets = dict.fromkeys(workspace.logs.values(), 0)
         try:
             try:
                 process.start(line, self.folder, streams)
@@ -214,7 +216,7 @@ class Replay:
                 process.start(script, self.folder, streams)
             while True:
                 code = process.wait(0.1)
-                for log in offsets:
+                for log in workspace.logs.values():
                     while data := os.pread(log, 1 << 16, offsets[log]):
                         offsets[log] += len(data)
                         echo(data)
@@ -222,25 +224,24 @@ class Replay:
                     return code
         finally:
             process.finish()
-            for descriptor in set(streams):
-                os.close(descriptor)
+            os.close(streams[0])
+            workspace.settle_logs()
 
     def compare(self) -> list[Comparison]:
         """The standard output and the catalogue files, against what the attempt gave."""
         stdout, found = self._workspace.log_names["stdout"], []
         if recorded := self._plan["StdoutSHA256"]:
-            found.append(
-                Comparison(Name=stdout, Recorded=recorded, Now=_checksum([Path(self.folder, stdout)]))
-            )
+            log = Path(self._workspace.final_path(stdout))
+            found.append(Comparison(Name=stdout, Recorded=recorded, Now=_checksum([log])))
         here = Path(self.folder)
         entries = ("" if e.lower().startswith("lfn:") else e for e in self._job.get("output_data", ()))
         folders = [
             here,
             *(
-                path.parent
+                Path(path).parent
                 for entry in entries
                 if entry and Workspace.holds(entry)
-                for path in here.glob(entry)
+                for path in find(entry, self.folder)
             ),
         ]
         for file in self._plan["Made"]:

@@ -1,8 +1,10 @@
 """A submission's input archives, end to end in one temporary file that has no name and so can't be left."""
 
+import hashlib
+import json
 import os
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import IO, cast
 
@@ -17,18 +19,26 @@ class Archives:
         self._listener = listener
         self._file = tempfile.TemporaryFile()  # noqa: SIM115 - `close` ends it
         self._places: dict[str, tuple[int, int]] = {}
-        self._packed: dict[tuple[tuple[Path, str], ...], str] = {}
+        self._packed: dict[tuple[object, ...], str] = {}
+        # By each archive's hash, one that depends on neither times nor private modes.
+        self._contents: dict[str, str] = {}
 
-    def add(self, entries: Sequence[tuple[Path, str]], limit_bytes: int) -> str:
+    def add(self, entries: Sequence[tuple[Path, str]], limit_bytes: int, metadata: bool) -> str:
         """The archive's hash. Entries that several files share are read once."""
-        key = tuple(entries)
+        key = (metadata, *entries)
         if key not in self._packed:
-            start = self._file.tell()
-            sha256, size = pack(entries, cast("IO[bytes]", self), limit_bytes)
+            start, content, sink = self._file.tell(), hashlib.sha256(), cast("IO[bytes]", self)
+            sha256, size = pack(entries, sink, limit_bytes, metadata=metadata, on_content=content.update)
             self._file.flush()
             self._places[sha256] = start, size
             self._packed[key] = sha256
+            self._contents[sha256] = content.hexdigest()
         return self._packed[key]
+
+    def digest(self, inputs: Mapping[str, str]) -> str:
+        """The same for equal files, whenever they were written, so that the server can tell a repetition."""
+        pairs = sorted((key, self._contents[sha256]) for key, sha256 in inputs.items())
+        return hashlib.sha256(json.dumps(pairs).encode()).hexdigest()
 
     def write(self, chunk: bytes) -> None:
         self._file.write(chunk)

@@ -12,6 +12,8 @@ from dirac_wms.core.limits import PAGE_ROWS
 
 # The states of a replica that the server will read from.
 USABLE = ("good", "suspect")
+# In one transaction, so that no job sees a part of them. The longest names must fit a request.
+_REMOVED_AT_ONCE = 50_000
 _FIRST_PAUSE_SECONDS = 0.05
 _LONGEST_PAUSE_SECONDS = 2.0
 
@@ -39,26 +41,53 @@ def find(session: Session, patterns: Sequence[str]) -> Iterator[DataRecord]:
 
 
 def remove(session: Session, patterns: Sequence[str], element: str, recursive: bool) -> list[str]:
+    """Gaps go with the files, and last, so that no job takes what is left for the whole."""
     names: dict[str, None] = {}
+    gaps: dict[str, NotFound | None] = {}  # with what is wrong if there are none
     for pattern in (logical_names.clean(pattern, patterns=True) for pattern in patterns):
         if pattern == "/":
             raise BadInput("/ is the whole catalogue: name the folders that should go")
-        is_wild = logical_names.fixed_start(pattern) != pattern
-        spans_folders = not is_wild or pattern.endswith("/") or "**" in pattern.split("/")
-        chosen = []
-        for file in matching(session, pattern):
-            if file["Name"] != pattern and spans_folders and not recursive:
-                raise BadInput(f"{pattern} stands for whole folders, and removing those needs -r")
-            if not element or any(replica["Element"] == element for replica in file["Replicas"]):
-                chosen.append(file["Name"])
-        if not chosen:
-            # With no names the server only checks the element, and it knows the nearest name.
-            session.call("removeData", names=[], element=element)
-            raise NotFound(f"{pattern} has no replica on {element}")
-        names |= dict.fromkeys(chosen)
-    for some in _batches(list(names)):
+        try:
+            names |= dict.fromkeys(_removable(session, pattern, element, recursive))
+            gaps[pattern] = None
+        except NotFound as error:
+            gaps[pattern] = error
+    for pattern, missing in gaps.items():
+        if missing and (element or not _remove_gaps(session, pattern, recursive)):
+            raise missing
+    for some in _batches(list(names), _REMOVED_AT_ONCE):
         session.call_once("removeData", names=some, element=element)
+    for pattern, missing in gaps.items():
+        if not (missing or element or pattern in names):
+            _remove_gaps(session, pattern, recursive)
     return list(names)
+
+
+def _removable(session: Session, pattern: str, element: str, recursive: bool) -> list[str]:
+    is_wild = logical_names.fixed_start(pattern) != pattern
+    spans_folders = not is_wild or pattern.endswith("/") or "**" in pattern.split("/")
+    chosen = []
+    for file in matching(session, pattern):
+        if file["Name"] != pattern and spans_folders and not recursive:
+            raise BadInput(f"{pattern} stands for whole folders, and removing those needs -r")
+        if not element or any(replica["Element"] == element for replica in file["Replicas"]):
+            chosen.append(file["Name"])
+    if not chosen:
+        # With no names the server only checks the element, and it knows the nearest name.
+        session.call("removeData", names=[], element=element)
+        raise NotFound(f"{pattern} has no replica on {element}")
+    return chosen
+
+
+def _remove_gaps(session: Session, pattern: str, recursive: bool) -> bool:
+    # `**` also matches no part at all, so this is the name itself and all below it.
+    below = "/**" if recursive and not logical_names.is_pattern(pattern) else ""
+    try:
+        count = session.call("removeGaps", pattern=pattern + below)
+    except NotFound:
+        return False
+    session.listener.warned(f"forgot {count:,} of the names in {pattern} that ended jobs were to write")
+    return True
 
 
 def replicate(
@@ -106,5 +135,5 @@ def _all_copied(files: list[DataRecord], element: str) -> list[DataRecord]:
     )
 
 
-def _batches(names: list[str]) -> Iterator[list[str]]:
-    return (names[start : start + PAGE_ROWS] for start in range(0, len(names), PAGE_ROWS))
+def _batches(names: list[str], size: int = PAGE_ROWS) -> Iterator[list[str]]:
+    return (names[start : start + size] for start in range(0, len(names), size))

@@ -258,5 +258,9 @@ class Client(DataCalls, SiteCalls):
         """The caller's use of the sandbox store. An operator gets everyone's, or that of `owner`."""
         return list(self._session.call("getQuotas", owner=owner))
 
+    def largest_jobs(self, owner: str = "") -> list[dict[str, Any]]:
+        """The submissions whose sandboxes take most of the caller's quota, or of `owner`'s."""
+        return list(self._session.call("listLargestJobs", owner=owner))
+
     def queues(self) -> list[dict[str, Any]]:
         return list(self._session.call("listQueues"))

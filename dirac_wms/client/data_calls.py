@@ -21,7 +21,8 @@ class DataCalls:
     ) -> list[DataRecord]:
         """Stores bytes, a file or a folder as `name`, or files under their own names if it ends in a slash.
 
-        A name that has other content raises Conflict, unless `overwrite` is set.
+        The files appear together, or not at all. A name that has other content raises Conflict, unless
+        `overwrite` is set.
         """
         from dirac_wms.client.uploads import put, put_bytes
 

@@ -1,7 +1,9 @@
 """Streams catalogue files into a folder. Nothing that the server names can lead outside it."""
 
+import contextlib
 import hashlib
 import os
+import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from io import BytesIO
 from pathlib import Path
@@ -82,6 +84,11 @@ def _fetch_all(session: Session, targets: Mapping[Path, DataRecord], clash: _Cla
         finally:
             draft.unlink(missing_ok=True)
         done += file["Size"]
+    # The catalogue keeps no times. With one for all, no index is older than its data.
+    now_ns = time.time_ns()
+    for path in targets if wanted else ():
+        with contextlib.suppress(PermissionError):
+            os.utime(path, ns=(now_ns, now_ns))
     return [
         FetchedFile(Name=file["Name"], Size=file["Size"], SHA256=file["SHA256"], Path=str(path))
         for path, file in targets.items()

@@ -1,16 +1,17 @@
 """Finds the files on this machine that a job description names."""
 
-import glob
 import os
 import sys
 from collections.abc import Callable, Iterator
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import TypeVar
 
 from dirac_wms import jdl
 from dirac_wms.client.archives import Archives
 from dirac_wms.core.errors import BadInput, TooLarge
+from dirac_wms.core.spec import Payload
 from dirac_wms.wire.errors import ArchiveError, ArchiveTooLarge
+from dirac_wms.wire.globs import find, is_glob
 from dirac_wms.wire.sandbox import measure, size_in_words
 
 T = TypeVar("T")
@@ -39,7 +40,7 @@ class Inputs:
         for entry in description.local_inputs():
             if entry.executable:
                 executables.append(entry)
-            elif paths := _matches(entry.written, self._folders(entry)):
+            elif paths := self._matches(entry):
                 self.found[entry.key] = [(path, _base_name(path)) for path in paths]
                 listed_names.update((entry.folder, name) for _, name in self.found[entry.key])
             elif len(self.missing) < _MISSING_NAMED:
@@ -64,14 +65,19 @@ class Inputs:
             for keys in self._keys_by_job():
                 if clash := self._clash(keys):
                     raise BadInput(f"{self._source}: {clash}")
+        # The subjobs of a campaign are alike, and the pilot refuses what is missed here.
+        nodes = self._description.count or 1 if self._description.kind in ("dag", "collection") else 1
+        for index in range(nodes):
+            if self._description.names_inputs(index):
+                self._check_remote_names(self._description.payload(index, 0))
 
     def measure(self) -> dict[str, int]:
         """The bytes under each key, without reading any."""
         return self._for_each(lambda entries: measure(entries, sys.maxsize))
 
-    def pack(self, archives: Archives, limit_bytes: int) -> dict[str, str]:
+    def pack(self, archives: Archives, limit_bytes: int, metadata: bool = False) -> dict[str, str]:
         """The hash of each key's archive."""
-        return self._for_each(lambda entries: archives.add(entries, limit_bytes))
+        return self._for_each(lambda entries: archives.add(entries, limit_bytes, metadata))
 
     def check_size(self, sizes: dict[str, int], limit_bytes: int) -> None:
         """The limit is for each job, and a campaign's jobs may each have their own files."""
@@ -85,6 +91,25 @@ class Inputs:
                     f"{self._source}: the input sandbox has {size_in_words(size)}, and the limit is "
                     f"{size_in_words(limit_bytes)}; its largest entry is {largest!r}"
                 )
+
+    def _check_remote_names(self, payload: Payload) -> None:
+        if not (payload.remote_inputs or payload.node_inputs):
+            return
+        sources = {name: str(path) for key in self._keys(payload) for path, name in self.found[key]}
+        remote = [(entry, entry) for entry in dict.fromkeys(payload.remote_inputs)]
+        remote += [(name, f"{name} of node {node + 1}") for node, name in dict.fromkeys(payload.node_inputs)]
+        for written, source in remote:
+            name = PurePosixPath(written).name
+            if name and not is_glob(name) and sources.setdefault(name, source) != source:
+                raise BadInput(
+                    f"{self._source}: {sources[name]} and {source} would both be {name!r} in the job's folder"
+                )
+
+    def _matches(self, entry: jdl.LocalInput) -> list[Path]:
+        try:
+            return _matches(entry.written, self._folders(entry))
+        except ArchiveTooLarge as error:
+            raise TooLarge(f"{self._source}: the input {entry.key!r} can't be shipped: {error}") from None
 
     def _folders(self, entry: jdl.LocalInput) -> tuple[Path, ...]:
         if self._folder:
@@ -103,9 +128,11 @@ class Inputs:
 
     def _keys_by_job(self) -> Iterator[list[str]]:
         for index in range(self._description.count or 1):
-            payload = self._description.payload(index, 0)
-            names = dict.fromkeys((*payload.input_sandbox, payload.executable))
-            yield [key for name in names if (key := jdl.input_key(payload.folder, name)) in self.found]
+            yield self._keys(self._description.payload(index, 0))
+
+    def _keys(self, payload: Payload) -> list[str]:
+        names = dict.fromkeys(payload.local_names)
+        return [key for name in names if (key := jdl.input_key(payload.folder, name)) in self.found]
 
     def _clash(self, keys: list[str]) -> str:
         first: dict[str, Path] = {}
@@ -131,9 +158,8 @@ def _matches(written: str, folders: tuple[Path, ...]) -> list[Path]:
     for folder in folders:
         if os.path.exists(folder / name):
             return [folder / name]
-        candidates = (folder / match for match in sorted(glob.iglob(name, root_dir=folder, recursive=True)))
-        if paths := [path for path in candidates if os.path.exists(path)]:
-            return paths
+        if paths := find(name, os.fspath(folder)):
+            return list(map(Path, paths))
     return []
 
 

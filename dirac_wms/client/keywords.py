@@ -50,8 +50,10 @@ class Keywords(Resources, total=False):
     input_sandbox: _Paths | None
     output_sandbox: _Paths | None
     input_data: _Names | None
+    allow_partial_input: bool | None
     output_data: _Paths | None
     output_path: str | None
+    replace_output: bool | None
     output_se: _Names | None
     job_name: str | None
     job_group: str | None
@@ -63,6 +65,7 @@ class Keywords(Resources, total=False):
     files_per_job: int | None
     bytes_per_job: _Size | None
     nb_events: int | None
+    first_event: int | None
     events_per_job: int | None
     cpu_per_event: _Time | None
     merge: bool | None

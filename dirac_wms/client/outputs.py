@@ -7,8 +7,8 @@ import os
 import re
 import shutil
 import tempfile
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from io import BytesIO
 from pathlib import Path, PurePosixPath
 from typing import IO, Any
@@ -17,9 +17,9 @@ from dirac_wms.client.local_files import set_aside
 from dirac_wms.client.receipts import write_receipt
 from dirac_wms.client.records import JobOutput
 from dirac_wms.client.session import Session
-from dirac_wms.core.errors import WmsError
-from dirac_wms.core.limits import SANDBOX_BYTES
-from dirac_wms.wire.errors import ArchiveError
+from dirac_wms.core.errors import NotFound, WmsError
+from dirac_wms.core.limits import PAGE_ROWS, SANDBOX_BYTES
+from dirac_wms.wire.errors import ArchiveError, WireError
 from dirac_wms.wire.sandbox import Chooser, unpack
 
 _FOLDER = re.compile(r"(?:([0-9]{1,20})/)?[0-9]{1,20}")
@@ -31,7 +31,34 @@ _MAX_COMPRESSION = 1032
 def fetch_outputs(
     session: Session, params: Mapping[str, object], folder: str | os.PathLike[str]
 ) -> list[JobOutput]:
+    """What has been written is marked as fetched, also if a later job's output fails."""
+    written: list[Mapping[str, object]] = []
+    try:
+        return write_outputs(session, params, folder, written)
+    finally:
+        mark_fetched(session, written)
+
+
+def fetch_mark(item: Mapping[str, Any], kinds: Iterable[str]) -> Mapping[str, object]:
+    return {"JobID": item["JobID"], "Attempt": item["Attempt"], "Kinds": list(kinds)}
+
+
+def mark_fetched(session: Session, marks: Sequence[Mapping[str, object]]) -> None:
+    """If the server doesn't hear of it, it only keeps the output for longer. So it isn't waited for."""
+    with suppress(WmsError, WireError):
+        for start in range(0, len(marks), PAGE_ROWS):
+            session.connection.call("markFetched", {"files": marks[start : start + PAGE_ROWS]})
+
+
+def write_outputs(
+    session: Session,
+    params: Mapping[str, object],
+    folder: str | os.PathLike[str],
+    written: list[Mapping[str, object]],
+) -> list[JobOutput]:
+    """Adds to `written` what `mark_fetched` takes."""
     fetched: list[JobOutput] = []
+    deleted = 0
     for item in session.pages("getJobOutputs", params):
         place = _FOLDER.fullmatch(item["Folder"])
         if not place:
@@ -39,6 +66,9 @@ def fetch_outputs(
         target = Path(folder, item["Folder"])
         has_output = item["Files"] or item["Receipt"]
         receipt = _write_job(session, item, target) if has_output else None
+        deleted += bool(item.get("Deleted"))
+        if item["Receipt"] or any(file["size"] for file in item["Files"]):
+            written.append(fetch_mark(item, (file["kind"] for file in item["Files"])))
         fetched.append(
             JobOutput(
                 JobID=item["JobID"],
@@ -50,6 +80,10 @@ def fetch_outputs(
             )
         )
         session.listener.progressed("Fetching output", len(fetched), 0)
+    if deleted and deleted == len(fetched):
+        raise NotFound("these jobs are archived, and their output and logs are no longer kept")
+    if deleted:
+        session.listener.warned(f"the output of {deleted:,} of these jobs is no longer kept")
     return fetched
 
 
@@ -116,7 +150,7 @@ def copy_file(session: Session, item: Mapping[str, Any], file: Mapping[str, Any]
         sink.seek(0)
         sink.truncate()
         session.connection.download(
-            f"/api/v1/jobs/{job}/files/{kind}?attempt={int(item['Attempt'])}",
+            f"/api/v1/jobs/{job}/files/{kind}?attempt={int(item['Attempt'])}&mark=0",
             sink,
             progress=lambda done: session.listener.progressed(f"Downloading job {job}", done, file["size"]),
         )

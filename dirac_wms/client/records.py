@@ -39,6 +39,10 @@ class JobRecord(TypedDict):
     SecondsLeft: NotRequired[int | None]
     Failures: NotRequired[list[Failure]]
     Archived: NotRequired[bool]
+    OutputFetched: NotRequired[str]
+    OutputExpires: NotRequired[str]
+    SubjobOutputExpires: NotRequired[str]
+    OutputDeleted: NotRequired[bool]
 
 
 class Progress(TypedDict):

@@ -7,7 +7,7 @@ from io import BytesIO
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from dirac_wms.client.outputs import copy_file, unpack_output
+from dirac_wms.client.outputs import copy_file, fetch_mark, mark_fetched, unpack_output
 from dirac_wms.client.progress import summary
 from dirac_wms.client.session import Session
 from dirac_wms.core.errors import BadInput, Conflict, NotFound
@@ -41,6 +41,7 @@ class Result:
         sink = BytesIO()
         if kind in self._files:
             copy_file(self._session, self._item, self._files[kind], sink)
+            self._mark(kind)
         return sink.getvalue()
 
     def names(self) -> list[str]:
@@ -56,7 +57,13 @@ class Result:
             more = f" and {len(names) - _NAMES_SHOWN:,} more" if len(names) > _NAMES_SHOWN else ""
             has = f"it has {', '.join(names[:_NAMES_SHOWN])}{more}" if names else "it has only its logs"
             raise NotFound(f"job {self._job} has no output file {name!r}: {has}; see its output_sandbox")
+        if len(names) == 1:
+            self._mark("output")
         return content
+
+    def _mark(self, kind: str) -> None:
+        if self._files[kind]["size"]:
+            mark_fetched(self._session, [fetch_mark(self._item, [kind])])
 
     def _search(self, wanted: str) -> tuple[list[str], bytes | None]:
         """The names in the output sandbox, and the content of the one that is `wanted`."""

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any, NamedTuple, cast
 
@@ -11,8 +11,9 @@ from dirac_wms.client.archives import Archives
 from dirac_wms.client.inputs import Inputs
 from dirac_wms.client.records import JobRecord
 from dirac_wms.client.session import Session
-from dirac_wms.core.errors import BadInput, MissingSandboxes, Unavailable
+from dirac_wms.core.errors import BadInput, Conflict, MissingSandboxes, Unavailable
 from dirac_wms.core.limits import MB, NAME_CHARACTERS, SANDBOX_BYTES
+from dirac_wms.jdl import job_arrays
 
 # No server's limit is lower, so smaller input needs no round trip to ask for it.
 _LOWEST_LIMIT_BYTES = MB
@@ -85,7 +86,8 @@ def submit_drafts(
                 "jdl": draft.description.text,
                 "dialect": draft.description.dialect,
                 "fileName": os.path.basename(draft.name).encode(errors="replace").decode(),
-                "inputs": inputs.pack(archives, limit_bytes),
+                "inputs": (hashes := inputs.pack(archives, limit_bytes, metadata=True)),
+                **({"inputDigest": archives.digest(hashes)} if hashes else {}),
                 "requestId": request_ids[index],
                 "hold": hold,
             }
@@ -93,7 +95,7 @@ def submit_drafts(
         ]
         for index, request in enumerate(requests):
             try:
-                receipt = _send(session, request, archives)
+                receipt = _send_or_find(session, request, files[index][1], archives, limit_bytes)
             except Unavailable as error:
                 raise Unavailable(
                     f"{error.message}; to be sure that nothing is submitted twice, "
@@ -108,13 +110,48 @@ def submit_drafts(
 
 
 def find_inputs(draft: Draft) -> Inputs:
-    if draft.description.needs_args:
-        raise BadInput(f"{draft.name} has placeholders such as $1: give each a value with --arg")
+    """Raises BadInput for all that can be refused without a server."""
+    draft.description.require_no_refusal()
     inputs = Inputs(*draft)
-    if inputs.missing:
-        raise BadInput("\n".join(inputs.missing))
-    inputs.check_names()
+    if refusals := input_refusals(draft, inputs):
+        raise BadInput("\n".join(refusals))
     return inputs
+
+
+def input_refusals(draft: Draft, inputs: Inputs) -> list[str]:
+    if draft.description.needs_args:
+        return [f"{draft.name} has placeholders such as $1: give each a value with --arg"]
+    refusals = list(inputs.missing)
+    try:
+        inputs.check_names()
+    except BadInput as error:
+        refusals.append(error.message)
+    if refusal := job_arrays.refusal(draft.description, lambda name: _head(name, inputs)):
+        refusals.append(f"{draft.name}: {refusal}")
+    return refusals
+
+
+def _head(name: str, inputs: Inputs) -> bytes:
+    """A file that can't be read is reported when it is packed."""
+    for path in (path for files in inputs.found.values() for path, own in files if own == name):
+        if path.is_file():
+            with suppress(OSError), path.open("rb") as file:
+                return file.read(job_arrays.HEAD_BYTES)
+    return b""
+
+
+def _send_or_find(
+    session: Session, request: dict[str, Any], inputs: Inputs, archives: Archives, limit_bytes: int
+) -> Any:
+    try:
+        return _send(session, request, archives)
+    except Conflict as error:
+        if not (request["inputs"] and "request id" in error.message):
+            raise
+    # A request that was stored without a digest is known by the hashes of archives without times.
+    return _send(
+        session, {**request, "inputs": inputs.pack(archives, limit_bytes), "inputDigest": ""}, archives
+    )
 
 
 def _send(session: Session, request: dict[str, Any], archives: Archives) -> Any:

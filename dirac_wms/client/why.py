@@ -24,6 +24,7 @@ def why_file(
     description = jdl.load(os.fspath(path), dialect, args)
     for warning in description.warnings:
         session.listener.warned(warning)
+    description.require_no_refusal()
     name = os.path.basename(path).encode(errors="replace").decode()
     return dict(session.call("getWhy", jdl=description.text, dialect=description.dialect, fileName=name))
 

@@ -12,9 +12,10 @@ from collections.abc import Set as AbstractSet
 from dirac_wms.core.errors import BadInput
 from dirac_wms.core.limits import JDL_NESTING
 from dirac_wms.jdl import names, tree
-from dirac_wms.jdl.placeholders import PLACEHOLDER
+from dirac_wms.jdl.placeholders import OF_SPLITS, PLACEHOLDER
 from dirac_wms.jdl.scanner import ATTRIBUTE
 from dirac_wms.jdl.source import Invalid, Place, Source, brief, check_text
+from dirac_wms.jdl.translation import COMMA_LISTS
 
 # In the other dialects `_PARAM_` and `$1` are placeholders that nothing can escape.
 DIALECT = "dirac"
@@ -29,7 +30,7 @@ _NOWHERE = Place(Source("", ""), 0)
 def placeholder(name: str = "") -> str:
     """Text that each job replaces with its own value. It can stand alone or inside an f-string.
 
-    `name` is a parameter's, none for an unnamed list of parameters, or one of `job_id`, `index`,
+    `name` is a parameter's, none for an unnamed list of parameters, or one of `job_id`, `index`, `seed`,
     `first_event`, `events` and `input_file`.
     """
     if not re.fullmatch(r"\w{0,255}", name):
@@ -84,7 +85,8 @@ class _Filling:
 
     def _escape(self, found: re.Match[str]) -> str:
         text = found[0]
-        if text.endswith("%j") or (text.startswith("%") and "%n" in self._filled):
+        is_ours = text.endswith("%j") or OF_SPLITS.match("%" + text.lstrip("%"))
+        if text.startswith("%") and (is_ours or "%n" in self._filled):
             return "%" + text
         if text.lower() in self._filled or (self._alien and text.startswith("#")):
             raise Invalid(f"JDL has no way to keep {brief(text)} from being filled here")
@@ -103,7 +105,7 @@ class _Writer:
         by_events = str(given.get("splittable")).lower() in ("true", "yes", "1")
         split = not given.keys().isdisjoint(("split", "filesperjob", "bytesperjob"))
         merged = {"job_id": "%j"} | (_BY_EVENTS if by_events else {})
-        marks = merged | ({"index": "%n"} if parametric or by_events or split else {})
+        marks = merged | ({"index": "%n", "seed": "%(Seed)s"} if parametric or by_events or split else {})
         if split and not str(given.get("split")).lower().startswith("production"):
             marks |= _BY_FILES
         for name in (key.partition(".")[2] for key in sequences if parametric):
@@ -120,7 +122,11 @@ class _Writer:
                 continue
             try:
                 if names.key(name) == "Environment" and isinstance(value, Mapping):
-                    value = [_variable(variable, text) for variable, text in value.items()]
+                    # Under DIRAC's name for it, the values would be decoded.
+                    name, value = "Environment", [_variable(*variable) for variable in value.items()]
+                elif names.key(name) in COMMA_LISTS and isinstance(value, str | os.PathLike):
+                    # A path is one name, where the reader would take a lone string for several.
+                    value = [value] if re.search("[,;]", os.fsdecode(value)) else value
                 entries.append(tree.Entry(name, self._node(value, self._filling(name), depth), _NOWHERE))
             except Invalid as cause:
                 raise BadInput(f"{name}: {cause}") from None

@@ -11,17 +11,21 @@ class InputFile(NamedTuple):
     elements: frozenset[str]  # where its replicas are
 
 
-def group_files(files: Sequence[InputFile], most_files: int, most_bytes: int) -> list[list[str]]:
+def group_files(
+    files: Sequence[InputFile], most_files: int, most_bytes: int, consecutive: bool = False
+) -> list[list[str]]:
     """The files of a group are on one storage element, and in their given order. A bound of 0 is none.
 
-    A file that doesn't exist yet stays with its neighbour, and counts as a full job's bytes.
+    A file that doesn't exist yet stays with its neighbour, and counts as a full job's bytes. With
+    `consecutive`, the groups one after another give the files in their given order, as a merge needs.
     """
     groups: list[list[str]] = []
     filling: dict[str, tuple[list[str], int]] = {}
     for file, element in zip(files, _homes(files), strict=True):
         size = most_bytes if file.size is None else file.size
         group, filled = filling.get(element, ([], 0))
-        if not group or len(group) == most_files or filled + size > most_bytes > 0:
+        is_full = len(group) == most_files or filled + size > most_bytes > 0
+        if not group or is_full or (consecutive and group is not groups[-1]):
             group, filled = [], 0
             groups.append(group)
         group.append(file.name)

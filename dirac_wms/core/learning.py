@@ -20,6 +20,7 @@ class Learned:
     raised: dict[str, tuple[int, int]] = field(default_factory=dict)
     image_kb: int = 0
     vacated_at: float = 0
+    spared_attempt: int = 0  # the one that didn't count, because its node was suspect
 
     def applied(self, needs: Needs) -> Needs:
         for limit, (asked, raised) in self.raised.items():

@@ -18,10 +18,20 @@ class MergeTree:
             self._levels.append(range(below.stop, below.stop - (-len(below) // self._fan_in)))
         self.total = self._levels[-1].stop
 
-    def inputs(self, position: int) -> range:
+    def inputs(self, position: int, first_leaf: int = 0) -> range:
+        """Without those that lie wholly before `first_leaf`."""
         level = self._level(position)
         start = self._levels[level].index(position) * self._fan_in
-        return self._levels[level - 1][start : start + self._fan_in]
+        return self._levels[level - 1][
+            max(start, first_leaf // self._fan_in ** (level - 1)) : start + self._fan_in
+        ]
+
+    def leaves(self, position: int) -> range:
+        """The subjobs under a merge, or a subjob itself."""
+        level = self._level(position)
+        width = self._fan_in**level
+        start = self._levels[level].index(position) * width
+        return self._levels[0][start : start + width]
 
     def merges_above(self, position: int) -> Iterator[int]:
         for level in range(self._level(position), len(self._levels) - 1):

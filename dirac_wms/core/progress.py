@@ -60,6 +60,7 @@ class Progress:
     # When a subjob first started, or the campaign came back from its end, and how many were final then.
     pace_since: float | None = None
     pace_from: int = 0
+    merge_status: str | None = None  # what the final merge said that it did
     counts: dict[State, int] = field(default_factory=dict)
 
     @property
@@ -118,10 +119,13 @@ def parent_state(progress: Progress) -> tuple[State, str]:
 
 def _ending(progress: Progress) -> tuple[State, str]:
     failed, killed = progress.counts.get(State.FAILED, 0), progress.counts.get(State.KILLED, 0)
-    if not failed and not killed:
-        return State.OUTPUTREADY, "Merged" if progress.merged else "All subjobs succeeded"
     if progress.merged:
-        return State.OUTPUTREADY, f"Merged without {failed + killed} of {progress.leaves} subjobs"
+        # A user's own program says no more than any job that has finished.
+        status = "Merged" if progress.merge_status in (None, "Finished") else str(progress.merge_status)
+        gaps = f"{'' if status == 'Merged' else ';'} without {failed + killed} of {progress.leaves} subjobs"
+        return State.OUTPUTREADY, status + gaps * bool(failed or killed)
+    if not failed and not killed:
+        return State.OUTPUTREADY, "All subjobs succeeded"
     if progress.intent is Intent.KILL:
         return State.KILLED, progress.reason
     parts = [f"{count} {word}" for count, word in ((failed, "failed"), (killed, "killed")) if count]

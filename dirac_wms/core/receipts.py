@@ -17,13 +17,15 @@ def free_name(is_taken: Callable[[str], bool]) -> str:
 
 
 class Receipt:
-    """`subjobs` and `gaps` grow as its text is read. A `merge_attempt` of 0 is the one that now stands."""
+    """Its attributes grow as its text is read. A `merge_attempt` of 0 is the one that now stands."""
 
     def __init__(self, parent_id: int, merge_attempt: int, page_after: Callable[[int], Any]) -> None:
         self._parent_id = parent_id
         self._merge_attempt = merge_attempt
         self._page_after = page_after
         self.subjobs = 0
+        self.summary: dict[str, Any] = {}
+        self.empty: list[int] = []
         self.gaps: dict[str, Any] = {"Subjobs": 0, "Events": 0, "Files": 0, "JobIDs": []}
 
     def text(self) -> Iterator[str]:
@@ -31,17 +33,21 @@ class Receipt:
         page = self._page_after(0)
         attempt = self._merge_attempt or page["mergeAttempt"]
         head = {"JobID": self._parent_id, "MergeJobID": page["mergeJobID"], "MergeAttempt": attempt}
+        self.summary = page.get("summary", {})
+        head |= {"Status": page.get("status"), **self.summary}
         yield f'{json.dumps(head)[:-1]}, "Subjobs": ['
         while page["mergeAttempt"] == attempt:
             yield "".join(map(self._line, page["items"]))
             if not page["next"]:
-                yield f'\n], "Gaps": {json.dumps(self.gaps)}}}\n'
+                yield f'\n], "Empty": {json.dumps(self.empty)}, "Gaps": {json.dumps(self.gaps)}}}\n'
                 return
             page = self._page_after(page["next"])
         raise Conflict(f"the merge of job {self._parent_id} was redone meanwhile: fetch its output again")
 
     def _line(self, line: dict[str, Any]) -> str:
         self.subjobs += 1
+        if line.get("Empty"):
+            self.empty.append(line["JobID"])
         if not line["Merged"]:
             self.gaps["Subjobs"] += 1
             self.gaps["Events"] += line.get("Events", 0)

@@ -20,6 +20,7 @@ class Needs:
     gpus: int = 0
     wall_seconds: int = 0
     expected_seconds: int = 0  # CPUTime, a hint
+    time_is_computed: bool = False  # `expected_seconds` comes from CPUPerEvent, so it is more than a hint
     priority: int = 1
     job_type: str = "User"
     sites: tuple[str, ...] = ()  # sorted; empty is anywhere
@@ -68,6 +69,19 @@ class NodeOutput(NamedTuple):
     name: str
 
 
+# The attributes that name programs to run around the Executable.
+STEPS = ("Prologue", "Epilogue", "ValidationCommand")
+# DIRAC's wrapper describes the job in this file. A job that names it as an output is given one.
+JOB_INFO = "job.info"
+
+
+class Step(NamedTuple):
+    name: str  # one of STEPS
+    executable: str
+    arguments: tuple[str, ...] = ()
+    shell_arguments: str = ""
+
+
 @dataclass(frozen=True, slots=True)
 class Payload:
     """What a pilot runs, and the files that go in and out. Every placeholder is filled."""
@@ -88,6 +102,7 @@ class Payload:
     output_data: tuple[str, ...] = ()
     output_se: tuple[str, ...] = ()
     output_path: str = ""
+    output_subfolder: str = ""  # below that, where subjobs would otherwise share a name
     cpu_limit_seconds: int = 0
     elapsed_limit_seconds: int = 0
     elapsed_warning_seconds: int = 0
@@ -102,6 +117,15 @@ class Payload:
     events: int | None = None
     # Prefix of this job's keys in a submission's inputs: the folder of a node's own JDL file, else empty.
     folder: str = ""
+    steps: tuple[Step, ...] = ()
+    unpack: tuple[str, ...] = ()  # with UnpackInputSandbox, the base names of the sandbox's entries
+    input_list: str = ""  # InputDataList
+    input_list_format: str = ""
+
+    @property
+    def local_names(self) -> tuple[str, ...]:
+        """All that it may take from the submitting machine: its sandbox entries and its programs."""
+        return (*self.input_sandbox, self.executable, *[step.executable for step in self.steps])
 
 
 @dataclass(frozen=True, slots=True)

@@ -4,6 +4,7 @@ from dirac_wms.db import (  # noqa: F401 - each adds its tables to the metadata
     archive_tables,
     audit_tables,
     census_tables,
+    data_tables,
     live_tables,
     notice_tables,
     policy_tables,

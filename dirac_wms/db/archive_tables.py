@@ -84,5 +84,26 @@ holds = table(
     sa.Index("holds_by_due", "due_at"),
 )
 
-# The distinct files that each owner holds.
-sandbox_usage = table("sandbox_usage", key("owner", NAME), column("files", ID), column("size", ID))
+# The distinct files that each owner holds, and a copy of the Provenance DB's `kept_usage`.
+sandbox_usage = table(
+    "sandbox_usage",
+    key("owner", NAME),
+    column("files", ID),
+    column("size", ID),
+    optional("archived_files", ID),
+    optional("archived_size", ID),
+)
+
+# What owners have fetched, until it has expired. A merged result is under its parent's id.
+fetches = table(
+    "fetches",
+    key("job_id", ID),
+    column("root_id", ID),
+    column("attempt", INT),
+    column("kinds", INT),  # a bit for each of its files that has been fetched
+    optional("fetched_at", REAL),  # the last time, once they all have
+    column("archived", FLAG),
+    column("position", ID),  # how many of a parent's subjobs have been seen to
+    sa.Index("fetches_by_time", "archived", "fetched_at"),
+    sa.Index("fetches_by_root", "root_id", "fetched_at"),
+)

@@ -111,6 +111,7 @@ progress = table(
     column("misfires", INT),
     optional("pace_since", REAL),
     column("pace_from", INT),
+    optional("merge_status", TEXT),
     *(column(state.lower(), INT) for state in State),
     sa.Index("progress_by_phase", "phase"),
     sa.Index("progress_by_breaker", "breaker"),

@@ -5,17 +5,21 @@ import shutil
 import tempfile
 from collections.abc import Mapping
 from contextlib import suppress
+from typing import Any
 
-from dirac_wms.client.outputs import fetch_outputs
+from dirac_wms.client.outputs import mark_fetched, write_outputs
 from dirac_wms.core.errors import NotFound
 from dirac_wms.drmaa.link import Link
+from dirac_wms.drmaa.submission import STDERR, STDOUT
 
 MARK = "delivered"
+_KINDS = {STDOUT: "stdout", STDERR: "stderr"}
 
 
 def deliver(link: Link, targets: Mapping[int, Mapping[str, str]], done: set[int]) -> set[int]:
     """`targets` has each job's files by stream. It adds to `done`, and returns the jobs that failed."""
     failed: set[int] = set()
+    written: list[Any] = []
 
     def fail(job_id: int, error: OSError) -> None:
         failed.add(job_id)
@@ -26,7 +30,7 @@ def deliver(link: Link, targets: Mapping[int, Mapping[str, str]], done: set[int]
     with tempfile.TemporaryDirectory(prefix="dirac-wms-drmaa-") as spool:
         folders = {}
         with link.session() as session, suppress(NotFound):
-            fetched = fetch_outputs(session, {"ids": list(targets)}, spool)
+            fetched = write_outputs(session, {"ids": list(targets)}, spool, written)
             folders = {each["JobID"]: each["Folder"] for each in fetched if each["Folder"]}
         for job_id in targets:
             if job_id not in folders:
@@ -46,6 +50,15 @@ def deliver(link: Link, targets: Mapping[int, Mapping[str, str]], done: set[int]
                 done.add(job_id)
             except OSError as error:
                 fail(job_id, error)
+    # The rest of the output has gone with the spool, so the server must keep it.
+    marks = [
+        {**mark, "Kinds": [_KINDS[name] for name in targets[mark["JobID"]]]}
+        for mark in written
+        if mark["JobID"] in done
+    ]
+    if marks:
+        with link.session() as session:
+            mark_fetched(session, marks)
     return failed
 
 

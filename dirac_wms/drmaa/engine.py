@@ -18,10 +18,11 @@ from dirac_wms.drmaa.template import Template
 
 _REAPED = "reaped"
 _SPLIT_SECONDS = 60.0
+_POLL_SECONDS = 0.5
 # Each action's operation and, unless it may find the job as it would leave it, what it then raises.
 ACTIONS: dict[str, tuple[str, type[errors.DrmaaException], str]] = {
     Action.HOLD: ("holdJobs", errors.HoldInconsistentStateException, ""),
-    Action.RELEASE: ("releaseJobs", errors.ReleaseInconsistentStateException, "it isn't held"),
+    Action.RELEASE: ("releaseJobs", errors.ReleaseInconsistentStateException, ""),
     Action.SUSPEND: ("suspendJobs", errors.SuspendInconsistentStateException, "it isn't running"),
     Action.RESUME: ("resumeJobs", errors.ResumeInconsistentStateException, "it isn't suspended"),
     Action.TERMINATE: ("killJobs", errors.InvalidJobException, ""),
@@ -130,6 +131,9 @@ class Engine:
         changes = self.link.call(operation, ids=[job_id])
         # A job that has ended by itself needs no terminating.
         if changes["refused"] and action != Action.TERMINATE:
+            # As in Grid Engine, a job that has started just runs on.
+            if action in (Action.HOLD, Action.RELEASE) and self._unfinished([job_id]):
+                return
             raise refusal(f"job {job_id}: {changes['refused'][0]['Reason']}")
         if unchanged and not changes["changed"]:
             raise refusal(f"job {job_id}: {unchanged}")
@@ -145,10 +149,13 @@ class Engine:
     def synchronize(self, ids: list[int], of_all: bool, seconds: float, dispose: bool) -> None:
         book, deadline = self._book, time.monotonic() + seconds
         with book.changed:
-            for job_id in ids:
-                if job_id not in book.roots and job_id not in book.reaped:
-                    raise book.unknown(job_id)
-            ids = list(book.roots if of_all else dict.fromkeys(ids))
+            others = [job_id for job_id in ids if job_id not in book.roots and job_id not in book.reaped]
+            ids = list(book.roots) if of_all else [n for n in dict.fromkeys(ids) if n in book.roots]
+        while others := self._unfinished(others):
+            self.link.check_open()
+            if (left := deadline - time.monotonic()) <= 0:
+                raise errors.ExitTimeoutException("the time ran out before the jobs had ended")
+            time.sleep(min(left, _POLL_SECONDS))
         unsettled = ids
         while unsettled:
             pending = list(unsettled)
@@ -166,6 +173,13 @@ class Engine:
             with book.changed:
                 taken = book.take_all(ids[start : start + BATCH])
             self._reap(taken)
+
+    def _unfinished(self, ids: list[int]) -> list[int]:
+        """The ids from the first job that hasn't ended. An id that the server doesn't know is passed over."""
+        for place, job_id in enumerate(ids):
+            if any(record["Status"] not in FINAL for record in self._records(ids=[job_id])):
+                return ids[place:]
+        return []
 
     def _reap(self, taken: list[int]) -> list[JobInfo]:
         """Not of a job that runs again, or that another process has reaped. After a fault none is reaped."""

@@ -1,4 +1,4 @@
-"""A job template's attributes. Each checks a value as it is set, and keeps its old one if that is wrong."""
+"""A job template's attributes. As with PyPI's `drmaa`, most take any text, and submission checks it."""
 
 import os
 import time
@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterable, Mapping
 from copy import copy
 from typing import Any, Generic, NamedTuple, Self, TypeVar, overload
 
-from dirac_wms.core.limits import NAME_CHARACTERS
 from dirac_wms.drmaa import const, times
 from dirac_wms.drmaa.errors import InvalidAttributeFormatException, InvalidAttributeValueException
 
@@ -15,6 +14,8 @@ T = TypeVar("T")
 HOME, WORKING, INDEX = (
     each.decode() for each in (const.PLACEHOLDER_HD, const.PLACEHOLDER_WD, const.PLACEHOLDER_INCR)
 )
+# Grid Engine fills this in the paths of streams.
+JOB_ID = "$JOB_ID"
 
 
 class Version(NamedTuple):
@@ -25,14 +26,25 @@ class Version(NamedTuple):
         return f"{self.major}.{self.minor}"
 
 
-class Attribute(Generic[T]):
-    """`name` is the C binding's. `convert` takes the Python name, for its messages, and a value."""
+class _Letters(list[str]):
+    """What PyPI's `drmaa` makes of text that stands where a list should."""
 
-    def __init__(self, name: bytes, convert: Callable[[str, Any], T], default: T) -> None:
+
+class Attribute(Generic[T]):
+    """`name` is the C binding's. `convert` and `check` take the Python name, for messages, and a value."""
+
+    def __init__(
+        self,
+        name: bytes,
+        convert: Callable[[str, Any], T],
+        default: T,
+        check: Callable[[str, T], object] = lambda name, value: None,
+    ) -> None:
         self.name = name
         self.is_scalar = not isinstance(default, list | dict)
         self._convert = convert
         self._default = default
+        self._check = check
 
     def __set_name__(self, owner: type, name: str) -> None:
         self._key = name
@@ -47,14 +59,14 @@ class Attribute(Generic[T]):
     def __set__(self, template: object, value: object) -> None:
         vars(template)[self._key] = self._convert(self._key, value)
 
+    def check(self, template: object) -> None:
+        self._check(self._key, vars(template).get(self._key, self._default))
+
 
 def text(name: str, value: object) -> str:
     if not isinstance(value, str | bytes | os.PathLike):
         raise InvalidAttributeValueException(f"{name} must be text, not {type(value).__name__}")
-    decoded = os.fsdecode(value)
-    if "\0" in decoded or decoded.encode(errors="replace").decode() != decoded:
-        raise InvalidAttributeValueException(f"{name} holds a NUL, or bytes that aren't UTF-8")
-    return decoded
+    return os.fsdecode(value)
 
 
 def flag(name: str, value: object) -> bool:
@@ -62,9 +74,10 @@ def flag(name: str, value: object) -> bool:
 
 
 def words(name: str, value: object) -> list[str]:
-    if isinstance(value, str | bytes) or not isinstance(value, Iterable):
+    if not isinstance(value, Iterable):
         raise InvalidAttributeValueException(f"{name} must be a list, not {type(value).__name__}")
-    return [_word(name, item) for item in value]
+    items = [_word(name, item) for item in value]
+    return _Letters(items) if isinstance(value, str | bytes) and items[1:] else items
 
 
 def variables(name: str, value: object) -> dict[str, str]:
@@ -77,42 +90,10 @@ def _word(name: str, value: object) -> str:
     return text(name, value if isinstance(value, bytes | os.PathLike) else str(value))
 
 
-def line(name: str, value: object) -> str:
-    written = text(name, value)
-    if any(character < " " or character == "\x7f" for character in written):
-        raise InvalidAttributeValueException(f"{name} holds a line break or another control character")
-    return written
-
-
-def label(name: str, value: object) -> str:
-    if len(written := line(name, value)) > NAME_CHARACTERS:
-        raise InvalidAttributeValueException(f"{name} may have at most {NAME_CHARACTERS} characters")
-    return written
-
-
 def state(name: str, value: object) -> str:
     allowed = (const.SUBMISSION_STATE_ACTIVE, const.SUBMISSION_STATE_HOLD)
     if (written := text(name, value)) not in allowed:
         raise InvalidAttributeValueException(f"{name} must be {' or '.join(allowed)}, not {written[:100]!r}")
-    return written
-
-
-def folder(name: str, value: object) -> str:
-    written = line(name, value)
-    if WORKING in written or HOME in written.removeprefix(HOME):
-        raise InvalidAttributeFormatException(f"{name} can have {HOME} only at its start, and no {WORKING}")
-    return written
-
-
-def stream(name: str, value: object) -> str:
-    written = line(name, value)
-    host, _, path = written.partition(":")
-    if written and (not path or "/" in host):
-        raise InvalidAttributeFormatException(
-            f"{name} must have the form [HOST]:PATH, unlike {written[:100]!r}"
-        )
-    if HOME in path[1:] or WORKING in path[1:]:
-        raise InvalidAttributeFormatException(f"{name} can have {HOME} or {WORKING} only at its path's start")
     return written
 
 
@@ -125,10 +106,51 @@ def streams(name: str, value: object) -> str:
 
 
 def timestamp(name: str, value: object) -> str:
-    if written := text(name, value):
-        times.moment(name, written, time.time())
+    check_time(name, written := text(name, value))
     return written
 
 
 def limit(name: str, value: object) -> int:
     return times.limit_seconds(name, text(name, value) if isinstance(value, bytes) else value)
+
+
+def check_text(name: str, written: str) -> None:
+    if "\0" in written or written.encode(errors="replace").decode() != written:
+        raise InvalidAttributeValueException(f"{name} holds a NUL, or bytes that aren't UTF-8")
+
+
+def check_words(name: str, written: list[str]) -> None:
+    if isinstance(written, _Letters):
+        raise InvalidAttributeValueException(f"{name} must be a list, or each letter would be an argument")
+    check_text(name, "".join(written))
+
+
+def check_variables(name: str, written: dict[str, str]) -> None:
+    for key, value in written.items():
+        check_text(f"{name}[{key!r}]", key + value)
+
+
+def check_line(name: str, written: str) -> None:
+    check_text(name, written)
+    if any(character < " " or character == "\x7f" for character in written):
+        raise InvalidAttributeValueException(f"{name} holds a line break or another control character")
+
+
+def check_folder(name: str, written: str) -> None:
+    check_line(name, written)
+    if written.startswith(WORKING):
+        raise InvalidAttributeFormatException(f"{name} can't begin with {WORKING}")
+
+
+def check_stream(name: str, written: str) -> None:
+    check_line(name, written)
+    host, _, path = written.partition(":")
+    if written and (not path or "/" in host):
+        raise InvalidAttributeFormatException(
+            f"{name} must have the form [HOST]:PATH, unlike {written[:100]!r}"
+        )
+
+
+def check_time(name: str, written: str) -> None:
+    if written:
+        times.moment(name, written, time.time())

@@ -1,6 +1,8 @@
 """A template's command and files, and the JDL that has them in place or has them travel."""
 
+import getpass
 import os
+import re
 import sys
 from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
@@ -8,7 +10,7 @@ from typing import Any
 
 from dirac_wms.client.writer import placeholder
 from dirac_wms.drmaa.errors import ConflictingAttributeValuesException
-from dirac_wms.drmaa.helpers import HOME, INDEX, WORKING
+from dirac_wms.drmaa.helpers import HOME, INDEX, JOB_ID, WORKING
 from dirac_wms.drmaa.submission import STDERR, STDOUT
 from dirac_wms.drmaa.template import Template
 from dirac_wms.wire.shared import is_inside, whereabouts
@@ -27,13 +29,15 @@ class Paths:
         self._template = template
         self._indexes = indexes
         self._home = os.path.expanduser("~")
+        self.name = template.jobName.replace("/", "_") or os.path.basename(template.remoteCommand)
+        self.label = self.name[:50]
         self.folder = self._absolute(template.workingDirectory, self._home)
         self.streams: dict[str, str] = {}
         self._forced = set(template.transferFiles)
         for letter, name in _STREAMS.items():
             host, _, path = getattr(template, name).partition(":")
             if path and not (letter == "e" and template.joinFiles):
-                self.streams[letter] = self._absolute(path, self.folder)
+                self.streams[letter] = self._absolute(self._filled(path), self.folder)
                 if letter in self._forced and not _is_this_machine(host):
                     cause = f"{name} is on {host}, and transferFiles can reach only this machine"
                     raise ConflictingAttributeValuesException(cause)
@@ -42,7 +46,6 @@ class Paths:
         command = template.remoteCommand
         local = self._absolute(command, self.folder)
         self._command = local if "/" in command or os.path.isfile(self.first(local)) else command
-        self.label = (template.jobName.replace("/", "_") or os.path.basename(command))[:50]
 
     def first(self, path: str) -> str:
         return path.replace(INDEX, str(self._indexes[0])) if self._indexes else path
@@ -71,7 +74,7 @@ class Paths:
     def attributes(self, roots: list[str] | None) -> dict[str, object]:
         travelling, joins = self.transferred(roots), self._template.joinFiles
         made: dict[str, Any] = {
-            _IN_PLACE[letter]: self._jdl(path)
+            _IN_PLACE[letter]: self._jdl(path).replace(JOB_ID, placeholder("job_id"))
             for letter, path in self.streams.items()
             if letter not in travelling
         }
@@ -109,6 +112,15 @@ class Paths:
     def _has(self, roots: list[str], path: str) -> bool:
         """Links count as the pilot will find them, since this machine sees the same files."""
         return is_inside(os.path.realpath(self.first(path)), map(os.path.realpath, roots))
+
+    def _filled(self, path: str) -> str:
+        """With the variables that Grid Engine has for a stream's path, except for JOB_ID."""
+
+        def value(found: re.Match[str]) -> str:
+            known = {"HOME": self._home, "JOB_NAME": self.name, "TASK_ID": INDEX if self._indexes else "0"}
+            return known.get(found[1]) or getpass.getuser()
+
+        return re.sub(r"\$(HOME|USER|JOB_NAME|TASK_ID)", value, os.path.expanduser(path))
 
     def _absolute(self, path: str, base: str) -> str:
         for mark, folder in ((HOME, self._home), (WORKING, base)):

@@ -15,7 +15,7 @@ from dirac_wms.drmaa.engine import ACTIONS, Engine
 from dirac_wms.drmaa.helpers import Version
 from dirac_wms.drmaa.link import Link, translated
 from dirac_wms.drmaa.results import JobInfo
-from dirac_wms.drmaa.template import Template
+from dirac_wms.drmaa.template import ATTRIBUTES, Template
 
 __all__ = ["JobInfo", "JobTemplate", "Session"]
 
@@ -147,12 +147,11 @@ class Session:
             engine.control(job_id, operation)
 
     @staticmethod
-    def synchronize(jobIds: Iterable[JobId], timeout: float = -1, dispose: bool = False) -> None:
+    def synchronize(jobIds: Iterable[JobId] | JobId, timeout: float = -1, dispose: bool = False) -> None:
         """Returns when all have ended and their files are in place. `dispose` then reaps them."""
         engine = _active()
-        if isinstance(jobIds, str | bytes) or not isinstance(jobIds, Iterable):
-            raise errors.InvalidArgumentException("synchronize takes a list of job ids")
-        ids = [_number(each, const.JOB_IDS_SESSION_ALL) for each in jobIds]
+        is_lone = isinstance(jobIds, str | bytes) or not isinstance(jobIds, Iterable)
+        ids = [_number(each, const.JOB_IDS_SESSION_ALL) for each in ([jobIds] if is_lone else jobIds)]
         with translated(errors.InvalidJobException):
             engine.synchronize([n for n in ids if n is not None], None in ids, _seconds(timeout), dispose)
 
@@ -183,6 +182,8 @@ def _submit(given: JobTemplate, indexes: range | None) -> list[str]:
     engine, template = _active(), Template()
     # Another thread may be changing it for its next job.
     vars(template).update(vars(_template(given)))
+    for attribute in ATTRIBUTES:
+        attribute.check(template)
     if not template.remoteCommand.strip():
         raise errors.DeniedByDrmException("the job template has no remoteCommand")
     with translated(errors.DeniedByDrmException):
@@ -191,7 +192,7 @@ def _submit(given: JobTemplate, indexes: range | None) -> list[str]:
 
 def _number(job_id: Any, wildcard: bytes = b"\0") -> int | None:
     """None for the wildcard."""
-    text = os.fsdecode(job_id) if isinstance(job_id, bytes) else str(job_id)
+    text = (os.fsdecode(job_id) if isinstance(job_id, bytes) else str(job_id)).strip()
     if text == wildcard.decode():
         return None
     if not _ID.fullmatch(text):

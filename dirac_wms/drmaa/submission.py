@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from dirac_wms import jdl
 from dirac_wms.client.writer import DIALECT
-from dirac_wms.drmaa.helpers import INDEX
+from dirac_wms.drmaa.helpers import INDEX, JOB_ID
 
 ATTRIBUTE = "DrmaaSubmission"
 # They lie beside the job's input and whatever it writes, so they must not have a name that those may have.
@@ -19,7 +19,7 @@ class Submission(NamedTuple):
     bulk: tuple[int, int, int] | None = None  # the first index, the step and the count
     not_before: int = 0
     label: str = ""
-    # Where transferred streams go on this machine. INDEX is still in them.
+    # Where transferred streams go on this machine. INDEX and JOB_ID are still in them.
     stdout: str = ""
     stderr: str = ""
 
@@ -32,7 +32,7 @@ class Submission(NamedTuple):
         index = self.bulk[0] + self.bulk[1] * (job_id - root_id - 1) if self.bulk else 0
         found = {}
         for name, letter, written in ((STDOUT, "o", self.stdout), (STDERR, "e", self.stderr)):
-            if path := written.replace(INDEX, str(index)):
+            if path := written.replace(INDEX, str(index)).replace(JOB_ID, str(job_id)):
                 found[name] = f"{path}/{self.label}.{letter}{job_id}" if os.path.isdir(path) else path
         return found
 

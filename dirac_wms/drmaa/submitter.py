@@ -7,6 +7,7 @@ from typing import Any
 from dirac_wms.client.submission import submit_text
 from dirac_wms.client.writer import DIALECT, placeholder, write_jdl
 from dirac_wms.core.errors import BadInput
+from dirac_wms.core.limits import NAME_CHARACTERS
 from dirac_wms.core.settings import unknown_name
 from dirac_wms.drmaa import const, times
 from dirac_wms.drmaa.errors import ConflictingAttributeValuesException
@@ -71,8 +72,8 @@ class Submitter:
             **paths.attributes(roots),
             "SharedFileSystem": name or None,
             "Arguments": template.args or None,
-            "Environment": self._environment(template, indexes) or None,
-            "JobName": template.jobName or None,
+            "Environment": self._environment(template, _grid_engine_variables(paths, indexes, pieces)),
+            "JobName": template.jobName[:NAME_CHARACTERS] or None,
             "JobGroup": link.group,
             "Notify": "" if template.blockEmail else None,
             **timing,
@@ -141,11 +142,9 @@ class Submitter:
             self._answers[key] = now + _TRUST_SECONDS, answer
         return answer
 
-    def _environment(self, template: Template, indexes: range | None) -> dict[str, str]:
+    def _environment(self, template: Template, own: dict[str, str]) -> dict[str, str]:
         """Programs often pass all of `os.environ`, with the user's token and a shell's functions in it."""
-        # DRMAA gives a job no way to learn its index, and programs use Grid Engine's.
-        kept = {"SGE_TASK_ID": placeholder(SEQUENCE)} if indexes else {}
-        token = self._link.endpoint.token
+        kept, token = dict(own), self._link.endpoint.token
         for name, value in template.jobEnvironment.items():
             if name == "DIRAC_WMS_TOKEN" or token in value or _LOGIN.search(value):
                 self._link.listener.warned(f"{name} is left out of jobEnvironment, since it holds a token")
@@ -156,6 +155,15 @@ class Submitter:
             else:
                 kept.setdefault(name, value)
         return kept
+
+
+def _grid_engine_variables(paths: Paths, indexes: range | None, pieces: list[Entries]) -> dict[str, str]:
+    """DRMAA gives a job no way to learn its id or its index, and programs use these."""
+    variables = {"JOB_NAME": paths.name, "SGE_TASK_ID": placeholder(SEQUENCE) if indexes else "undefined"}
+    # A job on several nodes needs the batch system's own.
+    if not any("NodeGroups" in piece for piece in pieces):
+        variables["JOB_ID"] = placeholder("job_id")
+    return variables
 
 
 def _piece(text: str, name: str) -> Entries:

@@ -11,24 +11,24 @@ class Template:
 
     HOME_DIRECTORY, WORKING_DIRECTORY, PARAMETRIC_INDEX = helpers.HOME, helpers.WORKING, helpers.INDEX
 
-    remoteCommand = Attribute(const.REMOTE_COMMAND, helpers.line, "")
-    args = Attribute(const.V_ARGV, helpers.words, list[str]())
-    jobEnvironment = Attribute(const.V_ENV, helpers.variables, dict[str, str]())
-    jobName = Attribute(const.JOB_NAME, helpers.label, "")
+    remoteCommand = Attribute(const.REMOTE_COMMAND, helpers.text, "", helpers.check_line)
+    args = Attribute(const.V_ARGV, helpers.words, list[str](), helpers.check_words)
+    jobEnvironment = Attribute(const.V_ENV, helpers.variables, dict[str, str](), helpers.check_variables)
+    jobName = Attribute(const.JOB_NAME, helpers.text, "", helpers.check_line)
     jobSubmissionState = Attribute(const.JS_STATE, helpers.state, const.SUBMISSION_STATE_ACTIVE)
-    jobCategory = Attribute(const.JOB_CATEGORY, helpers.label, "")
-    nativeSpecification = Attribute(const.NATIVE_SPECIFICATION, helpers.text, "")
+    jobCategory = Attribute(const.JOB_CATEGORY, helpers.text, "", helpers.check_line)
+    nativeSpecification = Attribute(const.NATIVE_SPECIFICATION, helpers.text, "", helpers.check_text)
     email = Attribute(const.V_EMAIL, helpers.words, list[str]())
     blockEmail = Attribute(const.BLOCK_EMAIL, helpers.flag, False)
 
-    workingDirectory = Attribute(const.WD, helpers.folder, "")
-    inputPath = Attribute(const.INPUT_PATH, helpers.stream, "")
-    outputPath = Attribute(const.OUTPUT_PATH, helpers.stream, "")
-    errorPath = Attribute(const.ERROR_PATH, helpers.stream, "")
+    workingDirectory = Attribute(const.WD, helpers.text, "", helpers.check_folder)
+    inputPath = Attribute(const.INPUT_PATH, helpers.text, "", helpers.check_stream)
+    outputPath = Attribute(const.OUTPUT_PATH, helpers.text, "", helpers.check_stream)
+    errorPath = Attribute(const.ERROR_PATH, helpers.text, "", helpers.check_stream)
     joinFiles = Attribute(const.JOIN_FILES, helpers.flag, False)
     transferFiles = Attribute(const.TRANSFER_FILES, helpers.streams, "")
 
-    startTime = Attribute(const.START_TIME, helpers.timestamp, "")
+    startTime = Attribute(const.START_TIME, helpers.text, "", helpers.check_time)
     deadlineTime = Attribute(const.DEADLINE_TIME, helpers.timestamp, "")
     hardWallclockTimeLimit = Attribute(const.WCT_HLIMIT, helpers.limit, 0)
     softWallclockTimeLimit = Attribute(const.WCT_SLIMIT, helpers.limit, 0)
@@ -40,8 +40,7 @@ class Template:
     @property
     def attributeNames(self) -> list[str]:
         """The C binding's names of those that take a single value."""
-        attributes = (each for each in vars(Template).values() if isinstance(each, Attribute))
-        return [each.name.decode() for each in attributes if each.is_scalar]
+        return [each.name.decode() for each in ATTRIBUTES if each.is_scalar]
 
     def delete(self) -> None:
         """It can't be submitted afterwards. Its jobs go on."""
@@ -52,3 +51,6 @@ class Template:
 
     def __exit__(self, *_: object) -> None:
         self.delete()
+
+
+ATTRIBUTES = [each for each in vars(Template).values() if isinstance(each, Attribute)]

@@ -8,10 +8,12 @@ from dirac_wms.jdl.description import Description
 from dirac_wms.jdl.dialects import DIALECTS
 from dirac_wms.jdl.expansion import FileSplit
 from dirac_wms.jdl.inputs import LocalInput, input_key
+from dirac_wms.jdl.names import EDITION
 from dirac_wms.jdl.reading import load, parse
 
 __all__ = [
     "DIALECTS",
+    "EDITION",
     "Description",
     "FileSplit",
     "LocalInput",

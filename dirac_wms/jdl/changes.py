@@ -1,10 +1,12 @@
 """The `NAME=VALUE` pairs of `modify`."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import lru_cache
 
 from dirac_wms.core.errors import BadInput, JdlError
 from dirac_wms.jdl import names, tree
+from dirac_wms.jdl.advice import ambiguous_ram
 from dirac_wms.jdl.expressions import Closure
 from dirac_wms.jdl.fields import Field
 from dirac_wms.jdl.parser import parse_value
@@ -41,8 +43,10 @@ def check_changes(changes: Mapping[str, str]) -> dict[str, str]:
     An empty value takes the setting away.
     """
     fields = compiled(tuple(changes.items()))
-    for field in fields:
+    for name, field in zip(changes, fields, strict=True):
+        if cause := ambiguous_ram(replace(field.entry, name=name.strip())):
+            raise BadInput(cause)
         if field.templates:
             field.get(FIRST)
-    Closure({field.name: field for field in fields}, FIRST, alien=False)
+    Closure({field.name: field for field in fields}, FIRST, alien=False).require("Requirements")
     return {field.name: text for field, text in zip(fields, changes.values(), strict=True)}

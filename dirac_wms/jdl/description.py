@@ -5,13 +5,14 @@ from dataclasses import replace
 from types import MappingProxyType
 from typing import Any, NoReturn
 
+from dirac_wms.core.errors import JdlError
 from dirac_wms.core.limits import NAME_CHARACTERS, SUBJOBS
 from dirac_wms.core.spec import Label, MergeRule, Needs, Payload, Retries
-from dirac_wms.jdl import inputs, values
+from dirac_wms.jdl import inputs, outputs, values
 from dirac_wms.jdl.changes import compiled
 from dirac_wms.jdl.expansion import FileSplit, checked_count
 from dirac_wms.jdl.fields import Entries, setting
-from dirac_wms.jdl.job import Job, Position
+from dirac_wms.jdl.job import Fields, Job, Position
 from dirac_wms.jdl.merging import Merge
 from dirac_wms.jdl.placeholders import render
 from dirac_wms.jdl.planning import Plan, plan
@@ -40,11 +41,14 @@ class Description:
     not_before: int
     deadline: int
     holds_on_failures: bool
+    replaces_output: bool
+    allows_partial_input: bool
     lifetime_seconds: int | None
     notify: str  # a Jabber address, or empty
     node_names: tuple[str, ...]
     edges: tuple[tuple[int, int], ...]  # (before, after), by index
     merge: MergeRule | None
+    refusals: tuple[str, ...]  # why `submit` won't take it, each with its file, line and column
     _entries: Entries
     _start: Place
     _warnings: tuple[str, ...]
@@ -52,7 +56,14 @@ class Description:
     _end: int
 
     def __init__(
-        self, text: str, entries: Entries, start: Place, dialect: str, made: Plan, warnings: Sequence[str]
+        self,
+        text: str,
+        entries: Entries,
+        start: Place,
+        dialect: str,
+        made: Plan,
+        warnings: Sequence[str],
+        refusals: Sequence[str],
     ) -> None:
         count = made.expansion.count
         vars(self).update(
@@ -69,11 +80,14 @@ class Description:
             not_before=setting(entries, "NotBefore", made.lacks_args) or 0,
             deadline=setting(entries, "Deadline", made.lacks_args) or 0,
             holds_on_failures=setting(entries, "HoldOnFailures", made.lacks_args) is not False,
+            replaces_output=bool(setting(entries, "ReplaceOutput", made.lacks_args)),
+            allows_partial_input=bool(setting(entries, "AllowPartialInput", made.lacks_args)),
             lifetime_seconds=setting(entries, "Lifetime", made.lacks_args),
             notify=setting(entries, "Notify", made.lacks_args) or "",
             node_names=tuple(job.position.node_name for job in made.nodes),
             edges=made.edges,
             merge=made.merge.rule if made.merge else None,
+            refusals=tuple(refusals),
             _entries=entries,
             _start=start,
             _warnings=tuple(warnings),
@@ -88,18 +102,30 @@ class Description:
     def warnings(self) -> list[str]:
         return list(self._warnings)
 
+    def require_no_refusal(self) -> None:
+        if self.refusals:
+            raise JdlError("\n".join(self.refusals))
+
     def _job(self, index: int) -> Job:
         if not 0 <= index < self._end:
             raise IndexError(f"there is no subjob {index} among {self._end}")
         return self._plan.nodes[index] if self.node_names else self._plan.root
 
+    def fields(self, index: int) -> Fields:
+        """The compiled attributes of a node, or those that all the subjobs share."""
+        return self._job(index).fields
+
     def attributes(self, index: int) -> dict[str, Any]:
         """JSON values under canonical names, with `%j` left in place."""
         job = self._job(index)
         shown = job.attributes(index)
-        if outputs := job.position.node_inputs:
-            shown["InputSandbox"] = [*shown.get("InputSandbox", ()), *(output.name for output in outputs)]
+        if taken := job.position.node_inputs:
+            shown["InputSandbox"] = [*shown.get("InputSandbox", ()), *(output.name for output in taken)]
         return shown
+
+    def parameter_key(self, index: int) -> str:
+        """What a subjob of a parametric job covers, whatever the other subjobs are."""
+        return outputs.parameter_key(self._plan.expansion, index)
 
     def node_name(self, index: int) -> str:
         """Empty outside a collection or DAG."""
@@ -142,8 +168,10 @@ class Description:
         return not self._job(index).fields.keys().isdisjoint(("InputData", "InputFile", "InputSandbox"))
 
     @property
-    def names_merge_outputs(self) -> bool:
-        return "MergeOutputSandbox" in self._entries
+    def merge_job(self) -> Merge:
+        if self._plan.merge is None:
+            raise ValueError("this job has no merge")
+        return self._plan.merge
 
     def local_inputs(self) -> Iterator[inputs.LocalInput]:
         """What all the subjobs and the merge take from the submitting machine, each key once."""
@@ -173,25 +201,26 @@ class Description:
             return self
         keys = ("Splittable",) if self.kind == "events" else ("Split", "FilesPerJob", "BytesPerJob")
         checked_count(count, next(self._entries[key] for key in keys if key in self._entries))
-        made = plan(self._entries, self._start, self.dialect, Warnings(), count)
-        return Description(self.text, self._entries, self._start, self.dialect, made, self._warnings)
-
-    def _merge(self) -> Merge:
-        if self._plan.merge is None:
-            raise ValueError("this job has no merge")
-        return self._plan.merge
+        found = Warnings()
+        made = plan(self._entries, self._start, self.dialect, found, count)
+        refusals = list(dict.fromkeys((*self.refusals, *found.refusals())))
+        return Description(
+            self.text, self._entries, self._start, self.dialect, made, self._warnings, refusals
+        )
 
     def merge_payload(self, job_id: int | str) -> Payload:
         """Its executable is "" when the JDL names none."""
-        return self._merge().payload(job_id)
+        return self.merge_job.payload(job_id)
 
     def merge_needs(self, changes: Mapping[str, str] = _NO_CHANGES, also: tuple[str, ...] = ()) -> Needs:
         """The first subjob's needs, or the root's if there are nodes, without the expected run time."""
-        container = "Container" in self._merge().fields
+        container = "Container" in self.merge_job.fields
         fields = compiled(tuple(changes.items()))
         needs = self._plan.root.needs.changed(fields, also).get(0)
         container &= needs.container
-        needs = replace(needs, cpu_limit_seconds=0, container=container, file_system="", pilot_level=0)
+        needs = replace(needs, cpu_limit_seconds=0, container=container, file_system="", pilot_level=2)
         return (
-            needs if any(field.name == "CPUTime" for field in fields) else replace(needs, expected_seconds=0)
+            needs
+            if any(field.name == "CPUTime" for field in fields)
+            else replace(needs, expected_seconds=0, time_is_computed=False)
         )

@@ -33,12 +33,18 @@ class Expansion:
     placeholders: Placeholders = field(default_factory=Placeholders)
     events: Events | None = None
     file_split: FileSplit | None = None
+    # What each subjob covers: its first event, its counter, or the values of its parameters.
+    cover: tuple[Slot, ...] = ()
 
 
-def index_slot(count: int | None) -> Slot:
-    """`%n`: the index, padded to the width of the last one."""
+INDEX = Slot(lambda context: str(context[0]), distinct=True)
+
+
+def subjob_slots(count: int | None, seed: Slot) -> dict[str, Slot]:
+    """What any split fills. `%n` is the index, padded to the width of the last one."""
     width = len(str((count or 1) - 1))
-    return Slot(lambda context: str(context[0]).zfill(width), distinct=True)
+    padded = Slot(lambda context: str(context[0]).zfill(width), distinct=True)
+    return {"%n": padded, "%(index)s": INDEX, "%(seed)s": seed}
 
 
 def checked_count(count: int, entry: tree.Entry) -> int:

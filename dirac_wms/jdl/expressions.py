@@ -8,7 +8,7 @@ from dirac_wms.core.limits import JDL_NESTING
 from dirac_wms.jdl import names, tree
 from dirac_wms.jdl.fields import Field
 from dirac_wms.jdl.placeholders import Context, Slot
-from dirac_wms.jdl.source import Invalid, Place, brief
+from dirac_wms.jdl.source import Invalid, Place, Warnings, brief
 
 # Left out are those that run text or read the host (eval, userHome, userMap), those whose result can be
 # the product of their arguments' sizes (join, replace, regexps), and those that the library runs as it
@@ -24,6 +24,16 @@ _FUNCTIONS = """
     time interval
 """
 FUNCTIONS = {name.lower(): name for name in _FUNCTIONS.split()}
+# They read gLite's information system or its access rules. A file with one can be read, but not submitted.
+_GLITE_FUNCTIONS = {
+    "fqanmember": "your token and each site's policy decide who may run there, so leave it out",
+    **dict.fromkeys(
+        ("anymatch", "allmatch", "whichmatch", "retrieveclosesesinfo"),
+        'write a condition such as member("NAME", other.CloseSE)',
+    ),
+    "listattrregex": "name the attribute itself",
+    **dict.fromkeys(("successfraction", "measuredresponsetime"), "nothing advertises that, so leave it out"),
+}
 # In characters, with references expanded.
 MOST_SIZE = 250_000
 # The library counts each operator of a chain as a level, and gives up at 400.
@@ -107,6 +117,7 @@ class Closure:
         self._attributes: dict[str, tuple[str, str]] = {}
         self.looked_up: dict[str, Field | None] = {}
         self.slots: set[Slot] = set()
+        self.refusals: list[tuple[Field, str]] = []
         self.work = 0
         for key in ("Requirements", "Rank"):
             self._attribute(key, 0)
@@ -121,11 +132,15 @@ class Closure:
         self.attributes = tuple(pair for _, pair in sorted(self._attributes.items()))
 
     def require(self, name: str) -> None:
-        """Raises JdlError if this attribute is unsafe too."""
+        """Raises JdlError if this attribute is unsafe too, or if `submit` would refuse what was read."""
         self._attribute(name, 0)
+        for field, cause in self.refusals:
+            raise field.error(cause, self._context)
 
     def _attribute(self, name: str, depth: int) -> _Extent:
         key = names.key(name)
+        if key not in self._fields and name.lower() in self._fields:
+            self.looked_up[key], key = None, name.lower()
         field = self.looked_up[key] = self._fields.get(key)
         if field is None:
             return _Extent(1)
@@ -141,7 +156,7 @@ class Closure:
 
     def _field(self, key: str, field: Field, depth: int) -> _Extent:
         self.slots.update(slot for slot in field.slots if slot.varies)
-        node = field.expression(self._context)
+        node = self._without_glite(field.expression(self._context), field)
         try:
             if key in ("Requirements", "Rank"):
                 if node == tree.Text(""):
@@ -156,6 +171,12 @@ class Closure:
         if key not in IN_NEEDS:
             self._attributes[key.lower()] = (field.name, text)
         return extent
+
+    def _without_glite(self, node: tree.Node, field: Field) -> tree.Node:
+        if isinstance(node, tree.Call) and (instead := _GLITE_FUNCTIONS.get(node.name.lower())):
+            self.refusals.append((field, f"gLite's function {node.name} isn't evaluated: {instead}"))
+            return tree.Constant("error")
+        return tree.rebuild(node, lambda child: self._without_glite(child, field))
 
     def _measure(self, node: tree.Node, depth: int, in_record: bool) -> _Extent:
         self.work += 1
@@ -205,8 +226,9 @@ def _growth(node: tree.Node) -> int:
 class Closures:
     """Makes the closures of one file's jobs, once for all the nodes that inherit the same attributes."""
 
-    def __init__(self, alien: bool, budget: Budget) -> None:
+    def __init__(self, alien: bool, budget: Budget, warnings: Warnings) -> None:
         self.alien = alien
+        self._warnings = warnings
         self._budget = budget
         self._made: dict[tuple[Field | None, Field | None], Closure] = {}
 
@@ -218,6 +240,8 @@ class Closures:
         else:
             closure = self._made[roots] = Closure(fields, context, self.alien)
             work = closure.work
+            for source, cause in closure.refusals:
+                self._warnings.refuse(source.entry.place, f"{source.entry.name}: {cause}")
         if first := roots[0] or roots[1]:
             self._budget.spend(work, first.entry.place)
         return closure

@@ -2,10 +2,11 @@
 
 from collections.abc import Iterable
 from fractions import Fraction
+from functools import cached_property
 from typing import Any
 
 from dirac_wms.core.errors import JdlError
-from dirac_wms.jdl import names, tree, values
+from dirac_wms.jdl import names, pilot_levels, tree, values
 from dirac_wms.jdl.parser import meaning, parse_expression
 from dirac_wms.jdl.placeholders import (
     ARGUMENT,
@@ -39,6 +40,13 @@ def _gist(node: tree.Node) -> list[object]:
     return [item.value if isinstance(item, tree.Text | tree.Word) else item for item in values.flat(node)]
 
 
+def texts_of(entry: tree.Entry | None) -> list[str]:
+    """Its items as they are written, without the empty ones. It checks nothing."""
+    items = values.flat(entry.value) if entry else []
+    texts = (item.value if isinstance(item, tree.Text | tree.Word) else tree.show(item) for item in items)
+    return list(filter(None, texts))
+
+
 def wrong(entry: tree.Entry, cause: object) -> JdlError:
     return entry.place.error(f"{entry.name}: {cause}")
 
@@ -47,10 +55,12 @@ class Field:
     """`slots` are its placeholders. With `lacks_args`, a value that waits for `$1` isn't checked."""
 
     def __init__(self, entry: tree.Entry, placeholders: Placeholders, lacks_args: bool = False) -> None:
-        known = names.lookup(entry.name)
+        known = None if entry.role == "custom" else names.lookup(entry.name)
         self.entry = entry
         self.name = known.name if known and "." not in entry.name else entry.name
         self.kind = known.kind if known else values.ANYTHING
+        if entry.name.lower() == names.ENCODED_ENVIRONMENT:
+            self.kind = values.ENCODED_ENVIRONMENT
         self.slots: list[Slot] = []
         self.templates: list[Template] = []
         self.placeholders = placeholders
@@ -85,6 +95,11 @@ class Field:
             self._line = CommandLine(self.templates[0])
         if not self.slots:
             self._value = self._convert(FIRST)
+
+    @cached_property
+    def needs_level_2(self) -> bool:
+        """Worked out once, however many nodes inherit it."""
+        return pilot_levels.needs_level_2(self.name, self.templates)
 
     def items(self, context: Context, templates: Iterable[Template] | None = None) -> list[str]:
         """The filled strings, with a value that is a list spliced in."""

@@ -5,11 +5,12 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from dirac_wms.core.limits import SUBJOBS
+from dirac_wms.core.spec import STEPS
 from dirac_wms.jdl import values
 from dirac_wms.jdl.fields import Field
-from dirac_wms.jdl.job import Fields, Position
+from dirac_wms.jdl.job import Fields, Position, value_of
 from dirac_wms.jdl.placeholders import FIRST, JOB_ID, Template, render, slots_of
-from dirac_wms.jdl.source import Invalid, brief
+from dirac_wms.jdl.source import Invalid, Warnings, brief
 
 _MOST_NAMES = 10 * SUBJOBS
 
@@ -23,7 +24,7 @@ class LocalInput(NamedTuple):
     key: str
     written: str
     folder: str
-    executable: bool  # to be shipped only if such a file lies beside the JDL
+    executable: bool  # a program, to be shipped only if such a file lies beside the JDL
 
 
 def input_key(folder: str, written: str) -> str:
@@ -46,6 +47,13 @@ def check_known_in_advance(fields: Fields, split_by_files: bool) -> None:
                 raise sandbox.error(cause, FIRST)
 
 
+def check_list(fields: Fields, warnings: Warnings) -> None:
+    written = value_of(fields, "InputDataListFormat") if "InputDataList" in fields else None
+    if written and written.lower() not in ("xml-single", "txt-list"):
+        cause = f"InputDataListFormat can be xml-single or txt-list, but not {brief(written)}"
+        warnings.refuse(fields["InputDataListFormat"].entry.place, cause)
+
+
 def _written(source: Field, executable: bool, count: int) -> Iterator[str]:
     templates = list(filter(_is_local, source.templates))
     varying = [template for template in templates if any(slot.varies for slot in slots_of(template))]
@@ -66,22 +74,22 @@ def _written(source: Field, executable: bool, count: int) -> Iterator[str]:
 
 
 def local_inputs(jobs: Iterable[tuple[Fields, Position]], root: Fields, count: int) -> Iterator[LocalInput]:
-    """Each key once. An Executable that is also listed in a sandbox counts as listed."""
+    """Each key once. A program that is also listed in a sandbox counts as listed."""
     jobs = list(jobs)
     folders: dict[str, str] = {}
     done: set[tuple[Field, str]] = set()
-    for name in ("InputSandbox", "Executable"):
+    for name in ("InputSandbox", "Executable", *STEPS):
         for fields, position in jobs:
             source = fields.get(name)
             if source is None or (source, position.folder) in done:
                 continue
             done.add((source, position.folder))
             home = "" if source is root.get(name) else position.folder
-            for written in _written(source, name == "Executable", count):
+            for written in _written(source, name != "InputSandbox", count):
                 key, folder = input_key(position.folder, written), position.borrowed.get(written, home)
                 path = input_key(folder, written)
                 if key not in folders:
                     folders[key] = path
-                    yield LocalInput(key, written, folder, name == "Executable")
+                    yield LocalInput(key, written, folder, name != "InputSandbox")
                 elif folders[key] != path and name == "InputSandbox":
                     raise source.error(f"{written} is both {folders[key]} and {path}; rename one", FIRST)

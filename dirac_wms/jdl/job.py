@@ -5,17 +5,17 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from dirac_wms.core.spec import Label, Needs, NodeOutput, Payload, Retries
+from dirac_wms.core.spec import STEPS, Label, Needs, NodeOutput, Payload, Retries, Step
 from dirac_wms.jdl import names, values
 from dirac_wms.jdl.expansion import Events
 from dirac_wms.jdl.expressions import IN_NEEDS, Closure
 from dirac_wms.jdl.fields import Field
-from dirac_wms.jdl.placeholders import FIRST, Context
+from dirac_wms.jdl.pilot_levels import LEVEL_1, LEVEL_2
+from dirac_wms.jdl.placeholders import FIRST, Context, Slot
 
 Fields = Mapping[str, Field]
 _CORES = ("NumberOfProcessors", "MinNumberOfProcessors", "SMPGranularity")
-# A pilot below level 1 would ignore these.
-_LEVEL_1 = ("SharedFileSystem", "ElapsedTimeLimit", "ElapsedTimeWarning")
+_OF_STEPS = (*STEPS, "PrologueArguments", "EpilogueArguments")
 _MOST_CACHED = 1024
 _NO_TAGS = values.Tags()
 _RETRIES = Retries()
@@ -23,11 +23,19 @@ _RETRIES = Retries()
 PAYLOAD: dict[str, Callable[[Any], dict[str, Any]]] = {
     "Executable": lambda value: {"executable": value},
     "Arguments": lambda value: {"arguments": value[0], "shell_arguments": value[1]},
+    "Prologue": lambda value: {"Prologue": value},
+    "PrologueArguments": lambda value: {"PrologueArguments": value},
+    "Epilogue": lambda value: {"Epilogue": value},
+    "EpilogueArguments": lambda value: {"EpilogueArguments": value},
+    "ValidationCommand": lambda value: {"ValidationCommand": value},
     "Environment": lambda value: {"environment": value},
     "StdInput": lambda value: {"stdin": value},
     "StdOutput": lambda value: {"stdout": value},
     "StdError": lambda value: {"stderr": value},
     "InputSandbox": lambda value: {"input_sandbox": value.local, "remote_inputs": value.remote},
+    "UnpackInputSandbox": lambda value: {"unpack": value},
+    "InputDataList": lambda value: {"input_list": value},
+    "InputDataListFormat": lambda value: {"input_list_format": value.lower()},
     "InputFile": lambda value: {"input_files": value},
     "OutputSandbox": lambda value: {"output_sandbox": value},
     "InputData": lambda value: {"input_data": value},
@@ -52,10 +60,21 @@ def value_of(fields: Fields, key: str, context: Context = FIRST) -> Any:
 
 
 def make_payload(parts: dict[str, Any]) -> Payload:
-    """AliEn's InputFile is a sandbox of catalogue files."""
+    """Joins what comes from several attributes. AliEn's InputFile is a sandbox of catalogue files."""
+    if not parts.keys().isdisjoint(_OF_STEPS):
+        found = [(name, parts.pop(name, ""), parts.pop(f"{name}Arguments", ())) for name in STEPS]
+        parts["steps"] = tuple(Step(name, program, *line) for name, program, line in found if program)
+    if "unpack" in parts:
+        entries = (*parts.get("input_sandbox", ()), *parts.get("remote_inputs", ()))
+        parts["unpack"] = tuple([entry.rpartition("/")[2] for entry in entries])
     if files := parts.pop("input_files", None):
         parts["remote_inputs"] = (*parts.get("remote_inputs", ()), *(f"LFN:{name}" for name in files))
     return Payload(**parts)
+
+
+def _needs_level_2(fields: Fields) -> bool:
+    needing = (key for key in LEVEL_2 if (source := fields.get(key)) and source.needs_level_2)
+    return any(key != "InputSandbox" or value_of(fields, "UnpackInputSandbox") for key in needing)
 
 
 @dataclass(frozen=True, slots=True)
@@ -81,9 +100,10 @@ class NeedsMaker:
         self._closure = closure
         self._alien = alien
         self._expected_seconds = expected_seconds
+        self._level = 2 if _needs_level_2(fields) else 0
         own = (
             slot
-            for key in (*IN_NEEDS, *_CORES, *_LEVEL_1, "NodeGroups", "Container", "CPUTimeLimit")
+            for key in (*IN_NEEDS, *_CORES, *LEVEL_1, "NodeGroups", "Container", "CPUTimeLimit", "MinRAM")
             if key in fields
             for slot in fields[key].slots
         )
@@ -110,7 +130,7 @@ class NeedsMaker:
 
     def changed(self, changes: tuple[Field, ...], also: tuple[str, ...] = ()) -> "NeedsMaker":
         """`also` names the attributes that policies read."""
-        also = tuple(name for name in also if names.key(name) in self._fields)
+        also = tuple(name for name in also if name in self._fields or names.key(name) in self._fields)
         if not (changes or also):
             return self
         if maker := self._by_changes.get((changes, also)):
@@ -131,11 +151,16 @@ class NeedsMaker:
 
         tags = get("Tags", _NO_TAGS)
         groups = get("NodeGroups", ())
+        requirements = closure.requirements
+        if (least_mb := get("MinRAM", 0)) > get("Memory", 0):
+            # A CE that no pilot has seen yet, and that declares no memory, says 0.
+            enough = f"(other.Memory >= {least_mb} || other.Memory == 0)"
+            requirements = f"({requirements}) && {enough}" if requirements else enough
         return Needs(
             node_groups=groups,
             cpu_limit_seconds=get("CPUTimeLimit", 0),
             file_system=get("SharedFileSystem", ""),
-            pilot_level=int(any(get(key, 0) for key in _LEVEL_1)),
+            pilot_level=self._level or int(any(get(key, 0) for key in LEVEL_1)),
             container=bool(get("Container", "")),
             cores=sum(group.nodes * group.processes for group in groups)
             or get(_CORES[0], 0)
@@ -145,6 +170,7 @@ class NeedsMaker:
             gpus=get("GPUs", tags.gpus),
             wall_seconds=get("WallTime", 0),
             expected_seconds=self._expected_seconds or get("CPUTime", 0) or get("ElapsedTimeLimit", 0),
+            time_is_computed=bool(self._expected_seconds),
             priority=get("Priority", 1),
             job_type=get("JobType", "User"),
             sites=get("Site", ()),
@@ -152,7 +178,7 @@ class NeedsMaker:
             ce_name=get("CEName", ""),
             tags=tags.capabilities,
             platform=get("Platform", ""),
-            requirements=closure.requirements,
+            requirements=requirements,
             rank=closure.rank,
             attributes=closure.attributes,
         )
@@ -162,7 +188,7 @@ class Job:
     """A plain job, a node, or the pattern of all the subjobs of one parent."""
 
     def __init__(
-        self, fields: Fields, needs: NeedsMaker, position: Position, subfolder: bool = False
+        self, fields: Fields, needs: NeedsMaker, position: Position, subfolder: Slot | None = None
     ) -> None:
         self.fields = fields
         self.needs = needs
@@ -236,15 +262,16 @@ class Job:
             parts["input_data"] = tuple(input_data)
         if events := self.position.events:
             parts["first_event"], parts["events"] = events.range_of(index)
-        if self._subfolder and "output_path" in parts:
-            parts["output_path"] = f"{parts['output_path'].rstrip('/')}/{job_id}"
+        if self._subfolder:
+            parts["output_subfolder"] = self._subfolder.text(context)
         return make_payload(parts)
 
     def attributes(self, index: int) -> dict[str, Any]:
         context = (index, "%j", ())
         shown = {}
         for source in self.fields.values():
-            if source.kind is not values.STRUCTURE and (value := source.shown(context)) is not None:
+            is_hidden = source.kind is values.STRUCTURE or source.entry.role == "implied"
+            if not is_hidden and (value := source.shown(context)) is not None:
                 shown[source.name] = value
         needs, plain = self.needs.get(index), Needs()
         for key, name in (("NumberOfProcessors", "cores"), ("Memory", "memory_mb"), ("GPUs", "gpus")):

@@ -1,14 +1,22 @@
 """The merge job of a parent."""
 
+import posixpath
+import re
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from fnmatch import fnmatchcase
+from glob import has_magic
+from typing import Any
 
-from dirac_wms.core.spec import MergeRule, Payload
-from dirac_wms.jdl import tree, values
+from dirac_wms.core.logical_names import is_logical
+from dirac_wms.core.spec import JOB_INFO, MergeRule, Payload
+from dirac_wms.core.splitting import EventRange
+from dirac_wms.jdl import advice, tree, values
 from dirac_wms.jdl.expansion import Expansion
 from dirac_wms.jdl.fields import Entries, Field, wrong
 from dirac_wms.jdl.job import PAYLOAD, Fields, make_payload, value_of
-from dirac_wms.jdl.placeholders import JOB_ID, Placeholders, constant, slots_of
-from dirac_wms.jdl.source import Invalid, Warnings
+from dirac_wms.jdl.placeholders import FIRST, JOB_ID, Placeholders, Slot, slots_of
+from dirac_wms.jdl.source import Invalid, Warnings, brief
 
 _OWN = {
     "MergeExecutable": "Executable",
@@ -17,7 +25,14 @@ _OWN = {
     "MergeOutputData": "OutputData",
 }
 _KEPT = ("Environment", "InputSandbox", "InputFile", "OutputSandbox", "OutputSE", "OutputPath")
-_KEPT_IF_CONSTANT = ("StdOutput", "StdError", "Container", "DelegatedCredential")
+_KEPT_IF_CONSTANT = ("StdOutput", "StdError", "Container", "DelegatedCredential", "UnpackInputSandbox")
+_LOGS = {"StdOutput": "std.out", "StdError": "std.err"}
+_LOG_NAME = re.compile(r"std[._-]?(?:out|err)|\.(?:out|err|log)$", re.IGNORECASE)
+_DATA_NAME = re.compile(
+    r"\.(?:csv|tsv|json|jsonl|ndjson|gz|xml|lhe|hepmc3?|yoda|root|ya?ml|sam|bam|vcf)$", re.IGNORECASE
+)
+# Each is compared with every declared output.
+_MOST_COMPARED = 20
 ATTRIBUTES = (*_OWN, "MergeFanIn", "MinSuccessFraction")
 
 
@@ -28,7 +43,9 @@ def _asked(entries: Entries, warnings: Warnings) -> bool | None:
     if isinstance(entry.value, tree.List) or (
         isinstance(entry.value, tree.Text) and ":" in entry.value.value
     ):
-        warnings.add(entry.place, "Merge has no effect in AliEn's form: use MergeExecutable, or Merge = true")
+        warnings.refuse(
+            entry.place, "Merge can't be done in AliEn's form: use MergeExecutable, or Merge = true"
+        )
         return None
     try:
         return values.boolean(values.written(entry.value))
@@ -37,13 +54,24 @@ def _asked(entries: Entries, warnings: Warnings) -> bool | None:
 
 
 class Merge:
-    def __init__(self, entries: Entries, fields: Fields, expansion: Expansion, lacks_args: bool) -> None:
+    def __init__(
+        self, entries: Entries, fields: Fields, expansion: Expansion, lacks_args: bool, warnings: Warnings
+    ) -> None:
+        self.names_outputs = "MergeOutputSandbox" in entries
+        self.events = expansion.events
+        self._warnings = warnings
         whole = {}
-        if expansion.events:
-            whole = {"%(firstevent)s": constant("0"), "%(nbevents)s": constant(str(expansion.events.total))}
+        if events := self.events:
+            # In place of input files, a merge's context has the first and the number of its events.
+            total = (str(events.range_of(0).first), str(events.total))
+            whole = {
+                "%(firstevent)s": Slot(lambda context: (context[2] or total)[0], varies=False),
+                "%(nbevents)s": Slot(lambda context: (context[2] or total)[1], varies=False),
+            }
         own = {
             key: Field(entries[key], Placeholders(whole), lacks_args) for key in ATTRIBUTES if key in entries
         }
+        advice.on_placeholders(own.values(), False, warnings)
         fan_in = value_of(own, "MergeFanIn") or 0
         if fan_in == 1:
             raise wrong(entries["MergeFanIn"], "a merge needs at least 2 inputs; 0 merges everything at once")
@@ -54,13 +82,85 @@ class Merge:
             key: fields[key] for key in _KEPT_IF_CONSTANT if key in fields and not fields[key].slots
         }
         self.fields |= {name: own[key] for key, name in _OWN.items() if key in own and _is_set(own[key])}
+        self.has_program = "Executable" in self.fields
+        self._results = [own[key] for key in ("MergeOutputSandbox", "MergeOutputData") if key in own]
+        if "Nodes" not in entries:
+            self.note_nodes([fields])
 
-    def payload(self, job_id: int | str) -> Payload:
-        parts = {"executable": ""}
+    def note_nodes(self, nodes: Sequence[Fields]) -> None:
+        """Learns what the subjobs declare as their outputs."""
+        logs = {name for key, default in _LOGS.items() for name in (default, *_declared(nodes, key))}
+        sandbox = [name for name in _declared(nodes, "OutputSandbox") if name not in (*logs, JOB_INFO)]
+        self.subjob_data = _declared(nodes, "OutputData")
+        declared, self._sandbox = [*sandbox, *self.subjob_data], _declared(nodes, "OutputSandbox")
+        self.has_outputs = bool(declared)
+        for name in _declared(nodes, "StdOutput") if self.has_program and declared else ():
+            if name in self._sandbox and not (self.prints_data(name) or _LOG_NAME.search(name)):
+                cause = (
+                    f"{name} could be a log or data for the MergeExecutable. For a log, leave it out of "
+                    f"OutputSandbox, since it comes back anyway. For data, write >{name} in Arguments instead"
+                )
+                source = next(fields["StdOutput"] for fields in nodes if "StdOutput" in fields)
+                self._warnings.refuse(source.entry.place, f"StdOutput: {cause}")
+        for source in () if self.has_program else self._results:
+            for name in local_names(source.get(FIRST) or ())[:_MOST_COMPARED]:
+                if name not in logs and not any(_may_be(name, entry) for entry in declared):
+                    cause = f"no subjob has an output called {brief(name)}, so it takes a MergeExecutable"
+                    self._warnings.refuse(source.entry.place, f"{source.entry.name}: {cause}")
+
+    def prints_data(self, stdout: str) -> bool:
+        """Whether a subjob's standard output of this name is a result, and no log."""
+        if any(
+            fnmatchcase(stdout, entry)
+            for entry in self.subjob_data
+            if not has_magic(entry) or _DATA_NAME.search(stdout)
+        ):
+            return stdout != _LOGS["StdOutput"]
+        is_declared = any(fnmatchcase(stdout, entry) for entry in self._sandbox)
+        return bool(_DATA_NAME.search(stdout)) and (
+            is_declared or not (self.has_program and self.has_outputs)
+        )
+
+    def payload(self, job_id: int | str, events: EventRange | None = None) -> Payload:
+        """`events` are those that it is given, if they aren't all."""
+        parts: dict[str, Any] = {"executable": ""}
+        if events:
+            parts["first_event"], parts["events"] = events
         for key, source in self.fields.items():
-            if value := source.get((0, str(job_id), ())):
+            if value := source.get((0, str(job_id), tuple(map(str, events or ())))):
                 parts |= PAYLOAD[key](value)
         return make_payload(parts)
+
+
+def local_names(entries: Iterable[str]) -> list[str]:
+    """Where a payload leaves the files that these entries of OutputData or OutputSandbox name."""
+    return [posixpath.basename(name) if is_logical(name) else posixpath.normpath(name) for name in entries]
+
+
+def _declared(nodes: Sequence[Fields], key: str) -> list[str]:
+    """Each entry once, with `*` for its placeholders."""
+    sources = dict.fromkeys(fields[key] for fields in nodes if key in fields)
+    texts = (
+        "".join(part if isinstance(part, str) else "*" for part in template)
+        for source in sources
+        for template in source.templates
+    )
+    return list(dict.fromkeys(local_names(filter(None, texts))))
+
+
+def _may_be(result: str, output: str) -> bool:
+    """Whether the built-in merge of this declared output can leave that file."""
+    wanted, made = posixpath.basename(result), posixpath.basename(output)
+    is_in_folder = "." not in made.lstrip(".") or f"{result}/".startswith(f"{output}/")
+    holds = output.startswith(f"{result}/") or result == "."
+    names = (wanted, wanted.removesuffix(".tar"))
+    return (
+        is_in_folder
+        or holds
+        or has_magic(result)
+        or made in names
+        or any(fnmatchcase(name, made) for name in names)
+    )
 
 
 def _is_set(source: Field) -> bool:
@@ -94,12 +194,21 @@ def merge_of(
 ) -> Merge | None:
     asked = _asked(entries, warnings)
     if expansion.kind == "events" and asked is False:
-        warnings.add(entries["Merge"].place, "Merge = false has no effect: a job split by events is merged")
+        warnings.refuse(
+            entries["Merge"].place,
+            "a job split by events is always merged: leave Merge out, and `output --subjobs` gives the parts",
+        )
     named = "MergeExecutable" in fields and fields["MergeExecutable"].templates not in ([], [()])
     if expansion.kind == "events" or (expansion.kind != "job" and (asked or (named and asked is None))):
-        return Merge(entries, fields, expansion, lacks_args)
-    why = "a single job has nothing to merge" if expansion.kind == "job" else "no merge is asked for"
+        return Merge(entries, fields, expansion, lacks_args, warnings)
+    why = (
+        "a single job has nothing to merge"
+        if expansion.kind == "job"
+        else "add Merge = true, or leave it out"
+    )
+    # With Merge = false, the user has said what is meant.
+    complain = warnings.add if asked is False else warnings.refuse
     for key in (*ATTRIBUTES, *(["Merge"] if asked else [])):
-        if key in entries:
-            warnings.add(entries[key].place, f"{entries[key].name} has no effect: {why}")
+        if key in entries and entries[key].value not in (tree.Text(""), tree.List(())):
+            complain(entries[key].place, f"{entries[key].name} has no effect without a merge: {why}")
     return None

@@ -2,9 +2,16 @@
 
 import difflib
 from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
 
 from dirac_wms.jdl import values as v
 from dirac_wms.jdl.values import Kind, whole
+
+# Raised by each release that gives a meaning to text which the last one took otherwise.
+EDITION = 2
+# DIRAC's name for Environment, under which the values are percent-encoded.
+ENCODED_ENVIRONMENT = "executionenvironment"
 
 
 @dataclass(frozen=True, slots=True)
@@ -16,16 +23,33 @@ class Attribute:
     changeable: bool = False  # by `modify`
     whole_submission: bool = False  # so nodes neither inherit it nor set it
     unhonoured: str = ""  # why it has no effect
+    refused: bool = False  # since that would change the job's inputs, outputs, success, place or resources
+    met: str = ""  # a pattern of the values that ask only for what happens anyway
+    unless: str = ""  # the attribute that says the same in our way, beside which it is harmless
+    since: int = 1  # the first edition in which it has its meaning
 
 
-def _unhonoured(names: str, why: str, dialect: str = "") -> list[Attribute]:
+def _harmless(names: str, why: str, dialect: str = "") -> list[Attribute]:
     return [Attribute(name, dialect=dialect, unhonoured=why) for name in names.split()]
 
+
+def _refused(names: str, why: str, dialect: str = "", **more: Any) -> list[Attribute]:
+    return [Attribute(name, dialect=dialect, unhonoured=why, refused=True, **more) for name in names.split()]
+
+
+_NO = "false|no|n|0"
+_SEVERAL_NODES = "ask for cores with NumberOfProcessors, or for nodes with NodeGroups"
 
 ATTRIBUTES = (
     Attribute("Executable", v.PATH),
     Attribute("Arguments", v.COMMAND_LINE),
+    Attribute("Prologue", v.PATH, dialect="glite", since=2),
+    Attribute("PrologueArguments", v.COMMAND_LINE, since=2),
+    Attribute("Epilogue", v.PATH, dialect="glite", since=2),
+    Attribute("EpilogueArguments", v.COMMAND_LINE, since=2),
+    Attribute("ValidationCommand", v.PATH, dialect="alien", since=2),
     Attribute("Environment", v.ENVIRONMENT, "ExecutionEnvironment"),
+    Attribute("JDLVariables", dialect="alien", since=2),
     Attribute("StdInput", v.PATH),
     Attribute("StdOutput", v.STREAM),
     Attribute("StdError", v.STREAM),
@@ -35,12 +59,20 @@ ATTRIBUTES = (
     Attribute("StdOutputPath", v.PATH),
     Attribute("StdErrorPath", v.PATH),
     Attribute("InputSandbox", v.SANDBOX),
+    Attribute("InputSandboxBaseURI", v.PATH, dialect="glite", since=2),
+    Attribute("UnpackInputSandbox", v.BOOLEAN, since=2),
     Attribute("OutputSandbox", v.OUTPUTS),
     Attribute("InputData", v.LOGICAL_NAMES),
+    Attribute("AllowPartialInput", v.BOOLEAN, whole_submission=True, since=2),
     Attribute("InputFile", v.CATALOGUE_FILES),
+    Attribute("InputDataList", v.STREAM, dialect="alien", since=2),
+    Attribute("InputDataListFormat", v.NAME, dialect="alien", since=2),
     Attribute("OutputData", v.OUTPUT_DATA),
+    Attribute("Output", since=2),
+    Attribute("OutputFile", since=2),
     Attribute("OutputSE", v.NAMES),
     Attribute("OutputPath", v.LOGICAL_NAME, "OutputDir"),
+    Attribute("ReplaceOutput", v.BOOLEAN, whole_submission=True, since=2),
     Attribute("Container", v.PATH),
     Attribute("DelegatedCredential", v.BOOLEAN),
     Attribute("JobName", v.NAME),
@@ -49,11 +81,13 @@ ATTRIBUTES = (
     Attribute("JobTag", dialect="alien"),
     Attribute("VirtualOrganisation", dialect="glite"),
     Attribute("VirtualOrganization"),
+    Attribute("CustomAttributes", v.NAMES, since=2),
     Attribute("NumberOfProcessors", whole(1), "CPUNumber CPUCores", changeable=True),
     Attribute("MinNumberOfProcessors", whole(1)),
     Attribute("SMPGranularity", whole(1), dialect="glite"),
     Attribute("NodeGroups", v.NODE_GROUPS, changeable=True),
     Attribute("Memory", v.MEGABYTES, "MaxRAM MemorySize", changeable=True),
+    Attribute("MinRAM", v.MEGABYTES, since=2),
     Attribute("Disk", v.MEGABYTES, "WorkDirectorySize", changeable=True),
     Attribute("GPUs", whole(0), changeable=True),
     Attribute("WallTime", v.SECONDS, "TTL", changeable=True),
@@ -65,6 +99,7 @@ ATTRIBUTES = (
     Attribute("Site", v.SITES, "Sites", changeable=True),
     Attribute("BannedSites", v.BANNED_SITES, "BannedSite", changeable=True),
     Attribute("CEName", v.NAME, changeable=True),
+    Attribute("GridCE", since=2),
     Attribute("Tags", v.TAGS, changeable=True),
     Attribute("Platform", v.NAME, changeable=True),
     Attribute("Requirements", v.EXPRESSION, changeable=True),
@@ -99,6 +134,7 @@ ATTRIBUTES = (
     Attribute("BytesPerJob", v.BYTES, "SplitMaxInputFileSize", whole_submission=True),
     Attribute("Splittable", v.BOOLEAN, whole_submission=True),
     Attribute("NbEvents", whole(1, 10**15)),
+    Attribute("FirstEvent", whole(0, 10**15), whole_submission=True, since=2),
     Attribute("EventsPerJob", whole(1, 10**15), whole_submission=True),
     Attribute("CPUPerEvent", v.SECONDS_EACH),
     Attribute("SizePerEvent", v.KILOBYTES_EACH),
@@ -111,34 +147,60 @@ ATTRIBUTES = (
     Attribute("MergeOutputData", v.OUTPUT_DATA, whole_submission=True),
     Attribute("MergeFanIn", whole(0), whole_submission=True),
     Attribute("MinSuccessFraction", v.FRACTION, whole_submission=True),
-    *_unhonoured("Owner OwnerGroup OwnerDN User", "your token decides the owner and the group"),
-    *_unhonoured("LogLevel DIRACSetup", "it is a setting of DIRAC's own software"),
-    *_unhonoured("SitesList GridCE", "use Site or CEName"),
-    *_unhonoured("SEList", "use OutputSE"),
-    *_unhonoured("MaxNumberOfProcessors", "a job gets exactly NumberOfProcessors cores"),
-    *_unhonoured("Email", "no mail is sent; Notify takes a Jabber address"),
-    *_unhonoured("MyProxyServer", "use DelegatedCredential", "glite"),
-    *_unhonoured("WholeNodes HostNumber NodeNumber", "use NodeGroups for several nodes", "glite"),
-    *_unhonoured("PerusalFileEnable PerusalTimeInterval", "`logs` shows a running job's output", "glite"),
-    *_unhonoured("DataRequirements DataAccessProtocol DataCatalog DataCatalogType", "use InputData", "glite"),
-    *_unhonoured("InputSandboxBaseURI", "give whole URLs in InputSandbox", "glite"),
-    *_unhonoured("OutputSandboxBaseDestURI OutputSandboxDestURI", "fetch files with `output`", "glite"),
-    *_unhonoured("Prologue Epilogue", "call it from the Executable", "glite"),
-    *_unhonoured("FuzzyRank", "the highest Rank wins", "glite"),
-    *_unhonoured("AllowZippedISB", "sandboxes always travel as archives", "glite"),
-    *_unhonoured("UserTags", "use JobGroup", "glite"),
-    *_unhonoured("Packages", "no software is set up; ask for it with Tags", "alien"),
-    *_unhonoured("ValidationCommand", "the exit code decides whether a job succeeded", "alien"),
-    *_unhonoured("OutputArchive OutputErrorE", "use OutputSandbox or OutputData", "alien"),
-    *_unhonoured("Output OutputFile", "use StdOutput, OutputSandbox or OutputData"),
-    *_unhonoured("InputDataCollection InputBox", "name the files or a pattern in InputData", "alien"),
-    *_unhonoured("InputDataList InputDataListFormat", "$DIRAC_WMS_INPUT_LIST names the list", "alien"),
-    *_unhonoured("JDLVariables", "use Environment", "alien"),
-    *_unhonoured("MergeOutputDir", "MergeOutputData goes to OutputPath", "alien"),
-    *_unhonoured("Price", "use Priority"),
-    *_unhonoured("GUIDFile", "the catalogue has no GUIDs", "alien"),
+    *_refused("SitesList", "use Site", unless="Site"),
+    *_refused("SEList", "use OutputSE", unless="OutputSE"),
+    *_refused("GridRequiredCEs SubmitTo QueueName", "use CEName", unless="CEName"),
+    *_refused("CERequirements", "use Requirements"),
+    *_refused("GPUNumber", "use GPUs", met="0", unless="GPUs"),
+    *_refused("GPUModel", "ask for it with Tags", unless="Tags"),
+    *_refused("WholeNode", _SEVERAL_NODES, met=_NO),
+    *_refused("WholeNodes", _SEVERAL_NODES, "glite", met=_NO),
+    *_refused("HostNumber NodeNumber", _SEVERAL_NODES, "glite", met="1"),
+    *_refused("StopSigRegex StopSigNumber StopSigStartWork StopSigFinishWork", "use ElapsedTimeWarning"),
+    *_refused("DataRequirements", "name the files in InputData", "glite"),
+    *_refused(
+        "OutputSandboxBaseDestURI OutputSandboxDestURI",
+        "leave it out and fetch the files with `output`, or store them with OutputData",
+        "glite",
+        met="gsiftp://localhost/?",
+    ),
+    *_refused(
+        "Packages", "no software is set up; use Container, or ask for sites that have it with Tags", "alien"
+    ),
+    *_refused("OutputArchive", "list the files in OutputFile", "alien", since=2),
+    *_refused("OutputErrorE", "use OutputSandbox, which comes back from a failed job too", "alien"),
+    *_refused("InputDataCollection", "name the files or a pattern in InputData", "alien"),
+    *_refused("InputBox InputDownload", "list the files in InputFile, each after LF:", "alien"),
+    *_refused("MergeOutputDir", "use MergeOutputData, which goes to OutputPath", "alien"),
+    *_harmless("Owner OwnerGroup OwnerDN User", "your token decides the owner and the group"),
+    *_harmless(
+        "LogLevel DIRACSetup JobConfigArgs JobRequirements SoftwareDistModule DisableCPUCheck",
+        "it is a setting of DIRAC's own software",
+    ),
+    *_harmless(
+        "InputDataPolicy InputDataModule DisableDataScheduling",
+        "input data is always copied to the job's folder",
+    ),
+    *_harmless("MaxNumberOfProcessors", "a job gets the fewest cores that it asks for"),
+    *_harmless("Email", "no mail is sent; Notify takes a Jabber address"),
+    *_harmless("MyProxyServer", "a job with DelegatedCredential gets each renewal", "glite"),
+    *_harmless("PerusalFileEnable PerusalTimeInterval", "`logs` shows a running job's output", "glite"),
+    *_harmless("DataAccessProtocol DataCatalog DataCatalogType", "there is one catalogue", "glite"),
+    *_harmless("FuzzyRank", "the highest Rank wins", "glite"),
+    *_harmless("AllowZippedISB", "sandboxes always travel as archives", "glite"),
+    *_harmless("UserTags", "use JobGroup", "glite"),
+    *_harmless("Price", "use Priority"),
+    *_harmless("GUIDFile", "the catalogue has no GUIDs", "alien"),
 )
 
+# What people write who guess a name, and no spelling check would find.
+_GUESSES = {
+    "args": "Arguments",
+    "env": "Environment",
+    "inputs": "InputSandbox",
+    "outputs": "OutputSandbox",
+    "startevent": "FirstEvent",
+}
 _SPELLINGS = {name.lower(): name for known in ATTRIBUTES for name in (known.name, *known.also.split())}
 _KNOWN = {name.lower(): known for known in ATTRIBUTES for name in (known.name, *known.also.split())}
 _ALIEN_SPELLINGS = frozenset({"ttl", "outputdir", "workdirectorysize", "splitmaxinputfilenumber", "cpucores"})
@@ -148,6 +210,11 @@ def lookup(name: str) -> Attribute | None:
     """The attribute that `name` means in any letter case. `Parameters.X` counts as `Parameters`."""
     name = name.lower()
     return _KNOWN.get(name.partition(".")[0] if name.startswith("parameter") else name)
+
+
+def since(name: str) -> int:
+    known = lookup(name)
+    return known.since if known else 1
 
 
 def key(name: str) -> str:
@@ -162,7 +229,20 @@ def dialect_of(name: str) -> str:
     return "alien" if name.lower() in _ALIEN_SPELLINGS else known.dialect if known else ""
 
 
+def may_be_custom(name: str) -> bool:
+    """Whether CustomAttributes can make `name` the user's own."""
+    known = lookup(name)
+    return not known or bool(known.unhonoured) or (known.since > 1 and known.name != "CustomAttributes")
+
+
+@lru_cache(maxsize=4096)
 def nearest(name: str) -> str:
-    """The known name of which `name` looks like a misspelling, or ""."""
-    close = difflib.get_close_matches(name.lower(), _SPELLINGS, n=1, cutoff=0.82) if len(name) < 50 else []
+    """The known name of which `name`, in lower case, looks like a misspelling, or ""."""
+    name = name.partition(".")[0]
+    if len(name) >= 50 or name in _GUESSES:
+        return _GUESSES.get(name, "")
+    # Short names are often one letter apart by chance, but seldom have the same letters in another order.
+    close = difflib.get_close_matches(name, _SPELLINGS, n=1, cutoff=0.8 if len(name) > 5 else 0.82) or [
+        known for known in _SPELLINGS if known[:1] == name[:1] and sorted(known) == sorted(name)
+    ]
     return _SPELLINGS[close[0]] if close else ""

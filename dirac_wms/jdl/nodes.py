@@ -1,5 +1,7 @@
 """The nodes of a collection or a DAG: their attributes, and their references to the root and each other."""
 
+from collections import ChainMap
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 from dirac_wms.core.limits import JDL_NESTING
@@ -13,6 +15,8 @@ from dirac_wms.jdl.source import Invalid, Place, Warnings, brief
 
 _NODE_SPELLINGS = {"node_retry_count": "RetryCount", "node_shallow_retry_count": "ShallowRetryCount"}
 
+Translate = Callable[[Entries], Entries]
+
 
 @dataclass(slots=True)
 class Member:
@@ -24,7 +28,7 @@ class Member:
     borrowed: dict[str, str] = field(default_factory=dict)  # sandbox entry -> the folder it is relative to
 
 
-def _member(name: str, node: tree.Node, place: Place, warnings: Warnings) -> Member:
+def _member(name: str, node: tree.Node, place: Place, translate: Translate, warnings: Warnings) -> Member:
     if not isinstance(node, tree.Record):
         raise place.error(f"a node must be a record like [Executable = ...], not {brief(tree.show(node))}")
     inner: list[tree.Entry] = []
@@ -34,17 +38,17 @@ def _member(name: str, node: tree.Node, place: Place, warnings: Warnings) -> Mem
             inner += entry.value.entries
         else:
             outer.append(replace(entry, name=_NODE_SPELLINGS.get(entry.name.lower(), entry.name)))
-    entries = by_key(inner, warnings) | by_key(outer, warnings)
+    entries = translate(by_key(inner, warnings) | by_key(outer, warnings))
     if "file" in entries:
         raise wrong(entries["file"], "no file can be read here; submit this with `dirac-wms submit FILE`")
     for entry in entries.values():
-        if (known := names.lookup(entry.name)) and known.whole_submission:
+        if not entry.role and (known := names.lookup(entry.name)) and known.whole_submission:
             raise wrong(entry, "a node is one job, so this belongs only at the top of a file")
     place = node.entries[0].place if node.entries else place
     return Member(name, place, entries, setting(entries, "NodeFolder") or "")
 
 
-def members(root: Entries, warnings: Warnings) -> tuple[list[Member], list[tree.Entry]]:
+def members(root: Entries, translate: Translate, warnings: Warnings) -> tuple[list[Member], list[tree.Entry]]:
     """The nodes in the order written, and the Dependencies inside and beside them."""
     entry = root["Nodes"]
     dependencies = [root["Dependencies"]] if "Dependencies" in root else []
@@ -53,10 +57,10 @@ def members(root: Entries, warnings: Warnings) -> tuple[list[Member], list[tree.
         if inside := named.pop("dependencies", None):
             dependencies.append(inside)
         checked_count(len(named), entry)
-        found = [_member(one.name, one.value, one.place, warnings) for one in named.values()]
+        found = [_member(one.name, one.value, one.place, translate, warnings) for one in named.values()]
     elif isinstance(entry.value, tree.List):
         checked_count(len(entry.value.items), entry)
-        found = [_member("", item, entry.place, warnings) for item in entry.value.items]
+        found = [_member("", item, entry.place, translate, warnings) for item in entry.value.items]
         for index, member in enumerate(found):
             member.name = setting(member.entries, "NodeName") or f"Node_{index}"
     else:
@@ -91,6 +95,7 @@ class References:
         self._budget = budget
         self._written = [dict(member.entries) for member in nodes]
         self._targets: dict[tuple[int | None, str], tree.Node] = {}
+        self.used: set[str] = set()  # the attributes that are referred to, in lower case
         self.index_of = {member.name.lower(): index for index, member in enumerate(nodes)}
 
     def resolve(self, member: Member) -> None:
@@ -140,6 +145,9 @@ class References:
                 raise Invalid(f"there is no node named {brief(path[1])}")
             path = path[3:] if path[2].lower() == "description" else path[2:]
         key = names.key(".".join(path))
+        self.used.add(key.lower())
+        if key.lower() in ChainMap(self._root, {} if source is None else self._written[source]):
+            key = key.lower()
         if (source, key) not in self._targets:
             if source is not None and key in self._written[source]:
                 value = self._written[source][key].value

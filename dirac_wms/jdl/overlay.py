@@ -8,6 +8,7 @@ from dirac_wms.jdl.fields import Entries, Field, by_key
 from dirac_wms.jdl.parser import parse_file
 from dirac_wms.jdl.placeholders import Placeholders
 from dirac_wms.jdl.source import Source, Warnings
+from dirac_wms.jdl.translation import as_list
 
 _ADDED_UP = ("Environment", "InputSandbox")
 
@@ -29,7 +30,9 @@ def overlay(pieces: Iterable[Entries]) -> str:
     for piece in pieces:
         for key, entry in piece.items():
             if key in joined and names.key(key) in _ADDED_UP:
-                items = (*values.flat(joined[key].value), *values.flat(entry.value))
+                items = tuple(
+                    item for one in (joined[key], entry) for item in values.flat(as_list(key, one).value)
+                )
                 entry = replace(entry, value=tree.List(items))
             joined[key] = entry
     return tree.show_file(tree.Record(tuple(joined.values())))

@@ -7,14 +7,16 @@ from collections.abc import Sequence
 from fractions import Fraction
 
 from dirac_wms.jdl import dialects, tree, values
-from dirac_wms.jdl.expansion import Expansion, checked_count, index_slot
+from dirac_wms.jdl.expansion import INDEX, Expansion, checked_count, subjob_slots
 from dirac_wms.jdl.fields import Entries, wrong
 from dirac_wms.jdl.placeholders import Placeholders, Slot, Value, constant
+from dirac_wms.jdl.seeds import consecutive_seeds
 from dirac_wms.jdl.source import Invalid, Warnings
 
 _PARTS = ("parameters", "parameterstart", "parameterstep", "parameterfactor")
 _MOST_DIGITS = 300
 _VALUE = re.compile(r"(?<!%)%s")
+_VALUE_OR_INDEX = re.compile(r"(?<!%)%[sn]")
 _SEQUENCE_NAME = re.compile(r"\w*")
 
 
@@ -65,6 +67,11 @@ def _listed(items: Sequence[Value]) -> Slot:
     return Slot(lambda context: items[context[0]], distinct=len(set(items)) == len(items), longest=longest)
 
 
+def _seeds(found: dict[str, Entries]) -> Slot:
+    written = ((name, part, tree.show(entry.value)) for name in found for part, entry in found[name].items())
+    return consecutive_seeds(sorted(written))
+
+
 def glite(entries: Entries, warnings: Warnings) -> Expansion:
     found = sequences(entries)
     parts = found.get("", {})
@@ -81,9 +88,12 @@ def glite(entries: Entries, warnings: Warnings) -> Expansion:
         slot = Slot(lambda context: str(start + context[0] * step), distinct=True)
     else:
         slot = _listed(items[start::step])
-    for user in dialects.mentions(entries, _VALUE):
-        warnings.add(user.place, "%s is left alone, since the file is read as gLite; try --dialect dirac")
-    return Expansion("parametric", count, Placeholders({"_param_": slot}))
+    # Where gLite's own placeholder is missing, all the jobs would be alike.
+    say = warnings.add if any(dialects.mentions(entries, dialects.GLITE_PLACEHOLDER)) else warnings.refuse
+    for user in dialects.mentions(entries, _VALUE_OR_INDEX):
+        say(user.place, "%s and %n are left alone, since the file is read as gLite; try --dialect dirac")
+    slots = {"_param_": slot, "%(index)s": INDEX, "%(seed)s": _seeds(found)}
+    return Expansion("parametric", count, Placeholders(slots), cover=(slot,))
 
 
 def dirac(entries: Entries, warnings: Warnings) -> Expansion:
@@ -94,7 +104,7 @@ def dirac(entries: Entries, warnings: Warnings) -> Expansion:
         if _length(entry) != count:
             cause = f"this has {_length(entry)} values and {lengths[0].name} has {count}"
             raise wrong(entry, f"{cause}, but all sequences must be equally long")
-    slots = {"%n": index_slot(count)}
+    slots: dict[str, Slot] = {}
     for name, parts in found.items():
         items = _candidates(parts["parameters"]) if "parameters" in parts else None
         slot = _progression(parts, count) if items is None else _listed(items)
@@ -108,7 +118,10 @@ def dirac(entries: Entries, warnings: Warnings) -> Expansion:
     if "%s" not in slots:
         for user in dialects.mentions(entries, _VALUE):
             warnings.add(user.place, "%s is left alone, since every sequence has a name")
-    return Expansion("parametric", count, Placeholders(slots))
+    cover = tuple(slots[key] for key in sorted(slots))
+    # A sequence that is called Seed or Index is the user's own.
+    slots = subjob_slots(count, _seeds(found)) | slots
+    return Expansion("parametric", count, Placeholders(slots), cover=cover)
 
 
 def _length(entry: tree.Entry) -> int:

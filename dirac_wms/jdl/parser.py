@@ -18,6 +18,9 @@ _NUMBER = re.compile(r"0[xX][0-9a-fA-F]+|(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)(?:[eE]
 _IDENTIFIER = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 _PLACEHOLDER = re.compile(r"%(?:[snj]|\(\w+\)s)|\$[1-9][0-9]?")
 TOO_DEEP = f"this is nested more than {JDL_NESTING} deep"
+# DIRAC's Job class writes these without quotes, even where they have blanks.
+_LABELS = ("jobname", "jobgroup")
+_PHRASE = re.compile(r"[\w%][\w%().:+-]*(?: +[\w%().:+-]+)+(?=;)")
 _CONDOR = re.compile(r"^[ \t]*(?:queue\b(?![ \t]*=)|universe[ \t]*=[ \t]*\w+[ \t]*$)", re.I | re.M)
 
 
@@ -68,7 +71,10 @@ class _Parser(Scanner):
             if self.peek() in ";]" or self.at_next_attribute():
                 raise Place(self.source, self.last_end).error(f"{brief(name)} has no value")
             place = self.place()
-            entries.append(tree.Entry(name, self.value(in_list=False), place))
+            phrase = self.match(_PHRASE) if name.lower() in _LABELS else ""
+            entries.append(
+                tree.Entry(name, tree.Text(phrase) if phrase else self.value(in_list=False), place)
+            )
             if self.at_next_attribute():
                 self._warnings.add(Place(self.source, self.last_end), f"a ';' is missing after {name}")
             elif self.peek() not in (";", closer, ""):

@@ -13,6 +13,8 @@ FIRST: Context = (0, "%j", ())
 
 ARGUMENT = re.compile(r"\$([1-9][0-9]?)")
 PLACEHOLDER = re.compile(r"%%?(?:[snj]|\(\w{1,255}\)s)|_PARAM_|#alien[^#\s]{1,255}#")
+# Where nothing fills one of these it is refused, so in any job `%%` makes it text.
+OF_SPLITS = re.compile(r"(?<!%)%\((?:FirstEvent|NbEvents|Seed|Index)\)s")
 _NUMBER = re.compile(r"-?[0-9]{1,18}|-?[0-9]{1,18}(?:\.[0-9]{1,30})?(?:[eE][-+]?[0-9]{1,2})?")
 
 
@@ -56,6 +58,10 @@ class Placeholders:
         self._slots = {"%j": JOB_ID, **(slots or {})}
         self._alien = alien
 
+    @property
+    def names(self) -> list[str]:
+        return list(self._slots)
+
     def slot(self, text: str) -> Slot | None:
         if text[0] == "#":
             return self._alien(text) if self._alien else None
@@ -67,7 +73,7 @@ class Placeholders:
 
     def unfilled(self, text: str) -> list[str]:
         """The placeholders in `text` that look as if they were meant to be filled, but won't be."""
-        starts = ("%(", "#") if "%n" in self._slots else ("#",)
+        starts = ("%(", "#") if len(self._slots) > 1 else ("#",)
         return [one for one in PLACEHOLDER.findall(text) if one.startswith(starts) and not self.slot(one)]
 
     def template(self, text: str) -> Template:
@@ -77,7 +83,7 @@ class Placeholders:
         end = 0
         for found in PLACEHOLDER.finditer(text):
             if found[0].startswith("%%"):
-                if found[0] == "%%j" or "%n" in self._slots:
+                if found[0] == "%%j" or "%n" in self._slots or OF_SPLITS.match(found[0][1:]):
                     pending.append(text[end : found.start()])
                     end = found.start() + 1
             elif slot := self.slot(found[0]):

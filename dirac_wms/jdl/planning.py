@@ -1,5 +1,6 @@
 """Checks a whole description, and compiles it into jobs."""
 
+import re
 from collections import ChainMap
 from dataclasses import dataclass, field, replace
 
@@ -15,6 +16,7 @@ from dirac_wms.jdl import (
     outputs,
     parameters,
     places,
+    spelling,
     splits,
     tree,
 )
@@ -22,10 +24,12 @@ from dirac_wms.jdl.expansion import Expansion
 from dirac_wms.jdl.expressions import Budget, Closures
 from dirac_wms.jdl.fields import Entries, Field, setting, wrong
 from dirac_wms.jdl.job import Fields, Job, NeedsMaker, Position, value_of
-from dirac_wms.jdl.placeholders import ARGUMENT, FIRST, Placeholders
+from dirac_wms.jdl.placeholders import ARGUMENT, FIRST, Placeholders, Slot
 from dirac_wms.jdl.source import Invalid, Place, Warnings, brief
 from dirac_wms.jdl.values import flat, written
 
+# Unlike that in a name such as MY_PARAM_FILE.
+_LONE_PARAM = re.compile("_PARAM_(?![A-Z])")
 _NOT_INHERITED = ("Type", "NodeName", "NodeFolder")
 _NODE_DEFAULTS = {"DefaultNodeRetryCount": "RetryCount", "DefaultNodeShallowRetryCount": "ShallowRetryCount"}
 
@@ -69,13 +73,14 @@ def _expansion(
     if lengths:
         return (parameters.glite if dialect == "glite" else parameters.dirac)(entries, warnings)
     if by_events:
-        return splits.by_events(entries, count)
+        return splits.by_events(entries, count, warnings)
     if by_files:
         return splits.by_split(entries, count, lacks, warnings)
     if dialect == "glite" and dialects.job_type(entries) == "parametric":
         raise wrong(entries["JobType"], "a parametric job needs Parameters")
-    for user in dialects.mentions(entries, dialects.GLITE_PLACEHOLDER):
-        warnings.add(user.place, "_PARAM_ is left as it is, since there are no Parameters")
+    for user in dialects.mentions(entries, _LONE_PARAM) if dialect == "glite" else ():
+        cause = "nothing fills _PARAM_, since there are no Parameters; --dialect dirac keeps it as text"
+        warnings.refuse(user.place, cause)
     return Expansion()
 
 
@@ -110,7 +115,14 @@ def _check_executable(fields: Fields, place: Place, whose: str) -> None:
         raise wrong(fields["Executable"].entry, "it is empty")
 
 
-def plan(entries: Entries, start: Place, dialect: str, warnings: Warnings, count: int | None = None) -> Plan:
+def plan(
+    entries: Entries,
+    start: Place,
+    dialect: str,
+    warnings: Warnings,
+    count: int | None = None,
+    translate: nodes.Translate = dict,
+) -> Plan:
     """Raises JdlError unless every constant value, and those of the first and last subjob, are right."""
     # AliEn records in JDLArguments that the arguments were filled, so a `$1` that is left came from one.
     lacks_args = (
@@ -123,24 +135,28 @@ def plan(entries: Entries, start: Place, dialect: str, warnings: Warnings, count
     if "Nodes" not in entries:
         _check_executable(fields, start, "this job")
         places.check(fields)
-    advice.on_placeholders(fields.values(), warnings)
+    is_split = expansion.kind not in ("job", "collection", "dag")
+    of_subjobs = (source for key, source in fields.items() if key not in merging.ATTRIBUTES)
+    advice.on_placeholders(of_subjobs, is_split, warnings)
     inputs.check_known_in_advance(fields, expansion.kind == "files")
     merge = merging.merge_of(entries, fields, expansion, lacks_args, warnings)
     budget = Budget()
-    closures = Closures(dialect == "alien", budget)
-    subfolder = expansion.count != 1 and outputs.subjobs_share(fields)
+    closures = Closures(dialect == "alien", budget, warnings)
+    subfolder = outputs.subfolder_of_subjobs(fields, expansion, warnings)
     root = _job(fields, Position(expansion.events), closures, subfolder)
     result = Plan(expansion, root, merge, lacks_args)
     for index in sorted({0, (expansion.count or 1) - 1}):
         root.needs.get(index)
         _check_fields(fields, index)
     if "Nodes" in entries:
-        return _with_nodes(result, entries, closures, budget, warnings)
-    advice.on_names([entries], expansion.kind, warnings)
+        return _with_nodes(result, entries, dialect, translate, closures, budget, warnings)
+    inputs.check_list(fields, warnings)
+    advice.on_names([entries], expansion.kind, dialect, warnings)
+    spelling.check([entries], set(), warnings)
     return result
 
 
-def _job(fields: Fields, position: Position, closures: Closures, subfolder: bool) -> Job:
+def _job(fields: Fields, position: Position, closures: Closures, subfolder: Slot | None) -> Job:
     expected_seconds = position.events.expected_seconds if position.events else 0
     needs = NeedsMaker(fields, closures.of(fields, FIRST), closures.alien, expected_seconds)
     return Job(fields, needs, position, subfolder)
@@ -149,7 +165,7 @@ def _job(fields: Fields, position: Position, closures: Closures, subfolder: bool
 def _inherited(root: Fields) -> dict[str, Field]:
     fields = {}
     for key, source in root.items():
-        known = names.lookup(key)
+        known = None if source.entry.role else names.lookup(key)
         if key not in _NOT_INHERITED and not (known and known.whole_submission):
             fields[key] = source
     for default, key in _NODE_DEFAULTS.items():
@@ -158,8 +174,16 @@ def _inherited(root: Fields) -> dict[str, Field]:
     return fields
 
 
-def _with_nodes(base: Plan, entries: Entries, closures: Closures, budget: Budget, warnings: Warnings) -> Plan:
-    members, dependencies = nodes.members(entries, warnings)
+def _with_nodes(
+    base: Plan,
+    entries: Entries,
+    dialect: str,
+    translate: nodes.Translate,
+    closures: Closures,
+    budget: Budget,
+    warnings: Warnings,
+) -> Plan:
+    members, dependencies = nodes.members(entries, translate, warnings)
     references = nodes.References(entries, members, budget)
     inherited = _inherited(base.root.fields)
     all_fields = []
@@ -168,20 +192,27 @@ def _with_nodes(base: Plan, entries: Entries, closures: Closures, budget: Budget
         own = _compile(member.entries, base.expansion.placeholders, base.lacks_args)
         inputs.check_known_in_advance(own, split_by_files=False)
         _check_fields(own, 0)
+        advice.on_placeholders(own.values(), False, warnings)
         all_fields.append(ChainMap(own, inherited))
         _check_executable(all_fields[-1], member.place, f"the node {member.name}")
         places.check(all_fields[-1])
+        inputs.check_list(all_fields[-1], warnings)
     edges = graph.edges(members, dependencies, references.index_of, budget)
     jobs = []
-    for member, fields, subfolder in zip(
-        members, all_fields, outputs.nodes_share(all_fields, budget), strict=True
-    ):
+    subfolders = outputs.subfolders_of_nodes(
+        [member.name for member in members], all_fields, budget, warnings
+    )
+    for member, fields, subfolder in zip(members, all_fields, subfolders, strict=True):
         position = Position(
             None, member.name, member.folder, tuple(dict.fromkeys(member.inputs)), member.borrowed
         )
         jobs.append(_job(fields, position, closures, subfolder))
     kind = "dag" if edges else base.expansion.kind
-    advice.on_names([entries, *(member.entries for member in members)], kind, warnings)
+    groups = [entries, *(member.entries for member in members)]
+    advice.on_names(groups, kind, dialect, warnings)
+    spelling.check(groups, references.used, warnings)
+    if base.merge:
+        base.merge.note_nodes(all_fields)
     return replace(base, expansion=Expansion(kind, len(jobs)), nodes=jobs, edges=edges)
 
 

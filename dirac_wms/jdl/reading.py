@@ -8,20 +8,26 @@ from pathlib import Path
 
 from dirac_wms.core.errors import BadInput
 from dirac_wms.core.limits import JDL_BYTES, JDL_NESTING
-from dirac_wms.jdl import dialects, tree
+from dirac_wms.jdl import dialects, names, tree
 from dirac_wms.jdl.description import Description
 from dirac_wms.jdl.fields import by_key, wrong
 from dirac_wms.jdl.parser import parse_file
 from dirac_wms.jdl.planning import plan
 from dirac_wms.jdl.source import Invalid, Place, Source, Warnings, decode, too_large
 from dirac_wms.jdl.submit_args import Filler
+from dirac_wms.jdl.translation import Translation
 from dirac_wms.jdl.values import written
 
 
-def parse(text: str, name: str = "job.jdl", dialect: str | None = None) -> Description:
-    """Never touches the file system, so a node with `file` is refused. Raises JdlError or TooLarge."""
+def parse(
+    text: str, name: str = "job.jdl", dialect: str | None = None, edition: int = names.EDITION
+) -> Description:
+    """Never touches the file system, so a node with `file` is refused. Raises JdlError or TooLarge.
+
+    A stored job is read in the `edition` in which it was submitted, so it keeps the meaning that it had.
+    """
     source, warnings = Source(name, text), Warnings()
-    return _describe(text, parse_file(source, warnings), source, dialect, warnings)
+    return _describe(text, parse_file(source, warnings), source, dialect, edition, warnings)
 
 
 def load(path: str | os.PathLike[str], dialect: str | None = None, args: Sequence[str] = ()) -> Description:
@@ -39,16 +45,17 @@ def load(path: str | os.PathLike[str], dialect: str | None = None, args: Sequenc
         text = tree.show_file(record)
         # What the server would refuse for its size or depth is refused here.
         parse_file(Source(f"{path}, as it is sent", text), Warnings())
-    return _describe(text, record, source, dialect, loader.warnings)
+    return _describe(text, record, source, dialect, names.EDITION, loader.warnings)
 
 
 def _describe(
-    text: str, record: tree.Record, source: Source, dialect: str | None, warnings: Warnings
+    text: str, record: tree.Record, source: Source, dialect: str | None, edition: int, warnings: Warnings
 ) -> Description:
     entries, start = by_key(record.entries, warnings), Place(source, 0)
     chosen = dialects.choose(entries, dialect)
-    made = plan(entries, start, chosen, warnings)
-    return Description(text, entries, start, chosen, made, warnings.messages())
+    translation = Translation(entries, chosen, edition, warnings)
+    made = plan(translation.root, start, chosen, warnings, translate=translation.node)
+    return Description(text, translation.root, start, chosen, made, warnings.messages(), warnings.refusals())
 
 
 class _Loader:

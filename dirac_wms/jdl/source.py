@@ -81,6 +81,7 @@ class Warnings:
     def __init__(self) -> None:
         self._places: dict[str, Place] = {}
         self._cut = False
+        self._refused: dict[str, Place] = {}
 
     def add(self, place: Place, cause: str) -> None:
         if len(self._places) < _MOST_WARNINGS:
@@ -88,10 +89,21 @@ class Warnings:
         elif cause not in self._places:
             self._cut = True
 
+    def refuse(self, place: Place, cause: str) -> None:
+        """For what can be read but won't be done as it asks, so that `submit` must not take it."""
+        if len(self._refused) < _MOST_WARNINGS:
+            self._refused.setdefault(cause, place)
+
     def messages(self) -> list[str]:
-        ordered = sorted(self._places.items(), key=lambda item: (item[1].source.name, item[1].offset))
-        messages = [f"{place}: {cause}" for cause, place in ordered]
-        return [*messages, "further warnings are left out"] if self._cut else messages
+        return _in_order(self._places) + ["further warnings are left out"] * self._cut
+
+    def refusals(self) -> list[str]:
+        return _in_order(self._refused)
+
+
+def _in_order(places: dict[str, Place]) -> list[str]:
+    ordered = sorted(places.items(), key=lambda item: (item[1].source.name, item[1].offset))
+    return [f"{place}: {cause}" for cause, place in ordered]
 
 
 def check_text(text: str) -> None:

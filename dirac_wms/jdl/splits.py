@@ -9,7 +9,8 @@ from functools import partial
 
 from dirac_wms.core import splitting
 from dirac_wms.core.limits import MB, QUANTITY, SUBJOBS
-from dirac_wms.jdl.expansion import Events, Expansion, FileSplit, checked_count, index_slot
+from dirac_wms.jdl import seeds
+from dirac_wms.jdl.expansion import Events, Expansion, FileSplit, checked_count, subjob_slots
 from dirac_wms.jdl.fields import Entries, Field, setting, wrong
 from dirac_wms.jdl.placeholders import ARGUMENT, FIRST, Context, Placeholders, Slot
 from dirac_wms.jdl.source import Warnings, brief
@@ -20,7 +21,7 @@ _COUNTER = re.compile(r"#alien_(?:counter|split)(?:_(0?[0-9]{1,2})i)?#", re.IGNO
 _FILE = re.compile(r"#alien(first|last|all)?(filename|fulldir|dir)(?:/([^/]+)/([^/]*)/)?#", re.IGNORECASE)
 
 
-def by_events(entries: Entries, count: int | None) -> Expansion:
+def by_events(entries: Entries, count: int | None, warnings: Warnings) -> Expansion:
     """With `count`, there are that many subjobs, and not as many as the targets give."""
     total, fixed = setting(entries, "NbEvents"), setting(entries, "EventsPerJob")
     seconds = setting(entries, "CPUPerEvent") or Fraction(0)
@@ -42,17 +43,24 @@ def by_events(entries: Entries, count: int | None) -> Expansion:
     count = count or natural
     if count > total:
         raise wrong(entries["NbEvents"], f"{total} events are too few for {count} subjobs")
-    range_of = partial(splitting.even_range, total, count)
+    start, from_zero = setting(entries, "FirstEvent") or 0, partial(splitting.even_range, total, count)
     if fixed and count == natural:
-        range_of = partial(splitting.fixed_range, total, fixed)
-    slots = {
-        "%n": index_slot(count),
-        "%(firstevent)s": Slot(lambda context: str(range_of(context[0]).first), distinct=True),
+        from_zero = partial(splitting.fixed_range, total, fixed)
+
+    def range_of(index: int) -> splitting.EventRange:
+        first, events = from_zero(index)
+        return splitting.EventRange(start + first, events)
+
+    first_event = Slot(lambda context: str(range_of(context[0]).first), distinct=True)
+    slots = subjob_slots(count, seeds.seed_slot(lambda index: range_of(index).first)) | {
+        "%(firstevent)s": first_event,
         "%(nbevents)s": Slot(lambda context: str(range_of(context[0]).events)),
     }
+    if total > seeds.LARGEST and len({seeds.seed_of(range_of(n).first) for n in range(count)}) < count:
+        warnings.refuse(entries["NbEvents"].place, "two subjobs would get one seed: set another EventsPerJob")
     expected_seconds = min(QUANTITY, math.ceil(range_of(0).events * seconds))
     events = Events(total, range_of, lambda limit: min(SUBJOBS, count_within(limit)), expected_seconds)
-    return Expansion("events", count, Placeholders(slots), events=events)
+    return Expansion("events", count, Placeholders(slots), events=events, cover=(first_event,))
 
 
 def _alien_slots(first: int, files: bool) -> Callable[[str], Slot | None]:
@@ -89,8 +97,10 @@ def by_split(entries: Entries, count: int | None, lacks_args: bool, warnings: Wa
             raise wrong(entries["Split"], f"expected a range like production:1-100, but found {brief(mode)}")
         first = int(found[1]) if found else 1
         count = checked_count(int(found[2]) - first + 1, entries["Split"]) if found else None
+        slots = subjob_slots(count, seeds.seed_slot(lambda index: first + index))
+        counter = Slot(lambda context: str(first + context[0]), distinct=True)
         return Expansion(
-            "production", count, Placeholders({"%n": index_slot(count)}, _alien_slots(first, False))
+            "production", count, Placeholders(slots, _alien_slots(first, False)), cover=(counter,)
         )
     if mode not in ("", "file", "se") and not waits:
         raise wrong(entries["Split"], f"can't split by {brief(mode)}; use file, se or production:a-b")
@@ -99,8 +109,10 @@ def by_split(entries: Entries, count: int | None, lacks_args: bool, warnings: Wa
         asker = next(entries[key] for key in ("Split", "FilesPerJob", "BytesPerJob") if key in entries)
         if "InputDataCollection" not in entries:
             raise wrong(asker, "splitting by files needs InputData")
-        warnings.add(asker.place, "there is nothing to split until InputData names the files")
+        warnings.refuse(asker.place, "there is nothing to split until InputData names the files")
     files = setting(entries, "FilesPerJob", lacks_args) or int(mode == "file")
     split = FileSplit(input_data, files, setting(entries, "BytesPerJob", lacks_args) or 0)
-    placeholders = Placeholders({"%n": index_slot(count)}, _alien_slots(1, True))
+    placeholders = Placeholders(
+        subjob_slots(count, seeds.consecutive_seeds(input_data)), _alien_slots(1, True)
+    )
     return Expansion("files", count, placeholders, file_split=split)

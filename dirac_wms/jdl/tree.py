@@ -6,6 +6,7 @@ import math
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Literal
 
 from dirac_wms.jdl.source import Place
 
@@ -92,6 +93,8 @@ class Entry:
     name: str
     value: Node
     place: Place = field(compare=False, repr=False)  # of the value
+    # custom: it is the user's own, whatever its name would mean. implied: the dialect sets it, unwritten.
+    role: Literal["", "custom", "implied"] = field(default="", repr=False)
 
 
 @dataclass(frozen=True, slots=True)

@@ -6,13 +6,14 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any, NamedTuple
+from urllib.parse import unquote
 
 from dirac_wms.core.addresses import jabber_address
 from dirac_wms.core.limits import MB, NAME_CHARACTERS, QUANTITY
 from dirac_wms.core.spec import NodeGroup
 from dirac_wms.jdl import tree
 from dirac_wms.jdl.parser import meaning
-from dirac_wms.jdl.source import Invalid, brief
+from dirac_wms.jdl.source import Invalid, brief, check_text
 
 PATH_CHARACTERS = 4096
 _NUMBER = re.compile(
@@ -253,6 +254,13 @@ def _environment(items: Sequence[str]) -> tuple[tuple[str, str], ...]:
     return tuple(variables.items())
 
 
+def _encoded_environment(items: Sequence[str]) -> tuple[tuple[str, str], ...]:
+    variables = tuple((name, unquote(value, errors="surrogateescape")) for name, value in _environment(items))
+    for _, value in variables:
+        check_text(value)
+    return variables
+
+
 def _logical_name(text: str) -> str:
     bare = text[text.index(":") + 1 :] if _CATALOGUE.match(text) else text
     bare = bare.removesuffix(",nodownload").strip()
@@ -263,6 +271,10 @@ def _logical_name(text: str) -> str:
 
 def _logical_names(items: Sequence[str]) -> tuple[str, ...]:
     return tuple(dict.fromkeys(map(_logical_name, items)))
+
+
+def is_catalogued(entry: str) -> bool:
+    return bool(_CATALOGUE.match(entry))
 
 
 def is_remote(entry: str) -> bool:
@@ -311,6 +323,7 @@ BANNED_SITES = Kind("list of names", _banned_sites, many=True)
 TAGS = Kind("list of names", _tags, many=True)
 NODE_GROUPS = Kind("list of NODES:TYPE:ppn=N", _node_groups, many=True)
 ENVIRONMENT = Kind("list of NAME=value", _environment, many=True)
+ENCODED_ENVIRONMENT = Kind("list of NAME=value", _encoded_environment, many=True)
 JOB_IDS = Kind("list of job ids", lambda items: tuple(map(_JOB_ID.convert, _names(items))), many=True)
 BOOLEAN = Kind("true or false", boolean)
 FRACTION = Kind("number above 0, up to 1", _fraction, numeric=True)

@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable
 from typing import NamedTuple
 
-from dirac_wms.pilot import command, outputs, places
+from dirac_wms.pilot import job_folder, outputs, places
 from dirac_wms.pilot.cargo import Cargo, has_cargo
 from dirac_wms.pilot.cgroups import Cgroup
 from dirac_wms.pilot.copier import Copier
@@ -25,7 +25,16 @@ from dirac_wms.pilot.processes import Supervisor
 from dirac_wms.pilot.scratch import Scratch
 from dirac_wms.pilot.verdict import Verdict
 from dirac_wms.pilot.workspace import Workspace
-from dirac_wms.wire.messages import INLINE_BYTES, PEEK_BYTES, Assignment, File, FileKind, Report, Usage
+from dirac_wms.wire.messages import (
+    INLINE_BYTES,
+    PEEK_BYTES,
+    Assignment,
+    File,
+    FileKind,
+    Report,
+    Usage,
+    output_limit,
+)
 from dirac_wms.wire.staging import Stored
 
 log = logging.getLogger(__name__)
@@ -92,7 +101,7 @@ class Attempt:
         except (Verdict, OSError) as error:
             self._not_staged(error)
             return
-        may_block = self._cargo or self.workspace.uid or self.job.get("inputs") or "places" in self.job
+        may_block = self._cargo or self.workspace.uid or job_folder.has_work(self.job) or "places" in self.job
         if may_block or self._bench.live.needs_time(self):
             courier = self._courier = Courier(self._bench.depot, self.job)
             self._bench.loop.in_background(lambda: self._fetch(courier), self._staged, self._not_staged)
@@ -185,7 +194,8 @@ class Attempt:
         if self._cargo:
             self._cargo.load(courier)
         else:
-            command.make_runnable(self.job, self.workspace)
+            job_folder.complete(self.job, self.workspace, courier.check)
+        self.workspace.note_inputs()
         if "places" in self.job:
             places.admit(self.job, self.workspace, self._bench.launcher.file_systems)
         if self.workspace.own:
@@ -222,14 +232,14 @@ class Attempt:
 
     def _gather(self, failure: Verdict | None) -> None:
         self.phase = Phase.GATHERING
-        self._verdict = self._verdict or failure
+        largest_log = max(self.workspace.settle_logs().values())
+        self._verdict = self._verdict or failure or self.workspace.log_fault()
         outcome = self._verdict.outcome if self._verdict else "succeeded"
-        limit_bytes = self._bench.depot.terms.max_sandbox_bytes
+        limit_bytes = output_limit(self.job, self._bench.depot.terms.max_sandbox_bytes)
         has_output = outcome in ("succeeded", "failed")
         wanted = self.job.get("outputs", []) if has_output else []
         cargo = self._cargo if has_output else None
         names = outputs.named_outputs(wanted, self.workspace)
-        largest_log = max(self.workspace.settle_logs().values())
         if outcome == "evicted" or (not (names or cargo) and largest_log <= min(INLINE_BYTES, limit_bytes)):
             self._end(files=outputs.short_logs(self.workspace) if largest_log else None)
             return
@@ -267,6 +277,8 @@ class Attempt:
                 log.info("Attempt %d.%d %s: %s", *self.id, verdict.outcome, report["message"])
             if verdict.limit:
                 report["limit"] = verdict.limit
+        elif self._cargo and self._cargo.merge_status:
+            report["message"] = self._cargo.merge_status
         if payload := self._payload:
             payload.account_for(report)
         if files:

@@ -9,14 +9,13 @@ import sys
 from collections.abc import Iterable, Sequence
 
 from dirac_wms.pilot.confinement import Confinement
+from dirac_wms.pilot.filters import NAMESPACE_INIT
 from dirac_wms.pilot.workspace import Workspace
 
 SYSTEM = ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64")
 # Software, and what it takes to look up accounts and hosts.
 _USUAL = (*SYSTEM, "/etc", "/opt", "/sys", "/cvmfs", "/var/lib/sss", "/run/nscd", "/run/systemd/resolve")
 _GPU_DEVICES = ("/dev/nvidia*", "/dev/kfd", "/dev/dri")
-# This shell is process 1, so all others have gone by the time that bwrap ends. It says nothing of its own.
-_INIT = 'exec 3>&2 2>/dev/null; (exec /bin/sh "$0" 2>&3 3>&-); exit $?'
 
 
 class Bubblewrap:
@@ -71,7 +70,8 @@ class Bubblewrap:
             *("--cap-drop", "ALL"),
             *[word for _, words in mounts for word in words],
             *("--remount-ro", "/", "--chdir", workspace.folder),
-            *("/bin/sh", "-c", _INIT, script),
+            # This shell is process 1, so all others have gone by the time that bwrap ends.
+            *("/bin/sh", "-c", NAMESPACE_INIT, "/bin/sh", script),
         ]
 
 

@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 import contextlib
-import glob
 import json
 import os
-import shlex
+import shutil
 import sys
 from pathlib import Path
 
-from dirac_wms.pilot import command, merge
+from dirac_wms.pilot import command, job_folder, merge
 from dirac_wms.pilot.copier import Copier
 from dirac_wms.pilot.courier import Courier
 from dirac_wms.pilot.given import Given
 from dirac_wms.pilot.listing import Listing
-from dirac_wms.pilot.merge_rule import SUFFIX
+from dirac_wms.pilot.merge import results
+from dirac_wms.pilot.selection import Entry, LeaveOut
 from dirac_wms.pilot.stage_in import StageIn
 from dirac_wms.pilot.verdict import Verdict
 from dirac_wms.pilot.workspace import Workspace
@@ -36,15 +36,17 @@ class Cargo:
 
     def __init__(self, job: Assignment, workspace: Workspace, copier: Copier, zipapp: bytes) -> None:
         self.copier = copier
-        self.shipped = Given(workspace.folder)
-        self.staged = Given(workspace.folder)
+        self.shipped = Given(workspace.folder, workspace.began_ns)
+        self.staged = Given(workspace.folder, workspace.began_ns)
         self.keeps_output = job.get("keep_output", False)
         self.is_own_merge = "merge" in job and not job.get("executable")
         self.collects = job.get("merge", {}).get("collect", False)
+        self.merge_status = ""
         self._job = job
         self._workspace = workspace
         self._zipapp = zipapp
         self._stage_in: StageIn | None = None
+        self._listing: Listing | None = None
         self._list = f"{workspace.staging}/{merge.MANIFEST}"
 
     @property
@@ -53,6 +55,9 @@ class Cargo:
 
     @property
     def is_empty_merge(self) -> bool:
+        """A lower merge with no data leaves even the logs to the next one."""
+        if self._job.get("merge", {}).get("is_lower"):
+            return not (self._listing and self._listing.names)
         return "merge" in self._job and not (self._stage_in and self._stage_in.has_parts)
 
     def load(self, courier: Courier) -> None:
@@ -63,12 +68,19 @@ class Cargo:
         if job.get("stage_in"):
             self._stage_in = StageIn(workspace, courier, self.copier, self.staged, "merge" in job)
             with open(self._list, "wb") as file:
-                self._stage_in.run(Listing(file, workspace.folder, self.is_own_merge))
+                logs_are_data = not job.get("merge", {}).get("has_outputs")
+                self._listing = Listing(file, workspace.folder, self.is_own_merge, logs_are_data)
+                self._stage_in.run(self._listing)
         if self.is_own_merge:
             Path(workspace.staging, "pilot.pyz").write_bytes(self._zipapp)
-            Path(workspace.staging, merge.RECIPE).write_bytes(os.fsencode(job["merge"].get("recipe", "")))
+            Path(workspace.staging, merge.ORDER).write_text(
+                json.dumps([job["merge"], list(workspace.log_names.values())])
+            )
         else:
-            command.make_runnable(job, workspace)
+            for name in job_folder.complete(
+                job, workspace, courier.check, self._list if self._stage_in else ""
+            ):
+                self.shipped.add(name)
         self.shipped.seal()
         self.staged.seal()
 
@@ -86,25 +98,41 @@ class Cargo:
         return line
 
     def run_recipe_after(self, words: str) -> None:
-        """Makes the pilot's own merge run its recipe through a command that is given as shell text."""
-        if recipe := self._job["merge"].get("recipe"):
-            text = f"exec {words} {command.SHELL} -c {shlex.quote(recipe)}"
-            Path(self._workspace.staging, merge.RUNNER).write_bytes(os.fsencode(text))
+        """Makes the pilot's own merge run its recipes and `hadd` through a command, given as shell text."""
+        Path(self._workspace.staging, merge.RUNNER).write_bytes(os.fsencode(f"exec {words}"))
 
     def merge_failure(self) -> Verdict | None:
         """What the pilot's own merge said of its failure."""
-        if self.is_own_merge:
-            with contextlib.suppress(OSError, ValueError, TypeError):
-                path = f"{self._workspace.staging}/{merge.VERDICT}"
-                with open(self._workspace.open_left(path), "rb") as file:
-                    outcome, message = json.loads(file.read(_VERDICT_BYTES))
-                return Verdict("lost" if outcome == "lost" else "failed", str(message))
+        with contextlib.suppress(ValueError, TypeError):
+            outcome, message = json.loads(self._left_by_merge(merge.VERDICT, _VERDICT_BYTES))
+            return Verdict("lost" if outcome == "lost" else "failed", str(message))
         return None
 
-    def comments(self) -> dict[str, str]:
-        """What the next merge needs to know of the built-in rule's results, by name."""
-        path = Path(self._workspace.staging, merge.SEAMS)
-        return dict(json.loads(path.read_bytes())) if self.is_own_merge and path.exists() else {}
+    def merge_summary(self) -> bytes:
+        """That of the pilot's own final merge, from which `merge_status` is set. Else it is empty."""
+        if summary := self._left_by_merge(merge.SUMMARY):
+            self.merge_status = results.status(
+                json.loads(summary), self._job["merge"].get("has_outputs", False)
+            )
+        return summary
+
+    def for_next_merge(self, entries: list[Entry], leave_out: LeaveOut) -> list[Entry]:
+        """What a lower merge sends of the entries that it has made."""
+        workspace, order = self._workspace, self._job.get("merge", {})
+        if self.is_own_merge or not order.get("is_lower") or not self._listing:
+            return entries
+        made = results.files_among((str(path) for path, _ in entries), workspace.folder, leave_out)
+        if not made and not order.get("has_outputs"):
+            # Its inputs were standard output, and so is its result.
+            name, copy = workspace.log_names["stdout"], Path(workspace.staging, "printed")
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            with open(workspace.logs["stdout"], "rb", closefd=False) as log, copy.open("wb") as sink:
+                log.seek(0)
+                shutil.copyfileobj(log, sink)
+            leave_out.named.add(name)
+            return [(copy, name)]
+        names = results.standing_for_inputs(made, self._listing.names)
+        return [(Path(workspace.path(name)), name) for name in names]
 
     def output_data(self) -> list[str]:
         """As local names and globs."""
@@ -113,15 +141,13 @@ class Cargo:
         return self.as_merged(local)
 
     def as_merged(self, patterns: list[str]) -> list[str]:
-        """The pilot's own merge gets catalogue files under their base names, and may make tars of them."""
-        if not self.is_own_merge:
-            return patterns
-        found = []
-        for pattern in patterns:
-            names = list(dict.fromkeys((pattern, os.path.basename(pattern) or pattern)))
-            names += [name + SUFFIX for name in names]
-            if glob.escape(pattern) != pattern:
-                found += names
-            else:
-                found.append(next((n for n in names if os.path.exists(self._workspace.path(n))), pattern))
-        return found
+        """The pilot's own merge may leave an output in a folder, or its parts in a tar."""
+        made = self._left_by_merge(merge.RESULTS) if patterns else b""
+        return results.as_merged(patterns, json.loads(made)) if made else patterns
+
+    def _left_by_merge(self, name: str, most_bytes: int = -1) -> bytes:
+        if self.is_own_merge:
+            path = f"{self._workspace.staging}/{name}"
+            with contextlib.suppress(OSError), open(self._workspace.open_left(path), "rb") as file:
+                return file.read(most_bytes)
+        return b""

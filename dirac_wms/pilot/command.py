@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import base64
+import functools
 import os
+import pwd
 import shlex
 import shutil
 import stat
@@ -11,10 +13,11 @@ import zlib
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from dirac_wms.pilot import steps
 from dirac_wms.pilot.procfs import MARKER
 from dirac_wms.pilot.verdict import Verdict
 from dirac_wms.pilot.workspace import Workspace
-from dirac_wms.wire.messages import Assignment
+from dirac_wms.wire.messages import Assignment, Step
 
 SHELL = "/bin/sh"
 DEFAULT_PATH = "/usr/local/bin:/usr/bin:/bin"
@@ -28,6 +31,8 @@ _SHELLS_OWN = {BEFORE_SETUP, "PWD", "OLDPWD", "SHLVL", "_"}
 _PROXIES = ("http_proxy", "https_proxy", "ftp_proxy", "all_proxy", "no_proxy")
 _INHERITED = {"PATH", "HOME", "LANG", "LANGUAGE", *_PROXIES, *map(str.upper, _PROXIES)}
 _BOM = b"\xef\xbb\xbf"
+# Linux takes at most 128 kB in one argument, and a character may have four bytes.
+_LONGEST_LINE_CHARACTERS = 32_000
 _LARGEST_SCRIPT_BYTES = 4 * 1024 * 1024
 
 
@@ -62,9 +67,18 @@ def build(
     Without `look_up`, a program from outside the job's folder is left for the payload's own shell to find.
     """
     job_id, attempt = job.get("stands_for") or (job["job"], job["attempt"])
+    account = account_name(os.geteuid() if workspace.uid is None else workspace.uid)
     environment = {
         **base,
         "TMPDIR": workspace.temporary,
+        "USER": account,
+        "LOGNAME": account,
+        # What DIRAC's jobs read.
+        "JOBID": str(job_id),
+        "DIRACJOBID": str(job_id),
+        "DIRACSITE": base["DIRAC_WMS_SITE"],
+        "DIRAC_PROCESSORS": str(job["cores"]),
+        "DIRAC_WHOLENODE": "False",
         **job.get("environment", {}),
         "CUDA_VISIBLE_DEVICES": ",".join(gpus),
         "DIRAC_WMS_JOB_ID": str(job_id),
@@ -73,18 +87,60 @@ def build(
         "DIRAC_WMS_CORES": str(job["cores"]),
         MARKER: workspace.folder,
     }
-    program = _find(job, workspace.folder, environment["PATH"] if look_up else None)
+    if "steps" in job:
+        return _by_script(steps.script(job, workspace), workspace, environment)
+    name = job["executable"]
+    if "$" in name and steps.VARIABLE.search(name) and not os.path.isfile(workspace.path(name)):
+        if not look_up:
+            return _by_shell(steps.shell_line(job, workspace), workspace, environment)
+        name = _expanded(name, environment)
+    program = _find(
+        name, job.get("shipped", False), workspace.folder, environment["PATH"] if look_up else None
+    )
     if job.get("shell_arguments"):
-        return Command(SHELL, ["sh", "-c", f"{shlex.quote(program)} {job['shell_arguments']}"], environment)
+        return _by_shell(f"{shlex.quote(program)} {job['shell_arguments']}", workspace, environment)
     return Command(program, [program, *job.get("arguments", ())], environment)
 
 
-def make_runnable(job: Assignment, workspace: Workspace) -> None:
-    """If the executable came with the inputs, mends what Windows or a missing `chmod` did to it."""
-    if not workspace.holds(job["executable"]):
+@functools.cache
+def account_name(uid: int) -> str:
+    """Its number, on a node that has no name for it."""
+    try:
+        return pwd.getpwuid(uid).pw_name
+    except KeyError:
+        return str(uid)
+
+
+def _by_shell(line: str, workspace: Workspace, environment: dict[str, str]) -> Command:
+    if len(line) > _LONGEST_LINE_CHARACTERS:
+        return _by_script(line, workspace, environment)
+    return Command(SHELL, ["sh", "-c", line], environment)
+
+
+def _by_script(text: str, workspace: Workspace, environment: dict[str, str]) -> Command:
+    if "\0" in text:
+        raise Verdict("failed", MALFORMED)
+    with open(path := f"{workspace.post()}/command", "wb") as file:
+        file.write(os.fsencode(text))
+        os.fchmod(file.fileno(), 0o644)
+    return Command(SHELL, ["sh", path], environment)
+
+
+def _expanded(name: str, environment: Mapping[str, str]) -> str:
+    for plain, braced in steps.VARIABLE.findall(name):
+        if not environment.get(plain or braced):
+            raise Verdict("failed", f"No such executable: {name}, since {plain or braced} isn't set")
+    return steps.VARIABLE.sub(lambda found: environment[found[1] or found[2]], name)
+
+
+def make_runnable(program: Assignment | Step, workspace: Workspace) -> None:
+    """If this program came with the inputs, mends what Windows or a missing `chmod` did to it."""
+    name = program["executable"]
+    if not workspace.holds(name):
         return
-    path = workspace.path(job["executable"])
-    if not os.path.isfile(path):
+    # A tar file may have brought links.
+    path = os.path.realpath(workspace.path(name))
+    if not (path.startswith(f"{os.path.realpath(workspace.folder)}/") and os.path.isfile(path)):
         return
     os.chmod(path, stat.S_IMODE(os.stat(path).st_mode) | 0o700)
     with open(path, "r+b") as file:
@@ -117,14 +173,13 @@ def interpreter(program: str) -> str:
     return os.fsdecode(next(filter(None, words), b""))
 
 
-def _find(job: Assignment, folder: str, search_path: str | None) -> str:
-    name = job["executable"]
+def _find(name: str, shipped: bool, folder: str, search_path: str | None) -> str:
     local = os.path.join(folder, name)
     if os.path.isfile(local):
         return local
-    if search_path is None and not job.get("shipped"):
+    if search_path is None and not shipped:
         return name
-    if search_path is None or "/" in name or job.get("shipped"):
+    if search_path is None or "/" in name or shipped:
         raise Verdict("failed", f"No such executable: {name}")
     folders = (os.path.join(folder, entry) for entry in search_path.split(os.pathsep))
     found = shutil.which(name, path=os.pathsep.join(folders))

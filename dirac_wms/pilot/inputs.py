@@ -36,7 +36,7 @@ class InputCache:
         name = entry["name"]
         try:
             with self._open(entry["sha256"], courier) as archive:
-                unpack(archive, Path(folder), limit_bytes)
+                unpack(archive, Path(folder), limit_bytes, check=courier.check, replace=False)
         except ArchiveError as error:
             raise Verdict("failed", f"The input {name} can't be unpacked: {error}") from None
         except WireError as error:

@@ -17,7 +17,7 @@ import threading
 import time
 from typing import Any
 
-from dirac_wms.pilot import folders, procfs
+from dirac_wms.pilot import filters, folders, procfs
 from dirac_wms.pilot.meter import Meter, Sample, measure_disk
 from dirac_wms.pilot.reach import adopt_orphans, prctl, signal_all
 
@@ -29,15 +29,18 @@ _KEPT_VARIABLES = ("PATH", "HOME", "USER", "LOGNAME")
 _DISK_WAIT_SECONDS = 0.05
 
 
-def main(own: str, script: str, fifo: str, step: str) -> None:
-    """It first says `step` on the prelude's FIFO, which fails if the pilot has gone."""
+def main(own: str, script: str, fifo: str, step: str, *logs: str) -> None:
+    """It first says `step` on the prelude's FIFO, which fails if the pilot has gone.
+
+    `logs` are the files that the pilot goes on writing to.
+    """
     with open(os.open(fifo, os.O_WRONLY | os.O_NONBLOCK), "w") as steps:
         steps.write(step)
     # The payload can then neither trace this process nor take its socket.
     prctl(_PR_SET_DUMPABLE, 0)
     adopt_orphans()
     for name in os.listdir(own):
-        _take_over(f"{own}/{name}", 0o700 if name == "tmp" else 0o755)
+        _take_over(f"{own}/{name}", 0o700 if name == "tmp" else 0o755, logs)
     status = _Keeper(own).run(script)
     _hand_back(own)
     if (code := os.waitstatus_to_exitcode(status)) < 0:
@@ -52,6 +55,7 @@ class _Keeper:
     def __init__(self, own: str) -> None:
         self._own = own
         self._meter = Meter()
+        self._filters = filters.Filters()
         self._disk = (0, 0.0)
         self._counting: threading.Thread | None = None
         self._heard = b""
@@ -65,21 +69,30 @@ class _Keeper:
         for number in (signal.SIGCHLD, signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
             signal.signal(number, lambda *_: None)
         leader, status, listening = self._spawn(script), None, [woken, _LINE]
+        ended_at = 0.0
         while True:
             try:
                 pid, ending = os.waitpid(-1, os.WNOHANG)
             except ChildProcessError:
                 return status or 0
-            status = ending if pid == leader else status
+            if pid == leader:
+                status, ended_at = ending, time.monotonic()
             if pid:
                 continue
-            if status is not None or _LINE not in listening:
+            patience = max(0.0, ended_at + filters.GRACE_SECONDS - time.monotonic()) if ended_at else 0.0
+            if _LINE not in listening or (ended_at and not patience):
                 signal_all(_members, signal.SIGKILL)
-            ready = select.select(listening, [], [])[0]
+            elif ended_at:
+                signal_all(self._leftovers, signal.SIGKILL)
+            ready = select.select(listening, [], [], patience or None)[0]
             if woken in ready:
                 os.read(woken, 65536)
             if _LINE in ready and not self._listen():
                 listening.remove(_LINE)
+
+    def _leftovers(self) -> list[int]:
+        spared = self._filters.among(members := _members())
+        return [pid for pid in members if pid not in spared]
 
     def _spawn(self, script: str) -> int:
         environment = {name: os.environ[name] for name in _KEPT_VARIABLES if name in os.environ}
@@ -139,22 +152,18 @@ def _members() -> list[int]:
     return procfs.with_descendants([os.getpid()])[1:]
 
 
-def _take_over(path: str, mode: int) -> None:
+def _take_over(path: str, mode: int, logs: tuple[str, ...]) -> None:
     """Puts this account's own copy in place of what the pilot staged, since only an owner may `chmod`."""
     status = os.lstat(path)
     if stat.S_ISDIR(status.st_mode):
         os.mkdir(new := _beside(path))
         os.chmod(new, 0o755)
         for name in os.listdir(path):
-            _take_over(f"{path}/{name}", mode)
+            _take_over(f"{path}/{name}", mode, logs)
             os.rename(f"{path}/{name}", f"{new}/{name}")
         os.rename(new, path)
-    elif stat.S_ISREG(status.st_mode) and status.st_size <= _LARGEST_COPY_BYTES and not _is_log(status):
+    elif stat.S_ISREG(status.st_mode) and status.st_size <= _LARGEST_COPY_BYTES and path not in logs:
         _copy_in_place(path, status, mode if status.st_mode & 0o100 else mode & 0o666)
-
-
-def _is_log(status: os.stat_result) -> bool:
-    return any(os.path.samestat(status, os.fstat(log)) for log in (1, 2))
 
 
 def _hand_back(own: str) -> None:

@@ -81,7 +81,7 @@ def _work(
     book = open_logbook()
     for folder in swept:
         logging.getLogger(__name__).info("Swept %s, which a killed pilot had left", folder)
-    _allow_descriptors(256 + 8 * (config.cores or available_cores()))
+    _allow_descriptors(256 + 12 * (config.cores or available_cores()))
     return Pilot(config, scratch, connect, Prepared(config, scratch), book).run()
 
 

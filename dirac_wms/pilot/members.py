@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import glob
 import os
 import tarfile
-from fnmatch import fnmatchcase
 
 from dirac_wms.pilot.workspace import Workspace
 from dirac_wms.wire.errors import ArchiveError
+from dirac_wms.wire.globs import depths_matched, is_glob
 
 
 class Members:
@@ -16,9 +15,8 @@ class Members:
 
     def __init__(self, patterns: list[str]) -> None:
         self.files: dict[str, str] = {}  # each file that was taken, and its name in the archive
-        self.comments: dict[str, str] = {}
         self._patterns = {pattern: _as_packed(pattern) for pattern in patterns}
-        self._unmatched = dict.fromkeys(pattern for pattern in patterns if glob.escape(pattern) == pattern)
+        self._unmatched = dict.fromkeys(pattern for pattern in patterns if not is_glob(pattern))
 
     @property
     def missing(self) -> list[str]:
@@ -29,19 +27,16 @@ class Members:
         target = self._target(name.split("/")) if self._patterns else name
         if target and not header.isdir() and self.files.setdefault(target, name) != name:
             raise ArchiveError(f"both {self.files[target]} and {name} would be {target}")
-        if target and "comment" in header.pax_headers:
-            self.comments[target] = header.pax_headers["comment"]
         return target
 
     def _target(self, parts: list[str]) -> str | None:
         """A folder that matches brings its content with it."""
-        target = None
-        for depth in range(1, len(parts) + 1):
-            for pattern, wanted in self._patterns.items():
-                if _matches(parts[:depth], wanted) or not wanted:
-                    self._unmatched.pop(pattern, None)
-                    target = target or "/".join(parts[depth - 1 :])
-        return target
+        depths: set[int] = set()
+        for pattern, steps in self._patterns.items():
+            if matched := {max(1, depth) for depth in depths_matched(steps, parts)}:
+                self._unmatched.pop(pattern, None)
+                depths |= matched
+        return "/".join(parts[min(depths) - 1 :]) if depths else None
 
 
 def _as_packed(pattern: str) -> list[str]:
@@ -49,13 +44,3 @@ def _as_packed(pattern: str) -> list[str]:
     if not Workspace.holds(name):
         return [os.path.basename(name)]
     return [] if name == "." else name.split("/")
-
-
-def _matches(parts: list[str], wanted: list[str]) -> bool:
-    if not wanted:
-        return not parts
-    if wanted[0] == "**":
-        return any(_matches(parts[skipped:], wanted[1:]) for skipped in range(len(parts) + 1))
-    if not parts or not (parts[0] == wanted[0] or fnmatchcase(parts[0], wanted[0])):
-        return False
-    return _matches(parts[1:], wanted[1:])

@@ -18,6 +18,7 @@ def describe(config: PilotConfig, scratch: str) -> Node:
     attributes: dict[str, Attribute] = {
         "Model": cpu.get("model name", os.uname().machine),
         "Platform": config.platform or platform(),
+        "System": f"{platform()}_{_c_library()}",
     }
     if re.fullmatch(r"\d+(\.\d*)?", cpu.get("cpu MHz", "")):
         attributes["CPU"] = round(float(cpu["cpu MHz"]))
@@ -44,6 +45,14 @@ def resources(
 def platform() -> str:
     system = os.uname()
     return f"{system.sysname}_{system.machine}"
+
+
+def _c_library() -> str:
+    """Such as glibc-2.17."""
+    try:
+        return (os.confstr("CS_GNU_LIBC_VERSION") or "other").replace(" ", "-")
+    except (OSError, ValueError):
+        return "other"
 
 
 def available_cores() -> int:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import base64
 import contextlib
 import fnmatch
+import io
 import os
 import tempfile
 from collections.abc import Iterator
@@ -62,7 +63,6 @@ class Harvest:
         self._limit_bytes = limit_bytes
         self._logs = set(workspace.log_names.values())
         self._leave_out = LeaveOut(self._logs)
-        self._comments: dict[str, str] = {}
 
     def gather(self, outputs: list[str], cargo: Cargo | None, succeeded: bool) -> Harvest:
         try:
@@ -80,7 +80,7 @@ class Harvest:
 
     def _seal(self, patterns: list[str]) -> None:
         """The pilot can read more than an isolated payload, so it sends only what is in its folders."""
-        cut, holds = set(self._workspace.seal()), self._workspace.holds
+        cut, holds = set(self._workspace.seal(self._courier.check)), self._workspace.holds
         wanted = list(map(os.path.normpath, patterns))
         if outside := [name for name, plain in zip(patterns, wanted) if plain in cut or not holds(name)]:
             message = f"An isolated job's output must be inside its folder, unlike {_listed(outside)}"
@@ -95,7 +95,7 @@ class Harvest:
     def _select(self, patterns: list[str], leave_out: LeaveOut) -> tuple[list[Entry], list[str]]:
         if self._workspace.own:
             patterns = list(filter(self._workspace.holds, patterns))
-        return select(patterns, self._workspace, leave_out)
+        return select(patterns, self._workspace, leave_out, self._courier.check)
 
     def _blame(self, verdict: Verdict) -> None:
         self.verdict = self.verdict or verdict
@@ -118,7 +118,8 @@ class Harvest:
 
     def _unload(self, outputs: list[str], cargo: Cargo, succeeded: bool) -> None:
         data = self._find_data(cargo)
-        self._comments = cargo.comments()
+        if summary := cargo.merge_summary():
+            self._send("summary", io.BytesIO(summary), len(summary))
         self._leave_out.groups.append(cargo.staged)
         if cargo.collects:
             self._leave_out.groups += [cargo.shipped, {name for _, name in data}]
@@ -127,6 +128,8 @@ class Harvest:
             entries = [(Path(folder), "")] if made else []
         else:
             entries = self._find(cargo.as_merged(outputs))
+        if succeeded:
+            entries = cargo.for_next_merge(entries, self._leave_out)
         if not cargo.keeps_output:
             self._send_outputs(entries)
             entries = []
@@ -182,14 +185,23 @@ class Harvest:
         return entries
 
     def _pack(self, entries: list[Entry], file: IO[bytes], limit_bytes: int) -> tuple[str, int]:
-        return pack(entries, file, limit_bytes, self._leave_out, self._courier.check, self._comments)
+        return pack(
+            entries, file, limit_bytes, self._leave_out, self._courier.check, metadata=True, skip_loops=True
+        )
 
     def _pack_what_fits(self, entries: list[Entry], file: IO[bytes]) -> tuple[str, int]:
         """The smallest entries first, so that one huge or faulty file doesn't cost all the others."""
         sized, left_out = [], []
         for entry in dict.fromkeys(entries):
             try:
-                sized.append((measure([entry], self._limit_bytes, self._leave_out), entry))
+                sized.append(
+                    (
+                        measure(
+                            [entry], self._limit_bytes, self._leave_out, self._courier.check, skip_loops=True
+                        ),
+                        entry,
+                    )
+                )
             except ArchiveTooLarge:
                 left_out.append(entry[1])
             except ArchiveError as error:

@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
 import logging
 import os
-import pwd
 import shlex
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
-from dirac_wms.pilot import command
+from dirac_wms.pilot import command, steps
 from dirac_wms.pilot.cargo import Cargo
 from dirac_wms.pilot.cgroups import Cgroup
 from dirac_wms.pilot.command import SHELL, Command
@@ -20,7 +18,7 @@ from dirac_wms.pilot.processes import Tree
 from dirac_wms.pilot.reach import Reach
 from dirac_wms.pilot.verdict import Verdict
 from dirac_wms.pilot.watchdog import DISK_FULL, Tower, Watchdog, make_cgroup
-from dirac_wms.wire.messages import Report
+from dirac_wms.wire.messages import Report, output_limit
 
 if TYPE_CHECKING:
     from dirac_wms.pilot.attempt import Attempt, Bench
@@ -68,9 +66,8 @@ class Payload:
             self.tree = self._launch(attempt, base, on_exit)
             patience = _IMAGE_SECONDS if job.get("container") else _PRELUDE_SECONDS
             self._patience = bench.loop.after(patience, lambda: self._check_prelude(patience, on_excess))
-        tower = Tower(
-            bench.loop, bench.supervisor.rounds, launcher.cgroups, bench.depot.terms.max_sandbox_bytes
-        )
+        limit_bytes = output_limit(job, bench.depot.terms.max_sandbox_bytes)
+        tower = Tower(bench.loop, bench.supervisor.rounds, launcher.cgroups, limit_bytes)
         self.watchdog = Watchdog(tower, job, self.tree, self._workspace, on_excess)
         if seconds := job.get("elapsed_warning_seconds", 0):
             self._alarms = [bench.loop.after(seconds, lambda: bench.supervisor.warn(self.tree))]
@@ -82,9 +79,7 @@ class Payload:
         """Writes to the site's audit log, or raises a Verdict."""
         if audit := self._bench.launcher.audit:
             uid = os.geteuid() if self._workspace.uid is None else self._workspace.uid
-            account = str(uid)
-            with contextlib.suppress(KeyError):
-                account = pwd.getpwuid(uid).pw_name
+            account = command.account_name(uid)
             self._audit(lambda: audit.write(event, self._job, account=account, pid=self.tree.leader, **facts))
 
     def finish(self) -> int:
@@ -119,6 +114,10 @@ class Payload:
         if self._prelude and self.exit_code is None:
             return self._bench.launcher.ways.failure(self._job, self._workspace, self._prelude.step)
         if self._cargo and (verdict := self._cargo.merge_failure()):
+            return verdict
+        if "steps" in self._job and (
+            verdict := steps.failure(self._job, self._workspace, self.exit_code or 0)
+        ):
             return verdict
         return Verdict.of_exit(os.waitstatus_to_exitcode(self.tree.status))
 

@@ -26,6 +26,17 @@ IMAGE_PATH = "$PATH"
 _NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 
 
+def _set_aside(file: str, job: Assignment) -> str:
+    """Shell text that keeps what earlier attempts wrote out of this one's result. `file` is quoted."""
+    return f"{{ [ ! -s {file} ] || command -p mv {file} {file}.before-attempt-{job['attempt']}; }}"
+
+
+def _mark(file: str, job: Assignment) -> str:
+    """Likewise, for a file that may hold other jobs' lines, of which none may be lost."""
+    note = f"[dirac-wms: job {job['job']} starts again here, so what it wrote above is void]"
+    return f"{{ [ ! -s {file} ] || printf '\\n%s\\n' '{note}' >>{file}; }}"
+
+
 class Prelude:
     def __init__(self, workspace: Workspace) -> None:
         self._folder = workspace.folder
@@ -99,16 +110,21 @@ class Prelude:
             if "/" in line.program:
                 # Nobody has mended its mode, as is done for a program that is shipped.
                 lines.append(f"[ -x {program} ] || exit")
-            lines += self._append(OUTPUT, 1, places["stdout"], f"{places['label']}.o{job['job']}")
-            lines += self._append(ERROR, 2, places["stderr"], f"{places['label']}.e{job['job']}")
+            lines += self._append(OUTPUT, 1, places["stdout"], f"{places['label']}.o{job['job']}", job)
+            lines += self._append(ERROR, 2, places["stderr"], f"{places['label']}.e{job['job']}", job)
         return [*lines, self._say(STARTED), f"exec {shlex.join(words)}"]
 
-    def _append(self, step: str, descriptor: int, path: str, name: str) -> list[str]:
+    def _append(self, step: str, descriptor: int, path: str, name: str, job: Assignment) -> list[str]:
         """Sends a stream to the end of `path`, or of the file `name` in it if it is a folder."""
         if not path:
             return []
         file, inside = shlex.quote(path), shlex.quote(f"{path}/{name}")
-        choice = f"if [ -d {file} ]; then exec {descriptor}>>{inside}; else exec {descriptor}>>{file}; fi"
+        in_folder, in_file = f"exec {descriptor}>>{inside}", f"exec {descriptor}>>{file}"
+        if (own := job["places"].get("rerun")) is not None:
+            in_folder = f"{_set_aside(inside, job)} && {in_folder}"
+            if descriptor == 1 or path != job["places"]["stdout"]:
+                in_file = f"{(_set_aside if path in own else _mark)(file, job)} && {in_file}"
+        choice = f"if [ -d {file} ]; then {in_folder}; else {in_file}; fi"
         return [self._say(step), f"{choice} || exit"]
 
     def _say(self, step: str) -> str:

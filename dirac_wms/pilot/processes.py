@@ -12,7 +12,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from dirac_wms.pilot import procfs
+from dirac_wms.pilot import filters, procfs
 from dirac_wms.pilot.cgroups import Cgroup
 from dirac_wms.pilot.command import MALFORMED, Command, as_script, interpreter
 from dirac_wms.pilot.loop import Loop, Timer
@@ -48,6 +48,8 @@ class Tree:
         self.largest_process_kb = 0
         self.orphans: set[int] = set()
         self.stopping = False
+        self.filters = filters.Filters()
+        self.grace: Timer | None = None  # for its filters, once its leader has ended
         self.suspended = False
         self.timer: Timer | None = None
         self._running_since: float | None = time.monotonic()
@@ -70,7 +72,7 @@ class Tree:
 class Supervisor:
     """The pilot adopts its payloads' orphans, so a process can't get away by detaching.
 
-    A tree ends when its leader has, and whatever that left behind has been killed.
+    A tree ends when its leader has, and whatever that left behind has ended or been killed.
     """
 
     def __init__(self, loop: Loop) -> None:
@@ -126,6 +128,8 @@ class Supervisor:
     def stop(self, tree: Tree, grace_seconds: float) -> None:
         """TERM for every process now, and KILL for those that are left after the grace period."""
         if tree.status is not None:
+            if tree in self._ending:
+                self._end_grace(tree)
             return
         if not tree.stopping:
             tree.stopping = True
@@ -190,7 +194,6 @@ class Supervisor:
         if tree and tree.status is None:
             tree.status = status
             tree.set_clock(running=False)
-            self._signal_group(tree)
             self._ending.append(tree)
             owners = [tree]
         if len(owners) == 1:
@@ -225,17 +228,36 @@ class Supervisor:
     def _kill_leftovers(self) -> None:
         """Each death hands us the victim's children and brings us back here, so none is missed."""
         doomed = [pid for pid, owners in self._suspects.items() if all(o.status is not None for o in owners)]
-        if doomed:
-            send_signal(procfs.with_descendants(doomed), signal.SIGKILL)
+        spared: set[int] = set()
         for tree in list(self._ending):
-            if any(tree in self._suspects[pid] for pid in doomed):
+            left = [pid for pid in doomed if tree in self._suspects[pid]]
+            if left and (kept := self._filters(tree, left)):
+                spared.update(kept)
+                continue
+            self._signal_group(tree)
+            if left:
                 self._kill(tree)
             else:
                 self._end(tree)
+        if doomed:
+            send_signal([pid for pid in procfs.with_descendants(doomed) if pid not in spared], signal.SIGKILL)
+
+    def _filters(self, tree: Tree, left: list[int]) -> set[int]:
+        """Those of its leftovers that may go on for now."""
+        found = set() if tree.stopping else tree.filters.among(procfs.with_descendants(left))
+        if found and not tree.grace:
+            tree.grace = self._loop.after(filters.GRACE_SECONDS, lambda: self._end_grace(tree))
+        return found
+
+    def _end_grace(self, tree: Tree) -> None:
+        tree.stopping = True
+        self._kill_leftovers()
 
     def _end(self, tree: Tree) -> None:
         if tree.timer:
             tree.timer.cancel()
+        if tree.grace:
+            tree.grace.cancel()
         if tree.status is None:
             tree.status = signal.SIGKILL
             tree.set_clock(running=False)

@@ -5,22 +5,26 @@ from __future__ import annotations
 import contextlib
 import os
 import stat
+from collections.abc import Callable
 
 from dirac_wms.pilot.folders import pinned, unlock
 from dirac_wms.wire.sandbox import MAX_DEPTH
 
 
-def seal(top: str, left: str, uid: int) -> list[str]:
+def seal(top: str, left: str, uid: int, check: Callable[[], object] = lambda: None) -> list[str]:
     """Rebuilds the folder `top` so that nothing in it leads elsewhere. Returns the links that did.
 
     Checking it in place would not do, since another job of the same account could change it after the
     check. So its files move into new folders of the pilot's, and the old ones end up at `left`.
-    `uid` is the payload's.
+    `uid` is the payload's. `check` is called often, and may raise to end the work.
     """
     os.rename(top, left)
     links: list[str] = []
-    _move(left, top, uid, links, MAX_DEPTH + 2)
-    targets = {link: os.path.realpath(link) if os.path.exists(link) else "" for link in links}
+    _move(left, top, uid, links, MAX_DEPTH + 2, check)
+    targets = {}
+    for link in links:
+        check()
+        targets[link] = os.path.realpath(link) if os.path.exists(link) else ""
     for link in links:
         os.unlink(link)
     # While there are no links, a path means what it says.
@@ -30,11 +34,14 @@ def seal(top: str, left: str, uid: int) -> list[str]:
     return [link for link, target in targets.items() if target and link not in kept]
 
 
-def _move(source: str, target: str, uid: int, links: list[str], depth: int) -> None:
+def _move(
+    source: str, target: str, uid: int, links: list[str], depth: int, check: Callable[[], object]
+) -> None:
     os.mkdir(target, 0o700)
     with pinned(source) as here:
         unlock(here)
         for name in os.listdir(here):
+            check()
             old, new = f"{here}/{name}", f"{target}/{name}"
             # What can't be moved is missed later, by name, if it is an output.
             with contextlib.suppress(PermissionError, FileNotFoundError, NotADirectoryError):
@@ -43,7 +50,7 @@ def _move(source: str, target: str, uid: int, links: list[str], depth: int) -> N
                 if not stat.S_ISDIR(os.lstat(old).st_mode):
                     _move_file(old, new, uid, links)
                 elif depth:
-                    _move(old, new, uid, links, depth - 1)
+                    _move(old, new, uid, links, depth - 1, check)
 
 
 def _move_file(old: str, new: str, uid: int, links: list[str]) -> None:

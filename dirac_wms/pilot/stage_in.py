@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import filecmp
 import os
 from pathlib import Path
 
@@ -14,6 +15,7 @@ from dirac_wms.pilot.members import Members
 from dirac_wms.pilot.verdict import Verdict
 from dirac_wms.pilot.workspace import Workspace
 from dirac_wms.wire.errors import ArchiveError
+from dirac_wms.wire.globs import depths_matched
 from dirac_wms.wire.sandbox import UNLIMITED, name_parts, unpack
 from dirac_wms.wire.staging import Fault, StagedInput
 
@@ -41,16 +43,18 @@ class StageIn:
         listing.flush()
 
     def _install(self, item: StagedInput, listing: Listing) -> None:
+        earlier = listing.begin(item)
         try:
-            path = "/".join(name_parts(item["path"]))
+            steps = name_parts(item["path"])
+            path = "/".join(steps)
+            # A merge's input job has the folder `inputs/N`.
+            folder = path if item.get("archive") else "/".join(steps[:2] if "part" in item else ())
             if item.get("archive"):
-                folder, names = path, self._unpack(item, path)
+                names = self._unpack(item, folder)
+            elif any(self._is_same_file(item, folder, name) for name in earlier):
+                return
             else:
-                folder, _, name = path.rpartition("/")
-                names = {name: ""}
-                # Nothing has run in the folder yet, so there is no link to follow.
-                os.makedirs(self._workspace.path(folder), exist_ok=True)
-                os.replace(self._arrival, self._workspace.path(path))
+                names = [self._place(item, folder, os.path.relpath(path, folder or "."))]
         except ArchiveError as error:
             raise Verdict("failed", f"Can't put {item['name']} in the job's folder: {error}") from None
         except (FileExistsError, NotADirectoryError, IsADirectoryError):
@@ -63,12 +67,50 @@ class StageIn:
                 self._given.add(os.path.join(folder, name))
         listing.add(item, folder, names)
 
-    def _unpack(self, item: StagedInput, folder: str) -> dict[str, str]:
-        """The files' names, sorted, each with its comment."""
+    def _is_same_file(self, item: StagedInput, folder: str, name: str) -> bool:
+        """Whether a subjob named this file in both its OutputSandbox and its OutputData."""
+        if os.path.basename(name) != os.path.basename(item["path"]):
+            return False
+        steps = name.split("/")
+        is_named = any(
+            entry == name or len(steps) in depths_matched(entry.split("/"), steps)
+            for entry in item["made_as"]
+        )
+        return is_named and filecmp.cmp(
+            self._arrival, self._workspace.path(f"{folder}/{name}"), shallow=False
+        )
+
+    def _place(self, item: StagedInput, folder: str, name: str) -> str:
+        """Returns the name that it has in `folder`."""
+        if "made_as" in item and os.path.lexists(self._workspace.path(f"{folder}/{name}")):
+            name = f"data/{name}"
+        target = self._workspace.path(os.path.join(folder, name))
+        # An unpacked tar file may have brought links.
+        if os.path.realpath(target) != os.path.join(os.path.realpath(self._workspace.folder), folder, name):
+            raise FileExistsError
+        if (
+            "part" not in item
+            and os.path.exists(target)
+            and not filecmp.cmp(self._arrival, target, shallow=False)
+        ):
+            raise FileExistsError
+        os.makedirs(os.path.dirname(target), exist_ok=True)
+        os.replace(self._arrival, target)
+        return name
+
+    def _unpack(self, item: StagedInput, folder: str) -> list[str]:
+        """The files' names, sorted."""
         members = Members(item.get("members", []))
         with open(self._arrival, "rb") as file:
             os.unlink(self._arrival)
-            unpack(file, Path(self._workspace.path(folder)), UNLIMITED, members.choose, self._courier.check)
+            unpack(
+                file,
+                Path(self._workspace.path(folder)),
+                UNLIMITED,
+                members.choose,
+                self._courier.check,
+                replace=False,
+            )
         if members.missing:
             raise ArchiveError(f"it holds no {', '.join(members.missing)}")
-        return {name: members.comments.get(name, "") for name in sorted(members.files)}
+        return sorted(members.files)

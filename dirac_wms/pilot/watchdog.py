@@ -36,6 +36,8 @@ _FLOOD_FACTOR = 4
 _SMALLEST_FLOOD_BYTES = 16 * MB
 # On a full disk, a payload that holds this share of it is stopped so that the others can go on.
 _HOG_SHARE = 0.1
+# For so long a payload waits for room for its log.
+_LOG_PATIENCE_SECONDS = 60.0
 
 
 class Tower(NamedTuple):
@@ -126,7 +128,7 @@ class Watchdog:
         for kind, what, used, limit, unit in limits:
             if limit and used > limit:
                 return Verdict("failed", f"Exceeded the {what} limit of {limit} {unit}", kind)
-        return self._flood()
+        return self._flood() or self._workspace.log_fault(_LOG_PATIENCE_SECONDS)
 
     def look(self) -> Callable[[], object]:
         tree = self._tree

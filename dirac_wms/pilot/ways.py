@@ -16,6 +16,7 @@ from dirac_wms.pilot.bubblewrap import Bubblewrap
 from dirac_wms.pilot.command import DEFAULT_PATH, SHELL, Command
 from dirac_wms.pilot.confinement import Confinement
 from dirac_wms.pilot.container import Apptainer
+from dirac_wms.pilot.filters import NAMESPACE_INIT
 from dirac_wms.pilot.guardian import clear
 from dirac_wms.pilot.prelude import Prelude
 from dirac_wms.pilot.procfs import MARKER
@@ -96,7 +97,11 @@ class Ways:
             if in_image:
                 base = setting.environment
                 proxies = {name: base[name] for name in base if name.lower().endswith("_proxy")}
-                script = steps.contain(script, self.container_words(job, workspace, setting), proxies)
+                # `contain` adds a shell and the script.
+                init = [SHELL, "-c", NAMESPACE_INIT]
+                script = steps.contain(
+                    script, [*self.container_words(job, workspace, setting), *init], proxies
+                )
             words, reach = self._isolate(job, workspace, setting.folders, script, steps)
             if workspace.uid is None:
                 stdin = os.open(os.devnull, os.O_RDONLY)
@@ -199,13 +204,17 @@ class Ways:
             return bubblewrap.words(workspace, shared, bool(job.get("gpus")), script), Reach(helpers=2)
         # What has been made since the hand-over.
         sudo.open_up(workspace.temporary, 7)
-        for name in workspace.log_names.values():
-            os.chmod(workspace.path(name), 0o666)
-            while name := os.path.dirname(name):
-                os.chmod(workspace.path(name), 0o777)
+        logs = [path for path in workspace.log_paths.values() if path.startswith(f"{workspace.folder}/")]
+        for path in logs:
+            os.chmod(path, 0o666)
+            while (path := os.path.dirname(path)) != workspace.folder:
+                os.chmod(path, 0o777)
+        for stream in workspace.open_logs():
+            # Or the account could not open /dev/stderr.
+            os.chmod(stream, 0o666)
         for folder in set(shared) - self._opened:
             self._open_to_all(folder)
-        arguments = (workspace.own, script, steps.fifo, prelude.FILES)
+        arguments = (workspace.own, script, steps.fifo, prelude.FILES, *logs)
         return sudo.keeper_words(workspace.uid, self._zipapp, *arguments), Reach()
 
     def _uid_of(self, owner: str) -> int:

@@ -5,15 +5,19 @@ from __future__ import annotations
 import contextlib
 import errno
 import os
-from collections.abc import Callable, Sequence
+import shutil
+import time
+from collections.abc import Callable, Container, Sequence
 
 from dirac_wms.pilot import folders
+from dirac_wms.pilot.given import Given
+from dirac_wms.pilot.job_logs import Barrier, Log
+from dirac_wms.pilot.log_mentions import used_as_files
 from dirac_wms.pilot.scratch import Scratch
 from dirac_wms.pilot.seal import is_borrowed, seal
 from dirac_wms.pilot.verdict import Verdict
 from dirac_wms.wire.messages import Assignment, FileKind
 
-_LOG_FLAGS = os.O_RDWR | os.O_CREAT | os.O_TRUNC | os.O_APPEND
 _READ_FLAGS = os.O_RDONLY | os.O_NONBLOCK
 _NODE_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.EIO, errno.EROFS, errno.EMFILE, errno.ENFILE)
 
@@ -26,6 +30,7 @@ class Workspace:
 
     def __init__(self, scratch: Scratch, job: Assignment) -> None:
         self._scratch = scratch
+        self._job = job
         self.root = self.folder = f"{scratch.path}/{job['job']}.{job['attempt']}"
         self.temporary = f"{self.root}.tmp"
         self.own = f"{self.root}/own" if job.get("isolate") else ""
@@ -41,8 +46,27 @@ class Workspace:
         stderr = self._log_name(job.get("stderr"), "std.err")
         if stderr != self.log_names["stdout"]:
             self.log_names["stderr"] = stderr
-        # They stay open, so that a payload that deletes its logs doesn't lose them.
-        self.logs: dict[FileKind, int] = {}
+        self._logs: dict[FileKind, Log] = {}
+        self._has_barrier = False
+        self._barrier: Barrier | None = None
+        self.began_ns = time.time_ns()
+        self._inputs = Given(self.folder, self.began_ns)
+
+    @property
+    def logs(self) -> dict[FileKind, int]:
+        """Descriptors of the logs' files, which hold all that has been written so far."""
+        for log in self._logs.values():
+            log.catch_up()
+        return {kind: log.file for kind, log in self._logs.items()}
+
+    @property
+    def log_paths(self) -> dict[FileKind, str]:
+        return {kind: log.path for kind, log in self._logs.items()}
+
+    @property
+    def not_for_globs(self) -> Container[str]:
+        """A merge would take an input that came back from each subjob for that many results."""
+        return self._inputs if self._job.get("merged") else ()
 
     @property
     def staging(self) -> str:
@@ -61,6 +85,13 @@ class Workspace:
         else:
             self._scratch.make(self.folder)
             self._scratch.make(self.temporary)
+
+    def note_inputs(self) -> None:
+        """Once all are in, so that they can be told from what the payload makes. It blocks."""
+        # A merge may have a million, and keeps track of them itself.
+        if "merge" not in self._job:
+            self._inputs.add_everything()
+            self._inputs.seal()
 
     def post(self) -> str:
         """A folder of the pilot's that this payload can read. If it is isolated, no other can."""
@@ -92,15 +123,21 @@ class Workspace:
             raise PermissionError(errno.EACCES, os.strerror(errno.EACCES))
         return descriptor
 
-    def seal(self) -> list[str]:
+    def seal(self, check: Callable[[], object] = lambda: None) -> list[str]:
         """After this the pilot may read and write in the folders. Returns the names of links that it cut."""
         if not self.own:
             return []
-        cut = seal(self.own, f"{self.root}/left", os.geteuid() if self.uid is None else self.uid)
+        cut = seal(self.own, f"{self.root}/left", os.geteuid() if self.uid is None else self.uid, check)
         return [os.path.relpath(link, self.folder) for link in cut]
 
     def path(self, name: str) -> str:
-        return os.path.join(self.folder, name)
+        return name if name.startswith("/") else f"{self.folder}/{name}"
+
+    def final_path(self, name: str) -> str:
+        """As `path`, but a log's name leads to the log even where an input has that name."""
+        plain = os.path.normpath(name)
+        paths = (log.path for kind, log in self._logs.items() if self.log_names[kind] == plain)
+        return next(paths, self.path(name))
 
     @staticmethod
     def holds(name: str) -> bool:
@@ -117,35 +154,55 @@ class Workspace:
         return descriptor
 
     def open_logs(self) -> tuple[int, int]:
-        """The descriptors of standard output and error, which may be one."""
-        for kind, name in () if self.logs else self.log_names.items():
-            try:
-                if "/" in name:
-                    os.makedirs(os.path.dirname(self.path(name)), exist_ok=True)
-                self.logs[kind] = os.open(self.path(name), _LOG_FLAGS, 0o666)
-            except OSError as error:
-                raise _blame(error, f"The log {name} can't be made") from None
-        return self.logs["stdout"], self.logs.get("stderr", self.logs["stdout"])
+        """The descriptors for a payload's standard output and error, which may be one. They stay ours."""
+        if not self._logs:
+            as_files = used_as_files(self._job, self.folder, self.log_names)
+            for kind, name in self.log_names.items():
+                try:
+                    log = self._logs[kind] = self._make_log(kind, name)
+                    if kind not in as_files or log.path != self.path(name):
+                        log.open_pipe(f"{self.root}/.dirac-wms.{kind}")
+                except OSError as error:
+                    raise _blame(error, f"The log {name} can't be made") from None
+            if self._has_barrier:
+                self._barrier = Barrier(self.post(), list(self._logs.values()))
+        return self._logs["stdout"].stream, self._logs.get("stderr", self._logs["stdout"]).stream
+
+    def await_logs(self) -> str:
+        """A shell command that waits until the logs' files are up to date. Ask before they are opened."""
+        self._has_barrier = True
+        return Barrier.shell_line(self.post())
+
+    def log_fault(self, patience_seconds: float = 0.0) -> Verdict | None:
+        """Why a log has been unable to take what the payload wrote, for at least that long."""
+        for kind, log in self._logs.items():
+            if (error := log.fault) and time.monotonic() - log.fault_since >= patience_seconds:
+                return _blame(error, f"The log {self.log_names[kind]} can't be written")
+        return None
 
     def settle_logs(self) -> dict[FileKind, int]:
-        """Their sizes. A file that the payload put in a log's place, as `sed -i` does, becomes that log."""
+        """Their sizes, once the payload has ended."""
+        self._close_pipes()
         sizes = {}
-        for kind, descriptor in self.logs.items():
-            status = os.fstat(descriptor)
-            if not status.st_nlink:
-                with contextlib.suppress(OSError):
-                    other = self.open_left(self.path(self.log_names[kind]))
-                    status = os.fstat(other)
-                    os.dup2(other, descriptor, inheritable=False)
-                    os.close(other)
+        for kind, log in self._logs.items():
+            name, status = self.log_names[kind], os.fstat(log.file)
+            with contextlib.suppress(OSError):
+                if log.path == self.path(name):
+                    is_replaced = not os.path.samestat(status, os.lstat(log.path))
+                else:
+                    is_replaced = not status.st_size and self._inputs.has_changed(name)
+                if is_replaced:
+                    self._adopt(kind, log)
+                    status = os.fstat(log.file)
             sizes[kind] = status.st_size
         return sizes
 
     def vacate(self) -> list[str]:
         """Does the quick part of cleaning up, and returns the folders that are left to remove."""
-        logs, self.logs = self.logs, {}
-        for kind, descriptor in logs.items():
-            os.close(descriptor)
+        self._close_pipes()
+        logs, self._logs = self._logs, {}
+        for kind, log in logs.items():
+            os.close(log.file)
             name = self.log_names[kind]
             # Deeper down, the payload may have put a link to somewhere else on the way.
             if "/" not in name and not self.own:
@@ -156,8 +213,48 @@ class Workspace:
         left = [folder for folder in (self.temporary, self.folder) if not self._scratch.take_back(folder)]
         return [*left, self._post] if self._post else left
 
+    def _close_pipes(self) -> None:
+        if self._barrier:
+            self._barrier.close()
+            self._barrier = None
+        for log in self._logs.values():
+            log.close_pipe()
+
     def _log_name(self, name: str | None, default: str) -> str:
-        return os.path.normpath(name) if name and self.holds(name) else default
+        """As `output` will call it: one from outside the folder goes by its base name."""
+        if not name or name == default:
+            return default
+        name = os.path.normpath(name)
+        name = name if self.holds(name) else os.path.basename(name)
+        return default if name in ("", ".", "..") else name
+
+    def _make_log(self, kind: FileKind, name: str) -> Log:
+        """An input that is in its way stays as it is, and the log is kept outside the folder."""
+        try:
+            if "/" in name:
+                os.makedirs(os.path.dirname(self.path(name)), exist_ok=True)
+            return Log(self.path(name))
+        except (FileExistsError, NotADirectoryError):
+            return Log(f"{self.post()}/{kind}")
+
+    def _adopt(self, kind: FileKind, log: Log) -> None:
+        """A file that the payload put in a log's place, as `sed -i` does, goes before what it wrote later."""
+        with open(self.open_left(self.path(self.log_names[kind])), "rb") as other:
+            if log.unlinked_at is None:
+                os.dup2(other.fileno(), log.file, inheritable=False)
+                log.path = self.path(self.log_names[kind])
+                return
+            try:
+                with open(path := f"{self.post()}/{kind}.joined", "x+b") as joined:
+                    shutil.copyfileobj(other, joined)
+                    with open(log.file, "rb", closefd=False) as later:
+                        later.seek(log.unlinked_at)
+                        shutil.copyfileobj(later, joined)
+                    joined.flush()
+                    os.dup2(joined.fileno(), log.file, inheritable=False)
+                log.path = path
+            except OSError as error:
+                log.fault = error
 
 
 def _blame(error: OSError, what: str) -> Verdict:

@@ -9,6 +9,7 @@ from dirac_wms.core.identity import Caller
 from dirac_wms.core.limits import JOB_FILES
 from dirac_wms.core.settings import unknown_name
 from dirac_wms.core.spec import Needs, Payload
+from dirac_wms.services.data.naming import Namer
 from dirac_wms.services.resources import CeShape
 from dirac_wms.services.stores import Stores
 
@@ -19,42 +20,33 @@ KnownCes = Sequence[tuple[str, CeShape]]
 
 def check_data(caller: Caller, description: jdl.Description, stores: Stores) -> None:
     """It looks at every node, but only at the ends of a sequence. A wrong subjob between them fails alone."""
-    count = description.count or 1
+    count, namer = description.count or 1, Namer(caller.owner, caller.group, 1, description)
     is_split = description.kind == "files"
     if is_split and not description.file_split.input_data:
         raise BadInput("a job that is split by files needs InputData: name the files, or a pattern")
     for name in description.file_split.input_data if is_split else ():
-        logical_names.clean(name, patterns=True)
+        logical_names.clean_new(name, patterns=True)
     for index in range(count) if description.node_names else {0, count - 1}:
-        _check_payload(caller, description.payload(index, 1, [] if is_split else None), stores)
+        _check_payload(namer, description.payload(index, 1, [] if is_split else None), stores)
     if description.merge:
-        _check_payload(caller, description.merge_payload(1), stores)
+        _check_payload(namer, description.merge_payload(1), stores)
 
 
-def _check_payload(caller: Caller, payload: Payload, stores: Stores) -> None:
+def _check_payload(namer: Namer, payload: Payload, stores: Stores) -> None:
     if len(payload.input_data) > JOB_FILES:
         raise TooLarge(f"one job may read at most {JOB_FILES:,} files: split it with FilesPerJob")
     for name in payload.input_data:
-        logical_names.clean(name, patterns=True)
+        logical_names.clean_new(name, patterns=True)
     for entry in payload.remote_inputs:
         if logical_names.is_logical(entry):
-            logical_names.clean(entry)
+            logical_names.clean_new(entry)
         elif not entry.startswith(_URL_SCHEMES):
             raise BadInput(
                 f"InputSandbox names {entry[:200]!r}, but only LFN:, {', '.join(_URL_SCHEMES)} can be fetched"
             )
-    if not payload.output_data:
-        return
-    stores.for_output(payload.output_se)
-    names = [entry for entry in payload.output_data if logical_names.is_logical(entry)]
-    if payload.output_path:
-        names.append(
-            f"{payload.output_path}/x"
-            if payload.output_path.startswith("/")
-            else f"{logical_names.home(caller.group, caller.owner)}/{payload.output_path}/x"
-        )
-    for name in names:
-        logical_names.require_writable(logical_names.clean(name), caller.owner)
+    if payload.output_data:
+        stores.for_output(payload.output_se)
+        namer.names(1, 0, payload)
 
 
 def _allowed(needs: Needs, known: KnownCes) -> list[CeShape]:

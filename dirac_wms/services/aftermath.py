@@ -1,11 +1,14 @@
 """What the end of an attempt says about its job's limits and about its node."""
 
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
 from dirac_wms.core.learning import GROWING
-from dirac_wms.core.retry import Outcome
+from dirac_wms.core.retry import Outcome, Spent, after_attempt
+from dirac_wms.core.spec import Retries
+from dirac_wms.core.states import State
 from dirac_wms.db.database import KEYS
 from dirac_wms.db.policy_tables import quarantines, strikes
 from dirac_wms.services.attempts import note_size
@@ -17,6 +20,7 @@ from dirac_wms.services.queues import GridQueues
 from dirac_wms.services.resources import Resource, account_name
 from dirac_wms.services.rules import announce
 from dirac_wms.services.settings import ServerSettings
+from dirac_wms.services.sorting import other_nodes
 
 _LONGEST_QUARANTINE_SECONDS = 24 * 3600
 # Bad jobs that have nowhere else to go are first in line at each probe, and would keep their node closed.
@@ -28,6 +32,12 @@ _FAILED_THERE = sa.select(strikes.c.number).where(
 )
 _BLAMABLE = (Outcome.FAILED, Outcome.LOST, Outcome.UNFIT)
 _STRUCK_JOBS = sa.select(strikes.c.job_id).where(strikes.c.node.in_(KEYS))
+_FAILING = sa.select(strikes.c.node).where(strikes.c.node.in_(KEYS)).distinct()
+_ANOTHER_FAILED = (
+    sa.select(strikes.c.job_id)
+    .where(strikes.c.node == sa.bindparam("at"), strikes.c.job_id != sa.bindparam("job"))
+    .limit(1)
+)
 _RELEASE = quarantines.delete().where(quarantines.c.node.in_(KEYS))
 _PARDON = strikes.delete().where(strikes.c.job_id.in_(KEYS))
 
@@ -85,11 +95,27 @@ class Review:
             if is_late_probe and tx.row(_FAILED_THERE, job=job.id, at=suspect):
                 return outcome, message
             counted, message = Outcome.UNFIT, f"On a quarantined node: {message}"
+        elif _would_end(job, outcome) and self._deserves_another_node(job, sender.node):
+            job.lessons = replace(job.lessons, spared_attempt=job.attempts)
+            counted, message = Outcome.UNFIT, f"On a node that failed the job before it too: {message}"
         is_free = counted is Outcome.UNFIT
         self._strikes.append(
             (job.id, job.attempts, suspect, outcome.value, message, seconds, tx.now, is_free)
         )
         return counted, message
+
+    def _deserves_another_node(self, job: Job, node: str) -> bool:
+        """Once, if its node has been failing other jobs, and one that fails nothing could run it."""
+        tx, sound = self._ledger.tx, {name for name, _ in self._sound}
+        if job.lessons.spared_attempt or node in sound:
+            return False
+        just_failed = {row[2] for row in self._strikes}
+        if node not in just_failed and not tx.row(_ANOTHER_FAILED, at=node, job=job.id):
+            return False
+        queue = self._queues.load(tx, [job.queue_id])[job.queue_id]
+        others = set(other_nodes(tx, self._match, queue, node))
+        failing = just_failed | {row.node for row in tx.rows_in(_FAILING, sorted(others))}
+        return bool(others - (failing - sound))
 
     def _may_be_its_owners_trouble(self, job: Job, sender: Resource) -> bool:
         """One locked account, or a broken Apptainer, must not close the node to everybody."""
@@ -121,3 +147,8 @@ class Review:
             tx.execute(
                 quarantines.update().where(quarantines.c.node == node), probes=probes, probe_at=tx.now + pause
             )
+
+
+def _would_end(job: Job, outcome: Outcome) -> bool:
+    spent, budget = Spent(job.failures, job.losses), Retries(job.max_failures, job.max_losses)
+    return after_attempt(outcome, spent, budget).state is State.FAILED

@@ -5,12 +5,13 @@ from pathlib import PurePosixPath
 from typing import NamedTuple
 
 from dirac_wms import jdl
-from dirac_wms.core.spec import Payload
+from dirac_wms.core import spec
+from dirac_wms.core.spec import JOB_INFO, Payload
 from dirac_wms.services.descriptions import Descriptions, Submission
 from dirac_wms.services.jobs import Job
 from dirac_wms.services.queues import Queue
 from dirac_wms.services.resources import Resource
-from dirac_wms.wire.messages import Assignment, Input
+from dirac_wms.wire.messages import Assignment, Input, Step
 from dirac_wms.wire.shared import Places
 
 
@@ -22,13 +23,11 @@ class Lease(NamedTuple):
 
 
 def job_inputs(submission: Submission, payload: Payload) -> list[Input]:
-    """The archives that one job needs. Its Executable is among them if it was shipped."""
+    """The archives that one job needs. Its programs are among them if they were shipped."""
     archives = submission.stored.inputs
     if not archives:
         return []
-    keys = {
-        name: jdl.input_key(payload.folder, name) for name in (*payload.input_sandbox, payload.executable)
-    }
+    keys = {name: jdl.input_key(payload.folder, name) for name in payload.local_names}
     return [{"name": name, "sha256": archives[key]} for name, key in keys.items() if key in archives]
 
 
@@ -39,14 +38,16 @@ def _stays_at_the_site(job: Job, submission: Submission, queue: Queue, resource:
     return is_bound and is_merged and resource is not None and bool(resource.storage)
 
 
-def _places(job: Job, name: str, payload: Payload, resource: Resource | None) -> Places:
+def _places(
+    job: Job, name: str, submission: Submission, payload: Payload, resource: Resource | None
+) -> Places:
     declared = [each["name"] for each in resource.shape.file_systems] if resource else []
     folder = payload.working_directory
     stdin, stdout, stderr = (
         path and posixpath.join(folder or "/", path)
         for path in (payload.stdin_path, payload.stdout_path, payload.stderr_path)
     )
-    return {
+    places: Places = {
         # A server that ignores placement has matched it to whatever there is.
         "file_system": name if name in declared or not declared else declared[0],
         "folder": folder,
@@ -55,6 +56,39 @@ def _places(job: Job, name: str, payload: Payload, resource: Resource | None) ->
         "stderr": stderr,
         "label": job.name.replace("/", "_")[:50] or PurePosixPath(payload.executable).name[:50],
     }
+    lessons = job.lessons
+    if job.failures or job.losses or lessons.vacated_at or lessons.image_kb or lessons.spared_attempt:
+        fields = {} if submission.stored.stand_in else submission.description.fields(job.position)
+        own = {key for key, source in fields.items() if any(slot.distinct for slot in source.slots)}
+        paths = {"StdOutputPath": stdout, "StdErrorPath": stderr}
+        places["rerun"] = [path for key, path in paths.items() if key in own]
+    return places
+
+
+def _program(written: str, inputs: list[Input]) -> tuple[str, bool]:
+    """Its name on the worker, and whether it was shipped."""
+    shipped = any(item["name"] == written for item in inputs)
+    return PurePosixPath(written).name if shipped else written, shipped
+
+
+def _step(step: spec.Step, inputs: list[Input]) -> Step:
+    executable, shipped = _program(step.executable, inputs)
+    return {
+        "name": step.name,
+        "executable": executable,
+        "shipped": shipped,
+        "arguments": list(step.arguments),
+        "shell_arguments": step.shell_arguments,
+    }
+
+
+def _job_info(job: Job, submission: Submission) -> str:
+    given = {"JobID": job.id, "Owner": job.owner, "OwnerGroup": job.owner_group}
+    lines = (
+        f"/Job/{name} = {', '.join(map(str, value)) if isinstance(value, list) else value}\n"
+        for name, value in (submission.description.attributes(job.position) | given).items()
+    )
+    return "".join(lines).replace("%j", str(job.id))
 
 
 def assignment(
@@ -71,12 +105,12 @@ def assignment(
             "DIRAC_WMS_EVENTS": str(payload.events),
         }
     inputs = job_inputs(submission, payload)
-    shipped = any(item["name"] == payload.executable for item in inputs)
+    executable, shipped = _program(payload.executable, inputs)
     made: Assignment = {
         "job": job.id,
         "attempt": lease.number,
         "key": lease.secret,
-        "executable": PurePosixPath(payload.executable).name if shipped else payload.executable,
+        "executable": executable,
         "shipped": shipped,
         "arguments": list(payload.arguments),
         "shell_arguments": payload.shell_arguments,
@@ -101,7 +135,19 @@ def assignment(
         made["elapsed_limit_seconds"] = payload.elapsed_limit_seconds
         made["elapsed_warning_seconds"] = payload.elapsed_warning_seconds
         if needs.file_system:
-            made["places"] = _places(job, needs.file_system, payload, resource)
+            made["places"] = _places(job, needs.file_system, submission, payload, resource)
+    if payload.steps:
+        made["steps"] = [_step(step, inputs) for step in payload.steps]
+    if payload.unpack:
+        made["unpack"] = list(payload.unpack)
+    if name := payload.input_list:
+        written = payload.input_list_format
+        made["input_list"] = {
+            "name": name,
+            "xml": written == "xml-single" if written else name.endswith(".xml"),
+        }
+    if JOB_INFO in payload.output_sandbox and not job.is_merge:
+        made["job_info"] = _job_info(job, submission)
     if payload.container:
         made["container"] = payload.container
     if payload.credential:
@@ -119,9 +165,10 @@ def assignment(
         made["node_groups"] = [
             {"type": g.type, "nodes": g.nodes, "processes": g.processes} for g in needs.node_groups
         ]
+    if job.parent_id and not job.is_merge and submission.description.merge is not None:
+        made["merged"] = True
     if job.is_merge:
-        collect = not submission.description.names_merge_outputs
-        made["merge"] = {"recipe": "" if payload.executable else descriptions.recipe(job), "collect": collect}
+        made["merge"] = descriptions.merge_order(job, payload)
     if submission.stored.stand_in:
         submission.stored.stand_in.amend(made)
     return made

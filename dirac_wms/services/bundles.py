@@ -6,7 +6,7 @@ import time
 from collections.abc import Generator, Iterator
 from functools import partial
 from pathlib import PurePosixPath
-from typing import IO, NamedTuple
+from typing import IO, Any, NamedTuple
 
 from dirac_wms.core.errors import NotFound, WmsError
 from dirac_wms.core.identity import Caller
@@ -36,6 +36,7 @@ class Bundle:
         self._wms = wms
         self._caller = caller
         self._time = time.time()
+        self.sent: list[dict[str, Any]] = []  # what `output` has given so far, for `markFetched`
 
     def output(self, job_id: int, subjobs: bool) -> Generator[bytes, None, None]:
         return compressed(self._entries(Selection.parse(self._caller, [job_id]), subjobs))
@@ -84,6 +85,9 @@ class Bundle:
             page = self._wms.outputs.records(selection, subjobs, after)
             for record in page.items:
                 yield from self._job(record)
+                if record["Files"]:
+                    kinds = [file["kind"] for file in record["Files"]]
+                    self.sent.append({"JobID": record["JobID"], "Attempt": record["Attempt"], "Kinds": kinds})
             if not (after := page.next):
                 return
 
@@ -100,10 +104,8 @@ class Bundle:
                     if header.isdir():
                         yield folder_entry(f"{folder}/{name}", self._time)
                     else:
-                        executable = bool(header.mode & 0o111)
-                        yield from file_entry(
-                            f"{folder}/{name}", header.size, content, executable, self._time
-                        )
+                        executable, made = bool(header.mode & 0o111), header.mtime or self._time
+                        yield from file_entry(f"{folder}/{name}", header.size, content, executable, made)
         for name, file in logs.items():
             with self._open(record, file) as log:
                 yield from file_entry(f"{folder}/{name}", file["size"], log, time=self._time)

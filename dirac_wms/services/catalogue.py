@@ -1,27 +1,29 @@
 """The file catalogue, as users work with it."""
 
-from collections.abc import Generator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from itertools import islice
-from typing import TypedDict
+from typing import TypedDict, TypeVar
 
 import sqlalchemy as sa
 
 from dirac_wms.core import logical_names
 from dirac_wms.core.errors import BadInput, Conflict, NotFound, NotPermitted, Unavailable
 from dirac_wms.core.identity import Caller
-from dirac_wms.db.database import KEYS, Transaction, chunks
+from dirac_wms.db.database import KEYS, Transaction
 from dirac_wms.db.tables import copies
 from dirac_wms.services import replicas
 from dirac_wms.services.copier import want_copies
+from dirac_wms.services.data import claims, uploads
 from dirac_wms.services.ledger import JobDb, Ledger
 from dirac_wms.services.records import iso_time
-from dirac_wms.services.replicas import DataFile, Health
+from dirac_wms.services.replicas import Arrival, DataFile, Health
 from dirac_wms.services.stores import Stores, checksum, read_through
 from dirac_wms.storage.element import SERVER
 from dirac_wms.storage.sandboxes import Upload
 
+T = TypeVar("T")
+
 _FILES_A_PAGE = 1000
-_FILES_A_TRANSACTION = 100
 _COPIES = sa.select(copies).where(copies.c.file_id.in_(KEYS)).order_by(copies.c.element)
 
 
@@ -53,20 +55,55 @@ class Catalogue:
         self._db = db
         self._stores = stores
 
-    def check_put(self, caller: Caller, name: str, element: str, sha256: str, overwrite: bool) -> None:
+    def check_put(
+        self, caller: Caller, name: str, element: str, sha256: str, overwrite: bool, upload_id: str = ""
+    ) -> None:
         """Refuses what `put` would, before the content is sent."""
         self._stores.check(element or SERVER)
         new = _new_file(caller, name, 0, sha256)
-        self._db.read(lambda tx: replicas.require_no_clash(tx, [new.name]))
-        _check_free(
-            caller,
-            new,
-            self._db.read(lambda tx: replicas.files_named(tx, [new.name])).get(new.name),
-            overwrite,
-        )
+
+        def check(tx: Transaction) -> None:
+            upload = uploads.find(tx, caller, upload_id) if upload_id else None
+            if upload:
+                uploads.require_room(upload, new.name)
+            replicas.require_no_clash(tx, [new.name])
+            old = replicas.files_named(tx, [new.name]).get(new.name)
+            _check_free(caller, new, old, upload.overwrite if upload else overwrite)
+
+        self._db.read(check)
 
     def put(self, caller: Caller, name: str, element: str, upload: Upload, overwrite: bool) -> DataRecord:
         """The same content under the same name again is no error, so a lost reply can be repeated."""
+        return self._store(
+            caller, name, element, upload, lambda ledger, new: _enter_one(ledger, caller, new, overwrite)
+        )
+
+    def begin_upload(self, caller: Caller, upload_id: str, target: str, overwrite: bool) -> None:
+        self._db.write(lambda tx: uploads.begin(tx, caller, upload_id, target, overwrite))
+
+    def renew_upload(self, caller: Caller, upload_id: str) -> None:
+        self._db.write(lambda tx: uploads.renew(tx, caller, upload_id))
+
+    def add_to_upload(self, caller: Caller, upload_id: str, name: str, element: str, upload: Upload) -> None:
+        """Nobody sees the file before `finish_upload`."""
+        self._store(
+            caller, name, element, upload, lambda ledger, new: uploads.add(ledger, caller, upload_id, new)
+        )
+
+    def finish_upload(self, caller: Caller, upload_id: str, count: int) -> None:
+        self._db.change(
+            lambda ledger: _enter(ledger, caller, *uploads.finish(ledger, caller, upload_id, count))
+        )
+
+    def cancel_upload(self, caller: Caller, upload_id: str) -> None:
+        self._db.change(lambda ledger: uploads.cancel(ledger, caller, upload_id))
+
+    def upload_records(self, caller: Caller, upload_id: str, after: str) -> DataPage:
+        return self._db.read(lambda tx: _page(tx, uploads.names(tx, caller, upload_id, after, _FILES_A_PAGE)))
+
+    def _store(
+        self, caller: Caller, name: str, element: str, upload: Upload, keep: Callable[[Ledger, Arrival], T]
+    ) -> T:
         element = self._stores.check(element or SERVER)
         new = _new_file(caller, name, upload.size, upload.sha256)
         path = replicas.managed_path(caller.group, caller.owner, new.name)
@@ -76,9 +113,9 @@ class Catalogue:
         upload.flush()
         self._stores[element].write(path, upload.path)
 
-        def publish(ledger: Ledger) -> DataRecord:
+        def publish(ledger: Ledger) -> T:
             ledger.tx.change_in(replicas.DROP_LOOSE, [loose_id])
-            return _enter(ledger, caller, new, element, path, managed=True, overwrite=overwrite)
+            return keep(ledger, Arrival(new, element, path))
 
         return self._db.change(publish)
 
@@ -89,7 +126,9 @@ class Catalogue:
         if sha256 and sha256.lower() != new.sha256:
             raise BadInput(f"the checksum of {path} on {element} is {new.sha256}, not {sha256}")
         return self._db.change(
-            lambda ledger: _enter(ledger, caller, new, element, path, managed=False, overwrite=False)
+            lambda ledger: _enter_one(
+                ledger, caller, Arrival(new, element, path, managed=False), overwrite=False
+            )
         )
 
     def records(self, caller: Caller, pattern: str, after: str = "") -> DataPage:
@@ -101,10 +140,8 @@ class Catalogue:
             is_plain = not logical_names.is_pattern(pattern)
             if is_plain and (file := replicas.files_named(tx, [pattern]).get(pattern)):
                 return {"items": data_records(tx, [_readable(caller, pattern, file)]), "next": ""}
-            found = replicas.matching_names(tx, f"{pattern}/" if is_plain else pattern, reader, after)
-            names = list(islice(found, _FILES_A_PAGE))
-            items = data_records(tx, list(replicas.files_named(tx, names).values()))
-            return {"items": items, "next": names[-1] if len(names) == _FILES_A_PAGE else ""}
+            found = replicas.matching_rows(tx, f"{pattern}/" if is_plain else pattern, reader, after)
+            return _page(tx, [row.name for row in islice(found, _FILES_A_PAGE)])
 
         return self._db.read(read)
 
@@ -128,31 +165,45 @@ class Catalogue:
         )
 
     def remove(self, caller: Caller, names: Sequence[str], element: str = "") -> int:
-        """Whole files, or with `element` one replica of each, which must not be the last good one."""
+        """Whole files, or with `element` one replica of each, but not the last good one. All, or none."""
         cleaned = sorted({logical_names.clean(name) for name in names})
         element = element and self._stores.check(element)
 
-        def check(tx: Transaction, some: Sequence[str], lock: bool) -> list[DataFile]:
-            files = replicas.files_named(tx, some, lock)
-            for name in some:
+        def remove(ledger: Ledger) -> None:
+            files = replicas.files_named(ledger.tx, cleaned, lock=True)
+            for name in cleaned:
                 file = _owned(caller, _readable(caller, name, files.get(name)))
                 if element and all(replica.element != element for replica in file.replicas):
                     raise NotFound(f"{name} has no replica on {element}")
                 if element and file.elements == {element}:
                     raise Conflict(f"{element} has the last good replica of {name}: remove the file instead")
-            return list(files.values())
+            for file in files.values() if element else ():
+                replicas.drop_replicas(ledger, file, [r for r in file.replicas if r.element == element])
+            replicas.retire_files(ledger, [] if element else list(files.values()))
 
-        def remove(ledger: Ledger, some: Sequence[str]) -> None:
-            for file in check(ledger.tx, some, lock=True):
-                if element:
-                    replicas.drop_replicas(ledger, file, [r for r in file.replicas if r.element == element])
-                else:
-                    replicas.drop_file(ledger, file)
-
-        self._db.read(lambda tx: check(tx, cleaned, lock=False))
-        for some in chunks(cleaned, _FILES_A_TRANSACTION):
-            self._db.change(lambda ledger: remove(ledger, some))  # noqa: B023
+        self._db.change(remove)
         return len(cleaned)
+
+    def remove_gaps(self, caller: Caller, pattern: str) -> int:
+        """Forgets that the caller's failed and killed jobs were to write these names."""
+        pattern, owner = (
+            logical_names.clean(pattern, patterns=True),
+            None if caller.is_operator else caller.owner,
+        )
+        total, after = 0, ""
+
+        def forget(ledger: Ledger) -> tuple[int, str]:
+            ledger.exclude_others()
+            return claims.forget_gaps(ledger.tx, owner, pattern, after)
+
+        while True:
+            count, after = self._db.change(forget)
+            total += count
+            if not after:
+                break
+        if not total:
+            raise NotFound(f"no job of yours has ended without writing {pattern}")
+        return total
 
     def replicate(self, caller: Caller, names: Sequence[str], element: str) -> int:
         """Asks the Replica Manager for copies, and returns how many are needed."""
@@ -178,7 +229,7 @@ class Catalogue:
 
 
 def _new_file(caller: Caller, name: str, size: int, sha256: str) -> DataFile:
-    name = logical_names.clean(name)
+    name = logical_names.clean_new(name)
     if not caller.is_operator:
         logical_names.require_writable(name, caller.owner)
     return DataFile(0, name, caller.owner, caller.group, size, sha256)
@@ -216,19 +267,29 @@ def _check_free(caller: Caller, new: DataFile, old: DataFile | None, overwrite: 
         raise Conflict(f"{new.name} exists already, with other content")
 
 
-def _enter(
-    ledger: Ledger, caller: Caller, new: DataFile, element: str, path: str, managed: bool, overwrite: bool
-) -> DataRecord:
-    old = replicas.files_named(ledger.tx, [new.name], lock=True).get(new.name)
-    _check_free(caller, new, old, overwrite)
-    replicas.require_no_clash(ledger.tx, [new.name])
-    if old and old.sha256 == new.sha256:
-        replicas.add_replica(ledger, old, element, path, managed)
-    else:
-        if old:
-            replicas.drop_file(ledger, old)
-        replicas.add_file(ledger, new, element, path, managed)
-    return data_records(ledger.tx, list(replicas.files_named(ledger.tx, [new.name]).values()))[0]
+def _enter(ledger: Ledger, caller: Caller, arrivals: Sequence[Arrival], overwrite: bool) -> None:
+    names = [arrival.file.name for arrival in arrivals]
+    there, new = replicas.files_named(ledger.tx, names, lock=True), []
+    replicas.require_no_clash(ledger.tx, names)
+    for arrival in arrivals:
+        file, element, path, managed = arrival
+        _check_free(caller, file, old := there.get(file.name), overwrite)
+        if old and old.sha256 == file.sha256:
+            replicas.add_replica(ledger, there.pop(file.name), element, path, managed)
+        else:
+            new.append(arrival)
+    replicas.retire_files(ledger, list(there.values()))
+    replicas.add_files(ledger, new)
+
+
+def _enter_one(ledger: Ledger, caller: Caller, arrival: Arrival, overwrite: bool) -> DataRecord:
+    _enter(ledger, caller, [arrival], overwrite)
+    return _page(ledger.tx, [arrival.file.name])["items"][0]
+
+
+def _page(tx: Transaction, names: Sequence[str]) -> DataPage:
+    items = data_records(tx, list(replicas.files_named(tx, names).values()))
+    return {"items": items, "next": names[-1] if len(names) == _FILES_A_PAGE else ""}
 
 
 def data_records(tx: Transaction, files: Sequence[DataFile]) -> list[DataRecord]:

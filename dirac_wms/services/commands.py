@@ -9,6 +9,7 @@ from dirac_wms.core.limits import CHANGES_BYTES, MB
 from dirac_wms.core.progress import Intent, Phase, Progress
 from dirac_wms.core.retry import Outcome
 from dirac_wms.core.states import FINAL, LEASED, State
+from dirac_wms.services.data import pins
 from dirac_wms.services.dependencies import check_again
 from dirac_wms.services.jobs import Job, merge_changes
 from dirac_wms.services.ledger import Ledger, Source
@@ -105,6 +106,7 @@ class Release(Command):
     def edit_parent(self, parent: Progress) -> None:
         if parent.intent is Intent.HOLD:
             parent.intent, parent.reason = Intent.RUN, ""
+            check_again(parent)
 
 
 class Reschedule(Command):
@@ -128,6 +130,7 @@ class Reschedule(Command):
 
     def finish(self, ledger: Ledger, changed: list[Job]) -> None:
         reset_merges_above(ledger, changed, self.source)
+        pins.renew(ledger.tx, changed)
 
     def allows_parent(self, state: State, parent: Progress) -> bool:
         return parent.counts[State.OUTPUTREADY] < parent.total or state is not State.OUTPUTREADY

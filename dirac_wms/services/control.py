@@ -115,7 +115,14 @@ class JobControl:
         except MissingSandboxes:
             _note(outcome, job, "it is archived, and its input sandbox is no longer kept: submit it anew")
         except (BadInput, Conflict, NotFound, NotPermitted) as error:
-            _note(outcome, job, f"it is archived, and its copy is refused: {error.message}")
+            way = " To run just its failed subjobs, submit a JDL for their share." * isinstance(
+                error, Conflict
+            )
+            _note(
+                outcome,
+                job,
+                f"it is archived, and its copy is refused: {error.message.rstrip('.')}.{way * job.is_parent}",
+            )
         else:
             outcome["changed"] += 1
             outcome.setdefault("copies", []).append({"JobID": job.id, "CopyID": copy_id})

@@ -1,13 +1,21 @@
 """The Dependency Checker: sends a job for another look when something that it waits for has changed."""
 
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
 import sqlalchemy as sa
 
+from dirac_wms.core.errors import BadInput
 from dirac_wms.core.progress import Kind, Phase, Progress
 from dirac_wms.core.states import State
 from dirac_wms.db.database import KEYS
 from dirac_wms.db.tables import jobs, progress, waits
 from dirac_wms.services.archive.families import confirm_unsealed, sealed
-from dirac_wms.services.ledger import JobDb, Ledger, Source
+from dirac_wms.services.descriptions import Descriptions
+from dirac_wms.services.jobs import Job
+from dirac_wms.services.last_start import NO_LIMIT, LastStart, last_start
+from dirac_wms.services.ledger import SELECT_JOBS, JobDb, Ledger, Source
 from dirac_wms.services.merges import reset_merges_above
 from dirac_wms.services.parents import load_progress
 
@@ -17,7 +25,7 @@ _SECONDS_A_SUBJECT = 0.0002
 _FEW_SUBJECTS = 100
 # A job that is being looked at keeps its mark until that look is over, which may have missed the change.
 _DUE = (
-    sa.select(waits.c.job_id, jobs.c.kind)
+    sa.select(waits.c.job_id, *jobs.c["kind", "state", "parent_id", "submitted_at"])
     .join(jobs, jobs.c.id == waits.c.job_id)
     .outerjoin(progress, progress.c.job_id == waits.c.job_id)
     .where(waits.c.due == sa.true(), jobs.c.due_at.is_(None))
@@ -30,35 +38,81 @@ _NOTED = waits.update().where(waits.c.job_id.in_(KEYS), waits.c.due == sa.true()
 
 
 class DependencyChecker:
-    def __init__(self, db: JobDb) -> None:
+    """A job that failed for want of another comes back when that is rescheduled, unless its time is up."""
+
+    def __init__(self, db: JobDb, descriptions: Descriptions) -> None:
         self._db = db
+        self._descriptions = descriptions
 
     def run_once(self) -> bool:
-        kinds = {row.job_id: row.kind for row in self._db.read(lambda tx: tx.rows(_DUE.limit(_BATCH)))}
-        if kinds:
-            self._db.change(lambda ledger: _wake(ledger, kinds))
-        return bool(kinds)
+        due = {row.job_id: row for row in self._db.read(lambda tx: tx.rows(_DUE.limit(_BATCH)))}
+        limits = {job_id: self._last_start(row) for job_id, row in due.items() if row.state == State.FAILED}
+        if due:
+            kinds = {job_id: row.kind for job_id, row in due.items()}
+            self._db.change(lambda ledger: _wake(ledger, kinds, limits))
+        return bool(due)
+
+    def _last_start(self, row: Any) -> LastStart:
+        try:
+            description = self._descriptions.get(row.parent_id or row.job_id).description
+        except (BadInput, LookupError):
+            return NO_LIMIT  # it can't run in any case
+        return last_start(description, row.submitted_at)
 
 
-def _wake(ledger: Ledger, kinds: dict[int, str]) -> None:
-    tx, revived = ledger.tx, []
+def _wake(ledger: Ledger, kinds: Mapping[int, str], limits: Mapping[int, LastStart]) -> None:
+    """A job that has failed since `limits` was made keeps its mark for the next pass."""
+    tx, revived, late = ledger.tx, [], []
     locked = ledger.lock(job_id for job_id, kind in kinds.items() if kind != Kind.PARENT)
-    unplanned = [job.id for job in locked.values() if job.due_at is None]
+    unplanned = [
+        job.id
+        for job in locked.values()
+        if job.due_at is None and (job.state is not State.FAILED or job.id in limits)
+    ]
     leaving = sealed(tx, (job.root_id for job in locked.values() if job.state is State.FAILED))
     for job_id, subjects in tx.rows_in(_SUBJECTS, [n for n in unplanned if locked[n].root_id not in leaving]):
         job = locked[job_id]
+        if job.state is State.FAILED and tx.now >= limits[job_id].time:
+            ledger.note(job, _too_late(job.minor_status, limits[job_id]), Source.CHECKER)
+            ledger.watch(job, ())
+            late.append(job)
+            continue
         if job.state is State.FAILED:
             ledger.move(job, State.RESCHEDULED, "A job that it depends on was rescheduled", Source.CHECKER)
             revived.append(job)
         ledger.make_due(job, tx.now + (subjects * _SECONDS_A_SUBJECT if subjects > _FEW_SUBJECTS else 0))
     reset_merges_above(ledger, revived, Source.CHECKER)
-    confirm_unsealed(ledger, [job.root_id for job in revived])
+    confirm_unsealed(ledger, [job.root_id for job in (*revived, *late)])
+    tx.change_in(_NOTED, [*unplanned, *_wake_parents(ledger, list(kinds.keys() - locked.keys()), limits)])
+
+
+def _wake_parents(ledger: Ledger, parent_ids: list[int], limits: Mapping[int, LastStart]) -> list[int]:
+    """Returns those that it has dealt with."""
     ledger.exclude_others()
-    parents = load_progress(tx, list(kinds.keys() - locked.keys()))
-    resting = [parent_id for parent_id, parent in parents.items() if parent.phase is not Phase.CHECK]
-    for parent_id in set(resting) - sealed(tx, resting):
-        ledger.edit_parent(parent_id, check_again)
-    tx.change_in(_NOTED, [*unplanned, *resting])
+    tx = ledger.tx
+    resting = {
+        parent.job_id: parent
+        for parent in load_progress(tx, parent_ids).values()
+        if parent.phase is not Phase.CHECK
+    }
+    rows = tx.rows_in(SELECT_JOBS, list(resting.keys() - sealed(tx, resting)))
+    for parent in map(Job.from_row, rows):
+        if parent.state is State.FAILED and parent.id not in limits:
+            del resting[parent.id]
+        elif parent.state is State.FAILED and tx.now >= limits[parent.id].time:
+            ledger.watch(parent, ())
+            ledger.edit_parent(parent.id, partial(_stay_refused, limits[parent.id]))
+        else:
+            ledger.edit_parent(parent.id, check_again)
+    return list(resting)
+
+
+def _too_late(cause: str, limit: LastStart) -> str:
+    return f"{cause}. That job was rescheduled, but this one's {limit.attribute} had passed"
+
+
+def _stay_refused(limit: LastStart, parent: Progress) -> None:
+    parent.blocker = _too_late(parent.blocker, limit)
 
 
 def check_again(parent: Progress) -> None:

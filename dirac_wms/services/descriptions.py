@@ -1,5 +1,7 @@
 """Each submission's JDL and inputs, stored once and kept parsed while it is in use."""
 
+import posixpath
+import re
 import zlib
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -15,12 +17,17 @@ from dirac_wms.core import logical_names
 from dirac_wms.core.limits import JDL_BYTES, MB
 from dirac_wms.core.merging import MergeTree
 from dirac_wms.core.spec import Needs, Payload
+from dirac_wms.core.splitting import EventRange
+from dirac_wms.core.states import State
 from dirac_wms.db.database import Database, Transaction, chunks
 from dirac_wms.db.tables import descriptions, jobs
+from dirac_wms.jdl.merging import local_names
 from dirac_wms.services.cache import Cache
 from dirac_wms.services.jobs import Job, decode_changes
 from dirac_wms.services.ledger import JobDb
+from dirac_wms.services.settings import ServerSettings
 from dirac_wms.services.stand_in import StandIn
+from dirac_wms.wire.staging import Merge, recipe_for
 
 T = TypeVar("T")
 
@@ -33,6 +40,14 @@ _SELECT = (
     .order_by(descriptions.c.part)
 )
 _JOB = sa.select(jobs.c.id).where(jobs.c.id == sa.bindparam("job"))
+_GAPS = sa.select(jobs.c.position).where(
+    jobs.c.state.in_([State.FAILED.value, State.KILLED.value]),
+    jobs.c.queue_id == 0,
+    jobs.c.id.between(sa.bindparam("first"), sa.bindparam("last")),
+)
+# A key of `merge_recipes` with one of these is for files, and not only for a JobType.
+_FILE_PATTERN = re.compile(r"[*?\[.]")
+_LEFT_NAMED = 100
 # What a parsed description costs beyond its text, in bytes of text.
 _OVERHEAD = 8000
 
@@ -46,6 +61,7 @@ class Stored(msgspec.Struct, frozen=True):
     inputs: dict[str, str]
     count: int = 0  # of a split by events, which depends on the CEs that were known at the time
     stand_in: StandIn | None = None
+    edition: int = 1  # of the JDL language
 
 
 @dataclass(frozen=True)
@@ -58,13 +74,21 @@ class Submission:
         changes = decode_changes(job.changes)
         if job.is_merge:
             return self.description.merge_needs(changes, also)
-        return self.description.needs(job.position, changes, also)
+        needs = self.description.needs(job.position, changes, also)
+        return replace(needs, pilot_level=self.stored.stand_in.pilot_level) if self.stored.stand_in else needs
 
     def is_final_merge(self, job: Job) -> bool:
-        merge, leaves = self.description.merge, self.description.count or 1
-        return (
-            job.is_merge and merge is not None and job.position == MergeTree(leaves, merge.fan_in).total - 1
+        return job.is_merge and job.position == self.merge_tree.total - 1
+
+    def prints_data(self, payload: Payload) -> bool:
+        """Whether the merge takes this subjob's standard output for a file like any other."""
+        return self.stored.edition > 1 and self.description.merge_job.prints_data(
+            posixpath.normpath(payload.stdout)
         )
+
+    @cached_property
+    def merge_tree(self) -> MergeTree:
+        return MergeTree(self.description.count or 1, self.description.merge_job.rule.fan_in)
 
     @cached_property
     def predecessors(self) -> dict[int, list[int]]:
@@ -102,10 +126,10 @@ def save_sections(tx: Transaction, by_job: Mapping[int, Sections]) -> None:
 class Descriptions:
     """Parsing can take seconds, so call these outside any transaction."""
 
-    def __init__(self, db: JobDb, archive: Database, merge_recipes: Mapping[str, str]) -> None:
+    def __init__(self, db: JobDb, archive: Database, settings: ServerSettings) -> None:
         self._db = db
         self._archive = archive
-        self._recipes = {job_type.lower(): recipe for job_type, recipe in merge_recipes.items()}
+        self._settings = settings
         self._cache: Cache[int, Submission] = Cache(2 * JDL_BYTES)
         self._groups: Cache[tuple[int, int], list[list[str]]] = Cache(200_000)
 
@@ -113,7 +137,7 @@ class Descriptions:
         submission = self._cache.get(root_id)
         if not submission:
             stored = self.stored(root_id)
-            description = jdl.parse(stored.text, stored.file_name, stored.dialect)
+            description = jdl.parse(stored.text, stored.file_name, stored.dialect, stored.edition)
             description = description.resized(stored.count) if stored.count else description
             submission = self.remember(root_id, Submission(stored, description))
         uncounted = submission.description.kind == "files" and not submission.stored.count
@@ -139,20 +163,71 @@ class Descriptions:
             return submission.stored.stand_in.payload
         description = submission.description
         if job.is_merge:
-            payload = description.merge_payload(job.id)
-            # What the merges below the final one make is only its input.
-            return payload if submission.is_final_merge(job) else replace(payload, output_data=())
+            return self._merge_payload(job, submission)
         group = self.group(job.parent_id, job.position) if description.kind == "files" else None
         return description.payload(job.position, job.id, group)
 
-    def recipe(self, merge: Job) -> str:
-        return self._recipes.get(merge.job_type.lower(), "")
+    def merge_order(self, job: Job, payload: Payload | None = None) -> Merge:
+        """What a merge is told beyond its command and its files."""
+        submission = self.get(job.root_id)
+        merge, is_lower = submission.description.merge_job, not submission.is_final_merge(job)
+        order: Merge = {
+            "collect": not merge.names_outputs or (is_lower and not merge.has_program),
+            "max_bytes": self._settings.max_file_bytes,
+            "is_lower": is_lower,
+            "has_outputs": merge.has_outputs,
+            "subjobs": len(submission.merge_tree.leaves(job.position)),
+        }
+        if not merge.has_program:
+            recipes = self._settings.merge_recipes.items()
+            order["recipes"] = [(key, recipe) for key, recipe in recipes if _FILE_PATTERN.search(key)]
+            order["recipe"] = next((r for key, r in recipes if key.lower() == job.job_type.lower()), "")
+            # The built-in merge leaves catalogue files where they are, unless its own output goes there too.
+            if "OutputData" not in merge.fields and not any(recipe_for(order, n) for n in merge.subjob_data):
+                order["left"] = merge.subjob_data[:_LEFT_NAMED]
+        return order
+
+    def is_in_merged_result(self, parent_id: int, is_merge: bool) -> bool:
+        """Whether that holds a subjob's whole output. A program may have read just a part of it."""
+        merge = self.get(parent_id).description.merge_job
+        return is_merge or not (merge.has_program or merge.names_outputs)
+
+    def _merge_payload(self, job: Job, submission: Submission) -> Payload:
+        merge = submission.description.merge_job
+        payload = merge.payload(job.id, self._events_under(job, submission))
+        if not merge.has_program and submission.prints_data(payload):
+            # The merged file takes that name.
+            payload = replace(
+                payload,
+                stdout="std.out",
+                stderr="std.err" if payload.stderr == payload.stdout else payload.stderr,
+            )
+        if submission.is_final_merge(job):
+            return payload
+        # What the merges below the final one make is only its input.
+        outputs = (*payload.output_sandbox, *local_names(payload.output_data)) if merge.has_program else ()
+        return replace(payload, output_sandbox=outputs, output_data=())
+
+    def _events_under(self, job: Job, submission: Submission) -> EventRange | None:
+        """The first event that a merge is given, and how many there are without the gaps."""
+        merge = submission.description.merge_job
+        if not merge.events:
+            return None
+        leaves, first_id = submission.merge_tree.leaves(job.position), job.id - job.position
+        gaps: set[int] = set()
+        if merge.rule.min_success_fraction < 1:
+            ends = {"first": first_id + leaves[0], "last": first_id + leaves[-1]}
+            gaps = {row.position for row in self._rows(job.id, _GAPS, **ends)}
+        range_of = merge.events.range_of
+        first, last = range_of(leaves[0]), range_of(leaves[-1])
+        events = last.first + last.events - first.first - sum(range_of(gap).events for gap in gaps)
+        return EventRange(range_of(next((n for n in leaves if n not in gaps), leaves[0])).first, events)
 
     def input_data(self, job: Job, payload: Payload) -> list[str] | None:
         """The job's files, each once. None while its patterns haven't been resolved."""
         written = [logical_names.clean(name, patterns=True) for name in payload.input_data]
         if any(map(logical_names.is_pattern, written)):
-            return self._read(job.id, _MATCHED_FILES, list[str])
+            return self._read(self._list_holder(job), _MATCHED_FILES, list[str])
         return list(dict.fromkeys(written))
 
     def group(self, parent_id: int, position: int) -> list[str]:
@@ -164,9 +239,9 @@ class Descriptions:
             self._groups.put((parent_id, section), groups, sum(map(len, groups)))
         return groups[index]
 
-    def fix_matched_files(self, job_id: int, names: list[str]) -> list[str]:
+    def fix_matched_files(self, job: Job, names: list[str]) -> list[str]:
         """The first list stands, so that every attempt reads the same files."""
-        sections = {_MATCHED_FILES: _pack(names)}
+        job_id, sections = self._list_holder(job), {_MATCHED_FILES: _pack(names)}
 
         def save(tx: Transaction) -> None:
             if not tx.row(_SELECT, job=job_id, section=_MATCHED_FILES):
@@ -175,13 +250,27 @@ class Descriptions:
         self._db.write(save)
         return self._read(job_id, _MATCHED_FILES, list[str]) or []
 
-    def _read(self, job_id: int, section: int, kind: type[T]) -> T | None:
-        def read(tx: Transaction) -> Sequence[Any] | None:
-            parts = tx.rows(_SELECT, job=job_id, section=section)
-            return parts if parts or tx.row(_JOB, job=job_id) else None
+    def _list_holder(self, job: Job) -> int:
+        """Subjobs with the same patterns share their parent's list, so that they all read the same files."""
+        submission = self.get(job.root_id)
+        description = submission.description
+        if description.node_names or description.kind == "files" or submission.stored.edition == 1:
+            return job.id
+        return job.id if description.fields(0)["InputData"].slots else job.root_id
 
-        parts = self._db.read(read)
-        if parts is None:
-            parts = self._archive.read(read) or []
+    def _read(self, job_id: int, section: int, kind: type[T]) -> T | None:
+        parts = self._rows(job_id, _SELECT, job=job_id, section=section)
         packed = b"".join(part.data for part in parts)
         return msgspec.json.decode(zlib.decompress(packed), type=kind) if parts else None
+
+    def _rows(self, job_id: int, query: sa.Select[Any], **values: object) -> Sequence[Any]:
+        """From the database that has this job."""
+
+        def read(tx: Transaction) -> Sequence[Any] | None:
+            rows = tx.rows(query, **values)
+            return rows if rows or tx.row(_JOB, job=job_id) else None
+
+        rows = self._db.read(read)
+        if rows is None:
+            rows = self._archive.read(read)
+        return rows or []

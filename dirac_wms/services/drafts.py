@@ -2,12 +2,14 @@
 
 import posixpath
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from fnmatch import fnmatchcase
 from typing import IO, Any, NamedTuple
 
 from dirac_wms import jdl
 from dirac_wms.core.errors import BadInput, NotFound, TooLarge
 from dirac_wms.core.identity import Caller, Right
+from dirac_wms.jdl import job_arrays
 from dirac_wms.jdl.source import decode
 from dirac_wms.services import admission
 from dirac_wms.services.archive.enrolment import uploaded
@@ -15,7 +17,7 @@ from dirac_wms.services.attachments import MOST_FILES, Attachment, Attachments, 
 from dirac_wms.services.tar_writing import compressed, file_entry
 from dirac_wms.services.wms import Wms
 from dirac_wms.wire.errors import ArchiveError
-from dirac_wms.wire.sandbox import name_parts, reading
+from dirac_wms.wire.sandbox import Entry, name_parts, reading
 
 __all__ = ["Draft", "Drafts", "decode"]
 
@@ -66,8 +68,11 @@ class Drafts:
         description = jdl.parse(text, file_name)
         if description.needs_args:
             raise BadInput("the JDL has placeholders such as $1: write their values in")
+        description.require_no_refusal()
         admission.check_data(self._caller, description, self._wms.stores)
         inputs, reused, warnings = _place(description, Attachments(attached), earlier)
+        if refusal := job_arrays.refusal(description, lambda name: self._head(name, inputs)):
+            raise BadInput(refusal)
         used = {placed.attachment for files in inputs.values() for placed in files}
         return Draft(
             description.dialect,
@@ -90,6 +95,23 @@ class Drafts:
         archives = {files: self._archive(files) for files in set(map(tuple, draft.inputs.values()))}
         return draft.reused | {key: archives[tuple(files)] for key, files in draft.inputs.items()}
 
+    def _head(self, name: str, inputs: Mapping[str, list[Placed]]) -> bytes:
+        for attachment in (one.attachment for files in inputs.values() for one in files if one.name == name):
+            if attachment.sha256 in self._own([attachment.sha256]):
+                with self._opened(attachment) as (_, _, content):
+                    return content.read(job_arrays.HEAD_BYTES)
+        return b""
+
+    @contextmanager
+    def _opened(self, attachment: Attachment) -> Iterator[Entry]:
+        try:
+            with self._wms.store.open(attachment.sha256) as file, reading(file, attachment.size) as entries:
+                if not (entry := next(entries, None)):
+                    raise _gone(attachment)
+                yield entry
+        except (NotFound, ArchiveError):
+            raise _gone(attachment) from None
+
     def _own(self, hashes: Iterable[str]) -> dict[str, int]:
         listed = list(hashes)
         return self._wms.db.read(lambda tx: uploaded(tx, self._caller.owner, listed))
@@ -102,14 +124,8 @@ class Drafts:
         return self._keep(chunk for placed in files for chunk in self._renamed(placed))
 
     def _renamed(self, placed: Placed) -> Iterator[bytes]:
-        name, attachment = placed
-        try:
-            with self._wms.store.open(attachment.sha256) as file, reading(file, attachment.size) as entries:
-                for _, header, content in entries:
-                    yield from file_entry(name, header.size, content, bool(header.mode & 0o111))
-                    break
-        except (NotFound, ArchiveError):
-            raise _gone(attachment) from None
+        with self._opened(placed.attachment) as (_, header, content):
+            yield from file_entry(placed.name, header.size, content, bool(header.mode & 0o111))
 
     def _keep(self, entries: Iterable[bytes]) -> str:
         with self._wms.store.begin() as upload:
@@ -184,6 +200,5 @@ def _check_names(description: jdl.Description, inputs: dict[str, list[Placed]]) 
     # A campaign's jobs may each have their own file of one name.
     for index in range(description.count or 1) if clash(inputs) else ():
         payload = description.payload(index, 0)
-        names = (*payload.input_sandbox, payload.executable)
-        if problem := clash(jdl.input_key(payload.folder, name) for name in names):
+        if problem := clash(jdl.input_key(payload.folder, name) for name in payload.local_names):
             raise BadInput(problem)

@@ -16,12 +16,13 @@ from dirac_wms.services.refusals import Kind, Refusal, lack_of_nodes, misplaceme
 from dirac_wms.services.resources import Resource, Room, account_name
 from dirac_wms.services.rules import VERSION, Isolation, Policy, Rules
 from dirac_wms.services.sites import Closure, closed_sites
+from dirac_wms.services.time_hints import TimeHints
 from dirac_wms.services.verdicts import Verdicts
 
 __all__ = ["TOO_SLOW", "Filter", "jobs_that_fit", "take"]
 
 _PULSE = sa.select(VERSION.scalar_subquery(), sa.select(strikes.c.job_id).limit(1).scalar_subquery())
-_OF_NODES = (Kind.REQUIREMENTS, Kind.START, Kind.PREEMPT)
+_OF_NODES = (Kind.REQUIREMENTS, Kind.START, Kind.PREEMPT, Kind.PLATFORM)
 _SORTING = Refusal(Kind.SORTING, "it is being sorted again, for a policy that reads more of its attributes")
 
 
@@ -48,11 +49,13 @@ class Filter:
         self.closed: dict[str, Closure] = {}
         self.rules = Rules()
         self.any_strikes = False
+        self.hints = TimeHints(self._could_take)
         self.now = 0.0
 
     def refresh(self, tx: Transaction) -> None:
         """Call it before a round of questions, and before the transaction changes any rule."""
         self.closed, self.now = closed_sites(tx), tx.now
+        self.hints.prepare(tx)
         version, strike = tx.row(_PULSE)
         self.any_strikes = strike is not None
         if version > self.rules.version:
@@ -139,6 +142,11 @@ class Filter:
             if resource.storage.isdisjoint(elements):
                 yield Refusal(Kind.DATA, f"its input data is on {' and '.join(elements)}, and none is close")
         yield from shortages(needs, room)
+        if needs.expected_seconds and (refusal := self.hints.refusal(queue, resource, room)):
+            yield refusal
+
+    def _could_take(self, queue: Queue, ce: Resource) -> bool:
+        return not self.refusal(queue, ce, ce.total) or self.is_worth_a_scout(queue, ce)
 
     def _verdict(self, queue: Queue, resource: Resource, room: Room) -> Verdict:
         verdicts = self._verdicts
@@ -191,7 +199,7 @@ def _objections(queue: Queue, resource: Resource, policy: Policy) -> Iterator[Re
     if policy.isolation is Isolation.NEVER and shape.require_isolation:
         yield Refusal(Kind.ISOLATION, "isolation is NEVER, and the CE requires it")
     if queue.needs.pilot_level > resource.pilot_level:
-        yield Refusal(Kind.OLD_PILOT, "its pilot is too old for SharedFileSystem and limits on elapsed time")
+        yield Refusal(Kind.OLD_PILOT, "its pilot is too old for what this job asks: upgrade the site's agent")
     if queue.needs.container and resource.attributes.get("HasApptainer") is not True:
         if resource.unseen and "HasApptainer" not in resource.attributes:
             yield Refusal(Kind.CONTAINER, "needs Apptainer, and no pilot has looked for it there yet", True)

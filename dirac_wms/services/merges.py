@@ -78,6 +78,8 @@ def reset_merges_above(ledger: Ledger, redone: Iterable[Job], source: Source) ->
     }
     reason = "One of its inputs is being redone"
     for merge in ledger.lock(ids).values():
+        if merge.state is State.KILLED and source is Source.PILOT:
+            continue  # only its owner can bring it back
         if merge.state in LEASED:
             ledger.close_attempt(merge, Outcome.STOPPED, reason)
         if merge.state in LEASED or merge.state in FINAL:

@@ -5,16 +5,19 @@ from dataclasses import dataclass, replace
 
 import sqlalchemy as sa
 
-from dirac_wms.core.errors import BadInput, Unavailable
+from dirac_wms.core.errors import BadInput, Conflict, NotPermitted, Unavailable
 from dirac_wms.core.progress import Intent
 from dirac_wms.core.spec import Needs
 from dirac_wms.core.states import State
 from dirac_wms.db.tables import jobs
+from dirac_wms.services.data import pins
+from dirac_wms.services.data.listing import OutputLister, claim_again
+from dirac_wms.services.data.naming import Batch
 from dirac_wms.services.jobs import Job
 from dirac_wms.services.ledger import JobDb, Ledger, Source
 from dirac_wms.services.parents import load_progress
 from dirac_wms.services.queues import GridQueues, QueueKey
-from dirac_wms.services.readiness import Finding, Readiness, Wants, examine
+from dirac_wms.services.readiness import Finding, Readiness, Wants, examine, refusal
 from dirac_wms.services.sorting import Sorter
 
 log = logging.getLogger(__name__)
@@ -35,6 +38,7 @@ class _Case:
     wants: Wants
     needs: Needs
     finding: Finding | None
+    outputs: Batch | None = None  # to be claimed again
 
     def queue_key(self, finding: Finding) -> QueueKey:
         needs = replace(self.needs, storage=finding.storage) if finding.storage else self.needs
@@ -42,7 +46,10 @@ class _Case:
 
 
 class Optimizer:
-    def __init__(self, db: JobDb, queues: GridQueues, readiness: Readiness, sorter: Sorter) -> None:
+    def __init__(
+        self, db: JobDb, queues: GridQueues, readiness: Readiness, sorter: Sorter, lister: OutputLister
+    ) -> None:
+        self._lister = lister
         self._sorter = sorter
         self._db = db
         self._queues = queues
@@ -69,8 +76,9 @@ class Optimizer:
             is_retry = job.state is State.RESCHEDULED and job.attempts > 0
             needs = self._sorter.needs_for_retry(job) if is_retry else self._sorter.needs(job)
             wants = self._readiness.wants(job)
-        except BadInput as error:
-            return _Case(job, Wants(), Needs(), Finding(State.FAILED, error.message))
+            outputs = self._lister.of_job(job) if job.state is State.RESCHEDULED else None
+        except (BadInput, NotPermitted) as error:
+            return _Case(job, Wants(), Needs(), refusal(error))
         except Unavailable:
             raise
         except Exception:
@@ -79,7 +87,8 @@ class Optimizer:
             return _Case(
                 job, Wants(), Needs(), Finding(State.FAILED, "The server failed on this job: see its log")
             )
-        return _Case(job, wants, needs, self._db.read(lambda tx: examine(tx, job, wants)) if wants else _GO)
+        finding = self._db.read(lambda tx: examine(tx, job, wants)) if wants else _GO
+        return _Case(job, wants, needs, finding, outputs)
 
 
 def _decide(ledger: Ledger, cases: list[_Case], queue_ids: dict[QueueKey, int]) -> bool:
@@ -89,6 +98,7 @@ def _decide(ledger: Ledger, cases: list[_Case], queue_ids: dict[QueueKey, int]) 
     if any(case.wants or (case.job.parent_id and case.job.state is State.RESCHEDULED) for case in cases):
         ledger.exclude_others()
     parents = load_progress(ledger.tx, list({job.parent_id for job in locked.values() if job.parent_id}))
+    pinned = set()
     for case in cases:
         job, parent = locked[case.job.id], parents.get(case.job.parent_id)
         if job != case.job:
@@ -97,12 +107,26 @@ def _decide(ledger: Ledger, cases: list[_Case], queue_ids: dict[QueueKey, int]) 
             ledger.move(job, State.HELD, parent.reason, Source.OPTIMIZER)
             continue
         finding = examine(ledger.tx, job, case.wants) if case.wants else case.finding
+        finding = _claim_outputs(ledger, job, case.outputs) or finding
         queue_id = queue_ids.get(case.queue_key(finding), 0) if finding else 0
         if finding and (queue_id or finding.state is not State.WAITING):
             _apply(ledger, job, finding, queue_id)
+            if finding.state is State.WAITING and case.wants.must_be_pinned(job):
+                pinned.add(job.root_id)
         else:
             again = True
+    if pinned:
+        pins.pin(ledger.tx, pinned, pins.present_version(ledger.tx))
     return again
+
+
+def _claim_outputs(ledger: Ledger, job: Job, outputs: Batch | None) -> Finding | None:
+    try:
+        if outputs:
+            claim_again(ledger, job, outputs)
+    except Conflict as error:
+        return refusal(error)
+    return None
 
 
 def _apply(ledger: Ledger, job: Job, finding: Finding, queue_id: int) -> None:

@@ -6,7 +6,7 @@ import os
 import shlex
 from collections import defaultdict
 from dataclasses import replace
-from typing import Any, BinaryIO, NamedTuple, TypedDict
+from typing import Any, BinaryIO, NamedTuple, NotRequired, TypedDict
 
 import sqlalchemy as sa
 
@@ -16,8 +16,8 @@ from dirac_wms.core.retry import ACCEPTED
 from dirac_wms.core.states import FINAL, LEASED, State
 from dirac_wms.db.database import KEYS, Transaction
 from dirac_wms.db.tables import attempts, files, peeks, results
+from dirac_wms.services.archive.kept import expired, purged
 from dirac_wms.services.archive.reading import JobReader, in_archive, next_page
-from dirac_wms.services.archive.retention import expired
 from dirac_wms.services.descriptions import Descriptions, Stored
 from dirac_wms.services.jobs import Job
 from dirac_wms.services.ledger import UPDATE_OPEN_ATTEMPTS, JobDb, Ledger
@@ -55,6 +55,7 @@ class OutputRecord(TypedDict):
     Folder: str
     Files: list[FileRecord]
     Receipt: int
+    Deleted: NotRequired[bool]
 
 
 class Log(TypedDict):
@@ -116,8 +117,8 @@ class Outputs:
         """A job whose output has expired has no files. If that is all there is to say, it is an error."""
 
         def read(tx: Transaction, page: list[Job]) -> dict[int, tuple[int, dict[str, Any]]]:
-            gone = expired(tx, list({job.root_id for job in page})) if in_archive(tx) else set()
-            kept = [job for job in page if job.root_id not in gone]
+            gone = expired(tx, page) if in_archive(tx) else set()
+            kept = [job for job in page if job.id not in gone]
             return {job.id: (0, {}) for job in kept} | published(tx, [j for j in kept if j.state in FINAL])
 
         reader = self._reader
@@ -132,9 +133,12 @@ class Outputs:
         page = reader.page(whole, after, _JOBS_A_PAGE, read)
         following = next_page(page, _JOBS_A_PAGE)
         is_one_family = len(selection.ids) == 1 and not selection.ranges and not selection.group
-        if page and not after and (is_one_family or not following) and not any(f.details for f in page):
-            raise _expired(page[0].job.id)
         runnable = [(job, output) for job, _, output in page if not job.is_parent]
+        left = [output for _, output in runnable] or [output for _, _, output in page]
+        if page and not after and not any(left):
+            first = page[0].job
+            if not following or (is_one_family and reader.archived(lambda tx: purged(tx, [first.root_id]))):
+                raise _expired(first.id)
         items: list[OutputRecord] = []
         for job, output in runnable:
             number, rows = output or (0, {})
@@ -151,10 +155,18 @@ class Outputs:
                     "Receipt": job.parent_id if is_result and output else 0,
                 }
             )
+            if not output:
+                items[-1]["Deleted"] = True
         return Page(items, following)
 
     def open(self, caller: Caller, job_id: int, kind: str, attempt: int = 0) -> tuple[BinaryIO, int]:
         """A file and its size. With `attempt`, it is refused if another attempt's result now stands."""
+        return self.open_attempt(caller, job_id, kind, attempt)[:2]
+
+    def open_attempt(
+        self, caller: Caller, job_id: int, kind: str, attempt: int = 0
+    ) -> tuple[BinaryIO, int, int]:
+        """Likewise, with the number of the attempt that it is of."""
         found = self._reader.job(caller, job_id, lambda tx, job: published(tx, [_with_logs(tx, job)]))
         number, rows = found.get(job_id, (0, {}))
         if (
@@ -165,7 +177,7 @@ class Outputs:
             raise NotFound(
                 f"job {job_id} has no {kind[:20]}" + (f" from attempt {attempt}" if attempt else "")
             )
-        return self._open(rows.get(kind))
+        return *self._open(rows.get(kind)), number
 
     def ask_for_logs(self, caller: Caller, job_id: int) -> bool:
         """Asks the pilot for the logs so far. False if the job isn't running."""
@@ -227,7 +239,7 @@ class Outputs:
 def _with_logs(tx: Transaction, job: Job) -> Job:
     if job.is_parent:
         raise BadInput(f"job {job.id} is a parent, which has no logs of its own: name one of its subjobs")
-    if in_archive(tx) and expired(tx, [job.root_id]):
+    if in_archive(tx) and expired(tx, [job]):
         raise _expired(job.id)
     return job
 

@@ -1,4 +1,4 @@
-"""Keeps jobs off the nodes that fail what succeeds elsewhere, and makes good those that they failed."""
+"""Keeps jobs off the nodes that fail what succeeds elsewhere, and tells the owners of those they failed."""
 
 import logging
 from collections import Counter
@@ -9,18 +9,14 @@ import sqlalchemy as sa
 
 from dirac_wms.core.errors import NotFound
 from dirac_wms.core.identity import Caller
-from dirac_wms.core.progress import TRIPPED_REASON, Intent, Progress
 from dirac_wms.core.retry import Outcome
-from dirac_wms.core.states import State
-from dirac_wms.db.database import KEYS, Transaction
+from dirac_wms.core.states import FINAL, State
+from dirac_wms.db.database import Transaction
 from dirac_wms.db.policy_tables import quarantines, strikes
-from dirac_wms.db.tables import jobs
 from dirac_wms.services.archive.families import confirm_unsealed, sealed
 from dirac_wms.services.descriptions import Descriptions
 from dirac_wms.services.evidence import Evidence
 from dirac_wms.services.ledger import JobDb, Ledger, Source
-from dirac_wms.services.merges import reset_merges_above
-from dirac_wms.services.parents import load_progress
 from dirac_wms.services.records import iso_time
 from dirac_wms.services.rules import announce
 from dirac_wms.services.settings import ServerSettings
@@ -40,14 +36,6 @@ _OF_NODE = (
     sa.select(strikes).where(strikes.c.node == sa.bindparam("at")).order_by(strikes.c.time).limit(_CHUNK)
 )
 _THIS_NODE = quarantines.c.node == sa.bindparam("at")
-_HELD_BY_THE_BREAKER = (
-    sa.select(jobs.c.id)
-    .where(
-        jobs.c.state == State.HELD.value, jobs.c.queue_id == 0, jobs.c.minor_status.startswith(TRIPPED_REASON)
-    )
-    .where(jobs.c.id.between(sa.bindparam("first"), sa.bindparam("last")))
-    .limit(_CHUNK)
-)
 
 
 class NodeRecord(TypedDict):
@@ -151,19 +139,8 @@ class Quarantine:
         return self._db.change(release)
 
     def _refund(self, node: str) -> bool:
-        """Campaigns come first, so that a crash in between leaves their strikes to be found again."""
         owed = _OF_NODE.where(strikes.c.refunded == sa.false())
-
-        def campaigns(tx: Transaction) -> list[Progress]:
-            ids = [row.job_id for row in tx.rows(owed, at=node)]
-            parent_ids = tx.rows_in(sa.select(jobs.c.parent_id).where(jobs.c.id.in_(KEYS)).distinct(), ids)
-            return list(load_progress(tx, [row[0] for row in parent_ids if row[0]]).values())
-
-        reason = f"The node {node} was at fault, and is quarantined"
-        for parent in self._db.read(campaigns):
-            while self._db.change(lambda ledger: _lift_hold(ledger, parent, reason)):  # noqa: B023
-                pass
-        return self._db.change(lambda ledger: _make_good(ledger, ledger.tx.rows(owed, at=node), reason))
+        return self._db.change(lambda ledger: _make_good(ledger, ledger.tx.rows(owed, at=node), node))
 
 
 def _survey(tx: Transaction) -> tuple[dict[str, Any], dict[str, Any], float]:
@@ -174,46 +151,25 @@ def _survey(tx: Transaction) -> tuple[dict[str, Any], dict[str, Any], float]:
     )
 
 
-def _lift_hold(ledger: Ledger, parent: Progress, reason: str) -> bool:
-    """If the campaign was held because its first jobs all failed. Says whether there may be more to do."""
-
-    def run_again(current: Progress) -> None:
-        if current.intent is Intent.HOLD and current.reason.startswith(TRIPPED_REASON):
-            current.intent, current.reason = Intent.RUN, ""
-
-    ids = [row.id for row in ledger.tx.rows(_HELD_BY_THE_BREAKER, first=parent.first_id, last=parent.last_id)]
-    for job in ledger.lock(ids).values():
-        if job.state is State.HELD:
-            ledger.move(job, State.READY, reason, Source.MATCH_MAKER)
-            ledger.make_due(job, ledger.tx.now)
-    if parent.intent is Intent.HOLD:
-        ledger.edit_parent(parent.job_id, run_again)
-    return bool(ids)
-
-
-def _make_good(ledger: Ledger, rows: Sequence[Any], reason: str) -> bool:
-    tx, revived = ledger.tx, []
+def _make_good(ledger: Ledger, rows: Sequence[Any], node: str) -> bool:
+    """A job that goes on gets its retry back. A Failed one stays so: its owner may have sent it anew."""
+    tx = ledger.tx
     locked = ledger.lock(row.job_id for row in rows)
     leaving = sealed(tx, (job.root_id for job in locked.values()))
     locked = {job.id: job for job in locked.values() if job.root_id not in leaving}
-    parents = load_progress(tx, list({job.parent_id for job in locked.values()}))
+    news = f". Its node {node} has since been quarantined: `reschedule` runs it again"
     for row in rows:
         mark = strikes.update().where(strikes.c.job_id == row.job_id, strikes.c.number == row.number)
         is_new = tx.execute(mark.where(strikes.c.refunded == sa.false()), refunded=True).rowcount
-        job = locked.get(row.job_id)
-        if not (is_new and job) or job.state in (State.OUTPUTREADY, State.KILLED):
+        if not (is_new and (job := locked.get(row.job_id))):
             continue
-        if row.outcome == Outcome.FAILED:
-            job.failures = max(job.failures - 1, 0)
-        else:
-            job.losses = max(job.losses - 1, 0)
-        ledger.save(job)
-        is_killed = job.parent_id in parents and parents[job.parent_id].intent is Intent.KILL
-        if job.state is State.FAILED and not is_killed:
-            job.exit_code = None
-            ledger.move(job, State.RESCHEDULED, reason, Source.MATCH_MAKER)
-            ledger.make_due(job, tx.now)
-            revived.append(job)
-    reset_merges_above(ledger, revived, Source.MATCH_MAKER)
+        if job.state is State.FAILED and job.attempts == row.number:
+            ledger.note(job, job.minor_status + news, Source.MATCH_MAKER)
+        elif job.state not in FINAL:
+            if row.outcome == Outcome.FAILED:
+                job.failures = max(job.failures - 1, 0)
+            else:
+                job.losses = max(job.losses - 1, 0)
+            ledger.save(job)
     confirm_unsealed(ledger, [job.root_id for job in locked.values()])
     return bool(rows)

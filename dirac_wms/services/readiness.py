@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 import sqlalchemy as sa
 
 from dirac_wms.core import logical_names
+from dirac_wms.core.errors import WmsError
 from dirac_wms.core.limits import JOB_FILES
 from dirac_wms.core.spec import Payload
 from dirac_wms.core.states import State
@@ -13,16 +14,24 @@ from dirac_wms.db.archive_tables import dependencies
 from dirac_wms.db.database import KEYS, Transaction
 from dirac_wms.db.tables import jobs, waits
 from dirac_wms.services import merges
+from dirac_wms.services.data import pins, uploads
+from dirac_wms.services.data.patterns import Obstacle, Patterns
 from dirac_wms.services.descriptions import Descriptions, Submission
 from dirac_wms.services.jobs import Job
 from dirac_wms.services.ledger import JobDb, Ledger, job_subject
 from dirac_wms.services.parents import load_progress
 from dirac_wms.services.records import iso_time
-from dirac_wms.services.replicas import files_named, resolve
+from dirac_wms.services.replicas import files_named
 from dirac_wms.storage.element import SERVER
 
 TOO_EARLY = "Waiting until"
-_WAIT = sa.select(waits).where(waits.c.job_id == sa.bindparam("job"), waits.c.subject == sa.bindparam("on"))
+_TIME = "time:"
+# A job with more files than this reads them in several steps, between which they could change.
+_FILES_AT_ONCE = 1000
+_SUBJECTS = sa.select(waits.c.subject).where(waits.c.job_id == sa.bindparam("job"))
+_TIMES = sa.select(waits.c.subject).where(
+    waits.c.subject.between(_TIME, sa.bindparam("now")), waits.c.due == sa.false()
+)
 _ARCHIVED = (
     sa.select(dependencies.c.needed_id, dependencies.c.state)
     .where(dependencies.c.needed_id.in_(KEYS), dependencies.c.state.is_not(None))
@@ -36,14 +45,18 @@ class Wants:
     job_ids: list[int] = field(default_factory=list)
     data: list[str] = field(default_factory=list)  # these decide where the job can run
     sandbox: list[str] = field(default_factory=list)  # these only have to exist
-    unmatched: str = ""  # a pattern that has no file yet
-    unresolved: bool = False  # its patterns wait for its dependencies
+    obstacle: Obstacle | None = None  # from the jobs and uploads that supply its input
+    unresolved: bool = False  # its patterns wait for its dependencies or its NotBefore
     merge_fraction: float | None = None  # for a merge job
     not_before: int = 0
 
     def __bool__(self) -> bool:
-        files = self.data or self.sandbox or self.unmatched
+        files = self.data or self.sandbox or self.obstacle
         return bool(self.job_ids or files or self.merge_fraction or self.not_before)
+
+    def must_be_pinned(self, job: Job) -> bool:
+        """Whether its submission reads files at more than one time."""
+        return len(self.data) + len(self.sandbox) > (0 if job.parent_id else _FILES_AT_ONCE)
 
     @property
     def size(self) -> int:
@@ -62,13 +75,32 @@ class Finding:
     scanned: bool = False
     until: float | None = None  # when it is to have another look, whatever happens
 
+    @classmethod
+    def of(cls, obstacle: Obstacle) -> "Finding":
+        return cls(obstacle.state, obstacle.reason, obstacle.subjects, scanned=True)
+
+    def is_outdated(self, tx: Transaction) -> bool:
+        """Whether the job for whose end this one is to fail has been rescheduled since the scan."""
+        if not (self.scanned and self.state is State.FAILED):
+            return False
+        rows = tx.rows_in(_STATES, [int(subject.partition(":")[2]) for subject in self.subjects])
+        return any(row.state not in (State.FAILED, State.KILLED) for row in rows)
+
     def watch(self, ledger: Ledger, job: Job) -> None:
-        if not self.scanned:
+        if not (self.scanned and self.state is State.READY):
             ledger.watch(job, self.subjects)
-        elif not ledger.tx.row(_WAIT, job=job.id, on=self.subjects[0]):
-            # A file may have come since the scan, so it takes one more look, now that none can be missed.
+            return
+        watched = {row.subject for row in ledger.tx.rows(_SUBJECTS, job=job.id)}
+        # A finished upload is forgotten in time, and would then be taken for a lost one.
+        has_finished = any(each.startswith(uploads.SUBJECT) for each in watched.difference(self.subjects))
+        if has_finished or not watched.issuperset(self.subjects):
+            # One may have changed since the scan, so it takes one more look, now that none can be missed.
             ledger.watch(job, self.subjects)
             ledger.look_again(job)
+
+
+def refusal(error: WmsError) -> Finding:
+    return Finding(State.FAILED, error.message)
 
 
 def is_independent(submission: Submission, job: Job) -> bool:
@@ -91,7 +123,8 @@ def sandbox_names(payload: Payload) -> list[str]:
 
 
 class Readiness:
-    def __init__(self, db: JobDb, descriptions: Descriptions) -> None:
+    def __init__(self, db: JobDb, descriptions: Descriptions, patterns: Patterns) -> None:
+        self._patterns = patterns
         self._db = db
         self._descriptions = descriptions
 
@@ -113,24 +146,26 @@ class Readiness:
             wants.job_ids = list(description.depends_on)
         if (names := self._descriptions.input_data(job, payload)) is not None:
             wants.data = names
+            if names or wants.sandbox:
+                wants.obstacle = self._patterns.obstacle(job, submission, names + wants.sandbox)
         else:
-            self._match(job, wants, [logical_names.clean(name, patterns=True) for name in payload.input_data])
+            written = [logical_names.clean(name, patterns=True) for name in payload.input_data]
+            self._match(job, submission, wants, written)
         return wants
 
-    def _match(self, job: Job, wants: Wants, written: list[str]) -> None:
-        """Patterns are resolved once the job's dependencies have finished, to see all their output."""
-        if self._db.read(lambda tx: examine_jobs(tx, wants.job_ids)):
+    def _match(self, job: Job, submission: Submission, wants: Wants, written: list[str]) -> None:
+        """Patterns are resolved as late as the job may start, to see all that is there by then."""
+        if self._db.read(lambda tx: tx.now < wants.not_before or examine_jobs(tx, wants.job_ids)):
             wants.unresolved = True
             return
-        names, wants.unmatched = self._db.read(
-            lambda tx: resolve(tx, written, (job.owner, job.owner_group), JOB_FILES)
-        )
+        wants.obstacle, names, version = self._patterns.resolve(job, submission, written, JOB_FILES)
         if names:
-            wants.data = self._descriptions.fix_matched_files(job.id, names)
+            self._db.write(lambda tx: pins.pin(tx, [job.root_id], version))
+            wants.data = self._descriptions.fix_matched_files(job, list(names))
 
 
 def examine(tx: Transaction, job: Job, wants: Wants) -> Finding | None:
-    """None if `wants` is out of date, because its patterns can be resolved now."""
+    """None if `wants` is out of date, as when its patterns can be resolved now."""
     if tx.now < wants.not_before:
         return Finding(State.READY, too_early(wants.not_before), until=wants.not_before)
     if finding := examine_jobs(tx, wants.job_ids):
@@ -143,8 +178,9 @@ def examine(tx: Transaction, job: Job, wants: Wants) -> Finding | None:
             return Finding(State.FAILED, reason)
     if wants.unresolved:
         return None
-    if wants.unmatched:
-        return no_match(wants.unmatched)
+    if wants.obstacle:
+        finding = Finding.of(wants.obstacle)
+        return None if finding.is_outdated(tx) else finding
     return _examine_files(tx, job, wants)
 
 
@@ -165,9 +201,16 @@ def examine_jobs(tx: Transaction, job_ids: Sequence[int]) -> Finding | None:
     return None
 
 
-def no_match(pattern: str) -> Finding:
-    folder = logical_names.folder(logical_names.fixed_start(pattern))
-    return Finding(State.READY, f"Waiting for an input file that matches {pattern}", [folder], scanned=True)
+def time_subject(time: float) -> str:
+    """What is signalled at that time, for a parent, which the Optimizer never takes up."""
+    return f"{_TIME}{int(time):020}"
+
+
+def signal_times(db: JobDb) -> bool:
+    """A background duty."""
+    if subjects := [row.subject for row in db.read(lambda tx: tx.rows(_TIMES, now=time_subject(tx.now)))]:
+        db.change(lambda ledger: ledger.signal(subjects))
+    return False
 
 
 def _examine_files(tx: Transaction, job: Job, wants: Wants) -> Finding:
@@ -176,6 +219,12 @@ def _examine_files(tx: Transaction, job: Job, wants: Wants) -> Finding:
     for file in files.values():
         if not file.readable_by(job.owner, job.owner_group):
             return Finding(State.FAILED, f"The input file {file.name} belongs to another group")
+    if changed := pins.changed(tx, job, files):
+        return Finding(
+            State.FAILED,
+            f"The input file {changed[0]}{_and_more(changed)} was replaced after the input was settled. "
+            "Submit it anew to use only the new files, or reschedule it to go on with them as they are",
+        )
     if missing := [name for name in names if name not in files or not files[name].elements]:
         what = "a good replica of" if missing[0] in files else "the input file"
         return Finding(State.READY, f"Waiting for {what} {missing[0]}{_and_more(missing)}", missing)

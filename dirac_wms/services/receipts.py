@@ -1,11 +1,13 @@
 """The receipt of a merged output: what went into it, from where, and what is missing."""
 
 from collections import defaultdict
+from contextlib import suppress
 from typing import Any, NotRequired, TypedDict
 
+import msgspec
 import sqlalchemy as sa
 
-from dirac_wms.core.errors import BadInput, Conflict
+from dirac_wms.core.errors import BadInput, Conflict, NotFound
 from dirac_wms.core.identity import Caller
 from dirac_wms.core.states import State
 from dirac_wms.db.database import KEYS, Transaction
@@ -16,8 +18,16 @@ from dirac_wms.services.descriptions import Descriptions
 from dirac_wms.services.jobs import Job
 from dirac_wms.services.ledger import SELECT_JOBS
 from dirac_wms.services.parents import load_progress
+from dirac_wms.storage.sandboxes import SandboxStore
+from dirac_wms.wire.staging import MergeSummary
 
 _JOBS_A_PAGE = 1000
+_LOGS = {"stdout", "stderr"}
+_SUMMARY = sa.select(files.c.data, files.c.sha256).where(
+    files.c.job_id == sa.bindparam("job"),
+    files.c.number == sa.bindparam("attempt"),
+    files.c.kind == "summary",
+)
 _HASHES = sa.select(files.c.job_id, files.c.number, files.c.kind, files.c.sha256).where(
     files.c.job_id.in_(KEYS)
 )
@@ -35,6 +45,7 @@ class ReceiptLine(TypedDict):
     Events: NotRequired[int]
     InputData: NotRequired[dict[str, str | None]]  # with the checksum of each file that was read
     Reason: NotRequired[str]  # of a gap
+    Empty: NotRequired[bool]  # outputs were declared, and it gave no file
 
 
 class ReceiptPage(TypedDict):
@@ -42,28 +53,52 @@ class ReceiptPage(TypedDict):
     mergeAttempt: int  # if it differs between pages, the merge was redone meanwhile
     items: list[ReceiptLine]
     next: int
+    # On the first page: the parent's MinorStatus, and what the built-in merge or a recipe did with each file.
+    status: NotRequired[str]
+    summary: NotRequired[MergeSummary]
 
 
 class Receipts:
     """A merge stands only while its inputs do, so their present results are the ones that were merged."""
 
-    def __init__(self, reader: JobReader, descriptions: Descriptions) -> None:
+    def __init__(self, reader: JobReader, descriptions: Descriptions, store: SandboxStore) -> None:
+        self._store = store
         self._reader = reader
         self._descriptions = descriptions
 
     def page(self, caller: Caller, parent_id: int, after: int = 0) -> ReceiptPage:
-        def look(tx: Transaction, _: Job) -> tuple[Job, range, list[int], Any, Any]:
+        def look(tx: Transaction, parent: Job) -> tuple[Job, range, list[int], Any, Any, Any]:
             merge, leaves = _final_merge(tx, parent_id)
             ids = list(leaves[max(after + 1 - leaves.start, 0) :][:_JOBS_A_PAGE])
-            return merge, leaves, ids, _results(tx, ids), lineage.uses(tx, ids, "read")
+            summary = None if after else tx.row(_SUMMARY, job=merge.id, attempt=merge.attempts)
+            head = (parent.minor_status, summary)
+            return merge, leaves, ids, _results(tx, ids), lineage.uses(tx, ids, "read"), head
 
-        merge, leaves, ids, (subjobs, checksums), read = self._reader.job(caller, parent_id, look)
+        merge, leaves, ids, (subjobs, checksums), read, (status, summary) = self._reader.job(
+            caller, parent_id, look
+        )
         lines = [
             self._line(job, checksums[job.id, job.attempts], read.get((job.id, job.attempts), []))
             for job in subjobs
         ]
         following = ids[-1] if ids and ids[-1] < leaves[-1] else 0
-        return {"mergeJobID": merge.id, "mergeAttempt": merge.attempts, "items": lines, "next": following}
+        page: ReceiptPage = {
+            "mergeJobID": merge.id,
+            "mergeAttempt": merge.attempts,
+            "items": lines,
+            "next": following,
+        }
+        if not after:
+            page["status"] = status
+        if summary and (text := summary.data or self._stored(summary.sha256)):
+            page["summary"] = msgspec.json.decode(text, type=MergeSummary)
+        return page
+
+    def _stored(self, sha256: str) -> bytes:
+        """Nothing once the output has expired."""
+        with suppress(NotFound), self._store.open(sha256) as file:
+            return file.read()
+        return b""
 
     def _line(self, job: Job, checksums: dict[str, str], read: list[lineage.Use]) -> ReceiptLine:
         merged = job.state is State.OUTPUTREADY
@@ -81,6 +116,14 @@ class Receipts:
             payload = self._descriptions.payload(job)
         except BadInput:
             return line
+        submission = self._descriptions.get(job.root_id)
+        if (
+            merged
+            and submission.description.merge_job.has_outputs
+            and checksums.keys() <= _LOGS
+            and not submission.prints_data(payload)
+        ):
+            line["Empty"] = True
         if payload.first_event is not None and payload.events is not None:
             line["FirstEvent"], line["Events"] = payload.first_event, payload.events
         if payload.input_data:

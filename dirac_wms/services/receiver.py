@@ -2,12 +2,13 @@
 
 import hashlib
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import TypedDict
 
 import msgspec
 
 from dirac_wms import jdl
-from dirac_wms.core.errors import BadInput, TooLarge
+from dirac_wms.core.errors import BadInput, Conflict, TooLarge
 from dirac_wms.core.identity import Caller, Role
 from dirac_wms.core.limits import MB, PAGE_ROWS
 from dirac_wms.core.states import FINAL
@@ -19,6 +20,7 @@ from dirac_wms.services.archive.holds import Hold
 from dirac_wms.services.archive.reading import JobReader
 from dirac_wms.services.archive.sandboxes import Sandboxes
 from dirac_wms.services.combiner import Combiner
+from dirac_wms.services.data.admission import DataAdmission
 from dirac_wms.services.descriptions import Descriptions, Stored, Submission, pack_jdl
 from dirac_wms.services.jabber import notices
 from dirac_wms.services.jobs import Job
@@ -51,7 +53,9 @@ class JobReceiver:
         reader: JobReader,
         sandboxes: Sandboxes,
         foresight: Foresight,
+        data: DataAdmission,
     ) -> None:
+        self._data = data
         self._foresight = foresight
         self._reader = reader
         self._sandboxes = sandboxes
@@ -118,26 +122,30 @@ class JobReceiver:
         file_name: str = "",
         stand_in: StandIn | None = None,
         original: Job | None = None,
+        input_digest: str = "",
     ) -> Acceptance:
         """The same owner and `request_id` give the same job, however often and whenever they are repeated."""
         file_name = file_name or "job.jdl"
         description = jdl.parse(text, file_name, dialect or None)
         if description.needs_args:
             raise BadInput("the JDL has placeholders such as $1: fill them with --arg")
+        if not stand_in:
+            description.require_no_refusal()
         admission.check_data(caller, description, self._stores)
         needs, count = description.needs(0), 0
         if description.kind == "events":
             known = self._db.read(registered_ces)
             count = description.count_within(admission.time_limit_seconds(needs, known))
             description = description.resized(count)
+            description.require_no_refusal()
         # Before anything is stored, so that no fault here can hide a job's id from its owner.
         warnings = self._foresight.warnings(caller, description)
         notify = "" if stand_in else description.notify
         if notify and (refusal := notices.refusal(self._settings.jabber, caller.owner, notify)):
             notify, warnings = "", [*warnings, refusal]
         used = dict(inputs or {}) if stand_in else _used_inputs(description, inputs or {})
-        stored = Stored(text, description.dialect, file_name, used, count, stand_in)
-        content = _hash(text, stored.dialect, stored.inputs, hold)
+        stored = Stored(text, description.dialect, file_name, used, count, stand_in, jdl.EDITION)
+        content = _hash(text, stored.dialect, input_digest or stored.inputs, hold)
         request = Request(request_id, _hash(caller.owner, request_id) if request_id else "", content)
 
         def is_new() -> bool:
@@ -148,24 +156,31 @@ class JobReceiver:
         archived = self._archived_states(needed) if needed and is_new() else {}
         if stored.inputs and is_new():
             self._check_inputs(caller, description, stored.inputs)
-        sections = pack_jdl(stored)
-        made = self._registry.run(
-            Application(
-                caller,
-                request,
-                description,
-                stored,
-                sections,
-                hold,
-                notify,
-                original,
-                changes,
-                needed,
-                archived,
-            )
+        submission = Submission(stored, description)
+        application = Application(
+            caller,
+            request,
+            description,
+            stored,
+            pack_jdl(stored),
+            hold,
+            notify,
+            original,
+            changes,
+            needed,
+            archived,
+            None,
         )
+        try:
+            outputs = None if stand_in else self._data.check(caller, submission, hold)
+            made = self._registry.run(replace(application, outputs=outputs))
+        except (BadInput, Conflict):
+            # The names may be taken by the very job that this request has made, on any server.
+            if not request.sha256 or is_new():
+                raise
+            made = self._registry.run(application)
         if isinstance(made, Job):
-            self._descriptions.remember(made.id, Submission(stored, description))
+            self._descriptions.remember(made.id, submission)
             if not made.is_parent:
                 return {"job": own_record(made), "warnings": warnings}
         job_id = made.id if isinstance(made, Job) else made
@@ -189,7 +204,7 @@ class JobReceiver:
         sizes = self._db.read(lambda tx: uploaded(tx, caller.owner, hashes))
         require_none({sha256 for sha256 in hashes if sha256 not in sizes or not self._store.has(sha256)})
         payload = description.payload(0, 0)
-        keys = {jdl.input_key(payload.folder, name) for name in (*payload.input_sandbox, payload.executable)}
+        keys = {jdl.input_key(payload.folder, name) for name in payload.local_names}
         size = sum(sizes[inputs[key]] for key in keys & inputs.keys())
         if size > self._settings.max_sandbox_bytes:
             limit = self._settings.max_sandbox_mb

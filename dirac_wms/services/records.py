@@ -41,6 +41,10 @@ class JobRecord(TypedDict):
     Subjobs: NotRequired[dict[str, int]]
     SecondsLeft: NotRequired[int | None]
     Failures: NotRequired[list[Failure]]
+    OutputFetched: NotRequired[str]
+    OutputExpires: NotRequired[str]
+    SubjobOutputExpires: NotRequired[str]
+    OutputDeleted: NotRequired[bool]
 
 
 def iso_time(seconds: float) -> str:

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from enum import StrEnum
 
 from dirac_wms.core.spec import Needs, NodeGroup
+from dirac_wms.services.platforms import platform_objection
 from dirac_wms.services.resources import CeShape, Resource, Room
 
 
@@ -60,7 +61,8 @@ def shortages(needs: Needs, room: Room) -> Iterator[Refusal]:
         yield Refusal(Kind.DISK, f"needs {needs.disk_mb} MB of disk, and there are {room.disk_mb:.0f}")
     if needs.gpus > room.gpus:
         yield Refusal(Kind.GPUS, f"needs {needs.gpus} GPUs, and there are {room.gpus}")
-    if (seconds := needs.wall_seconds or needs.expected_seconds) > room.seconds:
+    # A CPUTime that the JDL gives is only a hint, which `time_hints` weighs.
+    if (seconds := needs.wall_seconds or needs.expected_seconds * needs.time_is_computed) > room.seconds:
         yield Refusal(Kind.TIME, f"needs {seconds} s, and {room.seconds:.0f} are left")
 
 
@@ -80,11 +82,8 @@ def misplacements(needs: Needs, resource: Resource) -> Iterator[Refusal]:
         yield Refusal(Kind.CE, f"CEName is {needs.ce_name}")
     if needs.tags and not resource.tags.issuperset(needs.tags):
         yield Refusal(Kind.TAG, f"needs the tag {min(set(needs.tags) - resource.tags)}")
-    if needs.platform and needs.platform.lower() not in ("any", resource.platform.lower()):
-        yield Refusal(
-            Kind.PLATFORM,
-            f"needs the platform {needs.platform}, and this is {resource.platform or 'unknown'}",
-        )
+    if needs.platform and (objection := platform_objection(needs, resource)):
+        yield Refusal(Kind.PLATFORM, *objection)
 
 
 def lack_of_nodes(groups: Sequence[NodeGroup], shape: CeShape) -> str:

@@ -16,6 +16,7 @@ from dirac_wms.db.database import KEYS, Transaction
 from dirac_wms.services.archive.enrolment import hold_inputs, list_dependencies, set_times, uploaded
 from dirac_wms.services.archive.sandboxes import Sandboxes
 from dirac_wms.services.cutoffs import set_deadline
+from dirac_wms.services.data.listing import Intention, note_remake
 from dirac_wms.services.descriptions import Sections, Stored, save_sections
 from dirac_wms.services.jabber import notices
 from dirac_wms.services.jobs import Job
@@ -56,6 +57,7 @@ class Application:
     changes: str
     needed: Selection  # the jobs that it depends on, and the states of the archived ones
     archived: dict[int, str]
+    outputs: Intention | None
 
     @property
     def leaves(self) -> int:
@@ -75,8 +77,9 @@ def register(ledger: Ledger, sandboxes: Sandboxes, batch: Sequence[Application])
     new: dict[object, Application] = {}
     for number, each in enumerate(batch):
         if not each.request.earlier_job(known):
-            sandboxes.check_quota(tx, each.caller.owner)
             new.setdefault(each.request.sha256 or number, each)
+    for owner in {each.caller.owner for each in new.values()}:
+        sandboxes.check_quota(tx, owner)
     totals = [total_jobs(each.description, each.leaves) for each in new.values()]
     job_id = ledger.reserve_ids(len(new) + sum(totals)) if new else 0
     made: dict[object, Job] = {}
@@ -84,6 +87,10 @@ def register(ledger: Ledger, sandboxes: Sandboxes, batch: Sequence[Application])
     for (key, each), total in zip(new.items(), totals, strict=True):
         made[key] = _add_job(ledger, each, job_id, total)
         _enrol(ledger, each, job_id)
+        if each.outputs:
+            each.outputs.claim(ledger, job_id, total)
+        elif each.stored.stand_in:
+            note_remake(tx, made[key], each.stored.stand_in)
         sections[job_id] = each.sections
         if each.request.sha256:
             known[each.request.sha256] = (each.request.content_sha256, job_id)
@@ -156,7 +163,11 @@ def _add_job(ledger: Ledger, each: Application, job_id: int, total: int) -> Job:
             job_id, job_id + 1, total, each.leaves, description.merge.fan_in if description.merge else 0
         )
         progress.changes = changes
-        if description.depends_on or description.kind == "files":
+        if (
+            description.depends_on
+            or description.kind == "files"
+            or (each.outputs and not each.outputs.is_small)
+        ):
             progress.phase = Phase.CHECK
         if not description.holds_on_failures:
             progress.breaker = Breaker.OFF

@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 import sqlalchemy as sa
 
 from dirac_wms.core import logical_names
-from dirac_wms.core.errors import Conflict, TooLarge
+from dirac_wms.core.errors import Conflict
+from dirac_wms.db.data_tables import retired_files, superseded_names
 from dirac_wms.db.database import CHUNK_ROWS, KEYS, Transaction
 from dirac_wms.db.tables import catalogue, copies, loose_files, replicas
 from dirac_wms.services.ledger import Ledger
@@ -29,7 +30,14 @@ _BELOW = (
     .where(catalogue.c.name > sa.bindparam("low"), catalogue.c.name < sa.bindparam("high"))
     .limit(1)
 )
+_WITHIN = (
+    sa.select(catalogue.c.id)
+    .where(catalogue.c.name.between(sa.bindparam("low"), sa.bindparam("high")))
+    .limit(1)
+)
+_IDS = sa.select(catalogue.c.name, catalogue.c.id).where(catalogue.c.name.in_(KEYS))
 _REPLICAS = sa.select(replicas).where(replicas.c.file_id.in_(KEYS)).order_by(replicas.c.element)
+_SUPERSEDED = superseded_names.c.name.in_(KEYS)
 THIS_REPLICA = sa.and_(replicas.c.file_id == sa.bindparam("file"), replicas.c.element == sa.bindparam("at"))
 DROP_LOOSE = loose_files.delete().where(loose_files.c.id.in_(KEYS))
 
@@ -90,12 +98,12 @@ def files_made_by(tx: Transaction, job_ids: Sequence[int]) -> list[DataFile]:
     return _with_replicas(tx, tx.rows_in(_BY_JOB, job_ids))
 
 
-def matching_names(
+def matching_rows(
     tx: Transaction, pattern: str, reader: tuple[str, str] | None, after: str = ""
-) -> Iterator[str]:
-    """In order. `reader` is an owner and a group, or None for an operator."""
+) -> Iterator[Any]:
+    """Each match's `name`, `id` and `job_id`, in order. `reader` is an owner and a group, or None for all."""
     start = logical_names.fixed_start(pattern)
-    query = sa.select(catalogue.c.name).where(
+    query = sa.select(catalogue.c.name, catalogue.c.id, catalogue.c.job_id).where(
         catalogue.c.name >= start, catalogue.c.name < f"{start}\U0010ffff"
     )
     if end := logical_names.fixed_end(pattern):
@@ -104,34 +112,24 @@ def matching_names(
         query = query.where((catalogue.c.owner == reader[0]) | (catalogue.c.owner_group == reader[1]))
     query = query.where(catalogue.c.name > sa.bindparam("after")).order_by(catalogue.c.name).limit(CHUNK_ROWS)
     while rows := tx.rows(query, after=after):
-        yield from (name for (name,) in rows if logical_names.matches(pattern, name))
+        yield from (row for row in rows if logical_names.matches(pattern, row.name))
         after = rows[-1].name
 
 
-def resolve(
-    tx: Transaction, written: Sequence[str], reader: tuple[str, str], limit: int
-) -> tuple[list[str], str]:
-    """The names that these names and patterns stand for, each once, and the first pattern with no match."""
-    names: dict[str, None] = {}
-    for item in written:
-        matched = False
-        for name in matching_names(tx, item, reader) if logical_names.is_pattern(item) else [item]:
-            names[name], matched = None, True
-            if len(names) > limit:
-                raise TooLarge(f"InputData stands for more than {limit:,} files")
-        if not matched:
-            return [], item
-    return list(names), ""
+def any_within(tx: Transaction, starts: Sequence[str]) -> bool:
+    """False, in one query, if no name lies among those that begin with one of these."""
+    return bool(starts and tx.row(_WITHIN, low=min(starts), high=max(f"{each}\U0010ffff" for each in starts)))
 
 
 def require_no_clash(tx: Transaction, names: Sequence[str]) -> None:
     """A name is a file or a folder, never both, or one would hide the other."""
     above = {folder[:-1]: name for name in names for folder in logical_names.folders_above(name)}
     for file in files_named(tx, above):
-        raise Conflict(f"{above[file]} can't be made, because {file} is a file")
+        raise Conflict(f"{above[file]} can't be made, because {file} is a file", name=file)
+    may_be_folders = len(names) == 1 or any_within(tx, [f"{name}/" for name in names])
     for name in names:
-        if name in above or tx.row(_BELOW, low=f"{name}/", high=f"{name}0"):
-            raise Conflict(f"{name} is a folder: name a file in it, or end it with /")
+        if name in above or (may_be_folders and tx.row(_BELOW, low=f"{name}/", high=f"{name}0")):
+            raise Conflict(f"{name} is a folder: name a file in it, or end it with /", name=name)
 
 
 def _with_replicas(tx: Transaction, rows: Sequence[Any]) -> list[DataFile]:
@@ -154,14 +152,31 @@ def note_loose(tx: Transaction, element: str, path: str, due_at: float) -> int:
 
 
 def announce(ledger: Ledger, name: str) -> None:
+    # Jobs of the first edition may wait for a folder.
     ledger.signal([name, *logical_names.folders_above(name)])
 
 
-def add_file(ledger: Ledger, file: DataFile, element: str, path: str, managed: bool) -> None:
-    tx = ledger.tx
-    columns = {name: getattr(file, name) for name in catalogue.c.keys() if name != "id"}  # noqa: SIM118
-    file.id = tx.execute(catalogue.insert(), **columns | {"created_at": tx.now}).lastrowid
-    add_replica(ledger, file, element, path, managed)
+class Arrival(NamedTuple):
+    """A new file with its first replica."""
+
+    file: DataFile
+    element: str
+    path: str
+    managed: bool = True
+
+
+def add_files(ledger: Ledger, arrivals: Sequence[Arrival]) -> None:
+    """Gives each file its id."""
+    tx, new = ledger.tx, [arrival.file for arrival in arrivals]
+    rows = [
+        (None, f.name, f.owner, f.owner_group, f.size, f.sha256, f.job_id, f.attempt, tx.now) for f in new
+    ]
+    tx.insert(catalogue, rows)
+    ids = dict(tx.rows_in(_IDS, [file.name for file in new]))
+    for file in new:
+        file.id = ids[file.name]
+        announce(ledger, file.name)
+    tx.insert(replicas, [(file.id, *place, Health.GOOD.value) for file, *place in arrivals])
 
 
 def add_replica(ledger: Ledger, file: DataFile, element: str, path: str, managed: bool) -> None:
@@ -180,10 +195,36 @@ def drop_replicas(ledger: Ledger, file: DataFile, dropped: Iterable[Replica]) ->
     announce(ledger, file.name)
 
 
-def drop_file(ledger: Ledger, file: DataFile) -> None:
-    drop_replicas(ledger, file, file.replicas)
-    ledger.tx.execute(copies.delete().where(copies.c.file_id == file.id))
-    ledger.tx.execute(catalogue.delete().where(catalogue.c.id == file.id))
+def drop_files(ledger: Ledger, dropped: Sequence[DataFile]) -> None:
+    tx, ids = ledger.tx, [file.id for file in dropped]
+    discard(ledger, [(r.element, r.path) for file in dropped for r in file.replicas if r.managed])
+    for column in (replicas.c.file_id, copies.c.file_id, catalogue.c.id):
+        tx.change_in(column.table.delete().where(column.in_(KEYS)), ids)
+    for file in dropped:
+        announce(ledger, file.name)
+
+
+def retire_files(ledger: Ledger, retired: Sequence[DataFile], root_id: int = 0) -> None:
+    """Drops them, so that jobs which rely on them will notice. `root_id` is the submission that does it."""
+    if retired:
+        drop_files(ledger, retired)
+        ledger.exclude_others()  # so that the ids follow the order of commits
+        ledger.tx.insert(retired_files, [(None, f.name, f.sha256, root_id, ledger.tx.now) for f in retired])
+        ledger.tx.change_in(superseded_names.delete().where(_SUPERSEDED), [file.name for file in retired])
+        ledger.tx.insert(superseded_names, [(file.name,) for file in retired if root_id])
+
+
+def superseded_among(tx: Transaction, gone: Iterable[str]) -> set[str]:
+    """Of names that have no file, those that lost it to ReplaceOutput."""
+    return {row.name for row in tx.rows_in(sa.select(superseded_names).where(_SUPERSEDED), list(gone))}
+
+
+def discard(ledger: Ledger, places: Sequence[tuple[str, str]]) -> None:
+    """Has the paths on these elements deleted."""
+    ledger.tx.insert(
+        loose_files, [(None, element, path, 0, 0, "", ledger.tx.now) for element, path in places]
+    )
+    ledger.news.copies |= bool(places)
 
 
 def suspect(ledger: Ledger, file_id: int, element: str) -> None:

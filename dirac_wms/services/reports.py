@@ -10,7 +10,7 @@ from typing import Any
 import msgspec
 import sqlalchemy as sa
 
-from dirac_wms.core.errors import BadInput, Conflict, TooLarge
+from dirac_wms.core.errors import BadInput, TooLarge
 from dirac_wms.core.limits import MB, NAME_CHARACTERS, QUANTITY
 from dirac_wms.core.retry import Outcome
 from dirac_wms.core.states import State
@@ -204,23 +204,27 @@ class ReportBatch:
         for kind, sha256 in report.uploads.items():
             if self._uploads.get((*report.id, kind)) != sha256:
                 outcome, message = Outcome.LOST, f"The upload of the job's {kind} never arrived"
+        clash = ""
         if outcome is Outcome.SUCCEEDED and report.stored:
             try:
-                publish(
+                clash = publish(
                     self._ledger,
                     job,
                     [item for item in report.stored if item["name"] or "output" not in report.data],
                 )
-            except (BadInput, Conflict) as error:
+            except BadInput as error:
                 outcome, message = Outcome.FAILED, error.message
         if outcome is Outcome.STOPPED or (outcome in _UNSTARTED and job.state is not State.QUEUED):
             outcome = Outcome.EVICTED
         if exit_code is not None or outcome is Outcome.SUCCEEDED:
             self._advance(job, done=outcome is Outcome.SUCCEEDED)
-        if outcome is Outcome.SUCCEEDED:
+        if clash:
+            # Another attempt, on any node, would end the same way.
+            outcome, message, job.failures = Outcome.FAILED, clash, job.max_failures
+        elif outcome is Outcome.SUCCEEDED:
             self._run_times.record(job.queue_id, wall_seconds)
             self._review.succeeded(job, sender)
-            message = "Finished"
+            message = message if job.is_merge and message else "Finished"
         else:
             self._run_times.forget(job.queue_id)
             message, usage = message or outcome.capitalize(), (wall_seconds, report.usage[3])

@@ -14,7 +14,7 @@ from dirac_wms.wire.shared import FileSystem
 Quantity = Annotated[int, msgspec.Meta(ge=0, le=QUANTITY)]
 # What the Glue names say of a CE that has no time limit.
 _UNLIMITED_MINUTES = 999_999_999
-_MEASURED = frozenset({"model", "cpu", "platform", "hasapptainer"})
+_MEASURED = frozenset({"model", "cpu", "platform", "system", "hasapptainer"})
 
 
 class PilotState(StrEnum):

@@ -61,6 +61,7 @@ def _count(tx: Transaction, progress: Progress, steps: Sequence[Step]) -> None:
             progress.misfires = progress.misfires + (came_from in LEASED) if sign > 0 else 0
         if job.id == final_merge_id and sign > 0:
             progress.merged = state is State.OUTPUTREADY
+            progress.merge_status = minor_status if progress.merged else None
     for message, more in causes.items():
         if more:
             count_cause(tx, progress.job_id, message, more, examples[message])

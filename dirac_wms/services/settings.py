@@ -51,7 +51,7 @@ class ServerSettings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_f
     ignore_lost_archive: bool = False
     archive_after_seconds: Annotated[float, msgspec.Meta(ge=0, le=100 * _YEAR)] = 7 * 24 * 3600
     sandbox_retention_seconds: Annotated[float, msgspec.Meta(ge=0, le=100 * _YEAR)] = 30 * 24 * 3600
-    sandbox_quota_mb: Annotated[int, msgspec.Meta(ge=0, le=2**40)] = 0
+    sandbox_quota_mb: Annotated[int, msgspec.Meta(ge=0, le=2**40)] = 100 * 1024
     sandbox_quotas_mb: dict[str, Annotated[int, msgspec.Meta(ge=0, le=2**40)]] = {}
     log_format: Literal["text", "json"] = "text"
     portal_session_seconds: Annotated[float, msgspec.Meta(ge=1, le=_YEAR)] = 12 * 3600

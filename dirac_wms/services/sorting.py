@@ -1,7 +1,7 @@
 """Which grid queue a job belongs in."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import sqlalchemy as sa
@@ -25,6 +25,8 @@ from dirac_wms.services.rules import announce, list_names
 CHUNK = 500
 # A retry keeps off the node that failed it for one to two such periods.
 _AVOID_SECONDS = 20
+# That is long enough for a sibling's progress elsewhere to get a suspect node quarantined.
+_AVOID_SUSPECT_SECONDS = 120
 _LAST_NODE = (
     sa.select(pilots.c.site, pilots.c.shape, pilots.c.node)
     .join(attempts, attempts.c.pilot_id == pilots.c.id)
@@ -86,14 +88,10 @@ class Sorter:
             row = tx.row(_LAST_NODE, job=job.id, attempt=job.attempts)
             if not row or not (failed := resource(*row).node):
                 return needs
-            others = (resource(*row) for row in tx.rows(_LIVE_NODES))
-            if not any(
-                o.node not in ("", failed) and not self._match.refusal(queue, o, o.total) for o in others
-            ):
+            if not any(other_nodes(tx, self._match, queue, failed)):
                 return needs
-            return replace(
-                needs, avoid=failed, avoid_until=math.ceil(tx.now / _AVOID_SECONDS + 1) * _AVOID_SECONDS
-            )
+            period = _AVOID_SUSPECT_SECONDS if job.lessons.spared_attempt == job.attempts else _AVOID_SECONDS
+            return replace(needs, avoid=failed, avoid_until=math.ceil(tx.now / period + 1) * period)
 
         return self._db.read(avoid)
 
@@ -134,11 +132,12 @@ class Sorter:
         return self._db.change(move)
 
     def follow_rules(self) -> bool:
-        """A duty of each server: lists the attributes that its filter missed, and reads the rules."""
+        """A duty of each server: lists the attributes that its filter missed, and reads the rules and CEs."""
         if unlisted := set(self._match.unlisted_names):
             self._db.write(lambda tx: (announce(tx), list_names(tx, unlisted)))  # type: ignore[func-returns-value]
             self._match.unlisted_names -= unlisted
         self._db.read(self._match.refresh)
+        self._db.read(lambda tx: self._match.hints.review(tx, self._queues))
         return False
 
     def catch_up(self) -> bool:
@@ -154,6 +153,13 @@ class Sorter:
         if seen := self._db.read(stale):
             self.resort(seen)
         return bool(seen)
+
+
+def other_nodes(tx: Transaction, match: Filter, queue: Queue, node: str) -> Iterator[str]:
+    """Those with a live pilot that could run this queue's jobs."""
+    for pilot in (resource(*row) for row in tx.rows(_LIVE_NODES)):
+        if pilot.node not in ("", node) and not match.refusal(queue, pilot, pilot.total):
+            yield pilot.node
 
 
 def _measured(needs: Needs, values: Mapping[str, int], names: Sequence[str]) -> Needs:

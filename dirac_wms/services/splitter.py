@@ -1,5 +1,7 @@
 """The Splitter: makes a parent's subjobs, in chunks that each commit with the count of those made."""
 
+from collections.abc import Iterator
+
 import sqlalchemy as sa
 
 from dirac_wms.core.errors import BadInput
@@ -8,12 +10,13 @@ from dirac_wms.core.progress import Intent, Kind, Phase, Progress
 from dirac_wms.core.states import State
 from dirac_wms.db.database import LostRace, Transaction
 from dirac_wms.db.tables import progress
+from dirac_wms.services.data.patterns import Patterns
 from dirac_wms.services.descriptions import Descriptions, Submission
 from dirac_wms.services.jobs import Job
 from dirac_wms.services.ledger import SELECT_JOBS, JobDb, Ledger, Source
 from dirac_wms.services.optimizer import WAITING_FOR_A_PILOT
 from dirac_wms.services.parents import load_progress
-from dirac_wms.services.planning import check_parent
+from dirac_wms.services.planning import ParentCheck
 from dirac_wms.services.queues import GridQueues, QueueKey
 from dirac_wms.services.readiness import is_independent
 from dirac_wms.services.sorting import Sorter
@@ -33,7 +36,11 @@ _Draft = tuple[Job, QueueKey | BadInput | None]
 
 
 class Splitter:
-    def __init__(self, db: JobDb, descriptions: Descriptions, queues: GridQueues, sorter: Sorter) -> None:
+    def __init__(
+        self, db: JobDb, descriptions: Descriptions, queues: GridQueues, sorter: Sorter, patterns: Patterns
+    ) -> None:
+        self._patterns = patterns
+        self._checks: dict[int, Iterator[None]] = {}  # that are under way, by parent
         self._sorter = sorter
         self._db = db
         self._descriptions = descriptions
@@ -42,6 +49,7 @@ class Splitter:
     def run_once(self) -> bool:
         """Makes one chunk for each parent, so that a small campaign never waits for a large one."""
         parent_ids = [row.job_id for row in self._db.read(lambda tx: tx.rows(_UNSPLIT))]
+        self._checks = {key: check for key in parent_ids if (check := self._checks.get(key))}
         advanced, failure = False, None
         for parent_id in parent_ids:
             try:
@@ -61,8 +69,11 @@ class Splitter:
 
         parent, seen = self._db.read(read)
         submission = self._descriptions.get(parent_id)
+        check = self._checks.pop(parent_id, None)
         if seen.phase is Phase.CHECK:
-            check_parent(self._db, parent, submission.description)
+            check = check or ParentCheck(self._db, self._patterns, parent, seen, submission).steps()
+            if next(check, True) is None:
+                self._checks[parent_id] = check
         elif seen.phase is Phase.SPLITTING:
             size = CHUNK * (_MYSQL_FACTOR if self._db.is_mysql else 1)
             positions = range(seen.created, min(seen.created + size, seen.total))

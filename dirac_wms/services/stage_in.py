@@ -3,7 +3,7 @@
 import base64
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from pathlib import PurePosixPath
+from itertools import islice
 from typing import Any, BinaryIO, Literal
 
 from dirac_wms.core import logical_names
@@ -12,13 +12,13 @@ from dirac_wms.core.spec import Payload
 from dirac_wms.core.states import State
 from dirac_wms.db.database import Transaction
 from dirac_wms.services import lineage
+from dirac_wms.services.data import pins
 from dirac_wms.services.descriptions import Descriptions
 from dirac_wms.services.faults import FILE_SOURCE, JOB_SOURCE, redo_lost_outputs
 from dirac_wms.services.jobs import Job
 from dirac_wms.services.ledger import SELECT_JOBS, JobDb
-from dirac_wms.services.merges import input_ids
+from dirac_wms.services.merge_inputs import MergeInputs, Source
 from dirac_wms.services.outputs import EMPTY_SHA256, published
-from dirac_wms.services.parents import load_progress
 from dirac_wms.services.replicas import DataFile, files_named
 from dirac_wms.services.stores import Stores
 from dirac_wms.services.tickets import Ticket, Tickets
@@ -86,29 +86,19 @@ class StageIn:
 
     def _data_page(self, job: Job, payload: Payload, ways: Ways, after: int) -> tuple[list[StagedInput], int]:
         names = self._descriptions.input_data(job, payload) or []
-        clashes = Counter(map(_base_name, names))
+        paths = data_paths(names)
         some = names[after : after + _FILES_A_PAGE]
-        files = self._db.read(lambda tx: files_named(tx, some))
+        files = self._db.read(lambda tx: pins.unchanged(tx, job, files_named(tx, some)))
         if given := [file for file in files.values() if file.readable_by(job.owner, job.owner_group)]:
             self._db.write(lambda tx: lineage.record(tx, job.id, job.attempts, "read", given))
-        items = [
-            _data_item(
-                job,
-                name,
-                files.get(name),
-                _base_name(name) if clashes[_base_name(name)] == 1 else f"data{name}",
-                "data",
-                ways,
-            )
-            for name in some
-        ]
+        items = [_data_item(job, name, files.get(name), paths[name], "data", ways) for name in some]
         return items, after + len(some) if after + len(some) < len(names) else 0
 
     def _sandbox_items(self, job: Job, payload: Payload, ways: Ways) -> Iterator[StagedInput]:
         for entry in payload.remote_inputs:
             if logical_names.is_logical(entry):
                 name = logical_names.clean(entry)
-                file = self._db.read(lambda tx: files_named(tx, [name])).get(name)  # noqa: B023
+                file = self._db.read(lambda tx: pins.unchanged(tx, job, files_named(tx, [name]))).get(name)  # noqa: B023
                 if file and file.readable_by(job.owner, job.owner_group):
                     self._db.write(lambda tx: lineage.record(tx, job.id, job.attempts, "read", [file]))  # noqa: B023
                 yield _data_item(job, name, file, _base_name(name), "sandbox", ways)
@@ -132,60 +122,49 @@ class StageIn:
             yield {"name": f"the output of job {node_id}", "path": "", "places": [], "role": "sandbox"}
 
     def _merge_page(self, job: Job, ways: Ways, after: int) -> tuple[list[StagedInput], int]:
-        parent = self._db.read(lambda tx: load_progress(tx, [job.parent_id])[job.parent_id])
-        inputs = input_ids(parent, job)
-        some = list(inputs[after : after + _JOBS_A_PAGE])
-        # The built-in merge leaves catalogue files where they are, unless its own output goes there too.
-        final = self._descriptions.get(job.parent_id).description.merge_payload(job.id)
-        takes_data = bool(final.executable or final.output_data or self._descriptions.recipe(job))
-        results = self._db.read(lambda tx: _results(tx, some))
-        data = self._data_of(job, [source for source, _ in results] if takes_data else [])
+        """`after` is the index of the first subjob that earlier pages didn't reach."""
+        rows: dict[int, dict[str, Any]] = {}
+
+        def look(job_ids: Sequence[int]) -> list[Source]:
+            found, made = self._db.read(lambda tx: (_results(tx, job_ids), lineage.uses(tx, job_ids, "made")))
+            rows.update((one.id, kinds) for one, kinds in found)
+            return [
+                Source(one, one.attempts, kinds, dict(made[one.id, one.attempts])) for one, kinds in found
+            ]
+
+        inputs = MergeInputs(job, self._descriptions, look)
+        sources = list(islice(inputs.sources(after), _JOBS_A_PAGE))
+        files = self._catalogue_files(job, sources if inputs.takes_data else [])
         items: list[StagedInput] = []
-        for source, rows in results:
-            if source.is_merge and not rows:
-                continue  # all of its own inputs were gaps
-            made, number = self._descriptions.payload(source), source.id - inputs[0]
-            folder = f"inputs/{number:0{len(str(len(inputs) - 1))}}"
-            own: list[StagedInput] = []
-            if "output" in rows:
-                own.append(
-                    {**_job_item(source, rows["output"], folder, ways), "archive": True, "role": "data"}
+        for source in sources:
+            for item in inputs.ingredients(source):
+                content = (
+                    _data_item(job, item.name, files[item.name], item.path, "data", ways)
+                    if item.name
+                    else _job_item(source.job, rows[item.job_id].get(item.kind), item.path, ways)
                 )
-            for file in data.get(source.id, ()):
-                own.append(
-                    _data_item(job, file.name, file, f"{folder}/{_base_name(file.name)}", "data", ways)
-                )
-            own.append(
-                {**_job_item(source, rows.get("stdout"), f"{folder}/{made.stdout}", ways), "role": "stdout"}
-            )
-            if made.stderr != made.stdout:
-                own.append(
-                    {
-                        **_job_item(source, rows.get("stderr"), f"{folder}/{made.stderr}", ways),
-                        "role": "stderr",
-                    }
-                )
-            items += ({**item, "part": number} for item in own)
-        return items, after + len(some) if after + len(some) < len(inputs) else 0
+                items.append({**content, **item.layout()})
+        return items, inputs.subjobs(sources[-1]).stop if len(sources) == _JOBS_A_PAGE else 0
 
-    def _data_of(self, merge: Job, sources: list[Job]) -> dict[int, list[DataFile]]:
-        """What each made. One whose file is gone or replaced runs again, which ends this attempt."""
-
-        def read(tx: Transaction) -> tuple[dict[int, list[lineage.Use]], dict[str, DataFile]]:
-            made = lineage.uses(tx, [job.id for job in sources], "made")
-            standing = {job.id: made.get((job.id, job.attempts), []) for job in sources}
-            return standing, files_named(tx, (use.name for uses in standing.values() for use in uses))
-
-        standing, files = self._db.read(read)
+    def _catalogue_files(self, merge: Job, sources: list[Source]) -> dict[str, DataFile]:
+        """What they made. One whose file is gone or replaced runs again, which ends this attempt."""
+        files = self._db.read(lambda tx: files_named(tx, (name for one in sources for name in one.made)))
         whole = {(file.name, file.sha256) for file in files.values() if file.elements}
-        if lost := {job_id for job_id, uses in standing.items() if not whole.issuperset(uses)}:
+        if lost := {source.job.id for source in sources if not whole.issuperset(source.made.items())}:
             self._db.change(lambda ledger: redo_lost_outputs(ledger, merge, lost))
             raise StaleAttempt(f"the output of job {min(lost)} is gone, so the merge waits for it again")
-        return {job_id: [files[use.name] for use in uses] for job_id, uses in standing.items()}
+        return files
+
+
+def data_paths(names: Sequence[str]) -> dict[str, str]:
+    """Where InputData lies in the job's folder: under its base name, or if two share that, under `data/`."""
+    counts = Counter(map(_base_name, names))
+    counts["data"] += len(counts) < len(names)
+    return {name: _base_name(name) if counts[_base_name(name)] == 1 else f"data{name}" for name in names}
 
 
 def _base_name(name: str) -> str:
-    return PurePosixPath(name).name
+    return name.rstrip("/").rpartition("/")[2]
 
 
 def _results(tx: Transaction, job_ids: Sequence[int]) -> list[tuple[Job, dict[str, Any]]]:

@@ -1,18 +1,25 @@
 """Gives an attempt's output places of its own on storage elements, and publishes them if it is accepted."""
 
+import re
+import secrets
 from collections.abc import Sequence
 from pathlib import PurePosixPath
+from typing import NamedTuple
 
 import msgspec
 import sqlalchemy as sa
 
 from dirac_wms.core import logical_names
-from dirac_wms.core.errors import BadInput, Conflict, TooLarge
+from dirac_wms.core.errors import BadInput, Conflict, NotPermitted, TooLarge
 from dirac_wms.core.limits import JOB_FILES
 from dirac_wms.core.spec import Payload
 from dirac_wms.db.database import Transaction
 from dirac_wms.db.tables import files, loose_files
 from dirac_wms.services import lineage, replicas
+from dirac_wms.services.data import claims
+from dirac_wms.services.data.listing import namer_of
+from dirac_wms.services.data.naming import Producer
+from dirac_wms.services.data.producers import DROP_CLAIMS, load_producers, note_written
 from dirac_wms.services.descriptions import Descriptions
 from dirac_wms.services.jobs import Job
 from dirac_wms.services.ledger import JobDb, Ledger
@@ -36,19 +43,7 @@ class _Plan(msgspec.Struct, frozen=True, omit_defaults=True):
     size: int
     sha256: str
     remade: bool = False  # it takes the place of a lost file
-
-
-def output_name(job: Job, payload: Payload, name: str) -> str:
-    """The logical name of a file in the attempt's folder."""
-    base = PurePosixPath(name).name
-    for entry in filter(logical_names.is_logical, payload.output_data):
-        # The built-in merge packs what isn't text under the same name, with `.tar` added.
-        if PurePosixPath(entry).name == base or (job.is_merge and f"{PurePosixPath(entry).name}.tar" == base):
-            return logical_names.folder(logical_names.clean(entry)) + base
-    folder = payload.output_path or str(job.id)
-    if not folder.startswith("/") and not logical_names.is_logical(folder):
-        folder = f"{logical_names.home(job.owner_group, job.owner)}/{folder}"
-    return logical_names.clean(f"{folder}/{base}")
+    problem: str = ""  # why it can't have that name
 
 
 class StageOut:
@@ -77,7 +72,6 @@ class StageOut:
             tx = ledger.tx
             ledger.lock([job.id])
             claim.verify_open(tx)
-            _check_names_are_free(tx, job, plans, lock=False)
             earlier = {
                 (row.plan, row.element): row.path
                 for row in tx.rows(_PLANNED, job=job.id, number=claim.number)
@@ -119,46 +113,41 @@ class StageOut:
     def _plans(self, job: Job, payload: Payload, new_files: Sequence[NewFile]) -> list[_Plan]:
         if len(new_files) > JOB_FILES:
             raise TooLarge(f"OutputData matches more than {JOB_FILES:,} files")
-        plans: dict[str, _Plan] = {}
-        stand_in = self._descriptions.get(job.root_id).stored.stand_in
+        submission = self._descriptions.get(job.root_id)
+        namer, stand_in = namer_of(job, submission), submission.stored.stand_in
         lost = {PurePosixPath(name).name: name for name in stand_in.files} if stand_in else {}
+        plans, sources = {}, dict[str, str]()
         for file in new_files:
-            if file["name"] and not payload.output_data:
+            local = file["name"]
+            if local and not payload.output_data:
                 raise BadInput("this job has no OutputData")
-            remade = lost.get(PurePosixPath(file["name"]).name)
-            logical_name = remade or (file["name"] and output_name(job, payload, file["name"]))
-            logical_names.require_writable(logical_name, job.owner)
             if not 0 <= file["size"] <= self._settings.max_file_bytes:
-                raise TooLarge(
-                    f"{file['name']} is larger than the limit of {self._settings.max_file_gb:g} GB"
-                )
-            if logical_name in plans:
-                raise BadInput(f"both {plans[logical_name].name} and {file['name']} would be {logical_name}")
-            plans[logical_name] = _Plan(
-                file["name"], logical_name, file["size"], check_sha256(file["sha256"]), bool(remade)
+                raise TooLarge(f"{local} is larger than the limit of {self._settings.max_file_gb:g} GB")
+            if local in plans:
+                raise BadInput(f"the pilot names the output {local[:200]!r} twice")
+            remade = lost.get(PurePosixPath(local).name)
+            name = remade or (local and namer.name(job.id, job.position, payload, local))
+            other = sources.setdefault(name, local)
+            problem = _problem(job, name) if other == local else f"both {other} and {local} would be {name}"
+            plans[local] = _Plan(
+                local, name, file["size"], check_sha256(file["sha256"]), bool(remade), problem
             )
         return list(plans.values())
 
 
-def _check_names_are_free(
-    tx: Transaction, job: Job, plans: Sequence[_Plan], lock: bool
-) -> dict[str, replicas.DataFile]:
-    """Returns the files to be replaced: what this job made earlier, or the lost ones that it remakes."""
-    named = {plan.logical_name: plan for plan in plans if plan.logical_name}
-    replicas.require_no_clash(tx, list(named))
-    taken = replicas.files_named(tx, named, lock)
-    for file in taken.values():
-        plan = named[file.name]
-        may_remake = (
-            plan.remade and file.owner == job.owner and (file.sha256 == plan.sha256 or not file.usable)
-        )
-        if file.job_id != job.id and not may_remake:
-            raise Conflict(f"The output file {file.name} exists already, and is left as it is")
-    return taken
+def _problem(job: Job, name: str) -> str:
+    try:
+        logical_names.require_writable(name and logical_names.clean_new(name), job.owner)
+    except (BadInput, NotPermitted) as error:
+        return error.message
+    return ""
 
 
-def publish(ledger: Ledger, job: Job, stored: Sequence[Stored]) -> None:
-    """All of a successful attempt's files, or none. Raises Conflict or BadInput before changing anything."""
+def publish(ledger: Ledger, job: Job, stored: Sequence[Stored]) -> str:
+    """Registers all of a successful attempt's files. Raises BadInput before changing anything.
+
+    If one can't have its name they all go to a folder for clashes, and it returns why the job is to fail.
+    """
     tx = ledger.tx
     planned = {}
     for row in tx.rows(_PLANNED.order_by(loose_files.c.id), job=job.id, number=job.attempts):
@@ -168,36 +157,113 @@ def publish(ledger: Ledger, job: Job, stored: Sequence[Stored]) -> None:
     if not planned.keys() >= elements.items():
         raise BadInput("The pilot stored output in a place that it wasn't given")
     chosen = [planned[key] for key in elements.items()]
-    taken = _check_names_are_free(tx, job, [plan for plan, _ in chosen], lock=True)
-    made = []
-    for earlier in replicas.files_made_by(tx, [job.id]):
-        replicas.drop_file(ledger, earlier)
+    data = [_Output(plan, row.element, row.path) for plan, row in chosen if plan.logical_name]
+    producer, cause = load_producers(tx, [job.root_id]).get(job.root_id), ""
+    try:
+        taken = _replaceable(tx, job, producer, [output.plan for output in data])
+    except Conflict as error:
+        folder, made = _keep_aside(ledger, job, data)
+        cause = f"Its output is in {folder}, because {error.message}"
+    else:
+        made = _register(ledger, job, producer, data, taken)
     for plan, row in chosen:
-        lost = taken.get(plan.logical_name)
-        if lost and lost.job_id == job.id:
-            lost = None  # dropped above
-        if lost and lost.sha256 == plan.sha256:
-            # It is the same file, so it keeps its history.
-            others = [r for r in lost.replicas if r not in lost.usable and r.element != row.element]
-            replicas.drop_replicas(ledger, lost, others)
-            replicas.add_replica(ledger, lost, row.element, row.path, managed=True)
-            made.append(lost)
-        elif plan.logical_name:
-            if lost:
-                replicas.drop_file(ledger, lost)
-            file = replicas.DataFile(
-                0, plan.logical_name, job.owner, job.owner_group, plan.size, plan.sha256, job.id, job.attempts
-            )
-            replicas.add_file(ledger, file, row.element, row.path, managed=True)
-            made.append(file)
-        else:
-            tx.execute(
-                files.delete().where(
-                    files.c.job_id == job.id, files.c.number == job.attempts, files.c.kind == "output"
-                )
-            )
+        if not plan.logical_name:
+            this = (files.c.job_id == job.id, files.c.number == job.attempts, files.c.kind == "output")
+            tx.execute(files.delete().where(*this))
             tx.insert(
                 files, [(job.id, job.attempts, "output", plan.size, plan.sha256, None, row.element, row.path)]
             )
     tx.change_in(replicas.DROP_LOOSE, [row.id for _, row in chosen])
     lineage.record(tx, job.id, job.attempts, "made", made)
+    return cause
+
+
+class _Output(NamedTuple):
+    plan: _Plan
+    element: str
+    path: str
+
+    def arrival(self, job: Job, name: str) -> replicas.Arrival:
+        size, sha256 = self.plan.size, self.plan.sha256
+        file = replicas.DataFile(0, name, job.owner, job.owner_group, size, sha256, job.id, job.attempts)
+        return replicas.Arrival(file, self.element, self.path)
+
+
+def _replaceable(
+    tx: Transaction, job: Job, producer: Producer | None, plans: Sequence[_Plan]
+) -> dict[str, replicas.DataFile]:
+    """Other jobs' files that have these names: lost ones that it remakes, or those of ReplaceOutput."""
+    for plan in (plan for plan in plans if plan.problem):
+        raise Conflict(plan.problem)
+    named = {plan.logical_name: plan for plan in plans}
+    replicas.require_no_clash(tx, list(named))
+    taken = {
+        name: file
+        for name, file in replicas.files_named(tx, named, lock=True).items()
+        if file.job_id != job.id
+    }
+    for file in taken.values():
+        plan = named[file.name]
+        may_remake = plan.remade and (file.sha256 == plan.sha256 or not file.usable)
+        may_replace = producer and producer.replaces and not producer.has(file.job_id)
+        if file.owner != job.owner or not (may_remake or may_replace):
+            raise Conflict(f"{file.name} exists already")
+    if named and producer and (taker := claims.successor(tx, producer, job.id)):
+        raise Conflict(f"job {taker} has taken the name {min(named)}")
+    return taken
+
+
+def _register(
+    ledger: Ledger,
+    job: Job,
+    producer: Producer | None,
+    data: Sequence[_Output],
+    taken: dict[str, replicas.DataFile],
+) -> list[replicas.DataFile]:
+    tx, arrivals, mended = ledger.tx, [], []
+    retired = {file.id: file for file in replicas.files_made_by(tx, [job.id])}
+    if producer and producer.replaces:
+        retired |= {file.id: file for file in claims.superseded(tx, producer, job.id)}
+    for output in data:
+        plan, old = output.plan, taken.get(output.plan.logical_name)
+        if old and plan.remade and old.sha256 == plan.sha256:
+            # It is the same file, so it keeps its history.
+            others = [r for r in old.replicas if r not in old.usable and r.element != output.element]
+            replicas.drop_replicas(ledger, old, others)
+            replicas.add_replica(ledger, old, output.element, output.path, managed=True)
+            mended.append(old)
+            continue
+        if old and plan.remade:
+            replicas.drop_files(ledger, [old])
+        elif old:
+            retired[old.id] = old
+        arrivals.append(output.arrival(job, plan.logical_name))
+    replicas.retire_files(ledger, list(retired.values()), job.root_id)
+    replicas.add_files(ledger, arrivals)
+    tx.change_in(DROP_CLAIMS, [job.id] if producer else [])
+    if producer and data and not producer.wrote:
+        note_written(tx, producer.job_id)
+    return mended + [arrival.file for arrival in arrivals]
+
+
+def _keep_aside(ledger: Ledger, job: Job, data: Sequence[_Output]) -> tuple[str, list[replicas.DataFile]]:
+    """Under names that nothing has, which are the files' own where they can be."""
+    home, bases = logical_names.home(job.owner_group, job.owner), dict[str, _Output]()
+    for number, output in enumerate(data):
+        base = re.sub(r"[*?\[]", "_", "".join(filter(str.isprintable, PurePosixPath(output.plan.name).name)))
+        base = base.encode()[-200:].decode(errors="ignore")
+        while base in bases or not base.strip("."):
+            base = f"{number}-{base}"
+        bases[base] = output
+    folders = (
+        f"clashes/{job.id}",
+        f"clashes/{job.id}-{job.attempts}",
+        f"clashes-{secrets.token_hex(8)}/{job.id}",
+    )
+    for folder in (f"{home}/{each}/" for each in folders):
+        arrivals = [output.arrival(job, folder + base) for base, output in bases.items()]
+        above = [name[:-1] for name in logical_names.folders_above(folder)]
+        if not (replicas.any_within(ledger.tx, [folder]) or replicas.files_named(ledger.tx, above)):
+            break
+    replicas.add_files(ledger, arrivals)
+    return folder, [arrival.file for arrival in arrivals]

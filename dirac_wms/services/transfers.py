@@ -76,8 +76,8 @@ class Transfers:
         size = self._store.size(sha256)
         return self._store.open(sha256), size
 
-    def check_upload(self, claim: Claim, kind: str) -> None:
-        self._db.read(lambda tx: _check_upload(tx, claim, kind))
+    def check_upload(self, claim: Claim, kind: str) -> Job:
+        return self._db.read(lambda tx: _check_upload(tx, claim, kind))
 
     def keep_upload(self, claim: Claim, kind: str, upload: Upload) -> None:
         """The file belongs to this attempt alone, and nobody sees it before the attempt's final report."""
@@ -94,10 +94,11 @@ class Transfers:
         self._sandboxes.keep(upload, record)
 
 
-def _check_upload(tx: Transaction, claim: Claim, kind: str) -> None:
+def _check_upload(tx: Transaction, claim: Claim, kind: str) -> Job:
     """A stale attempt may still leave its logs, once."""
     job = claim.verify(tx)
     if not is_open(job, claim.number) and (
         kind == "output" or tx.row(sa.select(results.c.number).where(claim.row_of(results)))
     ):
         raise claim.stale()
+    return job

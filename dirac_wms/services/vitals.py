@@ -12,9 +12,10 @@ from typing import Generic, TypeVar
 import sqlalchemy as sa
 
 from dirac_wms.core.errors import WmsError
-from dirac_wms.db.archive_tables import departures, sandbox_usage
+from dirac_wms.db.archive_tables import departures
 from dirac_wms.db.database import KEYS, Transaction
 from dirac_wms.db.tables import counters, jobs, pilots, progress
+from dirac_wms.services.archive.sandboxes import USED_BYTES
 from dirac_wms.services.resources import PilotState
 from dirac_wms.services.wms import Wms
 
@@ -34,7 +35,7 @@ _PILOTS = (
 )
 _WAITING_SINCE = sa.select(jobs.c.updated_at).where(jobs.c.id.in_(KEYS))
 _DEPARTING = sa.select(sa.func.sum(departures.c.size - departures.c.cleared))
-_SANDBOX_BYTES = sa.select(sa.func.sum(sandbox_usage.c.size))
+_SANDBOX_BYTES = sa.select(sa.func.sum(USED_BYTES))
 
 
 @dataclass(frozen=True, slots=True)

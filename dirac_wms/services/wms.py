@@ -15,6 +15,10 @@ from dirac_wms.services.catalogue import Catalogue
 from dirac_wms.services.census.summary import Census
 from dirac_wms.services.control import JobControl, SlowQueueGuard
 from dirac_wms.services.copier import Copier, Janitor
+from dirac_wms.services.data import pins, uploads
+from dirac_wms.services.data.admission import DataAdmission
+from dirac_wms.services.data.listing import OutputLister
+from dirac_wms.services.data.patterns import Patterns
 from dirac_wms.services.dependencies import DependencyChecker
 from dirac_wms.services.descriptions import Descriptions
 from dirac_wms.services.duties import Duty
@@ -37,7 +41,7 @@ from dirac_wms.services.pilots import Pilots
 from dirac_wms.services.provenance import Provenance
 from dirac_wms.services.provenance.staging import StandInStaging
 from dirac_wms.services.queues import GridQueues
-from dirac_wms.services.readiness import Readiness
+from dirac_wms.services.readiness import Readiness, signal_times
 from dirac_wms.services.receipts import Receipts
 from dirac_wms.services.receiver import JobReceiver
 from dirac_wms.services.replica_manager import ReplicaManager
@@ -76,7 +80,7 @@ class Wms:
         self.stores = stores = Stores(elements, settings)
         self.notifier = Notifier()
         self.db = db = JobDb(database, self.notifier, settings.campaign_failure_limit)
-        descriptions, tickets = Descriptions(db, archive, settings.merge_recipes), Tickets(db)
+        descriptions, tickets = Descriptions(db, archive, settings), Tickets(db)
         self.reader = reader = JobReader(db, archive)
         self.sandboxes = sandboxes = Sandboxes(db, store, settings)
         job_log = JobLog(db, settings)
@@ -85,17 +89,29 @@ class Wms:
         self.queues = queues = GridQueues(db)
         self.tokens = Tokens(db, settings)
         self.sessions = Sessions(db, settings.portal_session_seconds)
-        self.checker = DependencyChecker(db)
+        self.checker = DependencyChecker(db, descriptions)
         self.live = LiveView(db, descriptions, settings, credential_key)
         self.steering = steering = Steering(db, descriptions, queues, settings)
         self.filter = match = steering.filter
         foresight = Foresight(db, steering, settings)
-        self.receiver = JobReceiver(db, descriptions, store, stores, settings, reader, sandboxes, foresight)
+        lister = OutputLister(db, descriptions)
+        patterns = Patterns(db, archive, descriptions, lister)
+        self.receiver = JobReceiver(
+            db,
+            descriptions,
+            store,
+            stores,
+            settings,
+            reader,
+            sandboxes,
+            foresight,
+            DataAdmission(db, patterns),
+        )
         standing = SharedStanding(db, queues, shares.half_life_seconds)
         self.overview = Overview(standing, match)
-        self.why = Explainer(reader, descriptions, standing, steering)
-        self.optimizer = Optimizer(db, queues, Readiness(db, descriptions), steering.sorter)
-        self.splitter = Splitter(db, descriptions, queues, steering.sorter)
+        self.why = Explainer(reader, descriptions, standing, steering, patterns)
+        self.optimizer = Optimizer(db, queues, Readiness(db, descriptions, patterns), steering.sorter, lister)
+        self.splitter = Splitter(db, descriptions, queues, steering.sorter, patterns)
         self.match_maker = MatchMaker(
             db,
             descriptions,
@@ -125,7 +141,7 @@ class Wms:
         self.notices = Notices(db, self.events, self.monitoring, settings)
         self.presence = Presence(settings.jabber)
         self.outputs = Outputs(db, reader, descriptions, store, stores)
-        self.receipts = Receipts(reader, descriptions)
+        self.receipts = Receipts(reader, descriptions, store)
         self.control = JobControl(db, self.checker, reader, self.receiver)
         poll, copier = settings.poll_seconds, Copier(db, stores, store, settings)
         self.duties = [
@@ -138,6 +154,9 @@ class Wms:
             Duty("replica manager", ReplicaManager(db, queues, descriptions, match, settings).run_once, poll),
             Duty("deadline keeper", self.control.enforce_deadlines, poll),
             Duty("queue sweeper", queues.drop_unused, 60),
+            Duty("upload sweeper", lambda: uploads.sweep(db), poll, lambda news: news.copies),
+            Duty("retired file sweeper", lambda: pins.forget_retired(db), 600),
+            Duty("alarm clock", lambda: signal_times(db), poll),
             Duty("janitor", Janitor(db, stores, settings).run_once, poll, lambda news: news.copies),
             *(
                 Duty("copier", copier.run_once, poll, lambda news: news.copies)

@@ -21,7 +21,8 @@ from dirac_wms.wire.staging import Fault, Merge, Stored
 PROTOCOL = 1
 # Which fields of an assignment a pilot heeds. Any server takes any level, and gives a pilot no job that
 # needs a higher one. 1 added `places` and the limits on elapsed time.
-LEVEL = 1
+# 2 added merging by format, `steps`, `unpack`, `input_list`, `job_info` and variables in an executable.
+LEVEL = 2
 
 SYNC_PATH = "/api/v1/sync"
 # GET: an archive that the attempt's assignment names. 404 when the store has lost it.
@@ -39,7 +40,8 @@ PEEK_BYTES = 1024 * 1024
 
 AttemptId = tuple[int, int]  # job id and attempt number
 Attribute = Union[bool, int, float, str, list[str]]
-FileKind = Literal["stdout", "stderr", "output"]
+# A `summary` is what a merge did, as `staging.MergeSummary` in JSON.
+FileKind = Literal["stdout", "stderr", "output", "summary"]
 Outcome = Literal[
     "succeeded",  # exit code 0, and all output is here
     "failed",  # the payload's fault: exit code, signal, a limit, no such executable, missing output
@@ -106,6 +108,7 @@ class Report(_Report, total=False):
     outcome: Outcome
     pause_seconds: float  # with `refused`: how long the CE now takes no jobs
     message: str  # the first cause in plain words; the same words for the same cause, so that they group
+    # (With `succeeded`, only a merge has one, which says what it did.)
     limit: Literal["memory", "wall", "elapsed", "cpu", "disk"]  # with `failed`: the job's own that stopped it
     exit_code: int  # 128 + N after signal N; absent if the payload never ran
     signal: int  # that ended the payload, with 128 added if it dumped core
@@ -149,6 +152,21 @@ class NodeGroup(TypedDict):
     processes: int  # on each
 
 
+class Step(TypedDict):
+    """A program to run before or after the executable. The fields are as in an assignment."""
+
+    name: str  # Prologue, Epilogue or ValidationCommand
+    executable: str
+    shipped: bool
+    arguments: list[str]
+    shell_arguments: str
+
+
+class InputList(TypedDict):
+    name: str  # in the attempt's folder
+    xml: bool  # AliEn's collection, or else one path a line
+
+
 class _Assignment(TypedDict):
     job: int
     attempt: int
@@ -165,11 +183,15 @@ class Assignment(_Assignment, total=False):
     shipped: bool
     arguments: list[str]
     shell_arguments: str  # the rest of a POSIX shell command line, instead of `arguments`
+    steps: list[Step]
     environment: dict[str, str]
     stdin: str
     stdout: str  # default std.out; it may equal `stderr`, and both are then sent as `stdout`
     stderr: str  # default std.err
     inputs: list[Input]
+    unpack: list[str]  # names and globs of inputs; each tar file among them is unpacked beside itself
+    input_list: InputList
+    job_info: str  # the text of job.info
     outputs: list[str]  # files, folders and globs; only a glob may match nothing
     memory_mb: int
     disk_mb: int
@@ -183,6 +205,7 @@ class Assignment(_Assignment, total=False):
     output_data: list[str]  # files and globs to stage out after a success
     keep_output: bool  # after a success the `output` archive is staged out too, and left out of `files`
     merge: Merge
+    merged: bool  # a merge will read its output, so its globs pass over the inputs that it left unchanged
     owner: str
     group: str
     isolate: bool  # keep it apart from other jobs and from the pilot, in the way that the site has
@@ -192,6 +215,11 @@ class Assignment(_Assignment, total=False):
     # In direct mode only. With `node_groups`, `cores` is their total, and memory is for each node.
     expected_seconds: int
     node_groups: list[NodeGroup]
+
+
+def output_limit(job: Assignment, max_sandbox_bytes: int) -> int:
+    """For its output and each log. A merge holds those of many jobs, so it has a larger one."""
+    return max(max_sandbox_bytes, job["merge"].get("max_bytes", 0)) if "merge" in job else max_sandbox_bytes
 
 
 class _SyncReply(TypedDict):

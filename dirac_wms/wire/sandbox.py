@@ -2,7 +2,7 @@
 
 A symbolic link is packed as what it points to, since its target may not exist on the other machine.
 Sockets, pipes, devices and broken links have no content: inside a folder they are left out, and naming
-one is an error. Of a file's metadata, only whether it is executable is kept.
+one is an error. A file keeps whether it is executable, and may keep its time and whether it is private.
 """
 
 from __future__ import annotations
@@ -13,18 +13,20 @@ import gzip
 import hashlib
 import io
 import os
+import re
 import stat
 import tarfile
+import time
 import zlib
-from collections.abc import Callable, Container, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator
 from pathlib import Path
 from typing import IO, NamedTuple, Optional, cast
 
 from dirac_wms.wire.errors import ArchiveError, ArchiveTooLarge
+from dirac_wms.wire.globs import Walk, leads_back
 
 MAX_MEMBERS = 200_000
 MAX_DEPTH = 100
-MAX_COMMENT_CHARACTERS = 100_000
 UNLIMITED = 1 << 62
 
 # Given a member's name and header, the name to unpack it under, or None to skip it.
@@ -40,6 +42,7 @@ _CHUNK_BYTES = 256 * 1024
 _HEADER_BYTES = 128 * 1024
 _GZIP_FRAMING = 31
 _FOLDER_FLAGS = os.O_RDONLY | os.O_DIRECTORY
+_COMPARE_FLAGS = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
 _BAD_PLACE = (errno.ELOOP, errno.ENOTDIR, errno.EISDIR, errno.ENAMETOOLONG)
 
 
@@ -51,9 +54,7 @@ class Entry(NamedTuple):
 
 class _Member(NamedTuple):
     path: str
-    size: int
     is_folder: bool
-    executable: bool
 
 
 def pack(
@@ -62,19 +63,26 @@ def pack(
     limit_bytes: int,
     leave_out: Container[str] = (),
     check: Callable[[], object] = lambda: None,
-    comments: Mapping[str, str] | None = None,
+    *,
+    metadata: bool = False,
+    skip_loops: bool = False,
+    on_content: Callable[[bytes], object] = lambda _: None,
 ) -> tuple[str, int]:
     """Writes each path under its name in the archive, and returns the archive's SHA-256 and size.
 
-    Equal content gives equal bytes. The limit holds for the content, which is measured before any is
-    read, and for the archive. `leave_out` holds names in the archive. A fault of an entry is an
-    ArchiveError; an OSError comes from `sink`. `check` is called often, and may raise to end the work.
-    `comments`, by name and in ASCII, go in the headers, where only a Chooser sees them.
+    Equal content gives equal bytes, unless `metadata` asks for times and private modes too. `on_content`
+    hears the tar stream as it would be without them. The limit holds for the content, which is measured
+    before any is read, and for the archive. `leave_out` holds names in the archive. A link to a folder
+    that holds it is an error, or with `skip_loops` is left out.
+
+    A fault of an entry is an ArchiveError; an OSError comes from `sink`. `check` is called often, and may
+    raise to end the work.
     """
-    listing = _Listing(entries, limit_bytes, leave_out)
+    listing = _Listing(entries, limit_bytes, leave_out, check, skip_loops)
+    stream = _TarStream(limit_bytes, metadata, on_content)
     digest = hashlib.sha256()
     size = 0
-    for chunk in _compressed(_tar_stream(listing.members, comments or {})):
+    for chunk in _compressed(stream.chunks(listing.members)):
         check()
         size += len(chunk)
         if size > limit_bytes:
@@ -84,9 +92,16 @@ def pack(
     return digest.hexdigest(), size
 
 
-def measure(entries: Iterable[tuple[Path, str]], limit_bytes: int, leave_out: Container[str] = ()) -> int:
+def measure(
+    entries: Iterable[tuple[Path, str]],
+    limit_bytes: int,
+    leave_out: Container[str] = (),
+    check: Callable[[], object] = lambda: None,
+    *,
+    skip_loops: bool = False,
+) -> int:
     """The size of the content that `pack` would read. It raises what `pack` would before reading."""
-    return _Listing(entries, limit_bytes, leave_out).size
+    return _Listing(entries, limit_bytes, leave_out, check, skip_loops).size
 
 
 def unpack(
@@ -95,21 +110,25 @@ def unpack(
     limit_bytes: int,
     choose: Chooser = lambda name, _: name,
     check: Callable[[], object] = lambda: None,
+    *,
+    replace: bool = True,
 ) -> None:
     """Reads an archive from where `file` stands into `folder`, making that and replacing files in it.
 
-    It follows no link below `folder`, so it never writes outside. A fault of the archive is an
-    ArchiveError, after which a part may have been unpacked; an OSError comes from the disk.
-    `check` is called often, and may raise to end the work.
+    Without `replace`, a file that is there must have the same content. Files that were packed without
+    their times all get one. It follows no link below `folder`, so it never writes outside.
+
+    A fault of the archive is an ArchiveError, after which a part may have been unpacked; an OSError comes
+    from the disk. `check` is called often, and may raise to end the work.
     """
     os.makedirs(folder, exist_ok=True)
-    root = os.open(folder, _FOLDER_FLAGS)
+    root, now_ns = os.open(folder, _FOLDER_FLAGS), time.time_ns()
     try:
         with reading(file, limit_bytes, check) as entries:
             for written, member, content in entries:
                 name = choose(written, member)
                 if name is not None:
-                    _extract(member, content, name_parts(name), root)
+                    _extract(member, content, name_parts(name), root, _time_ns(member) or now_ns, replace)
     finally:
         os.close(root)
 
@@ -179,46 +198,59 @@ class _Listing:
     """Everything that an archive will hold, by name, found without opening a file."""
 
     def __init__(
-        self, entries: Iterable[tuple[Path, str]], limit_bytes: int, leave_out: Container[str]
+        self,
+        entries: Iterable[tuple[Path, str]],
+        limit_bytes: int,
+        leave_out: Container[str],
+        check: Callable[[], object],
+        skip_loops: bool,
     ) -> None:
         self.members: dict[str, _Member] = {}
         self.size = 0
         self._limit_bytes = limit_bytes
         self._leave_out = leave_out
+        self._walk = Walk(check)
+        self._skip_loops = skip_loops
+        check()
         for path, name in entries:
+            self._walk.spend(1)
             self._add(os.fspath(path), "/".join(name_parts(name)), ())
 
     def _add(self, path: str, name: str, ancestors: tuple[tuple[int, int], ...]) -> None:
-        if name in self._leave_out:
+        if name in self._leave_out or (name in self.members and self.members[name].path == path):
             return
         try:
             status = os.stat(path)
-            children = os.listdir(path) if stat.S_ISDIR(status.st_mode) else None
+            if stat.S_ISDIR(status.st_mode):
+                self._add_folder(path, name, (*ancestors, (status.st_dev, status.st_ino)))
+                return
             if stat.S_ISREG(status.st_mode) and not os.access(path, os.R_OK):
                 raise PermissionError(errno.EACCES, os.strerror(errno.EACCES))
         except OSError as error:
-            if ancestors and error.errno in (errno.ENOENT, errno.ELOOP):
+            if ancestors and error.errno in (errno.ENOENT, errno.ENOTDIR, errno.ELOOP) and _is_broken(path):
                 return
             raise ArchiveError(f"can't read {path}: {error.strerror}") from None
-        if children is not None:
-            identity = (status.st_dev, status.st_ino)
-            if identity in ancestors:
-                raise ArchiveError(f"{path} is a link to a folder that holds it")
-            if name:
-                self._record(name, _Member(path, 0, True, True))
-            for child in children:
-                self._add(f"{path}/{child}", f"{name}/{child}" if name else child, (*ancestors, identity))
-        elif stat.S_ISREG(status.st_mode):
-            self._record(name, _Member(path, status.st_size, False, bool(status.st_mode & 0o111)))
+        if stat.S_ISREG(status.st_mode):
+            self._record(name, _Member(path, False), status.st_size)
         elif not ancestors:
             raise ArchiveError(f"{path} is neither a file nor a folder")
 
-    def _record(self, name: str, member: _Member) -> None:
+    def _add_folder(self, path: str, name: str, lineage: tuple[tuple[int, int], ...]) -> None:
+        if lineage[-1] in lineage[:-1] or (lineage[1:] and os.path.islink(path) and leads_back(path)):
+            if self._skip_loops:
+                return
+            raise ArchiveError(f"{path} is a link to a folder that holds it")
+        if name:
+            self._record(name, _Member(path, True), 0)
+        for child in [entry.name for entry in self._walk.entries(path)]:
+            self._add(f"{path}/{child}", f"{name}/{child}" if name else child, lineage)
+
+    def _record(self, name: str, member: _Member, size: int) -> None:
         if not name_parts(name):
             raise ArchiveError(f"{member.path} needs a name in the sandbox")
         first = self.members.setdefault(name, member)
         if first is member:
-            self.size += member.size
+            self.size += size
         elif not (first.is_folder and member.is_folder) and not os.path.samefile(first.path, member.path):
             raise ArchiveError(f"{first.path} and {member.path} would both be {name} in the sandbox")
         if self.size > self._limit_bytes:
@@ -227,33 +259,79 @@ class _Listing:
             raise _too_many()
 
 
-def _tar_stream(members: dict[str, _Member], comments: Mapping[str, str]) -> Iterator[bytes]:
-    for name, member in sorted(members.items()):
-        header = tarfile.TarInfo(name)
-        header.type = tarfile.DIRTYPE if member.is_folder else tarfile.REGTYPE
-        header.mode = 0o755 if member.executable else 0o644
-        header.size = member.size
-        if name in comments:
-            header.pax_headers = {"comment": comments[name]}
-        yield header.tobuf(tarfile.PAX_FORMAT, "utf-8", "surrogateescape")
-        if not member.is_folder:
-            yield from _content(member)
-            yield bytes(-member.size % tarfile.BLOCKSIZE)
-    yield bytes(2 * tarfile.BLOCKSIZE)
+def _is_broken(path: str) -> bool:
+    """Whether it leads nowhere, and not just past the number of links that the kernel follows in one path."""
+    folder, name = os.path.split(path)
+    return not os.path.exists(os.path.join(os.path.realpath(folder), name))
 
 
-def _content(member: _Member) -> Iterator[bytes]:
-    left = member.size
-    try:
-        with open(member.path, "rb", buffering=0) as file:
-            while left:
-                chunk = file.read(min(left, _CHUNK_BYTES))
-                if not chunk:
-                    raise ArchiveError(f"{member.path} shrank while it was being packed")
-                left -= len(chunk)
-                yield chunk
-    except OSError as error:
-        raise ArchiveError(f"can't read {member.path}: {error.strerror}") from None
+class _TarStream:
+    def __init__(self, limit_bytes: int, metadata: bool, on_content: Callable[[bytes], object]) -> None:
+        self._limit_bytes = self._room_bytes = limit_bytes
+        self._metadata = metadata
+        self._on_content = on_content
+
+    def chunks(self, members: dict[str, _Member]) -> Iterator[bytes]:
+        for name, member in sorted(members.items()):
+            header = tarfile.TarInfo(name)
+            if member.is_folder:
+                header.type, header.mode = tarfile.DIRTYPE, 0o755
+                yield self._heard(_encoded(header))
+                continue
+            try:
+                with open(member.path, "rb", buffering=0) as file:
+                    yield from self._file(header, file)
+            except OSError as error:
+                raise ArchiveError(f"can't read {member.path}: {error.strerror}") from None
+        yield bytes(2 * tarfile.BLOCKSIZE)
+
+    def _file(self, header: tarfile.TarInfo, file: io.FileIO) -> Iterator[bytes]:
+        """It is taken as it is now, which may not be as it was listed."""
+        before = os.fstat(file.fileno())
+        header.size = left = before.st_size
+        header.mode = 0o755 if before.st_mode & 0o111 else 0o644
+        self._room_bytes -= left
+        if self._room_bytes < 0:
+            raise _too_large(self._limit_bytes)
+        plain = self._heard(_encoded(header))
+        yield _encoded(_with_metadata(header, before)) if self._metadata else plain
+        while left and (chunk := file.read(min(left, _CHUNK_BYTES))):
+            left -= len(chunk)
+            yield self._heard(chunk)
+        if left or file.read(1) or os.fstat(file.fileno()).st_mtime_ns != before.st_mtime_ns:
+            raise ArchiveError(f"{file.name} changed while it was being packed")
+        yield bytes(-header.size % tarfile.BLOCKSIZE)
+
+    def _heard(self, chunk: bytes) -> bytes:
+        self._on_content(chunk)
+        return chunk
+
+
+def _encoded(header: tarfile.TarInfo) -> bytes:
+    return header.tobuf(tarfile.PAX_FORMAT, "utf-8", "surrogateescape")
+
+
+def _with_metadata(header: tarfile.TarInfo, status: os.stat_result) -> tarfile.TarInfo:
+    seconds, fraction = divmod(max(1, status.st_mtime_ns), 10**9)
+    header.pax_headers = {"mtime": f"{seconds}.{fraction:09}"}
+    # A machine that makes every file private says nothing about this one.
+    if not status.st_mode & 0o077 and _umask() & 0o044 != 0o044:
+        header.mode &= 0o700
+    return header
+
+
+def _umask() -> int:
+    """`os.umask` would change it for a moment, under the feet of other threads."""
+    with contextlib.suppress(OSError, IndexError):
+        return int(Path("/proc/self/status").read_bytes().partition(b"Umask:")[2].split()[0], 8)
+    return 0o022
+
+
+def _time_ns(header: tarfile.TarInfo) -> int:
+    """0 if it has none, or none that a file can have."""
+    # tarfile's own float has too few digits.
+    found = re.fullmatch(r"([0-9]{1,10})(?:\.([0-9]*))?", header.pax_headers.get("mtime", str(header.mtime)))
+    return int(found[1] + (found[2] or "")[:9].ljust(9, "0")) if found else 0
 
 
 def _compressed(chunks: Iterator[bytes]) -> Iterator[bytes]:
@@ -279,17 +357,23 @@ class _Inflater:
         return data
 
 
-def _extract(member: tarfile.TarInfo, content: IO[bytes], parts: list[str], root: int) -> None:
+def _extract(
+    member: tarfile.TarInfo, content: IO[bytes], parts: list[str], root: int, time_ns: int, replace: bool
+) -> None:
     try:
         with _folder_at(root, parts if member.isdir() else parts[:-1]) as parent:
             if member.isdir():
                 return
             if not parts:
                 raise ArchiveError("the archive holds a file with no name")
-            # Writing into what is there could follow a link, hard or symbolic.
             with contextlib.suppress(FileNotFoundError):
+                if not replace:
+                    _require_same(os.open(parts[-1], _COMPARE_FLAGS, dir_fd=parent), content, "/".join(parts))
+                    return
+                # Writing into what is there could follow a link, hard or symbolic.
                 os.unlink(parts[-1], dir_fd=parent)
             mode = 0o777 if member.mode & 0o111 else 0o666
+            mode &= 0o777 if member.mode & 0o077 else 0o700
             descriptor = os.open(parts[-1], os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode, dir_fd=parent)
     except OSError as error:
         if error.errno not in _BAD_PLACE:
@@ -301,6 +385,22 @@ def _extract(member: tarfile.TarInfo, content: IO[bytes], parts: list[str], root
     with open(descriptor, "wb") as target:
         while chunk := content.read(_CHUNK_BYTES):
             target.write(chunk)
+        target.flush()
+        # Some network file systems refuse this, and the content matters more.
+        with contextlib.suppress(PermissionError):
+            os.utime(descriptor, ns=(time_ns, time_ns))
+
+
+def _require_same(descriptor: int, content: IO[bytes], name: str) -> None:
+    """It closes `descriptor`."""
+    try:
+        with open(descriptor, "rb", closefd=False) as there:
+            while (chunk := content.read(_CHUNK_BYTES)) == there.read(_CHUNK_BYTES):
+                if not chunk:
+                    return
+    finally:
+        os.close(descriptor)
+    raise ArchiveError(f"another input is called {name[:200]} too, and has other content")
 
 
 @contextlib.contextmanager

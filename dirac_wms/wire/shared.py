@@ -17,15 +17,20 @@ class FileSystem(TypedDict):
     hosts: list[str]  # patterns of `account@host`, for those that see the same files under these paths
 
 
-class Places(TypedDict):
-    """Where one job works. Each path is absolute, or empty for what any other job has."""
-
+class _Places(TypedDict):
     file_system: str
     folder: str
     stdin: str
     stdout: str  # this and the next are appended to
     stderr: str
     label: str  # in a folder that stands for one of those, the file is LABEL.oJOB or LABEL.eJOB
+
+
+class Places(_Places, total=False):
+    """Where one job works. Each path is absolute, or empty for what any other job has."""
+
+    # Present if an earlier attempt has written to the streams. It has those that no other job writes to.
+    rerun: list[str]
 
 
 def roots_of(paths: Iterable[str], owner: str) -> list[str]:

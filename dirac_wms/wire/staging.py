@@ -4,6 +4,7 @@ Both calls are JSON posts with the pilot's token, and the attempt's key in KEY_H
 and both are refused with `stale_attempt` once the attempt has ended.
 """
 
+from fnmatch import fnmatchcase
 from typing import Literal, TypedDict
 
 # POST {"after": 0} gives an InputPage. Presigned URLs last an hour: ask again after that.
@@ -11,6 +12,10 @@ INPUTS_PATH = "/api/v1/attempts/{job}/{attempt}/stage-in"
 # POST {"files": [NewFile]} with all of the attempt's files gives {"places": [[Place]]}, in the same order.
 # Any other refusal, such as a logical name that is taken, fails the job with its message.
 OUTPUTS_PATH = "/api/v1/attempts/{job}/{attempt}/stage-out"
+# A merge packs the parts of what it can't merge under their name with this added.
+PARTS_SUFFIX = ".tar"
+# The Method of a table whose header could be taken for a row.
+NUMBERS_IN_HEADER = "table with numbers in its header"
 
 
 class Place(TypedDict):
@@ -42,7 +47,9 @@ class StagedInput(_StagedInput, total=False):
     # its `data` (an archive stands for its files, sorted), then its `stdout` and `stderr`, even if empty.
     role: Literal["data", "stdout", "stderr", "sandbox"]
     source: str  # what to name in a Fault
-    part: int  # for a merge, the number of the input job
+    part: int  # for a merge, the index of the input job, or of the first subjob under it
+    from_merge: bool  # that job is a lower merge
+    made_as: list[str]  # of a subjob's catalogue file: the entries of its OutputData, as paths in its folder
 
 
 class InputPage(TypedDict):
@@ -71,7 +78,41 @@ class Fault(TypedDict):
 
 
 class Merge(TypedDict, total=False):
-    """With no `executable` in the assignment, the pilot merges by `recipe`, or else by its own rule."""
+    """With no `executable` in the assignment, the pilot merges each output by a recipe or by its format."""
 
-    recipe: str  # a shell command, run for each output name with DIRAC_WMS_OUTPUT and DIRAC_WMS_INPUT_LIST
+    # Shell commands, run with DIRAC_WMS_OUTPUT and DIRAC_WMS_INPUT_LIST: by pattern, and then for any name.
+    recipes: list[tuple[str, str]]
+    recipe: str
     collect: bool  # the output is every file and folder that the merge leaves, instead of `outputs`
+    max_bytes: int  # for its output and each log, in place of the sandbox limit
+    # Another merge reads its output. If it sends none, that one is given this one's inputs instead.
+    is_lower: bool
+    has_outputs: bool  # the subjobs declare outputs, so no log is data
+    subjobs: int  # how many lie under it
+    left: list[str]  # the entries of the subjobs' OutputData that it isn't given
+
+
+class _MergedFile(TypedDict):
+    Method: str  # lines, table, NUMBERS_IN_HEADER, json, json lines, hadd, recipe or parts
+    Subjobs: list[list[int]]  # the first and the last index of each run of those that made it
+
+
+class MergedFile(_MergedFile, total=False):
+    Reason: str  # why it is left in parts
+    Path: str  # of the tar that holds those
+
+
+class MergeSummary(TypedDict):
+    """What the pilot's own final merge did."""
+
+    Files: dict[str, MergedFile]
+    Unchanged: int  # files that one subjob alone made
+    InCatalogue: list[str]  # as `left`
+
+
+def recipe_for(order: Merge, name: str) -> str:
+    """A pattern matches a name with or without its folders."""
+    for pattern, recipe in order.get("recipes", ()):
+        if fnmatchcase(name, pattern) or fnmatchcase(name.rpartition("/")[2], pattern):
+            return recipe
+    return order.get("recipe", "")

@@ -42,6 +42,7 @@ _BY_OPERATION = {
     "listData": {"after": ""},
     "listPilots": {"ids": [1]},
     "getJobFile": {"kind": "stdout"},
+    "markFetched": {"files": [{"JobID": 1, "Attempt": 1, "Kinds": ["stdout"]}]},
     "getWhy": {"id": 0},
     "modifyJobs": {"changes": {"Priority": "5", "Requirements": "true", "Site": '"A"'}},
     "setPolicy": {"changes": {"start": "true"}},

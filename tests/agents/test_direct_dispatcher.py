@@ -154,6 +154,17 @@ def test_a_stuck_job_shows_why_and_is_handed_back_in_the_end(ce, status):
     assert status.reason in ce.report("ended")["message"]
 
 
+def test_a_reason_that_comes_while_the_last_report_is_on_its_way_is_still_sent(ce):
+    ce.run(1)
+    on_its_way = ce.report("submitted")
+    ce.system.says = HELD
+    ce.run(1)
+    ce.board.acknowledge(ce.entry, on_its_way)
+    assert HELD.reason in ce.report("submitted")["message"]
+    ce.board.acknowledge(ce.entry, ce.report("submitted"))
+    assert not ce.report("submitted")
+
+
 @pytest.mark.parametrize("command", ["status", "cancel"])
 def test_a_held_job_stays_while_the_system_fails(ce, command):
     ce.system.says = HELD

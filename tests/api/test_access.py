@@ -29,6 +29,8 @@ class Victim:
         assert server.call(self.token, "waitJobs", ids=[self.done], timeoutSeconds=60)["final"]
         until(lambda: len(server.call(self.token, "listJobs", parent=self.parent)) == 2, "the subjobs")
         server.call(self.token, "putData", name=self.file, data="c2VjcmV0")
+        self.upload = "u" * 16
+        server.call(self.token, "beginUpload", upload=self.upload, target="/atlas/user/ana/")
         self.waiting = server.call(self.token, "submitJob", jdl='Executable = "x"; Site = "nowhere";')
         until(lambda: server.call(self.token, "listQueues"), "the queue")
 
@@ -41,6 +43,9 @@ class Victim:
         arguments = OPERATIONS.operations[name].argument_names
         fixed = {"kind": "output", "changes": {"Priority": "9"}, "jdl": JDL, "timeoutSeconds": 0}
         fixed |= {"data": "", "element": "server", "overwrite": True, "path": "atlas/user/ana/x"}
+        fixed |= {"count": 0, "target": "/atlas/user/ana/"}
+        if name == "addToUpload":
+            fixed |= {"name": self.file, "upload": self.upload}
         if name == "revokeCredentials":
             fixed["kind"] = "token"
         jobs = [self.done, self.parent, self.parent + 1, self.waiting]
@@ -49,7 +54,10 @@ class Victim:
             "ids": [*([job] for job in jobs), ["1-1000"]],
             "name": [] if "status" in arguments else [self.file],  # or it is a filter on jobs
             "names": [[self.file]],
+            "files": [[{"JobID": job, "Attempt": 1, "Kinds": ["stdout"]}] for job in jobs]
+            * (name == "markFetched"),
             "pattern": [self.file],
+            "upload": [self.upload],
             "parent": [self.parent],
             "owner": ["ana"],
             "inputs": [{"in": self.sha256}],

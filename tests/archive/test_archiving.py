@@ -23,6 +23,8 @@ def test_every_table_with_a_job_id_is_provided_for():
     cleans_itself = {
         "cutoffs",
         "marks",
+        "fetches",
+        *("producers", "output_claims", "output_covers", "input_pins"),
         *("requests", "catalogue", "loose_files", "strikes", "endings", "departures", "holds"),
         *("log_windows", "log_chunks", "check_ins", "credentials", "notices"),
     }
@@ -246,7 +248,7 @@ def test_finding_what_is_due_scans_no_table(tmp_path):
             world.now += 8 * DAY
     assert world.status(parent)["Archived"]
     scanned = {plan.split()[1] for plan in plans if plan.startswith("SCAN")}
-    assert scanned & metadata.tables.keys() == {"departures"}
+    assert scanned & metadata.tables.keys() == {"departures", "sandbox_usage"}  # a row for each owner
     assert not [plan for plan in plans if "jobs_by_parent" in plan or "jobs_by_owner" in plan]
 
 

@@ -16,10 +16,10 @@ from dirac_wms.services.archive import moving, reading, retention
 from dirac_wms.services.archive.families import counter
 from dirac_wms.services.census.search import Filters
 from dirac_wms.services.control import Kill, Modify, Reschedule
-from tests.support.archive import DAY, Commits, Crash, archived_rows, delete, live_ids, stored_files
+from tests.support.archive import DAY, Commits, Crash, archived_rows, delete, fetch, live_ids, stored_files
 from tests.support.services import ANA, TRUE, World, inline, select
 
-CAMPAIGN = TRUE + 'Parameters = 4; JobGroup = "g"; MergeExecutable = "/bin/cat"; MinSuccessFraction = 0.5;'
+CAMPAIGN = TRUE + 'Parameters = 4; JobGroup = "g"; Merge = true; MinSuccessFraction = 0.5;'
 PARENT, LONE = 1, 7
 
 
@@ -117,12 +117,15 @@ def test_a_crash_after_any_commit_loses_nothing_and_doubles_nothing(world, monke
     assert survive_crashes(world, check) > 7
     assert live_ids(world) == world.rows(departures) == []
     assert {table: archived_rows(world, table) for table in rows} == rows
+    assert world.wms.sandboxes.quotas(ANA)[0]["Bytes"] == len(b"input") + len(rows[tables.files])
+    fetch(world, PARENT, LONE, 3)
     world.now += 30 * DAY
     assert survive_crashes(world, lambda: None) > 3
     world.now += 200
     run_monitor(world)
     assert stored_files(world) == world.rows(holds) == []
     assert {row.data for row in archived_rows(world, tables.files)} == {None}
+    assert world.wms.sandboxes.quotas(ANA)[0]["Bytes"] == 0
 
 
 @pytest.mark.parametrize("overtaken_at", range(1, 6))

@@ -9,7 +9,7 @@ from dirac_wms.db import archive_tables, tables
 from dirac_wms.services.archive.families import set_counter
 from dirac_wms.services.control import Kill, Reschedule
 from tests.services.test_data import READS, WRITES, on_disk, stage_out
-from tests.support.archive import DAY, delete, jump, live_ids, stored_files
+from tests.support.archive import DAY, delete, fetch, jump, live_ids, stored_files
 from tests.support.services import ANA, BOB, OPERATOR, TRUE, inline, select
 
 SHIPS = 'InputSandbox = "in";'
@@ -34,6 +34,7 @@ def usage(world):
 def test_sandboxes_go_after_the_retention_time_unless_another_job_holds_them(world):
     job = submit(world, b"shared")
     finish(world, job, b"result")
+    fetch(world, job)
     other = submit(world, b"shared", caller=BOB)
     assert usage(world) == {"ana": (2, 12), "bob": (1, 6)}
     jump(world, 30 * DAY - 1)
@@ -187,6 +188,7 @@ def test_the_jobs_of_an_earlier_release_keep_what_they_need(world):
     world.settle()
     jump(world, 40 * DAY)
     assert (live_ids(world), stored_files(world)) == ([done, needy], [b"first", b"result", b"second"])
+    fetch(world, done)
     world.command(Kill, needy)
     world.settle()
     jump(world, 40 * DAY)

@@ -33,7 +33,7 @@ class _Handler(BaseHTTPRequestHandler):
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         name = self.path.removeprefix("/api/v1/")
         self.server.requests.append((name, json.loads(body) if self.command == "POST" else body))
-        reply = self.server.replies.pop(0)
+        reply = True if name == "markFetched" else self.server.replies.pop(0)
         if reply is None:
             return
         reply = reply() if callable(reply) else reply

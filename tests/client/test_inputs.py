@@ -73,3 +73,21 @@ def test_the_limit_is_for_each_job(inputs):
     found.check_size(found.measure(), 30)
     with pytest.raises(TooLarge, match=r"has 30 bytes.*largest entry is 'b'"):
         found.check_size(found.measure(), 29)
+
+
+def test_a_glob_takes_each_file_once_whatever_links_there_are(inputs, tmp_path):
+    (tmp_path / "jobs[1]/run1").mkdir(parents=True)
+    for name in ("top", "again"):
+        (tmp_path / "jobs[1]/run1" / name).symlink_to("..")
+    found = inputs('Executable = "x"; InputSandbox = {"**/*.root"};', "jobs[1]/run1/h.root")
+    assert [name for _, name in found.found["**/*.root"]] == ["h.root"]
+
+
+@pytest.mark.parametrize("other", ['"o.txt"', '"LFN:/d/o.txt"', "root.nodes.b.description.OutputSandbox[0]"])
+def test_a_predecessors_file_may_not_share_its_name_with_another_input(inputs, other):
+    text = f"""Type = "DAG"; Executable = "/bin/true"; Nodes = [
+        a = [description = [OutputSandbox = {{"o.txt"}}]];
+        b = [description = [OutputSandbox = {{"d/o.txt"}}]];
+        c = [description = [InputSandbox = {{root.nodes.a.description.OutputSandbox[0], {other}}}]]];"""
+    with pytest.raises(BadInput, match=r"would both be 'o\.txt'"):
+        inputs(text, "o.txt").check_names()

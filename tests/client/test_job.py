@@ -133,13 +133,13 @@ def test_a_glite_jdl_keeps_added_text():
 
 def test_input_files_are_found_where_the_job_was_made(tmp_path, monkeypatch):
     (tmp_path / "in.txt").touch()
-    (tmp_path / "a.jdl").write_text('Executable = x; Arguments = "$1"; InputSandbox = in.txt; Memry = 1;')
+    (tmp_path / "a.jdl").write_text('Executable = x; Arguments = "$1"; InputSandbox = in.txt; LogLevl = 1;')
     monkeypatch.chdir(tmp_path)
     by_keywords, by_file = Job(executable="x", input_sandbox="in.txt"), Job.from_file("a.jdl", args=["v"])
     monkeypatch.chdir("/")
     assert by_keywords.check() == []
     assert by_file.check()[0].startswith("a.jdl:1:")
-    assert by_file.replace(gpus=1).check() == ["Memry is not a known name; did you mean Memory?"]
+    assert by_file.replace(gpus=1).check() == ["LogLevl is not a known name; did you mean LogLevel?"]
     assert arguments(by_file) == [["v"]]
     with pytest.raises(BadInput, match=f"'gone', which is not in {tmp_path}"):
         by_keywords.replace(input_sandbox=["gone"]).check()
@@ -194,3 +194,11 @@ def test_a_copy_of_the_whole_environment_loses_the_tokens(monkeypatch):
     job = Job(executable="x", environment={**os.environ, "B": 2})
     assert job.jdl == 'Executable = "x";\nEnvironment = {"A=1", "B=2"};\n'
     assert "secret" in job.replace(environment={"DIRAC_WMS_TOKEN": "secret"}).jdl
+
+
+def test_a_sample_is_extended_with_other_seeds():
+    words = [placeholder("first_event"), placeholder("seed")]
+    sample = Job(executable="x", arguments=words, nb_events=4, events_per_job=2)
+    given = [*arguments(sample), *arguments(sample.replace(first_event=4))]
+    assert [first for first, _ in given] == ["0", "2", "4", "6"]
+    assert len({int(seed) for _, seed in given}) == 4

@@ -70,7 +70,7 @@ def test_a_bad_download_leaves_the_earlier_output_alone(server, client, tmp_path
     client.output(7, tmp_path)
     with pytest.raises(WmsError, match=cause):
         client.output(7, tmp_path)
-    assert server.requests[-1][0] == "jobs/7/files/output?attempt=2"
+    assert server.requests[-1][0] == "jobs/7/files/output?attempt=2&mark=0"
     assert contents(tmp_path) == {"7/std.out": b"first"} and len(list(tmp_path.iterdir())) == 1
 
 

@@ -105,7 +105,6 @@ def test_values_of_other_types():
         ({"Arguments": placeholder("sead"), "Parameters.seed": 2}, "did you mean 'seed'"),
         ({"Arguments": "%" + placeholder("job_id")}, "% just before"),
         ({"Arguments": "#alienfilename#", "FilesPerJob": 1}, "no way to keep"),
-        ({"MergeArguments": "%(NbEvents)s", "Splittable": True}, "no way to keep"),
     ],
 )
 def test_what_cannot_be_written_is_refused(attributes, message):

@@ -170,9 +170,35 @@ def unknown_job(s):
     return [*seen, outcome(s.control, "999999", "terminate"), outcome(s.wait, s.JOB_IDS_SESSION_ANY, 0)]
 
 
-@expects("InvalidJob")
+@expects(None)
 def synchronize_unknown_job(s):
     return outcome(s.synchronize, ["999999"], 0)
+
+
+@expects([None, None, None, 0])
+def synchronize_with_no_list(s):
+    job = run()
+    seen = [outcome(s.synchronize, each, PATIENCE) for each in (job, job.encode(), s.JOB_IDS_SESSION_ALL)]
+    return [*seen, s.wait(f" {job}", PATIENCE).exitStatus]
+
+
+@expects([True] * 9 + [["a", "b"], "done exit 0"])
+def odd_values_that_are_never_submitted(s):
+    odd = [("outputPath", "/no/colon"), ("inputPath", ":"), ("errorPath", "a/b:c"), ("startTime", "noon")]
+    odd += [("workingDirectory", "$drmaa_wd_ph$"), ("remoteCommand", "a\nb"), ("jobCategory", "a\nb")]
+    odd += [("jobName", "a" * 300), ("outputPath", ":a/$drmaa_hd_ph$")]
+    seen = [getattr(template(**{name: value}), name) == value for name, value in odd]
+    return [*seen, template(args="ab").args, ending(run(email="a@b", jobName="a" * 300))]
+
+
+@expects(["ID fit undefined\n", ["2\n", "3\n"]])
+def grid_engines_variables(s):
+    folder = os.path.relpath(os.getcwd(), os.path.expanduser("~"))
+    given = {"jobName": "fit", "outputPath": f":~/{folder}/$JOB_NAME.$JOB_ID.$TASK_ID"}
+    s.wait(job := run("echo $JOB_ID $JOB_NAME $SGE_TASK_ID", **given), PATIENCE)
+    bulk = template("echo $SGE_TASK_ID", outputPath=f":$HOME/{folder}/task.$TASK_ID")
+    s.synchronize(s.runBulkJobs(bulk, 2, 3, 1), PATIENCE)
+    return [read(f"fit.{job}.0").replace(job, "ID"), [read("task.2"), read("task.3")]]
 
 
 @expects(["done exit 0", "done exit 3", "done exit 137", "done SIGUSR2"])
@@ -319,13 +345,13 @@ def suspend_and_resume(s):
     return [*seen, reach(job, "running")]
 
 
-@expects(["SuspendInconsistentState", "ResumeInconsistentState", None])
+@expects(["SuspendInconsistentState", "ResumeInconsistentState", None, None, None])
 def control_of_a_held_job(s):
-    job = held()
-    return [outcome(s.control, job, action) for action in ("suspend", "resume", "hold")]
+    job = held(startTime=stamp(time.time() + 3600))
+    return [outcome(s.control, job, action) for action in ("suspend", "resume", "hold", "release", "release")]
 
 
-@expects(["ReleaseInconsistentState", "HoldInconsistentState"])
+@expects([None, None])
 def hold_and_release_of_a_running_job(s):
     job = running()
     return [outcome(s.control, job, action) for action in ("release", "hold")]

@@ -89,7 +89,7 @@ def test_attributes_overrule_the_native_specification_and_that_the_category(site
         ({"softRunDurationLimit": 9, "hardRunDurationLimit": 8}, "Conflicting", "is above"),
         ({"outputPath": ":o.$drmaa_incr_ph$"}, "Conflicting", "only runBulkJobs"),
         ({"outputPath": "elsewhere:o", "transferFiles": "o"}, "Conflicting", "only this machine"),
-        ({"outputPath": ":a/$drmaa_hd_ph$"}, "InvalidAttributeFormat", "outputPath"),
+        ({"outputPath": "a/b"}, "InvalidAttributeFormat", "outputPath"),
         ({"workingDirectory": "$drmaa_wd_ph$"}, "InvalidAttributeFormat", "workingDirectory"),
         ({"hardWallclockTimeLimit": "soon"}, "InvalidAttributeFormat", "hardWallclockTimeLimit"),
         ({"hardWallclockTimeLimit": -1}, "InvalidAttributeValue", "-1"),
@@ -107,6 +107,17 @@ def test_a_bad_template_names_its_cause(given, kind, cause):
     assert type(caught.value).__name__.startswith(kind)
     with pytest.raises(drmaa.InvalidJobException, match=r"^code 18: the session has no job"):
         S.wait(ANY, 0)
+
+
+def test_synchronize_waits_for_a_lone_id_and_for_another_sessions_job(site):
+    own, other = run(**HELD), site.submit('Executable = "/bin/true";', "--hold")
+    for job in (own, other, [other]):
+        with pytest.raises(drmaa.ExitTimeoutException):
+            S.synchronize(job, 0)
+    site.cli("release", own, other)
+    S.synchronize(own, -1, True)
+    S.synchronize([other], -1, True)
+    assert [site.job(int(job))["Status"] for job in (own, other)] == ["Outputready"] * 2
 
 
 def test_a_job_for_a_site_that_shares_nothing_travels(site, caplog):

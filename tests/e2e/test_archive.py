@@ -16,7 +16,10 @@ def test_an_archived_job_is_still_there_for_its_user(cluster):
     cluster.start_server()
     until(lambda: not cluster.client.jobs(), "the job to leave the list")
     assert cluster.json("wait", job, code=1)[0]["ExitCode"] == 3
+    assert "fetched" not in cluster.cli("status", job).stdout
     assert cluster.output(job).split()[-1] == "20000"
+    assert "Its output has been fetched, and is kept until 20" in cluster.cli("status", job).stdout
+    assert [held["JobID"] for held in cluster.json("quota", "--jobs")] == [job]
     assert cluster.json("quota")[0]["Files"] == 2
     assert f"JobID = {job + 1} (a copy of the archived job {job})" in cluster.cli("reschedule", job).stdout
     assert cluster.client.wait(job + 1)[0]["ExitCode"] == 3

@@ -5,6 +5,7 @@ import os
 
 import pytest
 
+from dirac_wms.client import Listener, uploads
 from tests.support.cluster import until
 
 pytestmark = pytest.mark.e2e
@@ -63,9 +64,68 @@ def test_nothing_is_overwritten_silently(grid):
     grid.cli("data", "get", "/keep/*")
     assert ((grid.work / "a").read_text(), local.read_text()) == ("second", "first")
 
-    job = grid.submit(grid.script_job("echo third > b", 'OutputData = "b"; OutputPath = "/keep";'))
-    assert "/keep/b exists already" in grid.cli("wait", job, code=1).stdout
-    assert next(grid.client.list_data("/keep/b"))["Size"] == len("first")
+    writes = 'OutputData = "b"; OutputPath = "/keep";'
+    refusal = grid.cli("submit", grid.script_job("echo third > b", writes), code=2).stderr
+    assert "/keep/b exists already" in refusal
+    grid.cli("wait", grid.submit(grid.script_job("echo third > b", writes + "ReplaceOutput = true;")))
+    assert grid.client.read_data("/keep/b") == b"third\n"
+
+
+class Interfering(Listener):
+    """Calls `act` once, when the upload of the last file is under way."""
+
+    def __init__(self, act):
+        self.acts = [act]
+
+    def progressed(self, label, done, total):
+        if label == "Uploading" and done == total and self.acts:
+            self.acts.pop()()
+
+
+def test_a_job_that_is_submitted_during_a_put_reads_all_of_it(grid):
+    for number in range(20):
+        grid.write(f"raw/{number}.txt", "1\n")
+    jdl, jobs = grid.script_job("cat *.txt | wc -l", 'InputData = "/whole/raw/*.txt";'), []
+    assert "--hold" in grid.cli("submit", jdl, code=2).stderr
+
+    def submit():
+        jobs.append(grid.submit(jdl))
+        grid.await_reason(jobs[0], "upload to /whole/raw/")
+
+    session = grid.client.session.heard_by(Interfering(submit))
+    assert len(uploads.put(session, [grid.work / "raw"], "/whole/", "", False)) == 20
+    grid.cli("wait", *jobs)
+    assert grid.output(*jobs) == "20\n"
+
+
+@pytest.mark.parametrize("words", [("/gap/{}/b",), ("-r", "/gap/{}")], ids=["name", "folder"])
+def test_rm_gives_up_a_file_that_a_failed_job_never_wrote(grid, words):
+    folder = f"/gap/{len(words)}"
+    grid.put(f"{folder}/a", "a")
+    grid.cli(
+        "wait", grid.submit(grid.script_job("false", f'OutputData = "b"; OutputPath = "{folder}";')), code=1
+    )
+    job = grid.submit(grid.script_job("true", f'InputData = "{folder}/*";'))
+    assert f"without writing {folder}/b" in grid.cli("wait", job, code=1).stdout
+    assert "forgot 1" in grid.cli("data", "rm", *(word.format(len(words)) for word in words)).stderr
+    grid.put(f"{folder}/a", "a")
+    grid.cli("reschedule", job)
+    grid.cli("wait", job)
+
+
+def test_a_put_that_is_interrupted_stores_nothing(grid):
+    paths = [grid.write(name, name) for name in "abc"]
+
+    def interrupt():
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        uploads.put(grid.client.session.heard_by(Interfering(interrupt)), paths, "/cut/", "", False)
+    grid.cli("data", "ls", "/cut", code=2)
+    assert (
+        "no file matches"
+        in grid.cli("submit", grid.script_job("true", 'InputData = "/cut/*";'), code=2).stderr
+    )
 
 
 @pytest.mark.parametrize(
@@ -73,6 +133,7 @@ def test_nothing_is_overwritten_silently(grid):
     [
         ("put f relative", "'relative' must start with /"),
         ("put f /a/../b", "`..`"),
+        (f"put f /a/{'x' * 300}", "a part of 300 bytes"),
         ("put f /a/*", "must name one file"),
         ("put f absent /bad/", "absent: No such file"),
         ("put f g /bad/one", "end it with /"),
@@ -202,8 +263,8 @@ def test_a_job_waits_for_data_that_a_user_and_another_job_make_later(grid, ana):
 
 def test_a_split_by_files_runs_each_group_beside_its_data(grid):
     for number in range(6):
-        grid.put(f"/spread/{number}", f"{number}\n", ("north-disk", "south-disk")[number % 2])
+        grid.put(f"/spread/{number}", f"{number}\n", ("north-disk", "south-disk")[number // 3])
     script = 'echo $DIRAC_WMS_SITE $(xargs cat < "$DIRAC_WMS_INPUT_LIST")'
     parent = grid.submit(grid.script_job(script, 'InputData = "/spread/*"; FilesPerJob = 2; Merge = true;'))
     grid.cli("wait", parent)
-    assert sorted(grid.output(parent).splitlines()) == ["north 0 2", "north 4", "south 1 3", "south 5"]
+    assert grid.output(parent).splitlines() == ["north 0 1", "north 2", "south 3 4", "south 5"]

@@ -102,13 +102,106 @@ def test_an_output_called_receipt_json_survives(grid):
 
 def test_binary_outputs_are_packed_and_never_joined(grid):
     parent = campaign(grid, r"printf '\0\377%s' $DIRAC_WMS_INDEX > hits.bin", output="hits.bin")
-    grid.cli("wait", parent)
-    grid.cli("output", parent)
+    assert "Not merged: hits.bin is left in parts" in grid.cli("wait", parent).stdout
+    assert "hits.bin is not merged" in grid.cli("output", parent).stderr
+    assert receipt(grid, parent)["Files"]["hits.bin"]["Path"] == "hits.bin.tar"
     assert not (grid.work / f"{parent}/hits.bin").exists()
     (archive,) = grid.work.glob(f"{parent}/*.tar*")
     with tarfile.open(archive) as tar:
         parts = [tar.extractfile(member).read() for member in tar if member.isfile()]
     assert parts == [b"\0\xff%d" % index for index in range(4)]
+
+
+def test_output_names_the_subjobs_that_gave_no_file(grid):
+    script = "case $DIRAC_WMS_INDEX in 1) ;; 2) printf 25 > n.txt;; *) printf 25 | tee n.txt > m.txt;; esac"
+    parent = campaign(grid, script, output="*.txt")
+    grid.cli("wait", parent)
+    said = grid.cli("output", parent).stderr
+    assert f"no file from 1 of 4 subjobs ({parent + 2})" in said and "had m.txt from only some" in said
+    assert (grid.work / f"{parent}/n.txt").read_text() == "25\n25\n25\n"
+    found = receipt(grid, parent)
+    assert (found["Empty"], found["Files"]["m.txt"]["Subjobs"]) == ([parent + 2], [[0, 0], [3, 3]])
+
+
+@pytest.mark.parametrize(
+    ("attributes", "name", "expected"),
+    [
+        ('StdOutput = "r.csv"; OutputSandbox = "r.csv";', "r.csv", "n\n" + "5\n" * 4),
+        ('StdOutput = "r.csv"; StdError = "r.csv"; MergeFanIn = 2;', "r.csv", "n\n" + "5\n" * 4),
+        ('StdOutput = "n.txt"; OutputData = "n.txt"; MergeOutputData = "n.txt";', "n.txt", "n\n5\n" * 4),
+        (
+            'StdOutput = "n.txt"; OutputData = "n.txt"; MergeOutputData = "n.txt"; JobType = Sum;',
+            "n.txt",
+            "20\n",
+        ),
+        ('OutputData = "std.out"; MergeOutputData = "std.out";', "std.out", "n\n5\n" * 4),
+        (
+            'StdOutput = "r.csv"; OutputSandbox = {"r.csv", "*.png"}; MergeExecutable = "count.sh";',
+            "r.csv",
+            "8\n",
+        ),
+    ],
+)
+def test_a_result_that_subjobs_print_is_merged_once_and_by_its_format(grid, attributes, name, expected):
+    grid.write("count.sh", '#!/bin/sh\nxargs cat < "$DIRAC_WMS_INPUT_LIST" | wc -l\n')
+    parent = grid.submit(grid.script_job("echo n; echo 5", f"Parameters = 4; Merge = true; {attributes}"))
+    grid.cli("wait", parent)
+    assert grid.cli("output", parent).stderr == ""
+    if "MergeOutputData" in attributes:
+        assert (
+            grid.client.read_data(f"/users/user/{grid.job(parent)['Owner']}/{parent}/{name}").decode()
+            == expected
+        )
+    else:
+        assert (grid.work / f"{parent}/{name}").read_text() == expected
+
+
+@pytest.mark.parametrize(
+    ("script", "name", "expected"),
+    [
+        ("xargs cat < $DIRAC_WMS_INPUT_LIST | wc -l > count.txt", "count.txt", "10\n"),
+        ("xargs cat < $DIRAC_WMS_INPUT_LIST | wc -l; date > done.txt", "std.out", "10\n"),
+        ("cat $(grep /hits $DIRAC_WMS_INPUT_LIST) > all.txt", "all.txt", numbers(range(10))),
+        ("xargs cat < $DIRAC_WMS_INPUT_LIST > hits", "hits", numbers(range(10))),
+    ],
+)
+def test_a_program_in_a_tree_gives_what_it_gives_in_one_merge(grid, script, name, expected):
+    grid.write("merge.sh", f"#!/bin/sh\n{script}\n")
+    parent = campaign(grid, f"{EVENTS} > hits", 'MergeExecutable = "merge.sh"; MergeFanIn = 2;')
+    grid.cli("wait", parent)
+    assert grid.output(parent, name) == expected
+
+
+def test_a_split_with_only_output_data_says_that_it_is_in_parts(grid):
+    parent = campaign(grid, f"{EVENTS} > o.txt", 'OutputData = "o.txt";', output="")
+    assert "Not merged: o.txt is left in parts in the catalogue" in grid.cli("wait", parent).stdout
+    assert "its parts are in the catalogue" in grid.cli("output", parent).stderr
+
+
+@pytest.mark.parametrize("program", [False, True], ids=["built-in", "program"])
+def test_a_tree_registers_more_than_a_sandbox_may_hold(site, program):
+    site.write("join.sh", '#!/bin/sh\nxargs cat < "$DIRAC_WMS_INPUT_LIST" > all.txt; echo done > merge.log\n')
+    merge = 'MergeOutputData = "o.txt";'
+    if program:
+        merge = 'MergeExecutable = "join.sh"; MergeOutputData = "all.txt"; MergeOutputSandbox = "merge.log";'
+    script = f"head -c 3500000 /dev/urandom | base64 | tee o.txt {site.work}/part$DIRAC_WMS_INDEX >&2"
+    attributes = f'OutputData = "o.txt"; MergeFanIn = 2; {merge}'
+    parent = campaign(site, script, attributes, output="")
+    site.cli("wait", parent)
+    whole = "".join((site.work / f"part{n}").read_text() for n in range(4))
+    (file,) = site.client.session.call("listJobData", ids=[parent + 7])["items"]
+    assert site.client.read_data(file["Name"]).decode() == whole
+    assert site.output(parent, "std.err") == ("" if program else whole)
+
+
+def test_inputs_with_one_base_name_leave_room_for_a_file_called_data(grid):
+    names = ["/k/data", "/k/p/x", "/k/q/x"]
+    for name in names:
+        grid.put(name, f"{name}\n")
+    inputs = ", ".join(map(json.dumps, names))
+    job = grid.submit(grid.script_job('xargs cat < "$DIRAC_WMS_INPUT_LIST"', f"InputData = {{{inputs}}};"))
+    grid.cli("wait", job)
+    assert grid.output(job).split() == names
 
 
 def test_the_users_program_merges(grid):

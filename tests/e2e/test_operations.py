@@ -134,7 +134,8 @@ def test_single_sign_on_json_logs_and_the_audit_trail(tmp_path):
 
         cluster.cli("sites", "ban", "here")
         cluster.put("/users/x", "data")
-        assert [entry["Action"] for entry in cluster.json("audit")] == ["putData", "setSiteState"]
+        actions = [entry["Action"] for entry in cluster.json("audit")]
+        assert actions == ["finishUpload", "putData", "beginUpload", "setSiteState"]
         assert 'site="here" state="Banned"' in cluster.cli("audit", "--last", "1h").stdout
 
         def logged(name):

@@ -36,7 +36,7 @@ def test_a_job_stopped_for_memory_gets_enough(cluster):
     assert "memory limit of 100 MB; the next attempt gets 2" in cluster.cli("history", job).stdout
 
 
-def test_a_black_hole_is_quarantined_and_its_jobs_finish_elsewhere(cluster):
+def test_a_black_hole_is_quarantined_and_the_owner_of_its_jobs_is_told(cluster):
     cluster.start_server("poll_seconds=0.1", "campaign_failure_limit=0")
     cluster.start_agent(site="bad", slots=1)
     script = "[ $DIRAC_WMS_SITE = good ] || { [ $DIRAC_WMS_INDEX = 6 ] && exec sleep 600; exit 1; }"
@@ -44,7 +44,10 @@ def test_a_black_hole_is_quarantined_and_its_jobs_finish_elsewhere(cluster):
     cluster.await_state(parent + 7, "Running")
     cluster.start_agent(site="good")
     until(lambda: [node["State"] for node in cluster.json("nodes")] == ["quarantined"], "the quarantine")
-    until(lambda: all(job["Status"] != "Failed" for job in cluster.subjobs(parent)), "the refund")
+    until(lambda: "has since been quarantined" in cluster.cli("status", parent).stdout, "the news")
+    assert cluster.job(parent)["Subjobs"]["Failed"] == 6
+    assert f"dirac-wms reschedule {parent + 1}" in cluster.cli("why", parent + 1).stdout
+    cluster.cli("reschedule", parent)
     cluster.cli("kill", parent + 7)
     cluster.cli("wait", f"{parent + 1}-{parent + 6}")
     cluster.cli("nodes", "release", cluster.json("nodes")[0]["Node"])

@@ -123,12 +123,12 @@ def test_input_that_nothing_can_make_ends_the_run_after_the_other_jobs(cluster):
     files = [
         cluster.script_job("true", 'InputData = "/raw/absent";'),
         cluster.script_job("true", "DependsOn = 1;"),
-        cluster.script_job("true", 'InputData = "/raw/*.root"; FilesPerJob = 1;'),
+        cluster.script_job("true", 'InputData = "/raw/a.root"; FilesPerJob = 1;'),
         cluster.script_job("true", 'InputData = "/raw/%s"; Parameters = {"made", "unmade"}; Merge = true;'),
         cluster.script_job("echo 1 > made", 'OutputData = "made"; OutputPath = "/raw";'),
     ]
     result = cluster.cli("run", *files, "--json", code=1)
-    assert re.findall(r"needs (\S+),", result.stderr) == ["/raw/absent", "/raw/*.root", "/raw/unmade"]
+    assert re.findall(r"needs (\S+),", result.stderr) == ["/raw/absent", "/raw/a.root", "/raw/unmade"]
     assert "`dirac-wms serve`" in result.stderr and "`dirac-wms data put`" in result.stderr
     *_, partly, maker = json.loads(result.stdout)
     assert (partly["Subjobs"], maker["Status"]) == ({"Ready": 2, "Outputready": 1}, "Outputready")

@@ -98,3 +98,56 @@ def test_a_result_survives_the_servers_death_during_its_upload(cluster):
     cluster.cli("output", job)
     assert (cluster.work / f"{job}/noise").read_bytes() == noise.read_bytes()
     assert (cluster.work / "runs").read_text() == "ran\n"
+
+
+def test_a_node_reads_its_predecessors_log_and_keeps_its_own(site):
+    job = site.submit("""Type = "DAG"; Executable = "/bin/sh"; Nodes = [
+        a = [description = [Arguments = {"-c", "echo from a"}; OutputSandbox = {"std.out"}]];
+        b = [description = [Arguments = {"-c", "echo b read; cat std.out"};
+            InputSandbox = {root.nodes.a.description.OutputSandbox[0]}]]];""")
+    site.cli("wait", job)
+    assert site.output(job, f"{job + 2}/std.out") == "b read\nfrom a\n"
+    assert "same" in site.cli("replay", job + 2).stdout.partition("std.out")[2]
+
+
+def test_times_go_in_pass_between_nodes_and_come_back(site):
+    times = {"o.bam": 1_700_000_000_100_000_000, "o.bai": 1_700_000_000_200_000_000}
+    for name, time_ns in times.items():
+        os.utime(site.write(name, name), ns=(time_ns, time_ns))
+    job = site.submit("""Type = "DAG"; Executable = "/bin/cp"; Nodes = [
+        a = [description = [Arguments = "-p o.bam a.bam"; InputSandbox = "o.bam"; OutputSandbox = {"a.bam"}]];
+        b = [description = [Arguments = "-p o.bai a.bai"; InputSandbox = "o.bai"; OutputSandbox = {"a.bai"}]];
+        c = [description = [Executable = "/bin/true"; OutputSandbox = {"a.bai", "a.bam"}; InputSandbox = {
+            root.nodes.a.description.OutputSandbox[0], root.nodes.b.description.OutputSandbox[0]}]]];""")
+    site.cli("wait", job)
+    site.cli("output", job + 3)
+    back = {name: next(site.work.rglob(f"a{name[1:]}")).stat().st_mtime_ns for name in times}
+    assert back == times
+
+
+def test_catalogue_files_all_have_one_time(site):
+    for name in ("o.bam", "o.bai"):
+        site.put(f"/times/{name}", name * 100_000)
+    job = site.submit(site.script_job("stat -c %y o.ba? | uniq | wc -l", 'InputData = "/times/*";'))
+    site.cli("wait", job)
+    site.cli("data", "get", "/times")
+    assert site.output(job) == "1\n"
+    assert len({path.stat().st_mtime_ns for path in (site.work / "times").iterdir()}) == 1
+
+
+def test_a_request_id_goes_by_the_content_of_files_and_not_their_times(site):
+    path, jdl = site.write("in.txt", "same"), site.script_job("true", 'InputSandbox = "in.txt";')
+    job = site.submit(jdl, "--request-id", "times")
+    os.utime(path, (5, 5))
+    assert site.submit(jdl, "--request-id", "times") == job
+    path.write_text("else")
+    assert "differs" in site.cli("submit", jdl, "--request-id", "times", code=2).stderr
+
+
+def test_a_merge_gets_no_input_that_a_glob_matches(site):
+    site.write("cuts.txt", "1000\n")
+    attributes = 'Parameters = {1, 2}; Arguments = "%s"; Merge = true; InputSandbox = "cuts.txt";'
+    job = site.submit(site.script_job("echo $1 >n.txt", f'{attributes} OutputSandbox = "*.txt";'))
+    site.cli("wait", job)
+    assert site.output(job, "n.txt") == "1\n2\n"
+    assert not (site.work / f"{job}/cuts.txt").exists()

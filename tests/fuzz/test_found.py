@@ -1,12 +1,12 @@
 """What the fuzzers have found. Their seeds run too, so that a change can't break a fuzzer unnoticed."""
 
-import io
+import shutil
 from pathlib import Path
 
 import pytest
 
 from dirac_wms.core.errors import NotFound
-from dirac_wms.pilot import merge_rule
+from dirac_wms.pilot.merge import parts
 from dirac_wms.pilot.verdict import Verdict
 from dirac_wms.storage.folder import FolderElement
 from scripts.fuzzers.seeds import seeds
@@ -27,10 +27,10 @@ def test_the_seeds(name):
         TARGETS[name](seed)
 
 
-def test_a_merge_names_a_damaged_tar_file_as_its_cause():
+def test_a_merge_names_a_damaged_tar_file_as_its_cause(tmp_path):
     path = Path(__file__).with_name("inputs") / "archive/sparse-header-cut-short"
-    with pytest.raises(Verdict, match="damaged tar file"):
-        merge_rule.pack("a", [merge_rule.Source(str(path), True, "")], io.BytesIO())
+    with pytest.raises(Verdict, match="read the output of a lower merge"):
+        list(parts.unpack(shutil.copy(path, tmp_path), str(tmp_path)))
 
 
 @pytest.mark.parametrize(

@@ -131,7 +131,7 @@ def test_data_is_staged_and_merges_are_isolated_too(worker):
     assert [file["name"] for file in report["stored"]] == ["b.dat"]
     merge = {"executable": "", "items": parts({"x": b"1"}, {"x": b"2"})}
     report = worker.run(merge, merge={"collect": True, "recipe": ""})
-    assert untar(worker.server.file(report, "output")) == {"x": b"12"}
+    assert untar(worker.server.file(report, "output")) == {"x": b"1\n2\n"}
     report = worker.run(merge, merge={"collect": True, "recipe": f"cat {worker.settings_file} > x"})
     assert report["message"].startswith("The merge recipe for x exited with code 1")
 
@@ -212,7 +212,7 @@ def test_a_pilots_terminal_does_not_come_between_a_payload_and_its_logs(start):
     master, terminal = os.openpty()
     worker = start("sudo", before=f"exec 9<>{os.ttyname(terminal)}; : </dev/tty")
     try:
-        assert worker.says("[ -f /dev/stdout ] && ! (: </dev/tty) 2>/dev/null && echo direct") == "direct\n"
+        assert worker.says("[ -p /dev/stdout ] && ! (: </dev/tty) 2>/dev/null && echo direct") == "direct\n"
         worker.leave()
     finally:
         os.close(master), os.close(terminal)

@@ -102,3 +102,10 @@ def test_a_runtime_that_breaks_is_the_nodes_fault(start, accounts, image):
     worker.leave()
     worker.server.calls.clear()
     assert start(isolation={"apptainer": str(program)}).node()["HasApptainer"] is False
+
+
+def test_logs_are_whole_in_a_container(worker, image):
+    script = """echo 1 >&2; echo 2 >/dev/stderr; echo 3; echo 4 >/proc/self/fd/1
+        (echo 5 | (echo >up; sleep 0.3; cat) &); until [ -e up ]; do :; done"""
+    report = worker.run(script, container=str(image))
+    assert (worker.server.file(report), worker.errors(report)) == (b"3\n4\n5\n", "1\n2\n")

@@ -71,7 +71,11 @@ def test_needs(text, expected):
         ('InputData = {"LFN:/a", "lfn:/b", "/c*"}', {"input_data": ("/a", "/b", "/c*")}),
         (
             'InputSandbox = {"a", "file:///b", "lfn:/c", "gsiftp://h/d"}; InputFile = "LF:/e"',
-            {"input_sandbox": ("a", "/b"), "remote_inputs": ("LFN:/c", "gsiftp://h/d", "LFN:/e")},
+            {
+                "unpack": ("a", "b", "c", "d"),
+                "input_sandbox": ("a", "/b"),
+                "remote_inputs": ("LFN:/c", "gsiftp://h/d", "LFN:/e"),
+            },
         ),
         (
             'OutputData = o; OutputSE = "B"; OutputDir = "/g/x"',

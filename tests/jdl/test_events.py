@@ -27,9 +27,13 @@ def test_a_campaign():
     assert description.payload(0, 1).arguments == ("0", "10")
     assert description.attributes(100)["Arguments"] == "994 9"
     assert description.needs(0) is description.needs(100)
-    assert description.needs(0) == Needs(expected_seconds=3600, job_type="MC", ce_name="ccali.in2p3.fr/bqs-A")
+    assert description.needs(0) == Needs(
+        expected_seconds=3600, time_is_computed=True, job_type="MC", ce_name="ccali.in2p3.fr/bqs-A"
+    )
     assert description.merge == MergeRule()
-    assert description.merge_needs() == replace(description.needs(0), expected_seconds=0)
+    assert description.merge_needs() == replace(
+        description.needs(0), expected_seconds=0, time_is_computed=False, pilot_level=2
+    )
     assert description.merge_needs({"Priority": "5", "CPUTime": "7"}).expected_seconds == 7
     assert description.merge_payload(1) == Payload("", output_sandbox=("hits.txt",))
 
@@ -113,12 +117,81 @@ def test_the_merge_keeps_what_all_subjobs_share():
         stdout="log",
         environment=(("A", "7"),),
         input_sandbox=("lib",),
+        unpack=("lib",),
         output_sandbox=("h*.txt", "sum"),
         output_data=("all",),
         output_se=("disk",),
         output_path="/g",
     )
     assert [one.key for one in description.local_inputs() if one.executable] == ["a.sh", "m.sh"]
+
+
+def seeds(text):
+    description = job(f'{text}; Arguments = "%(Seed)s"')
+    found = [int(description.payload(index, 7 + index).arguments[0]) for index in range(description.count)]
+    assert found == [int(description.payload(index, 1).arguments[0]) for index in range(description.count)]
+    return found
+
+
+@pytest.mark.parametrize(
+    ("sample", "extension"),
+    [
+        ("Splittable = true; NbEvents = 400; EventsPerJob = 100", "FirstEvent = 400; EventsPerJob = 7"),
+        ("Splittable = true; NbEvents = 1e12; EventsPerJob = 9e8", "FirstEvent = 1000800000000"),
+        ('Split = "production:1-50"', 'Split = "production:51-90"'),
+        ("Parameters = 50; ParameterStep = 1", "ParameterStart = 51"),
+        ("Parameters = {a, a, b}", "Parameters = {a, c, b}"),
+        ('JobName = "_PARAM_"; Parameters = 50', "Parameters = 99; ParameterStart = 50"),
+    ],
+)
+def test_seeds_differ_across_a_sample_and_its_extension_and_suit_pythia(sample, extension):
+    both = seeds(sample) + seeds(f"{sample}; {extension}")
+    assert len(set(both)) == len(both) and 1 <= min(both) <= max(both) <= 900_000_000
+
+
+def test_a_plain_job_can_have_a_splits_placeholder_as_text():
+    description = job('Arguments = {"%%(Seed)s", "%%(other)s"}')
+    assert (description.payload(0, 1).arguments, description.refusals) == (("%(Seed)s", "%%(other)s"), ())
+
+
+def test_first_event_moves_the_ranges():
+    description = job("Splittable = true; FirstEvent = 400; NbEvents = 250; EventsPerJob = 100")
+    ranges = [(one.first_event, one.events) for one in (description.payload(n, 1) for n in range(3))]
+    assert ranges == [(400, 100), (500, 100), (600, 50)]
+
+
+def test_a_users_own_seeds_win_and_the_index_has_a_form_for_arithmetic():
+    description = job('Parameters.Seed = 20; ParameterStep.Seed = 5; Arguments = "%(Seed)s %n %(Index)s"')
+    assert description.payload(8, 1).arguments == ("41", "08", "8")
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("Splittable = true; NbEvents = 1799999926; EventsPerJob = 899999963", "one seed"),
+        ("Splittable = true; NbEvents = 4; EventsPerJob = 2; Merge = false", "always merged"),
+        ("Parameters = 2; MinSuccessFraction = 0.5", "add Merge = true"),
+        ("MergeExecutable = m", "nothing to merge"),
+        (
+            'Parameters = 2; MergeExecutable = m; StdOutput = "n.txt"; OutputSandbox = {"n.txt", "a"}',
+            "a log or data",
+        ),
+        ('Arguments = {"--seed", "%(Seed)s"}', "isn't split"),
+        ('Nodes = {[Arguments = "%(Seed)s"]}', "isn't split"),
+        ("Splittable = true; NbEvents = 4; EventsPerJob = 2; StartEvent = 4", "did you mean FirstEvent"),
+        ('Parameters = 2; Merge = true; OutputData = "o.txt"; MergeOutputData = "all.txt"', "'all.txt'"),
+        ('Parameters = 2; MergeExecutable = m; MergeArguments = "%(NbEvents)s"', "nothing fills"),
+    ],
+)
+def test_a_merge_or_a_split_that_cant_be_done_as_asked_is_refused(text, cause):
+    (refusal,) = job(text).refusals
+    assert cause in refusal
+
+
+@pytest.mark.parametrize("result", ["h.root", "h.root.tar", "LFN:/a/h.root", "c_1.txt", "c_*", "plots/a.png"])
+def test_the_built_in_merge_may_be_asked_for_what_the_subjobs_make(result):
+    outputs = 'OutputData = "d/h.root"; OutputSandbox = {"c_%n.txt", "plots"}'
+    assert job(f'Parameters = 2; Merge = true; {outputs}; MergeOutputData = "{result}"').refusals == ()
 
 
 def test_other_parents_merge_when_asked():

@@ -109,9 +109,7 @@ def test_a_list_is_spliced_into_a_list():
         ('Parameters = 3; Arguments = "%s"', "the same for every job"),
         ('Parameters = 3; Arguments = "%(Typo)s"', "nothing fills %(Typo)s"),
         ('Parameters.A = {1}; Arguments = "%s"', "every sequence has a name"),
-        ('Parameters = 3; Arguments = "%s"; ShallowRetryCount = 1', "--dialect dirac"),
         ("Parameters = {1}; ParameterStep = 1", "no effect on a list"),
-        ('Split = "se"; InputData = "/a"; Merge = {"a:b.jdl:c"}', "AliEn's form"),
     ],
 )
 def test_warnings(text, part):
@@ -177,16 +175,17 @@ def test_each_local_input_comes_once():
 @pytest.mark.parametrize(
     ("text", "path"),
     [
-        ('OutputPath = "/g/"; OutputData = "o"', "/g/9"),
-        ('OutputPath = "/g"; OutputData = {"o%n", "log"}', "/g/9"),
-        ('OutputPath = "/g"; OutputData = "o%s"', "/g/9"),
+        ('OutputPath = "/g/"; OutputData = "o"', "/g/000001"),
+        ('OutputPath = "/g"; OutputData = {"o%n", "log"}', "/g/000001"),
+        ('OutputPath = "/g"; OutputData = "o%s"', "/g/000001"),
         ('OutputPath = "/g"; OutputData = "o%n"', "/g"),
         ('OutputPath = "/g/%n"; OutputData = "o"', "/g/1"),
-        ('OutputData = "o"', ""),
+        ('OutputData = "o"', "/000001"),
     ],
 )
 def test_subjobs_that_would_share_a_name_get_a_subfolder(text, path):
-    assert job("Parameters = {a, a};" + text).payload(1, 9).output_path == path
+    payload = job("Parameters = {a, a};" + text).payload(1, 9)
+    assert f"{payload.output_path.rstrip('/')}/{payload.output_subfolder}".rstrip("/") == path
 
 
 @pytest.mark.parametrize(

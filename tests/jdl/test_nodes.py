@@ -125,7 +125,7 @@ def test_a_long_chain_needs_no_recursion():
 
 def test_nodes_that_would_share_a_name_get_a_subfolder():
     shared = dag('a = []; b = []; c = [OutputPath = "/c"]', 'OutputPath = "/g"; OutputData = o')
-    assert [shared.payload(index, 9).output_path for index in range(3)] == ["/g/9", "/g/9", "/c"]
+    assert [shared.payload(index, 9).output_subfolder for index in range(3)] == ["a", "b", ""]
     apart = dag("a = []; b = [OutputData = p]", 'OutputPath = "/g"; OutputData = o')
     assert apart.payload(1, 9).output_path == "/g"
 

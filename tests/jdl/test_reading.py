@@ -113,17 +113,12 @@ def test_a_missing_semicolon_warns():
 @pytest.mark.parametrize(
     ("text", "part"),
     [
-        ('StdOuput = "o";', "did you mean StdOutput?"),
+        ('LogLevl = "o";', "did you mean LogLevel?"),
         ('MyProxyServer = "h";', "MyProxyServer has no effect"),
-        ('Packages = {"ROOT"};', "Packages has no effect"),
         ('Email = "a@example.org";', "Email has no effect"),
         ('Owner = "root";', "your token decides"),
-        ("ParameterStep = 2;", "no effect without Parameters"),
-        ("CPUPerEvent = 2;", "no effect without Splittable"),
-        ('MergeExecutable = "m";', "nothing to merge"),
-        ('JobType = "MPICH";', "only a label"),
-        ('InputFile = "a.txt";', "without LF:"),
-        ('Arguments = "_PARAM_";', "no Parameters"),
+        ("CPUPerEvent = 2; Splittable = false;", "no effect without Splittable"),
+        ('SEList = "a"; OutputSE = "a";', "use OutputSE"),
         ('Type = "MC";', "JobType"),
     ],
 )
@@ -173,7 +168,7 @@ def test_an_unreadable_file(tmp_path, name):
 
 
 def test_a_description_cannot_be_changed():
-    description = jdl.parse("Executable = a; StdOuput = b")
+    description = jdl.parse("Executable = a; Email = b")
     description.warnings.clear()
     assert description.warnings
     with pytest.raises(AttributeError):

@@ -29,12 +29,17 @@ def test_the_table_of_attributes():
     ]
 
 
-def test_the_table_of_attributes_with_no_effect():
-    listed = {name: why for names, why in rows("Attributes with no effect") for name in names.split(", ")}
-    assert listed == {known.name: known.unhonoured for known in ATTRIBUTES if known.unhonoured}
-    for name, why in listed.items():
-        [warning] = jdl.parse(f"Executable = a; {name} = x").warnings
-        assert warning.endswith(f"{name} has no effect: {why}")
+@pytest.mark.parametrize(
+    ("title", "refused"), [("Refused attributes", True), ("Attributes with no effect", False)]
+)
+def test_the_tables_of_attributes_that_are_not_honoured(title, refused):
+    listed = {name: row[1] for row in rows(title) for name in row[0].split(", ")}
+    assert listed == {
+        one.name: one.unhonoured for one in ATTRIBUTES if one.unhonoured and one.refused == refused
+    }
+    for name in listed:
+        description = jdl.parse(f"Executable = a; {name} = x")
+        assert (len(description.refusals), len(description.warnings)) == (refused, not refused)
 
 
 def test_the_list_of_functions():
@@ -46,4 +51,7 @@ def test_the_list_of_functions():
 )
 def test_an_example_makes_as_many_jobs_as_it_says(example):
     description = jdl.parse(example)
-    assert (description.count, description.warnings) == (int(re.search(r"# (\d+) jobs", example)[1]), [])
+    assert (description.count, [*description.warnings, *description.refusals]) == (
+        int(re.search(r"# (\d+) job", example)[1]),
+        [],
+    )

@@ -32,11 +32,14 @@ def untar(data):
         return {member.name: archive.extractfile(member).read() for member in archive if member.isfile()}
 
 
-def parts(*jobs):
+def parts(*jobs, first=0, from_merge=False):
     """A merge's items. Each input job is its files by name, with its logs as std.out and std.err."""
     items = []
-    for number, files in enumerate(map(dict, jobs)):
-        folder, more = f"inputs/{number}", {"part": number, "source": f"job:{number}"}
+    for number, files in enumerate(map(dict, jobs), first):
+        folder, more = (
+            f"inputs/{number}",
+            {"part": number, "source": f"job:{number}", "from_merge": from_merge},
+        )
         out, err = files.pop("std.out", b""), files.pop("std.err", b"")
         if files:
             items.append(item(folder, tar(files), archive=True, **more))

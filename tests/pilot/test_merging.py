@@ -1,3 +1,5 @@
+import gzip
+import json
 import os
 
 import pytest
@@ -6,8 +8,9 @@ from tests.pilot.items import item, parts, tar, untar
 from tests.pilot.scripted import is_alive, shell, until, written_pids
 
 
-def merge(items, recipe="", **more):
-    return {"executable": "", "merge": {"collect": True, "recipe": recipe}, "items": items, **more}
+def merge(items, recipe="", output_data=(), inputs=(), **order):
+    files = {"items": items, "output_data": list(output_data), "inputs": list(inputs)}
+    return {"executable": "", "merge": {"collect": True, "recipe": recipe, **order}, **files}
 
 
 def results(server, job):
@@ -22,54 +25,115 @@ def results(server, job):
 LOGS = {"stdout": "std.out", "stderr": "std.err"}
 JOBS = [
     {
-        "std.out": b"out %d\n" % n,
+        "std.out": b"out %d" % n,
         "std.err": b"err %d\n" % n,
         "sub/hits.txt": "é %d\r\nno end".encode() % n,
-        "h.root": b"\0%d" % n,
-        "h.root.tar": tar({"mine": b"%d" % n}, "w"),
-        "late": b"a" * 300_000 + b"\xff" * (n % 2),
+        "h.bin": b"\0%d" % n,
+        "h.bin.tar": tar({"mine": b"%d" % n}, "w"),
+        # Only the last part shows that these are no text, and have no header.
+        "late": b"a" * 300_000 + b"\xff" * (n == 3),
+        "rows.csv": b"mu,1\nel,%d\n" % n if n < 3 else b"tau,2\n",
+        f"own{n}.json": b"{}",
     }
     for n in range(4)
 ]
 
 
-def test_text_is_joined_and_the_rest_is_packed(server, pilot):
-    made = results(server, merge(parts(*JOBS)))
-    for name in ("std.out", "std.err", "sub/hits.txt"):
-        assert made.pop(name) == b"".join(job[name] for job in JOBS)
-    for name in ("h.root", "h.root.tar", "late"):
-        members = list(untar(made.pop(f"{name}.tar")).items())
+def test_each_name_is_merged_or_said_to_be_in_parts(server, pilot):
+    report = server.run(merge(parts(*JOBS)))
+    made, summary = untar(server.file(report, "output")), json.loads(server.file(report, "summary"))
+    assert server.file(report) == b"out 0\nout 1\nout 2\nout 3\n"
+    assert made.pop("sub/hits.txt") == b"".join(job["sub/hits.txt"] + b"\n" for job in JOBS)
+    assert made.pop("rows.csv") == b"".join(job["rows.csv"] for job in JOBS)
+    for name in ("h.bin", "h.bin.tar", "late"):
+        members = list(untar(made.pop(summary["Files"][name]["Path"])).items())
         assert members == [(f"00000{n}/{name}", job[name]) for n, job in enumerate(JOBS)]
-    assert not made
+    assert made == {f"own{n}.json": b"{}" for n in range(4)} and summary["Unchanged"] == 4
+    assert summary["Files"]["rows.csv"] == {"Method": "lines", "Subjobs": [[0, 3]]}
+    assert report["message"].startswith("Partly merged: h.bin, h.bin.tar, late are left in parts")
 
 
 def test_a_tree_gives_the_same_bytes_as_one_merge(server, pilot):
-    halves = [results(server, merge(parts(*jobs))) for jobs in (JOBS[:1], JOBS[1:])]
-    assert results(server, merge(parts(*halves))) == results(server, merge(parts(*JOBS)))
+    def lower(items):
+        return results(server, merge(items, is_lower=True))
+
+    first, second = lower(parts(*JOBS[:2])), lower(parts(*JOBS[2:], first=2))
+    above = lower(parts(first, from_merge=True))
+    tree = merge(parts(above, from_merge=True) + parts(second, first=2, from_merge=True))
+    assert results(server, tree) == results(server, merge(parts(*JOBS)))
 
 
-def test_joined_text_comes_apart_when_it_meets_other_content(server, pilot):
-    def merged(*archives):
-        items = [item(f"inputs/{n}", data, archive=True, part=n) for n, data in enumerate(archives)]
-        return server.file(server.run(merge(items)), "output")
-
-    contents = [b"a", b"", b"ccc", b"\0"]
-    a, b, c, d = (tar({"x": content}) for content in contents)
-    tree = merged(merged(merged(a, b), c), d)
-    assert list(untar(untar(tree)["x.tar"]).values()) == contents
-    assert tree == merged(a, b, c, d)
+def test_what_a_recipe_leaves_beside_its_result_is_no_input_of_the_next_merge(server, pilot):
+    recipe = 'xargs cat < $DIRAC_WMS_INPUT_LIST | tee litter > "$DIRAC_WMS_OUTPUT"'
+    lower = results(server, merge(parts({"a": b"1"}, {"a": b"2"}), recipe, is_lower=True))
+    assert results(server, merge(parts(lower, from_merge=True), recipe)) == {"a": b"12", "litter": b"12"}
 
 
-def test_a_tar_gives_way_to_text_of_its_name(server, pilot):
-    once = results(server, merge(parts({"x": b"\0", "x.tar": b"text"})))
-    assert (once["x.tar"], untar(once["x.tar.tar"])) == (b"text", {"000000/x": b"\0"})
-    assert results(server, merge(parts(once))) == once
+def test_data_with_the_name_of_the_merges_log_is_never_mixed_into_it(server, pilot):
+    items = [item(f"inputs/{n}", tar({"std.out": b"1"}), archive=True, part=n) for n in range(2)]
+    report = server.run(merge(items))
+    assert (report["outcome"], report["message"]) == (
+        "failed",
+        "Can't merge std.out: that is the name of the merge's log",
+    )
 
 
-def test_a_file_that_arrives_twice_is_merged_once(server, pilot):
-    items = parts({"a": b"1"})
-    items.insert(1, item("inputs/0/a", b"1", part=0))
-    assert results(server, merge(items)) == {"a": b"1"}
+def test_binary_standard_output_gets_no_line_ends(server, pilot):
+    made = results(server, merge(parts(*({"std.out": gzip.compress(b"%d\n" % n)} for n in range(2)))))
+    assert gzip.decompress(made["std.out"]) == b"0\n1\n"
+
+
+def test_a_tar_gives_way_to_an_output_of_its_name(server, pilot):
+    made = results(server, merge(parts({"x": b"\0", "x.tar": b"own"}, {"x": b"\1"})))
+    assert (made["x.tar"], untar(made["x.tar.tar"])) == (b"own", {"000000/x": b"\0", "000001/x": b"\1"})
+
+
+@pytest.mark.parametrize(
+    ("path", "made_as", "content", "expected"),
+    [
+        ("d/o.txt", "d/o.txt", b"1\n", {"d/o.txt": b"1\n"}),
+        ("o.txt", "**/*.txt", b"1\n", {"d/o.txt": b"1\n"}),
+        ("e/o.txt", "e/o.txt", b"1\n", {"d/o.txt": b"1\n", "e/o.txt": b"1\n"}),
+        ("d/o.txt", "*/o.txt", b"2\n", {"d/o.txt": b"1\n", "data/d/o.txt": b"2\n"}),
+    ],
+)
+def test_a_file_in_the_sandbox_and_the_catalogue_is_merged_once(
+    path, made_as, content, expected, server, pilot
+):
+    items = parts({"d/o.txt": b"1\n"})
+    items.insert(1, item(f"inputs/0/{path}", content, part=0, made_as=[made_as]))
+    assert results(server, merge(items)) == expected
+
+
+def test_a_log_is_no_data_when_outputs_were_declared(server, pilot):
+    items = parts({"a": b"4\n", "job.info": b"7\n"}, {"std.out": b"1000\n"}, {"a": b"6\n"})
+    job = merge(items, has_outputs=True) | shell("xargs cat < $DIRAC_WMS_INPUT_LIST")
+    assert results(server, job) == {"std.out": b"4\n6\n"}
+
+
+@pytest.mark.parametrize(
+    ("given", "script", "sent"),
+    [
+        (["a"], ": > a; : > merge.log", ["a"]),
+        (["a"], ": > count", []),
+        (["a", "d/b"], "mkdir d; : > a; : > d/b", ["a", "d/b"]),
+        (["a"], ": > sum; : > plot.png", []),
+        (["a", "b"], ": > ratio", []),
+        (["a"], "echo 5", []),
+        (["std.out"], "echo 5", ["std.out"]),
+    ],
+)
+def test_a_lower_program_sends_only_what_stands_for_its_inputs(given, script, sent, server, pilot):
+    items = parts(*[dict.fromkeys(given, b"1")] * 2)
+    report = server.run(merge(items, is_lower=True, has_outputs=given != ["std.out"]) | shell(script))
+    assert report["outcome"] == "succeeded"
+    assert list(untar(server.file(report, "output")) if "output" in report.get("files", {}) else ()) == sent
+
+
+def test_a_recipe_for_a_pattern_goes_before_the_built_in_rule(server, pilot):
+    recipes = [["*.num", 'xargs cat < $DIRAC_WMS_INPUT_LIST | paste -sd+ > "$DIRAC_WMS_OUTPUT"']]
+    items = parts(*({"d/a.num": b"%d\n" % n, "b": b"%d" % n} for n in range(2)))
+    assert results(server, merge(items, recipes=recipes)) == {"d/a.num": b"0+1\n", "b": b"0\n1\n"}
 
 
 def test_an_executable_gets_the_list_and_what_it_leaves_is_collected(server, pilot, tmp_path):
@@ -86,7 +150,7 @@ def test_a_recipe_runs_for_each_name(server, pilot):
     recipe = 'echo chatter; tac $DIRAC_WMS_INPUT_LIST | xargs cat > "$DIRAC_WMS_OUTPUT"'
     items = parts({"a": b"\0", "d/b": b"1", "std.out": b"x"}, {"a": b"\1", "d/b": b"2"})
     made = results(server, merge(items, recipe))
-    assert made == {"a": b"\1\0", "d/b": b"21", "std.out": b"x", "std.err": b"chatter\n" * 2}
+    assert made == {"a": b"\1\0", "d/b": b"21", "std.out": b"x\n", "std.err": b"chatter\n" * 2}
 
 
 @pytest.mark.parametrize(
@@ -115,9 +179,9 @@ def test_a_merge_of_nothing_runs_nothing(server, pilot):
 
 
 def test_results_for_the_catalogue_are_not_collected(server, pilot):
-    job = merge(parts({"a": b"1", "b": b"2", "c": b"\0"}), output_data=["LFN:/x/a", "sub/c"])
-    assert results(server, job) == {"b": b"2"}
-    assert [file["name"] for file in server.offered[1]] == ["a", "c.tar"]
+    job = merge(parts(*[{"d/a": b"1", "b": b"2", "c": b"\0"}] * 2), output_data=["LFN:/x/a", "sub/c"])
+    assert results(server, job) == {"b": b"2\n2\n"}
+    assert [file["name"] for file in server.offered[1]] == ["d/a", "c.tar"]
 
 
 def test_a_merge_outlives_the_pilots_file(server, start, zipapp):

@@ -45,6 +45,27 @@ def test_a_job_works_in_place_and_only_its_scratch_is_cleared(server, pilot, sha
     assert not (shared / (shared / "at").read_text().strip()).exists()
 
 
+def test_a_job_that_runs_again_doesnt_double_its_lines(server, pilot, shared):
+    for name in ("own", "common", "fit.e1"):
+        (shared / name).write_text("1\n2")
+    for job, paths in enumerate(
+        [
+            places(stdout=shared / "own", stderr=shared),
+            places(stdout=shared / "common", stderr=shared / "common"),
+        ],
+        1,
+    ):
+        paths["rerun"] = [str(shared / "own")]
+        assert server.run(shell("seq 3", places=paths))["job"] == job
+    assert {path.name: path.read_text() for path in shared.iterdir()} == {
+        "own": "1\n2\n3\n",
+        "own.before-attempt-1": "1\n2",
+        "fit.e1": "",
+        "fit.e1.before-attempt-1": "1\n2",
+        "common": "1\n2\n[dirac-wms: job 2 starts again here, so what it wrote above is void]\n1\n2\n3\n",
+    }
+
+
 def test_a_path_that_cant_be_used_fails_the_job_before_it_starts(server, pilot, shared, tmp_path):
     (shared / "link").symlink_to(tmp_path)
     (shared / "plain").touch()
@@ -90,4 +111,4 @@ def test_the_warning_is_a_signal_that_a_payload_may_catch(server, pilot):
     uncaught = server.add(shell("exec sleep 600", elapsed_warning_seconds=1))
     assert (server.result(caught)["exit_code"], server.result(caught).get("signal")) == (7, None)
     assert server.result(uncaught)["signal"] == signal.SIGUSR1
-    assert until(lambda: server.calls)[0]["node"]["level"] == 1
+    assert until(lambda: server.calls)[0]["node"]["level"] == 2

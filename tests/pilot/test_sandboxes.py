@@ -1,5 +1,7 @@
 import os
 
+import pytest
+
 from tests.pilot.scripted import shell, until
 
 
@@ -122,3 +124,58 @@ def test_a_job_finds_nothing_of_the_one_before(server, start):
             "std.out",
             f"{job}.1",
         ]
+
+
+def test_links_to_folders_above_bring_nothing_twice(server, pilot, tmp_path):
+    script = "mkdir run1; touch run1/h.root; ln -s .. run1/top; ln -s .. run1/again; ln -s .. up"
+    for number, outputs in enumerate((["**/*.root"], ["run1"], ["*"], ["**"])):
+        report = server.run(shell(script, outputs=outputs))
+        assert report["outcome"] == "succeeded"
+        assert server.outputs(report, tmp_path / str(number)) == ["run1", "run1/h.root"]
+
+
+@pytest.mark.parametrize("output", ["*/" * 30 + "x", "0"])
+def test_a_kill_ends_the_search_for_outputs_and_frees_the_slot(output, server, start):
+    start(cores=1)
+    script = "for n in $(seq 0 30); do mkdir $n; for l in a b; do ln -s ../$((n + 1)) $n/$l; done; done"
+    job = server.add(shell(script, outputs=[output]))
+    until(lambda: server.told(job, "exited"))
+    server.revoke(job)
+    assert server.result(job)["outcome"] == "stopped"
+    assert server.run(shell("true"))["outcome"] == "succeeded"
+
+
+def test_a_merged_subjobs_glob_takes_an_input_only_if_it_changed(server, pilot, tmp_path):
+    (tmp_path / "conf").mkdir()
+    for name in ("cuts.txt", "state.txt", "conf/a.txt"):
+        (tmp_path / name).write_text("1\n")
+    inputs = [server.archive(tmp_path / name) for name in ("cuts.txt", "state.txt", "conf")]
+    job = shell("echo 2 >state.txt; echo 3 >new.txt", inputs=inputs, merged=True)
+    for number, (outputs, more) in enumerate(
+        (
+            (["**/*.txt"], []),
+            (["*"], []),
+            (["*.txt", "cuts.txt"], ["cuts.txt"]),
+            (["*.txt", "conf"], ["conf"]),
+        )
+    ):
+        report = server.run(job, outputs=outputs)
+        assert server.outputs(report, tmp_path / str(number)) == [*more, "new.txt", "state.txt"]
+
+
+def test_two_inputs_of_one_name_must_be_the_same(server, pilot, tmp_path):
+    inputs = []
+    for folder, text in (("a", "one"), ("b", "one"), ("c", "two")):
+        (tmp_path / folder).mkdir()
+        (tmp_path / folder / "in.txt").write_text(text)
+        inputs.append(server.archive(tmp_path / folder / "in.txt"))
+    assert server.file(server.run(shell("cat in.txt", inputs=inputs[:2]))) == b"one"
+    report = server.run(shell("cat in.txt", inputs=inputs))
+    assert (report["outcome"], "another input is called in.txt" in report["message"]) == ("failed", True)
+
+
+def test_an_output_from_elsewhere_with_a_logs_name_comes_back_too(server, pilot, tmp_path):
+    script = "echo mine; mkdir $TMPDIR/step; echo its >$TMPDIR/step/std.out"
+    report = server.run(shell(script, outputs=["../*.tmp/step/std.out"]))
+    assert server.outputs(report, tmp_path / "back") == ["step", "step/std.out"]
+    assert (server.file(report), (tmp_path / "back/step/std.out").read_text()) == (b"mine\n", "its\n")

@@ -239,4 +239,4 @@ def test_staging_and_merging_on_python_39(server, start, bucket):
     server.places = lambda *_: [bucket.place("out")]
     items = [*parts({"a": b"1", "b": b"\0"}), item("inputs/1/a", b"2", bucket.place("in"), part=1)]
     report = server.run({"executable": "", "merge": {"collect": True}}, items=items, output_data=["a"])
-    assert (bucket.files["out"], list(untar(server.file(report, "output")))) == (b"12", ["b.tar"])
+    assert (bucket.files["out"], list(untar(server.file(report, "output")))) == (b"1\n2\n", ["b"])

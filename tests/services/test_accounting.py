@@ -1,6 +1,7 @@
 import itertools
 import random
 
+import msgspec
 import pytest
 import sqlalchemy as sa
 
@@ -176,6 +177,9 @@ def test_an_attempt_is_spread_over_its_hours_and_counted_where_it_ends(world):
 
 
 def test_periods_add_up_and_archiving_changes_no_report(world):
+    # Else a job that fails after another on the same node gets a second attempt.
+    world.settings = msgspec.structs.replace(world.settings, quarantine_failures=0)
+    world.restart()
     dice, began = random.Random(6), world.now
     pilots = [world.pilot(cores=2, site=site) for site in "AB"]
     lengths = [0, 1, 599, HOUR, 5000, 7 * HOUR, 3 * DAY, 17 * DAY, HOUR - 1, 30] * 2

@@ -253,8 +253,36 @@ def test_a_merge_of_nothing_but_gaps_is_no_input(world):
     parent, pilot = world.submit(events(4, "MergeFanIn = 2; MinSuccessFraction = 0.5;")), world.pilot()
     for outcome in ("failed", "failed", "succeeded", "succeeded", "succeeded"):
         pilot.end(*pilot.take(), outcome)
-    pilot.end(*pilot.take(), files={"stdout": inline(b"merged")})
+    pilot.end(*pilot.take(), files={"output": inline(b"merged")})
     assert sources(pilot, *pilot.take()) == [parent + 6]
+
+
+def test_a_lower_merge_with_no_output_gives_way_to_its_inputs(world, monkeypatch):
+    monkeypatch.setattr(stage_in, "_JOBS_A_PAGE", 2)
+    parent, pilot = world.submit(events(7, "MergeFanIn = 2;")), world.pilot()
+    # Of the merges 8 to 11 and 12 to 13 below the final one, only that of subjobs 3 and 4 has a result.
+    while (job := pilot.take()[0]) != parent + 14:
+        pilot.end(job, files={"output": inline(b"archive")} if job == parent + 9 else {})
+    assert sources(pilot, job) == [parent + n for n in (1, 2, 9, 5, 6, 7)]
+    assert [item["part"] for item in pilot.inputs(job) if item["role"] == "stdout"] == [0, 1, 2, 4, 5, 6]
+
+
+def test_a_merge_is_told_the_events_that_it_is_given(world):
+    split = "Splittable = true; FirstEvent = 1000; NbEvents = 450; EventsPerJob = 100; MergeFanIn = 2;"
+    merge = (
+        'MergeExecutable = "/m"; MergeArguments = "%(FirstEvent)s %(NbEvents)s"; MinSuccessFraction = 0.5;'
+    )
+    parent, told = world.submit(TRUE + split + merge), []
+
+    def run(job):
+        if "merge" in job:
+            told.append(job["arguments"])
+            assert job["environment"]["DIRAC_WMS_EVENTS"] == job["arguments"][1]
+        return failing(parent + 1, parent + 4)(job)
+
+    world.pilot().run_all(run)
+    lower = [["1100", "100"], ["1200", "100"], ["1400", "50"], ["1100", "200"], ["1400", "50"]]
+    assert (sorted(told[:-1]), told[-1]) == (sorted(lower), ["1100", "250"])
 
 
 @pytest.mark.parametrize(("written", "merged"), [("log.txt", "log.txt"), ("log%n.txt", "std.out")])

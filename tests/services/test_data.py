@@ -7,7 +7,6 @@ import pytest
 from dirac_wms.core.errors import BadInput, Conflict, NotFound, NotPermitted, StaleAttempt
 from dirac_wms.core.identity import Caller, Role
 from dirac_wms.db import tables
-from dirac_wms.services import replicas as replica_rows
 from dirac_wms.services.control import Kill, Reschedule
 from dirac_wms.services.copier import MAX_TRIES
 from dirac_wms.services.sites import SiteState
@@ -89,11 +88,10 @@ def test_wrong_data_attributes_are_refused(world, extra, words):
         world.submit(TRUE + extra)
 
 
-@pytest.mark.parametrize("written", ["/d/a", "/d/*"])
-def test_a_job_waits_for_input_that_another_job_makes(world, written):
-    reader = world.submit(TRUE + f'InputData = "{written}";')
+def test_a_job_waits_for_input_that_another_job_makes(world):
+    reader = world.submit(READS)
     assert world.state(reader) == "Ready"
-    assert written in world.status(reader)["MinorStatus"]
+    assert "/d/a" in world.status(reader)["MinorStatus"]
     writer, pilot = world.submit(WRITES), world.pilot(2)
     assert pilot.take() == [writer]
     pilot.end(writer, stored=stage_out(pilot, writer, b"made"))
@@ -129,7 +127,8 @@ def test_a_waiting_job_goes_back_to_ready_when_its_data_is_removed(world):
 def test_another_groups_file_is_not_input(world):
     world.put("/d/a", caller=STRANGER)
     assert "another group" in world.status(world.submit(READS))["MinorStatus"]
-    assert world.state(world.submit(TRUE + 'InputData = "/d/*";')) == "Ready"
+    with pytest.raises(BadInput, match="no file matches"):
+        world.submit(TRUE + 'InputData = "/d/*";')
 
 
 def test_only_the_accepted_attempt_registers_its_output(world):
@@ -153,8 +152,6 @@ def test_output_data_never_replaces_a_file(world):
     pilot.take()
     stored = stage_out(pilot, job, b"theirs")
     world.put("/d/a", b"mine")
-    with pytest.raises(Conflict):
-        stage_out(pilot, job, b"theirs")
     pilot.end(job, stored=stored)
     assert (world.state(job), get(world, "/d/a")) == ("Failed", b"mine")
     assert "/d/a exists" in world.status(job)["MinorStatus"]
@@ -200,14 +197,25 @@ def test_a_complaint_is_checked_and_a_bad_replica_can_be_mended(world):
 def test_files_are_grouped_by_where_they_are(world):
     for number in range(7):
         world.put(f"/d/{number}", element="disk-B" if number % 2 else "disk-A")
-    parent = world.submit(TRUE + 'InputData = "/d/*"; FilesPerJob = 3; Merge = true;')
-    assert world.status(parent)["Subjobs"] == {"Ready": 1, "Waiting": 3}
+    parent = world.submit(TRUE + 'InputData = "/d/*"; FilesPerJob = 3;')
+    assert world.status(parent)["Subjobs"] == {"Waiting": 3}
     world.restart()
     groups = {}
     for site in "AB":
         pilot = world.pilot(9, site=site)
         groups[site] = [[item["path"] for item in pilot.inputs(job)] for job in pilot.take()]
     assert groups == {"A": [["0", "2", "4"], ["6"]], "B": [["1", "3", "5"]]}
+
+
+def test_a_merge_gets_files_of_several_elements_in_their_given_order(world):
+    names = [f"/d/{number}" for number in range(7)]
+    for name, site in zip(names, "AABABBB", strict=True):
+        world.put(name, element=f"disk-{site}")
+    parent = world.submit(TRUE + 'InputData = "/d/*"; FilesPerJob = 3; Merge = true;')
+    for site in "ABA":
+        world.pilot(9, site=site).run_all()
+    groups = [list(line["InputData"]) for line in world.wms.receipts.page(ANA, parent)["items"]]
+    assert groups == [names[:2], names[2:3], names[3:4], names[4:]]
 
 
 def test_a_campaign_finishes_when_its_last_file_appears(world):
@@ -228,14 +236,14 @@ def test_a_campaign_finishes_when_its_last_file_appears(world):
     ] == names
 
 
-def test_a_split_by_pattern_waits_for_its_dependency_and_then_for_a_match(world):
+def test_a_split_by_pattern_waits_for_its_dependency(world):
     first = world.submit()
     parent = world.submit(TRUE + f'InputData = "/d/*"; BytesPerJob = 10; DependsOn = {first};')
-    world.pilot().run_all()
-    assert world.status(parent)["MinorStatus"] == "Waiting for an input file that matches /d/*"
     for number in range(3):
         world.put(f"/d/{number}", b"12345")
-    world.settle()
+        world.settle()
+    pilot = world.pilot()
+    pilot.end(*pilot.take())
     assert world.status(parent)["Subjobs"] == {"Waiting": 2}
 
 
@@ -308,7 +316,7 @@ def campaign_with_output_data(world):
     for job in pilot.take():
         pilot.end(job, stored=stage_out(pilot, job, b"part"))
     assert pilot.take() == [parent + 3]
-    return parent, pilot, f"/users/user/ana/{parent + 2}/a"
+    return parent, pilot, f"/users/user/ana/{parent}/000001/a"
 
 
 @pytest.mark.parametrize("harm", ["removed", "damaged"])
@@ -328,7 +336,7 @@ def test_a_subjob_whose_output_data_is_gone_runs_again_before_the_merge(world, h
     pilot.end(parent + 2, stored=stage_out(pilot, parent + 2, b"again", name="b"))
     pilot.take()
     merged = [item["name"] for item in pilot.inputs(parent + 3) if item["role"] == "data"]
-    assert merged == [f"/users/user/ana/{parent + 1}/a", f"/users/user/ana/{parent + 2}/b"]
+    assert merged == [f"/users/user/ana/{parent}/000000/a", f"/users/user/ana/{parent}/000001/b"]
     assert [file["Name"] for file in world.wms.catalogue.records(ANA, "/")["items"]] == merged
 
 
@@ -370,23 +378,6 @@ def test_a_split_that_proves_wrong_fails_alone(world):
     assert world.state(world.submit(TRUE + "Parameters = 2;", caller=BOB)) == "Waiting"
 
 
-@pytest.mark.parametrize("shape", ["", "FilesPerJob = 1;"])
-@pytest.mark.parametrize("scans_before", [0, 1])
-def test_a_file_that_arrives_just_after_a_scan_is_noticed(world, monkeypatch, shape, scans_before):
-    scans, real = [], replica_rows.matching_names
-
-    def scan_then_put(*arguments):
-        found = list(real(*arguments))
-        scans.append(found)
-        if len(scans) == scans_before + 1:
-            world.put("/d/a_%.db")
-            world.wms.checker.run_once()
-        return found
-
-    monkeypatch.setattr(replica_rows, "matching_names", scan_then_put)
-    assert world.state(world.submit(TRUE + f'InputData = "/d/*_%.db"; {shape}')) == "Waiting"
-
-
 def test_a_saturated_sites_data_is_copied_only_for_the_room_elsewhere(world):
     for number in range(6):
         world.put(f"/d/{number}", element="disk-A")
@@ -423,11 +414,8 @@ def test_a_name_is_never_both_a_file_and_a_folder(world):
     for name, words in (("/d", "is a folder"), ("/d/a/b/c", "/d/a/b is a file")):
         with pytest.raises(Conflict, match=words):
             world.put(name)
-    job, pilot = world.submit(WRITES), world.pilot()
-    pilot.take()
-    assert pilot.attempt(job)["environment"] == {"DIRAC_WMS_INPUT_LIST": "/dev/null"}
     with pytest.raises(Conflict, match="/d/a is a folder"):
-        stage_out(pilot, job, b"x")
+        world.submit(WRITES)
 
 
 def test_a_pc_is_available_while_it_has_a_free_slot(world):

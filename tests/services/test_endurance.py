@@ -105,7 +105,7 @@ def entries_held(wms):
 
 def test_the_services_keep_nothing_for_a_job_that_has_run_and_been_archived(tmp_path):
     world = World(f"sqlite:///{tmp_path}/jobs.db", tmp_path, archive_after_seconds=0)
-    pilot, held, size = world.pilot(100, memory_mb=10**6), [], 500
+    pilot, held, size = world.pilot(100, memory_mb=10**6), [], 700
     for _ in range(4):
         world.submit(TRUE + f"Parameters = {size};")
         assert len(pilot.run_all()) == size

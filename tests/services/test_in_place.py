@@ -30,6 +30,16 @@ def test_nothing_starts_before_its_time(world):
     assert sorted(pilot.take()) == [lone, parent + 1, parent + 2]
 
 
+@pytest.mark.parametrize(
+    ("ending", "rerun"), [("returned", None), ("lost", ["/data/out.1"]), ("evicted", ["/data/out.1"])]
+)
+def test_an_attempt_is_told_that_an_earlier_one_has_written(world, ending, rerun):
+    paths = 'SharedFileSystem = "lab"; StdOutputPath = "/data/out.%j"; StdErrorPath = "/data/all";'
+    job, pilot = world.submit(TRUE + paths), world.pilot(file_systems=LAB, **NEW)
+    pilot.end(*pilot.take(), ending)
+    assert pilot.take() == [job] and pilot.attempt(job)["places"].get("rerun") == rerun
+
+
 def test_a_job_goes_only_where_its_file_system_is(world):
     paths = 'SharedFileSystem = "lab"; WorkingDirectory = "/data/%s"; StdOutputPath = "out.%j";'
     parent = world.submit(TRUE + paths + "Parameters = 50; ParameterStep = 1;")
@@ -52,10 +62,13 @@ def test_a_job_goes_only_where_its_file_system_is(world):
 )
 def test_an_old_pilot_gets_no_job_whose_fields_it_would_ignore(world, attribute):
     job = world.submit(f"{TRUE} {attribute};")
-    assert world.pilot(file_systems=LAB, mode="direct", site="B").take(free=False, batch_slots=1) == []
+    assert (
+        world.pilot(file_systems=LAB, mode="direct", site="B", pilot_level=0).take(free=False, batch_slots=1)
+        == []
+    )
     assert kinds(world, job) == ["old_pilot"]
     # Its agent has been upgraded since.
-    old = world.pilot(file_systems=LAB, pilot_level=1)
+    old = world.pilot(file_systems=LAB, pilot_level=1, node={"level": 0})
     assert old.take() == []
     assert world.wms.pilots.demand("A", [old.shape]) == {"ce": 1}
     assert world.pilot(file_systems=LAB, **NEW).take() == [job]

@@ -48,7 +48,7 @@ def remake(world, *names, caller=ANA, **options):
 
 
 def archive(world, *ids, expire=False):
-    world.wms.job_monitor.delete(select(*ids))
+    world.wms.job_monitor.delete(select(*ids), sandboxes=expire)
     world.now += 40 * DAY if expire else 0
     world.settle()
     world.restart()
@@ -201,8 +201,8 @@ def test_a_file_that_somebody_put_back_meanwhile_is_not_overwritten(world, pilot
     ((job, *_),) = remake(world, "/d/top")
     world.put("/d/top", b"mine", overwrite=True)
     pilot.take()
-    with pytest.raises(Conflict, match="exists already"):
-        finish(pilot, job, ("top", b"top"))
+    finish(pilot, job, ("top", b"top"))
+    assert f"clashes/{job}/, because /d/top exists already" in world.status(job)["MinorStatus"]
 
 
 @SQLITE

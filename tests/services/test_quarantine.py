@@ -4,7 +4,7 @@ import msgspec
 import pytest
 
 from dirac_wms.core.errors import NotFound
-from dirac_wms.services.control import Kill
+from dirac_wms.services.control import Kill, Release, Reschedule
 from tests.support.services import ANA, BOB, OPERATOR, TRUE
 
 
@@ -39,39 +39,98 @@ def pair(world):
 
 
 def test_a_black_hole_is_quarantined_and_its_jobs_finish_elsewhere(world, pair):
+    """All but the first, which failed before anything spoke against the node."""
     good, bad = pair
+    good.sync(free=False)
     parent = world.submit(TRUE + "Parameters = 12; Merge = true;")
-    fail(bad, 2)
+    first, _ = fail(bad, 2)
     succeed(good)
     assert len(fail(bad)) == 3
     assert nodes(world) == {"A/bad": "quarantined"}
     good.run_all()
-    assert world.status(parent)["Subjobs"] == {"Outputready": 13}
+    assert world.status(parent)["Subjobs"] == {"Outputready": 11, "Failed": 2}
+    assert "Failed" not in {state for job in range(first + 1, first + 12) for state in world.states(job)}
+    assert "A/bad has since been quarantined" in world.status(parent)["MinorStatus"]
+    world.command(Reschedule, parent)
+    world.settle()
+    assert (good.run_all(), world.state(parent)) == ([first, first + 12], "Outputready")
 
 
-def test_a_campaign_that_a_black_hole_got_held_goes_on_once_a_sibling_runs_long_elsewhere(world, pair):
+def test_jobs_that_a_bad_node_failed_stay_failed_and_their_owner_is_told(world):
+    bad, jobs = world.pilot(node={"host": "bad"}), [world.submit() for _ in range(6)]
+    assert fail(bad) == jobs
+    again = [world.submit() for _ in jobs]
+    assert world.pilot().run_all() == again
+    assert nodes(world) == {"A/bad": "quarantined"}
+    told = "No /cvmfs. Its node A/bad has since been quarantined: `reschedule` runs it again"
+    for job in jobs:
+        assert (world.state(job), world.status(job)["MinorStatus"]) == ("Failed", told)
+        assert world.wms.why.job(ANA, job)["Causes"][0]["Reason"] == told
+
+
+def test_a_job_that_fails_everywhere_gets_one_more_run_at_most(world):
+    pilots = [world.pilot() for _ in range(4)]
+    for pilot in pilots:
+        pilot.sync(free=False)
+    first, second = world.submit(), world.submit()
+    assert [fail(pilot) for pilot in pilots] == [[first, second], [second], [], []]
+    assert world.state(first) == world.state(second) == "Failed"
+
+
+def test_a_job_that_was_spared_does_not_wait_long_for_a_node_that_has_gone(world, pair):
+    good, bad = pair
+    good.sync(free=False)
+    jobs = [world.submit(), world.submit()]
+    assert (fail(bad), world.state(jobs[1])) == (jobs, "Waiting")
+    good.sync(free=False, leaving="Drained")
+    world.pass_time(100, calling=[bad])
+    assert bad.take() == []
+    world.pass_time(140, calling=[bad])
+    assert (fail(bad), world.state(jobs[1])) == (jobs[1:], "Failed")
+
+
+def test_a_black_hole_costs_one_job_while_siblings_run_long_elsewhere(world, pair):
     good, bad = pair
     parent = world.submit(TRUE + "Parameters = 30;")
     good.start(long := good.take()[0])
-    assert len(fail(bad)) == 10
-    assert (world.state(parent), nodes(world)) == ("Held", {"A/bad": "failing"})
+    assert len(fail(bad)) == 29
     world.pass_time(70, calling=pair)
-    assert (world.state(parent), nodes(world), bad.take()) == ("Running", {"A/bad": "quarantined"}, [])
+    assert (nodes(world), bad.take()) == ({"A/bad": "quarantined"}, [])
     good.end(long)
+    good.run_all()
+    assert world.status(parent)["Subjobs"] == {"Outputready": 29, "Failed": 1}
+
+
+def test_a_campaign_that_a_black_hole_got_held_waits_for_its_owner(world, pair):
+    """Python's `wait` has called it a failure, so its owner may have sent it anew."""
+    good, bad = pair
+    parent = world.submit(TRUE + "Parameters = 30;")
+    failed = fail(bad)
+    assert len(failed) == 10
+    assert (world.state(parent), nodes(world)) == ("Held", {"A/bad": "failing"})
+    world.command(Release, failed[-1] + 1)
+    world.settle()
+    succeed(good)
+    assert (world.state(parent), nodes(world), good.take()) == ("Held", {"A/bad": "quarantined"}, [])
+    assert "has since been quarantined" in world.status(parent)["Failures"][0]["Cause"]
+    world.command(Release, parent)
+    world.command(Reschedule, parent)
+    world.settle()
     good.run_all()
     assert world.state(parent) == "Outputready"
 
 
 def test_lone_jobs_are_alike_by_their_executable(world, pair):
     good, bad = pair
-    jobs = [world.submit() for _ in range(5)]
+    for _ in range(5):
+        world.submit()
     fail(bad)
     world.submit('Executable = "/bin/echo";')
     succeed(good)
     assert nodes(world) == {"A/bad": "failing"}
     world.submit()
     succeed(good)
-    assert sorted(good.run_all()) == jobs
+    assert nodes(world) == {"A/bad": "quarantined"}
 
 
 def test_a_campaign_that_fails_everywhere_blames_no_node(world, pair):
@@ -111,6 +170,8 @@ def test_bad_jobs_that_fail_on_a_sound_node_too_clear_the_first(world, pair):
     bad_jobs = fail(innocent, 5)
     succeed(good)
     assert nodes(world) == {"A/bad": "quarantined"}
+    world.command(Reschedule, parent)
+    world.settle()
     assert fail(good, 5) == bad_jobs
     succeed(good)
     assert (nodes(world), world.status(parent)["Subjobs"]) == ({}, {"Outputready": 2, "Failed": 5})
@@ -185,6 +246,7 @@ def test_bad_jobs_that_can_run_nowhere_else_dont_keep_their_node_closed(world, b
     world.submit()
     succeed(good)
     assert nodes(world) == {"A/n": "quarantined"}
+    world.command(Reschedule, *bad_jobs)
     sound = world.submit(TRUE + 'Site = "A";')
     for seconds in (6, 11, 21):
         world.pass_time(seconds, calling=[good, only])

@@ -55,7 +55,6 @@ def follow(world, command):
         ("NumberOfProcessors = 6", "cores", "needs 6 cores", {"NumberOfProcessors": "4"}),
         ("Disk = 2000; GPUs = 1", "disk", "needs 1 GPUs", {"Disk": "1000", "GPUs": "0"}),
         ("WallTime = 4000", "time", "needs 4000 s", {"WallTime": "3600"}),
-        ("CPUTime = 4000", "time", "needs 4000 s", {"CPUTime": "3600"}),
         ('Tags = {"cvmfs", "fast"}', "tag", "the tag fast", {"Tags": '{"cvmfs"}'}),
         ('Tags = "fast"', "tag", "the tag fast", {"Tags": ""}),
         ('Site = "far"', "site", "only far", {"Site": '{"A", "far"}'}),
@@ -144,9 +143,10 @@ def test_a_pilot_that_was_not_needed_is_no_failure_whatever_its_reason_says(worl
 def test_it_names_data_that_is_missing_or_far_away(world):
     register(world)
     jdl = TRUE + 'InputData = {"/users/user/ana/a", "/users/user/ana/b"};'
-    job, pattern = world.submit(jdl), world.submit(TRUE + 'InputData = "/users/user/ana/*.root";')
+    job = world.submit(jdl)
     assert cause(world, job)["WaitsForFiles"] == ["/users/user/ana/a", "/users/user/ana/b"]
-    assert cause(world, pattern)["WaitsForFiles"] == ["/users/user/ana/*.root"]
+    pattern = world.wms.why.file(ANA, TRUE + 'InputData = "/users/user/ana/*.root";')["Causes"][0]
+    assert pattern["WaitsForFiles"] == ["/users/user/ana/*.root"]
     assert world.wms.why.file(ANA, jdl)["Causes"][0]["Kind"] == "missing_data"
     for name in "ab":
         world.put(f"/users/user/ana/{name}", element="disk-B")

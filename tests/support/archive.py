@@ -12,6 +12,13 @@ def delete(world, *ids, caller=ANA, group="", **options):
     return world.wms.job_monitor.delete(select(*ids, caller=caller, group=group), **options)
 
 
+def fetch(world, *ids, caller=ANA, subjobs=False):
+    """As `dirac-wms output` does."""
+    items = world.wms.outputs.records(select(*ids, caller=caller), subjobs).items
+    marks = [{**item, "Kinds": [file["kind"] for file in item["Files"]]} for item in items]
+    world.wms.job_monitor.fetches.note(caller, marks)
+
+
 def live_ids(world):
     return [job.id for job in world.rows(tables.jobs)]
 

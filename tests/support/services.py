@@ -20,6 +20,7 @@ from dirac_wms.services.transfers import Claim
 from dirac_wms.services.wms import Wms
 from dirac_wms.storage.elements import open_elements
 from dirac_wms.storage.sandboxes import SandboxStore
+from dirac_wms.wire.messages import LEVEL
 
 ANA = Caller(Role.USER, "ana", "users")
 BOB = Caller(Role.USER, "bob", "users")
@@ -117,7 +118,9 @@ class World:
     def pilot(self, cores=1, site="A", node=None, **shape):
         """`node` has parts of the pilot's description of its node."""
         pilot = ScriptedPilot(
-            self, site, CeShape(**{"name": "ce", "cores": cores, "memory_mb": 8000, **shape})
+            self,
+            site,
+            CeShape(**{"name": "ce", "cores": cores, "memory_mb": 8000, "pilot_level": LEVEL, **shape}),
         )
         pilot.node |= node or {}
         return pilot
@@ -177,7 +180,7 @@ class ScriptedPilot:
             "id"
         ]
         self.held, self.reports, self.sequence = {}, [], 0
-        self.node = {"host": f"node{self.id}", "attributes": {"Model": "Z80"}}
+        self.node = {"host": f"node{self.id}", "attributes": {"Model": "Z80"}, "level": shape.pilot_level}
 
     def call(self, free=True, **extra):
         total = {name: getattr(self.shape, name) for name in ("cores", "memory_mb", "disk_mb", "gpus")}

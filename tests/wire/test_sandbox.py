@@ -5,9 +5,10 @@ import tarfile
 
 import pytest
 
-from dirac_wms.wire import sandbox
+from dirac_wms.wire import globs, sandbox
 from dirac_wms.wire.errors import ArchiveError, ArchiveTooLarge
 from dirac_wms.wire.sandbox import pack, unpack
+from tests.wire.test_globs import doubling
 
 LIMIT = 10_000_000
 
@@ -165,3 +166,102 @@ def test_damage_anywhere_is_an_archive_error(source, target):
     for data in (b"not an archive", flipped, *(good[:length] for length in range(0, len(good), 7))):
         with pytest.raises(ArchiveError):
             unpack(io.BytesIO(data), target, LIMIT)
+
+
+def test_times_and_private_modes_are_kept_when_asked_for(source, target):
+    for name, time_ns in (("o.bam", 1_700_000_000_000_000_001), ("o.bai", 1_700_000_000_000_000_002)):
+        (source / name).write_text(name)
+        os.utime(source / name, ns=(time_ns, time_ns))
+    (source / "o.bam").chmod(0o600)
+    (source / "o.bai").chmod(0o644)
+    archive = packed((source, "."), metadata=True)
+    with tarfile.open(fileobj=io.BytesIO(archive.getvalue())) as other_reader:
+        assert {int(member.mtime) for member in other_reader} == {1_700_000_000}
+    unpack(archive, target, LIMIT)
+    for name in ("o.bam", "o.bai"):
+        there, here = (target / name).stat(), (source / name).stat()
+        assert (there.st_mtime_ns, there.st_mode) == (here.st_mtime_ns, here.st_mode)
+
+
+def test_files_without_times_all_get_one(source, target):
+    (source / "o.bai").touch()
+    (source / "o.bak").write_bytes(os.urandom(5_000_000))
+    (source / "o.bam").touch()
+    unpack(packed((source, ".")), target, LIMIT)
+    assert len({path.stat().st_mtime_ns for path in target.iterdir()}) == 1
+
+
+def test_the_content_is_heard_without_times(source):
+    def heard():
+        chunks = []
+        packed((source, "."), metadata=True, on_content=chunks.append)
+        return b"".join(chunks)
+
+    (source / "a").write_text("one")
+    first = heard()
+    os.utime(source / "a", (5, 5))
+    assert heard() == first
+    (source / "a").write_text("two")
+    assert heard() != first
+
+
+@pytest.mark.parametrize("change", ["grow", "shrink", "rewrite"])
+def test_a_file_that_changes_while_it_is_read_is_refused(change, source):
+    def spoil(chunk):
+        if chunk.startswith(b"x"):
+            with (source / "a").open("r+b") as file:
+                file.truncate({"grow": 700_000, "shrink": 300_000, "rewrite": 600_000}[change])
+                file.write(b"y")
+
+    (source / "a").write_bytes(b"x" * 600_000)
+    os.utime(source / "a", (5, 5))
+    with pytest.raises(ArchiveError, match="changed while it was being packed"):
+        packed((source / "a", "a"), on_content=spoil)
+
+
+def test_a_file_that_grew_after_it_was_listed_is_whole(source, target):
+    def grow(chunk):
+        if chunk == b"first":
+            (source / "b").write_text("short, and then longer")
+
+    (source / "a").write_text("first")
+    (source / "b").write_text("short")
+    unpack(packed((source, "."), on_content=grow), target, LIMIT)
+    assert (target / "b").read_text() == "short, and then longer"
+
+
+def test_links_to_folders_above_can_be_left_out(source, target):
+    (source / "run").mkdir()
+    (source / "run/h.root").touch()
+    for name, to in (("top", ".."), ("all", "/"), ("self", "self"), ("past", "h.root/x")):
+        (source / "run" / name).symlink_to(to)
+    unpack(packed((source / "run", "run"), skip_loops=True), target, LIMIT)
+    assert sorted(contents(target)) == ["run", "run/h.root"]
+
+
+def test_a_listing_is_bounded_by_what_it_reads_and_not_only_by_what_it_keeps(source, monkeypatch):
+    doubling(source, 10)
+    for number in range(100):
+        (source / f"10/{number}").symlink_to("nowhere")
+    monkeypatch.setattr(globs, "MAX_NAMES", 70_000)
+    with pytest.raises(ArchiveTooLarge, match="too many"):
+        packed((source / "00", "x"))
+
+
+def test_a_file_behind_too_many_links_is_not_taken_for_a_broken_one(source):
+    for level in range(45):
+        (source / str(level)).mkdir()
+        (source / f"{level}/next").symlink_to(f"../{level + 1}")
+    with pytest.raises(ArchiveError, match="Too many levels"):
+        packed((source / "0", "x"))
+
+
+def test_without_replacing_only_the_same_content_may_be_there(source, target):
+    for name, text in (("one", "same"), ("two", "same"), ("longer", "same and more"), ("empty", "")):
+        (source / name).write_text(text)
+    for name in ("one", "two"):
+        unpack(packed((source / name, "a")), target, LIMIT, replace=False)
+    for name in ("longer", "empty"):
+        with pytest.raises(ArchiveError, match="another input is called a too"):
+            unpack(packed((source / name, "a")), target, LIMIT, replace=False)
+    assert (target / "a").read_text() == "same"

@@ -128,7 +128,9 @@ class Board:
 
     def acknowledge(self, entry: Entry, report: Report) -> None:
         with self.lock:
-            self._outbox.pop((entry.record.name, report["event"]), None)
+            # A newer report of that event may have taken its place while it was on its way.
+            if self._outbox.get(key := (entry.record.name, report["event"])) == (entry, report):
+                del self._outbox[key]
             if report["event"] == "ended":
                 entry.record.told = True
                 self.try_to_save(entry)

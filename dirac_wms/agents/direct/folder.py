@@ -4,13 +4,13 @@ import contextlib
 import errno
 import os
 import pwd
-import shutil
 import stat
 import struct
 from collections.abc import Iterator
 from pathlib import Path
 
 from dirac_wms.pilot import spool
+from dirac_wms.pilot.folders import remove_tree
 
 _NOBODY = 0xFFFFFFFF
 
@@ -70,9 +70,7 @@ class Folder:
             os.unlink(name, dir_fd=out)
 
     def remove(self) -> None:
-        # Unlike a walk by paths, this can't be led elsewhere by a link that appears meanwhile.
-        with contextlib.suppress(RecursionError):
-            shutil.rmtree(self.path, ignore_errors=True)
+        remove_tree(str(self.path))
 
     @contextlib.contextmanager
     def _out(self) -> Iterator[int]:

@@ -26,7 +26,7 @@ from dirac_wms.pilot.stage_out import stage_out
 from dirac_wms.pilot.verdict import Verdict
 from dirac_wms.wire.endpoint import Endpoint
 from dirac_wms.wire.errors import Refused, WireError
-from dirac_wms.wire.messages import FileKind, Report
+from dirac_wms.wire.messages import FileKind, Report, output_limit
 from dirac_wms.wire.staging import StagedInput
 from dirac_wms.wire.transport import Connection
 
@@ -90,7 +90,9 @@ class Transfers:
 
     def _upload(self, entry: Entry, kind: FileKind, courier: Courier) -> str:
         # An archive's headers may add to what the limit counts.
-        path = entry.folder.take(spool.UPLOAD.format(kind), 2 * entry.record.max_sandbox_bytes + MB)
+        path = entry.folder.take(
+            spool.UPLOAD.format(kind), 2 * output_limit(entry.record.job, entry.record.max_sandbox_bytes) + MB
+        )
         with path.open("rb") as file:
             sha256 = digest(file)
             courier.upload(kind, sha256, file, file.tell())

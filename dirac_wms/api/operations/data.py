@@ -1,6 +1,8 @@
 """The file catalogue."""
 
 import hashlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import TypedDict
 
 from dirac_wms.api.operations.arguments import WHOLE_FILE_BYTES, Id, Ids, Name, Sentence
@@ -10,6 +12,7 @@ from dirac_wms.core.limits import MB
 from dirac_wms.services.catalogue import DataPage, DataRecord
 from dirac_wms.services.records import Page
 from dirac_wms.services.selection import Selection
+from dirac_wms.storage.sandboxes import Upload
 
 table = Table()
 
@@ -37,12 +40,56 @@ def put_data(
     c: Context, name: Sentence, data: bytes, element: Name = "", overwrite: bool = False
 ) -> DataRecord:
     """Stores a small file."""
+    with _received(c, data) as upload:
+        c.wms.catalogue.check_put(c.caller, name, element, upload.sha256, overwrite)
+        return c.wms.catalogue.put(c.caller, name, element, upload, overwrite)
+
+
+@table.add(USERS)
+def begin_upload(c: Context, upload: Name, target: Sentence, overwrite: bool = False) -> None:
+    """Opens an upload of files that are to appear together, at a name or in a folder."""
+    c.wms.catalogue.begin_upload(c.caller, upload, target, overwrite)
+
+
+@table.add(USERS, storage=True)
+def add_to_upload(c: Context, upload: Name, name: Sentence, data: bytes, element: Name = "") -> None:
+    """Sends a small file of an upload."""
+    with _received(c, data) as file:
+        c.wms.catalogue.check_put(c.caller, name, element, file.sha256, False, upload)
+        c.wms.catalogue.add_to_upload(c.caller, upload, name, element, file)
+
+
+@table.add(USERS)
+def renew_upload(c: Context, upload: Name) -> None:
+    """Says that the client is still at work, so that patterns go on waiting for the upload."""
+    c.wms.catalogue.renew_upload(c.caller, upload)
+
+
+@table.add(USERS)
+def finish_upload(c: Context, upload: Name, count: Id) -> None:
+    """Enters all the files of an upload, if it has `count` of them, or else none."""
+    c.wms.catalogue.finish_upload(c.caller, upload, count)
+
+
+@table.add(USERS)
+def cancel_upload(c: Context, upload: Name) -> None:
+    """Discards an upload that isn't finished."""
+    c.wms.catalogue.cancel_upload(c.caller, upload)
+
+
+@table.add(USERS)
+def list_upload(c: Context, upload: Name, after: Sentence = "") -> DataPage:
+    """The files of a finished upload."""
+    return c.wms.catalogue.upload_records(c.caller, upload, after)
+
+
+@contextmanager
+def _received(c: Context, data: bytes) -> Iterator[Upload]:
     if len(data) > c.wms.settings.max_file_bytes:
         raise TooLarge(f"a file may have at most {c.wms.settings.max_file_gb:g} GB")
     with c.wms.store.begin() as upload:
         upload.write(data)
-        c.wms.catalogue.check_put(c.caller, name, element, upload.sha256, overwrite)
-        return c.wms.catalogue.put(c.caller, name, element, upload, overwrite)
+        yield upload
 
 
 @table.add(USERS, storage=True)
@@ -70,6 +117,12 @@ def register_data(c: Context, name: Sentence, element: Name, path: Sentence, sha
 def remove_data(c: Context, names: list[Sentence], element: Name = "") -> int:
     """Removes files, or their replicas on one storage element."""
     return c.wms.catalogue.remove(c.caller, names, element)
+
+
+@table.add(USERS)
+def remove_gaps(c: Context, pattern: Sentence) -> int:
+    """Forgets the names that failed or killed jobs were to write, so that patterns go on without them."""
+    return c.wms.catalogue.remove_gaps(c.caller, pattern)
 
 
 @table.add(USERS)

@@ -17,6 +17,8 @@ from dirac_wms.api.table import USERS, Context, Table
 from dirac_wms.api.threads import on_storage
 from dirac_wms.core.errors import Conflict, TooLarge
 from dirac_wms.core.limits import MB
+from dirac_wms.services.archive.fetches import Fetch
+from dirac_wms.services.archive.largest import Holding, largest
 from dirac_wms.services.archive.monitor import Deletion
 from dirac_wms.services.archive.sandboxes import QuotaRecord
 from dirac_wms.services.census.search import Filters
@@ -44,9 +46,12 @@ def submit(
     dialect: Name = "",
     hold: bool = False,
     file_name: Sentence = "",
+    input_digest: Name = "",
 ) -> Acceptance:
     """Submits a JDL. The same request id always gives the same job."""
-    return c.wms.receiver.submit(c.caller, jdl, request_id, inputs, dialect, hold, file_name)
+    return c.wms.receiver.submit(
+        c.caller, jdl, request_id, inputs, dialect, hold, file_name, input_digest=input_digest
+    )
 
 
 @table.add(USERS)
@@ -69,13 +74,17 @@ def put_sandbox(c: Context, data: bytes) -> str:
 @table.add(USERS)
 def get_job_status(c: Context, id: Id) -> JobRecord:
     """One job's record."""
-    return c.wms.monitoring.status(c.caller, id)
+    record = c.wms.monitoring.status(c.caller, id)
+    c.wms.job_monitor.fetches.describe(c.caller, [record])
+    return record
 
 
 @table.add(USERS)
 def get_jobs(c: Context, ids: Ids = (), group: Name = "", after: Id = 0) -> Page[JobRecord]:
     """The records of these jobs."""
-    return c.wms.monitoring.records(Selection.parse(c.caller, ids, group), after)
+    page = c.wms.monitoring.records(Selection.parse(c.caller, ids, group), after)
+    c.wms.job_monitor.fetches.describe(c.caller, page.items)
+    return page
 
 
 @table.add(USERS)
@@ -184,11 +193,20 @@ def get_job_receipt(c: Context, id: Id, after: Id = 0) -> ReceiptPage:
 @table.add(USERS, storage=True)
 def get_job_file(c: Context, id: Id, kind: FileKind) -> bytes:
     """The whole of a log or an output archive."""
-    file, size = c.wms.outputs.open(c.caller, id, kind)
+    file, size, attempt = c.wms.outputs.open_attempt(c.caller, id, kind)
     with file:
         if size > WHOLE_FILE_BYTES:
             raise TooLarge(f"the file has {size // MB} MB: download it from /api/v1/jobs/{id}/files/{kind}")
-        return file.read()
+        data = file.read()
+    c.wms.job_monitor.fetches.note_sent(c.caller, [Fetch(JobID=id, Attempt=attempt, Kinds=[kind])])
+    return data
+
+
+@table.add(USERS)
+def mark_fetched(c: Context, files: list[Fetch]) -> bool:
+    """Says that you have these files, so that a job whose files you all have may expire."""
+    c.wms.job_monitor.fetches.note(c.caller, files)
+    return True
 
 
 @table.add(USERS)
@@ -239,6 +257,12 @@ def delete_jobs(c: Context, ids: Ids = (), group: Name = "", sandboxes: bool = F
 def get_quotas(c: Context, owner: Name = "") -> list[QuotaRecord]:
     """How much of the sandbox store an owner takes, and may take."""
     return c.wms.sandboxes.quotas(c.caller, owner)
+
+
+@table.add(USERS)
+def list_largest_jobs(c: Context, owner: Name = "") -> list[Holding]:
+    """The submissions whose sandboxes take most of an owner's quota."""
+    return largest(c.wms.reader, c.caller, owner)
 
 
 @table.add(USERS)

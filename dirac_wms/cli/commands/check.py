@@ -5,15 +5,15 @@ import json
 from dirac_wms import jdl
 from dirac_wms.cli.command_line import CommandLine
 from dirac_wms.cli.exit_codes import OK
-from dirac_wms.cli.text import plural, print_json, printable, warn
+from dirac_wms.cli.text import note, plural, print_json, printable, warn
 from dirac_wms.client.inputs import Inputs
-from dirac_wms.core.errors import BadInput
+from dirac_wms.client.submission import Draft, input_refusals
 
 
 def check(line: CommandLine) -> int:
     line.explain(
-        "It shows the first and the last job after expansion. A missing input file is a\n"
-        "warning here, and an error in `submit`.",
+        "It shows the first and the last job after expansion, and says what `submit`\n"
+        "would refuse, such as a missing input file. It fails only if it can't read the JDL.",
         examples=["dirac-wms check job.jdl", "dirac-wms check scan.jdl --dialect glite --json"],
     )
     line.add_argument("file", metavar="FILE", help="a JDL file")
@@ -21,11 +21,15 @@ def check(line: CommandLine) -> int:
     line.add_json()
     args = line.parse()
     description = jdl.load(args.file, args.dialect, args.arg)
-    warnings = [*description.warnings, *_input_warnings(Inputs(description, args.file))]
+    warnings, draft = description.warnings, Draft(description, args.file)
+    inputs = Inputs(*draft)
+    refusals = [*description.refusals, *input_refusals(draft, inputs)]
     count = description.count
     first, last = description.attributes(0), description.attributes((count or 1) - 1)
     for warning in warnings:
         warn(warning)
+    for refusal in refusals:
+        note(f"submit would refuse: {refusal}")
     if args.json:
         print_json(
             {
@@ -33,7 +37,8 @@ def check(line: CommandLine) -> int:
                 "jobs": count,
                 "first": first,
                 "last": last,
-                "warnings": warnings,
+                "warnings": [*warnings, *inputs.missing],
+                "refusals": refusals,
             }
         )
         return OK
@@ -45,11 +50,3 @@ def check(line: CommandLine) -> int:
         for name, value in attributes.items():
             print(printable(f"  {name} = {json.dumps(value, ensure_ascii=False)}"))
     return OK
-
-
-def _input_warnings(inputs: Inputs) -> list[str]:
-    try:
-        inputs.check_names()
-    except BadInput as error:
-        return [*inputs.missing, error.message]
-    return inputs.missing

@@ -19,6 +19,7 @@ _NAMES = "logical names, folders, or patterns with * ? [...] and **, in quotes"
 def data_put(line: CommandLine) -> int:
     line.explain(
         "With a / at its end, LFN is a folder, and each LOCAL goes there under its own name.\n"
+        "The files appear together, or not at all.\n"
         "Storing the same content again is no error, so the command can be repeated.",
         examples=[
             "dirac-wms data put run7.root /atlas/raw/run7.root",

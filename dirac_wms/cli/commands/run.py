@@ -116,6 +116,7 @@ def _check_runnable(path: str, description: jdl.Description, machine: Resources)
     """A job that can't fit would otherwise wait for ever."""
     if description.needs_args:
         return
+    description.require_no_refusal()
     placed = bool(description.attributes(0).get("OutputSE"))
     previous = None
     merge = [description.merge_needs()] if description.merge else []
@@ -158,7 +159,7 @@ def _submit(client: Client, args: argparse.Namespace) -> list[int]:
         jobs = client.submit_many(args.files, request_id=request_id, args=args.arg, dialect=args.dialect)
         return [job["JobID"] for job in jobs]
     except Conflict as error:
-        if error.code != Conflict.code:
+        if error.code != Conflict.code or "name" in error.details:
             raise
         raise Conflict(
             f"the JDL or its input has changed since the run in {args.state} began: use a new --state"

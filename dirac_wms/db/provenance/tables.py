@@ -4,7 +4,7 @@ import sqlalchemy as sa
 
 from dirac_wms.db import tables as live
 from dirac_wms.db.schema import column, key, optional
-from dirac_wms.db.types import ID, REAL, TABLE_OPTIONS, WORD
+from dirac_wms.db.types import ID, NAME, REAL, TABLE_OPTIONS, WORD
 
 metadata = sa.MetaData()
 
@@ -34,7 +34,7 @@ MIRRORED = (
     _mirror(live.attempts),  # without their secrets
     _mirror(live.pilots),  # those that the attempts name, as they were then, without their tokens' hashes
     _mirror(live.results),
-    _mirror(live.files),  # only sizes and checksums outlast the retention time
+    _mirror(live.files),  # only sizes and checksums outlast their expiry
     _mirror(live.descriptions),
     _mirror(live.progress),
     _mirror(live.causes),
@@ -48,7 +48,22 @@ families = table(
     column("ended_at", REAL),
     column("sandboxes", WORD),
     column("position", ID),  # how many of its jobs have lost their output
-    optional("due_at", REAL),  # of the next step, once the retention time is over
+    optional("due_at", REAL),  # of the next step; 0 if its owner wants the sandboxes gone
     sa.Index("families_by_end", "sandboxes", "ended_at"),
     sa.Index("families_by_due", "due_at"),
 )
+
+# The jobs whose output has been deleted.
+expiries = table("expiries", key("job_id", ID))
+
+# The output and logs that each family still has.
+kept_output = table(
+    "kept_output",
+    key("job_id", ID),
+    column("owner", NAME),
+    column("size", ID),
+    sa.Index("kept_output_by_size", "owner", "size"),
+)
+
+# Those of each owner that lie outside the sandbox store: in `files` itself, or at a site.
+kept_usage = table("kept_usage", key("owner", NAME), column("files", ID), column("size", ID))

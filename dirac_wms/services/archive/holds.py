@@ -99,4 +99,4 @@ def _count(tx: Transaction, owner: str, sizes: Sequence[int], sign: int) -> None
         sizes
         and not tx.execute(_COUNT, whose=owner, more=sign * len(sizes), larger=sign * sum(sizes)).rowcount
     ):
-        tx.insert(sandbox_usage, [(owner, len(sizes), sum(sizes))])
+        tx.insert(sandbox_usage, [(owner, len(sizes), sum(sizes), 0, 0)])

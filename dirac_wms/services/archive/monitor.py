@@ -15,6 +15,7 @@ from dirac_wms.db.database import Database
 from dirac_wms.services.archive.enrolment import enrol_older_jobs
 from dirac_wms.services.archive.expiry import Expiry
 from dirac_wms.services.archive.families import counter, sealed
+from dirac_wms.services.archive.fetches import Fetches
 from dirac_wms.services.archive.moving import Mover
 from dirac_wms.services.archive.reading import JobReader
 from dirac_wms.services.archive.retention import Retention
@@ -57,7 +58,8 @@ class JobMonitor:
         self._sandboxes = sandboxes
         self.sealer = Sealer(db, archive, settings)
         self.mover = Mover(db, archive)
-        self.retention = Retention(db, archive, settings)
+        self.retention = Retention(db, archive, descriptions, settings)
+        self.fetches = Fetches(db, reader, descriptions, settings)
         self._moving = threading.Lock()  # a second thread would only repeat the same chunk
         poll = settings.poll_seconds
         self.duties = [

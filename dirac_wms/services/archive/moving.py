@@ -13,15 +13,17 @@ from typing import Any, NamedTuple
 import sqlalchemy as sa
 
 from dirac_wms.db import tables as t
-from dirac_wms.db.archive_tables import archived_groups, deadlines, departures, dependencies
+from dirac_wms.db.archive_tables import archived_groups, deadlines, departures, dependencies, fetches
 from dirac_wms.db.database import FORCE_PRIMARY, KEYS, Database, Transaction
 from dirac_wms.db.policy_tables import lessons
 from dirac_wms.db.provenance.tables import families
 from dirac_wms.services.accounting import recording
 from dirac_wms.services.archive.families import Family, counter, group_bucket, next_members, set_counter
+from dirac_wms.services.archive.kept import Stage, count_output
 from dirac_wms.services.archive.reading import snapshot
-from dirac_wms.services.archive.retention import Stage
+from dirac_wms.services.archive.retention import ASKED
 from dirac_wms.services.archive.rows import Carrier, LiteralCarrier, OfJobs
+from dirac_wms.services.data.producers import note_archived
 from dirac_wms.services.ledger import JobDb, Ledger
 
 CHUNK = 1000
@@ -88,6 +90,7 @@ _TO_CLEAR = (
 _PLANNED = sa.select(departures).where(departures.c.planned > departures.c.cleared)
 _NEEDED = OfJobs(sa.select(dependencies.c.needed_id).distinct(), dependencies.c.needed_id)
 _SETTLE = dependencies.update().where(dependencies.c.needed_id.in_(KEYS))
+_MAY_EXPIRE = OfJobs(fetches.update().values(archived=True), fetches.c.job_id)
 _BUCKETS = sa.select(archived_groups).where(archived_groups.c.bucket.in_(KEYS))
 
 
@@ -142,12 +145,16 @@ class Mover:
         def write(archive: Transaction) -> None:
             counter(archive, "recorded", lock=True)
             is_repeat = bool(_ANY.rows(archive, chunk.ids))
+            if is_repeat:
+                count_output(archive, chunk.ids, -1)
             for key, some in chunk.rows.items():
                 if key is _PILOTS:
                     _DELETE[key].change(archive, [row.id for row in some])
                 elif is_repeat:
                     _DELETE[key].change(archive, chunk.ids)
                 self._carriers[key].write(archive, some)
+            if chunk.rows[t.files.c.job_id]:
+                count_output(archive, chunk.ids, 1)
 
         self._archive.write(write)
         self._db.change(lambda ledger: _advance(ledger, departures.c.copied, chunk.reached))
@@ -179,7 +186,7 @@ class Mover:
         set_counter(archive, "recorded", batch)
         archive.change_in(families.delete().where(families.c.job_id.in_(KEYS)), roots)
         rows = [
-            (job.id, job.updated_at, Stage.KEPT.value, 0, 0.0 if job.id in purged else None)
+            (job.id, job.updated_at, Stage.KEPT.value, 0, ASKED if job.id in purged else None)
             for job in _ENDS.rows(archive, roots)
         ]
         archive.insert(families, rows)
@@ -234,6 +241,7 @@ def _clear(ledger: Ledger, batch: int, ids: list[int], plan: Sequence[Any]) -> N
     if counter(tx, "archived", lock=True) != batch - 1:
         return
     gone = {row[0]: row for row in _LOCK.rows(tx, sorted(ids))}
+    note_archived(tx, list(gone.values()))
     for key in [*COPIED, *DROPPED]:
         _DELETE[key].change(tx, ids)
     buckets = {group_bucket(group) for _, _, group in gone.values() if group}
@@ -241,6 +249,7 @@ def _clear(ledger: Ledger, batch: int, ids: list[int], plan: Sequence[Any]) -> N
     tx.insert(archived_groups, [(bucket,) for bucket in buckets])
     _advance(ledger, departures.c.cleared, {row.job_id: row.planned for row in plan})
     tx.change_in(departures.delete().where(_THESE), [row.job_id for row in plan if row.planned == row.size])
+    _MAY_EXPIRE.change(tx, ids)
     # From here no submission can add a dependency, and a later one finds these jobs gone.
     for (needed_id,) in _NEEDED.rows(tx, ids):
         tx.change_in(_SETTLE, [needed_id], state=gone[needed_id].state)

@@ -1,55 +1,62 @@
-"""Lets go of archived jobs' sandboxes when the retention time is over, or their owner asks."""
+"""Lets go of archived jobs' sandboxes: inputs with age, output after its fetch, or all on request."""
 
 from collections import Counter
 from collections.abc import Sequence
-from enum import StrEnum
+from typing import Any
 
 import sqlalchemy as sa
 
+from dirac_wms.core.states import State
+from dirac_wms.db.archive_tables import fetches
 from dirac_wms.db.database import KEYS, Database, Transaction
 from dirac_wms.db.provenance.tables import families
 from dirac_wms.db.tables import files
 from dirac_wms.services.archive.families import Family, counter, load_families, next_members, sealed
+from dirac_wms.services.archive.fetches import THESE_FETCHES, WHOLE_FETCHES, standing_attempts
 from dirac_wms.services.archive.holds import holds_of, release_holds
+from dirac_wms.services.archive.kept import WITH_OUTPUT, Stage, copy_usage, mark_expired
 from dirac_wms.services.archive.offspring import has_offspring
-from dirac_wms.services.ledger import JobDb, Ledger
+from dirac_wms.services.descriptions import Descriptions
+from dirac_wms.services.jobs import Job
+from dirac_wms.services.ledger import SELECT_JOBS, JobDb, Ledger
 from dirac_wms.services.replicas import note_loose
 from dirac_wms.services.settings import ServerSettings
 
 _CHUNK = 250
 _RECHECK_SECONDS = 24 * 3600
-
-
-class Stage(StrEnum):
-    KEPT = "kept"
-    CLEARING = "clearing"
-    INPUTS = "inputs"  # only those are left, to make catalogue files again
-    GONE = "gone"
-
+# As a family's `due_at`: its owner wants all of its sandboxes gone.
+ASKED = 0.0
 
 _THESE = families.c.job_id.in_(KEYS)
-_IS_KEPT = families.c.sandboxes == Stage.KEPT.value
-_OLD = sa.select(families).where(_IS_KEPT, families.c.ended_at <= sa.bindparam("by")).limit(_CHUNK)
-_DUE = sa.select(families).where(families.c.due_at <= sa.bindparam("now")).limit(_CHUNK)
 _UPDATE = families.update().where(_THESE)
-_EXPIRED = sa.select(families.c.job_id).where(_THESE, ~_IS_KEPT)
+_HAS_OUTPUT = families.c.sandboxes.in_(WITH_OUTPUT)
+_IS_UNASKED = families.c.due_at.is_distinct_from(ASKED)
+_DUE = sa.select(families).where(families.c.due_at <= sa.bindparam("now")).limit(_CHUNK)
+_OLD = (
+    sa.select(families)
+    .where(families.c.sandboxes == Stage.KEPT.value, families.c.ended_at <= sa.bindparam("by"))
+    .limit(_CHUNK)
+)
+_FETCHED_LONG_AGO = (
+    sa.select(fetches)
+    .where(fetches.c.archived == sa.true(), fetches.c.fetched_at <= sa.bindparam("by"))
+    .limit(_CHUNK)
+)
+_DROP_FETCHES = fetches.delete().where(THESE_FETCHES)
+_WITH_FILES = sa.select(files.c.job_id).where(files.c.job_id.in_(KEYS)).distinct()
 _AT_SITES = sa.select(files.c.element, files.c.path).where(
     files.c.job_id.in_(KEYS), files.c.element.is_not(None)
 )
 _EMPTY = files.update().where(files.c.job_id.in_(KEYS)).values(data=None, element=None, path=None)
 
 
-def expired(archive: Transaction, root_ids: Sequence[int]) -> set[int]:
-    """The families whose output is gone. Its rows in `files` stay, with sizes and checksums only."""
-    return {row.job_id for row in archive.rows_in(_EXPIRED, root_ids)}
-
-
-def is_expired(archive: Transaction, root_id: int) -> bool:
-    return bool(expired(archive, [root_id]))
-
-
 class Retention:
-    def __init__(self, db: JobDb, archive: Database, settings: ServerSettings) -> None:
+    """In each step readers are told first, and the last to change is the row that says what is left to do."""
+
+    def __init__(
+        self, db: JobDb, archive: Database, descriptions: Descriptions, settings: ServerSettings
+    ) -> None:
+        self._descriptions = descriptions
         self._db = db
         self._archive = archive
         self._settings = settings
@@ -57,61 +64,150 @@ class Retention:
     def hurry(self, root_ids: Sequence[int]) -> None:
         def mark(archive: Transaction) -> None:
             counter(archive, "recorded", lock=True)
-            archive.change_in(_UPDATE.where(families.c.sandboxes != Stage.GONE.value), root_ids, due_at=0.0)
+            archive.change_in(_UPDATE.where(families.c.sandboxes != Stage.GONE.value), root_ids, due_at=ASKED)
 
         self._archive.write(mark)
 
     def run_once(self) -> bool:
-        """Readers are told first, and the last to change is the row that says what is left to do."""
         if not self._db.read(lambda tx: counter(tx, "archived")):
             return False
-        due = self._archive.read(self._due)
-        # A crash may have left these in the Job DB, which still serves their output.
-        leaving = self._db.read(lambda tx: sealed(tx, (family.job_id for family, _ in due)))
-        due = [(family, done) for family, done in due if family.job_id not in leaving]
-        if not due:
-            return False
-        members = next_members(due, _CHUNK)
-        more = Counter(root_id for root_id, _ in members)
-        ids = [job_id for _, job_id in members]
-        finished = [family for family, done in due if done + more[family.job_id] >= family.size]
-        inputs = self._db.read(lambda tx: holds_of(tx, [family.job_id for family in finished], True))
-        with_inputs = {hold.job_id for hold in inputs}
-        kept = {
-            f.job_id
-            for f in finished
-            if f.job_id in with_inputs and has_offspring(self._db, self._archive, f)
-        }
+        asked, aged = self._due()
+        if asked:
+            self._purge(asked)
+        if aged:
+            self._age(aged)
+        more = self._expire_fetched()
+        copy_usage(self._db, self._archive)
+        return bool(asked or aged or more)
 
+    def _due(self) -> tuple[list[tuple[Family, int]], list[Family]]:
+        """Those to purge, each with how many of its jobs are done, and those whose inputs may go."""
+
+        def read(archive: Transaction) -> tuple[dict[int, Any], list[Family]]:
+            by = archive.now - self._settings.sandbox_retention_seconds
+            rows = {r.job_id: r for r in [*archive.rows(_OLD, by=by), *archive.rows(_DUE, now=archive.now)]}
+            return rows, load_families(archive, list(rows))
+
+        rows, due = self._archive.read(read)
+        # A crash may have left these in the Job DB, which still serves their output.
+        leaving = self._db.read(lambda tx: sealed(tx, rows))
+        asked, aged = [], []
+        for family in (family for family in due if family.job_id not in leaving):
+            row = rows[family.job_id]
+            if row.due_at == ASKED or row.sandboxes not in WITH_OUTPUT:
+                asked.append((family, row.position))
+            else:
+                aged.append(family)
+        return sorted(asked, key=lambda pair: pair[0].size - pair[1]), aged
+
+    def _age(self, aged: Sequence[Family]) -> None:
+        needed = self._release_inputs(aged)
+
+        def finish(archive: Transaction) -> None:
+            update = _UPDATE.where(_HAS_OUTPUT, _IS_UNASKED).values(sandboxes=Stage.OUTPUT.value)
+            archive.change_in(update, list(needed), due_at=archive.now + _RECHECK_SECONDS)
+            archive.change_in(update, [f.job_id for f in aged if f.job_id not in needed], due_at=None)
+
+        self._archive.write(finish)
+
+    def _purge(self, due: Sequence[tuple[Family, int]]) -> None:
+        members = next_members(due, _CHUNK)
+        more, ids = Counter(root_id for root_id, _ in members), [job_id for _, job_id in members]
+        finished = [family for family, done in due if done + more[family.job_id] >= family.size]
+        begin = _UPDATE.where(_HAS_OUTPUT).values(sandboxes=Stage.CLEARING.value)
+        self._archive.write(lambda archive: archive.change_in(begin, list(more)))
+        self._delete_output(ids)
+        self._db.change(lambda ledger: _forget(ledger, ids))
+        needed = self._release_inputs(finished)
+
+        def finish(archive: Transaction) -> None:
+            for family, done in due:
+                if more[family.job_id] and (family.size > 1 or family.job_id in needed):
+                    archive.change_in(_UPDATE, [family.job_id], position=done + more[family.job_id])
+            again = archive.now + _RECHECK_SECONDS
+            archive.change_in(_UPDATE, list(needed), sandboxes=Stage.INPUTS.value, due_at=again)
+            gone = [family.job_id for family in finished if family.job_id not in needed]
+            archive.change_in(_UPDATE, gone, sandboxes=Stage.GONE.value, due_at=None)
+
+        self._archive.write(finish)
+
+    def _expire_fetched(self) -> bool:
+        seconds = self._settings.sandbox_retention_seconds
+        rows = {
+            r.job_id: r for r in self._db.read(lambda tx: tx.rows(_FETCHED_LONG_AGO, by=tx.now - seconds))
+        }
+        if not rows:
+            return False
+
+        def read(archive: Transaction) -> list[Family]:
+            standing = standing_attempts(archive, _jobs(archive, list(rows)))
+            return load_families(archive, [n for n, row in rows.items() if standing.get(n) == row.attempt])
+
+        due = sorted(
+            ((f, rows[f.job_id].position) for f in self._archive.read(read)), key=lambda p: p[0].size - p[1]
+        )
+        members = next_members(due, _CHUNK)
+        more = Counter(job_id for job_id, _ in members)
+        reached = {f.job_id: done + more[f.job_id] for f, done in due if done + more[f.job_id] < f.size}
+        own = [job_id for noted_id, job_id in members if job_id == noted_id]
+        parts = self._merged_parts([job_id for noted_id, job_id in members if job_id != noted_id])
+        self._delete_output([*parts, *own], own)
+
+        def finish(ledger: Ledger) -> None:
+            # One that was fetched again meanwhile may be of a later attempt.
+            ledger.exclude_others()
+            same = [r.job_id for r in ledger.tx.rows_in(WHOLE_FETCHES, list(rows)) if r == rows[r.job_id]]
+            _forget(ledger, [*parts, *(job_id for job_id in same if job_id not in reached)])
+            for job_id in reached.keys() & more.keys():
+                ledger.tx.change_in(fetches.update().where(THESE_FETCHES), [job_id], position=reached[job_id])
+
+        self._db.change(finish)
+        return True
+
+    def _merged_parts(self, ids: Sequence[int]) -> list[int]:
+        """Those subjobs that went into their parent's result. One that was fetched too has its own time."""
+        own = {(row.job_id, row.attempt) for row in self._db.read(lambda tx: tx.rows_in(WHOLE_FETCHES, ids))}
+        found = self._archive.read(lambda archive: _jobs(archive, ids))
+        return [
+            job.id
+            for job in found
+            if job.state is State.OUTPUTREADY
+            and (job.id, job.attempts) not in own
+            and self._descriptions.is_in_merged_result(job.parent_id, job.is_merge)
+        ]
+
+    def _delete_output(self, ids: Sequence[int], even_if_empty: Sequence[int] = ()) -> None:
         def begin(archive: Transaction) -> Sequence[tuple[str, str]]:
-            archive.change_in(_UPDATE.where(_IS_KEPT), list(more), sandboxes=Stage.CLEARING.value, due_at=0.0)
+            counter(archive, "recorded", lock=True)
+            mark_expired(
+                archive, sorted({*even_if_empty, *(r.job_id for r in archive.rows_in(_WITH_FILES, ids))})
+            )
             return archive.rows_in(_AT_SITES, ids)
 
         def release(ledger: Ledger) -> None:
             for element, path in at_sites:
                 note_loose(ledger.tx, element, path, ledger.tx.now)
-            unneeded = [hold for hold in inputs if hold.job_id not in kept]
-            release_holds(ledger, [*holds_of(ledger.tx, ids, False), *unneeded])
+            release_holds(ledger, holds_of(ledger.tx, ids, False))
 
-        def finish(archive: Transaction) -> None:
-            archive.change_in(_EMPTY, ids)
-            for family, done in due:
-                if more[family.job_id] and (family.size > 1 or family.job_id in kept):
-                    archive.change_in(_UPDATE, [family.job_id], position=done + more[family.job_id])
-            again = archive.now + _RECHECK_SECONDS
-            archive.change_in(_UPDATE, list(kept), sandboxes=Stage.INPUTS.value, due_at=again)
-            gone = [family.job_id for family in finished if family.job_id not in kept]
-            archive.change_in(_UPDATE, gone, sandboxes=Stage.GONE.value, due_at=None)
+        if ids:
+            at_sites = self._archive.write(begin)
+            self._db.change(release)
+            self._archive.write(lambda archive: archive.change_in(_EMPTY, ids))
 
-        at_sites = self._archive.write(begin)
-        self._db.change(release)
-        self._archive.write(finish)
-        return True
+    def _release_inputs(self, some: Sequence[Family]) -> set[int]:
+        """Returns the families that keep theirs, to make catalogue files again."""
+        inputs = self._db.read(lambda tx: holds_of(tx, [family.job_id for family in some], True))
+        holding = {hold.job_id for hold in inputs}
+        needed = {f.job_id for f in some if f.job_id in holding and has_offspring(self._db, self._archive, f)}
+        if unneeded := [hold for hold in inputs if hold.job_id not in needed]:
+            self._db.change(lambda ledger: release_holds(ledger, unneeded))
+        return needed
 
-    def _due(self, archive: Transaction) -> list[tuple[Family, int]]:
-        """Each with how many of its jobs are done, and the nearest to done first."""
-        by = archive.now - self._settings.sandbox_retention_seconds
-        rows = [*archive.rows(_DUE, now=archive.now), *archive.rows(_OLD, by=by)]
-        done = {row.job_id: row.position for row in rows}
-        due = [(family, done[family.job_id]) for family in load_families(archive, list(done))]
-        return sorted(due, key=lambda pair: pair[0].size - pair[1])
+
+def _jobs(archive: Transaction, ids: Sequence[int]) -> list[Job]:
+    return [Job.from_row(row) for row in archive.rows_in(SELECT_JOBS, ids)]
+
+
+def _forget(ledger: Ledger, job_ids: Sequence[int]) -> None:
+    ledger.exclude_others()
+    ledger.tx.change_in(_DROP_FETCHES, job_ids)

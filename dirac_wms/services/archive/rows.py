@@ -16,7 +16,9 @@ _STATEMENT_CHARACTERS = 250_000
 class OfJobs:
     """A campaign's chunk has consecutive ids, and a range costs both sides much less than a list."""
 
-    def __init__(self, statement: sa.Select[Any] | sa.Delete, key: sa.Column[int]) -> None:
+    def __init__(
+        self, statement: sa.Select[*tuple[Any, ...]] | sa.Delete | sa.Update, key: sa.Column[int]
+    ) -> None:
         self._listed = statement.where(key.in_(KEYS))
         self._range = statement.where(key.between(sa.bindparam("first"), sa.bindparam("last")))
 

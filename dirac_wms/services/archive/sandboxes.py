@@ -30,7 +30,10 @@ _DUE = sa.select(stored).where(stored.c.due_at <= sa.bindparam("now")).limit(_BA
 _UPDATE = stored.update().where(stored.c.id.in_(KEYS))
 _FORGET = stored.delete().where(stored.c.id.in_(KEYS))
 _UNCLAIMED = sa.select(holds).where(holds.c.due_at <= sa.bindparam("now")).limit(_BATCH)
-_USAGE = sa.select(sandbox_usage).where(sandbox_usage.c.owner == sa.bindparam("whose"))
+_FILES = (sandbox_usage.c.files + sa.func.coalesce(sandbox_usage.c.archived_files, 0)).label("files")
+USED_BYTES = (sandbox_usage.c.size + sa.func.coalesce(sandbox_usage.c.archived_size, 0)).label("size")
+_EVERYONE = sa.select(sandbox_usage.c.owner, _FILES, USED_BYTES)
+_USAGE = _EVERYONE.where(sandbox_usage.c.owner == sa.bindparam("whose"))
 
 
 class QuotaRecord(TypedDict):
@@ -94,7 +97,8 @@ class Sandboxes:
             wanted = f", so {more / MB:.1f} MB more don't fit" if more else ""
             raise TooLarge(
                 f"the sandboxes of {owner} take {used / MB:.1f} MB of a quota of {quota // MB} MB{wanted}: "
-                "`dirac-wms delete --sandboxes IDS` frees those of jobs that have ended"
+                "`dirac-wms quota --jobs` lists the largest, and `dirac-wms delete --sandboxes IDS` "
+                "frees those of jobs that have ended"
             )
 
     def quotas(self, caller: Caller, owner: str = "") -> list[QuotaRecord]:
@@ -104,7 +108,7 @@ class Sandboxes:
         names, query = {owner or caller.owner}, _USAGE.params(whose=owner or caller.owner)
         if caller.is_operator and not owner:
             names.update(self._settings.sandbox_quotas_mb)
-            query = sa.select(sandbox_usage).where(sandbox_usage.c.files > 0)
+            query = _EVERYONE.where(_FILES > 0)
         usage = {row.owner: row for row in self._db.read(lambda tx: tx.rows(query))}
         return [
             {

@@ -11,6 +11,7 @@ from dirac_wms.core.progress import Progress
 from dirac_wms.db.database import KEYS, Database, Transaction
 from dirac_wms.db.tables import attempts, files, lineage, pilots, results
 from dirac_wms.services.archive.reading import JobReader
+from dirac_wms.services.data.covers import is_redone
 from dirac_wms.services.jobs import Job
 from dirac_wms.services.ledger import SELECT_JOBS, JobDb
 from dirac_wms.services.parents import load_progress
@@ -97,6 +98,12 @@ class Past:
     def catalogue(self, names: Iterable[str]) -> dict[str, DataFile]:
         wanted = list(names)
         return self._db.read(lambda tx: files_named(tx, wanted))
+
+    def is_redone(self, name: str, maker: Job) -> bool:
+        """Whether the file is gone, and later results stand for it."""
+        return self._db.read(
+            lambda tx: not files_named(tx, [name]) and is_redone(tx, name, maker.id, maker.root_id)
+        )
 
     def makers(self, wanted: Iterable[tuple[str, str]]) -> dict[tuple[str, str], Run]:
         """What made each name with that checksum, or its last version if the checksum is empty."""

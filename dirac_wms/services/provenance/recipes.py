@@ -1,7 +1,7 @@
 """Works out all that an attempt was given. Paths and order are those of `services.stage_in`."""
 
-from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import PurePosixPath
 
@@ -15,9 +15,10 @@ from dirac_wms.db.tables import queues
 from dirac_wms.services.assignments import Lease, assignment
 from dirac_wms.services.descriptions import Descriptions, Stored
 from dirac_wms.services.ledger import JobDb
-from dirac_wms.services.merges import input_ids
+from dirac_wms.services.merge_inputs import MergeInputs, Source
 from dirac_wms.services.provenance.past import Past, Run
 from dirac_wms.services.queues import Queue
+from dirac_wms.services.stage_in import data_paths
 from dirac_wms.services.stand_in import Ingredient
 from dirac_wms.wire.messages import Assignment
 
@@ -85,9 +86,7 @@ class Recipes:
 
     def _data(self, run: Run, payload: Payload) -> Iterator[Ingredient]:
         names = self._descriptions.input_data(run.job, payload) or []
-        clashes = Counter(map(base_name, names))
-        for name in names:
-            path = base_name(name) if clashes[base_name(name)] == 1 else f"data{name}"
+        for name, path in data_paths(names).items():
             yield Ingredient(path, "data", name, run.read.get(name, ""))
 
     def _from_nodes(self, run: Run, payload: Payload) -> Iterator[Ingredient]:
@@ -107,24 +106,13 @@ class Recipes:
                     yield _output(source, "output", Ingredient("", "sandbox", members=members))
 
     def _merged(self, run: Run) -> Iterator[Ingredient]:
-        job = run.job
-        inputs = input_ids(run.parent, job) if run.parent else range(0)
-        final = self._descriptions.get(job.parent_id).description.merge_payload(job.id)
-        takes_data = bool(final.executable or final.output_data or self._descriptions.recipe(job))
-        self.past.load(inputs)
-        for part, job_id in enumerate(inputs):
-            source = self.past.standing(job_id, run)
-            if not source or (source.job.is_merge and not source.files):
-                continue
-            made = self._descriptions.payload(source.job)
-            folder = f"inputs/{part:0{len(str(len(inputs) - 1))}}"
-            if "output" in source.files:
-                yield _output(source, "output", Ingredient(folder, "data", part=part))
-            for name, sha256 in source.made.items() if takes_data else ():
-                yield Ingredient(f"{folder}/{base_name(name)}", "data", name, sha256, part=part)
-            yield _output(source, "stdout", Ingredient(f"{folder}/{made.stdout}", "stdout", part=part))
-            if made.stderr != made.stdout:
-                yield _output(source, "stderr", Ingredient(f"{folder}/{made.stderr}", "stderr", part=part))
+        def look(job_ids: Sequence[int]) -> Iterator[Source]:
+            self.past.load(job_ids)
+            for source in filter(None, (self.past.standing(job_id, run) for job_id in job_ids)):
+                yield Source(source.job, source.row.number, source.files, source.made)
+
+        inputs = MergeInputs(run.job, self._descriptions, look)
+        return (item for source in inputs.sources() for item in inputs.ingredients(source))
 
 
 def base_name(name: str) -> str:

@@ -31,14 +31,7 @@ def staged(
     of_output: Callable[[Run, Any], StagedInput | Any],
 ) -> StagedInput:
     """The last two give the `places` or `data` of a catalogue file, and of a row of a job's files."""
-    name = item.name or f"the output of job {item.job_id}"
-    made: StagedInput = {"name": name, "path": item.path, "role": item.role}
-    if item.part is not None:
-        made["part"] = item.part
-    if item.kind == "output":
-        made["archive"] = True
-    if item.members:
-        made["members"] = list(item.members)
+    made = item.layout()
     if file:
         made["size"], made["sha256"] = file.size, file.sha256
         made.update(of_file(file))

@@ -37,14 +37,15 @@ def stand_in(
     )
     if merge is not None and not keeps_output:
         merge = {**merge, "collect": False}
-    return StandIn(*repeated_id(recipe), payload, merge, tuple(ingredients), dict(files))
+    level, merged = recipe.needs.pilot_level, recipe.assignment.get("merged", False)
+    return StandIn(*repeated_id(recipe), payload, merge, tuple(ingredients), dict(files), level, merged)
 
 
 def _local_name(output_data: Iterable[str], name: str) -> str:
     """Where the payload leaves the file of this logical name."""
     base = base_name(name)
     for entry in output_data:
-        # The built-in merge packs what isn't text under the same name, with `.tar` added.
+        # The built-in merge packs what it can't merge under the same name, with `.tar` added.
         if any(fnmatchcase(one, base_name(entry)) for one in (base, base.removesuffix(".tar"))):
             return base if logical_names.is_logical(entry) else join(dirname(entry), base)
     return base
@@ -78,9 +79,9 @@ def stand_in_jdl(recipe: Recipe, depends_on: Sequence[int]) -> str:
     texts = {name: tree.show(tree.literal(value)) for name, value in values.items() if value}
     texts |= {"Requirements": needs.requirements, "Rank": needs.rank}
     # The user's own attributes, which the expressions or a policy read.
-    texts |= {
-        tree.show_name(name): text for name, text in needs.attributes if names.key(name) == name.lower()
-    }
+    own = {name: text for name, text in needs.attributes if names.may_be_custom(name)}
+    texts |= {tree.show_name(name): text for name, text in own.items()}
+    texts["CustomAttributes"] = tree.show(tree.literal(list(own))) if own else ""
     lines = [f"{name} = {text.replace('%j', '%%j')};\n" for name, text in texts.items() if text]
     return (
         f"// Runs with the arguments, environment and inputs of attempt {number} of job {job_id}.\n"

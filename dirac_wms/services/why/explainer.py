@@ -6,20 +6,21 @@ from dataclasses import replace
 
 from dirac_wms import jdl
 from dirac_wms.core import logical_names
-from dirac_wms.core.errors import BadInput
+from dirac_wms.core.errors import BadInput, TooLarge
 from dirac_wms.core.identity import Caller
 from dirac_wms.core.limits import JOB_FILES
-from dirac_wms.core.progress import Kind
 from dirac_wms.core.spec import Needs
 from dirac_wms.core.states import FINAL, LEASED, State
 from dirac_wms.db.database import Transaction
 from dirac_wms.services.archive.reading import JobReader
-from dirac_wms.services.descriptions import Descriptions
+from dirac_wms.services.data.admission import WAYS_TO_WAIT, trial_job
+from dirac_wms.services.data.patterns import Patterns
+from dirac_wms.services.descriptions import Descriptions, Stored, Submission
 from dirac_wms.services.jobs import Job
 from dirac_wms.services.ledger import SELECT_JOBS
 from dirac_wms.services.parents import load_progress
 from dirac_wms.services.readiness import Wants, examine, sandbox_names, too_early
-from dirac_wms.services.replicas import matching_names, resolve
+from dirac_wms.services.replicas import matching_rows
 from dirac_wms.services.standing import SharedStanding, Standing
 from dirac_wms.services.steering import Steering
 from dirac_wms.services.why.campaign import campaign_causes
@@ -33,8 +34,14 @@ _MOST_DEPENDENCIES = 100
 
 class Explainer:
     def __init__(
-        self, reader: JobReader, descriptions: Descriptions, standing: SharedStanding, steering: Steering
+        self,
+        reader: JobReader,
+        descriptions: Descriptions,
+        standing: SharedStanding,
+        steering: Steering,
+        patterns: Patterns,
     ) -> None:
+        self._patterns = patterns
         self._reader = reader
         self._steering = steering
         self._descriptions = descriptions
@@ -73,9 +80,11 @@ class Explainer:
         description = jdl.parse(text, file_name or "job.jdl", dialect or None)
         if description.needs_args:
             raise BadInput("the JDL has placeholders such as $1: fill them with --arg")
+        description.require_no_refusal()
         awaited = [self._find(caller, job_id) for job_id in description.depends_on[:_MOST_DEPENDENCIES]]
-        count, wants = description.count or 1, _inputs(description)
-        nobody = Job(0, Kind.JOB.value, 0, 0, caller.owner, caller.group, "", "", "", None, 0)
+        submission = Submission(Stored(text, description.dialect, "", {}, edition=jdl.EDITION), description)
+        count, nobody = description.count or 1, trial_job(caller, submission)
+        wants = self._inputs(nobody, submission)
 
         def look(tx: Transaction, standing: Standing) -> list[Cause]:
             judge = Judge(tx, standing, self._match, self._sorter)
@@ -102,6 +111,19 @@ class Explainer:
         causes = _dependency_causes(awaited, count) + self._standing.look(look)
         return {"JobID": 0, "Status": "", "Settled": True, "Causes": causes}
 
+    def _inputs(self, job: Job, submission: Submission) -> Wants:
+        """Those of its first job or, for a split by files, of the whole."""
+        description = submission.description
+        is_split = description.kind == "files"
+        payload = description.payload(0, 0, [] if is_split else None)
+        written = description.file_split.input_data[:JOB_FILES] if is_split else payload.input_data
+        cleaned = [logical_names.clean(name, patterns=True) for name in written]
+        try:
+            obstacle, names, _ = self._patterns.resolve(job, submission, cleaned, JOB_FILES)
+        except TooLarge:
+            return Wants()  # a split by files may match more than one job could read
+        return Wants(data=list(names), sandbox=sandbox_names(payload), obstacle=obstacle)
+
     def _find(self, caller: Caller, job_id: int) -> Job:
         return self._reader.job(caller, job_id, lambda _, job: job)
 
@@ -123,7 +145,7 @@ class Explainer:
         patterns = filter(logical_names.is_pattern, (logical_names.clean(n, patterns=True) for n in written))
         reader = job.owner, job.owner_group
         unmatched = self._reader.live(
-            lambda tx: [name for name in patterns if not next(iter(matching_names(tx, name, reader)), "")]
+            lambda tx: [name for name in patterns if not any(matching_rows(tx, name, reader))]
         )
         files = [name for name in made["WaitsForFiles"] if not name.endswith("/")]
         made["WaitsForFiles"] = (unmatched + files)[:NAMED]
@@ -135,29 +157,20 @@ def _if_refused(judge: Judge, job: Job, needs: Needs) -> list[Cause]:
     return [judge.explain(queue, 1, job.id, job.id)] if judge.gist(queue) else []
 
 
-def _inputs(description: jdl.Description) -> Wants:
-    """Those of its first job or, for a split by files, of the whole."""
-    is_split = description.kind == "files"
-    payload = description.payload(0, 0, [] if is_split else None)
-    written = description.file_split.input_data[:JOB_FILES] if is_split else payload.input_data
-    return Wants(
-        data=[logical_names.clean(name, patterns=True) for name in written], sandbox=sandbox_names(payload)
-    )
-
-
 def _data_causes(
     tx: Transaction, job: Job, wants: Wants, jobs: int
 ) -> tuple[list[Cause], tuple[tuple[str, ...], ...]]:
     """And the storage elements of which a CE must be close to one of each set."""
-    try:
-        names, unmatched = resolve(tx, wants.data, (job.owner, job.owner_group), JOB_FILES)
-    except BadInput:
-        return [], ()  # a split by files may match more than one job could read
-    finding = examine(tx, job, replace(wants, data=names, unmatched=unmatched))
+    if wants.obstacle and (pattern := wants.obstacle.pattern):
+        made = cause(
+            Wait.MISSING_DATA, f"No file matches {pattern}, and no job or upload will add one", jobs, 0
+        )
+        return [made | {"WaitsForFiles": [pattern], "Help": f"{WAYS_TO_WAIT}."}], ()
+    finding = examine(tx, job, wants)
     if not finding or finding.state is State.WAITING:
         return [], finding.storage if finding else ()
-    files = [unmatched] if unmatched else list(finding.subjects[:NAMED])
-    return [cause(Wait.MISSING_DATA, finding.reason, jobs, 0) | {"WaitsForFiles": files}], ()
+    made = cause(Wait.MISSING_DATA, finding.reason, jobs, 0)
+    return [made if wants.obstacle else made | {"WaitsForFiles": list(finding.subjects[:NAMED])}], ()
 
 
 def _dependency_causes(awaited: list[Job], jobs: int) -> list[Cause]:

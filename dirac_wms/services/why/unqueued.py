@@ -10,6 +10,7 @@ from dirac_wms.core.states import FINAL, State
 from dirac_wms.db.database import Transaction
 from dirac_wms.db.tables import jobs, waits
 from dirac_wms.db.types import ID
+from dirac_wms.services.data import uploads
 from dirac_wms.services.jobs import Job
 from dirac_wms.services.readiness import TOO_EARLY
 from dirac_wms.services.records import iso_time
@@ -79,12 +80,18 @@ def _cause(job: Job, subjects: list[str]) -> Cause:
         return made(Wait.HOLD) | {"Help": "Release it.", "Command": f"dirac-wms release {job.id}"}
     if job.state is State.RESCHEDULED:
         return made(Wait.RETRY, f". The next attempt is due at {iso_time(job.due_at or job.updated_at)}")
+    if job.state is State.FAILED and "`reschedule` runs it again" in job.minor_status:
+        return made(Wait.ENDED) | {"Help": "Reschedule it.", "Command": f"dirac-wms reschedule {job.id}"}
     if job.state is not State.READY:
         return made(Wait.ENDED if job.state in FINAL else Wait.LEASED)
     if job.minor_status.startswith(TOO_EARLY):
         return made(Wait.NOT_BEFORE) | {"Help": "It goes on by itself then."}
     if not subjects:
         return made(Wait.PREPARING)
+    if subjects[0].startswith(uploads.SUBJECT):
+        return made(Wait.MISSING_DATA) | {
+            "Help": "It goes on when the upload has finished, and fails if that stops."
+        }
     if subjects[0].startswith(_JOB):
         ids = sorted(int(subject.removeprefix(_JOB)) for subject in subjects)[:NAMED]
         advice = "It goes on when they have succeeded. Ask about them in turn."

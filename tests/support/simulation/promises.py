@@ -62,11 +62,20 @@ class Auditor:
         self.p9_attempts_are_counted_once()
         self.p10_others_are_refused(sample)
         self.limits_and_policies_bind()
+        self.final_states_stand()
         self.seen.update(job.state for job in changed)
         self.seen.update(attempt.outcome for attempt in now.attempts.values())
         self.seen.update("preempted" for a in now.attempts.values() if "Evicted by" in (a.message or ""))
         self.seen.update("archived" for _ in gone)
         self.seen.update("quarantined" for _ in self._world.rows(policy_tables.quarantines))
+
+    def final_states_stand(self):
+        """Only `reschedule` revives a job, by itself or through the Dependency Checker."""
+        last = {}
+        for _, row in sorted(self._now.history.items()):
+            if last.get(row.job_id) in FINAL and row.state == "Rescheduled":
+                assert row.source in ("User", "Operator", "DependencyCheck"), row
+            last[row.job_id] = row.state
 
     def p1_submissions_are_kept(self):
         first = {job.name: job.id for _, job in sorted(self._now.jobs.items())[::-1] if not job.parent_id}
@@ -108,10 +117,8 @@ class Auditor:
             try:
                 file, _ = self._world.wms.outputs.open(OPERATOR, job.id, "output")
             except NotFound as error:
-                has_expired = (
-                    self._world.now >= job.updated_at + self._world.settings.sandbox_retention_seconds
-                )
-                assert job.state != "Outputready" or has_expired, error
+                # Nobody fetches it, so it never expires.
+                assert job.state != "Outputready", error
                 continue
             with file:
                 assert file.read() == mark(job.id, job.attempts)

@@ -1,16 +1,19 @@
 """A job's files. Each is an attachment, since a page must never be what a job wrote."""
 
 import posixpath
+from typing import cast
 
 import msgspec
 
 from dirac_wms.api.exchange import Response
+from dirac_wms.api.job_files import counted, job_file
 from dirac_wms.api.portal.logs import STREAMS, log_tail
 from dirac_wms.api.portal.registry import Pages
 from dirac_wms.api.portal.visit import Visit
 from dirac_wms.api.threads import on_storage
 from dirac_wms.core.errors import NotFound
 from dirac_wms.core.states import FINAL
+from dirac_wms.services.archive.fetches import Fetch
 from dirac_wms.services.bundles import Bundle
 
 pages = Pages()
@@ -24,7 +27,13 @@ async def output(visit: Visit, job_id: int) -> Response:
     if not first.next and not any(record["Files"] for record in first.items):
         raise NotFound(f"job {job_id} has no output yet")
     bundle = Bundle(visit.context.wms, visit.context.caller)
-    return visit.download(f"job-{job_id}{'-subjobs' * subjobs}.tar.gz", bundle.output(job_id, subjobs))
+    stream = counted(
+        visit.context.wms,
+        visit.context.caller,
+        bundle.output(job_id, subjobs),
+        lambda: cast(list[Fetch], bundle.sent),
+    )
+    return visit.download(f"job-{job_id}{'-subjobs' * subjobs}.tar.gz", stream)
 
 
 @pages.get("/jobs/{id}/output", needs="getJobOutputs")
@@ -32,8 +41,14 @@ async def output_file(visit: Visit, job_id: int) -> Response:
     name, bundle = "".join(visit.query.all("name")[-1:]), Bundle(visit.context.wms, visit.context.caller)
     records = (await visit.call("getJobOutputs", ids=[job_id])).items
     for record in (record for record in records if record["JobID"] == job_id):
-        if (size := (await on_storage(bundle.listing, record)).sizes.get(name)) is not None:
-            return visit.download(posixpath.basename(name), bundle.member(record, name), size)
+        listing = await on_storage(bundle.listing, record)
+        if name in listing.sizes:
+            is_all = listing.is_whole and len(listing.sizes) == 1
+            fetched = [Fetch(JobID=job_id, Attempt=record["Attempt"], Kinds=["output"])] * is_all
+            stream = counted(
+                visit.context.wms, visit.context.caller, bundle.member(record, name), fetched.copy
+            )
+            return visit.download(posixpath.basename(name), stream, listing.sizes[name])
     raise NotFound(f"job {job_id} lists no output called {name[:200]!r}")
 
 
@@ -57,8 +72,8 @@ async def log(visit: Visit, job_id: int, stream: str) -> Response:
     name = f"job-{job_id}-{stream}.txt"
     if (await visit.call("getJobStatus", id=job_id))["Status"] not in FINAL:
         return visit.download(name, (await visit.call("getJobLog", id=job_id, stream=stream))["data"])
-    file, size = await on_storage(visit.context.wms.outputs.open, visit.context.caller, job_id, stream)
-    return visit.download(name, Response.of_file(file, size).stream or b"", size)
+    whole = await job_file(visit.context.wms, visit.context.caller, job_id, stream)
+    return visit.download(name, whole.stream or b"", whole.size)
 
 
 @pages.get("/jobs/{id}/logs/{stream}/next", needs="getJobLogPiece")

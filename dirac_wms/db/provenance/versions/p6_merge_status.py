@@ -1,0 +1,13 @@
+"""What a parent's final merge said that it did."""
+
+from sqlalchemy import Column
+
+from dirac_wms.db.migrations import add_column
+from dirac_wms.db.types import TEXT
+
+revision = "6"
+down_revision = "5"
+
+
+def upgrade() -> None:
+    add_column("progress", Column("merge_status", TEXT))

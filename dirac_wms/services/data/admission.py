@@ -1,0 +1,98 @@
+"""Refuses a submission whose output names are taken, or whose input would never come."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from dirac_wms.core import logical_names
+from dirac_wms.core.errors import BadInput
+from dirac_wms.core.identity import Caller
+from dirac_wms.core.progress import Kind
+from dirac_wms.db.database import Transaction
+from dirac_wms.services.data.listing import TRIAL_ID, Groups, Intention, check_intention, namer_of
+from dirac_wms.services.data.naming import Namer
+from dirac_wms.services.data.patterns import Patterns
+from dirac_wms.services.descriptions import Submission
+from dirac_wms.services.jobs import Job
+from dirac_wms.services.ledger import JobDb
+from dirac_wms.services.planning import divide, total_jobs, written_inputs
+from dirac_wms.services.readiness import examine_jobs
+from dirac_wms.services.replicas import any_within
+
+# A longer list of names wasn't typed by hand.
+_MAY_BE_FOLDERS = 20
+WAYS_TO_WAIT = (
+    "To wait for data, first submit the job that makes it, or name that job in DependsOn, "
+    "or name the files one by one, or submit with --hold and release the job once the data is there"
+)
+
+
+def trial_job(caller: Caller, submission: Submission) -> Job:
+    """What a submission's input is looked up for, before it is registered."""
+    kind = Kind.PARENT if submission.description.kind == "files" else Kind.JOB
+    return Job(TRIAL_ID, kind.value, 0, 0, caller.owner, caller.group, "", "", "", None, 0)
+
+
+class DataAdmission:
+    def __init__(self, db: JobDb, patterns: Patterns) -> None:
+        self._db = db
+        self._patterns = patterns
+
+    def check(self, caller: Caller, submission: Submission, hold: bool) -> Intention | None:
+        """None if it has no OutputData."""
+        job, description = trial_job(caller, submission), submission.description
+        namer = namer_of(job, submission)
+        starts_later = hold or description.not_before > 0
+        if not (starts_later or description.depends_on):
+            self._require_input(job, submission, namer)
+        if not namer.writes:
+            return None
+        self._patterns.lister.catch_up()
+        groups = self._groups(job, submission, starts_later) if description.kind == "files" else ()
+        if groups:
+            namer = replace(namer, description=description.resized(len(groups)))
+        return check_intention(self._db, namer, groups, total_jobs(description, namer.description.count or 0))
+
+    def _require_input(self, job: Job, submission: Submission, namer: Namer) -> None:
+        written = list(dict.fromkeys(_first_inputs(submission)))
+        if names := [name for name in written[:_MAY_BE_FOLDERS] if not logical_names.is_pattern(name)]:
+            self._db.read(lambda tx: _require_no_folder(tx, names))
+        for pattern in filter(logical_names.is_pattern, written):
+            if self._patterns.is_hopeless(job, pattern) and not _supplies_itself(namer, pattern):
+                raise BadInput(
+                    f"InputData has the pattern {pattern}, but no file matches it, "
+                    f"and no unfinished job or upload will add one. {WAYS_TO_WAIT}"
+                )
+
+    def _groups(self, job: Job, submission: Submission, starts_later: bool) -> Groups:
+        """Empty if they are known only later."""
+        description = submission.description
+        if starts_later and any(map(logical_names.is_pattern, written_inputs(description))):
+            return ()
+        if self._db.read(lambda tx: examine_jobs(tx, description.depends_on)):
+            return ()
+        return divide(self._db, self._patterns, job, submission)[0]
+
+
+def _require_no_folder(tx: Transaction, names: Sequence[str]) -> None:
+    for name in (name for name in names if any_within(tx, [f"{name}/"])):
+        raise BadInput(f"InputData has {name}, which is a folder: write {name}/ for all the files in it")
+
+
+def _first_inputs(submission: Submission) -> Iterator[str]:
+    """Of every node that waits for no other, but only of the ends of a sequence."""
+    description = submission.description
+    if description.kind == "files":
+        yield from written_inputs(description)
+        return
+    count = description.count or 1
+    for position in range(count) if description.node_names else {0, count - 1}:
+        if description.names_inputs(position) and position not in submission.predecessors:
+            written = description.payload(position, TRIAL_ID + position).input_data
+            yield from (logical_names.clean(name, patterns=True) for name in written)
+
+
+def _supplies_itself(namer: Namer, pattern: str) -> bool:
+    if namer.description.kind in ("job", "files") or not namer.writes:
+        return False
+    names = (name for batch in namer.batches(namer.producer(TRIAL_ID, 0)) for _, name in batch.names)
+    return any(logical_names.overlap(pattern, name) for name in names)

@@ -1,0 +1,300 @@
+"""Lets one unfinished submission at a time have a logical name, and refuses a name that is taken."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from enum import StrEnum
+from typing import Any
+
+import sqlalchemy as sa
+
+from dirac_wms.core import logical_names
+from dirac_wms.core.errors import Conflict
+from dirac_wms.core.states import FINAL, State
+from dirac_wms.db.data_tables import claims, covers, producers
+from dirac_wms.db.database import CHUNK_ROWS, KEYS, Transaction
+from dirac_wms.db.tables import jobs
+from dirac_wms.services import replicas
+from dirac_wms.services.data.covers import (
+    DROP_COVERS,
+    Extent,
+    as_cover,
+    covers_of,
+    left_out,
+    overlapping,
+    results_of,
+)
+from dirac_wms.services.data.naming import Batch, Producer
+from dirac_wms.services.data.producers import DROP_CLAIMS, holds, states_of
+from dirac_wms.services.ledger import Ledger
+
+
+class Kind(StrEnum):
+    NAME = "name"
+    GLOB = "glob"  # within one folder
+    OUTLINE = "outline"  # of a campaign's names, until they are listed
+    STALE = "stale"  # a result of superseded input, which the job is to remove
+
+
+# Subqueries, since a planner may choose to drive a join from the producers.
+def of_producer(column: sa.ColumnElement[Any]) -> sa.ScalarSelect[Any]:
+    return sa.select(column).where(producers.c.job_id == claims.c.root_id).scalar_subquery()
+
+
+IN_FORCE = sa.select(claims).where(~holds(claims.c.taken_by), of_producer(~holds(producers.c.taken_by)))
+_OTHERS = IN_FORCE.where(claims.c.root_id != sa.bindparam("root"))
+_NAMED = _OTHERS.where(claims.c.name.in_(KEYS))
+_GLOBS = _OTHERS.where(claims.c.kind == Kind.GLOB.value, claims.c.start.in_(KEYS))
+_WITHIN = _OTHERS.where(claims.c.name.between(sa.bindparam("low"), sa.bindparam("high")))
+# A submission that was killed before it wrote anything is in nobody's way.
+_IS_KILLED = sa.exists().where(jobs.c.id == claims.c.root_id, jobs.c.state == State.KILLED.value)
+_ANY_WITHIN = _WITHIN.where(~_IS_KILLED | of_producer(producers.c.wrote)).limit(1)
+_OF_JOBS = sa.select(claims).where(claims.c.job_id.in_(KEYS))
+_OPEN_OF_JOBS = IN_FORCE.where(claims.c.job_id.in_(KEYS), claims.c.kind != Kind.STALE.value)
+_ONE = (claims.c.job_id == sa.bindparam("job"), claims.c.name == sa.bindparam("gap"))
+_DROP_ONE = claims.delete().where(*_ONE)
+_TAKE_ONE = claims.update().where(*_ONE).values(taken_by=sa.bindparam("taker"))
+_IS_OUTLINED = sa.exists().where(claims.c.job_id == producers.c.job_id, claims.c.kind == Kind.OUTLINE.value)
+_UNWRITTEN = sa.select(producers.c.job_id, _IS_OUTLINED).where(
+    producers.c.job_id.in_(KEYS), ~producers.c.wrote
+)
+_HOLDS = sa.select(holds(sa.bindparam("taker", type_=claims.c.taken_by.type)))
+_ELSEWHERE = "write to another OutputPath (%j there stands for the job's id)"
+_RENAME = "give this job's output another name, as with %(FirstEvent)s or another OutputPath"
+
+
+def check(tx: Transaction, producer: Producer, batch: Batch, extent: Extent) -> tuple[list[Any], set[int]]:
+    """Raises Conflict if a name is taken. Returns the gaps and the whole submissions that these take over.
+
+    Claims are read before files, since one transaction turns the former into the latter.
+    """
+    names = [name for _, name in batch.names] + batch.stale
+    rivals = list(_rivals(tx, producer, names))
+    covering = overlapping(tx, producer.job_id, batch.covers)
+    alike = _claims_under(tx, covering)
+    outlined = [
+        row for row in tx.rows_in(_NAMED, batch.outlines, root=producer.job_id) if row.kind == Kind.OUTLINE
+    ]
+    states = states_of(tx, [*rivals, *alike, *outlined])
+    for row in (row for row in rivals if states[row.job_id] not in FINAL):
+        raise _busy(tx, row, extent, f"the output {row.name} is taken: job {row.root_id} will write it")
+    for row in (row for row in alike if states[row.job_id] not in FINAL):
+        cover = next(as_cover(each) for each in covering if each.job_id == row.job_id)
+        what = f"job {row.root_id} will make {cover.outline} from {cover.in_words()} too"
+        raise _busy(tx, row, extent, f"{what}, which would count twice")
+    _check_results(tx, producer, names, covering, extent)
+    ended = [
+        row for row in [*rivals, *alike, *outlined] if states[row.job_id] in (State.FAILED, State.KILLED)
+    ]
+    whole = _abandoned(tx, ended, states)
+    gaps = {(row.job_id, row.name): row for row in ended if row.root_id not in whole}
+    _check_gaps(tx, dict(gaps.keys()), extent)
+    return list(gaps.values()), whole
+
+
+def claim(ledger: Ledger, producer: Producer, batch: Batch, extent: Extent) -> None:
+    """Raises Conflict before it changes anything."""
+    ledger.exclude_others()
+    tx = ledger.tx
+    gaps, whole = check(tx, producer, batch, extent)
+    tx.each(_TAKE_ONE, [{"job": row.job_id, "gap": row.name, "taker": producer.job_id} for row in gaps])
+    tx.change_in(
+        producers.update().where(producers.c.job_id.in_(KEYS)), sorted(whole), taken_by=producer.job_id
+    )
+    record(tx, producer, batch)
+
+
+def record(tx: Transaction, producer: Producer, batch: Batch) -> None:
+    """Unchecked, and in place of what these jobs had."""
+    root_id = producer.job_id
+    kinds = {
+        (job_id, name): Kind.GLOB if logical_names.is_pattern(name) else Kind.NAME
+        for job_id, name in batch.names
+    }
+    kinds = {(root_id, outline): Kind.OUTLINE for outline in batch.outlines} | kinds
+    kinds = {(batch.names[0][0], name): Kind.STALE for name in batch.stale} | kinds
+    job_ids = sorted({job_id for job_id, _ in kinds})
+    tx.change_in(DROP_CLAIMS, job_ids)
+    tx.change_in(DROP_COVERS, job_ids)
+    starts = {
+        name: logical_names.fixed_start(name)
+        for (_, name), kind in kinds.items()
+        if kind in (Kind.GLOB, Kind.OUTLINE)
+    }
+    tx.insert(claims, [(*key, root_id, kind.value, starts.get(key[1]), 0) for key, kind in kinds.items()])
+    tx.insert(covers, [(*cover[:3], root_id, cover.events) for cover in dict.fromkeys(batch.covers)])
+
+
+def successor(tx: Transaction, producer: Producer, job_id: int) -> int:
+    """The submission that took this job's place while it was ended, and has results or still may. Or 0."""
+    takers = {row.taken_by for row in tx.rows_in(_OF_JOBS, [job_id])} | {producer.taken_by}
+    return next((taker for taker in sorted(takers - {0}) if tx.scalar(_HOLDS, taker=taker)), 0)
+
+
+def stale_names(tx: Transaction, job_id: int) -> list[str]:
+    return [row.name for row in tx.rows_in(_OF_JOBS, [job_id]) if row.kind == Kind.STALE]
+
+
+def require_no_successor(tx: Transaction, producer: Producer, job_id: int) -> None:
+    if taker := successor(tx, producer, job_id):
+        raise Conflict(f"job {taker} has taken the names of its output since it ended, so it can't run again")
+
+
+def forget_gaps(tx: Transaction, owner: str | None, pattern: str, after: str) -> tuple[int, str]:
+    """Drops some claims of this owner's ended jobs. Returns how many, and the name to go on after, if any."""
+    start = logical_names.fixed_start(pattern)
+    query = IN_FORCE.where(claims.c.name.between(start, f"{start}\U0010ffff"), claims.c.name > after)
+    if owner is not None:
+        query = query.where(of_producer(producers.c.owner) == owner)
+    rows = tx.rows(query.order_by(claims.c.name).limit(CHUNK_ROWS))
+    states = states_of(tx, rows)
+    gaps = [
+        {"job": row.job_id, "gap": row.name}
+        for row in rows
+        if states[row.job_id] in (State.FAILED, State.KILLED) and logical_names.matches(pattern, row.name)
+    ]
+    tx.each(_DROP_ONE, gaps)
+    return len(gaps), rows[-1].name if len(rows) == CHUNK_ROWS else ""
+
+
+def superseded(tx: Transaction, producer: Producer, job_id: int) -> list[replicas.DataFile]:
+    """With ReplaceOutput, the earlier results that go when this job's arrive, although their names differ."""
+    own = tx.rows_in(_OF_JOBS, [job_id])
+    names = [row.name for row in own if row.kind in (Kind.GLOB, Kind.STALE)]
+    covering = overlapping(tx, producer.job_id, covers_of(tx, [job_id]))
+    covered = [file for files in results_of(tx, covering).values() for file in files]
+    found = [*_in_the_way(tx, producer, names), *covered]
+    return [file for file in found if file.job_id and file.owner == producer.owner]
+
+
+def glob_starts(name: str) -> list[str]:
+    """How a glob in the same folder could start, if it is to overlap this name or pattern."""
+    start = logical_names.fixed_start(name)
+    return [start[:end] for end in range(start.rindex("/") + 1, len(start) + 1)]
+
+
+def _rivals(tx: Transaction, producer: Producer, names: Sequence[str]) -> Iterator[Any]:
+    """Other submissions' claims that could be one of these names."""
+    root, by_start = producer.job_id, defaultdict(list)
+    yield from (row for row in tx.rows_in(_NAMED, names, root=root) if row.kind != Kind.OUTLINE)
+    for name in names:
+        for start in glob_starts(name):
+            by_start[start].append(name)
+    for row in tx.rows_in(_GLOBS, list(by_start), root=root):
+        if any(logical_names.overlap(row.name, name) for name in by_start[row.start]):
+            yield row
+    for glob in filter(logical_names.is_pattern, names):
+        start = logical_names.fixed_start(glob)
+        rows = tx.rows(_WITHIN, root=root, low=start, high=f"{start}\U0010ffff")
+        yield from (row for row in rows if row.kind != Kind.OUTLINE and logical_names.overlap(glob, row.name))
+
+
+def any_near(tx: Transaction, outlines: Sequence[str]) -> bool:
+    """False if no file, and no claim that could stop them, has a name that these could match."""
+    for outline in outlines:
+        start = logical_names.fixed_start(outline)
+        claimed = tx.row(_ANY_WITHIN, root=0, low=start, high=f"{start}\U0010ffff")
+        if claimed or tx.row(_GLOBS, keys=glob_starts(outline), root=0) or replicas.any_within(tx, [start]):
+            return True
+    return False
+
+
+def _in_the_way(tx: Transaction, producer: Producer, names: Sequence[str]) -> Iterator[replicas.DataFile]:
+    exact = [name for name in names if not logical_names.is_pattern(name)]
+    globs = [name for name in names if logical_names.is_pattern(name)]
+    yield from (file for file in replicas.files_named(tx, exact).values() if not producer.has(file.job_id))
+    yield from _matched_results(tx, producer, globs)
+
+
+def _matched_results(
+    tx: Transaction, producer: Producer, globs: Sequence[str]
+) -> Iterator[replicas.DataFile]:
+    """What other submissions made. A file that a user put may well be input, and never a result."""
+    starts = [logical_names.fixed_start(glob) for glob in globs]
+    for glob in globs if replicas.any_within(tx, starts) else ():
+        found = replicas.matching_rows(tx, glob, None)
+        names = [row.name for row in found if row.job_id and not producer.has(row.job_id)]
+        yield from replicas.files_named(tx, names).values()
+
+
+def _claims_under(tx: Transaction, covering: Sequence[Any]) -> list[Any]:
+    """What the jobs of these covers have yet to write under their outlines."""
+    outlines = defaultdict(set)
+    for row in covering:
+        outlines[row.job_id].add(row.outline)
+    rows = tx.rows_in(_OPEN_OF_JOBS, list(outlines))
+    return [
+        row for row in rows if any(logical_names.overlap(each, row.name) for each in outlines[row.job_id])
+    ]
+
+
+def _abandoned(tx: Transaction, ended: Sequence[Any], states: Mapping[int, State]) -> set[int]:
+    """The campaigns that were killed before they wrote anything, or that failed before they were split."""
+    roots = {row.root_id for row in ended if states[row.root_id] in FINAL}
+    return {
+        root_id
+        for root_id, is_outlined in tx.rows_in(_UNWRITTEN, sorted(roots))
+        if is_outlined or states[root_id] is State.KILLED
+    }
+
+
+def _check_results(
+    tx: Transaction, producer: Producer, names: Sequence[str], covering: Sequence[Any], extent: Extent
+) -> None:
+    """A result is replaced only by a submission that covers all that it was made from."""
+    try:
+        replicas.require_no_clash(tx, names)
+    except Conflict as error:
+        raise Conflict(f"the output can't be registered: {error.message}", **error.details) from None
+    found = [(file, f"the output {file.name} exists already") for file in _in_the_way(tx, producer, names)]
+    results = results_of(tx, covering)
+    for row in (row for row in covering if row.job_id in results):
+        file = results[row.job_id][0]
+        found.append((file, f"{file.name} holds the result for {as_cover(row).in_words()} already"))
+    for file, what in (pair for pair in found if pair[0].owner != producer.owner):
+        ways = f"It belongs to {file.owner}, so {_ELSEWHERE}. A relative one lies in your own folder"
+        raise _taken(file, what, ways)
+    made = {file.job_id: file.name for file, _ in found if file.job_id}
+    left, removed = left_out(tx, made, extent)
+    for cover in left:
+        name = made[cover.job_id]
+        if cover.start in removed:
+            what = "which has been removed, so this job can't make it again"
+            ways = f"To keep it, narrow InputData so that it doesn't match {cover.start}, or {_RENAME}"
+        else:
+            what = "and this job covers none or only a part of that"
+            ways = f"Cover all that it is made from, or {_RENAME}"
+        raise Conflict(
+            f"{name} is made from {cover.in_words()}, {what}. {ways}. If it can go, `dirac-wms data rm` it",
+            name=name,
+        )
+    for file, what in () if producer.replaces else found:
+        raise _taken(
+            file, what, f"Set ReplaceOutput = true, remove it with `dirac-wms data rm`, or {_ELSEWHERE}"
+        )
+
+
+def _check_gaps(tx: Transaction, gaps: Mapping[int, str], extent: Extent) -> None:
+    """`gaps` has a name by job. A job may well have failed on the input that has been removed."""
+    left, removed = left_out(tx, gaps, extent)
+    for cover in (cover for cover in left if cover.start not in removed):
+        name = gaps[cover.job_id]
+        raise Conflict(
+            f"job {cover.job_id} ended without making {name} from {cover.in_words()}, and this job would "
+            "take its place but covers none or only a part of that. Cover all of that job's work, "
+            f"or give it up with `dirac-wms data rm {name}`",
+            name=name,
+        )
+
+
+def _taken(file: replicas.DataFile, what: str, ways: str) -> Conflict:
+    maker = f", made by job {file.job_id}" if file.job_id else ""
+    return Conflict(f"{what}{maker}. {ways}", name=file.name)
+
+
+def _busy(tx: Transaction, row: Any, extent: Extent, what: str) -> Conflict:
+    is_other_work = left_out(tx, [row.job_id], extent)[0]
+    way = _RENAME if is_other_work else f"let it end and set ReplaceOutput = true, or {_ELSEWHERE}"
+    return Conflict(
+        f"{what}. Kill that job if it is yours, or {way}. A relative one lies in your own folder",
+        name=row.name,
+    )

@@ -1,0 +1,113 @@
+"""Tells whether a job that would add to another's input is itself waiting for that other."""
+
+from collections.abc import Iterator, Sequence
+from itertools import islice
+
+import sqlalchemy as sa
+
+from dirac_wms.core import logical_names
+from dirac_wms.core.errors import BadInput
+from dirac_wms.core.progress import Kind, Progress
+from dirac_wms.core.states import State
+from dirac_wms.db.database import Transaction
+from dirac_wms.db.tables import jobs
+from dirac_wms.services.data.producers import Member
+from dirac_wms.services.data.suppliers import Supplier, Suppliers
+from dirac_wms.services.descriptions import Descriptions
+from dirac_wms.services.jobs import Job
+from dirac_wms.services.ledger import SELECT_JOBS, JobDb
+from dirac_wms.services.parents import load_progress
+from dirac_wms.services.replicas import files_named
+
+# One that has ended may have done so for want of this job.
+_UNQUEUED = (State.READY, State.HELD, State.RESCHEDULED, State.FAILED, State.KILLED)
+# Of a large campaign, only so many subjobs are followed. They usually wait for the same things.
+_FOLLOWED = 100
+_UNQUEUED_SUBJOBS = (
+    sa.select(jobs.c.id)
+    .where(jobs.c.state.in_([state.value for state in _UNQUEUED]), jobs.c.queue_id == 0)
+    .where(jobs.c.id.between(sa.bindparam("first"), sa.bindparam("last")))
+    .limit(_FOLLOWED)
+)
+
+
+class Cycles:
+    """For one look at one job. Of two whose patterns match each other's output, the earlier goes first."""
+
+    def __init__(self, db: JobDb, descriptions: Descriptions, job: Job) -> None:
+        self._db = db
+        self._descriptions = descriptions
+        self._job = job
+        self._cleared: dict[bool, set[Member]] = {False: set(), True: set()}
+
+    def waits_for_this_job(self, supplier: Supplier) -> bool:
+        job = self._job
+        is_later = (supplier.root_id, supplier.job_id) > (job.root_id, job.id)
+        seen, waiting, cleared = set(), [Member(*supplier[:2])], self._cleared[is_later]
+        while waiting:
+            member = waiting.pop()
+            if member.job_id in (job.id, job.root_id) or (job.is_parent and member.root_id == job.id):
+                return True
+            if member not in seen and member not in cleared:
+                seen.add(member)
+                try:
+                    waiting += self._awaited_by(member, also_later=is_later)
+                except BadInput:
+                    continue  # it will fail, and say why
+        cleared |= seen
+        return False
+
+    def _awaited_by(self, member: Member, also_later: bool) -> list[Member]:
+        job, parent = self._db.read(lambda tx: _find(tx, member))
+        if not job:
+            return []
+        submission = self._descriptions.get(job.root_id)
+        description = submission.description
+        needed = self._db.read(lambda tx: tx.rows_in(SELECT_JOBS, description.depends_on))
+        found = [Member(row.id, row.parent_id or row.id) for row in needed]
+        if job.is_merge:
+            return [*found, Member(job.root_id, job.root_id)]
+        if job.is_parent and parent:
+            found += self._db.read(lambda tx: list(_subjobs(tx, parent)))
+            is_unsplit = description.kind == "files" and not parent.total
+            written: Sequence[str] = description.file_split.input_data if is_unsplit else ()
+        else:
+            before = submission.predecessors.get(job.position, ())
+            found += (Member(job.id - job.position + node, job.root_id) for node in before)
+            payload = self._descriptions.payload(job)
+            in_sandbox = filter(logical_names.is_logical, payload.remote_inputs)
+            written = [*(self._descriptions.input_data(job, payload) or payload.input_data), *in_sandbox]
+        names = [logical_names.clean(name, patterns=True) for name in written]
+        return found + self._db.read(lambda tx: list(_suppliers(tx, job, names, also_later)))
+
+
+def _find(tx: Transaction, member: Member) -> tuple[Job | None, Progress | None]:
+    """The job, made or not, if it can be waiting for something."""
+    rows = {row.id: Job.from_row(row) for row in tx.rows_in(SELECT_JOBS, list(member))}
+    parent, job = load_progress(tx, [member.root_id]).get(member.root_id), rows.get(member.job_id)
+    if job:
+        return (job if job.state in _UNQUEUED or job.is_parent else None), parent
+    if not parent or member.job_id not in range(parent.first_id, parent.last_id + 1):
+        return rows.get(member.root_id), parent
+    job = rows[member.root_id]
+    job.id, job.parent_id, job.position = member.job_id, member.root_id, member.job_id - parent.first_id
+    job.kind = (Kind.JOB if job.position < parent.leaves else Kind.MERGE).value
+    return job, parent
+
+
+def _subjobs(tx: Transaction, parent: Progress) -> Iterator[Member]:
+    made = tx.rows(_UNQUEUED_SUBJOBS, first=parent.first_id, last=parent.first_id + parent.leaves - 1)
+    unmade = range(parent.first_id + parent.created, parent.first_id + parent.leaves)
+    return (Member(job_id, parent.job_id) for job_id in [*(row.id for row in made), *unmade[:_FOLLOWED]])
+
+
+def _suppliers(tx: Transaction, job: Job, written: Sequence[str], also_later: bool) -> Iterator[Member]:
+    suppliers = Suppliers(tx, job)
+    exact = [name for name in written if not logical_names.is_pattern(name)]
+    found = suppliers.of_names(sorted(set(exact) - files_named(tx, exact).keys())) + suppliers.replacing(
+        exact
+    )
+    for pattern in filter(logical_names.is_pattern, written):
+        earlier = (each for each in suppliers.of_pattern(pattern) if also_later or each.root_id < job.root_id)
+        found += islice((each for each in earlier if each.root_id != job.root_id), _FOLLOWED)
+    return (Member(*each[:2]) for each in found if not each.has_ended)

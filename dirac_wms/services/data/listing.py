@@ -1,0 +1,228 @@
+"""Claims a submission's output names: at once if they are few, else in steps before any subjob is made."""
+
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cache
+
+import sqlalchemy as sa
+
+from dirac_wms.core.errors import BadInput
+from dirac_wms.core.progress import Progress
+from dirac_wms.core.states import State
+from dirac_wms.db.data_tables import claims as claim_rows
+from dirac_wms.db.data_tables import covers
+from dirac_wms.db.database import Transaction
+from dirac_wms.db.tables import jobs
+from dirac_wms.services.archive.families import counter, set_counter
+from dirac_wms.services.data import claims
+from dirac_wms.services.data.covers import DROP_COVERS, Extent, covers_of, stale_results
+from dirac_wms.services.data.naming import SPLITS, Batch, Cover, Namer, Producer
+from dirac_wms.services.data.producers import (
+    DROP_CLAIMS,
+    Member,
+    has_results,
+    load_producers,
+    save_producer,
+    states_of,
+)
+from dirac_wms.services.descriptions import Descriptions, Submission
+from dirac_wms.services.jobs import Job
+from dirac_wms.services.ledger import JobDb, Ledger, job_subject
+from dirac_wms.services.parents import load_progress
+from dirac_wms.services.stand_in import StandIn
+
+# Stands for the id of a job that isn't registered yet. It is later than any other.
+TRIAL_ID = 10**17
+_ALWAYS_CHECKED = 10  # batches
+Groups = Sequence[Sequence[str]]
+_OLDER = (
+    sa.select(jobs)
+    .where(jobs.c.parent_id == 0, jobs.c.id <= sa.bindparam("last"), jobs.c.state != State.OUTPUTREADY.value)
+    .order_by(jobs.c.id.desc())
+    .limit(1000)
+)
+
+
+def namer_of(job: Job, submission: Submission) -> Namer:
+    return Namer(job.owner, job.owner_group, job.root_id, submission.description, submission.stored.edition)
+
+
+def extent_of(namer: Namer, groups: Groups) -> Extent:
+    description = namer.description
+    if description.kind not in SPLITS:
+        return _covers_all
+    if description.kind in ("parametric", "production"):
+        parameters = cache(lambda: set(map(namer.parameter, range(description.count or 1))))
+        return lambda cover: cover.start in parameters()
+    if description.kind == "files":
+        inputs = {name for group in groups for name in group}
+        return lambda cover: cover.start in inputs
+    first, last = (description.payload(n, 0) for n in (0, (description.count or 1) - 1))
+    span = range(first.first_event or 0, (last.first_event or 0) + (last.events or 0))
+    return lambda cover: bool(cover.events) and cover.span[0] in span and cover.span[-1] in span
+
+
+def _covers_all(cover: Cover) -> bool:
+    return True
+
+
+def batches_of(db: JobDb, namer: Namer, producer: Producer, groups: Groups) -> Iterator[Batch]:
+    """The first also has the stale results."""
+    for number, batch in enumerate(namer.batches(producer, groups)):
+        if not number and batch.names and namer.input_patterns:
+            batch.stale = db.read(lambda tx: stale_results(tx, namer))
+        yield batch
+
+
+@dataclass(frozen=True, slots=True)
+class Intention:
+    """The output of a submission that has been checked, and isn't registered yet."""
+
+    namer: Namer
+    groups: Groups  # of a split by files, if they are known
+    is_small: bool  # so that one transaction claims it all
+
+    def claim(self, ledger: Ledger, root_id: int, total: int) -> None:
+        """In the transaction that registers it. `total` is 0 if its subjobs have no ids yet."""
+        namer = replace(self.namer, root_id=root_id)
+        is_plain, is_split = namer.description.kind == "job", namer.description.kind == "files"
+        producer = namer.producer(root_id + (not is_plain), total or is_plain)
+        if not is_split:
+            batch = next(namer.batches(producer))
+        elif self.groups:
+            batch = next(namer.batches(namer.producer(TRIAL_ID, 0), self.groups))
+            batch.names = [(root_id, name) for _, name in batch.names]
+            batch.covers = [cover._replace(job_id=root_id) for cover in batch.covers]
+        else:
+            batch = Batch()
+        claims.claim(ledger, producer, batch if self.is_small else namer.in_outline(batch), _covers_all)
+        save_producer(ledger.tx, producer)
+
+
+def check_intention(db: JobDb, namer: Namer, groups: Groups, total: int) -> Intention:
+    """Raises Conflict if a name is taken. For a split by files, `namer` has the count if `groups` does."""
+    is_split, count = namer.description.kind == "files", 0
+    producer, extent = namer.producer(TRIAL_ID + 1, total), extent_of(namer, groups)
+    batches = batches_of(db, namer, producer, groups) if groups or not is_split else ()
+    for count, batch in enumerate(batches, 1):
+        db.read(lambda tx: claims.check(tx, producer, batch, extent))  # noqa: B023
+        # Where nothing could be in its way, the owner of a huge campaign needn't wait for the rest.
+        if count == _ALWAYS_CHECKED and not is_split:
+            outlines = namer.in_outline(Batch()).outlines
+            if not db.read(lambda tx: claims.any_near(tx, outlines)):  # noqa: B023
+                break
+    return Intention(namer, groups, count == 1 and not is_split)
+
+
+def note_remake(tx: Transaction, job: Job, stand_in: StandIn) -> None:
+    """Patterns wait for it. It takes no name from anybody, since it only mends lost files."""
+    if stand_in.files:
+        producer = Producer(job.id, job.owner, job.owner_group, job.id, job.id, None, False)
+        save_producer(tx, producer)
+        same = [cover._replace(job_id=job.id) for cover in covers_of(tx, [stand_in.job_id])]
+        claims.record(tx, producer, Batch([(job.id, name) for name in stand_in.files], same))
+
+
+def begin_listing(ledger: Ledger, producer: Producer, has_new_ids: bool) -> None:
+    tx = ledger.tx
+    if earlier := load_producers(tx, [producer.job_id]).get(producer.job_id):
+        claims.require_no_successor(tx, earlier, producer.job_id)
+    if has_new_ids:
+        forget_subjobs(tx, producer.job_id)
+    save_producer(tx, producer)
+
+
+def forget_subjobs(tx: Transaction, root_id: int) -> None:
+    """For a parent that made none."""
+    for table in (claim_rows, covers):
+        tx.execute(table.delete().where(table.c.root_id == root_id, table.c.job_id != root_id))
+
+
+def end_listing(ledger: Ledger, root_id: int) -> None:
+    """Drops the outline, and tells those who waited for it."""
+    ledger.tx.change_in(DROP_CLAIMS, [root_id])
+    ledger.tx.change_in(DROP_COVERS, [root_id])
+    ledger.signal([job_subject(root_id)])
+
+
+def claim_again(ledger: Ledger, job: Job, batch: Batch) -> None:
+    """For a job that is to run again, and may have been ended meanwhile. Raises Conflict."""
+    ledger.exclude_others()
+    if producer := load_producers(ledger.tx, [job.root_id]).get(job.root_id):
+        claims.require_no_successor(ledger.tx, producer, job.id)
+        batch.stale = claims.stale_names(ledger.tx, job.id)
+        claims.claim(ledger, producer, batch, _covers_all)
+        if producer.taken_by:
+            save_producer(ledger.tx, producer._replace(taken_by=0))
+
+
+class OutputLister:
+    """Lists what stored jobs will write."""
+
+    def __init__(self, db: JobDb, descriptions: Descriptions) -> None:
+        self._db = db
+        self._descriptions = descriptions
+        self._catching_up = threading.Lock()
+        self._is_up_to_date = False
+
+    def of_job(self, job: Job) -> Batch | None:
+        """None if it has no names to claim."""
+        submission = self._descriptions.get(job.root_id)
+        if submission.stored.stand_in or not (payload := self._descriptions.payload(job)).output_data:
+            return None
+        self.catch_up()
+        batch = Batch()
+        namer_of(job, submission).add_job(batch, job.id, job.position, payload)
+        return batch
+
+    def catch_up(self) -> None:
+        """Enters the jobs that an earlier release left. Call it before relying on the claims."""
+        with self._catching_up:
+            while not self._is_up_to_date:
+                last_id = self._db.read(lambda tx: counter(tx, "unclaimed"))
+                rows = self._db.read(lambda tx: tx.rows(_OLDER, last=last_id)) if last_id else []  # noqa: B023
+                for row in rows:
+                    # One that this release can't read won't run.
+                    with suppress(BadInput):
+                        self._enter(Job.from_row(row))
+                if last_id:
+                    left = rows[-1].id - 1 if rows else 0
+                    self._db.write(lambda tx: _count_down(tx, left))  # noqa: B023
+                self._is_up_to_date = not rows
+
+    def _enter(self, root: Job) -> None:
+        submission = self._descriptions.get(root.id)
+        if stand_in := submission.stored.stand_in:
+            return self._db.write(lambda tx: note_remake(tx, root, stand_in))
+        namer = namer_of(root, submission)
+        if not namer.writes:
+            return None
+        progress = self._db.read(lambda tx: load_progress(tx, [root.id])).get(root.id)
+        producer = (
+            namer.producer(progress.first_id, progress.total) if progress else namer.producer(root.id, 1)
+        )
+
+        def record(ledger: Ledger, batch: Batch) -> None:
+            ledger.exclude_others()
+            states = states_of(ledger.tx, [Member(job_id, root.id) for job_id, _ in batch.names])
+            batch.names = [pair for pair in batch.names if states[pair[0]] is not State.OUTPUTREADY]
+            save_producer(ledger.tx, producer._replace(wrote=has_results(ledger.tx, producer)))
+            claims.record(ledger.tx, producer, batch)
+
+        for batch in self._batches(namer, producer, progress):
+            self._db.change(lambda ledger: record(ledger, batch))  # noqa: B023
+        return None
+
+    def _batches(self, namer: Namer, producer: Producer, progress: Progress | None) -> Iterator[Batch]:
+        if not progress or namer.description.kind != "files":
+            return namer.batches(producer, strict=False)
+        if not progress.total:
+            return iter([namer.in_outline(Batch())])
+        groups = [self._descriptions.group(namer.root_id, n) for n in range(progress.leaves)]
+        return namer.batches(producer, groups, strict=False)
+
+
+def _count_down(tx: Transaction, left: int) -> None:
+    set_counter(tx, "unclaimed", min(left, counter(tx, "unclaimed", lock=True)))

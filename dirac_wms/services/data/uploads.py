@@ -1,0 +1,185 @@
+"""Uploads of many files, which enter the catalogue together or not at all."""
+
+import re
+from collections.abc import Sequence
+from enum import StrEnum
+from typing import Any
+
+import sqlalchemy as sa
+
+from dirac_wms.core import logical_names
+from dirac_wms.core.errors import BadInput, Conflict, NotFound, NotPermitted, TooLarge
+from dirac_wms.core.identity import Caller
+from dirac_wms.core.limits import CAMPAIGN_FILES, UPLOAD_SILENCE_SECONDS
+from dirac_wms.db.data_tables import upload_files, uploads
+from dirac_wms.db.database import CHUNK_ROWS, KEYS, Transaction
+from dirac_wms.db.tables import waits
+from dirac_wms.services import replicas
+from dirac_wms.services.ledger import JobDb, Ledger
+from dirac_wms.services.replicas import Arrival, DataFile
+
+SUBJECT = "upload:"
+# Until then a client that was cut off can go on, and one whose reply was lost can ask again.
+_KEEP_SECONDS = 3600
+_ID = re.compile(r"[A-Za-z0-9_-]{16,64}")
+
+
+class Stage(StrEnum):
+    OPEN = "open"
+    SILENT = "silent"  # patterns no longer wait for it
+    FINISHED = "finished"
+    DROPPED = "dropped"
+
+
+_THIS = uploads.c.id == sa.bindparam("upload")
+_FILES = sa.select(upload_files).where(upload_files.c.upload_id == sa.bindparam("upload"))
+_PAGE = _FILES.where(upload_files.c.name > sa.bindparam("after")).order_by(upload_files.c.name)
+_DROP_FILES = upload_files.delete().where(
+    upload_files.c.upload_id == sa.bindparam("upload"), upload_files.c.name.in_(KEYS)
+)
+_OPEN = sa.select(uploads).where(uploads.c.state == Stage.OPEN.value)
+_AWAITED = sa.select(waits.c.subject).where(waits.c.job_id == sa.bindparam("job"))
+_SOUND = sa.select(uploads.c.id).where(
+    uploads.c.id.in_(KEYS), (uploads.c.state == Stage.OPEN.value) | (uploads.c.state == Stage.FINISHED.value)
+)
+_DUE = sa.select(uploads.c.id).where(
+    (uploads.c.state == Stage.DROPPED.value)
+    | (uploads.c.heard_at < sa.bindparam("old"))
+    | ((uploads.c.state == Stage.OPEN.value) & (uploads.c.heard_at < sa.bindparam("silent")))
+)
+
+
+def upload_subject(upload_id: str) -> str:
+    """What is signalled when patterns stop waiting for it."""
+    return SUBJECT + upload_id
+
+
+def uploads_under_way(tx: Transaction, reader: tuple[str, str], patterns: Sequence[str]) -> list[Any]:
+    rows = tx.rows(_OPEN.where((uploads.c.owner == reader[0]) | (uploads.c.owner_group == reader[1])))
+    return [row for row in rows if any(logical_names.overlap(pattern, row.target) for pattern in patterns)]
+
+
+def has_lost_upload(tx: Transaction, job_id: int) -> bool:
+    """Whether one that the job is waiting for has fallen silent or been dropped."""
+    subjects = (row.subject for row in tx.rows(_AWAITED, job=job_id))
+    ids = [subject.removeprefix(SUBJECT) for subject in subjects if subject.startswith(SUBJECT)]
+    return len(tx.rows_in(_SOUND, ids)) < len(ids)
+
+
+def begin(tx: Transaction, caller: Caller, upload_id: str, target: str, overwrite: bool) -> None:
+    """The client chooses the id, so that it can repeat this."""
+    if not _ID.fullmatch(upload_id):
+        raise BadInput("an upload's id must be 16 to 64 letters, digits, `_` or `-`")
+    target = logical_names.clean_new(target, patterns=True)
+    if logical_names.fixed_start(target) != target:
+        raise BadInput(f"an upload goes to a file or a folder, and {target[:200]} is a pattern")
+    if not (row := tx.row(sa.select(uploads).where(_THIS), upload=upload_id)):
+        tx.insert(
+            uploads, [(upload_id, caller.owner, caller.group, target, overwrite, Stage.OPEN.value, tx.now)]
+        )
+    elif row.owner != caller.owner:
+        raise NotPermitted(f"the upload {upload_id} is another user's")
+    elif (row.target, row.overwrite) != (target, overwrite):
+        raise Conflict(f"the id {upload_id} was used for another upload")
+
+
+def find(tx: Transaction, caller: Caller, upload_id: str, lock: bool = False) -> Any:
+    query = sa.select(uploads).where(_THIS)
+    row = tx.row(query.with_for_update() if lock else query, upload=upload_id)
+    if not row or (row.owner, row.owner_group) != (caller.owner, caller.group) or row.state == Stage.DROPPED:
+        raise NotFound(
+            "the upload was cancelled or given up, and none of its files is stored: put them again"
+        )
+    return row
+
+
+def require_room(upload: Any, name: str) -> None:
+    if upload.state == Stage.FINISHED:
+        raise Conflict("the upload is finished, and takes no more files")
+    if name != upload.target and not (upload.target.endswith("/") and name.startswith(upload.target)):
+        raise BadInput(f"{name} isn't in {upload.target}, where this upload goes")
+
+
+def renew(tx: Transaction, caller: Caller, upload_id: str) -> Any:
+    upload = find(tx, caller, upload_id, lock=True)
+    state = Stage.FINISHED if upload.state == Stage.FINISHED else Stage.OPEN
+    tx.execute(uploads.update().where(_THIS), upload=upload_id, state=state.value, heard_at=tx.now)
+    return upload
+
+
+def add(ledger: Ledger, caller: Caller, upload_id: str, arrival: Arrival) -> None:
+    tx, file = ledger.tx, arrival.file
+    require_room(renew(tx, caller, upload_id), file.name)
+    _drop_files(ledger, upload_id, tx.rows(_FILES.where(upload_files.c.name == file.name), upload=upload_id))
+    tx.insert(upload_files, [(upload_id, file.name, file.size, file.sha256, arrival.element, arrival.path)])
+
+
+def finish(ledger: Ledger, caller: Caller, upload_id: str, count: int) -> tuple[list[Arrival], bool]:
+    """The files that this transaction must enter, and whether they may overwrite. None, the second time."""
+    tx = ledger.tx
+    if count > CAMPAIGN_FILES:
+        raise TooLarge(f"one upload may have at most {CAMPAIGN_FILES:,} files")
+    upload = find(tx, caller, upload_id, lock=True)
+    if upload.state == Stage.FINISHED:
+        return [], False
+    rows = tx.rows(_FILES, upload=upload_id)
+    if len(rows) != count:
+        raise Conflict(f"the upload has {len(rows):,} files, and not {count:,}")
+    _end(ledger, upload_id, Stage.FINISHED)
+    new = [DataFile(0, row.name, caller.owner, caller.group, row.size, row.sha256) for row in rows]
+    return [
+        Arrival(file, row.element, row.path) for file, row in zip(new, rows, strict=True)
+    ], upload.overwrite
+
+
+def names(tx: Transaction, caller: Caller, upload_id: str, after: str, limit: int) -> list[str]:
+    if find(tx, caller, upload_id).state != Stage.FINISHED:
+        raise Conflict("the upload isn't finished")
+    return [row.name for row in tx.rows(_PAGE.limit(limit), upload=upload_id, after=after)]
+
+
+def cancel(ledger: Ledger, caller: Caller, upload_id: str) -> None:
+    """One that has finished stays so."""
+    if find(ledger.tx, caller, upload_id, lock=True).state != Stage.FINISHED:
+        _end(ledger, upload_id, Stage.DROPPED)
+        ledger.news.copies = True
+
+
+def _end(ledger: Ledger, upload_id: str, stage: Stage) -> None:
+    ledger.tx.execute(
+        uploads.update().where(_THIS), upload=upload_id, state=stage.value, heard_at=ledger.tx.now
+    )
+    ledger.signal([upload_subject(upload_id)])
+
+
+def _drop_files(ledger: Ledger, upload_id: str, rows: Sequence[Any]) -> None:
+    replicas.discard(ledger, [(row.element, row.path) for row in rows])
+    ledger.tx.change_in(_DROP_FILES, [row.name for row in rows], upload=upload_id)
+
+
+def sweep(db: JobDb) -> bool:
+    """A background duty: stops patterns waiting for silent uploads, and later deletes their files."""
+
+    def due(tx: Transaction, query: sa.Select[Any]) -> Sequence[Any]:
+        return tx.rows(query, old=tx.now - _KEEP_SECONDS, silent=tx.now - UPLOAD_SILENCE_SECONDS)
+
+    def step(ledger: Ledger, upload_id: str) -> None:
+        tx = ledger.tx
+        for upload in due(
+            tx, _DUE.add_columns(uploads.c.state).where(uploads.c.id == upload_id).with_for_update()
+        ):
+            if upload.state in (Stage.OPEN, Stage.SILENT):
+                return _end(ledger, upload_id, Stage.SILENT if upload.state == Stage.OPEN else Stage.DROPPED)
+            rows = tx.rows(_FILES.limit(CHUNK_ROWS), upload=upload_id)
+            if not rows:
+                tx.execute(uploads.delete().where(_THIS), upload=upload_id)
+            elif upload.state == Stage.DROPPED:
+                _drop_files(ledger, upload_id, rows)
+            else:
+                tx.change_in(_DROP_FILES, [row.name for row in rows], upload=upload_id)
+        return None
+
+    rows = db.read(lambda tx: due(tx, _DUE.limit(100)))
+    for row in rows:
+        db.change(lambda ledger: step(ledger, row.id))  # noqa: B023
+    return bool(rows)

@@ -1,0 +1,28 @@
+"""Logs under another account and in a sandbox."""
+
+import pytest
+
+from tests.pilot.test_logs import REOPENED, REOPENING, bash, logs
+
+pytestmark = pytest.mark.server
+
+
+def test_opening_a_stream_again_loses_nothing(worker):
+    assert logs(worker.server, worker.run(REOPENING)) == REOPENED
+
+
+def test_a_payload_reads_and_edits_its_own_log(worker):
+    assert worker.says("echo old; sed -i s/old/new/ std.out") == "new\n"
+    assert worker.says("n=std; echo one; until [ -s $n.out ]; do :; done; cp $n.out x; cat x") == "one\none\n"
+
+
+def test_an_input_with_a_logs_name_keeps_its_content(worker, tmp_path):
+    (tmp_path / "std.out").write_text("#!/bin/sh\necho from before\n")
+    (tmp_path / "std.out").chmod(0o755)
+    assert worker.says("echo mine; ./std.out", inputs=[worker.server.archive(tmp_path / "std.out")]) == (
+        "mine\nfrom before\n"
+    )
+
+
+def test_filters_finish(worker):
+    assert worker.says(bash("exec > >(sleep 0.3; tac); seq 3")) == "3\n2\n1\n"

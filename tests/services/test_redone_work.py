@@ -1,0 +1,245 @@
+"""Work that is done again neither loses a result, hides a gap nor counts twice."""
+
+import pytest
+
+from dirac_wms.core.errors import BadInput, Conflict
+from dirac_wms.core.limits import UPLOAD_SILENCE_SECONDS
+from dirac_wms.services.control import Kill, Reschedule
+from dirac_wms.services.data import naming
+from tests.support.archive import delete
+from tests.support.catalogue import Worker, content, listed
+from tests.support.services import ANA, TRUE
+
+REPLACE = "ReplaceOutput = true;"
+MERGE = 'Merge = true; MergeOutputData = "all";'
+UPLOAD = "u" * 16
+
+
+def job(work="", data="o", path="/p"):
+    return TRUE + f'{work} OutputData = "{data}"; OutputPath = "{path}";'
+
+
+def events(total, each, first=0):
+    return f"Splittable = true; NbEvents = {total}; EventsPerJob = {each}; FirstEvent = {first};"
+
+
+def files(each, pattern="/raw/*"):
+    return f'InputData = "{pattern}"; FilesPerJob = {each};'
+
+
+@pytest.fixture
+def worker(world):
+    for name in ("a", "b", "c", "d", "2025/run", "2026/run"):
+        world.put(f"/raw/{name}")
+    return Worker(world)
+
+
+def run(worker, jdl, failing=None):
+    """`failing` counts the jobs that run."""
+    root = worker.world.submit(jdl)
+    if failing is not None:
+        worker.run(failing)
+        worker.pilot.end(worker.start(), "failed")
+    worker.run()
+    return root
+
+
+def read(worker, pattern="/p/**"):
+    """What a new reader gets, or why it gets nothing."""
+    reader = run(worker, TRUE + f'InputData = "{pattern}";')
+    return worker.read.get(reader) or worker.world.status(reader)["MinorStatus"]
+
+
+@pytest.mark.parametrize("more", ["", REPLACE])
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        (job(events(4, 2), "o%n"), job(events(4, 2, 4), "o%n")),
+        (job(events(4, 2) + MERGE), job(events(4, 2, 4) + MERGE)),
+        (job(events(4, 2) + MERGE, "o%j"), job(events(2, 2) + MERGE, "o%j")),
+        (job(files(1, "/raw/2025/*")), job(files(1, "/raw/2026/*"))),
+        (job('Parameters = {"/raw/a"};'), job('Parameters = {"/raw/b"};')),
+        (job('Split = "production:1-2";' + MERGE), job('Split = "production:3-4";' + MERGE)),
+    ],
+)
+def test_a_result_is_replaced_only_by_work_that_covers_it(world, worker, old, new, more):
+    first = world.submit(old)
+    for _ in ("unfinished", "finished"):
+        with pytest.raises(Conflict, match="another name") as refusal:
+            world.submit(new + more)
+        assert "ReplaceOutput" not in refusal.value.message
+        worker.run()
+    again = run(worker, old + REPLACE)
+    assert (world.state(first), world.state(again)) == ("Outputready", "Outputready")
+
+
+@pytest.mark.parametrize("is_archived", [False, True])
+@pytest.mark.parametrize("second", ["Parameters = {1, 2, 3};" + REPLACE, "Parameters = {2};"])
+def test_a_killed_resubmission_gives_the_gap_back(world, worker, second, is_archived):
+    first = run(worker, job("Parameters = {1, 2, 3};"), failing=1)
+    killed = world.submit(job(second))
+    world.command(Kill, killed)
+    if is_archived:
+        delete(world, first, killed)
+    assert "failed without writing /p/2/o" in read(worker)
+    run(worker, job(second))
+    assert read(worker) == ["/p/1/o", "/p/2/o", "/p/3/o"]
+
+
+def test_a_gap_stays_closed_when_its_repair_is_replaced_and_archived(world, worker):
+    run(worker, job(events(8, 4)), failing=1)
+    repair = run(worker, job(events(6, 3, 4)))
+    run(worker, job(events(10, 10) + REPLACE))
+    delete(world, repair)
+    assert read(worker) == ["/p/events-000000000000000/o"]
+
+
+def test_a_repair_closes_only_the_gaps_that_it_writes(world, worker):
+    first = world.submit(job("Parameters = {1, 2};").replace('"o"', '{"o", "log"}'))
+    worker.run(failing=[first + 1, first + 2])
+    run(worker, job("Parameters = {2};"))
+    assert "without writing /p/1/o" in read(worker, "/p/*/o")
+    assert "without writing /p/2/log" in read(worker, "/p/2/*")
+
+
+@pytest.mark.parametrize(
+    ("whole", "part", "rest", "words"),
+    [
+        (events(12, 4), events(2, 2, 4), events(4, 2, 4), "events 4 to 7"),
+        (events(12, 4), events(2, 2, 6), events(4, 2, 4), "events 4 to 7"),
+        (files(2), files(1, "/raw/c"), files(1, "/raw/[cd]"), "/raw/d"),
+    ],
+)
+@pytest.mark.parametrize("is_given_up", [False, True])
+def test_a_partial_repair_is_refused(world, worker, whole, part, rest, words, is_given_up):
+    run(worker, job(whole), failing=1)
+    before = listed(world, "/p")
+    with pytest.raises(Conflict, match=f"{words}.*data rm /p/"):
+        world.submit(job(part))
+    if is_given_up:
+        world.wms.catalogue.remove_gaps(ANA, "/p/")
+    run(worker, job(part if is_given_up else rest))
+    assert len(read(worker)) == len(before) + (1 if is_given_up else 2)
+
+
+def test_a_repair_need_not_cover_a_removed_file(world, worker):
+    run(worker, job(files(2)), failing=1)
+    world.wms.catalogue.remove(ANA, ["/raw/c"])
+    run(worker, job(files(2, "/raw/d")))
+    assert read(worker) == ["/p/a/o", "/p/d/o"]
+
+
+@pytest.mark.parametrize("batch_jobs", [1, 500])
+@pytest.mark.parametrize("is_retried", [False, True])
+def test_a_chain_that_is_regrouped_leaves_no_results_of_the_old_parts(
+    world, worker, monkeypatch, batch_jobs, is_retried
+):
+    monkeypatch.setattr(naming, "BATCH_JOBS", batch_jobs)
+    skim = job(files(1, "/sel/**/o"))
+    run(worker, job(files(1), path="/sel"))
+    run(worker, skim)
+    world.submit(job(files(2), path="/sel") + REPLACE)
+    second = run(worker, skim + REPLACE, failing=2 if is_retried else None)
+    if is_retried:
+        assert "incomplete" in read(worker)
+        world.command(Reschedule, second)
+    assert read(worker) == ["/p/a/o/o", "/p/c/o/o"]
+    assert min(int(content(world, name)) for name in listed(world, "/p")) > second
+
+
+def test_the_result_of_a_removed_file_goes_only_when_the_user_removes_it(world, worker):
+    run(worker, job(files(1)))
+    world.wms.catalogue.remove(ANA, ["/raw/b"])
+    with pytest.raises(
+        Conflict, match=r"/p/b/o is made from /raw/b, which has been removed.*narrow InputData"
+    ):
+        world.submit(job(files(1)) + REPLACE)
+    run(worker, job(files(1, "/raw/[acd]")) + REPLACE)
+    assert len(listed(world, "/p")) == 4
+    world.wms.catalogue.remove(ANA, ["/p/b/o"])
+    run(worker, job(files(1)) + REPLACE)
+    assert read(worker) == ["/p/a/o", "/p/c/o", "/p/d/o"]
+
+
+def test_new_input_can_follow_what_was_cleaned_up(world, worker):
+    run(worker, job(files(4)))
+    world.wms.catalogue.remove(ANA, [f"/raw/{name}" for name in "abcd"])
+    world.put("/raw/e")
+    run(worker, job(files(4)))
+    assert read(worker) == ["/p/a/o", "/p/e/o"]
+
+
+@pytest.mark.parametrize("is_removed_first", [False, True])
+def test_a_part_whose_work_was_redone_is_not_remade(world, worker, is_removed_first):
+    first = run(worker, job(files(1)))
+    if is_removed_first:
+        world.wms.catalogue.remove(ANA, listed(world, "/p"))
+    run(worker, job(files(2)) + REPLACE)
+    if not is_removed_first:
+        delete(world, first)
+    with pytest.raises(Conflict, match="redone its work"):
+        world.wms.provenance.remake(ANA, ["/p/b/o"])
+
+
+def test_a_remade_part_is_replaced_like_the_original(world, worker):
+    run(worker, job(files(1)))
+    world.wms.catalogue.remove(ANA, ["/p/b/o"])
+    world.wms.provenance.remake(ANA, ["/p/b/o"])
+    worker.run()
+    assert len(listed(world, "/p")) == 4
+    run(worker, job(files(2)) + REPLACE)
+    assert read(worker) == ["/p/a/o", "/p/c/o"]
+
+
+@pytest.mark.parametrize("shape", ["", "FilesPerJob = 9;", "Parameters = 1;"])
+@pytest.mark.parametrize("is_cancelled", [False, True])
+def test_a_job_fails_if_the_upload_that_it_waited_for_is_lost(world, worker, shape, is_cancelled):
+    world.wms.catalogue.begin_upload(ANA, UPLOAD, "/raw/", False)
+    jdl = TRUE + 'InputData = "/raw/*";' + shape
+    reader, partial = world.submit(jdl), world.submit(jdl + "AllowPartialInput = true;")
+    if is_cancelled:
+        world.wms.catalogue.cancel_upload(ANA, UPLOAD)
+    else:
+        world.now += UPLOAD_SILENCE_SECONDS + 1
+    worker = Worker(world)
+    worker.run()
+    assert (world.state(reader), world.state(partial)) == ("Failed", "Outputready")
+    assert "an upload that it waited for" in world.status(reader)["MinorStatus"]
+    world.command(Reschedule, reader)
+    worker.run()
+    assert world.state(reader) == "Outputready"
+
+
+@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize("is_archived", [False, True])
+def test_the_same_work_split_and_unsplit_is_not_read_twice(world, worker, order, is_archived):
+    roots = [run(worker, jdl) for jdl in [job('InputData = "/raw/*";'), job(files(3))][::order]]
+    if is_archived:
+        delete(world, *roots)
+    assert "both /p/o and /p/a/o" in read(worker, "/p/**/o")
+    assert read(worker, "/p/*/o") == ["/p/a/o", "/p/d/o"]
+
+
+def test_nested_results_of_other_input_are_read_together(world, worker):
+    run(worker, job('InputData = {"/raw/a", "/raw/b"};'))
+    run(worker, job('InputData = {"/raw/a", "/raw/c"};', path="/p/more"))
+    assert read(worker) == ["/p/more/o", "/p/o"]
+
+
+@pytest.mark.parametrize(("more", "pattern"), [("", "/p/**"), (MERGE.replace("all", "new"), "/p/*")])
+def test_a_stale_merged_file_is_not_read_beside_newer_results(world, worker, more, pattern):
+    run(worker, job(events(400, 100) + MERGE))
+    run(worker, job(events(400, 200) + more) + REPLACE)
+    assert "both the merged file /p/all and /p/" in read(worker, pattern)
+
+
+def test_the_merged_files_of_other_events_are_read_together(world, worker):
+    for first in (0, 4):
+        run(worker, job(events(4, 2, first) + MERGE.replace("all", f"from{first}")))
+    assert read(worker, "/p/*") == ["/p/from0", "/p/from4"]
+
+
+@pytest.mark.parametrize("shape", ["", "FilesPerJob = 9;"])
+def test_a_folder_needs_its_slash(world, worker, shape):
+    with pytest.raises(BadInput, match="write /raw/ for"):
+        world.submit(TRUE + 'InputData = "/raw";' + shape)
