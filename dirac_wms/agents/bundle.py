@@ -27,7 +27,7 @@ def zipapp_bytes() -> bytes:
     """The same for the same sources, so that it can be named and cached by its hash."""
     root = files("dirac_wms")
     sources = {"__main__.py": _MAIN.encode(), "dirac_wms/__init__.py": (root / "__init__.py").read_bytes()}
-    for package in ("pilot", "pilot/merge", "wire"):
+    for package in ("pilot", "pilot/isolation", "pilot/merge", "wire"):
         for module in root.joinpath(package).iterdir():
             if module.name.endswith(".py"):
                 sources[f"dirac_wms/{package}/{module.name}"] = module.read_bytes()

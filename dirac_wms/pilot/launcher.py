@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from dirac_wms.pilot.audit import AuditLog
 from dirac_wms.pilot.cgroups import Cgroups
 from dirac_wms.pilot.config import PilotConfig
-from dirac_wms.pilot.confinement import Confinement
+from dirac_wms.pilot.confinement import ISOLATION_ATTRIBUTE, ISOLATION_FAULT_ATTRIBUTE, Confinement
 from dirac_wms.pilot.findings import Findings
 from dirac_wms.wire.messages import Assignment, Attribute
 
@@ -34,10 +34,10 @@ class Launcher:
         self.audit = AuditLog(settings.audit_log) if settings.audit_log else None
         self.cgroups = Cgroups(scratch) if settings.cgroups else None
         # What the pilot advertises because of it.
-        self.attributes: dict[str, Attribute] = {"HasApptainer": False}
+        self.attributes: dict[str, Attribute] = {"HasApptainer": False, ISOLATION_ATTRIBUTE: "none"}
         # Why this node should take no job.
         self.fault = self._check_audit_log()
-        owner = self._try_method() if settings.method != "none" else None
+        owner = self._try_method()
         if settings.apptainer and shutil.which(settings.apptainer):
             cause = self.ways.trial(owner or "", isolate=owner is not None, contain=True)
             self.attributes["HasApptainer"] = not cause
@@ -66,10 +66,15 @@ class Launcher:
     def _try_method(self) -> str | None:
         """An owner for whom it works."""
         method, cause = self._settings.method, ""
+        if method == "none":
+            self.attributes[ISOLATION_FAULT_ATTRIBUTE] = "The CE's isolation.method is none"
+            return None
         owners = {account: owner for owner, account in self._settings.accounts.items()}
         for owner in list(owners.values())[:_ACCOUNTS_TO_TRY] or [""]:
             if not (cause := self.ways.trial(owner, isolate=True, contain=False)):
-                self.attributes["Isolation"] = method
+                self.attributes[ISOLATION_ATTRIBUTE] = method if method == "sudo" else "bubblewrap"
                 return owner
-        self.fault = self.fault or cause
+        self.attributes[ISOLATION_FAULT_ATTRIBUTE] = cause
+        if method != "auto":
+            self.fault = self.fault or cause
         return None

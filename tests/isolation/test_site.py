@@ -86,7 +86,8 @@ def test_a_sandbox_that_cannot_be_made_is_the_nodes_fault(start):
 
 def test_a_pilot_never_runs_a_job_with_less_than_it_must_have(start):
     worker = start()
-    assert ("Isolation" in worker.node(), worker.node()["HasApptainer"]) == (False, False)
+    assert (worker.node()["Isolation"], worker.node()["HasApptainer"]) == ("none", False)
+    assert "isolation.method" in worker.node()["IsolationFault"]
     assert [worker.run("true", **need)["outcome"] for need in ({"isolate": True}, {"container": "/x"})] == [
         "unfit",
         "unfit",
