@@ -1,7 +1,10 @@
-"""The servers that share a MySQL database. With SQLite these stay empty."""
+"""The installation, and the servers that share a MySQL database. SQLite lists no servers."""
 
 from dirac_wms.db.schema import column, key, optional, table
-from dirac_wms.db.types import HASH, ID, NAME, REAL, TEXT
+from dirac_wms.db.types import HASH, ID, NAME, REAL, TEXT, WORD
+
+# See db/installation.py. The Provenance DB has one too.
+installation = table("installation", key("name", WORD), column("value", TEXT))
 
 # One row for each process.
 servers = table(

@@ -2,6 +2,7 @@
 
 import sqlalchemy as sa
 
+from dirac_wms.db import server_tables
 from dirac_wms.db import tables as live
 from dirac_wms.db.schema import column, key, optional
 from dirac_wms.db.types import ID, NAME, REAL, TABLE_OPTIONS, WORD
@@ -40,6 +41,8 @@ MIRRORED = (
     _mirror(live.causes),
     _mirror(live.lineage, (), sa.Index("lineage_by_name", "name")),
 )
+
+installation = _mirror(server_tables.installation)
 
 # A parent with its subjobs, or a lone job, and what is left of its sandboxes.
 families = table(
