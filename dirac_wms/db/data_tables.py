@@ -21,7 +21,9 @@ producers = table(
     column("replaces", FLAG),
     column("taken_by", ID),  # the submission that has taken its place since it ended with no result, or 0
     column("wrote", FLAG),  # whether it has ever registered a file
+    optional("repeats", ID),  # for a remake, the job whose files it makes again
     sa.Index("producers_by_merge", "merge_id"),
+    sa.Index("producers_by_repeated", "repeats"),
 )
 
 # What jobs are still to write. A success deletes its rows, so those of a job that has ended are gaps.
@@ -80,6 +82,7 @@ uploads = table(
     column("overwrite", FLAG),
     column("state", WORD),
     column("heard_at", REAL),
+    optional("lost_after", ID),  # the last history id when it fell silent or was cancelled
     sa.Index("uploads_by_state", "state", "heard_at"),
 )
 

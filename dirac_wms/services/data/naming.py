@@ -31,6 +31,7 @@ class Producer(NamedTuple):
     replaces: bool
     taken_by: int = 0
     wrote: bool = False
+    repeats: int | None = None
 
     def has(self, job_id: int) -> bool:
         return self.first_id <= job_id <= self.last_id

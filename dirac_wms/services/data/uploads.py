@@ -74,9 +74,8 @@ def begin(tx: Transaction, caller: Caller, upload_id: str, target: str, overwrit
     if logical_names.fixed_start(target) != target:
         raise BadInput(f"an upload goes to a file or a folder, and {target[:200]} is a pattern")
     if not (row := tx.row(sa.select(uploads).where(_THIS), upload=upload_id)):
-        tx.insert(
-            uploads, [(upload_id, caller.owner, caller.group, target, overwrite, Stage.OPEN.value, tx.now)]
-        )
+        who = caller.owner, caller.group
+        tx.insert(uploads, [(upload_id, *who, target, overwrite, Stage.OPEN.value, tx.now, None)])
     elif row.owner != caller.owner:
         raise NotPermitted(f"the upload {upload_id} is another user's")
     elif (row.target, row.overwrite) != (target, overwrite):
