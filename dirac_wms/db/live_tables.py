@@ -39,4 +39,5 @@ credentials = table(
     column("sealed", BYTES),
     column("delegated_at", REAL),
     optional("expires_at", REAL),
+    optional("token_id", ID),  # that delegated it: 0 for an issuer's, and none if that wasn't recorded
 )

@@ -26,8 +26,23 @@ tokens = table(
     column("created_at", REAL),
     optional("expires_at", REAL),
     optional("revoked_at", REAL),
+    optional("parent_id", ID),  # the operator's token that an agent exchanged for this one
+    optional("agent_key", HASH),  # which agent that was
+    optional("current_id", ID),  # of a secret that was rotated away: the token that it stands for
     sa.Index("tokens_by_hash", "sha256", unique=True),
     sqlite_autoincrement=True,
+)
+
+# Those who have signed on through an issuer, or whom an operator has added or changed. Others have no row.
+users = table(
+    "users",
+    key("name", NAME),
+    column("state", WORD),
+    column("reason", TEXT),
+    column("changed_at", REAL),  # of the state
+    column("settled", FLAG),  # their jobs are as the state wants them
+    column("owner_group", NAME),  # the latest that an operator or their issuer gave, or empty
+    optional("regrouped_at", REAL),  # when an operator last moved them to it
 )
 
 # One row for each owner and request id, by their hash. It outlives its job.

@@ -65,7 +65,8 @@ class Delegation:
             if expires_at is not None and expires_at <= tx.now:
                 raise BadInput(f"this {kind} expired at {iso_time(expires_at)}")
             _remove(ledger, caller.owner, [kind])
-            tx.insert(credentials, [(caller.owner, kind, secrets.token_hex(8), sealed, tx.now, expires_at)])
+            row = (caller.owner, kind, secrets.token_hex(8), sealed, tx.now, expires_at, caller.token_id)
+            tx.insert(credentials, [row])
             return next(
                 _record(row, tx.now) for row in tx.rows(_SELECT, owner=caller.owner) if row.kind == kind
             )
