@@ -32,6 +32,15 @@ core_use = table(
     column("at", REAL),
 )
 
+# The columns after the key are a `Lengths`.
+job_lengths = table(
+    "job_lengths",
+    key("queue_id", ID),
+    column("jobs", REAL),
+    column("seconds", REAL),
+    column("squares", REAL),
+)
+
 # Leased jobs, kept only for the sites that a limit names.
 site_loads = table("site_loads", key("queue_id", ID), key("site", NAME), column("jobs", ID))
 
