@@ -7,7 +7,6 @@ from pathlib import Path
 from dirac_wms.client.session import Session
 from dirac_wms.core.receipts import NAME, Receipt, free_name
 from dirac_wms.core.text import plural
-from dirac_wms.wire.staging import NUMBERS_IN_HEADER
 
 _NAMED = 5
 
@@ -37,8 +36,8 @@ def _notes(receipt: Receipt) -> Iterator[str]:
         yield f"{name} is not merged, since {file['Reason']}: its parts are in {file['Path']}"
     if len(packed) > _NAMED:
         yield f"merge left {plural(len(packed) - _NAMED, 'more file')} in parts"
-    if doubtful := [name for name, file in files.items() if file["Method"] == NUMBERS_IN_HEADER]:
-        yield f"merge kept the first line of {_named(doubtful)} once, as a header, though it has a number"
+    if objects := [f"{each} in {name}" for name, file in files.items() for each in file.get("NotAdded", ())]:
+        yield f"merge left a cycle for each part of {_named(objects)}, which hadd can't add"
     if left := receipt.summary.get("InCatalogue"):
         yield f"OutputData ({_named(left)}) is not merged: its parts are in the catalogue"
     if receipt.gaps["JobIDs"]:

@@ -33,7 +33,7 @@ _DATA_NAME = re.compile(
 )
 # Each is compared with every declared output.
 _MOST_COMPARED = 20
-ATTRIBUTES = (*_OWN, "MergeFanIn", "MinSuccessFraction")
+ATTRIBUTES = (*_OWN, "MergeFanIn", "MergeAssociative", "MinSuccessFraction")
 
 
 def _asked(entries: Entries, warnings: Warnings) -> bool | None:
@@ -75,7 +75,6 @@ class Merge:
         fan_in = value_of(own, "MergeFanIn") or 0
         if fan_in == 1:
             raise wrong(entries["MergeFanIn"], "a merge needs at least 2 inputs; 0 merges everything at once")
-        self.rule = MergeRule(fan_in, float(value_of(own, "MinSuccessFraction") or 1))
         self.fields = {key: _for_all_subjobs(fields[key]) for key in _KEPT if key in fields}
         # The logs keep their names, and the merge its container, unless each subjob has its own.
         self.fields |= {
@@ -83,6 +82,15 @@ class Merge:
         }
         self.fields |= {name: own[key] for key, name in _OWN.items() if key in own and _is_set(own[key])}
         self.has_program = "Executable" in self.fields
+        self.is_associative = bool(value_of(own, "MergeAssociative"))
+        if fan_in and self.has_program and not self.is_associative:
+            fan_in = 0
+            warnings.add(
+                entries["MergeFanIn"].place,
+                "MergeFanIn: the MergeExecutable runs once on all the files, since a tree would get a mean "
+                "or a count wrong. If it gives the same on its own results, add MergeAssociative = true",
+            )
+        self.rule = MergeRule(fan_in, float(value_of(own, "MinSuccessFraction") or 1))
         self._results = [own[key] for key in ("MergeOutputSandbox", "MergeOutputData") if key in own]
         if "Nodes" not in entries:
             self.note_nodes([fields])

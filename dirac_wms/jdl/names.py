@@ -146,6 +146,7 @@ ATTRIBUTES = (
     Attribute("MergeOutputSandbox", v.OUTPUTS, whole_submission=True),
     Attribute("MergeOutputData", v.OUTPUT_DATA, whole_submission=True),
     Attribute("MergeFanIn", whole(0), whole_submission=True),
+    Attribute("MergeAssociative", v.BOOLEAN, whole_submission=True, since=2),
     Attribute("MinSuccessFraction", v.FRACTION, whole_submission=True),
     *_refused("SitesList", "use Site", unless="Site"),
     *_refused("SEList", "use OutputSE", unless="OutputSE"),

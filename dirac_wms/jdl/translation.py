@@ -69,6 +69,10 @@ class Translation:
         if shipper and dialect == "dirac" and edition > 1:
             implied = tree.Entry("UnpackInputSandbox", tree.Constant("true"), shipper.place, "implied")
             self.root.setdefault(implied.name, implied)
+        if edition == 1 and (fan_in := self.root.get("MergeFanIn")):
+            # The jobs of its tree are stored.
+            implied = tree.Entry("MergeAssociative", tree.Constant("true"), fan_in.place, "implied")
+            self.root[implied.name] = implied
 
     def node(self, entries: Entries) -> Entries:
         """A node's own attributes, with those that it can't take from the translated root."""

@@ -175,6 +175,7 @@ class Descriptions:
             "collect": not merge.names_outputs or (is_lower and not merge.has_program),
             "max_bytes": self._settings.max_file_bytes,
             "is_lower": is_lower,
+            "is_associative": merge.is_associative,
             "has_outputs": merge.has_outputs,
             "subjobs": len(submission.merge_tree.leaves(job.position)),
         }

@@ -14,8 +14,6 @@ INPUTS_PATH = "/api/v1/attempts/{job}/{attempt}/stage-in"
 OUTPUTS_PATH = "/api/v1/attempts/{job}/{attempt}/stage-out"
 # A merge packs the parts of what it can't merge under their name with this added.
 PARTS_SUFFIX = ".tar"
-# The Method of a table whose header could be taken for a row.
-NUMBERS_IN_HEADER = "table with numbers in its header"
 
 
 class Place(TypedDict):
@@ -87,19 +85,21 @@ class Merge(TypedDict, total=False):
     max_bytes: int  # for its output and each log, in place of the sandbox limit
     # Another merge reads its output. If it sends none, that one is given this one's inputs instead.
     is_lower: bool
+    is_associative: bool  # so a recipe may be given its own results
     has_outputs: bool  # the subjobs declare outputs, so no log is data
     subjobs: int  # how many lie under it
     left: list[str]  # the entries of the subjobs' OutputData that it isn't given
 
 
 class _MergedFile(TypedDict):
-    Method: str  # lines, table, NUMBERS_IN_HEADER, json, json lines, hadd, recipe or parts
+    Method: str  # lines, table, json, json lines, hadd, recipe or parts
     Subjobs: list[list[int]]  # the first and the last index of each run of those that made it
 
 
 class MergedFile(_MergedFile, total=False):
     Reason: str  # why it is left in parts
     Path: str  # of the tar that holds those
+    NotAdded: list[str]  # the objects of a ROOT file that keep a cycle for each part
 
 
 class MergeSummary(TypedDict):

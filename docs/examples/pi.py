@@ -29,7 +29,7 @@ def merge():
     inputs = map(Path, Path(os.environ["DIRAC_WMS_INPUT_LIST"]).read_text().splitlines())
     rows = [path.read_text().split() for path in inputs if path.name == "hits.txt"]
     hits, points = (sum(int(row[column]) for row in rows) for column in (0, 1))
-    # The sums are written as a subjob's are, so that a merge can be the input of another (MergeFanIn).
+    # The sums are written as a subjob's are, so that a merge can be the input of another (MergeAssociative).
     Path("hits.txt").write_text(f"{hits} {points}\n")
     share = hits / points
     error = 4 * math.sqrt(share * (1 - share) / points)

@@ -67,6 +67,7 @@ class Campaign:
             )
         if self.merge == "program":
             lines.append(f'MergeExecutable = "add.sh"; MergeArguments = "{self.by_product}";')
+            lines += ["MergeAssociative = true;"] * (self.seed % 3 > 0)
         (folder / "job.jdl").write_text("\n".join(lines))
         (folder / "raw").mkdir()
         for event in chain(*self.shares) if self.split == "files" else ():

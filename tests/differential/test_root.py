@@ -25,6 +25,32 @@ for number, edges in enumerate([(4, 0, 4), (4, 0, 4), (3, 0.5, 1.7)]):
         histogram.Fill(1)
         file.Write()
 """
+# Four parts of each kind, whose histograms can be added.
+OBJECTS = """import array, ROOT
+for kind in ("label", "vector", "branch", "list"):
+    for number in range(4):
+        with ROOT.TFile(f"{kind}{number}.root", "RECREATE") as file:
+            file.mkdir("d").cd()
+            histogram, tree = ROOT.TH1D("h", "", 1, 0, 2), ROOT.TTree("t", "")
+            value, counts, items = array.array("i", [number]), ROOT.TVectorD(1), ROOT.TList()
+            for name in "xy" if kind == "branch" and number == 3 else "x":
+                tree.Branch(name, value, f"{name}/I")
+            histogram.Fill(1), tree.Fill(), items.Add(histogram.Clone())
+            counts[0] = 100
+            ROOT.TNamed("version", "1.2").Write()
+            if kind == "vector":
+                counts.Write("counts")
+            if kind == "list":
+                items.Add(counts)
+            items.Write("items", ROOT.TObject.kSingleKey)
+            items.Clear("nodelete")
+            file.Write()
+"""
+READ_OBJECTS = """import sys, ROOT
+folder = (file := ROOT.TFile(sys.argv[1]))["d"]
+counts = [key.ReadObj()[0] for key in folder.GetListOfKeys() if key.GetName() == "counts"]
+print(folder["h"].GetEntries(), folder["items"].At(0).GetEntries(), [row.x for row in folder["t"]], counts)
+"""
 
 
 @pytest.fixture(scope="module")
@@ -65,7 +91,7 @@ def test_a_pythia_campaign_equals_one_local_loop(grid):
 @pytest.fixture(scope="module")
 def histograms(tmp_path_factory):
     folder = tmp_path_factory.mktemp("histograms")
-    root_python("-c", HISTOGRAMS, cwd=folder)
+    root_python("-c", HISTOGRAMS + OBJECTS, cwd=folder)
     whole = (folder / "0.root").read_bytes()
     (folder / "3.root").write_bytes(whole[: len(whole) // 2])
     return folder
@@ -88,3 +114,34 @@ def test_what_hadd_cant_add_stays_in_parts(grid, histograms, second, has_hadd, r
     with tarfile.open(grid.work / f"{parent}/h.root.tar") as archive:
         parts = [archive.extractfile(part).read() for part in archive]
     assert parts == [(histograms / f"{number}.root").read_bytes() for number in (0, second)]
+
+
+def merge_objects(grid, histograms, kind, fan_in):
+    parent = grid.submit(
+        f"""Executable = "/bin/cp"; Arguments = "{histograms}/{kind}%s.root h.root";
+        Parameters = {{0, 1, 2, 3}};
+        Environment = "PATH={root_path()}"; OutputSandbox = "h.root"; Merge = true; MergeFanIn = {fan_in};"""
+    )
+    status = grid.json("wait", parent)[0]["MinorStatus"]
+    return status, grid.cli("output", parent).stderr, grid.work / str(parent)
+
+
+def test_a_label_that_every_part_has_is_no_loss(grid, histograms):
+    status, warnings, folder = merge_objects(grid, histograms, "label", 0)
+    assert (status, warnings) == ("Merged", "")
+    assert root_python("-c", READ_OBJECTS, "h.root", cwd=folder) == "4.0 4.0 [0, 1, 2, 3] []\n"
+
+
+def test_an_object_that_hadd_cant_add_is_named_and_keeps_every_part_in_a_tree(grid, histograms):
+    status, warnings, folder = merge_objects(grid, histograms, "vector", 2)
+    assert status.startswith("Partly merged: d/counts in h.root is left with a cycle for each part")
+    assert "d/counts in h.root" in warnings
+    assert root_python("-c", READ_OBJECTS, "h.root", cwd=folder) == f"4.0 4.0 [0, 1, 2, 3] {[100.0] * 4}\n"
+
+
+@pytest.mark.parametrize(("kind", "cause"), [("branch", "d/t has other branches"), ("list", "add d/items/")])
+def test_a_file_of_which_hadd_would_drop_something_stays_in_parts(grid, histograms, kind, cause):
+    status, _, folder = merge_objects(grid, histograms, kind, 0)
+    assert status.startswith("Not merged: h.root is left in parts") and cause in status
+    with tarfile.open(folder / "h.root.tar") as archive:
+        assert len(archive.getnames()) == 4

@@ -32,7 +32,8 @@ def site(_site, tmp_path):
 @pytest.fixture(scope="module")
 def _grid(tmp_path_factory):
     recipes = {
-        "Sum": 'xargs cat < "$DIRAC_WMS_INPUT_LIST" | awk \'{s += $1} END {print s}\' > "$DIRAC_WMS_OUTPUT"'
+        "Count": 'xargs cat < "$DIRAC_WMS_INPUT_LIST" | wc -l > "$DIRAC_WMS_OUTPUT"',
+        "Sum": 'xargs cat < "$DIRAC_WMS_INPUT_LIST" | awk \'{s += $1} END {print s}\' > "$DIRAC_WMS_OUTPUT"',
     }
     with Cluster(tmp_path_factory.mktemp("grid")) as cluster:
         cluster.start_two_sites(

@@ -57,7 +57,7 @@ def test_the_users_guide_shows_what_its_commands_print(cluster):
 def test_the_estimate_of_pi_doesnt_depend_on_the_split(cluster):
     shutil.copy(EXAMPLES / "pi.py", cluster.work)
     text = re.sub(r"NbEvents = \d+", "NbEvents = 100003", (EXAMPLES / "pi.jdl").read_text())
-    splits = ("100003", "30000", "9000; MergeFanIn = 3")
+    splits = ("100003", "30000", "9000; MergeFanIn = 3; MergeAssociative = true")
     files = [
         cluster.write(f"pi{n}.jdl", re.sub(r"EventsPerJob = \d+", f"EventsPerJob = {split}", text))
         for n, split in enumerate(splits)

@@ -167,9 +167,20 @@ def test_a_result_that_subjobs_print_is_merged_once_and_by_its_format(grid, attr
 )
 def test_a_program_in_a_tree_gives_what_it_gives_in_one_merge(grid, script, name, expected):
     grid.write("merge.sh", f"#!/bin/sh\n{script}\n")
-    parent = campaign(grid, f"{EVENTS} > hits", 'MergeExecutable = "merge.sh"; MergeFanIn = 2;')
-    grid.cli("wait", parent)
+    attributes = 'MergeExecutable = "merge.sh"; MergeFanIn = 2; MergeAssociative = true;'
+    parent = campaign(grid, f"{EVENTS} > hits", attributes)
+    assert grid.json("wait", parent)[0]["Subjobs"] == {"Outputready": 4 + 2 + 1}
     assert grid.output(parent, name) == expected
+
+
+@pytest.mark.parametrize(("to", "name"), [("> hits", "hits"), ("", "std.out")], ids=["file", "printed"])
+def test_a_mean_under_the_name_of_its_inputs_is_taken_once(grid, to, name):
+    mean = "awk '{sum += $1} END {print sum / NR}'"
+    grid.write("merge.sh", f"#!/bin/sh\nxargs cat < $DIRAC_WMS_INPUT_LIST | grep -v part | {mean} {to}\n")
+    attributes = 'MergeExecutable = "merge.sh"; MergeFanIn = 2;'
+    parent = campaign(grid, f"{EVENTS} {to}", attributes, output="hits" if to else "")
+    grid.cli("wait", parent)
+    assert grid.output(parent, name) == "4.5\n"
 
 
 def test_a_split_with_only_output_data_says_that_it_is_in_parts(grid):
@@ -185,7 +196,7 @@ def test_a_tree_registers_more_than_a_sandbox_may_hold(site, program):
     if program:
         merge = 'MergeExecutable = "join.sh"; MergeOutputData = "all.txt"; MergeOutputSandbox = "merge.log";'
     script = f"head -c 3500000 /dev/urandom | base64 | tee o.txt {site.work}/part$DIRAC_WMS_INDEX >&2"
-    attributes = f'OutputData = "o.txt"; MergeFanIn = 2; {merge}'
+    attributes = f'OutputData = "o.txt"; MergeFanIn = 2; MergeAssociative = true; {merge}'
     parent = campaign(site, script, attributes, output="")
     site.cli("wait", parent)
     whole = "".join((site.work / f"part{n}").read_text() for n in range(4))
@@ -218,10 +229,11 @@ def test_the_users_program_merges(grid):
     ("attributes", "merges", "expected"),
     [
         ('JobType = "Sum";', 1, "45\n"),
-        ('JobType = "Sum"; MergeFanIn = 3;', 4 + 2 + 1, "45\n"),
+        ('JobType = "Sum"; MergeFanIn = 3; MergeAssociative = true;', 4 + 2 + 1, "45\n"),
+        ('JobType = "Count"; MergeFanIn = 3;', 4 + 2 + 1, "10\n"),
         ("MergeFanIn = 3;", 4 + 2 + 1, numbers(range(10))),
     ],
-    ids=["recipe", "tree of recipes", "built-in tree"],
+    ids=["recipe", "tree of recipes", "recipe that counts", "built-in tree"],
 )
 def test_recipes_and_trees_of_merges(grid, attributes, merges, expected):
     parent = campaign(grid, f"{EVENTS} > hits", attributes, size=1)

@@ -108,7 +108,7 @@ def test_the_merge_keeps_what_all_subjobs_share():
         InputSandbox = {lib, "in%n"}; Environment = {"A=%j", "B=%n"}; OutputSandbox = {"h%n.txt", sum};
         OutputData = part; OutputPath = "/g/run%n"; OutputSE = disk; MergeOutputData = all;
         MergeExecutable = m.sh; MergeArguments = "%(NbEvents)s %j"; MergeFanIn = 8;
-        MinSuccessFraction = 0.9"""
+        MergeAssociative = true; MinSuccessFraction = 0.9"""
     )
     assert description.merge == MergeRule(8, 0.9)
     assert description.merge_payload(7) == Payload(

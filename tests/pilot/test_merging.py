@@ -65,7 +65,9 @@ def test_a_tree_gives_the_same_bytes_as_one_merge(server, pilot):
 
 def test_what_a_recipe_leaves_beside_its_result_is_no_input_of_the_next_merge(server, pilot):
     recipe = 'xargs cat < $DIRAC_WMS_INPUT_LIST | tee litter > "$DIRAC_WMS_OUTPUT"'
-    lower = results(server, merge(parts({"a": b"1"}, {"a": b"2"}), recipe, is_lower=True))
+    lower = results(
+        server, merge(parts({"a": b"1"}, {"a": b"2"}), recipe, is_lower=True, is_associative=True)
+    )
     assert results(server, merge(parts(lower, from_merge=True), recipe)) == {"a": b"12", "litter": b"12"}
 
 

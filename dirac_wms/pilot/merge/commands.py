@@ -15,7 +15,7 @@ from typing import IO
 
 from dirac_wms.pilot.command import INPUT_LIST, SHELL
 from dirac_wms.pilot.listing import list_line
-from dirac_wms.pilot.merge import RUNNER, NotMergeable
+from dirac_wms.pilot.merge import RUNNER, NotMergeable, root_objects
 from dirac_wms.pilot.merge.parts import Part
 from dirac_wms.pilot.verdict import Verdict
 from dirac_wms.wire.staging import Merge, recipe_for
@@ -24,6 +24,9 @@ from dirac_wms.wire.staging import Merge, recipe_for
 _HADD = 'hadd -ff "$DIRAC_WMS_OUTPUT" "@$DIRAC_WMS_INPUT_LIST"'
 # `hadd` exits with 0 after these, having left out or only copied what it couldn't add.
 _HADD_TROUBLE = re.compile(rb"^(?:Error|Fatal|SysError) in <|^Warning in <T\w+::(?:Merge|Add|Init|Recover)")
+_LIST_OBJECTS = """root=$(dirname "$(readlink -f "$(command -v hadd)")")/root
+[ -x "$root" ] || root=$(command -v root) || exit 0
+exec "$root" -l -b -n -q "$DIRAC_WMS_OUTPUT" </dev/null"""
 _REASON_CHARACTERS = 200
 
 
@@ -44,14 +47,15 @@ class Commands:
             raise NotMergeable("the job's PATH has no hadd")
         return "hadd"
 
-    def run(self, name: str, parts: list[Part]) -> None:
-        """Writes the file `name`."""
+    def run(self, name: str, parts: list[Part]) -> list[str]:
+        """Writes the file `name`. Returns the objects in it that `hadd` has only put side by side."""
         if recipe := recipe_for(self._order, name):
             self._follow(recipe, name, [part.path for part in parts])
         elif len(parts) == 1:
             shutil.move(parts[0].path, name)
         else:
-            self._add(name, [part.path for part in parts])
+            return self._add(name, [part.path for part in parts])
+        return []
 
     def _follow(self, recipe: str, name: str, paths: list[str]) -> None:
         # What the recipe says must not end up in the joined standard output.
@@ -61,7 +65,7 @@ class Commands:
         if not os.path.exists(name):
             raise Verdict("failed", f"The merge recipe didn't write {name}: {recipe}")
 
-    def _add(self, name: str, paths: list[str]) -> None:
+    def _add(self, name: str, paths: list[str]) -> list[str]:
         """ROOT reads `?` and `#` in a file's name as parts of a URL, so it is given plain names."""
         with (
             tempfile.TemporaryDirectory(dir=self._staging) as folder,
@@ -76,7 +80,17 @@ class Commands:
             if code or trouble:
                 cause = trouble.decode(errors="replace").strip()[:_REASON_CHARACTERS]
                 raise NotMergeable(f"hadd failed: {cause or f'it exited with code {code}'}")
+            not_added = self._not_added(folder, links)
             shutil.move(f"{folder}/sum.root", name)
+        return not_added
+
+    def _not_added(self, folder: str, links: list[str]) -> list[str]:
+        Path(macro := f"{folder}/{root_objects.MACRO_FILE}").write_text(root_objects.MACRO)
+        with tempfile.TemporaryFile(dir=folder) as listing:
+            if code := self._shell(_LIST_OBJECTS, macro, folder, links, listing):
+                raise NotMergeable(f"ROOT can't list what the parts hold: it exited with code {code}")
+            listing.seek(0)
+            return root_objects.not_added(listing)
 
     @cached_property
     def _has_hadd(self) -> bool:

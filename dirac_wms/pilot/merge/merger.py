@@ -1,7 +1,8 @@
 """Merges each output name by its recipe or its format, or leaves it in parts and says why.
 
 Whether a first line is a header, or a file is text, depends on every part. So a lower merge of a tree runs
-only recipes and `hadd`, and hands all the rest up as it is. The final merge decides as a single one would.
+only `hadd` and recipes that are said to be associative, and hands all the rest up as it is. The final merge
+decides as a single one would.
 """
 
 from __future__ import annotations
@@ -62,6 +63,7 @@ class _Merger:
         self._input_folders: set[str] = set()
         self._results: dict[str, str] = {}
         self._tars: set[str] = set()
+        self._not_added: dict[str, list[str]] = {}
 
     def take(self, manifest: IO[bytes]) -> None:
         """Groups the data by name, and passes the logs on."""
@@ -88,7 +90,8 @@ class _Merger:
     def _hand_up(self) -> None:
         for name, some in self._parts.items():
             with contextlib.suppress(NotMergeable):
-                if self._commands.method(name, some):
+                method = self._commands.method(name, some)
+                if method == "hadd" or (method and self._order.get("is_associative")):
                     self._parts[name] = [Part(self._by_command(name, some), parts.subjobs_of(some))]
         with self._making(_HANDED_UP), open(_HANDED_UP, "wb") as sink:
             parts.pack(
@@ -98,7 +101,9 @@ class _Merger:
     def _by_command(self, name: str, some: list[Part]) -> str:
         """A recipe writes under the output's own name, as it does in the final merge."""
         with self._making(name):
-            self._commands.run(name, some)
+            if self._commands.run(name, some):
+                os.unlink(name)
+                raise NotMergeable("the next hadd would take only the last cycle of each object")
         os.replace(name, some[0].path)
         return some[0].path
 
@@ -116,6 +121,8 @@ class _Merger:
             self._results[name] = name
             if method:
                 summary["Files"][name] = {"Method": method, "Subjobs": subjobs}
+                if objects := self._not_added.get(name):
+                    summary["Files"][name]["NotAdded"] = objects
             else:
                 summary["Unchanged"] += 1
         # These go last, since a merged file must have its own name, while a tar can take a longer one.
@@ -129,7 +136,7 @@ class _Merger:
         """Returns the method, or nothing for a file that one subjob alone made, which stays as it is."""
         first, last = some[0].subjobs[0][0], some[-1].subjobs[-1][1]
         if method := self._commands.method(name, some):
-            self._commands.run(name, some)
+            self._not_added[name] = self._commands.run(name, some)
             return method
         # The only subjob's JSON must become a list, as that of several would.
         if first < last or self._order.get("subjobs") == 1:

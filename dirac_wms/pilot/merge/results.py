@@ -19,6 +19,8 @@ def status(summary: MergeSummary, has_outputs: bool) -> str:
     if packed:
         first = files[packed[0]]
         notes.append(f"{_some(packed)} left in parts, as in {first['Path']}, since {first['Reason']}")
+    if objects := [f"{each} in {name}" for name, file in files.items() for each in file.get("NotAdded", ())]:
+        notes.append(f"{_some(objects)} left with a cycle for each part, since hadd can't add such objects")
     if left := summary["InCatalogue"]:
         notes.append(f"{_some(left)} left in parts in the catalogue, since there is no MergeOutputData")
     if notes:

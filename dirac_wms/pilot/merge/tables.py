@@ -1,7 +1,8 @@
 """Merges CSV and TSV files under one header.
 
 A header is a first line that is the same in every part and isn't all numbers. Comments and a title that
-every part has above it stand once too.
+every part has above it stand once too. A line that could as well be a row, as `events,100` above
+`accepted,37`, leaves the table in parts.
 """
 
 from __future__ import annotations
@@ -13,11 +14,11 @@ from typing import IO
 
 from dirac_wms.pilot.merge import NotMergeable, lines
 from dirac_wms.pilot.merge.lines import BOM, Opener
-from dirac_wms.wire.staging import NUMBERS_IN_HEADER
 
 _HEAD_LINES = 200
 _HEAD_BYTES = 16 * 1024 * 1024
 _SEPARATOR = re.compile(rb"[,;\t|]")
+_YEAR = re.compile(rb"(?:19|20)(?!00)\d\d")
 
 
 def merge(paths: Sequence[str], opener: Opener, sink: IO[bytes]) -> str:
@@ -29,8 +30,6 @@ def merge(paths: Sequence[str], opener: Opener, sink: IO[bytes]) -> str:
             if any(map(_bare, head)):
                 kept = _below(head, len(header), comments) if sink.tell() else head
                 lines.copy(b"".join(kept), file, sink, line_end)
-    if any(map(_numbers, header)):
-        return NUMBERS_IN_HEADER
     return "table" if header or comments else "lines"
 
 
@@ -57,6 +56,8 @@ def _shared_head(paths: Sequence[str], opener: Opener) -> tuple[list[bytes], set
         if words and columns.setdefault(tuple(sorted(_fields(words[0]))), words[0]) != words[0]:
             raise NotMergeable("the parts have their columns in different orders")
     header = _header(shared or [], longest, named_in_comment=any(map(_SEPARATOR.search, comments)))
+    if header and _numbers(header[-1]) and _is_like_rows(header[-1], longest[len(header) :]):
+        raise NotMergeable("each part begins with the same line, whose numbers may be column names or data")
     if len(wordiest) > len(header) and all(_is_title(row, longest) for row in header):
         raise NotMergeable("the parts have different headers")
     if len(longest) == len(header) == len(_fields(b"".join(header))) == 1:
@@ -75,6 +76,16 @@ def _header(shared: list[bytes], longest: list[bytes], named_in_comment: bool) -
         if not _numbers(row) or (may_hold_numbers and _numbers(row) < len(_fields(row))):
             return [*title, row]
     return title
+
+
+def _is_like_rows(line: bytes, rows: list[bytes]) -> bool:
+    """Whether a line with numbers could be one of the rows: they aren't years, and no word heads numbers."""
+    if all(_YEAR.fullmatch(field) for field in _fields(line) if _is_number(field)):
+        return False
+    columns = zip(*map(_SEPARATOR.split, (line, *rows)))
+    return not any(
+        _fields(top) and not _numbers(top) and all(map(_numbers, cells)) for top, *cells in columns
+    )
 
 
 def _is_title(row: bytes, table: list[bytes]) -> bool:
