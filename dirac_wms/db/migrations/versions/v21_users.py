@@ -5,8 +5,8 @@ from sqlalchemy import Column
 from dirac_wms.db.migrations import add_column, create_table
 from dirac_wms.db.types import FLAG, HASH, ID, NAME, REAL, TEXT, WORD
 
-revision = "18"
-down_revision = "17"
+revision = "21"
+down_revision = "20"
 
 
 def upgrade() -> None:
