@@ -41,6 +41,9 @@ class Agent:
 
     def __init__(self, endpoint: Endpoint, settings: AgentSettings, ledger: Ledger, zipapp: Path) -> None:
         self._endpoint = endpoint
+        self._settings = settings
+        self._started_at = time.time()
+        self._is_introduced = False
         self._site = settings.site
         self._ledger = ledger
         self._zipapp = zipapp
@@ -165,6 +168,11 @@ class Agent:
         if any(fleet.alive for fleet in self._fleets if fleet not in self._offered):
             self._woken.wait(_HOLD_SECONDS)
             return
+        if not self._is_introduced:
+            me = self._calls.call("whoAmI", {})
+            if isinstance(me, dict) and me.get("role") == "operator":
+                self._settings.trust_person(me["owner"])
+            self._is_introduced = True
         self._files.publish(self._calls)
         began = time.monotonic()
         demand = self._poll()
@@ -184,7 +192,8 @@ class Agent:
     def _poll(self) -> dict[str, int]:
         pauses = [pause for fleet in self._advertised if (pause := fleet.pause_seconds)]
         hold = math.ceil(min([_HOLD_SECONDS, *pauses])) if self._answered else 0
-        ces = [each.advertisement() for each in (*self._advertised, *self._direct)]
+        since = {"agent_started_at": self._started_at}
+        ces = [{**each.advertisement(), **since} for each in (*self._advertised, *self._direct)]
         params = {"site": self._site, "ces": ces, "waitSeconds": hold}
         demand = self._polls.call("pollDemand", params, hold + _CALL_SECONDS)
         self._urged = False

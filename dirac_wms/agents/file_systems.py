@@ -34,6 +34,6 @@ class FileSystemSettings(msgspec.Struct, kw_only=True, forbid_unknown_fields=Tru
 
 
 def own_machine() -> FileSystem:
-    """It grants nothing new, since a payload that isn't isolated has all the rights of this account."""
+    """Only a trusted owner's jobs may work there, and they have all the rights of this account anyway."""
     name = whereabouts()
     return {"name": name, "paths": ["/"], "hosts": [name]}

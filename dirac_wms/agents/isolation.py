@@ -1,17 +1,21 @@
 """How a CE keeps users apart. docs/isolation.md describes each setting."""
 
 import os
+from collections.abc import Iterable
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
 
 import msgspec
 
+from dirac_wms.core.errors import BadInput
+from dirac_wms.core.identity import check_name
 from dirac_wms.pilot.confinement import Confinement
 
 
 class IsolationSettings(msgspec.Struct, kw_only=True, forbid_unknown_fields=True, dict=True):
-    method: Literal["none", "sudo", "bubblewrap"] = "none"
+    method: Literal["auto", "namespaces", "bubblewrap", "landlock", "sudo", "none"] = "auto"
+    trusted_owners: list[str] = []
     required: bool = False
     account_map: str = ""
     bind: list[str] = []
@@ -29,8 +33,14 @@ class IsolationSettings(msgspec.Struct, kw_only=True, forbid_unknown_fields=True
             raise ValueError("the method sudo needs an account_map")
         if self.account_map and self.method != "sudo":
             raise ValueError("an account_map is only for the method sudo")
-        if self.hide and self.method != "bubblewrap":
-            raise ValueError("only the method bubblewrap can hide paths")
+        if self.trusted_owners and self.trusts_nobody:
+            cause = "`required`" if self.required else "the method sudo"
+            raise ValueError(f"with {cause} every job is confined, so there can be no trusted_owners")
+        for owner in self.trusted_owners:
+            try:
+                check_name("a trusted owner", owner)
+            except BadInput as error:
+                raise ValueError(error.message) from None
         paths = [*self.bind, *self.bind_writable, *self.hide, *filter(None, [self.audit_log])]
         if "\0" in "".join([*paths, self.account_map, self.apptainer, *self.apptainer_options]):
             raise ValueError("a path or an option holds a NUL")
@@ -39,6 +49,18 @@ class IsolationSettings(msgspec.Struct, kw_only=True, forbid_unknown_fields=True
                 raise ValueError(f"{path[:200]!r} must be an absolute path on the worker")
         if self.method == "sudo" and not self.accounts:
             raise ValueError(f"the account map {self.account_map} names nobody")
+
+    @property
+    def trusts_nobody(self) -> bool:
+        return self.required or self.method == "sudo"
+
+    def trust(self, owners: Iterable[str]) -> None:
+        """Adds them, unless this CE confines every job."""
+        if not self.trusts_nobody:
+            self.trusted_owners = list(dict.fromkeys((*self.trusted_owners, *owners)))
+
+    def keep_private(self, paths: Iterable[str | Path]) -> None:
+        self.hide = list(dict.fromkeys((*self.hide, *map(os.path.abspath, paths))))
 
     @cached_property
     def accounts(self) -> dict[str, str]:
@@ -54,7 +76,8 @@ class IsolationSettings(msgspec.Struct, kw_only=True, forbid_unknown_fields=True
     def advertised(self) -> dict[str, object]:
         """What the server is told, beside the CE's shape."""
         owners = {"owners": sorted(self.accounts)} if self.accounts else {}
-        return {"isolation": self.method, "require_isolation": self.required, **owners}
+        trust = {"require_isolation": self.required, "trusted_owners": self.trusted_owners}
+        return {"isolation": self.method, **trust, **owners}
 
     def for_pilot(self, *private: Path) -> dict[str, Any]:
         """`private` are folders of the agent's that no sandbox may show."""

@@ -15,6 +15,7 @@ from dirac_wms.agents.bundle import build_zipapp
 from dirac_wms.agents.ledger import Ledger
 from dirac_wms.agents.settings import BATCH_SETTINGS, AgentSettings, CeSettings
 from dirac_wms.core.errors import BadInput
+from dirac_wms.core.identity import check_name
 from dirac_wms.core.limits import QUANTITY
 from dirac_wms.core.settings import MAX_BYTES, parse_settings
 from dirac_wms.wire.endpoint import Endpoint
@@ -23,7 +24,12 @@ log = logging.getLogger(__name__)
 
 
 def load_settings(
-    config: Path | None, overrides: Sequence[str], site: str | None, ce: str | None, slots: int | None
+    config: Path | None,
+    overrides: Sequence[str],
+    site: str | None,
+    ce: str | None,
+    slots: int | None,
+    trusted: Sequence[str] = (),
 ) -> AgentSettings:
     """The file, then the overrides, then the flags. `ce` and `slots` are for settings with one CE."""
     flags = [] if site is None else [f"site={site}"]
@@ -46,6 +52,12 @@ def load_settings(
     for each in settings.ces:
         _check_type(each)
         _check_name("CE", each.name)
+        each.isolation.trust(check_name("--trust", owner) for owner in trusted)
+    if trusted and all(each.isolation.trusts_nobody for each in settings.ces):
+        raise BadInput(
+            "--trust has no use: with `isolation.required` or the method sudo, every job is confined"
+        )
+    settings.keep_private([*settings.private_paths(), *filter(None, [config])])
     name, count = Counter(each.name for each in settings.ces).most_common(1)[0]
     if count > 1:
         raise BadInput(f"{count} CEs are called {name!r}: give each its own `name`")

@@ -70,6 +70,7 @@ def pilot_config(
         cache_mb=settings.cache_mb,
         copy_commands=settings.copy_commands,
         isolation=settings.isolation.for_pilot(pilot.folder.parent.parent),
+        trusted_owners=settings.isolation.trusted_owners,
         file_systems=settings.file_systems,
         job_max_seconds=settings.job_max_seconds,
         attributes=settings.attributes,

@@ -3,6 +3,8 @@
 import os
 import re
 import socket
+from collections.abc import Sequence
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -15,6 +17,7 @@ from dirac_wms.jabber.settings import AgentAccount
 from dirac_wms.pilot.config import PilotConfig
 from dirac_wms.wire.shared import FileSystem
 from dirac_wms.wire.startup import JOB_MAX_TIME, LIFETIMES, MAX_IDLE, MAX_WALLTIME
+from dirac_wms.wire.trust import EVERYBODY
 
 Name = Annotated[str, Meta(max_length=NAME_CHARACTERS)]
 Count = Annotated[int, Meta(ge=0, le=QUANTITY)]
@@ -100,7 +103,7 @@ class CeSettings(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
     @property
     def file_systems(self) -> list[FileSystem]:
         if self.shared_file_systems is None:
-            return [own_machine()] if self.type == "local" and self.isolation.method == "none" else []
+            return [own_machine()] if self.type == "local" and not self.isolation.trusts_nobody else []
         return [each.declared() for each in self.shared_file_systems]
 
     def attribute(self, name: str, default: object) -> Any:
@@ -136,7 +139,8 @@ class CeSettings(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
         declared = self.shared_file_systems or []
         if len({each.name for each in declared}) < len(declared):
             raise ValueError("two of `shared_file_systems` have the same name")
-        if self.isolation.method == "bubblewrap" and any("/" in each.paths for each in declared):
+        is_all_sandboxed = self.isolation.required and self.isolation.method != "sudo"
+        if is_all_sandboxed and any("/" in each.paths for each in declared):
             raise ValueError("a sandbox that shares `/` would isolate nothing: name folders below it")
         self.proxies = [_proxy_url(text) for text in self.proxies]
         for name in LIFETIMES:
@@ -180,3 +184,17 @@ class AgentSettings(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
     pilot_files: str = ""
     log_format: Literal["text", "json"] = "text"
     jabber: AgentAccount | None = None
+
+    def trust_person(self, person: str) -> None:
+        """The owner whose own login started the agent, if any. A name never stands for everybody."""
+        for ce in self.ces:
+            ce.isolation.trust({person} - {"", EVERYBODY})
+
+    def keep_private(self, paths: Sequence[str | Path]) -> None:
+        for ce in self.ces:
+            ce.isolation.keep_private(paths)
+
+    def private_paths(self) -> list[str]:
+        """Where any CE keeps tokens and jobs. The CEs may share their workers."""
+        named = [path for ce in self.ces for path in (ce.work_folder, ce.spool, ce.scratch)]
+        return [path for path in map(os.path.expanduser, named) if os.path.isabs(path)]

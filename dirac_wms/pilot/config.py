@@ -36,6 +36,7 @@ class PilotConfig(NamedTuple):
     # By URL scheme, words with {source} and {target}. They add to the usual ones, or replace them.
     copy_commands: dict[str, list[str]] | None = None
     isolation: dict[str, Any] | None = None
+    trusted_owners: Sequence[str] = ()  # every other owner's job is confined, whatever the server says
     file_systems: Sequence[FileSystem] = ()
     job_max_seconds: float = 0
     attributes: dict[str, Any] | None = None  # the CE's, for scripts to read and change

@@ -32,6 +32,7 @@ from dirac_wms.pilot.scratch import Scratch
 from dirac_wms.pilot.slots import Slots
 from dirac_wms.wire.errors import Refused, WireError
 from dirac_wms.wire.messages import PROTOCOL, SyncReply, SyncRequest
+from dirac_wms.wire.trust import is_trusted
 
 log = logging.getLogger(__name__)
 
@@ -197,6 +198,8 @@ class Pilot:
             return
         for job in reply["jobs"]:
             if (job["job"], job["attempt"]) not in roster.held:
+                if not is_trusted(job.get("owner", ""), self._config.trusted_owners):
+                    job["isolate"] = True
                 attempt = Attempt(job, self._bench)
                 roster.add(attempt)
                 if self._prepared.fault:

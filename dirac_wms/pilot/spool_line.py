@@ -26,7 +26,7 @@ _LONGEST_LOOK_SECONDS = 2.0
 _BEAT_SECONDS = 15.0
 # The agent renews the real lease. This one only has to outlast a held call.
 _LEASE_SECONDS = 3600.0
-_NODE_FACTS = ("Model", "CPU", "Platform")
+_NODE_FACTS = ("Model", "CPU", "Platform", "Isolation", "IsolationFault")
 # What srun, mpirun and their like need to find the job's other nodes.
 _ALLOCATION = ("SLURM_", "PBS_", "LSB_", "LSF_", "LOADL_", "SGE_", "PE_", "NSLOTS", "NHOSTS", "JOB_ID")
 

@@ -8,6 +8,7 @@ from dirac_wms import jdl
 from dirac_wms.core.identity import Caller
 from dirac_wms.db.database import Transaction
 from dirac_wms.db.tables import ces
+from dirac_wms.services import trust
 from dirac_wms.services.findings import expected
 from dirac_wms.services.ledger import JobDb
 from dirac_wms.services.queues import QueueKey
@@ -49,6 +50,7 @@ def file_systems(db: JobDb, steering: Steering, caller: Caller, text: str) -> li
                         "Hosts": each["hosts"],
                     }
                     for each in ce.shape.file_systems
+                    if trust.may_work_on(each, caller.owner, ce, match.rules.policy(ce, caller.group))
                 )
         return found
 

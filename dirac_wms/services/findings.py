@@ -54,10 +54,16 @@ def expected(tx: Transaction, site: str, shape_json: str) -> Resource:
         )
         # One that failed validation lacks what the scripts would have advertised.
         sound = [row for row in fresh if row.node and f'"{FAULT_ATTRIBUTE}":' not in row.node]
+        # A site that has mended its isolation starts its agent again, and must not have to wait.
+        sound = [row for row in sound if not _fault_is_outdated(resource(site, row.shape, row.node), bare)]
         if sound:
             same_life = resource(site, sound[0].shape).shape.seconds == bare.shape.seconds
             return _on_the_best_of(bare, tuple(dict.fromkeys(row.node for row in sound)), same_life)
     return bare
+
+
+def _fault_is_outdated(pilot: Resource, ce: Resource) -> bool:
+    return bool(pilot.isolation_fault) and pilot.shape.agent_started_at != ce.shape.agent_started_at
 
 
 @lru_cache(maxsize=2000)

@@ -9,12 +9,13 @@ import sqlalchemy as sa
 from dirac_wms.core.spec import Needs
 from dirac_wms.db.database import Transaction
 from dirac_wms.db.policy_tables import strikes
+from dirac_wms.services import trust
 from dirac_wms.services.expressions import TOO_SLOW, Moment, Verdict, evaluate
 from dirac_wms.services.queues import Queue
 from dirac_wms.services.records import iso_time
 from dirac_wms.services.refusals import Kind, Refusal, lack_of_nodes, misplacements, shortages
 from dirac_wms.services.resources import Resource, Room, account_name
-from dirac_wms.services.rules import VERSION, Isolation, Policy, Rules
+from dirac_wms.services.rules import VERSION, Policy, Rules
 from dirac_wms.services.sites import Closure, closed_sites
 from dirac_wms.services.time_hints import TimeHints
 from dirac_wms.services.verdicts import Verdicts
@@ -22,7 +23,7 @@ from dirac_wms.services.verdicts import Verdicts
 __all__ = ["TOO_SLOW", "Filter", "jobs_that_fit", "take"]
 
 _PULSE = sa.select(VERSION.scalar_subquery(), sa.select(strikes.c.job_id).limit(1).scalar_subquery())
-_OF_NODES = (Kind.REQUIREMENTS, Kind.START, Kind.PREEMPT, Kind.PLATFORM)
+_OF_NODES = (Kind.REQUIREMENTS, Kind.START, Kind.PREEMPT, Kind.PLATFORM, Kind.ISOLATION)
 _SORTING = Refusal(Kind.SORTING, "it is being sorted again, for a policy that reads more of its attributes")
 
 
@@ -97,9 +98,7 @@ class Filter:
         return self._verdict(queue, resource, resource.total).rank
 
     def isolates(self, queue: Queue, resource: Resource) -> bool:
-        return resource.shape.isolation != "none" and (
-            self.rules.policy(resource, queue.group).isolation is not Isolation.NEVER
-        )
+        return trust.must_confine(queue.owner, resource, self.rules.policy(resource, queue.group))
 
     def is_on_probation(self, resource: Resource) -> bool:
         """A quarantined node whose time has come gets one job."""
@@ -168,11 +167,12 @@ class Filter:
         return verdict
 
     def _judge_node(self, queue: Queue, resource: Resource, room: Room, in_detail: bool) -> Verdict:
-        if self._ignore_placement:
-            return Verdict()
         needs, rules = queue.needs, self.rules
         policy = rules.policy(resource, queue.group)
-        plain = (*_objections(queue, resource, policy), *misplacements(needs, resource))
+        unsafe = tuple(trust.refusals(queue, resource, policy))
+        if self._ignore_placement:
+            return Verdict(unsafe)
+        plain = (*_objections(queue, resource, policy), *unsafe, *misplacements(needs, resource))
         if (plain and not in_detail) or not (
             needs.requirements or needs.rank or policy.starts or policy.preempts
         ):
@@ -191,13 +191,8 @@ class Filter:
 
 
 def _objections(queue: Queue, resource: Resource, policy: Policy) -> Iterator[Refusal]:
-    shape = resource.shape
     if queue.owner in policy.banned:
         yield Refusal(Kind.BAN, f"{queue.owner} is banned there")
-    if policy.isolation is Isolation.REQUIRED and shape.isolation == "none":
-        yield Refusal(Kind.ISOLATION, "isolation is REQUIRED, and the CE has none")
-    if policy.isolation is Isolation.NEVER and shape.require_isolation:
-        yield Refusal(Kind.ISOLATION, "isolation is NEVER, and the CE requires it")
     if queue.needs.pilot_level > resource.pilot_level:
         yield Refusal(Kind.OLD_PILOT, "its pilot is too old for what this job asks: upgrade the site's agent")
     if queue.needs.container and resource.attributes.get("HasApptainer") is not True:

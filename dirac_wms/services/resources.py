@@ -1,5 +1,6 @@
 """What a CE or a pilot offers, as matching sees it."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import StrEnum
 from functools import lru_cache
@@ -7,9 +8,11 @@ from typing import Annotated, Literal
 
 import msgspec
 
+from dirac_wms.core.identity import Caller
 from dirac_wms.core.limits import NAME_CHARACTERS, QUANTITY
 from dirac_wms.wire.messages import Attribute, Node
 from dirac_wms.wire.shared import FileSystem
+from dirac_wms.wire.trust import EVERYBODY, is_trusted
 
 Quantity = Annotated[int, msgspec.Meta(ge=0, le=QUANTITY)]
 # What the Glue names say of a CE that has no time limit.
@@ -66,10 +69,24 @@ class CeShape(msgspec.Struct, frozen=True):
     start: str = ""
     preempt: str = ""
     banned_users: list[str] = []
-    isolation: Literal["none", "sudo", "bubblewrap"] = "none"
+    isolation: Literal["auto", "namespaces", "bubblewrap", "landlock", "sudo", "none"] = "none"
     require_isolation: bool = False
+    trusted_owners: Annotated[list[str], msgspec.Meta(max_length=10_000)] | None = None
+    isolation_fault: str = ""  # in direct mode: why a worker has just failed to confine a job
     file_systems: list[FileSystem] = []
     pilot_level: int = 0  # of the pilots that its agent sends
+    agent_started_at: float = 0
+    agent_owner: str = ""  # of the agent's token
+
+    def as_offered_by(self, caller: Caller) -> "CeShape":
+        """With what the token decides. A CE that names no trusted owners trusts an operator who offers it."""
+        trusted = self.trusted_owners
+        if trusted is None:
+            trusted = [caller.owner] if caller.is_operator and caller.owner != EVERYBODY else []
+        return msgspec.structs.replace(self, trusted_owners=trusted, agent_owner=caller.owner)
+
+    def trusts(self, owner: str) -> bool:
+        return not self.require_isolation and is_trusted(owner, self.trusted_owners or ())
 
 
 @dataclass(slots=True)
@@ -100,6 +117,7 @@ class Resource:
     node: str  # site/host, or empty unless it is one pilot's
     unseen: bool  # no pilot has said what the workers have
     pilot_level: int = 0
+    isolation_fault: str = ""  # why it can't confine a payload, if that is known
     # For a CE's next pilot: what it would be on the known nodes that advertise something else.
     alternatives: tuple["Resource", ...] = ()
 
@@ -181,4 +199,12 @@ def resource(site: str, shape_json: str, node_json: str = "") -> Resource:
     is_pilot = shape.mode == "pilot"
     whereabouts = (node_name(site, host) if host and is_pilot else "", is_pilot and not node_json)
     offer = (tags, platform, storage, shape, total, attributes, expressions)
-    return Resource(site, ce_name, host, *offer, *whereabouts, level)
+    return Resource(site, ce_name, host, *offer, *whereabouts, level, _isolation_fault(shape, found))
+
+
+def _isolation_fault(shape: CeShape, found: Mapping[str, Attribute]) -> str:
+    if shape.isolation == "none":
+        return "The CE's isolation.method is none"
+    if found.get("Isolation") == "none":
+        return str(found.get("IsolationFault", "No method works there"))
+    return shape.isolation_fault

@@ -58,7 +58,7 @@ def fill(cluster: Cluster, jobs: int) -> None:
 def new_pilots(cluster: Cluster, count: int, matched: set[int]) -> list[Pilot]:
     session = cluster.client.session
     for site in range(min(SITES, count)):
-        shape = {"name": "ce", "cores": 1, "attributes": {"Speed": 100 + site}}
+        shape = {"name": "ce", "cores": 1, "attributes": {"Speed": 100 + site}, "trusted_owners": ["*"]}
         session.call("pollDemand", site=f"site{site}", ces=[shape])
     made = [session.call("createPilot", site=f"site{number % SITES}", ce="ce") for number in range(count)]
     return [Pilot(cluster, pilot["token"], f"node{pilot['id']}", matched) for pilot in made]

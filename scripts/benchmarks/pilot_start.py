@@ -32,6 +32,7 @@ def one_pilot(cluster: Cluster, zipapp: Path, watch: bool) -> tuple[float, float
     until(lambda: cluster.job(job)["Subjobs"].get("Waiting") == SLOTS, "the jobs to wait")
 
     ce = CeSettings(type="slurm", slots=SLOTS, memory_mb=100 * SLOTS)
+    ce.isolation.trust(["*"])
     shape = pilot_job.batch_shape(ce)
     session.call("pollDemand", site="here", ces=[pilot_job.advertisement(ce, shape, 0, "")])
     made = session.call("createPilot", site="here", ce=ce.name)

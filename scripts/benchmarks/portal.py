@@ -39,7 +39,11 @@ def fill(cluster: Cluster, database: Database) -> dict[str, str]:
     session.call("submit", jdl=TRUE, hold=True)
     session.call("submit", jdl=f"{TRUE} Parameters = {CAMPAIGN};", hold=True)
     for site in SITES:
-        session.call("pollDemand", site=site, ces=[{"name": "batch", "type": "slurm", "memory_mb": 4000}])
+        session.call(
+            "pollDemand",
+            site=site,
+            ces=[{"name": "batch", "type": "slurm", "memory_mb": 4000, "trusted_owners": ["*"]}],
+        )
     wait_for(lambda: database.read(lambda tx: counter(tx, "history")) > 2 * CAMPAIGN)
     cluster.stop_server()
     PastWeek(database).write(JOBS - WAITING, WAITING)

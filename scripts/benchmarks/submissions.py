@@ -14,7 +14,7 @@ def measure(name: str, cluster: Cluster) -> None:
         return sum(queue["Waiting"] for queue in cluster.client.queues()) == len(accepted)
 
     session, accepted = cluster.client.session, set()
-    session.call("pollDemand", site="here", ces=[{"name": "ce", "cores": 8}])
+    session.call("pollDemand", site="here", ces=[{"name": "ce", "cores": 8, "trusted_owners": ["*"]}])
     tokens = [session.call("createToken", owner=f"user{number}") for number in range(CLIENTS)]
     clients = [Submitter(cluster, token, accepted) for token in tokens]
     used = cpu_seconds(cluster.server.pid)

@@ -23,7 +23,7 @@ def measure(name: str, cluster) -> None:
     client, session = cluster.client, cluster.client.session
     for site in range(SITES):
         shape = {"name": "ce", "cores": 8, "attributes": {"Speed": site}, "start": 'TARGET.Owner != "x"'}
-        session.call("pollDemand", site=f"site{site}", ces=[shape])
+        session.call("pollDemand", site=f"site{site}", ces=[shape | {"trusted_owners": ["*"]}])
     wishes = f"Parameters = {WAITING}; " + REQUIREMENTS.format(SITES // 2)
     parent = client.submit(cluster.write("many.jdl", TRUE + wishes))["JobID"]
     until(lambda: sum(queue["Waiting"] for queue in client.queues()) == WAITING, "the split")

@@ -34,7 +34,7 @@ class Site:
     def __init__(self, name: str, number: int, env: dict[str, str]) -> None:
         self.name, self.host, self.disk = name, Host(name, number), Disk(name, 128)
         words = ["agent", "--site", name, "--slots", SLOTS, "--state", self.disk.path / "agent"]
-        words += ["--set", f"ces.0.scratch={self.disk.path}/scratch"]
+        words += ["--set", f"ces.0.scratch={self.disk.path}/scratch", "--trust", "ana"]
         self.agent = Daemon(f"agent-{name}", [*self.host.prefix, *_WMS, *words], env)
 
     def pilot(self) -> int:

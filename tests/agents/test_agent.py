@@ -33,13 +33,15 @@ class SiteServer(ScriptedServer):
 
     def _operate(self, request):
         operation = request.path.rpartition("/")[2]
-        if operation not in ("pollDemand", "createPilot", "updatePilots", "putPilotLog"):
+        if operation not in ("whoAmI", "pollDemand", "createPilot", "updatePilots", "putPilotLog"):
             return False
         params = json.loads(request.data)
         if self.down:
             request.refuse(503, "unavailable")
         elif request.headers["Authorization"] != "Bearer agent":
             request.refuse(401, "not_authenticated", "unknown token")
+        elif operation == "whoAmI":
+            request.answer({"owner": "lab", "role": "agent"})
         elif operation == "pollDemand":
             self.polls.append(params)
             deadline = time.monotonic() + min(params["waitSeconds"], 0.5)
@@ -74,7 +76,7 @@ def start(server, tmp_path):
 
     def start(*overrides, endpoint=None):
         given = [f"ces.0.scratch={tmp_path}/scratch", "ces.0.kill_grace_seconds=0.1", *overrides]
-        settings, stop = load_settings(None, given, "lab", None, 1), threading.Event()
+        settings, stop = load_settings(None, given, "lab", None, 1, ["*"]), threading.Event()
         endpoint = endpoint or Endpoint(server.url, "agent")
         agents.append(threads.submit(run_agent, endpoint, settings, tmp_path / "state", stop))
         agents[-1].stop = stop
@@ -96,7 +98,7 @@ def orphan(server, tmp_path):
     """A busy pilot whose agent was killed."""
     code = (
         "import pathlib, sys, threading; from dirac_wms.agents.main import *;"
-        "run_agent(Endpoint(sys.argv[1], 'agent'), load_settings(None, sys.argv[3:], 'lab', None, 1),"
+        "run_agent(Endpoint(sys.argv[1], 'agent'), load_settings(None, sys.argv[3:], 'lab', None, 1, '*'),"
         "pathlib.Path(sys.argv[2]), threading.Event())"
     )
     words = [server.url, tmp_path / "state", f"ces.0.scratch={tmp_path}/scratch"]

@@ -185,7 +185,8 @@ def test_a_ce_that_has_left_direct_mode_is_named_in_a_warning(tmp_path, caplog):
 
 
 @pytest.mark.parametrize(
-    ("method", "advertised", "switches"), [("none", "sudo", False), ("bubblewrap", "bubblewrap", True)]
+    ("method", "advertised", "switches"),
+    [("none", "sudo", False), ("auto", "sudo", False), ("bubblewrap", "bubblewrap", True)],
 )
 def test_a_map_is_isolation_with_no_second_switch(
     tmp_path, folder, monkeypatch, method, advertised, switches
@@ -199,7 +200,8 @@ def test_a_map_is_isolation_with_no_second_switch(
         open_system(settings), endpoint, "here", tmp_path, tmp_path / "map", print
     ).advertisement()
     assert (told["isolation"], told["owners"]) == (advertised, ["ana"])
-    entry = Entry(JobRecord("name", JOB | {"isolate": True}, str(folder.path), "", 1))
+    entry = Entry(JobRecord("name", JOB | {"isolate": True}, str(folder.path), "nobody", 1))
+    monkeypatch.setattr(Folder, "create", lambda self, account, create=Folder.create: create(self, ""))
     Transfers(settings, "here", b"").fill(entry, None)
     assert json.loads((folder.path / "order.json").read_text())["job"].get("isolate", False) == switches
 

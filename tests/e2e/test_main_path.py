@@ -27,7 +27,7 @@ def test_a_users_jobs_run_on_an_agent_with_its_own_token(cluster):
     assert (cluster.state / "operator.token").stat().st_mode & 0o777 == 0o600
     ana = {"DIRAC_WMS_TOKEN": cluster.cli("token", "create", "ana").stdout.strip()}
     token = cluster.cli("token", "create", "gate", "--role", "agent", "--site", "north").stdout.strip()
-    agent = cluster.start_agent(site="north", env={"DIRAC_WMS_TOKEN": token})
+    agent = cluster.start_agent(site="north", env={"DIRAC_WMS_TOKEN": token}, trust=None)
     cluster.write("numbers.txt", "3\n1\n2\n")
     plain = cluster.script_job(
         'sort numbers.txt > sorted.txt; echo "$DIRAC_WMS_JOB_ID at $DIRAC_WMS_SITE"; echo careful >&2',

@@ -22,7 +22,8 @@ def settings(text):
 def test_only_mapped_owners_are_advertised(tmp_path):
     (tmp_path / "map").write_bytes(b'\xef\xbb\xbf# ours\r\n\r\n"Ana P" nobody\r\nbob daemon\r\n')
     given = settings(f"{{method: sudo, required: true, account_map: {tmp_path}/map}}")
-    assert given.advertised() == {"isolation": "sudo", "require_isolation": True, "owners": ["Ana P", "bob"]}
+    told = {"isolation": "sudo", "require_isolation": True, "trusted_owners": [], "owners": ["Ana P", "bob"]}
+    assert given.advertised() == told
     assert given.for_pilot()["accounts"] == {"Ana P": "nobody", "bob": "daemon"}
     assert "owners" not in settings("{method: bubblewrap}").advertised()
     manual = (ROOT / "docs/isolation.md").read_text()
@@ -32,12 +33,14 @@ def test_only_mapped_owners_are_advertised(tmp_path):
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
-        ("{required: true}", "with no method"),
+        ("{required: true, method: none}", "with no method"),
+        ("{required: true, trusted_owners: [ana]}", "no trusted_owners"),
+        ("{trusted_owners: ['a/b']}", "a trusted owner"),
         ("{method: sudo}", "needs an account_map"),
         ("{method: sudo, account_map: /no/such}", "can't read the account map"),
         ("{method: sudo, account_map: /dev/null}", "names nobody"),
         ("{method: bubblewrap, account_map: /dev/null}", "only for the method sudo"),
-        ("{hide: [/a]}", "only the method bubblewrap"),
+        ("{hide: [a]}", "absolute path"),
         ("{bind: [data]}", "absolute path"),
         ('{audit_log: "/a\\0"}', "NUL"),
     ],

@@ -32,6 +32,7 @@ class Worker:
             given["account_map"] = str(accounts.map_file)
         told = IsolationSettings(bind_writable=[str(self.meeting)], **given).for_pilot(self.state)
         defaults = {"url": server.url, "token": TOKEN, "cores": 2, "kill_grace_seconds": 0.2}
+        defaults["trusted_owners"] = ["*"]
         self.config = PilotConfig(
             site="here", scratch=str(self.scratch), isolation=told | dict(override), **defaults | settings
         )

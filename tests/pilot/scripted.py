@@ -241,6 +241,7 @@ class PilotProcess(subprocess.Popen):
         self.scratch = folder / "scratch"
         self.log = folder / "pilot.log"
         defaults = {"url": server.url, "token": TOKEN, "cores": 2, "kill_grace_seconds": 0.2}
+        defaults["trusted_owners"] = ["*"]
         PilotConfig(site="here", **defaults | {"scratch": str(self.scratch)} | settings).save(
             folder / "pilot.json"
         )

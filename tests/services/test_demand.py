@@ -4,10 +4,10 @@ from dirac_wms.core.errors import BadInput
 from dirac_wms.services.control import Kill
 from dirac_wms.services.demand import PATIENCE_SECONDS
 from dirac_wms.services.pilots import PilotUpdate
-from dirac_wms.services.resources import CeShape, NodeType
-from tests.support.services import BOB, LEASE, OPERATOR, TRUE, select
+from dirac_wms.services.resources import NodeType
+from tests.support.services import BOB, LEASE, OPERATOR, TRUE, open_ce, select
 
-WIDE = CeShape("ce", cores=36, seconds=1000)
+WIDE = open_ce("ce", cores=36, seconds=1000)
 NODES = {"fat": NodeType(2, 16), "thin": NodeType(4, 8)}
 
 
@@ -32,7 +32,7 @@ def test_no_pilot_is_wanted_for_jobs_that_could_not_use_it(world):
 def test_queued_pilots_count_here_and_for_a_while_elsewhere(world):
     campaign = world.submit(TRUE + "Parameters = 110;")
     assert demand(world) == demand(world, "B") == 4
-    assert demand(world, shape=CeShape("ce", cores=36, available=False)) == 0
+    assert demand(world, shape=open_ce("ce", cores=36, available=False)) == 0
     demand(world)
     for site in "AAB":
         queue_pilot(world, site)
@@ -124,12 +124,12 @@ def test_node_groups_match_only_a_ce_that_can_provide_them(world, groups, fits):
 
 def test_a_ce_that_could_not_be_read_back_is_refused(world):
     with pytest.raises(BadInput, match="NaN"):
-        demand(world, shape=CeShape("ce", attributes={"Speed": float("nan")}))
+        demand(world, shape=open_ce("ce", attributes={"Speed": float("nan")}))
     assert world.wms.sites.records() == []
 
 
 def test_a_ce_that_admits_nobody_is_listed_only_while_its_agent_calls(world):
-    demand(world, shape=CeShape("ce.doctor", owners=[]))
+    demand(world, shape=open_ce("ce.doctor", owners=[]))
     assert len(world.wms.sites.records()) == 1
     world.now += 301
     assert world.wms.sites.records() == []
@@ -137,7 +137,7 @@ def test_a_ce_that_admits_nobody_is_listed_only_while_its_agent_calls(world):
 
 @pytest.mark.parametrize("size", ["Memory", "Disk"])
 def test_a_job_that_no_worker_fits_calls_for_one_pilot_and_not_for_more(world, size):
-    open_ended = CeShape("ce")
+    open_ended = open_ce("ce")
     world.submit(TRUE + f"{size} = 900000;")
     assert demand(world, shape=open_ended) == 1
     assert world.pilot(disk_mb=8000).take() == []

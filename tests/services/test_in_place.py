@@ -101,7 +101,7 @@ def declared(*overrides):
 
 def test_only_a_plain_local_ce_shares_its_machine_unasked():
     assert declared()[0]["paths"] == ["/"]
-    for setting in ("type=slurm", "isolation.method=bubblewrap", "shared_file_systems=[]"):
+    for setting in ("type=slurm", "isolation.required=true", "shared_file_systems=[]"):
         assert declared(f"ces.0.{setting}") == []
 
 
@@ -118,7 +118,7 @@ def test_only_a_plain_local_ce_shares_its_machine_unasked():
 )
 def test_a_wrong_declaration_is_refused(value, cause):
     with pytest.raises(BadInput, match=cause):
-        declared("ces.0.isolation.method=bubblewrap", f"ces.0.shared_file_systems={value}")
+        declared("ces.0.isolation.required=true", f"ces.0.shared_file_systems={value}")
 
 
 def test_a_parents_label_is_unescaped_as_its_subjobs_are():

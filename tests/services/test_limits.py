@@ -8,8 +8,7 @@ import pytest
 from dirac_wms.core.errors import BadInput, NotFound
 from dirac_wms.db import share_tables
 from dirac_wms.services.control import Kill
-from dirac_wms.services.resources import CeShape
-from tests.support.services import ANA, BOB, LEASE, OPERATOR, TRUE, World
+from tests.support.services import ANA, BOB, LEASE, OPERATOR, TRUE, World, open_ce
 from tests.support.sharing import member, sqlite_only
 
 MANY = TRUE + "Parameters = 10;"
@@ -33,7 +32,7 @@ def test_matching_and_demand_keep_to_a_limit(world, limit, at_a, at_b):
     world.submit(MANY + 'JobType = "Merge"; NumberOfProcessors = 2;', member("cy", "other"))
     pilots = {site: world.pilot(2, site=site, mode="direct") for site in "AB"}
     world.wms.shares.set_limit(**limit)
-    shape = CeShape("pilots", cores=1000)
+    shape = open_ce("pilots", cores=1000)
     for site, expected in (("A", at_a), ("B", at_b)):
         assert world.wms.pilots.demand(site, [shape]) == {"pilots": min(expected, 1)}
         assert len(pilots[site].take(batch_slots=100)) == expected

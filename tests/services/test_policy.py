@@ -6,8 +6,7 @@ from dirac_wms.core.errors import BadInput, NotPermitted
 from dirac_wms.core.identity import Caller, Role
 from dirac_wms.db import tables
 from dirac_wms.services.findings import expected
-from dirac_wms.services.resources import CeShape
-from tests.support.services import ANA, BOB, OPERATOR, TRUE
+from tests.support.services import ANA, BOB, OPERATOR, TRUE, open_ce
 
 PLACES = "(stringListMember(GLIDEIN_SEs, DESIRED_SEs)=?=True) || (stringListMember(GLIDEIN_Site, DESIRED_Sites)=?=True)"  # noqa: E501
 TIMES = (
@@ -127,10 +126,10 @@ def test_every_start_must_be_true(world):
 def test_a_ces_new_settings_bind_its_running_pilots(world):
     pilot = world.pilot(2)
     pilot.sync()
-    world.wms.pilots.register_ces(AGENT, "A", [CeShape("ce", cores=2, banned_users=["ana"])])
+    world.wms.pilots.register_ces(AGENT, "A", [open_ce("ce", cores=2, banned_users=["ana"])])
     anas, bobs = world.submit(), world.submit(caller=BOB)
     assert pilot.take() == [bobs]
-    world.wms.pilots.register_ces(AGENT, "A", [CeShape("ce", cores=2)])
+    world.wms.pilots.register_ces(AGENT, "A", [open_ce("ce", cores=2)])
     assert pilot.take() == [anas]
 
 
@@ -149,7 +148,7 @@ def test_a_script_can_give_a_pilot_its_own_start(world):
 def test_a_banned_user_gets_no_pilot_and_learns_of_no_other_ban(world):
     world.submit()
     set_policy(world, AGENT, site="A", bannedusers="carl, ana")
-    shape = CeShape("ce")
+    shape = open_ce("ce")
     assert [world.wms.pilots.demand(site, [shape])["ce"] for site in "AB"] == [0, 1]
     shown = [[r["Value"] for r in world.wms.steering.policies.records(who)] for who in (ANA, BOB, AGENT)]
     assert shown == [["ana"], [], ["ana,carl"]]
@@ -157,7 +156,7 @@ def test_a_banned_user_gets_no_pilot_and_learns_of_no_other_ban(world):
 
 @pytest.mark.parametrize(
     ("wish", "plain", "able", "strict"),
-    [("never", False, False, None), ("OPTIONAL", False, True, True), ("Required", None, True, True)],
+    [("never", False, None, None), ("OPTIONAL", False, True, True), ("Required", None, True, True)],
 )
 def test_isolation(world, wish, plain, able, strict):
     set_policy(world, GLIDEIN_Glexec_Use=wish)
@@ -171,7 +170,7 @@ def test_a_container_needs_a_node_with_apptainer_and_calls_for_one_scout(world):
     parent = world.submit(TRUE + 'Container = "/images/a.sif"; Parameters = 5;')
 
     def wanted(site):
-        return world.wms.pilots.demand(site, [CeShape("ce")])["ce"]
+        return world.wms.pilots.demand(site, [open_ce("ce")])["ce"]
 
     assert wanted("A") == 1
     assert world.pilot(node={"attributes": {"HasApptainer": False}}).take() == []
@@ -225,7 +224,7 @@ def test_a_life_that_a_script_has_shortened_calls_for_no_pilot_until_the_ce_is_c
     world.submit(TRUE + "WallTime = 5000;")
     pilot = world.pilot(seconds=9000, node={"attributes": {"GLIDEIN_Max_Walltime": 3600}})
     assert pilot.take(seconds_left=3600) == []
-    shapes = (CeShape("ce", seconds=seconds) for seconds in (9000, 20_000))
+    shapes = (open_ce("ce", seconds=seconds) for seconds in (9000, 20_000))
     assert [world.wms.pilots.demand("A", [shape])["ce"] for shape in shapes] == [0, 1]
 
 
@@ -262,4 +261,4 @@ def test_a_job_calls_for_a_pilot_if_any_known_node_would_take_it(world, newest):
         world.pilot(node=node).sync(free=False)
     for release in ("14", "15"):
         world.submit(TRUE + f'Requirements = stringListMember("{release}", other.CMSSW_LIST);')
-    assert world.wms.pilots.demand("A", [CeShape("ce")])["ce"] == 1
+    assert world.wms.pilots.demand("A", [open_ce("ce")])["ce"] == 1

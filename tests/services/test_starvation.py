@@ -8,9 +8,8 @@ from dirac_wms.services.control import Kill
 from dirac_wms.services.demand import PATIENCE_SECONDS
 from dirac_wms.services.neglect import NEGLECT_SECONDS
 from dirac_wms.services.pilots import PilotUpdate
-from dirac_wms.services.resources import CeShape
 from tests.support.grid import MAX_IDLE, TICK, Grid
-from tests.support.services import ANA, BOB, LEASE, OPERATOR, TRUE, World
+from tests.support.services import ANA, BOB, LEASE, OPERATOR, TRUE, World, open_ce
 from tests.support.sharing import HOUR, member, sqlite_only
 
 STREAM = TRUE + 'Parameters = 200; Site = "A";'
@@ -194,8 +193,8 @@ def full(world, **limit):
 
 
 def demand(world, site="B"):
-    world.wms.pilots.register_ces(OPERATOR, site, [CeShape("ce")])
-    return world.wms.pilots.demand(site, [CeShape("ce")])["ce"]
+    world.wms.pilots.register_ces(OPERATOR, site, [open_ce("ce")])
+    return world.wms.pilots.demand(site, [open_ce("ce")])["ce"]
 
 
 def end_a_job(pilot):
@@ -237,7 +236,7 @@ def test_no_room_is_kept_for_a_wait_that_has_become_useless(world, mode, fate):
     elif fate == "falls silent":
         world.pass_time(4 * LEASE, [busy])
     elif fate == "is banned":
-        world.wms.pilots.register_ces(OPERATOR, "B", [CeShape("ce", mode=mode, banned_users=["bob"])])
+        world.wms.pilots.register_ces(OPERATOR, "B", [open_ce("ce", mode=mode, banned_users=["bob"])])
     elif fate == "job killed":
         world.command(Kill, job, caller=BOB)
     else:
@@ -282,7 +281,7 @@ def test_a_pilot_that_makes_room_keeps_the_jobs_part_of_a_limit_too(world):
 
 @sqlite_only
 def test_pilots_that_do_not_start_leave_a_limit_to_the_sites_other_ces(world):
-    shapes = [CeShape("stuck"), CeShape("ce")]
+    shapes = [open_ce("stuck"), open_ce("ce")]
     world.wms.pilots.register_ces(OPERATOR, "A", shapes)
     world.wms.shares.set_limit(site="A", max_jobs=2)
     world.submit(STREAM)

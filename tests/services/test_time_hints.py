@@ -2,10 +2,9 @@
 
 import pytest
 
-from dirac_wms.services.resources import CeShape
 from dirac_wms.services.time_hints import PATIENCE_SECONDS
 from tests.services.test_demand import demand
-from tests.support.services import ANA, OPERATOR, TRUE
+from tests.support.services import ANA, OPERATOR, TRUE, open_ce
 
 HOUR, DAY = 3600, 86400
 
@@ -38,7 +37,7 @@ def test_a_job_runs_where_no_pilot_could_have_the_time(world, life, hint):
 
 
 def test_pilots_are_sent_where_the_job_will_go(world):
-    short, long = CeShape("ce", seconds=HOUR), CeShape("ce", seconds=DAY)
+    short, long = open_ce("ce", seconds=HOUR), open_ce("ce", seconds=DAY)
     world.submit(TRUE + f"CPUTime = {DAY};")
     assert (demand(world, "A", short), demand(world, "B", long)) == (1, 1)
     world.settle()

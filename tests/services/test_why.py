@@ -12,9 +12,8 @@ from dirac_wms.core.errors import NotPermitted
 from dirac_wms.db import tables
 from dirac_wms.services.control import Hold, Kill, Modify
 from dirac_wms.services.pilots import PilotUpdate
-from dirac_wms.services.resources import CeShape
 from dirac_wms.services.sites import SiteState
-from tests.support.services import ANA, BOB, OPERATOR, TRUE, World
+from tests.support.services import ANA, BOB, OPERATOR, TRUE, World, open_ce
 from tests.support.sharing import member, sqlite_only
 
 SHAPE = {"name": "ce", "cores": 4, "memory_mb": 4000, "disk_mb": 1000, "seconds": 3600, "tags": ["cvmfs"]}
@@ -28,7 +27,7 @@ def lite(tmp_path):
 
 
 def register(world, site="A", **shape):
-    world.wms.pilots.register_ces(OPERATOR, site, [CeShape(**SHAPE | shape)])
+    world.wms.pilots.register_ces(OPERATOR, site, [open_ce(**SHAPE | shape)])
 
 
 def causes(world, job, caller=ANA):
@@ -221,7 +220,7 @@ def test_it_says_that_a_pilot_is_making_room_or_is_sent_to_look(lite):
     wide = lite.submit(TRUE + "NumberOfProcessors = 4;")
     pilot.take()
     assert cause(lite, wide)["Kind"] == "making_room"
-    shape = CeShape("new")
+    shape = open_ce("new")
     lite.wms.pilots.register_ces(OPERATOR, "B", [shape])
     lite.command(Kill, 1, caller=BOB)
     accepted = lite.wms.receiver.submit(ANA, TRUE + "Requirements = other.HasCVMFS;")

@@ -109,8 +109,10 @@ class Cluster:
         self.server.send_signal(how)
         return self.server.wait(PATIENCE_SECONDS)
 
-    def start_agent(self, *options, slots=2, site="here", env=None):
+    def start_agent(self, *options, slots=2, site="here", env=None, trust="*"):
+        """Payloads meet the test in its folders, so none is confined unless `trust` is None or an owner."""
         state = self.folder / f"agent-{site}"
+        options = (*options, "--trust", trust) if trust else options
         return self.spawn("agent", "--site", site, "--slots", slots, "--state", state, *options, env=env)
 
     def start_two_sites(self, *settings, slots=2):

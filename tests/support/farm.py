@@ -83,7 +83,7 @@ class Pilot:
     """Holds a call on one server while the test acts on another."""
 
     def __init__(self, client, site):
-        shape = {"name": "ce", "cores": 1, "memory_mb": 1000}
+        shape = {"name": "ce", "cores": 1, "memory_mb": 1000, "trusted_owners": ["*"]}
         client.session.call("pollDemand", site=site, ces=[shape])
         made, own = client.session.call("createPilot", site=site, ce="ce"), client.session.connection.endpoint
         self.connection = Connection(Endpoint(own.url, made["token"], own.fingerprint), 2 * HOLD_SECONDS)

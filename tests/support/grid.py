@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from dirac_wms.services.pilots import PilotUpdate
 from dirac_wms.services.resources import CeShape
 from dirac_wms.wire.messages import LEVEL
-from tests.support.services import OPERATOR, ScriptedPilot
+from tests.support.services import OPERATOR, ScriptedPilot, open_ce
 
 TICK = 300
 MAX_IDLE = 1200
@@ -52,7 +52,7 @@ class Grid:
         return self.worlds[0].now
 
     def ce(self, site, most=8, queue_seconds=600, server=0, **shape):
-        shape = CeShape(**{"name": "ce", "memory_mb": 8000, "pilot_level": LEVEL, **shape})
+        shape = open_ce(**{"name": "ce", "memory_mb": 8000, "pilot_level": LEVEL, **shape})
         self.ces.append(made := Ce(self.worlds[server], site, shape, most, queue_seconds))
         made.world.wms.pilots.register_ces(OPERATOR, site, [shape])
         if shape.mode == "direct":

@@ -33,6 +33,11 @@ def inline(data):
     return {"data": base64.b64encode(data).decode()}
 
 
+def open_ce(name, **shape):
+    """It trusts everybody, unless it has an isolation method."""
+    return CeShape(name, **{"trusted_owners": [] if "isolation" in shape else ["*"], **shape})
+
+
 class World:
     def __init__(self, url, folder, **settings):
         self.now = 1_800_000_000.0
@@ -120,7 +125,7 @@ class World:
         pilot = ScriptedPilot(
             self,
             site,
-            CeShape(**{"name": "ce", "cores": cores, "memory_mb": 8000, "pilot_level": LEVEL, **shape}),
+            open_ce(**{"name": "ce", "cores": cores, "memory_mb": 8000, "pilot_level": LEVEL, **shape}),
         )
         pilot.node |= node or {}
         return pilot

@@ -92,7 +92,7 @@ def account_of(cluster, ids, folder):
 def make(cluster, databases, backups):
     """Leaves the server and an agent running. `databases` are the settings that name them."""
     cluster.start_server(*SETTINGS, *databases)
-    agent = cluster.start_agent(slots=4)
+    agent = cluster.start_agent(slots=4, trust=None)
     cluster.write("large", LARGE)
     cluster.write("sample.sh", SAMPLE)
     cluster.cli("data", "put", cluster.write("raw.txt", "raw\n"), "/old/raw.txt")

@@ -26,6 +26,9 @@ _FOLDERS_A_SECOND = 200
 _AFTER_A_FAULT_SECONDS = 5.0
 _STOP_SECONDS = 5.0
 
+# Why it takes no job, its longest job, the requests that are refused, and why it can't confine.
+_Standing = tuple[str, int, list[dict[str, object]], str]
+
 
 class DirectCe:
     """Settings that can't work are a BadInput when it is made. `on_change` asks for a new advertisement."""
@@ -44,7 +47,7 @@ class DirectCe:
         self._system = system
         self._settings = settings = system.settings
         self._on_change = on_change
-        self._advertised: tuple[str, int, list[dict[str, object]]] | None = None
+        self._advertised: _Standing | None = None
         self._accounts = Accounts(settings)
         records = Records(state, settings)
         spool = Path(settings.spool).expanduser().absolute() if settings.spool else records.folder / "spool"
@@ -98,16 +101,11 @@ class DirectCe:
     def advertisement(self) -> dict[str, object]:
         settings = self._settings
         before = self._advertised
-        refusal, longest, refusals = self._advertised = self._standing()
-        if before and before[2] != refusals:
+        refusal, longest, refusals, isolation_fault = self._advertised = self._standing()
+        if before and before[2:] != self._advertised[2:]:
             self._link.expect_advertisement()
         shape, seconds = pilot_job.batch_shape(settings), pilot_job.longest_job_seconds(longest)
         types = {name: {"nodes": of.nodes, "cores": of.cores} for name, of in settings.node_types.items()}
-        accounts: dict[str, object] = (
-            {} if self._accounts.owners is None else {"owners": self._accounts.owners}
-        )
-        if self._accounts.uses_sudo and settings.isolation.method == "none":
-            accounts["isolation"] = "sudo"
         return {
             **pilot_job.advertisement(settings, shape, seconds, refusal),
             "cores": settings.slots or max((each.cores for each in settings.node_types.values()), default=1),
@@ -115,13 +113,15 @@ class DirectCe:
             "node_types": types,
             "max_node_groups": self._system.max_node_groups,
             "refusals": refusals,
-            **accounts,
+            "isolation_fault": isolation_fault,
+            **self._accounts.advertised(),
         }
 
-    def _standing(self) -> tuple[str, int, list[dict[str, object]]]:
+    def _standing(self) -> _Standing:
         dispatcher = self._dispatcher
         room = dispatcher.room()
-        return "" if room.jobs else room.reason, dispatcher.longest_seconds, dispatcher.refusals.advertised()
+        passed_over = dispatcher.refusals.advertised(), self._relay.isolation_fault
+        return "" if room.jobs else room.reason, dispatcher.longest_seconds, *passed_over
 
     def _scan(self) -> float:
         self._relay.scan()

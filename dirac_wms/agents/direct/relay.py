@@ -4,21 +4,23 @@ import logging
 import math
 import secrets
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
+from dirac_wms.agents.backoff import Backoff
 from dirac_wms.agents.direct import tidings
 from dirac_wms.agents.direct.board import Board, Entry
 from dirac_wms.agents.direct.folder import Tampered
-from dirac_wms.agents.direct.reports import blank, ending, read_report, refusal
+from dirac_wms.agents.direct.reports import blank, ending, plain, read_report, refusal
 from dirac_wms.agents.direct.transfers import Transfers, blame
 from dirac_wms.agents.settings import CeSettings
 from dirac_wms.pilot import spool
+from dirac_wms.pilot.confinement import ISOLATION_ATTRIBUTE, ISOLATION_FAULT_ATTRIBUTE, SANDBOX_METHODS
 from dirac_wms.pilot.courier import Cancelled, Courier, Depot, Terms
 from dirac_wms.pilot.verdict import Verdict
 from dirac_wms.wire.endpoint import Endpoint
-from dirac_wms.wire.messages import Report
+from dirac_wms.wire.messages import Attribute, Report
 from dirac_wms.wire.transport import Connection
 
 log = logging.getLogger(__name__)
@@ -28,6 +30,8 @@ _AT_ONCE = 4  # in each direction
 _STOP_LEEWAY_SECONDS = 10.0
 # NFS may hide a new file from this machine for that long.
 _LONGEST_LAG_SECONDS = 60.0
+# In seconds. Each try costs a batch job, but the next may land on a worker that can confine.
+_FIRST_ISOLATION_PAUSE, _LONGEST_ISOLATION_PAUSE = 60.0, 6 * 3600.0
 
 
 class Relay:
@@ -41,8 +45,15 @@ class Relay:
         self._transfers = transfers
         self._on_failure = on_failure
         self._depot: Depot | None = None
+        self._isolation_fault = ""
+        self._isolation_pause = Backoff(time.monotonic, _FIRST_ISOLATION_PAUSE, _LONGEST_ISOLATION_PAUSE)
         self._inward = ThreadPoolExecutor(_AT_ONCE, "spool-in")
         self._outward = ThreadPoolExecutor(_AT_ONCE, "spool-out")
+
+    @property
+    def isolation_fault(self) -> str:
+        """Why a worker couldn't confine a job, for as long as no other is to be tried."""
+        return self._isolation_fault if self._isolation_pause.pause_seconds else ""
 
     def connect(self, pilot: Endpoint) -> None:
         """Transfers wait out an outage of any length, since the spool keeps their files."""
@@ -162,9 +173,22 @@ class Relay:
             self._transfers.deliver(entry, report, courier)
         except Exception as error:
             blame(report, _verdict(error, "send the job's output"))
-        if "exit_code" not in report and report.get("outcome") in ("lost", "unfit"):
+        found = report["node"]["attributes"] if "node" in report else {}
+        if entry.record.job.get("isolate") and found.get(ISOLATION_ATTRIBUTE) in SANDBOX_METHODS:
+            self._isolation_pause.reset()
+        if self._lacked_isolation(entry, report, found):
+            # Trusted owners' jobs can still run, so the CE goes on.
+            if not self._isolation_pause.pause_seconds:
+                self._isolation_fault = plain(str(found.get(ISOLATION_FAULT_ATTRIBUTE, "")) or "unknown")
+                self._isolation_pause.fail()
+        elif "exit_code" not in report and report.get("outcome") in ("lost", "unfit"):
             self._on_failure(report.get("message", ""))
         self._board.post(entry, report)
+
+    def _lacked_isolation(self, entry: Entry, report: Report, found: Mapping[str, Attribute]) -> bool:
+        """A payload under an account of its own can write its report, so it isn't believed."""
+        was_wanted = entry.record.job.get("isolate", False) and not entry.record.account
+        return was_wanted and report.get("outcome") == "unfit" and found.get(ISOLATION_ATTRIBUTE) == "none"
 
     def _signal(self, entry: Entry, name: str) -> bool:
         try:

@@ -17,6 +17,7 @@ from dirac_wms.core.limits import MB
 from dirac_wms.pilot import spool
 from dirac_wms.pilot.command import Command
 from dirac_wms.pilot.config import PilotConfig
+from dirac_wms.pilot.confinement import SANDBOX_METHODS
 from dirac_wms.pilot.copier import Copier
 from dirac_wms.pilot.courier import Courier
 from dirac_wms.pilot.fetcher import Fetcher
@@ -132,12 +133,15 @@ class Transfers:
             script_timeout_seconds=settings.script_timeout_seconds,
             failure_hold_seconds=0,
             isolation=settings.isolation.for_pilot(*self._private),
+            trusted_owners=settings.isolation.trusted_owners,
             file_systems=settings.file_systems,
         )
         job = {**job, "key": ""}
-        if settings.isolation.method == "none":
-            # Its batch job is its owner's already, which is all the isolation that this CE offers.
+        if entry.record.account and settings.isolation.method not in SANDBOX_METHODS:
+            # Its batch job runs as its owner's own account, which keeps it apart.
             job.pop("isolate", None)
+            isolation = {**(config.isolation or {}), "method": "none"}
+            config = config._replace(isolation=isolation, trusted_owners=[job.get("owner", "")])
         limit = entry.record.max_sandbox_bytes
         return {"config": config._asdict(), "job": job, "max_sandbox_bytes": limit}
 

@@ -1,5 +1,6 @@
 """The two processes that run until they are told to stop."""
 
+import argparse
 import json
 import logging
 import os
@@ -7,14 +8,20 @@ import signal
 import threading
 from collections.abc import Callable
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from dirac_wms.cli.command_line import CommandLine
 from dirac_wms.cli.exit_codes import OK
 from dirac_wms.cli.logs import start_logging
 from dirac_wms.cli.text import note
 from dirac_wms.cli.values import count
-from dirac_wms.client.credentials import find_endpoint
+from dirac_wms.client.credentials import find_endpoint, login_path
 from dirac_wms.wire.endpoint import Endpoint
+
+if TYPE_CHECKING:
+    from dirac_wms.agents.settings import AgentSettings
+
+_SECRET_FILES = ("BEARER_TOKEN_FILE", "X509_USER_PROXY", "X509_USER_KEY")
 
 
 def serve(line: CommandLine) -> int:
@@ -75,7 +82,8 @@ def agent(line: CommandLine) -> int:
     line.explain(
         "It asks the server what work fits its Computing Elements (CEs), and starts pilots\n"
         "on them. The flags alone are enough for one CE. It needs an agent's or an\n"
-        "operator's token. TERM or Ctrl-C stops it.",
+        "operator's token. Jobs are confined, except for that operator's own. TERM or\n"
+        "Ctrl-C stops it.",
         examples=["dirac-wms agent --site north --slots 8", "dirac-wms agent --config agent.yaml"],
     )
     line.add_argument("--site", metavar="NAME", help="the site's name (default: this machine's)")
@@ -87,11 +95,12 @@ def agent(line: CommandLine) -> int:
         metavar="DIR",
         help="for pilots' records and logs (default: ~/.local/state/dirac-wms/agent-SITE)",
     )
+    add_trust(line)
     line.add_settings()
     args = line.parse()
-    from dirac_wms.agents.main import load_settings, run_agent
+    from dirac_wms.agents.main import run_agent
 
-    settings = load_settings(args.config, args.set, args.site, args.ce, args.slots)
+    settings = agent_settings(args)
     endpoint = find_endpoint()
     start_logging(settings.log_format)
     stop = threading.Event()
@@ -101,6 +110,25 @@ def agent(line: CommandLine) -> int:
         signal.signal(number, lambda *_: threading.Thread(target=stop.set).start())
     run_agent(endpoint, settings, args.state or state_home() / f"agent-{settings.site}", stop)
     return OK
+
+
+def add_trust(line: CommandLine) -> None:
+    line.add_argument(
+        "--trust",
+        action="append",
+        default=[],
+        metavar="OWNER",
+        help="run this owner's jobs unconfined, with all of this account's rights; '*' is everybody",
+    )
+
+
+def agent_settings(args: argparse.Namespace) -> "AgentSettings":
+    from dirac_wms.agents.main import load_settings
+
+    settings = load_settings(args.config, args.set, args.site, args.ce, args.slots, args.trust)
+    logins = [os.path.dirname(login_path()), *filter(None, map(os.environ.get, _SECRET_FILES))]
+    settings.keep_private([state_home(), *logins])
+    return settings
 
 
 def state_home() -> Path:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from dirac_wms.cli.command_line import CommandLine
-from dirac_wms.cli.commands.daemons import state_home
+from dirac_wms.cli.commands.daemons import add_trust, agent_settings, state_home
 from dirac_wms.cli.exit_codes import JOB_FAILED, OK, after_signal
 from dirac_wms.cli.text import note, print_json, printable
 from dirac_wms.cli.values import count, duration_seconds
@@ -49,15 +49,15 @@ def doctor(line: CommandLine) -> int:
         metavar="SECONDS",
         help="how long to wait for each batch job (default: %(default)s)",
     )
+    add_trust(line)
     line.add_settings()
     line.add_json()
     args = line.parse()
     from dirac_wms.agents.doctor.checkup import Visit
     from dirac_wms.agents.doctor.main import examine
     from dirac_wms.agents.doctor.server import Server
-    from dirac_wms.agents.main import load_settings
 
-    settings = load_settings(args.config, args.set, args.site, args.ce, args.slots)
+    settings = agent_settings(args)
     server = Server(find_endpoint(), settings.site)
     state = args.state or state_home() / f"agent-{settings.site}"
     findings: list[Finding] = []
