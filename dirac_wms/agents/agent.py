@@ -15,6 +15,7 @@ from dirac_wms.agents.direct.ce import DirectCe
 from dirac_wms.agents.direct.records import warn_of_abandoned
 from dirac_wms.agents.fleet import Fleet
 from dirac_wms.agents.ledger import Ledger, PilotEntry
+from dirac_wms.agents.login import Login
 from dirac_wms.agents.news import News, Outbox
 from dirac_wms.agents.settings import AgentSettings, CeSettings
 from dirac_wms.agents.start_files import StartFiles
@@ -39,11 +40,11 @@ _FINAL_STATUSES = (400, 401, 403, 413)
 class Agent:
     """`run` blocks in one thread, and `stop` may be called from any other."""
 
-    def __init__(self, endpoint: Endpoint, settings: AgentSettings, ledger: Ledger, zipapp: Path) -> None:
-        self._endpoint = endpoint
+    def __init__(self, login: Login, settings: AgentSettings, ledger: Ledger, zipapp: Path) -> None:
+        self._login = login
+        self._endpoint = endpoint = login.endpoint
         self._settings = settings
         self._started_at = time.time()
-        self._is_introduced = False
         self._site = settings.site
         self._ledger = ledger
         self._zipapp = zipapp
@@ -83,9 +84,14 @@ class Agent:
                 fleet.start()
             failures = 0
             while self._begin_cycle():
+                token = self._endpoint.token
                 try:
                     self._cycle()
                 except (WireError, OSError) as error:
+                    if token and isinstance(error, Refused) and error.status == 401:
+                        self._login.follow()
+                        if self._endpoint.token != token:
+                            continue
                     if self._is_final(error):
                         raise
                     if not self._woken.is_set():
@@ -104,6 +110,7 @@ class Agent:
         self._stopping = True
         self._wake()
         self._calls.abort()
+        self._login.abort()
 
     def ask_again(self) -> None:
         """From any thread. Only once for each answer or failure, or a slow server might never get to one."""
@@ -163,16 +170,14 @@ class Agent:
 
     def _cycle(self) -> None:
         self._refresh()
+        if not self._login.has_begun:
+            self._login.begin()
+            self._settings.trust_person(self._login.person)
         self._outbox.send(self._calls)
         # Pilots of a CE that is no longer in the settings may be on the same cores, so they go first.
         if any(fleet.alive for fleet in self._fleets if fleet not in self._offered):
             self._woken.wait(_HOLD_SECONDS)
             return
-        if not self._is_introduced:
-            me = self._calls.call("whoAmI", {})
-            if isinstance(me, dict) and me.get("role") == "operator":
-                self._settings.trust_person(me["owner"])
-            self._is_introduced = True
         self._files.publish(self._calls)
         began = time.monotonic()
         demand = self._poll()
@@ -249,4 +254,5 @@ class Agent:
             Connection(self._endpoint, _FAREWELL_SECONDS) as connection,
         ):
             self._refresh()
-            self._outbox.send(connection)
+            if self._login.has_begun:
+                self._outbox.send(connection)

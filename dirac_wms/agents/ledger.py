@@ -107,7 +107,8 @@ class Ledger:
     def close(self) -> None:
         self._lock.close()
 
-    def entries(self) -> list[PilotEntry]:
+    def entries(self, tidy: bool = True) -> list[PilotEntry]:
+        """Without `tidy` it changes nothing, and any thread may call it."""
         found = []
         for folder in sorted(self._pilots.iterdir()):
             try:
@@ -115,7 +116,8 @@ class Ledger:
                 found.append(PilotEntry(folder, record))
             except (FileNotFoundError, NotADirectoryError, msgspec.DecodeError):
                 # The agent died before submitting it, or the machine did, and took the pilot along.
-                shutil.rmtree(folder, ignore_errors=True)
+                if tidy:
+                    shutil.rmtree(folder, ignore_errors=True)
         return found
 
     def add(

@@ -6,13 +6,14 @@ import logging
 import os
 import threading
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from dirac_wms.agents.agent import Agent
 from dirac_wms.agents.batch.registry import system_class
 from dirac_wms.agents.bundle import build_zipapp
 from dirac_wms.agents.ledger import Ledger
+from dirac_wms.agents.login import Login
 from dirac_wms.agents.settings import BATCH_SETTINGS, AgentSettings, CeSettings
 from dirac_wms.core.errors import BadInput
 from dirac_wms.core.identity import check_name
@@ -64,16 +65,24 @@ def load_settings(
     return settings
 
 
-def run_agent(endpoint: Endpoint, settings: AgentSettings, state: Path, stop: threading.Event) -> None:
+def run_agent(
+    endpoint: Endpoint,
+    settings: AgentSettings,
+    state: Path,
+    stop: threading.Event,
+    find_login: Callable[[], Endpoint] | None = None,
+) -> None:
     """Blocks until `stop` is set, through any outage of the server, and ends its local pilots on the way out.
 
     It works in any thread. Wrong settings and a state folder that is in use raise a WmsError, and a server
-    that refuses the agent, or can't be trusted, raises a WireError.
+    that refuses the agent, or can't be trusted, raises a WireError. `find_login` is asked every second for
+    a token that replaces the one in `endpoint`.
     """
     with contextlib.closing(Ledger(state)) as ledger, contextlib.ExitStack() as stack:
         if not (zipapp := _write_pilot(ledger.folder, stop)):
             return
-        agent = Agent(endpoint, settings, ledger, zipapp)
+        login = Login(endpoint, settings.site, ledger, find_login)
+        agent = Agent(login, settings, ledger, zipapp)
         if settings.jabber:
             from dirac_wms.agents.jabber import present
 
@@ -87,7 +96,12 @@ def run_agent(endpoint: Endpoint, settings: AgentSettings, state: Path, stop: th
                     agent.stop()
                     return
 
+        def follow_login() -> None:
+            while find_login and not finished.wait(1):
+                login.follow()
+
         threading.Thread(target=relay_stop, name="agent-stop", daemon=True).start()
+        threading.Thread(target=follow_login, name="agent-login", daemon=True).start()
         try:
             agent.run()
         finally:

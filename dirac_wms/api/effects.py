@@ -24,7 +24,7 @@ _NAMES = {
     Effect.GREETS: r"whoAmI|createPortalLink",
     Effect.READS: r"(get|list|wait|why|explain)([A-Z]\w*)?|markFetched",
     Effect.SUBMITS: r"submit|submitJob|putSandbox|markJobs",
-    Effect.SERVES: r"pollDemand|createPilot|updatePilots?|putPilotLog",
+    Effect.SERVES: r"startAgent|pollDemand|createPilot|updatePilots?|putPilotLog",
     Effect.CANCELS: r"(kill|delete)Jobs?",
 }
 # What a token that is narrowed by scopes needs.

@@ -1,4 +1,4 @@
-"""Ends the held calls of a token that has been revoked."""
+"""Ends the held calls of a token that has lost its access."""
 
 import asyncio
 import logging
@@ -18,6 +18,7 @@ class Revocations:
     def __init__(self, tokens: Tokens) -> None:
         self._tokens = tokens
         self._held: dict[asyncio.Timeout, str] = {}
+        self._reasons: dict[asyncio.Timeout, str] = {}
         self._checks: set[asyncio.Task[None]] = set()  # the loop holds its tasks only weakly
 
     async def guard(self, token: str, call: Awaitable[T]) -> T:
@@ -29,10 +30,11 @@ class Revocations:
                 return await call
         except TimeoutError:
             if limit.expired():
-                raise NotAuthenticated("the token has been revoked") from None
+                raise NotAuthenticated(self._reasons[limit]) from None
             raise
         finally:
             self._held.pop(limit, None)
+            self._reasons.pop(limit, None)
 
     def hear(self, news: News) -> None:
         if news.tokens and self._held:
@@ -42,10 +44,11 @@ class Revocations:
 
     async def _check(self) -> None:
         try:
-            revoked = await asyncio.to_thread(self._tokens.revoked_among, set(self._held.values()))
+            refused = await asyncio.to_thread(self._tokens.refusals, set(self._held.values()))
         except Unavailable as error:
             log.warning("held calls with a revoked token may run to their end: %s", error)
             return
         for limit, token in self._held.items():
-            if token in revoked and not limit.expired():
+            if token in refused and not limit.expired():
+                self._reasons[limit] = refused[token]
                 limit.reschedule(0)

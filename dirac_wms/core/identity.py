@@ -37,6 +37,16 @@ class Caller:
     rights: frozenset[Right] = ALL_RIGHTS
     # Of the token, for what is made from it and must not outlive it.
     expires_at: float | None = field(default=None, compare=False)
+    # An agent's token that came from an operator's, and has that one's owner.
+    is_derived: bool = False
+    # A secret that has been rotated away, and is in its overlap.
+    is_former: bool = field(default=False, compare=False)
+    warning: str = field(default="", compare=False)  # that the token ends soon
+
+    @property
+    def person(self) -> str:
+        """Whose own login this is or came from. Empty for a pilot, and for a site's own token."""
+        return self.owner if self.is_derived or self.role in (Role.USER, Role.OPERATOR) else ""
 
     @property
     def is_operator(self) -> bool:

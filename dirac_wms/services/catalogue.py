@@ -12,6 +12,7 @@ from dirac_wms.core.identity import Caller
 from dirac_wms.db.database import KEYS, Transaction
 from dirac_wms.db.tables import copies
 from dirac_wms.services import replicas
+from dirac_wms.services.access import require_access
 from dirac_wms.services.copier import want_copies
 from dirac_wms.services.data import claims, uploads
 from dirac_wms.services.ledger import JobDb, Ledger
@@ -280,6 +281,9 @@ def _enter(ledger: Ledger, caller: Caller, arrivals: Sequence[Arrival], overwrit
             new.append(arrival)
     replicas.retire_files(ledger, list(there.values()))
     replicas.add_files(ledger, new)
+    # Sending and storing a file can take long enough for the token to be revoked.
+    ledger.exclude_others()
+    require_access(ledger.tx, caller)
 
 
 def _enter_one(ledger: Ledger, caller: Caller, arrival: Arrival, overwrite: bool) -> DataRecord:

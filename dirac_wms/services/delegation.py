@@ -12,7 +12,8 @@ from dirac_wms.core.identity import Caller
 from dirac_wms.core.states import LEASED
 from dirac_wms.db.database import KEYS, Transaction
 from dirac_wms.db.live_tables import credentials
-from dirac_wms.db.tables import attempts, jobs
+from dirac_wms.db.tables import attempts, jobs, tokens
+from dirac_wms.services.access import require_access
 from dirac_wms.services.credential_forms import read_credential
 from dirac_wms.services.descriptions import Descriptions
 from dirac_wms.services.jobs import Job
@@ -24,11 +25,17 @@ _NONCE_BYTES = 12
 _REMEDY = "run `dirac-wms delegate`, and reschedule the job"
 
 _OWN = credentials.c.owner == sa.bindparam("owner")
-_SELECT = sa.select(credentials).where(_OWN).order_by(credentials.c.kind)
+# One serves only while the token that delegated it is valid. Revoking that deletes it.
+_ITS_TOKEN = tokens.c.id == credentials.c.token_id
+_TOKEN_END = tokens.c.expires_at.label("token_expires_at")
+_SELECT = (
+    sa.select(credentials, _TOKEN_END).outerjoin(tokens, _ITS_TOKEN).where(_OWN).order_by(credentials.c.kind)
+)
 _DROP = credentials.delete().where(_OWN, credentials.c.kind.in_(KEYS))
 _VERSIONS = (
-    sa.select(jobs.c.id, credentials.c.version)
+    sa.select(jobs.c.id, credentials.c.version, _TOKEN_END)
     .join(credentials, credentials.c.owner == jobs.c.owner)
+    .outerjoin(tokens, _ITS_TOKEN)
     .where(jobs.c.id.in_(KEYS))
 )
 _HOLDERS = (
@@ -64,6 +71,8 @@ class Delegation:
             tx = ledger.tx
             if expires_at is not None and expires_at <= tx.now:
                 raise BadInput(f"this {kind} expired at {iso_time(expires_at)}")
+            ledger.exclude_others()
+            require_access(tx, caller)
             _remove(ledger, caller.owner, [kind])
             row = (caller.owner, kind, secrets.token_hex(8), sealed, tx.now, expires_at, caller.token_id)
             tx.insert(credentials, [row])
@@ -91,12 +100,14 @@ class Delegation:
             return job, tx.rows(_SELECT, owner=job.owner), tx.now
 
         job, rows, now = self._db.read(read)
-        given: Credentials = {"version": _version(row.version for row in rows), "files": {}, "lack": ""}
+        given: Credentials = {"version": _version(rows, now), "files": {}, "lack": ""}
         if not self._asks(job):
             return {**given, "lack": "The job doesn't ask for a delegated credential"}
         lack = "The job's owner has delegated no credential"
         for row in rows:
-            if row.expires_at is not None and row.expires_at <= now:
+            if _has_lapsed(row, now):
+                lack = f"The login that delegated the {row.kind} expired at {iso_time(row.token_expires_at)}"
+            elif row.expires_at is not None and row.expires_at <= now:
                 lack = f"The delegated {row.kind} expired at {iso_time(row.expires_at)}"
             elif text := self._unseal(job.owner, row.kind, row.sealed):
                 given["files"][row.kind] = text
@@ -131,25 +142,35 @@ class Delegation:
 def current_versions(tx: Transaction, job_ids: Sequence[int]) -> dict[int, str]:
     """By job, the version of its owner's credentials."""
     parts = defaultdict(list)
-    for job_id, version in tx.rows_in(_VERSIONS, job_ids):
-        parts[job_id].append(version)
-    return {job_id: _version(parts[job_id]) for job_id in job_ids}
+    for row in tx.rows_in(_VERSIONS, job_ids):
+        parts[row.id].append(row)
+    return {job_id: _version(parts[job_id], tx.now) for job_id in job_ids}
 
 
-def _version(parts: Iterable[str]) -> str:
-    return "+".join(sorted(parts)) or "none"
+def wake_holders(ledger: Ledger, owner: str) -> None:
+    """Has the pilots that hold this owner's jobs look at the credentials again."""
+    ledger.news.pilots.update(row.holder_id for row in ledger.tx.rows(_HOLDERS, owner=owner))
+
+
+def _has_lapsed(row: Any, now: float) -> bool:
+    return row.token_expires_at is not None and row.token_expires_at <= now
+
+
+def _version(rows: Iterable[Any], now: float) -> str:
+    return "+".join(sorted(row.version for row in rows if not _has_lapsed(row, now))) or "none"
 
 
 def _remove(ledger: Ledger, owner: str, kinds: Sequence[str]) -> int:
-    ledger.news.pilots.update(row.holder_id for row in ledger.tx.rows(_HOLDERS, owner=owner))
+    wake_holders(ledger, owner)
     return ledger.tx.change_in(_DROP, kinds, owner=owner)
 
 
 def _record(row: Any, now: float) -> CredentialRecord:
+    end = min(filter(None, (row.expires_at, row.token_expires_at)), default=None)
     return {
         "Owner": row.owner,
         "Kind": row.kind,
         "Delegated": iso_time(row.delegated_at),
-        "Expires": None if row.expires_at is None else iso_time(row.expires_at),
-        "Expired": row.expires_at is not None and row.expires_at <= now,
+        "Expires": None if end is None else iso_time(end),
+        "Expired": end is not None and end <= now,
     }

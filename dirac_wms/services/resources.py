@@ -82,7 +82,7 @@ class CeShape(msgspec.Struct, frozen=True):
         """With what the token decides. A CE that names no trusted owners trusts an operator who offers it."""
         trusted = self.trusted_owners
         if trusted is None:
-            trusted = [caller.owner] if caller.is_operator and caller.owner != EVERYBODY else []
+            trusted = sorted({caller.person} - {"", EVERYBODY})
         return msgspec.structs.replace(self, trusted_owners=trusted, agent_owner=caller.owner)
 
     def trusts(self, owner: str) -> bool:

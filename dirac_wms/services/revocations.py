@@ -1,49 +1,116 @@
-"""Notes revoked tokens outside the database, so that restoring a backup doesn't bring them back."""
+"""Notes each loss of access outside the database, so that restoring a backup doesn't undo it.
 
+A note is a text and a time. The text is a revoked token's hash, or one of `rotated/OLD/NEW` with two hashes,
+`user/NAME/STATE` and `group/NAME/GROUP`.
+"""
+
+import hashlib
 import logging
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 import sqlalchemy as sa
 
 from dirac_wms.db.database import Transaction
-from dirac_wms.db.tables import tokens
+from dirac_wms.db.tables import tokens, users
+from dirac_wms.services import access
+from dirac_wms.services.access import UserState
 
 log = logging.getLogger(__name__)
 
 FOLDER = "revoked"
+# In the shared folder. It lists the backups' folders, which get the notes too, in case the machine is lost.
+BACKUP_FOLDERS = "backup-folders"
+_ROUNDING_SECONDS = 1e-5  # of a file's time
 _REVOKED = sa.select(tokens.c.sha256, tokens.c.revoked_at).where(tokens.c.revoked_at.is_not(None))
 _VALID = sa.select(tokens.c.id, tokens.c.sha256).where(tokens.c.revoked_at.is_(None))
+_TOKEN = sa.select(tokens).where(tokens.c.sha256 == sa.bindparam("hash"))
+_CURRENT = tokens.alias("current_tokens")
+_ROTATED = sa.select(tokens.c.sha256, _CURRENT.c.sha256, tokens.c.created_at).join(
+    _CURRENT, _CURRENT.c.id == tokens.c.current_id
+)
 
 
-def note(shared: Path, sha256: str) -> None:
-    """An empty file for each needs no lock between servers, and next to no room on a disk that is full."""
-    folder = shared / FOLDER
+def of_rotation(old_sha256: str, new_sha256: str) -> str:
+    return f"rotated/{old_sha256}/{new_sha256}"
+
+
+def of_state(name: str, state: str) -> str:
+    return f"user/{name}/{state}"
+
+
+def of_group(name: str, group: str) -> str:
+    return f"group/{name}/{group}"
+
+
+def note(shared: Path, texts: Iterable[str], at: float) -> None:
+    """A file for each needs no lock between servers. A token's is empty, for a disk that is full."""
+    texts = list(texts)
     try:
-        folder.mkdir(mode=0o700, exist_ok=True)
-        (folder / sha256).touch(mode=0o600)
-        descriptor = os.open(folder, os.O_RDONLY)
+        backups = os.fsdecode((shared / BACKUP_FOLDERS).read_bytes()).splitlines()
+    except OSError:
+        backups = []
+    for folder in [shared, *map(Path, filter(None, backups))]:
         try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
-    except OSError as error:
-        log.warning("a token is revoked, but restoring an earlier backup would undo that: %s", error)
+            _write(folder / FOLDER, texts, at)
+        except OSError as error:
+            log.warning("access has changed, but restoring an earlier backup could undo that: %s", error)
+
+
+def _write(folder: Path, texts: Iterable[str], at: float) -> None:
+    folder.mkdir(mode=0o700, exist_ok=True)
+    for text in texts:
+        content = text.encode() if "/" in text else b""
+        path = folder / (f"{hashlib.sha256(content).hexdigest()}.txt" if content else text)
+        with open(os.open(path, os.O_WRONLY | os.O_CREAT, 0o600), "wb", buffering=0) as file:
+            file.write(content)
+            os.utime(file.fileno(), (at, at))
+            os.fsync(file.fileno())
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
 
 
 def noted(shared: Path) -> dict[str, float]:
-    """By hash, when each was revoked."""
-    return {path.name: path.stat().st_mtime for path in (shared / FOLDER).glob("*")}
+    """Each note's time, by its text."""
+    paths = (shared / FOLDER).glob("*")
+    return {path.read_text("utf-8", "replace") or path.name: path.stat().st_mtime for path in paths}
 
 
 def revoked_in(tx: Transaction) -> dict[str, float]:
-    return {row.sha256: row.revoked_at for row in tx.rows(_REVOKED)}
+    """Likewise, from a database of this release or an earlier one."""
+    times = {row.sha256: row.revoked_at for row in tx.rows(_REVOKED)}
+    if sa.inspect(tx.connection).has_table(users.name):
+        times |= {of_rotation(old, new): at for old, new, at in tx.rows(_ROTATED)}
+        for user in tx.rows(sa.select(users)):
+            times[of_state(user.name, user.state)] = user.changed_at
+            if user.regrouped_at:
+                times[of_group(user.name, user.owner_group)] = user.regrouped_at
+    return times
 
 
 def revoke_again(tx: Transaction, times: Mapping[str, float]) -> int:
-    """Returns how many of these were valid."""
-    rows = [row for row in tx.rows(_VALID) if row.sha256 in times]
-    for row in rows:
-        tx.execute(tokens.update().where(tokens.c.id == row.id), revoked_at=times[row.sha256])
-    return len(rows)
+    """Applies the notes that the database has missed. Returns how many valid tokens that has revoked."""
+    revoked = []
+    for text, at in sorted(times.items(), key=lambda item: item[1]):
+        match text.split("/"):
+            case ["rotated", old, new]:
+                token = tx.row(_TOKEN, hash=old)
+                if token and not token.current_id and not tx.row(_TOKEN, hash=new):
+                    access.replace_secret(tx, token, new, at, 0)
+            case ["user", name, state] if state in set(UserState):
+                user = access.find_user(tx, name)
+                # Whoever has the name since a removal must not get what the backup holds of its last owner.
+                if not user or (user.changed_at < at - _ROUNDING_SECONDS and user.state != UserState.REMOVED):
+                    revoked += access.set_state(tx, name, UserState(state), "by an operator", at)
+            case ["group", name, group]:
+                user = access.find_user(tx, name)
+                if not user or (user.regrouped_at or 0) < at - _ROUNDING_SECONDS:
+                    access.set_group(tx, name, group, at)
+    for row in tx.rows(_VALID):
+        if row.sha256 in times:
+            revoked += access.revoke(tx, [row.id], times[row.sha256])
+    return sum(not row.current_id for row in revoked)

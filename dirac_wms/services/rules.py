@@ -13,11 +13,12 @@ from dirac_wms.core.errors import BadInput, TooLarge
 from dirac_wms.core.limits import NAME_CHARACTERS
 from dirac_wms.db.database import Transaction
 from dirac_wms.db.policy_tables import policies, policy_names, quarantines
-from dirac_wms.db.tables import counters
+from dirac_wms.db.tables import counters, users
 from dirac_wms.jdl import tree
 from dirac_wms.jdl.conditions import Condition, condition
 from dirac_wms.jdl.expressions import CLOCK_NAMES, IN_NEEDS
 from dirac_wms.jdl.parser import parse_expression
+from dirac_wms.services.access import IS_BARRED, describe
 from dirac_wms.services.resources import Resource
 from dirac_wms.wire.startup import ISOLATION, POLICIES, PREEMPTS, STARTS
 
@@ -92,6 +93,8 @@ class Rules:
     values: dict[tuple[str, str, str], dict[str, str]] = field(default_factory=dict)
     names: tuple[str, ...] = ()
     quarantined: dict[str, Any] = field(default_factory=dict)
+    # By owner, why none of their jobs may start.
+    barred: dict[str, str] = field(default_factory=dict)
 
     @classmethod
     def load(cls, tx: Transaction, version: int) -> "Rules":
@@ -99,7 +102,9 @@ class Rules:
         for scope, subject, ce, name, value in tx.rows(sa.select(policies)):
             values.setdefault((scope, subject, ce), {})[name] = value
         names = tuple(row.name for row in tx.rows(sa.select(policy_names).order_by(policy_names.c.position)))
-        return cls(version, values, names, {row.node: row for row in tx.rows(sa.select(quarantines))})
+        quarantined = {row.node: row for row in tx.rows(sa.select(quarantines))}
+        barred = {row.name: describe(row) for row in tx.rows(sa.select(users).where(IS_BARRED))}
+        return cls(version, values, names, quarantined, barred)
 
     def preempts_on(self, resource: Resource) -> bool:
         """For the jobs of any group."""

@@ -9,7 +9,8 @@ from dirac_wms.core.errors import NotAuthenticated, NotPermitted
 from dirac_wms.core.identity import Caller, Right, Role
 from dirac_wms.db.database import KEYS, Transaction
 from dirac_wms.db.portal_tables import portal_sessions as sessions
-from dirac_wms.db.tables import tokens
+from dirac_wms.db.tables import tokens, users
+from dirac_wms.services.access import IS_BARRED
 from dirac_wms.services.ledger import JobDb
 from dirac_wms.services.tokens import new_token, token_hash
 
@@ -21,8 +22,9 @@ _SWEPT_AT_ONCE = 100
 
 _HASH = sessions.c.sha256 == sa.bindparam("hash")
 _FIND = (
-    sa.select(sessions, tokens.c.revoked_at)
+    sa.select(sessions, tokens.c.revoked_at, IS_BARRED.label("is_barred"))
     .outerjoin(tokens, tokens.c.id == sessions.c.token_id)
+    .outerjoin(users, users.c.name == sessions.c.owner)
     .where(_HASH)
 )
 _EXPIRED = (
@@ -98,7 +100,7 @@ def _add(tx: Transaction, caller: Caller, prefix: str, seconds: float) -> str:
 def _find(tx: Transaction, secret: str, prefix: str) -> Caller | None:
     # The prefix is part of what is hashed, so a link can't pass for a session.
     row: Any = secret.startswith(prefix) and tx.row(_FIND, hash=token_hash(secret))
-    if not row or row.revoked_at or row.expires_at <= tx.now:
+    if not row or row.revoked_at or row.is_barred or row.expires_at <= tx.now:
         return None
     return Caller(
         Role(row.role),

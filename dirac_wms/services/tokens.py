@@ -1,27 +1,33 @@
 """Tokens. Only their hashes are stored."""
 
+import contextlib
 import hashlib
 import json
+import math
+import re
 import secrets
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, TypedDict
+from typing import TYPE_CHECKING, Any, TypedDict
 
 import sqlalchemy as sa
 
-from dirac_wms.core.errors import BadInput, NotAuthenticated, NotFound
+from dirac_wms.core.errors import BadInput, Conflict, NotAuthenticated, NotFound, NotPermitted, Unavailable
 from dirac_wms.core.identity import Caller, Role, check_name
 from dirac_wms.db.database import KEYS, Transaction
-from dirac_wms.db.tables import pilots, tokens
-from dirac_wms.services import revocations
+from dirac_wms.db.tables import pilots, tokens, users
+from dirac_wms.services import access, revocations
+from dirac_wms.services.access import UserState
 from dirac_wms.services.cache import Cache
-from dirac_wms.services.ledger import JobDb
+from dirac_wms.services.delegation import wake_holders
+from dirac_wms.services.ledger import JobDb, Ledger
 from dirac_wms.services.notifications import News
 from dirac_wms.services.records import iso_time
 from dirac_wms.services.resources import PilotState
+from dirac_wms.services.rules import announce
 from dirac_wms.services.settings import ServerSettings
 
 if TYPE_CHECKING:
@@ -30,18 +36,30 @@ if TYPE_CHECKING:
 PILOT_PREFIX = "wmspilot_"
 # How long a revocation can go unnoticed if the news of it is lost.
 _CACHE_SECONDS = 10.0
+_CACHED_TOKENS = 50_000
+# A token's holder is warned in this last part of its life, but for no longer than this.
+_WARNING_PART, _WARNING_SECONDS = 0.2, 14 * 24 * 3600
 
 _TOKEN = sa.select(tokens).where(tokens.c.sha256 == sa.bindparam("hash"))
+_PILOTS = pilots.join(tokens, tokens.c.id == pilots.c.token_id).outerjoin(
+    users, users.c.name == tokens.c.owner
+)
 _PILOT = (
     sa.select(tokens, pilots.c.id.label("pilot_id"), pilots.c.site, pilots.c.state)
-    .join(tokens, tokens.c.id == pilots.c.token_id)
+    .add_columns(access.IS_BARRED.label("is_barred"))
+    .select_from(_PILOTS)
     .where(pilots.c.sha256 == sa.bindparam("hash"))
 )
-_REVOKED = sa.select(tokens.c.sha256).where(tokens.c.sha256.in_(KEYS), tokens.c.revoked_at.is_not(None))
-_REVOKED_PILOTS = (
+_CUT_OFF_PILOTS = (
     sa.select(pilots.c.sha256)
-    .join(tokens, tokens.c.id == pilots.c.token_id)
-    .where(pilots.c.sha256.in_(KEYS), tokens.c.revoked_at.is_not(None))
+    .select_from(_PILOTS)
+    .where(pilots.c.sha256.in_(KEYS), tokens.c.revoked_at.is_not(None) | access.IS_BARRED)
+)
+_LISTED = sa.select(tokens).where(tokens.c.current_id.is_(None)).order_by(tokens.c.id)
+_PILOT_COUNTS = (
+    sa.select(pilots.c.token_id, sa.func.count())
+    .where(pilots.c.state.in_([PilotState.SUBMITTED.value, PilotState.RUNNING.value]))
+    .group_by(pilots.c.token_id)
 )
 _PRIVILEGED = sa.select(tokens.c.id).where(
     tokens.c.owner == sa.bindparam("name"), tokens.c.role != Role.USER.value
@@ -54,6 +72,8 @@ class TokenRecord(TypedDict):
     Group: str
     Role: str
     Sites: list[str]
+    From: int | None  # the operator's token that an agent exchanged for it
+    Pilots: int  # queued or running, which revoking it would end
     Created: str
     Expires: str | None
     Revoked: str | None
@@ -61,6 +81,13 @@ class TokenRecord(TypedDict):
 
 def new_token(prefix: str = "wms_") -> str:
     return prefix + secrets.token_hex(24)
+
+
+def check_secret(secret: str) -> str:
+    """One that a client has chosen."""
+    if not re.fullmatch(r"wms_[0-9a-f]{48}", secret):
+        raise BadInput("a new secret must be `wms_` and 48 random hexadecimal digits, in lower case")
+    return secret
 
 
 def token_hash(token: str) -> str:
@@ -76,7 +103,8 @@ class Tokens:
         self._db = db
         self.delays = db.delays
         self.shared_folder: Path | None = None  # where revocations are noted, for a restore
-        self._cache: Cache[str, tuple[Caller, float]] = Cache(50_000)
+        self._cache: Cache[str, tuple[Caller, float]] = Cache(_CACHED_TOKENS)
+        self.on_rotation: Callable[[str, str], object] = lambda old_sha256, secret: None
         db.notifier.subscribe(self._hear)
         self.sign_on: SignOn | None = None
         if settings.issuers:
@@ -100,47 +128,127 @@ class Tokens:
         group: str,
         sites: Sequence[str] = (),
         lifetime_seconds: float = 0,
+        readmit: bool = False,
     ) -> None:
-        """Makes `token` valid, unless it is known already: a revoked one stays revoked."""
-        if (role is Role.AGENT) != bool(sites):
-            raise BadInput("an agent's token needs at least one site, and no other token takes any")
-        values = {
-            "sha256": token_hash(token),
-            "role": role.value,
-            "owner": check_name("the owner", owner),
-            "owner_group": check_name("the group", group),
-            "sites": json.dumps([check_name("the site", site) for site in sites]),
-        }
+        """Makes `token` valid, unless it is known already: a revoked one stays revoked.
 
-        def insert(tx: Transaction) -> None:
-            if not tx.row(_TOKEN, hash=values["sha256"]):
-                expires_at = tx.now + lifetime_seconds if lifetime_seconds else None
-                tx.execute(tokens.insert(), created_at=tx.now, expires_at=expires_at, **values)
+        `readmit` is for whoever holds the server's state folder, and lifts a suspension or a removal.
+        """
 
-        self._db.write(insert)
+        def insert(ledger: Ledger) -> list[str]:
+            tx, notes = ledger.tx, []
+            ledger.exclude_others()
+            if tx.row(_TOKEN, hash=token_hash(token)):
+                return []
+            if (user := access.find_user(tx, owner)) and user.state != UserState.ACTIVE:
+                if not readmit:
+                    way = "add" if user.state == UserState.REMOVED else "resume"
+                    raise Conflict(f"{access.describe(user)}: use `dirac-wms users {way}`")
+                notes = self.set_state(ledger, owner, UserState.ACTIVE, "")
+            insert_token(tx, token, owner, role, group, sites, lifetime_seconds)
+            return notes
+
+        self.change_access(insert)
+
+    def change_access(self, work: Callable[[Ledger], Sequence[str]]) -> None:
+        """Commits `work`, which returns the notes that a restore needs. With any, every server hears."""
+
+        def change(ledger: Ledger) -> tuple[Sequence[str], float]:
+            notes = work(ledger)
+            ledger.news.tokens |= bool(notes)
+            return notes, ledger.tx.now
+
+        notes, at = self._db.change(change)
+        if notes and self.shared_folder:
+            revocations.note(self.shared_folder, notes, at)
+
+    def set_state(self, ledger: Ledger, name: str, state: UserState, reason: str) -> list[str]:
+        """For `change_access`."""
+        revoked = access.set_state(ledger.tx, name, state, reason, ledger.tx.now)
+        announce(ledger.tx)
+        ledger.news.waiting = ledger.news.capacity = True
+        return [revocations.of_state(name, state), *(row.sha256 for row in revoked)]
 
     def revoke(self, token_id: int) -> None:
-        def update(tx: Transaction) -> str:
-            first_time = sa.func.coalesce(tokens.c.revoked_at, tx.now)
-            tx.execute(tokens.update().where(tokens.c.id == token_id).values(revoked_at=first_time))
-            return tx.scalar(sa.select(tokens.c.sha256).where(tokens.c.id == token_id)) or ""
+        """With its sessions, the credentials that it delegated, and the agents' tokens that came from it."""
 
-        if not (sha256 := self._db.write(update)):
-            raise NotFound(f"there is no token {token_id}")
-        self._db.notifier.publish(News(tokens=True))
-        if self.shared_folder:
-            revocations.note(self.shared_folder, sha256)
+        def update(ledger: Ledger) -> list[str]:
+            tx = ledger.tx
+            ledger.exclude_others()
+            token, had_an_operator = _find(tx, token_id), access.has_an_operator(tx)
+            access.revoke(tx, [token_id], tx.now)
+            if had_an_operator:
+                access.require_an_operator(tx)
+            wake_holders(ledger, token.owner)
+            return [token.sha256]
 
-    def revoked_among(self, given: Iterable[str]) -> set[str]:
-        by_hash = {token_hash(token): token for token in given}
+        self.change_access(update)
 
-        def find(tx: Transaction) -> set[str]:
-            queries = (_REVOKED, _REVOKED_PILOTS)
-            return {by_hash[row.sha256] for query in queries for row in tx.rows_in(query, list(by_hash))}
+    def renew(self, token_id: int, lifetime_seconds: float) -> str | None:
+        """Returns when it now expires: that long from now or, with 0, never."""
 
-        return self._db.read(find)
+        def update(ledger: Ledger) -> float | None:
+            tx = ledger.tx
+            ledger.exclude_others()
+            token = _changeable(tx, token_id, "renewed")
+            until = tx.now + lifetime_seconds if lifetime_seconds else None
+            if until and not token.expires_at:
+                raise BadInput(f"token {token_id} never expires, so it needs no renewal")
+            if until and until < token.expires_at:
+                raise BadInput(f"token {token_id} lasts until {iso_time(token.expires_at)} already")
+            family = (tokens.c.id == token_id) | (tokens.c.parent_id == token_id)
+            tx.execute(tokens.update().where(family), expires_at=until)
+            ledger.news.tokens = True
+            return until
+
+        return iso_time(until) if (until := self._db.change(update)) else None
+
+    def rotate(self, caller: Caller, token_id: int, overlap_seconds: float, secret: str = "") -> str:
+        """Returns the new secret. A caller that chooses it can repeat the call after a lost reply."""
+        token_id, secret = token_id or caller.token_id, check_secret(secret or new_token())
+        if not token_id:
+            raise BadInput("this token is an issuer's, so only the issuer can replace it")
+        if token_id != caller.token_id and not caller.is_operator:
+            raise NotPermitted("only an operator can rotate another token than the one that is presented")
+        new_sha256, old_sha256 = token_hash(secret), ""
+
+        def update(ledger: Ledger) -> list[str]:
+            nonlocal old_sha256
+            tx = ledger.tx
+            ledger.exclude_others()
+            token = _changeable(tx, token_id, "rotated")
+            if token.sha256 == new_sha256:
+                return []
+            if caller.is_former:
+                raise NotPermitted("this secret has been rotated away, so it can't rotate: use the new one")
+            if tx.row(_TOKEN, hash=new_sha256):
+                raise Conflict("that secret has been used before")
+            access.replace_secret(tx, token, new_sha256, tx.now, overlap_seconds)
+            old_sha256 = token.sha256
+            return [revocations.of_rotation(old_sha256, new_sha256)]
+
+        self.change_access(update)
+        if old_sha256:
+            self.on_rotation(old_sha256, secret)
+        return secret
+
+    def refusals(self, given: Iterable[str]) -> dict[str, str]:
+        """Those of these tokens that have lost their access, each with why."""
+        found, of_pilots = {}, {}
+        for token in given:
+            if token.startswith(PILOT_PREFIX):
+                of_pilots[token_hash(token)] = token
+                continue
+            try:
+                self.authenticate(token)
+            except NotAuthenticated as error:
+                found[token] = error.message
+        for row in self._db.read(lambda tx: tx.rows_in(_CUT_OFF_PILOTS, list(of_pilots))):
+            found[of_pilots[row.sha256]] = "the token has been revoked"
+        return found
 
     def records(self) -> list[TokenRecord]:
+        rows, pilot_counts = self._db.read(lambda tx: (tx.rows(_LISTED), dict(tx.rows(_PILOT_COUNTS))))
         return [
             {
                 "TokenID": row.id,
@@ -148,11 +256,13 @@ class Tokens:
                 "Group": row.owner_group,
                 "Role": row.role,
                 "Sites": json.loads(row.sites),
+                "From": row.parent_id,
+                "Pilots": pilot_counts.get(row.id, 0),
                 "Created": iso_time(row.created_at),
                 "Expires": iso_time(row.expires_at) if row.expires_at else None,
                 "Revoked": iso_time(row.revoked_at) if row.revoked_at else None,
             }
-            for row in self._db.read(lambda tx: tx.rows(sa.select(tokens).order_by(tokens.c.id)))
+            for row in rows
         ]
 
     def remembered(self, token: str) -> Caller | None:
@@ -165,44 +275,111 @@ class Tokens:
         return self.sign_on.prepare(token) if self.sign_on and _is_jwt(token) else None
 
     def authenticate(self, token: str) -> Caller:
+        # What is read before the news of a revocation must not be remembered after it.
+        cache = self._cache
         if self.sign_on and _is_jwt(token):
-            return self._authenticate_jwt(self.sign_on, token)
-        is_pilot, hashed = token.startswith(PILOT_PREFIX), token_hash(token)
-        row, now = self._db.read(lambda tx: (tx.row(_PILOT if is_pilot else _TOKEN, hash=hashed), tx.now))
-        if not row:
-            hint = ", and its settings name no issuer of JWTs" if _is_jwt(token) else ""
-            raise NotAuthenticated(f"this server doesn't know the token{hint}")
-        if row.revoked_at:
-            raise NotAuthenticated("the token has been revoked")
-        trusted_seconds = _CACHE_SECONDS
-        if is_pilot:
-            # The agent's token may expire under a pilot: that must not cost a running job.
-            if row.state == PilotState.ENDED:
-                raise NotAuthenticated(f"pilot {row.pilot_id} has ended")
-            caller = Caller(Role.PILOT, row.owner, sites=(row.site,), pilot_id=row.pilot_id)
+            caller, seconds_left = self._authenticate_jwt(self.sign_on, token)
         else:
-            if row.expires_at:
-                trusted_seconds = min(trusted_seconds, row.expires_at - now)
-            if trusted_seconds <= 0:
-                raise NotAuthenticated(f"the token expired at {iso_time(row.expires_at)}")
-            sites = tuple(json.loads(row.sites))
-            caller = Caller(
-                Role(row.role), row.owner, row.owner_group, sites, row.id, expires_at=row.expires_at
-            )
-        self._cache.put(hashed, (caller, time.monotonic() + trusted_seconds))
+            caller, seconds_left = self._db.read(lambda tx: _authenticate(tx, token))
+        cache.put(token_hash(token), (caller, time.monotonic() + min(seconds_left, _CACHE_SECONDS)))
         return caller
 
-    def _authenticate_jwt(self, sign_on: "SignOn", token: str) -> Caller:
+    def _authenticate_jwt(self, sign_on: "SignOn", token: str) -> tuple[Caller, float]:
         caller, seconds_left, is_listed = sign_on.verify(token)
-        caller = replace(caller, expires_at=time.time() + seconds_left)
-        if not is_listed and self._db.read(lambda tx: tx.row(_PRIVILEGED, name=caller.owner)):
-            raise NotAuthenticated(
-                f"{caller.owner} is the name of an operator or agent here: "
-                "if that is you, it must be listed in the issuer's `owners`"
-            )
-        self._cache.put(token_hash(token), (caller, time.monotonic() + min(seconds_left, _CACHE_SECONDS)))
-        return caller
+
+        def check(tx: Transaction) -> bool:
+            if not is_listed and tx.row(_PRIVILEGED, name=caller.owner):
+                raise NotAuthenticated(
+                    f"{caller.owner} is the name of an operator or agent here: "
+                    "if that is you, it must be listed in the issuer's `owners`"
+                )
+            access.require_active(tx, caller.owner)
+            return bool(access.find_user(tx, caller.owner))
+
+        if not self._db.read(check):
+            # It only lets `users` list them, so a full disk doesn't keep them out.
+            with contextlib.suppress(Unavailable):
+                self._db.write(lambda tx: access.save_user(tx, caller.owner, owner_group=caller.group))
+        return replace(caller, expires_at=time.time() + seconds_left), seconds_left
 
     def _hear(self, news: News) -> None:
         if news.tokens:
-            self._cache.clear()
+            self._cache = Cache(_CACHED_TOKENS)
+
+
+def insert_token(
+    tx: Transaction,
+    token: str,
+    owner: str,
+    role: Role,
+    group: str,
+    sites: Sequence[str] = (),
+    lifetime_seconds: float = 0,
+) -> int:
+    if (role is Role.AGENT) != bool(sites):
+        raise BadInput("an agent's token needs at least one site, and no other token takes any")
+    result = tx.execute(
+        tokens.insert(),
+        sha256=token_hash(token),
+        role=role.value,
+        owner=check_name("the owner", owner),
+        owner_group=check_name("the group", group),
+        sites=json.dumps([check_name("the site", site) for site in sites]),
+        created_at=tx.now,
+        expires_at=tx.now + lifetime_seconds if lifetime_seconds else None,
+    )
+    return int(result.lastrowid)
+
+
+def _find(tx: Transaction, token_id: int) -> Any:
+    if not (token := tx.row(access.TOKEN_BY_ID, token=token_id)) or token.current_id:
+        raise NotFound(f"there is no token {token_id}")
+    return token
+
+
+def _changeable(tx: Transaction, token_id: int, verb: str) -> Any:
+    token = _find(tx, token_id)
+    if token.revoked_at:
+        raise Conflict(f"token {token_id} has been revoked, so it can't be {verb}: make a new one")
+    if token.parent_id:
+        raise BadInput(f"token {token_id} came from token {token.parent_id}, and only that one can be {verb}")
+    return token
+
+
+def _authenticate(tx: Transaction, token: str) -> tuple[Caller, float]:
+    """The caller, and for how many more seconds the token is valid."""
+    is_pilot = token.startswith(PILOT_PREFIX)
+    if not (row := tx.row(_PILOT if is_pilot else _TOKEN, hash=token_hash(token))):
+        hint = ", and its settings name no issuer of JWTs" if _is_jwt(token) else ""
+        raise NotAuthenticated(f"this server doesn't know the token{hint}")
+    if is_pilot:
+        # The agent's token may expire under a pilot: that must not cost a running job.
+        if row.revoked_at or row.is_barred:
+            raise NotAuthenticated("the token has been revoked")
+        if row.state == PilotState.ENDED:
+            raise NotAuthenticated(f"pilot {row.pilot_id} has ended")
+        return Caller(Role.PILOT, row.owner, sites=(row.site,), pilot_id=row.pilot_id), math.inf
+    access.require_valid(tx, row)
+    caller = Caller(
+        Role(row.role),
+        row.owner,
+        row.owner_group,
+        tuple(json.loads(row.sites)),
+        row.current_id or row.id,
+        expires_at=row.expires_at,
+        is_derived=bool(row.parent_id),
+        is_former=bool(row.current_id),
+        warning=_warning(row, tx.now),
+    )
+    return caller, row.expires_at - tx.now if row.expires_at else math.inf
+
+
+def _warning(token: Any, now: float) -> str:
+    if not token.expires_at:
+        return ""
+    end = iso_time(token.expires_at)
+    if token.current_id:
+        return f"the token has been rotated, and this secret ends at {end}: log in with the new one"
+    if token.expires_at - now > min(_WARNING_SECONDS, (token.expires_at - token.created_at) * _WARNING_PART):
+        return ""
+    return f"the token expires at {end}: ask an operator for `token renew {token.parent_id or token.id}`"

@@ -33,15 +33,15 @@ class SiteServer(ScriptedServer):
 
     def _operate(self, request):
         operation = request.path.rpartition("/")[2]
-        if operation not in ("whoAmI", "pollDemand", "createPilot", "updatePilots", "putPilotLog"):
+        if operation not in ("startAgent", "pollDemand", "createPilot", "updatePilots", "putPilotLog"):
             return False
         params = json.loads(request.data)
         if self.down:
             request.refuse(503, "unavailable")
         elif request.headers["Authorization"] != "Bearer agent":
             request.refuse(401, "not_authenticated", "unknown token")
-        elif operation == "whoAmI":
-            request.answer({"owner": "lab", "role": "agent"})
+        elif operation == "startAgent":
+            request.answer({"exchanged": False, "person": ""})
         elif operation == "pollDemand":
             self.polls.append(params)
             deadline = time.monotonic() + min(params["waitSeconds"], 0.5)

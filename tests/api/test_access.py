@@ -128,6 +128,8 @@ def test_agents_and_pilots_reach_no_operation_of_users(server):
     assert allowed[agent] == {
         "whoAmI",
         "createPortalLink",
+        "rotateToken",
+        "startAgent",
         "listSites",
         "pollDemand",
         "createPilot",

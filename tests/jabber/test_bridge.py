@@ -93,8 +93,8 @@ def test_an_agent_is_seen_and_leaves_a_dead_call_when_jobs_are_queued(
     (a, b), polls, stop = servers, [], threading.Event()
 
     def answer_only_the_first(request):
-        if request.path.endswith("/whoAmI"):
-            request.answer({})
+        if request.path.endswith("/startAgent"):
+            request.answer({"exchanged": False, "person": ""})
             return True
         polls.append(request.path)
         if len(polls) > 1:

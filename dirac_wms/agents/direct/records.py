@@ -90,6 +90,10 @@ class Records:
             os.close(descriptor)
 
 
+def pilot_logins(state: Path) -> list[Login]:
+    return [_load(path, Login) for path in sorted(state.glob(f"direct/*/{_LOGIN}"))]
+
+
 def warn_of_abandoned(state: Path, ces: Iterable[CeSettings]) -> None:
     """Names each CE that has jobs on record, and is no longer among these in direct mode."""
     used = {_folder(state, each) for each in ces if each.mode == "direct"}

@@ -8,6 +8,8 @@ from dirac_wms import __version__
 from dirac_wms.api.operations.arguments import Id, Name, Seconds
 from dirac_wms.api.table import AGENTS, OPERATORS, USERS, Context, Table
 from dirac_wms.core.identity import Role
+from dirac_wms.services.agent_tokens import AgentStart, start_agent_with
+from dirac_wms.services.records import iso_time
 from dirac_wms.services.tokens import TokenRecord
 
 table = Table()
@@ -19,10 +21,18 @@ class Identity(TypedDict):
     role: str
     sites: list[str]
     scopes: list[str]
+    person: str
+    tokenId: int | None
+    expires: str | None
     url: str
     fingerprint: str
     maxSandboxBytes: int
     version: str
+
+
+class Renewal(TypedDict):
+    TokenID: int
+    Expires: str | None
 
 
 @table.add(USERS | AGENTS)
@@ -34,6 +44,9 @@ async def who_am_i(c: Context) -> Identity:
         "role": c.caller.role.value,
         "sites": list(c.caller.sites),
         "scopes": sorted(right.value for right in c.caller.rights),
+        "person": c.caller.person,
+        "tokenId": c.caller.token_id or None,
+        "expires": iso_time(c.caller.expires_at) if c.caller.expires_at else None,
         "url": c.address.url,
         "fingerprint": c.address.fingerprint,
         "maxSandboxBytes": c.wms.settings.max_sandbox_bytes,
@@ -71,6 +84,36 @@ def list_tokens(c: Context) -> list[TokenRecord]:
 
 @table.add(OPERATORS)
 def revoke_token(c: Context, id: Id) -> bool:
-    """Ends a token, and the access of the pilots that were made with it."""
+    """Ends a token, with its pilots, its sessions, what it delegated and the tokens that came from it."""
     c.wms.tokens.revoke(id)
     return True
+
+
+@table.add(OPERATORS)
+def renew_token(c: Context, id: Id, lifetime_seconds: Seconds) -> Renewal:
+    """Has a token expire that long from now or, with 0, never. Its secret stays."""
+    return {"TokenID": id, "Expires": c.wms.tokens.renew(id, lifetime_seconds)}
+
+
+@table.add(USERS | AGENTS)
+def rotate_token(
+    c: Context,
+    token_id: Id = 0,
+    overlap_seconds: Annotated[float, Meta(ge=0, le=7 * 24 * 3600)] = 600,
+    secret: Name = "",
+) -> str:
+    """Gives a token, by default the caller's, a new secret. The old one works until the overlap ends."""
+    return c.wms.tokens.rotate(c.caller, token_id, overlap_seconds, secret)
+
+
+@table.add(AGENTS)
+def start_agent(
+    c: Context,
+    site: Name,
+    key: Annotated[str, Meta(pattern=r"^[0-9a-f]{32}$", max_length=32)],
+    secret: Name,
+    pilots: tuple[Id, ...] = (),
+    pilot_tokens: tuple[Name, ...] = (),
+) -> AgentStart:
+    """Gives an operator's agent a token for just its site, and puts the agent's pilots under its token."""
+    return start_agent_with(c.wms.tokens, c.caller, site, key, secret, pilots, pilot_tokens)

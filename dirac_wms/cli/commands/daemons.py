@@ -98,17 +98,19 @@ def agent(line: CommandLine) -> int:
     add_trust(line)
     line.add_settings()
     args = line.parse()
+    from dirac_wms.agents.login import wipe_token_from_environment
     from dirac_wms.agents.main import run_agent
 
     settings = agent_settings(args)
     endpoint = find_endpoint()
+    find_login = None if wipe_token_from_environment() else find_endpoint
     start_logging(settings.log_format)
     stop = threading.Event()
     under_nohup = signal.getsignal(signal.SIGHUP) is signal.SIG_IGN
     for number in (signal.SIGTERM, signal.SIGINT, *(() if under_nohup else (signal.SIGHUP,))):
         # The handler may interrupt this thread while it holds the event's lock, so another one sets it.
         signal.signal(number, lambda *_: threading.Thread(target=stop.set).start())
-    run_agent(endpoint, settings, args.state or state_home() / f"agent-{settings.site}", stop)
+    run_agent(endpoint, settings, args.state or state_home() / f"agent-{settings.site}", stop, find_login)
     return OK
 
 
