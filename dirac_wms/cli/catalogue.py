@@ -13,7 +13,7 @@ class Command(NamedTuple):
 
     @property
     def function(self) -> str:
-        return self.name.replace(" ", "_")
+        return self.name.replace(" ", "_").replace("-", "_")
 
 
 SECTIONS = {
@@ -95,6 +95,15 @@ SECTIONS = {
         Command("token create", "access", "Make a token"),
         Command("token list", "access", "List tokens"),
         Command("token revoke", "access", "Revoke a token"),
+        Command("token renew", "access", "Give a token a later expiry"),
+        Command("token rotate", "access", "Give a token a new secret"),
+        Command("users list", "users", "List users"),
+        Command("users add", "users", "Add a user, and print their login string"),
+        Command("users suspend", "users", "Stop a user's access, and have their jobs wait"),
+        Command("users resume", "users", "End a suspension"),
+        Command("users remove", "users", "Kill a user's jobs, and end their tokens and credentials"),
+        Command("users group", "users", "Move a user to another group"),
+        Command("users hand-over", "users", "Give a user's files and results to another"),
         Command("db backup", "database", "Copy the databases and sandboxes of a server, while it runs too"),
         Command("db restore", "database", "Bring a backup back"),
         Command("db upgrade", "database", "Bring the databases to this release's schema"),

@@ -16,6 +16,7 @@ from dirac_wms.api.operations import (
     sites,
     startup,
     tokens,
+    users,
     why,
 )
 from dirac_wms.api.table import Table
@@ -33,6 +34,7 @@ OPERATIONS = Table(
     shares.table,
     accounting.table,
     tokens.table,
+    users.table,
     audit.table,
     servers.table,
     agents.table,

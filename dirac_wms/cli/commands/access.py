@@ -3,6 +3,7 @@
 import math
 import os
 import sys
+from pathlib import Path
 
 from dirac_wms.cli.command_line import CommandLine
 from dirac_wms.cli.display import show_table
@@ -12,7 +13,14 @@ from dirac_wms.cli.text import print_json, printable, warn
 from dirac_wms.cli.values import duration_seconds, one_id
 from dirac_wms.client import Client
 from dirac_wms.client.bearer import with_bearer_token
-from dirac_wms.client.credentials import LOGIN_BYTES, find_endpoint, make_endpoint, read_login, save_login
+from dirac_wms.client.credentials import (
+    LOGIN_BYTES,
+    find_endpoint,
+    login_path,
+    make_endpoint,
+    read_login,
+    save_login,
+)
 from dirac_wms.core.errors import BadInput, WmsError
 
 
@@ -74,14 +82,10 @@ def token_create(line: CommandLine) -> int:
     line.add_argument(
         "--site", action="append", default=[], help="a site that an agent may serve; may be repeated"
     )
-    line.add_argument(
-        "--expires", type=duration_seconds, metavar="DURATION", help="such as 12h or 90d (default: never)"
-    )
+    add_expiry(line)
     line.add_argument("--login", action="store_true", help="print a string for `dirac-wms login` instead")
     line.add_json()
     args = line.parse()
-    if args.expires == 0:
-        raise BadInput("--expires must be more than 0; leave it out for a token that never expires")
     with connect() as client:
         server = client.whoami()
         token = client.create_token(
@@ -89,7 +93,7 @@ def token_create(line: CommandLine) -> int:
             role=args.role,
             group=args.group,
             sites=args.site,
-            lifetime_seconds=math.ceil(args.expires or 0),
+            lifetime_seconds=lifetime_seconds(args.expires),
         )
     login = make_endpoint(server["url"], token, server["fingerprint"]).login_string()
     if args.json:
@@ -100,7 +104,11 @@ def token_create(line: CommandLine) -> int:
 
 
 def token_list(line: CommandLine) -> int:
-    line.explain("For operators. The tokens themselves aren't stored.", examples=["dirac-wms token list"])
+    line.explain(
+        "For operators. The tokens themselves aren't stored. From is the operator's token that\n"
+        "an agent exchanged for this one, and Pilots are those that revoking it would end.",
+        examples=["dirac-wms token list"],
+    )
     line.add_json()
     args = line.parse()
     with connect() as client:
@@ -108,7 +116,18 @@ def token_list(line: CommandLine) -> int:
     if args.json:
         print_json(tokens)
     else:
-        columns = ("TokenID", "Owner", "Group", "Role", "Sites", "Created", "Expires", "Revoked")
+        columns = (
+            "TokenID",
+            "Owner",
+            "Group",
+            "Role",
+            "Sites",
+            "From",
+            "Pilots",
+            "Created",
+            "Expires",
+            "Revoked",
+        )
         shown = ({**token, "Sites": ",".join(token["Sites"])} for token in tokens)
         show_table(columns, ([token[name] or "" for name in columns] for token in shown))
     return OK
@@ -116,7 +135,8 @@ def token_list(line: CommandLine) -> int:
 
 def token_revoke(line: CommandLine) -> int:
     line.explain(
-        "For operators. Pilots that were made with it lose their access too.",
+        "For operators. Its pilots, its portal sessions and the credentials that it delegated\n"
+        "end too, as do the agents' tokens that came from it.",
         examples=["dirac-wms token revoke 3"],
     )
     line.add_argument("id", type=one_id, metavar="ID", help="its TokenID in `token list`")
@@ -129,6 +149,91 @@ def token_revoke(line: CommandLine) -> int:
     else:
         print(f"Revoked token {args.id}")
     return OK
+
+
+def token_renew(line: CommandLine) -> int:
+    line.explain(
+        "For operators. The secret stays, so its holder has nothing to do. It also revives a\n"
+        "token that has expired.",
+        examples=["dirac-wms token renew 3 --expires 90d"],
+    )
+    line.add_argument("id", type=one_id, metavar="ID", help="its TokenID in `token list`")
+    line.add_argument(
+        "--expires",
+        type=lambda text: None if text == "never" else duration_seconds(text),
+        required=True,
+        metavar="DURATION",
+        help="from now, such as 90d, or never",
+    )
+    line.add_json()
+    args = line.parse()
+    with connect() as client:
+        expires = client.renew_token(args.id, lifetime_seconds(args.expires))
+    if args.json:
+        print_json({"TokenID": args.id, "Expires": expires})
+    else:
+        print(f"Token {args.id} expires at {expires}" if expires else f"Token {args.id} never expires")
+    return OK
+
+
+def token_rotate(line: CommandLine) -> int:
+    line.explain(
+        "The token gets a new secret, and keeps its rights, its expiry and its pilots. If it is\n"
+        "that of your saved login, the new one is saved, and an agent that runs on it follows.\n"
+        "Otherwise the new one is printed, and can't be read again.",
+        examples=["dirac-wms token rotate", "dirac-wms token rotate 3 --overlap 1d --login"],
+    )
+    line.add_argument(
+        "id", type=one_id, nargs="?", default=0, metavar="ID", help="for operators (default: the one in use)"
+    )
+    line.add_argument(
+        "--overlap",
+        type=duration_seconds,
+        default=600,
+        metavar="DURATION",
+        help="how long the old secret still works (default: 10m; at most 7d)",
+    )
+    line.add_argument("--login", action="store_true", help="print a string for `dirac-wms login` instead")
+    line.add_json()
+    args = line.parse()
+    used = find_endpoint()
+    try:
+        saved = read_login(Path(login_path()).read_text("utf-8-sig", "replace"))
+    except (BadInput, OSError):
+        saved = None
+    with connect() as client:
+        me = client.whoami()
+        token = client.rotate_token(args.id, overlap_seconds=args.overlap)
+    path, is_own = None, args.id in (0, me["tokenId"])
+    if is_own and saved and saved.token == used.token:
+        try:
+            path = save_login(make_endpoint(saved.url, token, saved.fingerprint))
+        except OSError as error:
+            warn(f"the new token can't be saved, so give it to `dirac-wms login`: {error.strerror}")
+            args.login = True
+    in_environment = is_own and bool(os.environ.get("DIRAC_WMS_TOKEN", "").strip())
+    if in_environment:
+        warn("put the new token in DIRAC_WMS_TOKEN before the overlap ends")
+    login = make_endpoint(me["url"], token, me["fingerprint"]).login_string()
+    if args.json:
+        print_json({"Token": token, "Login": login, "file": path})
+    elif path and not in_environment and not args.login:
+        print(printable(f"Rotated token {me['tokenId']}; saved in {path}"))
+    else:
+        print(login if args.login else token)
+    return OK
+
+
+def add_expiry(line: CommandLine) -> None:
+    line.add_argument(
+        "--expires", type=duration_seconds, metavar="DURATION", help="such as 12h or 90d (default: never)"
+    )
+
+
+def lifetime_seconds(expires: float | None) -> int:
+    if expires == 0:
+        raise BadInput("--expires must be more than 0; leave it out for a token that never expires")
+    return math.ceil(expires or 0)
 
 
 def _ask_for_login() -> str:
