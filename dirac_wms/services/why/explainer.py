@@ -1,5 +1,6 @@
 """Answers `why` for a job, a parent or a file."""
 
+import shlex
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
@@ -12,6 +13,8 @@ from dirac_wms.core.limits import JOB_FILES
 from dirac_wms.core.spec import Needs
 from dirac_wms.core.states import FINAL, LEASED, State
 from dirac_wms.db.database import Transaction
+from dirac_wms.services import access
+from dirac_wms.services.access import UserState
 from dirac_wms.services.archive.reading import JobReader
 from dirac_wms.services.data.admission import WAYS_TO_WAIT, trial_job
 from dirac_wms.services.data.patterns import Patterns
@@ -66,6 +69,8 @@ class Explainer:
                 causes = unqueued_causes(tx, [job])
                 if needs and job.state not in FINAL | LEASED:
                     causes += _if_refused(judge, job, needs)
+            if job.state not in FINAL and (barred := _if_barred(tx, job, causes)):
+                causes = barred
             settled = is_settled(tx, job, parent)
             return {"JobID": job_id, "Status": job.state.value, "Settled": settled, "Causes": causes}
 
@@ -149,6 +154,20 @@ class Explainer:
         )
         files = [name for name in made["WaitsForFiles"] if not name.endswith("/")]
         made["WaitsForFiles"] = (unmatched + files)[:NAMED]
+
+
+def _if_barred(tx: Transaction, job: Job, causes: list[Cause]) -> list[Cause]:
+    """What the sites say doesn't matter while the owner is suspended or removed."""
+    if not (user := access.find_user(tx, job.owner)) or user.state == UserState.ACTIVE:
+        return []
+    waiting = [each["Jobs"] for each in causes if each["Kind"] != Wait.ENDED]
+    made = cause(
+        Wait.OWNER, f"Its owner {access.describe(user)}", sum(waiting) if job.is_parent else 1, job.id
+    )
+    if user.state == UserState.SUSPENDED:
+        made["Help"] = "An operator can end the suspension."
+        made["Command"] = f"dirac-wms users resume {shlex.quote(job.owner)}"
+    return [made, *(each for each in causes if each["Kind"] in (Wait.HOLD, Wait.ENDED))]
 
 
 def _if_refused(judge: Judge, job: Job, needs: Needs) -> list[Cause]:

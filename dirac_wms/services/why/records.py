@@ -15,6 +15,7 @@ class Wait(StrEnum):
     RETRY = "retry"
     PREPARING = "preparing"
     # No CE would take it
+    OWNER = "owner"
     NO_SITE = "no_site"
     LIMIT = "limit"
     SCOUT = "scout"
