@@ -2,6 +2,8 @@
 
 import posixpath
 import socket
+import sys
+from pathlib import Path
 
 import msgspec
 
@@ -31,6 +33,11 @@ class FileSystemSettings(msgspec.Struct, kw_only=True, forbid_unknown_fields=Tru
         hosts = [socket.gethostname()] if self.hosts is None else self.hosts
         patterns = [host if "@" in host else f"*@{host}" for host in hosts]
         return {"name": self.name, "paths": self.paths, "hosts": patterns}
+
+
+def installation() -> list[str]:
+    """The folders from which this agent's code is loaded."""
+    return list(dict.fromkeys([sys.prefix, sys.base_prefix, str(Path(__file__).parents[2])]))
 
 
 def own_machine() -> FileSystem:

@@ -51,7 +51,7 @@ def pilot_config(
     endpoint: Endpoint,
     start: Start = PLAIN,
 ) -> PilotConfig:
-    folder = f"dirac-wms-pilot-{pilot.folder.name}"
+    folder, state = f"dirac-wms-pilot-{pilot.folder.name}", pilot.folder.parent.parent
     return PilotConfig(
         url=endpoint.url,
         token=endpoint.token,
@@ -69,9 +69,9 @@ def pilot_config(
         kill_grace_seconds=settings.kill_grace_seconds,
         cache_mb=settings.cache_mb,
         copy_commands=settings.copy_commands,
-        isolation=settings.isolation.for_pilot(pilot.folder.parent.parent),
+        isolation=settings.isolation.for_pilot(state),
         trusted_owners=settings.isolation.trusted_owners,
-        file_systems=settings.file_systems,
+        file_systems=settings.file_systems_for_pilot(state),
         job_max_seconds=settings.job_max_seconds,
         attributes=settings.attributes,
         # The bootstrap passes on those that are its arguments.

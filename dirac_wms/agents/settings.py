@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta
 
-from dirac_wms.agents.file_systems import FileSystemSettings, own_machine
+from dirac_wms.agents.file_systems import FileSystemSettings, installation, own_machine
 from dirac_wms.agents.isolation import IsolationSettings
 from dirac_wms.core.limits import NAME_CHARACTERS, QUANTITY
 from dirac_wms.jabber.settings import AgentAccount
@@ -105,6 +105,10 @@ class CeSettings(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
         if self.shared_file_systems is None:
             return [own_machine()] if self.type == "local" and not self.isolation.trusts_nobody else []
         return [each.declared() for each in self.shared_file_systems]
+
+    def file_systems_for_pilot(self, *private: Path) -> list[FileSystem]:
+        guarded = [*self.isolation.hide, *map(os.path.abspath, private), *installation()]
+        return [{**each, "guarded": guarded} for each in self.file_systems]
 
     def attribute(self, name: str, default: object) -> Any:
         return next((value for key, value in self.attributes.items() if key.lower() == name.lower()), default)

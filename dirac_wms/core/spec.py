@@ -35,6 +35,7 @@ class Needs:
     # With these, `cores` is their total, and memory, disk and GPUs are for each node.
     node_groups: tuple[NodeGroup, ...] = ()
     container: bool = False
+    credential: bool = False  # DelegatedCredential
     cpu_limit_seconds: int = 0
     file_system: str = ""  # SharedFileSystem
     pilot_level: int = 0  # the lowest that heeds all of its assignment, as `wire.messages` numbers them

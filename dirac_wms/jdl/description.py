@@ -218,7 +218,9 @@ class Description:
         fields = compiled(tuple(changes.items()))
         needs = self._plan.root.needs.changed(fields, also).get(0)
         container &= needs.container
+        credential = needs.credential and "DelegatedCredential" in self.merge_job.fields
         needs = replace(needs, cpu_limit_seconds=0, container=container, file_system="", pilot_level=2)
+        needs = replace(needs, credential=credential)
         return (
             needs
             if any(field.name == "CPUTime" for field in fields)

@@ -14,6 +14,7 @@ from dirac_wms.jdl.pilot_levels import LEVEL_1, LEVEL_2
 from dirac_wms.jdl.placeholders import FIRST, Context, Slot
 
 Fields = Mapping[str, Field]
+_OTHER_NEEDS = ("NodeGroups", "Container", "DelegatedCredential", "CPUTimeLimit", "MinRAM")
 _CORES = ("NumberOfProcessors", "MinNumberOfProcessors", "SMPGranularity")
 _OF_STEPS = (*STEPS, "PrologueArguments", "EpilogueArguments")
 _MOST_CACHED = 1024
@@ -103,7 +104,7 @@ class NeedsMaker:
         self._level = 2 if _needs_level_2(fields) else 0
         own = (
             slot
-            for key in (*IN_NEEDS, *_CORES, *LEVEL_1, "NodeGroups", "Container", "CPUTimeLimit", "MinRAM")
+            for key in (*IN_NEEDS, *_CORES, *LEVEL_1, *_OTHER_NEEDS)
             if key in fields
             for slot in fields[key].slots
         )
@@ -162,6 +163,7 @@ class NeedsMaker:
             file_system=get("SharedFileSystem", ""),
             pilot_level=self._level or int(any(get(key, 0) for key in LEVEL_1)),
             container=bool(get("Container", "")),
+            credential=get("DelegatedCredential", False),
             cores=sum(group.nodes * group.processes for group in groups)
             or get(_CORES[0], 0)
             or max(1, tags.cores, *(get(key, 0) for key in _CORES[1:])),

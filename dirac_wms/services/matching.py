@@ -100,6 +100,13 @@ class Filter:
     def isolates(self, queue: Queue, resource: Resource) -> bool:
         return trust.must_confine(queue.owner, resource, self.rules.policy(resource, queue.group))
 
+    def credential_refusal(self, queue: Queue, resource: Resource | None) -> str:
+        """Asked at each delivery, since the rules may have changed since the job was matched."""
+        if resource is None:
+            return "its pilot has not described its node"
+        policy = self.rules.policy(resource, queue.group)
+        return next(trust.credential_refusals(queue, resource, policy), "")
+
     def is_on_probation(self, resource: Resource) -> bool:
         """A quarantined node whose time has come gets one job."""
         return resource.node in self.rules.quarantined
@@ -109,6 +116,8 @@ class Filter:
     ) -> Iterator[Refusal]:
         """Those that are cheap, or that can change while the rules stay the same."""
         needs = queue.needs
+        if reason := self.rules.barred.get(queue.owner):
+            yield Refusal(Kind.BAN, reason)
         if resource.site in self.closed:
             yield Refusal(Kind.CLOSED, str(self.closed[resource.site]))
         if row := self.rules.quarantined.get(resource.node):

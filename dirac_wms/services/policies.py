@@ -26,12 +26,14 @@ from dirac_wms.services.rules import (
     names_read,
 )
 
-_MOST_BANS = 10_000
+_MOST_LISTED = 10_000
+# The settings that are lists, and what each entry is.
+_LISTS = {"BannedUsers": "a banned user", "CredentialSites": "a site"}
 _ANYWHERE = {"Start": "Start", "Preempt": "Preempt", "BannedUsers": "BannedUsers"}
-_ISOLATION = {"Isolation": "Isolation", "GLIDEIN_Glexec_Use": "Isolation"}
+_TRUST = {"Isolation": "Isolation", "GLIDEIN_Glexec_Use": "Isolation", "CredentialSites": "CredentialSites"}
 _NAMES = {
-    Scope.COLLABORATION: {**_ANYWHERE, **_ISOLATION, "GLIDECLIENT_Start": "Start"},
-    Scope.GROUP: {**_ANYWHERE, **_ISOLATION, "GLIDECLIENT_Group_Start": "Start"},
+    Scope.COLLABORATION: {**_ANYWHERE, **_TRUST, "GLIDECLIENT_Start": "Start"},
+    Scope.GROUP: {**_ANYWHERE, **_TRUST, "GLIDECLIENT_Group_Start": "Start"},
     Scope.SITE: {**_ANYWHERE, "GLIDEIN_Start": "Start"},
 }
 _THESE = sa.and_(
@@ -63,6 +65,8 @@ class Policies:
                 sees_all = caller.is_operator or (row.scope == Scope.SITE and row.subject in caller.sites)
                 is_user = caller.role is Role.USER
                 value = ",".join(o for o in json.loads(value) if sees_all or (is_user and o == caller.owner))
+            elif row.name in _LISTS:
+                value = ",".join(json.loads(value))
             if value:
                 records.append(
                     {
@@ -121,13 +125,13 @@ def _checked(scope: Scope, written: str, value: str | list[str]) -> tuple[str, s
     name = {known.lower(): name for known, name in _NAMES[scope].items()}.get(written.strip().lower())
     if not name:
         raise BadInput(f"in the {scope}'s policy: {unknown_name('setting', written[:100], _NAMES[scope])}")
-    if name == "BannedUsers" or isinstance(value, list):
-        owners = (
+    if name in _LISTS or isinstance(value, list):
+        entries = (
             value if isinstance(value, list) else [part.strip() for part in value.split(",") if part.strip()]
         )
-        if len(owners) > _MOST_BANS:
-            raise TooLarge(f"BannedUsers may list at most {_MOST_BANS:,} owners")
-        return name, json.dumps(sorted({check_name("a banned user", o) for o in owners})) if owners else ""
+        if len(entries) > _MOST_LISTED:
+            raise TooLarge(f"{name} may list at most {_MOST_LISTED:,} names")
+        return name, json.dumps(sorted({check_name(_LISTS[name], e) for e in entries})) if entries else ""
     if not (value := value.strip()):
         return name, ""
     if name != "Isolation":

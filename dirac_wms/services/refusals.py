@@ -23,6 +23,7 @@ class Kind(StrEnum):
     TIME = "time"
     BAN = "ban"  # of the owner
     ISOLATION = "isolation"
+    CREDENTIAL = "credential"  # nobody has said that the owner's may go to the site
     CONTAINER = "container"
     FILE_SYSTEM = "file_system"
     OLD_PILOT = "old_pilot"

@@ -76,14 +76,14 @@ class CeShape(msgspec.Struct, frozen=True):
     file_systems: list[FileSystem] = []
     pilot_level: int = 0  # of the pilots that its agent sends
     agent_started_at: float = 0
-    agent_owner: str = ""  # of the agent's token
+    started_by: str = ""  # the person whose own login started its agent
 
     def as_offered_by(self, caller: Caller) -> "CeShape":
         """With what the token decides. A CE that names no trusted owners trusts an operator who offers it."""
         trusted = self.trusted_owners
         if trusted is None:
             trusted = sorted({caller.person} - {"", EVERYBODY})
-        return msgspec.structs.replace(self, trusted_owners=trusted, agent_owner=caller.owner)
+        return msgspec.structs.replace(self, trusted_owners=trusted, started_by=caller.person)
 
     def trusts(self, owner: str) -> bool:
         return not self.require_isolation and is_trusted(owner, self.trusted_owners or ())

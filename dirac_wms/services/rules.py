@@ -55,6 +55,7 @@ class Policy(NamedTuple):
     preempts: tuple[Rule, ...]
     banned: frozenset[str]
     isolation: Isolation
+    credential_sites: frozenset[str]
     names: frozenset[str]  # the attributes of jobs that it may read
 
 
@@ -150,6 +151,9 @@ def _policy(rules: Rules, resource: Resource, group: str) -> Policy:
                 found.append(Rule(f"the pilot's {each.upper()}", given))
         return tuple(found)
 
+    def listed(name: str) -> frozenset[str]:
+        return frozenset(each for _, values in layers for each in json.loads(values.get(name, "[]")))
+
     starts, preempts = gather("Start", STARTS), gather("Preempt", PREEMPTS)
     wishes = [values["Isolation"] for _, values in layers if "Isolation" in values]
     # A node can only ask for more, and a script's misspelling must not leave jobs together.
@@ -158,8 +162,9 @@ def _policy(rules: Rules, resource: Resource, group: str) -> Policy:
     return Policy(
         starts,
         preempts,
-        frozenset(owner for _, values in layers for owner in json.loads(values.get("BannedUsers", "[]"))),
+        listed("BannedUsers"),
         Isolation(wishes[-1]) if wishes else Isolation.OPTIONAL,
+        listed("CredentialSites"),
         names_read([*(rule.condition for rule in starts + preempts), *scripted.values()]),
     )
 

@@ -1,4 +1,4 @@
-"""The part of the filter that says whose jobs are confined, and where that rules a job out."""
+"""The part of the filter that says whose jobs are confined, and where a credential may go."""
 
 from collections.abc import Iterator
 
@@ -7,6 +7,7 @@ from dirac_wms.services.refusals import Kind, Refusal
 from dirac_wms.services.resources import Resource
 from dirac_wms.services.rules import Isolation, Policy
 from dirac_wms.wire.shared import FileSystem
+from dirac_wms.wire.trust import is_trusted
 
 _SETTING = "isolation.trusted_owners"
 
@@ -23,8 +24,26 @@ def may_work_on(system: FileSystem, owner: str, resource: Resource, policy: Poli
 
 
 def refusals(queue: Queue, resource: Resource, policy: Policy) -> Iterator[Refusal]:
-    if not must_confine(queue.owner, resource, policy):
-        return
+    if must_confine(queue.owner, resource, policy):
+        yield from _confinement_refusals(queue, resource, policy)
+    if queue.needs.credential:
+        yield from credential_refusals(queue, resource, policy)
+
+
+def credential_refusals(queue: Queue, resource: Resource, policy: Policy) -> Iterator[Refusal]:
+    """Why the owner's delegated credential may not go there. A site and its unconfined jobs can read it."""
+    needs, shape, site = queue.needs, resource.shape, resource.site
+    is_bound = site in needs.sites or needs.ce_name in (site, resource.ce_name)
+    if not (is_bound or shape.started_by == queue.owner or is_trusted(site, policy.credential_sites)):
+        text = f"its credential may not go to {site}, which is in neither Site nor the policy CredentialSites"
+        yield Refusal(Kind.CREDENTIAL, text)
+    others = {*(shape.trusted_owners or ())} - {queue.owner, shape.started_by}
+    if others and not shape.require_isolation:
+        text = f"other owners' jobs could read its credential there, since the CE has them in {_SETTING}"
+        yield Refusal(Kind.ISOLATION, text)
+
+
+def _confinement_refusals(queue: Queue, resource: Resource, policy: Policy) -> Iterator[Refusal]:
     shape = resource.shape
     if shape.require_isolation or shape.isolation == "sudo":
         cause = "the CE confines every job"

@@ -11,10 +11,15 @@ from typing import TypedDict
 OWNER = "{owner}"
 
 
-class FileSystem(TypedDict):
+class _FileSystem(TypedDict):
     name: str
     paths: list[str]  # absolute folders, in which OWNER stands for the job's owner
     hosts: list[str]  # patterns of `account@host`, for those that see the same files under these paths
+
+
+class FileSystem(_FileSystem, total=False):
+    # For pilots only: the agent's installation and private files, wherever they lie.
+    guarded: list[str]
 
 
 class _Places(TypedDict):

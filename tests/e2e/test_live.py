@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from dirac_wms.client import live
-from tests.support.cluster import until
+from tests.support.cluster import Cluster, until
 from tests.support.credentials import proxy
 
 pytestmark = pytest.mark.e2e
@@ -107,7 +107,17 @@ def test_subjobs_meet_through_the_server(site):
     assert b"no sibling subjobs" in site.client.log(alone, "stderr")
 
 
-def test_a_credential_reaches_a_job_that_asks_and_is_renewed_there(site):
+@pytest.fixture
+def own_site(tmp_path):
+    """Its agent trusts only the operator, whose credential no other owner's job can then read."""
+    with Cluster(tmp_path) as cluster:
+        cluster.start_server()
+        cluster.start_agent(trust=None)
+        yield cluster
+
+
+def test_a_credential_reaches_a_job_that_asks_and_is_renewed_there(own_site):
+    site = own_site
     asks = "DelegatedCredential = true;"
     record = site.client.wait(site.submit(site.script_job("true", asks)))[0]
     assert record["Status"] == "Failed"

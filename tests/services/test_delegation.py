@@ -11,7 +11,7 @@ from tests.services.test_live import say
 from tests.support.credentials import jwt, proxy, proxy_parts
 from tests.support.services import ANA, BOB, OPERATOR, TRUE
 
-ASKS = TRUE + "DelegatedCredential = true;"
+ASKS = TRUE + 'DelegatedCredential = true; Site = "A";'
 LATER = 1_900_000_000
 
 
@@ -23,19 +23,19 @@ def given(pilot, job, version=""):
 def test_only_the_owners_jobs_that_ask_get_it_and_only_through_their_pilot(world):
     world.wms.live.delegation.delegate(ANA, "ana's-token")
     asks, plain, bobs = world.submit(ASKS), world.submit(), world.submit(ASKS, caller=BOB)
-    pilot = world.pilot(cores=3)
+    pilot = world.pilot(cores=3, isolation="auto")
     pilot.take()
     assert [pilot.attempt(job).get("credential") for job in (asks, plain)] == [True, None]
     assert given(pilot, asks)["files"] == {"token": "ana's-token"}
     assert given(pilot, plain)["files"] == given(pilot, bobs)["files"] == {}
     assert given(pilot, bobs)["lack"].startswith("The job's owner has delegated no credential")
-    assert given(world.pilot(), asks) is None
+    assert given(world.pilot(isolation="auto"), asks) is None
     pilot.end(asks)
     assert given(pilot, asks) is None
 
 
 def test_a_running_job_hears_of_each_change_once(world):
-    delegation, job, pilot = world.wms.live.delegation, world.submit(ASKS), world.pilot()
+    delegation, job, pilot = world.wms.live.delegation, world.submit(ASKS), world.pilot(isolation="auto")
     pilot.take()
     delegation.delegate(ANA, "old")
     version, pem = given(pilot, job)["version"], proxy(LATER)
@@ -62,14 +62,14 @@ def test_it_is_stored_encrypted_and_is_useless_under_another_owner(world):
     assert [record["Kind"] for record in delegation.records(ANA)] == ["token"]
     assert delegation.records(OPERATOR) == []
     world.database.write(lambda tx: tx.execute(credentials.update().values(owner="bob")))
-    job, pilot = world.submit(ASKS, caller=BOB), world.pilot()
+    job, pilot = world.submit(ASKS, caller=BOB), world.pilot(isolation="auto")
     pilot.take()
     assert given(pilot, job)["files"] == {}
     assert "can't be decrypted" in given(pilot, job)["lack"]
 
 
 def test_an_expired_credential_is_neither_taken_nor_given(world):
-    delegation, job, pilot = world.wms.live.delegation, world.submit(ASKS), world.pilot()
+    delegation, job, pilot = world.wms.live.delegation, world.submit(ASKS), world.pilot(isolation="auto")
     with pytest.raises(BadInput, match="this proxy expired at 2027-01-15T07:59:59"):
         delegation.delegate(ANA, proxy(world.now - 1))
     delegation.delegate(ANA, jwt(world.now + 10))

@@ -134,7 +134,7 @@ class Transfers:
             failure_hold_seconds=0,
             isolation=settings.isolation.for_pilot(*self._private),
             trusted_owners=settings.isolation.trusted_owners,
-            file_systems=settings.file_systems,
+            file_systems=settings.file_systems_for_pilot(*self._private),
         )
         job = {**job, "key": ""}
         if entry.record.account and settings.isolation.method not in SANDBOX_METHODS:

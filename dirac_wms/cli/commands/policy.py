@@ -16,8 +16,8 @@ def policy(line: CommandLine) -> int:
 def policy_set(line: CommandLine) -> int:
     line.explain(
         "For operators, and for a site's agent token with --site. It binds waiting jobs and running\n"
-        "pilots at once. The names are Start, Preempt, BannedUsers and, except for a site, Isolation.\n"
-        "An empty value takes the setting away.",
+        "pilots at once. The names are Start, Preempt, BannedUsers and, except for a site, Isolation\n"
+        "and CredentialSites. An empty value takes the setting away.",
         examples=[
             "dirac-wms policy set 'Start=ImageSize<=GLIDEIN_MaxMemMBs*1024' Isolation=REQUIRED",
             "dirac-wms policy set --site north BannedUsers=ana,bob",

@@ -34,6 +34,7 @@ _ADVICE = {
     Kind.BAN: "Only the site or an operator can lift the ban.",
     Kind.ACCOUNT: "The site must map the owner to a local account.",
     Kind.ISOLATION: "The site decides who is confined, and `doctor` shows it what its workers can do.",
+    Kind.CREDENTIAL: "A site can read it. Name those that you trust, or an operator can for all users.",
     Kind.DATA: "The data is copied by itself once such a CE has room, and `data replicate` does it now.",
     Kind.START: "`policy` shows the rule. Change what it reads of the job, or ask an operator.",
     Kind.PREEMPT: "`policy` shows the rule. Change what it reads of the job, or ask an operator.",

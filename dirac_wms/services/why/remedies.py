@@ -74,7 +74,7 @@ def _change(kind: Kind, needs: Needs, ce: Resource) -> Change | None:
         name, field, most = quantities[kind]
         text = str(int(most)) if int(most) or kind is Kind.GPUS else ""
         return Change(name, text, field, int(most), 1 - most / getattr(needs, field))
-    if kind is Kind.SITE:
+    if kind in (Kind.SITE, Kind.CREDENTIAL):
         return _names("Site", "sites", sorted({*needs.sites, ce.site}), _PLACE)
     if kind is Kind.BANNED_SITE:
         return _names("BannedSites", "banned_sites", [s for s in needs.banned_sites if s != ce.site], _PLACE)
