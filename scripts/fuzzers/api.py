@@ -17,7 +17,8 @@ def schemathesis(database_url: str | None, seconds: int) -> Iterator[str]:
         command = [sys.executable, "-m", "schemathesis.cli", "run", f"{url}/api/v1/openapi.json"]
         command += ["--header", f"Authorization: Bearer {token}", "--checks", _CHECKS, "--warnings", "off"]
         # It could lock itself out.
-        command += ["--exclude-operation-id", "revokeToken", "--phases", "coverage,fuzzing"]
+        command += ["--exclude-operation-id-regex", "^((revoke|rotate)Token|(suspend|remove)User)$"]
+        command += ["--phases", "coverage,fuzzing"]
         command += [
             "--max-time",
             str(seconds),

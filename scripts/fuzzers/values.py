@@ -26,7 +26,7 @@ def operations(database_url: str | None) -> Iterator[str]:
         server = Server(cluster)
         for operation in sorted(OPERATIONS.operations.values(), key=lambda one: one.name in _LAST):
             request = example(operation)
-            if operation.name == "revokeToken":
+            if operation.name in ("revokeToken", "rotateToken", "suspendUser", "removeUser"):
                 continue
             print(operation.name, server.post(server.operator, operation.name, **request)[0], flush=True)
             for place in places(request):
