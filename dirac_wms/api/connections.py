@@ -104,6 +104,14 @@ class Channel(http.HTTPChannel):
     def withholds_body(self) -> bool:
         return self._owes_continue
 
+    @property
+    def fingerprint(self) -> str:
+        """Of the certificate that the caller was shown, if that is the one to pin."""
+        return ""
+
+    def reply_headers(self) -> dict[str, str]:
+        return {}
+
     def keep(self) -> None:
         """Its request has been let in, so no newcomer takes its place."""
         self._connections.idle.pop(self, None)
@@ -165,11 +173,17 @@ class Channel(http.HTTPChannel):
 class HttpFactory(ServerFactory):
     noisy = False
 
-    def __init__(self, connections: Connections, new_request: Callable[[Channel], http.Request]) -> None:
+    def __init__(
+        self,
+        connections: Connections,
+        new_request: Callable[[Channel], http.Request],
+        new_channel: Callable[[Connections], Channel] = Channel,
+    ) -> None:
         self._connections = connections
+        self._new_channel = new_channel
         self._new_request = new_request
 
     def buildProtocol(self, addr: Any) -> Any:
-        channel: Any = Channel(self._connections)
+        channel: Any = self._new_channel(self._connections)
         channel.requestFactory = lambda channel, queued: self._new_request(channel)
         return channel

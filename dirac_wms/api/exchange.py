@@ -79,6 +79,10 @@ class Exchange(http.Request):
         return str(self._line.getPeer().host)
 
     @property
+    def fingerprint(self) -> str:
+        return self._line.fingerprint
+
+    @property
     def early_bytes(self) -> int:
         """The most of the body that may be in memory before it is asked for."""
         return 2 * _EARLY_BYTES if self._declared is None else min(self._declared, 2 * _EARLY_BYTES)
@@ -215,7 +219,7 @@ class Exchange(http.Request):
 
     async def _send(self, response: Response) -> None:
         self.setResponseCode(response.status)
-        for name, value in _headers(response).items():
+        for name, value in (_headers(response) | self._line.reply_headers()).items():
             self.setHeader(name, value)
         # It ends only once the client has read it, or requests sent ahead would pile their replies up.
         if response.stream is None:

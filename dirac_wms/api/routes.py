@@ -32,10 +32,11 @@ from dirac_wms.core.limits import MB, REQUEST_BYTES
 from dirac_wms.services import tickets
 from dirac_wms.services.calls import Call
 from dirac_wms.services.notifications import News
+from dirac_wms.services.proof import prove
 from dirac_wms.services.transfers import Claim
 from dirac_wms.services.wms import Wms
 from dirac_wms.storage.sandboxes import Upload
-from dirac_wms.wire import messages, staging, startup
+from dirac_wms.wire import messages, proof, staging, startup
 
 if TYPE_CHECKING:
     from dirac_wms.api.portal.app import Portal
@@ -116,6 +117,7 @@ class Routes:
             ("PUT /api/v1/sandboxes/{sha256}", self._put_sandbox),
             ("GET /api/v1/jobs/{job}/files/{kind}", self._get_file),
             (r"GET /api/v1/openapi\.json", self._openapi),
+            (f"GET {proof.PROOF_PATH}", self._prove),
             ("GET /healthz", self._health),
             ("GET /metrics", self._render_metrics),
         ]
@@ -320,6 +322,16 @@ class Routes:
     async def _openapi(self, exchange: Exchange) -> Response:
         self._anyone(exchange)
         return Response(self._document)
+
+    async def _prove(self, exchange: Exchange) -> Response:
+        exchange.let_in(self.gate.admit_stranger(exchange.address, exchange.early_bytes))
+        hint, nonce = exchange.query.get("hint", ""), exchange.query.get("nonce", "")
+        if not re.fullmatch(f"[0-9a-f]{{{proof.HINT_DIGITS}}} [0-9a-f]{{32}}", f"{hint} {nonce}"):
+            raise BadInput(f"`hint` is {proof.HINT_DIGITS} hexadecimal digits, and `nonce` is 32")
+        if not (fingerprint := exchange.fingerprint):
+            raise BadInput("only a TLS connection that asked for the server's own certificate gets a proof")
+        signature = await asyncio.to_thread(prove, self._wms.db, hint, nonce, fingerprint)
+        return Response(signature.encode(), content_type=_TEXT)
 
     async def _health(self, exchange: Exchange) -> Response:
         self._anyone(exchange)

@@ -6,10 +6,10 @@ import re
 import stat
 
 from dirac_wms.core.errors import BadInput, NotAuthenticated
+from dirac_wms.wire.dialer import is_loopback
 from dirac_wms.wire.endpoint import Endpoint
 
 _TOKEN_BYTES = 16 * 1024
-_LOOPBACK = r"localhost|::1|127(\.[0-9]{1,3}){3}"
 
 
 class _Renewed(Endpoint):
@@ -37,7 +37,7 @@ def with_bearer_token(server: Endpoint) -> Endpoint:
             f"there is no token for {server.url}: DIRAC_WMS_TOKEN isn't set, "
             f"and no issuer's token is in BEARER_TOKEN, BEARER_TOKEN_FILE or {_usual_file()}"
         )
-    if not server.secure and not re.fullmatch(_LOOPBACK, server.host):
+    if not server.secure and not is_loopback(server.host):
         raise BadInput(
             f"an issuer's token opens other services too, so it isn't sent unencrypted to {server.url}"
         )

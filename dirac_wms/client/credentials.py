@@ -2,10 +2,12 @@
 
 import contextlib
 import os
+from functools import partial
 
 from dirac_wms.client.bearer import with_bearer_token
 from dirac_wms.core.errors import BadInput, NotAuthenticated
 from dirac_wms.wire.endpoint import Endpoint, split_urls
+from dirac_wms.wire.proof import is_jwt
 
 LOGIN_BYTES = 16 * 1024
 
@@ -39,17 +41,28 @@ def find_endpoint() -> Endpoint:
     url, token, fingerprint = (
         os.environ.get(f"DIRAC_WMS_{name}", "").strip() for name in ("URL", "TOKEN", "FINGERPRINT")
     )
-    if url and token and (fingerprint or all(each.startswith("http:") for each in split_urls(url))):
+    can_prove = all(each.startswith("http:") for each in split_urls(url)) and not is_jwt(token)
+    if url and token and (fingerprint or can_prove):
         return make_endpoint(url, token, fingerprint)
     saved = _saved_login()
-    if saved and set(split_urls(url)) <= set(split_urls(saved.url)):
+    if saved and not set(split_urls(url)) <= set(split_urls(saved.url)):
+        saved = None
+    if saved:
         url, token, fingerprint = url or saved.url, token or saved.token, fingerprint or saved.fingerprint
     if not url:
         raise NotAuthenticated(
             "no server is known: use `dirac-wms login`, or set DIRAC_WMS_URL and DIRAC_WMS_TOKEN"
         )
     endpoint = make_endpoint(url, token, fingerprint)
-    return endpoint if token else with_bearer_token(endpoint)
+    endpoint = endpoint if token else with_bearer_token(endpoint)
+    # A login that relies on a CA stays so, and another token's server says nothing about the saved one's.
+    if (
+        saved
+        and endpoint.fingerprint == saved.fingerprint
+        and (fingerprint or (token == saved.token and not saved.secure))
+    ):
+        endpoint.on_new_fingerprint = partial(_save_fingerprint, saved)
+    return endpoint
 
 
 def save_login(endpoint: Endpoint) -> str:
@@ -65,6 +78,15 @@ def save_login(endpoint: Endpoint) -> str:
         with contextlib.suppress(FileNotFoundError):
             os.unlink(draft)
     return path
+
+
+def _save_fingerprint(known: Endpoint, fingerprint: str) -> None:
+    """A login that can't be written goes on working, and one that was replaced meanwhile is left alone."""
+    with contextlib.suppress(OSError, BadInput):
+        saved = _saved_login()
+        if saved and (saved.url, saved.fingerprint) == (known.url, known.fingerprint):
+            save_login(Endpoint(saved.url, saved.token, fingerprint))
+            known.learn(fingerprint)
 
 
 def _saved_login() -> Endpoint | None:

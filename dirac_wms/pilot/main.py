@@ -14,6 +14,7 @@ from dirac_wms.pilot import leftovers
 from dirac_wms.pilot.config import LEAVING_SIGNALS, PilotConfig
 from dirac_wms.pilot.guardian import Guardian, remove_tree
 from dirac_wms.pilot.line import Line
+from dirac_wms.wire.endpoint import Endpoint
 
 EXIT_FAULT = 1
 EXIT_BAD_START = 2
@@ -57,14 +58,13 @@ def _orders(arguments: list[str]) -> tuple[PilotConfig, Callable[[], Line]]:
         raise ValueError("its arguments are its settings file, and the hashes of any manifests")
     config = PilotConfig.load(arguments[0])
     config = config._replace(manifests=arguments[1:] or config.manifests)
-    return config, partial(_dial, config)
+    return config, partial(_dial, Endpoint(config.url, config.token, config.fingerprint))
 
 
-def _dial(config: PilotConfig) -> Line:
-    from dirac_wms.wire.endpoint import Endpoint
+def _dial(endpoint: Endpoint) -> Line:
     from dirac_wms.wire.transport import Connection
 
-    return Connection(Endpoint(config.url, config.token, config.fingerprint))
+    return Connection(endpoint)
 
 
 def _work(

@@ -1,4 +1,4 @@
-"""Starts the server, and stops it on TERM or INT."""
+"""Starts the server, and stops it on TERM or INT. HUP reloads its certificates."""
 
 import asyncio
 import contextlib
@@ -11,7 +11,7 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 from twisted.internet import asyncioreactor
 from twisted.logger import STDLibLogObserver, globalLogBeginner
@@ -19,6 +19,7 @@ from twisted.logger import STDLibLogObserver, globalLogBeginner
 from dirac_wms.core.errors import BadInput
 from dirac_wms.core.identity import Role
 from dirac_wms.core.settings import MAX_BYTES, parse_settings
+from dirac_wms.server.hangup import Hangups
 from dirac_wms.server.keys import credential_key
 from dirac_wms.server.listener import Listener
 from dirac_wms.server.listener import listen as open_port
@@ -26,15 +27,13 @@ from dirac_wms.server.outages import wait_out
 from dirac_wms.server.sharing import Insist, membership
 from dirac_wms.server.state import claim_folder, claim_sqlite, turn_at, write_private
 from dirac_wms.server.stores import open_job_db, open_provenance_db, open_store
+from dirac_wms.server.tls import Certificates
 from dirac_wms.services.servers.division import Services
 from dirac_wms.services.settings import ServerSettings
 from dirac_wms.services.tokens import new_token
 from dirac_wms.services.wms import Wms
 from dirac_wms.storage.elements import open_elements
 from dirac_wms.wire.endpoint import Endpoint
-
-if TYPE_CHECKING:
-    from dirac_wms.server.tls import Identity
 
 log = logging.getLogger(__name__)
 
@@ -46,7 +45,7 @@ class _Parts(NamedTuple):
     wms: Wms
     listener: Listener
     plain: Listener | None
-    identity: "Identity | None"
+    certificates: Certificates
     endpoint: Endpoint
 
 
@@ -61,6 +60,7 @@ def serve(
     waits_out_outages: bool = False,
 ) -> None:
     """Blocks the main thread. `on_ready` gets the operator's endpoint once the server listens."""
+    hangups = Hangups()
     settings = load_settings(config, overrides)
     on_settings(settings)
     if settings.jabber:
@@ -78,11 +78,12 @@ def serve(
         def announce() -> None:
             _publish(state, parts.endpoint)
             on_ready(parts.endpoint)
+            hangups.lead_to(partial(parts.certificates.reload, partial(load_settings, config, overrides)))
 
         for duty in parts.wms.duties:
             stack.callback(duty.stop)
         _tune_process()
-        _run(parts, announce)
+        _run(state, parts, announce)
 
 
 @contextlib.contextmanager
@@ -99,7 +100,8 @@ def _opened(
         files_url = _files_url(plain, settings)
         shared = settings.shared_path(state)
         with turn_at(shared):
-            identity, key = _identity(shared, listener, settings), credential_key(shared, settings)
+            key = credential_key(shared, settings)
+        certificates = Certificates(shared, [listener.host, "localhost", "127.0.0.1"], settings)
         database = open_job_db(database_url or settings.database_url, state)
         stack.callback(database.close)
         if database.url.get_backend_name() == "sqlite":
@@ -114,19 +116,19 @@ def _opened(
         wms = Wms(database, store, elements, settings, archive, key)
         wms.pilot_files.url = files_url
         wms.tokens.shared_folder = shared
-        url = listener.url(secure=identity is not None)
+        url = listener.url(secure=_has_https_url(listener, settings))
         try:
             endpoint = Endpoint(
                 settings.public_url or url,
                 _operator_token(state, wms),
-                _public_fingerprint(identity, settings),
+                _public_fingerprint(certificates, listener, settings),
             )
         except ValueError as error:
             raise BadInput(str(error)) from None
         if wms.member:
             pin = endpoint.fingerprint
             stack.enter_context(membership(wms.member, state, url, settings, archive, key, pin, insist))
-        yield _Parts(wms, listener, plain, identity, endpoint)
+        yield _Parts(wms, listener, plain, certificates, endpoint)
 
 
 def load_settings(config: Path | None, overrides: Sequence[str]) -> ServerSettings:
@@ -162,22 +164,18 @@ def _files_url(plain: Listener | None, settings: ServerSettings) -> str:
         ) from None
 
 
-def _identity(shared: Path, listener: Listener, settings: ServerSettings) -> "Identity | None":
-    if listener.is_loopback and not (settings.tls or settings.tls_certificate):
-        return None
-    from dirac_wms.server import tls
-
-    if settings.tls_certificate:
-        return tls.Identity(
-            Path(settings.tls_certificate), Path(settings.tls_key or settings.tls_certificate)
-        )
-    return tls.own_identity(shared, [listener.host, "localhost", "127.0.0.1"])
+def _has_https_url(listener: Listener, settings: ServerSettings) -> bool:
+    return bool(not listener.is_loopback or settings.tls or settings.tls_certificate)
 
 
-def _public_fingerprint(identity: "Identity | None", settings: ServerSettings) -> str:
-    if settings.public_fingerprint.lower() == "none":
-        return ""
-    return settings.public_fingerprint or (identity.fingerprint if identity else "")
+def _public_fingerprint(certificates: Certificates, listener: Listener, settings: ServerSettings) -> str:
+    """What login strings pin. It is empty where a CA vouches for the certificate that callers will see."""
+    if settings.public_fingerprint:
+        return "" if settings.public_fingerprint.lower() == "none" else settings.public_fingerprint
+    if _has_https_url(listener, settings):
+        return "" if certificates.has_authority else certificates.pin
+    # Only a proxy can make an https address of an http one.
+    return "" if settings.public_url.startswith("https:") else certificates.pin
 
 
 def _operator_token(state: Path, wms: Wms) -> str:
@@ -206,8 +204,8 @@ def _tune_process() -> None:
     logging.getLogger("twisted").setLevel(logging.WARNING)
 
 
-def _run(parts: _Parts, announce: Callable[[], None]) -> None:
-    wms, listener, plain, identity, endpoint = parts
+def _run(state: Path, parts: _Parts, announce: Callable[[], None]) -> None:
+    wms, listener, plain, certificates, endpoint = parts
     loop = asyncio.new_event_loop()
     asyncio.set_event_loop(loop)
     asyncioreactor.install(loop)
@@ -221,6 +219,7 @@ def _run(parts: _Parts, announce: Callable[[], None]) -> None:
     from dirac_wms.api.routes import Routes
     from dirac_wms.api.table import Address
     from dirac_wms.api.threads import RequestThreads
+    from dirac_wms.api.tls_channel import TlsChannel
 
     reactor: Any = installed
     loop.set_default_executor(RequestThreads(_OWN_THREADS, "server"))
@@ -228,11 +227,19 @@ def _run(parts: _Parts, announce: Callable[[], None]) -> None:
     routes = Routes(wms, connections)
     routes.address = Address(endpoint.url, endpoint.fingerprint)
     wms.notifier.subscribe(lambda news: loop.call_soon_threadsafe(routes.hear, news))
-    factory: Any = HttpFactory(connections, lambda channel: Exchange(channel, routes.handle))
-    if identity:
-        from twisted.protocols.tls import TLSMemoryBIOFactory
 
-        factory = TLSMemoryBIOFactory(cast(Any, identity), False, factory)
+    def republish() -> None:
+        pin = _public_fingerprint(certificates, listener, wms.settings)
+        routes.address = Address(endpoint.url, pin)
+        _publish(state, Endpoint(endpoint.url, endpoint.token, pin))
+
+    certificates.on_reload = lambda: loop.call_soon_threadsafe(republish)
+    allows_plain = listener.is_loopback and not wms.settings.tls
+    factory = HttpFactory(
+        connections,
+        lambda channel: Exchange(channel, routes.handle),
+        partial(TlsChannel, certificates=certificates, allows_plain=allows_plain),
+    )
     reactor.adoptStreamPort(listener.socket.fileno(), listener.socket.family, factory)
     if plain:
         files = HttpFactory(connections, lambda channel: Exchange(channel, routes.handle_plain))

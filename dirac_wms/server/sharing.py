@@ -14,6 +14,7 @@ import sqlalchemy as sa
 from dirac_wms.core.errors import Conflict
 from dirac_wms.db.database import Database, Transaction
 from dirac_wms.db.server_tables import servers
+from dirac_wms.server.tls import kept_path
 from dirac_wms.services.servers.member import Member
 from dirac_wms.services.settings import ServerSettings
 
@@ -120,6 +121,8 @@ def _compare(values: Mapping[str, str], folders: Mapping[str, Path], other: Any,
             differing.add(name)
     if "machine" in differing and is_up:
         differing.add(_PROVENANCE)  # SQLite can't be shared between machines
+    if _CERTIFICATE in differing and kept_path(folders[_DATA].parent, theirs.values[_CERTIFICATE]).exists():
+        differing.remove(_CERTIFICATE)  # it has been replaced, and each server shows both
     differing -= {"machine"} if is_up else {"machine", _KEY, _CERTIFICATE}
     if not differing:
         return

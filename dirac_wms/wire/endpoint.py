@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import binascii
+from collections.abc import Callable
 from urllib.parse import urlsplit
 
 MAX_SERVERS = 32
@@ -12,7 +13,9 @@ _FROM_WORD = bytes.maketrans(b"-_", b"+/")
 
 
 class Endpoint:
-    """`fingerprint` is the SHA-256 of the certificate's DER, or empty to trust the system's CAs.
+    """`fingerprint` is the SHA-256 of the certificate's DER. With none, a CA or the token must vouch.
+
+    It changes when the server proves another one, and `on_new_fingerprint` is then called.
 
     `url` may list several servers of one system, by commas or blanks. `servers` has an endpoint for each,
     and `host`, `port`, `path` and `secure` are the first one's.
@@ -20,7 +23,18 @@ class Endpoint:
     Raises ValueError, naming the cause, if a part is malformed. No message or repr shows the token.
     """
 
-    __slots__ = ("fingerprint", "host", "path", "port", "secure", "servers", "token", "url")
+    __slots__ = (
+        "fingerprint",
+        "host",
+        "on_new_fingerprint",
+        "path",
+        "port",
+        "secure",
+        "servers",
+        "token",
+        "url",
+        "was_proved",
+    )
 
     def __init__(self, url: str, token: str, fingerprint: str = "") -> None:
         urls = split_urls(url) or [""]
@@ -42,13 +56,23 @@ class Endpoint:
             raise ValueError(f"the server's URL must look like https://HOST:PORT, not {self.url[:200]!r}")
         if not _is_word(self.token):
             raise ValueError("the token holds a blank or a character that no token has")
-        if len(self.fingerprint) not in (0, 64) or self.fingerprint.strip("0123456789abcdef"):
+        if self.fingerprint and not _is_fingerprint(self.fingerprint):
             raise ValueError("a certificate's fingerprint is 64 hexadecimal digits")
         self.secure = parts.scheme == "https"
         self.host = parts.hostname
         self.port = port if port is not None else 443 if self.secure else 80
         self.path = parts.path
         self.url = ",".join(urls)
+        self.was_proved = False
+        self.on_new_fingerprint: Callable[[str], object] | None = None
+
+    def learn(self, fingerprint: str) -> None:
+        """Only a server that has been proved may be the source."""
+        if fingerprint != self.fingerprint and _is_fingerprint(fingerprint):
+            for each in (self, *self.servers):
+                each.fingerprint = fingerprint
+            if self.on_new_fingerprint:
+                self.on_new_fingerprint(fingerprint)
 
     def shares_a_server_with(self, url: str) -> bool:
         """Whether `url` is of the same system, whose list of servers may have changed since."""
@@ -87,6 +111,10 @@ class Endpoint:
 
 def split_urls(text: str) -> list[str]:
     return list(dict.fromkeys(word.rstrip("/") for word in text.replace(",", " ").split()))
+
+
+def _is_fingerprint(text: str) -> bool:
+    return len(text) == 64 and not text.strip("0123456789abcdef")
 
 
 def _is_word(text: str) -> bool:

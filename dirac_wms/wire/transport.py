@@ -17,6 +17,7 @@ from dirac_wms.wire import choice
 from dirac_wms.wire.dialer import Dialer
 from dirac_wms.wire.endpoint import Endpoint
 from dirac_wms.wire.errors import Busy, Refused, Unreachable, WireError
+from dirac_wms.wire.proof import FINGERPRINT_HEADER
 
 # Told how many bytes have been moved so far.
 Progress = Callable[[int], object]
@@ -52,7 +53,7 @@ class Connection:
     def __init__(self, endpoint: Endpoint, timeout: float = 60.0) -> None:
         self.endpoint = endpoint
         self._timeout = timeout
-        self._dialers = {server.url: Dialer(server, self._watch) for server in endpoint.servers}
+        self._dialers = {server.url: Dialer(endpoint, server, self._watch) for server in endpoint.servers}
         self._server = endpoint.servers[0]
         self._chosen_at = 0.0
         self._socket: socket.socket | None = None
@@ -241,6 +242,8 @@ class Connection:
             kind = _Dropped if isinstance(error, _CLOSED_BY_PEER) else Unreachable
             raise self._unreachable(error, kind) from None
         (choice.failed if reply.status in _OUT_OF_ORDER else choice.answered)(self._server)
+        if (fingerprint := reply.getheader(FINGERPRINT_HEADER)) and self.endpoint.fingerprint:
+            self.endpoint.learn(fingerprint)
         if reply.status == _MISDIRECTED:
             with reply:
                 raise self._refusal(reply)

@@ -11,18 +11,26 @@ from collections.abc import Sequence
 
 import msgspec
 
+from dirac_wms.wire.dialer import Dialer
+from dirac_wms.wire.endpoint import Endpoint
 from dirac_wms.wire.messages import PROTOCOL, SYNC_PATH
 from tests.support.cluster import Cluster
 
 PATIENCE_SECONDS = 60
 
 
+def proved_socket(endpoint: Endpoint) -> socket.socket:
+    """With TLS, as a pilot's is."""
+    opened: list[socket.socket] = []
+    Dialer(endpoint, endpoint, opened.append).open(PATIENCE_SECONDS)
+    return opened[-1]
+
+
 class Caller:
     """A connection with one request at a time. Subclasses say what to `ask`, and `hear` the answer."""
 
     def __init__(self, cluster: Cluster, path: str, token: str) -> None:
-        self.socket = socket.create_connection(("127.0.0.1", cluster.endpoint.port))
-        self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        self.socket = proved_socket(cluster.endpoint)
         head = f"POST {path} HTTP/1.1\r\nHost: localhost\r\nAuthorization: Bearer {token}\r\n"
         self._head = f"{head}Content-Length: %d\r\n\r\n".encode()
         self._received = b""

@@ -5,7 +5,6 @@ import io
 import json
 import os
 import resource
-import socket
 import statistics
 import tempfile
 import time
@@ -15,6 +14,7 @@ from functools import partial
 from dirac_wms.wire.endpoint import Endpoint
 from dirac_wms.wire.transport import Connection
 from scripts.benchmarks.harness import seconds, show
+from scripts.benchmarks.load import proved_socket
 from scripts.benchmarks.watching import cpu_seconds
 from tests.support.cluster import until
 from tests.support.farm import Farm, Server
@@ -42,7 +42,7 @@ def hold_calls(server: Server, stack: contextlib.ExitStack) -> None:
     with server.client() as client:
         for number, token in enumerate(tokens, 1):
             head = f"POST /api/v1/sync HTTP/1.1\r\nHost: x\r\nAuthorization: Bearer {token}\r\n"
-            sock = stack.enter_context(socket.create_connection(("127.0.0.1", server.endpoint.port)))
+            sock = stack.enter_context(proved_socket(server.endpoint))
             sock.sendall(f"{head}Content-Length: {len(body)}\r\n\r\n{body}".encode())
             if number % 200 == 0 or number == len(tokens):
                 count = partial(client.session.call, "listPilots", state="running", limit=1)

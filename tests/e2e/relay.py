@@ -3,23 +3,28 @@
 import select
 import socket
 import socketserver
+import ssl
 import threading
 from contextlib import suppress
+
+from tests.wire.servers import with_tls_if_asked
 
 
 class Relay(socketserver.ThreadingTCPServer):
     """It cuts the first connection for which `cut_when(request, reply)` holds, given the bytes so far.
 
-    With `as_proxy` each connection starts with a CONNECT, which is recorded. Whatever that names,
-    the relay only ever connects to `port` on loopback.
+    It reads along, since it has the key of the cluster's server. With `as_proxy` it doesn't, and each
+    connection starts with a CONNECT, which is recorded. Whatever that names, it only connects to that server.
     """
 
     daemon_threads = True
 
-    def __init__(self, port, cut_when=lambda request, reply: False, as_proxy=False):
+    def __init__(self, cluster, cut_when=lambda request, reply: False, as_proxy=False):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url = f"http://127.0.0.1:{self.server_address[1]}"
-        self.port = port
+        self.port = cluster.endpoint.port
+        self.context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        self.context.load_cert_chain(cluster.state / "tls.crt", cluster.state / "tls.key")
         self.cut_when = cut_when
         self.as_proxy = as_proxy
         self.has_cut = threading.Event()
@@ -37,7 +42,10 @@ class _Handler(socketserver.BaseRequestHandler):
         with suppress(OSError), socket.create_connection(("127.0.0.1", self.server.port)) as upstream:
             if self.server.as_proxy:
                 self._accept_connect()
-            self._pump(upstream)
+                self._pump(upstream)
+                return
+            with with_tls_if_asked(self.request, self.server.context) as self.request:
+                self._pump(upstream)
 
     def _accept_connect(self):
         head = b""

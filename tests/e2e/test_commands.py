@@ -125,7 +125,7 @@ def test_arg_fills_aliens_placeholders(site):
 
 def test_a_submission_is_one_round_trip_and_an_input_is_uploaded_once(site):
     jdl = site.script_job(f"echo {site.work}")
-    with Relay(site.endpoint.port) as relay:
+    with Relay(site) as relay:
         for _ in range(2):
             site.submit(jdl, env={"DIRAC_WMS_URL": relay.url})
     assert [request.split()[0] for request in relay.requests] == [b"POST", b"PUT", b"POST", b"POST"]
@@ -156,7 +156,7 @@ def test_a_closed_pipe_and_ctrl_c_end_a_command_quietly(site):
     os.close(writer)
     assert (status.communicate()[1], status.returncode) == (b"", 141)
 
-    with Relay(site.endpoint.port) as relay:
+    with Relay(site) as relay:
         waiter = site.spawn("wait", job, env={"DIRAC_WMS_URL": relay.url}, stderr=subprocess.PIPE)
         until(lambda: relay.requests, "`wait` to start")
         waiter.send_signal(signal.SIGINT)

@@ -62,7 +62,7 @@ def test_a_pilot_that_thaws_after_its_lease_changes_nothing(cluster, ends_meanwh
 )
 def test_a_pilots_lost_reply_costs_no_second_attempt(cluster, cut_when):
     cluster.start_server()
-    with Relay(cluster.endpoint.port, cut_when) as relay:
+    with Relay(cluster, cut_when) as relay:
         cluster.start_agent(slots=1, env={"DIRAC_WMS_URL": relay.url})
         job = cluster.submit(cluster.script_job(f"echo ran >> {cluster.work}/runs"))
         assert relay.has_cut.wait(90)
@@ -134,7 +134,7 @@ def test_kill_ends_every_process_and_frees_the_slot(cluster, script):
 
 def test_a_campaign_whose_acknowledgement_was_lost_exists_once(cluster):
     cluster.start_server()
-    with Relay(cluster.endpoint.port, lambda request, reply: reply) as relay:
+    with Relay(cluster, lambda request, reply: reply) as relay:
         jdl = 'Executable = "/bin/true"; Arguments = "%n"; Parameters = 100000;'
         parent = cluster.submit(jdl, env={"DIRAC_WMS_URL": relay.url})
     assert relay.has_cut.is_set() and len(relay.requests) == 2

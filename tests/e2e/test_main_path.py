@@ -67,7 +67,7 @@ def test_a_users_jobs_run_on_an_agent_with_its_own_token(cluster):
 
 @pytest.fixture
 def relay(cluster):
-    with Relay(cluster.endpoint.port) as relay:
+    with Relay(cluster) as relay:
         yield relay
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+import ssl
 import time
 from types import SimpleNamespace
 
@@ -47,8 +48,8 @@ def behind(kind, folder, changes=None):
     shared, reached = folder / "shared", []
     shared.mkdir()
     own_identity(shared, ["localhost"])
-    both = SimpleNamespace(path=shared / "both.pem")
-    both.path.write_bytes((shared / "tls.key").read_bytes() + (shared / "tls.crt").read_bytes())
+    both = SimpleNamespace(context=ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER))
+    both.context.load_cert_chain(shared / "tls.crt", shared / "tls.key")
     with (
         Server(behave, both) as first,
         Server(behave, both) as second,

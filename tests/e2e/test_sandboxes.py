@@ -87,7 +87,7 @@ def test_a_result_survives_the_servers_death_during_its_upload(cluster):
 
     noise = cluster.work / "noise"
     noise.write_bytes(os.urandom(4 << 20))
-    with Relay(cluster.endpoint.port, mid_upload) as relay:
+    with Relay(cluster, mid_upload) as relay:
         cluster.start_agent(env={"DIRAC_WMS_URL": relay.url})
         script = f"echo ran >> {cluster.work}/runs; cp {noise} ."
         job = cluster.submit(cluster.script_job(script, 'OutputSandbox = "noise";'))

@@ -81,7 +81,7 @@ def test_slow_transfers_get_a_bar(site):
         if not reply and request.startswith((b"POST /api/v1/whoAmI", b"POST /api/v1/getJobOutputs")):
             time.sleep(0.5)
 
-    with Relay(site.endpoint.port, delay_the_first_reply) as relay:
+    with Relay(site, delay_the_first_reply) as relay:
         shown = Terminal(site, "submit", jdl, env={"DIRAC_WMS_URL": relay.url}).finish()
         assert "Uploading input" in shown
         job = re.search(r"JobID = (\d+)", shown)[1]

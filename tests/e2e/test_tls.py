@@ -24,7 +24,8 @@ def test_one_string_logs_in_and_only_to_that_certificate(cluster):
     good = Endpoint.from_login_string(login)
     for wrong, cause in [
         (Endpoint(good.url, good.token, "0" * 64).login_string(), "fingerprint"),
-        (Endpoint(good.url, good.token).login_string(), "certificate"),
+        (Endpoint(good.url, "an.issuers.token").login_string(), "certificate"),
+        (Endpoint(good.url, "wrong").login_string(), "doesn't know the token"),
         (Endpoint(good.url, "wrong", good.fingerprint).login_string(), "token"),
         (login[:-10], "cut short"),
     ]:
@@ -40,7 +41,7 @@ def test_one_string_logs_in_and_only_to_that_certificate(cluster):
 
 
 def test_client_agent_and_pilot_all_go_through_https_proxy(cluster):
-    with Relay(cluster.endpoint.port, as_proxy=True) as proxy:
+    with Relay(cluster, as_proxy=True) as proxy:
         # Nothing listens at this URL, so the proxy is the only way to the server.
         env = {"HTTPS_PROXY": proxy.url, "DIRAC_WMS_URL": f"https://127.0.0.1:{free_port()}"}
         cluster.start_agent(env=env)

@@ -12,7 +12,9 @@ import io
 import re
 import tarfile
 import threading
+from functools import partial
 from html.parser import HTMLParser
+from unittest import mock
 from urllib.parse import urlencode
 
 from twisted.internet.asyncioreactor import AsyncioSelectorReactor
@@ -22,7 +24,9 @@ from dirac_wms.api.exchange import Exchange
 from dirac_wms.api.routes import Routes
 from dirac_wms.api.table import Address
 from dirac_wms.api.threads import RequestThreads
+from dirac_wms.api.tls_channel import TlsChannel
 from dirac_wms.core.identity import Role
+from dirac_wms.server.tls import Certificates
 from dirac_wms.services.tar_writing import compressed, file_entry
 
 
@@ -51,6 +55,9 @@ class Site:
         self._thread = threading.Thread(target=loop.run_forever, daemon=True)
         self._thread.start()
         self._wait_for(self._listen(public_url))
+        # TLS would leave its writes to the global reactor, which doesn't run here.
+        self._clock = mock.patch("twisted.protocols.tls._get_default_clock", lambda: self._reactor)
+        self._clock.start()
 
     def _wait_for(self, coroutine):
         return asyncio.run_coroutine_threadsafe(coroutine, self._loop).result()
@@ -60,7 +67,9 @@ class Site:
         self._reactor = AsyncioSelectorReactor(loop)
         connections = Connections(wms.settings.overload, 1000)
         self.routes = routes = Routes(wms, connections)
-        factory = HttpFactory(connections, lambda channel: Exchange(channel, routes.handle))
+        certificates = Certificates(self.world.folder / "identity", ["127.0.0.1"], wms.settings)
+        new_channel = partial(TlsChannel, certificates=certificates, allows_plain=True)
+        factory = HttpFactory(connections, lambda channel: Exchange(channel, routes.handle), new_channel)
         self.port = self._reactor.listenTCP(0, factory, interface="127.0.0.1").getHost().port
         self.url = f"http://127.0.0.1:{self.port}"
         routes.address = Address(public_url or self.url, "")
@@ -78,6 +87,7 @@ class Site:
         self._loop.call_soon_threadsafe(self._loop.stop)
         self._thread.join()
         self._loop.close()
+        self._clock.stop()
         self.routes.gate.close()
 
     def token(self, owner, role="user", **options):

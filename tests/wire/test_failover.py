@@ -101,7 +101,8 @@ def test_servers_that_are_down_frozen_or_unwell_never_get_the_request(serve, mon
             connection.close()
             assert connection.call("x", {}) == good.url
         with frozen.accept()[0] as visitor:
-            assert visitor.recv(1000).startswith(b"GET /healthz ")
+            greeting = visitor.recv(10000)
+            assert greeting.startswith(b"\x16") and len(greeting) == 5 + int.from_bytes(greeting[3:5])
     assert good.asked[0] == ("/file", b"abc")
     assert not unwell.asked and len(unwell.seen) <= 1
 

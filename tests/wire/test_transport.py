@@ -107,7 +107,7 @@ def test_abort_ends_a_held_call_and_holds_until_close(secure, certificate):
         released.wait()
 
     with Server(hold, certificate if secure else None) as server:
-        connection = connect(server, certificate.fingerprint)
+        connection = connect(server, server.certificate.fingerprint)
         for _ in range(2):
             with pytest.raises(Unreachable, match="abandoned"):
                 connection.call("sync", {})
