@@ -73,6 +73,8 @@ class Exchange(http.Request):
         self.verb = self.route = self.query_text = ""
         self.query: dict[str, str] = {}
         self.only_reads = False
+        # Raises if the caller has lost its access while the body was on its way.
+        self.check_access: Callable[[], Awaitable[object]] | None = None
 
     @property
     def address(self) -> str:
@@ -123,6 +125,8 @@ class Exchange(http.Request):
         if not self._complete and not self._failure:
             self._line.expect_body()
             await self._arrived.wait()
+            if self.check_access and not self._failure:
+                await self.check_access()
         if self._failure:
             raise self._failure
 

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
+from dirac_wms.client.credentials import find_endpoint
 from dirac_wms.client.records import Listener
 from dirac_wms.core import errors
 from dirac_wms.wire.endpoint import Endpoint
@@ -40,6 +41,7 @@ class _Connections:
         self._endpoint = endpoint
         self._by_thread: dict[tuple[int, int], Connection] = {}
         self.farewell = ""
+        self.warning = ""  # the last that was passed on
 
     def own(self) -> Connection:
         if self.farewell:
@@ -134,6 +136,8 @@ class Session:
                 )
         except Refused as error:
             self._reached = True
+            if self._has_followed_rotation(error):
+                return self.repeat(action, deadline, only)
             refusal = _ERRORS.get(error.code, errors.WmsError)(error.message)
             refusal.details = error.details
             raise refusal from None
@@ -142,7 +146,38 @@ class Session:
         except WireError as error:
             raise errors.WmsError(str(error)) from None
         self._reached = True
+        self._pass_on_warning()
         return result
+
+    def use_token(self, token: str) -> None:
+        """For all its connections, from their next request."""
+        endpoint = self.connection.endpoint
+        for each in (endpoint, *endpoint.servers):
+            each.token = token
+
+    def _has_followed_rotation(self, error: Refused) -> bool:
+        """A `wait` or an upload can outlast a rotation's overlap, and goes on if the new secret is saved."""
+        if not (token_id := error.details.get("rotated")):
+            return False
+        own = self.connection.endpoint
+        try:
+            if not (found := find_endpoint()).shares_a_server_with(own.url):
+                return False
+            with Connection(Endpoint(own.url, found.token, own.fingerprint), _SILENCE_SECONDS) as connection:
+                if connection.call("whoAmI", {})["tokenId"] != token_id:
+                    return False
+        except (errors.WmsError, WireError):
+            return False
+        self.use_token(found.token)
+        return True
+
+    def _pass_on_warning(self) -> None:
+        if not self._connections.farewell and (text := self.connection.warning) not in (
+            "",
+            self._connections.warning,
+        ):
+            self._connections.warning = text
+            self.listener.warned(text)
 
     def _send(self, operation: str, params: Mapping[str, object], once: bool = False) -> Any:
         if once:

@@ -76,9 +76,7 @@ class SiteCalls:
         secret, own_id = f"wms_{os.urandom(24).hex()}", self.whoami()["tokenId"]
         self._session.call("rotateToken", tokenId=token_id, overlapSeconds=overlap_seconds, secret=secret)
         if token_id in (0, own_id):
-            endpoint = self._session.connection.endpoint
-            for each in (endpoint, *endpoint.servers):
-                each.token = secret
+            self._session.use_token(secret)
         return secret
 
     def users(self) -> list[dict[str, Any]]:

@@ -70,7 +70,8 @@ def require_valid(tx: Transaction, token: Any) -> None:
         ended = iso_time(token.expires_at)
         if token.current_id:
             raise NotAuthenticated(
-                f"the token was rotated, and this secret ended at {ended}: use the new one"
+                f"the token was rotated, and this secret ended at {ended}: use the new one",
+                rotated=token.current_id,
             )
         raise NotAuthenticated(
             f"the token expired at {ended}: an operator's `token renew {token.id}` revives it"

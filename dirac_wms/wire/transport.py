@@ -22,6 +22,7 @@ from dirac_wms.wire.proof import FINGERPRINT_HEADER
 # Told how many bytes have been moved so far.
 Progress = Callable[[int], object]
 
+WARNING_HEADER = "Dirac-Wms-Warning"
 _CHUNK_BYTES = 256 * 1024
 _REFUSAL_BYTES = 4 * 1024 * 1024
 _CONNECT_SECONDS = 20.0
@@ -55,6 +56,7 @@ class Connection:
         self._timeout = timeout
         self._dialers = {server.url: Dialer(endpoint, server, self._watch) for server in endpoint.servers}
         self._server = endpoint.servers[0]
+        self.warning = ""  # what the last reply said about the token, such as that it expires soon
         self._chosen_at = 0.0
         self._socket: socket.socket | None = None
         self._aborted = False
@@ -162,6 +164,7 @@ class Connection:
             with reply:
                 if reply.status // 100 != 2:
                     raise self._refusal(reply)
+                self.warning = reply.getheader(WARNING_HEADER, "")
                 yield reply
                 keep = whole and not reply.will_close
         finally:

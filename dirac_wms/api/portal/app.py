@@ -91,6 +91,7 @@ class Portal:
             finally:
                 ticket.give_back()
             exchange.let_in(self._gate.admit(caller))
+            exchange.check_access = lambda: asyncio.to_thread(self._wms.sessions.caller, visit.secret)
         elif exchange.header("Authorization").lower().startswith("bearer "):
             # For scripts. Not Basic, which a browser would remember and which can't be signed out of.
             caller, visit.secret = await admit(self._wms.tokens, self._gate, exchange), token_of(exchange)
