@@ -32,7 +32,7 @@ ces:
     start: ImageSize <= 8000 * 1024   # which jobs may start here
     preempt: ImageSize > 8000 * 1024  # when a running one is evicted
     banned_users: []
-    isolation: {method: none}         # or sudo, or bubblewrap
+    isolation: {trusted_owners: []}   # jobs are confined, except for theirs and your own; see docs/isolation.md
     shared_file_systems:              # where jobs may work in place; default: this whole machine
       - {name: lab, paths: [/data, "/scratch/{owner}"], hosts: ["desk*"]}
 

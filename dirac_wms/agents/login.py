@@ -36,6 +36,7 @@ class Login:
     ) -> None:
         self.endpoint = Endpoint(given.url, "", given.fingerprint)
         self.person = ""  # whose own login started the agent
+        self.private_paths: list[str] = []  # the server's
         self._site = site
         self._ledger = ledger
         self._find = find
@@ -118,6 +119,7 @@ class Login:
             reply = self._start_agent(connection, given.token)
         for each in (self.endpoint, *self.endpoint.servers):
             each.token = self._secret if reply["exchanged"] else given.token
+        self.private_paths = reply.get("privatePaths", [])
         return str(reply["person"])
 
     def _start_agent(self, connection: Connection, token: str) -> dict[str, Any]:

@@ -24,6 +24,7 @@ from dirac_wms.server.keys import credential_key
 from dirac_wms.server.listener import Listener
 from dirac_wms.server.listener import listen as open_port
 from dirac_wms.server.outages import wait_out
+from dirac_wms.server.private_paths import private_paths
 from dirac_wms.server.sharing import Insist, membership
 from dirac_wms.server.state import claim_folder, claim_sqlite, turn_at, write_private
 from dirac_wms.server.stores import open_job_db, open_provenance_db, open_store
@@ -73,7 +74,9 @@ def serve(
     )
     with contextlib.ExitStack() as stack:
         insist(lambda: stack.enter_context(claim_folder(state)))
-        parts = insist(lambda: stack.enter_context(_opened(state, listen, database_url, settings, insist)))
+        parts = insist(
+            lambda: stack.enter_context(_opened(state, listen, database_url, config, settings, insist))
+        )
 
         def announce() -> None:
             _publish(state, parts.endpoint)
@@ -88,7 +91,12 @@ def serve(
 
 @contextlib.contextmanager
 def _opened(
-    state: Path, listen: str, database_url: str | None, settings: ServerSettings, insist: Insist
+    state: Path,
+    listen: str,
+    database_url: str | None,
+    config: Path | None,
+    settings: ServerSettings,
+    insist: Insist,
 ) -> Iterator[_Parts]:
     """A failure closes the port again, so that callers turn to another server while this one waits."""
     with contextlib.ExitStack() as stack:
@@ -116,6 +124,7 @@ def _opened(
         wms = Wms(database, store, elements, settings, archive, key)
         wms.pilot_files.url = files_url
         wms.tokens.shared_folder = shared
+        wms.tokens.private_paths = private_paths(state, config, settings, database.url, archive.url)
         url = listener.url(secure=_has_https_url(listener, settings))
         try:
             endpoint = Endpoint(

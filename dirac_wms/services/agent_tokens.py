@@ -26,6 +26,7 @@ _WITH_HASH = sa.select(tokens.c.id).where(tokens.c.sha256 == sa.bindparam("hash"
 class AgentStart(TypedDict):
     exchanged: bool  # the agent is to use its `secret` from now on
     person: str  # whose own login started it, or empty
+    privatePaths: list[str]  # the server's own files, which no confined payload may see
 
 
 def start_agent_with(
@@ -64,7 +65,7 @@ def start_agent_with(
         return [row.sha256 for row in access.revoke(tx, [n for n in earlier if n != token_id], tx.now)]
 
     service.change_access(start)
-    return {"exchanged": caller.is_operator, "person": caller.person}
+    return {"exchanged": caller.is_operator, "person": caller.person, "privatePaths": service.private_paths}
 
 
 def _derive(ledger: Ledger, caller: Caller, site: str, key: str, secret: str, earlier: list[int]) -> int:

@@ -102,6 +102,7 @@ class Tokens:
     def __init__(self, db: JobDb, settings: ServerSettings) -> None:
         self._db = db
         self.delays = db.delays
+        self.private_paths: list[str] = []  # the server's, of which each agent is told as it starts
         self.shared_folder: Path | None = None  # where revocations are noted, for a restore
         self._cache: Cache[str, tuple[Caller, float]] = Cache(_CACHED_TOKENS)
         self.on_rotation: Callable[[str, str], object] = lambda old_sha256, secret: None
