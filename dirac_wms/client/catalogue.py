@@ -11,7 +11,7 @@ from dirac_wms.core.errors import BadInput, NotFound, TimedOut, WmsError
 from dirac_wms.core.limits import PAGE_ROWS
 
 # The states of a replica that the server will read from.
-USABLE = ("good", "suspect")
+USABLE = ("good", "suspect", "unchecked")
 # In one transaction, so that no job sees a part of them. The longest names must fit a request.
 _REMOVED_AT_ONCE = 50_000
 _FIRST_PAUSE_SECONDS = 0.05

@@ -7,6 +7,7 @@ from dirac_wms.core.merging import MergeTree
 from dirac_wms.core.states import FINAL, State
 
 TRIPPED_REASON = "Held because its first"
+RESTORED_REASON = "Held since a restore"
 
 
 class Kind(StrEnum):

@@ -10,6 +10,8 @@ from dirac_wms.core.errors import BadInput, Conflict
 from dirac_wms.core.limits import MB
 from dirac_wms.db.database import CHUNK_ROWS, Database, Transaction
 from dirac_wms.db.kinds import Kind
+from dirac_wms.db.migrations import mend_files
+from dirac_wms.db.provenance.prefix import table_names
 from dirac_wms.db.serials import has_serial, last_serial, set_last_serial
 
 # In place of a revision while a copy is under way, so that no server starts on half of the rows.
@@ -17,17 +19,21 @@ UNFINISHED = "unfinished-copy"
 _BATCH_BYTES = 8 * MB
 
 
-def require_empty(database: Database, kind: Kind) -> None:
-    """A bare schema counts as empty, and so does what an interrupted copy left."""
+def used_table(database: Database, kind: Kind) -> str | None:
+    """None for a bare schema, and for what an interrupted copy left."""
 
-    def used_table(tx: Transaction) -> str | None:
+    def find(tx: Transaction) -> str | None:
         if kind.revision(tx) == UNFINISHED:
             return None
-        names = set(sa.inspect(tx.connection).get_table_names()) - {"counters", kind.version_table}
+        names = table_names(tx.connection) - {"counters", "installation", kind.version_table}
         first_row = sa.select(sa.literal(1)).limit(1)
         return next((name for name in sorted(names) if tx.row(first_row.select_from(sa.table(name)))), None)
 
-    if name := database.read(used_table):
+    return database.read(find)
+
+
+def require_empty(database: Database, kind: Kind) -> None:
+    if name := used_table(database, kind):
         raise Conflict(
             f"{database.url} is not empty: its table {name} has rows. The {kind.title} needs a new database"
         )
@@ -49,6 +55,8 @@ def transfer(
     rows = {kind.title: copy_rows(sources[kind], target, kind) for kind, target in targets.items()}
     last_check()
     for kind, target in reversed(list(targets.items())):
+        # Setting a serial has changed its table's creation time.
+        mend_files(target, kind.metadata)
         target.write(partial(kind.stamp, revision=kind.revision(sources[kind])))
     return rows
 

@@ -10,6 +10,7 @@ import sqlalchemy as sa
 
 from dirac_wms.core.errors import Unavailable
 from dirac_wms.db import engine as engines
+from dirac_wms.db.mysql_settings import STATEMENT_LOG_ERROR, complaint
 from dirac_wms.db.writer import Writer
 
 T = TypeVar("T")
@@ -158,6 +159,8 @@ class Database:
             except LostRace:
                 pass
             except sa.exc.DBAPIError as error:
+                if _code(error) == STATEMENT_LOG_ERROR:
+                    raise Unavailable(complaint("binlog_format", "STATEMENT")) from error
                 # A commit whose answer was lost may have happened, so only the caller can repeat it.
                 if not (_is_race(error) or (error.connection_invalidated and not committing and not tried)):
                     if error.connection_invalidated or isinstance(error, _OUTAGES):
@@ -168,5 +171,8 @@ class Database:
 
 
 def _is_race(error: sa.exc.DBAPIError) -> bool:
-    code = error.orig.args[0] if error.orig and error.orig.args else None
-    return code in (_LOCK_WAIT_TIMEOUT, _DEADLOCK, _DUPLICATE_KEY)
+    return _code(error) in (_LOCK_WAIT_TIMEOUT, _DEADLOCK, _DUPLICATE_KEY)
+
+
+def _code(error: sa.exc.DBAPIError) -> object:
+    return error.orig.args[0] if error.orig and error.orig.args else None

@@ -8,6 +8,7 @@ from typing import Any
 import sqlalchemy as sa
 
 from dirac_wms.core.errors import BadInput
+from dirac_wms.db.provenance import prefix
 
 log = logging.getLogger(__name__)
 
@@ -32,12 +33,30 @@ def parse_url(text: str) -> sa.URL:
         raise BadInput(f"the database URL names no database: {_EXAMPLES}")
     if url.get_backend_name() == "sqlite":
         return url.set(drivername="sqlite")
+    if url.query.get(prefix.OPTION, prefix.PREFIX) != prefix.PREFIX:
+        raise BadInput(f"the database URL's {prefix.OPTION} can only be {prefix.PREFIX}")
     if "@" in f"{url.host}{url.database}{url.query.keys()}":
         raise BadInput("the database URL has a second `@`: in a password, write it as %40")
     for name in ("password", "passwd"):
         if name in url.query:
             url = url.set(password=url.normalized_query[name][-1]).difference_update_query([name])
     return url.set(drivername="mysql+pymysql").update_query_dict({"charset": "utf8mb4"})
+
+
+def url_beside(job_db_url: str) -> str:
+    """Where the Provenance DB lies if no setting says so. It needs no more rights than the Job DB."""
+    url = parse_url(job_db_url)
+    if url.get_backend_name() != "sqlite":
+        return url.update_query_dict({prefix.OPTION: prefix.PREFIX}).render_as_string(hide_password=False)
+    file = Path(url.database or "")
+    return file_url(
+        file.with_name("provenance.db" if file.name == "jobs.db" else f"{file.stem}-provenance.db")
+    )
+
+
+def sqlite_file(url: str) -> Path | None:
+    parsed = parse_url(url)
+    return Path(parsed.database or "") if parsed.get_backend_name() == "sqlite" else None
 
 
 def on_network_file_system(path: Path, mounts: Path = Path("/proc/self/mounts")) -> bool:
@@ -82,7 +101,7 @@ def mysql_engine(url: sa.URL, connections: int, silence_seconds: int) -> sa.Engi
     from dirac_wms.db import mysql_choice  # a server on SQLite never loads the driver
 
     engine = sa.create_engine(
-        url,
+        url.difference_update_query([prefix.OPTION]),
         isolation_level="READ COMMITTED",
         pool_size=connections,
         max_overflow=-1,
@@ -94,9 +113,13 @@ def mysql_engine(url: sa.URL, connections: int, silence_seconds: int) -> sa.Engi
             "read_timeout": 600,
             # In a zone with summer time, one hour of NOW() a year is ambiguous.
             "init_command": "SET time_zone = '+00:00', sql_mode = 'STRICT_ALL_TABLES',"
-            f" group_concat_max_len = 1048576, wait_timeout = {silence_seconds:d}",
+            f" group_concat_max_len = 1048576, wait_timeout = {silence_seconds:d},"
+            # What a site has set for people at a prompt would refuse statements, or cut their results short.
+            " sql_safe_updates = 0, sql_big_selects = 1, sql_select_limit = 18446744073709551615",
         },
     )
+    if prefix.OPTION in url.query:
+        prefix.use_prefix(engine)
 
     @sa.event.listens_for(engine, "do_connect")
     def connect(_dialect: object, _record: object, _values: object, options: dict[str, Any]) -> Any:

@@ -6,7 +6,7 @@ from dirac_wms import jdl
 from dirac_wms.core.errors import BadInput
 from dirac_wms.core.identity import Caller
 from dirac_wms.core.limits import CHANGES_BYTES, MB
-from dirac_wms.core.progress import Intent, Phase, Progress
+from dirac_wms.core.progress import RESTORED_REASON, Intent, Phase, Progress
 from dirac_wms.core.retry import Outcome
 from dirac_wms.core.states import FINAL, LEASED, State
 from dirac_wms.services.data import pins
@@ -35,6 +35,9 @@ class Command(ABC):
     @abstractmethod
     def edit_parent(self, parent: Progress) -> None:
         """Runs before the subjobs change, so that it covers those that the Splitter makes meanwhile."""
+
+    def can_change(self, job: Job) -> bool:
+        return job.state in self.applies_to
 
     def allows_parent(self, state: State, parent: Progress) -> bool:
         return state not in FINAL
@@ -70,9 +73,16 @@ class Hold(Command):
         if reason:
             self.reason += f": {reason}"
 
+    def can_change(self, job: Job) -> bool:
+        """It takes over a restore's hold, so that `db resume` leaves the job held."""
+        is_restored = job.state is State.HELD and job.minor_status.startswith(RESTORED_REASON)
+        return is_restored or super().can_change(job)
+
     def apply(self, ledger: Ledger, job: Job) -> None:
+        if job.state is State.HELD:
+            return ledger.note(job, self.reason, self.source)
         self._revoke(ledger, job)
-        ledger.move(job, State.HELD, self.reason, self.source)
+        return ledger.move(job, State.HELD, self.reason, self.source)
 
     def edit_parent(self, parent: Progress) -> None:
         parent.intent, parent.reason = Intent.HOLD, self.reason

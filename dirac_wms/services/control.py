@@ -175,15 +175,13 @@ class JobControl:
         self, command: Command, seen: Sequence[Job], outcome: Changes, missed: set[int]
     ) -> list[Job]:
         """Returns the jobs whose state doesn't allow the command."""
-        ids = [job.id for job in seen if job.state in command.applies_to]
+        ids = [job.id for job in seen if command.can_change(job)]
 
         def apply(ledger: Ledger) -> tuple[list[Job], list[Job]]:
             locked = ledger.lock(ids).values()
             leaving = sealed(ledger.tx, (job.root_id for job in locked if job.state in FINAL))
-            skipped = [job for job in locked if job.state not in command.applies_to]
-            changed = [
-                job for job in locked if job.state in command.applies_to and job.root_id not in leaving
-            ]
+            skipped = [job for job in locked if not command.can_change(job)]
+            changed = [job for job in locked if command.can_change(job) and job.root_id not in leaving]
             ended = [job.root_id for job in changed if job.state in FINAL]
             for job in changed:
                 command.apply(ledger, job)
@@ -195,7 +193,7 @@ class JobControl:
         outcome["changed"] += len(changed)
         left = set(ids) - {job.id for job in (*changed, *overtaken)}
         missed.update(job_id for job in seen if job.id in left for job_id in (job.id, job.root_id))
-        return [job for job in seen if job.state not in command.applies_to] + overtaken
+        return [job for job in seen if not command.can_change(job)] + overtaken
 
 
 def _disarm(parent: Progress) -> None:

@@ -3,13 +3,14 @@
 import contextlib
 import logging
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import sqlalchemy as sa
 
 from dirac_wms.core.errors import NotFound, Unavailable, WmsError
 from dirac_wms.db.database import KEYS, Transaction
+from dirac_wms.db.installation import may_delete_files
 from dirac_wms.db.tables import attempts, copies, loose_files
 from dirac_wms.db.tables import replicas as replica_rows
 from dirac_wms.services import replicas
@@ -200,7 +201,12 @@ class Janitor:
 
     def _delete_loose_files(self) -> bool:
         """One statement reads a file with its attempt, and a closed attempt never publishes again."""
-        rows = self._db.read(lambda tx: tx.rows(_DUE_LOOSE, now=tx.now))
+
+        def read(tx: Transaction) -> Sequence[Any]:
+            due = tx.rows(_DUE_LOOSE, now=tx.now)
+            return due if due and may_delete_files(tx) else []
+
+        rows = self._db.read(read)
         deleted, later, unreachable = [], [], set()
         for row in rows:
             try:

@@ -1,22 +1,25 @@
 """Makes a restored Job DB safe in a world that went on after its backup."""
 
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 
 import sqlalchemy as sa
 
 from dirac_wms.core.retry import Outcome
 from dirac_wms.core.states import State
 from dirac_wms.db.archive_tables import stored
+from dirac_wms.db.data_tables import uploads as upload_rows
 from dirac_wms.db.database import KEYS, Transaction, chunks
 from dirac_wms.db.serials import has_serial, last_serial, set_last_serial
 from dirac_wms.db.server_tables import servers
-from dirac_wms.db.tables import counters, history, pilots
+from dirac_wms.db.tables import counters, history, loose_files, pilots
 from dirac_wms.services.attempts import OPEN_ATTEMPTS, end_attempt, is_open
+from dirac_wms.services.data import uploads
 from dirac_wms.services.ledger import JobDb, Ledger, Source
 from dirac_wms.services.pilots import mark_ended
 from dirac_wms.services.resources import PilotState
 from dirac_wms.services.servers.member import forget
 from dirac_wms.services.settings import ServerSettings
+from dirac_wms.storage.element import SERVER
 
 _REASON = "The database was restored from a backup, which ends every lease"
 _LIVE = sa.select(pilots.c.id).where(pilots.c.state != PilotState.ENDED.value).order_by(pilots.c.id)
@@ -59,6 +62,23 @@ def list_strays(tx: Transaction, hashes: Sequence[str]) -> None:
     """Leaves to the collector those files of the sandbox store that came after the backup."""
     strays = set(hashes) - {row.sha256 for row in tx.rows_in(_LISTED, hashes)}
     tx.insert(stored, [(None, sha256, tx.now + _STRAY_SECONDS, False) for sha256 in sorted(strays)])
+
+
+def list_stray_data(tx: Transaction, paths: Set[str]) -> None:
+    """Likewise for the paths on the server's own store that no replica has."""
+    listed = {
+        row.path for row in tx.rows(sa.select(loose_files.c.path).where(loose_files.c.element == SERVER))
+    }
+    due_at = tx.now + _STRAY_SECONDS
+    tx.insert(loose_files, [(None, SERVER, path, 0, 0, "", due_at) for path in sorted(paths - listed)])
+
+
+def drop_open_uploads(db: JobDb) -> None:
+    """Their files aren't in the backup, so they must not enter the catalogue."""
+    is_open = upload_rows.c.state.in_([uploads.Stage.OPEN.value, uploads.Stage.SILENT.value])
+    while db.write(lambda tx: tx.execute(upload_rows.update().where(is_open), heard_at=0).rowcount):
+        while uploads.sweep(db):
+            pass
 
 
 def void_leases(db: JobDb, settings: ServerSettings) -> int:

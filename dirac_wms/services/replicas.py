@@ -45,6 +45,7 @@ DROP_LOOSE = loose_files.delete().where(loose_files.c.id.in_(KEYS))
 class Health(StrEnum):
     GOOD = "good"
     SUSPECT = "suspect"  # a reader complained, and the Replica Manager will check
+    UNCHECKED = "unchecked"  # a restore brought it back, and its element hasn't been asked yet
     BAD = "bad"
 
 
@@ -228,7 +229,7 @@ def discard(ledger: Ledger, places: Sequence[tuple[str, str]]) -> None:
 
 
 def suspect(ledger: Ledger, file_id: int, element: str) -> None:
-    complaint = replicas.update().where(THIS_REPLICA, replicas.c.state == Health.GOOD.value)
+    complaint = replicas.update().where(THIS_REPLICA, replicas.c.state != Health.BAD.value)
     ledger.tx.execute(complaint, file=file_id, at=element, state=Health.SUSPECT.value)
     ledger.news.copies = True
 

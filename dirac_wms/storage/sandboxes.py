@@ -117,7 +117,7 @@ class SandboxStore:
         except OSError as error:
             raise _unwritable(error) from error
         if self._element:
-            self._element.delete(_remote_path(sha256))
+            self._element.delete(remote_path(sha256))
 
     def has(self, sha256: str) -> bool:
         try:
@@ -131,7 +131,7 @@ class SandboxStore:
             return self._path(sha256).stat().st_size
         if self._element:
             with contextlib.suppress(NotFound):
-                return self._element.size(_remote_path(sha256))
+                return self._element.size(remote_path(sha256))
         raise _lost(sha256)
 
     def open(self, sha256: str) -> BinaryIO:
@@ -140,12 +140,12 @@ class SandboxStore:
             return self._path(sha256).open("rb")
         if self._element:
             with contextlib.suppress(NotFound):
-                file = self._element.open(_remote_path(sha256))
+                file = self._element.open(remote_path(sha256))
                 return file if file.seekable() else self._spool(file)
         raise _lost(sha256)
 
     def _send(self, element: StorageElement, upload: Upload) -> None:
-        path = _remote_path(upload.sha256)
+        path = remote_path(upload.sha256)
         # Not every element replaces a file in one step, and a job may be reading this one.
         try:
             is_there = element.size(path) == upload.size
@@ -170,7 +170,7 @@ class SandboxStore:
         return self._root / check_sha256(sha256)[:2] / sha256
 
 
-def _remote_path(sha256: str) -> str:
+def remote_path(sha256: str) -> str:
     return f"sandboxes/{sha256[:2]}/{sha256}"
 
 

@@ -10,6 +10,7 @@ from dirac_wms.api.operations import (
     live,
     overview,
     policy,
+    restores,
     servers,
     sessions,
     shares,
@@ -37,6 +38,7 @@ OPERATIONS = Table(
     users.table,
     audit.table,
     servers.table,
+    restores.table,
     agents.table,
     startup.table,
 )

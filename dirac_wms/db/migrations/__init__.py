@@ -1,6 +1,8 @@
 """Brings a database to the current schema with Alembic."""
 
+import contextlib
 import threading
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +12,7 @@ from alembic.config import Config
 from alembic.util import CommandError
 
 from dirac_wms.core.errors import BadInput, Unavailable
-from dirac_wms.db import all_tables, tablespaces
+from dirac_wms.db import all_tables, mysql_settings, tablespaces
 from dirac_wms.db.database import Database, Transaction
 from dirac_wms.db.types import TABLE_OPTIONS
 
@@ -25,27 +27,45 @@ def upgrade(
     database: Database,
     scripts: Path = Path(__file__).parent,
     metadata: sa.MetaData = all_tables.metadata,
-    version_table: str = "alembic_version",
 ) -> None:
     """Safe to interrupt, and to run from several servers at once. The defaults are the Job DB's."""
     try:
-        database.write(lambda tx: _upgrade(tx, scripts, metadata, version_table))
+        database.write(lambda tx: _upgrade(tx, scripts, metadata))
     except CommandError as error:
         raise BadInput(f"{database.url} was written by a newer release of dirac-wms: {error}") from None
     except sa.exc.DatabaseError as error:
         raise BadInput(f"{database.url} can't be opened: {error.orig}") from None
 
 
-def _upgrade(tx: Transaction, scripts: Path, metadata: sa.MetaData, version_table: str) -> None:
+def _upgrade(tx: Transaction, scripts: Path, metadata: sa.MetaData) -> None:
     config = Config(attributes={"connection": tx.connection})
     config.set_main_option("script_location", str(scripts).replace("%", "%%"))
+    if tx.is_mysql:
+        mysql_settings.require_usable(tx.connection)
+    with _turn_at_schema(tx):
+        with _ALEMBIC:
+            command.upgrade(config, "head")
+        tablespaces.enlarge(tx, metadata)
+        tx.connection.commit()
+
+
+def mend_files(database: Database, metadata: sa.MetaData) -> None:
+    """For a running server, under which somebody may rebuild a table."""
+
+    def mend(tx: Transaction) -> None:
+        if tablespaces.at_risk(tx, metadata):
+            with _turn_at_schema(tx):
+                tablespaces.enlarge(tx, metadata)
+
+    database.read(mend)
+
+
+@contextlib.contextmanager
+def _turn_at_schema(tx: Transaction) -> Iterator[None]:
     if tx.is_mysql and not tx.scalar(_LOCK):
         raise Unavailable("another server is still upgrading the database")
     try:
-        with _ALEMBIC:
-            command.upgrade(config, "head")
-        tablespaces.enlarge(tx, metadata, version_table)
-        tx.connection.commit()
+        yield
     finally:
         # A lost connection has let go of it, and would raise another error in place of that one.
         if tx.is_mysql and not tx.connection.invalidated:

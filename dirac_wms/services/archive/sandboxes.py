@@ -12,6 +12,7 @@ from dirac_wms.core.identity import Caller
 from dirac_wms.core.limits import MB
 from dirac_wms.db.archive_tables import holds, sandbox_usage, stored
 from dirac_wms.db.database import KEYS, Transaction
+from dirac_wms.db.installation import may_delete_files
 from dirac_wms.services.archive.families import counter
 from dirac_wms.services.archive.holds import Hold, add_holds, owned, release_holds
 from dirac_wms.services.ledger import JobDb, Ledger
@@ -128,7 +129,7 @@ class Sandboxes:
 
         def has_work(tx: Transaction) -> bool:
             is_due = tx.row(_DUE, now=tx.now) or tx.row(_UNCLAIMED, now=tx.now)
-            return bool(is_due) and not counter(tx, "unlisted")
+            return bool(is_due) and not counter(tx, "unlisted") and may_delete_files(tx)
 
         if not self._db.read(has_work):
             return False
@@ -152,6 +153,8 @@ class _Overtaken(Exception):
 def _doom(ledger: Ledger) -> Sequence[Any]:
     ledger.exclude_others()
     tx = ledger.tx
+    if not may_delete_files(tx):  # a backup has just begun
+        return []
     release_holds(ledger, [Hold(*row) for row in tx.rows(_UNCLAIMED, now=tx.now)])
     rows = tx.rows(_DUE, now=tx.now)
     tx.change_in(_UPDATE, [row.id for row in rows], doomed=True, due_at=tx.now + _DOOM_SECONDS)

@@ -22,7 +22,7 @@ _DUTIES = {
     Service.MATCH_MAKER: ("lease keeper", "quarantine", "window closer"),
     Service.OPTIMIZER: ("optimizer", "dependency checker", "sorter", "teacher", "campaign guard"),
     Service.SPLITTER: ("splitter",),
-    Service.REPLICA_MANAGER: ("replica manager", "copier", "janitor"),
+    Service.REPLICA_MANAGER: ("replica manager", "copier", "janitor", "replica check"),
     Service.ARCHIVER: ("job monitor", "expiry", "retention", "sandbox collector", "accounting"),
 }
 SERVICE_OF_DUTY = {duty: service for service, duties in _DUTIES.items() for duty in duties}

@@ -51,7 +51,7 @@ def _unqueued(tx: Transaction, parent: Job, progress: Progress, state: State) ->
     rows = tx.rows(_IN_STATE, state=state.value, queue=0, limit=_SAMPLE, **span)
     found = unqueued_causes(tx, [Job.from_row(row) for row in rows])
     for made in found:
-        if made["Kind"] == Wait.HOLD and len(found) == 1:
+        if made["Kind"] == Wait.HOLD and len(found) == 1 and " release " in made["Command"]:
             made["Command"] = f"dirac-wms release {parent.id}"
     return _with_the_rest(found, progress.counts[state], state, is_sample=True)
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import sqlalchemy as sa
 
-from dirac_wms.core.progress import Phase, Progress
+from dirac_wms.core.progress import RESTORED_REASON, Phase, Progress
 from dirac_wms.core.states import FINAL, State
 from dirac_wms.db.database import Transaction
 from dirac_wms.db.tables import jobs, waits
@@ -17,6 +17,7 @@ from dirac_wms.services.records import iso_time
 from dirac_wms.services.why.records import Cause, Wait, cause
 
 NAMED = 20
+RESUME = "dirac-wms db resume"
 _SUBJECTS_READ = 5000
 _JOB = "job:"
 _WITHIN = sa.bindparam("first", type_=ID), sa.bindparam("last", type_=ID)
@@ -76,6 +77,10 @@ def _cause(job: Job, subjects: list[str]) -> Cause:
     def made(kind: Wait, more: str = "") -> Cause:
         return cause(kind, job.minor_status + more, 1, job.id)
 
+    if job.state is State.HELD and job.minor_status.startswith(RESTORED_REASON):
+        if RESUME in job.minor_status:
+            return made(Wait.HOLD) | {"Help": "Ask an operator to let it go on.", "Command": RESUME}
+        return made(Wait.HOLD) | {"Help": "Delegate again, and release it.", "Command": "dirac-wms delegate"}
     if job.state is State.HELD:
         return made(Wait.HOLD) | {"Help": "Release it.", "Command": f"dirac-wms release {job.id}"}
     if job.state is State.RESCHEDULED:

@@ -1,0 +1,19 @@
+"""What waits for an operator after a restore."""
+
+from dirac_wms.api.operations.arguments import Name
+from dirac_wms.api.table import OPERATORS, Context, Table
+from dirac_wms.services.resumption import RestoreStatus
+
+table = Table()
+
+
+@table.add(OPERATORS)
+def get_restore_status(c: Context) -> RestoreStatus:
+    """The jobs that are held since a restore, by owner, and how far the replicas have been checked."""
+    return c.wms.resumption.status()
+
+
+@table.add(OPERATORS)
+def resume_after_restore(c: Context, owners: tuple[Name, ...] = ()) -> RestoreStatus:
+    """Lets the held jobs of these owners go on or, with none, all jobs, copies and deletions."""
+    return c.wms.resumption.resume(c.caller, owners)
