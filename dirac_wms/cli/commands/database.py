@@ -6,19 +6,24 @@ from typing import TYPE_CHECKING
 
 from dirac_wms.cli.command_line import CommandLine
 from dirac_wms.cli.exit_codes import OK
+from dirac_wms.cli.reporter import connect
 from dirac_wms.cli.text import note, plural, print_json, printable, warn
 from dirac_wms.cli.values import count, one_id
-from dirac_wms.core.errors import BadInput
+from dirac_wms.core.errors import BadInput, Unavailable
 
 if TYPE_CHECKING:
     from dirac_wms.server.upkeep.installation import Installation
+    from dirac_wms.services.resumption import RestoreStatus
+    from dirac_wms.services.settings import ServerSettings
+
+_NAMED = 20
 
 
 def db_backup(line: CommandLine) -> int:
     line.explain(
-        "It adds a folder to FOLDER, named by the time, with the Job DB and the Provenance\n"
-        "DB as of one instant, and the sandboxes. It leaves out the settings, the keys and\n"
-        "the files on storage elements. Run it as the server's account.",
+        "It adds a folder to FOLDER, named by the time, with all that brings the server back\n"
+        "on another machine: both databases as of one instant, the sandboxes, the files of its\n"
+        "own store, its identity and its settings. Run it as the server's account.",
         examples=["dirac-wms db backup /backups/wms --state state --keep 7"],
     )
     line.add_argument("folder", type=Path, metavar="FOLDER", help="where the backups are kept")
@@ -27,45 +32,111 @@ def db_backup(line: CommandLine) -> int:
     from dirac_wms.server.upkeep.backup import back_up
 
     report = back_up(server, args.folder.absolute(), args.keep or 0)
-    for sha256 in report["Damaged"]:
-        warn(f"the sandbox {sha256} is damaged in the server's store, and was left out")
+    for name in report["Damaged"]:
+        warn(f"the {'file' if name[0] == '/' else 'sandbox'} {name} is missing or damaged, and was left out")
+    for warning in report["Warnings"]:
+        warn(warning)
     if args.json:
         print_json(report)
     else:
         print(printable(report["Backup"]))
         note(f"Not in the backup: {'; '.join(report['LeftOut'])}.")
+    if report["Outage"]:
+        raise Unavailable(f"the backup lacks files, so no older one was removed: {report['Outage']}")
     return OK
 
 
 def db_restore(line: CommandLine) -> int:
     line.explain(
-        "The databases must be new or empty, and may be of another kind than the backup's.\n"
-        "Every pilot is ended and its jobs run again. New ids start far above the backup's,\n"
-        "so that none that was given out since is used again.",
-        examples=["dirac-wms db restore /backups/wms --state state"],
+        "The databases must be new or empty, and may be of another kind than the backup's. The\n"
+        "settings are the backup's, with SQLite in DIR unless you name other places. Jobs that\n"
+        "hadn't ended are held, and no file is deleted, until `db resume`.",
+        examples=[
+            "dirac-wms db restore /backups/wms --state state",
+            "dirac-wms db restore /backups/wms --state trial --trial",
+        ],
     )
     line.add_argument("backup", type=Path, metavar="BACKUP", help="a backup, or their folder for the newest")
     line.add_argument(
         "--next-job-id", type=one_id, metavar="ID", help="if you know one that was never given out"
     )
-    args, server = _parse(line)
-    from dirac_wms.server.upkeep.restore import restore
+    line.add_argument(
+        "--trial", action="store_true", help="the original lives on, so this one never deletes a file"
+    )
+    args = _add_options(line)
+    from dirac_wms.server.upkeep.restore import find_backup, restore, settings_of
 
-    report = restore(server, args.backup.absolute(), args.next_job_id or 0)
+    backup = find_backup(args.backup.absolute())
+    server = _server(args, None if args.config else settings_of(backup, args.set))
+    report = restore(server, backup, args.next_job_id or 0, args.trial)
     if report["LostSandboxes"]:
-        warn(f"the backup has lost {plural(report['LostSandboxes'], 'sandbox file')}; all else is restored")
+        warn(f"the backup has lost {plural(report['LostSandboxes'], 'sandbox file')}")
+    for name in report["LostFiles"][:_NAMED]:
+        warn(f"{name} has no replica left")
+    if len(report["LostFiles"]) > _NAMED:
+        warn("so have more files, which `dirac-wms data ls` shows")
+    for outage in report["Outages"]:
+        warn(f"{outage}. The server checks the replicas there once it can")
     if report["NextJobID"] >= 2**31:
         warn("job ids are now past XML-RPC's integers; to avoid that, restore again with --next-job-id")
-    warn(
-        f"tokens made after {report['Time']} don't work. Those revoked after it stay revoked only if the"
-        f" state folder or a later backup knew of that: {report['RevokedTokens']} found"
-    )
     if args.json:
         print_json(report)
-    else:
-        print(f"Restored the state of {report['Time']}: {_rows(report['Rows'])}")
-        print(f"{plural(report['Requeued'], 'job')} will run again. The next job id is {report['NextJobID']}")
+        return OK
+    print(f"Restored the state of {report['Time']}: {_rows(report['Rows'])}")
+    print(f"The next job id is {report['NextJobID']}.")
+    print(
+        f"Tokens that were revoked after it, and stay so: {report['RevokedTokens']}. Later ones don't work."
+    )
+    if report["Delegators"]:
+        print(
+            printable(
+                f"No credential is restored. These must delegate again: {', '.join(report['Delegators'])}."
+            )
+        )
+    _show_status(report["Status"])
+    address = f", where logins expect it: {report['URL']}" if report["URL"] else ""
+    print(printable(f"Start the server with `dirac-wms serve --state {args.state}`{address}"))
     return OK
+
+
+def db_resume(line: CommandLine) -> int:
+    line.explain(
+        "For operators, on a running server. After a restore, jobs that hadn't ended are held,\n"
+        "since they may have been cancelled after the backup, and no file is deleted. Kill\n"
+        "what shouldn't run, make sure that the old server is gone, and then let all go on.",
+        examples=["dirac-wms db resume --dry-run", "dirac-wms db resume --owner ana", "dirac-wms db resume"],
+    )
+    line.add_argument(
+        "--owner", action="append", default=[], help="let only this owner's jobs go on; may be repeated"
+    )
+    line.add_argument("--dry-run", action="store_true", help="only show what waits")
+    line.add_json()
+    args = line.parse()
+    with connect() as client:
+        call = client.session.call
+        status = call("getRestoreStatus") if args.dry_run else call("resumeAfterRestore", owners=args.owner)
+    if args.json:
+        print_json(status)
+    else:
+        _show_status(status)
+    return OK
+
+
+def _show_status(status: "RestoreStatus") -> None:
+    def listed(counts: dict[str, int]) -> str:
+        return printable(", ".join(f"{count} of {owner}" for owner, count in sorted(counts.items())))
+
+    if replicas := [f"{count} {state}" for state, count in status["Replicas"].items() if count]:
+        print(f"Replicas: {', '.join(replicas)}.")
+    if status["WithoutCredential"]:
+        print(f"Jobs that are held until their owners delegate: {listed(status['WithoutCredential'])}.")
+    if status["Held"]:
+        print(f"Jobs that are held until `dirac-wms db resume`: {listed(status['Held'])}.")
+    else:
+        print("No job waits for `dirac-wms db resume`.")
+    if status["Deletions"] != "on":
+        until = "in a trial" if status["Deletions"] == "never" else "until `dirac-wms db resume`"
+        print(f"No file is deleted {until}.")
 
 
 def db_upgrade(line: CommandLine) -> int:
@@ -89,15 +160,17 @@ def db_upgrade(line: CommandLine) -> int:
 def db_copy(line: CommandLine) -> int:
     line.explain(
         "Stop the server first. The targets must exist and be empty, and every table is read\n"
-        "back and compared. Then start the server with the new database_url and\n"
-        "provenance_url: running jobs carry on.",
+        "back and compared. Then start the server with the new database_url: running jobs\n"
+        "carry on. The old databases are refused from then on.",
         examples=[
             "dirac-wms db copy --state state --to-config new-server.yaml",
-            "dirac-wms db copy --state state --to mysql://wms@db/jobs --provenance-to mysql://wms@db/past",
+            "dirac-wms db copy --state state --to mysql://wms@db/jobs",
         ],
     )
     line.add_argument("--to", default="", metavar="URL", help="the new Job DB")
-    line.add_argument("--provenance-to", default="", metavar="URL", help="the new Provenance DB")
+    line.add_argument(
+        "--provenance-to", default="", metavar="URL", help="the new Provenance DB (default: beside that)"
+    )
     line.add_argument(
         "--to-config",
         type=Path,
@@ -105,15 +178,21 @@ def db_copy(line: CommandLine) -> int:
         help="take both from these settings, so `ps` shows no password",
     )
     args, server = _parse(line)
-    from dirac_wms.db.kinds import KINDS
+    from dirac_wms.db.kinds import JOB_DB, KINDS, PROVENANCE_DB
+    from dirac_wms.server.databases import database_urls
     from dirac_wms.server.main import load_settings
     from dirac_wms.server.upkeep.moving import copy
+    from dirac_wms.services.settings import ServerSettings
 
     new = load_settings(args.to_config, ())
-    given = (args.to or new.database_url, args.provenance_to or new.provenance_url)
-    urls = {kind: url for kind, url in zip(KINDS, given, strict=True) if url}
-    if not urls:
-        raise BadInput("there is no target: give --to and --provenance-to, or --to-config with their URLs")
+    job_db, archive = args.to or new.database_url, args.provenance_to or new.provenance_url
+    if not job_db and not archive:
+        raise BadInput("there is no target: give --to, or --to-config with a database_url")
+    urls = database_urls(server.state, ServerSettings(database_url=job_db, provenance_url=archive))
+    if not job_db:
+        del urls[JOB_DB]
+    elif not archive and not args.to_config and server.settings.provenance_url:
+        del urls[PROVENANCE_DB]
     rows = copy(server, urls)
     for kind in set(KINDS).difference(urls):
         warn(f"the {kind.title} had no target, and stays where it is")
@@ -125,17 +204,29 @@ def db_copy(line: CommandLine) -> int:
 
 
 def _parse(line: CommandLine) -> tuple[argparse.Namespace, "Installation"]:
-    """Adds the options by which `serve` finds its databases."""
+    args = _add_options(line)
+    return args, _server(args)
+
+
+def _add_options(line: CommandLine) -> argparse.Namespace:
+    """Those by which `serve` finds its databases."""
     line.add_argument("--state", required=True, type=Path, metavar="DIR", help="the server's state folder")
     line.add_argument("--db", metavar="URL", help="its Job DB, as for `serve`")
     line.add_settings()
     line.add_json()
     args = line.parse()
+    if args.db:
+        args.set.append(f"database_url={args.db}")
+    return args
+
+
+def _server(args: argparse.Namespace, settings: "ServerSettings | None" = None) -> "Installation":
     from dirac_wms.server.main import load_settings
+    from dirac_wms.server.saved_settings import restored_config
     from dirac_wms.server.upkeep.installation import Installation
 
-    overrides = [*args.set, f"database_url={args.db}"] if args.db else args.set
-    return args, Installation(args.state.absolute(), load_settings(args.config, overrides))
+    state = args.state.absolute()
+    return Installation(state, settings or load_settings(args.config or restored_config(state), args.set))
 
 
 def _rows(counts: dict[str, int]) -> str:

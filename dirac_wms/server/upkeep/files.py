@@ -1,18 +1,24 @@
-"""Copies the files of a sandbox store, which are named by their hashes and never change."""
+"""Folders of files that are named by their hashes, as the sandbox store and a backup have."""
 
 import contextlib
 import hashlib
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import BinaryIO
 
+from dirac_wms.core.errors import NotFound
 from dirac_wms.core.limits import MB
 
 _HEX = "[0-9a-f]"
 
 
-def sandbox_files(store: Path) -> Iterator[Path]:
-    return store.glob(f"{_HEX * 2}/{_HEX * 64}")
+def hashes_in(folder: Path) -> Iterator[str]:
+    return (path.name for path in folder.glob(f"{_HEX * 2}/{_HEX * 64}"))
+
+
+def path_of(folder: Path, sha256: str) -> Path:
+    return folder / sha256[:2] / sha256
 
 
 def sha256_of(path: Path) -> str:
@@ -20,22 +26,42 @@ def sha256_of(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def copy_sandboxes(source: Path, target: Path, earlier: Path | None = None) -> set[str]:
-    """Adds those that `target` lacks, as links to `earlier` if possible. Returns the damaged ones."""
-    damaged = set()
-    for path in sandbox_files(source):
-        place = path.relative_to(source)
-        copy = target / place
-        if copy.exists():
-            continue
-        copy.parent.mkdir(parents=True, exist_ok=True)
-        if earlier:
-            with contextlib.suppress(OSError):
-                os.link(earlier / place, copy)
-                continue
-        if not _copy(path, copy):
-            damaged.add(path.name)
-    return damaged
+def is_sound(folder: Path, sha256: str) -> bool:
+    try:
+        return sha256_of(path_of(folder, sha256)) == sha256
+    except OSError:
+        return False
+
+
+def add(folder: Path, sha256: str, source: Callable[[], BinaryIO], earlier: Path | None = None) -> bool:
+    """As a link to `earlier`, if that has it undamaged. False, with nothing kept, if the source hasn't."""
+    target = path_of(folder, sha256)
+    for parent in (folder, target.parent):
+        parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    if earlier and is_sound(earlier, sha256):
+        with contextlib.suppress(OSError):
+            os.link(path_of(earlier, sha256), target)
+            return True
+    try:
+        original = source()
+    except (FileNotFoundError, NotFound):
+        return False
+    partial, digest = target.with_suffix(".partial"), hashlib.sha256()
+    try:
+        with original, open(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as copy:
+            while chunk := original.read(MB):
+                digest.update(chunk)
+                copy.write(chunk)
+            copy.flush()
+            os.fsync(copy.fileno())
+        if digest.hexdigest() != sha256:
+            return False
+        partial.replace(target)
+        return True
+    except NotFound:  # a remote element may say so only at the first read
+        return False
+    finally:
+        partial.unlink(missing_ok=True)
 
 
 def sync(path: Path) -> None:
@@ -49,25 +75,3 @@ def sync(path: Path) -> None:
 def sync_folders(top: Path) -> None:
     for folder, _, _ in os.walk(top):
         sync(Path(folder))
-
-
-def _copy(source: Path, target: Path) -> bool:
-    """False, with nothing kept, if the content isn't what its name says."""
-    try:
-        original = source.open("rb")
-    except FileNotFoundError:
-        return True  # the server has just collected it
-    partial, digest = target.with_suffix(".partial"), hashlib.sha256()
-    try:
-        with original, open(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as copy:
-            while chunk := original.read(MB):
-                digest.update(chunk)
-                copy.write(chunk)
-            copy.flush()
-            os.fsync(copy.fileno())
-        if digest.hexdigest() != source.name:
-            return False
-        partial.replace(target)
-        return True
-    finally:
-        partial.unlink(missing_ok=True)

@@ -12,15 +12,23 @@ import sqlalchemy as sa
 
 from dirac_wms.core.errors import BadInput, NotFound
 from dirac_wms.core.identity import Caller, Role
-from dirac_wms.db.copying import UNFINISHED
 from dirac_wms.db.database import Database, Transaction
-from dirac_wms.db.engine import file_url, parse_url
-from dirac_wms.db.kinds import JOB_DB, KINDS, PROVENANCE_DB, Kind
-from dirac_wms.db.provenance.database import require_whole
+from dirac_wms.db.engine import parse_url, sqlite_file
+from dirac_wms.db.kinds import JOB_DB, PROVENANCE_DB, Kind
+from dirac_wms.db.provenance.database import require_own, require_whole
+from dirac_wms.server.databases import (
+    archive_left_in,
+    database_urls,
+    make_private,
+    read_record,
+    require_own_job_db,
+)
 from dirac_wms.server.sharing import require_no_other_server
 from dirac_wms.server.state import claim_folder
 from dirac_wms.services.audit import enter
 from dirac_wms.services.settings import ServerSettings
+from dirac_wms.storage.element import StorageElement
+from dirac_wms.storage.elements import open_elements
 
 Databases = dict[Kind, Database]
 
@@ -28,16 +36,12 @@ Databases = dict[Kind, Database]
 @contextlib.contextmanager
 def opened(urls: dict[Kind, str]) -> Iterator[Databases]:
     logging.getLogger("alembic").setLevel(logging.WARNING)
-    if len({parse_url(url) for url in urls.values()}) < len(urls):
-        raise BadInput("the Job DB and the Provenance DB each need a database of their own")
+    _require_apart(urls)
     with contextlib.ExitStack() as stack:
         databases = {}
         for kind, url in urls.items():
             database = databases[kind] = stack.enter_context(contextlib.closing(Database(url)))
-            if path := sqlite_file(url):
-                # It holds users' output. A touch would also drop this process's locks on a file that is open.
-                with contextlib.suppress(FileExistsError):
-                    path.touch(mode=0o600, exist_ok=False)
+            make_private(url)
             try:
                 database.read(kind.revision)
             except sa.exc.DatabaseError as error:
@@ -45,9 +49,9 @@ def opened(urls: dict[Kind, str]) -> Iterator[Databases]:
         yield databases
 
 
-def sqlite_file(url: str) -> Path | None:
-    parsed = parse_url(url)
-    return Path(parsed.database or "") if parsed.get_backend_name() == "sqlite" else None
+def _require_apart(urls: dict[Kind, str]) -> None:
+    if len({parse_url(url) for url in urls.values()}) < len(urls):
+        raise BadInput("the Job DB and the Provenance DB each need a database of their own")
 
 
 def record(tx: Transaction, action: str, **arguments: object) -> None:
@@ -65,36 +69,51 @@ class Installation:
     settings: ServerSettings
 
     @property
+    def shared(self) -> Path:
+        return self.settings.shared_path(self.state)
+
+    @property
     def sandboxes(self) -> Path:
         return self.settings.sandbox_path(self.state)
 
     @property
+    def data(self) -> Path:
+        return self.shared / "data"
+
+    @property
     def urls(self) -> dict[Kind, str]:
-        given = (self.settings.database_url, self.settings.provenance_url)
-        return {
-            kind: url or file_url(self.state / kind.file_name) for kind, url in zip(KINDS, given, strict=True)
-        }
+        return database_urls(self.state, self.settings)
+
+    def elements(self) -> dict[str, StorageElement]:
+        return open_elements(self.settings.storage_elements, self.data)
 
     @contextlib.contextmanager
     def existing(self, alone: bool) -> Iterator[Databases]:
-        """Refuses to make a Job DB where a path is mistyped. With `alone`, no server may be running."""
-        url = self.urls[JOB_DB]
-        absent = NotFound(
-            f"there is no Job DB in {parse_url(url)}: give the server's own --state and settings"
-        )
+        """Refuses databases that aren't this folder's. With `alone`, no server may be running."""
+        urls = self.urls
         if not self.state.is_dir():
             raise NotFound(f"there is no state folder {self.state}")
-        if (path := sqlite_file(url)) and not path.exists():
+        known = read_record(self.state)
+        absent = NotFound(
+            f"there is no Job DB in {parse_url(urls[JOB_DB])}: give the server's own --state and settings"
+            + (f", by which it is in {known.database}" if known else "")
+        )
+        if (path := sqlite_file(urls[JOB_DB])) and not path.exists():
             raise absent
-        with claim_folder(self.state) if alone else contextlib.nullcontext(), opened(self.urls) as databases:
-            revision = databases[JOB_DB].read(JOB_DB.revision)
-            if revision == UNFINISHED:
-                raise BadInput(f"{parse_url(url)} holds only part of a copy or a restore: run that again")
-            if not revision:
-                raise absent
+        with contextlib.ExitStack() as stack:
             if alone:
-                require_no_other_server(databases[JOB_DB], self.state)
+                stack.enter_context(claim_folder(self.state))
+            job_db = stack.enter_context(opened({JOB_DB: urls[JOB_DB]}))[JOB_DB]
+            if not job_db.read(JOB_DB.revision):
+                raise absent
+            require_own_job_db(job_db, self.state, self.shared)
+            if alone:
+                require_no_other_server(job_db, self.state)
+            _require_apart(urls)
+            url = archive_left_in(self.state, self.settings, job_db) or urls[PROVENANCE_DB]
+            archive = stack.enter_context(opened({PROVENANCE_DB: url}))[PROVENANCE_DB]
+            require_own(archive, job_db)
             if not self.settings.ignore_lost_archive:
                 # Or backups without the archive would take the places of those that have it.
-                require_whole(databases[PROVENANCE_DB], databases[JOB_DB])
-            yield databases
+                require_whole(archive, job_db)
+            yield {JOB_DB: job_db, PROVENANCE_DB: archive}

@@ -1,7 +1,6 @@
 """Upgrades the databases of a server that is stopped, or copies them elsewhere."""
 
 import time
-from functools import partial
 from typing import TypedDict
 
 import sqlalchemy as sa
@@ -9,10 +8,12 @@ import sqlalchemy as sa
 from dirac_wms.core.errors import Conflict
 from dirac_wms.db.copying import require_empty, transfer
 from dirac_wms.db.database import Database
+from dirac_wms.db.installation import Fact, set_facts
 from dirac_wms.db.kinds import JOB_DB, KINDS, PROVENANCE_DB, Kind
+from dirac_wms.db.provenance.database import pair_with
 from dirac_wms.db.snapshots import snapshots
 from dirac_wms.db.tables import counters
-from dirac_wms.db.tablespaces import enlarge
+from dirac_wms.server.databases import adopt, bring_archive, mark_moved, write_records
 from dirac_wms.server.upkeep.installation import Installation, opened
 
 
@@ -28,16 +29,17 @@ def upgrade(server: Installation) -> list[Revisions]:
         for kind, database in databases.items():
             before = database.read(kind.revision)
             kind.upgrade(database)
-            # An SQL dump that was loaded, or OPTIMIZE TABLE, leaves small files at the same revision.
-            database.write(
-                partial(enlarge, metadata=kind.metadata, version_table=kind.version_table, again=True)
-            )
             done.append({"Database": kind.title, "From": before, "To": database.read(kind.revision)})
+        adopt(databases[JOB_DB], server.state, server.shared)
+        bring_archive(server.state, server.settings, databases[JOB_DB])
     return done
 
 
 def copy(server: Installation, urls: dict[Kind, str]) -> dict[str, int]:
-    """Leases, tokens and ids carry over, so that to pilots it is only an outage. Returns counts of rows."""
+    """Leases, tokens and ids carry over, so that to pilots it is only an outage.
+
+    The sources are refused from then on. Returns counts of rows.
+    """
     with server.existing(alone=True) as sources, opened(urls) as targets:
         for kind, target in targets.items():
             require_empty(target, kind)
@@ -56,9 +58,22 @@ def copy(server: Installation, urls: dict[Kind, str]) -> dict[str, int]:
             require_unused()
         for kind, source in sources.items():
             kind.upgrade(source)
+        found = adopt(job_db, server.state, server.shared) | {Fact.GENERATION: repr(time.time())}
+        pair_with(sources[PROVENANCE_DB], job_db)
         at_rest = _counters(job_db)
+
+        def finish() -> None:
+            require_unused()
+            if JOB_DB in targets:
+                targets[JOB_DB].write(lambda tx: set_facts(tx, found))
+
         with snapshots(job_db, sources[PROVENANCE_DB]) as pair:
-            return transfer(dict(zip(KINDS, pair, strict=True)), targets, require_unused)
+            rows = transfer(dict(zip(KINDS, pair, strict=True)), targets, finish)
+        for kind, target in targets.items():
+            mark_moved(sources[kind], target)
+        if JOB_DB in targets:
+            write_records(found, targets[JOB_DB], server.state, server.shared)
+        return rows
 
 
 def _counters(job_db: Database) -> dict[str, int]:
