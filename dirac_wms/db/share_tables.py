@@ -32,6 +32,16 @@ core_use = table(
     column("at", REAL),
 )
 
+# Use that no longer counts against an owner or, with an empty owner, a group. See services/catch_up.py.
+write_offs = table(
+    "write_offs",
+    key("owner_group", NAME),
+    key("owner", NAME),
+    column("weight", REAL),
+    column("amount", REAL),
+    column("at", REAL),
+)
+
 # The columns after the key are a `Lengths`.
 job_lengths = table(
     "job_lengths",

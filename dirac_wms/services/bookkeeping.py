@@ -8,10 +8,10 @@ from typing import Any
 import msgspec
 import sqlalchemy as sa
 
-from dirac_wms.core.fair_share import Use
+from dirac_wms.core.fair_share import Lengths, Use
 from dirac_wms.core.spec import Needs
 from dirac_wms.db.database import KEYS, Transaction, chunks
-from dirac_wms.db.share_tables import core_use, limits, queue_changes, site_loads
+from dirac_wms.db.share_tables import core_use, job_lengths, limits, queue_changes, site_loads
 from dirac_wms.db.tables import queues
 from dirac_wms.services.cache import Cache
 
@@ -28,6 +28,10 @@ _USE = sa.select(core_use).where(
 )
 _QUEUES = sa.select(queues.c.id, queues.c.owner_group, queues.c.owner, queues.c.needs).where(
     queues.c.id.in_(KEYS)
+)
+_LENGTHS = sa.select(job_lengths).where(job_lengths.c.queue_id.in_(KEYS))
+_FORGET_LENGTHS = job_lengths.delete().where(
+    job_lengths.c.queue_id.in_(sa.select(queues.c.id).where(queues.c.id.in_(KEYS), queues.c.waiting == 0))
 )
 
 Who = tuple[str, str]  # a group, and an owner in it
@@ -60,8 +64,9 @@ class Movement:
     waiting: Counter[int] = field(default_factory=Counter)
     leased: Counter[tuple[int, str]] = field(default_factory=Counter)  # and by site
     running: Counter[int] = field(default_factory=Counter)
-    # Of jobs that began and ended between two of their pilot's calls.
+    # What jobs ran for beyond the time between the commits of their starts and ends.
     seconds: dict[int, float] = field(default_factory=dict)
+    lengths: dict[int, list[float]] = field(default_factory=dict)  # of the jobs that succeeded
 
 
 class Bookkeeper:
@@ -70,14 +75,18 @@ class Bookkeeper:
         self._payers: Cache[int, tuple[Who, int]] = Cache(100_000)
 
     def record(self, tx: Transaction, moved: Movement, last_history_id: int, new_history: int) -> None:
-        """The history counter must be locked."""
+        """The history counter must be locked, and the queues' counts not yet changed."""
         leased = {key: more for key, more in moved.leased.items() if more}
         using = {queue_id for queue_id, more in moved.running.items() if more} | moved.seconds.keys()
         if using:
             self._charge(tx, moved, using)
+        if moved.lengths:
+            _add_lengths(tx, moved.lengths)
+        # Jobs that come to an empty queue may be of another kind than its last.
+        tx.change_in(_FORGET_LENGTHS, [queue_id for queue_id, more in moved.waiting.items() if more > 0])
         if leased:
             _count_at_sites(tx, leased)
-        changed = using | moved.waiting.keys() | {queue_id for queue_id, _ in leased}
+        changed = using | moved.waiting.keys() | moved.lengths.keys() | {queue_id for queue_id, _ in leased}
         if changed:
             version = _next_version(tx, last_history_id, new_history)
             replace_rows(tx, queue_changes, [(queue_id, version) for queue_id in sorted(changed)])
@@ -99,6 +108,12 @@ class Bookkeeper:
             (*who, *before.get(who, unused).plus(cores[who], seconds[who], now, half_life)) for who in cores
         ]
         replace_rows(tx, core_use, rows)
+
+
+def _add_lengths(tx: Transaction, new: dict[int, list[float]]) -> None:
+    before = {row[0]: Lengths(*row[1:]) for row in tx.rows_in(_LENGTHS, list(new))}
+    rows = [(queue_id, *before.get(queue_id, Lengths()).plus(new[queue_id])) for queue_id in sorted(new)]
+    replace_rows(tx, job_lengths, rows)
 
 
 def _count_at_sites(tx: Transaction, leased: dict[tuple[int, str], int]) -> None:

@@ -97,6 +97,7 @@ class Ledger:
         self._before: dict[int, tuple[State, int, str]] = {}  # state, queue and MinorStatus, as read
         self._rows: dict[int, Any] = {}  # as read
         self._seconds: dict[int, float] = defaultdict(float)
+        self._lengths: dict[int, list[float]] = defaultdict(list)
         self._locked: dict[int, Job] = {}
         self._changed: dict[int, Job] = {}
         self._added: list[Job] = []
@@ -202,12 +203,15 @@ class Ledger:
         self._parent_edits[parent_id].append(edit)
 
     def charge(self, queue_id: int, seconds: float) -> None:
-        """For a job that ran without any commit having seen it Running."""
+        """What a job ran for beyond the time that commits have seen it Running, which may be negative."""
         self._seconds[queue_id] += seconds
+
+    def note_length(self, queue_id: int, seconds: float) -> None:
+        self._lengths[queue_id].append(seconds)
 
     def movement(self) -> Movement:
         """What has happened to the grid queues so far."""
-        moved = Movement(seconds=self._seconds)
+        moved = Movement(seconds=self._seconds, lengths=self._lengths)
         for job, state, queue_id, _, step, _ in self._steps():
             if not queue_id:
                 continue
@@ -230,8 +234,8 @@ class Ledger:
             return
         last = self.exclude_others()
         moved = self.movement()
-        self._write_queues(moved)
         self._bookkeeper.record(self.tx, moved, last, len(self._history))
+        self._write_queues(moved)
         self._write_parents()
         self._write_waits()
         self.news.history = bool(self._history)

@@ -3,7 +3,7 @@
 import secrets
 import threading
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -18,7 +18,7 @@ from dirac_wms.db.updates import update_each
 from dirac_wms.services.aftermath import Aftermath
 from dirac_wms.services.assignments import Lease, assignment
 from dirac_wms.services.attempts import is_open, lose_attempts
-from dirac_wms.services.bookkeeping import Who
+from dirac_wms.services.bookkeeping import Movement, Who
 from dirac_wms.services.calls import Call
 from dirac_wms.services.claims import claim
 from dirac_wms.services.descriptions import Descriptions
@@ -38,7 +38,6 @@ from dirac_wms.services.reports import ReportBatch
 from dirac_wms.services.reservations import load_reservations, running_jobs, save_reservations
 from dirac_wms.services.resources import PilotState, resource
 from dirac_wms.services.settings import ServerSettings
-from dirac_wms.services.shares import Shares
 from dirac_wms.services.sites import SiteState
 from dirac_wms.services.standing import Standing
 from dirac_wms.services.turns import Turns
@@ -73,7 +72,6 @@ class MatchMaker:
         queues: GridQueues,
         match: Filter,
         settings: ServerSettings,
-        shares: Shares,
         live: LiveView,
         preemption: Preemption,
         aftermath: Aftermath,
@@ -87,7 +85,7 @@ class MatchMaker:
         self._queues = queues
         self._filter = match
         self._settings = settings
-        self._standing = Standing(queues, shares.half_life_seconds)
+        self._standing = Standing(queues, settings)
         self._misfits = Misfits(match)
         self._overtaking = Overtaking(match, self._standing)
         self._streaks: dict[Who, int] = {}
@@ -114,7 +112,7 @@ class MatchMaker:
             self._filter.refresh(tx)
             self._standing.refresh(tx)
             offers = {call: offer for call in held if (offer := self._offer(call))}
-            plan = self._plan(tx, list(offers.values()), {}, set())
+            plan = self._plan(tx, list(offers.values()), Movement(), set())
             return [call for call, offer in offers.items() if offer.picks or call.pilot_id in plan.made]
 
         with self._one_at_a_time:
@@ -127,17 +125,10 @@ class MatchMaker:
                 offer.most = 1
         return offer
 
-    def _plan(
-        self, tx: Transaction, offers: list[Offer], leased: Mapping[tuple[int, str], int], ended: set[int]
-    ) -> Plan:
-        """`leased` and `ended` are this transaction's own changes, which the tables don't show yet."""
+    def _plan(self, tx: Transaction, offers: list[Offer], moved: Movement, ended: set[int]) -> Plan:
+        """`moved` and `ended` are this transaction's own changes, which the tables don't show yet."""
         standing = self._standing
-        pending = {
-            (standing.backlogs[queue_id].queue, site): more
-            for (queue_id, site), more in leased.items()
-            if more and queue_id in standing.backlogs
-        }
-        turns = Turns(standing, tx.now, pending, self._streaks)
+        turns = Turns(standing, tx.now, moved, self._streaks)
         plan = Plan(
             self._filter,
             self._misfits,
@@ -168,14 +159,8 @@ class MatchMaker:
             senders = {
                 answer.call.pilot_id: answer.call.resource for answer in welcome if answer.call.resource
             }
-            unstarted = {
-                (job.id, job.attempts): job.queue_id for job in locked.values() if job.state is State.QUEUED
-            }
             run_times = self._standing.run_times
             ReportBatch(ledger, locked, run_times, self._settings, self._aftermath, senders).apply(reports)
-            for _, report in reports:
-                if report.event == "ended" and report.id in unstarted and not locked[report.id[0]].queue_id:
-                    ledger.charge(unstarted.pop(report.id), max(report.usage[1], 0.0))
         for answer in welcome:
             if answer.current:
                 self._reconcile(ledger, answer, holdings[answer.call.pilot_id], locked)
@@ -254,7 +239,7 @@ class MatchMaker:
             ledger.exclude_others()
             standing.refresh(tx)
         offers = {answer.offer: answer for answer in answers if answer.offer}
-        plan = self._plan(tx, list(offers), ledger.movement().leased, ended)
+        plan = self._plan(tx, list(offers), ledger.movement(), ended)
         self._streaks.update(plan.turns.streaks)
         save_reservations(tx, plan.dropped, plan.made)
         wanted = Counter(queue.id for offer in offers for queue in offer.picks)
@@ -283,6 +268,7 @@ class MatchMaker:
                 row = (job.id, job.attempts, lease.secret, pilot_id, pilot_id, queue.id, queue.needs.cores)
                 rows.append((*row, False, tx.now, *_NOT_YET))
         tx.insert(attempts, rows)
+        standing.catch_up.save(ledger)
 
     def _reply(self, answer: _Answer) -> SyncReply:
         assignments, offered = [], answer.call.resource

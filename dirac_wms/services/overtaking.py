@@ -14,6 +14,7 @@ import sqlalchemy as sa
 from dirac_wms.core.states import LEASED
 from dirac_wms.db.database import Transaction
 from dirac_wms.db.tables import attempts, jobs, pilots
+from dirac_wms.services.bookkeeping import Movement
 from dirac_wms.services.cache import Cache
 from dirac_wms.services.limits import Allowance, Limit
 from dirac_wms.services.matching import Filter
@@ -109,18 +110,19 @@ class Overtaking:
 
     def _turns(self, tx: Transaction) -> Turns:
         standing = self._standing
-        reserved = Counter(
+        reserved = [
             (standing.backlogs[each.queue_id].queue, each.site)
             for each in load_reservations(tx)
             if each.queue_id in standing.backlogs
-        )
+        ]
         # Each server counts its own tenth turns. All can agree that one overdue job at a time goes first.
         streaks = {who: OVERDUE_TURN for who, owner in standing.owners.items() if len(owner.line) > 1}
         for queue in [*(b.queue for b in standing.backlogs.values() if b.active), *(q for q, _ in reserved)]:
             who = queue.group, queue.owner
             if who in streaks and queue.needs.priority < standing.owners[who].line[0].queue.needs.priority:
                 del streaks[who]
-        return Turns(standing, tx.now, reserved, streaks)
+        leased = Counter((queue.id, site) for queue, site in reserved)
+        return Turns(standing, tx.now, Movement(leased=leased), streaks)
 
     def _holders(self, tx: Transaction, limit: Limit) -> set[_Holder]:
         found = set()

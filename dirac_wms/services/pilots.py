@@ -85,7 +85,7 @@ class Pilots:
         self, db: JobDb, queues: GridQueues, match: Filter, stores: Stores, settings: ServerSettings
     ) -> None:
         self._db = db
-        self._standing = SharedStanding(db, queues, settings.share_half_life_seconds)
+        self._standing = SharedStanding(db, queues, settings)
         self._overtaking = Overtaking(match, self._standing.standing)
         self._match = match
         self._stores = stores

@@ -261,9 +261,9 @@ class Plan:
             del self._open[offer]
         return True
 
-    def _pick(self, offer: Offer, queue: Queue) -> None:
+    def _pick(self, offer: Offer, queue: Queue, is_ahead: bool = False) -> None:
         offer.picks.append(queue)
-        self.turns.count_off(queue, offer.resource.site)
+        self.turns.count_off(queue, offer.resource.site, is_ahead)
         self.turns.end_turn(queue)
 
     def _make_room(self, queue: Queue) -> bool:
@@ -299,7 +299,7 @@ class Plan:
                 and offer.has_space
                 and offer.awaited in (None, queue)
             ):
-                self._pick(offer, queue)
+                self._pick(offer, queue, is_ahead=True)
                 offer.ahead += 1
                 return
             # Going on to the next queue would let short jobs overtake the one whose turn it is.

@@ -3,16 +3,17 @@
 import hashlib
 import time
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import msgspec
 import sqlalchemy as sa
 
+from dirac_wms.core.fair_share import Lengths
 from dirac_wms.core.spec import Needs
 from dirac_wms.core.states import State
 from dirac_wms.db.database import KEYS, LostRace, Transaction
-from dirac_wms.db.share_tables import queue_changes, queue_lookups
+from dirac_wms.db.share_tables import job_lengths, queue_changes, queue_lookups
 from dirac_wms.db.tables import jobs, queues
 from dirac_wms.services.bookkeeping import mark_rules_changed, replace_rows
 from dirac_wms.services.cache import Cache
@@ -69,6 +70,7 @@ class Backlog:
     active: int
     oldest_job_id: int
     waiting_since: float = 0.0  # of that job
+    lengths: Lengths = field(default_factory=Lengths)
 
 
 class GridQueues:
@@ -112,7 +114,12 @@ class GridQueues:
             mark_rules_changed(tx, ledger.exclude_others())
             old = tx.rows_in(_STILL_OLD.with_for_update(), seen, before=tx.now - _UNUSED_SECONDS)
             ids = [row.queue_id for row in old]
-            for key in (queues.c.id, queue_lookups.c.queue_id, queue_changes.c.queue_id):
+            for key in (
+                queues.c.id,
+                queue_lookups.c.queue_id,
+                queue_changes.c.queue_id,
+                job_lengths.c.queue_id,
+            ):
                 tx.change_in(key.table.delete().where(key.in_(KEYS)), ids)
 
         if seen:

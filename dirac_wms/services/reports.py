@@ -30,10 +30,13 @@ from dirac_wms.wire.messages import INLINE_BYTES, PEEK_BYTES, Node, Report
 from dirac_wms.wire.staging import Fault
 
 MESSAGE_CHARACTERS = 1000
+# A pilot lets reports gather, and a start's for longer than an end's.
+_REPORT_DELAY_SECONDS = 2.0
 _UNSTARTED = (Outcome.RETURNED, Outcome.REFUSED)
 
 _ATTEMPTS = (
     sa.select(attempts.c.job_id, attempts.c.number, attempts.c.secret, attempts.c.pilot_id, results.c.number)
+    .add_columns(attempts.c.started_at)
     .outerjoin(results, sa.and_(results.c.job_id == attempts.c.job_id, results.c.number == attempts.c.number))
     .where(attempts.c.job_id.in_(KEYS))
 )
@@ -143,14 +146,16 @@ class ReportBatch:
         tx = self._ledger.tx
         # An attempt with a result has nothing more to say.
         unfinished = {
-            (job_id, number): (secret, pilot_id)
-            for job_id, number, secret, pilot_id, result in tx.rows_in(_ATTEMPTS, list(self._jobs))
+            (job_id, number): (secret, pilot_id, started_at)
+            for job_id, number, secret, pilot_id, result, started_at in tx.rows_in(
+                _ATTEMPTS, list(self._jobs)
+            )
             if result is None
         }
         with_files = list({report.id[0] for _, report in reports if report.data or report.uploads})
         self._uploads = {(row[0], row[1], row[2]): row[3] for row in tx.rows_in(_UPLOADS, with_files)}
         for pilot_id, report in reports:
-            secret, holder_id = unfinished.get(report.id, ("", 0))
+            secret, holder_id, started_at = unfinished.get(report.id, ("", 0, None))
             if holder_id != pilot_id or not hmac.compare_digest(secret.encode(), report.key.encode()):
                 continue
             job = self._jobs[report.id[0]]
@@ -158,6 +163,8 @@ class ReportBatch:
                 tx.execute(_LOCATE, job=job.id, attempt=report.id[1], **report.whereabouts)
             if report.event == "ended":
                 del unfinished[report.id]
+                if is_open(job, report.id[1]):
+                    self._charge(job, report, started_at)
                 self._end(job, report, self._senders.get(pilot_id))
             elif is_open(job, report.id[1]):
                 if report.event == "log":
@@ -186,6 +193,17 @@ class ReportBatch:
             self._ledger.move(job, State.RUNNING, "The payload is running", Source.PILOT)
         if done and job.state is not State.DONE:
             self._ledger.move(job, State.DONE, "Storing the output", Source.PILOT)
+
+    def _charge(self, job: Job, report: CheckedReport, started_at: float | None) -> None:
+        """Fair share has counted the time since the start was heard of. The pilot's clock mends that."""
+        seconds = max(report.usage[1], 0.0)
+        counted = 0.0 if started_at is None else self._ledger.tx.now - started_at
+        if started_at is None or abs(seconds - counted) <= _REPORT_DELAY_SECONDS:
+            self._ledger.charge(job.queue_id, seconds - counted)
+        else:
+            seconds = max(seconds, counted)
+        if report.outcome is Outcome.SUCCEEDED:
+            self._ledger.note_length(job.queue_id, seconds)
 
     def _end(self, job: Job, report: CheckedReport, sender: Resource | None) -> None:
         current = is_open(job, report.id[1])

@@ -47,6 +47,7 @@ class ServerSettings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_f
     files_url: str = ""
     credential_key_file: str = ""
     share_half_life_seconds: Annotated[float, msgspec.Meta(ge=1, le=_YEAR)] = 24 * 3600
+    share_catch_up_seconds: Annotated[float, msgspec.Meta(ge=0.1, le=_YEAR)] = 2
     provenance_url: str = ""
     ignore_lost_archive: bool = False
     archive_after_seconds: Annotated[float, msgspec.Meta(ge=0, le=100 * _YEAR)] = 7 * 24 * 3600

@@ -32,7 +32,7 @@ _LEASED = (
 class Shares:
     def __init__(self, db: JobDb, settings: ServerSettings) -> None:
         self._db = db
-        self.half_life_seconds = db.bookkeeper.half_life_seconds = settings.share_half_life_seconds
+        db.bookkeeper.half_life_seconds = settings.share_half_life_seconds
 
     def set_weight(self, group: str, owner: str, weight: float | None) -> None:
         """With no owner it is the group's, and with no group the owner's in any group. None takes it away."""

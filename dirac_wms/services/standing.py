@@ -13,32 +13,44 @@ from typing import Any, TypeVar
 
 import sqlalchemy as sa
 
-from dirac_wms.core.fair_share import Use
+from dirac_wms.core.fair_share import Lengths, Use
 from dirac_wms.db.database import Transaction
-from dirac_wms.db.share_tables import core_use, limits, queue_changes, weights
+from dirac_wms.db.share_tables import core_use, job_lengths, limits, queue_changes, weights
 from dirac_wms.db.tables import jobs, queues
 from dirac_wms.services.bookkeeping import LAST_VERSION, RULES, SITE_LOADS, Who
+from dirac_wms.services.catch_up import CatchUp, Rival
 from dirac_wms.services.ledger import JobDb
 from dirac_wms.services.limits import Allowance, Limit, Limits
 from dirac_wms.services.neglect import Neglect
 from dirac_wms.services.queues import OLDEST_WAITING, Backlog, GridQueues, Queue
-from dirac_wms.services.run_times import SHORT_SECONDS, RunTimes
+from dirac_wms.services.run_times import RunTimes
+from dirac_wms.services.settings import ServerSettings
 
 T = TypeVar("T")
 
-# A leased job is charged this part of a half-life in advance. Otherwise whoever is a second behind would get
-# every slot that is free at that moment, for however long.
-_ADVANCE = 1 / 24
 # Starting afresh lets go of the queues that have emptied.
 _RELOAD_SECONDS = 60
+_REVIEW_SECONDS = 1
 
 _SINCE = OLDEST_WAITING.with_only_columns(jobs.c.updated_at).scalar_subquery()
-_COUNTS = (queues.c.id, queues.c.waiting, queues.c.active, OLDEST_WAITING.scalar_subquery(), _SINCE)
-_OCCUPIED = sa.select(*_COUNTS).where(queues.c.occupied == sa.true())
+_COUNTS = (
+    *queues.c["id", "waiting", "active"],
+    OLDEST_WAITING.scalar_subquery(),
+    _SINCE,
+    *job_lengths.c["jobs", "seconds", "squares"],
+)
+_ITS_LENGTHS = job_lengths.c.queue_id == queues.c.id
+_OCCUPIED = (
+    sa.select(*_COUNTS)
+    .select_from(queues)
+    .outerjoin(job_lengths, _ITS_LENGTHS)
+    .where(queues.c.occupied == sa.true())
+)
 _CHANGED = (
     sa.select(*_COUNTS, core_use.c.cores, core_use.c.core_seconds, core_use.c.at, *queue_changes.c)
     .select_from(queue_changes)
     .outerjoin(queues, queues.c.id == queue_changes.c.queue_id)
+    .outerjoin(job_lengths, _ITS_LENGTHS)
     .outerjoin(
         core_use, sa.and_(core_use.c.owner_group == queues.c.owner_group, core_use.c.owner == queues.c.owner)
     )
@@ -60,17 +72,35 @@ class Account:
     weight: float
     group: "Account | None" = None
     use: Use = field(default_factory=Use)
-    advance: float = 0.0  # the core-seconds charged for its leased jobs
+    leased_cores: int = 0  # but for brief jobs, most of which wait at their pilots for a slot
+    brief_work: float = 0.0  # the core-seconds that those will take
+    job_seconds: float = 0.0  # of the queue with the longest jobs, among those that have some waiting
     line: list[Backlog] = field(default_factory=list)  # an owner's queues that have jobs waiting, by `place`
     members: dict[str, "Account"] = field(default_factory=dict)  # a group's owners who have such queues
+
+    @property
+    def who(self) -> Who:
+        return (self.group.name, self.name) if self.group else (self.name, "")
+
+    @property
+    def cores(self) -> int:
+        return max(self.use.cores, self.leased_cores)
+
+    @property
+    def next_queue(self) -> Backlog:
+        """For a group, that of one of its owners. It must have jobs waiting."""
+        return (self.line or next(iter(self.members.values())).line)[0]
 
 
 class Standing:
     """For one thread at a time."""
 
-    def __init__(self, grid: GridQueues, half_life_seconds: float) -> None:
+    def __init__(self, grid: GridQueues, settings: ServerSettings) -> None:
         self._grid = grid
-        self.half_life_seconds = half_life_seconds
+        self.catch_up = CatchUp(settings)
+        self._regrouped: set[str] = set()  # the groups whose members have changed since the last review
+        self._reviewed_at = 0.0
+        self.half_life_seconds = settings.share_half_life_seconds
         self.run_times = RunTimes()
         self.neglect = Neglect()
         self._version = 0
@@ -87,15 +117,15 @@ class Standing:
         self.limited: set[int] = set()  # the queues with jobs waiting that some limit covers
         self.bulky: set[int] = set()  # likewise, those that need more than a free core
         self.waiting_under: dict[Limit, set[int]] = {}  # `limited`, by limit
-        self._advances: dict[int, float] = {}
         self._site_loads: dict[int, list[tuple[str, int]]] = {}
 
     def refresh(self, tx: Transaction) -> None:
         """It must see none of this transaction's own changes, which may yet be rolled back."""
         reload_at, self._reload_at = self._reload_at, 0.0  # should it be cut short, the next starts afresh
-        if time.monotonic() >= reload_at or not self._catch_up(tx):
+        if time.monotonic() >= reload_at or not self._read_changes(tx):
             self._reload(tx)
             reload_at = time.monotonic() + _RELOAD_SECONDS
+        self._review(tx)
         self._reload_at = reload_at
 
     def account(self, group: str, owner: str) -> Account:
@@ -109,13 +139,10 @@ class Standing:
     def queue(self, tx: Transaction, queue_id: int) -> Queue:
         return self._grid.load(tx, [queue_id])[queue_id]
 
-    def advance(self, queue: Queue) -> float:
-        """The core-seconds that one of its jobs is charged while it is leased."""
-        is_short = queue.id in self.run_times.short
-        return queue.needs.cores * (SHORT_SECONDS if is_short else self.half_life_seconds * _ADVANCE)
-
-    def charged(self, account: Account, now: float) -> float:
-        return account.use.by(now, self.half_life_seconds) + account.advance
+    def level(self, account: Account, now: float) -> float:
+        """Its use for each unit of weight, as far as that still counts against it among its rivals."""
+        use = account.use.by(now, self.half_life_seconds) + account.brief_work
+        return self.catch_up.level(account.who, account.weight, use, now)
 
     def allowance(self, pending: Mapping[tuple[Queue, str], int] | None = None) -> Allowance:
         return Allowance(self.limits, pending or {})
@@ -135,15 +162,44 @@ class Standing:
                 counts[queue] = at_sites.get(limit.site, 0) if limit.site else backlog.active
         return +counts
 
-    def _catch_up(self, tx: Transaction) -> bool:
+    def _review(self, tx: Transaction) -> None:
+        now = tx.now
+        if not 0 <= now - self._reviewed_at < _REVIEW_SECONDS:
+            self._reviewed_at = now
+            self._regrouped.update(self.asking)
+        if not self._regrouped:
+            return
+        rivals = {}
+        for group in filter(None, map(self.groups.get, self._regrouped)):
+            for owner in group.members.values():
+                owner.job_seconds = max(backlog.lengths.slot_seconds for backlog in owner.line)
+            group.job_seconds = max((owner.job_seconds for owner in group.members.values()), default=0.0)
+            rivals[group.name] = self._rivals(group.members, now)
+        self.catch_up.review(tx, {**rivals, "": self._rivals(self.asking, now)})
+        self._regrouped.clear()
+
+    def _rivals(self, accounts: Mapping[str, Account], now: float) -> list[Rival]:
+        return [
+            Rival(
+                each.who,
+                each.weight,
+                each.use.by(now, self.half_life_seconds),
+                each.cores,
+                each.job_seconds,
+                each.next_queue.queue.needs.cores,
+            )
+            for each in accounts.values()
+        ]
+
+    def _read_changes(self, tx: Transaction) -> bool:
         rows = tx.rows(_CHANGED, seen=self._version)
         if any(row[-2] == RULES for row in rows):
             return False
         self._version = max((row[-1] for row in rows), default=self._version)
         rows = [row for row in rows if row[0]]
         for row, queue in zip(rows, self._count(tx, rows), strict=True):
-            if row[5] is not None:
-                self._set_use(self.account(queue.group, queue.owner), Use(*row[5:8]))
+            if row[8] is not None:
+                self._set_use(self.account(queue.group, queue.owner), Use(*row[8:11]))
         return True
 
     def _reload(self, tx: Transaction) -> None:
@@ -154,6 +210,7 @@ class Standing:
         for group, owner, *use in tx.rows(sa.select(core_use)):
             self._set_use(self.account(group, owner), Use(*use))
         self._count(tx, tx.rows(_OCCUPIED))
+        self._regrouped.update(self.groups)
         for queue_id in self.run_times.short - self.backlogs.keys():
             self.run_times.forget(queue_id)
 
@@ -162,7 +219,8 @@ class Standing:
         loaded = self._grid.load(tx, [queue_id for queue_id in ids if queue_id not in self.backlogs])
         found = [loaded.get(queue_id) or self.backlogs[queue_id].queue for queue_id in ids]
         for queue, row in zip(found, rows, strict=True):
-            self._set_backlog(Backlog(queue, row[1], row[2], row[3] or 0, row[4] or 0.0))
+            lengths = Lengths(*row[5:8]) if row[5] else Lengths()
+            self._set_backlog(Backlog(queue, row[1], row[2], row[3] or 0, row[4] or 0.0, lengths))
         if self.limits.names_sites:
             self._count_at_sites(tx, dict(zip(ids, found, strict=True)))
         return found
@@ -196,14 +254,19 @@ class Standing:
             self.bulky.discard(queue.id)
         if bool(new.waiting) != bool(old and old.waiting):
             self._list_under_limits(queue, bool(new.waiting))
-        more = new.active * self.advance(queue) - self._advances.pop(queue.id, 0.0)
-        owner.advance += more
-        group.advance += more
+        for account in (owner, group):
+            if old:
+                _lease(account, old, -old.active)
+            _lease(account, new, new.active)
+            if new.waiting:
+                account.job_seconds = max(account.job_seconds, new.lengths.slot_seconds)
         self.limits.count(queue, "", new.active - (old.active if old else 0))
         if new.waiting or new.active:
-            self.backlogs[queue.id], self._advances[queue.id] = new, new.active * self.advance(queue)
+            self.backlogs[queue.id] = new
         if not new.waiting:
             self.run_times.forget(queue.id)  # its next jobs may be of another kind
+        if bool(owner.line) != (owner.name in group.members):
+            self._regrouped.add(group.name)
         _keep_if(group.members, owner, bool(owner.line))
         _keep_if(self.asking, group, bool(group.members))
 
@@ -220,9 +283,9 @@ class Standing:
 class SharedStanding:
     """For those that only read. The Match Maker has a Standing of its own, and so never waits for them."""
 
-    def __init__(self, db: JobDb, grid: GridQueues, half_life_seconds: float) -> None:
+    def __init__(self, db: JobDb, grid: GridQueues, settings: ServerSettings) -> None:
         self._db = db
-        self.standing = Standing(grid, half_life_seconds)  # to be used only inside `look`
+        self.standing = Standing(grid, settings)  # to be used only inside `look`
         self._one_at_a_time = threading.Lock()
 
     def look(self, work: Callable[[Transaction, Standing], T]) -> T:
@@ -232,6 +295,14 @@ class SharedStanding:
 
         with self._one_at_a_time:
             return self._db.read(read)
+
+
+def _lease(account: Account, backlog: Backlog, count: int) -> None:
+    cores = count * backlog.queue.needs.cores
+    if backlog.lengths.are_brief:
+        account.brief_work += cores * backlog.lengths.mean_seconds
+    else:
+        account.leased_cores += cores
 
 
 def _keep_if(accounts: dict[str, Account], account: Account, wanted: bool) -> None:

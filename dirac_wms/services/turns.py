@@ -1,48 +1,77 @@
-"""Whose turn it is: the group that has had least for its weight, its owner likewise, priority, age."""
+"""Whose turn it is: the group that has least for its weight, its owner likewise, priority, age."""
 
 import heapq
-from collections import defaultdict
-from collections.abc import Iterator, Mapping
+import math
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import dataclass
 
+from dirac_wms.services.bookkeeping import Movement
 from dirac_wms.services.queues import Backlog, Queue
+from dirac_wms.services.run_times import SHORT_SECONDS
 from dirac_wms.services.standing import Account, Standing
 
 # So that no priority starves, every tenth of an owner's turns is for a job that has waited an hour.
 OVERDUE_SECONDS = 3600
 OVERDUE_TURN = 10
 
-_Claim = tuple[float, int, str, Account]
+# Jobs whose lengths lie between the same two powers of this count as equally long.
+_LENGTH_STEP = 4
+
+
+@dataclass(slots=True)
+class _Load:
+    """An account as it stands in a plan."""
+
+    level: float
+    running_cores: int
+    leased_cores: int
+    picked_cores: int = 0
+    changes: int = 0
+
+
+# What it is ordered by, and then the account and its load's `changes` at that time.
+_Claim = tuple[float, int, str, Account, int]
 
 
 class Turns:
     """The order of the queues, as jobs are counted off. It changes nothing outside itself."""
 
     def __init__(
-        self,
-        standing: Standing,
-        now: float,
-        pending: Mapping[tuple[Queue, str], int],
-        streaks: Mapping[tuple[str, str], int],
+        self, standing: Standing, now: float, pending: Movement, streaks: Mapping[tuple[str, str], int]
     ) -> None:
-        """`streaks` has, by group and owner, the jobs started since an overdue one last had its turn."""
+        """`pending` is what `standing` doesn't show yet.
+
+        `streaks` has, by group and owner, the jobs started since an overdue one last had its turn.
+        """
         self._standing = standing
         self.now = now
         self._streaks_before = streaks
         self.streaks: dict[tuple[str, str], int] = {}  # those that have changed
-        self.allowance = standing.allowance(pending)
         self._taken: dict[int, int] = defaultdict(int)
-        self._extra: dict[Account, float] = defaultdict(float)
+        self._loads: dict[Account, _Load] = {}
         self._counted = 0
-        for (queue, _), jobs in pending.items():
-            self._charge(queue, jobs)
+        leased = Counter[tuple[Queue, str]]()
+        for (queue_id, site), more in pending.leased.items():
+            if more and (backlog := standing.backlogs.get(queue_id)):
+                leased[backlog.queue, site] = more
+                if not backlog.lengths.are_brief:
+                    for account in self._payers(backlog.queue):
+                        self._load(account).leased_cores += more * backlog.queue.needs.cores
+        for queue_id, more in pending.running.items():
+            if more and (backlog := standing.backlogs.get(queue_id)):
+                for account in self._payers(backlog.queue):
+                    self._load(account).running_cores += more * backlog.queue.needs.cores
+        self.allowance = standing.allowance(leased)
 
     def waiting(self, backlog: Backlog) -> int:
         return backlog.waiting - self._taken.get(backlog.queue.id, 0)
 
-    def count_off(self, queue: Queue, site: str) -> None:
+    def count_off(self, queue: Queue, site: str, is_ahead: bool = False) -> None:
+        """A job that a pilot takes ahead gets no slot yet, so only its seconds count."""
         self._taken[queue.id] += 1
         self._counted += 1
-        self._charge(queue, 1)
+        self._charge(queue, is_ahead)
         self.allowance.take(queue, site)
 
     def end_turn(self, queue: Queue) -> None:
@@ -60,34 +89,27 @@ class Turns:
 
         Only the groups that are reached have their owners sorted, and only the queues reached are looked at.
         """
-        groups = self._heap(self._standing.asking)
-        heaps: dict[Account, list[_Claim]] = {}
+        groups = self._contest(self._standing.asking)
+        contests: dict[Account, _Contest] = {}
         lines: dict[Account, _Line] = {}
         passed: set[int] = set()
-        while groups:
-            group = groups[0][-1]
-            if group not in heaps:
-                heaps[group] = self._heap(group.members)
-            if not (owners := heaps[group]):
-                heapq.heappop(groups)
+        while group := groups.leader():
+            if group not in contests:
+                contests[group] = self._contest(group.members)
+            if not (owner := contests[group].leader()):
+                groups.drop(group)
                 continue
-            owner = owners[0][-1]
             if owner not in lines:
                 lines[owner] = _Line(owner.line)
-            backlog = self._next(lines[owner], (group.name, owner.name), passed)
-            if not backlog:
-                heapq.heappop(owners)
-                continue
             counted = self._counted
-            if self.waiting(backlog) > 0:
-                yield backlog
-            if self._counted == counted:
-                passed.add(backlog.queue.id)
-            else:
-                if len(owners) > 1:
-                    heapq.heapreplace(owners, self._claim(owner))
-                if len(groups) > 1:
-                    heapq.heapreplace(groups, self._claim(group))
+            while self._counted == counted:
+                if not (backlog := self._next(lines[owner], (group.name, owner.name), passed)):
+                    contests[group].drop(owner)
+                    break
+                if self.waiting(backlog) > 0:
+                    yield backlog
+                if self._counted == counted:
+                    passed.add(backlog.queue.id)
 
     def _next(self, line: "_Line", who: tuple[str, str], passed: set[int]) -> Backlog | None:
         queues = line.queues
@@ -110,23 +132,86 @@ class Turns:
     def _streak(self, who: tuple[str, str]) -> int:
         return self.streaks[who] if who in self.streaks else self._streaks_before.get(who, 0)
 
-    def _heap(self, accounts: Mapping[str, Account]) -> list[_Claim]:
-        claims = [self._claim(account) for account in accounts.values()]
-        heapq.heapify(claims)
-        return claims
+    def _contest(self, accounts: Mapping[str, Account]) -> "_Contest":
+        return _Contest(accounts.values(), self._claim, self._loads)
 
-    def _claim(self, account: Account) -> _Claim:
-        charged = self._standing.charged(account, self.now) + self._extra.get(account, 0.0)
-        line = account.line or next(iter(account.members.values())).line
-        # Counting half of the next job evens out wide and narrow ones. A newcomer's still counts for nothing.
-        charged += min(charged, self._standing.advance(line[0].queue) / 2)
-        return charged / account.weight, line[0].oldest_job_id, account.name, account
+    def _claim(self, account: Account, seconds: float) -> _Claim:
+        """Its level after `seconds` more with the cores that it holds."""
+        load, backlog = self._load(account), account.next_queue
+        cores = max(load.running_cores, load.leased_cores) + load.picked_cores
+        if cores or account.use.core_seconds or account.brief_work:
+            # Counting half of the next job evens out wide and narrow ones.
+            level = load.level + seconds * (cores + backlog.queue.needs.cores / 2) / account.weight
+        else:
+            level = -math.inf
+        return level, backlog.oldest_job_id, account.name, account, load.changes
 
-    def _charge(self, queue: Queue, jobs: int) -> None:
-        standing = self._standing
-        core_seconds = jobs * standing.advance(queue)
-        self._extra[standing.account(queue.group, queue.owner)] += core_seconds
-        self._extra[standing.groups[queue.group]] += core_seconds
+    def _load(self, account: Account) -> _Load:
+        if not (load := self._loads.get(account)):
+            level = self._standing.level(account, self.now)
+            load = self._loads[account] = _Load(level, account.use.cores, account.leased_cores)
+        return load
+
+    def _payers(self, queue: Queue) -> tuple[Account, Account]:
+        return self._standing.owners[queue.group, queue.owner], self._standing.groups[queue.group]
+
+    def _charge(self, queue: Queue, is_ahead: bool) -> None:
+        for account in self._payers(queue):
+            load = self._load(account)
+            load.changes += 1
+            if is_ahead:
+                seconds = self._standing.backlogs[queue.id].lengths.mean_seconds
+                load.level += queue.needs.cores * min(seconds, SHORT_SECONDS) / account.weight
+            else:
+                load.picked_cores += queue.needs.cores
+
+
+class _Contest:
+    """Finds who goes next among rivals.
+
+    A slot is gone for as long as its job runs, so all are compared as they will stand after the longest of
+    their jobs. Were each charged its own job's length, short jobs would win every slot. If one with shorter
+    jobs leads, the longest are left out and the rest compared again, so those can take turns in a slot.
+    """
+
+    def __init__(
+        self,
+        rivals: Collection[Account],
+        claim: Callable[[Account, float], _Claim],
+        loads: Mapping[Account, _Load],
+    ) -> None:
+        self._claim, self._loads = claim, loads
+        self._tiers = {rival: int(math.log(rival.job_seconds, _LENGTH_STEP)) for rival in rivals}
+        self._longest_first = sorted(set(self._tiers.values()), reverse=True)
+        # By tier: its longest jobs' seconds, and the claims of those in it and below it.
+        self._heaps: dict[int, tuple[float, list[_Claim]]] = {}
+
+    def drop(self, rival: Account) -> None:
+        del self._tiers[rival]
+
+    def leader(self) -> Account | None:
+        if len(self._tiers) < 2:
+            return next(iter(self._tiers), None)
+        for tier in self._longest_first:
+            leader = self._least(tier)
+            if self._tiers[leader] == tier:
+                break
+        return leader
+
+    def _least(self, tier: int) -> Account:
+        if tier not in self._heaps:
+            rivals = [rival for rival, its_tier in self._tiers.items() if its_tier <= tier]
+            seconds = max(rival.job_seconds for rival in rivals)
+            self._heaps[tier] = seconds, sorted(self._claim(rival, seconds) for rival in rivals)
+        seconds, heap = self._heaps[tier]
+        while True:
+            rival, changes = heap[0][3:]
+            if rival not in self._tiers:
+                heapq.heappop(heap)
+            elif changes != self._loads[rival].changes:
+                heapq.heapreplace(heap, self._claim(rival, seconds))
+            else:
+                return rival
 
 
 class _Line:

@@ -85,7 +85,7 @@ class Wms:
         self.sandboxes = sandboxes = Sandboxes(db, store, settings)
         job_log = JobLog(db, settings)
         self.job_monitor = JobMonitor(db, archive, reader, descriptions, sandboxes, job_log, settings)
-        self.shares = shares = Shares(db, settings)
+        self.shares = Shares(db, settings)
         self.queues = queues = GridQueues(db)
         self.tokens = Tokens(db, settings)
         self.sessions = Sessions(db, settings.portal_session_seconds)
@@ -107,7 +107,7 @@ class Wms:
             foresight,
             DataAdmission(db, patterns),
         )
-        standing = SharedStanding(db, queues, shares.half_life_seconds)
+        standing = SharedStanding(db, queues, settings)
         self.overview = Overview(standing, match)
         self.why = Explainer(reader, descriptions, standing, steering, patterns)
         self.optimizer = Optimizer(db, queues, Readiness(db, descriptions, patterns), steering.sorter, lister)
@@ -118,7 +118,6 @@ class Wms:
             queues,
             match,
             settings,
-            shares,
             self.live,
             steering.preemption,
             steering.aftermath,

@@ -20,7 +20,15 @@ def picture(standing, now):
         "loads": {limit: load for limit, load in standing.limits.loads.items() if any(load)},
         "sets": (standing.limited, standing.bulky),
         "charged": {
-            who: used for who, each in accounts.items() if (used := round(standing.charged(each, now), 2))
+            who: charged
+            for who, each in accounts.items()
+            if any(
+                charged := (
+                    round(each.use.by(now, standing.half_life_seconds) + each.brief_work, 2),
+                    each.use.cores,
+                    each.leased_cores,
+                )
+            )
         },
     }
 
@@ -30,7 +38,7 @@ def test_a_copy_that_reads_only_changes_equals_one_read_afresh(world):
     pilots = [world.pilot(3, site=site) for site in "AAB"]
     world.wms.shares.set_limit(site="A", max_cores=5)
     world.wms.shares.set_limit(group="users", max_jobs=4)
-    kept = Standing(world.wms.queues, world.settings.share_half_life_seconds)
+    kept = Standing(world.wms.queues, world.settings)
 
     def submit():
         wish = chance.choice(["", "NumberOfProcessors = 2;", "Priority = 3;", "MaxRunning = 1;"])
@@ -61,7 +69,7 @@ def test_a_copy_that_reads_only_changes_equals_one_read_afresh(world):
     for _ in range(80):
         chance.choice([submit, command, work, work, work])()
         world.now += 1
-        fresh = Standing(world.wms.queues, kept.half_life_seconds)
+        fresh = Standing(world.wms.queues, world.settings)
         for standing in (kept, fresh):
             world.database.read(standing.refresh)
         assert picture(kept, world.now) == picture(fresh, world.now)

@@ -30,7 +30,7 @@ class Ahead(NamedTuple):
 
 class _Work(NamedTuple):
     jobs: int = 0
-    core_seconds: float = 0.0  # charged for them in advance
+    cores: int = 0
 
 
 def jobs_ahead(
@@ -45,39 +45,41 @@ def jobs_ahead(
         counts |= {b.queue.id: 0 for b in equals}
         older = [b.queue.id for b in equals if b.oldest_job_id < job_id]
         counts |= {row[0]: row[1] for row in tx.rows_in(_OLDER, older, job=job_id)}
-    own = _total([_Work(counts[b.queue.id], counts[b.queue.id] * standing.advance(b.queue)) for b in line])
+    own = _total([_Work(counts[b.queue.id], counts[b.queue.id] * b.queue.needs.cores) for b in line])
 
     def asked_by(account: Account) -> _Work:
         backlogs: list[Backlog] = account.line or [b for each in account.members.values() for b in each.line]
         return _total(
-            [_Work(b.waiting, b.waiting * standing.advance(b.queue)) for b in backlogs if competes(b.queue)]
+            [_Work(b.waiting, b.waiting * b.queue.needs.cores) for b in backlogs if competes(b.queue)]
         )
 
     colleagues = {each: asked_by(each) for each in group.members.values() if each is not owner}
     groups = {each: asked_by(each) for each in standing.asking.values() if each is not group}
-    inside = _overtaking(standing, tx.now, owner, own.core_seconds, colleagues)
-    outside = _overtaking(standing, tx.now, group, own.core_seconds + inside.core_seconds, groups)
+    inside = _overtaking(standing, tx.now, owner, own.cores, colleagues)
+    outside = _overtaking(standing, tx.now, group, own.cores + inside.cores, groups)
     imbalance = _imbalance(standing, tx.now, group, groups) or _imbalance(standing, tx.now, owner, colleagues)
     top = max((b.queue.needs.priority for b in line if counts[b.queue.id]), default=0)
     return Ahead(own.jobs, inside.jobs + outside.jobs, imbalance, top)
 
 
 def _total(parts: list[_Work]) -> _Work:
-    return _Work(sum(part.jobs for part in parts), sum(part.core_seconds for part in parts))
+    return _Work(sum(part.jobs for part in parts), sum(part.cores for part in parts))
 
 
 def _overtaking(
-    standing: Standing, now: float, account: Account, more: float, rivals: dict[Account, _Work]
+    standing: Standing, now: float, account: Account, more: int, rivals: dict[Account, _Work]
 ) -> _Work:
-    """What the rivals get before they have had as much, for their weights, as `account` with `more`."""
-    level = (standing.charged(account, now) + more) / account.weight
+    """What the rivals get before they have as much, for their weights, as `account` with `more` cores."""
     parts = []
     for rival, asked in rivals.items():
-        behind = level * rival.weight - standing.charged(rival, now)
-        if asked.jobs and behind > 0:
-            each = asked.core_seconds / asked.jobs
-            count = min(asked.jobs, math.ceil(behind / each))
-            parts.append(_Work(count, count * each))
+        if asked.jobs:
+            seconds = max(account.job_seconds, rival.job_seconds)
+            # One with nothing waiting will join the others at about their level.
+            is_asking = account.line or account.members
+            lead = (standing.level(account, now) - standing.level(rival, now)) / seconds if is_asking else 0
+            behind = (lead + (account.cores + more) / account.weight) * rival.weight - rival.cores
+            count = min(asked.jobs, max(math.ceil(behind * asked.jobs / asked.cores), 0))
+            parts.append(_Work(count, count * asked.cores // asked.jobs))
     return _total(parts)
 
 
@@ -85,7 +87,9 @@ def _imbalance(standing: Standing, now: float, account: Account, rivals: dict[Ac
     if not _overtaking(standing, now, account, 0, rivals).jobs:
         return ""
     everybody = [account, *(rival for rival, asked in rivals.items() if asked.jobs)]
-    had = standing.charged(account, now) / sum(standing.charged(each, now) for each in everybody)
+    seconds = max(each.job_seconds for each in everybody)
+    used = [each.use.by(now, standing.half_life_seconds) + each.cores * seconds for each in everybody]
+    had = used[0] / (sum(used) or 1)
     due = account.weight / sum(each.weight for each in everybody)
     who, among = (
         (account.name, "the group's owners") if account.group else (f"the group {account.name}", "the groups")
