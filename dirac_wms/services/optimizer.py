@@ -142,5 +142,5 @@ def _apply(ledger: Ledger, job: Job, finding: Finding, queue_id: int) -> None:
         ledger.note(job, finding.reason, source)
     job.due_at = finding.until
     ledger.save(job)
-    if finding.subjects or job.watching:
+    if finding.subjects or finding.wakes or job.watching:
         finding.watch(ledger, job)

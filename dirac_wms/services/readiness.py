@@ -14,7 +14,7 @@ from dirac_wms.db.archive_tables import dependencies
 from dirac_wms.db.database import KEYS, Transaction
 from dirac_wms.db.tables import jobs, waits
 from dirac_wms.services import merges
-from dirac_wms.services.data import pins, uploads
+from dirac_wms.services.data import pins
 from dirac_wms.services.data.patterns import Obstacle, Patterns
 from dirac_wms.services.descriptions import Descriptions, Submission
 from dirac_wms.services.jobs import Job
@@ -74,10 +74,11 @@ class Finding:
     # It rests on a scan of the catalogue, which is too slow to repeat while others are excluded.
     scanned: bool = False
     until: float | None = None  # when it is to have another look, whatever happens
+    wakes: Sequence[str] = ()  # subjects whose watchers are to have one too
 
     @classmethod
     def of(cls, obstacle: Obstacle) -> "Finding":
-        return cls(obstacle.state, obstacle.reason, obstacle.subjects, scanned=True)
+        return cls(obstacle.state, obstacle.reason, obstacle.subjects, scanned=True, wakes=obstacle.wakes)
 
     def is_outdated(self, tx: Transaction) -> bool:
         """Whether the job for whose end this one is to fail has been rescheduled since the scan."""
@@ -87,13 +88,12 @@ class Finding:
         return any(row.state not in (State.FAILED, State.KILLED) for row in rows)
 
     def watch(self, ledger: Ledger, job: Job) -> None:
+        ledger.signal(self.wakes)
         if not (self.scanned and self.state is State.READY):
             ledger.watch(job, self.subjects)
             return
         watched = {row.subject for row in ledger.tx.rows(_SUBJECTS, job=job.id)}
-        # A finished upload is forgotten in time, and would then be taken for a lost one.
-        has_finished = any(each.startswith(uploads.SUBJECT) for each in watched.difference(self.subjects))
-        if has_finished or not watched.issuperset(self.subjects):
+        if not watched.issuperset(self.subjects):
             # One may have changed since the scan, so it takes one more look, now that none can be missed.
             ledger.watch(job, self.subjects)
             ledger.look_again(job)

@@ -222,10 +222,10 @@ class ReportBatch:
         for kind, sha256 in report.uploads.items():
             if self._uploads.get((*report.id, kind)) != sha256:
                 outcome, message = Outcome.LOST, f"The upload of the job's {kind} never arrived"
-        clash = ""
+        clash = remark = ""
         if outcome is Outcome.SUCCEEDED and report.stored:
             try:
-                clash = publish(
+                clash, remark = publish(
                     self._ledger,
                     job,
                     [item for item in report.stored if item["name"] or "output" not in report.data],
@@ -242,7 +242,7 @@ class ReportBatch:
         elif outcome is Outcome.SUCCEEDED:
             self._run_times.record(job.queue_id, wall_seconds)
             self._review.succeeded(job, sender)
-            message = message if job.is_merge and message else "Finished"
+            message = remark or (message if job.is_merge and message else "Finished")
         else:
             self._run_times.forget(job.queue_id)
             message, usage = message or outcome.capitalize(), (wall_seconds, report.usage[3])

@@ -44,6 +44,14 @@ class _Plan(msgspec.Struct, frozen=True, omit_defaults=True):
     sha256: str
     remade: bool = False  # it takes the place of a lost file
     problem: str = ""  # why it can't have that name
+    differs: bool = False  # from the lost file
+
+
+class Published(NamedTuple):
+    """Both are empty as a rule."""
+
+    clash: str = ""  # why the job is to fail
+    remark: str = ""  # for the status of a job that succeeds
 
 
 class StageOut:
@@ -129,9 +137,9 @@ class StageOut:
             name = remade or (local and namer.name(job.id, job.position, payload, local))
             other = sources.setdefault(name, local)
             problem = _problem(job, name) if other == local else f"both {other} and {local} would be {name}"
-            plans[local] = _Plan(
-                local, name, file["size"], check_sha256(file["sha256"]), bool(remade), problem
-            )
+            sha256 = check_sha256(file["sha256"])
+            differs = bool(stand_in and remade and stand_in.files[remade] != sha256)
+            plans[local] = _Plan(local, name, file["size"], sha256, bool(remade), problem, differs)
         return list(plans.values())
 
 
@@ -143,10 +151,10 @@ def _problem(job: Job, name: str) -> str:
     return ""
 
 
-def publish(ledger: Ledger, job: Job, stored: Sequence[Stored]) -> str:
+def publish(ledger: Ledger, job: Job, stored: Sequence[Stored]) -> Published:
     """Registers all of a successful attempt's files. Raises BadInput before changing anything.
 
-    If one can't have its name they all go to a folder for clashes, and it returns why the job is to fail.
+    If one can't have its name they all go to a folder for clashes, and the job is to fail.
     """
     tx = ledger.tx
     planned = {}
@@ -175,7 +183,11 @@ def publish(ledger: Ledger, job: Job, stored: Sequence[Stored]) -> str:
             )
     tx.change_in(replicas.DROP_LOOSE, [row.id for _, row in chosen])
     lineage.record(tx, job.id, job.attempts, "made", made)
-    return cause
+    differing = [output.plan.logical_name for output in data if output.plan.differs]
+    more = f", as do {len(differing) - 1} more" if len(differing) > 1 else ""
+    return Published(
+        cause, f"Finished, but {differing[0]} differs from the lost file{more}" if differing else ""
+    )
 
 
 class _Output(NamedTuple):
@@ -234,7 +246,7 @@ def _register(
             mended.append(old)
             continue
         if old and plan.remade:
-            replicas.drop_files(ledger, [old])
+            replicas.retire_files(ledger, [old])
         elif old:
             retired[old.id] = old
         arrivals.append(output.arrival(job, plan.logical_name))

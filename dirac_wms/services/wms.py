@@ -94,7 +94,7 @@ class Wms:
         self.steering = steering = Steering(db, descriptions, queues, settings)
         self.filter = match = steering.filter
         foresight = Foresight(db, steering, settings)
-        lister = OutputLister(db, descriptions)
+        lister = OutputLister(db, archive, descriptions)
         patterns = Patterns(db, archive, descriptions, lister)
         self.receiver = JobReceiver(
             db,
@@ -155,6 +155,7 @@ class Wms:
             Duty("queue sweeper", queues.drop_unused, 60),
             Duty("upload sweeper", lambda: uploads.sweep(db), poll, lambda news: news.copies),
             Duty("retired file sweeper", lambda: pins.forget_retired(db), 600),
+            Duty("output lister", lister.catch_up, 3600),
             Duty("alarm clock", lambda: signal_times(db), poll),
             Duty("janitor", Janitor(db, stores, settings).run_once, poll, lambda news: news.copies),
             *(

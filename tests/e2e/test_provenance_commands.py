@@ -76,7 +76,7 @@ def test_a_different_result_a_failure_and_a_damaged_input_are_said_plainly(grid)
     assert "/q/r DIFFERS" in replayed.stdout and "DIRAC_WMS_SITE=north" in replayed.stderr
     assert grid.env["DIRAC_WMS_TOKEN"] not in replayed.stderr
     lose(grid, "/q/r")
-    assert "/q/r DIFFERS" in grid.cli("remake", "/q/r").stdout
+    assert "/q/r DIFFERS" in grid.cli("remake", "/q/r", code=1).stdout
 
     grid.write("broken", "")
     lose(grid, "/q/r")

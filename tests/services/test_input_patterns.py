@@ -206,6 +206,46 @@ def test_two_jobs_never_wait_for_each_other(world, need):
     assert worker.read[first] == ALL[:1]
 
 
+@pytest.mark.parametrize("size", [1, 2, 4])
+@pytest.mark.parametrize("settle", [False, True])
+@pytest.mark.parametrize("step", [1, -1])
+def test_jobs_that_each_name_the_next_ones_output_fail(world, size, settle, step):
+    ring = [
+        world.submit(TRUE + f'InputData = "/d/{(n + step) % size}";' + writes(n), settle=settle)
+        for n in range(size)
+    ]
+    world.settle()
+    for job in ring:
+        assert world.state(job) == "Failed"
+        assert "can never come" in world.status(job)["MinorStatus"]
+    world.put("/d/0")
+    if size > 1:
+        world.command(Reschedule, *ring[1:])
+        assert sorted(Worker(world).run()) == ring[1:]
+
+
+@pytest.mark.parametrize("need", ['InputData = "/d/b";', 'InputSandbox = "LFN:/d/b";'])
+@pytest.mark.parametrize("shape", ["", "Parameters = 1;"])
+def test_a_job_that_names_the_output_of_its_dependant_fails(world, need, shape):
+    first = world.submit(TRUE + need + shape)
+    second = world.submit(TRUE + f"DependsOn = {first};" + writes("b"))
+    assert (world.state(first), world.state(second)) == ("Failed", "Failed")
+    assert f"/d/b can never come: job {second}" in world.status(first)["MinorStatus"]
+
+
+def test_a_node_that_names_the_output_of_its_successor_fails(world):
+    nodes = f'a = [{writes("a")}]; b = [InputData = "/d/a"]'
+    dag = world.submit(TRUE + f'Type = "DAG"; Nodes = [{nodes}]; Dependencies = {{{{b, a}}}};')
+    assert world.state(dag) == "Failed"
+
+
+def test_a_job_may_name_the_output_of_a_later_one_whose_pattern_matches_its_own(world):
+    world.put(ALL[0])
+    first = world.submit(TRUE + 'InputData = "/d/sum.txt";' + writes("plot.txt"))
+    second = world.submit(READS + writes("sum.txt"))
+    assert Worker(world).run() == [second, first]
+
+
 def test_a_node_waits_for_the_siblings_that_supply_it_but_not_for_its_successors(world):
     nodes = f'b = [InputData = "/d/*.txt"]; a = [{writes("a.txt")}]; c = [{writes("c.txt")}]'
     dag, worker = (

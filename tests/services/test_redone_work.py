@@ -4,9 +4,10 @@ import pytest
 
 from dirac_wms.core.errors import BadInput, Conflict
 from dirac_wms.core.limits import UPLOAD_SILENCE_SECONDS
-from dirac_wms.services.control import Kill, Reschedule
+from dirac_wms.db import data_tables
+from dirac_wms.services.control import Kill, Release, Reschedule
 from dirac_wms.services.data import naming
-from tests.support.archive import delete
+from tests.support.archive import delete, jump
 from tests.support.catalogue import Worker, content, listed
 from tests.support.services import ANA, TRUE
 
@@ -204,10 +205,40 @@ def test_a_job_fails_if_the_upload_that_it_waited_for_is_lost(world, worker, sha
     worker = Worker(world)
     worker.run()
     assert (world.state(reader), world.state(partial)) == ("Failed", "Outputready")
-    assert "an upload that it waited for" in world.status(reader)["MinorStatus"]
+    assert "upload to /raw/ was cancelled or fell silent" in world.status(reader)["MinorStatus"]
     world.command(Reschedule, reader)
     worker.run()
     assert world.state(reader) == "Outputready"
+
+
+@pytest.mark.parametrize("shape", ["", "FilesPerJob = 9;", "Parameters = 1;"])
+@pytest.mark.parametrize("wait", ["producer", "DependsOn", "hold"])
+def test_a_job_fails_if_an_upload_is_lost_while_it_waits_for_something_else(world, worker, shape, wait):
+    other = world.submit(job(path="/raw" if wait == "producer" else "/p"), hold=True)
+    jdl = TRUE + 'InputData = "/raw/*";' + shape + f"DependsOn = {other};" * (wait == "DependsOn")
+    reader = world.submit(jdl, hold=wait == "hold")
+    world.wms.catalogue.begin_upload(ANA, UPLOAD, "/raw/", False)
+    for seconds in (UPLOAD_SILENCE_SECONDS + 1, 4000, 4000):
+        jump(world, seconds)
+    later, worker = world.submit(jdl), Worker(world)
+    world.command(Release, other, reader)
+    worker.run()
+    assert (world.state(reader), world.state(later)) == ("Failed", "Outputready")
+    assert "upload to /raw/" in world.status(reader)["MinorStatus"]
+    world.command(Reschedule, reader)
+    worker.run()
+    assert world.state(reader) == "Outputready"
+    jump(world, 4000)
+    assert world.rows(data_tables.uploads) == []
+
+
+def test_an_upload_that_goes_on_after_a_silence_fails_nobody(world, worker):
+    reader = world.submit(TRUE + 'InputData = "/raw/*";', hold=True)
+    world.wms.catalogue.begin_upload(ANA, UPLOAD, "/raw/", False)
+    jump(world, UPLOAD_SILENCE_SECONDS + 1)
+    world.wms.catalogue.finish_upload(ANA, UPLOAD, 0)
+    world.command(Release, reader)
+    assert Worker(world).run() == [reader]
 
 
 @pytest.mark.parametrize("order", [1, -1])
@@ -226,11 +257,120 @@ def test_nested_results_of_other_input_are_read_together(world, worker):
     assert read(worker) == ["/p/more/o", "/p/o"]
 
 
-@pytest.mark.parametrize(("more", "pattern"), [("", "/p/**"), (MERGE.replace("all", "new"), "/p/*")])
-def test_a_stale_merged_file_is_not_read_beside_newer_results(world, worker, more, pattern):
+@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize("split", [events(4, 2), "Parameters = 2;", files(3)])
+def test_a_plain_job_without_input_is_not_read_beside_a_split_in_its_place(world, worker, order, split):
+    for jdl in [job(), job(split)][::order]:
+        run(worker, jdl)
+    assert "both /p/o and /p/" in read(worker, "/p/**/o")
+    assert len(read(worker, "/p/*/o")) == 2
+
+
+def test_a_plain_job_is_read_beside_a_split_in_another_place(world, worker):
+    run(worker, job())
+    run(worker, job(events(4, 2), path="/p/more"))
+    assert len(read(worker)) == 3
+
+
+def remake(worker, name):
+    """With other content, since a worker's job writes its id."""
+    worker.world.wms.catalogue.remove(ANA, [name])
+    return remake_removed(worker, name)
+
+
+def remake_removed(worker, name):
+    worker.world.wms.provenance.remake(ANA, [name])
+    return worker.run()[-1]
+
+
+@pytest.mark.parametrize("is_remade", [False, True])
+def test_a_merged_file_is_not_read_beside_a_newer_one(world, worker, is_remade):
     run(worker, job(events(400, 100) + MERGE))
-    run(worker, job(events(400, 200) + more) + REPLACE)
-    assert "both the merged file /p/all and /p/" in read(worker, pattern)
+    if is_remade:
+        remake(worker, "/p/all")
+    run(worker, job(events(400, 200) + MERGE.replace("all", "new")) + REPLACE)
+    assert "both the merged file /p/" in read(worker, "/p/*")
+
+
+@pytest.mark.parametrize("batch_jobs", [1, 500])
+@pytest.mark.parametrize("is_remade", [False, True])
+@pytest.mark.parametrize(("old", "new"), [(events(6, 1), events(6, 2)), (files(1), files(2, "/raw/*"))])
+def test_work_that_is_redone_without_a_merge_removes_the_merged_file(
+    world, worker, monkeypatch, old, new, is_remade, batch_jobs
+):
+    monkeypatch.setattr(naming, "BATCH_JOBS", batch_jobs)
+    run(worker, job(old + MERGE))
+    if is_remade:
+        remake(worker, "/p/all")
+    second = world.submit(job(new) + REPLACE)
+    assert "/p/all" in listed(world, "/p")
+    assert min(int(content(world, name)) for name in read(worker)) > second
+    assert "/p/all" not in listed(world, "/p")
+
+
+def test_a_part_is_not_redone_under_its_merged_file(world, worker):
+    run(worker, job(events(4, 2) + MERGE))
+    with pytest.raises(Conflict, match=r"/p/all is made from the events 2 to 3.*data rm"):
+        world.submit(job(events(2, 2)) + REPLACE)
+
+
+@pytest.mark.parametrize("is_archived", [False, True])
+def test_a_remade_merged_file_covers_what_the_original_did(world, worker, is_archived):
+    first = run(worker, job(events(4, 2) + MERGE))
+    world.wms.catalogue.remove(ANA, listed(world, "/p"))
+    if is_archived:
+        delete(world, first)
+    remake_removed(worker, "/p/all")
+    assert "both the merged file /p/all and its part" in read(worker)
+    with pytest.raises(Conflict, match="/p/all is made from the events 0 to 1"):
+        world.submit(job(events(4, 2, 4) + MERGE) + REPLACE)
+
+
+def test_a_remade_file_is_read_with_the_other_files_of_its_job(world, worker):
+    world.submit(job(events(2, 2), "*"))
+    worker.finish(worker.start(), {"a": b"a", "b": b"b"})
+    remake(worker, "/p/events-000000000000000/b")
+    assert len(read(worker)) == 2
+
+
+def test_a_remade_file_that_differs_says_so_and_is_not_mixed_with_the_lost_one(world, worker):
+    run(worker, job())
+    reader = world.submit(TRUE + 'InputData = "/p/o"; Parameters = 2;')
+    worker.run(1)
+    for path in (world.folder / "data").rglob("*-o"):
+        path.unlink()
+    again = remake_removed(worker, "/p/o")
+    assert "/p/o differs from the lost file" in world.status(again)["MinorStatus"]
+    assert "/p/o was replaced" in world.status(reader)["MinorStatus"]
+
+
+def test_a_rescheduled_job_does_not_replace_a_larger_result(world, worker):
+    first = run(worker, job(events(4, 4)) + REPLACE, failing=0)
+    world.wms.catalogue.remove_gaps(ANA, "/p/")
+    run(worker, job(events(8, 8)))
+    world.command(Reschedule, first)
+    assert worker.run() == []
+    assert "is made from the events 0 to 7" in world.status(first)["MinorStatus"]
+
+
+def test_a_rescheduled_subjob_does_not_replace_a_later_result_of_its_whole_campaign(world, worker):
+    first = run(worker, job(events(8, 4)) + REPLACE, failing=1)
+    world.wms.catalogue.remove_gaps(ANA, "/p/")
+    run(worker, job(events(8, 8)) + REPLACE)
+    world.command(Reschedule, first)
+    assert worker.run() == []
+    assert "is made from the events 0 to 7" in world.status(first)["MinorStatus"]
+
+
+@pytest.mark.parametrize(("old", "new"), [(events(8, 8), events(8, 4)), (files(4), files(2))])
+def test_a_rescheduled_campaign_still_replaces_what_it_covers(world, worker, old, new):
+    run(worker, job(old + MERGE))
+    second = world.submit(job(new + MERGE) + REPLACE)
+    world.command(Kill, second)
+    world.command(Reschedule, second)
+    worker.run()
+    assert world.state(second) == "Outputready"
+    assert [int(content(world, name)) > second for name in listed(world, "/p")] == [True] * 3
 
 
 def test_the_merged_files_of_other_events_are_read_together(world, worker):

@@ -33,6 +33,12 @@ def dag(attributes):
             InputSandbox = {{root.nodes.a.description.OutputSandbox[0]}}]]];"""
 
 
+def sample(folder):
+    split = "Splittable = true; NbEvents = 20; EventsPerJob = 10;"
+    script = "seq %(FirstEvent)s $((%(FirstEvent)s + 9)) >e.txt"
+    return sh(script, f'{split} OutputData = "e.txt"; OutputPath = "{folder}";')
+
+
 # These end before the upgrade.
 ENDED = {
     "finished": sh(
@@ -44,6 +50,10 @@ ENDED = {
     "archived_campaign": sh("echo %s", "Parameters = {7, 8}; Merge = true;"),
     "dag": dag(""),
     "producer": sh("cat raw.txt raw.txt >twice.txt", 'InputData = "/old/raw.txt"; OutputData = "twice.txt";'),
+    "sample": sample("/old/once"),
+    "archived_sample": sample("/old/archived"),
+    "doubled": sample("/old/doubled"),
+    "doubled_again": sample("/old/doubled"),
 }
 # Today's `submit` refuses these, or would give them another meaning.
 REFUSED_TODAY = {
@@ -114,7 +124,7 @@ def make(cluster, databases, backups):
     ended = [ids[name] for name in ENDED]
     cluster.cli("wait", *ended, *first, early_merges, ids["half_dag"] + 1, code=1)
     cluster.await_file("up")
-    cluster.cli("delete", ids["archived"], ids["archived_campaign"])
+    cluster.cli("delete", *(ids[name] for name in ENDED if name.startswith("archived")))
 
     unended = [job for job in ids.values() if job not in ended]
     old = SimpleNamespace(ids=ids, ended=ended, unended=unended, agent=agent, revoked=revoked)

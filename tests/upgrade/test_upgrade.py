@@ -94,7 +94,7 @@ def test_jobs_that_had_ended_are_as_they_were(upgraded):
     cluster, old = upgraded
     files, ids = check_ended_jobs(cluster, old), old.ids
     archived = [job["JobID"] for job in old.said["status"] if job.get("Archived")]
-    assert archived == [ids["archived"], ids["archived_campaign"]]
+    assert archived == [ids["archived"], ids["archived_campaign"], ids["archived_sample"]]
     known = {
         f"{ids['finished']}/copy": LARGE.encode(),
         f"{ids['finished']}/small": b"small\n",
@@ -164,6 +164,24 @@ def test_a_half_done_campaign_goes_on_naming_its_files_as_it_began(upgraded):
     cluster.cli("data", "get", "/old/half", "-D", "got")
     expected = {f"half/{parent + 1 + index}/o.txt": b"%d\n" % index for index in range(6)}
     assert files_in(cluster.work / "got") == expected
+    assert "ReplaceOutput" in cluster.cli("submit", "half_data.jdl", code=2).stderr
+
+
+@pytest.mark.parametrize(("name", "folder"), [("sample", "/old/once"), ("archived_sample", "/old/archived")])
+def test_a_result_in_folders_named_by_job_id_stands_once(upgraded, name, folder):
+    cluster, old = upgraded
+    refusal = cluster.cli("submit", f"{name}.jdl", code=2).stderr
+    assert f"{folder}/{old.ids[name] + 1}/e.txt holds the result for the events 0 to 9" in refusal
+    cluster.submit(f"{ENDED[name]} ReplaceOutput = true;")
+    reader = cluster.submit(old_state.sh("cat $(cat $DIRAC_WMS_INPUT_LIST)", f'InputData = "{folder}/";'))
+    assert result(cluster, reader)["std.out"] == lines(range(20))
+
+
+def test_a_result_that_the_release_doubled_fails_its_reader(upgraded):
+    cluster, _ = upgraded
+    reader = cluster.submit(old_state.sh("true", 'InputData = "/old/doubled/*/e.txt";'))
+    cluster.cli("wait", reader, code=1)
+    assert "results of the same work, which would count twice" in cluster.job(reader)["MinorStatus"]
 
 
 def test_the_catalogue_is_whole_and_a_consumer_gets_all_of_its_input(upgraded):

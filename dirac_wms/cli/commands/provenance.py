@@ -129,7 +129,8 @@ def remake(line: CommandLine) -> int:
     line.explain(
         "Submits a job that repeats the attempt which made it, after one for each input\n"
         "that is missing too. It waits for them, says whether each checksum is the same\n"
-        "as before, and exits with 1 if a job fails. A file that isn't lost is left alone.",
+        "as before, and exits with 1 if one differs or a job fails. A file that isn't lost\n"
+        "is left alone.",
         examples=["dirac-wms remake /atlas/run7/sum.root", "dirac-wms remake /d/a /d/b --dry-run"],
     )
     line.add_argument("names", nargs="+", metavar="LFN", help="a lost or removed file")
@@ -178,4 +179,5 @@ def _await_remake(client: Client, jobs: list[dict[str, Any]], timeout_seconds: f
         for file in job["Files"]:
             is_made = job["Status"] == State.OUTPUTREADY
             file["NewSHA256"] = next(client.list_data(file["Name"]))["SHA256"] if is_made else None
-    return OK if all(job["Status"] == State.OUTPUTREADY for job in jobs) else JOB_FAILED
+    is_same = all(file["NewSHA256"] == file["SHA256"] for job in jobs for file in job["Files"])
+    return OK if is_same and all(job["Status"] == State.OUTPUTREADY for job in jobs) else JOB_FAILED

@@ -2,8 +2,9 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from enum import StrEnum
-from typing import Any
+from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
@@ -20,19 +21,22 @@ from dirac_wms.services.data.covers import (
     as_cover,
     covers_of,
     left_out,
+    merged_results,
     overlapping,
     results_of,
 )
-from dirac_wms.services.data.naming import Batch, Producer
-from dirac_wms.services.data.producers import DROP_CLAIMS, holds, states_of
+from dirac_wms.services.data.naming import Batch, Producer, lies_under
+from dirac_wms.services.data.producers import DROP_CLAIMS, has_results, holds, save_producer, states_of
+from dirac_wms.services.jobs import Job
 from dirac_wms.services.ledger import Ledger
+from dirac_wms.services.stand_in import StandIn
 
 
 class Kind(StrEnum):
     NAME = "name"
     GLOB = "glob"  # within one folder
     OUTLINE = "outline"  # of a campaign's names, until they are listed
-    STALE = "stale"  # a result of superseded input, which the job is to remove
+    STALE = "stale"  # a result of superseded input or parts, which the job is to remove
 
 
 # Subqueries, since a planner may choose to drive a join from the producers.
@@ -62,14 +66,23 @@ _ELSEWHERE = "write to another OutputPath (%j there stands for the job's id)"
 _RENAME = "give this job's output another name, as with %(FirstEvent)s or another OutputPath"
 
 
-def check(tx: Transaction, producer: Producer, batch: Batch, extent: Extent) -> tuple[list[Any], set[int]]:
-    """Raises Conflict if a name is taken. Returns the gaps and the whole submissions that these take over.
+class Takeover(NamedTuple):
+    """What some jobs take the place of."""
+
+    gaps: list[Any]  # claims of jobs that have ended
+    submissions: set[int]
+    merged: list[str]  # files that would be stale
+
+
+def check(tx: Transaction, producer: Producer, batch: Batch, extent: Extent) -> Takeover:
+    """Raises Conflict if a name is taken.
 
     Claims are read before files, since one transaction turns the former into the latter.
     """
-    names = [name for _, name in batch.names] + batch.stale
-    rivals = list(_rivals(tx, producer, names))
     covering = overlapping(tx, producer.job_id, batch.covers)
+    merged = [file.name for file in merged_results(tx, covering)] if batch.drops_merged else []
+    names = [name for _, name in batch.names] + batch.stale + merged
+    rivals = list(_rivals(tx, producer, names))
     alike = _claims_under(tx, covering)
     outlined = [
         row for row in tx.rows_in(_NAMED, batch.outlines, root=producer.job_id) if row.kind == Kind.OUTLINE
@@ -88,19 +101,21 @@ def check(tx: Transaction, producer: Producer, batch: Batch, extent: Extent) -> 
     whole = _abandoned(tx, ended, states)
     gaps = {(row.job_id, row.name): row for row in ended if row.root_id not in whole}
     _check_gaps(tx, dict(gaps.keys()), extent)
-    return list(gaps.values()), whole
+    return Takeover(list(gaps.values()), whole, merged)
 
 
 def claim(ledger: Ledger, producer: Producer, batch: Batch, extent: Extent) -> None:
     """Raises Conflict before it changes anything."""
     ledger.exclude_others()
     tx = ledger.tx
-    gaps, whole = check(tx, producer, batch, extent)
+    gaps, whole, merged = check(tx, producer, batch, extent)
     tx.each(_TAKE_ONE, [{"job": row.job_id, "gap": row.name, "taker": producer.job_id} for row in gaps])
     tx.change_in(
         producers.update().where(producers.c.job_id.in_(KEYS)), sorted(whole), taken_by=producer.job_id
     )
-    record(tx, producer, batch)
+    record(tx, producer, replace(batch, stale=batch.stale + merged))
+    # A job that waits for one of these may be what they in turn wait for.
+    ledger.signal(name for _, name in batch.names)
 
 
 def record(tx: Transaction, producer: Producer, batch: Batch) -> None:
@@ -112,7 +127,7 @@ def record(tx: Transaction, producer: Producer, batch: Batch) -> None:
     }
     kinds = {(root_id, outline): Kind.OUTLINE for outline in batch.outlines} | kinds
     kinds = {(batch.names[0][0], name): Kind.STALE for name in batch.stale} | kinds
-    job_ids = sorted({job_id for job_id, _ in kinds})
+    job_ids = sorted({job_id for job_id, _ in kinds} | {cover.job_id for cover in batch.covers})
     tx.change_in(DROP_CLAIMS, job_ids)
     tx.change_in(DROP_COVERS, job_ids)
     starts = {
@@ -122,6 +137,16 @@ def record(tx: Transaction, producer: Producer, batch: Batch) -> None:
     }
     tx.insert(claims, [(*key, root_id, kind.value, starts.get(key[1]), 0) for key, kind in kinds.items()])
     tx.insert(covers, [(*cover[:3], root_id, cover.events) for cover in dict.fromkeys(batch.covers)])
+
+
+def note_remake(tx: Transaction, job: Job, stand_in: StandIn) -> None:
+    """Patterns wait for it. It takes no name from anybody, since it only mends lost files."""
+    if stand_in.files:
+        who = job.owner, job.owner_group
+        producer = Producer(job.id, *who, job.id, job.id, None, False, repeats=stand_in.job_id)
+        save_producer(tx, producer._replace(wrote=has_results(tx, producer)))
+        same = [cover._replace(job_id=job.id) for cover in covers_of(tx, [stand_in.job_id])]
+        record(tx, producer, Batch([(job.id, name) for name in stand_in.files], same))
 
 
 def successor(tx: Transaction, producer: Producer, job_id: int) -> int:
@@ -222,9 +247,7 @@ def _claims_under(tx: Transaction, covering: Sequence[Any]) -> list[Any]:
     for row in covering:
         outlines[row.job_id].add(row.outline)
     rows = tx.rows_in(_OPEN_OF_JOBS, list(outlines))
-    return [
-        row for row in rows if any(logical_names.overlap(each, row.name) for each in outlines[row.job_id])
-    ]
+    return [row for row in rows if any(lies_under(each, row.name) for each in outlines[row.job_id])]
 
 
 def _abandoned(tx: Transaction, ended: Sequence[Any], states: Mapping[int, State]) -> set[int]:

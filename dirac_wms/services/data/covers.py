@@ -12,8 +12,8 @@ from dirac_wms.db.data_tables import covers
 from dirac_wms.db.database import KEYS, Transaction
 from dirac_wms.db.tables import catalogue
 from dirac_wms.services import replicas
-from dirac_wms.services.data.naming import Cover, Namer, event_key
-from dirac_wms.services.data.producers import merged_by
+from dirac_wms.services.data.naming import Cover, Namer, event_key, lies_under
+from dirac_wms.services.data.producers import final_merges, merged_by, originals
 
 _OTHERS = sa.select(covers).where(
     covers.c.outline == sa.bindparam("outline"), covers.c.root_id != sa.bindparam("root")
@@ -22,6 +22,9 @@ _OF_FILES = _OTHERS.where(covers.c.start.in_(KEYS))
 _OF_EVENTS = _OTHERS.where(covers.c.start.between(sa.bindparam("low"), sa.bindparam("high")))
 _OF_GONE_FILES = _OF_EVENTS.where(~sa.exists().where(catalogue.c.name == covers.c.start))
 _OF_ROOT = sa.select(covers).where(covers.c.root_id == sa.bindparam("root"))
+_OWN = _OF_ROOT.where(covers.c.outline == sa.bindparam("outline"))
+_OWN_AT = _OWN.where(covers.c.start == sa.bindparam("at"))
+_OWN_BEFORE = _OWN.where(covers.c.start <= sa.bindparam("at")).order_by(covers.c.start.desc()).limit(1)
 _WIDEST = sa.select(sa.func.max(covers.c.events)).where(covers.c.outline == sa.bindparam("outline"))
 _OF_JOBS = sa.select(covers).where(covers.c.job_id.in_(KEYS))
 DROP_COVERS = covers.delete().where(covers.c.job_id.in_(KEYS))
@@ -45,6 +48,42 @@ def made_from(tx: Transaction, job_ids: Iterable[int]) -> list[Cover]:
     for merge_id, merged in merged_by(tx, wanted).items():
         found += (as_cover(row)._replace(job_id=merge_id) for row in tx.rows(_OF_ROOT, root=merged.job_id))
     return found
+
+
+def extent_of_rerun(tx: Transaction, root_id: int, own: Sequence[Cover]) -> Extent:
+    """For one job that runs again, with the covers `own`.
+
+    Its campaign replaces an earlier submission's result together. But a later submission may have replaced
+    what its siblings made, so this job must cover that one's result by itself.
+    """
+
+    def in_campaign(outline: str, cover: Cover) -> bool:
+        if not cover.events:
+            return bool(tx.row(_OWN_AT, root=root_id, outline=outline, at=cover.start))
+        ends = cover.span[0], cover.span[-1]
+        rows = (tx.row(_OWN_BEFORE, root=root_id, outline=outline, at=event_key(end)) for end in ends)
+        return all(
+            row and row.events and end in as_cover(row).span for row, end in zip(rows, ends, strict=True)
+        )
+
+    starts = {cover.start for cover in own}
+
+    def has(cover: Cover) -> bool:
+        one = tx.row(_OF_ROOT.limit(1), root=root_id)
+        if not one or as_cover(one).is_node:
+            return True
+        if not own or cover.job_id < root_id:
+            return in_campaign(one.outline, cover)
+        if cover.events and own[0].events:
+            return cover.span[0] in own[0].span and cover.span[-1] in own[0].span
+        return cover.start in starts
+
+    return has
+
+
+def merged_results(tx: Transaction, rows: Sequence[Any]) -> list[replicas.DataFile]:
+    """The merged files of the campaigns that these rows belong to."""
+    return replicas.files_made_by(tx, final_merges(tx, (row.root_id for row in rows)))
 
 
 def left_out(tx: Transaction, job_ids: Iterable[int], extent: Extent) -> tuple[list[Cover], set[str]]:
@@ -84,11 +123,10 @@ def stale_results(tx: Transaction, namer: Namer) -> list[str]:
 
 def is_redone(tx: Transaction, name: str, job_id: int, root_id: int) -> bool:
     """Whether other results stand for this file of that job, which is gone."""
-    own = [cover for cover in covers_of(tx, [job_id]) if logical_names.matches(cover.outline, name)]
-    others = covers_of(tx, list(results_of(tx, overlapping(tx, root_id, own))))
-    # A job with the very same covers is a remake of its other files.
-    is_regrouped = others and {(c.start, c.events) for c in others} != {(c.start, c.events) for c in own}
-    return bool(is_regrouped or replicas.superseded_among(tx, [name]))
+    own = [cover for cover in covers_of(tx, [job_id]) if lies_under(cover.outline, name)]
+    # Its other files may be standing too, made by itself or by a remake.
+    makers = originals(tx, [job_id, *results_of(tx, overlapping(tx, root_id, own))])
+    return len(set(makers.values())) > 1 or bool(replicas.superseded_among(tx, [name]))
 
 
 def overlapping(tx: Transaction, root_id: int, own: Sequence[Cover]) -> list[Any]:
@@ -117,6 +155,6 @@ def results_of(tx: Transaction, rows: Sequence[Any]) -> dict[int, list[replicas.
     for row in rows:
         outlines[row.job_id].add(row.outline)
     for file in replicas.files_made_by(tx, list(outlines)):
-        if any(logical_names.matches(outline, file.name) for outline in outlines[file.job_id]):
+        if any(lies_under(outline, file.name) for outline in outlines[file.job_id]):
             found[file.job_id].append(file)
     return dict(found)

@@ -1,6 +1,8 @@
 """Tells whether a job that would add to another's input is itself waiting for that other."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from enum import Enum, auto
 from itertools import islice
 
 import sqlalchemy as sa
@@ -31,6 +33,14 @@ _UNQUEUED_SUBJOBS = (
 )
 
 
+class _Waits(Enum):
+    """Which waits are followed. One for a pattern's supplier gives way in a cycle."""
+
+    UNAVOIDABLE = auto()  # for named files, DependsOn and predecessors
+    FOR_EARLIER = auto()  # also those of patterns, for earlier submissions
+    ALL = auto()
+
+
 class Cycles:
     """For one look at one job. Of two whose patterns match each other's output, the earlier goes first."""
 
@@ -38,12 +48,26 @@ class Cycles:
         self._db = db
         self._descriptions = descriptions
         self._job = job
-        self._cleared: dict[bool, set[Member]] = {False: set(), True: set()}
+        self._cleared: dict[_Waits, set[Member]] = defaultdict(set)
+        self.missing_names: list[str] = []  # those that the jobs on the way wait for
+
+    def blocked_input(self, names: Sequence[str]) -> Supplier | None:
+        """The writer of one of these files, if it is missing and that job can't start before this one."""
+        job = self._job
+        for supplier in self._db.read(lambda tx: _writers_of_missing(tx, job, names)):
+            # Each cycle has a job that waits for a later one. That fails first, and wakes the others.
+            is_suspect = supplier.root_id >= job.root_id or supplier.state is State.FAILED
+            if is_suspect and self._leads_here(supplier, _Waits.UNAVOIDABLE):
+                return supplier
+        return None
 
     def waits_for_this_job(self, supplier: Supplier) -> bool:
+        is_later = (supplier.root_id, supplier.job_id) > (self._job.root_id, self._job.id)
+        return self._leads_here(supplier, _Waits.ALL if is_later else _Waits.FOR_EARLIER)
+
+    def _leads_here(self, supplier: Supplier, waits: _Waits) -> bool:
         job = self._job
-        is_later = (supplier.root_id, supplier.job_id) > (job.root_id, job.id)
-        seen, waiting, cleared = set(), [Member(*supplier[:2])], self._cleared[is_later]
+        seen, waiting, cleared = set(), [Member(*supplier[:2])], self._cleared[waits]
         while waiting:
             member = waiting.pop()
             if member.job_id in (job.id, job.root_id) or (job.is_parent and member.root_id == job.id):
@@ -51,13 +75,13 @@ class Cycles:
             if member not in seen and member not in cleared:
                 seen.add(member)
                 try:
-                    waiting += self._awaited_by(member, also_later=is_later)
+                    waiting += self._awaited_by(member, waits)
                 except BadInput:
                     continue  # it will fail, and say why
         cleared |= seen
         return False
 
-    def _awaited_by(self, member: Member, also_later: bool) -> list[Member]:
+    def _awaited_by(self, member: Member, waits: _Waits) -> list[Member]:
         job, parent = self._db.read(lambda tx: _find(tx, member))
         if not job:
             return []
@@ -78,7 +102,11 @@ class Cycles:
             in_sandbox = filter(logical_names.is_logical, payload.remote_inputs)
             written = [*(self._descriptions.input_data(job, payload) or payload.input_data), *in_sandbox]
         names = [logical_names.clean(name, patterns=True) for name in written]
-        return found + self._db.read(lambda tx: list(_suppliers(tx, job, names, also_later)))
+        if waits is not _Waits.UNAVOIDABLE:
+            return found + self._db.read(lambda tx: list(_suppliers(tx, job, names, waits is _Waits.ALL)))
+        writers = self._db.read(lambda tx: _writers_of_missing(tx, job, names))
+        self.missing_names += (each.name for each in writers)
+        return found + [Member(*each[:2]) for each in writers]
 
 
 def _find(tx: Transaction, member: Member) -> tuple[Job | None, Progress | None]:
@@ -99,6 +127,14 @@ def _subjobs(tx: Transaction, parent: Progress) -> Iterator[Member]:
     made = tx.rows(_UNQUEUED_SUBJOBS, first=parent.first_id, last=parent.first_id + parent.leaves - 1)
     unmade = range(parent.first_id + parent.created, parent.first_id + parent.leaves)
     return (Member(job_id, parent.job_id) for job_id in [*(row.id for row in made), *unmade[:_FOLLOWED]])
+
+
+def _writers_of_missing(tx: Transaction, job: Job, written: Sequence[str]) -> list[Supplier]:
+    """With those that have failed, as the first in a cycle does before the others."""
+    exact = [name for name in written if not logical_names.is_pattern(name)]
+    writers = [each for each in Suppliers(tx, job).of_names(exact) if each.state is not State.KILLED]
+    there = files_named(tx, (each.name for each in writers))
+    return [each for each in writers if each.name not in there]
 
 
 def _suppliers(tx: Transaction, job: Job, written: Sequence[str], also_later: bool) -> Iterator[Member]:

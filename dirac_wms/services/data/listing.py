@@ -1,48 +1,25 @@
 """Claims a submission's output names: at once if they are few, else in steps before any subjob is made."""
 
-import threading
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache
 
-import sqlalchemy as sa
-
-from dirac_wms.core.errors import BadInput
-from dirac_wms.core.progress import Progress
-from dirac_wms.core.states import State
 from dirac_wms.db.data_tables import claims as claim_rows
 from dirac_wms.db.data_tables import covers
-from dirac_wms.db.database import Transaction
-from dirac_wms.db.tables import jobs
-from dirac_wms.services.archive.families import counter, set_counter
+from dirac_wms.db.database import Database, Transaction
 from dirac_wms.services.data import claims
-from dirac_wms.services.data.covers import DROP_COVERS, Extent, covers_of, stale_results
+from dirac_wms.services.data.covers import DROP_COVERS, Extent, extent_of_rerun, stale_results
+from dirac_wms.services.data.first_edition import FirstEditionJobs
 from dirac_wms.services.data.naming import SPLITS, Batch, Cover, Namer, Producer
-from dirac_wms.services.data.producers import (
-    DROP_CLAIMS,
-    Member,
-    has_results,
-    load_producers,
-    save_producer,
-    states_of,
-)
+from dirac_wms.services.data.producers import DROP_CLAIMS, load_producers, save_producer
 from dirac_wms.services.descriptions import Descriptions, Submission
 from dirac_wms.services.jobs import Job
 from dirac_wms.services.ledger import JobDb, Ledger, job_subject
-from dirac_wms.services.parents import load_progress
-from dirac_wms.services.stand_in import StandIn
 
 # Stands for the id of a job that isn't registered yet. It is later than any other.
 TRIAL_ID = 10**17
 _ALWAYS_CHECKED = 10  # batches
 Groups = Sequence[Sequence[str]]
-_OLDER = (
-    sa.select(jobs)
-    .where(jobs.c.parent_id == 0, jobs.c.id <= sa.bindparam("last"), jobs.c.state != State.OUTPUTREADY.value)
-    .order_by(jobs.c.id.desc())
-    .limit(1000)
-)
 
 
 def namer_of(job: Job, submission: Submission) -> Namer:
@@ -83,6 +60,7 @@ class Intention:
     namer: Namer
     groups: Groups  # of a split by files, if they are known
     is_small: bool  # so that one transaction claims it all
+    extent: Extent
 
     def claim(self, ledger: Ledger, root_id: int, total: int) -> None:
         """In the transaction that registers it. `total` is 0 if its subjobs have no ids yet."""
@@ -97,7 +75,7 @@ class Intention:
             batch.covers = [cover._replace(job_id=root_id) for cover in batch.covers]
         else:
             batch = Batch()
-        claims.claim(ledger, producer, batch if self.is_small else namer.in_outline(batch), _covers_all)
+        claims.claim(ledger, producer, batch if self.is_small else namer.in_outline(batch), self.extent)
         save_producer(ledger.tx, producer)
 
 
@@ -113,16 +91,7 @@ def check_intention(db: JobDb, namer: Namer, groups: Groups, total: int) -> Inte
             outlines = namer.in_outline(Batch()).outlines
             if not db.read(lambda tx: claims.any_near(tx, outlines)):  # noqa: B023
                 break
-    return Intention(namer, groups, count == 1 and not is_split)
-
-
-def note_remake(tx: Transaction, job: Job, stand_in: StandIn) -> None:
-    """Patterns wait for it. It takes no name from anybody, since it only mends lost files."""
-    if stand_in.files:
-        producer = Producer(job.id, job.owner, job.owner_group, job.id, job.id, None, False)
-        save_producer(tx, producer)
-        same = [cover._replace(job_id=job.id) for cover in covers_of(tx, [stand_in.job_id])]
-        claims.record(tx, producer, Batch([(job.id, name) for name in stand_in.files], same))
+    return Intention(namer, groups, count == 1 and not is_split, extent if count else _covers_all)
 
 
 def begin_listing(ledger: Ledger, producer: Producer, has_new_ids: bool) -> None:
@@ -153,7 +122,7 @@ def claim_again(ledger: Ledger, job: Job, batch: Batch) -> None:
     if producer := load_producers(ledger.tx, [job.root_id]).get(job.root_id):
         claims.require_no_successor(ledger.tx, producer, job.id)
         batch.stale = claims.stale_names(ledger.tx, job.id)
-        claims.claim(ledger, producer, batch, _covers_all)
+        claims.claim(ledger, producer, batch, extent_of_rerun(ledger.tx, job.root_id, batch.covers))
         if producer.taken_by:
             save_producer(ledger.tx, producer._replace(taken_by=0))
 
@@ -161,11 +130,9 @@ def claim_again(ledger: Ledger, job: Job, batch: Batch) -> None:
 class OutputLister:
     """Lists what stored jobs will write."""
 
-    def __init__(self, db: JobDb, descriptions: Descriptions) -> None:
-        self._db = db
+    def __init__(self, db: JobDb, archive: Database, descriptions: Descriptions) -> None:
         self._descriptions = descriptions
-        self._catching_up = threading.Lock()
-        self._is_up_to_date = False
+        self.catch_up = FirstEditionJobs(db, archive, descriptions).catch_up
 
     def of_job(self, job: Job) -> Batch | None:
         """None if it has no names to claim."""
@@ -176,53 +143,3 @@ class OutputLister:
         batch = Batch()
         namer_of(job, submission).add_job(batch, job.id, job.position, payload)
         return batch
-
-    def catch_up(self) -> None:
-        """Enters the jobs that an earlier release left. Call it before relying on the claims."""
-        with self._catching_up:
-            while not self._is_up_to_date:
-                last_id = self._db.read(lambda tx: counter(tx, "unclaimed"))
-                rows = self._db.read(lambda tx: tx.rows(_OLDER, last=last_id)) if last_id else []  # noqa: B023
-                for row in rows:
-                    # One that this release can't read won't run.
-                    with suppress(BadInput):
-                        self._enter(Job.from_row(row))
-                if last_id:
-                    left = rows[-1].id - 1 if rows else 0
-                    self._db.write(lambda tx: _count_down(tx, left))  # noqa: B023
-                self._is_up_to_date = not rows
-
-    def _enter(self, root: Job) -> None:
-        submission = self._descriptions.get(root.id)
-        if stand_in := submission.stored.stand_in:
-            return self._db.write(lambda tx: note_remake(tx, root, stand_in))
-        namer = namer_of(root, submission)
-        if not namer.writes:
-            return None
-        progress = self._db.read(lambda tx: load_progress(tx, [root.id])).get(root.id)
-        producer = (
-            namer.producer(progress.first_id, progress.total) if progress else namer.producer(root.id, 1)
-        )
-
-        def record(ledger: Ledger, batch: Batch) -> None:
-            ledger.exclude_others()
-            states = states_of(ledger.tx, [Member(job_id, root.id) for job_id, _ in batch.names])
-            batch.names = [pair for pair in batch.names if states[pair[0]] is not State.OUTPUTREADY]
-            save_producer(ledger.tx, producer._replace(wrote=has_results(ledger.tx, producer)))
-            claims.record(ledger.tx, producer, batch)
-
-        for batch in self._batches(namer, producer, progress):
-            self._db.change(lambda ledger: record(ledger, batch))  # noqa: B023
-        return None
-
-    def _batches(self, namer: Namer, producer: Producer, progress: Progress | None) -> Iterator[Batch]:
-        if not progress or namer.description.kind != "files":
-            return namer.batches(producer, strict=False)
-        if not progress.total:
-            return iter([namer.in_outline(Batch())])
-        groups = [self._descriptions.group(namer.root_id, n) for n in range(progress.leaves)]
-        return namer.batches(producer, groups, strict=False)
-
-
-def _count_down(tx: Transaction, left: int) -> None:
-    set_counter(tx, "unclaimed", min(left, counter(tx, "unclaimed", lock=True)))

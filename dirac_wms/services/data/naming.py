@@ -1,7 +1,7 @@
 """The logical names that a submission's jobs write, and what each of those jobs covers."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import PurePosixPath
 from typing import NamedTuple
@@ -16,6 +16,7 @@ from dirac_wms.jdl import outputs
 BATCH_JOBS = 500
 _BATCH_ROWS = 5000
 _EVENT_DIGITS = 19
+_NODE = "the node "
 SPLITS = ("files", "events", "parametric", "production")
 
 
@@ -38,7 +39,7 @@ class Producer(NamedTuple):
 
 
 class Cover(NamedTuple):
-    """An input file, a parameter or a range of events, from which a job makes what `outline` matches."""
+    """The input file, parameter, node or range of events for which a job makes what `outline` matches."""
 
     outline: str
     start: str
@@ -53,12 +54,25 @@ class Cover(NamedTuple):
     def is_file(self) -> bool:
         return self.start.startswith("/")
 
+    @property
+    def is_node(self) -> bool:
+        return self.start.startswith(_NODE)
+
     def in_words(self) -> str:
         return f"the events {self.span[0]} to {self.span[-1]}" if self.events else self.start
 
 
 def event_key(event: int) -> str:
     return f"{max(event, 0):0{_EVENT_DIGITS}}"
+
+
+def lies_under(outline: str, name: str) -> bool:
+    """For a name or a glob of a job with this outline. The first edition added a folder named by its id."""
+    folder, _, base = name.rpartition("/")
+    above, _, last = folder.rpartition("/")
+    return logical_names.overlap(outline, name) or (
+        last.isdigit() and logical_names.overlap(outline, f"{above}/{base}")
+    )
 
 
 @dataclass(slots=True)
@@ -69,6 +83,9 @@ class Batch:
     covers: list[Cover] = field(default_factory=list)
     outlines: list[str] = field(default_factory=list)  # for the jobs whose names aren't listed yet
     stale: list[str] = field(default_factory=list)  # earlier results, which its first job is to remove
+    drops_merged: bool = (
+        False  # it replaces work with no merge of its own, so an earlier merged file is stale
+    )
 
 
 @dataclass(frozen=True)
@@ -138,16 +155,17 @@ class Namer:
     @cached_property
     def outlines(self) -> list[str]:
         """Patterns that match all that the subjobs write."""
-        description, found = self.description, set()
-        for position in range(len(description.node_names) or 1):
-            path, entries = outputs.outline(description.fields(position))
-            folder = self._absolute(path or ("*" if self.edition == 1 else str(self.root_id)))
-            if entries and (self.edition == 1 or self._has_subfolder(position)):
-                folder += "/**"
-            for entry in entries:
-                name = entry if logical_names.is_logical(entry) else f"{folder}/{PurePosixPath(entry).name}"
-                found.add(logical_names.clean(name, patterns=True))
-        return sorted(found)
+        positions = range(len(self.description.node_names) or 1)
+        return sorted({outline for position in positions for outline in self._outlines_at(position)})
+
+    def _outlines_at(self, position: int) -> Iterator[str]:
+        path, entries = outputs.outline(self.description.fields(position))
+        folder = self._absolute(path or ("*" if self.edition == 1 else str(self.root_id)))
+        if entries and (self.edition == 1 or self._has_subfolder(position)):
+            folder += "/**"
+        for entry in entries:
+            name = entry if logical_names.is_logical(entry) else f"{folder}/{PurePosixPath(entry).name}"
+            yield logical_names.clean(name, patterns=True)
 
     def _has_subfolder(self, position: int) -> bool:
         if split := self.description.kind == "files" and self.description.file_split.input_data[:1]:
@@ -157,15 +175,27 @@ class Namer:
     @cached_property
     def covered_outlines(self) -> list[str]:
         """Those under which another submission's result could stand for the same work."""
-        description = self.description
-        if description.kind not in SPLITS or self.edition == 1:
+        if self.description.kind not in SPLITS:
             return []
-        own_folder = self._absolute(f"{self.root_id}/")
-        shared = [name for name in self.outlines if not name.startswith(own_folder)]
-        if shared and not outputs.names_ids(description.fields(0)):
+        if shared := self._shared_outlines(0):
             return shared
         # What a merged file is made from must be known even so.
-        return [own_folder] if any(not name.startswith(own_folder) for name in self._merge_outlines) else []
+        own_folder = self._absolute(f"{self.root_id}/")
+        is_shared = any(not name.startswith(own_folder) for name in self._as_today._merge_outlines)
+        return [own_folder] if is_shared else []
+
+    def _shared_outlines(self, position: int) -> list[str]:
+        """As today's edition writes them, so that the same JDL has the same outlines in every edition."""
+        if outputs.names_ids(self.description.fields(position)):
+            return []
+        own_folder = self._absolute(f"{self.root_id}/")
+        return sorted(
+            {name for name in self._as_today._outlines_at(position) if not name.startswith(own_folder)}
+        )
+
+    @cached_property
+    def _as_today(self) -> "Namer":
+        return replace(self, edition=jdl.EDITION)
 
     @cached_property
     def _merge_outlines(self) -> list[str]:
@@ -194,6 +224,10 @@ class Namer:
         batch.names += ((job_id, name) for name in self.names(job_id, position, payload))
         if position >= (self.description.count or 1):
             return
+        batch.drops_merged = self.description.replaces_output and not self.merge_writes
+        if self.description.node_names and payload.output_subfolder:
+            node = _NODE + payload.output_subfolder
+            batch.covers += (Cover(outline, node, job_id, 0) for outline in self._shared_outlines(position))
         for outline in self.covered_outlines:
             if payload.events:
                 batch.covers.append(

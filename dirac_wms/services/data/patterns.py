@@ -20,7 +20,7 @@ from dirac_wms.services.data.listing import OutputLister, namer_of
 from dirac_wms.services.data.naming import Producer
 from dirac_wms.services.data.producers import load_producers
 from dirac_wms.services.data.suppliers import Supplier, Suppliers
-from dirac_wms.services.data.uploads import has_lost_upload, upload_subject, uploads_under_way
+from dirac_wms.services.data.uploads import LOST_UPLOAD, lost_upload, upload_subject, uploads_under_way
 from dirac_wms.services.descriptions import Descriptions, Submission
 from dirac_wms.services.jobs import Job
 from dirac_wms.services.ledger import JobDb, job_subject
@@ -39,6 +39,7 @@ class Obstacle(NamedTuple):
     reason: str
     subjects: Sequence[str] = ()
     pattern: str = ""  # if it has no file and no supplier
+    wakes: Sequence[str] = ()  # the subjects to signal as the job fails
 
 
 class Resolution(NamedTuple):
@@ -58,6 +59,10 @@ class _Reader:
     @cached_property
     def patterns(self) -> list[str]:
         return list(filter(logical_names.is_pattern, self.written))
+
+    @cached_property
+    def names(self) -> list[str]:
+        return [name for name in self.written if not logical_names.is_pattern(name)]
 
     @cached_property
     def outputs(self) -> list[str]:
@@ -130,6 +135,12 @@ class Patterns:
         job, cycles = reader.job, Cycles(self._db, self._descriptions, reader.job)
         if obstacle := self._db.read(lambda tx: _upload_obstacle(tx, reader)):
             return obstacle
+        if blocked := cycles.blocked_input(reader.names):
+            reason = (
+                f"Its input {blocked.name} can never come: job {blocked.job_id}, which is to write it, "
+                "waits for this job. Break the cycle in the JDL, or put the file and reschedule"
+            )
+            return Obstacle(State.FAILED, reason, wakes=cycles.missing_names)
         passed: set[int] = set()
         most = _WATCHED_BY_A_SUBJOB if job.parent_id else _WATCHED
         while True:
@@ -145,14 +156,14 @@ class Patterns:
 
 def _upload_obstacle(tx: Transaction, reader: _Reader) -> Obstacle | None:
     job, patterns = reader.job, reader.patterns
-    under_way = uploads_under_way(tx, (job.owner, job.owner_group), patterns) if patterns else []
-    may_have_waited = (
-        job.watching or job.is_parent
-    ) and not reader.submission.description.allows_partial_input
-    if may_have_waited and has_lost_upload(tx, job.id):
+    if not patterns:
+        return None
+    # In this order, an upload that is lost between the two queries is seen by the first.
+    under_way = uploads_under_way(tx, (job.owner, job.owner_group), patterns)
+    if not reader.submission.description.allows_partial_input and (lost := lost_upload(tx, job, patterns)):
         return Obstacle(
             State.FAILED,
-            "Its input is incomplete: an upload that it waited for was cancelled or fell silent. "
+            f"Its input is incomplete: {lost.owner}'s upload to {lost.target} {LOST_UPLOAD}. "
             "Put the files again and reschedule it, or just reschedule it to go on with what is there",
         )
     for upload in under_way:
@@ -176,8 +187,7 @@ def _suppliers(tx: Transaction, reader: _Reader, passed: set[int]) -> Iterator[t
         is_own = each.job_id in (job.id, job.root_id)
         return not (is_own or each.job_id in passed or (each.has_ended and is_excused))
 
-    exact = [name for name in reader.written if not logical_names.is_pattern(name)]
-    yield from ((each.name, each) for each in suppliers.replacing(exact) if counts(each))
+    yield from ((each.name, each) for each in suppliers.replacing(reader.names) if counts(each))
     for pattern in reader.patterns:
         shunned = job.root_id if job.is_parent or reader.shuns_siblings(pattern) else 0
         yield from (

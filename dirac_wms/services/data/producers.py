@@ -27,6 +27,7 @@ _ANY_GAP = (
     .limit(1)
 )
 _MERGED = sa.select(producers).where(producers.c.merge_id.in_(KEYS))
+_REMAKES = sa.select(producers.c.job_id, producers.c.repeats).where(producers.c.repeats.is_not(None))
 DROP_CLAIMS = claims.delete().where(claims.c.job_id.in_(KEYS))
 
 
@@ -51,9 +52,29 @@ def load_producers(tx: Transaction, root_ids: Iterable[int]) -> dict[int, Produc
     return {row.job_id: Producer(*row) for row in rows}
 
 
+def originals(tx: Transaction, job_ids: Iterable[int]) -> dict[int, int]:
+    """For each, the job that it repeats if it is a remake, or else itself."""
+    own = {job_id: job_id for job_id in job_ids}
+    return own | dict(tx.rows_in(_REMAKES.where(_THESE), list(own)))
+
+
 def merged_by(tx: Transaction, job_ids: Iterable[int]) -> dict[int, Producer]:
-    """For those that are final merges, their campaigns."""
-    return {row.merge_id: Producer(*row) for row in tx.rows_in(_MERGED, list(job_ids))}
+    """For those that are final merges or remakes of such, their campaigns."""
+    first = originals(tx, job_ids)
+    merges = {row.merge_id: Producer(*row) for row in tx.rows_in(_MERGED, list(set(first.values())))}
+    return {job_id: merges[original] for job_id, original in first.items() if original in merges}
+
+
+def final_merges(tx: Transaction, root_ids: Iterable[int]) -> list[int]:
+    """Those of these campaigns that have OutputData, and their remakes."""
+    ids = [each.merge_id for each in load_producers(tx, root_ids).values() if each.merge_id]
+    return ids + [row.job_id for row in tx.rows_in(_REMAKES.where(producers.c.repeats.in_(KEYS)), ids)]
+
+
+def in_one_submission(tx: Transaction, first_id: int, last_id: int) -> bool:
+    """Whether one campaign is known to have all the jobs from the first to the last."""
+    root_id = sa.select(covers.c.root_id).where(covers.c.job_id == first_id).limit(1).scalar_subquery()
+    return last_id <= (tx.scalar(sa.select(producers.c.last_id).where(producers.c.job_id == root_id)) or 0)
 
 
 def note_written(tx: Transaction, root_id: int) -> None:
@@ -97,5 +118,7 @@ def note_archived(tx: Transaction, gone: Sequence[Any]) -> None:
         is_withdrawn = not producer.wrote and (states[root_id] == State.KILLED or producer.taken_by)
         if is_withdrawn or not (has_gaps or has_results(tx, producer)):
             tx.execute(claims.delete().where(claims.c.root_id == root_id))
-            tx.execute(covers.delete().where(covers.c.root_id == root_id))
-            tx.change_in(producers.delete().where(_THESE), [] if producer.wrote else [root_id])
+            # A file that was written and removed can come back by `remake`.
+            if not producer.wrote:
+                tx.execute(covers.delete().where(covers.c.root_id == root_id))
+                tx.change_in(producers.delete().where(_THESE), [root_id])

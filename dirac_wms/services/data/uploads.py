@@ -11,14 +11,17 @@ from dirac_wms.core import logical_names
 from dirac_wms.core.errors import BadInput, Conflict, NotFound, NotPermitted, TooLarge
 from dirac_wms.core.identity import Caller
 from dirac_wms.core.limits import CAMPAIGN_FILES, UPLOAD_SILENCE_SECONDS
+from dirac_wms.core.states import FINAL, State
 from dirac_wms.db.data_tables import upload_files, uploads
 from dirac_wms.db.database import CHUNK_ROWS, KEYS, Transaction
-from dirac_wms.db.tables import waits
+from dirac_wms.db.tables import history, jobs, waits
 from dirac_wms.services import replicas
+from dirac_wms.services.jobs import Job
 from dirac_wms.services.ledger import JobDb, Ledger
 from dirac_wms.services.replicas import Arrival, DataFile
 
 SUBJECT = "upload:"
+LOST_UPLOAD = "was cancelled or fell silent"
 # Until then a client that was cut off can go on, and one whose reply was lost can ask again.
 _KEEP_SECONDS = 3600
 _ID = re.compile(r"[A-Za-z0-9_-]{16,64}")
@@ -29,6 +32,7 @@ class Stage(StrEnum):
     SILENT = "silent"  # patterns no longer wait for it
     FINISHED = "finished"
     DROPPED = "dropped"
+    LOST = "lost"  # dropped, and kept only for the jobs that have yet to hear of it
 
 
 _THIS = uploads.c.id == sa.bindparam("upload")
@@ -38,11 +42,29 @@ _DROP_FILES = upload_files.delete().where(
     upload_files.c.upload_id == sa.bindparam("upload"), upload_files.c.name.in_(KEYS)
 )
 _OPEN = sa.select(uploads).where(uploads.c.state == Stage.OPEN.value)
-_AWAITED = sa.select(waits.c.subject).where(waits.c.job_id == sa.bindparam("job"))
-_SOUND = sa.select(uploads.c.id).where(
-    uploads.c.id.in_(KEYS), (uploads.c.state == Stage.OPEN.value) | (uploads.c.state == Stage.FINISHED.value)
+_LOST = sa.select(uploads).where(
+    uploads.c.state.in_([Stage.SILENT.value, Stage.DROPPED.value, Stage.LOST.value])
 )
-_DUE = sa.select(uploads.c.id).where(
+_STEPS = sa.select(history.c.id).where(history.c.job_id == sa.bindparam("job"))
+_SUBMITTED = _STEPS.order_by(history.c.id).limit(1)
+_TOLD = (
+    _STEPS.where(history.c.state == State.FAILED.value, history.c.minor_status.contains(LOST_UPLOAD))
+    .order_by(history.c.id.desc())
+    .limit(1)
+)
+# A job that has failed for want of another, and so watches that, may come back by itself.
+_MAY_STILL_READ = (
+    sa.select(jobs.c.id)
+    .where(
+        jobs.c.state.in_([s.value for s in State if s not in FINAL or s is State.FAILED]),
+        jobs.c.queue_id == 0,
+    )
+    .where((jobs.c.owner == sa.bindparam("owner")) | (jobs.c.owner_group == sa.bindparam("group")))
+    .where((jobs.c.state != State.FAILED.value) | sa.exists().where(waits.c.job_id == jobs.c.id))
+    .where(sa.exists().where(history.c.job_id == jobs.c.id, history.c.id <= sa.bindparam("lost_after")))
+    .limit(1)
+)
+_DUE = sa.select(uploads).where(
     (uploads.c.state == Stage.DROPPED.value)
     | (uploads.c.heard_at < sa.bindparam("old"))
     | ((uploads.c.state == Stage.OPEN.value) & (uploads.c.heard_at < sa.bindparam("silent")))
@@ -55,15 +77,21 @@ def upload_subject(upload_id: str) -> str:
 
 
 def uploads_under_way(tx: Transaction, reader: tuple[str, str], patterns: Sequence[str]) -> list[Any]:
-    rows = tx.rows(_OPEN.where((uploads.c.owner == reader[0]) | (uploads.c.owner_group == reader[1])))
+    return _bearing_on(tx, _OPEN, reader, patterns)
+
+
+def lost_upload(tx: Transaction, job: Job, patterns: Sequence[str]) -> Any:
+    """One that was to add to these, and was lost since the job was submitted or last failed for that."""
+    lost = _bearing_on(tx, _LOST, (job.owner, job.owner_group), patterns)
+    since = lost and (tx.scalar(_TOLD, job=job.id) or tx.scalar(_SUBMITTED, job=job.root_id))
+    return next((row for row in lost if since and since <= (row.lost_after or 0)), None)
+
+
+def _bearing_on(
+    tx: Transaction, query: sa.Select[Any], reader: tuple[str, str], patterns: Sequence[str]
+) -> list[Any]:
+    rows = tx.rows(query.where((uploads.c.owner == reader[0]) | (uploads.c.owner_group == reader[1])))
     return [row for row in rows if any(logical_names.overlap(pattern, row.target) for pattern in patterns)]
-
-
-def has_lost_upload(tx: Transaction, job_id: int) -> bool:
-    """Whether one that the job is waiting for has fallen silent or been dropped."""
-    subjects = (row.subject for row in tx.rows(_AWAITED, job=job_id))
-    ids = [subject.removeprefix(SUBJECT) for subject in subjects if subject.startswith(SUBJECT)]
-    return len(tx.rows_in(_SOUND, ids)) < len(ids)
 
 
 def begin(tx: Transaction, caller: Caller, upload_id: str, target: str, overwrite: bool) -> None:
@@ -85,7 +113,8 @@ def begin(tx: Transaction, caller: Caller, upload_id: str, target: str, overwrit
 def find(tx: Transaction, caller: Caller, upload_id: str, lock: bool = False) -> Any:
     query = sa.select(uploads).where(_THIS)
     row = tx.row(query.with_for_update() if lock else query, upload=upload_id)
-    if not row or (row.owner, row.owner_group) != (caller.owner, caller.group) or row.state == Stage.DROPPED:
+    is_own = row and (row.owner, row.owner_group) == (caller.owner, caller.group)
+    if not is_own or row.state in (Stage.DROPPED, Stage.LOST):
         raise NotFound(
             "the upload was cancelled or given up, and none of its files is stored: put them again"
         )
@@ -124,7 +153,7 @@ def finish(ledger: Ledger, caller: Caller, upload_id: str, count: int) -> tuple[
     rows = tx.rows(_FILES, upload=upload_id)
     if len(rows) != count:
         raise Conflict(f"the upload has {len(rows):,} files, and not {count:,}")
-    _end(ledger, upload_id, Stage.FINISHED)
+    _end(ledger, upload, Stage.FINISHED)
     new = [DataFile(0, row.name, caller.owner, caller.group, row.size, row.sha256) for row in rows]
     return [
         Arrival(file, row.element, row.path) for file, row in zip(new, rows, strict=True)
@@ -139,16 +168,24 @@ def names(tx: Transaction, caller: Caller, upload_id: str, after: str, limit: in
 
 def cancel(ledger: Ledger, caller: Caller, upload_id: str) -> None:
     """One that has finished stays so."""
-    if find(ledger.tx, caller, upload_id, lock=True).state != Stage.FINISHED:
-        _end(ledger, upload_id, Stage.DROPPED)
+    if (upload := find(ledger.tx, caller, upload_id, lock=True)).state != Stage.FINISHED:
+        _end(ledger, upload, Stage.DROPPED)
         ledger.news.copies = True
 
 
-def _end(ledger: Ledger, upload_id: str, stage: Stage) -> None:
-    ledger.tx.execute(
-        uploads.update().where(_THIS), upload=upload_id, state=stage.value, heard_at=ledger.tx.now
+def _end(ledger: Ledger, upload: Any, stage: Stage) -> None:
+    is_lost_now = upload.state == Stage.OPEN and stage is not Stage.FINISHED
+    lost_after = ledger.exclude_others() if is_lost_now else upload.lost_after
+    values = {"state": stage.value, "heard_at": ledger.tx.now, "lost_after": lost_after}
+    ledger.tx.execute(uploads.update().where(_THIS), upload=upload.id, **values)
+    ledger.signal([upload_subject(upload.id)])
+
+
+def _may_be_missed(tx: Transaction, upload: Any) -> bool:
+    who = {"owner": upload.owner, "group": upload.owner_group}
+    return upload.state != Stage.FINISHED and bool(
+        tx.row(_MAY_STILL_READ, lost_after=upload.lost_after or 0, **who)
     )
-    ledger.signal([upload_subject(upload_id)])
 
 
 def _drop_files(ledger: Ledger, upload_id: str, rows: Sequence[Any]) -> None:
@@ -164,13 +201,13 @@ def sweep(db: JobDb) -> bool:
 
     def step(ledger: Ledger, upload_id: str) -> None:
         tx = ledger.tx
-        for upload in due(
-            tx, _DUE.add_columns(uploads.c.state).where(uploads.c.id == upload_id).with_for_update()
-        ):
+        for upload in due(tx, _DUE.where(uploads.c.id == upload_id).with_for_update()):
             if upload.state in (Stage.OPEN, Stage.SILENT):
-                return _end(ledger, upload_id, Stage.SILENT if upload.state == Stage.OPEN else Stage.DROPPED)
+                return _end(ledger, upload, Stage.SILENT if upload.state == Stage.OPEN else Stage.DROPPED)
             rows = tx.rows(_FILES.limit(CHUNK_ROWS), upload=upload_id)
-            if not rows:
+            if not rows and _may_be_missed(tx, upload):
+                _end(ledger, upload, Stage.LOST)
+            elif not rows:
                 tx.execute(uploads.delete().where(_THIS), upload=upload_id)
             elif upload.state == Stage.DROPPED:
                 _drop_files(ledger, upload_id, rows)
