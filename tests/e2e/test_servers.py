@@ -3,6 +3,8 @@
 import hashlib
 import os
 import signal
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -108,6 +110,46 @@ def test_work_goes_on_when_the_server_with_the_duties_is_killed(farm, way, reque
     assert states == {holder.url: ("silent", False), other.url: ("up", True)}
     agent.terminate()
     agent.wait(90)
+
+
+EVENTS = 'Splittable = true; OutputData = "o_%(FirstEvent)s";'
+RIVALS = {
+    "one name": ('OutputData = "o";', 'OutputData = "o";'),
+    "a glob and a name": ('OutputData = "*";', 'OutputData = "o";'),
+    "the same events": (
+        f"{EVENTS} NbEvents = 20; EventsPerJob = 10;",
+        f"{EVENTS} NbEvents = 2; EventsPerJob = 1; FirstEvent = 7;",
+    ),
+    "the same files": tuple(
+        f'InputData = "/race/in/*"; FilesPerJob = {n}; OutputData = "o";' for n in (1, 2)
+    ),
+}
+
+
+@pytest.mark.parametrize("kind", RIVALS)
+def test_of_rivals_for_a_result_that_reach_both_servers_at_once_one_is_accepted(farm, kind):
+    for name in "ab":
+        farm.write(f"in/{name}", name)
+    farm.cli("data", "put", "in", "/race/in")
+    senders = [(farm.servers[name], rest) for name in "ab" for rest in RIVALS[kind]]
+    start, rounds = threading.Barrier(len(senders)), range(5)
+
+    def send(server, rest):
+        accepted = {}
+        with server.client() as client:
+            for number in rounds:
+                jdl = f'Executable = "/bin/true"; Site = "none"; OutputPath = "/race/{kind}/{number}"; {rest}'
+                start.wait(60)
+                try:
+                    accepted[number] = client.session.call("submitJob", jdl=jdl)
+                except Refused as refusal:
+                    assert refusal.status == 409, refusal
+        return accepted
+
+    with ThreadPoolExecutor(len(senders)) as pool:
+        winners = [pair for each in pool.map(send, *zip(*senders, strict=True)) for pair in each.items()]
+    assert sorted(number for number, _ in winners) == list(rounds)
+    farm.client.kill([job for _, job in winners])
 
 
 def test_a_server_with_a_store_of_its_own_is_refused(farm):

@@ -1,7 +1,6 @@
 import itertools
 import random
 
-import msgspec
 import pytest
 import sqlalchemy as sa
 
@@ -177,16 +176,13 @@ def test_an_attempt_is_spread_over_its_hours_and_counted_where_it_ends(world):
 
 
 def test_periods_add_up_and_archiving_changes_no_report(world):
-    # Else a job that fails after another on the same node gets a second attempt.
-    world.settings = msgspec.structs.replace(world.settings, quarantine_failures=0)
-    world.restart()
     dice, began = random.Random(6), world.now
-    pilots = [world.pilot(cores=2, site=site) for site in "AB"]
     lengths = [0, 1, 599, HOUR, 5000, 7 * HOUR, 3 * DAY, 17 * DAY, HOUR - 1, 30] * 2
     jobs = [
         run(
             world,
-            dice.choice(pilots),
+            # A job that failed after another on the same node would get a second attempt.
+            world.pilot(cores=2, site=dice.choice("AB")),
             n,
             TRUE,
             dice.choice((ANA, BOB, SAM)),

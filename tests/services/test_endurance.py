@@ -105,13 +105,14 @@ def entries_held(wms):
 
 def test_the_services_keep_nothing_for_a_job_that_has_run_and_been_archived(tmp_path):
     world = World(f"sqlite:///{tmp_path}/jobs.db", tmp_path, archive_after_seconds=0)
-    pilot, held, size = world.pilot(100, memory_mb=10**6), [], 700
-    for _ in range(4):
+    pilot, held, most = world.pilot(100, memory_mb=10**6), [], 500
+    for size in (most, most, 2, most):
         world.submit(TRUE + f"Parameters = {size};")
         assert len(pilot.run_all()) == size
         world.pass_time(LEASE / 4, [pilot])
         assert world.rows(tables.jobs) == world.rows(tables.history) == []
         world.news.clear()
         held.append(entries_held(world.wms))
-    # A description stays in a bounded cache, so each campaign may leave a little.
-    assert held[-1] - held[1] < size, held
+    # Each campaign leaves its parsed description in a bounded cache: about 260 references, whatever its size.
+    after_few, after_many = held[2] - held[1], held[3] - held[2]
+    assert after_few < most and after_many - after_few < most / 10, held
