@@ -203,6 +203,7 @@ class Agent:
         params = {"site": self._site, "ces": ces, "waitSeconds": hold}
         demand = self._polls.call("pollDemand", params, hold + _CALL_SECONDS)
         self._urged = False
+        self._login.note_warning(self._polls.warning)
         if not isinstance(demand, dict):
             raise WireError(f"{self._endpoint.url} doesn't answer as a dirac-wms server does")
         if not self._answered:

@@ -6,6 +6,7 @@ import logging
 import os
 import secrets
 import threading
+import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -20,6 +21,7 @@ from dirac_wms.wire.transport import Connection
 log = logging.getLogger(__name__)
 
 _CALL_SECONDS = 15.0
+_WARNING_SECONDS = 6 * 3600
 _KEY_FILE = "agent.id"
 _TOKEN_VARIABLE = "DIRAC_WMS_TOKEN"
 
@@ -44,6 +46,7 @@ class Login:
         self._secret = ""
         self._seen = _derived(given.token, "seen")
         self._has_switched = False
+        self._warn_at = 0.0
         self._lock = threading.Lock()
         self._first_call: Connection | None = Connection(given, _CALL_SECONDS)
 
@@ -63,6 +66,14 @@ class Login:
         """From any thread, when the agent stops."""
         if connection := self._first_call:
             connection.abort()
+
+    def note_warning(self, text: str) -> None:
+        """What the server says of the token's end, which goes to the log now and then."""
+        if not text:
+            self._warn_at = 0.0
+        elif time.monotonic() >= self._warn_at:
+            self._warn_at = time.monotonic() + _WARNING_SECONDS
+            log.warning("The agent will stop unless this is seen to: %s", text)
 
     def follow(self) -> bool:
         """From any thread: takes up a new login for the same agent, and says whether there was one."""

@@ -3,6 +3,7 @@
 import asyncio
 import base64
 from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import Any, TypeVar
 
 from dirac_wms.api.exchange import Exchange
@@ -11,6 +12,7 @@ from dirac_wms.core.errors import NotAuthenticated
 from dirac_wms.core.identity import Caller, Role
 from dirac_wms.services.audit import Audit
 from dirac_wms.services.tokens import PILOT_PREFIX, Tokens
+from dirac_wms.wire.transport import WARNING_HEADER
 
 T = TypeVar("T")
 
@@ -39,7 +41,16 @@ async def admit(tokens: Tokens, gate: Gate, exchange: Exchange) -> Caller:
         if caller.pilot_id:
             tokens.delays.miss(caller.pilot_id)
         raise
+    if not caller.pilot_id:
+        exchange.check_access = partial(_check_again, tokens, token, caller.owner)
+    if caller.warning:
+        exchange.setHeader(WARNING_HEADER, caller.warning)
     return caller
+
+
+async def _check_again(tokens: Tokens, token: str, owner: str) -> None:
+    if not tokens.remembered(token):
+        await asyncio.to_thread(tokens.confirm, token, owner)
 
 
 async def look_up(tokens: Tokens, token: str) -> Caller:

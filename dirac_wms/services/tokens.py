@@ -285,6 +285,13 @@ class Tokens:
         cache.put(token_hash(token), (caller, time.monotonic() + min(seconds_left, _CACHE_SECONDS)))
         return caller
 
+    def confirm(self, token: str, owner: str) -> None:
+        """For a request that it has begun. An issuer's token may last for less time than an upload."""
+        if self.sign_on and _is_jwt(token):
+            self._db.read(lambda tx: access.require_active(tx, owner))
+        else:
+            self.authenticate(token)
+
     def _authenticate_jwt(self, sign_on: "SignOn", token: str) -> tuple[Caller, float]:
         caller, seconds_left, is_listed = sign_on.verify(token)
 

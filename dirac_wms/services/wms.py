@@ -23,6 +23,7 @@ from dirac_wms.services.dependencies import DependencyChecker
 from dirac_wms.services.descriptions import Descriptions
 from dirac_wms.services.duties import Duty
 from dirac_wms.services.events import Events
+from dirac_wms.services.handover import Handover
 from dirac_wms.services.jabber.notices import Notices
 from dirac_wms.services.jabber.presence import Presence
 from dirac_wms.services.job_log import JobLog
@@ -59,6 +60,7 @@ from dirac_wms.services.stores import Stores
 from dirac_wms.services.tickets import Tickets
 from dirac_wms.services.tokens import Tokens
 from dirac_wms.services.transfers import Transfers
+from dirac_wms.services.users import Users
 from dirac_wms.services.why import Explainer, Foresight
 from dirac_wms.storage.element import StorageElement
 from dirac_wms.storage.sandboxes import SandboxStore
@@ -142,6 +144,8 @@ class Wms:
         self.outputs = Outputs(db, reader, descriptions, store, stores)
         self.receipts = Receipts(reader, descriptions, store)
         self.control = JobControl(db, self.checker, reader, self.receiver)
+        self.users = Users(db, archive, self.tokens, self.control, settings)
+        self.handover = Handover(db, archive, self.users, self.job_monitor, sandboxes)
         poll, copier = settings.poll_seconds, Copier(db, stores, store, settings)
         self.duties = [
             Duty("splitter", self.splitter.run_once, poll, lambda news: news.splitting),
@@ -173,6 +177,7 @@ class Wms:
             *job_log.duties,
             *self.notices.duties,
             *self.job_monitor.duties,
+            *self.users.duties,
         ]
         for duty in self.duties:
             self.notifier.subscribe(duty.hear)
