@@ -1,4 +1,4 @@
-"""Shares and limits. All but the last two change only under the history counter's lock."""
+"""Shares and limits. All but the last three change only under the history counter's lock."""
 
 import sqlalchemy as sa
 
@@ -61,6 +61,9 @@ queue_changes = table(
     column("version", ID),
     sa.Index("queue_changes_by_version", "version"),
 )
+
+# The groups that an issuer's settings have named.
+sign_on_groups = table("sign_on_groups", key("name", NAME))
 
 # A pilot that is making room for one job of a queue.
 reservations = table("reservations", key("pilot_id", ID), column("queue_id", ID), column("since", REAL))
