@@ -18,7 +18,7 @@ class IssuerSettings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_f
     url: str
     profile: Profile = "oidc"
     audiences: tuple[str, ...]
-    any_audience: bool = True
+    any_audience: bool = False
     owner_claim: str = "sub"
     owners: dict[str, str] = {}
     groups_claim: str = ""
@@ -41,10 +41,14 @@ class IssuerSettings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_f
         try:
             for owner in self.owners.values():
                 check_name("the owner", owner)
-            for group in (*self.groups.values(), *filter(None, [self.default_group])):
+            for group in self.local_groups:
                 check_name("the group", group)
         except BadInput as error:
             raise ValueError(f"the issuer {self.name}: {error.message}") from None
+
+    @property
+    def local_groups(self) -> list[str]:
+        return [*self.groups.values(), *filter(None, [self.default_group])]
 
 
 def is_safe_url(url: str, plain_on_loopback: bool) -> bool:

@@ -69,7 +69,7 @@ def test_a_signed_token_gives_a_user(issuer, algorithm):
 )
 def test_each_profile_gives_its_group_and_rights(issuer, profile, claims, group, rights):
     issuer.profile = profile
-    caller = Door(issuer)(issuer.token(claims))
+    caller = Door(issuer, any_audience=True)(issuer.token(claims))
     assert (caller.group, caller.rights) == (group, rights)
 
 
@@ -94,6 +94,8 @@ def test_each_profile_gives_its_group_and_rights(issuer, profile, claims, group,
         ("wlcg", {"wlcg.ver": "2.0"}, "only 1.x"),
         ("wlcg", {"jti": None}, "lacks the claim jti"),
         ("wlcg", {"aud": "ANY"}, "audience"),
+        ("wlcg", {"aud": WLCG_ANY}, "needs `any_audience: true` .* issuer iam"),
+        ("scitokens", {"aud": ["other", "ANY"]}, "needs `any_audience: true`"),
         ("wlcg", {"scope": "storage.read:/"}, "no scope for jobs"),
         ("wlcg", {"scope": "compute.create:/some"}, "no scope for jobs"),
         ("wlcg", {"wlcg.groups": ["/atlas/sub"]}, r"wlcg.groups \(/atlas/sub\) has no group"),
@@ -109,11 +111,18 @@ def test_a_refusal_names_its_cause(issuer, profile, claims, cause):
         Door(issuer)(issuer.token(claims))
 
 
+@pytest.mark.parametrize(("profile", "word"), [("oidc", WLCG_ANY), ("wlcg", "ANY"), ("scitokens", WLCG_ANY)])
+def test_any_audience_admits_only_the_profiles_own_word(issuer, profile, word):
+    issuer.profile = profile
+    with pytest.raises(NotAuthenticated, match=f"get one for '{AUDIENCE}'$"):
+        Door(issuer, any_audience=True)(issuer.token({"aud": word}))
+
+
 @pytest.mark.filterwarnings("ignore:.*RSA key")
 def test_only_the_issuers_own_strong_key_signs(issuer):
     issuer.profile = "wlcg"
     issuer.add_key("weak", "RS256", bits=1024)
-    door, good = Door(issuer, any_audience=False), issuer.token()
+    door, good = Door(issuer), issuer.token()
     head, _, signature = good.split(".")
     with Issuer("wlcg") as other:
         forged = other.token({"iss": issuer.url})

@@ -65,13 +65,16 @@ def _words(value: object) -> list[str]:
 
 
 def _check_audience(issuer: IssuerSettings, audiences: list[str]) -> None:
-    accepted = set(issuer.audiences)
-    if issuer.any_audience and issuer.profile in _ANY_AUDIENCE:
-        accepted.add(_ANY_AUDIENCE[issuer.profile])
-    if accepted.isdisjoint(audiences):
-        raise NotAuthenticated(
-            f"the token's audience is {', '.join(audiences)[:200]!r}: get one for {issuer.audiences[0]!r}"
+    is_for_any = _ANY_AUDIENCE.get(issuer.profile) in audiences
+    if not set(issuer.audiences).isdisjoint(audiences) or (is_for_any and issuer.any_audience):
+        return
+    cause = f"the token's audience is {', '.join(audiences)[:200]!r}: get one for {issuer.audiences[0]!r}"
+    if is_for_any:
+        cause += (
+            ". Every service that is shown a token for any audience could use it here, "
+            f"so it needs `any_audience: true` in the server's settings for the issuer {issuer.name}"
         )
+    raise NotAuthenticated(cause)
 
 
 def _check_version(issuer: IssuerSettings, claims: Mapping[str, Any]) -> None:
