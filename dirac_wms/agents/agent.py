@@ -88,10 +88,8 @@ class Agent:
                 try:
                     self._cycle()
                 except (WireError, OSError) as error:
-                    if token and isinstance(error, Refused) and error.status == 401:
-                        self._login.follow()
-                        if self._endpoint.token != token:
-                            continue
+                    if isinstance(error, Refused) and self._login.has_replaced(token, error):
+                        continue
                     if self._is_final(error):
                         raise
                     if not self._woken.is_set():

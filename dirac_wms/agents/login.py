@@ -22,6 +22,7 @@ log = logging.getLogger(__name__)
 
 _CALL_SECONDS = 15.0
 _WARNING_SECONDS = 6 * 3600
+_SAVING_SECONDS = 3.0
 _KEY_FILE = "agent.id"
 _TOKEN_VARIABLE = "DIRAC_WMS_TOKEN"
 
@@ -75,8 +76,19 @@ class Login:
             self._warn_at = time.monotonic() + _WARNING_SECONDS
             log.warning("The agent will stop unless this is seen to: %s", text)
 
-    def follow(self) -> bool:
-        """From any thread: takes up a new login for the same agent, and says whether there was one."""
+    def has_replaced(self, token: str, refusal: Refused) -> bool:
+        """Whether a call was refused for a token that is no longer the agent's."""
+        if not token or refusal.status != 401:
+            return False
+        self.follow()
+        # A rotation reaches the server a moment before it reaches the saved login.
+        if self.endpoint.token == token and self._find and refusal.details.get("rotated"):
+            time.sleep(_SAVING_SECONDS)
+            self.follow()
+        return self.endpoint.token != token
+
+    def follow(self) -> None:
+        """From any thread: takes up a new login for the same agent, if there is one."""
         with self._lock:
             try:
                 if self._has_switched:
@@ -84,16 +96,15 @@ class Login:
                     with Connection(self.endpoint, _CALL_SECONDS) as connection:
                         self._start_agent(connection, self.endpoint.token)
                     self._has_switched = False
-                return self._switch()
+                self._switch()
             except (WmsError, WireError, OSError) as error:
                 log.debug("The saved login can't be followed just now: %s", error)
-                return False
 
-    def _switch(self) -> bool:
+    def _switch(self) -> None:
         if not self._find or not self.has_begun:
-            return False
+            return
         if (seen := _derived((found := self._find()).token, "seen")) == self._seen:
-            return False
+            return
         try:
             if found.shares_a_server_with(self.endpoint.url):
                 offered = Endpoint(self.endpoint.url, found.token, self.endpoint.fingerprint)
@@ -107,7 +118,6 @@ class Login:
         except Refused as refusal:
             log.warning("The saved login has changed, but the agent keeps its own: %s", refusal)
         self._seen = seen
-        return self._has_switched
 
     def _is_for_this_agent(self, me: Any) -> bool:
         """The account may log in as anybody, for its own commands."""

@@ -18,7 +18,7 @@ class Revocations:
     def __init__(self, tokens: Tokens) -> None:
         self._tokens = tokens
         self._held: dict[asyncio.Timeout, str] = {}
-        self._reasons: dict[asyncio.Timeout, str] = {}
+        self._reasons: dict[asyncio.Timeout, NotAuthenticated] = {}
         self._checks: set[asyncio.Task[None]] = set()  # the loop holds its tasks only weakly
 
     async def guard(self, token: str, call: Awaitable[T]) -> T:
@@ -30,7 +30,7 @@ class Revocations:
                 return await call
         except TimeoutError:
             if limit.expired():
-                raise NotAuthenticated(self._reasons[limit]) from None
+                raise self._reasons[limit] from None
             raise
         finally:
             self._held.pop(limit, None)

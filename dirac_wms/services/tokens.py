@@ -233,7 +233,7 @@ class Tokens:
             self.on_rotation(old_sha256, secret)
         return secret
 
-    def refusals(self, given: Iterable[str]) -> dict[str, str]:
+    def refusals(self, given: Iterable[str]) -> dict[str, NotAuthenticated]:
         """Those of these tokens that have lost their access, each with why."""
         found, of_pilots = {}, {}
         for token in given:
@@ -243,9 +243,9 @@ class Tokens:
             try:
                 self.authenticate(token)
             except NotAuthenticated as error:
-                found[token] = error.message
+                found[token] = error
         for row in self._db.read(lambda tx: tx.rows_in(_CUT_OFF_PILOTS, list(of_pilots))):
-            found[of_pilots[row.sha256]] = "the token has been revoked"
+            found[of_pilots[row.sha256]] = NotAuthenticated("the token has been revoked")
         return found
 
     def records(self) -> list[TokenRecord]:
