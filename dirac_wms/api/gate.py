@@ -12,6 +12,7 @@ from dirac_wms.api.threads import PARTY, Party
 from dirac_wms.core.errors import Unavailable
 from dirac_wms.core.identity import Caller, Role
 from dirac_wms.core.limits import MB
+from dirac_wms.core.pacing import Pacer
 from dirac_wms.core.urgency import mark_urgent
 from dirac_wms.services.overload import Limits
 
@@ -64,11 +65,11 @@ class Lane:
 class Ticket:
     """What one request holds. The running task's blocking work is done in its party's name from now on."""
 
-    def __init__(self, lane: Lane, party: str) -> None:
+    def __init__(self, lane: Lane, party: str, pacer: Pacer | None = None, owner: str = "") -> None:
         self._lane = lane
         self._party = party
         self._taken: dict[Room, int] = {}
-        PARTY.set(Party(party, lane.work, lane.storage))
+        PARTY.set(Party(party, lane.work, lane.storage, pacer, owner))
 
     def take(self, limit: str, amount: int, force: bool = False) -> None:
         """Raises Overloaded, unless it is too late to refuse and so `force` is given."""
@@ -90,7 +91,10 @@ class Ticket:
 class Gate:
     """`connections` is how many the process can have. An eighth is left for those with no request yet."""
 
-    def __init__(self, limits: Limits, connections: int, waiting_syncs: Callable[[], int]) -> None:
+    def __init__(
+        self, limits: Limits, connections: int, waiting_syncs: Callable[[], int], pacer: Pacer | None = None
+    ) -> None:
+        self._pacer = pacer
         self.users = Lane("users", limits.user_threads, limits.user_queue, connections // 4, limits)
         self.pilots = Lane("pilots", limits.pilot_threads, limits.pilot_queue, connections * 5 // 8, limits)
         # A pilot whose token waited behind slow requests would lose its lease.
@@ -114,7 +118,7 @@ class Gate:
             lane.refuse("queue", own > 0)
         if lane is self.users and (seconds := self._rates.take(party, time.monotonic())):
             lane.refuse("rate", True, seconds)
-        return _open(lane, party)
+        return _open(lane, party, self._pacer if lane is self.users else None, caller.owner)
 
     def admit_anonymous(self, address: str) -> Ticket:
         """For what needs no token. A full queue doesn't keep it out, or /metrics couldn't tell of one."""
@@ -132,7 +136,7 @@ class Gate:
             lane.work.shutdown()
 
 
-def _open(lane: Lane, party: str) -> Ticket:
-    ticket = Ticket(lane, party)
+def _open(lane: Lane, party: str, pacer: Pacer | None = None, owner: str = "") -> Ticket:
+    ticket = Ticket(lane, party, pacer, owner)
     ticket.take("connections", 1)
     return ticket

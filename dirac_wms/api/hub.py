@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
 from dirac_wms.core.errors import Unavailable
+from dirac_wms.core.pacing import Pacer
 from dirac_wms.core.urgency import mark_urgent
 from dirac_wms.services.calls import Call
 from dirac_wms.services.delays import HARMLESS
@@ -32,7 +33,8 @@ class _Entry:
 
 
 class SyncHub:
-    def __init__(self, match_maker: MatchMaker, settings: ServerSettings) -> None:
+    def __init__(self, match_maker: MatchMaker, settings: ServerSettings, pacer: Pacer | None = None) -> None:
+        self._pacer = pacer or Pacer()
         self._match_maker = match_maker
         self._delays = match_maker.delays
         self._settings = settings
@@ -156,6 +158,8 @@ class SyncHub:
                 future.set_exception(reply)
             else:
                 future.set_result(reply)
+                for owner in {job["owner"] for job in reply["jobs"]}:
+                    self._pacer.serve(owner)
 
 
 def _is_news(call: Call, reply: SyncReply) -> bool:

@@ -12,11 +12,11 @@ _Task = tuple[str, Future[Any], Callable[[], Any]]
 
 
 class FairPool:
-    """No party gets the last quarter of the threads, since its work may be slow as well as plentiful."""
+    """The last quarter of the threads is for parties with none, as work may be slow as well as plentiful."""
 
     def __init__(self, threads: int, name: str, on_start: Callable[[], None] | None = None) -> None:
         self._threads = threads
-        self._most_each = max(threads - max(threads // 4, 1), 1)
+        self._for_anyone = max(threads - max(threads // 4, 1), 1)
         self._executor = ThreadPoolExecutor(threads, name, on_start)
         self._lock = threading.Lock()
         self._queues: OrderedDict[str, OrderedDict[Future[Any], Callable[[], Any]]] = OrderedDict()
@@ -30,7 +30,7 @@ class FairPool:
     def submit(self, party: str, work: Callable[[], T]) -> Future[T]:
         future: Future[T] = Future()
         with self._lock:
-            if self._busy < self._threads and self._running[party] < self._most_each:
+            if self._busy < (self._for_anyone if self._running[party] else self._threads):
                 self._executor.submit(self._work, [(party, future, work)])
                 self._busy += 1
                 self._running[party] += 1
@@ -76,7 +76,8 @@ class FairPool:
                 del self._running[ended]
             if ended in self._queues:
                 self._queues.move_to_end(ended)
-            party = next((name for name in self._queues if self._running[name] < self._most_each), None)
+            is_reserve = self._busy > self._for_anyone
+            party = next((name for name in self._queues if not (is_reserve and self._running[name])), None)
             if party is None:
                 self._busy -= 1
                 return None

@@ -5,7 +5,7 @@ import re
 from collections.abc import Awaitable, Callable
 from email.utils import formatdate
 from functools import cached_property, partial
-from typing import TYPE_CHECKING, Annotated, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 import msgspec
 
@@ -54,6 +54,7 @@ _PARTS = {
     "name": "([A-Za-z]+)",
 }
 _PILOT_FILE = re.compile(startup.FILE_PATH.format(**_PARTS))
+_SMALL_BODY_BYTES = 256 * 1024
 _FOR_EVER = "public, max-age=31536000, immutable"
 
 
@@ -76,6 +77,11 @@ async def _decode(exchange: Exchange, kind: type[T], limit: int = REQUEST_BYTES)
         raise BadInput(f"the request can't be read: {error}") from None
 
 
+async def _in_proportion(size: int, decode: Callable[[Any], T], body: object) -> T:
+    """A large body is decoded in its caller's turn and at their cost, and not by the reactor."""
+    return await asyncio.to_thread(decode, body) if size > _SMALL_BODY_BYTES else decode(body)
+
+
 def _json(value: object) -> Response:
     return Response(msgspec.json.encode(value))
 
@@ -93,8 +99,8 @@ class Routes:
     def __init__(self, wms: Wms, connections: Connections) -> None:
         self._wms = wms
         self._watch = Watch(wms.settings.poll_seconds)
-        self.hub = SyncHub(wms.match_maker, wms.settings)
-        self.gate = Gate(wms.settings.overload, connections.most, self.hub.waiting)
+        self.hub = SyncHub(wms.match_maker, wms.settings, wms.pacer)
+        self.gate = Gate(wms.settings.overload, connections.most, self.hub.waiting, wms.pacer)
         self._subscriptions = Subscriptions(wms)
         self._metrics = Metrics(wms, Load(self.gate, connections))
         self._revocations = Revocations(wms.tokens)
@@ -188,7 +194,8 @@ class Routes:
         caller = await self._caller(exchange)
         operation = OPERATIONS.find(name, caller)
         exchange.only_reads = operation.effect is Effect.READS
-        arguments = operation.from_json(await exchange.body(REQUEST_BYTES))
+        body = await exchange.body(REQUEST_BYTES)
+        arguments = await _in_proportion(len(body), operation.from_json, body)
         return _json(await operation.run(self._context(caller), arguments))
 
     async def _xmlrpc(self, exchange: Exchange) -> Response:
@@ -199,7 +206,9 @@ class Routes:
             operation = OPERATIONS.find(name, caller)
             exchange.only_reads = operation.effect is Effect.READS
             context = self._context(caller)
-            running = operation.run(context, operation.from_positions(values))
+            running = operation.run(
+                context, await _in_proportion(len(body), operation.from_positions, values)
+            )
             guarded = self._revocations.guard(token_of(exchange), running) if may_be_held(name) else running
             result = await guarded
             reply = await asyncio.to_thread(xmlrpc.encode_result, result)

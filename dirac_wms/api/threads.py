@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 from dirac_wms.api.pools import FairPool
+from dirac_wms.core.pacing import Pacer
 
 T = TypeVar("T")
 
@@ -17,6 +18,21 @@ class Party(NamedTuple):
     work: FairPool
     # A storage element can hang for its whole time-out, and must not take every thread with it.
     storage: FairPool
+    # With these, the work is charged to an owner.
+    pacer: Pacer | None = None
+    owner: str = ""
+
+    def submit(self, pool: FairPool, work: Callable[[], T]) -> Future[T]:
+        if not (pacer := self.pacer):
+            return pool.submit(self.name, work)
+
+        def paced() -> T:
+            pacer.wait(self.owner)
+            with pacer.charging(self.owner, may_wait=True):
+                return work()
+
+        pacer.serve(self.owner)
+        return pool.submit(self.name, paced)
 
 
 # Whom the running task works for.
@@ -28,11 +44,11 @@ class RequestThreads(ThreadPoolExecutor):
 
     def submit(self, work: Callable[..., T], /, *arguments: Any, **named: Any) -> Future[T]:
         if party := PARTY.get():
-            return party.work.submit(party.name, partial(work, *arguments, **named))
+            return party.submit(party.work, partial(work, *arguments, **named))
         return super().submit(work, *arguments, **named)
 
 
 def on_storage(work: Callable[..., T], *arguments: Any) -> "asyncio.Future[T]":
     if party := PARTY.get():
-        return asyncio.wrap_future(party.storage.submit(party.name, partial(work, *arguments)))
+        return asyncio.wrap_future(party.submit(party.storage, partial(work, *arguments)))
     return asyncio.get_running_loop().run_in_executor(None, work, *arguments)

@@ -7,8 +7,10 @@ from typing import Any
 import msgspec
 from defusedxml.xmlrpc import DefusedExpatParser
 
-from dirac_wms.core.errors import BadInput
+from dirac_wms.core.errors import BadInput, Unavailable
+from dirac_wms.core.pacing import give_way, pace
 
+_PIECE_BYTES = 32 * 1024
 _NOT_IN_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ufffe\uffff]")
 
 
@@ -16,9 +18,13 @@ def decode_call(body: bytes) -> tuple[str, tuple[Any, ...]]:
     reader = xmlrpc.client.Unmarshaller(use_builtin_types=True)
     try:
         parser = DefusedExpatParser(reader, forbid_dtd=True)
-        parser.feed(body)
+        for start in range(0, len(body), _PIECE_BYTES):
+            parser.feed(body[start : start + _PIECE_BYTES])
+            give_way()
         parser.close()
         return reader.getmethodname() or "", reader.close()
+    except Unavailable:
+        raise
     except Exception as error:
         # The standard reader has no error of its own for a wrong value, and raises whatever follows.
         raise BadInput(f"the XML-RPC call can't be read: {str(error)[:200]}") from None
@@ -39,6 +45,7 @@ def _document(content: Any) -> bytes:
 
 
 def _portable(value: Any) -> Any:
+    pace()
     if isinstance(value, dict):
         return {_portable(key): _portable(item) for key, item in value.items()}
     if isinstance(value, list | tuple):

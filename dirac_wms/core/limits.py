@@ -16,9 +16,12 @@ SANDBOX_BYTES = 1024 * MB
 REQUEST_BYTES = 64 * MB
 # Owners, groups, sites, CEs, request ids, JobName, JobGroup and JobType.
 NAME_CHARACTERS = 255
-# All that `modify` has set on one job. It is kept in the job's row, which must fit a MySQL packet.
-CHANGES_BYTES = MB
+# All that `modify` has set on one job. It is in the job's row, and rows are read by the thousand.
+CHANGES_BYTES = 16 * 1024
 # The rows in one reply. Longer lists come in pages.
 PAGE_ROWS = 10_000
 # Cores, GPUs, megabytes, seconds and retry counts, so that each fits XML-RPC's integers.
 QUANTITY = 2**31 - 1
+# For one evaluation of a job's Requirements and Rank, or of one policy, and for the process that does it.
+EXPRESSION_CPU_SECONDS = 0.1
+EXPRESSION_BYTES = 1024 * MB

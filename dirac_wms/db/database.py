@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import sqlalchemy as sa
 
 from dirac_wms.core.errors import Unavailable
+from dirac_wms.core.pacing import without_waiting
 from dirac_wms.db import engine as engines
 from dirac_wms.db.mysql_settings import STATEMENT_LOG_ERROR, complaint
 from dirac_wms.db.writer import Writer
@@ -149,7 +150,7 @@ class Database:
         for tried in range(_TRIES):
             committing = False
             try:
-                with self.engine.connect() as connection:
+                with without_waiting(), self.engine.connect() as connection:
                     if self._writer:
                         connection.exec_driver_sql(sqlite_begin)
                     result = work(Transaction(connection, self._clock))

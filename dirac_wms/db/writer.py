@@ -1,14 +1,16 @@
 """SQLite's one writer. Its own waiting is neither fair nor prompt, so a thread gives out the turns."""
 
+import time
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeVar
 
+from dirac_wms.core.pacing import Meter, present_meter
 from dirac_wms.core.urgency import is_urgent
 
 T = TypeVar("T")
-_Turn = tuple[Future[Any], Callable[[], Any]]
+_Turn = tuple[Future[Any], Callable[[], Any], Meter | None]
 
 # Without a bound, busy pilots would keep out the submissions and duties that feed them.
 _URGENT_IN_A_ROW = 8
@@ -25,7 +27,7 @@ class Writer:
 
     def submit(self, work: Callable[[], T]) -> Future[T]:
         future: Future[T] = Future()
-        (self._urgent if is_urgent() else self._ordinary).append((future, work))
+        (self._urgent if is_urgent() else self._ordinary).append((future, work, present_meter()))
         self._thread.submit(self._take_turn)
         return future
 
@@ -35,8 +37,12 @@ class Writer:
     def _take_turn(self) -> None:
         urgent = self._urgent and not (self._ordinary and self._overtaken >= _URGENT_IN_A_ROW)
         self._overtaken = self._overtaken + 1 if urgent and self._ordinary else 0
-        future, work = (self._urgent if urgent else self._ordinary).popleft()
+        future, work, meter = (self._urgent if urgent else self._ordinary).popleft()
+        started = time.perf_counter()
         try:
-            future.set_result(work())
+            result = work()
+            if meter:
+                meter.lent_seconds += time.perf_counter() - started
+            future.set_result(result)
         except BaseException as error:
             future.set_exception(error)

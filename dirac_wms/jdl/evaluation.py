@@ -1,7 +1,8 @@
 """Evaluates Requirements, Rank and policies with HTCondor's ClassAd library. No other module imports it.
 
 Each new ad leaks a few hundred bytes inside the library, so callers keep theirs. Evaluating leaks nothing,
-but holds the interpreter's lock, for over 0.1 s if a regular expression backtracks, so callers time it.
+but holds the interpreter's lock and can't be interrupted. So a server evaluates only what `cost` finds small,
+and leaves the rest to a `worker`.
 """
 
 import importlib
@@ -85,6 +86,7 @@ class Ad:
 
     def __init__(self, texts: Mapping[str, str]) -> None:
         self.handle = _ad(texts)
+        self.texts = texts
         self.names = set(texts)
 
     def set(self, **values: int) -> None:

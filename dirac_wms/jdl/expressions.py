@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from dirac_wms.core.errors import JdlError
 from dirac_wms.core.limits import JDL_NESTING
+from dirac_wms.core.pacing import pace
 from dirac_wms.jdl import names, tree
 from dirac_wms.jdl.fields import Field
 from dirac_wms.jdl.placeholders import Context, Slot
@@ -45,6 +46,7 @@ IN_NEEDS = (
 )
 # In lower case. The server sets all but the first for each evaluation.
 CLOCK_NAMES = frozenset({"currenttime", "mycurrenttime", "glidein_todie", "glidein_toretire"})
+_STEPS_A_JOB = 5
 _OWN_SCOPES = ("my", "self")
 _SCOPES = (*_OWN_SCOPES, "other", "target", "parent", "toplevel", "root")
 
@@ -56,6 +58,7 @@ class Budget:
         self._left = 2_000_000
 
     def spend(self, amount: int, place: Place) -> None:
+        pace()
         self._left -= amount
         if self._left < 0:
             raise place.too_large("the nodes are too large with their references and dependencies expanded")
@@ -203,7 +206,7 @@ class Closure:
             size = len(node.value) + 2 if isinstance(node, tree.Text) else 4
             if isinstance(node, tree.Record):
                 size += sum(len(entry.name) for entry in node.entries)
-        size += _growth(node) * sum(part.size for part in parts)
+        size += growth(node) * sum(part.size for part in parts)
         nesting = max((part.nesting + 1 for part in parts), default=0)
         own_levels = len(node.operators) if isinstance(node, tree.Chain) else 1
         levels = own_levels + max((part.levels for part in parts), default=0)
@@ -216,7 +219,7 @@ class Closure:
         return _Extent(size, nesting, levels)
 
 
-def _growth(node: tree.Node) -> int:
+def growth(node: tree.Node) -> int:
     """Turning a list or a record into a string escapes its strings, which can double them each time."""
     if isinstance(node, tree.Call) and node.name.lower().startswith("split"):
         return 4
@@ -233,6 +236,7 @@ class Closures:
         self._made: dict[tuple[Field | None, Field | None], Closure] = {}
 
     def of(self, fields: Mapping[str, Field], context: Context) -> Closure:
+        pace(_STEPS_A_JOB)
         roots = (fields.get("Requirements"), fields.get("Rank"))
         closure = self._made.get(roots)
         if closure and all(fields.get(key) is field for key, field in closure.looked_up.items()):

@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Any
 
 from dirac_wms.core.errors import JdlError
+from dirac_wms.core.pacing import pace
 from dirac_wms.jdl import names, pilot_levels, tree, values
 from dirac_wms.jdl.parser import meaning, parse_expression
 from dirac_wms.jdl.placeholders import (
@@ -22,6 +23,7 @@ from dirac_wms.jdl.shell import CommandLine
 from dirac_wms.jdl.source import Invalid, Warnings, brief
 
 Entries = dict[str, tree.Entry]
+_CHARACTERS_A_STEP = 100
 _TREES = (values.EXPRESSION, values.STRUCTURE, values.ANYTHING)
 
 
@@ -55,6 +57,7 @@ class Field:
     """`slots` are its placeholders. With `lacks_args`, a value that waits for `$1` isn't checked."""
 
     def __init__(self, entry: tree.Entry, placeholders: Placeholders, lacks_args: bool = False) -> None:
+        pace()
         known = None if entry.role == "custom" else names.lookup(entry.name)
         self.entry = entry
         self.name = known.name if known and "." not in entry.name else entry.name
@@ -68,6 +71,7 @@ class Field:
         self._node = entry.value
         self._value: Any = None
         self._waits = False
+        self._fill_steps = 0
         try:
             self._compile()
         except Invalid as cause:
@@ -91,6 +95,8 @@ class Field:
         texts = map(values.written_number if kind.numeric else values.written, items)
         self.templates = [self.placeholders.template(text) for text in texts]
         self.slots = [slot for template in self.templates for slot in slots_of(template)]
+        sizes = (len(part) if isinstance(part, str) else part.longest for t in self.templates for part in t)
+        self._fill_steps = sum(1 + size // _CHARACTERS_A_STEP for size in sizes)
         if is_line and items:
             self._line = CommandLine(self.templates[0])
         if not self.slots:
@@ -113,6 +119,7 @@ class Field:
         return items
 
     def _convert(self, context: Context) -> Any:
+        pace(self._fill_steps)
         if self._line:
             return self._line.fill(context)
         if self.kind is values.COMMAND_LINE:

@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
+from dirac_wms.core.pacing import pace
 from dirac_wms.jdl import tree
 
 Value = str | tuple[str, ...]
@@ -81,7 +82,9 @@ class Placeholders:
         parts: list[str | Slot] = []
         pending: list[str] = []
         end = 0
+        pace()
         for found in PLACEHOLDER.finditer(text):
+            pace()
             if found[0].startswith("%%"):
                 if found[0] == "%%j" or "%n" in self._slots or OF_SPLITS.match(found[0][1:]):
                     pending.append(text[end : found.start()])

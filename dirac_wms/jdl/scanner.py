@@ -3,6 +3,7 @@
 import re
 
 from dirac_wms.core.errors import JdlError
+from dirac_wms.core.pacing import pace
 from dirac_wms.jdl.source import Place, Source, brief
 
 _BLANKS = re.compile(r"(?:[\s\u200b\ufeff\x1a]+|#[^\n]*|//[^\n]*|/\*.*?\*/)*", re.DOTALL)
@@ -33,6 +34,7 @@ class Scanner:
         self.move(0)
 
     def _skip(self, offset: int) -> int:
+        pace()
         blanks = _BLANKS.match(self.text, offset)
         return blanks.end() if blanks else offset
 

@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable
 from typing import NamedTuple
 
+from dirac_wms.core.pacing import pace, paced
 from dirac_wms.jdl.placeholders import Context, Slot, Template
 from dirac_wms.jdl.source import Invalid, brief
 
@@ -62,7 +63,7 @@ class CommandLine:
         self._line = reader.line
         self._words = [
             "".join(map(str, word)) if all(isinstance(part, str) for part in word) else word
-            for word in reader.words
+            for word in paced(reader.words)
             if word
         ]
 
@@ -114,6 +115,7 @@ class _Reader:
                 continue
             at = 0
             while at < len(part):
+                pace()
                 at += self._step(part, at, before_hole=position + 1 < len(template))
         if not self._intricate and self._open:
             raise Invalid(f"a {self._open[-1]} is never closed; to pass one on, quote it or use a list")

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
+from dirac_wms.core.pacing import pace
 from dirac_wms.jdl.source import Place
 
 _LEVELS = ("||", "&&", "|", "^", "&", "== != =?= =!=", "< <= > >=", "<< >> >>>", "+ -", "* / %")
@@ -107,6 +108,7 @@ Plain = bool | int | float | str | Sequence[str]
 
 
 def children(node: Node) -> Sequence[Node]:
+    pace()
     match node:
         case Text() | Word() | Constant() | Name():
             return ()
@@ -222,6 +224,7 @@ class _Printer:
         return f"{show_name(entry.name)} = {self.value(entry.value)}"
 
     def show(self, node: Node, least: int = 0) -> str:
+        pace()
         own = precedence(node)
         match node:
             case Text(value):

@@ -7,6 +7,7 @@ from dirac_wms.core import logical_names
 from dirac_wms.core.errors import BadInput, TooLarge
 from dirac_wms.core.identity import Caller
 from dirac_wms.core.limits import JOB_FILES
+from dirac_wms.core.pacing import paced
 from dirac_wms.core.settings import unknown_name
 from dirac_wms.core.spec import Needs, Payload
 from dirac_wms.services.data.naming import Namer
@@ -24,9 +25,9 @@ def check_data(caller: Caller, description: jdl.Description, stores: Stores) -> 
     is_split = description.kind == "files"
     if is_split and not description.file_split.input_data:
         raise BadInput("a job that is split by files needs InputData: name the files, or a pattern")
-    for name in description.file_split.input_data if is_split else ():
+    for name in paced(description.file_split.input_data) if is_split else ():
         logical_names.clean_new(name, patterns=True)
-    for index in range(count) if description.node_names else {0, count - 1}:
+    for index in paced(range(count)) if description.node_names else {0, count - 1}:
         _check_payload(namer, description.payload(index, 1, [] if is_split else None), stores)
     if description.merge:
         _check_payload(namer, description.merge_payload(1), stores)
@@ -35,9 +36,9 @@ def check_data(caller: Caller, description: jdl.Description, stores: Stores) -> 
 def _check_payload(namer: Namer, payload: Payload, stores: Stores) -> None:
     if len(payload.input_data) > JOB_FILES:
         raise TooLarge(f"one job may read at most {JOB_FILES:,} files: split it with FilesPerJob")
-    for name in payload.input_data:
+    for name in paced(payload.input_data):
         logical_names.clean_new(name, patterns=True)
-    for entry in payload.remote_inputs:
+    for entry in paced(payload.remote_inputs):
         if logical_names.is_logical(entry):
             logical_names.clean_new(entry)
         elif not entry.startswith(_URL_SCHEMES):

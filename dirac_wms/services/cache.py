@@ -34,6 +34,11 @@ class Cache(Generic[K, V]):
                 self._room += self._entries.popitem(last=False)[1][1]
         return value
 
+    def drop(self, key: K) -> None:
+        with self._lock:
+            if old := self._entries.pop(key, None):
+                self._room += old[1]
+
     def clear(self) -> None:
         with self._lock:
             self._room += sum(weight for _, weight in self._entries.values())

@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from dirac_wms import jdl
 from dirac_wms.core.errors import BadInput
 from dirac_wms.core.identity import Caller
-from dirac_wms.core.limits import CHANGES_BYTES, MB
+from dirac_wms.core.limits import CHANGES_BYTES
 from dirac_wms.core.progress import RESTORED_REASON, Intent, Phase, Progress
 from dirac_wms.core.retry import Outcome
 from dirac_wms.core.states import FINAL, LEASED, State
@@ -181,7 +181,7 @@ class Modify(Command):
         merged = merge_changes(earlier, self._changes)
         if len(merged.encode()) > CHANGES_BYTES:
             raise BadInput(
-                f"the values that modify has set on a job may take {CHANGES_BYTES // MB} MB in all"
+                f"the values that modify has set on a job may take {CHANGES_BYTES // 1024} kB in all"
             )
         return merged
 

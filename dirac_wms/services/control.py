@@ -19,9 +19,10 @@ from dirac_wms.services.archive.families import confirm_unsealed, sealed
 from dirac_wms.services.archive.reading import JobReader
 from dirac_wms.services.commands import Command, Hold, HoldForParent, Kill, Modify, Release, Reschedule
 from dirac_wms.services.dependencies import DependencyChecker
+from dirac_wms.services.expressions import TOO_SLOW
 from dirac_wms.services.jobs import Job
 from dirac_wms.services.ledger import JobDb, Ledger, Source
-from dirac_wms.services.matching import TOO_SLOW, Filter
+from dirac_wms.services.matching import Filter
 from dirac_wms.services.parents import load_progress
 from dirac_wms.services.receiver import JobReceiver
 from dirac_wms.services.selection import Selection
@@ -215,13 +216,13 @@ class SlowQueueGuard:
 
     def __init__(self, db: JobDb, match: Filter) -> None:
         self._db = db
-        self._match = match
+        self._slow = match.evaluator.slow_queues
 
     def run_once(self) -> bool:
-        for queue_id in list(self._match.slow_queues):
+        for queue_id in list(self._slow):
             if self._db.change(lambda ledger: _hold_some(ledger, queue_id)) < CHUNK:  # noqa: B023
-                self._match.slow_queues.discard(queue_id)
-        return bool(self._match.slow_queues)
+                self._slow.discard(queue_id)
+        return bool(self._slow)
 
 
 def _hold_some(ledger: Ledger, queue_id: int) -> int:

@@ -1,5 +1,6 @@
 """The Dependency Checker: sends a job for another look when something that it waits for has changed."""
 
+from collections import defaultdict
 from collections.abc import Mapping
 from functools import partial
 from typing import Any
@@ -7,12 +8,13 @@ from typing import Any
 import sqlalchemy as sa
 
 from dirac_wms.core.errors import BadInput
+from dirac_wms.core.pacing import Pacer
 from dirac_wms.core.progress import Kind, Phase, Progress
 from dirac_wms.core.states import State
 from dirac_wms.db.database import KEYS
 from dirac_wms.db.tables import jobs, progress, waits
 from dirac_wms.services.archive.families import confirm_unsealed, sealed
-from dirac_wms.services.descriptions import Descriptions
+from dirac_wms.services.descriptions import PARSING_POLL_SECONDS, Descriptions
 from dirac_wms.services.jobs import Job
 from dirac_wms.services.last_start import NO_LIMIT, LastStart, last_start
 from dirac_wms.services.ledger import SELECT_JOBS, JobDb, Ledger, Source
@@ -25,12 +27,13 @@ _SECONDS_A_SUBJECT = 0.0002
 _FEW_SUBJECTS = 100
 # A job that is being looked at keeps its mark until that look is over, which may have missed the change.
 _DUE = (
-    sa.select(waits.c.job_id, *jobs.c["kind", "state", "parent_id", "submitted_at"])
+    sa.select(waits.c.job_id, *jobs.c["kind", "state", "parent_id", "submitted_at", "owner"])
     .join(jobs, jobs.c.id == waits.c.job_id)
     .outerjoin(progress, progress.c.job_id == waits.c.job_id)
     .where(waits.c.due == sa.true(), jobs.c.due_at.is_(None))
     .where(sa.func.coalesce(progress.c.phase, "") != Phase.CHECK.value)
 )
+_DUE_OF_OTHERS = _DUE.where(jobs.c.owner.not_in(KEYS)).limit(_BATCH)
 _SUBJECTS = (
     sa.select(waits.c.job_id, sa.func.count()).where(waits.c.job_id.in_(KEYS)).group_by(waits.c.job_id)
 )
@@ -40,17 +43,35 @@ _NOTED = waits.update().where(waits.c.job_id.in_(KEYS), waits.c.due == sa.true()
 class DependencyChecker:
     """A job that failed for want of another comes back when that is rescheduled, unless its time is up."""
 
-    def __init__(self, db: JobDb, descriptions: Descriptions) -> None:
+    def __init__(self, db: JobDb, descriptions: Descriptions, pacer: Pacer) -> None:
+        self._pacer = pacer
         self._db = db
         self._descriptions = descriptions
 
-    def run_once(self) -> bool:
-        due = {row.job_id: row for row in self._db.read(lambda tx: tx.rows(_DUE.limit(_BATCH)))}
-        limits = {job_id: self._last_start(row) for job_id, row in due.items() if row.state == State.FAILED}
-        if due:
+    def run_once(self) -> bool | float:
+        """Takes up a batch for each owner who isn't behind. Says whether more may be due, or when."""
+        seen: dict[str, float] = {}  # by owner, the seconds until their next batch
+        while rows := self._db.read(lambda tx: tx.rows(_DUE_OF_OTHERS, keys=list(seen))):  # noqa: B023
+            lines = defaultdict[str, dict[int, Any]](dict)
+            for row in rows:
+                lines[row.owner][row.job_id] = row
+            seen |= {
+                owner: self._pacer.delay(owner) or self._take_up(owner, due) for owner, due in lines.items()
+            }
+            if len(rows) < _BATCH:
+                break
+        return bool(seen) and (min(seen.values()) or True)
+
+    def _take_up(self, owner: str, due: Mapping[int, Any]) -> float:
+        with self._pacer.charging(owner):
+            failed = [row for row in due.values() if row.state == State.FAILED]
+            ready = [row for row in failed if self._descriptions.is_ready(row.parent_id or row.job_id)]
+            if len(failed) - len(ready) == len(due):
+                return PARSING_POLL_SECONDS
+            limits = {row.job_id: self._last_start(row) for row in ready}
             kinds = {job_id: row.kind for job_id, row in due.items()}
             self._db.change(lambda ledger: _wake(ledger, kinds, limits))
-        return bool(due)
+        return 0
 
     def _last_start(self, row: Any) -> LastStart:
         try:

@@ -1,5 +1,6 @@
 """Each submission's JDL and inputs, stored once and kept parsed while it is in use."""
 
+import contextlib
 import posixpath
 import re
 import zlib
@@ -14,16 +15,20 @@ import sqlalchemy as sa
 
 from dirac_wms import jdl
 from dirac_wms.core import logical_names
+from dirac_wms.core.errors import Unavailable
 from dirac_wms.core.limits import JDL_BYTES, MB
 from dirac_wms.core.merging import MergeTree
+from dirac_wms.core.pacing import Pacer, TooManySteps, at_most
 from dirac_wms.core.spec import Needs, Payload
 from dirac_wms.core.splitting import EventRange
 from dirac_wms.core.states import State
+from dirac_wms.core.urgency import is_urgent
 from dirac_wms.db.database import Database, Transaction, chunks
 from dirac_wms.db.tables import descriptions, jobs
 from dirac_wms.jdl.merging import local_names
 from dirac_wms.services.cache import Cache
 from dirac_wms.services.jobs import Job, decode_changes
+from dirac_wms.services.large_descriptions import LargeDescriptions
 from dirac_wms.services.ledger import JobDb
 from dirac_wms.services.settings import ServerSettings
 from dirac_wms.services.stand_in import StandIn
@@ -39,7 +44,7 @@ _SELECT = (
     .where(descriptions.c.job_id == sa.bindparam("job"), descriptions.c.section == sa.bindparam("section"))
     .order_by(descriptions.c.part)
 )
-_JOB = sa.select(jobs.c.id).where(jobs.c.id == sa.bindparam("job"))
+_JOB = sa.select(jobs.c.owner).where(jobs.c.id == sa.bindparam("job"))
 _GAPS = sa.select(jobs.c.position).where(
     jobs.c.state.in_([State.FAILED.value, State.KILLED.value]),
     jobs.c.queue_id == 0,
@@ -50,6 +55,10 @@ _FILE_PATTERN = re.compile(r"[*?\[.]")
 _LEFT_NAMED = 100
 # What a parsed description costs beyond its text, in bytes of text.
 _OVERHEAD = 8000
+# A description that is longer, or takes more steps to parse, is never parsed by a thread that owners share.
+LARGE_CHARACTERS, _LARGE_STEPS = 100_000, 20_000
+# How often a duty asks whether one has been parsed.
+PARSING_POLL_SECONDS = 0.1
 
 Sections = dict[int, bytes]
 
@@ -123,28 +132,80 @@ def save_sections(tx: Transaction, by_job: Mapping[int, Sections]) -> None:
     tx.insert(descriptions, rows)
 
 
-class Descriptions:
-    """Parsing can take seconds, so call these outside any transaction."""
+class NotParsed(Unavailable):
+    """What a thread that works for pilots gets in place of a wait."""
 
-    def __init__(self, db: JobDb, archive: Database, settings: ServerSettings) -> None:
+
+def _memory_bytes(submission: Submission) -> int:
+    return 8 * len(submission.stored.text) + 3000 * len(submission.description.node_names)
+
+
+class Descriptions:
+    """Parsing can take seconds. Call these outside any transaction, and in a shared thread if `is_ready`."""
+
+    def __init__(self, db: JobDb, archive: Database, settings: ServerSettings, pacer: Pacer) -> None:
         self._db = db
         self._archive = archive
         self._settings = settings
         self._cache: Cache[int, Submission] = Cache(2 * JDL_BYTES)
+        self._large = LargeDescriptions(pacer, self._parse, _memory_bytes)
+        self.drop_unused = self._large.drop_unused
+        self._large_owners: Cache[int, str] = Cache(100_000)
         self._groups: Cache[tuple[int, int], list[list[str]]] = Cache(200_000)
 
     def get(self, root_id: int) -> Submission:
-        submission = self._cache.get(root_id)
-        if not submission:
-            stored = self.stored(root_id)
-            description = jdl.parse(stored.text, stored.file_name, stored.dialect, stored.edition)
-            description = description.resized(stored.count) if stored.count else description
-            submission = self.remember(root_id, Submission(stored, description))
-        uncounted = submission.description.kind == "files" and not submission.stored.count
-        if uncounted and (count := self._read(root_id, _GROUP_COUNT, int)):
-            stored = msgspec.structs.replace(submission.stored, count=count)
-            return self.remember(root_id, Submission(stored, submission.description.resized(count)))
-        return submission
+        found = self._find(root_id)
+        while not isinstance(found, Submission):
+            parsing = self._large.load(root_id, found)
+            if is_urgent() and not parsing.done():
+                raise NotParsed(f"the JDL of job {root_id} is being read: try again")
+            parsed = parsing.result()
+            found = self._find(root_id) if self._new_count(root_id, parsed) else parsed
+        return found
+
+    def is_ready(self, root_id: int) -> bool:
+        """Whether `get` would end at once, with a result or an error. If not, it will be in time."""
+        try:
+            found = self._find(root_id)
+        except Unavailable:
+            raise
+        except Exception:
+            return True
+        if not isinstance(found, Submission) and self._large.has_room(found):
+            self._large.load(root_id, found)
+        return isinstance(found, Submission)
+
+    def _find(self, root_id: int) -> Submission | str:
+        """The submission or, if it would take long to have, its owner."""
+        known = self._cache.get(root_id)
+        if not known and (parsing := self._large.find(root_id)) and parsing.done():
+            if error := parsing.exception():
+                raise error.with_traceback(None)
+            known = parsing.result()
+        if known and not self._new_count(root_id, known):
+            return known
+        if owner := self._large_owners.get(root_id):
+            if known:
+                self._large.forget(root_id)
+            return owner
+        stored = self.stored(root_id)
+        if len(stored.text) <= LARGE_CHARACTERS:
+            with contextlib.suppress(TooManySteps), at_most(_LARGE_STEPS):
+                return self._keep(root_id, self._parse(root_id, stored))
+        self._cache.drop(root_id)
+        return self._large_owners.put(root_id, self._rows(root_id, _JOB, job=root_id)[0].owner)
+
+    def _new_count(self, root_id: int, submission: Submission) -> int | None:
+        """Of a split by files that has been divided since it was parsed."""
+        is_uncounted = submission.description.kind == "files" and not submission.stored.count
+        return self._read(root_id, _GROUP_COUNT, int) if is_uncounted else None
+
+    def _parse(self, root_id: int, stored: Stored | None = None) -> Submission:
+        stored = stored or self.stored(root_id)
+        description = jdl.parse(stored.text, stored.file_name, stored.dialect, stored.edition)
+        if count := self._new_count(root_id, Submission(stored, description)):
+            stored = msgspec.structs.replace(stored, count=count)
+        return Submission(stored, description.resized(stored.count) if stored.count else description)
 
     def stored(self, root_id: int) -> Stored:
         """As it was submitted, and not parsed."""
@@ -153,7 +214,13 @@ class Descriptions:
             raise LookupError(f"job {root_id} has no description")
         return stored
 
-    def remember(self, root_id: int, submission: Submission) -> Submission:
+    def remember(self, job: Job, submission: Submission) -> None:
+        if len(submission.stored.text) > LARGE_CHARACTERS:
+            self._large.put(job.id, self._large_owners.put(job.id, job.owner), submission)
+        else:
+            self._keep(job.id, submission)
+
+    def _keep(self, root_id: int, submission: Submission) -> Submission:
         weight = len(submission.stored.text) + 20 * len(submission.stored.inputs) + _OVERHEAD
         return self._cache.put(root_id, submission, weight)
 

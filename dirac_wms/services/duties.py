@@ -17,6 +17,8 @@ _STOP_SECONDS = 2
 class Duty:
     """Calls `run_once` while it reports more work, then at each interval, and early on fitting news.
 
+    It may also report the seconds after which it will have more.
+
     Of several servers, only the one that holds its lease runs it. One that acts on a server's own memory or
     connections must run `everywhere`.
     """
@@ -24,7 +26,7 @@ class Duty:
     def __init__(
         self,
         name: str,
-        run_once: Callable[[], bool],
+        run_once: Callable[[], bool | float],
         interval_seconds: float,
         wakes_on: Callable[[News], bool] = lambda news: False,
         everywhere: bool = False,
@@ -82,7 +84,9 @@ class Duty:
                     log.error("%s: %s", self.name, error, exc_info=not isinstance(error, Unavailable))
                 more, last_complaint = False, str(error)
                 self.failures, self.failing = self.failures + 1, True
-            if not more:
+            if isinstance(more, float):
+                self._wake.wait(more)
+            elif not more:
                 if self._gather_seconds and self._wake.is_set():
                     # News came during the pass, so more is likely, and one pass for all of it costs less.
                     time.sleep(self._gather_seconds)

@@ -17,6 +17,7 @@ from dirac_wms.services.why.foresight import PASSING
 from dirac_wms.wire.shared import roots_of
 
 _RECENT_SECONDS = 3600
+_PATIENCE_SECONDS = 10
 _CES = sa.select(ces.c.site, ces.c.shape, ces.c.seen_at).order_by(ces.c.site, ces.c.name)
 
 
@@ -54,4 +55,4 @@ def file_systems(db: JobDb, steering: Steering, caller: Caller, text: str) -> li
                 )
         return found
 
-    return db.read(read)
+    return match.evaluator.settled(lambda: db.read(read), _PATIENCE_SECONDS)

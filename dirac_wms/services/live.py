@@ -12,7 +12,7 @@ from dirac_wms.db.tables import attempts
 from dirac_wms.services import windows
 from dirac_wms.services.calls import Call
 from dirac_wms.services.delegation import Delegation, current_versions
-from dirac_wms.services.descriptions import Descriptions
+from dirac_wms.services.descriptions import Descriptions, NotParsed
 from dirac_wms.services.duties import Duty
 from dirac_wms.services.jobs import Job
 from dirac_wms.services.ledger import SELECT_JOBS, JobDb, Ledger
@@ -83,7 +83,10 @@ class LiveView:
         """After the commit, since only a job's JDL says whether it may have credentials."""
         for orders in reply.get("orders", ()):
             if "credentials" in orders:
-                orders["credentials"] = self.delegation.for_job(orders["job"])
+                try:
+                    orders["credentials"] = self.delegation.for_job(orders["job"])
+                except NotParsed:
+                    del orders["credentials"]  # the pilot's next call asks again
         return reply
 
 

@@ -1,6 +1,6 @@
 """The one filter that decides whether a queue's jobs may run on a resource, and says why not."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Literal
 
 import msgspec
@@ -10,7 +10,7 @@ from dirac_wms.core.spec import Needs
 from dirac_wms.db.database import Transaction
 from dirac_wms.db.policy_tables import strikes
 from dirac_wms.services import trust
-from dirac_wms.services.expressions import TOO_SLOW, Moment, Verdict, evaluate
+from dirac_wms.services.expressions import Evaluator, Moment, Verdict
 from dirac_wms.services.queues import Queue
 from dirac_wms.services.records import iso_time
 from dirac_wms.services.refusals import Kind, Refusal, lack_of_nodes, misplacements, shortages
@@ -20,10 +20,12 @@ from dirac_wms.services.sites import Closure, closed_sites
 from dirac_wms.services.time_hints import TimeHints
 from dirac_wms.services.verdicts import Verdicts
 
-__all__ = ["TOO_SLOW", "Filter", "jobs_that_fit", "take"]
+__all__ = ["Filter", "jobs_that_fit", "take"]
 
 _PULSE = sa.select(VERSION.scalar_subquery(), sa.select(strikes.c.job_id).limit(1).scalar_subquery())
 _OF_NODES = (Kind.REQUIREMENTS, Kind.START, Kind.PREEMPT, Kind.PLATFORM, Kind.ISOLATION)
+_PASSING = (Kind.CLOSED, Kind.QUARANTINE, Kind.AVOIDED, Kind.TIME, Kind.PARSING)
+_PARSING = Refusal(Kind.PARSING, "the server is reading the JDL of its next job")
 _SORTING = Refusal(Kind.SORTING, "it is being sorted again, for a policy that reads more of its attributes")
 
 
@@ -40,11 +42,14 @@ def jobs_that_fit(needs: Needs, room: Room) -> int:
 
 
 class Filter:
-    def __init__(self, ignore_placement: bool) -> None:
+    def __init__(self, ignore_placement: bool, announce: Callable[[], None]) -> None:
+        """`announce` is called when a refusal that was only for want of an answer may have ended."""
         self._ignore_placement = ignore_placement
         self._verdicts = Verdicts()
-        # These match nothing until their jobs have been held.
-        self.slow_queues: set[int] = set()
+        self.evaluator = Evaluator(announce)
+        # Queues that wait for a JDL to be parsed, or for their owner's turn to have large jobs expanded.
+        # By id, the owner and the submission.
+        self.paused: dict[int, tuple[str, int]] = {}
         # Attributes of jobs that pilots' own policies read, and that are yet to be listed in the database.
         self.unlisted_names: set[str] = set()
         self.closed: dict[str, Closure] = {}
@@ -82,7 +87,7 @@ class Filter:
     def rules_out(self, queue: Queue, resource: Resource) -> bool:
         """Whether `refusal` refuses in any room and at any time, while `rules` is the same object."""
         passing = self._passing_refusals(queue, resource, resource.total, True)
-        if any(each.kind not in (Kind.CLOSED, Kind.QUARANTINE, Kind.AVOIDED, Kind.TIME) for each in passing):
+        if any(each.kind not in _PASSING for each in passing):
             return True
         verdict = self._verdict(queue, resource, resource.total)
         return bool(verdict.refusals) and not verdict.volatile
@@ -118,6 +123,8 @@ class Filter:
         needs = queue.needs
         if reason := self.rules.barred.get(queue.owner):
             yield Refusal(Kind.BAN, reason)
+        if queue.id in self.paused:
+            yield _PARSING
         if resource.site in self.closed:
             yield Refusal(Kind.CLOSED, str(self.closed[resource.site]))
         if row := self.rules.quarantined.get(resource.node):
@@ -172,6 +179,8 @@ class Filter:
                 volatile |= second.volatile
                 if not second.refusals:
                     return second._replace(volatile=volatile)
+                if second.refusals[0].kind is Kind.EVALUATING:
+                    verdict = second
             return verdict._replace(volatile=volatile)
         return verdict
 
@@ -186,16 +195,10 @@ class Filter:
             needs.requirements or needs.rank or policy.starts or policy.preempts
         ):
             return Verdict(plain)
-        if queue.id in self.slow_queues:
-            return Verdict((*plain, Refusal(Kind.SLOW, TOO_SLOW)), volatile=True)
         if needs.policy_names < rules.names_needed(policy):
             self.unlisted_names |= policy.names.difference(rules.names)
             return Verdict((*plain, _SORTING), volatile=True)
-        verdict = evaluate(queue, resource, policy, Moment(self.now, room.seconds), in_detail)
-        if verdict.refusals and verdict.refusals[0].kind is Kind.SLOW:
-            if queue.id:
-                self.slow_queues.add(queue.id)
-            verdict = verdict._replace(volatile=True)
+        verdict = self.evaluator.verdict(queue, resource, policy, Moment(self.now, room.seconds), in_detail)
         return verdict._replace(refusals=plain + verdict.refusals) if plain else verdict
 
 

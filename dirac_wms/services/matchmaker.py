@@ -4,12 +4,13 @@ import secrets
 import threading
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 import sqlalchemy as sa
 
 from dirac_wms.core.errors import BadInput, NotAuthenticated, Unavailable, WmsError
+from dirac_wms.core.pacing import Pacer, pace
 from dirac_wms.core.retry import Outcome
 from dirac_wms.core.states import LEASED, State
 from dirac_wms.db.database import Transaction
@@ -21,7 +22,7 @@ from dirac_wms.services.attempts import is_open, lose_attempts
 from dirac_wms.services.bookkeeping import Movement, Who
 from dirac_wms.services.calls import Call
 from dirac_wms.services.claims import claim
-from dirac_wms.services.descriptions import Descriptions
+from dirac_wms.services.descriptions import PARSING_POLL_SECONDS, Descriptions, NotParsed
 from dirac_wms.services.holdings import Holding, read_holdings
 from dirac_wms.services.jobs import Job
 from dirac_wms.services.leases import excuse
@@ -29,6 +30,7 @@ from dirac_wms.services.ledger import JobDb, Ledger, Source
 from dirac_wms.services.live import LiveView
 from dirac_wms.services.matching import Filter
 from dirac_wms.services.misfits import Misfits
+from dirac_wms.services.notifications import News
 from dirac_wms.services.overtaking import Overtaking
 from dirac_wms.services.pilots import LOCK_PILOTS, UPDATE_PILOTS, mark_ended
 from dirac_wms.services.planner import Offer, Plan
@@ -42,8 +44,11 @@ from dirac_wms.services.sites import SiteState
 from dirac_wms.services.standing import Standing
 from dirac_wms.services.turns import Turns
 from dirac_wms.wire.live import LiveReply
-from dirac_wms.wire.messages import AttemptId, SyncReply
+from dirac_wms.wire.messages import Assignment, AttemptId, SyncReply
 
+_UNPARSED = "Waiting for the server to read its JDL"
+# Of `pace`: what makes one job costly to expand, and what one owner's such jobs may take of a batch.
+_COSTLY_STEPS, _STEPS_A_BATCH = 2000, 30_000
 _NOT_YET = (None,) * (len(attempts.c) - attempts.c.keys().index("started_at"))
 _CE_SHAPE = sa.select(ces.c.shape).where(ces.c.site == sa.bindparam("at"), ces.c.name == sa.bindparam("ce"))
 _LOCK_CALLERS = LOCK_PILOTS.with_only_columns(
@@ -75,7 +80,9 @@ class MatchMaker:
         live: LiveView,
         preemption: Preemption,
         aftermath: Aftermath,
+        pacer: Pacer,
     ) -> None:
+        self._pacer = pacer
         self._live = live
         self._preemption = preemption
         self._aftermath = aftermath
@@ -99,7 +106,8 @@ class MatchMaker:
             except Unavailable:
                 self.excuse(call.pilot_id for call in calls)
                 raise
-        return [answer.error or self._reply(answer) for answer in answers]
+        steps = Counter[str]()
+        return [answer.error or self._reply(answer, steps) for answer in answers]
 
     def excuse(self, pilot_ids: Iterable[int]) -> None:
         """For pilots who called and weren't heard. Any thread may call it at any time."""
@@ -126,6 +134,20 @@ class MatchMaker:
         return offer
 
     def _plan(self, tx: Transaction, offers: list[Offer], moved: Movement, ended: set[int]) -> Plan:
+        """A pilot gets nothing for the moment that a prompt worker takes, or its jobs would lose turns."""
+        while True:
+            rooms = [replace(offer.free) for offer in offers]
+            with self._filter.evaluator.noting() as asked:
+                plan = self._draft(tx, offers, moved, ended)
+            awaiting = {resource for request, resource in asked.items() if request.is_imminent}
+            if not any(offer.picks and offer.resource in awaiting for offer in offers):
+                return plan
+            for offer, room in zip(offers, rooms, strict=True):
+                offer.free, offer.picks, offer.ahead = room, [], 0
+                offer.awaited = offer.gap_seconds = None
+            offers = [offer for offer in offers if offer.resource not in awaiting]
+
+    def _draft(self, tx: Transaction, offers: list[Offer], moved: Movement, ended: set[int]) -> Plan:
         """`moved` and `ended` are this transaction's own changes, which the tables don't show yet."""
         standing = self._standing
         turns = Turns(standing, tx.now, moved, self._streaks)
@@ -270,14 +292,8 @@ class MatchMaker:
         tx.insert(attempts, rows)
         standing.catch_up.save(ledger)
 
-    def _reply(self, answer: _Answer) -> SyncReply:
-        assignments, offered = [], answer.call.resource
-        for lease in answer.leases:
-            try:
-                isolate = offered is not None and self._filter.isolates(lease.queue, offered)
-                assignments.append(assignment(lease, self._descriptions, offered, isolate))
-            except BadInput as error:
-                self._fail(lease, error.message)
+    def _reply(self, answer: _Answer, steps: Counter[str]) -> SyncReply:
+        assignments, offered = self._assignments(answer, steps), answer.call.resource
         reply: SyncReply = {
             "jobs": assignments,
             "stop": answer.stop,
@@ -295,6 +311,56 @@ class MatchMaker:
         if closure and closure.state is SiteState.DRAINING:
             reply["retire"] = str(closure)
         return reply
+
+    def _assignments(self, answer: _Answer, steps: Counter[str]) -> list[Assignment]:
+        """`steps` has what each owner's costly jobs have taken in this batch."""
+        assignments, unparsed, offered = [], [], answer.call.resource
+        for lease in answer.leases:
+            job = lease.job
+            if steps[job.owner] > _STEPS_A_BATCH:
+                # It stays open, so it is sent in a later batch.
+                self._db.notifier.publish(News(pilots={answer.call.pilot_id}))
+                continue
+            isolate = offered is not None and self._filter.isolates(lease.queue, offered)
+            with self._pacer.charging(job.owner) as meter:
+                try:
+                    if not self._descriptions.is_ready(job.root_id):
+                        raise NotParsed(_UNPARSED)
+                    assignments.append(made := assignment(lease, self._descriptions, offered, isolate))
+                    pace(sum(len(made[part]) for part in ("arguments", "environment", "outputs", "inputs")))
+                except BadInput as error:
+                    self._fail(lease, error.message)
+                except NotParsed:
+                    unparsed.append(lease)
+            if meter.steps > _COSTLY_STEPS:
+                steps[job.owner] += meter.steps
+                if self._pacer.delay(job.owner):
+                    self._filter.paused[lease.queue.id] = job.owner, job.root_id
+        if unparsed:
+            self._take_back(unparsed)
+        return assignments
+
+    def resume_queues(self) -> bool | float:
+        """A duty of each server."""
+        paused = self._filter.paused
+        for queue_id, (owner, root_id) in paused.copy().items():
+            if not self._pacer.delay(owner) and self._descriptions.is_ready(root_id):
+                del paused[queue_id]
+                self._db.notifier.publish(News(waiting=True))
+        return PARSING_POLL_SECONDS if paused else False
+
+    def _take_back(self, leases: list[Lease]) -> None:
+        """No pilot waits while a large JDL is parsed, as after a restart. Its queue does."""
+
+        def take_back(ledger: Ledger) -> None:
+            locked = ledger.lock(lease.job.id for lease in leases)
+            for lease in leases:
+                if is_open(job := locked[lease.job.id], lease.number):
+                    ledger.close_attempt(job, Outcome.RETURNED, _UNPARSED)
+                    ledger.move(job, State.WAITING, _UNPARSED, Source.MATCH_MAKER)
+
+        self._filter.paused.update((lease.queue.id, (lease.job.owner, lease.job.root_id)) for lease in leases)
+        self._db.change(take_back)
 
     def _fail(self, lease: Lease, message: str) -> None:
         """For a subjob whose own parameter makes its JDL wrong, which no retry would mend."""

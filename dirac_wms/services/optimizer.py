@@ -1,21 +1,28 @@
 """The Optimizer: puts each job that has all it needs into its grid queue, and says what the others lack."""
 
 import logging
+import time
+from collections import defaultdict
 from dataclasses import dataclass, replace
+from typing import Any
 
 import sqlalchemy as sa
 
 from dirac_wms.core.errors import BadInput, Conflict, NotPermitted, Unavailable
+from dirac_wms.core.pacing import Pacer
 from dirac_wms.core.progress import Intent
 from dirac_wms.core.spec import Needs
 from dirac_wms.core.states import State
+from dirac_wms.db.database import KEYS
 from dirac_wms.db.tables import jobs
 from dirac_wms.services.data import pins
 from dirac_wms.services.data.listing import OutputLister, claim_again
 from dirac_wms.services.data.naming import Batch
+from dirac_wms.services.descriptions import PARSING_POLL_SECONDS, Descriptions
 from dirac_wms.services.jobs import Job
 from dirac_wms.services.ledger import JobDb, Ledger, Source
 from dirac_wms.services.parents import load_progress
+from dirac_wms.services.queue_quota import CROWDED, QueueQuota
 from dirac_wms.services.queues import GridQueues, QueueKey
 from dirac_wms.services.readiness import Finding, Readiness, Wants, examine, refusal
 from dirac_wms.services.sorting import Sorter
@@ -27,6 +34,11 @@ WAITING_FOR_A_PILOT = "Waiting for a pilot that fits"
 _BATCH = 500
 _LOOK = 5
 _DUE = sa.select(jobs).where(jobs.c.due_at <= sa.bindparam("now")).order_by(jobs.c.due_at).limit(_BATCH)
+_DUE_OF_OTHERS = _DUE.where(jobs.c.owner.not_in(KEYS))
+# That reads past every due job of the owners in front, so it gets only this part of the time.
+_SEARCH_SHARE = 0.2
+# Of `pace`, for one unit of work.
+_STEPS = 20
 _GO = Finding(State.WAITING)
 
 
@@ -39,6 +51,7 @@ class _Case:
     needs: Needs
     finding: Finding | None
     outputs: Batch | None = None  # to be claimed again
+    retry_at: float = 0  # if there is no room for its queue
 
     def queue_key(self, finding: Finding) -> QueueKey:
         needs = replace(self.needs, storage=finding.storage) if finding.storage else self.needs
@@ -47,29 +60,76 @@ class _Case:
 
 class Optimizer:
     def __init__(
-        self, db: JobDb, queues: GridQueues, readiness: Readiness, sorter: Sorter, lister: OutputLister
+        self,
+        db: JobDb,
+        descriptions: Descriptions,
+        queues: GridQueues,
+        readiness: Readiness,
+        sorter: Sorter,
+        lister: OutputLister,
+        pacer: Pacer,
     ) -> None:
+        self._descriptions = descriptions
+        self._pacer = pacer
+        self._search_at = 0.0
+        self._quota = QueueQuota(db)
         self._lister = lister
         self._sorter = sorter
         self._db = db
         self._queues = queues
         self._readiness = readiness
 
-    def run_once(self) -> bool:
-        """Takes up one batch of jobs, and says whether more may be due."""
-        cases, work = [], 0.0
-        for row in self._db.read(lambda tx: tx.rows(_DUE, now=tx.now)):
-            cases.append(case := self._study(Job.from_row(row)))
-            work += _LOOK + case.wants.size / 10 if case.wants else 1
-            if work >= _BATCH:
-                break
-        if not cases:
-            return False
-        going = (
-            (case, case.finding) for case in cases if case.finding and case.finding.state is State.WAITING
-        )
-        queue_ids = self._queues.ensure(case.queue_key(finding) for case, finding in going)
-        return self._db.change(lambda ledger: _decide(ledger, cases, queue_ids)) or work >= _BATCH
+    def run_once(self) -> bool | float:
+        """Takes up one batch, in equal parts for each owner. Says whether more may be due, or when."""
+        lines, is_all = self._due()
+        cases: list[_Case] = []
+        waits, shares, more = [] if is_all else [PARSING_POLL_SECONDS], {}, False
+        for owner, line in lines.items():
+            if delay := self._pacer.delay(owner):
+                waits.append(delay)
+                continue
+            work = 0.0
+            with self._pacer.charging(owner) as meter:
+                for job in map(Job.from_row, line):
+                    if work + meter.steps / _STEPS >= _BATCH / len(lines):
+                        more = True
+                        break
+                    if not self._descriptions.is_ready(job.root_id):
+                        waits.append(PARSING_POLL_SECONDS)
+                        continue
+                    cases.append(case := self._study(job))
+                    work += _LOOK + case.wants.size / 10 if case.wants else 1
+            shares[owner] = work
+        if cases:
+            with self._pacer.charging(max(shares, key=shares.__getitem__)):
+                more |= self._queue(cases) or not is_all
+        return more or min(waits, default=False)
+
+    def _due(self) -> tuple[dict[str, list[Any]], bool]:
+        """The first rows of each owner, and whether they are all that is due."""
+        lines, started = defaultdict(list), time.monotonic()
+        rows = self._db.read(lambda tx: tx.rows(_DUE, now=tx.now))
+        is_all, may_search = len(rows) < _BATCH, started >= self._search_at
+        while True:
+            for row in rows:
+                lines[row.owner].append(row)
+            if len(rows) < _BATCH or not may_search:
+                return lines, is_all
+            rows = self._db.read(lambda tx: tx.rows(_DUE_OF_OTHERS, now=tx.now, keys=list(lines)))
+            self._search_at = started + (time.monotonic() - started) / _SEARCH_SHARE
+
+    def _queue(self, cases: list[_Case]) -> bool:
+        going = [
+            (case, case.queue_key(case.finding))
+            for case in cases
+            if case.finding and case.finding.state is State.WAITING
+        ]
+        if refused := self._quota.refused((case.job, key) for case, key in going):
+            now = self._db.read(lambda tx: tx.now)
+            for case in (case for case, key in going if key in refused):
+                case.retry_at = self._quota.retry_time(case.job.owner, now)
+        queue_ids = self._queues.ensure(key for case, key in going if not case.retry_at)
+        return self._db.change(lambda ledger: _decide(ledger, cases, queue_ids))
 
     def _study(self, job: Job) -> _Case:
         try:
@@ -109,6 +169,8 @@ def _decide(ledger: Ledger, cases: list[_Case], queue_ids: dict[QueueKey, int]) 
         finding = examine(ledger.tx, job, case.wants) if case.wants else case.finding
         finding = _claim_outputs(ledger, job, case.outputs) or finding
         queue_id = queue_ids.get(case.queue_key(finding), 0) if finding else 0
+        if case.retry_at and finding and finding.state is State.WAITING and not queue_id:
+            finding = Finding(State.READY, CROWDED, until=case.retry_at)
         if finding and (queue_id or finding.state is not State.WAITING):
             _apply(ledger, job, finding, queue_id)
             if finding.state is State.WAITING and case.wants.must_be_pinned(job):

@@ -115,7 +115,8 @@ class Pilots:
             self._match.refresh(tx)
             return pilots_wanted(tx, self._match, standing, self._overtaking, site, offered)
 
-        wanted = self._standing.look(count)
+        # Or a CE would be told to cancel the pilots of jobs whose verdict is a moment away.
+        wanted = self._match.evaluator.settled(lambda: self._standing.look(count), 1, prompt_only=True)
         return {shape.name: wanted.get(f"{site}/{shape.name}", 0) for shape in shapes}
 
     def create(self, caller: Caller, site: str, ce: str, lease_seconds: float = 0) -> NewPilot:

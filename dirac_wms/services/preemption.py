@@ -8,7 +8,7 @@ from dirac_wms.core.retry import Outcome
 from dirac_wms.core.states import State
 from dirac_wms.services.attempts import end_attempt, is_open, note_size
 from dirac_wms.services.calls import Call
-from dirac_wms.services.expressions import Moment, preempting_rule
+from dirac_wms.services.expressions import Moment
 from dirac_wms.services.jobs import Job
 from dirac_wms.services.ledger import Ledger, Source
 from dirac_wms.services.matching import Filter
@@ -45,7 +45,9 @@ class Preemption:
                 if (
                     policy.preempts
                     and is_sorted
-                    and (rule := preempting_rule(queue, resource, policy, moment, usage))
+                    and (
+                        rule := self._match.evaluator.preempting_rule(queue, resource, policy, moment, usage)
+                    )
                 ):
                     doomed.append((usage, rule))
         if doomed:

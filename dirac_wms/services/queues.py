@@ -53,6 +53,10 @@ class QueueKey(NamedTuple):
     needs: Needs
 
 
+def key_hash(key: QueueKey) -> str:
+    return hashlib.sha256(msgspec.json.encode(key)).hexdigest()
+
+
 @dataclass(frozen=True, slots=True, eq=False)
 class Queue:
     id: int
@@ -83,7 +87,7 @@ class GridQueues:
         """Makes those that are new, in a transaction of its own, so that it holds no lock among jobs."""
         now, cached = time.monotonic(), {key: self._ids.get(key) for key in set(keys)}
         ids = {key: entry[0] if entry and now < entry[1] else 0 for key, entry in cached.items()}
-        new = {hashlib.sha256(msgspec.json.encode(key)).hexdigest(): key for key in ids if not ids[key]}
+        new = {key_hash(key): key for key in ids if not ids[key]}
 
         def insert(tx: Transaction) -> Sequence[Any]:
             known = {row.sha256 for row in tx.rows_in(_BY_HASH, list(new))}

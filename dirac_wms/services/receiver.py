@@ -180,7 +180,7 @@ class JobReceiver:
                 raise
             made = self._registry.run(application)
         if isinstance(made, Job):
-            self._descriptions.remember(made.id, submission)
+            self._descriptions.remember(made, submission)
             if not made.is_parent:
                 return {"job": own_record(made), "warnings": warnings}
         job_id = made.id if isinstance(made, Job) else made

@@ -34,6 +34,8 @@ class Kind(StrEnum):
     PLATFORM = "platform"
     SORTING = "sorting"  # a new policy reads attributes that the job's queue doesn't tell apart yet
     SLOW = "slow"
+    EVALUATING = "evaluating"  # a worker has yet to answer
+    PARSING = "parsing"  # a large JDL that this server has yet to read
     REQUIREMENTS = "requirements"
     START = "start"
     PREEMPT = "preempt"
@@ -76,7 +78,7 @@ def misplacements(needs: Needs, resource: Resource) -> Iterator[Refusal]:
                 Kind.FILE_SYSTEM, f"needs the shared file system {needs.file_system}, and has {has}"
             )
     if needs.sites and resource.site not in needs.sites:
-        yield Refusal(Kind.SITE, f"Site allows only {', '.join(needs.sites)}")
+        yield Refusal(Kind.SITE, f"Site allows only {_some(needs.sites)}")
     if resource.site in needs.banned_sites:
         yield Refusal(Kind.BANNED_SITE, "the site is in BannedSites")
     if needs.ce_name and needs.ce_name not in (resource.ce_name, resource.site):
@@ -85,6 +87,10 @@ def misplacements(needs: Needs, resource: Resource) -> Iterator[Refusal]:
         yield Refusal(Kind.TAG, f"needs the tag {min(set(needs.tags) - resource.tags)}")
     if needs.platform and (objection := platform_objection(needs, resource)):
         yield Refusal(Kind.PLATFORM, *objection)
+
+
+def _some(names: Sequence[str], most: int = 20) -> str:
+    return ", ".join(names[:most]) + f" and {len(names) - most} more" * (len(names) > most)
 
 
 def lack_of_nodes(groups: Sequence[NodeGroup], shape: CeShape) -> str:

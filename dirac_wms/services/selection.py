@@ -10,6 +10,7 @@ import sqlalchemy as sa
 from dirac_wms.core.errors import BadInput, NotFound, TooLarge
 from dirac_wms.core.identity import Caller
 from dirac_wms.core.limits import PAGE_ROWS
+from dirac_wms.core.pacing import give_way, paced
 from dirac_wms.core.progress import Progress
 from dirac_wms.db.database import CHUNK_ROWS, KEYS, Transaction
 from dirac_wms.db.tables import jobs, progress
@@ -41,7 +42,7 @@ class Selection:
     @classmethod
     def parse(cls, caller: Caller, items: Sequence[int | str], group: str = "") -> "Selection":
         ids, ranges = set(), set()
-        for item in items:
+        for item in paced(items):
             match = _RANGE.fullmatch(str(item))
             if not match or int(match[1]) > int(match[2] or match[1]):
                 raise BadInput(f"{str(item)[:100]!r} is neither a job id nor a range such as 10-20")
@@ -106,6 +107,7 @@ class Selection:
         page = db.read(lambda tx: self.page(tx, 0, size))
         while page:
             yield page
+            give_way()
             page = db.read(lambda tx: self.page(tx, page[-1].id, size)) if len(page) == size else []  # noqa: B023
 
     def parents(self, tx: Transaction) -> list[Progress]:

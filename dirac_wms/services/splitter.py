@@ -1,22 +1,25 @@
 """The Splitter: makes a parent's subjobs, in chunks that each commit with the count of those made."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 
 import sqlalchemy as sa
 
 from dirac_wms.core.errors import BadInput
 from dirac_wms.core.limits import NAME_CHARACTERS
+from dirac_wms.core.pacing import Meter, Pacer
 from dirac_wms.core.progress import Intent, Kind, Phase, Progress
 from dirac_wms.core.states import State
 from dirac_wms.db.database import LostRace, Transaction
-from dirac_wms.db.tables import progress
+from dirac_wms.db.tables import jobs, progress
 from dirac_wms.services.data.patterns import Patterns
-from dirac_wms.services.descriptions import Descriptions, Submission
+from dirac_wms.services.descriptions import PARSING_POLL_SECONDS, Descriptions, Submission
 from dirac_wms.services.jobs import Job
 from dirac_wms.services.ledger import SELECT_JOBS, JobDb, Ledger, Source
 from dirac_wms.services.optimizer import WAITING_FOR_A_PILOT
 from dirac_wms.services.parents import load_progress
 from dirac_wms.services.planning import ParentCheck
+from dirac_wms.services.queue_quota import QueueQuota
 from dirac_wms.services.queues import GridQueues, QueueKey
 from dirac_wms.services.readiness import is_independent
 from dirac_wms.services.sorting import Sorter
@@ -25,8 +28,13 @@ from dirac_wms.services.sorting import Sorter
 # chunk's history rows, so a chunk can be larger.
 CHUNK = 250
 _MYSQL_FACTOR = 3
+# A chunk of subjobs that are costly to make ends at this many steps of `pace`.
+_CHUNK_STEPS = 20_000
+_PARENTS_A_TURN = 16
 _UNSPLIT = (
-    sa.select(progress.c.job_id)
+    sa.select(
+        progress.c.job_id, sa.select(jobs.c.owner).where(jobs.c.id == progress.c.job_id).scalar_subquery()
+    )
     .where(progress.c.phase.in_([Phase.CHECK.value, Phase.SPLITTING.value]))
     .order_by(progress.c.job_id)
 )
@@ -37,8 +45,17 @@ _Draft = tuple[Job, QueueKey | BadInput | None]
 
 class Splitter:
     def __init__(
-        self, db: JobDb, descriptions: Descriptions, queues: GridQueues, sorter: Sorter, patterns: Patterns
+        self,
+        db: JobDb,
+        descriptions: Descriptions,
+        queues: GridQueues,
+        sorter: Sorter,
+        patterns: Patterns,
+        pacer: Pacer,
     ) -> None:
+        self._pacer = pacer
+        self._quota = QueueQuota(db)
+        self._last: dict[str, int] = {}  # by owner, the parent that had the last step
         self._patterns = patterns
         self._checks: dict[int, Iterator[None]] = {}  # that are under way, by parent
         self._sorter = sorter
@@ -46,22 +63,36 @@ class Splitter:
         self._descriptions = descriptions
         self._queues = queues
 
-    def run_once(self) -> bool:
-        """Makes one chunk for each parent, so that a small campaign never waits for a large one."""
-        parent_ids = [row.job_id for row in self._db.read(lambda tx: tx.rows(_UNSPLIT))]
-        self._checks = {key: check for key in parent_ids if (check := self._checks.get(key))}
-        advanced, failure = False, None
-        for parent_id in parent_ids:
-            try:
-                self._advance(parent_id)
-                advanced = True
-            except Exception as error:
-                failure = error  # the other parents still get their turns
-        if failure and not advanced:
+    def run_once(self) -> bool | float:
+        """Makes a chunk each for a few of every owner's parents. Says whether there is more, or when."""
+        rows, lines = self._db.read(lambda tx: tx.rows(_UNSPLIT)), defaultdict(list)
+        for parent_id, owner in rows:
+            lines[owner].append(parent_id)
+        self._checks = {key: check for key, _ in rows if (check := self._checks.get(key))}
+        self._last = {owner: self._last.get(owner, 0) for owner in lines}
+        advanced, failure, waits = False, None, []
+        for owner, line in lines.items():
+            # A small campaign never waits for a large one to end.
+            line.sort(key=self._last[owner].__ge__)
+            for parent_id in line[:_PARENTS_A_TURN]:
+                if delay := self._pacer.delay(owner):
+                    waits.append(delay)
+                    break
+                self._last[owner] = parent_id
+                try:
+                    with self._pacer.charging(owner) as meter:
+                        if not self._descriptions.is_ready(parent_id):
+                            waits.append(PARSING_POLL_SECONDS)
+                            continue
+                        self._advance(parent_id, meter)
+                    advanced = True
+                except Exception as error:
+                    failure = error  # the other parents still get their turns
+        if failure and not advanced and not waits:
             raise failure
-        return advanced
+        return advanced or min(waits, default=False)
 
-    def _advance(self, parent_id: int) -> None:
+    def _advance(self, parent_id: int, meter: Meter) -> None:
         def read(tx: Transaction) -> tuple[Job, Progress]:
             return Job.from_row(tx.row(SELECT_JOBS, keys=[parent_id])), load_progress(tx, [parent_id])[
                 parent_id
@@ -76,12 +107,16 @@ class Splitter:
                 self._checks[parent_id] = check
         elif seen.phase is Phase.SPLITTING:
             size = CHUNK * (_MYSQL_FACTOR if self._db.is_mysql else 1)
-            positions = range(seen.created, min(seen.created + size, seen.total))
-            self._create(
-                seen, [_draft(parent, seen, submission, position, self._sorter) for position in positions]
-            )
+            drafts, last_step = [], meter.steps + _CHUNK_STEPS
+            for position in range(seen.created, min(seen.created + size, seen.total)):
+                drafts.append(_draft(parent, seen, submission, position, self._sorter))
+                if meter.steps > last_step:
+                    break
+            self._create(seen, drafts)
 
     def _create(self, seen: Progress, drafts: list[_Draft]) -> None:
+        if refused := self._quota.refused((job, key) for job, key in drafts if isinstance(key, QueueKey)):
+            drafts = [(job, None if key in refused else key) for job, key in drafts]
         queue_ids = self._queues.ensure(key for _, key in drafts if isinstance(key, QueueKey))
 
         def advance(current: Progress) -> None:
@@ -143,7 +178,7 @@ def _draft(parent: Job, seen: Progress, submission: Submission, position: int, s
             job.listed_group = job.job_group
         retries = submission.description.retries(position)
         job.max_failures, job.max_losses = retries.payload, retries.shallow
-        if is_independent(submission, job):
+        if seen.intent is Intent.RUN and is_independent(submission, job):
             return job, QueueKey(job.owner, job.owner_group, sorter.needs(job))
     except BadInput as error:
         return job, error

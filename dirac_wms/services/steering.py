@@ -6,6 +6,7 @@ from dirac_wms.services.duties import Duty
 from dirac_wms.services.growth import Teacher
 from dirac_wms.services.ledger import JobDb
 from dirac_wms.services.matching import Filter
+from dirac_wms.services.notifications import News
 from dirac_wms.services.policies import Policies
 from dirac_wms.services.preemption import Preemption
 from dirac_wms.services.quarantine import Quarantine
@@ -18,7 +19,9 @@ class Steering:
     def __init__(
         self, db: JobDb, descriptions: Descriptions, queues: GridQueues, settings: ServerSettings
     ) -> None:
-        self.filter = match = Filter(settings.ignore_placement)
+        self.filter = match = Filter(
+            settings.ignore_placement, lambda: db.notifier.publish(News(waiting=True))
+        )
         self.sorter = Sorter(db, descriptions, queues, match)
         self.policies = Policies(db)
         self.preemption = Preemption(queues, match, settings)

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 import sqlalchemy as sa
 
+from dirac_wms.core.pacing import Pacer
 from dirac_wms.db.database import Database
 from dirac_wms.db.tables import counters
 from dirac_wms.services.accounting import Accounting
@@ -81,8 +82,9 @@ class Wms:
         self.store = store
         self.stores = stores = Stores(elements, settings)
         self.notifier = Notifier()
+        self.pacer = pacer = Pacer()
         self.db = db = JobDb(database, self.notifier, settings.campaign_failure_limit)
-        descriptions, tickets = Descriptions(db, archive, settings), Tickets(db)
+        descriptions, tickets = Descriptions(db, archive, settings, pacer), Tickets(db)
         self.reader = reader = JobReader(db, archive)
         self.sandboxes = sandboxes = Sandboxes(db, store, settings)
         job_log = JobLog(db, settings)
@@ -91,7 +93,7 @@ class Wms:
         self.queues = queues = GridQueues(db)
         self.tokens = Tokens(db, settings)
         self.sessions = Sessions(db, settings.portal_session_seconds)
-        self.checker = DependencyChecker(db, descriptions)
+        self.checker = DependencyChecker(db, descriptions, pacer)
         self.live = LiveView(db, descriptions, settings, credential_key)
         self.steering = steering = Steering(db, descriptions, queues, settings)
         self.filter = match = steering.filter
@@ -112,8 +114,10 @@ class Wms:
         standing = SharedStanding(db, queues, settings)
         self.overview = Overview(standing, match)
         self.why = Explainer(reader, descriptions, standing, steering, patterns)
-        self.optimizer = Optimizer(db, queues, Readiness(db, descriptions, patterns), steering.sorter, lister)
-        self.splitter = Splitter(db, descriptions, queues, steering.sorter, patterns)
+        self.optimizer = Optimizer(
+            db, descriptions, queues, Readiness(db, descriptions, patterns), steering.sorter, lister, pacer
+        )
+        self.splitter = Splitter(db, descriptions, queues, steering.sorter, patterns, pacer)
         self.match_maker = MatchMaker(
             db,
             descriptions,
@@ -123,6 +127,7 @@ class Wms:
             self.live,
             steering.preemption,
             steering.aftermath,
+            pacer,
         )
         self.pilot_files = PilotFiles(db)
         self.pilot_logs = PilotLogs(db)
@@ -153,6 +158,9 @@ class Wms:
             Duty("dependency checker", self.checker.run_once, poll, lambda news: news.signals),
             Duty("lease keeper", self.lease_keeper.run_once, self.lease_keeper.interval_seconds),
             Duty("slow queue guard", SlowQueueGuard(db, match).run_once, poll, everywhere=True),
+            Duty("queue resumer", self.match_maker.resume_queues, poll, everywhere=True),
+            Duty("description sweeper", descriptions.drop_unused, 60, everywhere=True),
+            Duty("garbage collector", pacer.collect, 5, everywhere=True),
             Duty("campaign guard", self.control.hold_tripped_campaigns, poll, lambda news: news.tripped),
             Duty("replica manager", ReplicaManager(db, queues, descriptions, match, settings).run_once, poll),
             Duty("deadline keeper", self.control.enforce_deadlines, poll),
@@ -183,6 +191,11 @@ class Wms:
             self.notifier.subscribe(duty.hear)
         self.services = Services(settings.services)
         self.member = Member(db, self.duties, settings) if db.is_mysql else None
+
+    def stop_work(self) -> None:
+        """Ends the work that users have set going and that could outlast a server's stop."""
+        self.pacer.stop()
+        self.filter.evaluator.close()
 
     def counters(self) -> dict[str, int]:
         """Also the cheapest proof that the database answers."""

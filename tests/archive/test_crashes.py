@@ -200,10 +200,10 @@ def test_a_chunk_is_bounded_by_its_bytes_too(world, monkeypatch):
 
 def test_what_modify_sets_is_bounded_and_counts_towards_a_chunk(world, monkeypatch):
     """A row too large for a packet would be first in every chunk, and so stop all archiving."""
-    monkeypatch.setattr(moving, "_CHUNK_BYTES", 500_000)
-    jobs, padded = [world.submit(TRUE) for _ in range(2)], "3" + " " * 600_000
+    monkeypatch.setattr(moving, "_CHUNK_BYTES", 8_000)
+    jobs, padded = [world.submit(TRUE) for _ in range(2)], "3" + " " * 10_000
     world.command(Modify, *jobs, changes={"Priority": padded})
-    with pytest.raises(BadInput, match="1 MB in all"):
+    with pytest.raises(BadInput, match="16 kB in all"):
         world.command(Modify, *jobs, changes={"Memory": padded})
     world.command(Kill, *jobs)
     monitor = world.wms.job_monitor

@@ -4,7 +4,6 @@ from collections import Counter
 import pytest
 
 from dirac_wms.db import tables
-from dirac_wms.services import expressions
 from tests.support.services import ANA, BOB, TRUE, World
 
 
@@ -81,14 +80,6 @@ def test_rank_decides_among_pilots_that_wait_at_once(world):
     world.submit(TRUE + "Rank = other.Speed;")
     assert world.wms.match_maker.would_get_jobs(calls) == [calls[1]]
     assert [len(reply["jobs"]) for reply in world.wms.match_maker.sync(calls)] == [0, 1, 0]
-
-
-def test_a_queue_with_a_slow_expression_is_held(world, monkeypatch):
-    monkeypatch.setattr(expressions, "SLOW_SECONDS", -1)
-    slow, plain = world.submit(TRUE + 'Requirements = other.Site == "A";'), world.submit()
-    assert world.pilot(2).take() == [plain]
-    world.settle()
-    assert (world.state(slow), world.status(slow)["MinorStatus"]) == ("Held", expressions.TOO_SLOW)
 
 
 def test_work_is_taken_ahead_only_while_jobs_prove_short(world):

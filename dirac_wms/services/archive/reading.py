@@ -12,6 +12,7 @@ import sqlalchemy as sa
 
 from dirac_wms.core.errors import NotFound
 from dirac_wms.core.identity import Caller
+from dirac_wms.core.pacing import give_way
 from dirac_wms.core.progress import Progress
 from dirac_wms.db.archive_tables import archived_groups, departures
 from dirac_wms.db.database import KEYS, Database, Transaction
@@ -138,6 +139,7 @@ class JobReader:
         page: list[Found[None]] = self.page(selection, 0, size)
         while page:
             yield page
+            give_way()
             page = self.page(selection, page[-1].job.id, size) if len(page) == size else []
 
 

@@ -2,8 +2,9 @@
 
 import shlex
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import TypeVar
 
 from dirac_wms import jdl
 from dirac_wms.core import logical_names
@@ -32,7 +33,10 @@ from dirac_wms.services.why.judge import Judge
 from dirac_wms.services.why.records import Cause, Explanation, Wait, cause
 from dirac_wms.services.why.unqueued import NAMED, is_settled, unqueued_causes
 
+T = TypeVar("T")
+
 _MOST_DEPENDENCIES = 100
+_PATIENCE_SECONDS = 10
 
 
 class Explainer:
@@ -74,7 +78,7 @@ class Explainer:
             settled = is_settled(tx, job, parent)
             return {"JobID": job_id, "Status": job.state.value, "Settled": settled, "Causes": causes}
 
-        explanation = self._standing.look(look)
+        explanation = self._look(look)
         for made in explanation["Causes"]:
             if any(name.endswith("/") for name in made.get("WaitsForFiles", ())):
                 self._name_patterns(made, self._find(caller, made["JobID"]))
@@ -90,15 +94,17 @@ class Explainer:
         submission = Submission(Stored(text, description.dialect, "", {}, edition=jdl.EDITION), description)
         count, nobody = description.count or 1, trial_job(caller, submission)
         wants = self._inputs(nobody, submission)
+        # These cost what the file makes them cost, so they come before the look, for which others may wait.
+        self._reader.live(self._match.refresh)
+        kinds = kinds_of_job(self._steering, description)
+        lacking, storage = self._reader.live(lambda tx: _data_causes(tx, nobody, wants, count))
 
         def look(tx: Transaction, standing: Standing) -> list[Cause]:
             judge = Judge(tx, standing, self._match, self._sorter)
-            self._match.refresh(tx)
-            causes, storage = _data_causes(tx, nobody, wants, count)
+            causes = list(lacking)
             if tx.now < description.not_before:
                 causes.insert(0, cause(Wait.NOT_BEFORE, too_early(description.not_before), count, 0))
             groups: dict[object, Counter[Needs]] = {}
-            kinds = kinds_of_job(self._steering, description)
             for needs, jobs in kinds.items():
                 needs = replace(needs, storage=storage if description.kind == "job" else ())
                 gist = judge.gist(judge.trial(caller.owner, caller.group, needs)) if len(kinds) > 1 else None
@@ -113,8 +119,11 @@ class Explainer:
                     causes[-1]["AtLeast"] = True
             return causes
 
-        causes = _dependency_causes(awaited, count) + self._standing.look(look)
+        causes = _dependency_causes(awaited, count) + self._look(look)
         return {"JobID": 0, "Status": "", "Settled": True, "Causes": causes}
+
+    def _look(self, work: Callable[[Transaction, Standing], T]) -> T:
+        return self._match.evaluator.settled(lambda: self._standing.look(work), _PATIENCE_SECONDS)
 
     def _inputs(self, job: Job, submission: Submission) -> Wants:
         """Those of its first job or, for a split by files, of the whole."""

@@ -27,7 +27,17 @@ from dirac_wms.services.why.outlook import Prospect, Verdict
 
 _MOST_JOBS = 100
 _TRUST_SECONDS = 1.0
-PASSING = (Kind.CLOSED, Kind.QUARANTINE, Kind.AVOIDED, Kind.BATCH, Kind.DATA, Kind.SORTING)
+_PATIENCE_SECONDS = 5
+PASSING = (
+    Kind.CLOSED,
+    Kind.QUARANTINE,
+    Kind.AVOIDED,
+    Kind.BATCH,
+    Kind.DATA,
+    Kind.SORTING,
+    Kind.EVALUATING,
+    Kind.PARSING,
+)
 _CES = sa.select(ces.c.site, ces.c.shape)
 
 _NextPilot = Callable[[str, str], Resource]
@@ -97,7 +107,7 @@ class Foresight:
                     self._sound.put(key, time.monotonic() + _TRUST_SECONDS)
             return []
 
-        return self._db.read(look)
+        return self._match.evaluator.settled(lambda: self._db.read(look), _PATIENCE_SECONDS, prompt_only=True)
 
     def _hopeless(self, queue: Queue, known: list[tuple[str, str]], next_pilot: _NextPilot) -> str:
         match = self._match
@@ -105,7 +115,7 @@ class Foresight:
         for site, shape in known:
             bare = resource(site, shape)
             refusal = match.refusal(queue, bare, bare.total)
-            if refusal and refusal.kind is Kind.SLOW:
+            if refusal and refusal.kind in (Kind.SLOW, Kind.EVALUATING):
                 return ""
             if not refusal and not match.refusal(queue, ce := next_pilot(site, shape), ce.total):
                 return ""

@@ -40,6 +40,9 @@ _ADVICE = {
     Kind.PREEMPT: "`policy` shows the rule. Change what it reads of the job, or ask an operator.",
     Kind.FILE_SYSTEM: "A site must declare it under `shared_file_systems`.",
     Kind.OLD_PILOT: "The site must upgrade its agent.",
+    Kind.SLOW: "Simplify them with `modify`, and `release` the job.",
+    Kind.EVALUATING: "That needs nothing from you. It takes longer while others of yours are costly.",
+    Kind.PARSING: "That takes a moment, and needs nothing from you.",
     Kind.SORTING: "That takes a moment, and needs nothing from you.",
 }
 

@@ -12,6 +12,7 @@ from dirac_wms.db.tables import jobs, waits
 from dirac_wms.db.types import ID
 from dirac_wms.services.data import uploads
 from dirac_wms.services.jobs import Job
+from dirac_wms.services.queue_quota import CROWDED, MOST_FOR_CAMPAIGNS
 from dirac_wms.services.readiness import TOO_EARLY
 from dirac_wms.services.records import iso_time
 from dirac_wms.services.why.records import Cause, Wait, cause
@@ -31,7 +32,10 @@ _SUBJECTS = (
 _DUE_JOB = (
     sa.select(jobs.c.id)
     .where(jobs.c.due_at >= 0, (jobs.c.id + 0).between(*_WITHIN))
-    .where(~jobs.c.minor_status.startswith(TOO_EARLY) | (jobs.c.due_at <= sa.bindparam("now")))
+    .where(
+        ~(jobs.c.minor_status.startswith(TOO_EARLY) | (jobs.c.minor_status == CROWDED))
+        | (jobs.c.due_at <= sa.bindparam("now"))
+    )
     .limit(1)
 )
 _DUE_WAIT = (
@@ -91,6 +95,9 @@ def _cause(job: Job, subjects: list[str]) -> Cause:
         return made(Wait.ENDED if job.state in FINAL else Wait.LEASED)
     if job.minor_status.startswith(TOO_EARLY):
         return made(Wait.NOT_BEFORE) | {"Help": "It goes on by itself then."}
+    if job.minor_status == CROWDED:
+        advice = f"It goes on as others end. One owner's jobs may be in {MOST_FOR_CAMPAIGNS:,} grid queues."
+        return made(Wait.PREPARING) | {"Help": advice}
     if not subjects:
         return made(Wait.PREPARING)
     if subjects[0].startswith(uploads.SUBJECT):

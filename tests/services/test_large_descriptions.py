@@ -1,0 +1,122 @@
+"""No thread that owners share parses a large JDL, and the Optimizer and the Splitter take owners in turn."""
+
+import threading
+
+import pytest
+
+from dirac_wms import jdl
+from dirac_wms.db import tables
+from dirac_wms.services import large_descriptions
+from dirac_wms.services.control import Kill, Release
+from dirac_wms.services.descriptions import LARGE_CHARACTERS
+from dirac_wms.services.splitter import CHUNK
+from tests.support.services import BOB, TRUE
+
+PADDING = "#" * LARGE_CHARACTERS + "\n"
+LARGE = PADDING + TRUE + "Parameters = 3;"
+
+
+class Parses:
+    """Lists the threads that parse a large JDL, and keeps them waiting while `go` is clear."""
+
+    def __init__(self, monkeypatch):
+        self.threads, self.go, parse = [], threading.Event(), jdl.parse
+
+        def watched(text, *arguments):
+            if len(text) > LARGE_CHARACTERS:
+                self.threads.append(threading.current_thread())
+                assert self.go.wait(90)
+            return parse(text, *arguments)
+
+        monkeypatch.setattr(jdl, "parse", watched)
+
+
+def made(world, parent):
+    return sum(job.parent_id == parent for job in world.rows(tables.jobs))
+
+
+def test_the_largest_campaigns_are_not_parsed_again_for_each_chunk(world, monkeypatch):
+    text = "#" * 11_500_000 + f"\n{TRUE} Parameters = {4 * CHUNK};"
+    parents = [world.submit(text, settle=False) for _ in range(3)]
+    parses = Parses(monkeypatch)
+    parses.go.set()
+    world.settle()
+    assert len(world.pilot(2).take()) == 2
+    assert [made(world, parent) for parent in parents] == [4 * CHUNK] * 3
+    assert parses.threads == []
+
+
+def test_after_a_restart_others_jobs_run_while_large_ones_are_parsed(world, monkeypatch):
+    queued = world.submit(LARGE)
+    unsplit, single = (world.submit(text, settle=False) for text in (LARGE, PADDING + TRUE))
+    world.restart()
+    parses, pilot = Parses(monkeypatch), world.pilot(9)
+    assert pilot.take() == []
+    others = [world.submit(text, BOB, settle=False) for text in (TRUE, TRUE + "Parameters = 1;")]
+    world.wms.splitter.run_once()
+    world.wms.optimizer.run_once()
+    assert sorted(pilot.take()) == [others[0], others[1] + 1]
+    assert world.wms.why.job(BOB, others[0])["Status"] == "Queued"
+    assert world.status(queued + 1)["MinorStatus"] == "Waiting for the server to read its JDL"
+    parses.go.set()
+    world.settle()
+    assert sorted(pilot.take()) == [*range(queued + 1, queued + 4), *range(unsplit + 1, unsplit + 4), single]
+    assert len(parses.threads) == 3
+    assert threading.current_thread() not in parses.threads
+    assert not any(job.interruptions or job.losses for job in world.rows(tables.jobs))
+
+
+def test_an_owners_large_descriptions_displace_only_their_own(world, monkeypatch):
+    monkeypatch.setattr(large_descriptions, "ROOM_BYTES", 1)
+    monkeypatch.setattr(large_descriptions, "_IN_USE_SECONDS", 0)
+    parents = [world.submit(LARGE, BOB, settle=False), *(world.submit(LARGE, settle=False) for _ in range(3))]
+    parses = Parses(monkeypatch)
+    world.wms.splitter.run_once()
+    assert [made(world, parent) for parent in parents] == [3, 0, 0, 3]
+    parses.go.set()
+    world.settle()
+    assert [made(world, parent) for parent in parents] == [3] * 4
+
+
+def test_a_chunk_of_costly_subjobs_is_short_and_a_kill_ends_their_cost(world):
+    values = ",".join(map(str, range(200)))
+    parent = world.submit(
+        TRUE + f"Parameters = {CHUNK}; Requirements = member(%(index)s, {{{values}}});", settle=False
+    )
+    world.wms.splitter.run_once()
+    assert 0 < made(world, parent) < CHUNK / 5
+    world.command(Kill, parent)
+    world.wms.splitter.run_once()
+    assert (made(world, parent), world.state(parent)) == (CHUNK, "Killed")
+
+
+def test_the_splitter_takes_owners_in_turn(world):
+    many = [world.submit(TRUE + "Parameters = 1;", settle=False) for _ in range(40)]
+    other = world.submit(TRUE + "Parameters = 1;", BOB, settle=False)
+    world.wms.splitter.run_once()
+    assert made(world, other) == 1
+    assert 0 < len(world.rows(tables.jobs)) - 42 < len(many) / 2
+
+
+@pytest.mark.parametrize("is_behind", [False, True])
+def test_the_optimizer_takes_owners_in_turn(world, monkeypatch, is_behind):
+    many, other = world.submit(TRUE + "Parameters = 1200;", hold=True), world.submit(caller=BOB, hold=True)
+    world.command(Release, many)
+    world.now += 1
+    world.command(Release, other, caller=BOB)
+    world.restart()
+    monkeypatch.setattr(world.wms.pacer, "delay", lambda owner: 0.1 * (is_behind and owner == "ana"))
+    world.wms.optimizer.run_once()
+    assert world.state(other) == "Waiting"
+    assert (world.state(many + 1) == "Ready") is is_behind
+    assert world.state(many + 600) == "Ready"
+
+
+def test_one_batch_expands_few_costly_jobs_of_an_owner_and_the_rest_follow(world):
+    parent = world.submit(f'{TRUE} Parameters = 4; Arguments = "{"%s " * 8000}";')
+    other, pilot = world.submit(caller=BOB), world.pilot(5)
+    first = pilot.take()
+    assert other in first
+    assert len(first) < 4
+    assert any(pilot.id in news.pilots for news in world.news)
+    assert sorted(first + pilot.take() + pilot.take()) == [*range(parent + 1, parent + 5), other]
