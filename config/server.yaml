@@ -3,6 +3,7 @@
 
 # MySQL or MariaDB. Here, unlike with --db, the passwords stay off the command line.
 # database_url: mysql+pymysql://wms:PASSWORD@db.example.org/jobs
+# Without this, the archive lies in the Job DB's database.
 # provenance_url: mysql+pymysql://wms:PASSWORD@db.example.org/provenance
 ignore_lost_archive: false
 

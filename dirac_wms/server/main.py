@@ -13,6 +13,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import msgspec
 from twisted.internet import asyncioreactor
 from twisted.logger import STDLibLogObserver, globalLogBeginner
 
@@ -25,9 +26,10 @@ from dirac_wms.server.listener import Listener
 from dirac_wms.server.listener import listen as open_port
 from dirac_wms.server.outages import wait_out
 from dirac_wms.server.private_paths import private_paths
+from dirac_wms.server.saved_settings import restored_config, save_in_force
 from dirac_wms.server.sharing import Insist, membership
-from dirac_wms.server.state import claim_folder, claim_sqlite, turn_at, write_private
-from dirac_wms.server.stores import open_job_db, open_provenance_db, open_store
+from dirac_wms.server.state import claim_folder, turn_at, write_private
+from dirac_wms.server.stores import open_store, opened_databases
 from dirac_wms.server.tls import Certificates
 from dirac_wms.services.servers.division import Services
 from dirac_wms.services.settings import ServerSettings
@@ -62,6 +64,8 @@ def serve(
 ) -> None:
     """Blocks the main thread. `on_ready` gets the operator's endpoint once the server listens."""
     hangups = Hangups()
+    config = config or restored_config(state)
+    overrides = [*overrides, f"database_url={database_url}"] if database_url else overrides
     settings = load_settings(config, overrides)
     on_settings(settings)
     if settings.jabber:
@@ -74,9 +78,7 @@ def serve(
     )
     with contextlib.ExitStack() as stack:
         insist(lambda: stack.enter_context(claim_folder(state)))
-        parts = insist(
-            lambda: stack.enter_context(_opened(state, listen, database_url, config, settings, insist))
-        )
+        parts = insist(lambda: stack.enter_context(_opened(state, listen, config, settings, insist)))
 
         def announce() -> None:
             _publish(state, parts.endpoint)
@@ -93,7 +95,6 @@ def serve(
 def _opened(
     state: Path,
     listen: str,
-    database_url: str | None,
     config: Path | None,
     settings: ServerSettings,
     insist: Insist,
@@ -110,15 +111,7 @@ def _opened(
         with turn_at(shared):
             key = credential_key(shared, settings)
         certificates = Certificates(shared, [listener.host, "localhost", "127.0.0.1"], settings)
-        database = open_job_db(database_url or settings.database_url, state)
-        stack.callback(database.close)
-        if database.url.get_backend_name() == "sqlite":
-            if not Services(settings.services).are_all:
-                raise BadInput("services: a server on SQLite is the only one, so it must run them all")
-            stack.enter_context(claim_sqlite(Path(database.url.database or "").resolve()))
-        paired = None if settings.ignore_lost_archive else database
-        archive = open_provenance_db(settings.provenance_url, state, paired)
-        stack.callback(archive.close)
+        database, archive = stack.enter_context(opened_databases(state, settings))
         elements = open_elements(settings.storage_elements, shared / "data")
         store = open_store(state, elements, settings)
         wms = Wms(database, store, elements, settings, archive, key)
@@ -137,6 +130,7 @@ def _opened(
         if wms.member:
             pin = endpoint.fingerprint
             stack.enter_context(membership(wms.member, state, url, settings, archive, key, pin, insist))
+        save_in_force(state, settings)
         yield _Parts(wms, listener, plain, certificates, endpoint)
 
 
@@ -241,6 +235,7 @@ def _run(state: Path, parts: _Parts, announce: Callable[[], None]) -> None:
         pin = _public_fingerprint(certificates, listener, wms.settings)
         routes.address = Address(endpoint.url, pin)
         _publish(state, Endpoint(endpoint.url, endpoint.token, pin))
+        save_in_force(state, msgspec.structs.replace(wms.settings, **certificates.files))
 
     certificates.on_reload = lambda: loop.call_soon_threadsafe(republish)
     allows_plain = listener.is_loopback and not wms.settings.tls
@@ -263,6 +258,7 @@ def _run(state: Path, parts: _Parts, announce: Callable[[], None]) -> None:
         duty.start()
     reactor.callWhenRunning(announce)
     reactor.run()
+    wms.stop_work()
     tasks |= asyncio.all_tasks(loop)
     for task in tasks:
         task.cancel()

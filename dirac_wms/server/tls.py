@@ -73,6 +73,11 @@ class Certificates:
         """Whether a caller with no pin is shown a CA's certificate."""
         return not self._loaded.usual.is_self_signed
 
+    @property
+    def files(self) -> dict[str, str]:
+        """The settings that a reload can change."""
+        return {"tls_certificate": self._settings.tls_certificate, "tls_key": self._settings.tls_key}
+
     def has(self, pin: str) -> bool:
         return pin in self._loaded.by_pin
 

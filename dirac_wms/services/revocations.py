@@ -44,14 +44,19 @@ def of_group(name: str, group: str) -> str:
     return f"group/{name}/{group}"
 
 
+def backup_folders(shared: Path) -> list[Path]:
+    try:
+        return [
+            Path(line) for line in os.fsdecode((shared / BACKUP_FOLDERS).read_bytes()).splitlines() if line
+        ]
+    except OSError:
+        return []
+
+
 def note(shared: Path, texts: Iterable[str], at: float) -> None:
     """A file for each needs no lock between servers. A token's is empty, for a disk that is full."""
     texts = list(texts)
-    try:
-        backups = os.fsdecode((shared / BACKUP_FOLDERS).read_bytes()).splitlines()
-    except OSError:
-        backups = []
-    for folder in [shared, *map(Path, filter(None, backups))]:
+    for folder in [shared, *backup_folders(shared)]:
         try:
             _write(folder / FOLDER, texts, at)
         except OSError as error:

@@ -46,7 +46,9 @@ from dirac_wms.services.queues import GridQueues
 from dirac_wms.services.readiness import Readiness, signal_times
 from dirac_wms.services.receipts import Receipts
 from dirac_wms.services.receiver import JobReceiver
+from dirac_wms.services.replica_check import ReplicaCheck
 from dirac_wms.services.replica_manager import ReplicaManager
+from dirac_wms.services.resumption import Resumption
 from dirac_wms.services.servers.division import Services
 from dirac_wms.services.servers.member import Member
 from dirac_wms.services.sessions import Sessions
@@ -58,6 +60,7 @@ from dirac_wms.services.stage_out import StageOut
 from dirac_wms.services.standing import SharedStanding
 from dirac_wms.services.steering import Steering
 from dirac_wms.services.stores import Stores
+from dirac_wms.services.table_mender import mend_tables
 from dirac_wms.services.tickets import Tickets
 from dirac_wms.services.tokens import Tokens
 from dirac_wms.services.transfers import Transfers
@@ -151,6 +154,7 @@ class Wms:
         self.control = JobControl(db, self.checker, reader, self.receiver)
         self.users = Users(db, archive, self.tokens, self.control, settings)
         self.handover = Handover(db, archive, self.users, self.job_monitor, sandboxes)
+        self.resumption = Resumption(db, descriptions)
         poll, copier = settings.poll_seconds, Copier(db, stores, store, settings)
         self.duties = [
             Duty("splitter", self.splitter.run_once, poll, lambda news: news.splitting),
@@ -169,6 +173,7 @@ class Wms:
             Duty("retired file sweeper", lambda: pins.forget_retired(db), 600),
             Duty("output lister", lister.catch_up, 3600),
             Duty("alarm clock", lambda: signal_times(db), poll),
+            Duty("replica check", ReplicaCheck(db, stores).run_once, 20 * poll),
             Duty("janitor", Janitor(db, stores, settings).run_once, poll, lambda news: news.copies),
             *(
                 Duty("copier", copier.run_once, poll, lambda news: news.copies)
@@ -187,6 +192,8 @@ class Wms:
             *self.job_monitor.duties,
             *self.users.duties,
         ]
+        if db.is_mysql:
+            self.duties.append(Duty("table mender", lambda: mend_tables(database, archive), 10 * poll))
         for duty in self.duties:
             self.notifier.subscribe(duty.hear)
         self.services = Services(settings.services)

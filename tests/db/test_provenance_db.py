@@ -34,14 +34,14 @@ def test_a_job_db_or_another_file_is_refused(tmp_path):
     migrations.upgrade(job_db)
     job_db.close()
     with pytest.raises(BadInput, match="needs a database of its own"):
-        open_provenance_db(f"sqlite:///{tmp_path}/jobs.db", tmp_path)
+        open_provenance_db(f"sqlite:///{tmp_path}/jobs.db")
     (tmp_path / "notes").write_text("not a database " * 100)
     with pytest.raises(BadInput, match="can't be opened"):
-        open_provenance_db(f"sqlite:///{tmp_path}/notes", tmp_path)
+        open_provenance_db(f"sqlite:///{tmp_path}/notes")
 
 
 def test_one_that_is_out_of_reach_is_opened_all_the_same_and_named(tmp_path):
-    archive = open_provenance_db(f"mysql://wms:hunter2@127.0.0.1:{free_port()}/old", tmp_path)
+    archive = open_provenance_db(f"mysql://wms:hunter2@127.0.0.1:{free_port()}/old")
     with pytest.raises(Unavailable, match="the Provenance DB is not available") as refusal:
         archive.read(differences)
     assert "hunter2" not in refusal.value.message
@@ -50,6 +50,6 @@ def test_one_that_is_out_of_reach_is_opened_all_the_same_and_named(tmp_path):
 def test_one_that_hangs_holds_up_neither_the_start_nor_later_calls(tmp_path, monkeypatch):
     monkeypatch.setattr("dirac_wms.db.provenance.database.STALL_SECONDS", 0.2)
     with socket.create_server(("127.0.0.1", 0)) as mute:
-        archive = open_provenance_db(f"mysql://wms@127.0.0.1:{mute.getsockname()[1]}/old", tmp_path)
+        archive = open_provenance_db(f"mysql://wms@127.0.0.1:{mute.getsockname()[1]}/old")
         with mute.accept()[0], pytest.raises(Unavailable, match="does not answer"):
             archive.read(differences)

@@ -11,10 +11,13 @@ import sqlalchemy as sa
 
 from dirac_wms.core.errors import Unavailable
 from dirac_wms.db.database import Database
+from dirac_wms.db.engine import url_beside
 from dirac_wms.db.kinds import JOB_DB, KINDS
 from dirac_wms.db.tablespaces import enlarge
+from dirac_wms.services.table_mender import mend_tables
 from tests.support.mariadb import MariaDB
 from tests.support.needs import missing
+from tests.support.services import World
 
 pytestmark = [pytest.mark.server, pytest.mark.xdist_group("small-disk")]
 
@@ -76,8 +79,7 @@ def test_rows_that_grow_on_a_full_disk_survive(disk, database):
     metadata = sa.MetaData()
     columns = sa.Column("id", sa.Integer, primary_key=True), sa.Column("text", sa.String(1000))
     table = sa.Table("things", metadata, *columns)
-    run(database, "CREATE TABLE things_version (version_num INT)")
-    database.write(lambda tx: (table.create(tx.connection), enlarge(tx, metadata, "things_version")))
+    database.write(lambda tx: (table.create(tx.connection), enlarge(tx, metadata)))
     run(database, f"INSERT INTO things SELECT seq, REPEAT('a', 100) FROM seq_1_to_{ROWS}")
     # Purging these frees pages early in the file, as archiving does.
     run(database, f"DELETE FROM things WHERE id <= {ROWS // 2}")
@@ -100,18 +102,30 @@ def test_an_upgrade_leaves_no_table_in_a_small_file(disk, database, kind):
     assert small_files(disk, database) == {kind.version_table}
 
 
-def test_it_goes_on_after_an_interruption_and_is_repeated_only_on_request(disk, database):
+def test_it_goes_on_after_an_interruption_and_a_usual_start_alters_nothing(disk, database):
     JOB_DB.upgrade(database)
     declared = indexes(database, "jobs")
     run(database, "OPTIMIZE TABLE attempts", "ALTER TABLE jobs ADD INDEX dirac_wms_padding_0 (id)")
-    JOB_DB.upgrade(database)
     assert "attempts" in small_files(disk, database)
-
-    run(database, "ALTER TABLE alembic_version COMMENT = ''")
     JOB_DB.upgrade(database)
     assert small_files(disk, database) == {"alembic_version"}
     assert indexes(database, "jobs") == declared
 
-    run(database, "OPTIMIZE TABLE attempts")
-    database.write(lambda tx: enlarge(tx, JOB_DB.metadata, JOB_DB.version_table, again=True))
-    assert small_files(disk, database) == {"alembic_version"}
+    statements = []
+    sa.event.listen(database.engine, "before_cursor_execute", lambda *call: statements.append(call[2]))
+    JOB_DB.upgrade(database)
+    assert statements and not [text for text in statements if "ALTER" in text]
+
+
+def test_a_running_server_mends_both_databases_but_waits_for_nobody(disk, database, tmp_path):
+    url, versions = database.url.render_as_string(hide_password=False), {kind.version_table for kind in KINDS}
+    world = World(url, tmp_path, provenance_url=url_beside(url))
+    world.settle()
+    assert small_files(disk, database) == versions
+    run(database, "OPTIMIZE TABLE sites", "OPTIMIZE TABLE provenance_jobs")
+    with database.engine.connect() as reader:
+        reader.exec_driver_sql("SELECT * FROM sites").all()
+        mend_tables(world.database, world.archive)
+        assert small_files(disk, database) == {"sites", *versions}
+    world.settle()
+    assert small_files(disk, database) == versions

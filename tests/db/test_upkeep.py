@@ -16,6 +16,8 @@ from dirac_wms.db import copying, snapshots, tables
 from dirac_wms.db.database import Database
 from dirac_wms.db.engine import file_url, parse_url
 from dirac_wms.db.kinds import JOB_DB, KINDS, PROVENANCE_DB
+from dirac_wms.db.provenance.database import pair_with
+from dirac_wms.server.databases import adopt
 from dirac_wms.server.state import claim_folder
 from dirac_wms.server.stores import open_provenance_db
 from dirac_wms.server.upkeep import moving
@@ -33,7 +35,18 @@ def installation(folder, url="", **settings):
 
 
 def world_of(server):
-    return World(server.urls[JOB_DB], server.state)
+    return World(
+        server.urls[JOB_DB],
+        server.state,
+        provenance_url=server.urls[PROVENANCE_DB],
+        storage_elements=server.settings.storage_elements,
+    )
+
+
+def resume(world, *owners):
+    status = world.wms.resumption.resume(OPERATOR, owners)
+    world.settle()
+    return status
 
 
 def another_database(request, like, name="other.db"):
@@ -89,7 +102,9 @@ def test_a_restore_voids_leases_and_gives_out_no_id_again(database_url, tmp_path
     world.wms.tokens.create("new", Role.USER, "users")
     assert fresh.id > later_pilot.id
     assert world.wms.tokens.records()[-1]["TokenID"] > 2
-    assert sorted(fresh.run_all()) == [running, queued, report["NextJobID"]]
+    assert fresh.run_all() == [report["NextJobID"]]
+    resume(world)
+    assert sorted(fresh.run_all()) == [running, queued]
     assert [world.status(job)["Attempts"] for job in (done, running, queued)] == [1, 2, 2]
     assert [entry["Action"] for entry in world.wms.audit.records()] == ["db restore"]
     world.check_books()
@@ -111,13 +126,15 @@ def test_a_restore_into_the_same_folder_collects_later_sandboxes_and_keeps_token
     same = installation(lite.state, file_url(tmp_path / "j.db"), provenance_url=file_url(tmp_path / "p.db"))
     assert restore(same, first)["RevokedTokens"] == 2
     world = World(same.urls[JOB_DB], same.state, provenance_url=same.urls[PROVENANCE_DB])
-    assert world.wms.tokens.revoked_among(made) == set(made[:2])
+    assert set(world.wms.tokens.refusals(made)) == set(made[:2])
+    world.now = time.time()
+    resume(world)
     for days, is_kept in ((6, True), (8, False)):
         world.now = time.time() + days * 24 * 3600
         world.settle()
         assert (world.wms.store.has(stray), world.wms.store.has(held)) == (is_kept, True)
     (backups_in(first.parent)[-1] / "jobs.db").write_text("rot" * 1000)
-    assert restore(installation(tmp_path / "elsewhere"), first)["RevokedTokens"] == 0
+    assert restore(installation(tmp_path / "elsewhere"), first)["RevokedTokens"] == 1
 
 
 def test_the_two_snapshots_are_of_one_instant(database_url, request, monkeypatch):
@@ -208,7 +225,7 @@ def test_a_database_of_the_first_revision_is_backed_up_and_upgraded(database_url
     restore(restored, tmp_path / "backups")
     for world in map(world_of, (server, restored)):
         world.now += 1
-        world.settle()
+        resume(world)
         assert world.pilot().run_all() == [job]
         world.check_books()
 
@@ -243,19 +260,25 @@ def test_a_copy_to_mysql_holds_every_table_and_leases_carry_on(mariadb, tmp_path
     assert len(pilot.run_all()) == 2
     assert (world.state(job), world.status(running)["Attempts"]) == ("Outputready", 1)
     assert world.pilot().id > forgotten.id
+    server = installation(tmp_path / "second")
+    world_of(server).archive.read(lambda tx: None)
     with pytest.raises(Conflict, match="is not empty") as refusal:
         moving.copy(server, urls)
     assert "wms:***@" in refusal.value.message
 
+    adopt(Database(server.urls[JOB_DB]), server.state, server.state)
+    pair_with(*map(Database, reversed(server.urls.values())))
     for kind, number in itertools.product(KINDS, (0, 1)):
         for table in kind.metadata.sorted_tables:
             insert = table.insert().values(awkward_row(table, number)).prefix_with("OR IGNORE")
             Database(server.urls[kind]).write(lambda tx: tx.execute(insert))  # noqa: B023
-    urls = {kind: mariadb.new_database() for kind in KINDS}
+    urls = installation(server.state, mariadb.new_database()).urls
+    originals = {kind: contents(server.urls[kind], kind) for kind in KINDS}
     moving.copy(server, urls)
     for kind in KINDS:
         copied = contents(urls[kind], kind)
-        assert copied == contents(server.urls[kind], kind)
+        copied["installation"] = {row for row in copied["installation"] if row[0] != "generation"}
+        assert copied == originals[kind]
         assert all(copied.values())
 
 
@@ -306,7 +329,8 @@ def test_the_commands_say_what_they_did(lite, tmp_path, capsys):
     assert "the credential key" in backup.err
     restored = db("restore", backup.out.strip(), "--next-job-id", 9, state=tmp_path / "new")
     assert "The next job id is 9" in restored.out
-    assert "revoked after" in restored.err
+    assert "revoked after" in restored.out
+    assert "held until `dirac-wms db resume`: 1 of ana" in restored.out
     assert "there is no target" in db("copy", code=2).err
     (config := tmp_path / "new.yaml").write_text(f"provenance_url: {file_url(tmp_path / 'p.db')}\r\n")
     copied = db("copy", "--to", file_url(tmp_path / "j.db"), "--to-config", config, "--json")
@@ -335,10 +359,10 @@ def test_a_restore_charges_nobody_for_the_time_since_the_backup(tmp_path):
 def test_a_provenance_db_that_lacks_archived_jobs_is_neither_used_nor_backed_up(lite, tmp_path):
     world = world_of(lite)
     world.wms.job_monitor.delete(select(*world.pilot().run_all()))
-    assert open_provenance_db("", lite.state, world.database).read(lambda tx: True)
+    assert open_provenance_db(lite.urls[PROVENANCE_DB], world.database).read(lambda tx: True)
     empty = file_url(tmp_path / "empty.db")
     with pytest.raises(Unavailable, match="has 0 of 1 batches"):
-        open_provenance_db(empty, lite.state, world.database).read(lambda tx: True)
+        open_provenance_db(empty, world.database).read(lambda tx: True)
     with pytest.raises(Unavailable, match="has 0 of 1 batches"):
         back_up(installation(lite.state, provenance_url=empty), tmp_path / "backups")
     back_up(installation(lite.state, provenance_url=empty, ignore_lost_archive=True), tmp_path / "backups")

@@ -69,6 +69,7 @@ def test_a_backup_taken_under_load_is_restored_and_its_jobs_finish(database_url,
         gate.touch()
         cluster.start_server(*urls, *pace)
         assert cluster.submit(TRUE) == report["NextJobID"] > lost
+        cluster.cli("db", "resume")
         jobs = cluster.json("wait", slow, f"{before[0]}-{lost}", report["NextJobID"])
         assert {job["JobID"] for job in jobs} >= {slow, *before}
         assert (cluster.job(slow)["Attempts"], cluster.output(slow)) == (2, text)

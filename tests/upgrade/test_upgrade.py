@@ -29,8 +29,8 @@ def release(request, tmp_path_factory):
 
 @pytest.fixture(scope="module", params=DATABASES)
 def new_databases(request):
-    """Makes an empty Job DB and Provenance DB, and gives the settings that name them."""
-    names = ("database_url", "provenance_url") if request.param == "mariadb" else ()
+    """Makes an empty Job DB, and gives its setting. The first release then kept the archive in SQLite."""
+    names = ("database_url",) if request.param == "mariadb" else ()
     server = request.getfixturevalue("mariadb") if names else None
     return lambda: [f"{name}={server.new_database()}" for name in names]
 
@@ -223,4 +223,8 @@ def test_an_old_backup_is_restored(upgraded, new_databases, tmp_path):
         cluster.start_server(*SETTINGS, *databases)
         cluster.start_agent(site="later")
         check_ended_jobs(cluster, old)
+        # That release's backups lack the catalogue's files.
+        assert {replica["State"] for replica in cluster.replicas("/old/raw.txt").values()} == {"bad"}
+        assert cluster.job(old.ids["waiting"])["Status"] == "Held"
+        cluster.cli("db", "resume")
         assert result(cluster, old.ids["waiting"])["std.out"] == LARGE.encode()

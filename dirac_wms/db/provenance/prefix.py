@@ -28,10 +28,9 @@ _PLACES = re.compile(
 
 
 def add_prefix(statement: str) -> str:
-    # An INSERT may carry megabytes of literal rows.
-    head, keyword, rows = (
-        statement.partition(" VALUES ") if statement[:6] == "INSERT" else (statement, "", "")
-    )
+    # A plain INSERT may carry megabytes of literal rows.
+    is_plain = statement.startswith("INSERT") and " ON DUPLICATE " not in statement
+    head, keyword, rows = statement.partition(" VALUES ") if is_plain else (statement, "", "")
     return _PLACES.sub(_renamed, head) + keyword + rows
 
 

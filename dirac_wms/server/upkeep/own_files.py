@@ -11,11 +11,11 @@ import msgspec
 
 from dirac_wms.core.limits import MB
 from dirac_wms.db.engine import sqlite_file
-from dirac_wms.server.databases import RECORD
+from dirac_wms.server.databases import RECORD, read_record
 from dirac_wms.server.saved_settings import IN_FORCE, RESTORED, as_yaml, with_files
 from dirac_wms.server.state import write_private
 from dirac_wms.server.upkeep.installation import Installation
-from dirac_wms.services.revocations import BACKUP_FOLDERS
+from dirac_wms.services.revocations import BACKUP_FOLDERS, backup_folders
 from dirac_wms.services.settings import ServerSettings
 
 SETTINGS = "settings.yaml"
@@ -73,11 +73,14 @@ def _small_files(server: Installation, top: Path) -> Iterator[Path]:
 
 
 def restore(backup: Path, places: list[str], server: Installation) -> ServerSettings:
-    """A file that is there already is newer, and stays. Returns the settings, with this machine's paths."""
+    """Returns the settings, with this machine's paths."""
+    # The files of a folder that has gone on serving are newer.
+    served = {folder for folder in (server.state, server.shared) if read_record(folder)}
     for place in places:
         part, _, name = place.partition("/")
-        if part in (_STATE, _SHARED) and not (target := getattr(server, part) / name).exists():
-            _write(target, (backup / place).read_bytes(), (backup / place).stat().st_mtime)
+        folder = {_STATE: server.state, _SHARED: server.shared}.get(part)
+        if folder and not (folder in served and (folder / name).exists()):
+            _write(folder / name, (backup / place).read_bytes(), (backup / place).stat().st_mtime)
 
     def find(path: str) -> str:
         if os.access(Path(path).expanduser(), os.R_OK) or (place := _place_of(path)) not in places:
@@ -89,11 +92,9 @@ def restore(backup: Path, places: list[str], server: Installation) -> ServerSett
 
 
 def note_backup_folder(shared: Path, folder: Path) -> None:
-    path = shared / BACKUP_FOLDERS
-    known = os.fsdecode(path.read_bytes()).splitlines() if path.exists() else []
-    if str(folder) not in known:
-        lines = [*filter(os.path.isdir, known), str(folder)]
-        write_private(path, os.fsencode("".join(f"{line}\n" for line in lines)))
+    if folder not in (known := backup_folders(shared)):
+        lines = (f"{each}\n" for each in (*filter(Path.is_dir, known), folder))
+        write_private(shared / BACKUP_FOLDERS, os.fsencode("".join(lines)))
 
 
 def _place_of(path: str) -> str:
