@@ -89,13 +89,14 @@ class Replica(TypedDict):
 
 
 class DataRecord(TypedDict):
-    """A file in the catalogue. `JobID` is that of the job that made it."""
+    """A file in the catalogue. `JobID` is that of the job that made it, and `Readers` all who can read it."""
 
     Name: str
     Size: int
     SHA256: str
     Owner: str
     Group: str
+    Readers: list[str]
     JobID: int | None
     Created: str
     Replicas: list[Replica]

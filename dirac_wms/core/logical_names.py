@@ -60,8 +60,10 @@ def home(group: str, owner: str) -> str:
 
 
 def require_writable(name: str, owner: str) -> None:
-    """Any free name can be taken, except in another's home: `/GROUP/user/ana`, or `/VO/user/a/ana`."""
+    """Refuses a name in another's home: `/GROUP/user/ana`, or `/VO/user/a/ana`."""
     parts = name.split("/")
+    if parts[2:] == ["user"]:
+        raise NotPermitted(f"{name} is the folder of users' homes, and can't be a file")
     if len(parts) > 3 and parts[2] == "user" and parts[3] != owner:
         has_initial = len(parts) > 5 and parts[3] == parts[4][:1]
         if (holder := parts[4] if has_initial else parts[3]) != owner:

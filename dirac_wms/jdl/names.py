@@ -1,10 +1,10 @@
 """Every attribute that we know: its other names, its type, and whether we honour it."""
 
-import difflib
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
+from dirac_wms.core.spelling import near_name
 from dirac_wms.jdl import values as v
 from dirac_wms.jdl.values import Kind, whole
 
@@ -242,8 +242,4 @@ def nearest(name: str) -> str:
     name = name.partition(".")[0]
     if len(name) >= 50 or name in _GUESSES:
         return _GUESSES.get(name, "")
-    # Short names are often one letter apart by chance, but seldom have the same letters in another order.
-    close = difflib.get_close_matches(name, _SPELLINGS, n=1, cutoff=0.8 if len(name) > 5 else 0.82) or [
-        known for known in _SPELLINGS if known[:1] == name[:1] and sorted(known) == sorted(name)
-    ]
-    return _SPELLINGS[close[0]] if close else ""
+    return _SPELLINGS.get(near_name(name, _SPELLINGS), "")

@@ -11,7 +11,7 @@ from dirac_wms.core.errors import BadInput, Conflict, NotFound, NotPermitted, Un
 from dirac_wms.core.identity import Caller
 from dirac_wms.db.database import KEYS, Transaction
 from dirac_wms.db.tables import copies
-from dirac_wms.services import replicas
+from dirac_wms.services import groups, replicas
 from dirac_wms.services.access import require_access
 from dirac_wms.services.copier import want_copies
 from dirac_wms.services.data import claims, uploads
@@ -41,6 +41,7 @@ class DataRecord(TypedDict):
     SHA256: str
     Owner: str
     Group: str
+    Readers: list[str]
     JobID: int | None
     Created: str
     Replicas: list[ReplicaRecord]
@@ -64,6 +65,7 @@ class Catalogue:
         new = _new_file(caller, name, 0, sha256)
 
         def check(tx: Transaction) -> None:
+            _place(tx, caller, [new])
             upload = uploads.find(tx, caller, upload_id) if upload_id else None
             if upload:
                 uploads.require_room(upload, new.name)
@@ -139,16 +141,24 @@ class Catalogue:
 
         def read(tx: Transaction) -> DataPage:
             is_plain = not logical_names.is_pattern(pattern)
-            if is_plain and (file := replicas.files_named(tx, [pattern]).get(pattern)):
-                return {"items": data_records(tx, [_readable(caller, pattern, file)]), "next": ""}
+            file = replicas.files_named(tx, [pattern]).get(pattern) if is_plain else None
+            if file and _may_read(caller, file):
+                return {"items": data_records(tx, [file]), "next": ""}
             found = replicas.matching_rows(tx, f"{pattern}/" if is_plain else pattern, reader, after)
-            return _page(tx, [row.name for row in islice(found, _FILES_A_PAGE)])
+            names = [row.name for row in islice(found, _FILES_A_PAGE)]
+            if not (names or after):
+                groups.require_not_foreign(tx, caller, [pattern])
+                if file:
+                    raise _unreadable(pattern)
+            return _page(tx, names)
 
         return self._db.read(read)
 
     def find(self, caller: Caller, name: str) -> DataFile:
         name = logical_names.clean(name)
-        return _readable(caller, name, self._db.read(lambda tx: replicas.files_named(tx, [name])).get(name))
+        return self._db.read(
+            lambda tx: _readable(tx, caller, name, replicas.files_named(tx, [name]).get(name))
+        )
 
     def read(self, caller: Caller, name: str, element: str = "") -> Generator[bytes, None, None]:
         """From the first replica that opens. One that proves wrong is passed over the next time."""
@@ -173,7 +183,7 @@ class Catalogue:
         def remove(ledger: Ledger) -> None:
             files = replicas.files_named(ledger.tx, cleaned, lock=True)
             for name in cleaned:
-                file = _owned(caller, _readable(caller, name, files.get(name)))
+                file = _owned(caller, _readable(ledger.tx, caller, name, files.get(name)))
                 if element and all(replica.element != element for replica in file.replicas):
                     raise NotFound(f"{name} has no replica on {element}")
                 if element and file.elements == {element}:
@@ -212,7 +222,7 @@ class Catalogue:
 
         def ask(ledger: Ledger) -> int:
             files = replicas.files_named(ledger.tx, cleaned)
-            wanted = [_readable(caller, name, files.get(name)) for name in cleaned]
+            wanted = [_readable(ledger.tx, caller, name, files.get(name)) for name in cleaned]
             return want_copies(ledger, wanted, element, retry_failed=True)
 
         return self._db.change(ask)
@@ -236,6 +246,18 @@ def _new_file(caller: Caller, name: str, size: int, sha256: str) -> DataFile:
     return DataFile(0, name, caller.owner, caller.group, size, sha256)
 
 
+def _place(tx: Transaction, caller: Caller, new: Sequence[DataFile]) -> None:
+    """Only an operator stores files in another group's folder, and they are then that group's to read."""
+    names = [file.name for file in new]
+    if not caller.is_operator:
+        groups.require_own_folder(tx, caller.group, names)
+        return
+    foreign = groups.foreign_names(tx, caller.group, names)
+    for file in new:
+        file.owner_group = foreign.get(file.name, caller.group)
+        groups.require_not_top(file.name, file.owner_group)
+
+
 def _own_path(caller: Caller, path: str) -> str:
     prefix = f"{logical_names.home(caller.group, caller.owner)[1:]}/"
     parts = [part for part in path.split("/") if part]
@@ -249,12 +271,19 @@ def _own_path(caller: Caller, path: str) -> str:
     return path
 
 
-def _readable(caller: Caller, name: str, file: DataFile | None) -> DataFile:
-    if not file:
-        raise NotFound(f"the catalogue has no file {name}")
-    if not caller.is_operator and not file.readable_by(caller.owner, caller.group):
-        raise NotPermitted(f"{name} belongs to another group")
-    return file
+def _may_read(caller: Caller, file: DataFile) -> bool:
+    return caller.is_operator or file.readable_by(caller.owner, caller.group)
+
+
+def _readable(tx: Transaction, caller: Caller, name: str, file: DataFile | None) -> DataFile:
+    if file and _may_read(caller, file):
+        return file
+    groups.require_not_foreign(tx, caller, [name])
+    raise _unreadable(name) if file else NotFound(f"the catalogue has no file {name}")
+
+
+def _unreadable(name: str) -> NotPermitted:
+    return NotPermitted(f"{name} belongs to another group")
 
 
 def _owned(caller: Caller, file: DataFile) -> DataFile:
@@ -264,12 +293,15 @@ def _owned(caller: Caller, file: DataFile) -> DataFile:
 
 
 def _check_free(caller: Caller, new: DataFile, old: DataFile | None, overwrite: bool) -> None:
+    if old and not _may_read(caller, old):
+        raise NotPermitted(groups.taken_by_another(new.name, caller.group))
     if old and _owned(caller, old).sha256 != new.sha256 and not overwrite:
         raise Conflict(f"{new.name} exists already, with other content")
 
 
 def _enter(ledger: Ledger, caller: Caller, arrivals: Sequence[Arrival], overwrite: bool) -> None:
     names = [arrival.file.name for arrival in arrivals]
+    _place(ledger.tx, caller, [arrival.file for arrival in arrivals])
     there, new = replicas.files_named(ledger.tx, names, lock=True), []
     replicas.require_no_clash(ledger.tx, names)
     for arrival in arrivals:
@@ -320,6 +352,7 @@ def data_records(tx: Transaction, files: Sequence[DataFile]) -> list[DataRecord]
             "SHA256": file.sha256,
             "Owner": file.owner,
             "Group": file.owner_group,
+            "Readers": file.readers,
             "JobID": file.job_id or None,
             "Created": iso_time(file.created_at),
             "Replicas": list(places[file.id].values()),

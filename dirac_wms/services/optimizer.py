@@ -186,7 +186,7 @@ def _claim_outputs(ledger: Ledger, job: Job, outputs: Batch | None) -> Finding |
     try:
         if outputs:
             claim_again(ledger, job, outputs)
-    except Conflict as error:
+    except (Conflict, NotPermitted) as error:
         return refusal(error)
     return None
 

@@ -13,7 +13,7 @@ from dirac_wms.core.states import State
 from dirac_wms.db.archive_tables import dependencies
 from dirac_wms.db.database import KEYS, Transaction
 from dirac_wms.db.tables import jobs, waits
-from dirac_wms.services import merges
+from dirac_wms.services import groups, merges
 from dirac_wms.services.data import pins
 from dirac_wms.services.data.patterns import Obstacle, Patterns
 from dirac_wms.services.descriptions import Descriptions, Submission
@@ -216,9 +216,11 @@ def signal_times(db: JobDb) -> bool:
 def _examine_files(tx: Transaction, job: Job, wants: Wants) -> Finding:
     names = wants.data + wants.sandbox
     files = files_named(tx, names)
-    for file in files.values():
-        if not file.readable_by(job.owner, job.owner_group):
-            return Finding(State.FAILED, f"The input file {file.name} belongs to another group")
+    lacking = [n for n in names if n not in files or not files[n].readable_by(job.owner, job.owner_group)]
+    for name in groups.foreign_names(tx, job.owner_group, lacking):
+        return Finding(State.FAILED, f"The input file {groups.in_foreign_folder(name)}")
+    for name in (name for name in lacking if name in files):
+        return Finding(State.FAILED, f"The input file {name} belongs to another group")
     if changed := pins.changed(tx, job, files):
         return Finding(
             State.FAILED,

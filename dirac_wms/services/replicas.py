@@ -80,6 +80,10 @@ class DataFile:
     def elements(self) -> frozenset[str]:
         return frozenset(replica.element for replica in self.replicas if replica.state != Health.BAD)
 
+    @property
+    def readers(self) -> list[str]:
+        return [self.owner, f"group {self.owner_group}", "operators"]
+
     def readable_by(self, owner: str, group: str) -> bool:
         return self.owner == owner or self.owner_group == group
 

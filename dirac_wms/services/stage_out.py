@@ -15,7 +15,7 @@ from dirac_wms.core.limits import JOB_FILES
 from dirac_wms.core.spec import Payload
 from dirac_wms.db.database import Transaction
 from dirac_wms.db.tables import files, loose_files
-from dirac_wms.services import lineage, replicas
+from dirac_wms.services import groups, lineage, replicas
 from dirac_wms.services.data import claims
 from dirac_wms.services.data.listing import namer_of
 from dirac_wms.services.data.naming import Producer
@@ -208,6 +208,12 @@ def _replaceable(
     for plan in (plan for plan in plans if plan.problem):
         raise Conflict(plan.problem)
     named = {plan.logical_name: plan for plan in plans}
+    # A lost file that was stored before the folder was a group's can still be made again.
+    new = [plan.logical_name for plan in plans if not plan.remade]
+    try:
+        groups.require_own_folder(tx, job.owner_group, new)
+    except NotPermitted as error:
+        raise Conflict(error.message) from None
     replicas.require_no_clash(tx, list(named))
     taken = {
         name: file

@@ -23,6 +23,7 @@ from dirac_wms.services import access, revocations
 from dirac_wms.services.access import UserState
 from dirac_wms.services.cache import Cache
 from dirac_wms.services.delegation import wake_holders
+from dirac_wms.services.groups import note_sign_on_groups
 from dirac_wms.services.ledger import JobDb, Ledger
 from dirac_wms.services.notifications import News
 from dirac_wms.services.records import iso_time
@@ -113,6 +114,7 @@ class Tokens:
             from dirac_wms.services import sign_on
 
             self.sign_on = sign_on.SignOn(settings.issuers)
+            note_sign_on_groups(db, settings)
 
     def create(
         self, owner: str, role: Role, group: str, sites: Sequence[str] = (), lifetime_seconds: float = 0

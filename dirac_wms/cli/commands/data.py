@@ -61,7 +61,9 @@ def data_ls(line: CommandLine) -> int:
         examples=["dirac-wms data ls", "dirac-wms data ls -l /atlas/raw '/atlas/**/*.log'"],
     )
     line.add_argument("names", nargs="*", metavar="LFN", help=f"{_NAMES} (default: all that you can read)")
-    line.add_argument("-l", "--long", action="store_true", help="with size, owner, time and storage elements")
+    line.add_argument(
+        "-l", "--long", action="store_true", help="with size, owner, time, elements and readers"
+    )
     line.add_json()
     args = line.parse()
     with connect() as client:
@@ -69,11 +71,7 @@ def data_ls(line: CommandLine) -> int:
         if args.json:
             print_json(list(files))
         elif args.long:
-            rows = (
-                (file["Name"], file["Size"], file["Owner"], file["Created"], ",".join(_elements(file)))
-                for file in files
-            )
-            show_table(("Name", "Size", "Owner", "Created", "Elements"), rows)
+            show_table(("Name", "Size", "Owner", "Created", "Elements", "Readers"), map(_long_row, files))
         else:
             for file in files:
                 print(printable(file["Name"]))
@@ -170,6 +168,11 @@ def data_elements(line: CommandLine) -> int:
         rows = ((element["Name"], element["Type"], ",".join(element["Sites"])) for element in elements)
         show_table(("Name", "Type", "Sites"), rows)
     return OK
+
+
+def _long_row(file: DataRecord) -> tuple[object, ...]:
+    where, readers = ",".join(_elements(file)), ", ".join(file["Readers"])
+    return file["Name"], file["Size"], file["Owner"], file["Created"], where, readers
 
 
 def _elements(file: DataRecord) -> list[str]:

@@ -12,6 +12,7 @@ from dirac_wms.services.data.listing import TRIAL_ID, Groups, Intention, check_i
 from dirac_wms.services.data.naming import Namer
 from dirac_wms.services.data.patterns import Patterns
 from dirac_wms.services.descriptions import Submission
+from dirac_wms.services.groups import foreign_names
 from dirac_wms.services.jobs import Job
 from dirac_wms.services.ledger import JobDb
 from dirac_wms.services.planning import divide, total_jobs, written_inputs
@@ -55,7 +56,7 @@ class DataAdmission:
     def _require_input(self, job: Job, submission: Submission, namer: Namer) -> None:
         written = list(dict.fromkeys(_first_inputs(submission)))
         if names := [name for name in written[:_MAY_BE_FOLDERS] if not logical_names.is_pattern(name)]:
-            self._db.read(lambda tx: _require_no_folder(tx, names))
+            self._db.read(lambda tx: _require_no_folder(tx, job.owner_group, names))
         for pattern in filter(logical_names.is_pattern, written):
             if self._patterns.is_hopeless(job, pattern) and not _supplies_itself(namer, pattern):
                 raise BadInput(
@@ -73,8 +74,10 @@ class DataAdmission:
         return divide(self._db, self._patterns, job, submission)[0]
 
 
-def _require_no_folder(tx: Transaction, names: Sequence[str]) -> None:
-    for name in (name for name in names if any_within(tx, [f"{name}/"])):
+def _require_no_folder(tx: Transaction, group: str, names: Sequence[str]) -> None:
+    folders = [name for name in names if any_within(tx, [f"{name}/"])]
+    foreign = foreign_names(tx, group, folders)
+    for name in (name for name in folders if name not in foreign):
         raise BadInput(f"InputData has {name}, which is a folder: write {name}/ for all the files in it")
 
 

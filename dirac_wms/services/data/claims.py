@@ -14,7 +14,7 @@ from dirac_wms.core.states import FINAL, State
 from dirac_wms.db.data_tables import claims, covers, producers
 from dirac_wms.db.database import CHUNK_ROWS, KEYS, Transaction
 from dirac_wms.db.tables import jobs
-from dirac_wms.services import replicas
+from dirac_wms.services import groups, replicas
 from dirac_wms.services.data.covers import (
     DROP_COVERS,
     Extent,
@@ -26,7 +26,14 @@ from dirac_wms.services.data.covers import (
     results_of,
 )
 from dirac_wms.services.data.naming import Batch, Producer, lies_under
-from dirac_wms.services.data.producers import DROP_CLAIMS, has_results, holds, save_producer, states_of
+from dirac_wms.services.data.producers import (
+    DROP_CLAIMS,
+    has_results,
+    holds,
+    load_producers,
+    save_producer,
+    states_of,
+)
 from dirac_wms.services.jobs import Job
 from dirac_wms.services.ledger import Ledger
 from dirac_wms.services.stand_in import StandIn
@@ -75,19 +82,21 @@ class Takeover(NamedTuple):
 
 
 def check(tx: Transaction, producer: Producer, batch: Batch, extent: Extent) -> Takeover:
-    """Raises Conflict if a name is taken.
+    """Raises NotPermitted if a name is in another group's folder, and Conflict if it is taken.
 
     Claims are read before files, since one transaction turns the former into the latter.
     """
-    covering = overlapping(tx, producer.job_id, batch.covers)
+    groups.require_own_folder(tx, producer.owner_group, [*(name for _, name in batch.names), *batch.outlines])
+    covering = _by_group(tx, producer, overlapping(tx, producer.job_id, batch.covers))[0]
     merged = [file.name for file in merged_results(tx, covering)] if batch.drops_merged else []
     names = [name for _, name in batch.names] + batch.stale + merged
-    rivals = list(_rivals(tx, producer, names))
+    rivals, foreign = _by_group(tx, producer, list(_rivals(tx, producer, names)))
     alike = _claims_under(tx, covering)
-    outlined = [
-        row for row in tx.rows_in(_NAMED, batch.outlines, root=producer.job_id) if row.kind == Kind.OUTLINE
-    ]
-    states = states_of(tx, [*rivals, *alike, *outlined])
+    alike_named = _by_group(tx, producer, tx.rows_in(_NAMED, batch.outlines, root=producer.job_id))[0]
+    outlined = [row for row in alike_named if row.kind == Kind.OUTLINE]
+    states = states_of(tx, [*rivals, *foreign, *alike, *outlined])
+    for row in (row for row in foreign if states[row.job_id] not in FINAL):
+        raise _foreign(producer, names, row.name)
     for row in (row for row in rivals if states[row.job_id] not in FINAL):
         raise _busy(tx, row, extent, f"the output {row.name} is taken: job {row.root_id} will write it")
     for row in (row for row in alike if states[row.job_id] not in FINAL):
@@ -197,6 +206,18 @@ def glob_starts(name: str) -> list[str]:
     return [start[:end] for end in range(start.rindex("/") + 1, len(start) + 1)]
 
 
+def _by_group(tx: Transaction, producer: Producer, rows: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+    """Claims or covers: those of its owner and group, and others', whose results its patterns never meet."""
+    makers = load_producers(tx, (row.root_id for row in rows)).values()
+    others = {m.job_id for m in makers if m.owner != producer.owner and m.owner_group != producer.owner_group}
+    return [row for row in rows if row.root_id not in others], [row for row in rows if row.root_id in others]
+
+
+def _foreign(producer: Producer, names: Sequence[str], theirs: str) -> Conflict:
+    own = next(name for name in names if logical_names.overlap(name, theirs))
+    return Conflict(f"the output {groups.taken_by_another(own, producer.owner_group)}", name=own)
+
+
 def _rivals(tx: Transaction, producer: Producer, names: Sequence[str]) -> Iterator[Any]:
     """Other submissions' claims that could be one of these names."""
     root, by_start = producer.job_id, defaultdict(list)
@@ -269,6 +290,8 @@ def _check_results(
     except Conflict as error:
         raise Conflict(f"the output can't be registered: {error.message}", **error.details) from None
     found = [(file, f"the output {file.name} exists already") for file in _in_the_way(tx, producer, names)]
+    for file, _ in (pair for pair in found if not pair[0].readable_by(producer.owner, producer.owner_group)):
+        raise _foreign(producer, names, file.name)
     results = results_of(tx, covering)
     for row in (row for row in covering if row.job_id in results):
         file = results[row.job_id][0]

@@ -7,9 +7,11 @@ from typing import Any
 
 import sqlalchemy as sa
 
+from dirac_wms.core.identity import Caller
 from dirac_wms.core.progress import Progress
 from dirac_wms.db.database import KEYS, Database, Transaction
 from dirac_wms.db.tables import attempts, files, lineage, pilots, results
+from dirac_wms.services import groups
 from dirac_wms.services.archive.reading import JobReader
 from dirac_wms.services.data.covers import is_redone
 from dirac_wms.services.jobs import Job
@@ -98,6 +100,9 @@ class Past:
     def catalogue(self, names: Iterable[str]) -> dict[str, DataFile]:
         wanted = list(names)
         return self._db.read(lambda tx: files_named(tx, wanted))
+
+    def require_not_foreign(self, caller: Caller, name: str) -> None:
+        self._db.read(lambda tx: groups.require_not_foreign(tx, caller, [name]))
 
     def is_redone(self, name: str, maker: Job) -> bool:
         """Whether the file is gone, and later results stand for it."""

@@ -82,11 +82,12 @@ def find_file(caller: Caller, past: Past, name: str) -> tuple[str, DataFile | No
     name = logical_names.clean(name)
     file = past.catalogue([name]).get(name)
     maker = past.makers([(name, "")]).get((name, ""))
-    if not (file or maker):
-        raise NotFound(f"the catalogue has no file {name}, and no job has made one")
-    if not may_read(caller, file, maker):
+    if (file or maker) and may_read(caller, file, maker):
+        return name, file, maker
+    past.require_not_foreign(caller, name)
+    if file or maker:
         raise NotPermitted(f"{name} belongs to another group")
-    return name, file, maker
+    raise NotFound(f"the catalogue has no file {name}, and no job has made one")
 
 
 class Tracer:
