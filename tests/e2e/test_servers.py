@@ -5,10 +5,12 @@ import os
 import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import pytest
 
 from dirac_wms.client import Client, live
+from dirac_wms.core.errors import Conflict
 from dirac_wms.wire.errors import Refused
 from tests.support.cluster import until
 from tests.support.farm import Farm, Pilot
@@ -140,10 +142,8 @@ def test_of_rivals_for_a_result_that_reach_both_servers_at_once_one_is_accepted(
             for number in rounds:
                 jdl = f'Executable = "/bin/true"; Site = "none"; OutputPath = "/race/{kind}/{number}"; {rest}'
                 start.wait(60)
-                try:
+                with suppress(Conflict):
                     accepted[number] = client.session.call("submitJob", jdl=jdl)
-                except Refused as refusal:
-                    assert refusal.status == 409, refusal
         return accepted
 
     with ThreadPoolExecutor(len(senders)) as pool:

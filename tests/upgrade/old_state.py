@@ -118,7 +118,11 @@ def make(cluster, databases, backups):
     gate = f"echo up >{cluster.work}/up; until [ -e {cluster.work}/gate ]; do sleep 0.1; done; cat large"
     ids |= submit(cluster, {"running": sh(gate, 'InputSandbox = "large";')})
     first = [f"{ids[name] + 1}-{ids[name] + 4}" for name in HALF_DONE]
-    until(lambda: all(len(cluster.subjobs(ids[name])) >= 6 for name in HALF_DONE), "the subjobs")
+    # Not through today's client, which sends no token to a server that can't prove itself.
+    parents = [ids[name] for name in HALF_DONE]
+    until(
+        lambda: all(sum(p["Subjobs"].values()) >= 6 for p in cluster.json("status", *parents)), "the subjobs"
+    )
     early_merges = f"{ids['half_tree'] + 7}-{ids['half_tree'] + 8}"
     cluster.cli("release", *first, early_merges)
     ended = [ids[name] for name in ENDED]
