@@ -66,13 +66,17 @@ def find_endpoint() -> Endpoint:
 
 
 def save_login(endpoint: Endpoint) -> str:
+    """Returns the file."""
+    return save_privately(login_path(), endpoint.login_string() + "\n")
+
+
+def save_privately(path: str, text: str) -> str:
     """Returns the file, which at no moment is half written or readable by others."""
-    path = login_path()
     os.makedirs(os.path.dirname(path), mode=0o700, exist_ok=True)
     draft = f"{path}.{os.urandom(6).hex()}"
     try:
         with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "w") as file:
-            file.write(endpoint.login_string() + "\n")
+            file.write(text)
         os.replace(draft, path)
     finally:
         with contextlib.suppress(FileNotFoundError):

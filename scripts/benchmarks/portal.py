@@ -148,7 +148,7 @@ def fetch(visitor: Visitor, path: str, **headers: str) -> float:
     cookie = "; ".join(f"{name}={value}" for name, value in visitor.cookies.items())
     with contextlib.closing(visitor.connect()) as connection:
         began = time.perf_counter()
-        connection.request("GET", path, headers={"Cookie": cookie, **headers})
+        connection.request("GET", visitor.base + path, headers={"Cookie": cookie, **headers})
         response = connection.getresponse()
         response.read()
         if response.status != 200:

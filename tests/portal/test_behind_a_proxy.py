@@ -35,7 +35,7 @@ def test_a_session_needs_no_particular_server(tmp_path, mariadb):
             with reverse_proxy(kind, tmp_path, ports.values()) as (url, _):
                 visitor = OverTls(int(url.rpartition(":")[2]))
                 visitor.sign_in(token)
-                assert all(name.startswith("__Host-") for name in visitor.cookies)
+                assert [name.partition("-")[0] for name in visitor.cookies] == ["__Host", "__Secure"]
                 form = visitor.get("/submit").forms[-1]["fields"]
                 jdl = f'Executable = "run.sh"; JobName = "by {kind}";'
                 page = visitor.upload(

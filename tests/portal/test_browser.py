@@ -1,5 +1,6 @@
 """In real Chromium."""
 
+import os
 import signal
 import subprocess
 
@@ -8,6 +9,7 @@ import pytest
 from tests.support.cluster import Cluster, until
 from tests.support.portal import contents
 from tests.support.services import TRUE, inline
+from tests.wire.servers import Server
 
 pytestmark = pytest.mark.e2e
 
@@ -190,15 +192,45 @@ def test_a_long_live_log_is_watched_at_its_end(tmp_path, browser):
         assert browser.complaints() == []
 
 
-def test_portal_opens_its_link_or_says_that_it_cannot(tmp_path):
+def test_portal_opens_its_link_unseen_or_says_that_it_cannot(tmp_path, browser):
     with Cluster(tmp_path) as cluster:
         cluster.start_server()
-        opener = cluster.write("opener", f'#!/bin/sh\necho "$1" > {cluster.work}/opened\n')
+        opener = cluster.write("opener", f'#!/bin/sh\necho "$@" > {cluster.work}/opened\n')
         opener.chmod(0o755)
         alone = dict.fromkeys(("DISPLAY", "WAYLAND_DISPLAY", "TERM"), "")
         result = cluster.cli("portal", "--open", env=alone | {"BROWSER": str(opener)})
-        assert "#wmslink_" in result.stdout and (cluster.work / "opened").read_text() == result.stdout
+        address = (cluster.work / "opened").read_text().strip()
+        assert "#wmslink_" in result.stdout and "wmslink" not in address
+        assert os.stat(address.removeprefix("file://")).st_mode & 0o777 == 0o600
+        browser.driver.get(address)
+        browser.press("Sign in")
+        assert "operator" in browser.text(".who")
         assert "no browser" in cluster.cli("portal", "--open", env=alone | {"BROWSER": "false"}).stderr
+
+
+@pytest.mark.parametrize("scripts", [True, False])
+def test_a_page_on_another_port_gets_nothing_that_signs_it_in(world, site, browser, scripts):
+    job, link, cookies = world.submit(), site.link("ana"), []
+    browser.look(scripts=scripts)
+    browser.driver.get(link)
+    if not scripts:
+        browser.find("#token").send_keys(link)
+    browser.control("Sign in").click()
+    browser.find(".who")
+
+    def collect(request):
+        cookies.append(request.headers.get("Cookie", ""))
+        request.answer(b"")
+
+    with Server(collect) as neighbour:
+        for path in ("/", "/jobs", "/s/"):
+            browser.driver.get(neighbour.url + path)
+    assert any(cookies) and not any("wmssession" in cookie for cookie in cookies)
+    if scripts:
+        browser.url = site.url
+        for shared in ("", f"/s/{'a' * 32}"):
+            browser.open(f"{shared}/jobs/{job}")
+            assert browser.driver.current_url == f"{site.url}/jobs/{job}" and browser.all(".who")
 
 
 def test_it_works_without_scripts_and_by_keyboard(world, site, browser):

@@ -81,7 +81,7 @@ def test_revoking_the_token_signs_out(site, world, ana):
 
 
 def test_the_cookie_is_for_the_portal_alone(ana):
-    (secret,) = ana.cookies.values()
+    (secret,) = (value.partition(".")[0] for value in ana.cookies.values() if value.startswith("wmssession_"))
     assert (
         ana.request("POST", "/api/v1/whoAmI", "{}").status == ana.request("POST", "/RPC2", "").status == 401
     )
@@ -97,9 +97,24 @@ def test_cookies_are_safe_and_tell_servers_apart(site, world):
     behind_tls = Site(world, "https://wms.example.org")
     plain, secure = (Visitor(each.port).get("/sign-in").headers["Set-Cookie"] for each in (site, behind_tls))
     behind_tls.close()
-    assert re.fullmatch(r"dirac-wms-\w+=\w+; Path=/; HttpOnly; SameSite=Lax", plain)
-    assert re.fullmatch(r"__Host-dirac-wms-\w+=\w+; Path=/; HttpOnly; SameSite=Lax; Secure", secure)
+    assert re.fullmatch(r"dirac-wms-\w+-browser=\w+; Path=/; HttpOnly; SameSite=Lax", plain)
+    assert re.fullmatch(r"__Host-dirac-wms-\w+-browser=\w+; Path=/; HttpOnly; SameSite=Lax; Secure", secure)
     assert plain.partition("=")[0] not in secure
+
+
+def test_a_sessions_cookie_is_for_its_own_path_and_browser(site, ana):
+    visitor, chosen = Visitor(site.port), f"/s/{'a' * 32}"
+    visitor.base = chosen
+    visitor.get("/sign-in")
+    cookie = visitor.post("/sign-in", follow=False, token=site.token("bob")).headers["Set-Cookie"]
+    assert re.fullmatch(r"dirac-wms-\w+=[\w.]+; Path=/s/[0-9a-f]{32}/; HttpOnly; SameSite=Lax", cookie)
+    own = visitor.base
+    assert own != chosen and is_in(visitor)
+    for visitor.base in ("", chosen):
+        assert not is_in(visitor)
+    visitor.base = own
+    visitor.cookies |= {name: value for name, value in ana.cookies.items() if name.endswith("-browser")}
+    assert not is_in(visitor)
 
 
 def test_every_form_needs_its_own_sessions_csrf_token(site, world, operator, ana):
@@ -124,6 +139,7 @@ def test_redirects_stay_on_this_server(site, world, ana):
     for target in cases:
         ana.get("/jobs")
         held = ana.post("/jobs/hold", follow=False, ids=world.submit(), back=target)
+        ana.get("/sign-in")
         entered = ana.post("/sign-in", follow=False, token=site.token("ana"), next=target)
         assert (held.headers["Location"], entered.headers["Location"]) == ("/jobs", "/")
 

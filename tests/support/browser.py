@@ -53,7 +53,9 @@ class Browser:
         self.press("Sign in")
 
     def open(self, path):
+        """The sign-in page is hidden while it leads on to the session."""
         self.driver.get(self.url + path)
+        self._await_page("!document.body.hidden")
 
     def all(self, selector):
         return self.driver.find_elements("css selector", selector)
@@ -79,15 +81,18 @@ class Browser:
 
     def press(self, label, within="body"):
         """Clicks it, and waits for the page that follows."""
+        self.run("window.isOld = true")
+        self.control(label, within).click()
+        self._await_page("!window.isOld && !document.body.hidden")
+
+    def _await_page(self, condition):
         from selenium.common import WebDriverException
 
         def has_loaded():
             with suppress(WebDriverException):
-                return self.run("return !window.isOld && document.readyState === 'complete'")
+                return self.run(f"return document.readyState === 'complete' && {condition}")
 
-        self.run("window.isOld = true")
-        self.control(label, within).click()
-        until(has_loaded, f"the page after {label!r}")
+        until(has_loaded, "the next page")
 
     def tab_to(self, name):
         """Presses Tab until the control with this accessible name has the focus, and returns it."""

@@ -106,9 +106,12 @@ class Site:
 
 
 class Reply(HTMLParser):
-    """`text` is what a reader sees, `links` are (label, href), and `buttons` are the forms' labels."""
+    """`text` is what a reader sees, `links` are (label, href), and `buttons` are the forms' labels.
 
-    def __init__(self, path, response):
+    Addresses are shown without the session's `base`, once it has been checked that they have it.
+    """
+
+    def __init__(self, path, response, base=""):
         super().__init__()
         self.path, self.status, self.headers, self.body = (
             path,
@@ -117,6 +120,10 @@ class Reply(HTMLParser):
             response.read(),
         )
         self.html = self.body.decode() if "html" in self.headers.get("Content-Type", "") else ""
+        if base:
+            strays = re.findall(r' (?!value)[a-z-]+="/(?!s/|static/|api/)[^"]*"', self.html)
+            assert not [each for each in strays if not each.startswith((" title=", " placeholder="))]
+            self.html = self.html.replace(base, "")
         self.tags, self.forms, self._links, self._words, self._form, self._label = [], [], [], [], None, None
         self.feed(self.html)
         self.text = " ".join(" ".join(self._words).split())
@@ -159,10 +166,13 @@ class Reply(HTMLParser):
 
 
 class Visitor:
-    """A browser without scripts: it keeps cookies, follows redirects and fills forms in."""
+    """A browser without scripts: it keeps cookies, follows redirects and fills forms in.
+
+    Paths are given without the session's base.
+    """
 
     def __init__(self, port):
-        self.port, self.cookies, self.csrf = port, {}, ""
+        self.port, self.cookies, self.csrf, self.base = port, {}, "", ""
 
     def connect(self):
         return http.client.HTTPConnection("127.0.0.1", self.port, timeout=90)
@@ -170,12 +180,16 @@ class Visitor:
     def request(self, verb, path, body=None, headers=(), follow=True):
         connection = self.connect()
         cookie = "; ".join(f"{name}={value}" for name, value in self.cookies.items())
-        connection.request(verb, path, body, {"Cookie": cookie, **dict(headers)})
-        reply = Reply(path, connection.getresponse())
+        base = "" if path.startswith(("/api/", "/RPC2", "/static/")) else self.base
+        connection.request(verb, base + path, body, {"Cookie": cookie, **dict(headers)})
+        reply = Reply(path, connection.getresponse(), base)
         connection.close()
         for line in reply.headers.get_all("Set-Cookie", ()):
             name, _, value = line.partition(";")[0].partition("=")
             self.cookies = {key: kept for key, kept in (self.cookies | {name: value}).items() if kept}
+            self.base = (re.findall("Path=(/s/[^/]+)/", line) or [self.base])[0]
+        if "Location" in reply.headers:
+            reply.headers.replace_header("Location", reply.headers["Location"].removeprefix(self.base))
         for form in reply.forms:
             self.csrf = dict(form["fields"]).get("csrf", self.csrf)
         return self.get(reply.headers["Location"]) if follow and reply.status == 303 else reply

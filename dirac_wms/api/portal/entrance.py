@@ -7,6 +7,7 @@ from urllib.parse import urlencode
 
 from dirac_wms.api.callers import look_up
 from dirac_wms.api.exchange import Response
+from dirac_wms.api.portal.cookies import base_of
 from dirac_wms.api.portal.visit import Visit, local_path
 from dirac_wms.core.errors import NotAuthenticated, NotPermitted
 from dirac_wms.services.sessions import LINK_PREFIX, SESSION_PREFIX
@@ -23,32 +24,37 @@ def turn_away(visit: Visit) -> Response:
         # The form would set a new cookie, under a sign-in that is going on in another tab.
         return Response(status=401, headers={"WWW-Authenticate": "Bearer"})
     here = visit.url() if visit.exchange.only_reads else "/"
-    return visit.redirect(SIGN_IN + f"?{urlencode({'next': here})}" * (here != "/"))
+    visit.cookies.base = ""  # it may be that of whoever shared the address
+    return visit.redirect(f"{SIGN_IN}?{urlencode({'next': here})}")
 
 
 async def show_form(visit: Visit, error: str = "") -> Response:
-    # The form's CSRF token needs a secret too. Signing in replaces it.
-    is_new = not visit.secret
-    visit.secret = visit.secret or secrets.token_hex(24)
+    cookies = visit.cookies
+    is_new = not cookies.browser_secret
+    visit.secret = cookies.browser_secret = cookies.browser_secret or secrets.token_hex(24)
     target = local_path(visit.form.get("next") or visit.query.get("next"))
     response = await visit.page("sign_in.html", 403 if error else 200, error=error, target=target)
     if is_new:
-        response.headers["Set-Cookie"] = visit.cookies.keep_secret(visit.secret)
+        response.headers["Set-Cookie"] = cookies.keep_browser_secret()
     return response
 
 
 async def sign_in(visit: Visit, wms: Wms) -> Response:
+    cookies = visit.cookies
     try:
-        if not visit.secret:
+        if not cookies.browser_secret:
             raise NotPermitted("the browser sent no cookie, and the portal needs one")
+        visit.secret = cookies.browser_secret
         visit.require_csrf(visit.form.get("csrf"))
         secret = await _new_session(wms, visit.form.get("token"))
     except (NotAuthenticated, NotPermitted) as error:
         return await show_form(visit, error.message)
-    if visit.secret.startswith(SESSION_PREFIX):
-        await asyncio.to_thread(wms.sessions.end, visit.secret)
+    if cookies.session:
+        await asyncio.to_thread(wms.sessions.end, cookies.session)
+    # Never the address's base, which whoever sent the browser here could have chosen.
+    cookies.base = base_of(visit.form.get("base")) or f"/s/{secrets.token_hex(16)}"
     response = visit.redirect(visit.form.get("next"))
-    response.headers["Set-Cookie"] = visit.cookies.keep_secret(secret)
+    response.headers["Set-Cookie"] = cookies.keep_session(secret)
     return response
 
 
@@ -69,6 +75,7 @@ async def sign_out(visit: Visit, wms: Wms) -> Response:
     visit.require_csrf(visit.form.get("csrf"))
     if visit.secret.startswith(SESSION_PREFIX):
         await asyncio.to_thread(wms.sessions.end, visit.secret)
+    removal, visit.cookies.base = visit.cookies.keep_session(""), ""
     response = visit.redirect(SIGN_IN)
-    response.headers["Set-Cookie"] = visit.cookies.keep_secret("")
+    response.headers["Set-Cookie"] = removal
     return response

@@ -22,6 +22,8 @@ _MOST_FIELDS = 2000
 _TOO_LONG = re.compile(r"Expected `str` of length <= ([0-9]+)")
 # Browsers read `//host` and `/\host` as another server, and drop blanks and control characters first.
 _LOCAL_PATH = re.compile(r"/(?![/\\])[!-~]{0,4000}")
+# Text from users has its quotes escaped, so only a template's own attributes match.
+_PAGE_ADDRESS = re.compile(rb' (?:href|action|formaction|data-follow|data-source)="(?=/(?!/|static/|api/))')
 
 
 class Fields:
@@ -61,8 +63,9 @@ class Visit:
     def __init__(self, exchange: Exchange, cookies: Cookies, looks: Looks) -> None:
         self.exchange = exchange
         self.cookies = cookies
-        self.secret = cookies.secret
-        self.path = exchange.route
+        self.secret = cookies.session
+        # Pages and templates know nothing of the base: it comes off here, and goes on again in the reply.
+        self.path = exchange.route.removeprefix(cookies.base) or "/"
         self.query = self.form = Fields()
         self.navigation: list[Page] = []
         self._looks = looks
@@ -111,15 +114,16 @@ class Visit:
 
     async def page(self, template: str, status: int = 200, /, **values: Any) -> Response:
         message = None if self.is_refresh else self.cookies.message(self.secret)
-        body = await asyncio.to_thread(
-            self._looks.render, template, {"visit": self, "message": message, **values}
-        )
+        body = await asyncio.to_thread(self._render, template, {"visit": self, "message": message, **values})
         headers = {"Set-Cookie": self.cookies.keep_message(self.secret, None)} if message else {}
         return Response(body, status, _HTML, headers)
 
+    def _render(self, template: str, values: dict[str, Any]) -> bytes:
+        return _PAGE_ADDRESS.sub(rb"\g<0>" + self.cookies.base.encode(), self._looks.render(template, values))
+
     def redirect(self, target: str, message: str = "", tone: Tone = "good") -> Response:
         """To a page of this server, which shows the message once."""
-        headers = {"Location": local_path(target)}
+        headers = {"Location": self.cookies.base + local_path(target)}
         if message:
             headers["Set-Cookie"] = self.cookies.keep_message(self.secret, Message(message, tone))
         return Response(status=303, content_type=_HTML, headers=headers)

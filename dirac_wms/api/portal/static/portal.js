@@ -12,6 +12,41 @@ function takeLink() {
   field.form.querySelector("button").focus();
 }
 
+// A session's pages are under /s/KEY, the only path that its cookie goes to. The key is made here and kept in local
+// storage, which no other port can read. So a new session has the old one's key, and open tabs carry on.
+const base = location.pathname.match(/^\/s\/[0-9a-f]{32}(?=\/)/)?.[0] ?? "";
+
+function ownBase(make = false) {
+  try {
+    if (make && !localStorage.base) {
+      const digits = [...crypto.getRandomValues(new Uint8Array(16))].map((byte) => byte.toString(16).padStart(2, "0"));
+      localStorage.base = `/s/${digits.join("")}`;
+    }
+    return localStorage.base ?? "";
+  } catch {
+    return "";
+  }
+}
+
+// The address bar shows no key, so that an address can be shared. One with no key leads here, and on to the session.
+async function resumeSession() {
+  const form = document.getElementById("token")?.form;
+  if (base && base === ownBase()) history.replaceState(null, "", location.href.replace(base, ""));
+  if (!form) return;
+  form.addEventListener("submit", () => (form.action = `${(form.elements.base.value = ownBase(true))}/sign-in`));
+  const wasTurnedAway = new URLSearchParams(location.search).has("next") && !form.elements.token.value;
+  if (!wasTurnedAway || !ownBase()) return;
+  document.body.hidden = true;
+  const reply = await fetch(`${ownBase()}/session`, { headers: { "X-Refresh": "1" } }).catch(() => null);
+  if (reply?.ok) {
+    location.replace(ownBase() + form.elements.next.value + location.hash);
+    // A download leaves this page in place.
+    await new Promise((resolve) => setTimeout(resolve, 3000));
+  }
+  document.body.hidden = false;
+  form.elements.token.focus();
+}
+
 // Makes `old` look like `fresh` but keeps its nodes, and so the focus, what is ticked and what is typed.
 // An element with an id is never reused for another, so that a tick stays with its job.
 function morph(old, fresh) {
@@ -58,7 +93,7 @@ const live = {
   },
 
   async refresh() {
-    const address = document.querySelector("[data-source]")?.dataset.source ?? location.href;
+    const address = document.querySelector("[data-source]")?.dataset.source ?? base + location.pathname.replace(base, "") + location.search;
     const reply = await fetch(address, { headers: { "X-Refresh": "1" } });
     if (reply.status === 401) return this.complain("Your session has ended. This page carries on once you have signed in from another tab.", true);
     if (!reply.ok) throw new Error(reply.statusText);
@@ -101,7 +136,7 @@ async function sendSafely(event) {
   const owner = document.querySelector(".who")?.dataset.owner;
   if (form === vouchedFor || !owner || form.method !== "post" || !form.querySelector("textarea, [type=text]")) return;
   event.preventDefault();
-  const reply = await fetch("/session", { headers: { "X-Refresh": "1" } }).catch(() => null);
+  const reply = await fetch(`${base}/session`, { headers: { "X-Refresh": "1" } }).catch(() => null);
   const session = reply?.ok && (await reply.json());
   if (session?.owner === owner) {
     live.complain("");
@@ -118,6 +153,7 @@ async function sendSafely(event) {
 }
 
 takeLink();
+resumeSession();
 addEventListener("hashchange", takeLink);
 addEventListener("submit", sendSafely);
 live.run();
