@@ -18,10 +18,10 @@ ignore_lost_archive: false
 duty_lease_seconds: 4
 ignore_stopped_servers: false
 
-# TLS on loopback too.
+# Refuse plain HTTP on loopback too.
 tls: false
 
-# A certificate from a CA, instead of the one that the server makes.
+# A certificate from a CA, for browsers. SIGHUP reads these two settings and their files again.
 # tls_certificate: /etc/dirac-wms/fullchain.pem
 # tls_key: /etc/dirac-wms/key.pem
 

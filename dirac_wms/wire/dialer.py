@@ -135,7 +135,9 @@ class Dialer:
         """With no `pin` the system's CAs must vouch for the certificate. Otherwise the caller checks it."""
         server = self._server
         if pin not in self._contexts:
-            self._contexts[pin] = _pinning_context(pin) if pin else ssl.create_default_context()
+            self._contexts[pin] = (
+                _pinning_context(pin, server.secure) if pin else ssl.create_default_context()
+            )
         proxy = _proxy_for(server.host, server.port) if server.secure else None
         plain = self._tunnel(proxy, timeout) if proxy else self._connect(server.host, server.port, timeout)
         try:
@@ -175,12 +177,14 @@ def _fingerprint(sock: ssl.SSLSocket) -> str:
     return hashlib.sha256(sock.getpeercert(binary_form=True) or b"").hexdigest()
 
 
-def _pinning_context(pin: str) -> ssl.SSLContext:
+def _pinning_context(pin: str, expects_tls: bool) -> ssl.SSLContext:
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     context.minimum_version = ssl.TLSVersion.TLSv1_2
     context.check_hostname = False
     context.verify_mode = ssl.CERT_NONE
-    context.set_alpn_protocols([proof.PROTOCOL_PREFIX + pin, "http/1.1"])
+    # A server of plain HTTP would wait for the end of a line, and the caller for its time-out.
+    line_end = [] if expects_tls else ["\r\n"]
+    context.set_alpn_protocols([proof.PROTOCOL_PREFIX + pin, "http/1.1", *line_end])
     return context
 
 

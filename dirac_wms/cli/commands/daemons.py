@@ -28,7 +28,8 @@ def serve(line: CommandLine) -> int:
     line.explain(
         "The first start writes the operator's token to DIR/operator.token, and a string\n"
         "for `login` to DIR/operator.login. Once it listens it writes DIR/url. Off loopback\n"
-        "it speaks TLS, with a certificate of its own. TERM or Ctrl-C stops it.",
+        "it speaks only TLS, with a certificate of its own. TERM or Ctrl-C stops it, and HUP\n"
+        "reloads its certificates.",
         examples=[
             "dirac-wms serve --state state",
             "dirac-wms serve --state state --listen 0.0.0.0:8642 --config server.yaml",
@@ -69,9 +70,6 @@ def serve(line: CommandLine) -> int:
     def announce(endpoint: Endpoint) -> None:
         say(f"Serving at {endpoint.url}. To use it: dirac-wms login < {args.state / 'operator.login'}")
 
-    if signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:
-        # An exception raised inside the reactor would only be logged, whereas TERM stops it in good order.
-        signal.signal(signal.SIGHUP, lambda *_: signal.raise_signal(signal.SIGTERM))
     server.serve(
         args.state, args.listen, args.db, args.config, args.set, announce, choose_log, waits_out_outages=True
     )
