@@ -20,6 +20,7 @@ from dirac_wms.core.identity import check_name
 from dirac_wms.core.limits import QUANTITY
 from dirac_wms.core.settings import MAX_BYTES, parse_settings
 from dirac_wms.wire.endpoint import Endpoint
+from dirac_wms.wire.privacy import make_private_folder
 
 log = logging.getLogger(__name__)
 
@@ -79,6 +80,9 @@ def run_agent(
     a token that replaces the one in `endpoint`.
     """
     with contextlib.closing(Ledger(state)) as ledger, contextlib.ExitStack() as stack:
+        # Other accounts must reach a spool or a scratch folder that the site has put inside it.
+        inside = (Path(path).resolve().is_relative_to(ledger.folder) for path in settings.private_paths())
+        make_private_folder(ledger.folder, keeps_way_through=any(inside))
         if not (zipapp := _write_pilot(ledger.folder, stop)):
             return
         login = Login(endpoint, settings.site, ledger, find_login)

@@ -11,6 +11,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from dirac_wms.core.errors import Conflict, Unavailable, WmsError
+from dirac_wms.wire.privacy import close_to_others
 
 _LOG_LINES_SHOWN = 15
 
@@ -32,6 +33,7 @@ def private_server(state: Path | None, slots: int) -> Iterator[str]:
         # -P keeps a user's own `queue.py` in the current folder from replacing a standard module.
         command = [sys.executable, "-P", "-m", "dirac_wms.cli.private_child", str(folder), str(slots)]
         with log.open("ab") as sink:
+            close_to_others(log)
             child = subprocess.Popen(
                 [*command, "keep" if state else "remove"],
                 stdin=subprocess.PIPE,

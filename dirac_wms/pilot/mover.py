@@ -15,6 +15,7 @@ from dirac_wms.pilot.miss import BadCopy, Hiccup, Miss
 from dirac_wms.pilot.verdict import Verdict
 from dirac_wms.wire.errors import Refused, Unreachable, WireError
 from dirac_wms.wire.presigned import Transfer
+from dirac_wms.wire.privacy import modes_below
 from dirac_wms.wire.retry import pause_seconds
 from dirac_wms.wire.staging import Place, StagedInput
 
@@ -123,7 +124,7 @@ class Mover:
                 with self._transfer(address) as transfer:
                     transfer.put(self._chunks(file), size)
             elif way == "folder":
-                self._write_shared(file, address)
+                self._write_shared(file, place)
             else:
                 raise Miss("this pilot doesn't know that way to it")
 
@@ -149,12 +150,15 @@ class Mover:
         except OSError as error:
             raise _of_folder(error) from None
 
-    def _write_shared(self, file: IO[bytes], path: str) -> None:
+    def _write_shared(self, file: IO[bytes], place: Place) -> None:
+        path = place["address"]
         folder = os.path.dirname(path)
         part = f"{folder}/.{os.urandom(8).hex()}.part"
         try:
-            os.makedirs(folder, exist_ok=True)
-            with open(part, "xb") as copy:
+            is_servers = place.get("server_uid") == os.geteuid()
+            folder_mode, mode = modes_below(place["root"]) if is_servers else (0o777, 0o666)
+            _make_folders(folder, folder_mode)
+            with open(os.open(part, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as copy:
                 copy.writelines(self._chunks(file))
                 copy.flush()
                 os.fsync(copy.fileno())
@@ -199,6 +203,13 @@ def explain(misses: list[tuple[Place, Miss]]) -> str:
     """Each distinct cause with its storage element, and never an address."""
     causes = (f"{miss} (at {place['element']})" if place["element"] else str(miss) for place, miss in misses)
     return "; ".join(dict.fromkeys(causes))
+
+
+def _make_folders(path: str, mode: int) -> None:
+    """`os.makedirs` gives the mode only to the last one."""
+    if not os.path.exists(path):
+        _make_folders(os.path.dirname(path), mode)
+        os.makedirs(path, mode, exist_ok=True)
 
 
 def _of_folder(error: OSError) -> Miss:

@@ -20,6 +20,7 @@ from dirac_wms.db.tables import tokens
 from dirac_wms.server.state import turn_at, write_private
 from dirac_wms.services.settings import ServerSettings
 from dirac_wms.services.tokens import token_hash
+from dirac_wms.wire.privacy import close_to_others
 
 log = logging.getLogger(__name__)
 
@@ -51,6 +52,8 @@ def make_private(url: str) -> None:
         # Touching a file that is open would drop this process's locks on it. A missing folder shows later.
         with contextlib.suppress(FileExistsError, FileNotFoundError):
             path.touch(mode=0o600, exist_ok=False)
+        for ending in ("", "-wal", "-shm", "-journal"):
+            close_to_others(f"{path}{ending}")
 
 
 def read_record(folder: Path) -> Record | None:

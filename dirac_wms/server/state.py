@@ -8,13 +8,14 @@ from pathlib import Path
 from typing import IO
 
 from dirac_wms.core.errors import BadInput, Conflict
+from dirac_wms.wire.privacy import make_private_folder
 
 
 @contextlib.contextmanager
 def claim_folder(state: Path) -> Iterator[None]:
     """Makes the folder, keeps other servers out of it, and sees that `url` exists only while one listens."""
     try:
-        state.mkdir(mode=0o700, parents=True, exist_ok=True)
+        make_private_folder(state)
         lock = (state / "server.lock").open("w")
     except OSError as error:
         raise BadInput(f"{state} can't be the state folder: {error.strerror}") from None
@@ -41,7 +42,7 @@ def claim_sqlite(file: Path) -> Iterator[None]:
 def turn_at(shared: Path) -> Iterator[None]:
     """Makes the folder. Of servers that start together, one makes the keys in it and the rest find them."""
     try:
-        shared.mkdir(mode=0o700, parents=True, exist_ok=True)
+        make_private_folder(shared)
         lock = (shared / "keys.lock").open("w")
     except OSError as error:
         raise BadInput(f"{shared} can't be the shared folder: {error.strerror}") from None

@@ -10,6 +10,7 @@ from dirac_wms.storage.element import SERVER, ElementSettings, StorageElement, m
 from dirac_wms.storage.folder import FolderElement
 from dirac_wms.storage.gridftp import GridFtpElement
 from dirac_wms.storage.xrootd import XRootDElement
+from dirac_wms.wire.privacy import make_private_folder
 
 _HOST = r"(\[[0-9A-Fa-f:]+\]|[A-Za-z0-9._-]+)(:\d{1,5})?"
 # For each type, what its URL must match and an example.
@@ -39,7 +40,7 @@ def open_elements(settings: Sequence[ElementSettings], own_folder: Path) -> dict
             raise misconfigured(one, "that name is used twice")
         elements[one.name] = _open(one)
     try:
-        own_folder.mkdir(parents=True, exist_ok=True)
+        make_private_folder(own_folder)
     except OSError as error:
         raise BadInput(f"can't make the server's own store {own_folder}: {error.strerror}") from None
     return elements

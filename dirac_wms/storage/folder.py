@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, BinaryIO
 
 from dirac_wms.core.errors import NotFound
 from dirac_wms.storage.element import StorageElement, absent, split_path, trouble
+from dirac_wms.wire.privacy import modes_below
 from dirac_wms.wire.staging import Place
 
 if TYPE_CHECKING:
@@ -54,7 +55,7 @@ class FolderElement(StorageElement):
                         self._enter(folders, "write", path, make=True) as folder,
                     ):
                         content.seek(0)
-                        return _replace(folder, name, content)
+                        return _replace(folder, name, content, modes_below(self._root)[1])
         except NotADirectoryError:
             cause = "one of its folders is a file or a symbolic link"
             raise trouble(self.name, "write", path, cause) from None
@@ -81,7 +82,10 @@ class FolderElement(StorageElement):
                 os.rmdir(folders[-1], dir_fd=parent)
 
     def place(self, path: str, write: bool) -> Place:
-        return Place(element=self.name, way="folder", address=str(self._root.joinpath(*split_path(path))))
+        place = Place(element=self.name, way="folder", address=str(self._root.joinpath(*split_path(path))))
+        if write:
+            place["root"], place["server_uid"] = str(self._root), os.geteuid()
+        return place
 
     @contextlib.contextmanager
     def _enter(self, folders: Sequence[str], action: str, path: str, make: bool = False) -> Iterator[int]:
@@ -94,7 +98,7 @@ class FolderElement(StorageElement):
             for name in folders:
                 if make:
                     with contextlib.suppress(FileExistsError):
-                        os.mkdir(name, dir_fd=descriptor)
+                        os.mkdir(name, modes_below(self._root)[0], dir_fd=descriptor)
                     # Also when it was there: whoever made it may not have got this far yet.
                     os.fsync(descriptor)
                 parent, descriptor = descriptor, os.open(name, _FOLDER | os.O_NOFOLLOW, dir_fd=descriptor)
@@ -145,9 +149,9 @@ class _File(io.RawIOBase):
         super().close()
 
 
-def _replace(folder: int, name: str, content: BinaryIO) -> None:
+def _replace(folder: int, name: str, content: BinaryIO, mode: int) -> None:
     partial = f".partial-{secrets.token_hex(8)}"
-    descriptor = os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666, dir_fd=folder)
+    descriptor = os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode, dir_fd=folder)
     try:
         with open(descriptor, "wb") as file:
             shutil.copyfileobj(content, file, 1 << 20)

@@ -15,6 +15,7 @@ from typing import BinaryIO
 
 from dirac_wms.core.errors import BadInput, NotFound, Unavailable
 from dirac_wms.storage.element import StorageElement
+from dirac_wms.wire.privacy import make_private_folder
 
 _STALE_UPLOAD_SECONDS = 24 * 3600
 
@@ -85,7 +86,8 @@ class SandboxStore:
         self._root = root
         self._element = element
         self._incoming = root / "incoming"
-        self._incoming.mkdir(parents=True, exist_ok=True)
+        make_private_folder(root)
+        self._incoming.mkdir(0o700, exist_ok=True)
         # Recent ones may belong to another server that shares the folder.
         for path in self._incoming.iterdir():
             with contextlib.suppress(FileNotFoundError):
@@ -103,7 +105,7 @@ class SandboxStore:
             if self._element:
                 self._send(self._element, upload)
                 return
-            path.parent.mkdir(exist_ok=True)
+            path.parent.mkdir(0o700, exist_ok=True)
             upload.path.replace(path)
             _sync_folder(path.parent)
             _sync_folder(self._root)

@@ -16,7 +16,13 @@ OUTPUTS_PATH = "/api/v1/attempts/{job}/{attempt}/stage-out"
 PARTS_SUFFIX = ".tar"
 
 
-class Place(TypedDict):
+class _FolderToWrite(TypedDict, total=False):
+    # A pilot of the server's own account makes its files as private as the server does.
+    root: str
+    server_uid: int
+
+
+class Place(_FolderToWrite):
     """One way to read or write a file. None holds a key of the storage element."""
 
     element: str
