@@ -33,7 +33,7 @@ from dirac_wms.server.stores import open_store, opened_databases
 from dirac_wms.server.tls import Certificates
 from dirac_wms.services.servers.division import Services
 from dirac_wms.services.settings import ServerSettings
-from dirac_wms.services.tokens import new_token
+from dirac_wms.services.tokens import new_token, token_hash
 from dirac_wms.services.wms import Wms
 from dirac_wms.storage.elements import open_elements
 from dirac_wms.wire.endpoint import Endpoint
@@ -127,6 +127,7 @@ def _opened(
             )
         except ValueError as error:
             raise BadInput(str(error)) from None
+        wms.tokens.on_rotation = partial(_keep_rotated, state, endpoint)
         if wms.member:
             pin = endpoint.fingerprint
             stack.enter_context(membership(wms.member, state, url, settings, archive, key, pin, insist))
@@ -184,15 +185,28 @@ def _public_fingerprint(certificates: Certificates, listener: Listener, settings
 def _operator_token(state: Path, wms: Wms) -> str:
     """The file comes first, so that a crash can't leave a token that nobody has."""
     path = state / "operator.token"
-    if not path.exists() or not path.read_text().strip():
-        write_private(path, f"{new_token()}\n".encode())
-    token = path.read_text().strip()
+    token = path.read_text().strip() if path.exists() else ""
+    # It was rotated at another server, or after the backup that this folder came from.
+    if not token or any("rotated" in each.details for each in wms.tokens.refusals([token]).values()):
+        write_private(path, f"{(token := new_token())}\n".encode())
     try:
         owner = getpass.getuser()
     except (KeyError, OSError):
         owner = f"uid{os.getuid()}"
-    wms.tokens.register(token, owner, Role.OPERATOR, "users")
+    wms.tokens.register(token, owner, Role.OPERATOR, "users", readmit=True)
     return token
+
+
+def _keep_rotated(state: Path, endpoint: Endpoint, old_sha256: str, secret: str) -> None:
+    if old_sha256 != token_hash(endpoint.token):
+        return
+    for each in (endpoint, *endpoint.servers):
+        each.token = secret
+    try:
+        write_private(state / "operator.token", f"{secret}\n".encode())
+        write_private(state / "operator.login", f"{endpoint.login_string()}\n".encode())
+    except OSError as error:
+        log.warning("the rotated token can't be written in %s: %s", state, error.strerror)
 
 
 def _tune_process() -> None:

@@ -72,6 +72,7 @@ class JobControl:
             leaving = self._db.read(lambda tx: sealed(tx, (job.root_id for job in live)))  # noqa: B023
             page = [job for job in live if job.root_id not in leaving]
             seen.update(job.id for job in page if not job.parent_id or job.id in named)
+            page = [job for job in page if not _is_of_another_group(command, selection, job, outcome)]
             for parent in page:
                 if parent.is_parent:
                     covered.add(parent.id)
@@ -106,7 +107,7 @@ class JobControl:
                     _refuse(command, job, outcome, "archived")
                 elif job.parent_id:
                     _note(outcome, job, f"it is archived, and only its parent {job.parent_id} can be copied")
-                else:
+                elif not _is_of_another_group(command, selection, job, outcome):
                     self._copy(job, job.id in named, outcome)
 
     def _copy(self, job: Job, is_named: bool, outcome: Changes) -> None:
@@ -195,6 +196,16 @@ class JobControl:
         left = set(ids) - {job.id for job in (*changed, *overtaken)}
         missed.update(job_id for job in seen if job.id in left for job_id in (job.id, job.root_id))
         return [job for job in seen if not command.can_change(job)] + overtaken
+
+
+def _is_of_another_group(command: Command, selection: Selection, job: Job, outcome: Changes) -> bool:
+    """It would run again with that group's share and files, which its owner may have lost."""
+    caller = selection.caller
+    if not isinstance(command, Reschedule) or caller.is_operator or job.owner_group == caller.group:
+        return False
+    if job.id in selection.ids or (job.state in command.applies_to and not job.parent_id):
+        _note(outcome, job, f"it is of the group {job.owner_group}, and this token of {caller.group}")
+    return True
 
 
 def _disarm(parent: Progress) -> None:
