@@ -37,6 +37,7 @@ from dirac_wms.services.transfers import Claim
 from dirac_wms.services.wms import Wms
 from dirac_wms.storage.sandboxes import Upload
 from dirac_wms.wire import messages, proof, staging, startup
+from dirac_wms.wire.transport import WARNING_HEADER
 
 if TYPE_CHECKING:
     from dirac_wms.api.portal.app import Portal
@@ -196,7 +197,12 @@ class Routes:
         exchange.only_reads = operation.effect is Effect.READS
         body = await exchange.body(REQUEST_BYTES)
         arguments = await _in_proportion(len(body), operation.from_json, body)
-        return _json(await operation.run(self._context(caller), arguments))
+        context = self._context(caller)
+        response = _json(await operation.run(context, arguments))
+        if context.warnings:
+            text = ". ".join(filter(None, [*context.warnings, caller.warning]))
+            response.headers[WARNING_HEADER] = text.encode("ascii", "backslashreplace").decode()
+        return response
 
     async def _xmlrpc(self, exchange: Exchange) -> Response:
         caller = await self._caller(exchange)

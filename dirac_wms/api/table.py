@@ -3,8 +3,8 @@
 import asyncio
 import inspect
 import re
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, TypeVar, get_type_hints
 
@@ -18,6 +18,7 @@ from dirac_wms.api.watch import Watch
 from dirac_wms.core.errors import BadInput, NotFound
 from dirac_wms.core.identity import Caller, Role
 from dirac_wms.core.settings import unknown_name
+from dirac_wms.services.near_names import near_names
 from dirac_wms.services.wms import Wms
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -44,6 +45,10 @@ class Context:
     caller: Caller
     idle_pilots: Callable[[], int]  # that are in touch with this server, and have a free core
     subscriptions: Subscriptions
+    warnings: list[str] = field(default_factory=list)  # for the caller, beside the result
+
+    def check_spelling(self, group: str = "", owners: Iterable[str] = (), sites: Iterable[str] = ()) -> None:
+        self.warnings.extend(near_names(self.wms.db, self.caller, group, owners, sites))
 
 
 def _camel(name: str) -> str:

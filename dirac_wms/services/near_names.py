@@ -9,6 +9,7 @@ from string import digits
 import sqlalchemy as sa
 
 from dirac_wms.core.identity import Caller
+from dirac_wms.core.limits import NAME_CHARACTERS
 from dirac_wms.core.spelling import near_name
 from dirac_wms.db.database import Transaction
 from dirac_wms.db.share_tables import core_use
@@ -18,6 +19,7 @@ from dirac_wms.services.ledger import JobDb
 
 # Looking for the nearest name is slow, and a longer list of unknown ones wasn't typed.
 _MOST_SEARCHES = 20
+_ALIKE = 0.75  # one wrong letter in four
 _OWNERS = sa.union(*(sa.select(c) for c in (tokens.c.owner, users.c.name, core_use.c.owner, queues.c.owner)))
 
 
@@ -47,12 +49,12 @@ def _column(tx: Transaction, query: sa.Executable) -> set[str]:
 
 
 def _doubts(what: str, names: Iterable[str], load: Callable[[], set[str]]) -> list[str]:
-    if not (given := sorted(set(names) - {""})):
+    if not (given := sorted({name[:NAME_CHARACTERS] for name in names} - {""})):
         return []
     known, doubts = load(), []
     spellings = {each.lower(): each for each in sorted(known)}
     for name in [name for name in given if name not in known][:_MOST_SEARCHES]:
-        near = spellings.get(name.lower()) or spellings.get(near_name(name.lower(), spellings), "")
+        near = spellings.get(name.lower()) or spellings.get(near_name(name.lower(), spellings, _ALIKE), "")
         # Numbered names, such as student7 and student8, are alike on purpose.
         if near and near.rstrip(digits) != name.rstrip(digits):
             doubts.append(f"the {what} {name!r} is not a known one; did you mean {near!r}?")

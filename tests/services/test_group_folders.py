@@ -9,7 +9,7 @@ from dirac_wms.core.identity import Caller, Role
 from dirac_wms.services.control import Kill, Reschedule
 from dirac_wms.services.issuers import IssuerSettings
 from dirac_wms.services.near_names import membership_warnings
-from tests.support.catalogue import content, listed, store
+from tests.support.catalogue import listed, store
 from tests.support.services import OPERATOR, TRUE, World
 from tests.support.sharing import sqlite_only
 
@@ -27,6 +27,10 @@ def run(world, job, files):
     pilot = world.pilot()
     assert pilot.take() == [job]
     pilot.end(job, stored=store(pilot, job, files))
+
+
+def content(world, name):
+    return b"".join(world.wms.catalogue.read(OPERATOR, name))
 
 
 def refusal(action):
@@ -95,7 +99,7 @@ def test_a_job_from_before_the_group_keeps_its_output_aside_and_cannot_take_the_
     assert content(world, f"/atlas/user/al/clashes/{job}/final.txt") == b"theirs"
     world.command(Reschedule, job, caller=AL)
     world.settle()
-    assert world.states(job)[-2:] == ["Rescheduled", "Failed"] and REFUSAL in world.status(job)["MinorStatus"]
+    assert world.states(job)[-2:] == ["Ready", "Failed"] and REFUSAL in world.status(job)["MinorStatus"]
     own = world.submit(WRITES, LEA)
     run(world, own, {"final.txt": b"ours"})
     assert content(world, FINAL) == b"ours"

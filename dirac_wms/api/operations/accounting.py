@@ -29,6 +29,7 @@ def get_accounting(
     quick: bool = False,
 ) -> Report:
     """What live and archived jobs used in a period."""
+    c.check_spelling(group, [owner], [site])
     return c.wms.accounting.report(c.caller, by, since, until, owner, group, site, job_type, parent, quick)
 
 

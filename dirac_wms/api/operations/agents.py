@@ -81,4 +81,7 @@ def list_pilots(
     before: Id = 0,
 ) -> list[PilotRecord]:
     """The newest pilots of the caller's sites."""
-    return c.wms.pilots.records(c.caller, site, PilotState(state) if state else None, ids, limit, before)
+    found = c.wms.pilots.records(c.caller, site, PilotState(state) if state else None, ids, limit, before)
+    if site and not found:
+        c.check_spelling(sites=[site])
+    return found

@@ -17,4 +17,5 @@ def list_audit(
     limit: Rows = 100,
 ) -> list[AuditRecord]:
     """What operators and agents have changed, newest first."""
+    c.check_spelling(owners=[owner])
     return c.wms.audit.records(owner, action, last_seconds, before, limit)

@@ -107,7 +107,9 @@ def list_jobs(
 ) -> list[JobRecord]:
     """The newest jobs that pass these filters."""
     filters = Filters(parent, status, site, owner, group, archived, name, since, until, cause, job_type)
-    return c.wms.monitoring.search(c.caller, filters, limit, before, after)
+    if not (found := c.wms.monitoring.search(c.caller, filters, limit, before, after)) and (owner or site):
+        c.check_spelling(owners=[owner], sites=[site.partition("/")[0]])
+    return found
 
 
 @table.add(USERS)

@@ -17,6 +17,10 @@ def list_policies(c: Context) -> list[PolicyRecord]:
 @table.add(AGENTS)
 def set_policy(c: Context, changes: dict[str, str], site: Name = "", group: Name = "") -> bool:
     """Changes a site's policy, a group's, or with neither the collaboration's."""
+    lists = {
+        name.strip().lower(): [each.strip() for each in text.split(",")] for name, text in changes.items()
+    }
+    c.check_spelling(group, lists.get("bannedusers", ()), [site, *lists.get("credentialsites", ())])
     c.wms.steering.policies.change(c.caller, changes, site, group)
     return True
 

@@ -17,6 +17,7 @@ def list_shares(c: Context) -> list[ShareRecord]:
 @table.add(OPERATORS)
 def set_share(c: Context, group: Name = "", owner: Name = "", weight: float | None = None) -> bool:
     """Sets a group's or an owner's weight or, with no weight, takes it away."""
+    c.check_spelling(group, [owner])
     c.wms.shares.set_weight(group, owner, weight)
     return True
 
@@ -38,5 +39,6 @@ def set_limit(
     max_cores: Ceiling = None,
 ) -> bool:
     """Sets or lifts the limit on the jobs that agree with all the names given."""
+    c.check_spelling(group, [owner])
     c.wms.shares.set_limit(group, owner, site, job_type, max_jobs, max_cores)
     return True

@@ -9,6 +9,7 @@ from dirac_wms.api.operations.arguments import Id, Name, Seconds
 from dirac_wms.api.table import AGENTS, OPERATORS, USERS, Context, Table
 from dirac_wms.core.identity import Role
 from dirac_wms.services.agent_tokens import AgentStart, start_agent_with
+from dirac_wms.services.near_names import membership_warnings
 from dirac_wms.services.records import iso_time
 from dirac_wms.services.tokens import TokenRecord
 
@@ -73,6 +74,10 @@ def create_token(
     lifetime_seconds: Seconds = 0,
 ) -> str:
     """Makes a token. It can't be read again."""
+    if role == "agent":
+        c.check_spelling(sites=sites)
+    else:
+        c.warnings.extend(membership_warnings(c.wms.db, c.caller, owner, group))
     return c.wms.tokens.create(owner, Role(role), group, sites, lifetime_seconds)
 
 

@@ -7,6 +7,7 @@ from dirac_wms.api.table import OPERATORS, Context, Table
 from dirac_wms.core.identity import Role
 from dirac_wms.services.access import UserState
 from dirac_wms.services.handover import Handed
+from dirac_wms.services.near_names import membership_warnings
 from dirac_wms.services.users import UserRecord
 from dirac_wms.wire.endpoint import Endpoint
 
@@ -34,6 +35,7 @@ def add_user(
     returning: bool = False,
 ) -> NewUser:
     """Makes a user with a first token. `returning` gives a removed user their jobs and files back."""
+    c.warnings.extend(membership_warnings(c.wms.db, c.caller, user, group))
     token = c.wms.users.add(user, Role(role), group, lifetime_seconds, returning)
     return {"Token": token, "Login": Endpoint(c.address.url, token, c.address.fingerprint).login_string()}
 
@@ -62,6 +64,7 @@ def remove_user(c: Context, user: Name, reason: Name = "") -> bool:
 @table.add(OPERATORS)
 def set_user_group(c: Context, user: Name, group: Name) -> bool:
     """Moves all of a user's tokens to a group. Their jobs and files stay in the one that they have."""
+    c.warnings.extend(membership_warnings(c.wms.db, c.caller, user, group))
     c.wms.users.set_group(user, group)
     return True
 
