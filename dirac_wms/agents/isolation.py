@@ -11,6 +11,7 @@ import msgspec
 from dirac_wms.core.errors import BadInput
 from dirac_wms.core.identity import check_name
 from dirac_wms.pilot.confinement import Confinement
+from dirac_wms.wire.trust import EVERYBODY
 
 
 class IsolationSettings(msgspec.Struct, kw_only=True, forbid_unknown_fields=True, dict=True):
@@ -58,6 +59,10 @@ class IsolationSettings(msgspec.Struct, kw_only=True, forbid_unknown_fields=True
         """Adds them, unless this CE confines every job."""
         if not self.trusts_nobody:
             self.trusted_owners = list(dict.fromkeys((*self.trusted_owners, *owners)))
+
+    def trust_person(self, person: str) -> None:
+        """The owner whose own login started the agent, if any. A name never stands for everybody."""
+        self.trust({person} - {"", EVERYBODY})
 
     def keep_private(self, paths: Iterable[str | Path]) -> None:
         self.hide = list(dict.fromkeys((*self.hide, *map(os.path.abspath, paths))))

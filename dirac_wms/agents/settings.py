@@ -17,7 +17,6 @@ from dirac_wms.jabber.settings import AgentAccount
 from dirac_wms.pilot.config import PilotConfig
 from dirac_wms.wire.shared import FileSystem
 from dirac_wms.wire.startup import JOB_MAX_TIME, LIFETIMES, MAX_IDLE, MAX_WALLTIME
-from dirac_wms.wire.trust import EVERYBODY
 
 Name = Annotated[str, Meta(max_length=NAME_CHARACTERS)]
 Count = Annotated[int, Meta(ge=0, le=QUANTITY)]
@@ -190,9 +189,8 @@ class AgentSettings(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
     jabber: AgentAccount | None = None
 
     def trust_person(self, person: str) -> None:
-        """The owner whose own login started the agent, if any. A name never stands for everybody."""
         for ce in self.ces:
-            ce.isolation.trust({person} - {"", EVERYBODY})
+            ce.isolation.trust_person(person)
 
     def keep_private(self, paths: Sequence[str | Path]) -> None:
         for ce in self.ces:

@@ -82,7 +82,7 @@ class LiveView:
     def finish(self, reply: LiveReply) -> LiveReply:
         """After the commit, since only a job's JDL says whether it may have credentials."""
         for orders in reply.get("orders", ()):
-            if "credentials" in orders:
+            if "credentials" in orders and not orders["credentials"]["lack"]:
                 try:
                     orders["credentials"] = self.delegation.for_job(orders["job"])
                 except NotParsed:

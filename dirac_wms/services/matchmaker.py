@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
+from typing import Any
 
 import sqlalchemy as sa
 
@@ -242,6 +243,7 @@ class MatchMaker:
         answer.stop = sorted(call.holding - holding.quiet - {row[1:3] for row in held} - ended)
         answer.peek = [row[1:3] for row in held if row.peek and row[1:3] in call.holding - answered]
         answer.live = self._live.exchange(ledger, call, held, locked)
+        self._withhold_credentials(ledger.tx, answer.live, call, held)
         answer.offer = self._offer(call)
         unseen = [row for row in held if row[1:3] not in call.holding]
         queues = self._queues.load(ledger.tx, (row.queue_id for row in unseen))
@@ -249,6 +251,16 @@ class MatchMaker:
             answer.leases.append(Lease(locked[row.job_id], row.number, row.secret, queues[row.queue_id]))
         if unseen:
             answer.offer = None  # its `free` doesn't allow for these
+
+    def _withhold_credentials(
+        self, tx: Transaction, live: LiveReply, call: Call, held: Sequence[Any]
+    ) -> None:
+        for orders in live.get("orders", ()):
+            if "credentials" in orders:
+                queue_id = next(row.queue_id for row in held if row.job_id == orders["job"])
+                queue = self._queues.load(tx, [queue_id])[queue_id]
+                if refusal := self._filter.credential_refusal(queue, call.resource):
+                    orders["credentials"]["lack"] = f"The job can't run there: {refusal}"
 
     def _match(self, ledger: Ledger, answers: list[_Answer], ended: set[int]) -> None:
         if not answers:

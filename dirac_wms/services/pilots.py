@@ -62,6 +62,8 @@ class PilotRecord(TypedDict):
     Started: str | None
     Ended: str | None
     Reason: str
+    Isolation: str  # the method that works on its node, `none`, or empty until it has called
+    IsolationFault: str
 
 
 def mark_ended(ledger: Ledger, pilot_id: int, reason: str) -> None:
@@ -239,4 +241,6 @@ def _record(row: Any, jobs: int) -> PilotRecord:
         "Started": iso_time(row.started_at) if row.started_at else None,
         "Ended": iso_time(row.ended_at) if row.ended_at else None,
         "Reason": row.reason or str(offered.attributes.get("PilotFault", "")),
+        "Isolation": str(offered.attributes.get("Isolation", "")),
+        "IsolationFault": offered.isolation_fault,
     }

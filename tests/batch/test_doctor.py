@@ -162,3 +162,13 @@ def test_a_worker_that_fails_validation(cluster, pbs):
     cluster.cli("pilots", "publish", cluster.work / "set", "--site", "south")
     findings = cluster.json("doctor", *options(cluster, on(pbs)), "--site", "south", code=1)
     assert "check.sh exited with code 1: no CVMFS" in fault(findings, "pilot")["Message"]
+
+
+def test_it_says_whose_jobs_a_worker_takes(cluster):
+    token = cluster.cli("token", "create", "n", "--role", "agent", "--site", "north").stdout.strip()
+    words, env = ("doctor", "--site", "north"), {"DIRAC_WMS_TOKEN": token}
+    unable = (*words, "--set", "ces.0.isolation.method=none")
+    assert cluster.json(*words)[-1]["Message"].endswith(f", except for those of {getpass.getuser()}")
+    assert "takes only the jobs of ana" in cluster.json(*unable, "--trust", "ana", env=env)[-1]["Message"]
+    found = fault(cluster.json(*unable, env=env, code=1), "pilot")
+    assert "isolation.method is none" in found["Message"] and "isolation.trusted_owners" in found["Advice"]

@@ -2,7 +2,7 @@
 
 import pytest
 
-from dirac_wms.core.errors import BadInput
+from dirac_wms.core.errors import BadInput, NotPermitted
 from dirac_wms.services.control import Modify, Reschedule
 from dirac_wms.services.file_systems import file_systems
 from dirac_wms.services.pilots import PilotUpdate
@@ -166,3 +166,21 @@ def test_why_says_how_to_let_a_credential_go(world):
     assert "CredentialSites" in why["Reason"] and "CredentialSites" in warnings(world, ASKS, BOB)[0]
     follow(world, why["Command"])
     assert pilot.take() == [job]
+
+
+def test_a_site_cannot_name_itself_and_gets_no_renewal_once_it_is_struck_off(world):
+    with pytest.raises(BadInput, match="CredentialSites"):
+        set_policy(world, AGENT, site="A", CredentialSites="A")
+    with pytest.raises(NotPermitted):
+        set_policy(world, AGENT, CredentialSites="A")
+    set_policy(world, group="users", CredentialSites="A,B")
+    assert [record["Value"] for record in world.wms.steering.policies.records(ANA)] == ["A,B"]
+    world.wms.live.delegation.delegate(ANA, "old")
+    job, pilot = world.submit(ASKS), world.pilot(isolation="auto")
+    pilot.take()
+    version = given(pilot, job)["version"]
+    set_policy(world, group="users", CredentialSites="B")
+    world.wms.live.delegation.delegate(ANA, "new")
+    news = given(pilot, job, version)
+    assert news["files"] == {} and "may not go to A" in news["lack"]
+    assert given(pilot, job, news["version"]) is None

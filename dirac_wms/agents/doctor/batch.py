@@ -65,7 +65,7 @@ class BatchCheckup(Checkup):
         if accounts.owners is None:
             return Passed(f"jobs run as {own}")
         if not accounts.uses_sudo:
-            return Passed(f"there is no sudo, so every mapped owner's jobs run as {own}")
+            return Passed(f"there is no sudo, so mapped owners' jobs run as {own}, confined unless trusted")
         mapped = {owner: accounts.account_of(owner) or "" for owner in accounts.owners}
         for name in sorted(set(mapped.values()) - {""}):
             try:

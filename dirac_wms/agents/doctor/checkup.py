@@ -19,6 +19,7 @@ from dirac_wms.agents.settings import CeSettings
 from dirac_wms.agents.start_files import Start
 from dirac_wms.wire.endpoint import Endpoint
 from dirac_wms.wire.startup import FAULT_PREFIX
+from dirac_wms.wire.trust import EVERYBODY
 
 
 @dataclass(frozen=True, slots=True)
@@ -92,12 +93,14 @@ class Checkup(abc.ABC):
 
     def verdict(self, pilot_id: int, ending: str | None, log: str) -> Passed:
         """`ending` says how the pilot's process or batch job ended, and is None if it still runs."""
-        worker, said = self.visit.server.caller(pilot_id)
+        record = self.visit.server.record(pilot_id)
+        worker, said = record["WorkerNode"] if record["Started"] else None, record["Reason"]
         if said.startswith(FAULT_PREFIX):
             advice = "Read the log, and mend the worker, the start-up files or the `isolation` settings."
             raise Fault(f"pilot {pilot_id} called from {worker}, and would take no job: {said}", advice, log)
         if worker is not None and ending is not None:
-            return Passed(f"pilot {pilot_id} called from {worker}, took no job and left")
+            who = self.who_is_confined(record["Isolation"], record["IsolationFault"])
+            return Passed(f"pilot {pilot_id} called from {worker}, took no job and left; {who}")
         if ending is None:
             done = "hasn't called" if worker is None else "has called but not ended"
             raise Fault(
@@ -107,6 +110,24 @@ class Checkup(abc.ABC):
                 log,
             )
         raise Fault(f"the pilot ended without calling the server: {ending}", self.advice_on(log), log)
+
+    def who_is_confined(self, method: str, fault: str) -> str:
+        """From what a worker has found. It is a Fault if no job at all could run there."""
+        isolation = self.settings.isolation
+        isolation.trust_person(self.visit.server.person)
+        trusted = ", ".join(isolation.trusted_owners)
+        if EVERYBODY in isolation.trusted_owners:
+            return "no job is confined, since isolation.trusted_owners has everybody"
+        if method != "none":
+            return f"jobs are confined by {method}" + (f", except for those of {trusted}" if trusted else "")
+        if trusted:
+            taken = f"only the jobs of {trusted}"
+            return f"it can't confine ({fault}), so it takes {taken}: see isolation.trusted_owners"
+        raise Fault(
+            f"the worker can't confine ({fault}) and no owner is trusted, so it would take no job",
+            "Allow user namespaces or install bubblewrap there, use `isolation.method: sudo`, or list in "
+            "`isolation.trusted_owners` the owners whom you trust with this account.",
+        )
 
     def advice_on(self, log: str) -> str:
         if "Cut off" in log or "can't work together" in log:

@@ -24,11 +24,13 @@ class Server:
     def __init__(self, endpoint: Endpoint, site: str) -> None:
         self.endpoint = endpoint
         self.site = site
+        self.person = ""  # whose own login it has, once the token is checked
 
     def check_token(self) -> str:
         # This asks for the same role and site as an agent's calls do, and changes nothing.
         self._call("listPilots", {"site": self.site, "limit": 1})
         me = self._call("whoAmI", {})
+        self.person = me["person"]
         return f"{self.endpoint.url} accepts {me['owner']} ({me['role']}) for the site {self.site}"
 
     @contextlib.contextmanager
@@ -53,10 +55,9 @@ class Server:
     def note_batch_id(self, pilot_id: int, batch_id: str) -> None:
         self._call("updatePilot", {"id": pilot_id, "batchId": batch_id})
 
-    def caller(self, pilot_id: int) -> tuple[str | None, str]:
-        """The worker that the pilot called from, or None if it hasn't called, and what it last said."""
+    def record(self, pilot_id: int) -> Any:
         (record,) = self._call("listPilots", {"ids": [pilot_id]})
-        return str(record["WorkerNode"]) if record["Started"] else None, str(record["Reason"])
+        return record
 
     def _call(self, operation: str, params: Mapping[str, object]) -> Any:
         try:
