@@ -95,7 +95,9 @@ class Pacer:
             yield meter
         finally:
             _HERE.meter = outer
-            meter.settle()
+            seconds = meter.settle()
+            if outer:
+                outer.lent_seconds -= seconds
 
     def wait(self, owner: str) -> None:
         """Raises Unavailable once the server is stopping."""
@@ -145,10 +147,12 @@ class Meter:
         self._clock = time.thread_time()
         self._heap_at = _STEPS_OF_A_HEAP
 
-    def settle(self) -> None:
+    def settle(self) -> float:
+        """Charges what hasn't been, and returns this thread's own part of that."""
         before, self._clock = self._clock, time.thread_time()
         self._pacer.charge(self.owner, self._clock - before + self.lent_seconds)
         self.lent_seconds = 0.0
+        return self._clock - before
 
     def look(self) -> None:
         self.next_look = self.steps + _STEPS_A_LOOK

@@ -1,6 +1,5 @@
 """Kill, hold, release, reschedule and modify, in bounded chunks so that nobody waits behind them."""
 
-import time
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import NotRequired, TypedDict
@@ -82,9 +81,8 @@ class JobControl:
                 _refuse(command, job, outcome)
         self._run_on_archived(command, selection, outcome, seen - missed)
         # What failed for want of these jobs is back before the caller can ask, so `wait` waits for it.
-        deadline = time.monotonic() + _FOLLOW_UP_SECONDS
-        while isinstance(command, Reschedule) and time.monotonic() < deadline and self._checker.run_once():
-            pass
+        if isinstance(command, Reschedule):
+            self._checker.catch_up(selection.caller, _FOLLOW_UP_SECONDS)
         return outcome
 
     def _run_on_archived(

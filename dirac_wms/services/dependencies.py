@@ -1,5 +1,6 @@
 """The Dependency Checker: sends a job for another look when something that it waits for has changed."""
 
+import time
 from collections import defaultdict
 from collections.abc import Mapping
 from functools import partial
@@ -8,7 +9,8 @@ from typing import Any
 import sqlalchemy as sa
 
 from dirac_wms.core.errors import BadInput
-from dirac_wms.core.pacing import Pacer
+from dirac_wms.core.identity import Caller
+from dirac_wms.core.pacing import Pacer, give_way
 from dirac_wms.core.progress import Kind, Phase, Progress
 from dirac_wms.core.states import State
 from dirac_wms.db.database import KEYS
@@ -61,6 +63,14 @@ class DependencyChecker:
             if len(rows) < _BATCH:
                 break
         return bool(seen) and (min(seen.values()) or True)
+
+    def catch_up(self, caller: Caller, seconds: float) -> None:
+        """Does what is due of the caller's own jobs, at their cost and for at most so long."""
+        query = (_DUE if caller.is_operator else _DUE.where(jobs.c.owner == caller.owner)).limit(_BATCH)
+        deadline = time.monotonic() + seconds
+        while time.monotonic() < deadline and (rows := self._db.read(lambda tx: tx.rows(query))):
+            time.sleep(self._take_up(caller.owner, {row.job_id: row for row in rows}))
+            give_way()
 
     def _take_up(self, owner: str, due: Mapping[int, Any]) -> float:
         with self._pacer.charging(owner):

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import math
 import os
 import pickle
 import signal
@@ -146,13 +147,16 @@ class ExpressionWorkers:
             threading.Thread(target=self._serve, args=[lane], name="expressions", daemon=True).start()
 
     def _serve(self, lane: _Lane) -> None:
-        announce_at = 0.0
+        announce_at = math.inf
         while request := self._next(lane):
-            announce_at = announce_at or time.monotonic() + _ANNOUNCE_SECONDS
-            self._evaluate(lane, request)
+            outcome = self._evaluate(lane, request)
+            # A pilot may be waiting for any prompt answer. A late one is news only if a job can start.
+            if lane is self._prompt or (outcome and not outcome.failures and outcome.stopped_at is None):
+                announce_at = min(announce_at, time.monotonic() + _ANNOUNCE_SECONDS)
             # One owner's answers are announced together, so that Rank can choose among all pilots.
-            if request.question.owner not in lane.lines or time.monotonic() >= announce_at:
-                announce_at = 0.0
+            is_last = request.question.owner not in lane.lines
+            if announce_at < (math.inf if is_last else time.monotonic()):
+                announce_at = math.inf
                 with contextlib.suppress(RuntimeError):  # the server's loop has closed
                     self._announce()
 
@@ -170,7 +174,7 @@ class ExpressionWorkers:
             process.close()
         return None
 
-    def _evaluate(self, lane: _Lane, request: Request) -> None:
+    def _evaluate(self, lane: _Lane, request: Request) -> Outcome | None:
         outcome, seconds, status = None, None, 0
         try:
             process = lane.process = lane.process or _Process(lane.niceness)
@@ -187,8 +191,9 @@ class ExpressionWorkers:
                 return self._evaluate(lane, request) if not self._closed else None
             log.error("the process that evaluates expressions has ended with status %d", status)
             time.sleep(1)
-            return self._finish(request, None, 0)
-        return self._finish(request, outcome, _STOPPED_SECONDS if seconds is None else seconds)
+            outcome, seconds = None, 0
+        self._finish(request, outcome, _STOPPED_SECONDS if seconds is None else seconds)
+        return outcome
 
     def _finish(self, request: Request, outcome: Outcome | None, seconds: float) -> None:
         owner, ended = request.question.owner, [request]

@@ -72,12 +72,14 @@ class Evaluator:
         self, queue: Queue, resource: Resource, policy: Policy, moment: Moment, in_detail: bool = False
     ) -> Verdict:
         """Never waits. With `in_detail`, a refusal names the clause that fails and the values it read."""
+        key = (queue, resource, policy, in_detail)
+        passing_key = (*key, int(_bounded(moment.seconds_left)))
+        if queue.id not in self.slow_queues and self._is_open(passing_key, resource):
+            return _PENDING
         rules = (*policy.starts, *policy.preempts)
         texts = tuple((rule.condition.text, n < len(policy.starts)) for n, rule in enumerate(rules))
         terms = Terms(texts, _clock(resource, moment), None, in_detail, resource.unseen)
         reads_the_clock = any(rule.condition.volatile for rule in rules)
-        key = (queue, resource, texts, in_detail)
-        passing_key = (*key, int(_bounded(moment.seconds_left)))
 
         def keep(outcome: Outcome) -> None:
             stands = outcome.stopped_at is not None or not (outcome.volatile or reads_the_clock)
@@ -152,19 +154,23 @@ class Evaluator:
         self, key: Hashable, queue: Queue, resource: Resource, terms: Terms, keep: Callable[[Outcome], None]
     ) -> Outcome | None:
         """None if a worker is to do it, who gives `keep` the outcome."""
-        request = self._workers.find(key)
-        if not request:
-            is_prompt = self._budgets[queue.owner].left() > 0 and _has_small_ad(queue)
-            if is_prompt and (outcome := self._if_cheap(queue, resource, terms)):
-                return outcome
-            if not self._workers.has_room(queue.owner):
-                return None
+        is_prompt = self._budgets[queue.owner].left() > 0 and _has_small_ad(queue)
+        if is_prompt and (outcome := self._if_cheap(queue, resource, terms)):
+            return outcome
+        if self._workers.has_room(queue.owner):
             texts = _expression_texts(resource)
             question = Question(queue.needs, queue.owner, queue.group, resource.attributes, texts, terms)
-            request = self._workers.ask(Request(key, question, queue, keep, is_prompt))
+            self._note(self._workers.ask(Request(key, question, queue, keep, is_prompt)), resource)
+        return None
+
+    def _is_open(self, key: Hashable, resource: Resource) -> bool:
+        if request := self._workers.find(key):
+            self._note(request, resource)
+        return request is not None
+
+    def _note(self, request: Request, resource: Resource) -> None:
         if self._asked.requests is not None:
             self._asked.requests[request] = resource
-        return None
 
     def _if_cheap(self, queue: Queue, resource: Resource, terms: Terms) -> Outcome | None:
         machine, started = _resource_ad(resource), time.thread_time()

@@ -1,4 +1,4 @@
-"""Bounds how many grid queues one owner occupies, since that number sets the cost of everybody's matches."""
+"""Bounds the grid queues that one owner's jobs wait in, as their number sets the cost of every match."""
 
 from collections import defaultdict
 from collections.abc import Iterable
@@ -13,7 +13,7 @@ from dirac_wms.services.ledger import JobDb
 from dirac_wms.services.queues import QueueKey, key_hash
 
 # All but the first few subjobs of a campaign stop at the first number, which leaves room for other jobs.
-MOST_FOR_CAMPAIGNS, MOST_QUEUES = 2000, 2500
+MOST_FOR_CAMPAIGNS, MOST_QUEUES = 1000, 1250
 _FEW = 10
 # A queue whose needs are long, such as a list of many sites, counts once more for each so many characters.
 _CHARACTERS = 4000
@@ -21,11 +21,9 @@ CROWDED = "Waiting for a grid queue: its owner's jobs already have too many diff
 # Those that found no room try again after this long, in their order, and at most so many in a second.
 _RETRY_SECONDS, _RETRIES_A_SECOND = 5, 200
 
-_OCCUPIED = sa.select(queues.c.sha256).where(
-    queues.c.sha256.in_(KEYS), queues.c.waiting + queues.c.active > 0
-)
+_OCCUPIED = sa.select(queues.c.sha256).where(queues.c.sha256.in_(KEYS), queues.c.waiting > 0)
 _TAKEN = sa.select(sa.func.sum(1 + sa.func.length(queues.c.needs, type_=sa.Integer) // _CHARACTERS)).where(
-    queues.c.occupied == sa.true(), queues.c.owner == sa.bindparam("whose")
+    queues.c.occupied == sa.true(), queues.c.waiting > 0, queues.c.owner == sa.bindparam("whose")
 )
 
 

@@ -8,10 +8,12 @@ from typing import Any, BinaryIO, Literal
 
 from dirac_wms.core import logical_names
 from dirac_wms.core.errors import StaleAttempt
+from dirac_wms.core.limits import JOB_FILES
 from dirac_wms.core.spec import Payload
 from dirac_wms.core.states import State
-from dirac_wms.db.database import Transaction
+from dirac_wms.db.database import Transaction, chunks
 from dirac_wms.services import lineage
+from dirac_wms.services.cache import Cache
 from dirac_wms.services.data import pins
 from dirac_wms.services.descriptions import Descriptions
 from dirac_wms.services.faults import FILE_SOURCE, JOB_SOURCE, redo_lost_outputs
@@ -62,6 +64,8 @@ class StageIn:
         self._stores = stores
         self._sandboxes = sandboxes
         self._tickets = tickets
+        # By attempt, its files and their paths, which each page would otherwise work out again.
+        self._long_lists: Cache[tuple[int, int], tuple[list[str], dict[str, str]]] = Cache(4 * JOB_FILES)
 
     def page(self, claim: Claim, after: int) -> InputPage:
         job, close = self._db.read(lambda tx: (claim.verify_open(tx), claim.close_elements(tx)))
@@ -85,23 +89,32 @@ class StageIn:
         )
 
     def _data_page(self, job: Job, payload: Payload, ways: Ways, after: int) -> tuple[list[StagedInput], int]:
-        names = self._descriptions.input_data(job, payload) or []
-        paths = data_paths(names)
+        if not (known := self._long_lists.get((job.id, job.attempts))):
+            names = self._descriptions.input_data(job, payload) or []
+            known = names, data_paths(names)
+            if len(names) > _FILES_A_PAGE:
+                self._long_lists.put((job.id, job.attempts), known, len(names))
+        names, paths = known
         some = names[after : after + _FILES_A_PAGE]
-        files = self._db.read(lambda tx: pins.unchanged(tx, job, files_named(tx, some)))
-        if given := [file for file in files.values() if file.readable_by(job.owner, job.owner_group)]:
-            self._db.write(lambda tx: lineage.record(tx, job.id, job.attempts, "read", given))
+        files = self._read_files(job, some)
         items = [_data_item(job, name, files.get(name), paths[name], "data", ways) for name in some]
         return items, after + len(some) if after + len(some) < len(names) else 0
 
+    def _read_files(self, job: Job, names: Sequence[str]) -> dict[str, DataFile]:
+        """Records that the attempt reads those that it may."""
+        files = self._db.read(lambda tx: pins.unchanged(tx, job, files_named(tx, names)))
+        if given := [file for file in files.values() if file.readable_by(job.owner, job.owner_group)]:
+            self._db.write(lambda tx: lineage.record(tx, job.id, job.attempts, "read", given))
+        return files
+
     def _sandbox_items(self, job: Job, payload: Payload, ways: Ways) -> Iterator[StagedInput]:
-        for entry in payload.remote_inputs:
-            if logical_names.is_logical(entry):
-                name = logical_names.clean(entry)
-                file = self._db.read(lambda tx: pins.unchanged(tx, job, files_named(tx, [name]))).get(name)  # noqa: B023
-                if file and file.readable_by(job.owner, job.owner_group):
-                    self._db.write(lambda tx: lineage.record(tx, job.id, job.attempts, "read", [file]))  # noqa: B023
-                yield _data_item(job, name, file, _base_name(name), "sandbox", ways)
+        entries, files = payload.remote_inputs, dict[str, DataFile]()
+        names = {entry: logical_names.clean(entry) for entry in entries if logical_names.is_logical(entry)}
+        for some in chunks(list(dict.fromkeys(names.values())), _FILES_A_PAGE):
+            files |= self._read_files(job, some)
+        for entry in entries:
+            if name := names.get(entry):
+                yield _data_item(job, name, files.get(name), _base_name(name), "sandbox", ways)
             else:
                 place: Place = {"element": "", "way": "command", "address": entry}
                 yield {"name": entry, "path": _base_name(entry), "places": [place], "role": "sandbox"}

@@ -134,7 +134,7 @@ CASES: dict[str, Callable[[Client], None]] = {
     "hold and release of 50,000 jobs": bulk_commands,
     "archiving 100,000 jobs": archiving,
     "searches and histories": searches,
-    "`why` on 2,000 queues": why,
+    "`why` on many queues": why,
     "5,000,000 ids in JSON": repeating("getJobs", ids=lambda: list(range(10**6, 6 * 10**6))),
     "1,000,000 ids in XML-RPC": xml_rpc,
     "100,000 placeholders on a command line": long_lines,

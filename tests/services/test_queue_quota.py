@@ -43,3 +43,12 @@ def test_a_queue_with_long_needs_counts_as_many(world):
     sites = f"{TRUE} Site = {listing(f'site{n}' for n in range(6000))};"
     jobs = [world.submit(f"{sites} Disk = {n};") for n in (1, 2)]
     assert [world.state(job) for job in jobs] == ["Waiting", "Ready"]
+
+
+def test_jobs_that_run_take_nothing_of_the_quota(world):
+    world.submit(DIFFERING)
+    pilot = world.pilot(30)
+    for _ in range(3):
+        pilot.take()
+        world.pass_time(10, [pilot])
+    assert len(pilot.held) == 30

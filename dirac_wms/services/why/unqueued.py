@@ -96,7 +96,9 @@ def _cause(job: Job, subjects: list[str]) -> Cause:
     if job.minor_status.startswith(TOO_EARLY):
         return made(Wait.NOT_BEFORE) | {"Help": "It goes on by itself then."}
     if job.minor_status == CROWDED:
-        advice = f"It goes on as others end. One owner's jobs may be in {MOST_FOR_CAMPAIGNS:,} grid queues."
+        advice = (
+            f"It goes on as others start. One owner's jobs may wait in {MOST_FOR_CAMPAIGNS:,} grid queues."
+        )
         return made(Wait.PREPARING) | {"Help": advice}
     if not subjects:
         return made(Wait.PREPARING)
