@@ -17,6 +17,9 @@ groups:
       - alert: WmsNothingRuns
         expr: dirac_wms_jobs_waiting > 0 and dirac_wms_jobs_leased == 0
         for: 2h
+      - alert: WmsRestoreNotResumed
+        expr: dirac_wms_restore_paused == 1
+        for: 6h
       - alert: WmsLeasesLost
         expr: sum(increase(dirac_wms_leases_lost_total[30m])) > 10
       - alert: WmsAttemptsGoWrong

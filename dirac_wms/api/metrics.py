@@ -119,6 +119,7 @@ def _of_pulse(pulse: Pulse) -> Iterator[Metric]:
         ("jobs_leased", "Jobs that pilots hold.", pulse.leased),
         ("longest_wait_seconds", "Of the jobs at the heads of the queues.", pulse.longest_wait_seconds),
         ("jobs_departing", "Jobs that the archiver has taken up and not yet cleared.", pulse.departing),
+        ("restore_paused", "1 from a restore until `db resume`.", int(pulse.is_paused)),
         ("sandbox_bytes", "What counts against users' quotas.", pulse.sandbox_bytes),
     ):
         yield GaugeMetricFamily(f"dirac_wms_{name}", meaning, value)

@@ -15,7 +15,6 @@ from dirac_wms.db.engine import file_url, parse_url, sqlite_file, url_beside
 from dirac_wms.db.installation import Fact, Facts, are_a_pair, facts, facts_if_any, set_facts
 from dirac_wms.db.kinds import JOB_DB, PROVENANCE_DB, Kind
 from dirac_wms.db.server_tables import installation
-from dirac_wms.db.snapshots import snapshots
 from dirac_wms.db.tables import tokens
 from dirac_wms.server.state import turn_at, write_private
 from dirac_wms.services.settings import ServerSettings
@@ -169,8 +168,7 @@ def bring_archive(state: Path, settings: ServerSettings, job_db: Database) -> No
     with contextlib.closing(Database(left)) as old, contextlib.closing(Database(beside)) as new:
         log.warning("Moving the archive from %s to %s, beside the Job DB", old.url.database, new.url)
         PROVENANCE_DB.upgrade(old)
-        with snapshots(job_db, old) as (_, archive):
-            transfer({PROVENANCE_DB: archive}, {PROVENANCE_DB: new})
+        old.read(lambda tx: transfer({PROVENANCE_DB: tx}, {PROVENANCE_DB: new}))
         mark_moved(old, new)
         log.warning("The archive is moved and verified, and %s can be removed", old.url.database)
 

@@ -14,6 +14,7 @@ import sqlalchemy as sa
 from dirac_wms.core.errors import WmsError
 from dirac_wms.db.archive_tables import departures
 from dirac_wms.db.database import KEYS, Transaction
+from dirac_wms.db.installation import Fact, facts
 from dirac_wms.db.tables import counters, jobs, pilots, progress
 from dirac_wms.services.archive.sandboxes import USED_BYTES
 from dirac_wms.services.resources import PilotState
@@ -50,6 +51,7 @@ class Pulse:
     pilots: dict[tuple[str, str], int]  # by state and site
     departing: int
     sandbox_bytes: int
+    is_paused: bool  # since a restore
 
 
 class Probe(Generic[T]):
@@ -101,6 +103,7 @@ class Vitals:
             pilots={(state, site): count for state, site, count in tx.rows(_PILOTS)},
             departing=int(tx.scalar(_DEPARTING) or 0),
             sandbox_bytes=int(tx.scalar(_SANDBOX_BYTES) or 0),
+            is_paused=Fact.PAUSED in facts(tx),
         )
 
 

@@ -105,8 +105,7 @@ def match_flat_out(cluster: Cluster, database: RoomyMariaDB, pilots: list[Pilot]
 
 def match_on_two(first: Cluster, pilots: list[Pilot], matched: set[int]) -> float:
     """Half of the pilots go on calling the first server, and as many new ones call a second."""
-    shared = (f"shared_folder={first.state}", f"provenance_url=sqlite:///{first.state}/provenance.db")
-    with serving(first.database_url, *shared) as second:
+    with serving(first.database_url, f"shared_folder={first.state}") as second:
         pilots = pilots[: PILOTS // 2] + new_pilots(second, PILOTS // 2, matched)
         for pilot in pilots:
             pilot.has_rivals = True
