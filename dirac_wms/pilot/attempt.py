@@ -84,7 +84,7 @@ class Attempt:
         self.gpus: list[str] | None = None  # None until it has a slot
         self._bench = bench
         self.workspace = Workspace(bench.scratch, job)
-        self._cargo = Cargo(job, self.workspace, bench.copier, bench.zipapp) if has_cargo(job) else None
+        self._cargo: Cargo | None = None
         self._stored: list[Stored] = []
         self._verdict: Verdict | None = None
         self._courier: Courier | None = None
@@ -94,15 +94,22 @@ class Attempt:
     def stage(self, gpus: list[str]) -> None:
         self.gpus = gpus
         self.phase = Phase.STAGING
+        bench, needs_launcher = self._bench, False
         try:
-            self.workspace.create()
-            if self.workspace.own or "container" in self.job:
-                self._bench.launcher.ways.assign(self.job, self.workspace)
+            if self.workspace.own and (pool := bench.launcher.pool):
+                self.workspace.move_into(sandbox := pool.take(self.job))
+                needs_launcher = not pool.is_ready(sandbox)
+            else:
+                self.workspace.create()
+            if (self.workspace.own and not self.workspace.sandbox) or "container" in self.job:
+                bench.launcher.ways.assign(self.job, self.workspace)
         except (Verdict, OSError) as error:
             self._not_staged(error)
             return
+        if has_cargo(self.job):
+            self._cargo = Cargo(self.job, self.workspace, bench.copier, bench.zipapp)
         may_block = self._cargo or self.workspace.uid or job_folder.has_work(self.job) or "places" in self.job
-        if may_block or self._bench.live.needs_time(self):
+        if may_block or needs_launcher or self._bench.live.needs_time(self):
             courier = self._courier = Courier(self._bench.depot, self.job)
             self._bench.loop.in_background(lambda: self._fetch(courier), self._staged, self._not_staged)
         else:
@@ -199,7 +206,7 @@ class Attempt:
         if "places" in self.job:
             places.admit(self.job, self.workspace, self._bench.launcher.file_systems)
         if self.workspace.own:
-            self._bench.launcher.ways.hand_over(self.workspace)
+            self._bench.launcher.hand_over(self.job, self.workspace)
 
     def _staged(self, _: None) -> None:
         self._courier = None
@@ -290,6 +297,8 @@ class Attempt:
         self._bench.outbox.add(report)
         if self.gpus is not None:
             self._clean_up(self.workspace.vacate(), payload.tree.cgroup if payload else None)
+        if self.workspace.sandbox and (pool := self._bench.launcher.pool):
+            pool.give_back(self.workspace.sandbox, self.workspace.own_files)
         # It refers back to the attempt, and would keep it until the collector's next pass.
         self._payload = None
         self._bench.on_end(self)

@@ -10,7 +10,7 @@ import time
 from functools import cached_property
 
 from dirac_wms.pilot import procfs
-from dirac_wms.pilot.reach import send_signal
+from dirac_wms.pilot.signals import send_signal
 
 # In scratch: where this pilot's groups are, and how their names begin.
 _RECORD = "cgroups"

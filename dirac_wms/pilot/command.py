@@ -11,17 +11,18 @@ import shutil
 import stat
 import zlib
 from collections.abc import Mapping
-from typing import NamedTuple
 
 from dirac_wms.pilot import steps
 from dirac_wms.pilot.procfs import MARKER
+from dirac_wms.pilot.spawn import MALFORMED
+from dirac_wms.pilot.spawn import SHELL as SHELL
+from dirac_wms.pilot.spawn import Command as Command
+from dirac_wms.pilot.spawn import as_script as as_script
 from dirac_wms.pilot.verdict import Verdict
 from dirac_wms.pilot.workspace import Workspace
 from dirac_wms.wire.messages import Assignment, Step
 
-SHELL = "/bin/sh"
 DEFAULT_PATH = "/usr/local/bin:/usr/bin:/bin"
-MALFORMED = "an argument or an environment variable is malformed"
 INPUT_LIST = "DIRAC_WMS_INPUT_LIST"
 # The environment before the site's set-up script ran, as /proc gives it, gzipped and in base64.
 BEFORE_SETUP = "DIRAC_WMS_BEFORE_SETUP"
@@ -34,12 +35,6 @@ _BOM = b"\xef\xbb\xbf"
 # Linux takes at most 128 kB in one argument, and a character may have four bytes.
 _LONGEST_LINE_CHARACTERS = 32_000
 _LARGEST_SCRIPT_BYTES = 4 * 1024 * 1024
-
-
-class Command(NamedTuple):
-    program: str
-    arguments: list[str]  # from argv[0] on
-    environment: dict[str, str]
 
 
 def base_environment(own: Mapping[str, str], site: str) -> dict[str, str]:
@@ -159,20 +154,6 @@ def make_runnable(program: Assignment | Step, workspace: Workspace) -> None:
             file.write(mended.rstrip(b"\n").ljust(len(first) - 1) + first[-1:].replace(b"\r", b" "))
 
 
-def as_script(command: Command) -> Command | None:
-    """What a shell would do with a text file that has no `#!` line. None for any other file."""
-    if b"\0" in _head(command.program):
-        return None
-    return Command(SHELL, ["sh", command.program, *command.arguments[1:]], command.environment)
-
-
-def interpreter(program: str) -> str:
-    """What a script's `#!` line names, or an empty string."""
-    head = _head(program)
-    words = head[2:].partition(b"\n")[0].split(b" ") if head.startswith(b"#!") else []
-    return os.fsdecode(next(filter(None, words), b""))
-
-
 def _find(name: str, shipped: bool, folder: str, search_path: str | None) -> str:
     local = os.path.join(folder, name)
     if os.path.isfile(local):
@@ -186,11 +167,3 @@ def _find(name: str, shipped: bool, folder: str, search_path: str | None) -> str
     if found is None:
         raise Verdict("failed", f"No such executable: {name} is not in the sandbox or on the worker's PATH")
     return found
-
-
-def _head(path: str) -> bytes:
-    try:
-        with open(path, "rb") as file:
-            return file.read(256)
-    except OSError:
-        return b"\0"

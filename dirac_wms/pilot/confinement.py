@@ -8,6 +8,8 @@ from typing import NamedTuple
 # What a pilot advertises: the method that works on its node or "none", and in that case why.
 ISOLATION_ATTRIBUTE = "Isolation"
 ISOLATION_FAULT_ATTRIBUTE = "IsolationFault"
+# Whether a job that is confined can run in a container too.
+CONFINED_APPTAINER_ATTRIBUTE = "ConfinedApptainer"
 # They confine a payload under the pilot's own account. `auto` takes the first that works.
 SANDBOX_METHODS = ("namespaces", "bubblewrap", "landlock")
 

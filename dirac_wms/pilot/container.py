@@ -7,8 +7,8 @@ import re
 import shutil
 from collections.abc import Mapping, Sequence
 
-from dirac_wms.pilot.bubblewrap import SYSTEM
 from dirac_wms.pilot.confinement import Confinement
+from dirac_wms.pilot.isolation.rules import SYSTEM
 from dirac_wms.pilot.verdict import Verdict
 from dirac_wms.pilot.workspace import Workspace
 

@@ -52,7 +52,7 @@ class Delegated:
 
     def close(self) -> None:
         self._closed = True
-        if not self._workspace.own:
+        if self._workspace.uid is None:
             # Its folder may pass to another attempt, so a write that has begun must end first.
             with self._writing:
                 pass

@@ -6,7 +6,7 @@ import contextlib
 import subprocess
 from collections.abc import Mapping
 
-_PATIENCE_SECONDS = 60.0
+PATIENCE_SECONDS = 60.0
 _NOWHERE = (subprocess.DEVNULL, subprocess.DEVNULL, subprocess.DEVNULL)
 
 
@@ -19,7 +19,7 @@ def run(
         words, stdin=stdin, stdout=stdout, stderr=stderr, env=environment, cwd="/", start_new_session=True
     )
     try:
-        process.wait(_PATIENCE_SECONDS)
+        process.wait(PATIENCE_SECONDS)
     except subprocess.TimeoutExpired:
         # sudo runs as root, so it can be neither killed nor waited for.
         with contextlib.suppress(PermissionError):

@@ -9,7 +9,8 @@ import time
 
 from dirac_wms.pilot import cgroups, procfs
 from dirac_wms.pilot.folders import remove_tree
-from dirac_wms.pilot.reach import send_signal, traces_to
+from dirac_wms.pilot.reach import traces_to
+from dirac_wms.pilot.signals import send_signal
 
 __all__ = ["Guardian", "clear", "remove_tree", "send_signal", "sweep"]
 

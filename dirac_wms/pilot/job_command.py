@@ -17,6 +17,8 @@ from dirac_wms.wire.messages import AttemptId
 
 NAME = "dirac-wms-job"
 MAILBOX = "DIRAC_WMS_MAILBOX"
+# In the pilot's scratch. It holds the command, and the FIFO `bell`.
+LIVE_FOLDER = "live"
 MAX_TASKS = 10_000
 
 _RING = re.compile(rb"([0-9]{1,18})\.([0-9]{1,9})\n")

@@ -19,7 +19,8 @@ from typing import Any
 
 from dirac_wms.pilot import filters, folders, procfs
 from dirac_wms.pilot.meter import Meter, Sample, measure_disk
-from dirac_wms.pilot.reach import adopt_orphans, prctl, signal_all
+from dirac_wms.pilot.reach import adopt_orphans, prctl
+from dirac_wms.pilot.signals import signal_all
 
 _PR_SET_DUMPABLE = 4
 _LINE = 0

@@ -34,7 +34,7 @@ class Live:
     def __init__(self, loop: Loop, held: Mapping[AttemptId, Attempt], scratch: str) -> None:
         self._loop = loop
         self._held = held
-        folder = f"{scratch}/live"
+        folder = f"{scratch}/{job_command.LIVE_FOLDER}"
         # They hold no secret, and every payload must be able to reach them.
         self.folders = [folder]
         self._programs = job_command.install(folder)

@@ -41,6 +41,7 @@ class Loop:
         self._poller = select.poll()
         self._poller.register(self._woken, select.POLLIN)
         self._handlers: dict[int, Action] = {}
+        self._readers: dict[int, Action] = {}
         self._timers: list[tuple[float, int, Timer]] = []
         self._prune_at = _FEWEST_TIMERS_TO_PRUNE
         self._alarm = math.inf
@@ -55,6 +56,15 @@ class Loop:
         self._handlers[number] = action
         signal.signal(number, lambda *_: None)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, [number])
+
+    def watch(self, descriptor: int, action: Action) -> None:
+        """Runs `action` whenever there may be something to read."""
+        self._readers[descriptor] = action
+        self._poller.register(descriptor, select.POLLIN)
+
+    def unwatch(self, descriptor: int) -> None:
+        del self._readers[descriptor]
+        self._poller.unregister(descriptor)
 
     def after(self, seconds: float, action: Action) -> Timer:
         if len(self._timers) > self._prune_at:
@@ -99,11 +109,15 @@ class Loop:
             heapq.heappop(self._timers)
         wait = min(self._alarm, self._timers[0][0] if self._timers else math.inf) - time.monotonic()
         self._alarm = math.inf
-        if self._poller.poll(math.ceil(1000 * max(0.0, min(wait, _LONGEST_WAIT_SECONDS)))):
+        ready = dict(self._poller.poll(math.ceil(1000 * max(0.0, min(wait, _LONGEST_WAIT_SECONDS)))))
+        if self._woken in ready:
             arrived = os.read(self._woken, 65536)
             for number, handler in self._handlers.items():
                 if number in arrived:
                     handler()
+        for descriptor in ready:
+            if reader := self._readers.get(descriptor):
+                reader()
         for _ in range(len(self._results)):
             self._idle_threads += 1
             self._results.popleft()()

@@ -31,8 +31,11 @@ class Mailbox:
         self.parameters: dict[str, str] = {}
         self.check_ins: dict[str, CheckIn] = {}
         self._workspace = workspace
-        self._path = mailbox_path(workspace)
         self._tickets = itertools.count(1)
+
+    @property
+    def _path(self) -> str:
+        return mailbox_path(self._workspace)
 
     def read(self) -> bool:
         """Whether there is anything new."""

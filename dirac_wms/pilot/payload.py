@@ -11,17 +11,18 @@ from typing import TYPE_CHECKING
 from dirac_wms.pilot import command, steps
 from dirac_wms.pilot.cargo import Cargo
 from dirac_wms.pilot.cgroups import Cgroup
-from dirac_wms.pilot.command import SHELL, Command
 from dirac_wms.pilot.loop import Timer
 from dirac_wms.pilot.node import free_disk_mb
 from dirac_wms.pilot.processes import Tree
 from dirac_wms.pilot.reach import Reach
+from dirac_wms.pilot.spawn import SHELL, Command
 from dirac_wms.pilot.verdict import Verdict
 from dirac_wms.pilot.watchdog import DISK_FULL, Tower, Watchdog, make_cgroup
 from dirac_wms.wire.messages import Report, output_limit
 
 if TYPE_CHECKING:
     from dirac_wms.pilot.attempt import Attempt, Bench
+    from dirac_wms.pilot.isolation.sandbox import Confined
     from dirac_wms.pilot.prelude import Prelude
 
 log = logging.getLogger(__name__)
@@ -38,6 +39,7 @@ class Payload:
     exit_code: int | None = None  # once it has ended, if its own program began
     _has_burst = False
     _prelude: Prelude | None = None
+    _confined: Confined | None = None
     _patience: Timer | None = None
     _alarms: Sequence[Timer] = ()
 
@@ -59,7 +61,10 @@ class Payload:
         base = bench.environment
         if launcher.findings.environment:
             base = {**base, **launcher.findings.environment}
-        if launcher.is_plain(job):
+        if launcher.is_plain(job) and self._workspace.sandbox:
+            line = self._command_line(attempt, {**base, "HOME": self._workspace.temporary}, look_up=False)
+            self.tree = self._confine(line, job.get("stdin", ""), on_exit)
+        elif launcher.is_plain(job) and not self._workspace.own:
             line = self._command_line(attempt, base, look_up=True)
             self.tree = self._spawn(line, self._workspace.open_input(job.get("stdin", "")), Reach(), on_exit)
         else:
@@ -94,8 +99,9 @@ class Payload:
         if self._prelude and self._patience:
             self._patience.cancel()
             self._prelude.close()
-            self.tree.reach.close()
-        if not self._prelude or self._prelude.has_started:
+        self.tree.reach.close()
+        was_refused = self._confined and self._confined.not_started
+        if not was_refused and (not self._prelude or self._prelude.has_started):
             self.exit_code = code
         return code
 
@@ -113,6 +119,10 @@ class Payload:
             return Verdict.of_error(error, "reach its scratch folder")
         if self._prelude and self.exit_code is None:
             return self._bench.launcher.ways.failure(self._job, self._workspace, self._prelude.step)
+        if self._confined and self._confined.not_started:
+            return self._confined.refusal(
+                self._job.get("executable") or "The merge", self._job.get("stdin", "")
+            )
         if self._cargo and (verdict := self._cargo.merge_failure()):
             return verdict
         if "steps" in self._job and (
@@ -165,6 +175,9 @@ class Payload:
                 SHELL, ["sh", "-c", _JOIN_CGROUP, cgroup.entrance, *line.arguments], line.environment
             )
         try:
+            if workspace.sandbox:
+                os.close(launch.stdin)
+                return self._confine(line, "", on_exit)
             return self._spawn(line, launch.stdin, launch.reach, on_exit, cgroup)
         except (Verdict, OSError) as error:
             launch.prelude.close()
@@ -172,6 +185,13 @@ class Payload:
             if cgroup:
                 cgroup.remove()
             raise ways.unfit(workspace, f": {error}") from None
+
+    def _confine(self, line: Command, stdin: str, on_exit: Callable[[], object]) -> Tree:
+        workspace, bench = self._workspace, self._bench
+        assert workspace.sandbox
+        workspace.sandbox.start(line, workspace.folder, stdin, workspace.open_logs())
+        self._confined = workspace.sandbox.follow(bench.loop, bench.supervisor, on_exit)
+        return self._confined.tree
 
     def _spawn(
         self,

@@ -74,6 +74,7 @@ class Pilot:
         self._logs = LogSender(loop, book, connect)
         self._live = Live(loop, self._roster.held, scratch)
         supervisor = Supervisor(loop)
+        prepared.launcher.attach(loop, supervisor)
         self._bench = Bench(
             loop,
             supervisor,

@@ -1,6 +1,6 @@
 """The shell scripts that lead up to a payload which the pilot can't start by itself.
 
-They hold its environment, which so reaches neither a command line nor sudo, bwrap or Apptainer. Each tells
+They hold its environment, which so reaches neither a command line nor sudo or Apptainer. Each tells
 the pilot through a FIFO how far it has come. What is said there can't be unsaid, so no payload can pass its
 own failure off as the node's.
 """
@@ -13,7 +13,7 @@ import re
 import shlex
 from collections.abc import Mapping, Sequence
 
-from dirac_wms.pilot.command import MALFORMED, SHELL, Command
+from dirac_wms.pilot.spawn import MALFORMED, SHELL, Command
 from dirac_wms.pilot.verdict import Verdict
 from dirac_wms.pilot.workspace import Workspace
 from dirac_wms.wire.messages import Assignment

@@ -3,31 +3,23 @@
 from __future__ import annotations
 
 import contextlib
-import errno
 import logging
 import os
 import resource
 import signal
 import time
 from collections.abc import Callable
-from typing import Any
 
-from dirac_wms.pilot import filters, procfs
+from dirac_wms.pilot import filters, procfs, spawn
 from dirac_wms.pilot.cgroups import Cgroup
-from dirac_wms.pilot.command import MALFORMED, Command, as_script, interpreter
 from dirac_wms.pilot.loop import Loop, Timer
-from dirac_wms.pilot.reach import Reach, adopt_orphans, send_signal, traces_to
+from dirac_wms.pilot.reach import Reach, adopt_orphans, traces_to
 from dirac_wms.pilot.rounds import Rounds
+from dirac_wms.pilot.signals import send_signal
 from dirac_wms.pilot.verdict import Verdict
 
 log = logging.getLogger(__name__)
 
-# Python ignores the first two, and `nohup` or a batch script the others. A payload would inherit that.
-_DEFAULT_SIGNALS = (
-    *(signal.SIGPIPE, signal.SIGXFSZ),
-    *(signal.SIGINT, signal.SIGQUIT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2),
-)
-_NODE_FAULTS = (errno.ENOMEM, errno.EAGAIN, errno.EMFILE, errno.ENFILE, errno.EIO, errno.ETXTBSY)
 # A process that is stuck in a dead file system, or has become root, must not hold a slot for ever.
 _UNKILLABLE_SECONDS = 10.0
 # After KILL, a sandbox or a keeper has this long to end in good order.
@@ -89,7 +81,7 @@ class Supervisor:
 
     def start(
         self,
-        command: Command,
+        command: spawn.Command,
         folder: str,
         streams: tuple[int, int, int],
         on_end: Callable[[], object],
@@ -102,17 +94,33 @@ class Supervisor:
         # posix_spawn can't set the child's folder. The other threads use only absolute paths.
         os.chdir(folder)
         try:
-            leader = _spawn(command, streams, apart)
-        except ValueError:
-            raise Verdict("failed", MALFORMED) from None
-        except OSError as error:
-            missing = interpreter(command.program) if error.errno == errno.ENOENT else ""
-            cause = f"its interpreter {missing!r} is missing" if missing else str(error.strerror)
-            raise Verdict("lost" if error.errno in _NODE_FAULTS else "failed", cause) from None
+            leader = spawn.start(command, streams, apart)
+        except (OSError, ValueError) as error:
+            is_nodes_fault, cause = spawn.explain(error, command.program)
+            raise Verdict("lost" if is_nodes_fault else "failed", cause) from None
         finally:
             os.chdir("/")
+        return self.follow(leader, folder, on_end, reach)
+
+    def follow(self, leader: int, folder: str, on_end: Callable[[], object], reach: Reach) -> Tree:
+        """If a launcher starts the payload, `leader` is above that, and `finish` or `lose` ends the tree."""
         self._trees[leader] = Tree(leader, folder, on_end, reach)
         return self._trees[leader]
+
+    def ignore(self, pid: int) -> None:
+        """A child that is no payload's. From any thread."""
+        self._not_payloads.add(pid)
+
+    def finish(self, tree: Tree, status: int) -> None:
+        """Its launcher says that all of it has gone."""
+        self._note_end(tree, status)
+        self._end(tree)
+
+    def lose(self, tree: Tree) -> None:
+        """Its launcher has been killed, and so is whatever that left."""
+        tree.stopping = True
+        self._note_end(tree, signal.SIGKILL)
+        self._reap()
 
     def members(self, tree: Tree) -> list[int]:
         self._claim_orphans()
@@ -191,15 +199,18 @@ class Supervisor:
         self._not_payloads.discard(pid)
         owners = self._suspects.pop(pid, [])
         tree = self._trees.get(pid)
-        if tree and tree.status is None:
-            tree.status = status
-            tree.set_clock(running=False)
-            self._ending.append(tree)
+        if tree and tree.status is None and not tree.reach.is_launched:
+            self._note_end(tree, status)
             owners = [tree]
         if len(owners) == 1:
             owners[0].orphans.discard(pid)
             owners[0].reaped_cpu_seconds += usage.ru_utime + usage.ru_stime
             owners[0].largest_process_kb = max(owners[0].largest_process_kb, usage.ru_maxrss)
+
+    def _note_end(self, tree: Tree, status: int) -> None:
+        tree.status = status
+        tree.set_clock(running=False)
+        self._ending.append(tree)
 
     def _claim_orphans(self) -> None:
         for pid in procfs.own_children():
@@ -270,35 +281,6 @@ class Supervisor:
     def _signal_group(tree: Tree) -> None:
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.killpg(tree.leader, signal.SIGKILL)
-
-
-def _spawn(command: Command, streams: tuple[int, int, int], apart: bool, tries: int = 20) -> int:
-    """It leads a process group, and if `apart` a session too. Not every Python's posix_spawn can do that."""
-    leading: dict[str, Any] = {"setpgroup": 0}
-    if apart:
-        command = Command(
-            "/usr/bin/setsid", ["setsid", command.program, *command.arguments[1:]], command.environment
-        )
-        leading, apart = {}, False
-    try:
-        return os.posix_spawn(
-            command.program,
-            command.arguments,
-            command.environment,
-            file_actions=[(os.POSIX_SPAWN_DUP2, source, target) for target, source in enumerate(streams)],
-            **leading,
-            setsigmask=(),
-            setsigdef=_DEFAULT_SIGNALS,
-        )
-    except OSError as error:
-        if error.errno == errno.ETXTBSY and tries:
-            # A payload that started while this file was being written holds it open until its own exec ends.
-            time.sleep(0.002)
-            return _spawn(command, streams, apart, tries - 1)
-        script = as_script(command) if error.errno == errno.ENOEXEC else None
-        if script is None:
-            raise
-        return _spawn(script, streams, apart)
 
 
 def _has_terminal() -> bool:

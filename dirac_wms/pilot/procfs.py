@@ -107,8 +107,17 @@ def _listed_children(pid: int) -> list[int]:
     try:
         threads = os.listdir(f"/proc/{pid}/task")
     except OSError:
-        return []
+        return _scanned_children()(pid) if _is_hidden(pid) else []
     return [int(child) for thread in threads for child in read(f"/proc/{pid}/task/{thread}/children").split()]
+
+
+def _is_hidden(pid: int) -> bool:
+    """Mounted with `hidepid`, /proc leaves out a launcher, which can't be traced, but not its children."""
+    try:
+        os.kill(pid, 0)
+    except OSError:
+        return False
+    return True
 
 
 def _scanned_children() -> Callable[[int], list[int]]:

@@ -3,21 +3,21 @@
 from __future__ import annotations
 
 import contextlib
-import os
 import signal
 from collections.abc import Callable
 
 from dirac_wms.pilot import procfs
 from dirac_wms.pilot.meter import Meter, Sample, measure_disk
+from dirac_wms.pilot.signals import send_signal, signal_all
 
 _PR_SET_CHILD_SUBREAPER = 36
-_MAX_PASSES = 100
 
 
 class Reach:
     """For processes of the pilot's own account. The first `helpers` of them are not the payload's."""
 
     uid: int | None = None  # the account, if it is another
+    is_launched = False  # by a launcher, which outlasts the payload and says how it ended
 
     def __init__(self, helpers: int = 0) -> None:
         self.helpers = helpers
@@ -38,28 +38,6 @@ class Reach:
 
     def close(self) -> None:
         """The payload has ended."""
-
-
-def send_signal(pids: list[int], number: int) -> bool:
-    """Whether any of them could be sent it."""
-    sent = False
-    for pid in pids:
-        with contextlib.suppress(ProcessLookupError, PermissionError):
-            os.kill(pid, number)
-            sent = True
-    return sent
-
-
-def signal_all(members: Callable[[], list[int]], number: int) -> None:
-    """STOP and KILL also reach those that are forked meanwhile. One that tidies up after TERM is let be."""
-    sent: set[int] = set()
-    for _ in range(_MAX_PASSES if number in (signal.SIGSTOP, signal.SIGKILL) else 1):
-        # One look misses a process whose parent ends during it.
-        looks = ([pid for pid in members() if pid not in sent] for _ in range(2))
-        if not (fresh := next(filter(None, looks), None)):
-            return
-        send_signal(fresh, number)
-        sent.update(fresh)
 
 
 def traces_to(pid: int, folder: str) -> bool:

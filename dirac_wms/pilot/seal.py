@@ -11,14 +11,25 @@ from dirac_wms.pilot.folders import pinned, unlock
 from dirac_wms.wire.sandbox import MAX_DEPTH
 
 
-def seal(top: str, left: str, uid: int, check: Callable[[], object] = lambda: None) -> list[str]:
+def seal(
+    top: str, left: str, uid: int, check: Callable[[], object] = lambda: None, keeps_top: bool = False
+) -> list[str]:
     """Rebuilds the folder `top` so that nothing in it leads elsewhere. Returns the links that did.
 
     Checking it in place would not do, since another job of the same account could change it after the
     check. So its files move into new folders of the pilot's, and the old ones end up at `left`.
     `uid` is the payload's. `check` is called often, and may raise to end the work.
+    With `keeps_top` only what is in `top` is rebuilt, which is enough if no payload can reach that now.
     """
-    os.rename(top, left)
+    if keeps_top:
+        os.mkdir(left, 0o700)
+        unlock(top)
+        for name in os.listdir(top):
+            if stat.S_ISDIR(os.lstat(f"{top}/{name}").st_mode):
+                unlock(f"{top}/{name}")
+            os.rename(f"{top}/{name}", f"{left}/{name}")
+    else:
+        os.rename(top, left)
     links: list[str] = []
     _move(left, top, uid, links, MAX_DEPTH + 2, check)
     targets = {}
@@ -37,7 +48,7 @@ def seal(top: str, left: str, uid: int, check: Callable[[], object] = lambda: No
 def _move(
     source: str, target: str, uid: int, links: list[str], depth: int, check: Callable[[], object]
 ) -> None:
-    os.mkdir(target, 0o700)
+    os.makedirs(target, 0o700, exist_ok=True)
     with pinned(source) as here:
         unlock(here)
         for name in os.listdir(here):

@@ -173,9 +173,12 @@ class Watchdog:
         """In a thread, since a large folder or memory map takes long to read."""
         began, began_at, tree = time.thread_time(), time.monotonic(), self._tree
         members = procfs.with_descendants(roots)
+        if tree.reach.is_launched and tree.status is not None:
+            # They may be the next payload's already.
+            return
         self._check_room()
         counts_disk = self._hog_bytes or (self._job.get("disk_mb") and began_at >= self._disk_due)
-        sample = tree.reach.sample(members, self._workspace.areas if counts_disk else [])
+        sample = tree.reach.sample(members, self._workspace.counted if counts_disk else [])
         self._cpu_seconds = max(self._cpu_seconds, reaped_cpu_seconds + sample.cpu_seconds)
         self._peak_bytes = max(self._peak_bytes, sample.peak_bytes)
         if counts_disk or sample.disk_bytes:

@@ -7,13 +7,12 @@ import os
 import pwd
 import shutil
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from dirac_wms.pilot import errand, prelude, sudo
-from dirac_wms.pilot.bubblewrap import Bubblewrap
-from dirac_wms.pilot.command import DEFAULT_PATH, SHELL, Command
+from dirac_wms.pilot.command import DEFAULT_PATH
 from dirac_wms.pilot.confinement import Confinement
 from dirac_wms.pilot.container import Apptainer
 from dirac_wms.pilot.filters import NAMESPACE_INIT
@@ -22,10 +21,14 @@ from dirac_wms.pilot.prelude import Prelude
 from dirac_wms.pilot.procfs import MARKER
 from dirac_wms.pilot.reach import Reach
 from dirac_wms.pilot.scratch import Scratch
+from dirac_wms.pilot.spawn import SHELL, Command
 from dirac_wms.pilot.verdict import Verdict
 from dirac_wms.pilot.workspace import Workspace
 from dirac_wms.wire.messages import Assignment
 from dirac_wms.wire.shared import Places
+
+if TYPE_CHECKING:
+    from dirac_wms.pilot.isolation.pool import Maker
 
 _SAID_CHARACTERS = 300
 
@@ -46,8 +49,9 @@ class Launch(NamedTuple):
 
 
 class Ways:
-    def __init__(self, settings: Confinement, scratch: str) -> None:
+    def __init__(self, settings: Confinement, scratch: str, maker: Callable[[], Maker | None]) -> None:
         self._settings = settings
+        self._maker = maker
         self._scratch = scratch
         self._apptainer = Apptainer(settings, scratch)
         self._trials = itertools.count(1)
@@ -56,7 +60,7 @@ class Ways:
     def assign(self, job: Assignment, workspace: Workspace) -> None:
         """Settles the payload's account, before anything is staged."""
         method = self._settings.method if workspace.own else ""
-        if method == "none":
+        if method not in ("", "sudo") and not workspace.sandbox:
             raise Verdict("unfit", "The job must be isolated, and this pilot has no way to do that")
         if job.get("container") and not self._apptainer.program:
             raise Verdict("unfit", "The job has a container, and this node has no Apptainer")
@@ -102,10 +106,10 @@ class Ways:
                 script = steps.contain(
                     script, [*self.container_words(job, workspace, setting), *init], proxies
                 )
-            words, reach = self._isolate(job, workspace, setting.folders, script, steps)
             if workspace.uid is None:
-                stdin = os.open(os.devnull, os.O_RDONLY)
+                words, reach, stdin = [SHELL, script], Reach(), os.open(os.devnull, os.O_RDONLY)
             else:
+                words = self._switch_account(workspace, workspace.uid, setting.folders, script, steps)
                 line_in = reach = sudo.KeeperLine(workspace.uid)
                 stdin, workspace.write_as_payload = line_in.far_end, line_in.write
         except Exception:
@@ -171,6 +175,8 @@ class Ways:
             return verdict.message
         finally:
             workspace.vacate()
+            if workspace.sandbox:
+                workspace.sandbox.shut()
             for folder in (workspace.root, workspace.temporary, f"{workspace.root}.post"):
                 clear(folder)
 
@@ -179,14 +185,20 @@ class Ways:
         if contain:
             self._apptainer.make_trial_image()
             setting = setting._replace(folders=[job["container"]])
-        workspace.create()
+        if workspace.own and (maker := self._maker()):
+            workspace.move_into(sandbox := maker.new())
+            maker.open_for_trial(sandbox, setting.folders)
+        else:
+            workspace.create()
         self.assign(job, workspace)
         self.hand_over(workspace)
         stdout, stderr = workspace.open_logs()
         launch = self.launch(job, workspace, Command(SHELL, ["sh", "-c", ":"], {}), setting, contain)
         words, outside = launch.command.arguments, launch.command.environment
         try:
-            if not errand.run(words, outside, (launch.stdin, stdout, stderr)):
+            if workspace.sandbox:
+                workspace.sandbox.run(launch.command, "/", (stdout, stderr), errand.PATIENCE_SECONDS)
+            elif not errand.run(words, outside, (launch.stdin, stdout, stderr)):
                 raise TimeoutError("it hangs")
         finally:
             os.close(launch.stdin)
@@ -194,14 +206,9 @@ class Ways:
             launch.prelude.close()
         return launch.prelude.step
 
-    def _isolate(
-        self, job: Assignment, workspace: Workspace, shared: Sequence[str], script: str, steps: Prelude
-    ) -> tuple[list[str], Reach]:
-        if not workspace.own:
-            return [SHELL, script], Reach()
-        if workspace.uid is None:
-            bubblewrap = self._bubblewrap_with(workspace.shared) if workspace.shared else self._bubblewrap
-            return bubblewrap.words(workspace, shared, bool(job.get("gpus")), script), Reach(helpers=2)
+    def _switch_account(
+        self, workspace: Workspace, uid: int, shared: Sequence[str], script: str, steps: Prelude
+    ) -> list[str]:
         # What has been made since the hand-over.
         sudo.open_up(workspace.temporary, 7)
         logs = [path for path in workspace.log_paths.values() if path.startswith(f"{workspace.folder}/")]
@@ -215,7 +222,7 @@ class Ways:
         for folder in set(shared) - self._opened:
             self._open_to_all(folder)
         arguments = (workspace.own, script, steps.fifo, prelude.FILES, *logs)
-        return sudo.keeper_words(workspace.uid, self._zipapp, *arguments), Reach()
+        return sudo.keeper_words(uid, self._zipapp, *arguments)
 
     def _uid_of(self, owner: str) -> int:
         account = self._settings.accounts.get(owner)
@@ -230,14 +237,6 @@ class Ways:
                 "unfit", f"The account {account} is root or the pilot's own, so it isolates nothing"
             )
         return uid
-
-    @cached_property
-    def _bubblewrap(self) -> Bubblewrap:
-        return self._bubblewrap_with(())
-
-    def _bubblewrap_with(self, writable: Sequence[str]) -> Bubblewrap:
-        settings = self._settings._replace(bind_writable=[*self._settings.bind_writable, *writable])
-        return Bubblewrap(settings, self._scratch, filter(None, [sys.executable, self._apptainer.program]))
 
     @cached_property
     def _zipapp(self) -> str:

@@ -8,6 +8,7 @@ import os
 import shutil
 import time
 from collections.abc import Callable, Container, Sequence
+from typing import TYPE_CHECKING
 
 from dirac_wms.pilot import folders
 from dirac_wms.pilot.given import Given
@@ -18,6 +19,9 @@ from dirac_wms.pilot.seal import is_borrowed, seal
 from dirac_wms.pilot.verdict import Verdict
 from dirac_wms.wire.messages import Assignment, FileKind
 
+if TYPE_CHECKING:
+    from dirac_wms.pilot.isolation.sandbox import Sandbox
+
 _READ_FLAGS = os.O_RDONLY | os.O_NONBLOCK
 _NODE_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.EIO, errno.EROFS, errno.EMFILE, errno.ENFILE)
 
@@ -27,6 +31,9 @@ class Workspace:
 
     Those of an isolated payload are in `own`, which it may change at will, inside `root`, which it may not.
     """
+
+    sandbox: Sandbox | None = None  # whose folders these are, once it has moved in
+    _is_sealed = False
 
     def __init__(self, scratch: Scratch, job: Assignment) -> None:
         self._scratch = scratch
@@ -78,6 +85,23 @@ class Workspace:
         """The folders that the payload writes in."""
         return [self.own] if self.own else [self.folder, self.temporary]
 
+    @property
+    def counted(self) -> list[str]:
+        """The folders that count against the job's Disk."""
+        return [self.own, self.sandbox.system] if self.sandbox else self.areas
+
+    @property
+    def own_files(self) -> list[str] | None:
+        """What the pilot has made for a payload, if that is only logs at the top of its folder."""
+        names = list(self.log_names.values())
+        return None if self._post or self._is_sealed or any("/" in name for name in names) else names
+
+    def move_into(self, sandbox: Sandbox) -> None:
+        """In place of `create`. Its paths change."""
+        self.sandbox, self.root, self.own = sandbox, sandbox.root, f"{sandbox.root}/own"
+        self.folder, self.temporary = f"{self.own}/job", f"{self.own}/tmp"
+        self._inputs = Given(self.folder, self.began_ns)
+
     def create(self) -> None:
         if self.own:
             for folder in (self.root, self.own, self.folder, self.temporary):
@@ -127,7 +151,9 @@ class Workspace:
         """After this the pilot may read and write in the folders. Returns the names of links that it cut."""
         if not self.own:
             return []
-        cut = seal(self.own, f"{self.root}/left", os.geteuid() if self.uid is None else self.uid, check)
+        self._is_sealed, uid = True, os.geteuid() if self.uid is None else self.uid
+        # A launcher that lives has seen the last of the payload's processes go.
+        cut = seal(self.own, f"{self.root}/left", uid, check, bool(self.sandbox and self.sandbox.view))
         return [os.path.relpath(link, self.folder) for link in cut]
 
     def path(self, name: str) -> str:
@@ -209,7 +235,7 @@ class Workspace:
                 with contextlib.suppress(OSError):
                     os.unlink(f"{self.folder}/{name}")
         if self.own:
-            return [self.root]
+            return [] if self.sandbox else [self.root]
         left = [folder for folder in (self.temporary, self.folder) if not self._scratch.take_back(folder)]
         return [*left, self._post] if self._post else left
 

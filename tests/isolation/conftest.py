@@ -1,6 +1,7 @@
 import pytest
 
 from dirac_wms.agents.bundle import build_zipapp
+from dirac_wms.pilot.confinement import SANDBOX_METHODS
 from tests.isolation.worker import Worker
 from tests.pilot.scripted import ScriptedServer
 from tests.support.accounts import mapped_accounts
@@ -33,7 +34,7 @@ def start(accounts, server):
         worker.leave()
 
 
-@pytest.fixture(scope="module", params=["sudo", "bubblewrap"])
+@pytest.fixture(scope="module", params=["sudo", *SANDBOX_METHODS])
 def worker(request, accounts):
     """One pilot for many tests."""
     with ScriptedServer() as server:

@@ -60,7 +60,7 @@ def test_a_payload_is_at_home_in_its_folder(worker, tmp_path):
     account = "wmstest-ana" if worker.method == "sudo" else "wmstest-pilot"
     assert worker.server.file(report).decode().splitlines() == ["fed", "ran", account]
     assert untar(worker.server.file(report, "output")) == {"out/private/file": b"kept\n", "link": b"kept\n"}
-    until(lambda: not list(worker.scratch.glob(f"{report['job']}.*")))
+    until(lambda: not worker.leftovers(report))
 
 
 def test_words_and_variables_arrive_as_they_are_and_on_no_command_line(worker):
@@ -121,7 +121,7 @@ def test_no_link_makes_the_pilot_write_among_its_own_files(worker):
     before = worker.state.stat().st_mtime_ns
     report = worker.run(f"echo x > out; rm -r $TMPDIR; ln -s {worker.state} $TMPDIR", output_data=["out"])
     assert [file["name"] for file in report["stored"]] == ["out"]
-    until(lambda: not list(worker.scratch.glob(f"{report['job']}.*")))
+    until(lambda: not worker.leftovers(report))
     assert worker.state.stat().st_mtime_ns == before
 
 
@@ -179,7 +179,7 @@ def test_shared_pages_count_once(worker):
     assert 50 < report["memory_mb"] < 120
 
 
-@pytest.mark.parametrize("method", ["sudo", "bubblewrap"])
+@pytest.mark.parametrize("method", ["sudo", "namespaces", "bubblewrap", "landlock"])
 def test_term_comes_before_kill_and_a_killed_pilot_leaves_nothing(method, start):
     worker, polite, stubborn = start(method, kill_grace_seconds=600), Sleepers(), Sleepers()
     job = worker.add(f"trap 'echo saved; exit 0' TERM; {polite.command} & wait")

@@ -36,7 +36,7 @@ def image(accounts):
     return folder
 
 
-@pytest.fixture(scope="module", params=["none", "sudo", "bubblewrap"])
+@pytest.fixture(scope="module", params=["none", "sudo", "namespaces", "bubblewrap"])
 def worker(request, accounts, image):
     with ScriptedServer() as server:
         manifest = server.publish(("wrap.sh", "wrapper", "WRAPPED=yes; export WRAPPED"))
@@ -109,3 +109,12 @@ def test_logs_are_whole_in_a_container(worker, image):
         (echo 5 | (echo >up; sleep 0.3; cat) &); until [ -e up ]; do :; done"""
     report = worker.run(script, container=str(image))
     assert (worker.server.file(report), worker.errors(report)) == (b"3\n4\n5\n", "1\n2\n")
+
+
+def test_under_landlock_only_trusted_jobs_get_containers(start, image):
+    worker = start("landlock", isolation={"apptainer": installed("apptainer")})
+    assert (worker.node()["HasApptainer"], worker.node()["ConfinedApptainer"]) == (True, False)
+    assert (
+        worker.says({"executable": "greet"}, container=str(image), isolate=False) == "hello from the image\n"
+    )
+    assert worker.run("true", container=str(image))["outcome"] == "unfit"

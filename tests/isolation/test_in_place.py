@@ -13,7 +13,7 @@ __all__ = ["image"]
 pytestmark = pytest.mark.server
 
 
-@pytest.mark.parametrize("method", ["sudo", "bubblewrap"])
+@pytest.mark.parametrize("method", ["sudo", "namespaces", "bubblewrap", "landlock"])
 def test_paths_are_opened_with_the_payloads_own_rights(accounts, start, method):
     top = accounts.new_folder(mode=0o755)
     for owner in ("ana", "bob"):
@@ -24,7 +24,7 @@ def test_paths_are_opened_with_the_payloads_own_rights(accounts, start, method):
     os.chown(pilots_own, top.stat().st_uid, -1)
     worker = start(method, file_systems=[{"name": "lab", "paths": [f"{top}/{{owner}}"], "hosts": []}])
     paths = places(folder=top / "ana", stdout=top / "ana/log")
-    worker.says(shell("id -u; ls ..", places=paths))
+    worker.says(shell("id -u; ls .. || true", places=paths))
     uid, *seen = (top / "ana/log").read_text().split()
     assert int(uid) == (top / "ana/log").stat().st_uid
     if method == "sudo":
@@ -32,7 +32,7 @@ def test_paths_are_opened_with_the_payloads_own_rights(accounts, start, method):
         refused = worker.run(shell("echo mine", places=places(stdout=pilots_own)))
         assert "can't be written" in refused["message"] and not pilots_own.read_text()
     else:
-        assert seen == ["ana"]
+        assert seen == ([] if method == "landlock" else ["ana"])
         assert worker.run(f"ls {top}/ana")["outcome"] == "failed"
 
 

@@ -78,10 +78,13 @@ def test_awkward_inputs_cannot_get_a_node_blamed(start):
     )
 
 
-def test_a_sandbox_that_cannot_be_made_is_the_nodes_fault(start):
-    worker = start("bubblewrap")
+def test_a_sandbox_that_cannot_be_made_is_the_nodes_fault(start, accounts):
+    program = accounts.new_folder() / "bwrap"
+    program.write_text('#!/bin/sh\nexec /usr/bin/bwrap "$@"\n')
+    program.chmod(0o755)
+    worker = start("bubblewrap", environment={"PATH": f"{program.parent}:/usr/bin:/bin"})
     assert worker.node()["Isolation"] == "bubblewrap"
-    worker.meeting.rmdir()
+    program.write_text('#!/bin/sh\nexec /usr/bin/bwrap --bind /no/such /x "$@"\n')
     report = worker.run("true")
     assert report["outcome"] == "unfit"
     assert report["message"].startswith("Can't set up the job's sandbox: bwrap: ")
@@ -135,7 +138,7 @@ def test_the_audit_log_names_each_payloads_real_owner(start, accounts):
     assert not (worker.meeting / "ran").exists()
 
 
-@pytest.mark.parametrize("method", ["none", "sudo", "bubblewrap"])
+@pytest.mark.parametrize("method", ["none", "sudo", "bubblewrap", "landlock"])
 def test_wrappers_are_sourced_as_the_payload(method, start, server):
     first = 'names=(a b); export WHO=$(id -un) PATH="$PATH:/sbin"; set -- spoilt; [ -n "$QUIT" ] && exit 0'
     second = '[ -n "$WRAP" ] && exec env AROUND=yes "$@"'

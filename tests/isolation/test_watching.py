@@ -12,7 +12,7 @@ from tests.isolation.worker import Sleepers
 from tests.pilot.scripted import until
 
 pytestmark = pytest.mark.server
-METHODS = ["none", "sudo", "bubblewrap"]
+METHODS = ["none", "sudo", "namespaces", "bubblewrap", "landlock"]
 
 
 def suspend(server, job, suspended):

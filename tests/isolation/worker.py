@@ -17,8 +17,22 @@ from tests.support.needs import program
 class Worker:
     """Payloads and the test meet in `meeting`. A sandbox is shown `home`, and must hide its secrets."""
 
-    def __init__(self, accounts, server, method, isolation=(), override=(), before="", **settings):
-        """`before` is shell text that root runs first, with mounts of its own."""
+    def __init__(
+        self,
+        accounts,
+        server,
+        method,
+        isolation=(),
+        override=(),
+        before="",
+        *,
+        environment=(),
+        python=None,
+        zipapp=None,
+        as_root=False,
+        **settings,
+    ):
+        """`before` is shell text that root runs first, with mounts of its own. It may end in `$drop "$@"`."""
         program("bwrap", HOW)
         self.server, self.method = server, method
         self.home = accounts.new_folder()
@@ -41,18 +55,20 @@ class Worker:
         self.login.parent.mkdir(parents=True)
         self.login.touch(0o600)
         self.login.write_text(TOKEN)
-        for path in self.home.rglob("*"):
-            shutil.chown(path, accounts.pilot)
-        command = pilot_command(installed("python3.9"), accounts.folder / "pilot.pyz", self.settings_file)
-        entry, account = [], accounts.become_pilot()
+        for path in (self.home, self.meeting, self.scratch.parent, *self.home.rglob("*")):
+            shutil.chown(path, "root" if as_root else accounts.pilot)
+        command = pilot_command(
+            python or installed("python3.9"), zipapp or accounts.folder / "pilot.pyz", self.settings_file
+        )
+        entry, account = [], {} if as_root else accounts.become_pilot()
         if before:
             drop = f"setpriv --reuid {account.pop('user')} --regid {account.pop('group')} --clear-groups"
-            text = f'set -e; scratch={self.scratch.parent}; {before}; exec {drop} "$@"'
+            text = f'set -e; scratch={self.scratch.parent} drop="{drop}"; {before}; exec $drop "$@"'
             entry = ["unshare", "--mount", "sh", "-c", text, "sh"]
         with self.log.open("wb") as log:
             self.process = subprocess.Popen(
                 [*entry, *command],
-                env={"PATH": "/usr/bin:/bin", "HOME": str(self.home)},
+                env={"PATH": "/usr/bin:/bin", "HOME": str(self.home), **dict(environment)},
                 cwd="/",
                 stdin=subprocess.DEVNULL,
                 stdout=log,
@@ -76,6 +92,13 @@ class Worker:
 
     def errors(self, report):
         return self.server.file(report, "stderr").decode() if "stderr" in report.get("files", {}) else ""
+
+    def leftovers(self, report):
+        """A sandbox keeps its folders, empty, for the next job."""
+        try:
+            return [*self.scratch.glob(f"{report['job']}.*"), *self.scratch.glob("sandbox-*/[ol]*/*/*")]
+        except FileNotFoundError:
+            return True
 
     def node(self):
         return until(lambda: self.server.calls)[0]["node"]["attributes"]

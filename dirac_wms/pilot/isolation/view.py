@@ -1,0 +1,185 @@
+"""Says what the survey starts from, and keeps its result up to date for all of a pilot's sandboxes."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import os
+import pwd
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from dirac_wms.pilot.confinement import Confinement
+from dirac_wms.pilot.isolation.rules import (
+    COVER,
+    IF_PUBLIC,
+    READ,
+    SERVICE,
+    SOFTWARE,
+    SYSTEM,
+    TEMPORARY,
+    WRITE,
+    is_within,
+)
+from dirac_wms.wire.shared import OWNER, FileSystem
+
+log = logging.getLogger(__name__)
+
+_COVERED = ("/proc", "/dev", "/run", "/var/run", "/home", "/root", "/var/mail", *TEMPORARY)
+_NAME_SERVICES = (
+    *("/run/nscd", "/var/run/nscd", "/run/nslcd", "/run/systemd/resolve", "/run/systemd/userdb"),
+    *("/run/samba/winbindd", "/var/lib/sss/pipes/nss"),
+)
+# Covered even where the site shows the home.
+_IN_HOME = (".ssh", ".globus", ".gnupg", ".dirac-wms", ".config/dirac-wms", ".local/state/dirac-wms")
+_SECRET_VARIABLES = (
+    *("X509_USER_PROXY", "X509_USER_KEY", "KRB5CCNAME", "KRB5_CLIENT_KTNAME", "BEARER_TOKEN_FILE"),
+    *("SSH_AUTH_SOCK", "XAUTHORITY", "GNUPGHOME", "AWS_SHARED_CREDENTIALS_FILE", "_CONDOR_CREDS"),
+    *("XDG_CONFIG_HOME", "XDG_STATE_HOME", "XDG_DATA_HOME", "XDG_CACHE_HOME", "XDG_RUNTIME_DIR"),
+)
+_IN_A_PREFIX = ("bin", "lib", "lib64", "libexec", "pyvenv.cfg")
+
+# No job that was submitted after a change starts this soon.
+_CHECK_SECONDS = 0.015
+_STALL_SECONDS = 2.0
+# A survey is repeated when it has grown old, which may take this share of the time.
+_YOUNGEST_SECONDS, _SHARE_FOR_AGE = 30.0, 0.005
+# It is also repeated after a change: at once, unless a busy folder has used up the allowance.
+_ALLOWANCE_SECONDS, _SHARE_FOR_CHANGES = 3.0, 0.05
+
+
+class View(NamedTuple):
+    rules: dict[str, str]
+    named: set[str]  # the rules that were given, and not found
+    links: dict[str, str]  # on the way to what is shown
+    files: set[str]  # the rules that aren't for folders
+    inodes: dict[str, int]  # of entries that others could replace
+    stamps: dict[str, int]  # when each folder last changed, if a sandbox wouldn't see it change again
+    is_remote: bool  # some of those are on a network file system
+    given_up: list[str]
+    abstract_socket: str  # one on which the account listens, if the kernel can't keep payloads from it
+
+
+class Surveyor:
+    """`run` surveys, given the arguments. For any thread."""
+
+    def __init__(self, run: Callable[[dict[str, Any]], dict[str, Any]], arguments: dict[str, Any]) -> None:
+        self._run = run
+        self._arguments = arguments
+        self._lock = threading.Lock()
+        self._view: View | None = None
+        self._checked_at = self._old_at = self._paid_until = 0.0
+
+    def at_hand(self) -> View | None:
+        """None unless it is known to be up to date. It doesn't block."""
+        view, now = self._view, time.monotonic()
+        if view and now > self._checked_at + _CHECK_SECONDS:
+            if now > self._old_at or view.is_remote or self._is_outdated(view, now):
+                return None
+            self._checked_at = now
+        return view
+
+    def current(self, distrusted: View | None = None) -> View:
+        """It blocks, or raises an OSError."""
+        asked_at = time.monotonic()
+        with self._lock:
+            view, now = self._view, time.monotonic()
+            if view and view is not distrusted and asked_at < self._checked_at + _CHECK_SECONDS:
+                return view
+            if not view or view is distrusted or now > self._old_at or self._is_outdated(view, now):
+                view = self._survey(now)
+            self._view, self._checked_at = view, now
+            return view
+
+    def glance(self) -> View:
+        """Without the search for what is private, so only for a payload of the pilot's own."""
+        return View(**self._run({**self._arguments, "is_thorough": False}))
+
+    def _is_outdated(self, view: View, now: float) -> bool:
+        return now > self._paid_until - _ALLOWANCE_SECONDS / _SHARE_FOR_CHANGES and _has_changed(view)
+
+    def _survey(self, began: float) -> View:
+        self._old_at = 0.0
+        view = View(**self._run({**self._arguments, "is_thorough": True}))
+        cost = time.monotonic() - began
+        self._old_at = began + max(_YOUNGEST_SECONDS, cost / _SHARE_FOR_AGE)
+        self._paid_until = max(self._paid_until, began) + cost / _SHARE_FOR_CHANGES
+        if view.given_up and not (self._view and self._view.given_up == view.given_up):
+            log.warning(
+                "Confined jobs can't read %s, which the survey couldn't finish. See isolation.bind",
+                ", ".join(view.given_up),
+            )
+        if view.abstract_socket and not (self._view and self._view.abstract_socket):
+            log.warning("Confined jobs get no Unix sockets, or they could reach %s", view.abstract_socket)
+        return self._view if self._view and self._view == view else view
+
+
+def _has_changed(view: View) -> bool:
+    """A file system that doesn't answer counts as changed."""
+    same: list[bool] = []
+
+    def compare() -> None:
+        with contextlib.suppress(OSError):
+            same.append(all(os.lstat(path).st_ctime_ns == stamp for path, stamp in view.stamps.items()))
+
+    if not view.is_remote:
+        compare()
+    else:
+        thread = threading.Thread(target=compare, daemon=True)
+        thread.start()
+        thread.join(_STALL_SECONDS)
+    return not any(same)
+
+
+def survey_arguments(
+    settings: Confinement, scratch: str, programs: Iterable[str], file_systems: Sequence[FileSystem]
+) -> dict[str, Any]:
+    """`programs` must run inside wherever they are installed."""
+    homes = _homes()
+    declared = [path for system in file_systems for path in system["paths"] if path != "/"]
+    # Each owner's folder in these is shown only to that owner's jobs.
+    of_owners = [os.path.dirname(path.partition(OWNER)[0]) for path in declared if OWNER in path]
+    private = [*_COVERED, *_private_to_account(homes, os.environ), os.path.dirname(scratch), *of_owners]
+    given = [
+        *[(path, COVER) for path in private],
+        *[(path, SOFTWARE) for path in (*SYSTEM, "/sys", "/cvmfs", "/etc/resolv.conf")],
+        *[(path, SERVICE) for path in _NAME_SERVICES],
+        *[(path, IF_PUBLIC) for path in ("/etc", "/usr/local")],
+        *_installations([sys.executable, *programs], homes),
+        *[(path, READ) for path in settings.bind],
+        *[(path, WRITE) for path in settings.bind_writable],
+        *[(path, COVER) for path in (scratch, *settings.hide)],
+    ]
+    if settings.audit_log:
+        given.append((settings.audit_log.replace("{host}", os.uname().nodename), COVER))
+    return {"given": given, "shared": declared, "neighbourhood": os.path.dirname(os.path.dirname(scratch))}
+
+
+def _homes() -> set[str]:
+    homes = {os.environ.get("HOME", "")}
+    with contextlib.suppress(KeyError):
+        homes.add(pwd.getpwuid(os.geteuid()).pw_dir)
+    return {os.path.normpath(home) for home in homes if os.path.isabs(home)} - {"/", "/usr/sbin", "/usr/bin"}
+
+
+def _private_to_account(homes: Iterable[str], environment: Mapping[str, str]) -> Iterator[str]:
+    for home in homes:
+        yield from (home, *(f"{home}/{name}" for name in _IN_HOME))
+        if os.path.basename(others := os.path.dirname(home)).lower().startswith(("home", "user")):
+            yield others
+    for name in _SECRET_VARIABLES:
+        # Kerberos writes FILE:/path or DIR:/path.
+        if "/" in (value := environment.get(name, "")):
+            yield value[value.index("/") :]
+
+
+def _installations(programs: Sequence[str], homes: Iterable[str]) -> Iterator[tuple[str, str]]:
+    paths = [each for program in programs for each in (program, os.path.realpath(program))]
+    for prefix in dict.fromkeys([sys.prefix, sys.base_prefix, *(path.rsplit("/", 2)[0] for path in paths)]):
+        if not prefix.endswith("/.local") and not any(is_within(home, prefix or "/") for home in homes):
+            yield prefix, IF_PUBLIC
+        yield from ((f"{prefix}/{name}", SOFTWARE) for name in _IN_A_PREFIX)
+    yield from ((program, SOFTWARE) for program in programs)
