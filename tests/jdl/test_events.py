@@ -200,3 +200,10 @@ def test_other_parents_merge_when_asked():
     assert job("Parameters = 2; Merge = true").merge == MergeRule()
     description = job("Nodes = {[]}; MergeExecutable = m; OutputSandbox = a; MergeOutputSandbox = b")
     assert description.merge_payload(1) == Payload("m", output_sandbox=("b",))
+
+
+def test_a_program_gets_a_tree_only_if_it_is_said_to_be_associative():
+    text = "Splittable = true; NbEvents = 10; EventsPerJob = 1; MergeExecutable = m.sh; MergeFanIn = 2;"
+    once, tree = job(text), job(text + "MergeAssociative = true")
+    assert (once.merge.fan_in, tree.merge.fan_in) == (0, 2)
+    assert "add MergeAssociative = true" in once.warnings[0] and not tree.warnings

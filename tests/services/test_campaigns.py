@@ -271,6 +271,7 @@ def test_a_merge_is_told_the_events_that_it_is_given(world):
     split = "Splittable = true; FirstEvent = 1000; NbEvents = 450; EventsPerJob = 100; MergeFanIn = 2;"
     merge = (
         'MergeExecutable = "/m"; MergeArguments = "%(FirstEvent)s %(NbEvents)s"; MinSuccessFraction = 0.5;'
+        "MergeAssociative = true;"
     )
     parent, told = world.submit(TRUE + split + merge), []
 
