@@ -74,16 +74,14 @@ def test_a_broken_call_and_entities_are_refused(server, body):
 
 def test_revoking_a_token_ends_its_held_call(server):
     def is_held():
-        """Beside the agent's call and this request."""
-        return b'dirac_wms_requests_open{callers="users"} 3' in server.request("GET", "/metrics")[1]
+        """Beside this request."""
+        return b'dirac_wms_requests_open{callers="users"} 2' in server.request("GET", "/metrics")[1]
 
     token = server.token("eve")
     job = server.call(token, "submitJob", jdl='Executable = "/bin/true"; Site = "nowhere";')
     with ThreadPoolExecutor(1) as pool:
         held = pool.submit(server.proxy(token).waitJobs, [job], "", 50)
         until(is_held, "the call to be held")
-        server.call(
-            server.operator, "revokeToken", id=server.call(server.operator, "listTokens")[-1]["TokenID"]
-        )
+        server.call(server.operator, "revokeToken", id=server.call(token, "whoAmI")["tokenId"])
         with pytest.raises(xmlrpc.client.Fault, match="revoked"):
             held.result()
