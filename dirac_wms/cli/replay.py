@@ -8,14 +8,17 @@ import os
 import shlex
 import signal
 import subprocess
+import tempfile
+import threading
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Future
 from pathlib import Path
 from typing import IO, Any, TypedDict, cast
 
 from dirac_wms.agents.bundle import zipapp_bytes
 from dirac_wms.client.session import Session
-from dirac_wms.core.errors import BadInput, Conflict, NotFound, Unavailable
+from dirac_wms.core.errors import BadInput, Conflict, NotFound, NotPermitted, Unavailable
 from dirac_wms.pilot import command, job_command
 from dirac_wms.pilot.cargo import Cargo
 from dirac_wms.pilot.command import Command
@@ -25,6 +28,8 @@ from dirac_wms.pilot.copier import Copier
 from dirac_wms.pilot.courier import Courier
 from dirac_wms.pilot.guardian import remove_tree
 from dirac_wms.pilot.inputs import InputCache
+from dirac_wms.pilot.isolation import methods
+from dirac_wms.pilot.isolation.pool import run_confined
 from dirac_wms.pilot.mailbox import mailbox_path
 from dirac_wms.pilot.miss import BadCopy, Miss
 from dirac_wms.pilot.scratch import Scratch
@@ -74,6 +79,50 @@ class _Process:
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.killpg(self._child.pid, signal.SIGKILL)
             self._child.wait()
+
+
+class _ConfinedProcess:
+    """The payload of another owner. Its sandbox ends with this program."""
+
+    def __init__(self, settings: Confinement, workspace: Workspace, has_gpus: bool) -> None:
+        self._settings = settings
+        self._writable = [*workspace.areas, workspace.post()]
+        self._has_gpus = has_gpus
+        self._status: Future[int] = Future()
+        self._scratch = tempfile.TemporaryDirectory(prefix="dirac-wms-replay-")
+
+    def start(self, line: Command, folder: str, streams: tuple[int, int, int]) -> None:
+        def run() -> None:
+            try:
+                os.mkdir(own := f"{self._scratch.name}/own", 0o700)
+                status = run_confined(
+                    self._settings, own, self._writable, line, folder, streams, self._has_gpus
+                )
+                self._status.set_result(status)
+            except Exception as error:
+                self._status.set_exception(error)
+
+        threading.Thread(target=run, daemon=True).start()
+
+    def wait(self, seconds: float) -> int | None:
+        try:
+            code = os.waitstatus_to_exitcode(self._status.result(seconds))
+        except TimeoutError:
+            return None
+        except Verdict as verdict:
+            raise BadInput(verdict.message) from None
+        return 128 - code if code < 0 else code
+
+    def finish(self) -> None:
+        self._scratch.cleanup()
+
+
+def confinement_for(owner: str, private: Sequence[str]) -> Confinement:
+    """For a job of another owner. It is refused on a machine that can't confine it."""
+    method, fault = methods.choose("auto")
+    if fault:
+        raise NotPermitted(f"{fault}, and the job is {owner}'s. With --trust it runs with all your rights")
+    return Confinement(method=method, hide=private)
 
 
 class _UserCourier:
@@ -128,10 +177,13 @@ class _UserCourier:
 
 
 class Replay:
-    """`plan` is what the operation `getReplay` gave."""
+    """`plan` is what the operation `getReplay` gave. Without `confinement` it has the user's rights."""
 
-    def __init__(self, plan: Mapping[str, Any], parent_folder: str) -> None:
+    def __init__(
+        self, plan: Mapping[str, Any], parent_folder: str, confinement: Confinement | None = None
+    ) -> None:
         self._plan = plan
+        self._confinement = confinement
         self._job: Assignment = plan["Assignment"]
         self._workspace = Workspace(Scratch(os.path.abspath(parent_folder)), self._job)
         self.folder = self._workspace.folder
@@ -158,6 +210,8 @@ class Replay:
         visible = os.environ.get("CUDA_VISIBLE_DEVICES")
         gpus = visible.split(",")[:wanted] if visible else [str(number) for number in range(wanted)]
         base, image = command.base_environment(os.environ, self._plan["Site"]), job.get("container")
+        if self._confinement:
+            base["HOME"] = self._workspace.temporary
         line = cargo.command_line(base, gpus, look_up=not image)
         # Nobody reads its mailbox here, but a script that calls it must not fail.
         programs = job_command.install(f"{self._workspace.temporary}/.programs")
@@ -201,9 +255,16 @@ class Replay:
 
     def run(self, line: Command, echo: Callable[[bytes], object]) -> int:
         """The logs go to their files, as on a worker, and to `echo` as they grow."""
-        workspace, process = self._workspace, _Process()
+        workspace, stdin = self._workspace, self._job.get("stdin", "")
+        process: _Process | _ConfinedProcess = _Process()
+        if self._confinement:
+            process = _ConfinedProcess(self._confinement, workspace, bool(self._job.get("gpus")))
+            if stdin:
+                # It may name any file, so it is opened with the payload's own rights.
+                words = ["sh", "-c", 'exec "$@" < "$0"', stdin, line.program, *line.arguments[1:]]
+                line, stdin = Command(command.SHELL, words, line.environment), ""
         try:
-            streams = (workspace.open_input(self._job.get("stdin", "")), *workspace.open_logs())
+            streams = (workspace.open_input(stdin), *workspace.open_logs())
         except Verdict as verdict:
             raise BadInput(verdict.message) from None
         offsets = dict.fromkeys(workspace.logs.values(), 0)

@@ -19,6 +19,7 @@ from xml.etree import ElementTree
 
 import pytest
 
+from dirac_wms.client import Client
 from dirac_wms.core.errors import Conflict
 from tests.differential.campaigns import WORK, draw
 from tests.support.cluster import Cluster
@@ -49,8 +50,10 @@ UNMERGEABLE = ("lhe", "bin")
 @pytest.fixture(scope="module")
 def grid(tmp_path_factory):
     with Cluster(tmp_path_factory.mktemp("differential")) as cluster:
-        cluster.start_two_sites("max_sandbox_mb=1", "poll_seconds=0.2")
-        yield cluster
+        cluster.start_two_sites("max_sandbox_mb=1", "poll_seconds=0.2", trust=None)
+        # An ordinary user, whose subjobs and merges are all confined.
+        with Client.from_login(cluster.cli("token", "create", "ana", "--login").stdout) as cluster.user:
+            yield cluster
 
 
 def one_local_run(campaign, folder):
@@ -108,7 +111,7 @@ def unordered(items):
 
 @pytest.mark.parametrize("seed", range(FIRST, LAST + 1))
 def test_a_campaign_gives_what_one_local_run_gives(grid, seed, tmp_path):
-    campaign, client = draw(seed), grid.client
+    campaign, client = draw(seed), grid.user
     print(campaign)
     jdl, raw = campaign.write(tmp_path)
     expected = one_local_run(campaign, tmp_path)

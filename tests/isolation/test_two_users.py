@@ -10,10 +10,12 @@ import pytest
 
 from dirac_wms.client import live
 from dirac_wms.pilot import procfs
+from dirac_wms.pilot.isolation import methods
 from tests.isolation.quick_start import quick_start
 from tests.support.accounts import PILOT, mapped_accounts
 from tests.support.batch import PYTHON, REAL, real_system
 from tests.support.cluster import until
+from tests.support.needs import missing
 
 pytestmark = [*REAL, pytest.mark.e2e]
 
@@ -142,16 +144,20 @@ def check_nothing_crosses(place, tmp_path, *settings, has_control=True):
             assert result(place.operator, own, tmp_path).splitlines() == [*reachable, "finished"]
         live.delegate(place.ana, "renewed")
         assert result(place.ana, anas, tmp_path, "result.txt") == "anas-input\n"
+        return {pilot["Isolation"] for pilot in place.operator.pilots(site=process.site)} - {""}
 
 
 @pytest.mark.parametrize("method", METHODS)
 def test_nothing_crosses(place, tmp_path, method):
+    used, fault = ("sudo", "") if method == "sudo" else methods.choose(method)
+    if fault:
+        missing(f"The method {method}", fault)
     settings = [] if method == "auto" else [f"isolation.method={method}"]
     if method == "sudo":
         settings = [
             f"isolation={json.dumps({'method': method, 'account_map': str(place.accounts.map_file)})}"
         ]
-    check_nothing_crosses(place, tmp_path, *settings, has_control=method != "sudo")
+    assert check_nothing_crosses(place, tmp_path, *settings, has_control=method != "sudo") == {used}
 
 
 @pytest.mark.parametrize("place", ["slurm"], indirect=True)

@@ -115,7 +115,7 @@ class Cluster:
         options = (*options, "--trust", trust) if trust else options
         return self.spawn("agent", "--site", site, "--slots", slots, "--state", state, *options, env=env)
 
-    def start_two_sites(self, *settings, slots=2):
+    def start_two_sites(self, *settings, **agent):
         """A server, and the sites north and south, each close to a folder element `SITE-disk` in `folder`."""
         sites = ("north", "south")
         elements = [{"name": f"{site}-disk", "url": f"{self.folder}/{site}-disk"} for site in sites]
@@ -123,7 +123,7 @@ class Cluster:
             os.mkdir(element["url"])
         self.start_server(setting("storage_elements", elements), *settings)
         for site in sites:
-            self.start_agent("--set", f"ces.0.storage_elements={site}-disk", site=site, slots=slots)
+            self.start_agent("--set", f"ces.0.storage_elements={site}-disk", site=site, **agent)
         until(lambda: len(self.client.sites()) == len(sites), "the agents to register")
 
     def spawn(self, *words, env=None, **options):

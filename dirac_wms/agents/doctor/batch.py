@@ -21,6 +21,7 @@ from dirac_wms.agents.doctor.findings import Fault, Passed
 from dirac_wms.agents.doctor.trial_job import GONE, TrialJob
 from dirac_wms.agents.settings import CeSettings
 from dirac_wms.core.errors import BadInput
+from dirac_wms.pilot.confinement import SANDBOX_METHODS
 
 _REQUEST_ADVICE = (
     "Compare `queue`, `account`, `slots`, `memory_mb`, `lifetime_seconds` and `directives` with what the "
@@ -31,7 +32,9 @@ _ANSWER = "answer"
 # A direct job has no network, so this loads the pilot and answers through the shared folder.
 _DIRECT_PROBE = (
     "import os, sys; sys.path.insert(0, sys.argv[1]); import dirac_wms.pilot.pilot; "
-    f'open("{_ANSWER}", "w").write(os.uname().nodename)'
+    "from dirac_wms.pilot.isolation.methods import choose; "
+    "found = choose(sys.argv[2]) if sys.argv[2:] else (); "
+    f'open("{_ANSWER}", "w").write(chr(10).join([os.uname().nodename, *found]))'
 )
 
 
@@ -103,7 +106,8 @@ class BatchCheckup(Checkup):
             wall = pilot_job.wall_seconds(self._system)
             self._job = pilot_job.batch_job(self._system, self.entry, self._zipapp, wall)
             if self.settings.mode == "direct":
-                words = shlex.join([*PYTHON_FLAGS, "-c", _DIRECT_PROBE, self._zipapp.name])
+                tried = [m for m in ("auto", *SANDBOX_METHODS) if m == self.settings.isolation.method]
+                words = shlex.join([*PYTHON_FLAGS, "-c", _DIRECT_PROBE, self._zipapp.name, *tried])
                 body = "\n".join([*pilot_job.preamble(self._system), f'exec "$python" {words}'])
                 self._job = replace(self._job, body=body, files=(self._zipapp,))
             return Passed("this would be submitted", self._system.preview(self._job))
@@ -136,8 +140,12 @@ class BatchCheckup(Checkup):
         trial = self._send(self._job)
         ending, answer = self._ending(trial), self._job.folder / _ANSWER
         if answer.exists():
-            worker = answer.read_text(errors="replace")
-            return Passed(f"job {trial.batch_id} loaded the pilot on {worker}, and answered through a file")
+            worker, *found = answer.read_text(errors="replace").split("\n", 2)
+            done = f"job {trial.batch_id} loaded the pilot on {worker}, and answered through a file"
+            if Accounts(self.settings).advertised().get("isolation") == "sudo":
+                return Passed(f"{done}; jobs run as their owners' accounts")
+            method, fault = found or (self.settings.isolation.method, "The CE's isolation.method is none")
+            return Passed(f"{done}; {self.who_is_confined(method, fault)}")
         log = trial.log()
         raise Fault(f"no answer came: {ending or 'the job still runs'}", self.advice_on(log), log)
 

@@ -15,6 +15,10 @@ from dirac_wms.services.provenance.trace import Trace
 table = Table()
 
 
+class ReplayPlan(Replay):
+    PrivatePaths: list[str]  # the server's, which an operator's replay hides from another owner's job
+
+
 @table.add(USERS | AGENTS)
 def get_accounting(
     c: Context,
@@ -40,9 +44,10 @@ def get_provenance(c: Context, name: Sentence, depth: Id = 0) -> Trace:
 
 
 @table.add(USERS, storage=True)
-def get_replay(c: Context, id: Id, attempt: Id = 0, allow_changed: bool = False) -> Replay:
+def get_replay(c: Context, id: Id, attempt: Id = 0, allow_changed: bool = False) -> ReplayPlan:
     """What an attempt ran, how to fetch its inputs, and the checksums of what it gave."""
-    return c.wms.provenance.replay(c.caller, id, attempt, allow_changed)
+    private = c.wms.tokens.private_paths if c.caller.is_operator else []
+    return {**c.wms.provenance.replay(c.caller, id, attempt, allow_changed), "PrivatePaths": private}
 
 
 @table.add(USERS, storage=True)

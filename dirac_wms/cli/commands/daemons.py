@@ -126,9 +126,14 @@ def agent_settings(args: argparse.Namespace) -> "AgentSettings":
     from dirac_wms.agents.main import load_settings
 
     settings = load_settings(args.config, args.set, args.site, args.ce, args.slots, args.trust)
-    logins = [os.path.dirname(login_path()), *filter(None, map(os.environ.get, _SECRET_FILES))]
-    settings.keep_private([state_home(), *logins])
+    settings.keep_private(private_files())
     return settings
+
+
+def private_files() -> list[str]:
+    """This account's logins and credentials, and its agents' state."""
+    named = filter(None, map(os.environ.get, _SECRET_FILES))
+    return [str(state_home()), os.path.dirname(login_path()), *map(os.path.abspath, named)]
 
 
 def state_home() -> Path:

@@ -5,6 +5,7 @@ import time
 from typing import Any
 
 from dirac_wms.cli.command_line import CommandLine
+from dirac_wms.cli.commands.daemons import private_files
 from dirac_wms.cli.exit_codes import JOB_FAILED, OK
 from dirac_wms.cli.reporter import connect
 from dirac_wms.cli.text import complain, note, print_json, printable, warn
@@ -12,6 +13,7 @@ from dirac_wms.cli.trace_display import trace_lines
 from dirac_wms.cli.values import count, duration_seconds, one_id
 from dirac_wms.client import Client
 from dirac_wms.client import provenance as calls
+from dirac_wms.core.errors import NotPermitted
 from dirac_wms.core.states import State
 
 
@@ -53,7 +55,8 @@ def replay(line: CommandLine) -> int:
     line.explain(
         "Fetches the same inputs into DIR/ID.ATTEMPT, checks their checksums, and runs\n"
         "the same command with the same environment, as you and with no limits. Then it\n"
-        "says whether the results are the same. It exits with 1 if the payload fails.",
+        "says whether the results are the same. It exits with 1 if the payload fails.\n"
+        "Another owner's job is confined, as on a worker.",
         examples=["dirac-wms replay 11", "dirac-wms replay 11 --attempt 2 --prepare"],
     )
     line.add_argument("id", type=one_id, metavar="ID", help="a job or a subjob")
@@ -62,10 +65,11 @@ def replay(line: CommandLine) -> int:
         "-D", "--dir", default=".", help="work in DIR/ID.ATTEMPT (default: under the current folder)"
     )
     line.add_argument("--prepare", action="store_true", help="only fetch the inputs, and print the command")
+    line.add_argument("--trust", action="store_true", help="run another owner's job with all your rights")
     _add_allow_changed(line)
     line.add_json()
     args = line.parse()
-    from dirac_wms.cli.replay import Replay
+    from dirac_wms.cli.replay import Replay, confinement_for
 
     with connect() as client:
         plan = client.session.call(
@@ -78,7 +82,14 @@ def replay(line: CommandLine) -> int:
                 f"the job worked in place on {places['file_system']}. This runs in a new folder, without its "
                 "WorkingDirectory and stream paths, but can still change any file that it names in full"
             )
-        again = Replay(plan, args.dir)
+        confinement = None
+        if not args.trust and plan["Owner"] != client.session.call("whoAmI")["owner"]:
+            if args.prepare:
+                raise NotPermitted(
+                    f"the job is {plan['Owner']}'s, and its command would have all your rights: add --trust"
+                )
+            confinement = confinement_for(plan["Owner"], [*private_files(), *plan["PrivatePaths"]])
+        again = Replay(plan, args.dir, confinement)
         command = again.prepare(client.session)
     result = {"JobID": args.id, "Attempt": plan["Assignment"]["attempt"], "Folder": again.folder}
     result["Command"] = again.shell_line(command)
