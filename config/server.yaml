@@ -72,6 +72,8 @@ ignore_placement: false
 
 # For fair share, past use counts half as much after this long.
 share_half_life_seconds: 86400
+# Somebody who was idle is owed their share of the slots for at most this long.
+share_catch_up_seconds: 2
 
 # By name, the JDL that a DRMAA template's jobCategory stands for; see docs/drmaa.md.
 # job_categories:

@@ -6,9 +6,11 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from statistics import median
+from types import SimpleNamespace
 from unittest import mock
 
 from dirac_wms.services import bookkeeping
+from dirac_wms.services.standing import Standing
 from dirac_wms.services.turns import Turns
 from scripts.benchmarks.harness import TRUE, databases, seconds, show
 from tests.support.services import World
@@ -17,6 +19,7 @@ from tests.support.sharing import member
 PILOTS, ROUNDS = 64, 21
 # Owners, and queues for each.
 CROWDS = (8, 1), (100, 10)
+NO_LOAD = {"running_cores": 0, "leased_cores": 0, "changes": 0}
 
 
 @contextlib.contextmanager
@@ -24,23 +27,24 @@ def without_fair_share(spread: bool) -> Iterator[None]:
     """No use is kept. Jobs go by age alone or, with `spread`, to one owner after another."""
     turn, last = itertools.count(1), {}
 
-    def claim(turns, account):
-        line = account.line or next(iter(account.members.values())).line
-        return (
-            last.get((account.group is None, account.name), 0),
-            line[0].oldest_job_id,
-            account.name,
-            account,
-        )
+    def claim(turns, account, seconds):
+        key = last.get(account.who, 0), account.next_queue.oldest_job_id, account.name
+        return *key, account, load(turns, account).changes
 
-    def charge(turns, queue, jobs):
-        if spread and jobs > 0:
-            last[True, queue.group] = last[False, queue.owner] = next(turn)
+    def load(turns, account):
+        return turns._loads.get(account) or turns._loads.setdefault(account, SimpleNamespace(**NO_LOAD))
+
+    def charge(turns, queue, is_ahead):
+        for account in turns._payers(queue) if spread else ():
+            last[account.who] = next(turn)
+            load(turns, account).changes += 1
 
     with (
         mock.patch.object(bookkeeping.Bookkeeper, "_charge", lambda *_: None),
         mock.patch.object(bookkeeping, "_count_at_sites", lambda *_: None),
-        mock.patch.multiple(Turns, _claim=claim, _charge=charge),
+        mock.patch.multiple(Turns, _claim=claim, _charge=charge, _load=load),
+        mock.patch.object(bookkeeping, "_add_lengths", lambda *_: None),
+        mock.patch.object(Standing, "_review", lambda *_: None),
     ):
         yield
 
