@@ -100,6 +100,7 @@ class Standing:
         self.catch_up = CatchUp(settings)
         self._regrouped: set[str] = set()  # the groups whose members have changed since the last review
         self._reviewed_at = 0.0
+        self._last_ends: dict[int, tuple[Lengths, float]] = {}  # by queue, since when its lengths are these
         self.half_life_seconds = settings.share_half_life_seconds
         self.run_times = RunTimes()
         self.neglect = Neglect()
@@ -172,11 +173,21 @@ class Standing:
         rivals = {}
         for group in filter(None, map(self.groups.get, self._regrouped)):
             for owner in group.members.values():
-                owner.job_seconds = max(backlog.lengths.slot_seconds for backlog in owner.line)
+                owner.job_seconds = max(self._job_seconds(backlog, now) for backlog in owner.line)
             group.job_seconds = max((owner.job_seconds for owner in group.members.values()), default=0.0)
             rivals[group.name] = self._rivals(group.members, now)
         self.catch_up.review(tx, {**rivals, "": self._rivals(self.asking, now)})
         self._regrouped.clear()
+
+    def _job_seconds(self, backlog: Backlog, now: float) -> float:
+        """Jobs that run on while none ends are at least that long, however short those before them were."""
+        if not backlog.active:
+            self._last_ends.pop(backlog.queue.id, None)
+            return backlog.lengths.slot_seconds
+        lengths, since = self._last_ends.get(backlog.queue.id, (None, now))
+        if lengths != backlog.lengths:
+            self._last_ends[backlog.queue.id], since = (backlog.lengths, now), now
+        return max(backlog.lengths.slot_seconds, now - since)
 
     def _rivals(self, accounts: Mapping[str, Account], now: float) -> list[Rival]:
         return [
@@ -211,6 +222,7 @@ class Standing:
             self._set_use(self.account(group, owner), Use(*use))
         self._count(tx, tx.rows(_OCCUPIED))
         self._regrouped.update(self.groups)
+        self._last_ends = {key: end for key, end in self._last_ends.items() if key in self.backlogs}
         for queue_id in self.run_times.short - self.backlogs.keys():
             self.run_times.forget(queue_id)
 

@@ -113,3 +113,12 @@ def test_a_job_is_charged_by_its_pilots_clock_when_its_start_was_reported_late(m
     world.now += 0.24
     pilot.end(job, wall_seconds=0.3)
     assert world.wms.overview.shares(ANA)[0]["CoreHours"] * 3600 == pytest.approx(0.3, abs=0.005)
+
+
+def test_slots_won_by_long_jobs_behind_very_short_ones_are_paid_back(make_world):
+    pool = Pool(make_world(), [4])
+    pool.submit(ANA, 0.05, jobs=100)
+    pool.submit(ANA, 20, jobs=100)
+    pool.submit(BOB, 1, jobs=300)
+    pool.run(60)
+    assert pool.percentages() == HALVES
