@@ -61,6 +61,7 @@ class Login:
             self._key = self._key or _key(self._ledger.folder / _KEY_FILE)
             with self._first_call as connection:
                 self.person = self._present(connection)
+            self.endpoint.carry_on_from(connection.endpoint)
             self._first_call = None
 
     def abort(self) -> None:

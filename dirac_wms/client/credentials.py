@@ -61,7 +61,7 @@ def find_endpoint() -> Endpoint:
         and endpoint.fingerprint == saved.fingerprint
         and (fingerprint or (token == saved.token and not saved.secure))
     ):
-        endpoint.on_new_fingerprint = partial(_save_fingerprint, saved)
+        endpoint.on_new_fingerprint = partial(_save_fingerprint, Endpoint(saved.url, "", saved.fingerprint))
     return endpoint
 
 

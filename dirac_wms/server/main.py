@@ -248,7 +248,9 @@ def _run(state: Path, parts: _Parts, announce: Callable[[], None]) -> None:
     def republish() -> None:
         pin = _public_fingerprint(certificates, listener, wms.settings)
         routes.address = Address(endpoint.url, pin)
-        _publish(state, Endpoint(endpoint.url, endpoint.token, pin))
+        for each in (endpoint, *endpoint.servers):
+            each.fingerprint = pin
+        _publish(state, endpoint)
         save_in_force(state, msgspec.structs.replace(wms.settings, **certificates.files))
 
     certificates.on_reload = lambda: loop.call_soon_threadsafe(republish)

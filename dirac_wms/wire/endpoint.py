@@ -74,6 +74,11 @@ class Endpoint:
             if self.on_new_fingerprint:
                 self.on_new_fingerprint(fingerprint)
 
+    def carry_on_from(self, other: Endpoint) -> None:
+        """Takes over what another endpoint of the same servers has learned of their certificate."""
+        self.learn(other.fingerprint)
+        self.was_proved, self.on_new_fingerprint = other.was_proved, other.on_new_fingerprint
+
     def shares_a_server_with(self, url: str) -> bool:
         """Whether `url` is of the same system, whose list of servers may have changed since."""
         return not set(split_urls(url)).isdisjoint(split_urls(self.url))

@@ -91,7 +91,9 @@ def test_nobody_is_locked_out_by_a_new_certificate(cluster):
     )
     cluster.cli("login", stdin=cluster.endpoint.login_string(), env=NO_VARIABLES)
     saved = cluster.home / ".config/dirac-wms/login"
-    agent = cluster.start_agent(slots=1)
+    site = NO_VARIABLES | {"XDG_CONFIG_HOME": str(cluster.folder / "site")}
+    cluster.cli("login", stdin=cluster.endpoint.login_string(), env=site)
+    agent = cluster.start_agent(slots=1, env=site)
     job = gated_job(cluster)
 
     for name in ("tls.crt", "tls.key"):
@@ -131,6 +133,7 @@ def test_nobody_is_locked_out_by_a_new_certificate(cluster):
     cluster.stop_server()
     server = cluster.start_server()
     finish(cluster, job)
+    until(lambda: pin_in(cluster.folder / "site/dirac-wms/login") == second, "the agent to save the pin")
 
     (cluster.state / f"certificates/{first}.pem").unlink()
     reload(cluster, server)
