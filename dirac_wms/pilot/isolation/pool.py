@@ -47,6 +47,7 @@ class Maker:
         self._features = landlock.features()
         arguments = survey_arguments(settings, scratch, programs, file_systems)
         arguments["minds_abstract_sockets"] = landlock.ABSTRACT_SOCKETS not in self._features
+        arguments["grants_entries"] = method == "landlock"
         self.surveyor = Surveyor(self._survey, arguments)
 
     def new(self, key: Hashable = None) -> Sandbox:

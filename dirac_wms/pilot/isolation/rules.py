@@ -31,7 +31,7 @@ def is_within(path: str, folder: str) -> bool:
 def folders_above(path: str) -> Iterator[str]:
     """From the nearest to the root."""
     while path != "/":
-        yield (path := os.path.dirname(path))
+        yield (path := path.rpartition("/")[0] or "/")
 
 
 def kind_at(path: str, rules: Mapping[str, str]) -> str:

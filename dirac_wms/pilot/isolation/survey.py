@@ -47,16 +47,20 @@ def survey(
     neighbourhood: str,
     is_thorough: bool,
     minds_abstract_sockets: bool,
+    grants_entries: bool,
 ) -> dict[str, Any]:
     """`given` are paths with their kinds, of which later ones overrule. Returns the fields of a View.
 
-    Payloads may write in `shared`. Other pilots' folders may appear in `neighbourhood`.
+    Payloads may write in `shared`. Other pilots' folders may appear in `neighbourhood`. With
+    `grants_entries`, as under Landlock, every folder above a cover is shown entry by entry.
     """
     mounts = {point: kind for point, (kind, _) in mount_table().items()}
     stalled: list[str] = []
     while True:
         walk = _Walk(mounts, list(stalled), is_thorough)
-        thread = threading.Thread(target=walk.run, args=(given, shared, neighbourhood), daemon=True)
+        thread = threading.Thread(
+            target=walk.run, args=(given, shared, neighbourhood, grants_entries), daemon=True
+        )
         thread.start()
         while thread.is_alive():
             before = walk.at
@@ -119,7 +123,13 @@ class _Walk:
     def mount_of(self, path: str) -> str:
         return next((each for each in (path, *folders_above(path)) if each in self._mounts), "/")
 
-    def run(self, given: Sequence[tuple[str, str]], shared: Sequence[str], neighbourhood: str) -> None:
+    def run(
+        self,
+        given: Sequence[tuple[str, str]],
+        shared: Sequence[str],
+        neighbourhood: str,
+        grants_entries: bool,
+    ) -> None:
         for path, kind in given:
             self._take(path, kind)
         named = set(self._rules)
@@ -132,23 +142,41 @@ class _Walk:
         given_up = self._cover_unfinished()
         self._cover_sockets()
         inodes = self._pin([self._resolve(path) or path for path in shared], self._resolve(neighbourhood))
-        above = {each for path, kind in self._rules.items() if kind == COVER for each in folders_above(path)}
-        stamps = {path: stamp for path, stamp in self._stamps.items() if self._is_fixed(path, above)}
+        self._rules = {
+            path: kind for path, kind in self._rules.items() if path in named or self._counts(path)
+        }
+        fixed = self._fixed_folders(grants_entries)
+        stamps = {folder: self._stamps[folder] for folder in fixed}
         self.found = {
             "rules": self._rules,
             "named": named,
             "links": self._links,
-            "files": self._files,
+            "files": self._files & self._rules.keys(),
+            "contents": {folder: self._public_inodes(folder) for folder in fixed},
             "inodes": inodes,
             "stamps": stamps,
             "is_remote": any(self._mounts.get(self.mount_of(path)) not in _LOCAL for path in stamps),
             "given_up": sorted([*given_up, *self._crowded, *self._stalled]),
         }
 
-    def _is_fixed(self, folder: str, above: set[str]) -> bool:
-        """Whether a sandbox may go on showing the entries that the folder had when it was made."""
-        kind = kind_at(folder, self._rules)
-        return kind == LISTED or (kind == READ and folder in above)
+    def _counts(self, path: str) -> bool:
+        """A file that is left out of a list needs no cover."""
+        is_covered_file = path in self._files and self._rules[path] == COVER
+        return not is_covered_file or self._rules.get(os.path.dirname(path)) != LISTED
+
+    def _fixed_folders(self, grants_entries: bool) -> list[str]:
+        """Those of which a sandbox goes on showing the entries that they had when it was made."""
+        fixed = {path for path, kind in self._rules.items() if kind == LISTED}
+        if grants_entries:
+            covers = (path for path, kind in self._rules.items() if kind == COVER)
+            above = {folder for path in covers for folder in folders_above(path)}
+            fixed.update(folder for folder in above if kind_at(folder, self._rules) == READ)
+        return sorted(fixed & self._stamps.keys())
+
+    def _public_inodes(self, folder: str) -> dict[str, int]:
+        return {
+            path: each.st_ino for path, each in self._contents[folder].items() if not self._is_private(each)
+        }
 
     def _take(self, path: str, kind: str) -> None:
         real = self._resolve(path)

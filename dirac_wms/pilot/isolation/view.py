@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import math
 import os
 import pwd
 import sys
@@ -48,7 +49,7 @@ _STALL_SECONDS = 2.0
 # A survey is repeated when it has grown old, which may take this share of the time.
 _YOUNGEST_SECONDS, _SHARE_FOR_AGE = 30.0, 0.005
 # It is also repeated after a change: at once, unless a busy folder has used up the allowance.
-_ALLOWANCE_SECONDS, _SHARE_FOR_CHANGES = 3.0, 0.05
+_ALLOWANCE_SECONDS, _SHARE_FOR_CHANGES, _LONGEST_DELAY_SECONDS = 1.0, 0.02, 10.0
 
 
 class View(NamedTuple):
@@ -57,7 +58,8 @@ class View(NamedTuple):
     links: dict[str, str]  # on the way to what is shown
     files: set[str]  # the rules that aren't for folders
     inodes: dict[str, int]  # of entries that others could replace
-    stamps: dict[str, int]  # when each folder last changed, if a sandbox wouldn't see it change again
+    contents: dict[str, dict[str, int]]  # of each folder that a sandbox wouldn't see change
+    stamps: dict[str, int]  # when each of those last changed
     is_remote: bool  # some of those are on a network file system
     given_up: list[str]
     abstract_socket: str  # one on which the account listens, if the kernel can't keep payloads from it
@@ -71,7 +73,8 @@ class Surveyor:
         self._arguments = arguments
         self._lock = threading.Lock()
         self._view: View | None = None
-        self._checked_at = self._old_at = self._paid_until = 0.0
+        self._checked_at = self._old_at = 0.0
+        self._repeat_at = -math.inf
 
     def at_hand(self) -> View | None:
         """None unless it is known to be up to date. It doesn't block."""
@@ -99,14 +102,15 @@ class Surveyor:
         return View(**self._run({**self._arguments, "is_thorough": False}))
 
     def _is_outdated(self, view: View, now: float) -> bool:
-        return now > self._paid_until - _ALLOWANCE_SECONDS / _SHARE_FOR_CHANGES and _has_changed(view)
+        return now > self._repeat_at and _has_changed(view)
 
     def _survey(self, began: float) -> View:
         self._old_at = 0.0
         view = View(**self._run({**self._arguments, "is_thorough": True}))
         cost = time.monotonic() - began
         self._old_at = began + max(_YOUNGEST_SECONDS, cost / _SHARE_FOR_AGE)
-        self._paid_until = max(self._paid_until, began) + cost / _SHARE_FOR_CHANGES
+        earliest = max(self._repeat_at, began - _ALLOWANCE_SECONDS / _SHARE_FOR_CHANGES)
+        self._repeat_at = min(earliest + cost / _SHARE_FOR_CHANGES, began + cost + _LONGEST_DELAY_SECONDS)
         if view.given_up and not (self._view and self._view.given_up == view.given_up):
             log.warning(
                 "Confined jobs can't read %s, which the survey couldn't finish. See isolation.bind",
@@ -114,7 +118,11 @@ class Surveyor:
             )
         if view.abstract_socket and not (self._view and self._view.abstract_socket):
             log.warning("Confined jobs get no Unix sockets, or they could reach %s", view.abstract_socket)
-        return self._view if self._view and self._view == view else view
+        if self._view and self._view._replace(stamps=view.stamps) == view:
+            # The launchers that have it can stay.
+            self._view.stamps.update(view.stamps)
+            return self._view
+        return view
 
 
 def _has_changed(view: View) -> bool:
