@@ -12,10 +12,14 @@ BOOTSTRAP = "bootstrap.py"
 
 # Older Pythons must get as far as the message, so this uses none of the newer syntax.
 _MAIN = """\
+import os
 import sys
 
 if sys.version_info < (3, 9):
     sys.exit("The pilot can't start: it needs Python 3.9 or newer, not " + sys.version.split()[0])
+
+# Some modules are loaded late, when an agent may have replaced the file with another release's.
+sys.path[0] = "/proc/self/fd/%d" % os.open(sys.path[0], os.O_RDONLY)
 
 from dirac_wms.pilot.main import main
 
@@ -39,7 +43,7 @@ def zipapp_bytes() -> bytes:
 
 
 def build_zipapp(folder: Path) -> Path:
-    """Writes `pilot.pyz` and the bootstrap there. Pilots that run an older one have loaded it all already."""
+    """Writes `pilot.pyz` and the bootstrap there. Pilots that run an older one keep it open."""
     bootstrap = (files("dirac_wms") / "pilot" / BOOTSTRAP).read_bytes()
     for name, data in (("pilot.pyz", zipapp_bytes()), (BOOTSTRAP, bootstrap)):
         (folder / f"{name}.part").write_bytes(data)

@@ -16,13 +16,13 @@ from dirac_wms.pilot.copier import Copier
 from dirac_wms.pilot.courier import Cancelled, Courier, Depot
 from dirac_wms.pilot.guardian import clear
 from dirac_wms.pilot.inputs import InputCache
-from dirac_wms.pilot.launcher import Launcher
 from dirac_wms.pilot.live import Live
 from dirac_wms.pilot.loop import Loop
 from dirac_wms.pilot.outbox import Outbox
 from dirac_wms.pilot.payload import Payload
 from dirac_wms.pilot.processes import Supervisor
 from dirac_wms.pilot.scratch import Scratch
+from dirac_wms.pilot.starter import Starter
 from dirac_wms.pilot.verdict import Verdict
 from dirac_wms.pilot.workspace import Workspace
 from dirac_wms.wire.messages import (
@@ -69,7 +69,7 @@ class Bench(NamedTuple):
     kill_grace_seconds: float
     on_staged: Callable[[Attempt], object]
     on_end: Callable[[Attempt], object]
-    launcher: Launcher
+    starter: Starter
     live: Live
 
 
@@ -96,13 +96,13 @@ class Attempt:
         self.phase = Phase.STAGING
         bench, needs_launcher = self._bench, False
         try:
-            if self.workspace.own and (pool := bench.launcher.pool):
+            if self.workspace.own and (pool := bench.starter.pool):
                 self.workspace.move_into(sandbox := pool.take(self.job))
                 needs_launcher = not pool.is_ready(sandbox)
             else:
                 self.workspace.create()
             if (self.workspace.own and not self.workspace.sandbox) or "container" in self.job:
-                bench.launcher.ways.assign(self.job, self.workspace)
+                bench.starter.ways.assign(self.job, self.workspace)
         except (Verdict, OSError) as error:
             self._not_staged(error)
             return
@@ -204,9 +204,9 @@ class Attempt:
             job_folder.complete(self.job, self.workspace, courier.check)
         self.workspace.note_inputs()
         if "places" in self.job:
-            places.admit(self.job, self.workspace, self._bench.launcher.file_systems)
+            places.admit(self.job, self.workspace, self._bench.starter.file_systems)
         if self.workspace.own:
-            self._bench.launcher.hand_over(self.job, self.workspace)
+            self._bench.starter.hand_over(self.job, self.workspace)
 
     def _staged(self, _: None) -> None:
         self._courier = None
@@ -297,7 +297,7 @@ class Attempt:
         self._bench.outbox.add(report)
         if self.gpus is not None:
             self._clean_up(self.workspace.vacate(), payload.tree.cgroup if payload else None)
-        if self.workspace.sandbox and (pool := self._bench.launcher.pool):
+        if self.workspace.sandbox and (pool := self._bench.starter.pool):
             pool.give_back(self.workspace.sandbox, self.workspace.own_files)
         # It refers back to the attempt, and would keep it until the collector's next pass.
         self._payload = None

@@ -12,7 +12,9 @@ from functools import partial
 
 from dirac_wms.pilot import leftovers
 from dirac_wms.pilot.config import LEAVING_SIGNALS, PilotConfig
+from dirac_wms.pilot.confinement import SANDBOX_METHODS, Confinement
 from dirac_wms.pilot.guardian import Guardian, remove_tree
+from dirac_wms.pilot.isolation.methods import begin_choosing
 from dirac_wms.pilot.line import Line
 from dirac_wms.wire.endpoint import Endpoint
 
@@ -70,6 +72,9 @@ def _dial(endpoint: Endpoint) -> Line:
 def _work(
     config: PilotConfig, scratch: str, connect: Callable[[], Line], swept: list[str]
 ) -> tuple[str, bool]:
+    # The trial runs while the rest is loaded.
+    wanted = Confinement(**(config.isolation or {})).method
+    choice = begin_choosing(wanted) if wanted in ("auto", *SANDBOX_METHODS) else None
     # Loaded only now, so that the guardian holds none of this in its memory.
     import logging
 
@@ -82,7 +87,8 @@ def _work(
     for folder in swept:
         logging.getLogger(__name__).info("Swept %s, which a killed pilot had left", folder)
     _allow_descriptors(256 + 12 * (config.cores or available_cores()))
-    return Pilot(config, scratch, connect, Prepared(config, scratch), book).run()
+    prepared = Prepared(config, scratch, choice() if choice else None)
+    return Pilot(config, scratch, connect, prepared, book).run()
 
 
 def _prepare_descriptors() -> None:

@@ -55,16 +55,16 @@ class Payload:
         self._workspace = attempt.workspace
         self._bench = bench
         self._cargo = cargo
-        launcher = bench.launcher
-        if launcher.audit:
-            self._audit(launcher.audit.check)
+        starter = bench.starter
+        if starter.audit:
+            self._audit(starter.audit.check)
         base = bench.environment
-        if launcher.findings.environment:
-            base = {**base, **launcher.findings.environment}
-        if launcher.is_plain(job) and self._workspace.sandbox:
+        if starter.findings.environment:
+            base = {**base, **starter.findings.environment}
+        if starter.is_plain(job) and self._workspace.sandbox:
             line = self._command_line(attempt, {**base, "HOME": self._workspace.temporary}, look_up=False)
             self.tree = self._confine(line, job.get("stdin", ""), on_exit)
-        elif launcher.is_plain(job) and not self._workspace.own:
+        elif starter.is_plain(job) and not self._workspace.own:
             line = self._command_line(attempt, base, look_up=True)
             self.tree = self._spawn(line, self._workspace.open_input(job.get("stdin", "")), Reach(), on_exit)
         else:
@@ -72,7 +72,7 @@ class Payload:
             patience = _IMAGE_SECONDS if job.get("container") else _PRELUDE_SECONDS
             self._patience = bench.loop.after(patience, lambda: self._check_prelude(patience, on_excess))
         limit_bytes = output_limit(job, bench.depot.terms.max_sandbox_bytes)
-        tower = Tower(bench.loop, bench.supervisor.rounds, launcher.cgroups, limit_bytes)
+        tower = Tower(bench.loop, bench.supervisor.rounds, starter.cgroups, limit_bytes)
         self.watchdog = Watchdog(tower, job, self.tree, self._workspace, on_excess)
         if seconds := job.get("elapsed_warning_seconds", 0):
             self._alarms = [bench.loop.after(seconds, lambda: bench.supervisor.warn(self.tree))]
@@ -82,7 +82,7 @@ class Payload:
 
     def announce(self, event: str, **facts: object) -> None:
         """Writes to the site's audit log, or raises a Verdict."""
-        if audit := self._bench.launcher.audit:
+        if audit := self._bench.starter.audit:
             uid = os.geteuid() if self._workspace.uid is None else self._workspace.uid
             account = command.account_name(uid)
             self._audit(lambda: audit.write(event, self._job, account=account, pid=self.tree.leader, **facts))
@@ -118,7 +118,7 @@ class Payload:
         except OSError as error:
             return Verdict.of_error(error, "reach its scratch folder")
         if self._prelude and self.exit_code is None:
-            return self._bench.launcher.ways.failure(self._job, self._workspace, self._prelude.step)
+            return self._bench.starter.ways.failure(self._job, self._workspace, self._prelude.step)
         if self._confined and self._confined.not_started:
             return self._confined.refusal(
                 self._job.get("executable") or "The merge", self._job.get("stdin", "")
@@ -157,8 +157,8 @@ class Payload:
     def _launch(self, attempt: Attempt, base: dict[str, str], on_exit: Callable[[], object]) -> Tree:
         from dirac_wms.pilot.ways import Setting
 
-        job, workspace, launcher = self._job, self._workspace, self._bench.launcher
-        ways, findings = launcher.ways, launcher.findings
+        job, workspace, starter = self._job, self._workspace, self._bench.starter
+        ways, findings = starter.ways, starter.findings
         in_image = bool(job.get("container")) and not (self._cargo and self._cargo.is_own_merge)
         line = self._command_line(attempt, ways.environment(base, workspace, in_image), look_up=False)
         setting = Setting(base, findings.wrappers, [*findings.folders, *self._bench.live.folders])
@@ -169,7 +169,7 @@ class Payload:
         launch = ways.launch(job, workspace, line, setting, in_image)
         self._prelude, line = launch.prelude, launch.command
         # The pilot can't move another account's processes later, so these start inside.
-        cgroup = None if workspace.uid is None else make_cgroup(launcher.cgroups, job)
+        cgroup = None if workspace.uid is None else make_cgroup(starter.cgroups, job)
         if cgroup:
             line = Command(
                 SHELL, ["sh", "-c", _JOIN_CGROUP, cgroup.entrance, *line.arguments], line.environment
@@ -216,7 +216,7 @@ class Payload:
 
     def _check_prelude(self, seconds: float, on_excess: Callable[[Verdict], object]) -> None:
         if self._prelude and not self._prelude.has_started and not self.tree.suspended:
-            on_excess(self._bench.launcher.ways.overdue(self._prelude.step, seconds))
+            on_excess(self._bench.starter.ways.overdue(self._prelude.step, seconds))
 
     @staticmethod
     def _audit(write: Callable[[], object]) -> None:

@@ -74,7 +74,7 @@ class Pilot:
         self._logs = LogSender(loop, book, connect)
         self._live = Live(loop, self._roster.held, scratch)
         supervisor = Supervisor(loop)
-        prepared.launcher.attach(loop, supervisor)
+        prepared.starter.attach(loop, supervisor)
         self._bench = Bench(
             loop,
             supervisor,
@@ -89,7 +89,7 @@ class Pilot:
             config.kill_grace_seconds,
             self._roster.staged,
             self._roster.ended,
-            prepared.launcher,
+            prepared.starter,
             self._live,
         )
         self._sequence = 0

@@ -8,8 +8,8 @@ import os
 from dirac_wms.pilot import deadlines, node
 from dirac_wms.pilot.config import PilotConfig
 from dirac_wms.pilot.findings import Findings
-from dirac_wms.pilot.launcher import Launcher
 from dirac_wms.pilot.lifetime import Lifetime
+from dirac_wms.pilot.starter import Starter
 from dirac_wms.wire.startup import FAULT_ATTRIBUTE, FAULT_PREFIX
 
 log = logging.getLogger(__name__)
@@ -18,7 +18,8 @@ log = logging.getLogger(__name__)
 class Prepared:
     """Make it before the supervisor, which would take the programs that it runs for a payload's orphans."""
 
-    def __init__(self, config: PilotConfig, scratch: str) -> None:
+    def __init__(self, config: PilotConfig, scratch: str, sandbox: tuple[str, str] | None) -> None:
+        """`sandbox` is the method that works and the fault, if the CE's setting asks for a sandbox."""
         self._config = config
         self.fault = ""
         self.lifetime = Lifetime(config)
@@ -36,8 +37,8 @@ class Prepared:
             findings = validate(
                 config, scratch, self._own, self.node["total"]["cores"], self.lifetime.leave_at
             )
-        self.launcher = Launcher(config, scratch, findings)
-        fault = findings.fault or self.launcher.fault
+        self.starter = Starter(config, scratch, findings, sandbox)
+        fault = findings.fault or self.starter.fault
         try:
             self.lifetime.heed(findings.attributes if has_life else {})
         except ValueError as error:
@@ -60,7 +61,7 @@ class Prepared:
 
     def _advertise(self, findings: Findings) -> None:
         """What the pilot itself goes by stands above what scripts say."""
-        facts = {**self.launcher.attributes, **self.lifetime.attributes()}
+        facts = {**self.starter.attributes, **self.lifetime.attributes()}
         taken = {name.lower() for name in (*facts, FAULT_ATTRIBUTE)}
         attributes = {name: value for name, value in findings.attributes.items() if name.lower() not in taken}
         expressions = {name: text for name, text in findings.expressions.items() if name.lower() not in taken}

@@ -152,6 +152,7 @@ def test_no_process_outside_can_be_signalled_traced_or_slowed(node):
         for deed in ("signal", "signal_by_handle", "signal_group", "trace", "limit", "renice", "pin")
         for pid in (neighbour, node.process.pid)
     }
+    deeds["log"] = ("chmod", f"/proc/{neighbour}/fd/1")
     deeds["environment"] = ("read", f"/proc/{node.process.pid}/environ")
     assert_only_unconfined(node, deeds)
     node.server.revoke(other)
@@ -308,3 +309,32 @@ def test_root_is_confined_too_with_the_python_in_its_home(method, start, account
         deeds["controls"] = ("shell", "[ -w /proc/sys/kernel/hostname ]")
     assert_only_unconfined(worker, deeds)
     assert worker.says({"executable": sys.executable, "arguments": ["-c", "import json; print(1)"]}) == "1\n"
+
+
+@pytest.mark.parametrize("method", SANDBOX_METHODS)
+def test_only_a_job_with_gpus_gets_their_devices_and_none_gets_the_terminal(method, start):
+    master, terminal = os.openpty()
+    os.chmod(name := os.ttyname(terminal), 0o666)
+    devices = (
+        "mount -t tmpfs dev /srv; cp -a /dev/null /dev/zero /dev/full /dev/*random /dev/tty /dev/std* /srv"
+    )
+    devices += "; cp -a /dev/zero /srv/nvidia0; mkdir /srv/pts /srv/shm; mount --rbind /dev/pts /srv/pts"
+    try:
+        worker = start(method, before=f"exec 9<>{name}; {devices}; mount --rbind /srv /dev", gpus=1)
+        deeds = {"gpu": ("write", "/dev/nvidia0"), "terminal": ("write", "/dev/tty"), "pts": ("write", name)}
+        assert_only_unconfined(worker, deeds)
+        # As CUDA does when it starts.
+        deeds["name"] = ("shell", "echo cuda >/proc/self/task/$$/comm; grep cuda /proc/$$/comm")
+        assert worked(worker, deeds, gpus=1) == {"gpu", "name"}
+        worker.leave()
+    finally:
+        os.close(master), os.close(terminal)
+
+
+def test_a_pilot_confines_after_its_zipapp_has_been_replaced(start, accounts):
+    worker = start("namespaces", zipapp=(zipapp := zipapp_with(accounts, "")))
+    worker.node()
+    zipapp.unlink()
+    zipapp.write_text("another release")
+    large = {"LARGE": "x" * 100_000}
+    assert worker.says("echo ${#LARGE}", environment=large) == "100000\n"

@@ -28,6 +28,7 @@ _LET_THROUGH = 1
 _AT_FDCWD, _NO_FOLLOW, _EMPTY_PATH = -100, 0x100, 0x1000
 _LONGEST_PATH = 4096
 _SHARED_MEMORY = re.compile(rb"/dev/shm/+([^/]+)")
+_THREAD_NAME = re.compile(rb"/proc/(?:self|\d+)/task/(\d+)/comm")
 _OWN_PROCESS = re.compile(rb"^/proc/(self|thread-self)(?=/)|^/dev(?=/fd/)")
 
 # By call: the call that does the same by a path, and which arguments are the folder or file, the path, the
@@ -108,7 +109,7 @@ class _Broker:
         if name in _CHANGES:
             return self._change(name, arguments)
         if name.startswith(("open", "link", "unlink")):
-            return self._share_memory(name, arguments)
+            return self._redirect(name, arguments)
         first, second, third = map(_as_int, arguments[:3])
         if name in _ONE_PROCESS:
             is_inside = first == _ONE_PROCESS[name] and self._is_inside(second)
@@ -150,7 +151,8 @@ class _Broker:
             here = f"/proc/self/fd/{handle}"
             real = os.readlink(here)
             is_own = real.startswith("/") and kind_at(real, self._rules) == WRITE
-            if not is_own and os.fstat(handle).st_nlink:
+            # A file with no name that it has open can only be its own.
+            if not is_own and (path or os.fstat(handle).st_nlink):
                 raise PermissionError(errno.EPERM, "")
             if call == "chmod":
                 os.chmod(here, first & 0o7777)
@@ -162,13 +164,17 @@ class _Broker:
                 kernel.call("syscall", seccomp.NUMBERS[call], here, times)
         return 0
 
-    def _share_memory(self, name: str, arguments: list[int]) -> int | None:
+    def _redirect(self, name: str, arguments: list[int]) -> int | None:
         """The node's /dev/shm is common to all, so its names lead to a folder of the sandbox's own."""
         is_at = name.endswith("at")
         try:
-            found = _SHARED_MEMORY.fullmatch(self._text(arguments[is_at]))
+            given = self._text(arguments[is_at])
         except OSError:
             return None
+        if name.startswith("open") and (thread := _THREAD_NAME.fullmatch(given)):
+            # The kernel lets only the thread's own process write there.
+            return self._hand_over(os.open(b"/proc/%d/task/%b/comm" % (self._pid, thread[1]), os.O_RDWR))
+        found = _SHARED_MEMORY.fullmatch(given)
         if not found or found[1] in (b".", b".."):
             return None
         path, folder = found[1], self._shared_memory
@@ -181,13 +187,16 @@ class _Broker:
         else:
             flags = arguments[is_at + 1] & (os.O_ACCMODE | os.O_CREAT | os.O_EXCL | os.O_TRUNC)
             # The payload could have put a FIFO or a link there.
-            descriptor = os.open(path, flags | os.O_NOFOLLOW | os.O_NONBLOCK, 0o600, dir_fd=folder)
-            try:
-                order = struct.pack("QIIII", self._id, 0, descriptor, 0, os.O_CLOEXEC)
-                return kernel.call("ioctl", self._listener, _ADD_DESCRIPTOR, order)
-            finally:
-                os.close(descriptor)
+            return self._hand_over(os.open(path, flags | os.O_NOFOLLOW | os.O_NONBLOCK, 0o600, dir_fd=folder))
         return 0
+
+    def _hand_over(self, descriptor: int) -> int:
+        """Returns the number that it has in the caller."""
+        try:
+            order = struct.pack("QIIII", self._id, 0, descriptor, 0, os.O_CLOEXEC)
+            return kernel.call("ioctl", self._listener, _ADD_DESCRIPTOR, order)
+        finally:
+            os.close(descriptor)
 
     @contextlib.contextmanager
     def _handle(self, file: int, path: bytes, flags: int) -> Iterator[int]:

@@ -15,6 +15,10 @@ PACKET_BYTES = 64 * 1024
 def main() -> None:
     """The task is one of those above, or the method with which to confine this process before it serves."""
     task, plan_path = sys.argv[-2:]
+    os.chdir("/")
+    for descriptor in map(int, os.listdir("/proc/self/fd")):
+        if descriptor > 2:
+            os.closerange(descriptor, descriptor + 1)
     try:
         with open(plan_path, "rb") as file:
             plan = marshal.load(file)

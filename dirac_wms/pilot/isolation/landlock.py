@@ -18,6 +18,8 @@ from dirac_wms.pilot.isolation.seccomp import ASK_BROKER, HAS_ANY_BIT, IS, IS_NO
 
 # Files that exist may be read and written, as devices and FIFOs must be.
 USE = "use"
+# Beside the features: CUDA won't start unless it can write its threads' names in /proc.
+THREAD_NAMES = "thread names"
 # What not every kernel with Landlock can govern.
 SIGNALS, ABSTRACT_SOCKETS, SOCKETS = "signals", "abstract sockets", "sockets"
 
@@ -117,6 +119,7 @@ def _filter(able: Sequence[str]) -> list[seccomp.Rule]:
     refused, absent = REFUSE | errno.EPERM, REFUSE | errno.ENOSYS
     # These are how the C library makes a semaphore or shared memory in /dev/shm.
     careful, here = os.O_EXCL | os.O_NOFOLLOW, (0, IS, _AT_FDCWD)
+    careful |= os.O_ACCMODE if THREAD_NAMES in able else 0
     rules: list[seccomp.Rule] = [
         ("openat", ASK_BROKER, [here, (2, HAS_ANY_BIT, careful)]),
         ("open", ASK_BROKER, [(1, HAS_ANY_BIT, careful)]),

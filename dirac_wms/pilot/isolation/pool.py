@@ -82,7 +82,11 @@ class Maker:
         if self._method == "landlock":
             shared_memory = plan.stand_in("/dev/shm")
             bells = [bell for folder in self._shown if os.path.exists(bell := f"{folder}/bell")]
-            told.update(rules=plan.for_landlock(bells), files=view.files, features=self._features)
+            told.update(
+                rules=plan.for_landlock(bells),
+                files=view.files,
+                features=[*self._features, *[landlock.THREAD_NAMES] * needs.has_gpus],
+            )
             told.update(shared_memory=shared_memory, temporary=[shared_memory])
         else:
             told["closes_abstract_sockets"] = landlock.ABSTRACT_SOCKETS in self._features

@@ -37,13 +37,15 @@ _ACCOUNTS_TO_TRY = 3
 _LAUNCHER_IDLE_SECONDS = 30.0
 
 
-class Launcher:
-    """Making it tries out the node's method of isolation, and its Apptainer. Call `attach` before any job."""
+class Starter:
+    """Making it tries out the site's accounts and the node's Apptainer. Call `attach` before any job."""
 
     _loop: Loop
     _supervisor: Supervisor
 
-    def __init__(self, config: PilotConfig, scratch: str, findings: Findings) -> None:
+    def __init__(
+        self, config: PilotConfig, scratch: str, findings: Findings, sandbox: tuple[str, str] | None
+    ) -> None:
         self.findings = findings
         self.file_systems = config.file_systems
         self._scratch = scratch
@@ -56,7 +58,7 @@ class Launcher:
         self._apptainer = shutil.which(settings.apptainer) if settings.apptainer else None
         # Why this node should take no job.
         self.fault = self._check_audit_log()
-        owner = self._try_method()
+        owner = self._settle_method(sandbox)
         if self._apptainer:
             self._try_apptainer(owner)
 
@@ -112,17 +114,13 @@ class Launcher:
             return f"The audit log {self._settings.audit_log} can't be written: {error.strerror}"
         return ""
 
-    def _try_method(self) -> str | None:
+    def _settle_method(self, sandbox: tuple[str, str] | None) -> str | None:
         """An owner for whom it works."""
         wanted, owner = self._settings.method, ""
-        if wanted == "none":
-            method, cause = "none", "The CE's isolation.method is none"
-        elif wanted == "sudo":
+        if wanted == "sudo":
             method, (owner, cause) = "sudo", self._try_accounts()
         else:
-            from dirac_wms.pilot.isolation.methods import choose
-
-            method, cause = choose(wanted)
+            method, cause = sandbox or ("none", f"The CE's isolation.method is {wanted}")
         if not cause:
             self.attributes[ISOLATION_ATTRIBUTE] = method
             return owner
