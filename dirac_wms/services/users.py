@@ -123,7 +123,8 @@ class Users:
 
         def add(ledger: Ledger) -> list[str]:
             ledger.exclude_others()
-            if access.find_user(ledger.tx, name) != before:
+            user = access.find_user(ledger.tx, name)
+            if (user and user.changed_at) != (before and before.changed_at):
                 raise Conflict(f"the user {name} has just been added or changed")
             insert_token(ledger.tx, token, name, role, group, (), lifetime_seconds)
             access.save_user(ledger.tx, name, owner_group=group)

@@ -87,7 +87,7 @@ def test_single_sign_on_json_logs_and_the_audit_trail(tmp_path):
         url = cluster.endpoint.url
 
         def client(token):
-            return stack.enter_context(Client(url, token, patience_seconds=0))
+            return stack.enter_context(Client(url, token, cluster.endpoint.fingerprint, patience_seconds=0))
 
         # More callers wait for one issuer than the server has threads for tokens.
         hung.answering.clear()
@@ -136,7 +136,7 @@ def test_single_sign_on_json_logs_and_the_audit_trail(tmp_path):
         cluster.cli("sites", "ban", "here")
         cluster.put("/users/x", "data")
         actions = [entry["Action"] for entry in cluster.json("audit")]
-        assert actions == ["finishUpload", "putData", "beginUpload", "setSiteState"]
+        assert actions == ["finishUpload", "putData", "beginUpload", "setSiteState", "exchangeToken"]
         assert 'site="here" state="Banned"' in cluster.cli("audit", "--last", "1h").stdout
 
         def logged(name):

@@ -86,6 +86,7 @@ def token_create(line: CommandLine) -> int:
     line.add_argument("--login", action="store_true", help="print a string for `dirac-wms login` instead")
     line.add_json()
     args = line.parse()
+    seconds = lifetime_seconds(args.expires)
     with connect() as client:
         server = client.whoami()
         token = client.create_token(
@@ -93,7 +94,7 @@ def token_create(line: CommandLine) -> int:
             role=args.role,
             group=args.group,
             sites=args.site,
-            lifetime_seconds=lifetime_seconds(args.expires),
+            lifetime_seconds=seconds,
         )
     login = make_endpoint(server["url"], token, server["fingerprint"]).login_string()
     if args.json:
@@ -167,8 +168,9 @@ def token_renew(line: CommandLine) -> int:
     )
     line.add_json()
     args = line.parse()
+    seconds = lifetime_seconds(args.expires)
     with connect() as client:
-        expires = client.renew_token(args.id, lifetime_seconds(args.expires))
+        expires = client.renew_token(args.id, seconds)
     if args.json:
         print_json({"TokenID": args.id, "Expires": expires})
     else:
@@ -232,7 +234,7 @@ def add_expiry(line: CommandLine) -> None:
 
 def lifetime_seconds(expires: float | None) -> int:
     if expires == 0:
-        raise BadInput("--expires must be more than 0; leave it out for a token that never expires")
+        raise BadInput("--expires must be more than 0; leave it out, or renew with `never`, for a token that never expires")
     return math.ceil(expires or 0)
 
 

@@ -50,12 +50,13 @@ def users_add(line: CommandLine) -> int:
     )
     line.add_json()
     args = line.parse()
+    seconds = lifetime_seconds(args.expires)
     with connect() as client:
         made = client.add_user(
             args.user,
             group=args.group,
             role=args.role,
-            lifetime_seconds=lifetime_seconds(args.expires),
+            lifetime_seconds=seconds,
             returning=args.returning,
         )
     if args.json:
