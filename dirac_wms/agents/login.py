@@ -1,6 +1,5 @@
 """The token that an agent works with, which never has more than an agent's rights."""
 
-import ctypes
 import hmac
 import logging
 import os
@@ -164,6 +163,8 @@ class Login:
 
 def wipe_token_from_environment() -> bool:
     """Also from /proc/PID/environ, which shows the process's own memory. Says whether there was one."""
+    import ctypes  # `run` never needs it
+
     getenv = ctypes.CDLL(None).getenv
     getenv.restype = ctypes.c_void_p
     if address := getenv(_TOKEN_VARIABLE.encode()):

@@ -161,7 +161,7 @@ def token_renew(line: CommandLine) -> int:
     line.add_argument("id", type=one_id, metavar="ID", help="its TokenID in `token list`")
     line.add_argument(
         "--expires",
-        type=lambda text: None if text == "never" else duration_seconds(text),
+        type=_expiry,
         required=True,
         metavar="DURATION",
         help="from now, such as 90d, or never",
@@ -198,6 +198,8 @@ def token_rotate(line: CommandLine) -> int:
     line.add_argument("--login", action="store_true", help="print a string for `dirac-wms login` instead")
     line.add_json()
     args = line.parse()
+    if args.overlap > 7 * 24 * 3600:
+        raise BadInput("--overlap may be at most 7d")
     used = find_endpoint()
     try:
         saved = read_login(Path(login_path()).read_text("utf-8-sig", "replace"))
@@ -228,13 +230,17 @@ def token_rotate(line: CommandLine) -> int:
 
 def add_expiry(line: CommandLine) -> None:
     line.add_argument(
-        "--expires", type=duration_seconds, metavar="DURATION", help="such as 12h or 90d (default: never)"
+        "--expires", type=_expiry, metavar="DURATION", help="such as 12h or 90d (default: never)"
     )
+
+
+def _expiry(text: str) -> float | None:
+    return None if text == "never" else duration_seconds(text)
 
 
 def lifetime_seconds(expires: float | None) -> int:
     if expires == 0:
-        raise BadInput("--expires must be more than 0; leave it out, or renew with `never`, for a token that never expires")
+        raise BadInput("--expires must be more than 0; say `never` for a token that never expires")
     return math.ceil(expires or 0)
 
 
