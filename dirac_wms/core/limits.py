@@ -8,6 +8,8 @@ SUBJOBS = 1_000_000
 # The catalogue files that one job reads or writes, and that one campaign is split over.
 JOB_FILES = 100_000
 CAMPAIGN_FILES = 1_000_000
+# The names and globs in one job's OutputData, which one transaction claims.
+OUTPUT_ENTRIES = 1000
 # Patterns wait for an upload until its client has been silent for this long.
 UPLOAD_SILENCE_SECONDS = 60
 # The default for one job's input or output sandbox. The server's `max_sandbox_mb` changes it.

@@ -3,7 +3,8 @@
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from fnmatch import fnmatchcase
+from fnmatch import fnmatchcase, translate
+from functools import lru_cache
 
 from dirac_wms.core.errors import BadInput, NotPermitted
 
@@ -12,6 +13,8 @@ MAX_BYTES = 1000
 MAX_PART_BYTES = 255
 _WILDCARD = re.compile(r"[*?\[]")
 _SYMBOL = re.compile(r"\[!?+.[^]]*\]|.", re.DOTALL)
+# Two patterns that take more comparisons than this to tell apart are taken to overlap.
+_MOST_COMPARISONS = 2000
 _SCHEME = re.compile(r"lfn?:", re.IGNORECASE)
 
 
@@ -101,16 +104,39 @@ def folders_above(name: str) -> Iterator[str]:
 
 def matches(pattern: str, name: str) -> bool:
     """`*`, `?` and `[...]` stay within one part of the path. `**`, or a `/` at the end, spans folders."""
-    parts = name.split("/")
-    reached = {0}
-    for step in (f"{pattern}**" if pattern.endswith("/") else pattern).split("/"):
-        if step == "**":
-            reached = set(range(min(reached), len(parts) + 1))
+    return bool(matcher(pattern)(name)) if is_pattern(pattern) else pattern == name
+
+
+@lru_cache(maxsize=1024)
+def matcher(pattern: str) -> Callable[[str], object]:
+    """It never goes back on a `*` or a `**`, so any number of them takes one pass over a name."""
+    parts = ["**" if step == "**" else rf"(?!\Z){_part_expression(step)}(?:/|\Z)" for step in _steps(pattern)]
+    return re.compile(_earliest(parts, "**", "(?:[^/]*/)*", r"(?<!/)\Z"), re.DOTALL).match
+
+
+def _part_expression(part: str) -> str:
+    symbols = ["*" if symbol == "*" else _symbol_expression(symbol) for symbol in _SYMBOL.findall(part)]
+    return _earliest(symbols, "*", "[^/]*", "")
+
+
+def _symbol_expression(symbol: str) -> str:
+    if len(symbol) > 1:
+        # What fnmatch makes of a set, without the group and the anchor around it.
+        return "(?!/)" + translate(symbol).partition(":")[2].rpartition(")")[0]
+    return "[^/]" if symbol == "?" else re.escape(symbol)
+
+
+def _earliest(items: Sequence[str], star: str, anything: str, end: str) -> str:
+    """What stands between two stars is matched as early as it can be, which leaves the most to the rest."""
+    runs = [""]
+    for item in items:
+        if item == star:
+            runs.append("")
         else:
-            reached = {n + 1 for n in reached if n < len(parts) and fnmatchcase(parts[n], step)}
-        if not reached:
-            return False
-    return len(parts) in reached
+            runs[-1] += item
+    if len(runs) == 1:
+        return runs[0] + end
+    return runs[0] + "".join(f"(?>{anything}?{run})" for run in runs[1:-1] if run) + anything + runs[-1] + end
 
 
 def overlap(first: str, second: str) -> bool:
@@ -119,7 +145,7 @@ def overlap(first: str, second: str) -> bool:
         return matches(first, second)
     if not is_pattern(first):
         return matches(second, first)
-    return _meet(_steps(first), _steps(second), "**", _parts_overlap)
+    return _Comparison().meet(_steps(first), _steps(second), "**")
 
 
 def _steps(pattern: str) -> list[str]:
@@ -128,28 +154,53 @@ def _steps(pattern: str) -> list[str]:
     return [*steps, "*"] if steps[-1] == "**" else steps
 
 
-def _parts_overlap(first: str, second: str) -> bool:
-    return _meet(_SYMBOL.findall(first), _SYMBOL.findall(second), "*", _symbols_overlap)
-
-
 def _symbols_overlap(first: str, second: str) -> bool:
     """Two sets of characters are taken to share one."""
+    if len(first) == len(second) == 1:
+        return first == second or "?" in (first, second)
     if first != "?" and len(first) == 1:
         return fnmatchcase(first, second)
     return second == "?" or len(second) > 1 or fnmatchcase(second, first)
 
 
-def _meet(first: Sequence[str], second: Sequence[str], star: str, agree: Callable[[str, str], bool]) -> bool:
-    """Walks both in step, to see whether they can end together. `star` stands for any number of items."""
-    seen, waiting = set(), [(0, 0)]
-    while waiting:
-        if (place := waiting.pop()) in seen:
-            continue
-        seen.add(place)
-        i, j = place
-        one, other = first[i : i + 1], second[j : j + 1]
-        if star in one or star in other:
-            waiting += [(i + 1, j)] * len(one) + [(i, j + 1)] * len(other)
-        elif one and other and agree(one[0], other[0]):
-            waiting.append((i + 1, j + 1))
-    return (len(first), len(second)) in seen
+class _Comparison:
+    """Of two patterns: part by part, and within a part symbol by symbol."""
+
+    def __init__(self) -> None:
+        self._left = _MOST_COMPARISONS
+
+    def meet(self, first: Sequence[str], second: Sequence[str], star: str) -> bool:
+        """Whether they can end together. `star` stands for any number of items."""
+        for _ in ("the start", "the end"):
+            same = 0
+            for one, other in zip(first, second, strict=False):
+                if star in (one, other):
+                    break
+                if not self._agree(one, other, star):
+                    return False
+                same += 1
+            first, second = first[same:][::-1], second[same:][::-1]
+        return (star in first and star in second) or self._walk(first, second, star)
+
+    def _agree(self, one: str, other: str, star: str) -> bool:
+        if star == "*":
+            return _symbols_overlap(one, other)
+        self._left -= (len(one) + len(other)) // 4
+        return one == other or self.meet(_SYMBOL.findall(one), _SYMBOL.findall(other), "*")
+
+    def _walk(self, first: Sequence[str], second: Sequence[str], star: str) -> bool:
+        seen, waiting = set(), [(0, 0)]
+        while waiting:
+            if (place := waiting.pop()) in seen:
+                continue
+            self._left -= 1
+            if place == (len(first), len(second)) or self._left < 0:
+                return True
+            seen.add(place)
+            i, j = place
+            one, other = first[i : i + 1], second[j : j + 1]
+            if star in one or star in other:
+                waiting += [(i + 1, j)] * len(one) + [(i, j + 1)] * len(other)
+            elif one and other and self._agree(one[0], other[0], star):
+                waiting.append((i + 1, j + 1))
+        return False

@@ -35,6 +35,8 @@ claims = table(
     column("kind", WORD),  # see claims.Kind
     optional("start", NAME),  # of a glob or an outline, up to its first wildcard
     column("taken_by", ID),  # the submission that has taken its place since it ended, or 0
+    optional("number", ID),  # from the counter `claims`, in the order of commits
+    sa.Index("claims_by_number", "number"),
     sa.Index("claims_by_name", "name"),
     sa.Index("claims_by_start", "kind", "start"),
     sa.Index("claims_by_root", "root_id", "kind"),

@@ -1,8 +1,7 @@
 """The file catalogue, as users work with it."""
 
 from collections.abc import Callable, Generator, Sequence
-from itertools import islice
-from typing import TypedDict, TypeVar
+from typing import Any, TypedDict, TypeVar
 
 import sqlalchemy as sa
 
@@ -15,6 +14,9 @@ from dirac_wms.services import groups, replicas
 from dirac_wms.services.access import require_access
 from dirac_wms.services.copier import want_copies
 from dirac_wms.services.data import claims, uploads
+from dirac_wms.services.data.file_search import ANY_FILE, readable_by, scan_files
+from dirac_wms.services.data.pattern_sets import PatternSet
+from dirac_wms.services.data.steps import at_once
 from dirac_wms.services.ledger import JobDb, Ledger
 from dirac_wms.services.records import iso_time
 from dirac_wms.services.replicas import Arrival, DataFile, Health
@@ -137,15 +139,22 @@ class Catalogue:
     def records(self, caller: Caller, pattern: str, after: str = "") -> DataPage:
         """A plain name is that file, or else everything below that folder."""
         pattern = logical_names.clean(pattern, patterns=True)
-        reader = None if caller.is_operator else (caller.owner, caller.group)
+        is_plain = not logical_names.is_pattern(pattern)
+        file = (
+            self._db.read(lambda tx: replicas.files_named(tx, [pattern])).get(pattern) if is_plain else None
+        )
+        names = [pattern] if file and _may_read(caller, file) else []
+
+        def note(row: Any, _: object) -> bool:
+            names.append(row.name)
+            return len(names) == _FILES_A_PAGE
+
+        if not names:
+            patterns = at_once(PatternSet.of([f"{pattern}/" if is_plain else pattern]))
+            which = ANY_FILE if caller.is_operator else readable_by(caller.owner, caller.group)
+            at_once(scan_files(self._db.read, patterns, which, note, after))
 
         def read(tx: Transaction) -> DataPage:
-            is_plain = not logical_names.is_pattern(pattern)
-            file = replicas.files_named(tx, [pattern]).get(pattern) if is_plain else None
-            if file and _may_read(caller, file):
-                return {"items": data_records(tx, [file]), "next": ""}
-            found = replicas.matching_rows(tx, f"{pattern}/" if is_plain else pattern, reader, after)
-            names = [row.name for row in islice(found, _FILES_A_PAGE)]
             if not (names or after):
                 groups.require_not_foreign(tx, caller, [pattern])
                 if file:

@@ -3,6 +3,7 @@
 import logging
 import time
 from collections import defaultdict
+from collections.abc import Generator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -18,6 +19,7 @@ from dirac_wms.db.tables import jobs
 from dirac_wms.services.data import pins
 from dirac_wms.services.data.listing import OutputLister, claim_again
 from dirac_wms.services.data.naming import Batch
+from dirac_wms.services.data.steps import Steps, in_turns
 from dirac_wms.services.descriptions import PARSING_POLL_SECONDS, Descriptions
 from dirac_wms.services.jobs import Job
 from dirac_wms.services.ledger import JobDb, Ledger, Source
@@ -78,17 +80,21 @@ class Optimizer:
         self._db = db
         self._queues = queues
         self._readiness = readiness
+        self._begun: dict[int, tuple[Job, Generator[None, None, _Case]]] = {}  # studies, by job
 
     def run_once(self) -> bool | float:
         """Takes up one batch, in equal parts for each owner. Says whether more may be due, or when."""
         lines, is_all = self._due()
+        if is_all and self._begun:
+            due = {row.id for line in lines.values() for row in line}
+            self._begun = {job_id: begun for job_id, begun in self._begun.items() if job_id in due}
         cases: list[_Case] = []
         waits, shares, more = [] if is_all else [PARSING_POLL_SECONDS], {}, False
         for owner, line in lines.items():
             if delay := self._pacer.delay(owner):
                 waits.append(delay)
                 continue
-            work = 0.0
+            work, busy = 0.0, set[int]()
             with self._pacer.charging(owner) as meter:
                 for job in map(Job.from_row, line):
                     if work + meter.steps / _STEPS >= _BATCH / len(lines):
@@ -97,7 +103,12 @@ class Optimizer:
                     if not self._descriptions.is_ready(job.root_id):
                         waits.append(PARSING_POLL_SECONDS)
                         continue
-                    cases.append(case := self._study(job))
+                    # Its siblings may well be able to use the list of files that it is making.
+                    if job.root_id in busy or not (case := self._take_turn(job)):
+                        busy.add(job.root_id)
+                        more = True
+                        continue
+                    cases.append(case)
                     work += _LOOK + case.wants.size / 10 if case.wants else 1
             shares[owner] = work
         if cases:
@@ -131,12 +142,24 @@ class Optimizer:
         queue_ids = self._queues.ensure(key for case, key in going if not case.retry_at)
         return self._db.change(lambda ledger: _decide(ledger, cases, queue_ids))
 
-    def _study(self, job: Job) -> _Case:
+    def _take_turn(self, job: Job) -> _Case | None:
+        """None if its study needs more turns. That of a job which has changed meanwhile starts afresh."""
+        begun = self._begun.pop(job.id, None)
+        study = begun[1] if begun and begun[0] == job else in_turns(self._study(job))
+        try:
+            next(study)
+        except StopIteration as end:
+            case: _Case = end.value
+            return case
+        self._begun[job.id] = job, study
+        return None
+
+    def _study(self, job: Job) -> Steps[_Case]:
         try:
             is_retry = job.state is State.RESCHEDULED and job.attempts > 0
             needs = self._sorter.needs_for_retry(job) if is_retry else self._sorter.needs(job)
-            wants = self._readiness.wants(job)
-            outputs = self._lister.of_job(job) if job.state is State.RESCHEDULED else None
+            wants = yield from self._readiness.wants(job)
+            outputs = (yield from self._lister.of_job(job)) if job.state is State.RESCHEDULED else None
         except (BadInput, NotPermitted) as error:
             return _Case(job, Wants(), Needs(), refusal(error))
         except Unavailable:

@@ -11,11 +11,13 @@ from dirac_wms.core.limits import CAMPAIGN_FILES, JOB_FILES, SUBJOBS
 from dirac_wms.core.merging import MergeTree
 from dirac_wms.core.progress import Intent, Phase, Progress
 from dirac_wms.core.states import State
-from dirac_wms.db.database import Transaction, chunks
+from dirac_wms.db.database import Transaction
 from dirac_wms.services.data import claims, listing, pins
 from dirac_wms.services.data.naming import Batch, Namer
+from dirac_wms.services.data.pattern_sets import clean_all
 from dirac_wms.services.data.patterns import Patterns, Resolution
 from dirac_wms.services.data.producers import load_producers
+from dirac_wms.services.data.steps import Steps, in_turns, read_chunks
 from dirac_wms.services.descriptions import Submission, pack_groups, save_sections
 from dirac_wms.services.jobs import Job
 from dirac_wms.services.ledger import JobDb, Ledger
@@ -38,16 +40,13 @@ def written_inputs(description: jdl.Description) -> list[str]:
 
 def divide(
     db: JobDb, patterns: Patterns, parent: Job, submission: Submission
-) -> tuple[list[list[str]], Resolution]:
+) -> Steps[tuple[list[list[str]], Resolution]]:
     """The groups of a split by files, or none if the resolution has an obstacle."""
     description = submission.description
-    resolution, split = (
-        patterns.resolve(parent, submission, written_inputs(description), CAMPAIGN_FILES),
-        description.file_split,
-    )
-    files = db.read(
-        lambda tx: [file for some in chunks(resolution.names) for file in _input_files(tx, parent, some)]
-    )
+    split = description.file_split
+    written = yield from clean_all(split.input_data)
+    resolution = yield from patterns.resolve(parent, submission, written, CAMPAIGN_FILES)
+    files = yield from read_chunks(db.read, lambda tx, some: _input_files(tx, parent, some), resolution.names)
     most_files = min(split.files_per_job or JOB_FILES, JOB_FILES)
     groups = group_files(files, most_files, split.bytes_per_job, consecutive=bool(description.merge))
     if len(groups) > SUBJOBS:
@@ -85,7 +84,7 @@ class ParentCheck:
         is_studied = not finding
         try:
             if not finding and description.kind == "files":
-                finding = self._divide()
+                finding = yield from in_turns(self._divide())
             namer = replace(listing.namer_of(self.parent, self.submission), description=self._sized())
             if not finding and namer.writes and not (yield from self._claim_names(namer)):
                 is_studied = False
@@ -119,8 +118,8 @@ class ParentCheck:
         description = self.submission.description
         return description.resized(len(self._groups)) if self._groups else description
 
-    def _divide(self) -> Finding | None:
-        self._groups, resolution = divide(self.db, self.patterns, self.parent, self.submission)
+    def _divide(self) -> Steps[Finding | None]:
+        self._groups, resolution = yield from divide(self.db, self.patterns, self.parent, self.submission)
         self._version, self._total = (
             resolution.version,
             total_jobs(self.submission.description, len(self._groups)),
@@ -150,6 +149,7 @@ class ParentCheck:
         for number, batch in enumerate(listing.batches_of(self.db, namer, producer, self._groups)):
             if number:
                 yield
+            yield from in_turns(listing.add_survey(self.db, producer, batch))
             if not self.db.change(lambda ledger: claim(ledger, batch, not number)):  # noqa: B023
                 return False
         return True

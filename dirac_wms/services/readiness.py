@@ -15,7 +15,9 @@ from dirac_wms.db.database import KEYS, Transaction
 from dirac_wms.db.tables import jobs, waits
 from dirac_wms.services import groups, merges
 from dirac_wms.services.data import pins
+from dirac_wms.services.data.pattern_sets import clean_all
 from dirac_wms.services.data.patterns import Obstacle, Patterns
+from dirac_wms.services.data.steps import Steps
 from dirac_wms.services.descriptions import Descriptions, Submission
 from dirac_wms.services.jobs import Job
 from dirac_wms.services.ledger import JobDb, Ledger, job_subject
@@ -128,7 +130,7 @@ class Readiness:
         self._db = db
         self._descriptions = descriptions
 
-    def wants(self, job: Job) -> Wants:
+    def wants(self, job: Job) -> Steps[Wants]:
         """Call it outside any transaction. It raises BadInput for a wrong name."""
         submission = self._descriptions.get(job.root_id)
         if is_independent(submission, job):
@@ -147,18 +149,20 @@ class Readiness:
         if (names := self._descriptions.input_data(job, payload)) is not None:
             wants.data = names
             if names or wants.sandbox:
-                wants.obstacle = self._patterns.obstacle(job, submission, names + wants.sandbox)
+                wants.obstacle = yield from self._patterns.obstacle(job, submission, names + wants.sandbox)
         else:
-            written = [logical_names.clean(name, patterns=True) for name in payload.input_data]
-            self._match(job, submission, wants, written)
+            written = yield from clean_all(payload.input_data)
+            yield from self._match(job, submission, wants, written)
         return wants
 
-    def _match(self, job: Job, submission: Submission, wants: Wants, written: list[str]) -> None:
+    def _match(self, job: Job, submission: Submission, wants: Wants, written: list[str]) -> Steps[None]:
         """Patterns are resolved as late as the job may start, to see all that is there by then."""
         if self._db.read(lambda tx: tx.now < wants.not_before or examine_jobs(tx, wants.job_ids)):
             wants.unresolved = True
             return
-        wants.obstacle, names, version = self._patterns.resolve(job, submission, written, JOB_FILES)
+        wants.obstacle, names, version = yield from self._patterns.resolve(
+            job, submission, written, JOB_FILES
+        )
         if names:
             self._db.write(lambda tx: pins.pin(tx, [job.root_id], version))
             wants.data = self._descriptions.fix_matched_files(job, list(names))

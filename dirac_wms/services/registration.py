@@ -91,7 +91,7 @@ def register(ledger: Ledger, sandboxes: Sandboxes, batch: Sequence[Application])
         if each.outputs:
             each.outputs.claim(ledger, job_id, total)
         elif each.stored.stand_in:
-            note_remake(tx, made[key], each.stored.stand_in)
+            note_remake(ledger, made[key], each.stored.stand_in)
         sections[job_id] = each.sections
         if each.request.sha256:
             known[each.request.sha256] = (each.request.content_sha256, job_id)

@@ -2,7 +2,7 @@
 
 import re
 import secrets
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any, NamedTuple
@@ -12,7 +12,7 @@ import sqlalchemy as sa
 from dirac_wms.core import logical_names
 from dirac_wms.core.errors import Conflict
 from dirac_wms.db.data_tables import retired_files, superseded_names
-from dirac_wms.db.database import CHUNK_ROWS, KEYS, Transaction
+from dirac_wms.db.database import KEYS, Transaction
 from dirac_wms.db.tables import catalogue, copies, loose_files, replicas
 from dirac_wms.services.ledger import Ledger
 
@@ -101,24 +101,6 @@ def file_with_id(tx: Transaction, file_id: int, lock: bool = False) -> DataFile 
 
 def files_made_by(tx: Transaction, job_ids: Sequence[int]) -> list[DataFile]:
     return _with_replicas(tx, tx.rows_in(_BY_JOB, job_ids))
-
-
-def matching_rows(
-    tx: Transaction, pattern: str, reader: tuple[str, str] | None, after: str = ""
-) -> Iterator[Any]:
-    """Each match's `name`, `id` and `job_id`, in order. `reader` is an owner and a group, or None for all."""
-    start = logical_names.fixed_start(pattern)
-    query = sa.select(catalogue.c.name, catalogue.c.id, catalogue.c.job_id).where(
-        catalogue.c.name >= start, catalogue.c.name < f"{start}\U0010ffff"
-    )
-    if end := logical_names.fixed_end(pattern):
-        query = query.where(catalogue.c.name.endswith(end, autoescape=True))
-    if reader:
-        query = query.where((catalogue.c.owner == reader[0]) | (catalogue.c.owner_group == reader[1]))
-    query = query.where(catalogue.c.name > sa.bindparam("after")).order_by(catalogue.c.name).limit(CHUNK_ROWS)
-    while rows := tx.rows(query, after=after):
-        yield from (row for row in rows if logical_names.matches(pattern, row.name))
-        after = rows[-1].name
 
 
 def any_within(tx: Transaction, starts: Sequence[str]) -> bool:

@@ -102,7 +102,8 @@ class Splitter:
         submission = self._descriptions.get(parent_id)
         check = self._checks.pop(parent_id, None)
         if seen.phase is Phase.CHECK:
-            check = check or ParentCheck(self._db, self._patterns, parent, seen, submission).steps()
+            if not check or seen.intent is Intent.KILL:
+                check = ParentCheck(self._db, self._patterns, parent, seen, submission).steps()
             if next(check, True) is None:
                 self._checks[parent_id] = check
         elif seen.phase is Phase.SPLITTING:

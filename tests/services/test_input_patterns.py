@@ -355,15 +355,14 @@ def test_an_upload_that_meets_a_taken_name_at_its_end_enters_nothing(world):
 @shapes
 def test_an_upload_that_comes_during_a_scan_is_seen_whole(world, monkeypatch, shape):
     world.put(ALL[0])
-    job, real = world.submit(READS + shape, settle=False), patterns.matching_rows
+    job, real = world.submit(READS + shape, settle=False), patterns.scan_files
 
     def scan_then_put(*arguments):
-        found = list(real(*arguments))
-        for name in ALL[len(found) :]:
+        yield from real(*arguments)
+        for name in ALL[len(listed(world)) :]:
             world.put(name)
-        return iter(found)
 
-    monkeypatch.setattr(patterns, "matching_rows", scan_then_put)
+    monkeypatch.setattr(patterns, "scan_files", scan_then_put)
     worker = Worker(world)
     worker.run()
     assert input_of(worker, job) == ALL

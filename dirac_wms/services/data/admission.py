@@ -6,11 +6,14 @@ from dataclasses import replace
 from dirac_wms.core import logical_names
 from dirac_wms.core.errors import BadInput
 from dirac_wms.core.identity import Caller
+from dirac_wms.core.pacing import paced
 from dirac_wms.core.progress import Kind
 from dirac_wms.db.database import Transaction
 from dirac_wms.services.data.listing import TRIAL_ID, Groups, Intention, check_intention, namer_of
 from dirac_wms.services.data.naming import Namer
+from dirac_wms.services.data.pattern_sets import PatternSet
 from dirac_wms.services.data.patterns import Patterns
+from dirac_wms.services.data.steps import Steps, at_once
 from dirac_wms.services.descriptions import Submission
 from dirac_wms.services.groups import foreign_names
 from dirac_wms.services.jobs import Job
@@ -57,8 +60,9 @@ class DataAdmission:
         written = list(dict.fromkeys(_first_inputs(submission)))
         if names := [name for name in written[:_MAY_BE_FOLDERS] if not logical_names.is_pattern(name)]:
             self._db.read(lambda tx: _require_no_folder(tx, job.owner_group, names))
-        for pattern in filter(logical_names.is_pattern, written):
-            if self._patterns.is_hopeless(job, pattern) and not _supplies_itself(namer, pattern):
+        patterns = list(filter(logical_names.is_pattern, written))
+        if hopeless := patterns and at_once(self._patterns.hopeless(job, patterns)):
+            for pattern in at_once(_not_own_output(namer, hopeless)):
                 raise BadInput(
                     f"InputData has the pattern {pattern}, but no file matches it, "
                     f"and no unfinished job or upload will add one. {WAYS_TO_WAIT}"
@@ -71,7 +75,7 @@ class DataAdmission:
             return ()
         if self._db.read(lambda tx: examine_jobs(tx, description.depends_on)):
             return ()
-        return divide(self._db, self._patterns, job, submission)[0]
+        return at_once(divide(self._db, self._patterns, job, submission))[0]
 
 
 def _require_no_folder(tx: Transaction, group: str, names: Sequence[str]) -> None:
@@ -91,11 +95,16 @@ def _first_inputs(submission: Submission) -> Iterator[str]:
     for position in range(count) if description.node_names else {0, count - 1}:
         if description.names_inputs(position) and position not in submission.predecessors:
             written = description.payload(position, TRIAL_ID + position).input_data
-            yield from (logical_names.clean(name, patterns=True) for name in written)
+            yield from (logical_names.clean(name, patterns=True) for name in paced(written))
 
 
-def _supplies_itself(namer: Namer, pattern: str) -> bool:
+def _not_own_output(namer: Namer, written: Sequence[str]) -> Steps[Sequence[str]]:
+    """Those of the patterns that no job of this submission supplies."""
     if namer.description.kind in ("job", "files") or not namer.writes:
-        return False
-    names = (name for batch in namer.batches(namer.producer(TRIAL_ID, 0)) for _, name in batch.names)
-    return any(logical_names.overlap(pattern, name) for name in names)
+        return written
+    patterns, left = (yield from PatternSet.of(written)), set(written)
+    for _, name in (pair for batch in namer.batches(namer.producer(TRIAL_ID, 0)) for pair in batch.names):
+        left.difference_update((yield from patterns.overlapping(name)))
+        if not left:
+            break
+    return [pattern for pattern in written if pattern in left]

@@ -1,9 +1,8 @@
 """Lets one unfinished submission at a time have a logical name, and refuses a name that is taken."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from enum import StrEnum
 from typing import Any, NamedTuple
 
 import sqlalchemy as sa
@@ -15,6 +14,17 @@ from dirac_wms.db.data_tables import claims, covers, producers
 from dirac_wms.db.database import CHUNK_ROWS, KEYS, Transaction
 from dirac_wms.db.tables import jobs
 from dirac_wms.services import groups, replicas
+from dirac_wms.services.archive.families import counter, set_counter
+from dirac_wms.services.data.claim_search import (
+    IN_FORCE,
+    OF_OTHERS,
+    RIVALS,
+    Kind,
+    glob_starts,
+    in_the_way,
+    matched_results,
+    of_producer,
+)
 from dirac_wms.services.data.covers import (
     DROP_COVERS,
     Extent,
@@ -26,6 +36,7 @@ from dirac_wms.services.data.covers import (
     results_of,
 )
 from dirac_wms.services.data.naming import Batch, Producer, lies_under
+from dirac_wms.services.data.pattern_sets import PatternSet
 from dirac_wms.services.data.producers import (
     DROP_CLAIMS,
     has_results,
@@ -34,28 +45,13 @@ from dirac_wms.services.data.producers import (
     save_producer,
     states_of,
 )
+from dirac_wms.services.data.steps import at_once, within
 from dirac_wms.services.jobs import Job
 from dirac_wms.services.ledger import Ledger
 from dirac_wms.services.stand_in import StandIn
 
-
-class Kind(StrEnum):
-    NAME = "name"
-    GLOB = "glob"  # within one folder
-    OUTLINE = "outline"  # of a campaign's names, until they are listed
-    STALE = "stale"  # a result of superseded input or parts, which the job is to remove
-
-
-# Subqueries, since a planner may choose to drive a join from the producers.
-def of_producer(column: sa.ColumnElement[Any]) -> sa.ScalarSelect[Any]:
-    return sa.select(column).where(producers.c.job_id == claims.c.root_id).scalar_subquery()
-
-
-IN_FORCE = sa.select(claims).where(~holds(claims.c.taken_by), of_producer(~holds(producers.c.taken_by)))
-_OTHERS = IN_FORCE.where(claims.c.root_id != sa.bindparam("root"))
-_NAMED = _OTHERS.where(claims.c.name.in_(KEYS))
-_GLOBS = _OTHERS.where(claims.c.kind == Kind.GLOB.value, claims.c.start.in_(KEYS))
-_WITHIN = _OTHERS.where(claims.c.name.between(sa.bindparam("low"), sa.bindparam("high")))
+_NAMED = OF_OTHERS.where(claims.c.name.in_(KEYS))
+_WITHIN = OF_OTHERS.where(claims.c.name.between(sa.bindparam("low"), sa.bindparam("high")))
 # A submission that was killed before it wrote anything is in nobody's way.
 _IS_KILLED = sa.exists().where(jobs.c.id == claims.c.root_id, jobs.c.state == State.KILLED.value)
 _ANY_WITHIN = _WITHIN.where(~_IS_KILLED | of_producer(producers.c.wrote)).limit(1)
@@ -82,15 +78,13 @@ class Takeover(NamedTuple):
 
 
 def check(tx: Transaction, producer: Producer, batch: Batch, extent: Extent) -> Takeover:
-    """Raises NotPermitted if a name is in another group's folder, and Conflict if it is taken.
-
-    Claims are read before files, since one transaction turns the former into the latter.
-    """
+    """Raises NotPermitted if a name is in another group's folder, and Conflict if it is taken."""
     groups.require_own_folder(tx, producer.owner_group, [*(name for _, name in batch.names), *batch.outlines])
     covering = _by_group(tx, producer, overlapping(tx, producer.job_id, batch.covers))[0]
     merged = [file.name for file in merged_results(tx, covering)] if batch.drops_merged else []
     names = [name for _, name in batch.names] + batch.stale + merged
-    rivals, foreign = _by_group(tx, producer, list(_rivals(tx, producer, names)))
+    claimed, matched = in_the_way(tx, producer, names, batch.survey)
+    rivals, foreign = _by_group(tx, producer, claimed)
     alike = _claims_under(tx, covering)
     alike_named = _by_group(tx, producer, tx.rows_in(_NAMED, batch.outlines, root=producer.job_id))[0]
     outlined = [row for row in alike_named if row.kind == Kind.OUTLINE]
@@ -103,7 +97,7 @@ def check(tx: Transaction, producer: Producer, batch: Batch, extent: Extent) -> 
         cover = next(as_cover(each) for each in covering if each.job_id == row.job_id)
         what = f"job {row.root_id} will make {cover.outline} from {cover.in_words()} too"
         raise _busy(tx, row, extent, f"{what}, which would count twice")
-    _check_results(tx, producer, names, covering, extent)
+    _check_results(tx, producer, names, matched, covering, extent)
     ended = [
         row for row in [*rivals, *alike, *outlined] if states[row.job_id] in (State.FAILED, State.KILLED)
     ]
@@ -144,13 +138,18 @@ def record(tx: Transaction, producer: Producer, batch: Batch) -> None:
         for (_, name), kind in kinds.items()
         if kind in (Kind.GLOB, Kind.OUTLINE)
     }
-    tx.insert(claims, [(*key, root_id, kind.value, starts.get(key[1]), 0) for key, kind in kinds.items()])
+    set_counter(tx, "claims", number := counter(tx, "claims", lock=True) + 1)
+    tx.insert(
+        claims, [(*key, root_id, kind.value, starts.get(key[1]), 0, number) for key, kind in kinds.items()]
+    )
     tx.insert(covers, [(*cover[:3], root_id, cover.events) for cover in dict.fromkeys(batch.covers)])
 
 
-def note_remake(tx: Transaction, job: Job, stand_in: StandIn) -> None:
+def note_remake(ledger: Ledger, job: Job, stand_in: StandIn) -> None:
     """Patterns wait for it. It takes no name from anybody, since it only mends lost files."""
     if stand_in.files:
+        ledger.exclude_others()
+        tx = ledger.tx
         who = job.owner, job.owner_group
         producer = Producer(job.id, *who, job.id, job.id, None, False, repeats=stand_in.job_id)
         save_producer(tx, producer._replace(wrote=has_results(tx, producer)))
@@ -196,14 +195,9 @@ def superseded(tx: Transaction, producer: Producer, job_id: int) -> list[replica
     names = [row.name for row in own if row.kind in (Kind.GLOB, Kind.STALE)]
     covering = overlapping(tx, producer.job_id, covers_of(tx, [job_id]))
     covered = [file for files in results_of(tx, covering).values() for file in files]
-    found = [*_in_the_way(tx, producer, names), *covered]
+    matched = at_once(matched_results(within(tx), producer, at_once(PatternSet.of(names))))
+    found = [*_standing(tx, producer, names, matched), *covered]
     return [file for file in found if file.job_id and file.owner == producer.owner]
-
-
-def glob_starts(name: str) -> list[str]:
-    """How a glob in the same folder could start, if it is to overlap this name or pattern."""
-    start = logical_names.fixed_start(name)
-    return [start[:end] for end in range(start.rindex("/") + 1, len(start) + 1)]
 
 
 def _by_group(tx: Transaction, producer: Producer, rows: Sequence[Any]) -> tuple[list[Any], list[Any]]:
@@ -218,48 +212,27 @@ def _foreign(producer: Producer, names: Sequence[str], theirs: str) -> Conflict:
     return Conflict(f"the output {groups.taken_by_another(own, producer.owner_group)}", name=own)
 
 
-def _rivals(tx: Transaction, producer: Producer, names: Sequence[str]) -> Iterator[Any]:
-    """Other submissions' claims that could be one of these names."""
-    root, by_start = producer.job_id, defaultdict(list)
-    yield from (row for row in tx.rows_in(_NAMED, names, root=root) if row.kind != Kind.OUTLINE)
-    for name in names:
-        for start in glob_starts(name):
-            by_start[start].append(name)
-    for row in tx.rows_in(_GLOBS, list(by_start), root=root):
-        if any(logical_names.overlap(row.name, name) for name in by_start[row.start]):
-            yield row
-    for glob in filter(logical_names.is_pattern, names):
-        start = logical_names.fixed_start(glob)
-        rows = tx.rows(_WITHIN, root=root, low=start, high=f"{start}\U0010ffff")
-        yield from (row for row in rows if row.kind != Kind.OUTLINE and logical_names.overlap(glob, row.name))
-
-
 def any_near(tx: Transaction, outlines: Sequence[str]) -> bool:
     """False if no file, and no claim that could stop them, has a name that these could match."""
     for outline in outlines:
         start = logical_names.fixed_start(outline)
         claimed = tx.row(_ANY_WITHIN, root=0, low=start, high=f"{start}\U0010ffff")
-        if claimed or tx.row(_GLOBS, keys=glob_starts(outline), root=0) or replicas.any_within(tx, [start]):
+        if (
+            claimed
+            or tx.row(RIVALS.globs, keys=glob_starts(outline), root=0)
+            or replicas.any_within(tx, [start])
+        ):
             return True
     return False
 
 
-def _in_the_way(tx: Transaction, producer: Producer, names: Sequence[str]) -> Iterator[replicas.DataFile]:
-    exact = [name for name in names if not logical_names.is_pattern(name)]
-    globs = [name for name in names if logical_names.is_pattern(name)]
-    yield from (file for file in replicas.files_named(tx, exact).values() if not producer.has(file.job_id))
-    yield from _matched_results(tx, producer, globs)
-
-
-def _matched_results(
-    tx: Transaction, producer: Producer, globs: Sequence[str]
-) -> Iterator[replicas.DataFile]:
-    """What other submissions made. A file that a user put may well be input, and never a result."""
-    starts = [logical_names.fixed_start(glob) for glob in globs]
-    for glob in globs if replicas.any_within(tx, starts) else ():
-        found = replicas.matching_rows(tx, glob, None)
-        names = [row.name for row in found if row.job_id and not producer.has(row.job_id)]
-        yield from replicas.files_named(tx, names).values()
+def _standing(
+    tx: Transaction, producer: Producer, names: Sequence[str], matched: Sequence[str]
+) -> list[replicas.DataFile]:
+    """Others' files that have these names, and those of the globs' matches that are still results."""
+    exact = {name for name in names if not logical_names.is_pattern(name)}
+    files = replicas.files_named(tx, exact.union(matched)).values()
+    return [file for file in files if (file.job_id or file.name in exact) and not producer.has(file.job_id)]
 
 
 def _claims_under(tx: Transaction, covering: Sequence[Any]) -> list[Any]:
@@ -282,14 +255,21 @@ def _abandoned(tx: Transaction, ended: Sequence[Any], states: Mapping[int, State
 
 
 def _check_results(
-    tx: Transaction, producer: Producer, names: Sequence[str], covering: Sequence[Any], extent: Extent
+    tx: Transaction,
+    producer: Producer,
+    names: Sequence[str],
+    matched: Sequence[str],
+    covering: Sequence[Any],
+    extent: Extent,
 ) -> None:
     """A result is replaced only by a submission that covers all that it was made from."""
     try:
         replicas.require_no_clash(tx, names)
     except Conflict as error:
         raise Conflict(f"the output can't be registered: {error.message}", **error.details) from None
-    found = [(file, f"the output {file.name} exists already") for file in _in_the_way(tx, producer, names)]
+    found = [
+        (file, f"the output {file.name} exists already") for file in _standing(tx, producer, names, matched)
+    ]
     for file, _ in (pair for pair in found if not pair[0].readable_by(producer.owner, producer.owner_group)):
         raise _foreign(producer, names, file.name)
     results = results_of(tx, covering)

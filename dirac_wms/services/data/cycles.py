@@ -1,9 +1,8 @@
 """Tells whether a job that would add to another's input is itself waiting for that other."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from enum import Enum, auto
-from itertools import islice
 
 import sqlalchemy as sa
 
@@ -13,8 +12,10 @@ from dirac_wms.core.progress import Kind, Progress
 from dirac_wms.core.states import State
 from dirac_wms.db.database import Transaction
 from dirac_wms.db.tables import jobs
+from dirac_wms.services.data.pattern_sets import PatternSet, clean_all
 from dirac_wms.services.data.producers import Member
-from dirac_wms.services.data.suppliers import Supplier, Suppliers
+from dirac_wms.services.data.steps import QUERY_COST, Steps, read_chunks
+from dirac_wms.services.data.suppliers import Supplier, Suppliers, scan_suppliers
 from dirac_wms.services.descriptions import Descriptions
 from dirac_wms.services.jobs import Job
 from dirac_wms.services.ledger import SELECT_JOBS, JobDb
@@ -51,21 +52,21 @@ class Cycles:
         self._cleared: dict[_Waits, set[Member]] = defaultdict(set)
         self.missing_names: list[str] = []  # those that the jobs on the way wait for
 
-    def blocked_input(self, names: Sequence[str]) -> Supplier | None:
+    def blocked_input(self, names: Sequence[str]) -> Steps[Supplier | None]:
         """The writer of one of these files, if it is missing and that job can't start before this one."""
         job = self._job
-        for supplier in self._db.read(lambda tx: _writers_of_missing(tx, job, names)):
+        for supplier in (yield from self._writers_of_missing(job, names)):
             # Each cycle has a job that waits for a later one. That fails first, and wakes the others.
             is_suspect = supplier.root_id >= job.root_id or supplier.state is State.FAILED
-            if is_suspect and self._leads_here(supplier, _Waits.UNAVOIDABLE):
+            if is_suspect and (yield from self._leads_here(supplier, _Waits.UNAVOIDABLE)):
                 return supplier
         return None
 
-    def waits_for_this_job(self, supplier: Supplier) -> bool:
+    def waits_for_this_job(self, supplier: Supplier) -> Steps[bool]:
         is_later = (supplier.root_id, supplier.job_id) > (self._job.root_id, self._job.id)
         return self._leads_here(supplier, _Waits.ALL if is_later else _Waits.FOR_EARLIER)
 
-    def _leads_here(self, supplier: Supplier, waits: _Waits) -> bool:
+    def _leads_here(self, supplier: Supplier, waits: _Waits) -> Steps[bool]:
         job = self._job
         seen, waiting, cleared = set(), [Member(*supplier[:2])], self._cleared[waits]
         while waiting:
@@ -75,13 +76,14 @@ class Cycles:
             if member not in seen and member not in cleared:
                 seen.add(member)
                 try:
-                    waiting += self._awaited_by(member, waits)
+                    waiting += yield from self._awaited_by(member, waits)
                 except BadInput:
                     continue  # it will fail, and say why
         cleared |= seen
         return False
 
-    def _awaited_by(self, member: Member, waits: _Waits) -> list[Member]:
+    def _awaited_by(self, member: Member, waits: _Waits) -> Steps[list[Member]]:
+        yield 4 * QUERY_COST
         job, parent = self._db.read(lambda tx: _find(tx, member))
         if not job:
             return []
@@ -101,12 +103,37 @@ class Cycles:
             payload = self._descriptions.payload(job)
             in_sandbox = filter(logical_names.is_logical, payload.remote_inputs)
             written = [*(self._descriptions.input_data(job, payload) or payload.input_data), *in_sandbox]
-        names = [logical_names.clean(name, patterns=True) for name in written]
-        if waits is not _Waits.UNAVOIDABLE:
-            return found + self._db.read(lambda tx: list(_suppliers(tx, job, names, waits is _Waits.ALL)))
-        writers = self._db.read(lambda tx: _writers_of_missing(tx, job, names))
-        self.missing_names += (each.name for each in writers)
-        return found + [Member(*each[:2]) for each in writers]
+        cleaned = yield from clean_all(written)
+        inputs = yield from PatternSet.of(cleaned)
+        writers = yield from self._writers_of_missing(job, inputs.names)
+        if waits is _Waits.UNAVOIDABLE:
+            self.missing_names += (each.name for each in writers)
+            return found + [Member(*each[:2]) for each in writers]
+        writers += yield from read_chunks(
+            self._db.read, lambda tx, some: Suppliers(tx, job).replacing(some), inputs.names
+        )
+        followed: Counter[str] = Counter()
+        patterns = sum(len(each.tests) for each in inputs.ranges)
+
+        def follow(each: Supplier, bearing: list[str]) -> bool:
+            is_awaited = each.root_id < job.root_id or (waits is _Waits.ALL and each.root_id != job.root_id)
+            if is_awaited and (wanting := [pattern for pattern in bearing if followed[pattern] < _FOLLOWED]):
+                writers.append(each)
+                followed.update(wanting)
+            return len(followed) == patterns and followed.total() == patterns * _FOLLOWED
+
+        yield from scan_suppliers(self._db.read, job, PatternSet((), inputs.ranges), follow)
+        return found + [Member(*each[:2]) for each in writers if not each.has_ended]
+
+    def _writers_of_missing(self, job: Job, names: Sequence[str]) -> Steps[list[Supplier]]:
+        """With those that have failed, as the first in a cycle does before the others."""
+
+        def read(tx: Transaction, some: Sequence[str]) -> list[Supplier]:
+            writers = [each for each in Suppliers(tx, job).of_names(some) if each.state is not State.KILLED]
+            there = files_named(tx, (each.name for each in writers))
+            return [each for each in writers if each.name not in there]
+
+        return read_chunks(self._db.read, read, names)
 
 
 def _find(tx: Transaction, member: Member) -> tuple[Job | None, Progress | None]:
@@ -127,23 +154,3 @@ def _subjobs(tx: Transaction, parent: Progress) -> Iterator[Member]:
     made = tx.rows(_UNQUEUED_SUBJOBS, first=parent.first_id, last=parent.first_id + parent.leaves - 1)
     unmade = range(parent.first_id + parent.created, parent.first_id + parent.leaves)
     return (Member(job_id, parent.job_id) for job_id in [*(row.id for row in made), *unmade[:_FOLLOWED]])
-
-
-def _writers_of_missing(tx: Transaction, job: Job, written: Sequence[str]) -> list[Supplier]:
-    """With those that have failed, as the first in a cycle does before the others."""
-    exact = [name for name in written if not logical_names.is_pattern(name)]
-    writers = [each for each in Suppliers(tx, job).of_names(exact) if each.state is not State.KILLED]
-    there = files_named(tx, (each.name for each in writers))
-    return [each for each in writers if each.name not in there]
-
-
-def _suppliers(tx: Transaction, job: Job, written: Sequence[str], also_later: bool) -> Iterator[Member]:
-    suppliers = Suppliers(tx, job)
-    exact = [name for name in written if not logical_names.is_pattern(name)]
-    found = suppliers.of_names(sorted(set(exact) - files_named(tx, exact).keys())) + suppliers.replacing(
-        exact
-    )
-    for pattern in filter(logical_names.is_pattern, written):
-        earlier = (each for each in suppliers.of_pattern(pattern) if also_later or each.root_id < job.root_id)
-        found += islice((each for each in earlier if each.root_id != job.root_id), _FOLLOWED)
-    return (Member(*each[:2]) for each in found if not each.has_ended)

@@ -85,12 +85,12 @@ class FirstEditionJobs:
         row = self._find(lambda tx: tx.row(SELECT_JOBS, keys=[job_id]))
         return Job.from_row(row) if row else None
 
-    def _record(self, write: Callable[[Transaction], None]) -> None:
+    def _record(self, write: Callable[[Ledger], None]) -> None:
         def unless_done(ledger: Ledger) -> None:
             ledger.exclude_others()
             # Once another server has finished, these rows are in use.
             if counter(ledger.tx, "unclaimed"):
-                write(ledger.tx)
+                write(ledger)
 
         self._db.change(unless_done)
 
@@ -110,8 +110,9 @@ class FirstEditionJobs:
         if repeated and repeated.parent_id and (campaign := self._job(repeated.parent_id)):
             self._enter(campaign)
 
-        def write(tx: Transaction) -> None:
-            claims.note_remake(tx, job, stand_in)
+        def write(ledger: Ledger) -> None:
+            tx = ledger.tx
+            claims.note_remake(ledger, job, stand_in)
             if job.state is State.OUTPUTREADY or tx.rows_in(_SUCCEEDED, [job.id]):
                 tx.change_in(DROP_CLAIMS, [job.id])
 
@@ -134,7 +135,8 @@ class FirstEditionJobs:
             for row in db.read(lambda tx: tx.rows_in(_SUCCEEDED, job_ids))
         }
 
-        def write(tx: Transaction) -> None:
+        def write(ledger: Ledger) -> None:
+            tx = ledger.tx
             states = states_of(tx, [Member(job_id, producer.job_id) for job_id in job_ids])
             ended = {job_id for job_id in job_ids if states[job_id] in FINAL} - succeeded
             done = succeeded | _done_by_others(tx, producer, batch, ended)

@@ -8,10 +8,12 @@ from dirac_wms.db.data_tables import claims as claim_rows
 from dirac_wms.db.data_tables import covers
 from dirac_wms.db.database import Database, Transaction
 from dirac_wms.services.data import claims
+from dirac_wms.services.data.claim_search import Survey, survey
 from dirac_wms.services.data.covers import DROP_COVERS, Extent, extent_of_rerun, stale_results
 from dirac_wms.services.data.first_edition import FirstEditionJobs
 from dirac_wms.services.data.naming import SPLITS, Batch, Cover, Namer, Producer
 from dirac_wms.services.data.producers import DROP_CLAIMS, load_producers, save_producer
+from dirac_wms.services.data.steps import Steps, at_once
 from dirac_wms.services.descriptions import Descriptions, Submission
 from dirac_wms.services.jobs import Job
 from dirac_wms.services.ledger import JobDb, Ledger, job_subject
@@ -53,6 +55,11 @@ def batches_of(db: JobDb, namer: Namer, producer: Producer, groups: Groups) -> I
         yield batch
 
 
+def add_survey(db: JobDb, producer: Producer, batch: Batch) -> Steps[None]:
+    if batch.names:
+        batch.survey = yield from survey(db.read, producer, [name for _, name in batch.names])
+
+
 @dataclass(frozen=True, slots=True)
 class Intention:
     """The output of a submission that has been checked, and isn't registered yet."""
@@ -61,6 +68,7 @@ class Intention:
     groups: Groups  # of a split by files, if they are known
     is_small: bool  # so that one transaction claims it all
     extent: Extent
+    survey: Survey | None  # of its first batch
 
     def claim(self, ledger: Ledger, root_id: int, total: int) -> None:
         """In the transaction that registers it. `total` is 0 if its subjobs have no ids yet."""
@@ -75,6 +83,7 @@ class Intention:
             batch.covers = [cover._replace(job_id=root_id) for cover in batch.covers]
         else:
             batch = Batch()
+        batch.survey = self.survey
         claims.claim(ledger, producer, batch if self.is_small else namer.in_outline(batch), self.extent)
         save_producer(ledger.tx, producer)
 
@@ -84,14 +93,19 @@ def check_intention(db: JobDb, namer: Namer, groups: Groups, total: int) -> Inte
     is_split, count = namer.description.kind == "files", 0
     producer, extent = namer.producer(TRIAL_ID + 1, total), extent_of(namer, groups)
     batches = batches_of(db, namer, producer, groups) if groups or not is_split else ()
+    first_survey = None
     for count, batch in enumerate(batches, 1):
+        at_once(add_survey(db, producer, batch))
+        first_survey = first_survey or batch.survey
         db.read(lambda tx: claims.check(tx, producer, batch, extent))  # noqa: B023
         # Where nothing could be in its way, the owner of a huge campaign needn't wait for the rest.
         if count == _ALWAYS_CHECKED and not is_split:
             outlines = namer.in_outline(Batch()).outlines
             if not db.read(lambda tx: claims.any_near(tx, outlines)):  # noqa: B023
                 break
-    return Intention(namer, groups, count == 1 and not is_split, extent if count else _covers_all)
+    return Intention(
+        namer, groups, count == 1 and not is_split, extent if count else _covers_all, first_survey
+    )
 
 
 def begin_listing(ledger: Ledger, producer: Producer, has_new_ids: bool) -> None:
@@ -131,15 +145,17 @@ class OutputLister:
     """Lists what stored jobs will write."""
 
     def __init__(self, db: JobDb, archive: Database, descriptions: Descriptions) -> None:
+        self._db = db
         self._descriptions = descriptions
         self.catch_up = FirstEditionJobs(db, archive, descriptions).catch_up
 
-    def of_job(self, job: Job) -> Batch | None:
+    def of_job(self, job: Job) -> Steps[Batch | None]:
         """None if it has no names to claim."""
         submission = self._descriptions.get(job.root_id)
         if submission.stored.stand_in or not (payload := self._descriptions.payload(job)).output_data:
             return None
         self.catch_up()
-        batch = Batch()
-        namer_of(job, submission).add_job(batch, job.id, job.position, payload)
+        batch, namer = Batch(), namer_of(job, submission)
+        namer.add_job(batch, job.id, job.position, payload)
+        yield from add_survey(self._db, namer.producer(job.id, 1), batch)
         return batch

@@ -4,17 +4,22 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import PurePosixPath
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from dirac_wms import jdl
 from dirac_wms.core import logical_names
-from dirac_wms.core.errors import BadInput, JdlError
+from dirac_wms.core.errors import BadInput, JdlError, TooLarge
+from dirac_wms.core.limits import OUTPUT_ENTRIES
+from dirac_wms.core.pacing import pace
 from dirac_wms.core.spec import Payload
 from dirac_wms.jdl import outputs
 
+if TYPE_CHECKING:
+    from dirac_wms.services.data.claim_search import Survey
+
 # One transaction claims the names of this many jobs, or fewer if they have this many rows.
 BATCH_JOBS = 500
-_BATCH_ROWS = 5000
+_BATCH_ROWS = 1500
 _EVENT_DIGITS = 19
 _NODE = "the node "
 SPLITS = ("files", "events", "parametric", "production")
@@ -83,6 +88,7 @@ class Batch:
     covers: list[Cover] = field(default_factory=list)
     outlines: list[str] = field(default_factory=list)  # for the jobs whose names aren't listed yet
     stale: list[str] = field(default_factory=list)  # earlier results, which its first job is to remove
+    survey: "Survey | None" = None  # of its names, so that checking them under the lock is quick
     drops_merged: bool = (
         False  # it replaces work with no merge of its own, so an earlier merged file is stale
     )
@@ -124,7 +130,12 @@ class Namer:
 
     def names(self, job_id: int, position: int, payload: Payload) -> list[str]:
         """One for each entry of OutputData, checked."""
+        if len(payload.output_data) > OUTPUT_ENTRIES and self.edition > 1:
+            raise TooLarge(
+                f"OutputData may have at most {OUTPUT_ENTRIES:,} entries: use a glob such as *.root"
+            )
         entries: dict[str, str] = {}
+        pace(10 * len(payload.output_data))
         for entry in payload.output_data:
             is_logical = logical_names.is_logical(entry)
             base = PurePosixPath(entry).name.replace("**", "*")

@@ -1,9 +1,8 @@
 """Resolves the patterns in InputData, once nothing can add to them any more."""
 
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
-from itertools import islice
 from typing import Any, NamedTuple
 
 import sqlalchemy as sa
@@ -12,23 +11,27 @@ from dirac_wms.core import logical_names
 from dirac_wms.core.errors import BadInput, TooLarge
 from dirac_wms.core.states import State
 from dirac_wms.db.archive_tables import dependencies
-from dirac_wms.db.database import KEYS, Database, Transaction
+from dirac_wms.db.database import KEYS, Database, Transaction, chunks
 from dirac_wms.services.data import pins
 from dirac_wms.services.data.cycles import Cycles
 from dirac_wms.services.data.doubles import require_once
+from dirac_wms.services.data.file_search import readable_by, scan_files, unmatched
 from dirac_wms.services.data.listing import OutputLister, namer_of
 from dirac_wms.services.data.naming import Producer
+from dirac_wms.services.data.pattern_sets import PatternSet
 from dirac_wms.services.data.producers import load_producers
-from dirac_wms.services.data.suppliers import Supplier, Suppliers
+from dirac_wms.services.data.steps import CHUNK, Read, Steps, read_chunks, selected
+from dirac_wms.services.data.suppliers import Supplier, Suppliers, scan_suppliers
 from dirac_wms.services.data.uploads import LOST_UPLOAD, lost_upload, upload_subject, uploads_under_way
 from dirac_wms.services.descriptions import Descriptions, Submission
 from dirac_wms.services.jobs import Job
 from dirac_wms.services.ledger import JobDb, job_subject
-from dirac_wms.services.replicas import matching_rows
 
 # How many suppliers one look takes in. A subjob may have a million siblings that wait for the same ones.
 _WATCHED, _WATCHED_BY_A_SUBJOB = 200, 2
 _SCANS = 4
+# How often, beyond once for each file, a job's patterns may match.
+_REPEATED_MATCHES = 1_000_000
 _IS_NEEDED = sa.select(dependencies.c.job_id).where(dependencies.c.needed_id.in_(KEYS)).limit(1)
 
 
@@ -55,30 +58,39 @@ class _Reader:
     job: Job
     submission: Submission
     written: Sequence[str]
+    names: Sequence[str]
+    patterns: PatternSet
+    outputs: PatternSet  # empty unless it has patterns
+    # The patterns that match what each subjob writes. Siblings would otherwise read each other by chance.
+    shunning_siblings: set[str]
 
-    @cached_property
-    def patterns(self) -> list[str]:
-        return list(filter(logical_names.is_pattern, self.written))
-
-    @cached_property
-    def names(self) -> list[str]:
-        return [name for name in self.written if not logical_names.is_pattern(name)]
-
-    @cached_property
-    def outputs(self) -> list[str]:
-        job, namer = self.job, namer_of(self.job, self.submission)
-        if job.is_parent:
-            return namer.outlines
-        return namer.names(job.id, job.position, self.submission.description.payload(job.position, job.id))
-
-    def shuns_siblings(self, pattern: str) -> bool:
-        """Subjobs that each write what their pattern matches would otherwise read each other by chance."""
-        is_node = bool(self.submission.description.node_names)
-        return not is_node and any(logical_names.overlap(pattern, name) for name in self.outputs)
+    @classmethod
+    def of(cls, job: Job, submission: Submission, written: Sequence[str]) -> Steps["_Reader"]:
+        inputs, description, namer = (
+            (yield from PatternSet.of(written)),
+            submission.description,
+            namer_of(job, submission),
+        )
+        own: Sequence[str] = ()
+        if inputs.ranges:
+            is_parent = job.is_parent
+            own = (
+                namer.outlines
+                if is_parent
+                else namer.names(job.id, job.position, description.payload(job.position, job.id))
+            )
+        outputs, patterns, shunning = (
+            (yield from PatternSet.of(own)),
+            PatternSet((), inputs.ranges),
+            set[str](),
+        )
+        for name in () if description.node_names else own:
+            shunning.update((yield from patterns.overlapping(name)))
+        return cls(job, submission, written, inputs.names, patterns, outputs, shunning)
 
 
 class Patterns:
-    """Call these outside any transaction. `written` has clean names and patterns."""
+    """Each method gives steps, to take outside any transaction. `written` has clean names and patterns."""
 
     def __init__(
         self, db: JobDb, archive: Database, descriptions: Descriptions, lister: OutputLister
@@ -88,54 +100,73 @@ class Patterns:
         self._descriptions = descriptions
         self.lister = lister
 
-    def resolve(self, job: Job, submission: Submission, written: Sequence[str], limit: int) -> Resolution:
+    def resolve(
+        self, job: Job, submission: Submission, written: Sequence[str], limit: int
+    ) -> Steps[Resolution]:
         """The files, each once. Raises BadInput if they would give a wrong result.
 
-        No transaction sees one moment on MySQL. So it scans until two scans agree, with no supplier between.
+        No scan sees one moment. So it scans until two scans agree, with no supplier between.
         """
-        reader, earlier = _Reader(job, submission, written), None
+        reader, earlier = (yield from _Reader.of(job, submission, written)), None
         for _ in range(_SCANS):
-            if obstacle := self._obstacle(reader):
+            if obstacle := (yield from self._obstacle(reader)):
                 return Resolution(obstacle)
             version = self._db.read(pins.present_version)
-            found, unmatched = self._db.read(lambda tx: _scan(tx, self._archive, reader, limit))
-            if (found, unmatched) == earlier:
-                return (
-                    Resolution(_no_match(reader, unmatched))
-                    if unmatched
-                    else Resolution(None, list(found), version)
-                )
-            earlier = found, unmatched
-        folders = sorted({_fixed_folder(pattern) for pattern in reader.patterns})
+            found, lacking = yield from _scan(self._db.read, reader, limit)
+            if (found, lacking) == earlier:
+                if lacking:
+                    return Resolution(_no_match(reader, lacking))
+                return Resolution(None, (yield from self._each_once(reader, found, limit)), version)
+            earlier = found, lacking
+        folders = sorted(
+            {_fixed_folder(pattern) for each in reader.patterns.ranges for pattern in each.tests}
+        )
         return Resolution(Obstacle(State.READY, "Waiting for its input files to stop changing", folders))
 
-    def obstacle(self, job: Job, submission: Submission, written: Sequence[str]) -> Obstacle | None:
+    def obstacle(self, job: Job, submission: Submission, written: Sequence[str]) -> Steps[Obstacle | None]:
         """What is still to be added to these, or replaced among them."""
-        return self._obstacle(_Reader(job, submission, written))
+        return (yield from self._obstacle((yield from _Reader.of(job, submission, written))))
 
-    def is_hopeless(self, job: Job, pattern: str) -> bool:
-        """Whether it has no file, and no job or upload was to bring one."""
+    def hopeless(self, job: Job, written: Sequence[str]) -> Steps[list[str]]:
+        """Those of the patterns that have no file, and to which no job or upload was to bring one."""
         self.lister.catch_up()
+        read, which = self._db.read, readable_by(job.owner, job.owner_group)
+        if not (lacking := (yield from unmatched(read, written, which))):
+            return []
+        patterns, left = (yield from PatternSet.of(lacking)), set(lacking)
+        for upload in (yield from uploads_under_way(read, job, patterns)):
+            left.difference_update((yield from patterns.overlapping(upload.target)))
 
-        def look(tx: Transaction) -> bool:
-            reader = job.owner, job.owner_group
-            if any(True for _ in matching_rows(tx, pattern, reader)) or uploads_under_way(
-                tx, reader, [pattern]
-            ):
-                return False
-            # A supplier that ends between two queries has left its files.
-            return not any(Suppliers(tx, job).of_pattern(pattern)) and not any(
-                matching_rows(tx, pattern, reader)
-            )
+        def note(supplier: Supplier, bearing: list[str]) -> bool:
+            left.difference_update(bearing)
+            return not left
 
-        return self._db.read(look)
+        if left:
+            yield from scan_suppliers(read, job, patterns, note)
+        # A supplier that has ended meanwhile has left its files.
+        return (yield from unmatched(read, [pattern for pattern in lacking if pattern in left], which))
 
-    def _obstacle(self, reader: _Reader) -> Obstacle | None:
+    def _each_once(self, reader: _Reader, found: dict[str, list[Any]], limit: int) -> Steps[list[str]]:
+        names: dict[str, None] = {}
+        for item in dict.fromkeys(reader.written):
+            if item in found:
+                yield from require_once(self._db.read, self._archive.read, item, found[item])
+                for rows in chunks(found[item], CHUNK):
+                    names |= dict.fromkeys(row.name for row in rows)
+                    yield len(rows) // 4
+            else:
+                names[item] = None
+            yield 1
+        if len(names) > limit:
+            raise _too_many(limit)
+        return list(names)
+
+    def _obstacle(self, reader: _Reader) -> Steps[Obstacle | None]:
         self.lister.catch_up()
         job, cycles = reader.job, Cycles(self._db, self._descriptions, reader.job)
-        if obstacle := self._db.read(lambda tx: _upload_obstacle(tx, reader)):
+        if obstacle := (yield from _upload_obstacle(self._db.read, reader)):
             return obstacle
-        if blocked := cycles.blocked_input(reader.names):
+        if blocked := (yield from cycles.blocked_input(reader.names)):
             reason = (
                 f"Its input {blocked.name} can never come: job {blocked.job_id}, which is to write it, "
                 "waits for this job. Break the cycle in the JDL, or put the file and reschedule"
@@ -144,9 +175,11 @@ class Patterns:
         passed: set[int] = set()
         most = _WATCHED_BY_A_SUBJOB if job.parent_id else _WATCHED
         while True:
-            found = self._db.read(lambda tx: list(islice(_suppliers(tx, reader, passed), most)))
+            found = yield from _suppliers(self._db.read, reader, passed, most)
             is_awaited = bool(found) and self._db.read(lambda tx: _may_be_awaited(tx, job))
-            passed.update(each.job_id for _, each in found if is_awaited and cycles.waits_for_this_job(each))
+            for _, each in found if is_awaited else ():
+                if (yield from cycles.waits_for_this_job(each)):
+                    passed.add(each.job_id)
             awaited = [(pattern, each) for pattern, each in found if each.job_id not in passed]
             if awaited:
                 return _supplier_obstacle(awaited)
@@ -154,13 +187,14 @@ class Patterns:
                 return None
 
 
-def _upload_obstacle(tx: Transaction, reader: _Reader) -> Obstacle | None:
+def _upload_obstacle(read: Read, reader: _Reader) -> Steps[Obstacle | None]:
     job, patterns = reader.job, reader.patterns
-    if not patterns:
+    if not patterns.ranges:
         return None
     # In this order, an upload that is lost between the two queries is seen by the first.
-    under_way = uploads_under_way(tx, (job.owner, job.owner_group), patterns)
-    if not reader.submission.description.allows_partial_input and (lost := lost_upload(tx, job, patterns)):
+    under_way = yield from uploads_under_way(read, job, patterns)
+    needs_all = not reader.submission.description.allows_partial_input
+    if needs_all and (lost := (yield from lost_upload(read, job, patterns))):
         return Obstacle(
             State.FAILED,
             f"Its input is incomplete: {lost.owner}'s upload to {lost.target} {LOST_UPLOAD}. "
@@ -176,9 +210,9 @@ def _may_be_awaited(tx: Transaction, job: Job) -> bool:
     return bool(load_producers(tx, [job.root_id]) or tx.rows_in(_IS_NEEDED, [job.id, job.root_id]))
 
 
-def _suppliers(tx: Transaction, reader: _Reader, passed: set[int]) -> Iterator[tuple[str, Supplier]]:
-    """Each with the pattern or the name that it bears on."""
-    job, description, suppliers = reader.job, reader.submission.description, Suppliers(tx, reader.job)
+def _suppliers(read: Read, reader: _Reader, passed: set[int], most: int) -> Steps[list[tuple[str, Supplier]]]:
+    """Each with a pattern or the name that it bears on."""
+    job, description = reader.job, reader.submission.description
     # Who depends on a campaign takes it with the gaps that its MinSuccessFraction allows.
     accepted = set(description.depends_on)
 
@@ -187,14 +221,21 @@ def _suppliers(tx: Transaction, reader: _Reader, passed: set[int]) -> Iterator[t
         is_own = each.job_id in (job.id, job.root_id)
         return not (is_own or each.job_id in passed or (each.has_ended and is_excused))
 
-    yield from ((each.name, each) for each in suppliers.replacing(reader.names) if counts(each))
-    for pattern in reader.patterns:
-        shunned = job.root_id if job.is_parent or reader.shuns_siblings(pattern) else 0
-        yield from (
-            (pattern, each)
-            for each in suppliers.of_pattern(pattern)
-            if each.root_id != shunned and counts(each)
-        )
+    replacing = yield from read_chunks(
+        read, lambda tx, some: Suppliers(tx, job).replacing(some), reader.names
+    )
+    found = [(each.name, each) for each in replacing if counts(each)][:most]
+
+    def note(each: Supplier, bearing: list[str]) -> bool:
+        if each.root_id == job.root_id:
+            bearing = [] if job.is_parent else [p for p in bearing if p not in reader.shunning_siblings]
+        if bearing and counts(each):
+            found.append((min(bearing), each))
+        return len(found) >= most
+
+    if len(found) < most:
+        yield from scan_suppliers(read, job, reader.patterns, note)
+    return found
 
 
 def _supplier_obstacle(awaited: Sequence[tuple[str, Supplier]]) -> Obstacle:
@@ -230,50 +271,59 @@ def _no_match(reader: _Reader, pattern: str) -> Obstacle:
     )
 
 
-def _scan(tx: Transaction, archive: Database, reader: _Reader, limit: int) -> tuple[dict[str, int], str]:
-    """The files' ids by name, and the first pattern with no match."""
-    job, found = reader.job, {}
-    own = load_producers(tx, [job.root_id]).get(job.root_id)
-    for item in reader.written:
-        if not logical_names.is_pattern(item):
-            found[item] = 0
-            continue
-        matched = matching_rows(tx, item, (job.owner, job.owner_group))
-        rows = _without_own_output(reader, own, item, list(islice(matched, limit + 1)), limit)
-        if not rows:
-            return {}, item
-        require_once(tx, archive, item, rows)
-        found |= {row.name: row.id for row in rows}
-        if len(found) > limit:
-            break
-    if len(found) > limit:
-        raise _too_many(limit)
-    return found, ""
+def _scan(read: Read, reader: _Reader, limit: int) -> Steps[tuple[dict[str, list[Any]], str]]:
+    """The rows of each pattern, and the first pattern with no match."""
+    job, found, files, matches = reader.job, defaultdict(list), 0, 0
+
+    def note(row: Any, patterns: list[str]) -> None:
+        nonlocal files, matches
+        files, matches = files + 1, matches + len(patterns)
+        if files > limit:
+            raise _too_many(limit)
+        if matches > files + _REPEATED_MATCHES:
+            raise TooLarge(f"InputData's patterns match the same files over {_REPEATED_MATCHES:,} times")
+        for pattern in patterns:
+            found[pattern].append(row)
+
+    yield from scan_files(read, reader.patterns, readable_by(job.owner, job.owner_group), note)
+    own = read(lambda tx: load_producers(tx, [job.root_id])).get(job.root_id) if found else None
+    doubtful = yield from _doubtful_outputs(reader)
+    for pattern in dict.fromkeys((yield from selected(logical_names.is_pattern, reader.written))):
+        found[pattern] = yield from _without_own_output(reader, own, doubtful, pattern, found[pattern])
+        if not found[pattern]:
+            return {}, pattern
+    return dict(found), ""
 
 
 def _too_many(limit: int) -> TooLarge:
     return TooLarge(f"InputData stands for more than {limit:,} files")
 
 
+def _doubtful_outputs(reader: _Reader) -> Steps[PatternSet]:
+    """In a campaign, or with a glob, it can't be told here which results ReplaceOutput will remove."""
+    description = reader.submission.description
+    if description.replaces_output and description.kind != "job" and not description.node_names:
+        return (yield from PatternSet.of(namer_of(reader.job, reader.submission).outlines))
+    return PatternSet((), reader.outputs.ranges)
+
+
 def _without_own_output(
-    reader: _Reader, own: Producer | None, pattern: str, rows: list[Any], limit: int
-) -> list[Any]:
+    reader: _Reader, own: Producer | None, doubtful: PatternSet, pattern: str, rows: list[Any]
+) -> Steps[list[Any]]:
     """Nor the earlier result that the job is to replace, which would count twice."""
-    if len(rows) > limit:
-        raise _too_many(limit)
-    job, description = reader.job, reader.submission.description
-    is_campaign = description.kind != "job" and not description.node_names
-    if own and reader.shuns_siblings(pattern):
-        rows = [row for row in rows if not own.has(row.job_id)]
-    rows = [row for row in rows if row.job_id != job.id]
-    if not description.replaces_output:
+    job, siblings = reader.job, own if pattern in reader.shunning_siblings else None
+    rows = yield from selected(
+        lambda row: row.job_id != job.id and not (siblings and siblings.has(row.job_id)), rows
+    )
+    if not reader.submission.description.replaces_output:
         return rows
-    # In a campaign, or with a glob, it can't be told here which of them will go.
-    doubtful = namer_of(job, reader.submission).outlines if is_campaign else reader.outputs
-    for output in (name for name in doubtful if is_campaign or logical_names.is_pattern(name)):
-        for row in (row for row in rows if row.job_id and logical_names.matches(output, row.name)):
+    kept = []
+    for row in rows:
+        if row.job_id and (yield from doubtful.overlapping(row.name)):
             raise BadInput(
                 f"the input {pattern} matches {row.name}, which ReplaceOutput may replace: "
                 "narrow the pattern, or write to another folder"
             )
-    return [row for row in rows if not (row.job_id and row.name in reader.outputs)]
+        if not (row.job_id and (yield from reader.outputs.overlapping(row.name))):
+            kept.append(row)
+    return kept

@@ -1,18 +1,19 @@
 """Finds the jobs and uploads that could still add to a job's input, and those that failed to."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
-from dirac_wms.core import logical_names
 from dirac_wms.core.states import FINAL, State
 from dirac_wms.db.data_tables import claims, producers
 from dirac_wms.db.database import KEYS, Transaction
 from dirac_wms.db.tables import history, jobs
-from dirac_wms.services.data.claims import IN_FORCE, Kind, glob_starts, of_producer
+from dirac_wms.services.data.claim_search import IN_FORCE, ClaimScan, Kind, of_producer, overlaps
+from dirac_wms.services.data.pattern_sets import PatternSet
 from dirac_wms.services.data.producers import load_producers, states_of
+from dirac_wms.services.data.steps import QUERY_COST, Read, Steps
 from dirac_wms.services.jobs import Job
 from dirac_wms.services.replicas import files_named
 
@@ -22,15 +23,7 @@ _READABLE = IN_FORCE.where(
     )
 )
 _OUTLINES = _READABLE.where(claims.c.kind == Kind.OUTLINE.value)
-_GLOBS = _READABLE.where(claims.c.kind == Kind.GLOB.value, claims.c.start.in_(KEYS))
-_NAME = sa.bindparam("last_name", type_=claims.c.name.type)
-# From the end, since those jobs tend to finish last, and so waiting for them takes few looks.
-_BELOW = (
-    _READABLE.where(claims.c.name.between(sa.bindparam("start"), _NAME))
-    .where((claims.c.name < _NAME) | (claims.c.job_id < sa.bindparam("last_job")))
-    .order_by(claims.c.name.desc(), claims.c.job_id.desc())
-    .limit(250)
-)
+_LISTED = ClaimScan(_READABLE)
 _NAMED = _READABLE.where(claims.c.name.in_(KEYS))
 _REPLACING = _NAMED.where(claims.c.root_id < sa.bindparam("root"), of_producer(producers.c.replaces))
 _MADE = sa.select(jobs.c.id).where(jobs.c.id.in_(KEYS))
@@ -59,32 +52,18 @@ class Suppliers:
     tx: Transaction
     job: Job
 
-    def of_pattern(self, pattern: str) -> Iterator[Supplier]:
-        start = logical_names.fixed_start(pattern)
-        for rows in self._near(start):
-            yield from self._judged([row for row in rows if logical_names.overlap(pattern, row.name)])
-
     def of_names(self, names: Sequence[str]) -> list[Supplier]:
-        return self._judged(self.tx.rows_in(_NAMED, names, **self._reader))
+        return self.judged(self.tx.rows_in(_NAMED, names, **self._reader))
 
     def replacing(self, names: Sequence[str]) -> list[Supplier]:
         """Earlier submissions with ReplaceOutput, before whose end old files lie among new ones."""
-        return self._judged(self.tx.rows_in(_REPLACING, names, root=self.job.root_id, **self._reader))
+        return self.judged(self.tx.rows_in(_REPLACING, names, root=self.job.root_id, **self._reader))
 
     @property
     def _reader(self) -> dict[str, str]:
         return {"owner": self.job.owner, "group": self.job.owner_group}
 
-    def _near(self, start: str) -> Iterator[Sequence[Any]]:
-        tx = self.tx
-        yield tx.rows(_OUTLINES, **self._reader)
-        yield tx.rows_in(_GLOBS, glob_starts(start)[:-1], **self._reader)
-        name, job_id = f"{start}\U0010ffff", 0
-        while rows := tx.rows(_BELOW, start=start, last_name=name, last_job=job_id, **self._reader):
-            yield rows
-            name, job_id = rows[-1].name, rows[-1].job_id
-
-    def _judged(self, rows: Sequence[Any]) -> list[Supplier]:
+    def judged(self, rows: Sequence[Any]) -> list[Supplier]:
         """Without those that have succeeded, or whose end leaves no gap."""
         stale = files_named(self.tx, (row.name for row in rows if row.kind == Kind.STALE))
         rows = [row for row in rows if row.kind != Kind.STALE or row.name in stale]
@@ -110,3 +89,24 @@ class Suppliers:
         """Before this job was submitted, whose owner then can't have counted on it."""
         submitted, ended = self.tx.row(_STEPS, job=self.job.root_id)[0], self.tx.row(_STEPS, job=root_id)[1]
         return not submitted or not ended or ended < submitted
+
+
+def scan_suppliers(
+    read: Read, job: Job, patterns: PatternSet, visit: Callable[[Supplier, list[str]], object]
+) -> Steps[None]:
+    """Gives `visit` each supplier with the patterns that it bears on, until that returns true."""
+    if not patterns.ranges:
+        return
+    reader = {"owner": job.owner, "group": job.owner_group}
+
+    def judge(found: list[tuple[Any, list[str]]]) -> bool:
+        bearing = {row.name: matching for row, matching in found}
+        suppliers = read(lambda tx: Suppliers(tx, job).judged([row for row, _ in found]))
+        return any(visit(each, bearing[each.name]) for each in suppliers)
+
+    # First, since an outline goes only when all of its names are there.
+    outlines = read(lambda tx: tx.rows(_OUTLINES, **reader))
+    yield QUERY_COST + len(outlines)
+    found = yield from overlaps(patterns, outlines)
+    if not (found and judge(found)):
+        yield from _LISTED.run(read, patterns, judge, **reader)

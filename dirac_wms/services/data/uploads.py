@@ -16,6 +16,8 @@ from dirac_wms.db.data_tables import upload_files, uploads
 from dirac_wms.db.database import CHUNK_ROWS, KEYS, Transaction
 from dirac_wms.db.tables import history, jobs, waits
 from dirac_wms.services import replicas
+from dirac_wms.services.data.pattern_sets import PatternSet
+from dirac_wms.services.data.steps import Read, Steps
 from dirac_wms.services.jobs import Job
 from dirac_wms.services.ledger import JobDb, Ledger
 from dirac_wms.services.replicas import Arrival, DataFile
@@ -76,22 +78,23 @@ def upload_subject(upload_id: str) -> str:
     return SUBJECT + upload_id
 
 
-def uploads_under_way(tx: Transaction, reader: tuple[str, str], patterns: Sequence[str]) -> list[Any]:
-    return _bearing_on(tx, _OPEN, reader, patterns)
+def uploads_under_way(read: Read, job: Job, patterns: PatternSet) -> Steps[list[Any]]:
+    return _bearing_on(read, _OPEN, job, patterns)
 
 
-def lost_upload(tx: Transaction, job: Job, patterns: Sequence[str]) -> Any:
+def lost_upload(read: Read, job: Job, patterns: PatternSet) -> Steps[Any]:
     """One that was to add to these, and was lost since the job was submitted or last failed for that."""
-    lost = _bearing_on(tx, _LOST, (job.owner, job.owner_group), patterns)
-    since = lost and (tx.scalar(_TOLD, job=job.id) or tx.scalar(_SUBMITTED, job=job.root_id))
+    lost = yield from _bearing_on(read, _LOST, job, patterns)
+    since = lost and read(lambda tx: tx.scalar(_TOLD, job=job.id) or tx.scalar(_SUBMITTED, job=job.root_id))
     return next((row for row in lost if since and since <= (row.lost_after or 0)), None)
 
 
-def _bearing_on(
-    tx: Transaction, query: sa.Select[Any], reader: tuple[str, str], patterns: Sequence[str]
-) -> list[Any]:
-    rows = tx.rows(query.where((uploads.c.owner == reader[0]) | (uploads.c.owner_group == reader[1])))
-    return [row for row in rows if any(logical_names.overlap(pattern, row.target) for pattern in patterns)]
+def _bearing_on(read: Read, query: sa.Select[Any], job: Job, patterns: PatternSet) -> Steps[list[Any]]:
+    is_readable, found = (uploads.c.owner == job.owner) | (uploads.c.owner_group == job.owner_group), []
+    for row in read(lambda tx: tx.rows(query.where(is_readable))):
+        if (yield from patterns.overlapping(row.target)):
+            found.append(row)
+    return found
 
 
 def begin(tx: Transaction, caller: Caller, upload_id: str, target: str, overwrite: bool) -> None:

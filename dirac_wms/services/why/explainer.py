@@ -18,13 +18,14 @@ from dirac_wms.services import access
 from dirac_wms.services.access import UserState
 from dirac_wms.services.archive.reading import JobReader
 from dirac_wms.services.data.admission import WAYS_TO_WAIT, trial_job
+from dirac_wms.services.data.file_search import readable_by, unmatched
 from dirac_wms.services.data.patterns import Patterns
+from dirac_wms.services.data.steps import at_once
 from dirac_wms.services.descriptions import Descriptions, Stored, Submission
 from dirac_wms.services.jobs import Job
 from dirac_wms.services.ledger import SELECT_JOBS
 from dirac_wms.services.parents import load_progress
 from dirac_wms.services.readiness import Wants, examine, sandbox_names, too_early
-from dirac_wms.services.replicas import matching_rows
 from dirac_wms.services.standing import SharedStanding, Standing
 from dirac_wms.services.steering import Steering
 from dirac_wms.services.why.campaign import campaign_causes
@@ -133,7 +134,7 @@ class Explainer:
         written = description.file_split.input_data[:JOB_FILES] if is_split else payload.input_data
         cleaned = [logical_names.clean(name, patterns=True) for name in written]
         try:
-            obstacle, names, _ = self._patterns.resolve(job, submission, cleaned, JOB_FILES)
+            obstacle, names, _ = at_once(self._patterns.resolve(job, submission, cleaned, JOB_FILES))
         except TooLarge:
             return Wants()  # a split by files may match more than one job could read
         return Wants(data=list(names), sandbox=sandbox_names(payload), obstacle=obstacle)
@@ -157,12 +158,11 @@ class Explainer:
         else:
             written = self._descriptions.payload(job).input_data
         patterns = filter(logical_names.is_pattern, (logical_names.clean(n, patterns=True) for n in written))
-        reader = job.owner, job.owner_group
-        unmatched = self._reader.live(
-            lambda tx: [name for name in patterns if not any(matching_rows(tx, name, reader))]
+        lacking = at_once(
+            unmatched(self._reader.live, list(patterns), readable_by(job.owner, job.owner_group))
         )
         files = [name for name in made["WaitsForFiles"] if not name.endswith("/")]
-        made["WaitsForFiles"] = (unmatched + files)[:NAMED]
+        made["WaitsForFiles"] = (lacking + files)[:NAMED]
 
 
 def _if_barred(tx: Transaction, job: Job, causes: list[Cause]) -> list[Cause]:
