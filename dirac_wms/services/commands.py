@@ -9,7 +9,7 @@ from dirac_wms.core.limits import CHANGES_BYTES
 from dirac_wms.core.progress import RESTORED_REASON, Intent, Phase, Progress
 from dirac_wms.core.retry import Outcome
 from dirac_wms.core.states import FINAL, LEASED, State
-from dirac_wms.services.data import pins
+from dirac_wms.services.data import input_versions
 from dirac_wms.services.dependencies import check_again
 from dirac_wms.services.jobs import Job, merge_changes
 from dirac_wms.services.ledger import Ledger, Source
@@ -140,7 +140,7 @@ class Reschedule(Command):
 
     def finish(self, ledger: Ledger, changed: list[Job]) -> None:
         reset_merges_above(ledger, changed, self.source)
-        pins.renew(ledger.tx, changed)
+        input_versions.renew(ledger.tx, changed)
 
     def allows_parent(self, state: State, parent: Progress) -> bool:
         return parent.counts[State.OUTPUTREADY] < parent.total or state is not State.OUTPUTREADY

@@ -16,9 +16,9 @@ from dirac_wms.core.spec import Needs
 from dirac_wms.core.states import State
 from dirac_wms.db.database import KEYS
 from dirac_wms.db.tables import jobs
-from dirac_wms.services.data import pins
-from dirac_wms.services.data.listing import OutputLister, claim_again
+from dirac_wms.services.data import input_versions
 from dirac_wms.services.data.naming import Batch
+from dirac_wms.services.data.output_listing import OutputLister, claim_again
 from dirac_wms.services.data.steps import Steps, in_turns
 from dirac_wms.services.descriptions import PARSING_POLL_SECONDS, Descriptions
 from dirac_wms.services.jobs import Job
@@ -201,7 +201,7 @@ def _decide(ledger: Ledger, cases: list[_Case], queue_ids: dict[QueueKey, int]) 
         else:
             again = True
     if pinned:
-        pins.pin(ledger.tx, pinned, pins.present_version(ledger.tx))
+        input_versions.pin(ledger.tx, pinned, input_versions.present_version(ledger.tx))
     return again
 
 

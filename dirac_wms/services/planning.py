@@ -12,7 +12,7 @@ from dirac_wms.core.merging import MergeTree
 from dirac_wms.core.progress import Intent, Phase, Progress
 from dirac_wms.core.states import State
 from dirac_wms.db.database import Transaction
-from dirac_wms.services.data import claims, listing, pins
+from dirac_wms.services.data import claims, input_versions, output_listing
 from dirac_wms.services.data.naming import Batch, Namer
 from dirac_wms.services.data.pattern_sets import clean_all
 from dirac_wms.services.data.patterns import Patterns, Resolution
@@ -85,7 +85,7 @@ class ParentCheck:
         try:
             if not finding and description.kind == "files":
                 finding = yield from in_turns(self._divide())
-            namer = replace(listing.namer_of(self.parent, self.submission), description=self._sized())
+            namer = replace(output_listing.namer_of(self.parent, self.submission), description=self._sized())
             if not finding and namer.writes and not (yield from self._claim_names(namer)):
                 is_studied = False
         except (BadInput, Conflict, NotPermitted) as error:
@@ -131,7 +131,7 @@ class ParentCheck:
         if self._groups:
             self._first_id = self.db.change(lambda ledger: ledger.reserve_ids(self._total))
         producer = namer.producer(self._first_id or self.seen.first_id, self._total or self.seen.total)
-        extent = listing.extent_of(namer, self._groups)
+        extent = output_listing.extent_of(namer, self._groups)
 
         def claim(ledger: Ledger, batch: Batch, is_first: bool) -> bool:
             ledger.exclude_others()
@@ -139,17 +139,17 @@ class ParentCheck:
             if current.phase is not Phase.CHECK or current.intent is Intent.KILL:
                 return False
             if is_first:
-                listing.begin_listing(ledger, producer, has_new_ids=bool(self._groups))
+                output_listing.begin_listing(ledger, producer, has_new_ids=bool(self._groups))
             elif load_producers(ledger.tx, [self.parent.id]).get(self.parent.id) != producer:
                 return False
             claims.claim(ledger, producer, batch, extent)
             return True
 
         self.patterns.lister.catch_up()
-        for number, batch in enumerate(listing.batches_of(self.db, namer, producer, self._groups)):
+        for number, batch in enumerate(output_listing.batches_of(self.db, namer, producer, self._groups)):
             if number:
                 yield
-            yield from in_turns(listing.add_survey(self.db, producer, batch))
+            yield from in_turns(output_listing.add_survey(self.db, producer, batch))
             if not self.db.change(lambda ledger: claim(ledger, batch, not number)):  # noqa: B023
                 return False
         return True
@@ -180,9 +180,9 @@ class ParentCheck:
 
         if not finding and sections:
             save_sections(tx, {parent_id: sections})
-            pins.pin(tx, [parent_id], self._version)
+            input_versions.pin(tx, [parent_id], self._version)
         if not finding and producer:
-            listing.end_listing(ledger, parent_id)
+            output_listing.end_listing(ledger, parent_id)
         (finding or Finding(State.WAITING)).watch(ledger, self.parent)
         ledger.news.signals = True
         ledger.edit_parent(parent_id, edit)

@@ -14,7 +14,7 @@ from dirac_wms.db.archive_tables import dependencies
 from dirac_wms.db.database import KEYS, Transaction
 from dirac_wms.db.tables import jobs, waits
 from dirac_wms.services import groups, merges
-from dirac_wms.services.data import pins
+from dirac_wms.services.data import input_versions
 from dirac_wms.services.data.pattern_sets import clean_all
 from dirac_wms.services.data.patterns import Obstacle, Patterns
 from dirac_wms.services.data.steps import Steps
@@ -164,7 +164,7 @@ class Readiness:
             job, submission, written, JOB_FILES
         )
         if names:
-            self._db.write(lambda tx: pins.pin(tx, [job.root_id], version))
+            self._db.write(lambda tx: input_versions.pin(tx, [job.root_id], version))
             wants.data = self._descriptions.fix_matched_files(job, list(names))
 
 
@@ -225,7 +225,7 @@ def _examine_files(tx: Transaction, job: Job, wants: Wants) -> Finding:
         return Finding(State.FAILED, f"The input file {groups.in_foreign_folder(name)}")
     for name in (name for name in lacking if name in files):
         return Finding(State.FAILED, f"The input file {name} belongs to another group")
-    if changed := pins.changed(tx, job, files):
+    if changed := input_versions.changed(tx, job, files):
         return Finding(
             State.FAILED,
             f"The input file {changed[0]}{_and_more(changed)} was replaced after the input was settled. "

@@ -17,7 +17,7 @@ from dirac_wms.services.archive.enrolment import hold_inputs, list_dependencies,
 from dirac_wms.services.archive.sandboxes import Sandboxes
 from dirac_wms.services.cutoffs import set_deadline
 from dirac_wms.services.data.claims import note_remake
-from dirac_wms.services.data.listing import Intention
+from dirac_wms.services.data.output_listing import Intention
 from dirac_wms.services.descriptions import Sections, Stored, save_sections
 from dirac_wms.services.jabber import notices
 from dirac_wms.services.jobs import Job

@@ -14,7 +14,7 @@ from dirac_wms.core.states import State
 from dirac_wms.db.database import Transaction, chunks
 from dirac_wms.services import lineage
 from dirac_wms.services.cache import Cache
-from dirac_wms.services.data import pins
+from dirac_wms.services.data import input_versions
 from dirac_wms.services.descriptions import Descriptions
 from dirac_wms.services.faults import FILE_SOURCE, JOB_SOURCE, redo_lost_outputs
 from dirac_wms.services.jobs import Job
@@ -102,7 +102,7 @@ class StageIn:
 
     def _read_files(self, job: Job, names: Sequence[str]) -> dict[str, DataFile]:
         """Records that the attempt reads those that it may."""
-        files = self._db.read(lambda tx: pins.unchanged(tx, job, files_named(tx, names)))
+        files = self._db.read(lambda tx: input_versions.unchanged(tx, job, files_named(tx, names)))
         if given := [file for file in files.values() if file.readable_by(job.owner, job.owner_group)]:
             self._db.write(lambda tx: lineage.record(tx, job.id, job.attempts, "read", given))
         return files

@@ -17,8 +17,8 @@ from dirac_wms.db.database import Transaction
 from dirac_wms.db.tables import files, loose_files
 from dirac_wms.services import groups, lineage, replicas
 from dirac_wms.services.data import claims
-from dirac_wms.services.data.listing import namer_of
 from dirac_wms.services.data.naming import Producer
+from dirac_wms.services.data.output_listing import namer_of
 from dirac_wms.services.data.producers import DROP_CLAIMS, load_producers, note_written
 from dirac_wms.services.descriptions import Descriptions
 from dirac_wms.services.jobs import Job

@@ -16,9 +16,9 @@ from dirac_wms.services.catalogue import Catalogue
 from dirac_wms.services.census.summary import Census
 from dirac_wms.services.control import JobControl, SlowQueueGuard
 from dirac_wms.services.copier import Copier, Janitor
-from dirac_wms.services.data import pins, uploads
+from dirac_wms.services.data import input_versions, uploads
 from dirac_wms.services.data.admission import DataAdmission
-from dirac_wms.services.data.listing import OutputLister
+from dirac_wms.services.data.output_listing import OutputLister
 from dirac_wms.services.data.patterns import Patterns
 from dirac_wms.services.dependencies import DependencyChecker
 from dirac_wms.services.descriptions import Descriptions
@@ -170,7 +170,7 @@ class Wms:
             Duty("deadline keeper", self.control.enforce_deadlines, poll),
             Duty("queue sweeper", queues.drop_unused, 60),
             Duty("upload sweeper", lambda: uploads.sweep(db), poll, lambda news: news.copies),
-            Duty("retired file sweeper", lambda: pins.forget_retired(db), 600),
+            Duty("retired file sweeper", lambda: input_versions.forget_retired(db), 600),
             Duty("output lister", lister.catch_up, 3600),
             Duty("alarm clock", lambda: signal_times(db), poll),
             Duty("replica check", ReplicaCheck(db, stores).run_once, 20 * poll),

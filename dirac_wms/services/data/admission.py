@@ -9,8 +9,8 @@ from dirac_wms.core.identity import Caller
 from dirac_wms.core.pacing import paced
 from dirac_wms.core.progress import Kind
 from dirac_wms.db.database import Transaction
-from dirac_wms.services.data.listing import TRIAL_ID, Groups, Intention, check_intention, namer_of
 from dirac_wms.services.data.naming import Namer
+from dirac_wms.services.data.output_listing import TRIAL_ID, Groups, Intention, check_intention, namer_of
 from dirac_wms.services.data.pattern_sets import PatternSet
 from dirac_wms.services.data.patterns import Patterns
 from dirac_wms.services.data.steps import Steps, at_once

@@ -25,7 +25,7 @@ from dirac_wms.services.data.claim_search import (
     matched_results,
     of_producer,
 )
-from dirac_wms.services.data.covers import (
+from dirac_wms.services.data.coverage import (
     DROP_COVERS,
     Extent,
     as_cover,

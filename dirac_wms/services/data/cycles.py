@@ -13,9 +13,9 @@ from dirac_wms.core.states import State
 from dirac_wms.db.database import Transaction
 from dirac_wms.db.tables import jobs
 from dirac_wms.services.data.pattern_sets import PatternSet, clean_all
+from dirac_wms.services.data.pending_inputs import Supplier, Suppliers, scan_suppliers
 from dirac_wms.services.data.producers import Member
 from dirac_wms.services.data.steps import QUERY_COST, Steps, read_chunks
-from dirac_wms.services.data.suppliers import Supplier, Suppliers, scan_suppliers
 from dirac_wms.services.descriptions import Descriptions
 from dirac_wms.services.jobs import Job
 from dirac_wms.services.ledger import SELECT_JOBS, JobDb

@@ -14,7 +14,7 @@ from dirac_wms.db.database import KEYS, Database, Transaction
 from dirac_wms.db.tables import jobs, lineage
 from dirac_wms.services.archive.families import counter, set_counter
 from dirac_wms.services.data import claims
-from dirac_wms.services.data.covers import as_cover, overlapping, results_of
+from dirac_wms.services.data.coverage import as_cover, overlapping, results_of
 from dirac_wms.services.data.naming import Batch, Namer, Producer
 from dirac_wms.services.data.producers import DROP_CLAIMS, Member, has_results, save_producer, states_of
 from dirac_wms.services.descriptions import Descriptions

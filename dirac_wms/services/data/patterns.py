@@ -12,16 +12,16 @@ from dirac_wms.core.errors import BadInput, TooLarge
 from dirac_wms.core.states import State
 from dirac_wms.db.archive_tables import dependencies
 from dirac_wms.db.database import KEYS, Database, Transaction, chunks
-from dirac_wms.services.data import pins
+from dirac_wms.services.data import input_versions
 from dirac_wms.services.data.cycles import Cycles
-from dirac_wms.services.data.doubles import require_once
+from dirac_wms.services.data.double_counting import require_once
 from dirac_wms.services.data.file_search import readable_by, scan_files, unmatched
-from dirac_wms.services.data.listing import OutputLister, namer_of
 from dirac_wms.services.data.naming import Producer
+from dirac_wms.services.data.output_listing import OutputLister, namer_of
 from dirac_wms.services.data.pattern_sets import PatternSet
+from dirac_wms.services.data.pending_inputs import Supplier, Suppliers, scan_suppliers
 from dirac_wms.services.data.producers import load_producers
 from dirac_wms.services.data.steps import CHUNK, Read, Steps, read_chunks, selected
-from dirac_wms.services.data.suppliers import Supplier, Suppliers, scan_suppliers
 from dirac_wms.services.data.uploads import LOST_UPLOAD, lost_upload, upload_subject, uploads_under_way
 from dirac_wms.services.descriptions import Descriptions, Submission
 from dirac_wms.services.jobs import Job
@@ -111,7 +111,7 @@ class Patterns:
         for _ in range(_SCANS):
             if obstacle := (yield from self._obstacle(reader)):
                 return Resolution(obstacle)
-            version = self._db.read(pins.present_version)
+            version = self._db.read(input_versions.present_version)
             found, lacking = yield from _scan(self._db.read, reader, limit)
             if (found, lacking) == earlier:
                 if lacking:

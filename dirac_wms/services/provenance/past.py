@@ -13,7 +13,7 @@ from dirac_wms.db.database import KEYS, Database, Transaction
 from dirac_wms.db.tables import attempts, files, lineage, pilots, results
 from dirac_wms.services import groups
 from dirac_wms.services.archive.reading import JobReader
-from dirac_wms.services.data.covers import is_redone
+from dirac_wms.services.data.coverage import is_redone
 from dirac_wms.services.jobs import Job
 from dirac_wms.services.ledger import SELECT_JOBS, JobDb
 from dirac_wms.services.parents import load_progress

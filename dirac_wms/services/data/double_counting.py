@@ -8,7 +8,7 @@ from dirac_wms.core import logical_names
 from dirac_wms.core.errors import BadInput
 from dirac_wms.db.database import Transaction, chunks
 from dirac_wms.services import lineage
-from dirac_wms.services.data.covers import covers_of, overlapping
+from dirac_wms.services.data.coverage import covers_of, overlapping
 from dirac_wms.services.data.naming import Cover, lies_under
 from dirac_wms.services.data.producers import final_merges, in_one_submission, merged_by, originals
 from dirac_wms.services.data.steps import CHUNK, Read, Steps, read_chunks, selected

@@ -9,7 +9,7 @@ from dirac_wms.db.data_tables import covers
 from dirac_wms.db.database import Database, Transaction
 from dirac_wms.services.data import claims
 from dirac_wms.services.data.claim_search import Survey, survey
-from dirac_wms.services.data.covers import DROP_COVERS, Extent, extent_of_rerun, stale_results
+from dirac_wms.services.data.coverage import DROP_COVERS, Extent, extent_of_rerun, stale_results
 from dirac_wms.services.data.first_edition import FirstEditionJobs
 from dirac_wms.services.data.naming import SPLITS, Batch, Cover, Namer, Producer
 from dirac_wms.services.data.producers import DROP_CLAIMS, load_producers, save_producer
