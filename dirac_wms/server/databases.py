@@ -83,6 +83,11 @@ def require_own_job_db(job_db: Database, state: Path, shared: Path) -> None:
         )
     what = f"the Job DB {job_db.url} is {'of another installation' if revision else 'empty'}"
     for folder, record in records.items():
+        if not revision and record.database == str(job_db.url):
+            raise Conflict(
+                f"{what}, though {folder} has served from it. Put its data back, or bring back a backup with "
+                "`dirac-wms db restore`. A new installation needs a new folder"
+            )
         if record.id != found.get(Fact.ID):
             raise Conflict(f"{what}, and {folder} belongs to the one in {record.database}. {_REMEDY}")
     if state in records and records[state].generation > float(found.get(Fact.GENERATION, 0)):

@@ -76,6 +76,10 @@ def pause(db: JobDb, backup_time: str) -> list[str]:
         if parent.intent is Intent.RUN:
             parent.intent, parent.reason = Intent.HOLD, reason
 
+    def hold_parents(ledger: Ledger, seen: list[Job]) -> None:
+        for job in seen:
+            ledger.edit_parent(job.id, hold_parent)
+
     def hold(ledger: Ledger, seen: list[Job]) -> None:
         parents = load_progress(ledger.tx, list({job.parent_id for job in seen}))
         for job in ledger.lock(job.id for job in seen).values():
@@ -89,7 +93,7 @@ def pause(db: JobDb, backup_time: str) -> list[str]:
 
     delegators = db.write(note)
     for page in _pages(db, _IS_PARENT, _UNENDED):
-        db.change(lambda ledger: [ledger.edit_parent(job.id, hold_parent) for job in page])  # noqa: B023
+        db.change(partial(hold_parents, seen=page))
     for page in _pages(db, ~_IS_PARENT, _UNENDED, jobs.c.state != State.HELD.value):
         db.change(partial(hold, seen=page))
     return delegators

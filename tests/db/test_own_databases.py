@@ -80,6 +80,13 @@ def test_an_empty_or_foreign_database_is_refused_and_left_as_it_was(start, datab
     start(state, mine, shared)
 
 
+def test_a_database_that_has_been_lost_is_not_begun_afresh(start, tmp_path):
+    start(tmp_path)
+    (tmp_path / "jobs.db").unlink()
+    with pytest.raises(Conflict, match=r"is empty, though .* has served from it"):
+        start(tmp_path)
+
+
 def test_a_folder_of_an_older_release_takes_only_the_database_that_knows_its_operator(start, tmp_path):
     state, other = installation(tmp_path / "state"), installation(tmp_path / "other")
     world_of(other)

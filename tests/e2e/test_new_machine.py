@@ -77,7 +77,9 @@ def test_everything_comes_back_and_nothing_runs_unasked(database_url, tmp_path, 
         for command in ("status", "why"):
             assert "dirac-wms db resume" in cluster.cli(command, killed, env=ana).stdout
         cluster.cli("db", "resume", env=ana, code=2)
-        assert cluster.json("db", "resume", "--owner", "bob")["Held"] == {"ana": 1}
+        assert cluster.json("db", "resume", "--owner", "bob", "--state", cluster.state, env=NO_LOGIN)[
+            "Held"
+        ] == {"ana": 1}
         cluster.cli("wait", waiting, env=bob)
         cluster.cli("output", waiting, env=bob)
         assert (cluster.work / str(waiting) / "std.out").read_bytes() == RAW

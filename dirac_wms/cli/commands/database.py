@@ -9,6 +9,7 @@ from dirac_wms.cli.exit_codes import OK
 from dirac_wms.cli.reporter import connect
 from dirac_wms.cli.text import note, plural, print_json, printable, warn
 from dirac_wms.cli.values import count, one_id
+from dirac_wms.client import Client
 from dirac_wms.core.errors import BadInput, Unavailable
 
 if TYPE_CHECKING:
@@ -94,7 +95,7 @@ def db_restore(line: CommandLine) -> int:
             )
         )
     _show_status(report["Status"])
-    address = f", where logins expect it: {report['URL']}" if report["URL"] else ""
+    address = f", where logins expect it: {report['URL']}" if report["URL"] and not args.trial else ""
     print(printable(f"Start the server with `dirac-wms serve --state {args.state}`{address}"))
     return OK
 
@@ -109,10 +110,15 @@ def db_resume(line: CommandLine) -> int:
     line.add_argument(
         "--owner", action="append", default=[], help="let only this owner's jobs go on; may be repeated"
     )
+    line.add_argument("--state", type=Path, metavar="DIR", help="use the operator's login in this folder")
     line.add_argument("--dry-run", action="store_true", help="only show what waits")
     line.add_json()
     args = line.parse()
-    with connect() as client:
+    if args.state and not (args.state / "url").exists():
+        raise BadInput(f"no server is running in {args.state}: start it with `dirac-wms serve` first")
+    with (
+        Client.from_login((args.state / "operator.login").read_text()) if args.state else connect() as client
+    ):
         call = client.session.call
         status = call("getRestoreStatus") if args.dry_run else call("resumeAfterRestore", owners=args.owner)
     if args.json:

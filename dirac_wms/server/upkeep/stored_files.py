@@ -1,11 +1,11 @@
 """Takes sandboxes and the catalogue files of the server's own store into a backup, and out of it."""
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import sqlalchemy as sa
 
@@ -46,7 +46,7 @@ def save(server: Installation, job_db: Database, draft: Path, earlier: Path | No
     """Adds those that `draft` lacks."""
     gaps, elements = Gaps(), server.elements()
 
-    def has(part: str, sha256: str, source: Any) -> bool:
+    def has(part: str, sha256: str, source: Callable[[], BinaryIO]) -> bool:
         folder = draft / part
         return files.path_of(folder, sha256).exists() or files.add(
             folder, sha256, source, earlier and earlier / part
@@ -56,10 +56,10 @@ def save(server: Installation, job_db: Database, draft: Path, earlier: Path | No
     remote = elements.get(server.settings.sandbox_element)
     for sha256 in sorted(local):
         path = files.path_of(server.sandboxes, sha256)
-        if not has(SANDBOXES, sha256, partial(path.open, "rb")) and path.exists():
+        if not has(SANDBOXES, sha256, partial(_read, path)) and path.exists():
             gaps.damaged.append(sha256)
 
-    def fetch(sha256: str) -> Any:
+    def fetch(sha256: str) -> BinaryIO:
         if not remote or gaps.outage:
             raise NotFound(sha256)
         return remote.open(remote_path(sha256))
@@ -98,7 +98,7 @@ def restore_sandboxes(
         if size is not None and (not path.exists() or size == path.stat().st_size):
             continue
         if not files.is_sound(server.sandboxes, sha256):
-            lost += not files.add(server.sandboxes, sha256, partial(path.open, "rb"))
+            lost += not files.add(server.sandboxes, sha256, partial(_read, path))
     files.sync_folders(server.sandboxes)
     present = list(files.hashes_in(server.sandboxes))
     job_db.write(lambda tx: recovery.list_strays(tx, present))
@@ -120,6 +120,10 @@ def restore_data(backup: Path, folder: Path, store: StorageElement, db: JobDb, j
         if (health := Health.GOOD if found == row.sha256 else Health.BAD) != row.state:
             judge(db, {health: [row]})
     db.write(lambda tx: recovery.list_stray_data(tx, strays))
+
+
+def _read(path: Path) -> BinaryIO:
+    return path.open("rb")
 
 
 def _rows(database: Database, query: sa.Select[*tuple[Any, ...]], table: sa.Table) -> Iterator[Any]:
