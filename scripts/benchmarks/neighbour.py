@@ -21,6 +21,7 @@ NOWHERE = TRUE + 'Tags = "nowhere";'
 _SAMPLES, _LONGEST_SECONDS = 20, 40
 # Long enough for the server to forget that this user was there.
 _PAUSE_SECONDS = 0.35
+_UPLOAD = "the-files-that-patterns-match"
 
 
 def submit(ana: Client, jdl: str, **options: object) -> int:
@@ -44,11 +45,11 @@ def nodes(count: int, form: str = "n{0} = [Arguments = {0}];") -> str:
 
 
 def store(ana: Client, names: Iterable[str]) -> None:
-    ana.session.call("beginUpload", upload="all", target="/c/raw/")
+    ana.session.call("beginUpload", upload=_UPLOAD, target="/c/raw/")
     count = 0
     for count, name in enumerate(names, 1):  # noqa: B007
-        ana.session.call("addToUpload", upload="all", name=name, data="eA==")
-    ana.session.call("finishUpload", upload="all", count=count)
+        ana.session.call("addToUpload", upload=_UPLOAD, name=name, data="eA==")
+    ana.session.call("finishUpload", upload=_UPLOAD, count=count)
 
 
 def backtracking(ana: Client) -> None:
