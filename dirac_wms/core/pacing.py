@@ -17,11 +17,13 @@ from dirac_wms.core.errors import Unavailable
 T = TypeVar("T")
 
 # In seconds of work: at once, and for each second that passes.
-BURST_SECONDS, SHARE = 0.1, 0.2
-_MOST_DEBT_SECONDS = 1.0
+BURST_SECONDS, SHARE = 0.3, 0.2
+_MOST_DEBT_SECONDS = 2.0
 # An owner counts as being served for this long after a request or a match.
 _SERVED_SECONDS = 0.25
-# And as a heavy user for this long after running out.
+# Work that can't give way must leave gaps beforehand. For it, they count for this many times its length.
+_FORESIGHT = 10
+# An owner counts as a heavy user for this long after running out.
 _HEAVY_SECONDS = 1.0
 # A step takes a few microseconds.
 _STEPS_A_LOOK = 300
@@ -54,6 +56,8 @@ class Pacer:
         self._lock = threading.Lock()
         self._budgets: dict[str, Budget] = {}
         self._heavy_until: dict[str, float] = {}
+        # By owner, their longest recent piece of work, and until when it is recent.
+        self._longest: dict[str, tuple[float, float]] = {}
         # The two owners who were served last, since one of them is always somebody else.
         self._served = [("", -math.inf)] * 2
         self._stopping = threading.Event()
@@ -71,9 +75,12 @@ class Pacer:
         with self._lock:
             if owner not in self._budgets:
                 self._budgets[owner] = Budget(BURST_SECONDS, SHARE, _MOST_DEBT_SECONDS)
-            budget = self._budgets[owner]
+            budget, now = self._budgets[owner], time.monotonic()
+            longest, until = self._longest.get(owner, (0, 0))
+            if seconds > longest or now > until:
+                self._longest[owner] = seconds, now + seconds * _FORESIGHT
             if seconds >= (left := budget.left()):
-                self._heavy_until[owner] = time.monotonic() + _HEAVY_SECONDS + max(seconds - left, 0) / SHARE
+                self._heavy_until[owner] = now + _HEAVY_SECONDS + max(seconds - left, 0) / SHARE
             # Time that nobody else wanted leaves no debt.
             budget.spend(seconds if self._others_served(owner) > 0 else min(seconds, left))
 
@@ -84,7 +91,8 @@ class Pacer:
 
     def _others_served(self, owner: str) -> float:
         last, before = self._served
-        return (before if last[0] == owner else last)[1] + _SERVED_SECONDS - time.monotonic()
+        seconds = max(_SERVED_SECONDS, _FORESIGHT * self._longest.get(owner, (0, 0))[0])
+        return (before if last[0] == owner else last)[1] + seconds - time.monotonic()
 
     @contextlib.contextmanager
     def charging(self, owner: str, may_wait: bool = False) -> Iterator["Meter"]:

@@ -38,11 +38,11 @@ class Writer:
         urgent = self._urgent and not (self._ordinary and self._overtaken >= _URGENT_IN_A_ROW)
         self._overtaken = self._overtaken + 1 if urgent and self._ordinary else 0
         future, work, meter = (self._urgent if urgent else self._ordinary).popleft()
-        started = time.perf_counter()
+        started = time.thread_time()
         try:
             result = work()
             if meter:
-                meter.lent_seconds += time.perf_counter() - started
+                meter.lent_seconds += time.thread_time() - started
             future.set_result(result)
         except BaseException as error:
             future.set_exception(error)

@@ -32,7 +32,9 @@ _FRESH_SECONDS = 2
 _MOST_ROUNDS = 8
 # Even cheap expressions add up, if an owner has thousands that differ. So each owner has CPU seconds for them
 # in the server: at once, and for each second that passes. What asking a worker would cost anyway is free.
-_BURST_SECONDS, _SHARE, _FREE_SECONDS = 1.0, 0.1, 0.0003
+_BURST_SECONDS, _SHARE, _FREE_SECONDS = 0.3, 0.1, 0.0002
+# What one of them seems to take beyond this is the garbage collector's.
+_MOST_SECONDS = 0.01
 
 # Ads are shared between threads, and their clocks are set for each evaluation.
 _LOCK = threading.Lock()
@@ -182,7 +184,7 @@ class Evaluator:
             with _LOCK:
                 (outcome,) = deque(outcomes(job, machine, queue.needs.requirements, terms), maxlen=1)
         if (seconds := time.thread_time() - started - _FREE_SECONDS) > 0:
-            self._budgets[queue.owner].spend(seconds)
+            self._budgets[queue.owner].spend(min(seconds, _MOST_SECONDS))
         return outcome
 
 

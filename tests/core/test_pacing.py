@@ -28,6 +28,16 @@ def test_an_owner_who_is_alone_never_waits_and_owes_nothing(clock):
     assert pacer.delay("ana") == 0
 
 
+@pytest.mark.parametrize(("seconds", "leaves_a_gap"), [(0.01, False), (1, True)])
+def test_long_pieces_of_work_leave_gaps_for_somebody_who_was_there_lately(clock, seconds, leaves_a_gap):
+    pacer = Pacer()
+    pacer.serve("bob")
+    clock.now += 2
+    for _ in range(100):
+        pacer.charge("ana", seconds)
+    assert (pacer.delay("ana") > 0) is leaves_a_gap
+
+
 def test_beside_another_an_owner_gets_a_share_and_the_other_is_not_slowed(clock):
     pacer, worked = Pacer(), 0.0
     while clock.now < 200:
