@@ -1,7 +1,9 @@
 """What a job needs from other jobs and from the catalogue, and whether it has it."""
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
 import sqlalchemy as sa
 
@@ -17,13 +19,13 @@ from dirac_wms.services import groups, merges
 from dirac_wms.services.data import input_versions
 from dirac_wms.services.data.pattern_sets import clean_all
 from dirac_wms.services.data.patterns import Obstacle, Patterns
-from dirac_wms.services.data.steps import Steps
+from dirac_wms.services.data.steps import Steps, read_chunks
 from dirac_wms.services.descriptions import Descriptions, Submission
 from dirac_wms.services.jobs import Job
 from dirac_wms.services.ledger import JobDb, Ledger, job_subject
 from dirac_wms.services.parents import load_progress
 from dirac_wms.services.records import iso_time
-from dirac_wms.services.replicas import files_named
+from dirac_wms.services.replicas import files_named, placement
 from dirac_wms.storage.element import SERVER
 
 TOO_EARLY = "Waiting until"
@@ -41,6 +43,8 @@ _ARCHIVED = (
 )
 _STATES = sa.select(jobs.c.id, jobs.c.state).where(jobs.c.id.in_(KEYS))
 
+Storage = tuple[tuple[str, ...], ...]
+
 
 @dataclass(slots=True)
 class Wants:
@@ -51,6 +55,8 @@ class Wants:
     unresolved: bool = False  # its patterns wait for its dependencies or its NotBefore
     merge_fraction: float | None = None  # for a merge job
     not_before: int = 0
+    # If its many files were all found ready: their placement then, and the elements that they need.
+    found_ready: tuple[Counter[tuple[str, str]], Storage] | None = None
 
     def __bool__(self) -> bool:
         files = self.data or self.sandbox or self.obstacle
@@ -72,7 +78,7 @@ class Finding:
     state: State
     reason: str = ""
     subjects: Sequence[str] = ()  # a change of any of these calls for another look
-    storage: tuple[tuple[str, ...], ...] = ()
+    storage: Storage = ()
     # It rests on a scan of the catalogue, which is too slow to repeat while others are excluded.
     scanned: bool = False
     until: float | None = None  # when it is to have another look, whatever happens
@@ -153,7 +159,29 @@ class Readiness:
         else:
             written = yield from clean_all(payload.input_data)
             yield from self._match(job, submission, wants, written)
+        if len(wants.data) > _FILES_AT_ONCE and not wants.obstacle:
+            yield from self._examine_in_steps(job, wants)
         return wants
+
+    def _examine_in_steps(self, job: Job, wants: Wants) -> Steps[None]:
+        """So that `examine`, which is repeated under the lock, need only see that nothing has changed."""
+        seen = Counter[tuple[str, str]]()
+
+        def look(tx: Transaction, names: Sequence[str], are_data: bool) -> list[Finding]:
+            seen.update(placement(tx, names))
+            return [
+                _examine_files(tx, job, Wants(data=list(names)) if are_data else Wants(sandbox=list(names)))
+            ]
+
+        data = list(dict.fromkeys(wants.data))
+        sandbox = list(set(wants.sandbox).difference(data))
+        findings = yield from read_chunks(self._db.read, partial(look, are_data=True), data)
+        findings += yield from read_chunks(self._db.read, partial(look, are_data=False), sandbox)
+        if all(finding.state is State.WAITING for finding in findings):
+            wants.found_ready = (
+                seen,
+                _least(frozenset(each) for finding in findings for each in finding.storage),
+            )
 
     def _match(self, job: Job, submission: Submission, wants: Wants, written: list[str]) -> Steps[None]:
         """Patterns are resolved as late as the job may start, to see all that is there by then."""
@@ -219,6 +247,8 @@ def signal_times(db: JobDb) -> bool:
 
 def _examine_files(tx: Transaction, job: Job, wants: Wants) -> Finding:
     names = wants.data + wants.sandbox
+    if wants.found_ready and wants.found_ready[0] == placement(tx, list(dict.fromkeys(names))):
+        return Finding(State.WAITING, "", names, wants.found_ready[1])
     files = files_named(tx, names)
     lacking = [n for n in names if n not in files or not files[n].readable_by(job.owner, job.owner_group)]
     for name in groups.foreign_names(tx, job.owner_group, lacking):
@@ -234,10 +264,15 @@ def _examine_files(tx: Transaction, job: Job, wants: Wants) -> Finding:
     if missing := [name for name in names if name not in files or not files[name].elements]:
         what = "a good replica of" if missing[0] in files else "the input file"
         return Finding(State.READY, f"Waiting for {what} {missing[0]}{_and_more(missing)}", missing)
-    places = {files[name].elements for name in wants.data if SERVER not in files[name].elements}
-    # A CE that is close to one of {a} is close to one of {a, b}.
-    least = (elements for elements in places if not any(other < elements for other in places))
-    return Finding(State.WAITING, "", names, tuple(sorted(tuple(sorted(elements)) for elements in least)))
+    places = (files[name].elements for name in wants.data if SERVER not in files[name].elements)
+    return Finding(State.WAITING, "", names, _least(places))
+
+
+def _least(places: Iterable[frozenset[str]]) -> Storage:
+    """A CE that is close to one of {a} is close to one of {a, b}."""
+    distinct = set(places)
+    least = (elements for elements in distinct if not any(other < elements for other in distinct))
+    return tuple(sorted(tuple(sorted(elements)) for elements in least))
 
 
 def _and_more(items: Sequence[object]) -> str:

@@ -2,6 +2,7 @@
 
 import re
 import secrets
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
@@ -49,6 +50,14 @@ class Health(StrEnum):
     BAD = "bad"
 
 
+_PLACEMENT = (
+    sa.select(replicas.c.element, sa.func.count(), sa.func.sum(replicas.c.file_id))
+    .join_from(catalogue, replicas, replicas.c.file_id == catalogue.c.id)
+    .where(catalogue.c.name.in_(KEYS), replicas.c.state != Health.BAD.value)
+    .group_by(replicas.c.element)
+)
+
+
 class Replica(NamedTuple):
     element: str
     path: str
@@ -91,6 +100,14 @@ class DataFile:
 def files_named(tx: Transaction, names: Iterable[str], lock: bool = False) -> dict[str, DataFile]:
     rows = tx.rows_in(_BY_NAME.with_for_update() if lock else _BY_NAME, sorted(set(names)))
     return {file.name: file for file in _with_replicas(tx, rows)}
+
+
+def placement(tx: Transaction, names: Sequence[str]) -> Counter[tuple[str, str]]:
+    """Sums that change when one of these files is replaced, or it or a usable replica comes or goes."""
+    sums = Counter[tuple[str, str]]()
+    for element, count, ids in tx.rows_in(_PLACEMENT, names):
+        sums.update({(element, "files"): count, (element, "ids"): int(ids)})
+    return sums
 
 
 def file_with_id(tx: Transaction, file_id: int, lock: bool = False) -> DataFile | None:

@@ -7,13 +7,13 @@ import pytest
 from dirac_wms.core import logical_names
 from dirac_wms.core.errors import Conflict, TooLarge
 from dirac_wms.core.limits import OUTPUT_ENTRIES
-from dirac_wms.services import replicas
+from dirac_wms.services import readiness, replicas
 from dirac_wms.services.control import Kill
 from dirac_wms.services.data import file_search, patterns
 from dirac_wms.services.data.pattern_sets import PatternSet
 from dirac_wms.services.data.steps import at_once
 from tests.support.catalogue import Worker, listed
-from tests.support.services import BOB, TRUE
+from tests.support.services import ANA, BOB, TRUE
 
 RUNS = 300
 FILES = sorted(f"/c/raw/{kind}_{run:04}_x.root" for run in range(RUNS) for kind in "abc")
@@ -98,6 +98,34 @@ def test_patterns_that_match_the_same_files_too_often_are_refused(world, monkeyp
     enter(world, FILES)
     job = world.submit(TRUE + 'InputData = {"/c/", "/c/raw/*", "/c/*/*"};')
     assert "match the same files over" in world.status(job)["MinorStatus"]
+
+
+@pytest.mark.parametrize("change", ["none", "removed", "replaced"])
+def test_many_files_are_examined_in_steps_and_a_change_after_that_is_seen(world, monkeypatch, change):
+    monkeypatch.setattr(readiness, "_FILES_AT_ONCE", 100)
+    enter(world, FILES)
+    real, sizes = readiness.files_named, []
+
+    def files_named(tx, names):
+        sizes.append(len(names))
+        return real(tx, names)
+
+    monkeypatch.setattr(readiness, "files_named", files_named)
+    job = world.submit(TRUE + 'InputData = "/c/";', settle=False)
+    real_queue = world.wms.optimizer._queue
+
+    def queue(cases):
+        if change == "removed":
+            world.wms.catalogue.remove(ANA, FILES[:1])
+        elif change == "replaced":
+            world.put(FILES[0], overwrite=True)
+        return real_queue(cases)
+
+    monkeypatch.setattr(world.wms.optimizer, "_queue", queue)
+    while not sizes or world.wms.optimizer._begun:
+        world.wms.optimizer.run_once()
+    assert world.state(job) == {"none": "Waiting", "removed": "Ready", "replaced": "Failed"}[change]
+    assert (max(sizes) < len(FILES)) == (change == "none")
 
 
 def meanwhile(world, monkeypatch, action):
