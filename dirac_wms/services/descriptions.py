@@ -5,7 +5,8 @@ import posixpath
 import re
 import zlib
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Generator, Mapping, Sequence
+from concurrent.futures import wait
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, TypeVar
@@ -18,7 +19,7 @@ from dirac_wms.core import logical_names
 from dirac_wms.core.errors import Unavailable
 from dirac_wms.core.limits import JDL_BYTES, MB
 from dirac_wms.core.merging import MergeTree
-from dirac_wms.core.pacing import Pacer, TooManySteps, at_most
+from dirac_wms.core.pacing import Pacer, TooManySteps, at_most, present_meter
 from dirac_wms.core.spec import Needs, Payload
 from dirac_wms.core.splitting import EventRange
 from dirac_wms.core.states import State
@@ -59,6 +60,7 @@ _OVERHEAD = 8000
 LARGE_CHARACTERS, _LARGE_STEPS = 100_000, 20_000
 # How often a duty asks whether one has been parsed.
 PARSING_POLL_SECONDS = 0.1
+_GLANCE_SECONDS = 0.005
 
 Sections = dict[int, bytes]
 
@@ -133,7 +135,7 @@ def save_sections(tx: Transaction, by_job: Mapping[int, Sections]) -> None:
 
 
 class NotParsed(Unavailable):
-    """What a thread that works for pilots gets in place of a wait."""
+    """What a thread that owners or pilots share gets in place of a wait."""
 
 
 def _memory_bytes(submission: Submission) -> int:
@@ -157,7 +159,8 @@ class Descriptions:
         found = self._find(root_id)
         while not isinstance(found, Submission):
             parsing = self._large.load(root_id, found)
-            if is_urgent() and not parsing.done():
+            meter = present_meter()
+            if (is_urgent() or (meter and not meter.may_wait)) and not parsing.done():
                 raise NotParsed(f"the JDL of job {root_id} is being read: try again")
             parsed = parsing.result()
             found = self._find(root_id) if self._new_count(root_id, parsed) else parsed
@@ -174,6 +177,16 @@ class Descriptions:
         if not isinstance(found, Submission) and self._large.has_room(found):
             self._large.load(root_id, found)
         return isinstance(found, Submission)
+
+    def resized(self, root_id: int, count: int) -> Generator[None, None, jdl.Description]:
+        """A split's description with so many subjobs. It yields until a large one's is ready."""
+        description = self.get(root_id).description
+        if not (owner := self._large_owners.get(root_id)):
+            return description.resized(count)
+        resizing = self._large.run(owner, lambda: description.resized(count))
+        while wait([resizing], _GLANCE_SECONDS).not_done:
+            yield
+        return resizing.result()
 
     def _find(self, root_id: int) -> Submission | str:
         """The submission or, if it would take long to have, its owner."""

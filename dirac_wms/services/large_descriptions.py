@@ -13,6 +13,7 @@ from dirac_wms.core.limits import MB
 from dirac_wms.core.pacing import Pacer
 
 T = TypeVar("T")
+R = TypeVar("R")
 
 # An owner's room, by the estimates of `weigh`. It always holds one.
 ROOM_BYTES = 512 * MB
@@ -55,6 +56,16 @@ class LargeDescriptions(Generic[T]):
                 entry = self._entries[root_id] = _Entry(owner)
                 self._threads[owner].submit(self._load, root_id, entry)
         return entry.result
+
+    def run(self, owner: str, work: Callable[[], R]) -> Future[R]:
+        """In the owner's thread and at their pace. `work` must not wait for a description."""
+
+        def paced() -> R:
+            with self._pacer.charging(owner, may_wait=True):
+                return work()
+
+        with self._lock:
+            return self._threads[owner].submit(paced)
 
     def put(self, root_id: int, owner: str, value: T) -> None:
         entry = self._entries[root_id] = _Entry(owner, weight=self._weigh(value))

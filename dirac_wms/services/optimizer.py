@@ -20,7 +20,7 @@ from dirac_wms.services.data import input_versions
 from dirac_wms.services.data.naming import Batch
 from dirac_wms.services.data.output_listing import OutputLister, claim_again
 from dirac_wms.services.data.steps import Steps, in_turns
-from dirac_wms.services.descriptions import PARSING_POLL_SECONDS, Descriptions
+from dirac_wms.services.descriptions import PARSING_POLL_SECONDS, Descriptions, NotParsed
 from dirac_wms.services.jobs import Job
 from dirac_wms.services.ledger import JobDb, Ledger, Source
 from dirac_wms.services.parents import load_progress
@@ -103,8 +103,13 @@ class Optimizer:
                     if not self._descriptions.is_ready(job.root_id):
                         waits.append(PARSING_POLL_SECONDS)
                         continue
-                    # Its siblings may well be able to use the list of files that it is making.
-                    if job.root_id in busy or not (case := self._take_turn(job)):
+                    try:
+                        # Its siblings may well be able to use the list of files that it is making.
+                        case = None if job.root_id in busy else self._take_turn(job)
+                    except NotParsed:
+                        waits.append(PARSING_POLL_SECONDS)  # that of a job whose files it reads
+                        continue
+                    if not case:
                         busy.add(job.root_id)
                         more = True
                         continue

@@ -18,7 +18,7 @@ from dirac_wms.services.data.pattern_sets import clean_all
 from dirac_wms.services.data.patterns import Patterns, Resolution
 from dirac_wms.services.data.producers import load_producers
 from dirac_wms.services.data.steps import Steps, in_turns, read_chunks
-from dirac_wms.services.descriptions import Submission, pack_groups, save_sections
+from dirac_wms.services.descriptions import Descriptions, Submission, pack_groups, save_sections
 from dirac_wms.services.jobs import Job
 from dirac_wms.services.ledger import JobDb, Ledger
 from dirac_wms.services.parents import load_progress
@@ -68,6 +68,7 @@ class ParentCheck:
     """Takes a parent out of its CHECK phase, unless things change meanwhile."""
 
     db: JobDb
+    descriptions: Descriptions
     patterns: Patterns
     parent: Job
     seen: Progress
@@ -85,7 +86,10 @@ class ParentCheck:
         try:
             if not finding and description.kind == "files":
                 finding = yield from in_turns(self._divide())
-            namer = replace(output_listing.namer_of(self.parent, self.submission), description=self._sized())
+            if self._groups:
+                # Resizing checks the last subjob.
+                description = yield from self.descriptions.resized(self.parent.id, len(self._groups))
+            namer = replace(output_listing.namer_of(self.parent, self.submission), description=description)
             if not finding and namer.writes and not (yield from self._claim_names(namer)):
                 is_studied = False
         except (BadInput, Conflict, NotPermitted) as error:
@@ -112,11 +116,6 @@ class ParentCheck:
                     State.READY, too_early(description.not_before), [time_subject(description.not_before)]
                 )
         return None
-
-    def _sized(self) -> jdl.Description:
-        """Resizing checks the last subjob."""
-        description = self.submission.description
-        return description.resized(len(self._groups)) if self._groups else description
 
     def _divide(self) -> Steps[Finding | None]:
         self._groups, resolution = yield from divide(self.db, self.patterns, self.parent, self.submission)

@@ -13,7 +13,7 @@ from dirac_wms.core.states import State
 from dirac_wms.db.database import LostRace, Transaction
 from dirac_wms.db.tables import jobs, progress
 from dirac_wms.services.data.patterns import Patterns
-from dirac_wms.services.descriptions import PARSING_POLL_SECONDS, Descriptions, Submission
+from dirac_wms.services.descriptions import PARSING_POLL_SECONDS, Descriptions, NotParsed, Submission
 from dirac_wms.services.jobs import Job
 from dirac_wms.services.ledger import SELECT_JOBS, JobDb, Ledger, Source
 from dirac_wms.services.optimizer import WAITING_FOR_A_PILOT
@@ -86,6 +86,8 @@ class Splitter:
                             continue
                         self._advance(parent_id, meter)
                     advanced = True
+                except NotParsed:
+                    waits.append(PARSING_POLL_SECONDS)  # that of a job whose files it reads
                 except Exception as error:
                     failure = error  # the other parents still get their turns
         if failure and not advanced and not waits:
@@ -103,7 +105,9 @@ class Splitter:
         check = self._checks.pop(parent_id, None)
         if seen.phase is Phase.CHECK:
             if not check or seen.intent is Intent.KILL:
-                check = ParentCheck(self._db, self._patterns, parent, seen, submission).steps()
+                check = ParentCheck(
+                    self._db, self._descriptions, self._patterns, parent, seen, submission
+                ).steps()
             if next(check, True) is None:
                 self._checks[parent_id] = check
         elif seen.phase is Phase.SPLITTING:

@@ -120,3 +120,29 @@ def test_one_batch_expands_few_costly_jobs_of_an_owner_and_the_rest_follow(world
     assert len(first) < 4
     assert any(pilot.id in news.pilots for news in world.news)
     assert sorted(first + pilot.take() + pilot.take()) == [*range(parent + 1, parent + 5), other]
+
+
+def test_a_large_split_by_files_is_resized_by_its_owners_thread(world, monkeypatch):
+    for name in "ab":
+        world.put(f"/users/{name}")
+    parent = world.submit(f'{PADDING}{TRUE} InputData = "/users/*"; FilesPerJob = 1;', settle=False)
+    threads, resized = set(), jdl.Description.resized
+    monkeypatch.setattr(
+        jdl.Description, "resized", lambda *given: threads.add(threading.current_thread()) or resized(*given)
+    )
+    world.settle()
+    assert world.pilot(2).take() == [parent + 1, parent + 2]
+    assert threads
+    assert threading.current_thread() not in threads
+
+
+def test_a_job_that_reads_a_large_jobs_output_holds_nobody_up_after_a_restart(world, monkeypatch):
+    reader = world.submit(TRUE + 'InputData = "/users/made";', BOB, settle=False)
+    world.submit(PADDING + TRUE + 'OutputData = "LFN:/users/made";', hold=True, settle=False)
+    world.restart()
+    parses, other = Parses(monkeypatch), world.submit(caller=BOB, settle=False)
+    world.wms.optimizer.run_once()
+    assert (world.state(other), world.status(reader)["MinorStatus"]) == ("Waiting", "Accepted")
+    parses.go.set()
+    world.settle()
+    assert world.status(reader)["MinorStatus"].startswith("Waiting for")
