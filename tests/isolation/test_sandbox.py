@@ -277,19 +277,23 @@ def test_auto_takes_the_best_method_and_a_node_with_none_says_why(start, account
 @pytest.mark.parametrize("method", ["namespaces", "landlock"])
 def test_a_dead_file_system_and_a_huge_folder_are_covered_and_hold_nobody_up(method, start, accounts):
     tree = accounts.new_folder(owner="root")
-    for name, mode in {"dead": 0o755, "huge": 0o755, "named": 0o755, "public": 0o644}.items():
+    for name, mode in {"dead": 0o755, "gone": 0o755, "huge": 0o755, "named": 0o755, "public": 0o644}.items():
         make(accounts, tree / name, mode)
     for folder in (tree / "huge", tree / "named"):
         first = make(accounts, folder / "0", 0o644)
         for number in range(1, 5001):
             os.link(first, folder / str(number))
-    # Nobody ever reads this descriptor, so nothing is answered.
+    # The first loses its descriptor, and nobody ever reads the second's.
     options = "fd=9,rootmode=40000,user_id=0,group_id=0,allow_other"
-    dead = f"exec 9<>/dev/fuse; mount -i -t fuse -o {options} dead /srv/dead"
+    dead = "; ".join(
+        f"exec 9<>/dev/fuse; mount -i -t fuse -o {options} fuse /srv/{name}" for name in ("gone", "dead")
+    )
     worker = start(method, isolation={"bind": ["/srv/named"]}, before=f"mount --bind {tree} /srv; {dead}")
     deeds = {name: ("read", f"/srv/{name}") for name in ("public", "huge/0", "named/0")}
     assert worked(worker, deeds) == {"public", "named/0"}
-    assert "can't read /srv/dead, /srv/huge" in worker.log.read_text() + "".join(worker.server.logs)
+    assert "can't read /srv/dead, /srv/gone, /srv/huge" in worker.log.read_text() + "".join(
+        worker.server.logs
+    )
 
 
 def test_a_payload_is_measured_where_proc_hides_its_launcher(start):
@@ -338,3 +342,20 @@ def test_a_pilot_confines_after_its_zipapp_has_been_replaced(start, accounts):
     zipapp.write_text("another release")
     large = {"LARGE": "x" * 100_000}
     assert worker.says("echo ${#LARGE}", environment=large) == "100000\n"
+
+
+def test_a_state_folder_beside_the_sites_files_is_found_beyond_the_surveys_reach(start, accounts):
+    tree = accounts.new_folder(owner="root")
+    (tree / "0").touch()
+    for number in range(1, 5001):
+        os.link(tree / "0", tree / str(number))
+    for name, mode in {
+        "wms": 0o755,
+        "wms/agent": 0o700,
+        "wms/state": 0o700,
+        "wms/state/token": 0o644,
+    }.items():
+        make(accounts, tree / name, mode)
+    worker = start("namespaces", isolation={"hide": ["/srv/wms/agent"]}, before=f"mount --bind {tree} /srv")
+    assert_only_unconfined(worker, {"token": ("read", "/srv/wms/state/token")})
+    assert worked(worker, {"data": ("read", "/srv/0")}) == {"data"}

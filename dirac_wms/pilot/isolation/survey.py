@@ -36,6 +36,7 @@ _LONGEST_SECONDS = 10.0
 _STALL_SECONDS = 2.0
 # Each of these costs a mount.
 _LISTED_ENTRIES, _ALL_LISTED_ENTRIES, _COVERS_IN_A_FOLDER, _UNFINISHED_COVERS = 64, 128, 200, 32
+_NEIGHBOURS = 256
 _LOCAL = ("ext2", "ext3", "ext4", "xfs", "btrfs", "zfs", "f2fs", "tmpfs", "overlay", "squashfs", "rootfs")
 _MOST_LINKS = 40
 _LISTENING, _DATAGRAMS = "00010000", "0002"
@@ -57,7 +58,7 @@ def survey(
     mounts = {point: kind for point, (kind, _) in mount_table().items()}
     stalled: list[str] = []
     while True:
-        walk = _Walk(mounts, list(stalled), is_thorough)
+        walk = _Walk(mounts, stalled, is_thorough)
         thread = threading.Thread(
             target=walk.run, args=(given, shared, neighbourhood, grants_entries), daemon=True
         )
@@ -104,7 +105,7 @@ class _Walk:
         self.at = "/"  # what it waits for
         self.found: dict[str, Any] = {}
         self._mounts = mounts
-        self._stalled = stalled
+        self._stalled = list(stalled)
         self._uid, self._groups = os.geteuid(), {os.getegid(), *os.getgroups()}
         self._left = {True: _OWN_ENTRIES * is_thorough, False: _OTHER_ENTRIES * is_thorough}
         self._deadline = time.monotonic() + _LONGEST_SECONDS
@@ -134,14 +135,21 @@ class _Walk:
             self._take(path, kind)
         named = set(self._rules)
         self._queue = [(1, path, False, True) for path in sorted(named) if self._rules[path] == READ]
-        self._visit(1, "/", False, False)
+        self._rules["/"] = READ
+        self._try_mounts()
+        # What an automounter adds later would be writable, and even to cover a dead mount may hang.
+        automounts = [point for point, kind in self._mounts.items() if kind == "autofs"]
+        needed = ["/", *automounts, *map(os.path.dirname, self._stalled)]
+        neighbourhood = self._resolve(neighbourhood) or "/"
+        self._visit_first([*needed, neighbourhood, *sorted(map(os.path.dirname, named))], named)
+        if len(self._contents.get(neighbourhood, ())) <= _NEIGHBOURS:
+            needed.append(neighbourhood)
         while self._queue:
             self._visit(*heapq.heappop(self._queue))
         self._rules = {path: READ if kind == SOFTWARE else kind for path, kind in self._rules.items()}
-        self._rules.setdefault("/", READ)
         given_up = self._cover_unfinished()
         self._cover_sockets()
-        inodes = self._pin([self._resolve(path) or path for path in shared], self._resolve(neighbourhood))
+        inodes = self._pin([self._resolve(path) or path for path in shared], needed)
         self._rules = {
             path: kind for path, kind in self._rules.items() if path in named or self._counts(path)
         }
@@ -158,6 +166,34 @@ class _Walk:
             "is_remote": any(self._mounts.get(self.mount_of(path)) not in _LOCAL for path in stamps),
             "given_up": sorted([*given_up, *self._crowded, *self._stalled]),
         }
+
+    def _visit_first(self, folders: Sequence[str], named: set[str]) -> None:
+        """However deep they lie: what is private is often beside the installation or the agent's files."""
+        shown = [path for path in named if self._rules[path] == READ]
+        for folder in dict.fromkeys(folders):
+            for step in reversed([folder, *folders_above(folder)][:-1]):
+                if step not in self._rules and self._is_surveyed(step):
+                    self.at = step
+                    with contextlib.suppress(OSError):
+                        self._rules.update({step: COVER} if self._is_private(os.lstat(step)) else {})
+            if self._is_surveyed(folder):
+                self._visit(1, folder, False, any(is_within(folder, path) for path in shown))
+
+    def _is_surveyed(self, path: str) -> bool:
+        return kind_at(path, self._rules) == READ
+
+    def _try_mounts(self) -> None:
+        """Every one that is shown, however deep it lies, since a sandbox must make each read-only."""
+        for point, kind in self._mounts.items():
+            if kind not in _LOCAL and self._is_surveyed(point):
+                self.at = point
+                try:
+                    os.lstat(point)
+                except (PermissionError, FileNotFoundError):
+                    pass
+                except OSError:
+                    self._stalled.append(point)
+                    self._rules[point] = COVER
 
     def _counts(self, path: str) -> bool:
         """A file that is left out of a list needs no cover."""
@@ -215,6 +251,8 @@ class _Walk:
         return ""
 
     def _visit(self, dilution: int, folder: str, is_in_own: bool, is_named: bool) -> None:
+        if folder in self._contents:
+            return
         self.at = folder
         try:
             status = os.lstat(folder)
@@ -260,6 +298,9 @@ class _Walk:
         if len(paths) > most:
             self._left[is_own] -= most // 10 + 1
             return None
+        if self._mounts.get(folder) == "autofs" and len(paths) > _LISTED_ENTRIES:
+            # To show the others would mount them all.
+            paths = [path for path in paths if path in self._mounts]
         self._left[is_own] -= cost * (len(paths) + 1)
         entries = {}
         for path in paths:
@@ -302,16 +343,12 @@ class _Walk:
                     self._rules.setdefault(real, COVER)
                     self._files.add(real)
 
-    def _pin(self, shared: Sequence[str], neighbourhood: str) -> dict[str, int]:
+    def _pin(self, shared: Sequence[str], needed: Sequence[str]) -> dict[str, int]:
         """Fixes the entries of folders where something private is likely to be made or replaced.
 
         Returns the inodes of those entries, since each could be swapped for a link before it is shown.
         """
         holders = {os.path.dirname(path) for path, kind in self._rules.items() if kind == COVER}
-        # What an automounter adds later would be writable, and unsurveyed.
-        needed = ["/", neighbourhood, *(point for point, kind in self._mounts.items() if kind == "autofs")]
-        # Even to cover a mount that doesn't answer may hang.
-        needed += map(os.path.dirname, self._stalled)
         likely = sorted({*holders, *self._own_tops}, key=lambda path: (path.count("/"), path))
         inodes, room = {}, _ALL_LISTED_ENTRIES
         for folder in dict.fromkeys([*needed, *self._mostly_private, *likely]):
