@@ -29,6 +29,8 @@ class Identity:
     def __init__(self, certificate: Path, key: Path) -> None:
         self._context = SSL.Context(SSL.TLS_SERVER_METHOD)
         self._context.set_min_proto_version(SSL.TLS1_2_VERSION)
+        # Most connections are pilots that wait.
+        self._context.set_mode(SSL.MODE_RELEASE_BUFFERS)
         try:
             chain = x509.load_pem_x509_certificates(certificate.read_bytes())
             secret = serialization.load_pem_private_key(key.read_bytes(), None)

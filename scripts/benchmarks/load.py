@@ -4,6 +4,7 @@ import itertools
 import random
 import selectors
 import socket
+import ssl
 import time
 import uuid
 from collections import deque
@@ -31,6 +32,8 @@ class Caller:
 
     def __init__(self, cluster: Cluster, path: str, token: str) -> None:
         self.socket = proved_socket(cluster.endpoint)
+        # What makes it readable may be a message of TLS's own.
+        self.socket.setblocking(False)
         head = f"POST {path} HTTP/1.1\r\nHost: localhost\r\nAuthorization: Bearer {token}\r\n"
         self._head = f"{head}Content-Length: %d\r\n\r\n".encode()
         self._received = b""
@@ -47,7 +50,11 @@ class Caller:
 
     def receive(self) -> bool:
         """Whether the reply is complete. Anything but success ends the benchmark."""
-        if not (more := self.socket.recv(65536)):
+        try:
+            more = self.socket.recv(65536)
+        except ssl.SSLWantReadError:
+            return False
+        if not more:
             raise SystemExit("the server closed a connection")
         self._received += more
         head, is_whole, body = self._received.partition(b"\r\n\r\n")
