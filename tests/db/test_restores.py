@@ -27,7 +27,7 @@ from tests.support.needs import ROOT
 from tests.support.services import ANA, BOB, TRUE
 
 HOME = "/users/user/ana"
-NEEDS_CREDENTIAL = TRUE + "DelegatedCredential = true;"
+NEEDS_CREDENTIAL = TRUE + 'DelegatedCredential = true; Site = "A";'
 
 
 def live(server):
@@ -240,7 +240,7 @@ def test_no_credential_comes_back_and_jobs_that_need_one_wait_for_it(database_ur
     world = live(new)
     assert world.wms.live.delegation.records(ANA) == []
     assert resume(world)["WithoutCredential"] == {"ana": 2}
-    pilot = world.pilot()
+    pilot = world.pilot(isolation="auto")
     assert pilot.run_all() == [plain]
     assert all("`dirac-wms delegate`" in world.status(job)["MinorStatus"] for job in (lone, campaign + 1))
     world.wms.live.delegation.delegate(ANA, "new")

@@ -32,7 +32,7 @@ def test_everything_comes_back_and_nothing_runs_unasked(database_url, tmp_path, 
         cluster.start_server("tls=true", "sandbox_quota_mb=77", "poll_seconds=0.1")
         ana, bob, eve = (sign_in(name) for name in ("ana", "bob", "eve"))
         site = sign_in("site", "--role", "agent", "--site", "here")
-        agent = cluster.start_agent(env=site)
+        agent = cluster.start_agent(env=site, trust=None)
         (cluster.work / "raw").write_bytes(RAW)
         cluster.cli("data", "put", "raw", "/users/user/ana/raw", env=ana)
         attributes = 'InputData = "/users/user/ana/raw"; OutputData = "twice"; OutputSandbox = "copy";'
@@ -41,7 +41,8 @@ def test_everything_comes_back_and_nothing_runs_unasked(database_url, tmp_path, 
         cluster.cli("delete", made, env=ana)
         cluster.cli("sites", "ban", "here")
         cluster.cli("delegate", "-", stdin="a-secret", env=ana)
-        killed = cluster.submit(cluster.script_job("echo ran", "DelegatedCredential = true;"), env=ana)
+        asks = 'DelegatedCredential = true; Site = "here";'
+        killed = cluster.submit(cluster.script_job("echo ran", asks), env=ana)
         waiting = cluster.submit(cluster.script_job("cat raw", 'InputSandbox = "raw";'), env=bob)
         catalogue = cluster.json("data", "ls", env=ana)
         db("backup", backups)
