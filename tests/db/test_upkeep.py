@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import shutil
 import threading
 import time
 from pathlib import Path
@@ -24,8 +25,9 @@ from dirac_wms.server.upkeep import moving
 from dirac_wms.server.upkeep.backup import back_up, backups_in
 from dirac_wms.server.upkeep.installation import Installation
 from dirac_wms.server.upkeep.restore import restore
+from dirac_wms.services.access import UserState
 from dirac_wms.services.settings import ServerSettings
-from tests.support.services import OPERATOR, TRUE, World, select
+from tests.support.services import BOB, OPERATOR, TRUE, World, select
 
 
 def installation(folder, url="", **settings):
@@ -366,3 +368,23 @@ def test_a_provenance_db_that_lacks_archived_jobs_is_neither_used_nor_backed_up(
     with pytest.raises(Unavailable, match="has 0 of 1 batches"):
         back_up(installation(lite.state, provenance_url=empty), tmp_path / "backups")
     back_up(installation(lite.state, provenance_url=empty, ignore_lost_archive=True), tmp_path / "backups")
+
+
+def test_resuming_runs_no_job_of_somebody_who_was_shut_out_after_the_backup(tmp_path):
+    old, new = installation(tmp_path / "old"), installation(tmp_path / "new")
+    world = world_of(old)
+    world.wms.tokens.shared_folder = old.state
+    anas, bobs = world.submit(), world.submit(caller=BOB)
+    back_up(old, tmp_path / "backups")
+    world.wms.users.set_state(OPERATOR, "ana", UserState.REMOVED)
+    world.wms.users.set_state(OPERATOR, "bob", UserState.SUSPENDED)
+    shutil.rmtree(old.state)
+
+    restore(new, tmp_path / "backups")
+    world = world_of(new)
+    resume(world)
+    pilot = world.pilot()
+    assert (pilot.run_all(), world.state(anas)) == ([], "Killed")
+    world.wms.users.set_state(OPERATOR, "bob", UserState.ACTIVE)
+    world.settle()
+    assert pilot.run_all() == [bobs]
