@@ -55,11 +55,14 @@ class Request:
 class _Process:
     def __init__(self, niceness: int) -> None:
         self._child = subprocess.Popen(
-            [sys.executable, "-P", "-m", "dirac_wms.jdl.worker", str(niceness)],
+            [sys.executable, "-P", "-m", "dirac_wms.jdl.worker"],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
         )
+        # From here, so that it covers the start as well, which costs more than an evaluation may.
+        with contextlib.suppress(OSError):
+            os.setpriority(os.PRIO_PROCESS, self._child.pid, os.nice(0) + niceness)
         self.questions = 0
 
     def ask(self, question: Question) -> tuple[Outcome | None, float | None]:

@@ -30,6 +30,7 @@ TOO_SLOW = f"Requirements and Rank take {_OVER_BUDGET}"
 # For how long a worker's answer stands if it depends on the clock or on chance.
 _FRESH_SECONDS = 2
 _MOST_ROUNDS = 8
+_MOST_REMEMBERED = 10_000
 # Even cheap expressions add up, if an owner has thousands that differ. So each owner has CPU seconds for them
 # in the server: at once, and for each second that passes. What asking a worker would cost anyway is free.
 _BURST_SECONDS, _SHARE, _FREE_SECONDS = 0.3, 0.1, 0.0002
@@ -51,7 +52,7 @@ class Verdict(NamedTuple):
     volatile: bool = False
 
 
-_PENDING = Verdict((Refusal(Kind.EVALUATING, "its expressions are being evaluated"),), volatile=True)
+PENDING = Verdict((Refusal(Kind.EVALUATING, "its expressions are being evaluated"),), volatile=True)
 
 
 class _Asked(threading.local):
@@ -67,6 +68,7 @@ class Evaluator:
         # Each with the monotonic time of its coming.
         self._answers: Cache[Hashable, tuple[Outcome, float]] = Cache(100_000)
         self._asked = _Asked()
+        self._last: dict[tuple[Queue, Resource], Request] = {}
         # By id, the queues whose own expressions were stopped. They match nothing until they are emptied.
         self.slow_queues: set[int] = set()
 
@@ -77,7 +79,7 @@ class Evaluator:
         key = (queue, resource, policy, in_detail)
         passing_key = (*key, int(_bounded(moment.seconds_left)))
         if queue.id not in self.slow_queues and self._is_open(passing_key, resource):
-            return _PENDING
+            return PENDING
         rules = (*policy.starts, *policy.preempts)
         texts = tuple((rule.condition.text, n < len(policy.starts)) for n, rule in enumerate(rules))
         terms = Terms(texts, _clock(resource, moment), None, in_detail, resource.unseen)
@@ -96,12 +98,20 @@ class Evaluator:
         else:
             outcome = self._evaluate(passing_key, queue, resource, terms, keep)
         if outcome is None:
-            return _PENDING
+            return PENDING
         if outcome.stopped_at == OWN:
             self.slow_queues.update(filter(None, [queue.id]))
             return Verdict((Refusal(Kind.SLOW, TOO_SLOW),), volatile=True)
         refusals = tuple(_refusals(outcome, rules, len(policy.starts)))
         return Verdict(refusals, outcome.rank, outcome.volatile or reads_the_clock)
+
+    def late_request(self, queue: Queue, resource: Resource) -> Request | None:
+        """The open one for their verdict, if it may take long. Thousands can be, so this is quick."""
+        request = self._last.get((queue, resource))
+        if not request or request.is_prompt or request.done.is_set():
+            return None
+        self._note(request, resource)
+        return request
 
     def preempting_rule(
         self, queue: Queue, resource: Resource, policy: Policy, moment: Moment, usage: Usage
@@ -162,7 +172,11 @@ class Evaluator:
         if self._workers.has_room(queue.owner):
             texts = _expression_texts(resource)
             question = Question(queue.needs, queue.owner, queue.group, resource.attributes, texts, terms)
-            self._note(self._workers.ask(Request(key, question, queue, keep, is_prompt)), resource)
+            request = self._workers.ask(Request(key, question, queue, keep, is_prompt))
+            self._note(request, resource)
+            if terms.usage is None and not terms.in_detail:
+                self._last = self._last if len(self._last) < _MOST_REMEMBERED else {}
+                self._last[queue, resource] = request
         return None
 
     def _is_open(self, key: Hashable, resource: Resource) -> bool:

@@ -10,7 +10,7 @@ from dirac_wms.core.spec import Needs
 from dirac_wms.db.database import Transaction
 from dirac_wms.db.policy_tables import strikes
 from dirac_wms.services import trust
-from dirac_wms.services.expressions import Evaluator, Moment, Verdict
+from dirac_wms.services.expressions import PENDING, Evaluator, Moment, Verdict
 from dirac_wms.services.queues import Queue
 from dirac_wms.services.records import iso_time
 from dirac_wms.services.refusals import Kind, Refusal, lack_of_nodes, misplacements, shortages
@@ -167,6 +167,8 @@ class Filter:
         verdicts = self._verdicts
         if verdict := verdicts.get(queue, resource):
             return verdict
+        if not resource.alternatives and self.evaluator.late_request(queue, resource):
+            return PENDING
         verdict = self._judge(queue, resource, room, in_detail=False)
         return verdict if verdict.volatile else verdicts.put(queue, resource, verdict)
 

@@ -6,6 +6,7 @@ Jobs that fit nowhere have used nothing, so they stand first in line in every ba
 import time
 from collections.abc import Iterable
 
+from dirac_wms.services.expression_workers import Request
 from dirac_wms.services.matching import Filter
 from dirac_wms.services.queues import Queue
 from dirac_wms.services.resources import Resource
@@ -24,6 +25,8 @@ class Misfits:
         self._forget_at = 0.0
         self._bits: dict[int, int] = {}
         self._refused: dict[Resource, int] = {}
+        # Refusals that stand only until a late worker has answered.
+        self._provisional: dict[Request, tuple[Resource, int]] = {}
 
     def begin(self) -> None:
         """Call it before each plan. Bits from an earlier plan mean nothing afterwards."""
@@ -31,6 +34,10 @@ class Misfits:
         if too_many or self._rules is not self._match.rules or time.monotonic() >= self._forget_at:
             self._forget_at = time.monotonic() + _MEMORY_SECONDS
             self._rules, self._bits, self._refused = self._match.rules, {}, {}
+            self._provisional = {}
+        for request in [request for request in self._provisional if request.done.is_set()]:
+            resource, bit = self._provisional.pop(request)
+            self._refused[resource] &= ~bit
 
     def bit(self, queue: Queue) -> int:
         """0 unless some resource is known to refuse it."""
@@ -42,6 +49,11 @@ class Misfits:
     def learn(self, queue: Queue, resources: Iterable[Resource]) -> None:
         bit = self.bit(queue)
         for resource in resources:
-            if not self.refused_by(resource) & bit and self._match.rules_out(queue, resource):
+            if self.refused_by(resource) & bit:
+                continue
+            request = self._match.evaluator.late_request(queue, resource)
+            if request or self._match.rules_out(queue, resource):
                 bit = bit or self._bits.setdefault(queue.id, 1 << len(self._bits))
                 self._refused[resource] = self.refused_by(resource) | bit
+                if request:
+                    self._provisional[request] = resource, bit

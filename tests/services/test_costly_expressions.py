@@ -1,8 +1,10 @@
 """Expressions that may be costly are evaluated by workers, within a budget."""
 
+import threading
+
 import pytest
 
-from dirac_wms.services import expressions
+from dirac_wms.services import expression_workers, expressions
 from dirac_wms.services.control import Modify, Release
 from tests.support.cluster import until
 from tests.support.costly import ANY_RULE, BACKTRACKING, RULES, listing
@@ -77,6 +79,20 @@ def test_an_owner_over_budget_keeps_no_pilot_waiting(world):
     world.submit(TRUE + BACKTRACKING + "Memory = 5;")
     plain = world.submit(caller=BOB)
     assert pilot.take() == [plain]
+
+
+def test_queues_that_await_the_late_worker_cost_later_matches_nothing(world, monkeypatch):
+    pilot = world.pilot()
+    await_hold(world, pilot, world.submit(TRUE + BACKTRACKING))
+    go, ask = threading.Event(), expression_workers._Process.ask
+    monkeypatch.setattr(expression_workers._Process, "ask", lambda *given: go.wait(90) and ask(*given))
+    job = world.submit(AT_A)
+    assert pilot.take() == []
+    with monkeypatch.context() as patch:
+        patch.setattr(world.wms.filter, "refusal", lambda *_: pytest.fail("the filter was asked"))
+        assert pilot.take() == []
+    go.set()
+    assert until(pilot.take, "the job") == [job]
 
 
 def test_a_verdict_that_reads_the_clock_is_reached_again(world, monkeypatch):
