@@ -28,7 +28,14 @@ from tests.support.services import World
 
 pytestmark = pytest.mark.server
 LEASE = 3600
-OWN_MEMORY = {"slow queue guard", "rule reader", "job log"}
+OWN_MEMORY = {
+    "slow queue guard",
+    "rule reader",
+    "job log",
+    "queue resumer",
+    "description sweeper",
+    "garbage collector",
+}
 
 
 @pytest.fixture(scope="module")
