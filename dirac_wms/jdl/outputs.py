@@ -176,3 +176,14 @@ def _differs(slot: Slot) -> bool:
 def names_ids(fields: Fields) -> bool:
     """Whether the JDL asks for job ids in its logical names."""
     return any(JOB_ID in fields[key].slots for key in ("OutputPath", "OutputData") if key in fields)
+
+
+def names_only_ids(fields: Fields) -> bool:
+    """Whether it asks for them in every name."""
+    if "OutputData" not in fields:
+        return True
+    in_path = "OutputPath" in fields and JOB_ID in fields["OutputPath"].slots
+    return all(
+        JOB_ID in entry or (in_path and not logical_names.is_logical(str(entry[0])))
+        for entry in filter(None, fields["OutputData"].templates)
+    )

@@ -19,6 +19,7 @@ from dirac_wms.services import groups, merges
 from dirac_wms.services.data import input_versions
 from dirac_wms.services.data.pattern_sets import clean_all
 from dirac_wms.services.data.patterns import Obstacle, Patterns
+from dirac_wms.services.data.pending_inputs import Supplier, Suppliers
 from dirac_wms.services.data.steps import Steps, read_chunks
 from dirac_wms.services.descriptions import Descriptions, Submission
 from dirac_wms.services.jobs import Job
@@ -27,6 +28,7 @@ from dirac_wms.services.parents import load_progress
 from dirac_wms.services.records import iso_time
 from dirac_wms.services.replicas import files_named, placement
 from dirac_wms.storage.element import SERVER
+from dirac_wms.wire.staging import PARTS_SUFFIX
 
 TOO_EARLY = "Waiting until"
 _TIME = "time:"
@@ -263,9 +265,23 @@ def _examine_files(tx: Transaction, job: Job, wants: Wants) -> Finding:
         )
     if missing := [name for name in names if name not in files or not files[name].elements]:
         what = "a good replica of" if missing[0] in files else "the input file"
-        return Finding(State.READY, f"Waiting for {what} {missing[0]}{_and_more(missing)}", missing)
+        writers = Suppliers(tx, job).of_names(missing[:1])
+        reason = (
+            f"Waiting for {what} {missing[0]}{_and_more(missing)}{_outlook(tx, job, missing[0], writers)}"
+        )
+        return Finding(State.READY, reason, [*missing, *(job_subject(each.job_id) for each in writers)])
     places = (files[name].elements for name in wants.data if SERVER not in files[name].elements)
     return Finding(State.WAITING, "", names, _least(places))
+
+
+def _outlook(tx: Transaction, job: Job, name: str, writers: Sequence[Supplier]) -> str:
+    """Why a missing file may never come, if anything shows that."""
+    if writers and all(each.has_ended for each in writers):
+        return f": job {max(writers).job_id} ended without writing it"
+    parts = files_named(tx, [name + PARTS_SUFFIX]).get(name + PARTS_SUFFIX)
+    if parts and parts.job_id and not writers and parts.readable_by(job.owner, job.owner_group):
+        return f": job {parts.job_id} wrote {parts.name} instead"
+    return ""
 
 
 def _least(places: Iterable[frozenset[str]]) -> Storage:

@@ -18,6 +18,7 @@ from dirac_wms.db.database import KEYS
 from dirac_wms.db.tables import attempts, files, peeks, results
 from dirac_wms.services.aftermath import Aftermath, Review
 from dirac_wms.services.attempts import end_attempt, is_open
+from dirac_wms.services.data.producers import with_claims
 from dirac_wms.services.faults import blamed_jobs, doubt_replicas, redo_lost_outputs
 from dirac_wms.services.jobs import Job
 from dirac_wms.services.ledger import UPDATE_OPEN_ATTEMPTS, Ledger, Source
@@ -137,6 +138,7 @@ class ReportBatch:
         self._run_times = run_times
         self._settings = settings
         self._uploads: dict[tuple[int, int, str], str] = {}
+        self._claimants: set[int] = set()
         self._lost_inputs: list[tuple[Job, list[Fault]]] = []
         self._results: list[tuple[Any, ...]] = []
         self._files: list[tuple[Any, ...]] = []
@@ -154,6 +156,7 @@ class ReportBatch:
         }
         with_files = list({report.id[0] for _, report in reports if report.data or report.uploads})
         self._uploads = {(row[0], row[1], row[2]): row[3] for row in tx.rows_in(_UPLOADS, with_files)}
+        self._claimants = with_claims(tx, [report.id[0] for _, report in reports if report.event == "ended"])
         for pilot_id, report in reports:
             secret, holder_id, started_at = unfinished.get(report.id, ("", 0, None))
             if holder_id != pilot_id or not hmac.compare_digest(secret.encode(), report.key.encode()):
@@ -223,7 +226,8 @@ class ReportBatch:
             if self._uploads.get((*report.id, kind)) != sha256:
                 outcome, message = Outcome.LOST, f"The upload of the job's {kind} never arrived"
         clash = remark = ""
-        if outcome is Outcome.SUCCEEDED and report.stored:
+        # A job whose globs match nothing still takes the place of earlier results.
+        if outcome is Outcome.SUCCEEDED and (report.stored or job.id in self._claimants):
             try:
                 clash, remark = publish(
                     self._ledger,

@@ -19,7 +19,7 @@ from dirac_wms.services import groups, lineage, replicas
 from dirac_wms.services.data import claims
 from dirac_wms.services.data.naming import Producer
 from dirac_wms.services.data.output_listing import namer_of
-from dirac_wms.services.data.producers import DROP_CLAIMS, load_producers, note_written
+from dirac_wms.services.data.producers import DROP_CLAIMS, load_producers, note_written, with_remakes
 from dirac_wms.services.descriptions import Descriptions
 from dirac_wms.services.jobs import Job
 from dirac_wms.services.ledger import JobDb, Ledger
@@ -215,11 +215,9 @@ def _replaceable(
     except NotPermitted as error:
         raise Conflict(error.message) from None
     replicas.require_no_clash(tx, list(named))
-    taken = {
-        name: file
-        for name, file in replicas.files_named(tx, named, lock=True).items()
-        if file.job_id != job.id
-    }
+    standing = replicas.files_named(tx, named, lock=True)
+    own = with_remakes(tx, [job.id]) if standing else ()
+    taken = {name: file for name, file in standing.items() if file.job_id not in own}
     for file in taken.values():
         plan = named[file.name]
         may_remake = plan.remade and (file.sha256 == plan.sha256 or not file.usable)
@@ -239,7 +237,7 @@ def _register(
     taken: dict[str, replicas.DataFile],
 ) -> list[replicas.DataFile]:
     tx, arrivals, mended = ledger.tx, [], []
-    retired = {file.id: file for file in replicas.files_made_by(tx, [job.id])}
+    retired = {file.id: file for file in replicas.files_made_by(tx, with_remakes(tx, [job.id]))}
     if producer and producer.replaces:
         retired |= {file.id: file for file in claims.superseded(tx, producer, job.id)}
     for output in data:
@@ -259,7 +257,7 @@ def _register(
     replicas.retire_files(ledger, list(retired.values()), job.root_id)
     replicas.add_files(ledger, arrivals)
     tx.change_in(DROP_CLAIMS, [job.id] if producer else [])
-    if producer and data and not producer.wrote:
+    if producer and (data or retired) and not producer.wrote:
         note_written(tx, producer.job_id)
     return mended + [arrival.file for arrival in arrivals]
 

@@ -322,7 +322,7 @@ def test_a_remade_merged_file_covers_what_the_original_did(world, worker, is_arc
         delete(world, first)
     remake_removed(worker, "/p/all")
     assert "both the merged file /p/all and its part" in read(worker)
-    with pytest.raises(Conflict, match="/p/all is made from the events 0 to 1"):
+    with pytest.raises(Conflict, match="/p/all is made from the events 0 to 1 and more"):
         world.submit(job(events(4, 2, 4) + MERGE) + REPLACE)
 
 
@@ -383,3 +383,75 @@ def test_the_merged_files_of_other_events_are_read_together(world, worker):
 def test_a_folder_needs_its_slash(world, worker, shape):
     with pytest.raises(BadInput, match="write /raw/ for"):
         world.submit(TRUE + 'InputData = "/raw";' + shape)
+
+
+@pytest.mark.parametrize("work", ["", events(2, 1), files(2)], ids=["plain", "events", "files"])
+def test_a_redo_that_selects_nothing_removes_the_old_result(world, worker, work):
+    run(worker, job(work, "cand*"))
+    before = listed(world, "/p")
+    world.submit(job(work, "cand*") + REPLACE)
+    worker.finish(worker.start(), {})
+    assert listed(world, "/p") == before[1:]
+
+
+@pytest.mark.parametrize("end", ["failed", "killed"])
+@pytest.mark.parametrize(("data", "wanted"), [("o", "/p/o"), ("o", "/p/*"), ("o*", "/p/ox")])
+def test_nobody_reads_the_old_result_when_its_replacement_ends_unwritten(world, worker, data, wanted, end):
+    run(worker, job(data=data))
+    redo = world.submit(job(data=data) + REPLACE)
+    worker.start()
+    reader = world.submit(TRUE + f'InputData = "{wanted}";')
+    assert worker.start() is None
+    if end == "failed":
+        worker.pilot.end(redo, "failed")
+        assert f"job {redo} failed without writing" in read(worker, wanted)
+    else:
+        world.command(Kill, redo)
+        worker.pilot.end(redo, "stopped")
+    assert (worker.run(), world.state(reader)) == ([], "Failed")
+    world.command(Reschedule, redo)
+    assert worker.run()[:2] == [redo, reader]
+
+
+def test_a_file_that_a_user_put_does_not_wait_for_a_replacing_glob(world, worker):
+    world.put("/p/o-input")
+    world.submit(job(data="o*") + REPLACE, hold=True)
+    assert read(worker, "/p/o-input") == ["/p/o-input"]
+
+
+@pytest.mark.parametrize("is_remade", [False, True])
+def test_a_reader_of_a_merged_file_waits_while_its_gap_is_filled(world, worker, is_remade):
+    parent = run(worker, job(events(3, 1) + MERGE + "MinSuccessFraction = 0.5;"), failing=1)
+    if is_remade:
+        remake(worker, "/p/all")
+    world.command(Reschedule, parent)
+    gap, reader = worker.start(), world.submit(TRUE + 'InputData = "/p/all";')
+    assert worker.start() is None
+    worker.finish(gap)
+    assert worker.run() == [parent + 4, reader]
+    assert (world.state(parent), content(world, "/p/all")) == ("Outputready", str(parent + 4).encode())
+
+
+@pytest.mark.parametrize("jdl", [job(events(4, 2), "o%j"), job(path="/p/%j")])
+def test_names_with_job_ids_replace_nothing(world, jdl):
+    with pytest.raises(BadInput, match="can't replace anything"):
+        world.submit(jdl + REPLACE)
+
+
+@pytest.mark.parametrize("other", ["Parameters = {1, 2};", files(2)])
+def test_work_that_was_split_in_two_ways_is_not_read_together(world, worker, other):
+    run(worker, job(events(4, 2)))
+    run(worker, job(other) + REPLACE)
+    assert "split in two ways" in read(worker)
+
+
+def test_a_reader_is_told_that_its_file_will_not_come(world, worker):
+    failing, packing = world.submit(job()), world.submit(job(events(2, 2) + MERGE, path="/q"))
+    readers = [world.submit(TRUE + f'InputData = "{name}";') for name in ("/p/o", "/q/all")]
+    worker.run(2, failing=[failing])
+    worker.finish(worker.start(), {"all.tar": b"parts"})
+    world.settle()
+    assert [world.status(reader)["MinorStatus"] for reader in readers] == [
+        f"Waiting for the input file /p/o: job {failing} ended without writing it",
+        f"Waiting for the input file /q/all: job {packing + 2} wrote /q/all.tar instead",
+    ]

@@ -50,6 +50,11 @@ class DataAdmission:
             self._require_input(job, submission, namer)
         if not namer.writes:
             return None
+        if description.replaces_output and namer.has_only_new_names:
+            raise BadInput(
+                "ReplaceOutput can't replace anything, since %j gives each job's output a new name. "
+                "Take %j out, or leave ReplaceOutput out and remove the old results with `dirac-wms data rm`"
+            )
         self._patterns.lister.catch_up()
         groups = self._groups(job, submission, starts_later) if description.kind == "files" else ()
         if groups:

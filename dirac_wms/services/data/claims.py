@@ -31,6 +31,7 @@ from dirac_wms.services.data.coverage import (
     as_cover,
     covers_of,
     left_out,
+    made_from,
     merged_results,
     overlapping,
     results_of,
@@ -42,6 +43,7 @@ from dirac_wms.services.data.producers import (
     has_results,
     holds,
     load_producers,
+    originals,
     save_producer,
     states_of,
 )
@@ -81,6 +83,8 @@ def check(tx: Transaction, producer: Producer, batch: Batch, extent: Extent) -> 
     """Raises NotPermitted if a name is in another group's folder, and Conflict if it is taken."""
     groups.require_own_folder(tx, producer.owner_group, [*(name for _, name in batch.names), *batch.outlines])
     covering = _by_group(tx, producer, overlapping(tx, producer.job_id, batch.covers))[0]
+    first = originals(tx, (row.job_id for row in covering))
+    covering = [row for row in covering if not producer.has(first[row.job_id])]
     merged = [file.name for file in merged_results(tx, covering)] if batch.drops_merged else []
     names = [name for _, name in batch.names] + batch.stale + merged
     claimed, matched = in_the_way(tx, producer, names, batch.survey)
@@ -232,7 +236,8 @@ def _standing(
     """Others' files that have these names, and those of the globs' matches that are still results."""
     exact = {name for name in names if not logical_names.is_pattern(name)}
     files = replicas.files_named(tx, exact.union(matched)).values()
-    return [file for file in files if (file.job_id or file.name in exact) and not producer.has(file.job_id)]
+    first = originals(tx, (file.job_id for file in files))
+    return [f for f in files if (f.job_id or f.name in exact) and not producer.has(first[f.job_id])]
 
 
 def _claims_under(tx: Transaction, covering: Sequence[Any]) -> list[Any]:
@@ -289,8 +294,10 @@ def _check_results(
         else:
             what = "and this job covers none or only a part of that"
             ways = f"Cover all that it is made from, or {_RENAME}"
+        more = " and more" * (len(made_from(tx, [cover.job_id])) > 1)
         raise Conflict(
-            f"{name} is made from {cover.in_words()}, {what}. {ways}. If it can go, `dirac-wms data rm` it",
+            f"{name} is made from {cover.in_words()}{more}, {what}. {ways}. "
+            "If it can go, `dirac-wms data rm` it",
             name=name,
         )
     for file, what in () if producer.replaces else found:

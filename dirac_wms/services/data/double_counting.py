@@ -56,7 +56,10 @@ def _with_merged(read: Read, made: Mapping[str, int]) -> Steps[str]:
 
 
 def _sent_twice(read: Read, made: Mapping[str, int]) -> Steps[str]:
-    """Results of one place for the same events, files or parameter, which the first edition allowed."""
+    """Results of one place for the same events, files or parameter, which the first edition allowed.
+
+    Or for work that was split in two ways, which nothing shows to be different.
+    """
     first_id, last_id = min(made.values()), max(made.values())
     if read(lambda tx: in_one_submission(tx, first_id, last_id)):
         return ""
@@ -72,8 +75,14 @@ def _sent_twice(read: Read, made: Mapping[str, int]) -> Steps[str]:
             is_within = before.events and cover.events and cover.span[0] in before.span
             if cover.outline == before.outline and (is_within or cover.start == before.start):
                 return f"{name_before} and {name}, results of the same work"
+            if cover.outline == before.outline and _split_by(cover) != _split_by(before):
+                return f"{name_before} and {name}, results in one place of work that was split in two ways"
             before, name_before = cover, name
     return ""
+
+
+def _split_by(cover: Cover) -> tuple[bool, bool, bool]:
+    return bool(cover.events), cover.is_file, cover.is_node
 
 
 def _split_and_whole(read: Read, read_archive: Read, made: Mapping[str, int]) -> Steps[str]:

@@ -156,6 +156,12 @@ class Namer:
         positions = range(len(self.description.node_names) or 1)
         return self.merge_writes or any("OutputData" in self.description.fields(n) for n in positions)
 
+    @cached_property
+    def has_only_new_names(self) -> bool:
+        positions = range(len(self.description.node_names) or 1)
+        fields = [self.description.fields(n) for n in positions]
+        return not self.merge_writes and all(outputs.names_only_ids(each) for each in fields)
+
     def producer(self, first_id: int, total: int) -> Producer:
         """`total` counts the jobs that run, and is 0 while that is unknown."""
         last_id = first_id + total - 1

@@ -6,14 +6,15 @@ from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
+from dirac_wms.core import logical_names
 from dirac_wms.core.states import FINAL, State
 from dirac_wms.db.data_tables import claims, producers
 from dirac_wms.db.database import KEYS, Transaction
-from dirac_wms.db.tables import history, jobs
+from dirac_wms.db.tables import catalogue, history, jobs
 from dirac_wms.services.data.claim_search import IN_FORCE, ClaimScan, Kind, of_producer, overlaps
 from dirac_wms.services.data.pattern_sets import PatternSet
 from dirac_wms.services.data.producers import load_producers, states_of
-from dirac_wms.services.data.steps import QUERY_COST, Read, Steps
+from dirac_wms.services.data.steps import QUERY_COST, Read, Steps, at_once
 from dirac_wms.services.jobs import Job
 from dirac_wms.services.replicas import files_named
 
@@ -25,7 +26,13 @@ _READABLE = IN_FORCE.where(
 _OUTLINES = _READABLE.where(claims.c.kind == Kind.OUTLINE.value)
 _LISTED = ClaimScan(_READABLE)
 _NAMED = _READABLE.where(claims.c.name.in_(KEYS))
-_REPLACING = _NAMED.where(claims.c.root_id < sa.bindparam("root"), of_producer(producers.c.replaces))
+_IS_EARLIER, _REPLACES = claims.c.root_id < sa.bindparam("root"), of_producer(producers.c.replaces)
+_REWRITING = _NAMED.where(_IS_EARLIER, _REPLACES | sa.exists().where(catalogue.c.name == claims.c.name))
+_IS_NEAR = claims.c.start.between(sa.bindparam("low"), sa.bindparam("high"))
+_REPLACING_MATCHES = sa.union_all(
+    _OUTLINES.where(_IS_EARLIER, _REPLACES),
+    _READABLE.where(claims.c.kind == Kind.GLOB.value, _IS_NEAR, _IS_EARLIER, _REPLACES),
+)
 _MADE = sa.select(jobs.c.id).where(jobs.c.id.in_(KEYS))
 _STEPS = sa.select(sa.func.min(history.c.id), sa.func.max(history.c.id)).where(
     history.c.job_id == sa.bindparam("job")
@@ -56,8 +63,16 @@ class Suppliers:
         return self.judged(self.tx.rows_in(_NAMED, names, **self._reader))
 
     def replacing(self, names: Sequence[str]) -> list[Supplier]:
-        """Earlier submissions with ReplaceOutput, before whose end old files lie among new ones."""
-        return self.judged(self.tx.rows_in(_REPLACING, names, root=self.job.root_id, **self._reader))
+        """Jobs of earlier submissions that are to replace these files, by ReplaceOutput or by a rerun."""
+        if not names:
+            return []
+        values = {"root": self.job.root_id, **self._reader}
+        rows = self.tx.rows_in(_REWRITING, names, **values)
+        low = min(map(logical_names.folder, names))
+        if near := self.tx.rows(_REPLACING_MATCHES, low=low, high=max(names), **values):
+            results = [name for name, file in files_named(self.tx, names).items() if file.job_id]
+            rows += (row for row, _ in at_once(overlaps(at_once(PatternSet.of(results)), near)))
+        return self.judged(rows)
 
     @property
     def _reader(self) -> dict[str, str]:
@@ -74,12 +89,10 @@ class Suppliers:
         with_results = {root_id for root_id, producer in known.items() if producer.wrote}
         killed = (root_id for root_id in known.keys() - with_results if states[root_id] is State.KILLED)
         withdrawn = set(filter(self._ended_before, killed))
-        # Where another file has the name there is no gap, unless a replacement has stopped halfway.
-        halfway = {root_id for root_id in with_results if known[root_id].replaces}
-        filled = files_named(self.tx, (each.name for each in ended if each.root_id not in halfway))
-        gaps = [
-            each for each in ended if each.root_id in known.keys() - withdrawn and each.name not in filled
-        ]
+        ended = [each for each in ended if each.root_id in known and each.root_id not in withdrawn]
+        # Where another file has the name there is no gap, unless that is the file that was to be replaced.
+        filled = files_named(self.tx, (each.name for each in ended))
+        gaps = [each for each in ended if known[each.root_id].replaces or each.name not in filled]
         # For a subjob that was never made, it is the parent that can be rescheduled.
         made = {row.id for row in self.tx.rows_in(_MADE, [each.job_id for each in gaps])}
         gaps = [each if each.job_id in made else each._replace(job_id=each.root_id) for each in gaps]

@@ -28,6 +28,7 @@ _ANY_GAP = (
 )
 _MERGED = sa.select(producers).where(producers.c.merge_id.in_(KEYS))
 _REMAKES = sa.select(producers.c.job_id, producers.c.repeats).where(producers.c.repeats.is_not(None))
+_CLAIMANTS = sa.select(claims.c.job_id).where(claims.c.job_id.in_(KEYS)).distinct()
 DROP_CLAIMS = claims.delete().where(claims.c.job_id.in_(KEYS))
 
 
@@ -58,6 +59,16 @@ def originals(tx: Transaction, job_ids: Iterable[int]) -> dict[int, int]:
     return own | dict(tx.rows_in(_REMAKES.where(_THESE), list(own)))
 
 
+def with_remakes(tx: Transaction, job_ids: Sequence[int]) -> list[int]:
+    remakes = tx.rows_in(_REMAKES.where(producers.c.repeats.in_(KEYS)), job_ids)
+    return [*job_ids, *(row.job_id for row in remakes)]
+
+
+def with_claims(tx: Transaction, job_ids: Sequence[int]) -> set[int]:
+    """Those that are still to write."""
+    return {row.job_id for row in tx.rows_in(_CLAIMANTS, job_ids)}
+
+
 def merged_by(tx: Transaction, job_ids: Iterable[int]) -> dict[int, Producer]:
     """For those that are final merges or remakes of such, their campaigns."""
     first = originals(tx, job_ids)
@@ -68,7 +79,7 @@ def merged_by(tx: Transaction, job_ids: Iterable[int]) -> dict[int, Producer]:
 def final_merges(tx: Transaction, root_ids: Iterable[int]) -> list[int]:
     """Those of these campaigns that have OutputData, and their remakes."""
     ids = [each.merge_id for each in load_producers(tx, root_ids).values() if each.merge_id]
-    return ids + [row.job_id for row in tx.rows_in(_REMAKES.where(producers.c.repeats.in_(KEYS)), ids)]
+    return with_remakes(tx, ids)
 
 
 def in_one_submission(tx: Transaction, first_id: int, last_id: int) -> bool:
