@@ -16,6 +16,7 @@ from twisted.internet.interfaces import IOpenSSLContextFactory
 from zope.interface import implementer
 
 from dirac_wms.core.errors import BadInput
+from dirac_wms.server import certificate_copies
 from dirac_wms.server.state import turn_at, write_private
 from dirac_wms.services.settings import ServerSettings
 
@@ -117,6 +118,7 @@ class Certificates:
             pinned = given if given and given.is_self_signed else own
             for identity in (own, pinned):
                 _keep(self._shared, identity)
+            certificate_copies.save(self._shared)
         kept = map(_read_kept, kept_path(self._shared, "").parent.glob("*.pem"))
         return _Loaded(given or own, pinned, {each.fingerprint: each for each in (*kept, given, own) if each})
 
@@ -129,7 +131,7 @@ def own_identity(shared: Path, hosts: Iterable[str]) -> Identity:
 
 
 def kept_path(shared: Path, fingerprint: str) -> Path:
-    return shared / "certificates" / f"{fingerprint}.pem"
+    return shared / certificate_copies.KEPT / f"{fingerprint}.pem"
 
 
 def _keep(shared: Path, identity: Identity) -> None:

@@ -81,7 +81,7 @@ def _write(folder: Path, texts: Iterable[str], at: float) -> None:
 
 def noted(shared: Path) -> dict[str, float]:
     """Each note's time, by its text."""
-    paths = (shared / FOLDER).glob("*")
+    paths = filter(Path.is_file, (shared / FOLDER).glob("*"))
     return {path.read_text("utf-8", "replace") or path.name: path.stat().st_mtime for path in paths}
 
 

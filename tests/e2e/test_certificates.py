@@ -5,6 +5,7 @@ import hashlib
 import ipaddress
 import os
 import pty
+import shutil
 import signal
 import ssl
 import subprocess
@@ -144,6 +145,26 @@ def test_nobody_is_locked_out_by_a_new_certificate(cluster):
     cluster.start_server()
     cluster.cli("wait", cluster.submit('Executable = "/bin/true";'))
     assert agent.poll() is None
+
+
+@pytest.mark.parametrize("is_lost", [True, False], ids=["new machine", "in place"])
+def test_a_restore_keeps_a_later_certificate_and_revives_no_retired_one(cluster, is_lost):
+    server, backups = cluster.start_server(), cluster.folder / "backups"
+    first = cluster.endpoint.fingerprint
+    cluster.cli("db", "backup", backups, "--state", cluster.state)
+    for name in ("tls.crt", "tls.key", f"certificates/{first}.pem"):
+        (cluster.state / name).unlink()
+    reload(cluster, server)
+    second = shown_to_browsers(cluster.endpoint.port)
+    cluster.stop_server(signal.SIGKILL)
+    for path in cluster.state.glob("*.db*"):
+        path.unlink()
+    if is_lost:
+        shutil.rmtree(cluster.state)
+    cluster.cli("db", "restore", backups, "--state", cluster.state)
+    cluster.start_server()
+    assert shown_to_browsers(cluster.endpoint.port) == second != first
+    assert [path.stem for path in (cluster.state / "certificates").iterdir()] == [second]
 
 
 def test_servers_that_share_a_folder_follow_the_one_that_was_reloaded(tmp_path, mariadb):

@@ -11,9 +11,10 @@ import msgspec
 
 from dirac_wms.core.limits import MB
 from dirac_wms.db.engine import sqlite_file
+from dirac_wms.server import certificate_copies
 from dirac_wms.server.databases import RECORD, read_record
 from dirac_wms.server.saved_settings import IN_FORCE, RESTORED, as_yaml, with_files
-from dirac_wms.server.state import write_private
+from dirac_wms.server.state import turn_at, write_private
 from dirac_wms.server.upkeep.installation import Installation
 from dirac_wms.services.revocations import BACKUP_FOLDERS, backup_folders
 from dirac_wms.services.settings import ServerSettings
@@ -76,11 +77,16 @@ def restore(backup: Path, places: list[str], server: Installation) -> ServerSett
     """Returns the settings, with this machine's paths."""
     # The files of a folder that has gone on serving are newer.
     served = {folder for folder in (server.state, server.shared) if read_record(folder)}
+    has_certificates = server.shared in served and (server.shared / "tls.crt").exists()
     for place in places:
         part, _, name = place.partition("/")
+        if has_certificates and name.startswith(f"{certificate_copies.KEPT}/"):
+            continue  # one that is missing has been retired
         folder = {_STATE: server.state, _SHARED: server.shared}.get(part)
         if folder and not (folder in served and (folder / name).exists()):
             _write(folder / name, (backup / place).read_bytes(), (backup / place).stat().st_mtime)
+    if not has_certificates:
+        certificate_copies.restore(backup.parent, server.shared)
 
     def find(path: str) -> str:
         if os.access(Path(path).expanduser(), os.R_OK) or (place := _place_of(path)) not in places:
@@ -95,6 +101,8 @@ def note_backup_folder(shared: Path, folder: Path) -> None:
     if folder not in (known := backup_folders(shared)):
         lines = (f"{each}\n" for each in (*filter(Path.is_dir, known), folder))
         write_private(shared / BACKUP_FOLDERS, os.fsencode("".join(lines)))
+    with turn_at(shared):
+        certificate_copies.save(shared)
 
 
 def _place_of(path: str) -> str:
