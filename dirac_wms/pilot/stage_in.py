@@ -54,7 +54,8 @@ class StageIn:
             elif any(self._is_same_file(item, folder, name) for name in earlier):
                 return
             else:
-                names = [self._place(item, folder, os.path.relpath(path, folder or "."))]
+                # Not by `relpath`, which reads the working directory while another thread may change it.
+                names = [self._place(item, folder, path.removeprefix(f"{folder}/"))]
         except ArchiveError as error:
             raise Verdict("failed", f"Can't put {item['name']} in the job's folder: {error}") from None
         except (FileExistsError, NotADirectoryError, IsADirectoryError):
