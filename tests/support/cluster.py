@@ -219,10 +219,12 @@ class Cluster:
 
     def pilots(self):
         """A pilot leads its session, unlike the guardian that has the same command line."""
-        found = self.processes().items()
-        return [
-            pid for pid, words in found if any(w.endswith(".pyz") for w in words) and os.getsid(pid) == pid
-        ]
+        leaders = []
+        for pid, words in self.processes().items():
+            with suppress(ProcessLookupError):
+                if any(word.endswith(".pyz") for word in words) and os.getsid(pid) == pid:
+                    leaders.append(pid)
+        return leaders
 
     def logs(self):
         return "\n".join(
