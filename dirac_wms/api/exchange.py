@@ -236,7 +236,8 @@ class Exchange(http.Request):
 
     async def _pump(self, stream: Generator[bytes, None, None]) -> bool:
         try:
-            while (chunk := await on_storage(next, stream, None)) is not None:
+            # A client hangs up on the last byte, and the stream must still learn that it has ended.
+            while (chunk := await asyncio.shield(on_storage(next, stream, None))) is not None:
                 self.write(chunk)
                 await self._line.drain()
         except Exception as error:

@@ -1,11 +1,14 @@
 """What counts as fetching a job's output, by each way in."""
 
+import asyncio
 import http.client
 import os
+import threading
 import xmlrpc.client
 
 import pytest
 
+from dirac_wms.api import exchange
 from dirac_wms.client import Client
 from dirac_wms.core.errors import NotFound, WmsError
 from dirac_wms.services import outputs
@@ -102,3 +105,25 @@ def test_output_says_so_when_some_or_all_of_it_has_expired(world, site, tmp_path
         jump(world, 30 * DAY)
         with pytest.raises(NotFound, match="no longer kept"):
             client.output(jobs, tmp_path / "none")
+
+
+def test_a_whole_download_counts_though_its_client_has_gone_before_a_thread_is_free(
+    world, site, client, monkeypatch
+):
+    job, is_gone = ended(world, os.urandom(100_000)), threading.Event()
+    on_storage, abandon, sent = exchange.on_storage, exchange.Exchange.abandon, []
+
+    async def late(work, *arguments):
+        while sum(sent) >= 100_000 and not is_gone.is_set():
+            await asyncio.sleep(0.01)
+        sent.append(len((chunk := await on_storage(work, *arguments)) or b""))
+        return chunk
+
+    monkeypatch.setattr(exchange, "on_storage", late)
+    monkeypatch.setattr(exchange.Exchange, "abandon", lambda self: (abandon(self), sent and is_gone.set()))
+    connection = http.client.HTTPConnection("127.0.0.1", site.port)
+    headers = {"Authorization": f"Bearer {site.token('ana')}"}
+    connection.request("GET", f"/api/v1/jobs/{job}/files/output", headers=headers)
+    connection.getresponse().read()
+    connection.close()
+    until(lambda: is_fetched(client, job), "the download to be noted")
