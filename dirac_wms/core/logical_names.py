@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from fnmatch import fnmatchcase, translate
 from functools import lru_cache
 
-from dirac_wms.core.errors import BadInput, NotPermitted
+from dirac_wms.core.errors import BadInput
 
 MAX_BYTES = 1000
 # No common file system takes a longer name for a file or a folder.
@@ -60,17 +60,6 @@ def clean_new(text: str, patterns: bool = False) -> str:
 
 def home(group: str, owner: str) -> str:
     return f"/{group}/user/{owner}"
-
-
-def require_writable(name: str, owner: str) -> None:
-    """Refuses a name in another's home: `/GROUP/user/ana`, or `/VO/user/a/ana`."""
-    parts = name.split("/")
-    if parts[2:] == ["user"]:
-        raise NotPermitted(f"{name} is the folder of users' homes, and can't be a file")
-    if len(parts) > 3 and parts[2] == "user" and parts[3] != owner:
-        has_initial = len(parts) > 5 and parts[3] == parts[4][:1]
-        if (holder := parts[4] if has_initial else parts[3]) != owner:
-            raise NotPermitted(f"{name} is in the folder of another user, {holder}")
 
 
 def fixed_start(pattern: str) -> str:

@@ -17,6 +17,7 @@ from dirac_wms.services.data import claims, uploads
 from dirac_wms.services.data.file_search import ANY_FILE, readable_by, scan_files
 from dirac_wms.services.data.pattern_sets import PatternSet
 from dirac_wms.services.data.steps import at_once
+from dirac_wms.services.data.writable_names import require_writable
 from dirac_wms.services.ledger import JobDb, Ledger
 from dirac_wms.services.records import iso_time
 from dirac_wms.services.replicas import Arrival, DataFile, Health
@@ -249,17 +250,16 @@ class Catalogue:
 
 
 def _new_file(caller: Caller, name: str, size: int, sha256: str) -> DataFile:
-    name = logical_names.clean_new(name)
-    if not caller.is_operator:
-        logical_names.require_writable(name, caller.owner)
-    return DataFile(0, name, caller.owner, caller.group, size, sha256)
+    return DataFile(0, logical_names.clean_new(name), caller.owner, caller.group, size, sha256)
 
 
 def _place(tx: Transaction, caller: Caller, new: Sequence[DataFile]) -> None:
     """Only an operator stores files in another group's folder, and they are then that group's to read."""
     names = [file.name for file in new]
     if not caller.is_operator:
-        groups.require_own_folder(tx, caller.group, names)
+        inherited = require_writable(tx, caller.owner, caller.group, names)
+        for file in new:
+            file.owner_group = inherited.get(file.name, caller.group)
         return
     foreign = groups.foreign_names(tx, caller.group, names)
     for file in new:

@@ -15,11 +15,12 @@ from dirac_wms.core.limits import JOB_FILES
 from dirac_wms.core.spec import Payload
 from dirac_wms.db.database import Transaction
 from dirac_wms.db.tables import files, loose_files
-from dirac_wms.services import groups, lineage, replicas
+from dirac_wms.services import lineage, replicas
 from dirac_wms.services.data import claims
 from dirac_wms.services.data.naming import Producer
 from dirac_wms.services.data.output_listing import namer_of
 from dirac_wms.services.data.producers import DROP_CLAIMS, load_producers, note_written, with_remakes
+from dirac_wms.services.data.writable_names import require_writable
 from dirac_wms.services.descriptions import Descriptions
 from dirac_wms.services.jobs import Job
 from dirac_wms.services.ledger import JobDb, Ledger
@@ -136,17 +137,18 @@ class StageOut:
             remade = lost.get(PurePosixPath(local).name)
             name = remade or (local and namer.name(job.id, job.position, payload, local))
             other = sources.setdefault(name, local)
-            problem = _problem(job, name) if other == local else f"both {other} and {local} would be {name}"
+            problem = _problem(name) if other == local else f"both {other} and {local} would be {name}"
             sha256 = check_sha256(file["sha256"])
             differs = bool(stand_in and remade and stand_in.files[remade] != sha256)
             plans[local] = _Plan(local, name, file["size"], sha256, bool(remade), problem, differs)
         return list(plans.values())
 
 
-def _problem(job: Job, name: str) -> str:
+def _problem(name: str) -> str:
     try:
-        logical_names.require_writable(name and logical_names.clean_new(name), job.owner)
-    except (BadInput, NotPermitted) as error:
+        if name:
+            logical_names.clean_new(name)
+    except BadInput as error:
         return error.message
     return ""
 
@@ -168,12 +170,13 @@ def publish(ledger: Ledger, job: Job, stored: Sequence[Stored]) -> Published:
     data = [_Output(plan, row.element, row.path) for plan, row in chosen if plan.logical_name]
     producer, cause = load_producers(tx, [job.root_id]).get(job.root_id), ""
     try:
+        readers = _require_names(tx, job, [output.plan for output in data])
         taken = _replaceable(tx, job, producer, [output.plan for output in data])
     except Conflict as error:
         folder, made = _keep_aside(ledger, job, data)
         cause = f"Its output is in {folder}, because {error.message}"
     else:
-        made = _register(ledger, job, producer, data, taken)
+        made = _register(ledger, job, producer, data, taken, readers)
     for plan, row in chosen:
         if not plan.logical_name:
             this = (files.c.job_id == job.id, files.c.number == job.attempts, files.c.kind == "output")
@@ -195,25 +198,29 @@ class _Output(NamedTuple):
     element: str
     path: str
 
-    def arrival(self, job: Job, name: str) -> replicas.Arrival:
-        size, sha256 = self.plan.size, self.plan.sha256
-        file = replicas.DataFile(0, name, job.owner, job.owner_group, size, sha256, job.id, job.attempts)
+    def arrival(self, job: Job, name: str, group: str = "") -> replicas.Arrival:
+        size, sha256, group = self.plan.size, self.plan.sha256, group or job.owner_group
+        file = replicas.DataFile(0, name, job.owner, group, size, sha256, job.id, job.attempts)
         return replicas.Arrival(file, self.element, self.path)
+
+
+def _require_names(tx: Transaction, job: Job, plans: Sequence[_Plan]) -> dict[str, str]:
+    """Raises Conflict. Returns the inherited names, each with the group that goes on reading it."""
+    for plan in (plan for plan in plans if plan.problem):
+        raise Conflict(plan.problem)
+    # A lost file that was stored before the folder was a group's can still be made again.
+    new = [plan.logical_name for plan in plans if not plan.remade]
+    try:
+        return require_writable(tx, job.owner, job.owner_group, new)
+    except NotPermitted as error:
+        raise Conflict(error.message) from None
 
 
 def _replaceable(
     tx: Transaction, job: Job, producer: Producer | None, plans: Sequence[_Plan]
 ) -> dict[str, replicas.DataFile]:
     """Other jobs' files that have these names: lost ones that it remakes, or those of ReplaceOutput."""
-    for plan in (plan for plan in plans if plan.problem):
-        raise Conflict(plan.problem)
     named = {plan.logical_name: plan for plan in plans}
-    # A lost file that was stored before the folder was a group's can still be made again.
-    new = [plan.logical_name for plan in plans if not plan.remade]
-    try:
-        groups.require_own_folder(tx, job.owner_group, new)
-    except NotPermitted as error:
-        raise Conflict(error.message) from None
     replicas.require_no_clash(tx, list(named))
     standing = replicas.files_named(tx, named, lock=True)
     own = with_remakes(tx, [job.id]) if standing else ()
@@ -235,6 +242,7 @@ def _register(
     producer: Producer | None,
     data: Sequence[_Output],
     taken: dict[str, replicas.DataFile],
+    readers: dict[str, str],
 ) -> list[replicas.DataFile]:
     tx, arrivals, mended = ledger.tx, [], []
     retired = {file.id: file for file in replicas.files_made_by(tx, with_remakes(tx, [job.id]))}
@@ -253,7 +261,8 @@ def _register(
             replicas.retire_files(ledger, [old])
         elif old:
             retired[old.id] = old
-        arrivals.append(output.arrival(job, plan.logical_name))
+        group = old.owner_group if old and plan.remade else readers.get(plan.logical_name, "")
+        arrivals.append(output.arrival(job, plan.logical_name, group))
     replicas.retire_files(ledger, list(retired.values()), job.root_id)
     replicas.add_files(ledger, arrivals)
     tx.change_in(DROP_CLAIMS, [job.id] if producer else [])

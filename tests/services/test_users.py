@@ -16,6 +16,7 @@ from dirac_wms.services.control import Reschedule
 from tests.services.test_sign_on import parse
 from tests.services.test_tokens import Holder, new_pilot, refusal
 from tests.support.archive import Commits, Crash, delete, fetch, jump, live_ids
+from tests.support.catalogue import store
 from tests.support.issuer import Issuer
 from tests.support.services import ANA, BOB, OPERATOR, TRUE, World, inline, select
 
@@ -234,6 +235,42 @@ def test_a_handover_moves_files_results_and_quota_but_not_the_accounts(world):
         world.wms.monitoring.status(newcomer, lone)
     with pytest.raises(NotPermitted):
         world.wms.catalogue.remove(newcomer, [f"{HOME}/kept"])
+
+
+@pytest.mark.parametrize("group", ["users", "lhcb"])
+def test_an_heir_replaces_files_in_the_old_home_and_adds_none(world, group):
+    def write(caller, entry, files, more=""):
+        job = world.submit(f'{TRUE} OutputData = "{entry}"; OutputPath = "{HOME}/out"; {more}', caller)
+        pilot = world.pilot()
+        assert pilot.take() == [job]
+        pilot.end(job, stored=store(pilot, job, files))
+        return world.state(job)
+
+    world.wms.tokens.create("ana", Role.USER, "users")
+    heir = world.wms.tokens.authenticate(world.wms.tokens.create("bob", Role.USER, group))
+    world.put(f"{HOME}/put", b"old")
+    write(ANA, "a.txt", {"a.txt": b"old"})
+    write(ANA, "b*.root", {"b1.root": b"old"})
+    world.wms.handover.run(OPERATOR, "ana", "bob")
+    world.put(f"{HOME}/out/later", b"hers")
+
+    world.put(f"{HOME}/put", b"new", caller=heir, overwrite=True)
+    for entry, name in (("a.txt", "a.txt"), ("b*.root", "b1.root")):
+        assert write(heir, entry, {name: b"new"}, "ReplaceOutput = true;") == "Outputready"
+    assert write(heir, "b*.root", {"b2.root": b"added"}, "ReplaceOutput = true;") == "Failed"
+    for name in ("later", "added"):
+        with pytest.raises(NotPermitted, match="in the folder of another user, ana"):
+            world.put(f"{HOME}/out/{name}", caller=heir, overwrite=True)
+        for entry in (name, f"{name}*"):
+            with pytest.raises(NotPermitted, match="in the folder of another user, ana"):
+                write(heir, entry, {}, "ReplaceOutput = true;")
+    colleague = Caller(Role.USER, "cy", "users")
+    found = {
+        each["Name"].removeprefix(HOME): (each["Owner"], *world.wms.catalogue.read(colleague, each["Name"]))
+        for each in world.wms.catalogue.records(colleague, HOME)["items"]
+    }
+    replaced = dict.fromkeys(("/put", "/out/a.txt", "/out/b1.root"), ("bob", b"new"))
+    assert found == {**replaced, "/out/later": ("ana", b"hers")}
 
 
 def test_a_handover_that_cannot_work_moves_nothing(world):

@@ -48,6 +48,7 @@ from dirac_wms.services.data.producers import (
     states_of,
 )
 from dirac_wms.services.data.steps import at_once, within
+from dirac_wms.services.data.writable_names import require_writable
 from dirac_wms.services.jobs import Job
 from dirac_wms.services.ledger import Ledger
 from dirac_wms.services.stand_in import StandIn
@@ -80,13 +81,14 @@ class Takeover(NamedTuple):
 
 
 def check(tx: Transaction, producer: Producer, batch: Batch, extent: Extent) -> Takeover:
-    """Raises NotPermitted if a name is in another group's folder, and Conflict if it is taken."""
-    groups.require_own_folder(tx, producer.owner_group, [*(name for _, name in batch.names), *batch.outlines])
+    """Raises NotPermitted if a name is in another's folder, and Conflict if it is taken."""
+    written = [name for _, name in batch.names]
+    require_writable(tx, producer.owner, producer.owner_group, written, batch.outlines)
     covering = _by_group(tx, producer, overlapping(tx, producer.job_id, batch.covers))[0]
     first = originals(tx, (row.job_id for row in covering))
     covering = [row for row in covering if not producer.has(first[row.job_id])]
     merged = [file.name for file in merged_results(tx, covering)] if batch.drops_merged else []
-    names = [name for _, name in batch.names] + batch.stale + merged
+    names = written + batch.stale + merged
     claimed, matched = in_the_way(tx, producer, names, batch.survey)
     rivals, foreign = _by_group(tx, producer, claimed)
     alike = _claims_under(tx, covering)

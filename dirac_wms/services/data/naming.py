@@ -141,7 +141,6 @@ class Namer:
             base = PurePosixPath(entry).name.replace("**", "*")
             name = entry if is_logical else self._folder(job_id, position, payload) + base
             name = logical_names.clean_new(name, patterns=not is_logical)
-            logical_names.require_writable(name, self.owner)
             other = entries.setdefault(name, entry)
             if PurePosixPath(other) != PurePosixPath(entry) and not logical_names.is_pattern(name):
                 raise BadInput(f"in OutputData, both {other} and {entry} would be {name}")
