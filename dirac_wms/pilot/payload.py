@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import os
 import shlex
+import time
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
@@ -61,6 +62,7 @@ class Payload:
         base = bench.environment
         if starter.findings.environment:
             base = {**base, **starter.findings.environment}
+        began = time.monotonic()
         if starter.is_plain(job) and self._workspace.sandbox:
             line = self._command_line(attempt, {**base, "HOME": self._workspace.temporary}, look_up=False)
             self.tree = self._confine(line, job.get("stdin", ""), on_exit)
@@ -71,6 +73,7 @@ class Payload:
             self.tree = self._launch(attempt, base, on_exit)
             patience = _IMAGE_SECONDS if job.get("container") else _PRELUDE_SECONDS
             self._patience = bench.loop.after(patience, lambda: self._check_prelude(patience, on_excess))
+        self.tree.count_from(began)
         limit_bytes = output_limit(job, bench.depot.terms.max_sandbox_bytes)
         tower = Tower(bench.loop, bench.supervisor.rounds, starter.cgroups, limit_bytes)
         self.watchdog = Watchdog(tower, job, self.tree, self._workspace, on_excess)

@@ -57,6 +57,10 @@ class Tree:
         since = self._running_since
         return self._seconds if since is None else self._seconds + time.monotonic() - since
 
+    def count_from(self, moment: float) -> None:
+        """On a busy node a payload may have run for a while by the time that the pilot follows it."""
+        self._running_since = moment
+
     def set_clock(self, running: bool) -> None:
         self._seconds, self._running_since = self.wall_seconds, time.monotonic() if running else None
 
