@@ -1,7 +1,7 @@
 """Catches a payload's standard output and error.
 
 A shell opens `>/dev/stderr` anew, and empties it if it is a file. So a payload writes to a pipe, and a
-thread here moves what arrives to the log's file.
+thread here moves what arrives to the log's file. One whose script reads its log writes to the file itself.
 """
 
 from __future__ import annotations
@@ -13,6 +13,10 @@ import shlex
 import threading
 import time
 from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from dirac_wms.pilot.log_reopening import WatchedStream
 
 _CHUNK_BYTES = 64 * 1024
 # More than a pipe holds, so a payload that never stops writing can't keep a reader for longer.
@@ -27,6 +31,8 @@ class Log:
     fault: OSError | None = None  # while the file refuses what has arrived
     fault_since = 0.0
     unlinked_at: int | None = None  # the file's size, when more arrived after it had lost its name
+    was_reopened = False  # as a device, while its stream was the file itself
+    _direct: WatchedStream | None = None
     _reader = -1
     _unwritten = b""
 
@@ -34,6 +40,15 @@ class Log:
         self.path = path
         self.file = self.stream = os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL | os.O_APPEND, 0o666)
         self._lock = threading.Lock()
+
+    def open_directly(self, folder: str) -> bool:
+        """From now on `stream` is the file itself. False where a loss by that would go unseen."""
+        with contextlib.suppress(ImportError, OSError):
+            from dirac_wms.pilot.log_reopening import WatchedStream
+
+            self._direct = WatchedStream(self.path, folder)
+            self.stream = self._direct.descriptor
+        return self._direct is not None
 
     def open_pipe(self, path: str) -> None:
         """From now on `stream` is a pipe. Its `path` is removed at once, but shows in /proc whose it is."""
@@ -63,7 +78,10 @@ class Log:
                 moved, chunks = moved + len(data), chunks - 1
         return moved
 
-    def close_pipe(self) -> None:
+    def close_stream(self) -> None:
+        if self._direct:
+            self.was_reopened = self._direct.close()
+            self._direct, self.stream = None, self.file
         if self._reader < 0:
             return
         self.catch_up()

@@ -15,7 +15,8 @@ from dirac_wms.pilot import folders
 from dirac_wms.wire.messages import Assignment, FileKind
 
 _SCRIPT_BYTES = 256 * 1024
-_MOST_SCRIPTS = 50
+_MOST_SCRIPTS, _MOST_ENTRIES = 50, 1000
+_SCRIPT_ENDINGS = (".sh", ".bash", ".csh", ".zsh", ".py", ".pl", ".awk", ".rb", ".R", ".jl", ".C")
 _COMMENT = re.compile(rb"^[ \t]*#.*", re.MULTILINE)
 _DEVICES: dict[FileKind, re.Pattern[bytes]] = {
     "stdout": re.compile(rb"/dev/stdout|/fd/(?!2\b)"),
@@ -24,21 +25,27 @@ _DEVICES: dict[FileKind, re.Pattern[bytes]] = {
 
 
 def used_as_files(job: Assignment, folder: str, names: Mapping[FileKind, str]) -> set[FileKind]:
-    """Those that the command line or a script in it names, and that nothing in `folder` opens as a device."""
+    """Those that the command line or a shipped script names, and that none of these opens as a device."""
     line = " ".join([job["executable"], *job.get("arguments", ()), job.get("shell_arguments", "")])
     text = line.encode(errors="replace")
     if job.get("inputs") or job.get("stage_in"):
         words = [job["executable"], *line.split(maxsplit=_MOST_SCRIPTS)[:_MOST_SCRIPTS]]
-        text += _scripts(folder, {word.strip("'\";") for word in words})
+        with os.scandir(folder) as entries:
+            shipped = [each.name for each in itertools.islice(entries, _MOST_ENTRIES) if _is_script(each)]
+        text += _scripts(folder, {*(word.strip("'\";") for word in words), *shipped[:_MOST_SCRIPTS]})
     named = {kind for kind, name in names.items() if _has_word(text, os.fsencode(name))}
     if not named:
         return named
-    with os.scandir(folder) as entries:
-        text += _scripts(folder, [entry.name for entry in itertools.islice(entries, _MOST_SCRIPTS)])
     reopened = {kind for kind, device in _DEVICES.items() if device.search(text)}
     if "stderr" in reopened and ("stderr" not in names or b"2>&1" in text):
         reopened.add("stdout")
     return named - reopened
+
+
+def _is_script(entry: os.DirEntry[str]) -> bool:
+    return entry.name.endswith(_SCRIPT_ENDINGS) or (
+        entry.is_file(follow_symlinks=False) and bool(entry.stat().st_mode & 0o100)
+    )
 
 
 def _has_word(text: bytes, word: bytes) -> bool:

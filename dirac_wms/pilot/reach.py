@@ -43,7 +43,7 @@ class Reach:
 def traces_to(pid: int, folder: str) -> bool:
     """Whether a process was started by a payload that ran in or under `folder`."""
     paths = (procfs.marked_folder(pid), procfs.open_path(pid, "fd/1"), procfs.open_path(pid, "fd/2"))
-    return any(f"{path}/".startswith(f"{folder}/") for path in paths)
+    return any(f"{path}/".startswith((f"{folder}/", f"{folder}.post/")) for path in paths)
 
 
 def adopt_orphans() -> None:

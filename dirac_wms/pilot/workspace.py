@@ -186,7 +186,8 @@ class Workspace:
             for kind, name in self.log_names.items():
                 try:
                     log = self._logs[kind] = self._make_log(kind, name)
-                    if kind not in as_files or log.path != self.path(name):
+                    is_read = kind in as_files and log.path == self.path(name)
+                    if not (is_read and log.open_directly(f"{self.post()}/{kind}.direct")):
                         log.open_pipe(f"{self.root}/.dirac-wms.{kind}")
                 except OSError as error:
                     raise _blame(error, f"The log {name} can't be made") from None
@@ -200,15 +201,22 @@ class Workspace:
         return Barrier.shell_line(self.post())
 
     def log_fault(self, patience_seconds: float = 0.0) -> Verdict | None:
-        """Why a log has been unable to take what the payload wrote, for at least that long."""
+        """Why a log lacks what the payload wrote, if that has been so for at least that long."""
         for kind, log in self._logs.items():
+            if log.was_reopened:
+                return Verdict(
+                    "failed",
+                    f"A program opened /dev/{kind}, which overwrites {self.log_names[kind]} when the job's "
+                    "script uses that log as a file. Put `2>&1 | cat` after the program, or read the log "
+                    "in an Epilogue",
+                )
             if (error := log.fault) and time.monotonic() - log.fault_since >= patience_seconds:
                 return _blame(error, f"The log {self.log_names[kind]} can't be written")
         return None
 
     def settle_logs(self) -> dict[FileKind, int]:
         """Their sizes, once the payload has ended."""
-        self._close_pipes()
+        self._close_streams()
         sizes = {}
         for kind, log in self._logs.items():
             name, status = self.log_names[kind], os.fstat(log.file)
@@ -225,7 +233,7 @@ class Workspace:
 
     def vacate(self) -> list[str]:
         """Does the quick part of cleaning up, and returns the folders that are left to remove."""
-        self._close_pipes()
+        self._close_streams()
         logs, self._logs = self._logs, {}
         for kind, log in logs.items():
             os.close(log.file)
@@ -239,12 +247,12 @@ class Workspace:
         left = [folder for folder in (self.temporary, self.folder) if not self._scratch.take_back(folder)]
         return [*left, self._post] if self._post else left
 
-    def _close_pipes(self) -> None:
+    def _close_streams(self) -> None:
         if self._barrier:
             self._barrier.close()
             self._barrier = None
         for log in self._logs.values():
-            log.close_pipe()
+            log.close_stream()
 
     def _log_name(self, name: str | None, default: str) -> str:
         """As `output` will call it: one from outside the folder goes by its base name."""

@@ -16,6 +16,11 @@ def test_a_payload_reads_and_edits_its_own_log(worker):
     assert worker.says("n=std; echo one; until [ -s $n.out ]; do :; done; cp $n.out x; cat x") == "one\none\n"
 
 
+def test_a_log_that_is_overwritten_as_a_device_fails_the_job(worker):
+    report = worker.run("d=/dev; echo 1; echo 2 >$d/stdout; ls std.out")
+    assert (report["outcome"], report["message"][:28]) == ("failed", "A program opened /dev/stdout")
+
+
 def test_an_input_with_a_logs_name_keeps_its_content(worker, tmp_path):
     (tmp_path / "std.out").write_text("#!/bin/sh\necho from before\n")
     (tmp_path / "std.out").chmod(0o755)

@@ -53,8 +53,10 @@ def test_nothing_is_lost_at_an_exit_or_a_kill(server, pilot, tmp_path):
 def test_a_script_finds_in_its_log_what_it_has_just_printed(server, pilot, tmp_path):
     script = "for n in $(seq 200); do echo $n; [ $(wc -l <std.out) = $n ] || exit; done"
     (tmp_path / "s.sh").write_text(f"{script}; echo 1 >&2; echo 2 >/dev/stderr")
-    inputs = [server.archive(tmp_path / "s.sh")]
-    for job in ({"executable": "s.sh"}, {"executable": "/bin/sh", "shell_arguments": "-e s.sh"}):
+    (tmp_path / "outer").write_text("sh -e s.sh")
+    inputs = [server.archive(tmp_path / name) for name in ("s.sh", "outer")]
+    by_shell = {"executable": "/bin/sh", "shell_arguments": "-e s.sh"}
+    for job in ({"executable": "s.sh"}, by_shell, {"executable": "outer"}):
         stdout, stderr = logs(server, server.run(job, inputs=inputs))
         assert (len(stdout.split()), stderr) == (200, b"1\n2\n")
 
@@ -65,6 +67,17 @@ def test_a_comment_or_a_script_that_reopens_a_stream_keeps_the_pipe(server, pilo
     for name, script in (("inner.sh", "echo 1; sh inner*; ls std.out >&2"), ("comment.sh", "sh comment.sh")):
         report = server.run(shell(script, inputs=[server.archive(tmp_path / name)]))
         assert server.file(report) == b"1\n2\n"
+
+
+def test_a_job_fails_if_a_program_overwrites_the_log_that_its_script_reads(server, pilot, tmp_path):
+    (tool := tmp_path / "tool").write_text("echo second >/dev/stdout")
+    report = server.run(shell(f"echo first; sh {tool}; grep -q second std.out"))
+    assert report["outcome"] == "failed"
+    assert report["message"].startswith("A program opened /dev/stdout, which overwrites std.out")
+    advised = server.run(shell(f"echo first; sh {tool} 2>&1 | cat; grep -q second std.out"))
+    assert logs(server, advised) == (b"first\nsecond\n", b"")
+    by_name = server.run(shell("echo gone; : >std.out; echo 1; echo 2 >>std.out; echo 3"))
+    assert logs(server, by_name) == (b"1\n2\n3\n", b"")
 
 
 def test_a_file_that_takes_a_logs_name_is_that_log(server, pilot):
