@@ -171,7 +171,8 @@ class Agent:
         if not self._login.has_begun:
             self._login.begin()
             self._settings.trust_person(self._login.person)
-            self._settings.keep_private(self._login.private_paths)
+            for ce in self._settings.ces:
+                ce.isolation.hide_servers(self._login.private_paths)
         self._outbox.send(self._calls)
         # Pilots of a CE that is no longer in the settings may be on the same cores, so they go first.
         if any(fleet.alive for fleet in self._fleets if fleet not in self._offered):

@@ -67,6 +67,15 @@ class IsolationSettings(msgspec.Struct, kw_only=True, forbid_unknown_fields=True
     def keep_private(self, paths: Iterable[str | Path]) -> None:
         self.hide = list(dict.fromkeys((*self.hide, *map(os.path.abspath, paths))))
 
+    def hide_servers(self, paths: Iterable[str]) -> None:
+        """In place of those that it named before, since backups come and go."""
+        self.hide = list(dict.fromkeys((*self._sites_own, *map(os.path.abspath, paths))))
+
+    @cached_property
+    def _sites_own(self) -> list[str]:
+        """What was hidden before the server named anything."""
+        return self.hide
+
     @cached_property
     def accounts(self) -> dict[str, str]:
         """By owner. The map is read once, and a fault in it is a BadInput."""

@@ -14,7 +14,7 @@ from typing import NamedTuple
 from dirac_wms.agents.settings import AgentSettings, CeSettings
 from dirac_wms.pilot.bootstrap import SPOOL_NAME
 from dirac_wms.wire.errors import WireError
-from dirac_wms.wire.startup import FILE_PATH, Listed, Manifest, Sets
+from dirac_wms.wire.startup import FILE_PATH, Listed, Manifest, PilotSets
 from dirac_wms.wire.transport import Connection
 
 log = logging.getLogger(__name__)
@@ -55,8 +55,10 @@ class StartFiles:
             log.info("Published the site's files for pilots, with the manifest %s", sha256)
             self._unpublished = None
 
-    def start(self, connection: Connection, ce: CeSettings, sets: Sets | None) -> Start:
+    def start(self, connection: Connection, ce: CeSettings, sets: PilotSets | None) -> Start:
         """`sets` is what the server said as it made the pilot. An older one says nothing."""
+        if sets and "privatePaths" in sets:
+            ce.isolation.hide_servers(sets["privatePaths"])
         if not sets or not (sets["manifests"] or ce.proxies):
             return PLAIN
         if ce.type == "local":
@@ -74,13 +76,16 @@ class StartFiles:
 class SpooledFiles:
     """For direct mode, whose workers have no network. It keeps the present sets. Any thread may use it."""
 
-    def __init__(self, site: str) -> None:
+    def __init__(self, site: str, ce: CeSettings) -> None:
         self._site = site
+        self._ce = ce
         self._files: dict[str, bytes] = {}
 
     def fill(self, connection: Connection, put: Callable[[str, bytes], object]) -> list[str]:
         """Gives `put` each file under its name in the spool, and returns the manifests. Raises WireError."""
-        sets: Sets = connection.call("getPilotManifests", {"site": self._site})
+        sets: PilotSets = connection.call("getPilotManifests", {"site": self._site})
+        if "privatePaths" in sets:
+            self._ce.isolation.hide_servers(sets["privatePaths"])
         known, files = self._files, {}
 
         def get(sha256: str) -> bytes:

@@ -229,7 +229,10 @@ class Pilot:
             self._prepared.fail(f"the server refuses what the scripts advertise: {error}")
             return
         self._silenced = True
-        self._leave(f"The server and the pilot can't work together: {error}", faulty=True)
+        if isinstance(error, Refused) and error.status == 401:
+            self._leave(f"The server has turned the pilot away: {error}", faulty=True)
+        else:
+            self._leave(f"The server and the pilot can't work together: {error}", faulty=True)
 
     def _reach_retirement(self) -> None:
         """It leaves after its next call, or once its jobs have ended."""

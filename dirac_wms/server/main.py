@@ -25,7 +25,7 @@ from dirac_wms.server.keys import credential_key
 from dirac_wms.server.listener import Listener
 from dirac_wms.server.listener import listen as open_port
 from dirac_wms.server.outages import wait_out
-from dirac_wms.server.private_paths import private_paths
+from dirac_wms.server.private_paths import close_older_files, private_paths
 from dirac_wms.server.saved_settings import restored_config, save_in_force
 from dirac_wms.server.sharing import Insist, membership
 from dirac_wms.server.state import claim_folder, turn_at, write_private
@@ -114,10 +114,11 @@ def _opened(
         database, archive = stack.enter_context(opened_databases(state, settings))
         elements = open_elements(settings.storage_elements, shared / "data")
         store = open_store(state, elements, settings)
+        close_older_files(elements.values())
         wms = Wms(database, store, elements, settings, archive, key)
         wms.pilot_files.url = files_url
         wms.tokens.shared_folder = shared
-        wms.tokens.private_paths = private_paths(state, config, settings, database.url, archive.url)
+        wms.tokens.own_paths = private_paths(state, config, settings, database.url, archive.url)
         url = listener.url(secure=_has_https_url(listener, settings))
         try:
             endpoint = Endpoint(

@@ -1,9 +1,7 @@
 """The token that an agent works with, and that its pilots depend on."""
 
-import contextlib
 import json
 from collections.abc import Sequence
-from pathlib import Path
 from typing import TypedDict
 
 import sqlalchemy as sa
@@ -16,7 +14,6 @@ from dirac_wms.services import access, audit
 from dirac_wms.services.ledger import Ledger
 from dirac_wms.services.pilots import LOCK_PILOTS, UPDATE_PILOTS
 from dirac_wms.services.resources import PilotState
-from dirac_wms.services.revocations import backup_folders
 from dirac_wms.services.tokens import Tokens, check_secret, insert_token, token_hash
 
 _PILOT_IDS = sa.select(pilots.c.id).where(pilots.c.sha256.in_(KEYS))
@@ -68,21 +65,7 @@ def start_agent_with(
         return [row.sha256 for row in access.revoke(tx, [n for n in earlier if n != token_id], tx.now)]
 
     service.change_access(start)
-    private = [*service.private_paths, *_backups(service.shared_folder)]
-    return {"exchanged": caller.is_operator, "person": caller.person, "privatePaths": private}
-
-
-def _backups(shared: Path | None) -> list[str]:
-    """They hold the server's secrets. A folder that is open to others may hold what jobs need, too."""
-    found = []
-    for folder in backup_folders(shared) if shared else []:
-        with contextlib.suppress(OSError):
-            found += (
-                [path.parent for path in folder.glob("*/backup.json")]
-                if folder.stat().st_mode & 0o77
-                else [folder]
-            )
-    return [str(path.resolve()) for path in found]
+    return {"exchanged": caller.is_operator, "person": caller.person, "privatePaths": service.private_paths()}
 
 
 def _derive(ledger: Ledger, caller: Caller, site: str, key: str, secret: str, earlier: list[int]) -> int:

@@ -11,12 +11,13 @@ from typing import TypedDict
 import sqlalchemy as sa
 
 from dirac_wms.core.errors import BadInput, TooLarge
-from dirac_wms.core.identity import Caller
+from dirac_wms.core.identity import Caller, Role
 from dirac_wms.core.limits import MB, PAGE_ROWS
 from dirac_wms.db import tables as t
 from dirac_wms.db.archive_tables import fetches
 from dirac_wms.db.data_tables import producers
 from dirac_wms.db.database import KEYS, Database, Transaction, chunks
+from dirac_wms.services import revocations
 from dirac_wms.services.archive.families import Family, counter, load_families, sealed
 from dirac_wms.services.archive.holds import add_holds, holds_of, release_holds
 from dirac_wms.services.archive.kept import copy_usage, count_output
@@ -25,6 +26,7 @@ from dirac_wms.services.archive.sandboxes import Sandboxes
 from dirac_wms.services.control import CHUNK, Refusal
 from dirac_wms.services.ledger import SELECT_JOBS, JobDb, Ledger
 from dirac_wms.services.selection import Selection
+from dirac_wms.services.tokens import Tokens
 from dirac_wms.services.users import Users
 
 _WHO: sa.BindParameter[str] = sa.bindparam("who")
@@ -45,11 +47,18 @@ class Handed(TypedDict):
 
 class Handover:
     def __init__(
-        self, db: JobDb, archive: Database, users: Users, monitor: JobMonitor, sandboxes: Sandboxes
+        self,
+        db: JobDb,
+        archive: Database,
+        users: Users,
+        tokens: Tokens,
+        monitor: JobMonitor,
+        sandboxes: Sandboxes,
     ) -> None:
         self._db = db
         self._archive = archive
         self._users = users
+        self._tokens = tokens
         self._monitor = monitor
         self._sandboxes = sandboxes
 
@@ -59,6 +68,23 @@ class Handover:
         self._users.require_known(giver)
         group = self._users.group_of(heir)
         self._require_room(operator, giver, heir)
+        # At its end too, for a backup that was taken meanwhile.
+        self._note(giver, heir)
+        handed = self._give(operator, giver, heir, group)
+        self._note(giver, heir)
+        return handed
+
+    def repeat(self, giver: str, heir: str) -> Handed:
+        """For a restored database that has missed it. The heir may be unknown there, or have left since."""
+        # A removal that came first has ended the giver's jobs, and an older release's must be listed.
+        while self._users.run_once() or self._monitor.run_once():
+            pass
+        return self._give(Caller(Role.OPERATOR, ""), giver, heir, self._users.last_group(heir))
+
+    def _note(self, giver: str, heir: str) -> None:
+        self._tokens.change_access(lambda ledger: [revocations.of_handover(giver, heir, ledger.tx.now)])
+
+    def _give(self, operator: Caller, giver: str, heir: str, group: str) -> Handed:
         handed: Handed = {"files": 0, "jobs": 0, "left": []}
         for ids in _pages(self._db, _ROOTS, giver):
             handed["left"] += self._send_off(operator, ids)[: PAGE_ROWS - len(handed["left"])]

@@ -1,10 +1,11 @@
-"""Notes each loss of access outside the database, so that restoring a backup doesn't undo it.
+"""Notes each loss of access and each hand-over outside the database, so that no restore undoes it.
 
 A note is a text and a time. The text is a revoked token's hash, or one of `rotated/OLD/NEW` with two hashes,
-`user/NAME/STATE` and `group/NAME/GROUP`.
+`user/NAME/STATE`, `group/NAME/GROUP` and `heir/GIVER/HEIR/TIME`.
 """
 
 import hashlib
+import json
 import logging
 import os
 from collections.abc import Iterable, Mapping
@@ -12,6 +13,7 @@ from pathlib import Path
 
 import sqlalchemy as sa
 
+from dirac_wms.db.audit_tables import audit
 from dirac_wms.db.database import Transaction
 from dirac_wms.db.tables import tokens, users
 from dirac_wms.services import access
@@ -22,6 +24,8 @@ log = logging.getLogger(__name__)
 FOLDER = "revoked"
 # In the shared folder. It lists the backups' folders, which get the notes too, in case the machine is lost.
 BACKUP_FOLDERS = "backup-folders"
+# There too. It lists the backups themselves, so that a server needn't look at a disk that may hang.
+BACKUP_PATHS = "backup-paths"
 _ROUNDING_SECONDS = 1e-5  # of a file's time
 _REVOKED = sa.select(tokens.c.sha256, tokens.c.revoked_at).where(tokens.c.revoked_at.is_not(None))
 _VALID = sa.select(tokens.c.id, tokens.c.sha256).where(tokens.c.revoked_at.is_(None))
@@ -29,6 +33,9 @@ _TOKEN = sa.select(tokens).where(tokens.c.sha256 == sa.bindparam("hash"))
 _CURRENT = tokens.alias("current_tokens")
 _ROTATED = sa.select(tokens.c.sha256, _CURRENT.c.sha256, tokens.c.created_at).join(
     _CURRENT, _CURRENT.c.id == tokens.c.current_id
+)
+_HANDOVERS = sa.select(audit.c.arguments, audit.c.time).where(
+    audit.c.action == "handOverFiles", audit.c.outcome == "done"
 )
 
 
@@ -44,11 +51,24 @@ def of_group(name: str, group: str) -> str:
     return f"group/{name}/{group}"
 
 
+def of_handover(giver: str, heir: str, at: float) -> str:
+    """With its time, since a later one between the same two doesn't stand for an earlier."""
+    return f"heir/{giver}/{heir}/{at!r}"
+
+
+def handovers_after(times: Mapping[str, float], since: float) -> list[tuple[str, str]]:
+    """Each giver and heir, in order."""
+    later = (text.split("/") for text in sorted(times, key=times.__getitem__) if times[text] > since)
+    return [(parts[1], parts[2]) for parts in later if parts[0] == "heir" and len(parts) == 4]
+
+
 def backup_folders(shared: Path) -> list[Path]:
+    return paths_in(shared / BACKUP_FOLDERS)
+
+
+def paths_in(file: Path) -> list[Path]:
     try:
-        return [
-            Path(line) for line in os.fsdecode((shared / BACKUP_FOLDERS).read_bytes()).splitlines() if line
-        ]
+        return [Path(line) for line in os.fsdecode(file.read_bytes()).splitlines() if line]
     except OSError:
         return []
 
@@ -94,6 +114,9 @@ def revoked_in(tx: Transaction) -> dict[str, float]:
             times[of_state(user.name, user.state)] = user.changed_at
             if user.regrouped_at:
                 times[of_group(user.name, user.owner_group)] = user.regrouped_at
+        for arguments, at in tx.rows(_HANDOVERS):
+            names = json.loads(arguments)
+            times[of_handover(names["user"], names["heir"], at)] = at
     return times
 
 

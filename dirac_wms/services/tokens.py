@@ -18,6 +18,7 @@ import sqlalchemy as sa
 from dirac_wms.core.errors import BadInput, Conflict, NotAuthenticated, NotFound, NotPermitted, Unavailable
 from dirac_wms.core.identity import Caller, Role, check_name
 from dirac_wms.db.database import KEYS, Transaction
+from dirac_wms.db.installation import Fact, facts
 from dirac_wms.db.tables import pilots, tokens, users
 from dirac_wms.services import access, revocations
 from dirac_wms.services.access import UserState
@@ -47,7 +48,7 @@ _PILOTS = pilots.join(tokens, tokens.c.id == pilots.c.token_id).outerjoin(
 )
 _PILOT = (
     sa.select(tokens, pilots.c.id.label("pilot_id"), pilots.c.site, pilots.c.state)
-    .add_columns(access.IS_BARRED.label("is_barred"))
+    .add_columns(pilots.c.reason, access.IS_BARRED.label("is_barred"))
     .select_from(_PILOTS)
     .where(pilots.c.sha256 == sa.bindparam("hash"))
 )
@@ -103,7 +104,7 @@ class Tokens:
     def __init__(self, db: JobDb, settings: ServerSettings) -> None:
         self._db = db
         self.delays = db.delays
-        self.private_paths: list[str] = []  # the server's, of which each agent is told as it starts
+        self.own_paths: list[str] = []  # where the server keeps secrets and users' files
         self.shared_folder: Path | None = None  # where revocations are noted, for a restore
         self._cache: Cache[str, tuple[Caller, float]] = Cache(_CACHED_TOKENS)
         self.on_rotation: Callable[[str, str], object] = lambda old_sha256, secret: None
@@ -115,6 +116,12 @@ class Tokens:
 
             self.sign_on = sign_on.SignOn(settings.issuers)
             note_sign_on_groups(db, settings)
+
+    def private_paths(self) -> list[str]:
+        """What no confined payload may see: those, and the backups as of now."""
+        shared = self.shared_folder
+        backups = revocations.paths_in(shared / revocations.BACKUP_PATHS) if shared else []
+        return [*self.own_paths, *map(str, backups)]
 
     def create(
         self, owner: str, role: Role, group: str, sites: Sequence[str] = (), lifetime_seconds: float = 0
@@ -361,13 +368,17 @@ def _authenticate(tx: Transaction, token: str) -> tuple[Caller, float]:
     is_pilot = token.startswith(PILOT_PREFIX)
     if not (row := tx.row(_PILOT if is_pilot else _TOKEN, hash=token_hash(token))):
         hint = ", and its settings name no issuer of JWTs" if _is_jwt(token) else ""
+        if is_pilot and (restored_at := facts(tx).get(Fact.RESTORED_AT)):
+            hint = (
+                f": it was restored from a backup at {iso_time(float(restored_at))}, which ends every pilot"
+            )
         raise NotAuthenticated(f"this server doesn't know the token{hint}")
     if is_pilot:
         # The agent's token may expire under a pilot: that must not cost a running job.
         if row.revoked_at or row.is_barred:
             raise NotAuthenticated("the token has been revoked")
         if row.state == PilotState.ENDED:
-            raise NotAuthenticated(f"pilot {row.pilot_id} has ended")
+            raise NotAuthenticated(f"pilot {row.pilot_id} has ended{row.reason and f': {row.reason}'}")
         return Caller(Role.PILOT, row.owner, sites=(row.site,), pilot_id=row.pilot_id), math.inf
     access.require_valid(tx, row)
     caller = Caller(

@@ -169,14 +169,18 @@ class Users:
 
     def group_of(self, name: str) -> str:
         """Of an active user, if it is known."""
+        self.require_known(name)
+        if (user := self._db.read(lambda tx: access.find_user(tx, name))) and user.state != UserState.ACTIVE:
+            raise Conflict(access.describe(user))
+        return self.last_group(name)
+
+    def last_group(self, name: str) -> str:
+        """Of anybody, or empty."""
 
         def read(tx: Transaction) -> str:
-            if (user := access.find_user(tx, name)) and user.state != UserState.ACTIVE:
-                raise Conflict(access.describe(user))
-            newest = tx.row(_OWN_TOKENS.order_by(tokens.c.id.desc()), who=name) or user
+            newest = tx.row(_OWN_TOKENS.order_by(tokens.c.id.desc()), who=name) or access.find_user(tx, name)
             return str(newest.owner_group) if newest else ""
 
-        self.require_known(name)
         return self._db.read(read)
 
     def run_once(self) -> bool:

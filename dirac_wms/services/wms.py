@@ -153,7 +153,7 @@ class Wms:
         self.receipts = Receipts(reader, descriptions, store)
         self.control = JobControl(db, self.checker, reader, self.receiver)
         self.users = Users(db, archive, self.tokens, self.control, settings)
-        self.handover = Handover(db, archive, self.users, self.job_monitor, sandboxes)
+        self.handover = Handover(db, archive, self.users, self.tokens, self.job_monitor, sandboxes)
         self.resumption = Resumption(db, descriptions)
         poll, copier = settings.poll_seconds, Copier(db, stores, store, settings)
         self.duties = [

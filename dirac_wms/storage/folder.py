@@ -14,9 +14,9 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, BinaryIO
 
-from dirac_wms.core.errors import NotFound
+from dirac_wms.core.errors import NotFound, Unavailable
 from dirac_wms.storage.element import StorageElement, absent, split_path, trouble
-from dirac_wms.wire.privacy import modes_below
+from dirac_wms.wire.privacy import close_to_others, modes_below
 from dirac_wms.wire.staging import Place
 
 if TYPE_CHECKING:
@@ -86,6 +86,20 @@ class FolderElement(StorageElement):
         if write:
             place["root"], place["server_uid"] = str(self._root), os.geteuid()
         return place
+
+    def close_folders(self, pattern: Sequence[str]) -> None:
+        """Makes the folders with these names private, unless others use the root. `*` is any one name."""
+        with contextlib.suppress(OSError, Unavailable):
+            if not modes_below(self._root)[0] & 0o077:
+                self._close_below([], pattern)
+
+    def _close_below(self, folders: list[str], pattern: Sequence[str]) -> None:
+        with contextlib.suppress(OSError), self._enter(folders, "close", "/".join(folders)) as folder:
+            if not pattern:
+                close_to_others(folder)
+                return
+            for name in os.listdir(folder) if pattern[0] == "*" else pattern[:1]:
+                self._close_below([*folders, name], pattern[1:])
 
     @contextlib.contextmanager
     def _enter(self, folders: Sequence[str], action: str, path: str, make: bool = False) -> Iterator[int]:

@@ -17,6 +17,7 @@ from dirac_wms.core.errors import BadInput, NotFound, Unavailable
 from dirac_wms.storage.element import StorageElement
 from dirac_wms.wire.privacy import make_private_folder
 
+REMOTE_FOLDER = "sandboxes"  # on an element
 _STALE_UPLOAD_SECONDS = 24 * 3600
 
 
@@ -173,7 +174,7 @@ class SandboxStore:
 
 
 def remote_path(sha256: str) -> str:
-    return f"sandboxes/{sha256[:2]}/{sha256}"
+    return f"{REMOTE_FOLDER}/{sha256[:2]}/{sha256}"
 
 
 def _lost(sha256: str) -> NotFound:

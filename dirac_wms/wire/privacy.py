@@ -21,7 +21,7 @@ def make_private_folder(path: str | os.PathLike[str], keeps_way_through: bool = 
         close_to_others(path, 0o066 if keeps_way_through else 0o077)
 
 
-def close_to_others(path: str | os.PathLike[str], rights: int = 0o077) -> None:
+def close_to_others(path: str | os.PathLike[str] | int, rights: int = 0o077) -> None:
     """If it is there and this account's own. Some file systems have no modes."""
     with contextlib.suppress(OSError):
         status = os.stat(path)

@@ -55,6 +55,10 @@ class Sets(TypedDict):
     manifests: list[str]  # the collaboration's and then the site's, where there is one
 
 
+class PilotSets(Sets, total=False):
+    privatePaths: list[str]  # the server's own files and backups, which no confined payload may see
+
+
 def unpacked_name(name: str) -> str:
     """The folder, beside the other files, that an `untar` file becomes."""
     for ending in (".tar.gz", ".tar.bz2", ".tar.xz", ".tgz", ".tar"):

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from dirac_wms.core.errors import BadInput, Conflict, NotFound
-from dirac_wms.core.identity import Role
+from dirac_wms.core.errors import BadInput, Conflict, NotAuthenticated, NotFound
+from dirac_wms.core.identity import Caller, Role
 from dirac_wms.db import tables
 from dirac_wms.server.keys import credential_key
 from dirac_wms.server.main import load_settings
@@ -17,6 +17,7 @@ from dirac_wms.server.upkeep import backup as backing_up
 from dirac_wms.server.upkeep.backup import back_up, backups_in
 from dirac_wms.server.upkeep.installation import Installation
 from dirac_wms.server.upkeep.restore import restore, settings_of
+from dirac_wms.services.access import UserState
 from dirac_wms.services.agent_tokens import start_agent_with
 from dirac_wms.services.commands import Hold, Kill, Release
 from dirac_wms.services.tokens import new_token
@@ -24,7 +25,7 @@ from dirac_wms.storage.element import ElementSettings
 from tests.db.test_upkeep import installation, resume, world_of
 from tests.support.cluster import file_sizes
 from tests.support.needs import ROOT
-from tests.support.services import ANA, BOB, TRUE
+from tests.support.services import ANA, BOB, OPERATOR, TRUE
 
 HOME = "/users/user/ana"
 NEEDS_CREDENTIAL = TRUE + 'DelegatedCredential = true; Site = "A";'
@@ -332,4 +333,67 @@ def test_agents_are_told_to_keep_backups_from_jobs(tmp_path):
     (tmp_path / "open").chmod(0o755)
     made = [back_up(server, tmp_path / name)["Backup"] for name in ("own", "open")]
     told = start_agent_with(tokens, operator, "here", "a" * 32, new_token(), [], [])
-    assert told["privatePaths"] == [str(tmp_path / "own"), made[1]]
+    assert told["privatePaths"] == [str(tmp_path / "own"), str(tmp_path / "open/revoked"), made[1]]
+
+
+@pytest.mark.parametrize("source", ["the notes", "a later backup"])
+def test_handovers_after_the_backup_stand(tmp_path, source):
+    def hand_over(giver, heir):
+        world.now += 1
+        arguments = {"user": giver, "heir": heir}
+        entry = world.wms.audit.begin(OPERATOR, "handOverFiles", arguments)
+        world.wms.audit.end(entry, world.wms.handover.run(OPERATOR, giver, heir))
+
+    old, new = installation(tmp_path / "old"), installation(tmp_path / "new")
+    world = live(old)
+    world.now -= 60
+    world.wms.tokens.shared_folder = old.state
+    for name in ("ana", "bob", "dan"):
+        world.wms.tokens.create(name, Role.USER, "users")
+    hand_over("bob", "dan")  # the backup knows this one, so what Bob stores next stays his
+    world.put("/users/user/bob/own", caller=BOB)
+    world.put(f"{HOME}/kept", b"kept")
+    done = world.submit(TRUE + 'InputSandbox = "in";', inputs={"in": world.sandbox(b"input")})
+    world.pilot().run_all()
+    waiting = world.submit()
+    backup = Path(back_up(old, tmp_path / "backups")["Backup"])
+
+    world.now += 60
+    world.wms.users.set_state(OPERATOR, "ana", UserState.REMOVED)
+    heir = Caller(Role.USER, "cy", "users")
+    world.wms.tokens.create(heir.owner, Role.USER, heir.group)
+    hand_over("ana", "dan")
+    hand_over("dan", "cy")
+    if source == "a later backup":
+        back_up(old, tmp_path / "backups")
+        for note in (tmp_path / "backups/revoked").glob("*.txt"):
+            note.unlink()
+    shutil.rmtree(old.state)
+
+    restore(new, backup)
+    world = live(new)
+    assert {row.name: row.owner for row in world.rows(tables.catalogue)} == {
+        f"{HOME}/kept": "cy",
+        "/users/user/bob/own": "bob",
+    }
+    jobs = [world.wms.monitoring.status(heir, job) for job in (done, waiting)]
+    assert [(job["Owner"], job["Status"]) for job in jobs] == [("cy", "Outputready"), ("cy", "Killed")]
+    assert [each["Owner"] for each in world.wms.sandboxes.quotas(OPERATOR) if each["Bytes"]] == ["cy"]
+
+
+def test_pilots_are_told_that_a_restore_has_ended_them(tmp_path):
+    def new_pilot():
+        return world.wms.pilots.create(agent, "A", "ce", 0)["token"]
+
+    old, new = installation(tmp_path / "old"), installation(tmp_path / "new")
+    world = live(old)
+    world.pilot()
+    agent = world.wms.tokens.authenticate(world.wms.tokens.create("site", Role.AGENT, "users", ["A"]))
+    before = new_pilot()
+    back_up(old, tmp_path / "backups")
+    after = new_pilot()
+    restore(new, tmp_path / "backups")
+    tokens = live(new).wms.tokens
+    for token in (before, after):
+        with pytest.raises(NotAuthenticated, match="was restored from a backup"):
+            tokens.authenticate(token)

@@ -1,5 +1,6 @@
 """What the server, the agent and the client write is for their own account alone."""
 
+import json
 import os
 import stat
 
@@ -71,23 +72,28 @@ def test_nothing_of_a_run_is_open_to_other_accounts(cluster):
 
 
 def test_what_the_last_release_left_open_is_closed(cluster, tmp_path):
-    top = folders(cluster, "state", "agent-here", "db")
-    database = f"database_url=sqlite:///{top[2]}/j.db"
+    top = folders(cluster, "state", "agent-here", "db", "disk")
+    elements = setting("storage_elements", [{"name": "disk", "url": str(top[3])}])
+    settings = [f"database_url=sqlite:///{top[2]}/j.db", elements, "sandbox_element=disk"]
     use_code(cluster, check_out(RELEASES["first"], tmp_path / "release"))
-    cluster.start_server(database)
+    cluster.start_server(*settings)
     agent = cluster.spawn("agent", "--site", "here", "--state", top[1])
     cluster.cli("data", "put", cluster.write("a", "secret"), "/users/a")
+    cluster.cli("data", "put", "a", "/users/b", "--se", "disk")
+    cluster.submit('Executable = "/bin/true"; InputSandbox = "a";', "--hold")
     until(cluster.work.parent.joinpath("agent-here/pilot.pyz").exists, "the agent to start")
     agent.terminate()
     agent.wait()
     cluster.server.kill()
     cluster.server.wait()
     assert all(map(exposed, top))
+    assert {path.relative_to(top[3]).parts[0] for path in exposed(top[3])} == {"users", "sandboxes"}
 
     del cluster.env["PYTHONPATH"]
-    cluster.start_server(database)
+    cluster.start_server(*settings)
     cluster.start_agent()
     until(lambda: not exposed(top[1]), "the agent to close its folder")
+    until(lambda: not exposed(top[3]), "the server to close its folders on the element")
     assert [path for folder in top for path in exposed(folder)] == []
 
 
@@ -107,3 +113,25 @@ def test_an_element_that_other_accounts_write_stays_open_to_them(tmp_path, root_
     source.write_text("x")
     FolderElement("disk", root).write("folder/file", source)
     assert [(root / name).stat().st_mode & 0o777 for name in ("folder", "folder/file")] == modes
+
+
+@pytest.mark.parametrize(("root_mode", "mode"), [(0o755, 0o700), (0o775, 0o755)])
+def test_older_folders_are_closed_only_on_an_element_of_our_own(tmp_path, root_mode, mode):
+    root, ours, public, elsewhere = (tmp_path / name for name in ("r", "r/g/.wms", "r/g/data", "other/.wms"))
+    for folder in (ours, public, elsewhere):
+        folder.mkdir(parents=True)
+    (root / "link").symlink_to(elsewhere.parent)
+    root.chmod(root_mode)
+    FolderElement("disk", root).close_folders(["*", ".wms"])
+    assert [each.stat().st_mode & 0o777 for each in (ours, public, elsewhere)] == [mode, 0o755, 0o755]
+
+
+def test_a_pilot_hides_a_backup_that_came_after_its_agent(cluster):
+    cluster.start_server()
+    cluster.start_agent()
+    until(cluster.client.sites, "the agent to register")
+    backups = cluster.folder / "backups"
+    cluster.cli("db", "backup", backups, "--state", cluster.state)
+    cluster.await_state(cluster.submit('Executable = "/bin/sleep"; Arguments = "600";'), "Running")
+    (settings,) = (cluster.folder / "agent-here/pilots").glob("*/pilot.json")
+    assert {str(backups), str(cluster.state)} <= set(json.loads(settings.read_text())["isolation"]["hide"])

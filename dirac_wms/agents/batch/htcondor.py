@@ -41,7 +41,7 @@ _DIRECTIVE = re.compile(r"(?!queue\b)\+?[a-z_][\w.]*\s*=.*(?<!\\)", re.ASCII | r
 _EVENT = re.compile(r"^(\d{3}) \((\d+)\.(\d+)\.\d+\) .*\n?(.*)", re.MULTILINE)
 # It is copied and emptied, since running jobs keep it open and would follow it to a new name.
 _TEND_LOG = (
-    'umask 077 && mkdir -p "${1%/*}/" && : >>"$1" && '
+    'umask 077 && mkdir -p "${1%/*}/" && : >>"$1" && { chmod go= "$1" "$1.old" 2>/dev/null || :; } && '
     'if [ $(wc -c <"$1") -gt "$2" ]; then cp "$1" "$1.old" && : >"$1"; fi'
 )
 

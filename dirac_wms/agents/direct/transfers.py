@@ -43,7 +43,7 @@ class Transfers:
     ) -> None:
         """`agent` fetches the pilots' start-up files. `private` are folders that no sandbox may show."""
         self._agent = agent
-        self._start_files = SpooledFiles(site)
+        self._start_files = SpooledFiles(site, settings)
         self._private = private
         self._settings = settings
         self._site = site

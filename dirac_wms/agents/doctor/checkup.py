@@ -130,7 +130,7 @@ class Checkup(abc.ABC):
         )
 
     def advice_on(self, log: str) -> str:
-        if "Cut off" in log or "can't work together" in log:
+        if any(words in log for words in ("Cut off", "can't work together", "turned the pilot away")):
             return (
                 f"Workers must reach {self.visit.server.endpoint.url}. Log in with an address that they can "
                 "reach, export a proxy in `setup`, or use `mode: direct`."

@@ -46,7 +46,7 @@ def get_provenance(c: Context, name: Sentence, depth: Id = 0) -> Trace:
 @table.add(USERS, storage=True)
 def get_replay(c: Context, id: Id, attempt: Id = 0, allow_changed: bool = False) -> ReplayPlan:
     """What an attempt ran, how to fetch its inputs, and the checksums of what it gave."""
-    private = c.wms.tokens.private_paths if c.caller.is_operator else []
+    private = c.wms.tokens.private_paths() if c.caller.is_operator else []
     return {**c.wms.provenance.replay(c.caller, id, attempt, allow_changed), "PrivatePaths": private}
 
 

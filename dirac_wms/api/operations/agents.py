@@ -7,11 +7,12 @@ from typing import Annotated, Literal
 from msgspec import Meta
 
 from dirac_wms.api.operations.arguments import MAX_WAIT_SECONDS, Id, Name, Rows, Seconds, Sentence
+from dirac_wms.api.operations.startup import get_pilot_manifests
 from dirac_wms.api.table import AGENTS, Context, Table
 from dirac_wms.core.limits import PAGE_ROWS
 from dirac_wms.services.pilots import NewPilot, PilotRecord, PilotUpdate
 from dirac_wms.services.resources import CeShape, PilotState
-from dirac_wms.wire.startup import Sets
+from dirac_wms.wire.startup import PilotSets
 
 table = Table()
 
@@ -21,7 +22,7 @@ _OTHERS_PILOTS_SECONDS = 0.6
 
 
 class PilotOrders(NewPilot):
-    sets: Sets
+    sets: PilotSets
 
 
 @table.add(AGENTS)
@@ -55,7 +56,7 @@ async def poll_demand(
 @table.add(AGENTS)
 def create_pilot(c: Context, site: Name, ce: Name, lease_seconds: Seconds = 0) -> PilotOrders:
     """Makes a pilot's id and token, and names the sets of files that it starts with."""
-    sets = c.wms.pilot_files.sets(c.caller, site)
+    sets = get_pilot_manifests(c, site)
     return {**c.wms.pilots.create(c.caller, site, ce, lease_seconds), "sets": sets}
 
 

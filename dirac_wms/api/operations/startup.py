@@ -6,7 +6,7 @@ from dirac_wms.services.manifests import Listing
 from dirac_wms.services.pilot_files import SetRecord
 from dirac_wms.services.pilot_logs import LogRecord
 from dirac_wms.wire.messages import Attribute
-from dirac_wms.wire.startup import Sets
+from dirac_wms.wire.startup import PilotSets
 
 table = Table()
 
@@ -36,9 +36,9 @@ def list_pilot_files(c: Context, site: Name = "") -> list[SetRecord]:
 
 
 @table.add(AGENTS)
-def get_pilot_manifests(c: Context, site: Name) -> Sets:
-    """The hashes of the sets that a site's next pilot gets, and where it fetches them."""
-    return c.wms.pilot_files.sets(c.caller, site)
+def get_pilot_manifests(c: Context, site: Name) -> PilotSets:
+    """The hashes of the sets that a site's next pilot gets, where it fetches them, and what it hides."""
+    return {**c.wms.pilot_files.sets(c.caller, site), "privatePaths": c.wms.tokens.private_paths()}
 
 
 @table.add(AGENTS)

@@ -99,6 +99,10 @@ def back_up(given: Installation, folder: Path, keep: int = 0) -> BackupReport:
         for old in removed:
             # Half of a backup must not pass for one.
             shutil.rmtree(old.rename(draft))
+        try:
+            own_files.note_backups(server.shared, folder)
+        except OSError as error:
+            warnings.append(f"the server can't be told to have pilots hide the backup: {error}")
     others = [element.name for element in server.settings.storage_elements]
     return {
         "Backup": str(path),

@@ -16,7 +16,7 @@ from dirac_wms.server.databases import RECORD, read_record
 from dirac_wms.server.saved_settings import IN_FORCE, RESTORED, as_yaml, with_files
 from dirac_wms.server.state import turn_at, write_private
 from dirac_wms.server.upkeep.installation import Installation
-from dirac_wms.services.revocations import BACKUP_FOLDERS, backup_folders
+from dirac_wms.services.revocations import BACKUP_FOLDERS, BACKUP_PATHS, FOLDER, backup_folders, paths_in
 from dirac_wms.services.settings import ServerSettings
 
 SETTINGS = "settings.yaml"
@@ -25,7 +25,7 @@ _KEY = "credential.key"
 # Whatever else is small goes along, so a file that a later release adds needs no thought here.
 _LEFT_OUT = (
     *(".*", "*.lock", "*.partial", "*.log", "*.db", "*.db-*", f"{_KEY}*", "url", "data", "sandboxes"),
-    *("restoring", RECORD, IN_FORCE, RESTORED, BACKUP_FOLDERS),
+    *("restoring", RECORD, IN_FORCE, RESTORED, BACKUP_FOLDERS, BACKUP_PATHS),
 )
 
 
@@ -103,6 +103,17 @@ def note_backup_folder(shared: Path, folder: Path) -> None:
         write_private(shared / BACKUP_FOLDERS, os.fsencode("".join(lines)))
     with turn_at(shared):
         certificate_copies.save(shared)
+
+
+def note_backups(shared: Path, folder: Path) -> None:
+    """Has pilots hide them. A folder that is open to others may hold what jobs need, so it stays in view."""
+    folder = folder.resolve()
+    found = [folder]
+    if folder.stat().st_mode & 0o77:
+        found = [folder / FOLDER, *sorted(path.parent for path in folder.glob("*/backup.json"))]
+    known = filter(Path.is_dir, paths_in(shared / BACKUP_PATHS))
+    others = [path for path in known if folder not in (path, path.parent)]
+    write_private(shared / BACKUP_PATHS, os.fsencode("".join(f"{path}\n" for path in (*others, *found))))
 
 
 def _place_of(path: str) -> str:

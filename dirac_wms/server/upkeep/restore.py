@@ -1,9 +1,11 @@
 """Brings a backup back into empty databases."""
 
 import contextlib
+import secrets
 import shutil
 import time
 from collections.abc import Iterator, Sequence
+from functools import partial
 from pathlib import Path, PurePath
 from typing import TypedDict
 
@@ -21,6 +23,7 @@ from dirac_wms.db.snapshots import snapshots
 from dirac_wms.server.databases import new_id, read_record, write_records
 from dirac_wms.server.saved_settings import IN_FORCE, RESTORED, as_yaml
 from dirac_wms.server.state import claim_folder, write_private
+from dirac_wms.server.stores import open_store
 from dirac_wms.server.upkeep import own_files, stored_files
 from dirac_wms.server.upkeep.backup import MANIFEST, Manifest, backups_in, read_manifest
 from dirac_wms.server.upkeep.files import sha256_of
@@ -32,6 +35,7 @@ from dirac_wms.services.records import iso_time
 from dirac_wms.services.settings import ServerSettings
 from dirac_wms.services.stores import Stores
 from dirac_wms.services.tokens import token_hash
+from dirac_wms.services.wms import Wms
 from dirac_wms.storage.element import SERVER
 from dirac_wms.wire.endpoint import Endpoint
 
@@ -104,6 +108,7 @@ def restore(server: Installation, given: Path, next_job_id: int = 0, is_trial: b
             recovery.drop_open_uploads(db)
             stored_files.restore_data(backup, server.data, elements[SERVER], db, job_db)
             outages = _check_remote_replicas(db, Stores(elements, server.settings))
+            _hand_over_again(server, drafts, revocations.handovers_after(known, manifest.taken_at))
             with snapshots(job_db, drafts[PROVENANCE_DB]) as pair:
                 rows = transfer(dict(zip(KINDS, pair, strict=True)), targets)
             write_records(identity, targets[JOB_DB], server.state, server.shared)
@@ -216,6 +221,7 @@ def _settle_in(server: Installation, backup: Path, manifest: Manifest, is_trial:
     text = b"# From `db restore`. The server and the db commands read it when they are given no --config.\n"
     write_private(server.state / RESTORED, text + as_yaml(settings))
     (server.state / IN_FORCE).unlink(missing_ok=True)
+    own_files.note_backups(server.shared, backup.parent)
     return Installation(server.state, settings)
 
 
@@ -229,6 +235,22 @@ def _revoked_since(server: Installation, backup: Path, scratch: Path) -> dict[st
             with contextlib.closing(Database(file_url(copy))) as database:
                 sources.append(database.read(revocations.revoked_in))
     return dict(sorted((item for times in sources for item in times.items()), key=lambda item: item[1]))
+
+
+def _hand_over_again(server: Installation, drafts: Databases, handovers: Sequence[tuple[str, str]]) -> None:
+    if not handovers:
+        return
+    elements, job_db, archive = server.elements(), drafts[JOB_DB], drafts[PROVENANCE_DB]
+    store = open_store(server.state, elements, server.settings)
+    # No credential is left to decrypt, so any key does.
+    wms = Wms(job_db, store, elements, server.settings, archive, secrets.token_bytes(32))
+    try:
+        for giver, heir in handovers:
+            handed = wms.handover.repeat(giver, heir)
+            if handed["files"] or handed["jobs"]:
+                job_db.write(partial(record, action="db restore: hand-over", user=giver, heir=heir))
+    finally:
+        wms.stop_work()
 
 
 def _check_operator_login(state: Path, job_db: Database) -> str:
