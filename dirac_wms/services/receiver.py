@@ -1,8 +1,11 @@
 """The Job Receiver: checks a submission, and acknowledges it once it is on disk."""
 
 import hashlib
+import posixpath
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
+from fnmatch import fnmatchcase
 from typing import TypedDict
 
 import msgspec
@@ -11,9 +14,11 @@ from dirac_wms import jdl
 from dirac_wms.core.errors import BadInput, Conflict, TooLarge
 from dirac_wms.core.identity import Caller, Role
 from dirac_wms.core.limits import MB, PAGE_ROWS
+from dirac_wms.core.pacing import give_way, paced
 from dirac_wms.core.states import FINAL
 from dirac_wms.db.database import Transaction
 from dirac_wms.db.tables import sandboxes
+from dirac_wms.jdl import job_arrays
 from dirac_wms.services import admission
 from dirac_wms.services.archive.enrolment import uploaded
 from dirac_wms.services.archive.holds import Hold
@@ -35,6 +40,11 @@ from dirac_wms.services.stand_in import StandIn
 from dirac_wms.services.stores import Stores
 from dirac_wms.services.why import Foresight
 from dirac_wms.storage.sandboxes import SandboxStore, Upload, check_sha256
+from dirac_wms.wire.errors import ArchiveError
+from dirac_wms.wire.sandbox import reading
+
+# Of the archives that could hold a script, as when several globs match its name.
+_MOST_SEARCHED = 4
 
 
 class Acceptance(TypedDict):
@@ -156,6 +166,10 @@ class JobReceiver:
         archived = self._archived_states(needed) if needed and is_new() else {}
         if stored.inputs and is_new():
             self._check_inputs(caller, description, stored.inputs)
+            if not stand_in and (
+                refusal := job_arrays.refusal(description, lambda name: self._head(name, stored.inputs))
+            ):
+                raise BadInput(refusal)
         submission = Submission(stored, description)
         application = Application(
             caller,
@@ -209,6 +223,22 @@ class JobReceiver:
         if size > self._settings.max_sandbox_bytes:
             limit = self._settings.max_sandbox_mb
             raise TooLarge(f"the input sandbox has {size / MB:.1f} MB, and this server's limit is {limit} MB")
+
+    def _head(self, name: str, inputs: Mapping[str, str]) -> bytes:
+        """The start of a shipped file. A damaged archive is left for the pilot to report."""
+        entries = {sha256: posixpath.basename(key) for key, sha256 in paced(inputs.items())}
+        found = [sha256 for sha256, entry in entries.items() if entry == name]
+        found = found or [sha256 for sha256, entry in paced(entries.items()) if fnmatchcase(name, entry)]
+        for sha256 in found[:_MOST_SEARCHED]:
+            with (
+                suppress(ArchiveError),
+                self._store.open(sha256) as file,
+                reading(file, self._settings.max_sandbox_bytes, give_way) as members,
+            ):
+                for member in members:
+                    if member.name == name:
+                        return member.content.read(job_arrays.HEAD_BYTES)
+        return b""
 
 
 def _used_inputs(description: jdl.Description, given: Mapping[str, str]) -> dict[str, str]:

@@ -1,4 +1,6 @@
+import io
 import random
+import tarfile
 import threading
 
 import pytest
@@ -91,6 +93,26 @@ def test_knowing_a_hash_gives_no_right_to_the_file(world):
         world.submit(WITH_INPUT, caller=BOB, inputs={"data.txt": sha256})
     assert refusal.value.details == {"sha256": [sha256]}
     assert world.state(world.submit(WITH_INPUT, inputs={"data.txt": sha256})) == "Waiting"
+
+
+@pytest.mark.parametrize(
+    ("text", "key"),
+    [
+        ('Executable = "bin/a.sh";', "bin/a.sh"),
+        ('Executable = "a.sh"; InputSandbox = "bin/*.sh";', "bin/*.sh"),
+        ('Executable = "/bin/sh"; Arguments = "a.sh"; InputSandbox = "a.sh";', "a.sh"),
+    ],
+)
+def test_a_job_array_in_one_job_is_refused_whichever_client_sent_it(world, text, key):
+    script, header = b"#!/bin/sh\n#SBATCH --array=1-10\n", tarfile.TarInfo("a.sh")
+    header.size = len(script)
+    with tarfile.open(fileobj=(packed := io.BytesIO()), mode="w:gz") as archive:
+        archive.addfile(tarfile.TarInfo("0.sh"))
+        archive.addfile(header, io.BytesIO(script))
+    inputs = {key: world.sandbox(packed.getvalue())}
+    with pytest.raises(BadInput, match=r"asks for a job array.*Parameters = 10;"):
+        world.submit(text, inputs=inputs)
+    assert world.state(world.submit(text + "Parameters = 10;", inputs=inputs)) == "Waiting"
 
 
 def test_an_archive_that_the_store_lost_is_asked_for_again(world):
