@@ -21,6 +21,7 @@ class Learned:
     image_kb: int = 0
     vacated_at: float = 0
     spared_attempt: int = 0  # the one that didn't count, because its node was suspect
+    has_run: bool = False  # an attempt may have started its payload, and the job hasn't failed since
 
     def applied(self, needs: Needs) -> Needs:
         for limit, (asked, raised) in self.raised.items():

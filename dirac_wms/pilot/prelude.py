@@ -19,7 +19,8 @@ from dirac_wms.pilot.workspace import Workspace
 from dirac_wms.wire.messages import Assignment
 
 # In the order in which they are reached. None is, if the account or the sandbox fails.
-FILES, CONTAINER, ENVIRONMENT, WRAPPERS, FOLDER, INPUT, PROGRAM, OUTPUT, ERROR, STARTED = "fcewdipors"
+FILES, CONTAINER, ENVIRONMENT, WRAPPERS = "fcew"
+FOLDER, INPUT, PROGRAM, REPEAT, OUTPUT, ERROR, STARTED = "dipaors"
 # As a step of PATH in a container, it stands for the image's own.
 IMAGE_PATH = "$PATH"
 
@@ -110,6 +111,10 @@ class Prelude:
             if "/" in line.program:
                 # Nobody has mended its mode, as is done for a program that is shipped.
                 lines.append(f"[ -x {program} ] || exit")
+            if places.get("unasked") and places["stdout"] not in ("", *places.get("rerun", ())):
+                # Nothing can take one job's lines out of a file that others may be appending to.
+                file = shlex.quote(places["stdout"])
+                lines += [self._say(REPEAT), f"[ ! -f {file} ] || [ ! -s {file} ] || exit"]
             lines += self._append(OUTPUT, 1, places["stdout"], f"{places['label']}.o{job['job']}", job)
             lines += self._append(ERROR, 2, places["stderr"], f"{places['label']}.e{job['job']}", job)
         return [*lines, self._say(STARTED), f"exec {shlex.join(words)}"]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import os
 import pwd
+import re
 import shutil
 import sys
 from collections.abc import Callable, Mapping, Sequence
@@ -31,6 +32,7 @@ if TYPE_CHECKING:
     from dirac_wms.pilot.isolation.pool import Maker
 
 _SAID_CHARACTERS = 300
+_COLOURS = re.compile(r"\x1b\[[0-9;]*m")
 
 
 class Setting(NamedTuple):
@@ -258,7 +260,7 @@ class Ways:
         """The last line of standard error after a colon, without what differs between attempts."""
         log = workspace.logs.get("stderr", workspace.logs["stdout"])
         tail = os.pread(log, 4096, max(0, os.fstat(log).st_size - 4096)).decode(errors="replace")
-        line = " ".join(tail.strip().rpartition("\n")[2].split())
+        line = " ".join(_COLOURS.sub("", tail).strip().rpartition("\n")[2].split())
         line = line.replace(f"{workspace.folder}/", "").replace(workspace.root, "...")
         return f": {line.replace(self._scratch, '...')[:_SAID_CHARACTERS]}" if line else ""
 
@@ -269,6 +271,10 @@ def _misplaced(places: Places, executable: str, step: str) -> str:
         prelude.FOLDER: f"WorkingDirectory {places['folder']} can't be entered",
         prelude.INPUT: places["stdin"] and f"StdInputPath {places['stdin']} can't be read",
         prelude.PROGRAM: f"No such executable: {executable} is missing, or may not be executed",
+        prelude.REPEAT: (
+            "Not run again, since an earlier attempt's lines would count twice in a StdOutputPath that other "
+            f"jobs may share. Take them out of {places['stdout']} and `reschedule`, or put %j in the path"
+        ),
         prelude.OUTPUT: f"StdOutputPath {places['stdout']} can't be written",
         prelude.ERROR: f"StdErrorPath {places['stderr']} can't be written",
     }.get(step, "")

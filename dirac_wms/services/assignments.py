@@ -56,8 +56,10 @@ def _places(
         "stderr": stderr,
         "label": job.name.replace("/", "_")[:50] or PurePosixPath(payload.executable).name[:50],
     }
-    lessons = job.lessons
-    if job.failures or job.losses or lessons.vacated_at or lessons.image_kb or lessons.spared_attempt:
+    # `reschedule` sets these back, so its owner's own request for another run doesn't count as unasked.
+    if job.lessons.has_run and (job.failures or job.losses or job.interruptions):
+        places["unasked"] = True
+    if job.lessons.has_run or job.attempts - 1 > job.interruptions:
         fields = {} if submission.stored.stand_in else submission.description.fields(job.position)
         own = {key for key, source in fields.items() if any(slot.distinct for slot in source.slots)}
         paths = {"StdOutputPath": stdout, "StdErrorPath": stderr}

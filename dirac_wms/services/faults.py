@@ -1,6 +1,7 @@
 """Acts on what was found missing or damaged while staging in."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 from dirac_wms.core.states import State
 from dirac_wms.services import replicas
@@ -33,6 +34,7 @@ def redo_lost_outputs(ledger: Ledger, reader: Job, job_ids: Iterable[int]) -> No
     for job in ledger.lock(job_ids).values():
         if job.parent_id == reader.parent_id != 0 and job.state is State.OUTPUTREADY:
             job.losses, job.exit_code = job.losses + 1, None
+            job.lessons = replace(job.lessons, has_run=job.losses <= job.max_losses)
             ledger.move(job, State.RESCHEDULED, reason, Source.PILOT)
             if job.losses > job.max_losses:
                 ledger.move(job, State.FAILED, reason, Source.PILOT)

@@ -36,6 +36,7 @@ class Places(_Places, total=False):
 
     # Present if an earlier attempt has written to the streams. It has those that no other job writes to.
     rerun: list[str]
+    unasked: bool  # it is the server that runs the job again, and not its owner
 
 
 def roots_of(paths: Iterable[str], owner: str) -> list[str]:

@@ -66,6 +66,22 @@ def test_a_job_that_runs_again_doesnt_double_its_lines(server, pilot, shared):
     }
 
 
+def test_a_job_isnt_run_again_unasked_into_a_file_that_others_may_share(server, pilot, shared):
+    def again(**paths):
+        return server.run(
+            shell("seq 2", places={**places(**paths), "rerun": [f"{shared}/own"], "unasked": True})
+        )
+
+    for name, text in {"own": "1\n", "common": "1\n", "empty": ""}.items():
+        (shared / name).write_text(text)
+    report = again(stdout=shared / "common")
+    assert report["outcome"] == "failed" and "would count twice" in report["message"]
+    assert (shared / "common").read_text() == "1\n"
+    for path in (shared / "own", shared / "empty", shared, "/dev/null", ""):
+        assert again(stdout=path, stderr=shared / "common")["outcome"] == "succeeded"
+    assert (shared / "own").read_text() == (shared / "empty").read_text() == "1\n2\n"
+
+
 def test_a_path_that_cant_be_used_fails_the_job_before_it_starts(server, pilot, shared, tmp_path):
     (shared / "link").symlink_to(tmp_path)
     (shared / "plain").touch()

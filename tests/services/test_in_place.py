@@ -5,7 +5,7 @@ import pytest
 from dirac_wms import jdl
 from dirac_wms.agents.main import load_settings
 from dirac_wms.core.errors import BadInput
-from dirac_wms.services.control import Hold, Release
+from dirac_wms.services.control import Hold, Release, Reschedule
 from tests.support.services import ANA, TRUE
 
 LAB = [{"name": "lab", "paths": ["/data"], "hosts": ["*@desk"]}]
@@ -38,6 +38,23 @@ def test_an_attempt_is_told_that_an_earlier_one_has_written(world, ending, rerun
     job, pilot = world.submit(TRUE + paths), world.pilot(file_systems=LAB, **NEW)
     pilot.end(*pilot.take(), ending)
     assert pilot.take() == [job] and pilot.attempt(job)["places"].get("rerun") == rerun
+
+
+@pytest.mark.parametrize(("ending", "has_run"), [("lost", False), ("lost", True), ("evicted", True)])
+def test_an_attempt_is_told_whether_its_owner_asked_for_it(world, ending, has_run):
+    paths = 'SharedFileSystem = "lab"; StdOutputPath = "/data/all"; StdErrorPath = "/data/err.%j";'
+    job, pilot = world.submit(TRUE + paths + "RetryCount = 0;"), world.pilot(file_systems=LAB, **NEW)
+    assert pilot.take() == [job]
+    if has_run:
+        pilot.start(job)
+    pilot.end(job, ending)
+    assert pilot.take() == [job] and pilot.attempt(job)["places"].get("unasked", False) == has_run
+    pilot.end(job, "failed")
+    world.command(Reschedule, job)
+    world.settle()
+    assert pilot.take() == [job]
+    places = pilot.attempt(job)["places"]
+    assert (places.get("unasked"), places.get("rerun")) == (None, ["/data/err.1"])
 
 
 def test_a_job_goes_only_where_its_file_system_is(world):
