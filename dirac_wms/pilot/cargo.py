@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import json
 import os
+import shlex
 import shutil
 import sys
 from pathlib import Path
@@ -24,6 +25,7 @@ from dirac_wms.wire.staging import Fault
 
 _FIELDS = frozenset(("stage_in", "output_data", "keep_output"))
 _LOGICAL = "lfn:"
+_PILOTS_OWN = ("DIRAC_WMS_", "CUDA_VISIBLE_DEVICES")
 _VERDICT_BYTES = 1024 * 1024
 
 
@@ -99,7 +101,14 @@ class Cargo:
 
     def run_recipe_after(self, words: str) -> None:
         """Makes the pilot's own merge run its recipes and `hadd` through a command, given as shell text."""
-        Path(self._workspace.staging, merge.RUNNER).write_bytes(os.fsencode(f"exec {words}"))
+        from dirac_wms.pilot.prelude import export_lines
+
+        # The job's PATH is for the image, and Apptainer would put the image's variables above the job's.
+        own = {k: v for k, v in self._job.get("environment", {}).items() if not k.startswith(_PILOTS_OWN)}
+        inside = Path(self._workspace.staging, "environment")
+        inside.write_bytes(os.fsencode("\n".join([*export_lines(own, in_image=True), 'exec "$@"\n'])))
+        runner = f"PATH={command.DEFAULT_PATH}; exec {words} {shlex.join([command.SHELL, str(inside)])}"
+        Path(self._workspace.staging, merge.RUNNER).write_bytes(os.fsencode(runner))
 
     def merge_failure(self) -> Verdict | None:
         """What the pilot's own merge said of its failure."""

@@ -27,6 +27,16 @@ IMAGE_PATH = "$PATH"
 _NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 
 
+def export_lines(variables: Mapping[str, str], in_image: bool) -> list[str]:
+    """Shell commands that set those of the variables that a shell can."""
+    lines = []
+    for name in filter(_NAME.fullmatch, variables):
+        steps = variables[name].split(":") if in_image and name == "PATH" else []
+        value = ":".join('"$PATH"' if step == IMAGE_PATH else shlex.quote(step) for step in steps)
+        lines.append(f"command export {name}={value or shlex.quote(variables[name])}")
+    return lines
+
+
 def _set_aside(file: str, job: Assignment) -> str:
     """Shell text that keeps what earlier attempts wrote out of this one's result. `file` is quoted."""
     return f"{{ [ ! -s {file} ] || command -p mv {file} {file}.before-attempt-{job['attempt']}; }}"
@@ -72,10 +82,7 @@ class Prelude:
         if any(not name or "=" in name for name in variables):
             raise Verdict("failed", MALFORMED)
         lines = [self._say(ENVIRONMENT), f"cd {shlex.quote(self._folder)} || exit", "unset OLDPWD"]
-        for name in filter(_NAME.fullmatch, variables):
-            steps = variables[name].split(":") if in_image and name == "PATH" else []
-            value = ":".join('"$PATH"' if step == IMAGE_PATH else shlex.quote(step) for step in steps)
-            lines.append(f"command export {name}={value or shlex.quote(variables[name])}")
+        lines += export_lines(variables, in_image)
         ending = self._ending(line, job)
         if wrappers:
             # A wrapper may run the payload itself, with `exec "$@"`.

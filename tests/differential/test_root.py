@@ -145,3 +145,16 @@ def test_a_file_of_which_hadd_would_drop_something_stays_in_parts(grid, histogra
     assert status.startswith("Not merged: h.root is left in parts") and cause in status
     with tarfile.open(folder / "h.root.tar") as archive:
         assert len(archive.getnames()) == 4
+
+
+@pytest.mark.parametrize(("root", "cause"), [("", "hadd but no root"), ("exit 0", "ROOT didn't list")])
+def test_a_sum_that_root_cant_check_stays_in_parts(grid, histograms, root, cause):
+    grid.write("bin/hadd", f'#!/bin/sh\nPATH={root_path()} exec hadd "$@"\n')
+    if root:
+        grid.write("bin/root", f"#!/bin/sh\n{root}\n")
+    parent = grid.submit(
+        f"""Executable = "/bin/cp"; Arguments = "{histograms}/branch%s.root h.root"; Parameters = {{0, 3}};
+        Environment = "PATH={grid.work}/bin"; OutputSandbox = "h.root"; Merge = true;"""
+    )
+    status = grid.json("wait", parent)[0]["MinorStatus"]
+    assert status.startswith("Not merged: h.root is left in parts") and cause in status

@@ -24,9 +24,15 @@ from dirac_wms.wire.staging import Merge, recipe_for
 _HADD = 'hadd -ff "$DIRAC_WMS_OUTPUT" "@$DIRAC_WMS_INPUT_LIST"'
 # `hadd` exits with 0 after these, having left out or only copied what it couldn't add.
 _HADD_TROUBLE = re.compile(rb"^(?:Error|Fatal|SysError) in <|^Warning in <T\w+::(?:Merge|Add|Init|Recover)")
-_LIST_OBJECTS = """root=$(dirname "$(readlink -f "$(command -v hadd)")")/root
-[ -x "$root" ] || root=$(command -v root) || exit 0
-exec "$root" -l -b -n -q "$DIRAC_WMS_OUTPUT" </dev/null"""
+_MISSING = {
+    71: "the job's PATH has no hadd",
+    72: "the job's PATH has hadd but no root, which is needed to see that hadd drops nothing",
+}
+# The `root` beside `hadd` is of its version.
+_FIND_ROOT = """hadd=$(command -v hadd) || exit 71
+hadd=$(readlink -f "$hadd" 2>/dev/null || echo "$hadd"); root=${hadd%/*}/root
+[ -x "$root" ] || root=$(command -v root) || exit 72"""
+_LIST_OBJECTS = f'{_FIND_ROOT}\nexec "$root" -l -b -n -q "$DIRAC_WMS_OUTPUT" </dev/null'
 _REASON_CHARACTERS = 200
 
 
@@ -38,13 +44,13 @@ class Commands:
         self._runner = os.fsdecode(runner.read_bytes()) if runner.exists() else "exec"
 
     def method(self, name: str, parts: list[Part]) -> str:
-        """`recipe`, `hadd`, or nothing if no command is needed. Raises NotMergeable if `hadd` is missing."""
+        """`recipe`, `hadd`, or nothing if no command is needed. Raises NotMergeable if ROOT is missing."""
         if recipe_for(self._order, name):
             return "recipe"
         if not name.lower().endswith(".root") or parts[0].subjobs[0][0] == parts[-1].subjobs[-1][1]:
             return ""
-        if len(parts) > 1 and not self._has_hadd:
-            raise NotMergeable("the job's PATH has no hadd")
+        if len(parts) > 1 and self._obstacle:
+            raise NotMergeable(self._obstacle)
         return "hadd"
 
     def run(self, name: str, parts: list[Part]) -> list[str]:
@@ -93,9 +99,10 @@ class Commands:
             return root_objects.not_added(listing)
 
     @cached_property
-    def _has_hadd(self) -> bool:
-        with open(os.devnull, "wb") as nowhere:
-            return not self._shell("command -v hadd", "", "", [], nowhere)
+    def _obstacle(self) -> str:
+        """Why ROOT files can't be added here, if they can't."""
+        code = self._shell(_FIND_ROOT, "", "", [], sys.stderr.buffer)
+        return _MISSING.get(code, f"the job's container exited with code {code}") if code else ""
 
     def _shell(self, text: str, output: str, folder: str, inputs: list[str], log: IO[bytes]) -> int:
         listing = f"{self._staging}/list"

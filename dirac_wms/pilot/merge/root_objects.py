@@ -63,6 +63,7 @@ void objects() {
         TFile file(name.c_str());
         walk(&file, "");
     }
+    printf("\n@end\n");
 }
 """
 _LOSSES = {
@@ -74,13 +75,16 @@ _LOSSES = {
 def not_added(listing: Iterable[bytes]) -> list[str]:
     """The objects that keep a cycle for each part. Raises NotMergeable if `hadd` has dropped something."""
     digests: dict[bytes, bytes] = {}
-    found = set()
+    found, is_whole = set(), False
     for line in listing:
         kind, _, rest = line.rstrip(b"\n").partition(b" ")
+        is_whole |= kind == b"@end"
         digest, _, path = rest.partition(b" ")
         if (kind == b"@key" or kind in _LOSSES) and digests.setdefault(path, digest) != digest:
             name = path.decode(errors="replace")
             if kind in _LOSSES:
                 raise NotMergeable(_LOSSES[kind].format(name))
             found.add(name)
+    if not is_whole:
+        raise NotMergeable("ROOT didn't list what the parts hold, so hadd may have dropped something")
     return sorted(found)
