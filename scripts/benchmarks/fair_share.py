@@ -53,7 +53,9 @@ class Rig:
     """One-core pilots that all call at once: to report a start, and then an end with a wish for more."""
 
     def __init__(self, url: str | None, folder: Path, owners: int, queues: int) -> None:
-        self.world = world = World(url or f"sqlite:///{folder}/jobs.db", folder, lease_seconds=10**7)
+        self.world = world = World(
+            url or f"sqlite:///{folder}/jobs.db", folder, synchronous=True, lease_seconds=10**7
+        )
         jobs = max(10 * PILOTS * ROUNDS // (owners * queues), 20)
         for number in range(owners):
             caller = member(f"owner{number}", f"group{number % 4}")

@@ -1,3 +1,4 @@
+import contextlib
 import threading
 import time
 from dataclasses import fields
@@ -13,6 +14,7 @@ from dirac_wms.db.all_tables import metadata
 from dirac_wms.db.database import Database
 from dirac_wms.services.jobs import Job
 from tests.support.needs import free_port
+from tests.support.templates import migrate
 
 COUNT = sa.select(tables.counters.c.value).where(tables.counters.c.name == "job")
 
@@ -40,6 +42,21 @@ def differences(database):
 def test_the_migrated_schema_is_the_declared_one(database):
     assert differences(database) == []
     assert [field.name for field in fields(Job)] == [column.name for column in tables.jobs.c]
+
+
+def test_the_copy_that_other_tests_start_from_is_as_good_as_migrated(database, request, tmp_path):
+    def contents(tx):
+        version = tx.scalar(sa.text("SELECT version_num FROM alembic_version"))
+        return version, {name: set(tx.rows(sa.select(table))) for name, table in metadata.tables.items()}
+
+    for name in ("template", "copy"):
+        url = f"sqlite:///{tmp_path}/{name}.db"
+        if database.engine.name == "mysql":
+            url = request.getfixturevalue("mariadb").new_database()
+        with contextlib.closing(Database(url)) as other:
+            migrate(other)
+            assert differences(other) == []
+            assert other.read(contents) == database.read(contents)
 
 
 def test_an_interrupted_upgrade_is_finished_by_the_next(database):

@@ -70,6 +70,8 @@ class MariaDB:
         return f"mysql+pymysql://wms:wms@127.0.0.1:{self.port}/{name}"
 
     def _run(self, *statements):
-        with pymysql.connect(unix_socket=f"{self._folder}/socket", user="root") as connection:
+        with pymysql.connect(
+            unix_socket=f"{self._folder}/socket", user="root", ssl_disabled=True
+        ) as connection:
             for statement in statements:
                 connection.cursor().execute(statement)

@@ -9,7 +9,7 @@ import sqlalchemy as sa
 
 from dirac_wms.core.identity import Caller, Role
 from dirac_wms.core.states import FINAL, LEASED, MOVES, State
-from dirac_wms.db import migrations, tables
+from dirac_wms.db import tables
 from dirac_wms.db.database import Database
 from dirac_wms.db.provenance.database import ProvenanceDb
 from dirac_wms.services.calls import Call
@@ -21,6 +21,7 @@ from dirac_wms.services.wms import Wms
 from dirac_wms.storage.elements import open_elements
 from dirac_wms.storage.sandboxes import SandboxStore
 from dirac_wms.wire.messages import LEVEL
+from tests.support.templates import migrate
 
 ANA = Caller(Role.USER, "ana", "users")
 BOB = Caller(Role.USER, "bob", "users")
@@ -38,14 +39,22 @@ def open_ce(name, **shape):
     return CeShape(name, **{"trusted_owners": [] if "isolation" in shape else ["*"], **shape})
 
 
+def _skip_syncs(connection, _record):
+    connection.execute("PRAGMA synchronous = OFF")
+
+
 class World:
-    def __init__(self, url, folder, **settings):
+    def __init__(self, url, folder, *, synchronous=False, **settings):
+        """Unless it is `synchronous`, SQLite doesn't wait for the disk: no test outlives the machine."""
         self.now = 1_800_000_000.0
         self.database = Database(url, clock=lambda: self.now)
-        migrations.upgrade(self.database)
         self.folder = folder
         archive_url = settings.pop("provenance_url", f"sqlite:///{folder}/provenance.db")
         self.archive = ProvenanceDb(archive_url, clock=lambda: self.now)
+        for database in (self.database, self.archive):
+            if database.engine.name == "sqlite" and not synchronous:
+                sa.event.listen(database.engine, "connect", _skip_syncs)
+        migrate(self.database)
         self.settings = ServerSettings(
             **{"lease_seconds": LEASE, "retry_backoff_seconds": 0, "max_transfers": 1, **settings}
         )
