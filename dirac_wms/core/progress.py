@@ -8,6 +8,8 @@ from dirac_wms.core.states import FINAL, State
 
 TRIPPED_REASON = "Held because its first"
 RESTORED_REASON = "Held since a restore"
+# A kill lets the Splitter make so many more subjobs, as Killed, if that completes the campaign.
+_FEW_UNMADE = 250
 
 
 class Kind(StrEnum):
@@ -29,6 +31,7 @@ class Phase(StrEnum):
     BLOCKED = "blocked"  # it waits for other jobs, or for files to match a pattern
     REFUSED = "refused"  # it can't be split, as when a dependency has failed
     SPLITTING = "splitting"
+    CUT_SHORT = "cut"  # it was killed while it was split, and the subjobs that are not made count as Killed
     SPLIT = "split"
 
 
@@ -76,10 +79,22 @@ class Progress:
     def finished(self) -> int:
         return sum(self.counts.get(state, 0) for state in FINAL)
 
+    @property
+    def is_splitting(self) -> bool:
+        """The rest of one that was cut short are made once a subjob is rescheduled, which may need them."""
+        return self.phase is Phase.SPLITTING or (
+            self.phase is Phase.CUT_SHORT and self.intent is not Intent.KILL
+        )
+
+    def kill(self, reason: str) -> None:
+        self.intent, self.reason = Intent.KILL, reason
+        if self.phase is Phase.SPLITTING and self.total - self.created > _FEW_UNMADE:
+            self.phase = Phase.CUT_SHORT
+
     def shown_counts(self) -> dict[str, int]:
         """The states that occur. Subjobs that aren't made yet count as Ready, unless they never will be."""
         state = parent_state(self)[0]
-        unmade = state if state in FINAL else State.READY
+        unmade = State.KILLED if self.phase is Phase.CUT_SHORT else state if state in FINAL else State.READY
         counts = {**self.counts, unmade: self.counts.get(unmade, 0) + self.total - self.created}
         return {state.value: counts[state] for state in State if counts.get(state)}
 
@@ -105,7 +120,9 @@ def parent_state(progress: Progress) -> tuple[State, str]:
     phase = progress.phase
     if phase is Phase.SPLIT and progress.finished == progress.total:
         return _ending(progress)
-    if progress.intent is Intent.KILL and phase not in (Phase.SPLITTING, Phase.SPLIT):
+    if progress.intent is Intent.KILL and phase is not Phase.SPLIT:
+        if phase is Phase.SPLITTING or progress.finished < progress.created:
+            return State.READY, f"{progress.reason}: its subjobs are being ended"
         return State.KILLED, progress.reason
     if phase is Phase.REFUSED:
         return State.FAILED, progress.blocker

@@ -31,7 +31,7 @@ class Book:
         self.roots: dict[int, int] = {}  # by job, its parent or else itself
         self.ended: dict[int, int] = {}  # each with a number that changes if it ends again
         self.reaped: set[int] = set()
-        self.unmade: set[int] = set()  # subjobs of a parent that ended before it was split
+        self.unmade: set[int] = set()  # subjobs whose parent ended before they were made
         self._free: OrderedDict[int, None] = OrderedDict()  # those that have ended, and no thread is reaping
         self._taken: set[int] = set()
         self._subjobs: dict[int, range] = {}
@@ -71,8 +71,8 @@ class Book:
             if job_id not in self._taken:
                 self._free[job_id] = None
         elif job_id in self._subjobs:
-            for subjob_id in () if job_id in self._newest else self._subjobs[job_id]:
-                if subjob_id in self.roots:
+            for subjob_id in self._subjobs[job_id]:
+                if subjob_id > self._newest.get(job_id, 0) and subjob_id in self.roots:
                     self.unmade.add(subjob_id)
                     self._end(subjob_id)
         elif job_id not in self.reaped:

@@ -60,7 +60,7 @@ class Kill(Command):
         ledger.move(job, State.KILLED, self.reason, self.source)
 
     def edit_parent(self, parent: Progress) -> None:
-        parent.intent, parent.reason = Intent.KILL, self.reason
+        parent.kill(self.reason)
 
 
 class Hold(Command):
@@ -134,6 +134,8 @@ class Reschedule(Command):
 
     def edit_parent(self, parent: Progress) -> None:
         # Otherwise its first subjob revives it, or it would pass from Killed through Failed.
+        if parent.phase is Phase.CUT_SHORT:
+            parent.phase = Phase.SPLITTING
         if parent.phase is not Phase.SPLIT:
             self._revive(parent)
             check_again(parent)
@@ -150,6 +152,11 @@ class Reschedule(Command):
             parent.intent, parent.reason = Intent.RUN, ""
 
 
+def _check_size(changes_bytes: int) -> None:
+    if changes_bytes > CHANGES_BYTES:
+        raise BadInput(f"the values that modify has set on a job may take {CHANGES_BYTES // 1024} kB in all")
+
+
 class Modify(Command):
     verb = "modified"
     applies_to = _UNSTARTED | {State.HELD, State.FAILED, State.KILLED}
@@ -158,6 +165,7 @@ class Modify(Command):
         super().__init__(caller)
         if not changes:
             raise BadInput("no change is given")
+        _check_size(sum(map(len, [*changes, *changes.values()])))  # before it costs a parse
         self._changes = jdl.check_changes(changes)
         self._note = (
             f"{self.reason}: {', '.join(f'{name}={value}' for name, value in self._changes.items())}"[:1000]
@@ -179,10 +187,7 @@ class Modify(Command):
 
     def _added_to(self, earlier: str) -> str:
         merged = merge_changes(earlier, self._changes)
-        if len(merged.encode()) > CHANGES_BYTES:
-            raise BadInput(
-                f"the values that modify has set on a job may take {CHANGES_BYTES // 1024} kB in all"
-            )
+        _check_size(len(merged.encode()))
         return merged
 
     def allows_parent(self, state: State, parent: Progress) -> bool:

@@ -321,7 +321,9 @@ class Ledger:
                 self.tx, parent, progress, steps[parent_id], started, self._failure_limit
             )
             self.news.tripped |= progress.breaker is Breaker.TRIPPED
-            self.news.splitting |= progress.phase is Phase.CHECK
+            self.news.splitting |= progress.phase is Phase.CHECK or (
+                progress.is_splitting and parent.state in FINAL
+            )
             if (state, minor_status) != (parent.state, parent.minor_status):
                 parent.state = state
                 self.note(parent, minor_status, Source.SUBJOBS)

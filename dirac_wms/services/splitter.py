@@ -35,7 +35,8 @@ _UNSPLIT = (
     sa.select(
         progress.c.job_id, sa.select(jobs.c.owner).where(jobs.c.id == progress.c.job_id).scalar_subquery()
     )
-    .where(progress.c.phase.in_([Phase.CHECK.value, Phase.SPLITTING.value]))
+    .where(progress.c.phase.in_([Phase.CHECK.value, Phase.SPLITTING.value, Phase.CUT_SHORT.value]))
+    .where((progress.c.phase != Phase.CUT_SHORT.value) | (progress.c.intent != Intent.KILL.value))
     .order_by(progress.c.job_id)
 )
 
@@ -110,7 +111,7 @@ class Splitter:
                 ).steps()
             if next(check, True) is None:
                 self._checks[parent_id] = check
-        elif seen.phase is Phase.SPLITTING:
+        elif seen.is_splitting:
             size = CHUNK * (_MYSQL_FACTOR if self._db.is_mysql else 1)
             drafts, last_step = [], meter.steps + _CHUNK_STEPS
             for position in range(seen.created, min(seen.created + size, seen.total)):
@@ -137,7 +138,11 @@ class Splitter:
             for job, key in drafts:
                 job.state = State.READY  # the transaction may be running for a second time
                 ledger.add(job, "Split from its parent", Source.SPLITTER)
-                if seen.intent is not Intent.RUN:
+                if seen.phase is Phase.CUT_SHORT:
+                    ledger.move(
+                        job, State.KILLED, "Killed before it was split from its parent", Source.SPLITTER
+                    )
+                elif seen.intent is not Intent.RUN:
                     state = State.HELD if seen.intent is Intent.HOLD else State.KILLED
                     ledger.move(job, state, seen.reason, Source.SPLITTER)
                 elif key is None:
@@ -154,7 +159,7 @@ class Splitter:
 
 def _basis(parent: Progress) -> object:
     """What a chunk was drafted from."""
-    return parent.created, parent.intent, parent.changes
+    return parent.created, parent.phase, parent.intent, parent.changes
 
 
 def _draft(parent: Job, seen: Progress, submission: Submission, position: int, sorter: Sorter) -> _Draft:
@@ -183,7 +188,7 @@ def _draft(parent: Job, seen: Progress, submission: Submission, position: int, s
             job.listed_group = job.job_group
         retries = submission.description.retries(position)
         job.max_failures, job.max_losses = retries.payload, retries.shallow
-        if seen.intent is Intent.RUN and is_independent(submission, job):
+        if seen.intent is Intent.RUN and seen.phase is Phase.SPLITTING and is_independent(submission, job):
             return job, QueueKey(job.owner, job.owner_group, sorter.needs(job))
     except BadInput as error:
         return job, error

@@ -33,7 +33,7 @@ class Expiry:
             return due, load_progress(tx, list(due))
 
         due, parents = self._db.read(read)
-        unsplit = [p.job_id for p in parents.values() if p.phase not in (Phase.SPLITTING, Phase.SPLIT)]
+        unsplit = [p.job_id for p in parents.values() if not _may_have_subjobs_waiting(p)]
         for parent_id in unsplit:
             self._db.change(lambda ledger: _expire_unsplit(ledger, due[parent_id]))  # noqa: B023
         # A parent that is being split is followed as its subjobs appear.
@@ -44,7 +44,7 @@ class Expiry:
         for job_id in sorted(sizes, key=lambda job_id: sizes[job_id] - due[job_id].position):
             parent, done = parents.get(job_id), due[job_id].position
             family = Family(job_id, parent.first_id if parent else 0, sizes[job_id])
-            made = parent.created if parent and parent.phase is Phase.SPLITTING else family.size
+            made = parent.created if parent and parent.phase is not Phase.SPLIT else family.size
             if members := family.members(done, min(_CHUNK - len(ids), made - done)):
                 reached[job_id] = done + len(members)
                 ids += members
@@ -60,6 +60,10 @@ class Expiry:
         if ids:
             self._db.change(expire)
         return bool(ids or unsplit)
+
+
+def _may_have_subjobs_waiting(parent: Progress) -> bool:
+    return parent.is_splitting or parent.phase is Phase.SPLIT or parent.finished < parent.created
 
 
 def _reason(deadline: Any) -> str:
@@ -85,7 +89,7 @@ def _expire_unsplit(ledger: Ledger, deadline: Any) -> None:
     ledger.exclude_others()
     tx = ledger.tx
     progress = load_progress(tx, [deadline.job_id]).get(deadline.job_id)
-    if progress and progress.phase in (Phase.SPLITTING, Phase.SPLIT):
+    if progress and _may_have_subjobs_waiting(progress):
         return
     tx.change_in(_DROP, [deadline.job_id])
     if progress and (parent := Job.from_row(tx.row(SELECT_JOBS, keys=[deadline.job_id]))).state not in FINAL:
