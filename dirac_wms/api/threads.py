@@ -27,8 +27,7 @@ class Party(NamedTuple):
             return pool.submit(self.name, work)
 
         def paced() -> T:
-            pacer.wait(self.owner)
-            with pacer.charging(self.owner, may_wait=True):
+            with pacer.serving_request(self.owner):
                 return work()
 
         pacer.serve(self.owner)

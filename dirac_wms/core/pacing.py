@@ -9,6 +9,7 @@ import gc
 import math
 import threading
 import time
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import TypeVar
 
@@ -31,6 +32,9 @@ _STEPS_A_LOOK = 300
 _STEPS_OF_A_HEAP = 200_000
 _QUIET_SECONDS, _LATEST_COLLECTION_SECONDS = 10, 600
 _NEVER = 2**30
+# A step of parsing takes up to 100 bytes. Requests parse one large JDL an owner, and few huge ones.
+LARGE_STEPS, HUGE_STEPS = 20_000, 500_000
+HUGE_PARSES = 2
 
 
 class Budget:
@@ -51,6 +55,33 @@ class TooManySteps(Exception):
     """See `at_most`."""
 
 
+class Line:
+    """Lets so many in at a time, in the order in which they came."""
+
+    def __init__(self, places: int, stopping: threading.Event) -> None:
+        self._places, self._stopping = places, stopping
+        self._moved = threading.Condition()
+        self._members: list[object] = []
+
+    def __len__(self) -> int:
+        """With those who are in."""
+        return len(self._members)
+
+    def enter(self, member: object) -> None:
+        """Raises Unavailable once the server is stopping. Call `leave` in either case."""
+        with self._moved:
+            self._members.append(member)
+            while member not in self._members[: self._places]:
+                if self._stopping.is_set():
+                    raise Unavailable("the server is stopping")
+                self._moved.wait(1)
+
+    def leave(self, member: object) -> None:
+        with self._moved:
+            self._members.remove(member)
+            self._moved.notify_all()
+
+
 class Pacer:
     def __init__(self) -> None:
         self._lock = threading.Lock()
@@ -63,6 +94,8 @@ class Pacer:
         self._stopping = threading.Event()
         self._thresholds: tuple[int, int, int] | None = None  # the collector's, while it is put off
         self._put_off_at = self._heap_grew_at = 0.0
+        self._large_parses = defaultdict[str, Line](lambda: Line(1, self._stopping))
+        self._huge_parses = Line(HUGE_PARSES, self._stopping)
 
     def serve(self, owner: str) -> None:
         """Notes that this owner is waiting for something now."""
@@ -106,6 +139,25 @@ class Pacer:
             seconds = meter.settle()
             if outer:
                 outer.lent_seconds -= seconds
+
+    @contextlib.contextmanager
+    def serving_request(self, owner: str) -> Iterator[None]:
+        """Waits for the owner's turn and charges them. A large parse keeps its place until the end."""
+        self.wait(owner)
+        with self.charging(owner, may_wait=True) as meter:
+            meter.is_request = True
+            try:
+                yield
+            finally:
+                for line in meter.lines:
+                    line.leave(meter)
+
+    def lines_for(self, owner: str, steps: int) -> list[Line]:
+        """Those in which a parse needs a place. Since the owner's is first, nobody is twice in the other."""
+        with self._lock:
+            return [self._large_parses[owner], self._huge_parses][
+                : (steps > LARGE_STEPS) + (steps > HUGE_STEPS)
+            ]
 
     def wait(self, owner: str) -> None:
         """Raises Unavailable once the server is stopping."""
@@ -151,6 +203,9 @@ class Meter:
         self.next_look = _STEPS_A_LOOK
         self.most_steps = math.inf
         self.lent_seconds = 0.0  # that other threads have worked for this one
+        self.is_request = False
+        self.parsing_since: int | None = None  # in steps
+        self.lines: list[Line] = []  # that it has entered
         self._pacer = pacer
         self._clock = time.thread_time()
         self._heap_at = _STEPS_OF_A_HEAP
@@ -172,6 +227,13 @@ class Meter:
                 self._pacer.put_off_collection()
             self.settle()
             self._pacer.wait(self.owner)
+            # What `at_most` bounds needs no place, and may be parsed for something that others wait for.
+            if self.is_request and self.parsing_since is not None and self.most_steps == math.inf:
+                for line in self._pacer.lines_for(self.owner, self.steps - self.parsing_since)[
+                    len(self.lines) :
+                ]:
+                    self.lines.append(line)
+                    line.enter(self)
 
 
 class _Here(threading.local):
@@ -202,6 +264,26 @@ def give_way() -> None:
 
 def present_meter() -> Meter | None:
     return _HERE.meter
+
+
+@contextlib.contextmanager
+def parsing() -> Iterator[None]:
+    """For steps that each take memory. After many of them, a request waits for a place."""
+    meter = _HERE.meter
+    if not meter:
+        yield
+        return
+    meter.parsing_since = meter.steps
+    try:
+        yield
+    finally:
+        meter.parsing_since = None
+
+
+def steps_parsed() -> int:
+    """So far within `parsing`."""
+    meter = _HERE.meter
+    return meter.steps - meter.parsing_since if meter and meter.parsing_since is not None else 0
 
 
 @contextlib.contextmanager

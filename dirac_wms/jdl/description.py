@@ -49,6 +49,7 @@ class Description:
     edges: tuple[tuple[int, int], ...]  # (before, after), by index
     merge: MergeRule | None
     refusals: tuple[str, ...]  # why `submit` won't take it, each with its file, line and column
+    parse_steps: int  # a measure of its memory, if a server has parsed it
     _entries: Entries
     _start: Place
     _warnings: tuple[str, ...]
@@ -64,6 +65,7 @@ class Description:
         made: Plan,
         warnings: Sequence[str],
         refusals: Sequence[str],
+        parse_steps: int,
     ) -> None:
         count = made.expansion.count
         vars(self).update(
@@ -88,6 +90,7 @@ class Description:
             edges=made.edges,
             merge=made.merge.rule if made.merge else None,
             refusals=tuple(refusals),
+            parse_steps=parse_steps,
             _entries=entries,
             _start=start,
             _warnings=tuple(warnings),
@@ -205,7 +208,14 @@ class Description:
         made = plan(self._entries, self._start, self.dialect, found, count)
         refusals = list(dict.fromkeys((*self.refusals, *found.refusals())))
         return Description(
-            self.text, self._entries, self._start, self.dialect, made, self._warnings, refusals
+            self.text,
+            self._entries,
+            self._start,
+            self.dialect,
+            made,
+            self._warnings,
+            refusals,
+            self.parse_steps,
         )
 
     def merge_payload(self, job_id: int | str) -> Payload:

@@ -20,7 +20,7 @@ _PLACEHOLDER = re.compile(r"%(?:[snj]|\(\w+\)s)|\$[1-9][0-9]?")
 TOO_DEEP = f"this is nested more than {JDL_NESTING} deep"
 # DIRAC's Job class writes these without quotes, even where they have blanks.
 _LABELS = ("jobname", "jobgroup")
-_PHRASE = re.compile(r"[\w%][\w%().:+-]*(?: +[\w%().:+-]+)+(?=;)")
+_PHRASE = re.compile(r"[\w%][\w%().:+-]*(?: +[\w%().:+-]+){1,1000}(?=;)")
 _CONDOR = re.compile(r"^[ \t]*(?:queue\b(?![ \t]*=)|universe[ \t]*=[ \t]*\w+[ \t]*$)", re.I | re.M)
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from dirac_wms.core.errors import BadInput
 from dirac_wms.core.limits import JDL_BYTES, JDL_NESTING
+from dirac_wms.core.pacing import parsing, steps_parsed
 from dirac_wms.jdl import dialects, names, tree
 from dirac_wms.jdl.description import Description
 from dirac_wms.jdl.fields import by_key, wrong
@@ -26,8 +27,9 @@ def parse(
 
     A stored job is read in the `edition` in which it was submitted, so it keeps the meaning that it had.
     """
-    source, warnings = Source(name, text), Warnings()
-    return _describe(text, parse_file(source, warnings), source, dialect, edition, warnings)
+    with parsing():
+        source, warnings = Source(name, text), Warnings()
+        return _describe(text, parse_file(source, warnings), source, dialect, edition, warnings)
 
 
 def load(path: str | os.PathLike[str], dialect: str | None = None, args: Sequence[str] = ()) -> Description:
@@ -55,7 +57,9 @@ def _describe(
     chosen = dialects.choose(entries, dialect)
     translation = Translation(entries, chosen, edition, warnings)
     made = plan(translation.root, start, chosen, warnings, translate=translation.node)
-    return Description(text, translation.root, start, chosen, made, warnings.messages(), warnings.refusals())
+    return Description(
+        text, translation.root, start, chosen, made, warnings.messages(), warnings.refusals(), steps_parsed()
+    )
 
 
 class _Loader:

@@ -6,16 +6,19 @@ from dirac_wms.core.errors import JdlError
 from dirac_wms.core.pacing import pace
 from dirac_wms.jdl.source import Place, Source, brief
 
-_BLANKS = re.compile(r"(?:[\s\u200b\ufeff\x1a]+|#[^\n]*|//[^\n]*|/\*.*?\*/)*", re.DOTALL)
+# A match takes memory for each repetition of a group, and no other thread runs meanwhile.
+_REPEATS = 1000
+_BLANKS = re.compile(rf"(?:[\s\u200b\ufeff\x1a]+|#[^\n]*|//[^\n]*|/\*.*?\*/){{0,{_REPEATS}}}", re.DOTALL)
 _CURLY = "\u201c\u201d\u201e"
 QUOTES = '"' + _CURLY
-_STRING = re.compile(r'"([^"\\]*(?:\\.[^"\\]*)*)"', re.DOTALL)
-_CURLY_STRING = re.compile(rf"[{QUOTES}]([^{QUOTES}\\]*(?:\\.[^{QUOTES}\\]*)*)[{QUOTES}]", re.DOTALL)
+_IN_STRING = re.compile(rf'[^"\\]*(?:\\.[^"\\]*){{0,{_REPEATS}}}', re.DOTALL)
+_IN_CURLY_STRING = re.compile(rf"[^{QUOTES}\\]*(?:\\.[^{QUOTES}\\]*){{0,{_REPEATS}}}", re.DOTALL)
 _STRAIGHTEN = str.maketrans(_CURLY + "\u2018\u2019", '"""\'\'')
-_QUOTED_NAME = re.compile(r"'([^'\\\n]*(?:\\.[^'\\\n]*)*)'")
+_IN_NAME = re.compile(rf"[^'\\\n]*(?:\\.[^'\\\n]*){{0,{_REPEATS}}}")
 _CURLY_NAME = re.compile("[\u2018\u2019]([^\u2018\u2019\n]*)[\u2018\u2019]")
 # `\b`, `\?` and `\1` are left out: in a JDL they are far more often part of a regular expression.
-_ESCAPE = re.compile(r"""\\([ntrf"'\\])|((?:\\[0-3][0-7][0-7])+)""")
+# A long run of octal escapes is cut before a byte that starts a character.
+_ESCAPE = re.compile(rf"""\\([ntrf"'\\])|((?:\\[0-3][0-7][0-7]){{1,{_REPEATS}}}(?:\\2[0-7][0-7]){{0,3}})""")
 _ESCAPED = {"n": "\n", "t": "\t", "r": "\r", "f": "\f"}
 _WORD = re.compile(rf"\d[\d.]*[ \t]+[A-Za-z]+|[^\s;,{{}}\[\]#'{QUOTES}\u2018\u2019\u200b\x1a]+")
 ATTRIBUTE = re.compile(r"[A-Za-z_][A-Za-z0-9_.-]*")
@@ -36,7 +39,25 @@ class Scanner:
     def _skip(self, offset: int) -> int:
         pace()
         blanks = _BLANKS.match(self.text, offset)
-        return blanks.end() if blanks else offset
+        end = blanks.end() if blanks else offset
+        return end if end - offset < _REPEATS else self._end_of(_BLANKS, end)
+
+    def _end_of(self, piece: re.Pattern[str], offset: int) -> int:
+        """Of as many such pieces as follow each other."""
+        while (found := piece.match(self.text, offset)) and found.end() > offset:
+            pace(min(found.end() - offset, _REPEATS) // 10)
+            offset = found.end()
+        return offset
+
+    def _quoted(self, quotes: str, piece: re.Pattern[str]) -> str | None:
+        """What stands between two of these quotes from here, if anything does."""
+        text, start = self.text, self.at + 1
+        if start > len(text) or text[self.at] not in quotes or not (found := piece.match(text, start)):
+            return None
+        end = found.end()
+        if end - start >= _REPEATS:
+            end = self._end_of(piece, end)
+        return text[start:end] if end < len(text) and text[end] in quotes else None
 
     def move(self, offset: int) -> None:
         self.last_end = offset
@@ -95,16 +116,14 @@ class Scanner:
 
     def string(self, in_list: bool) -> str:
         start = self.place()
-        found = _STRING.match(self.text, self.at)
-        curly = False
-        if not found or "\n" in found[1]:
-            other = _CURLY_STRING.match(self.text, self.at)
-            if other and (not found or "\n" not in other[1]):
-                found, curly = other, True
-        if not found:
+        body = self._quoted('"', _IN_STRING)
+        if body is None or "\n" in body:
+            other = self._quoted(QUOTES, _IN_CURLY_STRING)
+            if other is not None and (body is None or "\n" not in other):
+                body = other.translate(_STRAIGHTEN)
+        if body is None:
             raise start.error("this string is never closed")
-        body = found[1].translate(_STRAIGHTEN) if curly else found[1]
-        self.move(found.end())
+        self.move(self.at + len(body) + 2)
         if "\n" in body:
             if self.peek() not in ";,}])" and not self.at_next_attribute():
                 raise start.error("this string is not closed on its line")
@@ -116,13 +135,19 @@ class Scanner:
     def quoted_name(self) -> str:
         """Takes a name in single quotes, else returns ""."""
         start = self.place()
-        quoted = self.match(_QUOTED_NAME) or self.match(_CURLY_NAME)
-        if len(quoted) == 2:
+        if (name := self._quoted("'", _IN_NAME)) is not None:
+            self.move(self.at + len(name) + 2)
+        elif curly := self.match(_CURLY_NAME):
+            name = curly[1:-1]
+        else:
+            return ""
+        if not name:
             raise start.error("a name can't be empty; strings take double quotes")
-        return _unescape(quoted[1:-1], start)
+        return _unescape(name, start)
 
 
 def _escaped(found: re.Match[str]) -> str:
+    pace()
     if found[1]:
         return _ESCAPED.get(found[1], found[1])
     data = bytes(int(digits, 8) for digits in found[2].split("\\")[1:])

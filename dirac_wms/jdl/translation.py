@@ -5,6 +5,7 @@ from collections import ChainMap
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 
+from dirac_wms.core.pacing import paced
 from dirac_wms.jdl import alien, names, parameters, tree, values
 from dirac_wms.jdl.expressions import Budget
 from dirac_wms.jdl.fields import Entries, setting, texts_of
@@ -14,8 +15,9 @@ from dirac_wms.jdl.source import Warnings, brief
 COMMA_LISTS = ("InputSandbox", "OutputSandbox", "InputData", "OutputData")
 # A comma in a glob's brackets or in a placeholder separates nothing, nor does that of AliEn's option.
 _KEPT_WHOLE = r"\[[^\]]{0,255}\]|#alien[^#\s]{1,255}#|,nodownload"
-_ITEM = re.compile(rf"(?:{_KEPT_WHOLE}|[^,])+")
-_OUTPUT_DATA_ITEM = re.compile(rf"(?:{_KEPT_WHOLE}|[^,;])+")
+# An item comes in pieces, since a match takes memory for each repetition and stops every other thread.
+_PIECE = re.compile(rf"(?:{_KEPT_WHOLE}|[^,]){{1,1000}}")
+_OUTPUT_DATA_PIECE = re.compile(rf"(?:{_KEPT_WHOLE}|[^,;]){{1,1000}}")
 _GLOB = re.compile(r"[*?\[]")
 
 # A rule gets all of a job's attributes, and gives those that it sets.
@@ -129,13 +131,20 @@ class Translation:
         return replace(sandbox, value=tree.List(tuple(items)))
 
 
+def _items(text: str, piece: re.Pattern[str]) -> list[str]:
+    spans: list[tuple[int, int]] = []
+    for found in paced(piece.finditer(text)):
+        is_sequel = spans and spans[-1][1] == found.start()
+        spans.append((spans.pop()[0] if is_sequel else found.start(), found.end()))
+    return [text[start:end] for start, end in spans]
+
+
 def as_list(key: str, entry: tree.Entry) -> tree.Entry:
     """For DIRAC, one string with commas is a list. The items of a list are left whole."""
     is_encoded = entry.name.lower() == names.ENCODED_ENVIRONMENT
     if not (isinstance(entry.value, tree.Text) and (is_encoded or key in COMMA_LISTS)):
         return entry
-    pattern = _OUTPUT_DATA_ITEM if key == "OutputData" else _ITEM
-    items = pattern.findall(entry.value.value)
+    items = _items(entry.value.value, _OUTPUT_DATA_PIECE if key == "OutputData" else _PIECE)
     if items in ([], [entry.value.value]) or (is_encoded and not all("=" in item for item in items)):
         return entry
     return replace(entry, value=tree.literal([item.strip() for item in items]))

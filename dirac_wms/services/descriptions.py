@@ -19,7 +19,7 @@ from dirac_wms.core import logical_names
 from dirac_wms.core.errors import Unavailable
 from dirac_wms.core.limits import JDL_BYTES, MB
 from dirac_wms.core.merging import MergeTree
-from dirac_wms.core.pacing import Pacer, TooManySteps, at_most, present_meter
+from dirac_wms.core.pacing import LARGE_STEPS, Pacer, TooManySteps, at_most, present_meter
 from dirac_wms.core.spec import Needs, Payload
 from dirac_wms.core.splitting import EventRange
 from dirac_wms.core.states import State
@@ -56,8 +56,8 @@ _FILE_PATTERN = re.compile(r"[*?\[.]")
 _LEFT_NAMED = 100
 # What a parsed description costs beyond its text, in bytes of text.
 _OVERHEAD = 8000
-# A description that is longer, or takes more steps to parse, is never parsed by a thread that owners share.
-LARGE_CHARACTERS, _LARGE_STEPS = 100_000, 20_000
+# A description that is longer, or takes over LARGE_STEPS, is never parsed by a thread that owners share.
+LARGE_CHARACTERS = 100_000
 # How often a duty asks whether one has been parsed.
 PARSING_POLL_SECONDS = 0.1
 _GLANCE_SECONDS = 0.005
@@ -139,7 +139,10 @@ class NotParsed(Unavailable):
 
 
 def _memory_bytes(submission: Submission) -> int:
-    return 8 * len(submission.stored.text) + 3000 * len(submission.description.node_names)
+    description = submission.description
+    return 8 * len(submission.stored.text) + max(
+        3000 * len(description.node_names), 40 * description.parse_steps
+    )
 
 
 class Descriptions:
@@ -203,7 +206,7 @@ class Descriptions:
             return owner
         stored = self.stored(root_id)
         if len(stored.text) <= LARGE_CHARACTERS:
-            with contextlib.suppress(TooManySteps), at_most(_LARGE_STEPS):
+            with contextlib.suppress(TooManySteps), at_most(LARGE_STEPS):
                 return self._keep(root_id, self._parse(root_id, stored))
         self._cache.drop(root_id)
         return self._large_owners.put(root_id, self._rows(root_id, _JOB, job=root_id)[0].owner)
@@ -228,13 +231,13 @@ class Descriptions:
         return stored
 
     def remember(self, job: Job, submission: Submission) -> None:
-        if len(submission.stored.text) > LARGE_CHARACTERS:
+        if len(submission.stored.text) > LARGE_CHARACTERS or submission.description.parse_steps > LARGE_STEPS:
             self._large.put(job.id, self._large_owners.put(job.id, job.owner), submission)
         else:
             self._keep(job.id, submission)
 
     def _keep(self, root_id: int, submission: Submission) -> Submission:
-        weight = len(submission.stored.text) + 20 * len(submission.stored.inputs) + _OVERHEAD
+        weight = _memory_bytes(submission) // 8 + 20 * len(submission.stored.inputs) + _OVERHEAD
         return self._cache.put(root_id, submission, weight)
 
     def payload(self, job: Job) -> Payload:

@@ -5,12 +5,14 @@ import threading
 import pytest
 
 from dirac_wms import jdl
+from dirac_wms.core.errors import BadInput
 from dirac_wms.db import tables
-from dirac_wms.services import large_descriptions
-from dirac_wms.services.control import Kill, Release
+from dirac_wms.services import large_descriptions, splitter
+from dirac_wms.services.control import Kill, Modify, Release, Reschedule
 from dirac_wms.services.descriptions import LARGE_CHARACTERS
+from dirac_wms.services.selection import Selection
 from dirac_wms.services.splitter import CHUNK
-from tests.support.services import BOB, TRUE
+from tests.support.services import ANA, BOB, TRUE
 
 PADDING = "#" * LARGE_CHARACTERS + "\n"
 LARGE = PADDING + TRUE + "Parameters = 3;"
@@ -88,6 +90,77 @@ def test_a_chunk_of_costly_subjobs_is_short_and_a_kill_ends_their_cost(world):
     world.command(Kill, parent)
     world.wms.splitter.run_once()
     assert (made(world, parent), world.state(parent)) == (CHUNK, "Killed")
+
+
+def killed_in_mid_split(world, extra=""):
+    """Returns the parent, and how many of its 600 subjobs there are."""
+    parent = world.submit(f"{TRUE} Parameters = 600; {extra}", settle=False)
+    world.wms.splitter.run_once()
+    count = made(world, parent)
+    world.command(Kill, parent)
+    status = world.status(parent)
+    assert (status["Status"], status["MinorStatus"]) == ("Killed", "Killed by ana")
+    assert status["Subjobs"] == {"Killed": 600}
+    world.restart()
+    world.settle()
+    assert 0 < made(world, parent) == count < 600
+    return parent, count
+
+
+@pytest.fixture
+def short_chunks(monkeypatch):
+    monkeypatch.setattr(splitter, "CHUNK", 100)
+
+
+def test_a_kill_ends_a_split_and_a_reschedule_takes_it_up_again(world, short_chunks):
+    parent, _ = killed_in_mid_split(world)
+    world.command(Reschedule, parent)
+    world.settle()
+    assert world.status(parent)["Subjobs"] == {"Waiting": 600}
+
+
+def test_rescheduling_one_subjob_of_a_split_that_was_killed_runs_no_other(world, short_chunks):
+    parent, _ = killed_in_mid_split(world)
+    world.command(Reschedule, parent + 2)
+    world.settle()
+    assert world.pilot(5).run_all() == [parent + 2]
+    assert world.status(parent)["Subjobs"] == {"Outputready": 1, "Killed": 599}
+    assert world.state(parent) == "Failed"
+
+
+def test_a_split_that_was_killed_is_past_expiry_and_is_archived(world, short_chunks):
+    parent, _ = killed_in_mid_split(world, "MaxWaitTime = 60;")
+    world.now += 100
+    world.settle()
+    assert world.wms.job_monitor.delete(Selection.parse(ANA, [parent]))["changed"] == 1
+    world.settle()
+    assert world.rows(tables.jobs) == []
+    assert (world.state(parent), world.status(parent)["Subjobs"]) == ("Killed", {"Killed": 600})
+
+
+def test_a_killed_campaign_never_shows_as_being_split(world):
+    parent = world.submit(TRUE + "Parameters = 3;", settle=False)
+    world.command(Kill, parent)
+    assert world.status(parent)["MinorStatus"] == "Killed by ana: its subjobs are being ended"
+
+
+def test_a_long_value_for_modify_is_refused_unread(monkeypatch):
+    monkeypatch.delattr(jdl, "check_changes")
+    with pytest.raises(BadInput, match="16 kB in all"):
+        Modify(ANA, {"Requirements": "1 + " * 10_000 + "1"})
+
+
+def test_a_short_jdl_that_expands_much_takes_its_owners_room_and_not_everybodys(world, monkeypatch):
+    monkeypatch.setattr(large_descriptions, "ROOM_BYTES", 1)
+    with world.wms.pacer.serving_request("ana"):
+        first, _ = (world.submit(f"{TRUE} Own = {{{'1,' * 3000}1}};", settle=False) for _ in range(2))
+    threads, parse = [], jdl.parse
+    monkeypatch.setattr(
+        jdl, "parse", lambda *given: threads.append(threading.current_thread()) or parse(*given)
+    )
+    world.wms.outputs._descriptions.get(first)
+    assert len(threads) == 1
+    assert threading.current_thread() not in threads
 
 
 def test_the_splitter_takes_owners_in_turn(world):
