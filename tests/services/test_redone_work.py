@@ -455,3 +455,21 @@ def test_a_reader_is_told_that_its_file_will_not_come(world, worker):
         f"Waiting for the input file /p/o: job {failing} ended without writing it",
         f"Waiting for the input file /q/all: job {packing + 2} wrote /q/all.tar instead",
     ]
+
+
+@pytest.mark.parametrize("entry", ["all", "*ll"])
+@pytest.mark.parametrize(("old", "new"), [("all", "all.tar"), ("all.tar", "all")])
+def test_a_merged_file_and_its_parts_in_a_tar_are_one_result(world, worker, entry, old, new):
+    def merge_to(name, text):
+        world.submit(text)
+        worker.run(2)
+        worker.finish(worker.start(), {name: b"merged"})
+
+    merging = TRUE + f'OutputSandbox = "all"; MergeOutputData = "{entry}"; OutputPath = "/p";'
+    merge_to(old, merging + events(4, 2))
+    with pytest.raises(Conflict, match=f"/p/{old} exists already"):
+        world.submit(merging + events(4, 2))
+    with pytest.raises(Conflict, match="covers none or only a part"):
+        world.submit(merging + events(4, 2, 4) + REPLACE)
+    merge_to(new, merging + events(4, 2) + REPLACE)
+    assert listed(world, "/p") == [f"/p/{new}"]

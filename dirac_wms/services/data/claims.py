@@ -43,6 +43,7 @@ from dirac_wms.services.data.producers import (
     has_results,
     holds,
     load_producers,
+    merged_by,
     originals,
     save_producer,
     states_of,
@@ -52,6 +53,7 @@ from dirac_wms.services.data.writable_names import require_writable
 from dirac_wms.services.jobs import Job
 from dirac_wms.services.ledger import Ledger
 from dirac_wms.services.stand_in import StandIn
+from dirac_wms.wire.staging import PARTS_SUFFIX
 
 _NAMED = OF_OTHERS.where(claims.c.name.in_(KEYS))
 _WITHIN = OF_OTHERS.where(claims.c.name.between(sa.bindparam("low"), sa.bindparam("high")))
@@ -88,6 +90,7 @@ def check(tx: Transaction, producer: Producer, batch: Batch, extent: Extent) -> 
     first = originals(tx, (row.job_id for row in covering))
     covering = [row for row in covering if not producer.has(first[row.job_id])]
     merged = [file.name for file in merged_results(tx, covering)] if batch.drops_merged else []
+    merged += _left_in_parts(tx, producer, batch)
     names = written + batch.stale + merged
     claimed, matched = in_the_way(tx, producer, names, batch.survey)
     rivals, foreign = _by_group(tx, producer, claimed)
@@ -198,7 +201,9 @@ def forget_gaps(tx: Transaction, owner: str | None, pattern: str, after: str) ->
 def superseded(tx: Transaction, producer: Producer, job_id: int) -> list[replicas.DataFile]:
     """With ReplaceOutput, the earlier results that go when this job's arrive, although their names differ."""
     own = tx.rows_in(_OF_JOBS, [job_id])
-    names = [row.name for row in own if row.kind in (Kind.GLOB, Kind.STALE)]
+    # A merge that leaves a file in parts doesn't write the name that it has claimed.
+    is_merge = job_id == producer.merge_id
+    names = [row.name for row in own if is_merge or row.kind in (Kind.GLOB, Kind.STALE)]
     covering = overlapping(tx, producer.job_id, covers_of(tx, [job_id]))
     covered = [file for files in results_of(tx, covering).values() for file in files]
     matched = at_once(matched_results(within(tx), producer, at_once(PatternSet.of(names))))
@@ -240,6 +245,17 @@ def _standing(
     files = replicas.files_named(tx, exact.union(matched)).values()
     first = originals(tx, (file.job_id for file in files))
     return [f for f in files if (f.job_id or f.name in exact) and not producer.has(first[f.job_id])]
+
+
+def _left_in_parts(tx: Transaction, producer: Producer, batch: Batch) -> list[str]:
+    """The tars that other campaigns' merges made in place of the files that this one's is to make."""
+    names = [name + PARTS_SUFFIX for job_id, name in batch.names if job_id == producer.merge_id]
+    if not names:
+        return []
+    globs = at_once(PatternSet.of(list(filter(logical_names.is_pattern, names))))
+    files = _standing(tx, producer, names, at_once(matched_results(within(tx), producer, globs)))
+    merges = merged_by(tx, (file.job_id for file in files))
+    return [file.name for file in files if file.job_id in merges]
 
 
 def _claims_under(tx: Transaction, covering: Sequence[Any]) -> list[Any]:
