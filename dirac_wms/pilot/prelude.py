@@ -43,7 +43,7 @@ def _set_aside(file: str, job: Assignment) -> str:
 
 
 def _mark(file: str, job: Assignment) -> str:
-    """Likewise, for a file that may hold other jobs' lines, of which none may be lost."""
+    """Likewise, for a log that may hold other jobs' lines, of which none may be lost."""
     note = f"[dirac-wms: job {job['job']} starts again here, so what it wrote above is void]"
     return f"{{ [ ! -s {file} ] || printf '\\n%s\\n' '{note}' >>{file}; }}"
 
@@ -134,8 +134,10 @@ class Prelude:
         in_folder, in_file = f"exec {descriptor}>>{inside}", f"exec {descriptor}>>{file}"
         if (own := job["places"].get("rerun")) is not None:
             in_folder = f"{_set_aside(inside, job)} && {in_folder}"
-            if descriptor == 1 or path != job["places"]["stdout"]:
-                in_file = f"{(_set_aside if path in own else _mark)(file, job)} && {in_file}"
+            if path in own and (descriptor == 1 or path != job["places"]["stdout"]):
+                in_file = f"{_set_aside(file, job)} && {in_file}"
+            elif path not in own and descriptor == 2:
+                in_file = f"{_mark(file, job)} && {in_file}"
         choice = f"if [ -d {file} ]; then {in_folder}; else {in_file}; fi"
         return [self._say(step), f"{choice} || exit"]
 

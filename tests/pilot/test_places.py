@@ -77,6 +77,9 @@ def test_a_job_isnt_run_again_unasked_into_a_file_that_others_may_share(server, 
     report = again(stdout=shared / "common")
     assert report["outcome"] == "failed" and "would count twice" in report["message"]
     assert (shared / "common").read_text() == "1\n"
+    asked = {**places(stdout=shared / "common"), "rerun": []}
+    assert server.run(shell("echo 2", places=asked))["outcome"] == "succeeded"
+    assert (shared / "common").read_text() == "1\n2\n"
     for path in (shared / "own", shared / "empty", shared, "/dev/null", ""):
         assert again(stdout=path, stderr=shared / "common")["outcome"] == "succeeded"
     assert (shared / "own").read_text() == (shared / "empty").read_text() == "1\n2\n"
