@@ -4,7 +4,6 @@ import contextlib
 import json
 import os
 import pwd
-import shutil
 import subprocess
 import sys
 import tempfile
@@ -17,6 +16,7 @@ import yaml
 
 import dirac_wms
 from tests.support.batch import PYTHON
+from tests.support.cluster import copy_code
 
 AGENT_USER = "gridagent"
 
@@ -34,7 +34,7 @@ class Login:
         # It may be unable to read this Python and its packages, so it gets copies.
         self.home = Path(tempfile.mkdtemp(prefix="home-", dir=system.folder))
         for package in (dirac_wms, defusedxml, msgspec, yaml):
-            shutil.copytree(Path(package.__file__).parent, self.home / package.__name__)
+            copy_code(Path(package.__file__).parent, self.home / package.__name__)
         self.spool = Path(tempfile.mkdtemp(prefix="spool-", dir=system.folder))
         self.spool.chmod(0o711)
         system.run("chown", "-R", user, self.home, self.spool)

@@ -58,9 +58,9 @@ def shown_to_browsers(port):
 
 
 def reload(cluster, process, said="reloaded the certificates"):
-    before = cluster.logs().count(said)
+    before = cluster.logs(whole=True).count(said)
     process.send_signal(signal.SIGHUP)
-    until(lambda: cluster.logs().count(said) > before, said)
+    until(lambda: cluster.logs(whole=True).count(said) > before, said)
 
 
 def gated_job(cluster):

@@ -3,6 +3,7 @@
 import json
 import os
 import stat
+from contextlib import suppress
 
 import pytest
 
@@ -26,11 +27,12 @@ def exposed(folder):
         return []
     found = []
     for path in folder.iterdir():
-        status = path.lstat()
-        if stat.S_ISDIR(status.st_mode):
-            found += exposed(path)
-        elif stat.S_ISREG(status.st_mode) and status.st_mode & 0o066 and status.st_size:
-            found.append(path)
+        with suppress(FileNotFoundError):  # what is running removes its temporary files
+            status = path.lstat()
+            if stat.S_ISDIR(status.st_mode):
+                found += exposed(path)
+            elif stat.S_ISREG(status.st_mode) and status.st_mode & 0o066 and status.st_size:
+                found.append(path)
     return found
 
 

@@ -3,7 +3,6 @@
 import contextlib
 import os
 import pwd
-import shutil
 import subprocess
 import sys
 import sysconfig
@@ -15,7 +14,7 @@ import pytest
 import dirac_wms
 from dirac_wms.client import Client
 from tests.support.batch import PYTHON
-from tests.support.cluster import PATIENCE_SECONDS, until
+from tests.support.cluster import PATIENCE_SECONDS, copy_code, until
 
 
 class QuickStart:
@@ -40,9 +39,9 @@ class QuickStart:
         (packages,) = self.folder.glob("venv/lib/*/site-packages")
         libraries = sysconfig.get_path("purelib")
         if subprocess.run(["test", "-r", libraries], **self._ids).returncode:
-            libraries = shutil.copytree(libraries, self.folder / "libraries")
+            libraries = copy_code(libraries, self.folder / "libraries")
         (packages / "libraries.pth").write_text(f"{libraries}\n")
-        return shutil.copytree(Path(dirac_wms.__file__).parent, packages / "dirac_wms")
+        return copy_code(Path(dirac_wms.__file__).parent, packages / "dirac_wms")
 
     def _options(self, words):
         words = [self._python, "-m", "dirac_wms", *map(str, words)]

@@ -9,6 +9,7 @@ cluster.cli("wait", job)
 import itertools
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -45,6 +46,11 @@ def file_sizes(folder):
             with suppress(FileNotFoundError):
                 sizes[path] = path.stat().st_size
     return sizes
+
+
+def copy_code(source, target):
+    """Without the half-written bytecode of other processes, which is renamed at any moment."""
+    return shutil.copytree(source, target, ignore=shutil.ignore_patterns("*.pyc.*"))
 
 
 def is_alive(pid):
@@ -226,12 +232,14 @@ class Cluster:
                     leaders.append(pid)
         return leaders
 
-    def logs(self):
-        return "\n".join(
-            f"--- {path.relative_to(self.folder)}\n{path.read_text(errors='replace')[-4000:]}"
-            for path in sorted(file_sizes(self.folder))
-            if path.suffix == ".log"
-        )
+    def logs(self, whole=False):
+        """The end of each. A pilot's may be removed at any time."""
+        found = []
+        for path in sorted(path for path in file_sizes(self.folder) if path.suffix == ".log"):
+            with suppress(FileNotFoundError):
+                text = path.read_text(errors="replace")
+                found.append(f"--- {path.relative_to(self.folder)}\n{text if whole else text[-4000:]}")
+        return "\n".join(found)
 
     def close(self):
         if self.client:
