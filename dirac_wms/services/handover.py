@@ -17,7 +17,6 @@ from dirac_wms.db import tables as t
 from dirac_wms.db.archive_tables import fetches
 from dirac_wms.db.data_tables import producers
 from dirac_wms.db.database import KEYS, Database, Transaction, chunks
-from dirac_wms.services import revocations
 from dirac_wms.services.archive.families import Family, counter, load_families, sealed
 from dirac_wms.services.archive.holds import add_holds, holds_of, release_holds
 from dirac_wms.services.archive.kept import copy_usage, count_output
@@ -69,9 +68,9 @@ class Handover:
         group = self._users.group_of(heir)
         self._require_room(operator, giver, heir)
         # At its end too, for a backup that was taken meanwhile.
-        self._note(giver, heir)
+        self._tokens.note_command("hand-over", giver=giver, heir=heir)
         handed = self._give(operator, giver, heir, group)
-        self._note(giver, heir)
+        self._tokens.note_command("hand-over", giver=giver, heir=heir)
         return handed
 
     def repeat(self, giver: str, heir: str) -> Handed:
@@ -80,9 +79,6 @@ class Handover:
         while self._users.run_once() or self._monitor.run_once():
             pass
         return self._give(Caller(Role.OPERATOR, ""), giver, heir, self._users.last_group(heir))
-
-    def _note(self, giver: str, heir: str) -> None:
-        self._tokens.change_access(lambda ledger: [revocations.of_handover(giver, heir, ledger.tx.now)])
 
     def _give(self, operator: Caller, giver: str, heir: str, group: str) -> Handed:
         handed: Handed = {"files": 0, "jobs": 0, "left": []}

@@ -1,19 +1,20 @@
-"""Notes each loss of access and each hand-over outside the database, so that no restore undoes it.
+"""Notes each loss of access, ban, policy and hand-over outside the database, so that no restore undoes it.
 
 A note is a text and a time. The text is a revoked token's hash, or one of `rotated/OLD/NEW` with two hashes,
-`user/NAME/STATE`, `group/NAME/GROUP` and `heir/GIVER/HEIR/TIME`.
+`user/NAME/STATE`, `group/NAME/GROUP` and `command/JSON`.
 """
 
+import contextlib
 import hashlib
 import json
 import logging
 import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
+from typing import Any
 
 import sqlalchemy as sa
 
-from dirac_wms.db.audit_tables import audit
 from dirac_wms.db.database import Transaction
 from dirac_wms.db.tables import tokens, users
 from dirac_wms.services import access
@@ -26,6 +27,7 @@ FOLDER = "revoked"
 BACKUP_FOLDERS = "backup-folders"
 # There too. It lists the backups themselves, so that a server needn't look at a disk that may hang.
 BACKUP_PATHS = "backup-paths"
+_COMMAND = "command/"
 _ROUNDING_SECONDS = 1e-5  # of a file's time
 _REVOKED = sa.select(tokens.c.sha256, tokens.c.revoked_at).where(tokens.c.revoked_at.is_not(None))
 _VALID = sa.select(tokens.c.id, tokens.c.sha256).where(tokens.c.revoked_at.is_(None))
@@ -33,9 +35,6 @@ _TOKEN = sa.select(tokens).where(tokens.c.sha256 == sa.bindparam("hash"))
 _CURRENT = tokens.alias("current_tokens")
 _ROTATED = sa.select(tokens.c.sha256, _CURRENT.c.sha256, tokens.c.created_at).join(
     _CURRENT, _CURRENT.c.id == tokens.c.current_id
-)
-_HANDOVERS = sa.select(audit.c.arguments, audit.c.time).where(
-    audit.c.action == "handOverFiles", audit.c.outcome == "done"
 )
 
 
@@ -51,15 +50,21 @@ def of_group(name: str, group: str) -> str:
     return f"group/{name}/{group}"
 
 
-def of_handover(giver: str, heir: str, at: float) -> str:
-    """With its time, since a later one between the same two doesn't stand for an earlier."""
-    return f"heir/{giver}/{heir}/{at!r}"
+def of_command(name: str, at: float, arguments: Mapping[str, object]) -> str:
+    """With its time, since the same command again doesn't stand for the earlier one."""
+    return _COMMAND + json.dumps([at, name, arguments])
 
 
-def handovers_after(times: Mapping[str, float], since: float) -> list[tuple[str, str]]:
-    """Each giver and heir, in order."""
-    later = (text.split("/") for text in sorted(times, key=times.__getitem__) if times[text] > since)
-    return [(parts[1], parts[2]) for parts in later if parts[0] == "heir" and len(parts) == 4]
+def commands_after(texts: Iterable[str], since: float) -> list[tuple[str, dict[str, Any]]]:
+    """Each one's name and arguments, in order."""
+    found = []
+    for text in (text for text in texts if text.startswith(_COMMAND)):
+        # A full disk may have cut it short.
+        with contextlib.suppress(ValueError):
+            found.append(json.loads(text.removeprefix(_COMMAND)))
+    return [
+        (name, arguments) for at, name, arguments in sorted(found, key=lambda each: each[0]) if at > since
+    ]
 
 
 def backup_folders(shared: Path) -> list[Path]:
@@ -114,9 +119,6 @@ def revoked_in(tx: Transaction) -> dict[str, float]:
             times[of_state(user.name, user.state)] = user.changed_at
             if user.regrouped_at:
                 times[of_group(user.name, user.owner_group)] = user.regrouped_at
-        for arguments, at in tx.rows(_HANDOVERS):
-            names = json.loads(arguments)
-            times[of_handover(names["user"], names["heir"], at)] = at
     return times
 
 

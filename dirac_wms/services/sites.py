@@ -117,6 +117,12 @@ def closed_sites(tx: Transaction) -> dict[str, Closure]:
     return {row.name: Closure(SiteState(row.state), row.reason) for row in tx.rows(_CLOSED)}
 
 
+def save_state(tx: Transaction, site: str, state: SiteState, reason: str) -> None:
+    tx.execute(sites.delete().where(sites.c.name == site))
+    if state is not SiteState.ACTIVE:
+        tx.insert(sites, [(site, state.value, reason)])
+
+
 def registered_ces(tx: Transaction) -> list[tuple[str, CeShape]]:
     return [(row.site, msgspec.json.decode(row.shape, type=CeShape)) for row in tx.rows(sa.select(ces))]
 
@@ -200,9 +206,7 @@ class Sites:
             tx = ledger.tx
             if site not in (known := {name for name, _ in registered_ces(tx)}):
                 raise NotFound(unknown_name("site", site, known))
-            tx.execute(sites.delete().where(sites.c.name == site))
-            if state is not SiteState.ACTIVE:
-                tx.insert(sites, [(site, state.value, reason)])
+            save_state(tx, site, state, reason)
             pilot_ids = [row.id for row in tx.rows(_RUNNING.where(pilots.c.site == site))]
             ledger.news.pilots.update(pilot_ids)
             ledger.news.waiting = ledger.news.capacity = True

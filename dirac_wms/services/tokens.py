@@ -172,6 +172,12 @@ class Tokens:
         if notes and self.shared_folder:
             revocations.note(self.shared_folder, notes, at)
 
+    def note_command(self, name: str, **arguments: object) -> None:
+        """For one that the restore of an earlier backup is to repeat."""
+        if self.shared_folder:
+            at = self._db.read(lambda tx: tx.now)
+            revocations.note(self.shared_folder, [revocations.of_command(name, at, arguments)], at)
+
     def set_state(self, ledger: Ledger, name: str, state: UserState, reason: str) -> list[str]:
         """For `change_access`."""
         revoked = access.set_state(ledger.tx, name, state, reason, ledger.tx.now)

@@ -10,6 +10,7 @@ import pytest
 from dirac_wms.core.errors import BadInput, Conflict, NotAuthenticated, NotFound
 from dirac_wms.core.identity import Caller, Role
 from dirac_wms.db import tables
+from dirac_wms.db.policy_tables import policies
 from dirac_wms.server.keys import credential_key
 from dirac_wms.server.main import load_settings
 from dirac_wms.server.saved_settings import in_force, restored_config, save_in_force
@@ -23,6 +24,7 @@ from dirac_wms.services.commands import Hold, Kill, Release
 from dirac_wms.services.tokens import new_token
 from dirac_wms.storage.element import ElementSettings
 from tests.db.test_upkeep import installation, resume, world_of
+from tests.services.test_audit import call
 from tests.support.cluster import file_sizes
 from tests.support.needs import ROOT
 from tests.support.services import ANA, BOB, OPERATOR, TRUE
@@ -340,9 +342,7 @@ def test_agents_are_told_to_keep_backups_from_jobs(tmp_path):
 def test_handovers_after_the_backup_stand(tmp_path, source):
     def hand_over(giver, heir):
         world.now += 1
-        arguments = {"user": giver, "heir": heir}
-        entry = world.wms.audit.begin(OPERATOR, "handOverFiles", arguments)
-        world.wms.audit.end(entry, world.wms.handover.run(OPERATOR, giver, heir))
+        world.wms.handover.run(OPERATOR, giver, heir)
 
     old, new = installation(tmp_path / "old"), installation(tmp_path / "new")
     world = live(old)
@@ -379,6 +379,41 @@ def test_handovers_after_the_backup_stand(tmp_path, source):
     jobs = [world.wms.monitoring.status(heir, job) for job in (done, waiting)]
     assert [(job["Owner"], job["Status"]) for job in jobs] == [("cy", "Outputready"), ("cy", "Killed")]
     assert [each["Owner"] for each in world.wms.sandboxes.quotas(OPERATOR) if each["Bytes"]] == ["cy"]
+
+
+def test_bans_and_policies_after_the_backup_stand(tmp_path):
+    def later(name, **arguments):
+        world.now += 1
+        call(world, OPERATOR, name, **arguments)
+
+    old, new = installation(tmp_path / "old"), installation(tmp_path / "new")
+    world = live(old)
+    world.now -= 60
+    world.wms.tokens.shared_folder = old.state
+    for site in "ABC":
+        world.pilot(site=site)
+    later("setSiteState", site="C", state="Banned")
+    later("setPolicy", changes={"CredentialSites": "A,B", "BannedUsers": "bob", "Isolation": "REQUIRED"})
+    back_up(old, tmp_path / "backups")
+    world.now += 60
+    world.pilot(site="new")
+    for site, state in (
+        ("A", "Banned"),
+        ("B", "Banned"),
+        ("B", "Active"),
+        ("C", "Active"),
+        ("new", "Banned"),
+    ):
+        later("setSiteState", site=site, state=state, reason="broken into")
+    later("setPolicy", changes={"CredentialSites": "B", "BannedUsers": ""})
+    later("setPolicy", changes={"BannedUsers": "ana"}, site="B")
+    expected = world.rows(policies), world.rows(tables.sites)
+    assert [len(rows) for rows in expected] == [3, 2]
+    shutil.rmtree(old.state)
+
+    restore(new, tmp_path / "backups")
+    world = live(new)
+    assert [set(world.rows(table)) for table in (policies, tables.sites)] == [set(rows) for rows in expected]
 
 
 def test_pilots_are_told_that_a_restore_has_ended_them(tmp_path):

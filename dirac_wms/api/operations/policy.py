@@ -22,6 +22,7 @@ def set_policy(c: Context, changes: dict[str, str], site: Name = "", group: Name
     }
     c.check_spelling(group, lists.get("bannedusers", ()), [site, *lists.get("credentialsites", ())])
     c.wms.steering.policies.change(c.caller, changes, site, group)
+    c.wms.tokens.note_command("policy", changes=changes, site=site, group=group)
     return True
 
 

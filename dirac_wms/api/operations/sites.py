@@ -22,4 +22,5 @@ def list_sites(c: Context) -> list[ShownSite]:
 def set_site_state(c: Context, site: Name, state: SiteState, reason: Name = "", evict: bool = False) -> bool:
     """Bans, drains or allows a site."""
     c.wms.sites.set_state(c.caller, site, state, reason, evict)
+    c.wms.tokens.note_command("site", site=site, state=state, by=c.caller.owner, reason=reason)
     return True

@@ -20,7 +20,7 @@ from dirac_wms.services.revocations import BACKUP_FOLDERS, BACKUP_PATHS, FOLDER,
 from dirac_wms.services.settings import ServerSettings
 
 SETTINGS = "settings.yaml"
-_STATE, _SHARED, _NAMED = "state", "shared", "named-files"
+_STATE, SHARED, _NAMED = "state", "shared", "named-files"
 _KEY = "credential.key"
 # Whatever else is small goes along, so a file that a later release adds needs no thought here.
 _LEFT_OUT = (
@@ -32,7 +32,7 @@ _LEFT_OUT = (
 def save(server: Installation, draft: Path) -> dict[str, str]:
     """Returns the checksums, by path in the backup."""
     found = {
-        f"{_SHARED}/{path.relative_to(server.shared)}": path for path in _small_files(server, server.shared)
+        f"{SHARED}/{path.relative_to(server.shared)}": path for path in _small_files(server, server.shared)
     }
     for path in _small_files(server, server.state):
         if server.shared != server.state or path.name.startswith("operator."):
@@ -82,7 +82,7 @@ def restore(backup: Path, places: list[str], server: Installation) -> ServerSett
         part, _, name = place.partition("/")
         if has_certificates and name.startswith(f"{certificate_copies.KEPT}/"):
             continue  # one that is missing has been retired
-        folder = {_STATE: server.state, _SHARED: server.shared}.get(part)
+        folder = {_STATE: server.state, SHARED: server.shared}.get(part)
         if folder and not (folder in served and (folder / name).exists()):
             _write(folder / name, (backup / place).read_bytes(), (backup / place).stat().st_mtime)
     if not has_certificates:

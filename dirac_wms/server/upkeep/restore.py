@@ -1,11 +1,9 @@
 """Brings a backup back into empty databases."""
 
 import contextlib
-import secrets
 import shutil
 import time
 from collections.abc import Iterator, Sequence
-from functools import partial
 from pathlib import Path, PurePath
 from typing import TypedDict
 
@@ -23,11 +21,11 @@ from dirac_wms.db.snapshots import snapshots
 from dirac_wms.server.databases import new_id, read_record, write_records
 from dirac_wms.server.saved_settings import IN_FORCE, RESTORED, as_yaml
 from dirac_wms.server.state import claim_folder, write_private
-from dirac_wms.server.stores import open_store
 from dirac_wms.server.upkeep import own_files, stored_files
 from dirac_wms.server.upkeep.backup import MANIFEST, Manifest, backups_in, read_manifest
 from dirac_wms.server.upkeep.files import sha256_of
 from dirac_wms.server.upkeep.installation import Databases, Installation, opened, record
+from dirac_wms.server.upkeep.later_commands import repeat_commands
 from dirac_wms.services import recovery, replica_check, resumption, revocations
 from dirac_wms.services.ledger import JobDb
 from dirac_wms.services.notifications import Notifier
@@ -35,7 +33,6 @@ from dirac_wms.services.records import iso_time
 from dirac_wms.services.settings import ServerSettings
 from dirac_wms.services.stores import Stores
 from dirac_wms.services.tokens import token_hash
-from dirac_wms.services.wms import Wms
 from dirac_wms.storage.element import SERVER
 from dirac_wms.wire.endpoint import Endpoint
 
@@ -108,7 +105,7 @@ def restore(server: Installation, given: Path, next_job_id: int = 0, is_trial: b
             recovery.drop_open_uploads(db)
             stored_files.restore_data(backup, server.data, elements[SERVER], db, job_db)
             outages = _check_remote_replicas(db, Stores(elements, server.settings))
-            _hand_over_again(server, drafts, revocations.handovers_after(known, manifest.taken_at))
+            repeat_commands(server, drafts, revocations.commands_after(known, manifest.taken_at))
             with snapshots(job_db, drafts[PROVENANCE_DB]) as pair:
                 rows = transfer(dict(zip(KINDS, pair, strict=True)), targets)
             write_records(identity, targets[JOB_DB], server.state, server.shared)
@@ -231,26 +228,11 @@ def _revoked_since(server: Installation, backup: Path, scratch: Path) -> dict[st
     for later in [each for each in backups_in(backup.parent) if each.name > backup.name][-1:]:
         # It may be damaged, and that may be why an older one is restored.
         with contextlib.suppress(OSError, WmsError, sa.exc.DatabaseError):
+            sources.append(revocations.noted(later / own_files.SHARED))
             copy = shutil.copyfile(later / JOB_DB.file_name, scratch / "later.db")
             with contextlib.closing(Database(file_url(copy))) as database:
                 sources.append(database.read(revocations.revoked_in))
     return dict(sorted((item for times in sources for item in times.items()), key=lambda item: item[1]))
-
-
-def _hand_over_again(server: Installation, drafts: Databases, handovers: Sequence[tuple[str, str]]) -> None:
-    if not handovers:
-        return
-    elements, job_db, archive = server.elements(), drafts[JOB_DB], drafts[PROVENANCE_DB]
-    store = open_store(server.state, elements, server.settings)
-    # No credential is left to decrypt, so any key does.
-    wms = Wms(job_db, store, elements, server.settings, archive, secrets.token_bytes(32))
-    try:
-        for giver, heir in handovers:
-            handed = wms.handover.repeat(giver, heir)
-            if handed["files"] or handed["jobs"]:
-                job_db.write(partial(record, action="db restore: hand-over", user=giver, heir=heir))
-    finally:
-        wms.stop_work()
 
 
 def _check_operator_login(state: Path, job_db: Database) -> str:
