@@ -161,14 +161,20 @@ class Database:
                 pass
             except sa.exc.DBAPIError as error:
                 if _code(error) == STATEMENT_LOG_ERROR:
-                    raise Unavailable(complaint("binlog_format", "STATEMENT")) from error
+                    raise unavailable(error) from error
                 # A commit whose answer was lost may have happened, so only the caller can repeat it.
                 if not (_is_race(error) or (error.connection_invalidated and not committing and not tried)):
                     if error.connection_invalidated or isinstance(error, _OUTAGES):
-                        raise Unavailable(f"the database is not available: {error.orig}") from error
+                        raise unavailable(error) from error
                     raise
             time.sleep(random.uniform(0, 0.004 * 2**tried))
         raise Unavailable("the database is too busy: try again")
+
+
+def unavailable(error: sa.exc.DBAPIError) -> Unavailable:
+    if _code(error) == STATEMENT_LOG_ERROR:
+        return Unavailable(complaint("binlog_format", "STATEMENT"))
+    return Unavailable(f"the database is not available: {error.orig}")
 
 
 def _is_race(error: sa.exc.DBAPIError) -> bool:

@@ -11,7 +11,7 @@ from alembic.util import CommandError
 
 from dirac_wms.core.errors import BadInput, Unavailable
 from dirac_wms.db.copying import copy_rows
-from dirac_wms.db.database import Database, Transaction
+from dirac_wms.db.database import Database, Transaction, unavailable
 from dirac_wms.db.engine import file_url
 from dirac_wms.db.kinds import Kind
 from dirac_wms.db.tables import counters
@@ -37,7 +37,7 @@ def snapshots(job_db: Database, provenance_db: Database) -> Iterator[tuple[Trans
                 _begin(archive)
             yield jobs, archive
     except sa.exc.OperationalError as error:
-        raise Unavailable(f"the database is not available: {error.orig}") from error
+        raise unavailable(error) from error
 
 
 def save(snapshot: Transaction, kind: Kind, path: Path) -> None:

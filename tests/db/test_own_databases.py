@@ -11,6 +11,7 @@ from dirac_wms.db.database import Database
 from dirac_wms.db.engine import file_url
 from dirac_wms.db.kinds import JOB_DB, PROVENANCE_DB
 from dirac_wms.db.provenance.prefix import add_prefix
+from dirac_wms.db.snapshots import snapshots
 from dirac_wms.server import main
 from dirac_wms.server.upkeep import moving
 from dirac_wms.server.upkeep.backup import back_up
@@ -198,5 +199,10 @@ def test_a_database_setting_that_cant_work_is_named():
         assert len(Database(url).read(lambda tx: tx.rows(sa.select(tables.counters)))) > 1
         with pytest.raises(Unavailable, match="has binlog_format=STATEMENT: set it"):
             Database(url).write(lambda tx: tx.execute(tables.counters.update(), value=1))
+        with (
+            pytest.raises(Unavailable, match="has binlog_format=STATEMENT: set it"),
+            snapshots(Database(url), Database(url)),
+        ):
+            pass
     finally:
         server.remove()
