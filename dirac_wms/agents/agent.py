@@ -82,11 +82,12 @@ class Agent:
             self._adopt()
             for fleet in self._batch:
                 fleet.start()
-            failures = 0
+            failures, was_cut_off = 0, False
             while self._begin_cycle():
                 token = self._endpoint.token
                 try:
-                    self._cycle()
+                    # Only an answer shows that an outage is over, or brings a new certificate's pin.
+                    self._cycle(may_hold=not was_cut_off)
                 except (WireError, OSError) as error:
                     if isinstance(error, Refused) and self._login.has_replaced(token, error):
                         continue
@@ -95,12 +96,13 @@ class Agent:
                     if not self._woken.is_set():
                         # A pause that a busy server has asked for is not cut short.
                         failures, self._urged = failures + 1, isinstance(error, Busy)
+                        was_cut_off = not isinstance(error, Busy)
                         log.log(logging.WARNING if failures == 1 else logging.DEBUG, "Retrying: %s", error)
                         self._woken.wait(pause_seconds(failures, _LONGEST_PAUSE_SECONDS, error))
                 else:
                     if failures:
                         log.info("Working again")
-                    failures = 0
+                    failures, was_cut_off = 0, False
         finally:
             self._shut_down()
 
@@ -166,7 +168,7 @@ class Agent:
         record.ended, record.sure = "The pilot's CE has left the agent's settings", False
         log.warning("Leaving the %s job %s to end by itself", record.type, record.batch_id or record.name)
 
-    def _cycle(self) -> None:
+    def _cycle(self, may_hold: bool) -> None:
         self._refresh()
         if not self._login.has_begun:
             self._login.begin()
@@ -180,7 +182,7 @@ class Agent:
             return
         self._files.publish(self._calls)
         began = time.monotonic()
-        demand = self._poll()
+        demand = self._poll(may_hold)
         submitted = False
         for fleet in self._advertised:
             wanted = demand.get(fleet.name, 0)
@@ -194,9 +196,9 @@ class Agent:
             seconds = _SURPLUS_CYCLE_SECONDS if has_surplus else _SHORTEST_IDLE_CYCLE_SECONDS
             self._woken.wait(began + seconds - time.monotonic())
 
-    def _poll(self) -> dict[str, int]:
+    def _poll(self, may_hold: bool) -> dict[str, int]:
         pauses = [pause for fleet in self._advertised if (pause := fleet.pause_seconds)]
-        hold = math.ceil(min([_HOLD_SECONDS, *pauses])) if self._answered else 0
+        hold = math.ceil(min([_HOLD_SECONDS, *pauses])) if self._answered and may_hold else 0
         since = {"agent_started_at": self._started_at}
         ces = [{**each.advertisement(), **since} for each in (*self._advertised, *self._direct)]
         params = {"site": self._site, "ces": ces, "waitSeconds": hold}

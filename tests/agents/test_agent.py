@@ -185,6 +185,16 @@ def test_an_outage_delays_news_and_loses_none(server, start, tmp_path, caplog):
     until(lambda: server.pilots[0]["ended"])
 
 
+def test_the_first_call_after_an_outage_is_not_held(server, start, caplog):
+    start()
+    until(lambda: server.polls and server.polls[-1]["waitSeconds"])
+    server.down = True
+    until(lambda: "Retrying" in caplog.text)
+    before, server.down = len(server.polls), False
+    until(lambda: len(server.polls) >= before + 2)
+    assert [poll["waitSeconds"] for poll in server.polls[before : before + 2]] == [0, 30]
+
+
 def test_a_restarted_agent_adopts_its_pilot_even_with_no_batch_id(server, start, orphan, tmp_path):
     (record,) = tmp_path.glob("state/pilots/*/record.json")
     record.write_text(json.dumps(json.loads(record.read_text()) | {"batch_id": ""}))
