@@ -30,8 +30,8 @@ class MariaDB:
         self._options = ["--no-defaults", f"--datadir={self._folder}/data", f"--tmpdir={self._folder}"]
         if os.geteuid() == 0:
             self._options.append("--user=root")
-        self.port = free_port()
         subprocess.run([installer[0], *self._options, *installer[1:]], check=True, capture_output=True)
+        self.port = free_port()
         self.start()
         self._run("CREATE USER wms@'127.0.0.1' IDENTIFIED BY 'wms'", "GRANT ALL ON *.* TO wms@'127.0.0.1'")
 

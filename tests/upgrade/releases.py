@@ -1,9 +1,7 @@
 """The releases whose state must open with today's code, and a cluster that runs one of them."""
 
-import io
 import subprocess
 import sys
-import tarfile
 from pathlib import Path
 
 import pytest
@@ -19,8 +17,10 @@ def check_out(commit, folder):
     if done.returncode:
         # No installer can bring it, so unlike a missing server this is no failure in CI.
         pytest.skip(f"this copy lacks the commit {commit}: run the tests in a clone with the whole history")
-    with tarfile.open(fileobj=io.BytesIO(done.stdout)) as archive:
-        archive.extractall(folder, filter="data")
+    folder.mkdir(parents=True, exist_ok=True)
+    subprocess.run(
+        ["tar", "-x", "--no-same-owner", "--no-same-permissions", "-C", folder], input=done.stdout, check=True
+    )
     return folder
 
 
