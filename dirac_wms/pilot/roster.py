@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import time
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Callable
 
 from dirac_wms.pilot.attempt import Attempt
@@ -27,10 +28,17 @@ class Roster:
         self._slots = slots
         self._staged: dict[AttemptId, Attempt] = {}
         self._stalled = False
+        self._open_by_owner: Counter[str] = Counter()
+        # The unstarted ones whose owners had no other here. They needn't wait for what others have ahead.
+        self._newcomers: dict[AttemptId, Attempt] = {}
 
     def add(self, attempt: Attempt) -> None:
         self.held[attempt.id] = self.unstarted[attempt.id] = attempt
         self.open += 1
+        owner = attempt.job.get("owner", "")
+        if not self._open_by_owner[owner]:
+            self._newcomers[attempt.id] = attempt
+        self._open_by_owner[owner] += 1
         self._slots.promise(attempt.job)
 
     def staged(self, attempt: Attempt) -> None:
@@ -38,6 +46,8 @@ class Roster:
 
     def ended(self, attempt: Attempt) -> None:
         self.open -= 1
+        self._open_by_owner[attempt.job.get("owner", "")] -= 1
+        self._newcomers.pop(attempt.id, None)
         self.unstarted.pop(attempt.id, None)
         self._staged.pop(attempt.id, None)
         self._slots.release(attempt.job, attempt.gpus)
@@ -64,7 +74,7 @@ class Roster:
         return None
 
     def fill_slots(self) -> None:
-        """Starts what fits, oldest first."""
+        """Starts what fits: newcomers, and then the oldest first."""
         while True:
             if self._staged:
                 staged = self._staged.pop(next(iter(self._staged)))
@@ -76,8 +86,10 @@ class Roster:
                 continue
             if self._slots.idle_cores <= 0:
                 return
-            attempt = next((each for each in self.unstarted.values() if self._slots.fits(each.job)), None)
+            line = itertools.chain(self._newcomers.values(), self.unstarted.values())
+            attempt = next((each for each in line if self._slots.fits(each.job)), None)
             if attempt is None:
                 return
             del self.unstarted[attempt.id]
+            self._newcomers.pop(attempt.id, None)
             attempt.stage(self._slots.take(attempt.job))

@@ -284,6 +284,14 @@ class Plan:
             allowance.save_up(queue, site)
         return False
 
+    def _goes_first(self, queue: Queue, offer: Offer) -> bool:
+        """A pilot that has short jobs in hand gives its next free core to an owner who has none there."""
+        return (
+            offer.unstarted > 0
+            and self.turns.is_newcomer(queue)
+            and not self._match.refusal(queue, offer.resource, replace(offer.free, cores=1))
+        )
+
     def _take_ahead(self, backlog: Backlog, offers: list[Offer]) -> None:
         queue = backlog.queue
         for offer in list(offers):
@@ -293,9 +301,11 @@ class Plan:
                 continue
             allowed = self._standing.run_times.jobs_ahead(queue.id, jobs_that_fit(queue.needs, whole))
             # Half of what waits, and of what the limits leave, stays for other pilots.
+            is_wanted = offer.unstarted + offer.ahead < allowed and offer.ahead < min(
+                self.turns.waiting(backlog), permitted
+            )
             if (
-                offer.unstarted + offer.ahead < allowed
-                and offer.ahead < min(self.turns.waiting(backlog), permitted)
+                (is_wanted or self._goes_first(queue, offer))
                 and offer.has_space
                 and offer.awaited in (None, queue)
             ):

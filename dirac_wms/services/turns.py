@@ -67,6 +67,14 @@ class Turns:
     def waiting(self, backlog: Backlog) -> int:
         return backlog.waiting - self._taken.get(backlog.queue.id, 0)
 
+    def is_newcomer(self, queue: Queue) -> bool:
+        """Whether no pilot has a job of this queue's owner, or is about to get one."""
+        owner = self._standing.owners[queue.group, queue.owner]
+        load = self._load(owner)
+        if load.changes or load.running_cores or load.leased_cores:
+            return False
+        return not any(backlog.active for backlog in owner.line)  # brief jobs aren't in `leased_cores`
+
     def count_off(self, queue: Queue, site: str, is_ahead: bool = False) -> None:
         """A job that a pilot takes ahead gets no slot yet, so only its seconds count."""
         self._taken[queue.id] += 1

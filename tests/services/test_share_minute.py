@@ -2,6 +2,7 @@
 
 import pytest
 
+from dirac_wms.db import tables
 from tests.support.services import World
 from tests.support.sharing import member
 from tests.support.short_jobs import Pool
@@ -122,3 +123,17 @@ def test_slots_won_by_long_jobs_behind_very_short_ones_are_paid_back(make_world)
     pool.submit(BOB, 1, jobs=300)
     pool.run(60)
     assert pool.percentages() == HALVES
+
+
+@pytest.mark.parametrize(("cores", "passes"), [(1, True), (2, False)])
+def test_a_newcomers_job_passes_the_work_that_a_pilot_has_taken_ahead_if_one_core_will_do(
+    make_world, cores, passes
+):
+    pool = Pool(make_world(), [2])
+    pool.submit(ANA, 0.02, jobs=400)
+    pool.run(1.5)
+    started = len(pool.runs)
+    pool.submit(BOB, 1, jobs=1, cores=cores)
+    pool.run(1.5)
+    assert ([owner for owner, *_ in pool.runs[started:]].index("bob") < 15) is passes
+    assert not any(job.interruptions for job in pool.world.rows(tables.jobs))
