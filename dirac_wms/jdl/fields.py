@@ -25,6 +25,8 @@ from dirac_wms.jdl.source import Invalid, Warnings, brief
 Entries = dict[str, tree.Entry]
 _CHARACTERS_A_STEP = 100
 _TREES = (values.EXPRESSION, values.STRUCTURE, values.ANYTHING)
+# A job that lacks some of these files can still succeed.
+_FILE_LISTS = ("InputData", "OutputData", "OutputSandbox", "MergeOutputData", "MergeOutputSandbox")
 
 
 def by_key(entries: Iterable[tree.Entry], warnings: Warnings, attributes: bool = True) -> Entries:
@@ -33,9 +35,19 @@ def by_key(entries: Iterable[tree.Entry], warnings: Warnings, attributes: bool =
     for entry in entries:
         key = names.key(entry.name) if attributes else entry.name.lower()
         if key in found and _gist(found[key].value) != _gist(entry.value):
-            warnings.add(entry.place, f"{entry.name} was already given another value; this later one is used")
+            if key in _FILE_LISTS and _drops_some(found[key].value, entry.value):
+                cause = "was already given other files, which this would drop: list them all in one place"
+                warnings.refuse(entry.place, f"{entry.name} {cause}")
+            else:
+                cause = "was already given another value; this later one is used"
+                warnings.add(entry.place, f"{entry.name} {cause}")
         found[key] = entry
     return found
+
+
+def _drops_some(earlier: tree.Node, later: tree.Node) -> bool:
+    kept = {repr(item) for item in _gist(later)}
+    return any(item != "" and repr(item) not in kept for item in _gist(earlier))
 
 
 def _gist(node: tree.Node) -> list[object]:

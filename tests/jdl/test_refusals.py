@@ -23,6 +23,8 @@ def job(text, **options):
             'OutputSandbx = {"h.root"}',
             'did you mean OutputSandbox? If it is your own, add CustomAttributes = {"',
         ),
+        ('OutputSandbox = "a"; outputsandbox = {"b"}', "which this would drop"),
+        ('InputData = {"/a", "/b"}; InputData = "/b"', "which this would drop"),
         ('StdOut = "o"', "did you mean StdOutput?"),
         ('Sties = "a"', "did you mean Sites?"),
         ("Parameter.Seed = {1, 2}", "did you mean Parameters?"),
@@ -167,3 +169,9 @@ def test_the_jdl_that_is_shown_for_a_job_array_makes_its_tasks(tmp_path, directi
 def test_only_a_directive_that_the_batch_system_would_heed_counts(text, script, is_refused):
     refusal = job_arrays.refusal(jdl.parse(text), lambda name: script.encode() * (name == "a.sh"))
     assert bool(refusal) == is_refused
+
+
+@pytest.mark.parametrize("earlier", ['""', "{}", '"a"', '{"b", "a"}'])
+def test_a_repeated_list_that_drops_no_file_is_accepted(earlier):
+    described = job(f'OutputSandbox = {earlier}; OutputSandbox = {{"a", "b"}};')
+    assert (described.refusals, described.payload(0, 1).output_sandbox) == ((), ("a", "b"))
