@@ -473,3 +473,28 @@ def test_a_merged_file_and_its_parts_in_a_tar_are_one_result(world, worker, entr
         world.submit(merging + events(4, 2, 4) + REPLACE)
     merge_to(new, merging + events(4, 2) + REPLACE)
     assert listed(world, "/p") == [f"/p/{new}"]
+
+
+@pytest.mark.parametrize("data", ["o", "o*"])
+@pytest.mark.parametrize("is_redone", [False, True])
+def test_who_depends_on_a_campaign_takes_its_gap_but_no_old_result_in_it(world, worker, data, is_redone):
+    text = job(events(3, 1) + "MinSuccessFraction = 0.5;", data)
+    if is_redone:
+        run(worker, text)
+    parent = run(worker, text + REPLACE, failing=1)
+    reader = run(worker, TRUE + f'InputData = "/p/**"; DependsOn = {parent};')
+    if is_redone:
+        assert f"job {parent + 2} failed without writing" in world.status(reader)["MinorStatus"]
+    else:
+        assert len(worker.read[reader]) == 2
+
+
+@pytest.mark.parametrize("wanted", ["/p/all", "/p/a*"])
+def test_nobody_reads_a_merged_file_whose_renewal_has_failed(world, worker, wanted):
+    parent = run(worker, job(events(3, 1) + MERGE + "MinSuccessFraction = 0.5;"), failing=1)
+    world.command(Reschedule, parent)
+    worker.run(failing=[parent + 4])
+    assert f"job {parent + 4} failed without writing /p/all" in read(worker, wanted)
+    world.command(Reschedule, parent)
+    worker.run()
+    assert read(worker, wanted) == ["/p/all"]

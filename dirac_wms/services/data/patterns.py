@@ -213,11 +213,15 @@ def _may_be_awaited(tx: Transaction, job: Job) -> bool:
 def _suppliers(read: Read, reader: _Reader, passed: set[int], most: int) -> Steps[list[tuple[str, Supplier]]]:
     """Each with a pattern or the name that it bears on."""
     job, description = reader.job, reader.submission.description
-    # Who depends on a campaign takes it with the gaps that its MinSuccessFraction allows.
+    # Who depends on a campaign takes it with the gaps that its MinSuccessFraction allows,
+    # but not with older results in them.
     accepted = set(description.depends_on)
 
     def counts(each: Supplier) -> bool:
-        is_excused = description.allows_partial_input or each.root_id in accepted
+        is_excused = description.allows_partial_input or (
+            each.root_id in accepted
+            and not (each.replaces and read(lambda tx: Suppliers(tx, job).has_left_old_result(each)))
+        )
         is_own = each.job_id in (job.id, job.root_id)
         return not (is_own or each.job_id in passed or (each.has_ended and is_excused))
 
@@ -246,7 +250,7 @@ def _supplier_obstacle(awaited: Sequence[tuple[str, Supplier]]) -> Obstacle:
             reason = (
                 f"Its input {pattern} is incomplete: job {each.job_id} {how} without writing {each.name}. "
                 "Reschedule that job, submit its part anew, give the file up with `data rm`, "
-                "or set AllowPartialInput = true"
+                f"or set AllowPartialInput = true{' to read any older result in its place' * each.replaces}"
             )
             return Obstacle(State.FAILED, reason, [job_subject(each.job_id)])
     pattern, first = awaited[0]

@@ -12,8 +12,9 @@ from dirac_wms.db.data_tables import claims, producers
 from dirac_wms.db.database import KEYS, Transaction
 from dirac_wms.db.tables import catalogue, history, jobs
 from dirac_wms.services.data.claim_search import IN_FORCE, ClaimScan, Kind, of_producer, overlaps
+from dirac_wms.services.data.claims import superseded
 from dirac_wms.services.data.pattern_sets import PatternSet
-from dirac_wms.services.data.producers import load_producers, states_of
+from dirac_wms.services.data.producers import load_producers, originals, states_of
 from dirac_wms.services.data.steps import QUERY_COST, Read, Steps, at_once
 from dirac_wms.services.jobs import Job
 from dirac_wms.services.replicas import files_named
@@ -46,6 +47,7 @@ class Supplier(NamedTuple):
     root_id: int
     name: str
     state: State
+    replaces: bool = False  # known only once it has ended
 
     @property
     def has_ended(self) -> bool:
@@ -74,6 +76,12 @@ class Suppliers:
             rows += (row for row, _ in at_once(overlaps(at_once(PatternSet.of(results)), near)))
         return self.judged(rows)
 
+    def has_left_old_result(self, ended: Supplier) -> bool:
+        """Whether what this job was to replace still stands in its gap."""
+        producer = load_producers(self.tx, [ended.root_id]).get(ended.root_id)
+        named = files_named(self.tx, [ended.name])
+        return bool(named or (producer and superseded(self.tx, producer, ended.job_id)))
+
     @property
     def _reader(self) -> dict[str, str]:
         return {"owner": self.job.owner, "group": self.job.owner_group}
@@ -92,7 +100,15 @@ class Suppliers:
         ended = [each for each in ended if each.root_id in known and each.root_id not in withdrawn]
         # Where another file has the name there is no gap, unless that is the file that was to be replaced.
         filled = files_named(self.tx, (each.name for each in ended))
-        gaps = [each for each in ended if known[each.root_id].replaces or each.name not in filled]
+        writers = originals(self.tx, (file.job_id for file in filled.values()))
+        merged = {name: writers[file.job_id] for name, file in filled.items()}
+        gaps = [
+            each._replace(replaces=known[each.root_id].replaces)
+            for each in ended
+            if known[each.root_id].replaces
+            or each.name not in filled
+            or merged[each.name] == each.job_id == known[each.root_id].merge_id
+        ]
         # For a subjob that was never made, it is the parent that can be rescheduled.
         made = {row.id for row in self.tx.rows_in(_MADE, [each.job_id for each in gaps])}
         gaps = [each if each.job_id in made else each._replace(job_id=each.root_id) for each in gaps]
