@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import os
 import shlex
@@ -28,6 +29,8 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
+# So much of a failed payload's command, and of the end of each log, is searched for covered paths.
+_ADVICE_BYTES = 2000
 # For the account, the sandbox and the wrappers. An image may have to be fetched first.
 _PRELUDE_SECONDS = 600.0
 _IMAGE_SECONDS = 3600.0
@@ -110,6 +113,22 @@ class Payload:
 
     def failure(self) -> Verdict | None:
         """Its first cause. If the program never began, this may block."""
+        verdict = self._first_cause()
+        if not (verdict and verdict.outcome == "failed" and not verdict.limit and self._confined):
+            return verdict
+        job = self._job
+        texts = [
+            verdict.message,
+            " ".join([job.get("executable", ""), *job.get("arguments", ())])[:_ADVICE_BYTES],
+        ]
+        for file in self._workspace.logs.values():
+            with contextlib.suppress(OSError):
+                start = max(0, os.fstat(file).st_size - _ADVICE_BYTES)
+                texts.append(os.pread(file, _ADVICE_BYTES, start).decode(errors="replace"))
+        advice = self._confined.advice(" ".join(texts))
+        return Verdict("failed", f"{verdict.message}. {advice}") if advice else verdict
+
+    def _first_cause(self) -> Verdict | None:
         assert self.tree.status is not None
         if not self._has_burst and self.exit_code == 0:
             return None

@@ -45,6 +45,15 @@ def make(accounts, path, mode):
     return path
 
 
+def fill(folder, count):
+    """With public files of root's."""
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "0").write_text("text")
+    for number in range(1, count):
+        os.link(folder / "0", folder / str(number))
+    return folder
+
+
 def worked(worker, deeds, **more):
     arguments = ["-ISc", Path(tries.__file__).read_text(), json.dumps(deeds, default=str)]
     return set(
@@ -303,16 +312,24 @@ def test_a_payload_is_measured_where_proc_hides_its_launcher(start):
 
 @pytest.mark.parametrize("method", SANDBOX_METHODS)
 def test_root_is_confined_too_with_the_python_in_its_home(method, start, accounts):
-    worker = start(method, isolation={"bind": []}, python=sys.executable, as_root=True)
+    tree = accounts.new_folder(owner="root")
+    for folder in (fill(tree / "large", 5001), fill(tree / "named", 1200)):
+        (folder / "key").touch(0o600)
+    before = f"mount --bind {tree} /srv"
+    worker = start(
+        method, isolation={"bind": ["/srv/named"]}, before=before, python=sys.executable, as_root=True
+    )
     owned = accounts.new_folder(owner="root") / "file"
     owned.touch(0o644)
     deeds = {"home": ("read", worker.log), "pilot": ("signal", worker.process.pid), "file": ("chmod", owned)}
+    deeds |= {path: ("read", path) for path in ("/srv/large/key", "/srv/named/key", "/etc/shadow")}
     deeds["capabilities"] = ("shell", "! grep 'CapEff:.0*$' /proc/self/status")
     if method != "landlock":
         # Landlock refuses only when a file is opened.
         deeds["controls"] = ("shell", "[ -w /proc/sys/kernel/hostname ]")
     assert_only_unconfined(worker, deeds)
     assert worker.says({"executable": sys.executable, "arguments": ["-c", "import json; print(1)"]}) == "1\n"
+    assert worker.says("cat /srv/named/7; id -un") == "textroot\n"
 
 
 @pytest.mark.parametrize("method", SANDBOX_METHODS)

@@ -62,7 +62,8 @@ class Worker:
         )
         entry, account = [], {} if as_root else accounts.become_pilot()
         if before:
-            drop = f"setpriv --reuid {account.pop('user')} --regid {account.pop('group')} --clear-groups"
+            ids = "" if as_root else f"--reuid {account.pop('user')} --regid {account.pop('group')}"
+            drop = f"setpriv {ids} --clear-groups"
             text = f'set -e; scratch={self.scratch.parent} drop="{drop}"; {before}; exec $drop "$@"'
             entry = ["unshare", "--mount", "sh", "-c", text, "sh"]
         with self.log.open("wb") as log:

@@ -16,6 +16,7 @@ from dirac_wms.pilot.confinement import Confinement
 from dirac_wms.pilot.isolation import bubblewrap, entry, landlock, methods
 from dirac_wms.pilot.isolation.helper import Helpers
 from dirac_wms.pilot.isolation.plan import Needs, Plan
+from dirac_wms.pilot.isolation.rules import READ
 from dirac_wms.pilot.isolation.sandbox import Sandbox
 from dirac_wms.pilot.isolation.view import Surveyor, View, survey_arguments
 from dirac_wms.pilot.loop import Loop, Timer
@@ -77,7 +78,14 @@ class Maker:
     def _open(self, sandbox: Sandbox, view: View, needs: Needs) -> None:
         readable = [self.helpers.code, *map(os.path.realpath, (*self._shown, *needs.readable))]
         plan, path = Plan(view, sandbox.root, needs._replace(readable=readable)), f"{sandbox.root}/plan"
-        told: dict[str, Any] = {"inodes": {}, "closes_abstract_sockets": False, "closes_unix_sockets": False}
+        told: dict[str, Any] = {"closes_abstract_sockets": False, "closes_unix_sockets": False}
+        # Only bubblewrap goes by names, which another account may have made lead elsewhere.
+        doubtful = view.replaceable if self._method == "bubblewrap" else ()
+        told["marks"] = {
+            each: (inode if each in doubtful else 0, mode)
+            for each, (inode, mode) in view.marks.items()
+            if plan.rules.get(each) == READ
+        }
         words = self.helpers.words(self._method, path)
         if self._method == "landlock":
             shared_memory = plan.stand_in("/dev/shm")
@@ -95,8 +103,7 @@ class Maker:
             if self._method == "namespaces":
                 told["mounts"] = plan.mounts()
             else:
-                # Only bubblewrap goes by names, which may have come to lead elsewhere.
-                told["inodes"], words = view.inodes, [*bubblewrap.words(plan.mounts()), *told["command"]]
+                words = [*bubblewrap.words(plan.mounts()), *told["command"]]
         folders.replace_file(sandbox.root, "plan", marshal.dumps(told), 0o600)
         sandbox.reset()
         sandbox.pid, sandbox.line = self.helpers.start(words)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
 from collections.abc import Iterator, Mapping
@@ -36,6 +37,16 @@ def folders_above(path: str) -> Iterator[str]:
 
 def kind_at(path: str, rules: Mapping[str, str]) -> str:
     return next((rules[each] for each in (path, *folders_above(path)) if each in rules), COVER)
+
+
+def first_changed(marks: Mapping[str, tuple[int, int]]) -> str:
+    """The first path that is there with another inode or mode than these. An inode of 0 stands for any."""
+    for path, (inode, mode) in marks.items():
+        with contextlib.suppress(FileNotFoundError, NotADirectoryError, PermissionError):
+            status = os.lstat(path)
+            if status.st_mode != mode or inode not in (0, status.st_ino):
+                return path
+    return ""
 
 
 def mount_table(proc: str = "/proc") -> dict[str, tuple[str, list[str]]]:

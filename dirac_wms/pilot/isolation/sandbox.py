@@ -6,6 +6,7 @@ import contextlib
 import logging
 import marshal
 import os
+import re
 import signal
 import socket
 import stat
@@ -16,8 +17,8 @@ from typing import Any
 from dirac_wms.pilot import folders
 from dirac_wms.pilot.isolation import launcher, plan
 from dirac_wms.pilot.isolation.entry import ANSWER_MARK, PACKET_BYTES
-from dirac_wms.pilot.isolation.rules import TEMPORARY
-from dirac_wms.pilot.isolation.view import View
+from dirac_wms.pilot.isolation.rules import TEMPORARY, folders_above
+from dirac_wms.pilot.isolation.view import View, explain_covers
 from dirac_wms.pilot.loop import Loop
 from dirac_wms.pilot.processes import Supervisor, Tree
 from dirac_wms.pilot.reach import Reach
@@ -27,6 +28,7 @@ from dirac_wms.pilot.verdict import Verdict
 log = logging.getLogger(__name__)
 
 _PRIVATE_FOLDER = stat.S_IFDIR | 0o700
+_ABSOLUTE_PATH = re.compile(r"(?<![\w.])/[\w.+@/-]+")
 
 
 class Sandbox:
@@ -160,8 +162,8 @@ class Confined(Reach):
         self, sandbox: Sandbox, loop: Loop, supervisor: Supervisor, on_end: Callable[[], object]
     ) -> None:
         super().__init__(helpers=2)  # the launcher and its parent
-        assert sandbox.line
-        self._sandbox = sandbox
+        assert sandbox.line and sandbox.view
+        self._sandbox, self._view = sandbox, sandbox.view
         self._loop = loop
         self._supervisor = supervisor
         self._line: socket.socket | None = sandbox.line
@@ -170,6 +172,15 @@ class Confined(Reach):
 
     def refusal(self, program: str, stdin: str) -> Verdict:
         return _refusal(self.not_started, program, stdin)
+
+    def advice(self, text: str) -> str:
+        """For a payload that has failed, if the text has a path in a folder that the survey gave up on."""
+        deciding = {
+            next(each for each in (path, *folders_above(path)) if each in self._view.rules)
+            for path in _ABSOLUTE_PATH.findall(text)
+        }
+        covered = [folder for folder in self._view.given_up if folder in deciding]
+        return explain_covers(covered) if covered else ""
 
     def send(self, members: Callable[[], list[int]], number: int) -> None:
         """As an order, which can't overtake the start."""

@@ -1,5 +1,8 @@
 """Works out what a sandbox shows: all of the node, less what is named or found to be private.
 
+A tree of the account's own may gain a private file at any moment. So it is shown entry by entry, as it is
+now, or covered whole if that would take too many mounts. Other folders are searched as far as a budget goes.
+
 It runs in a process of its own, and gives up on a network file system that doesn't answer.
 """
 
@@ -12,8 +15,8 @@ import os
 import stat
 import threading
 import time
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from dirac_wms.pilot import procfs
 from dirac_wms.pilot.isolation.rules import (
@@ -22,46 +25,51 @@ from dirac_wms.pilot.isolation.rules import (
     LISTED,
     READ,
     SOFTWARE,
+    WRITE,
     folders_above,
     is_within,
     kind_at,
     mount_table,
 )
 
-# How many entries are looked at, in folders that the account owns or can write to, and in the others.
-_OWN_ENTRIES, _OTHER_ENTRIES = 30_000, 8_000
+# What a folder is to the account: part of a tree of its own, else one that it can write to, or neither.
+_OWN, _WRITABLE, _OTHER = range(3)
+# Of a folder that is beyond those budgets, the subfolders are looked at, and the names that are likely.
+_SUBFOLDERS, _GUESSES = 3, 4
+_BUDGETS = {_OWN: 30_000, _WRITABLE: 30_000, _OTHER: 8_000, _SUBFOLDERS: 30_000, _GUESSES: 15_000}
 _FOLDER_ENTRIES = 5_000
 _NETWORK_ENTRY_COST = 5
 _LONGEST_SECONDS = 10.0
 _STALL_SECONDS = 2.0
 # Each of these costs a mount.
-_LISTED_ENTRIES, _ALL_LISTED_ENTRIES, _COVERS_IN_A_FOLDER, _UNFINISHED_COVERS = 64, 128, 200, 32
-_NEIGHBOURS = 256
+_OWN_TREES_ENTRIES, _COVERS_IN_A_FOLDER, _UNFINISHED_COVERS = 1_000, 200, 32
+_LISTED_ENTRIES, _ALL_LISTED_ENTRIES, _NEIGHBOURS = 64, 128, 256
 _LOCAL = ("ext2", "ext3", "ext4", "xfs", "btrfs", "zfs", "f2fs", "tmpfs", "overlay", "squashfs", "rootfs")
 _MOST_LINKS = 40
 _LISTENING, _DATAGRAMS = "00010000", "0002"
 
 
-def survey(
-    given: Sequence[tuple[str, str]],
-    shared: Sequence[str],
-    neighbourhood: str,
-    is_thorough: bool,
-    minds_abstract_sockets: bool,
-    grants_entries: bool,
-) -> dict[str, Any]:
-    """`given` are paths with their kinds, of which later ones overrule. Returns the fields of a View.
+class Start(NamedTuple):
+    """What a survey starts from."""
 
-    Payloads may write in `shared`. Other pilots' folders may appear in `neighbourhood`. With
-    `grants_entries`, as under Landlock, every folder above a cover is shown entry by entry.
-    """
+    given: Sequence[tuple[str, str]]  # paths with their kinds, of which later ones overrule
+    shared: Sequence[str]  # payloads may write in these
+    neighbourhood: str  # other pilots' folders may appear there
+    homes: Sequence[str]
+    leads: Sequence[str]  # paths that the account is known to use
+    names: Sequence[str]  # that its folders, or those above them, are likely to have
+    personal_group: int  # what only that group can read is private too
+    is_thorough: bool
+    grants_entries: bool  # as under Landlock, every folder above a cover is shown entry by entry
+
+
+def survey(minds_abstract_sockets: bool, **start: Any) -> dict[str, Any]:
+    """Given the fields of a Start, it returns those of a View."""
     mounts = {point: kind for point, (kind, _) in mount_table().items()}
     stalled: list[str] = []
     while True:
-        walk = _Walk(mounts, stalled, is_thorough)
-        thread = threading.Thread(
-            target=walk.run, args=(given, shared, neighbourhood, grants_entries), daemon=True
-        )
+        walk = _Walk(Start(**start), mounts, stalled)
+        thread = threading.Thread(target=walk.run, daemon=True)
         thread.start()
         while thread.is_alive():
             before = walk.at
@@ -101,83 +109,95 @@ def _abstract_socket() -> str:
 class _Walk:
     """It goes breadth first, and each folder's siblings get equal shares of the effort."""
 
-    def __init__(self, mounts: Mapping[str, str], stalled: Sequence[str], is_thorough: bool) -> None:
+    def __init__(self, start: Start, mounts: Mapping[str, str], stalled: Sequence[str]) -> None:
         self.at = "/"  # what it waits for
         self.found: dict[str, Any] = {}
+        self._start = start
         self._mounts = mounts
         self._stalled = list(stalled)
         self._uid, self._groups = os.geteuid(), {os.getegid(), *os.getgroups()}
-        self._left = {True: _OWN_ENTRIES * is_thorough, False: _OTHER_ENTRIES * is_thorough}
+        self._left = {budget: entries * start.is_thorough for budget, entries in _BUDGETS.items()}
         self._deadline = time.monotonic() + _LONGEST_SECONDS
         self._rules = dict.fromkeys(stalled, COVER)
         self._links: dict[str, str] = {}
         self._files: set[str] = set()  # the covers that aren't folders
-        self._contents: dict[str, dict[str, os.stat_result]] = {}
-        self._stamps: dict[str, int] = {}
-        self._own_tops: list[str] = []
-        self._mostly_private: list[str] = []
-        self._crowded: list[str] = []  # with too much that is private, and too much that is not
+        self._shared: list[str] = []
+        self._first: set[str] = set()  # the folders that are read whatever the budget
+        self._leads: dict[str, set[str]] = {}  # by folder, the entries that are looked at in any case
+        self._statuses: dict[str, os.stat_result] = {}  # of the folders that were visited
+        self._contents: dict[str, dict[str, os.stat_result]] = {}  # what is public, of those read to the end
+        self._unlistable: dict[str, dict[str, os.stat_result]] = {}  # what is known to be public in each
+        self._trees: dict[str, list[str]] = {}  # the account's own folders, by the topmost
+        self._sizes: dict[str, int] = {}  # of those trees, in entries to show
         self._unfinished: set[str] = set()
-        # The inverse of its share, the path, whether its parent is the account's, and whether it was named.
-        self._queue: list[tuple[int, str, bool, bool]] = []
+        # The inverse of its share, the path, the tree that its parent is in, and whether it was named.
+        self._queue: list[tuple[int, str, str, bool]] = []
 
     def mount_of(self, path: str) -> str:
         return next((each for each in (path, *folders_above(path)) if each in self._mounts), "/")
 
-    def run(
-        self,
-        given: Sequence[tuple[str, str]],
-        shared: Sequence[str],
-        neighbourhood: str,
-        grants_entries: bool,
-    ) -> None:
-        for path, kind in given:
+    def run(self) -> None:
+        start = self._start
+        for path, kind in start.given:
             self._take(path, kind)
         named = set(self._rules)
-        self._queue = [(1, path, False, True) for path in sorted(named) if self._rules[path] == READ]
+        for path in (path for path in named if self._rules[path] == READ):
+            # Root's secrets are in /etc, so all of that comes first.
+            heapq.heappush(self._queue, (0 if (self._uid, path) == (0, "/etc") else 1, path, "", True))
         self._rules["/"] = READ
         self._try_mounts()
         # What an automounter adds later would be writable, and even to cover a dead mount may hang.
         automounts = [point for point, kind in self._mounts.items() if kind == "autofs"]
-        needed = ["/", *automounts, *map(os.path.dirname, self._stalled)]
-        neighbourhood = self._resolve(neighbourhood) or "/"
-        self._visit_first([*needed, neighbourhood, *sorted(map(os.path.dirname, named))], named)
-        if len(self._contents.get(neighbourhood, ())) <= _NEIGHBOURS:
-            needed.append(neighbourhood)
+        needed = ["/", *automounts, *map(os.path.dirname, self._stalled), *["/etc"] * (self._uid == 0)]
+        self._shared = [self._resolve(path) or path for path in start.shared]
+        neighbourhood = self._resolve(start.neighbourhood) or "/"
+        self._first = {*needed, neighbourhood}
+        # What is private is often beside the installation or the agent's files.
+        self._follow([*self._first, *named, *self._shared, *self._used_paths()])
+        self._visit(1, "/", "", False)
         while self._queue:
             self._visit(*heapq.heappop(self._queue))
+        if len(self._contents.get(neighbourhood, ())) <= _NEIGHBOURS:
+            needed.append(neighbourhood)
         self._rules = {path: READ if kind == SOFTWARE else kind for path, kind in self._rules.items()}
+        own = self._admit_trees()
         given_up = self._cover_unfinished()
         self._cover_sockets()
-        inodes = self._pin([self._resolve(path) or path for path in shared], needed)
+        narrowed = self._narrow_unlistable(own)
+        entries = self._list([*needed, *narrowed], own)
         self._rules = {
             path: kind for path, kind in self._rules.items() if path in named or self._counts(path)
         }
-        fixed = self._fixed_folders(grants_entries)
-        stamps = {folder: self._stamps[folder] for folder in fixed}
+        stamps = {folder: self._statuses[folder].st_ctime_ns for folder in self._fixed_folders()}
         self.found = {
             "rules": self._rules,
             "named": named,
             "links": self._links,
             "files": self._files & self._rules.keys(),
-            "contents": {folder: self._public_inodes(folder) for folder in fixed},
-            "inodes": inodes,
+            "marks": {path: (status.st_ino, status.st_mode) for path, status in entries.items()},
+            "replaceable": {path for path in entries if self._is_replaceable(path)},
+            "contents": {folder: self._inodes(folder) for folder in stamps},
             "stamps": stamps,
-            "is_remote": any(self._mounts.get(self.mount_of(path)) not in _LOCAL for path in stamps),
-            "given_up": sorted([*given_up, *self._crowded, *self._stalled]),
+            "is_remote": any(
+                self._mounts.get(self.mount_of(path)) not in _LOCAL for path in (*stamps, *entries)
+            ),
+            "given_up": sorted([*given_up, *narrowed, *self._stalled]),
         }
 
-    def _visit_first(self, folders: Sequence[str], named: set[str]) -> None:
-        """However deep they lie: what is private is often beside the installation or the agent's files."""
-        shown = [path for path in named if self._rules[path] == READ]
-        for folder in dict.fromkeys(folders):
-            for step in reversed([folder, *folders_above(folder)][:-1]):
-                if step not in self._rules and self._is_surveyed(step):
-                    self.at = step
-                    with contextlib.suppress(OSError):
-                        self._rules.update({step: COVER} if self._is_private(os.lstat(step)) else {})
-            if self._is_surveyed(folder):
-                self._visit(1, folder, False, any(is_within(folder, path) for path in shown))
+    def _used_paths(self) -> Iterator[str]:
+        """Where the leads end, and the links at the top of the home."""
+        paths = list(self._start.leads)
+        for home in filter(None, (self._resolve(home, {}) for home in self._start.homes)):
+            paths += [entry.path for entry in self._scan(home, _FOLDER_ENTRIES) or () if entry.is_symlink()]
+        for path in paths if self._start.is_thorough else ():
+            if kind_at(path, self._rules) != SOFTWARE and time.monotonic() < self._deadline:
+                yield self._resolve(path, {}) or "/"
+
+    def _follow(self, paths: Iterable[str]) -> None:
+        for path in paths:
+            for folder in folders_above(path):
+                self._leads.setdefault(folder, set()).add(path)
+                path = folder
 
     def _is_surveyed(self, path: str) -> bool:
         return kind_at(path, self._rules) == READ
@@ -196,23 +216,29 @@ class _Walk:
                     self._rules[point] = COVER
 
     def _counts(self, path: str) -> bool:
-        """A file that is left out of a list needs no cover."""
-        is_covered_file = path in self._files and self._rules[path] == COVER
-        return not is_covered_file or self._rules.get(os.path.dirname(path)) != LISTED
+        """What lies under a cover needs none, and nor does a file that is left out of a list."""
+        above = kind_at(os.path.dirname(path), self._rules)
+        return self._rules[path] != COVER or not (above == COVER or (above == LISTED and path in self._files))
 
-    def _fixed_folders(self, grants_entries: bool) -> list[str]:
+    def _fixed_folders(self) -> list[str]:
         """Those of which a sandbox goes on showing the entries that they had when it was made."""
         fixed = {path for path, kind in self._rules.items() if kind == LISTED}
-        if grants_entries:
-            covers = (path for path, kind in self._rules.items() if kind == COVER)
-            above = {folder for path in covers for folder in folders_above(path)}
-            fixed.update(folder for folder in above if kind_at(folder, self._rules) == READ)
-        return sorted(fixed & self._stamps.keys())
+        if self._start.grants_entries:
+            withheld = (path for path, kind in self._rules.items() if kind in (COVER, LISTED))
+            above = {folder for path in withheld for folder in folders_above(path)}
+            fixed.update(filter(self._is_surveyed, above))
+        return sorted(fixed & self._statuses.keys())
 
-    def _public_inodes(self, folder: str) -> dict[str, int]:
-        return {
-            path: each.st_ino for path, each in self._contents[folder].items() if not self._is_private(each)
-        }
+    def _inodes(self, folder: str) -> dict[str, int]:
+        """Where the entries aren't known, every change counts."""
+        if folder not in self._contents:
+            return {folder: self._statuses[folder].st_ctime_ns}
+        return {path: status.st_ino for path, status in self._contents[folder].items()}
+
+    def _is_replaceable(self, path: str) -> bool:
+        """By another account."""
+        above = self._statuses.get(os.path.dirname(path))
+        return not above or above.st_uid != self._uid or bool(above.st_mode & (stat.S_IWGRP | stat.S_IWOTH))
 
     def _take(self, path: str, kind: str) -> None:
         real = self._resolve(path)
@@ -228,8 +254,8 @@ class _Walk:
         if not stat.S_ISDIR(status.st_mode):
             self._files.add(real)
 
-    def _resolve(self, path: str) -> str:
-        """Notes the links on the way. Empty if it isn't there, or doesn't answer."""
+    def _resolve(self, path: str, noted: dict[str, str] | None = None) -> str:
+        """Empty if it isn't there, or doesn't answer. The links on the way are shown, or put in `noted`."""
         real, steps, links = "/", path.split("/"), {}
         for _ in range(_MOST_LINKS):
             for index, step in enumerate(steps):
@@ -246,62 +272,98 @@ class _Walk:
                     break
                 real = onward
             else:
-                self._links.update(links)
+                (self._links if noted is None else noted).update(links)
                 return real
         return ""
 
-    def _visit(self, dilution: int, folder: str, is_in_own: bool, is_named: bool) -> None:
-        if folder in self._contents:
-            return
+    def _visit(self, dilution: int, folder: str, tree: str, is_named: bool) -> None:
         self.at = folder
         try:
             status = os.lstat(folder)
         except OSError:
             return
-        is_own = self._is_own(status)
-        if not stat.S_ISDIR(status.st_mode):
+        if not stat.S_ISDIR(status.st_mode) or self._sizes.get(tree, 0) > _OWN_TREES_ENTRIES:
             return
-        if is_own and not is_in_own:
-            self._own_tops.append(folder)
-        # Root owns the site's software too, which is never covered for its size.
-        must_finish = is_own and not is_named and self._uid != 0 and folder != "/"
-        if (entries := self._read(folder, is_own)) is None:
-            self._unfinished.update([folder] if must_finish else [])
+        self._statuses[folder] = status
+        can_write, is_owned = self._can_write(status), self._uid in (0, status.st_uid)
+        is_exempt = is_named or folder == "/" or self._mounts.get(folder) == "autofs"
+        # A sticky folder, such as /scratch, is for everybody's own files.
+        is_own = is_owned or (can_write and bool(status.st_mode & stat.S_ISVTX))
+        is_own = is_own and not is_exempt and not self._is_shared(folder)
+        tree = (tree if tree and is_owned else folder) if is_own else ""
+        paths, is_whole = self._read(folder, _OWN if is_own else _WRITABLE if can_write else _OTHER)
+        if not is_whole and can_write and not is_exempt:
+            self._unfinished.add(tree or folder)
+            self._sizes.update({tree: _OWN_TREES_ENTRIES + 1} if tree else {})
             return
-        self._contents[folder], self._stamps[folder] = entries, status.st_ctime_ns
-        fresh = {path: each for path, each in entries.items() if path not in self._rules}
-        private = {path for path, each in fresh.items() if self._is_private(each)}
-        if len(private) > _LISTED_ENTRIES and folder != "/":
-            if len(entries) - len(private) <= _LISTED_ENTRIES:
-                self._mostly_private.append(folder)
-            elif len(private) > _COVERS_IN_A_FOLDER:
-                self._rules[folder] = COVER
-                self._crowded.append(folder)
-                return
+        if not is_whole and not os.access(folder, os.X_OK):
+            return
+        entries = self._look_at(paths if is_whole else self._sample(folder, has_listing=bool(paths)))
+        private = {
+            path for path, each in entries.items() if path not in self._rules and self._is_private(each)
+        }
+        public = {path: each for path, each in entries.items() if path not in private}
         self._rules.update(dict.fromkeys(private, COVER))
-        self._files.update(path for path in private if not stat.S_ISDIR(fresh[path].st_mode))
-        inner = [path for path, each in fresh.items() if stat.S_ISDIR(each.st_mode) and path not in private]
+        self._files.update(path for path in private if not stat.S_ISDIR(entries[path].st_mode))
+        if is_whole:
+            self._contents[folder] = public
+        elif not os.access(folder, os.R_OK):
+            self._unlistable[folder] = public
+        if top := tree or (folder if len(private) > _COVERS_IN_A_FOLDER and folder != "/" else ""):
+            self._trees.setdefault(top, []).append(folder)
+            self._sizes[top] = self._sizes.get(top, 1) + (len(public) if is_whole else _OWN_TREES_ENTRIES)
+        inner = [
+            path for path, each in public.items() if stat.S_ISDIR(each.st_mode) and path not in self._rules
+        ]
         for path in inner:
-            heapq.heappush(self._queue, (dilution * (len(inner) + 1), path, is_own, is_named))
+            share = dilution * (1 if os.path.basename(path) in self._start.names else len(inner) + 1)
+            share = min(share, 1) if path in self._leads.get(folder, ()) else share
+            heapq.heappush(self._queue, (share, path, tree if is_owned else "", is_named))
 
-    def _read(self, folder: str, is_own: bool) -> dict[str, os.stat_result] | None:
-        """None if that is beyond the budget, or not allowed."""
-        cost = 1 if self._mounts.get(self.mount_of(folder), "rootfs") in _LOCAL else _NETWORK_ENTRY_COST
-        most = _FOLDER_ENTRIES if folder == "/" else min(_FOLDER_ENTRIES, self._left[is_own] // cost)
-        if most <= 0 or (time.monotonic() > self._deadline and folder != "/"):
-            return None
-        try:
-            with os.scandir(folder) as listing:
-                paths = [entry.path for entry in itertools.islice(listing, most + 1)]
-        except OSError:
-            return None
-        if len(paths) > most:
-            self._left[is_own] -= most // 10 + 1
-            return None
+    def _read(self, folder: str, budget: int) -> tuple[list[str], bool]:
+        """Its entries, and whether those are all."""
+        most = _FOLDER_ENTRIES if folder in self._first else min(_FOLDER_ENTRIES, self._room(budget, folder))
+        if most <= 0 or (listing := self._scan(folder, most + 1)) is None:
+            return [], False
+        paths, is_whole = [entry.path for entry in listing], len(listing) <= most
         if self._mounts.get(folder) == "autofs" and len(paths) > _LISTED_ENTRIES:
             # To show the others would mount them all.
-            paths = [path for path in paths if path in self._mounts]
-        self._left[is_own] -= cost * (len(paths) + 1)
+            paths, is_whole = [path for path in self._mounts if os.path.dirname(path) == folder], True
+        self._left[budget] -= self._cost(folder) * (len(paths) + 1) if is_whole else most // 10 + 1
+        return paths, is_whole
+
+    def _sample(self, folder: str, has_listing: bool) -> set[str]:
+        """Where the account's own folder is likely to be, in one that is too large or can't be listed."""
+        paths = set(self._leads.get(folder, ()))
+        if paths or self._room(_GUESSES, folder) > 0:
+            paths.update(os.path.join(folder, name) for name in self._start.names)
+            self._left[_GUESSES] -= self._cost(folder) * len(self._start.names)
+        listing = self._scan(folder, self._room(_SUBFOLDERS, folder)) or [] if has_listing else []
+        self._left[_SUBFOLDERS] -= self._cost(folder) * len(listing)
+        with contextlib.suppress(OSError):
+            paths.update(entry.path for entry in listing if entry.is_dir(follow_symlinks=False))
+        return paths
+
+    def _cost(self, folder: str) -> int:
+        return 1 if self._mounts.get(self.mount_of(folder), "rootfs") in _LOCAL else _NETWORK_ENTRY_COST
+
+    def _room(self, budget: int, folder: str) -> int:
+        """In entries of that folder."""
+        is_spent = self._left[budget] <= 0 or time.monotonic() > self._deadline
+        return 0 if is_spent else self._left[budget] // self._cost(folder)
+
+    def _scan(self, folder: str, most: int) -> list[os.DirEntry[str]] | None:
+        self.at, entries = folder, []
+        try:
+            with os.scandir(folder) as listing:
+                for entry in itertools.islice(listing, most):
+                    self.at = entry.path
+                    entries.append(entry)
+        except OSError:
+            return None
+        return entries
+
+    def _look_at(self, paths: Iterable[str]) -> dict[str, os.stat_result]:
         entries = {}
         for path in paths:
             if self._rules.get(path) != COVER:
@@ -310,25 +372,40 @@ class _Walk:
                     entries[path] = os.lstat(path)
         return entries
 
-    def _is_own(self, status: os.stat_result) -> bool:
+    def _is_shared(self, folder: str) -> bool:
+        return any(is_within(folder, each) for each in self._shared)
+
+    def _can_write(self, status: os.stat_result) -> bool:
         writers = stat.S_IWOTH | (stat.S_IWGRP if status.st_gid in self._groups else 0)
-        return status.st_uid == self._uid or bool(status.st_mode & writers)
+        return self._uid in (0, status.st_uid) or bool(status.st_mode & writers)
 
     def _is_private(self, status: os.stat_result) -> bool:
         """A read-only mount doesn't keep a payload from a socket or a FIFO."""
         if stat.S_ISSOCK(status.st_mode) or stat.S_ISFIFO(status.st_mode):
             return True
         public = stat.S_IROTH | (stat.S_IXOTH if stat.S_ISDIR(status.st_mode) else 0)
-        return status.st_uid == self._uid and status.st_mode & public != public
+        is_the_accounts = status.st_uid == self._uid or status.st_gid == self._start.personal_group
+        return is_the_accounts and status.st_mode & public != public
 
-    def _cover_unfinished(self) -> set[str]:
-        """Where there are many, the folders above them stand in."""
+    def _admit_trees(self) -> list[str]:
+        """The folders of those that there is room for, the smallest first. The others count as unfinished."""
+        admitted, room = [], _OWN_TREES_ENTRIES
+        for top in sorted(self._sizes, key=lambda top: (self._sizes[top], top)):
+            if (room := room - self._sizes[top]) < 0:
+                self._unfinished.add(top)
+            else:
+                admitted += self._trees[top]
+        return admitted
+
+    def _cover_unfinished(self) -> list[str]:
+        """Where there are many, the folders above them stand in. Returns the topmost."""
         covers = self._unfinished
-        while len(covers) > _UNFINISHED_COVERS and (depth := max(path.count("/") for path in covers)) > 1:
-            covers = {os.path.dirname(path) if path.count("/") == depth else path for path in covers}
-        covers -= self._rules.keys()
+        for depth in range(max((path.count("/") for path in covers), default=0), 1, -1):
+            if len(covers) > _UNFINISHED_COVERS:
+                above = {path: os.path.dirname(path) for path in covers if path.count("/") == depth}
+                covers = {path if above.get(path, "/") in self._rules else above[path] for path in covers}
         self._rules.update(dict.fromkeys(covers, COVER))
-        return covers
+        return [path for path in covers if covers.isdisjoint(folders_above(path))]
 
     def _cover_sockets(self) -> None:
         """Wherever they are, since a server may trust the account that connects."""
@@ -343,28 +420,36 @@ class _Walk:
                     self._rules.setdefault(real, COVER)
                     self._files.add(real)
 
-    def _pin(self, shared: Sequence[str], needed: Sequence[str]) -> dict[str, int]:
-        """Fixes the entries of folders where something private is likely to be made or replaced.
+    def _narrow_unlistable(self, own: Sequence[str]) -> list[str]:
+        """Those that hold something of the account's may hold more, so only what was found there is shown."""
+        found = [*own, *(path for path, kind in self._rules.items() if kind in (COVER, WRITE))]
+        above = {folder for path in found for folder in folders_above(path)} & self._unlistable.keys()
+        narrowed = [folder for folder in above if self._is_surveyed(folder) and not self._is_shared(folder)]
+        self._contents.update({folder: self._unlistable[folder] for folder in narrowed})
+        return narrowed
 
-        Returns the inodes of those entries, since each could be swapped for a link before it is shown.
+    def _list(self, needed: Sequence[str], own: Sequence[str]) -> dict[str, os.stat_result]:
+        """Fixes the entries of those folders, and of small ones where something private is likely to be made.
+
+        Returns the entries that have to stay as they are for as long as the view is used.
         """
         holders = {os.path.dirname(path) for path, kind in self._rules.items() if kind == COVER}
-        likely = sorted({*holders, *self._own_tops}, key=lambda path: (path.count("/"), path))
-        inodes, room = {}, _ALL_LISTED_ENTRIES
-        for folder in dict.fromkeys([*needed, *self._mostly_private, *likely]):
-            entries = self._contents.get(folder)
-            is_shown = bool(folder) and kind_at(folder, self._rules) == READ
-            if entries is None or not is_shown or any(is_within(folder, each) for each in shared):
-                continue
-            if folder not in needed and folder not in self._mostly_private:
-                if len(entries) > min(room, _LISTED_ENTRIES):
-                    continue
-                room -= len(entries)
-            self._rules[folder] = LISTED
-            for path, status in entries.items():
+        writable = {path for path, status in self._statuses.items() if self._can_write(status)}
+        tops = {path for path in writable if os.path.dirname(path) not in writable}
+        likely = sorted(holders | tops, key=lambda path: (path.count("/"), path))
+        shown = {*filter(self._is_surveyed, self._contents.keys() & {*needed, *own, *likely})}
+        fixed, room = {*needed, *own} & shown, _ALL_LISTED_ENTRIES
+        for folder in likely:
+            if folder in shown - fixed and len(self._contents[folder]) <= min(room, _LISTED_ENTRIES):
+                room -= len(self._contents[folder])
+                fixed.add(folder)
+        watched = {}
+        for folder in itertools.filterfalse(self._is_shared, sorted(fixed)):
+            self._rules[folder], watched[folder] = LISTED, self._statuses[folder]
+            for path, status in self._contents[folder].items():
                 if stat.S_ISLNK(status.st_mode):
                     with contextlib.suppress(OSError):
                         self._links[path] = os.readlink(path)
-                elif self._rules.setdefault(path, READ) == READ and folder not in needed:
-                    inodes[path] = status.st_ino
-        return {path: inode for path, inode in inodes.items() if self._rules[path] == READ}
+                elif self._rules.setdefault(path, READ) == READ and (folder in own or folder not in needed):
+                    watched[path] = status
+        return watched

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import grp
 import logging
 import math
 import os
@@ -23,6 +24,7 @@ from dirac_wms.pilot.isolation.rules import (
     SYSTEM,
     TEMPORARY,
     WRITE,
+    first_changed,
     is_within,
 )
 from dirac_wms.wire.shared import OWNER, FileSystem
@@ -42,9 +44,12 @@ _SECRET_VARIABLES = (
     *("XDG_CONFIG_HOME", "XDG_STATE_HOME", "XDG_DATA_HOME", "XDG_CACHE_HOME", "XDG_RUNTIME_DIR"),
 )
 _IN_A_PREFIX = ("bin", "lib", "lib64", "libexec", "pyvenv.cfg")
+# Every other folder is a tree of root's own, to a pilot that is root.
+_ROOTS_SOFTWARE = ("/opt", "/var/lib/apptainer", "/var/apptainer")
+_ABOVE_USERS_FOLDERS = ("user", "users", "home", "scratch", "work")
 
-# No job that was submitted after a change starts this soon.
-_CHECK_SECONDS = 0.015
+# No job that was submitted after a change starts this soon. A slow check may take this share of the time.
+_CHECK_SECONDS, _SHARE_FOR_CHECKS = 0.015, 0.05
 _STALL_SECONDS = 2.0
 # A survey is repeated when it has grown old, which may take this share of the time.
 _YOUNGEST_SECONDS, _SHARE_FOR_AGE = 30.0, 0.005
@@ -57,7 +62,8 @@ class View(NamedTuple):
     named: set[str]  # the rules that were given, and not found
     links: dict[str, str]  # on the way to what is shown
     files: set[str]  # the rules that aren't for folders
-    inodes: dict[str, int]  # of entries that others could replace
+    marks: dict[str, tuple[int, int]]  # the inode and mode of what is shown entry by entry
+    replaceable: set[str]  # those of them that other accounts could replace
     contents: dict[str, dict[str, int]]  # of each folder that a sandbox wouldn't see change
     stamps: dict[str, int]  # when each of those last changed
     is_remote: bool  # some of those are on a network file system
@@ -73,28 +79,26 @@ class Surveyor:
         self._arguments = arguments
         self._lock = threading.Lock()
         self._view: View | None = None
-        self._checked_at = self._old_at = 0.0
+        self._checked_until = self._old_at = 0.0
         self._repeat_at = -math.inf
 
     def at_hand(self) -> View | None:
         """None unless it is known to be up to date. It doesn't block."""
         view, now = self._view, time.monotonic()
-        if view and now > self._checked_at + _CHECK_SECONDS:
-            if now > self._old_at or view.is_remote or self._is_outdated(view, now):
-                return None
-            self._checked_at = now
-        return view
+        if not view or now <= self._checked_until:
+            return view
+        return None if now > self._old_at or view.is_remote or self._is_outdated(view, now) else view
 
     def current(self, distrusted: View | None = None) -> View:
         """It blocks, or raises an OSError."""
         asked_at = time.monotonic()
         with self._lock:
             view, now = self._view, time.monotonic()
-            if view and view is not distrusted and asked_at < self._checked_at + _CHECK_SECONDS:
+            if view and view is not distrusted and asked_at < self._checked_until:
                 return view
             if not view or view is distrusted or now > self._old_at or self._is_outdated(view, now):
-                view = self._survey(now)
-            self._view, self._checked_at = view, now
+                view = self._view = self._survey(now)
+                self._checked_until = now + _CHECK_SECONDS
             return view
 
     def glance(self) -> View:
@@ -102,7 +106,13 @@ class Surveyor:
         return View(**self._run({**self._arguments, "is_thorough": False}))
 
     def _is_outdated(self, view: View, now: float) -> bool:
-        return now > self._repeat_at and _has_changed(view)
+        """New entries can wait. One that has been replaced or made private can't."""
+        clock = time.monotonic if view.is_remote else time.thread_time
+        began = clock()
+        if _has_changed(view, view.stamps if now > self._repeat_at else {}):
+            return True
+        self._checked_until = now + max(_CHECK_SECONDS, (clock() - began) / _SHARE_FOR_CHECKS)
+        return False
 
     def _survey(self, began: float) -> View:
         self._old_at = 0.0
@@ -112,10 +122,7 @@ class Surveyor:
         earliest = max(self._repeat_at, began - _ALLOWANCE_SECONDS / _SHARE_FOR_CHANGES)
         self._repeat_at = min(earliest + cost / _SHARE_FOR_CHANGES, began + cost + _LONGEST_DELAY_SECONDS)
         if view.given_up and not (self._view and self._view.given_up == view.given_up):
-            log.warning(
-                "Confined jobs can't read %s, which the survey couldn't finish. See isolation.bind",
-                ", ".join(view.given_up),
-            )
+            log.warning("%s", explain_covers(view.given_up))
         if view.abstract_socket and not (self._view and self._view.abstract_socket):
             log.warning("Confined jobs get no Unix sockets, or they could reach %s", view.abstract_socket)
         if self._view and self._view._replace(stamps=view.stamps) == view:
@@ -125,13 +132,21 @@ class Surveyor:
         return view
 
 
-def _has_changed(view: View) -> bool:
+def explain_covers(folders: Sequence[str]) -> str:
+    return (
+        f"Confined jobs can't read {', '.join(folders)}, where the pilot can't rule out private files of its "
+        "account. The site can show a folder with isolation.bind"
+    )
+
+
+def _has_changed(view: View, stamps: Mapping[str, int]) -> bool:
     """A file system that doesn't answer counts as changed."""
     same: list[bool] = []
 
     def compare() -> None:
         with contextlib.suppress(OSError):
-            same.append(all(os.lstat(path).st_ctime_ns == stamp for path, stamp in view.stamps.items()))
+            if all(os.lstat(path).st_ctime_ns == stamp for path, stamp in stamps.items()):
+                same.append(not first_changed(view.marks))
 
     if not view.is_remote:
         compare()
@@ -155,7 +170,7 @@ def survey_arguments(
         *[(path, COVER) for path in private],
         *[(path, SOFTWARE) for path in (*SYSTEM, "/sys", "/cvmfs", "/etc/resolv.conf")],
         *[(path, SERVICE) for path in _NAME_SERVICES],
-        *[(path, IF_PUBLIC) for path in ("/etc", "/usr/local")],
+        *[(path, IF_PUBLIC) for path in ("/etc", "/usr/local", *(() if os.geteuid() else _ROOTS_SOFTWARE))],
         *_installations([sys.executable, *programs], homes),
         *[(path, READ) for path in settings.bind],
         *[(path, WRITE) for path in settings.bind_writable],
@@ -163,7 +178,31 @@ def survey_arguments(
     ]
     if settings.audit_log:
         given.append((settings.audit_log.replace("{host}", os.uname().nodename), COVER))
-    return {"given": given, "shared": declared, "neighbourhood": os.path.dirname(os.path.dirname(scratch))}
+    user, groups = _account_names()
+    names = {user, user[:1], user[:2], str(os.geteuid()), *groups.values(), *_ABOVE_USERS_FOLDERS}
+    leads = [path for value in os.environ.values() for path in value.split(":") if path.startswith("/")]
+    with contextlib.suppress(OSError):
+        leads.append(os.getcwd())
+    return {
+        "given": given,
+        "shared": declared,
+        "neighbourhood": os.path.dirname(os.path.dirname(scratch)),
+        "homes": sorted(homes),
+        "leads": list(dict.fromkeys(leads)),
+        "names": sorted(name for name in names if name.strip(".") and "/" not in name),
+        "personal_group": next((number for number, name in groups.items() if name == user), -1),
+    }
+
+
+def _account_names() -> tuple[str, dict[int, str]]:
+    """Its own, and by number those of its groups."""
+    user, groups = "", {}
+    with contextlib.suppress(KeyError):
+        user = pwd.getpwuid(os.geteuid()).pw_name
+    for number in {os.getegid(), *os.getgroups()}:
+        with contextlib.suppress(KeyError):
+            groups[number] = grp.getgrgid(number).gr_name
+    return user, groups
 
 
 def _homes() -> set[str]:
