@@ -22,6 +22,7 @@ from dirac_wms.api.job_files import job_file
 from dirac_wms.api.metrics import Load, Metrics
 from dirac_wms.api.operations import OPERATIONS
 from dirac_wms.api.revocations import Revocations
+from dirac_wms.api.staging import inputs, outputs
 from dirac_wms.api.subscriptions import Subscriptions
 from dirac_wms.api.table import USERS, Address, Context
 from dirac_wms.api.threads import on_storage
@@ -247,11 +248,11 @@ class Routes:
 
     async def _stage_in(self, exchange: Exchange, job: str, attempt: str) -> Response:
         claim, asked = await self._claim(exchange, job, attempt), await _decode(exchange, _StageIn)
-        return _json(await asyncio.to_thread(self._wms.stage_in.page, claim, asked.after))
+        return _json(await inputs(self._wms, claim, asked.after))
 
     async def _stage_out(self, exchange: Exchange, job: str, attempt: str) -> Response:
         claim, asked = await self._claim(exchange, job, attempt), await _decode(exchange, _StageOut)
-        return _json({"places": await asyncio.to_thread(self._wms.stage_out.places, claim, asked.files)})
+        return _json({"places": await outputs(self._wms, claim, asked.files)})
 
     async def _get_by_ticket(self, exchange: Exchange, job: str, attempt: str, ticket: str) -> Response:
         claim = await self._claim(exchange, job, attempt)

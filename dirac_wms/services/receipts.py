@@ -9,6 +9,7 @@ import sqlalchemy as sa
 
 from dirac_wms.core.errors import BadInput, Conflict, NotFound
 from dirac_wms.core.identity import Caller
+from dirac_wms.core.pacing import paced
 from dirac_wms.core.states import State
 from dirac_wms.db.database import KEYS, Transaction
 from dirac_wms.db.tables import files
@@ -21,7 +22,7 @@ from dirac_wms.services.parents import load_progress
 from dirac_wms.storage.sandboxes import SandboxStore
 from dirac_wms.wire.staging import MergeSummary
 
-_JOBS_A_PAGE = 1000
+_JOBS_A_PAGE, _FILES_A_PAGE = 1000, 20_000
 _LOGS = {"stdout", "stderr"}
 _SUMMARY = sa.select(files.c.data, files.c.sha256).where(
     files.c.job_id == sa.bindparam("job"),
@@ -69,7 +70,8 @@ class Receipts:
     def page(self, caller: Caller, parent_id: int, after: int = 0) -> ReceiptPage:
         def look(tx: Transaction, parent: Job) -> tuple[Job, range, list[int], Any, Any, Any]:
             merge, leaves = _final_merge(tx, parent_id)
-            ids = list(leaves[max(after + 1 - leaves.start, 0) :][:_JOBS_A_PAGE])
+            some = leaves[max(after + 1 - leaves.start, 0) :][:_JOBS_A_PAGE]
+            ids = list(lineage.with_few_uses(tx, some, _FILES_A_PAGE))
             summary = None if after else tx.row(_SUMMARY, job=merge.id, attempt=merge.attempts)
             head = (parent.minor_status, summary)
             return merge, leaves, ids, _results(tx, ids), lineage.uses(tx, ids, "read"), head
@@ -79,7 +81,7 @@ class Receipts:
         )
         lines = [
             self._line(job, checksums[job.id, job.attempts], read.get((job.id, job.attempts), []))
-            for job in subjobs
+            for job in paced(subjobs)
         ]
         following = ids[-1] if ids and ids[-1] < leaves[-1] else 0
         page: ReceiptPage = {

@@ -3,6 +3,7 @@
 import re
 import secrets
 from collections.abc import Sequence
+from functools import partial
 from pathlib import PurePosixPath
 from typing import NamedTuple
 
@@ -13,7 +14,7 @@ from dirac_wms.core import logical_names
 from dirac_wms.core.errors import BadInput, Conflict, NotPermitted, TooLarge
 from dirac_wms.core.limits import JOB_FILES
 from dirac_wms.core.spec import Payload
-from dirac_wms.db.database import Transaction
+from dirac_wms.db.database import Transaction, chunks
 from dirac_wms.db.tables import files, loose_files
 from dirac_wms.services import lineage, replicas
 from dirac_wms.services.data import claims
@@ -36,6 +37,8 @@ from dirac_wms.wire.staging import NewFile, Place, Stored
 _PLANNED = sa.select(loose_files).where(
     loose_files.c.job_id == sa.bindparam("job"), loose_files.c.number == sa.bindparam("number")
 )
+_PLANNED_SINCE = _PLANNED.where(loose_files.c.id > sa.bindparam("last")).order_by(loose_files.c.id)
+FILES_A_TRANSACTION = 1000
 
 
 class _Plan(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -77,16 +80,21 @@ class StageOut:
         data_elements = self._stores.for_output(payload.output_se)
         archive_elements = [*(name for name in close[:1] if name in self._stores), SERVER]
 
-        def reserve(ledger: Ledger) -> list[list[Ticket]]:
+        earlier: dict[tuple[str, str], str] = {}  # the paths that this call or another has given out
+        last_id = 0
+
+        def catch_up(tx: Transaction) -> None:
+            nonlocal last_id
+            for row in tx.rows(_PLANNED_SINCE, job=job.id, number=claim.number, last=last_id):
+                earlier[row.plan, row.element], last_id = row.path, row.id
+
+        def reserve(ledger: Ledger, some: Sequence[_Plan]) -> list[list[Ticket]]:
             tx = ledger.tx
             ledger.lock([job.id])
             claim.verify_open(tx)
-            earlier = {
-                (row.plan, row.element): row.path
-                for row in tx.rows(_PLANNED, job=job.id, number=claim.number)
-            }
+            catch_up(tx)
             tickets, rows = [], []
-            for plan in plans:
+            for plan in some:
                 text, choices = msgspec.json.encode(plan).decode(), []
                 for element in dict.fromkeys(data_elements if plan.logical_name else archive_elements):
                     path = earlier.get((text, element))
@@ -102,10 +110,13 @@ class StageOut:
             tx.insert(loose_files, rows)
             return tickets
 
+        if len(plans) > FILES_A_TRANSACTION:
+            self._db.read(catch_up)
         ways = Ways(self._stores, self._tickets, claim, close)
         return [
             [place for ticket in choices for place in ways.places([ticket])]
-            for choices in self._db.change(reserve)
+            for some in chunks(plans, FILES_A_TRANSACTION)
+            for choices in self._db.change(partial(reserve, some=some))
         ]
 
     def redeem(self, claim: Claim, text: str) -> Ticket:

@@ -91,7 +91,7 @@ class Wms:
         self.reader = reader = JobReader(db, archive)
         self.sandboxes = sandboxes = Sandboxes(db, store, settings)
         job_log = JobLog(db, settings)
-        self.job_monitor = JobMonitor(db, archive, reader, descriptions, sandboxes, job_log, settings)
+        self.job_monitor = JobMonitor(db, archive, reader, descriptions, sandboxes, job_log, settings, pacer)
         self.shares = Shares(db, settings)
         self.queues = queues = GridQueues(db)
         self.tokens = Tokens(db, settings)

@@ -10,6 +10,7 @@ import threading
 import time
 import xmlrpc.client
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from statistics import median
 
 from dirac_wms.client import Client, live
@@ -47,12 +48,24 @@ def nodes(count: int, form: str = "n{0} = [Arguments = {0}];") -> str:
     return f"Nodes = [{''.join(map(form.format, range(count)))}];"
 
 
+def another(ana: Client) -> Client:
+    """For a thread of its own."""
+    endpoint = ana.session.connection.endpoint
+    return Client(endpoint.url, endpoint.token)
+
+
 def store(ana: Client, names: Iterable[str]) -> None:
-    upload, count = "the-files-that-patterns-match", 0
+    upload, listed = "the-files-that-patterns-match", list(names)
+
+    def add(some: list[str]) -> None:
+        with another(ana) as own:
+            for name in some:
+                own.session.call("addToUpload", upload=upload, name=name, data="eA==")
+
     ana.session.call("beginUpload", upload=upload, target="/c/raw/")
-    for count, name in enumerate(names, 1):  # noqa: B007
-        ana.session.call("addToUpload", upload=upload, name=name, data="eA==")
-    ana.session.call("finishUpload", upload=upload, count=count)
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(add, (listed[start::4] for start in range(4))))
+    ana.session.call("finishUpload", upload=upload, count=len(listed))
 
 
 def run_script(ana: Client, line: str, rest: str = "") -> int:
@@ -164,7 +177,7 @@ def huge_log(ana: Client) -> Iterator[None]:
     job = run_script(ana, "seq 10000000")
 
     def follow() -> None:
-        with Client(ana.session.connection.endpoint.url, ana.session.connection.endpoint.token) as own:
+        with another(ana) as own:
             repeat(lambda: sum(1 for _ in live.follow(own, job)))
 
     yield

@@ -9,6 +9,7 @@ import sqlalchemy as sa
 
 from dirac_wms.core.errors import Unavailable
 from dirac_wms.core.limits import PAGE_ROWS
+from dirac_wms.core.pacing import Pacer, give_way
 from dirac_wms.core.states import FINAL
 from dirac_wms.db.archive_tables import departures
 from dirac_wms.db.database import Database
@@ -50,7 +51,9 @@ class JobMonitor:
         sandboxes: Sandboxes,
         job_log: JobLog,
         settings: ServerSettings,
+        pacer: Pacer,
     ) -> None:
+        self._pacer = pacer
         self._db = db
         self._reader = reader
         self._job_log = job_log
@@ -69,14 +72,20 @@ class JobMonitor:
             Duty("sandbox collector", sandboxes.collect, poll),
         ]
 
-    def run_once(self) -> bool:
+    def run_once(self) -> bool | float:
+        """Says whether there is more, or when. A large family goes at its owner's pace."""
         if enrol_older_jobs(self._db, self._descriptions, self._sandboxes.upload_seconds):
             return True
         more = self.sealer.note_endings()
         if self._db.read(lambda tx: tx.scalar(_LEAVING)) < BATCH and (due := self.sealer.due()):
             self.sealer.seal(due)
             more = True
-        return self._move() or more
+        if not (owner := self.mover.main_owner()):
+            return self._move() or more
+        if delay := self._pacer.delay(owner):
+            return more or delay
+        with self._pacer.charging(owner):
+            return self._move() or more
 
     def _move(self) -> bool:
         with self._moving:
@@ -109,7 +118,7 @@ class JobMonitor:
     def _send_off(self, root_ids: Sequence[int], purge: bool, deadline: float) -> dict[int, str]:
         def follow_up(step: Callable[[], object]) -> None:
             while time.monotonic() < deadline and step():
-                pass
+                give_way()
 
         self.sealer.hurry(root_ids, purge)
         if purge:

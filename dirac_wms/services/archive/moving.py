@@ -87,6 +87,13 @@ _TO_CLEAR = (
     .order_by(departures.c.size - departures.c.cleared)
     .limit(CHUNK)
 )
+_LARGEST = (
+    sa.select(sa.select(t.jobs.c.owner).where(t.jobs.c.id == departures.c.job_id).scalar_subquery())
+    .select_from(departures)
+    .where(departures.c.size - departures.c.cleared > sa.bindparam("few"))
+    .order_by((departures.c.size - departures.c.cleared).desc())
+    .limit(1)
+)
 _PLANNED = sa.select(departures).where(departures.c.planned > departures.c.cleared)
 _NEEDED = OfJobs(sa.select(dependencies.c.needed_id).distinct(), dependencies.c.needed_id)
 _SETTLE = dependencies.update().where(dependencies.c.needed_id.in_(KEYS))
@@ -109,6 +116,11 @@ class Mover:
         self._archive = archive
         both_mysql = db.is_mysql and archive.engine.dialect.name == "mysql"
         self._carriers = _MYSQL_CARRIERS if both_mysql else _CARRIERS
+
+    def main_owner(self) -> str | None:
+        """That of the family with most jobs to go, if those are more than a chunk."""
+        owner: str | None = self._db.read(lambda tx: tx.scalar(_LARGEST, few=CHUNK))
+        return owner
 
     def copy(self) -> bool:
         """Says whether there was anything to do, as `clear` does."""

@@ -8,8 +8,9 @@ from typing import Any
 import sqlalchemy as sa
 
 from dirac_wms.core.identity import Caller
+from dirac_wms.core.pacing import give_way
 from dirac_wms.core.progress import Progress
-from dirac_wms.db.database import KEYS, Database, Transaction
+from dirac_wms.db.database import CHUNK_ROWS, KEYS, Database, Transaction, chunks
 from dirac_wms.db.tables import attempts, files, lineage, pilots, results
 from dirac_wms.services import groups
 from dirac_wms.services.archive.reading import JobReader
@@ -19,6 +20,7 @@ from dirac_wms.services.ledger import SELECT_JOBS, JobDb
 from dirac_wms.services.parents import load_progress
 from dirac_wms.services.replicas import DataFile, files_named
 
+JOBS_A_READ = 200
 _ATTEMPTS = (
     sa.select(
         *attempts.c["job_id", "number", "queue_id", "cores", "matched_at", "started_at", "closed_at"],
@@ -77,8 +79,9 @@ class Past:
         """Reads many at once, which the other methods would do one by one."""
         wanted = set(job_ids)
         for read in (self._reader.live, self._reader.archived):
-            if missing := sorted(wanted - self._jobs.keys()):
-                self._jobs |= read(lambda tx: _read_jobs(tx, missing))
+            for some in chunks(sorted(job_id for job_id in wanted if job_id not in self._jobs), JOBS_A_READ):
+                self._jobs |= read(lambda tx: _read_jobs(tx, some))  # noqa: B023
+                give_way()
 
     def job(self, job_id: int) -> Job | None:
         self._load_one(job_id)
@@ -98,8 +101,11 @@ class Past:
         return earlier[-1] if earlier and earlier[-1].row.outcome == "succeeded" else None
 
     def catalogue(self, names: Iterable[str]) -> dict[str, DataFile]:
-        wanted = list(names)
-        return self._db.read(lambda tx: files_named(tx, wanted))
+        found: dict[str, DataFile] = {}
+        for some in chunks(list(names), CHUNK_ROWS):
+            found |= self._db.read(lambda tx: files_named(tx, some))  # noqa: B023
+            give_way()
+        return found
 
     def require_not_foreign(self, caller: Caller, name: str) -> None:
         self._db.read(lambda tx: groups.require_not_foreign(tx, caller, [name]))

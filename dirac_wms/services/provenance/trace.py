@@ -5,6 +5,7 @@ from typing import Literal, NotRequired, TypedDict
 from dirac_wms.core import logical_names
 from dirac_wms.core.errors import NotFound, NotPermitted
 from dirac_wms.core.identity import Caller
+from dirac_wms.core.pacing import give_way, paced
 from dirac_wms.services.provenance.past import Past, Run
 from dirac_wms.services.provenance.recipes import Recipe, Recipes
 from dirac_wms.services.records import iso_time
@@ -106,7 +107,7 @@ class Tracer:
         self._files[name, sha256] = _traced(name, sha256, file, maker)
         level, steps = [maker] if maker else [], 0
         while level and (steps < depth or not depth) and len(self._attempts) + len(level) <= MOST_ATTEMPTS:
-            level, steps = self._visit([self._recipes.of(run) for run in level]), steps + 1
+            level, steps = self._visit([self._recipe(run) for run in level]), steps + 1
         return {
             "Files": list(self._files.values()),
             "Attempts": list(self._attempts.values()),
@@ -114,14 +115,18 @@ class Tracer:
             "Complete": not level,
         }
 
+    def _recipe(self, run: Run) -> Recipe:
+        give_way()
+        return self._recipes.of(run)
+
     def _visit(self, recipes: list[Recipe]) -> list[Run]:
         """Returns the attempts behind these that are new."""
         pairs = {(i.name, i.sha256) for recipe in recipes for i in recipe.ingredients if i.in_catalogue}
         present, makers = self._past.catalogue(name for name, _ in pairs), self._past.makers(pairs)
         behind: list[Run | None] = []
-        for recipe in recipes:
+        for recipe in paced(recipes):
             read, sources = {}, {}
-            for item in recipe.ingredients:
+            for item in paced(recipe.ingredients):
                 pair = (item.name, item.sha256)
                 if item.job_id:
                     sources[item.job_id, item.attempt] = self._past.run(item.job_id, item.attempt)
