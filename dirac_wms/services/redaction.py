@@ -13,7 +13,7 @@ _ITEMS = 100
 _VALUES = 500  # a text counts as one more for every 100 characters
 _DEPTH = 6
 _SECRET_NAME = re.compile(
-    r"secret|passw|credential|proxy|(token|login|key|data|content|environment)s?$", re.IGNORECASE
+    r"secret|passw|credential(?!sites$)|proxy|(token|login|key|data|content|environment)s?$", re.IGNORECASE
 )
 # Our tokens and login strings, JWTs, private keys, and passwords in URLs, wherever they were pasted.
 _SECRET_TEXT = re.compile(

@@ -107,6 +107,11 @@ def test_only_agents_calls_count_as_routine():
     assert all(OPERATIONS.operations[name].roles == AGENTS for name in routine)
 
 
+def test_the_sites_that_may_get_credentials_are_no_secret(world):
+    call(world, OPERATOR, "setPolicy", changes={"CredentialSites": "A"})
+    assert world.wms.audit.records()[0]["Arguments"]["changes"] == {"CredentialSites": "A"}
+
+
 def test_secrets_are_hidden_wherever_they_are_and_bulk_is_cut():
     secrets = [new_token(), "eyJhbGciOiJFUzI1NiJ9.eyJzdWIiOiJhIn0.c2ln", "-----BEGIN PRIVATE KEY-----\nMIIE"]
     arguments = {
