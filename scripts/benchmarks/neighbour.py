@@ -6,16 +6,17 @@ NEIGHBOUR_CASES, a list of words with commas, picks the cases whose names have o
 import contextlib
 import multiprocessing
 import os
+import sqlite3
 import threading
 import time
 import xmlrpc.client
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterator
 from statistics import median
 
 from dirac_wms.client import Client, live
 from dirac_wms.core.errors import WmsError
 from scripts.benchmarks.harness import TRUE, run_to_the_end, seconds, serving, show
+from tests.support.cluster import Cluster
 from tests.support.costly import BACKTRACKING, listing
 
 # Waiting for a slot is a matter of fair share, so most of these jobs fit nowhere.
@@ -48,24 +49,19 @@ def nodes(count: int, form: str = "n{0} = [Arguments = {0}];") -> str:
     return f"Nodes = [{''.join(map(form.format, range(count)))}];"
 
 
-def another(ana: Client) -> Client:
-    """For a thread of its own."""
-    endpoint = ana.session.connection.endpoint
-    return Client(endpoint.url, endpoint.token)
-
-
-def store(ana: Client, names: Iterable[str]) -> None:
-    upload, listed = "the-files-that-patterns-match", list(names)
-
-    def add(some: list[str]) -> None:
-        with another(ana) as own:
-            for name in some:
-                own.session.call("addToUpload", upload=upload, name=name, data="eA==")
-
-    ana.session.call("beginUpload", upload=upload, target="/c/raw/")
-    with ThreadPoolExecutor(4) as pool:
-        list(pool.map(add, (listed[start::4] for start in range(4))))
-    ana.session.call("finishUpload", upload=upload, count=len(listed))
+def store(cluster: Cluster, ana: Client, count: int) -> None:
+    """Catalogue files that all have one replica, since writing each would take minutes."""
+    ana.session.call("putData", name="/c/first", data="eA==")
+    with contextlib.closing(sqlite3.connect(cluster.state / "jobs.db", timeout=60)) as db, db:
+        db.executemany(
+            "INSERT INTO catalogue SELECT NULL, ?, owner, owner_group, size, sha256, 0, 0, created_at"
+            " FROM catalogue WHERE id = 1",
+            ([f"/c/raw/run_{n % 2000:04}_{n}.root"] for n in range(count)),
+        )
+        db.execute(
+            "INSERT INTO replicas SELECT id, element, path, 0, state FROM catalogue, replicas"
+            " WHERE id > 1 AND file_id = 1"
+        )
 
 
 def run_script(ana: Client, line: str, rest: str = "") -> int:
@@ -82,7 +78,6 @@ def backtracking(ana: Client) -> Iterator[None]:
 
 
 def patterns(ana: Client) -> Iterator[None]:
-    store(ana, (f"/c/raw/run_{n % 2000:04}_{n}.root" for n in range(20_000)))
     jdl = f"{NOWHERE} InputData = {listing(f'/c/raw/*_{n:04}_*.root' for n in range(2000))};"
     yield
     while True:
@@ -168,16 +163,16 @@ def many_outputs(ana: Client) -> Iterator[None]:
 
 
 def many_inputs(ana: Client) -> Iterator[None]:
-    store(ana, (f"/c/raw/{n}" for n in range(3000)))
     yield
     run_script(ana, "true", 'InputData = "/c/raw/*"; Parameters = 100; MaxRunning = 2;')
 
 
 def huge_log(ana: Client) -> Iterator[None]:
     job = run_script(ana, "seq 10000000")
+    endpoint = ana.session.connection.endpoint
 
     def follow() -> None:
-        with another(ana) as own:
+        with Client(endpoint.url, endpoint.token) as own:
             repeat(lambda: sum(1 for _ in live.follow(own, job)))
 
     yield
@@ -220,12 +215,16 @@ CASES: dict[str, Load] = {
     "staging in 3,000 files a job": many_inputs,
     "four followers of a huge log": huge_log,
 }
+_FILES: dict[Load, int] = {patterns: 20_000, many_inputs: 3000}
 
 
 def measure(name: str, load: Load) -> None:
     with serving() as cluster:
         cluster.start_agent(slots=4)
         url, token = cluster.endpoint.url, cluster.client.create_token("ana")
+        if load in _FILES:
+            with Client(url, token) as ana:
+                store(cluster, ana, _FILES[load])
         processes = multiprocessing.get_context("fork")
         prepared = processes.Event()
 
