@@ -22,7 +22,7 @@ from dirac_wms.api.job_files import job_file
 from dirac_wms.api.metrics import Load, Metrics
 from dirac_wms.api.operations import OPERATIONS
 from dirac_wms.api.revocations import Revocations
-from dirac_wms.api.staging import inputs, outputs
+from dirac_wms.api.staging import TransferTurns, inputs, outputs
 from dirac_wms.api.subscriptions import Subscriptions
 from dirac_wms.api.table import USERS, Address, Context
 from dirac_wms.api.threads import on_storage
@@ -103,6 +103,7 @@ class Routes:
         self._watch = Watch(wms.settings.poll_seconds)
         self.hub = SyncHub(wms.match_maker, wms.settings, wms.pacer)
         self.gate = Gate(wms.settings.overload, connections.most, self.hub.waiting, wms.pacer)
+        self._transfer_turns = TransferTurns(wms)
         self._subscriptions = Subscriptions(wms)
         self._metrics = Metrics(wms, Load(self.gate, connections))
         self._revocations = Revocations(wms.tokens)
@@ -256,10 +257,12 @@ class Routes:
 
     async def _get_by_ticket(self, exchange: Exchange, job: str, attempt: str, ticket: str) -> Response:
         claim = await self._claim(exchange, job, attempt)
+        await self._transfer_turns.wait(claim)
         return Response.of_file(await on_storage(self._wms.stage_in.open, claim, ticket), None)
 
     async def _put_by_ticket(self, exchange: Exchange, job: str, attempt: str, text: str) -> Response:
         claim, stage_out = await self._claim(exchange, job, attempt), self._wms.stage_out
+        await self._transfer_turns.wait(claim)
         ticket = await asyncio.to_thread(stage_out.redeem, claim, text)
         return await self._upload(
             exchange, ticket.sha256, lambda upload: stage_out.keep(ticket, upload), ticket.size

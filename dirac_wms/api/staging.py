@@ -1,10 +1,11 @@
-"""Answers pilots' staging calls. One about many files is charged to the job's owner."""
+"""Answers pilots' staging calls. The job's owner is charged for long ones, and for each transfer."""
 
 import asyncio
 import time
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
+from dirac_wms.services.cache import Cache
 from dirac_wms.services.transfers import Claim
 from dirac_wms.services.wms import Wms
 from dirac_wms.wire.staging import InputPage, NewFile, Place
@@ -12,6 +13,22 @@ from dirac_wms.wire.staging import InputPage, NewFile, Place
 T = TypeVar("T")
 
 MANY_FILES = 100
+# About what the request for one file costs. It is spread over several threads, and so isn't measured.
+_TRANSFER_SECONDS = 0.002
+
+
+class TransferTurns:
+    def __init__(self, wms: Wms) -> None:
+        self._wms = wms
+        self._owners: Cache[Claim, str] = Cache(20_000)
+
+    async def wait(self, claim: Claim) -> None:
+        """Before a file passes through the server for this attempt."""
+        if not (owner := self._owners.get(claim)):
+            owner = self._owners.put(claim, (await asyncio.to_thread(self._wms.db.read, claim.verify)).owner)
+        self._wms.pacer.charge(owner, _TRANSFER_SECONDS)
+        if delay := self._wms.pacer.delay(owner):
+            await asyncio.sleep(delay)
 
 
 async def inputs(wms: Wms, claim: Claim, after: int) -> InputPage:

@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from dirac_wms.api import staging
-from dirac_wms.core.errors import Unavailable
+from dirac_wms.core.errors import NotPermitted, Unavailable
 from dirac_wms.db import tables
 from dirac_wms.services import receipts, stage_out
 from dirac_wms.services.archive import moving
@@ -62,6 +62,24 @@ def test_the_answer_about_many_files_waits_for_the_owners_turn(world, monkeypatc
         assert len(runner.run(staging.inputs(world.wms, pilot.claim(job), 0))["items"]) == count
         assert len(runner.run(staging.outputs(world.wms, pilot.claim(job), new_files(count)))) == count
     assert (charged, slept) == (["ana"] * len(waits) * 2, waits * 2)
+
+
+def test_each_transfer_waits_for_the_owners_turn_and_a_false_claim_costs_them_nothing(world, monkeypatch):
+    job, pilot = writing(world)
+    turns, claim, charged, slept = staging.TransferTurns(world.wms), pilot.claim(job), [], []
+
+    async def sleep(seconds):
+        slept.append(seconds)
+
+    monkeypatch.setattr(staging.asyncio, "sleep", sleep)
+    monkeypatch.setattr(world.wms.pacer, "charge", lambda owner, seconds: charged.append(owner))
+    monkeypatch.setattr(world.wms.pacer, "delay", lambda owner: 0.125 * (charged.count(owner) > 2))
+    with asyncio.Runner(loop_factory=asyncio.new_event_loop) as runner:
+        for _ in range(3):
+            runner.run(turns.wait(claim))
+        with pytest.raises(NotPermitted):
+            runner.run(turns.wait(claim._replace(key="wrong")))
+    assert (charged, slept) == (["ana"] * 3, [0.125])
 
 
 @pytest.mark.parametrize(("most", "sizes"), [(1, [1, 1, 1]), (5, [2, 1]), (6, [3])])
