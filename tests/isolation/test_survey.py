@@ -1,7 +1,9 @@
 """Wherever the account keeps private files, and whenever it makes them, a payload can't read them."""
 
+import itertools
 import pwd
 import shutil
+import threading
 
 import pytest
 
@@ -51,7 +53,7 @@ def site(accounts):
     fill(tree / "own/a/b", 100)
     fill(tree / "common", 100).chmod(0o1777)
     for path in ("large", "large/part"):
-        fill(make(accounts, tree / path, 0o755), 600)
+        fill(make(accounts, tree / path, 0o755), 300)
     shutil.chown(fill(tree / "group", 1200), group=name)
     (tree / "group").chmod(0o2775)
     return tree, [*(f"{path}/key" for path in private), "for-its-group"]
@@ -107,6 +109,30 @@ def test_a_job_sees_a_file_as_it_has_been_replaced_and_not_once_it_is_private(no
     file.chmod(0o600)
     node.says("sleep 0.2", isolate=False)
     assert not worked(node, reading([path]))
+
+
+def test_a_file_that_keeps_being_replaced_keeps_no_job_off_the_node(node, accounts):
+    is_over, folder = threading.Event(), node.tree / "common"
+
+    def replace():
+        for number in itertools.count():
+            # Each stays, so that no inode is used again.
+            (folder / "next").hardlink_to(make(accounts, node.meeting / f"version-{number}", 0o644))
+            (folder / "next").rename(folder / "status")
+            if is_over.wait(0.02):
+                return
+
+    thread = threading.Thread(target=replace)
+    thread.start()
+    try:
+        until((folder / "status").exists)
+        # Unlike a new entry, this brings a new survey at once.
+        make(accounts, folder / "other", 0o644).rename(folder / "1")
+        node.says("sleep 0.2", isolate=False)
+        assert node.says("cat /srv/common/0") == "text"
+    finally:
+        is_over.set()
+        thread.join()
 
 
 def test_a_large_tree_of_the_accounts_is_covered_whole_and_the_error_names_the_setting(node):

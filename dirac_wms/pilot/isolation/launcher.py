@@ -18,7 +18,7 @@ from typing import Any
 from dirac_wms.pilot import filters, folders, procfs, spawn
 from dirac_wms.pilot.isolation import kernel, seccomp
 from dirac_wms.pilot.isolation.entry import ANSWER_MARK, PACKET_BYTES
-from dirac_wms.pilot.isolation.rules import first_changed
+from dirac_wms.pilot.isolation.rules import changed
 from dirac_wms.pilot.signals import signal_all
 
 # The pilot's orders. A start that is too large for a packet names a file that holds it.
@@ -42,8 +42,8 @@ def serve(plan: dict[str, Any]) -> None:
     seccomp.close_keyrings(and_unix_sockets=plan["closes_unix_sockets"])
     kernel.adopt_orphans()
     kernel.forbid_tracing()
-    if changed := first_changed(plan["marks"]):
-        raise OSError(0, "it was changed while the sandbox was made", changed)
+    if path := next(changed(plan["marks"]), ""):
+        raise OSError(0, "it was changed while the sandbox was made", path)
     launcher = _Launcher(plan["temporary"])
     try:
         launcher.run()

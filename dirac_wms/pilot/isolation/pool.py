@@ -26,6 +26,7 @@ from dirac_wms.wire.messages import Assignment
 from dirac_wms.wire.shared import FileSystem
 
 _MOST_IDLE = 64
+_TRIES_WITH_LESS = 2
 
 
 class Maker:
@@ -66,7 +67,7 @@ class Maker:
                 self._open(sandbox, view, needs)
             except OSError:
                 # Something that it was to show or cover may have changed since the survey.
-                self._open(sandbox, self.surveyor.current(distrusted=view), needs)
+                self._reopen(sandbox, self.surveyor.current(distrusted=view), needs)
         except OSError as error:
             sandbox.shut()
             raise Verdict("unfit", f"Can't set up the job's sandbox: {entry.explain(error)}") from None
@@ -74,6 +75,16 @@ class Maker:
     def open_for_trial(self, sandbox: Sandbox, readable: Sequence[str]) -> None:
         """For a payload of the pilot's own. It blocks, or raises an OSError."""
         self._open(sandbox, self.surveyor.glance(), Needs(readable=readable))
+
+    def _reopen(self, sandbox: Sandbox, view: View, needs: Needs) -> None:
+        """A file that never stays as it is must not keep every job off the node."""
+        for _ in range(_TRIES_WITH_LESS):
+            with contextlib.suppress(OSError):
+                return self._open(sandbox, view, needs)
+            before, view = view, view.without_changed()
+            if view == before:
+                break
+        return self._open(sandbox, view, needs)
 
     def _open(self, sandbox: Sandbox, view: View, needs: Needs) -> None:
         readable = [self.helpers.code, *map(os.path.realpath, (*self._shown, *needs.readable))]

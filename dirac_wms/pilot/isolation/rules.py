@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import re
+import stat
 from collections.abc import Iterator, Mapping
 
 READ = "read"
@@ -39,14 +40,14 @@ def kind_at(path: str, rules: Mapping[str, str]) -> str:
     return next((rules[each] for each in (path, *folders_above(path)) if each in rules), COVER)
 
 
-def first_changed(marks: Mapping[str, tuple[int, int]]) -> str:
-    """The first path that is there with another inode or mode than these. An inode of 0 stands for any."""
+def changed(marks: Mapping[str, tuple[int, int]]) -> Iterator[str]:
+    """The paths that are now less public, of another type, or have another inode. 0 stands for any."""
     for path, (inode, mode) in marks.items():
         with contextlib.suppress(FileNotFoundError, NotADirectoryError, PermissionError):
             status = os.lstat(path)
-            if status.st_mode != mode or inode not in (0, status.st_ino):
-                return path
-    return ""
+            is_closed = mode & ~status.st_mode & (stat.S_IROTH | stat.S_IXOTH)
+            if is_closed or stat.S_IFMT(mode ^ status.st_mode) or inode not in (0, status.st_ino):
+                yield path
 
 
 def mount_table(proc: str = "/proc") -> dict[str, tuple[str, list[str]]]:

@@ -42,7 +42,7 @@ _NETWORK_ENTRY_COST = 5
 _LONGEST_SECONDS = 10.0
 _STALL_SECONDS = 2.0
 # Each of these costs a mount.
-_OWN_TREES_ENTRIES, _COVERS_IN_A_FOLDER, _UNFINISHED_COVERS = 1_000, 200, 32
+_OWN_TREES_ENTRIES, _COVERS_IN_A_FOLDER, _UNFINISHED_COVERS = 500, 200, 32
 _LISTED_ENTRIES, _ALL_LISTED_ENTRIES, _NEIGHBOURS = 64, 128, 256
 _LOCAL = ("ext2", "ext3", "ext4", "xfs", "btrfs", "zfs", "f2fs", "tmpfs", "overlay", "squashfs", "rootfs")
 _MOST_LINKS = 40
@@ -238,7 +238,11 @@ class _Walk:
     def _is_replaceable(self, path: str) -> bool:
         """By another account."""
         above = self._statuses.get(os.path.dirname(path))
-        return not above or above.st_uid != self._uid or bool(above.st_mode & (stat.S_IWGRP | stat.S_IWOTH))
+        if not above or above.st_uid != self._uid:
+            return True
+        return bool(
+            above.st_mode & (stat.S_IWOTH | stat.S_IWGRP * (above.st_gid != self._start.personal_group))
+        )
 
     def _take(self, path: str, kind: str) -> None:
         real = self._resolve(path)

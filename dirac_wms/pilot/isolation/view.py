@@ -24,7 +24,7 @@ from dirac_wms.pilot.isolation.rules import (
     SYSTEM,
     TEMPORARY,
     WRITE,
-    first_changed,
+    changed,
     is_within,
 )
 from dirac_wms.wire.shared import OWNER, FileSystem
@@ -69,6 +69,16 @@ class View(NamedTuple):
     is_remote: bool  # some of those are on a network file system
     given_up: list[str]
     abstract_socket: str  # one on which the account listens, if the kernel can't keep payloads from it
+
+    def without_changed(self) -> View:
+        """Less the entries that are no longer as the survey found them. It blocks."""
+        gone = list(changed(self.marks))
+        rules = {
+            path: kind
+            for path, kind in self.rules.items()
+            if path in self.named or not any(is_within(path, each) for each in gone)
+        }
+        return self._replace(rules={**rules, **dict.fromkeys(gone, COVER)})
 
 
 class Surveyor:
@@ -146,7 +156,7 @@ def _has_changed(view: View, stamps: Mapping[str, int]) -> bool:
     def compare() -> None:
         with contextlib.suppress(OSError):
             if all(os.lstat(path).st_ctime_ns == stamp for path, stamp in stamps.items()):
-                same.append(not first_changed(view.marks))
+                same.append(not any(changed(view.marks)))
 
     if not view.is_remote:
         compare()
