@@ -3,8 +3,9 @@
 import io
 import os
 import zipfile
-from importlib.resources import files
 from pathlib import Path
+
+import dirac_wms
 
 # It ignores the account's Python variables and packages, and takes file names as UTF-8.
 PYTHON_FLAGS = ("-I", "-S", "-X", "utf8")
@@ -29,12 +30,11 @@ sys.exit(main(sys.argv[1:]))
 
 def zipapp_bytes() -> bytes:
     """The same for the same sources, so that it can be named and cached by its hash."""
-    root = files("dirac_wms")
+    root = Path(dirac_wms.__file__).parent
     sources = {"__main__.py": _MAIN.encode(), "dirac_wms/__init__.py": (root / "__init__.py").read_bytes()}
-    for package in ("pilot", "pilot/isolation", "pilot/merge", "wire"):
-        for module in root.joinpath(package).iterdir():
-            if module.name.endswith(".py"):
-                sources[f"dirac_wms/{package}/{module.name}"] = module.read_bytes()
+    for package in ("pilot", "wire"):
+        for module in (root / package).rglob("*.py"):
+            sources[str(module.relative_to(root.parent))] = module.read_bytes()
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w") as archive:
         for name, source in sorted(sources.items()):
@@ -44,7 +44,7 @@ def zipapp_bytes() -> bytes:
 
 def build_zipapp(folder: Path) -> Path:
     """Writes `pilot.pyz` and the bootstrap there. Pilots that run an older one keep it open."""
-    bootstrap = (files("dirac_wms") / "pilot" / BOOTSTRAP).read_bytes()
+    bootstrap = Path(dirac_wms.__file__).with_name("pilot").joinpath(BOOTSTRAP).read_bytes()
     for name, data in (("pilot.pyz", zipapp_bytes()), (BOOTSTRAP, bootstrap)):
         (folder / f"{name}.part").write_bytes(data)
         os.replace(folder / f"{name}.part", folder / name)

@@ -4,7 +4,8 @@ import logging
 from collections.abc import Callable
 
 from dirac_wms.agents.backoff import Backoff
-from dirac_wms.agents.ces.base import CeError, ComputingElement, State, Status
+from dirac_wms.agents.ces.base import CeError, State, Status
+from dirac_wms.agents.ces.local import LocalCe
 from dirac_wms.agents.ledger import PilotEntry
 from dirac_wms.agents.pilot_job import advertisement, pilot_config
 from dirac_wms.agents.start_files import PLAIN, Start
@@ -16,7 +17,7 @@ log = logging.getLogger(__name__)
 class Fleet:
     """Takes no pilots for a while after one dies at its start, and for longer after each further one."""
 
-    def __init__(self, ce: ComputingElement, clock: Callable[[], float]) -> None:
+    def __init__(self, ce: LocalCe, clock: Callable[[], float]) -> None:
         self.ce = ce
         self.name = ce.settings.name
         self.alive: dict[PilotEntry, Status] = {}

@@ -1,6 +1,7 @@
 """How a CE keeps users apart. docs/isolation.md describes each setting."""
 
 import os
+import pwd
 from collections.abc import Iterable
 from functools import cached_property
 from pathlib import Path
@@ -10,6 +11,7 @@ import msgspec
 
 from dirac_wms.core.errors import BadInput
 from dirac_wms.core.identity import check_name
+from dirac_wms.core.settings import MAX_BYTES
 from dirac_wms.pilot.confinement import Confinement
 from dirac_wms.wire.trust import EVERYBODY
 
@@ -81,9 +83,6 @@ class IsolationSettings(msgspec.Struct, kw_only=True, forbid_unknown_fields=True
         """By owner. The map is read once, and a fault in it is a BadInput."""
         if not self.account_map:
             return {}
-        # That module needs the settings, which need this one.
-        from dirac_wms.agents.direct.accounts import read_map
-
         entries = read_map(Path(os.path.expanduser(self.account_map)))
         return {owner: entry.pw_name for owner, entry in entries.items()}
 
@@ -106,3 +105,35 @@ class IsolationSettings(msgspec.Struct, kw_only=True, forbid_unknown_fields=True
             apptainer_options=self.apptainer_options,
             cgroups=self.cgroups,
         )._asdict()
+
+
+def read_map(path: Path) -> dict[str, pwd.struct_passwd]:
+    """Each line is an owner and then an account. An owner's name may hold spaces, and may be quoted."""
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_BYTES + 1)
+        if len(data) > MAX_BYTES:
+            raise BadInput(f"the account map {path} is too large")
+        text = data.decode("utf-8-sig")
+    except OSError as error:
+        raise BadInput(f"can't read the account map {path}: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise BadInput(f"the account map {path} is not UTF-8 text") from None
+    found: dict[str, pwd.struct_passwd] = {}
+    for number, line in enumerate(text.splitlines(), 1):
+        words = f" {line}".replace("\t", " ").partition(" #")[0].strip().rsplit(None, 1)
+        if not words:
+            continue
+        where = f"{path}, line {number}"
+        if len(words) != 2:
+            raise BadInput(f"{where}: expected an owner and then a Unix account")
+        owner = words[0].removeprefix('"').removesuffix('"')
+        try:
+            entry = pwd.getpwnam(words[1])
+        except (KeyError, ValueError):
+            raise BadInput(f"{where}: there is no Unix account {words[1][:100]!r}") from None
+        if entry.pw_uid == 0:
+            raise BadInput(f"{where}: jobs may not run as root")
+        if found.setdefault(owner, entry) != entry:
+            raise BadInput(f"{where}: {owner[:100]!r} already has another account")
+    return found

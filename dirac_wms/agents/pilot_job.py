@@ -3,21 +3,30 @@
 import os
 import shlex
 import sys
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from dirac_wms.agents.batch.base import BatchJob, BatchSystem
 from dirac_wms.agents.bundle import BOOTSTRAP, PYTHON_FLAGS
-from dirac_wms.agents.ces.base import Shape
 from dirac_wms.agents.ledger import PilotEntry
 from dirac_wms.agents.settings import CeSettings
 from dirac_wms.agents.start_files import PLAIN, Start
 from dirac_wms.pilot import node
 from dirac_wms.pilot.config import PilotConfig
 from dirac_wms.wire.endpoint import Endpoint
-from dirac_wms.wire.messages import LEVEL
+from dirac_wms.wire.messages import LEVEL, Resources
 
 DEFAULT_WALL_SECONDS = 24 * 3600
+
+
+@dataclass(frozen=True, slots=True)
+class Shape:
+    """What one of the CE's pilots has."""
+
+    resources: Resources
+    platform: str
+    scratch: str  # where pilots make their folders; empty is the worker's TMPDIR
 
 
 def advertisement(settings: CeSettings, shape: Shape, seconds: int, refusal: str) -> dict[str, object]:

@@ -27,3 +27,5 @@ QUANTITY = 2**31 - 1
 # For one evaluation of a job's Requirements and Rank, or of one policy, and for the process that does it.
 EXPRESSION_CPU_SECONDS = 0.1
 EXPRESSION_BYTES = 1024 * MB
+# What is kept of a pilot's or an agent's message.
+MESSAGE_CHARACTERS = 1000

@@ -3,8 +3,7 @@
 No transaction that changes a job touches them. The counter `marked` is the last history row in the blocks.
 """
 
-from dirac_wms.db.provenance.usage_tables import labels_and_figures
-from dirac_wms.db.schema import column, key, table
+from dirac_wms.db.schema import column, key, labels_and_figures, table
 from dirac_wms.db.types import ID, INT, NAME, REAL, TEXT, WORD
 
 # The kinds of job that a block of consecutive ids holds.

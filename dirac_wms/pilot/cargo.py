@@ -17,6 +17,7 @@ from dirac_wms.pilot.given import Given
 from dirac_wms.pilot.listing import Listing
 from dirac_wms.pilot.merge import results
 from dirac_wms.pilot.selection import Entry, LeaveOut
+from dirac_wms.pilot.spawn import DEFAULT_PATH
 from dirac_wms.pilot.stage_in import StageIn
 from dirac_wms.pilot.verdict import Verdict
 from dirac_wms.pilot.workspace import Workspace
@@ -107,7 +108,7 @@ class Cargo:
         own = {k: v for k, v in self._job.get("environment", {}).items() if not k.startswith(_PILOTS_OWN)}
         inside = Path(self._workspace.staging, "environment")
         inside.write_bytes(os.fsencode("\n".join([*export_lines(own, in_image=True), 'exec "$@"\n'])))
-        runner = f"PATH={command.DEFAULT_PATH}; exec {words} {shlex.join([command.SHELL, str(inside)])}"
+        runner = f"PATH={DEFAULT_PATH}; exec {words} {shlex.join([command.SHELL, str(inside)])}"
         Path(self._workspace.staging, merge.RUNNER).write_bytes(os.fsencode(runner))
 
     def merge_failure(self) -> Verdict | None:

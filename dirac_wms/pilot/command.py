@@ -14,7 +14,7 @@ from collections.abc import Mapping
 
 from dirac_wms.pilot import steps
 from dirac_wms.pilot.procfs import MARKER
-from dirac_wms.pilot.spawn import MALFORMED
+from dirac_wms.pilot.spawn import DEFAULT_PATH, MALFORMED
 from dirac_wms.pilot.spawn import SHELL as SHELL
 from dirac_wms.pilot.spawn import Command as Command
 from dirac_wms.pilot.spawn import as_script as as_script
@@ -22,7 +22,6 @@ from dirac_wms.pilot.verdict import Verdict
 from dirac_wms.pilot.workspace import Workspace
 from dirac_wms.wire.messages import Assignment, Step
 
-DEFAULT_PATH = "/usr/local/bin:/usr/bin:/bin"
 INPUT_LIST = "DIRAC_WMS_INPUT_LIST"
 # The environment before the site's set-up script ran, as /proc gives it, gzipped and in base64.
 BEFORE_SETUP = "DIRAC_WMS_BEFORE_SETUP"

@@ -18,6 +18,7 @@ _DEFAULT_SIGNALS = (
     *(signal.SIGINT, signal.SIGQUIT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2),
 )
 _NODE_FAULTS = (errno.ENOMEM, errno.EAGAIN, errno.EMFILE, errno.ENFILE, errno.EIO, errno.ETXTBSY)
+DEFAULT_PATH = "/usr/local/bin:/usr/bin:/bin"
 
 
 class Command(NamedTuple):

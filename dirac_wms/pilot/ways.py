@@ -13,7 +13,6 @@ from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple
 
 from dirac_wms.pilot import errand, prelude, sudo
-from dirac_wms.pilot.command import DEFAULT_PATH
 from dirac_wms.pilot.confinement import Confinement
 from dirac_wms.pilot.container import Apptainer
 from dirac_wms.pilot.filters import NAMESPACE_INIT
@@ -22,7 +21,7 @@ from dirac_wms.pilot.prelude import Prelude
 from dirac_wms.pilot.procfs import MARKER
 from dirac_wms.pilot.reach import Reach
 from dirac_wms.pilot.scratch import Scratch
-from dirac_wms.pilot.spawn import SHELL, Command
+from dirac_wms.pilot.spawn import DEFAULT_PATH, SHELL, Command
 from dirac_wms.pilot.verdict import Verdict
 from dirac_wms.pilot.workspace import Workspace
 from dirac_wms.wire.messages import Assignment

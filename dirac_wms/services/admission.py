@@ -1,22 +1,17 @@
 """What only the server can check about a submission: its sites, storage and the jobs that it names."""
 
-from collections.abc import Sequence
-
 from dirac_wms import jdl
 from dirac_wms.core import logical_names
 from dirac_wms.core.errors import BadInput, TooLarge
 from dirac_wms.core.identity import Caller
 from dirac_wms.core.limits import JOB_FILES
 from dirac_wms.core.pacing import paced
-from dirac_wms.core.settings import unknown_name
 from dirac_wms.core.spec import Needs, Payload
 from dirac_wms.services.data.naming import Namer
-from dirac_wms.services.resources import CeShape
+from dirac_wms.services.resources import CeShape, KnownCes
 from dirac_wms.services.stores import Stores
 
 _URL_SCHEMES = ("gsiftp://", "root://", "roots://")
-
-KnownCes = Sequence[tuple[str, CeShape]]
 
 
 def check_data(caller: Caller, description: jdl.Description, stores: Stores) -> None:
@@ -62,14 +57,3 @@ def time_limit_seconds(needs: Needs, known: KnownCes) -> int:
     """Of the CE that allows these jobs the most, or 0 if there is none or it isn't known."""
     limits = [int(shape.seconds) for shape in _allowed(needs, known)]
     return max(limits, default=0) if all(limits) else 0
-
-
-def placement_warnings(needs: Needs, known: KnownCes) -> list[str]:
-    sites = {site for site, _ in known}
-    names = sites | {f"{site}/{shape.name}" for site, shape in known}
-    wait = ". The job waits until an agent registers it"
-    if needs.ce_name and needs.ce_name not in names:
-        return [unknown_name("CEName", needs.ce_name, sorted(names)) + wait]
-    if needs.sites and sites.isdisjoint(needs.sites):
-        return [unknown_name("Site", needs.sites[0], sorted(sites)) + wait]
-    return []

@@ -12,10 +12,10 @@ from dirac_wms.core.errors import NotFound, WmsError
 from dirac_wms.core.identity import Caller
 from dirac_wms.core.limits import MB
 from dirac_wms.core.receipts import Receipt, free_name
-from dirac_wms.services.outputs import FileRecord, OutputRecord
+from dirac_wms.services.outputs import FileRecord, OutputRecord, Outputs
+from dirac_wms.services.receipts import Receipts
 from dirac_wms.services.selection import Selection
 from dirac_wms.services.tar_writing import compressed, file_entry, folder_entry
-from dirac_wms.services.wms import Wms
 from dirac_wms.wire.errors import ArchiveError
 from dirac_wms.wire.sandbox import UNLIMITED, Entry, reading
 
@@ -32,8 +32,9 @@ class Listing(NamedTuple):
 class Bundle:
     """It holds one page of jobs and one chunk of a file at a time, however large the campaign is."""
 
-    def __init__(self, wms: Wms, caller: Caller) -> None:
-        self._wms = wms
+    def __init__(self, outputs: Outputs, receipts: Receipts, caller: Caller) -> None:
+        self._outputs = outputs
+        self._receipts = receipts
         self._caller = caller
         self._time = time.time()
         self.sent: list[dict[str, Any]] = []  # what `output` has given so far, for `markFetched`
@@ -43,7 +44,7 @@ class Bundle:
 
     def receipt(self, parent_id: int, merge_attempt: int = 0) -> Generator[bytes, None, None]:
         """The JSON, a page at a time."""
-        pages = partial(self._wms.receipts.page, self._caller, parent_id)
+        pages = partial(self._receipts.page, self._caller, parent_id)
         return (text.encode() for text in Receipt(parent_id, merge_attempt, pages).text())
 
     def listing(self, record: OutputRecord) -> Listing:
@@ -82,7 +83,7 @@ class Bundle:
     def _entries(self, selection: Selection, subjobs: bool) -> Iterator[bytes]:
         after = 0
         while True:
-            page = self._wms.outputs.records(selection, subjobs, after)
+            page = self._outputs.records(selection, subjobs, after)
             for record in page.items:
                 yield from self._job(record)
                 if record["Files"]:
@@ -120,7 +121,7 @@ class Bundle:
     def _open(self, record: OutputRecord, file: FileRecord) -> IO[bytes]:
         if file["data"] is not None:
             return io.BytesIO(file["data"])
-        return self._wms.outputs.open(self._caller, record["JobID"], file["kind"], record["Attempt"])[0]
+        return self._outputs.open(self._caller, record["JobID"], file["kind"], record["Attempt"])[0]
 
 
 def _log_name(file: FileRecord) -> str:

@@ -3,8 +3,9 @@
 import msgspec
 
 from dirac_wms.core.errors import BadInput
+from dirac_wms.core.limits import MESSAGE_CHARACTERS
 from dirac_wms.services.planner import Offer
-from dirac_wms.services.reports import MESSAGE_CHARACTERS, CheckedReport, node_json
+from dirac_wms.services.reports import CheckedReport, node_json
 from dirac_wms.services.resources import Resource, Room
 from dirac_wms.services.words import checked_words
 from dirac_wms.wire.messages import PROTOCOL, SyncRequest

@@ -2,7 +2,6 @@
 
 import sqlalchemy as sa
 
-from dirac_wms.core.errors import BadInput
 from dirac_wms.core.identity import Caller, Role
 from dirac_wms.core.states import FINAL
 from dirac_wms.db.database import KEYS, Transaction
@@ -10,7 +9,6 @@ from dirac_wms.db.session_tables import cutoffs
 from dirac_wms.db.tables import jobs
 from dirac_wms.services.commands import Kill
 from dirac_wms.services.ledger import Source
-from dirac_wms.services.records import iso_time
 from dirac_wms.services.selection import Selection
 
 _BATCH = 250
@@ -22,14 +20,6 @@ _DUE = (
     .limit(_BATCH)
 )
 _DROP = cutoffs.delete().where(cutoffs.c.job_id.in_(KEYS))
-
-
-def set_deadline(tx: Transaction, job_id: int, deadline: int, is_copy: bool) -> None:
-    """A copy of an archived job is meant to run, although its Deadline has passed."""
-    if deadline > tx.now:
-        tx.insert(cutoffs, [(job_id, deadline)])
-    elif deadline and not is_copy:
-        raise BadInput(f"Deadline is {iso_time(deadline)}, which has passed")
 
 
 class CutOff(Kill):

@@ -13,8 +13,13 @@ from dirac_wms.jdl.source import decode
 from dirac_wms.services import admission
 from dirac_wms.services.archive.enrolment import uploaded
 from dirac_wms.services.attachments import MOST_FILES, Attachment, Attachments, Placed
+from dirac_wms.services.ledger import JobDb
+from dirac_wms.services.outputs import Outputs
+from dirac_wms.services.receiver import JobReceiver
+from dirac_wms.services.settings import ServerSettings
+from dirac_wms.services.stores import Stores
 from dirac_wms.services.tar_writing import compressed, file_entry
-from dirac_wms.services.wms import Wms
+from dirac_wms.storage.sandboxes import SandboxStore
 from dirac_wms.wire.errors import ArchiveError
 from dirac_wms.wire.sandbox import Entry, name_parts, reading
 
@@ -38,9 +43,23 @@ class Draft(NamedTuple):
 
 
 class Drafts:
-    def __init__(self, wms: Wms, caller: Caller) -> None:
+    def __init__(
+        self,
+        db: JobDb,
+        store: SandboxStore,
+        stores: Stores,
+        outputs: Outputs,
+        receiver: JobReceiver,
+        settings: ServerSettings,
+        caller: Caller,
+    ) -> None:
         caller.require_right(Right.CREATE, "submitting")
-        self._wms = wms
+        self._db = db
+        self._store = store
+        self._stores = stores
+        self._outputs = outputs
+        self._receiver = receiver
+        self._settings = settings
         self._caller = caller
 
     def attach(self, path: str, size: int, content: IO[bytes]) -> Attachment:
@@ -54,7 +73,7 @@ class Drafts:
 
     def inputs_of(self, job_id: int) -> dict[str, str]:
         """Those of a job's input archives that are still kept, and that the caller may use."""
-        inputs = self._wms.outputs.submitted(self._caller, job_id).inputs
+        inputs = self._outputs.submitted(self._caller, job_id).inputs
         if len(inputs) > MOST_FILES:
             return {}
         own = self._own(inputs.values())
@@ -68,7 +87,7 @@ class Drafts:
         if description.needs_args:
             raise BadInput("the JDL has placeholders such as $1: write their values in")
         description.require_no_refusal()
-        admission.check_data(self._caller, description, self._wms.stores)
+        admission.check_data(self._caller, description, self._stores)
         inputs, reused, warnings = _place(description, Attachments(attached), earlier)
         used = {placed.attachment for files in inputs.values() for placed in files}
         return Draft(
@@ -95,7 +114,7 @@ class Drafts:
     @contextmanager
     def _opened(self, attachment: Attachment) -> Iterator[Entry]:
         try:
-            with self._wms.store.open(attachment.sha256) as file, reading(file, attachment.size) as entries:
+            with self._store.open(attachment.sha256) as file, reading(file, attachment.size) as entries:
                 if not (entry := next(entries, None)):
                     raise _gone(attachment)
                 yield entry
@@ -104,13 +123,13 @@ class Drafts:
 
     def _own(self, hashes: Iterable[str]) -> dict[str, int]:
         listed = list(hashes)
-        return self._wms.db.read(lambda tx: uploaded(tx, self._caller.owner, listed))
+        return self._db.read(lambda tx: uploaded(tx, self._caller.owner, listed))
 
     def _archive(self, files: Sequence[Placed]) -> str:
         if len(files) == 1 and "/" not in files[0].name:
             return files[0].attachment.sha256
-        if sum(placed.attachment.size for placed in files) > self._wms.settings.max_sandbox_bytes:
-            raise TooLarge(f"a sandbox may have at most {self._wms.settings.max_sandbox_mb} MB")
+        if sum(placed.attachment.size for placed in files) > self._settings.max_sandbox_bytes:
+            raise TooLarge(f"a sandbox may have at most {self._settings.max_sandbox_mb} MB")
         return self._keep(chunk for placed in files for chunk in self._renamed(placed))
 
     def _renamed(self, placed: Placed) -> Iterator[bytes]:
@@ -118,10 +137,10 @@ class Drafts:
             yield from file_entry(placed.name, header.size, content, bool(header.mode & 0o111))
 
     def _keep(self, entries: Iterable[bytes]) -> str:
-        with self._wms.store.begin() as upload:
+        with self._store.begin() as upload:
             for chunk in compressed(entries):
                 upload.write(chunk)
-            self._wms.receiver.keep_sandbox(self._caller, upload)
+            self._receiver.keep_sandbox(self._caller, upload)
         return upload.sha256
 
 

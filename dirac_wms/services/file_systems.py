@@ -11,8 +11,9 @@ from dirac_wms.db.tables import ces
 from dirac_wms.services import trust
 from dirac_wms.services.findings import expected
 from dirac_wms.services.ledger import JobDb
+from dirac_wms.services.matching import Filter
 from dirac_wms.services.queues import QueueKey
-from dirac_wms.services.steering import Steering
+from dirac_wms.services.sorting import Sorter
 from dirac_wms.services.why.foresight import PASSING
 from dirac_wms.wire.shared import roots_of
 
@@ -28,12 +29,14 @@ class FileSystemRecord(TypedDict):
     Hosts: list[str]
 
 
-def file_systems(db: JobDb, steering: Steering, caller: Caller, text: str) -> list[FileSystemRecord]:
+def file_systems(
+    db: JobDb, match: Filter, sorter: Sorter, caller: Caller, text: str
+) -> list[FileSystemRecord]:
     """With a JDL, only those of CEs that could run it. A CE that is long silent counts only if all are."""
-    queue, match = None, steering.filter
+    queue = None
     if text:
-        needs = steering.sorter.needs_of_file(jdl.parse(text, dialect="dirac"))
-        queue = steering.sorter.trial_queue(QueueKey(caller.owner, caller.group, needs))
+        needs = sorter.needs_of_file(jdl.parse(text, dialect="dirac"))
+        queue = sorter.trial_queue(QueueKey(caller.owner, caller.group, needs))
 
     def read(tx: Transaction) -> list[FileSystemRecord]:
         match.refresh(tx)

@@ -14,9 +14,11 @@ from dirac_wms.core.states import FINAL, LEASED, State
 from dirac_wms.db.database import Transaction
 from dirac_wms.db.live_tables import log_windows
 from dirac_wms.db.tables import attempts, files, jobs, results
-from dirac_wms.services.ledger import SELECT_JOBS
+from dirac_wms.services.ledger import SELECT_JOBS, JobDb
+from dirac_wms.services.monitoring import JobMonitoring
+from dirac_wms.services.outputs import Outputs
 from dirac_wms.services.windows import View, keep_open
-from dirac_wms.services.wms import Wms
+from dirac_wms.storage.sandboxes import SandboxStore
 from dirac_wms.wire.live import Stream
 
 # The server closes a killed attempt before its pilot has sent the logs.
@@ -67,9 +69,21 @@ class Follower:
     """One request's place in a log. Attempt 0 stands for the one that runs, or will, or was the last."""
 
     def __init__(
-        self, wms: Wms, caller: Caller, job_id: int, stream: Stream, attempt: int, offset: int
+        self,
+        db: JobDb,
+        store: SandboxStore,
+        monitoring: JobMonitoring,
+        outputs: Outputs,
+        caller: Caller,
+        job_id: int,
+        stream: Stream,
+        attempt: int,
+        offset: int,
     ) -> None:
-        self._wms = wms
+        self._db = db
+        self._store = store
+        self._monitoring = monitoring
+        self._outputs = outputs
         self._caller = caller
         self._job_id = job_id
         self._stream = stream
@@ -80,7 +94,7 @@ class Follower:
 
     def look(self) -> LogPiece:
         """It may move on to later attempts, but never past data, so it can be asked again."""
-        db = self._wms.db
+        db = self._db
         while True:
             row, data, to_open, overdue = db.read(self._read)
             self._has_looked = True
@@ -124,23 +138,21 @@ class Follower:
 
     def _from_the_store(self) -> LogPiece | None:
         place = {"job": self._job_id, "attempt": self._attempt, "stream": self._stream}
-        row, job = self._wms.db.read(
-            lambda tx: (tx.row(_LOG, **place), tx.row(SELECT_JOBS, keys=[self._job_id]))
-        )
+        row, job = self._db.read(lambda tx: (tx.row(_LOG, **place), tx.row(SELECT_JOBS, keys=[self._job_id])))
         if row is None:
             return None if job else self._from_the_archive()
         return self._from_file(
-            self._wms.store.open(row.sha256) if row.data is None else io.BytesIO(row.data), row.size
+            self._store.open(row.sha256) if row.data is None else io.BytesIO(row.data), row.size
         )
 
     def _from_the_archive(self) -> LogPiece:
         """It keeps only the last attempt's logs. This also refuses a job that is nowhere."""
-        record = self._wms.monitoring.status(self._caller, self._job_id)
+        record = self._monitoring.status(self._caller, self._job_id)
         self._state = record["Status"]
         if self._attempt != record["Attempts"]:
             self._attempt, self._offset = record["Attempts"], 0
         try:
-            file, size = self._wms.outputs.open(self._caller, self._job_id, self._stream)
+            file, size = self._outputs.open(self._caller, self._job_id, self._stream)
         except NotFound:
             return self._piece(ended=True)
         return self._from_file(file, size) or self._piece(ended=True)

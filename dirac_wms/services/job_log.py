@@ -11,7 +11,8 @@ from dirac_wms.services.duties import Duty
 from dirac_wms.services.ledger import JobDb
 from dirac_wms.services.settings import ServerSettings
 
-log = logging.getLogger(__name__)
+# The manual shows this name.
+log = logging.getLogger("dirac_wms.services.job_log")
 
 _BATCH = 500
 _LAST = sa.select(counters.c.value).where(counters.c.name == "history")

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, Protocol
 
 import msgspec
 import sqlalchemy as sa
@@ -10,7 +10,6 @@ import sqlalchemy as sa
 from dirac_wms.db.database import KEYS
 from dirac_wms.db.tables import attempts
 from dirac_wms.services import windows
-from dirac_wms.services.calls import Call
 from dirac_wms.services.delegation import Delegation, current_versions
 from dirac_wms.services.descriptions import Descriptions, NotParsed
 from dirac_wms.services.duties import Duty
@@ -21,7 +20,7 @@ from dirac_wms.services.rendezvous import Barriers, forget_archived
 from dirac_wms.services.settings import ServerSettings
 from dirac_wms.services.words import CheckedWord
 from dirac_wms.wire.live import Answer, LiveReply, Orders
-from dirac_wms.wire.messages import CALL_BYTES, AttemptId
+from dirac_wms.wire.messages import CALL_BYTES, AttemptId, SyncRequest
 
 _FORGET_SECONDS = 600.0
 _MATCHED = sa.select(attempts.c.job_id, attempts.c.number).where(
@@ -30,6 +29,15 @@ _MATCHED = sa.select(attempts.c.job_id, attempts.c.number).where(
 _SET_PARAMETERS = attempts.update().where(
     attempts.c.job_id == sa.bindparam("job"), attempts.c.number == sa.bindparam("attempt")
 )
+
+
+class Call(Protocol):
+    """What the live view reads of a pilot's `sync` call."""
+
+    pilot_id: int
+    request: SyncRequest
+    holding: set[tuple[int, int]]
+    words: dict[tuple[int, int], CheckedWord]
 
 
 class LiveView:

@@ -8,7 +8,7 @@ import sqlalchemy as sa
 
 from dirac_wms.core.errors import BadInput, NotFound, TooLarge
 from dirac_wms.core.identity import Caller, check_name
-from dirac_wms.core.limits import MB, NAME_CHARACTERS
+from dirac_wms.core.limits import MB, MESSAGE_CHARACTERS, NAME_CHARACTERS
 from dirac_wms.db.database import KEYS, Transaction, chunks
 from dirac_wms.db.tables import attempts, ces, pilots
 from dirac_wms.services.attempts import OPEN_ATTEMPTS, lose_attempts
@@ -20,7 +20,6 @@ from dirac_wms.services.overtaking import Overtaking
 from dirac_wms.services.policies import register_policy
 from dirac_wms.services.queues import GridQueues
 from dirac_wms.services.records import iso_time
-from dirac_wms.services.reports import MESSAGE_CHARACTERS
 from dirac_wms.services.reservations import DROP_RESERVATIONS
 from dirac_wms.services.resources import CeShape, PilotState, resource
 from dirac_wms.services.settings import ServerSettings

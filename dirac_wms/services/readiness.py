@@ -9,7 +9,9 @@ import sqlalchemy as sa
 
 from dirac_wms.core import logical_names
 from dirac_wms.core.errors import WmsError
+from dirac_wms.core.identity import Caller
 from dirac_wms.core.limits import JOB_FILES
+from dirac_wms.core.progress import Kind
 from dirac_wms.core.spec import Payload
 from dirac_wms.core.states import State
 from dirac_wms.db.archive_tables import dependencies
@@ -17,6 +19,7 @@ from dirac_wms.db.database import KEYS, Transaction
 from dirac_wms.db.tables import jobs, waits
 from dirac_wms.services import groups, merges
 from dirac_wms.services.data import input_versions
+from dirac_wms.services.data.output_listing import TRIAL_ID
 from dirac_wms.services.data.pattern_sets import clean_all
 from dirac_wms.services.data.patterns import Obstacle, Patterns
 from dirac_wms.services.data.pending_inputs import Supplier, Suppliers
@@ -46,6 +49,10 @@ _ARCHIVED = (
 _STATES = sa.select(jobs.c.id, jobs.c.state).where(jobs.c.id.in_(KEYS))
 
 Storage = tuple[tuple[str, ...], ...]
+WAYS_TO_WAIT = (
+    "To wait for data, first submit the job that makes it, or name that job in DependsOn, "
+    "or name the files one by one, or submit with --hold and release the job once the data is there"
+)
 
 
 @dataclass(slots=True)
@@ -293,3 +300,9 @@ def _least(places: Iterable[frozenset[str]]) -> Storage:
 
 def _and_more(items: Sequence[object]) -> str:
     return f" and {len(items) - 1} more" if len(items) > 1 else ""
+
+
+def trial_job(caller: Caller, submission: Submission) -> Job:
+    """What a submission's input is looked up for, before it is registered."""
+    kind = Kind.PARENT if submission.description.kind == "files" else Kind.JOB
+    return Job(TRIAL_ID, kind.value, 0, 0, caller.owner, caller.group, "", "", "", None, 0)

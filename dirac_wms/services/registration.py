@@ -7,15 +7,15 @@ from typing import NamedTuple
 import sqlalchemy as sa
 
 from dirac_wms import jdl
-from dirac_wms.core.errors import Conflict, MissingSandboxes, Unavailable
+from dirac_wms.core.errors import BadInput, Conflict, MissingSandboxes, Unavailable
 from dirac_wms.core.identity import Caller
 from dirac_wms.core.progress import Breaker, Intent, Kind, Phase, Progress
 from dirac_wms.core.states import State
 from dirac_wms.db import tables
 from dirac_wms.db.database import KEYS, Transaction
+from dirac_wms.db.session_tables import cutoffs
 from dirac_wms.services.archive.enrolment import hold_inputs, list_dependencies, set_times, uploaded
 from dirac_wms.services.archive.sandboxes import Sandboxes
-from dirac_wms.services.cutoffs import set_deadline
 from dirac_wms.services.data.claims import note_remake
 from dirac_wms.services.data.output_listing import Intention
 from dirac_wms.services.descriptions import Sections, Stored, save_sections
@@ -24,6 +24,7 @@ from dirac_wms.services.jobs import Job
 from dirac_wms.services.ledger import Ledger, Source
 from dirac_wms.services.parents import progress_row
 from dirac_wms.services.planning import total_jobs
+from dirac_wms.services.records import iso_time
 from dirac_wms.services.selection import Selection
 
 _HELD = "Held on submission"
@@ -179,3 +180,11 @@ def _add_job(ledger: Ledger, each: Application, job_id: int, total: int) -> Job:
     elif not each.hold:
         ledger.make_due(job, 0)  # ahead of any campaign that is being released
     return job
+
+
+def set_deadline(tx: Transaction, job_id: int, deadline: int, is_copy: bool) -> None:
+    """A copy of an archived job is meant to run, although its Deadline has passed."""
+    if deadline > tx.now:
+        tx.insert(cutoffs, [(job_id, deadline)])
+    elif deadline and not is_copy:
+        raise BadInput(f"Deadline is {iso_time(deadline)}, which has passed")

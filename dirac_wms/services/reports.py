@@ -11,7 +11,7 @@ import msgspec
 import sqlalchemy as sa
 
 from dirac_wms.core.errors import BadInput, TooLarge
-from dirac_wms.core.limits import MB, NAME_CHARACTERS, QUANTITY
+from dirac_wms.core.limits import MB, MESSAGE_CHARACTERS, NAME_CHARACTERS, QUANTITY
 from dirac_wms.core.retry import Outcome
 from dirac_wms.core.states import State
 from dirac_wms.db.database import KEYS
@@ -30,7 +30,6 @@ from dirac_wms.services.stage_out import publish
 from dirac_wms.wire.messages import INLINE_BYTES, PEEK_BYTES, Node, Report
 from dirac_wms.wire.staging import Fault
 
-MESSAGE_CHARACTERS = 1000
 # A pilot lets reports gather, and a start's for longer than an end's.
 _REPORT_DELAY_SECONDS = 2.0
 _UNSTARTED = (Outcome.RETURNED, Outcome.REFUSED)

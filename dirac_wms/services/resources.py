@@ -1,6 +1,6 @@
 """What a CE or a pilot offers, as matching sees it."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 from functools import lru_cache
@@ -208,3 +208,6 @@ def _isolation_fault(shape: CeShape, found: Mapping[str, Attribute]) -> str:
     if found.get("Isolation") == "none":
         return str(found.get("IsolationFault", "No method works there"))
     return shape.isolation_fault
+
+
+KnownCes = Sequence[tuple[str, CeShape]]

@@ -1,6 +1,7 @@
 """All the services, wired to one database and one sandbox store."""
 
 from collections.abc import Mapping
+from functools import partial
 
 import sqlalchemy as sa
 
@@ -8,10 +9,12 @@ from dirac_wms.core.pacing import Pacer
 from dirac_wms.db.database import Database
 from dirac_wms.db.tables import counters
 from dirac_wms.services.accounting import Accounting
+from dirac_wms.services.aftermath import Aftermath
 from dirac_wms.services.archive.monitor import JobMonitor
 from dirac_wms.services.archive.reading import JobReader
 from dirac_wms.services.archive.sandboxes import Sandboxes
 from dirac_wms.services.audit import Audit
+from dirac_wms.services.bundles import Bundle
 from dirac_wms.services.catalogue import Catalogue
 from dirac_wms.services.census.summary import Census
 from dirac_wms.services.control import JobControl, SlowQueueGuard
@@ -22,8 +25,11 @@ from dirac_wms.services.data.output_listing import OutputLister
 from dirac_wms.services.data.patterns import Patterns
 from dirac_wms.services.dependencies import DependencyChecker
 from dirac_wms.services.descriptions import Descriptions
+from dirac_wms.services.drafts import Drafts
 from dirac_wms.services.duties import Duty
 from dirac_wms.services.events import Events
+from dirac_wms.services.following import Follower
+from dirac_wms.services.growth import Teacher
 from dirac_wms.services.handover import Handover
 from dirac_wms.services.jabber.notices import Notices
 from dirac_wms.services.jabber.presence import Presence
@@ -31,17 +37,21 @@ from dirac_wms.services.job_log import JobLog
 from dirac_wms.services.leases import LeaseKeeper
 from dirac_wms.services.ledger import JobDb
 from dirac_wms.services.live import LiveView
+from dirac_wms.services.matching import Filter
 from dirac_wms.services.matchmaker import MatchMaker
 from dirac_wms.services.monitoring import JobMonitoring
-from dirac_wms.services.notifications import Notifier
+from dirac_wms.services.notifications import News, Notifier
 from dirac_wms.services.optimizer import Optimizer
 from dirac_wms.services.outputs import Outputs
 from dirac_wms.services.overview import Overview
 from dirac_wms.services.pilot_files import PilotFiles
 from dirac_wms.services.pilot_logs import PilotLogs
 from dirac_wms.services.pilots import Pilots
+from dirac_wms.services.policies import Policies
+from dirac_wms.services.preemption import Preemption
 from dirac_wms.services.provenance import Provenance
 from dirac_wms.services.provenance.staging import StandInStaging
+from dirac_wms.services.quarantine import Quarantine
 from dirac_wms.services.queues import GridQueues
 from dirac_wms.services.readiness import Readiness, signal_times
 from dirac_wms.services.receipts import Receipts
@@ -55,10 +65,10 @@ from dirac_wms.services.sessions import Sessions
 from dirac_wms.services.settings import ServerSettings
 from dirac_wms.services.shares import Shares
 from dirac_wms.services.sites import Sites
+from dirac_wms.services.sorting import Sorter
 from dirac_wms.services.splitter import Splitter
 from dirac_wms.services.stage_out import StageOut
 from dirac_wms.services.standing import SharedStanding
-from dirac_wms.services.steering import Steering
 from dirac_wms.services.stores import Stores
 from dirac_wms.services.table_mender import mend_tables
 from dirac_wms.services.tickets import Tickets
@@ -98,9 +108,13 @@ class Wms:
         self.sessions = Sessions(db, settings.portal_session_seconds)
         self.checker = DependencyChecker(db, descriptions, pacer)
         self.live = LiveView(db, descriptions, settings, credential_key)
-        self.steering = steering = Steering(db, descriptions, queues, settings)
-        self.filter = match = steering.filter
-        foresight = Foresight(db, steering, settings)
+        self.filter = match = Filter(
+            settings.ignore_placement, lambda: db.notifier.publish(News(waiting=True))
+        )
+        self.sorter = sorter = Sorter(db, descriptions, queues, match)
+        self.policies = Policies(db)
+        self.quarantine = Quarantine(db, descriptions, settings)
+        foresight = Foresight(db, match, sorter, settings)
         lister = OutputLister(db, archive, descriptions)
         patterns = Patterns(db, archive, descriptions, lister)
         self.receiver = JobReceiver(
@@ -116,11 +130,11 @@ class Wms:
         )
         standing = SharedStanding(db, queues, settings)
         self.overview = Overview(standing, match)
-        self.why = Explainer(reader, descriptions, standing, steering, patterns)
+        self.why = Explainer(reader, descriptions, standing, match, sorter, patterns)
         self.optimizer = Optimizer(
-            db, descriptions, queues, Readiness(db, descriptions, patterns), steering.sorter, lister, pacer
+            db, descriptions, queues, Readiness(db, descriptions, patterns), sorter, lister, pacer
         )
-        self.splitter = Splitter(db, descriptions, queues, steering.sorter, patterns, pacer)
+        self.splitter = Splitter(db, descriptions, queues, sorter, patterns, pacer)
         self.match_maker = MatchMaker(
             db,
             descriptions,
@@ -128,8 +142,8 @@ class Wms:
             match,
             settings,
             self.live,
-            steering.preemption,
-            steering.aftermath,
+            Preemption(queues, match, settings),
+            Aftermath(queues, match, settings),
             pacer,
         )
         self.pilot_files = PilotFiles(db)
@@ -151,6 +165,10 @@ class Wms:
         self.presence = Presence(settings.jabber)
         self.outputs = Outputs(db, reader, descriptions, store, stores)
         self.receipts = Receipts(reader, descriptions, store)
+        # Each of these makes an object for one request.
+        self.output_archive = partial(Bundle, self.outputs, self.receipts)
+        self.follow_log = partial(Follower, db, store, self.monitoring, self.outputs)
+        self.web_submission = partial(Drafts, db, store, stores, self.outputs, self.receiver, settings)
         self.control = JobControl(db, self.checker, reader, self.receiver)
         self.users = Users(db, archive, self.tokens, self.control, settings)
         self.handover = Handover(db, archive, self.users, self.tokens, self.job_monitor, sandboxes)
@@ -179,9 +197,10 @@ class Wms:
                 Duty("copier", copier.run_once, poll, lambda news: news.copies)
                 for _ in range(settings.max_transfers)
             ),
-        ]
-        self.duties += [
-            *steering.duties,
+            Duty("rule reader", sorter.follow_rules, poll, everywhere=True),
+            Duty("sorter", sorter.catch_up, poll),
+            Duty("teacher", Teacher(db, sorter).run_once, poll),
+            Duty("quarantine", self.quarantine.run_once, poll, lambda news: news.final and match.any_strikes),
             *self.live.duties,
             *self.pilot_files.duties,
             *self.pilot_logs.duties,

@@ -12,14 +12,14 @@ import pytest
 from dirac_wms.agents.batch.registry import open_system
 from dirac_wms.agents.bundle import build_zipapp
 from dirac_wms.agents.direct import tidings
-from dirac_wms.agents.direct.accounts import Accounts, read_map
+from dirac_wms.agents.direct.accounts import Accounts
 from dirac_wms.agents.direct.board import Board, Entry
 from dirac_wms.agents.direct.ce import DirectCe
 from dirac_wms.agents.direct.folder import Folder, Tampered
 from dirac_wms.agents.direct.records import JobRecord, Records, warn_of_abandoned
 from dirac_wms.agents.direct.reports import read_report
 from dirac_wms.agents.direct.transfers import Transfers
-from dirac_wms.agents.isolation import IsolationSettings
+from dirac_wms.agents.isolation import IsolationSettings, read_map
 from dirac_wms.agents.main import load_settings
 from dirac_wms.agents.settings import CeSettings
 from dirac_wms.core.errors import BadInput

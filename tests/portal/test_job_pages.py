@@ -191,7 +191,7 @@ def test_an_archive_takes_far_less_memory_than_it_has_bytes(world):
         )
         pilot.end(jobs[0], files={"output": {"sha256": sha256, "size": len(data)}})
     tracemalloc.start()
-    size = sum(map(len, Bundle(world.wms, ANA).output(parent, False)))
+    size = sum(map(len, world.wms.output_archive(ANA).output(parent, False)))
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert size > 3_000_000 > peak

@@ -112,7 +112,7 @@ def test_a_long_list_is_evaluated_rightly(world):
 
 
 def test_a_job_that_makes_a_policy_costly_is_refused_there(world):
-    world.wms.steering.policies.change(OPERATOR, {"Start": "target.Wish =!= 5"}, "", "")
+    world.wms.policies.change(OPERATOR, {"Start": "target.Wish =!= 5"}, "", "")
     world.settle()
     job, pilot = world.submit(f"{TRUE} {RULES} Wish = {ANY_RULE};"), world.pilot()
     reason = lambda: world.wms.why.job(ANA, job)["Causes"][0]["Reason"]  # noqa: E731
@@ -122,7 +122,7 @@ def test_a_job_that_makes_a_policy_costly_is_refused_there(world):
 
 def test_a_preempt_with_a_regular_expression_evicts(world):
     rule = 'regexp("^ana$", target.Owner) && target.MemoryUsage > 100'
-    world.wms.steering.policies.change(OPERATOR, {"Preempt": rule}, "", "")
+    world.wms.policies.change(OPERATOR, {"Preempt": rule}, "", "")
     job, pilot = world.submit(), world.pilot()
     until(pilot.take, "the job")
     pilot.start(job)

@@ -10,7 +10,7 @@ from dirac_wms.core.errors import BadInput, NotFound, NotPermitted
 from dirac_wms.db import live_tables, tables
 from dirac_wms.pilot.outputs import _cut
 from dirac_wms.services.control import Kill
-from dirac_wms.services.following import LAST_LOGS_SECONDS, Follower
+from dirac_wms.services.following import LAST_LOGS_SECONDS
 from dirac_wms.services.suspension import Resume, Suspend
 from dirac_wms.services.windows import OPEN_SECONDS
 from dirac_wms.wire.live import MAX_MEMBERS, MAX_PARAMETERS, MAX_WINDOWS, WINDOW_BYTES, once_obeyed
@@ -32,7 +32,7 @@ def say(pilot, job, attempt=1, **word):
 
 
 def look(world, job, attempt=0, offset=0, stream="stdout", caller=ANA):
-    return Follower(world.wms, caller, job, stream, attempt, offset).look()
+    return world.wms.follow_log(caller, job, stream, attempt, offset).look()
 
 
 def send(pilot, job, window, offset, data):

@@ -18,7 +18,7 @@ AGENT = Caller(Role.AGENT, "admin", sites=("A",))
 
 
 def set_policy(world, caller=OPERATOR, site="", group="", **changes):
-    world.wms.steering.policies.change(caller, changes, site, group)
+    world.wms.policies.change(caller, changes, site, group)
     world.settle()
 
 
@@ -54,7 +54,7 @@ def test_a_start_that_reads_new_attributes_binds_the_jobs_that_already_wait(worl
     )
     assert len(world.wms.overview.queues(ANA)) == 1
     a, b = world.pilot(4, attributes={"GLIDEIN_SEs": "se2"}), world.pilot(4, "B")
-    world.wms.steering.policies.change(OPERATOR, {"GLIDECLIENT_Start": PLACES})
+    world.wms.policies.change(OPERATOR, {"GLIDECLIENT_Start": PLACES})
     assert a.take() == []  # not yet sorted, so no job can slip through
     world.settle()
     assert (sorted(a.take()), b.take()) == ([parent + 1, parent + 3], [parent + 2])
@@ -150,7 +150,7 @@ def test_a_banned_user_gets_no_pilot_and_learns_of_no_other_ban(world):
     set_policy(world, AGENT, site="A", bannedusers="carl, ana")
     shape = open_ce("ce")
     assert [world.wms.pilots.demand(site, [shape])["ce"] for site in "AB"] == [0, 1]
-    shown = [[r["Value"] for r in world.wms.steering.policies.records(who)] for who in (ANA, BOB, AGENT)]
+    shown = [[r["Value"] for r in world.wms.policies.records(who)] for who in (ANA, BOB, AGENT)]
     assert shown == [["ana"], [], ["ana,carl"]]
 
 
@@ -204,7 +204,7 @@ def test_a_refusal_names_the_clause_of_requirements(world):
 def test_a_wrong_policy_is_refused_whole(world, changes, cause):
     with pytest.raises(BadInput, match=cause):
         set_policy(world, **{"Preempt": "false", **changes})
-    assert world.wms.steering.policies.records(OPERATOR) == []
+    assert world.wms.policies.records(OPERATOR) == []
 
 
 def test_a_ce_with_a_wrong_policy_is_refused(world):
@@ -240,7 +240,7 @@ def test_a_job_doesnt_go_back_to_where_its_size_evicted_it(world):
 def test_a_preempt_on_what_is_measured_binds_before_any_job_is_sorted_again(world):
     job, pilot = world.submit(), world.pilot()
     pilot.start(*pilot.take())
-    world.wms.steering.policies.change(OPERATOR, {"Preempt": "RemoteWallClockTime > 10"})
+    world.wms.policies.change(OPERATOR, {"Preempt": "RemoteWallClockTime > 10"})
     assert pilot.sync(usage=usage(pilot, job, wall_seconds=60))["stop"] == [(job, 1)]
 
 

@@ -9,7 +9,7 @@ from tests.support.services import ANA, BOB, OPERATOR, TRUE
 
 
 def nodes(world):
-    return {record["Node"]: record["State"] for record in world.wms.steering.quarantine.records(OPERATOR)}
+    return {record["Node"]: record["State"] for record in world.wms.quarantine.records(OPERATOR)}
 
 
 def fail(pilot, most=1000, outcome="failed"):
@@ -207,11 +207,11 @@ def test_a_killed_campaign_is_not_revived_and_an_operator_can_release(world, pai
     world.command(Kill, parent)
     world.settle()
     assert (world.state(parent), nodes(world)) == ("Killed", {"A/bad": "quarantined"})
-    world.wms.steering.quarantine.release(OPERATOR, "A/bad")
+    world.wms.quarantine.release(OPERATOR, "A/bad")
     job = world.submit()
     assert bad.take() == [job]
     with pytest.raises(NotFound):
-        world.wms.steering.quarantine.release(OPERATOR, "A/bad")
+        world.wms.quarantine.release(OPERATOR, "A/bad")
 
 
 def test_a_retry_prefers_another_node_but_doesnt_wait_long_for_one(world, pair):

@@ -49,7 +49,7 @@ def test_each_job_is_marked_for_one_claimant(world):
 
 def test_a_file_system_is_offered_only_where_the_job_could_run(world):
     def offered(text=""):
-        found = file_systems(world.wms.db, world.wms.steering, ANA, text and TRUE + text)
+        found = file_systems(world.wms.db, world.wms.filter, world.wms.sorter, ANA, text and TRUE + text)
         return [(each["CEName"], each["Paths"]) for each in found]
 
     world.pilot(file_systems=[{"name": "lab", "paths": ["/u/{owner}"], "hosts": []}])

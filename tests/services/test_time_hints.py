@@ -25,7 +25,7 @@ def keep_calling(world, seconds, **pilots):
             pilot.sync(free=False)
         world.now += 50
         world.wms.lease_keeper.run_once()
-        world.wms.steering.sorter.follow_rules()
+        world.wms.sorter.follow_rules()
 
 
 @pytest.mark.parametrize("life", [HOUR, DAY - 120, DAY])

@@ -124,7 +124,9 @@ def test_a_container_needs_apptainer_to_work_in_the_sandbox(world):
 
 def test_only_a_trusted_owner_may_work_on_a_whole_machine(world):
     pilot, wms = world.pilot(cores=2, file_systems=MACHINE, **ANAS), world.wms
-    offered = [[each["Name"] for each in file_systems(wms.db, wms.steering, who, "")] for who in (ANA, BOB)]
+    offered = [
+        [each["Name"] for each in file_systems(wms.db, wms.filter, wms.sorter, who, "")] for who in (ANA, BOB)
+    ]
     assert offered == [["pc", "lab"], ["lab"]]
     jobs = [world.submit(TRUE + 'SharedFileSystem = "pc"; WorkingDirectory = "/x";', c) for c in (ANA, BOB)]
     assert pilot.take() == jobs[:1]
@@ -174,7 +176,7 @@ def test_a_site_cannot_name_itself_and_gets_no_renewal_once_it_is_struck_off(wor
     with pytest.raises(NotPermitted):
         set_policy(world, AGENT, CredentialSites="A")
     set_policy(world, group="users", CredentialSites="A,B")
-    assert [record["Value"] for record in world.wms.steering.policies.records(ANA)] == ["A,B"]
+    assert [record["Value"] for record in world.wms.policies.records(ANA)] == ["A,B"]
     world.wms.live.delegation.delegate(ANA, "old")
     job, pilot = world.submit(ASKS), world.pilot(isolation="auto")
     pilot.take()

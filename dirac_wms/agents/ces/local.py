@@ -13,8 +13,9 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from dirac_wms.agents.bundle import pilot_command
-from dirac_wms.agents.ces.base import CeError, ComputingElement, Shape, State, Status
+from dirac_wms.agents.ces.base import CeError, State, Status
 from dirac_wms.agents.ledger import PilotEntry
+from dirac_wms.agents.pilot_job import Shape
 from dirac_wms.agents.settings import CeSettings
 from dirac_wms.core.errors import BadInput
 from dirac_wms.pilot import node, procfs
@@ -25,11 +26,17 @@ _START_SECONDS = 10.0
 _ADOPTED_CHECK_SECONDS = 0.1
 
 
-class LocalCe(ComputingElement):
-    """It is available while it has no pilot, since a pilot takes every free slot."""
+class LocalCe:
+    """It is available while it has no pilot, since a pilot takes every free slot.
+
+    Only the agent's thread calls it. Settings that can't work are a BadInput when it is made.
+    """
 
     def __init__(self, settings: CeSettings, zipapp: Path, on_change: Callable[[], object]) -> None:
-        super().__init__(settings, zipapp, on_change)
+        """`on_change` may be called from any thread, to have the agent ask for the status now."""
+        self.settings = settings
+        self.zipapp = zipapp
+        self.on_change = on_change
         python = shutil.which(os.path.expanduser(settings.python or sys.executable))
         if python is None:
             raise BadInput(f"CE {settings.name}: its python, {settings.python}, is not a program")
@@ -57,6 +64,7 @@ class LocalCe(ComputingElement):
         return 0 if alive else 1
 
     def submit(self, pilot: PilotEntry) -> str:
+        """Returns the process id, or raises CeError."""
         environment = {name: value for name, value in os.environ.items() if not name.startswith("DIRAC_WMS_")}
         try:
             with pilot.log_file.open("ab") as log:
@@ -76,6 +84,7 @@ class LocalCe(ComputingElement):
         return str(process.pid)
 
     def status(self, pilots: Sequence[PilotEntry]) -> list[Status]:
+        """Of each, in order. An earlier agent may have started one, and died before noting its id."""
         statuses = [self._watch(pilot).status for pilot in pilots]
         for pilot, status in zip(pilots, statuses, strict=True):
             if status.state is State.ENDED:
@@ -88,6 +97,7 @@ class LocalCe(ComputingElement):
             self._watch(pilot).send(signal.SIGCONT)
 
     def close(self, pilots: Sequence[PilotEntry]) -> None:
+        """The agent is stopping. Returns once the pilots have ended."""
         self.cancel(pilots)
         for watch in map(self._watch, pilots):
             watch.join(LEAVE_WITHIN_SECONDS + 2)

@@ -2,13 +2,11 @@
 
 import logging
 import os
-import pwd
 import shutil
 from pathlib import Path
 
+from dirac_wms.agents.isolation import read_map
 from dirac_wms.agents.settings import CeSettings
-from dirac_wms.core.errors import BadInput
-from dirac_wms.core.settings import MAX_BYTES
 from dirac_wms.pilot.confinement import SANDBOX_METHODS
 from dirac_wms.wire.trust import is_trusted
 
@@ -53,35 +51,3 @@ class Accounts:
         if (entry := self._map.get(owner)) is None:
             return None
         return entry.pw_name if self.uses_sudo and entry.pw_uid != os.geteuid() else ""
-
-
-def read_map(path: Path) -> dict[str, pwd.struct_passwd]:
-    """Each line is an owner and then an account. An owner's name may hold spaces, and may be quoted."""
-    try:
-        with path.open("rb") as file:
-            data = file.read(MAX_BYTES + 1)
-        if len(data) > MAX_BYTES:
-            raise BadInput(f"the account map {path} is too large")
-        text = data.decode("utf-8-sig")
-    except OSError as error:
-        raise BadInput(f"can't read the account map {path}: {error.strerror}") from None
-    except UnicodeDecodeError:
-        raise BadInput(f"the account map {path} is not UTF-8 text") from None
-    found: dict[str, pwd.struct_passwd] = {}
-    for number, line in enumerate(text.splitlines(), 1):
-        words = f" {line}".replace("\t", " ").partition(" #")[0].strip().rsplit(None, 1)
-        if not words:
-            continue
-        where = f"{path}, line {number}"
-        if len(words) != 2:
-            raise BadInput(f"{where}: expected an owner and then a Unix account")
-        owner = words[0].removeprefix('"').removesuffix('"')
-        try:
-            entry = pwd.getpwnam(words[1])
-        except (KeyError, ValueError):
-            raise BadInput(f"{where}: there is no Unix account {words[1][:100]!r}") from None
-        if entry.pw_uid == 0:
-            raise BadInput(f"{where}: jobs may not run as root")
-        if found.setdefault(owner, entry) != entry:
-            raise BadInput(f"{where}: {owner[:100]!r} already has another account")
-    return found

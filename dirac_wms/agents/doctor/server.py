@@ -5,8 +5,8 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from dirac_wms.agents import pilot_job
-from dirac_wms.agents.ces.base import Shape
 from dirac_wms.agents.doctor.findings import Fault
+from dirac_wms.agents.pilot_job import Shape
 from dirac_wms.agents.settings import CeSettings
 from dirac_wms.agents.start_files import PLAIN, Start
 from dirac_wms.core.limits import NAME_CHARACTERS

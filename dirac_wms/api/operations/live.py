@@ -9,7 +9,7 @@ from dirac_wms.api.table import USERS, Context, Table
 from dirac_wms.core.limits import QUANTITY
 from dirac_wms.services.control import Changes
 from dirac_wms.services.delegation import CredentialRecord
-from dirac_wms.services.following import Follower, LogPiece
+from dirac_wms.services.following import LogPiece
 from dirac_wms.services.notifications import News
 from dirac_wms.services.selection import Selection
 from dirac_wms.services.suspension import Resume, Suspend
@@ -29,7 +29,7 @@ async def get_job_log_piece(
     timeout_seconds: Seconds = 5,
 ) -> LogPiece:
     """The next piece of a job's log, once there is one. Pass its `attempt` and `offset` to the next call."""
-    follower = Follower(c.wms, c.caller, id, stream, attempt, offset)
+    follower = c.wms.follow_log(c.caller, id, stream, attempt, offset)
 
     def is_news(piece: LogPiece) -> bool:
         return bool(piece["data"]) or piece["ended"] or (piece["started"] and piece["attempt"] != attempt)

@@ -11,7 +11,7 @@ table = Table()
 @table.add(USERS | AGENTS)
 def list_policies(c: Context) -> list[PolicyRecord]:
     """What the collaboration, its groups and its sites have set."""
-    return c.wms.steering.policies.records(c.caller)
+    return c.wms.policies.records(c.caller)
 
 
 @table.add(AGENTS)
@@ -21,7 +21,7 @@ def set_policy(c: Context, changes: dict[str, str], site: Name = "", group: Name
         name.strip().lower(): [each.strip() for each in text.split(",")] for name, text in changes.items()
     }
     c.check_spelling(group, lists.get("bannedusers", ()), [site, *lists.get("credentialsites", ())])
-    c.wms.steering.policies.change(c.caller, changes, site, group)
+    c.wms.policies.change(c.caller, changes, site, group)
     c.wms.tokens.note_command("policy", changes=changes, site=site, group=group)
     return True
 
@@ -29,11 +29,11 @@ def set_policy(c: Context, changes: dict[str, str], site: Name = "", group: Name
 @table.add(AGENTS)
 def list_nodes(c: Context) -> list[NodeRecord]:
     """The worker nodes of the caller's sites that are quarantined, or whose last job failed."""
-    return c.wms.steering.quarantine.records(c.caller)
+    return c.wms.quarantine.records(c.caller)
 
 
 @table.add(AGENTS)
 def release_node(c: Context, node: Name) -> bool:
     """Ends a quarantine now."""
-    c.wms.steering.quarantine.release(c.caller, node)
+    c.wms.quarantine.release(c.caller, node)
     return True

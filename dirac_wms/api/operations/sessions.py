@@ -19,7 +19,7 @@ def list_job_categories(c: Context) -> dict[str, str]:
 @table.add(USERS)
 def list_file_systems(c: Context, jdl: str = "") -> list[FileSystemRecord]:
     """The shared file systems of the CEs that could run this job, or of all."""
-    return file_systems(c.wms.db, c.wms.steering, c.caller, jdl)
+    return file_systems(c.wms.db, c.wms.filter, c.wms.sorter, c.caller, jdl)
 
 
 @table.add(USERS)

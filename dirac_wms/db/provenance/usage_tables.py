@@ -1,25 +1,10 @@
 """What reports read in place of the archived attempts. Both tables can be rebuilt from those."""
 
-from typing import Any
-
 import sqlalchemy as sa
 
 from dirac_wms.db.provenance.tables import table
-from dirac_wms.db.schema import column, key
-from dirac_wms.db.types import HASH, ID, INT, NAME, REAL, WORD
-
-
-def labels_and_figures() -> list[sa.Column[Any]]:
-    return [
-        *(column(name, NAME) for name in ("owner", "owner_group", "site", "job_type")),
-        column("parent_id", ID),
-        column("outcome", WORD),
-        column("cause", NAME),
-        *(column(f"{name}_seconds", REAL) for name in ("cpu", "core", "measured", "wasted", "busy", "wait")),
-        *(column(name, ID) for name in ("jobs", "attempts", "starts", "failures", "losses", "running")),
-        column("memory_mb", REAL),
-    ]
-
+from dirac_wms.db.schema import column, key, labels_and_figures
+from dirac_wms.db.types import HASH, ID, INT, REAL
 
 # One row for each attempt. It counts once the Job DB's counter `archived` has reached its batch.
 usage_facts = table(

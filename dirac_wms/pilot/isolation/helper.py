@@ -12,10 +12,10 @@ import sys
 import threading
 from collections.abc import Callable
 
-from dirac_wms.pilot.command import DEFAULT_PATH
 from dirac_wms.pilot.isolation.entry import ANSWER_MARK, PACKET_BYTES
 from dirac_wms.pilot.procfs import MARKER
 from dirac_wms.pilot.signals import send_signal
+from dirac_wms.pilot.spawn import DEFAULT_PATH
 
 _ENTER = "from sys import *; path[:0] = argv[1:2]; import dirac_wms.pilot.isolation.entry as e; e.main()"
 _MODULES = ("filters", "folders", "procfs", "signals", "spawn")

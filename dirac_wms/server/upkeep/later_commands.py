@@ -43,7 +43,5 @@ def _repeat(wms: Wms, name: str, given: dict[str, Any]) -> bool:
         reason = ": ".join(filter(None, [f"by {given['by']}", given["reason"]]))
         wms.db.write(lambda tx: save_state(tx, given["site"], SiteState(given["state"]), reason))
     elif name == "policy":
-        wms.steering.policies.change(
-            Caller(Role.OPERATOR, ""), given["changes"], given["site"], given["group"]
-        )
+        wms.policies.change(Caller(Role.OPERATOR, ""), given["changes"], given["site"], given["group"])
     return True

@@ -7,7 +7,6 @@ from dirac_wms.core import logical_names
 from dirac_wms.core.errors import BadInput
 from dirac_wms.core.identity import Caller
 from dirac_wms.core.pacing import paced
-from dirac_wms.core.progress import Kind
 from dirac_wms.db.database import Transaction
 from dirac_wms.services.data.naming import Namer
 from dirac_wms.services.data.output_listing import TRIAL_ID, Groups, Intention, check_intention, namer_of
@@ -19,21 +18,11 @@ from dirac_wms.services.groups import foreign_names
 from dirac_wms.services.jobs import Job
 from dirac_wms.services.ledger import JobDb
 from dirac_wms.services.planning import divide, total_jobs, written_inputs
-from dirac_wms.services.readiness import examine_jobs
+from dirac_wms.services.readiness import WAYS_TO_WAIT, examine_jobs, trial_job
 from dirac_wms.services.replicas import any_within
 
 # A longer list of names wasn't typed by hand.
 _MAY_BE_FOLDERS = 20
-WAYS_TO_WAIT = (
-    "To wait for data, first submit the job that makes it, or name that job in DependsOn, "
-    "or name the files one by one, or submit with --hold and release the job once the data is there"
-)
-
-
-def trial_job(caller: Caller, submission: Submission) -> Job:
-    """What a submission's input is looked up for, before it is registered."""
-    kind = Kind.PARENT if submission.description.kind == "files" else Kind.JOB
-    return Job(TRIAL_ID, kind.value, 0, 0, caller.owner, caller.group, "", "", "", None, 0)
 
 
 class DataAdmission:

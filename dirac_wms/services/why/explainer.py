@@ -17,17 +17,17 @@ from dirac_wms.db.database import Transaction
 from dirac_wms.services import access
 from dirac_wms.services.access import UserState
 from dirac_wms.services.archive.reading import JobReader
-from dirac_wms.services.data.admission import WAYS_TO_WAIT, trial_job
 from dirac_wms.services.data.file_search import readable_by, unmatched
 from dirac_wms.services.data.patterns import Patterns
 from dirac_wms.services.data.steps import at_once
 from dirac_wms.services.descriptions import Descriptions, Stored, Submission
 from dirac_wms.services.jobs import Job
 from dirac_wms.services.ledger import SELECT_JOBS
+from dirac_wms.services.matching import Filter
 from dirac_wms.services.parents import load_progress
-from dirac_wms.services.readiness import Wants, examine, sandbox_names, too_early
+from dirac_wms.services.readiness import WAYS_TO_WAIT, Wants, examine, sandbox_names, too_early, trial_job
+from dirac_wms.services.sorting import Sorter
 from dirac_wms.services.standing import SharedStanding, Standing
-from dirac_wms.services.steering import Steering
 from dirac_wms.services.why.campaign import campaign_causes
 from dirac_wms.services.why.foresight import kinds_of_job
 from dirac_wms.services.why.judge import Judge
@@ -46,16 +46,16 @@ class Explainer:
         reader: JobReader,
         descriptions: Descriptions,
         standing: SharedStanding,
-        steering: Steering,
+        match: Filter,
+        sorter: Sorter,
         patterns: Patterns,
     ) -> None:
         self._patterns = patterns
         self._reader = reader
-        self._steering = steering
         self._descriptions = descriptions
         self._standing = standing
-        self._match = steering.filter
-        self._sorter = steering.sorter
+        self._match = match
+        self._sorter = sorter
 
     def job(self, caller: Caller, job_id: int) -> Explanation:
         seen = self._find(caller, job_id)
@@ -97,7 +97,7 @@ class Explainer:
         wants = self._inputs(nobody, submission)
         # These cost what the file makes them cost, so they come before the look, for which others may wait.
         self._reader.live(self._match.refresh)
-        kinds = kinds_of_job(self._steering, description)
+        kinds = kinds_of_job(self._match, self._sorter, description)
         lacking, storage = self._reader.live(lambda tx: _data_causes(tx, nobody, wants, count))
 
         def look(tx: Transaction, standing: Standing) -> list[Cause]:

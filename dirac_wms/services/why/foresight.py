@@ -11,18 +11,19 @@ import sqlalchemy as sa
 from dirac_wms import jdl
 from dirac_wms.core.errors import BadInput
 from dirac_wms.core.identity import Caller
+from dirac_wms.core.settings import unknown_name
 from dirac_wms.core.spec import Needs
 from dirac_wms.db.database import Transaction
 from dirac_wms.db.tables import ces
-from dirac_wms.services.admission import placement_warnings
 from dirac_wms.services.cache import Cache
 from dirac_wms.services.findings import expected
 from dirac_wms.services.ledger import JobDb
+from dirac_wms.services.matching import Filter
 from dirac_wms.services.queues import Queue, QueueKey
 from dirac_wms.services.refusals import Kind
-from dirac_wms.services.resources import Resource, resource
+from dirac_wms.services.resources import KnownCes, Resource, resource
 from dirac_wms.services.settings import ServerSettings
-from dirac_wms.services.steering import Steering
+from dirac_wms.services.sorting import Sorter
 from dirac_wms.services.why.outlook import Prospect, Verdict
 
 _MOST_JOBS = 100
@@ -43,9 +44,11 @@ _CES = sa.select(ces.c.site, ces.c.shape)
 _NextPilot = Callable[[str, str], Resource]
 
 
-def kinds_of_job(steering: Steering, description: jdl.Description, most: int = _MOST_JOBS) -> Counter[Needs]:
+def kinds_of_job(
+    match: Filter, sorter: Sorter, description: jdl.Description, most: int = _MOST_JOBS
+) -> Counter[Needs]:
     """With how many there are of each. Of more than `most` jobs that differ, some are left out."""
-    count, sorter, names = description.count or 1, steering.sorter, steering.filter.rules.names
+    count, names = description.count or 1, match.rules.names
     kinds = Counter[Needs]()
     # The description gives the same object for every subjob, unless something that matching sees varies.
     if not description.node_names and description.needs(0) is description.needs(count - 1):
@@ -63,11 +66,10 @@ def kinds_of_job(steering: Steering, description: jdl.Description, most: int = _
 
 
 class Foresight:
-    def __init__(self, db: JobDb, steering: Steering, settings: ServerSettings) -> None:
+    def __init__(self, db: JobDb, match: Filter, sorter: Sorter, settings: ServerSettings) -> None:
         self._db = db
-        self._steering = steering
-        self._match = steering.filter
-        self._sorter = steering.sorter
+        self._match = match
+        self._sorter = sorter
         self._ignore_placement = settings.ignore_placement
         # Until when each kind of job needs no new look, because a known CE could run it.
         self._sound: Cache[QueueKey, float] = Cache(2000)
@@ -84,7 +86,9 @@ class Foresight:
         def look(tx: Transaction) -> list[str]:
             self._match.refresh(tx)
             known = [(site, shape) for site, shape in tx.rows(_CES)]
-            kinds = kinds_of_job(self._steering, description, _MOST_JOBS if description.node_names else 2)
+            kinds = kinds_of_job(
+                self._match, self._sorter, description, _MOST_JOBS if description.node_names else 2
+            )
             next_pilot = cache(partial(expected, tx))
             for needs in kinds:
                 shapes = (
@@ -131,3 +135,14 @@ class Foresight:
             return ""
         nearest = min(found, key=lambda verdict: verdict.distance)
         return f"{nearest.prospect.next_pilot.ce_name}: {'; '.join(nearest.refusals)}"
+
+
+def placement_warnings(needs: Needs, known: KnownCes) -> list[str]:
+    sites = {site for site, _ in known}
+    names = sites | {f"{site}/{shape.name}" for site, shape in known}
+    wait = ". The job waits until an agent registers it"
+    if needs.ce_name and needs.ce_name not in names:
+        return [unknown_name("CEName", needs.ce_name, sorted(names)) + wait]
+    if needs.sites and sites.isdisjoint(needs.sites):
+        return [unknown_name("Site", needs.sites[0], sorted(sites)) + wait]
+    return []

@@ -33,7 +33,7 @@ class Books:
         self.results, _ = rows(tables.results, "job_id", "number")
         self.history, _ = rows(tables.history, "id")
         self.limit = next((each["MaxJobs"] for each in world.wms.overview.limits(OPERATOR)), None)
-        self.has_ban = any(each["Value"] == BAN for each in world.wms.steering.policies.records(OPERATOR))
+        self.has_ban = any(each["Value"] == BAN for each in world.wms.policies.records(OPERATOR))
         self.leased = [job for job in self.live if job.state in LEASED and job.kind != "parent"]
 
 

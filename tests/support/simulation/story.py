@@ -209,7 +209,7 @@ class Story:
         if self.chance.random() < 0.5:
             wms.shares.set_limit(owner="ana", max_jobs=self.chance.randrange(1, 4) if is_set else 99)
         else:
-            wms.steering.policies.change(OPERATOR, {"Start": BAN * is_set}, site="B")
+            wms.policies.change(OPERATOR, {"Start": BAN * is_set}, site="B")
 
     def _some_job(self, states):
         found = [job.id for job in self.world.rows(tables.jobs) if job.state in states]
@@ -255,7 +255,7 @@ class Story:
     def outgrow(self):
         """The payloads meet a PREEMPT that reads a new attribute, so waiting jobs are sorted again."""
         preempt = {"Preempt": f"MemoryUsage > 1000 && X{len(self.trace)} =!= 0 && RemoteWallClockTime > 0"}
-        self.world.wms.steering.policies.change(OPERATOR, preempt)
+        self.world.wms.policies.change(OPERATOR, preempt)
         self.do_duties()
         self.world.wms = self.servers[0].wms
         pilot = self.start()

@@ -14,7 +14,6 @@ from dirac_wms.api.threads import on_storage
 from dirac_wms.core.errors import NotFound
 from dirac_wms.core.states import FINAL
 from dirac_wms.services.archive.fetches import Fetch
-from dirac_wms.services.bundles import Bundle
 
 pages = Pages()
 
@@ -26,7 +25,7 @@ async def output(visit: Visit, job_id: int) -> Response:
     first = await visit.call("getJobOutputs", ids=[job_id], subjobs=subjobs)
     if not first.next and not any(record["Files"] for record in first.items):
         raise NotFound(f"job {job_id} has no output yet")
-    bundle = Bundle(visit.context.wms, visit.context.caller)
+    bundle = visit.context.wms.output_archive(visit.context.caller)
     stream = counted(
         visit.context.wms,
         visit.context.caller,
@@ -38,7 +37,10 @@ async def output(visit: Visit, job_id: int) -> Response:
 
 @pages.get("/jobs/{id}/output", needs="getJobOutputs")
 async def output_file(visit: Visit, job_id: int) -> Response:
-    name, bundle = "".join(visit.query.all("name")[-1:]), Bundle(visit.context.wms, visit.context.caller)
+    name, bundle = (
+        "".join(visit.query.all("name")[-1:]),
+        visit.context.wms.output_archive(visit.context.caller),
+    )
     records = (await visit.call("getJobOutputs", ids=[job_id])).items
     for record in (record for record in records if record["JobID"] == job_id):
         listing = await on_storage(bundle.listing, record)
@@ -56,7 +58,7 @@ async def output_file(visit: Visit, job_id: int) -> Response:
 async def receipt(visit: Visit, job_id: int) -> Response:
     await visit.call("getJobReceipt", id=job_id)
     return visit.download(
-        f"job-{job_id}-receipt.json", Bundle(visit.context.wms, visit.context.caller).receipt(job_id)
+        f"job-{job_id}-receipt.json", visit.context.wms.output_archive(visit.context.caller).receipt(job_id)
     )
 
 

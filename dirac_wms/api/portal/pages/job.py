@@ -15,7 +15,7 @@ from dirac_wms.api.portal.visit import Fields, Visit
 from dirac_wms.api.threads import on_storage
 from dirac_wms.core.errors import BadInput, Conflict, NotFound
 from dirac_wms.core.states import FINAL, LEASED, State
-from dirac_wms.services.bundles import Bundle, Listing
+from dirac_wms.services.bundles import Listing
 from dirac_wms.services.records import JobRecord
 
 pages = Pages()
@@ -104,7 +104,7 @@ async def _of_parent(visit: Visit, job: JobRecord) -> dict[str, Any]:
 async def _output(visit: Visit, job_id: int) -> Listing | None:
     """None if there is nothing to download, not even a log."""
     record = (await visit.call("getJobOutputs", ids=[job_id])).items[0]
-    bundle = Bundle(visit.context.wms, visit.context.caller)
+    bundle = visit.context.wms.output_archive(visit.context.caller)
     try:
         async with asyncio.timeout(_LISTING_SECONDS):
             return await on_storage(bundle.listing, record) if record["Files"] else None

@@ -45,7 +45,7 @@ async def blank(visit: Visit) -> Response:
     if job_id := visit.query.number("like"):
         form.jdl = await visit.call("getJobJDL", id=job_id)
         form.earlier = await asyncio.to_thread(
-            Drafts(visit.context.wms, visit.context.caller).inputs_of, job_id
+            visit.context.wms.web_submission(visit.context.caller).inputs_of, job_id
         )
     return await _show(visit, form)
 
@@ -53,7 +53,7 @@ async def blank(visit: Visit) -> Response:
 @pages.post("/submit", needs="submit", streams=True)
 async def send(visit: Visit) -> Response:
     wms, form = visit.context.wms, Form()
-    drafts = Drafts(wms, visit.context.caller)
+    drafts = wms.web_submission(visit.context.caller)
     with wms.store.begin() as spool:
         uploads = Uploads(visit, spool, wms.settings.max_sandbox_bytes)
         try:
