@@ -6,7 +6,7 @@ import tempfile
 from pathlib import Path
 
 from dirac_wms.core.identity import Caller, Role
-from dirac_wms.services.commands import Hold
+from dirac_wms.services.control.commands import Hold
 from tests.support.browser import Browser
 from tests.support.portal import Site
 from tests.support.services import OPERATOR, World, inline

@@ -9,16 +9,15 @@ from pathlib import Path
 
 from dirac_wms.agents.batch.base import new_name
 from dirac_wms.agents.batch.registry import open_system
-from dirac_wms.agents.batch_fleet import BatchFleet
-from dirac_wms.agents.ces.local import LocalCe
 from dirac_wms.agents.direct.ce import DirectCe
-from dirac_wms.agents.direct.records import warn_of_abandoned
-from dirac_wms.agents.fleet import Fleet
-from dirac_wms.agents.ledger import Ledger, PilotEntry
+from dirac_wms.agents.direct.state import warn_of_abandoned
 from dirac_wms.agents.login import Login
-from dirac_wms.agents.news import News, Outbox
+from dirac_wms.agents.pilot_files import StartFiles
+from dirac_wms.agents.pilots.batch_ce import BatchFleet
+from dirac_wms.agents.pilots.local_ce import Fleet, LocalCe
+from dirac_wms.agents.pilots.outbox import News, Outbox
 from dirac_wms.agents.settings import AgentSettings, CeSettings
-from dirac_wms.agents.start_files import StartFiles
+from dirac_wms.agents.state import Ledger, PilotEntry
 from dirac_wms.wire.endpoint import Endpoint
 from dirac_wms.wire.errors import Busy, Refused, Unreachable, Untrusted, WireError
 from dirac_wms.wire.retry import pause_seconds

@@ -12,7 +12,7 @@ import msgspec
 from dirac_wms.core.errors import BadInput
 from dirac_wms.core.identity import check_name
 from dirac_wms.core.settings import MAX_BYTES
-from dirac_wms.pilot.confinement import Confinement
+from dirac_wms.pilot.common.confinement import Confinement
 from dirac_wms.wire.trust import EVERYBODY
 
 

@@ -10,8 +10,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from dirac_wms.agents.direct.records import pilot_logins
-from dirac_wms.agents.ledger import Ledger
+from dirac_wms.agents.direct.state import pilot_logins
+from dirac_wms.agents.state import Ledger
 from dirac_wms.core.errors import WmsError
 from dirac_wms.wire.endpoint import Endpoint
 from dirac_wms.wire.errors import Refused, Unreachable, WireError

@@ -11,10 +11,10 @@ from pathlib import Path
 
 from dirac_wms.agents.agent import Agent
 from dirac_wms.agents.batch.registry import system_class
-from dirac_wms.agents.bundle import build_zipapp
-from dirac_wms.agents.ledger import Ledger
 from dirac_wms.agents.login import Login
 from dirac_wms.agents.settings import BATCH_SETTINGS, AgentSettings, CeSettings
+from dirac_wms.agents.state import Ledger
+from dirac_wms.agents.zipapp import build_zipapp
 from dirac_wms.core.errors import BadInput
 from dirac_wms.core.identity import check_name
 from dirac_wms.core.limits import QUANTITY

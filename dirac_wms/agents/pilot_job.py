@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from dirac_wms.agents.batch.base import BatchJob, BatchSystem
-from dirac_wms.agents.bundle import BOOTSTRAP, PYTHON_FLAGS
-from dirac_wms.agents.ledger import PilotEntry
+from dirac_wms.agents.pilot_files import PLAIN, Start
 from dirac_wms.agents.settings import CeSettings
-from dirac_wms.agents.start_files import PLAIN, Start
-from dirac_wms.pilot import node
-from dirac_wms.pilot.config import PilotConfig
+from dirac_wms.agents.state import PilotEntry
+from dirac_wms.agents.zipapp import BOOTSTRAP, PYTHON_FLAGS
+from dirac_wms.pilot.common.config import PilotConfig
+from dirac_wms.pilot.host import node
 from dirac_wms.wire.endpoint import Endpoint
 from dirac_wms.wire.messages import LEVEL, Resources
 

@@ -14,7 +14,7 @@ from dirac_wms.agents.file_systems import FileSystemSettings, installation, own_
 from dirac_wms.agents.isolation import IsolationSettings
 from dirac_wms.core.limits import NAME_CHARACTERS, QUANTITY
 from dirac_wms.jabber.settings import AgentAccount
-from dirac_wms.pilot.config import PilotConfig
+from dirac_wms.pilot.common.config import PilotConfig
 from dirac_wms.wire.shared import FileSystem
 from dirac_wms.wire.startup import JOB_MAX_TIME, LIFETIMES, MAX_IDLE, MAX_WALLTIME
 

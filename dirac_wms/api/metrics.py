@@ -10,10 +10,10 @@ from prometheus_client import CollectorRegistry, Counter, ProcessCollector, gene
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from dirac_wms.api.connections import Connections
-from dirac_wms.api.gate import Gate
+from dirac_wms.api.http.admission import Admission
+from dirac_wms.api.http.connections import Connections
 from dirac_wms.core.states import State
-from dirac_wms.services.vitals import Probe, Pulse, Vitals
+from dirac_wms.services.health import Health, Probe, Pulse
 from dirac_wms.services.wms import Wms
 
 # Prometheus gives up after 10 seconds, and would then not learn which database hangs.
@@ -23,7 +23,7 @@ _PATIENCE_SECONDS = 5
 class Metrics(Collector):
     def __init__(self, wms: Wms, *others: Collector) -> None:
         self._wms = wms
-        self._vitals = Vitals(wms)
+        self._vitals = Health(wms)
         self._registry = CollectorRegistry()
         self._registry.register(self)
         for other in others:
@@ -74,7 +74,7 @@ class Metrics(Collector):
 class Load(Collector):
     """How near the server is to its limits, and what it has turned away."""
 
-    def __init__(self, gate: Gate, connections: Connections) -> None:
+    def __init__(self, gate: Admission, connections: Connections) -> None:
         self._gate = gate
         self._connections = connections
 

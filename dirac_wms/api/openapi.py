@@ -5,7 +5,7 @@ from typing import Any, TypedDict
 import msgspec
 
 from dirac_wms import __version__
-from dirac_wms.api.table import Table
+from dirac_wms.api.operations.table import Table
 
 
 class Error(TypedDict):

@@ -10,31 +10,31 @@ from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 import msgspec
 
 from dirac_wms.api import openapi, xmlrpc
-from dirac_wms.api.callers import admit, audited, token_of
-from dirac_wms.api.connections import Connections
-from dirac_wms.api.division import may_be_held, service_of
-from dirac_wms.api.effects import Effect
-from dirac_wms.api.exchange import Exchange, Response
-from dirac_wms.api.faults import error_response, explain
-from dirac_wms.api.gate import Gate
-from dirac_wms.api.hub import SyncHub
-from dirac_wms.api.job_files import job_file
+from dirac_wms.api.http.admission import Admission
+from dirac_wms.api.http.auth import admit, audited, token_of
+from dirac_wms.api.http.connections import Connections
+from dirac_wms.api.http.errors import error_response, explain
+from dirac_wms.api.http.job_files import job_file
+from dirac_wms.api.http.request import Exchange, Response
+from dirac_wms.api.http.staging import TransferTurns, inputs, outputs
+from dirac_wms.api.http.threads import on_storage
+from dirac_wms.api.longpoll.revocations import Revocations
+from dirac_wms.api.longpoll.subscriptions import Subscriptions
+from dirac_wms.api.longpoll.sync import SyncHub
+from dirac_wms.api.longpoll.watch import Watch
 from dirac_wms.api.metrics import Load, Metrics
 from dirac_wms.api.operations import OPERATIONS
-from dirac_wms.api.revocations import Revocations
-from dirac_wms.api.staging import TransferTurns, inputs, outputs
-from dirac_wms.api.subscriptions import Subscriptions
-from dirac_wms.api.table import USERS, Address, Context
-from dirac_wms.api.threads import on_storage
-from dirac_wms.api.watch import Watch
+from dirac_wms.api.operations.effects import Effect
+from dirac_wms.api.operations.service_routing import may_be_held, service_of
+from dirac_wms.api.operations.table import USERS, Address, Context
 from dirac_wms.core.errors import BadInput, NotFound
 from dirac_wms.core.identity import Caller, Right, Role
 from dirac_wms.core.limits import MB, REQUEST_BYTES
-from dirac_wms.services import tickets
-from dirac_wms.services.calls import Call
-from dirac_wms.services.notifications import News
-from dirac_wms.services.proof import prove
-from dirac_wms.services.transfers import Claim
+from dirac_wms.services.auth.proof import prove
+from dirac_wms.services.common.notifications import News
+from dirac_wms.services.matchmaker.calls import Call
+from dirac_wms.services.staging import tickets
+from dirac_wms.services.staging.transfers import Claim
 from dirac_wms.services.wms import Wms
 from dirac_wms.storage.sandboxes import Upload
 from dirac_wms.wire import messages, proof, staging, startup
@@ -102,7 +102,7 @@ class Routes:
         self._wms = wms
         self._watch = Watch(wms.settings.poll_seconds)
         self.hub = SyncHub(wms.match_maker, wms.settings, wms.pacer)
-        self.gate = Gate(wms.settings.overload, connections.most, self.hub.waiting, wms.pacer)
+        self.gate = Admission(wms.settings.overload, connections.most, self.hub.waiting, wms.pacer)
         self._transfer_turns = TransferTurns(wms)
         self._subscriptions = Subscriptions(wms)
         self._metrics = Metrics(wms, Load(self.gate, connections))

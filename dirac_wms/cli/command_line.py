@@ -3,7 +3,7 @@
 import argparse
 from typing import NoReturn
 
-from dirac_wms.cli.catalogue import Command
+from dirac_wms.cli.command_table import Command
 from dirac_wms.cli.values import job_ids, read_id_file
 from dirac_wms.core.errors import BadInput
 

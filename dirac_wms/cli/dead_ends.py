@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from dirac_wms.cli.text import plural
+from dirac_wms.cli.display.text import plural
 from dirac_wms.client import Client, JobRecord
 from dirac_wms.client.why import why_job
 from dirac_wms.core.states import FINAL, State

@@ -9,10 +9,10 @@ import sys
 from collections.abc import Iterator, Sequence
 
 from dirac_wms import __version__
-from dirac_wms.cli.catalogue import find_command, overview
 from dirac_wms.cli.command_line import CommandLine
+from dirac_wms.cli.command_table import find_command, overview
+from dirac_wms.cli.display.text import complain
 from dirac_wms.cli.exit_codes import OK, REFUSED, UNREACHABLE, after_signal
-from dirac_wms.cli.text import complain
 from dirac_wms.core.errors import TimedOut, Unavailable, WmsError
 from dirac_wms.wire.errors import WireError
 

@@ -19,7 +19,7 @@ import threading
 from pathlib import Path
 
 from dirac_wms.agents.main import load_settings, run_agent
-from dirac_wms.cli.logs import start_logging
+from dirac_wms.cli.display.logs import start_logging
 from dirac_wms.core.errors import WmsError
 from dirac_wms.server import serve
 from dirac_wms.wire.endpoint import Endpoint

@@ -16,25 +16,25 @@ from concurrent.futures import Future
 from pathlib import Path
 from typing import IO, Any, TypedDict, cast
 
-from dirac_wms.agents.bundle import zipapp_bytes
+from dirac_wms.agents.zipapp import zipapp_bytes
 from dirac_wms.client.session import Session
 from dirac_wms.core.errors import BadInput, Conflict, NotFound, NotPermitted, Unavailable
-from dirac_wms.pilot import command, job_command
-from dirac_wms.pilot.cargo import Cargo
-from dirac_wms.pilot.command import Command
-from dirac_wms.pilot.confinement import Confinement
-from dirac_wms.pilot.container import Apptainer
-from dirac_wms.pilot.copier import Copier
-from dirac_wms.pilot.courier import Courier
-from dirac_wms.pilot.guardian import remove_tree
-from dirac_wms.pilot.inputs import InputCache
+from dirac_wms.pilot.common import job_command
+from dirac_wms.pilot.common.confinement import Confinement
+from dirac_wms.pilot.common.errors import BadCopy, Miss, Verdict
+from dirac_wms.pilot.host.guardian import remove_tree
+from dirac_wms.pilot.host.scratch import Scratch
 from dirac_wms.pilot.isolation import methods
 from dirac_wms.pilot.isolation.pool import run_confined
-from dirac_wms.pilot.mailbox import mailbox_path
-from dirac_wms.pilot.miss import BadCopy, Miss
-from dirac_wms.pilot.scratch import Scratch
-from dirac_wms.pilot.verdict import Verdict
-from dirac_wms.pilot.workspace import Workspace
+from dirac_wms.pilot.payload import command
+from dirac_wms.pilot.payload.command import Command
+from dirac_wms.pilot.payload.container import Apptainer
+from dirac_wms.pilot.payload.mailbox import mailbox_path
+from dirac_wms.pilot.payload.workspace import Workspace
+from dirac_wms.pilot.staging.copy_commands import Copier
+from dirac_wms.pilot.staging.input_sandbox import InputCache
+from dirac_wms.pilot.staging.job_data import JobData
+from dirac_wms.pilot.staging.server_files import ServerFiles
 from dirac_wms.wire.globs import find
 from dirac_wms.wire.messages import Assignment
 from dirac_wms.wire.sandbox import UNLIMITED
@@ -126,7 +126,7 @@ def confinement_for(owner: str, private: Sequence[str]) -> Confinement:
 
 
 class _UserCourier:
-    """Gives the pilot's staging code what its Courier would, with the user's token and no lease."""
+    """Gives the pilot's staging code what ServerFiles would, with the user's token and no lease."""
 
     def __init__(self, session: Session, plan: Mapping[str, Any]) -> None:
         self._session = session
@@ -197,7 +197,7 @@ class Replay:
         os.makedirs(os.path.dirname(workspace.folder), exist_ok=True)
         workspace.create()
         try:
-            return self._command(self._fetch(cast(Courier, _UserCourier(session, self._plan))))
+            return self._command(self._fetch(cast(ServerFiles, _UserCourier(session, self._plan))))
         except BaseException as error:
             remove_tree(workspace.folder)
             remove_tree(workspace.temporary)
@@ -205,18 +205,18 @@ class Replay:
                 raise Conflict(error.message) from None
             raise
 
-    def _command(self, cargo: Cargo) -> Command:
+    def _command(self, job_data: JobData) -> Command:
         job, wanted = self._job, self._job.get("gpus", 0)
         visible = os.environ.get("CUDA_VISIBLE_DEVICES")
         gpus = visible.split(",")[:wanted] if visible else [str(number) for number in range(wanted)]
         base, image = command.base_environment(os.environ, self._plan["Site"]), job.get("container")
         if self._confinement:
             base["HOME"] = self._workspace.temporary
-        line = cargo.command_line(base, gpus, look_up=not image)
+        line = job_data.command_line(base, gpus, look_up=not image)
         # Nobody reads its mailbox here, but a script that calls it must not fail.
         programs = job_command.install(f"{self._workspace.temporary}/.programs")
         line.environment[job_command.MAILBOX] = mailbox_path(self._workspace)
-        if not image or cargo.is_own_merge or line.environment["PATH"] != base["PATH"]:
+        if not image or job_data.is_own_merge or line.environment["PATH"] != base["PATH"]:
             line.environment["PATH"] = f"{programs}:{line.environment['PATH']}"
         if not image:
             return line
@@ -224,8 +224,8 @@ class Replay:
         if not apptainer.program:
             raise BadInput(f"the job runs in the container {image}, and there is no apptainer on PATH")
         words = apptainer.words(image, self._workspace, [], bool(gpus), {**os.environ, **base})
-        if cargo.is_own_merge:
-            cargo.run_recipe_after(shlex.join(words))
+        if job_data.is_own_merge:
+            job_data.run_recipe_after(shlex.join(words))
             return line
         # The job's variables are set inside, where they overrule the image's.
         own = (f"{name}={value}" for name, value in line.environment.items() if base.get(name) != value)
@@ -233,17 +233,17 @@ class Replay:
         inside = [command.SHELL, "-c", script, "sh", line.program]
         return Command("/usr/bin/env", [*words, *inside, *line.arguments[1:]], base)
 
-    def _fetch(self, courier: Courier) -> Cargo:
+    def _fetch(self, server_files: ServerFiles) -> JobData:
         workspace = self._workspace
         cache_folder = f"{workspace.temporary}/.archives"
         cache = InputCache(cache_folder, 0)
         for entry in self._job.get("inputs", ()):
-            cache.stage(entry, workspace.folder, courier, UNLIMITED)
+            cache.stage(entry, workspace.folder, server_files, UNLIMITED)
         remove_tree(cache_folder)
-        cargo = Cargo(self._job, workspace, Copier(_Process, {}), zipapp_bytes())
-        cargo.load(courier)
+        job_data = JobData(self._job, workspace, Copier(_Process, {}), zipapp_bytes())
+        job_data.load(server_files)
         workspace.note_inputs()
-        return cargo
+        return job_data
 
     def shell_line(self, line: Command) -> str:
         """For running it by hand, or under a debugger."""

@@ -33,14 +33,14 @@ _LAZY = {
     "JobHandle": "handle",
     "Subscription": "events",
     "local_server": "local",
-    "placeholder": "writer",
+    "placeholder": "jdl_writer",
 }
 if TYPE_CHECKING:
     from dirac_wms.client.events import Event, Subscription
     from dirac_wms.client.handle import JobHandle
+    from dirac_wms.client.jdl_writer import placeholder
     from dirac_wms.client.job import Job
     from dirac_wms.client.local import local_server
-    from dirac_wms.client.writer import placeholder
 else:
 
     def __getattr__(name):

@@ -136,7 +136,7 @@ class Client(DataCalls, SiteCalls):
     ) -> Iterator[JobRecord]:
         """Reads and packs every file before it sends any, and yields each job once it is stored."""
         # The reader and the archivers would double the start-up time of every other command.
-        from dirac_wms.client.submission import submit_files
+        from dirac_wms.client.transfer.submission import submit_files
 
         paths = [paths] if isinstance(paths, str | os.PathLike) else list(paths)
         if not all(isinstance(path, str | os.PathLike) for path in paths):
@@ -198,7 +198,7 @@ class Client(DataCalls, SiteCalls):
         A merged parent's folder gets the merged output and its receipt instead, unless `subjobs` is set.
         Each appears whole or not at all. One that is there with other content is renamed, never deleted.
         """
-        from dirac_wms.client.outputs import fetch_outputs
+        from dirac_wms.client.transfer.outputs import fetch_outputs
 
         return fetch_outputs(self._session, {**selection(ids, group), "subjobs": subjobs}, folder)
 
@@ -209,7 +209,7 @@ class Client(DataCalls, SiteCalls):
 
         A local file that is there with other content is renamed, never deleted.
         """
-        from dirac_wms.client.downloads import get_whole_names
+        from dirac_wms.client.transfer.downloads import get_whole_names
 
         return get_whole_names(
             self._session, self._session.pages("listJobData", selection(ids, group)), folder

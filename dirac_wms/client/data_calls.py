@@ -24,7 +24,7 @@ class DataCalls:
         The files appear together, or not at all. A name that has other content raises Conflict, unless
         `overwrite` is set.
         """
-        from dirac_wms.client.uploads import put, put_bytes
+        from dirac_wms.client.transfer.uploads import put, put_bytes
 
         if isinstance(paths, bytes | bytearray):
             return [put_bytes(self._session, paths, name, element, overwrite)]
@@ -43,25 +43,25 @@ class DataCalls:
 
         A local file with other content raises Conflict before any is fetched, unless `overwrite` is set.
         """
-        from dirac_wms.client.downloads import get
+        from dirac_wms.client.transfer.downloads import get
 
         return get(self._session, _several(names), folder, overwrite)
 
     def read_data(self, name: str) -> bytes:
         """One file's content, verified, from the first replica that is right."""
-        from dirac_wms.client.downloads import read
+        from dirac_wms.client.transfer.downloads import read
 
         return read(self._session, name)
 
     def list_data(self, names: Names = "/") -> Iterator[DataRecord]:
         """The files with their replicas, a page at a time. A name that matches nothing raises NotFound."""
-        from dirac_wms.client.catalogue import find
+        from dirac_wms.client.transfer.catalogue import find
 
         return find(self._session, _several(names))
 
     def remove_data(self, names: Names, *, element: str = "", recursive: bool = False) -> list[str]:
         """Removes files, or just their replicas on `element`, and returns their names."""
-        from dirac_wms.client.catalogue import remove
+        from dirac_wms.client.transfer.catalogue import remove
 
         return remove(self._session, _several(names), element, recursive)
 
@@ -69,7 +69,7 @@ class DataCalls:
         self, names: Names, element: str, *, wait: bool = True, timeout_seconds: float | None = None
     ) -> list[DataRecord]:
         """With `wait` it returns once every copy is made, or raises the error of one that was given up."""
-        from dirac_wms.client.catalogue import replicate
+        from dirac_wms.client.transfer.catalogue import replicate
 
         return replicate(self._session, _several(names), element, wait, timeout_seconds)
 

@@ -12,10 +12,10 @@ from typing import Self, Unpack
 from dirac_wms import jdl
 from dirac_wms.client.client import Client
 from dirac_wms.client.handle import JobHandle
+from dirac_wms.client.jdl_writer import DIALECT, write_jdl
 from dirac_wms.client.keywords import Keywords, jdl_attributes, settled
 from dirac_wms.client.progress import Relay
-from dirac_wms.client.submission import Draft, find_inputs, submit_drafts
-from dirac_wms.client.writer import DIALECT, write_jdl
+from dirac_wms.client.transfer.submission import Draft, find_inputs, submit_drafts
 from dirac_wms.core.errors import BadInput, JdlError
 from dirac_wms.core.text import plural
 from dirac_wms.jdl import names, tree

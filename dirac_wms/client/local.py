@@ -7,7 +7,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from dirac_wms.client.client import Client
-from dirac_wms.client.private import private_server
+from dirac_wms.client.local_process import private_server
 from dirac_wms.client.records import Listener
 from dirac_wms.core.errors import BadInput, Unavailable
 from dirac_wms.core.limits import QUANTITY

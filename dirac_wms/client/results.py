@@ -7,9 +7,9 @@ from io import BytesIO
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from dirac_wms.client.outputs import copy_file, fetch_mark, mark_fetched, unpack_output
 from dirac_wms.client.progress import summary
 from dirac_wms.client.session import Session
+from dirac_wms.client.transfer.outputs import copy_file, fetch_mark, mark_fetched, unpack_output
 from dirac_wms.core.errors import BadInput, Conflict, NotFound
 from dirac_wms.core.states import FINAL
 

@@ -5,7 +5,7 @@ from enum import StrEnum
 import sqlalchemy as sa
 
 from dirac_wms.db.database import Transaction
-from dirac_wms.db.server_tables import installation
+from dirac_wms.db.tables.server_tables import installation
 
 
 class Fact(StrEnum):

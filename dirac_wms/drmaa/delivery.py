@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
-from dirac_wms.client.outputs import mark_fetched, write_outputs
+from dirac_wms.client.transfer.outputs import mark_fetched, write_outputs
 from dirac_wms.core.errors import NotFound
 from dirac_wms.drmaa.link import Link
 from dirac_wms.drmaa.submission import STDERR, STDOUT

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
 from typing import Any
 
-from dirac_wms.client.writer import placeholder
+from dirac_wms.client.jdl_writer import placeholder
 from dirac_wms.drmaa.errors import ConflictingAttributeValuesException
 from dirac_wms.drmaa.helpers import HOME, INDEX, JOB_ID, WORKING
 from dirac_wms.drmaa.submission import STDERR, STDOUT

@@ -7,7 +7,7 @@ import os
 from typing import NamedTuple
 
 from dirac_wms import jdl
-from dirac_wms.client.writer import DIALECT
+from dirac_wms.client.jdl_writer import DIALECT
 from dirac_wms.drmaa.helpers import INDEX, JOB_ID
 
 ATTRIBUTE = "DrmaaSubmission"

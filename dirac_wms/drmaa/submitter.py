@@ -4,8 +4,8 @@ import re
 import time
 from typing import Any
 
-from dirac_wms.client.submission import submit_text
-from dirac_wms.client.writer import DIALECT, placeholder, write_jdl
+from dirac_wms.client.jdl_writer import DIALECT, placeholder, write_jdl
+from dirac_wms.client.transfer.submission import submit_text
 from dirac_wms.core.errors import BadInput
 from dirac_wms.core.limits import NAME_CHARACTERS
 from dirac_wms.core.settings import unknown_name

@@ -10,12 +10,12 @@ import sys
 from collections.abc import Callable
 from functools import partial
 
-from dirac_wms.pilot import leftovers
-from dirac_wms.pilot.config import LEAVING_SIGNALS, PilotConfig
-from dirac_wms.pilot.confinement import SANDBOX_METHODS, Confinement
-from dirac_wms.pilot.guardian import Guardian, remove_tree
+from dirac_wms.pilot.common.config import LEAVING_SIGNALS, PilotConfig
+from dirac_wms.pilot.common.confinement import SANDBOX_METHODS, Confinement
+from dirac_wms.pilot.common.transport import Line
+from dirac_wms.pilot.host import leftovers
+from dirac_wms.pilot.host.guardian import Guardian, remove_tree
 from dirac_wms.pilot.isolation.methods import begin_choosing
-from dirac_wms.pilot.line import Line
 from dirac_wms.wire.endpoint import Endpoint
 
 EXIT_FAULT = 1
@@ -52,10 +52,10 @@ def main(arguments: list[str]) -> int:
 
 def _orders(arguments: list[str]) -> tuple[PilotConfig, Callable[[], Line]]:
     if len(arguments) == 2 and arguments[0] == "--spool":
-        from dirac_wms.pilot.spool_line import Desk, SpoolLine
+        from dirac_wms.pilot.spool_transport import Desk, SpoolTransport
 
         desk = Desk(arguments[1])
-        return desk.config, partial(SpoolLine, desk)
+        return desk.config, partial(SpoolTransport, desk)
     if not arguments or any(len(word) != 64 for word in arguments[1:]):
         raise ValueError("its arguments are its settings file, and the hashes of any manifests")
     config = PilotConfig.load(arguments[0])
@@ -78,10 +78,10 @@ def _work(
     # Loaded only now, so that the guardian holds none of this in its memory.
     import logging
 
-    from dirac_wms.pilot.logbook import open_logbook
-    from dirac_wms.pilot.node import available_cores
+    from dirac_wms.pilot.host.node import available_cores
+    from dirac_wms.pilot.log_upload import open_logbook
     from dirac_wms.pilot.pilot import Pilot
-    from dirac_wms.pilot.preparation import Prepared
+    from dirac_wms.pilot.startup.node_check import Prepared
 
     book = open_logbook()
     for folder in swept:

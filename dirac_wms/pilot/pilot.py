@@ -11,25 +11,24 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from dirac_wms.pilot import node
-from dirac_wms.pilot.attempt import Attempt, Bench
-from dirac_wms.pilot.command import base_environment
-from dirac_wms.pilot.config import LEAVE_WITHIN_SECONDS, LEAVING_SIGNALS, PilotConfig
-from dirac_wms.pilot.copier import Copier, SupervisedRun
-from dirac_wms.pilot.courier import Depot, Terms
-from dirac_wms.pilot.inputs import InputCache
-from dirac_wms.pilot.lifetime import RETIRED
-from dirac_wms.pilot.line import Line
-from dirac_wms.pilot.link import Link
-from dirac_wms.pilot.live import Live
-from dirac_wms.pilot.logbook import Logbook, LogSender
-from dirac_wms.pilot.loop import Loop
-from dirac_wms.pilot.outbox import Outbox
-from dirac_wms.pilot.preparation import Prepared
-from dirac_wms.pilot.processes import Supervisor
-from dirac_wms.pilot.roster import Roster
-from dirac_wms.pilot.scratch import Scratch
-from dirac_wms.pilot.slots import Slots
+from dirac_wms.pilot.attempts.attempt import Attempt, Bench
+from dirac_wms.pilot.attempts.live import Live
+from dirac_wms.pilot.attempts.outbox import Outbox
+from dirac_wms.pilot.attempts.slots import Roster, Slots
+from dirac_wms.pilot.common.config import LEAVE_WITHIN_SECONDS, LEAVING_SIGNALS, PilotConfig
+from dirac_wms.pilot.common.loop import Loop
+from dirac_wms.pilot.common.transport import Line
+from dirac_wms.pilot.host import node
+from dirac_wms.pilot.host.lifetime import RETIRED
+from dirac_wms.pilot.host.scratch import Scratch
+from dirac_wms.pilot.host.supervisor import Supervisor
+from dirac_wms.pilot.log_upload import LogBuffer, LogSender
+from dirac_wms.pilot.payload.command import base_environment
+from dirac_wms.pilot.staging.copy_commands import Copier, SupervisedRun
+from dirac_wms.pilot.staging.input_sandbox import InputCache
+from dirac_wms.pilot.staging.server_files import Depot, Terms
+from dirac_wms.pilot.startup.node_check import Prepared
+from dirac_wms.pilot.sync import Link
 from dirac_wms.wire.errors import Refused, WireError
 from dirac_wms.wire.messages import PROTOCOL, SyncReply, SyncRequest
 from dirac_wms.wire.trust import is_trusted
@@ -56,7 +55,7 @@ class Pilot:
         scratch: str,
         connect: Callable[[], Line],
         prepared: Prepared,
-        book: Logbook,
+        book: LogBuffer,
     ) -> None:
         self._config = config
         self._loop = loop = Loop()

@@ -8,7 +8,7 @@ import logging
 from pathlib import Path
 
 from dirac_wms.server.state import write_private
-from dirac_wms.services import revocations
+from dirac_wms.services.auth import revocations
 
 log = logging.getLogger(__name__)
 

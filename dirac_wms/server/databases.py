@@ -9,16 +9,16 @@ import msgspec
 import sqlalchemy as sa
 
 from dirac_wms.core.errors import BadInput, Conflict
-from dirac_wms.db.copying import UNFINISHED, transfer, used_table
+from dirac_wms.db.backup.copying import UNFINISHED, transfer, used_table
+from dirac_wms.db.backup.kinds import JOB_DB, PROVENANCE_DB, Kind
 from dirac_wms.db.database import Database, Transaction
 from dirac_wms.db.engine import file_url, parse_url, sqlite_file, url_beside
 from dirac_wms.db.installation import Fact, Facts, are_a_pair, facts, facts_if_any, set_facts
-from dirac_wms.db.kinds import JOB_DB, PROVENANCE_DB, Kind
-from dirac_wms.db.server_tables import installation
 from dirac_wms.db.tables import tokens
+from dirac_wms.db.tables.server_tables import installation
 from dirac_wms.server.state import turn_at, write_private
-from dirac_wms.services.settings import ServerSettings
-from dirac_wms.services.tokens import token_hash
+from dirac_wms.services.auth.tokens import token_hash
+from dirac_wms.services.common.settings import ServerSettings
 from dirac_wms.wire.privacy import close_to_others
 
 log = logging.getLogger(__name__)

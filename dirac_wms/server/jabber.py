@@ -10,9 +10,9 @@ import msgspec
 from dirac_wms.core.errors import Unavailable
 from dirac_wms.jabber.link import ANSWER_SECONDS, Link, Party, account_of
 from dirac_wms.jabber.settings import ServerAccount
+from dirac_wms.services.common.notifications import News
 from dirac_wms.services.jabber import chat
 from dirac_wms.services.jabber.notices import Notice
-from dirac_wms.services.notifications import News
 from dirac_wms.services.servers.relay import Hearsay, add_to
 from dirac_wms.services.wms import Wms
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from dirac_wms.core.errors import BadInput
 from dirac_wms.server.state import write_private
-from dirac_wms.services.settings import ServerSettings
+from dirac_wms.services.common.settings import ServerSettings
 
 _FEWEST_BYTES = 32
 _MOST_BYTES = 4096

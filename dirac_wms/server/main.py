@@ -31,9 +31,9 @@ from dirac_wms.server.sharing import Insist, membership
 from dirac_wms.server.state import claim_folder, turn_at, write_private
 from dirac_wms.server.stores import open_store, opened_databases
 from dirac_wms.server.tls import Certificates
-from dirac_wms.services.servers.division import Services
-from dirac_wms.services.settings import ServerSettings
-from dirac_wms.services.tokens import new_token, token_hash
+from dirac_wms.services.auth.tokens import new_token, token_hash
+from dirac_wms.services.common.settings import ServerSettings
+from dirac_wms.services.servers.roles import Services
 from dirac_wms.services.wms import Wms
 from dirac_wms.storage.elements import open_elements
 from dirac_wms.wire.endpoint import Endpoint
@@ -232,12 +232,12 @@ def _run(state: Path, parts: _Parts, announce: Callable[[], None]) -> None:
     # These come after the reactor is chosen, or one of them would install the default one.
     from twisted.internet import reactor as installed
 
-    from dirac_wms.api.connections import Connections, HttpFactory
-    from dirac_wms.api.exchange import Exchange
+    from dirac_wms.api.http.connections import Connections, HttpFactory
+    from dirac_wms.api.http.request import Exchange
+    from dirac_wms.api.http.threads import RequestThreads
+    from dirac_wms.api.http.tls_channel import TlsChannel
+    from dirac_wms.api.operations.table import Address
     from dirac_wms.api.routes import Routes
-    from dirac_wms.api.table import Address
-    from dirac_wms.api.threads import RequestThreads
-    from dirac_wms.api.tls_channel import TlsChannel
 
     reactor: Any = installed
     loop.set_default_executor(RequestThreads(_OWN_THREADS, "server"))

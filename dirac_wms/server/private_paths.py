@@ -7,8 +7,8 @@ from pathlib import Path
 
 from sqlalchemy import URL
 
-from dirac_wms.services.replicas import MANAGED
-from dirac_wms.services.settings import ServerSettings
+from dirac_wms.services.common.settings import ServerSettings
+from dirac_wms.services.data.replicas import MANAGED
 from dirac_wms.storage.element import SERVER, StorageElement
 from dirac_wms.storage.folder import FolderElement
 from dirac_wms.storage.sandboxes import REMOTE_FOLDER

@@ -10,7 +10,7 @@ import yaml
 
 from dirac_wms.core.settings import parse_settings
 from dirac_wms.server.state import write_private
-from dirac_wms.services.settings import ServerSettings
+from dirac_wms.services.common.settings import ServerSettings
 
 log = logging.getLogger(__name__)
 

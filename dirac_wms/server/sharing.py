@@ -13,10 +13,10 @@ import sqlalchemy as sa
 
 from dirac_wms.core.errors import Conflict
 from dirac_wms.db.database import Database, Transaction
-from dirac_wms.db.server_tables import servers
+from dirac_wms.db.tables.server_tables import servers
 from dirac_wms.server.tls import kept_path
-from dirac_wms.services.servers.member import Member
-from dirac_wms.services.settings import ServerSettings
+from dirac_wms.services.common.settings import ServerSettings
+from dirac_wms.services.servers.membership import Member
 
 log = logging.getLogger(__name__)
 

@@ -12,15 +12,15 @@ import sqlalchemy as sa
 from dirac_wms.core.errors import BadInput, Unavailable
 from dirac_wms.core.settings import unknown_name
 from dirac_wms.db import migrations
+from dirac_wms.db.backup.kinds import JOB_DB, PROVENANCE_DB
 from dirac_wms.db.database import SERVER_SILENCE_SECONDS, Database
 from dirac_wms.db.engine import sqlite_file
 from dirac_wms.db.installation import Fact
-from dirac_wms.db.kinds import JOB_DB, PROVENANCE_DB
 from dirac_wms.db.provenance import database as provenance
 from dirac_wms.server.databases import adopt, bring_archive, database_urls, make_private, require_own_job_db
 from dirac_wms.server.state import claim_sqlite
-from dirac_wms.services.servers.division import Services
-from dirac_wms.services.settings import ServerSettings
+from dirac_wms.services.common.settings import ServerSettings
+from dirac_wms.services.servers.roles import Services
 from dirac_wms.storage.element import StorageElement
 from dirac_wms.storage.sandboxes import SandboxStore
 

@@ -18,7 +18,7 @@ from zope.interface import implementer
 from dirac_wms.core.errors import BadInput
 from dirac_wms.server import certificate_copies
 from dirac_wms.server.state import turn_at, write_private
-from dirac_wms.services.settings import ServerSettings
+from dirac_wms.services.common.settings import ServerSettings
 
 log = logging.getLogger(__name__)
 

@@ -9,73 +9,74 @@ from dirac_wms.core.pacing import Pacer
 from dirac_wms.db.database import Database
 from dirac_wms.db.tables import counters
 from dirac_wms.services.accounting import Accounting
-from dirac_wms.services.aftermath import Aftermath
-from dirac_wms.services.archive.monitor import JobMonitor
-from dirac_wms.services.archive.reading import JobReader
-from dirac_wms.services.archive.sandboxes import Sandboxes
-from dirac_wms.services.audit import Audit
-from dirac_wms.services.bundles import Bundle
-from dirac_wms.services.catalogue import Catalogue
-from dirac_wms.services.census.summary import Census
-from dirac_wms.services.control import JobControl, SlowQueueGuard
-from dirac_wms.services.copier import Copier, Janitor
-from dirac_wms.services.data import input_versions, uploads
-from dirac_wms.services.data.admission import DataAdmission
-from dirac_wms.services.data.output_listing import OutputLister
-from dirac_wms.services.data.patterns import Patterns
-from dirac_wms.services.dependencies import DependencyChecker
-from dirac_wms.services.descriptions import Descriptions
-from dirac_wms.services.drafts import Drafts
-from dirac_wms.services.duties import Duty
-from dirac_wms.services.events import Events
-from dirac_wms.services.following import Follower
-from dirac_wms.services.growth import Teacher
-from dirac_wms.services.handover import Handover
+from dirac_wms.services.archive.job_monitor import JobMonitor
+from dirac_wms.services.auth.audit import Audit
+from dirac_wms.services.auth.sessions import Sessions
+from dirac_wms.services.auth.tokens import Tokens
+from dirac_wms.services.common.duties import Duty
+from dirac_wms.services.common.notifications import News, Notifier
+from dirac_wms.services.common.settings import ServerSettings
+from dirac_wms.services.control.service import JobControl, SlowQueueGuard
+from dirac_wms.services.data import uploads
+from dirac_wms.services.data.catalogue import Catalogue
+from dirac_wms.services.data.copier import Copier, Janitor
+from dirac_wms.services.data.elements import Stores
+from dirac_wms.services.data.input_patterns import input_versions
+from dirac_wms.services.data.input_patterns.patterns import Patterns
+from dirac_wms.services.data.output_names.output_listing import OutputLister
+from dirac_wms.services.data.replica_manager import ReplicaManager
 from dirac_wms.services.jabber.notices import Notices
 from dirac_wms.services.jabber.presence import Presence
-from dirac_wms.services.job_log import JobLog
-from dirac_wms.services.leases import LeaseKeeper
-from dirac_wms.services.ledger import JobDb
-from dirac_wms.services.live import LiveView
-from dirac_wms.services.matching import Filter
-from dirac_wms.services.matchmaker import MatchMaker
-from dirac_wms.services.monitoring import JobMonitoring
-from dirac_wms.services.notifications import News, Notifier
-from dirac_wms.services.optimizer import Optimizer
-from dirac_wms.services.outputs import Outputs
-from dirac_wms.services.overview import Overview
-from dirac_wms.services.pilot_files import PilotFiles
-from dirac_wms.services.pilot_logs import PilotLogs
-from dirac_wms.services.pilots import Pilots
-from dirac_wms.services.policies import Policies
-from dirac_wms.services.preemption import Preemption
+from dirac_wms.services.jobdb.descriptions import Descriptions
+from dirac_wms.services.jobdb.ledger import JobDb
+from dirac_wms.services.jobdb.queues import GridQueues
+from dirac_wms.services.jobdb.reader import JobReader
+from dirac_wms.services.live.service import LiveView
+from dirac_wms.services.matching.filter import Filter
+from dirac_wms.services.matching.policies import Policies
+from dirac_wms.services.matching.sites import Sites
+from dirac_wms.services.matchmaker.attempt_review import AttemptReviewer
+from dirac_wms.services.matchmaker.preemption import Preemption
+from dirac_wms.services.matchmaker.quarantine import Quarantine
+from dirac_wms.services.matchmaker.service import MatchMaker
+from dirac_wms.services.monitoring.events import Events
+from dirac_wms.services.monitoring.follow_log import Follower
+from dirac_wms.services.monitoring.job_log import JobLog
+from dirac_wms.services.monitoring.service import JobMonitoring
+from dirac_wms.services.monitoring.shares_and_queues import Overview
+from dirac_wms.services.monitoring.summary import Census
+from dirac_wms.services.optimizer.dependency_checker import DependencyChecker
+from dirac_wms.services.optimizer.limit_growth import SiblingLimits
+from dirac_wms.services.optimizer.optimizer import Optimizer
+from dirac_wms.services.optimizer.queue_assignment import QueueAssigner
+from dirac_wms.services.optimizer.readiness import Readiness, signal_times
+from dirac_wms.services.optimizer.splitter import Splitter
+from dirac_wms.services.pilots.leases import LeaseKeeper
+from dirac_wms.services.pilots.pilot_files import PilotFiles
+from dirac_wms.services.pilots.pilot_logs import PilotLogs
+from dirac_wms.services.pilots.service import Pilots
 from dirac_wms.services.provenance import Provenance
 from dirac_wms.services.provenance.staging import StandInStaging
-from dirac_wms.services.quarantine import Quarantine
-from dirac_wms.services.queues import GridQueues
-from dirac_wms.services.readiness import Readiness, signal_times
-from dirac_wms.services.receipts import Receipts
-from dirac_wms.services.receiver import JobReceiver
-from dirac_wms.services.replica_check import ReplicaCheck
-from dirac_wms.services.replica_manager import ReplicaManager
-from dirac_wms.services.resumption import Resumption
-from dirac_wms.services.servers.division import Services
-from dirac_wms.services.servers.member import Member
-from dirac_wms.services.sessions import Sessions
-from dirac_wms.services.settings import ServerSettings
-from dirac_wms.services.shares import Shares
-from dirac_wms.services.sites import Sites
-from dirac_wms.services.sorting import Sorter
-from dirac_wms.services.splitter import Splitter
-from dirac_wms.services.stage_out import StageOut
-from dirac_wms.services.standing import SharedStanding
-from dirac_wms.services.stores import Stores
-from dirac_wms.services.table_mender import mend_tables
-from dirac_wms.services.tickets import Tickets
-from dirac_wms.services.tokens import Tokens
-from dirac_wms.services.transfers import Transfers
-from dirac_wms.services.users import Users
-from dirac_wms.services.why import Explainer, Foresight
+from dirac_wms.services.receiver.data_checks import DataAdmission
+from dirac_wms.services.receiver.service import JobReceiver
+from dirac_wms.services.receiver.web_submission import Drafts
+from dirac_wms.services.restore.replica_check import ReplicaCheck
+from dirac_wms.services.restore.resumption import Resumption
+from dirac_wms.services.sandboxes.output_archive import OutputArchive
+from dirac_wms.services.sandboxes.outputs import Outputs
+from dirac_wms.services.sandboxes.receipts import Receipts
+from dirac_wms.services.sandboxes.sandboxes import Sandboxes
+from dirac_wms.services.scheduling.share_state import ShareStateReader
+from dirac_wms.services.scheduling.shares import Shares
+from dirac_wms.services.servers.membership import Member
+from dirac_wms.services.servers.roles import Services
+from dirac_wms.services.servers.table_mender import mend_tables
+from dirac_wms.services.staging.stage_out import StageOut
+from dirac_wms.services.staging.tickets import Tickets
+from dirac_wms.services.staging.transfers import Transfers
+from dirac_wms.services.users.handover import Handover
+from dirac_wms.services.users.service import Users
+from dirac_wms.services.why import Explainer, SubmitWarnings
 from dirac_wms.storage.element import StorageElement
 from dirac_wms.storage.sandboxes import SandboxStore
 
@@ -111,10 +112,10 @@ class Wms:
         self.filter = match = Filter(
             settings.ignore_placement, lambda: db.notifier.publish(News(waiting=True))
         )
-        self.sorter = sorter = Sorter(db, descriptions, queues, match)
+        self.queue_assigner = queue_assigner = QueueAssigner(db, descriptions, queues, match)
         self.policies = Policies(db)
         self.quarantine = Quarantine(db, descriptions, settings)
-        foresight = Foresight(db, match, sorter, settings)
+        submit_warnings = SubmitWarnings(db, match, queue_assigner, settings)
         lister = OutputLister(db, archive, descriptions)
         patterns = Patterns(db, archive, descriptions, lister)
         self.receiver = JobReceiver(
@@ -125,16 +126,16 @@ class Wms:
             settings,
             reader,
             sandboxes,
-            foresight,
+            submit_warnings,
             DataAdmission(db, patterns),
         )
-        standing = SharedStanding(db, queues, settings)
-        self.overview = Overview(standing, match)
-        self.why = Explainer(reader, descriptions, standing, match, sorter, patterns)
+        share_state = ShareStateReader(db, queues, settings)
+        self.overview = Overview(share_state, match)
+        self.why = Explainer(reader, descriptions, share_state, match, queue_assigner, patterns)
         self.optimizer = Optimizer(
-            db, descriptions, queues, Readiness(db, descriptions, patterns), sorter, lister, pacer
+            db, descriptions, queues, Readiness(db, descriptions, patterns), queue_assigner, lister, pacer
         )
-        self.splitter = Splitter(db, descriptions, queues, sorter, patterns, pacer)
+        self.splitter = Splitter(db, descriptions, queues, queue_assigner, patterns, pacer)
         self.match_maker = MatchMaker(
             db,
             descriptions,
@@ -143,7 +144,7 @@ class Wms:
             settings,
             self.live,
             Preemption(queues, match, settings),
-            Aftermath(queues, match, settings),
+            AttemptReviewer(queues, match, settings),
             pacer,
         )
         self.pilot_files = PilotFiles(db)
@@ -166,7 +167,7 @@ class Wms:
         self.outputs = Outputs(db, reader, descriptions, store, stores)
         self.receipts = Receipts(reader, descriptions, store)
         # Each of these makes an object for one request.
-        self.output_archive = partial(Bundle, self.outputs, self.receipts)
+        self.output_archive = partial(OutputArchive, self.outputs, self.receipts)
         self.follow_log = partial(Follower, db, store, self.monitoring, self.outputs)
         self.web_submission = partial(Drafts, db, store, stores, self.outputs, self.receiver, settings)
         self.control = JobControl(db, self.checker, reader, self.receiver)
@@ -197,9 +198,9 @@ class Wms:
                 Duty("copier", copier.run_once, poll, lambda news: news.copies)
                 for _ in range(settings.max_transfers)
             ),
-            Duty("rule reader", sorter.follow_rules, poll, everywhere=True),
-            Duty("sorter", sorter.catch_up, poll),
-            Duty("teacher", Teacher(db, sorter).run_once, poll),
+            Duty("rule reader", queue_assigner.follow_rules, poll, everywhere=True),
+            Duty("sorter", queue_assigner.catch_up, poll),
+            Duty("teacher", SiblingLimits(db, queue_assigner).run_once, poll),
             Duty("quarantine", self.quarantine.run_once, poll, lambda news: news.final and match.any_strikes),
             *self.live.duties,
             *self.pilot_files.duties,

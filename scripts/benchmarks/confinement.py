@@ -5,7 +5,7 @@ import os
 from functools import partial
 from statistics import median
 
-from dirac_wms.pilot.confinement import SANDBOX_METHODS
+from dirac_wms.pilot.common.confinement import SANDBOX_METHODS
 from dirac_wms.pilot.isolation.methods import choose
 from scripts.benchmarks.harness import TRUE, run_to_the_end, seconds, serving, show
 from tests.support.cluster import Cluster

@@ -9,9 +9,9 @@ from statistics import median
 from types import SimpleNamespace
 from unittest import mock
 
-from dirac_wms.services import bookkeeping
-from dirac_wms.services.standing import Standing
-from dirac_wms.services.turns import Turns
+from dirac_wms.services.jobdb import counts
+from dirac_wms.services.scheduling.fair_share import FairShareOrder
+from dirac_wms.services.scheduling.share_state import ShareState
 from scripts.benchmarks.harness import TRUE, databases, seconds, show
 from tests.support.services import World
 from tests.support.sharing import member
@@ -40,11 +40,11 @@ def without_fair_share(spread: bool) -> Iterator[None]:
             load(turns, account).changes += 1
 
     with (
-        mock.patch.object(bookkeeping.Bookkeeper, "_charge", lambda *_: None),
-        mock.patch.object(bookkeeping, "_count_at_sites", lambda *_: None),
-        mock.patch.multiple(Turns, _claim=claim, _charge=charge, _load=load),
-        mock.patch.object(bookkeeping, "_add_lengths", lambda *_: None),
-        mock.patch.object(Standing, "_review", lambda *_: None),
+        mock.patch.object(counts.Bookkeeper, "_charge", lambda *_: None),
+        mock.patch.object(counts, "_count_at_sites", lambda *_: None),
+        mock.patch.multiple(FairShareOrder, _claim=claim, _charge=charge, _load=load),
+        mock.patch.object(counts, "_add_lengths", lambda *_: None),
+        mock.patch.object(ShareState, "_review", lambda *_: None),
     ):
         yield
 

@@ -11,13 +11,13 @@ import sqlalchemy as sa
 from dirac_wms.core.progress import Phase, Progress, parent_state
 from dirac_wms.core.states import State
 from dirac_wms.db import tables
-from dirac_wms.db.census_tables import job_samples
 from dirac_wms.db.database import Database, Transaction
-from dirac_wms.services.archive.families import counter, set_counter
-from dirac_wms.services.bookkeeping import replace_rows
-from dirac_wms.services.census.counts import SPANS
-from dirac_wms.services.jobs import Job, as_row
-from dirac_wms.services.parents import progress_row
+from dirac_wms.db.tables.census_tables import job_samples
+from dirac_wms.services.jobdb.counts import replace_rows
+from dirac_wms.services.jobdb.families import counter, set_counter
+from dirac_wms.services.jobdb.jobs import Job, as_row
+from dirac_wms.services.jobdb.parents import progress_row
+from dirac_wms.services.monitoring.owner_counts import SPANS
 
 OWNERS = {"ana": "atlas", "bruno": "atlas", "chen": "cms", "dara": "cms", "emil": "lhcb", "farah": "lhcb"}
 SITES = {"cern": 30, "in2p3": 22, "gridka": 18, "ral": 14, "nikhef": 10, "pic": 6}

@@ -9,11 +9,11 @@ from pathlib import Path
 from statistics import median
 
 from dirac_wms.agents import pilot_job
-from dirac_wms.agents.bundle import BOOTSTRAP, PYTHON_FLAGS, build_zipapp
-from dirac_wms.agents.ledger import PilotEntry, Record
+from dirac_wms.agents.pilot_files import StartFiles
 from dirac_wms.agents.settings import AgentSettings, CeSettings
-from dirac_wms.agents.start_files import StartFiles
-from dirac_wms.pilot import procfs
+from dirac_wms.agents.state import PilotEntry, Record
+from dirac_wms.agents.zipapp import BOOTSTRAP, PYTHON_FLAGS, build_zipapp
+from dirac_wms.pilot.host import procfs
 from dirac_wms.wire.endpoint import Endpoint
 from scripts.benchmarks.harness import serving, show
 from tests.support.cluster import Cluster, until

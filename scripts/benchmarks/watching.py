@@ -3,8 +3,8 @@
 import os
 import time
 
-from dirac_wms.agents.bundle import build_zipapp
-from dirac_wms.pilot import procfs
+from dirac_wms.agents.zipapp import build_zipapp
+from dirac_wms.pilot.host import procfs
 from scripts.benchmarks.harness import seconds, show
 from tests.isolation.worker import Sleepers, Worker
 from tests.pilot.scripted import ScriptedServer, until

@@ -6,7 +6,7 @@ import hashlib
 import tempfile
 from collections.abc import Iterator
 
-from dirac_wms.api.table import Operation
+from dirac_wms.api.operations.table import Operation
 from tests.support.cluster import Cluster
 
 TRUE = 'Executable = "/bin/true";'

@@ -6,8 +6,8 @@ import operator
 
 import msgspec
 
-from dirac_wms.services.calls import Call
-from dirac_wms.services.commands import Kill
+from dirac_wms.services.control.commands import Kill
+from dirac_wms.services.matchmaker.calls import Call
 from tests.support.fuzzing import may_refuse
 from tests.support.services import OPERATOR, TRUE, inline
 

@@ -7,8 +7,13 @@ from pathlib import Path
 
 import atheris
 
-_READERS = ["dirac_wms.jdl", "dirac_wms.wire", "dirac_wms.services.calls", "dirac_wms.services.reports"]
-_READERS += ["dirac_wms.services.words", "dirac_wms.api.xmlrpc", "tarfile", "xmlrpc"]
+_READERS = [
+    "dirac_wms.jdl",
+    "dirac_wms.wire",
+    "dirac_wms.services.matchmaker.calls",
+    "dirac_wms.services.matchmaker.reports",
+]
+_READERS += ["dirac_wms.services.live.updates", "dirac_wms.api.xmlrpc", "tarfile", "xmlrpc"]
 _SLOWEST_SECONDS = 20
 
 

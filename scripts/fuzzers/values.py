@@ -11,7 +11,7 @@ import msgspec
 
 from dirac_wms.api.operations import OPERATIONS
 from dirac_wms.core.errors import BadInput
-from dirac_wms.services.calls import Call
+from dirac_wms.services.matchmaker.calls import Call
 from scripts.fuzzers.examples import example, furnished, server_log
 from scripts.fuzzers.odd_values import ODD, full_sync, odd_sync, places, with_value
 from tests.api.conftest import Server

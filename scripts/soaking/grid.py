@@ -23,9 +23,9 @@ _FENCE = "return job.attempts == number and job.state in LEASED"
 def unfenced_copy() -> Path:
     """A copy of the package that takes any attempt's word for that of the job's open attempt."""
     package = shutil.copytree(Path(dirac_wms.__file__).parent, TOP / "unfenced/dirac_wms")
-    source = package / "services/attempts.py"
+    source = package / "services/jobdb/attempts.py"
     if source.read_text().count(_FENCE) != 1:
-        raise RuntimeError(f"services/attempts.py no longer has `{_FENCE}`")
+        raise RuntimeError(f"services/jobdb/attempts.py no longer has `{_FENCE}`")
     source.write_text(source.read_text().replace(_FENCE, "return job.state in LEASED"))
     return package.parent
 

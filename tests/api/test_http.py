@@ -5,7 +5,7 @@ import re
 import pytest
 
 from dirac_wms.api.operations import OPERATIONS
-from dirac_wms.services.settings import ServerSettings
+from dirac_wms.services.common.settings import ServerSettings
 from tests.support.cluster import until
 from tests.support.needs import ROOT
 

@@ -5,12 +5,11 @@ from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
 
-from dirac_wms.api.gate import Gate, Overloaded
-from dirac_wms.api.pools import FairPool
-from dirac_wms.api.rations import Rates
+from dirac_wms.api.http.admission import Admission, Overloaded, Rates
+from dirac_wms.api.http.threads import FairPool
 from dirac_wms.core.limits import MB
 from dirac_wms.db.writer import Writer
-from dirac_wms.services.overload import Limits
+from dirac_wms.services.common.settings import Limits
 
 
 def test_parties_take_turns_at_the_threads():
@@ -27,7 +26,7 @@ def test_parties_take_turns_at_the_threads():
 
 
 def test_pilots_writes_overtake_users_but_not_for_ever():
-    gate, writer, order = Gate(Limits(), 100, lambda: 0), Writer(), []
+    gate, writer, order = Admission(Limits(), 100, lambda: 0), Writer(), []
     begun, go = threading.Event(), threading.Event()
     writer.submit(lambda: (begun.set(), go.wait()))
     begun.wait()
@@ -49,7 +48,7 @@ def test_a_rate_allows_a_burst_and_then_says_how_long_to_wait():
 
 def test_unknown_tokens_from_one_address_leave_room_for_others():
     def look_up():
-        gate = Gate(Limits(body_mb=1), 100, lambda: 0)
+        gate = Admission(Limits(body_mb=1), 100, lambda: 0)
         for _ in range(4):
             gate.admit_stranger("a", MB // 10)
         with pytest.raises(Overloaded):

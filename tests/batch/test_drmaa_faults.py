@@ -7,7 +7,7 @@ import pytest
 
 from dirac_wms.agents.batch.base import SCRIPT_NAME, State
 from dirac_wms.agents.batch.errors import BatchError, Rejected, Uncertain
-from dirac_wms.agents.batch.rota import ASKED_IN_A_POLL
+from dirac_wms.agents.batch.polling import ASKED_IN_A_POLL
 from dirac_wms.core.errors import BadInput
 from tests.batch.canned import Canned
 from tests.support.needs import ROOT

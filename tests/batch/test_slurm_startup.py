@@ -6,7 +6,7 @@ from datetime import datetime
 
 import pytest
 
-from dirac_wms.pilot.lifetime import RETIRED
+from dirac_wms.pilot.host.lifetime import RETIRED
 from tests.batch.contract import start_agent
 from tests.support.accounts import MAPPED, mapped_accounts
 from tests.support.batch import REAL, real_system

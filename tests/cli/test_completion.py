@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from dirac_wms.cli.catalogue import COMMANDS
+from dirac_wms.cli.command_table import COMMANDS
 from dirac_wms.cli.commands.completion import whole_parser
 from dirac_wms.cli.main import main
 from tests.support.needs import program

@@ -1,8 +1,8 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dirac_wms.cli.display import STATE_COLOURS, percentages, show_table, status_line
-from dirac_wms.cli.text import printable
+from dirac_wms.cli.display.tables import STATE_COLOURS, percentages, show_table, status_line
+from dirac_wms.cli.display.text import printable
 from dirac_wms.core.states import State
 
 

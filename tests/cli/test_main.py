@@ -8,8 +8,8 @@ import sys
 import pytest
 
 from dirac_wms import __version__
-from dirac_wms.cli.catalogue import COMMANDS
 from dirac_wms.cli.command_line import CommandLine
+from dirac_wms.cli.command_table import COMMANDS
 from dirac_wms.cli.main import main
 from tests.support.needs import ROOT
 

@@ -1,7 +1,7 @@
 """What `wait` and `run` say off a terminal."""
 
-from dirac_wms.cli.display import failure_lines, time_left
-from dirac_wms.cli.reporter import Reporter
+from dirac_wms.cli.display.progress import Reporter
+from dirac_wms.cli.display.tables import failure_lines, time_left
 
 
 def progress(done, **parent):

@@ -4,8 +4,8 @@ from xml.etree import ElementTree
 
 import pytest
 
+from dirac_wms.cli.display.usage_plot import draw
 from dirac_wms.cli.main import main
-from dirac_wms.cli.usage_plot import draw
 from dirac_wms.core.usage import FIGURES, write_csv
 
 NAMES = [
@@ -56,7 +56,7 @@ def test_a_plot_shows_names_as_text(tmp_path, by, rows, figure, texts):
 def test_a_plot_that_cannot_be_made_is_refused_before_the_server_is_asked(monkeypatch, capsys):
     assert main(["accounting", "--plot", "a.gif"]) == 2
     assert ".svg or .png" in capsys.readouterr().err
-    monkeypatch.delitem(sys.modules, "dirac_wms.cli.usage_plot")
+    monkeypatch.delitem(sys.modules, "dirac_wms.cli.display.usage_plot")
     monkeypatch.setitem(sys.modules, "matplotlib", None)
     assert main(["accounting", "--plot", "a.png"]) == 2
     assert "pip install 'dirac-wms[plot]'" in capsys.readouterr().err

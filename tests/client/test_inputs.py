@@ -3,7 +3,7 @@ import os
 import pytest
 
 from dirac_wms import jdl
-from dirac_wms.client.inputs import Inputs
+from dirac_wms.client.transfer.inputs import Inputs
 from dirac_wms.core.errors import BadInput, TooLarge
 
 

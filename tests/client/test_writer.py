@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 
 from dirac_wms import jdl
 from dirac_wms.client import Client
-from dirac_wms.client.private import private_server
-from dirac_wms.client.submission import submit_text
-from dirac_wms.client.writer import DIALECT, placeholder, write_jdl
+from dirac_wms.client.jdl_writer import DIALECT, placeholder, write_jdl
+from dirac_wms.client.local_process import private_server
+from dirac_wms.client.transfer.submission import submit_text
 from dirac_wms.core.errors import BadInput
 
 PIECES = [

@@ -10,9 +10,9 @@ from alembic.migration import MigrationContext
 
 from dirac_wms.core.errors import BadInput, Unavailable
 from dirac_wms.db import engine, migrations, tables
-from dirac_wms.db.all_tables import metadata
 from dirac_wms.db.database import Database
-from dirac_wms.services.jobs import Job
+from dirac_wms.db.tables.all_tables import metadata
+from dirac_wms.services.jobdb.jobs import Job
 from tests.support.needs import free_port
 from tests.support.templates import migrate
 

@@ -6,8 +6,8 @@ import pytest
 from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 
-from dirac_wms.db.all_tables import metadata
-from dirac_wms.services.servers.roll import server_records
+from dirac_wms.db.tables.all_tables import metadata
+from dirac_wms.services.servers.membership import server_records
 from tests.support.mysql import MySQL
 from tests.support.services import OPERATOR, TRUE, World, select
 

@@ -6,12 +6,13 @@ import sqlalchemy as sa
 from dirac_wms.cli.main import main as command
 from dirac_wms.core.errors import BadInput, Conflict, Unavailable
 from dirac_wms.core.identity import Role
-from dirac_wms.db import copying, migrations, tables
+from dirac_wms.db import migrations, tables
+from dirac_wms.db.backup import copying
+from dirac_wms.db.backup.kinds import JOB_DB, PROVENANCE_DB
+from dirac_wms.db.backup.snapshots import snapshots
 from dirac_wms.db.database import Database
 from dirac_wms.db.engine import file_url
-from dirac_wms.db.kinds import JOB_DB, PROVENANCE_DB
 from dirac_wms.db.provenance.prefix import add_prefix
-from dirac_wms.db.snapshots import snapshots
 from dirac_wms.server import main
 from dirac_wms.server.upkeep import moving
 from dirac_wms.server.upkeep.backup import back_up

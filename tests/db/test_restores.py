@@ -10,7 +10,7 @@ import pytest
 from dirac_wms.core.errors import BadInput, Conflict, NotAuthenticated, NotFound
 from dirac_wms.core.identity import Caller, Role
 from dirac_wms.db import tables
-from dirac_wms.db.policy_tables import policies
+from dirac_wms.db.tables.policy_tables import policies
 from dirac_wms.server.keys import credential_key
 from dirac_wms.server.main import load_settings
 from dirac_wms.server.saved_settings import in_force, restored_config, save_in_force
@@ -18,13 +18,13 @@ from dirac_wms.server.upkeep import backup as backing_up
 from dirac_wms.server.upkeep.backup import back_up, backups_in
 from dirac_wms.server.upkeep.installation import Installation
 from dirac_wms.server.upkeep.restore import restore, settings_of
-from dirac_wms.services.access import UserState
-from dirac_wms.services.agent_tokens import start_agent_with
-from dirac_wms.services.commands import Hold, Kill, Release
-from dirac_wms.services.tokens import new_token
+from dirac_wms.services.auth.tokens import new_token
+from dirac_wms.services.control.commands import Hold, Kill, Release
+from dirac_wms.services.jobdb.access import UserState
+from dirac_wms.services.pilots.agent_tokens import start_agent_with
 from dirac_wms.storage.element import ElementSettings
 from tests.db.test_upkeep import installation, resume, world_of
-from tests.services.test_audit import call
+from tests.services.auth.test_audit import call
 from tests.support.cluster import file_sizes
 from tests.support.needs import ROOT
 from tests.support.services import ANA, BOB, OPERATOR, TRUE

@@ -10,11 +10,11 @@ import pytest
 import sqlalchemy as sa
 
 from dirac_wms.core.errors import Unavailable
+from dirac_wms.db.backup.kinds import JOB_DB, KINDS
 from dirac_wms.db.database import Database
 from dirac_wms.db.engine import url_beside
-from dirac_wms.db.kinds import JOB_DB, KINDS
 from dirac_wms.db.tablespaces import enlarge
-from dirac_wms.services.table_mender import mend_tables
+from dirac_wms.services.servers.table_mender import mend_tables
 from tests.support.mariadb import MariaDB
 from tests.support.needs import missing
 from tests.support.services import World

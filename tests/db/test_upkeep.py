@@ -13,10 +13,11 @@ import sqlalchemy as sa
 from dirac_wms.cli.main import main
 from dirac_wms.core.errors import BadInput, Conflict, NotAuthenticated, NotFound, Unavailable
 from dirac_wms.core.identity import Role
-from dirac_wms.db import copying, snapshots, tables
+from dirac_wms.db import tables
+from dirac_wms.db.backup import copying, snapshots
+from dirac_wms.db.backup.kinds import JOB_DB, KINDS, PROVENANCE_DB
 from dirac_wms.db.database import Database
 from dirac_wms.db.engine import file_url, parse_url
-from dirac_wms.db.kinds import JOB_DB, KINDS, PROVENANCE_DB
 from dirac_wms.db.provenance.database import pair_with
 from dirac_wms.server.databases import adopt
 from dirac_wms.server.state import claim_folder
@@ -25,8 +26,8 @@ from dirac_wms.server.upkeep import moving
 from dirac_wms.server.upkeep.backup import back_up, backups_in
 from dirac_wms.server.upkeep.installation import Installation
 from dirac_wms.server.upkeep.restore import restore
-from dirac_wms.services.access import UserState
-from dirac_wms.services.settings import ServerSettings
+from dirac_wms.services.common.settings import ServerSettings
+from dirac_wms.services.jobdb.access import UserState
 from tests.support.services import BOB, OPERATOR, TRUE, World, select
 
 

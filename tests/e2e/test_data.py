@@ -5,7 +5,8 @@ import os
 
 import pytest
 
-from dirac_wms.client import Listener, uploads
+from dirac_wms.client import Listener
+from dirac_wms.client.transfer import uploads
 from tests.support.cluster import until
 
 pytestmark = pytest.mark.e2e

@@ -5,7 +5,7 @@ import threading
 
 from dirac_wms.client import Client
 from dirac_wms.core.errors import WmsError
-from dirac_wms.services.expressions import TOO_SLOW
+from dirac_wms.services.matching.expressions import TOO_SLOW
 from tests.support.cluster import Cluster, until
 from tests.support.costly import ANY_RULE, BACKTRACKING, RULES
 

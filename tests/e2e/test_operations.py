@@ -13,7 +13,7 @@ import pytest
 from dirac_wms.client import Client
 from dirac_wms.core.errors import NotPermitted, Unavailable
 from dirac_wms.server.main import load_settings
-from dirac_wms.services.settings import ServerSettings
+from dirac_wms.services.common.settings import ServerSettings
 from tests.support.cluster import Cluster, setting, until
 from tests.support.issuer import METADATA, Issuer
 from tests.support.needs import ROOT

@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 import pytest
 
 from dirac_wms.pilot.bootstrap import Store
-from dirac_wms.pilot.config import PilotConfig
+from dirac_wms.pilot.common.config import PilotConfig
 from tests.support.cluster import Cluster, is_alive, until
 from tests.support.needs import ROOT
 from tests.support.squid import Squid

@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 
 from dirac_wms.core.errors import NotFound
+from dirac_wms.pilot.common.errors import Verdict
 from dirac_wms.pilot.merge import parts
-from dirac_wms.pilot.verdict import Verdict
 from dirac_wms.storage.folder import FolderElement
 from scripts.fuzzers.seeds import seeds
 from tests.support.fuzzing import TARGETS

@@ -1,7 +1,7 @@
 import pytest
 
-from dirac_wms.agents.bundle import build_zipapp
-from dirac_wms.pilot.confinement import SANDBOX_METHODS
+from dirac_wms.agents.zipapp import build_zipapp
+from dirac_wms.pilot.common.confinement import SANDBOX_METHODS
 from tests.isolation.worker import Worker
 from tests.pilot.scripted import ScriptedServer
 from tests.support.accounts import mapped_accounts

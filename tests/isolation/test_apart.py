@@ -5,8 +5,8 @@ import signal
 
 import pytest
 
-from dirac_wms.pilot.folders import remove_tree
-from dirac_wms.pilot.seal import seal
+from dirac_wms.pilot.host.safe_fs import remove_tree
+from dirac_wms.pilot.payload.seal_outputs import seal
 from tests.isolation.worker import Sleepers
 from tests.pilot.items import item, parts, untar
 from tests.pilot.scripted import TOKEN, until

@@ -5,8 +5,8 @@ import os
 import pytest
 
 from tests.isolation.test_containers import image
+from tests.pilot.payload.test_shared_fs import places
 from tests.pilot.scripted import shell
-from tests.pilot.test_places import places
 from tests.support.accounts import installed
 
 __all__ = ["image"]

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.pilot.test_logs import REOPENED, REOPENING, bash, logs
+from tests.pilot.payload.test_logs import REOPENED, REOPENING, bash, logs
 
 pytestmark = pytest.mark.server
 

@@ -12,8 +12,8 @@ from pathlib import Path
 
 import pytest
 
-from dirac_wms.pilot import procfs
-from dirac_wms.pilot.confinement import SANDBOX_METHODS
+from dirac_wms.pilot.common.confinement import SANDBOX_METHODS
+from dirac_wms.pilot.host import procfs
 from tests.isolation import tries
 from tests.isolation.worker import Sleepers, Worker
 from tests.pilot.scripted import ScriptedServer, until

@@ -5,7 +5,7 @@ import tarfile
 import pytest
 
 from tests.isolation.test_containers import image  # noqa: F401
-from tests.pilot.test_steps import step
+from tests.pilot.payload.test_steps import step
 from tests.support.accounts import installed
 
 pytestmark = pytest.mark.server

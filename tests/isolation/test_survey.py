@@ -7,7 +7,7 @@ import threading
 
 import pytest
 
-from dirac_wms.pilot.confinement import SANDBOX_METHODS
+from dirac_wms.pilot.common.confinement import SANDBOX_METHODS
 from tests.isolation.test_sandbox import assert_only_unconfined, fill, make, worked
 from tests.isolation.worker import Worker
 from tests.pilot.scripted import ScriptedServer, until

@@ -8,8 +8,8 @@ import pytest
 from dirac_wms.agents.direct.accounts import Accounts
 from dirac_wms.agents.main import load_settings
 from dirac_wms.core.errors import BadInput
+from tests.pilot.payload.test_shared_fs import places
 from tests.pilot.scripted import shell
-from tests.pilot.test_places import places
 from tests.support.cluster import Cluster, setting, until
 
 pytestmark = pytest.mark.server

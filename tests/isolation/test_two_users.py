@@ -9,7 +9,7 @@ import shlex
 import pytest
 
 from dirac_wms.client import live
-from dirac_wms.pilot import procfs
+from dirac_wms.pilot.host import procfs
 from dirac_wms.pilot.isolation import methods
 from tests.isolation.quick_start import quick_start
 from tests.support.accounts import PILOT, mapped_accounts

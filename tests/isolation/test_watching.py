@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from dirac_wms.pilot import procfs
-from dirac_wms.pilot.cgroups import Cgroup, Cgroups
+from dirac_wms.pilot.host import procfs
+from dirac_wms.pilot.host.cgroups import Cgroup, Cgroups
 from tests.isolation.worker import Sleepers
 from tests.pilot.scripted import until
 

@@ -5,10 +5,10 @@ import shutil
 import subprocess
 from pathlib import Path
 
-from dirac_wms.agents.bundle import pilot_command
 from dirac_wms.agents.isolation import IsolationSettings
-from dirac_wms.pilot import procfs
-from dirac_wms.pilot.config import PilotConfig
+from dirac_wms.agents.zipapp import pilot_command
+from dirac_wms.pilot.common.config import PilotConfig
+from dirac_wms.pilot.host import procfs
 from tests.pilot.scripted import TOKEN, shell, until
 from tests.support.accounts import HOW, installed
 from tests.support.needs import program

@@ -11,8 +11,8 @@ import pytest
 from dirac_wms.agents import agent
 from dirac_wms.agents.main import load_settings, run_agent
 from dirac_wms.jabber.settings import ServerAccount
+from dirac_wms.services.common.notifications import News, Notifier
 from dirac_wms.services.jabber.presence import Presence
-from dirac_wms.services.notifications import News, Notifier
 from dirac_wms.wire.endpoint import Endpoint
 from tests.pilot.scripted import ScriptedServer
 from tests.support.cluster import PATIENCE_SECONDS, setting, until

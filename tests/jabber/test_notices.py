@@ -3,9 +3,9 @@
 import pytest
 
 from dirac_wms.core.errors import JdlError, Unavailable
-from dirac_wms.db.notice_tables import notices
+from dirac_wms.db.tables.notice_tables import notices
 from dirac_wms.jabber.settings import ServerAccount
-from dirac_wms.services.control import Kill, Reschedule
+from dirac_wms.services.control.service import Kill, Reschedule
 from dirac_wms.services.jabber.notices import CLAIM_SECONDS
 from tests.support.archive import DAY, delete, jump, live_ids
 from tests.support.services import ANA, BOB, TRUE, World

@@ -2,7 +2,7 @@ import signal
 
 import pytest
 
-from dirac_wms.agents.bundle import build_zipapp
+from dirac_wms.agents.zipapp import build_zipapp
 from tests.pilot.scripted import PilotProcess, ScriptedServer
 
 

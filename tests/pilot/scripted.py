@@ -13,8 +13,8 @@ import threading
 import time
 from pathlib import Path
 
-from dirac_wms.agents.bundle import pilot_command
-from dirac_wms.pilot.config import PilotConfig
+from dirac_wms.agents.zipapp import pilot_command
+from dirac_wms.pilot.common.config import PilotConfig
 from dirac_wms.wire.messages import CALL_BYTES, KEY_HEADER
 from dirac_wms.wire.sandbox import pack, unpack
 from dirac_wms.wire.startup import LOG_PATH

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import pytest
 
-from dirac_wms.agents.bundle import BOOTSTRAP, PYTHON_FLAGS
+from dirac_wms.agents.zipapp import BOOTSTRAP, PYTHON_FLAGS
 from dirac_wms.pilot.bootstrap import Store, Unfetched
-from dirac_wms.pilot.config import PilotConfig
+from dirac_wms.pilot.common.config import PilotConfig
 from dirac_wms.wire.startup import FAULT_ATTRIBUTE
 from tests.pilot.scripted import TOKEN, python39
 from tests.support.needs import free_port

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from dirac_wms.pilot.config import PilotConfig
+from dirac_wms.pilot.common.config import PilotConfig
 
 LAST_LINE = "The pilot never reached the server: "
 

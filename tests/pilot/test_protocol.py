@@ -6,8 +6,8 @@ import sys
 
 import pytest
 
-from dirac_wms.agents.bundle import pilot_command
-from dirac_wms.pilot.config import PilotConfig
+from dirac_wms.agents.zipapp import pilot_command
+from dirac_wms.pilot.common.config import PilotConfig
 from tests.pilot.scripted import is_alive, shell, until, written_pids
 
 

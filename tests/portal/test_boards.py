@@ -6,9 +6,9 @@ import io
 import pytest
 
 from dirac_wms.api.portal import charts
-from dirac_wms.db.policy_tables import quarantines
-from dirac_wms.services.accounting import editions
-from dirac_wms.services.census import summary
+from dirac_wms.db.tables.policy_tables import quarantines
+from dirac_wms.services.accounting import snapshots
+from dirac_wms.services.monitoring import summary
 from tests.support.archive import jump
 from tests.support.services import ANA, BOB, OPERATOR, TRUE
 
@@ -164,7 +164,7 @@ def test_accounting_and_its_csv_follow_the_address(world, pilot, ana, monkeypatc
         ("2027-01-15T08:00Z", "", "0"),
         ("2027-01-15T08:00Z", f"'{SLY}", "1"),
     ]
-    monkeypatch.setattr(editions, "FEW", 0)
+    monkeypatch.setattr(snapshots, "FEW", 0)
     world.settle()
     pilot.end(next(iter(pilot.held))[0], "failed")
     page = ana.get("/accounting")

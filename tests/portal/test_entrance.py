@@ -9,7 +9,7 @@ import pytest
 
 from dirac_wms.api.operations import OPERATIONS
 from dirac_wms.api.portal.registry import every_page
-from dirac_wms.services.issuers import IssuerSettings
+from dirac_wms.services.common.settings import IssuerSettings
 from dirac_wms.wire.endpoint import Endpoint
 from tests.support.issuer import Issuer
 from tests.support.portal import Site, Visitor

@@ -8,10 +8,10 @@ import xmlrpc.client
 
 import pytest
 
-from dirac_wms.api import exchange
+from dirac_wms.api.http import request
 from dirac_wms.client import Client
 from dirac_wms.core.errors import NotFound, WmsError
-from dirac_wms.services import outputs
+from dirac_wms.services.sandboxes import outputs
 from tests.client.conftest import Heard
 from tests.support.archive import DAY, jump
 from tests.support.cluster import until
@@ -111,7 +111,7 @@ def test_a_whole_download_counts_though_its_client_has_gone_before_a_thread_is_f
     world, site, client, monkeypatch
 ):
     job, is_gone = ended(world, os.urandom(100_000)), threading.Event()
-    on_storage, abandon, sent = exchange.on_storage, exchange.Exchange.abandon, []
+    on_storage, abandon, sent = request.on_storage, request.Exchange.abandon, []
 
     async def late(work, *arguments):
         while sum(sent) >= 100_000 and not is_gone.is_set():
@@ -119,8 +119,8 @@ def test_a_whole_download_counts_though_its_client_has_gone_before_a_thread_is_f
         sent.append(len((chunk := await on_storage(work, *arguments)) or b""))
         return chunk
 
-    monkeypatch.setattr(exchange, "on_storage", late)
-    monkeypatch.setattr(exchange.Exchange, "abandon", lambda self: (abandon(self), sent and is_gone.set()))
+    monkeypatch.setattr(request, "on_storage", late)
+    monkeypatch.setattr(request.Exchange, "abandon", lambda self: (abandon(self), sent and is_gone.set()))
     connection = http.client.HTTPConnection("127.0.0.1", site.port)
     headers = {"Authorization": f"Bearer {site.token('ana')}"}
     connection.request("GET", f"/api/v1/jobs/{job}/files/output", headers=headers)

@@ -11,9 +11,9 @@ import pytest
 
 from dirac_wms.api.portal import formats
 from dirac_wms.api.portal.pages import job as job_page
-from dirac_wms.services import bundles, outputs, receipts
-from dirac_wms.services.bundles import Bundle
-from dirac_wms.services.commands import Kill
+from dirac_wms.services.control.commands import Kill
+from dirac_wms.services.sandboxes import output_archive, outputs, receipts
+from dirac_wms.services.sandboxes.output_archive import OutputArchive
 from tests.support.archive import delete
 from tests.support.portal import archive, contents
 from tests.support.services import ANA, TRUE, inline
@@ -250,7 +250,7 @@ def test_output_files_are_listed_and_download_one_by_one(world, ana):
 
 @pytest.mark.parametrize("limit", ["_LISTED_BYTES", "_LISTED_ENTRIES"])
 def test_a_page_reads_only_the_start_of_a_large_output(world, ana, monkeypatch, limit):
-    monkeypatch.setattr(bundles, limit, 2)
+    monkeypatch.setattr(output_archive, limit, 2)
     job = world.submit()
     finish(world.pilot(), lambda job: {"output": archive({"first": b"1", "second": b"22", "third": b"3"})})
     page = ana.get(f"/jobs/{job}")
@@ -293,7 +293,7 @@ def test_a_page_shows_while_the_storage_of_its_output_hangs(world, ana, monkeypa
     job, answered = world.submit(), threading.Event()
     finish(world.pilot(), lambda job: {"stdout": b"the log"})
     monkeypatch.setattr(job_page, "_LISTING_SECONDS", 0.05)
-    monkeypatch.setattr(Bundle, "listing", lambda *_: answered.wait())
+    monkeypatch.setattr(OutputArchive, "listing", lambda *_: answered.wait())
     try:
         assert "the log" in ana.get(f"/jobs/{job}").text
     finally:

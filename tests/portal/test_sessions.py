@@ -6,8 +6,8 @@ import pytest
 
 from dirac_wms.core.errors import NotAuthenticated
 from dirac_wms.core.identity import Role
-from dirac_wms.db.portal_tables import portal_sessions
-from dirac_wms.services import sessions
+from dirac_wms.db.tables.portal_tables import portal_sessions
+from dirac_wms.services.auth import sessions
 from tests.support.services import World
 
 

@@ -7,8 +7,8 @@ import pytest
 from dirac_wms.api.portal import uploads
 from dirac_wms.core.errors import BadInput
 from dirac_wms.db import tables
-from dirac_wms.services.attachments import Attachment, Attachments
-from dirac_wms.services.outputs import EMPTY_SHA256
+from dirac_wms.services.receiver.attachments import Attachment, Attachments
+from dirac_wms.services.sandboxes.outputs import EMPTY_SHA256
 from tests.support.portal import contents
 from tests.support.services import TRUE
 

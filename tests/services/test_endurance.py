@@ -10,8 +10,8 @@ import sqlalchemy as sa
 from dirac_wms.core.errors import Unavailable
 from dirac_wms.db import tables
 from dirac_wms.db.database import Database
-from dirac_wms.services import control
-from dirac_wms.services.control import Kill
+from dirac_wms.services.control import service as control
+from dirac_wms.services.control.service import Kill
 from tests.support.cluster import PATIENCE_SECONDS, until
 from tests.support.services import BOB, LEASE, TRUE, World
 

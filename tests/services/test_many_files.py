@@ -4,12 +4,13 @@ import asyncio
 
 import pytest
 
-from dirac_wms.api import staging
+from dirac_wms.api.http import staging
 from dirac_wms.core.errors import NotPermitted, Unavailable
 from dirac_wms.db import tables
-from dirac_wms.services import receipts, stage_out
 from dirac_wms.services.archive import moving
-from dirac_wms.services.control import Kill
+from dirac_wms.services.control.service import Kill
+from dirac_wms.services.sandboxes import receipts
+from dirac_wms.services.staging import stage_out
 from tests.support.catalogue import Worker, listed, store
 from tests.support.services import ANA, TRUE
 

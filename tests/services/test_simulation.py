@@ -13,8 +13,9 @@ import pytest
 from dirac_wms.core.errors import Conflict
 from dirac_wms.core.states import FINAL
 from dirac_wms.db import tables
-from dirac_wms.services import control, splitter
-from dirac_wms.services.control import Release
+from dirac_wms.services.control import service as control
+from dirac_wms.services.control.service import Release
+from dirac_wms.services.optimizer import splitter
 from tests.support.services import LEASE, OPERATOR, World
 from tests.support.simulation.promises import Auditor
 from tests.support.simulation.story import SETTINGS, Story
@@ -27,8 +28,16 @@ EVENTS = {
     *("outgrown", "preempted", "quarantined", "why limit"),
 }
 CRASH_SITES = {
-    *("receiver", "splitter", "optimizer", "matchmaker", "control", "leases", "sorting"),
-    *("archive/sealing", "archive/moving", "archive/sandboxes"),
+    "receiver/service",
+    "optimizer/splitter",
+    "optimizer/optimizer",
+    "matchmaker/service",
+    "control/service",
+    "pilots/leases",
+    "optimizer/queue_assignment",
+    "archive/sealing",
+    "archive/moving",
+    "sandboxes/sandboxes",
 }
 
 

@@ -5,8 +5,8 @@ import random
 from collections import Counter
 from dataclasses import dataclass, field
 
-from dirac_wms.services.pilots import PilotUpdate
-from dirac_wms.services.resources import CeShape
+from dirac_wms.services.matching.resources import CeShape
+from dirac_wms.services.pilots.service import PilotUpdate
 from dirac_wms.wire.messages import LEVEL
 from tests.support.services import OPERATOR, ScriptedPilot, open_ce
 

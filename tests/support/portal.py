@@ -19,15 +19,15 @@ from urllib.parse import urlencode
 
 from twisted.internet.asyncioreactor import AsyncioSelectorReactor
 
-from dirac_wms.api.connections import Connections, HttpFactory
-from dirac_wms.api.exchange import Exchange
+from dirac_wms.api.http.connections import Connections, HttpFactory
+from dirac_wms.api.http.request import Exchange
+from dirac_wms.api.http.threads import RequestThreads
+from dirac_wms.api.http.tls_channel import TlsChannel
+from dirac_wms.api.operations.table import Address
 from dirac_wms.api.routes import Routes
-from dirac_wms.api.table import Address
-from dirac_wms.api.threads import RequestThreads
-from dirac_wms.api.tls_channel import TlsChannel
 from dirac_wms.core.identity import Role
 from dirac_wms.server.tls import Certificates
-from dirac_wms.services.tar_writing import compressed, file_entry
+from dirac_wms.services.sandboxes.tar_writing import compressed, file_entry
 
 
 def archive(files):

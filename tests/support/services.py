@@ -12,11 +12,11 @@ from dirac_wms.core.states import FINAL, LEASED, MOVES, State
 from dirac_wms.db import tables
 from dirac_wms.db.database import Database
 from dirac_wms.db.provenance.database import ProvenanceDb
-from dirac_wms.services.calls import Call
-from dirac_wms.services.resources import CeShape
-from dirac_wms.services.selection import Selection
-from dirac_wms.services.settings import ServerSettings
-from dirac_wms.services.transfers import Claim
+from dirac_wms.services.common.settings import ServerSettings
+from dirac_wms.services.jobdb.selection import Selection
+from dirac_wms.services.matching.resources import CeShape
+from dirac_wms.services.matchmaker.calls import Call
+from dirac_wms.services.staging.transfers import Claim
 from dirac_wms.services.wms import Wms
 from dirac_wms.storage.elements import open_elements
 from dirac_wms.storage.sandboxes import SandboxStore

@@ -7,8 +7,9 @@ from contextlib import ExitStack
 from types import SimpleNamespace
 from unittest import mock
 
-from dirac_wms.pilot import outbox, pilot, roster
-from dirac_wms.pilot.slots import Slots
+from dirac_wms.pilot import pilot
+from dirac_wms.pilot.attempts import outbox, slots
+from dirac_wms.pilot.attempts.slots import Slots
 from tests.support.services import TRUE
 
 CALL_SECONDS = 0.008
@@ -33,7 +34,7 @@ class Pool:
     def run(self, seconds):
         world, stop = self.world, self.world.now + seconds
         with ExitStack() as stack:
-            for module in (outbox, pilot, roster):
+            for module in (outbox, pilot, slots):
                 stack.enter_context(
                     mock.patch.object(module, "time", SimpleNamespace(monotonic=lambda: world.now))
                 )
@@ -72,7 +73,7 @@ class _Pilot:
     def __init__(self, pool, scripted, match_maker):
         self.pool, self._scripted, self._match_maker = pool, scripted, match_maker
         total = {name: getattr(scripted.shape, name) for name in ("cores", "memory_mb", "disk_mb", "gpus")}
-        self._roster = roster.Roster(Slots(total, []), lambda job: "")
+        self._roster = slots.Roster(Slots(total, []), lambda job: "")
         self._outbox, self._loop = outbox.Outbox(), self
         self._alarms, self._is_calling, self.is_held = set(), False, False
 

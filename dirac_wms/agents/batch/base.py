@@ -17,7 +17,7 @@ from dirac_wms.agents.batch.errors import Rejected
 from dirac_wms.agents.settings import CeSettings
 from dirac_wms.core.errors import BadInput
 from dirac_wms.core.settings import parse_settings
-from dirac_wms.pilot.command import BEFORE_SETUP
+from dirac_wms.pilot.payload.command import BEFORE_SETUP
 from dirac_wms.wire.messages import NodeGroup
 
 # In a job's working directory. The log holds both standard output and standard error.

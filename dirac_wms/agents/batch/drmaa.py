@@ -33,7 +33,7 @@ from dirac_wms.agents.batch.base import (
 from dirac_wms.agents.batch.command_line import hours_minutes_seconds
 from dirac_wms.agents.batch.drmaa_session import Session
 from dirac_wms.agents.batch.errors import BatchError, Rejected, Uncertain
-from dirac_wms.agents.batch.rota import Rota
+from dirac_wms.agents.batch.polling import PollOrder
 from dirac_wms.agents.batch.runner import Runner
 from dirac_wms.agents.settings import CeSettings
 from dirac_wms.core.errors import BadInput
@@ -102,7 +102,7 @@ class System(BatchSystem[Options]):
         variables = {**settings.environment, **library}
         self._session = Session(self.options.contact, variables, settings.command_timeout_seconds)
         self._files = Runner(settings)
-        self._rota = Rota()
+        self._poll_order = PollOrder()
 
     def preview(self, job: BatchJob) -> str:
         attributes = {**self._attributes(job), "drmaa_v_argv": f"./{SCRIPT_NAME}"}
@@ -126,24 +126,26 @@ class System(BatchSystem[Options]):
             with contextlib.suppress(OSError):
                 sent.unlink()
             raise
-        self._rota.note(Status(State.QUEUED, batch_id, job.name))
+        self._poll_order.note(Status(State.QUEUED, batch_id, job.name))
         return batch_id
 
     def status(self, jobs: Sequence[JobRef]) -> list[Status]:
         # The one question that DRMAA has for many jobs at once. It covers those of this session.
         while jobs and (ended := self._session.call("ended")):
             for batch_id, how in ended:
-                self._rota.amend(Status(State.ENDED, batch_id, reason=how or "done"))
+                self._poll_order.amend(Status(State.ENDED, batch_id, reason=how or "done"))
         ids = [job.batch_id or _read(job, "id") or _claimed_id(job) for job in jobs]
         names = {batch_id: job.name for job, batch_id in zip(jobs, ids, strict=True) if batch_id}
-        fresh = {each: self._ask(each, names[each]) for each in self._rota.due(names)}
+        fresh = {each: self._ask(each, names[each]) for each in self._poll_order.due(names)}
         found = [
-            _with_marks(job, each, fresh.get(each) or self._rota.recall(each)) if each else self._lost(job)
+            _with_marks(job, each, fresh.get(each) or self._poll_order.recall(each))
+            if each
+            else self._lost(job)
             for job, each in zip(jobs, ids, strict=True)
         ]
         for status in found:
             if status.state in (State.RUNNING, State.ENDED):
-                self._rota.amend(status)
+                self._poll_order.amend(status)
         return found
 
     def cancel(self, jobs: Sequence[JobRef]) -> None:
@@ -152,7 +154,7 @@ class System(BatchSystem[Options]):
 
     def count_queued(self) -> int:
         """DRMAA shows nobody else's jobs."""
-        return self._rota.count_queued()
+        return self._poll_order.count_queued()
 
     def count_cpus(self) -> int:
         return 0
@@ -165,7 +167,7 @@ class System(BatchSystem[Options]):
         return (data or b"").decode(errors="replace")
 
     def clean(self, jobs: Sequence[JobRef]) -> None:
-        self._rota.forget(job.batch_id for job in jobs)
+        self._poll_order.forget(job.batch_id for job in jobs)
 
     def close(self) -> None:
         self._session.close()
@@ -230,7 +232,7 @@ class System(BatchSystem[Options]):
 
     def _ask(self, batch_id: str, name: str) -> Status:
         word, how = self._session.call("status", batch_id)
-        return self._rota.note(Status(_STATES.get(word, State.UNKNOWN), batch_id, name, how or word))
+        return self._poll_order.note(Status(_STATES.get(word, State.UNKNOWN), batch_id, name, how or word))
 
     def _lost(self, job: JobRef) -> Status:
         """Of a job whose id nobody knows. It is MISSING only once it can never run."""

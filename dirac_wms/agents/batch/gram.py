@@ -18,7 +18,7 @@ from dirac_wms.agents.batch.base import LOG_BYTES, SCRIPT_NAME, BatchJob, BatchS
 from dirac_wms.agents.batch.errors import BatchError, Rejected, Uncertain
 from dirac_wms.agents.batch.gram_client import GramClient, Reply
 from dirac_wms.agents.batch.gram_files import FileServer
-from dirac_wms.agents.batch.rota import Rota
+from dirac_wms.agents.batch.polling import PollOrder
 from dirac_wms.agents.settings import CeSettings
 from dirac_wms.core.errors import BadInput
 
@@ -72,7 +72,7 @@ class System(BatchSystem[Options]):
         self._proxy = grid_security.proxy_path(options.proxy)
         self._ca_folder = grid_security.ca_path(options.ca_folder)
         self._client = GramClient(settings, options.contact, self._proxy, self._ca_folder)
-        self._rota = Rota()
+        self._poll_order = PollOrder()
 
     def preview(self, job: BatchJob) -> str:
         """The port and the path that the files are fetched from are chosen only at submission."""
@@ -95,7 +95,7 @@ class System(BatchSystem[Options]):
 
     def status(self, jobs: Sequence[JobRef]) -> list[Status]:
         contacts = [delivery.known_id(job) for job in jobs]
-        asked = self._rota.due(filter(_JOB_CONTACT.fullmatch, contacts))
+        asked = self._poll_order.due(filter(_JOB_CONTACT.fullmatch, contacts))
         if jobs and not asked:
             # MISSING is for a system that answers.
             self._client.ping()
@@ -105,7 +105,7 @@ class System(BatchSystem[Options]):
             raise BatchError(self._client.complaint(failed[0]))
         fresh = {contact: self._note(contact, reply) for contact, reply in replies.items()}
         return [
-            replace(fresh.get(contact) or self._rota.recall(contact), batch_id=contact, name=job.name)
+            replace(fresh.get(contact) or self._poll_order.recall(contact), batch_id=contact, name=job.name)
             if _JOB_CONTACT.fullmatch(contact)
             else Status(State.MISSING)
             for job, contact in zip(jobs, contacts, strict=True)
@@ -120,11 +120,11 @@ class System(BatchSystem[Options]):
             gone = now.code == protocol.NO_STATE_FILE or _state(now) is State.ENDED
             if not gone and now.state != protocol.STAGE_OUT:
                 raise BatchError(self._client.complaint(refusal))
-        self._rota.forget(contacts)
+        self._poll_order.forget(contacts)
 
     def count_queued(self) -> int:
         """GRAM shows no queue, so these are our own jobs, as last seen."""
-        return self._rota.count_queued()
+        return self._poll_order.count_queued()
 
     def count_cpus(self) -> int:
         return 0
@@ -154,7 +154,7 @@ class System(BatchSystem[Options]):
         contacts = _contacts(jobs)
         replies = self._client.send("release", contacts)
         self._client.forget(contacts)
-        self._rota.forget(contacts)
+        self._poll_order.forget(contacts)
         for reply in replies:
             if reply.is_unmanaged:
                 raise BatchError(self._client.complaint(reply))
@@ -210,7 +210,7 @@ class System(BatchSystem[Options]):
 
     def _note(self, contact: str, reply: Reply) -> Status:
         state = State.MISSING if reply.code == protocol.NO_STATE_FILE else _state(reply)
-        return self._rota.note(
+        return self._poll_order.note(
             Status(state, contact, reason=reply.words if reply.code or reply.failure else "")
         )
 

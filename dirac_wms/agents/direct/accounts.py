@@ -7,7 +7,7 @@ from pathlib import Path
 
 from dirac_wms.agents.isolation import read_map
 from dirac_wms.agents.settings import CeSettings
-from dirac_wms.pilot.confinement import SANDBOX_METHODS
+from dirac_wms.pilot.common.confinement import SANDBOX_METHODS
 from dirac_wms.wire.trust import is_trusted
 
 log = logging.getLogger(__name__)

@@ -9,12 +9,12 @@ from typing import Any
 from dirac_wms.agents import pilot_job
 from dirac_wms.agents.batch.base import BatchSystem
 from dirac_wms.agents.direct.accounts import Accounts
-from dirac_wms.agents.direct.board import Board
+from dirac_wms.agents.direct.attempts import Board
+from dirac_wms.agents.direct.checks import misfit
 from dirac_wms.agents.direct.dispatcher import Dispatcher
-from dirac_wms.agents.direct.fitness import misfit
-from dirac_wms.agents.direct.link import Link
-from dirac_wms.agents.direct.records import Records
 from dirac_wms.agents.direct.relay import Relay
+from dirac_wms.agents.direct.state import Records
+from dirac_wms.agents.direct.sync import Link
 from dirac_wms.agents.direct.transfers import Transfers
 from dirac_wms.core.errors import BadInput
 from dirac_wms.wire.endpoint import Endpoint

@@ -13,13 +13,13 @@ from dirac_wms.agents.batch.base import LOG_NAME, BatchJob, BatchSystem, Load, S
 from dirac_wms.agents.batch.errors import BatchError, Rejected
 from dirac_wms.agents.batch.throttle import Rate, Room, queue_room
 from dirac_wms.agents.batch.tracker import Tracker
-from dirac_wms.agents.bundle import PYTHON_FLAGS
-from dirac_wms.agents.direct import queue_signs
-from dirac_wms.agents.direct.board import Board, Entry
+from dirac_wms.agents.direct import liveness
+from dirac_wms.agents.direct.attempts import Board, Entry
 from dirac_wms.agents.direct.folder import Tampered
 from dirac_wms.agents.direct.refusals import Refusals
 from dirac_wms.agents.direct.reports import blank, ending, plain, refusal
-from dirac_wms.pilot import spool
+from dirac_wms.agents.zipapp import PYTHON_FLAGS
+from dirac_wms.pilot.common import spool
 
 log = logging.getLogger(__name__)
 
@@ -226,7 +226,7 @@ class Dispatcher:
 
     def _clear(self) -> None:
         entries = self._board.entries()
-        done = [each for each in entries if each.record.told and not (each.is_in_batch or each.courier)]
+        done = [each for each in entries if each.record.told and not (each.is_in_batch or each.server_files)]
         if sent := [each.ref for each in done if each.record.sent]:
             try:
                 self._system.clean(sent)
@@ -248,7 +248,7 @@ class Dispatcher:
             entry.queued = status.state is not State.RUNNING
             if status.state is State.ENDED:
                 over.append((entry, status))
-            elif status.state is State.MISSING and queue_signs.is_beating(entry, time.monotonic()):
+            elif status.state is State.MISSING and liveness.is_beating(entry, time.monotonic()):
                 entry.queued = False
                 self._tracker.add(entry.ref, State.RUNNING)
             elif status.state is State.MISSING:
@@ -262,7 +262,7 @@ class Dispatcher:
         for entry, status in over:
             logs += not entry.ended
             words = "" if entry.ended or logs > _LOGS_IN_A_PASS else self._last_words(entry)
-            entry.epitaph = queue_signs.epitaph(status) + (f": {words}" if words else "")
+            entry.epitaph = liveness.epitaph(status) + (f": {words}" if words else "")
             entry.gone_at = time.monotonic()
         if not self._tracker.fault:
             self._review_queue()
@@ -274,14 +274,14 @@ class Dispatcher:
             each
             for each in self._board.entries()
             if each.is_in_batch and each.queued and each.record.batch_id
-            if not (each.progress or each.ended or each.courier or each.record.stopping)
+            if not (each.progress or each.ended or each.server_files or each.record.stopping)
         ]
         seen, now = self._tracker.last_seen(), time.monotonic()
         for entry in waiting:
-            obstacle = queue_signs.obstacle(seen.get(entry.record.name, Status(State.QUEUED)))
+            obstacle = liveness.obstacle(seen.get(entry.record.name, Status(State.QUEUED)))
             entry.stuck_at = (
                 min(entry.stuck_at, now)
-                if obstacle and not queue_signs.is_beating(entry, time.monotonic())
+                if obstacle and not liveness.is_beating(entry, time.monotonic())
                 else math.inf
             )
             if obstacle != entry.obstacle:
@@ -299,7 +299,9 @@ class Dispatcher:
     def _make_sure(self, given_up: list[Entry]) -> bool:
         """Whatever a listing says, these may be alive, and must not go on beside their next attempts."""
         # The others have left their last report.
-        doubtful = [each for each in given_up if each.record.stopping or not (each.ended or each.courier)]
+        doubtful = [
+            each for each in given_up if each.record.stopping or not (each.ended or each.server_files)
+        ]
         for each in doubtful:
             with contextlib.suppress(OSError):
                 each.folder.put(spool.STOP, b"")

@@ -9,8 +9,8 @@ import struct
 from collections.abc import Iterator
 from pathlib import Path
 
-from dirac_wms.pilot import spool
-from dirac_wms.pilot.folders import remove_tree
+from dirac_wms.pilot.common import spool
+from dirac_wms.pilot.host.safe_fs import remove_tree
 
 _NOBODY = 0xFFFFFFFF
 

@@ -9,16 +9,16 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 from dirac_wms.agents.backoff import Backoff
-from dirac_wms.agents.direct import tidings
-from dirac_wms.agents.direct.board import Board, Entry
+from dirac_wms.agents.direct import live
+from dirac_wms.agents.direct.attempts import Board, Entry
 from dirac_wms.agents.direct.folder import Tampered
 from dirac_wms.agents.direct.reports import blank, ending, plain, read_report, refusal
 from dirac_wms.agents.direct.transfers import Transfers, blame
 from dirac_wms.agents.settings import CeSettings
-from dirac_wms.pilot import spool
-from dirac_wms.pilot.confinement import ISOLATION_ATTRIBUTE, ISOLATION_FAULT_ATTRIBUTE, SANDBOX_METHODS
-from dirac_wms.pilot.courier import Cancelled, Courier, Depot, Terms
-from dirac_wms.pilot.verdict import Verdict
+from dirac_wms.pilot.common import spool
+from dirac_wms.pilot.common.confinement import ISOLATION_ATTRIBUTE, ISOLATION_FAULT_ATTRIBUTE, SANDBOX_METHODS
+from dirac_wms.pilot.common.errors import Verdict
+from dirac_wms.pilot.staging.server_files import Cancelled, Depot, ServerFiles, Terms
 from dirac_wms.wire.endpoint import Endpoint
 from dirac_wms.wire.messages import Attribute, Report
 from dirac_wms.wire.transport import Connection
@@ -62,8 +62,8 @@ class Relay:
     def close(self) -> None:
         """After the board's `closing` is set."""
         for entry in self._board.entries():
-            if courier := entry.courier:
-                courier.cancel()
+            if server_files := entry.server_files:
+                server_files.cancel()
         for pool in (self._inward, self._outward):
             pool.shutdown(cancel_futures=True)
 
@@ -78,8 +78,8 @@ class Relay:
             if entry.progress:
                 entry.cancel_at = time.monotonic() + self._settings.kill_grace_seconds + _STOP_LEEWAY_SECONDS
             self._board.try_to_save(entry)
-            if courier := entry.courier:
-                courier.cancel()
+            if server_files := entry.server_files:
+                server_files.cancel()
             if not entry.record.sent:
                 self._board.post(entry, ending(entry.record.job, "stopped", Verdict.stopped().message))
         if entry.is_in_batch:
@@ -87,7 +87,7 @@ class Relay:
         self._board.batch_due.set()
 
     def peek(self, entry: Entry) -> None:
-        if entry.progress != "started" or entry.courier:
+        if entry.progress != "started" or entry.server_files:
             self._board.post(entry, {**blank(entry.record.job), "event": "log"})
         elif not entry.peeking:
             entry.peeking = self._signal(entry, spool.PEEK)
@@ -97,7 +97,7 @@ class Relay:
         for entry in self._board.entries():
             # A report that overtook the batch id would leave the job's parameters without it.
             is_known = entry.record.batch_id or not entry.is_in_batch
-            if self._depot and entry.record.sent and is_known and not (entry.ended or entry.courier):
+            if self._depot and entry.record.sent and is_known and not (entry.ended or entry.server_files):
                 try:
                     self._look(entry)
                 except Tampered as error:
@@ -115,7 +115,7 @@ class Relay:
                 self._board.post(entry, answer)
             report = read_report(entry.folder, spool.REPORT, job)
             # After the report, so that a job's last word goes with its last report.
-            tidings.gather(self._board, entry)
+            live.gather(self._board, entry)
         except OSError as error:
             # The file server may come back, with the job's result.
             log.debug("Can't read the spool of job %d: %s", job["job"], error, extra=entry.log_fields)
@@ -126,7 +126,7 @@ class Relay:
                 self._progress(entry, {**blank(job), "event": "exited" if done else "started"})
             self._begin(self._outward, entry, partial(self._deliver, entry, report))
             return
-        tidings.pass_wishes(self._board, entry)
+        live.pass_wishes(self._board, entry)
         if report:
             self._progress(entry, report)
         if is_overdue and entry.record.stopping:
@@ -142,23 +142,23 @@ class Relay:
             self._board.post(entry, report)
             self._board.batch_due.set()
 
-    def _begin(self, pool: ThreadPoolExecutor, entry: Entry, work: Callable[[Courier], None]) -> None:
-        def run(courier: Courier) -> None:
+    def _begin(self, pool: ThreadPoolExecutor, entry: Entry, work: Callable[[ServerFiles], None]) -> None:
+        def run(server_files: ServerFiles) -> None:
             try:
-                work(courier)
+                work(server_files)
             finally:
-                entry.courier = None
+                entry.server_files = None
                 self._board.batch_due.set()
 
         with self._board.lock:
             if self._depot and not self._board.closing:
-                entry.courier = Courier(self._depot, entry.record.job)
-                pool.submit(run, entry.courier)
+                entry.server_files = ServerFiles(self._depot, entry.record.job)
+                pool.submit(run, entry.server_files)
 
-    def _fill(self, entry: Entry, courier: Courier) -> None:
+    def _fill(self, entry: Entry, server_files: ServerFiles) -> None:
         try:
             self._board.save(entry)
-            self._transfers.fill(entry, courier)
+            self._transfers.fill(entry, server_files)
             entry.staged = True
         except Exception as error:
             verdict = _verdict(error, "fill the job's folder in the spool")
@@ -168,9 +168,9 @@ class Relay:
                 report = ending(entry.record.job, verdict.outcome, verdict.message)
             self._board.post(entry, report)
 
-    def _deliver(self, entry: Entry, report: Report, courier: Courier) -> None:
+    def _deliver(self, entry: Entry, report: Report, server_files: ServerFiles) -> None:
         try:
-            self._transfers.deliver(entry, report, courier)
+            self._transfers.deliver(entry, report, server_files)
         except Exception as error:
             blame(report, _verdict(error, "send the job's output"))
         found = report["node"]["attributes"] if "node" in report else {}

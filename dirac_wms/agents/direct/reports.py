@@ -6,7 +6,7 @@ import msgspec
 
 from dirac_wms.agents.direct.folder import Folder, Tampered
 from dirac_wms.core.limits import MB, QUANTITY
-from dirac_wms.pilot import spool
+from dirac_wms.pilot.common import spool
 from dirac_wms.wire.messages import INLINE_BYTES, PEEK_BYTES, Assignment, Outcome, Report
 
 _REPORT_BYTES = 4 * MB

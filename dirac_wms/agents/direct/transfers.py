@@ -8,23 +8,23 @@ import signal
 import subprocess
 from pathlib import Path
 
-from dirac_wms.agents.direct.board import Entry
+from dirac_wms.agents.direct.attempts import Entry
 from dirac_wms.agents.direct.folder import Folder
 from dirac_wms.agents.direct.reports import plain
+from dirac_wms.agents.pilot_files import SpooledFiles
 from dirac_wms.agents.settings import CeSettings
-from dirac_wms.agents.start_files import SpooledFiles
 from dirac_wms.core.limits import MB
-from dirac_wms.pilot import spool
-from dirac_wms.pilot.command import Command
-from dirac_wms.pilot.config import PilotConfig
-from dirac_wms.pilot.confinement import SANDBOX_METHODS
-from dirac_wms.pilot.copier import Copier
-from dirac_wms.pilot.courier import Courier
-from dirac_wms.pilot.fetcher import Fetcher
-from dirac_wms.pilot.inputs import digest, fetch_archive, unfetched
-from dirac_wms.pilot.procfs import MARKER
-from dirac_wms.pilot.stage_out import stage_out
-from dirac_wms.pilot.verdict import Verdict
+from dirac_wms.pilot.common import spool
+from dirac_wms.pilot.common.config import PilotConfig
+from dirac_wms.pilot.common.confinement import SANDBOX_METHODS
+from dirac_wms.pilot.common.errors import Verdict
+from dirac_wms.pilot.host.procfs import MARKER
+from dirac_wms.pilot.payload.command import Command
+from dirac_wms.pilot.staging.copy_commands import Copier
+from dirac_wms.pilot.staging.input_sandbox import digest, fetch_archive, unfetched
+from dirac_wms.pilot.staging.server_files import ServerFiles
+from dirac_wms.pilot.staging.stage_in import Fetcher
+from dirac_wms.pilot.staging.stage_out import stage_out
 from dirac_wms.wire.endpoint import Endpoint
 from dirac_wms.wire.errors import Refused, WireError
 from dirac_wms.wire.messages import FileKind, Report, output_limit
@@ -50,7 +50,7 @@ class Transfers:
         self._zipapp = zipapp
         self._copier = Copier(_Run, settings.copy_commands)
 
-    def fill(self, entry: Entry, courier: Courier) -> None:
+    def fill(self, entry: Entry, server_files: ServerFiles) -> None:
         """Makes the folder, with all that the batch job needs. Raises a Verdict or an OSError."""
         folder, job = entry.folder, entry.record.job
         folder.create(entry.record.account)
@@ -59,25 +59,25 @@ class Transfers:
         for item in job.get("inputs", ()):
             path = folder.path / spool.SANDBOX.format(item["sha256"])
             try:
-                fetch_archive(item["sha256"], path, courier)
+                fetch_archive(item["sha256"], path, server_files)
             except WireError as error:
                 raise unfetched(item["name"], error) from None
             path.chmod(0o644)
         if job.get("stage_in"):
-            fetcher = Fetcher(str(folder.path), courier, self._copier, "merge" in job)
+            fetcher = Fetcher(str(folder.path), server_files, self._copier, "merge" in job)
             entry.faults = fetcher.faults
             pages = _Pages(folder, fetcher.arrival)
             fetcher.run(pages.add)
             pages.turn(last=True)
         folder.put(spool.ORDER, json.dumps(self._order(entry, manifests)).encode())
 
-    def deliver(self, entry: Entry, report: Report, courier: Courier) -> None:
+    def deliver(self, entry: Entry, report: Report, server_files: ServerFiles) -> None:
         """Sends the files that a last report names, and makes it say what became of them."""
         for kind, file in list(report.get("files", {}).items()):
             if "data" not in file:
                 del report["files"][kind]
                 try:
-                    report["files"][kind] = {"sha256": self._upload(entry, kind, courier)}
+                    report["files"][kind] = {"sha256": self._upload(entry, kind, server_files)}
                 except WireError as error:
                     too_large = isinstance(error, Refused) and error.status == 413
                     cause = f"The {kind} can't be stored: {error}"
@@ -87,16 +87,16 @@ class Transfers:
                 (entry.folder.take(spool.DATA.format(number), _DATA_BYTES), item["name"])
                 for number, item in enumerate(stored)
             ]
-            report["stored"] = stage_out(files, str(entry.folder.path), courier, self._copier)
+            report["stored"] = stage_out(files, str(entry.folder.path), server_files, self._copier)
 
-    def _upload(self, entry: Entry, kind: FileKind, courier: Courier) -> str:
+    def _upload(self, entry: Entry, kind: FileKind, server_files: ServerFiles) -> str:
         # An archive's headers may add to what the limit counts.
         path = entry.folder.take(
             spool.UPLOAD.format(kind), 2 * output_limit(entry.record.job, entry.record.max_sandbox_bytes) + MB
         )
         with path.open("rb") as file:
             sha256 = digest(file)
-            courier.upload(kind, sha256, file, file.tell())
+            server_files.upload(kind, sha256, file, file.tell())
         return sha256
 
     def _put_start_files(self, folder: Folder) -> list[str]:

@@ -13,15 +13,15 @@ from dirac_wms.agents.batch.command_line import CommandLineSystem
 from dirac_wms.agents.batch.errors import BatchError
 from dirac_wms.agents.batch.registry import open_system
 from dirac_wms.agents.batch.runner import Runner
-from dirac_wms.agents.bundle import PYTHON_FLAGS
 from dirac_wms.agents.direct.accounts import Accounts
-from dirac_wms.agents.direct.fitness import misfit
+from dirac_wms.agents.direct.checks import misfit
 from dirac_wms.agents.doctor.checkup import Checkup, Visit
 from dirac_wms.agents.doctor.findings import Fault, Passed
 from dirac_wms.agents.doctor.trial_job import GONE, TrialJob
 from dirac_wms.agents.settings import CeSettings
+from dirac_wms.agents.zipapp import PYTHON_FLAGS
 from dirac_wms.core.errors import BadInput
-from dirac_wms.pilot.confinement import SANDBOX_METHODS
+from dirac_wms.pilot.common.confinement import SANDBOX_METHODS
 
 _REQUEST_ADVICE = (
     "Compare `queue`, `account`, `slots`, `memory_mb`, `lifetime_seconds` and `directives` with what the "

@@ -10,13 +10,13 @@ from pathlib import Path
 
 from dirac_wms.agents import pilot_job
 from dirac_wms.agents.batch.base import new_name
-from dirac_wms.agents.bundle import build_zipapp
 from dirac_wms.agents.doctor.findings import Fault, Passed
 from dirac_wms.agents.doctor.server import Server
-from dirac_wms.agents.ledger import PilotEntry, Record
+from dirac_wms.agents.pilot_files import Start
 from dirac_wms.agents.pilot_job import Shape
 from dirac_wms.agents.settings import CeSettings
-from dirac_wms.agents.start_files import Start
+from dirac_wms.agents.state import PilotEntry, Record
+from dirac_wms.agents.zipapp import build_zipapp
 from dirac_wms.wire.endpoint import Endpoint
 from dirac_wms.wire.startup import FAULT_PREFIX
 from dirac_wms.wire.trust import EVERYBODY

@@ -10,12 +10,11 @@ import tempfile
 from pathlib import Path
 
 from dirac_wms.agents.batch.base import LOG_BYTES
-from dirac_wms.agents.bundle import PYTHON_FLAGS, pilot_command
-from dirac_wms.agents.ces.base import CeError, State
-from dirac_wms.agents.ces.local import LocalCe
 from dirac_wms.agents.doctor.checkup import Checkup
 from dirac_wms.agents.doctor.findings import Fault, Passed
 from dirac_wms.agents.doctor.patience import looks
+from dirac_wms.agents.pilots.local_ce import CeError, LocalCe, State
+from dirac_wms.agents.zipapp import PYTHON_FLAGS, pilot_command
 from dirac_wms.core.errors import BadInput
 
 _PYTHON_ADVICE = "Set `python` to Python 3.9 or newer, or leave it out."

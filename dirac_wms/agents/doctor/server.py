@@ -6,9 +6,9 @@ from typing import Any
 
 from dirac_wms.agents import pilot_job
 from dirac_wms.agents.doctor.findings import Fault
+from dirac_wms.agents.pilot_files import PLAIN, Start
 from dirac_wms.agents.pilot_job import Shape
 from dirac_wms.agents.settings import CeSettings
-from dirac_wms.agents.start_files import PLAIN, Start
 from dirac_wms.core.limits import NAME_CHARACTERS
 from dirac_wms.wire.endpoint import Endpoint
 from dirac_wms.wire.errors import Refused, WireError

@@ -20,7 +20,7 @@ from dirac_wms.api.operations import (
     users,
     why,
 )
-from dirac_wms.api.table import Table
+from dirac_wms.api.operations.table import Table
 
 OPERATIONS = Table(
     jobs.table,

@@ -5,7 +5,7 @@ from typing import Annotated
 from msgspec import Meta
 
 from dirac_wms.api.operations.arguments import Id, Name, Sentence
-from dirac_wms.api.table import AGENTS, USERS, Context, Table
+from dirac_wms.api.operations.table import AGENTS, USERS, Context, Table
 from dirac_wms.core.limits import PAGE_ROWS
 from dirac_wms.services.accounting.report import Report
 from dirac_wms.services.provenance.remake import Remake

@@ -8,10 +8,10 @@ from msgspec import Meta
 
 from dirac_wms.api.operations.arguments import MAX_WAIT_SECONDS, Id, Name, Rows, Seconds, Sentence
 from dirac_wms.api.operations.startup import get_pilot_manifests
-from dirac_wms.api.table import AGENTS, Context, Table
+from dirac_wms.api.operations.table import AGENTS, Context, Table
 from dirac_wms.core.limits import PAGE_ROWS
-from dirac_wms.services.pilots import NewPilot, PilotRecord, PilotUpdate
-from dirac_wms.services.resources import CeShape, PilotState
+from dirac_wms.services.matching.resources import CeShape, PilotState
+from dirac_wms.services.pilots.service import NewPilot, PilotRecord, PilotUpdate
 from dirac_wms.wire.startup import PilotSets
 
 table = Table()

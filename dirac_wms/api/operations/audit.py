@@ -1,8 +1,8 @@
 """The audit trail."""
 
 from dirac_wms.api.operations.arguments import Id, Name, Rows, Seconds
-from dirac_wms.api.table import OPERATORS, Context, Table
-from dirac_wms.services.audit import AuditRecord
+from dirac_wms.api.operations.table import OPERATORS, Context, Table
+from dirac_wms.services.auth.audit import AuditRecord
 
 table = Table()
 

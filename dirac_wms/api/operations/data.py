@@ -6,12 +6,12 @@ from contextlib import contextmanager
 from typing import TypedDict
 
 from dirac_wms.api.operations.arguments import WHOLE_FILE_BYTES, Id, Ids, Name, Sentence
-from dirac_wms.api.table import USERS, Context, Table
+from dirac_wms.api.operations.table import USERS, Context, Table
 from dirac_wms.core.errors import TooLarge, Unavailable
 from dirac_wms.core.limits import MB
-from dirac_wms.services.catalogue import DataPage, DataRecord
-from dirac_wms.services.records import Page
-from dirac_wms.services.selection import Selection
+from dirac_wms.services.data.catalogue import DataPage, DataRecord
+from dirac_wms.services.jobdb.records import Page
+from dirac_wms.services.jobdb.selection import Selection
 from dirac_wms.storage.sandboxes import Upload
 
 table = Table()

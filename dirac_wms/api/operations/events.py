@@ -2,10 +2,10 @@
 
 import asyncio
 
+from dirac_wms.api.longpoll.subscriptions import EventPage
 from dirac_wms.api.operations.arguments import MAX_WAIT_SECONDS, Ids, Name, Rows, Seconds
-from dirac_wms.api.subscriptions import EventPage
-from dirac_wms.api.table import USERS, Context, Table
-from dirac_wms.services.topics import Topic
+from dirac_wms.api.operations.table import USERS, Context, Table
+from dirac_wms.services.monitoring.events import Topic
 
 table = Table()
 

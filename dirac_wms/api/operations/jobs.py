@@ -3,6 +3,7 @@
 import asyncio
 from typing import Any, Literal
 
+from dirac_wms.api.http.threads import on_storage
 from dirac_wms.api.operations.arguments import (
     MAX_WAIT_SECONDS,
     WHOLE_FILE_BYTES,
@@ -13,23 +14,22 @@ from dirac_wms.api.operations.arguments import (
     Seconds,
     Sentence,
 )
-from dirac_wms.api.table import USERS, Context, Table
-from dirac_wms.api.threads import on_storage
+from dirac_wms.api.operations.table import USERS, Context, Table
 from dirac_wms.core.errors import Conflict, TooLarge
 from dirac_wms.core.limits import MB
-from dirac_wms.services.archive.fetches import Fetch
-from dirac_wms.services.archive.largest import Holding, largest
-from dirac_wms.services.archive.monitor import Deletion
-from dirac_wms.services.archive.sandboxes import QuotaRecord
-from dirac_wms.services.census.search import Filters
-from dirac_wms.services.control import Changes, Hold, Kill, Modify, Release, Reschedule
-from dirac_wms.services.monitoring import HistoryRecord, JobCounts, ParameterRecord, Tally
-from dirac_wms.services.outputs import Log, OutputRecord
-from dirac_wms.services.overview import QueueRecord
-from dirac_wms.services.receipts import ReceiptPage
-from dirac_wms.services.receiver import Acceptance
-from dirac_wms.services.records import JobRecord, Page
-from dirac_wms.services.selection import Selection
+from dirac_wms.services.archive.job_monitor import Deletion
+from dirac_wms.services.control.service import Changes, Hold, Kill, Modify, Release, Reschedule
+from dirac_wms.services.jobdb.records import JobRecord, Page
+from dirac_wms.services.jobdb.selection import Selection
+from dirac_wms.services.monitoring.search import Filters
+from dirac_wms.services.monitoring.service import HistoryRecord, JobCounts, ParameterRecord, Tally
+from dirac_wms.services.monitoring.shares_and_queues import QueueRecord
+from dirac_wms.services.receiver.service import Acceptance
+from dirac_wms.services.sandboxes.fetches import Fetch
+from dirac_wms.services.sandboxes.largest_submissions import Holding, largest
+from dirac_wms.services.sandboxes.outputs import Log, OutputRecord
+from dirac_wms.services.sandboxes.receipts import ReceiptPage
+from dirac_wms.services.sandboxes.sandboxes import QuotaRecord
 from dirac_wms.wire.messages import FileKind
 
 table = Table()

@@ -5,15 +5,15 @@ from typing import Annotated, Literal
 from msgspec import Meta
 
 from dirac_wms.api.operations.arguments import Id, Ids, Name, Seconds
-from dirac_wms.api.table import USERS, Context, Table
+from dirac_wms.api.operations.table import USERS, Context, Table
 from dirac_wms.core.limits import QUANTITY
-from dirac_wms.services.control import Changes
-from dirac_wms.services.delegation import CredentialRecord
-from dirac_wms.services.following import LogPiece
-from dirac_wms.services.notifications import News
-from dirac_wms.services.selection import Selection
-from dirac_wms.services.suspension import Resume, Suspend
-from dirac_wms.services.windows import OPEN_SECONDS
+from dirac_wms.services.auth.delegation import CredentialRecord
+from dirac_wms.services.common.notifications import News
+from dirac_wms.services.control.commands import Resume, Suspend
+from dirac_wms.services.control.service import Changes
+from dirac_wms.services.jobdb.selection import Selection
+from dirac_wms.services.live.log_stream import OPEN_SECONDS
+from dirac_wms.services.monitoring.follow_log import LogPiece
 from dirac_wms.wire.live import Stream
 
 table = Table()

@@ -1,9 +1,9 @@
 """The figures of the portal's first page."""
 
 from dirac_wms.api.operations.arguments import Name
-from dirac_wms.api.table import USERS, Context, Table
-from dirac_wms.services.census.counts import PeriodName
-from dirac_wms.services.census.summary import Summary
+from dirac_wms.api.operations.table import USERS, Context, Table
+from dirac_wms.services.monitoring.owner_counts import PeriodName
+from dirac_wms.services.monitoring.summary import Summary
 
 table = Table()
 

@@ -1,9 +1,9 @@
 """Policies and quarantined nodes."""
 
 from dirac_wms.api.operations.arguments import Name
-from dirac_wms.api.table import AGENTS, USERS, Context, Table
-from dirac_wms.services.policies import PolicyRecord
-from dirac_wms.services.quarantine import NodeRecord
+from dirac_wms.api.operations.table import AGENTS, USERS, Context, Table
+from dirac_wms.services.matching.policies import PolicyRecord
+from dirac_wms.services.matchmaker.quarantine import NodeRecord
 
 table = Table()
 

@@ -1,8 +1,8 @@
 """What waits for an operator after a restore."""
 
 from dirac_wms.api.operations.arguments import Name
-from dirac_wms.api.table import OPERATORS, Context, Table
-from dirac_wms.services.resumption import RestoreStatus
+from dirac_wms.api.operations.table import OPERATORS, Context, Table
+from dirac_wms.services.restore.resumption import RestoreStatus
 
 table = Table()
 

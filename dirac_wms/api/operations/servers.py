@@ -1,7 +1,7 @@
 """The servers that share the database."""
 
-from dirac_wms.api.table import OPERATORS, Context, Table
-from dirac_wms.services.servers.roll import ServerRecord, server_records
+from dirac_wms.api.operations.table import OPERATORS, Context, Table
+from dirac_wms.services.servers.membership import ServerRecord, server_records
 
 table = Table()
 

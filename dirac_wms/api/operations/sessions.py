@@ -1,11 +1,11 @@
 """What a DRMAA session needs beyond the operations on jobs."""
 
 from dirac_wms.api.operations.arguments import Id, Ids, Name
-from dirac_wms.api.table import USERS, Context, Table
-from dirac_wms.services.file_systems import FileSystemRecord, file_systems
-from dirac_wms.services.marks import Marks
-from dirac_wms.services.records import Page
-from dirac_wms.services.selection import Selection
+from dirac_wms.api.operations.table import USERS, Context, Table
+from dirac_wms.services.control.marks import Marks
+from dirac_wms.services.jobdb.records import Page
+from dirac_wms.services.jobdb.selection import Selection
+from dirac_wms.services.why.file_systems import FileSystemRecord, file_systems
 
 table = Table()
 
@@ -19,7 +19,7 @@ def list_job_categories(c: Context) -> dict[str, str]:
 @table.add(USERS)
 def list_file_systems(c: Context, jdl: str = "") -> list[FileSystemRecord]:
     """The shared file systems of the CEs that could run this job, or of all."""
-    return file_systems(c.wms.db, c.wms.filter, c.wms.sorter, c.caller, jdl)
+    return file_systems(c.wms.db, c.wms.filter, c.wms.queue_assigner, c.caller, jdl)
 
 
 @table.add(USERS)

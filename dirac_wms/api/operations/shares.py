@@ -1,9 +1,9 @@
 """Shares and limits."""
 
 from dirac_wms.api.operations.arguments import Name
-from dirac_wms.api.table import OPERATORS, USERS, Context, Table
-from dirac_wms.services.overview import LimitRecord, ShareRecord
-from dirac_wms.services.shares import Ceiling
+from dirac_wms.api.operations.table import OPERATORS, USERS, Context, Table
+from dirac_wms.services.monitoring.shares_and_queues import LimitRecord, ShareRecord
+from dirac_wms.services.scheduling.shares import Ceiling
 
 table = Table()
 

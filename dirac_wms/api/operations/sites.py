@@ -1,9 +1,9 @@
 """The sites that agents have registered."""
 
 from dirac_wms.api.operations.arguments import Name
-from dirac_wms.api.table import AGENTS, OPERATORS, USERS, Context, Table
+from dirac_wms.api.operations.table import AGENTS, OPERATORS, USERS, Context, Table
 from dirac_wms.services.jabber.presence import SitePresence
-from dirac_wms.services.sites import SiteRecord, SiteState
+from dirac_wms.services.matching.sites import SiteRecord, SiteState
 
 table = Table()
 

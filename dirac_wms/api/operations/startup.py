@@ -1,10 +1,9 @@
 """Pilots' start-up files and logs."""
 
 from dirac_wms.api.operations.arguments import Id, Name
-from dirac_wms.api.table import AGENTS, Context, Table
-from dirac_wms.services.manifests import Listing
-from dirac_wms.services.pilot_files import SetRecord
-from dirac_wms.services.pilot_logs import LogRecord
+from dirac_wms.api.operations.table import AGENTS, Context, Table
+from dirac_wms.services.pilots.pilot_files import Listing, SetRecord
+from dirac_wms.services.pilots.pilot_logs import LogRecord
 from dirac_wms.wire.messages import Attribute
 from dirac_wms.wire.startup import PilotSets
 

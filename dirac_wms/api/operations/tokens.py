@@ -6,12 +6,12 @@ from msgspec import Meta
 
 from dirac_wms import __version__
 from dirac_wms.api.operations.arguments import Id, Name, Seconds
-from dirac_wms.api.table import AGENTS, OPERATORS, USERS, Context, Table
+from dirac_wms.api.operations.table import AGENTS, OPERATORS, USERS, Context, Table
 from dirac_wms.core.identity import Role
-from dirac_wms.services.agent_tokens import AgentStart, start_agent_with
-from dirac_wms.services.near_names import membership_warnings
-from dirac_wms.services.records import iso_time
-from dirac_wms.services.tokens import TokenRecord
+from dirac_wms.services.auth.near_names import membership_warnings
+from dirac_wms.services.auth.tokens import TokenRecord
+from dirac_wms.services.jobdb.records import iso_time
+from dirac_wms.services.pilots.agent_tokens import AgentStart, start_agent_with
 
 table = Table()
 

@@ -3,12 +3,12 @@
 from typing import Literal, TypedDict
 
 from dirac_wms.api.operations.arguments import Name, Seconds
-from dirac_wms.api.table import OPERATORS, Context, Table
+from dirac_wms.api.operations.table import OPERATORS, Context, Table
 from dirac_wms.core.identity import Role
-from dirac_wms.services.access import UserState
-from dirac_wms.services.handover import Handed
-from dirac_wms.services.near_names import membership_warnings
-from dirac_wms.services.users import UserRecord
+from dirac_wms.services.auth.near_names import membership_warnings
+from dirac_wms.services.jobdb.access import UserState
+from dirac_wms.services.users.handover import Handed
+from dirac_wms.services.users.service import UserRecord
 from dirac_wms.wire.endpoint import Endpoint
 
 table = Table()

@@ -1,7 +1,7 @@
 """Why a job waits."""
 
 from dirac_wms.api.operations.arguments import Id, Name, Sentence
-from dirac_wms.api.table import USERS, Context, Table
+from dirac_wms.api.operations.table import USERS, Context, Table
 from dirac_wms.core.errors import BadInput
 from dirac_wms.services.why import Explanation
 

@@ -4,13 +4,21 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from dirac_wms.api.portal.cookies import Message
-from dirac_wms.api.portal.visit import Visit
+from dirac_wms.api.portal.request import Visit
 from dirac_wms.core.states import FINAL, State
 from dirac_wms.core.text import plural
-from dirac_wms.services.commands import Command, Hold, Kill, Modify, Release, Reschedule
-from dirac_wms.services.control import Changes
-from dirac_wms.services.records import JobRecord
-from dirac_wms.services.suspension import Resume, Suspend
+from dirac_wms.services.control.commands import (
+    Command,
+    Hold,
+    Kill,
+    Modify,
+    Release,
+    Reschedule,
+    Resume,
+    Suspend,
+)
+from dirac_wms.services.control.service import Changes
+from dirac_wms.services.jobdb.records import JobRecord
 
 COMMANDS: dict[str, type[Command]] = {
     "hold": Hold,

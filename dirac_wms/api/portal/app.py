@@ -4,20 +4,20 @@ import asyncio
 from collections.abc import Callable
 from http import HTTPStatus
 
-from dirac_wms.api.callers import admit, token_of
-from dirac_wms.api.exchange import Exchange, Response
-from dirac_wms.api.faults import explain
-from dirac_wms.api.gate import Gate
+from dirac_wms.api.http.admission import Admission
+from dirac_wms.api.http.auth import admit, token_of
+from dirac_wms.api.http.errors import explain
+from dirac_wms.api.http.request import Exchange, Response
 from dirac_wms.api.operations import OPERATIONS
-from dirac_wms.api.portal import entrance
+from dirac_wms.api.operations.table import Context
+from dirac_wms.api.portal import login
 from dirac_wms.api.portal.cookies import Cookies
-from dirac_wms.api.portal.looks import STATIC_PATH, Looks
 from dirac_wms.api.portal.registry import Page, every_page
-from dirac_wms.api.portal.visit import Fields, Visit
-from dirac_wms.api.table import Context
+from dirac_wms.api.portal.rendering import STATIC_PATH, Renderer
+from dirac_wms.api.portal.request import Fields, Visit
 from dirac_wms.core.errors import NotAuthenticated, NotFound, NotPermitted, Unavailable
 from dirac_wms.core.identity import Caller
-from dirac_wms.services.sessions import SESSION_PREFIX
+from dirac_wms.services.auth.sessions import SESSION_PREFIX
 from dirac_wms.services.wms import Wms
 
 _FORM_BYTES = 128 * 1024
@@ -34,12 +34,12 @@ _HEADERS = {
 
 
 class Portal:
-    def __init__(self, wms: Wms, gate: Gate, context_of: Callable[[Caller], Context], url: str) -> None:
+    def __init__(self, wms: Wms, gate: Admission, context_of: Callable[[Caller], Context], url: str) -> None:
         self._wms = wms
         self._gate = gate
         self._context_of = context_of
         self._url = url
-        self._looks = Looks()
+        self._looks = Renderer()
         self._pages = list(every_page())
         self._navigation = sorted((page for page in self._pages if page.nav), key=lambda page: page.nav or ())
 
@@ -48,7 +48,7 @@ class Portal:
         try:
             response = await self._answer(visit)
         except NotAuthenticated:
-            response = entrance.turn_away(visit)
+            response = login.turn_away(visit)
         except Exception as error:
             response = await _error_page(visit, error)
         response.headers = _HEADERS | response.headers
@@ -64,13 +64,13 @@ class Portal:
         if verb == "GET" and visit.path.startswith(STATIC_PATH):
             exchange.let_in(self._gate.admit_anonymous(exchange.address))
             return self._looks.static(visit.path)
-        if (verb, visit.path) == ("GET", entrance.SIGN_IN):
+        if (verb, visit.path) == ("GET", login.SIGN_IN):
             exchange.let_in(self._gate.admit_anonymous(exchange.address))
-            return await entrance.show_form(visit)
-        if verb == "POST" and visit.path in (entrance.SIGN_IN, entrance.SIGN_OUT):
+            return await login.show_form(visit)
+        if verb == "POST" and visit.path in (login.SIGN_IN, login.SIGN_OUT):
             exchange.let_in(self._gate.admit_anonymous(exchange.address))
             await _read_form(visit)
-            act = entrance.sign_in if visit.path == entrance.SIGN_IN else entrance.sign_out
+            act = login.sign_in if visit.path == login.SIGN_IN else login.sign_out
             return await act(visit, self._wms)
         for page in self._pages:
             if page.verb == verb and (arguments := page.arguments(visit.path)) is not None:

@@ -12,7 +12,7 @@ from typing import Literal, NamedTuple
 
 import msgspec
 
-from dirac_wms.api.exchange import Exchange
+from dirac_wms.api.http.request import Exchange
 
 Tone = Literal["good", "info", "warn", "bad"]
 

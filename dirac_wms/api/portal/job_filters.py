@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from dirac_wms.api.portal.visit import Fields
+from dirac_wms.api.portal.request import Fields
 
 # By their names in the URL, the arguments of `listJobs`.
 ARGUMENTS = {

@@ -3,7 +3,7 @@
 import re
 from typing import NamedTuple
 
-from dirac_wms.api.portal.visit import Visit
+from dirac_wms.api.portal.request import Visit
 
 STREAMS = ("stdout", "stderr")
 _TAIL_BYTES = 64 * 1024

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import TypeVar
 from urllib.parse import unquote
 
-from dirac_wms.api.exchange import Response
+from dirac_wms.api.http.request import Response
 
 Handler = Callable[..., Awaitable[Response]]
 H = TypeVar("H", bound=Handler)

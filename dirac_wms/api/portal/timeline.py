@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from datetime import datetime
 from typing import NamedTuple
 
-from dirac_wms.services.monitoring import HistoryRecord
+from dirac_wms.services.monitoring.service import HistoryRecord
 
 
 class Step(NamedTuple):

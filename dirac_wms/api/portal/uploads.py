@@ -4,10 +4,10 @@ from typing import NamedTuple
 
 import multipart  # type: ignore[import-untyped]
 
-from dirac_wms.api.portal.visit import Fields, Visit
+from dirac_wms.api.portal.request import Fields, Visit
 from dirac_wms.core.errors import BadInput, TooLarge
 from dirac_wms.core.limits import JDL_BYTES, MB
-from dirac_wms.services.attachments import MOST_FILES
+from dirac_wms.services.receiver.attachments import MOST_FILES
 from dirac_wms.storage.sandboxes import Upload
 
 # A JDL that is typed and one that is a file, with the form's other fields.

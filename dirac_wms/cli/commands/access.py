@@ -6,10 +6,10 @@ import sys
 from pathlib import Path
 
 from dirac_wms.cli.command_line import CommandLine
-from dirac_wms.cli.display import show_table
+from dirac_wms.cli.display.progress import connect
+from dirac_wms.cli.display.tables import show_table
+from dirac_wms.cli.display.text import print_json, printable, warn
 from dirac_wms.cli.exit_codes import OK
-from dirac_wms.cli.reporter import connect
-from dirac_wms.cli.text import print_json, printable, warn
 from dirac_wms.cli.values import duration_seconds, one_id
 from dirac_wms.client import Client
 from dirac_wms.client.bearer import with_bearer_token

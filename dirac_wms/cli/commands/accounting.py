@@ -5,10 +5,10 @@ from collections.abc import Callable
 from pathlib import Path
 
 from dirac_wms.cli.command_line import CommandLine
+from dirac_wms.cli.display.progress import connect
+from dirac_wms.cli.display.text import note, plural, print_json
+from dirac_wms.cli.display.usage import show_report
 from dirac_wms.cli.exit_codes import OK
-from dirac_wms.cli.reporter import connect
-from dirac_wms.cli.text import note, plural, print_json
-from dirac_wms.cli.usage_display import show_report
 from dirac_wms.cli.values import one_id
 from dirac_wms.client.accounting import report
 from dirac_wms.core.errors import BadInput
@@ -83,7 +83,7 @@ def _plotter(path: Path) -> Callable[[Row, Figure, Path], None]:
     if path.suffix.lower() not in (".svg", ".png"):
         raise BadInput(f"a plot's file must end with .svg or .png, unlike {path.name[:100]!r}")
     try:
-        from dirac_wms.cli.usage_plot import draw
+        from dirac_wms.cli.display.usage_plot import draw
     except ImportError as error:
         raise BadInput(f"--plot needs matplotlib: pip install 'dirac-wms[plot]' ({error})") from None
     return draw

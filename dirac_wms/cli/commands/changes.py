@@ -5,9 +5,9 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from dirac_wms.cli.command_line import CommandLine, selected_ids
+from dirac_wms.cli.display.progress import connect
+from dirac_wms.cli.display.text import complain, plural, print_json
 from dirac_wms.cli.exit_codes import OK, REFUSED
-from dirac_wms.cli.reporter import connect
-from dirac_wms.cli.text import complain, plural, print_json
 from dirac_wms.client import Changes, Client
 from dirac_wms.core.errors import BadInput
 

@@ -4,10 +4,10 @@ import json
 
 from dirac_wms import jdl
 from dirac_wms.cli.command_line import CommandLine
+from dirac_wms.cli.display.text import note, plural, print_json, printable, warn
 from dirac_wms.cli.exit_codes import OK
-from dirac_wms.cli.text import note, plural, print_json, printable, warn
-from dirac_wms.client.inputs import Inputs
-from dirac_wms.client.submission import Draft, input_refusals
+from dirac_wms.client.transfer.inputs import Inputs
+from dirac_wms.client.transfer.submission import Draft, input_refusals
 
 
 def check(line: CommandLine) -> int:

@@ -9,10 +9,10 @@ from typing import NoReturn
 import shtab
 
 from dirac_wms.agents.batch.registry import BUILT_IN
-from dirac_wms.cli.catalogue import COMMANDS, Command
 from dirac_wms.cli.command_line import CommandLine
+from dirac_wms.cli.command_table import COMMANDS, Command
+from dirac_wms.cli.display.text import print_json
 from dirac_wms.cli.exit_codes import OK
-from dirac_wms.cli.text import print_json
 
 # By metavar. Any other argument has its choices, or nothing to offer.
 _FILES = ("FILE", "IDFILE", "ID|FILE", "LOCAL", "PATH", "BACKUP")

@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from dirac_wms.cli.command_line import CommandLine
+from dirac_wms.cli.display.logs import start_logging
+from dirac_wms.cli.display.text import note
 from dirac_wms.cli.exit_codes import OK
-from dirac_wms.cli.logs import start_logging
-from dirac_wms.cli.text import note
 from dirac_wms.cli.values import count
 from dirac_wms.client.credentials import find_endpoint, login_path
 from dirac_wms.wire.endpoint import Endpoint
@@ -57,7 +57,7 @@ def serve(line: CommandLine) -> int:
     if args.services:
         args.set.append(f"services={json.dumps([args.services])}")
     from dirac_wms import server
-    from dirac_wms.services.settings import ServerSettings
+    from dirac_wms.services.common.settings import ServerSettings
 
     say: Callable[[str], None] = note
 

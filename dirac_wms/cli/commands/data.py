@@ -4,13 +4,13 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 from dirac_wms.cli.command_line import CommandLine
-from dirac_wms.cli.display import show_table
+from dirac_wms.cli.display.progress import connect
+from dirac_wms.cli.display.tables import show_table
+from dirac_wms.cli.display.text import plural, print_json, printable
 from dirac_wms.cli.exit_codes import OK
-from dirac_wms.cli.reporter import connect
-from dirac_wms.cli.text import plural, print_json, printable
 from dirac_wms.cli.values import duration_seconds, sha256
 from dirac_wms.client import DataRecord
-from dirac_wms.client.catalogue import USABLE
+from dirac_wms.client.transfer.catalogue import USABLE
 from dirac_wms.core.errors import Conflict
 
 _NAMES = "logical names, folders, or patterns with * ? [...] and **, in quotes"

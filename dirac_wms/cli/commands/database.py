@@ -5,17 +5,17 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from dirac_wms.cli.command_line import CommandLine
+from dirac_wms.cli.display.progress import connect
+from dirac_wms.cli.display.text import note, plural, print_json, printable, warn
 from dirac_wms.cli.exit_codes import OK
-from dirac_wms.cli.reporter import connect
-from dirac_wms.cli.text import note, plural, print_json, printable, warn
 from dirac_wms.cli.values import count, one_id
 from dirac_wms.client import Client
 from dirac_wms.core.errors import BadInput, Unavailable
 
 if TYPE_CHECKING:
     from dirac_wms.server.upkeep.installation import Installation
-    from dirac_wms.services.resumption import RestoreStatus
-    from dirac_wms.services.settings import ServerSettings
+    from dirac_wms.services.common.settings import ServerSettings
+    from dirac_wms.services.restore.resumption import RestoreStatus
 
 _NAMED = 20
 
@@ -184,11 +184,11 @@ def db_copy(line: CommandLine) -> int:
         help="take both from these settings, so `ps` shows no password",
     )
     args, server = _parse(line)
-    from dirac_wms.db.kinds import JOB_DB, KINDS, PROVENANCE_DB
+    from dirac_wms.db.backup.kinds import JOB_DB, KINDS, PROVENANCE_DB
     from dirac_wms.server.databases import database_urls
     from dirac_wms.server.main import load_settings
     from dirac_wms.server.upkeep.moving import copy
-    from dirac_wms.services.settings import ServerSettings
+    from dirac_wms.services.common.settings import ServerSettings
 
     new = load_settings(args.to_config, ())
     job_db, archive = args.to or new.database_url, args.provenance_to or new.provenance_url

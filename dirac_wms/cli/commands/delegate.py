@@ -5,9 +5,9 @@ import sys
 from typing import Any
 
 from dirac_wms.cli.command_line import CommandLine
+from dirac_wms.cli.display.progress import connect
+from dirac_wms.cli.display.text import note, plural, print_json, printable
 from dirac_wms.cli.exit_codes import OK
-from dirac_wms.cli.reporter import connect
-from dirac_wms.cli.text import note, plural, print_json, printable
 from dirac_wms.client import live
 from dirac_wms.core.errors import BadInput
 

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING
 
 from dirac_wms.cli.command_line import CommandLine
 from dirac_wms.cli.commands.daemons import add_trust, agent_settings, state_home
+from dirac_wms.cli.display.text import note, print_json, printable
 from dirac_wms.cli.exit_codes import JOB_FAILED, OK, after_signal
-from dirac_wms.cli.text import note, print_json, printable
 from dirac_wms.cli.values import count, duration_seconds
 from dirac_wms.client.credentials import find_endpoint
 

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from typing import Literal
 
 from dirac_wms.cli.command_line import CommandLine, selected_ids
+from dirac_wms.cli.display.progress import connect
+from dirac_wms.cli.display.text import complain, plural, print_json, print_verbatim, printable, warn
 from dirac_wms.cli.exit_codes import OK, REFUSED
-from dirac_wms.cli.reporter import connect
-from dirac_wms.cli.text import complain, plural, print_json, print_verbatim, printable, warn
 from dirac_wms.cli.values import one_id
 from dirac_wms.client import JobOutput
 from dirac_wms.core.states import FINAL
@@ -50,7 +50,7 @@ def logs(line: CommandLine) -> int:
     stream: Literal["stdout", "stderr"] = "stderr" if args.stderr else "stdout"
     with connect() as client:
         if args.follow:
-            from dirac_wms.cli.following import print_as_it_comes
+            from dirac_wms.cli.display.follow_log import print_as_it_comes
 
             print_as_it_comes(client, args.id, stream, args.json)
             return OK

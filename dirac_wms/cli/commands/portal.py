@@ -1,9 +1,9 @@
 """Signs a browser in to the web portal."""
 
 from dirac_wms.cli.command_line import CommandLine
+from dirac_wms.cli.display.progress import connect
+from dirac_wms.cli.display.text import note, print_json, printable, warn
 from dirac_wms.cli.exit_codes import OK
-from dirac_wms.cli.reporter import connect
-from dirac_wms.cli.text import note, print_json, printable, warn
 from dirac_wms.client.credentials import login_path, save_privately
 
 

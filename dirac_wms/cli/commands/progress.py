@@ -4,10 +4,10 @@ import sys
 from collections.abc import Sequence
 
 from dirac_wms.cli.command_line import CommandLine, selected_ids
-from dirac_wms.cli.display import failure_lines, show_jobs
+from dirac_wms.cli.display.progress import connect
+from dirac_wms.cli.display.tables import failure_lines, show_jobs
+from dirac_wms.cli.display.text import complain, note
 from dirac_wms.cli.exit_codes import JOB_FAILED, OK, UNREACHABLE
-from dirac_wms.cli.reporter import connect
-from dirac_wms.cli.text import complain, note
 from dirac_wms.cli.values import duration_seconds
 from dirac_wms.client import JobRecord
 from dirac_wms.core.errors import TimedOut

@@ -6,10 +6,10 @@ from typing import Any
 
 from dirac_wms.cli.command_line import CommandLine
 from dirac_wms.cli.commands.daemons import private_files
+from dirac_wms.cli.display.progress import connect
+from dirac_wms.cli.display.text import complain, note, print_json, printable, warn
+from dirac_wms.cli.display.trace import trace_lines
 from dirac_wms.cli.exit_codes import JOB_FAILED, OK
-from dirac_wms.cli.reporter import connect
-from dirac_wms.cli.text import complain, note, print_json, printable, warn
-from dirac_wms.cli.trace_display import trace_lines
 from dirac_wms.cli.values import count, duration_seconds, one_id
 from dirac_wms.client import Client
 from dirac_wms.client import provenance as calls

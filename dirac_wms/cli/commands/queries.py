@@ -3,10 +3,10 @@
 from collections.abc import Mapping, Sequence
 
 from dirac_wms.cli.command_line import CommandLine, selected_ids
-from dirac_wms.cli.display import percentages, show_table
+from dirac_wms.cli.display.progress import connect
+from dirac_wms.cli.display.tables import percentages, show_table
+from dirac_wms.cli.display.text import note, print_json, print_verbatim
 from dirac_wms.cli.exit_codes import OK
-from dirac_wms.cli.reporter import connect
-from dirac_wms.cli.text import note, print_json, print_verbatim
 from dirac_wms.cli.values import count, one_id
 from dirac_wms.core.states import State
 

@@ -16,16 +16,16 @@ from dirac_wms.cli.command_line import CommandLine
 from dirac_wms.cli.commands.output import describe_folders
 from dirac_wms.cli.commands.progress import show_outcome, verdict
 from dirac_wms.cli.dead_ends import wait_unattended
-from dirac_wms.cli.reporter import Reporter
-from dirac_wms.cli.text import note, plural, warn
+from dirac_wms.cli.display.progress import Reporter
+from dirac_wms.cli.display.text import note, plural, warn
 from dirac_wms.cli.values import count
 from dirac_wms.client import Client, JobRecord
-from dirac_wms.client.local_files import set_aside
-from dirac_wms.client.private import private_server
+from dirac_wms.client.local_process import private_server
+from dirac_wms.client.transfer.local_files import set_aside
 from dirac_wms.core.errors import BadInput, Conflict
 from dirac_wms.core.spec import Needs
 from dirac_wms.core.states import FINAL
-from dirac_wms.pilot import node
+from dirac_wms.pilot.host import node
 from dirac_wms.wire.messages import Resources
 
 # The private server never restarts, so there is no outage to wait out.

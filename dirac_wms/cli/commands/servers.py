@@ -1,10 +1,10 @@
 """The servers that share the database."""
 
 from dirac_wms.cli.command_line import CommandLine
-from dirac_wms.cli.display import show_table
+from dirac_wms.cli.display.progress import connect
+from dirac_wms.cli.display.tables import show_table
+from dirac_wms.cli.display.text import note, print_json
 from dirac_wms.cli.exit_codes import OK
-from dirac_wms.cli.reporter import connect
-from dirac_wms.cli.text import note, print_json
 
 
 def servers(line: CommandLine) -> int:

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from dirac_wms.cli.command_line import CommandLine
-from dirac_wms.cli.display import show_table
+from dirac_wms.cli.display.progress import connect
+from dirac_wms.cli.display.tables import show_table
+from dirac_wms.cli.display.text import print_json
 from dirac_wms.cli.exit_codes import OK
-from dirac_wms.cli.reporter import connect
-from dirac_wms.cli.text import print_json
 from dirac_wms.client.shares import Ceiling, list_limits, list_shares, set_limit, set_share
 
 

@@ -4,10 +4,10 @@ import json
 from pathlib import Path
 
 from dirac_wms.cli.command_line import CommandLine
-from dirac_wms.cli.display import show_table
+from dirac_wms.cli.display.progress import connect
+from dirac_wms.cli.display.tables import show_table
+from dirac_wms.cli.display.text import plural, print_json, print_verbatim, printable
 from dirac_wms.cli.exit_codes import OK
-from dirac_wms.cli.reporter import connect
-from dirac_wms.cli.text import plural, print_json, print_verbatim, printable
 
 
 def pilots_log(line: CommandLine) -> int:

@@ -4,9 +4,9 @@ import os
 from typing import BinaryIO
 
 from dirac_wms.cli.command_line import CommandLine
+from dirac_wms.cli.display.progress import Reporter, connect
+from dirac_wms.cli.display.text import print_json
 from dirac_wms.cli.exit_codes import OK
-from dirac_wms.cli.reporter import Reporter, connect
-from dirac_wms.cli.text import print_json
 from dirac_wms.client import JobRecord
 
 

@@ -4,10 +4,10 @@ from collections.abc import Callable
 
 from dirac_wms.cli.command_line import CommandLine
 from dirac_wms.cli.commands.access import add_expiry, lifetime_seconds
-from dirac_wms.cli.display import show_table
+from dirac_wms.cli.display.progress import connect
+from dirac_wms.cli.display.tables import show_table
+from dirac_wms.cli.display.text import print_json, printable, warn
 from dirac_wms.cli.exit_codes import OK, REFUSED
-from dirac_wms.cli.reporter import connect
-from dirac_wms.cli.text import print_json, printable, warn
 from dirac_wms.client import Client
 
 

@@ -3,9 +3,9 @@
 import json
 
 from dirac_wms.cli.command_line import CommandLine, selected_ids
+from dirac_wms.cli.display.progress import connect
+from dirac_wms.cli.display.text import note, printable
 from dirac_wms.cli.exit_codes import OK
-from dirac_wms.cli.reporter import connect
-from dirac_wms.cli.text import note, printable
 from dirac_wms.client.events import BEGINNING, Event, Subscription
 from dirac_wms.core.errors import Unavailable
 

@@ -1,9 +1,9 @@
 """Says what keeps a job from running."""
 
 from dirac_wms.cli.command_line import CommandLine
+from dirac_wms.cli.display.progress import connect
+from dirac_wms.cli.display.text import print_json, printable
 from dirac_wms.cli.exit_codes import OK
-from dirac_wms.cli.reporter import connect
-from dirac_wms.cli.text import print_json, printable
 from dirac_wms.cli.values import job_ids
 from dirac_wms.client.why import cause_lines, why_file, why_job
 

@@ -12,8 +12,9 @@ from alembic.config import Config
 from alembic.util import CommandError
 
 from dirac_wms.core.errors import BadInput, Unavailable
-from dirac_wms.db import all_tables, mysql_settings, tablespaces
+from dirac_wms.db import mysql_settings, tablespaces
 from dirac_wms.db.database import Database, Transaction
+from dirac_wms.db.tables import all_tables
 from dirac_wms.db.types import TABLE_OPTIONS
 
 # A lock's name has at most 64 characters, and MySQL 9.6 has no MD5.

@@ -2,9 +2,9 @@
 
 import sqlalchemy as sa
 
-from dirac_wms.db import server_tables
 from dirac_wms.db import tables as live
 from dirac_wms.db.schema import column, key, optional
+from dirac_wms.db.tables import server_tables
 from dirac_wms.db.types import ID, NAME, REAL, TABLE_OPTIONS, WORD
 
 metadata = sa.MetaData()

@@ -17,10 +17,10 @@ import struct
 import threading
 from collections.abc import Container, Iterator, Mapping, Sequence
 
-from dirac_wms.pilot import procfs
-from dirac_wms.pilot.isolation import kernel, landlock, seccomp
+from dirac_wms.pilot.host import kernel, procfs
+from dirac_wms.pilot.host.signals import signal_all
+from dirac_wms.pilot.isolation import landlock, seccomp
 from dirac_wms.pilot.isolation.rules import WRITE, kind_at
-from dirac_wms.pilot.signals import signal_all
 
 _RECEIVE, _SEND, _IS_WAITING, _ADD_DESCRIPTOR = 0xC0502100, 0xC0182101, 0x40082102, 0x40182103
 _REQUEST = struct.Struct("QIIiIQ6Q")

@@ -12,14 +12,14 @@ import sys
 import threading
 from collections.abc import Callable
 
+from dirac_wms.pilot.host.procfs import MARKER
+from dirac_wms.pilot.host.signals import send_signal
+from dirac_wms.pilot.host.spawn import DEFAULT_PATH
 from dirac_wms.pilot.isolation.entry import ANSWER_MARK, PACKET_BYTES
-from dirac_wms.pilot.procfs import MARKER
-from dirac_wms.pilot.signals import send_signal
-from dirac_wms.pilot.spawn import DEFAULT_PATH
 
 _ENTER = "from sys import *; path[:0] = argv[1:2]; import dirac_wms.pilot.isolation.entry as e; e.main()"
-_MODULES = ("filters", "folders", "procfs", "signals", "spawn")
-_OWN_MODULES = ("entry", "kernel", "landlock", "launcher", "rules", "seccomp", "survey")
+_HOST_MODULES = ("filters", "kernel", "procfs", "safe_fs", "signals", "spawn")
+_OWN_MODULES = ("entry", "landlock", "launcher", "rules", "seccomp", "survey")
 _METHOD_MODULES = {"namespaces": ["namespaces"], "bubblewrap": [], "landlock": ["broker"]}
 _READY_SECONDS = 120.0
 _SAID_CHARACTERS = 300
@@ -83,9 +83,10 @@ class Helpers:
     def _compile(self) -> None:
         """Once, since a zipapp's modules are compiled again by every process that loads them."""
         package = f"{self.code}.part/dirac_wms/pilot"
-        os.makedirs(f"{package}/isolation", exist_ok=True)
+        for folder in ("host", "isolation"):
+            os.makedirs(f"{package}/{folder}", exist_ok=True)
         own = (f"isolation/{name}" for name in (*_OWN_MODULES, *_METHOD_MODULES[self._method]))
-        for name in (*_MODULES, *own):
+        for name in (*(f"host/{name}" for name in _HOST_MODULES), *own):
             source = pkgutil.get_data("dirac_wms.pilot", f"{name}.py") or b""
             code = marshal.dumps(compile(source, f"{name}.py", "exec", dont_inherit=True))
             with open(f"{package}/{name}.pyc", "wb") as file:

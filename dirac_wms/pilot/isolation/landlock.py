@@ -12,7 +12,8 @@ import stat
 import struct
 from collections.abc import Container, Iterator, Mapping, Sequence
 
-from dirac_wms.pilot.isolation import kernel, seccomp
+from dirac_wms.pilot.host import kernel
+from dirac_wms.pilot.isolation import seccomp
 from dirac_wms.pilot.isolation.rules import COVER, LISTED, READ, SERVICE, WRITE, folders_above
 from dirac_wms.pilot.isolation.seccomp import ASK_BROKER, HAS_ANY_BIT, IS, IS_NOT, REFUSE
 

@@ -15,11 +15,11 @@ import struct
 import time
 from typing import Any
 
-from dirac_wms.pilot import filters, folders, procfs, spawn
-from dirac_wms.pilot.isolation import kernel, seccomp
+from dirac_wms.pilot.host import filters, kernel, procfs, safe_fs, spawn
+from dirac_wms.pilot.host.signals import signal_all
+from dirac_wms.pilot.isolation import seccomp
 from dirac_wms.pilot.isolation.entry import ANSWER_MARK, PACKET_BYTES
 from dirac_wms.pilot.isolation.rules import changed
-from dirac_wms.pilot.signals import signal_all
 
 # The pilot's orders. A start that is too large for a packet names a file that holds it.
 START, START_FROM_FILE, SIGNAL = range(3)
@@ -151,7 +151,7 @@ class _Launcher:
             if not (litter := set(os.listdir(folder)) - self._temporary[folder]):
                 return True
             for name in litter:
-                folders.remove_tree(f"{folder}/{name}")
+                safe_fs.remove_tree(f"{folder}/{name}")
             return set(os.listdir(folder)) == self._temporary[folder]
         except OSError:
             return False

@@ -8,7 +8,7 @@ import signal
 from collections.abc import Callable
 from functools import partial
 
-from dirac_wms.pilot.confinement import SANDBOX_METHODS
+from dirac_wms.pilot.common.confinement import SANDBOX_METHODS
 from dirac_wms.pilot.isolation.entry import explain
 
 _PATIENCE_SECONDS = 30
@@ -76,7 +76,8 @@ def _run(trial: Callable[[], object], output: int) -> None:
 
 
 def _close_keyrings() -> None:
-    from dirac_wms.pilot.isolation import kernel, seccomp
+    from dirac_wms.pilot.host import kernel
+    from dirac_wms.pilot.isolation import seccomp
 
     kernel.drop_privileges()
     seccomp.close_keyrings()

@@ -8,7 +8,7 @@ import os
 import stat
 from collections.abc import Mapping, Sequence
 
-from dirac_wms.pilot.isolation import kernel
+from dirac_wms.pilot.host import kernel
 from dirac_wms.pilot.isolation.rules import DEVICES, TEMPORARY, folders_above, is_within, mount_table
 
 # What a mount is. The names are those of bubblewrap's options.

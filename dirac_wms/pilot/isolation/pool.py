@@ -11,17 +11,17 @@ import time
 from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
 
-from dirac_wms.pilot import folders
-from dirac_wms.pilot.confinement import Confinement
+from dirac_wms.pilot.common.confinement import Confinement
+from dirac_wms.pilot.common.errors import Verdict
+from dirac_wms.pilot.common.loop import Loop, Timer
+from dirac_wms.pilot.host import safe_fs
+from dirac_wms.pilot.host.spawn import Command
 from dirac_wms.pilot.isolation import bubblewrap, entry, landlock, methods
 from dirac_wms.pilot.isolation.helper import Helpers
 from dirac_wms.pilot.isolation.plan import Needs, Plan
 from dirac_wms.pilot.isolation.rules import READ
 from dirac_wms.pilot.isolation.sandbox import Sandbox
 from dirac_wms.pilot.isolation.view import Surveyor, View, survey_arguments
-from dirac_wms.pilot.loop import Loop, Timer
-from dirac_wms.pilot.spawn import Command
-from dirac_wms.pilot.verdict import Verdict
 from dirac_wms.wire.messages import Assignment
 from dirac_wms.wire.shared import FileSystem
 
@@ -115,7 +115,7 @@ class Maker:
                 told["mounts"] = plan.mounts()
             else:
                 words = [*bubblewrap.words(plan.mounts()), *told["command"]]
-        folders.replace_file(sandbox.root, "plan", marshal.dumps(told), 0o600)
+        safe_fs.replace_file(sandbox.root, "plan", marshal.dumps(told), 0o600)
         sandbox.reset()
         sandbox.pid, sandbox.line = self.helpers.start(words)
         os.unlink(path)
@@ -124,7 +124,7 @@ class Maker:
     def _survey(self, arguments: dict[str, Any]) -> dict[str, Any]:
         """Its answer takes the place of its arguments. If it is stuck in a file system, it may never end."""
         name = f"survey-{next(self._numbers)}"
-        folders.replace_file(self._scratch, name, marshal.dumps(arguments), 0o600)
+        safe_fs.replace_file(self._scratch, name, marshal.dumps(arguments), 0o600)
         try:
             self.helpers.start(self.helpers.words(entry.SURVEY, f"{self._scratch}/{name}"))[1].close()
             with open(f"{self._scratch}/{name}", "rb") as file:
@@ -183,7 +183,7 @@ class Pool:
     def _remove(self, sandbox: Sandbox) -> None:
         self._idle.pop(sandbox, None)
         sandbox.shut()
-        self._loop.in_background(lambda: folders.remove_tree(sandbox.root), lambda _: None, lambda _: None)
+        self._loop.in_background(lambda: safe_fs.remove_tree(sandbox.root), lambda _: None, lambda _: None)
 
 
 def run_confined(

@@ -14,16 +14,16 @@ from array import array
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
-from dirac_wms.pilot import folders
+from dirac_wms.pilot.common.errors import Verdict
+from dirac_wms.pilot.common.loop import Loop
+from dirac_wms.pilot.host import safe_fs
+from dirac_wms.pilot.host.process_access import ProcessAccess
+from dirac_wms.pilot.host.spawn import Command
+from dirac_wms.pilot.host.supervisor import Supervisor, Tree
 from dirac_wms.pilot.isolation import launcher, plan
 from dirac_wms.pilot.isolation.entry import ANSWER_MARK, PACKET_BYTES
 from dirac_wms.pilot.isolation.rules import TEMPORARY, folders_above
 from dirac_wms.pilot.isolation.view import View, explain_covers
-from dirac_wms.pilot.loop import Loop
-from dirac_wms.pilot.processes import Supervisor, Tree
-from dirac_wms.pilot.reach import Reach
-from dirac_wms.pilot.spawn import Command
-from dirac_wms.pilot.verdict import Verdict
 
 log = logging.getLogger(__name__)
 
@@ -55,7 +55,7 @@ class Sandbox:
     def reset(self) -> None:
         """Before it gets a launcher."""
         self.shut()
-        folders.remove_tree(self.system)
+        safe_fs.remove_tree(self.system)
         for name in TEMPORARY.values():
             os.makedirs(f"{self.system}/{name}", 0o700)
 
@@ -82,7 +82,7 @@ class Sandbox:
         assert self.line
         order = marshal.dumps((launcher.START, tuple(line), folder, stdin))
         if len(order) > PACKET_BYTES:
-            folders.replace_file(self.root, "order", order, 0o600)
+            safe_fs.replace_file(self.root, "order", order, 0o600)
             order = marshal.dumps((launcher.START_FROM_FILE, f"{self.root}/order"))
         self.line.sendmsg([order], [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array("i", streams))])
 
@@ -130,9 +130,9 @@ class Sandbox:
         """Removes what an attempt has left. It blocks, or raises an OSError."""
         os.chmod(self._own, 0o700)
         for name in os.listdir(self._own):
-            folders.remove_tree(f"{self._own}/{name}")
+            safe_fs.remove_tree(f"{self._own}/{name}")
         for name in ("post", "left", "order"):
-            folders.remove_tree(f"{self.root}/{name}")
+            safe_fs.remove_tree(f"{self.root}/{name}")
             if os.path.lexists(f"{self.root}/{name}"):
                 raise FileExistsError(name)
         for folder in self._areas:
@@ -152,7 +152,7 @@ def _refusal(answer: tuple[Any, ...], program: str, stdin: str) -> Verdict:
     return Verdict("lost" if is_nodes_fault else "failed", message)
 
 
-class Confined(Reach):
+class Confined(ProcessAccess):
     """Reaches one payload through the launcher that has been told to start it."""
 
     is_launched = True

@@ -8,7 +8,7 @@ import os
 import struct
 from collections.abc import Mapping, Sequence
 
-from dirac_wms.pilot.isolation import kernel
+from dirac_wms.pilot.host import kernel
 
 ALLOW, ASK_BROKER, REFUSE = 0x7FFF0000, 0x7FC00000, 0x00050000  # add an errno to REFUSE
 # How a condition tests the low 32 bits of an argument.

@@ -18,7 +18,7 @@ import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from dirac_wms.pilot import procfs
+from dirac_wms.pilot.host import procfs
 from dirac_wms.pilot.isolation.rules import (
     COVER,
     IF_PUBLIC,

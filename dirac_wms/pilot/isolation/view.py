@@ -14,7 +14,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from dirac_wms.pilot.confinement import Confinement
+from dirac_wms.pilot.common.confinement import Confinement
 from dirac_wms.pilot.isolation.rules import (
     COVER,
     IF_PUBLIC,

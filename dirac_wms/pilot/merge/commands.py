@@ -13,11 +13,11 @@ from functools import cached_property
 from pathlib import Path
 from typing import IO
 
-from dirac_wms.pilot.command import INPUT_LIST, SHELL
-from dirac_wms.pilot.listing import list_line
+from dirac_wms.pilot.common.errors import Verdict
 from dirac_wms.pilot.merge import RUNNER, NotMergeable, root_objects
 from dirac_wms.pilot.merge.parts import Part
-from dirac_wms.pilot.verdict import Verdict
+from dirac_wms.pilot.payload.command import INPUT_LIST, SHELL
+from dirac_wms.pilot.payload.input_list import list_line
 from dirac_wms.wire.staging import Merge, recipe_for
 
 # -ff keeps the inputs' compression, so trees are copied without being unpacked.

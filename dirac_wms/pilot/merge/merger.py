@@ -17,6 +17,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
 
+from dirac_wms.pilot.common.errors import Verdict
 from dirac_wms.pilot.merge import (
     MANIFEST,
     ORDER,
@@ -30,7 +31,6 @@ from dirac_wms.pilot.merge import (
 )
 from dirac_wms.pilot.merge.commands import Commands
 from dirac_wms.pilot.merge.parts import Part
-from dirac_wms.pilot.verdict import Verdict
 from dirac_wms.wire.staging import PARTS_SUFFIX, Merge, MergedFile, MergeSummary
 
 # A lower merge's result. Anything else in its output is a recipe's litter.

@@ -10,7 +10,7 @@ import tempfile
 from collections.abc import Iterable, Iterator
 from typing import IO, NamedTuple
 
-from dirac_wms.pilot.verdict import Verdict
+from dirac_wms.pilot.common.errors import Verdict
 from dirac_wms.wire.sandbox import DAMAGE
 
 # The first and the last index of each run of consecutive subjobs.

@@ -16,18 +16,18 @@ import sqlalchemy as sa
 
 from dirac_wms import __version__
 from dirac_wms.core.errors import BadInput, Conflict, Unavailable
+from dirac_wms.db.backup.kinds import JOB_DB, KINDS, PROVENANCE_DB
+from dirac_wms.db.backup.snapshots import save, snapshots
 from dirac_wms.db.database import Database, Transaction
 from dirac_wms.db.engine import file_url
 from dirac_wms.db.installation import BACKUP, Fact, facts, facts_if_any, set_facts
-from dirac_wms.db.kinds import JOB_DB, KINDS, PROVENANCE_DB
-from dirac_wms.db.snapshots import save, snapshots
 from dirac_wms.server.saved_settings import in_force
 from dirac_wms.server.state import write_private
 from dirac_wms.server.upkeep import own_files, stored_files
 from dirac_wms.server.upkeep.files import hashes_in, sha256_of, sync, sync_folders
 from dirac_wms.server.upkeep.installation import Databases, Installation
-from dirac_wms.services import revocations
-from dirac_wms.services.records import iso_time
+from dirac_wms.services.auth import revocations
+from dirac_wms.services.jobdb.records import iso_time
 
 MANIFEST = "backup.json"
 _NAMES = "[0-9]" * 8 + "T" + "[0-9]" * 6 + "." + "[0-9]" * 3 + "Z"

@@ -12,9 +12,9 @@ import sqlalchemy as sa
 
 from dirac_wms.core.errors import BadInput, NotFound
 from dirac_wms.core.identity import Caller, Role
+from dirac_wms.db.backup.kinds import JOB_DB, PROVENANCE_DB, Kind
 from dirac_wms.db.database import Database, Transaction
 from dirac_wms.db.engine import parse_url, sqlite_file
-from dirac_wms.db.kinds import JOB_DB, PROVENANCE_DB, Kind
 from dirac_wms.db.provenance.database import require_own, require_whole
 from dirac_wms.server.databases import (
     archive_left_in,
@@ -25,8 +25,8 @@ from dirac_wms.server.databases import (
 )
 from dirac_wms.server.sharing import require_no_other_server
 from dirac_wms.server.state import claim_folder
-from dirac_wms.services.audit import enter
-from dirac_wms.services.settings import ServerSettings
+from dirac_wms.services.auth.audit import enter
+from dirac_wms.services.common.settings import ServerSettings
 from dirac_wms.storage.element import StorageElement
 from dirac_wms.storage.elements import open_elements
 

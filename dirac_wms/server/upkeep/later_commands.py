@@ -6,11 +6,11 @@ from functools import partial
 from typing import Any
 
 from dirac_wms.core.identity import Caller, Role
-from dirac_wms.db.kinds import JOB_DB, PROVENANCE_DB
+from dirac_wms.db.backup.kinds import JOB_DB, PROVENANCE_DB
 from dirac_wms.server.stores import open_store
 from dirac_wms.server.upkeep.installation import Databases, Installation, record
-from dirac_wms.services.redaction import redact
-from dirac_wms.services.sites import SiteState, save_state
+from dirac_wms.services.auth.audit import redact
+from dirac_wms.services.matching.sites import SiteState, save_state
 from dirac_wms.services.wms import Wms
 
 

@@ -16,8 +16,8 @@ from dirac_wms.server.databases import RECORD, read_record
 from dirac_wms.server.saved_settings import IN_FORCE, RESTORED, as_yaml, with_files
 from dirac_wms.server.state import turn_at, write_private
 from dirac_wms.server.upkeep.installation import Installation
-from dirac_wms.services.revocations import BACKUP_FOLDERS, BACKUP_PATHS, FOLDER, backup_folders, paths_in
-from dirac_wms.services.settings import ServerSettings
+from dirac_wms.services.auth.revocations import BACKUP_FOLDERS, BACKUP_PATHS, FOLDER, backup_folders, paths_in
+from dirac_wms.services.common.settings import ServerSettings
 
 SETTINGS = "settings.yaml"
 _STATE, SHARED, _NAMED = "state", "shared", "named-files"

@@ -12,12 +12,12 @@ import sqlalchemy as sa
 
 from dirac_wms.core.errors import BadInput, Conflict, NotFound, WmsError
 from dirac_wms.core.settings import parse_settings
-from dirac_wms.db.copying import require_empty, transfer
+from dirac_wms.db.backup.copying import require_empty, transfer
+from dirac_wms.db.backup.kinds import JOB_DB, KINDS, PROVENANCE_DB, Kind
+from dirac_wms.db.backup.snapshots import snapshots
 from dirac_wms.db.database import Database, Transaction
 from dirac_wms.db.engine import file_url
 from dirac_wms.db.installation import BACKUP, Fact, Facts, facts, set_facts
-from dirac_wms.db.kinds import JOB_DB, KINDS, PROVENANCE_DB, Kind
-from dirac_wms.db.snapshots import snapshots
 from dirac_wms.server.databases import new_id, read_record, write_records
 from dirac_wms.server.saved_settings import IN_FORCE, RESTORED, as_yaml
 from dirac_wms.server.state import claim_folder, write_private
@@ -26,13 +26,14 @@ from dirac_wms.server.upkeep.backup import MANIFEST, Manifest, backups_in, read_
 from dirac_wms.server.upkeep.files import sha256_of
 from dirac_wms.server.upkeep.installation import Databases, Installation, opened, record
 from dirac_wms.server.upkeep.later_commands import repeat_commands
-from dirac_wms.services import recovery, replica_check, resumption, revocations
-from dirac_wms.services.ledger import JobDb
-from dirac_wms.services.notifications import Notifier
-from dirac_wms.services.records import iso_time
-from dirac_wms.services.settings import ServerSettings
-from dirac_wms.services.stores import Stores
-from dirac_wms.services.tokens import token_hash
+from dirac_wms.services.auth import revocations
+from dirac_wms.services.auth.tokens import token_hash
+from dirac_wms.services.common.notifications import Notifier
+from dirac_wms.services.common.settings import ServerSettings
+from dirac_wms.services.data.elements import Stores
+from dirac_wms.services.jobdb.ledger import JobDb
+from dirac_wms.services.jobdb.records import iso_time
+from dirac_wms.services.restore import recovery, replica_check, resumption
 from dirac_wms.storage.element import SERVER
 from dirac_wms.wire.endpoint import Endpoint
 

@@ -10,16 +10,16 @@ from typing import Any, BinaryIO
 import sqlalchemy as sa
 
 from dirac_wms.core.errors import NotFound, Unavailable, WmsError
-from dirac_wms.db.archive_tables import stored
 from dirac_wms.db.database import CHUNK_ROWS, Database
 from dirac_wms.db.tables import catalogue, replicas
+from dirac_wms.db.tables.archive_tables import stored
 from dirac_wms.server.upkeep import files
 from dirac_wms.server.upkeep.installation import Installation
-from dirac_wms.services import recovery
-from dirac_wms.services.ledger import JobDb
-from dirac_wms.services.replica_check import judge
-from dirac_wms.services.replicas import MANAGED, Health
-from dirac_wms.services.stores import checksum
+from dirac_wms.services.data.elements import checksum
+from dirac_wms.services.data.replicas import MANAGED, Health
+from dirac_wms.services.jobdb.ledger import JobDb
+from dirac_wms.services.restore import recovery
+from dirac_wms.services.restore.replica_check import judge
 from dirac_wms.storage.element import SERVER, StorageElement
 from dirac_wms.storage.sandboxes import remote_path
 

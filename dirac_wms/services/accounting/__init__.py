@@ -12,20 +12,20 @@ import sqlalchemy as sa
 
 from dirac_wms.core.errors import BadInput, NotPermitted
 from dirac_wms.core.identity import Caller, Role
-from dirac_wms.db.census_tables import live_sums
 from dirac_wms.db.database import Database, Transaction
 from dirac_wms.db.provenance.usage_tables import usage_facts, usage_sums
-from dirac_wms.services.accounting import editions
+from dirac_wms.db.tables.census_tables import live_sums
+from dirac_wms.services.accounting import snapshots
 from dirac_wms.services.accounting.facts import attempt_facts, during, pilot_facts
 from dirac_wms.services.accounting.periods import DAY, HOUR, Period, parse_period
 from dirac_wms.services.accounting.recording import ARCHIVED, FOLDED, LENGTHS, Folder
 from dirac_wms.services.accounting.report import Grouping, Report, make_report
 from dirac_wms.services.accounting.tally import Tally
-from dirac_wms.services.archive.reading import JobReader
-from dirac_wms.services.duties import Duty
-from dirac_wms.services.ledger import JobDb
-from dirac_wms.services.records import iso_time
-from dirac_wms.services.settings import ServerSettings
+from dirac_wms.services.common.duties import Duty
+from dirac_wms.services.common.settings import ServerSettings
+from dirac_wms.services.jobdb.ledger import JobDb
+from dirac_wms.services.jobdb.reader import JobReader
+from dirac_wms.services.jobdb.records import iso_time
 
 MOST_ROWS = 200_000
 # By label, the values that a fact may have.
@@ -37,8 +37,8 @@ class Accounting:
         self._db = db
         self._reader = JobReader(db, archive)
         self.duties = [Duty("accounting", Folder(db, archive).run_once, 5 * settings.poll_seconds)]
-        self.editor = editions.Editor(db)
-        self.duties.append(Duty("live sums", self.editor.run_once, editions.SHORTEST_REST_SECONDS))
+        self.editor = snapshots.SnapshotTaker(db)
+        self.duties.append(Duty("live sums", self.editor.run_once, snapshots.SHORTEST_REST_SECONDS))
 
     def report(
         self,
@@ -99,21 +99,21 @@ class Accounting:
 
     def _from_edition(self, grouping: Grouping, asked: Period, filters: Filters) -> Report | None:
         def read_live(tx: Transaction) -> tuple[Any, Period, Tally, Tally | None] | None:
-            edition = editions.current(tx)
+            edition = snapshots.current(tx)
             if not edition or asked.since >= edition.made / 1000:
                 return None
             # Nothing lies beyond the edition, and a whole day is less to read than its hours.
             step = DAY if asked.until > edition.made / 1000 else HOUR
             period = Period(asked.since // HOUR * HOUR, math.ceil(asked.until / step) * step)
 
-            def add_up(by: Grouping, kind: editions.Kind) -> Tally:
+            def add_up(by: Grouping, kind: snapshots.Kind) -> Tally:
                 these = [live_sums.c.made == edition.made, live_sums.c.kind == kind.value]
                 return _sums(tx, live_sums, by, period, these + _conditions(live_sums, filters))
 
-            used = add_up(grouping, editions.kind_for([*grouping.labels, *filters]))
+            used = add_up(grouping, snapshots.kind_for([*grouping.labels, *filters]))
             if not filters.keys() <= {"site"}:
                 return edition, period, used, None
-            held = add_up(grouping if grouping.suits_pilots else Grouping(()), editions.Kind.PILOTS)
+            held = add_up(grouping if grouping.suits_pilots else Grouping(()), snapshots.Kind.PILOTS)
             return edition, period, used, held
 
         def read_archived(tx: Transaction) -> int:

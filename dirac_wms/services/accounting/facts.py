@@ -10,7 +10,7 @@ from dirac_wms.core.states import FINAL, State
 from dirac_wms.db.tables import attempts, history, jobs, pilots, results
 from dirac_wms.db.types import REAL
 from dirac_wms.services.accounting.periods import Period
-from dirac_wms.services.resources import PilotState
+from dirac_wms.services.matching.resources import PilotState
 
 LABELS = ("owner", "owner_group", "site", "job_type", "parent_id", "outcome", "cause")
 # These are spread evenly from `began` to `ended`. `measured` is the part of `core` whose CPU time is known,

@@ -16,7 +16,7 @@ from dirac_wms.db.tables import attempts, counters
 from dirac_wms.services.accounting.facts import FIGURES, LABELS, PEAK, attempt_facts
 from dirac_wms.services.accounting.periods import DAY, HOUR, Period
 from dirac_wms.services.accounting.tally import Key, Tally, combine, new_figures
-from dirac_wms.services.ledger import JobDb
+from dirac_wms.services.jobdb.ledger import JobDb
 
 LENGTHS = (600, HOUR, 6 * HOUR, 2 * DAY, 16 * DAY, 2**40)
 ARCHIVED = sa.select(counters.c.value).where(counters.c.name == "archived")

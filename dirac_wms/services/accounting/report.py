@@ -9,7 +9,7 @@ from dirac_wms.core.settings import unknown_name
 from dirac_wms.services.accounting.facts import FIGURES
 from dirac_wms.services.accounting.periods import STEPS, Period, time_label
 from dirac_wms.services.accounting.tally import Tally, combine, new_figures
-from dirac_wms.services.records import iso_time
+from dirac_wms.services.jobdb.records import iso_time
 
 # Each grouping that isn't by time, and its column among the facts.
 _LABELS = {

@@ -13,18 +13,18 @@ from typing import Any, NamedTuple
 import sqlalchemy as sa
 
 from dirac_wms.db import tables as t
-from dirac_wms.db.archive_tables import archived_groups, deadlines, departures, dependencies, fetches
 from dirac_wms.db.database import FORCE_PRIMARY, KEYS, Database, Transaction
-from dirac_wms.db.policy_tables import lessons
 from dirac_wms.db.provenance.tables import families
+from dirac_wms.db.tables.archive_tables import archived_groups, deadlines, departures, dependencies, fetches
+from dirac_wms.db.tables.policy_tables import lessons
 from dirac_wms.services.accounting import recording
-from dirac_wms.services.archive.families import Family, counter, group_bucket, next_members, set_counter
-from dirac_wms.services.archive.kept import Stage, count_output
-from dirac_wms.services.archive.reading import snapshot
 from dirac_wms.services.archive.retention import ASKED
-from dirac_wms.services.archive.rows import Carrier, LiteralCarrier, OfJobs
-from dirac_wms.services.data.producers import note_archived
-from dirac_wms.services.ledger import JobDb, Ledger
+from dirac_wms.services.data.output_names.producers import note_archived
+from dirac_wms.services.jobdb.families import Family, counter, group_bucket, next_members, set_counter
+from dirac_wms.services.jobdb.ledger import JobDb, Ledger
+from dirac_wms.services.jobdb.reader import snapshot
+from dirac_wms.services.jobdb.rows import Carrier, LiteralCarrier, OfJobs
+from dirac_wms.services.sandboxes.kept_output import Stage, count_output
 
 CHUNK = 1000
 _CHUNKS_A_PASS = 5

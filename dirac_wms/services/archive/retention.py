@@ -6,21 +6,30 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from dirac_wms.core.states import State
-from dirac_wms.db.archive_tables import fetches
+from dirac_wms.core.states import FINAL, State
 from dirac_wms.db.database import KEYS, Database, Transaction
 from dirac_wms.db.provenance.tables import families
-from dirac_wms.db.tables import files
-from dirac_wms.services.archive.families import Family, counter, load_families, next_members, sealed
-from dirac_wms.services.archive.fetches import THESE_FETCHES, WHOLE_FETCHES, standing_attempts
-from dirac_wms.services.archive.holds import holds_of, release_holds
-from dirac_wms.services.archive.kept import WITH_OUTPUT, Stage, copy_usage, mark_expired
-from dirac_wms.services.archive.offspring import has_offspring
-from dirac_wms.services.descriptions import Descriptions
-from dirac_wms.services.jobs import Job
-from dirac_wms.services.ledger import SELECT_JOBS, JobDb, Ledger
-from dirac_wms.services.replicas import note_loose
-from dirac_wms.services.settings import ServerSettings
+from dirac_wms.db.tables import catalogue, files, jobs, lineage
+from dirac_wms.db.tables.archive_tables import fetches
+from dirac_wms.services.common.settings import ServerSettings
+from dirac_wms.services.data.replicas import note_loose
+from dirac_wms.services.jobdb.descriptions import Descriptions
+from dirac_wms.services.jobdb.families import Family, counter, load_families, next_members, sealed
+from dirac_wms.services.jobdb.jobs import Job
+from dirac_wms.services.jobdb.ledger import SELECT_JOBS, JobDb, Ledger
+from dirac_wms.services.jobdb.reader import snapshot
+from dirac_wms.services.sandboxes.fetches import THESE_FETCHES, WHOLE_FETCHES, standing_attempts
+from dirac_wms.services.sandboxes.kept_output import WITH_OUTPUT, Stage, copy_usage, mark_expired
+from dirac_wms.services.sandboxes.sandbox_refs import holds_of, release_holds
+
+# A search that grows beyond this many files or families ends with a yes, which loses nothing.
+_MOST = 10_000
+_READERS = (
+    sa.select(lineage.c.job_id, lineage.c.name, lineage.c.sha256)
+    .where(lineage.c.name.in_(KEYS), lineage.c.direction == "read")
+    .limit(_MOST + 1)
+)
+
 
 _CHUNK = 250
 _RECHECK_SECONDS = 24 * 3600
@@ -48,6 +57,41 @@ _AT_SITES = sa.select(files.c.element, files.c.path).where(
     files.c.job_id.in_(KEYS), files.c.element.is_not(None)
 )
 _EMPTY = files.update().where(files.c.job_id.in_(KEYS)).values(data=None, element=None, path=None)
+
+
+def has_offspring(db: JobDb, archive: Database, origin: Family) -> bool:
+    seen, waiting = {origin.job_id}, [origin]
+    while waiting:
+        family = waiting.pop()
+        registered = sa.select(catalogue.c.id).where(family.covers(catalogue.c.job_id)).limit(1)
+        unfinished = sa.select(jobs.c.id).where(
+            jobs.c.id == family.job_id, jobs.c.state.not_in([state.value for state in FINAL])
+        )
+        if db.read(lambda tx: tx.row(registered) or tx.row(unfinished)):  # noqa: B023
+            return True
+        # The Job DB first, since jobs move from there.
+        made = {use for read in (db.read, archive.read) for use in read(lambda tx: _made(tx, family))}  # noqa: B023
+        for read in (db.read, archive.read) if made else ():
+            readers = read(lambda tx: _readers(tx, made))  # noqa: B023
+            if readers is None or len(seen) > _MOST:
+                return True
+            waiting += (reader for reader in readers if reader.job_id not in seen)
+            seen.update(reader.job_id for reader in readers)
+    return False
+
+
+def _made(tx: Transaction, family: Family) -> list[tuple[str, str]]:
+    query = sa.select(lineage.c.name, lineage.c.sha256).where(lineage.c.direction == "made")
+    return [tuple(row) for row in tx.rows(query.where(family.covers(lineage.c.job_id)).limit(_MOST + 1))]
+
+
+def _readers(tx: Transaction, made: set[tuple[str, str]]) -> list[Family] | None:
+    snapshot(tx)
+    rows = tx.rows_in(_READERS, sorted({name for name, _ in made}))
+    if max(len(made), len(rows)) > _MOST:
+        return None
+    readers = tx.rows_in(SELECT_JOBS, list({row.job_id for row in rows if row[1:] in made}))
+    return load_families(tx, list({job.parent_id or job.id for job in readers}))
 
 
 class Retention:
@@ -140,8 +184,8 @@ class Retention:
             return False
 
         def read(archive: Transaction) -> list[Family]:
-            standing = standing_attempts(archive, _jobs(archive, list(rows)))
-            return load_families(archive, [n for n, row in rows.items() if standing.get(n) == row.attempt])
+            share_state = standing_attempts(archive, _jobs(archive, list(rows)))
+            return load_families(archive, [n for n, row in rows.items() if share_state.get(n) == row.attempt])
 
         due = sorted(
             ((f, rows[f.job_id].position) for f in self._archive.read(read)), key=lambda p: p[0].size - p[1]

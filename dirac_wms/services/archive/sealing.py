@@ -7,13 +7,13 @@ import sqlalchemy as sa
 
 from dirac_wms.core.retry import Outcome
 from dirac_wms.core.states import FINAL
-from dirac_wms.db.archive_tables import departures, dependencies, endings
 from dirac_wms.db.database import KEYS, Database, Transaction
 from dirac_wms.db.tables import attempts, history, jobs, pilots, results
-from dirac_wms.services.archive.families import Family, counter, load_families, sealed, set_counter
-from dirac_wms.services.ledger import SELECT_JOBS, JobDb, Ledger
-from dirac_wms.services.resources import PilotState
-from dirac_wms.services.settings import ServerSettings
+from dirac_wms.db.tables.archive_tables import departures, dependencies, endings
+from dirac_wms.services.common.settings import ServerSettings
+from dirac_wms.services.jobdb.families import Family, counter, load_families, sealed, set_counter
+from dirac_wms.services.jobdb.ledger import SELECT_JOBS, JobDb, Ledger
+from dirac_wms.services.matching.resources import PilotState
 
 BATCH = 250
 _HISTORY_ROWS = 20_000

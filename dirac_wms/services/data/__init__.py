@@ -1,1 +1,1 @@
-"""Keeps the data that passes between jobs whole: a job gets all of its input, and a result stands once."""
+"""The file catalogue, its replicas, and the rules for data that passes between jobs."""

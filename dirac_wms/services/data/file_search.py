@@ -7,8 +7,8 @@ import sqlalchemy as sa
 
 from dirac_wms.db.database import Transaction
 from dirac_wms.db.tables import catalogue
+from dirac_wms.services.common.steps import QUERY_COST, Read, Steps
 from dirac_wms.services.data.pattern_sets import LAST, PatternRange, PatternSet
-from dirac_wms.services.data.steps import QUERY_COST, Read, Steps
 
 # One query looks at this many names, and returns at most so many.
 _WINDOW, _PAGE = 5000, 1000

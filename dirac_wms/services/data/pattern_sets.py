@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from dirac_wms.core import logical_names
-from dirac_wms.services.data.steps import Steps
+from dirac_wms.services.common.steps import Steps
 
 # A pattern is filed under this many consecutive characters that each of its matches must have.
 _KEY_LENGTH = 4

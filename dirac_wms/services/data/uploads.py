@@ -12,15 +12,15 @@ from dirac_wms.core.errors import BadInput, Conflict, NotFound, NotPermitted, To
 from dirac_wms.core.identity import Caller
 from dirac_wms.core.limits import CAMPAIGN_FILES, UPLOAD_SILENCE_SECONDS
 from dirac_wms.core.states import FINAL, State
-from dirac_wms.db.data_tables import upload_files, uploads
 from dirac_wms.db.database import CHUNK_ROWS, KEYS, Transaction
 from dirac_wms.db.tables import history, jobs, waits
-from dirac_wms.services import replicas
+from dirac_wms.db.tables.data_tables import upload_files, uploads
+from dirac_wms.services.common.steps import Read, Steps
+from dirac_wms.services.data import replicas
 from dirac_wms.services.data.pattern_sets import PatternSet
-from dirac_wms.services.data.steps import Read, Steps
-from dirac_wms.services.jobs import Job
-from dirac_wms.services.ledger import JobDb, Ledger
-from dirac_wms.services.replicas import Arrival, DataFile
+from dirac_wms.services.data.replicas import Arrival, DataFile
+from dirac_wms.services.jobdb.jobs import Job
+from dirac_wms.services.jobdb.ledger import JobDb, Ledger
 
 SUBJECT = "upload:"
 LOST_UPLOAD = "was cancelled or fell silent"

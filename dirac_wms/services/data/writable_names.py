@@ -8,7 +8,7 @@ from dirac_wms.core import logical_names
 from dirac_wms.core.errors import NotPermitted
 from dirac_wms.db.database import KEYS, Transaction
 from dirac_wms.db.tables import catalogue
-from dirac_wms.services import groups
+from dirac_wms.services.data import groups
 
 _OWN = sa.select(catalogue.c.name, catalogue.c.owner_group).where(catalogue.c.owner == sa.bindparam("owner"))
 _OWN_NAMED = _OWN.where(catalogue.c.name.in_(KEYS))

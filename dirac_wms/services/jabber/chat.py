@@ -2,8 +2,8 @@
 
 from dirac_wms.core.errors import WmsError
 from dirac_wms.core.identity import Caller, Role
-from dirac_wms.services.monitoring import JobMonitoring
-from dirac_wms.services.records import JobRecord
+from dirac_wms.services.jobdb.records import JobRecord
+from dirac_wms.services.monitoring.service import JobMonitoring
 
 _MOST_JOBS = 20
 _TEXT_CHARACTERS = 300

@@ -15,15 +15,15 @@ from dirac_wms.core.errors import NotFound, Unavailable
 from dirac_wms.core.identity import Caller, Role
 from dirac_wms.core.states import FINAL
 from dirac_wms.db.database import KEYS, Transaction
-from dirac_wms.db.notice_tables import notices
 from dirac_wms.db.tables import jobs
+from dirac_wms.db.tables.notice_tables import notices
 from dirac_wms.jabber.settings import ServerAccount
-from dirac_wms.services.duties import Duty
-from dirac_wms.services.events import Events
+from dirac_wms.services.common.duties import Duty
+from dirac_wms.services.common.settings import ServerSettings
 from dirac_wms.services.jabber.chat import describe
-from dirac_wms.services.ledger import JobDb, Ledger
-from dirac_wms.services.monitoring import JobMonitoring
-from dirac_wms.services.settings import ServerSettings
+from dirac_wms.services.jobdb.ledger import JobDb, Ledger
+from dirac_wms.services.monitoring.events import Events
+from dirac_wms.services.monitoring.service import JobMonitoring
 
 log = logging.getLogger(__name__)
 

@@ -12,14 +12,14 @@ from dirac_wms import jdl
 from dirac_wms.core import logical_names
 from dirac_wms.core.spec import Needs, Payload
 from dirac_wms.db.tables import queues
-from dirac_wms.services.assignments import Lease, assignment
-from dirac_wms.services.descriptions import Descriptions, Stored
-from dirac_wms.services.ledger import JobDb
-from dirac_wms.services.merge_inputs import MergeInputs, Source
-from dirac_wms.services.provenance.past import Past, Run
-from dirac_wms.services.queues import Queue
-from dirac_wms.services.stage_in import data_paths
-from dirac_wms.services.stand_in import Ingredient
+from dirac_wms.services.jobdb.descriptions import Descriptions, Stored
+from dirac_wms.services.jobdb.ledger import JobDb
+from dirac_wms.services.jobdb.queues import Queue
+from dirac_wms.services.jobdb.remake_record import Ingredient
+from dirac_wms.services.provenance.history import JobHistory, Run
+from dirac_wms.services.staging.assignments import Lease, assignment
+from dirac_wms.services.staging.merge_inputs import MergeInputs, Source
+from dirac_wms.services.staging.stage_in import data_paths
 from dirac_wms.wire.messages import Assignment
 
 _NEEDS = sa.select(queues.c.needs).where(queues.c.id == sa.bindparam("queue"))
@@ -46,7 +46,7 @@ class Recipe:
 class Recipes:
     """For one request."""
 
-    def __init__(self, db: JobDb, descriptions: Descriptions, past: Past) -> None:
+    def __init__(self, db: JobDb, descriptions: Descriptions, past: JobHistory) -> None:
         self.past = past
         self._db = db
         self._descriptions = descriptions
@@ -80,7 +80,7 @@ class Recipes:
     def _as_given(self, run: Run, item: Ingredient) -> Ingredient:
         if item.in_catalogue:
             return msgspec.structs.replace(item, sha256=run.read.get(item.name, item.sha256))
-        if item.job_id and not item.attempt and (source := self.past.standing(item.job_id, run)):
+        if item.job_id and not item.attempt and (source := self.past.share_state(item.job_id, run)):
             return msgspec.structs.replace(item, attempt=source.row.number)
         return item
 
@@ -95,7 +95,7 @@ class Recipes:
             wanted[run.job.id - run.job.position + node].append(name)
         self.past.load(wanted)
         for job_id, names in sorted(wanted.items()):
-            if source := self.past.standing(job_id, run):
+            if source := self.past.share_state(job_id, run):
                 made = self._descriptions.payload(source.job)
                 logs = {made.stderr: "stderr", made.stdout: "stdout"}
                 for name in (name for name in names if name in logs):
@@ -108,7 +108,7 @@ class Recipes:
     def _merged(self, run: Run) -> Iterator[Ingredient]:
         def look(job_ids: Sequence[int]) -> Iterator[Source]:
             self.past.load(job_ids)
-            for source in filter(None, (self.past.standing(job_id, run) for job_id in job_ids)):
+            for source in filter(None, (self.past.share_state(job_id, run) for job_id in job_ids)):
                 yield Source(source.job, source.row.number, source.files, source.made)
 
         inputs = MergeInputs(run.job, self._descriptions, look)

@@ -10,17 +10,17 @@ import msgspec
 from dirac_wms.core.errors import Conflict, NotPermitted, TooLarge, Unavailable
 from dirac_wms.core.identity import Caller, Role
 from dirac_wms.core.limits import PAGE_ROWS
-from dirac_wms.services import replicas
-from dirac_wms.services.ledger import JobDb, Ledger
-from dirac_wms.services.provenance.past import Run
+from dirac_wms.services.data import replicas
+from dirac_wms.services.data.replicas import DataFile, Replica
+from dirac_wms.services.jobdb.ledger import JobDb, Ledger
+from dirac_wms.services.jobdb.remake_record import Ingredient
+from dirac_wms.services.provenance.availability import Availability
+from dirac_wms.services.provenance.history import Run
 from dirac_wms.services.provenance.recipes import Recipe, Recipes
+from dirac_wms.services.provenance.remake_jdl import repeated_id, stand_in, stand_in_jdl
 from dirac_wms.services.provenance.replay import changed_input
-from dirac_wms.services.provenance.shelf import Shelf
-from dirac_wms.services.provenance.stand_ins import repeated_id, stand_in, stand_in_jdl
 from dirac_wms.services.provenance.trace import AttemptRef, FileRef, attempt_ref, find_file
-from dirac_wms.services.receiver import JobReceiver
-from dirac_wms.services.replicas import DataFile, Replica
-from dirac_wms.services.stand_in import Ingredient
+from dirac_wms.services.receiver.service import JobReceiver
 
 _Id = tuple[int, int]
 
@@ -50,11 +50,13 @@ class _Step:
 class Remaker:
     """For one request. Nothing is submitted unless the whole plan holds."""
 
-    def __init__(self, caller: Caller, recipes: Recipes, shelf: Shelf, allow_changed: bool) -> None:
+    def __init__(
+        self, caller: Caller, recipes: Recipes, availability: Availability, allow_changed: bool
+    ) -> None:
         self._caller = caller
         self._recipes = recipes
         self._past = recipes.past
-        self._shelf = shelf
+        self._availability = availability
         self._allow_changed = allow_changed
         self._steps: dict[_Id, _Step] = {}
         self._unexamined: list[_Step] = []
@@ -133,7 +135,7 @@ class Remaker:
             self._lost[file.name], doubt = True, None
             for replica in file.usable:
                 try:
-                    if self._shelf.is_sound(file, replica, thorough):
+                    if self._availability.is_sound(file, replica, thorough):
                         self._lost[file.name] = False
                         return False
                     self._unsound.append((file, replica))
@@ -164,7 +166,7 @@ class Remaker:
                 raise TooLarge(f"that takes more than {PAGE_ROWS:,} jobs: remake some of the inputs first")
             recipe = self._recipes.of(run)
             for entry in recipe.assignment["inputs"]:
-                if not self._shelf.sandboxes.has(entry["sha256"]):
+                if not self._availability.sandboxes.has(entry["sha256"]):
                     raise Conflict(
                         f"{what} can't be made again: "
                         f"the input {entry['name']} of job {run.job.id} is no longer in the sandbox store"
@@ -188,7 +190,7 @@ class Remaker:
                     raise changed_input(item, file, job.id)
                 if self._is_lost(file, thorough=False):
                     lost.append((item.name, file.sha256 if file else item.sha256))
-            elif source and not self._shelf.has_output(source, item.kind):
+            elif source and not self._availability.has_output(source, item.kind):
                 # The built-in merge only passes logs on, so they aren't worth a subjob's run.
                 if item.kind != "output" and not recipe.payload.executable and item.part in with_data:
                     continue

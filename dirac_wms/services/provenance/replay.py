@@ -6,14 +6,14 @@ from urllib.parse import quote, urlencode
 from dirac_wms.core.errors import BadInput, Conflict, NotFound, NotPermitted
 from dirac_wms.core.identity import Caller
 from dirac_wms.core.limits import MB
-from dirac_wms.services.outputs import EMPTY_SHA256
-from dirac_wms.services.provenance.past import Past, Run
+from dirac_wms.services.data.replicas import DataFile
+from dirac_wms.services.jobdb.remake_record import Ingredient
+from dirac_wms.services.provenance.availability import Availability
+from dirac_wms.services.provenance.history import JobHistory, Run
 from dirac_wms.services.provenance.recipes import Recipe, Recipes
-from dirac_wms.services.provenance.shelf import Shelf
 from dirac_wms.services.provenance.staging import staged
 from dirac_wms.services.provenance.trace import FileRef, may_read
-from dirac_wms.services.replicas import DataFile
-from dirac_wms.services.stand_in import Ingredient
+from dirac_wms.services.sandboxes.outputs import EMPTY_SHA256
 from dirac_wms.wire.messages import Assignment
 from dirac_wms.wire.staging import StagedInput
 
@@ -33,7 +33,7 @@ class Replay(TypedDict):
     Made: list[FileRef]
 
 
-def _own_runs(caller: Caller, past: Past, job_id: int) -> list[Run]:
+def _own_runs(caller: Caller, past: JobHistory, job_id: int) -> list[Run]:
     if not (job := past.job(job_id)):
         raise NotFound(f"there is no job {job_id}")
     caller.require_owner(job.owner, job_id)
@@ -52,7 +52,12 @@ def changed_input(item: Ingredient, file: DataFile, job_id: int) -> Conflict:
 
 
 def plan_replay(
-    caller: Caller, recipes: Recipes, shelf: Shelf, job_id: int, number: int, allow_changed: bool
+    caller: Caller,
+    recipes: Recipes,
+    availability: Availability,
+    job_id: int,
+    number: int,
+    allow_changed: bool,
 ) -> Replay:
     past = recipes.past
     runs = _own_runs(caller, past, job_id)
@@ -62,7 +67,7 @@ def plan_replay(
         raise NotFound(f"job {job_id} has no attempt {number}: its last is {runs[-1].row.number}")
     recipe = recipes.of(run)
     files = past.catalogue(item.name for item in recipe.ingredients if item.in_catalogue)
-    changed = _check_inputs(caller, recipe, files, past, shelf, allow_changed)
+    changed = _check_inputs(caller, recipe, files, past, availability, allow_changed)
 
     def of_file(file: DataFile) -> dict[str, Any]:
         queries = {
@@ -92,17 +97,22 @@ def _place(element: str, address: str) -> dict[str, str]:
 
 
 def _check_inputs(
-    caller: Caller, recipe: Recipe, files: dict[str, DataFile], past: Past, shelf: Shelf, allow_changed: bool
+    caller: Caller,
+    recipe: Recipe,
+    files: dict[str, DataFile],
+    past: JobHistory,
+    availability: Availability,
+    allow_changed: bool,
 ) -> list[str]:
     job_id, changed = recipe.run.job.id, []
     for entry in recipe.assignment["inputs"]:
-        if not shelf.sandboxes.has(entry["sha256"]):
+        if not availability.sandboxes.has(entry["sha256"]):
             raise Conflict(f"the input {entry['name']} of job {job_id} is no longer in the sandbox store")
     for item in recipe.ingredients:
         file = files.get(item.name)
         if item.job_id:
             source = past.run(item.job_id, item.attempt)
-            if not (source and shelf.has_output(source, item.kind)):
+            if not (source and availability.has_output(source, item.kind)):
                 raise Conflict(f"job {job_id} read the output of job {item.job_id}, which is no longer kept")
         elif item.in_catalogue:
             if not may_read(caller, file, None):
@@ -116,14 +126,16 @@ def _check_inputs(
     return changed
 
 
-def job_bytes(caller: Caller, recipes: Recipes, shelf: Shelf, job_id: int, sha256: str, offset: int) -> bytes:
+def job_bytes(
+    caller: Caller, recipes: Recipes, availability: Availability, job_id: int, sha256: str, offset: int
+) -> bytes:
     """Part of one of the job's own input archives, logs or output archives. Past the end it is empty."""
     runs = _own_runs(caller, recipes.past, job_id)
     outputs = [(run, kind) for run in runs for kind, row in run.files.items() if row.sha256 == sha256]
     if outputs:
-        file = shelf.open_output(recipes.past, *outputs[-1])
+        file = availability.open_output(recipes.past, *outputs[-1])
     elif sha256 in recipes.stored(runs[-1]).inputs.values():
-        file = shelf.sandboxes.open(sha256)
+        file = availability.sandboxes.open(sha256)
     else:
         raise NotFound(f"job {job_id} has no file with the checksum {sha256[:64]}")
     with file:

@@ -5,18 +5,18 @@ from collections.abc import Callable
 from typing import Any
 
 from dirac_wms.db.database import Database
-from dirac_wms.services import lineage
-from dirac_wms.services.descriptions import Descriptions
-from dirac_wms.services.faults import FILE_SOURCE
-from dirac_wms.services.ledger import JobDb
-from dirac_wms.services.outputs import EMPTY_SHA256
-from dirac_wms.services.provenance.past import Past, Run
-from dirac_wms.services.replicas import DataFile
-from dirac_wms.services.stage_in import StageIn, Ways
-from dirac_wms.services.stand_in import Ingredient
-from dirac_wms.services.stores import Stores
-from dirac_wms.services.tickets import Ticket, Tickets
-from dirac_wms.services.transfers import Claim
+from dirac_wms.services.data import lineage
+from dirac_wms.services.data.elements import Stores
+from dirac_wms.services.data.missing_inputs import FILE_SOURCE
+from dirac_wms.services.data.replicas import DataFile
+from dirac_wms.services.jobdb.descriptions import Descriptions
+from dirac_wms.services.jobdb.ledger import JobDb
+from dirac_wms.services.jobdb.remake_record import Ingredient
+from dirac_wms.services.provenance.history import JobHistory, Run
+from dirac_wms.services.sandboxes.outputs import EMPTY_SHA256
+from dirac_wms.services.staging.stage_in import StageIn, Ways
+from dirac_wms.services.staging.tickets import Ticket, Tickets
+from dirac_wms.services.staging.transfers import Claim
 from dirac_wms.storage.sandboxes import SandboxStore
 from dirac_wms.wire.staging import InputPage, StagedInput
 
@@ -26,7 +26,7 @@ _ITEMS_A_PAGE = 500
 def staged(
     item: Ingredient,
     file: DataFile | None,
-    past: Past,
+    past: JobHistory,
     of_file: Callable[[DataFile], StagedInput | Any],
     of_output: Callable[[Run, Any], StagedInput | Any],
 ) -> StagedInput:
@@ -66,7 +66,7 @@ class StandInStaging(StageIn):
         stand_in = self._descriptions.get(job.root_id).stored.stand_in
         if not stand_in:
             return super().page(claim, after)
-        some, past = stand_in.ingredients[after : after + _ITEMS_A_PAGE], Past(self._db, self._archive)
+        some, past = stand_in.ingredients[after : after + _ITEMS_A_PAGE], JobHistory(self._db, self._archive)
         ways = Ways(self._stores, self._tickets, claim, self._db.read(claim.close_elements))
         found = past.catalogue(item.name for item in some if item.in_catalogue)
         files = {name: file for name, file in found.items() if file.readable_by(job.owner, job.owner_group)}

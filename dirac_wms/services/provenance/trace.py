@@ -6,11 +6,11 @@ from dirac_wms.core import logical_names
 from dirac_wms.core.errors import NotFound, NotPermitted
 from dirac_wms.core.identity import Caller
 from dirac_wms.core.pacing import give_way, paced
-from dirac_wms.services.provenance.past import Past, Run
+from dirac_wms.services.data.replicas import DataFile
+from dirac_wms.services.jobdb.records import iso_time
+from dirac_wms.services.matching.resources import resource
+from dirac_wms.services.provenance.history import JobHistory, Run
 from dirac_wms.services.provenance.recipes import Recipe, Recipes
-from dirac_wms.services.records import iso_time
-from dirac_wms.services.replicas import DataFile
-from dirac_wms.services.resources import resource
 
 MOST_ATTEMPTS = 20_000
 
@@ -78,7 +78,7 @@ def may_read(caller: Caller, file: DataFile | None, maker: Run | None) -> bool:
     return not whose or caller.is_operator or caller.owner == whose.owner or caller.group == whose.owner_group
 
 
-def find_file(caller: Caller, past: Past, name: str) -> tuple[str, DataFile | None, Run | None]:
+def find_file(caller: Caller, past: JobHistory, name: str) -> tuple[str, DataFile | None, Run | None]:
     """The clean name, with at least one of its entry and the attempt that made it."""
     name = logical_names.clean(name)
     file = past.catalogue([name]).get(name)

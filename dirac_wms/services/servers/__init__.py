@@ -1,1 +1,1 @@
-"""What lets several servers share one database: who is up, who has which duty, and each other's news."""
+"""What lets several servers share one database: who is up, who has which duty, and their notifications."""

@@ -9,11 +9,11 @@ import msgspec
 import sqlalchemy as sa
 
 from dirac_wms.db.database import Transaction
-from dirac_wms.db.server_tables import bulletins, servers
 from dirac_wms.db.tables import pilots
-from dirac_wms.services.ledger import JobDb
-from dirac_wms.services.notifications import News
-from dirac_wms.services.resources import PilotState
+from dirac_wms.db.tables.server_tables import bulletins, servers
+from dirac_wms.services.common.notifications import News
+from dirac_wms.services.jobdb.ledger import JobDb
+from dirac_wms.services.matching.resources import PilotState
 
 KEPT_BULLETINS = 600
 # A server whose lease has lapsed may only be slow, but after this long it holds no call from before.

@@ -6,9 +6,9 @@ from dirac_wms.core.progress import Phase, Progress
 from dirac_wms.core.states import FINAL, LEASED, State
 from dirac_wms.db.database import KEYS, Transaction
 from dirac_wms.db.tables import jobs, queues
-from dirac_wms.services.jobs import Job
-from dirac_wms.services.queues import OLDEST_WAITING
-from dirac_wms.services.why.judge import Judge
+from dirac_wms.services.jobdb.jobs import Job
+from dirac_wms.services.jobdb.queues import OLDEST_WAITING
+from dirac_wms.services.why.queued import QueueExplainer
 from dirac_wms.services.why.records import Cause, Wait, cause
 from dirac_wms.services.why.unqueued import unqueued_causes
 
@@ -28,7 +28,7 @@ _COUNT = sa.select(sa.func.count()).select_from(_IN_STATE.with_only_columns(jobs
 _FIRSTS = sa.select(queues.c.id, OLDEST_WAITING.where(_WITHIN).scalar_subquery()).where(queues.c.id.in_(KEYS))
 
 
-def campaign_causes(judge: Judge, parent: Job, progress: Progress) -> list[Cause]:
+def campaign_causes(judge: QueueExplainer, parent: Job, progress: Progress) -> list[Cause]:
     tx, counts = judge.tx, progress.counts
     unmade = progress.total - progress.created
     if parent.state in FINAL or not progress.created:
@@ -56,10 +56,10 @@ def _unqueued(tx: Transaction, parent: Job, progress: Progress, state: State) ->
     return _with_the_rest(found, progress.counts[state], state, is_sample=True)
 
 
-def _waiting(judge: Judge, parent: Job, progress: Progress) -> list[Cause]:
+def _waiting(judge: QueueExplainer, parent: Job, progress: Progress) -> list[Cause]:
     tx, total = judge.tx, progress.counts[State.WAITING]
     span = {"first": progress.first_id, "last": progress.last_id}
-    line = {b.queue.id: b.queue for b in judge.standing.account(parent.owner_group, parent.owner).line}
+    line = {b.queue.id: b.queue for b in judge.share_state.account(parent.owner_group, parent.owner).line}
     firsts = sorted((first, queue_id) for queue_id, first in tx.rows_in(_FIRSTS, list(line), **span) if first)
     examined = firsts[:_MOST_QUEUES]
     most = _MOST_COUNTED // max(len(examined), 1)

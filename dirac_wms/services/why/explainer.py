@@ -14,24 +14,31 @@ from dirac_wms.core.limits import JOB_FILES
 from dirac_wms.core.spec import Needs
 from dirac_wms.core.states import FINAL, LEASED, State
 from dirac_wms.db.database import Transaction
-from dirac_wms.services import access
-from dirac_wms.services.access import UserState
-from dirac_wms.services.archive.reading import JobReader
+from dirac_wms.services.common.steps import at_once
 from dirac_wms.services.data.file_search import readable_by, unmatched
-from dirac_wms.services.data.patterns import Patterns
-from dirac_wms.services.data.steps import at_once
-from dirac_wms.services.descriptions import Descriptions, Stored, Submission
-from dirac_wms.services.jobs import Job
-from dirac_wms.services.ledger import SELECT_JOBS
-from dirac_wms.services.matching import Filter
-from dirac_wms.services.parents import load_progress
-from dirac_wms.services.readiness import WAYS_TO_WAIT, Wants, examine, sandbox_names, too_early, trial_job
-from dirac_wms.services.sorting import Sorter
-from dirac_wms.services.standing import SharedStanding, Standing
+from dirac_wms.services.data.input_patterns.patterns import Patterns
+from dirac_wms.services.jobdb import access
+from dirac_wms.services.jobdb.access import UserState
+from dirac_wms.services.jobdb.descriptions import Descriptions, Stored, Submission
+from dirac_wms.services.jobdb.jobs import Job
+from dirac_wms.services.jobdb.ledger import SELECT_JOBS
+from dirac_wms.services.jobdb.parents import load_progress
+from dirac_wms.services.jobdb.reader import JobReader
+from dirac_wms.services.matching.filter import Filter
+from dirac_wms.services.optimizer.queue_assignment import QueueAssigner
+from dirac_wms.services.optimizer.readiness import (
+    WAYS_TO_WAIT,
+    Wants,
+    examine,
+    sandbox_names,
+    too_early,
+    trial_job,
+)
+from dirac_wms.services.scheduling.share_state import ShareState, ShareStateReader
 from dirac_wms.services.why.campaign import campaign_causes
-from dirac_wms.services.why.foresight import kinds_of_job
-from dirac_wms.services.why.judge import Judge
+from dirac_wms.services.why.queued import QueueExplainer
 from dirac_wms.services.why.records import Cause, Explanation, Wait, cause
+from dirac_wms.services.why.submit_warnings import kinds_of_job
 from dirac_wms.services.why.unqueued import NAMED, is_settled, unqueued_causes
 
 T = TypeVar("T")
@@ -45,31 +52,34 @@ class Explainer:
         self,
         reader: JobReader,
         descriptions: Descriptions,
-        standing: SharedStanding,
+        share_state: ShareStateReader,
         match: Filter,
-        sorter: Sorter,
+        queue_assigner: QueueAssigner,
         patterns: Patterns,
     ) -> None:
         self._patterns = patterns
         self._reader = reader
         self._descriptions = descriptions
-        self._standing = standing
+        self._share_state = share_state
         self._match = match
-        self._sorter = sorter
+        self._queue_assigner = queue_assigner
 
     def job(self, caller: Caller, job_id: int) -> Explanation:
         seen = self._find(caller, job_id)
         needs = self._needs_outside_a_queue(seen)
 
-        def look(tx: Transaction, standing: Standing) -> Explanation:
+        def look(tx: Transaction, share_state: ShareState) -> Explanation:
             # It may have moved on since, or be in the archive.
             row = tx.row(SELECT_JOBS, keys=[job_id])
-            job, judge = Job.from_row(row) if row else seen, Judge(tx, standing, self._match, self._sorter)
+            job, judge = (
+                Job.from_row(row) if row else seen,
+                QueueExplainer(tx, share_state, self._match, self._queue_assigner),
+            )
             parent = load_progress(tx, [job_id]).get(job_id) if job.is_parent else None
             if parent:
                 causes = campaign_causes(judge, job, parent)
             elif job.state is State.WAITING:
-                causes = [judge.explain(standing.queue(tx, job.queue_id), 1, job_id, job_id)]
+                causes = [judge.explain(share_state.queue(tx, job.queue_id), 1, job_id, job_id)]
             else:
                 causes = unqueued_causes(tx, [job])
                 if needs and job.state not in FINAL | LEASED:
@@ -97,11 +107,11 @@ class Explainer:
         wants = self._inputs(nobody, submission)
         # These cost what the file makes them cost, so they come before the look, for which others may wait.
         self._reader.live(self._match.refresh)
-        kinds = kinds_of_job(self._match, self._sorter, description)
+        kinds = kinds_of_job(self._match, self._queue_assigner, description)
         lacking, storage = self._reader.live(lambda tx: _data_causes(tx, nobody, wants, count))
 
-        def look(tx: Transaction, standing: Standing) -> list[Cause]:
-            judge = Judge(tx, standing, self._match, self._sorter)
+        def look(tx: Transaction, share_state: ShareState) -> list[Cause]:
+            judge = QueueExplainer(tx, share_state, self._match, self._queue_assigner)
             causes = list(lacking)
             if tx.now < description.not_before:
                 causes.insert(0, cause(Wait.NOT_BEFORE, too_early(description.not_before), count, 0))
@@ -123,8 +133,8 @@ class Explainer:
         causes = _dependency_causes(awaited, count) + self._look(look)
         return {"JobID": 0, "Status": "", "Settled": True, "Causes": causes}
 
-    def _look(self, work: Callable[[Transaction, Standing], T]) -> T:
-        return self._match.evaluator.settled(lambda: self._standing.look(work), _PATIENCE_SECONDS)
+    def _look(self, work: Callable[[Transaction, ShareState], T]) -> T:
+        return self._match.evaluator.settled(lambda: self._share_state.look(work), _PATIENCE_SECONDS)
 
     def _inputs(self, job: Job, submission: Submission) -> Wants:
         """Those of its first job or, for a split by files, of the whole."""
@@ -146,7 +156,7 @@ class Explainer:
         if job.is_parent or job.queue_id or job.state in FINAL:
             return None
         try:
-            return self._sorter.needs(job)
+            return self._queue_assigner.needs(job)
         except BadInput:
             return None  # the Optimizer will fail it, and say why
 
@@ -179,7 +189,7 @@ def _if_barred(tx: Transaction, job: Job, causes: list[Cause]) -> list[Cause]:
     return [made, *(each for each in causes if each["Kind"] in (Wait.HOLD, Wait.ENDED))]
 
 
-def _if_refused(judge: Judge, job: Job, needs: Needs) -> list[Cause]:
+def _if_refused(judge: QueueExplainer, job: Job, needs: Needs) -> list[Cause]:
     """What would still be in its way afterwards."""
     queue = judge.trial(job.owner, job.owner_group, needs)
     return [judge.explain(queue, 1, job.id, job.id)] if judge.gist(queue) else []

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 from dirac_wms.core.spec import Needs
 from dirac_wms.jdl.conditions import clauses
-from dirac_wms.services.limits import Limit
-from dirac_wms.services.refusals import Kind
-from dirac_wms.services.resources import Resource
-from dirac_wms.services.why.outlook import Verdict
+from dirac_wms.services.matching.refusals import Kind
+from dirac_wms.services.matching.resources import Resource
+from dirac_wms.services.scheduling.limits import Limit
+from dirac_wms.services.why.ce_verdicts import Verdict
 
 _CES_TRIED = 5
 _CLAUSES_TRIED = 10

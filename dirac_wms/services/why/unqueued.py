@@ -11,10 +11,10 @@ from dirac_wms.db.database import Transaction
 from dirac_wms.db.tables import jobs, waits
 from dirac_wms.db.types import ID
 from dirac_wms.services.data import uploads
-from dirac_wms.services.jobs import Job
-from dirac_wms.services.queue_quota import CROWDED, MOST_FOR_CAMPAIGNS
-from dirac_wms.services.readiness import TOO_EARLY
-from dirac_wms.services.records import iso_time
+from dirac_wms.services.jobdb.jobs import Job
+from dirac_wms.services.jobdb.records import iso_time
+from dirac_wms.services.optimizer.queue_quota import CROWDED, MOST_FOR_CAMPAIGNS
+from dirac_wms.services.optimizer.readiness import TOO_EARLY
 from dirac_wms.services.why.records import Cause, Wait, cause
 
 NAMED = 20

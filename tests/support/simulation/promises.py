@@ -8,8 +8,9 @@ import pytest
 from dirac_wms.core.errors import NotFound, NotPermitted, StaleAttempt
 from dirac_wms.core.merging import MergeTree
 from dirac_wms.core.states import FINAL, LEASED
-from dirac_wms.db import policy_tables, tables
-from dirac_wms.services.control import Kill
+from dirac_wms.db import tables
+from dirac_wms.db.tables import policy_tables
+from dirac_wms.services.control.service import Kill
 from tests.support.archive import archived_rows
 from tests.support.services import ANA, BOB, LEASE, OPERATOR, select
 from tests.support.simulation.story import BAN, FAN_IN, LEAVES, mark
@@ -88,10 +89,10 @@ class Auditor:
     def p2_one_result_stands(self):
         accepted = {key for key, attempt in self._now.attempts.items() if attempt.outcome == "succeeded"}
         jobs = {job.id: job for job in self._now.jobs.values() if job.kind != "parent"}
-        standing = {(job.id, job.attempts) for job in jobs.values() if job.state == "Outputready"}
-        assert standing <= accepted
+        share_state = {(job.id, job.attempts) for job in jobs.values() if job.state == "Outputready"}
+        assert share_state <= accepted
         # Only a merge is redone after a success, and its earlier result then stands no longer.
-        assert all(jobs[job].kind == "merge" for job, _ in accepted - standing)
+        assert all(jobs[job].kind == "merge" for job, _ in accepted - share_state)
 
     def p3_only_an_attempts_own_word_counts(self):
         now, reported = self._now, self._witness.reported

@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 from dirac_wms.core.errors import Conflict, NotFound, StaleAttempt, Unavailable
 from dirac_wms.core.states import FINAL
 from dirac_wms.db import tables
-from dirac_wms.services.control import Hold, Kill, Modify, Release, Reschedule
-from dirac_wms.services.suspension import Resume, Suspend
+from dirac_wms.services.control.commands import Resume, Suspend
+from dirac_wms.services.control.service import Hold, Kill, Modify, Release, Reschedule
 from tests.support.archive import delete
 from tests.support.services import ANA, BOB, LEASE, OPERATOR, TRUE, inline
 from tests.support.simulation.servers import Crash, Saboteur, Server
@@ -90,11 +90,11 @@ class Story:
             "archive/moving": [self.retire],
             "archive/sealing": [self.retire],
             "archived": [self.retire],
-            "control": [self.command],
-            "splitter": [self.submit, self.do_duties],
-            "sorting": [self.outgrow],
-            "optimizer": [self.submit, self.do_duties],
-            "receiver": [self.submit],
+            "control/service": [self.command],
+            "optimizer/splitter": [self.submit, self.do_duties],
+            "optimizer/queue_assignment": [self.outgrow],
+            "optimizer/optimizer": [self.submit, self.do_duties],
+            "receiver/service": [self.submit],
         }
         acts = [act for wish in sorted(wishes) for act in ways.get(wish, [self.work, self.do_duties])]
         if not acts or self.chance.random() < 0.5:

@@ -6,11 +6,11 @@ from collections import defaultdict
 from datetime import UTC, datetime, timedelta
 from typing import Any, NamedTuple
 
-from dirac_wms.api.exchange import Response
-from dirac_wms.api.faults import explain
+from dirac_wms.api.http.errors import explain
+from dirac_wms.api.http.request import Response
 from dirac_wms.api.portal.charts import Plot, Point, columns, seconds_of
 from dirac_wms.api.portal.registry import Pages
-from dirac_wms.api.portal.visit import Visit
+from dirac_wms.api.portal.request import Visit
 from dirac_wms.core.errors import BadInput, NotFound, NotPermitted
 from dirac_wms.core.settings import unknown_name
 from dirac_wms.core.usage import FIGURES, Figure, Row, amount, write_csv

@@ -4,15 +4,15 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
-from dirac_wms.api.exchange import Response
+from dirac_wms.api.http.request import Response
 from dirac_wms.api.portal import job_filters
 from dirac_wms.api.portal.actions import COMMANDS, outcome
 from dirac_wms.api.portal.registry import Pages
-from dirac_wms.api.portal.visit import Visit, local_path
+from dirac_wms.api.portal.request import Visit, local_path
 from dirac_wms.core.errors import BadInput, Conflict, NotFound
 from dirac_wms.core.limits import PAGE_ROWS
 from dirac_wms.core.states import FINAL
-from dirac_wms.services.records import JobRecord
+from dirac_wms.services.jobdb.records import JobRecord
 
 pages = Pages()
 

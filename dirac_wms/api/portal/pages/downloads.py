@@ -5,15 +5,15 @@ from typing import cast
 
 import msgspec
 
-from dirac_wms.api.exchange import Response
-from dirac_wms.api.job_files import counted, job_file
+from dirac_wms.api.http.job_files import counted, job_file
+from dirac_wms.api.http.request import Response
+from dirac_wms.api.http.threads import on_storage
 from dirac_wms.api.portal.logs import STREAMS, log_tail
 from dirac_wms.api.portal.registry import Pages
-from dirac_wms.api.portal.visit import Visit
-from dirac_wms.api.threads import on_storage
+from dirac_wms.api.portal.request import Visit
 from dirac_wms.core.errors import NotFound
 from dirac_wms.core.states import FINAL
-from dirac_wms.services.archive.fetches import Fetch
+from dirac_wms.services.sandboxes.fetches import Fetch
 
 pages = Pages()
 

@@ -5,18 +5,18 @@ import re
 from contextlib import suppress
 from typing import Any
 
-from dirac_wms.api.exchange import Response
+from dirac_wms.api.http.request import Response
+from dirac_wms.api.http.threads import on_storage
 from dirac_wms.api.portal.actions import offer, outcome
 from dirac_wms.api.portal.cookies import Message
 from dirac_wms.api.portal.logs import STREAMS, log_tail
 from dirac_wms.api.portal.registry import Pages
+from dirac_wms.api.portal.request import Fields, Visit
 from dirac_wms.api.portal.timeline import timeline
-from dirac_wms.api.portal.visit import Fields, Visit
-from dirac_wms.api.threads import on_storage
 from dirac_wms.core.errors import BadInput, Conflict, NotFound
 from dirac_wms.core.states import FINAL, LEASED, State
-from dirac_wms.services.bundles import Listing
-from dirac_wms.services.records import JobRecord
+from dirac_wms.services.jobdb.records import JobRecord
+from dirac_wms.services.sandboxes.output_archive import Listing
 
 pages = Pages()
 

@@ -3,12 +3,12 @@
 from collections import Counter
 from typing import Any
 
-from dirac_wms.api.exchange import Response
-from dirac_wms.api.faults import explain
+from dirac_wms.api.http.errors import explain
+from dirac_wms.api.http.request import Response
 from dirac_wms.api.portal import job_filters
 from dirac_wms.api.portal.actions import BULK, allowed
 from dirac_wms.api.portal.registry import Pages
-from dirac_wms.api.portal.visit import Visit
+from dirac_wms.api.portal.request import Visit
 from dirac_wms.core.errors import BadInput, NotFound, NotPermitted
 from dirac_wms.core.states import FINAL, State
 

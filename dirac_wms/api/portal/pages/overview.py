@@ -2,14 +2,14 @@
 
 from typing import Any, NamedTuple
 
-from dirac_wms.api.exchange import Response
-from dirac_wms.api.faults import explain
+from dirac_wms.api.http.errors import explain
+from dirac_wms.api.http.request import Response
 from dirac_wms.api.portal.charts import Plot, Point, curve, seconds_of
 from dirac_wms.api.portal.registry import Pages
-from dirac_wms.api.portal.visit import Visit
+from dirac_wms.api.portal.request import Visit
 from dirac_wms.core.errors import BadInput, NotPermitted
 from dirac_wms.core.states import State
-from dirac_wms.services.census.counts import SPANS
+from dirac_wms.services.monitoring.owner_counts import SPANS
 
 pages = Pages()
 

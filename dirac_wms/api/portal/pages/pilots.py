@@ -1,12 +1,12 @@
 """The pilots of the visitor's sites, and their logs."""
 
-from dirac_wms.api.exchange import Response
-from dirac_wms.api.faults import explain
+from dirac_wms.api.http.errors import explain
+from dirac_wms.api.http.request import Response
 from dirac_wms.api.portal.registry import Pages
-from dirac_wms.api.portal.visit import Visit
+from dirac_wms.api.portal.request import Visit
 from dirac_wms.core.errors import BadInput, NotFound, NotPermitted
 from dirac_wms.core.settings import unknown_name
-from dirac_wms.services.resources import PilotState
+from dirac_wms.services.matching.resources import PilotState
 
 pages = Pages()
 

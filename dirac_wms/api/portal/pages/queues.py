@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from dirac_wms.api.exchange import Response
+from dirac_wms.api.http.request import Response
 from dirac_wms.api.portal import formats
 from dirac_wms.api.portal.registry import Pages
-from dirac_wms.api.portal.visit import Visit
+from dirac_wms.api.portal.request import Visit
 from dirac_wms.core.errors import BadInput
 from dirac_wms.core.text import plural
 

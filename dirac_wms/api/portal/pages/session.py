@@ -2,9 +2,9 @@
 
 import msgspec
 
-from dirac_wms.api.exchange import Response
+from dirac_wms.api.http.request import Response
 from dirac_wms.api.portal.registry import Pages
-from dirac_wms.api.portal.visit import Visit
+from dirac_wms.api.portal.request import Visit
 
 pages = Pages()
 

@@ -3,11 +3,11 @@
 from collections import defaultdict
 from typing import Any
 
-from dirac_wms.api.exchange import Response
+from dirac_wms.api.http.request import Response
 from dirac_wms.api.portal.registry import Pages
-from dirac_wms.api.portal.visit import Visit
+from dirac_wms.api.portal.request import Visit
 from dirac_wms.core.errors import BadInput, NotFound
-from dirac_wms.services.sites import SiteState
+from dirac_wms.services.matching.sites import SiteState
 
 pages = Pages()
 

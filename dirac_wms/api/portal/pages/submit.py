@@ -8,17 +8,17 @@ from dataclasses import dataclass, field
 
 import msgspec
 
-from dirac_wms.api.exchange import Response
-from dirac_wms.api.faults import explain
+from dirac_wms.api.http.errors import explain
+from dirac_wms.api.http.request import Response
+from dirac_wms.api.http.threads import on_storage
 from dirac_wms.api.portal.formats import sentence
 from dirac_wms.api.portal.registry import Pages
+from dirac_wms.api.portal.request import Visit
 from dirac_wms.api.portal.uploads import Uploads
-from dirac_wms.api.portal.visit import Visit
-from dirac_wms.api.threads import on_storage
 from dirac_wms.core.errors import BadInput, MissingSandboxes, TooLarge, WmsError
 from dirac_wms.core.limits import JDL_BYTES
-from dirac_wms.services.attachments import MOST_FILES, Attachment
-from dirac_wms.services.drafts import Draft, Drafts, clean_path, decode
+from dirac_wms.services.receiver.attachments import MOST_FILES, Attachment
+from dirac_wms.services.receiver.web_submission import Draft, Drafts, clean_path, decode
 from dirac_wms.storage.sandboxes import Upload
 
 pages = Pages()

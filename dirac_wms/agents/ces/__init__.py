@@ -1,1 +1,0 @@
-"""The Computing Element that is the agent's own machine."""

@@ -1,0 +1,1 @@
+"""CEs in pilot mode: the agent's own machine, and batch systems."""

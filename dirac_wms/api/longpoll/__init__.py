@@ -1,0 +1,1 @@
+"""Calls that are held open until there is something to say."""

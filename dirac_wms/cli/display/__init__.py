@@ -1,0 +1,1 @@
+"""Shows results to people: text, tables, progress bars and plots."""

@@ -1,0 +1,104 @@
+"""Shows job records and tables."""
+
+import os
+import sys
+from collections.abc import Iterable, Mapping, Sequence
+
+from dirac_wms.cli.display.text import is_terminal, print_json, printable
+from dirac_wms.client import JobRecord
+from dirac_wms.core.text import time_left as time_left
+
+# Furthest along first, which is the order of a parent's percentages.
+STATE_COLOURS = {
+    "Outputready": "green",
+    "Failed": "red",
+    "Killed": "red",
+    "Done": "cyan",
+    "Running": "cyan",
+    "Suspended": "yellow",
+    "Queued": "",
+    "Rescheduled": "yellow",
+    "Held": "yellow",
+    "Waiting": "",
+    "Ready": "",
+}
+_ANSI = {"red": 31, "green": 32, "yellow": 33, "cyan": 36}
+# Laying out a table takes about a millisecond a row, and nobody reads one this long on a screen.
+_TABLE_ROWS = 2000
+
+
+def percentages(counts: Mapping[str, int]) -> str:
+    """Such as `23% Outputready, 2% Running`. Rounding never makes some jobs look like none or all."""
+    total = sum(counts.values())
+    parts = []
+    for state in dict.fromkeys([*STATE_COLOURS, *counts]):
+        if jobs := counts.get(state):
+            share = 100 if jobs == total else min(99, round(100 * jobs / total))
+            parts.append(f"{share or '<1'}% {printable(state)}")
+    return ", ".join(parts)
+
+
+def failure_lines(job: JobRecord) -> list[str]:
+    """A parent's failed subjobs, grouped by cause."""
+    failures = job.get("Failures", [])
+    lines = [
+        f"{failure['Count']:,} subjobs failed, such as {failure['JobID']}: {printable(failure['Cause'])}"
+        if failure["Count"] > 1
+        else f"Subjob {failure['JobID']} failed: {printable(failure['Cause'])}"
+        for failure in failures
+    ]
+    others = job.get("Subjobs", {}).get("Failed", 0) - sum(failure["Count"] for failure in failures)
+    if failures and others > 0:
+        lines.append(f"{others:,} more failed; `jobs --parent {job['JobID']} --status Failed` lists them")
+    return lines
+
+
+def expiry_lines(job: JobRecord) -> list[str]:
+    def moment(text: str) -> str:
+        return f"{printable(text[:16]).replace('T', ' ')} UTC"
+
+    if "OutputExpires" in job:
+        return [f"Its output has been fetched, and is kept until {moment(job['OutputExpires'])}"]
+    if "SubjobOutputExpires" in job:
+        return [
+            f"Output that has been fetched from its subjobs goes from {moment(job['SubjobOutputExpires'])} on"
+        ]
+    return ["Its output is no longer kept"] if job.get("OutputDeleted") else []
+
+
+def status_line(job: JobRecord, colour: bool = False) -> str:
+    state = printable(job["Status"])
+    if colour and STATE_COLOURS.get(state):
+        state = f"\x1b[{_ANSI[STATE_COLOURS[state]]}m{state}\x1b[0m"
+    line = (
+        f"JobID={job['JobID']} Status={state}; "
+        f"MinorStatus={printable(job['MinorStatus'])}; Site={printable(job['Site'])};"
+    )
+    return f"{line} {percentages(job.get('Subjobs', {}))}".rstrip()
+
+
+def show_jobs(jobs: Sequence[JobRecord], as_json: bool, details: bool = False) -> None:
+    """With `details`, indented lines give a parent's time left and failures, and when output will go."""
+    if as_json:
+        print_json(jobs)
+        return
+    colour = is_terminal(sys.stdout) and not os.environ.get("NO_COLOR")
+    for job in jobs:
+        print(status_line(job, colour))
+        if details:
+            seconds = job.get("SecondsLeft")
+            pace = [] if seconds is None else [time_left(seconds).capitalize()]
+            for line in (*pace, *failure_lines(job), *expiry_lines(job)):
+                print(f"  {line}")
+
+
+def show_table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """Off a terminal: a line of headings, then a line for each row, with tabs between the values."""
+    cells = [[printable(value) for value in row] for row in rows]
+    if is_terminal(sys.stdout) and len(cells) <= _TABLE_ROWS:
+        from dirac_wms.cli.display.terminal import draw_table
+
+        draw_table(columns, cells, STATE_COLOURS)
+        return
+    for line in (columns, *cells):
+        print("\t".join(line))

@@ -1,0 +1,1 @@
+"""Moves files between this machine and the server: sandboxes, output and catalogue files."""

@@ -1,0 +1,1 @@
+"""Copies databases, for backups, restores and moves between SQLite and MySQL."""

@@ -1,0 +1,1 @@
+"""The attempts that a pilot holds, each from its assignment to its last report."""

@@ -1,0 +1,322 @@
+"""One attempt's way from its assignment to its last report."""
+
+from __future__ import annotations
+
+import enum
+import logging
+import signal
+import time
+from collections.abc import Callable
+from typing import NamedTuple
+
+from dirac_wms.pilot.attempts.execution import Payload
+from dirac_wms.pilot.attempts.live import Live
+from dirac_wms.pilot.attempts.outbox import Outbox
+from dirac_wms.pilot.common.errors import Verdict
+from dirac_wms.pilot.common.loop import Loop
+from dirac_wms.pilot.host.cgroups import Cgroup
+from dirac_wms.pilot.host.guardian import clear
+from dirac_wms.pilot.host.scratch import Scratch
+from dirac_wms.pilot.host.supervisor import Supervisor
+from dirac_wms.pilot.payload import job_folder, shared_fs
+from dirac_wms.pilot.payload.starter import Starter
+from dirac_wms.pilot.payload.workspace import Workspace
+from dirac_wms.pilot.staging import outputs
+from dirac_wms.pilot.staging.copy_commands import Copier
+from dirac_wms.pilot.staging.input_sandbox import InputCache
+from dirac_wms.pilot.staging.job_data import JobData, has_cargo
+from dirac_wms.pilot.staging.server_files import Cancelled, Depot, ServerFiles
+from dirac_wms.wire.messages import (
+    INLINE_BYTES,
+    PEEK_BYTES,
+    Assignment,
+    File,
+    FileKind,
+    Report,
+    Usage,
+    output_limit,
+)
+from dirac_wms.wire.staging import Stored
+
+log = logging.getLogger(__name__)
+
+# A batch system that pre-empts signals every process, and a payload may die before the pilot hears of it.
+_PREEMPTED_CODES = {128 + number for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGKILL)}
+_PREEMPTION_LAG_SECONDS = 0.5
+_MESSAGE_CHARACTERS = 500
+
+
+class Phase(enum.Enum):
+    WAITING = enum.auto()  # for a slot
+    STAGING = enum.auto()
+    STAGED = enum.auto()  # it may start
+    RUNNING = enum.auto()
+    GATHERING = enum.auto()
+    ENDED = enum.auto()
+
+
+class Bench(NamedTuple):
+    """What all of a pilot's attempts work with."""
+
+    loop: Loop
+    supervisor: Supervisor
+    copier: Copier
+    zipapp: bytes
+    depot: Depot
+    cache: InputCache
+    outbox: Outbox
+    scratch: Scratch
+    environment: dict[str, str]
+    kill_grace_seconds: float
+    on_staged: Callable[[Attempt], object]
+    on_end: Callable[[Attempt], object]
+    starter: Starter
+    live: Live
+
+
+class Attempt:
+    """It makes exactly one last report. The first verdict that is reached is the one reported."""
+
+    def __init__(self, job: Assignment, bench: Bench) -> None:
+        self.job = job
+        self.id = (job["job"], job["attempt"])
+        self.phase = Phase.WAITING
+        self.received_at = time.monotonic()
+        self.gpus: list[str] | None = None  # None until it has a slot
+        self._bench = bench
+        self.workspace = Workspace(bench.scratch, job)
+        self._job_data: JobData | None = None
+        self._stored: list[Stored] = []
+        self._verdict: Verdict | None = None
+        self._server_files: ServerFiles | None = None
+        self._payload: Payload | None = None
+        self.suspended = False
+
+    def stage(self, gpus: list[str]) -> None:
+        self.gpus = gpus
+        self.phase = Phase.STAGING
+        bench, needs_launcher = self._bench, False
+        try:
+            if self.workspace.own and (pool := bench.starter.pool):
+                self.workspace.move_into(sandbox := pool.take(self.job))
+                needs_launcher = not pool.is_ready(sandbox)
+            else:
+                self.workspace.create()
+            if (self.workspace.own and not self.workspace.sandbox) or "container" in self.job:
+                bench.starter.ways.assign(self.job, self.workspace)
+        except (Verdict, OSError) as error:
+            self._not_staged(error)
+            return
+        if has_cargo(self.job):
+            self._job_data = JobData(self.job, self.workspace, bench.copier, bench.zipapp)
+        may_block = (
+            self._job_data or self.workspace.uid or job_folder.has_work(self.job) or "places" in self.job
+        )
+        if may_block or needs_launcher or self._bench.live.needs_time(self):
+            server_files = self._server_files = ServerFiles(self._bench.depot, self.job)
+            self._bench.loop.in_background(lambda: self._fetch(server_files), self._staged, self._not_staged)
+        else:
+            self._staged(None)
+
+    def start(self) -> None:
+        try:
+            payload = self._payload = Payload(self, self._bench, self._job_data, self._halt, self._exited)
+        except (Verdict, OSError, ValueError) as error:
+            self._end(Verdict.of_error(error, "start the payload"))
+            return
+        self.phase = Phase.RUNNING
+        self._bench.outbox.add({**self._report(), "event": "started"})
+        try:
+            payload.announce("start")
+        except Verdict as verdict:
+            self._interrupt(verdict, 0.0)
+        if self.suspended:
+            self.suspend()
+
+    def refuse(self, reason: str) -> None:
+        """Before its start: the node is at fault."""
+        self._interrupt(Verdict("unfit", reason), 0.0)
+
+    def stop(self) -> None:
+        """The server has no use for it any more."""
+        self._interrupt(Verdict.stopped(), self._bench.kill_grace_seconds)
+
+    def evict(self, reason: str, grace_seconds: float = 0.0) -> None:
+        """The pilot won't see it through. Output that is on its way to the server may still get there."""
+        if self.phase is not Phase.GATHERING:
+            self._interrupt(Verdict("evicted" if self._payload else "returned", reason), grace_seconds)
+
+    def abandon(self, reason: str) -> None:
+        """There is no time left for its uploads."""
+        if self.phase is Phase.GATHERING:
+            self._interrupt(Verdict("evicted", reason), 0.0)
+
+    def suspend(self) -> None:
+        """Stops all of the payload, now or when it starts. It keeps its slot, and spends no wall time."""
+        self._set_suspended(True)
+
+    def resume(self) -> None:
+        self._set_suspended(False)
+
+    def usage(self) -> Usage | None:
+        """So far, as of the watchdog's last look. None unless the payload runs."""
+        if not (self.phase is Phase.RUNNING and self._payload):
+            return None
+        return {
+            "job": self.id[0],
+            "attempt": self.id[1],
+            "memory_mb": round(self._payload.watchdog.peak_mb, 1),
+            "cpu_seconds": round(self._payload.watchdog.cpu_seconds, 2),
+            "wall_seconds": round(self._payload.tree.wall_seconds, 2),
+        }
+
+    def peek(self) -> None:
+        if self.phase is not Phase.ENDED:
+            files = outputs.log_tails(self.workspace, PEEK_BYTES)
+            self._bench.outbox.add({**self._report(), "event": "log", "files": files})
+
+    def _set_suspended(self, suspended: bool) -> None:
+        self.suspended = suspended
+        if (payload := self._payload) and payload.tree.status is None:
+            self._bench.supervisor.suspend(payload.tree, suspended)
+            payload.watchdog.set_deadline()
+
+    def _interrupt(self, verdict: Verdict, grace_seconds: float) -> None:
+        if self.phase in (Phase.WAITING, Phase.STAGED):
+            self._end(verdict)
+        elif self.phase is not Phase.ENDED:
+            self._verdict = self._verdict or verdict
+            if self._server_files:
+                self._server_files.cancel()
+            if self._payload:
+                self._bench.supervisor.stop(self._payload.tree, grace_seconds)
+
+    def _halt(self, verdict: Verdict) -> None:
+        if self._payload and self._payload.tree.status is None:
+            self._interrupt(verdict, self._bench.kill_grace_seconds)
+
+    def _fetch(self, server_files: ServerFiles) -> None:
+        limit_bytes = self._bench.depot.terms.max_sandbox_bytes
+        self._bench.live.prepare(self, server_files)
+        for entry in self.job.get("inputs", ()):
+            server_files.check()
+            self._bench.cache.stage(entry, self.workspace.folder, server_files, limit_bytes)
+        if self._job_data:
+            self._job_data.load(server_files)
+        else:
+            job_folder.complete(self.job, self.workspace, server_files.check)
+        self.workspace.note_inputs()
+        if "places" in self.job:
+            shared_fs.admit(self.job, self.workspace, self._bench.starter.file_systems)
+        if self.workspace.own:
+            self._bench.starter.hand_over(self.job, self.workspace)
+
+    def _staged(self, _: None) -> None:
+        self._server_files = None
+        if self._verdict or (self._job_data and self._job_data.is_empty_merge):
+            self._end()
+        else:
+            self.phase = Phase.STAGED
+            self._bench.on_staged(self)
+
+    def _not_staged(self, error: Exception) -> None:
+        self._end(Verdict.of_error(error, "prepare the job's folder"))
+
+    def _exited(self) -> None:
+        assert self._payload
+        payload, loop = self._payload, self._bench.loop
+        code = payload.finish()
+
+        def go_on(failure: Verdict | None) -> None:
+            if self._verdict is None and code in _PREEMPTED_CODES:
+                loop.after(_PREEMPTION_LAG_SECONDS, lambda: self._gather(failure))
+            else:
+                self._gather(failure)
+
+        if payload.exit_code is None and self._verdict is None:
+            loop.in_background(
+                payload.failure, go_on, lambda error: go_on(Verdict.of_error(error, "start the payload"))
+            )
+        else:
+            go_on(None if self._verdict else payload.failure())
+
+    def _gather(self, failure: Verdict | None) -> None:
+        self.phase = Phase.GATHERING
+        largest_log = max(self.workspace.settle_logs().values())
+        self._verdict = self._verdict or failure or self.workspace.log_fault()
+        outcome = self._verdict.outcome if self._verdict else "succeeded"
+        limit_bytes = output_limit(self.job, self._bench.depot.terms.max_sandbox_bytes)
+        has_output = outcome in ("succeeded", "failed")
+        wanted = self.job.get("outputs", []) if has_output else []
+        job_data = self._job_data if has_output else None
+        names = outputs.named_outputs(wanted, self.workspace)
+        if outcome == "evicted" or (
+            not (names or job_data) and largest_log <= min(INLINE_BYTES, limit_bytes)
+        ):
+            self._end(files=outputs.short_logs(self.workspace) if largest_log else None)
+            return
+        if outcome == "succeeded":
+            self._bench.outbox.add({**self._report(), "event": "exited"})
+        self._server_files = ServerFiles(self._bench.depot, self.job)
+        harvest = outputs.Harvest(self.workspace, self._server_files, limit_bytes)
+        self._bench.loop.in_background(
+            lambda: harvest.gather(names, job_data, outcome == "succeeded"),
+            lambda _: self._gathered(harvest, harvest.verdict),
+            lambda error: self._gathered(harvest, self._interruption(error)),
+        )
+
+    def _interruption(self, error: Exception) -> Verdict:
+        if not isinstance(error, Cancelled):
+            log.error("Attempt %d.%d: gathering failed", *self.id, exc_info=error)
+        return Verdict.of_error(error, "send the output")
+
+    def _gathered(self, harvest: outputs.Harvest, verdict: Verdict | None) -> None:
+        self._stored = harvest.stored
+        # A log whose upload failed still comes back, cut short.
+        unsent = verdict and not harvest.files.keys() >= self.workspace.logs.keys()
+        self._end(verdict, {**(outputs.short_logs(self.workspace) if unsent else {}), **harvest.files})
+
+    def _end(self, verdict: Verdict | None = None, files: dict[FileKind, File] | None = None) -> None:
+        verdict = self._verdict or verdict
+        self.phase = Phase.ENDED
+        self._bench.live.ended(self)
+        report = self._report()
+        report["outcome"] = verdict.outcome if verdict else "succeeded"
+        if verdict:
+            # A file's name may hold bytes that are not text.
+            report["message"] = verdict.message[:_MESSAGE_CHARACTERS].encode(errors="replace").decode()
+            if verdict.outcome != "returned":
+                log.info("Attempt %d.%d %s: %s", *self.id, verdict.outcome, report["message"])
+            if verdict.limit:
+                report["limit"] = verdict.limit
+        elif self._job_data and self._job_data.merge_status:
+            report["message"] = self._job_data.merge_status
+        if payload := self._payload:
+            payload.account_for(report)
+        if files:
+            report["files"] = files
+        if self._stored and not verdict:
+            report["stored"] = self._stored
+        if self._job_data and self._job_data.faults:
+            report["faults"] = self._job_data.faults
+        self._bench.outbox.add(report)
+        if self.gpus is not None:
+            self._clean_up(self.workspace.vacate(), payload.tree.cgroup if payload else None)
+        if self.workspace.sandbox and (pool := self._bench.starter.pool):
+            pool.give_back(self.workspace.sandbox, self.workspace.own_files)
+        # It refers back to the attempt, and would keep it until the collector's next pass.
+        self._payload = None
+        self._bench.on_end(self)
+
+    def _clean_up(self, folders: list[str], cgroup: Cgroup | None) -> None:
+        def remove() -> None:
+            if cgroup:
+                cgroup.remove()
+            for folder in folders:
+                clear(folder)
+
+        if folders or cgroup:
+            self._bench.loop.in_background(remove, lambda _: None, log.error)
+
+    def _report(self) -> Report:
+        return {"job": self.id[0], "attempt": self.id[1], "key": self.job["key"], "event": "ended"}

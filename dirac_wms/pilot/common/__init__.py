@@ -1,0 +1,1 @@
+"""The pilot's settings, errors and event loop."""

@@ -1,0 +1,1 @@
+"""The worker's own means: processes, folders, control groups, accounts and time."""

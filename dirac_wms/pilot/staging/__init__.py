@@ -1,0 +1,1 @@
+"""Brings an attempt's inputs to the worker, and takes its outputs away."""

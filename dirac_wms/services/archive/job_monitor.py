@@ -1,0 +1,142 @@
+"""The Job Monitor agent: archives families when they are due, and on `delete`."""
+
+import threading
+import time
+from collections.abc import Callable, Sequence
+from typing import TypedDict
+
+import sqlalchemy as sa
+
+from dirac_wms.core.errors import Unavailable
+from dirac_wms.core.limits import PAGE_ROWS
+from dirac_wms.core.pacing import Pacer, give_way
+from dirac_wms.core.states import FINAL
+from dirac_wms.db.database import Database
+from dirac_wms.db.tables.archive_tables import departures
+from dirac_wms.services.archive.moving import Mover
+from dirac_wms.services.archive.retention import Retention
+from dirac_wms.services.archive.sealing import BATCH, Sealer
+from dirac_wms.services.common.duties import Duty
+from dirac_wms.services.common.settings import ServerSettings
+from dirac_wms.services.control.expiry import Expiry
+from dirac_wms.services.control.service import Refusal
+from dirac_wms.services.jobdb.descriptions import Descriptions
+from dirac_wms.services.jobdb.families import counter, sealed
+from dirac_wms.services.jobdb.ledger import JobDb
+from dirac_wms.services.jobdb.reader import JobReader
+from dirac_wms.services.jobdb.selection import Selection
+from dirac_wms.services.monitoring.job_log import JobLog
+from dirac_wms.services.receiver.registration import enrol_older_jobs
+from dirac_wms.services.sandboxes.fetches import Fetches
+from dirac_wms.services.sandboxes.sandboxes import Sandboxes
+
+# `delete` works this long itself, so that its caller sees the result, and leaves the rest to the duties.
+_FOLLOW_UP_SECONDS = 5
+_LEAVING = sa.select(sa.func.count()).select_from(departures)
+
+
+class Deletion(TypedDict):
+    changed: int
+    refused: list[Refusal]
+    postponed: list[Refusal]  # these are among the changed, and go as soon as they can
+
+
+class JobMonitor:
+    def __init__(
+        self,
+        db: JobDb,
+        archive: Database,
+        reader: JobReader,
+        descriptions: Descriptions,
+        sandboxes: Sandboxes,
+        job_log: JobLog,
+        settings: ServerSettings,
+        pacer: Pacer,
+    ) -> None:
+        self._pacer = pacer
+        self._db = db
+        self._reader = reader
+        self._job_log = job_log
+        self._descriptions = descriptions
+        self._sandboxes = sandboxes
+        self.sealer = Sealer(db, archive, settings)
+        self.mover = Mover(db, archive)
+        self.retention = Retention(db, archive, descriptions, settings)
+        self.fetches = Fetches(db, reader, descriptions, settings)
+        self._moving = threading.Lock()  # a second thread would only repeat the same chunk
+        poll = settings.poll_seconds
+        self.duties = [
+            Duty("job monitor", self.run_once, poll),
+            Duty("expiry", Expiry(db).run_once, poll),
+            Duty("retention", self.retention.run_once, poll),
+            Duty("sandbox collector", sandboxes.collect, poll),
+        ]
+
+    def run_once(self) -> bool | float:
+        """Says whether there is more, or when. A large family goes at its owner's pace."""
+        if enrol_older_jobs(self._db, self._descriptions, self._sandboxes.upload_seconds):
+            return True
+        more = self.sealer.note_endings()
+        if self._db.read(lambda tx: tx.scalar(_LEAVING)) < BATCH and (due := self.sealer.due()):
+            self.sealer.seal(due)
+            more = True
+        if not (owner := self.mover.main_owner()):
+            return self._move() or more
+        if delay := self._pacer.delay(owner):
+            return more or delay
+        with self._pacer.charging(owner):
+            return self._move() or more
+
+    def _move(self) -> bool:
+        with self._moving:
+            copied = self.mover.copy()
+            self._job_log.catch_up()  # it reads the history that is about to go
+            return self.mover.clear() or copied
+
+    def delete(self, selection: Selection, sandboxes: bool = False) -> Deletion:
+        """Archives families that have ended. With `sandboxes`, it frees those too, of archived jobs also."""
+        self._reader.check(selection)
+        outcome: Deletion = {"changed": 0, "refused": [], "postponed": []}
+        deadline, parents = time.monotonic() + _FOLLOW_UP_SECONDS, set[int]()
+        for page in self._reader.pages(selection, BATCH):
+            parents.update(found.job.id for found in page if found.job.is_parent)
+            ended = []
+            for job, archived, _ in page:
+                if job.parent_id in parents or (archived and not sandboxes):
+                    continue
+                if job.parent_id:
+                    _note(outcome["refused"], job.id, f"it goes with its parent: name job {job.parent_id}")
+                elif job.state not in FINAL:
+                    _note(outcome["refused"], job.id, f"it is {job.state}: kill it, or wait for its end")
+                else:
+                    ended.append(job.id)
+            outcome["changed"] += len(ended)
+            for job_id, reason in self._send_off(ended, sandboxes, deadline).items() if ended else ():
+                _note(outcome["postponed"], job_id, reason)
+        return outcome
+
+    def _send_off(self, root_ids: Sequence[int], purge: bool, deadline: float) -> dict[int, str]:
+        def follow_up(step: Callable[[], object]) -> None:
+            while time.monotonic() < deadline and step():
+                give_way()
+
+        self.sealer.hurry(root_ids, purge)
+        if purge:
+            self.retention.hurry(root_ids)
+        if self._db.read(lambda tx: counter(tx, "unlisted")):
+            return dict.fromkeys(root_ids, "the server is still going through an earlier release's jobs")
+        if time.monotonic() > deadline:
+            return {}
+        try:
+            staying = self.sealer.seal(root_ids)
+            follow_up(lambda: self._db.read(lambda tx: sealed(tx, root_ids)) and self._move())
+            if purge:
+                follow_up(self.retention.run_once)
+        except Unavailable as error:
+            return dict.fromkeys(root_ids, error.message)
+        return staying
+
+
+def _note(notes: list[Refusal], job_id: int, reason: str) -> None:
+    if len(notes) < PAGE_ROWS:
+        notes.append({"JobID": job_id, "Reason": reason})

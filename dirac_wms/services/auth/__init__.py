@@ -1,0 +1,1 @@
+"""Who calls: tokens, sign-on, sessions, delegated credentials and the audit trail."""

@@ -1,0 +1,1 @@
+"""What every service uses: settings, background duties, notifications, caches and metrics."""

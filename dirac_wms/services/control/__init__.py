@@ -1,0 +1,1 @@
+"""What users ask of their jobs: kill, hold, release, reschedule, modify, suspend, and deadlines."""

@@ -1,0 +1,333 @@
+"""Resolves the patterns in InputData, once nothing can add to them any more."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import sqlalchemy as sa
+
+from dirac_wms.core import logical_names
+from dirac_wms.core.errors import BadInput, TooLarge
+from dirac_wms.core.states import State
+from dirac_wms.db.database import KEYS, Database, Transaction, chunks
+from dirac_wms.db.tables.archive_tables import dependencies
+from dirac_wms.services.common.steps import CHUNK, Read, Steps, read_chunks, selected
+from dirac_wms.services.data.file_search import readable_by, scan_files, unmatched
+from dirac_wms.services.data.input_patterns import input_versions
+from dirac_wms.services.data.input_patterns.cycles import Cycles
+from dirac_wms.services.data.input_patterns.double_counting import require_once
+from dirac_wms.services.data.input_patterns.pending_inputs import Supplier, Suppliers, scan_suppliers
+from dirac_wms.services.data.output_names.naming import Producer
+from dirac_wms.services.data.output_names.output_listing import OutputLister, namer_of
+from dirac_wms.services.data.output_names.producers import load_producers
+from dirac_wms.services.data.pattern_sets import PatternSet
+from dirac_wms.services.data.uploads import LOST_UPLOAD, lost_upload, upload_subject, uploads_under_way
+from dirac_wms.services.jobdb.descriptions import Descriptions, Submission
+from dirac_wms.services.jobdb.jobs import Job
+from dirac_wms.services.jobdb.ledger import JobDb, job_subject
+
+# How many suppliers one look takes in. A subjob may have a million siblings that wait for the same ones.
+_WATCHED, _WATCHED_BY_A_SUBJOB = 200, 2
+_SCANS = 4
+# How often, beyond once for each file, a job's patterns may match.
+_REPEATED_MATCHES = 1_000_000
+_IS_NEEDED = sa.select(dependencies.c.job_id).where(dependencies.c.needed_id.in_(KEYS)).limit(1)
+
+
+class Obstacle(NamedTuple):
+    """Ready if the job must wait, or Failed. A change of one of the subjects calls for another look."""
+
+    state: State
+    reason: str
+    subjects: Sequence[str] = ()
+    pattern: str = ""  # if it has no file and no supplier
+    wakes: Sequence[str] = ()  # the subjects to signal as the job fails
+
+
+class Resolution(NamedTuple):
+    obstacle: Obstacle | None
+    names: Sequence[str] = ()
+    version: int = 0  # of the catalogue, for a pin
+
+
+@dataclass(frozen=True)
+class _Reader:
+    """The job whose input it is. For a split by files that is the parent."""
+
+    job: Job
+    submission: Submission
+    written: Sequence[str]
+    names: Sequence[str]
+    patterns: PatternSet
+    outputs: PatternSet  # empty unless it has patterns
+    # The patterns that match what each subjob writes. Siblings would otherwise read each other by chance.
+    shunning_siblings: set[str]
+
+    @classmethod
+    def of(cls, job: Job, submission: Submission, written: Sequence[str]) -> Steps["_Reader"]:
+        inputs, description, namer = (
+            (yield from PatternSet.of(written)),
+            submission.description,
+            namer_of(job, submission),
+        )
+        own: Sequence[str] = ()
+        if inputs.ranges:
+            is_parent = job.is_parent
+            own = (
+                namer.outlines
+                if is_parent
+                else namer.names(job.id, job.position, description.payload(job.position, job.id))
+            )
+        outputs, patterns, shunning = (
+            (yield from PatternSet.of(own)),
+            PatternSet((), inputs.ranges),
+            set[str](),
+        )
+        for name in () if description.node_names else own:
+            shunning.update((yield from patterns.overlapping(name)))
+        return cls(job, submission, written, inputs.names, patterns, outputs, shunning)
+
+
+class Patterns:
+    """Each method gives steps, to take outside any transaction. `written` has clean names and patterns."""
+
+    def __init__(
+        self, db: JobDb, archive: Database, descriptions: Descriptions, lister: OutputLister
+    ) -> None:
+        self._db = db
+        self._archive = archive
+        self._descriptions = descriptions
+        self.lister = lister
+
+    def resolve(
+        self, job: Job, submission: Submission, written: Sequence[str], limit: int
+    ) -> Steps[Resolution]:
+        """The files, each once. Raises BadInput if they would give a wrong result.
+
+        No scan sees one moment. So it scans until two scans agree, with no supplier between.
+        """
+        reader, earlier = (yield from _Reader.of(job, submission, written)), None
+        for _ in range(_SCANS):
+            if obstacle := (yield from self._obstacle(reader)):
+                return Resolution(obstacle)
+            version = self._db.read(input_versions.present_version)
+            found, lacking = yield from _scan(self._db.read, reader, limit)
+            if (found, lacking) == earlier:
+                if lacking:
+                    return Resolution(_no_match(reader, lacking))
+                return Resolution(None, (yield from self._each_once(reader, found, limit)), version)
+            earlier = found, lacking
+        folders = sorted(
+            {_fixed_folder(pattern) for each in reader.patterns.ranges for pattern in each.tests}
+        )
+        return Resolution(Obstacle(State.READY, "Waiting for its input files to stop changing", folders))
+
+    def obstacle(self, job: Job, submission: Submission, written: Sequence[str]) -> Steps[Obstacle | None]:
+        """What is still to be added to these, or replaced among them."""
+        return (yield from self._obstacle((yield from _Reader.of(job, submission, written))))
+
+    def hopeless(self, job: Job, written: Sequence[str]) -> Steps[list[str]]:
+        """Those of the patterns that have no file, and to which no job or upload was to bring one."""
+        self.lister.catch_up()
+        read, which = self._db.read, readable_by(job.owner, job.owner_group)
+        if not (lacking := (yield from unmatched(read, written, which))):
+            return []
+        patterns, left = (yield from PatternSet.of(lacking)), set(lacking)
+        for upload in (yield from uploads_under_way(read, job, patterns)):
+            left.difference_update((yield from patterns.overlapping(upload.target)))
+
+        def note(supplier: Supplier, bearing: list[str]) -> bool:
+            left.difference_update(bearing)
+            return not left
+
+        if left:
+            yield from scan_suppliers(read, job, patterns, note)
+        # A supplier that has ended meanwhile has left its files.
+        return (yield from unmatched(read, [pattern for pattern in lacking if pattern in left], which))
+
+    def _each_once(self, reader: _Reader, found: dict[str, list[Any]], limit: int) -> Steps[list[str]]:
+        names: dict[str, None] = {}
+        for item in dict.fromkeys(reader.written):
+            if item in found:
+                yield from require_once(self._db.read, self._archive.read, item, found[item])
+                for rows in chunks(found[item], CHUNK):
+                    names |= dict.fromkeys(row.name for row in rows)
+                    yield len(rows) // 4
+            else:
+                names[item] = None
+            yield 1
+        if len(names) > limit:
+            raise _too_many(limit)
+        return list(names)
+
+    def _obstacle(self, reader: _Reader) -> Steps[Obstacle | None]:
+        self.lister.catch_up()
+        job, cycles = reader.job, Cycles(self._db, self._descriptions, reader.job)
+        if obstacle := (yield from _upload_obstacle(self._db.read, reader)):
+            return obstacle
+        if blocked := (yield from cycles.blocked_input(reader.names)):
+            reason = (
+                f"Its input {blocked.name} can never come: job {blocked.job_id}, which is to write it, "
+                "waits for this job. Break the cycle in the JDL, or put the file and reschedule"
+            )
+            return Obstacle(State.FAILED, reason, wakes=cycles.missing_names)
+        passed: set[int] = set()
+        most = _WATCHED_BY_A_SUBJOB if job.parent_id else _WATCHED
+        while True:
+            found = yield from _suppliers(self._db.read, reader, passed, most)
+            is_awaited = bool(found) and self._db.read(lambda tx: _may_be_awaited(tx, job))
+            for _, each in found if is_awaited else ():
+                if (yield from cycles.waits_for_this_job(each)):
+                    passed.add(each.job_id)
+            awaited = [(pattern, each) for pattern, each in found if each.job_id not in passed]
+            if awaited:
+                return _supplier_obstacle(awaited)
+            if len(found) < most:
+                return None
+
+
+def _upload_obstacle(read: Read, reader: _Reader) -> Steps[Obstacle | None]:
+    job, patterns = reader.job, reader.patterns
+    if not patterns.ranges:
+        return None
+    # In this order, an upload that is lost between the two queries is seen by the first.
+    under_way = yield from uploads_under_way(read, job, patterns)
+    needs_all = not reader.submission.description.allows_partial_input
+    if needs_all and (lost := (yield from lost_upload(read, job, patterns))):
+        return Obstacle(
+            State.FAILED,
+            f"Its input is incomplete: {lost.owner}'s upload to {lost.target} {LOST_UPLOAD}. "
+            "Put the files again and reschedule it, or just reschedule it to go on with what is there",
+        )
+    for upload in under_way:
+        reason = f"Waiting for {upload.owner}'s upload to {upload.target}"
+        return Obstacle(State.READY, reason, [upload_subject(each.id) for each in under_way])
+    return None
+
+
+def _may_be_awaited(tx: Transaction, job: Job) -> bool:
+    return bool(load_producers(tx, [job.root_id]) or tx.rows_in(_IS_NEEDED, [job.id, job.root_id]))
+
+
+def _suppliers(read: Read, reader: _Reader, passed: set[int], most: int) -> Steps[list[tuple[str, Supplier]]]:
+    """Each with a pattern or the name that it bears on."""
+    job, description = reader.job, reader.submission.description
+    # Who depends on a campaign takes it with the gaps that its MinSuccessFraction allows,
+    # but not with older results in them.
+    accepted = set(description.depends_on)
+
+    def counts(each: Supplier) -> bool:
+        is_excused = description.allows_partial_input or (
+            each.root_id in accepted
+            and not (each.replaces and read(lambda tx: Suppliers(tx, job).has_left_old_result(each)))
+        )
+        is_own = each.job_id in (job.id, job.root_id)
+        return not (is_own or each.job_id in passed or (each.has_ended and is_excused))
+
+    replacing = yield from read_chunks(
+        read, lambda tx, some: Suppliers(tx, job).replacing(some), reader.names
+    )
+    found = [(each.name, each) for each in replacing if counts(each)][:most]
+
+    def note(each: Supplier, bearing: list[str]) -> bool:
+        if each.root_id == job.root_id:
+            bearing = [] if job.is_parent else [p for p in bearing if p not in reader.shunning_siblings]
+        if bearing and counts(each):
+            found.append((min(bearing), each))
+        return len(found) >= most
+
+    if len(found) < most:
+        yield from scan_suppliers(read, job, reader.patterns, note)
+    return found
+
+
+def _supplier_obstacle(awaited: Sequence[tuple[str, Supplier]]) -> Obstacle:
+    # Of several jobs that left the same gap, the latest is the one to reschedule.
+    for pattern, each in sorted(awaited, key=lambda pair: -pair[1].root_id):
+        if each.has_ended:
+            how = "was killed" if each.state is State.KILLED else "failed"
+            reason = (
+                f"Its input {pattern} is incomplete: job {each.job_id} {how} without writing {each.name}. "
+                "Reschedule that job, submit its part anew, give the file up with `data rm`, "
+                f"or set AllowPartialInput = true{' to read any older result in its place' * each.replaces}"
+            )
+            return Obstacle(State.FAILED, reason, [job_subject(each.job_id)])
+    pattern, first = awaited[0]
+    ids = sorted({job_id for _, each in awaited for job_id in each[:2]})
+    does = "may still add to" if logical_names.is_pattern(pattern) else "will replace"
+    return Obstacle(
+        State.READY, f"Waiting for job {first.root_id}, which {does} {pattern}", [*map(job_subject, ids)]
+    )
+
+
+def _fixed_folder(pattern: str) -> str:
+    return logical_names.folder(logical_names.fixed_start(pattern))
+
+
+def _no_match(reader: _Reader, pattern: str) -> Obstacle:
+    if reader.submission.stored.edition == 1:
+        # It was accepted as a job that waits.
+        reason = f"Waiting for an input file that matches {pattern}"
+        return Obstacle(State.READY, reason, [_fixed_folder(pattern)], pattern)
+    return Obstacle(
+        State.FAILED, f"No file matches its input {pattern}, and no job or upload will add one", (), pattern
+    )
+
+
+def _scan(read: Read, reader: _Reader, limit: int) -> Steps[tuple[dict[str, list[Any]], str]]:
+    """The rows of each pattern, and the first pattern with no match."""
+    job, found, files, matches = reader.job, defaultdict(list), 0, 0
+
+    def note(row: Any, patterns: list[str]) -> None:
+        nonlocal files, matches
+        files, matches = files + 1, matches + len(patterns)
+        if files > limit:
+            raise _too_many(limit)
+        if matches > files + _REPEATED_MATCHES:
+            raise TooLarge(f"InputData's patterns match the same files over {_REPEATED_MATCHES:,} times")
+        for pattern in patterns:
+            found[pattern].append(row)
+
+    yield from scan_files(read, reader.patterns, readable_by(job.owner, job.owner_group), note)
+    own = read(lambda tx: load_producers(tx, [job.root_id])).get(job.root_id) if found else None
+    doubtful = yield from _doubtful_outputs(reader)
+    for pattern in dict.fromkeys((yield from selected(logical_names.is_pattern, reader.written))):
+        found[pattern] = yield from _without_own_output(reader, own, doubtful, pattern, found[pattern])
+        if not found[pattern]:
+            return {}, pattern
+    return dict(found), ""
+
+
+def _too_many(limit: int) -> TooLarge:
+    return TooLarge(f"InputData stands for more than {limit:,} files")
+
+
+def _doubtful_outputs(reader: _Reader) -> Steps[PatternSet]:
+    """In a campaign, or with a glob, it can't be told here which results ReplaceOutput will remove."""
+    description = reader.submission.description
+    if description.replaces_output and description.kind != "job" and not description.node_names:
+        return (yield from PatternSet.of(namer_of(reader.job, reader.submission).outlines))
+    return PatternSet((), reader.outputs.ranges)
+
+
+def _without_own_output(
+    reader: _Reader, own: Producer | None, doubtful: PatternSet, pattern: str, rows: list[Any]
+) -> Steps[list[Any]]:
+    """Nor the earlier result that the job is to replace, which would count twice."""
+    job, siblings = reader.job, own if pattern in reader.shunning_siblings else None
+    rows = yield from selected(
+        lambda row: row.job_id != job.id and not (siblings and siblings.has(row.job_id)), rows
+    )
+    if not reader.submission.description.replaces_output:
+        return rows
+    kept = []
+    for row in rows:
+        if row.job_id and (yield from doubtful.overlapping(row.name)):
+            raise BadInput(
+                f"the input {pattern} matches {row.name}, which ReplaceOutput may replace: "
+                "narrow the pattern, or write to another folder"
+            )
+        if not (row.job_id and (yield from reader.outputs.overlapping(row.name))):
+            kept.append(row)
+    return kept

@@ -1,0 +1,135 @@
+"""The submissions that write catalogue files, and how far they have got."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import sqlalchemy as sa
+
+from dirac_wms.core.states import FINAL, State
+from dirac_wms.db.database import KEYS, Transaction
+from dirac_wms.db.tables import catalogue, jobs
+from dirac_wms.db.tables.data_tables import claims, covers, input_pins, producers
+from dirac_wms.services.data.output_names.naming import Producer
+from dirac_wms.services.jobdb.families import counter
+
+_THESE = producers.c.job_id.in_(KEYS)
+_STATES = sa.select(jobs.c.id, jobs.c.state).where(jobs.c.id.in_(KEYS))
+_ANY_FILE = (
+    sa.select(catalogue.c.id)
+    .where(catalogue.c.job_id.between(sa.bindparam("first"), sa.bindparam("last")))
+    .limit(1)
+)
+_TAKER = producers.alias("taker")
+_ANY_GAP = (
+    sa.select(claims.c.job_id)
+    .where(claims.c.root_id == sa.bindparam("root"))
+    .where(~sa.exists().where(_TAKER.c.job_id == claims.c.taken_by, _TAKER.c.wrote))
+    .limit(1)
+)
+_MERGED = sa.select(producers).where(producers.c.merge_id.in_(KEYS))
+_REMAKES = sa.select(producers.c.job_id, producers.c.repeats).where(producers.c.repeats.is_not(None))
+_CLAIMANTS = sa.select(claims.c.job_id).where(claims.c.job_id.in_(KEYS)).distinct()
+DROP_CLAIMS = claims.delete().where(claims.c.job_id.in_(KEYS))
+
+
+class Member(NamedTuple):
+    """A job, made or not, and the submission that it belongs to."""
+
+    job_id: int
+    root_id: int
+
+
+def holds(taken_by: sa.ColumnElement[Any]) -> sa.ColumnElement[bool]:
+    """Whether that submission keeps what it has taken over. It doesn't once it has ended with no result."""
+    is_alive = sa.exists().where(
+        jobs.c.id == _TAKER.c.job_id, jobs.c.state != State.FAILED.value, jobs.c.state != State.KILLED.value
+    )
+    keeps = _TAKER.c.wrote | ((_TAKER.c.taken_by == 0) & is_alive.correlate_except(jobs))
+    return (taken_by != 0) & sa.exists().where(_TAKER.c.job_id == taken_by, keeps).correlate_except(_TAKER)
+
+
+def load_producers(tx: Transaction, root_ids: Iterable[int]) -> dict[int, Producer]:
+    rows = tx.rows_in(sa.select(producers).where(_THESE), list(set(root_ids)))
+    return {row.job_id: Producer(*row) for row in rows}
+
+
+def originals(tx: Transaction, job_ids: Iterable[int]) -> dict[int, int]:
+    """For each, the job that it repeats if it is a remake, or else itself."""
+    own = {job_id: job_id for job_id in job_ids}
+    return own | dict(tx.rows_in(_REMAKES.where(_THESE), list(own)))
+
+
+def with_remakes(tx: Transaction, job_ids: Sequence[int]) -> list[int]:
+    remakes = tx.rows_in(_REMAKES.where(producers.c.repeats.in_(KEYS)), job_ids)
+    return [*job_ids, *(row.job_id for row in remakes)]
+
+
+def with_claims(tx: Transaction, job_ids: Sequence[int]) -> set[int]:
+    """Those that are still to write."""
+    return {row.job_id for row in tx.rows_in(_CLAIMANTS, job_ids)}
+
+
+def merged_by(tx: Transaction, job_ids: Iterable[int]) -> dict[int, Producer]:
+    """For those that are final merges or remakes of such, their campaigns."""
+    first = originals(tx, job_ids)
+    merges = {row.merge_id: Producer(*row) for row in tx.rows_in(_MERGED, list(set(first.values())))}
+    return {job_id: merges[original] for job_id, original in first.items() if original in merges}
+
+
+def final_merges(tx: Transaction, root_ids: Iterable[int]) -> list[int]:
+    """Those of these campaigns that have OutputData, and their remakes."""
+    ids = [each.merge_id for each in load_producers(tx, root_ids).values() if each.merge_id]
+    return with_remakes(tx, ids)
+
+
+def in_one_submission(tx: Transaction, first_id: int, last_id: int) -> bool:
+    """Whether one campaign is known to have all the jobs from the first to the last."""
+    root_id = sa.select(covers.c.root_id).where(covers.c.job_id == first_id).limit(1).scalar_subquery()
+    return last_id <= (tx.scalar(sa.select(producers.c.last_id).where(producers.c.job_id == root_id)) or 0)
+
+
+def note_written(tx: Transaction, root_id: int) -> None:
+    tx.change_in(producers.update().where(_THESE), [root_id], wrote=True)
+
+
+def save_producer(tx: Transaction, producer: Producer) -> None:
+    tx.change_in(producers.delete().where(_THESE), [producer.job_id])
+    tx.insert(producers, [tuple(producer)])
+
+
+def states_of(tx: Transaction, rows: Sequence[Any]) -> dict[int, State]:
+    """For Members, or rows with their fields, the states of both.
+
+    A subjob that isn't made yet has its parent's. An archived job has rows only if it didn't succeed.
+    """
+    ids = list({job_id for row in rows for job_id in (row.job_id, row.root_id)})
+    states = {row.id: State(row.state) for row in tx.rows_in(_STATES, ids)}
+    archived_id = counter(tx, "archived_id") if len(states) < len(ids) else 0
+    for row in rows:
+        # One that is neither here nor archived is being registered by this very transaction.
+        root = states.setdefault(row.root_id, State.FAILED if row.root_id <= archived_id else State.READY)
+        states.setdefault(
+            row.job_id, {State.KILLED: root}.get(root, State.FAILED) if root in FINAL else State.READY
+        )
+    return states
+
+
+def has_results(tx: Transaction, producer: Producer) -> bool:
+    """Whether any file of its jobs is in the catalogue."""
+    return bool(tx.row(_ANY_FILE, first=producer.first_id, last=producer.last_id))
+
+
+def note_archived(tx: Transaction, gone: Sequence[Any]) -> None:
+    """For jobs that leave the Job DB, as rows with an `id` and a `state`. A gap in a result stays known."""
+    states = {row.id: row.state for row in gone}
+    tx.change_in(input_pins.delete().where(input_pins.c.job_id.in_(KEYS)), list(states))
+    tx.change_in(DROP_CLAIMS, [job_id for job_id, state in states.items() if state == State.OUTPUTREADY])
+    for root_id, producer in load_producers(tx, states).items():
+        has_gaps = tx.row(_ANY_GAP, root=root_id)
+        is_withdrawn = not producer.wrote and (states[root_id] == State.KILLED or producer.taken_by)
+        if is_withdrawn or not (has_gaps or has_results(tx, producer)):
+            tx.execute(claims.delete().where(claims.c.root_id == root_id))
+            # A file that was written and removed can come back by `remake`.
+            if not producer.wrote:
+                tx.execute(covers.delete().where(covers.c.root_id == root_id))
+                tx.change_in(producers.delete().where(_THESE), [root_id])

@@ -1,0 +1,1 @@
+"""Reads and changes the Job DB's rows: jobs, parents, attempts and grid queues."""

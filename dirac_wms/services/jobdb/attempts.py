@@ -1,0 +1,80 @@
+"""Ends attempts, and applies the retry rules to their jobs."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import replace
+
+import sqlalchemy as sa
+
+from dirac_wms.core.limits import QUANTITY
+from dirac_wms.core.retry import Outcome, Spent, after_attempt, backoff_seconds, refusal_seconds
+from dirac_wms.core.spec import Retries
+from dirac_wms.core.states import LEASED, State
+from dirac_wms.db.database import KEYS
+from dirac_wms.db.tables import attempts
+from dirac_wms.services.common.settings import ServerSettings
+from dirac_wms.services.jobdb.jobs import Job
+from dirac_wms.services.jobdb.ledger import Ledger, Source
+
+OPEN_ATTEMPTS = sa.select(
+    attempts.c.holder_id,
+    attempts.c.job_id,
+    attempts.c.number,
+    attempts.c.secret,
+    attempts.c.queue_id,
+    attempts.c.peek,
+    attempts.c.orders,
+).where(attempts.c.holder_id.in_(KEYS))
+
+
+def is_open(job: Job, number: int) -> bool:
+    """Whether this attempt's word still counts. The job must be locked."""
+    return job.attempts == number and job.state in LEASED
+
+
+def end_attempt(
+    ledger: Ledger,
+    job: Job,
+    outcome: Outcome,
+    message: str,
+    source: Source,
+    settings: ServerSettings,
+    pause_seconds: float = 0.0,
+) -> None:
+    """`pause_seconds` is that of the CE which refused the job."""
+    ledger.close_attempt(job, outcome, message)
+    if outcome is Outcome.EVICTED:
+        job.lessons = replace(job.lessons, vacated_at=ledger.tx.now)
+    spent = Spent(job.failures, job.losses, job.interruptions)
+    verdict = after_attempt(outcome, spent, Retries(job.max_failures, job.max_losses))
+    job.failures, job.losses, job.interruptions = verdict.spent
+    if verdict.state is State.FAILED and job.lessons.has_run:
+        job.lessons = replace(job.lessons, has_run=False)
+    # A pilot that vanished may not have had the time to report the start.
+    elif verdict.state is State.RESCHEDULED and (
+        job.state is not State.QUEUED or outcome is Outcome.ABANDONED
+    ):
+        job.lessons = replace(job.lessons, has_run=True)
+    ledger.move(job, verdict.state, message + verdict.note, source)
+    if verdict.state is State.RESCHEDULED:
+        if outcome is Outcome.REFUSED:
+            wait = refusal_seconds(verdict.spent, pause_seconds)
+        else:
+            wait = backoff_seconds(verdict.spent, settings.retry_backoff_seconds)
+        ledger.make_due(job, ledger.tx.now + wait)
+
+
+def lose_attempts(
+    ledger: Ledger, held: Iterable[tuple[Job, int]], message: str, source: Source, settings: ServerSettings
+) -> None:
+    """For a pilot that is gone. Only an attempt that had started spends the job's budget."""
+    for job, number in held:
+        if is_open(job, number):
+            outcome = Outcome.ABANDONED if job.state is State.QUEUED else Outcome.LOST
+            end_attempt(ledger, job, outcome, message, source, settings)
+
+
+def note_size(job: Job, memory_mb: float) -> None:
+    """For the next match, as ImageSize."""
+    if (image_kb := math.ceil(min(memory_mb, QUANTITY) * 1024)) > job.lessons.image_kb:
+        job.lessons = replace(job.lessons, image_kb=image_kb)

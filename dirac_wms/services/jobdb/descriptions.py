@@ -1,0 +1,360 @@
+"""Each submission's JDL and inputs, stored once and kept parsed while it is in use."""
+
+import contextlib
+import posixpath
+import re
+import zlib
+from collections import defaultdict
+from collections.abc import Generator, Mapping, Sequence
+from concurrent.futures import wait
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, TypeVar
+
+import msgspec
+import sqlalchemy as sa
+
+from dirac_wms import jdl
+from dirac_wms.core import logical_names
+from dirac_wms.core.errors import Unavailable
+from dirac_wms.core.limits import JDL_BYTES, MB
+from dirac_wms.core.merging import MergeTree
+from dirac_wms.core.pacing import LARGE_STEPS, Pacer, TooManySteps, at_most, present_meter
+from dirac_wms.core.spec import Needs, Payload
+from dirac_wms.core.splitting import EventRange
+from dirac_wms.core.states import State
+from dirac_wms.core.urgency import is_urgent
+from dirac_wms.db.database import Database, Transaction, chunks
+from dirac_wms.db.tables import descriptions, jobs
+from dirac_wms.jdl.merging import local_names
+from dirac_wms.services.common.cache import Cache
+from dirac_wms.services.common.settings import ServerSettings
+from dirac_wms.services.jobdb.jobs import Job, decode_changes
+from dirac_wms.services.jobdb.large_descriptions import LargeDescriptions
+from dirac_wms.services.jobdb.ledger import JobDb
+from dirac_wms.services.jobdb.remake_record import StandIn
+from dirac_wms.wire.staging import Merge, recipe_for
+
+T = TypeVar("T")
+
+# The sections of the table.
+_JDL, _MATCHED_FILES, _GROUP_COUNT, _FIRST_GROUPS = range(4)
+_GROUPS_A_SECTION = 250
+_SELECT = (
+    sa.select(descriptions.c.data)
+    .where(descriptions.c.job_id == sa.bindparam("job"), descriptions.c.section == sa.bindparam("section"))
+    .order_by(descriptions.c.part)
+)
+_JOB = sa.select(jobs.c.owner).where(jobs.c.id == sa.bindparam("job"))
+_GAPS = sa.select(jobs.c.position).where(
+    jobs.c.state.in_([State.FAILED.value, State.KILLED.value]),
+    jobs.c.queue_id == 0,
+    jobs.c.id.between(sa.bindparam("first"), sa.bindparam("last")),
+)
+# A key of `merge_recipes` with one of these is for files, and not only for a JobType.
+_FILE_PATTERN = re.compile(r"[*?\[.]")
+_LEFT_NAMED = 100
+# What a parsed description costs beyond its text, in bytes of text.
+_OVERHEAD = 8000
+# A description that is longer, or takes over LARGE_STEPS, is never parsed by a thread that owners share.
+LARGE_CHARACTERS = 100_000
+# How often a duty asks whether one has been parsed.
+PARSING_POLL_SECONDS = 0.1
+_GLANCE_SECONDS = 0.005
+
+Sections = dict[int, bytes]
+
+
+class Stored(msgspec.Struct, frozen=True):
+    text: str
+    dialect: str
+    file_name: str
+    inputs: dict[str, str]
+    count: int = 0  # of a split by events, which depends on the CEs that were known at the time
+    stand_in: StandIn | None = None
+    edition: int = 1  # of the JDL language
+
+
+@dataclass(frozen=True)
+class Submission:
+    stored: Stored
+    description: jdl.Description
+
+    def needs(self, job: Job, also: tuple[str, ...] = ()) -> Needs:
+        """What the JDL and `modify` ask for, with the attributes in `also`. The Optimizer adds the rest."""
+        changes = decode_changes(job.changes)
+        if job.is_merge:
+            return self.description.merge_needs(changes, also)
+        needs = self.description.needs(job.position, changes, also)
+        return replace(needs, pilot_level=self.stored.stand_in.pilot_level) if self.stored.stand_in else needs
+
+    def is_final_merge(self, job: Job) -> bool:
+        return job.is_merge and job.position == self.merge_tree.total - 1
+
+    def prints_data(self, payload: Payload) -> bool:
+        """Whether the merge takes this subjob's standard output for a file like any other."""
+        return self.stored.edition > 1 and self.description.merge_job.prints_data(
+            posixpath.normpath(payload.stdout)
+        )
+
+    @cached_property
+    def merge_tree(self) -> MergeTree:
+        return MergeTree(self.description.count or 1, self.description.merge_job.rule.fan_in)
+
+    @cached_property
+    def predecessors(self) -> dict[int, list[int]]:
+        """By position, the nodes of a DAG that must finish first."""
+        found = defaultdict(list)
+        for before, after in self.description.edges:
+            found[after].append(before)
+        return dict(found)
+
+
+def _pack(value: object) -> bytes:
+    return zlib.compress(msgspec.json.encode(value), 1)
+
+
+def pack_jdl(stored: Stored) -> Sections:
+    return {_JDL: _pack(stored)}
+
+
+def pack_groups(groups: Sequence[list[str]]) -> Sections:
+    parts = enumerate(chunks(groups, _GROUPS_A_SECTION), _FIRST_GROUPS)
+    return {_GROUP_COUNT: _pack(len(groups))} | {section: _pack(some) for section, some in parts}
+
+
+def save_sections(tx: Transaction, by_job: Mapping[int, Sections]) -> None:
+    rows = [
+        (job_id, section, part, packed[start : start + MB])
+        for job_id, sections in by_job.items()
+        for section, packed in sections.items()
+        for part, start in enumerate(range(0, len(packed), MB))
+    ]
+    # PyMySQL keeps each statement to about 1 MB, or to one row.
+    tx.insert(descriptions, rows)
+
+
+class NotParsed(Unavailable):
+    """What a thread that owners or pilots share gets in place of a wait."""
+
+
+def _memory_bytes(submission: Submission) -> int:
+    description = submission.description
+    return 8 * len(submission.stored.text) + max(
+        3000 * len(description.node_names), 40 * description.parse_steps
+    )
+
+
+class Descriptions:
+    """Parsing can take seconds. Call these outside any transaction, and in a shared thread if `is_ready`."""
+
+    def __init__(self, db: JobDb, archive: Database, settings: ServerSettings, pacer: Pacer) -> None:
+        self._db = db
+        self._archive = archive
+        self._settings = settings
+        self._cache: Cache[int, Submission] = Cache(2 * JDL_BYTES)
+        self._large = LargeDescriptions(pacer, self._parse, _memory_bytes)
+        self.drop_unused = self._large.drop_unused
+        self._large_owners: Cache[int, str] = Cache(100_000)
+        self._groups: Cache[tuple[int, int], list[list[str]]] = Cache(200_000)
+
+    def get(self, root_id: int) -> Submission:
+        found = self._find(root_id)
+        while not isinstance(found, Submission):
+            parsing = self._large.load(root_id, found)
+            meter = present_meter()
+            if (is_urgent() or (meter and not meter.may_wait)) and not parsing.done():
+                raise NotParsed(f"the JDL of job {root_id} is being read: try again")
+            parsed = parsing.result()
+            found = self._find(root_id) if self._new_count(root_id, parsed) else parsed
+        return found
+
+    def is_ready(self, root_id: int) -> bool:
+        """Whether `get` would end at once, with a result or an error. If not, it will be in time."""
+        try:
+            found = self._find(root_id)
+        except Unavailable:
+            raise
+        except Exception:
+            return True
+        if not isinstance(found, Submission) and self._large.has_room(found):
+            self._large.load(root_id, found)
+        return isinstance(found, Submission)
+
+    def resized(self, root_id: int, count: int) -> Generator[None, None, jdl.Description]:
+        """A split's description with so many subjobs. It yields until a large one's is ready."""
+        description = self.get(root_id).description
+        if not (owner := self._large_owners.get(root_id)):
+            return description.resized(count)
+        resizing = self._large.run(owner, lambda: description.resized(count))
+        while wait([resizing], _GLANCE_SECONDS).not_done:
+            yield
+        return resizing.result()
+
+    def _find(self, root_id: int) -> Submission | str:
+        """The submission or, if it would take long to have, its owner."""
+        known = self._cache.get(root_id)
+        if not known and (parsing := self._large.find(root_id)) and parsing.done():
+            if error := parsing.exception():
+                raise error.with_traceback(None)
+            known = parsing.result()
+        if known and not self._new_count(root_id, known):
+            return known
+        if owner := self._large_owners.get(root_id):
+            if known:
+                self._large.forget(root_id)
+            return owner
+        stored = self.stored(root_id)
+        if len(stored.text) <= LARGE_CHARACTERS:
+            with contextlib.suppress(TooManySteps), at_most(LARGE_STEPS):
+                return self._keep(root_id, self._parse(root_id, stored))
+        self._cache.drop(root_id)
+        return self._large_owners.put(root_id, self._rows(root_id, _JOB, job=root_id)[0].owner)
+
+    def _new_count(self, root_id: int, submission: Submission) -> int | None:
+        """Of a split by files that has been divided since it was parsed."""
+        is_uncounted = submission.description.kind == "files" and not submission.stored.count
+        return self._read(root_id, _GROUP_COUNT, int) if is_uncounted else None
+
+    def _parse(self, root_id: int, stored: Stored | None = None) -> Submission:
+        stored = stored or self.stored(root_id)
+        description = jdl.parse(stored.text, stored.file_name, stored.dialect, stored.edition)
+        if count := self._new_count(root_id, Submission(stored, description)):
+            stored = msgspec.structs.replace(stored, count=count)
+        return Submission(stored, description.resized(stored.count) if stored.count else description)
+
+    def stored(self, root_id: int) -> Stored:
+        """As it was submitted, and not parsed."""
+        stored = self._read(root_id, _JDL, Stored)
+        if not stored:
+            raise LookupError(f"job {root_id} has no description")
+        return stored
+
+    def remember(self, job: Job, submission: Submission) -> None:
+        if len(submission.stored.text) > LARGE_CHARACTERS or submission.description.parse_steps > LARGE_STEPS:
+            self._large.put(job.id, self._large_owners.put(job.id, job.owner), submission)
+        else:
+            self._keep(job.id, submission)
+
+    def _keep(self, root_id: int, submission: Submission) -> Submission:
+        weight = _memory_bytes(submission) // 8 + 20 * len(submission.stored.inputs) + _OVERHEAD
+        return self._cache.put(root_id, submission, weight)
+
+    def payload(self, job: Job) -> Payload:
+        submission = self.get(job.root_id)
+        if submission.stored.stand_in:
+            return submission.stored.stand_in.payload
+        description = submission.description
+        if job.is_merge:
+            return self._merge_payload(job, submission)
+        group = self.group(job.parent_id, job.position) if description.kind == "files" else None
+        return description.payload(job.position, job.id, group)
+
+    def merge_order(self, job: Job, payload: Payload | None = None) -> Merge:
+        """What a merge is told beyond its command and its files."""
+        submission = self.get(job.root_id)
+        merge, is_lower = submission.description.merge_job, not submission.is_final_merge(job)
+        order: Merge = {
+            "collect": not merge.names_outputs or (is_lower and not merge.has_program),
+            "max_bytes": self._settings.max_file_bytes,
+            "is_lower": is_lower,
+            "is_associative": merge.is_associative,
+            "has_outputs": merge.has_outputs,
+            "subjobs": len(submission.merge_tree.leaves(job.position)),
+        }
+        if not merge.has_program:
+            recipes = self._settings.merge_recipes.items()
+            order["recipes"] = [(key, recipe) for key, recipe in recipes if _FILE_PATTERN.search(key)]
+            order["recipe"] = next((r for key, r in recipes if key.lower() == job.job_type.lower()), "")
+            # The built-in merge leaves catalogue files where they are, unless its own output goes there too.
+            if "OutputData" not in merge.fields and not any(recipe_for(order, n) for n in merge.subjob_data):
+                order["left"] = merge.subjob_data[:_LEFT_NAMED]
+        return order
+
+    def is_in_merged_result(self, parent_id: int, is_merge: bool) -> bool:
+        """Whether that holds a subjob's whole output. A program may have read just a part of it."""
+        merge = self.get(parent_id).description.merge_job
+        return is_merge or not (merge.has_program or merge.names_outputs)
+
+    def _merge_payload(self, job: Job, submission: Submission) -> Payload:
+        merge = submission.description.merge_job
+        payload = merge.payload(job.id, self._events_under(job, submission))
+        if not merge.has_program and submission.prints_data(payload):
+            # The merged file takes that name.
+            payload = replace(
+                payload,
+                stdout="std.out",
+                stderr="std.err" if payload.stderr == payload.stdout else payload.stderr,
+            )
+        if submission.is_final_merge(job):
+            return payload
+        # What the merges below the final one make is only its input.
+        outputs = (*payload.output_sandbox, *local_names(payload.output_data)) if merge.has_program else ()
+        return replace(payload, output_sandbox=outputs, output_data=())
+
+    def _events_under(self, job: Job, submission: Submission) -> EventRange | None:
+        """The first event that a merge is given, and how many there are without the gaps."""
+        merge = submission.description.merge_job
+        if not merge.events:
+            return None
+        leaves, first_id = submission.merge_tree.leaves(job.position), job.id - job.position
+        gaps: set[int] = set()
+        if merge.rule.min_success_fraction < 1:
+            ends = {"first": first_id + leaves[0], "last": first_id + leaves[-1]}
+            gaps = {row.position for row in self._rows(job.id, _GAPS, **ends)}
+        range_of = merge.events.range_of
+        first, last = range_of(leaves[0]), range_of(leaves[-1])
+        events = last.first + last.events - first.first - sum(range_of(gap).events for gap in gaps)
+        return EventRange(range_of(next((n for n in leaves if n not in gaps), leaves[0])).first, events)
+
+    def input_data(self, job: Job, payload: Payload) -> list[str] | None:
+        """The job's files, each once. None while its patterns haven't been resolved."""
+        written = [logical_names.clean(name, patterns=True) for name in payload.input_data]
+        if any(map(logical_names.is_pattern, written)):
+            return self._read(self._list_holder(job), _MATCHED_FILES, list[str])
+        return list(dict.fromkeys(written))
+
+    def group(self, parent_id: int, position: int) -> list[str]:
+        """The files of one subjob of a split by files."""
+        section, index = divmod(position, _GROUPS_A_SECTION)
+        groups = self._groups.get((parent_id, section))
+        if not groups:
+            groups = self._read(parent_id, _FIRST_GROUPS + section, list[list[str]]) or []
+            self._groups.put((parent_id, section), groups, sum(map(len, groups)))
+        return groups[index]
+
+    def fix_matched_files(self, job: Job, names: list[str]) -> list[str]:
+        """The first list stands, so that every attempt reads the same files."""
+        job_id, sections = self._list_holder(job), {_MATCHED_FILES: _pack(names)}
+
+        def save(tx: Transaction) -> None:
+            if not tx.row(_SELECT, job=job_id, section=_MATCHED_FILES):
+                save_sections(tx, {job_id: sections})
+
+        self._db.write(save)
+        return self._read(job_id, _MATCHED_FILES, list[str]) or []
+
+    def _list_holder(self, job: Job) -> int:
+        """Subjobs with the same patterns share their parent's list, so that they all read the same files."""
+        submission = self.get(job.root_id)
+        description = submission.description
+        if description.node_names or description.kind == "files" or submission.stored.edition == 1:
+            return job.id
+        return job.id if description.fields(0)["InputData"].slots else job.root_id
+
+    def _read(self, job_id: int, section: int, kind: type[T]) -> T | None:
+        parts = self._rows(job_id, _SELECT, job=job_id, section=section)
+        packed = b"".join(part.data for part in parts)
+        return msgspec.json.decode(zlib.decompress(packed), type=kind) if parts else None
+
+    def _rows(self, job_id: int, query: sa.Select[Any], **values: object) -> Sequence[Any]:
+        """From the database that has this job."""
+
+        def read(tx: Transaction) -> Sequence[Any] | None:
+            rows = tx.rows(query, **values)
+            return rows if rows or tx.row(_JOB, job=job_id) else None
+
+        rows = self._db.read(read)
+        if rows is None:
+            rows = self._archive.read(read)
+        return rows or []

@@ -1,0 +1,92 @@
+"""When a merge job may run, and how it is undone when one of its inputs is.
+
+A merge's result stands only while all of its inputs' do. So it takes whichever of them are Outputready, and
+any input that leaves a final state resets every merge above it in the same transaction.
+"""
+
+from collections.abc import Iterable
+from fractions import Fraction
+from typing import Any
+
+import sqlalchemy as sa
+
+from dirac_wms.core.progress import Progress
+from dirac_wms.core.retry import Outcome
+from dirac_wms.core.states import FINAL, LEASED, State
+from dirac_wms.db.database import FORCE_PRIMARY, Transaction
+from dirac_wms.db.tables import jobs
+from dirac_wms.services.jobdb.jobs import Job
+from dirac_wms.services.jobdb.ledger import Ledger, Source
+from dirac_wms.services.jobdb.parents import load_progress
+
+_WITHIN = jobs.c.id.between(sa.bindparam("first"), sa.bindparam("last"))
+_LAST_UNFINISHED = (
+    sa.select(jobs.c.id)
+    .where(_WITHIN, jobs.c.state.not_in([state.value for state in FINAL]))
+    .order_by(jobs.c.id.desc())
+    .limit(1)
+    .with_hint(jobs, FORCE_PRIMARY, "mysql")
+)
+_GAPS = sa.select(sa.func.count().label("number"), sa.func.min(jobs.c.id).label("first_id")).where(
+    jobs.c.state.in_([State.FAILED.value, State.KILLED.value]), jobs.c.queue_id == 0, _WITHIN
+)
+
+
+def input_ids(parent: Progress, merge: Job) -> range:
+    positions = parent.merges.inputs(merge.position) if parent.merges else range(0)
+    return range(parent.first_id + positions.start, parent.first_id + positions.stop)
+
+
+def unfinished_input(tx: Transaction, parent: Progress, merge: Job) -> int:
+    """The last one, or 0. It tends to finish last, so waiting for it alone takes few looks."""
+    inputs = input_ids(parent, merge)
+    return tx.scalar(_LAST_UNFINISHED, first=inputs[0], last=inputs[-1]) or 0
+
+
+def too_many_gaps(tx: Transaction, parent: Progress, merge: Job, min_success_fraction: float) -> str:
+    """Why the merge can't run although its inputs are final, or nothing."""
+    inputs, first_merge_id = input_ids(parent, merge), parent.first_id + parent.leaves
+    # Only subjobs can be gaps, and only the final merge knows how many there are.
+    needs_all = min_success_fraction == 1 or inputs[0] >= first_merge_id
+    if needs_all and (gaps := _gaps(tx, inputs[0], inputs[-1])).number:
+        more = f" and {gaps.number - 1} more" if gaps.number > 1 else ""
+        return f"Can't merge without subjob {gaps.first_id}{more}"
+    if merge.id == parent.last_id:
+        succeeded = parent.leaves - _gaps(tx, parent.first_id, first_merge_id - 1).number
+        if not succeeded or succeeded < Fraction(str(min_success_fraction)) * parent.leaves:
+            return (
+                f"Can't merge: {succeeded} of {parent.leaves} subjobs succeeded, "
+                f"and MinSuccessFraction is {min_success_fraction:g}"
+            )
+    return ""
+
+
+def _gaps(tx: Transaction, first_id: int, last_id: int) -> Any:
+    return tx.row(_GAPS, first=first_id, last=last_id)
+
+
+def reset_merges_above(ledger: Ledger, redone: Iterable[Job], source: Source) -> None:
+    """Call it once the transaction's other jobs have moved."""
+    subjobs = [job for job in redone if job.parent_id]
+    parents = load_progress(ledger.tx, list({job.parent_id for job in subjobs}))
+    trees = {parent_id: tree for parent_id, parent in parents.items() if (tree := parent.merges)}
+    ids = {
+        parents[job.parent_id].first_id + position
+        for job in subjobs
+        if job.parent_id in trees
+        for position in trees[job.parent_id].merges_above(job.position)
+    }
+    reason = "One of its inputs is being redone"
+    for merge in ledger.lock(ids).values():
+        if merge.state is State.KILLED and source is Source.PILOT:
+            continue  # only its owner can bring it back
+        if merge.state in LEASED:
+            ledger.close_attempt(merge, Outcome.STOPPED, reason)
+        if merge.state in LEASED or merge.state in FINAL:
+            merge.failures, merge.losses, merge.exit_code = 0, 0, None
+            ledger.move(merge, State.RESCHEDULED, reason, source)
+        elif merge.state is State.WAITING:
+            ledger.move(merge, State.READY, reason, source)
+        else:
+            continue
+        ledger.make_due(merge, ledger.tx.now)

@@ -1,0 +1,155 @@
+"""A parent's progress and the causes of its failures, and how its subjobs' changes are carried up to it."""
+
+import hashlib
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import fields
+from operator import attrgetter
+from typing import Any, NamedTuple, TypedDict
+
+import sqlalchemy as sa
+
+from dirac_wms.core.progress import TRIPPED_REASON, Breaker, Intent, Phase, Progress, parent_state
+from dirac_wms.core.states import FINAL, LEASED, State
+from dirac_wms.db.database import KEYS, Transaction
+from dirac_wms.db.tables import causes, jobs, progress
+from dirac_wms.db.updates import update_each
+from dirac_wms.services.jobdb.jobs import Job
+
+_FIELDS = [field.name for field in fields(Progress) if field.name != "counts"]
+_values = attrgetter(
+    *(f"{name}._value_" if name in ("intent", "phase", "breaker") else name for name in _FIELDS)
+)
+_COLUMNS = progress.c.keys()
+_UPDATE = progress.update().where(progress.c.job_id == sa.bindparam("parent"))
+_STATES = tuple(State)
+_SELECT = sa.select(progress).where(progress.c.job_id.in_(KEYS))
+# A final job is in no queue, so this reads only the rows that it returns.
+_FINAL_SUBJOBS = (
+    sa.select(jobs.c.id, jobs.c.minor_status)
+    .where(jobs.c.state == sa.bindparam("state"), jobs.c.queue_id == 0)
+    .where(jobs.c.id.between(sa.bindparam("first"), sa.bindparam("last")))
+    .order_by(jobs.c.id)
+    .limit(sa.bindparam("limit"))
+)
+_THIS_CAUSE = sa.and_(causes.c.job_id == sa.bindparam("parent"), causes.c.sha256 == sa.bindparam("hash"))
+_COUNT_CAUSE = causes.update().where(_THIS_CAUSE).values(count=causes.c["count"] + sa.bindparam("more"))
+_DROP_CAUSE = causes.delete().where(_THIS_CAUSE, causes.c["count"] <= 0)
+_MAIN_CAUSES = (
+    sa.select(causes.c.message, causes.c["count"], causes.c.example_id)
+    .where(causes.c.job_id == sa.bindparam("parent"))
+    .order_by(causes.c["count"].desc())
+    .limit(5)
+)
+
+
+_NAMED_FAILURES = 5
+
+
+class Failure(TypedDict):
+    Cause: str
+    Count: int
+    JobID: int  # one that failed so
+
+
+def load_progress(tx: Transaction, parent_ids: Sequence[int]) -> dict[int, Progress]:
+    return {row.job_id: progress_from_row(row) for row in tx.rows_in(_SELECT, parent_ids)}
+
+
+def progress_from_row(row: Any) -> Progress:
+    loaded = Progress(*row[: len(_FIELDS)])
+    loaded.counts = dict(zip(_STATES, row[len(_FIELDS) :], strict=True))
+    loaded.intent, loaded.phase = Intent(loaded.intent), Phase(loaded.phase)
+    loaded.breaker = Breaker(loaded.breaker)
+    return loaded
+
+
+def progress_row(saved: Progress) -> tuple[Any, ...]:
+    return *_values(saved), *[saved.counts.get(state, 0) for state in _STATES]
+
+
+def save_progress(tx: Transaction, changed: Iterable[tuple[tuple[Any, ...], Progress]]) -> None:
+    """Each comes with the row that it was read from, and only the columns that differ are written."""
+    alike: dict[tuple[str, ...], dict[int, list[Any]]] = defaultdict(dict)
+    for before, saved in changed:
+        pairs = zip(_COLUMNS, before, progress_row(saved), strict=True)
+        values = {name: new for name, old, new in pairs if new != old}
+        if "changes" in values:  # it may be long
+            tx.execute(_UPDATE, parent=saved.job_id, **values)
+        elif values:
+            alike[tuple(values)][saved.job_id] = list(values.values())
+    for names, rows in alike.items():
+        update_each(tx, progress, names, rows)
+
+
+def final_subjobs(tx: Transaction, parent: Progress, state: State, limit: int) -> Sequence[Any]:
+    """The id and MinorStatus of the first few subjobs that ended in this state."""
+    return tx.rows(_FINAL_SUBJOBS, state=state.value, first=parent.first_id, last=parent.last_id, limit=limit)
+
+
+def count_cause(tx: Transaction, parent_id: int, message: str, more: int, example_id: int) -> None:
+    sha256 = hashlib.sha256(message.encode()).hexdigest()
+    example = {"example_id": example_id} if more > 0 else {}
+    if not tx.execute(_COUNT_CAUSE, parent=parent_id, hash=sha256, more=more, **example).rowcount:
+        tx.insert(causes, [(parent_id, sha256, more, message, example_id)])
+    if more <= 0:
+        tx.execute(_DROP_CAUSE, parent=parent_id, hash=sha256)
+
+
+def main_causes(tx: Transaction, parent_id: int) -> list[Failure]:
+    rows = sorted(tx.rows(_MAIN_CAUSES, parent=parent_id), key=lambda row: (-row[1], row[2]))
+    return [{"Cause": message, "Count": count, "JobID": example_id} for message, count, example_id in rows]
+
+
+class Step(NamedTuple):
+    """A job that has left (`sign` -1) or entered (+1) this state and queue."""
+
+    job: Job
+    state: State
+    queue_id: int
+    minor_status: str
+    sign: int
+    came_from: State
+
+
+def roll_up(
+    tx: Transaction, parent: Job, progress: Progress, steps: Sequence[Step], started: bool, failure_limit: int
+) -> tuple[State, str]:
+    """Updates `progress`, and returns the state and MinorStatus that the parent should have."""
+    finished_before = progress.finished
+    _count(tx, progress, steps)
+    if started and progress.pace_since is None:
+        progress.pace_since, progress.pace_from = tx.now, finished_before
+    elif progress.pace_since is not None and (parent.state in FINAL or parent.state is State.HELD):
+        progress.pace_since, progress.pace_from = tx.now, progress.finished
+    elif progress.finished < finished_before:
+        progress.pace_from -= finished_before - progress.finished
+    if progress.counts[State.FAILED] and progress.should_trip(failure_limit):
+        cause = main_causes(tx, parent.id)[0]["Cause"]
+        progress.breaker, progress.intent = Breaker.TRIPPED, Intent.HOLD
+        progress.reason = f"{TRIPPED_REASON} {progress.misfires} jobs all failed: {cause}"
+    state, minor_status = parent_state(progress)
+    if state is State.FAILED and (failed := final_subjobs(tx, progress, state, _NAMED_FAILURES)):
+        more = " and more" if progress.counts[state] > len(failed) else ""
+        ids = ", ".join(str(row.id) for row in failed)
+        minor_status += f". Failed: {ids}{more}. The first: {failed[0].minor_status}"
+    return state, minor_status
+
+
+def _count(tx: Transaction, progress: Progress, steps: Sequence[Step]) -> None:
+    causes: Counter[str] = Counter()
+    examples = {}
+    final_merge_id = progress.last_id if progress.total > progress.leaves else 0
+    for job, state, _, minor_status, sign, came_from in steps:
+        progress.counts[state] += sign
+        if state is State.FAILED:
+            causes[minor_status] += sign
+            examples[minor_status] = job.id
+            # Rescheduling starts the count afresh.
+            progress.misfires = progress.misfires + (came_from in LEASED) if sign > 0 else 0
+        if job.id == final_merge_id and sign > 0:
+            progress.merged = state is State.OUTPUTREADY
+            progress.merge_status = minor_status if progress.merged else None
+    for message, more in causes.items():
+        if more:
+            count_cause(tx, progress.job_id, message, more, examples[message])

@@ -1,0 +1,41 @@
+"""What is wanted of a running payload, as `attempts.orders` keeps it."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+
+import msgspec
+import sqlalchemy as sa
+
+from dirac_wms.db.database import KEYS
+from dirac_wms.db.tables import attempts
+from dirac_wms.services.jobdb.ledger import UPDATE_OPEN_ATTEMPTS, Ledger
+from dirac_wms.wire.live import Window
+
+_OPEN = sa.select(attempts.c.job_id, attempts.c.holder_id, attempts.c.orders).where(
+    attempts.c.job_id.in_(KEYS), attempts.c.closed_at.is_(None)
+)
+
+
+class Wanted(msgspec.Struct, omit_defaults=True):
+    suspended: bool = False
+    windows: list[Window] = []
+
+
+_DECODER = msgspec.json.Decoder(Wanted)
+
+
+def wanted(orders: str | None) -> Wanted:
+    return _DECODER.decode(orders) if orders else Wanted()
+
+
+def edit_orders(ledger: Ledger, job_ids: Sequence[int], edit: Callable[[Wanted], None]) -> None:
+    """Changes the orders of these locked jobs' open attempts, and tells their pilots."""
+    alike: dict[str | None, list[int]] = defaultdict(list)
+    for row in ledger.tx.rows_in(_OPEN, job_ids):
+        edit(orders := wanted(row.orders))
+        text = None if orders == Wanted() else msgspec.json.encode(orders).decode()
+        if text != row.orders:
+            alike[text].append(row.job_id)
+            ledger.news.pilots.add(row.holder_id)
+    for text, ids in alike.items():
+        ledger.tx.change_in(UPDATE_OPEN_ATTEMPTS, ids, orders=text)

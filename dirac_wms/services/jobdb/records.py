@@ -1,0 +1,90 @@
+"""The shapes in which jobs are shown to users."""
+
+import time
+from collections.abc import Sequence
+from datetime import UTC, datetime
+from typing import Generic, NotRequired, TypedDict, TypeVar
+
+import msgspec
+
+from dirac_wms.db.database import Transaction
+from dirac_wms.services.jobdb.jobs import Job
+from dirac_wms.services.jobdb.parents import Failure, load_progress, main_causes
+
+T = TypeVar("T")
+
+
+class Page(msgspec.Struct, Generic[T]):
+    items: list[T]
+    next: int  # the `after` of the following page, or 0
+
+
+class JobRecord(TypedDict):
+    JobID: int
+    Owner: str
+    OwnerGroup: str
+    Site: str
+    Type: str
+    JobName: str
+    JobGroup: str
+    SubmissionDate: str
+    SubmissionTime: str
+    Status: str
+    MinorStatus: str
+    ApplicationStatus: str
+    ExitCode: int | None
+    Attempts: int
+    ParentID: NotRequired[int]
+    Index: NotRequired[int]
+    IsMerge: NotRequired[bool]
+    Archived: NotRequired[bool]
+    Subjobs: NotRequired[dict[str, int]]
+    SecondsLeft: NotRequired[int | None]
+    Failures: NotRequired[list[Failure]]
+    OutputFetched: NotRequired[str]
+    OutputExpires: NotRequired[str]
+    SubjobOutputExpires: NotRequired[str]
+    OutputDeleted: NotRequired[bool]
+
+
+def iso_time(seconds: float) -> str:
+    return datetime.fromtimestamp(seconds, UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z")
+
+
+def own_record(job: Job) -> JobRecord:
+    """All but what a parent's subjobs add."""
+    date, time_of_day = time.strftime("%Y-%m-%d %H:%M:%S", time.gmtime(job.submitted_at)).split()
+    record: JobRecord = {
+        "JobID": job.id,
+        "Owner": job.owner,
+        "OwnerGroup": job.owner_group,
+        "Site": job.site,
+        "Type": job.job_type,
+        "JobName": job.name,
+        "JobGroup": job.job_group,
+        "SubmissionDate": date,
+        "SubmissionTime": time_of_day,
+        "Status": job.state.value,
+        "MinorStatus": job.minor_status,
+        "ApplicationStatus": job.application_status,
+        "ExitCode": job.exit_code,
+        "Attempts": job.attempts,
+    }
+    if job.parent_id:
+        record["ParentID"], record["Index"] = job.parent_id, job.position
+    if job.is_merge:
+        record["IsMerge"] = True
+    return record
+
+
+def job_records(tx: Transaction, jobs: Sequence[Job]) -> list[JobRecord]:
+    parents = load_progress(tx, [job.id for job in jobs if job.is_parent])
+    records = []
+    for job in jobs:
+        record = own_record(job)
+        if job.is_parent:
+            record["Subjobs"] = parents[job.id].shown_counts()
+            record["SecondsLeft"] = parents[job.id].seconds_left(tx.now)
+            record["Failures"] = main_causes(tx, job.id) if "Failed" in record["Subjobs"] else []
+        records.append(record)
+    return records

@@ -1,0 +1,1 @@
+"""Seeing into and steering running jobs."""

@@ -1,0 +1,104 @@
+"""CPUTime steers a job to a pilot that has the time, but never keeps it from running."""
+
+from collections.abc import Callable, Sequence
+
+import sqlalchemy as sa
+
+from dirac_wms.core.spec import Needs
+from dirac_wms.core.states import LEASED
+from dirac_wms.db.database import Transaction
+from dirac_wms.db.tables import ces, jobs
+from dirac_wms.services.common.cache import Cache
+from dirac_wms.services.jobdb.queues import Backlog, GridQueues, Queue
+from dirac_wms.services.matching.refusals import Kind, Refusal
+from dirac_wms.services.matching.resources import Resource, Room, resource
+from dirac_wms.wire.startup import MAX_WALLTIME
+
+PATIENCE_SECONDS = 1800
+_REVIEW_SECONDS = 60
+# An agent registers again at least once a minute.
+_SILENT_AGENT_SECONDS = 300
+# A pilot spends some of its life on starting and leaving, so even a new one can't promise more than this.
+_SHARE_OF_A_LIFE = 0.85
+
+_LIVE_CES = sa.select(ces.c.site, ces.c.shape).where(ces.c.seen_at > sa.bindparam("since"))
+_WAITING_SINCE = sa.select(jobs.c.updated_at).where(jobs.c.id == sa.bindparam("job"))
+_RUNNING_AT = (
+    sa.select(jobs.c.site)
+    .where(jobs.c.state.in_([state.value for state in LEASED]), jobs.c.queue_id == sa.bindparam("queue"))
+    .distinct()
+    .with_hint(jobs, "FORCE INDEX (jobs_by_state)", "mysql")
+)
+
+
+def hinted_seconds(needs: Needs) -> int:
+    return 0 if needs.wall_seconds or needs.time_is_computed else needs.expected_seconds
+
+
+class TimeHints:
+    """The filter's part for hints. `could_take` says whether a CE suits a queue in everything else."""
+
+    def __init__(self, could_take: Callable[[Queue, Resource], bool]) -> None:
+        self._could_take = could_take
+        self._ces: Sequence[Resource] | None = None
+        self._longer: Cache[Queue, str] = Cache(20_000)
+        self._waived: set[int] = set()
+        self._review_at = 0.0
+
+    def refusal(self, queue: Queue, offered: Resource, room: Room) -> Refusal | None:
+        seconds = hinted_seconds(queue.needs)
+        if seconds <= room.seconds or queue.id in self._waived:
+            return None
+        life = _life(offered)
+        if seconds <= life * _SHARE_OF_A_LIFE:
+            return Refusal(Kind.TIME, f"its CPUTime is {seconds} s, so it waits for a younger pilot")
+        if seconds > offered.total.seconds and (longer := self._longer_ce(queue)) not in (
+            "",
+            offered.ce_name,
+        ):
+            return Refusal(
+                Kind.TIME, f"its CPUTime is {seconds} s, so it waits for {longer}, which has the time"
+            )
+        return None
+
+    def prepare(self, tx: Transaction) -> None:
+        """For a question that comes before the first `review`."""
+        if self._ces is None:
+            self._ces = _live_ces(tx)
+
+    def review(self, tx: Transaction, queues: GridQueues) -> None:
+        """Reads which CEs there are, and gives up the hints that have been waited on in vain."""
+        self._ces, self._longer = _live_ces(tx), Cache(20_000)
+        if tx.now >= self._review_at:
+            self._waived = {each.queue.id for each in queues.backlogs(tx) if self._is_stuck(tx, each)}
+            self._review_at = tx.now + _REVIEW_SECONDS
+
+    def _is_stuck(self, tx: Transaction, backlog: Backlog) -> bool:
+        """Its first job has waited long, and none of its jobs is on a CE that has the time."""
+        queue = backlog.queue
+        if not (backlog.waiting and (seconds := hinted_seconds(queue.needs))):
+            return False
+        if tx.now - (tx.scalar(_WAITING_SINCE, job=backlog.oldest_job_id) or tx.now) < PATIENCE_SECONDS:
+            return False
+        able = {ce.ce_name for ce in self._ces or () if ce.total.seconds >= seconds}
+        return able.isdisjoint(row.site for row in tx.rows(_RUNNING_AT, queue=queue.id))
+
+    def _longer_ce(self, queue: Queue) -> str:
+        if (name := self._longer.get(queue)) is None:
+            able = (ce for ce in self._ces or () if ce.total.seconds >= queue.needs.expected_seconds)
+            name = self._longer.put(
+                queue, next((ce.ce_name for ce in able if self._could_take(queue, ce)), "")
+            )
+        return name
+
+
+def _live_ces(tx: Transaction) -> list[Resource]:
+    return [resource(*row) for row in tx.rows(_LIVE_CES, since=tx.now - _SILENT_AGENT_SECONDS)]
+
+
+def _life(offered: Resource) -> float:
+    """A pilot's batch system or scripts may have given it less than its CE's settings do."""
+    own = offered.attributes.get(MAX_WALLTIME) if offered.host else None
+    return (
+        min(offered.total.seconds, own) if isinstance(own, int | float) and own > 0 else offered.total.seconds
+    )

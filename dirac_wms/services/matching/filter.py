@@ -1,0 +1,241 @@
+"""The one filter that decides whether a queue's jobs may run on a resource, and says why not."""
+
+from collections.abc import Callable, Iterator
+from typing import Literal
+
+import msgspec
+import sqlalchemy as sa
+
+from dirac_wms.core.spec import Needs
+from dirac_wms.db.database import Transaction
+from dirac_wms.db.tables.policy_tables import strikes
+from dirac_wms.services.jobdb.queues import Queue
+from dirac_wms.services.jobdb.records import iso_time
+from dirac_wms.services.matching import trust
+from dirac_wms.services.matching.cpu_time import TimeHints
+from dirac_wms.services.matching.expressions import PENDING, Evaluator, Moment, Verdict
+from dirac_wms.services.matching.refusals import Kind, Refusal, lack_of_nodes, misplacements, shortages
+from dirac_wms.services.matching.resources import Resource, Room, account_name
+from dirac_wms.services.matching.rules import VERSION, Policy, Rules
+from dirac_wms.services.matching.sites import Closure, closed_sites
+
+_MOST = 200_000
+_FITS = Verdict()
+
+
+__all__ = ["Filter", "jobs_that_fit", "take"]
+
+_PULSE = sa.select(VERSION.scalar_subquery(), sa.select(strikes.c.job_id).limit(1).scalar_subquery())
+_OF_NODES = (Kind.REQUIREMENTS, Kind.START, Kind.PREEMPT, Kind.PLATFORM, Kind.ISOLATION)
+_PASSING = (Kind.CLOSED, Kind.QUARANTINE, Kind.AVOIDED, Kind.TIME, Kind.PARSING)
+_PARSING = Refusal(Kind.PARSING, "the server is reading the JDL of its next job")
+_SORTING = Refusal(Kind.SORTING, "it is being sorted again, for a policy that reads more of its attributes")
+
+
+class Verdicts:
+    """Each node is a resource of its own, so nearly every match may add one. They take about 40 bytes.
+
+    Threads can share it: all that a race can lose is a verdict, which is then reached again.
+    """
+
+    def __init__(self) -> None:
+        self._by_queue: dict[Queue, dict[Resource, Verdict]] = {}
+        self._count = 0
+
+    def get(self, queue: Queue, resource: Resource) -> Verdict | None:
+        known = self._by_queue.get(queue)
+        return known.get(resource) if known else None
+
+    def put(self, queue: Queue, resource: Resource, verdict: Verdict) -> Verdict:
+        if self._count >= _MOST:
+            self._by_queue, self._count = {}, 0
+        self._count += 1
+        self._by_queue.setdefault(queue, {})[resource] = _FITS if verdict == _FITS else verdict
+        return verdict
+
+
+def take(needs: Needs, room: Room, jobs: int = 1) -> None:
+    room.cores -= jobs * needs.cores
+    room.memory_mb -= jobs * needs.memory_mb
+    room.disk_mb -= jobs * needs.disk_mb
+    room.gpus -= jobs * needs.gpus
+
+
+def jobs_that_fit(needs: Needs, room: Room) -> int:
+    pairs = (needs.memory_mb, room.memory_mb), (needs.disk_mb, room.disk_mb), (needs.gpus, room.gpus)
+    return int(min([room.cores / needs.cores, *(free / wanted for wanted, free in pairs if wanted)])) or 1
+
+
+class Filter:
+    def __init__(self, ignore_placement: bool, announce: Callable[[], None]) -> None:
+        """`announce` is called when a refusal that was only for want of an answer may have ended."""
+        self._ignore_placement = ignore_placement
+        self._verdicts = Verdicts()
+        self.evaluator = Evaluator(announce)
+        # Queues that wait for a JDL to be parsed, or for their owner's turn to have large jobs expanded.
+        # By id, the owner and the submission.
+        self.paused: dict[int, tuple[str, int]] = {}
+        # Attributes of jobs that pilots' own policies read, and that are yet to be listed in the database.
+        self.unlisted_names: set[str] = set()
+        self.closed: dict[str, Closure] = {}
+        self.rules = Rules()
+        self.any_strikes = False
+        self.hints = TimeHints(self._could_take)
+        self.now = 0.0
+
+    def refresh(self, tx: Transaction) -> None:
+        """Call it before a round of questions, and before the transaction changes any rule."""
+        self.closed, self.now = closed_sites(tx), tx.now
+        self.hints.prepare(tx)
+        version, strike = tx.row(_PULSE)
+        self.any_strikes = strike is not None
+        if version > self.rules.version:
+            old, self.rules = self.rules, Rules.load(tx, version)
+            if (old.values, old.names) != (self.rules.values, self.rules.names):
+                # A new one, since another thread may be about to store a verdict of the old rules.
+                self._verdicts = Verdicts()
+
+    def refusal(
+        self, queue: Queue, resource: Resource, room: Room, with_data: bool = True
+    ) -> Refusal | Literal[""]:
+        """Empty if a job of this queue may start in `room` on this resource."""
+        for refusal in self._passing_refusals(queue, resource, room, with_data):
+            return refusal
+        refusals = self._verdict(queue, resource, room).refusals
+        return refusals[0] if refusals else ""
+
+    def explain(self, queue: Queue, resource: Resource, room: Room) -> list[Refusal]:
+        """Every refusal, with the clause that fails and both sides' values. The first is `refusal`'s."""
+        verdict = self._judge(queue, resource, room, in_detail=True)
+        return [*self._passing_refusals(queue, resource, room, True), *verdict.refusals]
+
+    def rules_out(self, queue: Queue, resource: Resource) -> bool:
+        """Whether `refusal` refuses in any room and at any time, while `rules` is the same object."""
+        passing = self._passing_refusals(queue, resource, resource.total, True)
+        if any(each.kind not in _PASSING for each in passing):
+            return True
+        verdict = self._verdict(queue, resource, resource.total)
+        return bool(verdict.refusals) and not verdict.volatile
+
+    def is_worth_a_scout(self, queue: Queue, resource: Resource) -> bool:
+        """Whether only what no pilot has reported yet keeps these jobs from a CE."""
+        if not resource.unseen or any(self._passing_refusals(queue, resource, resource.total, True)):
+            return False
+        refusals = self._verdict(queue, resource, resource.total).refusals
+        return bool(refusals) and all(refusal.uncertain for refusal in refusals)
+
+    def rank(self, queue: Queue, resource: Resource) -> float:
+        return self._verdict(queue, resource, resource.total).rank
+
+    def isolates(self, queue: Queue, resource: Resource) -> bool:
+        return trust.must_confine(queue.owner, resource, self.rules.policy(resource, queue.group))
+
+    def credential_refusal(self, queue: Queue, resource: Resource | None) -> str:
+        """Asked at each delivery, since the rules may have changed since the job was matched."""
+        if resource is None:
+            return "its pilot has not described its node"
+        policy = self.rules.policy(resource, queue.group)
+        return next(trust.credential_refusals(queue, resource, policy), "")
+
+    def is_on_probation(self, resource: Resource) -> bool:
+        """A quarantined node whose time has come gets one job."""
+        return resource.node in self.rules.quarantined
+
+    def _passing_refusals(
+        self, queue: Queue, resource: Resource, room: Room, with_data: bool
+    ) -> Iterator[Refusal]:
+        """Those that are cheap, or that can change while the rules stay the same."""
+        needs = queue.needs
+        if reason := self.rules.barred.get(queue.owner):
+            yield Refusal(Kind.BAN, reason)
+        if queue.id in self.paused:
+            yield _PARSING
+        if resource.site in self.closed:
+            yield Refusal(Kind.CLOSED, str(self.closed[resource.site]))
+        if row := self.rules.quarantined.get(resource.node):
+            if self.now < row.probe_at:
+                yield Refusal(
+                    Kind.QUARANTINE, f"the node is quarantined until {iso_time(row.probe_at)}: {row.reason}"
+                )
+            elif room.cores < resource.total.cores:
+                yield Refusal(Kind.QUARANTINE, "the node is quarantined, and is being probed")
+        if self.rules.quarantined and resource.node:
+            row = self.rules.quarantined.get(account_name(resource.node, queue.owner))
+            if row and self.now < row.probe_at:
+                until = iso_time(row.probe_at)
+                yield Refusal(
+                    Kind.QUARANTINE, f"the node is closed to {queue.owner} until {until}: {row.reason}"
+                )
+        if needs.avoid and needs.avoid == resource.node and self.now < needs.avoid_until:
+            yield Refusal(Kind.AVOIDED, "this node failed its last attempt, so other nodes go first")
+        if resource.shape.owners is not None and queue.owner not in resource.shape.owners:
+            yield Refusal(Kind.ACCOUNT, f"the CE has no local account for {queue.owner}")
+        for refused in resource.shape.refusals:
+            asked = (queue.owner, needs.cores, needs.memory_mb, needs.disk_mb, needs.gpus, needs.wall_seconds)
+            if asked == msgspec.structs.astuple(refused)[:-1]:
+                yield Refusal(
+                    Kind.BATCH, f"the CE's batch system has just refused such a job ({refused.reason})"
+                )
+        if needs.node_groups and (reason := lack_of_nodes(needs.node_groups, resource.shape)):
+            yield Refusal(Kind.NODES, reason)
+        for elements in needs.storage if with_data else ():
+            if resource.storage.isdisjoint(elements):
+                yield Refusal(Kind.DATA, f"its input data is on {' and '.join(elements)}, and none is close")
+        yield from shortages(needs, room)
+        if needs.expected_seconds and (refusal := self.hints.refusal(queue, resource, room)):
+            yield refusal
+
+    def _could_take(self, queue: Queue, ce: Resource) -> bool:
+        return not self.refusal(queue, ce, ce.total) or self.is_worth_a_scout(queue, ce)
+
+    def _verdict(self, queue: Queue, resource: Resource, room: Room) -> Verdict:
+        verdicts = self._verdicts
+        if verdict := verdicts.get(queue, resource):
+            return verdict
+        if not resource.alternatives and self.evaluator.late_request(queue, resource):
+            return PENDING
+        verdict = self._judge(queue, resource, room, in_detail=False)
+        return verdict if verdict.volatile else verdicts.put(queue, resource, verdict)
+
+    def _judge(self, queue: Queue, resource: Resource, room: Room, in_detail: bool) -> Verdict:
+        verdict = self._judge_node(queue, resource, room, in_detail)
+        if resource.alternatives and verdict.refusals and verdict.refusals[0].kind in _OF_NODES:
+            volatile = verdict.volatile
+            for other in resource.alternatives:
+                second = self._verdict(queue, other, room)
+                volatile |= second.volatile
+                if not second.refusals:
+                    return second._replace(volatile=volatile)
+                if second.refusals[0].kind is Kind.EVALUATING:
+                    verdict = second
+            return verdict._replace(volatile=volatile)
+        return verdict
+
+    def _judge_node(self, queue: Queue, resource: Resource, room: Room, in_detail: bool) -> Verdict:
+        needs, rules = queue.needs, self.rules
+        policy = rules.policy(resource, queue.group)
+        unsafe = tuple(trust.refusals(queue, resource, policy))
+        if self._ignore_placement:
+            return Verdict(unsafe)
+        plain = (*_objections(queue, resource, policy), *unsafe, *misplacements(needs, resource))
+        if (plain and not in_detail) or not (
+            needs.requirements or needs.rank or policy.starts or policy.preempts
+        ):
+            return Verdict(plain)
+        if needs.policy_names < rules.names_needed(policy):
+            self.unlisted_names |= policy.names.difference(rules.names)
+            return Verdict((*plain, _SORTING), volatile=True)
+        verdict = self.evaluator.verdict(queue, resource, policy, Moment(self.now, room.seconds), in_detail)
+        return verdict._replace(refusals=plain + verdict.refusals) if plain else verdict
+
+
+def _objections(queue: Queue, resource: Resource, policy: Policy) -> Iterator[Refusal]:
+    if queue.owner in policy.banned:
+        yield Refusal(Kind.BAN, f"{queue.owner} is banned there")
+    if queue.needs.pilot_level > resource.pilot_level:
+        yield Refusal(Kind.OLD_PILOT, "its pilot is too old for what this job asks: upgrade the site's agent")
+    if queue.needs.container and resource.attributes.get("HasApptainer") is not True:
+        if resource.unseen and "HasApptainer" not in resource.attributes:
+            yield Refusal(Kind.CONTAINER, "needs Apptainer, and no pilot has looked for it there yet", True)
+        else:
+            yield Refusal(Kind.CONTAINER, "needs Apptainer for its Container, and there is none")

@@ -1,0 +1,154 @@
+"""What the end of an attempt says about its job's limits and about its node."""
+
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import sqlalchemy as sa
+
+from dirac_wms.core.learning import GROWING
+from dirac_wms.core.retry import Outcome, Spent, after_attempt
+from dirac_wms.core.spec import Retries
+from dirac_wms.core.states import State
+from dirac_wms.db.database import KEYS
+from dirac_wms.db.tables.policy_tables import quarantines, strikes
+from dirac_wms.services.common.settings import ServerSettings
+from dirac_wms.services.jobdb.attempts import note_size
+from dirac_wms.services.jobdb.jobs import Job
+from dirac_wms.services.jobdb.ledger import Ledger
+from dirac_wms.services.jobdb.queues import GridQueues
+from dirac_wms.services.matching.filter import Filter
+from dirac_wms.services.matching.resources import Resource, account_name
+from dirac_wms.services.matching.rules import announce
+from dirac_wms.services.optimizer.limit_growth import Growth
+from dirac_wms.services.optimizer.queue_assignment import other_nodes
+
+_LONGEST_QUARANTINE_SECONDS = 24 * 3600
+# Bad jobs that have nowhere else to go are first in line at each probe, and would keep their node closed.
+_FREE_PROBES = 3
+_FAILED_THERE = sa.select(strikes.c.number).where(
+    strikes.c.job_id == sa.bindparam("job"),
+    strikes.c.node == sa.bindparam("at"),
+    strikes.c.outcome != Outcome.UNFIT.value,
+)
+_BLAMABLE = (Outcome.FAILED, Outcome.LOST, Outcome.UNFIT)
+_STRUCK_JOBS = sa.select(strikes.c.job_id).where(strikes.c.node.in_(KEYS))
+_FAILING = sa.select(strikes.c.node).where(strikes.c.node.in_(KEYS)).distinct()
+_ANOTHER_FAILED = (
+    sa.select(strikes.c.job_id)
+    .where(strikes.c.node == sa.bindparam("at"), strikes.c.job_id != sa.bindparam("job"))
+    .limit(1)
+)
+_RELEASE = quarantines.delete().where(quarantines.c.node.in_(KEYS))
+_PARDON = strikes.delete().where(strikes.c.job_id.in_(KEYS))
+
+
+class AttemptReviewer(NamedTuple):
+    """What a Review works with."""
+
+    queues: GridQueues
+    match: Filter
+    settings: ServerSettings
+
+
+class Review:
+    """Of the attempts that end in one transaction."""
+
+    def __init__(self, ledger: Ledger, parts: AttemptReviewer) -> None:
+        self._ledger = ledger
+        self._queues, self._match, self._settings = parts
+        self._growth = Growth(ledger.tx, parts.queues, parts.match, parts.settings.limit_growth)
+        self._sound: set[tuple[str, str]] = set()  # nodes, each with an owner
+        self._strikes: list[tuple[Any, ...]] = []
+
+    def succeeded(self, job: Job, sender: Resource | None) -> None:
+        if sender:
+            self._sound.add((sender.node, job.owner))
+
+    def failed(
+        self,
+        job: Job,
+        outcome: Outcome,
+        message: str,
+        limit: str,
+        usage: tuple[float, float],
+        sender: Resource | None,
+    ) -> tuple[Outcome, str]:
+        """What the attempt is to count as. `usage` is its seconds and its peak memory."""
+        if outcome is Outcome.FAILED and limit:
+            if limit in GROWING and (more := self._growth.grow(job, limit, usage[1], sender)):
+                outcome, message = Outcome.OUTGROWN, f"{message}; the next attempt gets {more}"
+        elif outcome in _BLAMABLE and sender and sender.node and self._settings.quarantine_failures:
+            outcome, message = self._strike(job, outcome, message, usage[0], sender)
+        if outcome in (Outcome.EVICTED, Outcome.OUTGROWN):
+            note_size(job, usage[1])
+        return outcome, message
+
+    def _strike(
+        self, job: Job, outcome: Outcome, message: str, seconds: float, sender: Resource
+    ) -> tuple[Outcome, str]:
+        tx, suspect, counted = self._ledger.tx, sender.node, outcome
+        held = self._match.rules.quarantined.get(suspect)
+        if outcome is Outcome.UNFIT and self._may_be_its_owners_trouble(job, sender):
+            suspect = account_name(suspect, job.owner)
+        elif held:
+            is_late_probe = held.probes >= _FREE_PROBES and outcome is not Outcome.UNFIT
+            if is_late_probe and tx.row(_FAILED_THERE, job=job.id, at=suspect):
+                return outcome, message
+            counted, message = Outcome.UNFIT, f"On a quarantined node: {message}"
+        elif _would_end(job, outcome) and self._deserves_another_node(job, sender.node):
+            job.lessons = replace(job.lessons, spared_attempt=job.attempts)
+            counted, message = Outcome.UNFIT, f"On a node that failed the job before it too: {message}"
+        is_free = counted is Outcome.UNFIT
+        self._strikes.append(
+            (job.id, job.attempts, suspect, outcome.value, message, seconds, tx.now, is_free)
+        )
+        return counted, message
+
+    def _deserves_another_node(self, job: Job, node: str) -> bool:
+        """Once, if its node has been failing other jobs, and one that fails nothing could run it."""
+        tx, sound = self._ledger.tx, {name for name, _ in self._sound}
+        if job.lessons.spared_attempt or node in sound:
+            return False
+        just_failed = {row[2] for row in self._strikes}
+        if node not in just_failed and not tx.row(_ANOTHER_FAILED, at=node, job=job.id):
+            return False
+        queue = self._queues.load(tx, [job.queue_id])[job.queue_id]
+        others = set(other_nodes(tx, self._match, queue, node))
+        failing = just_failed | {row.node for row in tx.rows_in(_FAILING, sorted(others))}
+        return bool(others - (failing - sound))
+
+    def _may_be_its_owners_trouble(self, job: Job, sender: Resource) -> bool:
+        """One locked account, or a broken Apptainer, must not close the node to everybody."""
+        queue = self._queues.load(self._ledger.tx, [job.queue_id])[job.queue_id]
+        return bool(queue.needs.container) or (
+            sender.shape.isolation == "sudo" and self._match.isolates(queue, sender)
+        )
+
+    def finish(self) -> None:
+        tx, quarantined = self._ledger.tx, self._match.rules.quarantined
+        sound = {name for node, owner in self._sound for name in (node, account_name(node, owner))}
+        if sound and self._match.any_strikes:
+            # A job that fails on a sound node says nothing against the other nodes that it failed on.
+            tx.change_in(_PARDON, sorted({row.job_id for row in tx.rows_in(_STRUCK_JOBS, list(sound))}))
+        struck = [row for row in self._strikes if row[2] not in sound]
+        tx.insert(strikes, struck)
+        released = sound & quarantined.keys()
+        probed = {
+            row[2] for row in struck if row[2] in quarantined and quarantined[row[2]].probe_at <= tx.now
+        }
+        if released or probed:
+            announce(tx)
+            self._ledger.news.waiting = True
+        tx.change_in(_RELEASE, sorted(released))
+        for node in sorted(probed):
+            probes = quarantined[node].probes + 1
+            seconds = self._settings.quarantine_seconds
+            pause = max(seconds, min(seconds * 2 ** min(probes, 30), _LONGEST_QUARANTINE_SECONDS))
+            tx.execute(
+                quarantines.update().where(quarantines.c.node == node), probes=probes, probe_at=tx.now + pause
+            )
+
+
+def _would_end(job: Job, outcome: Outcome) -> bool:
+    spent, budget = Spent(job.failures, job.losses), Retries(job.max_failures, job.max_losses)
+    return after_attempt(outcome, spent, budget).state is State.FAILED

@@ -1,0 +1,265 @@
+"""Applies pilots' reports. A repeated one is harmless, and a stale one leaves only its logs and usage."""
+
+import base64
+import binascii
+import hashlib
+import hmac
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import msgspec
+import sqlalchemy as sa
+
+from dirac_wms.core.errors import BadInput, TooLarge
+from dirac_wms.core.limits import MB, MESSAGE_CHARACTERS, NAME_CHARACTERS, QUANTITY
+from dirac_wms.core.retry import Outcome
+from dirac_wms.core.states import State
+from dirac_wms.db.database import KEYS
+from dirac_wms.db.tables import attempts, files, peeks, results
+from dirac_wms.services.common.settings import ServerSettings
+from dirac_wms.services.data.missing_inputs import blamed_jobs, doubt_replicas, redo_lost_outputs
+from dirac_wms.services.data.output_names.producers import with_claims
+from dirac_wms.services.jobdb.attempts import end_attempt, is_open
+from dirac_wms.services.jobdb.jobs import Job
+from dirac_wms.services.jobdb.ledger import UPDATE_OPEN_ATTEMPTS, Ledger, Source
+from dirac_wms.services.matching.resources import Resource
+from dirac_wms.services.matching.rules import checked_expressions
+from dirac_wms.services.matchmaker.attempt_review import AttemptReviewer, Review
+from dirac_wms.services.scheduling.planner import RunTimes
+from dirac_wms.services.staging.stage_out import publish
+from dirac_wms.wire.messages import INLINE_BYTES, PEEK_BYTES, Node, Report
+from dirac_wms.wire.staging import Fault
+
+# A pilot lets reports gather, and a start's for longer than an end's.
+_REPORT_DELAY_SECONDS = 2.0
+_UNSTARTED = (Outcome.RETURNED, Outcome.REFUSED)
+
+_ATTEMPTS = (
+    sa.select(attempts.c.job_id, attempts.c.number, attempts.c.secret, attempts.c.pilot_id, results.c.number)
+    .add_columns(attempts.c.started_at)
+    .outerjoin(results, sa.and_(results.c.job_id == attempts.c.job_id, results.c.number == attempts.c.number))
+    .where(attempts.c.job_id.in_(KEYS))
+)
+_UPLOADS = sa.select(files.c.job_id, files.c.number, files.c.kind, files.c.sha256).where(
+    files.c.job_id.in_(KEYS)
+)
+_LOCATE = attempts.update().where(
+    attempts.c.job_id == sa.bindparam("job"), attempts.c.number == sa.bindparam("attempt")
+)
+_DROP_PEEKS = peeks.delete().where(peeks.c.job_id.in_(KEYS))
+
+
+def node_json(node: Node) -> str:
+    text, total = msgspec.json.encode(node, order="sorted").decode(), node["total"]
+    if (
+        len(text) > MB
+        or max(map(abs, (total["cores"], total["memory_mb"], total["disk_mb"], total["gpus"]))) > QUANTITY
+    ):
+        raise TooLarge("the node's description is too large")
+    checked_expressions(node.get("expressions", {}))
+    return text
+
+
+class CheckedReport:
+    """A report whose values are in range and whose files are decoded, so that it can't spoil a batch."""
+
+    __slots__ = (
+        "data",
+        "event",
+        "faults",
+        "id",
+        "key",
+        "limit",
+        "message",
+        "outcome",
+        "pause_seconds",
+        "stored",
+        "uploads",
+        "usage",
+        "whereabouts",
+    )
+
+    def __init__(self, report: Report) -> None:
+        self.id = (report["job"], report["attempt"])
+        self.key, self.event = report["key"], report["event"]
+        self.outcome = Outcome(report.get("outcome", "lost"))
+        self.message = report.get("message", "")[:MESSAGE_CHARACTERS]
+        self.limit: str = report.get("limit", "")
+        self.pause_seconds = max(0.0, report.get("pause_seconds", 0.0))
+        self.usage = (
+            report.get("exit_code"),
+            report.get("wall_seconds", 0.0),
+            report.get("cpu_seconds", 0.0),
+            report.get("memory_mb", 0.0),
+            report.get("signal"),
+        )
+        if not 0 <= self.id[0] < 2**63 or not all(abs(value or 0) <= QUANTITY for value in self.usage):
+            raise BadInput(f"the report on job {self.id[0]} has a number that is out of range")
+        self.stored, self.faults = report.get("stored", []), report.get("faults", [])
+        self.whereabouts = {"node": node_json(report["node"])} if "node" in report else {}
+        if report.get("batch_id"):
+            self.whereabouts["batch_id"] = report["batch_id"][:NAME_CHARACTERS]
+        self.data: dict[str, bytes] = {}
+        self.uploads: dict[str, str] = {}
+        for kind, file in report.get("files", {}).items():
+            if "data" in file:
+                self.data[kind] = _decode(file["data"], PEEK_BYTES if self.event == "log" else INLINE_BYTES)
+            else:
+                self.uploads[kind] = file.get("sha256", "")
+
+
+def _decode(text: str, limit: int) -> bytes:
+    try:
+        data = base64.b64decode(text, validate=True)
+    except (binascii.Error, ValueError):
+        raise BadInput("a file in a report is not base64") from None
+    if len(data) > limit:
+        raise TooLarge(f"a file in a report may have at most {limit} bytes")
+    return data
+
+
+class ReportBatch:
+    """The reports of one transaction, whose jobs are locked."""
+
+    def __init__(
+        self,
+        ledger: Ledger,
+        jobs: Mapping[int, Job],
+        run_times: RunTimes,
+        settings: ServerSettings,
+        reviewer: AttemptReviewer,
+        senders: Mapping[int, Resource],
+    ) -> None:
+        self._review = Review(ledger, reviewer)
+        self._senders = senders
+        self._ledger = ledger
+        self._jobs = jobs
+        self._run_times = run_times
+        self._settings = settings
+        self._uploads: dict[tuple[int, int, str], str] = {}
+        self._claimants: set[int] = set()
+        self._lost_inputs: list[tuple[Job, list[Fault]]] = []
+        self._results: list[tuple[Any, ...]] = []
+        self._files: list[tuple[Any, ...]] = []
+
+    def apply(self, reports: Sequence[tuple[int, CheckedReport]]) -> None:
+        """Each report comes with its pilot's id."""
+        tx = self._ledger.tx
+        # An attempt with a result has nothing more to say.
+        unfinished = {
+            (job_id, number): (secret, pilot_id, started_at)
+            for job_id, number, secret, pilot_id, result, started_at in tx.rows_in(
+                _ATTEMPTS, list(self._jobs)
+            )
+            if result is None
+        }
+        with_files = list({report.id[0] for _, report in reports if report.data or report.uploads})
+        self._uploads = {(row[0], row[1], row[2]): row[3] for row in tx.rows_in(_UPLOADS, with_files)}
+        self._claimants = with_claims(tx, [report.id[0] for _, report in reports if report.event == "ended"])
+        for pilot_id, report in reports:
+            secret, holder_id, started_at = unfinished.get(report.id, ("", 0, None))
+            if holder_id != pilot_id or not hmac.compare_digest(secret.encode(), report.key.encode()):
+                continue
+            job = self._jobs[report.id[0]]
+            if report.whereabouts:
+                tx.execute(_LOCATE, job=job.id, attempt=report.id[1], **report.whereabouts)
+            if report.event == "ended":
+                del unfinished[report.id]
+                if is_open(job, report.id[1]):
+                    self._charge(job, report, started_at)
+                self._end(job, report, self._senders.get(pilot_id))
+            elif is_open(job, report.id[1]):
+                if report.event == "log":
+                    self._keep_peek(job, report)
+                elif report.event == "submitted":
+                    self._note_submission(job, report)
+                else:
+                    self._advance(job, done=report.event == "exited")
+        for job, faults in self._lost_inputs:
+            redo_lost_outputs(self._ledger, job, blamed_jobs(faults))
+        tx.change_in(_DROP_PEEKS, [result[0] for result in self._results])
+        tx.insert(results, self._results)
+        tx.insert(files, self._files)
+        self._review.finish()
+
+    def _note_submission(self, job: Job, report: CheckedReport) -> None:
+        minor_status = f"In the local queue as {report.whereabouts.get('batch_id', 'a job of unknown id')}"
+        if report.message:
+            minor_status += f": {report.message}"
+        if job.state is State.QUEUED and job.minor_status != minor_status:
+            self._ledger.note(job, minor_status, Source.AGENT)
+
+    def _advance(self, job: Job, done: bool) -> None:
+        if job.state is State.QUEUED:
+            self._ledger.start_attempt(job)
+            self._ledger.move(job, State.RUNNING, "The payload is running", Source.PILOT)
+        if done and job.state is not State.DONE:
+            self._ledger.move(job, State.DONE, "Storing the output", Source.PILOT)
+
+    def _charge(self, job: Job, report: CheckedReport, started_at: float | None) -> None:
+        """Fair share has counted the time since the start was heard of. The pilot's clock mends that."""
+        seconds = max(report.usage[1], 0.0)
+        counted = 0.0 if started_at is None else self._ledger.tx.now - started_at
+        if started_at is None or abs(seconds - counted) <= _REPORT_DELAY_SECONDS:
+            self._ledger.charge(job.queue_id, seconds - counted)
+        else:
+            seconds = max(seconds, counted)
+        if report.outcome is Outcome.SUCCEEDED:
+            self._ledger.note_length(job.queue_id, seconds)
+
+    def _end(self, job: Job, report: CheckedReport, sender: Resource | None) -> None:
+        current = is_open(job, report.id[1])
+        exit_code, wall_seconds = report.usage[:2]
+        outcome, message = report.outcome, report.message
+        if outcome not in _UNSTARTED:
+            self._results.append((*report.id, *report.usage))
+        for kind, data in report.data.items():
+            if (current or kind != "output") and (*report.id, kind) not in self._uploads:
+                self._files.append(
+                    (*report.id, kind, len(data), hashlib.sha256(data).hexdigest(), data, None, None)
+                )
+        if not current:
+            self._ledger.news.logs = True
+            return
+        for kind, sha256 in report.uploads.items():
+            if self._uploads.get((*report.id, kind)) != sha256:
+                outcome, message = Outcome.LOST, f"The upload of the job's {kind} never arrived"
+        clash = remark = ""
+        # A job whose globs match nothing still takes the place of earlier results.
+        if outcome is Outcome.SUCCEEDED and (report.stored or job.id in self._claimants):
+            try:
+                clash, remark = publish(
+                    self._ledger,
+                    job,
+                    [item for item in report.stored if item["name"] or "output" not in report.data],
+                )
+            except BadInput as error:
+                outcome, message = Outcome.FAILED, error.message
+        if outcome is Outcome.STOPPED or (outcome in _UNSTARTED and job.state is not State.QUEUED):
+            outcome = Outcome.EVICTED
+        if exit_code is not None or outcome is Outcome.SUCCEEDED:
+            self._advance(job, done=outcome is Outcome.SUCCEEDED)
+        if clash:
+            # Another attempt, on any node, would end the same way.
+            outcome, message, job.failures = Outcome.FAILED, clash, job.max_failures
+        elif outcome is Outcome.SUCCEEDED:
+            self._run_times.record(job.queue_id, wall_seconds)
+            self._review.succeeded(job, sender)
+            message = remark or (message if job.is_merge and message else "Finished")
+        else:
+            self._run_times.forget(job.queue_id)
+            message, usage = message or outcome.capitalize(), (wall_seconds, report.usage[3])
+            outcome, message = self._review.failed(job, outcome, message, report.limit, usage, sender)
+        job.exit_code = exit_code
+        end_attempt(self._ledger, job, outcome, message, Source.PILOT, self._settings, report.pause_seconds)
+        if report.faults:
+            doubt_replicas(self._ledger, report.faults)
+            if outcome is Outcome.LOST:
+                self._lost_inputs.append((job, report.faults))
+
+    def _keep_peek(self, job: Job, report: CheckedReport) -> None:
+        tx = self._ledger.tx
+        tx.change_in(UPDATE_OPEN_ATTEMPTS, [job.id], peek=False)
+        tx.change_in(_DROP_PEEKS, [job.id])
+        tx.insert(peeks, [(*report.id, kind, data) for kind, data in report.data.items()])
+        self._ledger.news.logs = True

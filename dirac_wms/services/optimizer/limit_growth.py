@@ -1,0 +1,122 @@
+"""Gives more to a job that was stopped for memory or time, and to its siblings that haven't started."""
+
+from dataclasses import replace
+from typing import Any
+
+import sqlalchemy as sa
+
+from dirac_wms.core.errors import BadInput
+from dirac_wms.core.learning import GROWING, grown
+from dirac_wms.core.progress import Phase
+from dirac_wms.core.states import FINAL, LEASED
+from dirac_wms.db.database import Transaction
+from dirac_wms.db.tables import ces, jobs
+from dirac_wms.db.tables.policy_tables import lessons
+from dirac_wms.services.jobdb.jobs import Job
+from dirac_wms.services.jobdb.ledger import JobDb
+from dirac_wms.services.jobdb.parents import load_progress
+from dirac_wms.services.jobdb.queues import GridQueues, Queue
+from dirac_wms.services.matching.filter import Filter
+from dirac_wms.services.matching.node_forecast import expected
+from dirac_wms.services.matching.resources import Resource, Room
+from dirac_wms.services.optimizer.queue_assignment import CHUNK, QueueAssigner
+
+# A job that asked for all of a pilot's time would find no pilot young enough.
+_SHARE_OF_A_LIFE = 0.9
+_LIVE_CE_SECONDS = 3600
+_THIS = sa.and_(
+    lessons.c.job_id == sa.bindparam("parent"),
+    lessons.c.resource == sa.bindparam("limit"),
+    lessons.c.asked == sa.bindparam("before"),
+)
+_PENDING = sa.select(lessons).where(lessons.c.pending == sa.true()).limit(20)
+_SUBJOBS = sa.select(jobs).where(jobs.c.id >= sa.bindparam("first"), jobs.c.id < sa.bindparam("end"))
+
+
+class Growth:
+    """For one transaction."""
+
+    def __init__(self, tx: Transaction, queues: GridQueues, match: Filter, default_factor: int) -> None:
+        self._tx = tx
+        self._queues = queues
+        self._match = match
+        self._default_factor = default_factor
+        self._offered: list[Resource] | None = None
+
+    def grow(self, job: Job, limit: str, peak_mb: float, sender: Resource | None) -> str:
+        """Raises the limit that stopped the job, and says to what. Empty if it can have no more."""
+        queue = self._queues.load(self._tx, [job.queue_id])[job.queue_id]
+        name, unit = GROWING[limit]
+        current = getattr(queue.needs, name)
+        asked = job.lessons.asked(limit, current)
+        most = float(asked * (queue.needs.limit_growth or self._default_factor))
+        if limit != "cpu":
+            rooms = self._rooms(queue, sender)
+            sizes = (r.memory_mb if limit == "memory" else r.seconds * _SHARE_OF_A_LIFE for r in rooms)
+            most = min(most, max(sizes, default=0))
+        if not (current and (raised := grown(current, peak_mb if limit == "memory" else current, most))):
+            return ""
+        job.lessons = job.lessons.raising(limit, asked, raised)
+        if job.parent_id and not job.is_merge:
+            self._tell_siblings(job.parent_id, limit, asked, raised)
+        return f"{raised} {unit}"
+
+    def _rooms(self, queue: Queue, sender: Resource | None) -> list[Room]:
+        if self._offered is None:
+            rows = self._tx.rows(sa.select(ces).where(ces.c.seen_at > self._tx.now - _LIVE_CE_SECONDS))
+            self._offered = [expected(self._tx, row.site, row.shape) for row in rows]
+        fitting = [ce.total for ce in self._offered if not self._match.refusal(queue, ce, ce.total)]
+        return fitting + ([sender.total] if sender else [])
+
+    def _tell_siblings(self, parent_id: int, limit: str, asked: int, raised: int) -> None:
+        which = {"parent": parent_id, "limit": limit, "before": asked}
+        row = self._tx.row(sa.select(lessons).where(_THIS), **which)
+        if not row:
+            self._tx.insert(lessons, [(parent_id, limit, asked, raised, 0, True)])
+        elif raised > row.raised:
+            self._tx.execute(lessons.update().where(_THIS), raised=raised, taught=0, pending=True, **which)
+
+
+class SiblingLimits:
+    """A background duty. It goes through a parent's subjobs in the order in which they would start."""
+
+    def __init__(self, db: JobDb, queue_assigner: QueueAssigner) -> None:
+        self._db = db
+        self._queue_assigner = queue_assigner
+
+    def run_once(self) -> bool:
+        return any([self._teach(lesson) for lesson in self._db.read(lambda tx: tx.rows(_PENDING))])  # noqa: C419
+
+    def _teach(self, lesson: Any) -> bool:
+        def read(tx: Transaction) -> tuple[list[Job], int, bool]:
+            parent = load_progress(tx, [lesson.job_id]).get(lesson.job_id)
+            if not parent:
+                return [], lesson.taught, False
+            end = min(lesson.taught + CHUNK, parent.created, parent.leaves)
+            rows = tx.rows(_SUBJOBS, first=parent.first_id + lesson.taught, end=parent.first_id + end)
+            more = end < min(parent.created, parent.leaves) or parent.phase is Phase.SPLITTING
+            return list(map(Job.from_row, rows)), end, more
+
+        def learn(job: Job) -> Job:
+            taught = replace(job)
+            taught.lessons = job.lessons.raising(lesson.resource, lesson.asked, lesson.raised)
+            return taught
+
+        seen, end, more = self._db.read(read)
+        note = f"It will get {lesson.raised} {GROWING[lesson.resource][1]}, because a sibling needed more"
+        pupils = [job for job in seen if self._asks_for_less(job, lesson)]
+        if pupils and not self._queue_assigner.resort(pupils, learn, note):
+            return True
+        unchanged = lessons.update().where(_THIS, lessons.c.raised == lesson.raised)
+        which = {"parent": lesson.job_id, "limit": lesson.resource, "before": lesson.asked}
+        self._db.write(lambda tx: tx.execute(unchanged, taught=end, pending=more, **which))
+        return more and bool(seen)
+
+    def _asks_for_less(self, job: Job, lesson: Any) -> bool:
+        if job.state in FINAL or job.state in LEASED:
+            return False
+        try:
+            current = getattr(self._queue_assigner.needs(job), GROWING[lesson.resource][0])
+        except BadInput:
+            return False
+        return bool(job.lessons.asked(lesson.resource, current) == lesson.asked and current < lesson.raised)

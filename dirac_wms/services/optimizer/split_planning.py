@@ -1,0 +1,188 @@
+"""Lets a parent be split once its dependencies are met: divides its input, and claims its output names."""
+
+from collections.abc import Generator, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+
+from dirac_wms import jdl
+from dirac_wms.core import logical_names
+from dirac_wms.core.errors import BadInput, Conflict, NotPermitted, TooLarge
+from dirac_wms.core.grouping import InputFile, group_files
+from dirac_wms.core.limits import CAMPAIGN_FILES, JOB_FILES, SUBJOBS
+from dirac_wms.core.merging import MergeTree
+from dirac_wms.core.progress import Intent, Phase, Progress
+from dirac_wms.core.states import State
+from dirac_wms.db.database import Transaction
+from dirac_wms.services.common.steps import Steps, in_turns, read_chunks
+from dirac_wms.services.data.input_patterns import input_versions
+from dirac_wms.services.data.input_patterns.patterns import Patterns, Resolution
+from dirac_wms.services.data.output_names import claims, output_listing
+from dirac_wms.services.data.output_names.naming import Batch, Namer
+from dirac_wms.services.data.output_names.producers import load_producers
+from dirac_wms.services.data.pattern_sets import clean_all
+from dirac_wms.services.data.replicas import files_named
+from dirac_wms.services.jobdb.descriptions import Descriptions, Submission, pack_groups, save_sections
+from dirac_wms.services.jobdb.jobs import Job
+from dirac_wms.services.jobdb.ledger import JobDb, Ledger
+from dirac_wms.services.jobdb.parents import load_progress
+from dirac_wms.services.optimizer.readiness import Finding, examine_jobs, refusal, time_subject, too_early
+
+# Until it is released or rescheduled.
+_ASLEEP = Finding(State.READY)
+
+
+def total_jobs(description: jdl.Description, leaves: int) -> int:
+    return MergeTree(leaves, description.merge.fan_in).total if description.merge and leaves else leaves
+
+
+def written_inputs(description: jdl.Description) -> list[str]:
+    """Of a split by files."""
+    return [logical_names.clean(name, patterns=True) for name in description.file_split.input_data]
+
+
+def divide(
+    db: JobDb, patterns: Patterns, parent: Job, submission: Submission
+) -> Steps[tuple[list[list[str]], Resolution]]:
+    """The groups of a split by files, or none if the resolution has an obstacle."""
+    description = submission.description
+    split = description.file_split
+    written = yield from clean_all(split.input_data)
+    resolution = yield from patterns.resolve(parent, submission, written, CAMPAIGN_FILES)
+    files = yield from read_chunks(db.read, lambda tx, some: _input_files(tx, parent, some), resolution.names)
+    most_files = min(split.files_per_job or JOB_FILES, JOB_FILES)
+    groups = group_files(files, most_files, split.bytes_per_job, consecutive=bool(description.merge))
+    if len(groups) > SUBJOBS:
+        raise TooLarge(f"the files make {len(groups):,} subjobs, and the limit is {SUBJOBS:,}")
+    return groups, resolution
+
+
+def _input_files(tx: Transaction, parent: Job, names: Sequence[str]) -> list[InputFile]:
+    known = {
+        name: InputFile(name, file.size, file.elements)
+        for name, file in files_named(tx, names).items()
+        if file.readable_by(parent.owner, parent.owner_group)
+    }
+    return [known.get(name) or InputFile(name, None, frozenset()) for name in names]
+
+
+@dataclass(slots=True)
+class ParentCheck:
+    """Takes a parent out of its CHECK phase, unless things change meanwhile."""
+
+    db: JobDb
+    descriptions: Descriptions
+    patterns: Patterns
+    parent: Job
+    seen: Progress
+    submission: Submission
+    _groups: list[list[str]] = field(default_factory=list)
+    _version: int = 0
+    _first_id: int = 0
+    _total: int = 0
+
+    def steps(self) -> Iterator[None]:
+        """Each is short, so that other parents can have their turns. One that is cut off starts afresh."""
+        description = self.submission.description
+        finding = self.db.read(lambda tx: self._wait(tx, self.seen))
+        is_studied = not finding
+        try:
+            if not finding and description.kind == "files":
+                finding = yield from in_turns(self._divide())
+            if self._groups:
+                # Resizing checks the last subjob.
+                description = yield from self.descriptions.resized(self.parent.id, len(self._groups))
+            namer = replace(output_listing.namer_of(self.parent, self.submission), description=description)
+            if not finding and namer.writes and not (yield from self._claim_names(namer)):
+                is_studied = False
+        except (BadInput, Conflict, NotPermitted) as error:
+            finding = refusal(error)
+        sections = {} if finding or not self._groups else pack_groups(self._groups)
+        self.db.change(
+            lambda ledger: self._decide(ledger, finding if is_studied else None, is_studied, sections)
+        )
+
+    def _wait(self, tx: Transaction, progress: Progress) -> Finding | None:
+        """Patterns are resolved as late as the job may start, to see all that is there by then."""
+        description = self.submission.description
+        if progress.intent is Intent.KILL:
+            return _ASLEEP
+        if finding := examine_jobs(tx, description.depends_on):
+            return finding
+        if description.kind == "files" and any(
+            map(logical_names.is_pattern, description.file_split.input_data)
+        ):
+            if progress.intent is Intent.HOLD:
+                return _ASLEEP
+            if tx.now < description.not_before:
+                return Finding(
+                    State.READY, too_early(description.not_before), [time_subject(description.not_before)]
+                )
+        return None
+
+    def _divide(self) -> Steps[Finding | None]:
+        self._groups, resolution = yield from divide(self.db, self.patterns, self.parent, self.submission)
+        self._version, self._total = (
+            resolution.version,
+            total_jobs(self.submission.description, len(self._groups)),
+        )
+        return resolution.obstacle and Finding.of(resolution.obstacle)
+
+    def _claim_names(self, namer: Namer) -> Generator[None, None, bool]:
+        """False if the parent was killed meanwhile, or another server has taken it up."""
+        if self._groups:
+            self._first_id = self.db.change(lambda ledger: ledger.reserve_ids(self._total))
+        producer = namer.producer(self._first_id or self.seen.first_id, self._total or self.seen.total)
+        extent = output_listing.extent_of(namer, self._groups)
+
+        def claim(ledger: Ledger, batch: Batch, is_first: bool) -> bool:
+            ledger.exclude_others()
+            current = load_progress(ledger.tx, [self.parent.id])[self.parent.id]
+            if current.phase is not Phase.CHECK or current.intent is Intent.KILL:
+                return False
+            if is_first:
+                output_listing.begin_listing(ledger, producer, has_new_ids=bool(self._groups))
+            elif load_producers(ledger.tx, [self.parent.id]).get(self.parent.id) != producer:
+                return False
+            claims.claim(ledger, producer, batch, extent)
+            return True
+
+        self.patterns.lister.catch_up()
+        for number, batch in enumerate(output_listing.batches_of(self.db, namer, producer, self._groups)):
+            if number:
+                yield
+            yield from in_turns(output_listing.add_survey(self.db, producer, batch))
+            if not self.db.change(lambda ledger: claim(ledger, batch, not number)):  # noqa: B023
+                return False
+        return True
+
+    def _decide(
+        self, ledger: Ledger, studied: Finding | None, is_studied: bool, sections: dict[int, bytes]
+    ) -> None:
+        tx, parent_id = ledger.tx, self.parent.id
+        first_id = self._first_id or (ledger.reserve_ids(self._total) if sections else 0)
+        ledger.exclude_others()
+        current = load_progress(tx, [parent_id])[parent_id]
+        if current.phase is not Phase.CHECK:
+            return
+        finding = self._wait(tx, current) or studied
+        producer = load_producers(tx, [parent_id]).get(parent_id)
+        is_overtaken = producer and self._first_id and producer.first_id != self._first_id
+        if (not finding and (not is_studied or is_overtaken)) or (finding and finding.is_outdated(tx)):
+            return
+
+        def edit(progress: Progress) -> None:
+            if finding:
+                progress.phase = Phase.REFUSED if finding.state is State.FAILED else Phase.BLOCKED
+                progress.blocker = finding.reason
+                return
+            progress.phase, progress.blocker = Phase.SPLITTING, ""
+            if sections:
+                progress.first_id, progress.leaves, progress.total = first_id, len(self._groups), self._total
+
+        if not finding and sections:
+            save_sections(tx, {parent_id: sections})
+            input_versions.pin(tx, [parent_id], self._version)
+        if not finding and producer:
+            output_listing.end_listing(ledger, parent_id)
+        (finding or Finding(State.WAITING)).watch(ledger, self.parent)
+        ledger.news.signals = True
+        ledger.edit_parent(parent_id, edit)

@@ -1,0 +1,1 @@
+"""Pilots as the server knows them: their starts and ends, leases, files and logs."""

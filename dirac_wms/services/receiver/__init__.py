@@ -1,0 +1,1 @@
+"""The Job Receiver: checks submissions and stores them."""

@@ -1,0 +1,110 @@
+"""Refuses a submission whose output names are taken, or whose input would never come."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from dirac_wms.core import logical_names
+from dirac_wms.core.errors import BadInput
+from dirac_wms.core.identity import Caller
+from dirac_wms.core.pacing import paced
+from dirac_wms.db.database import Transaction
+from dirac_wms.services.common.steps import Steps, at_once
+from dirac_wms.services.data.groups import foreign_names
+from dirac_wms.services.data.input_patterns.patterns import Patterns
+from dirac_wms.services.data.output_names.naming import Namer
+from dirac_wms.services.data.output_names.output_listing import (
+    TRIAL_ID,
+    Groups,
+    Intention,
+    check_intention,
+    namer_of,
+)
+from dirac_wms.services.data.pattern_sets import PatternSet
+from dirac_wms.services.data.replicas import any_within
+from dirac_wms.services.jobdb.descriptions import Submission
+from dirac_wms.services.jobdb.jobs import Job
+from dirac_wms.services.jobdb.ledger import JobDb
+from dirac_wms.services.optimizer.readiness import WAYS_TO_WAIT, examine_jobs, trial_job
+from dirac_wms.services.optimizer.split_planning import divide, total_jobs, written_inputs
+
+# A longer list of names wasn't typed by hand.
+_MAY_BE_FOLDERS = 20
+
+
+class DataAdmission:
+    def __init__(self, db: JobDb, patterns: Patterns) -> None:
+        self._db = db
+        self._patterns = patterns
+
+    def check(self, caller: Caller, submission: Submission, hold: bool) -> Intention | None:
+        """None if it has no OutputData."""
+        job, description = trial_job(caller, submission), submission.description
+        namer = namer_of(job, submission)
+        starts_later = hold or description.not_before > 0
+        if not (starts_later or description.depends_on):
+            self._require_input(job, submission, namer)
+        if not namer.writes:
+            return None
+        if description.replaces_output and namer.has_only_new_names:
+            raise BadInput(
+                "ReplaceOutput can't replace anything, since %j gives each job's output a new name. "
+                "Take %j out, or leave ReplaceOutput out and remove the old results with `dirac-wms data rm`"
+            )
+        self._patterns.lister.catch_up()
+        groups = self._groups(job, submission, starts_later) if description.kind == "files" else ()
+        if groups:
+            namer = replace(namer, description=description.resized(len(groups)))
+        return check_intention(self._db, namer, groups, total_jobs(description, namer.description.count or 0))
+
+    def _require_input(self, job: Job, submission: Submission, namer: Namer) -> None:
+        written = list(dict.fromkeys(_first_inputs(submission)))
+        if names := [name for name in written[:_MAY_BE_FOLDERS] if not logical_names.is_pattern(name)]:
+            self._db.read(lambda tx: _require_no_folder(tx, job.owner_group, names))
+        patterns = list(filter(logical_names.is_pattern, written))
+        if hopeless := patterns and at_once(self._patterns.hopeless(job, patterns)):
+            for pattern in at_once(_not_own_output(namer, hopeless)):
+                raise BadInput(
+                    f"InputData has the pattern {pattern}, but no file matches it, "
+                    f"and no unfinished job or upload will add one. {WAYS_TO_WAIT}"
+                )
+
+    def _groups(self, job: Job, submission: Submission, starts_later: bool) -> Groups:
+        """Empty if they are known only later."""
+        description = submission.description
+        if starts_later and any(map(logical_names.is_pattern, written_inputs(description))):
+            return ()
+        if self._db.read(lambda tx: examine_jobs(tx, description.depends_on)):
+            return ()
+        return at_once(divide(self._db, self._patterns, job, submission))[0]
+
+
+def _require_no_folder(tx: Transaction, group: str, names: Sequence[str]) -> None:
+    folders = [name for name in names if any_within(tx, [f"{name}/"])]
+    foreign = foreign_names(tx, group, folders)
+    for name in (name for name in folders if name not in foreign):
+        raise BadInput(f"InputData has {name}, which is a folder: write {name}/ for all the files in it")
+
+
+def _first_inputs(submission: Submission) -> Iterator[str]:
+    """Of every node that waits for no other, but only of the ends of a sequence."""
+    description = submission.description
+    if description.kind == "files":
+        yield from written_inputs(description)
+        return
+    count = description.count or 1
+    for position in range(count) if description.node_names else {0, count - 1}:
+        if description.names_inputs(position) and position not in submission.predecessors:
+            written = description.payload(position, TRIAL_ID + position).input_data
+            yield from (logical_names.clean(name, patterns=True) for name in paced(written))
+
+
+def _not_own_output(namer: Namer, written: Sequence[str]) -> Steps[Sequence[str]]:
+    """Those of the patterns that no job of this submission supplies."""
+    if namer.description.kind in ("job", "files") or not namer.writes:
+        return written
+    patterns, left = (yield from PatternSet.of(written)), set(written)
+    for _, name in (pair for batch in namer.batches(namer.producer(TRIAL_ID, 0)) for pair in batch.names):
+        left.difference_update((yield from patterns.overlapping(name)))
+        if not left:
+            break
+    return [pattern for pattern in written if pattern in left]

@@ -1,0 +1,270 @@
+"""Writes checked submissions to the Job DB, any number of them in one transaction."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import sqlalchemy as sa
+
+from dirac_wms import jdl
+from dirac_wms.core.errors import BadInput, Conflict, MissingSandboxes, Unavailable
+from dirac_wms.core.identity import Caller
+from dirac_wms.core.progress import Breaker, Intent, Kind, Phase, Progress
+from dirac_wms.core.states import State
+from dirac_wms.db import tables
+from dirac_wms.db.database import KEYS, Transaction
+from dirac_wms.db.tables import files, jobs, sandboxes
+from dirac_wms.db.tables.archive_tables import deadlines, dependencies, endings
+from dirac_wms.db.tables.deadline_and_mark_tables import cutoffs
+from dirac_wms.services.data.output_names.claims import note_remake
+from dirac_wms.services.data.output_names.output_listing import Intention
+from dirac_wms.services.jabber import notices
+from dirac_wms.services.jobdb.descriptions import Descriptions, Sections, Stored, save_sections
+from dirac_wms.services.jobdb.families import counter, set_counter
+from dirac_wms.services.jobdb.jobs import Job
+from dirac_wms.services.jobdb.ledger import JobDb, Ledger, Source
+from dirac_wms.services.jobdb.parents import progress_row
+from dirac_wms.services.jobdb.records import iso_time
+from dirac_wms.services.jobdb.selection import Selection
+from dirac_wms.services.optimizer.split_planning import total_jobs
+from dirac_wms.services.sandboxes.sandbox_refs import Hold, add_holds, release_holds
+from dirac_wms.services.sandboxes.sandboxes import Sandboxes
+
+_BATCH = 250
+_UPLOADED = sa.select(sandboxes.c.sha256, sandboxes.c.size).where(
+    sandboxes.c.owner == sa.bindparam("owner"), sandboxes.c.sha256.in_(KEYS)
+)
+_OLDER = sa.select(jobs).where(jobs.c.id <= sa.bindparam("last")).order_by(jobs.c.id.desc()).limit(_BATCH)
+_IN_THE_STORE = sa.select(files.c.job_id, files.c.sha256, files.c.size).where(
+    files.c.job_id.in_(KEYS), files.c.data.is_(None), files.c.element.is_(None)
+)
+
+
+_HELD = "Held on submission"
+_REQUESTS = sa.select(tables.requests).where(tables.requests.c.sha256.in_(KEYS))
+
+
+def uploaded(tx: Transaction, owner: str, hashes: Iterable[str]) -> dict[str, int]:
+    """The sizes of those input archives that this owner may use."""
+    return {row.sha256: row.size for row in tx.rows_in(_UPLOADED, sorted(set(hashes)), owner=owner)}
+
+
+def hold_inputs(ledger: Ledger, owner: str, job_id: int, sizes: Mapping[str, int]) -> None:
+    add_holds(ledger, (Hold(sha256, owner, job_id, True, size) for sha256, size in sizes.items()))
+    release_holds(ledger, (Hold(sha256, owner, 0, True, size) for sha256, size in sizes.items()))
+
+
+def list_dependencies(
+    tx: Transaction, job_id: int, needed: Iterable[int], archived: Mapping[int, str]
+) -> None:
+    """`archived` has the states of those that have left the Job DB."""
+    tx.insert(dependencies, [(job_id, other, archived.get(other)) for other in sorted(set(needed))])
+
+
+def set_times(tx: Transaction, job_id: int, description: jdl.Description, is_copy: bool) -> None:
+    """A copy of an archived job is meant to run, although its ExpiryTime has passed."""
+    if description.lifetime_seconds is not None:
+        tx.insert(endings, [(job_id, description.lifetime_seconds, None, None, False)])
+    limits = []
+    if description.max_wait_seconds:
+        limits.append((tx.now + description.max_wait_seconds, "MaxWaitTime"))
+    if description.expiry_time > tx.now:
+        limits.append((description.expiry_time, "ExpiryTime"))
+    elif description.expiry_time and not is_copy:
+        raise BadInput(f"ExpiryTime is {iso_time(description.expiry_time)}, which has passed")
+    if limits:
+        tx.insert(deadlines, [(job_id, *min(limits), 0)])
+
+
+def enrol_older_jobs(db: JobDb, descriptions: Descriptions, upload_seconds: float) -> bool:
+    """One step with the jobs of a release that had no Job Monitor. False if none is left."""
+    if not (last_id := db.read(lambda tx: counter(tx, "unlisted"))):
+        return False
+    older = {row.id: row for row in db.read(lambda tx: tx.rows(_OLDER, last=last_id))}
+    roots = {}
+    for row in older.values():
+        if not row.parent_id:
+            stored = descriptions.stored(row.id)
+            try:
+                roots[row.id] = stored, descriptions.get(row.id).description.depends_on
+            except BadInput:  # this release reads it no longer, so it can't run
+                roots[row.id] = stored, ()
+
+    def enrol(ledger: Ledger) -> None:
+        ledger.exclude_others()
+        tx = ledger.tx
+        if counter(tx, "unlisted") != last_id:
+            return
+        for job_id, (stored, needed) in roots.items():
+            owner = older[job_id].owner
+            hold_inputs(ledger, owner, job_id, uploaded(tx, owner, stored.inputs.values()))
+            list_dependencies(tx, job_id, needed, {})
+        outputs = tx.rows_in(_IN_THE_STORE, list(older))
+        add_holds(ledger, (Hold(sha256, older[job].owner, job, False, size) for job, sha256, size in outputs))
+        if not older:
+            due_at, uploads = tx.now + upload_seconds, tx.rows(sa.select(sandboxes))
+            add_holds(ledger, (Hold(row.sha256, row.owner, 0, True, row.size, due_at) for row in uploads))
+        # No job has the id 0, but that is the counter's end, and the uploads need a step of their own.
+        set_counter(tx, "unlisted", (min(older) - 1 or -1) if older else 0)
+
+    db.change(enrol)
+    return True
+
+
+class Request(NamedTuple):
+    id: str
+    sha256: str  # of the owner and the id, or empty if there is no id
+    content_sha256: str
+
+    def earlier_job(self, known: dict[str, tuple[str, int]]) -> int:
+        """0 unless this is a repetition. `known` is from `known_requests`."""
+        content, job_id = known.get(self.sha256, (self.content_sha256, 0))
+        if content != self.content_sha256:
+            raise Conflict(f"the request id {self.id!r} was used for job {job_id}, which differs")
+        return job_id
+
+
+@dataclass(frozen=True, slots=True)
+class Application:
+    """A submission that has passed every check that needs no lock."""
+
+    caller: Caller
+    request: Request
+    description: jdl.Description
+    stored: Stored
+    sections: Sections
+    hold: bool
+    notify: str
+    original: Job | None  # the archived job that it copies, and what `modify` had changed there
+    changes: str
+    needed: Selection  # the jobs that it depends on, and the states of the archived ones
+    archived: dict[int, str]
+    outputs: Intention | None
+
+    @property
+    def leaves(self) -> int:
+        # The ids of a split by files are reserved once the files are known.
+        return 0 if self.description.kind in ("job", "files") else self.description.count or 0
+
+
+def known_requests(tx: Transaction, hashes: Sequence[str]) -> dict[str, tuple[str, int]]:
+    """By hash, the hash of the content and the job's id."""
+    return {row[0]: row[1:] for row in tx.rows_in(_REQUESTS, list(filter(None, hashes)))}
+
+
+def register(ledger: Ledger, sandboxes: Sandboxes, batch: Sequence[Application]) -> list[Job | int]:
+    """For each, its new job, or the id of the job that the same request has already made."""
+    tx = ledger.tx
+    known = known_requests(tx, [each.request.sha256 for each in batch])
+    new: dict[object, Application] = {}
+    for number, each in enumerate(batch):
+        if not each.request.earlier_job(known):
+            new.setdefault(each.request.sha256 or number, each)
+    for owner in {each.caller.owner for each in new.values()}:
+        sandboxes.check_quota(tx, owner)
+    totals = [total_jobs(each.description, each.leaves) for each in new.values()]
+    job_id = ledger.reserve_ids(len(new) + sum(totals)) if new else 0
+    made: dict[object, Job] = {}
+    sections, rows = {}, []
+    for (key, each), total in zip(new.items(), totals, strict=True):
+        made[key] = _add_job(ledger, each, job_id, total)
+        _enrol(ledger, each, job_id)
+        if each.outputs:
+            each.outputs.claim(ledger, job_id, total)
+        elif each.stored.stand_in:
+            note_remake(ledger, made[key], each.stored.stand_in)
+        sections[job_id] = each.sections
+        if each.request.sha256:
+            known[each.request.sha256] = (each.request.content_sha256, job_id)
+            rows.append((each.request.sha256, each.request.content_sha256, job_id))
+        job_id += 1 + total
+    save_sections(tx, sections)
+    tx.insert(tables.requests, rows)
+    return [
+        made.pop(each.request.sha256 or number, 0) or each.request.earlier_job(known)
+        for number, each in enumerate(batch)
+    ]
+
+
+def _enrol(ledger: Ledger, each: Application, job_id: int) -> None:
+    tx, caller, stored, needed = ledger.tx, each.caller, each.stored, each.needed
+    is_copy = bool(each.original or stored.stand_in)
+    set_times(tx, job_id, each.description, is_copy)
+    set_deadline(tx, job_id, each.description.deadline, is_copy)
+    if each.notify:
+        notices.enlist(tx, job_id, caller.owner, each.notify)
+    if stored.inputs or needed:
+        ledger.exclude_others()  # so that the Job Monitor takes none of these away meanwhile
+        hold_inputs(ledger, caller.owner, job_id, _sizes(tx, caller, stored.inputs))
+        if set(needed.unmatched(tx).ids) - each.archived.keys():
+            raise Unavailable("a job that this one depends on is just being archived: try again")
+        list_dependencies(tx, job_id, needed.ids, each.archived)
+
+
+def _sizes(tx: Transaction, caller: Caller, inputs: dict[str, str]) -> dict[str, int]:
+    sizes = uploaded(tx, caller.owner, inputs.values())
+    require_none(set(inputs.values()) - sizes.keys())
+    return sizes
+
+
+def require_none(missing: set[str]) -> None:
+    if missing:
+        raise MissingSandboxes(
+            f"{len(missing)} input archives must be uploaded first", sha256=sorted(missing)
+        )
+
+
+def _add_job(ledger: Ledger, each: Application, job_id: int, total: int) -> Job:
+    caller, description, changes = each.caller, each.description, each.changes
+    is_parent = description.kind != "job"
+    label = description.label(None if is_parent else 0, job_id)
+    retries = description.retries(0)
+    job = Job(
+        id=job_id,
+        kind=(Kind.PARENT if is_parent else Kind.JOB).value,
+        parent_id=0,
+        position=0,
+        owner=caller.owner,
+        owner_group=caller.group,
+        name=label.name,
+        job_type=label.job_type,
+        job_group=label.group,
+        listed_group=label.group or None,
+        submitted_at=ledger.tx.now,
+        max_failures=retries.payload,
+        max_losses=retries.shallow,
+        changes="" if is_parent else changes,
+    )
+    ledger.add(job, "Being split" if is_parent else "Accepted", Source.RECEIVER)
+    if each.original:
+        ledger.remark(job, f"A copy of the archived job {each.original.id}", Source.RECEIVER)
+    if each.hold:
+        ledger.move(job, State.HELD, _HELD, Source.RECEIVER)
+    if is_parent:
+        progress = Progress(
+            job_id, job_id + 1, total, each.leaves, description.merge.fan_in if description.merge else 0
+        )
+        progress.changes = changes
+        if (
+            description.depends_on
+            or description.kind == "files"
+            or (each.outputs and not each.outputs.is_small)
+        ):
+            progress.phase = Phase.CHECK
+        if not description.holds_on_failures:
+            progress.breaker = Breaker.OFF
+        if each.hold:
+            progress.intent, progress.reason = Intent.HOLD, _HELD
+        ledger.tx.insert(tables.progress, [progress_row(progress)])
+        ledger.news.splitting = True
+    elif not each.hold:
+        ledger.make_due(job, 0)  # ahead of any campaign that is being released
+    return job
+
+
+def set_deadline(tx: Transaction, job_id: int, deadline: int, is_copy: bool) -> None:
+    """A copy of an archived job is meant to run, although its Deadline has passed."""
+    if deadline > tx.now:
+        tx.insert(cutoffs, [(job_id, deadline)])
+    elif deadline and not is_copy:
+        raise BadInput(f"Deadline is {iso_time(deadline)}, which has passed")

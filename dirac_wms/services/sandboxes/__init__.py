@@ -1,0 +1,1 @@
+"""Jobs' input and output sandboxes: what is kept for whom, and how output reaches its owner."""

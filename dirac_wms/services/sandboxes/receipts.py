@@ -1,0 +1,151 @@
+"""The receipt of a merged output: what went into it, from where, and what is missing."""
+
+from collections import defaultdict
+from contextlib import suppress
+from typing import Any, NotRequired, TypedDict
+
+import msgspec
+import sqlalchemy as sa
+
+from dirac_wms.core.errors import BadInput, Conflict, NotFound
+from dirac_wms.core.identity import Caller
+from dirac_wms.core.pacing import paced
+from dirac_wms.core.states import State
+from dirac_wms.db.database import KEYS, Transaction
+from dirac_wms.db.tables import files
+from dirac_wms.services.data import lineage
+from dirac_wms.services.jobdb.descriptions import Descriptions
+from dirac_wms.services.jobdb.jobs import Job
+from dirac_wms.services.jobdb.ledger import SELECT_JOBS
+from dirac_wms.services.jobdb.parents import load_progress
+from dirac_wms.services.jobdb.reader import JobReader
+from dirac_wms.storage.sandboxes import SandboxStore
+from dirac_wms.wire.staging import MergeSummary
+
+_JOBS_A_PAGE, _FILES_A_PAGE = 1000, 20_000
+_LOGS = {"stdout", "stderr"}
+_SUMMARY = sa.select(files.c.data, files.c.sha256).where(
+    files.c.job_id == sa.bindparam("job"),
+    files.c.number == sa.bindparam("attempt"),
+    files.c.kind == "summary",
+)
+_HASHES = sa.select(files.c.job_id, files.c.number, files.c.kind, files.c.sha256).where(
+    files.c.job_id.in_(KEYS)
+)
+
+
+class ReceiptLine(TypedDict):
+    JobID: int
+    Index: int
+    Merged: bool  # false for an allowed gap
+    Attempt: int
+    Site: str
+    # By `output` (the archive), `stdout`, `stderr` or a logical name. An empty log has none.
+    Checksums: dict[str, str]
+    FirstEvent: NotRequired[int]
+    Events: NotRequired[int]
+    InputData: NotRequired[dict[str, str | None]]  # with the checksum of each file that was read
+    Reason: NotRequired[str]  # of a gap
+    Empty: NotRequired[bool]  # outputs were declared, and it gave no file
+
+
+class ReceiptPage(TypedDict):
+    mergeJobID: int
+    mergeAttempt: int  # if it differs between pages, the merge was redone meanwhile
+    items: list[ReceiptLine]
+    next: int
+    # On the first page: the parent's MinorStatus, and what the built-in merge or a recipe did with each file.
+    status: NotRequired[str]
+    summary: NotRequired[MergeSummary]
+
+
+class Receipts:
+    """A merge stands only while its inputs do, so their present results are the ones that were merged."""
+
+    def __init__(self, reader: JobReader, descriptions: Descriptions, store: SandboxStore) -> None:
+        self._store = store
+        self._reader = reader
+        self._descriptions = descriptions
+
+    def page(self, caller: Caller, parent_id: int, after: int = 0) -> ReceiptPage:
+        def look(tx: Transaction, parent: Job) -> tuple[Job, range, list[int], Any, Any, Any]:
+            merge, leaves = _final_merge(tx, parent_id)
+            some = leaves[max(after + 1 - leaves.start, 0) :][:_JOBS_A_PAGE]
+            ids = list(lineage.with_few_uses(tx, some, _FILES_A_PAGE))
+            summary = None if after else tx.row(_SUMMARY, job=merge.id, attempt=merge.attempts)
+            head = (parent.minor_status, summary)
+            return merge, leaves, ids, _results(tx, ids), lineage.uses(tx, ids, "read"), head
+
+        merge, leaves, ids, (subjobs, checksums), read, (status, summary) = self._reader.job(
+            caller, parent_id, look
+        )
+        lines = [
+            self._line(job, checksums[job.id, job.attempts], read.get((job.id, job.attempts), []))
+            for job in paced(subjobs)
+        ]
+        following = ids[-1] if ids and ids[-1] < leaves[-1] else 0
+        page: ReceiptPage = {
+            "mergeJobID": merge.id,
+            "mergeAttempt": merge.attempts,
+            "items": lines,
+            "next": following,
+        }
+        if not after:
+            page["status"] = status
+        if summary and (text := summary.data or self._stored(summary.sha256)):
+            page["summary"] = msgspec.json.decode(text, type=MergeSummary)
+        return page
+
+    def _stored(self, sha256: str) -> bytes:
+        """Nothing once the output has expired."""
+        with suppress(NotFound), self._store.open(sha256) as file:
+            return file.read()
+        return b""
+
+    def _line(self, job: Job, checksums: dict[str, str], read: list[lineage.Use]) -> ReceiptLine:
+        merged = job.state is State.OUTPUTREADY
+        line: ReceiptLine = {
+            "JobID": job.id,
+            "Index": job.position,
+            "Merged": merged,
+            "Attempt": job.attempts,
+            "Site": job.site,
+            "Checksums": checksums if merged else {},
+        }
+        if not merged:
+            line["Reason"] = job.minor_status
+        try:
+            payload = self._descriptions.payload(job)
+        except BadInput:
+            return line
+        submission = self._descriptions.get(job.root_id)
+        if (
+            merged
+            and submission.description.merge_job.has_outputs
+            and checksums.keys() <= _LOGS
+            and not submission.prints_data(payload)
+        ):
+            line["Empty"] = True
+        if payload.first_event is not None and payload.events is not None:
+            line["FirstEvent"], line["Events"] = payload.first_event, payload.events
+        if payload.input_data:
+            line["InputData"] = dict.fromkeys(self._descriptions.input_data(job, payload) or ())
+            line["InputData"].update(read)
+        return line
+
+
+def _final_merge(tx: Transaction, parent_id: int) -> tuple[Job, range]:
+    parent = load_progress(tx, [parent_id]).get(parent_id)
+    if not parent or not parent.merged:
+        raise Conflict(f"job {parent_id} has no merged output, and so no receipt")
+    merge = Job.from_row(tx.row(SELECT_JOBS, keys=[parent.last_id]))
+    return merge, range(parent.first_id, parent.first_id + parent.leaves)
+
+
+def _results(tx: Transaction, ids: list[int]) -> tuple[list[Job], dict[tuple[int, int], dict[str, str]]]:
+    checksums: dict[tuple[int, int], dict[str, str]] = defaultdict(dict)
+    for row in tx.rows_in(_HASHES, ids):
+        checksums[row.job_id, row.number][row.kind] = row.sha256
+    for attempt, made in lineage.uses(tx, ids, "made").items():
+        checksums[attempt].update(made)
+    return sorted(map(Job.from_row, tx.rows_in(SELECT_JOBS, ids)), key=lambda job: job.id), checksums

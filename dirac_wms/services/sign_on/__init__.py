@@ -1,5 +1,0 @@
-"""Single sign-on: turns a configured issuer's JWT into a caller."""
-
-from dirac_wms.services.sign_on.verifier import SignOn
-
-__all__ = ["SignOn"]

@@ -1,0 +1,90 @@
+"""Which jobs' files a merge is given, and where they lie in its folder. A replay lays them out alike."""
+
+import posixpath
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
+from fnmatch import fnmatchcase
+from glob import has_magic
+from typing import NamedTuple
+
+from dirac_wms.db.database import chunks
+from dirac_wms.jdl.merging import local_names
+from dirac_wms.services.jobdb.descriptions import Descriptions
+from dirac_wms.services.jobdb.jobs import Job
+from dirac_wms.services.jobdb.remake_record import Ingredient, Role
+
+JOBS_A_LOOK = 200
+
+
+class Source(NamedTuple):
+    """A job whose result stands."""
+
+    job: Job
+    attempt: int
+    kinds: Container[str]  # of its rows in `files`
+    made: Mapping[str, str]  # its catalogue files, with their checksums
+
+
+class MergeInputs:
+    """`look` gives those of some jobs whose results stand, in order."""
+
+    def __init__(
+        self, merge: Job, descriptions: Descriptions, look: Callable[[Sequence[int]], Iterable[Source]]
+    ) -> None:
+        self._merge = merge
+        self._descriptions = descriptions
+        self._look = look
+        self._submission = descriptions.get(merge.root_id)
+        self._tree = self._submission.merge_tree
+        self._has_program = self._submission.description.merge_job.has_program
+        self.takes_data = not descriptions.merge_order(merge).get("left")
+
+    def sources(self, first_subjob: int = 0) -> Iterator[Source]:
+        """In subjob order, from the one of that index."""
+        return self._under(self._merge.position, first_subjob)
+
+    def subjobs(self, source: Source) -> range:
+        return self._tree.leaves(source.job.position)
+
+    def _under(self, position: int, first_subjob: int) -> Iterator[Source]:
+        first_id = self._merge.id - self._merge.position
+        positions = self._tree.inputs(position, first_subjob)
+        for some in chunks(range(first_id + positions.start, first_id + positions.stop), JOBS_A_LOOK):
+            for source in self._look(some):
+                # Under the first edition a lower merge joined its parts in a way that can't be undone.
+                if source.job.is_merge and (
+                    "output" not in source.kinds or self._submission.stored.edition < 2
+                ):
+                    yield from self._under(source.job.position, first_subjob)
+                else:
+                    yield source
+
+    def ingredients(self, source: Source) -> Iterator[Ingredient]:
+        """Its output archive, its catalogue files and its logs."""
+        job, part = source.job, self.subjobs(source).start
+        folder = f"inputs/{part:0{len(str(self._tree.leaves(self._tree.total - 1)[-1]))}}"
+        payload = self._descriptions.payload(job)
+
+        def own(kind: str, role: Role, path: str) -> Ingredient:
+            return Ingredient(path, role, "", "", job.id, source.attempt, kind, (), part, job.is_merge)
+
+        if "output" in source.kinds:
+            yield own("output", "data", folder)
+        prints_data = not job.is_merge and self._submission.prints_data(payload)
+        # A log that is in OutputData too must not come twice.
+        logs = [payload.stdout] * prints_data if self._has_program else [payload.stdout, payload.stderr]
+        entries = local_names(payload.output_data)
+        for name, sha256 in source.made.items() if self.takes_data else ():
+            path, made_as = _origin(posixpath.basename(name), entries)
+            if path not in map(posixpath.normpath, logs):
+                yield Ingredient(f"{folder}/{path}", "data", name, sha256, part=part, made_as=made_as)
+        yield own("stdout", "data" if prints_data else "stdout", f"{folder}/{payload.stdout}")
+        if payload.stderr != payload.stdout:
+            yield own("stderr", "stderr", f"{folder}/{payload.stderr}")
+
+
+def _origin(base: str, entries: Sequence[str]) -> tuple[str, tuple[str, ...]]:
+    """Where a catalogue file lay in its job's folder, as far as is known, and the entries that name it."""
+    names = ((entry, posixpath.basename(entry)) for entry in entries)
+    made_as = tuple(entry for entry, name in names if name == base or fnmatchcase(base, name))
+    folder, *others = {posixpath.dirname(entry) for entry in made_as} or {""}
+    return posixpath.join("" if others or has_magic(folder) else folder, base), made_as

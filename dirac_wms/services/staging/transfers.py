@@ -1,0 +1,104 @@
+"""The files that a pilot fetches and uploads for one of its attempts."""
+
+import hmac
+from typing import BinaryIO, NamedTuple
+
+import msgspec
+import sqlalchemy as sa
+
+from dirac_wms.core.errors import NotPermitted, StaleAttempt
+from dirac_wms.db.database import Transaction
+from dirac_wms.db.tables import attempts, files, pilots, results
+from dirac_wms.services.jobdb.attempts import is_open
+from dirac_wms.services.jobdb.descriptions import Descriptions
+from dirac_wms.services.jobdb.families import counter
+from dirac_wms.services.jobdb.jobs import Job
+from dirac_wms.services.jobdb.ledger import SELECT_JOBS, JobDb, Ledger
+from dirac_wms.services.matching.resources import CeShape
+from dirac_wms.services.sandboxes.sandbox_refs import Hold
+from dirac_wms.services.sandboxes.sandboxes import Sandboxes
+from dirac_wms.services.staging.assignments import job_inputs
+from dirac_wms.storage.sandboxes import SandboxStore, Upload
+
+
+class Claim(NamedTuple):
+    """A pilot's word that it holds an attempt."""
+
+    pilot_id: int
+    job_id: int
+    number: int
+    key: str
+
+    def row_of(self, table: sa.Table) -> sa.ColumnElement[bool]:
+        return sa.and_(table.c.job_id == self.job_id, table.c.number == self.number)
+
+    def verify(self, tx: Transaction) -> Job:
+        attempt = tx.row(sa.select(attempts).where(self.row_of(attempts)))
+        job = tx.row(SELECT_JOBS, keys=[self.job_id])
+        if not job and self.job_id <= counter(tx, "archived_id"):
+            raise self.stale()
+        if not (
+            attempt
+            and attempt.pilot_id == self.pilot_id
+            and hmac.compare_digest(attempt.secret.encode(), self.key.encode())
+        ):
+            raise NotPermitted(f"attempt {self.number} of job {self.job_id} is not this pilot's")
+        return Job.from_row(job)
+
+    def verify_open(self, tx: Transaction) -> Job:
+        job = self.verify(tx)
+        if not is_open(job, self.number):
+            raise self.stale()
+        return job
+
+    def close_elements(self, tx: Transaction) -> list[str]:
+        shape = tx.scalar(sa.select(pilots.c.shape).where(pilots.c.id == self.pilot_id))
+        return msgspec.json.decode(shape, type=CeShape).storage_elements
+
+    def stale(self) -> StaleAttempt:
+        return StaleAttempt(f"attempt {self.number} of job {self.job_id} has ended")
+
+
+class Transfers:
+    def __init__(
+        self, db: JobDb, descriptions: Descriptions, store: SandboxStore, sandboxes: Sandboxes
+    ) -> None:
+        self._sandboxes = sandboxes
+        self._db = db
+        self._descriptions = descriptions
+        self._store = store
+
+    def open_input(self, claim: Claim, sha256: str) -> tuple[BinaryIO, int]:
+        job = self._db.read(claim.verify_open)
+        inputs = job_inputs(self._descriptions.get(job.root_id), self._descriptions.payload(job))
+        if not any(item["sha256"] == sha256 for item in inputs):
+            raise NotPermitted(f"job {job.id} has no such input")
+        size = self._store.size(sha256)
+        return self._store.open(sha256), size
+
+    def check_upload(self, claim: Claim, kind: str) -> Job:
+        return self._db.read(lambda tx: _check_upload(tx, claim, kind))
+
+    def keep_upload(self, claim: Claim, kind: str, upload: Upload) -> None:
+        """The file belongs to this attempt alone, and nobody sees it before the attempt's final report."""
+
+        def record(ledger: Ledger) -> Hold:
+            locked = ledger.lock([claim.job_id])
+            _check_upload(ledger.tx, claim, kind)
+            ledger.tx.execute(files.delete().where(claim.row_of(files), files.c.kind == kind))
+            ledger.tx.insert(
+                files, [(claim.job_id, claim.number, kind, upload.size, upload.sha256, None, None, None)]
+            )
+            return Hold(upload.sha256, locked[claim.job_id].owner, claim.job_id, False, upload.size)
+
+        self._sandboxes.keep(upload, record)
+
+
+def _check_upload(tx: Transaction, claim: Claim, kind: str) -> Job:
+    """A stale attempt may still leave its logs, once."""
+    job = claim.verify(tx)
+    if not is_open(job, claim.number) and (
+        kind == "output" or tx.row(sa.select(results.c.number).where(claim.row_of(results)))
+    ):
+        raise claim.stale()
+    return job

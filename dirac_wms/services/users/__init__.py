@@ -1,0 +1,1 @@
+"""Adding, suspending and removing users, and handing their files over."""

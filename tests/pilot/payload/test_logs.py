@@ -1,0 +1,145 @@
+"""A job's logs hold what its commands would have printed to a terminal."""
+
+import os
+import resource
+import subprocess
+
+import pytest
+
+from dirac_wms.pilot.host.scratch import Scratch
+from dirac_wms.pilot.payload.workspace import Workspace
+from tests.pilot.scripted import is_alive, shell, until
+
+REOPENING = """echo 1 >&2; echo 2 >/dev/stderr; echo 3 | tee /dev/stderr; echo 4 >/dev/stdout
+    echo 5 >/proc/self/fd/1; echo 6 >/dev/fd/2; echo 7; echo 8 >&2"""
+REOPENED = (b"3\n4\n5\n7\n", b"1\n2\n3\n6\n8\n")
+
+
+def logs(server, report):
+    assert report["outcome"] == "succeeded", report
+    return tuple(
+        server.file(report, k) if k in report.get("files", {}) else b"" for k in ("stdout", "stderr")
+    )
+
+
+def bash(script, **fields):
+    return {**shell(script, **fields), "executable": "/bin/bash"}
+
+
+@pytest.fixture
+def workspace(tmp_path):
+    workspace = Workspace(Scratch(str(tmp_path)), {"job": 1, "attempt": 1, "executable": "x"})
+    workspace.create()
+    yield workspace
+    workspace.vacate()
+
+
+def test_opening_a_stream_again_loses_nothing(server, pilot):
+    local = subprocess.run(REOPENING, shell=True, capture_output=True)
+    assert logs(server, server.run(shell(REOPENING))) == (local.stdout, local.stderr) == REOPENED
+    joined = server.run(shell(REOPENING, stdout="all", stderr="all"))
+    assert server.file(joined).split() == b"1 2 3 3 4 5 6 7 8".split()
+
+
+def test_nothing_is_lost_at_an_exit_or_a_kill(server, pilot, tmp_path):
+    expected = subprocess.check_output(["seq", "300000"])
+    assert server.file(server.run(shell("seq 300000; kill -9 $$"))) == expected
+    job = server.add(shell(f"trap 'echo bye; exit' TERM; seq 300000; touch {tmp_path}/up; sleep 600 & wait"))
+    until((tmp_path / "up").exists)
+    server.revoke(job)
+    assert server.file(server.result(job)) == expected + b"bye\n"
+
+
+def test_a_script_finds_in_its_log_what_it_has_just_printed(server, pilot, tmp_path):
+    script = "for n in $(seq 200); do echo $n; [ $(wc -l <std.out) = $n ] || exit; done"
+    (tmp_path / "s.sh").write_text(f"{script}; echo 1 >&2; echo 2 >/dev/stderr")
+    (tmp_path / "outer").write_text("sh -e s.sh")
+    inputs = [server.archive(tmp_path / name) for name in ("s.sh", "outer")]
+    by_shell = {"executable": "/bin/sh", "shell_arguments": "-e s.sh"}
+    for job in ({"executable": "s.sh"}, by_shell, {"executable": "outer"}):
+        stdout, stderr = logs(server, server.run(job, inputs=inputs))
+        assert (len(stdout.split()), stderr) == (200, b"1\n2\n")
+
+
+def test_a_comment_or_a_script_that_reopens_a_stream_keeps_the_pipe(server, pilot, tmp_path):
+    (tmp_path / "inner.sh").write_text("echo 2 >/dev/stdout")
+    (tmp_path / "comment.sh").write_text("# It goes to std.out\nd=/dev; echo 1; echo 2 >$d/stdout")
+    for name, script in (("inner.sh", "echo 1; sh inner*; ls std.out >&2"), ("comment.sh", "sh comment.sh")):
+        report = server.run(shell(script, inputs=[server.archive(tmp_path / name)]))
+        assert server.file(report) == b"1\n2\n"
+
+
+def test_a_job_fails_if_a_program_overwrites_the_log_that_its_script_reads(server, pilot, tmp_path):
+    (tool := tmp_path / "tool").write_text("echo second >/dev/stdout")
+    report = server.run(shell(f"echo first; sh {tool}; grep -q second std.out"))
+    assert report["outcome"] == "failed"
+    assert report["message"].startswith("A program opened /dev/stdout, which overwrites std.out")
+    advised = server.run(shell(f"echo first; sh {tool} 2>&1 | cat; grep -q second std.out"))
+    assert logs(server, advised) == (b"first\nsecond\n", b"")
+    by_name = server.run(shell("echo gone; : >std.out; echo 1; echo 2 >>std.out; echo 3"))
+    assert logs(server, by_name) == (b"1\n2\n3\n", b"")
+
+
+def test_a_file_that_takes_a_logs_name_is_that_log(server, pilot):
+    assert server.file(server.run(shell("echo old; mv std.out x; tr o b <x >std.out"))) == b"bld\n"
+    # The name is hidden from the pilot, as it is in a program that a script calls.
+    script = "n=std; echo old; until [ -s $n.out ]; do :; done; sed -i s/old/new/ $n.out; echo later"
+    assert server.file(server.run(shell(script))) == b"new\nlater\n"
+
+
+@pytest.mark.parametrize("name", ["std.out", "logs/out"])
+def test_an_input_with_a_logs_name_keeps_its_content(name, server, pilot, tmp_path):
+    (path := tmp_path / "in" / name).parent.mkdir(parents=True)
+    path.write_text("from before\n")
+    inputs = [server.archive(tmp_path / "in" / name.partition("/")[0])]
+    report = server.run(shell(f"echo mine; cat {name}", inputs=inputs, stdout=name, outputs=[name]))
+    assert (list(report["files"]), server.file(report)) == (["stdout"], b"mine\nfrom before\n")
+    report = server.run({"executable": "/bin/cat", "inputs": inputs, "stdin": name, "stdout": name})
+    assert server.file(report) == b"from before\n"
+    until(lambda: not list(pilot.scratch.glob("[0-9]*.post")))
+
+
+def test_an_input_that_is_a_folder_or_a_file_on_a_logs_path_stays_too(server, pilot, tmp_path):
+    (tmp_path / "std.err").mkdir()
+    (tmp_path / "logs").write_text("a file\n")
+    inputs = [server.archive(tmp_path / name) for name in ("std.err", "logs")]
+    report = server.run(shell("cat logs; ls -d std.err/ >&2", inputs=inputs, stdout="logs/out"))
+    assert logs(server, report) == (b"a file\n", b"std.err/\n")
+
+
+def test_filters_finish_and_other_leftovers_do_not_hold_them_up(server, pilot, tmp_path):
+    script = """exec > >(sleep 0.3; tac); sleep 600 & echo $! >&2; seq 3
+        seq 4 > >(sleep 0.3; cat >late)"""
+    report = server.run(bash(script, outputs=["late"]))
+    stdout, stderr = logs(server, report)
+    server.outputs(report, tmp_path / "back")
+    assert (stdout, (tmp_path / "back/late").read_text()) == (b"3\n2\n1\n", "1\n2\n3\n4\n")
+    assert not is_alive(int(stderr))
+
+
+def test_a_filter_that_never_ends_is_killed(server, pilot):
+    stdout, _ = logs(
+        server, server.run(bash("echo > >(exec sleep 600); echo $!; until [ -p /proc/$!/fd/0 ]; do :; done"))
+    )
+    assert not is_alive(int(stdout))
+
+
+def test_a_barrier_waits_for_the_files(workspace):
+    line = workspace.await_logs()
+    script = f"for n in $(seq 100); do echo $n; {line}; [ $(wc -l <std.out) = $n ] || exit; done"
+    subprocess.run(script, shell=True, cwd=workspace.folder, stdout=workspace.open_logs()[0], check=True)
+    assert workspace.settle_logs()["stdout"] == len(subprocess.check_output(["seq", "100"]))
+    subprocess.run(line, shell=True, check=True)
+
+
+def test_a_log_that_cannot_be_written_waits_and_says_so(workspace):
+    stdout, _ = workspace.open_logs()
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (4, before[1]))
+    try:
+        os.write(stdout, b"more than four\n")
+        size, verdict = os.fstat(workspace.logs["stdout"]).st_size, workspace.log_fault()
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)
+    assert (size, verdict.message) == (4, "The log std.out can't be written: File too large")
+    assert (os.pread(workspace.logs["stdout"], 100, 0), workspace.log_fault()) == (b"more than four\n", None)
