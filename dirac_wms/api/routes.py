@@ -24,9 +24,8 @@ from dirac_wms.api.longpoll.sync import SyncHub
 from dirac_wms.api.longpoll.watch import Watch
 from dirac_wms.api.metrics import Load, Metrics
 from dirac_wms.api.operations import OPERATIONS
-from dirac_wms.api.operations.effects import Effect
 from dirac_wms.api.operations.service_routing import may_be_held, service_of
-from dirac_wms.api.operations.table import USERS, Address, Context
+from dirac_wms.api.operations.table import USERS, Address, Context, Effect
 from dirac_wms.core.errors import BadInput, NotFound
 from dirac_wms.core.identity import Caller, Right, Role
 from dirac_wms.core.limits import MB, REQUEST_BYTES

@@ -8,7 +8,7 @@ from msgspec import Meta
 
 from dirac_wms.api.operations.arguments import MAX_WAIT_SECONDS, Id, Name, Rows, Seconds, Sentence
 from dirac_wms.api.operations.startup import get_pilot_manifests
-from dirac_wms.api.operations.table import AGENTS, Context, Table
+from dirac_wms.api.operations.table import AGENTS, Context, Effect, Table
 from dirac_wms.core.limits import PAGE_ROWS
 from dirac_wms.services.matching.resources import CeShape, PilotState
 from dirac_wms.services.pilots.service import NewPilot, PilotRecord, PilotUpdate
@@ -25,7 +25,7 @@ class PilotOrders(NewPilot):
     sets: PilotSets
 
 
-@table.add(AGENTS)
+@table.add(AGENTS, Effect.SERVES)
 async def poll_demand(
     c: Context, site: Name, ces: list[CeShape], wait_seconds: Seconds = 0
 ) -> dict[str, int]:
@@ -53,26 +53,26 @@ async def poll_demand(
             return wanted
 
 
-@table.add(AGENTS)
+@table.add(AGENTS, Effect.SERVES)
 def create_pilot(c: Context, site: Name, ce: Name, lease_seconds: Seconds = 0) -> PilotOrders:
     """Makes a pilot's id and token, and names the sets of files that it starts with."""
     sets = get_pilot_manifests(c, site)
     return {**c.wms.pilots.create(c.caller, site, ce, lease_seconds), "sets": sets}
 
 
-@table.add(AGENTS)
+@table.add(AGENTS, Effect.SERVES)
 def update_pilots(c: Context, updates: list[PilotUpdate]) -> list[bool]:
     """Records pilots' ids in their batch system, or that they are gone. Says whether each has ever called."""
     return c.wms.pilots.update(c.caller, updates)
 
 
-@table.add(AGENTS)
+@table.add(AGENTS, Effect.SERVES)
 def update_pilot(c: Context, id: Id, batch_id: Name = "", ended: Sentence = "") -> bool:
     """The same for one pilot."""
     return update_pilots(c, [PilotUpdate(id, batch_id, ended)])[0]
 
 
-@table.add(AGENTS)
+@table.add(AGENTS, Effect.READS)
 def list_pilots(
     c: Context,
     site: Name = "",

@@ -1,13 +1,13 @@
 """The audit trail."""
 
 from dirac_wms.api.operations.arguments import Id, Name, Rows, Seconds
-from dirac_wms.api.operations.table import OPERATORS, Context, Table
+from dirac_wms.api.operations.table import OPERATORS, Context, Effect, Table
 from dirac_wms.services.auth.audit import AuditRecord
 
 table = Table()
 
 
-@table.add(OPERATORS)
+@table.add(OPERATORS, Effect.READS)
 def list_audit(
     c: Context,
     owner: Name = "",

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from typing import TypedDict
 
 from dirac_wms.api.operations.arguments import WHOLE_FILE_BYTES, Id, Ids, Name, Sentence
-from dirac_wms.api.operations.table import USERS, Context, Table
+from dirac_wms.api.operations.table import USERS, Context, Effect, Table
 from dirac_wms.core.errors import TooLarge, Unavailable
 from dirac_wms.core.limits import MB
 from dirac_wms.services.data.catalogue import DataPage, DataRecord
@@ -23,19 +23,19 @@ class ElementRecord(TypedDict):
     Sites: list[str]
 
 
-@table.add(USERS)
+@table.add(USERS, Effect.READS)
 def list_data(c: Context, pattern: Sentence, after: Sentence = "") -> DataPage:
     """The files that a name, a folder or a pattern stands for."""
     return c.wms.catalogue.records(c.caller, pattern, after)
 
 
-@table.add(USERS)
+@table.add(USERS, Effect.READS)
 def list_job_data(c: Context, ids: Ids = (), group: Name = "", after: Id = 0) -> Page[DataRecord]:
     """The files that these jobs and their subjobs made."""
     return c.wms.monitoring.data(Selection.parse(c.caller, ids, group), after)
 
 
-@table.add(USERS, storage=True)
+@table.add(USERS, Effect.CHANGES, storage=True)
 def put_data(
     c: Context, name: Sentence, data: bytes, element: Name = "", overwrite: bool = False
 ) -> DataRecord:
@@ -45,13 +45,13 @@ def put_data(
         return c.wms.catalogue.put(c.caller, name, element, upload, overwrite)
 
 
-@table.add(USERS)
+@table.add(USERS, Effect.CHANGES)
 def begin_upload(c: Context, upload: Name, target: Sentence, overwrite: bool = False) -> None:
     """Opens an upload of files that are to appear together, at a name or in a folder."""
     c.wms.catalogue.begin_upload(c.caller, upload, target, overwrite)
 
 
-@table.add(USERS, storage=True)
+@table.add(USERS, Effect.CHANGES, storage=True)
 def add_to_upload(c: Context, upload: Name, name: Sentence, data: bytes, element: Name = "") -> None:
     """Sends a small file of an upload."""
     with _received(c, data) as file:
@@ -59,25 +59,25 @@ def add_to_upload(c: Context, upload: Name, name: Sentence, data: bytes, element
         c.wms.catalogue.add_to_upload(c.caller, upload, name, element, file)
 
 
-@table.add(USERS)
+@table.add(USERS, Effect.CHANGES)
 def renew_upload(c: Context, upload: Name) -> None:
     """Says that the client is still at work, so that patterns go on waiting for the upload."""
     c.wms.catalogue.renew_upload(c.caller, upload)
 
 
-@table.add(USERS)
+@table.add(USERS, Effect.CHANGES)
 def finish_upload(c: Context, upload: Name, count: Id) -> None:
     """Enters all the files of an upload, if it has `count` of them, or else none."""
     c.wms.catalogue.finish_upload(c.caller, upload, count)
 
 
-@table.add(USERS)
+@table.add(USERS, Effect.CHANGES)
 def cancel_upload(c: Context, upload: Name) -> None:
     """Discards an upload that isn't finished."""
     c.wms.catalogue.cancel_upload(c.caller, upload)
 
 
-@table.add(USERS)
+@table.add(USERS, Effect.READS)
 def list_upload(c: Context, upload: Name, after: Sentence = "") -> DataPage:
     """The files of a finished upload."""
     return c.wms.catalogue.upload_records(c.caller, upload, after)
@@ -92,7 +92,7 @@ def _received(c: Context, data: bytes) -> Iterator[Upload]:
         yield upload
 
 
-@table.add(USERS, storage=True)
+@table.add(USERS, Effect.READS, storage=True)
 def get_data(c: Context, name: Sentence) -> bytes:
     """The whole of a small file, from a replica that has the right checksum."""
     file = c.wms.catalogue.find(c.caller, name)
@@ -107,31 +107,31 @@ def get_data(c: Context, name: Sentence) -> bytes:
     raise Unavailable(f"no replica of {file.name} has the right checksum")
 
 
-@table.add(USERS, storage=True)
+@table.add(USERS, Effect.CHANGES, storage=True)
 def register_data(c: Context, name: Sentence, element: Name, path: Sentence, sha256: Name = "") -> DataRecord:
     """Enters a file that is already on a storage element."""
     return c.wms.catalogue.register(c.caller, name, element, path, sha256)
 
 
-@table.add(USERS)
+@table.add(USERS, Effect.CHANGES)
 def remove_data(c: Context, names: list[Sentence], element: Name = "") -> int:
     """Removes files, or their replicas on one storage element."""
     return c.wms.catalogue.remove(c.caller, names, element)
 
 
-@table.add(USERS)
+@table.add(USERS, Effect.CHANGES)
 def remove_gaps(c: Context, pattern: Sentence) -> int:
     """Forgets the names that failed or killed jobs were to write, so that patterns go on without them."""
     return c.wms.catalogue.remove_gaps(c.caller, pattern)
 
 
-@table.add(USERS)
+@table.add(USERS, Effect.CHANGES)
 def replicate_data(c: Context, names: list[Sentence], element: Name) -> int:
     """Asks for copies of files on a storage element."""
     return c.wms.catalogue.replicate(c.caller, names, element)
 
 
-@table.add(USERS)
+@table.add(USERS, Effect.READS)
 async def list_storage_elements(c: Context) -> list[ElementRecord]:
     """The storage elements, with the sites that the settings put close to each."""
     stores = c.wms.stores

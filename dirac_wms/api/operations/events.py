@@ -4,13 +4,13 @@ import asyncio
 
 from dirac_wms.api.longpoll.subscriptions import EventPage
 from dirac_wms.api.operations.arguments import MAX_WAIT_SECONDS, Ids, Name, Rows, Seconds
-from dirac_wms.api.operations.table import USERS, Context, Table
+from dirac_wms.api.operations.table import USERS, Context, Effect, Table
 from dirac_wms.services.monitoring.events import Topic
 
 table = Table()
 
 
-@table.add(USERS)
+@table.add(USERS, Effect.READS)
 async def get_job_events(
     c: Context,
     ids: Ids = (),

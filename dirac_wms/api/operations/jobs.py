@@ -14,7 +14,7 @@ from dirac_wms.api.operations.arguments import (
     Seconds,
     Sentence,
 )
-from dirac_wms.api.operations.table import USERS, Context, Table
+from dirac_wms.api.operations.table import USERS, Context, Effect, Table
 from dirac_wms.core.errors import Conflict, TooLarge
 from dirac_wms.core.limits import MB
 from dirac_wms.services.archive.job_monitor import Deletion
@@ -37,7 +37,7 @@ table = Table()
 _PEEK_SECONDS = 5
 
 
-@table.add(USERS)
+@table.add(USERS, Effect.SUBMITS)
 def submit(
     c: Context,
     jdl: str,
@@ -54,13 +54,13 @@ def submit(
     )
 
 
-@table.add(USERS)
+@table.add(USERS, Effect.SUBMITS)
 def submit_job(c: Context, jdl: str, request_id: Name = "", inputs: dict[str, str] | None = None) -> int:
     """Submits a JDL, and returns the job's id."""
     return submit(c, jdl, request_id, inputs)["job"]["JobID"]
 
 
-@table.add(USERS, storage=True)
+@table.add(USERS, Effect.SUBMITS, storage=True)
 def put_sandbox(c: Context, data: bytes) -> str:
     """Stores a small input archive, and returns its hash."""
     if len(data) > c.wms.settings.max_sandbox_bytes:
@@ -71,7 +71,7 @@ def put_sandbox(c: Context, data: bytes) -> str:
     return upload.sha256
 
 
-@table.add(USERS)
+@table.add(USERS, Effect.READS)
 def get_job_status(c: Context, id: Id) -> JobRecord:
     """One job's record."""
     record = c.wms.monitoring.status(c.caller, id)
@@ -79,7 +79,7 @@ def get_job_status(c: Context, id: Id) -> JobRecord:
     return record
 
 
-@table.add(USERS)
+@table.add(USERS, Effect.READS)
 def get_jobs(c: Context, ids: Ids = (), group: Name = "", after: Id = 0) -> Page[JobRecord]:
     """The records of these jobs."""
     page = c.wms.monitoring.records(Selection.parse(c.caller, ids, group), after)
@@ -87,7 +87,7 @@ def get_jobs(c: Context, ids: Ids = (), group: Name = "", after: Id = 0) -> Page
     return page
 
 
-@table.add(USERS)
+@table.add(USERS, Effect.READS)
 def list_jobs(
     c: Context,
     parent: Id = 0,
@@ -112,7 +112,7 @@ def list_jobs(
     return found
 
 
-@table.add(USERS)
+@table.add(USERS, Effect.READS)
 def get_job_counts(
     c: Context,
     parent: Id = 0,
@@ -132,13 +132,13 @@ def get_job_counts(
     return c.wms.monitoring.counts(c.caller, filters)
 
 
-@table.add(USERS)
+@table.add(USERS, Effect.READS)
 def get_job_attempts(c: Context, id: Id) -> list[dict[str, Any]]:
     """The parameters of each of a job's attempts, oldest first."""
     return c.wms.monitoring.attempts(c.caller, id)
 
 
-@table.add(USERS)
+@table.add(USERS, Effect.READS)
 async def wait_jobs(
     c: Context, ids: Ids = (), group: Name = "", timeout_seconds: Seconds = 20, progress_seconds: Seconds = 0
 ) -> Tally:
@@ -147,7 +147,7 @@ async def wait_jobs(
     return await c.subscriptions.tally(selection, min(timeout_seconds, MAX_WAIT_SECONDS), progress_seconds)
 
 
-@table.add(USERS)
+@table.add(USERS, Effect.READS)
 def get_job_history(
     c: Context, ids: Ids = (), group: Name = "", after: Id = 0, subjobs: bool = True
 ) -> Page[HistoryRecord]:
@@ -155,19 +155,19 @@ def get_job_history(
     return c.wms.monitoring.history(Selection.parse(c.caller, ids, group), after, subjobs)
 
 
-@table.add(USERS)
+@table.add(USERS, Effect.READS)
 def get_job_parameters(c: Context, ids: Ids = (), group: Name = "", after: Id = 0) -> Page[ParameterRecord]:
     """Where each job's last attempt ran, and what it used."""
     return c.wms.monitoring.parameters(Selection.parse(c.caller, ids, group), after)
 
 
-@table.add(USERS, "getJobJDL")
+@table.add(USERS, Effect.READS, "getJobJDL")
 def get_job_jdl(c: Context, id: Id) -> str:
     """The JDL as it was submitted."""
     return c.wms.outputs.jdl(c.caller, id)
 
 
-@table.add(USERS)
+@table.add(USERS, Effect.READS)
 async def get_job_log(c: Context, id: Id, stream: Literal["stdout", "stderr"] = "stdout") -> Log:
     """The end of a job's standard output or error, while it runs too."""
     outputs = c.wms.outputs
@@ -178,7 +178,7 @@ async def get_job_log(c: Context, id: Id, stream: Literal["stdout", "stderr"] = 
     return await on_storage(outputs.log, c.caller, id, stream)
 
 
-@table.add(USERS)
+@table.add(USERS, Effect.READS)
 def get_job_outputs(
     c: Context, ids: Ids = (), group: Name = "", subjobs: bool = False, after: Id = 0
 ) -> Page[OutputRecord]:
@@ -186,13 +186,13 @@ def get_job_outputs(
     return c.wms.outputs.records(Selection.parse(c.caller, ids, group), subjobs, after)
 
 
-@table.add(USERS)
+@table.add(USERS, Effect.READS)
 def get_job_receipt(c: Context, id: Id, after: Id = 0) -> ReceiptPage:
     """What went into a parent's merged output."""
     return c.wms.receipts.page(c.caller, id, after)
 
 
-@table.add(USERS, storage=True)
+@table.add(USERS, Effect.READS, storage=True)
 def get_job_file(c: Context, id: Id, kind: FileKind) -> bytes:
     """The whole of a log or an output archive."""
     file, size, attempt = c.wms.outputs.open_attempt(c.caller, id, kind)
@@ -204,20 +204,20 @@ def get_job_file(c: Context, id: Id, kind: FileKind) -> bytes:
     return data
 
 
-@table.add(USERS)
+@table.add(USERS, Effect.READS)
 def mark_fetched(c: Context, files: list[Fetch]) -> bool:
     """Says that you have these files, so that a job whose files you all have may expire."""
     c.wms.job_monitor.fetches.note(c.caller, files)
     return True
 
 
-@table.add(USERS)
+@table.add(USERS, Effect.CANCELS)
 def kill_jobs(c: Context, ids: Ids = (), group: Name = "") -> Changes:
     """Cancels jobs, and stops their payloads."""
     return c.wms.control.run(Kill(c.caller), Selection.parse(c.caller, ids, group))
 
 
-@table.add(USERS)
+@table.add(USERS, Effect.CANCELS)
 def kill_job(c: Context, id: Id) -> bool:
     """Cancels one job."""
     for refusal in kill_jobs(c, (id,))["refused"]:
@@ -225,49 +225,49 @@ def kill_job(c: Context, id: Id) -> bool:
     return True
 
 
-@table.add(USERS)
+@table.add(USERS, Effect.CHANGES)
 def hold_jobs(c: Context, ids: Ids = (), group: Name = "", reason: Name = "") -> Changes:
     """Keeps jobs that haven't started out of the queues."""
     return c.wms.control.run(Hold(c.caller, reason), Selection.parse(c.caller, ids, group))
 
 
-@table.add(USERS)
+@table.add(USERS, Effect.CHANGES)
 def release_jobs(c: Context, ids: Ids = (), group: Name = "") -> Changes:
     """Lets held jobs run."""
     return c.wms.control.run(Release(c.caller), Selection.parse(c.caller, ids, group))
 
 
-@table.add(USERS)
+@table.add(USERS, Effect.CHANGES)
 def reschedule_jobs(c: Context, ids: Ids = (), group: Name = "") -> Changes:
     """Runs failed and killed jobs again, with fresh retry budgets. Of an archived job it submits a copy."""
     return c.wms.control.run(Reschedule(c.caller), Selection.parse(c.caller, ids, group))
 
 
-@table.add(USERS)
+@table.add(USERS, Effect.CHANGES)
 def modify_jobs(c: Context, changes: dict[str, str], ids: Ids = (), group: Name = "") -> Changes:
     """Changes the resources, placement or priority of jobs that aren't running."""
     return c.wms.control.run(Modify(c.caller, changes), Selection.parse(c.caller, ids, group))
 
 
-@table.add(USERS)
+@table.add(USERS, Effect.CANCELS)
 def delete_jobs(c: Context, ids: Ids = (), group: Name = "", sandboxes: bool = False) -> Deletion:
     """Archives jobs that have ended, and frees their sandboxes if asked to."""
     return c.wms.job_monitor.delete(Selection.parse(c.caller, ids, group), sandboxes)
 
 
-@table.add(USERS)
+@table.add(USERS, Effect.READS)
 def get_quotas(c: Context, owner: Name = "") -> list[QuotaRecord]:
     """How much of the sandbox store an owner takes, and may take."""
     return c.wms.sandboxes.quotas(c.caller, owner)
 
 
-@table.add(USERS)
+@table.add(USERS, Effect.READS)
 def list_largest_jobs(c: Context, owner: Name = "") -> list[Holding]:
     """The submissions whose sandboxes take most of an owner's quota."""
     return largest(c.wms.reader, c.caller, owner)
 
 
-@table.add(USERS)
+@table.add(USERS, Effect.READS)
 def list_queues(c: Context) -> list[QueueRecord]:
     """The grid queues that have jobs."""
     return c.wms.overview.queues(c.caller)

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 from msgspec import Meta
 
 from dirac_wms.api.operations.arguments import Id, Ids, Name, Seconds
-from dirac_wms.api.operations.table import USERS, Context, Table
+from dirac_wms.api.operations.table import USERS, Context, Effect, Table
 from dirac_wms.core.limits import QUANTITY
 from dirac_wms.services.auth.delegation import CredentialRecord
 from dirac_wms.services.common.notifications import News
@@ -19,7 +19,7 @@ from dirac_wms.wire.live import Stream
 table = Table()
 
 
-@table.add(USERS)
+@table.add(USERS, Effect.READS)
 async def get_job_log_piece(
     c: Context,
     id: Id,
@@ -41,31 +41,31 @@ async def get_job_log_piece(
     return await c.watch.until(follower.look, is_news, wakes_on, min(timeout_seconds, OPEN_SECONDS / 4))
 
 
-@table.add(USERS)
+@table.add(USERS, Effect.CHANGES)
 def suspend_jobs(c: Context, ids: Ids = (), group: Name = "") -> Changes:
     """Stops running payloads, which keep their slots."""
     return c.wms.control.run(Suspend(c.caller), Selection.parse(c.caller, ids, group))
 
 
-@table.add(USERS)
+@table.add(USERS, Effect.CHANGES)
 def resume_jobs(c: Context, ids: Ids = (), group: Name = "") -> Changes:
     """Lets suspended payloads go on."""
     return c.wms.control.run(Resume(c.caller), Selection.parse(c.caller, ids, group))
 
 
-@table.add(USERS)
+@table.add(USERS, Effect.CHANGES)
 def delegate_credential(c: Context, secret: str) -> CredentialRecord:
     """Stores a token or an X.509 proxy for those of the caller's jobs that ask, in place of the last one."""
     return c.wms.live.delegation.delegate(c.caller, secret)
 
 
-@table.add(USERS)
+@table.add(USERS, Effect.READS)
 def list_credentials(c: Context) -> list[CredentialRecord]:
     """What the caller has delegated, and when it expires."""
     return c.wms.live.delegation.records(c.caller)
 
 
-@table.add(USERS)
+@table.add(USERS, Effect.CHANGES)
 def revoke_credentials(c: Context, kind: Literal["", "token", "proxy"] = "", owner: Name = "") -> int:
     """Removes delegated credentials, from running jobs too. Returns how many there were."""
     return c.wms.live.delegation.revoke(c.caller, [kind] if kind else ["token", "proxy"], owner)

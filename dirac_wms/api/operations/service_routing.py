@@ -1,23 +1,24 @@
 """Which service answers a request, and which requests may be held open."""
 
-import re
-from functools import lru_cache
-
-from dirac_wms.api.operations.effects import Effect, effect_of
+from dirac_wms.api.operations import OPERATIONS
+from dirac_wms.api.operations.table import Effect
 from dirac_wms.services.servers.roles import Service
 from dirac_wms.wire import messages, startup
 
 _API = "/api/v1/"
 _PILOTS_PATHS = (messages.SYNC_PATH, startup.LOG_PATH, f"{_API}attempts/")
-_OPERATION = re.compile(rf"{_API}([A-Za-z]{{1,100}})")
 _BY_EFFECT = {Effect.GREETS: None, Effect.SUBMITS: Service.RECEIVER, Effect.SERVES: Service.MATCH_MAKER}
-_effect_of = lru_cache(1000)(effect_of)
+_SERVICES = {
+    f"{_API}{name}": _BY_EFFECT.get(operation.effect, Service.MONITORING)
+    for name, operation in OPERATIONS.operations.items()
+}
+_READS = (name for name, operation in OPERATIONS.operations.items() if operation.effect is Effect.READS)
+_MAY_BE_HELD = frozenset({"sync", "pollDemand", *_READS})
 
 
 def may_be_held(route: str) -> bool:
     """All of these are safe to break off."""
-    name = route.removeprefix(_API)
-    return name in ("sync", "pollDemand") or (len(name) <= 100 and _effect_of(name) is Effect.READS)
+    return route.removeprefix(_API) in _MAY_BE_HELD
 
 
 def service_of(route: str) -> Service | None:
@@ -26,6 +27,6 @@ def service_of(route: str) -> Service | None:
         return Service.MATCH_MAKER
     if route.startswith(f"{_API}sandboxes/"):
         return Service.RECEIVER
-    if operation := _OPERATION.fullmatch(route):
-        return _BY_EFFECT.get(_effect_of(operation[1]), Service.MONITORING)
+    if route in _SERVICES:
+        return _SERVICES[route]
     return Service.MONITORING if route.startswith((_API, "/RPC2")) else None

@@ -1,20 +1,20 @@
 """Shares and limits."""
 
 from dirac_wms.api.operations.arguments import Name
-from dirac_wms.api.operations.table import OPERATORS, USERS, Context, Table
+from dirac_wms.api.operations.table import OPERATORS, USERS, Context, Effect, Table
 from dirac_wms.services.monitoring.shares_and_queues import LimitRecord, ShareRecord
 from dirac_wms.services.scheduling.shares import Ceiling
 
 table = Table()
 
 
-@table.add(USERS)
+@table.add(USERS, Effect.READS)
 def list_shares(c: Context) -> list[ShareRecord]:
     """Groups' and owners' weights, and what they have used."""
     return c.wms.overview.shares(c.caller)
 
 
-@table.add(OPERATORS)
+@table.add(OPERATORS, Effect.CHANGES)
 def set_share(c: Context, group: Name = "", owner: Name = "", weight: float | None = None) -> bool:
     """Sets a group's or an owner's weight or, with no weight, takes it away."""
     c.check_spelling(group, [owner])
@@ -22,13 +22,13 @@ def set_share(c: Context, group: Name = "", owner: Name = "", weight: float | No
     return True
 
 
-@table.add(USERS)
+@table.add(USERS, Effect.READS)
 def list_limits(c: Context) -> list[LimitRecord]:
     """The limits on running jobs and cores, and how much of each is taken."""
     return c.wms.overview.limits(c.caller)
 
 
-@table.add(OPERATORS)
+@table.add(OPERATORS, Effect.CHANGES)
 def set_limit(
     c: Context,
     group: Name = "",

@@ -5,6 +5,7 @@ import inspect
 import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
+from enum import Enum, auto
 from functools import partial
 from typing import Any, TypeVar, get_type_hints
 
@@ -14,9 +15,8 @@ from dirac_wms.api.http.auth import audited
 from dirac_wms.api.http.threads import on_storage
 from dirac_wms.api.longpoll.subscriptions import Subscriptions
 from dirac_wms.api.longpoll.watch import Watch
-from dirac_wms.api.operations.effects import RIGHTS, effect_of
 from dirac_wms.core.errors import BadInput, NotFound
-from dirac_wms.core.identity import Caller, Role
+from dirac_wms.core.identity import Caller, Right, Role
 from dirac_wms.core.settings import unknown_name
 from dirac_wms.services.auth.near_names import near_names
 from dirac_wms.services.wms import Wms
@@ -27,6 +27,32 @@ USERS = frozenset({Role.USER, Role.OPERATOR})
 AGENTS = frozenset({Role.AGENT, Role.OPERATOR})
 PILOTS = frozenset({Role.PILOT})
 OPERATORS = frozenset({Role.OPERATOR})
+
+
+class Effect(Enum):
+    """It decides the scope that a token needs, the audit trail, and which service answers."""
+
+    GREETS = auto()  # gives nothing that the token doesn't
+    READS = auto()
+    SUBMITS = auto()  # adds work of the caller's own
+    SERVES = auto()  # an agent's routine
+    CANCELS = auto()
+    CHANGES = auto()
+
+    @property
+    def is_action(self) -> bool:
+        """Whether it belongs in the audit trail, when an operator or an agent does it."""
+        return self in (Effect.CANCELS, Effect.CHANGES)
+
+
+# What a token that is narrowed by scopes needs.
+_RIGHTS = {
+    Effect.READS: Right.READ,
+    Effect.SUBMITS: Right.CREATE,
+    Effect.SERVES: Right.MODIFY,
+    Effect.CANCELS: Right.CANCEL,
+    Effect.CHANGES: Right.MODIFY,
+}
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,12 +83,12 @@ def _camel(name: str) -> str:
 
 class Operation:
     def __init__(
-        self, name: str, roles: frozenset[Role], function: Callable[..., Any], storage: bool
+        self, name: str, roles: frozenset[Role], effect: Effect, function: Callable[..., Any], storage: bool
     ) -> None:
         self._in_thread = on_storage if storage else asyncio.to_thread
         self.name = name
         self.roles = roles
-        self.effect = effect_of(name)
+        self.effect = effect
         self.summary = inspect.getdoc(function) or ""
         self._function = function
         hints = get_type_hints(function, include_extras=True)
@@ -122,11 +148,13 @@ class Table:
             name: op for part in parts for name, op in part.operations.items()
         }
 
-    def add(self, roles: frozenset[Role], name: str = "", storage: bool = False) -> Callable[[F], F]:
+    def add(
+        self, roles: frozenset[Role], effect: Effect, name: str = "", storage: bool = False
+    ) -> Callable[[F], F]:
         """`storage` marks an operation that may wait for a storage element."""
 
         def register(function: F) -> F:
-            operation = Operation(name or _camel(function.__name__), roles, function, storage)
+            operation = Operation(name or _camel(function.__name__), roles, effect, function, storage)
             self.operations[operation.name] = operation
             return function
 
@@ -137,6 +165,6 @@ class Table:
             raise NotFound(unknown_name("operation", name[:100], self.operations))
         operation = self.operations[name]
         caller.require_role(operation.roles, name)
-        if right := RIGHTS.get(operation.effect):
+        if right := _RIGHTS.get(operation.effect):
             caller.require_right(right, name)
         return operation

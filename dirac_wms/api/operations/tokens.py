@@ -6,7 +6,7 @@ from msgspec import Meta
 
 from dirac_wms import __version__
 from dirac_wms.api.operations.arguments import Id, Name, Seconds
-from dirac_wms.api.operations.table import AGENTS, OPERATORS, USERS, Context, Table
+from dirac_wms.api.operations.table import AGENTS, OPERATORS, USERS, Context, Effect, Table
 from dirac_wms.core.identity import Role
 from dirac_wms.services.auth.near_names import membership_warnings
 from dirac_wms.services.auth.tokens import TokenRecord
@@ -36,7 +36,7 @@ class Renewal(TypedDict):
     Expires: str | None
 
 
-@table.add(USERS | AGENTS)
+@table.add(USERS | AGENTS, Effect.GREETS)
 async def who_am_i(c: Context) -> Identity:
     """What the token stands for, and how to reach this server."""
     return {
@@ -55,7 +55,7 @@ async def who_am_i(c: Context) -> Identity:
     }
 
 
-@table.add(USERS | AGENTS)
+@table.add(USERS | AGENTS, Effect.GREETS)
 def create_portal_link(
     c: Context, lifetime_seconds: Annotated[float, Meta(ge=1, le=7 * 24 * 3600)] = 600
 ) -> str:
@@ -64,7 +64,7 @@ def create_portal_link(
     return f"{c.address.url}/sign-in#{c.wms.sessions.make_link(c.caller, lifetime_seconds)}"
 
 
-@table.add(OPERATORS)
+@table.add(OPERATORS, Effect.CHANGES)
 def create_token(
     c: Context,
     owner: Name,
@@ -81,26 +81,26 @@ def create_token(
     return c.wms.tokens.create(owner, Role(role), group, sites, lifetime_seconds)
 
 
-@table.add(OPERATORS)
+@table.add(OPERATORS, Effect.READS)
 def list_tokens(c: Context) -> list[TokenRecord]:
     """Every token's owner, role and dates."""
     return c.wms.tokens.records()
 
 
-@table.add(OPERATORS)
+@table.add(OPERATORS, Effect.CHANGES)
 def revoke_token(c: Context, id: Id) -> bool:
     """Ends a token, with its pilots, its sessions, what it delegated and the tokens that came from it."""
     c.wms.tokens.revoke(id)
     return True
 
 
-@table.add(OPERATORS)
+@table.add(OPERATORS, Effect.CHANGES)
 def renew_token(c: Context, id: Id, lifetime_seconds: Seconds) -> Renewal:
     """Has a token expire that long from now or, with 0, never. Its secret stays."""
     return {"TokenID": id, "Expires": c.wms.tokens.renew(id, lifetime_seconds)}
 
 
-@table.add(USERS | AGENTS)
+@table.add(USERS | AGENTS, Effect.CHANGES)
 def rotate_token(
     c: Context,
     token_id: Id = 0,
@@ -111,7 +111,7 @@ def rotate_token(
     return c.wms.tokens.rotate(c.caller, token_id, overlap_seconds, secret)
 
 
-@table.add(AGENTS)
+@table.add(AGENTS, Effect.SERVES)
 def start_agent(
     c: Context,
     site: Name,

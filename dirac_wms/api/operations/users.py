@@ -3,7 +3,7 @@
 from typing import Literal, TypedDict
 
 from dirac_wms.api.operations.arguments import Name, Seconds
-from dirac_wms.api.operations.table import OPERATORS, Context, Table
+from dirac_wms.api.operations.table import OPERATORS, Context, Effect, Table
 from dirac_wms.core.identity import Role
 from dirac_wms.services.auth.near_names import membership_warnings
 from dirac_wms.services.jobdb.access import UserState
@@ -19,13 +19,13 @@ class NewUser(TypedDict):
     Login: str
 
 
-@table.add(OPERATORS)
+@table.add(OPERATORS, Effect.READS)
 def list_users(c: Context) -> list[UserRecord]:
     """Everyone who has a token, a job or a file, or has signed on."""
     return c.wms.users.records()
 
 
-@table.add(OPERATORS)
+@table.add(OPERATORS, Effect.CHANGES)
 def add_user(
     c: Context,
     user: Name,
@@ -40,28 +40,28 @@ def add_user(
     return {"Token": token, "Login": Endpoint(c.address.url, token, c.address.fingerprint).login_string()}
 
 
-@table.add(OPERATORS)
+@table.add(OPERATORS, Effect.CHANGES)
 def suspend_user(c: Context, user: Name, reason: Name = "") -> bool:
     """Stops a user's access, and has all their jobs wait."""
     c.wms.users.set_state(c.caller, user, UserState.SUSPENDED, reason)
     return True
 
 
-@table.add(OPERATORS)
+@table.add(OPERATORS, Effect.CHANGES)
 def resume_user(c: Context, user: Name) -> bool:
     """Ends a suspension."""
     c.wms.users.set_state(c.caller, user, UserState.ACTIVE)
     return True
 
 
-@table.add(OPERATORS)
+@table.add(OPERATORS, Effect.CHANGES)
 def remove_user(c: Context, user: Name, reason: Name = "") -> bool:
     """Kills a user's jobs, and ends their tokens, uploads and credentials. Their files and results stay."""
     c.wms.users.set_state(c.caller, user, UserState.REMOVED, reason)
     return True
 
 
-@table.add(OPERATORS)
+@table.add(OPERATORS, Effect.CHANGES)
 def set_user_group(c: Context, user: Name, group: Name) -> bool:
     """Moves all of a user's tokens to a group. Their jobs and files stay in the one that they have."""
     c.warnings.extend(membership_warnings(c.wms.db, c.caller, user, group))
@@ -69,7 +69,7 @@ def set_user_group(c: Context, user: Name, group: Name) -> bool:
     return True
 
 
-@table.add(OPERATORS)
+@table.add(OPERATORS, Effect.CHANGES)
 def hand_over_files(c: Context, user: Name, heir: Name) -> Handed:
     """Gives a user's catalogue files, and their ended jobs with the output, to another user."""
     return c.wms.handover.run(c.caller, user, heir)

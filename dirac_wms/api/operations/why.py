@@ -1,14 +1,14 @@
 """Why a job waits."""
 
 from dirac_wms.api.operations.arguments import Id, Name, Sentence
-from dirac_wms.api.operations.table import USERS, Context, Table
+from dirac_wms.api.operations.table import USERS, Context, Effect, Table
 from dirac_wms.core.errors import BadInput
 from dirac_wms.services.why import Explanation
 
 table = Table()
 
 
-@table.add(USERS)
+@table.add(USERS, Effect.READS)
 def get_why(
     c: Context, id: Id = 0, jdl: str = "", dialect: Name = "", file_name: Sentence = ""
 ) -> Explanation:

@@ -6,8 +6,7 @@ import pytest
 import sqlalchemy as sa
 
 from dirac_wms.api.operations import OPERATIONS
-from dirac_wms.api.operations.effects import Effect
-from dirac_wms.api.operations.table import AGENTS, USERS, Context, Table
+from dirac_wms.api.operations.table import AGENTS, USERS, Context, Effect, Table
 from dirac_wms.core.errors import NotFound, Unavailable
 from dirac_wms.core.identity import Caller, Role
 from dirac_wms.db.tables.audit_tables import audit
@@ -21,7 +20,7 @@ LATER = Table()
 gate = threading.Event()
 
 
-@LATER.add(USERS | AGENTS)
+@LATER.add(USERS | AGENTS, Effect.CHANGES)
 def getaway(c: Context, site: str, secret: str = "") -> int:
     """An operation that is added later, and knows nothing of the audit trail."""
     gate.wait()
