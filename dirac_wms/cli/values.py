@@ -1,12 +1,12 @@
 """Reads what people type: job ids, files of them, counts, checksums and lengths of time."""
 
 import argparse
-import codecs
 import re
 import sys
 
 from dirac_wms.core.errors import BadInput, TooLarge
 from dirac_wms.core.limits import MB, QUANTITY
+from dirac_wms.core.text import decode
 
 _ID_FILE_BYTES = 32 * MB
 _UNIT_SECONDS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400, "y": 365 * 86400}
@@ -34,9 +34,8 @@ def read_id_file(name: str) -> list[int | str]:
             data = file.read(_ID_FILE_BYTES + 1)
     if len(data) > _ID_FILE_BYTES:
         raise TooLarge(f"{name}: a file of ids may have at most {_ID_FILE_BYTES // MB} MB; use ranges")
-    utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     found: list[int | str] = []
-    for number, line in enumerate(data.decode("utf-16" if utf16 else "utf-8", "replace").splitlines(), 1):
+    for number, line in enumerate(decode(data).splitlines(), 1):
         text = line.lstrip("\N{BYTE ORDER MARK}").partition("#")[0]
         try:
             found += job_ids(text.removeprefix("JobID = "))

@@ -1,6 +1,5 @@
 """Turns a YAML file's bytes and `KEY=VALUE` overrides into a checked settings object."""
 
-import codecs
 import difflib
 from collections.abc import Iterable, Sequence
 from typing import Any, TypeVar
@@ -11,6 +10,7 @@ from msgspec import inspect
 
 from dirac_wms.core.errors import BadInput, TooLarge
 from dirac_wms.core.limits import MB
+from dirac_wms.core.text import decode
 
 MAX_BYTES = MB
 _MAX_DEPTH = 20
@@ -52,12 +52,7 @@ def unknown_name(what: str, name: str, known: Iterable[str]) -> str:
 def _decode(data: bytes, source: str) -> str:
     if len(data) > MAX_BYTES:
         raise TooLarge(f"{source}: a settings file may have at most {MAX_BYTES // MB} MB")
-    utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        text = data.decode("utf-16" if utf16 else "utf-8-sig")
-    except UnicodeDecodeError:
-        text = data.decode("latin-1")
-    return text.replace("\N{NO-BREAK SPACE}", " ")
+    return decode(data).replace("\N{NO-BREAK SPACE}", " ")
 
 
 def _read_yaml(text: str, source: str) -> Any:

@@ -1,4 +1,6 @@
-"""Values in words. What a user or a job wrote is made safe to show."""
+"""Text for people and from them: values in words, and what a user wrote, read and made safe to show."""
+
+import json
 
 
 def printable(value: object, keep: str = "") -> str:
@@ -19,3 +21,14 @@ def time_left(seconds: int) -> str:
         if seconds >= 1.5 * size:
             return f"about {round(seconds / size):,} {unit} left"
     return f"about {plural(max(seconds, 1), 'second')} left"
+
+
+def decode(data: bytes) -> str:
+    """A user's file, saved as UTF-8, UTF-16, UTF-32 or Windows-1252.
+
+    Valid UTF-8 is never read as anything else. Statistical detectors misread short text such as "√s".
+    """
+    try:
+        return data.decode(json.detect_encoding(data))
+    except UnicodeDecodeError:
+        return data.decode("cp1252", "replace")

@@ -1,6 +1,5 @@
 """A file's text, and messages that point into it."""
 
-import codecs
 import re
 from dataclasses import dataclass
 
@@ -23,24 +22,6 @@ def brief(text: str) -> str:
 
 def too_large(name: str) -> TooLarge:
     return TooLarge(f"{name}: a job description may have at most {JDL_BYTES // MB} MB")
-
-
-def decode(data: bytes) -> str:
-    """Reads UTF-8, UTF-16, UTF-32 and Latin-1 or its Windows superset. Never fails."""
-    if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        likely = "utf-32"
-    elif data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        likely = "utf-16"
-    elif b"\0" in data[:2]:
-        likely = "utf-16-le" if data[0] else "utf-16-be"
-    else:
-        likely = "utf-8-sig"
-    for encoding in (likely, "cp1252"):
-        try:
-            return data.decode(encoding)
-        except UnicodeDecodeError:
-            continue
-    return data.decode("latin-1")
 
 
 class Source:

@@ -1,6 +1,5 @@
 """Requests to an ARC CE's REST interface."""
 
-import base64
 import contextlib
 import http.client
 import json
@@ -14,6 +13,8 @@ from dataclasses import dataclass
 from http import HTTPStatus
 from typing import Any
 from urllib.parse import SplitResult
+
+import jwt
 
 from dirac_wms.agents.batch import delivery, grid_security
 from dirac_wms.agents.batch.errors import BatchError, Rejected, Uncertain
@@ -149,7 +150,7 @@ class Rest:
         if not re.fullmatch(r"[\w.~+/=-]+", token, re.ASCII):
             raise Rejected(f"{self._token_file} doesn't hold a bearer token")
         # ARC answers an expired token just as it does a stranger's.
-        with contextlib.suppress(ValueError, LookupError, TypeError):
-            if json.loads(base64.urlsafe_b64decode(token.split(".")[1] + "=="))["exp"] <= time.time():
+        with contextlib.suppress(jwt.PyJWTError, KeyError, TypeError):
+            if jwt.decode(token, options={"verify_signature": False})["exp"] <= time.time():
                 raise Rejected(f"the token in {self._token_file} has expired; put a new one there")
         return token

@@ -10,6 +10,7 @@ from dirac_wms.cli.display.text import note, plural, print_json, printable
 from dirac_wms.cli.exit_codes import OK
 from dirac_wms.client import live
 from dirac_wms.core.errors import BadInput
+from dirac_wms.core.text import decode
 
 # More than the server takes, so that it is the one to say so.
 _READ_BYTES = 65 * 1024
@@ -92,4 +93,4 @@ def _read(path: str) -> str:
             # Somebody may have given the token itself, which must not be shown.
             shown = path if len(path) < 40 or "/" in path else f"{path[:8]}..."
             raise BadInput(f"{shown}: {error.strerror}") from None
-    return data.decode("utf-16" if data.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8", errors="replace")
+    return decode(data)

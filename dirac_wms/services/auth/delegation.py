@@ -3,8 +3,6 @@
 No message quotes any part of one.
 """
 
-import base64
-import json
 import math
 import re
 import secrets
@@ -81,10 +79,11 @@ def read_credential(secret: str) -> Form:
 
 def _token_expiry(token: str) -> float | None:
     """A JWT's own claim. Whoever is shown the token checks its signature."""
+    import jwt
+
     try:
-        _, claims, _ = token.split(".")
-        seconds = float(json.loads(base64.urlsafe_b64decode(f"{claims}=="))["exp"])
-    except (ValueError, KeyError, TypeError, OverflowError, RecursionError):
+        seconds = float(jwt.decode(token, options={"verify_signature": False})["exp"])
+    except (jwt.PyJWTError, ValueError, KeyError, TypeError, OverflowError, RecursionError):
         return None
     return None if math.isnan(seconds) else min(max(seconds, 0), _LATEST_SECONDS)
 

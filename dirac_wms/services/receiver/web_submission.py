@@ -9,7 +9,6 @@ from typing import IO, Any, NamedTuple
 from dirac_wms import jdl
 from dirac_wms.core.errors import BadInput, NotFound, TooLarge
 from dirac_wms.core.identity import Caller, Right
-from dirac_wms.jdl.source import decode
 from dirac_wms.services.common.settings import ServerSettings
 from dirac_wms.services.data.elements import Stores
 from dirac_wms.services.jobdb.ledger import JobDb
@@ -22,8 +21,6 @@ from dirac_wms.services.sandboxes.tar_writing import compressed, file_entry
 from dirac_wms.storage.sandboxes import SandboxStore
 from dirac_wms.wire.errors import ArchiveError
 from dirac_wms.wire.sandbox import Entry, name_parts, reading
-
-__all__ = ["Draft", "Drafts", "decode"]
 
 _MISSING_NAMED = 10
 _PATH_CHARACTERS = 1000

@@ -17,8 +17,9 @@ from dirac_wms.api.portal.request import Visit
 from dirac_wms.api.portal.uploads import Uploads
 from dirac_wms.core.errors import BadInput, MissingSandboxes, TooLarge, WmsError
 from dirac_wms.core.limits import JDL_BYTES
+from dirac_wms.core.text import decode
 from dirac_wms.services.receiver.attachments import MOST_FILES, Attachment
-from dirac_wms.services.receiver.web_submission import Draft, Drafts, clean_path, decode
+from dirac_wms.services.receiver.web_submission import Draft, Drafts, clean_path
 from dirac_wms.storage.sandboxes import Upload
 
 pages = Pages()
