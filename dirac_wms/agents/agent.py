@@ -220,7 +220,7 @@ class Agent:
         made = self._calls.call("createPilot", {"site": self._site, "ce": fleet.name})
         endpoint = Endpoint(self._endpoint.url, made["token"], self._endpoint.fingerprint)
         ce = fleet.settings if isinstance(fleet, BatchFleet) else fleet.ce.settings
-        start = self._files.start(self._calls, ce, made.get("sets"))
+        start = self._files.start(self._calls, ce, made["sets"])
         if isinstance(fleet, BatchFleet):
             pilot = self._ledger.add(made["id"], ce.name, ce.type, self._endpoint, new_name(), ce.ssh)
             fleet.submit(pilot, self._site, endpoint, start)

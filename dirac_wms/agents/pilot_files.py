@@ -55,11 +55,11 @@ class StartFiles:
             log.info("Published the site's files for pilots, with the manifest %s", sha256)
             self._unpublished = None
 
-    def start(self, connection: Connection, ce: CeSettings, sets: PilotSets | None) -> Start:
-        """`sets` is what the server said as it made the pilot. An older one says nothing."""
-        if sets and "privatePaths" in sets:
+    def start(self, connection: Connection, ce: CeSettings, sets: PilotSets) -> Start:
+        """`sets` is what the server said as it made the pilot."""
+        if "privatePaths" in sets:
             ce.isolation.hide_servers(sets["privatePaths"])
-        if not sets or not (sets["manifests"] or ce.proxies):
+        if not (sets["manifests"] or ce.proxies):
             return PLAIN
         if ce.type == "local":
             return Start(sets["url"], tuple(sets["manifests"]))

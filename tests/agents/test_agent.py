@@ -53,7 +53,7 @@ class SiteServer(ScriptedServer):
             request.answer(True)
         elif operation == "createPilot":
             self.pilots.append({})
-            request.answer({"id": len(self.pilots), "token": TOKEN})
+            request.answer({"id": len(self.pilots), "token": TOKEN, "sets": {"url": "", "manifests": []}})
         else:
             for update in params["updates"]:
                 self.pilots[update["id"] - 1] |= update

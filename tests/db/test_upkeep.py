@@ -202,17 +202,17 @@ def test_a_restore_refuses_what_would_lose_something(lite, tmp_path):
 def fill_first_revision(url, folder):
     """One job that is ready, as the first release stored it."""
     database = Database(url)
-    JOB_DB.create(database, "1")
+    JOB_DB.create(database, "14")
     source = world_of(installation(folder / "source"))
     job = source.submit(settle=False)
 
     def fill(tx):
-        old = sa.inspect(tx.connection)
+        old, counters = sa.inspect(tx.connection), [row.name for row in tx.rows(sa.select(tables.counters))]
         for table in (tables.jobs, tables.history, tables.descriptions, tables.counters):
             names = [column["name"] for column in old.get_columns(table.name)]
             tx.execute(table.delete())
             tx.each(table.insert(), [{n: row._mapping[n] for n in names} for row in source.rows(table)])
-        tx.execute(tables.counters.delete().where(tables.counters.c.name.not_in(["job", "history", "alive"])))
+        tx.execute(tables.counters.delete().where(tables.counters.c.name.not_in(counters)))
 
     database.write(fill)
     return job
@@ -223,7 +223,7 @@ def test_a_database_of_the_first_revision_is_backed_up_and_upgraded(database_url
     server, restored = installation(tmp_path / "state", database_url), installation(tmp_path / "restored")
     back_up(server, tmp_path / "backups")
     first, _ = moving.upgrade(server)
-    assert first["From"] == "1" != first["To"]
+    assert first["From"] == "14" != first["To"]
     assert [done["From"] == done["To"] for done in moving.upgrade(server)] == [True, True]
     restore(restored, tmp_path / "backups")
     for world in map(world_of, (server, restored)):

@@ -106,8 +106,6 @@ class Transfers:
             with Connection(self._agent, _CALL_SECONDS) as connection:
                 return self._start_files.fill(connection, folder.put)
         except WireError as error:
-            if isinstance(error, Refused) and error.status == 404:  # an older server has none
-                return []
             # As an OSError it hands the job back at no cost, and pauses the CE.
             raise OSError(errno.EIO, f"no start-up files: {error}") from None
 

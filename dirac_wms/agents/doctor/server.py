@@ -6,7 +6,7 @@ from typing import Any
 
 from dirac_wms.agents import pilot_job
 from dirac_wms.agents.doctor.findings import Fault
-from dirac_wms.agents.pilot_files import PLAIN, Start
+from dirac_wms.agents.pilot_files import Start
 from dirac_wms.agents.pilot_job import Shape
 from dirac_wms.agents.settings import CeSettings
 from dirac_wms.core.limits import NAME_CHARACTERS
@@ -44,7 +44,7 @@ class Server:
         offer = pilot_job.advertisement(settings, shape, 0, "only `dirac-wms doctor` uses it")
         self._call("pollDemand", {"site": self.site, "ces": [{**offer, "name": name, "owners": []}]})
         made = self._call("createPilot", {"site": self.site, "ce": name})
-        start = Start(sets["url"], tuple(sets["manifests"])) if (sets := made.get("sets")) else PLAIN
+        start = Start(made["sets"]["url"], tuple(made["sets"]["manifests"]))
         try:
             yield made["id"], Endpoint(self.endpoint.url, made["token"], self.endpoint.fingerprint), start
         finally:

@@ -2,7 +2,7 @@
 
 import contextlib
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -80,6 +80,11 @@ def create_table(name: str, *parts: sa.schema.SchemaItem, **options: Any) -> sa.
     for index in table.indexes:
         index.create(op.get_bind(), checkfirst=True)
     return table
+
+
+def each(make: Callable[..., sa.Column[Any]], names: str, kind: object) -> list[sa.Column[Any]]:
+    """Columns that differ only in their names."""
+    return [make(name, kind) for name in names.split()]
 
 
 def add_column(table: str, column: sa.Column[Any]) -> None:

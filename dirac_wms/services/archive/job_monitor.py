@@ -21,12 +21,11 @@ from dirac_wms.services.common.settings import ServerSettings
 from dirac_wms.services.control.expiry import Expiry
 from dirac_wms.services.control.service import Refusal
 from dirac_wms.services.jobdb.descriptions import Descriptions
-from dirac_wms.services.jobdb.families import counter, sealed
+from dirac_wms.services.jobdb.families import sealed
 from dirac_wms.services.jobdb.ledger import JobDb
 from dirac_wms.services.jobdb.reader import JobReader
 from dirac_wms.services.jobdb.selection import Selection
 from dirac_wms.services.monitoring.job_log import JobLog
-from dirac_wms.services.receiver.registration import enrol_older_jobs
 from dirac_wms.services.sandboxes.fetches import Fetches
 from dirac_wms.services.sandboxes.sandboxes import Sandboxes
 
@@ -57,8 +56,6 @@ class JobMonitor:
         self._db = db
         self._reader = reader
         self._job_log = job_log
-        self._descriptions = descriptions
-        self._sandboxes = sandboxes
         self.sealer = Sealer(db, archive, settings)
         self.mover = Mover(db, archive)
         self.retention = Retention(db, archive, descriptions, settings)
@@ -74,8 +71,6 @@ class JobMonitor:
 
     def run_once(self) -> bool | float:
         """Says whether there is more, or when. A large family goes at its owner's pace."""
-        if enrol_older_jobs(self._db, self._descriptions, self._sandboxes.upload_seconds):
-            return True
         more = self.sealer.note_endings()
         if self._db.read(lambda tx: tx.scalar(_LEAVING)) < BATCH and (due := self.sealer.due()):
             self.sealer.seal(due)
@@ -123,8 +118,6 @@ class JobMonitor:
         self.sealer.hurry(root_ids, purge)
         if purge:
             self.retention.hurry(root_ids)
-        if self._db.read(lambda tx: counter(tx, "unlisted")):
-            return dict.fromkeys(root_ids, "the server is still going through an earlier release's jobs")
         if time.monotonic() > deadline:
             return {}
         try:

@@ -13,16 +13,15 @@ from dirac_wms.core.progress import Breaker, Intent, Kind, Phase, Progress
 from dirac_wms.core.states import State
 from dirac_wms.db import tables
 from dirac_wms.db.database import KEYS, Transaction
-from dirac_wms.db.tables import files, jobs, sandboxes
+from dirac_wms.db.tables import sandboxes
 from dirac_wms.db.tables.archive_tables import deadlines, dependencies, endings
 from dirac_wms.db.tables.deadline_and_mark_tables import cutoffs
 from dirac_wms.services.data.output_names.claims import note_remake
 from dirac_wms.services.data.output_names.output_listing import Intention
 from dirac_wms.services.jabber import notices
-from dirac_wms.services.jobdb.descriptions import Descriptions, Sections, Stored, save_sections
-from dirac_wms.services.jobdb.families import counter, set_counter
+from dirac_wms.services.jobdb.descriptions import Sections, Stored, save_sections
 from dirac_wms.services.jobdb.jobs import Job
-from dirac_wms.services.jobdb.ledger import JobDb, Ledger, Source
+from dirac_wms.services.jobdb.ledger import Ledger, Source
 from dirac_wms.services.jobdb.parents import progress_row
 from dirac_wms.services.jobdb.records import iso_time
 from dirac_wms.services.jobdb.selection import Selection
@@ -30,13 +29,8 @@ from dirac_wms.services.optimizer.split_planning import total_jobs
 from dirac_wms.services.sandboxes.sandbox_refs import Hold, add_holds, release_holds
 from dirac_wms.services.sandboxes.sandboxes import Sandboxes
 
-_BATCH = 250
 _UPLOADED = sa.select(sandboxes.c.sha256, sandboxes.c.size).where(
     sandboxes.c.owner == sa.bindparam("owner"), sandboxes.c.sha256.in_(KEYS)
-)
-_OLDER = sa.select(jobs).where(jobs.c.id <= sa.bindparam("last")).order_by(jobs.c.id.desc()).limit(_BATCH)
-_IN_THE_STORE = sa.select(files.c.job_id, files.c.sha256, files.c.size).where(
-    files.c.job_id.in_(KEYS), files.c.data.is_(None), files.c.element.is_(None)
 )
 
 
@@ -74,41 +68,6 @@ def set_times(tx: Transaction, job_id: int, description: jdl.Description, is_cop
         raise BadInput(f"ExpiryTime is {iso_time(description.expiry_time)}, which has passed")
     if limits:
         tx.insert(deadlines, [(job_id, *min(limits), 0)])
-
-
-def enrol_older_jobs(db: JobDb, descriptions: Descriptions, upload_seconds: float) -> bool:
-    """One step with the jobs of a release that had no Job Monitor. False if none is left."""
-    if not (last_id := db.read(lambda tx: counter(tx, "unlisted"))):
-        return False
-    older = {row.id: row for row in db.read(lambda tx: tx.rows(_OLDER, last=last_id))}
-    roots = {}
-    for row in older.values():
-        if not row.parent_id:
-            stored = descriptions.stored(row.id)
-            try:
-                roots[row.id] = stored, descriptions.get(row.id).description.depends_on
-            except BadInput:  # this release reads it no longer, so it can't run
-                roots[row.id] = stored, ()
-
-    def enrol(ledger: Ledger) -> None:
-        ledger.exclude_others()
-        tx = ledger.tx
-        if counter(tx, "unlisted") != last_id:
-            return
-        for job_id, (stored, needed) in roots.items():
-            owner = older[job_id].owner
-            hold_inputs(ledger, owner, job_id, uploaded(tx, owner, stored.inputs.values()))
-            list_dependencies(tx, job_id, needed, {})
-        outputs = tx.rows_in(_IN_THE_STORE, list(older))
-        add_holds(ledger, (Hold(sha256, older[job].owner, job, False, size) for job, sha256, size in outputs))
-        if not older:
-            due_at, uploads = tx.now + upload_seconds, tx.rows(sa.select(sandboxes))
-            add_holds(ledger, (Hold(row.sha256, row.owner, 0, True, row.size, due_at) for row in uploads))
-        # No job has the id 0, but that is the counter's end, and the uploads need a step of their own.
-        set_counter(tx, "unlisted", (min(older) - 1 or -1) if older else 0)
-
-    db.change(enrol)
-    return True
 
 
 class Request(NamedTuple):

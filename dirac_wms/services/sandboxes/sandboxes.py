@@ -14,7 +14,6 @@ from dirac_wms.db.database import KEYS, Transaction
 from dirac_wms.db.installation import may_delete_files
 from dirac_wms.db.tables.archive_tables import holds, sandbox_usage, stored
 from dirac_wms.services.common.settings import ServerSettings
-from dirac_wms.services.jobdb.families import counter
 from dirac_wms.services.jobdb.ledger import JobDb, Ledger
 from dirac_wms.services.sandboxes.sandbox_refs import Hold, add_holds, owned, release_holds
 from dirac_wms.storage.sandboxes import SandboxStore, Upload
@@ -129,7 +128,7 @@ class Sandboxes:
 
         def has_work(tx: Transaction) -> bool:
             is_due = tx.row(_DUE, now=tx.now) or tx.row(_UNCLAIMED, now=tx.now)
-            return bool(is_due) and not counter(tx, "unlisted") and may_delete_files(tx)
+            return bool(is_due) and may_delete_files(tx)
 
         if not self._db.read(has_work):
             return False

@@ -8,7 +8,6 @@ from dirac_wms.core.limits import MB
 from dirac_wms.db import tables
 from dirac_wms.db.tables import archive_tables
 from dirac_wms.services.control.service import Kill, Reschedule
-from dirac_wms.services.jobdb.families import set_counter
 from tests.services.data.test_data import READS, WRITES, on_disk, stage_out
 from tests.support.archive import DAY, delete, fetch, jump, live_ids, stored_files
 from tests.support.services import ANA, BOB, OPERATOR, TRUE, inline, select
@@ -170,27 +169,3 @@ def test_an_upload_that_the_collector_overtakes_is_refused_and_leaves_no_file(
         world.sandbox(b"same")
     jump(world, DAY)
     assert (stored_files(world), usage(world)) == ([], {})
-
-
-def test_the_jobs_of_an_earlier_release_keep_what_they_need(world):
-    done = submit(world, b"first")
-    finish(world, done, b"result")
-    needy = submit(world, b"second", TRUE + f"DependsOn = {done};")
-    world.sandbox(b"unused")
-
-    def forget(tx):
-        for name in ("endings", "dependencies", "stored", "holds", "sandbox_usage"):
-            tx.execute(getattr(archive_tables, name).delete())
-        set_counter(tx, "noted", 0)
-        set_counter(tx, "unlisted", needy)
-
-    world.database.write(forget)
-    world.restart()
-    world.settle()
-    jump(world, 40 * DAY)
-    assert (live_ids(world), stored_files(world)) == ([done, needy], [b"first", b"result", b"second"])
-    fetch(world, done)
-    world.command(Kill, needy)
-    world.settle()
-    jump(world, 40 * DAY)
-    assert live_ids(world) == stored_files(world) == []
