@@ -15,7 +15,7 @@ from typing import Any
 
 from dirac_wms.core.errors import JdlError
 from dirac_wms.core.spec import Needs
-from dirac_wms.jdl import tree
+from dirac_wms.jdl import names, tree
 from dirac_wms.jdl.conditions import clauses
 from dirac_wms.jdl.expressions import is_volatile
 from dirac_wms.jdl.parser import parse_expression
@@ -43,6 +43,7 @@ def _library() -> Any:
 
 _classad = _library()
 # These give only scalars, so the library never builds a list or an ad for a result.
+_ALWAYS_GIVEN = ("NumberOfProcessors", "GPUs", "Priority", "JobType")
 _ACCEPTS = _classad.ExprTree("ifThenElse(my.Requirements, true, false) =?= true")
 _RANK = _classad.ExprTree("my.Rank * 1.0")
 
@@ -146,27 +147,14 @@ class JobAd(Ad):
         expressions |= {"requirements": needs.requirements or "true", "rank": needs.rank or "0"}
         self.volatile = any(map(_is_volatile, expressions.values()))
         self._constrains, self._ranks = bool(needs.requirements), bool(needs.rank)
-        always: dict[str, tree.Plain] = {
-            "NumberOfProcessors": needs.cores,
-            "GPUs": needs.gpus,
-            "Priority": needs.priority,
-            "JobType": needs.job_type,
-        }
         # Where the job gives none, an unscoped `Memory` or `Site` must reach the resource's.
-        if_given: dict[str, tree.Plain] = {
-            "Memory": needs.memory_mb,
-            "Disk": needs.disk_mb,
-            "WallTime": needs.wall_seconds,
-            "CPUTime": needs.expected_seconds,
-            "Site": needs.sites,
-            "BannedSites": needs.banned_sites,
-            "CEName": needs.ce_name,
-            "Tags": needs.tags,
-            "Platform": needs.platform,
+        given = {
+            name: value
+            for name, value in names.needs_by_name(needs).items()
+            if (value or name in _ALWAYS_GIVEN) and name not in ("Requirements", "Rank")
         }
-        given = {name: value for name, value in if_given.items() if value}
         # Until a job has run, nothing speaks against it.
-        super().__init__({"imagesize": "0"} | expressions | _texts(always) | _texts(given) | _texts(extra))
+        super().__init__({"imagesize": "0"} | expressions | _texts(given) | _texts(extra))
 
     def accepts(self, resource: ResourceAd) -> bool:
         """Whether Requirements is true. Undefined and error are not."""

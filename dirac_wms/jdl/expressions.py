@@ -8,6 +8,7 @@ from dirac_wms.core.limits import JDL_NESTING
 from dirac_wms.core.pacing import pace
 from dirac_wms.jdl import names, tree
 from dirac_wms.jdl.fields import Field
+from dirac_wms.jdl.names import NEEDS
 from dirac_wms.jdl.placeholders import Context, Slot
 from dirac_wms.jdl.source import Invalid, Place, Warnings, brief
 
@@ -39,11 +40,6 @@ _GLITE_FUNCTIONS = {
 MOST_SIZE = 250_000
 # The library counts each operator of a chain as a level, and gives up at 400.
 MOST_LEVELS = 300
-# What the evaluator takes from Needs' own fields.
-IN_NEEDS = (
-    *("NumberOfProcessors", "Memory", "Disk", "GPUs", "WallTime", "CPUTime", "Priority", "JobType"),
-    *("Site", "BannedSites", "CEName", "Tags", "Platform", "Requirements", "Rank"),
-)
 # In lower case. The server sets all but the first for each evaluation.
 CLOCK_NAMES = frozenset({"currenttime", "mycurrenttime", "glidein_todie", "glidein_toretire"})
 _STEPS_A_JOB = 5
@@ -171,7 +167,7 @@ class Closure:
             raise field.error(cause, self._context) from None
         text = self._texts[key] = tree.show(_standard_member(node, self._alien))
         self.work += len(text) // 50
-        if key not in IN_NEEDS:
+        if key not in NEEDS:
             self._attributes[key.lower()] = (field.name, text)
         return extent
 

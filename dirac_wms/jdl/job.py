@@ -8,13 +8,16 @@ from typing import Any
 from dirac_wms.core.spec import STEPS, Label, Needs, NodeOutput, Payload, Retries, Step
 from dirac_wms.jdl import names, values
 from dirac_wms.jdl.expansion import Events
-from dirac_wms.jdl.expressions import IN_NEEDS, Closure
+from dirac_wms.jdl.expressions import Closure
 from dirac_wms.jdl.fields import Field
+from dirac_wms.jdl.names import NEEDS
 from dirac_wms.jdl.pilot_levels import LEVEL_1, LEVEL_2
 from dirac_wms.jdl.placeholders import FIRST, Context, Slot
 
 Fields = Mapping[str, Field]
 _OTHER_NEEDS = ("NodeGroups", "Container", "DelegatedCredential", "CPUTimeLimit", "MinRAM")
+_WORKED_OUT = ("NumberOfProcessors", "Memory", "GPUs", "CPUTime", "Tags", "Requirements", "Rank")
+_AS_GIVEN = [(name, field) for name, field in NEEDS.items() if name not in _WORKED_OUT]
 _CORES = ("NumberOfProcessors", "MinNumberOfProcessors", "SMPGranularity")
 _OF_STEPS = (*STEPS, "PrologueArguments", "EpilogueArguments")
 _MOST_CACHED = 1024
@@ -104,7 +107,7 @@ class NeedsMaker:
         self._level = 2 if _needs_level_2(fields) else 0
         own = (
             slot
-            for key in (*IN_NEEDS, *_CORES, *LEVEL_1, *_OTHER_NEEDS)
+            for key in (*NEEDS, *_CORES, *LEVEL_1, *_OTHER_NEEDS)
             if key in fields
             for slot in fields[key].slots
         )
@@ -158,6 +161,7 @@ class NeedsMaker:
             enough = f"(other.Memory >= {least_mb} || other.Memory == 0)"
             requirements = f"({requirements}) && {enough}" if requirements else enough
         return Needs(
+            **{field: value for name, field in _AS_GIVEN if (value := get(name, None)) is not None},
             node_groups=groups,
             cpu_limit_seconds=get("CPUTimeLimit", 0),
             file_system=get("SharedFileSystem", ""),
@@ -168,18 +172,10 @@ class NeedsMaker:
             or get(_CORES[0], 0)
             or max(1, tags.cores, *(get(key, 0) for key in _CORES[1:])),
             memory_mb=get("Memory", tags.memory_mb),
-            disk_mb=get("Disk", 0),
             gpus=get("GPUs", tags.gpus),
-            wall_seconds=get("WallTime", 0),
             expected_seconds=self._expected_seconds or get("CPUTime", 0) or get("ElapsedTimeLimit", 0),
             time_is_computed=bool(self._expected_seconds),
-            priority=get("Priority", 1),
-            job_type=get("JobType", "User"),
-            sites=get("Site", ()),
-            banned_sites=get("BannedSites", ()),
-            ce_name=get("CEName", ""),
             tags=tags.capabilities,
-            platform=get("Platform", ""),
             requirements=requirements,
             rank=closure.rank,
             attributes=closure.attributes,

@@ -1,9 +1,10 @@
-"""Every attribute that we know: its other names, its type, and whether we honour it."""
+"""The table of JDL attributes: their other names, their types, and what each means for matching."""
 
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
+from dirac_wms.core.spec import Needs
 from dirac_wms.core.spelling import near_name
 from dirac_wms.jdl import values as v
 from dirac_wms.jdl.values import Kind, whole
@@ -21,6 +22,8 @@ class Attribute:
     also: str = ""  # other names, between blanks
     dialect: str = ""  # the only dialect that has it
     changeable: bool = False  # by `modify`
+    need: str = ""  # its field in Needs, by which matching and expressions see it
+    placement: bool = False  # it says where a job may run, and not what it gets there
     whole_submission: bool = False  # so nodes neither inherit it nor set it
     unhonoured: str = ""  # why it has no effect
     refused: bool = False  # since that would change the job's inputs, outputs, success, place or resources
@@ -77,33 +80,35 @@ ATTRIBUTES = (
     Attribute("DelegatedCredential", v.BOOLEAN),
     Attribute("JobName", v.NAME),
     Attribute("JobGroup", v.NAME),
-    Attribute("JobType", v.NAME),
+    Attribute("JobType", v.NAME, need="job_type"),
     Attribute("JobTag", dialect="alien"),
     Attribute("VirtualOrganisation", dialect="glite"),
     Attribute("VirtualOrganization"),
     Attribute("CustomAttributes", v.NAMES, since=2),
-    Attribute("NumberOfProcessors", whole(1), "CPUNumber CPUCores", changeable=True),
+    Attribute("NumberOfProcessors", whole(1), "CPUNumber CPUCores", changeable=True, need="cores"),
     Attribute("MinNumberOfProcessors", whole(1)),
     Attribute("SMPGranularity", whole(1), dialect="glite"),
     Attribute("NodeGroups", v.NODE_GROUPS, changeable=True),
-    Attribute("Memory", v.MEGABYTES, "MaxRAM MemorySize", changeable=True),
+    Attribute("Memory", v.MEGABYTES, "MaxRAM MemorySize", changeable=True, need="memory_mb"),
     Attribute("MinRAM", v.MEGABYTES, since=2),
-    Attribute("Disk", v.MEGABYTES, "WorkDirectorySize", changeable=True),
-    Attribute("GPUs", whole(0), changeable=True),
-    Attribute("WallTime", v.SECONDS, "TTL", changeable=True),
-    Attribute("CPUTime", v.SECONDS, "MaxCPUTime", changeable=True),
+    Attribute("Disk", v.MEGABYTES, "WorkDirectorySize", changeable=True, need="disk_mb"),
+    Attribute("GPUs", whole(0), changeable=True, need="gpus"),
+    Attribute("WallTime", v.SECONDS, "TTL", changeable=True, need="wall_seconds"),
+    Attribute("CPUTime", v.SECONDS, "MaxCPUTime", changeable=True, need="expected_seconds"),
     Attribute("CPUTimeLimit", v.SECONDS),
     Attribute("ElapsedTimeLimit", v.SECONDS),
     Attribute("ElapsedTimeWarning", v.SECONDS),
-    Attribute("Priority", whole(0, 10), changeable=True),
-    Attribute("Site", v.SITES, "Sites", changeable=True),
-    Attribute("BannedSites", v.BANNED_SITES, "BannedSite", changeable=True),
-    Attribute("CEName", v.NAME, changeable=True),
+    Attribute("Priority", whole(0, 10), changeable=True, need="priority"),
+    Attribute("Site", v.SITES, "Sites", changeable=True, need="sites", placement=True),
+    Attribute(
+        "BannedSites", v.BANNED_SITES, "BannedSite", changeable=True, need="banned_sites", placement=True
+    ),
+    Attribute("CEName", v.NAME, changeable=True, need="ce_name", placement=True),
     Attribute("GridCE", since=2),
-    Attribute("Tags", v.TAGS, changeable=True),
-    Attribute("Platform", v.NAME, changeable=True),
-    Attribute("Requirements", v.EXPRESSION, changeable=True),
-    Attribute("Rank", v.EXPRESSION, changeable=True),
+    Attribute("Tags", v.TAGS, changeable=True, need="tags", placement=True),
+    Attribute("Platform", v.NAME, changeable=True, need="platform", placement=True),
+    Attribute("Requirements", v.EXPRESSION, changeable=True, need="requirements", placement=True),
+    Attribute("Rank", v.EXPRESSION, changeable=True, need="rank", placement=True),
     Attribute("RetryCount", whole(0)),
     Attribute("ShallowRetryCount", whole(-1), dialect="glite"),
     Attribute("LimitGrowth", whole(1, 64), whole_submission=True),
@@ -194,6 +199,10 @@ ATTRIBUTES = (
     *_harmless("GUIDFile", "the catalogue has no GUIDs", "alien"),
 )
 
+# By name, each attribute's field in Needs.
+NEEDS = {known.name: known.need for known in ATTRIBUTES if known.need}
+PLACEMENT = tuple(known.name for known in ATTRIBUTES if known.placement)
+
 # What people write who guess a name, and no spelling check would find.
 _GUESSES = {
     "args": "Arguments",
@@ -211,6 +220,11 @@ def lookup(name: str) -> Attribute | None:
     """The attribute that `name` means in any letter case. `Parameters.X` counts as `Parameters`."""
     name = name.lower()
     return _KNOWN.get(name.partition(".")[0] if name.startswith("parameter") else name)
+
+
+def needs_by_name(needs: Needs) -> dict[str, Any]:
+    """Requirements and Rank are ClassAd text. What the job doesn't give is 0 or empty."""
+    return {name: getattr(needs, field) for name, field in NEEDS.items()}
 
 
 def since(name: str) -> int:

@@ -23,7 +23,7 @@ def arguments(job):
 def test_keywords_are_attributes_that_have_an_effect():
     known = {k: names.lookup(k.replace("_", "")) for k in Keywords.__annotations__ if k != "attributes"}
     assert [keyword for keyword, found in known.items() if not found or found.unhonoured] == []
-    assert all(known[keyword].changeable for keyword in Resources.__annotations__)
+    assert {known[k] for k in Resources.__annotations__} == {a for a in names.ATTRIBUTES if a.changeable}
     assert set(Keywords.__annotations__) < set(inspect.signature(Job).parameters)
 
 

@@ -28,6 +28,7 @@ from dirac_wms.agents.settings import CeSettings
 from dirac_wms.client import Client
 from dirac_wms.client.records import JobRecord
 from dirac_wms.core import errors
+from dirac_wms.jdl.names import PLACEMENT
 
 T = TypeVar("T")
 
@@ -37,10 +38,7 @@ _STATES = {
     **dict.fromkeys(("Outputready", "Failed", "Killed"), State.ENDED),
 }
 # Those that can't make more jobs, run one again, or change what it runs.
-_DIRECTIVES = (
-    *("Site", "BannedSites", "CEName", "Tags", "Platform", "Requirements", "Rank", "Priority"),
-    *("CPUTime", "CPUTimeLimit", "Disk", "Environment", "JobType"),
-)
+_DIRECTIVES = (*PLACEMENT, "Priority", "CPUTime", "CPUTimeLimit", "Disk", "Environment", "JobType")
 _STRING = re.compile(r'"(?:[^"\\]|\\.)*"')
 # Outside strings: no end of an attribute, no comment, no record and no other kind of quote.
 _VALUE = re.compile(r"(?:=[?!]?=|[<>!]=|/(?![/*])|[\w .,(){}<>!&|*+?:-])+", re.ASCII)

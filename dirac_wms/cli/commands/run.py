@@ -25,6 +25,7 @@ from dirac_wms.client.transfer.local_files import set_aside
 from dirac_wms.core.errors import BadInput, Conflict
 from dirac_wms.core.spec import Needs
 from dirac_wms.core.states import FINAL
+from dirac_wms.jdl import names
 from dirac_wms.pilot.host import node
 from dirac_wms.wire.messages import Resources
 
@@ -140,8 +141,7 @@ def _check_runnable(path: str, description: jdl.Description, machine: Resources)
 
 
 def _has_placement(needs: Needs) -> bool:
-    where = needs.sites or needs.banned_sites or needs.ce_name or needs.tags or needs.platform
-    return bool(where or needs.requirements or needs.rank)
+    return any(getattr(needs, names.NEEDS[name]) for name in names.PLACEMENT)
 
 
 def _check_folder(folder: Path) -> None:

@@ -12,6 +12,7 @@ from dirac_wms.core.limits import EXPRESSION_BYTES, EXPRESSION_CPU_SECONDS, MB, 
 from dirac_wms.core.pacing import Budget
 from dirac_wms.jdl import cost
 from dirac_wms.jdl.matching import OWN, Outcome, Question, Terms, outcomes
+from dirac_wms.jdl.names import needs_by_name
 from dirac_wms.services.common.cache import Cache
 from dirac_wms.services.jobdb.queues import Queue
 from dirac_wms.services.matching.expression_workers import ExpressionWorkers, Request
@@ -236,9 +237,9 @@ def _clock(resource: Resource, moment: Moment) -> dict[str, int]:
 @lru_cache(maxsize=20_000)
 def _has_small_ad(queue: Queue) -> bool:
     """Whether the ad is cheap to make, whatever it costs to evaluate."""
-    needs = queue.needs
-    lists = (needs.sites, needs.banned_sites, needs.tags, *needs.attributes)
-    texts = (needs.requirements, needs.rank, needs.platform, needs.ce_name, needs.job_type)
+    values = needs_by_name(queue.needs).values()
+    lists = (*(value for value in values if isinstance(value, tuple)), *queue.needs.attributes)
+    texts = [value for value in values if isinstance(value, str)]
     return sum(len(text) + 4 for some in (texts, *lists) for text in some) <= cost.SMALL
 
 

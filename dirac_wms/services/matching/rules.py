@@ -16,7 +16,8 @@ from dirac_wms.db.tables import counters, users
 from dirac_wms.db.tables.policy_tables import policies, policy_names, quarantines
 from dirac_wms.jdl import tree
 from dirac_wms.jdl.conditions import Condition, condition
-from dirac_wms.jdl.expressions import CLOCK_NAMES, IN_NEEDS
+from dirac_wms.jdl.expressions import CLOCK_NAMES
+from dirac_wms.jdl.names import NEEDS
 from dirac_wms.jdl.parser import parse_expression
 from dirac_wms.services.jobdb.access import IS_BARRED, describe
 from dirac_wms.services.matching.resources import Resource
@@ -27,7 +28,7 @@ VERSION = sa.select(counters.c.value).where(counters.c.name == "policy")
 _MOST_EXPRESSIONS = 100
 # A queue's key always covers these, or no job has them.
 _MEASURED = ("remoteusercpu", "remotewallclocktime", "jobcurrentstartdate")
-_ALWAYS_KNOWN = CLOCK_NAMES | {"owner", "ownergroup", *_MEASURED, *map(str.lower, IN_NEEDS)}
+_ALWAYS_KNOWN = CLOCK_NAMES | {"owner", "ownergroup", *_MEASURED, *map(str.lower, NEEDS)}
 POLICY_NAMES = frozenset(map(str.lower, POLICIES))
 
 

@@ -54,30 +54,21 @@ def _local_name(output_data: Iterable[str], name: str) -> str:
 def stand_in_jdl(recipe: Recipe, depends_on: Sequence[int]) -> str:
     needs, (job_id, number) = recipe.needs, repeated_id(recipe)
     groups = (f"{g.nodes}:{g.type}{':' if g.type else ''}ppn={g.processes}" for g in needs.node_groups)
+    asked = names.needs_by_name(needs)
+    expressions = {name: asked.pop(name) for name in ("Requirements", "Rank")}
     values: dict[str, Any] = {
         "Executable": recipe.payload.executable or "the built-in merge",
         "JobName": f"Remake of job {job_id}"[:NAME_CHARACTERS],
-        "JobType": needs.job_type,
+        **{name: list(value) if isinstance(value, tuple) else value for name, value in asked.items()},
         "NumberOfProcessors": 0 if needs.node_groups else needs.cores,
         "NodeGroups": list(groups),
-        "Memory": needs.memory_mb,
-        "Disk": needs.disk_mb,
-        "GPUs": needs.gpus,
-        "WallTime": needs.wall_seconds,
-        "CPUTime": needs.expected_seconds,
-        "Priority": needs.priority,
-        "Site": list(needs.sites),
-        "BannedSites": list(needs.banned_sites),
-        "CEName": needs.ce_name,
-        "Tags": list(needs.tags),
-        "Platform": needs.platform,
         "Container": recipe.payload.container,
         "DelegatedCredential": recipe.payload.credential,
         "RetryCount": recipe.run.job.max_failures,
         "DependsOn": list(depends_on),
     }
     texts = {name: tree.show(tree.literal(value)) for name, value in values.items() if value}
-    texts |= {"Requirements": needs.requirements, "Rank": needs.rank}
+    texts |= expressions
     # The user's own attributes, which the expressions or a policy read.
     own = {name: text for name, text in needs.attributes if names.may_be_custom(name)}
     texts |= {tree.show_name(name): text for name, text in own.items()}

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from dirac_wms.core.spec import Needs
 from dirac_wms.jdl.conditions import clauses
+from dirac_wms.jdl.names import NEEDS
 from dirac_wms.services.matching.refusals import Kind
 from dirac_wms.services.matching.resources import Resource
 from dirac_wms.services.scheduling.limits import Limit
@@ -21,9 +22,12 @@ _WISH, _PLACE = 1.0, 1.5
 class Change(NamedTuple):
     name: str
     text: str  # as `modify` reads it
-    field: str
     value: Any
     size: float
+
+    @property
+    def field(self) -> str:
+        return NEEDS[self.name]
 
 
 def smallest_change(
@@ -60,36 +64,33 @@ def limit_command(limit: Limit, jobs: int, cores: int) -> str:
 
 
 def _change(kind: Kind, needs: Needs, ce: Resource) -> Change | None:
-    time_name, time_field = (
-        ("WallTime", "wall_seconds") if needs.wall_seconds else ("CPUTime", "expected_seconds")
-    )
     quantities = {
-        Kind.CORES: ("NumberOfProcessors", "cores", ce.total.cores),
-        Kind.MEMORY: ("Memory", "memory_mb", ce.total.memory_mb),
-        Kind.DISK: ("Disk", "disk_mb", ce.total.disk_mb),
-        Kind.GPUS: ("GPUs", "gpus", ce.total.gpus),
-        Kind.TIME: (time_name, time_field, ce.total.seconds),
+        Kind.CORES: ("NumberOfProcessors", ce.total.cores),
+        Kind.MEMORY: ("Memory", ce.total.memory_mb),
+        Kind.DISK: ("Disk", ce.total.disk_mb),
+        Kind.GPUS: ("GPUs", ce.total.gpus),
+        Kind.TIME: ("WallTime" if needs.wall_seconds else "CPUTime", ce.total.seconds),
     }
     if kind in quantities:
-        name, field, most = quantities[kind]
+        name, most = quantities[kind]
         text = str(int(most)) if int(most) or kind is Kind.GPUS else ""
-        return Change(name, text, field, int(most), 1 - most / getattr(needs, field))
+        return Change(name, text, int(most), 1 - most / getattr(needs, NEEDS[name]))
     if kind in (Kind.SITE, Kind.CREDENTIAL):
-        return _names("Site", "sites", sorted({*needs.sites, ce.site}), _PLACE)
+        return _names("Site", sorted({*needs.sites, ce.site}), _PLACE)
     if kind is Kind.BANNED_SITE:
-        return _names("BannedSites", "banned_sites", [s for s in needs.banned_sites if s != ce.site], _PLACE)
+        return _names("BannedSites", [s for s in needs.banned_sites if s != ce.site], _PLACE)
     if kind is Kind.TAG:
-        return _names("Tags", "tags", [tag for tag in needs.tags if tag in ce.tags], _WISH)
+        return _names("Tags", [tag for tag in needs.tags if tag in ce.tags], _WISH)
     if kind is Kind.CE:
-        return Change("CEName", "", "ce_name", "", _PLACE)
+        return Change("CEName", "", "", _PLACE)
     if kind is Kind.PLATFORM:
-        return Change("Platform", "", "platform", "", _WISH)
-    return Change("Requirements", "true", "requirements", "", _WISH) if kind is Kind.REQUIREMENTS else None
+        return Change("Platform", "", "", _WISH)
+    return Change("Requirements", "true", "", _WISH) if kind is Kind.REQUIREMENTS else None
 
 
-def _names(name: str, field: str, values: list[str], size: float) -> Change:
+def _names(name: str, values: list[str], size: float) -> Change:
     quoted = ", ".join('"' + value.replace("\\", "\\\\").replace('"', '\\"') + '"' for value in values)
-    return Change(name, f"{{{quoted}}}" if values else "", field, tuple(values), size)
+    return Change(name, f"{{{quoted}}}" if values else "", tuple(values), size)
 
 
 def _variants(needs: Needs, made: list[Change]) -> Iterator[list[Change]]:
@@ -100,5 +101,5 @@ def _variants(needs: Needs, made: list[Change]) -> Iterator[list[Change]]:
         for index in range(len(parts) if 1 < len(parts) <= _CLAUSES_TRIED else 0):
             kept = parts[:index] + parts[index + 1 :]
             text = kept[0] if len(kept) == 1 else " && ".join(f"({part})" for part in kept)
-            yield [*rest, Change("Requirements", text, "requirements", text, _WISH)]
+            yield [*rest, Change("Requirements", text, text, _WISH)]
     yield made
