@@ -12,9 +12,10 @@ from typing import Generic, TypeVar
 import sqlalchemy as sa
 
 from dirac_wms.core.errors import WmsError
+from dirac_wms.db.counters import all_counters
 from dirac_wms.db.database import KEYS, Transaction
 from dirac_wms.db.installation import Fact, facts
-from dirac_wms.db.tables import counters, jobs, pilots, progress
+from dirac_wms.db.tables import jobs, pilots, progress
 from dirac_wms.db.tables.archive_tables import departures
 from dirac_wms.services.matching.resources import PilotState
 from dirac_wms.services.sandboxes.sandboxes import USED_BYTES
@@ -89,13 +90,13 @@ class Health:
         self._wms = wms
         self.pulse = Probe(lambda: wms.db.read(self._pulse))
         self.states = Probe(lambda: wms.db.read(_states), _REUSE)
-        self.archive = Probe(lambda: wms.archive.read(lambda tx: tx.rows(sa.select(counters))))
+        self.archive = Probe(lambda: wms.archive.read(all_counters))
 
     def _pulse(self, tx: Transaction) -> Pulse:
         backlogs = self._wms.queues.backlogs(tx)
         heads = tx.rows_in(_WAITING_SINCE, [backlog.oldest_job_id for backlog in backlogs if backlog.waiting])
         return Pulse(
-            counters={row.name: row.value for row in tx.rows(sa.select(counters))},
+            counters=all_counters(tx),
             queues=len(backlogs),
             waiting=sum(backlog.waiting for backlog in backlogs),
             leased=sum(backlog.active for backlog in backlogs),

@@ -3,11 +3,9 @@
 from collections.abc import Mapping
 from functools import partial
 
-import sqlalchemy as sa
-
 from dirac_wms.core.pacing import Pacer
+from dirac_wms.db.counters import all_counters
 from dirac_wms.db.database import Database
-from dirac_wms.db.tables import counters
 from dirac_wms.services.accounting import Accounting
 from dirac_wms.services.archive.job_monitor import JobMonitor
 from dirac_wms.services.auth.audit import Audit
@@ -226,4 +224,4 @@ class Wms:
 
     def counters(self) -> dict[str, int]:
         """Also the cheapest proof that the database answers."""
-        return {row.name: row.value for row in self.db.read(lambda tx: tx.rows(sa.select(counters)))}
+        return self.db.read(all_counters)

@@ -1,7 +1,6 @@
 """What the Job Monitor keeps in the Job DB. A family is a parent with its subjobs, or a lone job.
 
-Its counters: `noted` is the last history row that it has read, `archived` the last batch that it has cleared,
-and `archived_id` the highest job id in any. Rows here are changed under the history counter's lock.
+Rows here are changed under the history counter's lock.
 """
 
 import sqlalchemy as sa

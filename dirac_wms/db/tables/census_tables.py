@@ -1,6 +1,6 @@
 """Summaries of the live jobs, which background duties keep so that no page has to read every job.
 
-No transaction that changes a job touches them. The counter `marked` is the last history row in the blocks.
+No transaction that changes a job touches them.
 """
 
 from dirac_wms.db.schema import column, key, labels_and_figures, table

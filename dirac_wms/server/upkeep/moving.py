@@ -3,16 +3,14 @@
 import time
 from typing import TypedDict
 
-import sqlalchemy as sa
-
 from dirac_wms.core.errors import Conflict
 from dirac_wms.db.backup.copying import require_empty, transfer
 from dirac_wms.db.backup.kinds import JOB_DB, KINDS, PROVENANCE_DB, Kind
 from dirac_wms.db.backup.snapshots import snapshots
+from dirac_wms.db.counters import all_counters
 from dirac_wms.db.database import Database
 from dirac_wms.db.installation import Fact, set_facts
 from dirac_wms.db.provenance.database import pair_with
-from dirac_wms.db.tables import counters
 from dirac_wms.server.databases import adopt, bring_archive, mark_moved, write_records
 from dirac_wms.server.upkeep.installation import Installation, opened
 
@@ -77,4 +75,4 @@ def copy(server: Installation, urls: dict[Kind, str]) -> dict[str, int]:
 
 
 def _counters(job_db: Database) -> dict[str, int]:
-    return {row.name: row.value for row in job_db.read(lambda tx: tx.rows(sa.select(counters)))}
+    return job_db.read(all_counters)

@@ -12,13 +12,14 @@ import sqlalchemy as sa
 
 from dirac_wms.core.errors import BadInput, NotPermitted
 from dirac_wms.core.identity import Caller, Role
+from dirac_wms.db.counters import counter
 from dirac_wms.db.database import Database, Transaction
 from dirac_wms.db.provenance.usage_tables import usage_facts, usage_sums
 from dirac_wms.db.tables.census_tables import live_sums
 from dirac_wms.services.accounting import snapshots
 from dirac_wms.services.accounting.facts import attempt_facts, during, pilot_facts
 from dirac_wms.services.accounting.periods import DAY, HOUR, Period, parse_period
-from dirac_wms.services.accounting.recording import ARCHIVED, FOLDED, LENGTHS, Folder
+from dirac_wms.services.accounting.recording import LENGTHS, Folder
 from dirac_wms.services.accounting.report import Grouping, Report, make_report
 from dirac_wms.services.accounting.tally import Tally
 from dirac_wms.services.common.duties import Duty
@@ -58,7 +59,7 @@ class Accounting:
         Where live attempts are many, a `quick` one covers whole hours, and ends when they were last summed.
         """
         grouping = Grouping(by)
-        now, archived = self._db.read(lambda tx: (tx.now, tx.scalar(ARCHIVED)))
+        now, archived = self._db.read(lambda tx: (tx.now, counter(tx, "archived")))
         period = parse_period(since, until, now)
         asked = {
             "owner": owner,
@@ -78,7 +79,7 @@ class Accounting:
             used, folded = self._reader.archived(lambda tx: _folded(tx, grouping, period, filters))
 
         def read_live(tx: Transaction) -> tuple[int, Tally, Tally | None]:
-            archived, facts, held = tx.scalar(ARCHIVED), attempt_facts(now, during(period)), None
+            archived, facts, held = counter(tx, "archived"), attempt_facts(now, during(period)), None
             live = _tally(grouping).read(tx, facts, period, _conditions(facts, filters))
             if filters.keys() <= {"site"}:
                 pilots = pilot_facts(now)
@@ -130,7 +131,7 @@ class Accounting:
             return None
         edition, period, used, held = found
         folded = self._reader.archived(read_archived) if edition.archived else 0
-        if folded and folded > self._db.read(lambda tx: tx.scalar(ARCHIVED)):
+        if folded and folded > self._db.read(lambda tx: counter(tx, "archived")):
             return None  # the Job DB has gone back to a backup
         report = make_report(
             Period(period.since, min(period.until, edition.made / 1000)), grouping, used, held
@@ -181,7 +182,7 @@ def _sums(tx: Transaction, sums: sa.Table, grouping: Grouping, hours: Period, co
 
 def _folded(tx: Transaction, grouping: Grouping, period: Period, filters: Filters) -> tuple[Tally, int]:
     """What the batches up to the returned one add to the period: whole days, whole hours, then its edges."""
-    folded, hours = tx.scalar(FOLDED), period.whole(HOUR)
+    folded, hours = counter(tx, "folded"), period.whole(HOUR)
     tally = _sums(tx, usage_sums, grouping, hours, _conditions(usage_sums, filters))
     facts = usage_facts.c
     for edge in period.around(hours):

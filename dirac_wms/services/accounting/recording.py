@@ -10,18 +10,16 @@ import msgspec
 import sqlalchemy as sa
 from sqlalchemy.dialects import mysql, sqlite
 
+from dirac_wms.db.counters import counter, set_counter
 from dirac_wms.db.database import KEYS, Database, Transaction
 from dirac_wms.db.provenance.usage_tables import usage_facts, usage_sums
-from dirac_wms.db.tables import attempts, counters
+from dirac_wms.db.tables import attempts
 from dirac_wms.services.accounting.facts import FIGURES, LABELS, PEAK, attempt_facts
 from dirac_wms.services.accounting.periods import DAY, HOUR, Period
 from dirac_wms.services.accounting.tally import Key, Tally, combine, new_figures
 from dirac_wms.services.jobdb.ledger import JobDb
 
 LENGTHS = (600, HOUR, 6 * HOUR, 2 * DAY, 16 * DAY, 2**40)
-ARCHIVED = sa.select(counters.c.value).where(counters.c.name == "archived")
-FOLDED = sa.select(counters.c.value).where(counters.c.name == "folded")
-_SET_FOLDED = counters.update().where(counters.c.name == "folded")
 _FACTS_A_FOLD = 20_000
 _ALWAYS = Period(0, sys.float_info.max)
 _BATCHES_OF = sa.select(sa.func.min(usage_facts.c.batch)).where(usage_facts.c.job_id.in_(KEYS))
@@ -49,12 +47,12 @@ def record(archive: Transaction, batch: int, job_ids: Sequence[int]) -> None:
 
     It replaces what was recorded for these jobs, and under this or any later batch number.
     """
-    folded = archive.scalar(FOLDED.with_for_update())
+    folded = counter(archive, "folded", lock=True)
     earlier = [row[0] for row in archive.rows_in(_BATCHES_OF, job_ids) if row[0] is not None]
     if min([batch, *earlier]) <= folded:
         # The Job DB has gone back to a backup, so the sums hold attempts that are live again.
         archive.execute(usage_sums.delete())
-        archive.execute(_SET_FOLDED, value=0)
+        set_counter(archive, "folded", 0)
     archive.execute(usage_facts.delete().where(usage_facts.c.batch >= batch))
     if earlier:
         archive.change_in(usage_facts.delete().where(usage_facts.c.job_id.in_(KEYS)), job_ids)
@@ -70,12 +68,12 @@ class Folder:
         self._done = 0
 
     def run_once(self) -> bool:
-        archived = self._db.read(lambda tx: tx.scalar(ARCHIVED))
+        archived = self._db.read(lambda tx: counter(tx, "archived"))
         if archived == self._done:
             return False
 
         def read(tx: Transaction) -> tuple[int, int, Tally]:
-            folded = tx.scalar(FOLDED)
+            folded = counter(tx, "folded")
             last = min(archived, tx.scalar(_LAST_TO_FOLD, folded=folded) or archived)
             new = usage_facts.c.batch.between(folded + 1, last)
             return folded, last, Tally(LABELS, HOUR).read(tx, usage_facts, _ALWAYS, [new])
@@ -90,9 +88,9 @@ class Folder:
         rows = _rows(HOUR, hours.cells) + _rows(DAY, days)
 
         def save(tx: Transaction) -> None:
-            if tx.scalar(FOLDED.with_for_update()) == folded:  # or another server was quicker
+            if counter(tx, "folded", lock=True) == folded:  # or another server was quicker
                 tx.each(_add_to_sums(tx.is_mysql), rows)
-                tx.execute(_SET_FOLDED, value=last)
+                set_counter(tx, "folded", last)
 
         self._archive.write(save)
         return True

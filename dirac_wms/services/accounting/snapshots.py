@@ -9,12 +9,12 @@ from typing import Any
 
 import sqlalchemy as sa
 
+from dirac_wms.db.counters import counter
 from dirac_wms.db.database import CHUNK_ROWS, Transaction, chunks
 from dirac_wms.db.tables import attempts, pilots
 from dirac_wms.db.tables.census_tables import live_sums, sum_editions
 from dirac_wms.services.accounting.facts import LABELS, attempt_facts, pilot_facts
 from dirac_wms.services.accounting.periods import DAY, HOUR, Period
-from dirac_wms.services.accounting.recording import ARCHIVED
 from dirac_wms.services.accounting.tally import Key, Tally, combine, new_figures
 from dirac_wms.services.jobdb.ledger import JobDb
 from dirac_wms.services.jobdb.reader import snapshot
@@ -74,7 +74,7 @@ class SnapshotTaker:
     def publish(self) -> None:
         def read(tx: Transaction) -> tuple[int, int, Tally, Tally]:
             snapshot(tx)
-            archived, now = tx.scalar(ARCHIVED), tx.now
+            archived, now = counter(tx, "archived"), tx.now
             used = Tally(LABELS, HOUR).read(tx, attempt_facts(now, sa.true()), _ALWAYS)
             return int(now * 1000), archived, used, Tally(["site"], HOUR).read(tx, pilot_facts(now), _ALWAYS)
 

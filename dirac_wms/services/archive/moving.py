@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import sqlalchemy as sa
 
 from dirac_wms.db import tables as t
+from dirac_wms.db.counters import counter, set_counter
 from dirac_wms.db.database import FORCE_PRIMARY, KEYS, Database, Transaction
 from dirac_wms.db.provenance.tables import families
 from dirac_wms.db.tables.archive_tables import archived_groups, deadlines, departures, dependencies, fetches
@@ -20,7 +21,7 @@ from dirac_wms.db.tables.policy_tables import lessons
 from dirac_wms.services.accounting import recording
 from dirac_wms.services.archive.retention import ASKED
 from dirac_wms.services.data.output_names.producers import note_archived
-from dirac_wms.services.jobdb.families import Family, counter, group_bucket, next_members, set_counter
+from dirac_wms.services.jobdb.families import Family, group_bucket, next_members
 from dirac_wms.services.jobdb.ledger import JobDb, Ledger
 from dirac_wms.services.jobdb.reader import snapshot
 from dirac_wms.services.jobdb.rows import Carrier, LiteralCarrier, OfJobs

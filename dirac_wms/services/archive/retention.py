@@ -7,6 +7,7 @@ from typing import Any
 import sqlalchemy as sa
 
 from dirac_wms.core.states import FINAL, State
+from dirac_wms.db.counters import counter
 from dirac_wms.db.database import KEYS, Database, Transaction
 from dirac_wms.db.provenance.tables import families
 from dirac_wms.db.tables import catalogue, files, jobs, lineage
@@ -14,7 +15,7 @@ from dirac_wms.db.tables.archive_tables import fetches
 from dirac_wms.services.common.settings import ServerSettings
 from dirac_wms.services.data.replicas import note_loose
 from dirac_wms.services.jobdb.descriptions import Descriptions
-from dirac_wms.services.jobdb.families import Family, counter, load_families, next_members, sealed
+from dirac_wms.services.jobdb.families import Family, load_families, next_members, sealed
 from dirac_wms.services.jobdb.jobs import Job
 from dirac_wms.services.jobdb.ledger import SELECT_JOBS, JobDb, Ledger
 from dirac_wms.services.jobdb.reader import snapshot

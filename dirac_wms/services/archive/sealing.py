@@ -7,11 +7,12 @@ import sqlalchemy as sa
 
 from dirac_wms.core.retry import Outcome
 from dirac_wms.core.states import FINAL
+from dirac_wms.db.counters import counter, set_counter
 from dirac_wms.db.database import KEYS, Database, Transaction
 from dirac_wms.db.tables import attempts, history, jobs, pilots, results
 from dirac_wms.db.tables.archive_tables import departures, dependencies, endings
 from dirac_wms.services.common.settings import ServerSettings
-from dirac_wms.services.jobdb.families import Family, counter, load_families, sealed, set_counter
+from dirac_wms.services.jobdb.families import Family, load_families, sealed
 from dirac_wms.services.jobdb.ledger import SELECT_JOBS, JobDb, Ledger
 from dirac_wms.services.matching.resources import PilotState
 

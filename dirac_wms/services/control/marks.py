@@ -9,9 +9,9 @@ import sqlalchemy as sa
 from dirac_wms.core.errors import BadInput, NotFound, TooLarge
 from dirac_wms.core.identity import Caller
 from dirac_wms.core.limits import PAGE_ROWS
+from dirac_wms.db.counters import counter
 from dirac_wms.db.database import KEYS, Transaction
 from dirac_wms.db.tables.deadline_and_mark_tables import marks
-from dirac_wms.services.jobdb.families import counter
 from dirac_wms.services.jobdb.ledger import JobDb
 from dirac_wms.services.jobdb.records import Page
 from dirac_wms.services.jobdb.selection import Selection

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import sqlalchemy as sa
 
 from dirac_wms.db.database import KEYS, LostRace, Transaction
-from dirac_wms.db.tables import counters, progress
+from dirac_wms.db.tables import progress
 from dirac_wms.db.tables.archive_tables import departures
 from dirac_wms.services.jobdb.ledger import Ledger
 
@@ -16,8 +16,6 @@ _SEALED = sa.select(departures.c.job_id).where(departures.c.job_id.in_(KEYS))
 _SUBJOBS = sa.select(progress.c.job_id, progress.c.first_id, progress.c.created).where(
     progress.c.job_id.in_(KEYS)
 )
-_COUNTER = sa.select(counters.c.value).where(counters.c.name == sa.bindparam("counter"))
-_SET_COUNTER = counters.update().where(counters.c.name == sa.bindparam("counter"))
 
 
 class Family(NamedTuple):
@@ -68,11 +66,3 @@ def confirm_unsealed(ledger: Ledger, root_ids: Sequence[int]) -> None:
 
 def group_bucket(group: str) -> int:
     return zlib.crc32(group.encode()) % _GROUP_BUCKETS
-
-
-def counter(tx: Transaction, name: str, lock: bool = False) -> int:
-    return int(tx.scalar(_COUNTER.with_for_update() if lock else _COUNTER, counter=name))
-
-
-def set_counter(tx: Transaction, name: str, value: int) -> None:
-    tx.execute(_SET_COUNTER, counter=name, value=value)

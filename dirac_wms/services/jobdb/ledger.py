@@ -10,8 +10,9 @@ import sqlalchemy as sa
 from dirac_wms.core.progress import Breaker, Phase, Progress
 from dirac_wms.core.retry import Outcome
 from dirac_wms.core.states import FINAL, LEASED, MOVES, State
+from dirac_wms.db.counters import counter, set_counter
 from dirac_wms.db.database import FORCE_PRIMARY, KEYS, Database, LostRace, Transaction
-from dirac_wms.db.tables import attempts, counters, history, jobs, queues, waits
+from dirac_wms.db.tables import attempts, history, jobs, queues, waits
 from dirac_wms.db.updates import update_each
 from dirac_wms.services.common.lease_grace import LeaseGrace
 from dirac_wms.services.common.metrics import Meters
@@ -38,10 +39,6 @@ _UPDATE_JOBS = (
 _OPEN = sa.and_(attempts.c.job_id.in_(KEYS), attempts.c.closed_at.is_(None))
 UPDATE_OPEN_ATTEMPTS = attempts.update().where(_OPEN).with_hint(FORCE_PRIMARY, dialect_name="mysql")
 _HOLDERS = sa.select(attempts.c.holder_id).where(_OPEN)
-_LOCK_COUNTER = (
-    sa.select(counters.c.value).where(counters.c.name == sa.bindparam("counter")).with_for_update()
-)
-_SET_COUNTER = counters.update().where(counters.c.name == sa.bindparam("counter"))
 _MORE_WAITING, _MORE_ACTIVE = (
     queues.c.waiting + sa.bindparam("more"),
     queues.c.active + sa.bindparam("busier"),
@@ -126,8 +123,8 @@ class Ledger:
 
     def reserve_ids(self, count: int) -> int:
         """The first of `count` consecutive job ids that are never given out again."""
-        last: int = self.tx.scalar(_LOCK_COUNTER, counter="job")
-        self.tx.execute(_SET_COUNTER, counter="job", value=last + count)
+        last = counter(self.tx, "job", lock=True)
+        set_counter(self.tx, "job", last + count)
         return last + 1
 
     def add(self, job: Job, minor_status: str, source: Source) -> None:
@@ -168,7 +165,7 @@ class Ledger:
         So what is read afterwards and then watched can't change unnoticed. Returns the last history id.
         """
         if self._last_history_id is None:
-            self._last_history_id = int(self.tx.scalar(_LOCK_COUNTER, counter="history"))
+            self._last_history_id = counter(self.tx, "history", lock=True)
         return self._last_history_id
 
     def watch(self, job: Job, subjects: Iterable[str]) -> None:
@@ -240,7 +237,7 @@ class Ledger:
         self.news.history = bool(self._history)
         now = self.tx.now
         self.tx.insert(history, [(n, *step, now) for n, step in enumerate(self._history, last + 1)])
-        self.tx.execute(_SET_COUNTER, counter="history", value=last + len(self._history))
+        set_counter(self.tx, "history", last + len(self._history))
 
     def _write_jobs(self, changed: Iterable[Job]) -> None:
         """Only the columns that differ, so that jobs of many queues and sites can share a statement."""

@@ -14,10 +14,11 @@ from dirac_wms.core.errors import NotFound
 from dirac_wms.core.identity import Caller
 from dirac_wms.core.pacing import give_way
 from dirac_wms.core.progress import Progress
+from dirac_wms.db.counters import counter
 from dirac_wms.db.database import KEYS, Database, Transaction
 from dirac_wms.db.tables import jobs
 from dirac_wms.db.tables.archive_tables import archived_groups, departures
-from dirac_wms.services.jobdb.families import counter, group_bucket, sealed
+from dirac_wms.services.jobdb.families import group_bucket, sealed
 from dirac_wms.services.jobdb.jobs import Job
 from dirac_wms.services.jobdb.ledger import JobDb
 from dirac_wms.services.jobdb.selection import Selection, require_job

@@ -7,6 +7,7 @@ import msgspec
 import sqlalchemy as sa
 
 from dirac_wms.core.spec import Needs
+from dirac_wms.db.counters import counter_subquery
 from dirac_wms.db.database import Transaction
 from dirac_wms.db.tables.policy_tables import strikes
 from dirac_wms.services.jobdb.queues import Queue
@@ -16,7 +17,7 @@ from dirac_wms.services.matching.cpu_time import TimeHints
 from dirac_wms.services.matching.expressions import PENDING, Evaluator, Moment, Verdict
 from dirac_wms.services.matching.refusals import Kind, Refusal, lack_of_nodes, misplacements, shortages
 from dirac_wms.services.matching.resources import Resource, Room, account_name
-from dirac_wms.services.matching.rules import VERSION, Policy, Rules
+from dirac_wms.services.matching.rules import Policy, Rules
 from dirac_wms.services.matching.sites import Closure, closed_sites
 
 _MOST = 200_000
@@ -25,7 +26,7 @@ _FITS = Verdict()
 
 __all__ = ["Filter", "jobs_that_fit", "take"]
 
-_PULSE = sa.select(VERSION.scalar_subquery(), sa.select(strikes.c.job_id).limit(1).scalar_subquery())
+_PULSE = sa.select(counter_subquery("policy"), sa.select(strikes.c.job_id).limit(1).scalar_subquery())
 _OF_NODES = (Kind.REQUIREMENTS, Kind.START, Kind.PREEMPT, Kind.PLATFORM, Kind.ISOLATION)
 _PASSING = (Kind.CLOSED, Kind.QUARANTINE, Kind.AVOIDED, Kind.TIME, Kind.PARSING)
 _PARSING = Refusal(Kind.PARSING, "the server is reading the JDL of its next job")

@@ -11,8 +11,9 @@ import sqlalchemy as sa
 
 from dirac_wms.core.errors import BadInput, TooLarge
 from dirac_wms.core.limits import NAME_CHARACTERS
+from dirac_wms.db.counters import counter, set_counter
 from dirac_wms.db.database import Transaction
-from dirac_wms.db.tables import counters, users
+from dirac_wms.db.tables import users
 from dirac_wms.db.tables.policy_tables import policies, policy_names, quarantines
 from dirac_wms.jdl import tree
 from dirac_wms.jdl.conditions import Condition, condition
@@ -24,7 +25,6 @@ from dirac_wms.services.matching.resources import Resource
 from dirac_wms.wire.startup import ISOLATION, POLICIES, PREEMPTS, STARTS
 
 MOST_NAMES = 1000
-VERSION = sa.select(counters.c.value).where(counters.c.name == "policy")
 _MOST_EXPRESSIONS = 100
 # A queue's key always covers these, or no job has them.
 _MEASURED = ("remoteusercpu", "remotewallclocktime", "jobcurrentstartdate")
@@ -180,7 +180,7 @@ def _as_condition(name: str, value: tree.Plain) -> Condition:
 
 def announce(tx: Transaction) -> None:
     """Makes every server read the rules again, and keeps other changes to them out until the commit."""
-    tx.execute(counters.update().where(counters.c.name == "policy").values(value=counters.c.value + 1))
+    set_counter(tx, "policy", counter(tx, "policy", lock=True) + 1)
 
 
 def list_names(tx: Transaction, names: Iterable[str]) -> bool:

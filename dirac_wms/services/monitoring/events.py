@@ -16,11 +16,11 @@ import sqlalchemy as sa
 from dirac_wms.core.errors import BadInput, Conflict, NotPermitted
 from dirac_wms.core.identity import Caller
 from dirac_wms.core.states import FINAL
+from dirac_wms.db.counters import counter
 from dirac_wms.db.database import KEYS, Transaction
 from dirac_wms.db.tables import history, jobs
 from dirac_wms.db.tables.audit_tables import audit
 from dirac_wms.services.common.cache import Cache
-from dirac_wms.services.jobdb.families import counter
 from dirac_wms.services.jobdb.jobs import Job
 from dirac_wms.services.jobdb.ledger import JobDb
 from dirac_wms.services.jobdb.reader import JobReader

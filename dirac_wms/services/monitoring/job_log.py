@@ -6,7 +6,8 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from dirac_wms.db.tables import counters, history
+from dirac_wms.db.counters import counter
+from dirac_wms.db.tables import history
 from dirac_wms.services.common.duties import Duty
 from dirac_wms.services.common.settings import ServerSettings
 from dirac_wms.services.jobdb.ledger import JobDb
@@ -15,7 +16,6 @@ from dirac_wms.services.jobdb.ledger import JobDb
 log = logging.getLogger("dirac_wms.services.job_log")
 
 _BATCH = 500
-_LAST = sa.select(counters.c.value).where(counters.c.name == "history")
 _NEWER = sa.select(history).where(history.c.id > sa.bindparam("after")).order_by(history.c.id).limit(_BATCH)
 
 
@@ -28,13 +28,13 @@ class JobLog:
         self._after = 0
         self.duties: list[Duty] = []
         if settings.log_format == "json":
-            self._after = db.read(lambda tx: tx.scalar(_LAST))
+            self._after = db.read(lambda tx: counter(tx, "history"))
             self.duties.append(Duty("job log", self.run_once, min(settings.poll_seconds, 1), everywhere=True))
 
     def catch_up(self) -> None:
         """Logs all that is committed. Call it before deleting history, outside a transaction."""
         if self.duties:
-            last = self._db.read(lambda tx: tx.scalar(_LAST))
+            last = self._db.read(lambda tx: counter(tx, "history"))
             while self._after < last and self.run_once():
                 pass
 

@@ -10,11 +10,11 @@ import sqlalchemy as sa
 
 from dirac_wms.core.progress import Kind
 from dirac_wms.core.states import State
+from dirac_wms.db.counters import counter
 from dirac_wms.db.database import KEYS, Transaction
 from dirac_wms.db.tables import causes, jobs, progress
 from dirac_wms.db.tables.census_tables import job_samples
 from dirac_wms.services.jobdb.counts import replace_rows
-from dirac_wms.services.jobdb.families import counter
 from dirac_wms.services.jobdb.ledger import JobDb
 from dirac_wms.services.jobdb.parents import Failure, progress_from_row
 from dirac_wms.services.jobdb.reader import snapshot

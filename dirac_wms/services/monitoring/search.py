@@ -9,11 +9,12 @@ import sqlalchemy as sa
 from dirac_wms.core.errors import BadInput
 from dirac_wms.core.settings import unknown_name
 from dirac_wms.core.states import LEASED, State
+from dirac_wms.db.counters import counter
 from dirac_wms.db.database import FORCE_PRIMARY, Transaction
 from dirac_wms.db.tables import history, jobs
 from dirac_wms.db.tables.census_tables import block_labels, job_blocks
 from dirac_wms.services.accounting.periods import DAY, parse_time
-from dirac_wms.services.jobdb.families import counter, load_families
+from dirac_wms.services.jobdb.families import load_families
 from dirac_wms.services.jobdb.reader import in_archive
 from dirac_wms.services.monitoring.search_index import BITS, Traits, id_ranges
 

@@ -15,11 +15,11 @@ import sqlalchemy as sa
 
 from dirac_wms.core.limits import NAME_CHARACTERS
 from dirac_wms.core.states import State
+from dirac_wms.db.counters import counter, set_counter
 from dirac_wms.db.database import FORCE_PRIMARY, Transaction, chunks
 from dirac_wms.db.tables import history, jobs
 from dirac_wms.db.tables.census_tables import block_labels, job_blocks
 from dirac_wms.services.jobdb.counts import replace_rows, site_of
-from dirac_wms.services.jobdb.families import counter, set_counter
 from dirac_wms.services.jobdb.ledger import JobDb
 
 BITS = 8
@@ -105,7 +105,7 @@ class Marker:
         if (began := time.monotonic()) < self._rest_until:
             return False
         marked, newest, archived = self._db.read(
-            lambda tx: [counter(tx, name) for name in ("marked", "history", "archived")]
+            lambda tx: [counter(tx, "marked"), counter(tx, "history"), counter(tx, "archived")]
         )
         if archived != self._archived and began >= self._sweep_at:
             self.sweep()

@@ -6,8 +6,9 @@ from collections.abc import Iterable
 import sqlalchemy as sa
 
 from dirac_wms.core.errors import Unavailable
+from dirac_wms.db.counters import counter, set_counter
 from dirac_wms.db.database import Transaction
-from dirac_wms.db.tables import counters, pilots
+from dirac_wms.db.tables import pilots
 from dirac_wms.db.tables.server_tables import servers
 from dirac_wms.services.common.lease_grace import HARMLESS
 from dirac_wms.services.common.settings import ServerSettings
@@ -18,7 +19,6 @@ from dirac_wms.services.servers.membership import RENEWED_AFTER
 from dirac_wms.services.servers.roles import Service
 
 _BATCH = 50
-_ALIVE = counters.c.name == "alive"
 _EXPIRING = sa.select(pilots.c.id).where(pilots.c.lease_expires_at < sa.bindparam("by")).order_by(pilots.c.id)
 _MATCH_MAKERS = sa.select(servers.c.expires_at, servers.c.delay_seconds).where(
     servers.c.expires_at > sa.bindparam("since"), servers.c.services.contains(Service.MATCH_MAKER.value)
@@ -65,8 +65,8 @@ class LeaseKeeper:
     def _check(self, ledger: Ledger) -> tuple[int, int]:
         """How many pilots looked overdue, and how many of them were."""
         tx, lease_seconds = ledger.tx, self._settings.lease_seconds
-        last_pass = tx.scalar(sa.select(counters.c.value).where(_ALIVE).with_for_update()) / 1000
-        tx.execute(counters.update().where(_ALIVE), value=int(tx.now * 1000))
+        last_pass = counter(tx, "alive", lock=True) / 1000
+        set_counter(tx, "alive", int(tx.now * 1000))
         # A pilot calls three times a lease, so it can ride out a shorter gap than this by itself.
         if tx.now - last_pass > lease_seconds / 3:
             renewed = tx.now + lease_seconds

@@ -7,8 +7,9 @@ import sqlalchemy as sa
 from dirac_wms.core.retry import Outcome
 from dirac_wms.core.states import State
 from dirac_wms.db.backup.copying import has_serial, last_serial, set_last_serial
+from dirac_wms.db.counters import counter, set_counter
 from dirac_wms.db.database import KEYS, Transaction, chunks
-from dirac_wms.db.tables import counters, history, loose_files, pilots
+from dirac_wms.db.tables import history, loose_files, pilots
 from dirac_wms.db.tables.archive_tables import stored
 from dirac_wms.db.tables.data_tables import uploads as upload_rows
 from dirac_wms.db.tables.server_tables import servers
@@ -23,7 +24,6 @@ from dirac_wms.storage.element import SERVER
 
 _REASON = "The database was restored from a backup, which ends every lease"
 _LIVE = sa.select(pilots.c.id).where(pilots.c.state != PilotState.ENDED.value).order_by(pilots.c.id)
-_JOB_COUNTER = counters.c.name == "job"
 # What was given out since the backup is lost with the database, so it has to be overestimated:
 # ten of the largest campaigns, and all along more jobs than a server can run.
 _BURST_IDS = 10_000_000
@@ -38,18 +38,18 @@ def ids_since(seconds: float) -> int:
 
 
 def last_job_id(tx: Transaction) -> int:
-    return int(tx.scalar(sa.select(counters.c.value).where(_JOB_COUNTER)))
+    return counter(tx, "job")
 
 
 def last_sign_of_life(tx: Transaction) -> float:
     """When a server last checked the leases or changed a job."""
-    checked = tx.scalar(sa.select(counters.c.value).where(counters.c.name == "alive")) / 1000
+    checked = counter(tx, "alive") / 1000
     changed = tx.scalar(sa.select(history.c.time).order_by(history.c.id.desc()).limit(1))
     return float(max(checked, changed or 0))
 
 
 def set_last_job_id(tx: Transaction, last: int) -> None:
-    tx.execute(counters.update().where(_JOB_COUNTER), value=last)
+    set_counter(tx, "job", last)
 
 
 def skip_serials(tx: Transaction, metadata: sa.MetaData, count: int) -> None:

@@ -7,10 +7,10 @@ import sqlalchemy as sa
 
 from dirac_wms.core.errors import NotPermitted
 from dirac_wms.core.identity import Caller
+from dirac_wms.db.counters import counter
 from dirac_wms.db.provenance.tables import kept_output
 from dirac_wms.db.tables import jobs
 from dirac_wms.db.tables.archive_tables import holds
-from dirac_wms.services.jobdb.families import counter
 from dirac_wms.services.jobdb.reader import Found, JobReader
 from dirac_wms.services.jobdb.selection import Selection
 

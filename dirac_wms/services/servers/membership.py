@@ -11,8 +11,8 @@ from typing import Any, Literal, TypedDict
 import sqlalchemy as sa
 
 from dirac_wms.core.errors import Unavailable
+from dirac_wms.db.counters import counter
 from dirac_wms.db.database import KEYS, Transaction
-from dirac_wms.db.tables import counters
 from dirac_wms.db.tables.server_tables import bulletins, duty_holders, servers
 from dirac_wms.services.common.duties import Duty
 from dirac_wms.services.common.lease_grace import HARMLESS
@@ -30,8 +30,6 @@ RENEWED_AFTER = 0.25
 _POLL_SECONDS = 0.2
 # However much happens, a server writes no more than one bulletin in this time.
 _REST_SECONDS = 0.05
-# Joining and taking duties go one at a time.
-_TURN = sa.select(counters.c.value).where(counters.c.name == "servers").with_for_update()
 _RENEW = servers.update().where(servers.c.id == sa.bindparam("server"))
 _HELD = (
     sa.select(duty_holders)
@@ -71,7 +69,7 @@ class Member:
         services = ",".join(self._services.chosen)
 
         def enter(tx: Transaction) -> list[str]:
-            tx.execute(_TURN)
+            counter(tx, "servers", lock=True)
             rows = [row for row in tx.rows(sa.select(servers)) if row.id != self.id]
             admit([row for row in rows if row.place != place], tx.now)
             forget(tx, [row.id for row in rows if row.place == place or (row.expires_at or 0) <= tx.now])
@@ -130,7 +128,7 @@ class Member:
             tx.execute(servers.insert(), **values, **self._row)
 
     def _renew(self, tx: Transaction) -> set[str]:
-        tx.execute(_TURN)
+        counter(tx, "servers", lock=True)
         self._extend(tx)
         holders = dict(map(tuple, tx.rows(_HELD, now=tx.now)))
         replace_rows(tx, duty_holders, [(name, self.id) for name in sorted(self._wanted - holders.keys())])

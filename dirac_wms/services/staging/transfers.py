@@ -7,11 +7,11 @@ import msgspec
 import sqlalchemy as sa
 
 from dirac_wms.core.errors import NotPermitted, StaleAttempt
+from dirac_wms.db.counters import counter
 from dirac_wms.db.database import Transaction
 from dirac_wms.db.tables import attempts, files, pilots, results
 from dirac_wms.services.jobdb.attempts import is_open
 from dirac_wms.services.jobdb.descriptions import Descriptions
-from dirac_wms.services.jobdb.families import counter
 from dirac_wms.services.jobdb.jobs import Job
 from dirac_wms.services.jobdb.ledger import SELECT_JOBS, JobDb, Ledger
 from dirac_wms.services.matching.resources import CeShape

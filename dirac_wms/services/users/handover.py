@@ -14,13 +14,14 @@ from dirac_wms.core.errors import BadInput, TooLarge
 from dirac_wms.core.identity import Caller, Role
 from dirac_wms.core.limits import MB, PAGE_ROWS
 from dirac_wms.db import tables as t
+from dirac_wms.db.counters import counter
 from dirac_wms.db.database import KEYS, Database, Transaction, chunks
 from dirac_wms.db.tables.archive_tables import fetches
 from dirac_wms.db.tables.data_tables import producers
 from dirac_wms.services.archive.job_monitor import JobMonitor
 from dirac_wms.services.auth.tokens import Tokens
 from dirac_wms.services.control.service import CHUNK, Refusal
-from dirac_wms.services.jobdb.families import Family, counter, load_families, sealed
+from dirac_wms.services.jobdb.families import Family, load_families, sealed
 from dirac_wms.services.jobdb.ledger import SELECT_JOBS, JobDb, Ledger
 from dirac_wms.services.jobdb.selection import Selection
 from dirac_wms.services.sandboxes.kept_output import copy_usage, count_output

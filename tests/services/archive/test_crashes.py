@@ -10,12 +10,12 @@ import pytest
 
 from dirac_wms.core.errors import BadInput, MissingSandboxes, Unavailable
 from dirac_wms.db import tables
+from dirac_wms.db.counters import counter
 from dirac_wms.db.tables.archive_tables import departures, holds
 from dirac_wms.services.accounting import recording
 from dirac_wms.services.archive import moving, retention
 from dirac_wms.services.control.service import Kill, Modify, Reschedule
 from dirac_wms.services.jobdb import reader
-from dirac_wms.services.jobdb.families import counter
 from dirac_wms.services.monitoring.search import Filters
 from tests.support.archive import DAY, Commits, Crash, archived_rows, delete, fetch, live_ids, stored_files
 from tests.support.services import ANA, TRUE, World, inline, select

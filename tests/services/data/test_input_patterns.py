@@ -5,11 +5,11 @@ import pytest
 from dirac_wms.core.errors import BadInput, Conflict, NotFound
 from dirac_wms.core.identity import Caller, Role
 from dirac_wms.core.limits import UPLOAD_SILENCE_SECONDS
+from dirac_wms.db.counters import set_counter
 from dirac_wms.db.tables import data_tables
 from dirac_wms.services.control.service import Kill, Release, Reschedule
 from dirac_wms.services.data.input_patterns import patterns
 from dirac_wms.services.data.output_names import naming
-from dirac_wms.services.jobdb.families import set_counter
 from tests.support.archive import delete, live_ids
 from tests.support.catalogue import Worker, listed
 from tests.support.services import ANA, BOB, TRUE

@@ -4,9 +4,9 @@ import pytest
 
 from dirac_wms import jdl as language
 from dirac_wms.core.errors import Conflict
+from dirac_wms.db.counters import counter, set_counter
 from dirac_wms.db.tables import data_tables
 from dirac_wms.services.control.service import Reschedule
-from dirac_wms.services.jobdb.families import counter, set_counter
 from tests.services.data.test_redone_work import MERGE, REPLACE, events, files, job, read, remake, run, worker
 from tests.support.archive import delete, live_ids
 from tests.support.catalogue import content, listed

@@ -11,6 +11,7 @@ from typing import Any
 import sqlalchemy as sa
 
 from dirac_wms.core import logical_names
+from dirac_wms.db.counters import counter
 from dirac_wms.db.database import KEYS, Transaction, chunks
 from dirac_wms.db.tables import catalogue
 from dirac_wms.db.tables.data_tables import claims, producers
@@ -19,7 +20,6 @@ from dirac_wms.services.data.file_search import RESULTS, scan_files
 from dirac_wms.services.data.output_names.naming import Producer
 from dirac_wms.services.data.output_names.producers import holds
 from dirac_wms.services.data.pattern_sets import LAST, PatternSet
-from dirac_wms.services.jobdb.families import counter
 
 
 class Kind(StrEnum):

@@ -10,6 +10,7 @@ import sqlalchemy as sa
 from dirac_wms.core import logical_names
 from dirac_wms.core.errors import Conflict
 from dirac_wms.core.states import FINAL, State
+from dirac_wms.db.counters import counter, set_counter
 from dirac_wms.db.database import CHUNK_ROWS, KEYS, Transaction
 from dirac_wms.db.tables import jobs
 from dirac_wms.db.tables.data_tables import claims, covers, producers
@@ -49,7 +50,6 @@ from dirac_wms.services.data.output_names.producers import (
 )
 from dirac_wms.services.data.pattern_sets import PatternSet
 from dirac_wms.services.data.writable_names import require_writable
-from dirac_wms.services.jobdb.families import counter, set_counter
 from dirac_wms.services.jobdb.jobs import Job
 from dirac_wms.services.jobdb.ledger import Ledger
 from dirac_wms.services.jobdb.remake_record import StandIn

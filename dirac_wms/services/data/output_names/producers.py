@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 import sqlalchemy as sa
 
 from dirac_wms.core.states import FINAL, State
+from dirac_wms.db.counters import counter
 from dirac_wms.db.database import KEYS, Transaction
 from dirac_wms.db.tables import catalogue, jobs
 from dirac_wms.db.tables.data_tables import claims, covers, input_pins, producers
 from dirac_wms.services.data.output_names.naming import Producer
-from dirac_wms.services.jobdb.families import counter
 
 _THESE = producers.c.job_id.in_(KEYS)
 _STATES = sa.select(jobs.c.id, jobs.c.state).where(jobs.c.id.in_(KEYS))

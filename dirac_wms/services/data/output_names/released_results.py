@@ -10,6 +10,7 @@ import sqlalchemy as sa
 from dirac_wms.core.errors import BadInput
 from dirac_wms.core.progress import Kind, Progress
 from dirac_wms.core.states import FINAL, State
+from dirac_wms.db.counters import counter, set_counter
 from dirac_wms.db.database import KEYS, Database, Transaction
 from dirac_wms.db.tables import jobs, lineage
 from dirac_wms.services.data.output_names import claims
@@ -23,7 +24,6 @@ from dirac_wms.services.data.output_names.producers import (
     states_of,
 )
 from dirac_wms.services.jobdb.descriptions import Descriptions
-from dirac_wms.services.jobdb.families import counter, set_counter
 from dirac_wms.services.jobdb.jobs import Job
 from dirac_wms.services.jobdb.ledger import SELECT_JOBS, JobDb, Ledger
 from dirac_wms.services.jobdb.parents import load_progress
