@@ -13,11 +13,11 @@ from dirac_wms.agents.direct.ce import DirectCe
 from dirac_wms.agents.direct.state import warn_of_abandoned
 from dirac_wms.agents.login import Login
 from dirac_wms.agents.pilot_files import StartFiles
-from dirac_wms.agents.pilots.batch_ce import BatchFleet
-from dirac_wms.agents.pilots.local_ce import Fleet, LocalCe
-from dirac_wms.agents.pilots.outbox import News, Outbox
+from dirac_wms.agents.pilots.batch_ce import BatchPilots
+from dirac_wms.agents.pilots.local_ce import LocalCe, LocalPilots
+from dirac_wms.agents.pilots.outbox import Outbox, PilotNews
 from dirac_wms.agents.settings import AgentSettings, CeSettings
-from dirac_wms.agents.state import Ledger, PilotEntry
+from dirac_wms.agents.state import AgentState, PilotEntry
 from dirac_wms.wire.endpoint import Endpoint
 from dirac_wms.wire.errors import Busy, Refused, Unreachable, Untrusted, WireError
 from dirac_wms.wire.retry import pause_seconds
@@ -39,7 +39,7 @@ _FINAL_STATUSES = (400, 401, 403, 413)
 class Agent:
     """`run` blocks in one thread, and `stop` may be called from any other."""
 
-    def __init__(self, login: Login, settings: AgentSettings, ledger: Ledger, zipapp: Path) -> None:
+    def __init__(self, login: Login, settings: AgentSettings, ledger: AgentState, zipapp: Path) -> None:
         self._login = login
         self._endpoint = endpoint = login.endpoint
         self._settings = settings
@@ -59,7 +59,7 @@ class Agent:
         self._offered = [self._fleet(ce) for ce in settings.ces if ce.type == "local"]
         self._fleets = list(self._offered)
         self._batch = [
-            BatchFleet(open_system(ce), zipapp, self._wake, time.monotonic)
+            BatchPilots(open_system(ce), zipapp, self._wake, time.monotonic)
             for ce in settings.ces
             if ce.type != "local" and ce.mode == "pilot"
         ]
@@ -71,7 +71,7 @@ class Agent:
         warn_of_abandoned(ledger.folder, settings.ces)
         # The server gives work to the earlier CEs first.
         names = [ce.name for ce in settings.ces]
-        everyone: list[Fleet | BatchFleet] = [*self._offered, *self._batch]
+        everyone: list[LocalPilots | BatchPilots] = [*self._offered, *self._batch]
         self._advertised = sorted(everyone, key=lambda fleet: names.index(fleet.name))
         self._outbox = Outbox(endpoint, ledger)
 
@@ -137,8 +137,8 @@ class Agent:
         # Anything else means a wrong URL or proxy at first, but later it is some outage's page.
         return not self._answered and not (isinstance(error, Refused) and error.status >= 500)
 
-    def _fleet(self, settings: CeSettings) -> Fleet:
-        return Fleet(LocalCe(settings, self._zipapp, self._wake), time.monotonic)
+    def _fleet(self, settings: CeSettings) -> LocalPilots:
+        return LocalPilots(LocalCe(settings, self._zipapp, self._wake), time.monotonic)
 
     def _adopt(self) -> None:
         """Takes over an earlier agent's pilots, and cancels those that belong to other settings."""
@@ -155,7 +155,7 @@ class Agent:
                 fleet.adopt(pilot)
                 if fleet not in self._offered or not self._endpoint.shares_a_server_with(record.url):
                     fleet.ce.cancel([pilot])
-            self._outbox.add(News.on_record(pilot))
+            self._outbox.add(PilotNews.on_record(pilot))
 
     def _adopt_batch_job(self, pilot: PilotEntry) -> None:
         record = pilot.record
@@ -185,7 +185,7 @@ class Agent:
         submitted = False
         for fleet in self._advertised:
             wanted = demand.get(fleet.name, 0)
-            if isinstance(fleet, BatchFleet):
+            if isinstance(fleet, BatchPilots):
                 fleet.note_surplus(max(0, -wanted))
             for _ in range(min(wanted, fleet.room())):
                 self._submit(fleet)
@@ -216,23 +216,26 @@ class Agent:
             self._woken.set()
         return demand
 
-    def _submit(self, fleet: Fleet | BatchFleet) -> None:
+    def _submit(self, fleet: LocalPilots | BatchPilots) -> None:
         made = self._calls.call("createPilot", {"site": self._site, "ce": fleet.name})
         endpoint = Endpoint(self._endpoint.url, made["token"], self._endpoint.fingerprint)
-        ce = fleet.settings if isinstance(fleet, BatchFleet) else fleet.ce.settings
+        ce = fleet.settings if isinstance(fleet, BatchPilots) else fleet.ce.settings
         start = self._files.start(self._calls, ce, made["sets"])
-        if isinstance(fleet, BatchFleet):
+        if isinstance(fleet, BatchPilots):
             pilot = self._ledger.add(made["id"], ce.name, ce.type, self._endpoint, new_name(), ce.ssh)
             fleet.submit(pilot, self._site, endpoint, start)
         else:
             pilot = self._ledger.add(made["id"], ce.name, ce.type, self._endpoint)
             fleet.submit(pilot, self._site, endpoint, start)
-            self._outbox.add(News.on_record(pilot))
+            self._outbox.add(PilotNews.on_record(pilot))
             pilot.save()
 
     def _refresh(self) -> None:
         ended = [pilot for fleet in self._fleets for pilot in fleet.refresh()]
-        for news in [*map(News.on_record, ended), *(n for fleet in self._batch for n in fleet.take_news())]:
+        for news in [
+            *map(PilotNews.on_record, ended),
+            *(n for fleet in self._batch for n in fleet.take_news()),
+        ]:
             self._outbox.add(news)
         for pilot in ended:
             pilot.settings_file.unlink(missing_ok=True)

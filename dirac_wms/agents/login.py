@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from dirac_wms.agents.direct.state import pilot_logins
-from dirac_wms.agents.state import Ledger
+from dirac_wms.agents.state import AgentState
 from dirac_wms.core.errors import WmsError
 from dirac_wms.wire.endpoint import Endpoint
 from dirac_wms.wire.errors import Refused, Unreachable, WireError
@@ -34,7 +34,7 @@ class Login:
     """
 
     def __init__(
-        self, given: Endpoint, site: str, ledger: Ledger, find: Callable[[], Endpoint] | None
+        self, given: Endpoint, site: str, ledger: AgentState, find: Callable[[], Endpoint] | None
     ) -> None:
         self.endpoint = Endpoint(given.url, "", given.fingerprint)
         self.person = ""  # whose own login started the agent

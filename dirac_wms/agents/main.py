@@ -13,7 +13,7 @@ from dirac_wms.agents.agent import Agent
 from dirac_wms.agents.batch.registry import system_class
 from dirac_wms.agents.login import Login
 from dirac_wms.agents.settings import BATCH_SETTINGS, AgentSettings, CeSettings
-from dirac_wms.agents.state import Ledger
+from dirac_wms.agents.state import AgentState
 from dirac_wms.agents.zipapp import build_zipapp
 from dirac_wms.core.errors import BadInput
 from dirac_wms.core.identity import check_name
@@ -79,7 +79,7 @@ def run_agent(
     that refuses the agent, or can't be trusted, raises a WireError. `find_login` is asked every second for
     a token that replaces the one in `endpoint`.
     """
-    with contextlib.closing(Ledger(state)) as ledger, contextlib.ExitStack() as stack:
+    with contextlib.closing(AgentState(state)) as ledger, contextlib.ExitStack() as stack:
         # Other accounts must reach a spool or a scratch folder that the site has put inside it.
         inside = (Path(path).resolve().is_relative_to(ledger.folder) for path in settings.private_paths())
         make_private_folder(ledger.folder, keeps_way_through=any(inside))

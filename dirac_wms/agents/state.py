@@ -82,7 +82,7 @@ class PilotEntry:
             return ""
 
 
-class Ledger:
+class AgentState:
     """Holds the folder's lock until it is closed, so that two agents never share their pilots."""
 
     def __init__(self, folder: Path) -> None:

@@ -12,7 +12,7 @@ RESTORED_REASON = "Held since a restore"
 _FEW_UNMADE = 250
 
 
-class Kind(StrEnum):
+class JobKind(StrEnum):
     JOB = "job"  # a plain job or a subjob
     MERGE = "merge"
     PARENT = "parent"

@@ -35,27 +35,27 @@ class Spent(NamedTuple):
     interruptions: int = 0
 
 
-class Verdict(NamedTuple):
+class RetryDecision(NamedTuple):
     state: State
     spent: Spent
     note: str = ""  # follows the cause in MinorStatus
 
 
-def after_attempt(outcome: Outcome, spent: Spent, budget: Retries) -> Verdict:
+def after_attempt(outcome: Outcome, spent: Spent, budget: Retries) -> RetryDecision:
     if outcome is Outcome.SUCCEEDED:
-        return Verdict(State.OUTPUTREADY, spent)
+        return RetryDecision(State.OUTPUTREADY, spent)
     if outcome is Outcome.FAILED:
         spent = spent._replace(failures=spent.failures + 1)
-        return Verdict(State.RESCHEDULED if spent.failures <= budget.payload else State.FAILED, spent)
+        return RetryDecision(State.RESCHEDULED if spent.failures <= budget.payload else State.FAILED, spent)
     if outcome is Outcome.LOST:
         spent = spent._replace(losses=spent.losses + 1)
         if spent.losses > budget.shallow:
-            return Verdict(State.FAILED, spent, f" (ShallowRetryCount of {budget.shallow} is used up)")
-        return Verdict(State.RESCHEDULED, spent)
+            return RetryDecision(State.FAILED, spent, f" (ShallowRetryCount of {budget.shallow} is used up)")
+        return RetryDecision(State.RESCHEDULED, spent)
     spent = spent._replace(interruptions=spent.interruptions + 1)
     if spent.interruptions > MAX_INTERRUPTIONS:
-        return Verdict(State.FAILED, spent, f" (interrupted more than {MAX_INTERRUPTIONS} times)")
-    return Verdict(State.WAITING if outcome is Outcome.RETURNED else State.RESCHEDULED, spent)
+        return RetryDecision(State.FAILED, spent, f" (interrupted more than {MAX_INTERRUPTIONS} times)")
+    return RetryDecision(State.WAITING if outcome is Outcome.RETURNED else State.RESCHEDULED, spent)
 
 
 def backoff_seconds(spent: Spent, first_seconds: float) -> float:

@@ -7,7 +7,7 @@ from typing import Any
 from dirac_wms.core.spec import Needs
 from dirac_wms.core.spelling import near_name
 from dirac_wms.jdl import values as v
-from dirac_wms.jdl.values import Kind, whole
+from dirac_wms.jdl.values import ValueType, whole
 
 # Raised by each release that gives a meaning to text which the last one took otherwise.
 EDITION = 2
@@ -18,7 +18,7 @@ ENCODED_ENVIRONMENT = "executionenvironment"
 @dataclass(frozen=True, slots=True)
 class Attribute:
     name: str
-    kind: Kind = v.ANYTHING
+    kind: ValueType = v.ANYTHING
     also: str = ""  # other names, between blanks
     dialect: str = ""  # the only dialect that has it
     changeable: bool = False  # by `modify`

@@ -44,7 +44,7 @@ _NODE_GROUP = re.compile(r"([1-9][0-9]{0,8})(?::([A-Za-z][A-Za-z0-9._-]{0,63}))?
 
 
 @dataclass(frozen=True, slots=True)
-class Kind:
+class ValueType:
     """`convert` takes one string, or with `many` a list of them. Neither is ever empty."""
 
     summary: str
@@ -120,14 +120,16 @@ def _within(value: Fraction, text: str, least: int, most: int, unit: str = "") -
     return math.ceil(value)
 
 
-def whole(least: int, most: int = QUANTITY) -> Kind:
+def whole(least: int, most: int = QUANTITY) -> ValueType:
     def convert(text: str) -> int:
         value = number(text)
         if value.denominator != 1:
             raise Invalid(f"{brief(text)} is not a whole number")
         return _within(value, text, least, most)
 
-    return Kind(f"integer from {least}" + (f" to {most}" if most < QUANTITY else ""), convert, numeric=True)
+    return ValueType(
+        f"integer from {least}" + (f" to {most}" if most < QUANTITY else ""), convert, numeric=True
+    )
 
 
 def _duration(text: str) -> Fraction:
@@ -305,39 +307,41 @@ def _output_data(items: Sequence[str]) -> tuple[str, ...]:
 
 _JOB_ID = whole(1, tree.LARGEST_INTEGER)
 
-NAME = Kind("name", name)
-NAMES = Kind("list of names", _names, many=True)
-JABBER_ADDRESS = Kind("Jabber address", _jabber_address)
-PATH = Kind("path", _path)
-STREAM = Kind("path in the job's folder", _stream)
-OUTPUTS = Kind("list of paths in the job's folder", lambda items: tuple(map(_inside, items)), many=True)
-OUTPUT_DATA = Kind("list of paths in the job's folder", _output_data, many=True)
-SANDBOX = Kind("list of paths", _sandbox, many=True)
-LOGICAL_NAME = Kind("logical name", _logical_name)
-LOGICAL_NAMES = Kind("list of logical names", _logical_names, many=True)
-CATALOGUE_FILES = Kind(
+NAME = ValueType("name", name)
+NAMES = ValueType("list of names", _names, many=True)
+JABBER_ADDRESS = ValueType("Jabber address", _jabber_address)
+PATH = ValueType("path", _path)
+STREAM = ValueType("path in the job's folder", _stream)
+OUTPUTS = ValueType("list of paths in the job's folder", lambda items: tuple(map(_inside, items)), many=True)
+OUTPUT_DATA = ValueType("list of paths in the job's folder", _output_data, many=True)
+SANDBOX = ValueType("list of paths", _sandbox, many=True)
+LOGICAL_NAME = ValueType("logical name", _logical_name)
+LOGICAL_NAMES = ValueType("list of logical names", _logical_names, many=True)
+CATALOGUE_FILES = ValueType(
     "list of `LF:` names", lambda items: _logical_names(list(filter(_CATALOGUE.match, items))), many=True
 )
-SITES = Kind("list of names", _sites, many=True)
-BANNED_SITES = Kind("list of names", _banned_sites, many=True)
-TAGS = Kind("list of names", _tags, many=True)
-NODE_GROUPS = Kind("list of NODES:TYPE:ppn=N", _node_groups, many=True)
-ENVIRONMENT = Kind("list of NAME=value", _environment, many=True)
-ENCODED_ENVIRONMENT = Kind("list of NAME=value", _encoded_environment, many=True)
-JOB_IDS = Kind("list of job ids", lambda items: tuple(map(_JOB_ID.convert, _names(items))), many=True)
-BOOLEAN = Kind("true or false", boolean)
-FRACTION = Kind("number above 0, up to 1", _fraction, numeric=True)
-SECONDS = Kind("seconds", lambda text: _within(_duration(text), text, 0, QUANTITY, " seconds"), numeric=True)
-SECONDS_EACH = Kind("seconds", _seconds_each, numeric=True)
-KILOBYTES_EACH = Kind("kB", _kilobytes_each, numeric=True)
-MEGABYTES = Kind(
+SITES = ValueType("list of names", _sites, many=True)
+BANNED_SITES = ValueType("list of names", _banned_sites, many=True)
+TAGS = ValueType("list of names", _tags, many=True)
+NODE_GROUPS = ValueType("list of NODES:TYPE:ppn=N", _node_groups, many=True)
+ENVIRONMENT = ValueType("list of NAME=value", _environment, many=True)
+ENCODED_ENVIRONMENT = ValueType("list of NAME=value", _encoded_environment, many=True)
+JOB_IDS = ValueType("list of job ids", lambda items: tuple(map(_JOB_ID.convert, _names(items))), many=True)
+BOOLEAN = ValueType("true or false", boolean)
+FRACTION = ValueType("number above 0, up to 1", _fraction, numeric=True)
+SECONDS = ValueType(
+    "seconds", lambda text: _within(_duration(text), text, 0, QUANTITY, " seconds"), numeric=True
+)
+SECONDS_EACH = ValueType("seconds", _seconds_each, numeric=True)
+KILOBYTES_EACH = ValueType("kB", _kilobytes_each, numeric=True)
+MEGABYTES = ValueType(
     "MB", lambda text: _within(number(text, _BYTES, MB) / MB, text, 0, QUANTITY, " MB"), numeric=True
 )
-BYTES = Kind(
+BYTES = ValueType(
     "bytes", lambda text: _within(number(text, _BYTES), text, 1, tree.LARGEST_INTEGER, " bytes"), numeric=True
 )
 # These four are compiled or kept as trees, and told apart by identity.
-COMMAND_LINE = Kind("command line, or list of words", str)
-EXPRESSION = Kind("expression", str)
-STRUCTURE = Kind("see its section", str)
-ANYTHING = Kind("anything", str)
+COMMAND_LINE = ValueType("command line, or list of words", str)
+EXPRESSION = ValueType("expression", str)
+STRUCTURE = ValueType("see its section", str)
+ANYTHING = ValueType("anything", str)

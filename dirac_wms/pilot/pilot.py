@@ -14,7 +14,7 @@ from pathlib import Path
 from dirac_wms.pilot.attempts.attempt import Attempt, Bench
 from dirac_wms.pilot.attempts.live import Live
 from dirac_wms.pilot.attempts.outbox import Outbox
-from dirac_wms.pilot.attempts.slots import Roster, Slots
+from dirac_wms.pilot.attempts.slots import HeldAttempts, Slots
 from dirac_wms.pilot.common.config import LEAVE_WITHIN_SECONDS, LEAVING_SIGNALS, PilotConfig
 from dirac_wms.pilot.common.loop import Loop
 from dirac_wms.pilot.common.transport import Line
@@ -28,7 +28,7 @@ from dirac_wms.pilot.staging.copy_commands import Copier, SupervisedRun
 from dirac_wms.pilot.staging.input_sandbox import InputCache
 from dirac_wms.pilot.staging.server_files import Depot, Terms
 from dirac_wms.pilot.startup.node_check import Prepared
-from dirac_wms.pilot.sync import Link
+from dirac_wms.pilot.sync import PilotSync
 from dirac_wms.wire.errors import Refused, WireError
 from dirac_wms.wire.messages import PROTOCOL, SyncReply, SyncRequest
 from dirac_wms.wire.trust import is_trusted
@@ -68,8 +68,8 @@ class Pilot:
         self._terms = Terms()
         self._outbox = Outbox()
         total = prepared.node["total"]
-        self._roster = Roster(Slots(total, node.gpu_names(total["gpus"])), self._lifetime.objection)
-        self._link = Link(loop, connect(), self._terms, self._on_reply, self._on_rejected)
+        self._roster = HeldAttempts(Slots(total, node.gpu_names(total["gpus"])), self._lifetime.objection)
+        self._link = PilotSync(loop, connect(), self._terms, self._on_reply, self._on_rejected)
         self._logs = LogSender(loop, book, connect)
         self._live = Live(loop, self._roster.held, scratch)
         supervisor = Supervisor(loop)

@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 _FINAL_STATUSES = (400, 401, 403, 409, 413)
 
 
-class Link:
+class PilotSync:
     """Tells `on_reply` of each answered call, and `on_rejected` of an answer that repeating can't change."""
 
     def __init__(

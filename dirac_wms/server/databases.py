@@ -10,7 +10,7 @@ import sqlalchemy as sa
 
 from dirac_wms.core.errors import BadInput, Conflict
 from dirac_wms.db.backup.copying import UNFINISHED, transfer, used_table
-from dirac_wms.db.backup.kinds import JOB_DB, PROVENANCE_DB, Kind
+from dirac_wms.db.backup.kinds import JOB_DB, PROVENANCE_DB, DatabaseKind
 from dirac_wms.db.database import Database, Transaction
 from dirac_wms.db.engine import file_url, parse_url, sqlite_file, url_beside
 from dirac_wms.db.installation import Fact, Facts, are_a_pair, facts, facts_if_any, set_facts
@@ -38,7 +38,7 @@ class Record(msgspec.Struct):
     database: str  # without its password
 
 
-def database_urls(state: Path, settings: ServerSettings) -> dict[Kind, str]:
+def database_urls(state: Path, settings: ServerSettings) -> dict[DatabaseKind, str]:
     job_db = settings.database_url or file_url(state / JOB_DB.file_name)
     archive = settings.provenance_url
     is_one_place = archive and not sqlite_file(archive) and parse_url(archive) == parse_url(job_db)

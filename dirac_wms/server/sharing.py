@@ -16,7 +16,7 @@ from dirac_wms.db.database import Database, Transaction
 from dirac_wms.db.tables.server_tables import servers
 from dirac_wms.server.tls import kept_path
 from dirac_wms.services.common.settings import ServerSettings
-from dirac_wms.services.servers.membership import Member
+from dirac_wms.services.servers.membership import Membership
 
 log = logging.getLogger(__name__)
 
@@ -45,7 +45,7 @@ class Setup(msgspec.Struct):
 
 @contextlib.contextmanager
 def membership(
-    member: Member,
+    member: Membership,
     state: Path,
     url: str,
     settings: ServerSettings,

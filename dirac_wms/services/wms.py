@@ -66,7 +66,7 @@ from dirac_wms.services.sandboxes.receipts import Receipts
 from dirac_wms.services.sandboxes.sandboxes import Sandboxes
 from dirac_wms.services.scheduling.share_state import ShareStateReader
 from dirac_wms.services.scheduling.shares import Shares
-from dirac_wms.services.servers.membership import Member
+from dirac_wms.services.servers.membership import Membership
 from dirac_wms.services.servers.roles import Services
 from dirac_wms.services.servers.table_mender import mend_tables
 from dirac_wms.services.staging.stage_out import StageOut
@@ -215,7 +215,7 @@ class Wms:
         for duty in self.duties:
             self.notifier.subscribe(duty.hear)
         self.services = Services(settings.services)
-        self.member = Member(db, self.duties, settings) if db.is_mysql else None
+        self.member = Membership(db, self.duties, settings) if db.is_mysql else None
 
     def stop_work(self) -> None:
         """Ends the work that users have set going and that could outlast a server's stop."""

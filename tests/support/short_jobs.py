@@ -73,7 +73,7 @@ class _Pilot:
     def __init__(self, pool, scripted, match_maker):
         self.pool, self._scripted, self._match_maker = pool, scripted, match_maker
         total = {name: getattr(scripted.shape, name) for name in ("cores", "memory_mb", "disk_mb", "gpus")}
-        self._roster = slots.Roster(Slots(total, []), lambda job: "")
+        self._roster = slots.HeldAttempts(Slots(total, []), lambda job: "")
         self._outbox, self._loop = outbox.Outbox(), self
         self._alarms, self._is_calling, self.is_held = set(), False, False
 

@@ -10,16 +10,16 @@ from dirac_wms.agents.settings import CeSettings
 _BURST_SECONDS = 10
 
 
-class Room(NamedTuple):
+class QueueRoom(NamedTuple):
     jobs: int
     reason: str  # why no more
 
 
-def queue_room(load: Load, max_queued_ratio: float) -> Room:
+def queue_room(load: Load, max_queued_ratio: float) -> QueueRoom:
     """A job may be added while none is queued, or while queued jobs / total CPUs is below the ratio."""
     most = max(1, math.ceil(round(min(max_queued_ratio * load.total_cpus, 1e9), 6)))
     cpus = f"{load.total_cpus} CPUs" if load.total_cpus else "an unknown number of CPUs (set total_cpus)"
-    return Room(max(0, most - load.queued), f"Its queue has {load.queued} waiting for {cpus}")
+    return QueueRoom(max(0, most - load.queued), f"Its queue has {load.queued} waiting for {cpus}")
 
 
 class Rate:
@@ -32,8 +32,8 @@ class Rate:
         self._saved = self._burst
         self._saved_at = clock()
 
-    def room(self) -> Room:
-        return Room(int(self._allowance()), "It is at its limit of submissions_per_minute")
+    def room(self) -> QueueRoom:
+        return QueueRoom(int(self._allowance()), "It is at its limit of submissions_per_minute")
 
     def wait_seconds(self) -> float:
         return max(0.0, 1 - self._allowance()) / self._per_second

@@ -64,7 +64,7 @@ class Entry:
         return self.record.sent and self.gone_at == math.inf
 
 
-class Board:
+class DirectAttempts:
     """An entry stays until the server has its last report and its batch job is over."""
 
     def __init__(self, records: Records) -> None:

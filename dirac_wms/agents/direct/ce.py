@@ -9,12 +9,12 @@ from typing import Any
 from dirac_wms.agents import pilot_job
 from dirac_wms.agents.batch.base import BatchSystem
 from dirac_wms.agents.direct.accounts import Accounts
-from dirac_wms.agents.direct.attempts import Board
+from dirac_wms.agents.direct.attempts import DirectAttempts
 from dirac_wms.agents.direct.checks import misfit
 from dirac_wms.agents.direct.dispatcher import Dispatcher
 from dirac_wms.agents.direct.relay import Relay
 from dirac_wms.agents.direct.state import Records
-from dirac_wms.agents.direct.sync import Link
+from dirac_wms.agents.direct.sync import DirectSync
 from dirac_wms.agents.direct.transfers import Transfers
 from dirac_wms.core.errors import BadInput
 from dirac_wms.wire.endpoint import Endpoint
@@ -52,11 +52,11 @@ class DirectCe:
         records = Records(state, settings)
         spool = Path(settings.spool).expanduser().absolute() if settings.spool else records.folder / "spool"
         _make_spool(spool, self._accounts.uses_sudo)
-        self._board = board = Board(records)
+        self._board = board = DirectAttempts(records)
         self._dispatcher = dispatcher = Dispatcher(board, system)
         transfers = Transfers(settings, site, zipapp.read_bytes(), endpoint, state, spool)
         self._relay = Relay(board, settings, transfers, dispatcher.note_failure)
-        self._link = Link(
+        self._link = DirectSync(
             agent=endpoint,
             site=site,
             settings=settings,

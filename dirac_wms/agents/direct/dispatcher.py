@@ -11,10 +11,10 @@ from dirac_wms.agents import pilot_job
 from dirac_wms.agents.backoff import Backoff
 from dirac_wms.agents.batch.base import LOG_NAME, BatchJob, BatchSystem, Load, State, Status
 from dirac_wms.agents.batch.errors import BatchError, Rejected
-from dirac_wms.agents.batch.throttle import Rate, Room, queue_room
+from dirac_wms.agents.batch.throttle import QueueRoom, Rate, queue_room
 from dirac_wms.agents.batch.tracker import Tracker
 from dirac_wms.agents.direct import liveness
-from dirac_wms.agents.direct.attempts import Board, Entry
+from dirac_wms.agents.direct.attempts import DirectAttempts, Entry
 from dirac_wms.agents.direct.folder import Tampered
 from dirac_wms.agents.direct.refusals import Refusals
 from dirac_wms.agents.direct.reports import blank, ending, plain, refusal
@@ -36,7 +36,7 @@ _LONGEST_STUCK_SECONDS = 1800.0
 class Dispatcher:
     """`work` is for one thread. The other methods are for any, and never wait for the batch system."""
 
-    def __init__(self, board: Board, system: BatchSystem[Any]) -> None:
+    def __init__(self, board: DirectAttempts, system: BatchSystem[Any]) -> None:
         self.longest_seconds = system.settings.lifetime_seconds  # 0 is no limit
         self.refusals = Refusals(time.monotonic)
         self._board = board
@@ -57,12 +57,12 @@ class Dispatcher:
                 self._tracker.add(entry.ref, State.UNKNOWN)
                 self._announce(entry)
 
-    def room(self) -> Room:
+    def room(self) -> QueueRoom:
         settings, load = self._settings, self._load
         if self._fault:
-            return Room(0, self._fault)
+            return QueueRoom(0, self._fault)
         if self._backoff.pause_seconds:
-            return Room(0, f"It is paused because a job failed to start: {self._failure}")
+            return QueueRoom(0, f"It is paused because a job failed to start: {self._failure}")
         entries = self._board.entries()
         unsent = sum(not (each.record.sent or each.ended) for each in entries)
         sent = [each for each in entries if each.is_in_batch]
@@ -72,16 +72,20 @@ class Dispatcher:
         waiting = max(load.queued + unsent, queued if self._system.hides_jobs else 0)
         limits = [
             queue_room(Load(waiting, load.total_cpus), settings.max_queued_ratio),
-            Room(settings.max_pilots - unsent - len(sent), "It has as many jobs as max_pilots allows"),
-            Room(settings.max_queued_pilots - queued, "It has as many queued as max_queued_pilots allows"),
-            Room(rate.jobs - unsent, rate.reason),
-            Room(_MOST_UNSENT - unsent, "It is busy submitting"),
+            QueueRoom(settings.max_pilots - unsent - len(sent), "It has as many jobs as max_pilots allows"),
+            QueueRoom(
+                settings.max_queued_pilots - queued, "It has as many queued as max_queued_pilots allows"
+            ),
+            QueueRoom(rate.jobs - unsent, rate.reason),
+            QueueRoom(_MOST_UNSENT - unsent, "It is busy submitting"),
         ]
         if self._backoff.failures:
             on_trial = unsent + bool(self._trial and not self._trial.ended)
-            limits.insert(0, Room(1 - on_trial, f"It is trying one job after a failure: {self._failure}"))
+            limits.insert(
+                0, QueueRoom(1 - on_trial, f"It is trying one job after a failure: {self._failure}")
+            )
         tightest = min(limits, key=lambda limit: max(0, limit.jobs))
-        return Room(max(0, tightest.jobs), tightest.reason)
+        return QueueRoom(max(0, tightest.jobs), tightest.reason)
 
     def note_failure(self, cause: str) -> float:
         """Returns the pause that is left. Failures during one share its cause, and don't lengthen it."""

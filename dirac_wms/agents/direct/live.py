@@ -11,7 +11,7 @@ from typing import TypeVar
 
 import msgspec
 
-from dirac_wms.agents.direct.attempts import Board, Entry
+from dirac_wms.agents.direct.attempts import DirectAttempts, Entry
 from dirac_wms.agents.direct.folder import Tampered
 from dirac_wms.core.limits import QUANTITY
 from dirac_wms.pilot.common import spool
@@ -28,7 +28,7 @@ _LASTING_BYTES = 2 * live.MAX_OPEN_BARRIERS * (3 * live.MESSAGE_BYTES + 200)
 _Told = TypeVar("_Told", Word, Usage)
 
 
-def gather(board: Board, entry: Entry) -> None:
+def gather(board: DirectAttempts, entry: Entry) -> None:
     """Reads the job's word and usage. Raises OSError."""
     word = _read(entry, spool.WORD, CALL_BYTES, Word)
     if word and word != entry.word and _is_sound(word):
@@ -41,7 +41,7 @@ def gather(board: Board, entry: Entry) -> None:
                 board.has_tidings = True
 
 
-def pass_wishes(board: Board, entry: Entry) -> None:
+def pass_wishes(board: DirectAttempts, entry: Entry) -> None:
     wishes: spool.Wishes = {"usage": True} if board.wants_usage else {}
     if entry.orders:
         wishes["orders"] = entry.orders

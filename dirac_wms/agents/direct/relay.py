@@ -10,7 +10,7 @@ from functools import partial
 
 from dirac_wms.agents.backoff import Backoff
 from dirac_wms.agents.direct import live
-from dirac_wms.agents.direct.attempts import Board, Entry
+from dirac_wms.agents.direct.attempts import DirectAttempts, Entry
 from dirac_wms.agents.direct.folder import Tampered
 from dirac_wms.agents.direct.reports import blank, ending, plain, read_report, refusal
 from dirac_wms.agents.direct.transfers import Transfers, blame
@@ -38,7 +38,11 @@ class Relay:
     """`on_failure` hears of each fault that the next job would probably meet too, and returns the pause."""
 
     def __init__(
-        self, board: Board, settings: CeSettings, transfers: Transfers, on_failure: Callable[[str], float]
+        self,
+        board: DirectAttempts,
+        settings: CeSettings,
+        transfers: Transfers,
+        on_failure: Callable[[str], float],
     ) -> None:
         self._board = board
         self._settings = settings

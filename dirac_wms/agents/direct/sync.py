@@ -11,7 +11,7 @@ import msgspec
 from dirac_wms.agents.batch.base import new_name
 from dirac_wms.agents.direct import live
 from dirac_wms.agents.direct.accounts import Accounts
-from dirac_wms.agents.direct.attempts import Board, Entry
+from dirac_wms.agents.direct.attempts import DirectAttempts, Entry
 from dirac_wms.agents.direct.relay import Relay
 from dirac_wms.agents.direct.reports import refusal
 from dirac_wms.agents.direct.state import JobRecord, Login, Records
@@ -35,7 +35,7 @@ _UNSETTLED_SECONDS = 5.0
 _UNSETTLED_HOLD_SECONDS = 0.5
 
 
-class Link:
+class DirectSync:
     """`work` is for one thread. It retries for ever: the agent's own calls end it if its token is refused."""
 
     def __init__(
@@ -47,7 +47,7 @@ class Link:
         spool: Path,
         accounts: Accounts,
         records: Records,
-        board: Board,
+        board: DirectAttempts,
         relay: Relay,
         room: Callable[[], int],
         on_failure: Callable[[str], float],

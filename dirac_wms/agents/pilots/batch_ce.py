@@ -15,8 +15,8 @@ from dirac_wms.agents.batch.errors import BatchError, Rejected
 from dirac_wms.agents.batch.throttle import queue_room
 from dirac_wms.agents.batch.tracker import Tracker
 from dirac_wms.agents.pilot_files import PLAIN, Start
-from dirac_wms.agents.pilots.outbox import News
-from dirac_wms.agents.pilots.pool import Member, Roster
+from dirac_wms.agents.pilots.outbox import PilotNews
+from dirac_wms.agents.pilots.pool import PilotPool, PooledPilot
 from dirac_wms.agents.state import PilotEntry
 from dirac_wms.core.errors import BadInput
 from dirac_wms.wire.endpoint import Endpoint
@@ -30,7 +30,7 @@ _LOGS_IN_A_PASS = 20
 _STOP_SECONDS = 5.0
 
 
-class BatchFleet:
+class BatchPilots:
     """Its public methods never wait for the batch system, except `work`, which is the thread's one pass."""
 
     def __init__(
@@ -57,8 +57,8 @@ class BatchFleet:
         self._advertised = ""
         # Guards the roster and the news, and is never held during a command.
         self._lock = threading.Lock()
-        self._roster = Roster(self.settings, clock)
-        self._news: dict[PilotEntry, Member] = {}
+        self._roster = PilotPool(self.settings, clock)
+        self._news: dict[PilotEntry, PooledPilot] = {}
         self._woken = threading.Event()
         self._stopping = False
         self._thread = threading.Thread(target=self._run, name=f"ce-{self.name}", daemon=True)
@@ -111,7 +111,7 @@ class BatchFleet:
             if self._roster.note_surplus(count):
                 self._woken.set()
 
-    def take_news(self) -> list[News]:
+    def take_news(self) -> list[PilotNews]:
         with self._lock:
             members, self._news = self._news, {}
             return [self._news_of(member) for member in members.values()]
@@ -146,10 +146,10 @@ class BatchFleet:
                 self._woken.wait(self._looked_at + self._look_seconds - self._clock())
         self._send()
 
-    def _news_of(self, member: Member) -> News:
+    def _news_of(self, member: PooledPilot) -> PilotNews:
         record, final = member.pilot.record, member.state is State.ENDED
         on_fault = None if member.called else partial(self._invalid, member)
-        news = News(
+        news = PilotNews(
             member.pilot, final=final, on_answer=partial(self._heard, member, final), on_fault=on_fault
         )
         news = news._replace(unneeded=member.unwanted and not member.replaced)
@@ -160,14 +160,14 @@ class BatchFleet:
         # So that it leaves the demand now, and not when the batch system next lists it.
         return news._replace(ended=_cancelled(member) if record.cancelled else "", sure=False)
 
-    def _invalid(self, member: Member, host: str, reason: str) -> None:
+    def _invalid(self, member: PooledPilot, host: str, reason: str) -> None:
         member.invalid_on, member.invalid_reason = host, reason
 
-    def _heard(self, member: Member, final: bool, called: bool) -> None:
+    def _heard(self, member: PooledPilot, final: bool, called: bool) -> None:
         with self._lock:
             self._roster.heard(member, final, called)
 
-    def _running(self, member: Member, running: bool) -> None:
+    def _running(self, member: PooledPilot, running: bool) -> None:
         if running:
             member.outlived = True
         else:
@@ -199,7 +199,7 @@ class BatchFleet:
         # Pilots often start at once, and that makes room for more.
         self._look_seconds = min(_FIRST_LOOK_SECONDS, self.settings.poll_seconds)
 
-    def _send_one(self, member: Member, failure: threading.Event) -> bool:
+    def _send_one(self, member: PooledPilot, failure: threading.Event) -> bool:
         """Whether it may now be in the batch system."""
         record = member.pilot.record
         if failure.is_set() or self._stopping:
@@ -308,7 +308,7 @@ class BatchFleet:
             self._roster.measured(load)
         return load
 
-    def _last_words(self, member: Member) -> str:
+    def _last_words(self, member: PooledPilot) -> str:
         try:
             if text := self._system.fetch_log(_ref(member.pilot)):
                 member.pilot.log_file.write_text(text, errors="replace")
@@ -316,7 +316,7 @@ class BatchFleet:
             log.warning("%s: no log of pilot %d: %s", self.name, member.pilot.record.id, error)
         return member.pilot.last_words()
 
-    def _retire(self, members: Sequence[Member]) -> None:
+    def _retire(self, members: Sequence[PooledPilot]) -> None:
         if not members:
             return
         try:
@@ -326,7 +326,7 @@ class BatchFleet:
             log.warning("%s: can't remove the files of %d pilots: %s", self.name, len(members), error)
         self._publish(members, leaving=True)
 
-    def _publish(self, members: Sequence[Member], leaving: bool = False) -> None:
+    def _publish(self, members: Sequence[PooledPilot], leaving: bool = False) -> None:
         for member in members:
             try:
                 member.pilot.save()
@@ -346,15 +346,15 @@ def _ref(pilot: PilotEntry) -> JobRef:
     return JobRef(name=pilot.record.name, folder=pilot.folder, batch_id=pilot.record.batch_id)
 
 
-def _withdraw(member: Member) -> None:
+def _withdraw(member: PooledPilot) -> None:
     member.pilot.record.ended, member.unwanted = "The pilot was withdrawn before its submission", True
 
 
-def _cancelled(member: Member) -> str:
+def _cancelled(member: PooledPilot) -> str:
     return f"The agent cancelled the pilot, {member.cancel_reason}"
 
 
-def _ending(status: Status, member: Member, last_words: str) -> str:
+def _ending(status: Status, member: PooledPilot, last_words: str) -> str:
     if member.pilot.record.cancelled:
         return _cancelled(member)
     if status.state is State.MISSING:

@@ -199,7 +199,7 @@ def _find(pilot: PilotEntry) -> int:
     return next((pid for pid in leaders if _is_pilot(pid, pilot)), 0)
 
 
-class Fleet:
+class LocalPilots:
     """Takes no pilots for a while after one dies at its start, and for longer after each further one."""
 
     def __init__(self, ce: LocalCe, clock: Callable[[], float]) -> None:

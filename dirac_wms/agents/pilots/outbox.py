@@ -4,7 +4,7 @@ import logging
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from dirac_wms.agents.state import Ledger, PilotEntry
+from dirac_wms.agents.state import AgentState, PilotEntry
 from dirac_wms.wire.endpoint import Endpoint
 from dirac_wms.wire.errors import Refused, WireError
 from dirac_wms.wire.startup import FAULT_PREFIX
@@ -15,7 +15,7 @@ log = logging.getLogger(__name__)
 _IN_A_CALL = 500
 
 
-class News(NamedTuple):
+class PilotNews(NamedTuple):
     pilot: PilotEntry
     ended: str = ""
     sure: bool = True
@@ -28,20 +28,20 @@ class News(NamedTuple):
     unneeded: bool = False  # it was cancelled because no job was left for it
 
     @classmethod
-    def on_record(cls, pilot: PilotEntry) -> "News":
+    def on_record(cls, pilot: PilotEntry) -> "PilotNews":
         return cls(pilot, pilot.record.ended, pilot.record.sure, bool(pilot.record.ended))
 
 
 class Outbox:
     """Keeps the latest news of each pilot through any outage."""
 
-    def __init__(self, endpoint: Endpoint, ledger: Ledger) -> None:
+    def __init__(self, endpoint: Endpoint, ledger: AgentState) -> None:
         self._endpoint = endpoint
         self._ledger = ledger
-        self._untold: dict[PilotEntry, News] = {}
+        self._untold: dict[PilotEntry, PilotNews] = {}
         self._logged: set[PilotEntry] = set()
 
-    def add(self, news: News) -> None:
+    def add(self, news: PilotNews) -> None:
         self._untold[news.pilot] = news
 
     def send(self, connection: Connection) -> None:
@@ -67,7 +67,7 @@ class Outbox:
             log.warning("The server takes no log of pilot %d: %s", pilot.record.id, refusal)
         self._logged.add(pilot)
 
-    def _tell(self, connection: Connection, some: Sequence[News]) -> None:
+    def _tell(self, connection: Connection, some: Sequence[PilotNews]) -> None:
         updates = [
             {
                 "id": n.pilot.record.id,
@@ -112,7 +112,7 @@ class Outbox:
         except (TypeError, KeyError):
             raise WireError(f"{self._endpoint.url} doesn't answer as a dirac-wms server does") from None
 
-    def _settle(self, news: News, called: bool, running: bool = False) -> None:
+    def _settle(self, news: PilotNews, called: bool, running: bool = False) -> None:
         del self._untold[news.pilot]
         if news.on_answer:
             news.on_answer(called)

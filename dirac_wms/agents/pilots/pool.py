@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from dirac_wms.agents.backoff import Backoff
 from dirac_wms.agents.batch.base import Load, State, Status
-from dirac_wms.agents.batch.throttle import Rate, Room, queue_room
+from dirac_wms.agents.batch.throttle import QueueRoom, Rate, queue_room
 from dirac_wms.agents.pilot_files import PLAIN, Start
 from dirac_wms.agents.settings import CeSettings
 from dirac_wms.agents.state import PilotEntry
@@ -26,7 +26,7 @@ _HELD = re.compile(r"held|(?<!thres)hold|PSUSP", re.IGNORECASE)
 
 
 @dataclass(slots=True)
-class Member:
+class PooledPilot:
     pilot: PilotEntry
     wave: int  # how many pauses there had been when it was made
     state: State | None = None  # None until it is submitted, and ENDED until the server knows that
@@ -61,11 +61,11 @@ class Member:
         return self.state in (State.ENDED, State.MISSING)
 
 
-class Roster:
+class PilotPool:
     """After pilots die at their start it pauses, and then allows one at a time until one of them calls."""
 
     def __init__(self, settings: CeSettings, clock: Callable[[], float]) -> None:
-        self.members: dict[str, Member] = {}
+        self.members: dict[str, PooledPilot] = {}
         self.fault = "It hasn't answered yet"
         self._settings = settings
         self._clock = clock
@@ -87,47 +87,49 @@ class Roster:
         """The last reading, and the pilots that have been made since."""
         return self._load
 
-    def room(self) -> Room:
+    def room(self) -> QueueRoom:
         members, settings = self.members.values(), self._settings
         if self.fault:
-            return Room(0, self.fault)
+            return QueueRoom(0, self.fault)
         if self._backoff.pause_seconds:
-            return Room(0, f"It is paused because a pilot failed: {self._last_death}")
+            return QueueRoom(0, f"It is paused because a pilot failed: {self._last_death}")
         if any(each.is_gone and not each.called and not each.unwanted for each in members):
-            return Room(0, "It is asking whether a pilot that ended had ever started")
+            return QueueRoom(0, "It is asking whether a pilot that ended had ever started")
         if any(each.is_sent and not each.is_gone and not each.pilot.record.batch_id for each in members):
-            return Room(0, "It is looking for a pilot whose submission got no clear answer")
+            return QueueRoom(0, "It is looking for a pilot whose submission got no clear answer")
         queued = sum(each.is_queued for each in members)
         limits = [
-            Room(settings.max_pilots - len(members), "It has as many pilots as max_pilots allows"),
-            Room(settings.max_queued_pilots - queued, "It has as many queued as max_queued_pilots allows"),
+            QueueRoom(settings.max_pilots - len(members), "It has as many pilots as max_pilots allows"),
+            QueueRoom(
+                settings.max_queued_pilots - queued, "It has as many queued as max_queued_pilots allows"
+            ),
             queue_room(self._load, settings.max_queued_ratio),
             self._rate.room(),
-            Room(_MOST_UNSENT - len(self.unsent()), "It is busy submitting"),
+            QueueRoom(_MOST_UNSENT - len(self.unsent()), "It is busy submitting"),
         ]
         if self._backoff.failures:
             on_trial = sum(each.wave == self._wave and not each.pilot.record.cancelled for each in members)
             limits.insert(
-                0, Room(1 - on_trial, f"It is trying one pilot after a failure: {self._last_death}")
+                0, QueueRoom(1 - on_trial, f"It is trying one pilot after a failure: {self._last_death}")
             )
         tightest = min(limits, key=lambda limit: max(0, limit.jobs))
-        return Room(max(0, tightest.jobs), tightest.reason)
+        return QueueRoom(max(0, tightest.jobs), tightest.reason)
 
-    def unsent(self) -> list[Member]:
+    def unsent(self) -> list[PooledPilot]:
         return [each for each in self.members.values() if each.state is None]
 
     def add(self, pilot: PilotEntry, start: Start) -> None:
-        self.members[pilot.record.name] = Member(pilot, self._wave, start=start)
+        self.members[pilot.record.name] = PooledPilot(pilot, self._wave, start=start)
         self._rate.spend()
         self._load = Load(self._load.queued + 1, self._load.total_cpus)
 
     def adopt(self, pilot: PilotEntry, unwanted: bool) -> None:
-        self.members[pilot.record.name] = Member(pilot, self._wave, State.UNKNOWN, unwanted=unwanted)
+        self.members[pilot.record.name] = PooledPilot(pilot, self._wave, State.UNKNOWN, unwanted=unwanted)
 
     def measured(self, load: Load) -> None:
         self._load = Load(load.queued + len(self.unsent()), load.total_cpus)
 
-    def listed(self, member: Member, status: Status) -> None:
+    def listed(self, member: PooledPilot, status: Status) -> None:
         """What a poll that worked says of a pilot that hasn't ended."""
         is_held = status.state is State.QUEUED and _HELD.search(status.reason)
         if is_held or status.state is State.UNKNOWN:
@@ -159,7 +161,7 @@ class Roster:
             self._surplus_since = math.inf
         return bool(chosen)
 
-    def heard(self, member: Member, final: bool, called: bool) -> None:
+    def heard(self, member: PooledPilot, final: bool, called: bool) -> None:
         """What the server says of a pilot. `final` is for the answer to the news of its end."""
         record = member.pilot.record
         if called and not member.called:
@@ -179,7 +181,7 @@ class Roster:
         else:
             self._fail(member, record.ended)
 
-    def _first_call(self, member: Member, has_ended: bool) -> None:
+    def _first_call(self, member: PooledPilot, has_ended: bool) -> None:
         """A pilot that holds a bad node's slot is no reason to pause: the next must get past that node."""
         record = member.pilot.record
         if member.invalid_reason:
@@ -196,7 +198,7 @@ class Roster:
             log.info("%s: pilot %d has started, so submission resumes", record.ce, record.id)
             self._backoff.reset()
 
-    def _fail(self, member: Member, cause: str) -> None:
+    def _fail(self, member: PooledPilot, cause: str) -> None:
         # Pilots that were made before the last pause share its cause, and don't lengthen it.
         if member.wave == self._wave:
             self._wave += 1
@@ -204,7 +206,7 @@ class Roster:
             pause, record = self._backoff.fail(), member.pilot.record
             log.warning("%s: pilot %d failed; pausing %.0f s: %s", record.ce, record.id, pause, cause)
 
-    def _is_stuck(self, member: Member) -> bool:
+    def _is_stuck(self, member: PooledPilot) -> bool:
         """And can be cancelled. An adopted pilot's state is unknown too, but it may be at work."""
         if self.fault or member.called or member.unwanted or member.is_gone:
             return False

@@ -33,7 +33,7 @@ def fits(amount: int, own: int, used: int, size: int) -> bool:
     return not used or own + amount <= size - used
 
 
-class Room:
+class Capacity:
     """Places or bytes, by who holds them."""
 
     def __init__(self, size: int) -> None:
@@ -90,7 +90,11 @@ class Lane:
         self.storage = FairPool(limits.storage_threads, f"{name}-storage", on_start)
         self.queue = queue
         body_bytes = limits.body_mb * MB
-        self.rooms = {"connections": Room(requests), "bodies": Room(body_bytes), "replies": Room(body_bytes)}
+        self.rooms = {
+            "connections": Capacity(requests),
+            "bodies": Capacity(body_bytes),
+            "replies": Capacity(body_bytes),
+        }
         self.refusals = Counter(dict.fromkeys(_CAUSES, 0))
 
     @property
@@ -109,7 +113,7 @@ class Ticket:
     def __init__(self, lane: Lane, party: str, pacer: Pacer | None = None, owner: str = "") -> None:
         self._lane = lane
         self._party = party
-        self._taken: dict[Room, int] = {}
+        self._taken: dict[Capacity, int] = {}
         PARTY.set(Party(party, lane.work, lane.storage, pacer, owner))
 
     def take(self, limit: str, amount: int, force: bool = False) -> None:

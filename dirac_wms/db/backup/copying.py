@@ -9,7 +9,7 @@ import sqlalchemy as sa
 
 from dirac_wms.core.errors import BadInput, Conflict
 from dirac_wms.core.limits import MB
-from dirac_wms.db.backup.kinds import Kind
+from dirac_wms.db.backup.kinds import DatabaseKind
 from dirac_wms.db.database import CHUNK_ROWS, Database, Transaction
 from dirac_wms.db.migrations import mend_files
 from dirac_wms.db.provenance.prefix import table_names
@@ -48,7 +48,7 @@ def _quoted(tx: Transaction, table: sa.Table) -> str:
     return tx.connection.dialect.identifier_preparer.format_table(table)
 
 
-def used_table(database: Database, kind: Kind) -> str | None:
+def used_table(database: Database, kind: DatabaseKind) -> str | None:
     """None for a bare schema, and for what an interrupted copy left."""
 
     def find(tx: Transaction) -> str | None:
@@ -61,7 +61,7 @@ def used_table(database: Database, kind: Kind) -> str | None:
     return database.read(find)
 
 
-def require_empty(database: Database, kind: Kind) -> None:
+def require_empty(database: Database, kind: DatabaseKind) -> None:
     if name := used_table(database, kind):
         raise Conflict(
             f"{database.url} is not empty: its table {name} has rows. The {kind.title} needs a new database"
@@ -69,8 +69,8 @@ def require_empty(database: Database, kind: Kind) -> None:
 
 
 def transfer(
-    sources: Mapping[Kind, Transaction],
-    targets: Mapping[Kind, Database],
+    sources: Mapping[DatabaseKind, Transaction],
+    targets: Mapping[DatabaseKind, Database],
     last_check: Callable[[], None] = lambda: None,
 ) -> dict[str, int]:
     """From the current schema to empty databases, which no server opens until all is there.
@@ -90,7 +90,7 @@ def transfer(
     return rows
 
 
-def copy_rows(source: Transaction, target: Database, kind: Kind) -> int:
+def copy_rows(source: Transaction, target: Database, kind: DatabaseKind) -> int:
     """Replaces the target's rows. Both have the same revision, which may lack some tables and columns."""
     present = sa.inspect(source.connection)
     total = 0

@@ -16,7 +16,7 @@ from dirac_wms.db.tables import all_tables
 
 
 @dataclass(frozen=True)
-class Kind:
+class DatabaseKind:
     title: str
     file_name: str
     metadata: sa.MetaData
@@ -47,7 +47,7 @@ class Kind:
         return sa.table(self.version_table, sa.column("version_num"))
 
 
-JOB_DB = Kind(
+JOB_DB = DatabaseKind(
     "Job DB",
     "jobs.db",
     all_tables.metadata,
@@ -55,7 +55,7 @@ JOB_DB = Kind(
     Path(migrations.__file__).parent,
     migrations.upgrade,
 )
-PROVENANCE_DB = Kind(
+PROVENANCE_DB = DatabaseKind(
     "Provenance DB",
     "provenance.db",
     provenance_tables.metadata,

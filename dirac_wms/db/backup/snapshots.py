@@ -11,7 +11,7 @@ from alembic.util import CommandError
 
 from dirac_wms.core.errors import BadInput, Unavailable
 from dirac_wms.db.backup.copying import copy_rows
-from dirac_wms.db.backup.kinds import Kind
+from dirac_wms.db.backup.kinds import DatabaseKind
 from dirac_wms.db.database import Database, Transaction, unavailable
 from dirac_wms.db.engine import file_url
 from dirac_wms.db.tables import counters
@@ -40,7 +40,7 @@ def snapshots(job_db: Database, provenance_db: Database) -> Iterator[tuple[Trans
         raise unavailable(error) from error
 
 
-def save(snapshot: Transaction, kind: Kind, path: Path) -> None:
+def save(snapshot: Transaction, kind: DatabaseKind, path: Path) -> None:
     """Writes a SQLite file at the snapshot's own revision, whatever the source is."""
     path.touch(mode=0o600)
     if not snapshot.is_mysql:

@@ -32,7 +32,7 @@ claims = table(
     key("job_id", ID),
     key("name", NAME),
     column("root_id", ID),
-    column("kind", WORD),  # see claims.Kind
+    column("kind", WORD),  # a ClaimKind
     optional("start", NAME),  # of a glob or an outline, up to its first wildcard
     column("taken_by", ID),  # the submission that has taken its place since it ended, or 0
     optional("number", ID),  # from the counter `claims`, in the order of commits

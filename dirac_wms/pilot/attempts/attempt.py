@@ -46,7 +46,7 @@ _PREEMPTION_LAG_SECONDS = 0.5
 _MESSAGE_CHARACTERS = 500
 
 
-class Phase(enum.Enum):
+class AttemptPhase(enum.Enum):
     WAITING = enum.auto()  # for a slot
     STAGING = enum.auto()
     STAGED = enum.auto()  # it may start
@@ -80,7 +80,7 @@ class Attempt:
     def __init__(self, job: Assignment, bench: Bench) -> None:
         self.job = job
         self.id = (job["job"], job["attempt"])
-        self.phase = Phase.WAITING
+        self.phase = AttemptPhase.WAITING
         self.received_at = time.monotonic()
         self.gpus: list[str] | None = None  # None until it has a slot
         self._bench = bench
@@ -94,7 +94,7 @@ class Attempt:
 
     def stage(self, gpus: list[str]) -> None:
         self.gpus = gpus
-        self.phase = Phase.STAGING
+        self.phase = AttemptPhase.STAGING
         bench, needs_launcher = self._bench, False
         try:
             if self.workspace.own and (pool := bench.starter.pool):
@@ -124,7 +124,7 @@ class Attempt:
         except (Verdict, OSError, ValueError) as error:
             self._end(Verdict.of_error(error, "start the payload"))
             return
-        self.phase = Phase.RUNNING
+        self.phase = AttemptPhase.RUNNING
         self._bench.outbox.add({**self._report(), "event": "started"})
         try:
             payload.announce("start")
@@ -143,12 +143,12 @@ class Attempt:
 
     def evict(self, reason: str, grace_seconds: float = 0.0) -> None:
         """The pilot won't see it through. Output that is on its way to the server may still get there."""
-        if self.phase is not Phase.GATHERING:
+        if self.phase is not AttemptPhase.GATHERING:
             self._interrupt(Verdict("evicted" if self._payload else "returned", reason), grace_seconds)
 
     def abandon(self, reason: str) -> None:
         """There is no time left for its uploads."""
-        if self.phase is Phase.GATHERING:
+        if self.phase is AttemptPhase.GATHERING:
             self._interrupt(Verdict("evicted", reason), 0.0)
 
     def suspend(self) -> None:
@@ -160,7 +160,7 @@ class Attempt:
 
     def usage(self) -> Usage | None:
         """So far, as of the watchdog's last look. None unless the payload runs."""
-        if not (self.phase is Phase.RUNNING and self._payload):
+        if not (self.phase is AttemptPhase.RUNNING and self._payload):
             return None
         return {
             "job": self.id[0],
@@ -171,7 +171,7 @@ class Attempt:
         }
 
     def peek(self) -> None:
-        if self.phase is not Phase.ENDED:
+        if self.phase is not AttemptPhase.ENDED:
             files = outputs.log_tails(self.workspace, PEEK_BYTES)
             self._bench.outbox.add({**self._report(), "event": "log", "files": files})
 
@@ -182,9 +182,9 @@ class Attempt:
             payload.watchdog.set_deadline()
 
     def _interrupt(self, verdict: Verdict, grace_seconds: float) -> None:
-        if self.phase in (Phase.WAITING, Phase.STAGED):
+        if self.phase in (AttemptPhase.WAITING, AttemptPhase.STAGED):
             self._end(verdict)
-        elif self.phase is not Phase.ENDED:
+        elif self.phase is not AttemptPhase.ENDED:
             self._verdict = self._verdict or verdict
             if self._server_files:
                 self._server_files.cancel()
@@ -216,7 +216,7 @@ class Attempt:
         if self._verdict or (self._job_data and self._job_data.is_empty_merge):
             self._end()
         else:
-            self.phase = Phase.STAGED
+            self.phase = AttemptPhase.STAGED
             self._bench.on_staged(self)
 
     def _not_staged(self, error: Exception) -> None:
@@ -241,7 +241,7 @@ class Attempt:
             go_on(None if self._verdict else payload.failure())
 
     def _gather(self, failure: Verdict | None) -> None:
-        self.phase = Phase.GATHERING
+        self.phase = AttemptPhase.GATHERING
         largest_log = max(self.workspace.settle_logs().values())
         self._verdict = self._verdict or failure or self.workspace.log_fault()
         outcome = self._verdict.outcome if self._verdict else "succeeded"
@@ -278,7 +278,7 @@ class Attempt:
 
     def _end(self, verdict: Verdict | None = None, files: dict[FileKind, File] | None = None) -> None:
         verdict = self._verdict or verdict
-        self.phase = Phase.ENDED
+        self.phase = AttemptPhase.ENDED
         self._bench.live.ended(self)
         report = self._report()
         report["outcome"] = verdict.outcome if verdict else "succeeded"

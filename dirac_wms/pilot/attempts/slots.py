@@ -68,7 +68,7 @@ def _add(amounts: Resources, job: Assignment, sign: int) -> None:
     amounts["gpus"] += sign * job.get("gpus", 0)
 
 
-class Roster:
+class HeldAttempts:
     """An attempt is held from its assignment until its last report is acknowledged."""
 
     def __init__(self, slots: Slots, objection: Callable[[Assignment], str]) -> None:

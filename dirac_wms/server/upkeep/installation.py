@@ -12,7 +12,7 @@ import sqlalchemy as sa
 
 from dirac_wms.core.errors import BadInput, NotFound
 from dirac_wms.core.identity import Caller, Role
-from dirac_wms.db.backup.kinds import JOB_DB, PROVENANCE_DB, Kind
+from dirac_wms.db.backup.kinds import JOB_DB, PROVENANCE_DB, DatabaseKind
 from dirac_wms.db.database import Database, Transaction
 from dirac_wms.db.engine import parse_url, sqlite_file
 from dirac_wms.db.provenance.database import require_own, require_whole
@@ -30,11 +30,11 @@ from dirac_wms.services.common.settings import ServerSettings
 from dirac_wms.storage.element import StorageElement
 from dirac_wms.storage.elements import open_elements
 
-Databases = dict[Kind, Database]
+Databases = dict[DatabaseKind, Database]
 
 
 @contextlib.contextmanager
-def opened(urls: dict[Kind, str]) -> Iterator[Databases]:
+def opened(urls: dict[DatabaseKind, str]) -> Iterator[Databases]:
     logging.getLogger("alembic").setLevel(logging.WARNING)
     _require_apart(urls)
     with contextlib.ExitStack() as stack:
@@ -49,7 +49,7 @@ def opened(urls: dict[Kind, str]) -> Iterator[Databases]:
         yield databases
 
 
-def _require_apart(urls: dict[Kind, str]) -> None:
+def _require_apart(urls: dict[DatabaseKind, str]) -> None:
     if len({parse_url(url) for url in urls.values()}) < len(urls):
         raise BadInput("the Job DB and the Provenance DB each need a database of their own")
 
@@ -81,7 +81,7 @@ class Installation:
         return self.shared / "data"
 
     @property
-    def urls(self) -> dict[Kind, str]:
+    def urls(self) -> dict[DatabaseKind, str]:
         return database_urls(self.state, self.settings)
 
     def elements(self) -> dict[str, StorageElement]:

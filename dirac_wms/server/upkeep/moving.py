@@ -5,7 +5,7 @@ from typing import TypedDict
 
 from dirac_wms.core.errors import Conflict
 from dirac_wms.db.backup.copying import require_empty, transfer
-from dirac_wms.db.backup.kinds import JOB_DB, KINDS, PROVENANCE_DB, Kind
+from dirac_wms.db.backup.kinds import JOB_DB, KINDS, PROVENANCE_DB, DatabaseKind
 from dirac_wms.db.backup.snapshots import snapshots
 from dirac_wms.db.counters import all_counters
 from dirac_wms.db.database import Database
@@ -33,7 +33,7 @@ def upgrade(server: Installation) -> list[Revisions]:
     return done
 
 
-def copy(server: Installation, urls: dict[Kind, str]) -> dict[str, int]:
+def copy(server: Installation, urls: dict[DatabaseKind, str]) -> dict[str, int]:
     """Leases, tokens and ids carry over, so that to pilots it is only an outage.
 
     The sources are refused from then on. Returns counts of rows.

@@ -13,7 +13,7 @@ import sqlalchemy as sa
 from dirac_wms.core.errors import BadInput, Conflict, NotFound, WmsError
 from dirac_wms.core.settings import parse_settings
 from dirac_wms.db.backup.copying import require_empty, transfer
-from dirac_wms.db.backup.kinds import JOB_DB, KINDS, PROVENANCE_DB, Kind
+from dirac_wms.db.backup.kinds import JOB_DB, KINDS, PROVENANCE_DB, DatabaseKind
 from dirac_wms.db.backup.snapshots import snapshots
 from dirac_wms.db.database import Database, Transaction
 from dirac_wms.db.engine import file_url
@@ -154,7 +154,7 @@ def _identity(server: Installation, backup: Path, manifest: Manifest, is_trial: 
     return {Fact.ID: own or new_id(), Fact.RESTORED_AT: repr(time.time())}
 
 
-def _unpack(backup: Path, manifest: Manifest, scratch: Path) -> dict[Kind, str]:
+def _unpack(backup: Path, manifest: Manifest, scratch: Path) -> dict[DatabaseKind, str]:
     """It checks every file that the manifest lists, before anything is changed."""
     databases = [kind.file_name for kind in KINDS]
     for name in {*databases, *manifest.sha256}:

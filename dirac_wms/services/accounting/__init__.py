@@ -107,14 +107,14 @@ class Accounting:
             step = DAY if asked.until > edition.made / 1000 else HOUR
             period = Period(asked.since // HOUR * HOUR, math.ceil(asked.until / step) * step)
 
-            def add_up(by: Grouping, kind: snapshots.Kind) -> Tally:
+            def add_up(by: Grouping, kind: snapshots.SnapshotKind) -> Tally:
                 these = [live_sums.c.made == edition.made, live_sums.c.kind == kind.value]
                 return _sums(tx, live_sums, by, period, these + _conditions(live_sums, filters))
 
             used = add_up(grouping, snapshots.kind_for([*grouping.labels, *filters]))
             if not filters.keys() <= {"site"}:
                 return edition, period, used, None
-            held = add_up(grouping if grouping.suits_pilots else Grouping(()), snapshots.Kind.PILOTS)
+            held = add_up(grouping if grouping.suits_pilots else Grouping(()), snapshots.SnapshotKind.PILOTS)
             return edition, period, used, held
 
         def read_archived(tx: Transaction) -> int:

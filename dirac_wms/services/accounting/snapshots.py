@@ -38,14 +38,14 @@ _DROP_ROWS = live_sums.delete().where(
 )
 
 
-class Kind(StrEnum):
+class SnapshotKind(StrEnum):
     DETAILED = "detailed"
     PLAIN = "plain"  # without parents and causes, and so in far fewer rows
     PILOTS = "pilots"
 
 
-def kind_for(labels: Collection[str]) -> Kind:
-    return Kind.DETAILED if any(name in labels for name in _DETAILS) else Kind.PLAIN
+def kind_for(labels: Collection[str]) -> SnapshotKind:
+    return SnapshotKind.DETAILED if any(name in labels for name in _DETAILS) else SnapshotKind.PLAIN
 
 
 def current(tx: Transaction) -> Any:
@@ -86,9 +86,9 @@ class SnapshotTaker:
         began = time.monotonic()
         made, archived, used, held = self._db.read(read)
         rows = [
-            *_rows(made, Kind.DETAILED, used, LABELS, LABELS),
-            *_rows(made, Kind.PLAIN, used, LABELS, [name for name in LABELS if name not in _DETAILS]),
-            *_rows(made, Kind.PILOTS, held, ["site"], ["site"]),
+            *_rows(made, SnapshotKind.DETAILED, used, LABELS, LABELS),
+            *_rows(made, SnapshotKind.PLAIN, used, LABELS, [name for name in LABELS if name not in _DETAILS]),
+            *_rows(made, SnapshotKind.PILOTS, held, ["site"], ["site"]),
         ]
         for some in chunks(rows, 500):
             self._db.write(lambda tx: tx.insert(live_sums, some))  # noqa: B023
@@ -98,7 +98,7 @@ class SnapshotTaker:
 
 
 def _rows(
-    made: int, kind: Kind, hours: Tally, labels: Sequence[str], kept: Sequence[str]
+    made: int, kind: SnapshotKind, hours: Tally, labels: Sequence[str], kept: Sequence[str]
 ) -> Iterator[tuple[Any, ...]]:
     places = [labels.index(name) if name in kept else None for name in LABELS]
     blanks = [0 if name == "parent_id" else "" for name in LABELS]

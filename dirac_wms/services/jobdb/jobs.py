@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 
 from dirac_wms.core.learning import Learned
-from dirac_wms.core.progress import Kind
+from dirac_wms.core.progress import JobKind
 from dirac_wms.core.states import State
 
 _NOTHING = Learned()
@@ -55,11 +55,11 @@ class Job:
 
     @property
     def is_parent(self) -> bool:
-        return self.kind == Kind.PARENT
+        return self.kind == JobKind.PARENT
 
     @property
     def is_merge(self) -> bool:
-        return self.kind == Kind.MERGE
+        return self.kind == JobKind.MERGE
 
     @property
     def lessons(self) -> Learned:

@@ -43,7 +43,7 @@ _CHUNKS = (
 )
 
 
-class View:
+class LogView:
     """A follower's two windows, among the rows of its job's."""
 
     def __init__(self, rows: Sequence[Any], number: int, stream: Stream, offset: int) -> None:
@@ -72,7 +72,7 @@ def keep_open(ledger: Ledger, job_id: int, number: int, stream: Stream, offset: 
     if not job or not is_open(job, number):
         return
     rows = tx.rows(_WINDOWS, job=job_id)
-    view, expires_at = View(rows, number, stream, offset), tx.now + OPEN_SECONDS
+    view, expires_at = LogView(rows, number, stream, offset), tx.now + OPEN_SECONDS
     tx.change_in(_RENEW, [row.id for row in view.rows], expires_at=expires_at)
     if not view.missing:
         return

@@ -10,7 +10,7 @@ from dirac_wms.db.database import Transaction
 from dirac_wms.db.tables import ces, jobs
 from dirac_wms.services.common.cache import Cache
 from dirac_wms.services.jobdb.queues import Backlog, GridQueues, Queue
-from dirac_wms.services.matching.refusals import Kind, Refusal
+from dirac_wms.services.matching.refusals import Refusal, RefusalKind
 from dirac_wms.services.matching.resources import Resource, Room, resource
 from dirac_wms.wire.startup import MAX_WALLTIME
 
@@ -51,13 +51,13 @@ class TimeHints:
             return None
         life = _life(offered)
         if seconds <= life * _SHARE_OF_A_LIFE:
-            return Refusal(Kind.TIME, f"its CPUTime is {seconds} s, so it waits for a younger pilot")
+            return Refusal(RefusalKind.TIME, f"its CPUTime is {seconds} s, so it waits for a younger pilot")
         if seconds > offered.total.seconds and (longer := self._longer_ce(queue)) not in (
             "",
             offered.ce_name,
         ):
             return Refusal(
-                Kind.TIME, f"its CPUTime is {seconds} s, so it waits for {longer}, which has the time"
+                RefusalKind.TIME, f"its CPUTime is {seconds} s, so it waits for {longer}, which has the time"
             )
         return None
 

@@ -16,7 +16,7 @@ from dirac_wms.jdl.names import needs_by_name
 from dirac_wms.services.common.cache import Cache
 from dirac_wms.services.jobdb.queues import Queue
 from dirac_wms.services.matching.expression_workers import ExpressionWorkers, Request
-from dirac_wms.services.matching.refusals import Kind, Refusal
+from dirac_wms.services.matching.refusals import Refusal, RefusalKind
 from dirac_wms.services.matching.resources import Resource
 from dirac_wms.services.matching.rules import Policy, Rule, checked_expressions
 from dirac_wms.wire.messages import Usage
@@ -47,13 +47,15 @@ class Moment(NamedTuple):
     seconds_left: float
 
 
-class Verdict(NamedTuple):
+class FilterVerdict(NamedTuple):
     refusals: tuple[Refusal, ...] = ()
     rank: float = 0
     volatile: bool = False
 
 
-PENDING = Verdict((Refusal(Kind.EVALUATING, "its expressions are being evaluated"),), volatile=True)
+PENDING = FilterVerdict(
+    (Refusal(RefusalKind.EVALUATING, "its expressions are being evaluated"),), volatile=True
+)
 
 
 class _Asked(threading.local):
@@ -75,7 +77,7 @@ class Evaluator:
 
     def verdict(
         self, queue: Queue, resource: Resource, policy: Policy, moment: Moment, in_detail: bool = False
-    ) -> Verdict:
+    ) -> FilterVerdict:
         """Never waits. With `in_detail`, a refusal names the clause that fails and the values it read."""
         key = (queue, resource, policy, in_detail)
         passing_key = (*key, int(_bounded(moment.seconds_left)))
@@ -102,9 +104,9 @@ class Evaluator:
             return PENDING
         if outcome.stopped_at == OWN:
             self.slow_queues.update(filter(None, [queue.id]))
-            return Verdict((Refusal(Kind.SLOW, TOO_SLOW),), volatile=True)
+            return FilterVerdict((Refusal(RefusalKind.SLOW, TOO_SLOW),), volatile=True)
         refusals = tuple(_refusals(outcome, rules, len(policy.starts)))
-        return Verdict(refusals, outcome.rank, outcome.volatile or reads_the_clock)
+        return FilterVerdict(refusals, outcome.rank, outcome.volatile or reads_the_clock)
 
     def late_request(self, queue: Queue, resource: Resource) -> Request | None:
         """The open one for their verdict, if it may take long. Thousands can be, so this is quick."""
@@ -210,15 +212,16 @@ def _if_fresh(answer: tuple[Outcome, float] | None) -> tuple[Outcome, float] | N
 def _refusals(outcome: Outcome, rules: tuple[Rule, ...], starts: int) -> Iterator[Refusal]:
     for position, lacks_names, detail in outcome.failures:
         if position == OWN:
-            kind, reason = Kind.REQUIREMENTS, "Requirements is not true"
+            kind, reason = RefusalKind.REQUIREMENTS, "Requirements is not true"
         elif position < starts:
-            kind, reason = Kind.START, f"{rules[position].label} is not true"
+            kind, reason = RefusalKind.START, f"{rules[position].label} is not true"
         else:
-            kind, reason = Kind.PREEMPT, f"{rules[position].label} would evict it"
+            kind, reason = RefusalKind.PREEMPT, f"{rules[position].label} would evict it"
         yield Refusal(kind, f"{reason}: {detail}" if detail else reason, lacks_names)
     if (stopped := outcome.stopped_at) is not None:
         yield Refusal(
-            Kind.START if stopped < starts else Kind.PREEMPT, f"{rules[stopped].label} takes {_OVER_BUDGET}"
+            RefusalKind.START if stopped < starts else RefusalKind.PREEMPT,
+            f"{rules[stopped].label} takes {_OVER_BUDGET}",
         )
 
 

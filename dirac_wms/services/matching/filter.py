@@ -14,23 +14,37 @@ from dirac_wms.services.jobdb.queues import Queue
 from dirac_wms.services.jobdb.records import iso_time
 from dirac_wms.services.matching import trust
 from dirac_wms.services.matching.cpu_time import TimeHints
-from dirac_wms.services.matching.expressions import PENDING, Evaluator, Moment, Verdict
-from dirac_wms.services.matching.refusals import Kind, Refusal, lack_of_nodes, misplacements, shortages
+from dirac_wms.services.matching.expressions import PENDING, Evaluator, FilterVerdict, Moment
+from dirac_wms.services.matching.refusals import Refusal, RefusalKind, lack_of_nodes, misplacements, shortages
 from dirac_wms.services.matching.resources import Resource, Room, account_name
 from dirac_wms.services.matching.rules import Policy, Rules
 from dirac_wms.services.matching.sites import Closure, closed_sites
 
 _MOST = 200_000
-_FITS = Verdict()
+_FITS = FilterVerdict()
 
 
 __all__ = ["Filter", "jobs_that_fit", "take"]
 
 _PULSE = sa.select(counter_subquery("policy"), sa.select(strikes.c.job_id).limit(1).scalar_subquery())
-_OF_NODES = (Kind.REQUIREMENTS, Kind.START, Kind.PREEMPT, Kind.PLATFORM, Kind.ISOLATION)
-_PASSING = (Kind.CLOSED, Kind.QUARANTINE, Kind.AVOIDED, Kind.TIME, Kind.PARSING)
-_PARSING = Refusal(Kind.PARSING, "the server is reading the JDL of its next job")
-_SORTING = Refusal(Kind.SORTING, "it is being sorted again, for a policy that reads more of its attributes")
+_OF_NODES = (
+    RefusalKind.REQUIREMENTS,
+    RefusalKind.START,
+    RefusalKind.PREEMPT,
+    RefusalKind.PLATFORM,
+    RefusalKind.ISOLATION,
+)
+_PASSING = (
+    RefusalKind.CLOSED,
+    RefusalKind.QUARANTINE,
+    RefusalKind.AVOIDED,
+    RefusalKind.TIME,
+    RefusalKind.PARSING,
+)
+_PARSING = Refusal(RefusalKind.PARSING, "the server is reading the JDL of its next job")
+_SORTING = Refusal(
+    RefusalKind.SORTING, "it is being sorted again, for a policy that reads more of its attributes"
+)
 
 
 class Verdicts:
@@ -40,14 +54,14 @@ class Verdicts:
     """
 
     def __init__(self) -> None:
-        self._by_queue: dict[Queue, dict[Resource, Verdict]] = {}
+        self._by_queue: dict[Queue, dict[Resource, FilterVerdict]] = {}
         self._count = 0
 
-    def get(self, queue: Queue, resource: Resource) -> Verdict | None:
+    def get(self, queue: Queue, resource: Resource) -> FilterVerdict | None:
         known = self._by_queue.get(queue)
         return known.get(resource) if known else None
 
-    def put(self, queue: Queue, resource: Resource, verdict: Verdict) -> Verdict:
+    def put(self, queue: Queue, resource: Resource, verdict: FilterVerdict) -> FilterVerdict:
         if self._count >= _MOST:
             self._by_queue, self._count = {}, 0
         self._count += 1
@@ -148,40 +162,43 @@ class Filter:
         """Those that are cheap, or that can change while the rules stay the same."""
         needs = queue.needs
         if reason := self.rules.barred.get(queue.owner):
-            yield Refusal(Kind.BAN, reason)
+            yield Refusal(RefusalKind.BAN, reason)
         if queue.id in self.paused:
             yield _PARSING
         if resource.site in self.closed:
-            yield Refusal(Kind.CLOSED, str(self.closed[resource.site]))
+            yield Refusal(RefusalKind.CLOSED, str(self.closed[resource.site]))
         if row := self.rules.quarantined.get(resource.node):
             if self.now < row.probe_at:
                 yield Refusal(
-                    Kind.QUARANTINE, f"the node is quarantined until {iso_time(row.probe_at)}: {row.reason}"
+                    RefusalKind.QUARANTINE,
+                    f"the node is quarantined until {iso_time(row.probe_at)}: {row.reason}",
                 )
             elif room.cores < resource.total.cores:
-                yield Refusal(Kind.QUARANTINE, "the node is quarantined, and is being probed")
+                yield Refusal(RefusalKind.QUARANTINE, "the node is quarantined, and is being probed")
         if self.rules.quarantined and resource.node:
             row = self.rules.quarantined.get(account_name(resource.node, queue.owner))
             if row and self.now < row.probe_at:
                 until = iso_time(row.probe_at)
                 yield Refusal(
-                    Kind.QUARANTINE, f"the node is closed to {queue.owner} until {until}: {row.reason}"
+                    RefusalKind.QUARANTINE, f"the node is closed to {queue.owner} until {until}: {row.reason}"
                 )
         if needs.avoid and needs.avoid == resource.node and self.now < needs.avoid_until:
-            yield Refusal(Kind.AVOIDED, "this node failed its last attempt, so other nodes go first")
+            yield Refusal(RefusalKind.AVOIDED, "this node failed its last attempt, so other nodes go first")
         if resource.shape.owners is not None and queue.owner not in resource.shape.owners:
-            yield Refusal(Kind.ACCOUNT, f"the CE has no local account for {queue.owner}")
+            yield Refusal(RefusalKind.ACCOUNT, f"the CE has no local account for {queue.owner}")
         for refused in resource.shape.refusals:
             asked = (queue.owner, needs.cores, needs.memory_mb, needs.disk_mb, needs.gpus, needs.wall_seconds)
             if asked == msgspec.structs.astuple(refused)[:-1]:
                 yield Refusal(
-                    Kind.BATCH, f"the CE's batch system has just refused such a job ({refused.reason})"
+                    RefusalKind.BATCH, f"the CE's batch system has just refused such a job ({refused.reason})"
                 )
         if needs.node_groups and (reason := lack_of_nodes(needs.node_groups, resource.shape)):
-            yield Refusal(Kind.NODES, reason)
+            yield Refusal(RefusalKind.NODES, reason)
         for elements in needs.storage if with_data else ():
             if resource.storage.isdisjoint(elements):
-                yield Refusal(Kind.DATA, f"its input data is on {' and '.join(elements)}, and none is close")
+                yield Refusal(
+                    RefusalKind.DATA, f"its input data is on {' and '.join(elements)}, and none is close"
+                )
         yield from shortages(needs, room)
         if needs.expected_seconds and (refusal := self.hints.refusal(queue, resource, room)):
             yield refusal
@@ -189,7 +206,7 @@ class Filter:
     def _could_take(self, queue: Queue, ce: Resource) -> bool:
         return not self.refusal(queue, ce, ce.total) or self.is_worth_a_scout(queue, ce)
 
-    def _verdict(self, queue: Queue, resource: Resource, room: Room) -> Verdict:
+    def _verdict(self, queue: Queue, resource: Resource, room: Room) -> FilterVerdict:
         verdicts = self._verdicts
         if verdict := verdicts.get(queue, resource):
             return verdict
@@ -198,7 +215,7 @@ class Filter:
         verdict = self._judge(queue, resource, room, in_detail=False)
         return verdict if verdict.volatile else verdicts.put(queue, resource, verdict)
 
-    def _judge(self, queue: Queue, resource: Resource, room: Room, in_detail: bool) -> Verdict:
+    def _judge(self, queue: Queue, resource: Resource, room: Room, in_detail: bool) -> FilterVerdict:
         verdict = self._judge_node(queue, resource, room, in_detail)
         if resource.alternatives and verdict.refusals and verdict.refusals[0].kind in _OF_NODES:
             volatile = verdict.volatile
@@ -207,36 +224,40 @@ class Filter:
                 volatile |= second.volatile
                 if not second.refusals:
                     return second._replace(volatile=volatile)
-                if second.refusals[0].kind is Kind.EVALUATING:
+                if second.refusals[0].kind is RefusalKind.EVALUATING:
                     verdict = second
             return verdict._replace(volatile=volatile)
         return verdict
 
-    def _judge_node(self, queue: Queue, resource: Resource, room: Room, in_detail: bool) -> Verdict:
+    def _judge_node(self, queue: Queue, resource: Resource, room: Room, in_detail: bool) -> FilterVerdict:
         needs, rules = queue.needs, self.rules
         policy = rules.policy(resource, queue.group)
         unsafe = tuple(trust.refusals(queue, resource, policy))
         if self._ignore_placement:
-            return Verdict(unsafe)
+            return FilterVerdict(unsafe)
         plain = (*_objections(queue, resource, policy), *unsafe, *misplacements(needs, resource))
         if (plain and not in_detail) or not (
             needs.requirements or needs.rank or policy.starts or policy.preempts
         ):
-            return Verdict(plain)
+            return FilterVerdict(plain)
         if needs.policy_names < rules.names_needed(policy):
             self.unlisted_names |= policy.names.difference(rules.names)
-            return Verdict((*plain, _SORTING), volatile=True)
+            return FilterVerdict((*plain, _SORTING), volatile=True)
         verdict = self.evaluator.verdict(queue, resource, policy, Moment(self.now, room.seconds), in_detail)
         return verdict._replace(refusals=plain + verdict.refusals) if plain else verdict
 
 
 def _objections(queue: Queue, resource: Resource, policy: Policy) -> Iterator[Refusal]:
     if queue.owner in policy.banned:
-        yield Refusal(Kind.BAN, f"{queue.owner} is banned there")
+        yield Refusal(RefusalKind.BAN, f"{queue.owner} is banned there")
     if queue.needs.pilot_level > resource.pilot_level:
-        yield Refusal(Kind.OLD_PILOT, "its pilot is too old for what this job asks: upgrade the site's agent")
+        yield Refusal(
+            RefusalKind.OLD_PILOT, "its pilot is too old for what this job asks: upgrade the site's agent"
+        )
     if queue.needs.container and resource.attributes.get("HasApptainer") is not True:
         if resource.unseen and "HasApptainer" not in resource.attributes:
-            yield Refusal(Kind.CONTAINER, "needs Apptainer, and no pilot has looked for it there yet", True)
+            yield Refusal(
+                RefusalKind.CONTAINER, "needs Apptainer, and no pilot has looked for it there yet", True
+            )
         else:
-            yield Refusal(Kind.CONTAINER, "needs Apptainer for its Container, and there is none")
+            yield Refusal(RefusalKind.CONTAINER, "needs Apptainer for its Container, and there is none")

@@ -8,7 +8,7 @@ from dirac_wms.services.matching.platforms import platform_objection
 from dirac_wms.services.matching.resources import CeShape, Resource, Room
 
 
-class Kind(StrEnum):
+class RefusalKind(StrEnum):
     CLOSED = "closed"  # the site is banned or draining
     QUARANTINE = "quarantine"
     AVOIDED = "avoided"  # the node has just failed this job
@@ -44,10 +44,10 @@ class Kind(StrEnum):
 class Refusal(str):
     """Its text is the reason. `uncertain`: a pilot might find there what would lift it."""
 
-    kind: Kind
+    kind: RefusalKind
     uncertain: bool
 
-    def __new__(cls, kind: Kind, text: str, uncertain: bool = False) -> "Refusal":
+    def __new__(cls, kind: RefusalKind, text: str, uncertain: bool = False) -> "Refusal":
         made = super().__new__(cls, text)
         made.kind, made.uncertain = kind, uncertain
         return made
@@ -55,18 +55,18 @@ class Refusal(str):
 
 def shortages(needs: Needs, room: Room) -> Iterator[Refusal]:
     if needs.cores > room.cores and not needs.node_groups:
-        yield Refusal(Kind.CORES, f"needs {needs.cores} cores, and there are {room.cores}")
+        yield Refusal(RefusalKind.CORES, f"needs {needs.cores} cores, and there are {room.cores}")
     if needs.memory_mb > room.memory_mb:
         yield Refusal(
-            Kind.MEMORY, f"needs {needs.memory_mb} MB of memory, and there are {room.memory_mb:.0f}"
+            RefusalKind.MEMORY, f"needs {needs.memory_mb} MB of memory, and there are {room.memory_mb:.0f}"
         )
     if needs.disk_mb > room.disk_mb:
-        yield Refusal(Kind.DISK, f"needs {needs.disk_mb} MB of disk, and there are {room.disk_mb:.0f}")
+        yield Refusal(RefusalKind.DISK, f"needs {needs.disk_mb} MB of disk, and there are {room.disk_mb:.0f}")
     if needs.gpus > room.gpus:
-        yield Refusal(Kind.GPUS, f"needs {needs.gpus} GPUs, and there are {room.gpus}")
+        yield Refusal(RefusalKind.GPUS, f"needs {needs.gpus} GPUs, and there are {room.gpus}")
     # A CPUTime that the JDL gives is only a hint, which `time_hints` weighs.
     if (seconds := needs.wall_seconds or needs.expected_seconds * needs.time_is_computed) > room.seconds:
-        yield Refusal(Kind.TIME, f"needs {seconds} s, and {room.seconds:.0f} are left")
+        yield Refusal(RefusalKind.TIME, f"needs {seconds} s, and {room.seconds:.0f} are left")
 
 
 def misplacements(needs: Needs, resource: Resource) -> Iterator[Refusal]:
@@ -75,18 +75,18 @@ def misplacements(needs: Needs, resource: Resource) -> Iterator[Refusal]:
         if needs.file_system not in declared:
             has = ", ".join(declared) or "none"
             yield Refusal(
-                Kind.FILE_SYSTEM, f"needs the shared file system {needs.file_system}, and has {has}"
+                RefusalKind.FILE_SYSTEM, f"needs the shared file system {needs.file_system}, and has {has}"
             )
     if needs.sites and resource.site not in needs.sites:
-        yield Refusal(Kind.SITE, f"Site allows only {_some(needs.sites)}")
+        yield Refusal(RefusalKind.SITE, f"Site allows only {_some(needs.sites)}")
     if resource.site in needs.banned_sites:
-        yield Refusal(Kind.BANNED_SITE, "the site is in BannedSites")
+        yield Refusal(RefusalKind.BANNED_SITE, "the site is in BannedSites")
     if needs.ce_name and needs.ce_name not in (resource.ce_name, resource.site):
-        yield Refusal(Kind.CE, f"CEName is {needs.ce_name}")
+        yield Refusal(RefusalKind.CE, f"CEName is {needs.ce_name}")
     if needs.tags and not resource.tags.issuperset(needs.tags):
-        yield Refusal(Kind.TAG, f"needs the tag {min(set(needs.tags) - resource.tags)}")
+        yield Refusal(RefusalKind.TAG, f"needs the tag {min(set(needs.tags) - resource.tags)}")
     if needs.platform and (objection := platform_objection(needs, resource)):
-        yield Refusal(Kind.PLATFORM, *objection)
+        yield Refusal(RefusalKind.PLATFORM, *objection)
 
 
 def _some(names: Sequence[str], most: int = 20) -> str:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from dirac_wms.services.jobdb.queues import Queue
-from dirac_wms.services.matching.refusals import Kind, Refusal
+from dirac_wms.services.matching.refusals import Refusal, RefusalKind
 from dirac_wms.services.matching.resources import Resource
 from dirac_wms.services.matching.rules import Isolation, Policy
 from dirac_wms.wire.shared import FileSystem
@@ -36,11 +36,11 @@ def credential_refusals(queue: Queue, resource: Resource, policy: Policy) -> Ite
     is_bound = site in needs.sites or needs.ce_name in (site, resource.ce_name)
     if not (is_bound or shape.started_by == queue.owner or is_trusted(site, policy.credential_sites)):
         text = f"its credential may not go to {site}, which is in neither Site nor the policy CredentialSites"
-        yield Refusal(Kind.CREDENTIAL, text)
+        yield Refusal(RefusalKind.CREDENTIAL, text)
     others = {*(shape.trusted_owners or ())} - {queue.owner, shape.started_by}
     if others and not shape.require_isolation:
         text = f"other owners' jobs could read its credential there, since the CE has them in {_SETTING}"
-        yield Refusal(Kind.ISOLATION, text)
+        yield Refusal(RefusalKind.ISOLATION, text)
 
 
 def _confinement_refusals(queue: Queue, resource: Resource, policy: Policy) -> Iterator[Refusal]:
@@ -53,18 +53,18 @@ def _confinement_refusals(queue: Queue, resource: Resource, policy: Policy) -> I
         cause = f"{queue.owner} is not in the CE's {_SETTING}"
     if resource.isolation_fault:
         text = f"it must be confined, since {cause}, and can't be there ({resource.isolation_fault})"
-        yield Refusal(Kind.ISOLATION, text)
+        yield Refusal(RefusalKind.ISOLATION, text)
     elif policy.isolation is Isolation.NEVER:
         yield Refusal(
-            Kind.ISOLATION, f"the policy has Isolation=NEVER, but it would be confined, since {cause}"
+            RefusalKind.ISOLATION, f"the policy has Isolation=NEVER, but it would be confined, since {cause}"
         )
     if queue.needs.container and resource.attributes.get("ConfinedApptainer") is False:
         text = f"it must be confined, since {cause}, and Apptainer doesn't work for confined jobs there"
         if resource.attributes.get("HasApptainer") is True:
-            yield Refusal(Kind.ISOLATION, text)
+            yield Refusal(RefusalKind.ISOLATION, text)
     for system in shape.file_systems:
         if system["name"] == queue.needs.file_system and not may_work_on(
             system, queue.owner, resource, policy
         ):
             text = f"{system['name']} is a whole machine, where no confined job may work, and {cause}"
-            yield Refusal(Kind.ISOLATION, text)
+            yield Refusal(RefusalKind.ISOLATION, text)

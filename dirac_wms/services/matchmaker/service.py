@@ -39,7 +39,7 @@ from dirac_wms.services.pilots.leases import excuse
 from dirac_wms.services.pilots.service import LOCK_PILOTS, UPDATE_PILOTS, mark_ended
 from dirac_wms.services.scheduling.fair_share import FairShareOrder
 from dirac_wms.services.scheduling.limit_reservations import LimitReservations
-from dirac_wms.services.scheduling.planner import Offer, Plan
+from dirac_wms.services.scheduling.planner import MatchPlan, Offer
 from dirac_wms.services.scheduling.reservations import load_reservations, running_jobs, save_reservations
 from dirac_wms.services.scheduling.share_state import ShareState
 from dirac_wms.services.staging.assignments import Lease, assignment
@@ -133,7 +133,7 @@ class MatchMaker:
                 offer.most = 1
         return offer
 
-    def _plan(self, tx: Transaction, offers: list[Offer], moved: Movement, ended: set[int]) -> Plan:
+    def _plan(self, tx: Transaction, offers: list[Offer], moved: Movement, ended: set[int]) -> MatchPlan:
         """A pilot gets nothing for the moment that a prompt worker takes, or its jobs would lose turns."""
         while True:
             rooms = [replace(offer.free) for offer in offers]
@@ -147,11 +147,11 @@ class MatchMaker:
                 offer.awaited = offer.gap_seconds = None
             offers = [offer for offer in offers if offer.resource not in awaiting]
 
-    def _draft(self, tx: Transaction, offers: list[Offer], moved: Movement, ended: set[int]) -> Plan:
+    def _draft(self, tx: Transaction, offers: list[Offer], moved: Movement, ended: set[int]) -> MatchPlan:
         """`moved` and `ended` are this transaction's own changes, which the tables don't show yet."""
         share_state = self._share_state
         turns = FairShareOrder(share_state, tx.now, moved, self._streaks)
-        plan = Plan(
+        plan = MatchPlan(
             self._filter,
             self._refusal_cache,
             share_state,

@@ -15,7 +15,7 @@ from dirac_wms.db.database import Transaction
 from dirac_wms.db.tables import attempts, files, jobs, results
 from dirac_wms.db.tables.live_tables import log_windows
 from dirac_wms.services.jobdb.ledger import SELECT_JOBS, JobDb
-from dirac_wms.services.live.log_stream import View, keep_open
+from dirac_wms.services.live.log_stream import LogView, keep_open
 from dirac_wms.services.monitoring.service import JobMonitoring
 from dirac_wms.services.sandboxes.outputs import Outputs
 from dirac_wms.storage.sandboxes import SandboxStore
@@ -130,7 +130,7 @@ class Follower:
             return self._read(tx)
         if row.number is None:
             return row, b"", False, False
-        view = View(rows, self._attempt, self._stream, self._offset)
+        view = LogView(rows, self._attempt, self._stream, self._offset)
         if row.closed_at is None:
             to_open = bool(view.missing) or (not self._has_looked and view.needs_renewal(tx.now))
             return row, view.read(tx), to_open, False

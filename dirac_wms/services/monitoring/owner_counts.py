@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple, TypedDict
 import msgspec
 import sqlalchemy as sa
 
-from dirac_wms.core.progress import Kind
+from dirac_wms.core.progress import JobKind
 from dirac_wms.core.states import State
 from dirac_wms.db.counters import counter
 from dirac_wms.db.database import KEYS, Transaction
@@ -44,7 +44,7 @@ _FINEST = SPANS["hour"].step
 _WHY = sa.case((jobs.c.state == State.FAILED.value, jobs.c.minor_status), else_="")
 _SINGLES = (
     sa.select(jobs.c.owner, jobs.c.state, _WHY.label("why"), sa.func.count(), sa.func.max(jobs.c.id))
-    .where(jobs.c.parent_id == 0, jobs.c.kind != Kind.PARENT.value)
+    .where(jobs.c.parent_id == 0, jobs.c.kind != JobKind.PARENT.value)
     .group_by(jobs.c.owner, jobs.c.state, "why")
 )
 _ROOTS = sa.select(jobs.c.id).where(jobs.c.parent_id == 0)

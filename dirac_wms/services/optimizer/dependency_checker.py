@@ -11,7 +11,7 @@ import sqlalchemy as sa
 from dirac_wms.core.errors import BadInput
 from dirac_wms.core.identity import Caller
 from dirac_wms.core.pacing import Pacer, give_way
-from dirac_wms.core.progress import Kind, Phase, Progress
+from dirac_wms.core.progress import JobKind, Phase, Progress
 from dirac_wms.core.states import State
 from dirac_wms.db.database import KEYS
 from dirac_wms.db.tables import jobs, progress, waits
@@ -94,7 +94,7 @@ class DependencyChecker:
 def _wake(ledger: Ledger, kinds: Mapping[int, str], limits: Mapping[int, LastStart]) -> None:
     """A job that has failed since `limits` was made keeps its mark for the next pass."""
     tx, revived, late = ledger.tx, [], []
-    locked = ledger.lock(job_id for job_id, kind in kinds.items() if kind != Kind.PARENT)
+    locked = ledger.lock(job_id for job_id, kind in kinds.items() if kind != JobKind.PARENT)
     unplanned = [
         job.id
         for job in locked.values()

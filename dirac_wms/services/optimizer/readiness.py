@@ -11,7 +11,7 @@ from dirac_wms.core import logical_names
 from dirac_wms.core.errors import WmsError
 from dirac_wms.core.identity import Caller
 from dirac_wms.core.limits import JOB_FILES
-from dirac_wms.core.progress import Kind
+from dirac_wms.core.progress import JobKind
 from dirac_wms.core.spec import Payload
 from dirac_wms.core.states import State
 from dirac_wms.db.database import KEYS, Transaction
@@ -305,5 +305,5 @@ def _and_more(items: Sequence[object]) -> str:
 
 def trial_job(caller: Caller, submission: Submission) -> Job:
     """What a submission's input is looked up for, before it is registered."""
-    kind = Kind.PARENT if submission.description.kind == "files" else Kind.JOB
+    kind = JobKind.PARENT if submission.description.kind == "files" else JobKind.JOB
     return Job(TRIAL_ID, kind.value, 0, 0, caller.owner, caller.group, "", "", "", None, 0)

@@ -8,7 +8,7 @@ import sqlalchemy as sa
 from dirac_wms.core.errors import BadInput
 from dirac_wms.core.limits import NAME_CHARACTERS
 from dirac_wms.core.pacing import Meter, Pacer
-from dirac_wms.core.progress import Intent, Kind, Phase, Progress
+from dirac_wms.core.progress import Intent, JobKind, Phase, Progress
 from dirac_wms.core.states import State
 from dirac_wms.db.database import LostRace, Transaction
 from dirac_wms.db.tables import jobs, progress
@@ -167,7 +167,7 @@ def _draft(
 ) -> _Draft:
     job = Job(
         seen.first_id + position,
-        Kind.JOB.value,
+        JobKind.JOB.value,
         parent.id,
         position,
         parent.owner,
@@ -182,7 +182,7 @@ def _draft(
         changes=seen.changes,
     )
     if position >= seen.leaves:
-        job.kind, job.name = Kind.MERGE.value, f"{parent.name[: NAME_CHARACTERS - 8]} (merge)".lstrip()
+        job.kind, job.name = JobKind.MERGE.value, f"{parent.name[: NAME_CHARACTERS - 8]} (merge)".lstrip()
         return job, None
     try:
         job.name, job.job_group, job.job_type = submission.description.label(position, job.id)

@@ -9,7 +9,7 @@ import sqlalchemy as sa
 from dirac_wms import jdl
 from dirac_wms.core.errors import BadInput, Conflict, MissingSandboxes, Unavailable
 from dirac_wms.core.identity import Caller
-from dirac_wms.core.progress import Breaker, Intent, Kind, Phase, Progress
+from dirac_wms.core.progress import Breaker, Intent, JobKind, Phase, Progress
 from dirac_wms.core.states import State
 from dirac_wms.db import tables
 from dirac_wms.db.database import KEYS, Transaction
@@ -180,7 +180,7 @@ def _add_job(ledger: Ledger, each: Application, job_id: int, total: int) -> Job:
     retries = description.retries(0)
     job = Job(
         id=job_id,
-        kind=(Kind.PARENT if is_parent else Kind.JOB).value,
+        kind=(JobKind.PARENT if is_parent else JobKind.JOB).value,
         parent_id=0,
         position=0,
         owner=caller.owner,

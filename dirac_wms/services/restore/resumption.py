@@ -12,7 +12,7 @@ import sqlalchemy as sa
 
 from dirac_wms.core.errors import BadInput, NotFound
 from dirac_wms.core.identity import Caller
-from dirac_wms.core.progress import RESTORED_REASON, Intent, Kind, Progress
+from dirac_wms.core.progress import RESTORED_REASON, Intent, JobKind, Progress
 from dirac_wms.core.settings import unknown_name
 from dirac_wms.core.states import FINAL, State
 from dirac_wms.db.database import Transaction
@@ -32,7 +32,7 @@ _LACKS_CREDENTIAL = (
     "releases it"
 )
 _PAUSED_COPY = "Paused since a restore, until `dirac-wms db resume`"
-_IS_PARENT = jobs.c.kind == Kind.PARENT.value
+_IS_PARENT = jobs.c.kind == JobKind.PARENT.value
 _UNENDED = jobs.c.state.not_in([state.value for state in FINAL])
 _IS_HELD = sa.and_(
     jobs.c.state == State.HELD.value, jobs.c.queue_id == 0, jobs.c.minor_status.startswith(RESTORED_REASON)

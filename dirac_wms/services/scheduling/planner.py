@@ -23,7 +23,7 @@ from dirac_wms.services.scheduling.reservations import (
 from dirac_wms.services.scheduling.run_times import RunTimes
 from dirac_wms.services.scheduling.share_state import ShareState
 
-__all__ = ["Offer", "Plan", "RunTimes"]
+__all__ = ["MatchPlan", "Offer", "RunTimes"]
 
 MAX_JOBS_A_CALL = 512
 
@@ -67,7 +67,7 @@ def _roominess(offer: Offer) -> tuple[int, float]:
     return offer.free.cores, offer.free.memory_mb
 
 
-class Plan:
+class MatchPlan:
     """Fills each offer's `picks`. Free slots everywhere come before work taken ahead anywhere."""
 
     def __init__(

@@ -38,7 +38,7 @@ _HELD = (
 )
 
 
-class Member:
+class Membership:
     """A lease only saves doing work twice. Duties stay safe when a frozen holder wakes in mid-pass."""
 
     def __init__(self, db: JobDb, duties: Sequence[Duty], settings: ServerSettings) -> None:

@@ -11,7 +11,7 @@ from dirac_wms.db.tables import ces, pilots
 from dirac_wms.services.jobdb.queues import Queue
 from dirac_wms.services.matching.filter import Filter
 from dirac_wms.services.matching.node_forecast import expected
-from dirac_wms.services.matching.refusals import Kind, Refusal
+from dirac_wms.services.matching.refusals import Refusal, RefusalKind
 from dirac_wms.services.matching.resources import PilotState, Resource, resource
 from dirac_wms.services.scheduling.limits import Allowance, Limit
 from dirac_wms.services.why.records import Obstacle, SiteVerdict, Wait
@@ -23,13 +23,13 @@ _RECENT_PILOTS = 2000
 # Of each CE's running pilots, this many are asked whether they differ from its next one.
 _PILOTS_ASKED = 20
 _FAULT = "PilotFault"
-_OWN_CHOICE = (Kind.SITE, Kind.BANNED_SITE, Kind.CE)
+_OWN_CHOICE = (RefusalKind.SITE, RefusalKind.BANNED_SITE, RefusalKind.CE)
 _SIZES = {
-    Kind.CORES: "cores",
-    Kind.MEMORY: "memory_mb",
-    Kind.DISK: "disk_mb",
-    Kind.GPUS: "gpus",
-    Kind.TIME: "seconds",
+    RefusalKind.CORES: "cores",
+    RefusalKind.MEMORY: "memory_mb",
+    RefusalKind.DISK: "disk_mb",
+    RefusalKind.GPUS: "gpus",
+    RefusalKind.TIME: "seconds",
 }
 
 _CES = sa.select(ces).order_by(ces.c.site, ces.c.name)
@@ -81,7 +81,7 @@ class Prospect:
         return "; ".join(filter(None, [*parts[:2], pilot_parts and f"pilots: {pilot_parts}"]))
 
 
-class Verdict(NamedTuple):
+class CeVerdict(NamedTuple):
     prospect: Prospect
     refusals: list[Refusal]
     limits: list[Limit]
@@ -132,16 +132,16 @@ def _failures(tx: Transaction) -> dict[tuple[str, str], list[str]]:
 
 def verdicts(
     match: Filter, allowance: Allowance, queue: Queue, known: list[Prospect], in_detail: bool
-) -> list[Verdict]:
+) -> list[CeVerdict]:
     """Without `in_detail` each has only its first refusal, which is cached."""
-    found: list[Verdict] = []
+    found: list[CeVerdict] = []
     slow: list[Refusal] = []
     for prospect in known:
         ce = prospect.next_pilot
         # Evaluating it for every CE in turn would stall the server.
         refusals = slow or _refusals(match, queue, prospect, in_detail)
-        slow = [refusal for refusal in refusals if refusal.kind is Kind.SLOW]
-        found.append(Verdict(prospect, refusals, allowance.in_the_way(queue, ce.site)))
+        slow = [refusal for refusal in refusals if refusal.kind is RefusalKind.SLOW]
+        found.append(CeVerdict(prospect, refusals, allowance.in_the_way(queue, ce.site)))
     return found
 
 
@@ -155,12 +155,12 @@ def _refusals(match: Filter, queue: Queue, prospect: Prospect, in_detail: bool) 
     if not first:
         # A local CE's next pilot would be on the same node.
         own = [match.refusal(queue, p, p.total) for p in prospect.running] if ce.shape.type == "local" else []
-        closed = [refusal for refusal in own if refusal and refusal.kind is Kind.QUARANTINE]
+        closed = [refusal for refusal in own if refusal and refusal.kind is RefusalKind.QUARANTINE]
         return closed[:1] if closed == own else []
-    asked = [] if first.kind is Kind.SLOW else prospect.running[:_PILOTS_ASKED]
+    asked = [] if first.kind is RefusalKind.SLOW else prospect.running[:_PILOTS_ASKED]
     if any(not match.refusal(queue, pilot, pilot.total) for pilot in asked):
         return []
-    return match.explain(queue, ce, ce.total) if in_detail and first.kind is not Kind.SLOW else [first]
+    return match.explain(queue, ce, ce.total) if in_detail and first.kind is not RefusalKind.SLOW else [first]
 
 
 def limit_reason(allowance: Allowance, limit: Limit, queue: Queue) -> str:
@@ -175,7 +175,7 @@ def limit_reason(allowance: Allowance, limit: Limit, queue: Queue) -> str:
     return f"{limit} is {limit.max_cores} cores, of which {taken}, and it needs {queue.needs.cores}"
 
 
-def site_record(verdict: Verdict, allowance: Allowance, queue: Queue) -> SiteVerdict:
+def site_record(verdict: CeVerdict, allowance: Allowance, queue: Queue) -> SiteVerdict:
     prospect = verdict.prospect
     obstacles: list[Obstacle] = [{"Kind": each.kind.value, "Reason": str(each)} for each in verdict.refusals]
     obstacles += [

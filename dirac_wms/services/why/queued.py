@@ -7,15 +7,15 @@ from dirac_wms.core.spec import Needs
 from dirac_wms.db.database import Transaction
 from dirac_wms.services.jobdb.queues import Queue, QueueKey
 from dirac_wms.services.matching.filter import Filter
-from dirac_wms.services.matching.refusals import Kind
+from dirac_wms.services.matching.refusals import RefusalKind
 from dirac_wms.services.matching.resources import Resource
 from dirac_wms.services.optimizer.queue_assignment import QueueAssigner
 from dirac_wms.services.scheduling.limits import Allowance, Limit, Load
 from dirac_wms.services.scheduling.reservations import Reservation, allowance_for, load_reservations
 from dirac_wms.services.scheduling.share_state import ShareState
 from dirac_wms.services.why.ce_verdicts import (
+    CeVerdict,
     Prospect,
-    Verdict,
     fits,
     limit_reason,
     prospects,
@@ -30,20 +30,24 @@ from dirac_wms.services.why.remedies import limit_command, modify_command, small
 _RIVAL_QUESTIONS = 3000
 _TOP_PRIORITY = 10
 _ADVICE = {
-    Kind.CLOSED: "An operator can open the site again with `sites allow`.",
-    Kind.BAN: "Only the site or an operator can lift the ban.",
-    Kind.ACCOUNT: "The site must map the owner to a local account.",
-    Kind.ISOLATION: "The site decides who is confined, and `doctor` shows it what its workers can do.",
-    Kind.CREDENTIAL: "A site can read it. Name those that you trust, or an operator can for all users.",
-    Kind.DATA: "The data is copied by itself once such a CE has room, and `data replicate` does it now.",
-    Kind.START: "`policy` shows the rule. Change what it reads of the job, or ask an operator.",
-    Kind.PREEMPT: "`policy` shows the rule. Change what it reads of the job, or ask an operator.",
-    Kind.FILE_SYSTEM: "A site must declare it under `shared_file_systems`.",
-    Kind.OLD_PILOT: "The site must upgrade its agent.",
-    Kind.SLOW: "Simplify them with `modify`, and `release` the job.",
-    Kind.EVALUATING: "That needs nothing from you. It takes longer while others of yours are costly.",
-    Kind.PARSING: "That takes a moment, and needs nothing from you.",
-    Kind.SORTING: "That takes a moment, and needs nothing from you.",
+    RefusalKind.CLOSED: "An operator can open the site again with `sites allow`.",
+    RefusalKind.BAN: "Only the site or an operator can lift the ban.",
+    RefusalKind.ACCOUNT: "The site must map the owner to a local account.",
+    RefusalKind.ISOLATION: "The site decides who is confined, and `doctor` shows it what its workers can do.",
+    RefusalKind.CREDENTIAL: (
+        "A site can read it. Name those that you trust, or an operator can for all users."
+    ),
+    RefusalKind.DATA: (
+        "The data is copied by itself once such a CE has room, and `data replicate` does it now."
+    ),
+    RefusalKind.START: "`policy` shows the rule. Change what it reads of the job, or ask an operator.",
+    RefusalKind.PREEMPT: "`policy` shows the rule. Change what it reads of the job, or ask an operator.",
+    RefusalKind.FILE_SYSTEM: "A site must declare it under `shared_file_systems`.",
+    RefusalKind.OLD_PILOT: "The site must upgrade its agent.",
+    RefusalKind.SLOW: "Simplify them with `modify`, and `release` the job.",
+    RefusalKind.EVALUATING: "That needs nothing from you. It takes longer while others of yours are costly.",
+    RefusalKind.PARSING: "That takes a moment, and needs nothing from you.",
+    RefusalKind.SORTING: "That takes a moment, and needs nothing from you.",
 }
 
 
@@ -100,7 +104,7 @@ class QueueExplainer:
             made["Command"] = modify_command(modify_id, made["Changes"])
         return made
 
-    def _refused(self, made: Cause, queue: Queue, found: list[Verdict]) -> None:
+    def _refused(self, made: Cause, queue: Queue, found: list[CeVerdict]) -> None:
         nearest = found[0]
         ce = nearest.prospect.next_pilot
         if not nearest.refusals:
@@ -122,7 +126,7 @@ class QueueExplainer:
                 made["Command"] = limit_command(limit, *allowance.load(limit).plus(1, queue.needs.cores))
             return
         reasons = "; ".join(nearest.refusals)
-        if nearest.refusals[0].kind is not Kind.SLOW and self._match.is_worth_a_scout(queue, ce):
+        if nearest.refusals[0].kind is not RefusalKind.SLOW and self._match.is_worth_a_scout(queue, ce):
             made["Kind"] = Wait.SCOUT.value
             made["Reason"] = (
                 f"It may fit {ce.ce_name}, where one pilot is sent to find out. So far: {reasons}"

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 from dirac_wms.core.spec import Needs
 from dirac_wms.jdl.conditions import clauses
 from dirac_wms.jdl.names import NEEDS
-from dirac_wms.services.matching.refusals import Kind
+from dirac_wms.services.matching.refusals import RefusalKind
 from dirac_wms.services.matching.resources import Resource
 from dirac_wms.services.scheduling.limits import Limit
-from dirac_wms.services.why.ce_verdicts import Verdict
+from dirac_wms.services.why.ce_verdicts import CeVerdict
 
 _CES_TRIED = 5
 _CLAUSES_TRIED = 10
@@ -31,7 +31,7 @@ class Change(NamedTuple):
 
 
 def smallest_change(
-    needs: Needs, found: Sequence[Verdict], is_taken: Callable[[Needs, Resource], bool]
+    needs: Needs, found: Sequence[CeVerdict], is_taken: Callable[[Needs, Resource], bool]
 ) -> tuple[dict[str, str], Resource] | None:
     """Each candidate is put to the filter, since it might trip an expression that was true before."""
     options = []
@@ -63,29 +63,29 @@ def limit_command(limit: Limit, jobs: int, cores: int) -> str:
     return shlex.join(["dirac-wms", "limits", "set", *words])
 
 
-def _change(kind: Kind, needs: Needs, ce: Resource) -> Change | None:
+def _change(kind: RefusalKind, needs: Needs, ce: Resource) -> Change | None:
     quantities = {
-        Kind.CORES: ("NumberOfProcessors", ce.total.cores),
-        Kind.MEMORY: ("Memory", ce.total.memory_mb),
-        Kind.DISK: ("Disk", ce.total.disk_mb),
-        Kind.GPUS: ("GPUs", ce.total.gpus),
-        Kind.TIME: ("WallTime" if needs.wall_seconds else "CPUTime", ce.total.seconds),
+        RefusalKind.CORES: ("NumberOfProcessors", ce.total.cores),
+        RefusalKind.MEMORY: ("Memory", ce.total.memory_mb),
+        RefusalKind.DISK: ("Disk", ce.total.disk_mb),
+        RefusalKind.GPUS: ("GPUs", ce.total.gpus),
+        RefusalKind.TIME: ("WallTime" if needs.wall_seconds else "CPUTime", ce.total.seconds),
     }
     if kind in quantities:
         name, most = quantities[kind]
-        text = str(int(most)) if int(most) or kind is Kind.GPUS else ""
+        text = str(int(most)) if int(most) or kind is RefusalKind.GPUS else ""
         return Change(name, text, int(most), 1 - most / getattr(needs, NEEDS[name]))
-    if kind in (Kind.SITE, Kind.CREDENTIAL):
+    if kind in (RefusalKind.SITE, RefusalKind.CREDENTIAL):
         return _names("Site", sorted({*needs.sites, ce.site}), _PLACE)
-    if kind is Kind.BANNED_SITE:
+    if kind is RefusalKind.BANNED_SITE:
         return _names("BannedSites", [s for s in needs.banned_sites if s != ce.site], _PLACE)
-    if kind is Kind.TAG:
+    if kind is RefusalKind.TAG:
         return _names("Tags", [tag for tag in needs.tags if tag in ce.tags], _WISH)
-    if kind is Kind.CE:
+    if kind is RefusalKind.CE:
         return Change("CEName", "", "", _PLACE)
-    if kind is Kind.PLATFORM:
+    if kind is RefusalKind.PLATFORM:
         return Change("Platform", "", "", _WISH)
-    return Change("Requirements", "true", "", _WISH) if kind is Kind.REQUIREMENTS else None
+    return Change("Requirements", "true", "", _WISH) if kind is RefusalKind.REQUIREMENTS else None
 
 
 def _names(name: str, values: list[str], size: float) -> Change:

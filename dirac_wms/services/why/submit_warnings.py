@@ -21,23 +21,23 @@ from dirac_wms.services.jobdb.ledger import JobDb
 from dirac_wms.services.jobdb.queues import Queue, QueueKey
 from dirac_wms.services.matching.filter import Filter
 from dirac_wms.services.matching.node_forecast import expected
-from dirac_wms.services.matching.refusals import Kind
+from dirac_wms.services.matching.refusals import RefusalKind
 from dirac_wms.services.matching.resources import KnownCes, Resource, resource
 from dirac_wms.services.optimizer.queue_assignment import QueueAssigner
-from dirac_wms.services.why.ce_verdicts import Prospect, Verdict
+from dirac_wms.services.why.ce_verdicts import CeVerdict, Prospect
 
 _MOST_JOBS = 100
 _TRUST_SECONDS = 1.0
 _PATIENCE_SECONDS = 5
 PASSING = (
-    Kind.CLOSED,
-    Kind.QUARANTINE,
-    Kind.AVOIDED,
-    Kind.BATCH,
-    Kind.DATA,
-    Kind.SORTING,
-    Kind.EVALUATING,
-    Kind.PARSING,
+    RefusalKind.CLOSED,
+    RefusalKind.QUARANTINE,
+    RefusalKind.AVOIDED,
+    RefusalKind.BATCH,
+    RefusalKind.DATA,
+    RefusalKind.SORTING,
+    RefusalKind.EVALUATING,
+    RefusalKind.PARSING,
 )
 _CES = sa.select(ces.c.site, ces.c.shape)
 
@@ -121,7 +121,7 @@ class SubmitWarnings:
         for site, shape in known:
             bare = resource(site, shape)
             refusal = match.refusal(queue, bare, bare.total)
-            if refusal and refusal.kind in (Kind.SLOW, Kind.EVALUATING):
+            if refusal and refusal.kind in (RefusalKind.SLOW, RefusalKind.EVALUATING):
                 return ""
             if not refusal and not match.refusal(queue, ce := next_pilot(site, shape), ce.total):
                 return ""
@@ -130,9 +130,9 @@ class SubmitWarnings:
             ce = next_pilot(site, shape)
             refusals = match.explain(queue, ce, ce.total)
             lasting = [each for each in refusals if each.kind not in PASSING and not each.uncertain]
-            if not lasting or any(each.kind is Kind.SLOW for each in lasting):
+            if not lasting or any(each.kind is RefusalKind.SLOW for each in lasting):
                 return ""
-            found.append(Verdict(Prospect(ce, True, [], 0, []), lasting, []))
+            found.append(CeVerdict(Prospect(ce, True, [], 0, []), lasting, []))
         if not found:
             return ""
         nearest = min(found, key=lambda verdict: verdict.distance)

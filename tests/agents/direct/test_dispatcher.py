@@ -7,7 +7,7 @@ import pytest
 from dirac_wms.agents.batch.base import BatchSystem, NoOptions, State, Status
 from dirac_wms.agents.batch.errors import BatchError, Rejected
 from dirac_wms.agents.direct import dispatcher
-from dirac_wms.agents.direct.attempts import Board
+from dirac_wms.agents.direct.attempts import DirectAttempts
 from dirac_wms.agents.direct.state import JobRecord, Records
 from dirac_wms.agents.settings import CeSettings
 
@@ -56,7 +56,7 @@ class Ce:
         self.now = 0.0
         monkeypatch.setattr(dispatcher, "time", SimpleNamespace(monotonic=lambda: self.now))
         self.system = Scripted(CeSettings(type="slurm", mode="direct", poll_seconds=30))
-        self.board = Board(Records(folder, self.system.settings))
+        self.board = DirectAttempts(Records(folder, self.system.settings))
         self.dispatcher = dispatcher.Dispatcher(self.board, self.system)
         self.folder = folder
         self.entry = self.add()

@@ -12,7 +12,7 @@ import pytest
 from dirac_wms.agents.batch.registry import open_system
 from dirac_wms.agents.direct import live
 from dirac_wms.agents.direct.accounts import Accounts
-from dirac_wms.agents.direct.attempts import Board, Entry
+from dirac_wms.agents.direct.attempts import DirectAttempts, Entry
 from dirac_wms.agents.direct.ce import DirectCe
 from dirac_wms.agents.direct.folder import Folder, Tampered
 from dirac_wms.agents.direct.reports import read_report
@@ -217,7 +217,7 @@ def test_a_map_is_isolation_with_no_second_switch(
     ],
 )
 def test_a_wrong_word_or_usage_is_ignored_and_a_right_one_is_about_its_own_attempt(tmp_path, folder, word):
-    board, theirs = Board(Records(tmp_path, direct())), {"job": 8, "attempt": 1}
+    board, theirs = DirectAttempts(Records(tmp_path, direct())), {"job": 8, "attempt": 1}
     entry = board.add(JobRecord("name", JOB, str(folder.path), "", 1))
     board.wants_usage, entry.progress = True, "started"
     usage = {"memory_mb": 5, "cpu_seconds": 1, "wall_seconds": 1}

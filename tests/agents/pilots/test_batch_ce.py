@@ -9,11 +9,11 @@ import pytest
 
 from dirac_wms.agents.batch.base import BatchSystem, NoOptions, State, Status, new_name
 from dirac_wms.agents.batch.errors import BatchError, Rejected, Uncertain
-from dirac_wms.agents.pilots.batch_ce import BatchFleet
+from dirac_wms.agents.pilots.batch_ce import BatchPilots
 from dirac_wms.agents.pilots.outbox import Outbox
 from dirac_wms.agents.pilots.pool import STUCK_SECONDS
 from dirac_wms.agents.settings import CeSettings
-from dirac_wms.agents.state import Ledger, PilotEntry, Record
+from dirac_wms.agents.state import AgentState, PilotEntry, Record
 from dirac_wms.wire.endpoint import Endpoint
 from dirac_wms.wire.errors import Unreachable
 
@@ -79,7 +79,7 @@ class Rig:
     def __init__(self, ledger, **settings):
         self.ledger, self.now, self.made = ledger, 0.0, 0
         self.system = Scripted(CeSettings(**{"type": "slurm", "submissions_per_minute": 6000} | settings))
-        self.fleet = BatchFleet(self.system, ledger.folder / "pilot.pyz", lambda: None, lambda: self.now)
+        self.fleet = BatchPilots(self.system, ledger.folder / "pilot.pyz", lambda: None, lambda: self.now)
         self.called, self.ended = set(), {}
 
     def cycle(self, count=1, seconds=30):
@@ -125,7 +125,7 @@ def rig_with(tmp_path):
         rig.cycle()
         return rig
 
-    with contextlib.closing(Ledger(tmp_path)) as ledger:
+    with contextlib.closing(AgentState(tmp_path)) as ledger:
         yield make
 
 
@@ -402,7 +402,7 @@ def test_an_event_log_saves_most_commands(rig_with):
 
 
 def test_ten_thousand_adopted_pilots_take_one_command_a_cycle_and_little_memory(tmp_path):
-    with contextlib.closing(Ledger(tmp_path)) as ledger:
+    with contextlib.closing(AgentState(tmp_path)) as ledger:
         rig = Rig(ledger)
         tracemalloc.start()
         try:

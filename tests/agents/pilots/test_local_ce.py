@@ -2,9 +2,9 @@ import contextlib
 
 import pytest
 
-from dirac_wms.agents.pilots.local_ce import CeError, Fleet, LocalCe, State, Status
+from dirac_wms.agents.pilots.local_ce import CeError, LocalCe, LocalPilots, State, Status
 from dirac_wms.agents.settings import CeSettings
-from dirac_wms.agents.state import Ledger
+from dirac_wms.agents.state import AgentState
 from dirac_wms.wire.endpoint import Endpoint
 
 ENDPOINT = Endpoint("http://127.0.0.1:1", "token")
@@ -17,7 +17,7 @@ class Rig(LocalCe):
         super().__init__(CeSettings(), ledger.folder, lambda: None)
         self.ledger = ledger
         self.now = 0.0
-        self.fleet = Fleet(self, lambda: self.now)
+        self.fleet = LocalPilots(self, lambda: self.now)
 
     def submit(self, pilot):
         return "1"
@@ -35,7 +35,7 @@ class Rig(LocalCe):
 
 @pytest.fixture
 def rig(tmp_path):
-    with contextlib.closing(Ledger(tmp_path)) as ledger:
+    with contextlib.closing(AgentState(tmp_path)) as ledger:
         yield Rig(ledger)
 
 

@@ -19,7 +19,7 @@ from dirac_wms.services.common.duties import Duty
 from dirac_wms.services.common.notifications import News
 from dirac_wms.services.control.commands import Kill
 from dirac_wms.services.servers import relay
-from dirac_wms.services.servers.membership import Member, server_records
+from dirac_wms.services.servers.membership import Membership, server_records
 from dirac_wms.services.servers.roles import SERVICE_OF_DUTY, Services
 from dirac_wms.storage.element import ElementSettings
 from tests.support.cluster import until
@@ -185,7 +185,7 @@ def joining(world, tmp_path):
         state = tmp_path / name
         for folder in (state, settings.sandbox_path(state), settings.shared_path(state) / "data"):
             folder.mkdir(parents=True, exist_ok=True)
-        member = Member(world.wms.db, [], settings)
+        member = Membership(world.wms.db, [], settings)
         with membership(member, state, "", settings, Database(archive.format(state)), key, pin):
             yield
 

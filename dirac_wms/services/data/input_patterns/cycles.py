@@ -8,7 +8,7 @@ import sqlalchemy as sa
 
 from dirac_wms.core import logical_names
 from dirac_wms.core.errors import BadInput
-from dirac_wms.core.progress import Kind, Progress
+from dirac_wms.core.progress import JobKind, Progress
 from dirac_wms.core.states import State
 from dirac_wms.db.database import Transaction
 from dirac_wms.db.tables import jobs
@@ -146,7 +146,7 @@ def _find(tx: Transaction, member: Member) -> tuple[Job | None, Progress | None]
         return rows.get(member.root_id), parent
     job = rows[member.root_id]
     job.id, job.parent_id, job.position = member.job_id, member.root_id, member.job_id - parent.first_id
-    job.kind = (Kind.JOB if job.position < parent.leaves else Kind.MERGE).value
+    job.kind = (JobKind.JOB if job.position < parent.leaves else JobKind.MERGE).value
     return job, parent
 
 

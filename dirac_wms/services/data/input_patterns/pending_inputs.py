@@ -12,7 +12,13 @@ from dirac_wms.db.database import KEYS, Transaction
 from dirac_wms.db.tables import catalogue, history, jobs
 from dirac_wms.db.tables.data_tables import claims, producers
 from dirac_wms.services.common.steps import QUERY_COST, Read, Steps, at_once
-from dirac_wms.services.data.output_names.claim_search import IN_FORCE, ClaimScan, Kind, of_producer, overlaps
+from dirac_wms.services.data.output_names.claim_search import (
+    IN_FORCE,
+    ClaimKind,
+    ClaimScan,
+    of_producer,
+    overlaps,
+)
 from dirac_wms.services.data.output_names.claims import superseded
 from dirac_wms.services.data.output_names.producers import load_producers, originals, states_of
 from dirac_wms.services.data.pattern_sets import PatternSet
@@ -24,7 +30,7 @@ _READABLE = IN_FORCE.where(
         (producers.c.owner == sa.bindparam("owner")) | (producers.c.owner_group == sa.bindparam("group"))
     )
 )
-_OUTLINES = _READABLE.where(claims.c.kind == Kind.OUTLINE.value)
+_OUTLINES = _READABLE.where(claims.c.kind == ClaimKind.OUTLINE.value)
 _LISTED = ClaimScan(_READABLE)
 _NAMED = _READABLE.where(claims.c.name.in_(KEYS))
 _IS_EARLIER, _REPLACES = claims.c.root_id < sa.bindparam("root"), of_producer(producers.c.replaces)
@@ -32,7 +38,7 @@ _REWRITING = _NAMED.where(_IS_EARLIER, _REPLACES | sa.exists().where(catalogue.c
 _IS_NEAR = claims.c.start.between(sa.bindparam("low"), sa.bindparam("high"))
 _REPLACING_MATCHES = sa.union_all(
     _OUTLINES.where(_IS_EARLIER, _REPLACES),
-    _READABLE.where(claims.c.kind == Kind.GLOB.value, _IS_NEAR, _IS_EARLIER, _REPLACES),
+    _READABLE.where(claims.c.kind == ClaimKind.GLOB.value, _IS_NEAR, _IS_EARLIER, _REPLACES),
 )
 _MADE = sa.select(jobs.c.id).where(jobs.c.id.in_(KEYS))
 _STEPS = sa.select(sa.func.min(history.c.id), sa.func.max(history.c.id)).where(
@@ -88,8 +94,8 @@ class Suppliers:
 
     def judged(self, rows: Sequence[Any]) -> list[Supplier]:
         """Without those that have succeeded, or whose end leaves no gap."""
-        stale = files_named(self.tx, (row.name for row in rows if row.kind == Kind.STALE))
-        rows = [row for row in rows if row.kind != Kind.STALE or row.name in stale]
+        stale = files_named(self.tx, (row.name for row in rows if row.kind == ClaimKind.STALE))
+        rows = [row for row in rows if row.kind != ClaimKind.STALE or row.name in stale]
         states = states_of(self.tx, rows)
         found = [Supplier(row.job_id, row.root_id, row.name, states[row.job_id]) for row in rows]
         ended = [each for each in found if each.state in (State.FAILED, State.KILLED)]

@@ -22,7 +22,7 @@ from dirac_wms.services.data.output_names.producers import holds
 from dirac_wms.services.data.pattern_sets import LAST, PatternSet
 
 
-class Kind(StrEnum):
+class ClaimKind(StrEnum):
     NAME = "name"
     GLOB = "glob"  # within one folder
     OUTLINE = "outline"  # of a campaign's names, until they are listed
@@ -38,7 +38,7 @@ IN_FORCE = sa.select(claims).where(~holds(claims.c.taken_by), of_producer(~holds
 OF_OTHERS = IN_FORCE.where(claims.c.root_id != sa.bindparam("root"))
 _PAGE = 250
 _NAME = sa.bindparam("last_name", type_=claims.c.name.type)
-_LISTED = OF_OTHERS.where(claims.c.kind != Kind.OUTLINE.value)
+_LISTED = OF_OTHERS.where(claims.c.kind != ClaimKind.OUTLINE.value)
 _NAMED = _LISTED.where(claims.c.name.in_(KEYS))
 _NEW_CLAIMS = _LISTED.where(claims.c.number > sa.bindparam("since"))
 _NEW_RESULTS = sa.select(catalogue.c.name, catalogue.c.job_id).where(
@@ -69,7 +69,7 @@ class ClaimScan:
     """Of some of the claims: the globs that overlap a set's names, and all that overlap its patterns."""
 
     def __init__(self, which: sa.Select[Any]) -> None:
-        self.globs = which.where(claims.c.kind == Kind.GLOB.value, claims.c.start.in_(KEYS))
+        self.globs = which.where(claims.c.kind == ClaimKind.GLOB.value, claims.c.start.in_(KEYS))
         # From the end, since those jobs tend to finish last, and so waiting for them takes few looks.
         self._below = (
             which.where(claims.c.name.between(sa.bindparam("start"), _NAME))

@@ -20,7 +20,7 @@ from dirac_wms.services.data.output_names.claim_search import (
     IN_FORCE,
     OF_OTHERS,
     RIVALS,
-    Kind,
+    ClaimKind,
     glob_starts,
     in_the_way,
     matched_results,
@@ -61,11 +61,13 @@ _WITHIN = OF_OTHERS.where(claims.c.name.between(sa.bindparam("low"), sa.bindpara
 _IS_KILLED = sa.exists().where(jobs.c.id == claims.c.root_id, jobs.c.state == State.KILLED.value)
 _ANY_WITHIN = _WITHIN.where(~_IS_KILLED | of_producer(producers.c.wrote)).limit(1)
 _OF_JOBS = sa.select(claims).where(claims.c.job_id.in_(KEYS))
-_OPEN_OF_JOBS = IN_FORCE.where(claims.c.job_id.in_(KEYS), claims.c.kind != Kind.STALE.value)
+_OPEN_OF_JOBS = IN_FORCE.where(claims.c.job_id.in_(KEYS), claims.c.kind != ClaimKind.STALE.value)
 _ONE = (claims.c.job_id == sa.bindparam("job"), claims.c.name == sa.bindparam("gap"))
 _DROP_ONE = claims.delete().where(*_ONE)
 _TAKE_ONE = claims.update().where(*_ONE).values(taken_by=sa.bindparam("taker"))
-_IS_OUTLINED = sa.exists().where(claims.c.job_id == producers.c.job_id, claims.c.kind == Kind.OUTLINE.value)
+_IS_OUTLINED = sa.exists().where(
+    claims.c.job_id == producers.c.job_id, claims.c.kind == ClaimKind.OUTLINE.value
+)
 _UNWRITTEN = sa.select(producers.c.job_id, _IS_OUTLINED).where(
     producers.c.job_id.in_(KEYS), ~producers.c.wrote
 )
@@ -96,7 +98,7 @@ def check(tx: Transaction, producer: Producer, batch: Batch, extent: Extent) -> 
     rivals, foreign = _by_group(tx, producer, claimed)
     alike = _claims_under(tx, covering)
     alike_named = _by_group(tx, producer, tx.rows_in(_NAMED, batch.outlines, root=producer.job_id))[0]
-    outlined = [row for row in alike_named if row.kind == Kind.OUTLINE]
+    outlined = [row for row in alike_named if row.kind == ClaimKind.OUTLINE]
     states = states_of(tx, [*rivals, *foreign, *alike, *outlined])
     for row in (row for row in foreign if states[row.job_id] not in FINAL):
         raise _foreign(producer, names, row.name)
@@ -134,18 +136,18 @@ def record(tx: Transaction, producer: Producer, batch: Batch) -> None:
     """Unchecked, and in place of what these jobs had."""
     root_id = producer.job_id
     kinds = {
-        (job_id, name): Kind.GLOB if logical_names.is_pattern(name) else Kind.NAME
+        (job_id, name): ClaimKind.GLOB if logical_names.is_pattern(name) else ClaimKind.NAME
         for job_id, name in batch.names
     }
-    kinds = {(root_id, outline): Kind.OUTLINE for outline in batch.outlines} | kinds
-    kinds = {(batch.names[0][0], name): Kind.STALE for name in batch.stale} | kinds
+    kinds = {(root_id, outline): ClaimKind.OUTLINE for outline in batch.outlines} | kinds
+    kinds = {(batch.names[0][0], name): ClaimKind.STALE for name in batch.stale} | kinds
     job_ids = sorted({job_id for job_id, _ in kinds} | {cover.job_id for cover in batch.covers})
     tx.change_in(DROP_CLAIMS, job_ids)
     tx.change_in(DROP_COVERS, job_ids)
     starts = {
         name: logical_names.fixed_start(name)
         for (_, name), kind in kinds.items()
-        if kind in (Kind.GLOB, Kind.OUTLINE)
+        if kind in (ClaimKind.GLOB, ClaimKind.OUTLINE)
     }
     set_counter(tx, "claims", number := counter(tx, "claims", lock=True) + 1)
     tx.insert(
@@ -173,7 +175,7 @@ def successor(tx: Transaction, producer: Producer, job_id: int) -> int:
 
 
 def stale_names(tx: Transaction, job_id: int) -> list[str]:
-    return [row.name for row in tx.rows_in(_OF_JOBS, [job_id]) if row.kind == Kind.STALE]
+    return [row.name for row in tx.rows_in(_OF_JOBS, [job_id]) if row.kind == ClaimKind.STALE]
 
 
 def require_no_successor(tx: Transaction, producer: Producer, job_id: int) -> None:
@@ -203,7 +205,7 @@ def superseded(tx: Transaction, producer: Producer, job_id: int) -> list[replica
     own = tx.rows_in(_OF_JOBS, [job_id])
     # A merge that leaves a file in parts doesn't write the name that it has claimed.
     is_merge = job_id == producer.merge_id
-    names = [row.name for row in own if is_merge or row.kind in (Kind.GLOB, Kind.STALE)]
+    names = [row.name for row in own if is_merge or row.kind in (ClaimKind.GLOB, ClaimKind.STALE)]
     covering = overlapping(tx, producer.job_id, covers_of(tx, [job_id]))
     covered = [file for files in results_of(tx, covering).values() for file in files]
     matched = at_once(matched_results(within(tx), producer, at_once(PatternSet.of(names))))

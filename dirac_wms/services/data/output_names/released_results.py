@@ -8,7 +8,7 @@ from typing import TypeVar
 import sqlalchemy as sa
 
 from dirac_wms.core.errors import BadInput
-from dirac_wms.core.progress import Kind, Progress
+from dirac_wms.core.progress import JobKind, Progress
 from dirac_wms.core.states import FINAL, State
 from dirac_wms.db.counters import counter, set_counter
 from dirac_wms.db.database import KEYS, Database, Transaction
@@ -39,7 +39,7 @@ _ROOTS = (
     .limit(_PAGE)
 )
 # What a plain job has written is known by its name alone.
-_HAS_COVERS = (jobs.c.kind == Kind.PARENT.value) | jobs.c.name.startswith("Remake of job ")
+_HAS_COVERS = (jobs.c.kind == JobKind.PARENT.value) | jobs.c.name.startswith("Remake of job ")
 _LIVE = _ROOTS.where(_HAS_COVERS | (jobs.c.state != State.OUTPUTREADY.value))
 _ARCHIVED = _ROOTS.where(_HAS_COVERS)
 _SUCCEEDED = sa.select(jobs.c.id).where(jobs.c.id.in_(KEYS), jobs.c.state == State.OUTPUTREADY.value)
