@@ -1,4 +1,4 @@
-# A site behind an ARC CE. docs/batch/arc.md has the details.
+# A site behind an ARC CE. docs/sites/batch/arc.md has the details.
 site: example
 ces:
   - type: arc

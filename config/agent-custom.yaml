@@ -1,5 +1,5 @@
 # An agent on a batch system that has no adapter of its own: `dirac-wms agent --config FILE`.
-# docs/batch/custom.md describes this type of CE, and docs/agent.md the settings that all types share.
+# docs/sites/batch/custom.md describes this type of CE, and docs/reference/agent.md the settings that all types share.
 
 site: cluster.example.org
 

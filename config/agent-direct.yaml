@@ -1,4 +1,4 @@
-# An agent for a cluster whose workers have no network: `dirac-wms agent --config FILE`. See docs/direct.md.
+# An agent for a cluster whose workers have no network: `dirac-wms agent --config FILE`. See docs/sites/direct.md.
 site: cluster.example.org
 
 ces:

@@ -1,5 +1,5 @@
 # An agent that submits through a DRMAA 1.0 library: `dirac-wms agent --config FILE`.
-# It needs `pip install 'dirac-wms[drmaa]'`. See docs/batch/drmaa.md.
+# It needs `pip install 'dirac-wms[drmaa]'`. See docs/sites/batch/drmaa.md.
 site: cluster.example.org
 
 ces:

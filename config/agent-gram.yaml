@@ -1,4 +1,4 @@
-# A site behind a Globus GRAM5 gatekeeper. docs/batch/gram.md has the details.
+# A site behind a Globus GRAM5 gatekeeper. docs/sites/batch/gram.md has the details.
 site: example
 ces:
   - type: gram

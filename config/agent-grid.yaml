@@ -1,4 +1,4 @@
-# Pilots that run as jobs of another dirac-wms server. docs/batch/grid.md has the details.
+# Pilots that run as jobs of another dirac-wms server. docs/sites/batch/grid.md has the details.
 site: partner
 ces:
   - type: grid

@@ -1,4 +1,4 @@
-# An agent on an HTCondor access point: `dirac-wms agent --config FILE`. See docs/batch/htcondor.md.
+# An agent on an HTCondor access point: `dirac-wms agent --config FILE`. See docs/sites/batch/htcondor.md.
 site: pool.example.org
 
 ces:

@@ -1,5 +1,5 @@
 # An agent on a LoadLeveler login node: `dirac-wms agent --config FILE`.
-# docs/batch/loadleveler.md describes this type of CE, and docs/agent.md the settings that all types share.
+# docs/sites/batch/loadleveler.md describes this type of CE, and docs/reference/agent.md the settings that all types share.
 
 site: cluster.example.org
 

@@ -1,4 +1,4 @@
-# An agent on a Grid Engine submit host: `dirac-wms agent --config FILE`. See docs/batch/sge.md.
+# An agent on a Grid Engine submit host: `dirac-wms agent --config FILE`. See docs/sites/batch/sge.md.
 site: cluster.example.org
 
 ces:

@@ -1,4 +1,4 @@
-# A Slurm cluster, for `dirac-wms agent --config FILE`. Only `type` is needed. docs/agent.md describes each
+# A Slurm cluster, for `dirac-wms agent --config FILE`. Only `type` is needed. docs/reference/agent.md describes each
 # setting, and agent.yaml has those that a local CE shares.
 site: cluster.example.org
 

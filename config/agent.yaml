@@ -1,11 +1,11 @@
-# Settings for `dirac-wms agent --config FILE`. All are optional, and docs/agent.md describes them.
+# Settings for `dirac-wms agent --config FILE`. All are optional, and docs/reference/agent.md describes them.
 # `--set ces.0.slots=8` overrides one. The server's address and the token come from `dirac-wms login`.
 
 # Jobs name it in Site and BannedSites. An agent's token must allow it. Default: the host name.
 site: lab.example.org
 
 # jabber: {address: north@chat.example.org, password_file: ~/jabber.password, server: wms@chat.example.org}
-# pilot_files: pilot-files   # the site's start-up files, published when the agent starts; see docs/startup.md
+# pilot_files: pilot-files   # the site's start-up files, published when the agent starts; see docs/sites/startup.md
 log_format: text            # or json
 
 ces:
@@ -32,7 +32,7 @@ ces:
     start: ImageSize <= 8000 * 1024   # which jobs may start here
     preempt: ImageSize > 8000 * 1024  # when a running one is evicted
     banned_users: []
-    isolation: {trusted_owners: []}   # jobs are confined, except for theirs and your own; see docs/isolation.md
+    isolation: {trusted_owners: []}   # jobs are confined, except for theirs and your own; see docs/sites/isolation.md
     shared_file_systems:              # where jobs may work in place; default: this whole machine
       - {name: lab, paths: [/data, "/scratch/{owner}"], hosts: ["desk*"]}
 

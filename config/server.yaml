@@ -1,4 +1,4 @@
-# Settings for `dirac-wms serve --config FILE`. docs/server.md describes each, and none is required.
+# Settings for `dirac-wms serve --config FILE`. docs/reference/server.md describes each, and none is required.
 # Those in force here are the defaults, and those behind a `#` are examples.
 
 # MySQL or MariaDB. Here, unlike with --db, the passwords stay off the command line.
@@ -12,7 +12,7 @@ ignore_lost_archive: false
 # Behind a proxy that has a certificate from a CA.
 # public_fingerprint: none
 
-# For several servers on one database; see docs/scaling.md.
+# For several servers on one database; see docs/operators/scaling.md.
 # shared_folder: /shared/dirac-wms
 # services: [receiver, matchmaker, monitoring]
 duty_lease_seconds: 4
@@ -38,7 +38,7 @@ log_format: text
 # How long a sign-in to the portal lasts, unless its token ends sooner.
 portal_session_seconds: 43200
 
-# Single sign-on; see docs/sign-on.md.
+# Single sign-on; see docs/operators/sign-on.md.
 # issuers:
 #   - name: iam
 #     url: https://iam.example.org/
@@ -75,11 +75,11 @@ share_half_life_seconds: 86400
 # Somebody who was idle is owed their share of the slots for at most this long.
 share_catch_up_seconds: 2
 
-# By name, the JDL that a DRMAA template's jobCategory stands for; see docs/drmaa.md.
+# By name, the JDL that a DRMAA template's jobCategory stands for; see docs/users/drmaa.md.
 # job_categories:
 #   big: Memory = "16GB"; NumberOfProcessors = 8;
 
-# By file pattern or by JobType, a shell command that merges one output; see docs/campaigns.md.
+# By file pattern or by JobType, a shell command that merges one output; see docs/users/campaigns.md.
 # merge_recipes:
 #   "*.yoda": xargs -d '\n' yodamerge -o "$DIRAC_WMS_OUTPUT" < "$DIRAC_WMS_INPUT_LIST"
 
@@ -99,7 +99,7 @@ sandbox_quota_mb: 102400
 archive_after_seconds: 604800
 sandbox_retention_seconds: 2592000
 
-# Where catalogue files are kept, besides the state folder; see docs/storage.md.
+# Where catalogue files are kept, besides the state folder; see docs/operators/storage.md.
 # storage_elements:
 #   - name: north-disk
 #     url: /data/wms/north
@@ -112,13 +112,13 @@ max_file_gb: 100
 max_transfers: 4
 replicate_after_seconds: 60
 
-# Beyond these limits, callers are told to come back later; docs/overload.md has them all.
+# Beyond these limits, callers are told to come back later; docs/operators/overload.md has them all.
 # overload:
 #   user_threads: 16
 #   user_rate: 5000
 #   body_mb: 256
 
-# The servers' Jabber account; docs/jabber.md has the rest.
+# The servers' Jabber account; docs/operators/jabber.md has the rest.
 # jabber:
 #   address: wms@chat.example.org
 #   password_file: /etc/dirac-wms/jabber.password

@@ -27,7 +27,7 @@ def test_the_promises_name_tests_that_exist():
     defined = {
         name for path in (ROOT / "tests").rglob("*.py") for name in re.findall(r"def (\w+)", path.read_text())
     }
-    promises = re.split(r"\n\d+\. ", (ROOT / "docs/promises.md").read_text())[1:]
+    promises = re.split(r"\n\d+\. ", (ROOT / "docs/developers/promises.md").read_text())[1:]
     assert len(promises) == 16
     for promise in promises:
         assert set() < set(re.findall(r"`(\w+_\w+)`", promise)) <= defined
@@ -41,7 +41,7 @@ def test_links_lead_to_files_and_headings():
 
 
 def test_the_readme_lists_every_page():
-    assert set((ROOT / "docs").glob("*.md")) - {page for page, _ in links(ROOT / "README.md")} == set()
+    assert set((ROOT / "docs").glob("*/*.md")) - {page for page, _ in links(ROOT / "README.md")} == set()
 
 
 def test_the_commands_that_are_shown_exist_with_those_options(monkeypatch, capsys):
@@ -66,13 +66,13 @@ def test_the_commands_that_are_shown_exist_with_those_options(monkeypatch, capsy
 
 
 def test_the_users_guide_has_clean_jdl():
-    rows = re.findall(r"^\|.*\| `(\w+ = .*;)` \|$", (ROOT / "docs/user-guide.md").read_text(), re.M)
+    rows = re.findall(r"^\|.*\| `(\w+ = .*;)` \|$", (ROOT / "docs/users/guide.md").read_text(), re.M)
     assert len(rows) > 5
     for row in rows:
         assert jdl.parse(row if "Executable" in row else f"Executable = a; {row}").warnings == []
 
 
 def test_the_sites_guide_has_valid_settings(tmp_path):
-    (example,) = re.findall(r"```yaml\n(.*?)```", (ROOT / "docs/site-guide.md").read_text(), re.S)
+    (example,) = re.findall(r"```yaml\n(.*?)```", (ROOT / "docs/sites/guide.md").read_text(), re.S)
     (tmp_path / "agent.yaml").write_text(example)
     assert load_settings(tmp_path / "agent.yaml", (), None, None, None).ces[0].isolation.required

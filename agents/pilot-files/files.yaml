@@ -1,4 +1,4 @@
-# A set of start-up files for `dirac-wms pilots publish`, or the agent's `pilot_files`. See docs/startup.md.
+# A set of start-up files for `dirac-wms pilots publish`, or the agent's `pilot_files`. See docs/sites/startup.md.
 files:
   - {path: check-node.sh, kind: exec}       # runs once, before the first job
   - {path: threads.sh, kind: wrapper}       # is sourced before each payload

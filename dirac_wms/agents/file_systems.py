@@ -1,4 +1,4 @@
-"""The shared file systems that a CE declares. docs/shared-files.md describes each setting."""
+"""The shared file systems that a CE declares. docs/sites/shared-files.md describes each setting."""
 
 import posixpath
 import socket

@@ -1,4 +1,4 @@
-"""How a CE keeps users apart. docs/isolation.md describes each setting."""
+"""How a CE keeps users apart. docs/sites/isolation.md describes each setting."""
 
 import os
 import pwd

@@ -1,4 +1,4 @@
-"""The agent's settings. docs/agent.md describes each."""
+"""The agent's settings. docs/reference/agent.md describes each."""
 
 import os
 import re

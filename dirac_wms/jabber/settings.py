@@ -1,4 +1,4 @@
-"""The `jabber` settings of servers and agents. docs/jabber.md explains each."""
+"""The `jabber` settings of servers and agents. docs/operators/jabber.md explains each."""
 
 import ipaddress
 import ssl

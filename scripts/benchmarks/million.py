@@ -23,7 +23,7 @@ FLAT_OUT_ROUNDS = 6
 
 
 class RoomyMariaDB(MariaDB):
-    """With a buffer pool that holds the jobs, as docs/sizing.md advises. The default is 128 MB."""
+    """With a buffer pool that holds the jobs, as docs/operators/sizing.md advises. The default is 128 MB."""
 
     def programs(self):
         installer, server = super().programs()

@@ -86,7 +86,7 @@ def seeds(target: str) -> list[bytes]:
 def _jdl_texts() -> list[str]:
     """The examples, and what looks like JDL in the manual and the tests."""
     texts = [path.read_text() for path in (ROOT / "docs").rglob("*.jdl")]
-    for page in (ROOT / "docs").glob("*.md"):
+    for page in (ROOT / "docs").rglob("*.md"):
         texts += re.findall(r"```\w*\n([^`]*Executable[^`]*)```", page.read_text())
     for test in (ROOT / "tests").rglob("test_*.py"):
         parts = re.findall(r"'([A-Z]\w+ = [^'\n]*;)'", test.read_text())

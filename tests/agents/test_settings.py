@@ -34,7 +34,7 @@ def test_flags_win_over_overrides_and_those_over_the_file():
 def test_the_example_and_the_manual_have_every_setting(name):
     others = (ROOT / f"config/agent-{kind}.yaml" for kind in ("slurm", "direct"))
     assert f" {name}:" in "".join(path.read_text() for path in (EXAMPLE, *others))
-    assert f"| `{name}` |" in (ROOT / "docs/agent.md").read_text()
+    assert f"| `{name}` |" in (ROOT / "docs/reference/agent.md").read_text()
 
 
 @pytest.mark.parametrize(
@@ -70,7 +70,7 @@ def test_a_wrong_setting_is_named(given, cause):
 def test_each_type_has_an_example_that_loads_and_a_row_in_the_manual(kind):
     ces = load(ROOT / f"config/agent-{kind}.yaml").ces
     assert kind in {open_system(ce).settings.type for ce in ces}
-    assert f"(../config/agent-{kind}.yaml)" in (ROOT / "docs/clusters.md").read_text()
+    assert f"(../../config/agent-{kind}.yaml)" in (ROOT / "docs/sites/clusters.md").read_text()
 
 
 def test_another_package_can_add_a_type(tmp_path, monkeypatch):

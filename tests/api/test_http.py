@@ -29,7 +29,7 @@ def test_the_open_routes_need_no_token(server):
 
 
 def test_the_manual_has_every_operation_and_setting():
-    manual = "".join(page.read_text() for page in (ROOT / "docs").glob("*.md"))
+    manual = "".join(page.read_text() for page in (ROOT / "docs").rglob("*.md"))
     tables = re.findall(r"^\| Operation \|.*?\n(?:\|.*\n)+", manual, re.MULTILINE)
     documented = {
         name: re.findall(r"(?:^|, )(\w+)", text)
@@ -37,7 +37,9 @@ def test_the_manual_has_every_operation_and_setting():
     }
     assert documented == {name: operation.argument_names for name, operation in OPERATIONS.operations.items()}
     settings = re.findall(
-        r"^\| `([a-z_]+)` \|", (ROOT / "docs/server.md").read_text().partition("## Settings")[2], re.MULTILINE
+        r"^\| `([a-z_]+)` \|",
+        (ROOT / "docs/reference/server.md").read_text().partition("## Settings")[2],
+        re.MULTILINE,
     )
     assert settings == list(ServerSettings.__struct_fields__)
 

@@ -44,7 +44,7 @@ def test_version_and_overview(cli):
 def test_a_commands_examples_parse_and_its_options_are_in_the_manual(cli, command, monkeypatch):
     text = cli(*command.name.split(), "--help").out
     assert ("--json" in text) == (command.name not in ("serve", "agent"))
-    pages = (page.read_text() for page in (ROOT / "docs").glob("*.md"))
+    pages = (page.read_text() for page in (ROOT / "docs").rglob("*.md"))
     manual = "".join(re.findall(r"^\| Command \| Does \|\n(?:\|.*\n)+", "".join(pages), re.M))
     (row,) = re.findall(rf"^\| `{command.name}(?! [a-z])[ `].*", manual, re.M)
     shared = {"--help", "--json", "--file", "--group", "--dir"}

@@ -1,4 +1,4 @@
-"""docs/python.md says what the code has, its examples run, and a user's program passes mypy."""
+"""docs/users/python.md says what the code has, its examples run, and a user's program passes mypy."""
 
 import importlib
 import inspect
@@ -15,7 +15,7 @@ import dirac_wms.client
 from dirac_wms.client.keywords import Keywords, Resources
 from tests.support.needs import ROOT, missing
 
-PAGE = (ROOT / "docs/python.md").read_text()
+PAGE = (ROOT / "docs/users/python.md").read_text()
 PROGRAM = "".join(re.findall(r"^```python\n(.*?)^```", PAGE, re.M | re.S))
 PUBLIC = {name: getattr(dirac_wms, name) for name in dirac_wms.client.__all__}
 

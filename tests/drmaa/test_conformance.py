@@ -135,7 +135,7 @@ def test_the_two_modules_have_one_surface(grid_engine):
 
 
 def test_the_manual_lists_just_these_differences():
-    manual = (ROOT / "docs/drmaa.md").read_text()
+    manual = (ROOT / "docs/users/drmaa.md").read_text()
     for side, differences in DIFFERENCES.items():
         table = re.search(rf"\| Case \| In place \| {side} \|\n.*?\n\n", manual, re.DOTALL)[0]
         cells = re.findall(r"^\| (`.*?`) \|", table, re.MULTILINE)

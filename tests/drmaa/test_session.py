@@ -50,7 +50,7 @@ def in_another_process(program):
 
 
 def test_the_manuals_example_runs_and_loads_no_server(site):
-    example = re.search(r"```python\n(.*?)```", (ROOT / "docs/drmaa.md").read_text(), re.DOTALL)[1]
+    example = re.search(r"```python\n(.*?)```", (ROOT / "docs/users/drmaa.md").read_text(), re.DOTALL)[1]
     check = "import sys; assert not {'twisted', 'sqlalchemy'} & sys.modules.keys()"
     assert subprocess.check_output([sys.executable, "-c", example + check], text=True) == "0\n0\n0\n"
     assert (site.home / "task.3").read_text() == "task 3\n"

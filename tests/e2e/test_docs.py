@@ -43,7 +43,7 @@ def follow(cluster, page):
 
 def test_the_tutorial_shows_what_its_commands_print(cluster):
     shutil.copytree(EXAMPLES, cluster.work / "docs/examples")
-    follow(cluster, "tutorial.md")
+    follow(cluster, "users/tutorial.md")
     until(lambda: not cluster.processes(), "the server and the agent to stop")
 
 
@@ -51,7 +51,7 @@ def test_the_users_guide_shows_what_its_commands_print(cluster):
     shutil.copytree(EXAMPLES, cluster.work, dirs_exist_ok=True)
     cluster.start_server()
     cluster.start_agent()
-    follow(cluster, "user-guide.md")
+    follow(cluster, "users/guide.md")
 
 
 def test_the_estimate_of_pi_doesnt_depend_on_the_split(cluster):

@@ -1,4 +1,4 @@
-"""What docs/scaling.md asks of any proxy, on the real ones with services/*, before stand-in servers."""
+"""What docs/operators/scaling.md asks of any proxy, on real ones with the examples in services/."""
 
 import contextlib
 import re

@@ -26,7 +26,7 @@ def test_only_mapped_owners_are_advertised(tmp_path):
     assert given.advertised() == told
     assert given.for_pilot()["accounts"] == {"Ana P": "nobody", "bob": "daemon"}
     assert "owners" not in settings("{method: bubblewrap}").advertised()
-    manual = (ROOT / "docs/isolation.md").read_text()
+    manual = (ROOT / "docs/sites/isolation.md").read_text()
     assert [name for name in given.__struct_fields__ if f"| `{name}` |" not in manual] == []
 
 

@@ -1,4 +1,4 @@
-"""docs/jdl.md says what the reader does."""
+"""docs/reference/jdl.md says what the reader does."""
 
 import re
 
@@ -9,7 +9,7 @@ from dirac_wms.jdl.expressions import FUNCTIONS
 from dirac_wms.jdl.names import ATTRIBUTES
 from tests.support.needs import ROOT
 
-PAGE = (ROOT / "docs" / "jdl.md").read_text()
+PAGE = (ROOT / "docs/reference/jdl.md").read_text()
 
 
 def section(title):

@@ -1,4 +1,4 @@
-"""Unix accounts for a pilot and its users, with the sudoers rule that docs/isolation.md gives.
+"""Unix accounts for a pilot and its users, with the sudoers rule that docs/sites/isolation.md gives.
 
 with mapped_accounts("gridtest") as accounts:
     settings = {"isolation": {"method": "sudo", "account_map": str(accounts.map_file)}}

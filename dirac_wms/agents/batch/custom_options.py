@@ -1,4 +1,4 @@
-"""The settings that describe a batch system to the `custom` adapter. docs/batch/custom.md explains each."""
+"""The `custom` adapter's description of a batch system. docs/sites/batch/custom.md explains each."""
 
 import re
 import string

@@ -1,4 +1,4 @@
-"""The server's settings. docs/server.md, docs/sign-on.md and docs/overload.md explain them."""
+"""The server's settings. docs/reference/server.md explains each, or links to the page that does."""
 
 import ipaddress
 import re

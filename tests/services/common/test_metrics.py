@@ -101,7 +101,7 @@ def test_the_manual_and_the_alerts_name_the_metrics_that_exist(world):
     source = metrics.Metrics(world.wms)
     names = set(re.findall(r"^# TYPE (dirac_wms_\w+)", source.render().decode(), re.M))
     names = {name for name in names if not name.endswith("_created")} | {"dirac_wms_issuer_up"}
-    assert set(re.findall(r"`(dirac_wms_\w+)", (ROOT / "docs/operations.md").read_text())) == names
+    assert set(re.findall(r"`(dirac_wms_\w+)", (ROOT / "docs/operators/operations.md").read_text())) == names
     alerts = (ROOT / "services/alerts.yaml").read_text().replace("_bucket", "")
     assert set() < set(re.findall(r"dirac_wms_\w+", alerts)) <= names
 
