@@ -6,8 +6,11 @@ from itertools import takewhile
 
 from dirac_wms import jdl
 from dirac_wms.agents.main import load_settings
+from dirac_wms.api.operations import OPERATIONS
 from dirac_wms.cli.command_line import CommandLine
+from dirac_wms.cli.command_table import COMMANDS
 from dirac_wms.cli.main import main
+from scripts import reference_tables
 from tests.support.needs import ROOT
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *(ROOT / "docs").rglob("*.md")]
@@ -42,6 +45,14 @@ def test_links_lead_to_files_and_headings():
 
 def test_the_readme_lists_every_page():
     assert set((ROOT / "docs").glob("*/*.md")) - {page for page, _ in links(ROOT / "README.md")} == set()
+
+
+def test_the_generated_tables_are_current_and_complete():
+    text = "".join(page.read_text() for page in reference_tables.FOLDER.glob("*.md"))
+    assert text == reference_tables.filled(text), "run scripts/reference"
+    # A new module of operations, or a new section of commands, needs a block on its page.
+    assert sorted(re.findall(r"^\| `(\w+)\(", text, re.M)) == sorted(OPERATIONS.operations)
+    assert [c.name for c in COMMANDS if f"` | {c.summary}." not in text] == []
 
 
 def test_the_commands_that_are_shown_exist_with_those_options(monkeypatch, capsys):

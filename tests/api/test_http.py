@@ -28,14 +28,7 @@ def test_the_open_routes_need_no_token(server):
     )
 
 
-def test_the_manual_has_every_operation_and_setting():
-    manual = "".join(page.read_text() for page in (ROOT / "docs").rglob("*.md"))
-    tables = re.findall(r"^\| Operation \|.*?\n(?:\|.*\n)+", manual, re.MULTILINE)
-    documented = {
-        name: re.findall(r"(?:^|, )(\w+)", text)
-        for name, text in re.findall(r"`(\w+)\((.*?)\)`", "".join(tables))
-    }
-    assert documented == {name: operation.argument_names for name, operation in OPERATIONS.operations.items()}
+def test_the_manual_has_every_setting():
     settings = re.findall(
         r"^\| `([a-z_]+)` \|",
         (ROOT / "docs/reference/server.md").read_text().partition("## Settings")[2],

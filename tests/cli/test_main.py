@@ -11,7 +11,6 @@ from dirac_wms import __version__
 from dirac_wms.cli.command_line import CommandLine
 from dirac_wms.cli.command_table import COMMANDS
 from dirac_wms.cli.main import main
-from tests.support.needs import ROOT
 
 
 @pytest.fixture
@@ -41,18 +40,9 @@ def test_version_and_overview(cli):
 
 
 @pytest.mark.parametrize("command", COMMANDS, ids=lambda command: command.name)
-def test_a_commands_examples_parse_and_its_options_are_in_the_manual(cli, command, monkeypatch):
+def test_a_commands_examples_parse(cli, command, monkeypatch):
     text = cli(*command.name.split(), "--help").out
     assert ("--json" in text) == (command.name not in ("serve", "agent"))
-    pages = (page.read_text() for page in (ROOT / "docs").rglob("*.md"))
-    manual = "".join(re.findall(r"^\| Command \| Does \|\n(?:\|.*\n)+", "".join(pages), re.M))
-    (row,) = re.findall(rf"^\| `{command.name}(?! [a-z])[ `].*", manual, re.M)
-    shared = {"--help", "--json", "--file", "--group", "--dir"}
-    assert [
-        name
-        for name in re.findall(r"^  (?:-.*, )?(--[a-z-]+)", text, re.M)
-        if name not in row and name not in shared
-    ] == []
 
     parse = CommandLine.parse
     monkeypatch.setattr(CommandLine, "parse", lambda line: (parse(line), line.exit(42)))

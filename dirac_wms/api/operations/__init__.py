@@ -1,4 +1,4 @@
-"""Every operation. The manual describes them, and a test keeps it true."""
+"""Every operation. After a change, `scripts/reference` brings the manual's tables up to date."""
 
 from dirac_wms.api.operations import (
     accounting,

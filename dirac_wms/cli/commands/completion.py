@@ -59,7 +59,7 @@ class _Recorder(CommandLine):
         raise _Declared
 
 
-def _declared(command: Command) -> CommandLine:
+def declared_line(command: Command) -> CommandLine:
     line = _Recorder(command, [])
     with suppress(_Declared):
         getattr(importlib.import_module(f"dirac_wms.cli.commands.{command.module}"), command.function)(line)
@@ -79,7 +79,7 @@ def whole_parser() -> argparse.ArgumentParser:
     root.add_argument("-V", "--version", action="version", version="", help="show the version")
     branches, parsers = {"": root.add_subparsers()}, {}
     for command in sorted(COMMANDS, key=lambda command: " " in command.name):
-        declared = _declared(command)
+        declared = declared_line(command)
         for name in filter(None, (command.name, command.alias)):
             family, _, word = name.rpartition(" ")
             if family not in branches:
