@@ -1,4 +1,4 @@
-"""The ten promises of docs/developers/promises.md, as checks that hold after every step of a story."""
+"""The first ten promises of docs/developers/promises.md, as checks that hold after every step of a story."""
 
 import hashlib
 from collections import Counter
