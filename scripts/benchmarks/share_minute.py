@@ -4,8 +4,10 @@ CASES=lengths,three picks cases, and SLOTS=8 the sizes. The payloads sleep, so 6
 """
 
 import os
+import subprocess
 import time
 from pathlib import Path
+from statistics import median
 from typing import NamedTuple
 
 from dirac_wms.client import Client
@@ -51,14 +53,26 @@ def submit(cluster: Cluster, owner: Owner, slots: int, stop: int) -> int:
     return cluster.submit(jdl, env={"DIRAC_WMS_TOKEN": cluster.client.create_token(owner.name)})
 
 
-def runs(client: Client, parent: int, folder: Path) -> list[tuple[float, float]]:
+def unseen_seconds() -> float:
+    """How long a payload takes to start and to exit, which its own clock misses. Measured in a plain run."""
+    unseen = []
+    for _ in range(51):
+        began = time.time()
+        times = subprocess.check_output(["bash", "-c", PAYLOAD, "sleeper", "0.020", str(int(began) + 9)])
+        start, end = map(float, times.split())
+        unseen.append(time.time() - began - (end - start))
+    return median(unseen)
+
+
+def runs(client: Client, parent: int, folder: Path, unseen: float) -> list[tuple[float, float]]:
     client.output(parent, folder, subjobs=True)
     lines = (path.read_text().split() for path in folder.glob(f"{parent}/*/std.out"))
-    return [(float(words[0]), float(words[1])) for words in lines if words]
+    return [(float(words[0]) - unseen, float(words[1])) for words in lines if words]
 
 
 def measure(owners: list[Owner], slots: int) -> list[float]:
     """Each owner's core-seconds in the minute from the last one's first job."""
+    unseen = unseen_seconds()
     with serving() as cluster:
         cluster.write("sleeper", PAYLOAD)
         cluster.start_agent(slots=slots)
@@ -71,7 +85,7 @@ def measure(owners: list[Owner], slots: int) -> list[float]:
         time.sleep(stop + 3 - time.time())
         cluster.client.kill(parents)
         cluster.client.wait(parents)
-        times = [runs(cluster.client, parent, cluster.work) for parent in parents]
+        times = [runs(cluster.client, parent, cluster.work, unseen) for parent in parents]
     begin = max(min(each)[0] for each in times)
     if begin + MINUTE > stop:
         raise SystemExit("the jobs began too late for a whole minute to be measured")
