@@ -35,7 +35,7 @@ from dirac_wms.wire.trust import is_trusted
 
 log = logging.getLogger(__name__)
 
-# How long reports gather: while every core has work, and while one has none and only a start is to be told.
+# How long reports gather: while every core has work, and while one has none or an owner's last job has ended.
 _BUSY_GATHER_SECONDS = 0.06
 _IDLE_GATHER_SECONDS = 0.005
 # Some proxies cut a request that is silent for a minute.
@@ -140,7 +140,8 @@ class Pilot:
         if self._leaving or self._outbox.results >= max(1, len(self._roster.unstarted)):
             return True
         offer = self._roster.offer()
-        pause = _IDLE_GATHER_SECONDS if offer and offer["cores"] else _BUSY_GATHER_SECONDS
+        is_urgent = self._roster.awaited or (offer and offer["cores"])
+        pause = _IDLE_GATHER_SECONDS if is_urgent else _BUSY_GATHER_SECONDS
         due = self._outbox.waiting_since + pause
         if time.monotonic() >= due:
             return True

@@ -84,6 +84,8 @@ class HeldAttempts:
         self._open_by_owner: Counter[str] = Counter()
         # The unstarted ones whose owners had no other here. They needn't wait for what others have ahead.
         self._newcomers: dict[AttemptId, Attempt] = {}
+        # Those that ended as their owners' last here. Their reports needn't wait for others' to gather.
+        self.awaited: set[AttemptId] = set()
 
     def add(self, attempt: Attempt) -> None:
         self.held[attempt.id] = self.unstarted[attempt.id] = attempt
@@ -99,7 +101,9 @@ class HeldAttempts:
 
     def ended(self, attempt: Attempt) -> None:
         self.open -= 1
-        self._open_by_owner[attempt.job.get("owner", "")] -= 1
+        self._open_by_owner[owner := attempt.job.get("owner", "")] -= 1
+        if not self._open_by_owner[owner]:
+            self.awaited.add(attempt.id)
         self._newcomers.pop(attempt.id, None)
         self.unstarted.pop(attempt.id, None)
         self._staged.pop(attempt.id, None)
@@ -108,6 +112,7 @@ class HeldAttempts:
             self._stalled = False
 
     def forget(self, attempt: AttemptId) -> None:
+        self.awaited.discard(attempt)
         del self.held[attempt]
         self.stopping.discard(attempt)
 
