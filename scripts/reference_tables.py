@@ -16,7 +16,7 @@ from dirac_wms.cli.commands.completion import declared_line
 from dirac_wms.services.jobdb.records import Page
 
 FOLDER = Path(__file__).parents[1] / "docs/reference"
-_BLOCK = re.compile(r"(<!-- scripts/reference: (\w+) ?(.*?) -->\n).*?(?=<!-- end -->)", re.DOTALL)
+_BLOCK = re.compile(r"(<!-- scripts/reference: (\w+) ?([^>]*) -->\n).*?(?=<!-- end -->)", re.DOTALL)
 _PLAIN = {bool: "boolean", int: "integer", str: "string", bytes: "bytes", type(None): "null", dict: "object"}
 
 
