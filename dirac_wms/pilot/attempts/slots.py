@@ -101,7 +101,8 @@ class HeldAttempts:
 
     def ended(self, attempt: Attempt) -> None:
         self.open -= 1
-        self._open_by_owner[owner := attempt.job.get("owner", "")] -= 1
+        owner = attempt.job.get("owner", "")
+        self._open_by_owner[owner] -= 1
         if not self._open_by_owner[owner]:
             self.awaited.add(attempt.id)
         self._newcomers.pop(attempt.id, None)
