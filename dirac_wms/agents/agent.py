@@ -7,15 +7,15 @@ import threading
 import time
 from pathlib import Path
 
-from dirac_wms.agents.batch.base import new_name
 from dirac_wms.agents.batch.registry import open_system
+from dirac_wms.agents.computing_element import ComputingElement
 from dirac_wms.agents.direct.ce import DirectCe
 from dirac_wms.agents.direct.state import warn_of_abandoned
 from dirac_wms.agents.login import Login
+from dirac_wms.agents.outbox import Outbox, PilotNews
 from dirac_wms.agents.pilot_files import StartFiles
-from dirac_wms.agents.pilots.batch_ce import BatchPilots
-from dirac_wms.agents.pilots.local_ce import LocalCe, LocalPilots
-from dirac_wms.agents.pilots.outbox import Outbox, PilotNews
+from dirac_wms.agents.pilots.batch_ce import BatchCe
+from dirac_wms.agents.pilots.local_ce import LocalCe, PilotProcesses
 from dirac_wms.agents.settings import AgentSettings, CeSettings
 from dirac_wms.agents.state import AgentState, PilotEntry
 from dirac_wms.wire.endpoint import Endpoint
@@ -56,31 +56,22 @@ class Agent:
         self._stopping = False
         self._answered = False
         self._urged = False
-        self._offered = [self._fleet(ce) for ce in settings.ces if ce.type == "local"]
-        self._fleets = list(self._offered)
-        self._batch = [
-            BatchPilots(open_system(ce), zipapp, self._wake, time.monotonic)
-            for ce in settings.ces
-            if ce.type != "local" and ce.mode == "pilot"
-        ]
-        self._direct = [
-            DirectCe(open_system(ce), endpoint, self._site, ledger.folder, zipapp, self._wake)
-            for ce in settings.ces
-            if ce.mode == "direct"
-        ]
-        warn_of_abandoned(ledger.folder, settings.ces)
         # The server gives work to the earlier CEs first.
-        names = [ce.name for ce in settings.ces]
-        everyone: list[LocalPilots | BatchPilots] = [*self._offered, *self._batch]
-        self._advertised = sorted(everyone, key=lambda fleet: names.index(fleet.name))
+        self._ces = [self._open(ce) for ce in sorted(settings.ces, key=lambda ce: ce.mode == "direct")]
+        # Those that have left the settings, but whose pilots an earlier agent left on this machine.
+        self._former: list[LocalCe] = []
+        warn_of_abandoned(ledger.folder, settings.ces)
         self._outbox = Outbox(endpoint, ledger)
 
     def run(self) -> None:
         """Until `stop`, or until the server gives an answer that waiting can't change."""
         try:
-            self._adopt()
-            for fleet in self._batch:
-                fleet.start()
+            for pilot in self._ledger.entries():
+                if not pilot.record.ended:
+                    self._adopt(pilot)
+                self._outbox.add(PilotNews.on_record(pilot))
+            for ce in self._ces:
+                ce.start()
             failures, was_cut_off = 0, False
             while self._begin_cycle():
                 token = self._endpoint.token
@@ -137,58 +128,54 @@ class Agent:
         # Anything else means a wrong URL or proxy at first, but later it is some outage's page.
         return not self._answered and not (isinstance(error, Refused) and error.status >= 500)
 
-    def _fleet(self, settings: CeSettings) -> LocalPilots:
-        return LocalPilots(LocalCe(settings, self._zipapp, self._wake), time.monotonic)
+    def _open(self, ce: CeSettings) -> ComputingElement:
+        if ce.mode == "direct":
+            state = self._ledger.folder
+            return DirectCe(open_system(ce), self._endpoint, self._site, state, self._zipapp, self._wake)
+        if ce.type == "local":
+            return self._open_local(ce)
+        return BatchCe(open_system(ce), self._zipapp, self._wake, time.monotonic)
 
-    def _adopt(self) -> None:
-        """Takes over an earlier agent's pilots, and cancels those that belong to other settings."""
-        fleets = {(fleet.name, fleet.ce.settings.type): fleet for fleet in self._fleets}
-        for pilot in self._ledger.entries():
-            record = pilot.record
-            if record.name and not record.ended:
-                self._adopt_batch_job(pilot)
-            elif not record.ended:
-                if (record.ce, record.type) not in fleets:
-                    fleets[record.ce, record.type] = self._fleet(CeSettings(name=record.ce, type=record.type))
-                    self._fleets.append(fleets[record.ce, record.type])
-                fleet = fleets[record.ce, record.type]
-                fleet.adopt(pilot)
-                if fleet not in self._offered or not self._endpoint.shares_a_server_with(record.url):
-                    fleet.ce.cancel([pilot])
-            self._outbox.add(PilotNews.on_record(pilot))
+    def _open_local(self, ce: CeSettings) -> LocalCe:
+        return LocalCe(PilotProcesses(ce, self._zipapp, self._wake), time.monotonic)
 
-    def _adopt_batch_job(self, pilot: PilotEntry) -> None:
+    def _adopt(self, pilot: PilotEntry) -> None:
+        """Takes over an earlier agent's pilot, and cancels it if it belongs to other settings."""
         record = pilot.record
-        for fleet in self._batch:
-            if (fleet.name, fleet.settings.type, fleet.settings.ssh) == (record.ce, record.type, record.host):
-                fleet.adopt(pilot, unwanted=not self._endpoint.shares_a_server_with(record.url))
+        for ce in (*self._ces, *self._former):
+            its = ce.settings
+            if (its.mode, its.name, its.type, its.ssh) == ("pilot", record.ce, record.type, record.host):
+                ce.adopt(pilot, ce in self._former or not self._endpoint.shares_a_server_with(record.url))
                 return
-        # Nothing here can reach it now. If it is still queued, the server will turn it away when it starts.
-        record.ended, record.sure = "The pilot's CE has left the agent's settings", False
-        log.warning("Leaving the %s job %s to end by itself", record.type, record.batch_id or record.name)
+        if record.name:
+            # Nothing here can reach it now. If it is still queued, the server turns it away when it starts.
+            record.ended, record.sure = "The pilot's CE has left the agent's settings", False
+            log.warning("Leaving the %s job %s to end by itself", record.type, record.batch_id or record.name)
+        else:
+            self._former.append(self._open_local(CeSettings(name=record.ce, type=record.type)))
+            self._former[-1].adopt(pilot, unwanted=True)
 
     def _cycle(self, may_hold: bool) -> None:
         self._refresh()
         if not self._login.has_begun:
             self._login.begin()
             self._settings.trust_person(self._login.person)
-            for ce in self._settings.ces:
-                ce.isolation.hide_servers(self._login.private_paths)
+            for settings in self._settings.ces:
+                settings.isolation.hide_servers(self._login.private_paths)
         self._outbox.send(self._calls)
         # Pilots of a CE that is no longer in the settings may be on the same cores, so they go first.
-        if any(fleet.alive for fleet in self._fleets if fleet not in self._offered):
+        if any(ce.alive for ce in self._former):
             self._woken.wait(_HOLD_SECONDS)
             return
         self._files.publish(self._calls)
         began = time.monotonic()
         demand = self._poll(may_hold)
         submitted = False
-        for fleet in self._advertised:
-            wanted = demand.get(fleet.name, 0)
-            if isinstance(fleet, BatchPilots):
-                fleet.note_surplus(max(0, -wanted))
-            for _ in range(min(wanted, fleet.room())):
-                self._submit(fleet)
+        for ce in self._ces:
+            wanted = demand.get(ce.name, 0)
+            ce.note_surplus(max(0, -wanted))
+            for _ in range(min(wanted, ce.room())):
+                self._submit(ce)
                 submitted = True
         if not submitted:
             has_surplus = any(count < 0 for count in demand.values())
@@ -196,10 +183,10 @@ class Agent:
             self._woken.wait(began + seconds - time.monotonic())
 
     def _poll(self, may_hold: bool) -> dict[str, int]:
-        pauses = [pause for fleet in self._advertised if (pause := fleet.pause_seconds)]
+        pauses = [pause for ce in self._ces if (pause := ce.pause_seconds)]
         hold = math.ceil(min([_HOLD_SECONDS, *pauses])) if self._answered and may_hold else 0
         since = {"agent_started_at": self._started_at}
-        ces = [{**each.advertisement(), **since} for each in (*self._advertised, *self._direct)]
+        ces = [{**each.advertisement(), **since} for each in self._ces]
         params = {"site": self._site, "ces": ces, "waitSeconds": hold}
         demand = self._polls.call("pollDemand", params, hold + _CALL_SECONDS)
         self._urged = False
@@ -208,47 +195,31 @@ class Agent:
             raise WireError(f"{self._endpoint.url} doesn't answer as a dirac-wms server does")
         if not self._answered:
             self._answered = True
-            for direct in self._direct:
-                direct.start()
+            for each in self._ces:
+                each.note_registered()
             names = ", ".join(str(ce["name"]) for ce in ces)
             log.info("Site %s offers %s to %s", self._site, names, self._endpoint.url)
             # That call wasn't held, so the next can follow at once.
             self._woken.set()
         return demand
 
-    def _submit(self, fleet: LocalPilots | BatchPilots) -> None:
-        made = self._calls.call("createPilot", {"site": self._site, "ce": fleet.name})
+    def _submit(self, ce: ComputingElement) -> None:
+        made = self._calls.call("createPilot", {"site": self._site, "ce": ce.name})
         endpoint = Endpoint(self._endpoint.url, made["token"], self._endpoint.fingerprint)
-        ce = fleet.settings if isinstance(fleet, BatchPilots) else fleet.ce.settings
-        start = self._files.start(self._calls, ce, made["sets"])
-        if isinstance(fleet, BatchPilots):
-            pilot = self._ledger.add(made["id"], ce.name, ce.type, self._endpoint, new_name(), ce.ssh)
-            fleet.submit(pilot, self._site, endpoint, start)
-        else:
-            pilot = self._ledger.add(made["id"], ce.name, ce.type, self._endpoint)
-            fleet.submit(pilot, self._site, endpoint, start)
-            self._outbox.add(PilotNews.on_record(pilot))
-            pilot.save()
+        its = ce.settings
+        start = self._files.start(self._calls, its, made["sets"])
+        pilot = self._ledger.add(made["id"], its.name, its.type, self._endpoint, ce.new_job_name(), its.ssh)
+        ce.submit(pilot, self._site, endpoint, start)
 
     def _refresh(self) -> None:
-        ended = [pilot for fleet in self._fleets for pilot in fleet.refresh()]
-        for news in [
-            *map(PilotNews.on_record, ended),
-            *(n for fleet in self._batch for n in fleet.take_news()),
-        ]:
-            self._outbox.add(news)
-        for pilot in ended:
-            pilot.settings_file.unlink(missing_ok=True)
-            pilot.save()
+        for ce in (*self._ces, *self._former):
+            for news in ce.take_news():
+                self._outbox.add(news)
 
     def _shut_down(self) -> None:
         self._polls.close()
         self._calls.close()
-        closers = [
-            threading.Thread(target=fleet.ce.close, args=(list(fleet.alive),)) for fleet in self._fleets
-        ]
-        closers += [threading.Thread(target=fleet.close) for fleet in self._batch]
-        closers += [threading.Thread(target=direct.close) for direct in self._direct]
+        closers = [threading.Thread(target=ce.close) for ce in (*self._ces, *self._former)]
         for closer in closers:
             closer.start()
         for closer in closers:

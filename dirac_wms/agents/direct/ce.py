@@ -8,6 +8,7 @@ from typing import Any
 
 from dirac_wms.agents import pilot_job
 from dirac_wms.agents.batch.base import BatchSystem
+from dirac_wms.agents.computing_element import ComputingElement
 from dirac_wms.agents.direct.accounts import Accounts
 from dirac_wms.agents.direct.attempts import DirectAttempts
 from dirac_wms.agents.direct.checks import misfit
@@ -30,7 +31,7 @@ _STOP_SECONDS = 5.0
 _Standing = tuple[str, int, list[dict[str, object]], str]
 
 
-class DirectCe:
+class DirectCe(ComputingElement):
     """Settings that can't work are a BadInput when it is made. `on_change` asks for a new advertisement."""
 
     def __init__(
@@ -44,8 +45,8 @@ class DirectCe:
     ) -> None:
         if found := misfit(system):
             raise BadInput(f"CE {system.settings.name}: {found.cause}")
+        super().__init__(settings := system.settings)
         self._system = system
-        self._settings = settings = system.settings
         self._on_change = on_change
         self._advertised: _Standing | None = None
         self._accounts = Accounts(settings)
@@ -79,8 +80,7 @@ class DirectCe:
             for each in passes
         ]
 
-    def start(self) -> None:
-        """Once the server has its advertisement."""
+    def note_registered(self) -> None:
         for thread in self._threads:
             thread.start()
 
@@ -99,7 +99,7 @@ class DirectCe:
         self._link.close()
 
     def advertisement(self) -> dict[str, object]:
-        settings = self._settings
+        settings = self.settings
         before = self._advertised
         refusal, longest, refusals, isolation_fault = self._advertised = self._standing()
         if before and before[2:] != self._advertised[2:]:
@@ -137,7 +137,7 @@ class DirectCe:
                 pause = work()
             except Exception:
                 # Such as a fault in a third party's adapter. The jobs must stay tracked.
-                log.exception("%s: its cycle failed", self._settings.name)
+                log.exception("%s: its cycle failed", self.name)
                 pause = _AFTER_A_FAULT_SECONDS
             if not self._board.closing:
                 due.wait(pause)

@@ -10,12 +10,13 @@ from pathlib import Path
 from typing import Any
 
 from dirac_wms.agents import pilot_job
-from dirac_wms.agents.batch.base import BatchSystem, JobRef, Load, State, Status
+from dirac_wms.agents.batch.base import BatchSystem, JobRef, Load, State, Status, new_name
 from dirac_wms.agents.batch.errors import BatchError, Rejected
 from dirac_wms.agents.batch.throttle import queue_room
 from dirac_wms.agents.batch.tracker import Tracker
+from dirac_wms.agents.computing_element import ComputingElement
+from dirac_wms.agents.outbox import PilotNews
 from dirac_wms.agents.pilot_files import PLAIN, Start
-from dirac_wms.agents.pilots.outbox import PilotNews
 from dirac_wms.agents.pilots.pool import PilotPool, PooledPilot
 from dirac_wms.agents.state import PilotEntry
 from dirac_wms.core.errors import BadInput
@@ -30,7 +31,7 @@ _LOGS_IN_A_PASS = 20
 _STOP_SECONDS = 5.0
 
 
-class BatchPilots:
+class BatchCe(ComputingElement):
     """Its public methods never wait for the batch system, except `work`, which is the thread's one pass."""
 
     def __init__(
@@ -42,8 +43,7 @@ class BatchPilots:
     ) -> None:
         if system.settings.mode != "pilot":
             raise BadInput(f"CE {system.settings.name}: pilots can't be sent to a CE in direct mode")
-        self.settings = system.settings
-        self.name = self.settings.name
+        super().__init__(system.settings)
         self._system = system
         self._zipapp = zipapp
         self._on_news = on_news
@@ -64,7 +64,6 @@ class BatchPilots:
         self._thread = threading.Thread(target=self._run, name=f"ce-{self.name}", daemon=True)
 
     def adopt(self, pilot: PilotEntry, unwanted: bool) -> None:
-        """Before `start`."""
         self._roster.adopt(pilot, unwanted or pilot.record.cancelled)
         self._tracker.add(_ref(pilot), State.UNKNOWN)
 
@@ -93,6 +92,9 @@ class BatchPilots:
             refusal = self._advertised = self._refusal()
         seconds = pilot_job.longest_job_seconds(self._wall or self.settings.lifetime_seconds)
         return pilot_job.advertisement(self.settings, self._shape, seconds, refusal)
+
+    def new_job_name(self) -> str:
+        return new_name()
 
     def submit(self, pilot: PilotEntry, site: str, endpoint: Endpoint, start: Start = PLAIN) -> None:
         """Has it submitted soon."""

@@ -1,7 +1,6 @@
 """The agent's own machine as a CE: one pilot fills all of its slots."""
 
 import contextlib
-import enum
 import logging
 import os
 import shutil
@@ -16,6 +15,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from dirac_wms.agents.backoff import Backoff
+from dirac_wms.agents.batch.base import State
+from dirac_wms.agents.computing_element import ComputingElement
+from dirac_wms.agents.outbox import PilotNews
 from dirac_wms.agents.pilot_files import PLAIN, Start
 from dirac_wms.agents.pilot_job import Shape, advertisement, pilot_config
 from dirac_wms.agents.settings import CeSettings
@@ -40,22 +42,15 @@ class CeError(WmsError):
     code = "ce_error"
 
 
-class State(enum.Enum):
-    QUEUED = "queued"
-    RUNNING = "running"
-    UNKNOWN = "unknown"  # it still counts as alive
-    ENDED = "ended"
-
-
 @dataclass(frozen=True, slots=True)
-class Status:
+class ProcessStatus:
     state: State
     reason: str = ""  # why it ended
     failed_at_start: bool = False
 
 
-class LocalCe:
-    """It is available while it has no pilot, since a pilot takes every free slot.
+class PilotProcesses:
+    """Starts, watches and ends pilots on this machine.
 
     Only the agent's thread calls it. Settings that can't work are a BadInput when it is made.
     """
@@ -88,9 +83,6 @@ class LocalCe:
                 self._shape = self._measure()
         return self._shape
 
-    def room(self, alive: Sequence[Status]) -> int:
-        return 0 if alive else 1
-
     def submit(self, pilot: PilotEntry) -> str:
         """Returns the process id, or raises CeError."""
         environment = {name: value for name, value in os.environ.items() if not name.startswith("DIRAC_WMS_")}
@@ -111,7 +103,7 @@ class LocalCe:
         self._watched[pilot] = _Watch(pilot, process.pid, process, self.on_change)
         return str(process.pid)
 
-    def status(self, pilots: Sequence[PilotEntry]) -> list[Status]:
+    def status(self, pilots: Sequence[PilotEntry]) -> list[ProcessStatus]:
         """Of each, in order. An earlier agent may have started one, and died before noting its id."""
         statuses = [self._watch(pilot).status for pilot in pilots]
         for pilot, status in zip(pilots, statuses, strict=True):
@@ -151,7 +143,7 @@ class _Watch(threading.Thread):
     ) -> None:
         """`child` is None for an earlier agent's pilot, and `pid` is 0 if that has gone."""
         super().__init__(name=f"pilot-{pilot.record.id}", daemon=True)
-        self.status = Status(State.RUNNING)
+        self.status = ProcessStatus(State.RUNNING)
         self._pilot = pilot
         self._pid = pid
         self._child = child
@@ -176,7 +168,7 @@ class _Watch(threading.Thread):
             with contextlib.suppress(OSError, ValueError):
                 scratch = PilotConfig.load(str(self._pilot.settings_file)).scratch_folder(os.environ)
                 sweep(scratch, session=self._pid)
-        self.status = Status(State.ENDED, self._reason(code), early)
+        self.status = ProcessStatus(State.ENDED, self._reason(code), early)
         self._on_end()
 
     def _reason(self, code: int | None) -> str:
@@ -199,13 +191,17 @@ def _find(pilot: PilotEntry) -> int:
     return next((pid for pid in leaders if _is_pilot(pid, pilot)), 0)
 
 
-class LocalPilots:
-    """Takes no pilots for a while after one dies at its start, and for longer after each further one."""
+class LocalCe(ComputingElement):
+    """It is available while it has no pilot, since a pilot takes every free slot.
 
-    def __init__(self, ce: LocalCe, clock: Callable[[], float]) -> None:
-        self.ce = ce
-        self.name = ce.settings.name
-        self.alive: dict[PilotEntry, Status] = {}
+    It takes no pilots for a while after one dies at its start, and for longer after each further one.
+    """
+
+    def __init__(self, processes: PilotProcesses, clock: Callable[[], float]) -> None:
+        super().__init__(processes.settings)
+        self._processes = processes
+        self._news: list[PilotNews] = []
+        self.alive: dict[PilotEntry, ProcessStatus] = {}
         self._backoff = Backoff(clock)
 
     @property
@@ -213,39 +209,54 @@ class LocalPilots:
         return self._backoff.pause_seconds
 
     def room(self) -> int:
-        return 0 if self.pause_seconds else self.ce.room(list(self.alive.values()))
+        return 0 if self.pause_seconds or self.alive else 1
 
     def advertisement(self) -> dict[str, object]:
         why = (
             "It is paused because a pilot failed" if self.pause_seconds else "Its pilot has all of its slots"
         )
-        settings = self.ce.settings
-        return advertisement(settings, self.ce.shape(), settings.lifetime_seconds, "" if self.room() else why)
+        settings, shape = self.settings, self._processes.shape()
+        return advertisement(settings, shape, settings.lifetime_seconds, "" if self.room() else why)
 
-    def adopt(self, pilot: PilotEntry) -> None:
-        self.alive[pilot] = Status(State.UNKNOWN)
+    def adopt(self, pilot: PilotEntry, unwanted: bool) -> None:
+        self.alive[pilot] = ProcessStatus(State.UNKNOWN)
+        if unwanted:
+            self._processes.cancel([pilot])
+
+    def close(self) -> None:
+        self._processes.close(list(self.alive))
 
     def submit(self, pilot: PilotEntry, site: str, endpoint: Endpoint, start: Start = PLAIN) -> None:
         """Afterwards the pilot's record has either a batch id or the reason for its end."""
         try:
-            settings = self.ce.settings
-            config = pilot_config(
-                settings, self.ce.shape(), settings.lifetime_seconds, pilot, site, endpoint, start
-            )
+            settings, shape = self.settings, self._processes.shape()
+            config = pilot_config(settings, shape, settings.lifetime_seconds, pilot, site, endpoint, start)
             config.save(str(pilot.settings_file))
-            pilot.record.batch_id = self.ce.submit(pilot)
+            pilot.record.batch_id = self._processes.submit(pilot)
         except (CeError, OSError) as error:
             pilot.record.ended = f"The pilot could not be submitted: {error}"
             self._back_off(pilot)
         else:
-            self.alive[pilot] = Status(State.QUEUED)
+            self.alive[pilot] = ProcessStatus(State.QUEUED)
             log.info("%s: submitted pilot %d as %s", self.name, pilot.record.id, pilot.record.batch_id)
+        self._news.append(PilotNews.on_record(pilot))
+        pilot.save()
+
+    def take_news(self) -> list[PilotNews]:
+        ended = self.refresh()
+        # First, so that a full disk loses no news.
+        self._news += map(PilotNews.on_record, ended)
+        for pilot in ended:
+            pilot.settings_file.unlink(missing_ok=True)
+            pilot.save()
+        news, self._news = self._news, []
+        return news
 
     def refresh(self) -> list[PilotEntry]:
         """Returns the pilots that have ended since the last time, with the reasons in their records."""
         pilots = list(self.alive)
         try:
-            self.alive.update(zip(pilots, self.ce.status(pilots), strict=True))
+            self.alive.update(zip(pilots, self._processes.status(pilots), strict=True))
         except CeError as error:
             log.warning("%s: no status, so its pilots count as alive: %s", self.name, error)
         ended = [pilot for pilot in pilots if self.alive[pilot].state is State.ENDED]

@@ -9,8 +9,8 @@ import pytest
 
 from dirac_wms.agents.batch.base import BatchSystem, NoOptions, State, Status, new_name
 from dirac_wms.agents.batch.errors import BatchError, Rejected, Uncertain
-from dirac_wms.agents.pilots.batch_ce import BatchPilots
-from dirac_wms.agents.pilots.outbox import Outbox
+from dirac_wms.agents.outbox import Outbox
+from dirac_wms.agents.pilots.batch_ce import BatchCe
 from dirac_wms.agents.pilots.pool import STUCK_SECONDS
 from dirac_wms.agents.settings import CeSettings
 from dirac_wms.agents.state import AgentState, PilotEntry, Record
@@ -79,7 +79,7 @@ class Rig:
     def __init__(self, ledger, **settings):
         self.ledger, self.now, self.made = ledger, 0.0, 0
         self.system = Scripted(CeSettings(**{"type": "slurm", "submissions_per_minute": 6000} | settings))
-        self.fleet = BatchPilots(self.system, ledger.folder / "pilot.pyz", lambda: None, lambda: self.now)
+        self.fleet = BatchCe(self.system, ledger.folder / "pilot.pyz", lambda: None, lambda: self.now)
         self.called, self.ended = set(), {}
 
     def cycle(self, count=1, seconds=30):

@@ -2,7 +2,8 @@ import contextlib
 
 import pytest
 
-from dirac_wms.agents.pilots.local_ce import CeError, LocalCe, LocalPilots, State, Status
+from dirac_wms.agents.batch.base import State
+from dirac_wms.agents.pilots.local_ce import CeError, LocalCe, PilotProcesses, ProcessStatus
 from dirac_wms.agents.settings import CeSettings
 from dirac_wms.agents.state import AgentState
 from dirac_wms.wire.endpoint import Endpoint
@@ -10,14 +11,14 @@ from dirac_wms.wire.endpoint import Endpoint
 ENDPOINT = Endpoint("http://127.0.0.1:1", "token")
 
 
-class Rig(LocalCe):
+class Rig(PilotProcesses):
     """A CE that starts nothing and says what it is told to, with a fleet and a clock."""
 
     def __init__(self, ledger):
         super().__init__(CeSettings(), ledger.folder, lambda: None)
         self.ledger = ledger
         self.now = 0.0
-        self.fleet = LocalPilots(self, lambda: self.now)
+        self.fleet = LocalCe(self, lambda: self.now)
 
     def submit(self, pilot):
         return "1"
@@ -40,19 +41,19 @@ def rig(tmp_path):
 
 
 def test_the_pause_doubles_to_its_cap_and_ends_with_a_pilot_that_works(rig):
-    died = Status(State.ENDED, "no", failed_at_start=True)
+    died = ProcessStatus(State.ENDED, "no", failed_at_start=True)
     for ceiling in (1, 2, 4, 8, 16, 32, 64, 128, 256, 300, 300):
         rig.live(died)
         assert not rig.fleet.advertisement()["available"]
         assert 0.7 * ceiling < rig.fleet.pause_seconds <= ceiling
         rig.now += ceiling
         assert rig.fleet.advertisement()["available"]
-    rig.live(Status(State.ENDED, "idle"))
+    rig.live(ProcessStatus(State.ENDED, "idle"))
     rig.live(died)
     assert rig.fleet.pause_seconds <= 1
 
 
-@pytest.mark.parametrize("answer", [Status(State.UNKNOWN), CeError("timed out")])
+@pytest.mark.parametrize("answer", [ProcessStatus(State.UNKNOWN), CeError("timed out")])
 def test_a_pilot_of_unknown_state_keeps_its_place(answer, rig):
     assert rig.live(answer) == []
     assert rig.fleet.room() == 0
