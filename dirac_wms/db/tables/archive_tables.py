@@ -47,16 +47,6 @@ dependencies = table(
     sa.Index("dependencies_by_need", "needed_id"),
 )
 
-# When a family's jobs stop waiting, and how many of them have been looked at since.
-deadlines = table(
-    "deadlines",
-    key("job_id", ID),
-    column("due_at", REAL),
-    column("attribute", WORD),
-    column("position", INT),
-    sa.Index("deadlines_by_due", "due_at"),
-)
-
 # The files of the sandbox store. One is listed before it is written, and until it has been deleted.
 stored = table(
     "stored",

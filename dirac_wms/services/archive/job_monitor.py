@@ -18,8 +18,8 @@ from dirac_wms.services.archive.retention import Retention
 from dirac_wms.services.archive.sealing import BATCH, Sealer
 from dirac_wms.services.common.duties import Duty
 from dirac_wms.services.common.settings import ServerSettings
-from dirac_wms.services.control.expiry import Expiry
 from dirac_wms.services.control.service import Refusal
+from dirac_wms.services.jobdb.deadlines import Expiry
 from dirac_wms.services.jobdb.descriptions import Descriptions
 from dirac_wms.services.jobdb.families import sealed
 from dirac_wms.services.jobdb.ledger import JobDb

@@ -16,7 +16,8 @@ from dirac_wms.db import tables as t
 from dirac_wms.db.counters import counter, set_counter
 from dirac_wms.db.database import FORCE_PRIMARY, KEYS, Database, Transaction
 from dirac_wms.db.provenance.tables import families
-from dirac_wms.db.tables.archive_tables import archived_groups, deadlines, departures, dependencies, fetches
+from dirac_wms.db.tables.archive_tables import archived_groups, departures, dependencies, fetches
+from dirac_wms.db.tables.deadline_and_mark_tables import deadlines
 from dirac_wms.db.tables.policy_tables import lessons
 from dirac_wms.services.accounting import recording
 from dirac_wms.services.archive.retention import ASKED

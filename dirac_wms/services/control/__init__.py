@@ -1,1 +1,1 @@
-"""What users ask of their jobs: kill, hold, release, reschedule, modify, suspend, and deadlines."""
+"""What users ask of their jobs: kill, hold, release, reschedule, modify and suspend."""

@@ -64,6 +64,11 @@ class Kill(Command):
         parent.kill(self.reason)
 
 
+class CutOff(Kill):
+    def __init__(self) -> None:
+        self.source, self.reason = Source.JOB_MONITOR, "Killed at its Deadline"
+
+
 class Hold(Command):
     verb = "held"
     applies_to = _UNSTARTED

@@ -13,9 +13,9 @@ from dirac_wms.core.progress import Breaker, Progress, parent_state
 from dirac_wms.core.states import FINAL, State
 from dirac_wms.db.tables import jobs
 from dirac_wms.db.tables import progress as progress_table
-from dirac_wms.services.control import deadlines
 from dirac_wms.services.control.commands import (
     Command,
+    CutOff,
     Hold,
     HoldForParent,
     Kill,
@@ -23,6 +23,7 @@ from dirac_wms.services.control.commands import (
     Release,
     Reschedule,
 )
+from dirac_wms.services.jobdb.deadlines import kill_overdue
 from dirac_wms.services.jobdb.families import confirm_unsealed, sealed
 from dirac_wms.services.jobdb.jobs import Job
 from dirac_wms.services.jobdb.ledger import JobDb, Ledger, Source
@@ -166,12 +167,7 @@ class JobControl:
 
     def enforce_deadlines(self) -> bool:
         """A background duty."""
-        due, unfinished = self._db.read(deadlines.overdue)
-        if unfinished:
-            self.run(deadlines.CutOff(), unfinished)
-        if due:
-            self._db.write(lambda tx: deadlines.forget(tx, due))
-        return bool(due)
+        return kill_overdue(self._db, lambda ids: self.run(CutOff(), Selection(_SYSTEM, ids, (), "")))
 
     def _run_on_subjobs(
         self, command: Command, caller: Caller, parent: Progress, outcome: Changes, missed: set[int]

@@ -15,10 +15,10 @@ from dirac_wms.core.progress import JobKind, Phase, Progress
 from dirac_wms.core.states import State
 from dirac_wms.db.database import KEYS
 from dirac_wms.db.tables import jobs, progress, waits
+from dirac_wms.services.jobdb.deadlines import NO_LIMIT, LastStart, last_start
 from dirac_wms.services.jobdb.descriptions import PARSING_POLL_SECONDS, Descriptions
 from dirac_wms.services.jobdb.families import confirm_unsealed, sealed
 from dirac_wms.services.jobdb.jobs import Job
-from dirac_wms.services.jobdb.last_start import NO_LIMIT, LastStart, last_start
 from dirac_wms.services.jobdb.ledger import SELECT_JOBS, JobDb, Ledger, Source
 from dirac_wms.services.jobdb.merges import reset_merges_above
 from dirac_wms.services.jobdb.parents import load_progress

@@ -7,23 +7,22 @@ from typing import NamedTuple
 import sqlalchemy as sa
 
 from dirac_wms import jdl
-from dirac_wms.core.errors import BadInput, Conflict, MissingSandboxes, Unavailable
+from dirac_wms.core.errors import Conflict, MissingSandboxes, Unavailable
 from dirac_wms.core.identity import Caller
 from dirac_wms.core.progress import Breaker, Intent, JobKind, Phase, Progress
 from dirac_wms.core.states import State
 from dirac_wms.db import tables
 from dirac_wms.db.database import KEYS, Transaction
 from dirac_wms.db.tables import sandboxes
-from dirac_wms.db.tables.archive_tables import deadlines, dependencies, endings
-from dirac_wms.db.tables.deadline_and_mark_tables import cutoffs
+from dirac_wms.db.tables.archive_tables import dependencies, endings
 from dirac_wms.services.data.output_names.claims import note_remake
 from dirac_wms.services.data.output_names.output_listing import Intention
 from dirac_wms.services.jabber import notices
+from dirac_wms.services.jobdb.deadlines import set_deadlines
 from dirac_wms.services.jobdb.descriptions import Sections, Stored, save_sections
 from dirac_wms.services.jobdb.jobs import Job
 from dirac_wms.services.jobdb.ledger import Ledger, Source
 from dirac_wms.services.jobdb.parents import progress_row
-from dirac_wms.services.jobdb.records import iso_time
 from dirac_wms.services.jobdb.selection import Selection
 from dirac_wms.services.optimizer.split_planning import total_jobs
 from dirac_wms.services.sandboxes.sandbox_refs import Hold, add_holds, release_holds
@@ -53,21 +52,6 @@ def list_dependencies(
 ) -> None:
     """`archived` has the states of those that have left the Job DB."""
     tx.insert(dependencies, [(job_id, other, archived.get(other)) for other in sorted(set(needed))])
-
-
-def set_times(tx: Transaction, job_id: int, description: jdl.Description, is_copy: bool) -> None:
-    """A copy of an archived job is meant to run, although its ExpiryTime has passed."""
-    if description.lifetime_seconds is not None:
-        tx.insert(endings, [(job_id, description.lifetime_seconds, None, None, False)])
-    limits = []
-    if description.max_wait_seconds:
-        limits.append((tx.now + description.max_wait_seconds, "MaxWaitTime"))
-    if description.expiry_time > tx.now:
-        limits.append((description.expiry_time, "ExpiryTime"))
-    elif description.expiry_time and not is_copy:
-        raise BadInput(f"ExpiryTime is {iso_time(description.expiry_time)}, which has passed")
-    if limits:
-        tx.insert(deadlines, [(job_id, *min(limits), 0)])
 
 
 class Request(NamedTuple):
@@ -147,9 +131,9 @@ def register(ledger: Ledger, sandboxes: Sandboxes, batch: Sequence[Application])
 
 def _enrol(ledger: Ledger, each: Application, job_id: int) -> None:
     tx, caller, stored, needed = ledger.tx, each.caller, each.stored, each.needed
-    is_copy = bool(each.original or stored.stand_in)
-    set_times(tx, job_id, each.description, is_copy)
-    set_deadline(tx, job_id, each.description.deadline, is_copy)
+    if each.description.lifetime_seconds is not None:
+        tx.insert(endings, [(job_id, each.description.lifetime_seconds, None, None, False)])
+    set_deadlines(tx, job_id, each.description, is_copy=bool(each.original or stored.stand_in))
     if each.notify:
         notices.enlist(tx, job_id, caller.owner, each.notify)
     if stored.inputs or needed:
@@ -219,11 +203,3 @@ def _add_job(ledger: Ledger, each: Application, job_id: int, total: int) -> Job:
     elif not each.hold:
         ledger.make_due(job, 0)  # ahead of any campaign that is being released
     return job
-
-
-def set_deadline(tx: Transaction, job_id: int, deadline: int, is_copy: bool) -> None:
-    """A copy of an archived job is meant to run, although its Deadline has passed."""
-    if deadline > tx.now:
-        tx.insert(cutoffs, [(job_id, deadline)])
-    elif deadline and not is_copy:
-        raise BadInput(f"Deadline is {iso_time(deadline)}, which has passed")

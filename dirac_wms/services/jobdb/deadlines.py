@@ -1,19 +1,26 @@
-"""Fails the jobs that haven't started by their MaxWaitTime or ExpiryTime."""
+"""A submission's deadlines. Jobs fail if they haven't started by its MaxWaitTime or ExpiryTime, and whatever
+is left at its Deadline is killed.
+"""
 
-from typing import Any
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
+from dirac_wms import jdl
+from dirac_wms.core.errors import BadInput
 from dirac_wms.core.progress import Phase, Progress
 from dirac_wms.core.retry import Outcome
 from dirac_wms.core.states import FINAL, LEASED, State
 from dirac_wms.db.database import KEYS, Transaction
-from dirac_wms.db.tables import attempts
-from dirac_wms.db.tables.archive_tables import deadlines
+from dirac_wms.db.tables import attempts, jobs
+from dirac_wms.db.tables.deadline_and_mark_tables import cutoffs, deadlines
 from dirac_wms.services.jobdb.families import Family
 from dirac_wms.services.jobdb.jobs import Job
 from dirac_wms.services.jobdb.ledger import SELECT_JOBS, JobDb, Ledger, Source
 from dirac_wms.services.jobdb.parents import load_progress
+from dirac_wms.services.jobdb.records import iso_time
 
 _CHUNK = 250
 _UNSTARTED = frozenset({State.READY, State.WAITING, State.QUEUED, State.RESCHEDULED, State.HELD})
@@ -21,9 +28,62 @@ _DUE = sa.select(deadlines).where(deadlines.c.due_at <= sa.bindparam("now")).lim
 _THESE = deadlines.c.job_id.in_(KEYS)
 _DROP = deadlines.delete().where(_THESE)
 _STARTED = sa.select(attempts.c.job_id).where(attempts.c.job_id.in_(KEYS), attempts.c.started_at.is_not(None))
+_OVERDUE = (
+    sa.select(cutoffs.c.job_id, jobs.c.state)
+    .outerjoin(jobs, jobs.c.id == cutoffs.c.job_id)
+    .where(cutoffs.c.due_at <= sa.bindparam("now"))
+    .limit(_CHUNK)
+)
+_DROP_CUTOFFS = cutoffs.delete().where(cutoffs.c.job_id.in_(KEYS))
+
+
+def set_deadlines(tx: Transaction, job_id: int, description: jdl.Description, is_copy: bool) -> None:
+    """One that has passed is refused, except for the copy of an archived job, which is meant to run."""
+    for attribute, time in (("ExpiryTime", description.expiry_time), ("Deadline", description.deadline)):
+        if time and time <= tx.now and not is_copy:
+            raise BadInput(f"{attribute} is {iso_time(time)}, which has passed")
+    limits = [(tx.now + description.max_wait_seconds, "MaxWaitTime")] if description.max_wait_seconds else []
+    if description.expiry_time > tx.now:
+        limits.append((description.expiry_time, "ExpiryTime"))
+    if limits:
+        tx.insert(deadlines, [(job_id, *min(limits), 0)])
+    if description.deadline > tx.now:
+        tx.insert(cutoffs, [(job_id, description.deadline)])
+
+
+class LastStart(NamedTuple):
+    """The moment after which a submission's jobs start only if their owner reschedules them."""
+
+    time: float
+    attribute: str
+
+
+NO_LIMIT = LastStart(math.inf, "")
+
+
+def last_start(description: jdl.Description, submitted_at: float) -> LastStart:
+    """A limit that had passed at submission, as for the copy of an archived job, doesn't count."""
+    limits = (
+        LastStart(description.deadline, "Deadline"),
+        LastStart(description.expiry_time, "ExpiryTime"),
+        LastStart(submitted_at + description.max_wait_seconds, "MaxWaitTime"),
+    )
+    return min((limit for limit in limits if limit.time > submitted_at), default=NO_LIMIT)
+
+
+def kill_overdue(db: JobDb, kill: Callable[[tuple[int, ...]], object]) -> bool:
+    """Has a batch of submissions killed whose Deadline has come, and says whether there may be more."""
+    rows = db.read(lambda tx: tx.rows(_OVERDUE, now=tx.now))
+    if unfinished := sorted(row.job_id for row in rows if row.state and row.state not in FINAL):
+        kill(tuple(unfinished))
+    if rows:
+        db.write(lambda tx: tx.change_in(_DROP_CUTOFFS, [row.job_id for row in rows]))
+    return bool(rows)
 
 
 class Expiry:
+    """Fails the jobs that haven't started by their MaxWaitTime or ExpiryTime."""
+
     def __init__(self, db: JobDb) -> None:
         self._db = db
 
