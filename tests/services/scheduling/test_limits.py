@@ -110,6 +110,21 @@ def test_narrow_jobs_do_not_keep_a_wide_one_out_of_a_limit_on_cores(world):
     assert len(pilot.take()) == 4
 
 
+@sqlite_only
+def test_cores_under_a_limit_are_saved_up_past_jobs_of_middling_width(world):
+    """No one job's end admits either width, so no reservation is made at first."""
+    world.submit(TRUE + "Parameters = 4;")
+    pilot = world.pilot(16)
+    world.wms.shares.set_limit(group="users", max_cores=4)
+    running = pilot.take()
+    wide, taken = world.submit(TRUE + "NumberOfProcessors = 4;", BOB), []
+    world.submit(MANY + "NumberOfProcessors = 2;")
+    for job in running:
+        pilot.end(job, send=False)
+        taken += pilot.take()
+    assert taken == [wide]
+
+
 @pytest.mark.parametrize(
     ("limit", "wish"),
     [({"max_jobs": 4}, 'Site = "B";'), ({"max_cores": 4}, "NumberOfProcessors = 4;")],
