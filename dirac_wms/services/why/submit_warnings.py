@@ -128,6 +128,8 @@ class SubmitWarnings:
         found = []
         for site, shape in known:
             ce = next_pilot(site, shape)
+            if ce.shape.owners == []:
+                continue  # it admits nobody, like the one that `doctor` leaves behind
             refusals = match.explain(queue, ce, ce.total)
             lasting = [each for each in refusals if each.kind not in PASSING and not each.uncertain]
             if not lasting or any(each.kind is RefusalKind.SLOW for each in lasting):

@@ -290,6 +290,14 @@ def test_submit_warns_only_of_what_no_known_site_could_ever_run(lite):
     assert "some of these jobs" in warnings('Parameters = {1, 5000}; Memory = "%s";')[0]
 
 
+def test_submit_doesnt_warn_of_the_ce_that_doctor_leaves_behind(lite):
+    register(lite, name="ce.doctor", owners=[])
+    assert lite.wms.receiver.submit(ANA, TRUE)["warnings"] == []
+    register(lite)
+    (warning,) = lite.wms.receiver.submit(ANA, TRUE + "GPUs = 1;")["warnings"]
+    assert "The nearest is A/ce:" in warning
+
+
 WISHES = st.lists(
     st.sampled_from(
         [
