@@ -26,6 +26,7 @@ class MariaDB:
         installer, server = self.programs()
         self._server = [*server, *options]
         self._folder = Path(tempfile.mkdtemp(prefix="wms-db-", dir=parent))
+        self.socket = f"{self._folder}/socket"
         # A server that starts deletes the temporary tables in its `tmpdir`, other servers' too.
         self._options = ["--no-defaults", f"--datadir={self._folder}/data", f"--tmpdir={self._folder}"]
         if os.geteuid() == 0:
@@ -42,7 +43,7 @@ class MariaDB:
 
     def start(self):
         log = self._folder / "log"
-        listen = ["--bind-address=127.0.0.1", f"--port={self.port}", f"--socket={self._folder}/socket"]
+        listen = ["--bind-address=127.0.0.1", f"--port={self.port}", f"--socket={self.socket}"]
         words = [self._server[0], *self._options, *self._server[1:], *listen, "--skip-name-resolve"]
         with log.open("ab") as sink:
             self._process = subprocess.Popen(words, stdout=sink, stderr=sink)
@@ -70,8 +71,6 @@ class MariaDB:
         return f"mysql+pymysql://wms:wms@127.0.0.1:{self.port}/{name}"
 
     def _run(self, *statements):
-        with pymysql.connect(
-            unix_socket=f"{self._folder}/socket", user="root", ssl_disabled=True
-        ) as connection:
+        with pymysql.connect(unix_socket=self.socket, user="root", ssl_disabled=True) as connection:
             for statement in statements:
                 connection.cursor().execute(statement)
