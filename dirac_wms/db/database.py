@@ -35,6 +35,16 @@ def chunks(items: Sequence[T], size: int = CHUNK_ROWS) -> Iterator[Sequence[T]]:
         yield items[start : start + size]
 
 
+def as_tuples(table: sa.Table, rows: Sequence[Mapping[str, Any]]) -> list[tuple[Any, ...]]:
+    """In the table's column order, with None for what a row leaves out."""
+    if not rows:
+        return []
+    names = table.c.keys()
+    if unknown := set().union(*rows).difference(names):
+        raise KeyError(f"the table {table.name} has no column {min(unknown)}")
+    return [tuple(map(row.get, names)) for row in rows]
+
+
 class Transaction:
     def __init__(self, connection: sa.Connection, clock: Callable[[], float] | None) -> None:
         self.connection = connection
@@ -74,8 +84,21 @@ class Transaction:
         for chunk in chunks(rows):
             self.connection.execute(statement, chunk)
 
-    def insert(self, table: sa.Table, rows: Sequence[tuple[Any, ...]]) -> None:
-        """Inserts tuples of plain values in the table's column order, at a third of the cost of `each`."""
+    def insert(self, table: sa.Table, rows: Sequence[Mapping[str, Any]], /, **common: Any) -> None:
+        """Inserts plain values by column name, with those that all the rows have in `common`.
+
+        A column that is left out is NULL, or takes the next id.
+        """
+        self.insert_tuples(table, as_tuples(table, [{**common, **row} for row in rows] if common else rows))
+
+    def insert_row(self, table: sa.Table, /, **values: Any) -> None:
+        self.insert(table, [values])
+
+    def insert_tuples(self, table: sa.Table, rows: Sequence[tuple[Any, ...]]) -> None:
+        """In the table's column order. Only for rows that every job has, and for copying whole tables.
+
+        MEASURED
+        """
         key = (table.name, self.is_mysql)
         if key not in _INSERTS:
             dialect = type(self.connection.dialect)(paramstyle="format" if self.is_mysql else "qmark")  # type: ignore[call-arg]

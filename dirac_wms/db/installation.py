@@ -38,7 +38,7 @@ def facts_if_any(tx: Transaction) -> Facts:
 def set_facts(tx: Transaction, values: Facts) -> None:
     """An empty value removes the fact."""
     tx.execute(installation.delete().where(installation.c.name.in_(list(map(str, values)))))
-    tx.insert(installation, [(str(name), value) for name, value in values.items() if value])
+    tx.insert(installation, [{"name": str(name), "value": value} for name, value in values.items() if value])
 
 
 def is_being_backed_up(tx: Transaction) -> bool:

@@ -122,7 +122,7 @@ def adopt(job_db: Database, state: Path, shared: Path) -> Facts:
     def name(tx: Transaction) -> Facts:
         # Not `set_facts`: of two servers that start together, the second must lose and read again.
         if Fact.ID not in facts(tx):
-            tx.insert(installation, [(Fact.ID.value, new_id())])
+            tx.insert_row(installation, name=Fact.ID.value, value=new_id())
         return facts(tx)
 
     if Fact.ID not in (found := job_db.read(facts)):

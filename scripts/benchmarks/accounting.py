@@ -40,7 +40,7 @@ def facts(dice: random.Random, first: int) -> Iterator[tuple]:
 def fill(tx: Transaction) -> None:
     dice = random.Random(1)
     for first in range(0, ATTEMPTS, CAMPAIGN):
-        tx.insert(usage_facts, list(facts(dice, first)))
+        tx.insert_tuples(usage_facts, list(facts(dice, first)))
 
 
 def measure(database_url: str, archive_url: str) -> None:

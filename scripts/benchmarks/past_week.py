@@ -65,7 +65,7 @@ class PastWeek:
 
     def _save(self, tx: Transaction) -> None:
         for table, rows in self._rows.items():
-            tx.insert(table, [row + (None,) * (len(table.c) - len(row)) for row in rows])
+            tx.insert_tuples(table, [row + (None,) * (len(table.c) - len(row)) for row in rows])
         for name, value in (("job", self._job), ("history", self._step), ("noted", self._step)):
             set_counter(tx, name, value)
 
@@ -143,4 +143,4 @@ class PastWeek:
                     so_far += by_slot[slot - 1, who]
                     soon = sum(by_slot[slot + n, who].total() for n in range(max(1, HOUR // step)))
                     states = {**so_far, "Running": soon, "Waiting": waiting // (6 if who else 1) + 5 * soon}
-                    yield step, slot, who, json.dumps(states)
+                    yield {"step": step, "slot": slot, "owner": who, "data": json.dumps(states)}

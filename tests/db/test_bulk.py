@@ -30,13 +30,13 @@ def test_values_of_every_length_are_read_back(database):
     sizes = (0, 1, 250, 251, 252, 65_535, 65_536)
     rows = [(-size - 1, "a", "rené ", "x" * size, size / 7, b"\xfb" * size) for size in reversed(sizes)]
     rows.append((2**62, None, None, None, None, None))
-    database.write(lambda tx: tx.insert(things, rows))
+    database.write(lambda tx: tx.insert_tuples(things, rows))
     assert database.read(lambda tx: tx.rows(EVERYTHING)) == rows
 
 
 def test_each_row_gets_its_own_values_unless_its_state_differs(database):
     before = [(n, "new" if n == 7 else "old", "", "", 0.0, b"") for n in range(1, 301)]
-    database.write(lambda tx: tx.insert(things, before))
+    database.write(lambda tx: tx.insert_tuples(things, before))
     wanted = {n: ("done", f"é{n} ", f"'%s\\ {n} 🙂" if n % 3 else None, 1.8e9 + n / 7) for n in range(2, 400)}
     names = ("state", "name", "text", "at")
     assert database.write(lambda tx: update_each(tx, things, names, wanted, "old")) == 298

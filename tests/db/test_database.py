@@ -9,6 +9,8 @@ from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 
 from dirac_wms.core.errors import BadInput, Unavailable
+from dirac_wms.core.progress import Progress
+from dirac_wms.core.states import State
 from dirac_wms.db import engine, migrations, tables
 from dirac_wms.db.database import Database
 from dirac_wms.db.tables.all_tables import metadata
@@ -41,7 +43,37 @@ def differences(database):
 
 def test_the_migrated_schema_is_the_declared_one(database):
     assert differences(database) == []
-    assert [field.name for field in fields(Job)] == [column.name for column in tables.jobs.c]
+
+
+def test_the_tables_that_are_written_as_tuples_have_their_columns_in_the_writers_order():
+    assert tables.jobs.c.keys() == [field.name for field in fields(Job)]
+    own = [field.name for field in fields(Progress) if field.name != "counts"]
+    assert tables.progress.c.keys() == [*own, *(state.lower() for state in State)]
+    # The ledger writes the first, and the Match Maker the others. It fills the rest of an attempt with NULL.
+    assert " ".join(tables.history.c.keys()) == "id job_id attempt state minor_status source time"
+    assert " ".join(tables.attempts.c.keys()).startswith(
+        "job_id number secret pilot_id holder_id queue_id cores peek matched_at started_at "
+    )
+    assert " ".join(tables.results.c.keys()) == (
+        "job_id number exit_code wall_seconds cpu_seconds memory_mb ending_signal"
+    )
+
+
+def test_rows_are_inserted_by_name_and_what_they_leave_out_is_null(database):
+    rows = [{"kind": "stdout", "size": 2, "data": b"hi"}, {"size": 7, "element": "SE", "kind": "output"}]
+    database.write(lambda tx: tx.insert(tables.files, rows, sha256="abc", number=3, job_id=5))
+    query = sa.select(*tables.files.c["job_id", "number", "kind", "size", "sha256", "data", "element"])
+    assert sorted(database.read(lambda tx: tx.rows(query))) == [
+        (5, 3, "output", 7, "abc", None, "SE"),
+        (5, 3, "stdout", 2, "abc", b"hi", None),
+    ]
+
+
+def test_a_row_with_an_unknown_column_or_without_a_required_one_is_refused(database):
+    with pytest.raises(KeyError, match="the table sites has no column raeson"):
+        database.write(lambda tx: tx.insert_row(tables.sites, name="A", state="banned", raeson=""))
+    with pytest.raises(sa.exc.IntegrityError, match="reason"):
+        database.write(lambda tx: tx.insert(tables.sites, [{"name": "A"}, {"name": "B"}], state="banned"))
 
 
 def test_the_copy_that_other_tests_start_from_is_as_good_as_migrated(database, request, tmp_path):
@@ -85,7 +117,11 @@ def test_a_transaction_that_fails_leaves_nothing(database):
 def test_the_clock_is_the_databases_and_keeps_fractions(database):
     before = time.time()
     assert before - 0.001 <= database.read(lambda tx: tx.now) <= time.time()
-    database.write(lambda tx: tx.insert(tables.ces, [("é", "🙂", "x" * 70_000, 1_800_000_000.125)]))
+    database.write(
+        lambda tx: tx.insert_row(
+            tables.ces, site="é", name="🙂", shape="x" * 70_000, seen_at=1_800_000_000.125
+        )
+    )
     assert database.read(lambda tx: tx.row(sa.select(tables.ces))) == (
         "é",
         "🙂",

@@ -121,7 +121,13 @@ def test_a_bad_reason_is_kept_and_changes_nothing(world, pilot, operator, reason
 
 def test_a_quarantined_node_is_shown_and_released(world, operator, ana):
     world.pilot()
-    row = ("A/wn7", world.now, world.now + 600, 0, "it failed 5 jobs in a row")
+    row = {
+        "node": "A/wn7",
+        "since": world.now,
+        "probe_at": world.now + 600,
+        "probes": 0,
+        "reason": "it failed 5 jobs in a row",
+    }
     world.database.write(lambda tx: tx.insert(quarantines, [row]))
     page = operator.get("/sites")
     assert "wn7 It failed 5 jobs in a row" in page.text

@@ -13,7 +13,7 @@ from dirac_wms.db.counters import counter
 from dirac_wms.db.database import CHUNK_ROWS, Transaction, chunks
 from dirac_wms.db.tables import attempts, pilots
 from dirac_wms.db.tables.census_tables import live_sums, sum_editions
-from dirac_wms.services.accounting.facts import LABELS, attempt_facts, pilot_facts
+from dirac_wms.services.accounting.facts import FIGURES, LABELS, attempt_facts, pilot_facts
 from dirac_wms.services.accounting.periods import DAY, HOUR, Period
 from dirac_wms.services.accounting.tally import Key, Tally, combine, new_figures
 from dirac_wms.services.jobdb.ledger import JobDb
@@ -80,7 +80,7 @@ class SnapshotTaker:
 
         def enter(tx: Transaction) -> None:
             rest = max(SHORTEST_REST_SECONDS, _REST * (time.monotonic() - began))
-            tx.insert(sum_editions, [(made, archived, tx.now + rest)])
+            tx.insert_row(sum_editions, made=made, archived=archived, due_at=tx.now + rest)
             tx.execute(sum_editions.delete().where(sum_editions.c.made < made))
 
         began = time.monotonic()
@@ -99,7 +99,7 @@ class SnapshotTaker:
 
 def _rows(
     made: int, kind: SnapshotKind, hours: Tally, labels: Sequence[str], kept: Sequence[str]
-) -> Iterator[tuple[Any, ...]]:
+) -> Iterator[dict[str, Any]]:
     places = [labels.index(name) if name in kept else None for name in LABELS]
     blanks = [0 if name == "parent_id" else "" for name in LABELS]
     for step in (HOUR, DAY):
@@ -110,7 +110,8 @@ def _rows(
             )
             combine(cells[began // step * step, shown], figures)
         for number, ((began, shown), figures) in enumerate(sorted(cells.items())):
-            yield made, kind.value, step, began, number, *shown, *figures
+            key = {"made": made, "kind": kind.value, "step": step, "began": began, "number": number}
+            yield key | dict(zip((*LABELS, *FIGURES), (*shown, *figures), strict=True))
 
 
 def _drop_some(tx: Transaction, before: int) -> bool:

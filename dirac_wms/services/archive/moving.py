@@ -200,7 +200,13 @@ class Mover:
         set_counter(archive, "recorded", batch)
         archive.change_in(families.delete().where(families.c.job_id.in_(KEYS)), roots)
         rows = [
-            (job.id, job.updated_at, Stage.KEPT.value, 0, ASKED if job.id in purged else None)
+            {
+                "job_id": job.id,
+                "ended_at": job.updated_at,
+                "sandboxes": Stage.KEPT.value,
+                "position": 0,
+                "due_at": ASKED if job.id in purged else None,
+            }
             for job in _ENDS.rows(archive, roots)
         ]
         archive.insert(families, rows)
@@ -260,7 +266,7 @@ def _clear(ledger: Ledger, batch: int, ids: list[int], plan: Sequence[Any]) -> N
         _DELETE[key].change(tx, ids)
     buckets = {group_bucket(group) for _, _, group in gone.values() if group}
     buckets -= {row.bucket for row in tx.rows_in(_BUCKETS, list(buckets))}
-    tx.insert(archived_groups, [(bucket,) for bucket in buckets])
+    tx.insert(archived_groups, [{"bucket": bucket} for bucket in buckets])
     _advance(ledger, departures.c.cleared, {row.job_id: row.planned for row in plan})
     tx.change_in(departures.delete().where(_THESE), [row.job_id for row in plan if row.planned == row.size])
     _MAY_EXPIRE.change(tx, ids)

@@ -130,7 +130,8 @@ class Sealer:
             ]
             reasons = staying | _needed(tx, due)
             going = [family for family in due if family.job_id not in reasons]
-            tx.insert(departures, [(*family, 0, 0, 0, ended[family.job_id].purge) for family in going])
+            rows = [{**family._asdict(), "purge": ended[family.job_id].purge} for family in going]
+            tx.insert(departures, rows, copied=0, planned=0, cleared=0)
             tx.change_in(_DROP, [family.job_id for family in going])
             for job_id in reasons.keys() & {family.job_id for family in due}:
                 pause = min(max((tx.now - ended[job_id].ended_at) / 4, 1), _LONGEST_PAUSE_SECONDS)
@@ -166,9 +167,17 @@ def _refresh(ledger: Ledger, root_ids: Sequence[int]) -> dict[int, Any]:
         if job.id not in leaving and ended_at != (before and before.ended_at):
             lifetime = before and before.lifetime
             due_at = None if lifetime is None or ended_at is None else ended_at + lifetime
-            changed.append((job.id, lifetime, ended_at, due_at, False))
+            changed.append(
+                {
+                    "job_id": job.id,
+                    "lifetime": lifetime,
+                    "ended_at": ended_at,
+                    "due_at": due_at,
+                    "purge": False,
+                }
+            )
     if changed:
-        tx.change_in(_DROP, [row[0] for row in changed])
+        tx.change_in(_DROP, [row["job_id"] for row in changed])
         tx.insert(endings, changed)
         known = {row.job_id: row for row in tx.rows_in(_ENDINGS, ids)}
     return {job_id: row for job_id, row in known.items() if row.ended_at is not None}

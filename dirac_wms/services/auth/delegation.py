@@ -135,8 +135,16 @@ class Delegation:
             ledger.exclude_others()
             require_access(tx, caller)
             _remove(ledger, caller.owner, [kind])
-            row = (caller.owner, kind, secrets.token_hex(8), sealed, tx.now, expires_at, caller.token_id)
-            tx.insert(credentials, [row])
+            tx.insert_row(
+                credentials,
+                owner=caller.owner,
+                kind=kind,
+                version=secrets.token_hex(8),
+                sealed=sealed,
+                delegated_at=tx.now,
+                expires_at=expires_at,
+                token_id=caller.token_id,
+            )
             return next(
                 _record(row, tx.now) for row in tx.rows(_SELECT, owner=caller.owner) if row.kind == kind
             )

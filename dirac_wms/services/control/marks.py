@@ -47,7 +47,8 @@ class Marks:
                 raise NotFound(f"there is no job {absent.ids[-1]}")
             earlier = dict(tx.rows_in(_CLAIMANTS, selection.ids, name=name))
             # Of two that insert at once, the loser's transaction is repeated.
-            tx.insert(marks, [(name, job_id, mine) for job_id in selection.ids if job_id not in earlier])
+            rows = [{"job_id": job_id} for job_id in selection.ids if job_id not in earlier]
+            tx.insert(marks, rows, mark=name, claimant=mine)
             return [job_id for job_id in selection.ids if earlier.get(job_id, mine) == mine]
 
         return self._db.write(write)

@@ -27,7 +27,7 @@ MAX_TRIES = 5
 _SLOWEST_BYTES_A_SECOND = 1024 * 1024
 _UNREACHABLE_SECONDS = 600
 _RECHECK_SECONDS = 3600
-_BAD_REPLICAS = sa.select(replica_rows).where(replica_rows.c.state == Health.BAD.value)
+_BAD_REPLICAS = replicas.ALL_REPLICAS.where(replica_rows.c.state == Health.BAD.value)
 _THIS_COPY = sa.and_(copies.c.file_id == sa.bindparam("file"), copies.c.element == sa.bindparam("at"))
 _DUE_COPY = sa.select(copies).where(copies.c.due_at <= sa.bindparam("now")).order_by(copies.c.due_at).limit(1)
 _ASKED = sa.select(copies).where(copies.c.file_id.in_(KEYS), copies.c.element == sa.bindparam("at"))
@@ -47,7 +47,8 @@ def want_copies(ledger: Ledger, files: Iterable[DataFile], element: str, retry_f
     tx = ledger.tx
     ids = sorted({file.id for file in files if element not in file.elements})
     asked = {row.file_id: row for row in tx.rows_in(_ASKED, ids, at=element)}
-    tx.insert(copies, [(file_id, element, 0, "", tx.now) for file_id in ids if file_id not in asked])
+    rows = [{"file_id": file_id, "due_at": tx.now} for file_id in ids if file_id not in asked]
+    tx.insert(copies, rows, element=element, tries=0, error="")
     failed = [file_id for file_id, row in asked.items() if row.due_at is None and retry_failed]
     again = copies.update().where(copies.c.file_id.in_(KEYS), copies.c.element == element)
     tx.change_in(again, failed, tries=0, error="", due_at=tx.now)
@@ -186,7 +187,7 @@ class Janitor:
         """A pilot's word never condemns a replica: its node may be the faulty part."""
         resting = [name for name, until in self._left_alone_until.items() if time.monotonic() < until]
         doubted = (replica_rows.c.state == Health.SUSPECT.value) & replica_rows.c.element.not_in(resting)
-        row = self._db.read(lambda tx: tx.row(sa.select(replica_rows).where(doubted).limit(1)))
+        row = self._db.read(lambda tx: tx.row(replicas.ALL_REPLICAS.where(doubted).limit(1)))
         if not row or not (file := self._db.read(lambda tx: replicas.file_with_id(tx, row.file_id))):
             return False
         try:

@@ -38,8 +38,8 @@ def known_groups(tx: Transaction) -> set[str]:
 
 def note_sign_on_groups(db: JobDb, settings: ServerSettings) -> None:
     named = {group for issuer in settings.issuers for group in issuer.local_groups}
-    if new := named - {row[0] for row in db.read(lambda tx: tx.rows(sa.select(sign_on_groups)))}:
-        db.write(lambda tx: replace_rows(tx, sign_on_groups, [(group,) for group in sorted(new)]))
+    if new := named - {row.name for row in db.read(lambda tx: tx.rows(sa.select(sign_on_groups)))}:
+        db.write(lambda tx: replace_rows(tx, sign_on_groups, [{"name": group} for group in sorted(new)]))
 
 
 def foreign_names(tx: Transaction, group: str, names: Iterable[str]) -> dict[str, str]:

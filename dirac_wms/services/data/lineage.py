@@ -41,7 +41,8 @@ def record(
     tx: Transaction, job_id: int, number: int, direction: Direction, files: Sequence[DataFile]
 ) -> None:
     tx.change_in(_FORGET, [file.name for file in files], job=job_id, attempt=number, way=direction)
-    tx.insert(lineage, [(job_id, number, direction, file.name, file.sha256) for file in files])
+    rows = [{"name": file.name, "sha256": file.sha256} for file in files]
+    tx.insert(lineage, rows, job_id=job_id, number=number, direction=direction)
 
 
 def with_few_uses(tx: Transaction, job_ids: range, most: int) -> range:

@@ -4,7 +4,7 @@ import re
 import secrets
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from enum import StrEnum
 from typing import Any, NamedTuple
 
@@ -22,9 +22,6 @@ MANAGED = ".wms"
 # How long a path that is being written may stay unpublished.
 LOOSE_SECONDS = 24 * 3600
 
-_BY_NAME = sa.select(catalogue).where(catalogue.c.name.in_(KEYS)).order_by(catalogue.c.name)
-_BY_ID = sa.select(catalogue).where(catalogue.c.id.in_(KEYS)).order_by(catalogue.c.name)
-_BY_JOB = sa.select(catalogue).where(catalogue.c.job_id.in_(KEYS)).order_by(catalogue.c.name)
 # `0` follows `/`.
 _BELOW = (
     sa.select(catalogue.c.id)
@@ -37,7 +34,6 @@ _WITHIN = (
     .limit(1)
 )
 _IDS = sa.select(catalogue.c.name, catalogue.c.id).where(catalogue.c.name.in_(KEYS))
-_REPLICAS = sa.select(replicas).where(replicas.c.file_id.in_(KEYS)).order_by(replicas.c.element)
 _SUPERSEDED = superseded_names.c.name.in_(KEYS)
 THIS_REPLICA = sa.and_(replicas.c.file_id == sa.bindparam("file"), replicas.c.element == sa.bindparam("at"))
 DROP_LOOSE = loose_files.delete().where(loose_files.c.id.in_(KEYS))
@@ -95,6 +91,14 @@ class DataFile:
 
     def readable_by(self, owner: str, group: str) -> bool:
         return self.owner == owner or self.owner_group == group
+
+
+_FILES = sa.select(*(catalogue.c[each.name] for each in fields(DataFile) if each.name != "replicas"))
+_BY_NAME = _FILES.where(catalogue.c.name.in_(KEYS)).order_by(catalogue.c.name)
+_BY_ID = _FILES.where(catalogue.c.id.in_(KEYS)).order_by(catalogue.c.name)
+_BY_JOB = _FILES.where(catalogue.c.job_id.in_(KEYS)).order_by(catalogue.c.name)
+ALL_REPLICAS = sa.select(replicas.c.file_id, *replicas.c[Replica._fields])
+_REPLICAS = ALL_REPLICAS.where(replicas.c.file_id.in_(KEYS)).order_by(replicas.c.element)
 
 
 def files_named(tx: Transaction, names: Iterable[str], lock: bool = False) -> dict[str, DataFile]:
@@ -173,20 +177,36 @@ def add_files(ledger: Ledger, arrivals: Sequence[Arrival]) -> None:
     """Gives each file its id."""
     tx, new = ledger.tx, [arrival.file for arrival in arrivals]
     rows = [
-        (None, f.name, f.owner, f.owner_group, f.size, f.sha256, f.job_id, f.attempt, tx.now) for f in new
+        {
+            "name": f.name,
+            "owner": f.owner,
+            "owner_group": f.owner_group,
+            "size": f.size,
+            "sha256": f.sha256,
+            "job_id": f.job_id,
+            "attempt": f.attempt,
+            "created_at": tx.now,
+        }
+        for f in new
     ]
     tx.insert(catalogue, rows)
     ids = dict(tx.rows_in(_IDS, [file.name for file in new]))
     for file in new:
         file.id = ids[file.name]
         announce(ledger, file.name)
-    tx.insert(replicas, [(file.id, *place, Health.GOOD.value) for file, *place in arrivals])
+    places = [
+        {"file_id": file.id, "element": element, "path": path, "managed": managed}
+        for file, element, path, managed in arrivals
+    ]
+    tx.insert(replicas, places, state=Health.GOOD.value)
 
 
 def add_replica(ledger: Ledger, file: DataFile, element: str, path: str, managed: bool) -> None:
     """It takes the place of one that the element has. The file must be locked."""
     drop_replicas(ledger, file, [replica for replica in file.replicas if replica.element == element])
-    ledger.tx.insert(replicas, [(file.id, element, path, managed, Health.GOOD.value)])
+    ledger.tx.insert_row(
+        replicas, file_id=file.id, element=element, path=path, managed=managed, state=Health.GOOD.value
+    )
 
 
 def drop_replicas(ledger: Ledger, file: DataFile, dropped: Iterable[Replica]) -> None:
@@ -213,9 +233,10 @@ def retire_files(ledger: Ledger, retired: Sequence[DataFile], root_id: int = 0) 
     if retired:
         drop_files(ledger, retired)
         ledger.exclude_others()  # so that the ids follow the order of commits
-        ledger.tx.insert(retired_files, [(None, f.name, f.sha256, root_id, ledger.tx.now) for f in retired])
+        rows = [{"name": f.name, "sha256": f.sha256, "retired_at": ledger.tx.now} for f in retired]
+        ledger.tx.insert(retired_files, rows, root_id=root_id)
         ledger.tx.change_in(superseded_names.delete().where(_SUPERSEDED), [file.name for file in retired])
-        ledger.tx.insert(superseded_names, [(file.name,) for file in retired if root_id])
+        ledger.tx.insert(superseded_names, [{"name": file.name} for file in retired if root_id])
 
 
 def superseded_among(tx: Transaction, gone: Iterable[str]) -> set[str]:
@@ -225,9 +246,8 @@ def superseded_among(tx: Transaction, gone: Iterable[str]) -> set[str]:
 
 def discard(ledger: Ledger, places: Sequence[tuple[str, str]]) -> None:
     """Has the paths on these elements deleted."""
-    ledger.tx.insert(
-        loose_files, [(None, element, path, 0, 0, "", ledger.tx.now) for element, path in places]
-    )
+    rows = [{"element": element, "path": path, "due_at": ledger.tx.now} for element, path in places]
+    ledger.tx.insert(loose_files, rows, job_id=0, number=0, plan="")
     ledger.news.copies |= bool(places)
 
 

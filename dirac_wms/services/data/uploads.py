@@ -105,8 +105,16 @@ def begin(tx: Transaction, caller: Caller, upload_id: str, target: str, overwrit
     if logical_names.fixed_start(target) != target:
         raise BadInput(f"an upload goes to a file or a folder, and {target[:200]} is a pattern")
     if not (row := tx.row(sa.select(uploads).where(_THIS), upload=upload_id)):
-        who = caller.owner, caller.group
-        tx.insert(uploads, [(upload_id, *who, target, overwrite, Stage.OPEN.value, tx.now, None)])
+        tx.insert_row(
+            uploads,
+            id=upload_id,
+            owner=caller.owner,
+            owner_group=caller.group,
+            target=target,
+            overwrite=overwrite,
+            state=Stage.OPEN.value,
+            heard_at=tx.now,
+        )
     elif row.owner != caller.owner:
         raise NotPermitted(f"the upload {upload_id} is another user's")
     elif (row.target, row.overwrite) != (target, overwrite):
@@ -142,7 +150,15 @@ def add(ledger: Ledger, caller: Caller, upload_id: str, arrival: Arrival) -> Non
     tx, file = ledger.tx, arrival.file
     require_room(renew(tx, caller, upload_id), file.name)
     _drop_files(ledger, upload_id, tx.rows(_FILES.where(upload_files.c.name == file.name), upload=upload_id))
-    tx.insert(upload_files, [(upload_id, file.name, file.size, file.sha256, arrival.element, arrival.path)])
+    tx.insert_row(
+        upload_files,
+        upload_id=upload_id,
+        name=file.name,
+        size=file.size,
+        sha256=file.sha256,
+        element=arrival.element,
+        path=arrival.path,
+    )
 
 
 def finish(ledger: Ledger, caller: Caller, upload_id: str, count: int) -> tuple[list[Arrival], bool]:

@@ -72,7 +72,7 @@ def refusal(account: ServerAccount | None, owner: str, address: str) -> str:
 
 def enlist(tx: Transaction, job_id: int, owner: str, address: str) -> None:
     """In the transaction that adds the job."""
-    tx.insert(notices, [(job_id, owner, address, Stage.AWAITED.value, None, None)])
+    tx.insert_row(notices, job_id=job_id, owner=owner, address=address, stage=Stage.AWAITED.value)
 
 
 class Notices:

@@ -47,7 +47,15 @@ def find_user(tx: Transaction, name: str) -> Any:
 
 def save_user(tx: Transaction, name: str, **values: object) -> None:
     if not find_user(tx, name):
-        tx.insert(users, [(name, UserState.ACTIVE.value, "", 0.0, True, "", None)])
+        tx.insert_row(
+            users,
+            name=name,
+            state=UserState.ACTIVE.value,
+            reason="",
+            changed_at=0.0,
+            settled=True,
+            owner_group="",
+        )
     tx.execute(users.update().where(_THIS_USER).values(values), user=name)
 
 

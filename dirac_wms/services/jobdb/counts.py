@@ -1,7 +1,7 @@
 """Keeps the counts that fair share and limits rest on, in the transaction that changes the jobs."""
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,7 +10,7 @@ import sqlalchemy as sa
 
 from dirac_wms.core.fair_share import Lengths, Use
 from dirac_wms.core.spec import Needs
-from dirac_wms.db.database import KEYS, Transaction, chunks
+from dirac_wms.db.database import KEYS, Transaction, as_tuples, chunks
 from dirac_wms.db.tables import queues
 from dirac_wms.db.tables.share_tables import core_use, job_lengths, limits, queue_changes, site_loads
 from dirac_wms.services.common.cache import Cache
@@ -20,16 +20,17 @@ RULES = 0  # stands for the weights and limits, among queue ids
 _VERSION_BITS = 20
 
 LAST_VERSION = sa.select(sa.func.coalesce(sa.func.max(queue_changes.c.version), 0))
-SITE_LOADS = sa.select(site_loads).where(site_loads.c.queue_id.in_(KEYS))
+SITE_LOADS = sa.select(*site_loads.c["queue_id", "site", "jobs"]).where(site_loads.c.queue_id.in_(KEYS))
 _DROP_IDLE = site_loads.delete().where(site_loads.c.queue_id.in_(KEYS), site_loads.c.jobs <= 0)
 _LIMITED_SITES = sa.select(limits.c.site).where(limits.c.site.in_(KEYS)).distinct()
-_USE = sa.select(core_use).where(
+ALL_USE = sa.select(*core_use.c["owner_group", "owner", *Use._fields])
+_USE = ALL_USE.where(
     core_use.c.owner_group.in_(sa.bindparam("groups", expanding=True)), core_use.c.owner.in_(KEYS)
 )
 _QUEUES = sa.select(queues.c.id, queues.c.owner_group, queues.c.owner, queues.c.needs).where(
     queues.c.id.in_(KEYS)
 )
-_LENGTHS = sa.select(job_lengths).where(job_lengths.c.queue_id.in_(KEYS))
+_LENGTHS = sa.select(*job_lengths.c["queue_id", *Lengths._fields]).where(job_lengths.c.queue_id.in_(KEYS))
 _FORGET_LENGTHS = job_lengths.delete().where(
     job_lengths.c.queue_id.in_(sa.select(queues.c.id).where(queues.c.id.in_(KEYS), queues.c.waiting == 0))
 )
@@ -41,15 +42,16 @@ def site_of(ce_name: str) -> str:
     return ce_name.partition("/")[0]
 
 
-def replace_rows(tx: Transaction, table: sa.Table, rows: Sequence[tuple[Any, ...]]) -> None:
+def replace_rows(tx: Transaction, table: sa.Table, rows: Sequence[Mapping[str, Any]]) -> None:
     """Inserts or overwrites, in one statement that both databases know."""
+    names = ",".join(f"`{column.name}`" for column in table.c)
     slots = ",".join(["%s" if tx.is_mysql else "?"] * len(table.c))
-    for chunk in chunks(rows):
-        tx.connection.exec_driver_sql(f"REPLACE INTO {table.name} VALUES ({slots})", list(chunk))
+    for chunk in chunks(as_tuples(table, rows)):
+        tx.connection.exec_driver_sql(f"REPLACE INTO {table.name} ({names}) VALUES ({slots})", list(chunk))
 
 
 def mark_rules_changed(tx: Transaction, last_history_id: int) -> None:
-    replace_rows(tx, queue_changes, [(RULES, _next_version(tx, last_history_id, 0))])
+    replace_rows(tx, queue_changes, [{"queue_id": RULES, "version": _next_version(tx, last_history_id, 0)}])
 
 
 def _next_version(tx: Transaction, last_history_id: int, new_history: int) -> int:
@@ -89,7 +91,8 @@ class Bookkeeper:
         changed = using | moved.waiting.keys() | moved.lengths.keys() | {queue_id for queue_id, _ in leased}
         if changed:
             version = _next_version(tx, last_history_id, new_history)
-            replace_rows(tx, queue_changes, [(queue_id, version) for queue_id in sorted(changed)])
+            rows = [{"queue_id": queue_id, "version": version} for queue_id in sorted(changed)]
+            replace_rows(tx, queue_changes, rows)
 
     def _charge(self, tx: Transaction, moved: Movement, queue_ids: set[int]) -> None:
         payers = {queue_id: payer for queue_id in queue_ids if (payer := self._payers.get(queue_id))}
@@ -105,14 +108,19 @@ class Bookkeeper:
         before = {row[:2]: Use(*row[2:]) for row in tx.rows_in(_USE, owners, groups=groups)}
         now, half_life, unused = tx.now, self.half_life_seconds, Use()
         rows = [
-            (*who, *before.get(who, unused).plus(cores[who], seconds[who], now, half_life)) for who in cores
+            {"owner_group": who[0], "owner": who[1]}
+            | before.get(who, unused).plus(cores[who], seconds[who], now, half_life)._asdict()
+            for who in cores
         ]
         replace_rows(tx, core_use, rows)
 
 
 def _add_lengths(tx: Transaction, new: dict[int, list[float]]) -> None:
     before = {row[0]: Lengths(*row[1:]) for row in tx.rows_in(_LENGTHS, list(new))}
-    rows = [(queue_id, *before.get(queue_id, Lengths()).plus(new[queue_id])) for queue_id in sorted(new)]
+    rows = [
+        {"queue_id": queue_id, **before.get(queue_id, Lengths()).plus(new[queue_id])._asdict()}
+        for queue_id in sorted(new)
+    ]
     replace_rows(tx, job_lengths, rows)
 
 
@@ -121,5 +129,9 @@ def _count_at_sites(tx: Transaction, leased: dict[tuple[int, str], int]) -> None
     if changes := {key: more for key, more in leased.items() if key[1] in limited}:
         queue_ids = list({queue_id for queue_id, _ in changes})
         before = {row[:2]: row[2] for row in tx.rows_in(SITE_LOADS, queue_ids)}
-        replace_rows(tx, site_loads, [(*key, before.get(key, 0) + more) for key, more in changes.items()])
+        rows = [
+            {"queue_id": queue_id, "site": site, "jobs": before.get((queue_id, site), 0) + more}
+            for (queue_id, site), more in changes.items()
+        ]
+        replace_rows(tx, site_loads, rows)
         tx.change_in(_DROP_IDLE, queue_ids)

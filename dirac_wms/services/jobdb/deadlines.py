@@ -46,9 +46,10 @@ def set_deadlines(tx: Transaction, job_id: int, description: jdl.Description, is
     if description.expiry_time > tx.now:
         limits.append((description.expiry_time, "ExpiryTime"))
     if limits:
-        tx.insert(deadlines, [(job_id, *min(limits), 0)])
+        due_at, attribute = min(limits)
+        tx.insert_row(deadlines, job_id=job_id, due_at=due_at, attribute=attribute, position=0)
     if description.deadline > tx.now:
-        tx.insert(cutoffs, [(job_id, description.deadline)])
+        tx.insert_row(cutoffs, job_id=job_id, due_at=description.deadline)
 
 
 class LastStart(NamedTuple):

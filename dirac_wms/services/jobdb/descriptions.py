@@ -125,7 +125,7 @@ def pack_groups(groups: Sequence[list[str]]) -> Sections:
 
 def save_sections(tx: Transaction, by_job: Mapping[int, Sections]) -> None:
     rows = [
-        (job_id, section, part, packed[start : start + MB])
+        {"job_id": job_id, "section": section, "part": part, "data": packed[start : start + MB]}
         for job_id, sections in by_job.items()
         for section, packed in sections.items()
         for part, start in enumerate(range(0, len(packed), MB))

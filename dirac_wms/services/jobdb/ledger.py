@@ -222,7 +222,7 @@ class Ledger:
 
     def flush(self) -> None:
         self._write_jobs(self._changed.values())
-        self.tx.insert(jobs, [as_row(job) for job in self._added])
+        self.tx.insert_tuples(jobs, [as_row(job) for job in self._added])
         self.signal(job_subject(job.id) for job in self._added if job.state in FINAL)
         self._write_attempts()
         resorted = any(job.queue_id != self._before[job.id][1] for job in self._changed.values())
@@ -236,7 +236,7 @@ class Ledger:
         self._write_waits()
         self.news.history = bool(self._history)
         now = self.tx.now
-        self.tx.insert(history, [(n, *step, now) for n, step in enumerate(self._history, last + 1)])
+        self.tx.insert_tuples(history, [(n, *step, now) for n, step in enumerate(self._history, last + 1)])
         set_counter(self.tx, "history", last + len(self._history))
 
     def _write_jobs(self, changed: Iterable[Job]) -> None:
@@ -329,14 +329,12 @@ class Ledger:
     def _write_waits(self) -> None:
         tx = self.tx
         tx.change_in(_DROP_WAITS, list(self._waits))
-        tx.insert(
-            waits,
-            [
-                (subject, job_id, job_id in self._changed_already)
-                for job_id, new in self._waits.items()
-                for subject in new
-            ],
-        )
+        rows = [
+            {"subject": subject, "job_id": job_id, "due": job_id in self._changed_already}
+            for job_id, new in self._waits.items()
+            for subject in new
+        ]
+        tx.insert(waits, rows)
         self.news.signals |= tx.change_in(_SIGNAL, list(self._signals)) > 0
 
 

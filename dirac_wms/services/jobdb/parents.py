@@ -91,7 +91,9 @@ def count_cause(tx: Transaction, parent_id: int, message: str, more: int, exampl
     sha256 = hashlib.sha256(message.encode()).hexdigest()
     example = {"example_id": example_id} if more > 0 else {}
     if not tx.execute(_COUNT_CAUSE, parent=parent_id, hash=sha256, more=more, **example).rowcount:
-        tx.insert(causes, [(parent_id, sha256, more, message, example_id)])
+        tx.insert_row(
+            causes, job_id=parent_id, sha256=sha256, count=more, message=message, example_id=example_id
+        )
     if more <= 0:
         tx.execute(_DROP_CAUSE, parent=parent_id, hash=sha256)
 

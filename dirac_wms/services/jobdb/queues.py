@@ -92,13 +92,21 @@ class GridQueues:
         def insert(tx: Transaction) -> Sequence[Any]:
             known = {row.sha256 for row in tx.rows_in(_BY_HASH, list(new))}
             rows = [
-                (None, sha256, key.owner, key.group, msgspec.json.encode(key.needs).decode(), 0, 0, False)
+                {
+                    "sha256": sha256,
+                    "owner": key.owner,
+                    "owner_group": key.group,
+                    "needs": msgspec.json.encode(key.needs).decode(),
+                    "waiting": 0,
+                    "active": 0,
+                    "occupied": False,
+                }
                 for sha256, key in sorted(new.items())
                 if sha256 not in known
             ]
             tx.insert(queues, rows)
             found = sorted(tx.rows_in(_BY_HASH, list(new)), key=lambda row: row.id)
-            replace_rows(tx, queue_lookups, [(row.id, tx.now) for row in found])
+            replace_rows(tx, queue_lookups, [{"queue_id": row.id, "at": tx.now} for row in found])
             # One may have been dropped just before it was marked.
             if len(tx.rows_in(_BY_ID, [row.id for row in found])) != len(new):
                 raise LostRace

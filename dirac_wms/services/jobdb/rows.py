@@ -51,7 +51,7 @@ class Carrier:
         return self._select.rows(tx, ids)
 
     def write(self, archive: Transaction, rows: Sequence[Any]) -> None:
-        archive.insert(self._table, [tuple(row) for row in rows])
+        archive.insert_tuples(self._table, [tuple(row) for row in rows])
 
 
 class LiteralCarrier(Carrier):

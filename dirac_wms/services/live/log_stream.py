@@ -79,8 +79,9 @@ def keep_open(ledger: Ledger, job_id: int, number: int, stream: Stream, offset: 
     new: list[Window] = [{"id": secrets.randbits(53), "stream": stream, "start": at} for at in view.missing]
     others = sorted((row for row in rows if row not in view.rows), key=lambda row: -row.expires_at)
     _close(ledger, others[MAX_WINDOWS - 2 :])
+    log_windows_rows = [{"id": w["id"], "start": w["start"], "filled_to": w["start"]} for w in new]
     tx.insert(
-        log_windows, [(w["id"], job_id, number, stream, w["start"], w["start"], expires_at) for w in new]
+        log_windows, log_windows_rows, job_id=job_id, number=number, stream=stream, expires_at=expires_at
     )
     edit_orders(ledger, [job_id], lambda orders: orders.windows.extend(new))
 
@@ -90,7 +91,7 @@ def fill(ledger: Ledger, job_id: int, number: int, window_id: int, offset: int, 
     end = offset + len(data)
     place = {"window": window_id, "job": job_id, "attempt": number, "offset": offset}
     if data and ledger.tx.execute(_FILL, **place, lowest=end - WINDOW_BYTES, filled_to=end).rowcount:
-        ledger.tx.insert(log_chunks, [(window_id, end, data)])
+        ledger.tx.insert_row(log_chunks, window_id=window_id, ends_at=end, data=data)
         ledger.news.followed.add(job_id)
 
 

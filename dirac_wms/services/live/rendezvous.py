@@ -82,7 +82,14 @@ class Barriers:
         if (row := tx.row(_SELECT_OWN, **own)) is None:
             if tx.scalar(_COUNT_OWN, job=job.id) >= MAX_BARRIERS:
                 return f"a subjob may use at most {MAX_BARRIERS} barriers"
-            tx.insert(check_ins, [(job.parent_id, name, job.id, job.attempts, message)])
+            tx.insert_row(
+                check_ins,
+                parent_id=job.parent_id,
+                barrier=name,
+                job_id=job.id,
+                number=job.attempts,
+                message=message,
+            )
         elif tuple(row) != (job.attempts, message):
             tx.execute(_UPDATE_OWN, **own, number=job.attempts, message=message)
         return ""

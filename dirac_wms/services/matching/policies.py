@@ -149,4 +149,5 @@ def _save(tx: Transaction, scope: Scope, subject: str, ce: str, values: Mapping[
         raise TooLarge(f"policies may read at most {MOST_NAMES:,} different attributes of jobs")
     drop = policies.delete().where(_THESE, policies.c.name.in_(list(values)))
     tx.execute(drop, of=scope.value, who=subject, at=ce)
-    tx.insert(policies, [(scope.value, subject, ce, name, value) for name, value in values.items() if value])
+    rows = [{"name": name, "value": value} for name, value in values.items() if value]
+    tx.insert(policies, rows, scope=scope.value, subject=subject, ce=ce)

@@ -101,8 +101,8 @@ class Rules:
     @classmethod
     def load(cls, tx: Transaction, version: int) -> "Rules":
         values: dict[tuple[str, str, str], dict[str, str]] = {}
-        for scope, subject, ce, name, value in tx.rows(sa.select(policies)):
-            values.setdefault((scope, subject, ce), {})[name] = value
+        for row in tx.rows(sa.select(policies)):
+            values.setdefault((row.scope, row.subject, row.ce), {})[row.name] = row.value
         names = tuple(row.name for row in tx.rows(sa.select(policy_names).order_by(policy_names.c.position)))
         quarantined = {row.node: row for row in tx.rows(sa.select(quarantines))}
         barred = {row.name: describe(row) for row in tx.rows(sa.select(users).where(IS_BARRED))}
@@ -187,5 +187,6 @@ def list_names(tx: Transaction, names: Iterable[str]) -> bool:
     """Call `announce` first. False if there is no room for them all."""
     known = {row.name for row in tx.rows(sa.select(policy_names))}
     new = sorted(set(names) - known)
-    tx.insert(policy_names, list(enumerate(new[: MOST_NAMES - len(known)], len(known))))
+    fitting = enumerate(new[: MOST_NAMES - len(known)], len(known))
+    tx.insert(policy_names, [{"position": position, "name": name} for position, name in fitting])
     return len(known) + len(new) <= MOST_NAMES

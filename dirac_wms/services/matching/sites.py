@@ -120,7 +120,7 @@ def closed_sites(tx: Transaction) -> dict[str, Closure]:
 def save_state(tx: Transaction, site: str, state: SiteState, reason: str) -> None:
     tx.execute(sites.delete().where(sites.c.name == site))
     if state is not SiteState.ACTIVE:
-        tx.insert(sites, [(site, state.value, reason)])
+        tx.insert_row(sites, name=site, state=state.value, reason=reason)
 
 
 def registered_ces(tx: Transaction) -> list[tuple[str, CeShape]]:

@@ -58,7 +58,7 @@ class Review:
         self._queues, self._match, self._settings = parts
         self._growth = Growth(ledger.tx, parts.queues, parts.match, parts.settings.limit_growth)
         self._sound: set[tuple[str, str]] = set()  # nodes, each with an owner
-        self._strikes: list[tuple[Any, ...]] = []
+        self._strikes: list[dict[str, Any]] = []
 
     def succeeded(self, job: Job, sender: Resource | None) -> None:
         if sender:
@@ -100,7 +100,16 @@ class Review:
             counted, message = Outcome.UNFIT, f"On a node that failed the job before it too: {message}"
         is_free = counted is Outcome.UNFIT
         self._strikes.append(
-            (job.id, job.attempts, suspect, outcome.value, message, seconds, tx.now, is_free)
+            {
+                "job_id": job.id,
+                "number": job.attempts,
+                "node": suspect,
+                "outcome": outcome.value,
+                "message": message,
+                "seconds": seconds,
+                "time": tx.now,
+                "refunded": is_free,
+            }
         )
         return counted, message
 
@@ -109,7 +118,7 @@ class Review:
         tx, sound = self._ledger.tx, {name for name, _ in self._sound}
         if job.lessons.spared_attempt or node in sound:
             return False
-        just_failed = {row[2] for row in self._strikes}
+        just_failed = {row["node"] for row in self._strikes}
         if node not in just_failed and not tx.row(_ANOTHER_FAILED, at=node, job=job.id):
             return False
         queue = self._queues.load(tx, [job.queue_id])[job.queue_id]
@@ -130,11 +139,13 @@ class Review:
         if sound and self._match.any_strikes:
             # A job that fails on a sound node says nothing against the other nodes that it failed on.
             tx.change_in(_PARDON, sorted({row.job_id for row in tx.rows_in(_STRUCK_JOBS, list(sound))}))
-        struck = [row for row in self._strikes if row[2] not in sound]
+        struck = [row for row in self._strikes if row["node"] not in sound]
         tx.insert(strikes, struck)
         released = sound & quarantined.keys()
         probed = {
-            row[2] for row in struck if row[2] in quarantined and quarantined[row[2]].probe_at <= tx.now
+            node
+            for node in {row["node"] for row in struck} & quarantined.keys()
+            if quarantined[node].probe_at <= tx.now
         }
         if released or probed:
             announce(tx)

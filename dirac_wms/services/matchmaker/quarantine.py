@@ -120,7 +120,14 @@ class Quarantine:
             announce(tx)
             if not tx.row(_OF_NODE, at=node) or tx.row(sa.select(quarantines).where(_THIS_NODE), at=node):
                 return False
-            tx.insert(quarantines, [(node, tx.now, tx.now + self._settings.quarantine_seconds, 0, reason)])
+            tx.insert_row(
+                quarantines,
+                node=node,
+                since=tx.now,
+                probe_at=tx.now + self._settings.quarantine_seconds,
+                probes=0,
+                reason=reason,
+            )
             return True
 
         if confined := self._db.change(confine):

@@ -140,7 +140,7 @@ class ReportBatch:
         self._claimants: set[int] = set()
         self._lost_inputs: list[tuple[Job, list[Fault]]] = []
         self._results: list[tuple[Any, ...]] = []
-        self._files: list[tuple[Any, ...]] = []
+        self._files: list[dict[str, Any]] = []
 
     def apply(self, reports: Sequence[tuple[int, CheckedReport]]) -> None:
         """Each report comes with its pilot's id."""
@@ -178,7 +178,7 @@ class ReportBatch:
         for job, faults in self._lost_inputs:
             redo_lost_outputs(self._ledger, job, blamed_jobs(faults))
         tx.change_in(_DROP_PEEKS, [result[0] for result in self._results])
-        tx.insert(results, self._results)
+        tx.insert_tuples(results, self._results)
         tx.insert(files, self._files)
         self._review.finish()
 
@@ -216,7 +216,14 @@ class ReportBatch:
         for kind, data in report.data.items():
             if (current or kind != "output") and (*report.id, kind) not in self._uploads:
                 self._files.append(
-                    (*report.id, kind, len(data), hashlib.sha256(data).hexdigest(), data, None, None)
+                    {
+                        "job_id": report.id[0],
+                        "number": report.id[1],
+                        "kind": kind,
+                        "size": len(data),
+                        "sha256": hashlib.sha256(data).hexdigest(),
+                        "data": data,
+                    }
                 )
         if not current:
             self._ledger.news.logs = True
@@ -261,5 +268,6 @@ class ReportBatch:
         tx = self._ledger.tx
         tx.change_in(UPDATE_OPEN_ATTEMPTS, [job.id], peek=False)
         tx.change_in(_DROP_PEEKS, [job.id])
-        tx.insert(peeks, [(*report.id, kind, data) for kind, data in report.data.items()])
+        rows = [{"kind": kind, "data": data} for kind, data in report.data.items()]
+        tx.insert(peeks, rows, job_id=report.id[0], number=report.id[1])
         self._ledger.news.logs = True

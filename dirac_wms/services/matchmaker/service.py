@@ -300,7 +300,7 @@ class MatchMaker:
                 answer.leases.append(lease)
                 row = (job.id, job.attempts, lease.secret, pilot_id, pilot_id, queue.id, queue.needs.cores)
                 rows.append((*row, False, tx.now, *_NOT_YET))
-        tx.insert(attempts, rows)
+        tx.insert_tuples(attempts, rows)
         share_state.catch_up.save(ledger)
 
     def _reply(self, answer: _Answer, steps: Counter[str]) -> SyncReply:

@@ -43,7 +43,10 @@ _RESTORE = sa.select(sa.func.max(audit.c.id)).where(audit.c.action == "db restor
 # An outer join, so that no planner starts from the jobs.
 _JOINED = history.outerjoin(jobs, jobs.c.id == history.c.job_id)
 _SPAN = sa.and_(history.c.id > sa.bindparam("after"), history.c.id <= sa.bindparam("last"))
-_EVENTS = sa.select(history, jobs.c.parent_id, jobs.c.owner, jobs.c.job_group).select_from(_JOINED)
+_EVENTS = sa.select(
+    *history.c["id", "job_id", "attempt", "state", "minor_status", "source", "time"],
+    *jobs.c["parent_id", "owner", "job_group"],
+).select_from(_JOINED)
 _IN_ORDER = _EVENTS.where(_SPAN).order_by(history.c.id)
 # `+ 0` keeps planners on the index by job.
 _OF_JOBS = _EVENTS.where(

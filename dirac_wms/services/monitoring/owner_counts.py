@@ -187,12 +187,23 @@ class Sampler:
     def _save(self, tx: Transaction, now: float) -> None:
         counts = sorted(self._counts.items())
         tx.execute(_DROP, of=_LATEST, last=0)
-        rows = [(_LATEST, 0, who, msgspec.json.encode(count).decode()) for who, count in counts]
+        rows = [
+            {"step": _LATEST, "slot": 0, "owner": who, "data": msgspec.json.encode(count).decode()}
+            for who, count in counts
+        ]
         for step, steps in SPANS.values():
             slot = int(now // step)
             if slot != self._saved_at // step and not tx.row(
                 _SAMPLES, of=step, keys=[slot], owners=[EVERYBODY]
             ):
                 tx.execute(_DROP, of=step, last=slot - steps)
-                rows += ((step, slot, who, msgspec.json.encode(c["states"]).decode()) for who, c in counts)
+                rows += (
+                    {
+                        "step": step,
+                        "slot": slot,
+                        "owner": who,
+                        "data": msgspec.json.encode(c["states"]).decode(),
+                    }
+                    for who, c in counts
+                )
         replace_rows(tx, job_samples, rows)

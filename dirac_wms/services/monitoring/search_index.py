@@ -135,11 +135,11 @@ class Marker:
 
         marked, last, changed = self._db.read(changes)
         marks = [
-            (block, "".join(Traits(*row[1:]).mark() for row in rows))
+            {"block": block, "marks": "".join(Traits(*row[1:]).mark() for row in rows)}
             for block, rows in self._by_block(_KINDS, {block for block, _ in changed})
         ]
         grown = {block for block, is_ready in changed if is_ready}
-        labels = [(block, *_labels(rows)) for block, rows in self._by_block(_LABELS, grown)]
+        labels = [_labels(block, rows) for block, rows in self._by_block(_LABELS, grown)]
         self._db.write(save)
         return last
 
@@ -179,6 +179,11 @@ def _rows_of(query: sa.Executable, blocks: Iterable[int], tx: Transaction) -> li
     return [row for first, last in id_ranges(blocks) for row in tx.rows(query, first=first, last=last)]
 
 
-def _labels(rows: list[Any]) -> tuple[float, float, str]:
+def _labels(block: int, rows: list[Any]) -> dict[str, Any]:
     _, names, times = zip(*rows, strict=True)
-    return min(times), max(times), "\n".join(set(names)).casefold().replace("\0", "")
+    return {
+        "block": block,
+        "earliest": min(times),
+        "latest": max(times),
+        "names": "\n".join(set(names)).casefold().replace("\0", ""),
+    }

@@ -72,7 +72,9 @@ class Growth:
         which = {"parent": parent_id, "limit": limit, "before": asked}
         row = self._tx.row(sa.select(lessons).where(_THIS), **which)
         if not row:
-            self._tx.insert(lessons, [(parent_id, limit, asked, raised, 0, True)])
+            self._tx.insert_row(
+                lessons, job_id=parent_id, resource=limit, asked=asked, raised=raised, taught=0, pending=True
+            )
         elif raised > row.raised:
             self._tx.execute(lessons.update().where(_THIS), raised=raised, taught=0, pending=True, **which)
 

@@ -165,7 +165,14 @@ class PilotFiles:
             tx.execute(pilot_sets.delete().where(_THIS_SET), at=site)
             if not (files or plain or texts):
                 # The row stays, to say from when on what earlier pilots found is out of date.
-                tx.insert(pilot_sets, [(site, "", "", caller.owner, tx.now)])
+                tx.insert_row(
+                    pilot_sets,
+                    site=site,
+                    sha256="",
+                    manifest="",
+                    published_by=caller.owner,
+                    published_at=tx.now,
+                )
                 return ""
             manifest: Manifest = {
                 "role": "site" if site else "collaboration",
@@ -176,7 +183,14 @@ class PilotFiles:
             data = msgspec.json.encode(manifest, order="sorted")
             refuse_secrets(data)
             sha256 = _keep(tx, data)
-            tx.insert(pilot_sets, [(site, sha256, data.decode(), caller.owner, tx.now)])
+            tx.insert_row(
+                pilot_sets,
+                site=site,
+                sha256=sha256,
+                manifest=data.decode(),
+                published_by=caller.owner,
+                published_at=tx.now,
+            )
             return sha256
 
         return self._db.write(replace)
@@ -225,9 +239,11 @@ class PilotFiles:
 def _keep(tx: Transaction, data: bytes) -> str:
     sha256 = hashlib.sha256(data).hexdigest()
     if not tx.change_in(_TOUCH, [sha256], used_at=tx.now):
-        tx.insert(pilot_files, [(sha256, len(data), tx.now)])
+        tx.insert_row(pilot_files, sha256=sha256, size=len(data), used_at=tx.now)
         for number, start in enumerate(range(0, len(data), _PART_BYTES)):
-            tx.insert(pilot_file_parts, [(sha256, number, data[start : start + _PART_BYTES])])
+            tx.insert_row(
+                pilot_file_parts, sha256=sha256, part=number, data=data[start : start + _PART_BYTES]
+            )
     return sha256
 
 

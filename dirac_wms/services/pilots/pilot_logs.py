@@ -55,7 +55,7 @@ class PilotLogs:
         def write(tx: Transaction) -> None:
             row = _find(tx, caller, pilot_id)
             if row.data is None:
-                tx.insert(pilot_logs, [(pilot_id, data, tx.now)])
+                tx.insert_row(pilot_logs, pilot_id=pilot_id, data=data, saved_at=tx.now)
                 return
             # A batch system's copy may lag behind what the pilot has sent, or be only its beginning.
             if not (len(known := _text(row)) > len(text) and last_line in known):

@@ -103,7 +103,7 @@ class Pilots:
                 if not tx.execute(
                     ces.update().where(_THIS_CE), at=site, ce=name, shape=text, seen_at=tx.now
                 ).rowcount:
-                    tx.insert(ces, [(site, name, text, tx.now)])
+                    tx.insert_row(ces, site=site, name=name, shape=text, seen_at=tx.now)
 
         self._db.write(save)
 

@@ -51,7 +51,8 @@ def list_dependencies(
     tx: Transaction, job_id: int, needed: Iterable[int], archived: Mapping[int, str]
 ) -> None:
     """`archived` has the states of those that have left the Job DB."""
-    tx.insert(dependencies, [(job_id, other, archived.get(other)) for other in sorted(set(needed))])
+    rows = [{"needed_id": other, "state": archived.get(other)} for other in sorted(set(needed))]
+    tx.insert(dependencies, rows, job_id=job_id)
 
 
 class Request(NamedTuple):
@@ -92,7 +93,8 @@ class Application:
 
 def known_requests(tx: Transaction, hashes: Sequence[str]) -> dict[str, tuple[str, int]]:
     """By hash, the hash of the content and the job's id."""
-    return {row[0]: row[1:] for row in tx.rows_in(_REQUESTS, list(filter(None, hashes)))}
+    rows = tx.rows_in(_REQUESTS, list(filter(None, hashes)))
+    return {row.sha256: (row.content_sha256, row.job_id) for row in rows}
 
 
 def register(ledger: Ledger, sandboxes: Sandboxes, batch: Sequence[Application]) -> list[Job | int]:
@@ -119,7 +121,13 @@ def register(ledger: Ledger, sandboxes: Sandboxes, batch: Sequence[Application])
         sections[job_id] = each.sections
         if each.request.sha256:
             known[each.request.sha256] = (each.request.content_sha256, job_id)
-            rows.append((each.request.sha256, each.request.content_sha256, job_id))
+            rows.append(
+                {
+                    "sha256": each.request.sha256,
+                    "content_sha256": each.request.content_sha256,
+                    "job_id": job_id,
+                }
+            )
         job_id += 1 + total
     save_sections(tx, sections)
     tx.insert(tables.requests, rows)
@@ -132,7 +140,7 @@ def register(ledger: Ledger, sandboxes: Sandboxes, batch: Sequence[Application])
 def _enrol(ledger: Ledger, each: Application, job_id: int) -> None:
     tx, caller, stored, needed = ledger.tx, each.caller, each.stored, each.needed
     if each.description.lifetime_seconds is not None:
-        tx.insert(endings, [(job_id, each.description.lifetime_seconds, None, None, False)])
+        tx.insert_row(endings, job_id=job_id, lifetime=each.description.lifetime_seconds, purge=False)
     set_deadlines(tx, job_id, each.description, is_copy=bool(each.original or stored.stand_in))
     if each.notify:
         notices.enlist(tx, job_id, caller.owner, each.notify)
@@ -198,7 +206,7 @@ def _add_job(ledger: Ledger, each: Application, job_id: int, total: int) -> Job:
             progress.breaker = Breaker.OFF
         if each.hold:
             progress.intent, progress.reason = Intent.HOLD, _HELD
-        ledger.tx.insert(tables.progress, [progress_row(progress)])
+        ledger.tx.insert_tuples(tables.progress, [progress_row(progress)])
         ledger.news.splitting = True
     elif not each.hold:
         ledger.make_due(job, 0)  # ahead of any campaign that is being released

@@ -90,7 +90,9 @@ class JobReceiver:
             tx = ledger.tx
             self._sandboxes.check_quota(tx, caller.owner, upload)
             if not uploaded(tx, caller.owner, [upload.sha256]):
-                tx.insert(sandboxes, [(caller.owner, upload.sha256, upload.size, tx.now)])
+                tx.insert_row(
+                    sandboxes, owner=caller.owner, sha256=upload.sha256, size=upload.size, created_at=tx.now
+                )
             return Hold(
                 upload.sha256, caller.owner, 0, True, upload.size, tx.now + self._sandboxes.upload_seconds
             )

@@ -61,7 +61,8 @@ def skip_serials(tx: Transaction, metadata: sa.MetaData, count: int) -> None:
 def list_strays(tx: Transaction, hashes: Sequence[str]) -> None:
     """Leaves to the collector those files of the sandbox store that came after the backup."""
     strays = set(hashes) - {row.sha256 for row in tx.rows_in(_LISTED, hashes)}
-    tx.insert(stored, [(None, sha256, tx.now + _STRAY_SECONDS, False) for sha256 in sorted(strays)])
+    rows = [{"sha256": sha256, "due_at": tx.now + _STRAY_SECONDS} for sha256 in sorted(strays)]
+    tx.insert(stored, rows, doomed=False)
 
 
 def list_stray_data(tx: Transaction, paths: Set[str]) -> None:
@@ -70,7 +71,8 @@ def list_stray_data(tx: Transaction, paths: Set[str]) -> None:
         row.path for row in tx.rows(sa.select(loose_files.c.path).where(loose_files.c.element == SERVER))
     }
     due_at = tx.now + _STRAY_SECONDS
-    tx.insert(loose_files, [(None, SERVER, path, 0, 0, "", due_at) for path in sorted(paths - listed)])
+    rows = [{"path": path} for path in sorted(paths - listed)]
+    tx.insert(loose_files, rows, element=SERVER, job_id=0, number=0, plan="", due_at=due_at)
 
 
 def drop_open_uploads(db: JobDb) -> None:

@@ -197,6 +197,16 @@ def _save(ledger: Ledger, news: Mapping[tuple[int, _Output], int]) -> None:
         if (row := earlier.get(job_id)) and row.attempt == attempt:
             kinds |= row.kinds
         fetched_at = None if needed & ~kinds else tx.now
-        rows.append((job_id, root_id, attempt, kinds, fetched_at, job_id not in live, 0))
+        rows.append(
+            {
+                "job_id": job_id,
+                "root_id": root_id,
+                "attempt": attempt,
+                "kinds": kinds,
+                "fetched_at": fetched_at,
+                "archived": job_id not in live,
+                "position": 0,
+            }
+        )
     tx.change_in(fetches.delete().where(THESE_FETCHES), ids)
     tx.insert(fetches, rows)

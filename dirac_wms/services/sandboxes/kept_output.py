@@ -62,7 +62,7 @@ def mark_expired(archive: Transaction, job_ids: Sequence[int]) -> None:
     """Under the lock of the counter `recorded`, like `count_output`."""
     count_output(archive, job_ids, -1)
     new = set(job_ids) - {row.job_id for row in archive.rows_in(_EXPIRED, job_ids)}
-    archive.insert(expiries, [(job_id,) for job_id in sorted(new)])
+    archive.insert(expiries, [{"job_id": job_id} for job_id in sorted(new)])
 
 
 def count_output(archive: Transaction, job_ids: Sequence[int], sign: int) -> None:
@@ -81,13 +81,22 @@ def count_output(archive: Transaction, job_ids: Sequence[int], sign: int) -> Non
         sizes[row.owner] += row.size
     archive.change_in(kept_output.delete().where(_THESE_FAMILIES), root_ids)
     archive.change_in(kept_usage.delete().where(_THESE_OWNERS), owners)
-    archive.insert(kept_output, [(*family, size) for family, size in by_family.items() if size])
-    archive.insert(kept_usage, [(owner, numbers[owner], sizes[owner]) for owner in owners if numbers[owner]])
+    rows = [
+        {"job_id": job_id, "owner": owner, "size": size}
+        for (job_id, owner), size in by_family.items()
+        if size
+    ]
+    archive.insert(kept_output, rows)
+    rows = [
+        {"owner": owner, "files": numbers[owner], "size": sizes[owner]} for owner in owners if numbers[owner]
+    ]
+    archive.insert(kept_usage, rows)
 
 
 def copy_usage(db: JobDb, archive: Database) -> None:
     """To the Job DB, so that checking a quota doesn't need the Provenance DB."""
-    true = {row.owner: tuple(row[1:]) for row in archive.read(lambda tx: tx.rows(sa.select(kept_usage)))}
+    kept = archive.read(lambda tx: tx.rows(sa.select(kept_usage)))
+    true = {row.owner: (row.files, row.size) for row in kept}
     known = {row.owner: tuple(row[1:]) for row in db.read(lambda tx: tx.rows(_COPIED_USAGE))}
     changed = sorted(owner for owner in true.keys() | known.keys() if true.get(owner) != known.get(owner))
 
@@ -98,7 +107,9 @@ def copy_usage(db: JobDb, archive: Database) -> None:
             if not ledger.tx.execute(
                 _COPY_USAGE, whose=owner, archived_files=number, archived_size=size
             ).rowcount:
-                ledger.tx.insert(sandbox_usage, [(owner, 0, 0, number, size)])
+                ledger.tx.insert_row(
+                    sandbox_usage, owner=owner, files=0, size=0, archived_files=number, archived_size=size
+                )
 
     if changed:
         db.change(write)

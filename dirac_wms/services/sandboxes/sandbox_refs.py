@@ -32,7 +32,6 @@ _COUNT = (
         files=sandbox_usage.c.files + sa.bindparam("more"), size=sandbox_usage.c.size + sa.bindparam("larger")
     )
 )
-_OF_JOBS = sa.select(holds).where(holds.c.job_id.in_(KEYS), holds.c.is_input == sa.bindparam("input"))
 
 
 class Hold(NamedTuple):
@@ -42,6 +41,10 @@ class Hold(NamedTuple):
     is_input: bool
     size: int
     due_at: float | None = None
+
+
+ALL_HOLDS = sa.select(*holds.c[Hold._fields])
+_OF_JOBS = ALL_HOLDS.where(holds.c.job_id.in_(KEYS), holds.c.is_input == sa.bindparam("input"))
 
 
 def holds_of(tx: Transaction, job_ids: Sequence[int], is_input: bool) -> list[Hold]:
@@ -58,11 +61,11 @@ def add_holds(ledger: Ledger, new: Iterable[Hold]) -> None:
     for owner, own in _by_owner(ledger, new).items():
         sizes = {hold.sha256: hold.size for hold in own}
         unlisted = sizes.keys() - {row.sha256 for row in tx.rows_in(_LISTED, list(sizes))}
-        tx.insert(stored, [(None, sha256, None, False) for sha256 in sorted(unlisted)])
+        tx.insert(stored, [{"sha256": sha256, "doomed": False} for sha256 in sorted(unlisted)])
         tx.change_in(_SET_DUE, list(sizes), due_at=None)
         _count(tx, owner, [sizes[sha256] for sha256 in sizes.keys() - owned(tx, owner, sizes)], 1)
         _drop(tx, own)
-        tx.insert(holds, [tuple(hold) for hold in own])
+        tx.insert(holds, [hold._asdict() for hold in own])
 
 
 def release_holds(ledger: Ledger, old: Iterable[Hold]) -> None:
@@ -99,4 +102,6 @@ def _count(tx: Transaction, owner: str, sizes: Sequence[int], sign: int) -> None
         sizes
         and not tx.execute(_COUNT, whose=owner, more=sign * len(sizes), larger=sign * sum(sizes)).rowcount
     ):
-        tx.insert(sandbox_usage, [(owner, len(sizes), sum(sizes), 0, 0)])
+        tx.insert_row(
+            sandbox_usage, owner=owner, files=len(sizes), size=sum(sizes), archived_files=0, archived_size=0
+        )

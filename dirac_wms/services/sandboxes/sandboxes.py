@@ -15,7 +15,7 @@ from dirac_wms.db.installation import may_delete_files
 from dirac_wms.db.tables.archive_tables import holds, sandbox_usage, stored
 from dirac_wms.services.common.settings import ServerSettings
 from dirac_wms.services.jobdb.ledger import JobDb, Ledger
-from dirac_wms.services.sandboxes.sandbox_refs import Hold, add_holds, owned, release_holds
+from dirac_wms.services.sandboxes.sandbox_refs import ALL_HOLDS, Hold, add_holds, owned, release_holds
 from dirac_wms.storage.sandboxes import SandboxStore, Upload
 
 log = logging.getLogger(__name__)
@@ -29,7 +29,7 @@ _FILE = sa.select(stored).where(stored.c.sha256 == sa.bindparam("hash"))
 _DUE = sa.select(stored).where(stored.c.due_at <= sa.bindparam("now")).limit(_BATCH)
 _UPDATE = stored.update().where(stored.c.id.in_(KEYS))
 _FORGET = stored.delete().where(stored.c.id.in_(KEYS))
-_UNCLAIMED = sa.select(holds).where(holds.c.due_at <= sa.bindparam("now")).limit(_BATCH)
+_UNCLAIMED = ALL_HOLDS.where(holds.c.due_at <= sa.bindparam("now")).limit(_BATCH)
 _FILES = (sandbox_usage.c.files + sa.func.coalesce(sandbox_usage.c.archived_files, 0)).label("files")
 USED_BYTES = (sandbox_usage.c.size + sa.func.coalesce(sandbox_usage.c.archived_size, 0)).label("size")
 _EVERYONE = sa.select(sandbox_usage.c.owner, _FILES, USED_BYTES)

@@ -103,7 +103,8 @@ def allowance_for(queue: Queue, share_state: ShareState, reserved: Iterable[Rese
 def save_reservations(tx: Transaction, dropped: set[int], made: dict[int, int]) -> None:
     """Both are by pilot, and `made` has the queues."""
     tx.change_in(DROP_RESERVATIONS, sorted(dropped - made.keys()))
-    replace_rows(tx, reservations, [(pilot_id, made[pilot_id], tx.now) for pilot_id in sorted(made)])
+    rows = [{"pilot_id": pilot_id, "queue_id": made[pilot_id], "since": tx.now} for pilot_id in sorted(made)]
+    replace_rows(tx, reservations, rows)
 
 
 def declared_seconds(needs: Needs) -> int:

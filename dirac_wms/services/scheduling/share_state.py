@@ -18,7 +18,7 @@ from dirac_wms.db.database import Transaction
 from dirac_wms.db.tables import jobs, queues
 from dirac_wms.db.tables.share_tables import core_use, job_lengths, limits, queue_changes, weights
 from dirac_wms.services.common.settings import ServerSettings
-from dirac_wms.services.jobdb.counts import LAST_VERSION, RULES, SITE_LOADS, Who
+from dirac_wms.services.jobdb.counts import ALL_USE, LAST_VERSION, RULES, SITE_LOADS, Who
 from dirac_wms.services.jobdb.ledger import JobDb
 from dirac_wms.services.jobdb.queues import OLDEST_WAITING, Backlog, GridQueues, Queue
 from dirac_wms.services.scheduling.aging import Aging
@@ -47,7 +47,7 @@ _OCCUPIED = (
     .where(queues.c.occupied == sa.true())
 )
 _CHANGED = (
-    sa.select(*_COUNTS, core_use.c.cores, core_use.c.core_seconds, core_use.c.at, *queue_changes.c)
+    sa.select(*_COUNTS, *core_use.c[Use._fields], *queue_changes.c["queue_id", "version"])
     .select_from(queue_changes)
     .outerjoin(queues, queues.c.id == queue_changes.c.queue_id)
     .outerjoin(job_lengths, _ITS_LENGTHS)
@@ -56,7 +56,9 @@ _CHANGED = (
     )
     .where(queue_changes.c.version > sa.bindparam("seen"))
 )
-_LIMITS = sa.select(*limits.c.values()[1:]).order_by(limits.c.id)
+_LIMITS = sa.select(*limits.c["owner_group", "owner", "site", "job_type", "max_jobs", "max_cores"]).order_by(
+    limits.c.id
+)
 
 
 def place(backlog: Backlog) -> tuple[int, int, int]:
@@ -216,9 +218,9 @@ class ShareState:
     def _reload(self, tx: Transaction) -> None:
         # First, so that what is committed during the reads below is read again.
         self._version = tx.scalar(LAST_VERSION)
-        given = {(group, owner): weight for group, owner, weight in tx.rows(sa.select(weights))}
+        given = {(row.owner_group, row.owner): row.weight for row in tx.rows(sa.select(weights))}
         self._clear(given, [Limit(*row) for row in tx.rows(_LIMITS)])
-        for group, owner, *use in tx.rows(sa.select(core_use)):
+        for group, owner, *use in tx.rows(ALL_USE):
             self._set_use(self.account(group, owner), Use(*use))
         self._count(tx, tx.rows(_OCCUPIED))
         self._regrouped.update(self.groups)

@@ -47,7 +47,7 @@ class Shares:
                 weights.delete().where(weights.c.owner_group == group, weights.c.owner == owner)
             )
             if weight is not None:
-                ledger.tx.insert(weights, [(group, owner, weight)])
+                ledger.tx.insert_row(weights, owner_group=group, owner=owner, weight=weight)
 
         self._db.change(change)
 
@@ -81,7 +81,15 @@ class Shares:
                 raise NotFound(unknown_name("site", site, known))
             most = _settle(max_jobs, old and old.max_jobs), _settle(max_cores, old and old.max_cores)
             if most != (None, None):
-                tx.insert(limits, [(None, group, owner, site, job_type, *most)])
+                tx.insert_row(
+                    limits,
+                    owner_group=group,
+                    owner=owner,
+                    site=site,
+                    job_type=job_type,
+                    max_jobs=most[0],
+                    max_cores=most[1],
+                )
             elif not old:
                 raise NotFound("there is no such limit to lift: `limits` lists those in force")
             if site:
@@ -117,4 +125,5 @@ def _count_at(tx: Transaction, site: str) -> None:
         for queue_id, ce_name, count in tx.rows(_LEASED):
             if site_of(ce_name) == site:
                 counts[queue_id] += count
-        tx.insert(site_loads, [(queue_id, site, count) for queue_id, count in counts.items()])
+        rows = [{"queue_id": queue_id, "jobs": count} for queue_id, count in counts.items()]
+        tx.insert(site_loads, rows, site=site)

@@ -23,8 +23,6 @@ _PEAK_HALF_LIFE_SECONDS = 60
 # Less of a half-life than this isn't worth a write.
 _LEAST_FADING = 0.01
 
-_STORED = sa.select(write_offs).where(write_offs.c.owner_group.in_(KEYS) | (write_offs.c.owner == ""))
-
 
 class Rival(NamedTuple):
     who: Who  # a group has an empty owner
@@ -39,6 +37,11 @@ class _WriteOff(NamedTuple):
     weight: float = 0.0  # with which it has been a rival ever since, or 0
     amount: float = 0.0  # of its level, which fades as use does
     at: float = 0.0
+
+
+_STORED = sa.select(*write_offs.c["owner_group", "owner", *_WriteOff._fields]).where(
+    write_offs.c.owner_group.in_(KEYS) | (write_offs.c.owner == "")
+)
 
 
 class ShortTermShare:
@@ -74,7 +77,10 @@ class ShortTermShare:
         """What is lost with its transaction is found again by the next review."""
         if self._unsaved:
             ledger.exclude_others()
-            rows = [(*who, *self._write_offs[who]) for who in sorted(self._unsaved)]
+            rows = [
+                {"owner_group": group, "owner": owner, **self._write_offs[group, owner]._asdict()}
+                for group, owner in sorted(self._unsaved)
+            ]
             self._unsaved.clear()
             replace_rows(ledger.tx, write_offs, rows)
 

@@ -32,7 +32,7 @@ _POLL_SECONDS = 0.2
 _REST_SECONDS = 0.05
 _RENEW = servers.update().where(servers.c.id == sa.bindparam("server"))
 _HELD = (
-    sa.select(duty_holders)
+    sa.select(*duty_holders.c["duty", "server_id"])
     .join(servers, servers.c.id == duty_holders.c.server_id)
     .where(servers.c.expires_at > sa.bindparam("now"))
 )
@@ -131,7 +131,8 @@ class Membership:
         counter(tx, "servers", lock=True)
         self._extend(tx)
         holders = dict(map(tuple, tx.rows(_HELD, now=tx.now)))
-        replace_rows(tx, duty_holders, [(name, self.id) for name in sorted(self._wanted - holders.keys())])
+        rows = [{"duty": name, "server_id": self.id} for name in sorted(self._wanted - holders.keys())]
+        replace_rows(tx, duty_holders, rows)
         return {name for name in self._wanted if holders.get(name, self.id) == self.id}
 
     def _loop(self) -> None:

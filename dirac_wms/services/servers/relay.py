@@ -103,6 +103,6 @@ class Relay:
     def _send(self, tx: Transaction, news: News) -> None:
         if (last := tx.scalar(_LAST, server=self._id)) is not None:
             text = msgspec.json.encode({name: value for name in _FIELDS if (value := getattr(news, name))})
-            tx.insert(bulletins, [(self._id, last + 1, text.decode())])
+            tx.insert_row(bulletins, server_id=self._id, number=last + 1, news=text.decode())
             tx.execute(_DROP_OLD, server=self._id, old=last + 1 - KEPT_BULLETINS)
             tx.execute(_SET_LAST, server=self._id, bulletin=last + 1)

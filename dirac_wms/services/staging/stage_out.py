@@ -108,7 +108,14 @@ class StageOut:
                             job.owner_group, job.owner, plan.name or f"{job.id}.tar.gz"
                         )
                         rows.append(
-                            (None, element, path, job.id, claim.number, text, tx.now + self._grace(plan))
+                            {
+                                "element": element,
+                                "path": path,
+                                "job_id": job.id,
+                                "number": claim.number,
+                                "plan": text,
+                                "due_at": tx.now + self._grace(plan),
+                            }
                         )
                     choices.append(Ticket(element, path, plan.sha256, plan.size, write=True))
                 tickets.append(choices)
@@ -197,8 +204,15 @@ def publish(ledger: Ledger, job: Job, stored: Sequence[Stored]) -> Published:
         if not plan.logical_name:
             this = (files.c.job_id == job.id, files.c.number == job.attempts, files.c.kind == "output")
             tx.execute(files.delete().where(*this))
-            tx.insert(
-                files, [(job.id, job.attempts, "output", plan.size, plan.sha256, None, row.element, row.path)]
+            tx.insert_row(
+                files,
+                job_id=job.id,
+                number=job.attempts,
+                kind="output",
+                size=plan.size,
+                sha256=plan.sha256,
+                element=row.element,
+                path=row.path,
             )
     tx.change_in(replicas.DROP_LOOSE, [row.id for _, row in chosen])
     lineage.record(tx, job.id, job.attempts, "made", made)

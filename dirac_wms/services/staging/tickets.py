@@ -56,7 +56,7 @@ class Tickets:
                 sa.select(signing_keys.c.value).where(signing_keys.c.name == "tickets")
             )
             if not value:
-                tx.insert(signing_keys, [("tickets", value := secrets.token_hex(32))])
+                tx.insert_row(signing_keys, name="tickets", value=(value := secrets.token_hex(32)))
             return value
 
         return self._db.write(fetch).encode()

@@ -86,8 +86,13 @@ class Transfers:
             locked = ledger.lock([claim.job_id])
             _check_upload(ledger.tx, claim, kind)
             ledger.tx.execute(files.delete().where(claim.row_of(files), files.c.kind == kind))
-            ledger.tx.insert(
-                files, [(claim.job_id, claim.number, kind, upload.size, upload.sha256, None, None, None)]
+            ledger.tx.insert_row(
+                files,
+                job_id=claim.job_id,
+                number=claim.number,
+                kind=kind,
+                size=upload.size,
+                sha256=upload.sha256,
             )
             return Hold(upload.sha256, locked[claim.job_id].owner, claim.job_id, False, upload.size)
 

@@ -168,7 +168,7 @@ def _give_sandboxes(ledger: Ledger, job_ids: Sequence[int], giver: str, heir: st
     inputs = sorted({hold.sha256 for hold in old if hold.is_input})
     has = {row.sha256 for row in tx.rows_in(_OWN_SANDBOXES, inputs, who=heir)}
     lacks = [row for row in tx.rows_in(_OWN_SANDBOXES, inputs, who=giver) if row.sha256 not in has]
-    tx.insert(t.sandboxes, [(heir, *row[1:]) for row in lacks])
+    tx.insert(t.sandboxes, [{**row._mapping, "owner": heir} for row in lacks])
     add_holds(ledger, [hold._replace(owner=heir) for hold in old])
     release_holds(ledger, old)
     # Output is kept until its owner has fetched it, and this one hasn't.

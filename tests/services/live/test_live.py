@@ -240,7 +240,11 @@ def test_subjobs_meet_and_a_retried_one_replaces_its_check_in(world):
 
 
 def test_check_ins_go_once_their_parent_has(world):
-    world.database.write(lambda tx: tx.insert(live_tables.check_ins, [(77, "go", 78, 1, "x")]))
+    world.database.write(
+        lambda tx: tx.insert_row(
+            live_tables.check_ins, parent_id=77, barrier="go", job_id=78, number=1, message="x"
+        )
+    )
     world.settle()
     assert world.rows(live_tables.check_ins) == []
 

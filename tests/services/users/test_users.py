@@ -295,7 +295,9 @@ def test_no_loss_of_access_is_undone_by_going_back_to_an_earlier_database(world,
     world.wms.tokens.shared_folder = tmp_path
     held = {name: Holder(world, name) for name in ("paused", "resumed", "gone", "back", "moved", "rotated")}
     earlier = World(f"sqlite:///{backups}/jobs.db", backups)
-    earlier.database.write(lambda tx: tx.insert(tables.tokens, [tuple(r) for r in world.rows(tables.tokens)]))
+    earlier.database.write(
+        lambda tx: tx.insert(tables.tokens, [r._mapping for r in world.rows(tables.tokens)])
+    )
     job, secret = earlier.submit(caller=held["gone"].caller), ""
     for act in (
         *(lambda name=name: become(world, name, SUSPENDED) for name in ("paused", "resumed")),

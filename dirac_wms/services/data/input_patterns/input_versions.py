@@ -12,7 +12,7 @@ from dirac_wms.services.jobdb.ledger import JobDb
 
 # Longer than any look at a job's input takes, since its pin is written afterwards.
 _KEEP_SECONDS = 3600
-_PINS = sa.select(input_pins).where(input_pins.c.job_id.in_(KEYS))
+_PINS = sa.select(*input_pins.c["job_id", "retired_id"]).where(input_pins.c.job_id.in_(KEYS))
 _RETIRED = sa.select(retired_files).where(
     retired_files.c.name.in_(KEYS), retired_files.c.id > sa.bindparam("since")
 )
@@ -27,7 +27,8 @@ def pin(tx: Transaction, root_ids: Iterable[int], version: int) -> None:
     """The first pin of a submission stands."""
     wanted = sorted(set(root_ids))
     pinned = {row.job_id for row in tx.rows_in(_PINS, wanted)}
-    tx.insert(input_pins, [(root_id, version) for root_id in wanted if root_id not in pinned])
+    rows = [{"job_id": root_id} for root_id in wanted if root_id not in pinned]
+    tx.insert(input_pins, rows, retired_id=version)
 
 
 def renew(tx: Transaction, rescheduled: Sequence[Job]) -> None:
@@ -36,7 +37,7 @@ def renew(tx: Transaction, rescheduled: Sequence[Job]) -> None:
     if ids := [job.id for job in rescheduled if job.root_id in pinned]:
         version = present_version(tx)
         tx.change_in(input_pins.delete().where(input_pins.c.job_id.in_(KEYS)), ids)
-        tx.insert(input_pins, [(job_id, version) for job_id in ids])
+        tx.insert(input_pins, [{"job_id": job_id, "retired_id": version} for job_id in ids])
 
 
 def changed(tx: Transaction, job: Job, files: Mapping[str, DataFile]) -> list[str]:

@@ -150,10 +150,12 @@ def record(tx: Transaction, producer: Producer, batch: Batch) -> None:
         if kind in (ClaimKind.GLOB, ClaimKind.OUTLINE)
     }
     set_counter(tx, "claims", number := counter(tx, "claims", lock=True) + 1)
-    tx.insert(
-        claims, [(*key, root_id, kind.value, starts.get(key[1]), 0, number) for key, kind in kinds.items()]
-    )
-    tx.insert(covers, [(*cover[:3], root_id, cover.events) for cover in dict.fromkeys(batch.covers)])
+    rows = [
+        {"job_id": job_id, "name": name, "kind": kind.value, "start": starts.get(name)}
+        for (job_id, name), kind in kinds.items()
+    ]
+    tx.insert(claims, rows, root_id=root_id, taken_by=0, number=number)
+    tx.insert(covers, [{**cover._asdict(), "root_id": root_id} for cover in dict.fromkeys(batch.covers)])
 
 
 def note_remake(ledger: Ledger, job: Job, stand_in: StandIn) -> None:

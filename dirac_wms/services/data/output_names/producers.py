@@ -26,7 +26,8 @@ _ANY_GAP = (
     .where(~sa.exists().where(_TAKER.c.job_id == claims.c.taken_by, _TAKER.c.wrote))
     .limit(1)
 )
-_MERGED = sa.select(producers).where(producers.c.merge_id.in_(KEYS))
+_PRODUCERS = sa.select(*producers.c[Producer._fields])
+_MERGED = _PRODUCERS.where(producers.c.merge_id.in_(KEYS))
 _REMAKES = sa.select(producers.c.job_id, producers.c.repeats).where(producers.c.repeats.is_not(None))
 _CLAIMANTS = sa.select(claims.c.job_id).where(claims.c.job_id.in_(KEYS)).distinct()
 DROP_CLAIMS = claims.delete().where(claims.c.job_id.in_(KEYS))
@@ -49,7 +50,7 @@ def holds(taken_by: sa.ColumnElement[Any]) -> sa.ColumnElement[bool]:
 
 
 def load_producers(tx: Transaction, root_ids: Iterable[int]) -> dict[int, Producer]:
-    rows = tx.rows_in(sa.select(producers).where(_THESE), list(set(root_ids)))
+    rows = tx.rows_in(_PRODUCERS.where(_THESE), list(set(root_ids)))
     return {row.job_id: Producer(*row) for row in rows}
 
 
@@ -94,7 +95,7 @@ def note_written(tx: Transaction, root_id: int) -> None:
 
 def save_producer(tx: Transaction, producer: Producer) -> None:
     tx.change_in(producers.delete().where(_THESE), [producer.job_id])
-    tx.insert(producers, [tuple(producer)])
+    tx.insert(producers, [producer._asdict()])
 
 
 def states_of(tx: Transaction, rows: Sequence[Any]) -> dict[int, State]:
