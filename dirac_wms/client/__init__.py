@@ -3,15 +3,7 @@
 from typing import TYPE_CHECKING
 
 from dirac_wms.client.client import Client
-from dirac_wms.client.records import (
-    Changes,
-    DataRecord,
-    FetchedFile,
-    JobOutput,
-    JobRecord,
-    Listener,
-    Progress,
-)
+from dirac_wms.client.records import Changes, FetchedFile, JobOutput, Listener, Progress
 from dirac_wms.core.errors import (
     BadInput,
     Conflict,
@@ -25,6 +17,7 @@ from dirac_wms.core.errors import (
     Unavailable,
     WmsError,
 )
+from dirac_wms.core.records import DataRecord, JobRecord
 
 # The command line needs none of these, and starts faster without them.
 _LAZY = {

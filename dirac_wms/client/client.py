@@ -14,7 +14,6 @@ from dirac_wms.client.records import (
     FetchedFile,
     Ids,
     JobOutput,
-    JobRecord,
     Listener,
     Progress,
     listed_ids,
@@ -25,6 +24,7 @@ from dirac_wms.client.site_calls import SiteCalls
 from dirac_wms.client.waiting import watch
 from dirac_wms.core.errors import BadInput
 from dirac_wms.core.limits import PAGE_ROWS
+from dirac_wms.core.records import JobRecord
 
 if TYPE_CHECKING:
     from dirac_wms.client.handle import JobHandle

@@ -4,8 +4,9 @@ import os
 from collections.abc import Iterator, Sequence
 from typing import cast
 
-from dirac_wms.client.records import DataRecord, FetchedFile, Names
+from dirac_wms.client.records import FetchedFile, Names
 from dirac_wms.client.session import Session
+from dirac_wms.core.records import DataRecord
 
 
 class DataCalls:

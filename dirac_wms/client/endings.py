@@ -4,8 +4,8 @@ from collections.abc import Iterator, Sequence
 
 from dirac_wms.client.client import Client
 from dirac_wms.client.events import Event, Subscription
-from dirac_wms.client.records import JobRecord
 from dirac_wms.core.limits import SUBJOBS
+from dirac_wms.core.records import JobRecord
 from dirac_wms.core.states import FINAL, State
 
 

@@ -3,27 +3,18 @@
 import math
 import time
 from collections.abc import Iterator
-from typing import Any, TypedDict
+from typing import Any
 
 from dirac_wms.client.client import Client
 from dirac_wms.client.records import Ids, listed_ids
 from dirac_wms.core.errors import BadInput, TimedOut
+from dirac_wms.core.records import EventRecord
 from dirac_wms.core.states import FINAL
 
 BEGINNING = "0"
 _HOLD_SECONDS = 30
 
-
-class Event(TypedDict):
-    JobID: int
-    ParentID: int | None
-    Owner: str
-    Attempt: int
-    Status: str
-    MinorStatus: str
-    Source: str
-    Time: str
-    Cursor: str
+Event = EventRecord
 
 
 class Subscription:

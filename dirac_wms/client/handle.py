@@ -17,11 +17,12 @@ from dirac_wms.client.events import BEGINNING, Event, Subscription
 from dirac_wms.client.jdl_writer import write_jdl
 from dirac_wms.client.keywords import Resources, jdl_attributes, settled
 from dirac_wms.client.progress import Relay, progress_bar, summary
-from dirac_wms.client.records import Changes, DataRecord, JobRecord, selection
+from dirac_wms.client.records import Changes, selection
 from dirac_wms.client.results import Result
 from dirac_wms.client.waiting import deadline_after, watch
 from dirac_wms.client.why import cause_lines, why_job
 from dirac_wms.core.errors import Conflict, JobFailed, NotFound, TimedOut, WmsError
+from dirac_wms.core.records import DataRecord, JobRecord
 from dirac_wms.core.states import FINAL, State
 from dirac_wms.core.text import printable
 

@@ -9,7 +9,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from dirac_wms.client.records import JobRecord, Listener, Progress
+from dirac_wms.client.records import Listener, Progress
+from dirac_wms.core.records import JobRecord
 from dirac_wms.core.states import FINAL, State
 from dirac_wms.core.text import printable, time_left
 

@@ -3,68 +3,20 @@
 from collections.abc import Iterable, Sequence
 from typing import NotRequired, SupportsIndex, TypedDict
 
+from dirac_wms.core import records
+
 # One job's id or handle, or several of those and ranges, such as `[7, "10-20"]`.
 Ids = SupportsIndex | str | Iterable[SupportsIndex | str]
 # One logical name, folder or pattern, or several.
 Names = str | Sequence[str]
+# What `Client.wait` knows of the jobs so far.
+Progress = records.Tally
 
 
-class Failure(TypedDict):
-    """`Count` subjobs failed for this cause, and `JobID` is one of them."""
-
-    Cause: str
-    Count: int
-    JobID: int
-
-
-class JobRecord(TypedDict):
-    JobID: int
-    Owner: str
-    OwnerGroup: str
-    Site: str
-    Type: str
-    JobName: str
-    JobGroup: str
-    SubmissionDate: str
-    SubmissionTime: str
-    Status: str
-    MinorStatus: str
-    ApplicationStatus: str
-    ExitCode: int | None
-    Attempts: int
-    ParentID: NotRequired[int]
-    Index: NotRequired[int]
-    IsMerge: NotRequired[bool]
-    Subjobs: NotRequired[dict[str, int]]
-    SecondsLeft: NotRequired[int | None]
-    Failures: NotRequired[list[Failure]]
-    Archived: NotRequired[bool]
-    OutputFetched: NotRequired[str]
-    OutputExpires: NotRequired[str]
-    SubjobOutputExpires: NotRequired[str]
-    OutputDeleted: NotRequired[bool]
-
-
-class Progress(TypedDict):
-    """`counts` has jobs by state, with subjobs in place of their parent. `parents` has the first 20."""
-
-    final: bool
-    counts: dict[str, int]
-    parents: list[JobRecord]
-
-
-class Refusal(TypedDict):
-    JobID: int
-    Reason: str
-
-
-class Changes(TypedDict):
+class Changes(records.Changes):
     """A job that was already as asked is neither changed nor refused."""
 
-    changed: int
-    refused: list[Refusal]
-    copies: NotRequired[list[dict[str, int]]]
-    postponed: NotRequired[list[Refusal]]
+    postponed: NotRequired[list[records.Refusal]]  # only from `delete`
 
 
 class JobOutput(TypedDict):
@@ -79,27 +31,6 @@ class JobOutput(TypedDict):
     Attempt: int
     Folder: str | None
     Receipt: str | None
-
-
-class Replica(TypedDict):
-    Element: str
-    State: str  # good, suspect, bad, copying or failed
-    Path: str
-    Error: str
-
-
-class DataRecord(TypedDict):
-    """A file in the catalogue. `JobID` is that of the job that made it, and `Readers` all who can read it."""
-
-    Name: str
-    Size: int
-    SHA256: str
-    Owner: str
-    Group: str
-    Readers: list[str]
-    JobID: int | None
-    Created: str
-    Replicas: list[Replica]
 
 
 class FetchedFile(TypedDict):

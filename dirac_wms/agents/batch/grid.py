@@ -26,8 +26,8 @@ from dirac_wms.agents.batch.base import (
 from dirac_wms.agents.batch.errors import BatchError, Rejected, Uncertain
 from dirac_wms.agents.settings import CeSettings
 from dirac_wms.client import Client
-from dirac_wms.client.records import JobRecord
 from dirac_wms.core import errors
+from dirac_wms.core.records import JobRecord
 from dirac_wms.jdl.names import PLACEMENT
 
 T = TypeVar("T")

@@ -11,10 +11,11 @@ from typing import TypedDict
 
 from dirac_wms.core.errors import Unavailable
 from dirac_wms.core.limits import MB
+from dirac_wms.core.records import EventRecord, Tally
 from dirac_wms.services.common.notifications import News
 from dirac_wms.services.jobdb.selection import Selection
-from dirac_wms.services.monitoring.events import Event, EventRecord, Key, Stretch, Topic
-from dirac_wms.services.monitoring.service import Survey, Tally
+from dirac_wms.services.monitoring.events import Event, Key, Stretch, Topic
+from dirac_wms.services.monitoring.service import Survey
 from dirac_wms.services.wms import Wms
 
 log = logging.getLogger(__name__)

@@ -9,7 +9,8 @@ from dirac_wms.api.operations.arguments import WHOLE_FILE_BYTES, Id, Ids, Name, 
 from dirac_wms.api.operations.table import USERS, Context, Effect, Table
 from dirac_wms.core.errors import TooLarge, Unavailable
 from dirac_wms.core.limits import MB
-from dirac_wms.services.data.catalogue import DataPage, DataRecord
+from dirac_wms.core.records import DataRecord
+from dirac_wms.services.data.catalogue import DataPage
 from dirac_wms.services.jobdb.records import Page
 from dirac_wms.services.jobdb.selection import Selection
 from dirac_wms.storage.sandboxes import Upload

@@ -17,12 +17,13 @@ from dirac_wms.api.operations.arguments import (
 from dirac_wms.api.operations.table import USERS, Context, Effect, Table
 from dirac_wms.core.errors import Conflict, TooLarge
 from dirac_wms.core.limits import MB
+from dirac_wms.core.records import Changes, HistoryRecord, JobRecord, Tally
 from dirac_wms.services.archive.job_monitor import Deletion
-from dirac_wms.services.control.service import Changes, Hold, Kill, Modify, Release, Reschedule
-from dirac_wms.services.jobdb.records import JobRecord, Page
+from dirac_wms.services.control.service import Hold, Kill, Modify, Release, Reschedule
+from dirac_wms.services.jobdb.records import Page
 from dirac_wms.services.jobdb.selection import Selection
 from dirac_wms.services.monitoring.search import Filters
-from dirac_wms.services.monitoring.service import HistoryRecord, JobCounts, ParameterRecord, Tally
+from dirac_wms.services.monitoring.service import JobCounts, ParameterRecord
 from dirac_wms.services.monitoring.shares_and_queues import QueueRecord
 from dirac_wms.services.receiver.service import Acceptance
 from dirac_wms.services.sandboxes.fetches import Fetch

@@ -7,10 +7,10 @@ from msgspec import Meta
 from dirac_wms.api.operations.arguments import Id, Ids, Name, Seconds
 from dirac_wms.api.operations.table import USERS, Context, Effect, Table
 from dirac_wms.core.limits import QUANTITY
+from dirac_wms.core.records import Changes
 from dirac_wms.services.auth.delegation import CredentialRecord
 from dirac_wms.services.common.notifications import News
 from dirac_wms.services.control.commands import Resume, Suspend
-from dirac_wms.services.control.service import Changes
 from dirac_wms.services.jobdb.selection import Selection
 from dirac_wms.services.live.log_stream import OPEN_SECONDS
 from dirac_wms.services.monitoring.follow_log import LogPiece

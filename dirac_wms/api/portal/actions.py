@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from dirac_wms.api.portal.cookies import Message
 from dirac_wms.api.portal.request import Visit
+from dirac_wms.core.records import Changes, JobRecord
 from dirac_wms.core.states import FINAL, State
 from dirac_wms.core.text import plural
 from dirac_wms.services.control.commands import (
@@ -17,8 +18,6 @@ from dirac_wms.services.control.commands import (
     Resume,
     Suspend,
 )
-from dirac_wms.services.control.service import Changes
-from dirac_wms.services.jobdb.records import JobRecord
 
 COMMANDS: dict[str, type[Command]] = {
     "hold": Hold,

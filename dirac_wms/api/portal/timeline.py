@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from datetime import datetime
 from typing import NamedTuple
 
-from dirac_wms.services.monitoring.service import HistoryRecord
+from dirac_wms.core.records import HistoryRecord
 
 
 class Step(NamedTuple):

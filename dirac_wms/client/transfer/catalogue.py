@@ -4,11 +4,11 @@ import math
 import time
 from collections.abc import Iterator, Sequence
 
-from dirac_wms.client.records import DataRecord
 from dirac_wms.client.session import Session
 from dirac_wms.core import logical_names
 from dirac_wms.core.errors import BadInput, NotFound, TimedOut, WmsError
 from dirac_wms.core.limits import PAGE_ROWS
+from dirac_wms.core.records import DataRecord
 
 # The states of a replica that the server will read from.
 USABLE = ("good", "suspect", "unchecked")

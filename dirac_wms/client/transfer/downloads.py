@@ -10,12 +10,13 @@ from pathlib import Path
 from typing import IO, Literal, cast
 from urllib.parse import quote, urlencode
 
-from dirac_wms.client.records import DataRecord, FetchedFile
+from dirac_wms.client.records import FetchedFile
 from dirac_wms.client.session import Session
 from dirac_wms.client.transfer.catalogue import USABLE, matching
 from dirac_wms.client.transfer.local_files import checksum, set_aside
 from dirac_wms.core import logical_names
 from dirac_wms.core.errors import BadInput, Conflict, NotFound, WmsError
+from dirac_wms.core.records import DataRecord
 from dirac_wms.wire.errors import Refused, Unreachable
 
 # What happens to a local file that is in the way and has other content.

@@ -7,12 +7,12 @@ from pathlib import Path
 from typing import Any, NamedTuple, cast
 
 from dirac_wms import jdl
-from dirac_wms.client.records import JobRecord
 from dirac_wms.client.session import Session
 from dirac_wms.client.transfer.archives import Archives
 from dirac_wms.client.transfer.inputs import Inputs
 from dirac_wms.core.errors import BadInput, Conflict, MissingSandboxes, Unavailable
 from dirac_wms.core.limits import MB, NAME_CHARACTERS, SANDBOX_BYTES
+from dirac_wms.core.records import JobRecord
 from dirac_wms.jdl import job_arrays
 
 # No server's limit is lower, so smaller input needs no round trip to ask for it.

@@ -10,12 +10,12 @@ from pathlib import Path
 from typing import IO, cast
 from urllib.parse import quote, urlencode
 
-from dirac_wms.client.records import DataRecord
 from dirac_wms.client.session import Session
 from dirac_wms.client.transfer.local_files import checksum
 from dirac_wms.core import logical_names
 from dirac_wms.core.errors import BadInput, TooLarge, WmsError
 from dirac_wms.core.limits import CAMPAIGN_FILES, UPLOAD_SILENCE_SECONDS
+from dirac_wms.core.records import DataRecord
 from dirac_wms.wire.errors import WireError
 
 

@@ -10,6 +10,7 @@ import sqlalchemy as sa
 from dirac_wms.core.errors import Unavailable
 from dirac_wms.core.limits import PAGE_ROWS
 from dirac_wms.core.pacing import Pacer, give_way
+from dirac_wms.core.records import Refusal
 from dirac_wms.core.states import FINAL
 from dirac_wms.db.database import Database
 from dirac_wms.db.tables.archive_tables import departures
@@ -18,7 +19,6 @@ from dirac_wms.services.archive.retention import Retention
 from dirac_wms.services.archive.sealing import BATCH, Sealer
 from dirac_wms.services.common.duties import Duty
 from dirac_wms.services.common.settings import ServerSettings
-from dirac_wms.services.control.service import Refusal
 from dirac_wms.services.jobdb.deadlines import Expiry
 from dirac_wms.services.jobdb.descriptions import Descriptions
 from dirac_wms.services.jobdb.families import sealed

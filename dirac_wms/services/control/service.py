@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import NotRequired, TypedDict
 
 import sqlalchemy as sa
 
@@ -10,6 +9,7 @@ from dirac_wms.core.errors import BadInput, Conflict, MissingSandboxes, NotFound
 from dirac_wms.core.identity import Caller, Role
 from dirac_wms.core.limits import PAGE_ROWS
 from dirac_wms.core.progress import Breaker, Progress, parent_state
+from dirac_wms.core.records import Changes
 from dirac_wms.core.states import FINAL, State
 from dirac_wms.db.tables import jobs
 from dirac_wms.db.tables import progress as progress_table
@@ -35,28 +35,12 @@ from dirac_wms.services.matching.filter import Filter
 from dirac_wms.services.optimizer.dependency_checker import DependencyChecker
 from dirac_wms.services.receiver.service import JobReceiver
 
-__all__ = ["Changes", "Command", "Hold", "JobControl", "Kill", "Modify", "Release", "Reschedule"]
+__all__ = ["Command", "Hold", "JobControl", "Kill", "Modify", "Release", "Reschedule"]
 
 CHUNK = 500
 _FOLLOW_UP_SECONDS = 5
 _SYSTEM = Caller(Role.OPERATOR, "")
 _TRIPPED = sa.select(progress_table.c.job_id).where(progress_table.c.breaker == Breaker.TRIPPED.value)
-
-
-class Refusal(TypedDict):
-    JobID: int
-    Reason: str
-
-
-class Copy(TypedDict):
-    JobID: int
-    CopyID: int
-
-
-class Changes(TypedDict):
-    changed: int
-    refused: list[Refusal]
-    copies: NotRequired[list[Copy]]  # of archived jobs that were rescheduled
 
 
 class JobControl:

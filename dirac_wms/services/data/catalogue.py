@@ -8,6 +8,7 @@ import sqlalchemy as sa
 from dirac_wms.core import logical_names
 from dirac_wms.core.errors import BadInput, Conflict, NotFound, NotPermitted, Unavailable
 from dirac_wms.core.identity import Caller
+from dirac_wms.core.records import DataRecord, ReplicaRecord
 from dirac_wms.db.database import KEYS, Transaction
 from dirac_wms.db.tables import copies
 from dirac_wms.services.common.steps import at_once
@@ -29,25 +30,6 @@ T = TypeVar("T")
 
 _FILES_A_PAGE = 1000
 _COPIES = sa.select(copies).where(copies.c.file_id.in_(KEYS)).order_by(copies.c.element)
-
-
-class ReplicaRecord(TypedDict):
-    Element: str
-    State: str  # good, suspect, bad, copying or failed
-    Path: str
-    Error: str
-
-
-class DataRecord(TypedDict):
-    Name: str
-    Size: int
-    SHA256: str
-    Owner: str
-    Group: str
-    Readers: list[str]
-    JobID: int | None
-    Created: str
-    Replicas: list[ReplicaRecord]
 
 
 class DataPage(TypedDict):

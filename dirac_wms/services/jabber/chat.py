@@ -2,7 +2,7 @@
 
 from dirac_wms.core.errors import WmsError
 from dirac_wms.core.identity import Caller, Role
-from dirac_wms.services.jobdb.records import JobRecord
+from dirac_wms.core.records import JobRecord
 from dirac_wms.services.monitoring.service import JobMonitoring
 
 _MOST_JOBS = 20

@@ -5,11 +5,12 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import fields
 from operator import attrgetter
-from typing import Any, NamedTuple, TypedDict
+from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
 from dirac_wms.core.progress import TRIPPED_REASON, Breaker, Intent, Phase, Progress, parent_state
+from dirac_wms.core.records import Failure
 from dirac_wms.core.states import FINAL, LEASED, State
 from dirac_wms.db.database import KEYS, Transaction
 from dirac_wms.db.tables import causes, jobs, progress
@@ -44,12 +45,6 @@ _MAIN_CAUSES = (
 
 
 _NAMED_FAILURES = 5
-
-
-class Failure(TypedDict):
-    Cause: str
-    Count: int
-    JobID: int  # one that failed so
 
 
 def load_progress(tx: Transaction, parent_ids: Sequence[int]) -> dict[int, Progress]:

@@ -3,13 +3,14 @@
 import time
 from collections.abc import Sequence
 from datetime import UTC, datetime
-from typing import Generic, NotRequired, TypedDict, TypeVar
+from typing import Generic, TypeVar
 
 import msgspec
 
+from dirac_wms.core.records import JobRecord
 from dirac_wms.db.database import Transaction
 from dirac_wms.services.jobdb.jobs import Job
-from dirac_wms.services.jobdb.parents import Failure, load_progress, main_causes
+from dirac_wms.services.jobdb.parents import load_progress, main_causes
 
 T = TypeVar("T")
 
@@ -17,34 +18,6 @@ T = TypeVar("T")
 class Page(msgspec.Struct, Generic[T]):
     items: list[T]
     next: int  # the `after` of the following page, or 0
-
-
-class JobRecord(TypedDict):
-    JobID: int
-    Owner: str
-    OwnerGroup: str
-    Site: str
-    Type: str
-    JobName: str
-    JobGroup: str
-    SubmissionDate: str
-    SubmissionTime: str
-    Status: str
-    MinorStatus: str
-    ApplicationStatus: str
-    ExitCode: int | None
-    Attempts: int
-    ParentID: NotRequired[int]
-    Index: NotRequired[int]
-    IsMerge: NotRequired[bool]
-    Archived: NotRequired[bool]
-    Subjobs: NotRequired[dict[str, int]]
-    SecondsLeft: NotRequired[int | None]
-    Failures: NotRequired[list[Failure]]
-    OutputFetched: NotRequired[str]
-    OutputExpires: NotRequired[str]
-    SubjobOutputExpires: NotRequired[str]
-    OutputDeleted: NotRequired[bool]
 
 
 def iso_time(seconds: float) -> str:

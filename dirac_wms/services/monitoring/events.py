@@ -15,6 +15,7 @@ import sqlalchemy as sa
 
 from dirac_wms.core.errors import BadInput, Conflict, NotPermitted
 from dirac_wms.core.identity import Caller
+from dirac_wms.core.records import EventRecord
 from dirac_wms.core.states import FINAL
 from dirac_wms.db.counters import counter
 from dirac_wms.db.database import KEYS, Transaction
@@ -26,7 +27,6 @@ from dirac_wms.services.jobdb.ledger import JobDb
 from dirac_wms.services.jobdb.reader import JobReader
 from dirac_wms.services.jobdb.records import iso_time
 from dirac_wms.services.jobdb.selection import Selection
-from dirac_wms.services.monitoring.service import HistoryRecord
 
 # A job's or a parent's id, or an owner or a group.
 Key = int | tuple[str, str]
@@ -141,12 +141,6 @@ class Topic:
             ways.append(parent_id == 0)
         owned = [sa.func.coalesce(jobs.c.owner, "") == self.owner] if self.owner else []
         return [*owned, *([sa.or_(*ways)] if ways else [])]
-
-
-class EventRecord(HistoryRecord):
-    ParentID: int | None
-    Owner: str
-    Cursor: str
 
 
 class Stretch(NamedTuple):

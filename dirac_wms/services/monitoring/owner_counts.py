@@ -9,6 +9,7 @@ import msgspec
 import sqlalchemy as sa
 
 from dirac_wms.core.progress import JobKind
+from dirac_wms.core.records import Failure
 from dirac_wms.core.states import State
 from dirac_wms.db.counters import counter
 from dirac_wms.db.database import KEYS, Transaction
@@ -16,7 +17,7 @@ from dirac_wms.db.tables import causes, jobs, progress
 from dirac_wms.db.tables.census_tables import job_samples
 from dirac_wms.services.jobdb.counts import replace_rows
 from dirac_wms.services.jobdb.ledger import JobDb
-from dirac_wms.services.jobdb.parents import Failure, progress_from_row
+from dirac_wms.services.jobdb.parents import progress_from_row
 from dirac_wms.services.jobdb.reader import snapshot
 
 EVERYBODY = ""

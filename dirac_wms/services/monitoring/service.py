@@ -11,16 +11,17 @@ import sqlalchemy as sa
 from dirac_wms.core.errors import NotPermitted
 from dirac_wms.core.identity import Caller
 from dirac_wms.core.limits import PAGE_ROWS
+from dirac_wms.core.records import DataRecord, HistoryRecord, JobRecord, Tally
 from dirac_wms.core.states import FINAL, State
 from dirac_wms.db.database import KEYS, Transaction
 from dirac_wms.db.tables import attempts, history, jobs, pilots, results
-from dirac_wms.services.data.catalogue import DataRecord, data_records
+from dirac_wms.services.data.catalogue import data_records
 from dirac_wms.services.data.replicas import files_made_by
 from dirac_wms.services.jobdb.families import sealed
 from dirac_wms.services.jobdb.jobs import Job
 from dirac_wms.services.jobdb.ledger import SELECT_JOBS
 from dirac_wms.services.jobdb.reader import Found, JobReader, in_archive, next_page
-from dirac_wms.services.jobdb.records import JobRecord, Page, iso_time, job_records
+from dirac_wms.services.jobdb.records import Page, iso_time, job_records
 from dirac_wms.services.jobdb.selection import Selection
 from dirac_wms.services.monitoring.search import Filters, Search
 from dirac_wms.wire.messages import Node
@@ -50,24 +51,9 @@ _ATTEMPTS = (
 )
 
 
-class HistoryRecord(TypedDict):
-    JobID: int
-    Attempt: int
-    Status: str
-    MinorStatus: str
-    Source: str
-    Time: str
-
-
 class ParameterRecord(TypedDict):
     JobID: int
     Parameters: dict[str, Any]
-
-
-class Tally(TypedDict):
-    final: bool
-    counts: dict[str, int]
-    parents: list[JobRecord]
 
 
 class JobCounts(TypedDict):

@@ -7,11 +7,11 @@ from typing import Any, TypedDict, TypeVar
 
 from dirac_wms.core.errors import NotPermitted
 from dirac_wms.core.identity import Caller
+from dirac_wms.core.records import Failure
 from dirac_wms.db.database import Transaction
 from dirac_wms.services.common.cache import Cache
 from dirac_wms.services.common.duties import Duty
 from dirac_wms.services.jobdb.ledger import JobDb
-from dirac_wms.services.jobdb.parents import Failure
 from dirac_wms.services.jobdb.reader import JobReader
 from dirac_wms.services.jobdb.records import iso_time
 from dirac_wms.services.matching.sites import SiteRecord, Sites

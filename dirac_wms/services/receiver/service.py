@@ -15,6 +15,7 @@ from dirac_wms.core.errors import BadInput, Conflict, TooLarge
 from dirac_wms.core.identity import Caller, Role
 from dirac_wms.core.limits import MB, PAGE_ROWS
 from dirac_wms.core.pacing import give_way, paced
+from dirac_wms.core.records import JobRecord
 from dirac_wms.core.states import FINAL
 from dirac_wms.db.database import Transaction
 from dirac_wms.db.tables import sandboxes
@@ -26,7 +27,7 @@ from dirac_wms.services.jobdb.descriptions import Descriptions, Stored, Submissi
 from dirac_wms.services.jobdb.jobs import Job
 from dirac_wms.services.jobdb.ledger import SELECT_JOBS, JobDb, Ledger
 from dirac_wms.services.jobdb.reader import JobReader
-from dirac_wms.services.jobdb.records import JobRecord, own_record
+from dirac_wms.services.jobdb.records import own_record
 from dirac_wms.services.jobdb.remake_record import StandIn
 from dirac_wms.services.jobdb.selection import Selection
 from dirac_wms.services.matching.sites import registered_ces

@@ -13,6 +13,7 @@ import sqlalchemy as sa
 from dirac_wms.core.errors import TooLarge, Unavailable, WmsError
 from dirac_wms.core.identity import Caller
 from dirac_wms.core.limits import PAGE_ROWS
+from dirac_wms.core.records import JobRecord
 from dirac_wms.core.states import FINAL, State
 from dirac_wms.db.database import KEYS, Transaction, chunks
 from dirac_wms.db.tables import jobs
@@ -23,7 +24,7 @@ from dirac_wms.services.jobdb.jobs import Job
 from dirac_wms.services.jobdb.ledger import SELECT_JOBS, JobDb, Ledger
 from dirac_wms.services.jobdb.parents import load_progress
 from dirac_wms.services.jobdb.reader import JobReader, in_archive
-from dirac_wms.services.jobdb.records import JobRecord, iso_time
+from dirac_wms.services.jobdb.records import iso_time
 from dirac_wms.services.jobdb.selection import Selection
 from dirac_wms.services.sandboxes.kept_output import expired
 from dirac_wms.services.sandboxes.outputs import published

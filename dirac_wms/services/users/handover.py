@@ -13,6 +13,7 @@ import sqlalchemy as sa
 from dirac_wms.core.errors import BadInput, TooLarge
 from dirac_wms.core.identity import Caller, Role
 from dirac_wms.core.limits import MB, PAGE_ROWS
+from dirac_wms.core.records import Refusal
 from dirac_wms.db import tables as t
 from dirac_wms.db.counters import counter
 from dirac_wms.db.database import KEYS, Database, Transaction, chunks
@@ -20,7 +21,7 @@ from dirac_wms.db.tables.archive_tables import fetches
 from dirac_wms.db.tables.data_tables import producers
 from dirac_wms.services.archive.job_monitor import JobMonitor
 from dirac_wms.services.auth.tokens import Tokens
-from dirac_wms.services.control.service import CHUNK, Refusal
+from dirac_wms.services.control.service import CHUNK
 from dirac_wms.services.jobdb.families import Family, load_families, sealed
 from dirac_wms.services.jobdb.ledger import SELECT_JOBS, JobDb, Ledger
 from dirac_wms.services.jobdb.selection import Selection

@@ -11,8 +11,8 @@ from dirac_wms.api.portal.registry import Pages
 from dirac_wms.api.portal.request import Visit, local_path
 from dirac_wms.core.errors import BadInput, Conflict, NotFound
 from dirac_wms.core.limits import PAGE_ROWS
+from dirac_wms.core.records import JobRecord
 from dirac_wms.core.states import FINAL
-from dirac_wms.services.jobdb.records import JobRecord
 
 pages = Pages()
 

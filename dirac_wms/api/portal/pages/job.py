@@ -14,8 +14,8 @@ from dirac_wms.api.portal.registry import Pages
 from dirac_wms.api.portal.request import Fields, Visit
 from dirac_wms.api.portal.timeline import timeline
 from dirac_wms.core.errors import BadInput, Conflict, NotFound
+from dirac_wms.core.records import JobRecord
 from dirac_wms.core.states import FINAL, LEASED, State
-from dirac_wms.services.jobdb.records import JobRecord
 from dirac_wms.services.sandboxes.output_archive import Listing
 
 pages = Pages()

@@ -1,0 +1,96 @@
+"""The records that the server returns and the Python API hands on.
+
+A docstring on one would become part of the OpenAPI document.
+"""
+
+from typing import NotRequired, TypedDict
+
+
+class Failure(TypedDict):
+    Cause: str
+    Count: int  # of the subjobs that failed so
+    JobID: int  # one of them
+
+
+class JobRecord(TypedDict):
+    JobID: int
+    Owner: str
+    OwnerGroup: str
+    Site: str
+    Type: str
+    JobName: str
+    JobGroup: str
+    SubmissionDate: str
+    SubmissionTime: str
+    Status: str
+    MinorStatus: str
+    ApplicationStatus: str
+    ExitCode: int | None
+    Attempts: int
+    ParentID: NotRequired[int]
+    Index: NotRequired[int]
+    IsMerge: NotRequired[bool]
+    Archived: NotRequired[bool]
+    Subjobs: NotRequired[dict[str, int]]
+    SecondsLeft: NotRequired[int | None]
+    Failures: NotRequired[list[Failure]]
+    OutputFetched: NotRequired[str]
+    OutputExpires: NotRequired[str]
+    SubjobOutputExpires: NotRequired[str]
+    OutputDeleted: NotRequired[bool]
+
+
+class Tally(TypedDict):
+    final: bool
+    counts: dict[str, int]  # jobs by state, with subjobs in place of their parent
+    parents: list[JobRecord]  # the first 20
+
+
+class HistoryRecord(TypedDict):
+    JobID: int
+    Attempt: int
+    Status: str
+    MinorStatus: str
+    Source: str
+    Time: str
+
+
+class EventRecord(HistoryRecord):
+    ParentID: int | None
+    Owner: str
+    Cursor: str
+
+
+class Refusal(TypedDict):
+    JobID: int
+    Reason: str
+
+
+class Copy(TypedDict):
+    JobID: int
+    CopyID: int
+
+
+class Changes(TypedDict):
+    changed: int
+    refused: list[Refusal]
+    copies: NotRequired[list[Copy]]  # of archived jobs that were rescheduled
+
+
+class ReplicaRecord(TypedDict):
+    Element: str
+    State: str  # good, suspect, unchecked, bad, copying or failed
+    Path: str
+    Error: str
+
+
+class DataRecord(TypedDict):
+    Name: str
+    Size: int
+    SHA256: str
+    Owner: str
+    Group: str
+    Readers: list[str]  # all who can read it
+    JobID: int | None  # of the job that made it
+    Created: str
+    Replicas: list[ReplicaRecord]
