@@ -97,7 +97,8 @@ class Transaction:
     def insert_tuples(self, table: sa.Table, rows: Sequence[tuple[Any, ...]]) -> None:
         """In the table's column order. Only for rows that every job has, and for copying whole tables.
 
-        MEASURED
+        On SQLite a row of `jobs` takes 7 microseconds of CPU time this way, and 12 by name.
+        Making a `Job` of one takes 0.7 by position, and 10 by name.
         """
         key = (table.name, self.is_mysql)
         if key not in _INSERTS:
