@@ -9,6 +9,7 @@ from typing import IO, Any, NamedTuple
 from dirac_wms import jdl
 from dirac_wms.core.errors import BadInput, NotFound, TooLarge
 from dirac_wms.core.identity import Caller, Right
+from dirac_wms.jdl import job_arrays
 from dirac_wms.services.common.settings import ServerSettings
 from dirac_wms.services.data.elements import Stores
 from dirac_wms.services.jobdb.ledger import JobDb
@@ -86,6 +87,8 @@ class Drafts:
         description.require_no_refusal()
         checks.check_data(self._caller, description, self._stores)
         inputs, reused, warnings = _place(description, Attachments(attached), earlier)
+        if refusal := job_arrays.refusal(description, lambda name: self._head(name, inputs)):
+            raise BadInput(refusal)
         used = {placed.attachment for files in inputs.values() for placed in files}
         return Draft(
             description.dialect,
@@ -107,6 +110,13 @@ class Drafts:
                 raise _gone(attachment)
         archives = {files: self._archive(files) for files in set(map(tuple, draft.inputs.values()))}
         return draft.reused | {key: archives[tuple(files)] for key, files in draft.inputs.items()}
+
+    def _head(self, name: str, inputs: Mapping[str, list[Placed]]) -> bytes:
+        for attachment in (one.attachment for files in inputs.values() for one in files if one.name == name):
+            if attachment.sha256 in self._own([attachment.sha256]):
+                with self._opened(attachment) as (_, _, content):
+                    return content.read(job_arrays.HEAD_BYTES)
+        return b""
 
     @contextmanager
     def _opened(self, attachment: Attachment) -> Iterator[Entry]:
