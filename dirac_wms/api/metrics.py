@@ -23,7 +23,7 @@ _PATIENCE_SECONDS = 5
 class Metrics(Collector):
     def __init__(self, wms: Wms, *others: Collector) -> None:
         self._wms = wms
-        self._vitals = Health(wms)
+        self._health = Health(wms)
         self._registry = CollectorRegistry()
         self._registry.register(self)
         for other in others:
@@ -40,7 +40,7 @@ class Metrics(Collector):
         return generate_latest(self._registry)
 
     def collect(self) -> Iterator[Metric]:
-        probes: list[Probe[Any]] = [self._vitals.pulse, self._vitals.states, self._vitals.archive]
+        probes: list[Probe[Any]] = [self._health.pulse, self._health.states, self._health.archive]
         readings = [probe.start() for probe in probes]
         for probe, reading in zip(probes, readings, strict=True):
             # From the reading's own start, so that scrapes don't pile up behind one that hangs.
@@ -74,12 +74,12 @@ class Metrics(Collector):
 class Load(Collector):
     """How near the server is to its limits, and what it has turned away."""
 
-    def __init__(self, gate: Admission, connections: Connections) -> None:
-        self._gate = gate
+    def __init__(self, admission: Admission, connections: Connections) -> None:
+        self._admission = admission
         self._connections = connections
 
     def collect(self) -> Iterator[Metric]:
-        lanes, connections = self._gate.lanes, self._connections
+        lanes, connections = self._admission.lanes, self._connections
         refusals = CounterMetricFamily(
             "dirac_wms_refusals", "Requests turned away at a limit.", labels=["callers", "limit"]
         )
@@ -93,7 +93,7 @@ class Load(Collector):
         yield dropped
         yield GaugeMetricFamily("dirac_wms_connections", "Open connections.", len(connections.open))
         yield GaugeMetricFamily("dirac_wms_connections_limit", "The most there may be.", connections.most)
-        waiting = {lane.name: self._gate.waiting(lane) for lane in lanes}
+        waiting = {lane.name: self._admission.waiting(lane) for lane in lanes}
         yield _gauges("requests_queued", "Requests that wait for their turn.", "callers", waiting)
         for name, meaning, room in (
             ("requests_open", "Requests that were let in and aren't over, held ones too.", "connections"),

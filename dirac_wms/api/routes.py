@@ -30,7 +30,7 @@ from dirac_wms.core.errors import BadInput, NotFound
 from dirac_wms.core.identity import Caller, Right, Role
 from dirac_wms.core.limits import MB, REQUEST_BYTES
 from dirac_wms.services.auth.proof import prove
-from dirac_wms.services.common.notifications import News
+from dirac_wms.services.common.notifications import Notification
 from dirac_wms.services.matchmaker.calls import Call
 from dirac_wms.services.staging import tickets
 from dirac_wms.services.staging.transfers import Claim
@@ -79,7 +79,7 @@ async def _decode(exchange: Exchange, kind: type[T], limit: int = REQUEST_BYTES)
 
 
 async def _in_proportion(size: int, decode: Callable[[Any], T], body: object) -> T:
-    """A large body is decoded in its caller's turn and at their cost, and not by the reactor."""
+    """Decodes a large body in a thread, charged to its caller, so that the reactor doesn't block."""
     return await asyncio.to_thread(decode, body) if size > _SMALL_BODY_BYTES else decode(body)
 
 
@@ -101,10 +101,10 @@ class Routes:
         self._wms = wms
         self._watch = Watch(wms.settings.poll_seconds)
         self.hub = SyncHub(wms.match_maker, wms.settings, wms.pacer)
-        self.gate = Admission(wms.settings.overload, connections.most, self.hub.waiting, wms.pacer)
+        self.admission = Admission(wms.settings.overload, connections.most, self.hub.waiting, wms.pacer)
         self._transfer_turns = TransferTurns(wms)
         self._subscriptions = Subscriptions(wms)
-        self._metrics = Metrics(wms, Load(self.gate, connections))
+        self._metrics = Metrics(wms, Load(self.admission, connections))
         self._revocations = Revocations(wms.tokens)
         self._portal: Portal | None = None
         self.address = Address("", "")
@@ -131,11 +131,11 @@ class Routes:
         ]
         self._routes = [(re.compile(pattern.format(**_PARTS)), handler) for pattern, handler in routes]
 
-    def hear(self, news: News) -> None:
-        self.hub.hear(news)
-        self._watch.hear(news)
-        self._revocations.hear(news)
-        self._subscriptions.hear(news)
+    def hear(self, notification: Notification) -> None:
+        self.hub.hear(notification)
+        self._watch.hear(notification)
+        self._revocations.hear(notification)
+        self._subscriptions.hear(notification)
 
     async def handle(self, exchange: Exchange) -> Response:
         try:
@@ -170,14 +170,14 @@ class Routes:
     async def _caller(
         self, exchange: Exchange, roles: frozenset[Role] = frozenset(Role), right: Right | None = None
     ) -> Caller:
-        caller = await admit(self._wms.tokens, self.gate, exchange)
+        caller = await admit(self._wms.tokens, self.admission, exchange)
         caller.require_role(roles, "this route")
         if right:
             caller.require_right(right, "this route")
         return caller
 
     def _anyone(self, exchange: Exchange) -> None:
-        exchange.let_in(self.gate.admit_anonymous(exchange.address))
+        exchange.let_in(self.admission.admit_anonymous(exchange.address))
 
     def _context(self, caller: Caller) -> Context:
         return Context(
@@ -342,7 +342,7 @@ class Routes:
         return Response(self._document)
 
     async def _prove(self, exchange: Exchange) -> Response:
-        exchange.let_in(self.gate.admit_stranger(exchange.address, exchange.early_bytes))
+        exchange.let_in(self.admission.admit_stranger(exchange.address, exchange.early_bytes))
         hint, nonce = exchange.query.get("hint", ""), exchange.query.get("nonce", "")
         if not re.fullmatch(f"[0-9a-f]{{{proof.HINT_DIGITS}}} [0-9a-f]{{32}}", f"{hint} {nonce}"):
             raise BadInput(f"`hint` is {proof.HINT_DIGITS} hexadecimal digits, and `nonce` is 32")
@@ -364,7 +364,7 @@ class Routes:
         # Its templates' library would slow every start.
         from dirac_wms.api.portal.app import Portal
 
-        return Portal(self._wms, self.gate, self._context, self.address.url)
+        return Portal(self._wms, self.admission, self._context, self.address.url)
 
     async def _show_portal(self, exchange: Exchange) -> Response:
         if not self._portal:

@@ -1,4 +1,4 @@
-"""Users' scripts depend on these."""
+"""The commands' exit codes. Users' scripts depend on them."""
 
 OK = 0
 JOB_FAILED = 1

@@ -1,4 +1,4 @@
-"""The process behind `client.private`: a server and a local agent.
+"""The child process that `client.local_process` starts: a private server and a local agent.
 
 They stop when standard input closes or has anything to read, or when the parent has gone.
 

@@ -1,4 +1,4 @@
-"""Tells of each ending of a campaign's subjobs once, at a cost that grows only with their number."""
+"""Yields each of a campaign's subjobs once when it ends, at a cost that grows only with their number."""
 
 from collections.abc import Iterator, Sequence
 

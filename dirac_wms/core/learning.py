@@ -1,4 +1,4 @@
-"""What a job's earlier attempts, and its siblings', have shown about it."""
+"""What the server has learned about a job from its earlier attempts and from its siblings."""
 
 import math
 from dataclasses import dataclass, field, replace

@@ -1,4 +1,4 @@
-"""Keeps one owner's long work from taking the interpreter, which a server's threads share, from others.
+"""Shares the server's CPU time among owners, so that one owner's long work can't delay the others.
 
 Work is charged to its owner. An owner who has used up a small budget is held to a share of the time, but only
 while an owner who hasn't is being served. So nobody is slowed on a server that has nothing else to do.
@@ -23,11 +23,11 @@ _MOST_DEBT_SECONDS = 2.0
 # An owner counts as being served for this long after a request or a match.
 _SERVED_SECONDS = 0.25
 # Work that can't give way must leave gaps beforehand. For it, they count for this many times its length.
-_FORESIGHT = 10
+_LONG_WORK_FACTOR = 10
 # An owner counts as a heavy user for this long after running out.
 _HEAVY_SECONDS = 1.0
 # A step takes a few microseconds.
-_STEPS_A_LOOK = 300
+_STEPS_A_CHECK = 300
 # So many steps may have made enough objects for a full garbage collection to stop every thread for long.
 _STEPS_OF_A_HEAP = 200_000
 _QUIET_SECONDS, _LATEST_COLLECTION_SECONDS = 10, 600
@@ -55,8 +55,8 @@ class TooManySteps(Exception):
     """See `at_most`."""
 
 
-class Line:
-    """Lets so many in at a time, in the order in which they came."""
+class FairSemaphore:
+    """A semaphore that lets threads in first come, first served."""
 
     def __init__(self, places: int, stopping: threading.Event) -> None:
         self._places, self._stopping = places, stopping
@@ -64,7 +64,7 @@ class Line:
         self._members: list[object] = []
 
     def __len__(self) -> int:
-        """With those who are in."""
+        """Counts the holders as well as those who wait."""
         return len(self._members)
 
     def enter(self, member: object) -> None:
@@ -94,8 +94,8 @@ class Pacer:
         self._stopping = threading.Event()
         self._thresholds: tuple[int, int, int] | None = None  # the collector's, while it is put off
         self._put_off_at = self._heap_grew_at = 0.0
-        self._large_parses = defaultdict[str, Line](lambda: Line(1, self._stopping))
-        self._huge_parses = Line(HUGE_PARSES, self._stopping)
+        self._large_parses = defaultdict[str, FairSemaphore](lambda: FairSemaphore(1, self._stopping))
+        self._huge_parses = FairSemaphore(HUGE_PARSES, self._stopping)
 
     def serve(self, owner: str) -> None:
         """Notes that this owner is waiting for something now."""
@@ -111,7 +111,7 @@ class Pacer:
             budget, now = self._budgets[owner], time.monotonic()
             longest, until = self._longest.get(owner, (0, 0))
             if seconds > longest or now > until:
-                self._longest[owner] = seconds, now + seconds * _FORESIGHT
+                self._longest[owner] = seconds, now + seconds * _LONG_WORK_FACTOR
             if seconds >= (left := budget.left()):
                 self._heavy_until[owner] = now + _HEAVY_SECONDS + max(seconds - left, 0) / SHARE
             # Time that nobody else wanted leaves no debt.
@@ -124,12 +124,12 @@ class Pacer:
 
     def _others_served(self, owner: str) -> float:
         last, before = self._served
-        seconds = max(_SERVED_SECONDS, _FORESIGHT * self._longest.get(owner, (0, 0))[0])
+        seconds = max(_SERVED_SECONDS, _LONG_WORK_FACTOR * self._longest.get(owner, (0, 0))[0])
         return (before if last[0] == owner else last)[1] + seconds - time.monotonic()
 
     @contextlib.contextmanager
     def charging(self, owner: str, may_wait: bool = False) -> Iterator["Meter"]:
-        """Charges what this thread does meanwhile. With `may_wait`, `pace` waits for the owner's turn."""
+        """Charges what this thread does meanwhile. With `may_wait`, `pace` waits while over the share."""
         outer, meter = _HERE.meter, Meter(self, owner, may_wait)
         _HERE.meter = meter
         try:
@@ -142,18 +142,18 @@ class Pacer:
 
     @contextlib.contextmanager
     def serving_request(self, owner: str) -> Iterator[None]:
-        """Waits for the owner's turn and charges them. A large parse keeps its place until the end."""
+        """Waits while the owner is over their share, and charges them. A large parse keeps its place."""
         self.wait(owner)
         with self.charging(owner, may_wait=True) as meter:
             meter.is_request = True
             try:
                 yield
             finally:
-                for line in meter.lines:
-                    line.leave(meter)
+                for semaphore in meter.semaphores:
+                    semaphore.leave(meter)
 
-    def lines_for(self, owner: str, steps: int) -> list[Line]:
-        """Those in which a parse needs a place. Since the owner's is first, nobody is twice in the other."""
+    def semaphores_for(self, owner: str, steps: int) -> list[FairSemaphore]:
+        """Those that a parse must hold. The owner's comes first, so no owner is twice in the shared one."""
         with self._lock:
             return [self._large_parses[owner], self._huge_parses][
                 : (steps > LARGE_STEPS) + (steps > HUGE_STEPS)
@@ -200,12 +200,12 @@ class Meter:
         self.owner = owner
         self.may_wait = may_wait
         self.steps = 0
-        self.next_look = _STEPS_A_LOOK
+        self.next_check = _STEPS_A_CHECK
         self.most_steps = math.inf
         self.lent_seconds = 0.0  # that other threads have worked for this one
         self.is_request = False
         self.parsing_since: int | None = None  # in steps
-        self.lines: list[Line] = []  # that it has entered
+        self.semaphores: list[FairSemaphore] = []  # that it has entered
         self._pacer = pacer
         self._clock = time.thread_time()
         self._heap_at = _STEPS_OF_A_HEAP
@@ -217,8 +217,8 @@ class Meter:
         self.lent_seconds = 0.0
         return self._clock - before
 
-    def look(self) -> None:
-        self.next_look = self.steps + _STEPS_A_LOOK
+    def check(self) -> None:
+        self.next_check = self.steps + _STEPS_A_CHECK
         if self.steps > self.most_steps:
             raise TooManySteps
         if self.may_wait:
@@ -229,11 +229,11 @@ class Meter:
             self._pacer.wait(self.owner)
             # What `at_most` bounds needs no place, and may be parsed for something that others wait for.
             if self.is_request and self.parsing_since is not None and self.most_steps == math.inf:
-                for line in self._pacer.lines_for(self.owner, self.steps - self.parsing_since)[
-                    len(self.lines) :
+                for semaphore in self._pacer.semaphores_for(self.owner, self.steps - self.parsing_since)[
+                    len(self.semaphores) :
                 ]:
-                    self.lines.append(line)
-                    line.enter(self)
+                    self.semaphores.append(semaphore)
+                    semaphore.enter(self)
 
 
 class _Here(threading.local):
@@ -247,8 +247,8 @@ def pace(steps: int = 1) -> None:
     """Call it in any loop whose length a user sets, but with no lock held. In a client it does nothing."""
     if meter := _HERE.meter:
         meter.steps += steps
-        if meter.steps >= meter.next_look:
-            meter.look()
+        if meter.steps >= meter.next_check:
+            meter.check()
 
 
 def paced(items: Iterable[T]) -> Iterator[T]:
@@ -259,7 +259,7 @@ def paced(items: Iterable[T]) -> Iterator[T]:
 
 def give_way() -> None:
     """`pace` for long steps, such as a transaction each."""
-    pace(_STEPS_A_LOOK)
+    pace(_STEPS_A_CHECK)
 
 
 def present_meter() -> Meter | None:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from dirac_wms.core.spec import Retries
 from dirac_wms.core.states import State
 
-# Ends that spend neither budget still count, so that no job circles for ever.
+# Attempts that spend neither kind of retry still count, so that no job is retried for ever.
 MAX_INTERRUPTIONS = 200
 MAX_BACKOFF_SECONDS = 600.0
 _LONGEST_REFUSAL_SECONDS = 7200.0
@@ -59,7 +59,7 @@ def after_attempt(outcome: Outcome, spent: Spent, budget: Retries) -> RetryDecis
 
 
 def backoff_seconds(spent: Spent, first_seconds: float) -> float:
-    """Doubles with each failure or loss. Interruptions aren't the job's doing, and don't lengthen it."""
+    """The pause before a retry. Each failure or loss doubles it, but an interruption doesn't."""
     doublings = min(max(spent.failures + spent.losses - 1, 0), 30)
     return min(first_seconds * (1 << doublings), MAX_BACKOFF_SECONDS)
 

@@ -1,4 +1,4 @@
-"""What a database says of itself: whose it is, whether it is still current, and what must wait."""
+"""The installation's id as a database stores it, whether that database is current, and what is on hold."""
 
 from enum import StrEnum
 

@@ -1,4 +1,4 @@
-"""SQLite's one writer. Its own waiting is neither fair nor prompt, so a thread gives out the turns."""
+"""SQLite's one writer thread. It queues the writes, since SQLite's own waiting is neither fair nor prompt."""
 
 import time
 from collections import deque
@@ -10,7 +10,7 @@ from dirac_wms.core.pacing import Meter, present_meter
 from dirac_wms.core.urgency import is_urgent
 
 T = TypeVar("T")
-_Turn = tuple[Future[Any], Callable[[], Any], Meter | None]
+_Write = tuple[Future[Any], Callable[[], Any], Meter | None]
 
 # Without a bound, busy pilots would keep out the submissions and duties that feed them.
 _URGENT_IN_A_ROW = 8
@@ -21,20 +21,20 @@ class Writer:
 
     def __init__(self) -> None:
         self._thread = ThreadPoolExecutor(1, "sqlite")
-        self._urgent: deque[_Turn] = deque()
-        self._ordinary: deque[_Turn] = deque()
+        self._urgent: deque[_Write] = deque()
+        self._ordinary: deque[_Write] = deque()
         self._overtaken = 0
 
     def submit(self, work: Callable[[], T]) -> Future[T]:
         future: Future[T] = Future()
         (self._urgent if is_urgent() else self._ordinary).append((future, work, present_meter()))
-        self._thread.submit(self._take_turn)
+        self._thread.submit(self._run_next)
         return future
 
     def shutdown(self) -> None:
         self._thread.shutdown()
 
-    def _take_turn(self) -> None:
+    def _run_next(self) -> None:
         urgent = self._urgent and not (self._ordinary and self._overtaken >= _URGENT_IN_A_ROW)
         self._overtaken = self._overtaken + 1 if urgent and self._ordinary else 0
         future, work, meter = (self._urgent if urgent else self._ordinary).popleft()

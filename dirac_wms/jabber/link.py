@@ -25,7 +25,7 @@ _SIGNAL = "{urn:dirac-wms:1}signal"
 # Of these slixmpp uses none without TLS unless it is told to.
 _MECHANISMS = {"PLAIN", *(f"SCRAM-SHA-{bits}{plus}" for bits in (1, 256) for plus in ("", "-PLUS"))}
 
-# What a signal is: news for the other servers, a server's greeting or call to agents, or an agent's site.
+# A signal is a notification for the other servers, a server's greeting or call to agents, or an agent's site.
 Kind = Literal["news", "hello", "work", "site"]
 
 

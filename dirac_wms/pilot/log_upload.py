@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 from dirac_wms.pilot.bootstrap import LOG_VARIABLE
 from dirac_wms.pilot.common.loop import Loop
-from dirac_wms.pilot.common.transport import Line
+from dirac_wms.pilot.common.transport import Transport
 from dirac_wms.wire.startup import LOG_CHARACTERS, LOG_PATH, both_ends
 
 _SEND_EVERY_SECONDS = 60.0
@@ -33,20 +33,20 @@ class LogBuffer(logging.Handler):
         return both_ends(self._text, LOG_CHARACTERS).encode(errors="replace").decode()
 
 
-def open_logbook() -> LogBuffer:
+def open_log_buffer() -> LogBuffer:
     """From now on, what is logged goes there and to standard error."""
-    book = LogBuffer(os.environ.pop(LOG_VARIABLE, ""))
-    handlers = [logging.StreamHandler(), book]
+    log_buffer = LogBuffer(os.environ.pop(LOG_VARIABLE, ""))
+    handlers = [logging.StreamHandler(), log_buffer]
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(message)s", handlers=handlers)
-    return book
+    return log_buffer
 
 
 class LogSender:
     """One copy is in flight at a time, on a connection of its own. A failure waits for the next round."""
 
-    def __init__(self, loop: Loop, book: LogBuffer, connect: Callable[[], Line]) -> None:
+    def __init__(self, loop: Loop, log_buffer: LogBuffer, connect: Callable[[], Transport]) -> None:
         self._loop = loop
-        self._book = book
+        self._book = log_buffer
         self._connect = connect
         self._sent = 0
         self._busy = self._finishing = self._too_late = False

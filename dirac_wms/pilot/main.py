@@ -12,7 +12,7 @@ from functools import partial
 
 from dirac_wms.pilot.common.config import LEAVING_SIGNALS, PilotConfig
 from dirac_wms.pilot.common.confinement import SANDBOX_METHODS, Confinement
-from dirac_wms.pilot.common.transport import Line
+from dirac_wms.pilot.common.transport import Transport
 from dirac_wms.pilot.host import leftovers
 from dirac_wms.pilot.host.guardian import Guardian, remove_tree
 from dirac_wms.pilot.isolation.methods import begin_choosing
@@ -50,12 +50,12 @@ def main(arguments: list[str]) -> int:
     return EXIT_FAULT if faulty else 0
 
 
-def _orders(arguments: list[str]) -> tuple[PilotConfig, Callable[[], Line]]:
+def _orders(arguments: list[str]) -> tuple[PilotConfig, Callable[[], Transport]]:
     if len(arguments) == 2 and arguments[0] == "--spool":
-        from dirac_wms.pilot.spool_transport import Desk, SpoolTransport
+        from dirac_wms.pilot.spool_transport import SpoolServer, SpoolTransport
 
-        desk = Desk(arguments[1])
-        return desk.config, partial(SpoolTransport, desk)
+        server = SpoolServer(arguments[1])
+        return server.config, partial(SpoolTransport, server)
     if not arguments or any(len(word) != 64 for word in arguments[1:]):
         raise ValueError("its arguments are its settings file, and the hashes of any manifests")
     config = PilotConfig.load(arguments[0])
@@ -63,14 +63,14 @@ def _orders(arguments: list[str]) -> tuple[PilotConfig, Callable[[], Line]]:
     return config, partial(_dial, Endpoint(config.url, config.token, config.fingerprint))
 
 
-def _dial(endpoint: Endpoint) -> Line:
+def _dial(endpoint: Endpoint) -> Transport:
     from dirac_wms.wire.transport import Connection
 
     return Connection(endpoint)
 
 
 def _work(
-    config: PilotConfig, scratch: str, connect: Callable[[], Line], swept: list[str]
+    config: PilotConfig, scratch: str, connect: Callable[[], Transport], swept: list[str]
 ) -> tuple[str, bool]:
     # The trial runs while the rest is loaded.
     wanted = Confinement(**(config.isolation or {})).method
@@ -79,16 +79,16 @@ def _work(
     import logging
 
     from dirac_wms.pilot.host.node import available_cores
-    from dirac_wms.pilot.log_upload import open_logbook
+    from dirac_wms.pilot.log_upload import open_log_buffer
     from dirac_wms.pilot.pilot import Pilot
     from dirac_wms.pilot.startup.node_check import Prepared
 
-    book = open_logbook()
+    log_buffer = open_log_buffer()
     for folder in swept:
         logging.getLogger(__name__).info("Swept %s, which a killed pilot had left", folder)
     _allow_descriptors(256 + 12 * (config.cores or available_cores()))
     prepared = Prepared(config, scratch, choice() if choice else None)
-    return Pilot(config, scratch, connect, prepared, book).run()
+    return Pilot(config, scratch, connect, prepared, log_buffer).run()
 
 
 def _prepare_descriptors() -> None:

@@ -1,4 +1,4 @@
-"""Decides when to call the server and what to say, and when to leave."""
+"""The pilot's main loop. It decides when to call the server, what to send, and when to exit."""
 
 from __future__ import annotations
 
@@ -11,13 +11,13 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from dirac_wms.pilot.attempts.attempt import Attempt, Bench
+from dirac_wms.pilot.attempts.attempt import Attempt, AttemptContext
 from dirac_wms.pilot.attempts.live import Live
 from dirac_wms.pilot.attempts.outbox import Outbox
 from dirac_wms.pilot.attempts.slots import HeldAttempts, Slots
 from dirac_wms.pilot.common.config import LEAVE_WITHIN_SECONDS, LEAVING_SIGNALS, PilotConfig
 from dirac_wms.pilot.common.loop import Loop
-from dirac_wms.pilot.common.transport import Line
+from dirac_wms.pilot.common.transport import Transport
 from dirac_wms.pilot.host import node
 from dirac_wms.pilot.host.lifetime import RETIRED
 from dirac_wms.pilot.host.scratch import Scratch
@@ -26,7 +26,7 @@ from dirac_wms.pilot.log_upload import LogBuffer, LogSender
 from dirac_wms.pilot.payload.command import base_environment
 from dirac_wms.pilot.staging.copy_commands import Copier, SupervisedRun
 from dirac_wms.pilot.staging.input_sandbox import InputCache
-from dirac_wms.pilot.staging.server_files import Depot, Terms
+from dirac_wms.pilot.staging.server_files import ConnectionPool, Terms
 from dirac_wms.pilot.startup.node_check import Prepared
 from dirac_wms.pilot.sync import PilotSync
 from dirac_wms.wire.errors import Refused, WireError
@@ -53,9 +53,9 @@ class Pilot:
         self,
         config: PilotConfig,
         scratch: str,
-        connect: Callable[[], Line],
+        connect: Callable[[], Transport],
         prepared: Prepared,
-        book: LogBuffer,
+        log_buffer: LogBuffer,
     ) -> None:
         self._config = config
         self._loop = loop = Loop()
@@ -68,26 +68,26 @@ class Pilot:
         self._terms = Terms()
         self._outbox = Outbox()
         total = prepared.node["total"]
-        self._roster = HeldAttempts(Slots(total, node.gpu_names(total["gpus"])), self._lifetime.objection)
-        self._link = PilotSync(loop, connect(), self._terms, self._on_reply, self._on_rejected)
-        self._logs = LogSender(loop, book, connect)
-        self._live = Live(loop, self._roster.held, scratch)
+        self._attempts = HeldAttempts(Slots(total, node.gpu_names(total["gpus"])), self._lifetime.objection)
+        self._sync = PilotSync(loop, connect(), self._terms, self._on_reply, self._on_rejected)
+        self._logs = LogSender(loop, log_buffer, connect)
+        self._live = Live(loop, self._attempts.held, scratch)
         supervisor = Supervisor(loop)
         prepared.starter.attach(loop, supervisor)
-        self._bench = Bench(
+        self._context = AttemptContext(
             loop,
             supervisor,
             Copier(partial(SupervisedRun, loop, supervisor), config.copy_commands or {}),
             # Merges run it, and an agent may replace the file with another release's.
             Path(sys.argv[0]).read_bytes(),
-            Depot(connect, self._terms, config.give_up_seconds),
+            ConnectionPool(connect, self._terms, config.give_up_seconds),
             InputCache(f"{scratch}/cache", config.cache_mb * node.MB),
             self._outbox,
             Scratch(scratch),
             base_environment(os.environ, config.site),
             config.kill_grace_seconds,
-            self._roster.staged,
-            self._roster.ended,
+            self._attempts.staged,
+            self._attempts.ended,
             prepared.starter,
             self._live,
         )
@@ -110,37 +110,37 @@ class Pilot:
             self._loop.after(lifetime.retire_at - now, self._reach_retirement)
         while True:
             self._advance()
-            if self._gone or (self._silenced and not self._roster.open):
+            if self._gone or (self._silenced and not self._attempts.open):
                 return self._leaving, self._faulty
             self._loop.turn()
 
     def _advance(self) -> None:
         """Does whatever the present state calls for. It runs after every event."""
-        link = self._link
-        if due := self._roster.hand_back_overdue():
+        sync = self._sync
+        if due := self._attempts.hand_back_overdue():
             self._loop.wake_at(due)
-        if link.in_touch and not self._leaving:
-            self._roster.fill_slots()
-        if not self._roster.unstarted:
-            self._bench.scratch.drop_spares()
-        if link.failures:
+        if sync.in_touch and not self._leaving:
+            self._attempts.fill_slots()
+        if not self._attempts.unstarted:
+            self._context.scratch.drop_spares()
+        if sync.failures:
             self._consider_giving_up()
         if self._silenced:
             return
-        if held := link.held:
-            if self._reports_are_due() or self._is_outdated(held) or self._live.has_news():
-                link.interrupt()
-        elif link.can_send and (self._reports_are_due() if self._outbox else not self._logs.holds_up_leaving):
-            link.send(self._request())
+        if held := sync.held:
+            if self._reports_are_due() or self._is_outdated(held) or self._live.has_updates():
+                sync.interrupt()
+        elif sync.can_send and (self._reports_are_due() if self._outbox else not self._logs.holds_up_leaving):
+            sync.send(self._request())
 
     def _reports_are_due(self) -> bool:
         if not self._outbox:
             return False
-        # Once half of the work in hand is done, the next lot should be on its way.
-        if self._leaving or self._outbox.results >= max(1, len(self._roster.unstarted)):
+        # Once half of the jobs that it holds are done, the pilot should be fetching more.
+        if self._leaving or self._outbox.results >= max(1, len(self._attempts.unstarted)):
             return True
-        offer = self._roster.offer()
-        is_urgent = self._roster.awaited or (offer and offer["cores"])
+        offer = self._attempts.offer()
+        is_urgent = self._attempts.awaited or (offer and offer["cores"])
         pause = _IDLE_GATHER_SECONDS if is_urgent else _BUSY_GATHER_SECONDS
         due = self._outbox.waiting_since + pause
         if time.monotonic() >= due:
@@ -150,59 +150,59 @@ class Pilot:
 
     def _is_outdated(self, held: SyncRequest) -> bool:
         if self._leaving:
-            return "free" in held or not self._roster.open
-        return bool(self._retiring) and ("free" in held or not self._roster.held)
+            return "free" in held or not self._attempts.open
+        return bool(self._retiring) and ("free" in held or not self._attempts.held)
 
     def _request(self) -> SyncRequest:
-        roster = self._roster
+        attempts = self._attempts
         self._sequence += 1
         reports = self._outbox.batch()
         request: SyncRequest = {
             "protocol": PROTOCOL,
             "sequence": self._sequence,
-            "holding": list(roster.held),
+            "holding": list(attempts.held),
             "reports": reports,
-            "unstarted": len(roster.unstarted),
-            "stopping": list(roster.stopping),
+            "unstarted": len(attempts.unstarted),
+            "stopping": list(attempts.stopping),
         }
         if not self._introduced:
             request["node"] = self._prepared.node
         if self._leaving:
-            if not roster.open and len(reports) == len(self._outbox) and not self._logs.holds_up_leaving:
+            if not attempts.open and len(reports) == len(self._outbox) and not self._logs.holds_up_leaving:
                 request["leaving"] = self._leaving
                 return request
-        elif not (self._retiring or self._prepared.fault) and (offer := roster.offer()):
+        elif not (self._retiring or self._prepared.fault) and (offer := attempts.offer()):
             request["free"] = offer
         if (leave_at := self._lifetime.leave_at) < math.inf:
             request["seconds_left"] = max(0.0, leave_at - time.monotonic())
         # After a failure or a freeze nothing may start until a call is answered, so that one isn't held.
-        if not reports and self._link.in_touch and not (self._retiring and not roster.held):
-            idle_left = math.inf if roster.held else max(0.0, self._idle_seconds_left())
+        if not reports and self._sync.in_touch and not (self._retiring and not attempts.held):
+            idle_left = math.inf if attempts.held else max(0.0, self._idle_seconds_left())
             request["wait_seconds"] = min(self._terms.lease_seconds / 3, _LONGEST_HOLD_SECONDS, idle_left)
         self._live.add_to(request)
         return request
 
     def _on_reply(self, request: SyncRequest, reply: SyncReply) -> None:
-        roster = self._roster
+        attempts = self._attempts
         if not self._introduced and self._config.url:
             self._logs.start()
         self._introduced = True
         was_awaited, self._is_awaited = self._is_awaited, reply.get("stay", False)
-        if roster.held or was_awaited:
+        if attempts.held or was_awaited:
             self._idle_since = time.monotonic()
         self._outbox.acknowledge(request["reports"])
         for report in request["reports"]:
             if report["event"] == "ended":
-                roster.forget((report["job"], report["attempt"]))
+                attempts.forget((report["job"], report["attempt"]))
         if "leaving" in request:
             self._silenced = True
             return
         for job in reply["jobs"]:
-            if (job["job"], job["attempt"]) not in roster.held:
+            if (job["job"], job["attempt"]) not in attempts.held:
                 if not is_trusted(job.get("owner", ""), self._config.trusted_owners):
                     job["isolate"] = True
-                attempt = Attempt(job, self._bench)
-                roster.add(attempt)
+                attempt = Attempt(job, self._context)
+                attempts.add(attempt)
                 if self._prepared.fault:
                     # Only in direct mode, where the job comes unasked.
                     attempt.refuse(self._prepared.fault)
@@ -210,17 +210,17 @@ class Pilot:
                     attempt.evict(self._leaving)
         self._retiring = self._retiring or reply.get("retire", "")
         if self._retiring:
-            for attempt in list(roster.unstarted.values()):
+            for attempt in list(attempts.unstarted.values()):
                 attempt.evict(self._retiring)
         for job_id, number in reply["stop"]:
-            if (job_id, number) in roster.held and (job_id, number) not in roster.stopping:
-                roster.stopping.add((job_id, number))
-                roster.held[job_id, number].stop()
+            if (job_id, number) in attempts.held and (job_id, number) not in attempts.stopping:
+                attempts.stopping.add((job_id, number))
+                attempts.held[job_id, number].stop()
         for job_id, number in reply["peek"]:
-            if (job_id, number) in roster.held:
-                roster.held[job_id, number].peek()
+            if (job_id, number) in attempts.held:
+                attempts.held[job_id, number].peek()
         self._live.hear(request, reply)
-        # Deciding this between calls leaves no job matched to a call that nobody reads.
+        # The pilot decides this between calls, so no job is matched to a call that it has abandoned.
         self._leave_if_idle()
 
     def _on_rejected(self, error: WireError) -> None:
@@ -240,27 +240,27 @@ class Pilot:
         self._retiring = self._retiring or RETIRED
 
     def _consider_giving_up(self) -> None:
-        link = self._link
+        sync = self._sync
         if self._leaving:
             # With nothing to tell, the server can learn of the pilot's end from its agent or its lease.
-            if link.failures >= self._allowed_failures + (_LAST_CALL_TRIES if self._outbox else 1):
-                self._silenced = self._silenced or not self._roster.open
+            if sync.failures >= self._allowed_failures + (_LAST_CALL_TRIES if self._outbox else 1):
+                self._silenced = self._silenced or not self._attempts.open
         elif not self._introduced:
             patience = min(_FIRST_CONTACT_SECONDS, self._config.give_up_seconds)
-            if time.monotonic() - link.failing_since >= patience or self._idle_seconds_left() <= 0:
-                self._leave(f"The pilot never reached the server: {link.last_error}", faulty=True)
-        elif time.monotonic() - link.failing_since >= self._config.give_up_seconds:
+            if time.monotonic() - sync.failing_since >= patience or self._idle_seconds_left() <= 0:
+                self._leave(f"The pilot never reached the server: {sync.last_error}", faulty=True)
+        elif time.monotonic() - sync.failing_since >= self._config.give_up_seconds:
             self._leave(f"The server was out of reach for {self._config.give_up_seconds:g} s", faulty=True)
         else:
             self._leave_if_idle()
 
     def _idle_seconds_left(self) -> float:
-        if self._is_awaited and not self._link.failures:
+        if self._is_awaited and not self._sync.failures:
             return math.inf
         return self._idle_since + self._lifetime.idle_seconds - time.monotonic()
 
     def _leave_if_idle(self) -> None:
-        if self._roster.held:
+        if self._attempts.held:
             return
         if self._retiring:
             self._leave(self._retiring)
@@ -275,18 +275,18 @@ class Pilot:
         if self._prepared.fault:
             reason, faulty = f"{self._prepared.fault} ({reason})", True
         log.info("Leaving: %s", reason)
-        if self._introduced and self._config.url and not self._link.failures:
+        if self._introduced and self._config.url and not self._sync.failures:
             self._logs.finish()
         self._leaving, self._faulty = reason, faulty
-        self._allowed_failures = self._link.failures
-        self._link.interrupt()
-        for attempt in list(self._roster.held.values()):
+        self._allowed_failures = self._sync.failures
+        self._sync.interrupt()
+        for attempt in list(self._attempts.held.values()):
             attempt.evict(reason, min(self._config.kill_grace_seconds, _KILL_AFTER_SECONDS))
         self._loop.after(0.0 if self._silenced else _ABANDON_AFTER_SECONDS, self._abandon_uploads)
         self._loop.after(LEAVE_WITHIN_SECONDS, self._go)
 
     def _abandon_uploads(self) -> None:
-        for attempt in list(self._roster.held.values()):
+        for attempt in list(self._attempts.held.values()):
             attempt.abandon(self._leaving)
 
     def _go(self) -> None:

@@ -20,9 +20,9 @@ from dirac_wms.wire.messages import Node, SyncReply, SyncRequest
 from dirac_wms.wire.staging import NewFile
 
 _CHUNK_BYTES = 256 * 1024
-# Each look costs the file server something, so a job that has run for long looks less often.
-_FIRST_LOOK_SECONDS = 0.2
-_LONGEST_LOOK_SECONDS = 2.0
+# Each poll costs the file server something, so a job that has run for long polls less often.
+_FIRST_POLL_SECONDS = 0.2
+_LONGEST_POLL_SECONDS = 2.0
 _BEAT_SECONDS = 15.0
 # The agent renews the real lease. This one only has to outlast a held call.
 _LEASE_SECONDS = 3600.0
@@ -31,8 +31,8 @@ _NODE_FACTS = ("Model", "CPU", "Platform", "Isolation", "IsolationFault")
 _ALLOCATION = ("SLURM_", "PBS_", "LSB_", "LSF_", "LOADL_", "SGE_", "PE_", "NSLOTS", "NHOSTS", "JOB_ID")
 
 
-class Desk:
-    """Stands in for the server, for one attempt. Making it claims the attempt, or raises."""
+class SpoolServer:
+    """Plays the server's part for one attempt. The constructor claims the attempt, or raises."""
 
     def __init__(self, folder: str) -> None:
         self.folder = folder
@@ -61,7 +61,7 @@ class Desk:
             # The job is matched already, so what scripts advertise, which may be long, decides nothing.
             facts = {name: value for name, value in node["attributes"].items() if name in _NODE_FACTS}
             self._node = {"host": node["host"], "total": node["total"], "attributes": facts}
-        # Before the reports, so that an agent which sees the last of them can see the last word too.
+        # Before the reports, so that an agent which sees the last of them can see the last status too.
         word = next(iter(request.get("live", {}).get("words", ())), self._no_word)
         if word != self._word and (word is not self._no_word or not self._ended):
             self._tell(spool.WORD, word)
@@ -95,19 +95,19 @@ class Desk:
         self._beat()
         if not request["holding"]:
             reply["jobs"] = [self._order["job"]]
-        elif news := self._news(spool.WISHES):
-            wishes: spool.Wishes = json.loads(news)
+        elif content := self._read_if_changed(spool.WISHES):
+            wishes: spool.Wishes = json.loads(content)
             self.wants_usage = wishes.get("usage", False)
             reply["live"] = {"orders": [wishes["orders"]] if "orders" in wishes else []}
         if self.wants_usage:
             reply["wants_usage"] = True
         if not request.get("stopping") and os.path.exists(f"{self.folder}/{spool.STOP}"):
             reply["stop"] = [self._id]
-        if self._news(spool.PEEK):
+        if self._read_if_changed(spool.PEEK):
             reply["peek"] = [self._id]
         return reply
 
-    def _news(self, name: str) -> bytes:
+    def _read_if_changed(self, name: str) -> bytes:
         """What that file of the agent's holds, if it has changed."""
         try:
             content = Path(self.folder, name).read_bytes()
@@ -130,21 +130,21 @@ class Desk:
 class SpoolTransport:
     """A `Line`. The link repeats a call that fails, so reports outlast a file server's outage."""
 
-    def __init__(self, desk: Desk) -> None:
-        self._desk = desk
+    def __init__(self, server: SpoolServer) -> None:
+        self._server = server
         self._aborted = threading.Event()
 
     def call(self, operation: str, params: Mapping[str, object], timeout: float, /) -> SyncReply:
         request = cast("SyncRequest", params)
-        self._desk.accept(request)
+        self._server.accept(request)
         # Usage is as old as the call that brought it.
-        longest = _BEAT_SECONDS if self._desk.wants_usage else math.inf
+        longest = _BEAT_SECONDS if self._server.wants_usage else math.inf
         deadline = time.monotonic() + min(longest, request.get("wait_seconds", 0))
         while True:
-            reply, now = self._desk.answer(request), time.monotonic()
+            reply, now = self._server.answer(request), time.monotonic()
             if any(map(reply.get, ("jobs", "stop", "peek", "retire", "live"))) or now >= deadline:
                 return reply
-            pause = min(_LONGEST_LOOK_SECONDS, _FIRST_LOOK_SECONDS + (now - self._desk.began_at) / 100)
+            pause = min(_LONGEST_POLL_SECONDS, _FIRST_POLL_SECONDS + (now - self._server.began_at) / 100)
             self._aborted.wait(pause)
             self._check()
 
@@ -159,7 +159,7 @@ class SpoolTransport:
         """`path` is a place's address, or the route that ends with a kind of file and its hash."""
         name = spool.UPLOAD.format(path.split("/")[-2]) if "/" in path else path
         file.seek(0)
-        with spool.publishing(f"{self._desk.out}/{name}") as copy:
+        with spool.publishing(f"{self._server.out}/{name}") as copy:
             while size and (chunk := file.read(min(size, _CHUNK_BYTES))):
                 self._check()
                 copy.write(chunk)
@@ -184,6 +184,6 @@ class SpoolTransport:
 
     def _open(self, name: str) -> IO[bytes]:
         try:
-            return open(f"{self._desk.folder}/{name}", "rb")
+            return open(f"{self._server.folder}/{name}", "rb")
         except OSError as error:
             raise WireError(f"the spool can't be read: {error.strerror}") from None

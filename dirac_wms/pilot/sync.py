@@ -1,4 +1,4 @@
-"""The pilot's one line to the server: a call at a time, repeated with back-off when it fails."""
+"""Sends the pilot's `sync` calls to the server one at a time, and retries with back-off when one fails."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable
 
 from dirac_wms.pilot.common.loop import Loop, Timer
-from dirac_wms.pilot.common.transport import Line
+from dirac_wms.pilot.common.transport import Transport
 from dirac_wms.pilot.staging.server_files import Terms
 from dirac_wms.wire.errors import Refused, Untrusted, WireError
 from dirac_wms.wire.messages import SyncReply, SyncRequest
@@ -26,13 +26,13 @@ class PilotSync:
     def __init__(
         self,
         loop: Loop,
-        line: Line,
+        connection: Transport,
         terms: Terms,
         on_reply: Callable[[SyncRequest, SyncReply], object],
         on_rejected: Callable[[WireError], object],
     ) -> None:
         self._loop = loop
-        self._connection = line
+        self._connection = connection
         self._terms = terms
         self._on_reply = on_reply
         self._on_rejected = on_rejected
@@ -56,7 +56,7 @@ class PilotSync:
 
     @property
     def held(self) -> SyncRequest | None:
-        """The call in flight, if the server may be sitting on it."""
+        """The call in flight, if the server may be holding it open."""
         request = self._request
         return request if request and request.get("wait_seconds") and not self._abandoned else None
 

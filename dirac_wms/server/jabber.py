@@ -10,21 +10,21 @@ import msgspec
 from dirac_wms.core.errors import Unavailable
 from dirac_wms.jabber.link import ANSWER_SECONDS, Link, Party, account_of
 from dirac_wms.jabber.settings import ServerAccount
-from dirac_wms.services.common.notifications import News
+from dirac_wms.services.common.notifications import Notification
 from dirac_wms.services.jabber import chat
 from dirac_wms.services.jabber.notices import Notice
-from dirac_wms.services.servers.relay import Hearsay, add_to
+from dirac_wms.services.servers.relay import RelayedNotification, add_to
 from dirac_wms.services.wms import Wms
 
 log = logging.getLogger(__name__)
 
-# The first news goes at once, and what follows within this time goes as one.
-NEWS_SECONDS = 0.02
+# The first notification goes at once, and what follows within this time goes as one.
+NOTIFICATION_SECONDS = 0.02
 WAKE_SECONDS = 5.0
 # More would pass Prosody's limit on a stanza, and the others come through the database.
 _MOST_IDS = 5000
 _MOST_QUESTIONS = 20
-_FIELDS = [field.name for field in dataclasses.fields(News)]
+_FIELDS = [field.name for field in dataclasses.fields(Notification)]
 
 
 class Bridge(Party):
@@ -34,13 +34,13 @@ class Bridge(Party):
         self._loop = loop
         self._link = Link(account, self, {account.address, *account.agents, *account.users})
         self._servers: set[str] = set()  # the others
-        self._unsent = News()
-        self._has_news, self._has_work = asyncio.Event(), asyncio.Event()
+        self._unsent = Notification()
+        self._has_unsent, self._has_work = asyncio.Event(), asyncio.Event()
         self._questions: asyncio.Queue[tuple[str, str]] = asyncio.Queue(_MOST_QUESTIONS)
         wms.notifier.subscribe(self._hear)
 
     async def run(self) -> None:
-        await asyncio.gather(self._link.run(), self._pass_news_on(), self._wake_agents(), self._answer())
+        await asyncio.gather(self._link.run(), self._relay(), self._wake_agents(), self._answer())
 
     def connected(self) -> None:
         self._wms.presence.agents, self._wms.notices.send = {}, self._send_notices
@@ -67,11 +67,11 @@ class Bridge(Party):
     def signalled(self, sender: str, kind: str, text: str) -> None:
         if kind == "news" and account_of(sender) == self._account.address:
             try:
-                news = msgspec.json.decode(text, type=Hearsay)
+                notification = msgspec.json.decode(text, type=RelayedNotification)
             except (msgspec.DecodeError, RecursionError) as error:
-                log.warning("The news from %s can't be read: %s", sender, error)
+                log.warning("The notification from %s can't be read: %s", sender, error)
             else:
-                self._wms.notifier.publish(news)
+                self._wms.notifier.publish(notification)
 
     def told(self, sender: str, text: str) -> None:
         if account_of(sender) in self._account.users and not self._questions.full():
@@ -81,27 +81,27 @@ class Bridge(Party):
         """A chat goes to the connection with the highest priority, so just one server takes that."""
         self._link.appear(priority=int(all(self._link.address < other for other in self._servers)))
 
-    def _hear(self, news: News) -> None:
-        is_wanted = self._servers or (news.waiting and self._wms.presence.agents)
-        if is_wanted and not isinstance(news, Hearsay):
-            self._loop.call_soon_threadsafe(self._gather, news)
+    def _hear(self, notification: Notification) -> None:
+        is_wanted = self._servers or (notification.waiting and self._wms.presence.agents)
+        if is_wanted and not isinstance(notification, RelayedNotification):
+            self._loop.call_soon_threadsafe(self._gather, notification)
 
-    def _gather(self, news: News) -> None:
-        add_to(self._unsent, news)
-        self._has_news.set()
-        if news.waiting:
+    def _gather(self, notification: Notification) -> None:
+        add_to(self._unsent, notification)
+        self._has_unsent.set()
+        if notification.waiting:
             self._has_work.set()
 
-    async def _pass_news_on(self) -> None:
-        while await self._has_news.wait():
-            self._has_news.clear()
-            news, self._unsent = self._unsent, News()
+    async def _relay(self) -> None:
+        while await self._has_unsent.wait():
+            self._has_unsent.clear()
+            notification, self._unsent = self._unsent, Notification()
             # One by one, since Prosody drops a headline from an account to itself.
             for server in self._servers:
-                values = ((name, getattr(news, name)) for name in _FIELDS)
+                values = ((name, getattr(notification, name)) for name in _FIELDS)
                 told = {name: list(v)[:_MOST_IDS] if isinstance(v, set) else v for name, v in values if v}
                 self._link.signal(server, "news", msgspec.json.encode(told).decode())
-            await asyncio.sleep(NEWS_SECONDS)
+            await asyncio.sleep(NOTIFICATION_SECONDS)
 
     async def _wake_agents(self) -> None:
         while await self._has_work.wait():

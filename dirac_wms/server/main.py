@@ -244,7 +244,7 @@ def _run(state: Path, parts: _Parts, announce: Callable[[], None]) -> None:
     connections = Connections(wms.settings.overload, resource.getrlimit(resource.RLIMIT_NOFILE)[0])
     routes = Routes(wms, connections)
     routes.address = Address(endpoint.url, endpoint.fingerprint)
-    wms.notifier.subscribe(lambda news: loop.call_soon_threadsafe(routes.hear, news))
+    wms.notifier.subscribe(lambda notification: loop.call_soon_threadsafe(routes.hear, notification))
 
     def republish() -> None:
         pin = _public_fingerprint(certificates, listener, wms.settings)
@@ -281,5 +281,5 @@ def _run(state: Path, parts: _Parts, announce: Callable[[], None]) -> None:
         task.cancel()
     loop.run_until_complete(asyncio.gather(*tasks, return_exceptions=True))
     loop.run_until_complete(loop.shutdown_default_executor())
-    routes.gate.close()
+    routes.admission.close()
     log.info("stopped")

@@ -48,4 +48,4 @@ def close_older_files(elements: Iterable[StorageElement]) -> None:
 
     for element in elements:
         if isinstance(element, FolderElement) and element.name != SERVER:
-            threading.Thread(target=close, args=[element], name="closer", daemon=True).start()
+            threading.Thread(target=close, args=[element], name="private paths", daemon=True).start()

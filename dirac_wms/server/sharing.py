@@ -1,4 +1,4 @@
-"""Lets a server in among those of its database, unless it would keep data where they can't find it."""
+"""Admits a server to a shared database, unless it would keep data where the other servers can't find it."""
 
 import contextlib
 import hmac

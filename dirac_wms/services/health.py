@@ -70,7 +70,9 @@ class Probe(Generic[T]):
         with self._lock:
             if time.monotonic() >= self._stale_at:
                 self._reading, self._stale_at, self.began_at = Future(), math.inf, time.monotonic()
-                threading.Thread(target=self._run, args=[self._reading], name="probe", daemon=True).start()
+                threading.Thread(
+                    target=self._run, args=[self._reading], name="health probe", daemon=True
+                ).start()
             return self._reading
 
     def _run(self, reading: "Future[T | None]") -> None:

@@ -12,12 +12,12 @@ from dirac_wms.services.auth.audit import Audit
 from dirac_wms.services.auth.sessions import Sessions
 from dirac_wms.services.auth.tokens import Tokens
 from dirac_wms.services.common.duties import Duty
-from dirac_wms.services.common.notifications import News, Notifier
+from dirac_wms.services.common.notifications import Notification, Notifier
 from dirac_wms.services.common.settings import ServerSettings
 from dirac_wms.services.control.service import JobControl, SlowQueueGuard
 from dirac_wms.services.data import uploads
 from dirac_wms.services.data.catalogue import Catalogue
-from dirac_wms.services.data.copier import Copier, Janitor
+from dirac_wms.services.data.copier import Copier, ReplicaCleaner
 from dirac_wms.services.data.elements import Stores
 from dirac_wms.services.data.input_patterns import input_versions
 from dirac_wms.services.data.input_patterns.patterns import Patterns
@@ -42,7 +42,7 @@ from dirac_wms.services.monitoring.follow_log import Follower
 from dirac_wms.services.monitoring.job_log import JobLog
 from dirac_wms.services.monitoring.service import JobMonitoring
 from dirac_wms.services.monitoring.shares_and_queues import Overview
-from dirac_wms.services.monitoring.summary import Census
+from dirac_wms.services.monitoring.summary import Summarizer
 from dirac_wms.services.optimizer.dependency_checker import DependencyChecker
 from dirac_wms.services.optimizer.limit_growth import SiblingLimits
 from dirac_wms.services.optimizer.optimizer import Optimizer
@@ -54,7 +54,7 @@ from dirac_wms.services.pilots.pilot_files import PilotFiles
 from dirac_wms.services.pilots.pilot_logs import PilotLogs
 from dirac_wms.services.pilots.service import Pilots
 from dirac_wms.services.provenance import Provenance
-from dirac_wms.services.provenance.staging import StandInStaging
+from dirac_wms.services.provenance.staging import RemakeStaging
 from dirac_wms.services.receiver.data_checks import DataAdmission
 from dirac_wms.services.receiver.service import JobReceiver
 from dirac_wms.services.receiver.web_submission import Drafts
@@ -108,7 +108,7 @@ class Wms:
         self.checker = DependencyChecker(db, descriptions, pacer)
         self.live = LiveView(db, descriptions, settings, credential_key)
         self.filter = match = Filter(
-            settings.ignore_placement, lambda: db.notifier.publish(News(waiting=True))
+            settings.ignore_placement, lambda: db.notifier.publish(Notification(waiting=True))
         )
         self.queue_assigner = queue_assigner = QueueAssigner(db, descriptions, queues, match)
         self.policies = Policies(db)
@@ -153,12 +153,12 @@ class Wms:
         self.pilots = Pilots(db, queues, match, stores, settings)
         self.sites = Sites(db, settings)
         self.transfers = Transfers(db, descriptions, store, sandboxes)
-        self.stage_in = StandInStaging(db, descriptions, stores, store, tickets, archive)
+        self.stage_in = RemakeStaging(db, descriptions, stores, store, tickets, archive)
         self.stage_out = StageOut(db, descriptions, stores, tickets, settings)
         self.catalogue = Catalogue(db, stores)
         self.lease_keeper = LeaseKeeper(db, settings)
         self.monitoring = JobMonitoring(reader)
-        self.census = Census(db, reader, self.sites)
+        self.summarizer = Summarizer(db, reader, self.sites)
         self.events = Events(db, reader)
         self.notices = Notices(db, self.events, self.monitoring, settings)
         self.presence = Presence(settings.jabber)
@@ -174,44 +174,44 @@ class Wms:
         self.resumption = Resumption(db, descriptions)
         poll, copier = settings.poll_seconds, Copier(db, stores, store, settings)
         self.duties = [
-            Duty("splitter", self.splitter.run_once, poll, lambda news: news.splitting),
-            Duty("optimizer", self.optimizer.run_once, poll, lambda news: news.due, gather_seconds=0.1),
-            Duty("dependency checker", self.checker.run_once, poll, lambda news: news.signals),
+            Duty("splitter", self.splitter.run_once, poll, lambda n: n.splitting),
+            Duty("optimizer", self.optimizer.run_once, poll, lambda n: n.due, gather_seconds=0.1),
+            Duty("dependency checker", self.checker.run_once, poll, lambda n: n.signals),
             Duty("lease keeper", self.lease_keeper.run_once, self.lease_keeper.interval_seconds),
             Duty("slow queue guard", SlowQueueGuard(db, match).run_once, poll, everywhere=True),
             Duty("queue resumer", self.match_maker.resume_queues, poll, everywhere=True),
             Duty("description sweeper", descriptions.drop_unused, 60, everywhere=True),
             Duty("garbage collector", pacer.collect, 5, everywhere=True),
-            Duty("campaign guard", self.control.hold_tripped_campaigns, poll, lambda news: news.tripped),
+            Duty("campaign guard", self.control.hold_tripped_campaigns, poll, lambda n: n.tripped),
             Duty("replica manager", ReplicaManager(db, queues, descriptions, match, settings).run_once, poll),
-            Duty("deadline keeper", self.control.enforce_deadlines, poll),
+            Duty("deadlines", self.control.enforce_deadlines, poll),
             Duty("queue sweeper", queues.drop_unused, 60),
-            Duty("upload sweeper", lambda: uploads.sweep(db), poll, lambda news: news.copies),
+            Duty("upload sweeper", lambda: uploads.sweep(db), poll, lambda n: n.copies),
             Duty("retired file sweeper", lambda: input_versions.forget_retired(db), 600),
             Duty("output lister", lister.catch_up, 3600),
-            Duty("alarm clock", lambda: signal_times(db), poll),
+            Duty("start times", lambda: signal_times(db), poll),
             Duty("replica check", ReplicaCheck(db, stores).run_once, 20 * poll),
-            Duty("janitor", Janitor(db, stores, settings).run_once, poll, lambda news: news.copies),
+            Duty("replica cleaner", ReplicaCleaner(db, stores, settings).run_once, poll, lambda n: n.copies),
             *(
-                Duty("copier", copier.run_once, poll, lambda news: news.copies)
+                Duty("copier", copier.run_once, poll, lambda n: n.copies)
                 for _ in range(settings.max_transfers)
             ),
             Duty("rule reader", queue_assigner.follow_rules, poll, everywhere=True),
-            Duty("sorter", queue_assigner.catch_up, poll),
-            Duty("teacher", SiblingLimits(db, queue_assigner).run_once, poll),
-            Duty("quarantine", self.quarantine.run_once, poll, lambda news: news.final and match.any_strikes),
+            Duty("queue assigner", queue_assigner.catch_up, poll),
+            Duty("sibling limits", SiblingLimits(db, queue_assigner).run_once, poll),
+            Duty("quarantine", self.quarantine.run_once, poll, lambda n: n.final and match.any_strikes),
             *self.live.duties,
             *self.pilot_files.duties,
             *self.pilot_logs.duties,
             *self.accounting.duties,
-            *self.census.duties,
+            *self.summarizer.duties,
             *job_log.duties,
             *self.notices.duties,
             *self.job_monitor.duties,
             *self.users.duties,
         ]
         if db.is_mysql:
-            self.duties.append(Duty("table mender", lambda: mend_tables(database, archive), 10 * poll))
+            self.duties.append(Duty("tablespace growth", lambda: mend_tables(database, archive), 10 * poll))
         for duty in self.duties:
             self.notifier.subscribe(duty.hear)
         self.services = Services(settings.services)

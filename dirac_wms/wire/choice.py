@@ -1,4 +1,4 @@
-"""Which of several equal servers to call. What one connection finds out, all in the process know."""
+"""Chooses which of several equal servers to call. All connections in a process share what they find out."""
 
 from __future__ import annotations
 

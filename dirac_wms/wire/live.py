@@ -1,8 +1,8 @@
 """The part of `sync` that lets users see into and steer running jobs.
 
-A call has a `Word` on each attempt that is not plainly running, and the reply has `Orders` for just those
-whose word must change. So orders are news, and obeying them ends the news. Acknowledgements are explicit,
-so a go-between needs to keep only the latest of each: see `once_obeyed`.
+The pilot sends a status (`Word`) for each attempt that is not plainly running. The server replies with
+commands (`Orders`) only where that status must change, so they stop once the pilot has obeyed them.
+Acknowledgements are explicit, so an agent that relays them keeps only the latest of each: see `once_obeyed`.
 """
 
 from typing import Literal, TypedDict
@@ -72,7 +72,7 @@ class _About(TypedDict):
 
 
 class Word(_About, total=False):
-    """What is so. It may outlast its attempt, until its telling is heard."""
+    """An attempt's live status. The pilot repeats it past the attempt's end, until `telling` is heard."""
 
     suspended: bool
     windows: list[int]  # those being filled
@@ -87,7 +87,7 @@ class _Orders(_About):
 
 
 class Orders(_Orders, total=False):
-    """What should be so. They may hold a secret, so they are never logged."""
+    """The server's commands for one attempt. They may hold a secret, so they are never logged."""
 
     heard: int
     answers: list[Answer]
@@ -109,7 +109,7 @@ class LiveReply(TypedDict, total=False):
 
 
 def once_obeyed(word: Word, orders: Orders) -> Word:
-    """What a go-between says for a pilot that may not have seen `orders` yet, so that they aren't news again.
+    """The status that an agent reports for a pilot that may not have seen `orders`, so they aren't resent.
 
     `orders` are all that have come for the attempt, each laid over the last as `{**older, **newer}`.
     """

@@ -134,7 +134,7 @@ class SyncRequest(_SyncRequest, total=False):
     batch_slots: int
     seconds_left: float  # absent: no deadline
     unstarted: int  # attempts held that wait for a slot
-    stopping: list[AttemptId]  # held attempts already named in `stop`, so not news
+    stopping: list[AttemptId]  # held attempts already named in `stop`, which needn't end a held call
     wait_seconds: float  # with no reports and nothing to say, hold the call for up to this long
     usage: list[Usage]  # of running payloads, while the last reply had `wants_usage`
     live: LiveRequest

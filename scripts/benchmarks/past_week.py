@@ -13,7 +13,7 @@ from dirac_wms.core.states import State
 from dirac_wms.db import tables
 from dirac_wms.db.counters import counter, set_counter
 from dirac_wms.db.database import Database, Transaction
-from dirac_wms.db.tables.census_tables import job_samples
+from dirac_wms.db.tables.summary_tables import job_samples
 from dirac_wms.services.jobdb.counts import replace_rows
 from dirac_wms.services.jobdb.jobs import Job, as_row
 from dirac_wms.services.jobdb.parents import progress_row

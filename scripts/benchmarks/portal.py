@@ -13,7 +13,7 @@ import sqlalchemy as sa
 
 from dirac_wms.db.counters import counter
 from dirac_wms.db.database import Database, Transaction
-from dirac_wms.db.tables.census_tables import job_samples, sum_editions
+from dirac_wms.db.tables.summary_tables import job_samples, sum_editions
 from dirac_wms.services.monitoring.search_index import FEW_CHANGES
 from dirac_wms.wire.endpoint import Endpoint
 from dirac_wms.wire.transport import Connection

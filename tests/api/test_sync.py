@@ -2,7 +2,7 @@ import asyncio
 from types import SimpleNamespace
 
 from dirac_wms.api.longpoll.sync import SyncHub
-from dirac_wms.services.common.notifications import News
+from dirac_wms.services.common.notifications import Notification
 from dirac_wms.services.common.settings import ServerSettings
 
 
@@ -12,7 +12,7 @@ def test_news_that_comes_just_as_the_server_stops_doesnt_keep_it_running():
         task = asyncio.create_task(hub.run())
         for _ in range(3):
             await asyncio.sleep(0)
-        hub.hear(News(waiting=True))
+        hub.hear(Notification(waiting=True))
         for _ in range(turns):
             await asyncio.sleep(0)
         task.cancel()

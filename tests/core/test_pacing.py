@@ -112,7 +112,7 @@ class Requests:
 
     def await_lines(self, owner, own, shared, parsed):
         deadline = time.monotonic() + 90
-        while [*map(len, self.pacer.lines_for(owner, 10**9)), len(self.parsed)] != [own, shared, parsed]:
+        while [*map(len, self.pacer.semaphores_for(owner, 10**9)), len(self.parsed)] != [own, shared, parsed]:
             assert time.monotonic() < deadline
             time.sleep(0.005)
 
@@ -162,7 +162,7 @@ def test_a_jdl_that_is_refused_gives_its_place_up():
     pacer = Pacer()
     with pytest.raises(JdlError), pacer.serving_request("ana"):
         jdl.parse(f"Own = {{{'1,' * 10_000}")
-    assert [*map(len, pacer.lines_for("ana", 10**9))] == [0, 0]
+    assert [*map(len, pacer.semaphores_for("ana", 10**9))] == [0, 0]
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ import pytest
 from dirac_wms.agents import agent
 from dirac_wms.agents.main import load_settings, run_agent
 from dirac_wms.jabber.settings import ServerAccount
-from dirac_wms.services.common.notifications import News, Notifier
+from dirac_wms.services.common.notifications import Notification, Notifier
 from dirac_wms.services.jabber.presence import Presence
 from dirac_wms.wire.endpoint import Endpoint
 from tests.pilot.scripted import ScriptedServer
@@ -60,13 +60,13 @@ def test_news_crosses_coalesced_and_does_not_come_back(servers):
 
     def burst():
         for pilot in range(1, 301):
-            a.notifier.publish(News(pilots={pilot}, due=pilot == 7))
+            a.notifier.publish(Notification(pilots={pilot}, due=pilot == 7))
 
     a.loop.call_soon_threadsafe(burst)
     until(lambda: has(b, "pilots", 300), "the news")
     (news,) = (news for news in b.heard if news.pilots)
     assert (news.pilots, news.due, news.splitting) == (set(range(1, 301)), True, False)
-    b.notifier.publish(News(followed={1}))
+    b.notifier.publish(Notification(followed={1}))
     until(lambda: has(a, "followed", 1), "the reply")
     assert sum(bool(news.pilots) for news in a.heard) == 300
 
@@ -111,7 +111,7 @@ def test_an_agent_is_seen_and_leaves_a_dead_call_when_jobs_are_queued(
         try:
             until(lambda: a.presence.of("north") == b.presence.of("north") == "online", "its presence")
             until(lambda: len(polls) == 2, "the held call")
-            a.notifier.publish(News(waiting=True))
+            a.notifier.publish(Notification(waiting=True))
             until(lambda: len(polls) == 3, "a new call")
         finally:
             stop.set()

@@ -88,7 +88,7 @@ class Site:
         self._thread.join()
         self._loop.close()
         self._clock.stop()
-        self.routes.gate.close()
+        self.routes.admission.close()
 
     def token(self, owner, role="user", **options):
         return self.world.wms.tokens.create(owner, Role(role), "users", **options)

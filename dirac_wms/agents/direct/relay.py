@@ -18,7 +18,7 @@ from dirac_wms.agents.settings import CeSettings
 from dirac_wms.pilot.common import spool
 from dirac_wms.pilot.common.confinement import ISOLATION_ATTRIBUTE, ISOLATION_FAULT_ATTRIBUTE, SANDBOX_METHODS
 from dirac_wms.pilot.common.errors import Verdict
-from dirac_wms.pilot.staging.server_files import Cancelled, Depot, ServerFiles, Terms
+from dirac_wms.pilot.staging.server_files import Cancelled, ConnectionPool, ServerFiles, Terms
 from dirac_wms.wire.endpoint import Endpoint
 from dirac_wms.wire.messages import Attribute, Report
 from dirac_wms.wire.transport import Connection
@@ -48,7 +48,7 @@ class Relay:
         self._settings = settings
         self._transfers = transfers
         self._on_failure = on_failure
-        self._depot: Depot | None = None
+        self._depot: ConnectionPool | None = None
         self._isolation_fault = ""
         self._isolation_pause = Backoff(time.monotonic, _FIRST_ISOLATION_PAUSE, _LONGEST_ISOLATION_PAUSE)
         self._inward = ThreadPoolExecutor(_AT_ONCE, "spool-in")
@@ -61,7 +61,7 @@ class Relay:
 
     def connect(self, pilot: Endpoint) -> None:
         """Transfers wait out an outage of any length, since the spool keeps their files."""
-        self._depot = Depot(partial(Connection, pilot), Terms(), math.inf)
+        self._depot = ConnectionPool(partial(Connection, pilot), Terms(), math.inf)
 
     def close(self) -> None:
         """After the board's `closing` is set."""

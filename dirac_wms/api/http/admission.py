@@ -1,4 +1,4 @@
-"""Lets a request in or turns it away, before its body is read. Users and pilots have nothing in common."""
+"""Admits or refuses a request before its body is read. Users and pilots have separate limits."""
 
 import math
 import time

@@ -21,12 +21,12 @@ _ISSUER_SECONDS = 11
 _ACTIONS: set[asyncio.Task[Any]] = set()
 
 
-async def admit(tokens: Tokens, gate: Admission, exchange: Exchange) -> Caller:
+async def admit(tokens: Tokens, admission: Admission, exchange: Exchange) -> Caller:
     """Raises Overloaded if there is no room for this caller's request."""
     token = token_of(exchange)
     caller = tokens.remembered(token)
     if not caller:
-        ticket = gate.admit_stranger(exchange.address, exchange.early_bytes)
+        ticket = admission.admit_stranger(exchange.address, exchange.early_bytes)
         if is_pilot := token.startswith(PILOT_PREFIX):
             tokens.delays.begin(ticket)
         try:
@@ -36,7 +36,7 @@ async def admit(tokens: Tokens, gate: Admission, exchange: Exchange) -> Caller:
             if is_pilot:
                 tokens.delays.end(ticket)
     try:
-        exchange.let_in(gate.admit(caller))
+        exchange.let_in(admission.admit(caller))
     except Overloaded:
         if caller.pilot_id:
             tokens.delays.miss(caller.pilot_id)

@@ -1,4 +1,4 @@
-"""Where errors become HTTP statuses."""
+"""Translates errors into HTTP statuses."""
 
 import logging
 

@@ -58,7 +58,7 @@ Handler = Callable[["Exchange"], Awaitable[Response]]
 class Exchange(http.Request):
     def __init__(self, channel: Channel, handler: Handler) -> None:
         super().__init__(channel)
-        self._line = channel
+        self._connection = channel
         self._ticket: Ticket | None = None
         self._handler = handler
         self._task: asyncio.Task[None] | None = None
@@ -78,11 +78,11 @@ class Exchange(http.Request):
 
     @property
     def address(self) -> str:
-        return str(self._line.getPeer().host)
+        return str(self._connection.getPeer().host)
 
     @property
     def fingerprint(self) -> str:
-        return self._line.fingerprint
+        return self._connection.fingerprint
 
     @property
     def early_bytes(self) -> int:
@@ -92,7 +92,7 @@ class Exchange(http.Request):
     def let_in(self, ticket: Ticket) -> None:
         """The ticket is given back when the reply has left, or the client has."""
         self._ticket = ticket
-        self._line.keep()
+        self._connection.keep()
 
     def count_reply(self, response: Response) -> None:
         """Raises Overloaded if memory is short, but only if repeating the request would do no harm."""
@@ -123,7 +123,7 @@ class Exchange(http.Request):
             self.handleContentChunk(data)
         self._resume_input()
         if not self._complete and not self._failure:
-            self._line.expect_body()
+            self._connection.expect_body()
             await self._arrived.wait()
             if self.check_access and not self._failure:
                 await self.check_access()
@@ -154,7 +154,7 @@ class Exchange(http.Request):
         self.query = dict(parse_qsl(self.query_text)) if self.query_text else {}
         self._declared = length
         self.only_reads = self.verb in ("GET", "HEAD")
-        self._line.expect_nothing()
+        self._connection.expect_nothing()
         # The present context may be that of the connection's last request, which had another caller.
         self._task = asyncio.get_running_loop().create_task(self._serve(), context=contextvars.Context())
 
@@ -179,7 +179,7 @@ class Exchange(http.Request):
     def requestReceived(self, command: bytes, path: bytes, version: bytes) -> None:
         self.method, self.uri, self.clientproto = command, path, version
         self._complete = True
-        self._line.expect_nothing()
+        self._connection.expect_nothing()
         self._arrived.set()
 
     def connectionLost(self, reason: Any) -> None:
@@ -204,7 +204,7 @@ class Exchange(http.Request):
             self._resume_input()
             if not self._complete and self._is_worth_finishing(response):
                 self._arrived.clear()
-                self._line.expect_body()
+                self._connection.expect_body()
                 await self._arrived.wait()
             if self._complete:
                 await self._send(response)
@@ -219,17 +219,17 @@ class Exchange(http.Request):
     def _is_worth_finishing(self, response: Response) -> bool:
         """Whether to read and discard the rest of a refused body, which keeps the connection usable."""
         small = self._declared is not None and self._declared <= MB
-        return small and "Retry-After" not in response.headers and not self._line.withholds_body
+        return small and "Retry-After" not in response.headers and not self._connection.withholds_body
 
     async def _send(self, response: Response) -> None:
         self.setResponseCode(response.status)
-        for name, value in (_headers(response) | self._line.reply_headers()).items():
+        for name, value in (_headers(response) | self._connection.reply_headers()).items():
             self.setHeader(name, value)
         # It ends only once the client has read it, or requests sent ahead would pile their replies up.
         if response.stream is None:
             for start in range(0, len(response.body), _CHUNK_BYTES):
                 self.write(response.body[start : start + _CHUNK_BYTES])
-                await self._line.drain()
+                await self._connection.drain()
         elif self.verb != "HEAD" and not await self._pump(response.stream):
             return
         self.finish()
@@ -239,7 +239,7 @@ class Exchange(http.Request):
             # A client hangs up on the last byte, and the stream must still learn that it has ended.
             while (chunk := await asyncio.shield(on_storage(next, stream, None))) is not None:
                 self.write(chunk)
-                await self._line.drain()
+                await self._connection.drain()
         except Exception as error:
             # The status is sent, so only a broken connection can tell the client that the body is short.
             log.error("%s was cut short: %r", self.route, error)
@@ -254,9 +254,9 @@ class Exchange(http.Request):
         self._socket().write("\r\n".join([*lines, "", ""]).encode() + response.body)
         if self._ticket:
             self._ticket.give_back()
-        self._line.let_go()
+        self._connection.let_go()
         await asyncio.sleep(_DISCARD_SECONDS)
-        self._line.expect_reading()
+        self._connection.expect_reading()
         self._socket().loseConnection()
 
 

@@ -40,7 +40,7 @@ async def outputs(wms: Wms, claim: Claim, files: Sequence[NewFile]) -> list[list
 
 
 async def _paced(wms: Wms, claim: Claim, work: Callable[[], T], count_files: Callable[[T], int]) -> T:
-    """The reply is what waits for the owner's turn, since all pilots share the threads."""
+    """Delays the reply to an owner who is over their share, and not the thread, which all pilots share."""
 
     def charged() -> tuple[T, float]:
         started, answer = time.thread_time(), work()

@@ -1,4 +1,4 @@
-"""Runs requests' blocking work in threads that callers get in turn, so one's queue delays only that one."""
+"""Runs requests' blocking work in threads, round-robin among callers, so none can delay the others."""
 
 import asyncio
 import threading

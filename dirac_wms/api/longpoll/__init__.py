@@ -1,1 +1,1 @@
-"""Calls that are held open until there is something to say."""
+"""Long polls: calls that the server holds open until it has something to report."""

@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from dirac_wms.core.errors import NotAuthenticated, Unavailable
 from dirac_wms.services.auth.tokens import Tokens
-from dirac_wms.services.common.notifications import News
+from dirac_wms.services.common.notifications import Notification
 
 log = logging.getLogger(__name__)
 
@@ -36,8 +36,8 @@ class Revocations:
             self._held.pop(limit, None)
             self._reasons.pop(limit, None)
 
-    def hear(self, news: News) -> None:
-        if news.tokens and self._held:
+    def hear(self, notification: Notification) -> None:
+        if notification.tokens and self._held:
             task = asyncio.get_running_loop().create_task(self._check())
             self._checks.add(task)
             task.add_done_callback(self._checks.discard)

@@ -12,7 +12,7 @@ from typing import TypedDict
 from dirac_wms.core.errors import Unavailable
 from dirac_wms.core.limits import MB
 from dirac_wms.core.records import EventRecord, Tally
-from dirac_wms.services.common.notifications import News
+from dirac_wms.services.common.notifications import Notification
 from dirac_wms.services.jobdb.selection import Selection
 from dirac_wms.services.monitoring.events import Event, Key, Stretch, Topic
 from dirac_wms.services.monitoring.service import Survey
@@ -41,7 +41,7 @@ class _Waiter:
 
 
 class Feed:
-    """For the reactor's thread. It polls too, so no news needs to arrive."""
+    """For the reactor's thread. It polls too, so a lost notification only delays it."""
 
     def __init__(self, read: Callable[[int], Stretch], poll_seconds: float) -> None:
         self._read = read
@@ -51,12 +51,12 @@ class Feed:
         self._floor = self._head = 0  # what is kept lies between these
         self._waiters: set[_Waiter] = set()
         self._wanted_at = 0.0
-        self._news = asyncio.Event()
+        self._notified = asyncio.Event()
         self._task: asyncio.Task[None] | None = None
 
-    def hear(self, news: News) -> None:
-        if news.history:
-            self._news.set()
+    def hear(self, notification: Notification) -> None:
+        if notification.history:
+            self._notified.set()
 
     def covers(self, after: int) -> bool:
         return self._task is not None and self._floor <= after <= self._head
@@ -96,7 +96,7 @@ class Feed:
         loop, complaint = asyncio.get_running_loop(), ""
         try:
             while self._waiters or loop.time() < self._wanted_at + LINGER_SECONDS:
-                self._news.clear()
+                self._notified.clear()
                 asked = loop.time()
                 try:
                     stretch, complaint = await asyncio.to_thread(self._read, self._head), ""
@@ -111,7 +111,7 @@ class Feed:
                 await asyncio.sleep(min((loop.time() - asked) / _QUERY_SHARE, _LONGEST_REST_SECONDS))
                 with contextlib.suppress(TimeoutError):
                     async with asyncio.timeout(self._poll_seconds):
-                        await self._news.wait()
+                        await self._notified.wait()
         finally:
             self._task = None
             self._forget(0)
@@ -154,9 +154,9 @@ class Subscriptions:
         self._steps = Feed(wms.events.tail, wms.settings.poll_seconds)
         self._outline = Feed(wms.events.outline, wms.settings.poll_seconds)
 
-    def hear(self, news: News) -> None:
-        self._steps.hear(news)
-        self._outline.hear(news)
+    def hear(self, notification: Notification) -> None:
+        self._steps.hear(notification)
+        self._outline.hear(notification)
 
     async def events(self, topic: Topic, cursor: str, seconds: float, limit: int) -> EventPage:
         loop = asyncio.get_running_loop()

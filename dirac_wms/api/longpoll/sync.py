@@ -1,4 +1,4 @@
-"""Gathers pilots' calls into batches, and holds those that have nothing to hear yet."""
+"""Passes pilots' `sync` calls to the Match Maker in batches, and holds a call while its reply is empty."""
 
 import asyncio
 import contextlib
@@ -11,7 +11,7 @@ from dirac_wms.core.errors import Unavailable
 from dirac_wms.core.pacing import Pacer
 from dirac_wms.core.urgency import mark_urgent
 from dirac_wms.services.common.lease_grace import HARMLESS
-from dirac_wms.services.common.notifications import News
+from dirac_wms.services.common.notifications import Notification
 from dirac_wms.services.common.settings import ServerSettings
 from dirac_wms.services.matchmaker.calls import Call
 from dirac_wms.services.matchmaker.service import MatchMaker
@@ -42,7 +42,7 @@ class SyncHub:
         self._thread = ThreadPoolExecutor(1, "sync", mark_urgent)
         self._pending: dict[asyncio.Future[SyncReply], Call] = {}
         self._entries: dict[int, _Entry] = {}
-        self._work_news = 0  # how often jobs have joined a queue
+        self._times_queued = 0  # how often jobs have joined a queue
         self._look_for_work = False
         self._busy = asyncio.Event()
 
@@ -53,12 +53,12 @@ class SyncHub:
     def waiting(self) -> int:
         return len(self._pending)
 
-    def hear(self, news: News) -> None:
-        for pilot_id in news.pilots:
+    def hear(self, notification: Notification) -> None:
+        for pilot_id in notification.pilots:
             if entry := self._entries.get(pilot_id):
                 entry.wake.set()
-        if news.waiting:
-            self._work_news += 1
+        if notification.waiting:
+            self._times_queued += 1
             self._look_for_work = True
             self._busy.set()
 
@@ -66,12 +66,12 @@ class SyncHub:
         loop = asyncio.get_running_loop()
         longest = min(self._settings.lease_seconds / 3, _MAX_HOLD_SECONDS)
         deadline = loop.time() + (0 if call.reports else min(call.request.get("wait_seconds", 0), longest))
-        # It is registered before its transaction, so that no news falls between the two.
+        # It is registered before its transaction, so that no notification falls between the two.
         entry = self._entries[call.pilot_id] = _Entry(call)
         try:
             while True:
                 entry.wake.clear()
-                work_news, future = self._work_news, loop.create_future()
+                times_queued, future = self._times_queued, loop.create_future()
                 self._pending[future] = call
                 self._busy.set()
                 self._delays.begin(future)
@@ -83,10 +83,10 @@ class SyncHub:
                     self._pending.pop(future, None)
                     if future.cancelled() and waited > _GIVEN_UP_SECONDS:
                         self._delays.miss(call.pilot_id)
-                if _is_news(call, reply) or loop.time() >= deadline:
+                if _is_worth_sending(call, reply) or loop.time() >= deadline:
                     return reply
-                if work_news != self._work_news:
-                    self.hear(News(waiting=True))
+                if times_queued != self._times_queued:
+                    self.hear(Notification(waiting=True))
                 if not await _hold(entry, deadline - loop.time()):
                     return reply
         finally:
@@ -94,7 +94,7 @@ class SyncHub:
                 del self._entries[call.pilot_id]
 
     async def keep_time(self) -> None:
-        """While this loop is late, calls wait in their sockets, where nothing else can count them."""
+        """Counts the event loop's lag as a delay to pilots, whose calls wait unread in their sockets."""
         delays = self._delays
         while True:
             delays.begin(self)
@@ -162,11 +162,11 @@ class SyncHub:
                     self._pacer.serve(owner)
 
 
-def _is_news(call: Call, reply: SyncReply) -> bool:
+def _is_worth_sending(call: Call, reply: SyncReply) -> bool:
     new_stops = set(reply["stop"]).difference(call.request.get("stopping", ()))
-    # A pilot that is retiring offers nothing, so that isn't news to it again.
+    # A pilot that is already retiring offers no free slots, and needn't be told again.
     retire = "retire" in reply and "free" in call.request
-    # The live view gives orders only where they differ from the call's own words.
+    # The reply has live commands only where they differ from the status that the call reported.
     ordered = "live" in reply and "can_wait" not in reply["live"]
     asked = "wants_usage" in reply and _withholds_usage(call.request)
     return bool(reply["jobs"] or new_stops or reply["peek"] or call.leaving or retire or ordered or asked)

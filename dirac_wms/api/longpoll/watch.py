@@ -5,7 +5,7 @@ import contextlib
 from collections.abc import Callable
 from typing import TypeVar
 
-from dirac_wms.services.common.notifications import News
+from dirac_wms.services.common.notifications import Notification
 
 T = TypeVar("T")
 
@@ -16,21 +16,21 @@ _QUERY_SHARE = 0.1
 class Watch:
     def __init__(self, poll_seconds: float) -> None:
         self._poll_seconds = poll_seconds
-        self._watchers: dict[asyncio.Event, Callable[[News], bool]] = {}
+        self._watchers: dict[asyncio.Event, Callable[[Notification], bool]] = {}
 
-    def hear(self, news: News) -> None:
+    def hear(self, notification: Notification) -> None:
         for event, wakes_on in self._watchers.items():
-            if wakes_on(news):
+            if wakes_on(notification):
                 event.set()
 
     async def until(
         self,
         ask: Callable[[], T],
         enough: Callable[[T], bool],
-        wakes_on: Callable[[News], bool],
+        wakes_on: Callable[[Notification], bool],
         seconds: float,
     ) -> T:
-        """The first answer that is enough, or the last one. It polls too, so no news needs to arrive."""
+        """The first answer that is enough, or the last one. It polls too, in case a notification is lost."""
         loop, event = asyncio.get_running_loop(), asyncio.Event()
         deadline = loop.time() + seconds
         self._watchers[event] = wakes_on

@@ -1,4 +1,4 @@
-"""What site agents do."""
+"""The operations that site agents call."""
 
 import asyncio
 import time
@@ -41,7 +41,7 @@ async def poll_demand(
         wanted = await c.watch.until(
             ask,
             lambda wanted: any(wanted.values()),
-            lambda news: news.waiting or news.capacity,
+            lambda n: n.waiting or n.capacity,
             deadline - time.monotonic(),
         )
         # Pilots that are idle take new jobs within moments, and only what they leave needs more.

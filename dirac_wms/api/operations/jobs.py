@@ -1,4 +1,4 @@
-"""What users do with jobs."""
+"""The operations that submit, query and change jobs."""
 
 import asyncio
 from typing import Any, Literal
@@ -174,7 +174,7 @@ async def get_job_log(c: Context, id: Id, stream: Literal["stdout", "stderr"] = 
     outputs = c.wms.outputs
     if await asyncio.to_thread(outputs.ask_for_logs, c.caller, id):
         await c.watch.until(
-            lambda: outputs.logs_arrived(id), bool, lambda news: news.logs or news.final, _PEEK_SECONDS
+            lambda: outputs.logs_arrived(id), bool, lambda n: n.logs or n.final, _PEEK_SECONDS
         )
     return await on_storage(outputs.log, c.caller, id, stream)
 

@@ -9,7 +9,7 @@ from dirac_wms.api.operations.table import USERS, Context, Effect, Table
 from dirac_wms.core.limits import QUANTITY
 from dirac_wms.core.records import Changes
 from dirac_wms.services.auth.delegation import CredentialRecord
-from dirac_wms.services.common.notifications import News
+from dirac_wms.services.common.notifications import Notification
 from dirac_wms.services.control.commands import Resume, Suspend
 from dirac_wms.services.jobdb.selection import Selection
 from dirac_wms.services.live.log_stream import OPEN_SECONDS
@@ -31,14 +31,16 @@ async def get_job_log_piece(
     """The next piece of a job's log, once there is one. Pass its `attempt` and `offset` to the next call."""
     follower = c.wms.follow_log(c.caller, id, stream, attempt, offset)
 
-    def is_news(piece: LogPiece) -> bool:
+    def is_worth_sending(piece: LogPiece) -> bool:
         return bool(piece["data"]) or piece["ended"] or (piece["started"] and piece["attempt"] != attempt)
 
-    def wakes_on(news: News) -> bool:
+    def wakes_on(notification: Notification) -> bool:
         # Not on every job's end, which on a busy server would have each follower ask all the time.
-        return id in news.followed
+        return id in notification.followed
 
-    return await c.watch.until(follower.look, is_news, wakes_on, min(timeout_seconds, OPEN_SECONDS / 4))
+    return await c.watch.until(
+        follower.look, is_worth_sending, wakes_on, min(timeout_seconds, OPEN_SECONDS / 4)
+    )
 
 
 @table.add(USERS, Effect.CHANGES)

@@ -11,4 +11,4 @@ table = Table()
 @table.add(USERS, Effect.READS)
 def get_overview(c: Context, period: PeriodName = "day", owner: Name = "") -> Summary:
     """Live jobs by state, now and over time, their failures by cause, and the sites."""
-    return c.wms.census.summary(c.caller, period, owner)
+    return c.wms.summarizer.summary(c.caller, period, owner)

@@ -1,4 +1,4 @@
-"""What waits for an operator after a restore."""
+"""The operations that list and resume the work that a restore has put on hold."""
 
 from dirac_wms.api.operations.arguments import Name
 from dirac_wms.api.operations.table import OPERATORS, Context, Effect, Table

@@ -1,4 +1,4 @@
-"""What a DRMAA session needs beyond the operations on jobs."""
+"""The operations that a DRMAA session needs beyond those on jobs."""
 
 from dirac_wms.api.operations.arguments import Id, Ids, Name
 from dirac_wms.api.operations.table import USERS, Context, Effect, Table

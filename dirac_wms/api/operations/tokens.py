@@ -1,4 +1,4 @@
-"""Who may call."""
+"""The operations that create, list and revoke tokens."""
 
 from typing import Annotated, Literal, TypedDict
 

@@ -1,4 +1,4 @@
-"""People come and go."""
+"""The operations that add, suspend and remove users."""
 
 from typing import Literal, TypedDict
 

@@ -34,17 +34,19 @@ _HEADERS = {
 
 
 class Portal:
-    def __init__(self, wms: Wms, gate: Admission, context_of: Callable[[Caller], Context], url: str) -> None:
+    def __init__(
+        self, wms: Wms, admission: Admission, context_of: Callable[[Caller], Context], url: str
+    ) -> None:
         self._wms = wms
-        self._gate = gate
+        self._admission = admission
         self._context_of = context_of
         self._url = url
-        self._looks = Renderer()
+        self._renderer = Renderer()
         self._pages = list(every_page())
         self._navigation = sorted((page for page in self._pages if page.nav), key=lambda page: page.nav or ())
 
     async def handle(self, exchange: Exchange) -> Response:
-        visit = Visit(exchange, Cookies(exchange, self._url), self._looks)
+        visit = Visit(exchange, Cookies(exchange, self._url), self._renderer)
         try:
             response = await self._answer(visit)
         except NotAuthenticated:
@@ -62,13 +64,13 @@ class Portal:
         if verb != "GET" and exchange.header("Sec-Fetch-Site") not in ("", "same-origin", "none"):
             raise NotPermitted("this form came from another site")
         if verb == "GET" and visit.path.startswith(STATIC_PATH):
-            exchange.let_in(self._gate.admit_anonymous(exchange.address))
-            return self._looks.static(visit.path)
+            exchange.let_in(self._admission.admit_anonymous(exchange.address))
+            return self._renderer.static(visit.path)
         if (verb, visit.path) == ("GET", login.SIGN_IN):
-            exchange.let_in(self._gate.admit_anonymous(exchange.address))
+            exchange.let_in(self._admission.admit_anonymous(exchange.address))
             return await login.show_form(visit)
         if verb == "POST" and visit.path in (login.SIGN_IN, login.SIGN_OUT):
-            exchange.let_in(self._gate.admit_anonymous(exchange.address))
+            exchange.let_in(self._admission.admit_anonymous(exchange.address))
             await _read_form(visit)
             act = login.sign_in if visit.path == login.SIGN_IN else login.sign_out
             return await act(visit, self._wms)
@@ -79,22 +81,25 @@ class Portal:
         if visit.secret.startswith(SESSION_PREFIX):
             await self._admit(visit)
         else:
-            exchange.let_in(self._gate.admit_anonymous(exchange.address))
+            exchange.let_in(self._admission.admit_anonymous(exchange.address))
         raise NotFound("there is no such page")
 
     async def _admit(self, visit: Visit) -> None:
         exchange = visit.exchange
         if visit.secret.startswith(SESSION_PREFIX):
-            ticket = self._gate.admit_stranger(exchange.address, exchange.early_bytes)
+            ticket = self._admission.admit_stranger(exchange.address, exchange.early_bytes)
             try:
                 caller = await asyncio.to_thread(self._wms.sessions.caller, visit.secret)
             finally:
                 ticket.give_back()
-            exchange.let_in(self._gate.admit(caller))
+            exchange.let_in(self._admission.admit(caller))
             exchange.check_access = lambda: asyncio.to_thread(self._wms.sessions.caller, visit.secret)
         elif exchange.header("Authorization").lower().startswith("bearer "):
             # For scripts. Not Basic, which a browser would remember and which can't be signed out of.
-            caller, visit.secret = await admit(self._wms.tokens, self._gate, exchange), token_of(exchange)
+            caller, visit.secret = (
+                await admit(self._wms.tokens, self._admission, exchange),
+                token_of(exchange),
+            )
         else:
             raise NotAuthenticated("sign in first")
         visit.context = self._context_of(caller)

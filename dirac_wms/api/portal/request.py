@@ -1,4 +1,4 @@
-"""One request for a page: who makes it, what they sent, and the ways to answer."""
+"""One request for a portal page: its caller, its form and the responses that it can get."""
 
 import asyncio
 import re
@@ -60,7 +60,7 @@ class Visit:
 
     context: Context
 
-    def __init__(self, exchange: Exchange, cookies: Cookies, looks: Renderer) -> None:
+    def __init__(self, exchange: Exchange, cookies: Cookies, renderer: Renderer) -> None:
         self.exchange = exchange
         self.cookies = cookies
         self.secret = cookies.session
@@ -68,7 +68,7 @@ class Visit:
         self.path = exchange.route.removeprefix(cookies.base) or "/"
         self.query = self.form = Fields()
         self.navigation: list[Page] = []
-        self._looks = looks
+        self._renderer = renderer
 
     @property
     def is_signed_in(self) -> bool:
@@ -119,7 +119,9 @@ class Visit:
         return Response(body, status, _HTML, headers)
 
     def _render(self, template: str, values: dict[str, Any]) -> bytes:
-        return _PAGE_ADDRESS.sub(rb"\g<0>" + self.cookies.base.encode(), self._looks.render(template, values))
+        return _PAGE_ADDRESS.sub(
+            rb"\g<0>" + self.cookies.base.encode(), self._renderer.render(template, values)
+        )
 
     def redirect(self, target: str, message: str = "", tone: Tone = "good") -> Response:
         """To a page of this server, which shows the message once."""

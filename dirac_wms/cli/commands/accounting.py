@@ -1,4 +1,4 @@
-"""Who used what."""
+"""The command that reports who used which resources."""
 
 import sys
 from collections.abc import Callable

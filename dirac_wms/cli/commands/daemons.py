@@ -1,4 +1,4 @@
-"""The two processes that run until they are told to stop."""
+"""The commands that run a server or an agent until it is told to stop."""
 
 import argparse
 import json

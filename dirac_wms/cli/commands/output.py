@@ -1,4 +1,4 @@
-"""What jobs wrote."""
+"""The commands that fetch and show jobs' output and logs."""
 
 import os
 from collections.abc import Sequence

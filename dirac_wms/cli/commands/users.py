@@ -1,4 +1,4 @@
-"""People come and go."""
+"""The commands that add, suspend and remove users."""
 
 from collections.abc import Callable
 

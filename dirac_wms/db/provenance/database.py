@@ -20,7 +20,7 @@ from dirac_wms.db.tables import counters
 T = TypeVar("T")
 
 _AT_ONCE = 6
-# With every turn taken, and no call ending for this long, the database counts as out of reach.
+# With every slot in use, and no call ending for this long, the database counts as out of reach.
 STALL_SECONDS = 5.0
 
 
@@ -97,17 +97,17 @@ class ProvenanceDb(Database):
         super().__init__(url, clock, connections=_AT_ONCE, silence_seconds=SERVER_SILENCE_SECONDS)
         self._job_db = job_db
         self._may_lack_jobs = may_lack_jobs
-        self._turns = threading.Condition()
+        self._slot_freed = threading.Condition()
         self._inside: set[int] = set()
         self._moved_at = 0.0
         self._is_upgraded = False
 
     def read(self, work: Callable[[Transaction], T]) -> T:
-        with self._turn():
+        with self._slot():
             return super().read(work)
 
     def write(self, work: Callable[[Transaction], T]) -> T:
-        with self._turn():
+        with self._slot():
             return super().write(work)
 
     def _prepare(self) -> None:
@@ -123,16 +123,16 @@ class ProvenanceDb(Database):
         return pair_with(self, self._job_db)
 
     @contextlib.contextmanager
-    def _turn(self) -> Iterator[None]:
+    def _slot(self) -> Iterator[None]:
         thread = threading.get_ident()
         if thread in self._inside:  # as for the upgrade's own transactions
             yield
             return
-        with self._turns:
+        with self._slot_freed:
             while len(self._inside) >= (_AT_ONCE if self._is_upgraded else 1):
                 if (patience := self._moved_at + STALL_SECONDS - time.monotonic()) <= 0:
                     raise Unavailable("the Provenance DB is not available: it does not answer")
-                self._turns.wait(patience)
+                self._slot_freed.wait(patience)
             self._inside.add(thread)
             self._moved_at = time.monotonic()
         try:
@@ -143,7 +143,7 @@ class ProvenanceDb(Database):
         except Unavailable as error:
             raise Unavailable(error.message.replace("the database is", "the Provenance DB is", 1)) from error
         finally:
-            with self._turns:
+            with self._slot_freed:
                 self._inside.remove(thread)
                 self._moved_at = time.monotonic()
-                self._turns.notify_all()
+                self._slot_freed.notify_all()

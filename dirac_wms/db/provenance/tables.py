@@ -22,7 +22,7 @@ def _mirror(source: sa.Table, keys: tuple[str, ...] = (), *indexes: sa.Index) ->
 
 
 MIRRORED = (
-    # `recorded` is the last batch that accounting was given. Its lock gives the archivers their turns.
+    # `recorded` is the last batch that accounting was given. Archivers lock it to run one at a time.
     _mirror(live.counters),
     _mirror(
         live.jobs,

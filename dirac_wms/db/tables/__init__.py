@@ -143,7 +143,7 @@ causes = table(
     sa.Index("causes_by_count", "job_id", "count"),
 )
 
-# A job wants another look when its subject changes: `job:ID`, a logical name, or a folder with its slash.
+# A job is checked again when its subject changes: `job:ID`, a logical name, or a folder with its slash.
 waits = table(
     "waits",
     key("subject", NAME),

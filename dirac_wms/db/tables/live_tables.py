@@ -20,7 +20,7 @@ log_windows = table(
 
 log_chunks = table("log_chunks", key("window_id", ID), key("ends_at", ID), column("data", BYTES))
 
-# Each subjob's latest word at a barrier. It counts while that attempt is open, or is the one that succeeded.
+# Each subjob's latest check-in at a barrier. It counts while that attempt is open, or if it succeeded.
 check_ins = table(
     "check_ins",
     key("parent_id", ID),

@@ -1,4 +1,4 @@
-"""Policies, lessons and quarantines. The counter `policy` rises with each change to the first three."""
+"""Policies, raised limits and quarantines. The counter `policy` rises with each change to the first three."""
 
 import sqlalchemy as sa
 

@@ -1,4 +1,4 @@
-"""One attempt's way from its assignment to its last report."""
+"""Takes one attempt through its phases: stage in, run the payload, stage out and report."""
 
 from __future__ import annotations
 
@@ -24,8 +24,8 @@ from dirac_wms.pilot.payload.workspace import Workspace
 from dirac_wms.pilot.staging import outputs
 from dirac_wms.pilot.staging.copy_commands import Copier
 from dirac_wms.pilot.staging.input_sandbox import InputCache
-from dirac_wms.pilot.staging.job_data import JobData, has_cargo
-from dirac_wms.pilot.staging.server_files import Cancelled, Depot, ServerFiles
+from dirac_wms.pilot.staging.job_data import JobData, has_job_data
+from dirac_wms.pilot.staging.server_files import Cancelled, ConnectionPool, ServerFiles
 from dirac_wms.wire.messages import (
     INLINE_BYTES,
     PEEK_BYTES,
@@ -55,14 +55,14 @@ class AttemptPhase(enum.Enum):
     ENDED = enum.auto()
 
 
-class Bench(NamedTuple):
-    """What all of a pilot's attempts work with."""
+class AttemptContext(NamedTuple):
+    """The parts of the pilot that all of its attempts share."""
 
     loop: Loop
     supervisor: Supervisor
     copier: Copier
     zipapp: bytes
-    depot: Depot
+    connections: ConnectionPool
     cache: InputCache
     outbox: Outbox
     scratch: Scratch
@@ -77,14 +77,14 @@ class Bench(NamedTuple):
 class Attempt:
     """It makes exactly one last report. The first verdict that is reached is the one reported."""
 
-    def __init__(self, job: Assignment, bench: Bench) -> None:
+    def __init__(self, job: Assignment, context: AttemptContext) -> None:
         self.job = job
         self.id = (job["job"], job["attempt"])
         self.phase = AttemptPhase.WAITING
         self.received_at = time.monotonic()
         self.gpus: list[str] | None = None  # None until it has a slot
-        self._bench = bench
-        self.workspace = Workspace(bench.scratch, job)
+        self._context = context
+        self.workspace = Workspace(context.scratch, job)
         self._job_data: JobData | None = None
         self._stored: list[Stored] = []
         self._verdict: Verdict | None = None
@@ -95,37 +95,39 @@ class Attempt:
     def stage(self, gpus: list[str]) -> None:
         self.gpus = gpus
         self.phase = AttemptPhase.STAGING
-        bench, needs_launcher = self._bench, False
+        context, needs_launcher = self._context, False
         try:
-            if self.workspace.own and (pool := bench.starter.pool):
+            if self.workspace.own and (pool := context.starter.pool):
                 self.workspace.move_into(sandbox := pool.take(self.job))
                 needs_launcher = not pool.is_ready(sandbox)
             else:
                 self.workspace.create()
             if (self.workspace.own and not self.workspace.sandbox) or "container" in self.job:
-                bench.starter.ways.assign(self.job, self.workspace)
+                context.starter.wrapping.assign(self.job, self.workspace)
         except (Verdict, OSError) as error:
             self._not_staged(error)
             return
-        if has_cargo(self.job):
-            self._job_data = JobData(self.job, self.workspace, bench.copier, bench.zipapp)
+        if has_job_data(self.job):
+            self._job_data = JobData(self.job, self.workspace, context.copier, context.zipapp)
         may_block = (
             self._job_data or self.workspace.uid or job_folder.has_work(self.job) or "places" in self.job
         )
-        if may_block or needs_launcher or self._bench.live.needs_time(self):
-            server_files = self._server_files = ServerFiles(self._bench.depot, self.job)
-            self._bench.loop.in_background(lambda: self._fetch(server_files), self._staged, self._not_staged)
+        if may_block or needs_launcher or self._context.live.needs_time(self):
+            server_files = self._server_files = ServerFiles(self._context.connections, self.job)
+            self._context.loop.in_background(
+                lambda: self._fetch(server_files), self._staged, self._not_staged
+            )
         else:
             self._staged(None)
 
     def start(self) -> None:
         try:
-            payload = self._payload = Payload(self, self._bench, self._job_data, self._halt, self._exited)
+            payload = self._payload = Payload(self, self._context, self._job_data, self._halt, self._exited)
         except (Verdict, OSError, ValueError) as error:
             self._end(Verdict.of_error(error, "start the payload"))
             return
         self.phase = AttemptPhase.RUNNING
-        self._bench.outbox.add({**self._report(), "event": "started"})
+        self._context.outbox.add({**self._report(), "event": "started"})
         try:
             payload.announce("start")
         except Verdict as verdict:
@@ -134,20 +136,20 @@ class Attempt:
             self.suspend()
 
     def refuse(self, reason: str) -> None:
-        """Before its start: the node is at fault."""
+        """Ends the attempt before its start, because the node is at fault."""
         self._interrupt(Verdict("unfit", reason), 0.0)
 
     def stop(self) -> None:
-        """The server has no use for it any more."""
-        self._interrupt(Verdict.stopped(), self._bench.kill_grace_seconds)
+        """Stops the attempt, because the server has asked for that."""
+        self._interrupt(Verdict.stopped(), self._context.kill_grace_seconds)
 
     def evict(self, reason: str, grace_seconds: float = 0.0) -> None:
-        """The pilot won't see it through. Output that is on its way to the server may still get there."""
+        """Stops the attempt, because the pilot can't finish it. Uploads that have begun may still finish."""
         if self.phase is not AttemptPhase.GATHERING:
             self._interrupt(Verdict("evicted" if self._payload else "returned", reason), grace_seconds)
 
     def abandon(self, reason: str) -> None:
-        """There is no time left for its uploads."""
+        """Cancels its uploads, because the pilot has no time left."""
         if self.phase is AttemptPhase.GATHERING:
             self._interrupt(Verdict("evicted", reason), 0.0)
 
@@ -159,7 +161,7 @@ class Attempt:
         self._set_suspended(False)
 
     def usage(self) -> Usage | None:
-        """So far, as of the watchdog's last look. None unless the payload runs."""
+        """The usage at the watchdog's last sample. None unless the payload runs."""
         if not (self.phase is AttemptPhase.RUNNING and self._payload):
             return None
         return {
@@ -173,12 +175,12 @@ class Attempt:
     def peek(self) -> None:
         if self.phase is not AttemptPhase.ENDED:
             files = outputs.log_tails(self.workspace, PEEK_BYTES)
-            self._bench.outbox.add({**self._report(), "event": "log", "files": files})
+            self._context.outbox.add({**self._report(), "event": "log", "files": files})
 
     def _set_suspended(self, suspended: bool) -> None:
         self.suspended = suspended
         if (payload := self._payload) and payload.tree.status is None:
-            self._bench.supervisor.suspend(payload.tree, suspended)
+            self._context.supervisor.suspend(payload.tree, suspended)
             payload.watchdog.set_deadline()
 
     def _interrupt(self, verdict: Verdict, grace_seconds: float) -> None:
@@ -189,27 +191,27 @@ class Attempt:
             if self._server_files:
                 self._server_files.cancel()
             if self._payload:
-                self._bench.supervisor.stop(self._payload.tree, grace_seconds)
+                self._context.supervisor.stop(self._payload.tree, grace_seconds)
 
     def _halt(self, verdict: Verdict) -> None:
         if self._payload and self._payload.tree.status is None:
-            self._interrupt(verdict, self._bench.kill_grace_seconds)
+            self._interrupt(verdict, self._context.kill_grace_seconds)
 
     def _fetch(self, server_files: ServerFiles) -> None:
-        limit_bytes = self._bench.depot.terms.max_sandbox_bytes
-        self._bench.live.prepare(self, server_files)
+        limit_bytes = self._context.connections.terms.max_sandbox_bytes
+        self._context.live.prepare(self, server_files)
         for entry in self.job.get("inputs", ()):
             server_files.check()
-            self._bench.cache.stage(entry, self.workspace.folder, server_files, limit_bytes)
+            self._context.cache.stage(entry, self.workspace.folder, server_files, limit_bytes)
         if self._job_data:
             self._job_data.load(server_files)
         else:
             job_folder.complete(self.job, self.workspace, server_files.check)
         self.workspace.note_inputs()
         if "places" in self.job:
-            shared_fs.admit(self.job, self.workspace, self._bench.starter.file_systems)
+            shared_fs.admit(self.job, self.workspace, self._context.starter.file_systems)
         if self.workspace.own:
-            self._bench.starter.hand_over(self.job, self.workspace)
+            self._context.starter.hand_over(self.job, self.workspace)
 
     def _staged(self, _: None) -> None:
         self._server_files = None
@@ -217,14 +219,14 @@ class Attempt:
             self._end()
         else:
             self.phase = AttemptPhase.STAGED
-            self._bench.on_staged(self)
+            self._context.on_staged(self)
 
     def _not_staged(self, error: Exception) -> None:
         self._end(Verdict.of_error(error, "prepare the job's folder"))
 
     def _exited(self) -> None:
         assert self._payload
-        payload, loop = self._payload, self._bench.loop
+        payload, loop = self._payload, self._context.loop
         code = payload.finish()
 
         def go_on(failure: Verdict | None) -> None:
@@ -245,7 +247,7 @@ class Attempt:
         largest_log = max(self.workspace.settle_logs().values())
         self._verdict = self._verdict or failure or self.workspace.log_fault()
         outcome = self._verdict.outcome if self._verdict else "succeeded"
-        limit_bytes = output_limit(self.job, self._bench.depot.terms.max_sandbox_bytes)
+        limit_bytes = output_limit(self.job, self._context.connections.terms.max_sandbox_bytes)
         has_output = outcome in ("succeeded", "failed")
         wanted = self.job.get("outputs", []) if has_output else []
         job_data = self._job_data if has_output else None
@@ -256,10 +258,10 @@ class Attempt:
             self._end(files=outputs.short_logs(self.workspace) if largest_log else None)
             return
         if outcome == "succeeded":
-            self._bench.outbox.add({**self._report(), "event": "exited"})
-        self._server_files = ServerFiles(self._bench.depot, self.job)
+            self._context.outbox.add({**self._report(), "event": "exited"})
+        self._server_files = ServerFiles(self._context.connections, self.job)
         harvest = outputs.Harvest(self.workspace, self._server_files, limit_bytes)
-        self._bench.loop.in_background(
+        self._context.loop.in_background(
             lambda: harvest.gather(names, job_data, outcome == "succeeded"),
             lambda _: self._gathered(harvest, harvest.verdict),
             lambda error: self._gathered(harvest, self._interruption(error)),
@@ -279,7 +281,7 @@ class Attempt:
     def _end(self, verdict: Verdict | None = None, files: dict[FileKind, File] | None = None) -> None:
         verdict = self._verdict or verdict
         self.phase = AttemptPhase.ENDED
-        self._bench.live.ended(self)
+        self._context.live.ended(self)
         report = self._report()
         report["outcome"] = verdict.outcome if verdict else "succeeded"
         if verdict:
@@ -299,14 +301,14 @@ class Attempt:
             report["stored"] = self._stored
         if self._job_data and self._job_data.faults:
             report["faults"] = self._job_data.faults
-        self._bench.outbox.add(report)
+        self._context.outbox.add(report)
         if self.gpus is not None:
             self._clean_up(self.workspace.vacate(), payload.tree.cgroup if payload else None)
-        if self.workspace.sandbox and (pool := self._bench.starter.pool):
+        if self.workspace.sandbox and (pool := self._context.starter.pool):
             pool.give_back(self.workspace.sandbox, self.workspace.own_files)
         # It refers back to the attempt, and would keep it until the collector's next pass.
         self._payload = None
-        self._bench.on_end(self)
+        self._context.on_end(self)
 
     def _clean_up(self, folders: list[str], cgroup: Cgroup | None) -> None:
         def remove() -> None:
@@ -316,7 +318,7 @@ class Attempt:
                 clear(folder)
 
         if folders or cgroup:
-            self._bench.loop.in_background(remove, lambda _: None, log.error)
+            self._context.loop.in_background(remove, lambda _: None, log.error)
 
     def _report(self) -> Report:
         return {"job": self.id[0], "attempt": self.id[1], "key": self.job["key"], "event": "ended"}

@@ -18,31 +18,31 @@ from dirac_wms.pilot.host.process_access import ProcessAccess
 from dirac_wms.pilot.host.spawn import SHELL, Command
 from dirac_wms.pilot.host.supervisor import Tree
 from dirac_wms.pilot.payload import command, steps
-from dirac_wms.pilot.payload.watchdog import DISK_FULL, Tower, Watchdog, make_cgroup
+from dirac_wms.pilot.payload.watchdog import DISK_FULL, Watchdog, WatchdogContext, make_cgroup
 from dirac_wms.pilot.staging.job_data import JobData
 from dirac_wms.wire.messages import Report, output_limit
 
 if TYPE_CHECKING:
-    from dirac_wms.pilot.attempts.attempt import Attempt, Bench
+    from dirac_wms.pilot.attempts.attempt import Attempt, AttemptContext
     from dirac_wms.pilot.isolation.sandbox import Confined
-    from dirac_wms.pilot.payload.wrapper_scripts import Prelude
+    from dirac_wms.pilot.payload.wrapper_scripts import WrapperProgress
 
 log = logging.getLogger(__name__)
 
 # So much of a failed payload's command, and of the end of each log, is searched for covered paths.
 _ADVICE_BYTES = 2000
 # For the account, the sandbox and the wrappers. An image may have to be fetched first.
-_PRELUDE_SECONDS = 600.0
+_WRAPPER_SECONDS = 600.0
 _IMAGE_SECONDS = 3600.0
 _JOIN_CGROUP = '{ echo $$ >"$0"; } 2>/dev/null; exec "$@"'
 
 
 class Payload:
-    """Making it starts it, or raises a Verdict or an OSError."""
+    """A running payload. The constructor starts it, or raises a Verdict or an OSError."""
 
     exit_code: int | None = None  # once it has ended, if its own program began
     _has_burst = False
-    _prelude: Prelude | None = None
+    _progress: WrapperProgress | None = None
     _confined: Confined | None = None
     _patience: Timer | None = None
     _alarms: Sequence[Timer] = ()
@@ -50,19 +50,19 @@ class Payload:
     def __init__(
         self,
         attempt: Attempt,
-        bench: Bench,
+        context: AttemptContext,
         job_data: JobData | None,
         on_excess: Callable[[Verdict], object],
         on_exit: Callable[[], object],
     ) -> None:
         self._job = job = attempt.job
         self._workspace = attempt.workspace
-        self._bench = bench
+        self._context = context
         self._job_data = job_data
-        starter = bench.starter
+        starter = context.starter
         if starter.audit:
             self._audit(starter.audit.check)
-        base = bench.environment
+        base = context.environment
         if starter.findings.environment:
             base = {**base, **starter.findings.environment}
         began = time.monotonic()
@@ -76,21 +76,23 @@ class Payload:
             )
         else:
             self.tree = self._launch(attempt, base, on_exit)
-            patience = _IMAGE_SECONDS if job.get("container") else _PRELUDE_SECONDS
-            self._patience = bench.loop.after(patience, lambda: self._check_prelude(patience, on_excess))
+            patience = _IMAGE_SECONDS if job.get("container") else _WRAPPER_SECONDS
+            self._patience = context.loop.after(patience, lambda: self._check_wrappers(patience, on_excess))
         self.tree.count_from(began)
-        limit_bytes = output_limit(job, bench.depot.terms.max_sandbox_bytes)
-        tower = Tower(bench.loop, bench.supervisor.rounds, starter.cgroups, limit_bytes)
-        self.watchdog = Watchdog(tower, job, self.tree, self._workspace, on_excess)
+        limit_bytes = output_limit(job, context.connections.terms.max_sandbox_bytes)
+        watchdog_context = WatchdogContext(
+            context.loop, context.supervisor.sampler, starter.cgroups, limit_bytes
+        )
+        self.watchdog = Watchdog(watchdog_context, job, self.tree, self._workspace, on_excess)
         if seconds := job.get("elapsed_warning_seconds", 0):
-            self._alarms = [bench.loop.after(seconds, lambda: bench.supervisor.warn(self.tree))]
+            self._alarms = [context.loop.after(seconds, lambda: context.supervisor.warn(self.tree))]
         if seconds := job.get("elapsed_limit_seconds", 0):
             late = Verdict("failed", f"Exceeded the elapsed time limit of {seconds} s", "elapsed")
-            self._alarms = [*self._alarms, bench.loop.after(seconds, lambda: on_excess(late))]
+            self._alarms = [*self._alarms, context.loop.after(seconds, lambda: on_excess(late))]
 
     def announce(self, event: str, **facts: object) -> None:
         """Writes to the site's audit log, or raises a Verdict."""
-        if audit := self._bench.starter.audit:
+        if audit := self._context.starter.audit:
             uid = os.geteuid() if self._workspace.uid is None else self._workspace.uid
             account = command.account_name(uid)
             self._audit(lambda: audit.write(event, self._job, account=account, pid=self.tree.leader, **facts))
@@ -104,17 +106,17 @@ class Payload:
         self._has_burst = self.watchdog.burst()
         code = os.waitstatus_to_exitcode(self.tree.status)
         code = 128 - code if code < 0 else code
-        if self._prelude and self._patience:
+        if self._progress and self._patience:
             self._patience.cancel()
-            self._prelude.close()
-        self.tree.reach.close()
+            self._progress.close()
+        self.tree.access.close()
         was_refused = self._confined and self._confined.not_started
-        if not was_refused and (not self._prelude or self._prelude.has_started):
+        if not was_refused and (not self._progress or self._progress.has_started):
             self.exit_code = code
         return code
 
     def failure(self) -> Verdict | None:
-        """Its first cause. If the program never began, this may block."""
+        """The first cause of the payload's failure. If the program never began, this may block."""
         verdict = self._first_cause()
         if not (verdict and verdict.outcome == "failed" and not verdict.limit and self._confined):
             return verdict
@@ -137,12 +139,12 @@ class Payload:
         if verdict := self.watchdog.excess():
             return verdict
         try:
-            if not free_disk_mb(self._bench.scratch.path):
+            if not free_disk_mb(self._context.scratch.path):
                 return Verdict("lost", DISK_FULL)
         except OSError as error:
             return Verdict.of_error(error, "reach its scratch folder")
-        if self._prelude and self.exit_code is None:
-            return self._bench.starter.ways.failure(self._job, self._workspace, self._prelude.step)
+        if self._progress and self.exit_code is None:
+            return self._context.starter.wrapping.failure(self._job, self._workspace, self._progress.step)
         if self._confined and self._confined.not_started:
             return self._confined.refusal(
                 self._job.get("executable") or "The merge", self._job.get("stdin", "")
@@ -174,24 +176,24 @@ class Payload:
             line = self._job_data.command_line(base, attempt.gpus or [], look_up)
         else:
             line = command.build(self._job, self._workspace, base, attempt.gpus or [], look_up)
-        for name, value in self._bench.live.environment(attempt).items():
+        for name, value in self._context.live.environment(attempt).items():
             line.environment[name] = f"{value}:{line.environment[name]}" if name == "PATH" else value
         return line
 
     def _launch(self, attempt: Attempt, base: dict[str, str], on_exit: Callable[[], object]) -> Tree:
         from dirac_wms.pilot.payload.wrapping import Setting
 
-        job, workspace, starter = self._job, self._workspace, self._bench.starter
-        ways, findings = starter.ways, starter.findings
+        job, workspace, starter = self._job, self._workspace, self._context.starter
+        wrapping, findings = starter.wrapping, starter.findings
         in_image = bool(job.get("container")) and not (self._job_data and self._job_data.is_own_merge)
-        line = self._command_line(attempt, ways.environment(base, workspace, in_image), look_up=False)
-        setting = Setting(base, findings.wrappers, [*findings.folders, *self._bench.live.folders])
+        line = self._command_line(attempt, wrapping.environment(base, workspace, in_image), look_up=False)
+        setting = Setting(base, findings.wrappers, [*findings.folders, *self._context.live.folders])
         if self._job_data and job.get("container") and not in_image:
             # The image may have no Python, so only the merge's recipe runs in it.
-            self._job_data.run_recipe_after(shlex.join(ways.container_words(job, workspace, setting)))
+            self._job_data.run_recipe_after(shlex.join(wrapping.container_words(job, workspace, setting)))
         workspace.open_logs()
-        launch = ways.launch(job, workspace, line, setting, in_image)
-        self._prelude, line = launch.prelude, launch.command
+        launch = wrapping.launch(job, workspace, line, setting, in_image)
+        self._progress, line = launch.progress, launch.command
         # The pilot can't move another account's processes later, so these start inside.
         cgroup = None if workspace.uid is None else make_cgroup(starter.cgroups, job)
         if cgroup:
@@ -202,26 +204,26 @@ class Payload:
             if workspace.sandbox:
                 os.close(launch.stdin)
                 return self._confine(line, "", on_exit)
-            return self._spawn(line, launch.stdin, launch.reach, on_exit, cgroup)
+            return self._spawn(line, launch.stdin, launch.access, on_exit, cgroup)
         except (Verdict, OSError) as error:
-            launch.prelude.close()
-            launch.reach.close()
+            launch.progress.close()
+            launch.access.close()
             if cgroup:
                 cgroup.remove()
-            raise ways.unfit(workspace, f": {error}") from None
+            raise wrapping.unfit(workspace, f": {error}") from None
 
     def _confine(self, line: Command, stdin: str, on_exit: Callable[[], object]) -> Tree:
-        workspace, bench = self._workspace, self._bench
+        workspace, context = self._workspace, self._context
         assert workspace.sandbox
         workspace.sandbox.start(line, workspace.folder, stdin, workspace.open_logs())
-        self._confined = workspace.sandbox.follow(bench.loop, bench.supervisor, on_exit)
+        self._confined = workspace.sandbox.follow(context.loop, context.supervisor, on_exit)
         return self._confined.tree
 
     def _spawn(
         self,
         line: Command,
         stdin: int,
-        reach: ProcessAccess,
+        access: ProcessAccess,
         on_exit: Callable[[], object],
         cgroup: Cgroup | None = None,
     ) -> Tree:
@@ -229,18 +231,18 @@ class Payload:
         try:
             streams = (stdin, *self._workspace.open_logs())
             try:
-                tree = self._bench.supervisor.start(line, self._workspace.root, streams, on_exit, reach)
+                tree = self._context.supervisor.start(line, self._workspace.root, streams, on_exit, access)
             except Verdict as verdict:
-                name = line.program if self._prelude else self._job.get("executable") or "The merge"
+                name = line.program if self._progress else self._job.get("executable") or "The merge"
                 raise Verdict(verdict.outcome, f"{name} can't be run: {verdict.message}") from None
         finally:
             os.close(stdin)
         tree.cgroup = cgroup
         return tree
 
-    def _check_prelude(self, seconds: float, on_excess: Callable[[Verdict], object]) -> None:
-        if self._prelude and not self._prelude.has_started and not self.tree.suspended:
-            on_excess(self._bench.starter.ways.overdue(self._prelude.step, seconds))
+    def _check_wrappers(self, seconds: float, on_excess: Callable[[Verdict], object]) -> None:
+        if self._progress and not self._progress.has_started and not self.tree.suspended:
+            on_excess(self._context.starter.wrapping.overdue(self._progress.step, seconds))
 
     @staticmethod
     def _audit(write: Callable[[], object]) -> None:

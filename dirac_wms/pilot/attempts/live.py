@@ -20,7 +20,7 @@ from dirac_wms.wire.messages import AttemptId, SyncReply, SyncRequest, Usage
 if TYPE_CHECKING:
     from dirac_wms.pilot.attempts.attempt import Attempt
 
-_LOOK_SECONDS = 0.2
+_POLL_SECONDS = 0.2
 # However many payloads talk and however fast, this is the most that they make the pilot call and send.
 _TELL_SECONDS = 1.0
 _LOG_BYTES = 2 * 1024 * 1024
@@ -40,10 +40,10 @@ class Live:
         self._programs = job_command.install(folder)
         self._has_bell = job_command.listen(folder, lambda ids: loop.soon(partial(self._rung, ids)))
         self._live_attempts: dict[AttemptId, LiveAttempt] = {}
-        self._news = False
-        self._next_look: Timer | None = None
+        self._has_updates = False
+        self._next_poll: Timer | None = None
         self._quiet_until = 0.0
-        self._patient = False  # the call in flight comes back when the next look is due
+        self._patient = False  # the call in flight comes back when the next check is due
         self._usage_check: Timer | None = None  # while the server wants usage
         self._reported_mb: dict[AttemptId, float] = {}
 
@@ -63,23 +63,23 @@ class Live:
         variables = {"PATH": self._programs, job_command.MAILBOX: mailbox_path(attempt.workspace)}
         if attempt.job.get("node_groups") or not self._has_bell:
             self._live_attempt(attempt).polled = True
-            self._plan_a_look()
+            self._plan_a_poll()
         if (live_attempt := self._live_attempts.get(attempt.id)) and live_attempt.delegated:
             variables.update(live_attempt.delegated.environment)
         return variables
 
     def ended(self, attempt: Attempt) -> None:
         """Before its last report is made and its folders go."""
-        # Its last ring may not have been heard yet.
+        # The pilot may not have read the payload's last signal on the FIFO yet.
         if attempt.id in self._live_attempts or os.access(mailbox_path(attempt.workspace), os.F_OK):
             self._live_attempt(attempt).end()
 
-    def has_news(self) -> bool:
-        """Whether a held call should give way to a new one."""
-        return self._news
+    def has_updates(self) -> bool:
+        """Whether to abandon a held call, so that a new one can carry the updates."""
+        return self._has_updates
 
     def add_to(self, request: SyncRequest) -> None:
-        self._news = False
+        self._has_updates = False
         words = [word for live_attempt in self._live_attempts.values() if (word := live_attempt.word())]
         request["live"] = {"words": words} if words else {}
         self._patient = bool(words) and self._offer_patience(request, words)
@@ -97,8 +97,8 @@ class Live:
             self._live_attempts = {key: each for key, each in kept if key in self._held or each.telling}
             was_patient, self._patient = self._patient, False
             if was_patient and time.monotonic() >= self._quiet_until:
-                self._look()
-            self._plan_a_look()
+                self._poll()
+            self._plan_a_poll()
         if reply.get("wants_usage"):
             self._usage_check = self._usage_check or self._loop.after(_USAGE_SECONDS, self._check_usage)
         elif self._usage_check:
@@ -122,37 +122,37 @@ class Live:
     def _ask_for_credentials(self, attempt: Attempt, delegated: Delegated) -> None:
         if attempt.id in self._held:
             self._live_attempt(attempt).delegated = delegated
-            self._news = True
+            self._has_updates = True
 
     def _rung(self, ids: set[AttemptId]) -> None:
         for key in ids & self._held.keys():
             self._live_attempt(self._held[key]).rung = True
-        self._plan_a_look()
+        self._plan_a_poll()
 
-    def _plan_a_look(self) -> None:
-        if not self._next_look and any(
-            live_attempt.needs_looks for live_attempt in self._live_attempts.values()
+    def _plan_a_poll(self) -> None:
+        if not self._next_poll and any(
+            live_attempt.needs_polling for live_attempt in self._live_attempts.values()
         ):
-            self._next_look = self._loop.after(self._quiet_until - time.monotonic(), self._look)
+            self._next_poll = self._loop.after(self._quiet_until - time.monotonic(), self._poll)
 
-    def _look(self) -> None:
-        """Each gets an equal share of the room, and what a quiet one leaves goes to the louder ones."""
-        if self._next_look:
-            self._next_look.cancel()
-        self._next_look = None
+    def _poll(self) -> None:
+        """Each attempt gets an equal share of the call's bytes, and what one leaves goes to the others."""
+        if self._next_poll:
+            self._next_poll.cancel()
+        self._next_poll = None
         if self._patient:
             return
-        due = [(each.unsent_bytes(), each) for each in self._live_attempts.values() if each.needs_looks]
+        due = [(each.unsent_bytes(), each) for each in self._live_attempts.values() if each.needs_polling]
         room_bytes = _LOG_BYTES
         for place, (size, live_attempt) in enumerate(sorted(due, key=lambda pair: pair[0])):
             share = min(size, room_bytes // (len(due) - place))
             room_bytes -= share
-            if live_attempt.look(share):
-                self._news = True
+            if live_attempt.poll(share):
+                self._has_updates = True
                 self._quiet_until = time.monotonic() + _TELL_SECONDS
-        # A payload that only rings is looked at no more often than any other.
-        self._quiet_until = max(self._quiet_until, time.monotonic() + _LOOK_SECONDS)
-        self._plan_a_look()
+        # A payload that keeps signalling on the FIFO is polled no more often than any other.
+        self._quiet_until = max(self._quiet_until, time.monotonic() + _POLL_SECONDS)
+        self._plan_a_poll()
 
     def _usage(self) -> list[Usage]:
         return [usage for attempt in self._held.values() if (usage := attempt.usage())]
@@ -161,4 +161,4 @@ class Live:
         self._usage_check = self._loop.after(_USAGE_SECONDS, self._check_usage)
         for usage in self._usage():
             reported_mb = self._reported_mb.get((usage["job"], usage["attempt"]), 0.0)
-            self._news = self._news or usage["memory_mb"] > reported_mb * _NOTICEABLE_GROWTH
+            self._has_updates = self._has_updates or usage["memory_mb"] > reported_mb * _NOTICEABLE_GROWTH

@@ -1,4 +1,4 @@
-"""Speaks for one attempt that is followed or steered, or whose payload has something to say."""
+"""Reports one attempt's live status to the server, and carries out the server's commands for it."""
 
 from __future__ import annotations
 
@@ -19,8 +19,8 @@ if TYPE_CHECKING:
 class LiveAttempt:
     def __init__(self, attempt: Attempt) -> None:
         self.delegated: Delegated | None = None
-        self.rung = False  # its mailbox is worth a look
-        self.polled = False  # it always is, since no ring could be heard
+        self.rung = False  # its mailbox should be read
+        self.polled = False  # it always should, since the payload can't signal
         self.ended = False
         self.telling: Telling | None = None
         self._attempt = attempt
@@ -31,7 +31,7 @@ class LiveAttempt:
         self._serials = itertools.count(1)
 
     @property
-    def needs_looks(self) -> bool:
+    def needs_polling(self) -> bool:
         return not self.ended and (self.rung or self.polled or bool(self._windows))
 
     def word(self) -> Word | None:
@@ -67,8 +67,8 @@ class LiveAttempt:
     def unsent_bytes(self) -> int:
         return 0 if self.telling else sum(size for _, _, size in self._unsent())
 
-    def look(self, room_bytes: int) -> bool:
-        """Whether it now has a new telling, with at most that much of the logs in it."""
+    def poll(self, room_bytes: int) -> bool:
+        """Whether it now has a new update to send, with at most that much of the logs in it."""
         if self.telling:
             return False
         has_mail = (self.rung or self.polled) and self._mailbox.read()

@@ -15,7 +15,7 @@ HAND_BACK_SECONDS = 3.0
 
 
 class Slots:
-    """An attempt is promised its share when it arrives, and takes it when it leaves the line."""
+    """An attempt is promised its share when it arrives, and takes it when it gets a slot."""
 
     def __init__(self, total: Resources, gpu_names: list[str]) -> None:
         self._unpromised = total.copy()
@@ -82,9 +82,9 @@ class HeldAttempts:
         self._staged: dict[AttemptId, Attempt] = {}
         self._stalled = False
         self._open_by_owner: Counter[str] = Counter()
-        # The unstarted ones whose owners had no other here. They needn't wait for what others have ahead.
+        # Unstarted attempts whose owners had no other here. They start before other owners' backlog.
         self._newcomers: dict[AttemptId, Attempt] = {}
-        # Those that ended as their owners' last here. Their reports needn't wait for others' to gather.
+        # Attempts that ended as their owners' last here. Their reports are sent without waiting for more.
         self.awaited: set[AttemptId] = set()
 
     def add(self, attempt: Attempt) -> None:

@@ -1,4 +1,4 @@
-"""Why an attempt ends as it does, and why one place didn't give or take a file."""
+"""Why an attempt ended (`Verdict`), and why a transfer to or from one place failed (`Miss`)."""
 
 from __future__ import annotations
 

@@ -1,7 +1,7 @@
 """`dirac-wms-job`, the command on every payload's PATH.
 
 It is POSIX shell, since a container may have nothing else. It leaves files in its attempt's mailbox, which
-`mailbox.py` reads, and names that attempt on a FIFO. So it holds no secret, and a false ring costs one look.
+`mailbox.py` reads, and names that attempt on a FIFO. So it holds no secret, and a false name costs one read.
 """
 
 from __future__ import annotations

@@ -76,7 +76,7 @@ class Loop:
         return timer
 
     def wake_at(self, moment: float) -> None:
-        """The next turn ends by then, on the monotonic clock. Later turns have to be asked again."""
+        """Makes the loop's next wait end by this monotonic time. It doesn't apply to later waits."""
         self._alarm = min(self._alarm, moment)
 
     def in_background(

@@ -1,4 +1,4 @@
-"""What the start-up files and scripts have made of this node."""
+"""The attributes, variables and wrappers that the start-up scripts have set for this node."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""What the pilot needs of its way to the server."""
+"""The interface through which the pilot calls the server."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import IO, Any, Protocol
 
 
-class Line(Protocol):
+class Transport(Protocol):
     """A `Connection`, whose methods say what these mean, or in direct mode a `SpoolTransport`."""
 
     def call(self, operation: str, params: Mapping[str, object], timeout: float, /) -> Any: ...

@@ -1,1 +1,1 @@
-"""The worker's own means: processes, folders, control groups, accounts and time."""
+"""The worker's operating system: processes, folders, control groups, accounts and time."""

@@ -1,4 +1,4 @@
-"""Cleans up after a pilot, however it ends."""
+"""The guardian is a process that cleans up after a pilot, however the pilot ends."""
 
 from __future__ import annotations
 

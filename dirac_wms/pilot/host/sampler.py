@@ -1,4 +1,4 @@
-"""Looks at many payloads in one go, since waking the pilot costs more than a look does."""
+"""Samples many payloads' usage together, since waking the pilot costs more than a sample does."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from dirac_wms.pilot.common.loop import Loop, Timer
 
 log = logging.getLogger(__name__)
 
-# A look may come early by this share of its pause, to go with others.
+# A sample may come early by this share of its pause, to go with others.
 _EARLY = 0.5
 
 
@@ -24,7 +24,7 @@ class Watch(Protocol):
         """Returns the part that blocks."""
 
     def judge(self) -> None:
-        """After that has run. It may ask for another look."""
+        """After that has run. It may ask for another sample."""
 
 
 class Sampler:

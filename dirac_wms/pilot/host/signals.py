@@ -24,7 +24,7 @@ def signal_all(members: Callable[[], list[int]], number: int) -> None:
     """STOP and KILL also reach those that are forked meanwhile. One that tidies up after TERM is let be."""
     sent: set[int] = set()
     for _ in range(_MAX_PASSES if number in (signal.SIGSTOP, signal.SIGKILL) else 1):
-        # One look misses a process whose parent ends during it.
+        # One scan misses a process whose parent ends during it.
         looks = ([pid for pid in members() if pid not in sent] for _ in range(2))
         if not (fresh := next(filter(None, looks), None)):
             return

@@ -26,7 +26,7 @@ from dirac_wms.pilot.host.usage import Sample
 _ACL = "system.posix_acl_access"
 _ACL_ENTRY = struct.Struct("<HHI")  # kind, rights, account
 _OWNER, _NAMED_USER, _GROUP, _MASK, _OTHERS, _NOBODY = 0x01, 0x02, 0x04, 0x10, 0x20, 0xFFFFFFFF
-_KEEPER = (
+_HELPER = (
     "from sys import *; path[:0] = argv[1:2]; import dirac_wms.pilot.host.sudo_helper as k; k.main(*argv[2:])"
 )
 _WIPE = """
@@ -46,12 +46,12 @@ def as_account(uid: int, script: str, *arguments: str) -> list[str]:
     return [sudo, "-n", "-u", pwd.getpwuid(uid).pw_name, "--", "/bin/sh", "-c", script, "sh", *arguments]
 
 
-def keeper_words(uid: int, zipapp: str, *arguments: str) -> list[str]:
-    """The arguments are those of `keeper.main`."""
+def helper_command(uid: int, zipapp: str, *arguments: str) -> list[str]:
+    """The arguments are those of `sudo_helper.main`."""
     # A Python from an environment module may not start without its libraries.
     libraries = os.environ.get("LD_LIBRARY_PATH")
     setup = f"export LD_LIBRARY_PATH={shlex.quote(libraries)}; " if libraries else ""
-    python = [sys.executable, "-I", "-S", "-X", "utf8", "-c", _KEEPER]
+    python = [sys.executable, "-I", "-S", "-X", "utf8", "-c", _HELPER]
     return as_account(uid, f'{setup}exec "$@"', *python, zipapp, *arguments)
 
 
@@ -87,21 +87,21 @@ def wipe(root: str) -> None:
         for _, _, uid in _ACL_ENTRY.iter_unpack(acl[4:]):
             # One that the folder only inherited is the site's own.
             if acl == _acl(uid):
-                _errand(uid, _WIPE, root, f"{MARKER}={root}/own/job")
+                _run_as(uid, _WIPE, root, f"{MARKER}={root}/own/job")
 
 
-def _errand(uid: int, script: str, *arguments: str) -> None:
+def _run_as(uid: int, script: str, *arguments: str) -> None:
     with contextlib.suppress(OSError, KeyError):
         run_helper.run(as_account(uid, script, *arguments))
 
 
-class KeeperLine(ProcessAccess):
-    """Reaches a payload through its keeper. The payload can stop or kill that, so nothing depends on it."""
+class SudoAccess(ProcessAccess):
+    """Reaches a payload through its sudo helper. The payload can kill that, so nothing depends on it."""
 
     uid: int
 
     def __init__(self, uid: int) -> None:
-        super().__init__(helpers=2)  # sudo and the keeper
+        super().__init__(helpers=2)  # sudo and the helper
         self.uid = uid
         self._socket, far_end = socket.socketpair()
         self.far_end = far_end.detach()
@@ -115,7 +115,7 @@ class KeeperLine(ProcessAccess):
             self._order("signal", int(number))
 
     def force(self, pids: list[int]) -> None:
-        _errand(self.uid, 'kill -KILL "$@"', *map(str, pids))
+        _run_as(self.uid, 'kill -KILL "$@"', *map(str, pids))
 
     def write(self, folder: str, name: str, data: bytes | None) -> None:
         self._order("write", folder, name, None if data is None else data.hex())
@@ -141,10 +141,10 @@ class KeeperLine(ProcessAccess):
             self._socket.close()
 
     def _order(self, *words: object) -> None:
-        # The first line end cuts off an order that didn't fit.
+        # The first line end cuts off a command that didn't fit.
         line = b"\n%b\n" % json.dumps(words).encode()
         with self._lock:
-            # Waiting for room would let a stopped keeper hold the pilot up.
+            # Waiting for room would let a stopped helper hold the pilot up.
             if len(line) > 16 * 1024:
                 self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4 * len(line))
             self._socket.sendall(line)

@@ -1,6 +1,6 @@
 """Runs as a payload's mapped account, and does for the pilot what only that account may.
 
-It starts the payload and adopts its orphans. Its standard input is a socket, on which each order and
+It starts the payload and adopts its orphans. Its standard input is a socket, on which each command and
 answer is a line of JSON. It ends as the payload did, once no process is left and the files are readable.
 """
 
@@ -31,7 +31,7 @@ _DISK_WAIT_SECONDS = 0.05
 
 
 def main(own: str, script: str, fifo: str, step: str, *logs: str) -> None:
-    """It first says `step` on the prelude's FIFO, which fails if the pilot has gone.
+    """It first says `step` on the wrapper scripts' FIFO, which fails if the pilot has gone.
 
     `logs` are the files that the pilot goes on writing to.
     """
@@ -42,7 +42,7 @@ def main(own: str, script: str, fifo: str, step: str, *logs: str) -> None:
     adopt_orphans()
     for name in os.listdir(own):
         _take_over(f"{own}/{name}", 0o700 if name == "tmp" else 0o755, logs)
-    status = _Keeper(own).run(script)
+    status = _Helper(own).run(script)
     _hand_back(own)
     if (code := os.waitstatus_to_exitcode(status)) < 0:
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
@@ -52,7 +52,7 @@ def main(own: str, script: str, fifo: str, step: str, *logs: str) -> None:
     os._exit(code)
 
 
-class _Keeper:
+class _Helper:
     def __init__(self, own: str) -> None:
         self._own = own
         self._meter = Meter()

@@ -22,18 +22,18 @@ log = logging.getLogger(__name__)
 
 # A process that is stuck in a dead file system, or has become root, must not hold a slot for ever.
 _UNKILLABLE_SECONDS = 10.0
-# After KILL, a sandbox or a keeper has this long to end in good order.
+# After KILL, a sandbox or a sudo helper has this long to end in good order.
 _FORCE_SECONDS = 2.0
 
 
 class Tree:
     """A payload's first process, which leads a process group, and all that descend from it."""
 
-    def __init__(self, leader: int, folder: str, on_end: Callable[[], object], reach: ProcessAccess) -> None:
+    def __init__(self, leader: int, folder: str, on_end: Callable[[], object], access: ProcessAccess) -> None:
         self.leader = leader
         self.folder = folder
         self.on_end = on_end
-        self.reach = reach
+        self.access = access
         self.cgroup: Cgroup | None = None
         self.status: int | None = None  # the leader's wait status, once it has ended
         self.reaped_cpu_seconds = 0.0
@@ -78,7 +78,7 @@ class Supervisor:
         self._suspects: dict[int, list[Tree]] = {}
         self._not_payloads = set(procfs.own_children())
         self._ending: list[Tree] = []
-        self.rounds = Sampler(loop, self._claim_orphans)
+        self.sampler = Sampler(loop, self._claim_orphans)
         self._has_terminal = _has_terminal()
         adopt_orphans()
         loop.on_signal(signal.SIGCHLD, self._reap)
@@ -89,12 +89,12 @@ class Supervisor:
         folder: str,
         streams: tuple[int, int, int],
         on_end: Callable[[], object],
-        reach: ProcessAccess | None = None,
+        access: ProcessAccess | None = None,
     ) -> Tree:
         """Raises a Verdict, which says nothing of the program's name, if it can't be run."""
-        reach = reach or ProcessAccess()
+        access = access or ProcessAccess()
         # Given a terminal, sudo would put itself between the payload and its logs.
-        apart = self._has_terminal and reach.uid is not None
+        apart = self._has_terminal and access.uid is not None
         # posix_spawn can't set the child's folder. The other threads use only absolute paths.
         os.chdir(folder)
         try:
@@ -104,11 +104,11 @@ class Supervisor:
             raise Verdict("lost" if is_nodes_fault else "failed", cause) from None
         finally:
             os.chdir("/")
-        return self.follow(leader, folder, on_end, reach)
+        return self.follow(leader, folder, on_end, access)
 
-    def follow(self, leader: int, folder: str, on_end: Callable[[], object], reach: ProcessAccess) -> Tree:
+    def follow(self, leader: int, folder: str, on_end: Callable[[], object], access: ProcessAccess) -> Tree:
         """If a launcher starts the payload, `leader` is above that, and `finish` or `lose` ends the tree."""
-        self._trees[leader] = Tree(leader, folder, on_end, reach)
+        self._trees[leader] = Tree(leader, folder, on_end, access)
         return self._trees[leader]
 
     def ignore(self, pid: int) -> None:
@@ -154,11 +154,11 @@ class Supervisor:
             self._send(tree, signal.SIGUSR1)
 
     def _send(self, tree: Tree, number: int) -> None:
-        tree.reach.send(lambda: self.members(tree), number)
+        tree.access.send(lambda: self.members(tree), number)
 
     def _kill(self, tree: Tree) -> None:
         if tree.status is None:
-            if not tree.reach.helpers:
+            if not tree.access.helpers:
                 self._signal_group(tree)
             self._send(tree, signal.SIGKILL)
         if self._trees.get(tree.leader) is tree and tree.timer is None:
@@ -171,19 +171,19 @@ class Supervisor:
             self._end(tree)
             return
         members = self.members(tree)
-        if tree.reach.uid is None:
-            tree.reach.force(members)
+        if tree.access.uid is None:
+            tree.access.force(members)
         elif not self._is_tidying(tree, members):
-            self._loop.in_background(lambda: tree.reach.force(members), lambda _: None, log.error)
-        # sudo stops itself when the keeper is stopped.
+            self._loop.in_background(lambda: tree.access.force(members), lambda _: None, log.error)
+        # sudo stops itself when the sudo helper is stopped.
         send_signal(members[:1], signal.SIGCONT)
         tree.timer = self._loop.after(_FORCE_SECONDS / 4, lambda: self._force(tree, deadline))
 
     @staticmethod
     def _is_tidying(tree: Tree, members: list[int]) -> bool:
-        """Whether only the keeper is left, and is at work on the payload's files."""
+        """Whether only the sudo helper is left, and is at work on the payload's files."""
         states = [procfs.status(pid) for pid in members]
-        is_alone = tree.status is None and len(members) <= tree.reach.helpers
+        is_alone = tree.status is None and len(members) <= tree.access.helpers
         return is_alone and not any(state and state.stopped for state in states)
 
     def _reap(self) -> None:
@@ -203,7 +203,7 @@ class Supervisor:
         self._not_payloads.discard(pid)
         owners = self._suspects.pop(pid, [])
         tree = self._trees.get(pid)
-        if tree and tree.status is None and not tree.reach.is_launched:
+        if tree and tree.status is None and not tree.access.is_launched:
             self._note_end(tree, status)
             owners = [tree]
         if len(owners) == 1:
@@ -230,14 +230,14 @@ class Supervisor:
         """The trees that an orphan may belong to. None if that will be clear later."""
         process, uid = procfs.status(pid), procfs.account(pid)
         trees = list(self._trees.values())
-        if mapped := [tree for tree in trees if uid is not None and tree.reach.uid == uid]:
-            # A keeper holds its own orphans, so this one's has been killed.
+        if mapped := [tree for tree in trees if uid is not None and tree.access.uid == uid]:
+            # A sudo helper holds its own orphans, so this one's has been killed.
             return [tree for tree in mapped if tree.status is not None][:1] or None
         return (
             [tree for tree in trees if process and process.group == tree.leader]
             or [tree for tree in trees if traces_to(pid, tree.folder)]
             or [tree for tree in trees if tree.cgroup and pid in tree.cgroup.members()]
-            or [tree for tree in trees if not tree.reach.helpers or tree.status is not None]
+            or [tree for tree in trees if not tree.access.helpers or tree.status is not None]
         )
 
     def _kill_leftovers(self) -> None:

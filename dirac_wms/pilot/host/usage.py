@@ -18,7 +18,7 @@ class Sample(NamedTuple):
     peak_bytes: int = 0
     disk_bytes: int = 0
     disk_cost_seconds: float = 0.0
-    keeper_cost_seconds: float = 0.0
+    helper_cost_seconds: float = 0.0
 
 
 class Meter:

@@ -44,7 +44,7 @@ class Helpers:
         return [sys.executable, "-I", "-S", "-X", "utf8", "-c", _ENTER, self.code, task, plan_path]
 
     def start(self, words: list[str]) -> tuple[int, socket.socket]:
-        """Waits for its first answer, and returns its id and the line to it. It raises an OSError."""
+        """Waits for its first answer, and returns its id and a socket to it. It raises an OSError."""
         # A Python from an environment module may not start without its libraries.
         kept = {name: os.environ[name] for name in ["LD_LIBRARY_PATH"] if name in os.environ}
         near, far = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)

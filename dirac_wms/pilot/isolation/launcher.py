@@ -21,7 +21,7 @@ from dirac_wms.pilot.isolation import seccomp
 from dirac_wms.pilot.isolation.entry import ANSWER_MARK, PACKET_BYTES
 from dirac_wms.pilot.isolation.rules import changed
 
-# The pilot's orders. A start that is too large for a packet names a file that holds it.
+# The pilot's commands. A start that is too large for a packet names a file that holds it.
 START, START_FROM_FILE, SIGNAL = range(3)
 # The answers.
 READY, REAPED, ENDED, NOT_STARTED = range(4)

@@ -91,7 +91,7 @@ class Sandbox:
         return Confined(self, loop, supervisor, on_end)
 
     def answer(self) -> tuple[Any, ...]:
-        """Empty once the launcher has gone. Unless the line is set to wait, it may raise BlockingIOError."""
+        """Empty once the launcher has gone. Unless the socket is blocking, it may raise BlockingIOError."""
         while self.line:
             try:
                 packet = self.line.recv(PACKET_BYTES)

@@ -1,4 +1,4 @@
-"""Says what the survey starts from, and keeps its result up to date for all of a pilot's sandboxes."""
+"""Chooses the paths that `survey` starts from, and keeps its result up to date for a pilot's sandboxes."""
 
 from __future__ import annotations
 

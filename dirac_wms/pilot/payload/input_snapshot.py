@@ -1,4 +1,4 @@
-"""Tells what an attempt was given from what it made."""
+"""Records an attempt's input files, so that they can be told from the files that it makes."""
 
 from __future__ import annotations
 

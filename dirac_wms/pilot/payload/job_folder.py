@@ -1,4 +1,4 @@
-"""The last work on a job's folder, once its inputs have arrived."""
+"""Finishes preparing a job's folder, once its inputs have arrived."""
 
 from __future__ import annotations
 

@@ -66,7 +66,7 @@ class Starter:
         self._loop, self._supervisor = loop, supervisor
 
     @cached_property
-    def ways(self) -> Wrapping:
+    def wrapping(self) -> Wrapping:
         # A pilot that only runs plain payloads never loads all this.
         from dirac_wms.pilot.payload.wrapping import Wrapping
 
@@ -91,7 +91,7 @@ class Starter:
         if workspace.sandbox and self._maker:
             self._maker.open(workspace.sandbox, bool(job.get("gpus")), workspace.shared)
         else:
-            self.ways.hand_over(workspace)
+            self.wrapping.hand_over(workspace)
 
     @cached_property
     def _maker(self) -> Maker | None:
@@ -133,7 +133,7 @@ class Starter:
         """The last owner that was tried, and why that failed, if it did."""
         owners = {account: owner for owner, account in self._settings.accounts.items()}
         for owner in list(owners.values())[:_ACCOUNTS_TO_TRY] or [""]:
-            if not (cause := self.ways.trial(owner, isolate=True, contain=False)):
+            if not (cause := self.wrapping.trial(owner, isolate=True, contain=False)):
                 break
         return owner, cause
 
@@ -141,12 +141,12 @@ class Starter:
         """Where it can't run in a sandbox, it may still serve the jobs that need none."""
         method = self.attributes[ISOLATION_ATTRIBUTE]
         cause = "Landlock allows no mounts" if method == "landlock" else ""
-        cause = cause or self.ways.trial(owner or "", isolate=owner is not None, contain=True)
+        cause = cause or self.wrapping.trial(owner or "", isolate=owner is not None, contain=True)
         if owner is not None:
             self.attributes[CONFINED_APPTAINER_ATTRIBUTE] = not cause
         if cause and method in SANDBOX_METHODS:
             log.warning("Apptainer doesn't work for confined jobs here: %s", cause)
-            cause = self.ways.trial("", isolate=False, contain=True)
+            cause = self.wrapping.trial("", isolate=False, contain=True)
         self.attributes["HasApptainer"] = not cause
         if cause:
             log.warning("Apptainer doesn't work here: %s", cause)

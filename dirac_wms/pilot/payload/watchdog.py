@@ -40,11 +40,11 @@ _HOG_SHARE = 0.1
 _LOG_PATIENCE_SECONDS = 60.0
 
 
-class Tower(NamedTuple):
-    """What a watchdog works with."""
+class WatchdogContext(NamedTuple):
+    """The parts of the pilot that a watchdog uses."""
 
     loop: Loop
-    rounds: Sampler
+    sampler: Sampler
     cgroups: Cgroups | None
     log_limit_bytes: int
 
@@ -57,7 +57,7 @@ def make_cgroup(cgroups: Cgroups | None, job: Assignment) -> Cgroup | None:
 
 
 class Watchdog:
-    """Looks often at first and then less, so a short job costs nothing and a long one next to nothing."""
+    """Samples often at first and then less, so a short job costs nothing and a long one next to nothing."""
 
     is_slow = False
     _cpu_seconds = _cost_seconds = _disk_due = 0.0
@@ -68,18 +68,18 @@ class Watchdog:
 
     def __init__(
         self,
-        tower: Tower,
+        context: WatchdogContext,
         job: Assignment,
         tree: Tree,
         workspace: Workspace,
         on_excess: Callable[[Verdict], object],
     ) -> None:
-        self._tower = tower
+        self._context = context
         self._job = job
         self._tree = tree
         self._workspace = workspace
         self._on_excess = on_excess
-        tower.rounds.add(self, _FIRST_SECONDS, may_be_early=False)
+        context.sampler.add(self, _FIRST_SECONDS, may_be_early=False)
         if job.get("wall_seconds"):
             self.set_deadline()
 
@@ -98,10 +98,10 @@ class Watchdog:
         if (seconds := self._job.get("wall_seconds")) and not self._tree.suspended:
             verdict = Verdict("failed", f"Exceeded the wall time limit of {seconds} s", "wall")
             left = seconds - self._tree.wall_seconds
-            self._deadline = self._tower.loop.after(left, partial(self._on_excess, verdict))
+            self._deadline = self._context.loop.after(left, partial(self._on_excess, verdict))
 
     def cancel(self) -> None:
-        self._tower.rounds.remove(self)
+        self._context.sampler.remove(self)
         if self._deadline:
             self._deadline.cancel()
 
@@ -132,9 +132,9 @@ class Watchdog:
 
     def look(self) -> Callable[[], object]:
         tree = self._tree
-        if self._is_first and tree.reach.uid is None:
+        if self._is_first and tree.access.uid is None:
             # Only now, so that a short job pays nothing for it.
-            tree.cgroup = make_cgroup(self._tower.cgroups, self._job)
+            tree.cgroup = make_cgroup(self._context.cgroups, self._job)
         self._is_first = False
         return partial(self._measure, tree.roots, tree.reaped_cpu_seconds)
 
@@ -148,18 +148,18 @@ class Watchdog:
         if now_bytes < self._last_bytes + 4 * MB:
             pause = max(pause, min(self._rest(self._cost_seconds), _LONGEST_SECONDS))
         self._last_bytes = now_bytes
-        self._tower.rounds.add(self, max(pause, self._cost_seconds / _MOST))
+        self._context.sampler.add(self, max(pause, self._cost_seconds / _MOST))
 
     def _rest(self, cost_seconds: float) -> float:
-        return cost_seconds * len(self._tower.rounds) / _BUDGET
+        return cost_seconds * len(self._context.sampler) / _BUDGET
 
     def _flood(self) -> Verdict | None:
-        most = max(_FLOOD_FACTOR * self._tower.log_limit_bytes, _SMALLEST_FLOOD_BYTES)
+        most = max(_FLOOD_FACTOR * self._context.log_limit_bytes, _SMALLEST_FLOOD_BYTES)
         self._log_bytes = 0
         for kind, descriptor in self._workspace.logs.items():
             self._log_bytes += (size := os.fstat(descriptor).st_size)
             if size > most:
-                name, limit = self._workspace.log_names[kind], size_in_words(self._tower.log_limit_bytes)
+                name, limit = self._workspace.log_names[kind], size_in_words(self._context.log_limit_bytes)
                 return Verdict("failed", f"Flooded the log {name}, far beyond the limit of {limit}")
         return None
 
@@ -173,12 +173,12 @@ class Watchdog:
         """In a thread, since a large folder or memory map takes long to read."""
         began, began_at, tree = time.thread_time(), time.monotonic(), self._tree
         members = procfs.with_descendants(roots)
-        if tree.reach.is_launched and tree.status is not None:
+        if tree.access.is_launched and tree.status is not None:
             # They may be the next payload's already.
             return
         self._check_room()
         counts_disk = self._hog_bytes or (self._job.get("disk_mb") and began_at >= self._disk_due)
-        sample = tree.reach.sample(members, self._workspace.counted if counts_disk else [])
+        sample = tree.access.sample(members, self._workspace.counted if counts_disk else [])
         self._cpu_seconds = max(self._cpu_seconds, reaped_cpu_seconds + sample.cpu_seconds)
         self._peak_bytes = max(self._peak_bytes, sample.peak_bytes)
         if counts_disk or sample.disk_bytes:
@@ -187,12 +187,12 @@ class Watchdog:
             rest = min(self._rest(sample.disk_cost_seconds), _LONGEST_DISK_SECONDS)
             self._disk_due = began_at + max(rest, sample.disk_cost_seconds / _MOST)
         if tree.cgroup:
-            if tree.reach.uid is None:
-                tree.cgroup.enrol(members[tree.reach.helpers :])
+            if tree.access.uid is None:
+                tree.cgroup.enrol(members[tree.access.helpers :])
             self._peak_bytes = max(self._peak_bytes, tree.cgroup.used_bytes())
             self.burst()
-        own_disk_seconds = sample.disk_cost_seconds if tree.reach.uid is None else 0.0
-        self._cost_seconds = time.thread_time() - began - own_disk_seconds + sample.keeper_cost_seconds
+        own_disk_seconds = sample.disk_cost_seconds if tree.access.uid is None else 0.0
+        self._cost_seconds = time.thread_time() - began - own_disk_seconds + sample.helper_cost_seconds
         self.is_slow = self.is_slow or max(self._cost_seconds, sample.disk_cost_seconds) > _SLOW_SECONDS
 
     def _check_room(self) -> None:

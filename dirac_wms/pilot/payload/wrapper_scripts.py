@@ -48,7 +48,9 @@ def _mark(file: str, job: Assignment) -> str:
     return f"{{ [ ! -s {file} ] || printf '\\n%s\\n' '{note}' >>{file}; }}"
 
 
-class Prelude:
+class WrapperProgress:
+    """A FIFO on which the wrapper scripts tell the pilot which step they have reached."""
+
     def __init__(self, workspace: Workspace) -> None:
         self._folder = workspace.folder
         self._post = workspace.post()

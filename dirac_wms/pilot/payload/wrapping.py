@@ -24,7 +24,7 @@ from dirac_wms.pilot.host.spawn import DEFAULT_PATH, SHELL, Command
 from dirac_wms.pilot.payload import wrapper_scripts
 from dirac_wms.pilot.payload.container import Apptainer
 from dirac_wms.pilot.payload.workspace import Workspace
-from dirac_wms.pilot.payload.wrapper_scripts import Prelude
+from dirac_wms.pilot.payload.wrapper_scripts import WrapperProgress
 from dirac_wms.wire.messages import Assignment
 from dirac_wms.wire.shared import Places
 
@@ -46,8 +46,8 @@ class Setting(NamedTuple):
 class Launch(NamedTuple):
     command: Command
     stdin: int  # for the caller to close
-    prelude: Prelude
-    reach: ProcessAccess
+    progress: WrapperProgress
+    access: ProcessAccess
 
 
 class Wrapping:
@@ -97,7 +97,7 @@ class Wrapping:
         self, job: Assignment, workspace: Workspace, line: Command, setting: Setting, in_image: bool
     ) -> Launch:
         """The logs must be open. No variable of the job's reaches a program that runs outside its bounds."""
-        steps = Prelude(workspace)
+        steps = WrapperProgress(workspace)
         try:
             script = steps.write(line, job, setting.wrappers, in_image)
             if in_image:
@@ -109,16 +109,16 @@ class Wrapping:
                     script, [*self.container_words(job, workspace, setting), *init], proxies
                 )
             if workspace.uid is None:
-                words, reach, stdin = [SHELL, script], ProcessAccess(), os.open(os.devnull, os.O_RDONLY)
+                words, access, stdin = [SHELL, script], ProcessAccess(), os.open(os.devnull, os.O_RDONLY)
             else:
                 words = self._switch_account(workspace, workspace.uid, setting.folders, script, steps)
-                line_in = reach = sudo.KeeperLine(workspace.uid)
+                line_in = access = sudo.SudoAccess(workspace.uid)
                 stdin, workspace.write_as_payload = line_in.far_end, line_in.write
         except Exception:
             steps.close()
             raise
         outside = {"PATH": DEFAULT_PATH, MARKER: workspace.folder}
-        return Launch(Command(words[0], words, outside), stdin, steps, reach)
+        return Launch(Command(words[0], words, outside), stdin, steps, access)
 
     def failure(self, job: Assignment, workspace: Workspace, step: str) -> Verdict:
         """Why a payload got no further than that step. It may block."""
@@ -206,12 +206,12 @@ class Wrapping:
                 raise TimeoutError("it hangs")
         finally:
             os.close(launch.stdin)
-            launch.reach.close()
-            launch.prelude.close()
-        return launch.prelude.step
+            launch.access.close()
+            launch.progress.close()
+        return launch.progress.step
 
     def _switch_account(
-        self, workspace: Workspace, uid: int, shared: Sequence[str], script: str, steps: Prelude
+        self, workspace: Workspace, uid: int, shared: Sequence[str], script: str, steps: WrapperProgress
     ) -> list[str]:
         # What has been made since the hand-over.
         sudo.open_up(workspace.temporary, 7)
@@ -226,7 +226,7 @@ class Wrapping:
         for folder in set(shared) - self._opened:
             self._open_to_all(folder)
         arguments = (workspace.own, script, steps.fifo, wrapper_scripts.FILES, *logs)
-        return sudo.keeper_words(uid, self._zipapp, *arguments)
+        return sudo.helper_command(uid, self._zipapp, *arguments)
 
     def _uid_of(self, owner: str) -> int:
         account = self._settings.accounts.get(owner)

@@ -29,7 +29,7 @@ _PATIENCE_SECONDS = 300.0
 _SLOWEST_BYTES_PER_SECOND = 1e6
 _GRACE_SECONDS = 0.5
 _SAID_BYTES = 4096
-# Only the far end's own words count: a missing certificate is "No such file" too.
+# Only the far end's own messages count: a missing certificate is "No such file" too.
 _NOT_THERE = r"\[3011\]|PATH_NOT_FOUND|(?m:^5[05]0[- ].*No such file)"
 
 

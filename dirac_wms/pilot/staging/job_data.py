@@ -31,7 +31,7 @@ _PILOTS_OWN = ("DIRAC_WMS_", "CUDA_VISIBLE_DEVICES")
 _VERDICT_BYTES = 1024 * 1024
 
 
-def has_cargo(job: Assignment) -> bool:
+def has_job_data(job: Assignment) -> bool:
     return "merge" in job or (not _FIELDS.isdisjoint(job) and any(map(job.get, _FIELDS)))
 
 

@@ -1,4 +1,4 @@
-"""The server's answer to a staging call, kept fresh."""
+"""The server's list of where to read or write an attempt's files, which is renewed as it expires."""
 
 from __future__ import annotations
 

@@ -7,7 +7,7 @@ import threading
 from collections.abc import Callable, Iterator, Mapping
 from typing import IO, Any, TypeVar
 
-from dirac_wms.pilot.common.transport import Line
+from dirac_wms.pilot.common.transport import Transport
 from dirac_wms.wire.errors import Busy, Refused, Unreachable
 from dirac_wms.wire.messages import INPUT_PATH, KEY_HEADER, UPLOAD_PATH, Assignment, FileKind
 from dirac_wms.wire.retry import retrying
@@ -35,18 +35,18 @@ class Terms:
         return min(self.lease_seconds / 4, 30.0)
 
 
-class Depot:
+class ConnectionPool:
     """The connections that all of a pilot's transfers share, which bounds how many run at once."""
 
-    def __init__(self, connect: Callable[[], Line], terms: Terms, give_up_seconds: float) -> None:
+    def __init__(self, connect: Callable[[], Transport], terms: Terms, give_up_seconds: float) -> None:
         self.terms = terms
         self.give_up_seconds = give_up_seconds
         self._idle = [connect() for _ in range(_AT_ONCE)]
-        self._turns = threading.Semaphore(_AT_ONCE)
+        self._free = threading.Semaphore(_AT_ONCE)
 
     @contextlib.contextmanager
-    def connection(self, server_files: ServerFiles) -> Iterator[Line]:
-        with server_files.holding(self._turns):
+    def connection(self, server_files: ServerFiles) -> Iterator[Transport]:
+        with server_files.holding(self._free):
             connection = self._idle.pop()
             try:
                 yield connection
@@ -57,8 +57,8 @@ class Depot:
 class ServerFiles:
     """Raises Cancelled after `cancel`, and a WireError when it is refused or has given up."""
 
-    def __init__(self, depot: Depot, job: Assignment) -> None:
-        self._depot = depot
+    def __init__(self, connections: ConnectionPool, job: Assignment) -> None:
+        self._connections = connections
         self._job = job
         self._cancelled = threading.Event()
         self._lock = threading.Lock()
@@ -68,7 +68,7 @@ class ServerFiles:
     def download(self, sha256: str, file: IO[bytes]) -> None:
         path = INPUT_PATH.format(job=self._job["job"], attempt=self._job["attempt"], sha256=sha256)
 
-        def fetch(connection: Line) -> None:
+        def fetch(connection: Transport) -> None:
             file.seek(0)
             file.truncate()
             connection.download(path, file, self._headers)
@@ -122,7 +122,7 @@ class ServerFiles:
 
     @contextlib.contextmanager
     def holding(self, lock: threading.Semaphore) -> Iterator[None]:
-        """Waits for a turn, unless it is cancelled first."""
+        """Acquires the semaphore, unless the transfer is cancelled first."""
         while not lock.acquire(timeout=0.2):
             self.check()
         try:
@@ -130,7 +130,7 @@ class ServerFiles:
         finally:
             lock.release()
 
-    def _persist(self, transfer: Callable[[Line], T]) -> T:
+    def _persist(self, transfer: Callable[[Transport], T]) -> T:
         faults = 0
 
         def once() -> T:
@@ -145,15 +145,15 @@ class ServerFiles:
 
         return self._retrying(once, Unreachable)
 
-    def _once(self, transfer: Callable[[Line], T]) -> T:
+    def _once(self, transfer: Callable[[Transport], T]) -> T:
         return self._retrying(lambda: self._run(transfer), Busy)
 
     def _retrying(self, action: Callable[[], T], only: type[Unreachable]) -> T:
-        seconds, pause = self._depot.give_up_seconds, self._depot.terms.longest_pause_seconds
+        seconds, pause = self._connections.give_up_seconds, self._connections.terms.longest_pause_seconds
         return retrying(action, seconds, longest_pause_seconds=pause, only=only, sleep=self._cancelled.wait)
 
-    def _run(self, transfer: Callable[[Line], T]) -> T:
-        with self._depot.connection(self) as connection:
+    def _run(self, transfer: Callable[[Transport], T]) -> T:
+        with self._connections.connection(self) as connection:
             try:
                 with self.aborting(connection.abort):
                     return transfer(connection)

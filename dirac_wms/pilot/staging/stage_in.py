@@ -36,8 +36,8 @@ class Fetcher:
         self.arrival = f"{folder}/arriving"
         self._server_files = server_files
         self._is_merge = is_merge
-        self._directions = StagingPlan(server_files, INPUTS_PATH, "lost")
-        self._mover = FileTransfer(server_files, copier, folder, self._directions.renew)
+        self._plan = StagingPlan(server_files, INPUTS_PATH, "lost")
+        self._transfer = FileTransfer(server_files, copier, folder, self._plan.renew)
         self._loss: Verdict | None = None
 
     def run(self, install: Callable[[StagedInput], object]) -> None:
@@ -46,7 +46,7 @@ class Fetcher:
         goes_on = self._is_merge
         after = 0
         while True:
-            page: InputPage = self._directions.ask({"after": after})
+            page: InputPage = self._plan.ask({"after": after})
             goes_on = goes_on or any(map(_comes_from_a_job, page["items"]))
             for index, item in enumerate(page["items"]):
                 self._server_files.check()
@@ -60,7 +60,7 @@ class Fetcher:
             raise self._loss
 
     def _renewed(self, item: StagedInput, index: int) -> StagedInput:
-        items: list[StagedInput] = self._directions.current()["items"]
+        items: list[StagedInput] = self._plan.current()["items"]
         same = index < len(items) and items[index].get("sha256") == item.get("sha256")
         return items[index] if same else item
 
@@ -93,11 +93,11 @@ class Fetcher:
 
     def _fetch(self, item: StagedInput, misses: list[tuple[Place, Miss]]) -> str | None:
         """The element that gave it. One that is down isn't waited for again with each of many files."""
-        for place in sorted(item.get("places", ()), key=self._mover.is_ailing):
+        for place in sorted(item.get("places", ()), key=self._transfer.is_ailing):
             try:
-                if self._loss and self._mover.is_ailing(place):
+                if self._loss and self._transfer.is_ailing(place):
                     raise Miss("it doesn't answer")
-                self._mover.fetch(place, item, self.arrival)
+                self._transfer.fetch(place, item, self.arrival)
                 return place["element"]
             except Miss as miss:
                 misses.append((place, miss))

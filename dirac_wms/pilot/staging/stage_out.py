@@ -17,27 +17,27 @@ def stage_out(
     entries: Sequence[tuple[Path, str]], folder: str, server_files: ServerFiles, copier: Copier
 ) -> list[Stored]:
     """Stores each path under its name, or raises a Verdict. It blocks, and may write in `folder`."""
-    directions = StagingPlan(server_files, OUTPUTS_PATH, "failed")
-    mover = FileTransfer(server_files, copier, folder, directions.renew)
+    plan = StagingPlan(server_files, OUTPUTS_PATH, "failed")
+    transfer = FileTransfer(server_files, copier, folder, plan.renew)
     files: list[NewFile] = []
     for path, name in entries:
         try:
-            size, sha256 = mover.measure(str(path))
+            size, sha256 = transfer.measure(str(path))
         except PermissionError as error:
             raise Verdict("failed", f"The output data {name} can't be read: {error.strerror}") from None
         files.append({"name": name, "size": size, "sha256": sha256})
-    directions.ask({"files": files})
+    plan.ask({"files": files})
     return [
-        _store(mover, str(entries[index][0]), file, directions.current()["places"][index])
+        _store(transfer, str(entries[index][0]), file, plan.current()["places"][index])
         for index, file in enumerate(files)
     ]
 
 
-def _store(mover: FileTransfer, path: str, file: NewFile, places: list[Place]) -> Stored:
+def _store(transfer: FileTransfer, path: str, file: NewFile, places: list[Place]) -> Stored:
     misses = []
-    for place in sorted(places, key=mover.is_ailing):
+    for place in sorted(places, key=transfer.is_ailing):
         try:
-            mover.send(place, path, file["size"])
+            transfer.send(place, path, file["size"])
             return {"name": file["name"], "element": place["element"]}
         except Miss as miss:
             misses.append((place, miss))

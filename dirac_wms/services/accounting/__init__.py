@@ -1,4 +1,4 @@
-"""Who used what.
+"""Accounting: reports of who used which resources.
 
 An attempt is in a report through the Job DB, or else through its fact in the Provenance DB. The Job DB's
 counter `archived` says which: it reaches a fact's batch in the transaction that deletes the attempt.
@@ -15,7 +15,7 @@ from dirac_wms.core.identity import Caller, Role
 from dirac_wms.db.counters import counter
 from dirac_wms.db.database import Database, Transaction
 from dirac_wms.db.provenance.usage_tables import usage_facts, usage_sums
-from dirac_wms.db.tables.census_tables import live_sums
+from dirac_wms.db.tables.summary_tables import live_sums
 from dirac_wms.services.accounting import snapshots
 from dirac_wms.services.accounting.facts import attempt_facts, during, pilot_facts
 from dirac_wms.services.accounting.periods import DAY, HOUR, Period, parse_period
@@ -38,8 +38,10 @@ class Accounting:
         self._db = db
         self._reader = JobReader(db, archive)
         self.duties = [Duty("accounting", Folder(db, archive).run_once, 5 * settings.poll_seconds)]
-        self.editor = snapshots.SnapshotTaker(db)
-        self.duties.append(Duty("live sums", self.editor.run_once, snapshots.SHORTEST_REST_SECONDS))
+        self.snapshot_taker = snapshots.SnapshotTaker(db)
+        self.duties.append(
+            Duty("usage snapshots", self.snapshot_taker.run_once, snapshots.SHORTEST_REST_SECONDS)
+        )
 
     def report(
         self,
@@ -71,7 +73,7 @@ class Accounting:
         filters = _permitted(caller, grouping, {name: [value] for name, value in asked.items() if value})
         if parent:
             self._check_parent(caller, parent)
-        if quick and (report := self._from_edition(grouping, period, filters)):
+        if quick and (report := self._from_snapshot(grouping, period, filters)):
             return report
         # The sums come first, so they can hold no batch that the Job DB still has when it is read.
         used, folded = _tally(grouping), 0
@@ -98,45 +100,45 @@ class Accounting:
             )
         return make_report(period, grouping, used, held)
 
-    def _from_edition(self, grouping: Grouping, asked: Period, filters: Filters) -> Report | None:
+    def _from_snapshot(self, grouping: Grouping, asked: Period, filters: Filters) -> Report | None:
         def read_live(tx: Transaction) -> tuple[Any, Period, Tally, Tally | None] | None:
-            edition = snapshots.current(tx)
-            if not edition or asked.since >= edition.made / 1000:
+            snapshot = snapshots.current(tx)
+            if not snapshot or asked.since >= snapshot.made / 1000:
                 return None
-            # Nothing lies beyond the edition, and a whole day is less to read than its hours.
-            step = DAY if asked.until > edition.made / 1000 else HOUR
+            # Nothing lies beyond the snapshot, and a whole day is less to read than its hours.
+            step = DAY if asked.until > snapshot.made / 1000 else HOUR
             period = Period(asked.since // HOUR * HOUR, math.ceil(asked.until / step) * step)
 
             def add_up(by: Grouping, kind: snapshots.SnapshotKind) -> Tally:
-                these = [live_sums.c.made == edition.made, live_sums.c.kind == kind.value]
+                these = [live_sums.c.made == snapshot.made, live_sums.c.kind == kind.value]
                 return _sums(tx, live_sums, by, period, these + _conditions(live_sums, filters))
 
             used = add_up(grouping, snapshots.kind_for([*grouping.labels, *filters]))
             if not filters.keys() <= {"site"}:
-                return edition, period, used, None
+                return snapshot, period, used, None
             held = add_up(grouping if grouping.suits_pilots else Grouping(()), snapshots.SnapshotKind.PILOTS)
-            return edition, period, used, held
+            return snapshot, period, used, held
 
         def read_archived(tx: Transaction) -> int:
-            """The batches that had left the Job DB when the edition was made, and no others."""
+            """The batches that had left the Job DB when the snapshot was taken, and no others."""
             sums, folded = _folded(tx, grouping, period, filters)
             used.absorb(sums)
-            low, high = sorted((folded, edition.archived))
+            low, high = sorted((folded, snapshot.archived))
             between = [usage_facts.c.batch.between(low + 1, high), *_conditions(usage_facts, filters)]
             difference = _tally(grouping).read(tx, usage_facts, period, between)
-            (used.absorb if folded < edition.archived else used.deduct)(difference)
+            (used.absorb if folded < snapshot.archived else used.deduct)(difference)
             return folded
 
         if not (found := self._reader.live(read_live)):
             return None
-        edition, period, used, held = found
-        folded = self._reader.archived(read_archived) if edition.archived else 0
+        snapshot, period, used, held = found
+        folded = self._reader.archived(read_archived) if snapshot.archived else 0
         if folded and folded > self._db.read(lambda tx: counter(tx, "archived")):
             return None  # the Job DB has gone back to a backup
         report = make_report(
-            Period(period.since, min(period.until, edition.made / 1000)), grouping, used, held
+            Period(period.since, min(period.until, snapshot.made / 1000)), grouping, used, held
         )
-        report["Summed"] = iso_time(edition.made / 1000)
+        report["Summed"] = iso_time(snapshot.made / 1000)
         return report
 
     def _check_parent(self, caller: Caller, parent: int) -> None:

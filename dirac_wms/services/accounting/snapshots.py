@@ -1,4 +1,4 @@
-"""Adds up the live attempts now and then, where they are too many to read for each page of the portal."""
+"""Takes snapshots of the live attempts' sums, where they are too many to read for each page of the portal."""
 
 import sys
 import time
@@ -12,7 +12,7 @@ import sqlalchemy as sa
 from dirac_wms.db.counters import counter
 from dirac_wms.db.database import CHUNK_ROWS, Transaction, chunks
 from dirac_wms.db.tables import attempts, pilots
-from dirac_wms.db.tables.census_tables import live_sums, sum_editions
+from dirac_wms.db.tables.summary_tables import live_sums, sum_editions
 from dirac_wms.services.accounting.facts import FIGURES, LABELS, attempt_facts, pilot_facts
 from dirac_wms.services.accounting.periods import DAY, HOUR, Period
 from dirac_wms.services.accounting.tally import Key, Tally, combine, new_figures
@@ -21,7 +21,7 @@ from dirac_wms.services.jobdb.reader import snapshot
 
 # So many attempts, or pilots, are read one by one in less than a tenth of a second.
 FEW = 3000
-# An edition lasts this many times as long as it took, which bounds its share of the machine.
+# A snapshot lasts this many times as long as it took, which bounds its share of the machine.
 _REST, SHORTEST_REST_SECONDS = 100, 60
 _ALWAYS = Period(0, sys.float_info.max)
 _DETAILS = ("parent_id", "cause")
@@ -49,7 +49,7 @@ def kind_for(labels: Collection[str]) -> SnapshotKind:
 
 
 def current(tx: Transaction) -> Any:
-    """The latest edition, or None if a report can do without."""
+    """The latest snapshot, or None if a report can do without."""
     return tx.row(_LATEST) if _are_many(tx) else None
 
 
@@ -58,7 +58,7 @@ def _are_many(tx: Transaction) -> bool:
 
 
 class SnapshotTaker:
-    """A background duty. An edition is written in chunks, and counts once it is listed."""
+    """A background duty. A snapshot is written in chunks, and counts once it is listed."""
 
     def __init__(self, db: JobDb) -> None:
         self._db = db

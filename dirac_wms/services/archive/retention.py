@@ -60,7 +60,7 @@ _AT_SITES = sa.select(files.c.element, files.c.path).where(
 _EMPTY = files.update().where(files.c.job_id.in_(KEYS)).values(data=None, element=None, path=None)
 
 
-def has_offspring(db: JobDb, archive: Database, origin: Family) -> bool:
+def has_derived_files(db: JobDb, archive: Database, origin: Family) -> bool:
     seen, waiting = {origin.job_id}, [origin]
     while waiting:
         family = waiting.pop()
@@ -243,7 +243,9 @@ class Retention:
         """Returns the families that keep theirs, to make catalogue files again."""
         inputs = self._db.read(lambda tx: holds_of(tx, [family.job_id for family in some], True))
         holding = {hold.job_id for hold in inputs}
-        needed = {f.job_id for f in some if f.job_id in holding and has_offspring(self._db, self._archive, f)}
+        needed = {
+            f.job_id for f in some if f.job_id in holding and has_derived_files(self._db, self._archive, f)
+        }
         if unneeded := [hold for hold in inputs if hold.job_id not in needed]:
             self._db.change(lambda ledger: release_holds(ledger, unneeded))
         return needed

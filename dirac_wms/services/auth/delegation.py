@@ -218,7 +218,7 @@ def current_versions(tx: Transaction, job_ids: Sequence[int]) -> dict[int, str]:
 
 def wake_holders(ledger: Ledger, owner: str) -> None:
     """Has the pilots that hold this owner's jobs look at the credentials again."""
-    ledger.news.pilots.update(row.holder_id for row in ledger.tx.rows(_HOLDERS, owner=owner))
+    ledger.notification.pilots.update(row.holder_id for row in ledger.tx.rows(_HOLDERS, owner=owner))
 
 
 def _has_lapsed(row: Any, now: float) -> bool:

@@ -23,7 +23,7 @@ from dirac_wms.db.tables import pilots, tokens, users
 from dirac_wms.services.auth import revocations
 from dirac_wms.services.auth.delegation import wake_holders
 from dirac_wms.services.common.cache import Cache
-from dirac_wms.services.common.notifications import News
+from dirac_wms.services.common.notifications import Notification
 from dirac_wms.services.common.settings import ServerSettings
 from dirac_wms.services.data.groups import note_sign_on_groups
 from dirac_wms.services.jobdb import access
@@ -37,7 +37,7 @@ if TYPE_CHECKING:
     from dirac_wms.services.auth.sign_on import SignOn
 
 PILOT_PREFIX = "wmspilot_"
-# How long a revocation can go unnoticed if the news of it is lost.
+# How long a revocation can go unnoticed if its notification is lost.
 _CACHE_SECONDS = 10.0
 _CACHED_TOKENS = 50_000
 # A token's holder is warned in this last part of its life, but for no longer than this.
@@ -166,7 +166,7 @@ class Tokens:
 
         def change(ledger: Ledger) -> tuple[Sequence[str], float]:
             notes = work(ledger)
-            ledger.news.tokens |= bool(notes)
+            ledger.notification.tokens |= bool(notes)
             return notes, ledger.tx.now
 
         notes, at = self._db.change(change)
@@ -183,7 +183,7 @@ class Tokens:
         """For `change_access`."""
         revoked = access.set_state(ledger.tx, name, state, reason, ledger.tx.now)
         announce(ledger.tx)
-        ledger.news.waiting = ledger.news.capacity = True
+        ledger.notification.waiting = ledger.notification.capacity = True
         return [revocations.of_state(name, state), *(row.sha256 for row in revoked)]
 
     def revoke(self, token_id: int) -> None:
@@ -215,7 +215,7 @@ class Tokens:
                 raise BadInput(f"token {token_id} lasts until {iso_time(token.expires_at)} already")
             family = (tokens.c.id == token_id) | (tokens.c.parent_id == token_id)
             tx.execute(tokens.update().where(family), expires_at=until)
-            ledger.news.tokens = True
+            ledger.notification.tokens = True
             return until
 
         return iso_time(until) if (until := self._db.change(update)) else None
@@ -292,7 +292,7 @@ class Tokens:
         return self.sign_on.prepare(token) if self.sign_on and _is_jwt(token) else None
 
     def authenticate(self, token: str) -> Caller:
-        # What is read before the news of a revocation must not be remembered after it.
+        # What is read before the notification of a revocation must not be remembered after it.
         cache = self._cache
         if self.sign_on and _is_jwt(token):
             caller, seconds_left = self._authenticate_jwt(self.sign_on, token)
@@ -326,8 +326,8 @@ class Tokens:
                 self._db.write(lambda tx: access.save_user(tx, caller.owner, owner_group=caller.group))
         return replace(caller, expires_at=time.time() + seconds_left), seconds_left
 
-    def _hear(self, news: News) -> None:
-        if news.tokens:
+    def _hear(self, notification: Notification) -> None:
+        if notification.tokens:
             self._cache = Cache(_CACHED_TOKENS)
 
 

@@ -1,4 +1,4 @@
-"""Runs a background duty in a thread of its own."""
+"""Runs a duty, which is a background task of the server, in a thread of its own."""
 
 import logging
 import math
@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 
 from dirac_wms.core.errors import Unavailable
-from dirac_wms.services.common.notifications import News
+from dirac_wms.services.common.notifications import Notification
 
 log = logging.getLogger(__name__)
 
@@ -15,7 +15,7 @@ _STOP_SECONDS = 2
 
 
 class Duty:
-    """Calls `run_once` while it reports more work, then at each interval, and early on fitting news.
+    """Calls `run_once` while it reports more work, then at each interval, and early on a notification.
 
     It may also report the seconds after which it will have more.
 
@@ -28,7 +28,7 @@ class Duty:
         name: str,
         run_once: Callable[[], bool | float],
         interval_seconds: float,
-        wakes_on: Callable[[News], bool] = lambda news: False,
+        wakes_on: Callable[[Notification], bool] = lambda n: False,
         everywhere: bool = False,
         gather_seconds: float = 0,
     ) -> None:
@@ -58,8 +58,8 @@ class Duty:
         if self.is_permitted and not was_permitted:
             self._wake.set()
 
-    def hear(self, news: News) -> None:
-        if self._wakes_on(news) and self.is_permitted:
+    def hear(self, notification: Notification) -> None:
+        if self._wakes_on(notification) and self.is_permitted:
             self._wake.set()
 
     def stop(self) -> None:
@@ -88,6 +88,6 @@ class Duty:
                 self._wake.wait(more)
             elif not more:
                 if self._gather_seconds and self._wake.is_set():
-                    # News came during the pass, so more is likely, and one pass for all of it costs less.
+                    # A notification came during the pass. More are likely, and one pass for all costs less.
                     time.sleep(self._gather_seconds)
                 self._wake.wait(self._interval_seconds)

@@ -17,7 +17,7 @@ class LeaseGrace:
         self.clock = clock
         self._lock = threading.Lock()
         self._open: OrderedDict[object, float] = OrderedDict()  # when each wait began
-        # When each ended and its length, without those that a later one has outdone.
+        # When each wait ended and its length, except those shorter than a later one.
         self._ended: deque[tuple[float, float]] = deque()
         self._unheard: set[int] = set()
 
@@ -50,7 +50,7 @@ class LeaseGrace:
         return sum(wait for wait in waits if wait > HARMLESS * lease_seconds)
 
     def miss(self, pilot_id: int) -> None:
-        """Its call was turned away, or given up before its turn."""
+        """Notes a pilot whose call was refused, or abandoned before the server got to it."""
         with self._lock:
             self._unheard.add(pilot_id)
 

@@ -16,7 +16,7 @@ Steps = Generator[int, None, T]
 QUERY_COST = 50
 CHUNK = 500
 # Some milliseconds.
-_TURN_COST = 2000
+_SLICE_COST = 2000
 
 
 class Read(Protocol):
@@ -32,8 +32,8 @@ def within(tx: Transaction) -> Read:
     return read
 
 
-def in_turns(steps: Steps[T]) -> Generator[None, None, T]:
-    """For a shared thread. Little work takes one turn."""
+def in_slices(steps: Steps[T]) -> Generator[None, None, T]:
+    """For a shared thread. Short work finishes in one call."""
     spent = 0
     while True:
         try:
@@ -42,7 +42,7 @@ def in_turns(steps: Steps[T]) -> Generator[None, None, T]:
             result: T = end.value
             return result
         pace(cost)
-        if (spent := spent + cost) >= _TURN_COST:
+        if (spent := spent + cost) >= _SLICE_COST:
             spent = 0
             yield
 

@@ -52,7 +52,7 @@ def want_copies(ledger: Ledger, files: Iterable[DataFile], element: str, retry_f
     failed = [file_id for file_id, row in asked.items() if row.due_at is None and retry_failed]
     again = copies.update().where(copies.c.file_id.in_(KEYS), copies.c.element == element)
     tx.change_in(again, failed, tries=0, error="", due_at=tx.now)
-    ledger.news.copies = True
+    ledger.notification.copies = True
     return len(ids)
 
 
@@ -159,7 +159,7 @@ def _judge(db: JobDb, file: DataFile, replica: Replica, health: Health) -> None:
     db.change(judge)
 
 
-class Janitor:
+class ReplicaCleaner:
     def __init__(self, db: JobDb, stores: Stores, settings: ServerSettings) -> None:
         self._db = db
         self._stores = stores
@@ -184,7 +184,7 @@ class Janitor:
                     _judge(self._db, file, Replica(*row[1:]), Health.GOOD)
 
     def _check_a_suspect(self) -> bool:
-        """A pilot's word never condemns a replica: its node may be the faulty part."""
+        """The server checks a replica that a pilot reported, since the pilot's node may be at fault."""
         resting = [name for name, until in self._left_alone_until.items() if time.monotonic() < until]
         doubted = (replica_rows.c.state == Health.SUSPECT.value) & replica_rows.c.element.not_in(resting)
         row = self._db.read(lambda tx: tx.row(replicas.ALL_REPLICAS.where(doubted).limit(1)))

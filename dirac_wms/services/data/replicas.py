@@ -160,7 +160,7 @@ def note_loose(tx: Transaction, element: str, path: str, due_at: float) -> int:
 
 
 def announce(ledger: Ledger, name: str) -> None:
-    # Jobs of the first edition may wait for a folder.
+    # Jobs in the first edition of the JDL may wait for a folder.
     ledger.signal([name, *logical_names.folders_above(name)])
 
 
@@ -215,7 +215,7 @@ def drop_replicas(ledger: Ledger, file: DataFile, dropped: Iterable[Replica]) ->
         tx.execute(replicas.delete().where(THIS_REPLICA), file=file.id, at=replica.element)
         if replica.managed:
             note_loose(tx, replica.element, replica.path, tx.now)
-            ledger.news.copies = True
+            ledger.notification.copies = True
     announce(ledger, file.name)
 
 
@@ -248,13 +248,13 @@ def discard(ledger: Ledger, places: Sequence[tuple[str, str]]) -> None:
     """Has the paths on these elements deleted."""
     rows = [{"element": element, "path": path, "due_at": ledger.tx.now} for element, path in places]
     ledger.tx.insert(loose_files, rows, job_id=0, number=0, plan="")
-    ledger.news.copies |= bool(places)
+    ledger.notification.copies |= bool(places)
 
 
 def suspect(ledger: Ledger, file_id: int, element: str) -> None:
     complaint = replicas.update().where(THIS_REPLICA, replicas.c.state != Health.BAD.value)
     ledger.tx.execute(complaint, file=file_id, at=element, state=Health.SUSPECT.value)
-    ledger.news.copies = True
+    ledger.notification.copies = True
 
 
 def condemn(ledger: Ledger, file: DataFile, replica: Replica) -> None:

@@ -189,7 +189,7 @@ def cancel(ledger: Ledger, caller: Caller, upload_id: str) -> None:
     """One that has finished stays so."""
     if (upload := find(ledger.tx, caller, upload_id, lock=True)).state != Stage.FINISHED:
         _end(ledger, upload, Stage.DROPPED)
-        ledger.news.copies = True
+        ledger.notification.copies = True
 
 
 def _end(ledger: Ledger, upload: Any, stage: Stage) -> None:

@@ -28,7 +28,7 @@ OPEN_ATTEMPTS = sa.select(
 
 
 def is_open(job: Job, number: int) -> bool:
-    """Whether this attempt's word still counts. The job must be locked."""
+    """Whether this attempt's reports still count. The job must be locked."""
     return job.attempts == number and job.state in LEASED
 
 
@@ -44,17 +44,17 @@ def end_attempt(
     """`pause_seconds` is that of the CE which refused the job."""
     ledger.close_attempt(job, outcome, message)
     if outcome is Outcome.EVICTED:
-        job.lessons = replace(job.lessons, vacated_at=ledger.tx.now)
+        job.learning = replace(job.learning, vacated_at=ledger.tx.now)
     spent = Spent(job.failures, job.losses, job.interruptions)
     verdict = after_attempt(outcome, spent, Retries(job.max_failures, job.max_losses))
     job.failures, job.losses, job.interruptions = verdict.spent
-    if verdict.state is State.FAILED and job.lessons.has_run:
-        job.lessons = replace(job.lessons, has_run=False)
+    if verdict.state is State.FAILED and job.learning.has_run:
+        job.learning = replace(job.learning, has_run=False)
     # A pilot that vanished may not have had the time to report the start.
     elif verdict.state is State.RESCHEDULED and (
         job.state is not State.QUEUED or outcome is Outcome.ABANDONED
     ):
-        job.lessons = replace(job.lessons, has_run=True)
+        job.learning = replace(job.learning, has_run=True)
     ledger.move(job, verdict.state, message + verdict.note, source)
     if verdict.state is State.RESCHEDULED:
         if outcome is Outcome.REFUSED:
@@ -76,5 +76,5 @@ def lose_attempts(
 
 def note_size(job: Job, memory_mb: float) -> None:
     """For the next match, as ImageSize."""
-    if (image_kb := math.ceil(min(memory_mb, QUANTITY) * 1024)) > job.lessons.image_kb:
-        job.lessons = replace(job.lessons, image_kb=image_kb)
+    if (image_kb := math.ceil(min(memory_mb, QUANTITY) * 1024)) > job.learning.image_kb:
+        job.learning = replace(job.learning, image_kb=image_kb)

@@ -32,7 +32,7 @@ from dirac_wms.services.common.settings import ServerSettings
 from dirac_wms.services.jobdb.jobs import Job, decode_changes
 from dirac_wms.services.jobdb.large_descriptions import LargeDescriptions
 from dirac_wms.services.jobdb.ledger import JobDb
-from dirac_wms.services.jobdb.remake_record import StandIn
+from dirac_wms.services.jobdb.remake_record import RemakeRecord
 from dirac_wms.wire.staging import Merge, recipe_for
 
 T = TypeVar("T")
@@ -71,7 +71,7 @@ class Stored(msgspec.Struct, frozen=True):
     file_name: str
     inputs: dict[str, str]
     count: int = 0  # of a split by events, which depends on the CEs that were known at the time
-    stand_in: StandIn | None = None
+    remake: RemakeRecord | None = msgspec.field(default=None, name="stand_in")  # as the release stored it
     edition: int = 1  # of the JDL language
 
 
@@ -86,7 +86,7 @@ class Submission:
         if job.is_merge:
             return self.description.merge_needs(changes, also)
         needs = self.description.needs(job.position, changes, also)
-        return replace(needs, pilot_level=self.stored.stand_in.pilot_level) if self.stored.stand_in else needs
+        return replace(needs, pilot_level=self.stored.remake.pilot_level) if self.stored.remake else needs
 
     def is_final_merge(self, job: Job) -> bool:
         return job.is_merge and job.position == self.merge_tree.total - 1
@@ -135,7 +135,7 @@ def save_sections(tx: Transaction, by_job: Mapping[int, Sections]) -> None:
 
 
 class NotParsed(Unavailable):
-    """What a thread that owners or pilots share gets in place of a wait."""
+    """Raised in a thread that owners or pilots share, where waiting for the parse would block them all."""
 
 
 def _memory_bytes(submission: Submission) -> int:
@@ -242,8 +242,8 @@ class Descriptions:
 
     def payload(self, job: Job) -> Payload:
         submission = self.get(job.root_id)
-        if submission.stored.stand_in:
-            return submission.stored.stand_in.payload
+        if submission.stored.remake:
+            return submission.stored.remake.payload
         description = submission.description
         if job.is_merge:
             return self._merge_payload(job, submission)

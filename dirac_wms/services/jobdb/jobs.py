@@ -62,12 +62,12 @@ class Job:
         return self.kind == JobKind.MERGE
 
     @property
-    def lessons(self) -> Learned:
+    def learning(self) -> Learned:
         return msgspec.json.decode(self.learned, type=Learned) if self.learned else _NOTHING
 
-    @lessons.setter
-    def lessons(self, lessons: Learned) -> None:
-        self.learned = msgspec.json.encode(lessons).decode()
+    @learning.setter
+    def learning(self, learning: Learned) -> None:
+        self.learned = msgspec.json.encode(learning).decode()
 
     @property
     def root_id(self) -> int:

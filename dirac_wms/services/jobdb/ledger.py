@@ -16,7 +16,7 @@ from dirac_wms.db.tables import attempts, history, jobs, queues, waits
 from dirac_wms.db.updates import update_each
 from dirac_wms.services.common.lease_grace import LeaseGrace
 from dirac_wms.services.common.metrics import Meters
-from dirac_wms.services.common.notifications import News, Notifier
+from dirac_wms.services.common.notifications import Notification, Notifier
 from dirac_wms.services.jobdb.counts import Bookkeeper, Movement, site_of
 from dirac_wms.services.jobdb.jobs import CHANGEABLE, Job, as_row, changeable_values
 from dirac_wms.services.jobdb.parents import Step, load_progress, progress_row, roll_up, save_progress
@@ -89,7 +89,7 @@ class Ledger:
         self._waits: dict[int, set[str]] = {}
         self._changed_already: set[int] = set()
         self._signals: set[str] = set()
-        self.news = News()
+        self.notification = Notification()
         self._before: dict[int, tuple[State, int, str]] = {}  # state, queue and MinorStatus, as read
         self._rows: dict[int, Any] = {}  # as read
         self._seconds: dict[int, float] = defaultdict(float)
@@ -175,10 +175,10 @@ class Ledger:
             job.watching = bool(self._waits[job.id])
             self.save(job)
 
-    def look_again(self, job: Job) -> None:
+    def check_again(self, job: Job) -> None:
         """Makes what `watch` has just listed count as changed."""
         self._changed_already.add(job.id)
-        self.news.signals = True
+        self.notification.signals = True
 
     def signal(self, subjects: Iterable[str]) -> None:
         self._signals.update(subjects)
@@ -186,7 +186,7 @@ class Ledger:
     def make_due(self, job: Job, at: float) -> None:
         job.due_at = at
         self.save(job)
-        self.news.due |= at <= self.tx.now
+        self.notification.due |= at <= self.tx.now
 
     def start_attempt(self, job: Job) -> None:
         self._started.append(job.id)
@@ -213,7 +213,7 @@ class Ledger:
                 continue
             if state is State.WAITING:
                 moved.waiting[queue_id] += step
-                self.news.waiting |= step > 0
+                self.notification.waiting |= step > 0
             else:
                 moved.leased[queue_id, site_of(job.site if step > 0 else self._rows[job.id][_SITE])] += step
                 if state is not State.QUEUED:
@@ -234,7 +234,7 @@ class Ledger:
         self._write_queues(moved)
         self._write_parents()
         self._write_waits()
-        self.news.history = bool(self._history)
+        self.notification.history = bool(self._history)
         now = self.tx.now
         self.tx.insert_tuples(history, [(n, *step, now) for n, step in enumerate(self._history, last + 1)])
         set_counter(self.tx, "history", last + len(self._history))
@@ -250,7 +250,7 @@ class Ledger:
             alike[self._before[job.id][0], values].append(job.id)
             if (job.state in FINAL) != (self._before[job.id][0] in FINAL):
                 self._signals.add(job_subject(job.id))
-                self.news.final = True
+                self.notification.final = True
         # Each match names its own pilot, so a batch from many pilots has few jobs that are alike.
         odd: dict[tuple[State, tuple[str, ...]], dict[int, tuple[Any, ...]]] = defaultdict(dict)
         now = self.tx.now if alike else 0.0
@@ -271,7 +271,7 @@ class Ledger:
             tx.change_in(UPDATE_OPEN_ATTEMPTS, self._started, started_at=tx.now)
         for (outcome, message), ids in self.closed.items():
             if outcome is Outcome.STOPPED:
-                self.news.pilots.update(row.holder_id for row in tx.rows_in(_HOLDERS, ids))
+                self.notification.pilots.update(row.holder_id for row in tx.rows_in(_HOLDERS, ids))
             values = {"holder_id": None, "closed_at": tx.now, "outcome": outcome.value, "message": message}
             if tx.change_in(UPDATE_OPEN_ATTEMPTS, ids, **values) != len(ids):
                 raise LostRace
@@ -293,7 +293,7 @@ class Ledger:
             alike[waiting[queue_id], active[queue_id]].append(queue_id)
         alike.pop((0, 0), None)
         for (more, busier), ids in alike.items():
-            self.news.capacity |= more < 0 and not busier
+            self.notification.capacity |= more < 0 and not busier
             self.tx.change_in(_COUNT_QUEUES, ids, more=more, busier=busier)
 
     def _write_parents(self) -> None:
@@ -316,8 +316,8 @@ class Ledger:
             state, minor_status = roll_up(
                 self.tx, parent, progress, steps[parent_id], started, self._failure_limit
             )
-            self.news.tripped |= progress.breaker is Breaker.TRIPPED
-            self.news.splitting |= progress.phase is Phase.CHECK or (
+            self.notification.tripped |= progress.breaker is Breaker.TRIPPED
+            self.notification.splitting |= progress.phase is Phase.CHECK or (
                 progress.is_splitting and parent.state in FINAL
             )
             if (state, minor_status) != (parent.state, parent.minor_status):
@@ -335,7 +335,7 @@ class Ledger:
             for subject in new
         ]
         tx.insert(waits, rows)
-        self.news.signals |= tx.change_in(_SIGNAL, list(self._signals)) > 0
+        self.notification.signals |= tx.change_in(_SIGNAL, list(self._signals)) > 0
 
 
 class JobDb:
@@ -360,5 +360,5 @@ class JobDb:
 
         result, ledger = self.write(transact)
         self.meters.count_attempts(ledger.closed)
-        self.notifier.publish(ledger.news)
+        self.notifier.publish(ledger.notification)
         return result

@@ -38,7 +38,7 @@ def input_ids(parent: Progress, merge: Job) -> range:
 
 
 def unfinished_input(tx: Transaction, parent: Progress, merge: Job) -> int:
-    """The last one, or 0. It tends to finish last, so waiting for it alone takes few looks."""
+    """The last one, or 0. It tends to finish last, so waiting for it alone takes few checks."""
     inputs = input_ids(parent, merge)
     return tx.scalar(_LAST_UNFINISHED, first=inputs[0], last=inputs[-1]) or 0
 

@@ -1,4 +1,4 @@
-"""What is wanted of a running payload, as `attempts.orders` keeps it."""
+"""The commands for a running payload, such as to suspend it. The column `attempts.orders` stores them."""
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -29,13 +29,13 @@ def wanted(orders: str | None) -> Wanted:
 
 
 def edit_orders(ledger: Ledger, job_ids: Sequence[int], edit: Callable[[Wanted], None]) -> None:
-    """Changes the orders of these locked jobs' open attempts, and tells their pilots."""
+    """Changes the commands for these locked jobs' open attempts, and tells their pilots."""
     alike: dict[str | None, list[int]] = defaultdict(list)
     for row in ledger.tx.rows_in(_OPEN, job_ids):
         edit(orders := wanted(row.orders))
         text = None if orders == Wanted() else msgspec.json.encode(orders).decode()
         if text != row.orders:
             alike[text].append(row.job_id)
-            ledger.news.pilots.add(row.holder_id)
+            ledger.notification.pilots.add(row.holder_id)
     for text, ids in alike.items():
         ledger.tx.change_in(UPDATE_OPEN_ATTEMPTS, ids, orders=text)

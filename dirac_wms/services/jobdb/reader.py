@@ -1,7 +1,7 @@
 """Finds jobs in whichever database has them.
 
 A job is whole in the Provenance DB before it leaves the Job DB, and it leaves in one transaction. So a
-snapshot of the Job DB, and then a look in the Provenance DB for what that lacked, misses nothing.
+snapshot of the Job DB, and then a read of the Provenance DB for what that lacked, misses nothing.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Mapping

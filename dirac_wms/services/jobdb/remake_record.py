@@ -48,8 +48,8 @@ class Ingredient(msgspec.Struct, frozen=True, omit_defaults=True):
         return item
 
 
-class StandIn(msgspec.Struct, frozen=True):
-    """The JDL of such a job gives only its needs. What it runs is here, with every placeholder filled."""
+class RemakeRecord(msgspec.Struct, frozen=True):
+    """The JDL of a remake job gives only its needs. What it runs is here, with every placeholder filled."""
 
     job_id: int  # the attempt that it repeats
     attempt: int

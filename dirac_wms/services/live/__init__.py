@@ -1,1 +1,1 @@
-"""Seeing into and steering running jobs."""
+"""Following running jobs' logs and progress, and sending commands to their payloads."""

@@ -1,4 +1,4 @@
-"""The windows through which a running payload's log comes to the server.
+"""Brings a running payload's log to the server in windows, which are byte ranges of a fixed size.
 
 A follower keeps open the window that it reads in and the next, and the pilot fills just those. So a payload
 that floods its log sends no more than is read, and one that nobody follows sends nothing.
@@ -92,7 +92,7 @@ def fill(ledger: Ledger, job_id: int, number: int, window_id: int, offset: int, 
     place = {"window": window_id, "job": job_id, "attempt": number, "offset": offset}
     if data and ledger.tx.execute(_FILL, **place, lowest=end - WINDOW_BYTES, filled_to=end).rowcount:
         ledger.tx.insert_row(log_chunks, window_id=window_id, ends_at=end, data=data)
-        ledger.news.followed.add(job_id)
+        ledger.notification.followed.add(job_id)
 
 
 def close_expired(db: JobDb) -> bool:

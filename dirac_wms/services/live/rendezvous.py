@@ -101,7 +101,7 @@ class Barriers:
             present = tx.rows(_PRESENT, parent=parent_id, name=name) if all_came else []
             present = present if len(present) == members else []
             self._messages[parent_id, name] = [row.message for row in present]
-            self._ledger.news.pilots.update(row.holder_id for row in present if row.holder_id)
+            self._ledger.notification.pilots.update(row.holder_id for row in present if row.holder_id)
         return self._messages[parent_id, name]
 
 

@@ -1,4 +1,4 @@
-"""The server's side of the live view: takes in what a pilot says, and works out what it must be told."""
+"""The server's side of the live view: stores a pilot's status updates, and works out its commands."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
@@ -44,7 +44,7 @@ class LiveView:
     def __init__(self, db: JobDb, descriptions: Descriptions, settings: ServerSettings, key: bytes) -> None:
         self.delegation = Delegation(db, descriptions, key)
         self.duties = [
-            Duty("window closer", partial(log_stream.close_expired, db), min(5 * settings.poll_seconds, 5)),
+            Duty("log expiry", partial(log_stream.close_expired, db), min(5 * settings.poll_seconds, 5)),
             Duty("barrier sweeper", partial(forget_archived, db), _FORGET_SECONDS),
         ]
 
@@ -68,7 +68,7 @@ class LiveView:
         asking = [word for word in words if word.credentials is not None and word.id in stored]
         versions = current_versions(ledger.tx, [word.id[0] for word in asking])
         outdated = {word.id for word in asking if word.credentials != versions[word.id[0]]}
-        news, urgent = [], not call.request["live"].get("patient")
+        changed, urgent = [], not call.request["live"].get("patient")
         for key in call.words.keys() | {key for key, text in stored.items() if text and key in call.holding}:
             orders = _orders(key, stored.get(key))
             said = call.words.get(key) or CheckedWord({"job": key[0], "attempt": key[1]})
@@ -82,10 +82,10 @@ class LiveView:
                 urgent = True
             elif "heard" not in orders:
                 continue
-            news.append(orders)
-        if not news:
+            changed.append(orders)
+        if not changed:
             return {}
-        return {"orders": news} if urgent else {"orders": news, "can_wait": True}
+        return {"orders": changed} if urgent else {"orders": changed, "can_wait": True}
 
     def finish(self, reply: LiveReply) -> LiveReply:
         """After the commit, since only a job's JDL says whether it may have credentials."""

@@ -1,6 +1,6 @@
-"""What a pilot says of one attempt, brought within the limits.
+"""A pilot's live status of one attempt, cut down to the server's limits.
 
-Nothing is refused, since in direct mode one job's word shares its call with every other job's reports.
+Nothing is refused, since in direct mode one job's status shares its call with every other job's reports.
 """
 
 import base64

@@ -153,7 +153,7 @@ class ExpressionWorkers:
         announce_at = math.inf
         while request := self._next(lane):
             outcome = self._evaluate(lane, request)
-            # A pilot may be waiting for any prompt answer. A late one is news only if a job can start.
+            # A pilot may be waiting for any prompt answer. A late one matters only if a job can start.
             if lane is self._prompt or (outcome and not outcome.failures and outcome.stopped_at is None):
                 announce_at = min(announce_at, time.monotonic() + _ANNOUNCE_SECONDS)
             # One owner's answers are announced together, so that Rank can choose among all pilots.

@@ -48,7 +48,7 @@ _SORTING = Refusal(
 
 
 class Verdicts:
-    """Each node is a resource of its own, so nearly every match may add one. They take about 40 bytes.
+    """Caches verdicts, at about 40 bytes each. Each node is a resource, so nearly every match may add one.
 
     Threads can share it: all that a race can lose is a verdict, which is then reached again.
     """
@@ -83,11 +83,11 @@ def jobs_that_fit(needs: Needs, room: Room) -> int:
 
 class Filter:
     def __init__(self, ignore_placement: bool, announce: Callable[[], None]) -> None:
-        """`announce` is called when a refusal that was only for want of an answer may have ended."""
+        """It calls `announce` when an expression that a refusal was waiting for has been evaluated."""
         self._ignore_placement = ignore_placement
         self._verdicts = Verdicts()
         self.evaluator = Evaluator(announce)
-        # Queues that wait for a JDL to be parsed, or for their owner's turn to have large jobs expanded.
+        # Queues that wait for a JDL to be parsed, or for their owner's share of time to expand large jobs.
         # By id, the owner and the submission.
         self.paused: dict[int, tuple[str, int]] = {}
         # Attributes of jobs that pilots' own policies read, and that are yet to be listed in the database.
@@ -99,7 +99,7 @@ class Filter:
         self.now = 0.0
 
     def refresh(self, tx: Transaction) -> None:
-        """Call it before a round of questions, and before the transaction changes any rule."""
+        """Rereads the rules. Call it before matching, and before the transaction changes any rule."""
         self.closed, self.now = closed_sites(tx), tx.now
         self.hints.prepare(tx)
         version, strike = tx.row(_PULSE)
@@ -133,7 +133,7 @@ class Filter:
         return bool(verdict.refusals) and not verdict.volatile
 
     def is_worth_a_scout(self, queue: Queue, resource: Resource) -> bool:
-        """Whether only what no pilot has reported yet keeps these jobs from a CE."""
+        """Whether to send a pilot to find out: the jobs lack only values that no pilot has reported yet."""
         if not resource.unseen or any(self._passing_refusals(queue, resource, resource.total, True)):
             return False
         refusals = self._verdict(queue, resource, resource.total).refusals

@@ -95,9 +95,9 @@ class Policies:
 
         def save(ledger: Ledger) -> None:
             _save(ledger.tx, scope, subject, "", checked)
-            ledger.news.waiting = ledger.news.capacity = True
+            ledger.notification.waiting = ledger.notification.capacity = True
             if "Preempt" in checked:
-                ledger.news.pilots.update(row.id for row in ledger.tx.rows(_RUNNING))
+                ledger.notification.pilots.update(row.id for row in ledger.tx.rows(_RUNNING))
 
         self._db.change(save)
 

@@ -1,6 +1,6 @@
 """Remembers which queues each pilot can never take.
 
-Jobs that fit nowhere have used nothing, so they stand first in line in every batch.
+Jobs that fit nowhere have used nothing, so fair share would try them first in every batch.
 """
 
 import time

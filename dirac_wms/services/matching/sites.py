@@ -208,8 +208,8 @@ class Sites:
                 raise NotFound(unknown_name("site", site, known))
             save_state(tx, site, state, reason)
             pilot_ids = [row.id for row in tx.rows(_RUNNING.where(pilots.c.site == site))]
-            ledger.news.pilots.update(pilot_ids)
-            ledger.news.waiting = ledger.news.capacity = True
+            ledger.notification.pilots.update(pilot_ids)
+            ledger.notification.waiting = ledger.notification.capacity = True
             return pilot_ids
 
         pilot_ids = self._db.change(change)
@@ -223,6 +223,6 @@ class Sites:
             for row in held:
                 if is_open(job := locked[row.job_id], row.number):
                     end_attempt(ledger, job, Outcome.EVICTED, message, Source.OPERATOR, self._settings)
-            ledger.news.pilots.update(pilot_ids)
+            ledger.notification.pilots.update(pilot_ids)
 
         self._db.change(evict)

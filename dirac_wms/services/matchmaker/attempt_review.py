@@ -1,4 +1,4 @@
-"""What the end of an attempt says about its job's limits and about its node."""
+"""Reviews an attempt that has ended: whether its job needs higher limits, and whether its node is bad."""
 
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -23,7 +23,7 @@ from dirac_wms.services.optimizer.limit_growth import Growth
 from dirac_wms.services.optimizer.queue_assignment import other_nodes
 
 _LONGEST_QUARANTINE_SECONDS = 24 * 3600
-# Bad jobs that have nowhere else to go are first in line at each probe, and would keep their node closed.
+# Bad jobs that have nowhere else to go would be chosen at each probe, and would keep their node closed.
 _FREE_PROBES = 3
 _FAILED_THERE = sa.select(strikes.c.number).where(
     strikes.c.job_id == sa.bindparam("job"),
@@ -43,7 +43,7 @@ _PARDON = strikes.delete().where(strikes.c.job_id.in_(KEYS))
 
 
 class AttemptReviewer(NamedTuple):
-    """What a Review works with."""
+    """The services that a Review uses."""
 
     queues: GridQueues
     match: Filter
@@ -51,7 +51,7 @@ class AttemptReviewer(NamedTuple):
 
 
 class Review:
-    """Of the attempts that end in one transaction."""
+    """Reviews the attempts that end in one transaction."""
 
     def __init__(self, ledger: Ledger, parts: AttemptReviewer) -> None:
         self._ledger = ledger
@@ -96,7 +96,7 @@ class Review:
                 return outcome, message
             counted, message = Outcome.UNFIT, f"On a quarantined node: {message}"
         elif _would_end(job, outcome) and self._deserves_another_node(job, sender.node):
-            job.lessons = replace(job.lessons, spared_attempt=job.attempts)
+            job.learning = replace(job.learning, spared_attempt=job.attempts)
             counted, message = Outcome.UNFIT, f"On a node that failed the job before it too: {message}"
         is_free = counted is Outcome.UNFIT
         self._strikes.append(
@@ -114,9 +114,9 @@ class Review:
         return counted, message
 
     def _deserves_another_node(self, job: Job, node: str) -> bool:
-        """Once, if its node has been failing other jobs, and one that fails nothing could run it."""
+        """A job is spared once, if its node has been failing other jobs and a sound node could run it."""
         tx, sound = self._ledger.tx, {name for name, _ in self._sound}
-        if job.lessons.spared_attempt or node in sound:
+        if job.learning.spared_attempt or node in sound:
             return False
         just_failed = {row["node"] for row in self._strikes}
         if node not in just_failed and not tx.row(_ANOTHER_FAILED, at=node, job=job.id):
@@ -149,7 +149,7 @@ class Review:
         }
         if released or probed:
             announce(tx)
-            self._ledger.news.waiting = True
+            self._ledger.notification.waiting = True
         tx.change_in(_RELEASE, sorted(released))
         for node in sorted(probed):
             probes = quarantined[node].probes + 1

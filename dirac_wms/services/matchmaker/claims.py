@@ -71,7 +71,7 @@ class Holding:
     """One pilot's open attempts. Each is in one of the two."""
 
     rows: list[Any] = field(default_factory=list)  # of OPEN_ATTEMPTS
-    # The pilot holds these, and neither it nor anybody else has anything to say of them.
+    # The pilot holds these, and there is no report, status or command for them.
     quiet: set[AttemptId] = field(default_factory=set)
 
 

@@ -1,4 +1,4 @@
-"""Tells a bad node from bad jobs."""
+"""Decides from the failures on a node whether the node or the jobs are at fault."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -18,7 +18,7 @@ from dirac_wms.services.jobdb.parents import load_progress
 from dirac_wms.services.matching.resources import PilotState, resource
 
 _WITNESSES = 200
-# How far from a lone job's id its like are sought.
+# How far from a lone job's id to search for similar jobs.
 _NEIGHBOURS = 2000
 # A job that still runs counts as doing well once it has outlived the failures by far.
 _OUTLIVES_TIMES = 10
@@ -66,7 +66,7 @@ class NodeFailures:
         self._failing_nodes = failing_nodes
 
     def against(self, node: str, strikes: Sequence[Any]) -> list[Any]:
-        """The strikes, one for each job, whose like have done well since on a node that is failing nothing.
+        """The strikes, one for each job, where similar jobs have since done well on a sound node.
 
         None counts while a job that the node started before them still runs.
         """

@@ -1,4 +1,4 @@
-"""Keeps jobs off the nodes that fail what succeeds elsewhere, and tells the owners of those they failed."""
+"""Quarantines nodes that fail jobs which succeed elsewhere, and tells the owners of the failed jobs."""
 
 import logging
 from collections import Counter
@@ -52,7 +52,7 @@ class Quarantine:
         self._db = db
         self._descriptions = descriptions
         self._settings = settings
-        self._turn = 0
+        self._next_suspect = 0
 
     def records(self, caller: Caller) -> list[NodeRecord]:
         tally, held, now = self._db.read(_survey)
@@ -95,8 +95,8 @@ class Quarantine:
         )
         if suspects:
             evidence = NodeFailures(self._db, self._descriptions, set(tally))
-            self._turn = (self._turn + _SUSPECTS_A_PASS) % len(suspects)
-            for node in (suspects[self._turn :] + suspects[: self._turn])[:_SUSPECTS_A_PASS]:
+            self._next_suspect = (self._next_suspect + _SUSPECTS_A_PASS) % len(suspects)
+            for node in (suspects[self._next_suspect :] + suspects[: self._next_suspect])[:_SUSPECTS_A_PASS]:
                 more |= self._try(node, evidence)
         return more
 
@@ -140,7 +140,7 @@ class Quarantine:
             if not ledger.tx.execute(quarantines.delete().where(_THIS_NODE), at=node).rowcount:
                 return False
             ledger.tx.execute(strikes.delete().where(strikes.c.node == node))
-            ledger.news.waiting = True
+            ledger.notification.waiting = True
             return True
 
         return self._db.change(release)
@@ -164,14 +164,14 @@ def _make_good(ledger: Ledger, rows: Sequence[Any], node: str) -> bool:
     locked = ledger.lock(row.job_id for row in rows)
     leaving = sealed(tx, (job.root_id for job in locked.values()))
     locked = {job.id: job for job in locked.values() if job.root_id not in leaving}
-    news = f". Its node {node} has since been quarantined: `reschedule` runs it again"
+    remark = f". Its node {node} has since been quarantined: `reschedule` runs it again"
     for row in rows:
         mark = strikes.update().where(strikes.c.job_id == row.job_id, strikes.c.number == row.number)
         is_new = tx.execute(mark.where(strikes.c.refunded == sa.false()), refunded=True).rowcount
         if not (is_new and (job := locked.get(row.job_id))):
             continue
         if job.state is State.FAILED and job.attempts == row.number:
-            ledger.note(job, job.minor_status + news, Source.MATCH_MAKER)
+            ledger.note(job, job.minor_status + remark, Source.MATCH_MAKER)
         elif job.state not in FINAL:
             if row.outcome == Outcome.FAILED:
                 job.failures = max(job.failures - 1, 0)

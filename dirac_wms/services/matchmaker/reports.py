@@ -30,7 +30,7 @@ from dirac_wms.services.staging.stage_out import publish
 from dirac_wms.wire.messages import INLINE_BYTES, PEEK_BYTES, Node, Report
 from dirac_wms.wire.staging import Fault
 
-# A pilot lets reports gather, and a start's for longer than an end's.
+# A pilot batches its reports, and delays that of a start for longer than that of an end.
 _REPORT_DELAY_SECONDS = 2.0
 _UNSTARTED = (Outcome.RETURNED, Outcome.REFUSED)
 
@@ -197,7 +197,7 @@ class ReportBatch:
             self._ledger.move(job, State.DONE, "Storing the output", Source.PILOT)
 
     def _charge(self, job: Job, report: CheckedReport, started_at: float | None) -> None:
-        """Fair share has counted the time since the start was heard of. The pilot's clock mends that."""
+        """Fair share has counted the time since the start was reported. The pilot's figure corrects it."""
         seconds = max(report.usage[1], 0.0)
         counted = 0.0 if started_at is None else self._ledger.tx.now - started_at
         if started_at is None or abs(seconds - counted) <= _REPORT_DELAY_SECONDS:
@@ -226,7 +226,7 @@ class ReportBatch:
                     }
                 )
         if not current:
-            self._ledger.news.logs = True
+            self._ledger.notification.logs = True
             return
         for kind, sha256 in report.uploads.items():
             if self._uploads.get((*report.id, kind)) != sha256:
@@ -270,4 +270,4 @@ class ReportBatch:
         tx.change_in(_DROP_PEEKS, [job.id])
         rows = [{"kind": kind, "data": data} for kind, data in report.data.items()]
         tx.insert(peeks, rows, job_id=report.id[0], number=report.id[1])
-        self._ledger.news.logs = True
+        self._ledger.notification.logs = True

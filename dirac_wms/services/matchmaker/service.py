@@ -17,7 +17,7 @@ from dirac_wms.core.states import LEASED, State
 from dirac_wms.db.database import Transaction
 from dirac_wms.db.tables import attempts, ces, pilots
 from dirac_wms.db.updates import update_each
-from dirac_wms.services.common.notifications import News
+from dirac_wms.services.common.notifications import Notification
 from dirac_wms.services.common.settings import ServerSettings
 from dirac_wms.services.jobdb.attempts import is_open, lose_attempts
 from dirac_wms.services.jobdb.counts import Movement, Who
@@ -110,7 +110,7 @@ class MatchMaker:
         return [answer.error or self._reply(answer, steps) for answer in answers]
 
     def excuse(self, pilot_ids: Iterable[int]) -> None:
-        """For pilots who called and weren't heard. Any thread may call it at any time."""
+        """Renews the leases of pilots whose calls the server didn't get to. Any thread may call it."""
         excuse(self._db, pilot_ids, self._settings.lease_seconds)
 
     def would_get_jobs(self, held: Sequence[Call]) -> list[Call]:
@@ -134,7 +134,7 @@ class MatchMaker:
         return offer
 
     def _plan(self, tx: Transaction, offers: list[Offer], moved: Movement, ended: set[int]) -> MatchPlan:
-        """A pilot gets nothing for the moment that a prompt worker takes, or its jobs would lose turns."""
+        """A pilot gets nothing while a quick expression is evaluated, or other jobs would pass its queue."""
         while True:
             rooms = [replace(offer.free) for offer in offers]
             with self._filter.evaluator.noting() as asked:
@@ -150,12 +150,12 @@ class MatchMaker:
     def _draft(self, tx: Transaction, offers: list[Offer], moved: Movement, ended: set[int]) -> MatchPlan:
         """`moved` and `ended` are this transaction's own changes, which the tables don't show yet."""
         share_state = self._share_state
-        turns = FairShareOrder(share_state, tx.now, moved, self._streaks)
+        order = FairShareOrder(share_state, tx.now, moved, self._streaks)
         plan = MatchPlan(
             self._filter,
             self._refusal_cache,
             share_state,
-            turns,
+            order,
             lambda pilot: running_jobs(tx, self._queues, pilot, ended),
             partial(self._limit_reservations.threatens, tx),
         )
@@ -193,7 +193,7 @@ class MatchMaker:
             save_reservations(tx, closed, {})
         self._match(ledger, [answer for answer in welcome if answer.offer], ended)
         # What a limit kept back may now go to a pilot whose call is held.
-        ledger.news.waiting |= bool(ended and self._share_state.limited)
+        ledger.notification.waiting |= bool(ended and self._share_state.limited)
         return answers
 
     def _greet(self, ledger: Ledger, answers: list[_Answer]) -> None:
@@ -224,7 +224,7 @@ class MatchMaker:
                     "ended_at": None,
                 }
                 tx.change_in(UPDATE_PILOTS, [row.id], started_at=row.started_at or tx.now, **values)
-                ledger.news.capacity = True
+                ledger.notification.capacity = True
         update_each(tx, pilots, ("sequence", "lease_expires_at"), renewals)
 
     def _reconcile(self, ledger: Ledger, answer: _Answer, holding: Holding, locked: dict[int, Job]) -> None:
@@ -289,8 +289,8 @@ class MatchMaker:
             for queue in offer.picks:
                 job = next(claimed[queue.id], None)
                 if job is None:
-                    # Another transaction has it, so the held calls are worth another look.
-                    ledger.news.waiting = True
+                    # Another transaction has it, so the held calls are worth running again.
+                    ledger.notification.waiting = True
                     continue
                 job.attempts += 1
                 job.site, job.exit_code = offer.resource.ce_name[:255], None
@@ -330,7 +330,7 @@ class MatchMaker:
             job = lease.job
             if steps[job.owner] > _STEPS_A_BATCH:
                 # It stays open, so it is sent in a later batch.
-                self._db.notifier.publish(News(pilots={answer.call.pilot_id}))
+                self._db.notifier.publish(Notification(pilots={answer.call.pilot_id}))
                 continue
             isolate = offered is not None and self._filter.isolates(lease.queue, offered)
             with self._pacer.charging(job.owner) as meter:
@@ -357,7 +357,7 @@ class MatchMaker:
         for queue_id, (owner, root_id) in paused.copy().items():
             if not self._pacer.delay(owner) and self._descriptions.is_ready(root_id):
                 del paused[queue_id]
-                self._db.notifier.publish(News(waiting=True))
+                self._db.notifier.publish(Notification(waiting=True))
         return PARSING_POLL_SECONDS if paused else False
 
     def _take_back(self, leases: list[Lease]) -> None:
@@ -381,6 +381,6 @@ class MatchMaker:
             if is_open(job, lease.number):
                 ledger.close_attempt(job, Outcome.FAILED, message)
                 ledger.move(job, State.FAILED, message, Source.MATCH_MAKER)
-                ledger.news.waiting = True  # the pilot's slot is still free
+                ledger.notification.waiting = True  # the pilot's slot is still free
 
         self._db.change(fail)

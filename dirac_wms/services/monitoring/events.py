@@ -130,17 +130,17 @@ class Topic:
     def sieve(self) -> list[sa.ColumnElement[bool]]:
         """Conditions that pass all that `pick` does. With `coalesce` the join stays an outer one."""
         selection, parent_id = self.selection, sa.func.coalesce(jobs.c.parent_id, 0)
-        ways: list[sa.ColumnElement[bool]] = []
+        alternatives: list[sa.ColumnElement[bool]] = []
         if ends := [*selection.ids, *(end for pair in selection.ranges for end in pair)]:
-            ways.append((history.c.job_id + 0).between(min(ends), max(ends)))
+            alternatives.append((history.c.job_id + 0).between(min(ends), max(ends)))
             if self.subjobs:
-                ways.append(parent_id.between(min(ends), max(ends)))
+                alternatives.append(parent_id.between(min(ends), max(ends)))
         if selection.group:
-            ways.append(sa.func.coalesce(jobs.c.job_group, "") == selection.group)
+            alternatives.append(sa.func.coalesce(jobs.c.job_group, "") == selection.group)
         if not (selection or self.subjobs):
-            ways.append(parent_id == 0)
+            alternatives.append(parent_id == 0)
         owned = [sa.func.coalesce(jobs.c.owner, "") == self.owner] if self.owner else []
-        return [*owned, *([sa.or_(*ways)] if ways else [])]
+        return [*owned, *([sa.or_(*alternatives)] if alternatives else [])]
 
 
 class Stretch(NamedTuple):

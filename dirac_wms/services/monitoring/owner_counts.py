@@ -14,7 +14,7 @@ from dirac_wms.core.states import State
 from dirac_wms.db.counters import counter
 from dirac_wms.db.database import KEYS, Transaction
 from dirac_wms.db.tables import causes, jobs, progress
-from dirac_wms.db.tables.census_tables import job_samples
+from dirac_wms.db.tables.summary_tables import job_samples
 from dirac_wms.services.jobdb.counts import replace_rows
 from dirac_wms.services.jobdb.ledger import JobDb
 from dirac_wms.services.jobdb.parents import progress_from_row
@@ -164,7 +164,7 @@ class Sampler:
         self._counts: dict[str, Count] = {}
         self._counted: list[int] = []  # the counters then
         self._saved_at = 0.0
-        # A large server that has just started has better things to do, and the last count is still there.
+        # A large server that has just started delays its first count, since the last one is still there.
         self._rest_until = time.monotonic() + _FIRST_REST_SECONDS
 
     def run_once(self) -> bool:

@@ -12,7 +12,7 @@ from dirac_wms.core.states import LEASED, State
 from dirac_wms.db.counters import counter
 from dirac_wms.db.database import FORCE_PRIMARY, Transaction
 from dirac_wms.db.tables import history, jobs
-from dirac_wms.db.tables.census_tables import block_labels, job_blocks
+from dirac_wms.db.tables.summary_tables import block_labels, job_blocks
 from dirac_wms.services.accounting.periods import DAY, parse_time
 from dirac_wms.services.jobdb.families import load_families
 from dirac_wms.services.jobdb.reader import in_archive

@@ -18,7 +18,7 @@ from dirac_wms.core.states import State
 from dirac_wms.db.counters import counter, set_counter
 from dirac_wms.db.database import FORCE_PRIMARY, Transaction, chunks
 from dirac_wms.db.tables import history, jobs
-from dirac_wms.db.tables.census_tables import block_labels, job_blocks
+from dirac_wms.db.tables.summary_tables import block_labels, job_blocks
 from dirac_wms.services.jobdb.counts import replace_rows, site_of
 from dirac_wms.services.jobdb.ledger import JobDb
 

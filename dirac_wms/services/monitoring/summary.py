@@ -51,7 +51,7 @@ class Summary(TypedDict):
     Sites: list[SiteSummary]
 
 
-class Census:
+class Summarizer:
     def __init__(self, db: JobDb, reader: JobReader, sites: Sites) -> None:
         self._reader = reader
         self._sites = sites
@@ -59,8 +59,8 @@ class Census:
         self._one_at_a_time = threading.Lock()
         self.marker, self.sampler = search_index.Marker(db), owner_counts.Sampler(db)
         self.duties = [
-            Duty("block marker", self.marker.run_once, search_index.INTERVAL_SECONDS),
-            Duty("sampler", self.sampler.run_once, owner_counts.INTERVAL_SECONDS),
+            Duty("search index", self.marker.run_once, search_index.INTERVAL_SECONDS),
+            Duty("job counts", self.sampler.run_once, owner_counts.INTERVAL_SECONDS),
         ]
 
     def summary(self, caller: Caller, period: PeriodName, owner: str = "") -> Summary:

@@ -1,4 +1,4 @@
-"""The Dependency Checker: sends a job for another look when something that it waits for has changed."""
+"""The Dependency Checker: sends a job back to the Optimizer when something that it waits for has changed."""
 
 import time
 from collections import defaultdict
@@ -24,10 +24,10 @@ from dirac_wms.services.jobdb.merges import reset_merges_above
 from dirac_wms.services.jobdb.parents import load_progress
 
 _BATCH = 500
-# A look costs time for each subject, so a job with thousands lets their changes gather.
+# A check costs time for each subject, so a job with thousands lets their changes gather.
 _SECONDS_A_SUBJECT = 0.0002
 _FEW_SUBJECTS = 100
-# A job that is being looked at keeps its mark until that look is over, which may have missed the change.
+# A job that the Optimizer is checking keeps its mark, since that check may have missed the change.
 _DUE = (
     sa.select(waits.c.job_id, *jobs.c["kind", "state", "parent_id", "submitted_at", "owner"])
     .join(jobs, jobs.c.id == waits.c.job_id)

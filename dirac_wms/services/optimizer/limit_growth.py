@@ -1,4 +1,4 @@
-"""Gives more to a job that was stopped for memory or time, and to its siblings that haven't started."""
+"""Raises the memory or time limit that stopped a job, for it and for its siblings that haven't started."""
 
 from dataclasses import replace
 from typing import Any
@@ -48,7 +48,7 @@ class Growth:
         queue = self._queues.load(self._tx, [job.queue_id])[job.queue_id]
         name, unit = GROWING[limit]
         current = getattr(queue.needs, name)
-        asked = job.lessons.asked(limit, current)
+        asked = job.learning.asked(limit, current)
         most = float(asked * (queue.needs.limit_growth or self._default_factor))
         if limit != "cpu":
             rooms = self._rooms(queue, sender)
@@ -56,7 +56,7 @@ class Growth:
             most = min(most, max(sizes, default=0))
         if not (current and (raised := grown(current, peak_mb if limit == "memory" else current, most))):
             return ""
-        job.lessons = job.lessons.raising(limit, asked, raised)
+        job.learning = job.learning.raising(limit, asked, raised)
         if job.parent_id and not job.is_merge:
             self._tell_siblings(job.parent_id, limit, asked, raised)
         return f"{raised} {unit}"
@@ -87,38 +87,40 @@ class SiblingLimits:
         self._queue_assigner = queue_assigner
 
     def run_once(self) -> bool:
-        return any([self._teach(lesson) for lesson in self._db.read(lambda tx: tx.rows(_PENDING))])  # noqa: C419
+        return any([self._raise_limits(increase) for increase in self._db.read(lambda tx: tx.rows(_PENDING))])  # noqa: C419
 
-    def _teach(self, lesson: Any) -> bool:
+    def _raise_limits(self, increase: Any) -> bool:
         def read(tx: Transaction) -> tuple[list[Job], int, bool]:
-            parent = load_progress(tx, [lesson.job_id]).get(lesson.job_id)
+            parent = load_progress(tx, [increase.job_id]).get(increase.job_id)
             if not parent:
-                return [], lesson.taught, False
-            end = min(lesson.taught + CHUNK, parent.created, parent.leaves)
-            rows = tx.rows(_SUBJOBS, first=parent.first_id + lesson.taught, end=parent.first_id + end)
+                return [], increase.taught, False
+            end = min(increase.taught + CHUNK, parent.created, parent.leaves)
+            rows = tx.rows(_SUBJOBS, first=parent.first_id + increase.taught, end=parent.first_id + end)
             more = end < min(parent.created, parent.leaves) or parent.phase is Phase.SPLITTING
             return list(map(Job.from_row, rows)), end, more
 
-        def learn(job: Job) -> Job:
-            taught = replace(job)
-            taught.lessons = job.lessons.raising(lesson.resource, lesson.asked, lesson.raised)
-            return taught
+        def with_raised_limit(job: Job) -> Job:
+            raised = replace(job)
+            raised.learning = job.learning.raising(increase.resource, increase.asked, increase.raised)
+            return raised
 
         seen, end, more = self._db.read(read)
-        note = f"It will get {lesson.raised} {GROWING[lesson.resource][1]}, because a sibling needed more"
-        pupils = [job for job in seen if self._asks_for_less(job, lesson)]
-        if pupils and not self._queue_assigner.resort(pupils, learn, note):
+        note = f"It will get {increase.raised} {GROWING[increase.resource][1]}, because a sibling needed more"
+        too_low = [job for job in seen if self._asks_for_less(job, increase)]
+        if too_low and not self._queue_assigner.resort(too_low, with_raised_limit, note):
             return True
-        unchanged = lessons.update().where(_THIS, lessons.c.raised == lesson.raised)
-        which = {"parent": lesson.job_id, "limit": lesson.resource, "before": lesson.asked}
+        unchanged = lessons.update().where(_THIS, lessons.c.raised == increase.raised)
+        which = {"parent": increase.job_id, "limit": increase.resource, "before": increase.asked}
         self._db.write(lambda tx: tx.execute(unchanged, taught=end, pending=more, **which))
         return more and bool(seen)
 
-    def _asks_for_less(self, job: Job, lesson: Any) -> bool:
+    def _asks_for_less(self, job: Job, increase: Any) -> bool:
         if job.state in FINAL or job.state in LEASED:
             return False
         try:
-            current = getattr(self._queue_assigner.needs(job), GROWING[lesson.resource][0])
+            current = getattr(self._queue_assigner.needs(job), GROWING[increase.resource][0])
         except BadInput:
             return False
-        return bool(job.lessons.asked(lesson.resource, current) == lesson.asked and current < lesson.raised)
+        return bool(
+            job.learning.asked(increase.resource, current) == increase.asked and current < increase.raised
+        )

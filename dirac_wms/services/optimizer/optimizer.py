@@ -16,7 +16,7 @@ from dirac_wms.core.spec import Needs
 from dirac_wms.core.states import State
 from dirac_wms.db.database import KEYS
 from dirac_wms.db.tables import jobs
-from dirac_wms.services.common.steps import Steps, in_turns
+from dirac_wms.services.common.steps import Steps, in_slices
 from dirac_wms.services.data.input_patterns import input_versions
 from dirac_wms.services.data.output_names.naming import Batch
 from dirac_wms.services.data.output_names.output_listing import OutputLister, claim_again
@@ -32,9 +32,9 @@ from dirac_wms.services.optimizer.readiness import Finding, Readiness, Wants, ex
 log = logging.getLogger(__name__)
 
 WAITING_FOR_A_PILOT = "Waiting for a pilot that fits"
-# A batch ends at this much work, where an independent job is 1 and each look or file is more.
+# A batch ends at this much work, where an independent job is 1 and each check or file is more.
 _BATCH = 500
-_LOOK = 5
+_CHECK_COST = 5
 _DUE = sa.select(jobs).where(jobs.c.due_at <= sa.bindparam("now")).order_by(jobs.c.due_at).limit(_BATCH)
 _DUE_OF_OTHERS = _DUE.where(jobs.c.owner.not_in(KEYS))
 # That reads past every due job of the owners in front, so it gets only this part of the time.
@@ -80,7 +80,7 @@ class Optimizer:
         self._db = db
         self._queues = queues
         self._readiness = readiness
-        self._begun: dict[int, tuple[Job, Generator[None, None, _Case]]] = {}  # studies, by job
+        self._begun: dict[int, tuple[Job, Generator[None, None, _Case]]] = {}  # unfinished checks, by job
 
     def run_once(self) -> bool | float:
         """Takes up one batch, in equal parts for each owner. Says whether more may be due, or when."""
@@ -105,7 +105,7 @@ class Optimizer:
                         continue
                     try:
                         # Its siblings may well be able to use the list of files that it is making.
-                        case = None if job.root_id in busy else self._take_turn(job)
+                        case = None if job.root_id in busy else self._continue_check(job)
                     except NotParsed:
                         waits.append(PARSING_POLL_SECONDS)  # that of a job whose files it reads
                         continue
@@ -114,7 +114,7 @@ class Optimizer:
                         more = True
                         continue
                     cases.append(case)
-                    work += _LOOK + case.wants.size / 10 if case.wants else 1
+                    work += _CHECK_COST + case.wants.size / 10 if case.wants else 1
             shares[owner] = work
         if cases:
             with self._pacer.charging(max(shares, key=shares.__getitem__)):
@@ -147,19 +147,19 @@ class Optimizer:
         queue_ids = self._queues.ensure(key for case, key in going if not case.retry_at)
         return self._db.change(lambda ledger: _decide(ledger, cases, queue_ids))
 
-    def _take_turn(self, job: Job) -> _Case | None:
-        """None if its study needs more turns. That of a job which has changed meanwhile starts afresh."""
+    def _continue_check(self, job: Job) -> _Case | None:
+        """None if checking the job takes more passes. If the job has changed meanwhile, it starts afresh."""
         begun = self._begun.pop(job.id, None)
-        study = begun[1] if begun and begun[0] == job else in_turns(self._study(job))
+        check = begun[1] if begun and begun[0] == job else in_slices(self._check(job))
         try:
-            next(study)
+            next(check)
         except StopIteration as end:
             case: _Case = end.value
             return case
-        self._begun[job.id] = job, study
+        self._begun[job.id] = job, check
         return None
 
-    def _study(self, job: Job) -> Steps[_Case]:
+    def _check(self, job: Job) -> Steps[_Case]:
         try:
             is_retry = job.state is State.RESCHEDULED and job.attempts > 0
             needs = self._queue_assigner.needs_for_retry(job) if is_retry else self._queue_assigner.needs(job)
@@ -180,7 +180,7 @@ class Optimizer:
 
 
 def _decide(ledger: Ledger, cases: list[_Case], queue_ids: dict[QueueKey, int]) -> bool:
-    """Says whether a job was left due, because things had changed since it was studied."""
+    """Says whether a job was left due, because things had changed since it was checked."""
     locked, again = ledger.lock(case.job.id for case in cases), False
     # A release must either come after this transaction, or be seen by it.
     if any(case.wants or (case.job.parent_id and case.job.state is State.RESCHEDULED) for case in cases):

@@ -1,4 +1,4 @@
-"""Which grid queue a job belongs in."""
+"""Works out which grid queue a job belongs in, and moves waiting jobs when that changes."""
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -76,11 +76,11 @@ class QueueAssigner:
                 last = self._last = (basis, made)
             needs = last[1]
         return (
-            _measured(job.lessons.applied(needs), job.lessons.attributes(), names) if job.learned else needs
+            _measured(job.learning.applied(needs), job.learning.attributes(), names) if job.learned else needs
         )
 
     def needs_for_retry(self, job: Job) -> Needs:
-        """For a while it keeps off the node that has just failed it, if a live one could have it instead."""
+        """For a while a job avoids the node that has just failed it, if another live node could run it."""
         needs = self.needs(job)
         queue = self.trial_queue(QueueKey(job.owner, job.owner_group, needs))
 
@@ -90,19 +90,19 @@ class QueueAssigner:
                 return needs
             if not any(other_nodes(tx, self._match, queue, failed)):
                 return needs
-            period = _AVOID_SUSPECT_SECONDS if job.lessons.spared_attempt == job.attempts else _AVOID_SECONDS
+            period = _AVOID_SUSPECT_SECONDS if job.learning.spared_attempt == job.attempts else _AVOID_SECONDS
             return replace(needs, avoid=failed, avoid_until=math.ceil(tx.now / period + 1) * period)
 
         return self._db.read(avoid)
 
     def trial_queue(self, key: QueueKey) -> Queue:
-        """One that is in no table, to ask the filter about."""
+        """A queue that is not stored, to ask the filter about."""
         return self._trials.get(key) or self._trials.put(key, Queue(0, *key))
 
     def resort(
         self, seen: Sequence[Job], change: Callable[[Job], Job] = lambda job: job, note: str = ""
     ) -> bool:
-        """Saves `change` of each job's lessons, and moves those that are in a queue to the right one.
+        """Applies `change` to what was learned about each job, and moves queued jobs to the right queue.
 
         False if some had changed since they were read, and were left alone.
         """

@@ -87,11 +87,11 @@ class Finding:
 
     state: State
     reason: str = ""
-    subjects: Sequence[str] = ()  # a change of any of these calls for another look
+    subjects: Sequence[str] = ()  # a change of any of these calls for another check
     storage: Storage = ()
     # It rests on a scan of the catalogue, which is too slow to repeat while others are excluded.
     scanned: bool = False
-    until: float | None = None  # when it is to have another look, whatever happens
+    until: float | None = None  # when it is to be checked again, whatever happens
     wakes: Sequence[str] = ()  # subjects whose watchers are to have one too
 
     @classmethod
@@ -114,7 +114,7 @@ class Finding:
         if not watched.issuperset(self.subjects):
             # One may have changed since the scan, so it takes one more look, now that none can be missed.
             ledger.watch(job, self.subjects)
-            ledger.look_again(job)
+            ledger.check_again(job)
 
 
 def refusal(error: WmsError) -> Finding:
@@ -124,7 +124,7 @@ def refusal(error: WmsError) -> Finding:
 def is_independent(submission: Submission, job: Job) -> bool:
     """True for most jobs, and quick to tell."""
     description = submission.description
-    if submission.stored.stand_in or description.not_before:
+    if submission.stored.remake or description.not_before:
         return False
     if job.is_merge or description.kind == "files" or job.position in submission.predecessors:
         return False
@@ -249,7 +249,7 @@ def time_subject(time: float) -> str:
 
 
 def signal_times(db: JobDb) -> bool:
-    """A background duty."""
+    """A background duty: wakes the jobs that wait for a time which has now come."""
     if subjects := [row.subject for row in db.read(lambda tx: tx.rows(_TIMES, now=time_subject(tx.now)))]:
         db.change(lambda ledger: ledger.signal(subjects))
     return False
@@ -274,15 +274,13 @@ def _examine_files(tx: Transaction, job: Job, wants: Wants) -> Finding:
     if missing := [name for name in names if name not in files or not files[name].elements]:
         what = "a good replica of" if missing[0] in files else "the input file"
         writers = Suppliers(tx, job).of_names(missing[:1])
-        reason = (
-            f"Waiting for {what} {missing[0]}{_and_more(missing)}{_outlook(tx, job, missing[0], writers)}"
-        )
+        reason = f"Waiting for {what} {missing[0]}{_and_more(missing)}{_cause(tx, job, missing[0], writers)}"
         return Finding(State.READY, reason, [*missing, *(job_subject(each.job_id) for each in writers)])
     places = (files[name].elements for name in wants.data if SERVER not in files[name].elements)
     return Finding(State.WAITING, "", names, _least(places))
 
 
-def _outlook(tx: Transaction, job: Job, name: str, writers: Sequence[Supplier]) -> str:
+def _cause(tx: Transaction, job: Job, name: str, writers: Sequence[Supplier]) -> str:
     """Why a missing file may never come, if anything shows that."""
     if writers and all(each.has_ended for each in writers):
         return f": job {max(writers).job_id} ended without writing it"

@@ -12,7 +12,7 @@ from dirac_wms.core.merging import MergeTree
 from dirac_wms.core.progress import Intent, Phase, Progress
 from dirac_wms.core.states import State
 from dirac_wms.db.database import Transaction
-from dirac_wms.services.common.steps import Steps, in_turns, read_chunks
+from dirac_wms.services.common.steps import Steps, in_slices, read_chunks
 from dirac_wms.services.data.input_patterns import input_versions
 from dirac_wms.services.data.input_patterns.patterns import Patterns, Resolution
 from dirac_wms.services.data.output_names import claims, output_listing
@@ -80,13 +80,13 @@ class ParentCheck:
     _total: int = 0
 
     def steps(self) -> Iterator[None]:
-        """Each is short, so that other parents can have their turns. One that is cut off starts afresh."""
+        """Each is short, so that other parents aren't kept waiting. One that is cut off starts afresh."""
         description = self.submission.description
         finding = self.db.read(lambda tx: self._wait(tx, self.seen))
         is_studied = not finding
         try:
             if not finding and description.kind == "files":
-                finding = yield from in_turns(self._divide())
+                finding = yield from in_slices(self._divide())
             if self._groups:
                 # Resizing checks the last subjob.
                 description = yield from self.descriptions.resized(self.parent.id, len(self._groups))
@@ -149,7 +149,7 @@ class ParentCheck:
         for number, batch in enumerate(output_listing.batches_of(self.db, namer, producer, self._groups)):
             if number:
                 yield
-            yield from in_turns(output_listing.add_survey(self.db, producer, batch))
+            yield from in_slices(output_listing.add_survey(self.db, producer, batch))
             if not self.db.change(lambda ledger: claim(ledger, batch, not number)):  # noqa: B023
                 return False
         return True
@@ -184,5 +184,5 @@ class ParentCheck:
         if not finding and producer:
             output_listing.end_listing(ledger, parent_id)
         (finding or Finding(State.WAITING)).watch(ledger, self.parent)
-        ledger.news.signals = True
+        ledger.notification.signals = True
         ledger.edit_parent(parent_id, edit)

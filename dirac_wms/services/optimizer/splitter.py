@@ -30,7 +30,7 @@ CHUNK = 250
 _MYSQL_FACTOR = 3
 # A chunk of subjobs that are costly to make ends at this many steps of `pace`.
 _CHUNK_STEPS = 20_000
-_PARENTS_A_TURN = 16
+_PARENTS_A_PASS = 16
 _UNSPLIT = (
     sa.select(
         progress.c.job_id, sa.select(jobs.c.owner).where(jobs.c.id == progress.c.job_id).scalar_subquery()
@@ -75,7 +75,7 @@ class Splitter:
         for owner, line in lines.items():
             # A small campaign never waits for a large one to end.
             line.sort(key=self._last[owner].__ge__)
-            for parent_id in line[:_PARENTS_A_TURN]:
+            for parent_id in line[:_PARENTS_A_PASS]:
                 if delay := self._pacer.delay(owner):
                     waits.append(delay)
                     break
@@ -90,7 +90,7 @@ class Splitter:
                 except NotParsed:
                     waits.append(PARSING_POLL_SECONDS)  # that of a job whose files it reads
                 except Exception as error:
-                    failure = error  # the other parents still get their turns
+                    failure = error  # the other parents are still split
         if failure and not advanced and not waits:
             raise failure
         return advanced or min(waits, default=False)

@@ -82,5 +82,5 @@ def _derive(ledger: Ledger, caller: Caller, site: str, key: str, secret: str, ea
         update = tokens.update().where(tokens.c.id == token_id)
         tx.execute(update, sha256=sha256, parent_id=parent.id, agent_key=key, **inherited)
         audit.enter(tx, caller, "exchangeToken", {"site": site, "id": token_id}, "done")
-        ledger.news.tokens = bool(earlier)
+        ledger.notification.tokens = bool(earlier)
     return token_id

@@ -56,7 +56,7 @@ class LeaseKeeper:
         self.interval_seconds = min(settings.lease_seconds / 10, 10)
 
     def run_once(self) -> bool:
-        # While another server sits on this lock, no pilot is heard. Waiting for it too makes that a gap.
+        # While another server holds this lock, no pilot is heard. Waiting for it too makes that a gap.
         self._db.change(Ledger.exclude_others)
         seen, expired = self._db.change(self._check)
         self._db.meters.lost_leases.inc(expired)
@@ -82,11 +82,11 @@ class LeaseKeeper:
             values = {"state": PilotState.SILENT.value, "lease_expires_at": None, "reason": reason}
             tx.change_in(UPDATE_PILOTS, expired, ended_at=tx.now, **values)
             lose_jobs_of(ledger, dict.fromkeys(expired, reason), Source.LEASE_KEEPER, self._settings)
-            ledger.news.capacity = True
+            ledger.notification.capacity = True
         return len(seen), len(expired)
 
     def _delay_seconds(self, tx: Transaction) -> float:
-        """The longest that any server may have kept a pilot waiting. A silent one may be sitting on calls."""
+        """The longest that any server may have kept a pilot waiting. A silent one may be holding calls."""
         lease_seconds, duty_seconds = self._settings.lease_seconds, self._settings.duty_lease_seconds
         delays = [self._db.delays.seconds(lease_seconds)]
         since = tx.now - lease_seconds - _FAILOVER_SECONDS

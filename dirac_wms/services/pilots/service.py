@@ -69,7 +69,7 @@ def mark_ended(ledger: Ledger, pilot_id: int, reason: str) -> None:
     values = {"state": PilotState.ENDED.value, "lease_expires_at": None, "reason": reason}
     ledger.tx.change_in(UPDATE_PILOTS, [pilot_id], ended_at=ledger.tx.now, **values)
     ledger.tx.change_in(DROP_RESERVATIONS, [pilot_id])
-    ledger.news.capacity = True
+    ledger.notification.capacity = True
 
 
 def lose_jobs_of(ledger: Ledger, messages: dict[int, str], source: Source, settings: ServerSettings) -> None:
@@ -78,7 +78,7 @@ def lose_jobs_of(ledger: Ledger, messages: dict[int, str], source: Source, setti
     locked = ledger.lock(row.job_id for row in held)
     for row in held:
         lose_attempts(ledger, [(locked[row.job_id], row.number)], messages[row.holder_id], source, settings)
-    ledger.news.pilots.update(messages)
+    ledger.notification.pilots.update(messages)
 
 
 class Pilots:

@@ -1,4 +1,4 @@
-"""Works out all that an attempt was given. Paths and order are those of `services.stage_in`."""
+"""Works out all that an attempt was given. Paths and order are those of `services.staging.stage_in`."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -61,9 +61,9 @@ class Recipes:
         needs = self._matched_needs(run) or replace(submission.needs(job), cores=run.row.cores)
         queue = Queue(run.row.queue_id, job.owner, job.owner_group, needs)
         told = assignment(Lease(job, run.row.number, "", queue), descriptions, None)
-        if stand_in := submission.stored.stand_in:
-            self.past.load(item.job_id for item in stand_in.ingredients if item.job_id)
-            ingredients = [self._as_given(run, item) for item in stand_in.ingredients]
+        if remake := submission.stored.remake:
+            self.past.load(item.job_id for item in remake.ingredients if item.job_id)
+            ingredients = [self._as_given(run, item) for item in remake.ingredients]
         else:
             data = self._merged(run) if job.is_merge else self._data(run, payload)
             ingredients = [*_remote(run, payload), *self._from_nodes(run, payload), *data]

@@ -17,7 +17,7 @@ from dirac_wms.services.jobdb.remake_record import Ingredient
 from dirac_wms.services.provenance.availability import Availability
 from dirac_wms.services.provenance.history import Run
 from dirac_wms.services.provenance.recipes import Recipe, Recipes
-from dirac_wms.services.provenance.remake_jdl import repeated_id, stand_in, stand_in_jdl
+from dirac_wms.services.provenance.remake_jdl import remake_jdl, remake_record, repeated_id
 from dirac_wms.services.provenance.replay import changed_input
 from dirac_wms.services.provenance.trace import AttemptRef, FileRef, attempt_ref, find_file
 from dirac_wms.services.receiver.service import JobReceiver
@@ -109,11 +109,11 @@ class Remaker:
             before = sorted(new[i] for i in step.after if self._steps[i].recipe.run.job.owner == job.owner)
             new[attempt] = receiver.submit(
                 Caller(Role.USER, job.owner, job.owner_group),
-                stand_in_jdl(step.recipe, before),
+                remake_jdl(step.recipe, before),
                 request_id,
                 inputs=step.recipe.archives,
                 dialect="dirac",
-                stand_in=stand_in(step.recipe, ingredients, step.files, step.keeps_output),
+                remake=remake_record(step.recipe, ingredients, step.files, step.keeps_output),
             )["job"]["JobID"]
         return new
 

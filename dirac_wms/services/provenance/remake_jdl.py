@@ -9,19 +9,19 @@ from typing import Any
 from dirac_wms.core import logical_names
 from dirac_wms.core.limits import NAME_CHARACTERS
 from dirac_wms.jdl import names, tree
-from dirac_wms.services.jobdb.remake_record import Ingredient, StandIn
+from dirac_wms.services.jobdb.remake_record import Ingredient, RemakeRecord
 from dirac_wms.services.provenance.recipes import Recipe, base_name
 
 
 def repeated_id(recipe: Recipe) -> tuple[int, int]:
     """The first attempt of all, if this one was a repeat itself."""
-    earlier = recipe.stored.stand_in
+    earlier = recipe.stored.remake
     return (earlier.job_id, earlier.attempt) if earlier else recipe.run.id
 
 
-def stand_in(
+def remake_record(
     recipe: Recipe, ingredients: Sequence[Ingredient], files: Mapping[str, str], keeps_output: bool
-) -> StandIn:
+) -> RemakeRecord:
     """It stores only `files` in the catalogue, and an output sandbox only if another job will read it."""
     payload, merge = recipe.payload, recipe.assignment.get("merge")
     # Only a job's own InputData decides where it runs. The rest just has to exist.
@@ -38,7 +38,7 @@ def stand_in(
     if merge is not None and not keeps_output:
         merge = {**merge, "collect": False}
     level, merged = recipe.needs.pilot_level, recipe.assignment.get("merged", False)
-    return StandIn(*repeated_id(recipe), payload, merge, tuple(ingredients), dict(files), level, merged)
+    return RemakeRecord(*repeated_id(recipe), payload, merge, tuple(ingredients), dict(files), level, merged)
 
 
 def _local_name(output_data: Iterable[str], name: str) -> str:
@@ -51,7 +51,7 @@ def _local_name(output_data: Iterable[str], name: str) -> str:
     return base
 
 
-def stand_in_jdl(recipe: Recipe, depends_on: Sequence[int]) -> str:
+def remake_jdl(recipe: Recipe, depends_on: Sequence[int]) -> str:
     needs, (job_id, number) = recipe.needs, repeated_id(recipe)
     groups = (f"{g.nodes}:{g.type}{':' if g.type else ''}ppn={g.processes}" for g in needs.node_groups)
     asked = names.needs_by_name(needs)

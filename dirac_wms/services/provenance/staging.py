@@ -14,7 +14,7 @@ from dirac_wms.services.jobdb.ledger import JobDb
 from dirac_wms.services.jobdb.remake_record import Ingredient
 from dirac_wms.services.provenance.history import JobHistory, Run
 from dirac_wms.services.sandboxes.outputs import EMPTY_SHA256
-from dirac_wms.services.staging.stage_in import StageIn, Ways
+from dirac_wms.services.staging.stage_in import PlaceFinder, StageIn
 from dirac_wms.services.staging.tickets import Ticket, Tickets
 from dirac_wms.services.staging.transfers import Claim
 from dirac_wms.storage.sandboxes import SandboxStore
@@ -46,7 +46,7 @@ def staged(
     return made
 
 
-class StandInStaging(StageIn):
+class RemakeStaging(StageIn):
     """Also serves the jobs of `remake`, whose inputs are those of another job."""
 
     def __init__(
@@ -63,11 +63,11 @@ class StandInStaging(StageIn):
 
     def page(self, claim: Claim, after: int) -> InputPage:
         job = self._db.read(claim.verify_open)
-        stand_in = self._descriptions.get(job.root_id).stored.stand_in
-        if not stand_in:
+        remake = self._descriptions.get(job.root_id).stored.remake
+        if not remake:
             return super().page(claim, after)
-        some, past = stand_in.ingredients[after : after + _ITEMS_A_PAGE], JobHistory(self._db, self._archive)
-        ways = Ways(self._stores, self._tickets, claim, self._db.read(claim.close_elements))
+        some, past = remake.ingredients[after : after + _ITEMS_A_PAGE], JobHistory(self._db, self._archive)
+        finder = PlaceFinder(self._stores, self._tickets, claim, self._db.read(claim.close_elements))
         found = past.catalogue(item.name for item in some if item.in_catalogue)
         files = {name: file for name, file in found.items() if file.readable_by(job.owner, job.owner_group)}
         self._db.write(lambda tx: lineage.record(tx, job.id, claim.number, "read", list(files.values())))
@@ -75,13 +75,15 @@ class StandInStaging(StageIn):
 
         def of_file(file: DataFile) -> dict[str, Any]:
             tickets = [Ticket(r.element, r.path, file.sha256, file.size) for r in file.usable]
-            return {"places": ways.places(tickets), "source": f"{FILE_SOURCE}{file.id}"}
+            return {"places": finder.places(tickets), "source": f"{FILE_SOURCE}{file.id}"}
 
         def of_output(source: Run, row: Any) -> dict[str, Any]:
             if row.is_inline:
                 return {"data": base64.b64encode(past.inline_data(source, row.kind) or b"").decode()}
-            return {"places": ways.places([Ticket(row.element or "", row.path or "", row.sha256, row.size)])}
+            return {
+                "places": finder.places([Ticket(row.element or "", row.path or "", row.sha256, row.size)])
+            }
 
         items = [staged(item, files.get(item.name), past, of_file, of_output) for item in some]
         end = after + len(some)
-        return {"items": items, "next": end if end < len(stand_in.ingredients) else 0}
+        return {"items": items, "next": end if end < len(remake.ingredients) else 0}

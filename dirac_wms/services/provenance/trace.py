@@ -140,7 +140,7 @@ class Tracer:
     def _attempt(
         self, recipe: Recipe, read: list[tuple[str, str]], sources: list[tuple[int, int]]
     ) -> TracedAttempt:
-        job, stand_in = recipe.run.job, recipe.stored.stand_in
+        job, remake = recipe.run.job, recipe.stored.remake
         traced: TracedAttempt = {
             "JobID": job.id,
             "Attempt": recipe.run.row.number,
@@ -148,7 +148,7 @@ class Tracer:
             "Group": job.owner_group,
             "ParentID": job.parent_id or None,
             "IsMerge": "merge" in recipe.assignment,
-            "Repeats": attempt_ref(stand_in.job_id, stand_in.attempt) if stand_in else None,
+            "Repeats": attempt_ref(remake.job_id, remake.attempt) if remake else None,
             "InputFiles": [{"Name": name, "SHA256": sha256} for name, sha256 in read],
             "InputJobs": [attempt_ref(*source) for source in sources],
         }

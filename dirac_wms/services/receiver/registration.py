@@ -116,8 +116,8 @@ def register(ledger: Ledger, sandboxes: Sandboxes, batch: Sequence[Application])
         _enrol(ledger, each, job_id)
         if each.outputs:
             each.outputs.claim(ledger, job_id, total)
-        elif each.stored.stand_in:
-            note_remake(ledger, made[key], each.stored.stand_in)
+        elif each.stored.remake:
+            note_remake(ledger, made[key], each.stored.remake)
         sections[job_id] = each.sections
         if each.request.sha256:
             known[each.request.sha256] = (each.request.content_sha256, job_id)
@@ -141,7 +141,7 @@ def _enrol(ledger: Ledger, each: Application, job_id: int) -> None:
     tx, caller, stored, needed = ledger.tx, each.caller, each.stored, each.needed
     if each.description.lifetime_seconds is not None:
         tx.insert_row(endings, job_id=job_id, lifetime=each.description.lifetime_seconds, purge=False)
-    set_deadlines(tx, job_id, each.description, is_copy=bool(each.original or stored.stand_in))
+    set_deadlines(tx, job_id, each.description, is_copy=bool(each.original or stored.remake))
     if each.notify:
         notices.enlist(tx, job_id, caller.owner, each.notify)
     if stored.inputs or needed:
@@ -207,7 +207,7 @@ def _add_job(ledger: Ledger, each: Application, job_id: int, total: int) -> Job:
         if each.hold:
             progress.intent, progress.reason = Intent.HOLD, _HELD
         ledger.tx.insert_tuples(tables.progress, [progress_row(progress)])
-        ledger.news.splitting = True
+        ledger.notification.splitting = True
     elif not each.hold:
         ledger.make_due(job, 0)  # ahead of any campaign that is being released
     return job

@@ -28,7 +28,7 @@ from dirac_wms.services.jobdb.jobs import Job
 from dirac_wms.services.jobdb.ledger import SELECT_JOBS, JobDb, Ledger
 from dirac_wms.services.jobdb.reader import JobReader
 from dirac_wms.services.jobdb.records import own_record
-from dirac_wms.services.jobdb.remake_record import StandIn
+from dirac_wms.services.jobdb.remake_record import RemakeRecord
 from dirac_wms.services.jobdb.selection import Selection
 from dirac_wms.services.matching.sites import registered_ces
 from dirac_wms.services.monitoring.service import shown_records
@@ -113,7 +113,7 @@ class JobReceiver:
             stored.dialect,
             False,
             stored.file_name,
-            stored.stand_in,
+            stored.remake,
             job,
         )
         return accepted["job"]["JobID"]
@@ -139,7 +139,7 @@ class JobReceiver:
         dialect: str = "",
         hold: bool = False,
         file_name: str = "",
-        stand_in: StandIn | None = None,
+        remake: RemakeRecord | None = None,
         original: Job | None = None,
         input_digest: str = "",
     ) -> Acceptance:
@@ -148,7 +148,7 @@ class JobReceiver:
         description = jdl.parse(text, file_name, dialect or None)
         if description.needs_args:
             raise BadInput("the JDL has placeholders such as $1: fill them with --arg")
-        if not stand_in:
+        if not remake:
             description.require_no_refusal()
         checks.check_data(caller, description, self._stores)
         needs, count = description.needs(0), 0
@@ -159,11 +159,11 @@ class JobReceiver:
             description.require_no_refusal()
         # Before anything is stored, so that no fault here can hide a job's id from its owner.
         warnings = self._submit_warnings.warnings(caller, description)
-        notify = "" if stand_in else description.notify
+        notify = "" if remake else description.notify
         if notify and (refusal := notices.refusal(self._settings.jabber, caller.owner, notify)):
             notify, warnings = "", [*warnings, refusal]
-        used = dict(inputs or {}) if stand_in else _used_inputs(description, inputs or {})
-        stored = Stored(text, description.dialect, file_name, used, count, stand_in, jdl.EDITION)
+        used = dict(inputs or {}) if remake else _used_inputs(description, inputs or {})
+        stored = Stored(text, description.dialect, file_name, used, count, remake, jdl.EDITION)
         content = _hash(text, stored.dialect, input_digest or stored.inputs, hold)
         request = Request(request_id, _hash(caller.owner, request_id) if request_id else "", content)
 
@@ -175,7 +175,7 @@ class JobReceiver:
         archived = self._archived_states(needed) if needed and is_new() else {}
         if stored.inputs and is_new():
             self._check_inputs(caller, description, stored.inputs)
-            if not stand_in and (
+            if not remake and (
                 refusal := job_arrays.refusal(description, lambda name: self._head(name, stored.inputs))
             ):
                 raise BadInput(refusal)
@@ -195,7 +195,7 @@ class JobReceiver:
             None,
         )
         try:
-            outputs = None if stand_in else self._data.check(caller, submission, hold)
+            outputs = None if remake else self._data.check(caller, submission, hold)
             made = self._registry.run(replace(application, outputs=outputs))
         except (BadInput, Conflict):
             # The names may be taken by the very job that this request has made, on any server.

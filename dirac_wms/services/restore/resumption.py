@@ -163,7 +163,7 @@ class Resumption:
 def _resume_transfers(ledger: Ledger) -> None:
     set_facts(ledger.tx, {Fact.PAUSED: ""})
     ledger.tx.execute(copies.update().where(copies.c.error == _PAUSED_COPY), due_at=ledger.tx.now, error="")
-    ledger.news.copies = True
+    ledger.notification.copies = True
 
 
 def _earlier_delegators(tx: Transaction) -> list[str]:

@@ -88,13 +88,13 @@ class Fetches:
             self._reader.check(selection)
             page = self._reader.page(selection, 0, _CHUNK, _outputs)
             own = {job.id: (job, output) for job, _, output in page if output and job.owner == caller.owner}
-            news: dict[tuple[int, _Output], int] = {}
+            marks: dict[tuple[int, _Output], int] = {}
             for each in (each for each in some if each["JobID"] in own):
                 job, output = own[each["JobID"]]
                 if each["Attempt"] == output.attempt:
-                    news[job.root_id, output] = news.get((job.root_id, output), 0) | _bits(each["Kinds"])
-            if news:
-                self._db.change(lambda ledger: _save(ledger, news))  # noqa: B023
+                    marks[job.root_id, output] = marks.get((job.root_id, output), 0) | _bits(each["Kinds"])
+            if marks:
+                self._db.change(lambda ledger: _save(ledger, marks))  # noqa: B023
 
     def note_sent(self, caller: Caller, sent: Sequence[Fetch]) -> None:
         """After a download. Failing only keeps the output for longer, so it must not spoil that."""
@@ -187,14 +187,14 @@ def _outputs(tx: Transaction, page: list[Job]) -> dict[int, _Output]:
     return found
 
 
-def _save(ledger: Ledger, news: Mapping[tuple[int, _Output], int]) -> None:
+def _save(ledger: Ledger, marks: Mapping[tuple[int, _Output], int]) -> None:
     """The lock keeps a job from leaving the Job DB unnoticed."""
     ledger.exclude_others()
-    tx, ids = ledger.tx, sorted(output.noted_id for _, output in news)
+    tx, ids = ledger.tx, sorted(output.noted_id for _, output in marks)
     live = {row.id for row in tx.rows_in(_LIVE, ids)}
     earlier = {row.job_id: row for row in tx.rows_in(sa.select(fetches).where(THESE_FETCHES), ids)}
     rows = []
-    for (root_id, (job_id, attempt, needed)), kinds in news.items():
+    for (root_id, (job_id, attempt, needed)), kinds in marks.items():
         if (row := earlier.get(job_id)) and row.attempt == attempt:
             kinds |= row.kinds
         fetched_at = None if needed & ~kinds else tx.now

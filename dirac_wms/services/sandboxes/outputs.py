@@ -187,7 +187,7 @@ class Outputs:
             if not job or job.state not in LEASED - {State.QUEUED}:
                 return False
             ledger.tx.change_in(UPDATE_OPEN_ATTEMPTS, [job_id], peek=True)
-            ledger.news.pilots.add(ledger.tx.row(_OPEN, job=job_id).holder_id)
+            ledger.notification.pilots.add(ledger.tx.row(_OPEN, job=job_id).holder_id)
             return True
 
         job = self._reader.job(caller, job_id, _with_logs)

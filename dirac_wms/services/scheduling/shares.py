@@ -100,7 +100,7 @@ class Shares:
 
 def _begin(ledger: Ledger) -> None:
     mark_rules_changed(ledger.tx, ledger.exclude_others())
-    ledger.news.waiting = ledger.news.capacity = True
+    ledger.notification.waiting = ledger.notification.capacity = True
 
 
 def _check_names(what: str, **names: str) -> None:

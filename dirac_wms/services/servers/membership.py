@@ -1,4 +1,4 @@
-"""The servers of one MySQL database: each one's lease, the duties that it holds under it, and their list."""
+"""Registers this server among those of one MySQL database, renews its lease and takes free duties."""
 
 import contextlib
 import logging
@@ -57,7 +57,7 @@ class Membership:
         self._poll_seconds = min(settings.poll_seconds, _POLL_SECONDS, self._lease_seconds / 6)
         self._wake, self._stopping = threading.Event(), threading.Event()
         self._relay = Relay(db, self.id, self._wake.set)
-        self._thread = threading.Thread(target=self._loop, name="member", daemon=True)
+        self._thread = threading.Thread(target=self._loop, name="server lease", daemon=True)
 
     def join(
         self, place: str, url: str, setup: str, admit: Callable[[Sequence[Any], float], None]
@@ -106,8 +106,8 @@ class Membership:
         rows, now = self._relay.exchange()
         up = {row.id for row in rows if (row.expires_at or 0) > now}
         delay = self._db.delays.seconds(self._pilot_lease_seconds)
-        delay_is_news = abs(delay - self._told_delay) > HARMLESS * self._pilot_lease_seconds
-        if now >= self._renew_at or up != self._known or delay_is_news:
+        delay_changed = abs(delay - self._told_delay) > HARMLESS * self._pilot_lease_seconds
+        if now >= self._renew_at or up != self._known or delay_changed:
             # Counted from before the database's own reading, so it ends here first.
             until = time.monotonic() + self._lease_seconds
             held = self._db.write(self._renew)

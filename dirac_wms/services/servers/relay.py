@@ -11,14 +11,14 @@ import sqlalchemy as sa
 from dirac_wms.db.database import Transaction
 from dirac_wms.db.tables import pilots
 from dirac_wms.db.tables.server_tables import bulletins, servers
-from dirac_wms.services.common.notifications import News
+from dirac_wms.services.common.notifications import Notification
 from dirac_wms.services.jobdb.ledger import JobDb
 from dirac_wms.services.matching.resources import PilotState
 
 KEPT_BULLETINS = 600
 # A server whose lease has lapsed may only be slow, but after this long it holds no call from before.
 _SILENCE_SECONDS = 300
-_FIELDS = [field.name for field in dataclasses.fields(News)]
+_FIELDS = [field.name for field in dataclasses.fields(Notification)]
 _FROM = bulletins.c.server_id == sa.bindparam("server")
 _NEWER = sa.select(bulletins.c.news).where(
     _FROM, bulletins.c.number.between(sa.bindparam("first"), sa.bindparam("last"))
@@ -32,47 +32,47 @@ _RUNNING = sa.select(pilots.c.id).where(pilots.c.state == PilotState.RUNNING.val
 
 
 @dataclasses.dataclass(slots=True)
-class Hearsay(News):
+class RelayedNotification(Notification):
     """From another server, so it isn't passed on."""
 
 
-def add_to(news: News, more: News) -> None:
+def add_to(notification: Notification, more: Notification) -> None:
     for name in _FIELDS:
         if value := getattr(more, name):
-            setattr(news, name, getattr(news, name) | value)
+            setattr(notification, name, getattr(notification, name) | value)
 
 
 class Relay:
-    """For one thread, besides `hear`. Where news may have been lost, every held call looks again."""
+    """For one thread, besides `hear`. If notifications may have been lost, it wakes every held call."""
 
-    def __init__(self, db: JobDb, server_id: str, on_news: Callable[[], None]) -> None:
+    def __init__(self, db: JobDb, server_id: str, on_notification: Callable[[], None]) -> None:
         self._db = db
         self._id = server_id
-        self._on_news = on_news
+        self._on_notification = on_notification
         self._lock = threading.Lock()
-        self._unsent = News()
+        self._unsent = Notification()
         self._read: dict[str, int] | None = None  # by server, its last bulletin that was read
         self._live: set[str] = set()
 
-    def hear(self, news: News) -> None:
-        if not isinstance(news, Hearsay):
+    def hear(self, notification: Notification) -> None:
+        if not isinstance(notification, RelayedNotification):
             with self._lock:
-                add_to(self._unsent, news)
+                add_to(self._unsent, notification)
             if self._live:
-                self._on_news()
+                self._on_notification()
 
     def exchange(self) -> tuple[Sequence[Any], float]:
         """Sends and receives once. Returns the servers' rows, and the time when they were read."""
         # Taken first: a server that isn't listed afterwards started too late to have missed it.
         with self._lock:
-            own, self._unsent = self._unsent, News()
+            own, self._unsent = self._unsent, Notification()
         try:
             rows, now, heard = self._db.read(self._receive)
             self._read = {row.id: row.bulletin for row in rows}
             self._live = self._others_alive(rows, now)
-            if heard != Hearsay():
+            if heard != RelayedNotification():
                 self._db.notifier.publish(heard)
-            if own != News() and self._others_alive(rows, now - _SILENCE_SECONDS):
+            if own != Notification() and self._others_alive(rows, now - _SILENCE_SECONDS):
                 self._db.write(lambda tx: self._send(tx, own))
         except Exception:
             with self._lock:
@@ -83,8 +83,8 @@ class Relay:
     def _others_alive(self, rows: Sequence[Any], now: float) -> set[str]:
         return {row.id for row in rows if row.id != self._id and (row.expires_at or 0) > now}
 
-    def _receive(self, tx: Transaction) -> tuple[Sequence[Any], float, Hearsay]:
-        rows, heard = tx.rows(_SERVERS), Hearsay()
+    def _receive(self, tx: Transaction) -> tuple[Sequence[Any], float, RelayedNotification]:
+        rows, heard = tx.rows(_SERVERS), RelayedNotification()
         left = {row.id for row in rows if row.expires_at is None}
         # One that crashed may have committed something, and not told of it.
         is_incomplete = bool(self._live - self._others_alive(rows, tx.now) - left)
@@ -94,15 +94,17 @@ class Relay:
                 found = tx.rows(_NEWER, server=row.id, first=last + 1, last=row.bulletin)
                 is_incomplete |= len(found) != row.bulletin - last
                 for (text,) in found:
-                    add_to(heard, msgspec.json.decode(text, type=News))
+                    add_to(heard, msgspec.json.decode(text, type=Notification))
         if is_incomplete:
             flags: dict[str, Any] = {name: True for name in _FIELDS if type(getattr(heard, name)) is bool}
-            add_to(heard, News(**flags, pilots={row.id for row in tx.rows(_RUNNING)}))
+            add_to(heard, Notification(**flags, pilots={row.id for row in tx.rows(_RUNNING)}))
         return rows, tx.now, heard
 
-    def _send(self, tx: Transaction, news: News) -> None:
+    def _send(self, tx: Transaction, notification: Notification) -> None:
         if (last := tx.scalar(_LAST, server=self._id)) is not None:
-            text = msgspec.json.encode({name: value for name in _FIELDS if (value := getattr(news, name))})
+            text = msgspec.json.encode(
+                {name: value for name in _FIELDS if (value := getattr(notification, name))}
+            )
             tx.insert_row(bulletins, server_id=self._id, number=last + 1, news=text.decode())
             tx.execute(_DROP_OLD, server=self._id, old=last + 1 - KEPT_BULLETINS)
             tx.execute(_SET_LAST, server=self._id, bulletin=last + 1)

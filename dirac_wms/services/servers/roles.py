@@ -19,10 +19,16 @@ class Service(StrEnum):
 
 # Any server may take a duty that isn't listed.
 _DUTIES = {
-    Service.MATCH_MAKER: ("lease keeper", "quarantine", "window closer"),
-    Service.OPTIMIZER: ("optimizer", "dependency checker", "sorter", "teacher", "campaign guard"),
+    Service.MATCH_MAKER: ("lease keeper", "quarantine", "log expiry"),
+    Service.OPTIMIZER: (
+        "optimizer",
+        "dependency checker",
+        "queue assigner",
+        "sibling limits",
+        "campaign guard",
+    ),
     Service.SPLITTER: ("splitter",),
-    Service.REPLICA_MANAGER: ("replica manager", "copier", "janitor", "replica check"),
+    Service.REPLICA_MANAGER: ("replica manager", "copier", "replica cleaner", "replica check"),
     Service.ARCHIVER: ("job monitor", "expiry", "retention", "sandbox collector", "accounting"),
 }
 SERVICE_OF_DUTY = {duty: service for service, duties in _DUTIES.items() for duty in duties}

@@ -57,10 +57,10 @@ def _places(
         "label": job.name.replace("/", "_")[:50] or PurePosixPath(payload.executable).name[:50],
     }
     # `reschedule` sets these back, so its owner's own request for another run doesn't count as unasked.
-    if job.lessons.has_run and (job.failures or job.losses or job.interruptions):
+    if job.learning.has_run and (job.failures or job.losses or job.interruptions):
         places["unasked"] = True
-    if job.lessons.has_run or job.attempts - 1 > job.interruptions:
-        fields = {} if submission.stored.stand_in else submission.description.fields(job.position)
+    if job.learning.has_run or job.attempts - 1 > job.interruptions:
+        fields = {} if submission.stored.remake else submission.description.fields(job.position)
         own = {key for key, source in fields.items() if any(slot.distinct for slot in source.slots)}
         paths = {"StdOutputPath": stdout, "StdErrorPath": stderr}
         places["rerun"] = [path for key, path in paths.items() if key in own]
@@ -171,6 +171,6 @@ def assignment(
         made["merged"] = True
     if job.is_merge:
         made["merge"] = descriptions.merge_order(job, payload)
-    if submission.stored.stand_in:
-        submission.stored.stand_in.amend(made)
+    if submission.stored.remake:
+        submission.stored.remake.amend(made)
     return made

@@ -12,7 +12,7 @@ from dirac_wms.services.jobdb.descriptions import Descriptions
 from dirac_wms.services.jobdb.jobs import Job
 from dirac_wms.services.jobdb.remake_record import Ingredient, Role
 
-JOBS_A_LOOK = 200
+JOBS_A_READ = 200
 
 
 class Source(NamedTuple):
@@ -48,7 +48,7 @@ class MergeInputs:
     def _under(self, position: int, first_subjob: int) -> Iterator[Source]:
         first_id = self._merge.id - self._merge.position
         positions = self._tree.inputs(position, first_subjob)
-        for some in chunks(range(first_id + positions.start, first_id + positions.stop), JOBS_A_LOOK):
+        for some in chunks(range(first_id + positions.start, first_id + positions.stop), JOBS_A_READ):
             for source in self._look(some):
                 # Under the first edition a lower merge joined its parts in a way that can't be undone.
                 if source.job.is_merge and (

@@ -33,7 +33,7 @@ _FILES_A_PAGE = 2000
 _JOBS_A_PAGE = 200
 
 
-class Ways:
+class PlaceFinder:
     """The places at which one attempt can reach a file."""
 
     def __init__(self, stores: Stores, tickets: Tickets, claim: Claim, close: Sequence[str]) -> None:
@@ -69,12 +69,19 @@ class StageIn:
 
     def page(self, claim: Claim, after: int) -> InputPage:
         job, close = self._db.read(lambda tx: (claim.verify_open(tx), claim.close_elements(tx)))
-        ways, payload = Ways(self._stores, self._tickets, claim, close), self._descriptions.payload(job)
+        finder, payload = (
+            PlaceFinder(self._stores, self._tickets, claim, close),
+            self._descriptions.payload(job),
+        )
         items = (
-            [] if after else [*self._sandbox_items(job, payload, ways), *self._node_items(job, payload, ways)]
+            []
+            if after
+            else [*self._sandbox_items(job, payload, finder), *self._node_items(job, payload, finder)]
         )
         more, following = (
-            self._merge_page(job, ways, after) if job.is_merge else self._data_page(job, payload, ways, after)
+            self._merge_page(job, finder, after)
+            if job.is_merge
+            else self._data_page(job, payload, finder, after)
         )
         # The page was read in several steps, and is true only if the attempt outlived them all.
         self._db.read(claim.verify_open)
@@ -88,7 +95,9 @@ class StageIn:
             else self._sandboxes.open(ticket.sha256)
         )
 
-    def _data_page(self, job: Job, payload: Payload, ways: Ways, after: int) -> tuple[list[StagedInput], int]:
+    def _data_page(
+        self, job: Job, payload: Payload, finder: PlaceFinder, after: int
+    ) -> tuple[list[StagedInput], int]:
         if not (known := self._long_lists.get((job.id, job.attempts))):
             names = self._descriptions.input_data(job, payload) or []
             known = names, data_paths(names)
@@ -97,7 +106,7 @@ class StageIn:
         names, paths = known
         some = names[after : after + _FILES_A_PAGE]
         files = self._read_files(job, some)
-        items = [_data_item(job, name, files.get(name), paths[name], "data", ways) for name in some]
+        items = [_data_item(job, name, files.get(name), paths[name], "data", finder) for name in some]
         return items, after + len(some) if after + len(some) < len(names) else 0
 
     def _read_files(self, job: Job, names: Sequence[str]) -> dict[str, DataFile]:
@@ -107,19 +116,19 @@ class StageIn:
             self._db.write(lambda tx: lineage.record(tx, job.id, job.attempts, "read", given))
         return files
 
-    def _sandbox_items(self, job: Job, payload: Payload, ways: Ways) -> Iterator[StagedInput]:
+    def _sandbox_items(self, job: Job, payload: Payload, finder: PlaceFinder) -> Iterator[StagedInput]:
         entries, files = payload.remote_inputs, dict[str, DataFile]()
         names = {entry: logical_names.clean(entry) for entry in entries if logical_names.is_logical(entry)}
         for some in chunks(list(dict.fromkeys(names.values())), _FILES_A_PAGE):
             files |= self._read_files(job, some)
         for entry in entries:
             if name := names.get(entry):
-                yield _data_item(job, name, files.get(name), _base_name(name), "sandbox", ways)
+                yield _data_item(job, name, files.get(name), _base_name(name), "sandbox", finder)
             else:
                 place: Place = {"element": "", "way": "command", "address": entry}
                 yield {"name": entry, "path": _base_name(entry), "places": [place], "role": "sandbox"}
 
-    def _node_items(self, job: Job, payload: Payload, ways: Ways) -> Iterator[StagedInput]:
+    def _node_items(self, job: Job, payload: Payload, finder: PlaceFinder) -> Iterator[StagedInput]:
         wanted = defaultdict(list)
         for node, name in payload.node_inputs:
             wanted[job.id - job.position + node].append(name)
@@ -127,14 +136,17 @@ class StageIn:
             made, names = self._descriptions.payload(node_job), wanted.pop(node_job.id)
             logs = {made.stderr: "stderr", made.stdout: "stdout"}
             for name in (name for name in names if name in logs):
-                yield {**_job_item(node_job, rows.get(logs[name]), _base_name(name), ways), "role": "sandbox"}
+                yield {
+                    **_job_item(node_job, rows.get(logs[name]), _base_name(name), finder),
+                    "role": "sandbox",
+                }
             if (members := [name for name in names if name not in logs]) and "output" in rows:
-                item = _job_item(node_job, rows["output"], "", ways)
+                item = _job_item(node_job, rows["output"], "", finder)
                 yield {**item, "archive": True, "members": members, "role": "sandbox"}
         for node_id in wanted:
             yield {"name": f"the output of job {node_id}", "path": "", "places": [], "role": "sandbox"}
 
-    def _merge_page(self, job: Job, ways: Ways, after: int) -> tuple[list[StagedInput], int]:
+    def _merge_page(self, job: Job, finder: PlaceFinder, after: int) -> tuple[list[StagedInput], int]:
         """`after` is the index of the first subjob that earlier pages didn't reach."""
         rows: dict[int, dict[str, Any]] = {}
 
@@ -152,9 +164,9 @@ class StageIn:
         for source in sources:
             for item in inputs.ingredients(source):
                 content = (
-                    _data_item(job, item.name, files[item.name], item.path, "data", ways)
+                    _data_item(job, item.name, files[item.name], item.path, "data", finder)
                     if item.name
-                    else _job_item(source.job, rows[item.job_id].get(item.kind), item.path, ways)
+                    else _job_item(source.job, rows[item.job_id].get(item.kind), item.path, finder)
                 )
                 items.append({**content, **item.layout()})
         return items, inputs.subjobs(sources[-1]).stop if len(sources) == _JOBS_A_PAGE else 0
@@ -188,11 +200,16 @@ def _results(tx: Transaction, job_ids: Sequence[int]) -> list[tuple[Job, dict[st
 
 
 def _data_item(
-    job: Job, name: str, file: DataFile | None, path: str, role: Literal["data", "sandbox"], ways: Ways
+    job: Job,
+    name: str,
+    file: DataFile | None,
+    path: str,
+    role: Literal["data", "sandbox"],
+    finder: PlaceFinder,
 ) -> StagedInput:
     if not file or not file.readable_by(job.owner, job.owner_group):
         return {"name": name, "path": path, "places": [], "role": role}
-    places = ways.places(
+    places = finder.places(
         [Ticket(replica.element, replica.path, file.sha256, file.size) for replica in file.usable]
     )
     item: StagedInput = {
@@ -205,7 +222,7 @@ def _data_item(
     return {**item, "role": role, "source": f"{FILE_SOURCE}{file.id}"}
 
 
-def _job_item(source: Job, row: Any, path: str, ways: Ways) -> StagedInput:
+def _job_item(source: Job, row: Any, path: str, finder: PlaceFinder) -> StagedInput:
     item: StagedInput = {
         "name": f"the output of job {source.id}",
         "path": path,
@@ -216,4 +233,7 @@ def _job_item(source: Job, row: Any, path: str, ways: Ways) -> StagedInput:
     item["size"], item["sha256"] = row.size, row.sha256
     if row.data is not None:
         return {**item, "data": base64.b64encode(row.data).decode()}
-    return {**item, "places": ways.places([Ticket(row.element or "", row.path or "", row.sha256, row.size)])}
+    return {
+        **item,
+        "places": finder.places([Ticket(row.element or "", row.path or "", row.sha256, row.size)]),
+    }

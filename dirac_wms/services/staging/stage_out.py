@@ -32,7 +32,7 @@ from dirac_wms.services.data.writable_names import require_writable
 from dirac_wms.services.jobdb.descriptions import Descriptions
 from dirac_wms.services.jobdb.jobs import Job
 from dirac_wms.services.jobdb.ledger import JobDb, Ledger
-from dirac_wms.services.staging.stage_in import Ways
+from dirac_wms.services.staging.stage_in import PlaceFinder
 from dirac_wms.services.staging.tickets import Ticket, Tickets
 from dirac_wms.services.staging.transfers import Claim
 from dirac_wms.storage.element import SERVER
@@ -124,9 +124,9 @@ class StageOut:
 
         if len(plans) > FILES_A_TRANSACTION:
             self._db.read(catch_up)
-        ways = Ways(self._stores, self._tickets, claim, close)
+        finder = PlaceFinder(self._stores, self._tickets, claim, close)
         return [
-            [place for ticket in choices for place in ways.places([ticket])]
+            [place for ticket in choices for place in finder.places([ticket])]
             for some in chunks(plans, FILES_A_TRANSACTION)
             for choices in self._db.change(partial(reserve, some=some))
         ]
@@ -146,8 +146,8 @@ class StageOut:
         if len(new_files) > JOB_FILES:
             raise TooLarge(f"OutputData matches more than {JOB_FILES:,} files")
         submission = self._descriptions.get(job.root_id)
-        namer, stand_in = namer_of(job, submission), submission.stored.stand_in
-        lost = {PurePosixPath(name).name: name for name in stand_in.files} if stand_in else {}
+        namer, remake = namer_of(job, submission), submission.stored.remake
+        lost = {PurePosixPath(name).name: name for name in remake.files} if remake else {}
         plans, sources = {}, dict[str, str]()
         for file in new_files:
             local = file["name"]
@@ -162,7 +162,7 @@ class StageOut:
             other = sources.setdefault(name, local)
             problem = _problem(name) if other == local else f"both {other} and {local} would be {name}"
             sha256 = check_sha256(file["sha256"])
-            differs = bool(stand_in and remade and stand_in.files[remade] != sha256)
+            differs = bool(remake and remade and remake.files[remade] != sha256)
             plans[local] = _Plan(local, name, file["size"], sha256, bool(remade), problem, differs)
         return list(plans.values())
 

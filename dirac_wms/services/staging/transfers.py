@@ -22,7 +22,7 @@ from dirac_wms.storage.sandboxes import SandboxStore, Upload
 
 
 class Claim(NamedTuple):
-    """A pilot's word that it holds an attempt."""
+    """A pilot's claim that it holds an attempt."""
 
     pilot_id: int
     job_id: int

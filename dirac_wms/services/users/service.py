@@ -1,4 +1,4 @@
-"""People come and go: adding, suspending, removing and regrouping them."""
+"""Adds, suspends and removes users, and moves them between groups."""
 
 from collections import defaultdict
 from collections.abc import Callable
@@ -84,7 +84,7 @@ class Users:
         self._tokens = tokens
         self._control = control
         self._settings = settings
-        self.duties = [Duty("user keeper", self.run_once, settings.poll_seconds, lambda news: news.tokens)]
+        self.duties = [Duty("user states", self.run_once, settings.poll_seconds, lambda n: n.tokens)]
 
     def records(self) -> list[UserRecord]:
         archived = {row.owner for row in self._archive.read(lambda tx: tx.rows(_JOB_OWNERS))}

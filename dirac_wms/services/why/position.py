@@ -1,4 +1,4 @@
-"""A job's place in line: who would go first if all the slots came free at once."""
+"""A job's position among the waiting jobs: which would start first if all the slots came free at once."""
 
 import math
 from collections.abc import Callable

@@ -74,7 +74,7 @@ class Cause(TypedDict):
 class Explanation(TypedDict):
     JobID: int  # 0 for a file
     Status: str
-    Settled: bool  # the server has no look at these jobs outstanding
+    Settled: bool  # the server has no check of these jobs outstanding
     Causes: list[Cause]
 
 

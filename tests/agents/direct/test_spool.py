@@ -23,7 +23,7 @@ from dirac_wms.agents.main import load_settings
 from dirac_wms.agents.settings import CeSettings
 from dirac_wms.agents.zipapp import build_zipapp
 from dirac_wms.core.errors import BadInput
-from dirac_wms.pilot.spool_transport import Desk, SpoolTransport
+from dirac_wms.pilot.spool_transport import SpoolServer, SpoolTransport
 from dirac_wms.wire.endpoint import Endpoint
 from tests.support.needs import ROOT
 
@@ -165,7 +165,7 @@ def test_a_batch_job_runs_once_and_node_groups_see_their_allocation(folder, tmp_
 def test_the_pilot_has_a_heartbeat_until_its_last_report(folder, monkeypatch):
     monkeypatch.setattr("dirac_wms.pilot.spool_transport._BEAT_SECONDS", 0)
     Transfers(direct(), "here", b"").fill(Entry(JobRecord("name", JOB, str(folder.path), "", 1)), None)
-    line, beats = SpoolTransport(Desk(str(folder.path))), []
+    line, beats = SpoolTransport(SpoolServer(str(folder.path))), []
     for reports in ([], [], [ENDED]):
         line.call("sync", {"holding": [(7, 2)], "reports": reports}, 1)
         beats.append(folder.read("beat", 64))

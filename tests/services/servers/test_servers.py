@@ -16,7 +16,7 @@ from dirac_wms.db.tables.server_tables import bulletins
 from dirac_wms.server.sharing import membership
 from dirac_wms.server.state import claim_sqlite
 from dirac_wms.services.common.duties import Duty
-from dirac_wms.services.common.notifications import News
+from dirac_wms.services.common.notifications import Notification
 from dirac_wms.services.control.commands import Kill
 from dirac_wms.services.servers import relay
 from dirac_wms.services.servers.membership import Membership, server_records
@@ -66,7 +66,7 @@ class Server:
     def hears(self):
         self.news.clear()
         self.member.run_once()
-        heard = News()
+        heard = Notification()
         for news in self.news:
             relay.add_to(heard, news)
         return heard
@@ -101,7 +101,7 @@ def test_neither_a_restart_nor_an_orderly_stop_waits_for_the_lease(world):
 
 def test_a_server_takes_only_the_duties_of_its_services(world):
     front, back = Server(world, "front", "Receiver, matchmaker"), Server(world, "back")
-    assert front.duties & SERVICE_OF_DUTY.keys() == {"lease keeper", "quarantine", "window closer"}
+    assert front.duties & SERVICE_OF_DUTY.keys() == {"lease keeper", "quarantine", "log expiry"}
     assert front.duties & back.duties == OWN_MEMORY and {"splitter", "optimizer"} <= back.duties
     with pytest.raises(BadInput, match="the nearest is 'splitter'"):
         Services(["spliter"])
@@ -112,7 +112,7 @@ def test_a_duty_makes_no_pass_without_a_permit_and_one_at_once_with_it():
     duty = Duty("x", lambda: permitted.append(duty.is_permitted), 3600, lambda news: True)
     duty.permit(0)
     duty.start()
-    duty.hear(News())
+    duty.hear(Notification())
     duty.permit(float("inf"))
     until(lambda: permitted, "a pass")
     duty.stop()
@@ -133,7 +133,7 @@ def test_news_crosses_once_and_is_not_sent_back(world):
     a.member.run_once()
     heard = b.hears()
     assert heard.pilots == {pilot.id} and heard.tokens
-    assert b.hears() == a.hears() == News()
+    assert b.hears() == a.hears() == Notification()
 
 
 def test_a_server_that_is_left_alone_writes_no_news(world):
@@ -146,7 +146,7 @@ def test_a_server_that_is_left_alone_writes_no_news(world):
 
 def test_news_outlasts_an_outage_of_the_database(world, monkeypatch):
     a, b = Server(world, "a"), Server(world, "b")
-    a.wms.notifier.publish(News(pilots={7}))
+    a.wms.notifier.publish(Notification(pilots={7}))
 
     def fail(work):
         raise Unavailable("down")
@@ -155,7 +155,7 @@ def test_news_outlasts_an_outage_of_the_database(world, monkeypatch):
         patch.setattr(a.wms.db, "write", fail)
         a.member.run_once()
     a.member.run_once()
-    assert b.hears() == News(pilots={7})
+    assert b.hears() == Notification(pilots={7})
 
 
 @pytest.mark.parametrize("loss", ["crash", "restart", "backlog"])
@@ -170,7 +170,7 @@ def test_every_held_call_looks_again_when_news_may_be_lost(world, monkeypatch, l
     else:
         monkeypatch.setattr(relay, "KEPT_BULLETINS", 2)
         for _ in range(3):
-            a.wms.notifier.publish(News(logs=True))
+            a.wms.notifier.publish(Notification(logs=True))
             a.member.run_once()
         assert sum(row.server_id == a.member.id for row in world.rows(bulletins)) == 2
     heard = b.hears()

@@ -1,1 +1,1 @@
-"""A job gets all of its input: when a pattern in InputData is resolved, and to what."""
+"""Resolves the patterns in InputData, at a time when the job is sure to get all of its input."""

@@ -43,7 +43,7 @@ class _Waits(Enum):
 
 
 class Cycles:
-    """For one look at one job. Of two whose patterns match each other's output, the earlier goes first."""
+    """For one check of one job. Of two whose patterns match each other's output, the earlier goes first."""
 
     def __init__(self, db: JobDb, descriptions: Descriptions, job: Job) -> None:
         self._db = db

@@ -61,7 +61,7 @@ def _with_merged(read: Read, made: Mapping[str, int]) -> Steps[str]:
 
 
 def _sent_twice(read: Read, made: Mapping[str, int]) -> Steps[str]:
-    """Results of one place for the same events, files or parameter, which the first edition allowed.
+    """Results of one place for the same events, files or parameter, which the first release allowed.
 
     Or for work that was split in two ways, which nothing shows to be different.
     """

@@ -10,7 +10,7 @@ from dirac_wms.services.data.replicas import DataFile
 from dirac_wms.services.jobdb.jobs import Job
 from dirac_wms.services.jobdb.ledger import JobDb
 
-# Longer than any look at a job's input takes, since its pin is written afterwards.
+# Longer than any check of a job's input takes, since its pin is written afterwards.
 _KEEP_SECONDS = 3600
 _PINS = sa.select(*input_pins.c["job_id", "retired_id"]).where(input_pins.c.job_id.in_(KEYS))
 _RETIRED = sa.select(retired_files).where(

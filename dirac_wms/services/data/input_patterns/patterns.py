@@ -27,7 +27,7 @@ from dirac_wms.services.jobdb.descriptions import Descriptions, Submission
 from dirac_wms.services.jobdb.jobs import Job
 from dirac_wms.services.jobdb.ledger import JobDb, job_subject
 
-# How many suppliers one look takes in. A subjob may have a million siblings that wait for the same ones.
+# How many suppliers one check reads. A subjob may have a million siblings that wait for the same ones.
 _WATCHED, _WATCHED_BY_A_SUBJOB = 200, 2
 _SCANS = 4
 # How often, beyond once for each file, a job's patterns may match.
@@ -36,7 +36,7 @@ _IS_NEEDED = sa.select(dependencies.c.job_id).where(dependencies.c.needed_id.in_
 
 
 class Obstacle(NamedTuple):
-    """Ready if the job must wait, or Failed. A change of one of the subjects calls for another look."""
+    """Ready if the job must wait, or Failed. A change of one of the subjects calls for another check."""
 
     state: State
     reason: str

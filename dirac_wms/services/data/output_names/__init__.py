@@ -1,1 +1,1 @@
-"""A result stands once: which names a submission writes, and whether they are free."""
+"""Works out which logical names a submission writes, and checks that no other result has them."""

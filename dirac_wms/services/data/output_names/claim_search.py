@@ -70,7 +70,7 @@ class ClaimScan:
 
     def __init__(self, which: sa.Select[Any]) -> None:
         self.globs = which.where(claims.c.kind == ClaimKind.GLOB.value, claims.c.start.in_(KEYS))
-        # From the end, since those jobs tend to finish last, and so waiting for them takes few looks.
+        # From the end, since those jobs tend to finish last, and so waiting for them takes few checks.
         self._below = (
             which.where(claims.c.name.between(sa.bindparam("start"), _NAME))
             .where((claims.c.name < _NAME) | (claims.c.job_id < sa.bindparam("last_job")))

@@ -52,7 +52,7 @@ from dirac_wms.services.data.pattern_sets import PatternSet
 from dirac_wms.services.data.writable_names import require_writable
 from dirac_wms.services.jobdb.jobs import Job
 from dirac_wms.services.jobdb.ledger import Ledger
-from dirac_wms.services.jobdb.remake_record import StandIn
+from dirac_wms.services.jobdb.remake_record import RemakeRecord
 from dirac_wms.wire.staging import PARTS_SUFFIX
 
 _NAMED = OF_OTHERS.where(claims.c.name.in_(KEYS))
@@ -158,16 +158,16 @@ def record(tx: Transaction, producer: Producer, batch: Batch) -> None:
     tx.insert(covers, [{**cover._asdict(), "root_id": root_id} for cover in dict.fromkeys(batch.covers)])
 
 
-def note_remake(ledger: Ledger, job: Job, stand_in: StandIn) -> None:
+def note_remake(ledger: Ledger, job: Job, remake: RemakeRecord) -> None:
     """Patterns wait for it. It takes no name from anybody, since it only mends lost files."""
-    if stand_in.files:
+    if remake.files:
         ledger.exclude_others()
         tx = ledger.tx
         who = job.owner, job.owner_group
-        producer = Producer(job.id, *who, job.id, job.id, None, False, repeats=stand_in.job_id)
+        producer = Producer(job.id, *who, job.id, job.id, None, False, repeats=remake.job_id)
         save_producer(tx, producer._replace(wrote=has_results(tx, producer)))
-        same = [cover._replace(job_id=job.id) for cover in covers_of(tx, [stand_in.job_id])]
-        record(tx, producer, Batch([(job.id, name) for name in stand_in.files], same))
+        same = [cover._replace(job_id=job.id) for cover in covers_of(tx, [remake.job_id])]
+        record(tx, producer, Batch([(job.id, name) for name in remake.files], same))
 
 
 def successor(tx: Transaction, producer: Producer, job_id: int) -> int:
@@ -305,21 +305,21 @@ def _check_results(
         file = results[row.job_id][0]
         found.append((file, f"{file.name} holds the result for {as_cover(row).in_words()} already"))
     for file, what in (pair for pair in found if pair[0].owner != producer.owner):
-        ways = f"It belongs to {file.owner}, so {_ELSEWHERE}. A relative one lies in your own folder"
-        raise _taken(file, what, ways)
+        advice = f"It belongs to {file.owner}, so {_ELSEWHERE}. A relative one lies in your own folder"
+        raise _taken(file, what, advice)
     made = {file.job_id: file.name for file, _ in found if file.job_id}
     left, removed = left_out(tx, made, extent)
     for cover in left:
         name = made[cover.job_id]
         if cover.start in removed:
             what = "which has been removed, so this job can't make it again"
-            ways = f"To keep it, narrow InputData so that it doesn't match {cover.start}, or {_RENAME}"
+            advice = f"To keep it, narrow InputData so that it doesn't match {cover.start}, or {_RENAME}"
         else:
             what = "and this job covers none or only a part of that"
-            ways = f"Cover all that it is made from, or {_RENAME}"
+            advice = f"Cover all that it is made from, or {_RENAME}"
         more = " and more" * (len(made_from(tx, [cover.job_id])) > 1)
         raise Conflict(
-            f"{name} is made from {cover.in_words()}{more}, {what}. {ways}. "
+            f"{name} is made from {cover.in_words()}{more}, {what}. {advice}. "
             "If it can go, `dirac-wms data rm` it",
             name=name,
         )
@@ -342,9 +342,9 @@ def _check_gaps(tx: Transaction, gaps: Mapping[int, str], extent: Extent) -> Non
         )
 
 
-def _taken(file: replicas.DataFile, what: str, ways: str) -> Conflict:
+def _taken(file: replicas.DataFile, what: str, advice: str) -> Conflict:
     maker = f", made by job {file.job_id}" if file.job_id else ""
-    return Conflict(f"{what}{maker}. {ways}", name=file.name)
+    return Conflict(f"{what}{maker}. {advice}", name=file.name)
 
 
 def _busy(tx: Transaction, row: Any, extent: Extent, what: str) -> Conflict:

@@ -152,7 +152,7 @@ class OutputLister:
     def of_job(self, job: Job) -> Steps[Batch | None]:
         """None if it has no names to claim."""
         submission = self._descriptions.get(job.root_id)
-        if submission.stored.stand_in or not (payload := self._descriptions.payload(job)).output_data:
+        if submission.stored.remake or not (payload := self._descriptions.payload(job)).output_data:
             return None
         self.catch_up()
         batch, namer = Batch(), namer_of(job, submission)

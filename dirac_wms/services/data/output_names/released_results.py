@@ -27,7 +27,7 @@ from dirac_wms.services.jobdb.descriptions import Descriptions
 from dirac_wms.services.jobdb.jobs import Job
 from dirac_wms.services.jobdb.ledger import SELECT_JOBS, JobDb, Ledger
 from dirac_wms.services.jobdb.parents import load_progress
-from dirac_wms.services.jobdb.remake_record import StandIn
+from dirac_wms.services.jobdb.remake_record import RemakeRecord
 
 T = TypeVar("T")
 
@@ -106,19 +106,19 @@ class ReleasedJobs:
             submission = self._descriptions.get(root.id)
             stored = submission.stored
             namer = Namer(root.owner, root.owner_group, root.id, submission.description, stored.edition)
-            if stored.stand_in:
-                self._enter_remake(root, stored.stand_in)
+            if stored.remake:
+                self._enter_remake(root, stored.remake)
             elif namer.writes:
                 self._enter_outputs(root, namer)
 
-    def _enter_remake(self, job: Job, stand_in: StandIn) -> None:
-        repeated = self._job(stand_in.job_id)
+    def _enter_remake(self, job: Job, remake: RemakeRecord) -> None:
+        repeated = self._job(remake.job_id)
         if repeated and repeated.parent_id and (campaign := self._job(repeated.parent_id)):
             self._enter(campaign)
 
         def write(ledger: Ledger) -> None:
             tx = ledger.tx
-            claims.note_remake(ledger, job, stand_in)
+            claims.note_remake(ledger, job, remake)
             if job.state is State.OUTPUTREADY or tx.rows_in(_SUCCEEDED, [job.id]):
                 tx.change_in(DROP_CLAIMS, [job.id])
 

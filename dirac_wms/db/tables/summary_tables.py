@@ -20,7 +20,7 @@ job_samples = table(
     "job_samples", key("step", INT), key("slot", ID), key("owner", NAME), column("data", TEXT)
 )
 
-# A complete edition of `live_sums`: when it was read, in ms, and the counter `archived` at that moment.
+# A complete snapshot in `live_sums`: when it was read, in ms, and the counter `archived` at that moment.
 sum_editions = table("sum_editions", key("made", ID), column("archived", ID), column("due_at", REAL))
 
 # The live attempts and the pilots, added up by the hour and by the day.

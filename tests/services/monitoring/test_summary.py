@@ -7,7 +7,7 @@ import pytest
 
 from dirac_wms.core.errors import BadInput, NotPermitted
 from dirac_wms.db import tables
-from dirac_wms.db.tables import census_tables
+from dirac_wms.db.tables import summary_tables
 from dirac_wms.services.accounting import snapshots
 from dirac_wms.services.control.service import Hold, Kill, Reschedule
 from dirac_wms.services.monitoring import owner_counts, search, search_index, summary
@@ -32,7 +32,7 @@ CHOICES = {
 
 @pytest.fixture(autouse=True)
 def _nothing_is_shared(monkeypatch):
-    monkeypatch.setattr(summary.Census, "_share", lambda self, key, read, seconds=0: read())
+    monkeypatch.setattr(summary.Summarizer, "_share", lambda self, key, read, seconds=0: read())
 
 
 def run(world, site, ends):
@@ -95,10 +95,10 @@ def check_searches(world):
 
 def test_a_search_is_right_without_marks_with_them_and_when_they_are_old(world, monkeypatch):
     lone = mixed(world)
-    assert not world.rows(census_tables.job_blocks)
+    assert not world.rows(summary_tables.job_blocks)
     check_searches(world)
-    world.wms.census.marker.advance()
-    assert len(world.rows(census_tables.job_blocks)) == 3
+    world.wms.summarizer.marker.advance()
+    assert len(world.rows(summary_tables.job_blocks)) == 3
     check_searches(world)
     world.command(Hold, "200-260")
     world.command(Reschedule, lone[0], caller=BOB)
@@ -111,7 +111,7 @@ def test_a_search_is_right_without_marks_with_them_and_when_they_are_old(world, 
 
 def test_a_search_reads_only_the_blocks_that_are_marked(world):
     mixed(world)
-    world.wms.census.marker.advance()
+    world.wms.summarizer.marker.advance()
 
     def read(**filters):
         return world.database.read(lambda tx: search.Search(tx, Filters(**filters))._blocks(1, 10**6))
@@ -128,12 +128,12 @@ def test_the_duty_marks_in_stretches_and_forgets_archived_blocks(world, monkeypa
     monkeypatch.setattr(search_index, "FEW_CHANGES", 1)
     first = world.submit(TRUE + "Parameters = 1100;")
     last = world.submit()
-    assert len(world.rows(census_tables.job_blocks)) == 5
+    assert len(world.rows(summary_tables.job_blocks)) == 5
     world.command(Kill, first)
     delete(world, first)
     world.settle()
-    world.wms.census.marker.sweep()
-    for table in (census_tables.job_blocks, census_tables.block_labels):
+    world.wms.summarizer.marker.sweep()
+    for table in (summary_tables.job_blocks, summary_tables.block_labels):
         assert [row.block for row in world.rows(table)] == [4]
     assert listed(world, Filters(status="Waiting")) == [last]
     assert listed(world, Filters(status="Killed", archived=True), 2) == [last - 1, last - 2]
@@ -158,7 +158,7 @@ def test_a_day_as_until_is_included_and_accents_count(world):
     for _ in range(2):
         assert listed(world, Filters(since="2027-01-15", until="2027-01-15", name="CAFé")) == [job]
         assert listed(world, Filters(until="2027-01-14")) == listed(world, Filters(name="cafe")) == []
-        world.wms.census.marker.advance()
+        world.wms.summarizer.marker.advance()
 
 
 def test_attempts_and_a_parents_own_history(world):
@@ -179,7 +179,7 @@ def test_the_overview_counts_each_callers_jobs(world, monkeypatch, few):
     monkeypatch.setattr(owner_counts, "_FIRST_REST_SECONDS", 0)
     world.restart()
     mixed(world)
-    assert world.wms.census.summary(OPERATOR, "hour", "nobody")["States"] == {}
+    assert world.wms.summarizer.summary(OPERATOR, "hour", "nobody")["States"] == {}
     if not few:
         monkeypatch.delattr(owner_counts, "count_jobs")  # only the duty's count will do
     jobs = [job for job in world.rows(tables.jobs) if job.kind != "parent"]
@@ -188,7 +188,7 @@ def test_the_overview_counts_each_callers_jobs(world, monkeypatch, few):
         (OPERATOR, "bob", {"bob"}),
         (OPERATOR, "", {"ana", "bob"}),
     ]:
-        found = world.wms.census.summary(caller, "hour", owner)
+        found = world.wms.summarizer.summary(caller, "hour", owner)
         assert found["States"] == Counter(job.state for job in jobs if job.owner in whose)
         (failure,) = found["Failures"]
         failed = [job.id for job in jobs if job.owner in whose and job.state == "Failed"]
@@ -196,12 +196,12 @@ def test_the_overview_counts_each_callers_jobs(world, monkeypatch, few):
         assert failure["JobID"] in failed
         assert [site["Site"] for site in found["Sites"]] == ["A", "B"]
     with pytest.raises(NotPermitted):
-        world.wms.census.summary(ANA, "hour", "bob")
+        world.wms.summarizer.summary(ANA, "hour", "bob")
 
 
 def test_samples_follow_the_jobs_outlast_a_restart_and_are_pruned(world):
     def sampled(caller, period="hour"):
-        return [sample["States"] for sample in world.wms.census.summary(caller, period)["Samples"]]
+        return [sample["States"] for sample in world.wms.summarizer.summary(caller, period)["Samples"]]
 
     world.submit()
     jump(world, 60)
@@ -213,7 +213,7 @@ def test_samples_follow_the_jobs_outlast_a_restart_and_are_pruned(world):
     assert sampled(OPERATOR)[-1] == {"Waiting": 1, "Held": 1}
     assert len(sampled(ANA, "week")) == 1
     jump(world, 8 * DAY)
-    assert len(world.rows(census_tables.job_samples)) == 4 * 3
+    assert len(world.rows(summary_tables.job_samples)) == 4 * 3
 
 
 @pytest.mark.parametrize("by", [[], ["day", "site"], ["hour", "owner"], ["parent", "cause"]])
@@ -249,5 +249,5 @@ def test_a_new_edition_replaces_the_last(world, monkeypatch):
         run(world, "A", ["succeeded"])
         jump(world, DAY)
         assert world.wms.accounting.report(ANA, quick=True)["Total"]["Attempts"] == attempts
-    (edition,) = world.rows(census_tables.sum_editions)
-    assert {row.made for row in world.rows(census_tables.live_sums)} == {edition.made}
+    (edition,) = world.rows(summary_tables.sum_editions)
+    assert {row.made for row in world.rows(summary_tables.live_sums)} == {edition.made}
