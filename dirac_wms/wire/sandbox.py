@@ -24,6 +24,7 @@ from typing import IO, NamedTuple, Optional, cast
 
 from dirac_wms.wire.errors import ArchiveError, ArchiveTooLarge
 from dirac_wms.wire.globs import Walk, leads_back
+from dirac_wms.wire.tar_writing import compressed, encoded, file_header, folder_entry, read_exactly
 
 MAX_MEMBERS = 200_000
 MAX_DEPTH = 100
@@ -40,7 +41,6 @@ DAMAGE = (
 
 _CHUNK_BYTES = 256 * 1024
 _HEADER_BYTES = 128 * 1024
-_GZIP_FRAMING = 31
 _FOLDER_FLAGS = os.O_RDONLY | os.O_DIRECTORY
 _COMPARE_FLAGS = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
 _BAD_PLACE = (errno.ELOOP, errno.ENOTDIR, errno.EISDIR, errno.ENAMETOOLONG)
@@ -82,7 +82,7 @@ def pack(
     stream = _TarStream(limit_bytes, metadata, on_content)
     digest = hashlib.sha256()
     size = 0
-    for chunk in _compressed(stream.chunks(listing.members)):
+    for chunk in compressed(stream.chunks(listing.members)):
         check()
         size += len(chunk)
         if size > limit_bytes:
@@ -273,42 +273,33 @@ class _TarStream:
 
     def chunks(self, members: dict[str, _Member]) -> Iterator[bytes]:
         for name, member in sorted(members.items()):
-            header = tarfile.TarInfo(name)
             if member.is_folder:
-                header.type, header.mode = tarfile.DIRTYPE, 0o755
-                yield self._heard(_encoded(header))
+                yield self._heard(folder_entry(name))
                 continue
             try:
                 with open(member.path, "rb", buffering=0) as file:
-                    yield from self._file(header, file)
+                    yield from self._file(name, file)
             except OSError as error:
                 raise ArchiveError(f"can't read {member.path}: {error.strerror}") from None
-        yield bytes(2 * tarfile.BLOCKSIZE)
 
-    def _file(self, header: tarfile.TarInfo, file: io.FileIO) -> Iterator[bytes]:
+    def _file(self, name: str, file: io.FileIO) -> Iterator[bytes]:
         """It is taken as it is now, which may not be as it was listed."""
         before = os.fstat(file.fileno())
-        header.size = left = before.st_size
-        header.mode = 0o755 if before.st_mode & 0o111 else 0o644
-        self._room_bytes -= left
+        header = file_header(name, before.st_size, bool(before.st_mode & 0o111))
+        self._room_bytes -= header.size
         if self._room_bytes < 0:
             raise _too_large(self._limit_bytes)
-        plain = self._heard(_encoded(header))
-        yield _encoded(_with_metadata(header, before)) if self._metadata else plain
-        while left and (chunk := file.read(min(left, _CHUNK_BYTES))):
-            left -= len(chunk)
-            yield self._heard(chunk)
-        if left or file.read(1) or os.fstat(file.fileno()).st_mtime_ns != before.st_mtime_ns:
-            raise ArchiveError(f"{file.name} changed while it was being packed")
+        plain = self._heard(encoded(header))
+        yield encoded(_with_metadata(header, before)) if self._metadata else plain
+        changed = f"{file.name} changed while it was being packed"
+        yield from map(self._heard, read_exactly(file, header.size, changed))
+        if file.read(1) or os.fstat(file.fileno()).st_mtime_ns != before.st_mtime_ns:
+            raise ArchiveError(changed)
         yield bytes(-header.size % tarfile.BLOCKSIZE)
 
     def _heard(self, chunk: bytes) -> bytes:
         self._on_content(chunk)
         return chunk
-
-
-def _encoded(header: tarfile.TarInfo) -> bytes:
-    return header.tobuf(tarfile.PAX_FORMAT, "utf-8", "surrogateescape")
 
 
 def _with_metadata(header: tarfile.TarInfo, status: os.stat_result) -> tarfile.TarInfo:
@@ -332,12 +323,6 @@ def _time_ns(header: tarfile.TarInfo) -> int:
     # tarfile's own float has too few digits.
     found = re.fullmatch(r"([0-9]{1,10})(?:\.([0-9]*))?", header.pax_headers.get("mtime", str(header.mtime)))
     return int(found[1] + (found[2] or "")[:9].ljust(9, "0")) if found else 0
-
-
-def _compressed(chunks: Iterator[bytes]) -> Iterator[bytes]:
-    compressor = zlib.compressobj(1, zlib.DEFLATED, _GZIP_FRAMING)
-    yield from filter(None, map(compressor.compress, chunks))
-    yield compressor.flush()
 
 
 class _Inflater:

@@ -27,7 +27,7 @@ from dirac_wms.api.operations.table import Address
 from dirac_wms.api.routes import Routes
 from dirac_wms.core.identity import Role
 from dirac_wms.server.tls import Certificates
-from dirac_wms.services.sandboxes.tar_writing import compressed, file_entry
+from dirac_wms.wire.tar_writing import compressed, file_entry
 
 
 def archive(files):

@@ -12,6 +12,7 @@ from typing import IO, NamedTuple
 
 from dirac_wms.pilot.common.errors import Verdict
 from dirac_wms.wire.sandbox import DAMAGE
+from dirac_wms.wire.tar_writing import file_header
 
 # The first and the last index of each run of consecutive subjobs.
 Subjobs = tuple[tuple[int, int], ...]
@@ -37,8 +38,7 @@ def pack(named: Iterable[tuple[str, Part]], sink: IO[bytes], with_times: bool) -
     with tarfile.open(fileobj=sink, mode="w", format=tarfile.PAX_FORMAT, encoding="utf-8") as archive:
         for name, (path, subjobs) in named:
             first, status = subjobs[0][0], os.stat(path)
-            header = tarfile.TarInfo(f"{first:06}/{name}")
-            header.size, header.mode = status.st_size, 0o755 if status.st_mode & 0o111 else 0o644
+            header = file_header(f"{first:06}/{name}", status.st_size, bool(status.st_mode & 0o111))
             header.mtime = status.st_mtime if with_times else 0
             if subjobs != ((first, first),):
                 header.pax_headers = {"comment": json.dumps(subjobs)}

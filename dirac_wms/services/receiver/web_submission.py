@@ -18,10 +18,10 @@ from dirac_wms.services.receiver.attachments import MOST_FILES, Attachment, Atta
 from dirac_wms.services.receiver.registration import uploaded
 from dirac_wms.services.receiver.service import JobReceiver
 from dirac_wms.services.sandboxes.outputs import Outputs
-from dirac_wms.services.sandboxes.tar_writing import compressed, file_entry
 from dirac_wms.storage.sandboxes import SandboxStore
 from dirac_wms.wire.errors import ArchiveError
 from dirac_wms.wire.sandbox import Entry, name_parts, reading
+from dirac_wms.wire.tar_writing import compressed, file_entry
 
 _MISSING_NAMED = 10
 _PATH_CHARACTERS = 1000

@@ -15,9 +15,9 @@ from dirac_wms.core.receipts import Receipt, free_name
 from dirac_wms.services.jobdb.selection import Selection
 from dirac_wms.services.sandboxes.outputs import FileRecord, OutputRecord, Outputs
 from dirac_wms.services.sandboxes.receipts import Receipts
-from dirac_wms.services.sandboxes.tar_writing import compressed, file_entry, folder_entry
 from dirac_wms.wire.errors import ArchiveError
 from dirac_wms.wire.sandbox import UNLIMITED, Entry, reading
+from dirac_wms.wire.tar_writing import compressed, file_entry, folder_entry
 
 _LOG_NAMES = {"stdout": "std.out", "stderr": "std.err"}
 # An archive has no index, so finding a file means inflating all before it. A page may do this much of that.
