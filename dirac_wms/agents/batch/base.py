@@ -18,7 +18,7 @@ from dirac_wms.agents.settings import CeSettings
 from dirac_wms.core.errors import BadInput
 from dirac_wms.core.settings import parse_settings
 from dirac_wms.pilot.payload.command import BEFORE_SETUP
-from dirac_wms.wire.messages import NodeGroup
+from dirac_wms.wire.messages import NodeGroup, Resources
 
 # In a job's working directory. The log holds both standard output and standard error.
 SCRIPT_NAME = "batch.sh"
@@ -187,6 +187,14 @@ class BatchSystem(abc.ABC, Generic[OptionsT]):
     def longest_seconds(self) -> int:
         """The queue's limit on wall time, or 0 if it has none or the system doesn't say."""
         return 0
+
+    def largest_node(self) -> Resources | None:
+        """The most of each resource that one job can be granted in the CE's queue, or None if the system
+        doesn't say. Each may come from another node, and a node that is busy or down still counts.
+
+        Memory or disk of 0 is unknown. It may cost a command, so callers keep the answer for some minutes.
+        """
+        return None
 
     def events(self) -> list[Status] | None:
         """What the event log has gained since the last call, oldest first, or None if none is followed.
