@@ -88,6 +88,8 @@ class Status:
     name: str = ""
     reason: str = ""  # in the system's own words
     exit_code: int | None = None  # only if the script exited by itself; never 0 for a cancelled job
+    # Queued for a reason that waiting won't cure: held, over a limit on its size or time, or fit for no node.
+    stuck: bool = False
 
 
 @dataclass(frozen=True, slots=True)
