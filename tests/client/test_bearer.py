@@ -13,6 +13,8 @@ def usual(tmp_path, monkeypatch):
     for name in ("XDG_RUNTIME_DIR", "XDG_CONFIG_HOME"):
         monkeypatch.setenv(name, str(tmp_path))
     monkeypatch.setenv("DIRAC_WMS_URL", "https://wms.example.org")
+    (tmp_path / "tmp").mkdir()
+    monkeypatch.setattr("dirac_wms.core.bearer_token._LAST_RESORT", str(tmp_path / "tmp"))
     return tmp_path / f"bt_u{os.geteuid()}"
 
 
@@ -30,6 +32,17 @@ def test_the_places_are_tried_in_order_and_our_own_token_wins(usual, tmp_path, m
     assert find_endpoint().token == "a.b.c"
     monkeypatch.setenv("DIRAC_WMS_TOKEN", "ours")
     assert find_endpoint().token == "ours"
+
+
+def test_an_empty_or_missing_file_in_the_runtime_folder_leads_on_to_tmp(usual, tmp_path):
+    (tmp_path / "tmp" / usual.name).write_text("last\n")
+    assert find_endpoint().token == "last"
+    usual.write_text(" \f\n\r\t\v")
+    assert find_endpoint().token == "last"
+    for invalid in ("two words", "token\x1c", "\xa0"):
+        usual.write_text(invalid)
+        with pytest.raises(BadInput, match="other than one bearer token"):
+            find_endpoint()
 
 
 def test_a_renewed_token_is_picked_up(usual):
