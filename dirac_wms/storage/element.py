@@ -69,6 +69,10 @@ class StorageElement(ABC):
     def place(self, path: str, write: bool) -> Place:
         """How a pilot reaches this file. It contacts nobody."""
 
+    def origin(self) -> str:
+        """`scheme://host[:port]` of pilots' own HTTP transfers, if they make any. It contacts nobody."""
+        return ""
+
 
 def split_path(path: str) -> list[str]:
     """The parts of a path that stays below an element's root."""

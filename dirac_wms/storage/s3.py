@@ -103,6 +103,9 @@ class S3Element(StorageElement):
             url = sync(self._filesystem.loop, sign, operation, self._object(path), _URL_SECONDS)
         return Place(element=self.name, way="url", address=url)
 
+    def origin(self) -> str:
+        return "/".join(self.place("any", write=False)["address"].split("/")[:3])
+
     def read_range(self, path: str, version: str, start: int, count: int) -> bytes:
         with self._errors("read", path):
             span = f"bytes={start}-{start + count - 1}"

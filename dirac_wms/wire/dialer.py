@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-import binascii
 import http.client
 import os
 import socket
 import ssl
 from collections.abc import Callable
-from urllib.parse import SplitResult, unquote, urlsplit
 
 from dirac_wms.wire import proof
 from dirac_wms.wire.endpoint import Endpoint
 from dirac_wms.wire.errors import Refused, Unreachable, Untrusted, WireError
+from dirac_wms.wire.proxies import proxy_for
 
 _HOW_TO_PIN = "log in with a login string, which holds the fingerprint, or set DIRAC_WMS_FINGERPRINT"
 _PROOF_BYTES = 4096
@@ -113,24 +112,6 @@ class Dialer:
                 failure = error
         raise failure
 
-    def _tunnel(self, proxy: SplitResult, timeout: float) -> socket.socket:
-        name = f"the proxy {proxy.hostname}:{proxy.port or 80}"
-        head = f"CONNECT {self.authority} HTTP/1.1\r\nHost: {self.authority}\r\n"
-        if proxy.username is not None:
-            secret = f"{unquote(proxy.username)}:{unquote(proxy.password or '')}".encode()
-            head += f"Proxy-Authorization: Basic {binascii.b2a_base64(secret, newline=False).decode()}\r\n"
-        try:
-            sock = self._connect(proxy.hostname or "", proxy.port or 80, timeout)
-            sock.sendall(f"{head}\r\n".encode())
-            with http.client.HTTPResponse(sock, method="CONNECT") as reply:
-                reply.begin()
-        except (OSError, http.client.HTTPException) as error:
-            raise Unreachable(f"can't reach {name}: {error}") from None
-        if reply.status != 200:
-            failure = Unreachable if reply.status >= 500 or reply.status == 429 else WireError
-            raise failure(f"{name} won't connect to {self.authority}: {reply.status} {reply.reason}")
-        return sock
-
     def _shake_hands(self, pin: str, timeout: float) -> ssl.SSLSocket:
         """With no `pin` the system's CAs must vouch for the certificate. Otherwise the caller checks it."""
         server = self._server
@@ -138,8 +119,10 @@ class Dialer:
             self._contexts[pin] = (
                 _pinning_context(pin, server.secure) if pin else ssl.create_default_context()
             )
-        proxy = _proxy_for(server.host, server.port) if server.secure else None
-        plain = self._tunnel(proxy, timeout) if proxy else self._connect(server.host, server.port, timeout)
+        if server.secure and (proxy := proxy_for(f"https://{self.authority}")):
+            plain = proxy.tunnel(self.authority, lambda host, port: self._connect(host, port, timeout))
+        else:
+            plain = self._connect(server.host, server.port, timeout)
         try:
             sock = self._contexts[pin].wrap_socket(
                 plain, server_hostname=server.host.encode(), do_handshake_on_connect=False
@@ -186,34 +169,3 @@ def _pinning_context(pin: str, expects_tls: bool) -> ssl.SSLContext:
     line_end = [] if expects_tls else ["\r\n"]
     context.set_alpn_protocols([proof.PROTOCOL_PREFIX + pin, "http/1.1", *line_end])
     return context
-
-
-def _setting(name: str) -> str:
-    return (os.environ.get(name.lower()) or os.environ.get(name) or "").strip()
-
-
-def _proxy_for(host: str, port: int) -> SplitResult | None:
-    text = _setting("HTTPS_PROXY")
-    if not text or any(_covers(rule, host, port) for rule in _setting("NO_PROXY").replace(",", " ").split()):
-        return None
-    try:
-        proxy = urlsplit(text if "://" in text else f"http://{text}")
-        if proxy.scheme == "http" and proxy.hostname and proxy.port != 0:
-            return proxy
-    except ValueError:
-        pass
-    # The value may hold a password, so it isn't shown.
-    raise WireError("HTTPS_PROXY must look like http://[USER:PASSWORD@]HOST:PORT")
-
-
-def _covers(rule: str, host: str, port: int) -> bool:
-    """Whether one NO_PROXY entry (`*`, a domain, `host:port` or a network) covers this server."""
-    if "/" in rule:
-        import ipaddress
-
-        try:
-            return ipaddress.ip_address(host) in ipaddress.ip_network(rule, strict=False)
-        except ValueError:
-            return False
-    domain = rule.lower().removesuffix(f":{port}").lstrip("*.").strip("[]")
-    return rule == "*" or host == domain or host.endswith(f".{domain}")

@@ -38,7 +38,7 @@ class Handler(BaseHTTPRequestHandler):
         self.server.seen.append(self)
         self.server.behaviour(self)
 
-    do_GET = do_PUT = do_POST = do_CONNECT = serve
+    do_GET = do_PUT = do_POST = do_CONNECT = do_HEAD = do_DELETE = do_MKCOL = do_PROPFIND = serve
 
     def _prove(self, hint, nonce):
         hashes = (hashlib.sha256(token.encode()).hexdigest() for token in self.server.tokens)
@@ -50,12 +50,14 @@ class Handler(BaseHTTPRequestHandler):
     def body(self):
         return self.rfile.read(int(self.headers.get("Content-Length", 0)))
 
-    def answer(self, value, status=200):
+    def answer(self, value, status=200, **headers):
         data = value if isinstance(value, bytes) else json.dumps(value).encode()
         self.send_response(status)
-        self.send_header("Content-Length", str(len(data)))
+        for name, text in {"Content-Length": str(len(data)), **headers}.items():
+            self.send_header(name, text)
         self.end_headers()
-        self.wfile.write(data)
+        if self.command != "HEAD":
+            self.wfile.write(data)
 
     def refuse(self, status, code, message="no", **details):
         self.answer({"error": {"code": code, "message": message, "details": details}}, status)

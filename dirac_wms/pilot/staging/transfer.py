@@ -121,7 +121,7 @@ class FileTransfer:
                 self._server_files.put(address, file, size)
             elif way == "url":
                 with self._transfer(address) as transfer:
-                    transfer.put(self._chunks(file), size)
+                    transfer.put(lambda: self._chunks(file), size)
             elif way == "folder":
                 self._write_shared(file, place)
             else:
@@ -133,6 +133,7 @@ class FileTransfer:
             yield transfer
 
     def _chunks(self, file: IO[bytes]) -> Iterator[bytes]:
+        file.seek(0)
         while chunk := file.read(_CHUNK_BYTES):
             self._server_files.check()
             yield chunk
