@@ -73,7 +73,7 @@ class _Pilot:
     def __init__(self, pool, scripted, match_maker):
         self.pool, self._scripted, self._match_maker = pool, scripted, match_maker
         total = {name: getattr(scripted.shape, name) for name in ("cores", "memory_mb", "disk_mb", "gpus")}
-        self._roster = slots.HeldAttempts(Slots(total, []), lambda job: "")
+        self._attempts = slots.HeldAttempts(Slots(total, []), lambda job: "")
         self._outbox, self._loop = outbox.Outbox(), self
         self._alarms, self._is_calling, self.is_held = set(), False, False
 
@@ -83,16 +83,16 @@ class _Pilot:
             self.pool.at(when, self, lambda: self._alarms.remove(when))
 
     def advance(self):
-        if due := self._roster.hand_back_overdue():
+        if due := self._attempts.hand_back_overdue():
             self.wake_at(due)
-        self._roster.fill_slots()
+        self._attempts.fill_slots()
         if not self._is_calling and (self._reports_are_due() if self._outbox else not self.is_held):
             self._call()
 
     def _call(self):
         self._is_calling, self._scripted.reports = True, self._outbox.batch()
-        offer = self._roster.offer()
-        extra = {"holding": list(self._roster.held), "unstarted": len(self._roster.unstarted)}
+        offer = self._attempts.offer()
+        extra = {"holding": list(self._attempts.held), "unstarted": len(self._attempts.unstarted)}
         call = self._scripted.call(free=False, **extra)
         if offer:
             call.request["free"] = offer
@@ -107,20 +107,20 @@ class _Pilot:
         self._outbox.acknowledge(sent)
         for report in sent:
             if report["event"] == "ended":
-                self._roster.forget((report["job"], report["attempt"]))
+                self._attempts.forget((report["job"], report["attempt"]))
         for job in reply["jobs"]:
-            self._roster.add(_Attempt(job, self, self._roster, self._outbox))
+            self._attempts.add(_Attempt(job, self, self._attempts, self._outbox))
 
 
 class _Attempt:
-    def __init__(self, job, host, its_roster, its_outbox):
+    def __init__(self, job, host, attempts, its_outbox):
         self.job, self.id, self.gpus = job, (job["job"], job["attempt"]), None
-        self._host, self._pool, self._roster, self._outbox = host, host.pool, its_roster, its_outbox
+        self._host, self._pool, self._attempts, self._outbox = host, host.pool, attempts, its_outbox
         self.received_at = self._pool.world.now
 
     def stage(self, gpus):
         self.gpus = gpus
-        self._after(START_SECONDS, lambda: self._roster.staged(self))
+        self._after(START_SECONDS, lambda: self._attempts.staged(self))
 
     def start(self):
         seconds = self._pool.begin(self.job)
@@ -135,7 +135,7 @@ class _Attempt:
 
     def _end(self, outcome, **fields):
         self._report("ended", outcome=outcome, **fields)
-        self._roster.ended(self)
+        self._attempts.ended(self)
 
     def _report(self, event, **fields):
         self._outbox.add(

@@ -5,7 +5,7 @@ import os
 
 import pytest
 
-from dirac_wms.api.longpoll.sync import _is_news
+from dirac_wms.api.longpoll.sync import _is_worth_sending
 from dirac_wms.core.errors import BadInput, NotFound, NotPermitted
 from dirac_wms.db import tables
 from dirac_wms.db.tables import live_tables
@@ -192,7 +192,7 @@ def test_a_call_is_held_unless_its_pilot_has_something_to_change(world):
 
     def is_held(also=(), **fields):
         call = pilot.call(free=False, **fields)
-        return not _is_news(call, world.wms.match_maker.sync([call])[0] | dict(also))
+        return not _is_worth_sending(call, world.wms.match_maker.sync([call])[0] | dict(also))
 
     told = [{"job": job, "attempt": 1, "telling": {"serial": 1, "status": "x"}}]
     assert not is_held(live={"words": told})
