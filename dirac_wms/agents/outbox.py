@@ -26,6 +26,8 @@ class PilotNews(NamedTuple):
         None  # first takes its node and why, if it failed validation
     )
     unneeded: bool = False  # it was cancelled because no job was left for it
+    waits: str = ""  # why it is still queued, in the batch system's words
+    stuck: bool = False  # and waiting won't help
 
     @classmethod
     def on_record(cls, pilot: PilotEntry) -> "PilotNews":
@@ -75,6 +77,8 @@ class Outbox:
                 "ended": n.ended,
                 "sure": n.sure,
                 "unneeded": n.unneeded,
+                "waits": n.waits,
+                "stuck": n.stuck,
             }
             for n in some
         ]

@@ -127,7 +127,7 @@ class Contract:
         for _ in range(2):
             bench.system.clean([ref])
 
-    def test_jobs_are_found_in_bulk_and_by_name_and_are_cancelled(self, ce, bench_for):
+    def test_jobs_are_found_in_bulk_and_by_name_and_only_our_own_are_cancelled(self, ce, bench_for):
         bench = bench_for(ce)
         first, second = (bench.submit(bench.job("sleep 600")) for _ in range(2))
         assert first.batch_id != second.batch_id
@@ -138,6 +138,11 @@ class Contract:
         assert [each.state in GONE for each in found] == [False, True, False]
         assert found[1].state is State.MISSING
         assert later.id_key(found[2].batch_id) == later.id_key(second.batch_id)
+
+        # A job of long ago, whose id the system has given out again.
+        stale = bench.job().ref(second.batch_id)
+        assert [each.state in GONE for each in later.status([stale, second])] == [True, False]
+        later.cancel([stale])
 
         later.cancel([first])
         assert bench.await_state(first, *GONE).exit_code != 0

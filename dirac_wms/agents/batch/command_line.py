@@ -55,8 +55,6 @@ class CommandLineSystem(BatchSystem[OptionsT]):
     prefix: str
     # What ends a record of the event log.
     event_terminator: ClassVar[bytes] = b"\n"
-    # Whether two live jobs can have one `id_key`, so that the name must agree too.
-    shares_ids: ClassVar[bool] = False
 
     def __init__(self, settings: CeSettings) -> None:
         super().__init__(settings)
@@ -94,6 +92,10 @@ class CommandLineSystem(BatchSystem[OptionsT]):
     @abc.abstractmethod
     def is_harmless(self, complaint: str) -> bool:
         """Whether this line from a cancel that failed says only that a job is ending or already gone."""
+
+    def cancel_commands(self, listed: Sequence[tuple[JobRef, Status]]) -> list[Command]:
+        """For jobs that a listing has just shown under their own names."""
+        return [self.cancel_command(ids) for ids in chunks([job.batch_id for job, _ in listed])]
 
     def count_listed(self, result: Result) -> int | None:
         """`count_queued` from a status command that lists everyone's jobs, which then saves a command."""
@@ -183,10 +185,18 @@ class CommandLineSystem(BatchSystem[OptionsT]):
 
     def cancel(self, jobs: Sequence[JobRef]) -> None:
         complaints = []
-        for account, theirs in _by_account(jobs).items():
+        for account, theirs in _by_account([job for job in jobs if job.batch_id]).items():
             self._listed_count = (None, 0.0)
-            for ids in chunks([job.batch_id for job in theirs if job.batch_id]):
-                result = self._run(self.cancel_command(ids), account)
+            try:
+                # Ids are used again, after a wrap-around or the loss of the system's state.
+                found = zip(theirs, self._list(theirs, account)[0], strict=True)
+            except Uncertain:
+                raise
+            except BatchError as error:
+                complaints.append(error.message)
+                continue
+            for command in self.cancel_commands([(job, it) for job, it in found if it.name == job.name]):
+                result = self._run(command, account)
                 lines = (result.stderr.strip() or result.stdout).strip().splitlines()
                 if result.code and not (lines and all(self.is_harmless(line) for line in lines if line)):
                     complaints.append(result.complaint)
@@ -225,15 +235,20 @@ class CommandLineSystem(BatchSystem[OptionsT]):
         results = [self._run(ask, account) for ask in self.status_commands(jobs)]
         keys = [self._key(job.batch_id, job.name) for job in jobs]
         found = dict.fromkeys(keys, Status(State.MISSING))
+        nameless: dict[str, Status] = {}
         for each in (each for result in results for each in self.parse_status(result)):
+            if not each.name and each.state is State.ENDED:
+                # Whichever job had that id last, ours isn't alive under it.
+                nameless[self.id_key(each.batch_id)] = each
             for key in (self._key(each.batch_id, each.name), self._key("", each.name)):
                 # Where a job is listed twice, as its parts or its runs, what is alive counts.
                 if key in found and (each.state is not State.ENDED or found[key].state in _OVER):
                     found[key] = each
-        return [found[key] for key in keys], self.count_listed(results[0]) if len(results) == 1 else None
+        listed = [found[key] if found[key].name else nameless.get(key[0], found[key]) for key in keys]
+        return listed, self.count_listed(results[0]) if len(results) == 1 else None
 
     def _key(self, batch_id: str, name: str) -> tuple[str, str]:
-        return (self.id_key(batch_id), name if self.shares_ids else "") if batch_id else ("", name)
+        return batch_id and self.id_key(batch_id), name
 
     def _run(self, command: Command, account: str = "", cwd: str = "") -> Result:
         return self.runner.run(command.words, stdin=command.stdin.encode(), cwd=cwd, account=account)

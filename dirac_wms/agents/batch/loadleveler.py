@@ -61,8 +61,6 @@ class System(SpoolingSystem[Options]):
     prefix = "# @"
     # A job step has one `requirements` for all its nodes.
     max_node_groups = 1
-    # Each schedd host counts its own jobs, and a host's name may be shortened.
-    shares_ids = True
 
     def __init__(self, settings: CeSettings) -> None:
         super().__init__(settings)
@@ -134,6 +132,7 @@ class System(SpoolingSystem[Options]):
         return sum(map(int, re.findall(r"^(\d+)!(?:Idle|Run|Busy)", machines, re.MULTILINE)))
 
     def id_key(self, batch_id: str) -> str:
+        # A host's name may be shortened. Each host counts its own jobs, but their names tell them apart.
         return batch_id.rpartition(".")[2]
 
     def _layout(self, job: BatchJob) -> dict[str, str]:

@@ -31,8 +31,8 @@ class Entry:
     usage: Usage | None = None  # likewise
     orders: Orders | None = field(default=None, repr=False)  # they may hold a secret, so they aren't recorded
     wished: int = 0  # a hash of the wishes that are in the spool
-    cancel_at: float = 0.0  # once it is stopping; infinite after the batch system has accepted that
-    obstacle: str = ""  # why it can't start, if it is held or in an unknown state
+    cancel_at: float = 0.0  # once it is stopping
+    obstacle: str = ""  # why it can't start, if waiting won't help
     stuck_at: float = math.inf  # since when
     beat: bytes = b""  # the pilot's heartbeat, which is read only while its batch job is missing
     beat_at: float = -math.inf  # when that was seen to change

@@ -9,10 +9,12 @@ from typing import Any
 
 from dirac_wms.agents import pilot_job
 from dirac_wms.agents.backoff import Backoff
+from dirac_wms.agents.batch import stuck
 from dirac_wms.agents.batch.base import LOG_NAME, BatchJob, BatchSystem, Load, State, Status
 from dirac_wms.agents.batch.errors import BatchError, Rejected
 from dirac_wms.agents.batch.throttle import QueueRoom, Rate, queue_room
-from dirac_wms.agents.batch.tracker import Tracker
+from dirac_wms.agents.batch.tracker import CYCLES_TO_CANCEL_AGAIN, Tracker
+from dirac_wms.agents.batch.wall_limit import WallLimit
 from dirac_wms.agents.direct import liveness
 from dirac_wms.agents.direct.attempts import DirectAttempts, Entry
 from dirac_wms.agents.direct.folder import Tampered
@@ -30,14 +32,12 @@ _MOST_UNSENT = 16
 _MARGIN_SECONDS = 600
 _LOG_TAIL_BYTES = 4096
 _LOGS_IN_A_PASS = 20
-_LONGEST_STUCK_SECONDS = 1800.0
 
 
 class Dispatcher:
     """`work` is for one thread. The other methods are for any, and never wait for the batch system."""
 
     def __init__(self, board: DirectAttempts, system: BatchSystem[Any]) -> None:
-        self.longest_seconds = system.settings.lifetime_seconds  # 0 is no limit
         self.refusals = Refusals(time.monotonic)
         self._board = board
         self._system = system
@@ -49,13 +49,18 @@ class Dispatcher:
         self._trial: Entry | None = None
         self._fault = "It hasn't answered yet"
         self._load = Load(0, 0)
-        self._knows_limit = bool(self.longest_seconds)
+        self._limit = WallLimit(system, time.monotonic)
         self._looked_at = self._measured_at = -math.inf
         self._look_seconds = self._settings.poll_seconds
         for entry in board.entries():
             if entry.record.sent:
                 self._tracker.add(entry.ref, State.UNKNOWN)
                 self._announce(entry)
+
+    @property
+    def longest_seconds(self) -> int:
+        """0 is no limit."""
+        return self._limit.seconds
 
     def room(self) -> QueueRoom:
         settings, load = self._settings, self._load
@@ -139,6 +144,7 @@ class Dispatcher:
         try:
             batch_id = self._system.submit(self._batch_job(entry))
         except Rejected as error:
+            self._limit.note_objection(error.message)
             cause, pause = (
                 f"The batch system refused the job: {error}",
                 self.refusals.add(record.job, plain(str(error))),
@@ -215,9 +221,9 @@ class Dispatcher:
             for each in self._board.entries()
             if each.record.stopping and each.is_in_batch and each.record.batch_id and each.cancel_at <= now
         ]
-        again_at = math.inf if self._try_to_cancel(due) else time.monotonic() + self._settings.poll_seconds
+        cycles = CYCLES_TO_CANCEL_AGAIN if self._try_to_cancel(due) else 1
         for each in due:
-            each.cancel_at = again_at
+            each.cancel_at = time.monotonic() + cycles * self._settings.poll_seconds
 
     def _try_to_cancel(self, due: list[Entry]) -> bool:
         try:
@@ -245,6 +251,7 @@ class Dispatcher:
         entries = {each.record.name: each for each in self._board.entries()}
         over: list[tuple[Entry, Status]] = []
         vanished: list[Entry] = []
+        self._tracker.note_started(name for name, each in entries.items() if each.progress)
         for ref, status in self._tracker.refresh():
             entry = entries[ref.name]
             if ref.batch_id != entry.record.batch_id:
@@ -282,7 +289,7 @@ class Dispatcher:
         ]
         seen, now = self._tracker.last_seen(), time.monotonic()
         for entry in waiting:
-            obstacle = liveness.obstacle(seen.get(entry.record.name, Status(State.QUEUED)))
+            obstacle = stuck.obstacle(seen.get(entry.record.name, Status(State.QUEUED)))
             entry.stuck_at = (
                 min(entry.stuck_at, now)
                 if obstacle and not liveness.is_beating(entry, time.monotonic())
@@ -290,18 +297,20 @@ class Dispatcher:
             )
             if obstacle != entry.obstacle:
                 entry.obstacle = obstacle
+                self._limit.note_objection(obstacle)
                 self._announce(entry)
-        overdue = [each for each in waiting if now >= each.stuck_at + _LONGEST_STUCK_SECONDS]
+        overdue = [each for each in waiting if now >= each.stuck_at + stuck.STUCK_SECONDS]
         if self._make_sure(overdue):
             for entry in overdue:
                 cause = f"The batch system did not start the job: {entry.obstacle}"
                 with self._board.lock:
-                    entry.record.stopping, entry.cancel_at = True, math.inf
+                    entry.record.stopping = True
+                    entry.cancel_at = now + CYCLES_TO_CANCEL_AGAIN * self._settings.poll_seconds
                     self._board.try_to_save(entry)
                     self._board.post(entry, refusal(entry.record.job, cause, self.note_failure(cause)))
 
     def _make_sure(self, given_up: list[Entry]) -> bool:
-        """Whatever a listing says, these may be alive, and must not go on beside their next attempts."""
+        """Whatever a listing said, these may be alive, and must not go on beside their next attempts."""
         # The others have left their last report.
         doubtful = [
             each for each in given_up if each.record.stopping or not (each.ended or each.server_files)
@@ -316,8 +325,7 @@ class Dispatcher:
         is_full = not queue_room(self._load, self._settings.max_queued_ratio).jobs
         if is_full or self._fault or time.monotonic() >= self._measured_at + self._settings.poll_seconds:
             try:
-                if not self._knows_limit:
-                    self.longest_seconds, self._knows_limit = self._system.longest_seconds(), True
+                self._limit.refresh()
                 self._load, self._measured_at = self._system.load(), time.monotonic()
             except BatchError as error:
                 if error.message != self._fault and not self._board.closing:

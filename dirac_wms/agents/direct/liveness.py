@@ -1,7 +1,5 @@
 """What a listing and a heartbeat say of a batch job that has left no last report."""
 
-import re
-
 from dirac_wms.agents.batch.base import State, Status
 from dirac_wms.agents.direct.attempts import Entry
 from dirac_wms.agents.direct.folder import Tampered
@@ -10,7 +8,6 @@ from dirac_wms.pilot.common import spool
 _BEAT_BYTES = 64
 # Several heartbeats, and the minute for which NFS may hide one.
 _SILENCE_SECONDS = 120.0
-_HELD = re.compile(r"held|(?<!thres)hold|PSUSP", re.IGNORECASE)
 
 
 def is_beating(entry: Entry, now: float) -> bool:
@@ -24,15 +21,6 @@ def is_beating(entry: Entry, now: float) -> bool:
     if beat and beat != entry.beat:
         entry.beat, entry.beat_at = beat, now
     return bool(beat) and now < entry.beat_at + _SILENCE_SECONDS
-
-
-def obstacle(status: Status) -> str:
-    """Empty for a job that only waits its turn."""
-    if status.state is State.UNKNOWN:
-        return f"its state is unknown ({status.reason[:200] or 'no reason given'})"
-    if status.state is State.QUEUED and _HELD.search(status.reason):
-        return f"it is held ({status.reason[:200] or 'no reason given'})"
-    return ""
 
 
 def epitaph(status: Status) -> str:

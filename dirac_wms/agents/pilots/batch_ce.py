@@ -7,13 +7,15 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from dirac_wms.agents import pilot_job
 from dirac_wms.agents.batch.base import BatchSystem, JobRef, Load, State, Status, new_name
 from dirac_wms.agents.batch.errors import BatchError, Rejected
+from dirac_wms.agents.batch.stuck import obstacle
 from dirac_wms.agents.batch.throttle import queue_room
-from dirac_wms.agents.batch.tracker import Tracker
+from dirac_wms.agents.batch.tracker import CYCLES_TO_CANCEL_AGAIN, Tracker
+from dirac_wms.agents.batch.wall_limit import WallLimit
 from dirac_wms.agents.computing_element import ComputingElement
 from dirac_wms.agents.outbox import PilotNews
 from dirac_wms.agents.pilot_files import PLAIN, Start
@@ -29,6 +31,12 @@ _CYCLES_ON_AN_EMPTY_QUEUE = 10
 # Each may cost a command.
 _LOGS_IN_A_PASS = 20
 _STOP_SECONDS = 5.0
+
+
+class _Standing(NamedTuple):
+    refusal: str  # why it takes no more pilots
+    warning: str  # why some that it has can't start
+    wall: int
 
 
 class BatchCe(ComputingElement):
@@ -50,11 +58,11 @@ class BatchCe(ComputingElement):
         self._clock = clock
         self._shape = pilot_job.batch_shape(self.settings)
         self._tracker = Tracker(system, clock)
-        self._wall = 0
+        self._limit = WallLimit(system, clock)
         self._looked_at = self._measured_at = -math.inf
         self._look_seconds = self.settings.poll_seconds
         self._load_fault = ""
-        self._advertised = ""
+        self._advertised = _Standing("", "", 0)
         # Guards the roster and the news, and is never held during a command.
         self._lock = threading.Lock()
         self._roster = PilotPool(self.settings, clock)
@@ -89,23 +97,28 @@ class BatchCe(ComputingElement):
 
     def advertisement(self) -> dict[str, object]:
         with self._lock:
-            refusal = self._advertised = self._refusal()
-        seconds = pilot_job.longest_job_seconds(self._wall or self.settings.lifetime_seconds)
-        return pilot_job.advertisement(self.settings, self._shape, seconds, refusal)
+            refusal, warning, wall = self._advertised = self._standing()
+        seconds = pilot_job.longest_job_seconds(wall or self.settings.lifetime_seconds)
+        reason = ". ".join(filter(None, dict.fromkeys((warning, refusal))))
+        return {
+            **pilot_job.advertisement(self.settings, self._shape, seconds, refusal),
+            "reason": reason[:500],
+        }
 
     def new_job_name(self) -> str:
         return new_name()
 
     def submit(self, pilot: PilotEntry, site: str, endpoint: Endpoint, start: Start = PLAIN) -> None:
         """Has it submitted soon."""
-        lifetime = pilot_job.lifetime_seconds(self._wall)
+        wall = self._roster.wall
+        lifetime = pilot_job.lifetime_seconds(wall)
         config = pilot_job.pilot_config(self.settings, self._shape, lifetime, pilot, site, endpoint, start)
         try:
             config.save(str(pilot.settings_file))
         except OSError as error:
             pilot.record.ended = f"The pilot could not be submitted: {error}"
         with self._lock:
-            self._roster.add(pilot, start)
+            self._roster.add(pilot, start, wall)
         self._woken.set()
 
     def note_surplus(self, count: int) -> None:
@@ -129,7 +142,7 @@ class BatchCe(ComputingElement):
                 self._looked_at = self._clock()
                 self._look_seconds = min(2 * self._look_seconds, self.settings.poll_seconds)
         with self._lock:
-            changed = self._news or self._refusal() != self._advertised
+            changed = self._news or self._standing() != self._advertised
         if changed:
             self._on_news()
 
@@ -160,14 +173,18 @@ class BatchCe(ComputingElement):
         if member.state is State.MISSING:
             return news._replace(ended=member.absence, sure=False, on_running=partial(self._running, member))
         # So that it leaves the demand now, and not when the batch system next lists it.
-        return news._replace(ended=_cancelled(member) if record.cancelled else "", sure=False)
+        news = news._replace(ended=_cancelled(member) if record.cancelled else "", sure=False)
+        return news._replace(waits=member.stuck_as or member.waits, stuck=bool(member.stuck_as))
 
     def _invalid(self, member: PooledPilot, host: str, reason: str) -> None:
         member.invalid_on, member.invalid_reason = host, reason
 
     def _heard(self, member: PooledPilot, final: bool, called: bool) -> None:
         with self._lock:
+            was_wanted = not member.unwanted
             self._roster.heard(member, final, called)
+        if was_wanted and member.unwanted:
+            self._woken.set()
 
     def _running(self, member: PooledPilot, running: bool) -> None:
         if running:
@@ -176,9 +193,9 @@ class BatchCe(ComputingElement):
             member.released = True
             self._woken.set()
 
-    def _refusal(self) -> str:
+    def _standing(self) -> _Standing:
         room = self._roster.room()
-        return "" if room.jobs else room.reason
+        return _Standing("" if room.jobs else room.reason, self._roster.warning(), self._roster.wall)
 
     def _send(self) -> None:
         with self._lock:
@@ -197,6 +214,8 @@ class BatchCe(ComputingElement):
         for member in unsent:
             if member.is_sent:
                 self._tracker.add(_ref(member.pilot))
+        for member in refused:
+            self._limit.note_objection(member.pilot.record.ended)
         self._retire(refused)
         # Pilots often start at once, and that makes room for more.
         self._look_seconds = min(_FIRST_LOOK_SECONDS, self.settings.poll_seconds)
@@ -209,7 +228,7 @@ class BatchCe(ComputingElement):
         if record.ended:
             return False
         try:
-            job = pilot_job.batch_job(self._system, member.pilot, self._zipapp, self._wall, member.start)
+            job = pilot_job.batch_job(self._system, member.pilot, self._zipapp, member.wall, member.start)
             record.batch_id = self._system.submit(job)
         except Rejected as error:
             failure.set()
@@ -229,7 +248,7 @@ class BatchCe(ComputingElement):
         with self._lock:
             members = self._roster.members.values()
             unwanted = [m for m in members if m.unwanted and m.is_sent and m.pilot.record.batch_id]
-        if not (unwanted := [each for each in unwanted if not each.pilot.record.cancelled]):
+        if not (unwanted := [m for m in unwanted if not m.is_gone and m.cancel_at <= self._clock()]):
             return
         try:
             self._system.cancel([_ref(each.pilot) for each in unwanted])
@@ -239,9 +258,12 @@ class BatchCe(ComputingElement):
         log.info("%s: cancelled %d pilots", self.name, len(unwanted))
         for each in unwanted:
             each.pilot.record.cancelled = True
+            each.cancel_at = self._clock() + CYCLES_TO_CANCEL_AGAIN * self.settings.poll_seconds
         self._publish(unwanted)
 
     def _look(self) -> None:
+        with self._lock:
+            self._tracker.note_started(name for name, each in self._roster.members.items() if each.called)
         changes = {job.name: (job, status) for job, status in self._tracker.refresh()}
         found, gone = [], []
         for job, status in changes.values():
@@ -264,8 +286,11 @@ class BatchCe(ComputingElement):
                 # Its heartbeat outranks the listing, so it keeps its place and its files for now.
                 member.absence, member.state = ending, State.MISSING
         self._retire([member for member, status in gone if status.state is State.ENDED])
-        self._measure()
         seen = {} if self._tracker.fault else self._tracker.last_seen()
+        for name, status in seen.items():
+            if (words := obstacle(status)) != self._roster.members[name].stuck_as:
+                self._limit.note_objection(words)
+        self._measure()
         with self._lock:
             self._roster.fault = self._tracker.fault or self._load_fault
             for name, member in self._roster.members.items():
@@ -291,12 +316,12 @@ class BatchCe(ComputingElement):
         is_full = not queue_room(load, self.settings.max_queued_ratio).jobs
         cycles = 1 if load.queued else _CYCLES_ON_AN_EMPTY_QUEUE
         is_stale = self._clock() >= self._measured_at + cycles * self.settings.poll_seconds
-        if is_full or is_stale or self._load_fault:
+        if is_full or is_stale or self._load_fault or self._limit.is_due:
             self._read_load()
 
     def _read_load(self) -> Load | None:
         try:
-            self._wall = self._wall or pilot_job.wall_seconds(self._system)
+            self._limit.refresh()
             load = self._system.load()
         except Exception as error:
             fault = error.message if isinstance(error, BatchError) else repr(error)
@@ -308,6 +333,8 @@ class BatchCe(ComputingElement):
         self._load_fault, self._measured_at = "", self._clock()
         with self._lock:
             self._roster.measured(load)
+            usual = self.settings.lifetime_seconds or pilot_job.DEFAULT_WALL_SECONDS
+            self._roster.wall = min(usual, self._limit.seconds or usual)
         return load
 
     def _last_words(self, member: PooledPilot) -> str:

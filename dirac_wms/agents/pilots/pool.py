@@ -2,12 +2,12 @@
 
 import logging
 import math
-import re
 from collections.abc import Callable
 from dataclasses import dataclass
 
 from dirac_wms.agents.backoff import Backoff
 from dirac_wms.agents.batch.base import Load, State, Status
+from dirac_wms.agents.batch.stuck import STUCK_SECONDS, obstacle
 from dirac_wms.agents.batch.throttle import QueueRoom, Rate, queue_room
 from dirac_wms.agents.pilot_files import PLAIN, Start
 from dirac_wms.agents.settings import CeSettings
@@ -17,12 +17,10 @@ log = logging.getLogger(__name__)
 
 # The server soon stops counting a pilot that has no batch id, so few may wait for their turn.
 _MOST_UNSENT = 16
-# For a pilot that is held or in an unknown state. One that merely waits its turn has no limit.
-STUCK_SECONDS = 1800
+# With this many stuck and none that only waits its turn, more would be stuck too.
+_STUCK_TO_BLAME_THE_CE = 3
 # Failed validations on this many nodes, with no pass between them, are the CE's fault and not the nodes'.
 _NODES_TO_BLAME_THE_CE = 3
-# A held job is QUEUED, and only the system's own words tell it from the others.
-_HELD = re.compile(r"held|(?<!thres)hold|PSUSP", re.IGNORECASE)
 
 
 @dataclass(slots=True)
@@ -34,8 +32,11 @@ class PooledPilot:
     unwanted: bool = False
     replaced: bool = False  # cancelled because it was stuck
     answered: bool = False  # whether `called` is the server's word
-    stuck_since: float = math.inf  # listed as held, or in an unknown state
-    stuck_as: str = ""
+    wall: int = 0  # the seconds that it asks for; unknown if it was adopted
+    waits: str = ""  # the system's words for why it is queued
+    stuck_as: str = ""  # why waiting won't help
+    stuck_since: float = math.inf
+    cancel_at: float = -math.inf  # once it is unwanted
     cancel_reason: str = "which was no longer needed"
     # While it is MISSING: how it would have ended, and whether the server has had it running since.
     absence: str = ""
@@ -67,6 +68,7 @@ class PilotPool:
     def __init__(self, settings: CeSettings, clock: Callable[[], float]) -> None:
         self.members: dict[str, PooledPilot] = {}
         self.fault = "It hasn't answered yet"
+        self.wall = 0  # the seconds that the next pilot would ask for
         self._settings = settings
         self._clock = clock
         self._load = Load(0, 0)
@@ -98,6 +100,8 @@ class PilotPool:
         if any(each.is_sent and not each.is_gone and not each.pilot.record.batch_id for each in members):
             return QueueRoom(0, "It is looking for a pilot whose submission got no clear answer")
         queued = sum(each.is_queued for each in members)
+        if len(self.stuck()) >= max(queued, _STUCK_TO_BLAME_THE_CE):
+            return QueueRoom(0, self.warning())
         limits = [
             QueueRoom(settings.max_pilots - len(members), "It has as many pilots as max_pilots allows"),
             QueueRoom(
@@ -115,11 +119,21 @@ class PilotPool:
         tightest = min(limits, key=lambda limit: max(0, limit.jobs))
         return QueueRoom(max(0, tightest.jobs), tightest.reason)
 
+    def stuck(self) -> list[PooledPilot]:
+        return [each for each in self.members.values() if self._is_stuck(each)]
+
+    def warning(self) -> str:
+        """Why pilots don't start, if some are stuck."""
+        if not (stuck := self.stuck()):
+            return ""
+        others = f", nor can {len(stuck) - 1} more" if len(stuck) > 1 else ""
+        return f"Pilot {stuck[-1].pilot.record.id} can't start{others}: {stuck[-1].stuck_as}"
+
     def unsent(self) -> list[PooledPilot]:
         return [each for each in self.members.values() if each.state is None]
 
-    def add(self, pilot: PilotEntry, start: Start) -> None:
-        self.members[pilot.record.name] = PooledPilot(pilot, self._wave, start=start)
+    def add(self, pilot: PilotEntry, start: Start, wall: int) -> None:
+        self.members[pilot.record.name] = PooledPilot(pilot, self._wave, wall=wall, start=start)
         self._rate.spend()
         self._load = Load(self._load.queued + 1, self._load.total_cpus)
 
@@ -131,13 +145,9 @@ class PilotPool:
 
     def listed(self, member: PooledPilot, status: Status) -> None:
         """What a poll that worked says of a pilot that hasn't ended."""
-        is_held = status.state is State.QUEUED and _HELD.search(status.reason)
-        if is_held or status.state is State.UNKNOWN:
-            member.stuck_since = min(member.stuck_since, self._clock())
-            words = f" ({status.reason[:200]})" if status.reason else ""
-            member.stuck_as = ("held" if is_held else "in an unknown state") + words
-        else:
-            member.stuck_since, member.stuck_as = math.inf, ""
+        member.waits = status.reason[:200] if status.state is State.QUEUED else ""
+        member.stuck_as = obstacle(status)
+        member.stuck_since = min(member.stuck_since, self._clock()) if member.stuck_as else math.inf
 
     def note_surplus(self, count: int) -> bool:
         """Marks the newest queued pilots as unwanted, and says whether there were any.
@@ -170,16 +180,28 @@ class PilotPool:
         member.answered = True
         if not final:
             # Decided here, since the server has only just said that it never called.
-            if self._is_stuck(member) and self._clock() - member.stuck_since >= STUCK_SECONDS:
-                member.unwanted = member.replaced = True
-                member.cancel_reason = f"which for {STUCK_SECONDS} s was {member.stuck_as}"
-                log.warning("%s: replacing pilot %d, %s", record.ce, record.id, member.cancel_reason)
+            if self._is_stuck(member):
+                self._consider_replacing(member)
             return
         del self.members[record.name]
         if member.called or member.unwanted:
             log.info("%s: pilot %d ended: %s", record.ce, record.id, record.ended)
         else:
             self._fail(member, record.ended)
+
+    def _consider_replacing(self, member: PooledPilot) -> None:
+        record = member.pilot.record
+        if member.state is State.QUEUED and self.wall < member.wall:
+            # The next asks for less, so there is nothing to wait or pause for.
+            member.cancel_reason = f"which asked for {member.wall} s where {self.wall} s are allowed"
+        elif self._clock() - member.stuck_since >= STUCK_SECONDS:
+            member.cancel_reason = f"which couldn't start for {STUCK_SECONDS} s"
+            self._fail(member, member.stuck_as)
+        else:
+            return
+        member.unwanted = member.replaced = True
+        member.cancel_reason += f": {member.stuck_as}"
+        log.warning("%s: replacing pilot %d, %s", record.ce, record.id, member.cancel_reason)
 
     def _first_call(self, member: PooledPilot, has_ended: bool) -> None:
         """A pilot that holds a bad node's slot is no reason to pause: the next must get past that node."""

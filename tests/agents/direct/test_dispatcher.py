@@ -13,6 +13,7 @@ from dirac_wms.agents.settings import CeSettings
 
 JOB = {"job": 7, "attempt": 2, "key": "secret", "executable": "/bin/true", "cores": 1}
 HELD = Status(State.QUEUED, reason="PENDING (JobHeldAdmin)")
+TOO_LONG = Status(State.QUEUED, reason="PENDING (QOSMaxWallDurationPerJobLimit)", stuck=True)
 
 
 class Scripted(BatchSystem[NoOptions]):
@@ -21,7 +22,7 @@ class Scripted(BatchSystem[NoOptions]):
     def __init__(self, settings):
         super().__init__(settings)
         self.says, self.faults, self.cancelled = Status(State.QUEUED), {}, []
-        self.polls = 0
+        self.polls = self.longest = 0
 
     def _do(self, what):
         if what in self.faults:
@@ -34,7 +35,7 @@ class Scripted(BatchSystem[NoOptions]):
     def status(self, jobs):
         self._do("status")
         self.polls += 1
-        return [self.says for _ in jobs]
+        return [Status(State.ENDED) if job.batch_id in self.cancelled else self.says for job in jobs]
 
     def cancel(self, jobs):
         self._do("cancel")
@@ -45,6 +46,9 @@ class Scripted(BatchSystem[NoOptions]):
 
     def count_cpus(self):
         return 1000
+
+    def longest_seconds(self):
+        return self.longest
 
     preview = check_access = fetch_log = clean = None
 
@@ -143,7 +147,7 @@ def test_a_missing_job_is_not_lost_until_it_is_cancelled(ce):
     assert ce.is_stopped() and "vanished" in ce.entry.epitaph
 
 
-@pytest.mark.parametrize("status", [HELD, Status(State.UNKNOWN, reason="state Z")])
+@pytest.mark.parametrize("status", [HELD, TOO_LONG, Status(State.UNKNOWN, reason="state Z")])
 def test_a_stuck_job_shows_why_and_is_handed_back_in_the_end(ce, status):
     ce.system.says = status
     ce.run(29)
@@ -152,6 +156,22 @@ def test_a_stuck_job_shows_why_and_is_handed_back_in_the_end(ce, status):
     ce.run(10)
     assert ce.is_stopped() and ce.report("ended")["outcome"] == "refused"
     assert status.reason in ce.report("ended")["message"]
+
+
+def test_the_time_limit_is_read_again_when_a_job_is_over_it(ce):
+    ce.run(1)
+    ce.system.says, ce.system.longest = TOO_LONG, 3600
+    ce.run(1)
+    assert ce.dispatcher.longest_seconds == 3600
+
+
+def test_a_job_that_outlives_its_cancellation_is_cancelled_again(ce):
+    ce.run(1)
+    ce.entry.record.stopping, ce.system.cancel = True, lambda jobs: None
+    ce.run(1)
+    del ce.system.cancel
+    ce.run(6)
+    assert ce.system.cancelled == ["41"] and not ce.entry.is_in_batch
 
 
 def test_a_reason_that_comes_while_the_last_report_is_on_its_way_is_still_sent(ce):

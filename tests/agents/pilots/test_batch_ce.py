@@ -9,9 +9,9 @@ import pytest
 
 from dirac_wms.agents.batch.base import BatchSystem, NoOptions, State, Status, new_name
 from dirac_wms.agents.batch.errors import BatchError, Rejected, Uncertain
+from dirac_wms.agents.batch.stuck import STUCK_SECONDS
 from dirac_wms.agents.outbox import Outbox
 from dirac_wms.agents.pilots.batch_ce import BatchCe
-from dirac_wms.agents.pilots.pool import STUCK_SECONDS
 from dirac_wms.agents.settings import CeSettings
 from dirac_wms.agents.state import AgentState, PilotEntry, Record
 from dirac_wms.wire.endpoint import Endpoint
@@ -27,6 +27,7 @@ class Scripted(BatchSystem[NoOptions]):
         super().__init__(settings)
         self.states, self.jobs, self.faults, self.asked = {}, {}, {}, Counter()
         self.others_queued, self.log, self.reason = 0, None, ""
+        self.stuck, self.longest, self.name = False, 0, ""
 
     def _do(self, what):
         self.asked[what] += 1
@@ -42,7 +43,7 @@ class Scripted(BatchSystem[NoOptions]):
     def status(self, jobs):
         self._do("status")
         return [
-            Status(self.states[job.name], f"id-{job.name}", reason=self.reason)
+            Status(self.states[job.name], f"id-{job.name}", self.name, self.reason, stuck=self.stuck)
             if job.name in self.states
             else Status(State.MISSING)
             for job in jobs
@@ -58,6 +59,10 @@ class Scripted(BatchSystem[NoOptions]):
 
     def count_cpus(self):
         return 1000
+
+    def longest_seconds(self):
+        self._do("longest")
+        return self.longest
 
     def events(self):
         events, self.log = self.log, None if self.log is None else []
@@ -80,7 +85,7 @@ class Rig:
         self.ledger, self.now, self.made = ledger, 0.0, 0
         self.system = Scripted(CeSettings(**{"type": "slurm", "submissions_per_minute": 6000} | settings))
         self.fleet = BatchCe(self.system, ledger.folder / "pilot.pyz", lambda: None, lambda: self.now)
-        self.called, self.ended = set(), {}
+        self.called, self.ended, self.told = set(), {}, {}
 
     def cycle(self, count=1, seconds=30):
         for _ in range(count):
@@ -93,6 +98,7 @@ class Rig:
         self.fleet.work()
         told = self.fleet.take_news()
         for news in told:
+            self.told[news.pilot.record.name] = news
             if news.ended:
                 self.ended[news.pilot.record.name] = news
             news.on_answer(news.pilot.record.name in self.called)
@@ -263,6 +269,110 @@ def test_a_stuck_trial_pilot_is_replaced_after_a_time(rig_with, caplog, state, r
     rig.cycle(2)
     assert reason in rig.ended[pilot].ended and reason in caplog.text
     assert len(rig.submit()) == 1
+
+
+def block(rig, reason):
+    rig.system.reason, rig.system.stuck = reason, bool(reason)
+    rig.cycle()
+
+
+def test_stuck_pilots_are_explained_at_once_and_replaced_one_at_a_time(rig_with):
+    rig = rig_with()
+    pilots = rig.submit(2)
+    block(rig, "QOSMinGRES")
+    assert rig.reason == "Pilot 2 can't start, nor can 1 more: it is blocked (QOSMinGRES)"
+    assert rig.fleet.advertisement()["available"]
+    assert (rig.told[pilots[0]].waits, rig.told[pilots[0]].stuck) == ("it is blocked (QOSMinGRES)", True)
+    pilots += rig.submit(1)
+    rig.cycle()
+    assert (rig.fleet.room(), rig.ended) == (0, {})
+    for ceiling in (1, 2, 4):
+        rig.cycle(seconds=STUCK_SECONDS)
+        assert 0.7 * ceiling < rig.fleet.pause_seconds <= ceiling
+        rig.cycle(2)
+        assert all("QOSMinGRES" in rig.ended[each].ended and not rig.ended[each].unneeded for each in pilots)
+        pilots = rig.submit()
+        assert len(pilots) == 1
+        rig.cycle()
+    block(rig, "")
+    rig.called.update(pilots)
+    rig.cycle()
+    assert (rig.reason, len(rig.submit(8))) == ("", 8)
+
+
+def test_a_pilot_that_waits_its_turn_tells_why(rig_with):
+    rig = rig_with()
+    (pilot,) = rig.submit(1)
+    rig.system.reason = "Priority"
+    rig.cycle()
+    assert (rig.told[pilot].waits, rig.told[pilot].stuck, rig.reason) == ("Priority", False, "")
+
+
+@pytest.mark.parametrize("given", [0, 7200])
+def test_a_pilot_over_a_new_time_limit_is_replaced_at_once_by_a_shorter_one(rig_with, given):
+    rig = rig_with(lifetime_seconds=given)
+    (pilot,) = rig.submit(1)
+    rig.system.longest = 3600
+    block(rig, "QOSMaxWallDurationPerJobLimit")
+    rig.cycle()
+    assert "where 3600 s are allowed" in rig.ended[pilot].ended
+    job = rig.system.jobs[rig.submit(1)[0]]
+    told = json.loads(job.files[1].read_text())
+    assert 3000 < rig.fleet.advertisement()["seconds"] < told["lifetime_seconds"] < job.seconds == 3600
+
+
+def test_a_given_lifetime_stands_until_the_system_objects_to_the_time(rig_with):
+    rig = rig_with(lifetime_seconds=7200)
+    rig.system.longest, asked = 3600, []
+    for refusal in ("Invalid account", "Requested time limit is invalid"):
+        rig.system.faults["submit"] = Rejected(refusal)
+        rig.submit(1)
+        rig.system.faults.clear()
+        rig.cycle()
+        (pilot,) = rig.submit(1)
+        asked.append(rig.system.jobs[pilot].seconds)
+        rig.called.add(pilot)
+        rig.cycle()
+    assert asked == [7200, 3600]
+
+
+def test_the_time_limit_is_read_again_and_kept_while_it_cannot_be(rig_with):
+    rig, asked = rig_with(), []
+    for rig.system.longest, faults in ((3600, {}), (600, {"longest": BatchError("down")}), (7200, {})):
+        rig.system.faults = faults
+        rig.cycle(21)
+        asked.append(rig.system.jobs[rig.submit(1)[0]].seconds)
+    assert asked == [3600, 3600, 7200]
+
+
+def test_an_event_log_does_not_hide_why_a_new_pilot_waits(rig_with):
+    rig = rig_with()
+    rig.system.log = []
+    rig.submit(1)
+    block(rig, "BadConstraints")
+    rig.cycle(2)
+    assert "BadConstraints" in rig.reason
+
+
+def test_an_id_that_is_now_a_strangers_is_not_followed(rig_with):
+    rig = rig_with()
+    pilots = rig.submit(1)
+    rig.system.name = "strangers"
+    rig.cycle(3)
+    assert (list(rig.ended), rig.system.asked["cancel"]) == (pilots, 0)
+
+
+def test_a_pilot_that_outlives_its_cancellation_is_cancelled_again(rig_with):
+    rig = rig_with()
+    pilots = rig.submit(1)
+    rig.system.cancel = lambda jobs: None
+    for _ in range(3):
+        rig.fleet.note_surplus(1)
+        rig.cycle()
+    assert not rig.ended[pilots[0]].final
+    del rig.system.cancel
+    rig.cycle(11)
+    assert (rig.system.asked["cancel"], rig.ended[pilots[0]].final) == (1, True)
 
 
 @pytest.mark.parametrize(("state", "called"), [(State.QUEUED, False), (State.UNKNOWN, True)])
