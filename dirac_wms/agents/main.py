@@ -93,7 +93,7 @@ def run_agent(
             stack.enter_context(present(settings.jabber, settings.site, agent.ask_again))
         finished = threading.Event()
 
-        def relay_stop() -> None:
+        def follow_stop() -> None:
             # The time-out only lets this thread go when the agent has ended by itself.
             while not finished.is_set():
                 if stop.wait(1):
@@ -104,7 +104,7 @@ def run_agent(
             while find_login and not finished.wait(1):
                 login.follow()
 
-        threading.Thread(target=relay_stop, name="agent-stop", daemon=True).start()
+        threading.Thread(target=follow_stop, name="agent-stop", daemon=True).start()
         threading.Thread(target=follow_login, name="agent-login", daemon=True).start()
         try:
             agent.run()

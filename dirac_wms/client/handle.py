@@ -16,7 +16,7 @@ from dirac_wms.client.endings import endings, is_stalled, subjob_records
 from dirac_wms.client.events import BEGINNING, Event, Subscription
 from dirac_wms.client.jdl_writer import write_jdl
 from dirac_wms.client.keywords import Resources, jdl_attributes, settled
-from dirac_wms.client.progress import Relay, progress_bar, summary
+from dirac_wms.client.progress import Forwarder, progress_bar, summary
 from dirac_wms.client.records import Changes, selection
 from dirac_wms.client.results import Result
 from dirac_wms.client.waiting import deadline_after, watch
@@ -71,7 +71,7 @@ class JobHandle:
         With `check` it raises JobFailed unless the job succeeded. A time-out or Ctrl-C leaves it running.
         """
         session = self._client.session
-        session = session.heard_by(Relay(session.listener))
+        session = session.heard_by(Forwarder(session.listener))
         with progress_bar(progress) as bar:
             for counted in watch(session, selection(self.id, ""), timeout_seconds):
                 if counted["parents"]:
@@ -126,7 +126,7 @@ class JobHandle:
         decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         for piece in live.follow(self._client, self.id, stream):
             if piece.skipped:
-                Relay(self._client.session.listener).warned(
+                Forwarder(self._client.session.listener).warned(
                     f"{piece.skipped:,} bytes of this log were not kept"
                 )
             if text := decoder.decode(piece.data):

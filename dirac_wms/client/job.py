@@ -14,7 +14,7 @@ from dirac_wms.client.client import Client
 from dirac_wms.client.handle import JobHandle
 from dirac_wms.client.jdl_writer import DIALECT, write_jdl
 from dirac_wms.client.keywords import Keywords, jdl_attributes, settled
-from dirac_wms.client.progress import Relay
+from dirac_wms.client.progress import Forwarder
 from dirac_wms.client.transfer.submission import Draft, find_inputs, submit_drafts
 from dirac_wms.core.errors import BadInput, JdlError
 from dirac_wms.core.text import plural
@@ -129,7 +129,7 @@ def submit_job(client: Client, job: object, request_id: str, hold: bool) -> JobH
     if not isinstance(job, Job):
         raise BadInput(f"only a Job or a JDL file's path can be submitted, not a {type(job).__name__}")
     client._admit(job._draft.description.text, job._draft.description.dialect)
-    session = client.session.heard_by(Relay(client.session.listener))
+    session = client.session.heard_by(Forwarder(client.session.listener))
     (record,) = submit_drafts(session, [job._draft], request_id, hold, job._warnings)
     return JobHandle(client, record)
 

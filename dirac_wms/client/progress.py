@@ -28,7 +28,7 @@ def summary(record: JobRecord) -> str:
     return printable(f"{status}: {parts}" + ("" if seconds is None else f"; {time_left(seconds)}"))
 
 
-class Relay(Listener):
+class Forwarder(Listener):
     """Passes everything on. Warnings that the client's own listener would drop become Python's."""
 
     refresh_seconds = 1

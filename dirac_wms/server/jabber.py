@@ -13,7 +13,7 @@ from dirac_wms.jabber.settings import ServerAccount
 from dirac_wms.services.common.notifications import Notification
 from dirac_wms.services.jabber import chat
 from dirac_wms.services.jabber.notices import Notice
-from dirac_wms.services.servers.relay import RelayedNotification, add_to
+from dirac_wms.services.servers.bulletins import RemoteNotification, add_to
 from dirac_wms.services.wms import Wms
 
 log = logging.getLogger(__name__)
@@ -40,7 +40,7 @@ class Bridge(Party):
         wms.notifier.subscribe(self._hear)
 
     async def run(self) -> None:
-        await asyncio.gather(self._link.run(), self._relay(), self._wake_agents(), self._answer())
+        await asyncio.gather(self._link.run(), self._pass_on(), self._wake_agents(), self._answer())
 
     def connected(self) -> None:
         self._wms.presence.agents, self._wms.notices.send = {}, self._send_notices
@@ -67,7 +67,7 @@ class Bridge(Party):
     def signalled(self, sender: str, kind: str, text: str) -> None:
         if kind == "news" and account_of(sender) == self._account.address:
             try:
-                notification = msgspec.json.decode(text, type=RelayedNotification)
+                notification = msgspec.json.decode(text, type=RemoteNotification)
             except (msgspec.DecodeError, RecursionError) as error:
                 log.warning("The notification from %s can't be read: %s", sender, error)
             else:
@@ -83,7 +83,7 @@ class Bridge(Party):
 
     def _hear(self, notification: Notification) -> None:
         is_wanted = self._servers or (notification.waiting and self._wms.presence.agents)
-        if is_wanted and not isinstance(notification, RelayedNotification):
+        if is_wanted and not isinstance(notification, RemoteNotification):
             self._loop.call_soon_threadsafe(self._gather, notification)
 
     def _gather(self, notification: Notification) -> None:
@@ -92,7 +92,7 @@ class Bridge(Party):
         if notification.waiting:
             self._has_work.set()
 
-    async def _relay(self) -> None:
+    async def _pass_on(self) -> None:
         while await self._has_unsent.wait():
             self._has_unsent.clear()
             notification, self._unsent = self._unsent, Notification()

@@ -13,7 +13,7 @@ from dirac_wms.agents.direct.accounts import Accounts
 from dirac_wms.agents.direct.attempts import DirectAttempts
 from dirac_wms.agents.direct.checks import misfit
 from dirac_wms.agents.direct.dispatcher import Dispatcher
-from dirac_wms.agents.direct.relay import Relay
+from dirac_wms.agents.direct.stager import Stager
 from dirac_wms.agents.direct.state import Records
 from dirac_wms.agents.direct.sync import DirectSync
 from dirac_wms.agents.direct.transfers import Transfers
@@ -56,7 +56,7 @@ class DirectCe(ComputingElement):
         self._board = board = DirectAttempts(records)
         self._dispatcher = dispatcher = Dispatcher(board, system)
         transfers = Transfers(settings, site, zipapp.read_bytes(), endpoint, state, spool)
-        self._relay = Relay(board, settings, transfers, dispatcher.note_failure)
+        self._stager = Stager(board, settings, transfers, dispatcher.note_failure)
         self._link = DirectSync(
             agent=endpoint,
             site=site,
@@ -65,7 +65,7 @@ class DirectCe(ComputingElement):
             accounts=self._accounts,
             records=records,
             board=board,
-            relay=self._relay,
+            stager=self._stager,
             room=lambda: dispatcher.room().jobs,
             on_failure=dispatcher.note_failure,
         )
@@ -91,7 +91,7 @@ class DirectCe(ComputingElement):
         for event in (self._board.server_due, self._board.batch_due, self._scan_due):
             event.set()
         self._link.abort()
-        self._relay.close()
+        self._stager.close()
         self._system.close()
         for thread in self._threads:
             if thread.is_alive():
@@ -120,11 +120,11 @@ class DirectCe(ComputingElement):
     def _standing(self) -> _Standing:
         dispatcher = self._dispatcher
         room = dispatcher.room()
-        passed_over = dispatcher.refusals.advertised(), self._relay.isolation_fault
+        passed_over = dispatcher.refusals.advertised(), self._stager.isolation_fault
         return "" if room.jobs else room.reason, dispatcher.longest_seconds, *passed_over
 
     def _scan(self) -> float:
-        self._relay.scan()
+        self._stager.scan()
         self._link.review(self._dispatcher.room().jobs)
         if self._standing() != self._advertised:
             self._on_change()

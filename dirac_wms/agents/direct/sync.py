@@ -12,8 +12,8 @@ from dirac_wms.agents.batch.base import new_name
 from dirac_wms.agents.direct import live
 from dirac_wms.agents.direct.accounts import Accounts
 from dirac_wms.agents.direct.attempts import DirectAttempts, Entry
-from dirac_wms.agents.direct.relay import Relay
 from dirac_wms.agents.direct.reports import refusal
+from dirac_wms.agents.direct.stager import Stager
 from dirac_wms.agents.direct.state import JobRecord, Login, Records
 from dirac_wms.agents.settings import CeSettings
 from dirac_wms.wire.endpoint import Endpoint
@@ -48,7 +48,7 @@ class DirectSync:
         accounts: Accounts,
         records: Records,
         board: DirectAttempts,
-        relay: Relay,
+        stager: Stager,
         room: Callable[[], int],
         on_failure: Callable[[str], float],
     ) -> None:
@@ -59,7 +59,7 @@ class DirectSync:
         self._accounts = accounts
         self._records = records
         self._board = board
-        self._relay = relay
+        self._stager = stager
         self._room = room
         self._on_failure = on_failure
         self._login = records.login()
@@ -114,7 +114,7 @@ class DirectSync:
             # Whatever an earlier pilot held has been given to others, or belongs to another server.
             self._board.disown()
             for entry in self._board.entries():
-                self._relay.stop(entry)
+                self._stager.stop(entry)
             self._connection.close()
             self._connection = Connection(self._agent, _CALL_SECONDS)
             lease = self._settings.lease_seconds
@@ -128,7 +128,7 @@ class DirectSync:
         pilot = Endpoint(self._agent.url, login.token, self._agent.fingerprint)
         self._connection.close()
         self._connection = Connection(pilot, _CALL_SECONDS)
-        self._relay.connect(pilot)
+        self._stager.connect(pilot)
         self._is_connected = True
         for entry in self._board.entries():
             if not (entry.record.sent or entry.ended):
@@ -198,13 +198,13 @@ class DirectSync:
                 cause = f"The site has no Unix account for {job.get('owner')}"
                 self._board.post(entry, refusal(job, cause, self._on_failure(cause)))
             else:
-                self._relay.stage(entry)
+                self._stager.stage(entry)
         for key in reply["stop"]:
             if key in held:
-                self._relay.stop(held[key])
+                self._stager.stop(held[key])
         for key in reply["peek"]:
             if key in held:
-                self._relay.peek(held[key])
+                self._stager.peek(held[key])
         self._board.wants_usage = reply.get("wants_usage", False)
         for orders in reply.get("live", {}).get("orders", ()):
             if about := held.get((orders["job"], orders["attempt"])):

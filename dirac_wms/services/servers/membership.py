@@ -20,7 +20,7 @@ from dirac_wms.services.common.settings import ServerSettings
 from dirac_wms.services.jobdb.counts import replace_rows
 from dirac_wms.services.jobdb.ledger import JobDb
 from dirac_wms.services.jobdb.records import iso_time
-from dirac_wms.services.servers.relay import Relay
+from dirac_wms.services.servers.bulletins import Bulletins
 from dirac_wms.services.servers.roles import Services
 
 log = logging.getLogger(__name__)
@@ -56,7 +56,7 @@ class Membership:
         self._row: dict[str, Any] = {}
         self._poll_seconds = min(settings.poll_seconds, _POLL_SECONDS, self._lease_seconds / 6)
         self._wake, self._stopping = threading.Event(), threading.Event()
-        self._relay = Relay(db, self.id, self._wake.set)
+        self._bulletins = Bulletins(db, self.id, self._wake.set)
         self._thread = threading.Thread(target=self._loop, name="server lease", daemon=True)
 
     def join(
@@ -81,7 +81,7 @@ class Membership:
         earlier = self._db.write(enter)
         for duty in self._duties:
             duty.permit(0)
-        self._db.notifier.subscribe(self._relay.hear)
+        self._db.notifier.subscribe(self._bulletins.hear)
         with contextlib.suppress(Unavailable):  # it has joined, and its thread does the rest
             self.run_once()
         return earlier
@@ -103,7 +103,7 @@ class Membership:
             self._sign_off()
 
     def run_once(self) -> None:
-        rows, now = self._relay.exchange()
+        rows, now = self._bulletins.exchange()
         up = {row.id for row in rows if (row.expires_at or 0) > now}
         delay = self._db.delays.seconds(self._pilot_lease_seconds)
         delay_changed = abs(delay - self._told_delay) > HARMLESS * self._pilot_lease_seconds
@@ -151,7 +151,7 @@ class Membership:
 
     def _sign_off(self) -> None:
         try:
-            self._relay.exchange()
+            self._bulletins.exchange()
             self._db.write(lambda tx: tx.execute(_RENEW, server=self.id, expires_at=None))
         except Unavailable as error:
             log.warning("other servers must wait for this one's lease to run out: %s", error)

@@ -18,7 +18,7 @@ from dirac_wms.server.state import claim_sqlite
 from dirac_wms.services.common.duties import Duty
 from dirac_wms.services.common.notifications import Notification
 from dirac_wms.services.control.commands import Kill
-from dirac_wms.services.servers import relay
+from dirac_wms.services.servers.bulletins import add_to
 from dirac_wms.services.servers.membership import Membership, server_records
 from dirac_wms.services.servers.roles import SERVICE_OF_DUTY, Services
 from dirac_wms.storage.element import ElementSettings
@@ -68,7 +68,7 @@ class Server:
         self.member.run_once()
         heard = Notification()
         for news in self.news:
-            relay.add_to(heard, news)
+            add_to(heard, news)
         return heard
 
 
@@ -168,7 +168,7 @@ def test_every_held_call_looks_again_when_news_may_be_lost(world, monkeypatch, l
     elif loss == "restart":
         Server(world, "a")
     else:
-        monkeypatch.setattr(relay, "KEPT_BULLETINS", 2)
+        monkeypatch.setattr("dirac_wms.services.servers.bulletins.KEPT_BULLETINS", 2)
         for _ in range(3):
             a.wms.notifier.publish(Notification(logs=True))
             a.member.run_once()

@@ -32,7 +32,7 @@ _RUNNING = sa.select(pilots.c.id).where(pilots.c.state == PilotState.RUNNING.val
 
 
 @dataclasses.dataclass(slots=True)
-class RelayedNotification(Notification):
+class RemoteNotification(Notification):
     """From another server, so it isn't passed on."""
 
 
@@ -42,7 +42,7 @@ def add_to(notification: Notification, more: Notification) -> None:
             setattr(notification, name, getattr(notification, name) | value)
 
 
-class Relay:
+class Bulletins:
     """For one thread, besides `hear`. If notifications may have been lost, it wakes every held call."""
 
     def __init__(self, db: JobDb, server_id: str, on_notification: Callable[[], None]) -> None:
@@ -55,7 +55,7 @@ class Relay:
         self._live: set[str] = set()
 
     def hear(self, notification: Notification) -> None:
-        if not isinstance(notification, RelayedNotification):
+        if not isinstance(notification, RemoteNotification):
             with self._lock:
                 add_to(self._unsent, notification)
             if self._live:
@@ -70,7 +70,7 @@ class Relay:
             rows, now, heard = self._db.read(self._receive)
             self._read = {row.id: row.bulletin for row in rows}
             self._live = self._others_alive(rows, now)
-            if heard != RelayedNotification():
+            if heard != RemoteNotification():
                 self._db.notifier.publish(heard)
             if own != Notification() and self._others_alive(rows, now - _SILENCE_SECONDS):
                 self._db.write(lambda tx: self._send(tx, own))
@@ -83,8 +83,8 @@ class Relay:
     def _others_alive(self, rows: Sequence[Any], now: float) -> set[str]:
         return {row.id for row in rows if row.id != self._id and (row.expires_at or 0) > now}
 
-    def _receive(self, tx: Transaction) -> tuple[Sequence[Any], float, RelayedNotification]:
-        rows, heard = tx.rows(_SERVERS), RelayedNotification()
+    def _receive(self, tx: Transaction) -> tuple[Sequence[Any], float, RemoteNotification]:
+        rows, heard = tx.rows(_SERVERS), RemoteNotification()
         left = {row.id for row in rows if row.expires_at is None}
         # One that crashed may have committed something, and not told of it.
         is_incomplete = bool(self._live - self._others_alive(rows, tx.now) - left)

@@ -34,7 +34,7 @@ _LONGEST_LAG_SECONDS = 60.0
 _FIRST_ISOLATION_PAUSE, _LONGEST_ISOLATION_PAUSE = 60.0, 6 * 3600.0
 
 
-class Relay:
+class Stager:
     """`on_failure` hears of each fault that the next job would probably meet too, and returns the pause."""
 
     def __init__(

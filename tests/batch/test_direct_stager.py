@@ -14,7 +14,7 @@ pytestmark = pytest.mark.e2e
 
 @pytest.fixture(scope="module")
 def cluster(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("relay")
+    folder = tmp_path_factory.mktemp("stager")
     with Cluster(folder / "cluster") as cluster, StandIn("pbs", folder / "pbs") as pbs:
         cluster.start_server()
         ce = {"type": "pbs", "mode": "direct", "environment": pbs.environment, "poll_seconds": 0.5}
