@@ -21,6 +21,7 @@ ces:
       module load python/3.11
       export TMPDIR=/scratch/$SLURM_JOB_ID
     python: python3
+    relay: false                  # true, HOST or HOST:PORT if workers reach only this machine; see docs/sites/relay.md
 
     # How hard to push.
     max_queued_ratio: 0.3         # unavailable once queued jobs / total CPUs reaches this

@@ -16,6 +16,7 @@ from dirac_wms.agents.outbox import Outbox, PilotNews
 from dirac_wms.agents.pilot_files import StartFiles
 from dirac_wms.agents.pilots.batch_ce import BatchCe
 from dirac_wms.agents.pilots.local_ce import LocalCe, PilotProcesses
+from dirac_wms.agents.relay import Relay
 from dirac_wms.agents.settings import AgentSettings, CeSettings
 from dirac_wms.agents.state import AgentState, PilotEntry
 from dirac_wms.wire.endpoint import Endpoint
@@ -33,6 +34,7 @@ _LONGEST_PAUSE_SECONDS = 10.0
 _SHORTEST_IDLE_CYCLE_SECONDS = 0.5
 # The server answers at once for as long as there is a surplus of pilots.
 _SURPLUS_CYCLE_SECONDS = 2.0
+_STORAGE_SECONDS = 30.0
 _FINAL_STATUSES = (400, 401, 403, 413)
 
 
@@ -56,6 +58,8 @@ class Agent:
         self._stopping = False
         self._answered = False
         self._urged = False
+        self._relay: Relay | None = None
+        self._storage_due = 0.0
         # The server gives work to the earlier CEs first.
         self._ces = [self._open(ce) for ce in sorted(settings.ces, key=lambda ce: ce.mode == "direct")]
         # Those that have left the settings, but whose pilots an earlier agent left on this machine.
@@ -66,7 +70,10 @@ class Agent:
     def run(self) -> None:
         """Until `stop`, or until the server gives an answer that waiting can't change."""
         try:
-            for pilot in self._ledger.entries():
+            pilots = self._ledger.entries()
+            if relayed := [ce for ce in self._settings.ces if ce.relay]:
+                self._relay = Relay(relayed, self._endpoint, self._ledger.folder, bool(pilots))
+            for pilot in pilots:
                 if not pilot.record.ended:
                     self._adopt(pilot)
                 self._outbox.add(PilotNews.on_record(pilot))
@@ -162,6 +169,10 @@ class Agent:
             self._settings.trust_person(self._login.person)
             for settings in self._settings.ces:
                 settings.isolation.hide_servers(self._login.private_paths)
+        # A server that has been away may be back with other storage.
+        if self._relay and (not may_hold or time.monotonic() >= self._storage_due):
+            self._relay.allow_storage(self._calls.call("getPilotManifests", {"site": self._site})["storage"])
+            self._storage_due = time.monotonic() + _STORAGE_SECONDS
         self._outbox.send(self._calls)
         # Pilots of a CE that is no longer in the settings may be on the same cores, so they go first.
         if any(ce.alive for ce in self._former):
@@ -208,6 +219,8 @@ class Agent:
         endpoint = Endpoint(self._endpoint.url, made["token"], self._endpoint.fingerprint)
         its = ce.settings
         start = self._files.start(self._calls, its, made["sets"])
+        if self._relay and its.relay:
+            start = start._replace(relay=self._relay.access(its))
         pilot = self._ledger.add(made["id"], its.name, its.type, self._endpoint, ce.new_job_name(), its.ssh)
         ce.submit(pilot, self._site, endpoint, start)
 
@@ -219,6 +232,8 @@ class Agent:
     def _shut_down(self) -> None:
         self._polls.close()
         self._calls.close()
+        if self._relay:
+            self._relay.close()
         closers = [threading.Thread(target=ce.close) for ce in (*self._ces, *self._former)]
         for closer in closers:
             closer.start()

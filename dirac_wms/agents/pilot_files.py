@@ -14,6 +14,7 @@ from typing import NamedTuple
 from dirac_wms.agents.settings import AgentSettings, CeSettings
 from dirac_wms.pilot.bootstrap import SPOOL_NAME
 from dirac_wms.wire.errors import WireError
+from dirac_wms.wire.relay import RelayAccess
 from dirac_wms.wire.startup import FILE_PATH, Listed, Manifest, PilotSets
 from dirac_wms.wire.transport import Connection
 
@@ -29,6 +30,7 @@ class Start(NamedTuple):
     url: str = ""
     manifests: tuple[str, ...] = ()
     pilot_manifest: str = ""  # if the bootstrap is to fetch the zipapp
+    relay: RelayAccess | None = None
 
 
 PLAIN = Start()

@@ -88,6 +88,7 @@ def pilot_config(
         files_url=start.url,
         files_cache=settings.files_cache,
         proxies=settings.proxies,
+        relay=start.relay,
         script_timeout_seconds=settings.script_timeout_seconds,
         failure_hold_seconds=settings.failure_hold_seconds,
     )

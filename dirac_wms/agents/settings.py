@@ -88,6 +88,7 @@ class CeSettings(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
     max_commands: Annotated[int, Meta(ge=1, le=64)] = 4
     command_timeout_seconds: Annotated[float, Meta(gt=0, le=86400)] = 60
     poll_seconds: Annotated[float, Meta(gt=0, le=86400)] = 30
+    relay: bool | str = False  # or where workers reach this machine, as HOST[:PORT]
 
     # And these are for direct mode.
     spool: str = ""
@@ -98,6 +99,11 @@ class CeSettings(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
     def copies_files(self) -> bool:
         """Whether a batch job runs elsewhere than in the agent's own folder for it."""
         return bool(self.ssh or self.run_as or self.work_folder)
+
+    @property
+    def relay_address(self) -> tuple[str, int]:
+        """The host is empty for every address, and the port is 0 for any."""
+        return _relay_address(self.relay)
 
     @property
     def file_systems(self) -> list[FileSystem]:
@@ -120,6 +126,9 @@ class CeSettings(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
                 raise ValueError(f"{text[:100]!r} must be one line of text")
         if self.mode != "direct" and (self.spool or self.account_map):
             raise ValueError("`spool` and `account_map` need `mode: direct`")
+        if self.relay and self.mode == "direct":
+            raise ValueError("`relay` is for pilots: in direct mode, workers make no calls for it to carry")
+        _relay_address(self.relay)
         for setting in (
             "spool",
             "account_map",
@@ -167,6 +176,15 @@ class CeSettings(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
         for scheme, words in self.copy_commands.items():
             if not all(any(mark in word for word in words[1:]) for mark in ("{source}", "{target}")):
                 raise ValueError(f"copy_commands.{scheme} needs a program, then {{source}} and {{target}}")
+
+
+def _relay_address(given: bool | str) -> tuple[str, int]:
+    if isinstance(given, bool) or not given:
+        return "", 0
+    match = re.fullmatch(r"(?:([\w.-]+)|\[([0-9a-f:]+)\])(?::([0-9]{1,5}))?", given.lower(), re.ASCII)
+    if not match or not 0 < int(match[3] or 1) < 65536:
+        raise ValueError("`relay` must be true, HOST or HOST:PORT, with an IPv6 address in brackets")
+    return match[1] or match[2], int(match[3] or 0)
 
 
 def _proxy_url(text: str) -> str:

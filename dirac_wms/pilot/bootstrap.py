@@ -25,6 +25,8 @@ _SILENCE_SECONDS = 15.0
 _SLOWEST_BYTES_A_SECOND = 64 * 1024
 # The pauses before further tries, while no source answers at all, as when the server restarts.
 _PAUSES_SECONDS = (1, 2, 4, 8, 15, 30, 60)
+# For each of a relay's several addresses, most of which may drop a worker's packets.
+_TRIAL_SECONDS = 3.0
 _UNUSED_SECONDS = 30 * 24 * 3600
 
 
@@ -61,7 +63,11 @@ class Store:
         self._sources = [
             (url, proxy) for proxy in settings["proxies"] for url in sorted(urls) if url.startswith("http:")
         ]
-        self._sources += [(url, "") for url in dict.fromkeys(urls + _in_any_order(settings["url"]))]
+        # A pilot that an earlier release has queued lacks this setting.
+        self._relay = settings.get("relay")
+        # A relay leads only to the server's own port.
+        direct = ([] if self._relay else urls) + _in_any_order(settings["url"])
+        self._sources += [(url, "") for url in dict.fromkeys(direct)]
         self._spool = settings["files_spool"]
         parent = settings["files_cache"] or os.path.dirname(settings["scratch"])
         name = f"dirac-wms-cache-{os.geteuid()}"
@@ -116,8 +122,10 @@ class Store:
             for source in list(self._sources):
                 url, proxy = source
                 way = f"through the proxy {proxy.rpartition('@')[2]}" if proxy else f"from {url}"
+                relay = None if proxy else self._relay
+                way += " through the agent's relay" if relay else ""
                 try:
-                    data = b"".join(_download(f"{url}/pilot-files/{sha256}", proxy, most))
+                    data = b"".join(_download(f"{url}/pilot-files/{sha256}", proxy, relay, most))
                     if hashlib.sha256(data).hexdigest() != sha256:
                         raise _Wrong("it has been altered")
                 except (OSError, ValueError, http.client.HTTPException, _Wrong) as error:
@@ -143,25 +151,98 @@ def _in_any_order(urls: str) -> List[str]:
     return sorted(filter(None, urls.split(",")), key=lambda _: os.urandom(4))
 
 
-def _download(url: str, proxy: str, most: int) -> Iterator[bytes]:
+def _open(url: str, proxy: str, relay: Optional[Dict[str, Any]]) -> Any:
+    import http.client
     import ssl
-    import urllib.error
     import urllib.parse
     import urllib.request
 
+    # The hash is the proof and no token is sent, so it doesn't matter whose certificate this is.
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+    if relay:
+        parts, is_secure = urllib.parse.urlsplit(url), url.startswith("https:")
+        host, port = parts.hostname or "", parts.port or (443 if is_secure else 80)
+        line, sock = http.client.HTTPConnection(host, port), _tunnel(relay, _authority(host, port))
+        line.sock = context.wrap_socket(sock, server_hostname=host) if is_secure else sock
+        # The reply keeps the connection open until it is closed itself.
+        with line.sock:
+            line.request("GET", parts.path)
+            return line.getresponse()
     request, opener = urllib.request.Request(url), urllib.request.OpenerDirector()
     if proxy:
         request.set_proxy(urllib.parse.urlsplit(proxy).netloc, "http")
     if url.startswith("https:"):
-        # The hash is the proof and no token is sent, so it doesn't matter whose certificate this is.
-        context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-        context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
-        opener.add_handler(urllib.request.ProxyHandler())
+        if own := proxy_for_tls(url):
+            opener.add_handler(urllib.request.ProxyHandler({"https": own}))
         opener.add_handler(urllib.request.HTTPSHandler(context=context))
     else:
         opener.add_handler(urllib.request.HTTPHandler())
-    began, size = time.monotonic(), 0
-    with opener.open(request, timeout=_SILENCE_SECONDS) as reply:
+    return opener.open(request, timeout=_SILENCE_SECONDS)
+
+
+def proxy_for_tls(url: str) -> str:
+    """By the rule of wire/proxies.py, since urllib's knows no networks."""
+    import ipaddress
+    import urllib.parse
+
+    proxy, rules = (
+        (os.environ.get(name.lower()) or os.environ.get(name) or "").strip()
+        for name in ("HTTPS_PROXY", "NO_PROXY")
+    )
+    parts = urllib.parse.urlsplit(url)
+    host, port = (parts.hostname or "").rstrip("."), f":{parts.port or 443}"
+    for rule in rules.lower().replace(",", " ").split():
+        with contextlib.suppress(ValueError):
+            if "/" in rule and ipaddress.ip_address(host) in ipaddress.ip_network(rule, strict=False):
+                return ""
+        has_port = rule.endswith(port) and (rule.count(":") == 1 or "]" in rule)
+        domain = (rule[: -len(port)] if has_port else rule).lstrip("*").strip(".[]")
+        if rule == "*" or host == domain or host.endswith(f".{domain}"):
+            return ""
+    return proxy
+
+
+def _tunnel(relay: Dict[str, Any], target: str) -> Any:
+    """A socket, had as wire/relay.py says. The address that gave it is moved to the front."""
+    import hmac
+    import http.client
+    import socket
+
+    hosts, causes = relay["hosts"], []
+    for host in list(hosts):
+        nonce, dialled = os.urandom(16).hex(), _authority(host, relay["port"])
+        ours, proof = (
+            hmac.digest(relay["secret"].encode(), f"{role} {nonce} {dialled} {target}".encode(), "sha256")
+            for role in ("pilot", "relay")
+        )
+        head = f"CONNECT {target} HTTP/1.1\r\nProxy-Authorization: Dirac-Wms {nonce}.{ours.hex()}\r\n\r\n"
+        try:
+            seconds = _TRIAL_SECONDS if hosts[1:] else _SILENCE_SECONDS
+            with socket.create_connection((host, relay["port"]), seconds) as sock:
+                sock.settimeout(_SILENCE_SECONDS)
+                sock.sendall(head.encode())
+                with http.client.HTTPResponse(sock, method="CONNECT") as reply:
+                    reply.begin()
+                if reply.getheader("Proxy-Authentication-Info") != proof.hex():
+                    raise OSError("what listens there doesn't know this pilot's secret")
+                hosts.insert(0, hosts.pop(hosts.index(host)))
+                if reply.status == 200:
+                    return sock.dup()
+        except (OSError, http.client.HTTPException) as error:
+            causes.append(f"{dialled}: {getattr(error, 'strerror', None) or error}")
+        else:
+            raise OSError(f"the agent's relay won't connect to {target}: {reply.reason}")
+    raise OSError(f"can't reach the agent's relay at {'; '.join(causes)}")
+
+
+def _authority(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def _download(url: str, proxy: str, relay: Optional[Dict[str, Any]], most: int) -> Iterator[bytes]:
+    with _open(url, proxy, relay) as reply:
+        began, size = time.monotonic(), 0
         if reply.status in (429, 503) and (asked := reply.getheader("Retry-After", "")[:3]).isdecimal():
             raise _Busy(f"the answer is {reply.status} {reply.reason}", int(asked))
         if reply.status != 200:

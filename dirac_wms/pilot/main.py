@@ -17,6 +17,7 @@ from dirac_wms.pilot.host import leftovers
 from dirac_wms.pilot.host.guardian import Guardian, remove_tree
 from dirac_wms.pilot.isolation.methods import begin_choosing
 from dirac_wms.wire.endpoint import Endpoint
+from dirac_wms.wire.relay import RelayClient
 
 EXIT_FAULT = 1
 EXIT_BAD_START = 2
@@ -60,13 +61,14 @@ def _orders(arguments: list[str]) -> tuple[PilotConfig, Callable[[], Transport]]
         raise ValueError("its arguments are its settings file, and the hashes of any manifests")
     config = PilotConfig.load(arguments[0])
     config = config._replace(manifests=arguments[1:] or config.manifests)
-    return config, partial(_dial, Endpoint(config.url, config.token, config.fingerprint))
+    relay = RelayClient(config.relay) if config.relay else None
+    return config, partial(_dial, Endpoint(config.url, config.token, config.fingerprint), relay)
 
 
-def _dial(endpoint: Endpoint) -> Transport:
+def _dial(endpoint: Endpoint, relay: RelayClient | None) -> Transport:
     from dirac_wms.wire.transport import Connection
 
-    return Connection(endpoint)
+    return Connection(endpoint, relay=relay)
 
 
 def _work(

@@ -31,6 +31,7 @@ from dirac_wms.pilot.startup.node_check import Prepared
 from dirac_wms.pilot.sync import PilotSync
 from dirac_wms.wire.errors import Refused, WireError
 from dirac_wms.wire.messages import PROTOCOL, SyncReply, SyncRequest
+from dirac_wms.wire.relay import RelayClient
 from dirac_wms.wire.trust import is_trusted
 
 log = logging.getLogger(__name__)
@@ -74,13 +75,14 @@ class Pilot:
         self._live = Live(loop, self._attempts.held, scratch)
         supervisor = Supervisor(loop)
         prepared.starter.attach(loop, supervisor)
+        relay = RelayClient(config.relay) if config.relay else None
         self._context = AttemptContext(
             loop,
             supervisor,
             Copier(partial(SupervisedRun, loop, supervisor), config.copy_commands or {}),
             # Merges run it, and an agent may replace the file with another release's.
             Path(sys.argv[0]).read_bytes(),
-            ConnectionPool(connect, self._terms, config.give_up_seconds),
+            ConnectionPool(connect, self._terms, config.give_up_seconds, relay),
             InputCache(f"{scratch}/cache", config.cache_mb * node.MB),
             self._outbox,
             Scratch(scratch),

@@ -1,4 +1,4 @@
-"""Opens a socket to a server: through a proxy if there is one, and only to a peer that can be trusted."""
+"""Opens a socket to a server: through any relay or proxy, and only to a peer that can be trusted."""
 
 from __future__ import annotations
 
@@ -7,11 +7,15 @@ import os
 import socket
 import ssl
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 from dirac_wms.wire import proof
 from dirac_wms.wire.endpoint import Endpoint
 from dirac_wms.wire.errors import Refused, Unreachable, Untrusted, WireError
 from dirac_wms.wire.proxies import proxy_for
+
+if TYPE_CHECKING:
+    from dirac_wms.wire.relay import RelayClient
 
 _HOW_TO_PIN = "log in with a login string, which holds the fingerprint, or set DIRAC_WMS_FINGERPRINT"
 _PROOF_BYTES = 4096
@@ -25,7 +29,14 @@ class Dialer:
     Tells `watch` of each socket before it blocks on it, so that another thread can interrupt.
     """
 
-    def __init__(self, endpoint: Endpoint, server: Endpoint, watch: Callable[[socket.socket], None]) -> None:
+    def __init__(
+        self,
+        endpoint: Endpoint,
+        server: Endpoint,
+        watch: Callable[[socket.socket], None],
+        relay: RelayClient | None = None,
+    ) -> None:
+        self._relay = relay
         self._endpoint = endpoint
         self._server = server
         self._watch = watch
@@ -119,7 +130,10 @@ class Dialer:
             self._contexts[pin] = (
                 _pinning_context(pin, server.secure) if pin else ssl.create_default_context()
             )
-        if server.secure and (proxy := proxy_for(f"https://{self.authority}")):
+        if self._relay:
+            plain = self._relay.tunnel(server.host, server.port, self._connect)
+            plain.settimeout(timeout)
+        elif server.secure and (proxy := proxy_for(f"https://{self.authority}")):
             plain = proxy.tunnel(self.authority, lambda host, port: self._connect(host, port, timeout))
         else:
             plain = self._connect(server.host, server.port, timeout)

@@ -17,6 +17,7 @@ from urllib.parse import SplitResult, quote, unquote, urljoin, urlsplit
 
 from dirac_wms.wire.errors import Refused, Unreachable, WireError
 from dirac_wms.wire.proxies import proxy_for
+from dirac_wms.wire.relay import RelayClient
 
 # Gives the content from its start. It is called again after a redirect.
 Body = Callable[[], Iterable[bytes]]
@@ -44,7 +45,7 @@ def trusting(authorities: str) -> ssl.SSLContext:
 
 
 class Transfer:
-    """For one thread, except for `abort`. It follows redirects and the proxy variables.
+    """For one thread, except for `abort`. It follows redirects, by the relay or the proxy variables.
 
     It raises only WireErrors. The token goes only to https addresses, and with no `tls` the system's CAs
     must vouch for those.
@@ -56,7 +57,9 @@ class Transfer:
         token: str = "",
         tls: ssl.SSLContext | None = None,
         silence_seconds: float = _SILENCE_SECONDS,
+        relay: RelayClient | None = None,
     ) -> None:
+        self._relay = relay
         self._url = url
         self._token = token
         self._tls = tls
@@ -117,7 +120,7 @@ class Transfer:
             while self._sockets:
                 self._sockets.pop().close()
 
-    def dial(self, host: str, port: int) -> socket.socket:
+    def dial(self, host: str, port: int, seconds: float = _CONNECT_SECONDS) -> socket.socket:
         failure = OSError("the host has no address")
         for family, kind, protocol, _name, target in socket.getaddrinfo(host, port, type=socket.SOCK_STREAM):
             try:
@@ -126,7 +129,7 @@ class Transfer:
                     if self._aborted:
                         raise Unreachable("the transfer was abandoned")
                     self._sockets.append(sock.dup())
-                sock.settimeout(min(_CONNECT_SECONDS, self._silence_seconds))
+                sock.settimeout(min(seconds, self._silence_seconds))
                 sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                 sock.connect(target)
                 sock.settimeout(self._silence_seconds)
@@ -168,7 +171,10 @@ class Transfer:
         host, is_secure = url.hostname or "", url.scheme == "https"
         port, named = url.port or (443 if is_secure else 80), url.netloc.rpartition("@")[2]
         target, credentials = (url.path or "/") + (f"?{url.query}" if url.query else ""), ""
-        if not (proxy := proxy_for(url.geturl())):
+        if self._relay:
+            sock = self._relay.tunnel(host, port, self.dial)
+            sock.settimeout(self._silence_seconds)
+        elif not (proxy := proxy_for(url.geturl())):
             sock = self.dial(host, port)
         elif is_secure:
             sock = proxy.tunnel(f"[{host}]:{port}" if ":" in host else f"{host}:{port}", self.dial)

@@ -23,13 +23,15 @@ class Proxy:
             encoded = binascii.b2a_base64(secret, newline=False).decode()
             self.credentials = f"Proxy-Authorization: Basic {encoded}\r\n"
 
+    def connect_request(self, authority: str) -> bytes:
+        return f"CONNECT {authority} HTTP/1.1\r\nHost: {authority}\r\n{self.credentials}\r\n".encode()
+
     def tunnel(self, authority: str, connect: Callable[[str, int], socket.socket]) -> socket.socket:
         """A socket that leads to `authority`, which is HOST:PORT. The caller closes what `connect` makes."""
         name = f"the proxy {self.host}:{self.port}"
-        head = f"CONNECT {authority} HTTP/1.1\r\nHost: {authority}\r\n{self.credentials}\r\n"
         try:
             sock = connect(self.host, self.port)
-            sock.sendall(head.encode())
+            sock.sendall(self.connect_request(authority))
             with http.client.HTTPResponse(sock, method="CONNECT") as reply:
                 reply.begin()
         except (OSError, http.client.HTTPException) as error:

@@ -57,6 +57,7 @@ class Sets(TypedDict):
 
 class PilotSets(Sets, total=False):
     privatePaths: list[str]  # the server's own files and backups, which no confined payload may see
+    storage: list[str]  # each `scheme://host[:port]` that pilots' transfers go to, and so a relay may
 
 
 def unpacked_name(name: str) -> str:

@@ -11,13 +11,16 @@ import socket
 import ssl
 import time
 from collections.abc import Callable, Iterator, Mapping
-from typing import IO, Any
+from typing import IO, TYPE_CHECKING, Any
 
 from dirac_wms.wire import choice
 from dirac_wms.wire.dialer import Dialer
 from dirac_wms.wire.endpoint import Endpoint
 from dirac_wms.wire.errors import Busy, Refused, Unreachable, WireError
 from dirac_wms.wire.proof import FINGERPRINT_HEADER
+
+if TYPE_CHECKING:
+    from dirac_wms.wire.relay import RelayClient
 
 # Told how many bytes have been moved so far.
 Progress = Callable[[int], object]
@@ -51,10 +54,12 @@ class Connection:
     Of several servers it keeps to one. If that fails in mid-request, the next request goes to another.
     """
 
-    def __init__(self, endpoint: Endpoint, timeout: float = 60.0) -> None:
+    def __init__(self, endpoint: Endpoint, timeout: float = 60.0, relay: RelayClient | None = None) -> None:
         self.endpoint = endpoint
         self._timeout = timeout
-        self._dialers = {server.url: Dialer(endpoint, server, self._watch) for server in endpoint.servers}
+        self._dialers = {
+            server.url: Dialer(endpoint, server, self._watch, relay) for server in endpoint.servers
+        }
         self._server = endpoint.servers[0]
         self.warning = ""  # what the last reply said about the token, such as that it expires soon
         self._chosen_at = 0.0

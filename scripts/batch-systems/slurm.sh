@@ -1,8 +1,10 @@
 # A Slurm on one machine. Its default partition is one node with CPUS CPUs. The partition `nodes` has six more, of two
 # types and with make-believe GPUs. Settings: PORT (and PORT+1, and PORT+1001 to PORT+1006), CPUS.
+# With WORKER_NETNS, the path of a network namespace, the nodes and their jobs are in that. They are then at WORKER_ADDRESS,
+# and reach this one at HEAD_ADDRESS. The daemons listen on every address, so start it in a namespace of your own.
 # shellcheck shell=bash
 PACKAGES=(munge slurmctld slurmd slurm-client)
-PORT=${PORT:-16817} CPUS=${CPUS:-16}
+PORT=${PORT:-16817} CPUS=${CPUS:-16} HEAD_ADDRESS=${HEAD_ADDRESS:-127.0.0.1} WORKER_ADDRESS=${WORKER_ADDRESS:-127.0.0.1}
 
 NODES=(node1 fast{1,2} large{1..4})
 
@@ -19,9 +21,10 @@ end_steps() {
 queue_empty() { [[ -z $(squeue -h) ]]; }
 
 # extra_node NAME NUMBER CPUS REST
-extra_node() { echo "NodeName=$1 NodeHostname=$1 NodeAddr=127.0.0.1 Port=$((PORT + 1000 + $2)) CPUs=$3 RealMemory=16000 $4"; }
+extra_node() { echo "NodeName=$1 NodeHostname=$1 NodeAddr=$WORKER_ADDRESS Port=$((PORT + 1000 + $2)) CPUs=$3 RealMemory=16000 $4"; }
 
 start() {
+    [[ -z ${WORKER_NETNS:-} || ! /proc/self/ns/net -ef /proc/1/ns/net ]] || die "WORKER_NETNS needs a namespace around it"
     need_loopback_so
     mkdir -p state munge "${NODES[@]/#/spool/}"
     # Slurm takes any device for a GPU.
@@ -31,7 +34,7 @@ start() {
     [[ -e munge/key ]] || (umask 077; head -c 128 /dev/urandom >munge/key)
     running slurmctld || cat >slurm.conf <<CONF
 ClusterName=test
-SlurmctldHost=$(hostname -s)(127.0.0.1)
+SlurmctldHost=$(hostname -s)($HEAD_ADDRESS)
 SlurmctldPort=$PORT
 SlurmdPort=$((PORT + 1))
 SlurmUser=root
@@ -59,7 +62,7 @@ SlurmdParameters=config_overrides
 SchedulerParameters=batch_sched_delay=0,sched_min_interval=0,sched_interval=1,bf_interval=1
 ReturnToService=2
 KillWait=2
-NodeName=node1 NodeHostname=$(hostname -s) NodeAddr=127.0.0.1 CPUs=$CPUS RealMemory=16000 Features=fast,large
+NodeName=node1 NodeHostname=$(hostname -s) NodeAddr=$WORKER_ADDRESS CPUs=$CPUS RealMemory=16000 Features=fast,large
 PartitionName=main Nodes=node1 Default=YES MaxTime=INFINITE State=UP
 GresTypes=gpu
 $(for n in 1 2; do extra_node fast$n $n 8 'Features=fast Gres=gpu:2'; done)
@@ -77,11 +80,13 @@ CONF
     wait_for 10 munge -n --socket "$DIR/munge/socket"
     # Slurm's own NoInAddrAny binds to the host name, which need not be loopback.
     # Note that srun listens too, on all addresses: give it the same preload.
-    spawn slurmctld env LD_PRELOAD="$LOOPBACK_SO" slurmctld -D
+    local head=(env LD_PRELOAD="$LOOPBACK_SO") worker=(env LD_PRELOAD="$LOOPBACK_SO")
+    [[ -z ${WORKER_NETNS:-} ]] || head=() worker=(nsenter --net="$WORKER_NETNS")
+    spawn slurmctld "${head[@]}" slurmctld -D
     wait_for 20 listening "$PORT"
     local node
     for node in "${NODES[@]}"; do
-        spawn "slurmd-$node" env LD_PRELOAD="$LOOPBACK_SO" slurmd -D -N "$node"
+        spawn "slurmd-$node" "${worker[@]}" slurmd -D -N "$node"
     done
     wait_for 30 nodes_up
 }

@@ -67,12 +67,13 @@ def over_ssh(settings, sshd):
 
 
 @contextlib.contextmanager
-def real_system(name):
+def real_system(name, **settings):
     """Starts it, or shares the one that this process has. Another process waits until it has stopped.
 
-    To avoid a deadlock, take several in alphabetical order, but sshd last.
+    To avoid a deadlock, take several in alphabetical order, but sshd last. `settings` are the recipe's.
     """
     if name in _started:
+        assert not settings, f"{name} has been started without these"
         yield _started[name]
         return
     if os.geteuid():
@@ -82,7 +83,7 @@ def real_system(name):
         # Short, and open to other accounts, unlike pytest's.
         folder = Path(tempfile.mkdtemp(prefix=f"{name}-", dir="/tmp"))
         try:
-            started = _script(name, "start", folder)
+            started = _script(name, "start", folder, **settings)
             if started.returncode == _NOT_INSTALLED:
                 missing(name, f"run scripts/batch-system {name} install")
             assert started.returncode == 0, started.stderr
@@ -95,5 +96,6 @@ def real_system(name):
             shutil.rmtree(folder, ignore_errors=True)
 
 
-def _script(*words):
-    return subprocess.run([ROOT / "scripts/batch-system", *words], capture_output=True, text=True)
+def _script(*words, **settings):
+    command = [ROOT / "scripts/batch-system", *words]
+    return subprocess.run(command, env=os.environ | settings, capture_output=True, text=True)

@@ -63,7 +63,8 @@ def is_alive(pid):
 class Cluster:
     """Commands run in `work`, as the operator, with a home and a temporary folder of their own."""
 
-    def __init__(self, folder, database_url=None):
+    def __init__(self, folder, database_url=None, host="127.0.0.1"):
+        self.host = host
         self.folder = Path(folder)
         self.database_url = database_url
         self.state, self.work, self.home, self.tmp = (
@@ -91,7 +92,7 @@ class Cluster:
     def start_server(self, *settings):
         """After a stop it comes back on the same port, and with the same settings unless some are given."""
         self._settings = settings or self._settings
-        listen = f"127.0.0.1:{self.endpoint.port if self.endpoint else 0}"
+        listen = f"{self.host}:{self.endpoint.port if self.endpoint else 0}"
         options = [word for item in ("retry_backoff_seconds=0", *self._settings) for word in ("--set", item)]
         if self.database_url:
             options += ["--db", self.database_url]

@@ -103,9 +103,9 @@ class Listener(socketserver.ThreadingTCPServer):
 
     allow_reuse_address = True
 
-    def __init__(self, behaviour, port=0):
-        super().__init__(("127.0.0.1", port), None)
-        self.url = f"http://127.0.0.1:{self.server_address[1]}"
+    def __init__(self, behaviour, port=0, host="127.0.0.1"):
+        super().__init__((host, port), None)
+        self.url = f"http://{host}:{self.server_address[1]}"
         self.behaviour, self.heard, self.faults, self.visits = behaviour, bytearray(), [], 0
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 

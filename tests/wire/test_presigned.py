@@ -3,6 +3,7 @@ import os
 
 import pytest
 
+from dirac_wms.pilot.bootstrap import proxy_for_tls
 from dirac_wms.wire.errors import Refused, Unreachable, WireError
 from dirac_wms.wire.presigned import Transfer, trusting
 from dirac_wms.wire.proxies import proxy_for
@@ -59,6 +60,8 @@ def test_what_no_proxy_covers(rules, url, is_direct, monkeypatch):
         monkeypatch.setenv(name, value)
     proxy = proxy_for(url)
     assert (proxy and proxy.port) == (None if is_direct else 2 if url.startswith("https") else 1)
+    if url.startswith("https"):
+        assert proxy_for_tls(url) == ("" if is_direct else "proxy:2")
 
 
 @pytest.mark.parametrize("is_secure", [False, True])

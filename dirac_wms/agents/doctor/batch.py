@@ -17,6 +17,7 @@ from dirac_wms.agents.direct.accounts import Accounts
 from dirac_wms.agents.direct.checks import misfit
 from dirac_wms.agents.doctor.checkup import Checkup, Visit
 from dirac_wms.agents.doctor.findings import Fault, Passed
+from dirac_wms.agents.doctor.relay import trial_relay
 from dirac_wms.agents.doctor.trial_job import GONE, TrialJob
 from dirac_wms.agents.settings import CeSettings
 from dirac_wms.agents.zipapp import PYTHON_FLAGS
@@ -130,8 +131,11 @@ class BatchCheckup(Checkup):
         if self.settings.mode == "direct":
             return self._direct_job()
         server, shape = self.visit.server, pilot_job.batch_shape(self.settings)
+        relay = self.cleanup.enter_context(trial_relay(self.settings, server.endpoint, self.visit.state))
         pilot_id, login, start = self.cleanup.enter_context(server.pilot(self.settings, shape))
-        self.write_orders(shape, pilot_job.lifetime_seconds(self._job.seconds), login, start)
+        self.write_orders(
+            shape, pilot_job.lifetime_seconds(self._job.seconds), login, start._replace(relay=relay)
+        )
         trial = self._send(self._job)
         server.note_batch_id(pilot_id, trial.batch_id)
         return self.verdict(pilot_id, self._ending(trial), trial.log())

@@ -105,8 +105,8 @@ class Checkup(abc.ABC):
             done = "hasn't called" if worker is None else "has called but not ended"
             raise Fault(
                 f"the pilot started, and {done} after {self.visit.timeout_seconds:g} s",
-                "Look for something that hangs in `setup`, or a firewall that drops the workers' calls to "
-                f"{self.visit.server.endpoint.url}. If the worker is only slow, raise --timeout.",
+                "Look for something that hangs in `setup`, or a firewall that drops the workers' calls. "
+                f"{self._advice_on_route()} If the worker is only slow, raise --timeout.",
                 log,
             )
         raise Fault(f"the pilot ended without calling the server: {ending}", self.advice_on(log), log)
@@ -131,16 +131,25 @@ class Checkup(abc.ABC):
 
     def advice_on(self, log: str) -> str:
         if any(words in log for words in ("Cut off", "can't work together", "turned the pilot away")):
-            return (
-                f"Workers must reach {self.visit.server.endpoint.url}. Log in with an address that they can "
-                "reach, export a proxy in `setup`, or use `mode: direct`."
-            )
+            return self._advice_on_route()
         if not log.strip():
             return (
                 "It left no log. Check that the workers see the state folder or `work_folder`, and that "
                 "`shell` and `python` exist there."
             )
         return "Read the log. `setup` must succeed, `python` be 3.9 or newer, and `scratch` be writable."
+
+    def _advice_on_route(self) -> str:
+        if self.settings.relay:
+            return (
+                "Workers must reach the relay on this machine. Set `relay: HOST:PORT` to an address and a "
+                "port that are open to them, or use `mode: direct`."
+            )
+        return (
+            f"Workers must reach {self.visit.server.endpoint.url}. If they reach only this machine, set "
+            "`relay: true`. Otherwise log in with an address that they can reach, export a proxy in `setup`, "
+            "or use `mode: direct`."
+        )
 
 
 def _remove_if_empty(folder: Path) -> None:

@@ -37,7 +37,8 @@ def list_pilot_files(c: Context, site: Name = "") -> list[SetRecord]:
 @table.add(AGENTS, Effect.READS)
 def get_pilot_manifests(c: Context, site: Name) -> PilotSets:
     """The hashes of the sets that a site's next pilot gets, where it fetches them, and what it hides."""
-    return {**c.wms.pilot_files.sets(c.caller, site), "privatePaths": c.wms.tokens.private_paths()}
+    sets = c.wms.pilot_files.sets(c.caller, site)
+    return {**sets, "privatePaths": c.wms.tokens.private_paths(), "storage": c.wms.stores.origins}
 
 
 @table.add(AGENTS, Effect.SERVES)

@@ -8,6 +8,7 @@ import signal
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+from dirac_wms.wire.relay import RelayAccess
 from dirac_wms.wire.shared import FileSystem
 
 # A pilot that is told to leave has stopped working after this long, whatever its payloads and the server do.
@@ -46,6 +47,7 @@ class PilotConfig(NamedTuple):
     files_spool: str = ""  # in direct mode, the folder that holds them
     files_cache: str = ""  # where the cache is made; empty is beside `scratch`
     proxies: Sequence[str] = ()
+    relay: RelayAccess | None = None  # the way to the server and its storage, in place of any proxy
     script_timeout_seconds: float = 600
     failure_hold_seconds: float = 1200
 

@@ -50,10 +50,10 @@ class Copier:
 
     def __init__(self, new_run: Callable[[], Run], commands: Mapping[str, list[str]]) -> None:
         self._new_run = new_run
-        self._commands = {**_USUAL, **commands}
+        self._commands = commands
 
     def fetch(self, url: str, path: str, size: int | None, folder: str, server_files: ServerFiles) -> None:
-        words = self._words(url, source=url, target=_local(url, path))
+        words = self._words(url, server_files, source=url, target=_local(url, path))
         code, said = self._run(words, path, size, folder, server_files)
         if code and re.search(_NOT_THERE, said):
             raise BadCopy("it is not there")
@@ -62,11 +62,15 @@ class Copier:
             raise Miss(f"{words[0]} wrote no file")
 
     def send(self, path: str, url: str, size: int, folder: str, server_files: ServerFiles) -> None:
-        words = self._words(url, source=_local(url, path), target=url)
+        words = self._words(url, server_files, source=_local(url, path), target=url)
         _require_success(words, *self._run(words, path, size, folder, server_files), path)
 
-    def _words(self, url: str, **sides: str) -> list[str]:
+    def _words(self, url: str, server_files: ServerFiles, **sides: str) -> list[str]:
         words = self._commands.get(_scheme(url))
+        if not words and server_files.relay:
+            # The usual ones would try for minutes. A site that gives its own knows that it gets through.
+            raise Miss(f"the agent's relay can't carry {_scheme(url)[:20]} URLs")
+        words = words or _USUAL.get(_scheme(url))
         if not words:
             raise Miss(f"this CE has no copy command for {_scheme(url)[:20]} URLs")
         return [re.sub(r"\{(source|target)\}", lambda mark: sides[mark[1]], word) for word in words]

@@ -10,6 +10,7 @@ from typing import IO, Any, TypeVar
 from dirac_wms.pilot.common.transport import Transport
 from dirac_wms.wire.errors import Busy, Refused, Unreachable
 from dirac_wms.wire.messages import INPUT_PATH, KEY_HEADER, UPLOAD_PATH, Assignment, FileKind
+from dirac_wms.wire.relay import RelayClient
 from dirac_wms.wire.retry import retrying
 
 T = TypeVar("T")
@@ -38,7 +39,14 @@ class Terms:
 class ConnectionPool:
     """The connections that all of a pilot's transfers share, which bounds how many run at once."""
 
-    def __init__(self, connect: Callable[[], Transport], terms: Terms, give_up_seconds: float) -> None:
+    def __init__(
+        self,
+        connect: Callable[[], Transport],
+        terms: Terms,
+        give_up_seconds: float,
+        relay: RelayClient | None = None,
+    ) -> None:
+        self.relay = relay
         self.terms = terms
         self.give_up_seconds = give_up_seconds
         self._idle = [connect() for _ in range(_AT_ONCE)]
@@ -58,6 +66,7 @@ class ServerFiles:
     """Raises Cancelled after `cancel`, and a WireError when it is refused or has given up."""
 
     def __init__(self, connections: ConnectionPool, job: Assignment) -> None:
+        self.relay = connections.relay  # which transfers to storage take too
         self._connections = connections
         self._job = job
         self._cancelled = threading.Event()

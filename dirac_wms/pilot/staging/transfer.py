@@ -129,7 +129,10 @@ class FileTransfer:
 
     @contextlib.contextmanager
     def _transfer(self, url: str) -> Iterator[Transfer]:
-        with contextlib.closing(Transfer(url)) as transfer, self._server_files.aborting(transfer.abort):
+        with (
+            contextlib.closing(Transfer(url, relay=self._server_files.relay)) as transfer,
+            self._server_files.aborting(transfer.abort),
+        ):
             yield transfer
 
     def _chunks(self, file: IO[bytes]) -> Iterator[bytes]:

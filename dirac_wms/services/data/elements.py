@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Callable, Generator, Mapping, Sequence
+from functools import cached_property
 from typing import BinaryIO
 
 from dirac_wms.core.errors import BadInput, Unavailable
@@ -20,6 +21,11 @@ class Stores:
             element.name: element.type for element in settings.storage_elements
         }
         self.sites = {element.name: element.sites for element in settings.storage_elements}
+
+    @cached_property
+    def origins(self) -> list[str]:
+        """Where pilots' own HTTP transfers go."""
+        return sorted({element.origin() for element in self._elements.values()} - {""})
 
     def check(self, name: str) -> str:
         """For a name that a user gave."""
