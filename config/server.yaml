@@ -104,6 +104,11 @@ sandbox_retention_seconds: 2592000
 #   - name: north-disk
 #     url: /data/wms/north
 #     sites: [north]
+#   - name: grid-disk
+#     type: webdav
+#     url: davs://webdav.example.org:2880/data/wms
+#     token_file: /etc/dirac-wms/storage.token
+#     trust_macaroons: false    # true lets pilots reach an XRootD themselves; read the manual first
 
 # For one catalogue file.
 max_file_gb: 100

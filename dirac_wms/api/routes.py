@@ -16,7 +16,7 @@ from dirac_wms.api.http.connections import Connections
 from dirac_wms.api.http.errors import error_response, explain
 from dirac_wms.api.http.job_files import job_file
 from dirac_wms.api.http.request import Exchange, Response
-from dirac_wms.api.http.staging import TransferTurns, inputs, outputs
+from dirac_wms.api.http.staging import TransferTurns, UploadChecks, file_token, inputs, outputs
 from dirac_wms.api.http.threads import on_storage
 from dirac_wms.api.longpoll.revocations import Revocations
 from dirac_wms.api.longpoll.subscriptions import Subscriptions
@@ -55,7 +55,8 @@ _PARTS = {
     "name": "([A-Za-z]+)",
 }
 _PILOT_FILE = re.compile(startup.FILE_PATH.format(**_PARTS))
-_SMALL_BODY_BYTES = 256 * 1024
+_KB = 1024
+_SMALL_BODY_BYTES = 256 * _KB
 _FOR_EVER = "public, max-age=31536000, immutable"
 
 
@@ -65,6 +66,10 @@ class _StageIn(msgspec.Struct):
 
 class _StageOut(msgspec.Struct):
     files: list[staging.NewFile]
+
+
+class _FileToken(msgspec.Struct):
+    authorities: str = ""
 
 
 class _Log(msgspec.Struct):
@@ -103,6 +108,7 @@ class Routes:
         self.hub = SyncHub(wms.match_maker, wms.settings, wms.pacer)
         self.admission = Admission(wms.settings.overload, connections.most, self.hub.waiting, wms.pacer)
         self._transfer_turns = TransferTurns(wms)
+        self._upload_checks = UploadChecks(wms)
         self._subscriptions = Subscriptions(wms)
         self._metrics = Metrics(wms, Load(self.admission, connections))
         self._revocations = Revocations(wms.tokens)
@@ -118,6 +124,8 @@ class Routes:
             (f"POST {staging.OUTPUTS_PATH}", self._stage_out),
             (f"GET {tickets.PATH}", self._get_by_ticket),
             (f"PUT {tickets.PATH}", self._put_by_ticket),
+            (f"POST {tickets.PATH}{staging.TOKEN_SUFFIX}", self._file_token),
+            (f"POST {tickets.PATH}{staging.CHECK_SUFFIX}", self._check_upload),
             (f"GET {startup.FILE_PATH}", self._get_pilot_file),
             (f"POST {startup.LOG_PATH}", self._put_pilot_log),
             ("PUT /api/v1/data/{sha256}", self._put_data),
@@ -266,6 +274,19 @@ class Routes:
         return await self._upload(
             exchange, ticket.sha256, lambda upload: stage_out.keep(ticket, upload), ticket.size
         )
+
+    async def _file_token(self, exchange: Exchange, job: str, attempt: str, ticket: str) -> Response:
+        claim, asked = await self._claim(exchange, job, attempt), await _decode(exchange, _FileToken, _KB)
+        await self._transfer_turns.wait(claim)
+        return _json(await file_token(self._wms, claim, ticket, asked.authorities))
+
+    async def _check_upload(self, exchange: Exchange, job: str, attempt: str, ticket: str) -> Response:
+        claim, upload = (
+            await self._claim(exchange, job, attempt),
+            await _decode(exchange, staging.Upload, _KB),
+        )
+        await self._transfer_turns.wait(claim)
+        return _json(await self._upload_checks.answer(claim, ticket, upload))
 
     async def _get_pilot_file(self, exchange: Exchange, sha256: str) -> Response:
         self._anyone(exchange)

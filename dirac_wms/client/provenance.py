@@ -36,9 +36,8 @@ def prov_json(traced: Record, server_url: str) -> dict[str, Any]:
     document = _Document()
     for file in traced["Files"]:
         about = {"prov:type": _term("File"), "prov:label": file["Name"], "wms:state": file["State"]}
-        document.add(
-            "entity", _file_id(file), about | {"wms:sha256": file["SHA256"], "wms:size": file["Size"]}
-        )
+        about |= {"wms:sha256": file["SHA256"], "wms:adler32": file.get("Adler32"), "wms:size": file["Size"]}
+        document.add("entity", _file_id(file), about)
         if file["MadeBy"]:
             document.made(_file_id(file), _attempt_id(file["MadeBy"]))
     for jdl in traced["JDLs"]:
@@ -113,7 +112,8 @@ def _term(name: str) -> dict[str, str]:
 
 
 def _file_id(file: Record) -> str:
-    return f"here:file/{file['SHA256'] or 'unknown'}{quote(file['Name'])}"
+    version = f"adler32-{file['Adler32']}" if "Adler32" in file else file["SHA256"] or "unknown"
+    return f"here:file/{version}{quote(file['Name'])}"
 
 
 def _attempt_id(attempt: Record) -> str:

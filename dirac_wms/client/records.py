@@ -36,7 +36,8 @@ class JobOutput(TypedDict):
 class FetchedFile(TypedDict):
     Name: str
     Size: int
-    SHA256: str
+    SHA256: str  # empty if it was registered unread
+    Adler32: NotRequired[str]  # only then
     Path: str
 
 

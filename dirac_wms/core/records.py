@@ -87,7 +87,8 @@ class ReplicaRecord(TypedDict):
 class DataRecord(TypedDict):
     Name: str
     Size: int
-    SHA256: str
+    SHA256: str  # empty if it was registered unread
+    Adler32: NotRequired[str]  # only then
     Owner: str
     Group: str
     Readers: list[str]  # all who can read it

@@ -27,6 +27,8 @@ def private_paths(state: Path, config: Path | None, settings: ServerSettings, *d
     for element in settings.storage_elements:
         paths += [
             element.credentials_file,
+            element.token_file,
+            element.certificate_file,
             element.url if element.type == "folder" else "",
         ]
     for url in databases:

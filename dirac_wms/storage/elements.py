@@ -19,6 +19,7 @@ _URLS = {
     "s3": (r"s3://[A-Za-z0-9._-]+(/.*)?", "s3://bucket/prefix"),
     "xrootd": (rf"x?roots?://{_HOST}//[^?\0]*", "root://host//path"),
     "gridftp": (rf"gsiftp://{_HOST}/[^\0]*", "gsiftp://host/path"),
+    "webdav": (rf"(https|davs)://{_HOST}(/[^?\0]*)?", "https://host/path or davs://host/path"),
 }
 
 
@@ -61,6 +62,10 @@ def _open(settings: ElementSettings) -> StorageElement:
         return XRootDElement(settings)
     if settings.type == "gridftp":
         return GridFtpElement(settings)
+    if settings.type == "webdav":
+        from dirac_wms.storage.webdav import WebDavElement
+
+        return WebDavElement(settings)
     return FolderElement(settings.name, Path(settings.url))
 
 

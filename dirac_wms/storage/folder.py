@@ -44,7 +44,7 @@ class FolderElement(StorageElement):
                 raise absent(self.name, path)
             return io.BufferedReader(_File(descriptor, self.name, path))
 
-    def write(self, path: str, source: Path) -> None:
+    def _write(self, path: str, source: Path) -> None:
         *folders, name = split_path(path)
         try:
             with source.open("rb") as content:

@@ -1,6 +1,6 @@
 """A storage element on a GridFTP server.
 
-globus-url-copy moves the data. It can neither measure nor delete a file, so gfal2's commands do that.
+globus-url-copy moves the data. It can't measure, sum or delete a file, so gfal2's commands do that.
 """
 
 import contextlib
@@ -12,16 +12,18 @@ from pathlib import Path
 from typing import BinaryIO, TypeVar
 from urllib.parse import quote
 
-from dirac_wms.core.errors import NotFound
+from dirac_wms.core.errors import NotFound, Unavailable
 from dirac_wms.storage.commands import Crashed, Runner
 from dirac_wms.storage.element import (
     ElementSettings,
     StorageElement,
     absent,
     misconfigured,
+    parse_adler32,
     split_path,
     trouble,
 )
+from dirac_wms.wire.checksums import Checksums
 from dirac_wms.wire.staging import Place
 
 T = TypeVar("T")
@@ -38,6 +40,8 @@ _ABSENT = re.compile(
 
 
 class GridFtpElement(StorageElement):
+    own_checksum = "adler32"
+
     def __init__(self, settings: ElementSettings) -> None:
         self.name = settings.name
         _, _, host, root = settings.url.split("/", 3)
@@ -46,6 +50,7 @@ class GridFtpElement(StorageElement):
         self._copy = [_program(settings, "globus-url-copy", "globus-gass-copy-progs"), "-stall-timeout", "0"]
         packages = "gfal2-util-scripts gfal2-plugin-gridftp"
         self._stat = _program(settings, "gfal-stat", packages)
+        self._sum = _program(settings, "gfal-sum", packages)
         self._remove = _program(settings, "gfal-rm", packages)
         # They look for their Python on the PATH, where a virtual environment hides it.
         python = Path(self._stat).with_name("python3")
@@ -55,11 +60,20 @@ class GridFtpElement(StorageElement):
     def open(self, path: str) -> BinaryIO:
         return self._runner.open([*self._copy, self._url(path), "-"], path)
 
-    def write(self, path: str, source: Path) -> None:
+    def _write(self, path: str, source: Path) -> None:
         self._runner.send([*self._copy, "-create-dest", "-", self._url(path)], path, source)
 
     def size(self, path: str) -> int:
         return _despite_crashes(lambda: self._size(path))
+
+    def stated(self, path: str) -> Checksums:
+        command = [self._sum, self._url(path), "ADLER32"]
+        try:
+            report = self._runner.output(command, "read", path)
+        except Unavailable:
+            # A server needn't have checksums, and reading the file shows any other trouble.
+            return {}
+        return {"adler32": adler32} if (adler32 := parse_adler32(report.strip().rpartition(" ")[2])) else {}
 
     def delete(self, path: str) -> None:
         _despite_crashes(lambda: self._delete(path))

@@ -5,6 +5,7 @@ It calls the client of s3fs with buckets and keys, since s3fs's own paths give `
 
 import asyncio
 import contextlib
+import hashlib
 import io
 import os
 import re
@@ -26,6 +27,7 @@ from dirac_wms.storage.element import (
     trouble,
 )
 from dirac_wms.storage.s3_keys import find_keys
+from dirac_wms.wire.checksums import Checksums
 from dirac_wms.wire.staging import Place
 
 if TYPE_CHECKING:
@@ -40,6 +42,8 @@ _JOIN_PATIENCE = 10
 
 
 class S3Element(StorageElement):
+    own_checksum = "md5"
+
     def __init__(self, settings: ElementSettings) -> None:
         self.name = settings.name
         self._timeout_seconds = settings.timeout_seconds
@@ -80,13 +84,26 @@ class S3Element(StorageElement):
         head = self._head(path)
         return io.BufferedReader(_File(self, path, head["ContentLength"], head["ETag"]), _READ_BYTES)
 
-    def write(self, path: str, source: Path) -> None:
+    def _write(self, path: str, source: Path) -> None:
         with self._errors("write", path), source.open("rb") as content:
             size = os.fstat(content.fileno()).st_size
             if size <= _PART_BYTES:
                 self._call("put_object", path, Body=content.read())
             else:
-                self._write_parts(path, content, max(_PART_BYTES, -(-size // _MAX_PARTS)))
+                self._write_parts(path, content, _part_bytes(size))
+
+    def measure(self, path: str, source: Path, sha256: str = "") -> Checksums:
+        found = super().measure(path, source, sha256)
+        if found["size"] > _PART_BYTES:
+            with self._errors("write", path), source.open("rb") as content:
+                parts = iter(lambda: content.read(_part_bytes(found["size"])), b"")
+                sums = [hashlib.md5(part, usedforsecurity=False).digest() for part in parts]
+            found["md5"] = f"{hashlib.md5(b''.join(sums), usedforsecurity=False).hexdigest()}-{len(sums)}"
+        return found
+
+    def stated(self, path: str) -> Checksums:
+        head = self._head(path)
+        return {"size": int(head["ContentLength"]), "md5": head["ETag"].strip('"').lower()}
 
     def size(self, path: str) -> int:
         return int(self._head(path)["ContentLength"])
@@ -211,6 +228,10 @@ class _File(io.RawIOBase):
         data = self._element.read_range(self._path, self._version, self._position, count)
         self._position += count
         return data
+
+
+def _part_bytes(size: int) -> int:
+    return max(_PART_BYTES, -(-size // _MAX_PARTS))
 
 
 def _variable(*names: str) -> str:

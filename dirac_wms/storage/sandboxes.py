@@ -150,12 +150,8 @@ class SandboxStore:
     def _send(self, element: StorageElement, upload: Upload) -> None:
         path = remote_path(upload.sha256)
         # Not every element replaces a file in one step, and a job may be reading this one.
-        try:
-            is_there = element.size(path) == upload.size
-        except NotFound:
-            is_there = False
-        if not is_there:
-            element.write(path, upload.path)
+        if not element.holds(path, element.measure(path, upload.path, upload.sha256)):
+            element.write(path, upload.path, upload.sha256)
         upload.path.unlink()
 
     def _spool(self, file: BinaryIO) -> BinaryIO:

@@ -1,14 +1,21 @@
 """A storage element on an XRootD server."""
 
 import contextlib
-import re
 import sys
 from pathlib import Path
 from typing import BinaryIO
 
 from dirac_wms.core.errors import NotFound
 from dirac_wms.storage.commands import Runner
-from dirac_wms.storage.element import ElementSettings, StorageElement, split_path, trouble
+from dirac_wms.storage.element import (
+    ElementSettings,
+    StorageElement,
+    parse_adler32,
+    split_path,
+    trouble,
+    without_query,
+)
+from dirac_wms.wire.checksums import Checksums
 from dirac_wms.wire.staging import Place
 
 _CLIENT = (sys.executable, "-P", str(Path(__file__).with_name("xrootd_client.py")))
@@ -16,6 +23,8 @@ _ABSENT = 3  # as in that program, which can't be imported without loading the l
 
 
 class XRootDElement(StorageElement):
+    own_checksum = "adler32"
+
     def __init__(self, settings: ElementSettings) -> None:
         self.name = settings.name
         self._base = settings.url if settings.url.endswith("/") else f"{settings.url}/"
@@ -25,7 +34,7 @@ class XRootDElement(StorageElement):
     def open(self, path: str) -> BinaryIO:
         return self._runner.open([*_CLIENT, "read", self._url(path)], path)
 
-    def write(self, path: str, source: Path) -> None:
+    def _write(self, path: str, source: Path) -> None:
         try:
             size = source.stat().st_size
         except OSError as error:
@@ -35,6 +44,11 @@ class XRootDElement(StorageElement):
     def size(self, path: str) -> int:
         return int(self._runner.output([*_CLIENT, "size", self._url(path)], "read", path))
 
+    def stated(self, path: str) -> Checksums:
+        size, *answer = self._runner.output([*_CLIENT, "checksum", self._url(path)], "read", path).split()
+        adler32 = parse_adler32(answer[1]) if len(answer) == 2 and answer[0] == "adler32" else ""
+        return {"size": int(size), "adler32": adler32} if adler32 else {}
+
     def delete(self, path: str) -> None:
         with contextlib.suppress(NotFound):
             self._runner.output([*_CLIENT, "delete", self._url(path)], "delete", path)
@@ -43,9 +57,5 @@ class XRootDElement(StorageElement):
         return Place(element=self.name, way="command", address=self._url(path))
 
     def _url(self, path: str) -> str:
-        """The protocol has no escapes, and a `?` starts its options, so such a file gets another name.
-
-        A `%` is escaped only where two names would otherwise meet. Others are stored as they are.
-        """
         split_path(path)
-        return self._base + re.sub("%(?=3F|25)", "%25", path).replace("?", "%3F")
+        return self._base + without_query(path)

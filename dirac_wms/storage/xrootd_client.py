@@ -8,7 +8,7 @@ import sys
 from typing import Any
 
 from XRootD import client
-from XRootD.client.flags import AccessMode, OpenFlags, StatInfoFlags
+from XRootD.client.flags import AccessMode, OpenFlags, QueryCode, StatInfoFlags
 
 # The exit code that says that the file is not there. Python itself uses 1 and 2.
 ABSENT = 3
@@ -55,16 +55,20 @@ def _write(url: str, size: int) -> None:
     _checked(file.close())
 
 
-def _look_up(url: str, delete: bool) -> None:
+def _look_up(url: str, action: str) -> None:
     scheme, host, path = url.split("//", 2)
     server = client.FileSystem(f"{scheme}//{host}")
     status = _checked(server.stat(f"/{path}"))
     if status.flags & StatInfoFlags.IS_DIR:
         sys.exit(ABSENT)
-    if delete:
+    if action == "delete":
         _checked(server.rm(f"/{path}"))
-    else:
-        print(status.size)
+        return
+    print(status.size)
+    if action == "checksum":
+        # A server needn't have checksums.
+        outcome, answer = server.query(QueryCode.CHECKSUM, f"/{path}?cks.type=adler32")
+        print(answer.strip(b"\0").decode(errors="replace") if outcome.ok else "")
 
 
 def main(action: str, url: str, size: str = "0") -> None:
@@ -73,7 +77,7 @@ def main(action: str, url: str, size: str = "0") -> None:
     elif action == "write":
         _write(url, int(size))
     else:
-        _look_up(url, delete=action == "delete")
+        _look_up(url, action)
 
 
 if __name__ == "__main__":

@@ -34,6 +34,10 @@ _HEAD_BYTES = 64 * 1024
 _SHOWN_CHARACTERS = 300
 
 
+class ServerFault(Unreachable):
+    """It did answer, with a status that says to come back later."""
+
+
 @functools.lru_cache(maxsize=8)
 def trusting(authorities: str) -> ssl.SSLContext:
     """Trusts only these certificates, given as PEM text. Callers share the result, and mustn't change it."""
@@ -192,7 +196,7 @@ class Transfer:
         if self._token:
             message += f" {self._words(reply)}"
         if reply.status >= 500 or reply.status in _COME_BACK_LATER:
-            return Unreachable(message)
+            return ServerFault(message)
         return Refused(reply.status, "http_error", message)
 
     def _words(self, reply: http.client.HTTPResponse) -> str:

@@ -1,7 +1,7 @@
 """The part of the pilot's protocol that moves data, which is too long or too short-lived for an assignment.
 
-Both calls are JSON posts with the pilot's token, and the attempt's key in KEY_HEADER. Both can be repeated,
-and both are refused with `stale_attempt` once the attempt has ended.
+Its calls are JSON posts with the pilot's token, and the attempt's key in KEY_HEADER. Each can be repeated,
+and is refused with `stale_attempt` once the attempt has ended.
 """
 
 from fnmatch import fnmatchcase
@@ -12,17 +12,25 @@ INPUTS_PATH = "/api/v1/attempts/{job}/{attempt}/stage-in"
 # POST {"files": [NewFile]} with all of the attempt's files gives {"places": [[Place]]}, in the same order.
 # Any other refusal, such as a logical name that is taken, fails the job with its message.
 OUTPUTS_PATH = "/api/v1/attempts/{job}/{attempt}/stage-out"
+# After a place's `ticket`. POST {"authorities": DIGEST} gives a FileToken. The digest is the SHA-256 of those
+# that the pilot has for that element, if any.
+TOKEN_SUFFIX = "/token"
+# After a place's `ticket`, once the file is written there. POST an Upload gives a Check.
+CHECK_SUFFIX = "/check"
+# Pilots from this level know both, and can verify a file by Adler-32.
+CHECKING_LEVEL = 3
 # A merge packs the parts of what it can't merge under their name with this added.
 PARTS_SUFFIX = ".tar"
 
 
-class _FolderToWrite(TypedDict, total=False):
+class _PlaceExtras(TypedDict, total=False):
+    ticket: str  # a path on our server, for a place of the way `token`, and any that is written directly
     # A pilot of the server's own account makes its files as private as the server does.
     root: str
     server_uid: int
 
 
-class Place(_FolderToWrite):
+class Place(_PlaceExtras):
     """One way to read or write a file. None holds a key of the storage element."""
 
     element: str
@@ -30,8 +38,31 @@ class Place(_FolderToWrite):
     # folder: an absolute path on the node. A writer makes the folders, and renames the file into place.
     # url: a GET or PUT of this presigned HTTP(S) URL, with no token.
     # command: a URL for the site's copy command for its scheme, such as xrdcp or globus-url-copy.
-    way: Literal["server", "folder", "url", "command"]
+    # token: a GET or PUT of this HTTPS URL, with a FileToken.
+    way: Literal["server", "folder", "url", "command", "token"]
     address: str
+
+
+class FileToken(TypedDict, total=False):
+    """Empty if there is none, and the file is to go through the server."""
+
+    token: str  # a bearer token for one file and one direction, which lasts minutes
+    authorities: str  # the CAs that vouch for the element, as PEM text, unless the pilot has them
+
+
+class Upload(TypedDict):
+    """What a storage element's own checksum can be compared with."""
+
+    id: str  # new each time that the file is sent
+    adler32: str
+    md5: str
+
+
+class Check(TypedDict, total=False):
+    """Empty if the copy is sound. Only then may the pilot report it as Stored."""
+
+    pending: bool  # ask again
+    problem: str
 
 
 class _StagedInput(TypedDict):
@@ -42,7 +73,7 @@ class _StagedInput(TypedDict):
 
 class StagedInput(_StagedInput, total=False):
     size: int
-    sha256: str  # absent only for a URL in the input sandbox
+    sha256: str  # as `checksums` describes it; absent only for a URL in the input sandbox
     data: str  # the content in base64, instead of `places`
     places: list[Place]  # try them in order, until one gives the right checksum
     archive: bool

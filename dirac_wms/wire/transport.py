@@ -30,6 +30,7 @@ _CHUNK_BYTES = 256 * 1024
 _REFUSAL_BYTES = 4 * 1024 * 1024
 _CONNECT_SECONDS = 20.0
 _GREETING_SECONDS = 5.0
+_SLOWEST_BYTES_A_SECOND = 10e6
 # After this long a connection chooses again, so a server that has come back gets its share.
 _LOYAL_SECONDS = 300.0
 _MISDIRECTED = 421
@@ -108,7 +109,8 @@ class Connection:
                 if progress:
                     progress(sent)
 
-        with self._exchange(pieces, None) as reply:
+        # The server is silent while it stores the file and verifies it.
+        with self._exchange(pieces, self._timeout + size / _SLOWEST_BYTES_A_SECOND) as reply:
             return self._result(reply)
 
     def download(

@@ -25,6 +25,7 @@ from dirac_wms.services.pilots.agent_tokens import start_agent_with
 from dirac_wms.storage.element import ElementSettings
 from tests.db.test_upkeep import installation, resume, world_of
 from tests.services.auth.test_audit import call
+from tests.support.catalogue import register_unread
 from tests.support.cluster import file_sizes
 from tests.support.needs import ROOT
 from tests.support.services import ANA, BOB, OPERATOR, TRUE
@@ -111,6 +112,22 @@ def test_backups_share_sound_files_and_a_restore_lists_no_lost_one_as_good(tmp_p
         "shared",
         "rots_in_backup",
     ]
+
+
+def test_files_known_by_adler32_are_saved_apart_and_verified(disk, tmp_path):
+    old, new = installation(tmp_path / "old", **disk), installation(tmp_path / "new", **disk)
+    # The first two have the same Adler-32.
+    world, contents = live(old), {"a": b"121", "b": b"202", "rots": b"333"}
+    for name, data in contents.items():
+        register_unread(world, f"{HOME}/{name}", data, "disk")
+        world.wms.catalogue.replicate(ANA, [f"{HOME}/{name}"], "server")
+    world.settle()
+    backup = Path(back_up(old, tmp_path / "backups")["Backup"])
+    next(path for path in backup.glob("data/*/*") if path.read_bytes() == b"333").write_text("334")
+    restore(new, tmp_path / "backups")
+    assert [stored(new.data, name).read_bytes() for name in "ab"] == [b"121", b"202"]
+    states = health(live(new))
+    assert [states[name, "server"] for name in contents] == ["good", "good", "bad"]
 
 
 def test_a_restore_in_place_mends_damaged_files_and_later_collects_newer_ones(tmp_path):

@@ -3,6 +3,7 @@
 import http.client
 import os
 import shutil
+import ssl
 import subprocess
 from pathlib import Path
 from urllib.parse import urlsplit
@@ -13,7 +14,9 @@ import pytest
 from dirac_wms.storage.element import ElementSettings
 from dirac_wms.storage.elements import open_elements
 
-REMOTE_KINDS = [pytest.param(kind, marks=pytest.mark.server) for kind in ("s3", "xrootd", "gridftp")]
+REMOTE_KINDS = [
+    pytest.param(kind, marks=pytest.mark.server) for kind in ("s3", "xrootd", "gridftp", "webdav")
+]
 
 
 def opened(settings, folder):
@@ -31,32 +34,39 @@ def get(element, path):
         return file.read()
 
 
-def request(method, url, body=None):
+def request(method, url, body=None, token="", authorities=""):
     parts = urlsplit(url)
-    connection = http.client.HTTPConnection(parts.netloc, timeout=60)
+    if token:
+        context = ssl.create_default_context(cadata=authorities)
+        connection = http.client.HTTPSConnection(parts.netloc, timeout=60, context=context)
+    else:
+        connection = http.client.HTTPConnection(parts.netloc, timeout=60)
     try:
-        connection.request(method, f"{parts.path}?{parts.query}", body)
+        headers = {"Authorization": f"Bearer {token}"} if token else {}
+        connection.request(method, parts.path + (parts.query and f"?{parts.query}"), body, headers)
         reply = connection.getresponse()
         return reply.status, reply.read()
     finally:
         connection.close()
 
 
-def pilot_upload(place, file, environment):
+def pilot_upload(element, path, file, environment):
+    place = element.place(path, True)
     if place["way"] == "folder":
         Path(place["address"]).parent.mkdir(parents=True, exist_ok=True)
         shutil.copy(file, place["address"])
-    elif place["way"] == "url":
-        assert request("PUT", place["address"], file.read_bytes())[0] == 200
+    elif place["way"] in ("url", "token"):
+        assert request("PUT", place["address"], file.read_bytes(), **element.file_token(path, True))[0] == 200
     else:
         _copy(place, file, environment, upload=True)
 
 
-def pilot_download(place, file, environment):
+def pilot_download(element, path, file, environment):
+    place = element.place(path, False)
     if place["way"] == "folder":
         shutil.copy(place["address"], file)
-    elif place["way"] == "url":
-        status, data = request("GET", place["address"])
+    elif place["way"] in ("url", "token"):
+        status, data = request("GET", place["address"], **element.file_token(path, False))
         assert status == 200
         file.write_bytes(data)
     else:

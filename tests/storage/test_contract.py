@@ -74,14 +74,45 @@ def test_pilots_and_the_server_see_the_same_file(element, environment, tmp_path,
     local = tmp_path / "local"
     local.write_bytes(data)
     assert element.place(path, True)["element"] == "near"
-    pilot_upload(element.place(path, True), local, environment)
+    pilot_upload(element, path, local, environment)
     assert (get(element, path), element.size(path)) == (data, len(data))
     element.delete(path)
     assert_absent(element, path)
 
     put(element, path, data * 2, tmp_path)
-    pilot_download(element.place(path, False), tmp_path / "fetched", environment)
+    pilot_download(element, path, tmp_path / "fetched", environment)
     assert (tmp_path / "fetched").read_bytes() == data * 2
+
+
+def test_a_damaged_upload_is_found_and_a_sound_one_is_not_read_back(
+    kind, element, environment, tmp_path, monkeypatch
+):
+    local = tmp_path / "local"
+    local.write_bytes(b"\1\2")  # its Adler-32 starts with zeros
+    expected = element.measure("a", local)
+    assert not element.holds("a", expected)
+    # Two paths, since XRootD keeps the checksum of a file that is replaced within a second.
+    for path, data, is_sound in (("a", b"\1\3", False), ("b", b"\1\2", True)):
+        local.write_bytes(data)
+        pilot_upload(element, path, local, environment)
+        if is_sound and kind != "folder":
+            monkeypatch.setattr(element, "open", lambda _: pytest.fail("the element has its own checksum"))
+        assert element.holds(path, expected) is is_sound
+
+
+def test_the_servers_own_write_is_repeated_until_it_is_sound(element, tmp_path, monkeypatch):
+    (tmp_path / "flipped").write_bytes(b"goof")
+    damaged, write = [tmp_path / "flipped"], element._write
+    monkeypatch.setattr(element, "_write", lambda path, source: write(path, (damaged or [source]).pop()))
+    put(element, "a", b"good", tmp_path)
+    assert (get(element, "a"), damaged) == (b"good", [])
+
+
+def test_a_write_that_is_always_damaged_fails(tmp_path, monkeypatch):
+    element = opened({"name": "near", "url": str(tmp_path)}, tmp_path)
+    monkeypatch.setattr(element, "_write", lambda path, _: (tmp_path / path).write_bytes(b"goof"))
+    with pytest.raises(Unavailable, match="near can't write 'a': the copy had the wrong checksum"):
+        put(element, "a", b"good", tmp_path)
 
 
 def test_names_that_a_url_could_confuse_stay_apart_across_threads(element, tmp_path):
@@ -108,13 +139,16 @@ def test_a_malformed_path_is_refused(element, tmp_path, path):
             call(path)
 
 
-def test_a_large_file_passes_in_bounded_memory(element, tmp_path):
+def test_a_large_file_passes_in_bounded_memory(kind, element, tmp_path, monkeypatch):
     block = random.Random(1).randbytes(1_000_003)
     with (tmp_path / "large").open("wb") as file:
         file.writelines([block] * 80)
     tracemalloc.start()
     try:
-        element.write("large", tmp_path / "large")
+        with monkeypatch.context() as patch:
+            if kind != "folder":
+                patch.setattr(element, "open", lambda _: pytest.fail("the element has its own checksum"))
+            element.write("large", tmp_path / "large")
         with element.open("large") as file:
             matches = [chunk == block for chunk in iter(lambda: file.read(len(block)), b"")]
         peak = tracemalloc.get_traced_memory()[1]

@@ -10,7 +10,7 @@ def element(folder, crashes):
     script = f"""#!/bin/sh
         echo '  Size: 7 regular file'; echo >>{folder}/runs
         [ $(/usr/bin/wc -l <{folder}/runs) -gt {crashes} ] || {{ ulimit -c 0; kill -ABRT $$; }}"""
-    for name in ("globus-url-copy", "gfal-stat", "gfal-rm"):
+    for name in ("globus-url-copy", "gfal-stat", "gfal-sum", "gfal-rm"):
         (folder / name).write_text(script)
         (folder / name).chmod(0o755)
     url, environment = "gsiftp://127.0.0.1/x", {"PATH": str(folder)}

@@ -34,6 +34,8 @@ def test_bad_names(tmp_path, names, message):
         ("xrootd", "root://localhost/one-slash"),
         ("xrootd", "root://localhost//a?authz=hidden"),
         ("gridftp", "gsiftp://user:hidden@localhost/a"),
+        ("webdav", "http://localhost/a"),
+        ("webdav", "davs://localhost/a?authz=hidden"),
     ],
 )
 def test_a_url_of_the_wrong_kind(tmp_path, kind, url):

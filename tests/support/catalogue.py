@@ -1,6 +1,9 @@
 """Runs jobs that read and write catalogue files on a World, with no real payload."""
 
 import hashlib
+import zlib
+from pathlib import Path
+from unittest import mock
 
 from tests.support.services import ANA, OPERATOR
 
@@ -16,6 +19,18 @@ def listed(world, pattern="/"):
 
 def content(world, name):
     return b"".join(world.wms.catalogue.read(ANA, name))
+
+
+def register_unread(world, name, data, element="disk-A"):
+    """As on WebDAV, but on a folder element. Returns where the file lies."""
+    store, path = world.wms.catalogue._stores[element], f"users/user/ana{name}"
+    file = Path(store.place(path, write=False)["address"])
+    file.parent.mkdir(parents=True, exist_ok=True)
+    file.write_bytes(data)
+    stated = {"size": len(data), "adler32": f"{zlib.adler32(data):08x}"}
+    with mock.patch.multiple(store, registers_unread=True, stated=lambda _: stated):
+        world.wms.catalogue.register(ANA, name, element, path, "")
+    return file
 
 
 def store(pilot, job, files):

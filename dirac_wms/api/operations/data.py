@@ -1,6 +1,5 @@
 """The file catalogue."""
 
-import hashlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TypedDict
@@ -14,6 +13,7 @@ from dirac_wms.services.data.catalogue import DataPage
 from dirac_wms.services.jobdb.records import Page
 from dirac_wms.services.jobdb.selection import Selection
 from dirac_wms.storage.sandboxes import Upload
+from dirac_wms.wire.checksums import Hasher
 
 table = Table()
 
@@ -103,7 +103,7 @@ def get_data(c: Context, name: Sentence) -> bytes:
         data = b""
         for chunk in c.wms.catalogue.read(c.caller, file.name):
             data = (data + chunk)[: file.size + 1]
-        if hashlib.sha256(data).hexdigest() == file.sha256:
+        if Hasher.like(file.sha256).read([data]).text == file.sha256:
             return data
     raise Unavailable(f"no replica of {file.name} has the right checksum")
 

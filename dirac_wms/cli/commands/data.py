@@ -140,7 +140,8 @@ def data_replicate(line: CommandLine) -> int:
 
 def data_register(line: CommandLine) -> int:
     line.explain(
-        "The server reads the file through once, for its size and checksum.",
+        "The server reads the file through once, for its size and checksum. On WebDAV it\n"
+        "asks for the size and Adler-32 instead, unless --sha256 is given.",
         examples=[
             "dirac-wms data register /atlas/raw/run9.root --se north-disk --path atlas/user/ana/run9.root"
         ],

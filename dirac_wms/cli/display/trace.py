@@ -12,7 +12,7 @@ _DEEPEST = 30
 
 def trace_lines(traced: Record) -> Iterator[str]:
     """A file or an attempt that several others share is spelled out once."""
-    files = {(file["Name"], file["SHA256"]): file for file in traced["Files"]}
+    files = {_version(file): file for file in traced["Files"]}
     attempts = {(attempt["JobID"], attempt["Attempt"]): attempt for attempt in traced["Attempts"]}
     seen: set[tuple[int, int]] = set()
     stack: list[tuple[int, str, Record]] = [(0, "", traced["Files"][0])]
@@ -20,7 +20,7 @@ def trace_lines(traced: Record) -> Iterator[str]:
         depth, verb, node = stack.pop()
         indent = "  " * min(depth, _DEEPEST)
         if "Name" in node:
-            file = files[node["Name"], node["SHA256"]]
+            file = files[_version(node)]
             yield f"{indent}{verb}{_file_text(file)}"
             if file["MadeBy"]:
                 stack.append((depth + 1, "made by ", file["MadeBy"]))
@@ -37,10 +37,17 @@ def trace_lines(traced: Record) -> Iterator[str]:
         stack += ((depth + 1, "read ", file) for file in reversed(attempt["InputFiles"]))
 
 
+def _version(file: Record) -> tuple[str, str]:
+    return file["Name"], file["SHA256"] or file.get("Adler32", "")
+
+
 def _file_text(file: Record) -> str:
     size = "" if file["Size"] is None else f"{file['Size']:,} bytes, "
     origin = "" if file["MadeBy"] else ", not made by a job"
-    return f"{file['Name']} ({size}sha256 {file['SHA256'][:16] or 'unknown'}{_STATES[file['State']]}{origin})"
+    checksum = (
+        f"adler32 {file['Adler32']}" if "Adler32" in file else f"sha256 {file['SHA256'][:16] or 'unknown'}"
+    )
+    return f"{file['Name']} ({size}{checksum}{_STATES[file['State']]}{origin})"
 
 
 def _kinship(attempt: Record) -> str:

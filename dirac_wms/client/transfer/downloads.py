@@ -1,7 +1,6 @@
 """Streams catalogue files into a folder. Nothing that the server names can lead outside it."""
 
 import contextlib
-import hashlib
 import os
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -17,6 +16,7 @@ from dirac_wms.client.transfer.local_files import checksum, set_aside
 from dirac_wms.core import logical_names
 from dirac_wms.core.errors import BadInput, Conflict, NotFound, WmsError
 from dirac_wms.core.records import DataRecord
+from dirac_wms.wire.checksums import Hasher, is_adler32, shown, text_of_record
 from dirac_wms.wire.errors import Refused, Unreachable
 
 # What happens to a local file that is in the way and has other content.
@@ -91,7 +91,7 @@ def _fetch_all(session: Session, targets: Mapping[Path, DataRecord], clash: _Cla
         with contextlib.suppress(PermissionError):
             os.utime(path, ns=(now_ns, now_ns))
     return [
-        FetchedFile(Name=file["Name"], Size=file["Size"], SHA256=file["SHA256"], Path=str(path))
+        {"Name": file["Name"], "Size": file["Size"], **shown(text_of_record(file)), "Path": str(path)}
         for path, file in targets.items()
     ]
 
@@ -100,9 +100,12 @@ def _is_there(session: Session, path: Path, file: DataRecord, clash: _Clash) -> 
     """Whether `path` has this content already. Raises Conflict if it has other content that must stay."""
     if not os.path.lexists(path):
         return False
-    if path.is_file() and path.stat().st_size == file["Size"]:
+    expected = text_of_record(file)
+    # Adler-32 finds damage, but two short texts can share one, so it doesn't stop an overwrite.
+    is_telling = clash == "refuse" or not is_adler32(expected)
+    if is_telling and path.is_file() and path.stat().st_size == file["Size"]:
         with path.open("rb") as local:
-            if checksum(local, path.name, session.listener)[0] == file["SHA256"]:
+            if checksum(local, path.name, session.listener, like=expected)[0] == expected:
                 return True
     if clash != "set aside" and path.is_dir():
         raise BadInput(f"{file['Name']} can't be written to {path}, which is a folder")
@@ -172,14 +175,14 @@ class _CheckedSink:
         sink.truncate()
         self._sink = sink
         self._file = file
-        self._digest = hashlib.sha256()
+        self._hasher = Hasher.like(text_of_record(file))
 
     def write(self, chunk: bytes) -> None:
         if self._sink.tell() + len(chunk) > self._file["Size"]:
             raise _Damaged("it is too long, so its checksum is wrong")
-        self._digest.update(chunk)
+        self._hasher.update(chunk)
         self._sink.write(chunk)
 
     def finish(self) -> None:
-        if self._digest.hexdigest() != self._file["SHA256"]:
+        if self._hasher.text != text_of_record(self._file):
             raise _Damaged("its checksum is wrong")

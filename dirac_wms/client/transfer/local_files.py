@@ -1,26 +1,25 @@
 """Hashing local files, and making way for new ones without losing any."""
 
-import hashlib
 import itertools
 import os
 from pathlib import Path
 from typing import IO
 
 from dirac_wms.client.records import Listener
+from dirac_wms.wire.checksums import Hasher
 
 _CHUNK_BYTES = 1024 * 1024
 
 
-def checksum(file: IO[bytes], name: str, listener: Listener) -> tuple[str, int]:
-    """The SHA-256 and the size of the whole of a seekable file."""
-    digest, size, total = hashlib.sha256(), 0, file.seek(0, os.SEEK_END)
+def checksum(file: IO[bytes], name: str, listener: Listener, like: str = "") -> tuple[str, int]:
+    """The SHA-256, or a checksum of the kind of `like`, and the size of the whole of a seekable file."""
+    hasher, total = Hasher.like(like), file.seek(0, os.SEEK_END)
     file.seek(0)
     while chunk := file.read(_CHUNK_BYTES):
-        digest.update(chunk)
-        size += len(chunk)
+        hasher.update(chunk)
         if total > _CHUNK_BYTES:
-            listener.progressed(f"Reading {name}", size, total)
-    return digest.hexdigest(), size
+            listener.progressed(f"Reading {name}", hasher.size, total)
+    return hasher.text, hasher.size
 
 
 def set_aside(path: Path, listener: Listener) -> None:

@@ -47,5 +47,9 @@ class Hiccup(Miss):
     """Another try may work."""
 
 
+class NotOffered(Miss):
+    """The server has no token to give for this place, so it counts for nothing."""
+
+
 class BadCopy(Miss):
     """The place surely lacks the file, or holds other bytes."""

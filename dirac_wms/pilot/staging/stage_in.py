@@ -4,20 +4,19 @@ from __future__ import annotations
 
 import base64
 import filecmp
-import hashlib
 import os
 import tarfile
 from collections.abc import Callable
 from pathlib import Path
 
-from dirac_wms.pilot.common.errors import BadCopy, Miss, Verdict
+from dirac_wms.pilot.common.errors import BadCopy, Miss, NotOffered, Verdict
 from dirac_wms.pilot.payload.input_list import Listing
 from dirac_wms.pilot.payload.input_snapshot import InputSnapshot
 from dirac_wms.pilot.payload.workspace import Workspace
 from dirac_wms.pilot.staging.copy_commands import Copier
 from dirac_wms.pilot.staging.plan import StagingPlan
 from dirac_wms.pilot.staging.server_files import ServerFiles
-from dirac_wms.pilot.staging.transfer import FileTransfer, explain, verify
+from dirac_wms.pilot.staging.transfer import FileTransfer, explain, hasher_for, verify
 from dirac_wms.wire.errors import ArchiveError
 from dirac_wms.wire.globs import depths_matched, is_glob
 from dirac_wms.wire.sandbox import UNLIMITED, name_parts, unpack
@@ -83,7 +82,7 @@ class Fetcher:
     def _decode(self, item: StagedInput, misses: list[tuple[Place, Miss]]) -> str | None:
         data = base64.b64decode(item["data"])
         try:
-            verify(item, len(data), hashlib.sha256(data).hexdigest())
+            verify(item, hasher_for(item).read([data]))
         except Miss as miss:
             misses.append(({"element": "", "way": "server", "address": ""}, miss))
             return None
@@ -99,6 +98,8 @@ class Fetcher:
                     raise Miss("it doesn't answer")
                 self._transfer.fetch(place, item, self.arrival)
                 return place["element"]
+            except NotOffered:
+                continue
             except Miss as miss:
                 misses.append((place, miss))
         return None

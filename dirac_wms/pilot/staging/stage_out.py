@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from pathlib import Path
 
-from dirac_wms.pilot.common.errors import Miss, Verdict
+from dirac_wms.pilot.common.errors import Miss, NotOffered, Verdict
 from dirac_wms.pilot.staging.copy_commands import Copier
 from dirac_wms.pilot.staging.plan import StagingPlan
 from dirac_wms.pilot.staging.server_files import ServerFiles
 from dirac_wms.pilot.staging.transfer import FileTransfer, explain
+from dirac_wms.wire.checksums import Checksums, Hasher
 from dirac_wms.wire.staging import OUTPUTS_PATH, NewFile, Place, Stored
 
 
@@ -20,26 +21,29 @@ def stage_out(
     plan = StagingPlan(server_files, OUTPUTS_PATH, "failed")
     transfer = FileTransfer(server_files, copier, folder, plan.renew)
     files: list[NewFile] = []
+    sums: list[Checksums] = []
     for path, name in entries:
         try:
-            size, sha256 = transfer.measure(str(path))
+            sums.append(transfer.measure(str(path), Hasher("sha256", "adler32", "md5")).checksums)
         except PermissionError as error:
             raise Verdict("failed", f"The output data {name} can't be read: {error.strerror}") from None
-        files.append({"name": name, "size": size, "sha256": sha256})
+        files.append({"name": name, "size": sums[-1]["size"], "sha256": sums[-1]["sha256"]})
     plan.ask({"files": files})
     return [
-        _store(transfer, str(entries[index][0]), file, plan.current()["places"][index])
-        for index, file in enumerate(files)
+        _store(transfer, str(path), name, sums[index], plan.current()["places"][index])
+        for index, (path, name) in enumerate(entries)
     ]
 
 
-def _store(transfer: FileTransfer, path: str, file: NewFile, places: list[Place]) -> Stored:
+def _store(transfer: FileTransfer, path: str, name: str, checksums: Checksums, places: list[Place]) -> Stored:
     misses = []
     for place in sorted(places, key=transfer.is_ailing):
         try:
-            transfer.send(place, path, file["size"])
-            return {"name": file["name"], "element": place["element"]}
+            transfer.send(place, path, checksums)
+            return {"name": name, "element": place["element"]}
+        except NotOffered:
+            continue
         except Miss as miss:
             misses.append((place, miss))
     cause = explain(misses) or "there is no place for it"
-    raise Verdict("lost", f"Can't store {file['name'] or 'the output sandbox'}: {cause}")
+    raise Verdict("lost", f"Can't store {name or 'the output sandbox'}: {cause}")

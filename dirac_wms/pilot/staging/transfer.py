@@ -5,18 +5,20 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import os
+import ssl
 import stat
 from collections.abc import Callable, Iterator
 from typing import IO, cast
 
-from dirac_wms.pilot.common.errors import BadCopy, Hiccup, Miss, Verdict
+from dirac_wms.pilot.common.errors import BadCopy, Hiccup, Miss, NotOffered, Verdict
 from dirac_wms.pilot.staging.copy_commands import Copier
 from dirac_wms.pilot.staging.server_files import ServerFiles
+from dirac_wms.wire.checksums import Checksums, Hasher
 from dirac_wms.wire.errors import Refused, Unreachable, WireError
-from dirac_wms.wire.presigned import Transfer
+from dirac_wms.wire.presigned import Transfer, trusting
 from dirac_wms.wire.privacy import modes_below
 from dirac_wms.wire.retry import pause_seconds
-from dirac_wms.wire.staging import Place, StagedInput
+from dirac_wms.wire.staging import CHECK_SUFFIX, TOKEN_SUFFIX, Check, FileToken, Place, StagedInput
 
 _CHUNK_BYTES = 256 * 1024
 _TRIES = 3
@@ -25,6 +27,8 @@ _SERVER_TRIES = 6
 _LONGEST_PAUSE_SECONDS = 2.0
 # A place that has failed for this many files in a row is ailing.
 _AILING_AFTER = 2
+# By element, for all of a pilot's attempts, since a grid's CAs take hundreds of kilobytes.
+_AUTHORITIES: dict[str, str] = {}
 
 
 class FileTransfer:
@@ -42,6 +46,7 @@ class FileTransfer:
         self._folder = folder
         self._await_server = await_server
         self._failures: dict[tuple[str, str], int] = {}
+        self._without_tokens: set[str] = set()
 
     def is_ailing(self, place: Place) -> bool:
         return self._failures.get((place["element"], place["way"]), 0) >= _AILING_AFTER
@@ -50,17 +55,19 @@ class FileTransfer:
         """Leaves a verified copy at `path`."""
         self._insist(place, lambda: self._fetch(place, item, path))
 
-    def send(self, place: Place, path: str, size: int) -> None:
-        self._insist(place, lambda: self._send(place, path, size))
+    def send(self, place: Place, path: str, checksums: Checksums) -> None:
+        """Leaves a verified copy at the place. The server verifies what passes through it unasked."""
 
-    def measure(self, path: str) -> tuple[int, str]:
-        """A local file's size and SHA-256."""
-        sha256, size = hashlib.sha256(), 0
+        def move() -> None:
+            self._send(place, path, checksums["size"])
+            if "ticket" in place:
+                self._check(place, checksums)
+
+        self._insist(place, move)
+
+    def measure(self, path: str, hasher: Hasher) -> Hasher:
         with open(path, "rb") as file:
-            for chunk in self._chunks(file):
-                sha256.update(chunk)
-                size += len(chunk)
-        return size, sha256.hexdigest()
+            return hasher.read(self._chunks(file))
 
     def _insist(self, place: Place, move: Callable[[], None]) -> None:
         key, is_ours = (place["element"], place["way"]), place["way"] == "server"
@@ -69,7 +76,7 @@ class FileTransfer:
             try:
                 with _as_miss():
                     move()
-            except BadCopy:
+            except (BadCopy, NotOffered):
                 self._failures.pop(key, None)
                 raise
             except Miss as miss:
@@ -92,14 +99,14 @@ class FileTransfer:
             self._copier.fetch(address, path, item.get("size"), self._folder, self._server_files)
             if os.path.islink(path) or os.stat(path).st_nlink > 1:
                 raise Miss("the copy command made a link instead of a copy")
-            verify(item, *self.measure(path))
+            verify(item, self.measure(path, hasher_for(item)))
             return
         with open(path, "wb") as file:
             sink = _Sink(file, item)
             if way == "server":
                 self._server_files.get(address, cast("IO[bytes]", sink))
-            elif way == "url":
-                with self._transfer(address) as transfer:
+            elif way in ("url", "token"):
+                with self._transfer(place) as transfer:
                     for chunk in transfer.get():
                         sink.write(chunk)
             elif way == "folder":
@@ -109,7 +116,7 @@ class FileTransfer:
                 raise Miss("this pilot doesn't know that way to it")
         # An aborted reply that has no stated length looks whole.
         self._server_files.check()
-        verify(item, sink.size, sink.sha256.hexdigest())
+        verify(item, sink.hasher)
 
     def _send(self, place: Place, path: str, size: int) -> None:
         way, address = place["way"], place["address"]
@@ -119,21 +126,41 @@ class FileTransfer:
         with open(path, "rb") as file:
             if way == "server":
                 self._server_files.put(address, file, size)
-            elif way == "url":
-                with self._transfer(address) as transfer:
+            elif way in ("url", "token"):
+                with self._transfer(place) as transfer:
                     transfer.put(lambda: self._chunks(file), size)
             elif way == "folder":
                 self._write_shared(file, place)
             else:
                 raise Miss("this pilot doesn't know that way to it")
 
+    def _check(self, place: Place, checksums: Checksums) -> None:
+        """The server looks, since it is its view of the element that readers will get."""
+        upload = {"id": os.urandom(8).hex(), "adler32": checksums["adler32"], "md5": checksums["md5"]}
+        check: Check = {"pending": True}
+        while check.get("pending"):
+            check = self._server_files.call(place["ticket"] + CHECK_SUFFIX, upload)
+        if "problem" in check:
+            raise Hiccup(check["problem"])
+
     @contextlib.contextmanager
-    def _transfer(self, url: str) -> Iterator[Transfer]:
-        with (
-            contextlib.closing(Transfer(url, relay=self._server_files.relay)) as transfer,
-            self._server_files.aborting(transfer.abort),
-        ):
+    def _transfer(self, place: Place) -> Iterator[Transfer]:
+        token, tls = self._token(place) if place["way"] == "token" else ("", None)
+        transfer = Transfer(place["address"], token, tls, relay=self._server_files.relay)
+        with contextlib.closing(transfer), self._server_files.aborting(transfer.abort):
             yield transfer
+
+    def _token(self, place: Place) -> tuple[str, ssl.SSLContext]:
+        element = place["element"]
+        if element not in self._without_tokens:
+            known = _AUTHORITIES.get(element, "")
+            has = {"authorities": hashlib.sha256(known.encode()).hexdigest()}
+            given: FileToken = self._server_files.call(place["ticket"] + TOKEN_SUFFIX, has)
+            if "token" in given:
+                _AUTHORITIES[element] = known = given.get("authorities", known)
+                return given["token"], trusting(known)
+        self._without_tokens.add(element)
+        raise NotOffered
 
     def _chunks(self, file: IO[bytes]) -> Iterator[bytes]:
         file.seek(0)
@@ -182,23 +209,25 @@ class _Sink:
     """Hashes what is written, and lets no copy that is too long fill the disk."""
 
     def __init__(self, file: IO[bytes], item: StagedInput) -> None:
-        self.size = 0
-        self.sha256 = hashlib.sha256()
+        self.hasher = hasher_for(item)
         self._file = file
         self._item = item
 
     def write(self, chunk: bytes) -> None:
-        self.size += len(chunk)
-        if self.size > self._item.get("size", self.size):
-            verify(self._item, self.size, "")
-        self.sha256.update(chunk)
+        self.hasher.update(chunk)
+        if self.hasher.size > self._item.get("size", self.hasher.size):
+            verify(self._item, self.hasher)
         self._file.write(chunk)
 
 
-def verify(item: StagedInput, size: int, sha256: str) -> None:
-    if size != item.get("size", size):
+def hasher_for(item: StagedInput) -> Hasher:
+    return Hasher.like(item.get("sha256", ""))
+
+
+def verify(item: StagedInput, found: Hasher) -> None:
+    if found.size != item.get("size", found.size):
         raise BadCopy("checksum mismatch, and the size is wrong")
-    if sha256 != item.get("sha256", sha256):
+    if found.text != item.get("sha256", found.text):
         raise BadCopy("checksum mismatch")
 
 

@@ -24,7 +24,7 @@ from dirac_wms.db.installation import BACKUP, Fact, facts, facts_if_any, set_fac
 from dirac_wms.server.saved_settings import in_force
 from dirac_wms.server.state import write_private
 from dirac_wms.server.upkeep import own_files, stored_files
-from dirac_wms.server.upkeep.files import hashes_in, sha256_of, sync, sync_folders
+from dirac_wms.server.upkeep.files import count_in, sha256_of, sync, sync_folders
 from dirac_wms.server.upkeep.installation import Databases, Installation
 from dirac_wms.services.auth import revocations
 from dirac_wms.services.jobdb.records import iso_time
@@ -87,7 +87,7 @@ def back_up(given: Installation, folder: Path, keep: int = 0) -> BackupReport:
         for kind in KINDS:
             sync(draft / kind.file_name)
             sums[kind.file_name] = sha256_of(draft / kind.file_name)
-        sandboxes, data = (sum(1 for _ in hashes_in(draft / part)) for part in stored_files.PARTS)
+        sandboxes, data = (count_in(draft / part) for part in stored_files.PARTS)
         manifest = Manifest(__version__, taken_at, sums, sandboxes, installation)
         write_private(draft / MANIFEST, msgspec.json.encode(manifest))
         sync_folders(draft)

@@ -9,12 +9,25 @@ from typing import BinaryIO
 
 from dirac_wms.core.errors import NotFound
 from dirac_wms.core.limits import MB
+from dirac_wms.services.data.elements import has_checksum
+from dirac_wms.wire.checksums import Hasher, is_adler32
 
 _HEX = "[0-9a-f]"
 
 
 def hashes_in(folder: Path) -> Iterator[str]:
     return (path.name for path in folder.glob(f"{_HEX * 2}/{_HEX * 64}"))
+
+
+def name_for(checksum: str, path: str) -> str:
+    """What stands for a replica's hash here. Two files may well share an Adler-32."""
+    return (
+        f"{checksum}_{hashlib.sha256(path.encode()).hexdigest()[:32]}" if is_adler32(checksum) else checksum
+    )
+
+
+def count_in(folder: Path) -> int:
+    return sum(1 for _ in (*hashes_in(folder), *folder.glob(f"ad/adler32-*_{_HEX * 32}")))
 
 
 def path_of(folder: Path, sha256: str) -> Path:
@@ -28,7 +41,7 @@ def sha256_of(path: Path) -> str:
 
 def is_sound(folder: Path, sha256: str) -> bool:
     try:
-        return sha256_of(path_of(folder, sha256)) == sha256
+        return has_checksum(path_of(folder, sha256).open("rb"), sha256.partition("_")[0])
     except OSError:
         return False
 
@@ -46,15 +59,15 @@ def add(folder: Path, sha256: str, source: Callable[[], BinaryIO], earlier: Path
         original = source()
     except (FileNotFoundError, NotFound):
         return False
-    partial, digest = target.with_suffix(".partial"), hashlib.sha256()
+    partial, hasher = target.with_suffix(".partial"), Hasher.like(sha256)
     try:
         with original, open(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as copy:
             while chunk := original.read(MB):
-                digest.update(chunk)
+                hasher.update(chunk)
                 copy.write(chunk)
             copy.flush()
             os.fsync(copy.fileno())
-        if digest.hexdigest() != sha256:
+        if hasher.text != sha256.partition("_")[0]:
             return False
         partial.replace(target)
         return True

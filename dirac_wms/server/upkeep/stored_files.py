@@ -15,13 +15,14 @@ from dirac_wms.db.tables import catalogue, replicas
 from dirac_wms.db.tables.archive_tables import stored
 from dirac_wms.server.upkeep import files
 from dirac_wms.server.upkeep.installation import Installation
-from dirac_wms.services.data.elements import checksum
+from dirac_wms.services.data.elements import measure
 from dirac_wms.services.data.replicas import MANAGED, Health
 from dirac_wms.services.jobdb.ledger import JobDb
 from dirac_wms.services.restore import recovery
 from dirac_wms.services.restore.replica_check import judge
 from dirac_wms.storage.element import SERVER, StorageElement
 from dirac_wms.storage.sandboxes import remote_path
+from dirac_wms.wire.checksums import Hasher
 
 PARTS = SANDBOXES, DATA = "sandboxes", "data"
 
@@ -72,7 +73,9 @@ def save(server: Installation, job_db: Database, draft: Path, earlier: Path | No
             gaps.outage = error.message
     for row in _rows(job_db, _OWN_REPLICAS, catalogue):
         try:
-            is_saved = has(DATA, row.sha256, partial(elements[SERVER].open, row.path))
+            is_saved = has(
+                DATA, files.name_for(row.sha256, row.path), partial(elements[SERVER].open, row.path)
+            )
         except Unavailable as error:
             is_saved, gaps.outage = False, error.message
         if not is_saved and row.state != Health.BAD:
@@ -110,12 +113,12 @@ def restore_data(backup: Path, folder: Path, store: StorageElement, db: JobDb, j
     strays = {str(path.relative_to(folder)) for path in folder.glob(f"**/{MANAGED}/*/*")}
     for row in _rows(job_db, _OWN_REPLICAS, catalogue):
         strays.discard(row.path)
-        found = ""
+        found, saved = "", files.name_for(row.sha256, row.path)
         with contextlib.suppress(WmsError):
-            found = checksum(store.open(row.path))[0]
+            found = measure(store.open(row.path), Hasher.like(row.sha256)).text
         # A file that somebody registered in place, and has changed since, is theirs to keep.
-        if found != row.sha256 and (row.managed or not found) and files.is_sound(backup / DATA, row.sha256):
-            store.write(row.path, files.path_of(backup / DATA, row.sha256))
+        if found != row.sha256 and (row.managed or not found) and files.is_sound(backup / DATA, saved):
+            store.write(row.path, files.path_of(backup / DATA, saved))
             found = row.sha256
         if (health := Health.GOOD if found == row.sha256 else Health.BAD) != row.state:
             judge(db, {health: [row]})

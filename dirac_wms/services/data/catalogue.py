@@ -14,7 +14,7 @@ from dirac_wms.db.tables import copies
 from dirac_wms.services.common.steps import at_once
 from dirac_wms.services.data import groups, replicas, uploads
 from dirac_wms.services.data.copier import want_copies
-from dirac_wms.services.data.elements import Stores, checksum, read_through
+from dirac_wms.services.data.elements import Stores, measure, read_through
 from dirac_wms.services.data.file_search import ANY_FILE, readable_by, scan_files
 from dirac_wms.services.data.output_names import claims
 from dirac_wms.services.data.pattern_sets import PatternSet
@@ -25,6 +25,7 @@ from dirac_wms.services.jobdb.ledger import JobDb, Ledger
 from dirac_wms.services.jobdb.records import iso_time
 from dirac_wms.storage.element import SERVER
 from dirac_wms.storage.sandboxes import Upload
+from dirac_wms.wire.checksums import Hasher, is_adler32, shown, text_of
 
 T = TypeVar("T")
 
@@ -99,7 +100,7 @@ class Catalogue:
             lambda tx: replicas.note_loose(tx, element, path, tx.now + replicas.LOOSE_SECONDS)
         )
         upload.flush()
-        self._stores[element].write(path, upload.path)
+        self._stores[element].write(path, upload.path, upload.sha256)
 
         def publish(ledger: Ledger) -> T:
             ledger.tx.change_in(replicas.DROP_LOOSE, [loose_id])
@@ -108,11 +109,20 @@ class Catalogue:
         return self._db.change(publish)
 
     def register(self, caller: Caller, name: str, element: str, path: str, sha256: str) -> DataRecord:
-        """Enters a file that is on a storage element already. The server reads it, for its checksum."""
+        """Enters a file that is on a storage element already.
+
+        The server reads it, unless the element's own Adler-32 will do and no SHA-256 is to be compared.
+        """
         new, path = _new_file(caller, name, 0, ""), _own_path(caller, path)
-        new.sha256, new.size = checksum(self._stores[self._stores.check(element)].open(path))
-        if sha256 and sha256.lower() != new.sha256:
-            raise BadInput(f"the checksum of {path} on {element} is {new.sha256}, not {sha256}")
+        store = self._stores[self._stores.check(element)]
+        # It may be another replica of this file.
+        old = self._db.read(lambda tx: replicas.files_named(tx, [new.name])).get(new.name)
+        unread = store.registers_unread and not sha256 and (not old or is_adler32(old.sha256))
+        found = store.stated(path) if unread else None
+        found = found or measure(store.open(path), Hasher("sha256", "adler32")).checksums
+        if sha256 and sha256.lower() != found["sha256"]:
+            raise BadInput(f"the checksum of {path} on {element} is {found['sha256']}, not {sha256}")
+        new.sha256, new.size = text_of(found, like=old.sha256 if old else ""), found["size"]
         return self._db.change(
             lambda ledger: _enter_one(
                 ledger, caller, Arrival(new, element, path, managed=False), overwrite=False
@@ -228,7 +238,7 @@ class Catalogue:
         except NotFound:
             complain()
             raise
-        return read_through(opened, lambda sha256, size: None if sha256 == file.sha256 else complain())
+        return read_through(opened, file.sha256, complain)
 
 
 def _new_file(caller: Caller, name: str, size: int, sha256: str) -> DataFile:
@@ -287,6 +297,8 @@ def _check_free(caller: Caller, new: DataFile, old: DataFile | None, overwrite: 
     if old and not _may_read(caller, old):
         raise NotPermitted(groups.taken_by_another(new.name, caller.group))
     if old and _owned(caller, old).sha256 != new.sha256 and not overwrite:
+        if is_adler32(old.sha256) != is_adler32(new.sha256):
+            raise Conflict(f"{new.name} exists already, and has another kind of checksum")
         raise Conflict(f"{new.name} exists already, with other content")
 
 
@@ -340,7 +352,7 @@ def data_records(tx: Transaction, files: Sequence[DataFile]) -> list[DataRecord]
         {
             "Name": file.name,
             "Size": file.size,
-            "SHA256": file.sha256,
+            **shown(file.sha256),
             "Owner": file.owner,
             "Group": file.owner_group,
             "Readers": file.readers,

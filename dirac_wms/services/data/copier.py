@@ -4,6 +4,7 @@ import contextlib
 import logging
 import time
 from collections.abc import Iterable, Sequence
+from functools import partial
 from typing import Any
 
 import sqlalchemy as sa
@@ -15,7 +16,7 @@ from dirac_wms.db.tables import attempts, copies, loose_files
 from dirac_wms.db.tables import replicas as replica_rows
 from dirac_wms.services.common.settings import ServerSettings
 from dirac_wms.services.data import replicas
-from dirac_wms.services.data.elements import Stores, checksum, read_through
+from dirac_wms.services.data.elements import Stores, has_checksum, read_through
 from dirac_wms.services.data.replicas import DataFile, Health, Replica
 from dirac_wms.services.jobdb.ledger import JobDb, Ledger
 from dirac_wms.storage.sandboxes import SandboxStore, Upload
@@ -99,11 +100,9 @@ class Copier:
             loose_id = self._db.write(
                 lambda tx: replicas.note_loose(tx, element, path, tx.now + replicas.LOOSE_SECONDS)
             )
-            self._stores[element].write(path, upload.path)
+            self._stores[element].write(path, upload.path, upload.sha256)
         finally:
             upload.discard()
-        if checksum(self._stores[element].open(path))[0] != file.sha256:
-            raise Unavailable(f"the copy of {file.name} on {element} has the wrong checksum")
 
         def publish(ledger: Ledger) -> None:
             if current := replicas.file_with_id(ledger.tx, file.id, lock=True):
@@ -118,10 +117,9 @@ class Copier:
         for replica in file.usable:
             upload = self._spool.begin()
             try:
-                for chunk in read_through(self._stores[replica.element].open(replica.path), lambda *_: None):
+                opened = self._stores[replica.element].open(replica.path)
+                for chunk in read_through(opened, file.sha256, partial(_refuse, replica)):
                     upload.write(chunk)
-                if upload.sha256 != file.sha256:
-                    raise NotFound(f"its replica on {replica.element} has the wrong checksum")
                 upload.flush()
                 return upload
             except WmsError as error:
@@ -146,6 +144,10 @@ class Copier:
             tx.execute(copies.update().where(_THIS_COPY), file=file.id, at=element, **values)
 
         self._db.write(note)
+
+
+def _refuse(replica: Replica) -> None:
+    raise NotFound(f"its replica on {replica.element} has the wrong checksum")
 
 
 def _judge(db: JobDb, file: DataFile, replica: Replica, health: Health) -> None:
@@ -180,7 +182,7 @@ class ReplicaCleaner:
         for row in self._db.read(lambda tx: tx.rows(_BAD_REPLICAS)):
             file = self._db.read(lambda tx: replicas.file_with_id(tx, row.file_id))  # noqa: B023
             with contextlib.suppress(WmsError):
-                if file and checksum(self._stores[row.element].open(row.path))[0] == file.sha256:
+                if file and has_checksum(self._stores[row.element].open(row.path), file.sha256):
                     _judge(self._db, file, Replica(*row[1:]), Health.GOOD)
 
     def _check_a_suspect(self) -> bool:
@@ -191,7 +193,7 @@ class ReplicaCleaner:
         if not row or not (file := self._db.read(lambda tx: replicas.file_with_id(tx, row.file_id))):
             return False
         try:
-            sound = checksum(self._stores[row.element].open(row.path))[0] == file.sha256
+            sound = has_checksum(self._stores[row.element].open(row.path), file.sha256)
         except NotFound:
             sound = False
         except Unavailable:

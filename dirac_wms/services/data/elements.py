@@ -1,6 +1,5 @@
 """The storage elements by name, and files' verified way out of them."""
 
-import hashlib
 from collections.abc import Callable, Generator, Mapping, Sequence
 from functools import cached_property
 from typing import BinaryIO
@@ -9,6 +8,7 @@ from dirac_wms.core.errors import BadInput, Unavailable
 from dirac_wms.core.settings import unknown_name
 from dirac_wms.services.common.settings import ServerSettings
 from dirac_wms.storage.element import SERVER, StorageElement
+from dirac_wms.wire.checksums import Hasher
 
 _CHUNK_BYTES = 1024 * 1024
 
@@ -50,25 +50,28 @@ class Stores:
         return [name for name, sites in self.sites.items() if site in sites]
 
 
-def read_through(file: BinaryIO, at_end: Callable[[str, int], None]) -> Generator[bytes, None, None]:
-    """The file's chunks. `at_end` gets its SHA-256 and size before the last one, and may raise."""
-    digest, size = hashlib.sha256(), 0
+def read_through(file: BinaryIO, expected: str, if_wrong: Callable[[], None]) -> Generator[bytes, None, None]:
+    """The file's chunks. With another checksum `if_wrong` is called before the last one, and may raise."""
+    hasher = Hasher.like(expected)
     with file:
         chunk = file.read(_CHUNK_BYTES)
         while True:
-            digest.update(chunk)
-            size += len(chunk)
+            hasher.update(chunk)
             if not (following := file.read(_CHUNK_BYTES) if chunk else b""):
                 break
             yield chunk
             chunk = following
-    at_end(digest.hexdigest(), size)
+    if hasher.text != expected:
+        if_wrong()
     yield chunk
 
 
-def checksum(file: BinaryIO) -> tuple[str, int]:
+def measure(file: BinaryIO, hasher: Hasher) -> Hasher:
     """Reads it to its end, and closes it."""
-    found: list[tuple[str, int]] = []
-    for _ in read_through(file, lambda sha256, size: found.append((sha256, size))):
-        pass
-    return found[0]
+    with file:
+        return hasher.read(iter(lambda: file.read(_CHUNK_BYTES), b""))
+
+
+def has_checksum(file: BinaryIO, expected: str) -> bool:
+    """Reads it to its end, and closes it."""
+    return measure(file, Hasher.like(expected)).text == expected

@@ -68,7 +68,7 @@ class DataFile:
     owner: str
     owner_group: str
     size: int
-    sha256: str
+    sha256: str  # or its Adler-32 and size, as `wire.checksums` describes
     job_id: int = 0
     attempt: int = 0
     created_at: float = 0

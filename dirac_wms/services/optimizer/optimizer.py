@@ -57,6 +57,8 @@ class _Case:
 
     def queue_key(self, finding: Finding) -> QueueKey:
         needs = replace(self.needs, storage=finding.storage) if finding.storage else self.needs
+        if finding.pilot_level > needs.pilot_level:
+            needs = replace(needs, pilot_level=finding.pilot_level)
         return QueueKey(self.job.owner, self.job.owner_group, needs)
 
 

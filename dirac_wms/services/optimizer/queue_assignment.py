@@ -115,6 +115,7 @@ class QueueAssigner:
             except BadInput:
                 needs = replace(before, policy_names=len(self._match.rules.names))
             needs = replace(needs, storage=before.storage, avoid=before.avoid, avoid_until=before.avoid_until)
+            needs = replace(needs, pilot_level=max(needs.pilot_level, before.pilot_level))  # for its input
             keys[job.id] = QueueKey(job.owner, job.owner_group, needs)
         queue_ids = self._queues.ensure(keys.values())
 

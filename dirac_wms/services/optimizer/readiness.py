@@ -32,7 +32,8 @@ from dirac_wms.services.jobdb.ledger import JobDb, Ledger, job_subject
 from dirac_wms.services.jobdb.parents import load_progress
 from dirac_wms.services.jobdb.records import iso_time
 from dirac_wms.storage.element import SERVER
-from dirac_wms.wire.staging import PARTS_SUFFIX
+from dirac_wms.wire.checksums import is_adler32
+from dirac_wms.wire.staging import CHECKING_LEVEL, PARTS_SUFFIX
 
 TOO_EARLY = "Waiting until"
 _TIME = "time:"
@@ -65,8 +66,8 @@ class Wants:
     unresolved: bool = False  # its patterns wait for its dependencies or its NotBefore
     merge_fraction: float | None = None  # for a merge job
     not_before: int = 0
-    # If its many files were all found ready: their placement then, and the elements that they need.
-    found_ready: tuple[Counter[tuple[str, str]], Storage] | None = None
+    # If its many files were all found ready: their placement then, and the elements and level they need.
+    found_ready: tuple[Counter[tuple[str, str]], Storage, int] | None = None
 
     def __bool__(self) -> bool:
         files = self.data or self.sandbox or self.obstacle
@@ -93,6 +94,7 @@ class Finding:
     scanned: bool = False
     until: float | None = None  # when it is to be checked again, whatever happens
     wakes: Sequence[str] = ()  # subjects whose watchers are to have one too
+    pilot_level: int = 0  # the lowest that can verify its input
 
     @classmethod
     def of(cls, obstacle: Obstacle) -> "Finding":
@@ -191,6 +193,7 @@ class Readiness:
             wants.found_ready = (
                 seen,
                 _least(frozenset(each) for finding in findings for each in finding.storage),
+                max(finding.pilot_level for finding in findings),
             )
 
     def _match(self, job: Job, submission: Submission, wants: Wants, written: list[str]) -> Steps[None]:
@@ -258,7 +261,7 @@ def signal_times(db: JobDb) -> bool:
 def _examine_files(tx: Transaction, job: Job, wants: Wants) -> Finding:
     names = wants.data + wants.sandbox
     if wants.found_ready and wants.found_ready[0] == placement(tx, list(dict.fromkeys(names))):
-        return Finding(State.WAITING, "", names, wants.found_ready[1])
+        return Finding(State.WAITING, "", names, wants.found_ready[1], pilot_level=wants.found_ready[2])
     files = files_named(tx, names)
     lacking = [n for n in names if n not in files or not files[n].readable_by(job.owner, job.owner_group)]
     for name in groups.foreign_names(tx, job.owner_group, lacking):
@@ -277,7 +280,8 @@ def _examine_files(tx: Transaction, job: Job, wants: Wants) -> Finding:
         reason = f"Waiting for {what} {missing[0]}{_and_more(missing)}{_cause(tx, job, missing[0], writers)}"
         return Finding(State.READY, reason, [*missing, *(job_subject(each.job_id) for each in writers)])
     places = (files[name].elements for name in wants.data if SERVER not in files[name].elements)
-    return Finding(State.WAITING, "", names, _least(places))
+    level = CHECKING_LEVEL if any(is_adler32(file.sha256) for file in files.values()) else 0
+    return Finding(State.WAITING, "", names, _least(places), pilot_level=level)
 
 
 def _cause(tx: Transaction, job: Job, name: str, writers: Sequence[Supplier]) -> str:

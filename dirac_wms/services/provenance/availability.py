@@ -4,7 +4,7 @@ import io
 from typing import BinaryIO
 
 from dirac_wms.core.errors import NotFound
-from dirac_wms.services.data.elements import Stores, checksum
+from dirac_wms.services.data.elements import Stores, has_checksum
 from dirac_wms.services.data.replicas import DataFile, Replica
 from dirac_wms.services.provenance.history import JobHistory, Run
 from dirac_wms.storage.sandboxes import SandboxStore
@@ -22,7 +22,7 @@ class Availability:
         element = self._stores[replica.element]
         try:
             if thorough:
-                return checksum(element.open(replica.path))[0] == file.sha256
+                return has_checksum(element.open(replica.path), file.sha256)
             return element.size(replica.path) == file.size
         except NotFound:
             return False

@@ -67,7 +67,7 @@ class RemakeStaging(StageIn):
         if not remake:
             return super().page(claim, after)
         some, past = remake.ingredients[after : after + _ITEMS_A_PAGE], JobHistory(self._db, self._archive)
-        finder = PlaceFinder(self._stores, self._tickets, claim, self._db.read(claim.close_elements))
+        finder = PlaceFinder(self._stores, self._tickets, claim, self._db.read(claim.reach))
         found = past.catalogue(item.name for item in some if item.in_catalogue)
         files = {name: file for name, file in found.items() if file.readable_by(job.owner, job.owner_group)}
         self._db.write(lambda tx: lineage.record(tx, job.id, claim.number, "read", list(files.values())))

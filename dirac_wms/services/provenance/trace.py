@@ -11,6 +11,7 @@ from dirac_wms.services.jobdb.records import iso_time
 from dirac_wms.services.matching.resources import resource
 from dirac_wms.services.provenance.history import JobHistory, Run
 from dirac_wms.services.provenance.recipes import Recipe, Recipes
+from dirac_wms.wire.checksums import shown
 
 MOST_ATTEMPTS = 20_000
 
@@ -23,6 +24,7 @@ class AttemptRef(TypedDict):
 class FileRef(TypedDict):
     Name: str
     SHA256: str
+    Adler32: NotRequired[str]  # of a file that was registered unread, and so has no SHA256
 
 
 class TracedFile(FileRef):
@@ -149,7 +151,7 @@ class Tracer:
             "ParentID": job.parent_id or None,
             "IsMerge": "merge" in recipe.assignment,
             "Repeats": attempt_ref(remake.job_id, remake.attempt) if remake else None,
-            "InputFiles": [{"Name": name, "SHA256": sha256} for name, sha256 in read],
+            "InputFiles": [{"Name": name, **shown(sha256)} for name, sha256 in read],
             "InputJobs": [attempt_ref(*source) for source in sources],
         }
         if self._caller.is_operator or self._caller.owner == job.owner:
@@ -166,7 +168,7 @@ def _traced(name: str, sha256: str, file: DataFile | None, maker: Run | None) ->
     same = file if file and sha256 in ("", file.sha256) else None
     return {
         "Name": name,
-        "SHA256": sha256,
+        **shown(sha256),
         "State": ("stored" if same.usable else "lost") if same else "replaced" if file else "removed",
         "Size": same.size if same else None,
         "MadeBy": attempt_ref(*maker.id) if maker else None,

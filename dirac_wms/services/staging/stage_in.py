@@ -1,13 +1,14 @@
 """Tells a pilot what an attempt needs beyond its sandbox, and every way to get each file."""
 
 import base64
+import logging
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import islice
 from typing import Any, BinaryIO, Literal
 
 from dirac_wms.core import logical_names
-from dirac_wms.core.errors import StaleAttempt
+from dirac_wms.core.errors import StaleAttempt, WmsError
 from dirac_wms.core.limits import JOB_FILES
 from dirac_wms.core.spec import Payload
 from dirac_wms.core.states import State
@@ -24,10 +25,12 @@ from dirac_wms.services.jobdb.ledger import SELECT_JOBS, JobDb
 from dirac_wms.services.sandboxes.outputs import EMPTY_SHA256, published
 from dirac_wms.services.staging.merge_inputs import MergeInputs, Source
 from dirac_wms.services.staging.tickets import Ticket, Tickets
-from dirac_wms.services.staging.transfers import Claim
-from dirac_wms.storage.element import SERVER
+from dirac_wms.services.staging.transfers import Claim, Reach
 from dirac_wms.storage.sandboxes import SandboxStore
-from dirac_wms.wire.staging import InputPage, Place, StagedInput
+from dirac_wms.wire.checksums import is_adler32
+from dirac_wms.wire.staging import FileToken, InputPage, Place, StagedInput
+
+log = logging.getLogger(__name__)
 
 _FILES_A_PAGE = 2000
 _JOBS_A_PAGE = 200
@@ -36,23 +39,32 @@ _JOBS_A_PAGE = 200
 class PlaceFinder:
     """The places at which one attempt can reach a file."""
 
-    def __init__(self, stores: Stores, tickets: Tickets, claim: Claim, close: Sequence[str]) -> None:
+    def __init__(self, stores: Stores, tickets: Tickets, claim: Claim, reach: Reach) -> None:
         self._stores = stores
         self._tickets = tickets
         self._claim = claim
-        self.close = close
+        self._reach = reach
 
     def places(self, choices: Sequence[Ticket]) -> list[Place]:
         """The site's own storage first, then others that the node can call, then through the server."""
-        stores = self._stores
-        direct = [
-            ticket
-            for ticket in sorted(choices, key=lambda ticket: ticket.element not in self.close)
-            if ticket.element in stores and ticket.element != SERVER
-            if ticket.element in self.close or stores.types[ticket.element] != "folder"
-        ]
-        own = [stores[ticket.element].place(ticket.path, ticket.write) for ticket in direct]
-        return own + [self._tickets.place(self._claim, ticket) for ticket in choices]
+        stores, (close, checks) = self._stores, self._reach
+        through = {
+            ticket: self._tickets.place(self._claim, ticket)
+            for ticket in choices
+            if checks or not is_adler32(ticket.sha256)
+        }
+        direct = []
+        for ticket in sorted(through, key=lambda ticket: ticket.element not in close):
+            kind = stores.types.get(ticket.element, "server")
+            if kind == "server" or (kind == "folder" and ticket.element not in close):
+                continue
+            place = stores[ticket.element].place(ticket.path, ticket.write)
+            if ticket.write or place["way"] == "token":
+                if not checks:
+                    continue
+                place["ticket"] = through[ticket]["address"]
+            direct.append(place)
+        return [*direct, *through.values()]
 
 
 class StageIn:
@@ -68,9 +80,9 @@ class StageIn:
         self._long_lists: Cache[tuple[int, int], tuple[list[str], dict[str, str]]] = Cache(4 * JOB_FILES)
 
     def page(self, claim: Claim, after: int) -> InputPage:
-        job, close = self._db.read(lambda tx: (claim.verify_open(tx), claim.close_elements(tx)))
+        job, reach = self._db.read(lambda tx: (claim.verify_open(tx), claim.reach(tx)))
         finder, payload = (
-            PlaceFinder(self._stores, self._tickets, claim, close),
+            PlaceFinder(self._stores, self._tickets, claim, reach),
             self._descriptions.payload(job),
         )
         items = (
@@ -94,6 +106,16 @@ class StageIn:
             if ticket.element
             else self._sandboxes.open(ticket.sha256)
         )
+
+    def file_token(self, claim: Claim, text: str) -> FileToken:
+        """For reading or writing, as the ticket says. It waits for the storage element."""
+        ticket = self._tickets.redeem(claim, text, write=None)
+        try:
+            return self._stores[ticket.element].file_token(ticket.path, ticket.write)
+        except WmsError as error:
+            # The way through the server comes next, and tells the job if the trouble lasts.
+            log.warning("%s", error.message)
+            return {}
 
     def _data_page(
         self, job: Job, payload: Payload, finder: PlaceFinder, after: int

@@ -11,7 +11,7 @@ import msgspec
 import sqlalchemy as sa
 
 from dirac_wms.core import logical_names
-from dirac_wms.core.errors import BadInput, Conflict, NotPermitted, TooLarge
+from dirac_wms.core.errors import BadInput, Conflict, NotPermitted, TooLarge, Unavailable
 from dirac_wms.core.limits import JOB_FILES
 from dirac_wms.core.spec import Payload
 from dirac_wms.db.database import Transaction, chunks
@@ -37,7 +37,8 @@ from dirac_wms.services.staging.tickets import Ticket, Tickets
 from dirac_wms.services.staging.transfers import Claim
 from dirac_wms.storage.element import SERVER
 from dirac_wms.storage.sandboxes import Upload, check_sha256
-from dirac_wms.wire.staging import NewFile, Place, Stored
+from dirac_wms.wire.checksums import Checksums
+from dirac_wms.wire.staging import Check, NewFile, Place, Stored
 
 _PLANNED = sa.select(loose_files).where(
     loose_files.c.job_id == sa.bindparam("job"), loose_files.c.number == sa.bindparam("number")
@@ -79,11 +80,11 @@ class StageOut:
         self._settings = settings
 
     def places(self, claim: Claim, new_files: Sequence[NewFile]) -> list[list[Place]]:
-        job, close = self._db.read(lambda tx: (claim.verify_open(tx), claim.close_elements(tx)))
+        job, reach = self._db.read(lambda tx: (claim.verify_open(tx), claim.reach(tx)))
         payload = self._descriptions.payload(job)
         plans = self._plans(job, payload, new_files)
         data_elements = self._stores.for_output(payload.output_se)
-        archive_elements = [*(name for name in close[:1] if name in self._stores), SERVER]
+        archive_elements = [*(name for name in reach.close[:1] if name in self._stores), SERVER]
 
         earlier: dict[tuple[str, str], str] = {}  # the paths that this call or another has given out
         last_id = 0
@@ -124,7 +125,7 @@ class StageOut:
 
         if len(plans) > FILES_A_TRANSACTION:
             self._db.read(catch_up)
-        finder = PlaceFinder(self._stores, self._tickets, claim, close)
+        finder = PlaceFinder(self._stores, self._tickets, claim, reach)
         return [
             [place for ticket in choices for place in finder.places([ticket])]
             for some in chunks(plans, FILES_A_TRANSACTION)
@@ -136,7 +137,20 @@ class StageOut:
 
     def keep(self, ticket: Ticket, upload: Upload) -> None:
         upload.flush()
-        self._stores[ticket.element].write(ticket.path, upload.path)
+        self._stores[ticket.element].write(ticket.path, upload.path, ticket.sha256)
+
+    def check(self, ticket: Ticket, adler32: str, md5: str) -> Check:
+        """Of a file that the pilot wrote directly. It may take as long as reading that."""
+        expected = Checksums(size=ticket.size, sha256=ticket.sha256, adler32=adler32, md5=md5)
+        try:
+            if self._stores[ticket.element].holds(ticket.path, expected):
+                return {}
+        except Unavailable as error:
+            # Without the path, which is new each time, equal causes are counted together.
+            return {
+                "problem": f"the copy can't be verified: {error.message.replace(repr(ticket.path), 'it')}"
+            }
+        return {"problem": "the copy is missing or has the wrong checksum"}
 
     def _grace(self, plan: _Plan) -> float:
         """A stale pilot may still be writing, and a file deleted too soon would come back unlisted."""

@@ -1,4 +1,4 @@
-"""Signed permits for one attempt to read or write one file through the server."""
+"""Signed permits for one attempt to read or write one file, through the server or with its help."""
 
 import base64
 import hmac
@@ -36,13 +36,13 @@ class Tickets:
         address = PATH.format(job=claim.job_id, attempt=claim.number, ticket=text)
         return {"element": ticket.element or "sandboxes", "way": "server", "address": address}
 
-    def redeem(self, claim: Claim, text: str, write: bool) -> Ticket:
-        """The attempt must still be open."""
+    def redeem(self, claim: Claim, text: str, write: bool | None) -> Ticket:
+        """The attempt must still be open. With None, a ticket of either direction will do."""
         self._db.read(claim.verify_open)
         data = base64.urlsafe_b64decode(text + "A" * (len(text) % 4 == 1) + "==")
         if hmac.compare_digest(data[:32], self._sign(claim, data[32:])):
             ticket = msgspec.json.decode(data[32:], type=Ticket)
-            if ticket.write == write:
+            if write in (None, ticket.write):
                 return ticket
         raise NotPermitted("this ticket was not given to this attempt for this use")
 

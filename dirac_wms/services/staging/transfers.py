@@ -1,9 +1,9 @@
 """The files that a pilot fetches and uploads for one of its attempts."""
 
 import hmac
+from collections.abc import Sequence
 from typing import BinaryIO, NamedTuple
 
-import msgspec
 import sqlalchemy as sa
 
 from dirac_wms.core.errors import NotPermitted, StaleAttempt
@@ -14,11 +14,19 @@ from dirac_wms.services.jobdb.attempts import is_open
 from dirac_wms.services.jobdb.descriptions import Descriptions
 from dirac_wms.services.jobdb.jobs import Job
 from dirac_wms.services.jobdb.ledger import SELECT_JOBS, JobDb, Ledger
-from dirac_wms.services.matching.resources import CeShape
+from dirac_wms.services.matching.resources import resource
 from dirac_wms.services.sandboxes.sandbox_refs import Hold
 from dirac_wms.services.sandboxes.sandboxes import Sandboxes
 from dirac_wms.services.staging.assignments import job_inputs
 from dirac_wms.storage.sandboxes import SandboxStore, Upload
+from dirac_wms.wire.staging import CHECKING_LEVEL
+
+
+class Reach(NamedTuple):
+    """How a pilot can get at storage."""
+
+    close: Sequence[str]  # the elements that are close to it
+    checks: bool  # whether it has CHECKING_LEVEL
 
 
 class Claim(NamedTuple):
@@ -51,9 +59,10 @@ class Claim(NamedTuple):
             raise self.stale()
         return job
 
-    def close_elements(self, tx: Transaction) -> list[str]:
-        shape = tx.scalar(sa.select(pilots.c.shape).where(pilots.c.id == self.pilot_id))
-        return msgspec.json.decode(shape, type=CeShape).storage_elements
+    def reach(self, tx: Transaction) -> Reach:
+        row = tx.row(sa.select(*pilots.c["site", "shape", "node"]).where(pilots.c.id == self.pilot_id))
+        pilot = resource(*row)
+        return Reach(pilot.shape.storage_elements, pilot.pilot_level >= CHECKING_LEVEL)
 
     def stale(self) -> StaleAttempt:
         return StaleAttempt(f"attempt {self.number} of job {self.job_id} has ended")

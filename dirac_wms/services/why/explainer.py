@@ -28,6 +28,7 @@ from dirac_wms.services.matching.filter import Filter
 from dirac_wms.services.optimizer.queue_assignment import QueueAssigner
 from dirac_wms.services.optimizer.readiness import (
     WAYS_TO_WAIT,
+    Finding,
     Wants,
     examine,
     sandbox_names,
@@ -108,7 +109,7 @@ class Explainer:
         # These cost what the file makes them cost, so they come before the look, for which others may wait.
         self._reader.live(self._match.refresh)
         kinds = kinds_of_job(self._match, self._queue_assigner, description)
-        lacking, storage = self._reader.live(lambda tx: _data_causes(tx, nobody, wants, count))
+        lacking, ready = self._reader.live(lambda tx: _data_causes(tx, nobody, wants, count))
 
         def look(tx: Transaction, share_state: ShareState) -> list[Cause]:
             judge = QueueExplainer(tx, share_state, self._match, self._queue_assigner)
@@ -117,7 +118,10 @@ class Explainer:
                 causes.insert(0, cause(Wait.NOT_BEFORE, too_early(description.not_before), count, 0))
             groups: dict[object, Counter[Needs]] = {}
             for needs, jobs in kinds.items():
-                needs = replace(needs, storage=storage if description.kind == "job" else ())
+                if ready:
+                    storage = ready.storage if description.kind == "job" else ()
+                    level = max(needs.pilot_level, ready.pilot_level)
+                    needs = replace(needs, storage=storage, pilot_level=level)
                 gist = judge.gist(judge.trial(caller.owner, caller.group, needs)) if len(kinds) > 1 else None
                 groups.setdefault(gist, Counter())[needs] += jobs
             for alike in groups.values():
@@ -195,20 +199,18 @@ def _if_refused(judge: QueueExplainer, job: Job, needs: Needs) -> list[Cause]:
     return [judge.explain(queue, 1, job.id, job.id)] if judge.gist(queue) else []
 
 
-def _data_causes(
-    tx: Transaction, job: Job, wants: Wants, jobs: int
-) -> tuple[list[Cause], tuple[tuple[str, ...], ...]]:
-    """And the storage elements of which a CE must be close to one of each set."""
+def _data_causes(tx: Transaction, job: Job, wants: Wants, jobs: int) -> tuple[list[Cause], Finding | None]:
+    """If there are none, also what its input asks of a CE."""
     if wants.obstacle and (pattern := wants.obstacle.pattern):
         made = cause(
             Wait.MISSING_DATA, f"No file matches {pattern}, and no job or upload will add one", jobs, 0
         )
-        return [made | {"WaitsForFiles": [pattern], "Help": f"{WAYS_TO_WAIT}."}], ()
+        return [made | {"WaitsForFiles": [pattern], "Help": f"{WAYS_TO_WAIT}."}], None
     finding = examine(tx, job, wants)
     if not finding or finding.state is State.WAITING:
-        return [], finding.storage if finding else ()
+        return [], finding
     made = cause(Wait.MISSING_DATA, finding.reason, jobs, 0)
-    return [made if wants.obstacle else made | {"WaitsForFiles": list(finding.subjects[:NAMED])}], ()
+    return [made if wants.obstacle else made | {"WaitsForFiles": list(finding.subjects[:NAMED])}], None
 
 
 def _dependency_causes(awaited: list[Job], jobs: int) -> list[Cause]:

@@ -130,4 +130,4 @@ def test_the_warning_is_a_signal_that_a_payload_may_catch(server, pilot):
     uncaught = server.add(shell("exec sleep 600", elapsed_warning_seconds=1))
     assert (server.result(caught)["exit_code"], server.result(caught).get("signal")) == (7, None)
     assert server.result(uncaught)["signal"] == signal.SIGUSR1
-    assert until(lambda: server.calls)[0]["node"]["level"] == 2
+    assert until(lambda: server.calls)[0]["node"]["level"] == 3
