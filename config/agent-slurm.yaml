@@ -13,7 +13,7 @@ ces:
     # One pilot.
     slots: 8
     memory_mb: 16000
-    lifetime_seconds: 14400       # its wall time; default: a day, or the partition's limit if that is less
+    lifetime_seconds: 14400       # its wall time; default: a day, or Slurm's limit if that is less
     max_idle_seconds: 300
 
     shell: /bin/bash -l           # a login shell has `module`
@@ -25,7 +25,7 @@ ces:
 
     # How hard to push.
     max_queued_ratio: 0.3         # unavailable once queued jobs / total CPUs reaches this
-    total_cpus: 0                 # 0 asks sinfo
+    total_cpus: 0                 # 0 asks Slurm
     max_queued_pilots: 50
     max_pilots: 1000              # queued and running
     submissions_per_minute: 60

@@ -115,6 +115,13 @@ def test_slurm_understands_what_is_asked(slurm, bench_for):
     assert bench_for().system.load().total_cpus == 16
 
 
+def test_the_largest_node_is_the_partitions(bench_for):
+    assert bench_for().system.largest_node() == {"cores": 16, "memory_mb": 16000, "disk_mb": 0, "gpus": 0}
+    assert bench_for(queue="nodes").system.largest_node()["cores"] == 36
+    fast = bench_for(directives=["-p nodes -C fast"]).system.largest_node()
+    assert (fast["cores"], fast["gpus"]) == (8, 2)
+
+
 def test_node_groups_are_found_and_cancelled_as_one_job(slurm, bench_for):
     bench = bench_for(queue="closed")
     job = bench.job(cores=40, node_groups=({"type": "", "nodes": 2, "processes": 4},) * 2)
@@ -176,6 +183,7 @@ def test_an_ordinary_agent_follows_the_hidden_jobs_of_the_accounts_that_sudo_all
             cluster.client.kill(refused)
             job = cluster.submit('Executable = "/bin/true";', env=ana)
             cluster.await_reason(job, "JobHeldUser")
+            assert "it is held (PENDING (JobHeldUser))" in cluster.cli("why", job).stdout
             assert slurm.run("sudo", "-Eu", AGENT_USER, "squeue", "-h") == ""
             (ce,) = cluster.client.sites()[0]["CEs"]
             assert (ce["Pilots"], ce["QueuedPilots"]) == (0, 1)

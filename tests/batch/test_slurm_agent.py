@@ -97,7 +97,7 @@ def test_broken_ces_say_why_and_the_one_that_heals_runs_the_job(slurm, cluster):
     job = cluster.submit(TRUE)
     expected = {
         "hanging": "hasn't answered",
-        "missing": "can't run sinfo",
+        "missing": "can't run scontrol",
         "refused": "invalid partition specified: nowhere",
         "dying": "no such module",
     }

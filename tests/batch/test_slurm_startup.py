@@ -65,7 +65,7 @@ def test_pilots_start_through_squid_validate_isolate_retire_and_send_their_logs(
             isolation={"method": "sudo", "account_map": str(accounts.map_file), "required": True},
             # The agent means it to live for an hour, so only Slurm can tell it of the three minutes.
             lifetime_seconds=3600,
-            directives=["--time=3"],
+            setup="scontrol update JobId=$SLURM_JOB_ID TimeLimit=3",
             job_max_seconds=150,
             failure_hold_seconds=0,
         )
