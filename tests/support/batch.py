@@ -27,6 +27,8 @@ REAL = [pytest.mark.server, pytest.mark.xdist_group("batch"), pytest.mark.timeou
 PYTHON = "/usr/bin/python3"
 
 _NOT_INSTALLED = 3
+_NETWORK = "/proc/thread-self/ns/net"
+_first_network = os.readlink(_NETWORK)
 _started = {}
 
 
@@ -79,7 +81,9 @@ def real_system(name, **settings):
     if os.geteuid():
         missing(name, "its tests need root")
     with open(f"/run/lock/dirac-wms-{name}.lock", "a") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
+        # Another network namespace has ports of its own.
+        if os.readlink(_NETWORK) == _first_network:
+            fcntl.flock(lock, fcntl.LOCK_EX)
         # Short, and open to other accounts, unlike pytest's.
         folder = Path(tempfile.mkdtemp(prefix=f"{name}-", dir="/tmp"))
         try:
