@@ -6,6 +6,7 @@ import math
 import threading
 import time
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from dirac_wms.agents.batch.registry import open_system
 from dirac_wms.agents.computing_element import ComputingElement
@@ -16,13 +17,15 @@ from dirac_wms.agents.outbox import Outbox, PilotNews
 from dirac_wms.agents.pilot_files import StartFiles
 from dirac_wms.agents.pilots.batch_ce import BatchCe
 from dirac_wms.agents.pilots.local_ce import LocalCe, PilotProcesses
-from dirac_wms.agents.relay import Relay
 from dirac_wms.agents.settings import AgentSettings, CeSettings
 from dirac_wms.agents.state import AgentState, PilotEntry
 from dirac_wms.wire.endpoint import Endpoint
 from dirac_wms.wire.errors import Busy, Refused, Unreachable, Untrusted, WireError
 from dirac_wms.wire.retry import pause_seconds
 from dirac_wms.wire.transport import Connection
+
+if TYPE_CHECKING:
+    from dirac_wms.agents.relay import Relay
 
 log = logging.getLogger(__name__)
 
@@ -72,6 +75,9 @@ class Agent:
         try:
             pilots = self._ledger.entries()
             if relayed := [ce for ce in self._settings.ces if ce.relay]:
+                # It loads asyncio, which `run` would otherwise wait for.
+                from dirac_wms.agents.relay import Relay
+
                 self._relay = Relay(relayed, self._endpoint, self._ledger.folder, bool(pilots))
             for pilot in pilots:
                 if not pilot.record.ended:

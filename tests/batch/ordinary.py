@@ -11,6 +11,7 @@ from pathlib import Path
 
 import cachetools
 import defusedxml
+import ifaddr
 import msgspec
 import pytest
 import yaml
@@ -34,7 +35,7 @@ class Login:
         self.cluster, self.account = cluster, pwd.getpwnam(user)
         # It may be unable to read this Python and its packages, so it gets copies.
         self.home = Path(tempfile.mkdtemp(prefix="home-", dir=system.folder))
-        for package in (cachetools, dirac_wms, defusedxml, msgspec, yaml):
+        for package in (cachetools, dirac_wms, defusedxml, ifaddr, msgspec, yaml):
             copy_code(Path(package.__file__).parent, self.home / package.__name__)
         self.spool = Path(tempfile.mkdtemp(prefix="spool-", dir=system.folder))
         self.spool.chmod(0o711)
