@@ -39,7 +39,7 @@ is_unpacked() { [[ -e $TREE/complete ]]; }
 
 pool_up() { [[ $(condor_status -af Name) && $(condor_status -schedd -af Name) && $(condor_status -negotiator -af Name) ]]; }
 
-start() {
+configure() {
     # Daemons start as root but keep their files under an account of their own.
     id condor &>/dev/null || useradd --system --no-create-home --shell /usr/sbin/nologin condor
     install -d -o condor log spool execute lock
@@ -87,6 +87,7 @@ TRUST_UID_DOMAIN = True
 # One slot to divide among jobs, whatever the machine really has.
 NUM_CPUS = $CPUS
 MEMORY = $((CPUS * 4096))
+DISK = $((CPUS * 8 * 1024 * 1024))
 MACHINE_RESOURCE_GPUs = GPU-0, GPU-1
 NUM_SLOTS_TYPE_1 = 1
 SLOT_TYPE_1 = 100%
@@ -103,6 +104,10 @@ UPDATE_INTERVAL = 5
 PERIODIC_EXPR_INTERVAL = 1
 CONF
     publish CONDOR_CONFIG="$DIR/condor_config" PATH="$TREE/bin:${PATH#"$TREE/bin:"}"
+}
+
+start() {
+    configure
     spawn master condor_master -f
     wait_for 60 pool_up
 }

@@ -105,8 +105,35 @@ class TestHtcondor(Contract):
         bench = bench_for({**ce, "directives": ["hold = true"]})
         job = bench.submit(bench.job())
         (found,) = bench.system.status([replace(job, batch_id="")])
-        assert (found.state, found.batch_id) == (State.QUEUED, job.batch_id)
+        assert (found.state, found.batch_id, found.stuck) == (State.QUEUED, job.batch_id, True)
         assert condor.run("condor_q", job.batch_id, "-af", "PeriodicRemove") == "false\n"
+
+    def test_only_jobs_that_no_slot_could_ever_hold_are_stuck(self, condor, ce, bench_for):
+        bench = bench_for(ce)
+        hog = bench.submit(bench.job("sleep 600", gpus=2))
+        bench.await_state(hog, State.RUNNING)
+        waiting, *wide = (bench.submit(bench.job(**it)) for it in ({"gpus": 2}, {"cores": 17}, {"cores": 17}))
+        for job in (waiting, wide[0]):
+            until(lambda job=job: "LastRejMatchReason" in ad(condor, job), "the negotiator's verdict")
+        found = bench.system.status([waiting, *wide])
+        assert [(it.state, it.stuck) for it in found] == [(State.QUEUED, it) for it in (False, True, True)]
+        assert found[2].reason.startswith("no match found") and "RequestCpus 17" in found[2].reason
+        largest = bench.system.largest_node()
+        assert (largest["cores"], largest["memory_mb"], largest["gpus"]) == (16, 65536, 2)
+        assert 0 < largest["disk_mb"] <= 131072
+
+    def test_strangers_jobs_count_only_while_no_slot_is_free(self, condor, ce, bench_for):
+        bench = bench_for(ce)
+        until(lambda: bench.system.count_queued() == 0, "an empty queue")
+        kinds = ("concurrency_limits = licence:1e9", "hold = true", "deferral_time = time() + 9999")
+        for kind in kinds:
+            text = f"executable = /bin/true\nbatch_name = stranger\n{kind}\nqueue 20\n"
+            bench.system.runner.ask(["condor_submit", "-"], stdin=text.encode())
+        try:
+            until(lambda: bench.system.count_queued() == 0, "a free slot")
+            assert bench_for({**ce, "slots": 17}).system.count_queued() == 20
+        finally:
+            condor.run("condor_rm", "-constraint", 'JobBatchName == "stranger"')
 
     def test_an_evicted_job_does_not_start_again(self, ce, bench_for):
         bench = bench_for(ce)

@@ -1,9 +1,10 @@
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
-from dirac_wms.agents.batch.base import State
+from dirac_wms.agents.batch.base import State, new_name
 from dirac_wms.agents.batch.errors import BatchError, Rejected, Uncertain
 from dirac_wms.core.errors import BadInput
 from tests.batch.canned import Canned
@@ -17,7 +18,8 @@ def condor(tmp_path):
 
 
 def listing(*ads):
-    return json.dumps([{"ClusterId": n, "ProcId": 0, **ad} for n, ad in enumerate(ads, 1)], indent=1) + "\n"
+    named = [{"ClusterId": n + 1, "ProcId": 0, "JobBatchName": f"dw{n}", **ad} for n, ad in enumerate(ads)]
+    return json.dumps(named, indent=1) + "\n"
 
 
 def test_the_id_is_found_among_banners(condor):
@@ -44,7 +46,7 @@ def test_a_poll_removes_the_jobs_that_are_held_for_a_failure(condor):
     condor.answer("condor_rm")
     found = condor.system().status(condor.refs("1.0", "2.0", "3.0"))
     assert {(it.state, it.reason) for it in found} == {(State.ENDED, "held: memory")}
-    assert condor.calls() == ["condor_q", "condor_rm"]
+    assert condor.calls() == ["condor_q", "condor_q", "condor_rm"]
 
 
 def test_an_empty_queue_prints_only_the_banner(condor):
@@ -75,7 +77,24 @@ def test_ten_thousand_jobs_take_one_command(condor):
     assert condor.calls() == ["condor_q"]
 
 
+def test_a_job_that_names_no_memory_or_disk_asks_for_some_for_each_core(condor):
+    preview = condor.system().preview(condor.job(cores=4))
+    assert "request_memory = 8000M\n" in preview and "request_disk = 16000M\n" in preview
+    assert "request_disk" not in condor.system(mode="direct").preview(condor.job())
+
+
+def test_a_schedd_that_flocks_is_not_judged_by_its_own_pool(condor):
+    refused = {"JobStatus": 1, "JobBatchName": new_name(), "AutoClusterId": 1}
+    condor.answer("condor_q", listing({**refused, "LastRejMatchReason": "no match found"}))
+    condor.answer("condor_config_val", "other.pool\n")
+    system = condor.system()
+    (found,) = system.status([replace(condor.refs("1.0")[0], name=refused["JobBatchName"])])
+    assert (found.state, found.stuck, system.largest_node()) == (State.QUEUED, False, None)
+    assert "condor_status" not in condor.calls()
+
+
 def test_a_refused_removal_is_an_error(condor):
+    condor.answer("condor_q", listing({"JobStatus": 2}, {"JobStatus": 2}))
     condor.answer("condor_rm", stderr="Job 1.0 not found\nPermission denied to remove job 2.0\n", code=1)
     with pytest.raises(BatchError, match="Permission denied"):
         condor.system().cancel(condor.refs("1.0", "2.0"))
@@ -132,9 +151,8 @@ def test_paths_that_htcondor_would_misread_are_refused(condor):
 
 
 def test_with_an_account_map_there_is_no_log_and_one_listing_gives_the_queues_length(condor):
-    condor.answer(
-        "condor_q", listing({"JobStatus": 1}, {"JobStatus": 2}, {"JobStatus": 5, "HoldReasonCode": 1})
-    )
+    idle = {"JobStatus": 1, "JobBatchName": new_name()}
+    condor.answer("condor_q", listing(idle, {"JobStatus": 2}, {"JobStatus": 5, "HoldReasonCode": 1}))
     system = condor.system(total_cpus=10, mode="direct", account_map="map")
     system.status(condor.refs("1.0"))
     assert (system.events(), system.load().queued, condor.calls()) == (None, 1, ["condor_q"])

@@ -1,5 +1,6 @@
 """HTCondor, through its commands and a job event log that the CE's jobs share."""
 
+import contextlib
 import hashlib
 import json
 import os
@@ -7,37 +8,27 @@ import re
 import socket
 import threading
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import Annotated
 
 import msgspec
+from cachetools import TTLCache
 
-from dirac_wms.agents.batch.base import LOG_NAME, SCRIPT_NAME, BatchJob, JobRef, State, Status
+from dirac_wms.agents.batch import htcondor_jobs, htcondor_slots
+from dirac_wms.agents.batch.base import NEW_NAME, BatchJob, JobRef, State, Status
 from dirac_wms.agents.batch.command_line import Command, CommandLineSystem
 from dirac_wms.agents.batch.errors import BatchError, Rejected
+from dirac_wms.agents.batch.htcondor_jobs import IDLE
 from dirac_wms.agents.batch.runner import Result
 from dirac_wms.agents.settings import CeSettings
 from dirac_wms.core.errors import BadInput
+from dirac_wms.wire.messages import Resources
 
-_DESCRIPTION_NAME = "batch.sub"
-_STATES = {
-    1: State.QUEUED,
-    2: State.RUNNING,
-    3: State.RUNNING,  # removed, and listed until its processes have gone
-    4: State.ENDED,
-    5: State.QUEUED,
-    6: State.RUNNING,  # transferring output
-    7: State.RUNNING,  # suspended
-}
-_HELD = 5
-# Holds that someone means to release: condor_hold, `hold = true` and spooling. Any other is a failure.
-_PAUSES = (1, 15, 16)
-_FAILED = " && ".join([f"JobStatus == {_HELD}", *(f"HoldReasonCode =!= {code}" for code in _PAUSES)])
-_EVICTED = "JobStatus == 1 && NumJobStarts > 0"
-_HELD_WORDS = "held: "
-
-# A submit description has no quoting, and expands `$(...)` everywhere.
-_WORD = re.compile(r"[\w.@+-]+", re.ASCII)
-_DIRECTIVE = re.compile(r"(?!queue\b)\+?[a-z_][\w.]*\s*=.*(?<!\\)", re.ASCII | re.IGNORECASE)
+# Jobs of the scheduler, grid and local universes take no slot.
+_WAITS_FOR_A_SLOT = (
+    f"JobStatus == {IDLE} && !member(JobUniverse, {{7, 9, 12}}) && (DeferralTime > time()) =!= true"
+)
+_REJUDGE_SECONDS = 600
 _EVENT = re.compile(r"^(\d{3}) \((\d+)\.(\d+)\.\d+\) .*\n?(.*)", re.MULTILINE)
 # It is copied and emptied, since running jobs keep it open and would follow it to a new name.
 _TEND_LOG = (
@@ -52,14 +43,9 @@ class Options(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
     max_log_kb: Annotated[int, msgspec.Meta(ge=1)] = 16 * 1024
 
 
-class _Ad(msgspec.Struct, rename="pascal"):
-    cluster_id: int
-    proc_id: int
-    job_status: int = 0
-    job_batch_name: str | None = None
-    hold_reason: str | None = None
-    hold_reason_code: int | None = None
-    exit_code: int | None = None
+class _Ad(htcondor_jobs.Ad, rename="pascal"):
+    auto_cluster_id: int | None = None  # shared by the jobs that match alike
+    last_rej_match_reason: str | None = None
 
 
 class System(CommandLineSystem[Options]):
@@ -75,69 +61,29 @@ class System(CommandLineSystem[Options]):
         self._transfers = not direct if self.options.transfer_files is None else self.options.transfer_files
         if direct and self._transfers:
             raise BadInput(f"CE {settings.name}: direct mode needs a shared folder, not transfer_files")
-        for name, word in (("queue", settings.queue), ("account", settings.account)):
-            if word and not _WORD.fullmatch(word):
-                raise BadInput(f"CE {settings.name}: {name} takes only letters, digits and . _ @ + -")
-        for directive in settings.directives:
-            if not _DIRECTIVE.fullmatch(directive.strip()):
-                raise BadInput(f"CE {settings.name}: the directive {directive[:100]!r} is not `key = value`")
+        htcondor_jobs.check_settings(settings)
+        self._fitting_lock = threading.Lock()
+        # The autoclusters that lately had a slot to wait for.
+        self._fitting: TTLCache[int | None, bool] = TTLCache(1000, _REJUDGE_SECONDS)
 
     def directives(self, job: BatchJob) -> list[str]:
-        if job.node_groups:
-            raise Rejected("an HTCondor CE can't provide groups of nodes")
         queue = self.settings.queue
-        values = {
-            "universe": "vanilla",
-            "executable": SCRIPT_NAME,
-            "batch_name": job.name,
-            "output": LOG_NAME,
-            "error": LOG_NAME,
+        more = {
             # Another account can't write to our log, so its jobs are only polled.
             "log": "" if job.unix_account else self.find_event_log(),
-            "getenv": "false",
-            "notification": "never",
-            "want_graceful_removal": "true",
-            **self._delivery(job),
-            "request_cpus": job.cores,
-            "request_memory": job.memory_mb and f"{job.memory_mb}M",
-            "request_disk": job.disk_mb and f"{job.disk_mb}M",
-            "request_gpus": job.gpus,
+            **(htcondor_jobs.file_transfer(job) if self._transfers else {"should_transfer_files": "NO"}),
             # HTCondor 23.9 can overlook allowed_execute_duration.
             "allowed_job_duration": job.seconds,
             "accounting_group": self.settings.account,
             f"+{self.options.queue_attribute}": queue and f'"{queue}"',
         }
-        return [
-            *(f"{key} = {value}" for key, value in values.items() if value),
-            *self.settings.directives,
-            # These add to the site's own. By default, HTCondor reruns evicted jobs and keeps held ones.
-            "requirements = ($(requirements:true)) && NumJobStarts == 0",
-            f"periodic_remove = ($(periodic_remove:false)) || ({_FAILED}) || ({_EVICTED})",
-        ]
-
-    def _delivery(self, job: BatchJob) -> dict[str, str]:
-        if not self._transfers:
-            return {"should_transfer_files": "NO"}
-        for path in job.files:
-            if not _WORD.fullmatch(path.name):
-                raise Rejected(f"HTCondor can't transfer a file named {path.name[:100]!r}")
-        return {
-            "should_transfer_files": "YES",
-            "when_to_transfer_output": "ON_EXIT",
-            "transfer_input_files": ", ".join(path.name for path in job.files),
-            "transfer_output_files": '""',
-        }
-
-    def script(self, job: BatchJob) -> str:
-        # HTCondor starts it in the right folder: a scratch copy, or else the one it was submitted from.
-        return f"#!{self.settings.shell}\n{self.program(job)}"
+        return htcondor_jobs.commands(job, self.settings, more, htcondor_jobs.HELD_FOR_FAILURE)
 
     def job_files(self, job: BatchJob) -> dict[str, str]:
-        description = "\n".join([*self.directives(job), "queue\n"])
-        return {_DESCRIPTION_NAME: description, SCRIPT_NAME: self.script(job)}
+        return htcondor_jobs.job_files(self.directives(job), self.settings.shell, self.program(job))
 
     def preview(self, job: BatchJob) -> str:
-        return "\n".join(f"# {name}\n{text}" for name, text in self.job_files(job).items())
+        return htcondor_jobs.preview(self.job_files(job))
 
     def submit(self, job: BatchJob) -> str:
         try:
@@ -152,7 +98,7 @@ class System(CommandLineSystem[Options]):
         return super().submit(job)
 
     def submit_command(self, job: BatchJob) -> Command:
-        return Command(["condor_submit", "-terse", _DESCRIPTION_NAME])
+        return Command(["condor_submit", "-terse", htcondor_jobs.DESCRIPTION_NAME])
 
     def parse_submit(self, result: Result) -> str | None:
         found = re.search(r"^(\d+\.\d+) - \1$", result.stdout, re.MULTILINE)
@@ -165,7 +111,7 @@ class System(CommandLineSystem[Options]):
             [
                 JobRef(name=job.name, folder=job.folder, batch_id=it.batch_id, unix_account=job.unix_account)
                 for job, it in zip(jobs, statuses, strict=True)
-                if it.state is State.ENDED and it.reason.startswith(_HELD_WORDS)
+                if it.state is State.ENDED and it.reason.startswith(htcondor_jobs.HELD_WORDS)
             ]
         )
         return statuses
@@ -178,17 +124,37 @@ class System(CommandLineSystem[Options]):
         return [Command(["condor_q", "-allusers", "-constraint", wanted, "-json", "-attributes", attributes])]
 
     def parse_status(self, result: Result) -> Iterable[Status]:
-        if result.code:
-            raise BatchError(result.complaint)
-        # With no jobs it prints nothing, not even the brackets.
-        start = re.search(r"^(\[\s*(\{|\]|\Z)|\{)", result.stdout, re.MULTILINE)
-        if not start:
-            return []
-        try:
-            listing = json.JSONDecoder().raw_decode(result.stdout, start.start())[0]
-            return [_status(ad) for ad in msgspec.convert(listing, list[_Ad])]
-        except (ValueError, msgspec.ValidationError) as error:
-            raise BatchError(f"can't read condor_q's answer: {error}") from None
+        ads = _ads(result)
+        misfits = self._misfits(ads)
+        return [
+            replace(ad.status(), reason=misfits[ad.auto_cluster_id], stuck=True)
+            if ad.job_status == IDLE and ad.auto_cluster_id in misfits
+            else ad.status()
+            for ad in ads
+        ]
+
+    def _misfits(self, ads: Sequence[_Ad]) -> dict[int | None, str]:
+        """By autocluster, why an agent's jobs match no slot.
+
+        The negotiator tells only the first job of each, and in the same words as when the pool is full.
+        """
+        refused = {
+            ad.auto_cluster_id: ad
+            for ad in ads
+            if _is_an_agents(ad) and ad.job_status == IDLE and "no match" in (ad.last_rej_match_reason or "")
+        }
+        found: dict[int | None, str] = {}
+        with self._fitting_lock:
+            for key, ad in refused.items():
+                if key is None or key in self._fitting:
+                    continue
+                # A collector that is down must not keep the schedd's jobs from being followed.
+                with contextlib.suppress(BatchError):
+                    if cause := htcondor_slots.misfit(self.runner, ad.batch_id):
+                        found[key] = f"{(ad.last_rej_match_reason or '').strip()}: {cause}"
+                if key not in found:
+                    self._fitting[key] = True
+        return found
 
     def cancel_command(self, ids: Sequence[str]) -> Command:
         return Command(["condor_rm", *ids])
@@ -199,22 +165,33 @@ class System(CommandLineSystem[Options]):
     def count_listed(self, result: Result) -> int | None:
         if not self.settings.account_map:
             return None
-        return sum(each.state is State.QUEUED and not each.reason for each in self.parse_status(result))
+        idle = [ad for ad in _ads(result) if ad.job_status == IDLE]
+        return len(idle) if all(map(_is_an_agents, idle)) else None
 
     def events(self) -> list[Status] | None:
         # Other accounts' jobs aren't in the log, and would be asked about only every tenth cycle.
         return None if self.settings.account_map else super().events()
 
     def count_queued(self) -> int:
-        totals = self.runner.ask(["condor_q", "-allusers", "-totals"])
+        waiting, cores = self._count(_WAITS_FOR_A_SLOT), self.settings.slots or 1
+        memory_mb = self.settings.memory_mb or cores * htcondor_jobs.MEMORY_MB_PER_CORE
+        if not waiting or not htcondor_slots.has_free(self.runner, cores, memory_mb):
+            return waiting
+        # Others' jobs that leave a slot free wait for something else: a quota, a limit or another machine.
+        mine = "true" if self.settings.account_map else f"Owner == {json.dumps(self.runner.user())}"
+        return self._count(f"{_WAITS_FOR_A_SLOT} && {mine} && {htcondor_jobs.NAMED_BY_AN_AGENT}")
+
+    def _count(self, constraint: str) -> int:
+        totals = self.runner.ask(["condor_q", "-allusers", "-constraint", constraint, "-totals"])
         if found := re.search(r"^Total for query:.* (\d+) idle", totals, re.MULTILINE):
             return int(found[1])
         raise BatchError(f"condor_q gave no totals: {' '.join(totals.split())[-200:]}")
 
     def count_cpus(self) -> int:
-        # A partitionable slot shows what is left of it, so the slots add up to the machine.
-        listing = self.runner.ask(["condor_status", "-format", "cpus=%d\n", "Cpus"])
-        return sum(int(count) for count in re.findall(r"^cpus=(\d+)$", listing, re.MULTILINE))
+        return htcondor_slots.count_cpus(self.runner)
+
+    def largest_node(self) -> Resources | None:
+        return htcondor_slots.largest(self.runner)
 
     def find_event_log(self) -> str:
         settings = self.settings
@@ -241,18 +218,18 @@ class System(CommandLineSystem[Options]):
             case 9:
                 return Status(State.ENDED, batch_id, reason=f"removed: {detail}")
             case 12 if code := re.search(r"^\tCode (\d+) Subcode", record, re.MULTILINE):
-                return _held(batch_id, "", int(code[1]), detail)
+                return htcondor_jobs.held(batch_id, "", int(code[1]), detail)
         return None
 
 
-def _status(ad: _Ad) -> Status:
-    batch_id, name = f"{ad.cluster_id}.{ad.proc_id}", ad.job_batch_name or ""
-    if ad.job_status == _HELD:
-        return _held(batch_id, name, ad.hold_reason_code, ad.hold_reason or "")
-    state = _STATES.get(ad.job_status, State.UNKNOWN)
-    reason = f"JobStatus {ad.job_status}" if state is State.UNKNOWN else ""
-    return Status(state, batch_id, name, reason, ad.exit_code if state is State.ENDED else None)
+def _ads(result: Result) -> list[_Ad]:
+    if result.code:
+        raise BatchError(result.complaint)
+    try:
+        return msgspec.convert(htcondor_slots.parse_ads(result.stdout, "condor_q"), list[_Ad])
+    except msgspec.ValidationError as error:
+        raise BatchError(f"can't read condor_q's answer: {error}") from None
 
 
-def _held(batch_id: str, name: str, code: int | None, reason: str) -> Status:
-    return Status(State.QUEUED if code in _PAUSES else State.ENDED, batch_id, name, _HELD_WORDS + reason)
+def _is_an_agents(ad: _Ad) -> bool:
+    return bool(re.fullmatch(NEW_NAME, ad.job_batch_name or ""))
