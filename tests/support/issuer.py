@@ -85,8 +85,10 @@ class _Handler(BaseHTTPRequestHandler):
         self.send_response(page if isinstance(page, int) else 302 if isinstance(page, str) else 200)
         if isinstance(page, str):
             self.send_header("Location", page)
+        body = page if isinstance(page, bytes) else json.dumps(page).encode()
+        self.send_header("Content-Length", str(len(body)))
         self.end_headers()
-        self.wfile.write(page if isinstance(page, bytes) else json.dumps(page).encode())
+        self.wfile.write(body)
 
     def log_message(self, *_):
         pass

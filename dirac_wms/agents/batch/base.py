@@ -198,6 +198,10 @@ class BatchSystem(abc.ABC, Generic[OptionsT]):
         """
         return None
 
+    def advice(self, message: str) -> str:
+        """What `doctor` should tell the site to try after this error, if the type knows."""
+        return ""
+
     def events(self) -> list[Status] | None:
         """What the event log has gained since the last call, oldest first, or None if none is followed.
 

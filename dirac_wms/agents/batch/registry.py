@@ -12,7 +12,7 @@ ENTRY_POINTS = "dirac_wms.ces"
 BUILT_IN = (
     *("slurm", "htcondor", "sge", "drmaa"),
     *("pbs", "torque", "lsf", "loadleveler", "bqs", "custom"),
-    *("gram", "arc", "grid"),
+    *("htcondor-ce", "gram", "arc", "grid"),
 )
 
 
@@ -23,7 +23,7 @@ def system_class(name: str) -> type[BatchSystem[Any]]:
         raise BadInput(f"unknown CE type {name[:100]!r}; the known types are: {known}")
     try:
         if name in BUILT_IN:
-            found = importlib.import_module(f"dirac_wms.agents.batch.{name}").System
+            found = importlib.import_module(f"dirac_wms.agents.batch.{name.replace('-', '_')}").System
         else:
             found = added[name].load()
     except (ImportError, AttributeError) as error:

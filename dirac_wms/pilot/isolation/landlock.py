@@ -74,6 +74,17 @@ def close_abstract_sockets() -> None:
     _restrict(_ruleset(0, _SCOPES[ABSTRACT_SOCKETS]))
 
 
+def write_only_in(folder: str) -> None:
+    """For a helper process that saves what a remote service sends. Raises OSError with no Landlock."""
+    # Those of the first version of Landlock, so that every kernel that has it will do.
+    changes = (1 << 13) - 1 & ~_RIGHTS[READ]
+    ruleset, handle = _ruleset(changes, 0), os.open(folder, os.O_PATH)
+    kernel.call("syscall", _ADD_RULE, ruleset, _PATH_BENEATH, struct.pack("=Qi", changes, handle), 0)
+    os.close(handle)
+    kernel.drop_privileges()
+    _restrict(ruleset)
+
+
 def restrict(rules: Mapping[str, str], files: Container[str], able: Sequence[str]) -> int:
     """Confines this process, using the features that are named. Returns the descriptor for the broker.
 
