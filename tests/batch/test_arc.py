@@ -14,7 +14,7 @@ import pytest
 from cryptography.hazmat.primitives import hashes
 from cryptography.hazmat.primitives.asymmetric import padding, rsa
 
-from dirac_wms.agents.batch.arc_rest import Rest
+from dirac_wms.agents.batch.arc.rest import Rest
 from dirac_wms.agents.batch.base import State
 from dirac_wms.agents.batch.errors import BatchError, Rejected
 from tests.batch.contract import GONE, Contract

@@ -13,7 +13,7 @@ import pytest
 from dirac_wms.agents.batch import delivery
 from dirac_wms.agents.batch.base import State
 from dirac_wms.agents.batch.errors import BatchError, Rejected
-from dirac_wms.agents.batch.gram_files import FileServer
+from dirac_wms.agents.batch.gram.files import FileServer
 from dirac_wms.agents.batch.grid_security import tls_context
 from tests.batch.contract import GONE, Contract
 from tests.batch.remote import credential, dead_port, private_file, with_options

@@ -5,9 +5,9 @@ from pathlib import Path
 import pytest
 
 from dirac_wms import jdl
-from dirac_wms.agents.batch import gram_client
-from dirac_wms.agents.batch.arc_rest import listed
+from dirac_wms.agents.batch.arc.rest import listed
 from dirac_wms.agents.batch.base import BatchJob, State
+from dirac_wms.agents.batch.gram import client as gram_client
 from dirac_wms.agents.batch.registry import open_system
 from dirac_wms.agents.settings import AgentSettings, CeSettings
 from dirac_wms.core.errors import BadInput

@@ -19,14 +19,15 @@ pytestmark = REAL
 KILLED_AGENT = """
 import os, signal, sys
 from pathlib import Path
-from dirac_wms.agents.batch import drmaa, drmaa_session
+from dirac_wms.agents.batch import drmaa
+from dirac_wms.agents.batch.drmaa import session
 from dirac_wms.agents.batch.base import BatchJob
 from dirac_wms.agents.settings import CeSettings
 
 system = drmaa.System(CeSettings(type="drmaa", directives=["-h"]))
 system.check_access()
 # The request has gone, and its answer is about to be awaited.
-drmaa_session.select.poll = lambda: os.kill(os.getpid(), signal.SIGKILL)
+session.select.poll = lambda: os.kill(os.getpid(), signal.SIGKILL)
 system.submit(BatchJob(name=sys.argv[1], folder=Path(sys.argv[2]), body="true"))
 """
 

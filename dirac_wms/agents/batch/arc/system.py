@@ -10,8 +10,8 @@ from urllib.parse import SplitResult, urlsplit
 
 import msgspec
 
-from dirac_wms.agents.batch import delivery, grid_security, rsl
-from dirac_wms.agents.batch.arc_rest import Rest, listed
+from dirac_wms.agents.batch import delivery, grid_security
+from dirac_wms.agents.batch.arc.rest import Rest, listed
 from dirac_wms.agents.batch.base import (
     LOG_BYTES,
     LOG_NAME,
@@ -23,6 +23,7 @@ from dirac_wms.agents.batch.base import (
     Status,
 )
 from dirac_wms.agents.batch.errors import BatchError, Rejected, Uncertain
+from dirac_wms.agents.batch.gram import rsl
 from dirac_wms.agents.settings import CeSettings
 from dirac_wms.core.errors import BadInput
 

@@ -31,7 +31,7 @@ from dirac_wms.agents.batch.base import (
     Status,
 )
 from dirac_wms.agents.batch.command_line import hours_minutes_seconds
-from dirac_wms.agents.batch.drmaa_session import Session
+from dirac_wms.agents.batch.drmaa.session import Session
 from dirac_wms.agents.batch.errors import BatchError, Rejected, Uncertain
 from dirac_wms.agents.batch.polling import PollOrder
 from dirac_wms.agents.batch.runner import Runner

@@ -12,12 +12,13 @@ from typing import Annotated
 import msgspec
 from msgspec import Meta
 
-from dirac_wms.agents.batch import delivery, grid_security, rsl
-from dirac_wms.agents.batch import gram_client as protocol
+from dirac_wms.agents.batch import delivery, grid_security
 from dirac_wms.agents.batch.base import LOG_BYTES, SCRIPT_NAME, BatchJob, BatchSystem, JobRef, State, Status
 from dirac_wms.agents.batch.errors import BatchError, Rejected, Uncertain
-from dirac_wms.agents.batch.gram_client import GramClient, Reply
-from dirac_wms.agents.batch.gram_files import FileServer
+from dirac_wms.agents.batch.gram import client as protocol
+from dirac_wms.agents.batch.gram import rsl
+from dirac_wms.agents.batch.gram.client import GramClient, Reply
+from dirac_wms.agents.batch.gram.files import FileServer
 from dirac_wms.agents.batch.polling import PollOrder
 from dirac_wms.agents.settings import CeSettings
 from dirac_wms.core.errors import BadInput

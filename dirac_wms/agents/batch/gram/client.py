@@ -10,8 +10,8 @@ from urllib.parse import urlsplit
 import msgspec
 
 from dirac_wms.agents.batch.errors import BatchError, Rejected, Uncertain
+from dirac_wms.agents.batch.gram.rsl import quote
 from dirac_wms.agents.batch.grid_security import check_proxy
-from dirac_wms.agents.batch.rsl import quote
 from dirac_wms.agents.batch.runner import Runner
 from dirac_wms.agents.settings import CeSettings
 
@@ -29,7 +29,7 @@ _ADVICE = {
     12: "the gatekeeper may be down",
     _NO_CONNECTION: "the gatekeeper may be down",
 }
-_PROGRAM = str(Path(__file__).with_name("gram_calls.py"))
+_PROGRAM = str(Path(__file__).with_name("calls.py"))
 # So that a command ends well within its time-out. A fork job manager takes 5 seconds to cancel a job.
 _CALLS_IN_A_COMMAND: dict[Verb, int] = {"status": 200, "release": 100, "commit": 20}
 _SLOW_CALLS_IN_A_COMMAND = 2

@@ -13,7 +13,7 @@ from typing import Any
 
 from dirac_wms.agents.batch.errors import BatchError, Rejected, Uncertain
 
-_WORKER = "dirac_wms.agents.batch.drmaa_worker"
+_WORKER = "dirac_wms.agents.batch.drmaa.worker"
 # Debian's libdrmaa links jemalloc, which can be loaded only with spare thread-local storage.
 _SPARE_TLS = "glibc.rtld.optional_static_tls=16384"
 _SIGN_OFF_SECONDS = 3

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from dirac_wms.agents.batch.base import NEW_NAME, SCRIPT_NAME, BatchJob, JobRef, State, Status
 from dirac_wms.agents.batch.command_line import Command, hours_minutes_seconds
-from dirac_wms.agents.batch.custom_options import Options, fill, placeholders
+from dirac_wms.agents.batch.custom.options import Options, fill, placeholders
 from dirac_wms.agents.batch.errors import BatchError, Rejected
 from dirac_wms.agents.batch.runner import Result
 from dirac_wms.agents.batch.spooling import PLAIN_WORD, SYSTEM_LOG_NAME, SpoolingSystem, raise_if_reply_lost
