@@ -24,6 +24,8 @@ PositiveCount = Annotated[int, Meta(ge=1, le=QUANTITY)]
 Seconds = Annotated[float, Meta(ge=0, le=QUANTITY)]
 
 _SQUID_PORT = 3128
+# Linux allows 107, and ssh first makes the socket under a name that is 17 longer.
+_SOCKET_PATH_BYTES = 90
 _PILOT = PilotConfig(url="", token="", site="", scratch="")
 
 
@@ -76,6 +78,7 @@ class CeSettings(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
     options: dict[str, Any] = {}
     ssh: str = ""
     ssh_options: list[str] = []
+    ssh_socket: str = ""
     run_as: str = ""
     environment: dict[str, str] = {}
     work_folder: str = ""
@@ -121,9 +124,19 @@ class CeSettings(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
     def __post_init__(self) -> None:
         self.type = self.type.lower()
         self.name = self.name or self.type
-        for text in (self.queue, self.account, self.shell, self.ssh, self.run_as, *self.directives):
+        for text in (
+            self.queue,
+            self.account,
+            self.shell,
+            self.ssh,
+            self.ssh_socket,
+            self.run_as,
+            *self.directives,
+        ):
             if not text.isprintable():
                 raise ValueError(f"{text[:100]!r} must be one line of text")
+        if self.ssh_socket:
+            _check_ssh_socket(self.ssh, os.path.expanduser(self.ssh_socket))
         if self.mode != "direct" and (self.spool or self.account_map):
             raise ValueError("`spool` and `account_map` need `mode: direct`")
         if self.relay and self.mode == "direct":
@@ -185,6 +198,15 @@ def _relay_address(given: bool | str) -> tuple[str, int]:
     if not match or not 0 < int(match[3] or 1) < 65536:
         raise ValueError("`relay` must be true, HOST or HOST:PORT, with an IPv6 address in brackets")
     return match[1] or match[2], int(match[3] or 0)
+
+
+def _check_ssh_socket(host: str, path: str) -> None:
+    if not host:
+        raise ValueError("`ssh_socket` needs `ssh`")
+    if not re.fullmatch(r"/[^%$]*", path) or len(os.fsencode(path)) > _SOCKET_PATH_BYTES:
+        raise ValueError(
+            f"`ssh_socket` must be a full path of at most {_SOCKET_PATH_BYTES} bytes, with no % or $"
+        )
 
 
 def _proxy_url(text: str) -> str:

@@ -18,7 +18,7 @@ from dirac_wms.agents.batch.base import (
     State,
     Status,
 )
-from dirac_wms.agents.batch.errors import BatchError, Rejected, Uncertain
+from dirac_wms.agents.batch.errors import BatchError, CutOff, LoginNeeded, Rejected, Uncertain
 from dirac_wms.agents.batch.event_log import EventLog
 from dirac_wms.agents.batch.runner import Result, Runner
 from dirac_wms.agents.settings import CeSettings
@@ -146,6 +146,8 @@ class CommandLineSystem(BatchSystem[OptionsT]):
             texts = {name: text.encode() for name, text in self.job_files(job).items()}
             files = {path.name: path for path in job.files if str(path.parent) != folder}
             self.runner.place(folder, {**files, **texts}, job.unix_account)
+        except (LoginNeeded, CutOff) as error:
+            raise LoginNeeded(error.message) from None
         except BatchError as error:
             raise Rejected(error.message) from None
         self._listed_count = (None, 0.0)

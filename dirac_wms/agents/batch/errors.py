@@ -19,3 +19,15 @@ class Uncertain(BatchError):
     """It may have been done. After a submission, look for the job by name and never repeat it."""
 
     code = "batch_uncertain"
+
+
+class LoginNeeded(Rejected):
+    """Nothing was tried, and nothing can be until a person logs in. It is nobody's failure."""
+
+    code = "batch_login_needed"
+
+
+class CutOff(Uncertain):
+    """The connection that a person opened was lost during a command. It is nobody's failure."""
+
+    code = "batch_cut_off"

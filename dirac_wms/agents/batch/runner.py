@@ -10,12 +10,13 @@ import subprocess
 import tarfile
 import tempfile
 import threading
+import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from dirac_wms.agents.batch.errors import BatchError, Rejected, Uncertain
-from dirac_wms.agents.batch.ssh_master import SshMaster
+from dirac_wms.agents.batch.errors import BatchError, CutOff, LoginNeeded, Rejected, Uncertain
+from dirac_wms.agents.batch.ssh import Ssh, is_open
 from dirac_wms.agents.settings import CeSettings
 
 _MARK = b"@dirac-wms@"
@@ -30,6 +31,12 @@ _WRAPPER = (
 _CANNOT_RUN = (126, 127)
 _NO_FILE = 44
 _SSH_FAILED = 255
+_NO_SESSION = "Session open refused by peer"
+_SESSION_PAUSE_SECONDS = 0.2
+
+
+class _Silent(Uncertain):
+    """It timed out with nothing printed, so over SSH not even the wrapper's first mark."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,7 +70,7 @@ class Runner:
         self._lock = threading.Lock()
         self._running: set[subprocess.Popen[bytes]] = set()
         self._closed = False
-        self._master: SshMaster | None = None
+        self._ssh = Ssh(settings)
         self._home = ""
         self._user = ""
 
@@ -79,13 +86,14 @@ class Runner:
         if account := account or settings.run_as:
             wrapped = ["sudo", "-n", "-H", "-u", account, "--", *wrapped]
         if settings.ssh:
-            wrapped = [*self._ssh(), shlex.join(wrapped)]
-        outer = self._execute(program, wrapped, stdin, "", {})
+            outer = self._over_ssh(program, shlex.join(wrapped), stdin)
+        else:
+            outer = self._execute(program, wrapped, stdin, "", {})
         _, began, rest = outer.data.partition(_MARK)
         data, ended, code = rest.rpartition(_MARK)
         if not ended or not code[:3].strip().isdigit():
             lost = began or outer.code < 0 or (settings.ssh and outer.code == _SSH_FAILED)
-            said = Result(wrapped[0], outer.code, b"", outer.stderr).complaint
+            said = Result("ssh" if settings.ssh else "sudo", outer.code, b"", outer.stderr).complaint
             raise (Uncertain if lost else Rejected)(f"can't run {program}{self._place(account)}: {said}")
         result = Result(program, int(code[:3]), data, outer.stderr)
         if result.code in _CANNOT_RUN:
@@ -96,6 +104,15 @@ class Runner:
     def ask(self, words: Sequence[str], *, stdin: bytes = b"", cwd: str = "", account: str = "") -> str:
         """Its standard output. An exit code other than 0 is a BatchError."""
         return _checked(self.run(words, stdin=stdin, cwd=cwd, account=account)).stdout
+
+    def ask_if_able(self, words: Sequence[str]) -> str:
+        """Nothing if the command fails, since a site may keep it from users."""
+        try:
+            return self.ask(words)
+        except (LoginNeeded, CutOff):
+            raise
+        except BatchError:
+            return ""
 
     def user(self) -> str:
         """The Unix account that commands run as, unless they name another."""
@@ -158,9 +175,7 @@ class Runner:
             self._closed = True
             for process in self._running:
                 _kill(process)
-            master, self._master = self._master, None
-        if master:
-            master.close()
+        self._ssh.close()
 
     def _is_here(self, account: str) -> bool:
         return not (account or self._settings.run_as or self._settings.ssh)
@@ -173,19 +188,38 @@ class Runner:
         result = self.run(["sh", "-c", f"{guard}; {script}", "sh", path], account=account)
         return None if result.code == _NO_FILE else _checked(result).data
 
-    def _ssh(self) -> list[str]:
-        with self._lock:
-            if self._closed:
-                raise Rejected("the agent is stopping")
+    def _over_ssh(self, program: str, command: str, stdin: bytes) -> Result:
+        settings, ssh, pause = self._settings, self._ssh, _SESSION_PAUSE_SECONDS
+        deadline = time.monotonic() + settings.command_timeout_seconds
+        while True:
+            route = ssh.route()
             try:
-                self._master = self._master or SshMaster()
-            except OSError as error:
-                raise Rejected(f"can't make a folder for ssh's socket: {error}") from None
-            shared = f"ControlPath={self._master.socket}"
-        # ssh takes the first value that it is given, so the site's options come before our defaults.
-        defaults = ["ControlMaster=auto", shared, "ControlPersist=300", "ServerAliveInterval=15"]
-        options = ["BatchMode=yes", *self._settings.ssh_options, *defaults]
-        return ["ssh", "-T", *(f"-o{option}" for option in options), "--", self._settings.ssh]
+                outer = self._execute(program, [*route.words, command], stdin, "", {})
+            except _Silent:
+                if settings.ssh_socket:
+                    raise CutOff(ssh.login_request(hangs=True)) from None
+                raise
+            began = _MARK in outer.data
+            if began and not route.borrowed:
+                ssh.note_admitted()
+            if outer.code != _SSH_FAILED:
+                return outer
+            if not began and not route.borrowed:
+                ssh.check_refusal(outer.stderr)
+            if began or not route.borrowed or _NO_SESSION not in outer.stderr:
+                break
+            # The person, or another CE, has the connection's other sessions, and most of those are short.
+            if time.monotonic() + pause > deadline:
+                cause = f"ssh: {_NO_SESSION}, as when a connection has as many as sshd's MaxSessions"
+                raise Rejected(f"can't run {program} on {settings.ssh}: {cause}")
+            time.sleep(pause)
+            pause *= 1.5
+        if route.borrowed and outer.data.count(_MARK) < 2:
+            # The wrapper never exits with ssh's code, so it is the connection that failed.
+            lost = Result("ssh", outer.code, b"", outer.stderr).complaint
+            cause = f"can't run {program} on {settings.ssh}: {lost}"
+            raise CutOff(cause if is_open(route.borrowed) else ssh.login_request())
+        return outer
 
     def _execute(
         self, program: str, words: Sequence[str], stdin: bytes, cwd: str, variables: Mapping[str, str]
@@ -219,7 +253,8 @@ class Runner:
                 _kill(process)
                 with contextlib.suppress(subprocess.TimeoutExpired):
                     process.communicate(timeout=2)
-                raise Uncertain(f"{program} gave no answer in {seconds:g} s") from None
+                kind = Uncertain if os.fstat(out.fileno()).st_size else _Silent
+                raise kind(f"{program} gave no answer in {seconds:g} s") from None
             finally:
                 with self._lock:
                     self._running.discard(process)

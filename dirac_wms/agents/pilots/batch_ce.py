@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from dirac_wms.agents import pilot_job
 from dirac_wms.agents.batch.base import BatchSystem, JobRef, Load, State, Status, new_name
-from dirac_wms.agents.batch.errors import BatchError, Rejected
+from dirac_wms.agents.batch.errors import BatchError, CutOff, LoginNeeded, Rejected
 from dirac_wms.agents.batch.stuck import obstacle
 from dirac_wms.agents.batch.throttle import queue_room
 from dirac_wms.agents.batch.tracker import CYCLES_TO_CANCEL_AGAIN, Tracker
@@ -62,6 +62,8 @@ class BatchCe(ComputingElement):
         self._looked_at = self._measured_at = -math.inf
         self._look_seconds = self.settings.poll_seconds
         self._load_fault = ""
+        # Ended pilots whose files can be removed only after a login.
+        self._unclean: list[JobRef] = []
         self._advertised = _Standing("", "", 0)
         # Guards the roster and the news, and is never held during a command.
         self._lock = threading.Lock()
@@ -230,6 +232,11 @@ class BatchCe(ComputingElement):
         try:
             job = pilot_job.batch_job(self._system, member.pilot, self._zipapp, member.wall, member.start)
             record.batch_id = self._system.submit(job)
+        except LoginNeeded as error:
+            failure.set()
+            _withdraw(member)
+            self._note_fault(error)
+            return False
         except Rejected as error:
             failure.set()
             record.ended = f"The pilot could not be submitted: {error}"
@@ -237,6 +244,9 @@ class BatchCe(ComputingElement):
         except Exception as error:
             failure.set()
             log.warning("%s: will look for pilot %d as %s: %s", self.name, record.id, record.name, error)
+            if isinstance(error, CutOff):
+                member.cut_off = True
+                self._note_fault(error)
         else:
             log.info("%s: submitted pilot %d as %s", self.name, record.id, record.batch_id)
         member.state = State.QUEUED
@@ -285,12 +295,16 @@ class BatchCe(ComputingElement):
             else:
                 # Its heartbeat outranks the listing, so it keeps its place and its files for now.
                 member.absence, member.state = ending, State.MISSING
+                # With no sign that it ever got there, it hasn't failed.
+                member.unwanted |= member.cut_off and not member.pilot.record.batch_id
         self._retire([member for member, status in gone if status.state is State.ENDED])
         seen = {} if self._tracker.fault else self._tracker.last_seen()
         for name, status in seen.items():
             if (words := obstacle(status)) != self._roster.members[name].stuck_as:
                 self._limit.note_objection(words)
         self._measure()
+        if self._unclean and not self._load_fault:
+            self._clean([])
         with self._lock:
             self._roster.fault = self._tracker.fault or self._load_fault
             for name, member in self._roster.members.items():
@@ -314,7 +328,8 @@ class BatchCe(ComputingElement):
         load = self._roster.load
         # A reading matters only when it may be what keeps pilots back.
         is_full = not queue_room(load, self.settings.max_queued_ratio).jobs
-        cycles = 1 if load.queued else _CYCLES_ON_AN_EMPTY_QUEUE
+        # A person should soon hear that their connection has dropped.
+        cycles = 1 if load.queued or self.settings.ssh_socket else _CYCLES_ON_AN_EMPTY_QUEUE
         is_stale = self._clock() >= self._measured_at + cycles * self.settings.poll_seconds
         if is_full or is_stale or self._load_fault or self._limit.is_due:
             self._read_load()
@@ -324,11 +339,7 @@ class BatchCe(ComputingElement):
             self._limit.refresh()
             load = self._system.load()
         except Exception as error:
-            fault = error.message if isinstance(error, BatchError) else repr(error)
-            if fault != self._load_fault and not self._stopping:
-                log.warning("%s: not available: %s", self.name, fault)
-            with self._lock:
-                self._roster.fault = self._load_fault = fault
+            self._note_fault(error)
             return None
         self._load_fault, self._measured_at = "", self._clock()
         with self._lock:
@@ -336,6 +347,14 @@ class BatchCe(ComputingElement):
             usual = self.settings.lifetime_seconds or pilot_job.DEFAULT_WALL_SECONDS
             self._roster.wall = min(usual, self._limit.seconds or usual)
         return load
+
+    def _note_fault(self, error: Exception) -> None:
+        """The CE takes no pilots until its load can be read again."""
+        fault = error.message if isinstance(error, BatchError) else repr(error)
+        if fault != self._load_fault and not self._stopping:
+            log.warning("%s: not available: %s", self.name, fault)
+        with self._lock:
+            self._roster.fault = self._load_fault = fault
 
     def _last_words(self, member: PooledPilot) -> str:
         try:
@@ -346,14 +365,19 @@ class BatchCe(ComputingElement):
         return member.pilot.last_words()
 
     def _retire(self, members: Sequence[PooledPilot]) -> None:
-        if not members:
-            return
+        if members:
+            self._clean([_ref(each.pilot) for each in members])
+            self._publish(members, leaving=True)
+
+    def _clean(self, jobs: list[JobRef]) -> None:
+        jobs, self._unclean = self._unclean + jobs, []
         try:
-            self._system.clean([_ref(each.pilot) for each in members])
+            self._system.clean(jobs)
+        except (LoginNeeded, CutOff):
+            self._unclean = jobs
         except Exception as error:
-            # The tracker has dropped them, so this is their only way out of the roster.
-            log.warning("%s: can't remove the files of %d pilots: %s", self.name, len(members), error)
-        self._publish(members, leaving=True)
+            # The tracker has dropped them, so they must leave the roster all the same.
+            log.warning("%s: can't remove the files of %d pilots: %s", self.name, len(jobs), error)
 
     def _publish(self, members: Sequence[PooledPilot], leaving: bool = False) -> None:
         for member in members:

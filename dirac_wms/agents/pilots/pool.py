@@ -31,6 +31,7 @@ class PooledPilot:
     called: bool = False
     unwanted: bool = False
     replaced: bool = False  # cancelled because it was stuck
+    cut_off: bool = False  # a person's SSH connection dropped during its submission
     answered: bool = False  # whether `called` is the server's word
     wall: int = 0  # the seconds that it asks for; unknown if it was adopted
     waits: str = ""  # the system's words for why it is queued
