@@ -10,7 +10,7 @@ ces:
     queue: long
     account: physics            # RSL's project
     directives:
-      - (min_memory = 2000)
+      - (host_count = 1)        # says how `slots` are granted: this queue gives whole nodes
     # GRAM doesn't tell how large the cluster is.
     total_cpus: 400
     options:

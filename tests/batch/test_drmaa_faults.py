@@ -2,6 +2,7 @@
 
 import os
 import subprocess
+from dataclasses import replace
 
 import pytest
 
@@ -33,7 +34,7 @@ class Session:
     drmsInfo = "stand-in"
     initialize = deleteJobTemplate = exit = lambda *_: None
     createJobTemplate = lambda _: types.SimpleNamespace()
-    runJob = jobStatus = act
+    runJob = jobStatus = control = act
     JOB_IDS_SESSION_ANY, TIMEOUT_NO_WAIT = "any", 0
 
     def wait(self, *_):
@@ -56,7 +57,13 @@ def library(tmp_path):
         opened.append(canned.system(environment={"PYTHONPATH": f"{tmp_path}:{ROOT}"}, **settings))
         return opened[-1]
 
-    canned.start = start
+    def refs(*ids):
+        found = Canned.refs(canned, *ids)
+        for ref in found:
+            (tmp_path / f"{ref.name}.id").write_text(f"{ref.batch_id}\n")
+        return found
+
+    canned.start, canned.refs = start, refs
     yield canned
     for system in opened:
         system.close()
@@ -124,6 +131,16 @@ def test_a_job_that_answers_term_with_zero_is_no_success(library):
 def test_only_a_job_that_the_library_denies_is_missing(library, action, state):
     library.does(action)
     assert library.start().status(library.refs("1"))[0].state.value == state
+
+
+def test_an_id_that_may_be_another_jobs_is_left_alone(library):
+    library.does("'failed'")
+    ended, other = library.refs("1", "2")
+    (library.folder / f"{ended.name}.exit").write_text("0\n")
+    system, jobs = library.start(), [ended, replace(other, batch_id="3")]
+    system.cancel(jobs)
+    assert [it.state for it in system.status(jobs)] == [State.ENDED, State.MISSING]
+    assert not library.calls()
 
 
 def test_a_failed_poll_raises(library):

@@ -1,10 +1,13 @@
 """What GRAM, ARC and another server are sent, and which settings they refuse. No server is needed."""
 
+import os
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
 from dirac_wms import jdl
+from dirac_wms.agents.batch import delivery
 from dirac_wms.agents.batch.arc.rest import listed
 from dirac_wms.agents.batch.base import BatchJob, State
 from dirac_wms.agents.batch.gram import client as gram_client
@@ -157,7 +160,31 @@ def test_gpus_that_nothing_asks_for_are_not_offered(kind):
     assert '"gpu"' in preview(kind, gpus=1, queue="gpu")
 
 
-def test_gram_asks_about_a_fixed_number_of_jobs_in_turn(monkeypatch):
+@pytest.mark.parametrize(("manager", "count"), [("condor", 1), ("sge", 1), ("pbs", 4), ("lsf", 4)])
+def test_gram_asks_for_no_copies_and_offers_no_cores_that_are_not_granted(manager, count):
+    options = {"contact": f"localhost:1/jobmanager-{manager}"}
+    with pytest.raises(BadInput, match="doesn't grant `slots` cores on one node"):
+        preview("gram", options, slots=4)
+    text = preview("gram", options, slots=4, directives=["(xcount = 4)"])
+    assert f"(count = {count})" in text
+    assert ("(min_memory = 4001)" in text) == (manager == "condor")
+
+
+def sent(folder, contact):
+    folder.mkdir(exist_ok=True)
+    delivery.keep_receipt(job := replace(JOB, folder=folder), contact)
+    return job.ref(contact)
+
+
+def test_a_job_that_gram_calls_suspended_is_stuck(monkeypatch, tmp_path):
+    reply = gram_client.Reply(0, gram_client.SUSPENDED, 0, "", "")
+    monkeypatch.setattr(gram_client.GramClient, "send", lambda *_: [reply])
+    system = open_system(CeSettings(type="gram", options=OPTIONS["gram"]))
+    (status,) = system.status([sent(tmp_path, "https://localhost:1/1/1/")])
+    assert (status.state, status.stuck, system.count_queued()) == (State.QUEUED, True, 0)
+
+
+def test_gram_asks_about_a_fixed_number_of_jobs_in_turn(monkeypatch, tmp_path):
     asked, system = [], open_system(CeSettings(type="gram", options=OPTIONS["gram"]))
 
     def send(_, verb, contacts):
@@ -165,6 +192,7 @@ def test_gram_asks_about_a_fixed_number_of_jobs_in_turn(monkeypatch):
         return [gram_client.Reply(0, gram_client.PENDING, 0, "", "")] * len(contacts)
 
     monkeypatch.setattr(gram_client.GramClient, "send", send)
-    refs = [JOB.ref(f"https://localhost:1/{number}/1/") for number in range(500)]
+    monkeypatch.setattr(os, "fsync", lambda _: None)
+    refs = [sent(tmp_path / str(number), f"https://localhost:1/{number}/1/") for number in range(500)]
     queued = [sum(each.state is State.QUEUED for each in system.status(refs)) for _ in range(3)]
     assert (queued, asked, system.count_queued()) == ([200, 400, 500], [200] * 3, 500)

@@ -73,16 +73,14 @@ def keep_receipt(job: BatchJob, batch_id: str) -> None:
 
 
 def known_id(job: JobRef) -> str:
-    """The batch id that the caller or the receipt has, or nothing."""
-    if job.batch_id:
-        return job.batch_id
+    """The batch id on the job's receipt. Nothing if the caller has another, which can't be this job's."""
     try:
         name, _, batch_id = (job.folder / _RECEIPT).read_text(errors="replace").partition(" ")
     except FileNotFoundError:
         return ""
     except OSError as error:
         raise BatchError(f"can't read {job.folder / _RECEIPT}: {error.strerror}") from None
-    return batch_id if name == job.name else ""
+    return batch_id if name == job.name and job.batch_id in ("", batch_id) else ""
 
 
 def _sync(folder: Path) -> None:

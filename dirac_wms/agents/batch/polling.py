@@ -50,4 +50,4 @@ class PollOrder:
 
     def count_queued(self) -> int:
         with self._lock:
-            return sum(status.state is State.QUEUED for _, status in self._answers.values())
+            return sum(it.state is State.QUEUED and not it.stuck for _, it in self._answers.values())

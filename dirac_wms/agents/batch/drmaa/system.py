@@ -41,8 +41,9 @@ from dirac_wms.core.errors import BadInput
 _VOID = "void"
 _NONE = ("none", "")
 _WORD = re.compile(r"\w[\w.@*,+/-]*", re.ASCII)
+_HELD = ("system_on_hold", "user_on_hold", "user_system_on_hold")
 _STATES = {
-    **dict.fromkeys(("queued_active", "system_on_hold", "user_on_hold", "user_system_on_hold"), State.QUEUED),
+    **dict.fromkeys(("queued_active", *_HELD), State.QUEUED),
     **dict.fromkeys(
         ("running", "system_suspended", "user_suspended", "user_system_suspended"), State.RUNNING
     ),
@@ -135,14 +136,17 @@ class System(BatchSystem[Options]):
             for batch_id, how in ended:
                 self._poll_order.amend(Status(State.ENDED, batch_id, reason=how or "done"))
         ids = [job.batch_id or _read(job, "id") or _claimed_id(job) for job in jobs]
-        names = {batch_id: job.name for job, batch_id in zip(jobs, ids, strict=True) if batch_id}
+        ours = {job: each for job, each in zip(jobs, ids, strict=True) if _may_hold(job, each)}
+        names = {batch_id: job.name for job, batch_id in ours.items()}
         fresh = {each: self._ask(each, names[each]) for each in self._poll_order.due(names)}
-        found = [
-            _with_marks(job, each, fresh.get(each) or self._poll_order.recall(each))
-            if each
-            else self._lost(job)
-            for job, each in zip(jobs, ids, strict=True)
-        ]
+
+        def answer(job: JobRef, batch_id: str) -> Status:
+            if not batch_id:
+                return self._lost(job)
+            said = fresh.get(batch_id) or self._poll_order.recall(batch_id)
+            return _with_marks(job, batch_id, said if job in ours else Status(State.MISSING))
+
+        found = [answer(job, each) for job, each in zip(jobs, ids, strict=True)]
         for status in found:
             if status.state in (State.RUNNING, State.ENDED):
                 self._poll_order.amend(status)
@@ -150,7 +154,8 @@ class System(BatchSystem[Options]):
 
     def cancel(self, jobs: Sequence[JobRef]) -> None:
         for job in jobs:
-            self._session.call("cancel", job.batch_id)
+            if _may_hold(job, job.batch_id):
+                self._session.call("cancel", job.batch_id)
 
     def count_queued(self) -> int:
         """DRMAA shows nobody else's jobs."""
@@ -232,7 +237,8 @@ class System(BatchSystem[Options]):
 
     def _ask(self, batch_id: str, name: str) -> Status:
         word, how = self._session.call("status", batch_id)
-        return self._poll_order.note(Status(_STATES.get(word, State.UNKNOWN), batch_id, name, how or word))
+        state = _STATES.get(word, State.UNKNOWN)
+        return self._poll_order.note(Status(state, batch_id, name, how or word, stuck=word in _HELD))
 
     def _lost(self, job: JobRef) -> Status:
         """Of a job whose id nobody knows. It is MISSING only once it can never run."""
@@ -272,9 +278,17 @@ def _claimed_id(job: JobRef) -> str:
     return claim if claim != _VOID and _WORD.fullmatch(claim) else ""
 
 
+def _may_hold(job: JobRef, batch_id: str) -> bool:
+    """DRMAA shows no names, and a system reuses ids. So only the marks say that an id is still this job's."""
+    if not batch_id or _read(job, "exit") is not None:
+        return False
+    noted = _read(job, "id")
+    return noted == batch_id if noted else _mark(job, "sent").exists()
+
+
 def _with_marks(job: JobRef, batch_id: str, answer: Status) -> Status:
     if (code := _read(job, "exit") or "").isdecimal():
         return Status(State.ENDED, batch_id, job.name, f"exit status {code}", int(code))
     if answer.state in (State.QUEUED, State.UNKNOWN) and _read(job, "claim") not in (None, _VOID):
         return Status(State.RUNNING, batch_id, job.name)
-    return Status(answer.state, batch_id, job.name, answer.reason)
+    return Status(answer.state, batch_id, job.name, answer.reason, stuck=answer.stuck)

@@ -27,14 +27,23 @@ Port = Annotated[int, Meta(ge=0, le=65535)]
 
 _STATES = {
     **dict.fromkeys((protocol.UNSUBMITTED, protocol.STAGE_IN, protocol.PENDING), State.QUEUED),
-    **dict.fromkeys((protocol.ACTIVE, protocol.SUSPENDED, protocol.STAGE_OUT), State.RUNNING),
+    # Job managers report a held job so too. A pilot that is at work has called, and is never replaced.
+    protocol.SUSPENDED: State.QUEUED,
+    **dict.fromkeys((protocol.ACTIVE, protocol.STAGE_OUT), State.RUNNING),
     **dict.fromkeys((protocol.DONE, protocol.FAILED), State.ENDED),
 }
 _RESERVED = (
     *("executable", "arguments", "directory", "scratch_dir", "file_stage_in"),
     *("stdout", "stderr", "two_phase", "restart", "dry_run", "job_type"),
 )
-_GATEKEEPER = re.compile(r"(?P<host>[\w.-]+(?::\d+)?)(?::?/[\w.-]+)?(?P<subject>::?/\w+=[ -~]+)?", re.ASCII)
+# To these job managers `count` means that many copies of the job, each with one core.
+_COPYING = ("sge", "condor")
+# Nor do these grant `count` cores on one node.
+_SCATTERING = ("pbs", "lsf")
+_CORE_ATTRIBUTES = {"count", "xcount", "hostcount", "hostxcount"}
+_GATEKEEPER = re.compile(
+    r"(?P<host>[\w.-]+(?::\d+)?)(?::?/(?P<service>[\w.-]+))?(?P<subject>::?/\w+=[ -~]+)?", re.ASCII
+)
 _JOB_CONTACT = re.compile(r"https://[\w.:\[\]-]+/\d+/\d+/?", re.ASCII)
 # How long a job manager waits for a commit, and keeps an ended job in memory for want of `clean`.
 _COMMIT_SECONDS = 600
@@ -70,6 +79,17 @@ class System(BatchSystem[Options]):
         subject = f":{parts['subject'].lstrip(':')}" if parts["subject"] else ""
         self._fork_contact = f"{parts['host']}/{options.fork_service}{subject}"
         self._directives = rsl.read_directives(settings, _RESERVED)
+        words = re.findall(r"[a-z]+", parts["service"] or "")
+        self._manager = next((word for word in words if word in (*_COPYING, *_SCATTERING)), "")
+        if (
+            self._manager
+            and (settings.slots or 1) > 1
+            and not _CORE_ATTRIBUTES & dict(self._directives).keys()
+        ):
+            raise BadInput(
+                f"CE {settings.name}: {parts['service']} doesn't grant `slots` cores on one node, so ask in "
+                f"`directives`: (xcount = {settings.slots}), or (host_count = 1) for a queue of whole nodes"
+            )
         self._proxy = grid_security.proxy_path(options.proxy)
         self._ca_folder = grid_security.ca_path(options.ca_folder)
         self._client = GramClient(settings, options.contact, self._proxy, self._ca_folder)
@@ -175,9 +195,11 @@ class System(BatchSystem[Options]):
             "stderr": log,
             "two_phase": str(_COMMIT_SECONDS),
             "job_type": "single",
-            "count": str(job.cores),
+            "count": str(1 if self._manager in _COPYING else job.cores),
             "host_count": "1" if job.cores > 1 else "",
             "max_memory": str(job.memory_mb or ""),
+            # The only one that Condor's job manager reads.
+            "min_memory": str(job.memory_mb or "") if self._manager == "condor" else "",
             "max_wall_time": str(math.ceil(job.seconds / 60) or ""),
             "queue": settings.queue and rsl.quote(settings.queue),
             "project": settings.account and rsl.quote(settings.account),
@@ -211,8 +233,10 @@ class System(BatchSystem[Options]):
 
     def _note(self, contact: str, reply: Reply) -> Status:
         state = State.MISSING if reply.code == protocol.NO_STATE_FILE else _state(reply)
+        reason = reply.words if reply.code or reply.failure else ""
+        held = state is State.QUEUED and reply.state == protocol.SUSPENDED
         return self._poll_order.note(
-            Status(state, contact, reason=reply.words if reply.code or reply.failure else "")
+            Status(state, contact, reason="SUSPENDED: held or suspended" if held else reason, stuck=held)
         )
 
 
