@@ -16,10 +16,9 @@ ces:
     directives:               # without #BSUB; one replaces ours for the same option, but -R adds to ours
       - -L /bin/bash          # jobs inherit no variables, so a login shell provides `module`
     setup: module load python # runs before the pilot
-    total_cpus: 2048          # behind the queue; default: every host in bhosts
+    total_cpus: 2048          # behind the queue; default: its hosts in bhosts
 
     options:
-      memory_per_core: false     # true where lsb.params has RESOURCE_RESERVE_PER_TASK=Y
       script_as_argument: false  # true where bsub wants a file name and reads its directives
 
   - name: parallel            # whole jobs, which may ask for groups of nodes

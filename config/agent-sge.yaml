@@ -26,6 +26,4 @@ ces:
       parallel_environment: smp             # keeps a job on one node; see `qconf -spl`
       node_environment: mpi-{processes}     # a fixed number of slots a node; leave out if there is none
       memory_resource: h_vmem               # see `qconf -sc`
-      memory_per_slot: true
       gpu_resource: gpu
-      gpus_per_slot: false

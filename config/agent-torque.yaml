@@ -16,7 +16,7 @@ ces:
     directives:               # without #PBS; one replaces ours for the same option or resource
       - -l file=50gb
     setup: module load python # runs before the pilot
-    total_cpus: 2048          # behind the queue; default: every node in pbsnodes
+    total_cpus: 2048          # behind the queue; default: its nodes in pbsnodes
 
   - name: parallel            # whole jobs, which may ask for groups of nodes
     type: torque

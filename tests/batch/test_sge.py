@@ -1,5 +1,6 @@
 """Against a real Grid Engine, through its commands over a real sshd, and through DRMAA."""
 
+import contextlib
 import os
 import re
 import signal
@@ -8,7 +9,7 @@ import sys
 
 import pytest
 
-from dirac_wms.agents.batch.base import State
+from dirac_wms.agents.batch.base import Load, State
 from tests.batch.contract import GONE, Contract, start_agent
 from tests.batch.direct_trial import offline_ce, run_one_and_kill_one
 from tests.support.batch import PYTHON, REAL, over_ssh, real_system
@@ -48,6 +49,15 @@ def details(sge, job):
     return dict(re.findall(r"^(\w[\w ]*): +(.*)$", sge.run("qstat", "-j", job.batch_id), re.MULTILINE))
 
 
+@contextlib.contextmanager
+def queue_with(sge, attribute, value, usual):
+    sge.run("qconf", "-rattr", "queue", attribute, value, "main")
+    try:
+        yield
+    finally:
+        sge.run("qconf", "-rattr", "queue", attribute, usual, "main")
+
+
 def await_end(system, job):
     return until(lambda: [it for it in system.events() if it.batch_id == job.batch_id], "its record")[0]
 
@@ -62,7 +72,8 @@ class OnGridEngine(Contract):
         assert set(found["hard resource_list"].split(",")) == {"h_vmem=234M", "gpu=1", "h_rt=7200"}
         assert found["parallel environment"] == "smp range: 3"
         assert [found[it] for it in ("hard_queue_list", "account", "priority")] == ["main", "physics", "-7"]
-        assert bench.system.status([job])[0].state is State.QUEUED
+        (held,) = bench.system.status([job])
+        assert (held.state, held.stuck) == (State.QUEUED, True)
 
     def test_a_body_holds_no_directives_and_cannot_requeue_itself(self, ce, bench_for):
         bench = bench_for(ce)
@@ -99,6 +110,50 @@ class TestSge(OnGridEngine):
         for limit, seconds in [("0:30:05", 1805), ("50:00:00", 180_000), ("INFINITY", 0)]:
             sge.run("qconf", "-mattr", "queue", "h_rt", limit, "main")
             assert system.longest_seconds() == seconds
+        with queue_with(sge, "s_rt", "1:00:00", "INFINITY"):
+            assert system.longest_seconds() == 3600
+
+    def test_it_knows_the_largest_job_even_while_its_gpus_are_taken(self, sge, ce, bench_for):
+        bench = bench_for(ce)
+        bench.await_state(bench.submit(bench.job("sleep 600", gpus=2)), State.RUNNING)
+        node, installed_mb = (
+            bench.system.largest_node(),
+            os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGESIZE") >> 20,
+        )
+        assert node == {"cores": 16, "memory_mb": pytest.approx(installed_mb, 0.01), "disk_mb": 0, "gpus": 2}
+        plain = bench_for({**ce, "options": {"parallel_environment": "absent", "gpu_resource": "absent"}})
+        with queue_with(sge, "h_vmem", "100M", "INFINITY"):
+            assert bench.system.largest_node()["memory_mb"] == 1600
+            assert plain.system.largest_node() == {"cores": 1, "memory_mb": 100, "disk_mb": 0, "gpus": 0}
+
+    def test_a_job_that_no_queue_can_run_is_stuck_and_one_that_waits_is_not(self, ce, bench_for):
+        bench = bench_for({**ce, "options": {"memory_resource": "mem_free"}})
+        bench.await_state(bench.submit(bench.job("sleep 600", cores=16)), State.RUNNING)
+        jobs = [bench.submit(bench.job(**needs)) for needs in ({"cores": 17}, {"cores": 2, "memory_mb": 10})]
+        bench.system.status(jobs)
+        wide, usual = bench.system.status(jobs)
+        assert [(it.state, it.stuck) for it in (wide, usual)] == [(State.QUEUED, True), (State.QUEUED, False)]
+        assert 'cannot run in PE "smp"' in wide.reason
+
+    def test_strangers_jobs_count_only_if_they_wait_for_slots(self, sge, ce, bench_for):
+        bench, jobs = bench_for(ce), []
+        try:
+            for _ in range(6):
+                late = ("-a", "209901010000")
+                jobs += sge.run("qsub", "-terse", "-b", "y", "-o", "/dev/null", *late, "true").split()
+            until(lambda: bench.system.load() == Load(0, 16), "the slots to be idle")
+            bench.await_state(bench.submit(bench.job("sleep 600", cores=16)), State.RUNNING)
+            assert bench.system.load() == Load(6, 16)
+        finally:
+            sge.run("qdel", *jobs)
+
+    def test_a_resource_is_divided_if_it_is_counted_for_each_slot(self, sge, ce, bench_for, tmp_path):
+        added = "gpu_each ge INT <= YES YES 0 0\nmem_once mo MEMORY <= YES JOB 0 0\n"
+        (tmp_path / "complexes").write_text(sge.run("qconf", "-sc") + added)
+        sge.run("qconf", "-Mc", tmp_path / "complexes")
+        bench = bench_for({**ce, "options": {"gpu_resource": "gpu_each", "memory_resource": "mem_once"}})
+        script = bench.system.preview(bench.job(cores=2, gpus=2, memory_mb=800))
+        assert {"#$ -l gpu_each=1", "#$ -l mem_once=800M"} < set(script.splitlines())
 
     def test_a_group_of_nodes_reaches_the_qmaster(self, sge, ce, bench_for):
         options = {"node_environment": "mpi-{processes}", "gpus_per_slot": True}

@@ -16,7 +16,8 @@ def sge(tmp_path):
 
 def listing(*states):
     jobs = "".join(
-        f"<job_list><JB_job_number>{n}</JB_job_number><JB_name>j{n}</JB_name><state>{it}</state></job_list>\n"
+        f"<job_list><JB_job_number>{n}</JB_job_number><JB_name>dw{n - 1}</JB_name>"
+        f"<state>{it}</state></job_list>\n"
         for n, it in enumerate(states, 1)
     )
     return f"<?xml version='1.0'?>\n<job_info>\n<queue_info/>\n<job_info>{jobs}</job_info>\n</job_info>\n"
@@ -64,7 +65,9 @@ def test_a_failed_poll_is_not_an_empty_queue(sge, answer):
         sge.system().status(sge.refs("1"))
 
 
-@pytest.mark.parametrize(("letters", "calls"), [("r", ["qstat"]), ("Eqw", ["qstat", "qstat", "qdel"])])
+@pytest.mark.parametrize(
+    ("letters", "calls"), [("r", ["qstat"]), ("Eqw", ["qstat", "qstat", "qstat", "qdel"])]
+)
 def test_the_commands_of_a_poll_do_not_grow_with_the_jobs(sge, letters, calls):
     sge.answer("qstat", listing(*[letters] * 10_000))
     sge.answer("qdel")
@@ -89,6 +92,8 @@ def test_accounting_gives_only_true_ends(sge):
     [
         {"queue": "main -V"},
         {"account": "-V"},
+        {"directives": ["-t 1-4"]},
+        {"directives": ["-p -5 -N mine"]},
         {"shell": "/bin/sh -V"},
         {"node_types": {"big": NodeType(nodes=1, cores=1, selector="a=1 -V")}},
         {"options": {"parallel_environment": "smp 1 -V"}},
@@ -107,6 +112,24 @@ def test_node_groups_need_their_parallel_environment(sge):
     for system, groups in [(plain, (group,)), (able, (group, group))]:
         with pytest.raises(Rejected, match="one group"):
             system.preview(sge.job(node_groups=groups))
+
+
+def test_a_poll_checks_few_of_the_waiting_jobs_and_none_twice(sge):
+    sge.answer("qstat", listing(*["qw"] * 5))
+    sge.answer("qalter", "Job 1 cannot run in PE\nverification: no suitable queues\n", code=1)
+    system, refs = sge.system(), sge.refs(*"12345")
+    assert [sum(it.stuck for it in system.status(refs)) for _ in range(4)] == [0, 3, 5, 5]
+    assert sge.calls().count("qalter") == 5
+
+
+def test_queues_on_one_host_share_its_slots(sge):
+    instances = "".join(
+        f"<Queue-List><name>{name}</name><qtype>{kind}</qtype><slots_total>8</slots_total>"
+        f"<state>{state}</state></Queue-List>"
+        for name, kind, state in [("a@x", "BP", ""), ("b@x", "B", "a"), ("a@y", "B", "au"), ("c@z", "I", "")]
+    )
+    sge.answer("qstat", f"<job_info>{instances}</job_info>")
+    assert sge.system().count_cpus() == 8
 
 
 def test_one_listing_gives_the_status_and_the_queues_length(sge):

@@ -46,11 +46,13 @@ class System(PbsFamily):
         # for jobs that the server has just called finished.
         ended = [each.batch_id for each in found if each.state is State.ENDED and not each.name]
         history = self._history(ended[:MAX_IDS]) if ended else {}
-        return [history.get(self.id_key(each.batch_id), each) for each in found]
+        pairs = zip(jobs, found, strict=True)
+        return [history.get((self.id_key(each.batch_id), job.name), each) for job, each in pairs]
 
-    def _history(self, ids: Sequence[str]) -> dict[str, Status]:
+    def _history(self, ids: Sequence[str]) -> dict[tuple[str, str], Status]:
         try:
             listed = self.parse_status(self.runner.run(["qstat", "-x", "-f", *ids]))
         except BatchError:  # they have ended all the same
             return {}
-        return {self.id_key(each.batch_id): each for each in listed}
+        # One that ended on another server stays in the state M here.
+        return {(self.id_key(it.batch_id), it.name): it for it in listed if it.state is State.ENDED}

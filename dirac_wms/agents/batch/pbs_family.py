@@ -6,12 +6,21 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import ClassVar
 
 from dirac_wms.agents.batch import qstat
-from dirac_wms.agents.batch.base import SCRIPT_NAME, BatchJob, JobRef, NoOptions, State, Status
-from dirac_wms.agents.batch.command_line import Command, hours_minutes_seconds
+from dirac_wms.agents.batch.backlog import competing
+from dirac_wms.agents.batch.base import SCRIPT_NAME, BatchJob, JobRef, Load, NoOptions, State, Status
+from dirac_wms.agents.batch.command_line import Command, chunks, hours_minutes_seconds
 from dirac_wms.agents.batch.errors import BatchError
+from dirac_wms.agents.batch.pbs_queue import PbsQueue
 from dirac_wms.agents.batch.runner import Result
-from dirac_wms.agents.batch.spooling import SYSTEM_LOG_NAME, SpoolingSystem, overridden, raise_if_reply_lost
+from dirac_wms.agents.batch.spooling import (
+    SYSTEM_LOG_NAME,
+    SpoolingSystem,
+    chosen_queue,
+    overridden,
+    raise_if_reply_lost,
+)
 from dirac_wms.agents.settings import CeSettings
+from dirac_wms.wire.messages import Resources
 
 # qstat asks the server once for each id, so beyond this many it is cheaper to list every job.
 MAX_IDS = 500
@@ -25,7 +34,8 @@ _BARE_ID = re.compile(r"\d+")
 _GONE = re.compile(r"Unknown Job Id|Job has finished|nonexistent job id|invalid for state of job", re.I)
 _FINISHED = re.compile(r"^qstat: (\d\S*) Job has finished", re.MULTILINE)
 _OTHER_FORMAT = re.compile(r"job_state|^Job id |^\s*[{<]", re.MULTILINE | re.IGNORECASE)
-_UNKNOWN_JOB_CODE = 153
+# How the scheduler's comment starts when no node or limit would ever admit a job.
+_NEVER = "Can Never Run"
 _SIGNALLED = 256
 
 
@@ -41,8 +51,9 @@ class PbsFamily(SpoolingSystem[NoOptions]):
         for directive in settings.directives:
             if fixed := _keys(directive) & {"-N", "-J", "-t"}:
                 raise self.wrong(f"directives can't hold {min(fixed)}: the agent names each single job")
-        self._queue, at, server = settings.queue.partition("@")
-        self._server = [at + server] if server else []
+        self._queue = PbsQueue(self.runner, chosen_queue(settings))
+        # The names of our own jobs that wait their turn.
+        self._waiting: set[str] = set()
         # A job that handles TERM can exit with 0, and Torque keeps no sign that it was deleted.
         self._cancelled: set[str] = set()
 
@@ -75,22 +86,43 @@ class PbsFamily(SpoolingSystem[NoOptions]):
         raise_if_reply_lost(result)
         return None
 
+    def submit(self, job: BatchJob) -> str:
+        batch_id = super().submit(job)
+        self._waiting.add(job.name)
+        return batch_id
+
+    def status(self, jobs: Sequence[JobRef]) -> list[Status]:
+        found = dict(zip(jobs, super().status(jobs), strict=True))
+        if not _by_id(jobs):
+            # A server's listing omits the jobs that it has moved to another. Given an id, qstat follows it.
+            absent = {job.batch_id: job for job in jobs if job.batch_id and found[job].state is State.MISSING}
+            for ids in chunks(list(absent)):
+                some = [absent[batch_id] for batch_id in ids]
+                found.update(zip(some, super().status(some), strict=True))
+        self._waiting.difference_update(job.name for job in jobs)
+        self._waiting.update(
+            job.name for job, it in found.items() if it.state is State.QUEUED and not it.stuck
+        )
+        return [found[job] for job in jobs]
+
     def status_commands(self, jobs: Sequence[JobRef]) -> list[Command]:
-        ids = [job.batch_id for job in jobs]
+        wanted = [job.batch_id for job in jobs] if _by_id(jobs) else self._queue.at_server
         # -u would narrow the listing, but it turns -f off.
-        return [Command(["qstat", "-f", *(ids if all(ids) and len(ids) <= MAX_IDS else self._server)])]
+        return [Command(["qstat", "-f", *wanted])]
 
     def parse_status(self, result: Result) -> Iterable[Status]:
         complaints = re.findall(r"^qstat:.*|.*cannot connect.*", result.stderr, re.MULTILINE | re.IGNORECASE)
         # Slurm's qstat says nothing of an unknown job, and only exits with the same code.
-        unexplained = not complaints and result.code not in (0, _UNKNOWN_JOB_CODE)
+        unexplained = not complaints and result.code not in (0, qstat.UNKNOWN_JOB_CODE)
         if self.settings.account_map:
             # Without query_other_jobs. They then count as missing, and their own accounts are asked.
             complaints = [each for each in complaints if "Unauthorized Request" not in each]
         if unexplained or not all(map(_GONE.search, complaints)):
             raise BatchError(result.complaint)
         listing = result.stdout
-        listed = [self._status(batch_id, attributes) for batch_id, attributes in qstat.jobs(listing)]
+        listed = [
+            self._status(batch_id, attributes) for batch_id, attributes in qstat.records("Job Id", listing)
+        ]
         if not listed and _OTHER_FORMAT.search(listing):
             raise BatchError(f"qstat -f printed an unknown format: {listing[:200]!r}")
         finished = _FINISHED.findall(result.stderr)
@@ -108,22 +140,23 @@ class PbsFamily(SpoolingSystem[NoOptions]):
 
     def clean(self, jobs: Sequence[JobRef]) -> None:
         super().clean(jobs)
-        self._cancelled.difference_update(job.name for job in jobs)
+        for names in (self._cancelled, self._waiting):
+            names.difference_update(job.name for job in jobs)
 
     def count_queued(self) -> int:
-        result = self.runner.run(["qstat", "-q", *self._server])
-        if result.code not in (0, _UNKNOWN_JOB_CODE):  # Slurm's always exits as if for an unknown job
-            raise BatchError(result.complaint)
-        if (count := qstat.waiting(result.stdout, self._queue)) is None:
-            raise BatchError(f"qstat -q lists no queue {self._queue}".rstrip())
-        return count
+        return self._queue.count_waiting()
 
     def count_cpus(self) -> int:
-        server = [word for name in self._server for word in ("-s", name[1:])]
-        try:
-            return qstat.cpus(self.runner.ask(["pbsnodes", "-a", *server]))
-        except BatchError:  # some sites keep it from users
-            return 0
+        return self._queue.count_cpus()
+
+    def load(self) -> Load:
+        return competing(super().load(), self.settings, len(self._waiting), self._queue.idle_share)
+
+    def longest_seconds(self) -> int:
+        return self._queue.longest_seconds()
+
+    def largest_node(self) -> Resources | None:
+        return self._queue.largest_node()
 
     def id_key(self, batch_id: str) -> str:
         return batch_id.partition(".")[0]
@@ -134,7 +167,9 @@ class PbsFamily(SpoolingSystem[NoOptions]):
         if state is State.UNKNOWN:
             return Status(state, batch_id, name, f"state {letter}")
         if letter == "H":
-            return Status(state, batch_id, name, f"held: {comment}" if comment else "held")
+            return Status(state, batch_id, name, f"held: {comment}" if comment else "held", stuck=True)
+        if state is State.QUEUED:
+            return Status(state, batch_id, name, comment, stuck=comment.startswith(_NEVER))
         number = attributes.get("Exit_status") or attributes.get("exit_status", "")
         if state is not State.ENDED or not re.fullmatch(r"-?\d+", number):
             return Status(state, batch_id, name, comment)
@@ -144,6 +179,10 @@ class PbsFamily(SpoolingSystem[NoOptions]):
             cause = "deleted"
         reason = f"exit status {code}: {cause}" if cause else f"exit status {code}"
         return Status(state, batch_id, name, reason, None if cause or code < 0 else code)
+
+
+def _by_id(jobs: Sequence[JobRef]) -> bool:
+    return len(jobs) <= MAX_IDS and all(job.batch_id for job in jobs)
 
 
 def _keys(directive: str) -> set[str]:

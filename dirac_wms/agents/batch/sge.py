@@ -4,19 +4,23 @@ import dataclasses
 import math
 import re
 import shlex
+import time
 from collections.abc import Iterable, Sequence
 from typing import Annotated
-from xml.etree.ElementTree import Element, ParseError
+from xml.etree.ElementTree import Element
 
 import msgspec
-from defusedxml import ElementTree
 
-from dirac_wms.agents.batch.base import LOG_NAME, SCRIPT_NAME, BatchJob, JobRef, State, Status
+from dirac_wms.agents.batch.backlog import competing
+from dirac_wms.agents.batch.base import LOG_NAME, SCRIPT_NAME, BatchJob, JobRef, Load, State, Status
 from dirac_wms.agents.batch.command_line import Command, CommandLineSystem, chunks
-from dirac_wms.agents.batch.errors import BatchError, Rejected, Uncertain
+from dirac_wms.agents.batch.errors import Rejected, Uncertain
 from dirac_wms.agents.batch.runner import Result
+from dirac_wms.agents.batch.sge_queue import SgeQueue, document
+from dirac_wms.agents.batch.spooling import chosen_queue
 from dirac_wms.agents.settings import CeSettings
 from dirac_wms.core.errors import BadInput
+from dirac_wms.wire.messages import Resources
 
 # In a directive, a space would start another option, and quotes and # have meanings too.
 _WORD = re.compile(r"\w[\w.@*,=|+/-]*", re.ASCII)
@@ -24,6 +28,10 @@ _Name = Annotated[str, msgspec.Meta(pattern=r"\A[A-Za-z0-9_][A-Za-z0-9_.*-]*\Z")
 _Pattern = Annotated[str, msgspec.Meta(pattern=r"\A(\{processes\}|[A-Za-z0-9_.*-])*\Z")]
 
 _IN_ERROR = "in the error state"
+_WAITING = ("qw", "Rq")
+# Each is a dry run of the scheduler, so a poll makes few.
+_CHECKS_IN_A_POLL = 3
+_RECHECK_SECONDS = 600
 # The values of `failed` after which a job has left the queue. Others requeue it, or leave it in Eqw.
 _ENDINGS = {"0": "", "37": "it went over h_rt, h_cpu or h_vmem", "100": "it was killed"}
 _FIND_ACCOUNTING = (
@@ -48,9 +56,9 @@ class Options(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
     parallel_environment: _Name = "smp"
     node_environment: _Pattern = ""  # one that puts a fixed number of slots on each node
     memory_resource: _Name = "h_vmem"
-    memory_per_slot: bool = True
+    memory_per_slot: bool | None = None  # None asks qconf
     gpu_resource: _Name = "gpu"
-    gpus_per_slot: bool = False
+    gpus_per_slot: bool | None = None
 
 
 class System(CommandLineSystem[Options]):
@@ -68,6 +76,14 @@ class System(CommandLineSystem[Options]):
         for name, word in words:
             if word and not _WORD.fullmatch(word):
                 raise BadInput(f"CE {settings.name}: {name} must be one plain word, unlike {word[:100]!r}")
+        if found := re.search(r"(?:^|\s)(-N|-t)\s", " ".join(settings.directives)):
+            raise BadInput(
+                f"CE {settings.name}: directives can't hold {found[1]}: the agent names each single job"
+            )
+        self._queue = SgeQueue(self.runner, chosen_queue(settings))
+        self._own_waiting = 0
+        # By name, when each waiting job is next to be checked, and why no queue can run it, if so.
+        self._verdicts: dict[str, tuple[float, str]] = {}
         # A job has one parallel environment and one list of resources, so never two groups.
         self.max_node_groups = 1 if self.options.node_environment else 0
 
@@ -76,8 +92,15 @@ class System(CommandLineSystem[Options]):
         if "$" in self.workdir(job):
             raise Rejected(f"Grid Engine would expand the $ in {self.workdir(job)}")
         environment, slots_per_node, selector = self._placement(job)
-        memory_mb = math.ceil(job.memory_mb / slots_per_node) if options.memory_per_slot else job.memory_mb
-        gpus = job.gpus / slots_per_node if options.gpus_per_slot else job.gpus
+        memory_mb, gpus = job.memory_mb, float(job.gpus)
+        if (
+            memory_mb
+            and job.cores > 1
+            and self._is_per_slot(options.memory_per_slot, options.memory_resource)
+        ):
+            memory_mb = math.ceil(memory_mb / slots_per_node)
+        if gpus and job.cores > 1 and self._is_per_slot(options.gpus_per_slot, options.gpu_resource):
+            gpus /= slots_per_node
         optional = [
             (settings.queue, f"-q {settings.queue}"),
             (settings.account, f"-A {settings.account}"),
@@ -93,6 +116,10 @@ class System(CommandLineSystem[Options]):
             *(directive for wanted, directive in optional if wanted),
             *settings.directives,
         ]
+
+    def _is_per_slot(self, given: bool | None, resource: str) -> bool:
+        usually = resource == self.options.memory_resource
+        return self._queue.is_per_slot(resource, usually) if given is None else given
 
     def _placement(self, job: BatchJob) -> tuple[str, int, str]:
         """The parallel environment if one is needed, the slots on each node, and the nodes' resources."""
@@ -129,8 +156,49 @@ class System(CommandLineSystem[Options]):
         return None
 
     def status(self, jobs: Sequence[JobRef]) -> list[Status]:
+        return self._mark_unfit(jobs, self._end_failed(jobs, super().status(jobs)))
+
+    def clean(self, jobs: Sequence[JobRef]) -> None:
+        super().clean(jobs)
+        for job in jobs:
+            self._verdicts.pop(job.name, None)
+
+    def _mark_unfit(self, jobs: Sequence[JobRef], statuses: list[Status]) -> list[Status]:
+        """qsub accepts a job that no queue can run. Many start at once, so none is checked at first."""
+        now = time.monotonic()
+        pairs = zip(jobs, statuses, strict=True)
+        waiting = {job.name: (job, it) for job, it in pairs if it.state is State.QUEUED and not it.reason}
+        due = sorted(
+            (at, name) for name in waiting if (at := self._verdicts.get(name, (math.inf,))[0]) <= now
+        )
+        for _, name in due[:_CHECKS_IN_A_POLL]:
+            job, status = waiting[name]
+            self._verdicts[name] = (now + _RECHECK_SECONDS, self._misfit(status.batch_id, job.unix_account))
+        unfit = {name: words for name in waiting if (words := self._verdicts.setdefault(name, (now, ""))[1])}
+        return [
+            dataclasses.replace(it, reason=unfit[job.name], stuck=True) if job.name in unfit else it
+            for job, it in zip(jobs, statuses, strict=True)
+        ]
+
+    def _misfit(self, batch_id: str, account: str) -> str:
+        """Why no queue could run the job even on an empty cluster, or nothing."""
+        try:
+            result = self.runner.run(["qalter", "-w", "v", batch_id], account=account)
+        except Rejected:  # a site may not install it
+            return ""
+        said = result.stdout + result.stderr
+        if "no suitable queues" not in said:
+            return ""
+        # The dry run has no load values, so it also fails a job that asks for one, such as mem_free.
+        details = self.runner.run(["qstat", "-j", batch_id], account=account)
+        asked = re.search(r"^hard.resource_list: *(.*)", details.stdout, re.MULTILINE)
+        if details.code or (asked and self._queue.has_load_value(re.findall(r"([\w.-]+)=", asked[1]))):
+            return ""
+        reasons = dict.fromkeys(re.findall(r"^Job \d+ (.*)", said, re.MULTILINE))
+        return "; ".join(["no suitable queues", *reasons])[:300]
+
+    def _end_failed(self, jobs: Sequence[JobRef], statuses: list[Status]) -> list[Status]:
         """A job in the error state would wait for ever, so it is deleted and counts as ended."""
-        statuses = super().status(jobs)
         stuck = {
             it.batch_id: dataclasses.replace(job, batch_id=it.batch_id)
             for job, it in zip(jobs, statuses, strict=True)
@@ -152,11 +220,11 @@ class System(CommandLineSystem[Options]):
 
     def status_commands(self, jobs: Sequence[JobRef]) -> list[Command]:
         # Only the XML has whole names.
-        users = ",".join(self.owners(jobs)) if self.settings.queue else "*"
+        users = ",".join(self.owners(jobs)) if self._queue.name else "*"
         return [Command(["qstat", "-xml", "-s", "a", "-u", users])]
 
     def parse_status(self, result: Result) -> Iterable[Status]:
-        return [_status(job) for job in _document(result).iter("job_list")]
+        return [_status(job) for job in document(result).iter("job_list")]
 
     def cancel_command(self, ids: Sequence[str]) -> Command:
         return Command(["qdel", *ids])
@@ -166,30 +234,36 @@ class System(CommandLineSystem[Options]):
 
     def count_listed(self, result: Result) -> int | None:
         # A waiting job is listed with no queue, and -q would hide any of ours that is moved to another.
-        return None if self.settings.queue else _waiting(_document(result))
+        return None if self._queue.name else self._count_waiting(document(result))
 
     def count_queued(self) -> int:
-        return _waiting(self._about_queue("-s", "p", "-u", "*"))
+        return self._count_waiting(self._queue.qstat("-s", "p", "-u", "*"))
 
     def count_cpus(self) -> int:
-        totals = [total.text or "" for total in self._about_queue("-g", "c").iter("total")]
-        return sum(int(total) for total in totals if total.isdecimal())
+        return self._queue.slots()[0]
+
+    def load(self) -> Load:
+        def idle_share() -> float:
+            slots, used = self._queue.slots()
+            return (slots - used) / (slots or 1)
+
+        return competing(super().load(), self.settings, self._own_waiting, idle_share)
 
     def longest_seconds(self) -> int:
-        """The scheduler picks a queue that allows a job's time, so the most generous one counts."""
-        limits = [it.text or "" for it in self._about_queue("-F", "h_rt").iter("resource")]
-        times = [re.fullmatch(r"(?:(\d+):)?(\d+):(\d+):(\d+)", limit) for limit in limits]
-        if not all(times):
-            return 0
-        parts = [[int(part) for part in time.groups("0")] for time in times if time]
-        return max((((d * 24 + h) * 60 + m) * 60 + s for d, h, m, s in parts), default=0)
+        return self._queue.longest_seconds()
 
-    def _about_queue(self, *words: str) -> Element:
-        queue = self.settings.queue
-        result = self.runner.run(["qstat", "-xml", *words, *(("-q", queue) if queue else ())])
-        if queue and result.code and not (result.stdout + result.stderr).strip():
-            raise BatchError(f"qstat knows no queue {queue}")
-        return _document(result)
+    def largest_node(self) -> Resources | None:
+        options = self.options
+        return self._queue.largest_node(
+            options.parallel_environment, options.memory_resource, options.gpu_resource
+        )
+
+    def _count_waiting(self, listing: Element) -> int:
+        """An array counts once, however a site's defaults have qstat show it."""
+        waiting = (job for job in listing.iter("job_list") if job.findtext("state") in _WAITING)
+        owners = list({job.findtext("JB_job_number"): job.findtext("JB_owner") for job in waiting}.values())
+        self._own_waiting = owners.count(self.runner.user())
+        return len(owners)
 
     def find_event_log(self) -> str:
         return self.settings.event_log or self.runner.ask(["sh", "-c", _FIND_ACCOUNTING]).strip()
@@ -208,26 +282,12 @@ class System(CommandLineSystem[Options]):
         return Status(State.ENDED, batch_id, name, reason, code if exited else None)
 
 
-def _document(result: Result) -> Element:
-    found = re.search(r"<job_info\b(.*</job_info>|[^>]*/>)", result.stdout, re.DOTALL)
-    if result.code or not found:
-        raise BatchError(result.complaint)
-    try:
-        return ElementTree.fromstring(found[0])
-    except ParseError as error:
-        raise BatchError(f"can't read qstat's answer: {error}") from None
-
-
-def _waiting(listing: Element) -> int:
-    return sum(job.findtext("state") in ("qw", "Rq") for job in listing.iter("job_list"))
-
-
 def _status(job: Element) -> Status:
     batch_id, name, letters = (job.findtext(tag, "") for tag in ("JB_job_number", "JB_name", "state"))
     if re.fullmatch(r"Eh?R?qw?", letters):
-        return Status(State.QUEUED, batch_id, name, _IN_ERROR)
+        return Status(State.QUEUED, batch_id, name, _IN_ERROR, stuck=True)
     if re.fullmatch(r"h?R?qw?", letters):
-        return Status(State.QUEUED, batch_id, name, "held" if "h" in letters else "")
+        return Status(State.QUEUED, batch_id, name, "held" if "h" in letters else "", stuck="h" in letters)
     if re.fullmatch(r"[dhR]*[rtsST]+", letters):
         return Status(State.RUNNING, batch_id, name)
     return Status(State.UNKNOWN, batch_id, name, f"state {letters}")

@@ -88,6 +88,12 @@ def overridden(ours: Iterable[str], theirs: Sequence[str], keys: Callable[[str],
     return [*(directive for directive in ours if not keys(directive) & taken), *theirs]
 
 
+def chosen_queue(settings: CeSettings) -> str:
+    """The `queue`, unless a `-q` in the directives replaces it."""
+    found = re.findall(r"""(?:^|\s)-q\s*("[^"]*"|'[^']*'|\S+)""", " ".join(settings.directives))
+    return str(found[-1]).strip("\"'") if found else settings.queue
+
+
 def raise_if_reply_lost(result: Result) -> None:
     """The server may have taken the job before the connection broke."""
     if _LOST_REPLY.search(result.complaint):

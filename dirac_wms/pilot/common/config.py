@@ -13,7 +13,8 @@ from dirac_wms.wire.shared import FileSystem
 
 # A pilot that is told to leave has stopped working after this long, whatever its payloads and the server do.
 LEAVE_WITHIN_SECONDS = 8.0
-LEAVING_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
+# LSF sends USR2 at a job's time limit.
+LEAVING_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR2)
 
 
 class PilotConfig(NamedTuple):

@@ -1,7 +1,7 @@
 import pytest
 
 from dirac_wms.agents.batch.base import JobRef, State
-from dirac_wms.agents.batch.errors import BatchError
+from dirac_wms.agents.batch.errors import BatchError, Rejected
 from dirac_wms.core.errors import BadInput
 from tests.batch.documented.bench import GROUPS, NODE_TYPES, adapter, recorded, reply
 
@@ -26,6 +26,52 @@ def test_node_groups_reach_the_system(bench):
         " + 32*{select[bigmem] span[ptile=8] rusage[mem=100MB]}"
     ]
     assert bench.understood(cores=8, node_groups=GROUPS[:1])["requirements"] == ["select[fast] span[ptile=4]"]
+
+
+def test_memory_is_reserved_as_the_site_counts_it_and_limited_as_a_whole(bench):
+    bench.site.switch_on("per_task")
+    job = bench.understood(cores=4, memory_mb=3000)
+    assert (job["requirements"], job["options"]["-M"]) == (["span[hosts=1] rusage[mem=750MB]"], "3000MB")
+
+
+@pytest.mark.parametrize(
+    ("word", "reason", "counts", "stuck"),
+    [
+        ("PEND", "Not enough job slot(s): 25 hosts;", True, False),
+        ("PEND", "Host's per-user job slot limit reached: 1 host;", True, False),
+        ("PEND", "The job array has reached its running element limit;", False, False),
+        ("PEND", "Job dependency condition not satisfied;", False, False),
+        ("PEND", "The job has a specified start time;", False, False),
+        ("PEND", "The user has reached his/her job slot limit;", False, False),
+        ("PEND", "User has reached the per-user job slot limit of the queue;", False, False),
+        ("PEND", "One of the user's groups has reached its job slot limit;", False, False),
+        ("PEND", "Dependency condition invalid or never satisfied;", False, True),
+        ("PEND", "Job no longer satisfies queue PROCLIMIT configuration;", False, True),
+        ("PSUSP", "The job was suspended by LSF admin or root while pending;", False, True),
+    ],
+)
+def test_a_pending_reason_says_whether_a_job_is_in_the_way_or_stuck(word, reason, counts, stuck):
+    system, listing = adapter("lsf"), reply(f"7|{word}|-|-|main|sweep[3]|{reason}\n")
+    (status,) = system.parse_status(listing)
+    assert (system.count_listed(listing), status.stuck) == (counts, stuck)
+    assert (status.state, status.reason) == (State.QUEUED, f"{word}: {reason[:-1]}")
+
+
+def test_the_limit_on_pending_jobs_is_a_refusal(bench):
+    bench.site.switch_on("threshold")
+    with pytest.raises(Rejected, match="Pending job threshold reached"):
+        bench.submit()
+
+
+def test_the_limits_are_the_queues(bench):
+    assert bench.system.longest_seconds() == 48 * 3600
+    assert bench.system.largest_node() == {"cores": 12, "memory_mb": 32256, "disk_mb": 0, "gpus": 2}
+    bench.configure(queue="long")
+    assert bench.system.longest_seconds() == 0
+    bench.configure(queue="long", directives=["-q short"])
+    assert bench.system.longest_seconds() == 2 * 3600
+    assert bench.system.largest_node() == {"cores": 4, "memory_mb": 12288, "disk_mb": 0, "gpus": 2}
+    assert ["bhosts", "-w", "-X", "small"] in bench.site.calls()
 
 
 def test_the_sites_directive_replaces_ours(bench):
@@ -59,13 +105,16 @@ def test_several_accounts_take_one_command(tmp_path):
 
 @pytest.mark.parametrize("word", ["UNKWN", "ZOMBI"])
 def test_a_job_on_an_unreachable_host_is_alive(word):
-    (status,) = adapter("lsf").parse_status(reply(f"7|{word}|-|-|name\n"))
+    (status,) = adapter("lsf").parse_status(reply(f"7|{word}|-|-|main|name|-\n"))
     assert status.state is State.UNKNOWN
 
 
 @pytest.mark.parametrize(
     "answer",
-    [reply('{"RECORDS": [{"JOBID": "7"'), reply(stderr="LSF is down"), reply("7|RUN|-|-|a\n", code=255)],
+    [
+        *(reply('{"RECORDS": [{"JOBID": "7"'), reply("7|RUN|-|-|main|a|-\n", code=255)),
+        *(reply(stderr="LSF is down"), reply(stderr="User permission denied")),
+    ],
 )
 def test_a_listing_that_cannot_be_trusted_is_a_failed_poll(answer):
     with pytest.raises(BatchError):
@@ -82,7 +131,10 @@ def test_recorded_replies():
 
 
 def test_recorded_listing():
-    listed = adapter("lsf").parse_status(reply(recorded("lsf-bjobs-o-delimited.txt")))
+    # It was made with other fields, so ours are picked from it.
+    rows = [line.split("|") for line in recorded("lsf-bjobs-o-delimited.txt").splitlines()]
+    text = "".join("|".join([*row[:3], "-", row[8], row[-1], "-\n"]) for row in rows)
+    listed = adapter("lsf").parse_status(reply(text))
     assert [each.state.value for each in listed] == ["ended", *["queued"] * 2, *["running"] * 3, "ended"]
     first, *_, last = listed
     assert (first.name, first.reason[:13], first.exit_code) == ("aiida-1033269", "TERM_RUNLIMIT", None)

@@ -1,11 +1,14 @@
 """PBS Pro and Torque."""
 
+from dataclasses import replace
+
 import pytest
 
 from dirac_wms.agents.batch import qstat
-from dirac_wms.agents.batch.base import State, Status
+from dirac_wms.agents.batch.base import Load, State, Status
 from dirac_wms.agents.batch.errors import BatchError
 from dirac_wms.core.errors import BadInput
+from tests.batch.canned import Canned
 from tests.batch.documented.bench import GROUPS, NODE_TYPES, adapter, recorded, reply
 
 both = pytest.mark.parametrize("kind", ["pbs", "torque"])
@@ -130,7 +133,9 @@ def test_recorded_pbs_pro():
         ("69302.mycluster", "Cu-dbp", State.QUEUED),
         ("69301.mycluster", "Cu-dbp", State.RUNNING),
     ]
-    assert dict(qstat.jobs(listing))["68350.mycluster"]["Error_Path"].endswith("/PTOscaletest/testjob.err")
+    assert dict(qstat.records("Job Id", listing))["68350.mycluster"]["Error_Path"].endswith(
+        "test/testjob.err"
+    )
 
 
 def test_recorded_torque():
@@ -143,4 +148,77 @@ def test_recorded_torque():
 @both
 def test_a_held_job_says_so_with_no_comment(kind):
     status = adapter(kind)._status("7.server", {"Job_Name": "a", "job_state": "H"})
-    assert (status.state, status.reason) == (State.QUEUED, "held")
+    assert (status.state, status.reason, status.stuck) == (State.QUEUED, "held", True)
+
+
+@pytest.mark.parametrize("kind", ["pbs"])
+def test_a_job_that_can_never_run_is_stuck(bench):
+    bench.site.switch_on("full")
+    job, lack = bench.submit(), "Insufficient amount of resource: ncpus (R: 64 A: 8 T: 12)"
+    for comment, stuck in [(f"Not Running: {lack}", False), (f"Can Never Run: {lack}", True)]:
+        bench.site.switch_on("comment", comment)
+        status = bench.status(job)
+        assert (status.state, status.reason, status.stuck) == (State.QUEUED, comment, stuck)
+
+
+@both
+def test_strangers_jobs_count_only_if_they_wait_for_cpus(bench):
+    for quirk, value in [("full", ""), ("strangers", "Queued:2 Held:990 Waiting:990")]:
+        bench.site.switch_on(quirk, value)
+    bench.submit()
+    assert bench.system.load() == Load(3, 16)
+    # Six of sixteen CPUs are idle, so it is a limit that keeps these back.
+    bench.site.switch_on("strangers", "Queued:990")
+    assert bench.system.load() == Load(1, 16)
+    bench.site.switch_on("busy")
+    bench.configure()
+    assert bench.system.load() == Load(991, 16)
+
+
+@both
+def test_a_routing_queue_is_as_long_as_its_destinations(bench):
+    bench.site.switch_on("full")
+    bench.configure(directives=["-q route"])
+    assert [bench.understood(seconds=it)["options"]["-q"] for it in (60, 9000)] == ["short", "main"]
+    assert bench.system.count_queued() == 2
+
+
+@both
+def test_the_limits_are_the_queues_or_else_the_servers(bench):
+    hours = {}
+    for queue in ("", "short", "long", "route"):
+        bench.configure(queue=queue)
+        hours[queue] = bench.system.longest_seconds() / 3600
+    assert hours == {"": 48, "short": 2, "long": 200, "route": 48}
+    assert bench.system.largest_node() == {"cores": 12, "memory_mb": 65536, "disk_mb": 0, "gpus": 2}
+    bench.configure(queue="short")
+    assert bench.system.largest_node() == {"cores": 4, "memory_mb": 65536, "disk_mb": 0, "gpus": 0}
+
+
+@pytest.mark.parametrize(
+    ("queue", "node", "cpus"),
+    [
+        ("", "queue = main", 4),
+        ("", "queue = other", 8),
+        ("default_chunk.Qlist = small", "resources_available.Qlist = tiny,small", 4),
+        ("resources_default.neednodes = small", "properties = small", 4),
+        ("resources_default.neednodes = absent", "properties = small", 12),
+    ],
+)
+def test_only_the_queues_own_nodes_count(tmp_path, queue, node, cpus):
+    canned = Canned(tmp_path, "pbs")
+    canned.answer("qstat", f"Queue: main\n    {queue}\n")
+    canned.answer("pbsnodes", f"a\n     np = 4\n     {node}\n\nb\n     np = 8\n")
+    assert canned.system(queue="main").count_cpus() == cpus
+
+
+@both
+def test_a_job_at_another_server_is_followed(bench):
+    for quirk in ("moved", "history"):
+        bench.site.switch_on(quirk)
+    job = bench.running()
+    # One with no id has the whole server listed.
+    lost = replace(job, name="dwlost", batch_id="")
+    assert [each.state for each in bench.system.status([job, lost])] == [State.RUNNING, State.MISSING]
+    bench.system.cancel([job])
+    assert bench.ended(job).state is State.ENDED

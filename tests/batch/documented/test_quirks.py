@@ -106,14 +106,16 @@ def test_a_refusal_is_in_the_systems_words(bench):
     assert not bench.site.server.jobs()
 
 
-def test_ten_thousand_jobs_take_one_command(bench):
+def test_ten_thousand_jobs_take_one_command(bench, kind):
     job = bench.running()
     others = [JobRef(name=f"other{n}", folder=job.folder, batch_id=str(5000 + n)) for n in range(10_000)]
     before = len(bench.site.calls())
     states = [each.state for each in bench.system.status([*others, job])]
     assert states == [State.MISSING] * 10_000 + [State.RUNNING]
-    (call,) = bench.site.calls()[before:]
+    call, *more = bench.site.calls()[before:]
     assert len(call) < 20
+    # PBS is then asked for the absent ones by id, since it may have moved them to another server.
+    assert len(more) == (20 if kind in ("pbs", "torque") else 0)
 
 
 def test_load_counts_the_queues_waiting_jobs_and_the_cpus_in_service(bench, kind):

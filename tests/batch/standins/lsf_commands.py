@@ -1,10 +1,15 @@
-"""LSF's bsub, bjobs and bkill. Quirk `parse_script` is the site's LSB_BSUB_PARSE_SCRIPT=Y."""
+"""LSF's commands.
+
+Quirks: parse_script (LSB_BSUB_PARSE_SCRIPT=Y), per_task (RESOURCE_RESERVE_PER_TASK=Y), pend_reason (of every
+job that waits) and threshold (the user has MAX_PEND_JOBS).
+"""
 
 import os
 import re
 import shlex
 import signal
 import sys
+import time
 
 from queue_server import BANNER, QUEUES, USER, Refusal, complain, leading_directives, parse_options, read
 
@@ -25,6 +30,24 @@ _REASONS = {
     "cancelled": "TERM_OWNER: job killed by owner",
     "walltime": "TERM_RUNLIMIT: job killed after reaching LSF run time limit",
 }
+
+_LIMITS = {
+    "main": " RUNLIMIT                \n 2880.0 min\n",
+    "short": (
+        "DEFAULT LIMITS:\n RUNLIMIT                \n 30.0 min of node1\n\nMAXIMUM LIMITS:\n"
+        " CPULIMIT                 RUNLIMIT                \n 480.0 min of node1       120.0 min of node1\n\n"
+        " TASKLIMIT\n 1 2 4\n\n CORELIMIT MEMLIMIT\n      0 M      12 G \n"
+    ),
+    "long": "",
+}
+# State, slots, memory and GPUs.
+_HOSTS = {
+    "head": ("closed_Full", 0, "1.9T", 0),
+    "node1": ("ok", 8, "16G", 0),
+    "node2": ("closed_Full", 8, "31.5G", 2),
+    "node3": ("unavail", 12, "-", 0),
+}
+_GROUPS = {"small": ("node1", "node2")}
 
 
 def _connect(server):
@@ -71,6 +94,11 @@ def bsub(server, arguments):
     _connect(server)
     if options.get("-q", "main") not in QUEUES:
         raise _refused(f"{options['-q']}: No such queue")
+    if server.quirk("threshold") is not None:
+        while os.environ.get("LSB_NTRIES") != "1":
+            complain(f"User <{USER}>: Pending job threshold reached. Retrying in 60 seconds...")
+            time.sleep(60)
+        raise _refused(f"User <{USER}>: Pending job threshold reached")
     named = {name.strip() for name in options.get("-env", "all").split(",")}
     exported = {name: value for name, value in os.environ.items() if named & {"all", name}}
     output = options.get("-o", os.devnull)
@@ -103,6 +131,8 @@ def _fields(server, job):
         "exit_reason": _REASONS.get(job["cause"]),
         "job_name": job["name"],
         "queue": job["options"].get("-q", "main"),
+        "pend_reason": job["phase"] == "queued"
+        and (server.quirk("pend_reason") or "Job slot limit reached;"),
     }
 
 
@@ -145,8 +175,46 @@ def bjobs(server, arguments):
 def bhosts(server, arguments):
     _connect(server)
     print("HOST_NAME          STATUS          JL/U    MAX  NJOBS    RUN  SSUSP  USUSP    RSV")
-    for name, state in (("node1", "ok"), ("node2", "closed_Full"), ("node3", "unavail")):
-        print(f"{name:18} {state:15} -        8      0      0      0      0      0")
+    wanted = [host for word in arguments if word[0] != "-" for host in _GROUPS.get(word, [word])]
+    for name in wanted or _HOSTS:
+        if name not in _HOSTS:
+            raise Refusal(f"{name}: Bad host name, host group name or cluster name", 255)
+        print(f"{name:18} {_HOSTS[name][0]:15} - {_HOSTS[name][1]:8}      0      0      0      0      0")
+
+
+def lshosts(server, arguments):
+    if "-gpu" in arguments:
+        print("HOST_NAME   gpu_id       gpu_model   gpu_driver   gpu_factor      numa_id")
+        for name, (*_, gpus) in _HOSTS.items():
+            for gpu in range(gpus):
+                print(
+                    f"{'' if gpu else name:12} {gpu:5} TeslaV100_PCIE_       396.37          7.0            0"
+                )
+        return
+    print("HOST_NAME      type    model  cpuf ncpus maxmem maxswp server RESOURCES")
+    for name, (_, _, memory, _) in _HOSTS.items():
+        print(
+            f"{name:12} X86_64 Intel_E5  12.5 {'-' if memory == '-' else 64:>5} {memory:>6}      -    Yes ()"
+        )
+
+
+def bqueues(server, arguments):
+    _connect(server)
+    for queue in [word for word in arguments if word != "-l"] or QUEUES:
+        if queue not in QUEUES:
+            raise Refusal(f"{queue}: No such queue", 255)
+        default = "  This is the default queue." if queue == "main" else ""
+        print(f"\nQUEUE: {queue}\n  -- No description provided.{default}\n\nPARAMETERS/STATISTICS")
+        print("PRIO NICE STATUS          MAX JL/U JL/P JL/H NJOBS  PEND   RUN SSUSP USUSP  RSV")
+        print(" 30    0  Open:Active       -    -    -    -     0     0     0     0     0    0\n")
+        print(f"{_LIMITS[queue]}\nSCHEDULING PARAMETERS\n\nUSERS: all")
+        print(f"HOSTS:  {'small/+2 ' if queue == 'short' else 'all '}")
+
+
+def bparams(server, arguments):
+    _connect(server)
+    print("lsb.params configuration at Tue Apr  9 15:01:47 2024\n\tDEFAULT_QUEUE = main")
+    print(f"\tRESOURCE_RESERVE_PER_TASK = {'N' if server.quirk('per_task') is None else 'Y'}")
 
 
 def bkill(server, arguments):

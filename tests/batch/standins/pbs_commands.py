@@ -30,11 +30,13 @@ def qsub(server, arguments):
 
 
 def _state(server, job):
+    if job["phase"] == "ended" and server.quirk("moved") is not None:
+        return "M"
     return server.quirk("state") or {"queued": "Q", "running": "R", "ended": "F"}[job["phase"]]
 
 
 def _attributes(server, job):
-    values = family.attributes(job, _state(server, job))
+    values = family.attributes(server, job, _state(server, job))
     if job["status"] is not None:
         status = job["status"] if job["status"] >= 0 else 256 - job["status"]
         values["Exit_status"] = -29 if job["cause"] == "walltime" else status
@@ -46,12 +48,12 @@ def _attributes(server, job):
 
 def qstat(server, arguments):
     pairs, wanted = parse_options(
-        arguments, {"-F", "-u"}, {"-f", "-x", "-q"}, lambda _: Refusal("usage: qstat [-f] [-x]", 2)
+        arguments, {"-F", "-u"}, {"-f", "-x", "-Q", "-B"}, lambda _: Refusal("usage: qstat [-f] [-x]", 2)
     )
     options = dict(pairs)
     family.connect(server, "qstat")
-    if "-q" in options:
-        return family.print_queues(server)
+    if options.keys() & {"-Q", "-B"}:
+        return family.print_status(server, options)
     history = server.quirk("history") is not None
     if "-x" in options and not history:
         raise Refusal("qstat: PBS is not configured to maintain job history", 0)
@@ -70,7 +72,11 @@ def qstat(server, arguments):
         else:
             shown.append(job)
     if not wanted:
-        shown = [job for job in jobs.values() if job["phase"] != "ended" or "-x" in options]
+        shown = [
+            job
+            for job in family.listable(server, jobs.values())
+            if job["phase"] != "ended" or "-x" in options
+        ]
     if "-u" in options or "-f" not in options:  # -u overrides -f
         owner = options.get("-u", USER)
         family.print_table([(job, _state(server, job)) for job in shown if job.get("owner", USER) == owner])
@@ -87,7 +93,12 @@ def qstat(server, arguments):
 
 
 def pbsnodes(server, arguments):
-    family.print_nodes(server, "resources_available.ncpus")
+    def describe(cpus, used, gigabytes, gpus):
+        available = {"mem": f"{gigabytes << 20}kb", "ncpus": cpus, "ngpus": gpus}
+        values = {f"resources_available.{name}": value for name, value in available.items()}
+        return values | {"resources_assigned.ncpus": used}
+
+    family.print_nodes(server, describe)
 
 
 def qdel(server, arguments):

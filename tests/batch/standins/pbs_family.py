@@ -1,15 +1,26 @@
-"""What the stand-ins of PBS Pro and Torque share."""
+"""What the stand-ins of PBS Pro and Torque share.
+
+Quirks: strangers (their jobs in `main`, such as `Held:990`), busy (no CPU is idle), comment (on a job that
+waits) and moved (every job is at another server).
+"""
 
 import os
 import re
 import shlex
 import sys
 
-from queue_server import BANNER, QUEUES, USER, Refusal, leading_directives, parse_options, read
+from queue_server import BANNER, USER, Refusal, leading_directives, parse_options, read
 
 SERVER = "head-node-01.cluster.example.org"
 SIZE = r"\d+([kmgt]?[bw])?"
 TIME = r"(\d+:){0,2}\d+"
+_SERVER_HOURS = 200
+_QUEUES = {
+    "main": {"resources_max.walltime": "48:00:00"},
+    "short": {"resources_max.walltime": "02:00:00", "resources_max.ncpus": "4", "resources_max.ngpus": "0"},
+    "long": {},
+    "route": {"queue_type": "Route", "route_destinations": "short,main"},
+}
 _VALUES = {"-r": "[yn]", "-m": "n|[abe]+", "-j": "oe|eo|n", "-p": r"-?\d+", "-N": r"[A-Za-z][\w.+-]{0,235}"}
 _VALUED = {*_VALUES, "-A", "-e", "-l", "-M", "-o", "-q", "-S", "-v", "-W"}
 
@@ -42,22 +53,27 @@ def submit(server, arguments, own_options, check_resources):
     resources = dict(item.partition("=")[::2] for item in items)
     connect(server, "qsub")
     check_resources(resources)
-    if options.get("-q", "main") not in QUEUES:
+    if options.get("-q", "main") not in _QUEUES:
         raise Refusal("qsub: Unknown queue", 170)
+    seconds = _seconds(resources.get("walltime", "0"))
+    ways = _QUEUES[queue := options.get("-q", "main")].get("route_destinations", queue).split(",")
+    limits = {way: _QUEUES[way].get("resources_max.walltime", f"{_SERVER_HOURS}:00:00") for way in ways}
+    if not (fitting := [way for way in ways if seconds <= _seconds(limits[way])]):
+        raise Refusal("qsub: Job violates queue and/or server resource limits", 188)
+    options["-q"] = fitting[0]
     name = options.get("-N", "STDIN")
     # A colon in a path would end a host's name.
     if any(":" in options.get(option, "") for option in ("-o", "-e")):
         raise Refusal("qsub: illegal -o value", 2)
     output, error = (os.path.abspath(options.get(f"-{s}", f"{name}.{s}")) for s in "oe")
     exported = dict(os.environ) if "-V" in options else {}
-    clock = reversed(resources.get("walltime", "0").split(":"))
     job = server.submit(
         script,
         lambda number: exported | {"PBS_JOBID": f"{number}.{SERVER}", "PBS_O_WORKDIR": os.getcwd()},
         name=name,
         options=options,
         resources=resources,
-        seconds=sum(int(part) * 60**place for place, part in enumerate(clock)),
+        seconds=seconds,
         output=output,
         error=output if options.get("-j") == "oe" else error,
         folder=options.get("-d", server.folder),
@@ -65,6 +81,10 @@ def submit(server, arguments, own_options, check_resources):
     if server.quirk("banner") is not None:
         print(BANNER + "17", end=" jobs are ahead of yours\n")
     print(job["number"] if server.quirk("short_id") is not None else f"{job['number']}.{SERVER}")
+
+
+def _seconds(clock):
+    return sum(int(part) * 60**place for place, part in enumerate(reversed(clock.split(":"))))
 
 
 def check(resources, known):
@@ -85,8 +105,15 @@ def number_of(identifier):
     return int(number)
 
 
-def attributes(job, state):
+def listable(server, jobs):
+    """A moved job is left out of the server's listing, though qstat finds it by its id."""
+    return [] if server.quirk("moved") is not None else list(jobs)
+
+
+def attributes(server, job, state):
+    comment = server.quirk("comment") if job["phase"] == "queued" else None
     return {
+        **({"comment": comment} if comment else {}),
         "Job_Name": job["name"],
         "Job_Owner": f"{job.get('owner', USER)}@{SERVER}",
         "job_state": state,
@@ -98,27 +125,46 @@ def attributes(job, state):
 
 
 def print_full(job, values):
-    print(f"Job Id: {job['number']}.{SERVER}")
+    _print_record(f"Job Id: {job['number']}.{SERVER}", values)
+
+
+def _print_record(head, values):
+    print(head)
     for name, value in values.items():
         line = f"    {name} = {value}"
         print("\n\t".join([line[:79], *(line[at : at + 71] for at in range(79, len(line), 71))]))
     print()
 
 
-def print_queues(server):
-    print(f"\nserver: {SERVER}\n\nQueue            Memory CPU Time Walltime Node   Run   Que   Lm  State")
-    print("---------------- ------ -------- -------- ---- ----- ----- ----  -----")
+def print_status(server, options):
+    """With -B of the server, and with -Q of its queues."""
+    if "-B" in options:
+        values = {"default_queue": "main", "resources_max.walltime": f"{_SERVER_HOURS}:00:00"}
+        return _print_record(f"Server: {SERVER}", values)
     jobs = server.jobs().values()
-    for queue in QUEUES:
+    for queue, values in _QUEUES.items():
         phases = [job["phase"] for job in jobs if job["options"].get("-q", "main") == queue]
-        counts = f"{phases.count('running'):5} {phases.count('queued'):5}"
-        print(f"{queue:16}   --      --    48:00:00    2 {counts}   --   E R")
+        counts = dict.fromkeys(("Transit", "Queued", "Held", "Waiting", "Running", "Exiting", "Begun"), 0)
+        counts |= {"Queued": phases.count("queued"), "Running": phases.count("running")}
+        for state, count in re.findall(r"(\w+):(\d+)", server.quirk("strangers") or ""):
+            counts[state] += int(count) * (queue == "main")
+        states = " ".join(f"{state}:{count}" for state, count in counts.items())
+        usual = {"queue_type": "Execution", "state_count": states, "enabled": "True", "started": "True"}
+        _print_record(f"Queue: {queue}", usual | values)
+    return None
 
 
-def print_nodes(server, cpus):
+def print_nodes(server, describe):
+    """`describe` gives a node's attributes from its CPUs, those in use, its GB and its GPUs."""
     connect(server, "pbsnodes")
-    for name, state in (("node1", "free"), ("node2", "job-exclusive"), ("node3", "down,offline")):
-        print(f"{name}\n     state = {state}\n     {cpus} = 8\n     status = ncpus=64,state=free\n")
+    used = 7 if server.quirk("busy") is not None else 2
+    for name, state, *sizes in (
+        ("node1", "free", 8, used, 16, 0),
+        ("node2", "job-exclusive", 8, 8, 32, 2),
+        ("node3", "down,offline", 12, 0, 64, 0),
+    ):
+        lines = (f"     {key} = {value}\n" for key, value in {"state": state, **describe(*sizes)}.items())
+        print(f"{name}\n{''.join(lines)}")
 
 
 def print_table(rows):

@@ -12,7 +12,7 @@ from tests.batch.standins.queue_server import Server
 COMMANDS = {
     "pbs": ("qsub", "qstat", "qdel", "pbsnodes"),
     "torque": ("qsub", "qstat", "qdel", "pbsnodes"),
-    "lsf": ("bsub", "bjobs", "bkill", "bhosts"),
+    "lsf": ("bsub", "bjobs", "bkill", "bhosts", "bqueues", "bparams", "lshosts"),
     "loadleveler": ("llsubmit", "llq", "llcancel", "llstatus"),
     "bqs": ("qsub", "qjob", "qdel"),
 }

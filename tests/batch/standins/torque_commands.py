@@ -23,7 +23,7 @@ def _state(server, job):
 
 
 def _attributes(server, job):
-    values = family.attributes(job, _state(server, job))
+    values = family.attributes(server, job, _state(server, job))
     if job["status"] is not None:
         status = job["status"] if job["status"] >= 0 else 256 - job["status"]
         values |= {"sched_hint": _HINT, "exit_status": -11 if job["cause"] == "walltime" else status}
@@ -32,14 +32,14 @@ def _attributes(server, job):
 
 def qstat(server, arguments):
     pairs, wanted = parse_options(
-        arguments, {"-u"}, {"-f", "-x", "-q"}, lambda _: Refusal("usage: qstat [-f]", 2)
+        arguments, {"-u"}, {"-f", "-x", "-Q", "-B"}, lambda _: Refusal("usage: qstat [-f]", 2)
     )
     options = dict(pairs)
     family.connect(server, "qstat")
-    if "-q" in options:
-        return family.print_queues(server)
+    if options.keys() & {"-Q", "-B"}:
+        return family.print_status(server, options)
     jobs = server.listed()
-    shown, status = [] if wanted else list(jobs.values()), 0
+    shown, status = [] if wanted else family.listable(server, jobs.values()), 0
     for identifier in wanted:
         if job := jobs.get(family.number_of(identifier)):
             shown.append(job)
@@ -58,7 +58,12 @@ def qstat(server, arguments):
 
 
 def pbsnodes(server, arguments):
-    family.print_nodes(server, "np")
+    def describe(cpus, used, gigabytes, gpus):
+        jobs = {"jobs": f"0/7.{family.SERVER},1-{used - 1}/8.{family.SERVER}"} if used else {}
+        status = f"ncpus=64,physmem={gigabytes << 20}kb,state=free"
+        return {"np": cpus, **jobs, "status": status, **({"gpus": gpus} if gpus else {})}
+
+    family.print_nodes(server, describe)
 
 
 def qdel(server, arguments):

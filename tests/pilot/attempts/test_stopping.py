@@ -112,7 +112,7 @@ time.sleep(600)"""
     assert server.run(python(code, memory_mb=120))["limit"] == "memory"
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGUSR2])
 def test_a_pilot_that_is_told_to_go_hands_everything_back(number, server, start, tmp_path):
     server.ahead = 1
     running, unstarted = (
