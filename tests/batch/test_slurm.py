@@ -24,7 +24,7 @@ from dirac_wms.agents.settings import CeSettings
 
 runner = Runner(CeSettings(**json.loads(sys.argv[1])))
 runner.ask(["true"])
-socket = runner._master.socket
+socket = runner._ssh._master.socket
 said = subprocess.run(["ssh", "-S", socket, "-O", "check", "x"], capture_output=True, text=True)
 print(socket, re.search("pid=([0-9]+)", said.stderr)[1], flush=True)
 os.kill(os.getpid(), signal.SIGKILL)
