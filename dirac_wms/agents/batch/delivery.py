@@ -46,16 +46,23 @@ def parcel_names(job: BatchJob) -> list[str]:
 
 
 def parcels(job: BatchJob, shell: str, program: str) -> dict[str, bytes]:
-    """By name, the files and then a script that gives them their own names and runs `program`."""
-    lines = [f"#!{shell}", "exec 2>&1"]
+    """By name, the files and then their `script`."""
     contents = {}
     for name, path in zip(parcel_names(job), job.files, strict=True):
         try:
-            contents[name], mode = path.read_bytes(), path.stat().st_mode & 0o700
+            contents[name] = path.read_bytes()
         except OSError as error:
             raise Rejected(f"can't read {path}: {error.strerror}") from None
+    return {**contents, SCRIPT_NAME: script(job, shell, program).encode()}
+
+
+def script(job: BatchJob, shell: str, program: str) -> str:
+    """Gives the parcels their own names and modes, and runs `program`. A preview's files needn't exist."""
+    lines = [f"#!{shell}", "exec 2>&1"]
+    for name, path in zip(parcel_names(job), job.files, strict=True):
+        mode = path.stat().st_mode & 0o700 if os.path.exists(path) else 0o600
         lines.append(f"chmod {mode:o} {name} && mv {name} {shlex.quote(f'./{path.name}')} || exit 1")
-    return {**contents, SCRIPT_NAME: "\n".join([*lines, program]).encode()}
+    return "\n".join([*lines, program])
 
 
 def keep_receipt(job: BatchJob, batch_id: str) -> None:

@@ -3,9 +3,7 @@
 import contextlib
 import re
 import tempfile
-import threading
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import FIRST_COMPLETED, Future, wait
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
@@ -24,6 +22,7 @@ from dirac_wms.agents.batch.base import (
     Status,
 )
 from dirac_wms.agents.batch.errors import BatchError, Rejected, Uncertain
+from dirac_wms.agents.batch.time_limit import TimeLimit
 from dirac_wms.agents.settings import CeSettings
 from dirac_wms.client import Client
 from dirac_wms.core import errors
@@ -62,7 +61,7 @@ class System(BatchSystem[Options]):
             if not text.isascii():
                 raise errors.BadInput(f"CE {settings.name}: {text[:100]!r} must be ASCII")
         self._directives = dict(map(self._read_directive, settings.directives))
-        self._closed: Future[Any] = Future()
+        self._limit = TimeLimit(settings.command_timeout_seconds)
 
     def preview(self, job: BatchJob) -> str:
         attributes = {
@@ -106,10 +105,13 @@ class System(BatchSystem[Options]):
         if not jobs:
             return []
         found = [_status(record) for record in self._ask(lambda client: self._records(client, jobs))]
-        by_id = {each.batch_id: each for each in found}
+        by_id = {(each.batch_id, each.name): each for each in found}
         by_name = {each.name: each for each in reversed(found)}
         missing = Status(State.MISSING)
-        return [by_id.get(j.batch_id, missing) if j.batch_id else by_name.get(j.name, missing) for j in jobs]
+        return [
+            by_id.get((j.batch_id, j.name), missing) if j.batch_id else by_name.get(j.name, missing)
+            for j in jobs
+        ]
 
     def cancel(self, jobs: Sequence[JobRef]) -> None:
         # One id that the server has archived would have it refuse them all.
@@ -146,8 +148,7 @@ class System(BatchSystem[Options]):
         """The other server archives its jobs, and drops their sandboxes, by itself."""
 
     def close(self) -> None:
-        if not self._closed.done():
-            self._closed.set_result(None)
+        self._limit.close()
 
     def _read_directive(self, directive: str) -> tuple[str, str]:
         name, _, value = (part.strip() for part in directive.rstrip("; ").partition("="))
@@ -171,35 +172,20 @@ class System(BatchSystem[Options]):
         return records
 
     def _ask(self, question: Callable[[Client], T]) -> T:
-        """In a thread of its own, since a client waits far longer for a silent server than a CE may."""
-        if self._closed.done():
-            raise Rejected("the agent is stopping")
         login = delivery.read_secret(self.options.login_file)
-        answer: Future[T] = Future()
+        server = f"the server in {self.options.login_file}"
 
-        def run() -> None:
+        def ask() -> T:
             try:
                 with Client.from_login(login, patience_seconds=0) as client:
-                    answer.set_result(question(client))
-            except Exception as error:
-                answer.set_exception(error)
+                    return question(client)
+            except errors.WmsError as error:
+                kind: type[BatchError] = Rejected if isinstance(error, _REFUSALS) else Uncertain
+                raise kind(f"{server}: {error.message}") from None
+            except OSError as error:
+                raise Rejected(f"can't prepare the job's files: {error}") from None
 
-        threading.Thread(target=run, daemon=True).start()
-        seconds, server = self.settings.command_timeout_seconds, f"the server in {self.options.login_file}"
-        wait([answer, self._closed], seconds, FIRST_COMPLETED)
-        if not answer.done():
-            raise Uncertain(
-                "the agent is stopping"
-                if self._closed.done()
-                else f"{server} gave no answer in {seconds:g} s"
-            )
-        try:
-            return answer.result()
-        except errors.WmsError as error:
-            kind: type[BatchError] = Rejected if isinstance(error, _REFUSALS) else Uncertain
-            raise kind(f"{server}: {error.message}") from None
-        except OSError as error:
-            raise Rejected(f"can't prepare the job's files: {error}") from None
+        return self._limit.run(ask, server)
 
 
 def _cores(ce: Mapping[str, Any]) -> int:
