@@ -12,7 +12,7 @@ ENTRY_POINTS = "dirac_wms.ces"
 BUILT_IN = (
     *("slurm", "htcondor", "sge", "drmaa"),
     *("pbs", "torque", "lsf", "loadleveler", "bqs", "custom"),
-    *("htcondor-ce", "gram", "arc", "grid"),
+    *("htcondor-ce", "gram", "arc", "grid", "kubernetes"),
 )
 
 
