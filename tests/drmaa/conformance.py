@@ -11,6 +11,7 @@ import json
 import multiprocessing
 import os
 import sys
+import tempfile
 import threading
 import time
 import traceback
@@ -475,8 +476,8 @@ def transfer_files(s):
 
 
 def observe(name):
-    os.mkdir(folder := f"{sys.argv[2]}/{name}")
-    os.chdir(folder)
+    os.chdir(tempfile.mkdtemp(prefix=f"{name}-", dir=sys.argv[2]))
+    os.chmod(".", 0o755)
     drmaa.Session.initialize()
     try:
         return CASES[name][0](drmaa.Session)
@@ -491,4 +492,8 @@ if __name__ == "__main__":
     drmaa = importlib.import_module(sys.argv[1])
     names = sys.argv[3:] or list(CASES)[::-1]
     with multiprocessing.get_context("fork").Pool(AT_ONCE, maxtasksperchild=1) as pool:
-        print(json.dumps(dict(zip(names, pool.map(observe, names, chunksize=1), strict=True))))
+        seen = dict(zip(names, pool.map(observe, names, chunksize=1), strict=True))
+        # On a busy machine Grid Engine's library may lose its thread for events, and that session is void.
+        for name in [name for name in names if "The event client has not been started" in str(seen[name])]:
+            seen[name] = pool.apply(observe, [name])
+    print(json.dumps(seen))

@@ -41,8 +41,8 @@ def talk(worker, **more):
             live = {
                 "orders": [orders(word) for word in json.loads(request.data).get("live", {}).get("words", ())]
             }
-            answer = request.answer
-            request.answer = lambda reply: answer({**reply, "live": live})
+            # One such object serves all the calls on a connection.
+            request.answer = lambda reply: type(request).answer(request, {**reply, "live": live})
         return False
 
     before, server.intercept = server.intercept, intercept

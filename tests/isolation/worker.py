@@ -84,7 +84,10 @@ class Worker:
         return self.server.add({"owner": "ana", "isolate": self.method != "none", **fields}, **more)
 
     def run(self, job, **more):
-        return self.server.result(self.add(job, **more))
+        try:
+            return self.server.result(self.add(job, **more))
+        finally:
+            print(self.log.read_text()[-4000:])  # pytest shows this only for a test that failed
 
     def says(self, job, **more):
         report = self.run(job, **more)

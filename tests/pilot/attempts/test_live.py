@@ -2,6 +2,7 @@
 
 import base64
 import sys
+from functools import partial
 
 import pytest
 
@@ -16,7 +17,7 @@ def pilot(start):
 
 def amend_replies(server, amend):
     def intercept(request):
-        answer = request.answer
+        answer = partial(type(request).answer, request)  # not an earlier call's on this connection
         request.answer = lambda reply: answer({**reply, **amend()} if isinstance(reply, dict) else reply)
         return False
 
