@@ -1,6 +1,7 @@
 """Finds the command, runs it, and turns whatever ends it into an exit code."""
 
 import contextlib
+import gc
 import importlib
 import io
 import os
@@ -18,6 +19,7 @@ from dirac_wms.wire.errors import WireError
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    gc.set_threshold(20_000)  # or collections take a sixth of the time that a server needs to start
     _prepare_streams()
     try:
         try:

@@ -14,6 +14,8 @@ from tests.support.archive import delete, live_ids
 from tests.support.catalogue import Worker, listed
 from tests.support.services import ANA, BOB, TRUE
 
+pytestmark = pytest.mark.same_sql
+
 READS = TRUE + 'InputData = "/d/*.txt";'
 MAKES = TRUE + 'Parameters = {"a", "b", "c"}; OutputData = "%s.txt"; OutputPath = "/d";'
 ALL = ["/d/a.txt", "/d/b.txt", "/d/c.txt"]

@@ -16,6 +16,8 @@ from dirac_wms.services.optimizer import readiness
 from tests.support.catalogue import Worker, listed
 from tests.support.services import ANA, BOB, TRUE
 
+pytestmark = pytest.mark.same_sql
+
 RUNS = 300
 FILES = sorted(f"/c/raw/{kind}_{run:04}_x.root" for run in range(RUNS) for kind in "abc")
 PATTERNS = [f"/c/raw/*_{run:04}_*.root" for run in range(RUNS)]

@@ -11,6 +11,8 @@ from tests.support.archive import delete, jump
 from tests.support.catalogue import Worker, content, listed
 from tests.support.services import ANA, TRUE
 
+pytestmark = pytest.mark.same_sql
+
 REPLACE = "ReplaceOutput = true;"
 MERGE = 'Merge = true; MergeOutputData = "all";'
 UPLOAD = "u" * 16

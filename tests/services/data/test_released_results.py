@@ -12,6 +12,8 @@ from tests.support.archive import delete, live_ids
 from tests.support.catalogue import content, listed
 from tests.support.services import ANA
 
+pytestmark = pytest.mark.same_sql
+
 __all__ = ["worker"]
 NODES = 'Type = "Collection"; Nodes = [a = [Arguments = "1"]; b = [Arguments = "2"]];'
 WORK = [

@@ -6,6 +6,8 @@ from dirac_wms.services.matching.cpu_time import PATIENCE_SECONDS
 from tests.services.scheduling.test_demand import demand
 from tests.support.services import ANA, OPERATOR, TRUE, open_ce
 
+pytestmark = pytest.mark.same_sql
+
 HOUR, DAY = 3600, 86400
 
 

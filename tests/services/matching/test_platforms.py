@@ -6,6 +6,8 @@ from dirac_wms.pilot.common.config import PilotConfig
 from dirac_wms.pilot.host import node
 from tests.support.services import ANA, TRUE
 
+pytestmark = pytest.mark.same_sql
+
 EL7, EL9 = "Linux_x86_64_glibc-2.17", "Linux_x86_64_glibc-2.34"
 
 
