@@ -8,6 +8,8 @@ import time
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+import msgspec
+
 from dirac_wms.agents.batch.registry import open_system
 from dirac_wms.agents.computing_element import ComputingElement
 from dirac_wms.agents.direct.ce import DirectCe
@@ -19,6 +21,7 @@ from dirac_wms.agents.pilots.batch_ce import BatchCe
 from dirac_wms.agents.pilots.local_ce import LocalCe, PilotProcesses
 from dirac_wms.agents.settings import AgentSettings, CeSettings
 from dirac_wms.agents.state import AgentState, PilotEntry
+from dirac_wms.core.pilot_sizes import Size
 from dirac_wms.wire.endpoint import Endpoint
 from dirac_wms.wire.errors import Busy, Refused, Unreachable, Untrusted, WireError
 from dirac_wms.wire.retry import pause_seconds
@@ -39,6 +42,15 @@ _SHORTEST_IDLE_CYCLE_SECONDS = 0.5
 _SURPLUS_CYCLE_SECONDS = 2.0
 _STORAGE_SECONDS = 30.0
 _FINAL_STATUSES = (400, 401, 403, 413)
+
+
+class _SizeDemand(msgspec.Struct):
+    size: Size | None
+    pilots: int
+
+
+# Pilots to add or, below 0, to cancel. The size is None where a CE's pilots have only one.
+_Counts = dict[Size | None, int]
 
 
 class Agent:
@@ -63,6 +75,7 @@ class Agent:
         self._urged = False
         self._relay: Relay | None = None
         self._storage_due = 0.0
+        self._sent_at: dict[tuple[str, Size | None], float] = {}
         # The server gives work to the earlier CEs first.
         self._ces = [self._open(ce) for ce in sorted(settings.ces, key=lambda ce: ce.mode == "direct")]
         # Those that have left the settings, but whose pilots an earlier agent left on this machine.
@@ -189,27 +202,27 @@ class Agent:
         demand = self._poll(may_hold)
         submitted = False
         for ce in self._ces:
-            wanted = demand.get(ce.name, 0)
-            ce.note_surplus(max(0, -wanted))
-            for _ in range(min(wanted, ce.room())):
-                self._submit(ce)
-                submitted = True
+            counts = demand.get(ce.name, {})
+            ce.note_surplus({size: -count for size, count in counts.items() if count < 0})
+            submitted |= self._submit_wanted(ce, dict(counts))
         if not submitted:
-            has_surplus = any(count < 0 for count in demand.values())
+            has_surplus = any(count < 0 for counts in demand.values() for count in counts.values())
             seconds = _SURPLUS_CYCLE_SECONDS if has_surplus else _SHORTEST_IDLE_CYCLE_SECONDS
             self._woken.wait(began + seconds - time.monotonic())
 
-    def _poll(self, may_hold: bool) -> dict[str, int]:
+    def _poll(self, may_hold: bool) -> dict[str, _Counts]:
         pauses = [pause for ce in self._ces if (pause := ce.pause_seconds)]
         hold = math.ceil(min([_HOLD_SECONDS, *pauses])) if self._answered and may_hold else 0
         since = {"agent_started_at": self._started_at}
         ces = [{**each.advertisement(), **since} for each in self._ces]
         params = {"site": self._site, "ces": ces, "waitSeconds": hold}
-        demand = self._polls.call("pollDemand", params, hold + _CALL_SECONDS)
+        answer = self._polls.call("pollDemand", params, hold + _CALL_SECONDS)
         self._urged = False
         self._login.note_warning(self._polls.warning)
-        if not isinstance(demand, dict):
-            raise WireError(f"{self._endpoint.url} doesn't answer as a dirac-wms server does")
+        try:
+            demand = msgspec.convert(answer, dict[str, int | list[_SizeDemand]])
+        except msgspec.ValidationError:
+            raise WireError(f"{self._endpoint.url} doesn't answer as a dirac-wms server does") from None
         if not self._answered:
             self._answered = True
             for each in self._ces:
@@ -218,16 +231,33 @@ class Agent:
             log.info("Site %s offers %s to %s", self._site, names, self._endpoint.url)
             # That call wasn't held, so the next can follow at once.
             self._woken.set()
-        return demand
+        return {
+            name: {None: each} if isinstance(each, int) else {part.size: part.pilots for part in each}
+            for name, each in demand.items()
+        }
 
-    def _submit(self, ce: ComputingElement) -> None:
-        made = self._calls.call("createPilot", {"site": self._site, "ce": ce.name})
+    def _submit_wanted(self, ce: ComputingElement, counts: _Counts) -> bool:
+        """Whether it sent any. Sizes take turns, so that none keeps the CE's room from the others."""
+        room = most = ce.room()
+        while room and (sizes := [size for size, count in counts.items() if count > 0 and ce.room(size)]):
+            size = min(sizes, key=lambda size: self._sent_at.get((ce.name, size), -math.inf))
+            self._sent_at[ce.name, size] = time.monotonic()
+            self._submit(ce, size)
+            counts[size] -= 1
+            room -= 1
+        return room < most
+
+    def _submit(self, ce: ComputingElement, size: Size | None) -> None:
+        asked = {"size": msgspec.to_builtins(size)} if size else {}
+        made = self._calls.call("createPilot", {"site": self._site, "ce": ce.name, **asked})
         endpoint = Endpoint(self._endpoint.url, made["token"], self._endpoint.fingerprint)
         its = ce.settings
         start = self._files.start(self._calls, its, made["sets"])
         if self._relay and its.relay:
             start = start._replace(relay=self._relay.access(its))
-        pilot = self._ledger.add(made["id"], its.name, its.type, self._endpoint, ce.new_job_name(), its.ssh)
+        pilot = self._ledger.add(
+            made["id"], its.name, its.type, self._endpoint, ce.new_job_name(), its.ssh, size
+        )
         ce.submit(pilot, self._site, endpoint, start)
 
     def _refresh(self) -> None:

@@ -1,11 +1,13 @@
 """What the agent needs of a CE. `LocalCe`, `BatchCe` and `DirectCe` provide it."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 
 from dirac_wms.agents.outbox import PilotNews
 from dirac_wms.agents.pilot_files import PLAIN, Start
 from dirac_wms.agents.settings import CeSettings
 from dirac_wms.agents.state import PilotEntry
+from dirac_wms.core.pilot_sizes import Size
 from dirac_wms.wire.endpoint import Endpoint
 
 
@@ -29,16 +31,16 @@ class ComputingElement(ABC):
     def note_registered(self) -> None:  # noqa: B027
         """The server has taken its first advertisement."""
 
-    def note_surplus(self, count: int) -> None:  # noqa: B027
-        """So many of its queued pilots have no job."""
+    def note_surplus(self, counts: Mapping[Size | None, int]) -> None:  # noqa: B027
+        """So many of its queued pilots of each size have no job."""
 
     @property
     def pause_seconds(self) -> float:
         """How much longer it takes no pilots because some have failed."""
         return 0.0
 
-    def room(self) -> int:
-        """How many pilots it takes now."""
+    def room(self, size: Size | None = None) -> int:
+        """How many pilots of this size it takes now."""
         return 0
 
     def new_job_name(self) -> str:

@@ -8,16 +8,17 @@ from pathlib import Path
 from typing import Any
 
 from dirac_wms.agents.batch.base import BatchJob, BatchSystem
+from dirac_wms.agents.batch.largest_node import set_by_site
 from dirac_wms.agents.pilot_files import PLAIN, Start
 from dirac_wms.agents.settings import CeSettings
 from dirac_wms.agents.state import PilotEntry
 from dirac_wms.agents.zipapp import BOOTSTRAP, PYTHON_FLAGS
+from dirac_wms.core import pilot_sizes
+from dirac_wms.core.pilot_sizes import DEFAULT_WALL_SECONDS, Size
 from dirac_wms.pilot.common.config import PilotConfig
 from dirac_wms.pilot.host import node
 from dirac_wms.wire.endpoint import Endpoint
 from dirac_wms.wire.messages import LEVEL, Resources
-
-DEFAULT_WALL_SECONDS = 24 * 3600
 
 
 @dataclass(frozen=True, slots=True)
@@ -94,15 +95,11 @@ def pilot_config(
     )
 
 
-def batch_shape(settings: CeSettings) -> Shape:
-    """One core, and whatever memory and disk the worker has, unless the settings say otherwise."""
+def batch_shape(settings: CeSettings, size: Size | None = None) -> Shape:
+    """What the site has set stands above `size`, which by default is one core and nothing else."""
+    size = (size or Size()).replacing(set_by_site(settings))
     return Shape(
-        {
-            "cores": settings.slots or 1,
-            "memory_mb": settings.memory_mb or 0,
-            "disk_mb": settings.disk_mb or 0,
-            "gpus": settings.gpus or 0,
-        },
+        {"cores": size.cores, "memory_mb": size.memory_mb, "disk_mb": size.disk_mb, "gpus": size.gpus},
         settings.platform or node.platform(),
         settings.scratch,
     )
@@ -121,7 +118,7 @@ def lifetime_seconds(wall: int) -> int:
 
 def longest_job_seconds(wall: int) -> int:
     """A little under the lifetime, so that no job calls for pilots that are too old by their first call."""
-    return lifetime_seconds(wall) - min(30, wall // 20)
+    return pilot_sizes.longest_job_seconds(lifetime_seconds(wall))
 
 
 def preamble(system: BatchSystem[Any]) -> list[str]:
@@ -156,5 +153,5 @@ def batch_job(
         body="\n".join(lines),
         files=(program, file),
         seconds=wall,
-        **batch_shape(settings).resources,
+        **batch_shape(settings, pilot.record.size).resources,
     )

@@ -11,6 +11,7 @@ from pathlib import Path
 import msgspec
 
 from dirac_wms.core.errors import BadInput, Conflict
+from dirac_wms.core.pilot_sizes import Size
 from dirac_wms.wire.endpoint import Endpoint
 from dirac_wms.wire.startup import LOG_CHARACTERS, both_ends
 
@@ -31,6 +32,7 @@ class Record(msgspec.Struct):
     name: str = ""
     host: str = ""
     cancelled: bool = False
+    size: Size | None = None  # what it asks of a batch system
 
 
 @dataclass(eq=False)
@@ -121,11 +123,20 @@ class AgentState:
         return found
 
     def add(
-        self, pilot_id: int, ce: str, ce_type: str, endpoint: Endpoint, name: str = "", host: str = ""
+        self,
+        pilot_id: int,
+        ce: str,
+        ce_type: str,
+        endpoint: Endpoint,
+        name: str = "",
+        host: str = "",
+        size: Size | None = None,
     ) -> PilotEntry:
         folder = self._pilots / f"{pilot_id}-{secrets.token_hex(4)}"
         folder.mkdir(0o700)
-        record = Record(pilot_id, ce, ce_type, endpoint.url, _hash(endpoint.token), name=name, host=host)
+        record = Record(
+            pilot_id, ce, ce_type, endpoint.url, _hash(endpoint.token), name=name, host=host, size=size
+        )
         entry = PilotEntry(folder, record)
         entry.save()
         return entry

@@ -25,12 +25,13 @@ class Ce:
     queue_seconds: float = 600
     pilots: list = field(default_factory=list)
     submitted: int = 0
+    sent_at: dict = field(default_factory=dict)  # by size
     left_unused: int = 0  # pilots that started, and left without having run a job
 
 
 class Pilot(ScriptedPilot):
-    def __init__(self, ce, starts_at):
-        super().__init__(ce.world, ce.site, ce.shape)
+    def __init__(self, ce, starts_at, size=None):
+        super().__init__(ce.world, ce.site, ce.shape, size)
         self.starts_at = self.idle_since = starts_at
         self.leaves_at = starts_at + (ce.shape.seconds or math.inf)
         self.ends, self.ran = {}, 0
@@ -92,14 +93,22 @@ class Grid:
             site, [ce.shape for ce in ces if len(ce.pilots) < ce.most or self._queued(ce)]
         )
         for ce in ces:
-            count = wanted.get(ce.shape.name, 0)
-            for _ in range(min(count, ce.most - len(ce.pilots))):
-                ce.pilots.append(pilot := Pilot(ce, self.now + ce.queue_seconds))
-                ce.submitted += 1
-                service.update(OPERATOR, [PilotUpdate(pilot.id, str(pilot.id))])
-            for pilot in self._queued(ce)[::-1][: max(-count, 0)]:
-                ce.pilots.remove(pilot)
-                service.update(OPERATOR, [PilotUpdate(pilot.id, ended="cancelled")])
+            counts = wanted.get(ce.shape.name, 0)
+            sizes = counts if isinstance(counts, list) else [{"size": None, "pilots": counts}]
+            # They take turns, as with a real agent.
+            for each in sorted(sizes, key=lambda each: ce.sent_at.get(each["size"], 0)):
+                self._follow(ce, each["size"], each["pilots"])
+
+    def _follow(self, ce, size, count):
+        service = ce.world.wms.pilots
+        for _ in range(min(count, ce.most - len(ce.pilots))):
+            ce.pilots.append(pilot := Pilot(ce, self.now + ce.queue_seconds, size))
+            ce.submitted += 1
+            ce.sent_at[size] = self.now
+            service.update(OPERATOR, [PilotUpdate(pilot.id, str(pilot.id))])
+        for pilot in [pilot for pilot in self._queued(ce)[::-1] if pilot.size == size][: max(-count, 0)]:
+            ce.pilots.remove(pilot)
+            service.update(OPERATOR, [PilotUpdate(pilot.id, ended="cancelled")])
 
     def _queued(self, ce):
         return [pilot for pilot in ce.pilots if pilot.starts_at > self.now]

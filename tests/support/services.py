@@ -8,6 +8,7 @@ import msgspec
 import sqlalchemy as sa
 
 from dirac_wms.core.identity import Caller, Role
+from dirac_wms.core.pilot_sizes import Size, Sizing
 from dirac_wms.core.states import FINAL, LEASED, MOVES, State
 from dirac_wms.db import tables
 from dirac_wms.db.database import Database
@@ -37,6 +38,14 @@ def inline(data):
 def open_ce(name, **shape):
     """It trusts everybody, unless it has an isolation method."""
     return CeShape(name, **{"trusted_owners": [] if "isolation" in shape else ["*"], **shape})
+
+
+def sized(set_by_site=(), **node):
+    """What a batch CE advertises with this largest node. With none, its system doesn't say."""
+    fixed, node = dict(set_by_site), {"memory_mb": 0, **node}
+    follows = tuple((name, most) for name, most in node.items() if name not in fixed)
+    core_memory_mb = node["memory_mb"] // node.get("cores", 1) or 2048
+    return {**node, **fixed, "sizing": Sizing(Size(**fixed), follows, core_memory_mb)}
 
 
 def _skip_syncs(connection, _record):
@@ -187,17 +196,21 @@ def select(*ids, caller=OPERATOR, group=""):
 class ScriptedPilot:
     """Speaks the protocol as a real pilot does, one step at a time."""
 
-    def __init__(self, world, site, shape):
+    def __init__(self, world, site, shape, size=None, **granted):
+        """`granted` is where it has something else than it asked for."""
         self.world, self.shape = world, shape
         world.wms.pilots.register_ces(OPERATOR, site, [shape])
-        self.id = world.wms.pilots.create(OPERATOR, site, shape.name, 86400 if shape.mode == "direct" else 0)[
-            "id"
-        ]
+        lease_seconds = 86400 if shape.mode == "direct" else 0
+        self.id = world.wms.pilots.create(OPERATOR, site, shape.name, lease_seconds, size)["id"]
+        self.size, self.granted = size, granted
         self.held, self.reports, self.sequence = {}, [], 0
         self.node = {"host": f"node{self.id}", "attributes": {"Model": "Z80"}, "level": shape.pilot_level}
 
     def call(self, free=True, **extra):
-        total = {name: getattr(self.shape, name) for name in ("cores", "memory_mb", "disk_mb", "gpus")}
+        total = msgspec.structs.asdict(self.size or self.shape.asked)
+        if self.size:
+            total |= {name: total[name] or 8000 for name in ("memory_mb", "disk_mb")}
+        total |= self.granted
         self.sequence += 1
         request = {
             "protocol": 1,

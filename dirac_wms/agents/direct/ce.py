@@ -18,6 +18,7 @@ from dirac_wms.agents.direct.state import Records
 from dirac_wms.agents.direct.sync import DirectSync
 from dirac_wms.agents.direct.transfers import Transfers
 from dirac_wms.core.errors import BadInput
+from dirac_wms.core.pilot_sizes import Size
 from dirac_wms.wire.endpoint import Endpoint
 
 log = logging.getLogger(__name__)
@@ -27,8 +28,8 @@ _FOLDERS_A_SECOND = 200
 _AFTER_A_FAULT_SECONDS = 5.0
 _STOP_SECONDS = 5.0
 
-# Why it takes no job, its longest job, the requests that are refused, and why it can't confine.
-_Standing = tuple[str, int, list[dict[str, object]], str]
+# Why it takes no job, its longest and largest job, the refused requests, and why it can't confine.
+_Standing = tuple[str, int, Size, list[dict[str, object]], str]
 
 
 class DirectCe(ComputingElement):
@@ -101,14 +102,15 @@ class DirectCe(ComputingElement):
     def advertisement(self) -> dict[str, object]:
         settings = self.settings
         before = self._advertised
-        refusal, longest, refusals, isolation_fault = self._advertised = self._standing()
-        if before and before[2:] != self._advertised[2:]:
+        refusal, longest, most, refusals, isolation_fault = self._advertised = self._standing()
+        if before and before[3:] != self._advertised[3:]:
             self._link.expect_advertisement()
-        shape, seconds = pilot_job.batch_shape(settings), pilot_job.longest_job_seconds(longest)
+        shape, seconds = pilot_job.batch_shape(settings, most), pilot_job.longest_job_seconds(longest)
         types = {name: {"nodes": of.nodes, "cores": of.cores} for name, of in settings.node_types.items()}
         return {
             **pilot_job.advertisement(settings, shape, seconds, refusal),
-            "cores": settings.slots or max((each.cores for each in settings.node_types.values()), default=1),
+            "cores": settings.slots
+            or max([most.cores, *(each.cores for each in settings.node_types.values())]),
             "mode": "direct",
             "node_types": types,
             "max_node_groups": self._system.max_node_groups,
@@ -121,7 +123,12 @@ class DirectCe(ComputingElement):
         dispatcher = self._dispatcher
         room = dispatcher.room()
         passed_over = dispatcher.refusals.advertised(), self._stager.isolation_fault
-        return "" if room.jobs else room.reason, dispatcher.longest_seconds, *passed_over
+        return (
+            "" if room.jobs else room.reason,
+            dispatcher.longest_seconds,
+            dispatcher.largest_node.most,
+            *passed_over,
+        )
 
     def _scan(self) -> float:
         self._stager.scan()

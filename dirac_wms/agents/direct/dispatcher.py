@@ -12,6 +12,7 @@ from dirac_wms.agents.backoff import Backoff
 from dirac_wms.agents.batch import stuck
 from dirac_wms.agents.batch.base import LOG_NAME, BatchJob, BatchSystem, Load, State, Status
 from dirac_wms.agents.batch.errors import BatchError, Rejected
+from dirac_wms.agents.batch.largest_node import LargestNode
 from dirac_wms.agents.batch.throttle import QueueRoom, Rate, queue_room
 from dirac_wms.agents.batch.tracker import CYCLES_TO_CANCEL_AGAIN, Tracker
 from dirac_wms.agents.batch.wall_limit import WallLimit
@@ -21,6 +22,7 @@ from dirac_wms.agents.direct.folder import Tampered
 from dirac_wms.agents.direct.refusals import Refusals
 from dirac_wms.agents.direct.reports import blank, ending, plain, refusal
 from dirac_wms.agents.zipapp import PYTHON_FLAGS
+from dirac_wms.core.pilot_sizes import DEFAULT_WALL_SECONDS
 from dirac_wms.pilot.common import spool
 
 log = logging.getLogger(__name__)
@@ -39,6 +41,7 @@ class Dispatcher:
 
     def __init__(self, board: DirectAttempts, system: BatchSystem[Any]) -> None:
         self.refusals = Refusals(time.monotonic)
+        self.largest_node = LargestNode(system, time.monotonic)
         self._board = board
         self._system = system
         self._settings = system.settings
@@ -188,7 +191,7 @@ class Dispatcher:
         if wall := job.get("wall_seconds"):
             seconds = wall + _MARGIN_SECONDS
         else:
-            usual = self._settings.lifetime_seconds or pilot_job.DEFAULT_WALL_SECONDS
+            usual = self._settings.lifetime_seconds or DEFAULT_WALL_SECONDS
             seconds = max(usual, 2 * job.get("expected_seconds", 0))
         return BatchJob(
             name=entry.record.name,
@@ -327,6 +330,7 @@ class Dispatcher:
             try:
                 self._limit.refresh()
                 self._load, self._measured_at = self._system.load(), time.monotonic()
+                self.largest_node.refresh()
             except BatchError as error:
                 if error.message != self._fault and not self._board.closing:
                     log.warning("%s: not available: %s", self._settings.name, error)

@@ -3,15 +3,18 @@
 import logging
 import math
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import msgspec
+
 from dirac_wms.agents import pilot_job
 from dirac_wms.agents.batch.base import BatchSystem, JobRef, Load, State, Status, new_name
 from dirac_wms.agents.batch.errors import BatchError, CutOff, LoginNeeded, Rejected
+from dirac_wms.agents.batch.largest_node import LargestNode
 from dirac_wms.agents.batch.stuck import obstacle
 from dirac_wms.agents.batch.throttle import queue_room
 from dirac_wms.agents.batch.tracker import CYCLES_TO_CANCEL_AGAIN, Tracker
@@ -22,6 +25,7 @@ from dirac_wms.agents.pilot_files import PLAIN, Start
 from dirac_wms.agents.pilots.pool import PilotPool, PooledPilot
 from dirac_wms.agents.state import PilotEntry
 from dirac_wms.core.errors import BadInput
+from dirac_wms.core.pilot_sizes import DEFAULT_WALL_SECONDS, Size, Sizing
 from dirac_wms.wire.endpoint import Endpoint
 
 log = logging.getLogger(__name__)
@@ -37,6 +41,8 @@ class _Standing(NamedTuple):
     refusal: str  # why it takes no more pilots
     warning: str  # why some that it has can't start
     wall: int
+    sizing: Sizing
+    refused_sizes: dict[Size, str]
 
 
 class BatchCe(ComputingElement):
@@ -56,7 +62,7 @@ class BatchCe(ComputingElement):
         self._zipapp = zipapp
         self._on_news = on_news
         self._clock = clock
-        self._shape = pilot_job.batch_shape(self.settings)
+        self._largest_node = LargestNode(system, clock)
         self._tracker = Tracker(system, clock)
         self._limit = WallLimit(system, clock)
         self._looked_at = self._measured_at = -math.inf
@@ -64,7 +70,7 @@ class BatchCe(ComputingElement):
         self._load_fault = ""
         # Ended pilots whose files can be removed only after a login.
         self._unclean: list[JobRef] = []
-        self._advertised = _Standing("", "", 0)
+        self._advertised = _Standing("", "", 0, Sizing(), {})
         # Guards the roster and the news, and is never held during a command.
         self._lock = threading.Lock()
         self._roster = PilotPool(self.settings, clock)
@@ -93,18 +99,23 @@ class BatchCe(ComputingElement):
         with self._lock:
             return self._roster.pause_seconds
 
-    def room(self) -> int:
+    def room(self, size: Size | None = None) -> int:
         with self._lock:
-            return self._roster.room().jobs
+            return 0 if size in self._roster.refused_sizes() else self._roster.room().jobs
 
     def advertisement(self) -> dict[str, object]:
         with self._lock:
-            refusal, warning, wall = self._advertised = self._standing()
+            refusal, warning, wall, sizing, refused_sizes = self._advertised = self._standing()
         seconds = pilot_job.longest_job_seconds(wall or self.settings.lifetime_seconds)
+        shape = pilot_job.batch_shape(self.settings, self._largest_node.most)
         reason = ". ".join(filter(None, dict.fromkeys((warning, refusal))))
         return {
-            **pilot_job.advertisement(self.settings, self._shape, seconds, refusal),
+            **pilot_job.advertisement(self.settings, shape, seconds, refusal),
             "reason": reason[:500],
+            "sizing": msgspec.to_builtins(sizing),
+            "refused_sizes": [
+                {"size": msgspec.to_builtins(size), "reason": words} for size, words in refused_sizes.items()
+            ],
         }
 
     def new_job_name(self) -> str:
@@ -114,7 +125,8 @@ class BatchCe(ComputingElement):
         """Has it submitted soon."""
         wall = self._roster.wall
         lifetime = pilot_job.lifetime_seconds(wall)
-        config = pilot_job.pilot_config(self.settings, self._shape, lifetime, pilot, site, endpoint, start)
+        shape = pilot_job.batch_shape(self.settings, pilot.record.size)
+        config = pilot_job.pilot_config(self.settings, shape, lifetime, pilot, site, endpoint, start)
         try:
             config.save(str(pilot.settings_file))
         except OSError as error:
@@ -123,9 +135,9 @@ class BatchCe(ComputingElement):
             self._roster.add(pilot, start, wall)
         self._woken.set()
 
-    def note_surplus(self, count: int) -> None:
+    def note_surplus(self, counts: Mapping[Size | None, int]) -> None:
         with self._lock:
-            if self._roster.note_surplus(count):
+            if self._roster.note_surplus(counts):
                 self._woken.set()
 
     def take_news(self) -> list[PilotNews]:
@@ -196,8 +208,10 @@ class BatchCe(ComputingElement):
             self._woken.set()
 
     def _standing(self) -> _Standing:
-        room = self._roster.room()
-        return _Standing("" if room.jobs else room.reason, self._roster.warning(), self._roster.wall)
+        roster, sizing = self._roster, self._largest_node.sizing
+        room = roster.room()
+        refusal = "" if room.jobs else room.reason
+        return _Standing(refusal, roster.warning(), roster.wall, sizing, roster.refused_sizes())
 
     def _send(self) -> None:
         with self._lock:
@@ -225,7 +239,9 @@ class BatchCe(ComputingElement):
     def _send_one(self, member: PooledPilot, failure: threading.Event) -> bool:
         """Whether it may now be in the batch system."""
         record = member.pilot.record
-        if failure.is_set() or self._stopping:
+        with self._lock:
+            is_refused = record.size in self._roster.refused_sizes()
+        if failure.is_set() or is_refused or self._stopping:
             _withdraw(member)
         if record.ended:
             return False
@@ -238,7 +254,9 @@ class BatchCe(ComputingElement):
             self._note_fault(error)
             return False
         except Rejected as error:
-            failure.set()
+            with self._lock:
+                if not self._roster.blame_size(member, str(error)):
+                    failure.set()
             record.ended = f"The pilot could not be submitted: {error}"
             return False
         except Exception as error:
@@ -338,13 +356,14 @@ class BatchCe(ComputingElement):
         try:
             self._limit.refresh()
             load = self._system.load()
+            self._largest_node.refresh()
         except Exception as error:
             self._note_fault(error)
             return None
         self._load_fault, self._measured_at = "", self._clock()
         with self._lock:
             self._roster.measured(load)
-            usual = self.settings.lifetime_seconds or pilot_job.DEFAULT_WALL_SECONDS
+            usual = self.settings.lifetime_seconds or DEFAULT_WALL_SECONDS
             self._roster.wall = min(usual, self._limit.seconds or usual)
         return load
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import math
 import os
 import shutil
 import signal
@@ -24,13 +25,17 @@ from dirac_wms.agents.settings import CeSettings
 from dirac_wms.agents.state import PilotEntry
 from dirac_wms.agents.zipapp import pilot_command
 from dirac_wms.core.errors import BadInput, WmsError
+from dirac_wms.core.pilot_sizes import Size, longest_job_seconds
 from dirac_wms.pilot.common.config import LEAVE_WITHIN_SECONDS, PilotConfig
-from dirac_wms.pilot.host import node, procfs
+from dirac_wms.pilot.host import deadlines, node, procfs
 from dirac_wms.pilot.host.guardian import send_signal, sweep
 from dirac_wms.wire.endpoint import Endpoint
 
 _START_SECONDS = 10.0
 _ADOPTED_CHECK_SECONDS = 0.1
+_REREAD_DEADLINE_SECONDS = 300
+# A pilot leaves this long before an allocation ends.
+_ALLOCATION_MARGIN_SECONDS = 30
 
 
 log = logging.getLogger(__name__)
@@ -203,20 +208,38 @@ class LocalCe(ComputingElement):
         self._news: list[PilotNews] = []
         self.alive: dict[PilotEntry, ProcessStatus] = {}
         self._backoff = Backoff(clock)
+        self._clock = clock
+        self._ends_at = math.inf
+        self._reread_at = -math.inf
 
     @property
     def pause_seconds(self) -> float:
         return self._backoff.pause_seconds
 
-    def room(self) -> int:
+    def room(self, size: Size | None = None) -> int:
         return 0 if self.pause_seconds or self.alive else 1
 
     def advertisement(self) -> dict[str, object]:
         why = (
             "It is paused because a pilot failed" if self.pause_seconds else "Its pilot has all of its slots"
         )
-        settings, shape = self.settings, self._processes.shape()
-        return advertisement(settings, shape, settings.lifetime_seconds, "" if self.room() else why)
+        seconds = longest_job_seconds(self._life_seconds())
+        return advertisement(self.settings, self._processes.shape(), seconds, "" if self.room() else why)
+
+    def _life_seconds(self) -> int:
+        """Of a pilot that starts now, or 0 for no limit. The agent may itself run in a batch job."""
+        now = self._clock()
+        if now >= self._reread_at:
+            deadline = deadlines.earliest(os.environ, self._processes.shape().resources["cores"])
+            self._ends_at = now + deadline[0] if deadline else math.inf
+            self._reread_at = now + _REREAD_DEADLINE_SECONDS
+        if self._ends_at == math.inf:
+            return self.settings.lifetime_seconds
+        left = self._ends_at - now
+        life = max(int(left - min(_ALLOCATION_MARGIN_SECONDS, left / 10)), 1)
+        # In steps of a few percent, since the server judges its jobs anew whenever the number changes.
+        life -= life % (1 << max(life.bit_length() - 6, 0))
+        return min(life, self.settings.lifetime_seconds or life)
 
     def adopt(self, pilot: PilotEntry, unwanted: bool) -> None:
         self.alive[pilot] = ProcessStatus(State.UNKNOWN)
@@ -230,7 +253,7 @@ class LocalCe(ComputingElement):
         """Afterwards the pilot's record has either a batch id or the reason for its end."""
         try:
             settings, shape = self.settings, self._processes.shape()
-            config = pilot_config(settings, shape, settings.lifetime_seconds, pilot, site, endpoint, start)
+            config = pilot_config(settings, shape, self._life_seconds(), pilot, site, endpoint, start)
             config.save(str(pilot.settings_file))
             pilot.record.batch_id = self._processes.submit(pilot)
         except (CeError, OSError) as error:

@@ -2,16 +2,20 @@
 
 import logging
 import math
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from dirac_wms.agents.backoff import Backoff
 from dirac_wms.agents.batch.base import Load, State, Status
+from dirac_wms.agents.batch.largest_node import set_by_site
 from dirac_wms.agents.batch.stuck import STUCK_SECONDS, obstacle
 from dirac_wms.agents.batch.throttle import QueueRoom, Rate, queue_room
 from dirac_wms.agents.pilot_files import PLAIN, Start
+from dirac_wms.agents.pilots.refused_sizes import RefusedSizes
 from dirac_wms.agents.settings import CeSettings
 from dirac_wms.agents.state import PilotEntry
+from dirac_wms.core.pilot_sizes import Size
 
 log = logging.getLogger(__name__)
 
@@ -21,6 +25,8 @@ _MOST_UNSENT = 16
 _STUCK_TO_BLAME_THE_CE = 3
 # Failed validations on this many nodes, with no pass between them, are the CE's fault and not the nodes'.
 _NODES_TO_BLAME_THE_CE = 3
+# A large pilot may wait for days, so after a failure the others wait only this long for its call.
+_LARGE_TRIAL_SECONDS = 120
 
 
 @dataclass(slots=True)
@@ -34,6 +40,7 @@ class PooledPilot:
     cut_off: bool = False  # a person's SSH connection dropped during its submission
     answered: bool = False  # whether `called` is the server's word
     wall: int = 0  # the seconds that it asks for; unknown if it was adopted
+    made_at: float = -math.inf
     waits: str = ""  # the system's words for why it is queued
     stuck_as: str = ""  # why waiting won't help
     stuck_since: float = math.inf
@@ -64,7 +71,10 @@ class PooledPilot:
 
 
 class PilotPool:
-    """After pilots die at their start it pauses, and then allows one at a time until one of them calls."""
+    """After pilots die at their start it pauses, and then allows one at a time until one of them calls.
+
+    A size above the default that is refused or stuck has a pause of its own, and holds up no other.
+    """
 
     def __init__(self, settings: CeSettings, clock: Callable[[], float]) -> None:
         self.members: dict[str, PooledPilot] = {}
@@ -78,7 +88,9 @@ class PilotPool:
         self._wave = 0
         self._last_death = ""
         self._invalid_nodes: set[str] = set()
-        self._surplus_since = math.inf
+        self._surplus_since: dict[Size | None, float] = {}
+        self._default_size = Size().replacing(set_by_site(settings))
+        self._refused = RefusedSizes(clock)
 
     @property
     def pause_seconds(self) -> float:
@@ -91,7 +103,7 @@ class PilotPool:
         return self._load
 
     def room(self) -> QueueRoom:
-        members, settings = self.members.values(), self._settings
+        members = self.members.values()
         if self.fault:
             return QueueRoom(0, self.fault)
         if self._backoff.pause_seconds:
@@ -100,25 +112,70 @@ class PilotPool:
             return QueueRoom(0, "It is asking whether a pilot that ended had ever started")
         if any(each.is_sent and not each.is_gone and not each.pilot.record.batch_id for each in members):
             return QueueRoom(0, "It is looking for a pilot whose submission got no clear answer")
-        queued = sum(each.is_queued for each in members)
-        if len(self.stuck()) >= max(queued, _STUCK_TO_BLAME_THE_CE):
+        stuck = self.stuck()
+        large = sum(bool(self._large_size(each)) for each in stuck)
+        if len(stuck) - large >= max(sum(each.is_queued for each in members) - large, _STUCK_TO_BLAME_THE_CE):
             return QueueRoom(0, self.warning())
         limits = [
-            QueueRoom(settings.max_pilots - len(members), "It has as many pilots as max_pilots allows"),
-            QueueRoom(
-                settings.max_queued_pilots - queued, "It has as many queued as max_queued_pilots allows"
-            ),
-            queue_room(self._load, settings.max_queued_ratio),
+            *self._queue_limits(),
             self._rate.room(),
             QueueRoom(_MOST_UNSENT - len(self.unsent()), "It is busy submitting"),
         ]
         if self._backoff.failures:
-            on_trial = sum(each.wave == self._wave and not each.pilot.record.cancelled for each in members)
+            on_trial = sum(map(self._is_on_trial, members))
             limits.insert(
                 0, QueueRoom(1 - on_trial, f"It is trying one pilot after a failure: {self._last_death}")
             )
         tightest = min(limits, key=lambda limit: max(0, limit.jobs))
         return QueueRoom(max(0, tightest.jobs), tightest.reason)
+
+    def _queue_limits(self) -> list[QueueRoom]:
+        settings, queued = self._settings, sum(each.is_queued for each in self.members.values())
+        return [
+            QueueRoom(settings.max_pilots - len(self.members), "It has as many pilots as max_pilots allows"),
+            QueueRoom(
+                settings.max_queued_pilots - queued, "It has as many queued as max_queued_pilots allows"
+            ),
+            queue_room(self._load, settings.max_queued_ratio),
+        ]
+
+    def _is_on_trial(self, member: PooledPilot) -> bool:
+        is_overdue = member.is_queued and self._clock() >= member.made_at + _LARGE_TRIAL_SECONDS
+        if is_overdue and self._large_size(member):
+            return False
+        return member.wave == self._wave and not member.pilot.record.cancelled
+
+    def _large_size(self, member: PooledPilot) -> Size | None:
+        """None if it asks for no more than every pilot does."""
+        size = member.pilot.record.size
+        return None if size == self._default_size else size
+
+    def refused_sizes(self) -> dict[Size, str]:
+        """With the reasons. A size is stuck if all of its queued pilots are."""
+        queued = defaultdict(list)
+        for each in self.members.values():
+            if (
+                each.state is State.QUEUED
+                and not (each.called or each.unwanted)
+                and (size := self._large_size(each))
+            ):
+                queued[size].append(each)
+        stuck = {
+            size: members[0].stuck_as
+            for size, members in queued.items()
+            # One that asks for too long a time is about to be replaced.
+            if all(each.stuck_as and each.wall <= self.wall for each in members)
+        }
+        return self._refused.reasons(stuck)
+
+    def blame_size(self, member: PooledPilot, words: str) -> bool:
+        """For a pilot that the batch system won't start. False if the fault must be the whole CE's."""
+        if not (size := self._large_size(member)):
+            return False
+        log.warning("%s: pausing pilots of %s: %s", member.pilot.record.ce, size, words)
+        self._refused.add(size, words)
+        member.unwanted = True
+        return True
 
     def stuck(self) -> list[PooledPilot]:
         return [each for each in self.members.values() if self._is_stuck(each)]
@@ -134,7 +191,9 @@ class PilotPool:
         return [each for each in self.members.values() if each.state is None]
 
     def add(self, pilot: PilotEntry, start: Start, wall: int) -> None:
-        self.members[pilot.record.name] = PooledPilot(pilot, self._wave, wall=wall, start=start)
+        self.members[pilot.record.name] = PooledPilot(
+            pilot, self._wave, wall=wall, made_at=self._clock(), start=start
+        )
         self._rate.spend()
         self._load = Load(self._load.queued + 1, self._load.total_cpus)
 
@@ -150,15 +209,22 @@ class PilotPool:
         member.stuck_as = obstacle(status)
         member.stuck_since = min(member.stuck_since, self._clock()) if member.stuck_as else math.inf
 
-    def note_surplus(self, count: int) -> bool:
-        """Marks the newest queued pilots as unwanted, and says whether there were any.
+    def note_surplus(self, counts: Mapping[Size | None, int]) -> bool:
+        """Marks the newest queued pilots of each size as unwanted, and says whether there were any.
 
-        The surplus must last a whole cycle, since a place in a queue is lost for good.
+        A surplus must last a whole cycle, since a place in a queue is lost for good.
         """
-        self._surplus_since = min(self._surplus_since, self._clock()) if count else math.inf
-        if self._clock() - self._surplus_since < self._settings.poll_seconds:
-            return False
-        waiting = [each for each in self.members.values() if each.is_queued]
+        now = self._clock()
+        self._surplus_since = {size: self._surplus_since.get(size, now) for size in counts if counts[size]}
+        due = [
+            size for size, since in self._surplus_since.items() if now - since >= self._settings.poll_seconds
+        ]
+        return any([self._mark_surplus(size, counts[size]) for size in due])  # noqa: C419
+
+    def _mark_surplus(self, size: Size | None, count: int) -> bool:
+        waiting = [
+            each for each in self.members.values() if each.is_queued and each.pilot.record.size == size
+        ]
         count -= sum(each.unwanted and not each.pilot.record.cancelled for each in waiting)
         spare = [
             each
@@ -169,7 +235,7 @@ class PilotPool:
         for each in chosen:
             each.unwanted = True
         if chosen:
-            self._surplus_since = math.inf
+            del self._surplus_since[size]
         return bool(chosen)
 
     def heard(self, member: PooledPilot, final: bool, called: bool) -> None:
@@ -195,18 +261,31 @@ class PilotPool:
         if member.state is State.QUEUED and self.wall < member.wall:
             # The next asks for less, so there is nothing to wait or pause for.
             member.cancel_reason = f"which asked for {member.wall} s where {self.wall} s are allowed"
+            member.replaced = True
         elif self._clock() - member.stuck_since >= STUCK_SECONDS:
             member.cancel_reason = f"which couldn't start for {STUCK_SECONDS} s"
-            self._fail(member, member.stuck_as)
+            if not self.blame_size(member, member.stuck_as):
+                self._fail(member, member.stuck_as)
+                member.replaced = True
+        elif self._is_in_the_way(member):
+            member.cancel_reason = "which couldn't start, and had a place that others need"
+            self.blame_size(member, member.stuck_as)
         else:
             return
-        member.unwanted = member.replaced = True
+        member.unwanted = True
         member.cancel_reason += f": {member.stuck_as}"
         log.warning("%s: replacing pilot %d, %s", record.ce, record.id, member.cancel_reason)
+
+    def _is_in_the_way(self, member: PooledPilot) -> bool:
+        if member.state is not State.QUEUED or not self._large_size(member):
+            return False
+        return any(limit.jobs <= 0 for limit in self._queue_limits())
 
     def _first_call(self, member: PooledPilot, has_ended: bool) -> None:
         """A pilot that holds a bad node's slot is no reason to pause: the next must get past that node."""
         record = member.pilot.record
+        if record.size:
+            self._refused.forget(record.size)
         if member.invalid_reason:
             log.warning(
                 "%s: pilot %d on %s: %s", record.ce, record.id, member.invalid_on, member.invalid_reason

@@ -10,8 +10,9 @@ from dirac_wms.api.operations.arguments import MAX_WAIT_SECONDS, Id, Name, Rows,
 from dirac_wms.api.operations.startup import get_pilot_manifests
 from dirac_wms.api.operations.table import AGENTS, Context, Effect, Table
 from dirac_wms.core.limits import PAGE_ROWS
+from dirac_wms.core.pilot_sizes import Size
 from dirac_wms.services.matching.resources import CeShape, PilotState
-from dirac_wms.services.pilots.service import NewPilot, PilotRecord, PilotUpdate
+from dirac_wms.services.pilots.service import Demand, NewPilot, PilotRecord, PilotUpdate
 from dirac_wms.wire.startup import PilotSets
 
 table = Table()
@@ -26,15 +27,13 @@ class PilotOrders(NewPilot):
 
 
 @table.add(AGENTS, Effect.SERVES)
-async def poll_demand(
-    c: Context, site: Name, ces: list[CeShape], wait_seconds: Seconds = 0
-) -> dict[str, int]:
+async def poll_demand(c: Context, site: Name, ces: list[CeShape], wait_seconds: Seconds = 0) -> Demand:
     """Registers a site's CEs, and says how many more pilots each could use."""
     ces = [ce.as_offered_by(c.caller) for ce in ces]
     await asyncio.to_thread(c.wms.pilots.register_ces, c.caller, site, ces)
     deadline = time.monotonic() + min(wait_seconds, MAX_WAIT_SECONDS)
 
-    def ask() -> dict[str, int]:
+    def ask() -> Demand:
         return c.wms.pilots.demand(site, ces)
 
     while True:
@@ -46,18 +45,27 @@ async def poll_demand(
         )
         # Pilots that are idle take new jobs within moments, and only what they leave needs more.
         has_company = c.wms.member is not None and c.wms.member.has_company
-        if any(count > 0 for count in wanted.values()) and (has_company or c.idle_pilots()):
+        if _wants_more(wanted) and (has_company or c.idle_pilots()):
             await asyncio.sleep(_OTHERS_PILOTS_SECONDS if has_company else _IDLE_PILOTS_SECONDS)
             wanted = await asyncio.to_thread(ask)
         if any(wanted.values()) or time.monotonic() >= deadline:
             return wanted
 
 
+def _wants_more(demand: Demand) -> bool:
+    return any(
+        each > 0 if isinstance(each, int) else any(size["pilots"] > 0 for size in each)
+        for each in demand.values()
+    )
+
+
 @table.add(AGENTS, Effect.SERVES)
-def create_pilot(c: Context, site: Name, ce: Name, lease_seconds: Seconds = 0) -> PilotOrders:
+def create_pilot(
+    c: Context, site: Name, ce: Name, lease_seconds: Seconds = 0, size: Size | None = None
+) -> PilotOrders:
     """Makes a pilot's id and token, and names the sets of files that it starts with."""
     sets = get_pilot_manifests(c, site)
-    return {**c.wms.pilots.create(c.caller, site, ce, lease_seconds), "sets": sets}
+    return {**c.wms.pilots.create(c.caller, site, ce, lease_seconds, size), "sets": sets}
 
 
 @table.add(AGENTS, Effect.SERVES)

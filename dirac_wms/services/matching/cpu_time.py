@@ -10,9 +10,9 @@ from dirac_wms.db.database import Transaction
 from dirac_wms.db.tables import ces, jobs
 from dirac_wms.services.common.cache import Cache
 from dirac_wms.services.jobdb.queues import Backlog, GridQueues, Queue
+from dirac_wms.services.matching.node_forecast import expected
 from dirac_wms.services.matching.refusals import Refusal, RefusalKind
-from dirac_wms.services.matching.resources import Resource, Room, resource
-from dirac_wms.wire.startup import MAX_WALLTIME
+from dirac_wms.services.matching.resources import Resource, Room
 
 PATIENCE_SECONDS = 1800
 _REVIEW_SECONDS = 60
@@ -41,6 +41,7 @@ class TimeHints:
     def __init__(self, could_take: Callable[[Queue, Resource], bool]) -> None:
         self._could_take = could_take
         self._ces: Sequence[Resource] | None = None
+        self._forecasts: dict[tuple[str, str], Resource] = {}
         self._longer: Cache[Queue, str] = Cache(20_000)
         self._waived: set[int] = set()
         self._review_at = 0.0
@@ -49,10 +50,9 @@ class TimeHints:
         seconds = hinted_seconds(queue.needs)
         if seconds <= room.seconds or queue.id in self._waived:
             return None
-        life = _life(offered)
-        if seconds <= life * _SHARE_OF_A_LIFE:
+        if seconds <= offered.life_seconds * _SHARE_OF_A_LIFE:
             return Refusal(RefusalKind.TIME, f"its CPUTime is {seconds} s, so it waits for a younger pilot")
-        if seconds > offered.total.seconds and (longer := self._longer_ce(queue)) not in (
+        if seconds > offered.longest_job_seconds and (longer := self._longer_ce(queue)) not in (
             "",
             offered.ce_name,
         ):
@@ -64,14 +64,24 @@ class TimeHints:
     def prepare(self, tx: Transaction) -> None:
         """For a question that comes before the first `review`."""
         if self._ces is None:
-            self._ces = _live_ces(tx)
+            self._ces = self._live_ces(tx)
 
     def review(self, tx: Transaction, queues: GridQueues) -> None:
         """Reads which CEs there are, and gives up the hints that have been waited on in vain."""
-        self._ces, self._longer = _live_ces(tx), Cache(20_000)
+        if tx.now >= self._review_at:
+            self._forecasts = {}
+        self._ces, self._longer = self._live_ces(tx), Cache(20_000)
         if tx.now >= self._review_at:
             self._waived = {each.queue.id for each in queues.backlogs(tx) if self._is_stuck(tx, each)}
             self._review_at = tx.now + _REVIEW_SECONDS
+
+    def _live_ces(self, tx: Transaction) -> list[Resource]:
+        """As their pilots have found them, or a job would wait for a CE whose pilots never take it."""
+        known, rows = self._forecasts, tx.rows(_LIVE_CES, since=tx.now - _SILENT_AGENT_SECONDS)
+        self._forecasts = {
+            (site, shape): known.get((site, shape)) or expected(tx, site, shape) for site, shape in rows
+        }
+        return list(self._forecasts.values())
 
     def _is_stuck(self, tx: Transaction, backlog: Backlog) -> bool:
         """Its first job has waited long, and none of its jobs is on a CE that has the time."""
@@ -90,15 +100,3 @@ class TimeHints:
                 queue, next((ce.ce_name for ce in able if self._could_take(queue, ce)), "")
             )
         return name
-
-
-def _live_ces(tx: Transaction) -> list[Resource]:
-    return [resource(*row) for row in tx.rows(_LIVE_CES, since=tx.now - _SILENT_AGENT_SECONDS)]
-
-
-def _life(offered: Resource) -> float:
-    """A pilot's batch system or scripts may have given it less than its CE's settings do."""
-    own = offered.attributes.get(MAX_WALLTIME) if offered.host else None
-    return (
-        min(offered.total.seconds, own) if isinstance(own, int | float) and own > 0 else offered.total.seconds
-    )

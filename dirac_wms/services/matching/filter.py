@@ -15,6 +15,7 @@ from dirac_wms.services.jobdb.records import iso_time
 from dirac_wms.services.matching import trust
 from dirac_wms.services.matching.cpu_time import TimeHints
 from dirac_wms.services.matching.expressions import PENDING, Evaluator, FilterVerdict, Moment
+from dirac_wms.services.matching.node_forecast import pilot_for
 from dirac_wms.services.matching.refusals import Refusal, RefusalKind, lack_of_nodes, misplacements, shortages
 from dirac_wms.services.matching.resources import Resource, Room, account_name
 from dirac_wms.services.matching.rules import Policy, Rules
@@ -114,6 +115,9 @@ class Filter:
         self, queue: Queue, resource: Resource, room: Room, with_data: bool = True
     ) -> Refusal | Literal[""]:
         """Empty if a job of this queue may start in `room` on this resource."""
+        if resource.sizing:
+            resource = pilot_for(queue.needs, resource)
+            room = resource.total
         for refusal in self._passing_refusals(queue, resource, room, with_data):
             return refusal
         refusals = self._verdict(queue, resource, room).refusals
@@ -121,6 +125,9 @@ class Filter:
 
     def explain(self, queue: Queue, resource: Resource, room: Room) -> list[Refusal]:
         """Every refusal, with the clause that fails and both sides' values. The first is `refusal`'s."""
+        if resource.sizing:
+            resource = pilot_for(queue.needs, resource)
+            room = resource.total
         verdict = self._judge(queue, resource, room, in_detail=True)
         return [*self._passing_refusals(queue, resource, room, True), *verdict.refusals]
 
@@ -134,6 +141,7 @@ class Filter:
 
     def is_worth_a_scout(self, queue: Queue, resource: Resource) -> bool:
         """Whether to send a pilot to find out: the jobs lack only values that no pilot has reported yet."""
+        resource = pilot_for(queue.needs, resource)
         if not resource.unseen or any(self._passing_refusals(queue, resource, resource.total, True)):
             return False
         refusals = self._verdict(queue, resource, resource.total).refusals
@@ -192,6 +200,11 @@ class Filter:
                 yield Refusal(
                     RefusalKind.BATCH, f"the CE's batch system has just refused such a job ({refused.reason})"
                 )
+        if resource.size_refusal:
+            pilot = f"a pilot of {resource.shape.size}"
+            yield Refusal(
+                RefusalKind.BATCH, f"its batch system won't start {pilot} ({resource.size_refusal})"
+            )
         if needs.node_groups and (reason := lack_of_nodes(needs.node_groups, resource.shape)):
             yield Refusal(RefusalKind.NODES, reason)
         for elements in needs.storage if with_data else ():
@@ -250,6 +263,9 @@ class Filter:
 def _objections(queue: Queue, resource: Resource, policy: Policy) -> Iterator[Refusal]:
     if queue.owner in policy.banned:
         yield Refusal(RefusalKind.BAN, f"{queue.owner} is banned there")
+    if resource.shape.asked.gpus and not queue.needs.gpus and resource.shape.follows("gpus"):
+        # Or other jobs would keep it, and its GPUs, from the site's users for all of its life.
+        yield Refusal(RefusalKind.GPUS, "the pilot was sent for jobs that need a GPU")
     if queue.needs.pilot_level > resource.pilot_level:
         yield Refusal(
             RefusalKind.OLD_PILOT, "its pilot is too old for what this job asks: upgrade the site's agent"

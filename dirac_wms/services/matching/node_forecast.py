@@ -1,6 +1,7 @@
-"""What a CE's next pilot is likely to find, which its agent can't know."""
+"""A CE's next pilot: the size that a job calls for, and what it is likely to find, which no agent knows."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import lru_cache
 
@@ -8,10 +9,20 @@ import msgspec
 import sqlalchemy as sa
 
 from dirac_wms.core.limits import QUANTITY
+from dirac_wms.core.pilot_sizes import ResourceName, Size, longest_job_seconds, sizes_for
+from dirac_wms.core.spec import Needs
 from dirac_wms.db.database import Transaction
 from dirac_wms.db.tables import pilots
 from dirac_wms.db.tables.startup_tables import pilot_sets
-from dirac_wms.services.matching.resources import CeShape, PilotState, Resource, resource
+from dirac_wms.services.matching.refusals import shortages
+from dirac_wms.services.matching.resources import (
+    CeShape,
+    PilotState,
+    Resource,
+    Sighting,
+    resource,
+    shape_json,
+)
 from dirac_wms.wire.messages import Attribute, Node
 from dirac_wms.wire.startup import FAULT_ATTRIBUTE, MAX_WALLTIME
 
@@ -38,43 +49,97 @@ _NEWEST = (
 )
 
 
-def expected(tx: Transaction, site: str, shape_json: str) -> Resource:
+def expected(tx: Transaction, site: str, shape_text: str) -> Resource:
     """A CE's next pilot, on the best of the nodes that its running or latest pilots have described.
 
     Otherwise a job that no worker fits would call for one idle pilot after another, and a job that needs
     what only a script can advertise would call for none.
     """
-    bare = resource(site, shape_json)
+    bare = resource(site, shape_text)
     if bare.shape.mode != "pilot":
         return bare
-    for state in (PilotState.RUNNING, PilotState.ENDED):
-        rows = tx.rows(_NEWEST, in_state=state.value, at=site, name=bare.shape.name)
-        fresh = (
-            row for row in rows if row.is_current and tx.now - (row.ended_at or tx.now) < _MEMORY_SECONDS
-        )
-        # One that failed validation lacks what the scripts would have advertised.
-        sound = [row for row in fresh if row.node and f'"{FAULT_ATTRIBUTE}":' not in row.node]
-        # A site that has mended its isolation starts its agent again, and must not have to wait.
-        sound = [row for row in sound if not _fault_is_outdated(resource(site, row.shape, row.node), bare)]
-        if sound:
-            same_life = resource(site, sound[0].shape).shape.seconds == bare.shape.seconds
-            return _on_the_best_of(bare, tuple(dict.fromkeys(row.node for row in sound)), same_life)
-    return bare
+    seen = _sightings(tx, bare, PilotState.RUNNING, True)
+    # The last pilot of some size may have left, while others run.
+    if not seen or (bare.sizing and bare.sizing.follows):
+        seen += _sightings(tx, bare, PilotState.ENDED, not seen)
+    return _forecast(bare, tuple(dict.fromkeys(seen))) if seen else bare
 
 
-def _fault_is_outdated(pilot: Resource, ce: Resource) -> bool:
-    return bool(pilot.isolation_fault) and pilot.shape.agent_started_at != ce.shape.agent_started_at
+def pilot_for(needs: Needs, ce: Resource) -> Resource:
+    """The pilot that this CE would send for such a job, which may still not fit it."""
+    return _pilot_for(ce, needs.cores, needs.memory_mb, needs.disk_mb, needs.gpus) if ce.sizing else ce
+
+
+@lru_cache(maxsize=20_000)
+def _pilot_for(ce: Resource, cores: int, memory_mb: int, disk_mb: int, gpus: int) -> Resource:
+    def serves(pilot: Resource) -> bool:
+        return not pilot.size_refusal and not any(shortages(needs, pilot.total))
+
+    assert ce.sizing
+    needs = Needs(cores, memory_mb, disk_mb, gpus)
+    choices = sizes_for(ce.sizing, Size(cores, memory_mb, disk_mb, gpus))
+    if serves(usual := of_size(ce, choices.usual)):
+        return usual
+    others = choices.if_refused if usual.size_refusal else (choices.if_granted_less,)
+    return next(filter(serves, (of_size(ce, size) for size in others)), usual)
 
 
 @lru_cache(maxsize=2000)
-def _on_the_best_of(bare: Resource, texts: tuple[str, ...], same_life: bool) -> Resource:
-    shape = bare.shape
-    nodes = [msgspec.json.decode(text, type=Node) for text in texts]
+def of_size(ce: Resource, size: Size) -> Resource:
+    refused = [each for each in ce.shape.refused_sizes if each.size == size]
+    bare = resource(ce.site, shape_json(msgspec.structs.replace(ce.shape, size=size, refused_sizes=refused)))
+    # Nodes with GPUs advertise what others don't.
+    is_mixed = ce.shape.follows("gpus")
+    alike = [each for each in ce.sightings if not is_mixed or bool(each.asked.gpus) == bool(size.gpus)]
+    return _on_the_best_of(bare, alike) if alike else bare
+
+
+def _sightings(tx: Transaction, ce: Resource, state: PilotState, is_latest: bool) -> list[Sighting]:
+    found = []
+    for row in tx.rows(_NEWEST, in_state=state.value, at=ce.site, name=ce.shape.name):
+        is_fresh = row.is_current and tx.now - (row.ended_at or tx.now) < _MEMORY_SECONDS
+        # One that failed validation lacks what the scripts would have advertised.
+        if is_fresh and row.node and f'"{FAULT_ATTRIBUTE}":' not in row.node:
+            pilot = resource(ce.site, row.shape, row.node)
+            # A site that has mended its isolation or its grants starts its agent again, and must not wait.
+            same_agent = pilot.shape.agent_started_at == ce.shape.agent_started_at
+            if same_agent or not pilot.isolation_fault:
+                same_life = pilot.shape.seconds == ce.shape.seconds
+                found.append(Sighting(row.node, pilot.shape.asked, is_latest, same_life, same_agent))
+    return found
+
+
+@lru_cache(maxsize=2000)
+def _forecast(bare: Resource, seen: tuple[Sighting, ...]) -> Resource:
+    likely = _on_the_best_of(bare, seen)
+    if not bare.sizing:
+        return likely
+    return replace(likely, total=replace(bare.total, seconds=likely.total.seconds), sightings=seen)
+
+
+@lru_cache(maxsize=2000)
+def _node(text: str) -> Node:
+    return msgspec.json.decode(text, type=Node)
+
+
+def _granted(shape: CeShape, seen: Sequence[Sighting], name: ResourceName) -> int:
+    """The most that pilots which asked for as much have had. Batch systems may grant less than is asked."""
+    asked: int = getattr(shape.asked, name)
+    if asked or name == "gpus":
+        alike = [each for each in seen if getattr(each.asked, name) == asked and each.same_agent]
+        return min(asked, max((_node(each.node)["total"][name] for each in alike), default=asked))
+    alike = [each for each in seen if not (shape.follows(name) and getattr(each.asked, name))]
+    return max((_node(each.node)["total"][name] for each in alike), default=getattr(shape, name) or QUANTITY)
+
+
+def _on_the_best_of(bare: Resource, seen: Sequence[Sighting]) -> Resource:
+    shape, latest = bare.shape, [each for each in seen if each.is_latest] or seen
+    nodes = [_node(text) for text in dict.fromkeys(each.node for each in latest)]
     lives = [node["attributes"].get(MAX_WALLTIME) for node in nodes]
     longest = max(life if isinstance(life, int | float) and life > 0 else math.inf for life in lives)
-    if same_life and longest < bare.total.seconds:
-        # A script has shortened it, and a pilot needs a little of it to start and to leave.
-        shape = msgspec.structs.replace(shape, seconds=min(longest - min(30, longest / 10), QUANTITY))
+    if latest[0].same_life and longest < QUANTITY and longest_job_seconds(longest) < bare.total.seconds:
+        # A script or the batch system has shortened it.
+        shape = msgspec.structs.replace(shape, seconds=longest_job_seconds(longest))
     attributes: dict[str, Attribute] = {}
     for node in reversed(nodes):
         attributes |= {
@@ -87,10 +152,10 @@ def _on_the_best_of(bare: Resource, texts: tuple[str, ...], same_life: bool) -> 
         "host": "",
         "attributes": attributes,
         "total": {
-            "cores": shape.cores,
-            "memory_mb": shape.memory_mb or max(node["total"]["memory_mb"] for node in nodes),
-            "disk_mb": shape.disk_mb or max(node["total"]["disk_mb"] for node in nodes),
-            "gpus": shape.gpus,
+            "cores": _granted(shape, seen, "cores"),
+            "memory_mb": _granted(shape, seen, "memory_mb"),
+            "disk_mb": _granted(shape, seen, "disk_mb"),
+            "gpus": _granted(shape, seen, "gpus"),
         },
     }
     # These differ a little on nodes that are alike.
@@ -115,5 +180,5 @@ def _of_one_pilot(shape: CeShape) -> list[str]:
         "GLIDEIN_ToDie",
         "GLIDEIN_ToRetire",
         *shape.attributes,
-        *(["GLIDEIN_MaxMemMBs"] if shape.memory_mb else []),
+        *(["GLIDEIN_MaxMemMBs"] if shape.memory_mb or shape.sizing else []),
     ]

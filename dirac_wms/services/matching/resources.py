@@ -4,20 +4,24 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 from functools import lru_cache
-from typing import Annotated, Literal
+from typing import Annotated, Literal, NamedTuple
 
 import msgspec
 
 from dirac_wms.core.identity import Caller
 from dirac_wms.core.limits import NAME_CHARACTERS, QUANTITY
+from dirac_wms.core.pilot_sizes import Size, Sizing, longest_job_seconds
 from dirac_wms.wire.messages import Attribute, Node
 from dirac_wms.wire.shared import FileSystem
+from dirac_wms.wire.startup import MAX_WALLTIME
 from dirac_wms.wire.trust import EVERYBODY, is_trusted
 
 Quantity = Annotated[int, msgspec.Meta(ge=0, le=QUANTITY)]
 # What the Glue names say of a CE that has no time limit.
 _UNLIMITED_MINUTES = 999_999_999
 _MEASURED = frozenset({"model", "cpu", "platform", "system", "hasapptainer"})
+# These start the reason of a pilot that is in a batch system's queue.
+WAITS_PREFIX, STUCK_PREFIX = "It waits: ", "It can't start: "
 
 
 class PilotState(StrEnum):
@@ -44,8 +48,15 @@ class RefusedRequest(msgspec.Struct, frozen=True):
     reason: str
 
 
+class RefusedSize(msgspec.Struct, frozen=True):
+    """A size of pilot that a CE's batch system refuses just now, or leaves stuck in its queue."""
+
+    size: Size
+    reason: str
+
+
 class CeShape(msgspec.Struct, frozen=True):
-    """A CE as its agent describes it. The resources are one pilot's, or in direct mode one job's most."""
+    """A CE as its agent describes it. The resources are one pilot's most, or in direct mode one job's."""
 
     name: str
     type: str = "local"
@@ -65,6 +76,9 @@ class CeShape(msgspec.Struct, frozen=True):
     max_node_groups: Quantity = 0
     owners: list[str] | None = None
     refusals: Annotated[list[RefusedRequest], msgspec.Meta(max_length=100)] = []
+    sizing: Sizing | None = None  # with none, every pilot has all of the resources above
+    refused_sizes: Annotated[list[RefusedSize], msgspec.Meta(max_length=100)] = []
+    size: Size | None = None  # in the server's copy for one pilot: what that asks for
     # The site's policy. A change to the first three reaches pilots that already run.
     start: str = ""
     preempt: str = ""
@@ -83,7 +97,20 @@ class CeShape(msgspec.Struct, frozen=True):
         trusted = self.trusted_owners
         if trusted is None:
             trusted = sorted({caller.person} - {"", EVERYBODY})
-        return msgspec.structs.replace(self, trusted_owners=trusted, started_by=caller.person)
+        return msgspec.structs.replace(self, trusted_owners=trusted, started_by=caller.person, size=None)
+
+    @property
+    def asked(self) -> Size:
+        return self.size or Size(self.cores, self.memory_mb, self.disk_mb, self.gpus)
+
+    @property
+    def is_doctors(self) -> bool:
+        """`doctor` registers a CE of its own for its trial pilot, which admits nobody."""
+        return self.mode == "pilot" and self.owners == []
+
+    def follows(self, resource_name: str) -> bool:
+        """Whether its pilots ask for as much of that as the waiting jobs need."""
+        return self.sizing is not None and resource_name in dict(self.sizing.follows)
 
     def trusts(self, owner: str) -> bool:
         return not self.require_isolation and is_trusted(owner, self.trusted_owners or ())
@@ -98,6 +125,16 @@ class Room:
     disk_mb: float
     gpus: int
     seconds: float
+
+
+class Sighting(NamedTuple):
+    """What a recent pilot of a CE found."""
+
+    node: str  # as JSON
+    asked: Size
+    is_latest: bool  # it runs, or none does
+    same_life: bool  # the CE advertised as much time then as now
+    same_agent: bool  # which hasn't been started again since
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -120,6 +157,24 @@ class Resource:
     isolation_fault: str = ""  # why it can't confine a payload, if that is known
     # For a CE's next pilot: what it would be on the known nodes that advertise something else.
     alternatives: tuple["Resource", ...] = ()
+    # For a CE whose pilots have no one size. The filter then judges the pilot that a job would be sent.
+    sizing: Sizing | None = None
+    sightings: tuple[Sighting, ...] = ()
+    size_refusal: str = ""  # why the batch system starts no pilot of this size
+
+    @property
+    def life_seconds(self) -> float:
+        """A pilot's batch system or scripts may have given it less than its CE's settings do."""
+        own = self.attributes.get(MAX_WALLTIME) if self.host else None
+        if isinstance(own, int | float) and own > 0:
+            return min(self.total.seconds, own)
+        return self.total.seconds
+
+    @property
+    def longest_job_seconds(self) -> float:
+        """That it could take as it started."""
+        life = self.life_seconds
+        return longest_job_seconds(life) if life < self.total.seconds else life
 
 
 def node_name(site: str, host: str) -> str:
@@ -132,15 +187,16 @@ def account_name(node: str, owner: str) -> str:
 
 
 @lru_cache(maxsize=20_000)
-def resource(site: str, shape_json: str, node_json: str = "") -> Resource:
+def resource(site: str, shape_text: str, node_json: str = "") -> Resource:
     """A CE's next pilot or, with `node_json`, one that has seen its node."""
-    shape = msgspec.json.decode(shape_json, type=CeShape)
+    shape = msgspec.json.decode(shape_text, type=CeShape)
     unlimited = float("inf")
+    asked = shape.asked
     total = Room(
-        shape.cores,
-        shape.memory_mb or unlimited,
-        shape.disk_mb or unlimited,
-        shape.gpus,
+        asked.cores,
+        asked.memory_mb or unlimited,
+        asked.disk_mb or unlimited,
+        asked.gpus,
         shape.seconds or unlimited,
     )
     host, found, expressions, given = "", {}, {}, shape.attributes
@@ -199,7 +255,21 @@ def resource(site: str, shape_json: str, node_json: str = "") -> Resource:
     is_pilot = shape.mode == "pilot"
     whereabouts = (node_name(site, host) if host and is_pilot else "", is_pilot and not node_json)
     offer = (tags, platform, storage, shape, total, attributes, expressions)
-    return Resource(site, ce_name, host, *offer, *whereabouts, level, _isolation_fault(shape, found))
+    return Resource(
+        site,
+        ce_name,
+        host,
+        *offer,
+        *whereabouts,
+        level,
+        _isolation_fault(shape, found),
+        sizing=shape.sizing if is_pilot and not (shape.size or host) else None,
+        size_refusal=next((each.reason for each in shape.refused_sizes if each.size == shape.size), ""),
+    )
+
+
+def shape_json(shape: CeShape) -> str:
+    return msgspec.json.encode(shape, order="sorted").decode()
 
 
 def _isolation_fault(shape: CeShape, found: Mapping[str, Attribute]) -> str:

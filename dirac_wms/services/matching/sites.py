@@ -175,6 +175,9 @@ class Sites:
             reason = shape.reason if ce.agent_is_live else "its agent has stopped calling"
             if shape.refusals and not reason:
                 reason = f"Its batch system refuses some jobs: {shape.refusals[-1].reason}"
+            if shape.refused_sizes and not reason:
+                last = shape.refused_sizes[-1]
+                reason = f"Its batch system won't start a pilot of {last.size}: {last.reason}"
             running, queued = batch_jobs.get((site, shape.name), (0, 0))
             record["CEs"].append(
                 {

@@ -1,5 +1,6 @@
 """Pilots as their agents see them: how many are wanted, and when one begins and ends."""
 
+from collections import Counter
 from collections.abc import Sequence
 from typing import Annotated, Any, TypedDict
 
@@ -9,6 +10,7 @@ import sqlalchemy as sa
 from dirac_wms.core.errors import BadInput, NotFound, TooLarge
 from dirac_wms.core.identity import Caller, check_name
 from dirac_wms.core.limits import MB, MESSAGE_CHARACTERS, NAME_CHARACTERS
+from dirac_wms.core.pilot_sizes import Size
 from dirac_wms.db.database import KEYS, Transaction, chunks
 from dirac_wms.db.tables import attempts, ces, pilots
 from dirac_wms.services.auth.tokens import PILOT_PREFIX, new_token, token_hash
@@ -21,8 +23,16 @@ from dirac_wms.services.jobdb.records import iso_time
 from dirac_wms.services.matching.filter import Filter
 from dirac_wms.services.matching.node_forecast import expected
 from dirac_wms.services.matching.policies import register_policy
-from dirac_wms.services.matching.resources import CeShape, PilotState, resource
-from dirac_wms.services.scheduling.demand import pilots_wanted
+from dirac_wms.services.matching.resources import (
+    STUCK_PREFIX,
+    WAITS_PREFIX,
+    CeShape,
+    PilotState,
+    RefusedSize,
+    resource,
+    shape_json,
+)
+from dirac_wms.services.scheduling.demand import Order, pilots_wanted
 from dirac_wms.services.scheduling.limit_reservations import LimitReservations
 from dirac_wms.services.scheduling.reservations import DROP_RESERVATIONS
 from dirac_wms.services.scheduling.share_state import ShareState, ShareStateReader
@@ -40,12 +50,22 @@ class NewPilot(TypedDict):
     token: str
 
 
+class SizeDemand(TypedDict):
+    size: Size | None  # None for queued pilots from before the CE had `sizing`
+    pilots: int
+
+
+Demand = dict[str, int | list[SizeDemand]]
+
+
 class PilotUpdate(msgspec.Struct, frozen=True, rename="camel"):
     id: Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
     batch_id: Annotated[str, msgspec.Meta(max_length=NAME_CHARACTERS)] = ""
     ended: str = ""
     sure: bool = True
     unneeded: bool = False
+    waits: str = ""
+    stuck: bool = False
 
 
 class PilotRecord(TypedDict):
@@ -107,20 +127,28 @@ class Pilots:
 
         self._db.write(save)
 
-    def demand(self, site: str, shapes: Sequence[CeShape]) -> dict[str, int]:
-        """How many more pilots each CE could fill or, below 0, how many of its queued ones have no job."""
+    def demand(self, site: str, shapes: Sequence[CeShape]) -> Demand:
+        """How many more pilots each CE could fill or, below 0, how many of its queued ones have no job.
+
+        A CE with `sizing` gets a list, with each size whose count isn't 0.
+        """
+        refused = {Order(f"{site}/{ce.name}", each.size) for ce in shapes for each in ce.refused_sizes}
         open_shapes = [shape for shape in shapes if shape.available and shape.mode == "pilot"]
 
-        def count(tx: Transaction, share_state: ShareState) -> dict[str, int]:
+        def count(tx: Transaction, share_state: ShareState) -> Counter[Order]:
             offered = [expected(tx, site, self._describe(site, shape)) for shape in open_shapes]
             self._match.refresh(tx)
-            return pilots_wanted(tx, self._match, share_state, self._limit_reservations, site, offered)
+            return pilots_wanted(
+                tx, self._match, share_state, self._limit_reservations, site, offered, refused
+            )
 
         # Or a CE would be told to cancel the pilots of jobs whose verdict is a moment away.
         wanted = self._match.evaluator.settled(lambda: self._share_state.look(count), 1, prompt_only=True)
-        return {shape.name: wanted.get(f"{site}/{shape.name}", 0) for shape in shapes}
+        return {shape.name: _demand_of(shape, f"{site}/{shape.name}", wanted) for shape in shapes}
 
-    def create(self, caller: Caller, site: str, ce: str, lease_seconds: float = 0) -> NewPilot:
+    def create(
+        self, caller: Caller, site: str, ce: str, lease_seconds: float = 0, size: Size | None = None
+    ) -> NewPilot:
         caller.require_site(site)
         token = new_token(PILOT_PREFIX)
 
@@ -134,7 +162,7 @@ class Pilots:
                 token_id=caller.token_id,
                 site=site,
                 ce=ce,
-                shape=shape,
+                shape=_with_size(resource(site, shape).shape, size) or shape,
                 state=PilotState.SUBMITTED.value,
                 batch_id="",
                 node="",
@@ -192,10 +220,12 @@ class Pilots:
             if not (row := rows.get(update.id)):
                 raise NotFound(f"there is no pilot {update.id}")
             caller.require_site(row.site)
-            if update.batch_id and update.batch_id != row.batch_id:
+            is_queued = row.started_at is None and row.state != PilotState.ENDED
+            prefix = STUCK_PREFIX if update.stuck else WAITS_PREFIX
+            reason = update.waits and (prefix + update.waits)[:MESSAGE_CHARACTERS]
+            if update.batch_id and (update.batch_id != row.batch_id or (is_queued and reason != row.reason)):
                 # It may wait in the local queue for days, and its agent will say if it leaves that.
-                is_queued = row.started_at is None and row.state != PilotState.ENDED
-                queued = {"state": PilotState.SUBMITTED.value, "lease_expires_at": None, "reason": ""}
+                queued = {"state": PilotState.SUBMITTED.value, "lease_expires_at": None, "reason": reason}
                 tx.change_in(UPDATE_PILOTS, [row.id], batch_id=update.batch_id, **queued if is_queued else {})
             if (
                 update.ended
@@ -213,7 +243,7 @@ class Pilots:
         """As JSON, with the storage elements that the server's settings put close to the site."""
         close = [*map(self._stores.check, shape.storage_elements), *self._stores.close_to(site)]
         shape = msgspec.structs.replace(shape, storage_elements=list(dict.fromkeys(close)))
-        text = msgspec.json.encode(shape, order="sorted").decode()
+        text = shape_json(shape)
         try:
             msgspec.json.decode(text, type=CeShape)
         except msgspec.ValidationError as error:
@@ -223,6 +253,22 @@ class Pilots:
         if len(text) > MB:
             raise TooLarge(f"the description of the CE {shape.name} is larger than 1 MB")
         return text
+
+
+def _demand_of(ce: CeShape, ce_name: str, wanted: Counter[Order]) -> int | list[SizeDemand]:
+    counts = {order.size: count for order, count in wanted.items() if count and order.ce_name == ce_name}
+    if ce.sizing:
+        return [{"size": size, "pilots": count} for size, count in counts.items()]
+    return sum(count for count in counts.values() if count > 0) or sum(counts.values())
+
+
+def _with_size(ce: CeShape, size: Size | None) -> str:
+    """A pilot's copy of a CE that has `sizing`. The refused sizes show which jobs it was sent for."""
+    if not ce.sizing:
+        return ""
+    size = size or ce.sizing.default
+    refused = [RefusedSize(each.size, "refused") for each in ce.refused_sizes if each.size != size]
+    return shape_json(msgspec.structs.replace(ce, size=size, refused_sizes=refused))
 
 
 def _record(row: Any, jobs: int) -> PilotRecord:

@@ -1,7 +1,7 @@
 """Each known CE, and the verdict of the filter and the limits on a queue there."""
 
 from collections import Counter, defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import sqlalchemy as sa
@@ -10,9 +10,16 @@ from dirac_wms.db.database import Transaction
 from dirac_wms.db.tables import ces, pilots
 from dirac_wms.services.jobdb.queues import Queue
 from dirac_wms.services.matching.filter import Filter
-from dirac_wms.services.matching.node_forecast import expected
+from dirac_wms.services.matching.node_forecast import expected, pilot_for
 from dirac_wms.services.matching.refusals import Refusal, RefusalKind
-from dirac_wms.services.matching.resources import PilotState, Resource, resource
+from dirac_wms.services.matching.resources import (
+    STUCK_PREFIX,
+    WAITS_PREFIX,
+    PilotState,
+    Resource,
+    Room,
+    resource,
+)
 from dirac_wms.services.scheduling.limits import Allowance, Limit
 from dirac_wms.services.why.records import Obstacle, SiteVerdict, Wait
 
@@ -33,13 +40,13 @@ _SIZES = {
 }
 
 _CES = sa.select(ces).order_by(ces.c.site, ces.c.name)
-_ALIVE = sa.select(pilots.c.site, pilots.c.ce, pilots.c.shape, pilots.c.node).where(
+_ALIVE = sa.select(pilots.c.site, pilots.c.ce, pilots.c.shape, pilots.c.node, pilots.c.started_at).where(
     pilots.c.state == PilotState.RUNNING.value, pilots.c.lease_seconds == 0
 )
 _QUEUED = (
-    sa.select(pilots.c.site, pilots.c.ce, sa.func.count())
+    sa.select(pilots.c.site, pilots.c.ce, pilots.c.shape, pilots.c.reason, sa.func.count())
     .where(pilots.c.state == PilotState.SUBMITTED.value, pilots.c.lease_seconds == 0)
-    .group_by(pilots.c.site, pilots.c.ce)
+    .group_by(pilots.c.site, pilots.c.ce, pilots.c.shape, pilots.c.reason)
 )
 _RECENT = (
     sa.select(pilots.c.site, pilots.c.ce, pilots.c.started_at, pilots.c.ended_at, pilots.c.reason)
@@ -50,15 +57,35 @@ _RECENT = (
 )
 
 
+class RunningPilot(NamedTuple):
+    resource: Resource
+    room: Room  # all that it has, for the time that it has left
+
+
 @dataclass(slots=True)
 class Prospect:
     """A CE, with no need for a pilot to be alive there."""
 
     next_pilot: Resource
     agent_is_live: bool
-    running: list[Resource]
-    queued: int
+    running: list[RunningPilot]
+    waiting: Counter[str]  # its queued pilots, by their reasons
     failures: list[str]  # of its newest pilots, back to the last that worked
+
+    @property
+    def queued(self) -> int:
+        return self.waiting.total()
+
+    @property
+    def stuck_as(self) -> str:
+        """Why its queued pilots can't start, if none of them can."""
+        return self.waits_for if all(each.startswith(STUCK_PREFIX) for each in self.waiting) else ""
+
+    @property
+    def waits_for(self) -> str:
+        """The batch system's commonest words for its queued pilots."""
+        reason = next((each for each, _ in self.waiting.most_common() if each), "")
+        return reason.removeprefix(STUCK_PREFIX).removeprefix(WAITS_PREFIX)
 
     @property
     def is_served(self) -> bool:
@@ -74,7 +101,7 @@ class Prospect:
             "" if self.agent_is_live else "its agent has stopped calling",
             f"it takes no more now ({shape.reason})" if shape.reason and not shape.available else "",
             f"{len(self.running)} running" if self.running else "",
-            f"{self.queued} queued" if self.queued else "",
+            f"{self.queued} queued" + (self.waits_for and f" ({self.waits_for})") if self.queued else "",
             f"the last {len(self.failures)} failed ({self.failures[0]})" if self.failures else "",
         ]
         pilot_parts = ", ".join(filter(None, parts[2:]))
@@ -83,6 +110,7 @@ class Prospect:
 
 class CeVerdict(NamedTuple):
     prospect: Prospect
+    pilot: Resource  # the one that the CE would send for these jobs
     refusals: list[Refusal]
     limits: list[Limit]
 
@@ -95,24 +123,37 @@ class CeVerdict(NamedTuple):
         """A CE that the job rules out by itself is furthest."""
         unwanted = any(refusal.kind in _OWN_CHOICE for refusal in self.refusals)
         certain = not all(refusal.uncertain for refusal in self.refusals)
-        total = self.prospect.next_pilot.total
+        total = self.pilot.total
         sizes = [-getattr(total, _SIZES[each.kind]) for each in self.refusals if each.kind in _SIZES]
         return unwanted, certain, len(self.refusals), not self.prospect.is_served, sizes
 
 
-def prospects(tx: Transaction) -> list[Prospect]:
+def running_pilots(tx: Transaction) -> dict[tuple[str, str], list[RunningPilot]]:
+    """By site and CE, with an empty list for any other."""
     running = defaultdict(list)
-    for site, ce, shape, node in tx.rows(_ALIVE):
+    for site, ce, shape, node, started_at in tx.rows(_ALIVE):
         if _FAULT not in (pilot := resource(site, shape, node)).attributes:
-            running[site, ce].append(pilot)
-    queued = Counter({(site, ce): count for site, ce, count in tx.rows(_QUEUED)})
+            left = max(pilot.longest_job_seconds - (tx.now - (started_at or tx.now)), 0)
+            running[site, ce].append(RunningPilot(pilot, replace(pilot.total, seconds=left)))
+    return running
+
+
+def prospects(tx: Transaction) -> list[Prospect]:
+    running = running_pilots(tx)
+    queued = defaultdict(list)
+    for site, ce, shape, reason, count in tx.rows(_QUEUED):
+        queued[site, ce].append((resource(site, shape).shape.size, reason, count))
     failures, found = _failures(tx), []
     for row in tx.rows(_CES):
         key, is_live = (row.site, row.name), tx.now - row.seen_at < _SILENT_AGENT_SECONDS
         next_pilot = expected(tx, row.site, row.shape)
-        # A CE that admits nobody and has no agent is what `doctor` leaves behind.
-        if is_live or next_pilot.shape.owners != []:
-            found.append(Prospect(next_pilot, is_live, running[key], queued[key], failures[key]))
+        # A size that is stuck concerns only the jobs that need it, which the filter tells.
+        stuck, waiting = {each.size for each in next_pilot.shape.refused_sizes}, Counter[str]()
+        for size, reason, count in queued[key]:
+            if size not in stuck:
+                waiting[reason] += count
+        if not next_pilot.shape.is_doctors:
+            found.append(Prospect(next_pilot, is_live, running[key], waiting, failures[key]))
     return found
 
 
@@ -139,26 +180,28 @@ def verdicts(
     for prospect in known:
         ce = prospect.next_pilot
         # Evaluating it for every CE in turn would stall the server.
-        refusals = slow or _refusals(match, queue, prospect, in_detail)
+        refusals = slow or ce_refusals(match, queue, prospect, in_detail)
         slow = [refusal for refusal in refusals if refusal.kind is RefusalKind.SLOW]
-        found.append(CeVerdict(prospect, refusals, allowance.in_the_way(queue, ce.site)))
+        found.append(
+            CeVerdict(prospect, pilot_for(queue.needs, ce), refusals, allowance.in_the_way(queue, ce.site))
+        )
     return found
 
 
 def fits(match: Filter, queue: Queue, prospect: Prospect) -> bool:
-    return not _refusals(match, queue, prospect, in_detail=False)
+    return not ce_refusals(match, queue, prospect, in_detail=False)
 
 
-def _refusals(match: Filter, queue: Queue, prospect: Prospect, in_detail: bool) -> list[Refusal]:
+def ce_refusals(match: Filter, queue: Queue, prospect: Prospect, in_detail: bool) -> list[Refusal]:
     ce = prospect.next_pilot
     first = match.refusal(queue, ce, ce.total)
     if not first:
         # A local CE's next pilot would be on the same node.
-        own = [match.refusal(queue, p, p.total) for p in prospect.running] if ce.shape.type == "local" else []
+        own = [match.refusal(queue, *p) for p in prospect.running] if ce.shape.type == "local" else []
         closed = [refusal for refusal in own if refusal and refusal.kind is RefusalKind.QUARANTINE]
         return closed[:1] if closed == own else []
     asked = [] if first.kind is RefusalKind.SLOW else prospect.running[:_PILOTS_ASKED]
-    if any(not match.refusal(queue, pilot, pilot.total) for pilot in asked):
+    if any(not match.refusal(queue, *pilot) for pilot in asked):
         return []
     return match.explain(queue, ce, ce.total) if in_detail and first.kind is not RefusalKind.SLOW else [first]
 

@@ -45,7 +45,7 @@ def file_systems(
         for row in [row for row in known if row.seen_at > tx.now - _RECENT_SECONDS] or known:
             ce = expected(tx, row.site, row.shape)
             refusals = match.explain(queue, ce, ce.total) if queue and ce.shape.file_systems else []
-            if all(each.kind in PASSING or each.uncertain for each in refusals):
+            if not ce.shape.is_doctors and all(each.kind in PASSING or each.uncertain for each in refusals):
                 found += (
                     {
                         "Name": each["name"],

@@ -31,6 +31,7 @@ _RIVAL_QUESTIONS = 3000
 _TOP_PRIORITY = 10
 _ADVICE = {
     RefusalKind.CLOSED: "An operator can open the site again with `sites allow`.",
+    RefusalKind.BATCH: "The agent tries again from time to time. Ask for less, or ask the site.",
     RefusalKind.BAN: "Only the site or an operator can lift the ban.",
     RefusalKind.ACCOUNT: "The site must map the owner to a local account.",
     RefusalKind.ISOLATION: "The site decides who is confined, and `doctor` shows it what its workers can do.",
@@ -193,6 +194,9 @@ class QueueExplainer:
         served = [ce for ce in able if ce.is_served]
         if not served:
             return Wait.NO_AGENT, f"{fitting}, but no agent there is calling"
+        stuck = [ce for ce in served if ce.stuck_as and not ce.running]
+        if stuck and all(ce in stuck or ce.is_failing for ce in served):
+            return Wait.PILOTS_FAILING, f"{fitting}, but its pilots can't start: {stuck[0].stuck_as}"
         if all(ce.is_failing for ce in served):
             return Wait.PILOTS_FAILING, f"{fitting}, but pilots are failing there: {served[0].failures[0]}"
         making_room = [each for each in self._reserved if each.queue_id == queue.id]
@@ -204,9 +208,10 @@ class QueueExplainer:
         if ahead.own:
             return Wait.OWN_JOBS, f"{fitting}, but the owner's own jobs of higher priority or age go first"
         if queued := sum(ce.queued for ce in served):
+            words = next((f" ({ce.waits_for})" for ce in served if ce.waits_for), "")
             return (
                 Wait.PILOTS_QUEUED,
-                f"{fitting}, and is next. Pilots queued in the batch systems there: {queued}",
+                f"{fitting}, and is next. Pilots queued in the batch systems there: {queued}{words}",
             )
         if not any(ce.agent_is_live and ce.next_pilot.shape.available for ce in served):
             return (

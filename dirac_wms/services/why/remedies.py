@@ -37,7 +37,7 @@ def smallest_change(
     options = []
     for verdict in found:
         ce = verdict.prospect.next_pilot
-        changes = [_change(refusal.kind, needs, ce) for refusal in verdict.refusals]
+        changes = [_change(refusal.kind, needs, verdict.pilot) for refusal in verdict.refusals]
         if changes and None not in changes:
             made = [change for change in changes if change]
             options.append((not verdict.prospect.is_served, len(made), sum(c.size for c in made), made, ce))

@@ -19,12 +19,13 @@ from dirac_wms.services.common.cache import Cache
 from dirac_wms.services.common.settings import ServerSettings
 from dirac_wms.services.jobdb.ledger import JobDb
 from dirac_wms.services.jobdb.queues import Queue, QueueKey
+from dirac_wms.services.matching.cpu_time import hinted_seconds
 from dirac_wms.services.matching.filter import Filter
-from dirac_wms.services.matching.node_forecast import expected
+from dirac_wms.services.matching.node_forecast import expected, pilot_for
 from dirac_wms.services.matching.refusals import RefusalKind
 from dirac_wms.services.matching.resources import KnownCes, Resource, resource
 from dirac_wms.services.optimizer.queue_assignment import QueueAssigner
-from dirac_wms.services.why.ce_verdicts import CeVerdict, Prospect
+from dirac_wms.services.why.ce_verdicts import CeVerdict, Prospect, ce_refusals, running_pilots
 
 _MOST_JOBS = 100
 _TRUST_SECONDS = 1.0
@@ -87,7 +88,9 @@ class SubmitWarnings:
 
         def look(tx: Transaction) -> list[str]:
             self._match.refresh(tx)
-            known = [(site, shape) for site, shape in tx.rows(_CES)]
+            known = [
+                (site, shape) for site, shape in tx.rows(_CES) if not resource(site, shape).shape.is_doctors
+            ]
             kinds = kinds_of_job(
                 self._match, self._queue_assigner, description, _MOST_JOBS if description.node_names else 2
             )
@@ -100,7 +103,7 @@ class SubmitWarnings:
                     return unknown
                 key = QueueKey(caller.owner, caller.group, needs)
                 queue = self._queue_assigner.trial_queue(key)
-                if reason := self._hopeless(queue, known, next_pilot):
+                if reason := self._hopeless(tx, queue, known, next_pilot):
                     what = (
                         "this job"
                         if description.kind == "job"
@@ -115,7 +118,9 @@ class SubmitWarnings:
 
         return self._match.evaluator.settled(lambda: self._db.read(look), _PATIENCE_SECONDS, prompt_only=True)
 
-    def _hopeless(self, queue: Queue, known: list[tuple[str, str]], next_pilot: _NextPilot) -> str:
+    def _hopeless(
+        self, tx: Transaction, queue: Queue, known: list[tuple[str, str]], next_pilot: _NextPilot
+    ) -> str:
         match = self._match
         # What a CE's pilots have found costs a query or two, so its settings are tried first.
         for site, shape in known:
@@ -125,16 +130,17 @@ class SubmitWarnings:
                 return ""
             if not refusal and not match.refusal(queue, ce := next_pilot(site, shape), ce.total):
                 return ""
-        found = []
+        found, running = [], running_pilots(tx) if known else {}
+        # CPUTime only steers a job, and never keeps it from running.
+        passing = (*PASSING, RefusalKind.TIME) if hinted_seconds(queue.needs) else PASSING
         for site, shape in known:
             ce = next_pilot(site, shape)
-            if ce.shape.owners == []:
-                continue  # it admits nobody, like the one that `doctor` leaves behind
-            refusals = match.explain(queue, ce, ce.total)
-            lasting = [each for each in refusals if each.kind not in PASSING and not each.uncertain]
+            prospect = Prospect(ce, True, running[site, ce.shape.name], Counter(), [])
+            refusals = ce_refusals(match, queue, prospect, in_detail=True)
+            lasting = [each for each in refusals if each.kind not in passing and not each.uncertain]
             if not lasting or any(each.kind is RefusalKind.SLOW for each in lasting):
                 return ""
-            found.append(CeVerdict(Prospect(ce, True, [], 0, []), lasting, []))
+            found.append(CeVerdict(prospect, pilot_for(queue.needs, ce), lasting, []))
         if not found:
             return ""
         nearest = min(found, key=lambda verdict: verdict.distance)

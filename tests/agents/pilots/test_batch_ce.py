@@ -106,11 +106,11 @@ class Rig:
                 news.on_running(False)
         return any(news.on_running for news in told)
 
-    def submit(self, wanted=1000):
+    def submit(self, wanted=1000, size=None):
         pilots = []
-        for _ in range(min(wanted, self.fleet.room())):
+        for _ in range(min(wanted, self.fleet.room(size))):
             self.made += 1
-            pilots.append(self.ledger.add(self.made, "slurm", "slurm", ENDPOINT, new_name()))
+            pilots.append(self.ledger.add(self.made, "slurm", "slurm", ENDPOINT, new_name(), size=size))
             self.fleet.submit(pilots[-1], "site", ENDPOINT)
         self.cycle(seconds=0)
         return [pilot.record.name for pilot in pilots]
@@ -367,7 +367,7 @@ def test_a_pilot_that_outlives_its_cancellation_is_cancelled_again(rig_with):
     pilots = rig.submit(1)
     rig.system.cancel = lambda jobs: None
     for _ in range(3):
-        rig.fleet.note_surplus(1)
+        rig.fleet.note_surplus({None: 1})
         rig.cycle()
     assert not rig.ended[pilots[0]].final
     del rig.system.cancel
@@ -392,7 +392,7 @@ def test_a_surplus_pilot_in_an_unknown_state_is_cancelled_unless_it_has_called(r
     rig.set(pilots, State.UNKNOWN)
     rig.called.add(pilots[1])
     for _ in range(4):
-        rig.fleet.note_surplus(2)
+        rig.fleet.note_surplus({None: 2})
         rig.cycle()
     assert list(rig.ended) == pilots[:1]
 
@@ -481,12 +481,12 @@ def test_a_lasting_surplus_is_cancelled_newest_first_with_no_pause(rig_with):
     pilots = rig.submit(5)
     rig.set(pilots[4:], State.RUNNING)
     for surplus in (2, 0, 2):
-        rig.fleet.note_surplus(surplus)
+        rig.fleet.note_surplus({None: surplus})
         rig.cycle()
     assert rig.ended == {}
     rig.system.faults["cancel"] = BatchError("down")
     for _ in range(4):
-        rig.fleet.note_surplus(2)
+        rig.fleet.note_surplus({None: 2})
         rig.cycle()
     rig.system.faults.clear()
     rig.cycle(2)

@@ -1,4 +1,5 @@
 import contextlib
+import time
 
 import pytest
 
@@ -6,6 +7,8 @@ from dirac_wms.agents.batch.base import State
 from dirac_wms.agents.pilots.local_ce import CeError, LocalCe, PilotProcesses, ProcessStatus
 from dirac_wms.agents.settings import CeSettings
 from dirac_wms.agents.state import AgentState
+from dirac_wms.pilot.common.config import PilotConfig
+from dirac_wms.pilot.host.lifetime import Lifetime
 from dirac_wms.wire.endpoint import Endpoint
 
 ENDPOINT = Endpoint("http://127.0.0.1:1", "token")
@@ -57,3 +60,20 @@ def test_the_pause_doubles_to_its_cap_and_ends_with_a_pilot_that_works(rig):
 def test_a_pilot_of_unknown_state_keeps_its_place(answer, rig):
     assert rig.live(answer) == []
     assert rig.fleet.room() == 0
+
+
+def test_in_an_allocation_it_advertises_the_time_that_is_left(rig, monkeypatch):
+    monkeypatch.setenv("SLURM_JOB_END_TIME", str(int(time.time()) + 60_000))
+    assert 57_000 < rig.fleet.advertisement()["seconds"] < 60_000 - 30
+    monkeypatch.setenv("SLURM_JOB_END_TIME", str(int(time.time()) + 600))
+    rig.now += 300
+    first = rig.fleet.advertisement()["seconds"]
+    rig.now += 200
+    assert 0 < rig.fleet.advertisement()["seconds"] < first - 180 < 360
+
+
+def test_its_pilot_can_take_the_longest_job_that_it_advertises(rig):
+    rig.settings.lifetime_seconds = 3600
+    rig.live(ProcessStatus(State.RUNNING))
+    lifetime = Lifetime(PilotConfig.load(str(rig.ledger.entries()[0].settings_file)))
+    assert lifetime.objection({"wall_seconds": rig.fleet.advertisement()["seconds"]}) == ""

@@ -66,6 +66,14 @@ def test_a_job_prefers_a_ce_that_has_the_time_if_it_may_run_there(world):
     assert (take(short, HOUR), take(long, DAY - 200)) == ([bound], [job])
 
 
+def test_a_ce_has_the_time_that_its_pilots_find(world):
+    allocation = world.pilot(node={"attributes": {"GLIDEIN_Max_Walltime": 600}})
+    batch = world.pilot(site="B", seconds=DAY)
+    take(allocation, 590)
+    job = world.submit(TRUE + "CPUTime = 5000;")
+    assert (eligible(world, job), take(allocation, 590), take(batch, DAY)) == (["B"], [], [job])
+
+
 @pytest.mark.parametrize("is_working", [False, True])
 def test_a_job_gives_up_on_a_longer_ce_that_starts_none_of_its_like(world, is_working):
     short, long = world.pilot(seconds=HOUR), world.pilot(site="B", seconds=DAY)

@@ -9,11 +9,13 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from dirac_wms.core.errors import NotPermitted
+from dirac_wms.core.pilot_sizes import Size
 from dirac_wms.db import tables
 from dirac_wms.services.control.service import Hold, Kill, Modify
+from dirac_wms.services.matching.resources import RefusedSize
 from dirac_wms.services.matching.sites import SiteState
 from dirac_wms.services.pilots.service import PilotUpdate
-from tests.support.services import ANA, BOB, OPERATOR, TRUE, World, open_ce
+from tests.support.services import ANA, BOB, OPERATOR, TRUE, ScriptedPilot, World, open_ce, sized
 from tests.support.sharing import member, sqlite_only
 
 SHAPE = {"name": "ce", "cores": 4, "memory_mb": 4000, "disk_mb": 1000, "seconds": 3600, "tags": ["cvmfs"]}
@@ -290,12 +292,24 @@ def test_submit_warns_only_of_what_no_known_site_could_ever_run(lite):
     assert "some of these jobs" in warnings('Parameters = {1, 5000}; Memory = "%s";')[0]
 
 
-def test_submit_doesnt_warn_of_the_ce_that_doctor_leaves_behind(lite):
+def test_neither_submit_nor_why_speaks_of_the_ce_that_doctor_leaves_behind(lite):
     register(lite, name="ce.doctor", owners=[])
     assert lite.wms.receiver.submit(ANA, TRUE)["warnings"] == []
+    assert "doctor" not in str(lite.wms.receiver.submit(ANA, TRUE + 'CEName = "A/ce";')["warnings"])
+    assert cause(lite, lite.submit())["Kind"] == "no_site"
     register(lite)
     (warning,) = lite.wms.receiver.submit(ANA, TRUE + "GPUs = 1;")["warnings"]
     assert "The nearest is A/ce:" in warning
+
+
+def test_a_local_pilot_in_a_short_allocation_is_too_short_for_submit_and_for_why(lite):
+    pilot = lite.pilot(node={"attributes": {"GLIDEIN_Max_Walltime": 570}})
+    pilot.take(seconds_left=562)
+    accepted = lite.wms.receiver.submit(ANA, TRUE + "WallTime = 5000;")
+    lite.settle()
+    found = cause(lite, accepted["job"]["JobID"])
+    assert "needs 5000 s, and 540 are left" in accepted["warnings"][0]
+    assert (found["Kind"], found["Changes"]) == ("time", {"WallTime": "540"})
 
 
 WISHES = st.lists(
@@ -304,6 +318,7 @@ WISHES = st.lists(
             *("NumberOfProcessors = 4", "Memory = 3000", "Disk = 500", "GPUs = 1", "WallTime = 2000"),
             *('Site = "S0"', 'BannedSites = "S1"', 'Tags = "cvmfs"', 'Platform = "el9"', 'JobType = "Test"'),
             *("Requirements = other.Speed > 4 || other.Cpus > 3", 'Project = "lhc"'),
+            "CPUTime = 5000",
         ]
     ),
     unique=True,
@@ -363,3 +378,83 @@ def test_it_says_eligible_exactly_when_the_match_maker_would_match(lite):
 
     check()
     assert seen == {True, False}
+
+
+TIMES = st.sampled_from(
+    [
+        *("", "WallTime = 500;", "WallTime = 2000;", "WallTime = 5000;", "CPUTime = 500;", "CPUTime = 5000;"),
+        "Splittable = true; NbEvents = 1; CPUPerEvent = 2000; Merge = true;",
+    ]
+)
+AMOUNTS = st.sampled_from(
+    [
+        *("", "NumberOfProcessors = 3;", "NumberOfProcessors = 5;", "Memory = 3000;", "Memory = 9000;"),
+        *(
+            "GPUs = 1;",
+            "Disk = 9000;",
+            "Requirements = other.Cpus > 1;",
+            "Requirements = other.Memory > 5000;",
+        ),
+    ]
+)
+CES = st.sampled_from(
+    [
+        {"type": "local", "cores": 4, "memory_mb": 8000, "disk_mb": 8000},
+        {"type": "slurm", "cores": 2},
+        {"type": "slurm", **sized(cores=4, memory_mb=8000, gpus=1)},
+        {"type": "slurm", **sized({"cores": 3}, cores=4, memory_mb=16000)},
+        {"type": "slurm", **sized()},
+        {"type": "slurm", **sized(cores=8), "refused_sizes": [RefusedSize(Size(n), "no") for n in (3, 6)]},
+    ]
+)
+
+
+def test_submit_why_and_the_pilots_that_are_sent_give_one_answer(lite, monkeypatch):
+    """The agent sends what is wanted. Its pilots may get less time or memory than it knows of."""
+    monkeypatch.setattr("dirac_wms.services.why.submit_warnings._TRUST_SECONDS", 0)
+    world, names, seen = lite, (f"ce{number}" for number in itertools.count()), set()
+
+    @settings(max_examples=50, suppress_health_check=list(HealthCheck))
+    @given(TIMES, AMOUNTS, CES, *map(st.sampled_from, ([0, 3000], [0, 600], [16000, 2500], [None, 0, 2900])))
+    def check(time, amount, given, seconds, allocation, most_mb, first_age):
+        def start(size):
+            asked = size or shape.asked
+            granted = {"memory_mb": min(asked.memory_mb or 4000, most_mb), "disk_mb": 8000}
+            pilots.append((pilot := ScriptedPilot(world, "A", shape, size, **granted), world.now))
+            pilot.node["attributes"]["GLIDEIN_Max_Walltime"] = life
+            pilot.sync(free=False)
+
+        def is_taken():
+            return any(pilot.take(seconds_left=max(at + life - 8 - world.now, 0)) for pilot, at in pilots)
+
+        def wanted():
+            counts = world.wms.pilots.demand("A", [shape])[shape.name]
+            return [each["size"] for each in counts] if shape.sizing else [None] * counts
+
+        world.database.write(lambda tx: tx.execute(tables.ces.delete()))
+        shape, pilots = open_ce(next(names), seconds=seconds, pilot_level=2, **given), []
+        life, jdl = allocation or (seconds + 30 if seconds else 10**8), TRUE + time + amount
+        if first_age is not None:
+            start(shape.sizing and shape.sizing.default)
+            world.now += first_age
+        world.wms.pilots.register_ces(OPERATOR, "A", [shape])
+        job, is_hopeful = world.submit(jdl), True
+        for _ in range(4):
+            found = causes(world, job)[0]
+            is_hopeful = found["Kind"] == "scout" or found["Sites"][0]["Eligible"]
+            accepted = world.wms.receiver.submit(ANA, jdl, hold=True)
+            assert bool(accepted["warnings"]) == (not is_hopeful and found["Kind"] != "batch")
+            matched, sizes = is_taken(), wanted()
+            assert is_hopeful == (matched or bool(sizes))
+            if matched or not is_hopeful:
+                break
+            start(*sizes)
+        else:
+            raise AssertionError("it calls for one pilot after another")
+        seen.add((matched, bool(pilots)))
+        world.command(Kill, job)
+        for pilot, _ in pilots:
+            pilot.sync(leaving="done")
+
+    check()
+    assert seen == {(True, True), (False, True), (False, False)}
