@@ -3,13 +3,19 @@
 import math
 from dataclasses import dataclass, field, replace
 
+from dirac_wms.core.pilot_sizes import round_up
 from dirac_wms.core.spec import Needs
 
+# The time that a pilot must have left for a job which has outlasted one. It takes the place of CPUTime.
+PILOT_TIME = "pilot_time"
+# How the MinorStatus begins of a job that is held because no pilot has that time.
+OUTLASTS_EVERY_PILOT = "It outlasts every pilot"
 # By the name that pilots report, the field of Needs, and the words for it.
 GROWING = {
     "memory": ("memory_mb", "MB of memory"),
     "wall": ("wall_seconds", "s of wall time"),
     "cpu": ("cpu_limit_seconds", "s of CPU time"),
+    PILOT_TIME: ("expected_seconds", "s of a pilot's time"),
 }
 _VACATE_BUCKET_SECONDS = 600
 
@@ -25,7 +31,10 @@ class Learned:
 
     def applied(self, needs: Needs) -> Needs:
         for limit, (asked, raised) in self.raised.items():
-            if getattr(needs, GROWING[limit][0]) == asked:
+            if limit == PILOT_TIME:
+                if needs.expected_seconds == asked and not needs.wall_seconds:
+                    needs = replace(needs, expected_seconds=raised, time_is_computed=True)
+            elif getattr(needs, GROWING[limit][0]) == asked:
                 needs = replace(needs, **{GROWING[limit][0]: raised})  # type: ignore[arg-type]
         return needs
 
@@ -36,21 +45,18 @@ class Learned:
     def raising(self, limit: str, asked: int, raised: int) -> "Learned":
         return replace(self, raised={**self.raised, limit: (asked, raised)})
 
+    def forgetting(self, limit: str) -> "Learned":
+        return replace(self, raised={name: pair for name, pair in self.raised.items() if name != limit})
+
     def attributes(self) -> dict[str, int]:
         """Rounded, so that jobs which differ a little share a grid queue."""
-        megabytes = _round_up(math.ceil(self.image_kb / 1024))
+        megabytes = round_up(math.ceil(self.image_kb / 1024))
         values = {
             "ImageSize": 1024 * megabytes,
             "MemoryUsage": megabytes,
             "LastVacateTime": int(self.vacated_at // _VACATE_BUCKET_SECONDS * _VACATE_BUCKET_SECONDS),
         }
         return {name: value for name, value in values.items() if value}
-
-
-def _round_up(number: int) -> int:
-    """By under 7%, and never past a round number of either kind, where limits tend to lie."""
-    steps = (10 ** max(len(str(number)) - 2, 0), 1 << max(number.bit_length() - 5, 0))
-    return min(-(-number // step) * step for step in steps)
 
 
 def grown(current: int, used: float, most: float) -> int:

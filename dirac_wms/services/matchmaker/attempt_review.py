@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import sqlalchemy as sa
 
 from dirac_wms.core.learning import GROWING
+from dirac_wms.core.pilot_sizes import DEFAULT_WALL_SECONDS
 from dirac_wms.core.retry import Outcome, Spent, after_attempt
 from dirac_wms.core.spec import Retries
 from dirac_wms.core.states import State
@@ -14,7 +15,7 @@ from dirac_wms.db.tables.policy_tables import quarantines, strikes
 from dirac_wms.services.common.settings import ServerSettings
 from dirac_wms.services.jobdb.attempts import note_size
 from dirac_wms.services.jobdb.jobs import Job
-from dirac_wms.services.jobdb.ledger import Ledger
+from dirac_wms.services.jobdb.ledger import Ledger, Source
 from dirac_wms.services.jobdb.queues import GridQueues
 from dirac_wms.services.matching.filter import Filter
 from dirac_wms.services.matching.resources import Resource, account_name
@@ -22,9 +23,12 @@ from dirac_wms.services.matching.rules import announce
 from dirac_wms.services.optimizer.limit_growth import Growth
 from dirac_wms.services.optimizer.queue_assignment import other_nodes
 
+# A batch system that ends a job after this much of its time has most likely done so for that reason.
+_MOST_OF_A_LIFE = 0.85
 _LONGEST_QUARANTINE_SECONDS = 24 * 3600
 # Bad jobs that have nowhere else to go would be chosen at each probe, and would keep their node closed.
 _FREE_PROBES = 3
+_TIME_RAN_OUT = "The pilot's time ran out"
 _FAILED_THERE = sa.select(strikes.c.number).where(
     strikes.c.job_id == sa.bindparam("job"),
     strikes.c.node == sa.bindparam("at"),
@@ -59,6 +63,7 @@ class Review:
         self._growth = Growth(ledger.tx, parts.queues, parts.match, parts.settings.limit_growth)
         self._sound: set[tuple[str, str]] = set()  # nodes, each with an owner
         self._strikes: list[dict[str, Any]] = []
+        self._to_hold: list[tuple[Job, str]] = []
 
     def succeeded(self, job: Job, sender: Resource | None) -> None:
         if sender:
@@ -77,6 +82,12 @@ class Review:
         if outcome is Outcome.FAILED and limit:
             if limit in GROWING and (more := self._growth.grow(job, limit, usage[1], sender)):
                 outcome, message = Outcome.OUTGROWN, f"{message}; the next attempt gets {more}"
+        elif outcome is Outcome.EVICTED and sender and _time_ran_out(message, usage[0], sender):
+            seconds, hold = self._growth.outlast(job, usage[0], sender)
+            if seconds:
+                message += f"; the next attempt waits for a pilot with {seconds} s left"
+            elif hold:
+                self._to_hold.append((job, hold))
         elif outcome in _BLAMABLE and sender and sender.node and self._settings.quarantine_failures:
             outcome, message = self._strike(job, outcome, message, usage[0], sender)
         if outcome in (Outcome.EVICTED, Outcome.OUTGROWN):
@@ -134,6 +145,9 @@ class Review:
         )
 
     def finish(self) -> None:
+        for job, reason in self._to_hold:
+            if job.state is State.RESCHEDULED:
+                self._ledger.move(job, State.HELD, reason, Source.MATCH_MAKER)
         tx, quarantined = self._ledger.tx, self._match.rules.quarantined
         sound = {name for node, owner in self._sound for name in (node, account_name(node, owner))}
         if sound and self._match.any_strikes:
@@ -158,6 +172,13 @@ class Review:
             tx.execute(
                 quarantines.update().where(quarantines.c.node == node), probes=probes, probe_at=tx.now + pause
             )
+
+
+def _time_ran_out(message: str, seconds: float, sender: Resource) -> bool:
+    life = sender.life_seconds
+    if sender.shape.mode == "direct":
+        life = min(life, DEFAULT_WALL_SECONDS)
+    return message.startswith(_TIME_RAN_OUT) or seconds >= _MOST_OF_A_LIFE * life
 
 
 def _would_end(job: Job, outcome: Outcome) -> bool:

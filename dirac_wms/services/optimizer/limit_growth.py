@@ -1,12 +1,18 @@
-"""Raises the memory or time limit that stopped a job, for it and for its siblings that haven't started."""
+"""Raises the memory or time limit that stopped a job, for it and for its siblings that haven't started.
 
+A job with no WallTime that a pilot's end stopped gets a pilot with more time.
+"""
+
+import math
 from dataclasses import replace
 from typing import Any
 
 import sqlalchemy as sa
 
 from dirac_wms.core.errors import BadInput
-from dirac_wms.core.learning import GROWING, grown
+from dirac_wms.core.learning import GROWING, OUTLASTS_EVERY_PILOT, PILOT_TIME, grown
+from dirac_wms.core.limits import QUANTITY
+from dirac_wms.core.pilot_sizes import step_up
 from dirac_wms.core.progress import Phase
 from dirac_wms.core.states import FINAL, LEASED
 from dirac_wms.db.database import Transaction
@@ -24,6 +30,8 @@ from dirac_wms.services.optimizer.queue_assignment import CHUNK, QueueAssigner
 # A job that asked for all of a pilot's time would find no pilot young enough.
 _SHARE_OF_A_LIFE = 0.9
 _LIVE_CE_SECONDS = 3600
+# Pilots of one CE differ a little in their time.
+_WORTH_ANOTHER_ATTEMPT = 1.05
 _THIS = sa.and_(
     lessons.c.job_id == sa.bindparam("parent"),
     lessons.c.resource == sa.bindparam("limit"),
@@ -61,12 +69,36 @@ class Growth:
             self._tell_siblings(job.parent_id, limit, asked, raised)
         return f"{raised} {unit}"
 
+    def outlast(self, job: Job, seconds: float, sender: Resource) -> tuple[int, str]:
+        """The pilot's time ran out after the job had run for so long.
+
+        Returns the time that its next pilot must have left, or why to hold it. With a WallTime, neither.
+        """
+        queue = self._queues.load(self._tx, [job.queue_id])[job.queue_id]
+        needs = queue.needs
+        if needs.wall_seconds:
+            return 0, ""
+        had = needs.expected_seconds if needs.time_is_computed else 0
+        longest = max(room.seconds for room in self._rooms(queue, sender))
+        most = min(longest * _SHARE_OF_A_LIFE, QUANTITY)
+        if most <= max(seconds, had * _WORTH_ANOTHER_ATTEMPT):
+            # So that it starts afresh when it is released.
+            job.learning = job.learning.forgetting(PILOT_TIME)
+            return 0, f"{OUTLASTS_EVERY_PILOT}: no CE that takes it gives a job more than {longest:.0f} s"
+        # Rounded, so that the jobs of a campaign share a few grid queues.
+        wanted = max(step_up(math.ceil(2 * max(seconds, had, 1))), needs.expected_seconds)
+        asked = job.learning.asked(PILOT_TIME, needs.expected_seconds)
+        job.learning = job.learning.raising(PILOT_TIME, asked, raised := math.ceil(min(wanted, most)))
+        return raised, ""
+
     def _rooms(self, queue: Queue, sender: Resource | None) -> list[Room]:
         if self._offered is None:
             rows = self._tx.rows(sa.select(ces).where(ces.c.seen_at > self._tx.now - _LIVE_CE_SECONDS))
             self._offered = [expected(self._tx, row.site, row.shape) for row in rows]
         fitting = [ce.total for ce in self._offered if not self._match.refusal(queue, ce, ce.total)]
-        return fitting + ([sender.total] if sender else [])
+        if sender:
+            fitting.append(replace(sender.total, seconds=sender.longest_job_seconds))
+        return fitting
 
     def _tell_siblings(self, parent_id: int, limit: str, asked: int, raised: int) -> None:
         which = {"parent": parent_id, "limit": limit, "before": asked}

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import sqlalchemy as sa
 
+from dirac_wms.core.learning import OUTLASTS_EVERY_PILOT
 from dirac_wms.core.progress import RESTORED_REASON, Phase, Progress
 from dirac_wms.core.states import FINAL, State
 from dirac_wms.db.database import Transaction
@@ -85,6 +86,9 @@ def _cause(job: Job, subjects: list[str]) -> Cause:
         if RESUME in job.minor_status:
             return made(Wait.HOLD) | {"Help": "Ask an operator to let it go on.", "Command": RESUME}
         return made(Wait.HOLD) | {"Help": "Delegate again, and release it.", "Command": "dirac-wms delegate"}
+    if job.state is State.HELD and job.minor_status.startswith(OUTLASTS_EVERY_PILOT):
+        advice = "Split its work, or release it once a site has raised its `lifetime_seconds`."
+        return made(Wait.HOLD) | {"Help": advice, "Command": f"dirac-wms release {job.id}"}
     if job.state is State.HELD:
         return made(Wait.HOLD) | {"Help": "Release it.", "Command": f"dirac-wms release {job.id}"}
     if job.state is State.RESCHEDULED:

@@ -7,12 +7,14 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 
 from dirac_wms.core.errors import Conflict, NotFound, StaleAttempt, Unavailable
+from dirac_wms.core.pilot_sizes import Size
 from dirac_wms.core.states import FINAL
 from dirac_wms.db import tables
 from dirac_wms.services.control.commands import Resume, Suspend
 from dirac_wms.services.control.service import Hold, Kill, Modify, Release, Reschedule
+from dirac_wms.wire.messages import LEVEL
 from tests.support.archive import delete
-from tests.support.services import ANA, BOB, LEASE, OPERATOR, TRUE, inline
+from tests.support.services import ANA, BOB, LEASE, OPERATOR, TRUE, ScriptedPilot, inline, open_ce, sized
 from tests.support.simulation.servers import Crash, Saboteur, Server
 
 SETTINGS = {
@@ -37,6 +39,7 @@ BAN = 'Colour =!= "red"'
 ENDINGS = [
     *[{"outcome": "succeeded"}] * 8,
     *({"outcome": outcome} for outcome in ("failed", "lost", "evicted", "returned")),
+    {"outcome": "evicted", "message": "The pilot's time ran out"},
     *[{"outcome": "failed", "limit": "memory", "memory_mb": 150}] * 2,
 ]
 
@@ -62,8 +65,9 @@ class Story:
     def __init__(self, world, seed):
         self.world, self.chance, self.witness, self.trace = world, random.Random(seed), Witness(), []
         world.archive.read(lambda tx: None)
-        # The last is on a bad node.
-        self.pilots = [world.pilot(2, site) for site in "ABA"]
+        # The second was sized for its jobs, and the last is on a bad node.
+        batch = open_ce("ce", pilot_level=LEVEL, **sized(cores=16, memory_mb=16000))
+        self.pilots = [world.pilot(2), ScriptedPilot(world, "B", batch, Size(2, 2000)), world.pilot(2)]
         self.saboteur = Saboteur(self.chance, self.trace)
         self.saboteur.overtake = self._overtake
         self.servers = [Server(world, self.saboteur) for _ in range(2)]
