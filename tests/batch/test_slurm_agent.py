@@ -25,7 +25,7 @@ def cluster(slurm, tmp_path):
     with Cluster(tmp_path) as cluster:
         cluster.start_server()
         yield cluster
-    for partition in ("main", "closed"):
+    for partition in ("main", "closed", "nodes"):
         slurm.run("scancel", f"--partition={partition}")
     until(lambda: not slurm.run("squeue", "-h"), "an empty queue")
 
@@ -66,6 +66,45 @@ def test_pilots_follow_the_demand_and_outlive_their_agent(slurm, cluster):
     until(lambda: not any((cluster.folder / "agent/pilots").iterdir()), "their records to go")
     assert ["no longer needed" in each["Reason"] for each in cluster.client.pilots()] == [True] * 4
     assert cluster.job(too_long)["Status"] == "Waiting"
+
+
+def test_a_default_ce_sizes_its_pilots_for_the_jobs_and_says_which_no_node_holds(slurm, cluster):
+    def asked():
+        return set(slurm.run("squeue", "-h", "--format=%C:%m").split())
+
+    start_agent(cluster, ce(slurm))
+    until(lambda: reasons(cluster).get("slurm") == "", "the CE to be available")
+    cluster.write("huge.jdl", f"{TRUE} Memory = 20000;")
+    submitted = cluster.cli("submit", "huge.jdl")
+    assert "needs 20000 MB of memory, and there are 16000" in submitted.stderr
+    wide = cluster.submit(cluster.script_job("true", "NumberOfProcessors = 2; Memory = 2500;"))
+    assert cluster.await_state(wide, "Outputready")["Attempts"] == 1
+    assert asked() == {"2:3G"}
+    huge = int(submitted.stdout.split()[-1])
+    assert "needs 20000 MB of memory, and there are 16000" in cluster.cli("why", huge).stdout
+    assert (cluster.job(huge)["Attempts"], len(cluster.client.pilots())) == (0, 1)
+
+
+def test_a_size_that_slurm_will_not_start_is_explained_and_holds_up_no_other(slurm, cluster):
+    # One type of node has the cores, and the other has the GPUs.
+    odd = cluster.submit(f"{TRUE} NumberOfProcessors = 32; GPUs = 1;")
+    start_agent(cluster, ce(slurm, queue="nodes"))
+    until(lambda: "won't start a pilot of 32 cores, 1 GPU" in cluster.cli("why", odd).stdout, "the reason")
+    assert "configuration is not available" in cluster.cli("why", odd).stdout
+    cluster.await_state(cluster.submit(f"{TRUE} GPUs = 1;"), "Outputready")
+    cluster.await_state(cluster.submit(TRUE), "Outputready")
+
+
+def test_sizes_take_turns_in_a_short_queue_and_direct_mode_knows_the_largest_node(slurm, cluster):
+    for cores in (1, 4):
+        cluster.submit(f'{TRUE} Parameters = 9; NumberOfProcessors = {cores}; CEName = "here/slurm";')
+    direct = ce(slurm, name="direct", mode="direct", run_as="", work_folder="", queue="closed")
+    start_agent(cluster, ce(slurm, queue="closed", max_queued_pilots=2), direct)
+    until(lambda: len(queued(slurm)) >= 2 and reasons(cluster)["direct"] == "", "pilots")
+    pilots = [each for each in cluster.client.pilots() if each["CE"] == "slurm"]
+    assert sorted(each["Cores"] for each in pilots[-2:]) == [1, 4]
+    (site,) = cluster.client.sites()
+    assert [(each["Cores"], each["MemoryMB"], each["GPUs"]) for each in site["CEs"]] == [(36, 16000, 2)] * 2
 
 
 def test_an_agent_killed_before_it_records_a_submission_does_not_repeat_it(slurm, cluster):
