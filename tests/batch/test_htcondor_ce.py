@@ -4,6 +4,7 @@ import json
 import os
 import secrets
 import ssl
+import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -94,7 +95,10 @@ class TestHtcondorCe(Contract):
         self, site, ce, scitoken, bench_for, monkeypatch
     ):
         monkeypatch.setenv("BEARER_TOKEN", token := scitoken())
-        bench = bench_for({**with_options(ce, token_file=""), "queue": "short"})
+        # As for a CE whose CA is one of the system's.
+        monkeypatch.setenv("SSL_CERT_FILE", str(site.folder / "pki/ca.pem"))
+        monkeypatch.setenv("X509_CERT_DIR", "/absent")
+        bench = bench_for({**with_options(ce, token_file="", ca_folder=""), "queue": "short"})
         body = 'cat "$_CONDOR_MACHINE_AD" | grep -E "^(Cpus|Memory|GPUs) "; env; cat "$_CONDOR_JOB_AD"; ls'
         job = bench.submit(bench.job(body, cores=3, memory_mb=1024, gpus=1, seconds=7141))
         assert bench.await_state(job, State.ENDED).exit_code == 0
@@ -184,6 +188,22 @@ class TestHtcondorCe(Contract):
         job = bench.submit(bench.job())
         until(lambda: bench.system.status([job])[0].reason == "no route has taken it yet", "its release")
         assert bench.system.count_queued() == 1
+        # Another community's pilot, which waits for a share of its own.
+        other = f'executable = /bin/true\nbatch_name = {bench.job().name}\n+queue = "unrouted"\nqueue\n'
+        words = [
+            "setpriv",
+            "--reuid=daemon",
+            "--regid=daemon",
+            "--clear-groups",
+            "condor_submit",
+            "-terse",
+            "-",
+        ]
+        theirs = subprocess.check_output(
+            words, input=other, text=True, cwd="/", env=os.environ | site.environment
+        )
+        assert bench.system.count_queued() == 1
+        site.run("condor_rm", theirs.split()[0])
         site.run("condor_hold", "-reason", "for repairs", job.batch_id)
         (found,) = bench.system.status([job])
         assert (found.state, found.stuck) == (State.QUEUED, True) and "for repairs" in found.reason
@@ -195,6 +215,16 @@ class TestHtcondorCe(Contract):
         assert "/absent/sh" in bench.await_state(job, State.ENDED).reason
         bench.system.clean([job])
         await_no_trace(site, job)
+
+    def test_a_running_job_counts_once_and_does_not_start_again_after_eviction(self, site, ce, bench_for):
+        bench = bench_for(ce)
+        until(lambda: bench.system.count_cpus() == 0, "earlier jobs to end")
+        job = bench.submit(bench.job("sleep 600", cores=3))
+        bench.await_state(job, State.RUNNING)
+        assert bench.system.count_cpus() == 3
+        until(lambda: ads(site, job)[1].get("NumJobStarts"), "its start")
+        site.run("condor_vacate_job", "-fast", ads(site, job)[0]["RoutedToJobId"])
+        bench.await_state(job, State.MISSING)
 
     @pytest.mark.skipif(not landlock.features(), reason="this kernel has no Landlock")
     def test_a_log_comes_back_only_into_the_jobs_folder(self, site, ce, bench_for, tmp_path):

@@ -52,12 +52,22 @@ def test_a_token_that_cannot_work_is_named(tmp_path, monkeypatch):
     for name, mode in (("open", 0o644), ("odd", 0o600)):
         (tmp_path / name).write_text("hunter2")
         (tmp_path / name).chmod(mode)
-    causes = {"": "there is no token", "absent": "No such file", "open": "0600", "odd": "neither a SciToken"}
+    causes = {
+        "": "or put one in BEARER_TOKEN",
+        "absent": "No such file",
+        "open": "0600",
+        "odd": "neither a SciToken",
+    }
     for name, words in causes.items():
         with dead_port() as port, pytest.raises(Rejected, match=words) as refusal:
             system({"host": f"localhost:{port}", "token_file": name and str(tmp_path / name)}).check_access()
         assert "hunter2" not in refusal.value.message
         assert "options.token_file" in system().advice(refusal.value.message)
+
+
+def test_a_pilots_trouble_is_not_taken_for_the_agents():
+    assert system().advice("the pilot ended\ncan't connect: certificate verify failed") == ""
+    assert "options.host" in system().advice("the call to ce.test:9619 gave no answer in 60 s")
 
 
 def test_a_strangers_job_is_never_taken_for_ours(tmp_path, monkeypatch):

@@ -20,6 +20,8 @@ from dirac_wms.agents.settings import CeSettings
 from dirac_wms.core.bearer_token import discover_token, places_searched
 from dirac_wms.core.errors import BadInput
 
+NO_TOKEN = "no usable token for the CE: "
+
 _WORKER = str(Path(__file__).with_name("worker.py"))
 _SETTINGS = {
     # Otherwise a refused token leads to an anonymous session, and a pilot's own token travels in the clear.
@@ -51,7 +53,10 @@ class Client:
 
     def call(self, method: str, *arguments: object, cwd: str = "") -> Any:
         """Runs a method of the worker's `Schedd`. Raises Rejected if it did nothing, and else Uncertain."""
-        token, kind = self._token()
+        try:
+            token, kind = self._token()
+        except (BadInput, Rejected) as error:
+            raise Rejected(NO_TOKEN + error.message) from None
         prefix = "_CONDOR_"
         environment = self._settings.environment.items()
         sites = {
@@ -90,12 +95,9 @@ class Client:
     def _token(self) -> tuple[str, str]:
         """With the method of authentication that takes it."""
         place = f"the token in {self._token_file}" if self._token_file else "the bearer token"
-        try:
-            token = delivery.read_secret(self._token_file) if self._token_file else discover_token()
-        except BadInput as error:
-            raise Rejected(error.message) from None
+        token = delivery.read_secret(self._token_file) if self._token_file else discover_token()
         if not token and not self._token_file:
-            raise Rejected(f"there is no token: set options.token_file, or put one in {places_searched()}")
+            raise Rejected(f"set options.token_file, or put one in {places_searched()}")
         try:
             header = jwt.get_unverified_header(token)
             ends = jwt.decode(token, options={"verify_signature": False}).get("exp")

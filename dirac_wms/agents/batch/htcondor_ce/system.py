@@ -15,7 +15,7 @@ import msgspec
 
 from dirac_wms.agents.batch import delivery, htcondor_jobs
 from dirac_wms.agents.batch.base import LOG_BYTES, LOG_NAME, BatchJob, BatchSystem, JobRef, State, Status
-from dirac_wms.agents.batch.htcondor_ce.client import Client
+from dirac_wms.agents.batch.htcondor_ce.client import NO_TOKEN, Client
 from dirac_wms.agents.batch.htcondor_jobs import COMPLETED, HELD, IDLE, RUNNING, SPOOLING
 from dirac_wms.agents.settings import CeSettings
 from dirac_wms.core.errors import BadInput
@@ -32,10 +32,9 @@ _RESERVED = re.compile(
     r"|initial_?dir|iwd|leave_?(job)?_?in_?queue)\s*=|.*BEARER_TOKEN",
     re.IGNORECASE,
 )
+_TOKEN_ADVICE = "Put a SciToken or an IDTOKEN in `options.token_file`, with mode 0600, and keep it renewed."
+# By the words of a call that failed.
 _ADVICE = {
-    "no token|expired at|neither a|token file|holds a token|can't read": (
-        "Put a SciToken or an IDTOKEN in `options.token_file`, with mode 0600, and keep it renewed."
-    ),
     "certificate": (
         "Set `options.ca_folder` to the CAs that signed the CE's certificate, and `options.host` to the "
         "name in it."
@@ -46,7 +45,7 @@ _ADVICE = {
         "compute.cancel. The CE's SchedLog says which is wrong."
     ),
     "no schedd called": "Set `options.schedd` to one of those names.",
-    "connect|no answer|host|collector": (
+    "connect|no answer|collector": (
         f"Check `options.host`, and that this machine can reach that port, which is {_PORT} by default. If "
         "the CE is only slow, raise `command_timeout_seconds`."
     ),
@@ -114,6 +113,11 @@ class System(BatchSystem[Options]):
         return f"{self._host} admits the token as {self._client.call('identity')}"
 
     def advice(self, message: str) -> str:
+        if message.startswith(NO_TOKEN):
+            return _TOKEN_ADVICE
+        # A pilot's log may have the same words, about another connection.
+        if not message.removeprefix("the call to ").startswith(self._host):
+            return ""
         said = message.replace(self._host, "")
         return next((advice for words, advice in _ADVICE.items() if re.search(words, said)), "")
 
