@@ -15,7 +15,7 @@ from dirac_wms.agents.batch.base import State
 from dirac_wms.agents.batch.errors import BatchError, Rejected, Uncertain
 from dirac_wms.agents.batch.htcondor_ce import client
 from dirac_wms.pilot.isolation import landlock
-from tests.batch.contract import Contract
+from tests.batch.contract import Contract, start_agent
 from tests.batch.remote import dead_port, private_file, with_options
 from tests.support.batch import REAL, real_system
 from tests.support.cluster import until
@@ -92,7 +92,7 @@ class TestHtcondorCe(Contract):
             yield with_options(ce, host=f"localhost:{port}")
 
     def test_a_scitoken_gets_the_resources_and_the_log_and_leaves_nothing(
-        self, site, ce, scitoken, bench_for, monkeypatch
+        self, site, ce, scitoken, bench_for, monkeypatch, tmp_path
     ):
         monkeypatch.setenv("BEARER_TOKEN", token := scitoken())
         # As for a CE whose CA is one of the system's.
@@ -101,18 +101,30 @@ class TestHtcondorCe(Contract):
         bench = bench_for({**with_options(ce, token_file="", ca_folder=""), "queue": "short"})
         body = 'cat "$_CONDOR_MACHINE_AD" | grep -E "^(Cpus|Memory|GPUs) "; env; cat "$_CONDOR_JOB_AD"; ls'
         job = bench.submit(bench.job(body, cores=3, memory_mb=1024, gpus=1, seconds=7141))
-        assert bench.await_state(job, State.ENDED).exit_code == 0
-        log, submitted = bench.system.fetch_log(job), ads(site, job)[0]
+        unread = bench.submit(bench.job())
+        assert [bench.await_state(each, State.ENDED).exit_code for each in (job, unread)] == [0, 0]
+        submitted = ads(site, job)[0]
+        spooled = [
+            path.read_text()
+            for path in (site.folder / "spool").glob(f"*/*/cluster{submitted['ClusterId']}.*/*")
+        ]
+        assert any(body in text for text in spooled)
+        if landlock.features():
+            # A CE that names another folder for the log gets nothing written there.
+            site.run("condor_qedit", job.batch_id, "SUBMIT_Iwd", json.dumps(str(tmp_path)))
+            with pytest.raises(BatchError, match="Permission denied"):
+                bench.system.fetch_log(job)
+            assert os.listdir(tmp_path) == []
+            site.run("condor_qedit", job.batch_id, "SUBMIT_Iwd", json.dumps(submitted["SUBMIT_Iwd"]))
+        log = bench.system.fetch_log(job)
         granted = {"Cpus = 3", "Memory = 1024", "GPUs = 1", "BatchRuntime = 7200", 'BatchQueue = "short"'}
         assert granted <= set(log.splitlines())
         # This test is root, so the file system's word would have given another owner.
         assert (submitted["Owner"], submitted["AuthTokenSubject"]) == (site.user, "pilot")
-        spooled = [path for path in (site.folder / "spool").rglob("*") if path.is_file()]
-        assert any(path.name == "batch.sh" for path in spooled)
-        texts = [log.encode(), *(path.read_bytes() for path in spooled)]
-        assert not any(token.rpartition(".")[2].encode() in text for text in texts)
-        bench.system.clean([job])
-        await_no_trace(site, job)
+        assert not any(token.rpartition(".")[2] in text for text in (log, *spooled))
+        bench.system.clean([job, unread])
+        for each in (job, unread):
+            await_no_trace(site, each)
         assert bench.system.fetch_log(job) == log
 
     def test_each_call_uses_its_own_ces_token_as_it_is_now(self, site, ce, scitoken, bench_for, tmp_path):
@@ -226,15 +238,21 @@ class TestHtcondorCe(Contract):
         site.run("condor_vacate_job", "-fast", ads(site, job)[0]["RoutedToJobId"])
         bench.await_state(job, State.MISSING)
 
-    @pytest.mark.skipif(not landlock.features(), reason="this kernel has no Landlock")
-    def test_a_log_comes_back_only_into_the_jobs_folder(self, site, ce, bench_for, tmp_path):
-        bench = bench_for(ce)
-        job = bench.submit(bench.job("echo hello"))
-        bench.await_state(job, State.ENDED)
-        site.run("condor_qedit", job.batch_id, "SUBMIT_Iwd", json.dumps(str(tmp_path)))
-        with pytest.raises(BatchError):
-            bench.system.fetch_log(job)
-        assert os.listdir(tmp_path) == []
+    @pytest.mark.e2e
+    def test_jobs_run_through_a_pilot(self, ce, shared_cluster):
+        """And the pilot's log comes back, to the next agent if this one stops first."""
+        earlier = set(shared_cluster.folder.glob("agent-*"))
+        super().test_jobs_run_through_a_pilot(ce, shared_cluster)
+        (state,) = set(shared_cluster.folder.glob("agent-*")) - earlier
+        agent = start_agent(
+            shared_cluster, {**ce, "poll_seconds": 0.5}, site=state.name.removeprefix("agent-")
+        )
+        try:
+            logs = until(lambda: list((state / "logs").iterdir()), "the pilot's log")
+        finally:
+            agent.terminate()
+            agent.wait()
+        assert "Leaving: The pilot had no work" in logs[0].read_text()
 
     @pytest.mark.e2e
     def test_doctor_shows_a_pilots_log_and_says_what_to_try(self, site, ce, shared_cluster, tmp_path):
