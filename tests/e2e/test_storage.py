@@ -31,7 +31,7 @@ def stored_by_the_server(cluster):
     return [path for path, size in sizes.items() if path.parent != cluster.state and size > 1 << 20]
 
 
-@pytest.mark.parametrize("kind", ["s3", "xrootd", "gridftp", "webdav"])
+@pytest.mark.parametrize("kind", ["s3", "xrootd", "gridftp"])
 def test_data_goes_in_through_a_job_to_another_element_and_back(cluster, storage_servers, kind):
     start(cluster, storage_servers(kind))
     data = os.urandom(2 << 20)

@@ -100,6 +100,7 @@ def test_a_damaged_upload_is_found_and_a_sound_one_is_not_read_back(
         assert element.holds(path, expected) is is_sound
 
 
+@pytest.mark.parametrize("kind", ["folder", pytest.param("webdav", marks=pytest.mark.server)])
 def test_the_servers_own_write_is_repeated_until_it_is_sound(element, tmp_path, monkeypatch):
     (tmp_path / "flipped").write_bytes(b"goof")
     damaged, write = [tmp_path / "flipped"], element._write
