@@ -80,12 +80,15 @@ def person(sshd):
 
 
 def test_commands_wait_for_a_session_and_never_dial(person):
-    runner = Runner(CeSettings(**person.ce, max_commands=5))
+    runner = Runner(CeSettings(**person.ce))
     person.log_in_for(runner)
-    with ThreadPoolExecutor(5) as threads:
-        said = threads.map(lambda n: runner.ask(["sh", "-c", "sleep 0.2; cat"], stdin=n.encode()), "12345")
-    assert "".join(said) == "12345"
-    assert "no more sessions" in (person.sshd.folder / "sshd.out").read_text()
+    gate, log = person.sshd.work / "gate", person.sshd.folder / "sshd.out"
+    echo = ["sh", "-c", f"until [ -e {gate} ]; do sleep 0.05; done; cat"]
+    with ThreadPoolExecutor(3) as threads:
+        said = threads.map(lambda number: runner.ask(echo, stdin=number.encode()), "123")
+        until(lambda: "no more sessions" in log.read_text(), "a session to be refused")
+        gate.touch()
+    assert "".join(said) == "123"
     runner.close()
     assert (is_open(person.socket), person.connections()) == (True, 1)
 
