@@ -153,6 +153,7 @@ def test_pilots_ask_for_less_where_the_limit_can_be_read_and_are_explained_where
     with Cluster(tmp_path) as cluster:
         cluster.start_server()
         start_agent(cluster, ce | {"lifetime_seconds": 7200}, site="open")
+        until(cluster.client.sites, "the first agent to read the file that both use")
         start_agent(cluster, ce | {"environment": environment}, site="closed")
         runs, waits = (
             cluster.submit(f'Executable = "/bin/true"; Site = "{at}";') for at in ("open", "closed")
