@@ -13,11 +13,11 @@ from typing import ClassVar, Generic, TypeVar
 
 import msgspec
 
+from dirac_wms.agents.batch import setup_script
 from dirac_wms.agents.batch.errors import Rejected
 from dirac_wms.agents.settings import CeSettings
 from dirac_wms.core.errors import BadInput
 from dirac_wms.core.settings import parse_settings
-from dirac_wms.pilot.payload.command import BEFORE_SETUP
 from dirac_wms.wire.messages import NodeGroup, Resources
 
 # In a job's working directory. The log holds both standard output and standard error.
@@ -219,13 +219,7 @@ class BatchSystem(abc.ABC, Generic[OptionsT]):
     def program(self, job: BatchJob) -> str:
         """The shell text to run in the working directory: the site's `setup`, then the job's body."""
         body, setup = f"{job.body.rstrip()}\n", self.settings.setup.strip()
-        if not setup:
-            return body
-        # From this the pilot can tell what the set-up has changed, which is all that payloads should get.
-        before = f"{BEFORE_SETUP}=$(cat /proc/self/environ | gzip | base64)"
-        return (
-            f'job_folder=$PWD\n{before}\n{setup}\nexport {BEFORE_SETUP}\ncd "$job_folder" || exit 1\n{body}'
-        )
+        return setup_script.before_the_job(setup) + body if setup else body
 
     def selector(self, group: NodeGroup) -> str:
         """The system's own words for the group's node type, which come from the settings and never a job."""

@@ -118,6 +118,7 @@ class Stager:
                 entry.peeking = False
                 self._board.post(entry, answer)
             report = read_report(entry.folder, spool.REPORT, job)
+            never_began = is_overdue and entry.folder.read(spool.CLAIM, 0, tail=True) is None
             # After the report, so that a job's last word goes with its last report.
             live.gather(self._board, entry)
         except OSError as error:
@@ -135,6 +136,9 @@ class Stager:
             self._progress(entry, report)
         if is_overdue and entry.record.stopping:
             self._board.post(entry, ending(job, "stopped", Verdict.stopped().message))
+        elif never_began:
+            # As when the CE's set-up fails. Nothing of the job's has run, so it spends no retry.
+            self._board.post(entry, refusal(job, entry.epitaph, self._on_failure(entry.epitaph)))
         elif is_overdue:
             if not entry.progress:
                 self._on_failure(entry.epitaph)
