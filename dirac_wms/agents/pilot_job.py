@@ -15,6 +15,7 @@ from dirac_wms.agents.state import PilotEntry
 from dirac_wms.agents.zipapp import BOOTSTRAP, PYTHON_FLAGS
 from dirac_wms.core import pilot_sizes
 from dirac_wms.core.pilot_sizes import DEFAULT_WALL_SECONDS, Size
+from dirac_wms.pilot.common import spool
 from dirac_wms.pilot.common.config import PilotConfig
 from dirac_wms.pilot.host import node
 from dirac_wms.wire.endpoint import Endpoint
@@ -72,6 +73,7 @@ def pilot_config(
         memory_mb=shape.resources["memory_mb"] or None,
         disk_mb=shape.resources["disk_mb"] or None,
         gpus=shape.resources["gpus"],
+        in_batch=settings.type != "local",
         platform=shape.platform,
         lifetime_seconds=lifetime_seconds,
         max_idle_seconds=settings.max_idle_seconds,
@@ -135,6 +137,12 @@ def preamble(system: BatchSystem[Any]) -> list[str]:
         own = shlex.quote(os.path.realpath(sys.executable))
         lines.append(f"if {own} -ISc '' 2>/dev/null; then python={own}; fi")
     return lines
+
+
+def direct_body(system: BatchSystem[Any], folder: Path) -> str:
+    """For the batch job of the attempt that has this folder in the spool."""
+    words = shlex.join([*PYTHON_FLAGS, str(folder / spool.ZIPAPP), "--spool", str(folder)])
+    return "\n".join([*preamble(system), f'exec "$python" {words}'])
 
 
 def batch_job(

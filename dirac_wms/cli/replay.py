@@ -22,6 +22,7 @@ from dirac_wms.core.errors import BadInput, Conflict, NotFound, NotPermitted, Un
 from dirac_wms.pilot.common import job_command
 from dirac_wms.pilot.common.confinement import Confinement
 from dirac_wms.pilot.common.errors import BadCopy, Miss, Verdict
+from dirac_wms.pilot.host import gpus as devices
 from dirac_wms.pilot.host.guardian import remove_tree
 from dirac_wms.pilot.host.scratch import Scratch
 from dirac_wms.pilot.isolation import methods
@@ -207,8 +208,7 @@ class Replay:
 
     def _command(self, job_data: JobData) -> Command:
         job, wanted = self._job, self._job.get("gpus", 0)
-        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-        gpus = visible.split(",")[:wanted] if visible else [str(number) for number in range(wanted)]
+        gpus = devices.own().names(wanted)
         base, image = command.base_environment(os.environ, self._plan["Site"]), job.get("container")
         if self._confinement:
             base["HOME"] = self._workspace.temporary

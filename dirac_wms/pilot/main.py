@@ -13,7 +13,7 @@ from functools import partial
 from dirac_wms.pilot.common.config import LEAVING_SIGNALS, PilotConfig
 from dirac_wms.pilot.common.confinement import SANDBOX_METHODS, Confinement
 from dirac_wms.pilot.common.transport import Transport
-from dirac_wms.pilot.host import leftovers
+from dirac_wms.pilot.host import leftovers, scratch_faults, short_path
 from dirac_wms.pilot.host.guardian import Guardian, remove_tree
 from dirac_wms.pilot.isolation.methods import begin_choosing
 from dirac_wms.wire.endpoint import Endpoint
@@ -21,6 +21,8 @@ from dirac_wms.wire.relay import RelayClient
 
 EXIT_FAULT = 1
 EXIT_BAD_START = 2
+# Where a pilot that can take no job keeps its own few files, for as long as it has to say why.
+_REFUGES = ("/tmp", "/var/tmp", "/dev/shm", ".")
 
 
 def main(arguments: list[str]) -> int:
@@ -36,19 +38,47 @@ def main(arguments: list[str]) -> int:
         scratch = config.scratch_folder(os.environ)
         _prepare_descriptors()
         swept = leftovers.sweep_beside(scratch)
-        os.mkdir(scratch, 0o700)
-        leftovers.claim(scratch)
+        scratch, fault = _settle(scratch)
     except (OSError, ValueError) as error:
         print(f"The pilot can't start: {error}", file=sys.stderr)
         return EXIT_BAD_START
     guardian = Guardian(scratch)
     try:
-        reason, faulty = _work(config, scratch, connect, swept)
+        reason, faulty = _work(config, scratch, fault, connect, swept)
     finally:
         guardian.dismiss()
         remove_tree(scratch)
     print(reason, file=sys.stderr)
     return EXIT_FAULT if faulty else 0
+
+
+def _settle(scratch: str) -> tuple[str, str]:
+    """Makes the pilot's folder. Returns it, and why it isn't the one that was meant, if it isn't."""
+    parent, name = os.path.split(scratch)
+    if not (fault := _make(scratch)):
+        short_path.make(scratch)
+        return scratch, ""
+    fault = f"{fault} ({parent})"
+    for refuge in (os.path.realpath(f"{place}/{name}-{os.urandom(4).hex()}") for place in _REFUGES):
+        if not _make(refuge, for_programs=False):
+            return refuge, fault
+    raise ValueError(fault)
+
+
+def _make(folder: str, for_programs: bool = True) -> str:
+    """Returns why it couldn't. One that exists is another pilot's, and an OSError."""
+    try:
+        os.mkdir(folder, 0o700)
+        leftovers.claim(folder)
+        fault = scratch_faults.by_trying(folder)
+    except FileExistsError:
+        raise
+    except OSError as error:
+        fault = scratch_faults.of_error(error)
+    if not fault or (fault == scratch_faults.NO_PROGRAMS and not for_programs):
+        return ""
+    remove_tree(folder)
+    return fault
 
 
 def _orders(arguments: list[str]) -> tuple[PilotConfig, Callable[[], Transport]]:
@@ -72,7 +102,7 @@ def _dial(endpoint: Endpoint, relay: RelayClient | None) -> Transport:
 
 
 def _work(
-    config: PilotConfig, scratch: str, connect: Callable[[], Transport], swept: list[str]
+    config: PilotConfig, scratch: str, fault: str, connect: Callable[[], Transport], swept: list[str]
 ) -> tuple[str, bool]:
     # The trial runs while the rest is loaded.
     wanted = Confinement(**(config.isolation or {})).method
@@ -80,7 +110,6 @@ def _work(
     # Loaded only now, so that the guardian holds none of this in its memory.
     import logging
 
-    from dirac_wms.pilot.host.node import available_cores
     from dirac_wms.pilot.log_upload import open_log_buffer
     from dirac_wms.pilot.pilot import Pilot
     from dirac_wms.pilot.startup.node_check import Prepared
@@ -88,8 +117,8 @@ def _work(
     log_buffer = open_log_buffer()
     for folder in swept:
         logging.getLogger(__name__).info("Swept %s, which a killed pilot had left", folder)
-    _allow_descriptors(256 + 12 * (config.cores or available_cores()))
-    prepared = Prepared(config, scratch, choice() if choice else None)
+    _allow_descriptors(256 + 12 * (config.cores or len(os.sched_getaffinity(0))))
+    prepared = Prepared(config, scratch, choice() if choice else None, fault)
     return Pilot(config, scratch, connect, prepared, log_buffer).run()
 
 

@@ -16,10 +16,11 @@ from dirac_wms.pilot.attempts.live import Live
 from dirac_wms.pilot.attempts.outbox import Outbox
 from dirac_wms.pilot.attempts.slots import HeldAttempts, Slots
 from dirac_wms.pilot.common.config import LEAVE_WITHIN_SECONDS, LEAVING_SIGNALS, PilotConfig
-from dirac_wms.pilot.common.loop import Loop
+from dirac_wms.pilot.common.loop import Loop, Timer
 from dirac_wms.pilot.common.transport import Transport
-from dirac_wms.pilot.host import node
+from dirac_wms.pilot.host import gpus, node
 from dirac_wms.pilot.host.lifetime import RETIRED
+from dirac_wms.pilot.host.node_watch import NodeWatch
 from dirac_wms.pilot.host.scratch import Scratch
 from dirac_wms.pilot.host.supervisor import Supervisor
 from dirac_wms.pilot.log_upload import LogBuffer, LogSender
@@ -30,7 +31,7 @@ from dirac_wms.pilot.staging.server_files import ConnectionPool, Terms
 from dirac_wms.pilot.startup.node_check import Prepared
 from dirac_wms.pilot.sync import PilotSync
 from dirac_wms.wire.errors import Refused, WireError
-from dirac_wms.wire.messages import PROTOCOL, SyncReply, SyncRequest
+from dirac_wms.wire.messages import PROTOCOL, Node, SyncReply, SyncRequest
 from dirac_wms.wire.relay import RelayClient
 from dirac_wms.wire.trust import is_trusted
 
@@ -66,14 +67,19 @@ class Pilot:
         self._prepared = prepared
         self._lifetime = prepared.lifetime
         self._introduced = False
+        self._known_node: Node | None = None  # as the server has it
+        self._life_timers: list[Timer] = []
         self._terms = Terms()
         self._outbox = Outbox()
         total = prepared.node["total"]
-        self._attempts = HeldAttempts(Slots(total, node.gpu_names(total["gpus"])), self._lifetime.objection)
+        supervisor = Supervisor(loop)
+        self._watch = NodeWatch(
+            loop, scratch, self._lifetime, prepared.deadlines, supervisor.ignore, self._node_changed
+        )
+        self._attempts = HeldAttempts(Slots(total, gpus.own().names(total["gpus"])), self._watch.objection)
         self._sync = PilotSync(loop, connect(), self._terms, self._on_reply, self._on_rejected)
         self._logs = LogSender(loop, log_buffer, connect)
         self._live = Live(loop, self._attempts.held, scratch)
-        supervisor = Supervisor(loop)
         prepared.starter.attach(loop, supervisor)
         relay = RelayClient(config.relay) if config.relay else None
         self._context = AttemptContext(
@@ -92,6 +98,7 @@ class Pilot:
             self._attempts.ended,
             prepared.starter,
             self._live,
+            self._watch.note_scratch,
         )
         self._sequence = 0
         self._idle_since = time.monotonic()
@@ -105,22 +112,40 @@ class Pilot:
 
     def run(self) -> tuple[str, bool]:
         """Works until it leaves. Returns why it did, and whether that was a fault."""
-        lifetime, now = self._lifetime, time.monotonic()
-        if lifetime.leave_at < math.inf:
-            self._loop.after(lifetime.leave_at - now, partial(self._leave, "The pilot's time ran out"))
-        if lifetime.retire_at < lifetime.leave_at:
-            self._loop.after(lifetime.retire_at - now, self._reach_retirement)
+        if self._config.trial and not self._prepared.fault:
+            from dirac_wms.pilot.attempts.trial import run_trials
+
+            if cause := run_trials(self._config, self._context, lambda: self._leaving):
+                self._prepared.fail(cause)
+        self._plan_its_end()
         while True:
             self._advance()
             if self._gone or (self._silenced and not self._attempts.open):
                 return self._leaving, self._faulty
             self._loop.turn()
 
+    def _plan_its_end(self) -> None:
+        lifetime, now, timers = self._lifetime, time.monotonic(), self._life_timers
+        while timers:
+            timers.pop().cancel()
+        if lifetime.leave_at < math.inf:
+            leave = partial(self._leave, "The pilot's time ran out")
+            timers.append(self._loop.after(lifetime.leave_at - now, leave))
+        if lifetime.retire_at < lifetime.leave_at:
+            timers.append(self._loop.after(lifetime.retire_at - now, self._reach_retirement))
+
+    def _node_changed(self) -> None:
+        self._prepared.update(self._watch.scratch_fault)
+        self._plan_its_end()
+
     def _advance(self) -> None:
         """Does whatever the present state calls for. It runs after every event."""
         sync = self._sync
         if due := self._attempts.hand_back_overdue():
             self._loop.wake_at(due)
+        if fault := self._watch.scratch_fault:
+            for attempt in list(self._attempts.unstarted.values()):
+                attempt.evict(fault)
         if sync.in_touch and not self._leaving:
             self._attempts.fill_slots()
         if not self._attempts.unstarted:
@@ -153,7 +178,13 @@ class Pilot:
     def _is_outdated(self, held: SyncRequest) -> bool:
         if self._leaving:
             return "free" in held or not self._attempts.open
+        if held.get("node", self._known_node) is not self._prepared.node:
+            return True
         return bool(self._retiring) and ("free" in held or not self._attempts.held)
+
+    @property
+    def _takes_jobs(self) -> bool:
+        return not (self._retiring or self._prepared.fault or self._watch.scratch_fault)
 
     def _request(self) -> SyncRequest:
         attempts = self._attempts
@@ -167,13 +198,13 @@ class Pilot:
             "unstarted": len(attempts.unstarted),
             "stopping": list(attempts.stopping),
         }
-        if not self._introduced:
+        if self._known_node is not self._prepared.node:
             request["node"] = self._prepared.node
         if self._leaving:
             if not attempts.open and len(reports) == len(self._outbox) and not self._logs.holds_up_leaving:
                 request["leaving"] = self._leaving
                 return request
-        elif not (self._retiring or self._prepared.fault) and (offer := attempts.offer()):
+        elif self._takes_jobs and (offer := attempts.offer()):
             request["free"] = offer
         if (leave_at := self._lifetime.leave_at) < math.inf:
             request["seconds_left"] = max(0.0, leave_at - time.monotonic())
@@ -189,6 +220,7 @@ class Pilot:
         if not self._introduced and self._config.url:
             self._logs.start()
         self._introduced = True
+        self._known_node = request.get("node", self._known_node)
         was_awaited, self._is_awaited = self._is_awaited, reply.get("stay", False)
         if attempts.held or was_awaited:
             self._idle_since = time.monotonic()

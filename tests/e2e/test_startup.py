@@ -64,10 +64,13 @@ def test_a_bad_node_says_why_and_the_job_runs_once_the_set_is_mended(cluster):
     cluster.start_server()
     cluster.write("site/check.sh", "echo no CVMFS; exit 1")
     cluster.start_agent("--set", "pilot_files=site")
-    job = cluster.submit(cluster.script_job("echo $OMP_NUM_THREADS", 'Requirements = other.OpSysName != "";'))
+    job = cluster.submit(
+        cluster.script_job("basename $XDG_CACHE_HOME", 'Requirements = other.OpSysName != "";')
+    )
     (pilot,) = until(lambda: [each for each in cluster.client.pilots() if each["Reason"]], "the reason")
     assert pilot["Reason"] == "Validation failed: the site's check.sh exited with code 1: no CVMFS"
     assert (pilot["State"], cluster.client.sites()[0]["CEs"][0]["IdleCores"]) == ("running", 0)
+    assert cluster.client.sites()[0]["CEs"][0]["Reason"].endswith(pilot["Reason"])
     assert cluster.job(job)["Attempts"] == 0
 
     own, other = (
@@ -81,10 +84,10 @@ def test_a_bad_node_says_why_and_the_job_runs_once_the_set_is_mended(cluster):
     assert "not for the site here" in cluster.cli("pilots", "log", 1, env=other, code=2).stderr
     assert "no CVMFS" in cluster.cli("pilots", "log", 1, env=own).stdout
     cluster.cli("pilots", "publish", ROOT / "agents/pilot-files", "--site", "here", env=own)
-    assert "threads.sh" in cluster.cli("pilots", "files", env=own).stdout
+    assert "caches.sh" in cluster.cli("pilots", "files", env=own).stdout
     os.kill(int(cluster.client.pilots()[-1]["BatchID"]), signal.SIGTERM)
     cluster.cli("wait", job)
-    assert cluster.output(job) == "1\n"
+    assert cluster.output(job) == "cache\n"
 
 
 def test_a_busy_pilot_is_preempted_by_each_signal_at_no_cost_to_its_job(cluster):

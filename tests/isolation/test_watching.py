@@ -129,6 +129,55 @@ def test_version_2_groups_are_made_only_where_the_pilot_has_been_given_one(tmp_p
         assert group.burst_bytes() == burst
 
 
+def test_htcondors_slice_is_used_where_its_scope_is_not_the_jobs(tmp_path):
+    own = tmp_path / "fs/slot1.slice/slot1.scope"
+    own.mkdir(parents=True)
+    os.chown(own, 1, -1)
+    (tmp_path / "cgroup").write_text("0::/slot1.slice/slot1.scope\n")
+    (tmp_path / "mountinfo").write_text(f"30 24 0:26 / {tmp_path}/fs rw shared:4 - cgroup2 cgroup2 rw\n")
+    (own.parent / "cgroup.subtree_control").write_text("cpu memory\n")
+
+    def make():
+        return Cgroups(str(tmp_path), proc=str(tmp_path)).make("7.1", 1000)
+
+    assert Path(make().path).parent == own.parent
+    (own / "memory.max").write_text("5000\n")
+    assert make() is None
+    (own / "memory.max").write_text("max\n")
+    (own.parent / "slot2.scope").mkdir()
+    assert make() is None
+
+
+def test_a_real_limit_above_the_pilots_group_is_all_that_it_offers(delegated, start, server):
+    (delegated / "memory.limit_in_bytes").write_text("2G")
+    (delegated / "step").mkdir()
+    start(before=f"echo $$ > {delegated}/step/cgroup.procs", in_batch=True, memory_mb=3000).node()
+    assert server.calls[0]["node"]["total"]["memory_mb"] == 2048
+
+
+# Each uses 30 ms, outlives its parent, and is gone before the pilot's next sample.
+BRIEF = "python3 -ISc 'import time\nwhile time.process_time() < 0.03: pass'"
+
+
+@pytest.mark.parametrize(
+    ("method", "in_cgroup"),
+    [("none", False), ("none", True), ("namespaces", False)],
+)
+def test_the_cpu_time_of_brief_orphans_counts(method, in_cgroup, start, request):
+    before = f"echo $$ > {request.getfixturevalue('delegated')}/cgroup.procs" if in_cgroup else ""
+    worker = start(method, before=before)
+    worker.add("sleep 600")
+    script = (
+        f"for n in 1 2 3 4; do ({BRIEF} &) | cat; (setsid env -i /usr/bin/{BRIEF} &) | cat; done; sleep 0.1"
+    )
+    assert worker.run(script, memory_mb=500)["cpu_seconds"] >= 8 * 0.03
+    report = worker.run(
+        f"for n in $(seq 200); do ({BRIEF} &) | cat; done", memory_mb=500, cpu_limit_seconds=1
+    )
+    assert (report["outcome"], report["limit"], report["cpu_seconds"] > 1) == ("failed", "cpu", True)
+    worker.leave()  # before its group is removed
+
+
 def test_a_flood_is_stopped_and_the_logs_ends_come_back(start, server):
     server.max_sandbox_bytes = 100_000
     report = start().run(

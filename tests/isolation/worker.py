@@ -47,9 +47,8 @@ class Worker:
         told = IsolationSettings(bind_writable=[str(self.meeting)], **given).for_pilot(self.state)
         defaults = {"url": server.url, "token": TOKEN, "cores": 2, "kill_grace_seconds": 0.2}
         defaults["trusted_owners"] = ["*"]
-        self.config = PilotConfig(
-            site="here", scratch=str(self.scratch), isolation=told | dict(override), **defaults | settings
-        )
+        defaults["scratch"] = str(self.scratch)
+        self.config = PilotConfig(site="here", isolation=told | dict(override), **defaults | settings)
         self.state.mkdir(mode=0o700)
         self.config.save(self.settings_file)
         self.login.parent.mkdir(parents=True)

@@ -3,7 +3,6 @@
 import contextlib
 import logging
 import math
-import shlex
 import time
 from typing import Any
 
@@ -21,7 +20,6 @@ from dirac_wms.agents.direct.attempts import DirectAttempts, Entry
 from dirac_wms.agents.direct.folder import Tampered
 from dirac_wms.agents.direct.refusals import Refusals
 from dirac_wms.agents.direct.reports import blank, ending, plain, refusal
-from dirac_wms.agents.zipapp import PYTHON_FLAGS
 from dirac_wms.core.pilot_sizes import DEFAULT_WALL_SECONDS
 from dirac_wms.pilot.common import spool
 
@@ -187,7 +185,6 @@ class Dispatcher:
 
     def _batch_job(self, entry: Entry) -> BatchJob:
         job, folder = entry.record.job, entry.folder
-        words = shlex.join([*PYTHON_FLAGS, str(folder.path / spool.ZIPAPP), "--spool", str(folder.path)])
         if wall := job.get("wall_seconds"):
             seconds = wall + _MARGIN_SECONDS
         else:
@@ -196,7 +193,7 @@ class Dispatcher:
         return BatchJob(
             name=entry.record.name,
             folder=folder.out,
-            body="\n".join([*pilot_job.preamble(self._system), f'exec "$python" {words}']),
+            body=pilot_job.direct_body(self._system, folder.path),
             cores=job["cores"],
             memory_mb=job.get("memory_mb", 0),
             disk_mb=job.get("disk_mb", 0),

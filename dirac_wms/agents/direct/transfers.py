@@ -30,6 +30,7 @@ from dirac_wms.wire.errors import Refused, WireError
 from dirac_wms.wire.messages import FileKind, Report, output_limit
 from dirac_wms.wire.staging import StagedInput
 from dirac_wms.wire.transport import Connection
+from dirac_wms.wire.trust import EVERYBODY
 
 _PAGE_ITEMS = 1000
 _CALL_SECONDS = 30.0
@@ -50,7 +51,7 @@ class Transfers:
         self._zipapp = zipapp
         self._copier = Copier(_Run, settings.copy_commands)
 
-    def fill(self, entry: Entry, server_files: ServerFiles) -> None:
+    def fill(self, entry: Entry, server_files: ServerFiles, trial: bool = False) -> None:
         """Makes the folder, with all that the batch job needs. Raises a Verdict or an OSError."""
         folder, job = entry.folder, entry.record.job
         folder.create(entry.record.account)
@@ -69,7 +70,7 @@ class Transfers:
             pages = _Pages(folder, fetcher.arrival)
             fetcher.run(pages.add)
             pages.turn(last=True)
-        folder.put(spool.ORDER, json.dumps(self._order(entry, manifests)).encode())
+        folder.put(spool.ORDER, json.dumps(self._order(entry, manifests, trial)).encode())
 
     def deliver(self, entry: Entry, report: Report, server_files: ServerFiles) -> None:
         """Sends the files that a last report names, and makes it say what became of them."""
@@ -109,7 +110,7 @@ class Transfers:
             # As an OSError it hands the job back at no cost, and pauses the CE.
             raise OSError(errno.EIO, f"no start-up files: {error}") from None
 
-    def _order(self, entry: Entry, manifests: list[str]) -> spool.Order:
+    def _order(self, entry: Entry, manifests: list[str], trial: bool) -> spool.Order:
         settings, job = self._settings, entry.record.job
         config = PilotConfig(
             url="",
@@ -120,6 +121,8 @@ class Transfers:
             memory_mb=job.get("memory_mb") or None,
             disk_mb=job.get("disk_mb") or None,
             gpus=job.get("gpus", 0),
+            # The amounts of a job on several nodes aren't this node's.
+            in_batch=not job.get("node_groups"),
             platform=settings.platform,
             give_up_seconds=settings.give_up_seconds,
             kill_grace_seconds=settings.kill_grace_seconds,
@@ -134,6 +137,9 @@ class Transfers:
             trusted_owners=settings.isolation.trusted_owners,
             file_systems=settings.file_systems_for_pilot(*self._private),
         )
+        if trial:
+            # It tries confinement by itself, and the doctor judges a worker that lacks it.
+            config = config._replace(trial=True, trusted_owners=[EVERYBODY])
         job = {**job, "key": ""}
         if entry.record.account and settings.isolation.method not in SANDBOX_METHODS:
             # Its batch job runs as its owner's own account, which keeps it apart.

@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-import shlex
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -14,29 +13,29 @@ from dirac_wms.agents.batch.errors import BatchError
 from dirac_wms.agents.batch.registry import open_system
 from dirac_wms.agents.batch.runner import Runner
 from dirac_wms.agents.direct.accounts import Accounts
+from dirac_wms.agents.direct.attempts import Entry
 from dirac_wms.agents.direct.checks import misfit
+from dirac_wms.agents.direct.folder import Tampered
+from dirac_wms.agents.direct.reports import read_report
+from dirac_wms.agents.direct.state import JobRecord
+from dirac_wms.agents.direct.transfers import Transfers
 from dirac_wms.agents.doctor.checkup import Checkup, Visit
 from dirac_wms.agents.doctor.findings import Fault, Passed
 from dirac_wms.agents.doctor.relay import trial_relay
 from dirac_wms.agents.doctor.trial_job import GONE, TrialJob
 from dirac_wms.agents.settings import CeSettings
-from dirac_wms.agents.zipapp import PYTHON_FLAGS
 from dirac_wms.core.errors import BadInput
-from dirac_wms.pilot.common.confinement import SANDBOX_METHODS
+from dirac_wms.pilot.attempts.trial import failure, trial_files, trial_job
+from dirac_wms.pilot.common import spool
+from dirac_wms.pilot.common.confinement import ISOLATION_ATTRIBUTE, ISOLATION_FAULT_ATTRIBUTE
+from dirac_wms.pilot.staging.server_files import ServerFiles
+from dirac_wms.wire.messages import INLINE_BYTES
 
 _REQUEST_ADVICE = (
     "Compare `queue`, `account`, `slots`, `memory_mb`, `lifetime_seconds` and `directives` with what the "
     "cluster allows you. `--until script` shows what is asked for."
 )
 _TRACKING_ADVICE = "Try the system's status and cancel commands by hand, as the account that submits."
-_ANSWER = "answer"
-# A direct job has no network, so this loads the pilot and answers through the shared folder.
-_DIRECT_PROBE = (
-    "import os, sys; sys.path.insert(0, sys.argv[1]); import dirac_wms.pilot.pilot; "
-    "from dirac_wms.pilot.isolation.methods import choose; "
-    "found = choose(sys.argv[2]) if sys.argv[2:] else (); "
-    f'open("{_ANSWER}", "w").write(chr(10).join([os.uname().nodename, *found]))'
-)
 
 
 class BatchCheckup(Checkup):
@@ -107,10 +106,8 @@ class BatchCheckup(Checkup):
             wall = pilot_job.wall_seconds(self._system)
             self._job = pilot_job.batch_job(self._system, self.entry, self._zipapp, wall)
             if self.settings.mode == "direct":
-                tried = [m for m in ("auto", *SANDBOX_METHODS) if m == self.settings.isolation.method]
-                words = shlex.join([*PYTHON_FLAGS, "-c", _DIRECT_PROBE, self._zipapp.name, *tried])
-                body = "\n".join([*pilot_job.preamble(self._system), f'exec "$python" {words}'])
-                self._job = replace(self._job, body=body, files=(self._zipapp,))
+                body = pilot_job.direct_body(self._system, self.entry.folder)
+                self._job = replace(self._job, folder=self.entry.folder / spool.OUT, body=body, files=())
             return Passed("this would be submitted", self._system.preview(self._job))
 
     def submit(self) -> Passed:
@@ -141,17 +138,51 @@ class BatchCheckup(Checkup):
         return self.verdict(pilot_id, self._ending(trial), trial.log())
 
     def _direct_job(self) -> Passed:
+        entry = self._fill_spool()
         trial = self._send(self._job)
-        ending, answer = self._ending(trial), self._job.folder / _ANSWER
-        if answer.exists():
-            worker, *found = answer.read_text(errors="replace").split("\n", 2)
-            done = f"job {trial.batch_id} loaded the pilot on {worker}, and answered through a file"
-            if Accounts(self.settings).advertised().get("isolation") == "sudo":
-                return Passed(f"{done}; jobs run as their owners' accounts")
-            method, fault = found or (self.settings.isolation.method, "The CE's isolation.method is none")
-            return Passed(f"{done}; {self.who_is_confined(method, fault)}")
-        log = trial.log()
-        raise Fault(f"no answer came: {ending or 'the job still runs'}", self.advice_on(log), log)
+        ending = self._ending(trial)
+        try:
+            report = read_report(entry.folder, spool.REPORT, entry.record.job)
+        except (Tampered, OSError) as error:
+            raise Fault(f"the answer can't be read: {error}", "Check the `spool`.", trial.log()) from None
+        if not (report and report["event"] == "ended" and "node" in report):
+            raise self.unanswered(f"no answer came: {ending or 'the job still runs'}", trial.log())
+        worker, found = report["node"]["host"], report["node"]["attributes"]
+        if cause := failure(report):
+            message = f"job {trial.batch_id} could not run a trial script on {worker}: {cause}"
+            raise Fault(message, self.advice_on_worker(cause), trial.log())
+        done = f"job {trial.batch_id} ran a trial script on {worker}, and answered through a file"
+        if Accounts(self.settings).advertised().get("isolation") == "sudo":
+            return Passed(f"{done}; jobs run as their owners' accounts")
+        method, fault = (
+            str(found.get(name, "")) for name in (ISOLATION_ATTRIBUTE, ISOLATION_FAULT_ATTRIBUTE)
+        )
+        return Passed(f"{done}; {self.who_is_confined(method, fault)}")
+
+    def _fill_spool(self) -> Entry:
+        """As the agent does, for a job as large as the CE's largest."""
+        job, asked, server = trial_job(), self._job, self.visit.server
+        job.update({"cores": asked.cores, "memory_mb": asked.memory_mb, "gpus": asked.gpus})
+        record = JobRecord(
+            name=asked.name,
+            job=job,
+            folder=str(self.entry.folder),
+            account="",
+            max_sandbox_bytes=INLINE_BYTES,
+        )
+        zipapp, private = self._zipapp.read_bytes(), (self.visit.state, self.folder.parent)
+        transfers = Transfers(self.settings, server.site, zipapp, server.endpoint, *private)
+        try:
+            transfers.fill(entry := Entry(record), ServerFiles(trial_files(), job), trial=True)
+        except OSError as error:
+            message = f"can't fill the job's folder in the spool: {error.strerror}"
+            raise Fault(message, "Check the `spool`, and that the server answers.") from None
+        return entry
+
+    def unanswered(self, message: str, log: str) -> Fault:
+        fault = super().unanswered(message, log)
+        fault.advice = self._system.advice(f"{message}\n{log}") or fault.advice
+        return fault
 
     def _send(self, job: BatchJob) -> TrialJob:
         trial = TrialJob(self._system, job)
@@ -164,11 +195,15 @@ class BatchCheckup(Checkup):
         seconds = self.visit.timeout_seconds
         self.visit.tell(f"{self.settings.name}: waiting up to {seconds:g} s for job {trial.batch_id}")
         with self._advising(_TRACKING_ADVICE):
-            status = trial.await_end(seconds, self.visit.interrupted)
+            status = trial.await_end(seconds, self.visit.interrupted, unless_stuck=True)
+        if status.stuck:
+            message = f"job {trial.batch_id} is {_words(status)}, which won't pass by waiting"
+            raise Fault(message, self._system.advice(status.reason) or _REQUEST_ADVICE)
         if status.state is State.QUEUED:
             raise Fault(
                 f"job {trial.batch_id} is still {_words(status)} after {seconds:g} s",
-                "If the cluster is busy, raise --timeout. Otherwise try another `queue`, or ask for less "
+                self._system.advice(status.reason)
+                or "If the cluster is busy, raise --timeout. Otherwise try another `queue`, or ask for less "
                 "with `slots`, `memory_mb` and `lifetime_seconds`.",
             )
         return f"job {trial.batch_id} is {_words(status)}" if status.state in GONE else None
@@ -178,11 +213,14 @@ class BatchCheckup(Checkup):
         try:
             yield
         except BatchError as error:
-            raise Fault(error.message, self._advice_on_reach(error.message) or advice) from None
+            known = self._system.advice(error.message) or self._advice_on_reach(error.message)
+            raise Fault(error.message, known or advice) from None
 
     def _advice_on_reach(self, message: str) -> str:
         """For a command that never got as far as the batch system, which can happen in any step."""
         settings = self.settings
+        if message.startswith("A login is needed"):
+            return "Log in as it says, and run doctor again. docs/sites/two-factor.md explains."
         if "gave no answer in" in message:
             return "Try that command by hand. If it is only slow, raise `command_timeout_seconds`."
         if not message.startswith("can't run "):

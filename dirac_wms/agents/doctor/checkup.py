@@ -10,6 +10,7 @@ from pathlib import Path
 
 from dirac_wms.agents import pilot_job
 from dirac_wms.agents.batch.base import new_name
+from dirac_wms.agents.batch.setup_script import FAILURE
 from dirac_wms.agents.doctor.findings import Fault, Passed
 from dirac_wms.agents.doctor.server import Server
 from dirac_wms.agents.pilot_files import Start
@@ -89,18 +90,20 @@ class Checkup(abc.ABC):
             self.settings, shape, lifetime_seconds, self.entry, site, login, start
         )
         # It leaves after its first call, whether or not that is answered.
-        config._replace(max_idle_seconds=0, failure_hold_seconds=0).save(str(self.entry.settings_file))
+        config._replace(trial=True, max_idle_seconds=0, failure_hold_seconds=0).save(
+            str(self.entry.settings_file)
+        )
 
     def verdict(self, pilot_id: int, ending: str | None, log: str) -> Passed:
         """`ending` says how the pilot's process or batch job ended, and is None if it still runs."""
         record = self.visit.server.record(pilot_id)
         worker, said = record["WorkerNode"] if record["Started"] else None, record["Reason"]
         if said.startswith(FAULT_PREFIX):
-            advice = "Read the log, and mend the worker, the start-up files or the `isolation` settings."
-            raise Fault(f"pilot {pilot_id} called from {worker}, and would take no job: {said}", advice, log)
+            message = f"pilot {pilot_id} called from {worker}, and would take no job: {said}"
+            raise Fault(message, self.advice_on_worker(said), log)
         if worker is not None and ending is not None:
             who = self.who_is_confined(record["Isolation"], record["IsolationFault"])
-            return Passed(f"pilot {pilot_id} called from {worker}, took no job and left; {who}")
+            return Passed(f"pilot {pilot_id} ran a trial script on {worker}, called and left; {who}")
         if ending is None:
             done = "hasn't called" if worker is None else "has called but not ended"
             raise Fault(
@@ -109,7 +112,11 @@ class Checkup(abc.ABC):
                 f"{self._advice_on_route()} If the worker is only slow, raise --timeout.",
                 log,
             )
-        raise Fault(f"the pilot ended without calling the server: {ending}", self.advice_on(log), log)
+        raise self.unanswered(f"the pilot ended without calling the server: {ending}", log)
+
+    def unanswered(self, message: str, log: str) -> Fault:
+        last = log.strip().rpartition("\n")[2]
+        return Fault(f"{message}: {last}" if last.startswith(FAILURE) else message, self.advice_on(log), log)
 
     def who_is_confined(self, method: str, fault: str) -> str:
         """From what a worker has found. It is a Fault if no job at all could run there."""
@@ -129,7 +136,19 @@ class Checkup(abc.ABC):
             "`isolation.trusted_owners` the owners whom you trust with this account.",
         )
 
+    @staticmethod
+    def advice_on_worker(fault: str) -> str:
+        if "worker's scratch" in fault:
+            return "Set `scratch` to a folder on the workers that has room, and where programs may run."
+        if "that were asked for" in fault:
+            return (
+                "Compare `slots`, `memory_mb`, `disk_mb`, `gpus` and `directives` with what the queue gives."
+            )
+        return "Read the log, and mend the worker, the start-up files or the `isolation` settings."
+
     def advice_on(self, log: str) -> str:
+        if FAILURE in log:
+            return "Mend `setup`, or add `|| true` to a line that may fail. `module` needs a login `shell`."
         if any(words in log for words in ("Cut off", "can't work together", "turned the pilot away")):
             return self._advice_on_route()
         if not log.strip():

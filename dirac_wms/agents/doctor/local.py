@@ -43,7 +43,9 @@ class LocalCheckup(Checkup):
             self.make_for_now(Path(os.path.expanduser(self.settings.scratch or tempfile.gettempdir())))
             self._processes = PilotProcesses(self.settings, zipapp, lambda: None)
         except (OSError, BadInput) as error:
-            raise Fault(str(error), "Set `scratch` to a folder that you can write in.") from None
+            raise Fault(
+                str(error), "Set `scratch` to a folder that you can write and run programs in."
+            ) from None
         return Passed(f"{self.folder.parent} and {self._processes.shape().scratch} can be written")
 
     def script(self) -> Passed:

@@ -32,7 +32,9 @@ class TrialJob:
     def cancel(self) -> None:
         self._system.cancel([self._job.ref(self.batch_id)])
 
-    def await_end(self, seconds: float, interrupted: Callable[[], bool] = lambda: False) -> Status:
+    def await_end(
+        self, seconds: float, interrupted: Callable[[], bool] = lambda: False, unless_stuck: bool = False
+    ) -> Status:
         """Its last status, which is one of GONE unless the time ran out."""
         absences, status = 0, Status(State.UNKNOWN)
         for _ in looks(seconds, interrupted):
@@ -40,6 +42,8 @@ class TrialJob:
             absences = absences + 1 if status.state is State.MISSING else 0
             if status.state is State.ENDED or absences == _ABSENCES:
                 self._may_be_alive = False
+                break
+            if unless_stuck and status.stuck:
                 break
         return status
 

@@ -27,7 +27,7 @@ from dirac_wms.agents.zipapp import pilot_command
 from dirac_wms.core.errors import BadInput, WmsError
 from dirac_wms.core.pilot_sizes import Size, longest_job_seconds
 from dirac_wms.pilot.common.config import LEAVE_WITHIN_SECONDS, PilotConfig
-from dirac_wms.pilot.host import deadlines, node, procfs
+from dirac_wms.pilot.host import deadlines, node, procfs, scratch_faults
 from dirac_wms.pilot.host.guardian import send_signal, sweep
 from dirac_wms.wire.endpoint import Endpoint
 
@@ -77,6 +77,11 @@ class PilotProcesses:
             raise BadInput(
                 f"CE {settings.name}: can't write in its scratch, {scratch}: {error.strerror}"
             ) from None
+        if scratch_faults.of_mount(scratch) == scratch_faults.NO_PROGRAMS:
+            raise BadInput(
+                f"CE {settings.name}: its scratch, {scratch}, is mounted noexec, so no job's own program "
+                "could run: set `scratch` or TMPDIR to another folder"
+            )
         self._scratch = scratch
         self._watched: dict[PilotEntry, _Watch] = {}
         self._shape = self._measure()

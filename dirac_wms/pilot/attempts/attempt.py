@@ -12,8 +12,10 @@ from typing import NamedTuple
 from dirac_wms.pilot.attempts.execution import Payload
 from dirac_wms.pilot.attempts.live import Live
 from dirac_wms.pilot.attempts.outbox import Outbox
+from dirac_wms.pilot.common.config import LEAVING_SIGNALS
 from dirac_wms.pilot.common.errors import Verdict
 from dirac_wms.pilot.common.loop import Loop
+from dirac_wms.pilot.host import scratch_faults
 from dirac_wms.pilot.host.cgroups import Cgroup
 from dirac_wms.pilot.host.guardian import clear
 from dirac_wms.pilot.host.scratch import Scratch
@@ -41,7 +43,7 @@ from dirac_wms.wire.staging import Stored
 log = logging.getLogger(__name__)
 
 # A batch system that pre-empts signals every process, and a payload may die before the pilot hears of it.
-_PREEMPTED_CODES = {128 + number for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGKILL)}
+_PREEMPTED_CODES = {128 + number for number in (*LEAVING_SIGNALS, signal.SIGKILL)}
 _PREEMPTION_LAG_SECONDS = 0.5
 _MESSAGE_CHARACTERS = 500
 
@@ -72,6 +74,7 @@ class AttemptContext(NamedTuple):
     on_end: Callable[[Attempt], object]
     starter: Starter
     live: Live
+    on_scratch_fault: Callable[[str], object]
 
 
 class Attempt:
@@ -245,7 +248,7 @@ class Attempt:
     def _gather(self, failure: Verdict | None) -> None:
         self.phase = AttemptPhase.GATHERING
         largest_log = max(self.workspace.settle_logs().values())
-        self._verdict = self._verdict or failure or self.workspace.log_fault()
+        self._verdict = self._charged(self._verdict or failure or self.workspace.log_fault())
         outcome = self._verdict.outcome if self._verdict else "succeeded"
         limit_bytes = output_limit(self.job, self._context.connections.terms.max_sandbox_bytes)
         has_output = outcome in ("succeeded", "failed")
@@ -280,6 +283,8 @@ class Attempt:
 
     def _end(self, verdict: Verdict | None = None, files: dict[FileKind, File] | None = None) -> None:
         verdict = self._verdict or verdict
+        if not (self._verdict and self.phase is AttemptPhase.GATHERING):
+            verdict = self._charged(verdict)
         self.phase = AttemptPhase.ENDED
         self._context.live.ended(self)
         report = self._report()
@@ -309,6 +314,18 @@ class Attempt:
         # It refers back to the attempt, and would keep it until the collector's next pass.
         self._payload = None
         self._context.on_end(self)
+
+    def _charged(self, verdict: Verdict | None) -> Verdict | None:
+        """A failure while the scratch folder doesn't work is the node's, unless the job filled it."""
+        if not verdict or verdict.limit or verdict.outcome not in ("failed", "lost"):
+            return verdict
+        scratch = self._context.scratch.path
+        if not (fault := scratch_faults.by_trying(scratch)):
+            return verdict
+        self._context.on_scratch_fault(fault)
+        folders, allowed_mb = self.workspace.counted, self.job.get("disk_mb", 0)
+        is_own = fault == scratch_faults.FULL and scratch_faults.may_have_filled(scratch, folders, allowed_mb)
+        return Verdict("lost" if is_own else "unfit", fault)
 
     def _clean_up(self, folders: list[str], cgroup: Cgroup | None) -> None:
         def remove() -> None:

@@ -13,12 +13,11 @@ from typing import TYPE_CHECKING
 from dirac_wms.pilot.common.errors import Verdict
 from dirac_wms.pilot.common.loop import Timer
 from dirac_wms.pilot.host.cgroups import Cgroup
-from dirac_wms.pilot.host.node import free_disk_mb
 from dirac_wms.pilot.host.process_access import ProcessAccess
 from dirac_wms.pilot.host.spawn import SHELL, Command
 from dirac_wms.pilot.host.supervisor import Tree
 from dirac_wms.pilot.payload import command, steps
-from dirac_wms.pilot.payload.watchdog import DISK_FULL, Watchdog, WatchdogContext, make_cgroup
+from dirac_wms.pilot.payload.watchdog import Watchdog, WatchdogContext, make_cgroup
 from dirac_wms.pilot.staging.job_data import JobData
 from dirac_wms.wire.messages import Report, output_limit
 
@@ -138,11 +137,6 @@ class Payload:
             return None
         if verdict := self.watchdog.excess():
             return verdict
-        try:
-            if not free_disk_mb(self._context.scratch.path):
-                return Verdict("lost", DISK_FULL)
-        except OSError as error:
-            return Verdict.of_error(error, "reach its scratch folder")
         if self._progress and self.exit_code is None:
             return self._context.starter.wrapping.failure(self._job, self._workspace, self._progress.step)
         if self._confined and self._confined.not_started:

@@ -29,6 +29,8 @@ class PilotConfig(NamedTuple):
     memory_mb: int | None = None
     disk_mb: int | None = None
     gpus: int | None = None
+    # Those amounts are what a batch job asked for, and it offers no more of them than it was granted.
+    in_batch: bool = False
     platform: str = ""
     lifetime_seconds: float = 0  # 0 is no limit
     max_idle_seconds: float = 1200
@@ -51,6 +53,7 @@ class PilotConfig(NamedTuple):
     relay: RelayAccess | None = None  # the way to the server and its storage, in place of any proxy
     script_timeout_seconds: float = 600
     failure_hold_seconds: float = 1200
+    trial: bool = False  # it is `doctor`'s, and first runs a script as it would a job
 
     def save(self, path: str) -> None:
         with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "w", encoding="utf-8") as file:

@@ -1,12 +1,14 @@
-"""Puts a payload in a control group of its own, below the pilot's, where the node allows that."""
+"""Reads the limits of the pilot's control groups, and gives a payload its own where the node allows that."""
 
 from __future__ import annotations
 
 import contextlib
 import errno
+import math
 import os
 import signal
 import time
+from collections.abc import Iterator
 from functools import cached_property
 
 from dirac_wms.pilot.host import procfs
@@ -100,8 +102,8 @@ class Cgroups:
     @cached_property
     def _place(self) -> tuple[str, bool]:
         with contextlib.suppress(OSError):
-            folder, is_v2 = self._own_group()
-            if is_v2 and os.path.basename(folder) == _LEAF:
+            folder, _, is_v2 = _own_group("memory", self._proc)
+            if is_v2 and folder and (os.path.basename(folder) == _LEAF or _is_delegated_above(folder)):
                 folder = os.path.dirname(folder)
             if folder and os.access(folder, os.W_OK) and (not is_v2 or _share_out_memory(folder)):
                 stem = f"{folder}/{_PREFIX}{os.urandom(4).hex()}-"
@@ -110,19 +112,59 @@ class Cgroups:
                 return stem, is_v2
         return "", False
 
-    def _own_group(self) -> tuple[str, bool]:
-        """Its folder in the hierarchy that has the memory controller, and whether that is version 2."""
-        rows = [line.split(":", 2) for line in _read(f"{self._proc}/cgroup").splitlines()]
-        paths = {controller: path for _, controllers, path in rows for controller in controllers.split(",")}
-        is_v2 = "memory" not in paths
-        path = paths.get("" if is_v2 else "memory", "")
-        for line in _read(f"{self._proc}/mountinfo").splitlines():
-            words = line.split()
-            root, place, kind = words[3].rstrip("/"), words[4], words[words.index("-") + 1]
-            fits = kind == "cgroup2" if is_v2 else kind == "cgroup" and "memory" in words[-1].split(",")
-            if fits and path and f"{path}/".startswith(f"{root}/") and ".." not in path.split("/"):
-                return place + path[len(root) :].rstrip("/"), is_v2
-        return "", False
+
+def memory_limit_bytes(proc: str = "/proc/self") -> int:
+    """The tightest, of this process's group and those above it. 0 if there is none."""
+    limits = []
+    for folder in _own_and_above("memory", proc):
+        limits += [_read(f"{folder}/{name}").strip() for name in ("memory.max", "memory.limit_in_bytes")]
+        # In version 1 this covers the groups that a container doesn't show.
+        limits += _read(f"{folder}/memory.stat").partition("hierarchical_memory_limit")[2].split()[:1]
+    return min((int(limit) for limit in limits if limit.isdigit()), default=0)
+
+
+def cpu_limit(proc: str = "/proc/self") -> int:
+    """Likewise, in cores, rounded up."""
+    limits = []
+    for folder in _own_and_above("cpu", proc):
+        names = ("cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us")
+        words = " ".join(_read(f"{folder}/{name}") for name in names).split()
+        if len(words) == 2 and words[0].isdigit():
+            limits.append(math.ceil(int(words[0]) / int(words[1])))
+    return min(limits, default=0)
+
+
+def _own_and_above(controller: str, proc: str) -> Iterator[str]:
+    folder, top, _ = _own_group(controller, proc)
+    while folder:
+        yield folder
+        folder = os.path.dirname(folder) if folder != top else ""
+
+
+def _own_group(controller: str, proc: str) -> tuple[str, str, bool]:
+    """Its folder in the hierarchy with that controller, the mount point, and whether that is version 2."""
+    rows = [line.split(":", 2) for line in _read(f"{proc}/cgroup").splitlines()]
+    paths = {each: path for _, controllers, path in rows for each in controllers.split(",")}
+    is_v2 = controller not in paths
+    path = paths.get("" if is_v2 else controller, "")
+    for line in _read(f"{proc}/mountinfo").splitlines():
+        words = line.split()
+        root, place, kind = words[3].rstrip("/"), words[4], words[words.index("-") + 1]
+        fits = kind == "cgroup2" if is_v2 else kind == "cgroup" and controller in words[-1].split(",")
+        if fits and path and f"{path}/".startswith(f"{root}/") and ".." not in path.split("/"):
+            return place + path[len(root) :].rstrip("/"), place, is_v2
+    return "", "", False
+
+
+def _is_delegated_above(folder: str) -> bool:
+    """From 24.12, HTCondor runs a job in a scope of root's, and gives it the slice that holds that."""
+    parent, own = os.path.split(folder)
+    if os.stat(folder).st_uid == os.geteuid() or os.stat(parent).st_uid != os.geteuid():
+        return False
+    groups = {entry.name for entry in os.scandir(parent) if entry.is_dir()}
+    # Payloads must not leave a limit behind, nor enter a group that is other jobs' too.
+    keeps_limit = _read(f"{folder}/memory.max").strip() in ("", "max", _read(f"{parent}/memory.max").strip())
+    return keeps_limit and all(name in (own, _LEAF) or name.startswith(_PREFIX) for name in groups)
 
 
 def sweep(scratch: str) -> None:

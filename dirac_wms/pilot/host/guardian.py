@@ -7,7 +7,8 @@ import os
 import signal
 import time
 
-from dirac_wms.pilot.host import cgroups, procfs
+from dirac_wms.pilot.common.config import LEAVING_SIGNALS
+from dirac_wms.pilot.host import cgroups, procfs, short_path
 from dirac_wms.pilot.host.process_access import traces_to
 from dirac_wms.pilot.host.safe_fs import remove_tree
 from dirac_wms.pilot.host.signals import send_signal
@@ -28,7 +29,7 @@ class Guardian:
         if self.pid == 0:
             try:
                 os.close(self._lifeline)
-                for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+                for number in LEAVING_SIGNALS:
                     signal.signal(number, signal.SIG_IGN)
                 os.read(waiting_end, 1)
                 sweep(scratch, session, spare=pilot)
@@ -68,6 +69,7 @@ def sweep(scratch: str, session: int = 0, spare: int = 0) -> None:
             break
         time.sleep(0.01)
     cgroups.sweep(scratch)
+    short_path.sweep(scratch)
     with contextlib.suppress(OSError):
         for name in os.listdir(scratch):
             _wipe(f"{scratch}/{name}")

@@ -18,6 +18,8 @@ RETIRED = "The pilot has retired"
 _NEVER = 2**31 - 1
 # Batch systems round their limits, and some send a warning signal a little before.
 _BATCH_MARGIN_SECONDS = 30
+# Two readings of one deadline may differ by this much.
+_SAME_DEADLINE_SECONDS = 5
 
 
 class Lifetime:
@@ -25,9 +27,14 @@ class Lifetime:
 
     def __init__(self, config: PilotConfig) -> None:
         self._began, self._began_epoch = time.monotonic(), int(time.time())
-        self._wall_seconds = config.lifetime_seconds or math.inf
+        self._own_seconds = config.lifetime_seconds or math.inf
+        self._batch_seconds = self._batch_end = math.inf
         self._job_seconds = config.job_max_seconds
         self.idle_seconds = config.max_idle_seconds
+
+    @property
+    def _wall_seconds(self) -> float:
+        return min(self._own_seconds, self._batch_seconds)
 
     @property
     def leave_at(self) -> float:
@@ -38,10 +45,15 @@ class Lifetime:
     def retire_at(self) -> float:
         return min(self.leave_at, self._began + self._wall_seconds - self._job_seconds)
 
-    def heed_batch_system(self, seconds_left: float, source: str) -> None:
-        log.info("%.0f s are left, by %s", seconds_left, source)
-        usable = seconds_left - min(_BATCH_MARGIN_SECONDS, seconds_left / 10)
-        self._wall_seconds = min(self._wall_seconds, time.monotonic() - self._began + usable)
+    def heed_batch_system(self, seconds_left: float, source: str) -> bool:
+        """In place of its last deadline, which may have been earlier or later. Returns whether it differs."""
+        end = time.monotonic() + seconds_left
+        if end == self._batch_end or abs(end - self._batch_end) < _SAME_DEADLINE_SECONDS:
+            return False
+        log.info("%s", f"{seconds_left:.0f} s are left, by {source}" if source else "The deadline has gone")
+        margin = min(_BATCH_MARGIN_SECONDS, max(0.0, seconds_left) / 10)
+        self._batch_end, self._batch_seconds = end, max(0.0, end - margin - self._began)
+        return True
 
     def heed(self, attributes: Mapping[str, Attribute]) -> None:
         """They can shorten its life, but not lengthen it. Raises ValueError for what can't work."""
@@ -52,7 +64,7 @@ class Lifetime:
                 if isinstance(value, (bool, str, list)) or not 0 <= value <= _NEVER:
                     raise ValueError(f"{name} must be a number of seconds, not {str(value)[:100]!r}")
                 given[name] = value
-        self._wall_seconds = min(self._wall_seconds, given.get(MAX_WALLTIME) or math.inf)
+        self._own_seconds = min(self._own_seconds, given.get(MAX_WALLTIME) or math.inf)
         self.idle_seconds = given.get(MAX_IDLE, self.idle_seconds)
         job_seconds = given.get(JOB_MAX_TIME, self._job_seconds)
         self._job_seconds = job_seconds if job_seconds < self._wall_seconds else 0

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import stat
 
+from dirac_wms.pilot.host import short_path
 from dirac_wms.pilot.host.guardian import remove_tree
 
 _PRIVATE = 0o700
@@ -15,7 +16,12 @@ class Scratch:
 
     def __init__(self, path: str) -> None:
         self.path = path
+        self._short_path = short_path.of(path) or path
         self._spares: list[str] = []
+
+    def shorten(self, folder: str) -> str:
+        """The shortest name of a folder in it."""
+        return self._short_path + folder.removeprefix(self.path)
 
     def make(self, folder: str) -> None:
         if self._spares:

@@ -17,6 +17,7 @@ import threading
 import time
 from typing import Any
 
+from dirac_wms.pilot.common.config import LEAVING_SIGNALS
 from dirac_wms.pilot.host import filters, procfs, safe_fs
 from dirac_wms.pilot.host.process_access import adopt_orphans, prctl
 from dirac_wms.pilot.host.signals import signal_all
@@ -66,8 +67,8 @@ class _Helper:
         """The payload's wait status."""
         woken, waker = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         signal.set_wakeup_fd(waker, warn_on_full_buffer=False)
-        # A batch system sends the last three to every process, and the payload has a right to its grace.
-        for number in (signal.SIGCHLD, signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+        # A batch system sends the others to every process, and the payload has a right to its grace.
+        for number in (signal.SIGCHLD, *LEAVING_SIGNALS):
             signal.signal(number, lambda *_: None)
         leader, status, listening = self._spawn(script), None, [woken, _LINE]
         ended_at = 0.0

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import logging
 import os
 import resource
@@ -24,6 +25,9 @@ log = logging.getLogger(__name__)
 _UNKILLABLE_SECONDS = 10.0
 # After KILL, a sandbox or a sudo helper has this long to end in good order.
 _FORCE_SECONDS = 2.0
+# A dead process has lost its environment and its files, and may have left its group, but it keeps its
+# limits. So each payload gets its own value for the one on file locks, which Linux doesn't enforce.
+_RLIMIT_LOCKS, _FIRST_MARK = 10, 1 << 30
 
 
 class Tree:
@@ -34,6 +38,7 @@ class Tree:
         self.folder = folder
         self.on_end = on_end
         self.access = access
+        self.mark = 0  # its limit on file locks
         self.cgroup: Cgroup | None = None
         self.status: int | None = None  # the leader's wait status, once it has ended
         self.reaped_cpu_seconds = 0.0
@@ -80,6 +85,8 @@ class Supervisor:
         self._ending: list[Tree] = []
         self.sampler = Sampler(loop, self._claim_orphans)
         self._has_terminal = _has_terminal()
+        self._marks = itertools.count(_FIRST_MARK)
+        self._locks = resource.getrlimit(_RLIMIT_LOCKS)
         adopt_orphans()
         loop.on_signal(signal.SIGCHLD, self._reap)
 
@@ -97,6 +104,9 @@ class Supervisor:
         apart = self._has_terminal and access.uid is not None
         # posix_spawn can't set the child's folder. The other threads use only absolute paths.
         os.chdir(folder)
+        mark = next(self._marks) if self._locks[1] == resource.RLIM_INFINITY else 0
+        if mark:
+            resource.setrlimit(_RLIMIT_LOCKS, (mark, self._locks[1]))
         try:
             leader = spawn.start(command, streams, apart)
         except (OSError, ValueError) as error:
@@ -104,7 +114,10 @@ class Supervisor:
             raise Verdict("lost" if is_nodes_fault else "failed", cause) from None
         finally:
             os.chdir("/")
-        return self.follow(leader, folder, on_end, access)
+            resource.setrlimit(_RLIMIT_LOCKS, self._locks)
+        tree = self.follow(leader, folder, on_end, access)
+        tree.mark = mark
+        return tree
 
     def follow(self, leader: int, folder: str, on_end: Callable[[], object], access: ProcessAccess) -> Tree:
         """If a launcher starts the payload, `leader` is above that, and `finish` or `lose` ends the tree."""
@@ -187,29 +200,40 @@ class Supervisor:
         return is_alone and not any(state and state.stopped for state in states)
 
     def _reap(self) -> None:
-        while True:
-            try:
-                pid, status, usage = os.wait4(-1, os.WNOHANG)
-            except ChildProcessError:
-                break
-            if not pid:
-                break
-            self._record(pid, status, usage)
+        with contextlib.suppress(ChildProcessError):
+            # An orphan may come and go between two samples, and says whose it was only until it is reaped.
+            while dead := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT):
+                payer = self._payer(dead.si_pid)
+                # Another thread may be waiting for it too.
+                with contextlib.suppress(ChildProcessError):
+                    self._record(*os.wait4(dead.si_pid, 0), payer)
         if self._ending:
             self._claim_orphans()
             self._kill_leftovers()
 
-    def _record(self, pid: int, status: int, usage: resource.struct_rusage) -> None:
+    def _payer(self, pid: int) -> Tree | None:
+        """The tree that a dead child's usage counts for."""
+        if (tree := self._trees.get(pid)) and tree.status is None and not tree.access.is_launched:
+            return tree
+        if len(suspects := self._suspects.get(pid, [])) == 1:
+            return suspects[0]
+        if pid in self._not_payloads:
+            return None
+        process, mark = procfs.status(pid), None
+        with contextlib.suppress(OSError):
+            mark = resource.prlimit(pid, _RLIMIT_LOCKS)[0] or None
+        trees = (tree for tree in self._trees.values() if not tree.access.is_launched)
+        return next((t for t in trees if t.mark == mark or (process and process.group == t.leader)), None)
+
+    def _record(self, pid: int, status: int, usage: resource.struct_rusage, payer: Tree | None) -> None:
         self._not_payloads.discard(pid)
-        owners = self._suspects.pop(pid, [])
-        tree = self._trees.get(pid)
-        if tree and tree.status is None and not tree.access.is_launched:
-            self._note_end(tree, status)
-            owners = [tree]
-        if len(owners) == 1:
-            owners[0].orphans.discard(pid)
-            owners[0].reaped_cpu_seconds += usage.ru_utime + usage.ru_stime
-            owners[0].largest_process_kb = max(owners[0].largest_process_kb, usage.ru_maxrss)
+        for suspect in self._suspects.pop(pid, ()):
+            suspect.orphans.discard(pid)
+        if payer:
+            if pid == payer.leader and payer.status is None:
+                self._note_end(payer, status)
+            payer.reaped_cpu_seconds += usage.ru_utime + usage.ru_stime
+            payer.largest_process_kb = max(payer.largest_process_kb, usage.ru_maxrss)
 
     def _note_end(self, tree: Tree, status: int) -> None:
         tree.status = status

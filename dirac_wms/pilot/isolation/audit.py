@@ -7,6 +7,7 @@ import json
 import os
 import time
 
+from dirac_wms.pilot.host import node
 from dirac_wms.wire.messages import Assignment
 
 
@@ -14,7 +15,7 @@ class AuditLog:
     """A line of JSON for each event. Its methods raise OSError."""
 
     def __init__(self, path: str) -> None:
-        self._host = os.uname().nodename
+        self._host = node.name()
         self.path = path.replace("{host}", self._host)
 
     def check(self) -> None:

@@ -38,6 +38,7 @@ class Needs(NamedTuple):
     has_gpus: bool = False
     writable: Sequence[str] = ()
     readable: Sequence[str] = ()
+    links: Mapping[str, str] = {}  # with their targets
 
 
 class Plan:
@@ -54,7 +55,7 @@ class Plan:
         }
         self.rules.update(dict.fromkeys([root, *needs.readable], READ))
         self.rules.update(dict.fromkeys([f"{root}/own", *writable], WRITE))
-        self._links = view.links
+        self._links = {**view.links, **needs.links}
         patterns = ("/dev/fuse", *(_GPU_DEVICES if needs.has_gpus else ()))
         self._devices = [path for pattern in patterns for path in glob.glob(pattern)]
         self._private = [place for place in TEMPORARY if self.rules.get(place) == COVER]

@@ -14,7 +14,7 @@ from typing import Any
 from dirac_wms.pilot.common.confinement import Confinement
 from dirac_wms.pilot.common.errors import Verdict
 from dirac_wms.pilot.common.loop import Loop, Timer
-from dirac_wms.pilot.host import safe_fs
+from dirac_wms.pilot.host import safe_fs, short_path
 from dirac_wms.pilot.host.spawn import Command
 from dirac_wms.pilot.isolation import bubblewrap, entry, landlock, methods
 from dirac_wms.pilot.isolation.helper import Helpers
@@ -45,6 +45,7 @@ class Maker:
         self._method = method
         self._scratch = scratch
         self._shown = shown
+        self._links = {link: scratch} if (link := short_path.of(scratch)) else {}
         self._numbers = itertools.count(1)
         self._features = landlock.features()
         arguments = survey_arguments(settings, scratch, programs, file_systems)
@@ -88,7 +89,8 @@ class Maker:
 
     def _open(self, sandbox: Sandbox, view: View, needs: Needs) -> None:
         readable = [self.helpers.code, *map(os.path.realpath, (*self._shown, *needs.readable))]
-        plan, path = Plan(view, sandbox.root, needs._replace(readable=readable)), f"{sandbox.root}/plan"
+        plan = Plan(view, sandbox.root, needs._replace(readable=readable, links=self._links))
+        path = f"{sandbox.root}/plan"
         told: dict[str, Any] = {"closes_abstract_sockets": False, "closes_unix_sockets": False}
         # Only bubblewrap goes by names, which another account may have made lead elsewhere.
         doubtful = view.replaceable if self._method == "bubblewrap" else ()

@@ -15,6 +15,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from dirac_wms.pilot.common.confinement import Confinement
+from dirac_wms.pilot.host import node
 from dirac_wms.pilot.isolation.rules import (
     COVER,
     IF_PUBLIC,
@@ -187,7 +188,7 @@ def survey_arguments(
         *[(path, COVER) for path in (scratch, *settings.hide)],
     ]
     if settings.audit_log:
-        given.append((settings.audit_log.replace("{host}", os.uname().nodename), COVER))
+        given.append((settings.audit_log.replace("{host}", node.name()), COVER))
     user, groups = _account_names()
     names = {user, user[:1], user[:2], str(os.geteuid()), *groups.values(), *_ABOVE_USERS_FOLDERS}
     leads = [path for value in os.environ.values() for path in value.split(":") if path.startswith("/")]

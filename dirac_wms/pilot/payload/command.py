@@ -13,6 +13,7 @@ import zlib
 from collections.abc import Mapping
 
 from dirac_wms.pilot.common.errors import Verdict
+from dirac_wms.pilot.host import gpus as devices
 from dirac_wms.pilot.host.procfs import MARKER
 from dirac_wms.pilot.host.spawn import DEFAULT_PATH, MALFORMED
 from dirac_wms.pilot.host.spawn import SHELL as SHELL
@@ -30,6 +31,13 @@ _GZIP = 31
 _SHELLS_OWN = {BEFORE_SETUP, "PWD", "OLDPWD", "SHLVL", "_"}
 _PROXIES = ("http_proxy", "https_proxy", "ftp_proxy", "all_proxy", "no_proxy")
 _INHERITED = {"PATH", "HOME", "LANG", "LANGUAGE", *_PROXIES, *map(str.upper, _PROXIES)}
+# Without these, a library starts a thread for each core of the node.
+_OPENMP = "OMP_NUM_THREADS"
+_ABOVE_OPENMP = ("OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "BLIS_NUM_THREADS", "NUMEXPR_NUM_THREADS")
+_OTHER_THREADS = (
+    *("NUMBA_NUM_THREADS", "JULIA_NUM_THREADS", "RAYON_NUM_THREADS", "TF_NUM_INTRAOP_THREADS"),
+    *("ROOT_MAX_THREADS", "GOMAXPROCS", "PYTHON_CPU_COUNT"),
+)
 _BOM = b"\xef\xbb\xbf"
 # Linux takes at most 128 kB in one argument, and a character may have four bytes.
 _LONGEST_LINE_CHARACTERS = 32_000
@@ -64,7 +72,7 @@ def build(
     account = account_name(os.geteuid() if workspace.uid is None else workspace.uid)
     environment = {
         **base,
-        "TMPDIR": workspace.temporary,
+        "TMPDIR": workspace.short_temporary,
         "USER": account,
         "LOGNAME": account,
         # What DIRAC's jobs read.
@@ -73,8 +81,9 @@ def build(
         "DIRACSITE": base["DIRAC_WMS_SITE"],
         "DIRAC_PROCESSORS": str(job["cores"]),
         "DIRAC_WHOLENODE": "False",
+        **_thread_counts(job),
         **job.get("environment", {}),
-        "CUDA_VISIBLE_DEVICES": ",".join(gpus),
+        **devices.own().variables(gpus),
         "DIRAC_WMS_JOB_ID": str(job_id),
         "DIRAC_WMS_ATTEMPT": str(attempt),
         "DIRAC_WMS_SITE": base["DIRAC_WMS_SITE"],
@@ -94,6 +103,14 @@ def build(
     if job.get("shell_arguments"):
         return _by_shell(f"{shlex.quote(program)} {job['shell_arguments']}", workspace, environment)
     return Command(program, [program, *job.get("arguments", ())], environment)
+
+
+def _thread_counts(job: Assignment) -> dict[str, str]:
+    """Libraries that would follow the job's own OMP_NUM_THREADS are left to do so."""
+    followers = () if _OPENMP in job.get("environment", ()) else _ABOVE_OPENMP
+    # A job on several nodes has a process for each of its cores.
+    count = "1" if job.get("node_groups") else str(job["cores"])
+    return dict.fromkeys((_OPENMP, *followers, *_OTHER_THREADS), count)
 
 
 @functools.cache

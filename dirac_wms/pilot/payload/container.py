@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 
 from dirac_wms.pilot.common.confinement import Confinement
 from dirac_wms.pilot.common.errors import Verdict
+from dirac_wms.pilot.host import gpus
 from dirac_wms.pilot.isolation.rules import SYSTEM
 from dirac_wms.pilot.payload.workspace import Workspace
 
@@ -38,6 +39,8 @@ class Apptainer:
         if image == self.trial_image:
             readable += filter(os.path.exists, SYSTEM)
         binds = [*workspace.areas, *filter(os.path.exists, [*settings.bind_writable, *workspace.shared])]
+        if workspace.short_temporary != workspace.temporary:
+            binds.append(f"{workspace.temporary}:{workspace.short_temporary}")
         binds += [f"{path}:{path}:ro" for path in dict.fromkeys(readable)]
         variables = {
             **dict.fromkeys(("APPTAINER_CACHEDIR", "APPTAINER_CONFIGDIR", "APPTAINER_TMPDIR"), work),
@@ -50,7 +53,7 @@ class Apptainer:
             *(self.program, "--silent", "exec", "--contain", "--no-home", "--pid", "--ipc", "--no-eval"),
             *("--workdir", work, "--pwd", workspace.folder),
             *[word for bind in binds for word in ("--bind", bind)],
-            *(["--nv"] if has_gpus else []),
+            *(gpus.own().container_options if has_gpus else []),
             *([] if os.path.isdir(source) or self._can_mount_files(workspace) else ["--unsquash"]),
             *settings.apptainer_options,
             source,

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from dirac_wms.pilot.common.errors import Limit, Verdict
 from dirac_wms.pilot.common.loop import Loop, Timer
-from dirac_wms.pilot.host import procfs
+from dirac_wms.pilot.host import procfs, scratch_faults
 from dirac_wms.pilot.host.cgroups import Cgroup, Cgroups
 from dirac_wms.pilot.host.node import MB
 from dirac_wms.pilot.host.sampler import Sampler
@@ -20,8 +20,6 @@ from dirac_wms.pilot.host.supervisor import Tree
 from dirac_wms.pilot.payload.workspace import Workspace
 from dirac_wms.wire.messages import Assignment
 from dirac_wms.wire.sandbox import size_in_words
-
-DISK_FULL = "The worker's scratch disk is full"
 
 _FIRST_SECONDS = 0.2
 _USUAL_SECONDS = 2.0
@@ -34,8 +32,6 @@ _SLOW_SECONDS = 0.05
 # A job fails for a log above the sandbox limit. At this many times that, it isn't left to fill the disk.
 _FLOOD_FACTOR = 4
 _SMALLEST_FLOOD_BYTES = 16 * MB
-# On a full disk, a payload that holds this share of it is stopped so that the others can go on.
-_HOG_SHARE = 0.1
 # For so long a payload waits for room for its log.
 _LOG_PATIENCE_SECONDS = 60.0
 
@@ -140,13 +136,15 @@ class Watchdog:
 
     def judge(self) -> None:
         hogs = self._hog_bytes and self._disk_bytes >= self._hog_bytes
-        if verdict := self.excess() or (Verdict("lost", DISK_FULL) if hogs else None):
+        if verdict := self.excess() or (Verdict("lost", scratch_faults.FULL) if hogs else None):
             self._on_excess(verdict)
             return
         pause = self._pause_seconds = min(1.5 * self._pause_seconds, _USUAL_SECONDS)
         now_bytes = self._peak_bytes + self._log_bytes
         if now_bytes < self._last_bytes + 4 * MB:
             pause = max(pause, min(self._rest(self._cost_seconds), _LONGEST_SECONDS))
+        if limit := self._job.get("cpu_limit_seconds"):
+            pause = min(pause, max(_FIRST_SECONDS, (limit - self.cpu_seconds) / self._job["cores"]))
         self._last_bytes = now_bytes
         self._context.sampler.add(self, max(pause, self._cost_seconds / _MOST))
 
@@ -196,7 +194,8 @@ class Watchdog:
         self.is_slow = self.is_slow or max(self._cost_seconds, sample.disk_cost_seconds) > _SLOW_SECONDS
 
     def _check_room(self) -> None:
+        """On a full disk, a payload that holds much of it is stopped so that the others can go on."""
         with contextlib.suppress(OSError):
             disk = os.statvfs(self._workspace.root)
             is_full = disk.f_bavail * disk.f_frsize < MB
-            self._hog_bytes = int(_HOG_SHARE * disk.f_blocks * disk.f_frsize) if is_full else 0
+            self._hog_bytes = int(scratch_faults.HOG_SHARE * disk.f_blocks * disk.f_frsize) if is_full else 0

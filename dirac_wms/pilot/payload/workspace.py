@@ -76,6 +76,11 @@ class Workspace:
         return self._inputs if self._job.get("merged") else ()
 
     @property
+    def short_temporary(self) -> str:
+        """What the payload is told is its TMPDIR."""
+        return self._scratch.shorten(self.temporary)
+
+    @property
     def staging(self) -> str:
         """For the pilot's own files, if the attempt moves data."""
         return f"{self.temporary}/.dirac-wms"

@@ -12,6 +12,7 @@ from pathlib import Path
 
 from dirac_wms.pilot import merge
 from dirac_wms.pilot.common.errors import Verdict
+from dirac_wms.pilot.host import gpus as devices
 from dirac_wms.pilot.host.spawn import DEFAULT_PATH
 from dirac_wms.pilot.merge import results
 from dirac_wms.pilot.payload import command, job_folder
@@ -27,7 +28,6 @@ from dirac_wms.wire.staging import Fault
 
 _FIELDS = frozenset(("stage_in", "output_data", "keep_output"))
 _LOGICAL = "lfn:"
-_PILOTS_OWN = ("DIRAC_WMS_", "CUDA_VISIBLE_DEVICES")
 _VERDICT_BYTES = 1024 * 1024
 
 
@@ -106,7 +106,8 @@ class JobData:
         from dirac_wms.pilot.payload.wrapper_scripts import export_lines
 
         # The job's PATH is for the image, and Apptainer would put the image's variables above the job's.
-        own = {k: v for k, v in self._job.get("environment", {}).items() if not k.startswith(_PILOTS_OWN)}
+        reserved = ("DIRAC_WMS_", *devices.own().variables(()))
+        own = {k: v for k, v in self._job.get("environment", {}).items() if not k.startswith(reserved)}
         inside = Path(self._workspace.staging, "environment")
         inside.write_bytes(os.fsencode("\n".join([*export_lines(own, in_image=True), 'exec "$@"\n'])))
         runner = f"PATH={DEFAULT_PATH}; exec {words} {shlex.join([command.SHELL, str(inside)])}"

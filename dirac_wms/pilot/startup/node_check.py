@@ -7,9 +7,11 @@ import os
 
 from dirac_wms.pilot.common.config import PilotConfig
 from dirac_wms.pilot.common.node_facts import Findings
-from dirac_wms.pilot.host import deadlines, node
+from dirac_wms.pilot.host import node
+from dirac_wms.pilot.host.deadlines import Deadlines
 from dirac_wms.pilot.host.lifetime import Lifetime
 from dirac_wms.pilot.payload.starter import Starter
+from dirac_wms.wire.messages import Node
 from dirac_wms.wire.startup import FAULT_ATTRIBUTE, FAULT_PREFIX
 
 log = logging.getLogger(__name__)
@@ -18,8 +20,13 @@ log = logging.getLogger(__name__)
 class Prepared:
     """Make it before the supervisor, which would take the programs that it runs for a payload's orphans."""
 
-    def __init__(self, config: PilotConfig, scratch: str, sandbox: tuple[str, str] | None) -> None:
-        """`sandbox` is the method that works and the fault, if the CE's setting asks for a sandbox."""
+    def __init__(
+        self, config: PilotConfig, scratch: str, sandbox: tuple[str, str] | None, fault: str
+    ) -> None:
+        """`sandbox` is the method that works and the fault, if the CE's setting asks for a sandbox.
+
+        `fault` is what is already known to be wrong with the node.
+        """
         self._config = config
         self.fault = ""
         self.lifetime = Lifetime(config)
@@ -28,17 +35,22 @@ class Prepared:
         self._own = self.node["attributes"]
         # In direct mode the batch job's limits are the one job's, and the agent answers for them.
         has_life = bool(config.url)
-        if has_life and (deadline := deadlines.earliest(os.environ, self.node["total"]["cores"])):
-            self.lifetime.heed_batch_system(*deadline)
+        self.deadlines = Deadlines(os.environ, self.node["total"]["cores"]) if has_life else None
+        if self.deadlines:
+            self.lifetime.heed_batch_system(*self.deadlines.earliest())
+        if shortfall := node.shortfall(config, self.node["total"]):
+            log.warning("It offers less, since %s", shortfall)
+            # In direct mode the job has been matched to all that was asked for.
+            fault = fault or (shortfall if config.trial or not has_life else "")
         findings = Findings(self._own)
-        if config.manifests:
+        if config.manifests and not fault:
             from dirac_wms.pilot.startup.validation import validate
 
             findings = validate(
                 config, scratch, self._own, self.node["total"]["cores"], self.lifetime.leave_at
             )
         self.starter = Starter(config, scratch, findings, sandbox)
-        fault = findings.fault or self.starter.fault
+        fault = fault or findings.fault or self.starter.fault
         try:
             self.lifetime.heed(findings.attributes if has_life else {})
         except ValueError as error:
@@ -47,16 +59,30 @@ class Prepared:
             self.fail(fault)
         else:
             self._advertise(findings)
+        self._sound = self.node
 
     def fail(self, cause: str) -> None:
         """It offers nothing from now on, so nobody counts it as idle, and its idle time is its hold."""
         self.fault = FAULT_PREFIX + " ".join(cause.encode(errors="replace").decode().split())[:800]
         self.lifetime.idle_seconds = self._config.failure_hold_seconds
         log.error("%s", self.fault)
-        self.node = {
+        self.node = self._faulty(self.fault)
+
+    def update(self, passing_fault: str) -> None:
+        """After its deadline has moved, or a fault that may pass has come or gone."""
+        if self.fault:
+            return
+        if passing_fault:
+            self.node = self._faulty(FAULT_PREFIX + passing_fault)
+        else:
+            attributes = {**self._sound["attributes"], **self.lifetime.attributes()}
+            self.node = {**self._sound, "attributes": attributes}
+
+    def _faulty(self, fault: str) -> Node:
+        return {
             "host": self.node["host"],
             "total": {**self.node["total"], "cores": 0},
-            "attributes": {**self._own, FAULT_ATTRIBUTE: self.fault},
+            "attributes": {**self._own, FAULT_ATTRIBUTE: fault},
         }
 
     def _advertise(self, findings: Findings) -> None:

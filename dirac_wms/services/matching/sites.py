@@ -20,6 +20,7 @@ from dirac_wms.services.jobdb.attempts import OPEN_ATTEMPTS, end_attempt, is_ope
 from dirac_wms.services.jobdb.ledger import JobDb, Ledger, Source
 from dirac_wms.services.jobdb.records import iso_time
 from dirac_wms.services.matching.resources import CeShape, PilotState, Resource, resource
+from dirac_wms.wire.startup import FAULT_ATTRIBUTE
 
 # An agent registers again at least once a minute.
 _SILENT_AGENT_SECONDS = 300
@@ -77,6 +78,7 @@ class Ce:
     pilots: int
     queued_pilots: int
     idle_cores: int  # in its running pilots
+    fault: str = ""  # why one of those takes no job
 
     @property
     def is_live(self) -> bool:
@@ -131,12 +133,14 @@ def survey(tx: Transaction) -> list[Ce]:
     busy = {pilot_id: int(cores) for pilot_id, cores in tx.rows(_BUSY_CORES)}
     running: Counter[tuple[str, str]] = Counter()
     idle: Counter[tuple[str, str]] = Counter()
+    faults: dict[tuple[str, str], str] = {}
     queued = {(site, ce): count for site, ce, count in tx.rows(_QUEUED)}
     for row in tx.rows(_RUNNING.where(pilots.c.lease_seconds == 0)):
         running[row.site, row.ce] += 1
-        idle[row.site, row.ce] += max(
-            resource(row.site, row.shape, row.node).total.cores - busy.get(row.id, 0), 0
-        )
+        pilot = resource(row.site, row.shape, row.node)
+        idle[row.site, row.ce] += max(pilot.total.cores - busy.get(row.id, 0), 0)
+        if fault := pilot.attributes.get(FAULT_ATTRIBUTE):
+            faults[row.site, row.ce] = f"Its pilot on {pilot.host} takes no job. {fault}"
     return [
         Ce(
             msgspec.json.decode(row.shape, type=CeShape),
@@ -146,6 +150,7 @@ def survey(tx: Transaction) -> list[Ce]:
             running[row.site, row.name],
             queued.get((row.site, row.name), 0),
             idle[row.site, row.name],
+            faults.get((row.site, row.name), ""),
         )
         for row in tx.rows(sa.select(ces).order_by(ces.c.site, ces.c.name))
     ]
@@ -173,6 +178,8 @@ class Sites:
             # A PC takes one pilot for all its slots, and stays available while one of them is free.
             has_free_slot = shape.type == "local" and ce.idle_cores > 0
             reason = shape.reason if ce.agent_is_live else "its agent has stopped calling"
+            if ce.fault and ce.agent_is_live and (shape.type == "local" or not reason):
+                reason = ce.fault
             if shape.refusals and not reason:
                 reason = f"Its batch system refuses some jobs: {shape.refusals[-1].reason}"
             if shape.refused_sizes and not reason:

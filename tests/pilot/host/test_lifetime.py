@@ -1,5 +1,6 @@
 """Deadlines, retirement, and what a killed pilot leaves."""
 
+import math
 import os
 import signal
 import time
@@ -117,6 +118,48 @@ def test_a_pilot_hands_back_a_job_that_would_outlast_its_batch_job(server, start
     assert (report["outcome"], "less time left" in report["message"]) == ("returned", True)
     assert server.calls[0]["seconds_left"] < 3570
     assert end - 33 <= server.calls[0]["node"]["attributes"]["GLIDEIN_ToDie"] <= end - 30
+
+
+def test_slurm_is_asked_again_and_its_last_answer_outlasts_its_silence(clock, tmp_path):
+    def left_after(seconds, answer):
+        (tmp_path / "squeue").write_text(f"#!/bin/sh\n{answer}")
+        (tmp_path / "squeue").chmod(0o755)
+        clock.seconds += seconds
+        found.refresh(lambda _: None)
+        return found.earliest()[0]
+
+    environment = {"PATH": str(tmp_path), "SLURM_JOB_ID": "7", "SLURM_JOB_END_TIME": str(NOW + 9000)}
+    found = deadlines.Deadlines(environment, 1)
+    assert left_after(10, "echo 50:00") == 8990
+    assert left_after(600, "echo 50:00") == 3000
+    assert left_after(600, "exit 1") == 2400
+    assert left_after(600, "echo UNLIMITED") == math.inf
+
+
+def test_a_shutdown_that_moves_is_heeded(server, start, tmp_path):
+    def move(seconds):
+        (tmp_path / "new").write_text(str(end := int(time.time()) + seconds))
+        (tmp_path / "new").replace(tmp_path / "shutdowntime")
+        return end
+
+    def advertised_end():
+        return [call for call in server.calls if "node" in call][-1]["node"]["attributes"]["GLIDEIN_ToDie"]
+
+    move(9000)
+    pilot = start(environment={"MACHINEFEATURES": str(tmp_path)})
+    job = shell("true", wall_seconds=3600)
+    assert server.run(job)["outcome"] == "succeeded"
+    end = move(1000)
+    assert server.run(job)["outcome"] == "returned"
+    assert server.calls[-1]["seconds_left"] < 1000 and end - 33 <= advertised_end() <= end - 29
+    move(9000)
+    assert server.run(job)["outcome"] == "succeeded"
+    # With no job about to start, only its own clock makes it look.
+    running = server.add(shell("sleep 600"))
+    until(lambda: server.told(running, "started"))
+    move(-5)
+    report = server.result(running)
+    assert (report["outcome"], report["message"], pilot.wait()) == ("evicted", "The pilot's time ran out", 0)
 
 
 def test_an_idle_pilot_leaves_at_retirement_and_does_not_wait_out_its_call(server, start):

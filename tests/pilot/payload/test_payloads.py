@@ -63,9 +63,20 @@ def test_the_environment_is_built_and_not_inherited(server, start):
         "here",
         "2",
     ]
-    assert found["TMPDIR"].startswith(f"{pilot.scratch}/")
+    assert os.path.realpath(found["TMPDIR"]).startswith(f"{pilot.scratch}/")
     assert not {"SECRET", "DIRAC_WMS_TOKEN"} & found.keys()
     assert TOKEN not in str(found) + pilot.log.read_text()
+
+
+def test_threads_are_as_many_as_the_jobs_cores_unless_it_says_otherwise(server, pilot):
+    script = "echo $OMP_NUM_THREADS $OPENBLAS_NUM_THREADS $MKL_NUM_THREADS $GOMAXPROCS"
+    for more, said in (
+        ({}, b"1 1 1 1\n"),
+        ({"cores": 2, "environment": {"MKL_NUM_THREADS": "7"}}, b"2 2 7 2\n"),
+        # OpenBLAS and MKL then follow it.
+        ({"cores": 2, "environment": {"OMP_NUM_THREADS": "5"}}, b"5 2\n"),
+    ):
+        assert server.file(server.run(shell(script, **more))) == said
 
 
 def test_a_payload_inherits_no_descriptor_and_no_blocked_or_ignored_signal(server, pilot):

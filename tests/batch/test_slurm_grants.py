@@ -1,0 +1,58 @@
+"""What pilots on a real Slurm offer, and the faults of its site, in both modes."""
+
+import json
+
+import pytest
+
+from tests.batch.contract import start_agent
+from tests.batch.direct_trial import offline_ce
+from tests.support.batch import REAL, real_system
+from tests.support.cluster import Cluster, until
+
+pytestmark = [*REAL, pytest.mark.e2e]
+
+NO_RETRY = 'Executable = "/bin/true"; RetryCount = 0; ShallowRetryCount = 0;'
+
+
+@pytest.fixture(scope="module")
+def slurm():
+    with real_system("slurm") as system:
+        yield system
+
+
+@pytest.fixture
+def cluster(slurm, tmp_path):
+    with Cluster(tmp_path) as cluster:
+        cluster.start_server()
+        yield cluster
+    slurm.run("scancel", "--partition=main")
+    until(lambda: not slurm.run("squeue", "-h"), "an empty queue")
+
+
+def reason(cluster):
+    return "".join(ce["Reason"] for site in cluster.client.sites() for ce in site["CEs"])
+
+
+def test_a_pilot_offers_what_slurm_granted_and_not_what_it_was_told(slurm, cluster):
+    less = ["--cpus-per-task=1", "--mem=700M"]
+    ce = slurm.settings(type="slurm", poll_seconds=0.3, slots=2, memory_mb=3000, directives=less)
+    config = cluster.write("doctor.yaml", json.dumps({"site": "north", "ces": [ce]}))
+    found = cluster.json("doctor", "--config", config, code=1)[-1]
+    assert "only 1 of the 2 cores and 700 of the 3000 MB of memory" in found["Message"]
+    start_agent(cluster, ce)
+    job = cluster.submit(NO_RETRY)
+    cluster.await_state(job, "Outputready")
+    assert {pilot["Cores"] for pilot in cluster.client.pilots(site="here") if pilot["Started"]} == {1}
+
+
+@pytest.mark.parametrize("fault", ["setup", "scratch"])
+def test_in_direct_mode_a_sites_fault_spends_no_retry(slurm, cluster, fault):
+    (closed := slurm.folder / f"closed-{fault}").touch()
+    given = {"setup": f"touch {closed}/file\ntrue"} if fault == "setup" else {"scratch": str(closed)}
+    start_agent(cluster, offline_ce(slurm, type="slurm", spool=f"{slurm.folder}/spool-{fault}", **given))
+    job = cluster.submit(NO_RETRY)
+    until(lambda: "Not a directory" in reason(cluster), "the site to say so")
+    closed.unlink()
+    closed.mkdir()
+    assert cluster.await_state(job, "Outputready")["Attempts"] > 1
+    assert fault in cluster.cli("history", job).stdout
