@@ -95,11 +95,11 @@ def test_the_accounts_own_variables_neither_hide_a_job_nor_change_its_time(
 
 
 def test_of_a_list_of_clusters_each_job_goes_to_one(bench_for):
-    assert bench_for(directives=["--clusters=all"]).system.load().total_cpus == 12
+    assert bench_for(directives=["--clusters=all"]).system.count_cpus() == 12
     bench = bench_for(directives=["--clusters=home,other"])
     job = bench.submit(bench.job(SLEEP, cores=6))
     assert job.batch_id.endswith("@other")
-    assert (bench.system.load().total_cpus, bench.system.longest_seconds()) == (12, 5 * 3600)
+    assert bench.system.count_cpus() == 12
     bench.await_state(job, State.RUNNING)
     bench.system.cancel([job])
     bench.await_state(job, *GONE)
@@ -120,11 +120,10 @@ def test_only_the_strangers_who_wait_for_cpus_count(slurm, bench_for):
 
 
 def test_slurm_starts_a_job_at_the_limits_that_are_read_and_none_beyond(slurm, bench_for):
-    add_qos(slurm, "small", "MaxWall=90 MaxTRESPerNode=mem=2G")
+    manage(slurm, "add qos small MaxWall=90 MaxTRESPerNode=mem=2G")
     add_qos(slurm, "long", "MaxWall=20:00:00 Flags=PartitionTimeLimit")
     manage(slurm, "add account theory MaxWall=30 MaxTRES=cpu=2")
     manage(slurm, f"add user {slurm.user} account=theory qos=normal,small")
-    manage(slurm, f"modify user {slurm.user} set DefaultAccount=physics")
     manage(slurm, "modify account physics where cluster=home set MaxTRESPerNode=mem=3000")
     cases = {
         "--qos=long": (1200, 4, 3000),

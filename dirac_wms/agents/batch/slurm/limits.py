@@ -3,7 +3,7 @@
 import logging
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 from dirac_wms.agents.batch.errors import BatchError
 from dirac_wms.agents.batch.slurm import units
@@ -112,7 +112,7 @@ class Cluster:
                 account = users[0]["DefaultAccount"] if users else ""
             associations = self._table(["association", f"user={user}", cluster], _ASSOCIATION)
         except BatchError as error:
-            log.info("Slurm doesn't show the limits of the QOS and the association: %s", error)
+            _say_once(error.message)
             return [], {}
         return [each for each in associations if each["Account"] == account], known
 
@@ -127,6 +127,11 @@ class Cluster:
         ]
         # Free text, such as why a node is down, comes last. So the first of a name counts.
         return [dict(reversed(re.findall(r"(?<!\S)(\w+)=(\S*)", line))) for line in lines]
+
+
+@lru_cache(maxsize=16)
+def _say_once(complaint: str) -> None:
+    log.info("Slurm doesn't show the limits of the QOS and the association: %s", complaint)
 
 
 def _default_qos(association: Record) -> str:
