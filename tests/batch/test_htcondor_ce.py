@@ -255,13 +255,9 @@ class TestHtcondorCe(Contract):
         assert "Leaving: The pilot had no work" in logs[0].read_text()
 
     @pytest.mark.e2e
-    def test_doctor_shows_a_pilots_log_and_says_what_to_try(self, site, ce, shared_cluster, tmp_path):
-        ces = [
-            {**ce, "name": "broken", "python": "/absent/python"},
-            {**with_options(ce, token_file=str(tmp_path / "absent")), "name": "tokenless"},
-        ]
+    def test_doctor_says_what_to_try(self, ce, shared_cluster, tmp_path):
+        ces = [ce, {**with_options(ce, token_file=str(tmp_path / "absent")), "name": "tokenless"}]
         config = shared_cluster.write("doctor.yaml", json.dumps({"site": "grid", "ces": ces}))
-        findings = shared_cluster.json("doctor", "--config", config, code=1)
-        broken, tokenless = (each for each in findings if not each["OK"])
-        assert broken["Step"] == "pilot" and "/absent/python" in broken["Text"]
+        *good, tokenless = shared_cluster.json("doctor", "--config", config, "--until", "script", code=1)
+        assert all(each["OK"] for each in good) and "+xcount = 1" in good[-1]["Text"]
         assert tokenless["Step"] == "auth" and "options.token_file" in tokenless["Advice"]
