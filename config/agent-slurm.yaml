@@ -41,6 +41,7 @@ ces:
     gpus: 1
     ssh: ana@login.example.org    # with a key that needs no prompt
     ssh_options: [Port=2222]
+    # ssh_socket: ~/.ssh/cluster.sock  # where logins need a second factor: a connection that you open
     work_folder: ~/.dirac-wms/jobs  # over there, and visible to the workers
     environment:                  # for Slurm's commands, and not for jobs
       SLURM_CONF: /etc/slurm/slurm.conf
