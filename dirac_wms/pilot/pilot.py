@@ -33,6 +33,7 @@ from dirac_wms.pilot.sync import PilotSync
 from dirac_wms.wire.errors import Refused, WireError
 from dirac_wms.wire.messages import PROTOCOL, Node, SyncReply, SyncRequest
 from dirac_wms.wire.relay import RelayClient
+from dirac_wms.wire.startup import TIME_RAN_OUT
 from dirac_wms.wire.trust import is_trusted
 
 log = logging.getLogger(__name__)
@@ -129,7 +130,7 @@ class Pilot:
         while timers:
             timers.pop().cancel()
         if lifetime.leave_at < math.inf:
-            leave = partial(self._leave, "The pilot's time ran out")
+            leave = partial(self._leave, TIME_RAN_OUT)
             timers.append(self._loop.after(lifetime.leave_at - now, leave))
         if lifetime.retire_at < lifetime.leave_at:
             timers.append(self._loop.after(lifetime.retire_at - now, self._reach_retirement))

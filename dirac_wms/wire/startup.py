@@ -25,6 +25,8 @@ POLICIES = (*STARTS, *PREEMPTS)
 # These are always whole seconds.
 MAX_WALLTIME, JOB_MAX_TIME, MAX_IDLE = "GLIDEIN_Max_Walltime", "GLIDEIN_Job_Max_Time", "GLIDEIN_Max_Idle"
 LIFETIMES = (MAX_WALLTIME, JOB_MAX_TIME, MAX_IDLE)
+# By this message the server knows a job that has outlasted its pilot.
+TIME_RAN_OUT = "The pilot's time ran out"
 ISOLATION = "GLIDEIN_Glexec_Use"
 NAME_PATTERN = r"[A-Za-z_][A-Za-z0-9_]{0,254}"
 

@@ -22,13 +22,13 @@ from dirac_wms.services.matching.resources import Resource, account_name
 from dirac_wms.services.matching.rules import announce
 from dirac_wms.services.optimizer.limit_growth import Growth
 from dirac_wms.services.optimizer.queue_assignment import other_nodes
+from dirac_wms.wire.startup import TIME_RAN_OUT
 
 # A batch system that ends a job after this much of its time has most likely done so for that reason.
 _MOST_OF_A_LIFE = 0.85
 _LONGEST_QUARANTINE_SECONDS = 24 * 3600
 # Bad jobs that have nowhere else to go would be chosen at each probe, and would keep their node closed.
 _FREE_PROBES = 3
-_TIME_RAN_OUT = "The pilot's time ran out"
 _FAILED_THERE = sa.select(strikes.c.number).where(
     strikes.c.job_id == sa.bindparam("job"),
     strikes.c.node == sa.bindparam("at"),
@@ -178,7 +178,7 @@ def _time_ran_out(message: str, seconds: float, sender: Resource) -> bool:
     life = sender.life_seconds
     if sender.shape.mode == "direct":
         life = min(life, DEFAULT_WALL_SECONDS)
-    return message.startswith(_TIME_RAN_OUT) or seconds >= _MOST_OF_A_LIFE * life
+    return message.startswith(TIME_RAN_OUT) or seconds >= _MOST_OF_A_LIFE * life
 
 
 def _would_end(job: Job, outcome: Outcome) -> bool:
