@@ -19,7 +19,8 @@ def test_jobs_that_are_always_refused_do_not_hold_up_later_ones(tmp_path):
         campaign = cluster.submit(f"{true} Memory = 900000; Parameters = 2000;")
         other, good = cluster.submit(f"{true} Memory = 900001;"), cluster.submit(true)
         ce = {"type": "pbs", "mode": "direct", "environment": pbs.environment, "poll_seconds": 0.5}
-        start_agent(cluster, {**ce, "total_cpus": 100})
+        # More memory than its nodes have, or the server would keep those jobs back by itself.
+        start_agent(cluster, {**ce, "total_cpus": 100, "memory_mb": 1_000_000})
         cluster.await_state(good, "Outputready")
         until(lambda: "Job violates limits" in cluster.cli("history", other).stdout, "the refusal")
         until(
