@@ -16,7 +16,7 @@ kind: ClusterRole
 metadata: {name: dirac-wms-agent-sizes}
 rules:
   - {apiGroups: [""], resources: [nodes], verbs: [list]}
-  # Where the Cluster Autoscaler runs, today's nodes don't limit a pilot's size.
+  # Where the Cluster Autoscaler runs, pilots aren't sized by today's nodes.
   - {apiGroups: [""], resources: [configmaps], resourceNames: [cluster-autoscaler-status], verbs: [get]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1

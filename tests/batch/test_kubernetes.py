@@ -272,7 +272,8 @@ class TestKubernetes(Contract):
         assert kube.objects("jobs", "narrow") == {}
 
     def test_it_tells_sizes_only_where_it_may_see_them(self, kube, bench_for):
-        system = bench_for(kube.ce("sizes")).system
+        bench = bench_for(kube.ce("sizes"))
+        system = bench.system
         assert (system.largest_node(), system.load().total_cpus) == (None, 0)
         kube.apply("kubernetes-role-sizes.yaml", "sizes")
         has = kube.call("GET", "/api/v1/nodes/node")["status"]["allocatable"]
@@ -287,6 +288,7 @@ class TestKubernetes(Contract):
         quota = {"metadata": {"name": "x"}, "spec": {"hard": {"limits.cpu": "1"}}}
         kube.call("POST", "/api/v1/namespaces/sizes/resourcequotas", quota)
         assert (system.largest_node()["memory_mb"], system.count_cpus()) == (500, 1)
+        assert "memory: 500Mi" in system.preview(bench.job())
         status = {"metadata": {"name": "cluster-autoscaler-status"}}
         kube.call("POST", "/api/v1/namespaces/kube-system/configmaps", status)
         assert system.largest_node() is None
@@ -343,4 +345,22 @@ def test_an_untrusted_owners_job_cannot_read_the_token(kube, shared_cluster, sit
     assert '"token": "' in cluster.output(trusted) and "service account" not in cluster.output(trusted)
     assert cluster.output(untrusted) == "65534\n"
     pilot = cluster.client.pilots(site=name)[-1]
-    assert pilot["Isolation"] == "landlock"
+    assert (pilot["Isolation"], pilot["WorkerNode"]) == ("landlock", "node")
+
+
+@pytest.mark.e2e
+def test_doctor_passes_a_good_ce_and_advises_on_bad_ones(kube, shared_cluster):
+    ces = [
+        kube.ce(name="good"),
+        kube.ce(name="namespace", queue="nowhere"),
+        kube.ce(name="image", options={"image": "localhost/absent:1"}),
+    ]
+    config = shared_cluster.write("doctor.yaml", json.dumps({"site": new_name(), "ces": ces}))
+    before = set(kube.objects("jobs"))
+    last = {each["CE"]: each for each in shared_cluster.json("doctor", "--config", config, code=1)}
+    assert (last["good"]["Step"], last["good"]["OK"]) == ("pilot", True)
+    assert "confined by landlock" in last["good"]["Message"]
+    assert "may not create jobs" in last["namespace"]["Message"]
+    assert "kubernetes-role.yaml" in last["namespace"]["Advice"]
+    assert "localhost/absent:1" in last["image"]["Message"] and "options.image" in last["image"]["Advice"]
+    assert set(kube.objects("jobs")) <= before

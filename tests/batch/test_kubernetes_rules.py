@@ -60,7 +60,7 @@ def test_the_pilot_fits_a_secret_with_room_to_spare_and_more_is_refused(tmp_path
 
 def test_a_pod_always_has_a_memory_limit_and_the_ces_platform(tmp_path):
     spec = pod_spec(system(platform="Linux_aarch64"), tmp_path)
-    assert spec["containers"][0]["resources"]["limits"] == {"cpu": "2", "memory": "4000Mi"}
+    assert spec["containers"][0]["resources"]["limits"] == {"cpu": "2", "memory": "4096Mi"}
     assert spec["nodeSelector"] == {"kubernetes.io/os": "linux", "kubernetes.io/arch": "arm64"}
 
 

@@ -14,6 +14,7 @@ from dirac_wms.agents.batch.kubernetes.api import Object
 from dirac_wms.agents.batch.kubernetes.options import Options
 from dirac_wms.agents.settings import CeSettings
 from dirac_wms.core.errors import BadInput
+from dirac_wms.core.pilot_sizes import USUAL_CORE_MEMORY_MB
 from dirac_wms.pilot.host import node
 
 OUR_LABEL = {"app.kubernetes.io/managed-by": "dirac-wms"}
@@ -24,8 +25,6 @@ PRIVATE_FOLDER = "/run/dirac-wms"
 
 _SECRET_FOLDER, _WORK_FOLDER, _SCRATCH = f"{PRIVATE_FOLDER}/secret", f"{PRIVATE_FOLDER}/work", "/scratch"
 _NOBODY = 65534
-# Without a limit, a pilot would offer all of its node's memory.
-_MEMORY_MB_FOR_A_CORE = 2000
 # A Pod's clock starts before its image is pulled, and a Job's before its Pod is scheduled.
 _PULL_SECONDS = 900
 _QUEUE_SECONDS = 7 * 24 * 3600
@@ -40,6 +39,8 @@ class Manifests:
         self._options = options
         self._labels = {**options.labels, **OUR_LABEL}
         self._patch = _read_patch(options.pod_patch, f"CE {settings.name}: options.pod_patch")
+        # For a job that asks for no memory. Without a limit, its pilot would offer all of the node's.
+        self.core_memory_mb = USUAL_CORE_MEMORY_MB
 
     def job(self, job: BatchJob) -> Object:
         spec: Object = {
@@ -118,7 +119,7 @@ class Manifests:
 
     def _container(self, job: BatchJob) -> Object:
         options = self._options
-        amounts = {"cpu": str(job.cores), "memory": f"{job.memory_mb or job.cores * _MEMORY_MB_FOR_A_CORE}Mi"}
+        amounts = {"cpu": str(job.cores), "memory": f"{job.memory_mb or job.cores * self.core_memory_mb}Mi"}
         if job.disk_mb:
             # A Pod that passes this limit is evicted, and the pilot's cache counts.
             amounts["ephemeral-storage"] = f"{job.disk_mb + self._settings.cache_mb}Mi"

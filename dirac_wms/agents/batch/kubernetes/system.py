@@ -18,6 +18,7 @@ from dirac_wms.agents.batch.kubernetes.options import Options
 from dirac_wms.agents.settings import CeSettings
 from dirac_wms.core.errors import BadInput
 from dirac_wms.core.limits import MB
+from dirac_wms.core.pilot_sizes import USUAL_CORE_MEMORY_MB
 from dirac_wms.wire.messages import Resources
 
 _OURS = ",".join(f"{name}={value}" for name, value in manifests.OUR_LABEL.items())
@@ -113,6 +114,8 @@ class System(BatchSystem[Options]):
 
     def largest_node(self) -> Resources | None:
         most = capacity.largest_pod(self._api, self._sample_pod(gpus=1), self.options.gpu_resource)
+        if most and (share := most["memory_mb"] // most["cores"]):
+            self._manifests.core_memory_mb = min(share, USUAL_CORE_MEMORY_MB)
         if most and most["disk_mb"]:
             most["disk_mb"] = max(1, most["disk_mb"] - self.settings.cache_mb)
         return most
