@@ -168,13 +168,14 @@ class TestKubernetes(Contract):
         stuck = {
             "didn't match Pod's node affinity/selector": within_quota,
             "Insufficient memory": submit(memory_mb=10**8),
-            "ImagePullBackOff": submit({"image": "localhost/absent:1"}),
+            'image "localhost/absent:1"': submit({"image": "localhost/absent:1"}),
             'violates PodSecurity "restricted:latest"': submit(host_path),
             "exceeded quota: few, requested: requests.cpu=3": submit((), "quota", cores=3),
             f'secret "{half.name}" not found': (bench, half.ref()),
         }
         assert not await_reason(*within_quota, "Unschedulable").stuck, "an autoscaler has had no time"
         monkeypatch.setattr(states, "AUTOSCALER_SECONDS", 0)
+        monkeypatch.setattr(states, "FAILED_MOUNTS", 2)
         full = await_reason(*submit((), "quota", cores=2), "exceeded quota")
         assert (full.state, full.stuck) == (State.QUEUED, False)
         cpus = int(kube.call("GET", "/api/v1/nodes/node")["status"]["allocatable"]["cpu"])
@@ -183,6 +184,7 @@ class TestKubernetes(Contract):
         for words, (each, ref) in stuck.items():
             until(lambda: await_reason(each, ref, words).stuck, f"{words} to be stuck")  # noqa: B023
             assert each.system.fetch_log(ref) == ""
+            assert each.system.advice(await_reason(each, ref, words).reason)
         assert half.name not in kube.objects("secrets")
         assert within_quota[0].system.count_queued() == 3
 
@@ -237,6 +239,7 @@ class TestKubernetes(Contract):
             ) as refusal:
                 bench.submit(bench.job())
             assert token[-5:] not in refusal.value.message
+            assert "options.kubeconfig" in bench.system.advice(refusal.value.message)
             with pytest.raises(BatchError):
                 bench.system.status([bench.job().ref()])
         private_file(file, f"{signed(3600)}\n".encode())
@@ -349,12 +352,8 @@ def test_an_untrusted_owners_job_cannot_read_the_token(kube, shared_cluster, sit
 
 
 @pytest.mark.e2e
-def test_doctor_passes_a_good_ce_and_advises_on_bad_ones(kube, shared_cluster):
-    ces = [
-        kube.ce(name="good"),
-        kube.ce(name="namespace", queue="nowhere"),
-        kube.ce(name="image", options={"image": "localhost/absent:1"}),
-    ]
+def test_doctor_passes_a_good_ce_and_advises_on_a_bad_one(kube, shared_cluster):
+    ces = [kube.ce(name="good"), kube.ce(name="namespace", queue="nowhere")]
     config = shared_cluster.write("doctor.yaml", json.dumps({"site": new_name(), "ces": ces}))
     before = set(kube.objects("jobs"))
     last = {each["CE"]: each for each in shared_cluster.json("doctor", "--config", config, code=1)}
@@ -362,5 +361,4 @@ def test_doctor_passes_a_good_ce_and_advises_on_bad_ones(kube, shared_cluster):
     assert "confined by landlock" in last["good"]["Message"]
     assert "may not create jobs" in last["namespace"]["Message"]
     assert "kubernetes-role.yaml" in last["namespace"]["Advice"]
-    assert "localhost/absent:1" in last["image"]["Message"] and "options.image" in last["image"]["Advice"]
     assert set(kube.objects("jobs")) <= before

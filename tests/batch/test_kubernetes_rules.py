@@ -151,10 +151,11 @@ def test_a_credential_plug_in_that_hangs_is_timed_out(tmp_path):
         (unschedulable(f"3 {SELECTOR}"), ("Nominated", "Pod should schedule on: nodeclaim/a"), False),
         (unschedulable(f"3 {SELECTOR}"), ("NotTriggerScaleUp", "1 max node group size reached"), False),
         (unschedulable(f"3 {SELECTOR}"), ("NotTriggerScaleUp", f"1 {SELECTOR}"), True),
+        (pod(state={"waiting": {"reason": "ImagePullBackOff"}}), None, True),
         (pod(), ("FailedMount", "driver name cvmfs.csi.cern.ch not found in the list"), False),
     ],
 )
-def test_a_pod_that_may_yet_get_a_node_is_not_stuck(subject, event, stuck):
+def test_a_pod_is_stuck_only_if_waiting_wont_help(subject, event, stuck):
     events = [{"reason": event[0], "message": event[1], "count": 9}] if event else []
     found = states.status("dw1", {}, subject, events, LATER)
     assert (found.state, found.stuck) == (State.QUEUED, stuck)

@@ -2,12 +2,12 @@
 
 import re
 
-# The first that matches is given.
+# The first that matches is given. A pilot's log may speak of our own server in much the same words.
 _ADVICE = {
-    r"can't use the |have expired|check the credentials|CERTIFICATE": (
+    r"can't use the (kubeconfig|service)|Kubernetes at .*(credentials|CERTIFICATE)": (
         "`kubectl get jobs` must work, with no prompt, for `options.kubeconfig` and `options.context`."
     ),
-    r"can't reach Kubernetes|gave no answer in": (
+    r"can't reach Kubernetes|Kubernetes.* gave no answer in": (
         "Check the server's address in the kubeconfig. If it is only slow, raise `command_timeout_seconds`."
     ),
     r"may not .* in the namespace|cannot (create|list|get|delete) resource|namespaces \S+ not found": (

@@ -20,7 +20,7 @@ _BAD_CONTAINER = (
 _NODE_IS_COMING, _NO_NODE_IS_COMING = ("TriggeredScaleUp", "Nominated"), "NotTriggerScaleUp"
 _AUTOSCALER_WAITS = re.compile(r"max .*reached|in backoff|not ready for scale-up")
 # A Secret is made just after its Job, so a few mounts may fail.
-_FAILED_MOUNTS = 5
+FAILED_MOUNTS = 5
 
 _CAUSES = re.compile(r"0/\d+ nodes are available: (.*?)\.(?: |$)")
 # The taints of a node that is cordoned, unwell or starting go away, as may one that isn't named.
@@ -126,7 +126,7 @@ def _pods_wait(pod: Object, events: Sequence[Object], now: float) -> _Wait:
             return _Wait(_words(waiting), stuck=True)
     if fault := _latest(events, "FailedMount", "FailedAttachVolume", "FailedCreatePodSandBox"):
         is_absent = re.search(r'(secret|configmap) "[^"]*" not found', fault.get("message", ""))
-        return _Wait(_words(fault), bool(is_absent) and fault.get("count", 1) >= _FAILED_MOUNTS)
+        return _Wait(_words(fault), bool(is_absent) and fault.get("count", 1) >= FAILED_MOUNTS)
     return _Wait(_words(_container_state(pod).get("waiting", {})) or "Pending")
 
 
