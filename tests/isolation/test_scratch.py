@@ -2,6 +2,7 @@
 
 import os
 import subprocess
+import sys
 
 import pytest
 
@@ -63,6 +64,21 @@ def test_a_fault_that_comes_later_is_the_nodes_and_may_pass(
     on_the_node(cure)
     assert (server.result(later)["outcome"], advertised_fault(server)) == ("succeeded", "")
     assert server.result(number)["outcome"] in ("unfit", "returned", "succeeded")
+
+
+def test_a_local_run_is_refused_on_a_noexec_scratch(tmp_path):
+    (tmp_path / "scratch").mkdir()
+    (tmp_path / "job.jdl").write_text('Executable = "/bin/true";')
+    line = f'scratch=$TMPDIR; {MOUNT.format(",noexec")}; exec "$0" -m dirac_wms run job.jdl'
+    done = subprocess.run(
+        ["unshare", "--mount", "sh", "-ec", line, sys.executable],
+        cwd=tmp_path,
+        env={**os.environ, "HOME": str(tmp_path), "TMPDIR": str(tmp_path / "scratch")},
+        capture_output=True,
+        text=True,
+        timeout=120,
+    )
+    assert done.returncode and "is mounted noexec" in done.stderr
 
 
 @pytest.mark.parametrize("method", ["none", "sudo", "namespaces", "bubblewrap", "landlock"])
