@@ -221,7 +221,7 @@ def test_a_refused_job_is_handed_back_in_slurms_words(site):
 def test_a_batch_job_that_leaves_no_report_says_why_and_is_tried_again(site):
     once = site.cluster.work / "once"
     site.start(setup=f"if mkdir {once}; then echo no such module; exit 7; fi")
-    job = site.cluster.submit('Executable = "/bin/true";')
+    job = site.cluster.submit('Executable = "/bin/true"; ShallowRetryCount = 0;')
     site.cluster.await_state(job, "Outputready")
     assert "exit code 7): The CE's setup failed with code 7: no such module" in site.history(job)
     assert site.batch_jobs() == 2

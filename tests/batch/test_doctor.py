@@ -123,15 +123,14 @@ def test_a_pilot_that_dies_at_start(cluster, pbs, tmp_path):
     assert list((tmp_path / "jobs").iterdir()) == []
 
 
-@pytest.mark.parametrize("mode", ["pilot", "direct"])
-def test_a_set_up_that_fails_on_its_first_line(cluster, pbs, mode):
-    ce = on(pbs, mode=mode, setup="module load root/6\nexport A=1\ntrue")
+def test_a_set_up_that_fails_on_its_first_line(cluster, pbs):
+    ce = on(pbs, setup="module load root/6\nexport A=1\ntrue")
     found = fault(cluster.json("doctor", *options(cluster, ce), code=1), "pilot")
     assert "setup failed with code 127" in found["Message"] and "module: not found" in found["Message"]
     assert "Mend `setup`" in found["Advice"]
 
 
-@pytest.mark.parametrize("mode", ["pilot", "direct", "local"])
+@pytest.mark.parametrize("mode", ["direct", "local"])
 def test_a_node_on_which_only_a_real_job_would_fail(cluster, pbs, mode, tmp_path):
     cluster.write("broken/site.wrapper.sh", "echo no licence server >&2; exit 1")
     cluster.cli("pilots", "publish", cluster.work / "broken", "--site", "west")

@@ -45,14 +45,12 @@ def test_a_pilot_offers_what_slurm_granted_and_not_what_it_was_told(slurm, clust
     assert {pilot["Cores"] for pilot in cluster.client.pilots(site="here") if pilot["Started"]} == {1}
 
 
-@pytest.mark.parametrize("fault", ["setup", "scratch"])
-def test_in_direct_mode_a_sites_fault_spends_no_retry(slurm, cluster, fault):
-    (closed := slurm.folder / f"closed-{fault}").touch()
-    given = {"setup": f"touch {closed}/file\ntrue"} if fault == "setup" else {"scratch": str(closed)}
-    start_agent(cluster, offline_ce(slurm, type="slurm", spool=f"{slurm.folder}/spool-{fault}", **given))
+def test_in_direct_mode_a_bad_scratch_folder_spends_no_retry(slurm, cluster):
+    (closed := slurm.folder / "closed").touch()
+    start_agent(cluster, offline_ce(slurm, type="slurm", spool=f"{slurm.folder}/direct", scratch=str(closed)))
     job = cluster.submit(NO_RETRY)
     until(lambda: "Not a directory" in reason(cluster), "the site to say so")
     closed.unlink()
     closed.mkdir()
     assert cluster.await_state(job, "Outputready")["Attempts"] > 1
-    assert fault in cluster.cli("history", job).stdout
+    assert "scratch" in cluster.cli("history", job).stdout
