@@ -98,8 +98,6 @@ def sqlite_engine(url: sa.URL, connections: int, wal: bool) -> sa.Engine:
 
 def mysql_engine(url: sa.URL, connections: int, silence_seconds: int) -> sa.Engine:
     """The database ends a connection that says nothing for `silence_seconds`, and so frees its locks."""
-    from dirac_wms.db import mysql_choice  # a server on SQLite never loads the driver
-
     engine = sa.create_engine(
         url.difference_update_query([prefix.OPTION]),
         isolation_level="READ COMMITTED",
@@ -120,9 +118,4 @@ def mysql_engine(url: sa.URL, connections: int, silence_seconds: int) -> sa.Engi
     )
     if prefix.OPTION in url.query:
         prefix.use_prefix(engine)
-
-    @sa.event.listens_for(engine, "do_connect")
-    def connect(_dialect: object, _record: object, _values: object, options: dict[str, Any]) -> Any:
-        return mysql_choice.connect(options)
-
     return engine

@@ -9,10 +9,20 @@ import uuid
 from pathlib import Path
 
 import pymysql
+import sqlalchemy as sa
 
 from tests.support.needs import free_port, program
 
 HOW = "apt-get install mariadb-server"
+
+_ports = set()
+
+
+@sa.event.listens_for(sa.Engine, "do_connect")
+def _skip_tls(dialect, _record, _values, options):
+    """This MariaDB has none, and PyMySQL would read the system's CAs for each of thousands of connections."""
+    if dialect.name == "mysql" and options.get("port") in _ports:
+        options["ssl_disabled"] = True
 
 
 def memory_folder():
@@ -33,6 +43,8 @@ class MariaDB:
             self._options.append("--user=root")
         subprocess.run([installer[0], *self._options, *installer[1:]], check=True, capture_output=True)
         self.port = free_port()
+        if server[0].endswith("mariadbd"):
+            _ports.add(self.port)
         self.start()
         self._run("CREATE USER wms@'127.0.0.1' IDENTIFIED BY 'wms'", "GRANT ALL ON *.* TO wms@'127.0.0.1'")
 
