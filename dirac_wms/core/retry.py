@@ -10,6 +10,8 @@ from dirac_wms.core.states import State
 MAX_INTERRUPTIONS = 200
 MAX_BACKOFF_SECONDS = 600.0
 _LONGEST_REFUSAL_SECONDS = 7200.0
+# With MAX_INTERRUPTIONS, a job outlasts an outage of four days.
+_LONGEST_OUTAGE_PAUSE_SECONDS = 1800.0
 
 
 class Outcome(StrEnum):
@@ -22,6 +24,7 @@ class Outcome(StrEnum):
     OUTGROWN = "outgrown"  # stopped for memory or time, and retried with more
     RETURNED = "returned"  # handed back unstarted
     REFUSED = "refused"  # a CE in direct mode could not start it
+    UNAVAILABLE = "unavailable"  # storage could not give its input or take its output, for now
     STOPPED = "stopped"  # killed, held or modified on request
 
 
@@ -67,3 +70,8 @@ def backoff_seconds(spent: Spent, first_seconds: float) -> float:
 def refusal_seconds(spent: Spent, pause_seconds: float) -> float:
     """Outlasts the CE's own pause, so that the job which the CE tries next is another."""
     return min((pause_seconds + 2) * (1 << min(spent.interruptions, 30)), _LONGEST_REFUSAL_SECONDS)
+
+
+def outage_seconds(spent: Spent) -> float:
+    """The pause after storage was unavailable. Only another attempt can tell that it is back."""
+    return min(refusal_seconds(spent, 0), _LONGEST_OUTAGE_PAUSE_SECONDS)

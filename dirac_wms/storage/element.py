@@ -161,7 +161,7 @@ def absent(element: str, path: str) -> NotFound:
 
 
 def trouble(element: str, action: str, path: str, cause: object) -> Unavailable:
-    return Unavailable(f"storage element {element} can't {action} {path!r}: {cause}")
+    return Unavailable(f"storage element {element} can't {action} {path!r}: {cause}", element=element)
 
 
 def misconfigured(settings: ElementSettings, cause: str) -> BadInput:

@@ -19,6 +19,10 @@ class Busy(Unreachable):
         self.seconds = seconds
 
 
+class StorageDown(Unreachable):
+    """The server answered, but a storage element behind it failed. The message has that element's words."""
+
+
 class Refused(WireError):
     """The server answered, and said no."""
 

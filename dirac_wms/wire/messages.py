@@ -46,7 +46,8 @@ FileKind = Literal["stdout", "stderr", "output", "summary"]
 Outcome = Literal[
     "succeeded",  # exit code 0, and all output is here
     "failed",  # the payload's fault: exit code, signal, a limit, no such executable, missing output
-    "lost",  # our fault or the node's: input that can't be fetched, a full disk
+    "lost",  # our fault or the node's: input that is gone or damaged, a full disk
+    "unavailable",  # storage is down, full or refuses the server, so a file may yet be moved later
     "unfit",  # the node couldn't give the job its account, sandbox or container, so it never started
     "evicted",  # the pilot was told to leave, or ran out of time, while the payload ran
     "returned",  # handed back without having started
@@ -98,6 +99,7 @@ class _Report(TypedDict):
     key: str
     # started: the payload runs. exited: it exited with 0 and uploads have begun. ended: the last report,
     # which implies those two where they apply, so they may be left out. log: the answer to a peek.
+    # `exited` comes again with a `message` if storage is unavailable, while the pilot keeps trying.
     # submitted, in direct mode only: the job is in the local queue, under `batch_id`. A
     # `message` says what holds it there.
     event: Literal["submitted", "started", "exited", "ended", "log"]

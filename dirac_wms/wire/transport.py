@@ -16,7 +16,7 @@ from typing import IO, TYPE_CHECKING, Any
 from dirac_wms.wire import choice
 from dirac_wms.wire.dialer import Dialer
 from dirac_wms.wire.endpoint import Endpoint
-from dirac_wms.wire.errors import Busy, Refused, Unreachable, WireError
+from dirac_wms.wire.errors import Busy, Refused, StorageDown, Unreachable, WireError
 from dirac_wms.wire.proof import FINGERPRINT_HEADER
 
 if TYPE_CHECKING:
@@ -287,7 +287,7 @@ class Connection:
             asked = reply.getheader("Retry-After", "")
             return Busy(message, min(int(asked), 300) if asked.isdecimal() and len(asked) < 9 else 1)
         if reply.status in _OUT_OF_ORDER:
-            return Unreachable(message)
+            return (StorageDown if "element" in details else Unreachable)(message)
         return (_Misdirected if reply.status == _MISDIRECTED else Refused)(
             reply.status, code, message, details
         )

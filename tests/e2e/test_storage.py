@@ -158,11 +158,37 @@ def test_a_file_on_webdav_is_registered_unread_and_no_damaged_copy_is_taken(clus
     assert "(3 bytes, adler32 012b0095, not" in cluster.cli("provenance", f"/{job}/copy").stdout
     # It has the same Adler-32.
     cluster.write(odd, "202")
+    assert "with other content" in cluster.cli("data", "get", f"/d/{odd}", code=2).stderr
     cluster.cli("data", "get", f"/{job}/copy", f"/d/{odd}", "--overwrite")
     assert (cluster.work / "copy").read_bytes() == (cluster.work / odd).read_bytes() == b"121"
+    cluster.cli("data", "get", f"/d/{odd}")
     with pytest.raises(NotFound, match="its checksum is wrong"):
         cluster.client.read_data("/d/for-get")
     for name in ("/d/for-job", "/d/for-get"):
         until(lambda: cluster.replicas(name)["remote"]["State"] == "bad", f"{name} to be bad")  # noqa: B023
     # Every macaroon of this server starts alike.
     assert own_token[:20] not in cluster.logs(whole=True)
+
+
+def test_jobs_wait_for_an_expired_token_to_be_renewed_and_spend_no_retry(cluster, storage_servers):
+    server = storage_servers("webdav")
+    element = server.element("remote", sites=["here"], trust_macaroons=False)
+    cluster.start_server(setting("storage_elements", [element]), "sandbox_element=remote")
+    cluster.put("/exp/in", "data", "remote")
+    cluster.write("shipped", "sandbox")
+    strict = 'Executable = "/bin/cat"; ShallowRetryCount = 0;'
+    jobs = [
+        cluster.submit(f'{strict} Arguments = "in"; InputData = "/exp/in";'),
+        cluster.submit(f'{strict} Arguments = "shipped"; InputSandbox = "shipped";'),
+        writes(cluster, "remote"),
+    ]
+    token_file = Path(element["token_file"])
+    token_file.write_text(server.token(caveats=["before:2020-01-01T00:00:00Z"]))
+    cluster.start_agent(slots=3)
+    for job in jobs:
+        until(lambda: "has expired" in cluster.cli("why", job).stdout, f"job {job} to wait")  # noqa: B023
+    cluster.await_state(jobs[2], "Rescheduled")
+    token_file.write_text(server.token())
+    cluster.cli("wait", *jobs)
+    assert [cluster.output(job) for job in jobs[:2]] == ["data", "sandbox"]
+    assert cluster.client.read_data("/exp/remote") == b"good"

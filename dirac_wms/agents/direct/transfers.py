@@ -74,11 +74,14 @@ class Transfers:
 
     def deliver(self, entry: Entry, report: Report, server_files: ServerFiles) -> None:
         """Sends the files that a last report names, and makes it say what became of them."""
+        server_files.protect(report.get("wall_seconds", 0.0))
         for kind, file in list(report.get("files", {}).items()):
             if "data" not in file:
                 del report["files"][kind]
                 try:
                     report["files"][kind] = {"sha256": self._upload(entry, kind, server_files)}
+                except Verdict as verdict:
+                    blame(report, verdict)
                 except WireError as error:
                     too_large = isinstance(error, Refused) and error.status == 413
                     cause = f"The {kind} can't be stored: {error}"

@@ -154,7 +154,9 @@ class Attempt:
     def abandon(self, reason: str) -> None:
         """Cancels its uploads, because the pilot has no time left."""
         if self.phase is AttemptPhase.GATHERING:
-            self._interrupt(Verdict("evicted", reason), 0.0)
+            # If storage used up the time, the job doesn't need a longer pilot.
+            outage = self._server_files.outage if self._server_files else None
+            self._interrupt(outage or Verdict("evicted", reason), 0.0)
 
     def suspend(self) -> None:
         """Stops all of the payload, now or when it starts. It keeps its slot, and spends no wall time."""
@@ -260,15 +262,23 @@ class Attempt:
         ):
             self._end(files=outputs.short_logs(self.workspace) if largest_log else None)
             return
+        self._server_files = ServerFiles(self._context.connections, self.job)
+        if has_output and self._payload:
+            self._server_files.protect(self._payload.tree.wall_seconds)
         if outcome == "succeeded":
             self._context.outbox.add({**self._report(), "event": "exited"})
-        self._server_files = ServerFiles(self._context.connections, self.job)
+            self._server_files.on_outage = self._tell_outage
         harvest = outputs.Harvest(self.workspace, self._server_files, limit_bytes)
         self._context.loop.in_background(
             lambda: harvest.gather(names, job_data, outcome == "succeeded"),
             lambda _: self._gathered(harvest, harvest.verdict),
             lambda error: self._gathered(harvest, self._interruption(error)),
         )
+
+    def _tell_outage(self, verdict: Verdict) -> None:
+        """From the thread that uploads."""
+        report: Report = {**self._report(), "event": "exited", "message": _plain(verdict.message)}
+        self._context.loop.soon(lambda: self._context.outbox.add(report))
 
     def _interruption(self, error: Exception) -> Verdict:
         if not isinstance(error, Cancelled):
@@ -290,8 +300,7 @@ class Attempt:
         report = self._report()
         report["outcome"] = verdict.outcome if verdict else "succeeded"
         if verdict:
-            # A file's name may hold bytes that are not text.
-            report["message"] = verdict.message[:_MESSAGE_CHARACTERS].encode(errors="replace").decode()
+            report["message"] = _plain(verdict.message)
             if verdict.outcome != "returned":
                 log.info("Attempt %d.%d %s: %s", *self.id, verdict.outcome, report["message"])
             if verdict.limit:
@@ -339,3 +348,8 @@ class Attempt:
 
     def _report(self) -> Report:
         return {"job": self.id[0], "attempt": self.id[1], "key": self.job["key"], "event": "ended"}
+
+
+def _plain(message: str) -> str:
+    """A file's name may hold bytes that are not text."""
+    return message[:_MESSAGE_CHARACTERS].encode(errors="replace").decode()

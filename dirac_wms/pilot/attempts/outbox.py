@@ -50,7 +50,9 @@ class Outbox:
 
     def acknowledge(self, batch: list[Report]) -> None:
         for report in batch:
-            self._reports.pop(_key(report), None)
+            # One that took its place during the call has yet to be sent.
+            if (kept := self._reports.get(_key(report))) and kept[1] == report:
+                del self._reports[_key(report)]
             self.results -= report["event"] == "ended"
 
 

@@ -13,7 +13,7 @@ from weakref import WeakValueDictionary
 
 from dirac_wms.pilot.common.errors import Verdict
 from dirac_wms.pilot.staging.server_files import ServerFiles
-from dirac_wms.wire.errors import ArchiveError, Refused, Unreachable, WireError
+from dirac_wms.wire.errors import ArchiveError, Refused, StorageDown, Unreachable, WireError
 from dirac_wms.wire.messages import Input
 from dirac_wms.wire.sandbox import unpack
 
@@ -79,6 +79,8 @@ def fetch_archive(sha256: str, path: Path, server_files: ServerFiles) -> None:
 
 def unfetched(name: str, error: WireError) -> Verdict:
     cause = str(error)
+    if isinstance(error, StorageDown):
+        return Verdict("unavailable", f"The input {name} can't be fetched: {cause}")
     if isinstance(error, Refused) and error.status == 404:
         cause = "the server no longer has it"
     elif isinstance(error, Unreachable):

@@ -252,6 +252,8 @@ class Harvest:
         try:
             self._server_files.upload(kind, sha256, file, size)
             self.files[kind] = {"sha256": sha256}
+        except Verdict as verdict:
+            self._blame(verdict)
         except WireError as error:
             status = error.status if isinstance(error, Refused) else 0
             self._blame(

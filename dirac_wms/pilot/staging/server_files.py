@@ -4,19 +4,22 @@ from __future__ import annotations
 
 import contextlib
 import threading
+import time
 from collections.abc import Callable, Iterator, Mapping
 from typing import IO, Any, TypeVar
 
+from dirac_wms.pilot.common.errors import Verdict
 from dirac_wms.pilot.common.transport import Transport
-from dirac_wms.wire.errors import Busy, Refused, Unreachable
+from dirac_wms.wire.errors import Busy, Refused, StorageDown, Unreachable
 from dirac_wms.wire.messages import INPUT_PATH, KEY_HEADER, UPLOAD_PATH, Assignment, FileKind
 from dirac_wms.wire.relay import RelayClient
-from dirac_wms.wire.retry import retrying
+from dirac_wms.wire.retry import pause_seconds, retrying
 
 T = TypeVar("T")
 
 _AT_ONCE = 8
 _SERVER_FAULT_TRIES = 3
+_LONGEST_OUTAGE_PAUSE_SECONDS = 120.0
 
 
 class Cancelled(Exception):
@@ -66,6 +69,9 @@ class ServerFiles:
     """Raises Cancelled after `cancel`, and a WireError when it is refused or has given up."""
 
     def __init__(self, connections: ConnectionPool, job: Assignment) -> None:
+        self.outage: Verdict | None = None  # what `outlast` is waiting out
+        self.on_outage: Callable[[Verdict], object] = lambda _: None
+        self._patience_seconds = 0.0
         self.relay = connections.relay  # which transfers to storage take too
         self._connections = connections
         self._job = job
@@ -88,7 +94,42 @@ class ServerFiles:
         path = UPLOAD_PATH.format(
             job=self._job["job"], attempt=self._job["attempt"], kind=kind, sha256=sha256
         )
-        self._persist(lambda connection: connection.upload(path, file, size, self._headers))
+
+        def send() -> None:
+            try:
+                self._persist(lambda connection: connection.upload(path, file, size, self._headers))
+            except StorageDown as error:
+                raise Verdict("unavailable", f"The {kind} can't be stored: {error}") from None
+
+        self.outlast(send)
+
+    def protect(self, work_seconds: float) -> None:
+        """Waiting for storage is worth as long as it would take to do the work again."""
+        self._patience_seconds = min(work_seconds, self._connections.give_up_seconds)
+
+    def outlast(self, store: Callable[[], T]) -> T:
+        """Repeats `store` while its Verdict is `unavailable`. All files share the time from `protect`."""
+        failures = 0
+        while True:
+            began = time.monotonic()
+            try:
+                stored = store()
+            except Verdict as verdict:
+                if failures:
+                    self._patience_seconds -= time.monotonic() - began
+                if verdict.outcome != "unavailable" or self._patience_seconds <= 0:
+                    self.outage = None
+                    raise
+                self.outage = verdict
+                if not failures:
+                    self.on_outage(verdict)
+            else:
+                self.outage = None
+                return stored
+            failures += 1
+            pause = min(pause_seconds(failures + 3, _LONGEST_OUTAGE_PAUSE_SECONDS), self._patience_seconds)
+            self._patience_seconds -= pause
+            self.pause(pause)
 
     def call(self, route: str, params: Mapping[str, object]) -> Any:
         path = route.format(job=self._job["job"], attempt=self._job["attempt"])
@@ -142,17 +183,25 @@ class ServerFiles:
     def _persist(self, transfer: Callable[[Transport], T]) -> T:
         faults = 0
 
-        def once() -> T:
+        def once() -> T | StorageDown:
             nonlocal faults
             try:
                 return self._run(transfer)
             except Refused as refusal:
                 faults += 1
-                if refusal.status < 500 or faults == _SERVER_FAULT_TRIES:
+                if refusal.status < 500 or faults >= _SERVER_FAULT_TRIES:
                     raise
                 raise Unreachable(refusal.message) from None
+            except StorageDown as error:
+                faults += 1
+                if faults < _SERVER_FAULT_TRIES:
+                    raise
+                return error
 
-        return self._retrying(once, Unreachable)
+        # Our own server is waited for, but not an element behind it, of which the job's owner should hear.
+        if isinstance(result := self._retrying(once, Unreachable), StorageDown):
+            raise result
+        return result
 
     def _once(self, transfer: Callable[[Transport], T]) -> T:
         return self._retrying(lambda: self._run(transfer), Busy)

@@ -16,7 +16,7 @@ from dirac_wms.pilot.payload.workspace import Workspace
 from dirac_wms.pilot.staging.copy_commands import Copier
 from dirac_wms.pilot.staging.plan import StagingPlan
 from dirac_wms.pilot.staging.server_files import ServerFiles
-from dirac_wms.pilot.staging.transfer import FileTransfer, explain, hasher_for, verify
+from dirac_wms.pilot.staging.transfer import FileTransfer, explain, hasher_for, outcome_of, verify
 from dirac_wms.wire.errors import ArchiveError
 from dirac_wms.wire.globs import depths_matched, is_glob
 from dirac_wms.wire.sandbox import UNLIMITED, name_parts, unpack
@@ -76,7 +76,7 @@ class Fetcher:
             self.faults += ({"source": item["source"], "element": name} for name in bad if name != giver)
         if giver is None and self._loss is None:
             cause = explain(misses) or "there is no copy of it"
-            self._loss = Verdict("lost", f"Can't fetch {item['name']}: {cause}")
+            self._loss = Verdict(outcome_of(misses), f"Can't fetch {item['name']}: {cause}")
         return self._loss is None
 
     def _decode(self, item: StagedInput, misses: list[tuple[Place, Miss]]) -> str | None:

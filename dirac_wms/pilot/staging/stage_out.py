@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
 from dirac_wms.pilot.common.errors import Miss, NotOffered, Verdict
 from dirac_wms.pilot.staging.copy_commands import Copier
 from dirac_wms.pilot.staging.plan import StagingPlan
 from dirac_wms.pilot.staging.server_files import ServerFiles
-from dirac_wms.pilot.staging.transfer import FileTransfer, explain
+from dirac_wms.pilot.staging.transfer import FileTransfer, explain, outcome_of
 from dirac_wms.wire.checksums import Checksums, Hasher
 from dirac_wms.wire.staging import OUTPUTS_PATH, NewFile, Place, Stored
 
@@ -29,10 +30,12 @@ def stage_out(
             raise Verdict("failed", f"The output data {name} can't be read: {error.strerror}") from None
         files.append({"name": name, "size": sums[-1]["size"], "sha256": sums[-1]["sha256"]})
     plan.ask({"files": files})
-    return [
-        _store(transfer, str(path), name, sums[index], plan.current()["places"][index])
-        for index, (path, name) in enumerate(entries)
-    ]
+
+    def store(index: int) -> Stored:
+        path, name = entries[index]
+        return _store(transfer, str(path), name, sums[index], plan.current()["places"][index])
+
+    return [server_files.outlast(partial(store, index)) for index in range(len(entries))]
 
 
 def _store(transfer: FileTransfer, path: str, name: str, checksums: Checksums, places: list[Place]) -> Stored:
@@ -46,4 +49,4 @@ def _store(transfer: FileTransfer, path: str, name: str, checksums: Checksums, p
         except Miss as miss:
             misses.append((place, miss))
     cause = explain(misses) or "there is no place for it"
-    raise Verdict("lost", f"Can't store {name or 'the output sandbox'}: {cause}")
+    raise Verdict(outcome_of(misses), f"Can't store {name or 'the output sandbox'}: {cause}")

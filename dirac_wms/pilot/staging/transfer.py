@@ -15,6 +15,7 @@ from dirac_wms.pilot.staging.copy_commands import Copier
 from dirac_wms.pilot.staging.server_files import ServerFiles
 from dirac_wms.wire.checksums import Checksums, Hasher
 from dirac_wms.wire.errors import Refused, Unreachable, WireError
+from dirac_wms.wire.messages import Outcome
 from dirac_wms.wire.presigned import Transfer, trusting
 from dirac_wms.wire.privacy import modes_below
 from dirac_wms.wire.retry import pause_seconds
@@ -235,6 +236,15 @@ def explain(misses: list[tuple[Place, Miss]]) -> str:
     """Each distinct cause with its storage element, and never an address."""
     causes = (f"{miss} (at {place['element']})" if place["element"] else str(miss) for place, miss in misses)
     return "; ".join(dict.fromkeys(causes))
+
+
+def outcome_of(misses: list[tuple[Place, Miss]]) -> Outcome:
+    """For a file that no place gave or took.
+
+    The server is the last way to every element, and tells one that fails from one that lacks the file.
+    """
+    may_pass = any(place["way"] == "server" and isinstance(miss, Hiccup) for place, miss in misses)
+    return "unavailable" if may_pass else "lost"
 
 
 def _make_folders(path: str, mode: int) -> None:

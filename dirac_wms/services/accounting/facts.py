@@ -22,7 +22,14 @@ PEAK = "memory_mb"
 FIGURES = (*SPREAD, *COUNTED, PEAK)
 
 _FAILURES = (Outcome.FAILED, Outcome.OUTGROWN)
-_LOSSES = (Outcome.LOST, Outcome.ABANDONED, Outcome.EVICTED, Outcome.UNFIT, Outcome.REFUSED)
+_LOSSES = (
+    Outcome.LOST,
+    Outcome.ABANDONED,
+    Outcome.EVICTED,
+    Outcome.UNFIT,
+    Outcome.REFUSED,
+    Outcome.UNAVAILABLE,
+)
 
 
 def _if(condition: sa.ColumnElement[bool], value: Any = 1, otherwise: Any = 0) -> sa.ColumnElement[Any]:

@@ -1,5 +1,6 @@
 """The Replica Manager: brings input data to where jobs could run, when they can't run where it is."""
 
+import math
 from dataclasses import replace
 
 import sqlalchemy as sa
@@ -19,8 +20,10 @@ from dirac_wms.services.matching.sites import Ce, survey
 from dirac_wms.storage.element import SERVER
 
 _MAX_JOBS_A_PASS = 50
-# After this, copies that were given up get another round of tries.
+# After this at the latest, copies that were given up get another round of tries.
 _RETRY_SECONDS = 3600
+_FIRST_RETRY_SECONDS = 60
+COPYING = "Copying its input data to"
 _WAITING = sa.select(jobs).where(
     jobs.c.state == State.WAITING.value, jobs.c.queue_id == sa.bindparam("queue")
 )
@@ -104,10 +107,13 @@ class ReplicaManager:
         return now - job.submitted_at >= self._settings.replicate_after_seconds
 
     def _bring_data(self, seen: Job, element: str, now: float) -> None:
-        copying = f"Copying its input data to {element}"
+        copying = f"{COPYING} {element}"
         failed = f"{copying} failed: "
-        retry = now - seen.updated_at > _RETRY_SECONDS
-        if seen.minor_status.startswith(failed) and not retry:
+        has_failed = seen.minor_status.startswith(failed)
+        # To wait as long again as the job has so far doubles the pause, so a brief outage costs little.
+        pause = max(seen.updated_at - seen.submitted_at, _FIRST_RETRY_SECONDS) if has_failed else math.inf
+        retry = now - seen.updated_at > min(pause, _RETRY_SECONDS)
+        if has_failed and not retry:
             return
         names = self._descriptions.input_data(seen, self._descriptions.payload(seen)) or []
         if seen.minor_status == copying and not retry:

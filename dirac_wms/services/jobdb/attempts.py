@@ -7,7 +7,14 @@ from dataclasses import replace
 import sqlalchemy as sa
 
 from dirac_wms.core.limits import QUANTITY
-from dirac_wms.core.retry import Outcome, Spent, after_attempt, backoff_seconds, refusal_seconds
+from dirac_wms.core.retry import (
+    Outcome,
+    Spent,
+    after_attempt,
+    backoff_seconds,
+    outage_seconds,
+    refusal_seconds,
+)
 from dirac_wms.core.spec import Retries
 from dirac_wms.core.states import LEASED, State
 from dirac_wms.db.database import KEYS
@@ -59,6 +66,8 @@ def end_attempt(
     if verdict.state is State.RESCHEDULED:
         if outcome is Outcome.REFUSED:
             wait = refusal_seconds(verdict.spent, pause_seconds)
+        elif outcome is Outcome.UNAVAILABLE:
+            wait = outage_seconds(verdict.spent)
         else:
             wait = backoff_seconds(verdict.spent, settings.retry_backoff_seconds)
         ledger.make_due(job, ledger.tx.now + wait)

@@ -175,6 +175,7 @@ class ReportBatch:
                     self._note_submission(job, report)
                 else:
                     self._advance(job, done=report.event == "exited")
+                    self._note_delay(job, report)
         for job, faults in self._lost_inputs:
             redo_lost_outputs(self._ledger, job, blamed_jobs(faults))
         tx.change_in(_DROP_PEEKS, [result[0] for result in self._results])
@@ -188,6 +189,11 @@ class ReportBatch:
             minor_status += f": {report.message}"
         if job.state is State.QUEUED and job.minor_status != minor_status:
             self._ledger.note(job, minor_status, Source.AGENT)
+
+    def _note_delay(self, job: Job, report: CheckedReport) -> None:
+        minor_status = f"The pilot keeps the output and tries again. {report.message}"
+        if report.message and job.state is State.DONE and job.minor_status != minor_status:
+            self._ledger.note(job, minor_status, Source.PILOT)
 
     def _advance(self, job: Job, done: bool) -> None:
         if job.state is State.QUEUED:
@@ -261,7 +267,7 @@ class ReportBatch:
         end_attempt(self._ledger, job, outcome, message, Source.PILOT, self._settings, report.pause_seconds)
         if report.faults:
             doubt_replicas(self._ledger, report.faults)
-            if outcome is Outcome.LOST:
+            if outcome in (Outcome.LOST, Outcome.UNAVAILABLE):
                 self._lost_inputs.append((job, report.faults))
 
     def _keep_peek(self, job: Job, report: CheckedReport) -> None:

@@ -24,7 +24,7 @@ from dirac_wms.wire.live import Stream
 # The server closes a killed attempt before its pilot has sent the logs.
 LAST_LOGS_SECONDS = 30.0
 _NO_MORE_LOGS = frozenset(
-    {Outcome.FAILED, Outcome.LOST, Outcome.ABANDONED, Outcome.RETURNED, Outcome.REFUSED}
+    {Outcome.FAILED, Outcome.LOST, Outcome.ABANDONED, Outcome.RETURNED, Outcome.REFUSED, Outcome.UNAVAILABLE}
 )
 _PIECE_BYTES = 4 * MB
 # A pilot puts this between the two equal ends of a log that it can't send whole.

@@ -64,6 +64,11 @@ class Published(NamedTuple):
     remark: str = ""  # for the status of a job that succeeds
 
 
+def _without_path(error: Unavailable, ticket: Ticket) -> str:
+    """The path is new with each attempt, and would keep equal causes from being counted together."""
+    return error.message.replace(repr(ticket.path), "it").replace(ticket.path, "...")
+
+
 class StageOut:
     def __init__(
         self,
@@ -137,7 +142,10 @@ class StageOut:
 
     def keep(self, ticket: Ticket, upload: Upload) -> None:
         upload.flush()
-        self._stores[ticket.element].write(ticket.path, upload.path, ticket.sha256)
+        try:
+            self._stores[ticket.element].write(ticket.path, upload.path, ticket.sha256)
+        except Unavailable as error:
+            raise Unavailable(_without_path(error, ticket), **error.details) from None
 
     def check(self, ticket: Ticket, adler32: str, md5: str) -> Check:
         """Of a file that the pilot wrote directly. It may take as long as reading that."""
@@ -146,10 +154,7 @@ class StageOut:
             if self._stores[ticket.element].holds(ticket.path, expected):
                 return {}
         except Unavailable as error:
-            # Without the path, which is new each time, equal causes are counted together.
-            return {
-                "problem": f"the copy can't be verified: {error.message.replace(repr(ticket.path), 'it')}"
-            }
+            return {"problem": f"the copy can't be verified: {_without_path(error, ticket)}"}
         return {"problem": "the copy is missing or has the wrong checksum"}
 
     def _grace(self, plan: _Plan) -> float:

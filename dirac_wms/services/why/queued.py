@@ -5,6 +5,8 @@ from functools import cache, cached_property
 
 from dirac_wms.core.spec import Needs
 from dirac_wms.db.database import Transaction
+from dirac_wms.services.data.replica_manager import COPYING
+from dirac_wms.services.jobdb.ledger import SELECT_JOBS
 from dirac_wms.services.jobdb.queues import Queue, QueueKey
 from dirac_wms.services.matching.filter import Filter
 from dirac_wms.services.matching.refusals import RefusalKind
@@ -135,6 +137,9 @@ class QueueExplainer:
             return
         made["Kind"] = nearest.refusals[0].kind.value
         made["Reason"] = f"No site takes it. The nearest is {ce.ce_name}: {reasons}"
+        job = self.tx.row(SELECT_JOBS, keys=[made["JobID"]]) if queue.needs.storage else None
+        if job and job.minor_status.startswith(COPYING):
+            made["Reason"] += f". {job.minor_status}"
         advice = [_ADVICE[each.kind] for each in nearest.refusals[:1] if each.kind in _ADVICE]
 
         def is_taken(needs: Needs, there: Resource) -> bool:

@@ -281,8 +281,10 @@ def test_a_copy_is_retried_and_its_failure_is_the_jobs_reason(world):
     assert world.rows(tables.copies)[0].tries == MAX_TRIES
     assert replicas(world, "/d/a")["disk-B"] == "failed"
     assert "Copying its input data to disk-B failed" in world.status(job)["MinorStatus"]
+    (cause,) = world.wms.why.job(ANA, job)["Causes"]
+    assert cause["Reason"].endswith(world.status(job)["MinorStatus"])
     (world.folder / "disk-B").mkdir()
-    world.now += 4000
+    world.now += 100
     pilot = world.pilot(site="B")
     world.settle()
     assert pilot.take() == [job]
