@@ -1,6 +1,7 @@
 """Streams catalogue files into a folder. Nothing that the server names can lead outside it."""
 
 import contextlib
+import filecmp
 import os
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -81,7 +82,8 @@ def _fetch_all(session: Session, targets: Mapping[Path, DataRecord], clash: _Cla
         try:
             with draft.open("xb") as sink:
                 _download(session, file, sink, progress)
-            _publish(session, draft, path, clash)
+            if not (path.is_file() and _has_arrived(draft, path, file, clash)):
+                _publish(session, draft, path, clash)
         finally:
             draft.unlink(missing_ok=True)
         done += file["Size"]
@@ -101,17 +103,26 @@ def _is_there(session: Session, path: Path, file: DataRecord, clash: _Clash) -> 
     if not os.path.lexists(path):
         return False
     expected = text_of_record(file)
-    # Adler-32 finds damage, but two short texts can share one, so it doesn't stop an overwrite.
-    is_telling = clash == "refuse" or not is_adler32(expected)
-    if is_telling and path.is_file() and path.stat().st_size == file["Size"]:
+    if path.is_file() and path.stat().st_size == file["Size"]:
         with path.open("rb") as local:
             if checksum(local, path.name, session.listener, like=expected)[0] == expected:
-                return True
+                # A small edit can leave an Adler-32 as it was, so only the bytes can tell.
+                return not is_adler32(expected)
     if clash != "set aside" and path.is_dir():
         raise BadInput(f"{file['Name']} can't be written to {path}, which is a folder")
     if clash == "refuse":
         raise Conflict(f"{path} exists already, with other content")
     return False
+
+
+def _has_arrived(draft: Path, path: Path, file: DataRecord, clash: _Clash) -> bool:
+    """As `_is_there`, for a file with only an Adler-32, once it has been downloaded to `draft`."""
+    if not is_adler32(text_of_record(file)):
+        return False
+    is_same = filecmp.cmp(draft, path, shallow=False)
+    if not is_same and clash == "refuse":
+        raise Conflict(f"{path} exists already, with other content")
+    return is_same
 
 
 def _publish(session: Session, draft: Path, path: Path, clash: _Clash) -> None:

@@ -172,8 +172,9 @@ class Catalogue:
             except (NotFound, Unavailable) as error:
                 problems.append(error)
         detail = "; ".join(problem.message for problem in problems)
-        kind = Unavailable if any(isinstance(problem, Unavailable) for problem in problems) else NotFound
-        raise kind(
+        if any(isinstance(problem, Unavailable) for problem in problems):
+            raise Unavailable(f"{name} can't be read just now: {detail}")
+        raise NotFound(
             f"{name} has no good replica{f' on {element}' if element else ''}{detail and f': {detail}'}"
         )
 
