@@ -43,6 +43,7 @@ class _Standing(NamedTuple):
     wall: int
     sizing: Sizing
     refused_sizes: dict[Size, str]
+    full_sizes: list[Size]
 
 
 class BatchCe(ComputingElement):
@@ -70,7 +71,7 @@ class BatchCe(ComputingElement):
         self._load_fault = ""
         # Ended pilots whose files can be removed only after a login.
         self._unclean: list[JobRef] = []
-        self._advertised = _Standing("", "", 0, Sizing(), {})
+        self._advertised = _Standing("", "", 0, Sizing(), {}, [])
         # Guards the roster and the news, and is never held during a command.
         self._lock = threading.Lock()
         self._roster = PilotPool(self.settings, clock)
@@ -101,11 +102,12 @@ class BatchCe(ComputingElement):
 
     def room(self, size: Size | None = None) -> int:
         with self._lock:
-            return 0 if size in self._roster.refused_sizes() else self._roster.room().jobs
+            roster = self._roster
+            return 0 if size in roster.refused_sizes() or size in roster.full_sizes() else roster.room().jobs
 
     def advertisement(self) -> dict[str, object]:
         with self._lock:
-            refusal, warning, wall, sizing, refused_sizes = self._advertised = self._standing()
+            refusal, warning, wall, sizing, refused_sizes, full_sizes = self._advertised = self._standing()
         seconds = pilot_job.longest_job_seconds(wall or self.settings.lifetime_seconds)
         shape = pilot_job.batch_shape(self.settings, self._largest_node.most)
         reason = ". ".join(filter(None, dict.fromkeys((warning, refusal))))
@@ -116,6 +118,7 @@ class BatchCe(ComputingElement):
             "refused_sizes": [
                 {"size": msgspec.to_builtins(size), "reason": words} for size, words in refused_sizes.items()
             ],
+            "full_sizes": msgspec.to_builtins(full_sizes),
         }
 
     def new_job_name(self) -> str:
@@ -211,7 +214,9 @@ class BatchCe(ComputingElement):
         roster, sizing = self._roster, self._largest_node.sizing
         room = roster.room()
         refusal = "" if room.jobs else room.reason
-        return _Standing(refusal, roster.warning(), roster.wall, sizing, roster.refused_sizes())
+        return _Standing(
+            refusal, roster.warning(), roster.wall, sizing, roster.refused_sizes(), roster.full_sizes()
+        )
 
     def _send(self) -> None:
         with self._lock:

@@ -27,6 +27,10 @@ _STUCK_TO_BLAME_THE_CE = 3
 _NODES_TO_BLAME_THE_CE = 3
 # A large pilot may wait for days, so after a failure the others wait only this long for its call.
 _LARGE_TRIAL_SECONDS = 120
+# And only this long for a place in a queue that such pilots have filled.
+_LARGE_WAIT_SECONDS = 600
+# Each may have added one pilot to a full queue.
+_MOST_FULL_SIZES = 20
 
 
 @dataclass(slots=True)
@@ -117,7 +121,7 @@ class PilotPool:
         if len(stuck) - large >= max(sum(each.is_queued for each in members) - large, _STUCK_TO_BLAME_THE_CE):
             return QueueRoom(0, self.warning())
         limits = [
-            *self._queue_limits(),
+            *([QueueRoom(1, "")] if self.full_sizes() else self._queue_limits()),
             self._rate.room(),
             QueueRoom(_MOST_UNSENT - len(self.unsent()), "It is busy submitting"),
         ]
@@ -138,6 +142,20 @@ class PilotPool:
             ),
             queue_room(self._load, settings.max_queued_ratio),
         ]
+
+    def full_sizes(self) -> list[Size]:
+        """The large sizes that have filled the queue and don't start. One pilot of another may pass them."""
+        settings = self._settings
+        if len(self.members) >= settings.max_pilots or all(each.jobs > 0 for each in self._queue_limits()):
+            return []
+        queued = [each for each in self.members.values() if each.is_queued]
+        long_ago = self._clock() - _LARGE_WAIT_SECONDS
+        overdue = (each for each in queued if each.state is State.QUEUED and each.made_at <= long_ago)
+        sizes = list(dict.fromkeys(filter(None, map(self._large_size, overdue))))
+        others = Load(max(0, self._load.queued - len(queued)), self._load.total_cpus)
+        are_alone = all(each.pilot.record.size in sizes for each in queued)
+        has_place = are_alone and queue_room(others, settings.max_queued_ratio).jobs
+        return sizes if has_place and len(sizes) <= _MOST_FULL_SIZES else []
 
     def _is_on_trial(self, member: PooledPilot) -> bool:
         is_overdue = member.is_queued and self._clock() >= member.made_at + _LARGE_TRIAL_SECONDS

@@ -78,6 +78,8 @@ class CeShape(msgspec.Struct, frozen=True):
     refusals: Annotated[list[RefusedRequest], msgspec.Meta(max_length=100)] = []
     sizing: Sizing | None = None  # with none, every pilot has all of the resources above
     refused_sizes: Annotated[list[RefusedSize], msgspec.Meta(max_length=100)] = []
+    # It takes no more pilots of these sizes for now. Only the demand goes by it, so it isn't stored.
+    full_sizes: Annotated[list[Size], msgspec.Meta(max_length=100)] = []
     size: Size | None = None  # in the server's copy for one pilot: what that asks for
     # The site's policy. A change to the first three reaches pilots that already run.
     start: str = ""

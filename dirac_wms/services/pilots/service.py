@@ -133,13 +133,14 @@ class Pilots:
         A CE with `sizing` gets a list, with each size whose count isn't 0.
         """
         refused = {Order(f"{site}/{ce.name}", each.size) for ce in shapes for each in ce.refused_sizes}
+        full = {Order(f"{site}/{ce.name}", size) for ce in shapes for size in ce.full_sizes}
         open_shapes = [shape for shape in shapes if shape.available and shape.mode == "pilot"]
 
         def count(tx: Transaction, share_state: ShareState) -> Counter[Order]:
             offered = [expected(tx, site, self._describe(site, shape)) for shape in open_shapes]
             self._match.refresh(tx)
             return pilots_wanted(
-                tx, self._match, share_state, self._limit_reservations, site, offered, refused
+                tx, self._match, share_state, self._limit_reservations, site, offered, refused, full
             )
 
         # Or a CE would be told to cancel the pilots of jobs whose verdict is a moment away.
@@ -242,7 +243,7 @@ class Pilots:
     def _describe(self, site: str, shape: CeShape) -> str:
         """As JSON, with the storage elements that the server's settings put close to the site."""
         close = [*map(self._stores.check, shape.storage_elements), *self._stores.close_to(site)]
-        shape = msgspec.structs.replace(shape, storage_elements=list(dict.fromkeys(close)))
+        shape = msgspec.structs.replace(shape, storage_elements=list(dict.fromkeys(close)), full_sizes=[])
         text = shape_json(shape)
         try:
             msgspec.json.decode(text, type=CeShape)

@@ -61,11 +61,13 @@ def pilots_wanted(
     site: str,
     offered: Sequence[Resource],
     refused: Container[Order],
+    full: Container[Order],
 ) -> Counter[Order]:
     """Below 0, that many queued pilots have no job. Each job is counted once.
 
     No job counts on a queued pilot whose size is `refused`, since that is stuck. One of them stays for as
-    long as its jobs wait, in case a person releases it or a cloud adds a node.
+    long as its jobs wait, in case a person releases it or a cloud adds a node. Where a size is `full`,
+    its queued pilots count, and no more are wanted.
     """
     tally = _Tally(tx, match, share_state, limit_reservations)
     forecast, lines = cache(partial(expected, tx)), cache(tally.lines)
@@ -82,7 +84,7 @@ def pilots_wanted(
         queued.append((line, count, recent))
     busy = [tally.fill(line, count - recent, is_late=True) for line, count, recent in queued]
     busy = [late + tally.fill(line, recent) for (line, _, recent), late in zip(queued, busy, strict=True)]
-    open_lines = [line for ce in offered for line in lines(ce).values()]
+    open_lines = [line for ce in offered for line in lines(ce).values() if line.order not in full]
     wanted: Counter[Order] = Counter()
     if tally.any_limited:
         # Or the oldest jobs would have all of a limit's room, and no pilot would come that the others fit.

@@ -142,3 +142,30 @@ def test_after_a_failure_a_large_pilot_that_waits_does_not_keep_the_trial_to_its
     assert (len(rig.submit(5, LARGE)), rig.fleet.room()) == (1, 0)
     rig.cycle(5)
     assert len(rig.submit(5, SMALL)) == 1
+
+
+@pytest.mark.parametrize(
+    "settings", [{"max_queued_pilots": 5}, {"total_cpus": 10}, {"total_cpus": 1}], ids=["cap", "ratio", "one"]
+)
+def test_large_pilots_that_fill_the_queue_and_wait_long_leave_a_place_for_other_sizes(rig_with, settings):
+    rig = rig_with(**settings)
+    rig.submit(9, LARGE)
+    rig.cycle(19)
+    assert (rig.fleet.room(SMALL), advertised(rig).available) == (0, False)
+    rig.cycle(2)
+    for _ in range(3):
+        assert (advertised(rig).available, advertised(rig).full_sizes) == (True, [LARGE])
+        assert rig.submit(9, LARGE) == []
+        (small,) = rig.submit(9, SMALL)
+        assert (rig.fleet.room(SMALL), rig.fleet.room(Size(2))) == (0, 0)
+        rig.set([small], State.RUNNING)
+        rig.cycle()
+    assert not rig.ended
+
+
+def test_that_place_is_not_given_in_a_queue_that_others_have_filled(rig_with):
+    rig = rig_with(total_cpus=10)
+    rig.submit(9, LARGE)
+    rig.system.others_queued = 3
+    rig.cycle(21)
+    assert (rig.fleet.room(SMALL), advertised(rig).available) == (0, False)

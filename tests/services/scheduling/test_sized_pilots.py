@@ -215,3 +215,16 @@ def test_jobs_of_every_size_start_among_a_stream_of_small_ones(tmp_path, limit):
     assert grid.starts.keys() >= set(possible) and impossible not in grid.starts
     # A pilot that comes for a limit's room may find it taken.
     assert ce.left_unused <= (len(possible) if limit else 0)
+
+
+def test_a_size_that_has_filled_its_queue_keeps_its_pilots_and_goes_on_to_the_next_ce(world):
+    small, large = Size(), Size(1, 8192)
+    queued(world, large)
+    world.submit(TRUE + "Memory = 8000; Parameters = 3;")
+    world.submit(TRUE)
+    shapes = [open_ce("ce", **sized(**NODE), full_sizes=[large]), open_ce("next", **sized(**NODE))]
+    world.wms.pilots.register_ces(OPERATOR, "A", shapes)
+    assert world.wms.pilots.demand("A", shapes) == {
+        "ce": [{"size": small, "pilots": 1}],
+        "next": [{"size": large, "pilots": 2}],
+    }
