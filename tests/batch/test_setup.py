@@ -75,6 +75,13 @@ def test_any_line_that_fails_ends_the_job_in_its_own_words(run, setup, words):
     assert sum(line.startswith(("ran", "The CE's")) for line in lines) == 1
 
 
+def test_a_sourced_script_is_not_given_its_own_name_as_an_argument(run, tmp_path):
+    # conda's `activate` would take it for the name of an environment.
+    (tmp_path / "activate").write_text("FOUND=${1-base}\n")
+    assert run(". ./activate") == (0, [f"ran base in {tmp_path}"])
+    assert run(". ./activate root") == (0, [f"ran root in {tmp_path}"])
+
+
 def test_the_real_module_command(run, tmp_path):
     if not (start := Path("/usr/share/modules/init/sh")).exists():
         missing("Environment Modules", "run scripts/install-shells")

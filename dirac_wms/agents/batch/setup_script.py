@@ -36,13 +36,14 @@ trap 'dw_end $?' EXIT
 """.replace("FAILURE", FAILURE)
 # bash has a trap for failures, which can tell how deep in functions and sourced files it is.
 # In other shells, `.` becomes a function that turns `set -e` off meanwhile. zsh skips the EXIT trap after it.
+# A sourced script sees the function's arguments, so its own name is taken off them.
 _STOP_AT_A_FAILURE = r"""if [ -n "${BASH_VERSION-}" ]; then
   eval 'dw_top=${#BASH_SOURCE[@]}'
   trap 'dw_code=$?; [ ${#BASH_SOURCE[@]} -gt $dw_top ] || dw_end $dw_code' ERR
 else
   dw_source() {
     dw_flags=$-; set +e; unalias . source
-    . "$@"
+    dw_file=$1; shift; . "$dw_file" "$@"
     dw_code=$?; alias .=dw_source source=dw_source
     case $dw_flags in *e*) set -e ;; esac
     return $dw_code
