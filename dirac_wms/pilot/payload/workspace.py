@@ -77,8 +77,8 @@ class Workspace:
 
     @property
     def short_temporary(self) -> str:
-        """What the payload is told is its TMPDIR."""
-        return self._scratch.shorten(self.temporary)
+        """What the payload is told is its TMPDIR. The link is only on this node."""
+        return self.temporary if self._job.get("node_groups") else self._scratch.shorten(self.temporary)
 
     @property
     def staging(self) -> str:
