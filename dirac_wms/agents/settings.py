@@ -239,6 +239,7 @@ class AgentSettings(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
     def private_paths(self) -> list[str]:
         """Where any CE keeps tokens and jobs. The CEs may share their workers."""
         named = [path for ce in self.ces for path in (ce.work_folder, ce.spool, ce.scratch)]
-        named += [str(ce.options.get(key, "")) for ce in self.ces for key in ("token_file", "proxy")]
+        files = (ce.options.get(key) for ce in self.ces for key in ("token_file", "proxy", "kubeconfig"))
+        named += [os.path.abspath(os.path.expanduser(str(path))) for path in files if path]
         named.append(self.jabber.password_file if self.jabber else "")
         return [path for path in map(os.path.expanduser, named) if os.path.isabs(path)]

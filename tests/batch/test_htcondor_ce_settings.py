@@ -1,5 +1,7 @@
 """What the HTCondor-CE adapter decides with no CE."""
 
+import os
+
 import pytest
 
 from dirac_wms.agents.batch.base import BatchJob, JobRef, State
@@ -91,3 +93,5 @@ def test_a_strangers_job_is_never_taken_for_ours(tmp_path, monkeypatch):
 def test_the_token_is_hidden_from_jobs():
     ce = CeSettings(type="htcondor-ce", options={"token_file": "/srv/pilot.token"})
     assert "/srv/pilot.token" in AgentSettings(ces=[ce]).private_paths()
+    ce.options["token_file"] = "pilot.token"
+    assert AgentSettings(ces=[ce]).private_paths() == [os.path.abspath("pilot.token")]

@@ -13,7 +13,7 @@ from dirac_wms.agents.batch.errors import Rejected, Uncertain
 from dirac_wms.agents.batch.kubernetes import capacity, manifests, states
 from dirac_wms.agents.batch.registry import open_system
 from dirac_wms.agents.main import load_settings
-from dirac_wms.agents.settings import CeSettings
+from dirac_wms.agents.settings import AgentSettings, CeSettings
 from dirac_wms.agents.zipapp import zipapp_bytes
 from dirac_wms.core.errors import BadInput
 from tests.support.needs import ROOT
@@ -196,3 +196,8 @@ def test_only_nodes_whose_taints_are_tolerated_count():
     tolerations = [{"key": "ours", "value": "x"}, {"key": "theirs", "value": "y"}]
     assert capacity.total_cpus(Api(), {"spec": {"tolerations": tolerations}}) == 3
     assert capacity.total_cpus(Api(), {"spec": {"tolerations": [{"operator": "Exists"}]}}) == 7
+
+
+def test_the_kubeconfig_is_hidden_from_jobs():
+    ce = CeSettings(type="kubernetes", options={"kubeconfig": "/srv/kube.yaml"})
+    assert AgentSettings(ces=[ce]).private_paths() == ["/srv/kube.yaml"]
