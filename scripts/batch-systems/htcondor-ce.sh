@@ -28,6 +28,7 @@ ALLOW_WRITE = *@localhost/127.0.0.1
 CONF
     cat >>condor_config <<'CONF'
 CONDOR_Q_ONLY_MY_JOBS = False
+SHADOW_LAZY_QUEUE_UPDATE = False
 SUBMIT_REQUIREMENT_NAMES = KnownQueue
 SUBMIT_REQUIREMENT_KnownQueue = TARGET.queue =!= "nowhere"
 SUBMIT_REQUIREMENT_KnownQueue_REASON = strcat("this CE has no queue ", TARGET.queue)

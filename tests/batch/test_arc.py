@@ -123,8 +123,10 @@ class TestArc(Contract):
     def test_a_poll_is_two_requests_for_many_jobs(self, ce, bench_for, monkeypatch):
         bench, requests, send = bench_for(ce), [], Rest.send
         monkeypatch.setattr(Rest, "send", lambda *given: requests.append(given) or send(*given))
-        ref = bench.job().ref()
-        found = bench.system.status([replace(ref, batch_id=f"{number:054}") for number in range(500)])
+        refs = [bench.job().ref(f"{number:054}") for number in range(500)]
+        for ref in refs:
+            (ref.folder / "remote.id").write_text(f"{ref.name} {ref.batch_id}")
+        found = bench.system.status(refs)
         assert ({each.state for each in found}, len(requests)) == ({State.MISSING}, 2)
 
     def test_credentials_that_fail_are_named(self, arc, ce, bench_for, tmp_path):
