@@ -43,7 +43,7 @@ class MariaDB:
             self._options.append("--user=root")
         subprocess.run([installer[0], *self._options, *installer[1:]], check=True, capture_output=True)
         self.port = free_port()
-        if server[0].endswith("mariadbd"):
+        if Path(server[0]).name == "mariadbd":
             _ports.add(self.port)
         self.start()
         self._run("CREATE USER wms@'127.0.0.1' IDENTIFIED BY 'wms'", "GRANT ALL ON *.* TO wms@'127.0.0.1'")
