@@ -128,8 +128,9 @@ class TestKubernetes(Contract):
         assert bench.system.fetch_log(ref) == f"mounted {ref.batch_id} node\n./{odd.name}\n"
 
         pod, listed = kube.pod_of(ref.name, "options"), kube.objects("jobs", "options")[ref.name]
-        spec, amounts = pod["spec"], {"cpu": "1", "memory": "300Mi", "ephemeral-storage": "60Mi", **gpus}
-        assert spec["containers"][0]["resources"] == {"requests": amounts, "limits": amounts}
+        spec, amounts = pod["spec"], {"cpu": "1", "memory": "300Mi", **gpus}
+        requests = {**amounts, "ephemeral-storage": "60Mi"}
+        assert spec["containers"][0]["resources"] == {"requests": requests, "limits": amounts}
         assert (spec["priority"], spec["serviceAccountName"]) == (-5, "pilot")
         assert (spec["imagePullSecrets"], spec["nodeSelector"]["pool"]) == ([{"name": "registry"}], "batch")
         assert {"key": "dedicated", "value": "batch"} in spec["tolerations"]

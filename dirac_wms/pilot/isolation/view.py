@@ -38,9 +38,16 @@ _NAME_SERVICES = (
     *("/run/samba/winbindd", "/var/lib/sss/pipes/nss"),
 )
 # Covered even where the site shows the home.
-_IN_HOME = (".ssh", ".globus", ".gnupg", ".dirac-wms", ".config/dirac-wms", ".local/state/dirac-wms")
+_IN_HOME = (".ssh", ".globus", ".gnupg", ".kube", ".dirac-wms", ".config/dirac-wms", ".local/state/dirac-wms")
 _SECRET_VARIABLES = (
-    *("X509_USER_PROXY", "X509_USER_KEY", "KRB5CCNAME", "KRB5_CLIENT_KTNAME", "BEARER_TOKEN_FILE"),
+    *(
+        "KUBECONFIG",
+        "X509_USER_PROXY",
+        "X509_USER_KEY",
+        "KRB5CCNAME",
+        "KRB5_CLIENT_KTNAME",
+        "BEARER_TOKEN_FILE",
+    ),
     *("SSH_AUTH_SOCK", "XAUTHORITY", "GNUPGHOME", "AWS_SHARED_CREDENTIALS_FILE", "_CONDOR_CREDS"),
     *("XDG_CONFIG_HOME", "XDG_STATE_HOME", "XDG_DATA_HOME", "XDG_CACHE_HOME", "XDG_RUNTIME_DIR"),
 )

@@ -15,7 +15,7 @@ from dirac_wms.services.jobdb.records import iso_time
 from dirac_wms.services.matching import trust
 from dirac_wms.services.matching.cpu_time import TimeHints
 from dirac_wms.services.matching.expressions import PENDING, Evaluator, FilterVerdict, Moment
-from dirac_wms.services.matching.node_forecast import pilot_for
+from dirac_wms.services.matching.node_forecast import memory_wanted_mb, pilot_for
 from dirac_wms.services.matching.refusals import Refusal, RefusalKind, lack_of_nodes, misplacements, shortages
 from dirac_wms.services.matching.resources import Resource, Room, account_name
 from dirac_wms.services.matching.rules import Policy, Rules
@@ -43,6 +43,8 @@ _PASSING = (
     RefusalKind.PARSING,
 )
 _PARSING = Refusal(RefusalKind.PARSING, "the server is reading the JDL of its next job")
+# A pilot with over this many times the usual memory is kept for the jobs that need more than the usual.
+_LARGE_MEMORY_FACTOR = 4
 _SORTING = Refusal(
     RefusalKind.SORTING, "it is being sorted again, for a policy that reads more of its attributes"
 )
@@ -266,6 +268,15 @@ def _objections(queue: Queue, resource: Resource, policy: Policy) -> Iterator[Re
     if resource.shape.asked.gpus and not queue.needs.gpus and resource.shape.follows("gpus"):
         # Or other jobs would keep it, and its GPUs, from the site's users for all of its life.
         yield Refusal(RefusalKind.GPUS, "the pilot was sent for jobs that need a GPU")
+    elif (
+        (sizing := resource.shape.sizing)
+        and (size := resource.shape.size)
+        and resource.shape.follows("memory_mb")
+    ):
+        is_large = size.memory_mb > _LARGE_MEMORY_FACTOR * size.cores * sizing.core_memory_mb
+        if is_large and memory_wanted_mb(queue.needs) <= queue.needs.cores * sizing.core_memory_mb:
+            # Likewise.
+            yield Refusal(RefusalKind.MEMORY, "the pilot was sent for jobs that need much memory")
     if queue.needs.pilot_level > resource.pilot_level:
         yield Refusal(
             RefusalKind.OLD_PILOT, "its pilot is too old for what this job asks: upgrade the site's agent"

@@ -1,6 +1,7 @@
 """A CE's next pilot: the size that a job calls for, and what it is likely to find, which no agent knows."""
 
 import math
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import lru_cache
@@ -29,6 +30,10 @@ from dirac_wms.wire.startup import FAULT_ATTRIBUTE, MAX_WALLTIME
 # Workers change, so after this long with no pilot another is worth sending.
 _MEMORY_SECONDS = 6 * 3600
 _NODES = 20
+# In Requirements, where MinRAM ends up too.
+_LEAST_MEMORY = re.compile(
+    r"\b(?:other|target)\.(?:Memory|GlueHostMainMemoryRAMSize|GLIDEIN_MaxMemMBs) >(=?) (?:my\.)?(\w+)", re.I
+)
 # A pilot from before the latest start-up files says nothing of what those will advertise.
 _PUBLISHED = (
     sa.select(sa.func.coalesce(sa.func.max(pilot_sets.c.published_at), 0))
@@ -67,7 +72,23 @@ def expected(tx: Transaction, site: str, shape_text: str) -> Resource:
 
 def pilot_for(needs: Needs, ce: Resource) -> Resource:
     """The pilot that this CE would send for such a job, which may still not fit it."""
-    return _pilot_for(ce, needs.cores, needs.memory_mb, needs.disk_mb, needs.gpus) if ce.sizing else ce
+    return (
+        _pilot_for(ce, needs.cores, memory_wanted_mb(needs), needs.disk_mb, needs.gpus) if ce.sizing else ce
+    )
+
+
+def memory_wanted_mb(needs: Needs) -> int:
+    """Its Memory, or more if its Requirements ask for a resource that has more."""
+    return max(needs.memory_mb, _required_mb(needs.requirements, needs.attributes))
+
+
+@lru_cache(maxsize=2000)
+def _required_mb(requirements: str, attributes: tuple[tuple[str, str], ...]) -> int:
+    own, least_mb = {name.lower(): text for name, text in attributes}, 0
+    for or_equal, word in _LEAST_MEMORY.findall(requirements):
+        if re.fullmatch(r"[0-9]{1,9}", amount := own.get(word.lower(), word)):
+            least_mb = max(least_mb, int(amount) + (not or_equal))
+    return least_mb
 
 
 @lru_cache(maxsize=20_000)

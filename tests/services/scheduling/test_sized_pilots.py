@@ -105,6 +105,28 @@ def test_requirements_see_the_pilot_that_would_be_sent_and_not_the_largest_node(
     assert (cause(site, narrow)["Kind"], demand(site)) == ("requirements", {Size(4): 1})
 
 
+@pytest.mark.parametrize(
+    ("wish", "memory_mb"),
+    [
+        ("MinRAM = 8000;", 8192),
+        ("Requirements = other.GlueHostMainMemoryRAMSize>8192;", 12288),
+        ("Wanted = 12000; Requirements = other.memory >= Wanted && other.Cpus > 0; Memory = 100;", 12288),
+    ],
+)
+def test_memory_that_a_job_requires_of_its_resource_sizes_the_pilot(site, wish, memory_mb):
+    job = site.submit(TRUE + wish)
+    assert demand(site) == {Size(1, memory_mb): 1}
+    assert queued(site, Size(1, memory_mb)).take() == [job]
+
+
+def test_small_jobs_dont_keep_a_pilot_that_has_much_memory(site):
+    small = [site.submit(), site.submit(TRUE + "Memory = 500;")]
+    assert queued(site, Size(1, 12288)).take() == []
+    heavy = site.submit(TRUE + "Memory = 3000;")
+    assert queued(site, Size(1, 12288)).take() == [heavy]
+    assert queued(site, Size(4, 12288)).take() == small
+
+
 def test_queued_pilots_count_and_are_cancelled_by_size(world):
     small, large = Size(), Size(1, 8192)
     queued(world, small), queued(world, small), queued(world, large)

@@ -120,11 +120,12 @@ class Manifests:
     def _container(self, job: BatchJob) -> Object:
         options = self._options
         amounts = {"cpu": str(job.cores), "memory": f"{job.memory_mb or job.cores * self.core_memory_mb}Mi"}
-        if job.disk_mb:
-            # A Pod that passes this limit is evicted, and the pilot's cache counts.
-            amounts["ephemeral-storage"] = f"{job.disk_mb + self._settings.cache_mb}Mi"
         if job.gpus:
             amounts[options.gpu_resource] = str(job.gpus)
+        # The pilot's cache counts. A Pod that passes a limit is evicted with all of its jobs, and those that
+        # state no Disk may use any amount. So only the site sets one.
+        disk = {"ephemeral-storage": f"{job.disk_mb + self._settings.cache_mb}Mi"} if job.disk_mb else {}
+        limits = amounts | (disk if self._settings.disk_mb else {})
         return {
             "name": CONTAINER,
             "image": options.image,
@@ -141,7 +142,7 @@ class Manifests:
                 {"name": "DIRAC_WMS_BATCH_ID", "value": job.name},
                 {"name": "DIRAC_WMS_NODE", "valueFrom": {"fieldRef": {"fieldPath": "spec.nodeName"}}},
             ],
-            "resources": {"requests": amounts, "limits": dict(amounts)},
+            "resources": {"requests": amounts | disk, "limits": limits},
             "securityContext": {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}},
             "volumeMounts": [
                 {"name": "secret", "mountPath": _SECRET_FOLDER, "readOnly": True},
