@@ -21,8 +21,8 @@ from dirac_wms.agents.batch.base import (
     State,
     Status,
 )
+from dirac_wms.agents.batch.call_timeout import CallTimeout
 from dirac_wms.agents.batch.errors import BatchError, Rejected, Uncertain
-from dirac_wms.agents.batch.time_limit import TimeLimit
 from dirac_wms.agents.settings import CeSettings
 from dirac_wms.client import Client
 from dirac_wms.core import errors
@@ -61,7 +61,7 @@ class System(BatchSystem[Options]):
             if not text.isascii():
                 raise errors.BadInput(f"CE {settings.name}: {text[:100]!r} must be ASCII")
         self._directives = dict(map(self._read_directive, settings.directives))
-        self._limit = TimeLimit(settings.command_timeout_seconds)
+        self._timeout = CallTimeout(settings.command_timeout_seconds)
 
     def preview(self, job: BatchJob) -> str:
         attributes = {
@@ -148,7 +148,7 @@ class System(BatchSystem[Options]):
         """The other server archives its jobs, and drops their sandboxes, by itself."""
 
     def close(self) -> None:
-        self._limit.close()
+        self._timeout.close()
 
     def _read_directive(self, directive: str) -> tuple[str, str]:
         name, _, value = (part.strip() for part in directive.rstrip("; ").partition("="))
@@ -185,7 +185,7 @@ class System(BatchSystem[Options]):
             except OSError as error:
                 raise Rejected(f"can't prepare the job's files: {error}") from None
 
-        return self._limit.run(ask, server)
+        return self._timeout.run(ask, server)
 
 
 def _cores(ce: Mapping[str, Any]) -> int:

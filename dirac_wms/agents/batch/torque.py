@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import ClassVar
 
 from dirac_wms.agents.batch.base import BatchJob
-from dirac_wms.agents.batch.pbs_family import PbsFamily
+from dirac_wms.agents.batch.pbs.family import PbsFamily
 from dirac_wms.agents.settings import CeSettings
 
 _PROPERTY = r"[A-Za-z][\w.-]*"

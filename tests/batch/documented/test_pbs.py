@@ -4,9 +4,9 @@ from dataclasses import replace
 
 import pytest
 
-from dirac_wms.agents.batch import qstat
 from dirac_wms.agents.batch.base import Load, State, Status
 from dirac_wms.agents.batch.errors import BatchError
+from dirac_wms.agents.batch.pbs import qstat
 from dirac_wms.core.errors import BadInput
 from tests.batch.canned import Canned
 from tests.batch.documented.bench import GROUPS, NODE_TYPES, adapter, recorded, reply

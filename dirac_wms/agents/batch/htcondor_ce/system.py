@@ -13,10 +13,11 @@ from typing import Any
 
 import msgspec
 
-from dirac_wms.agents.batch import delivery, htcondor_jobs
+from dirac_wms.agents.batch import delivery
 from dirac_wms.agents.batch.base import LOG_BYTES, LOG_NAME, BatchJob, BatchSystem, JobRef, State, Status
+from dirac_wms.agents.batch.htcondor import jobs as htcondor_jobs
+from dirac_wms.agents.batch.htcondor.jobs import COMPLETED, HELD, IDLE, RUNNING, SPOOLING
 from dirac_wms.agents.batch.htcondor_ce.client import NO_TOKEN, Client
-from dirac_wms.agents.batch.htcondor_jobs import COMPLETED, HELD, IDLE, RUNNING, SPOOLING
 from dirac_wms.agents.settings import CeSettings
 from dirac_wms.core.errors import BadInput
 

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 
 import yaml
 
+from dirac_wms.agents.batch.call_timeout import CallTimeout
 from dirac_wms.agents.batch.errors import BatchError, Rejected, Uncertain
 from dirac_wms.agents.batch.kubernetes.options import Options
-from dirac_wms.agents.batch.time_limit import TimeLimit
 from dirac_wms.agents.settings import CeSettings
 
 try:
@@ -60,12 +60,12 @@ class Api:
         self._settings = settings
         self._options = options
         # A kubeconfig's credential plug-in has no time-out of its own.
-        self._limit = TimeLimit(settings.command_timeout_seconds)
+        self._timeout = CallTimeout(settings.command_timeout_seconds)
         self._session: _Session | None = None
 
     @property
     def namespace(self) -> str:
-        return self._limit.run(self._open, "the kubeconfig's credential plug-in").namespace
+        return self._timeout.run(self._open, "the kubeconfig's credential plug-in").namespace
 
     def get(self, path: str, **query: object) -> Object:
         return _decoded(self.send("GET", path, query))
@@ -99,10 +99,10 @@ class Api:
             # The token may have been renewed since it was read.
             return self._exchange(method, path, query, body)
 
-        return self._limit.run(exchange, "Kubernetes")
+        return self._timeout.run(exchange, "Kubernetes")
 
     def close(self) -> None:
-        self._limit.close()
+        self._timeout.close()
         if session := self._session:
             session.client.close()
 

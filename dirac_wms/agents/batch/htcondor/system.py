@@ -14,11 +14,12 @@ from typing import Annotated
 import msgspec
 from cachetools import TTLCache
 
-from dirac_wms.agents.batch import htcondor_jobs, htcondor_slots
 from dirac_wms.agents.batch.base import NEW_NAME, BatchJob, JobRef, State, Status
 from dirac_wms.agents.batch.command_line import Command, CommandLineSystem
 from dirac_wms.agents.batch.errors import BatchError, Rejected
-from dirac_wms.agents.batch.htcondor_jobs import IDLE
+from dirac_wms.agents.batch.htcondor import jobs as htcondor_jobs
+from dirac_wms.agents.batch.htcondor import slots as htcondor_slots
+from dirac_wms.agents.batch.htcondor.jobs import IDLE
 from dirac_wms.agents.batch.runner import Result
 from dirac_wms.agents.settings import CeSettings
 from dirac_wms.core.errors import BadInput

@@ -11,7 +11,7 @@ from dirac_wms.agents.batch.errors import Rejected, Uncertain
 T = TypeVar("T")
 
 
-class TimeLimit:
+class CallTimeout:
     """Runs each call in a thread of its own, and leaves it behind when the time is up. Thread-safe."""
 
     def __init__(self, seconds: float) -> None:

@@ -5,12 +5,12 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import ClassVar
 
-from dirac_wms.agents.batch import qstat
-from dirac_wms.agents.batch.backlog import competing
 from dirac_wms.agents.batch.base import SCRIPT_NAME, BatchJob, JobRef, Load, NoOptions, State, Status
 from dirac_wms.agents.batch.command_line import Command, chunks, hours_minutes_seconds
+from dirac_wms.agents.batch.competing_jobs import competing
 from dirac_wms.agents.batch.errors import BatchError
-from dirac_wms.agents.batch.pbs_queue import PbsQueue
+from dirac_wms.agents.batch.pbs import qstat
+from dirac_wms.agents.batch.pbs.queue import PbsQueue
 from dirac_wms.agents.batch.runner import Result
 from dirac_wms.agents.batch.spooling import (
     SYSTEM_LOG_NAME,

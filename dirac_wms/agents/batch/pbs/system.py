@@ -5,7 +5,7 @@ from typing import ClassVar
 
 from dirac_wms.agents.batch.base import BatchJob, JobRef, State, Status
 from dirac_wms.agents.batch.errors import BatchError
-from dirac_wms.agents.batch.pbs_family import MAX_IDS, PbsFamily
+from dirac_wms.agents.batch.pbs.family import MAX_IDS, PbsFamily
 from dirac_wms.agents.settings import CeSettings
 
 _RESOURCE = r"[A-Za-z][\w-]*(=[\w.-]+)?"

@@ -5,8 +5,8 @@ import re
 import time
 from collections.abc import Callable, Mapping
 
-from dirac_wms.agents.batch import qstat
 from dirac_wms.agents.batch.errors import BatchError
+from dirac_wms.agents.batch.pbs import qstat
 from dirac_wms.agents.batch.runner import Runner
 from dirac_wms.wire.messages import Resources
 

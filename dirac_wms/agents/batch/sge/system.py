@@ -11,12 +11,12 @@ from xml.etree.ElementTree import Element
 
 import msgspec
 
-from dirac_wms.agents.batch.backlog import competing
 from dirac_wms.agents.batch.base import LOG_NAME, SCRIPT_NAME, BatchJob, JobRef, Load, State, Status
 from dirac_wms.agents.batch.command_line import Command, CommandLineSystem, chunks
+from dirac_wms.agents.batch.competing_jobs import competing
 from dirac_wms.agents.batch.errors import Rejected, Uncertain
 from dirac_wms.agents.batch.runner import Result
-from dirac_wms.agents.batch.sge_queue import SgeQueue, document
+from dirac_wms.agents.batch.sge.queue import SgeQueue, document
 from dirac_wms.agents.batch.spooling import chosen_queue
 from dirac_wms.agents.settings import CeSettings
 from dirac_wms.core.errors import BadInput

@@ -9,7 +9,7 @@ import msgspec
 from dirac_wms.agents.batch.base import SCRIPT_NAME, BatchJob, JobRef, State, Status
 from dirac_wms.agents.batch.command_line import Command
 from dirac_wms.agents.batch.errors import BatchError
-from dirac_wms.agents.batch.lsf_queue import LsfQueue
+from dirac_wms.agents.batch.lsf.queue import LsfQueue
 from dirac_wms.agents.batch.runner import Result
 from dirac_wms.agents.batch.spooling import (
     SYSTEM_LOG_NAME,
