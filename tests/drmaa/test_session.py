@@ -201,7 +201,8 @@ def test_another_process_reaps_archived_jobs_and_nothing_is_done_twice(site):
     )
     with pytest.raises(drmaa.InvalidJobException):
         S.wait(ANY)
-    assert Path("all").read_text() == "1\n2\n3\n"
+    # Tasks write in the order in which they end.
+    assert sorted(Path("all").read_text().splitlines(keepends=True)) == ["1\n", "2\n", "3\n"]
 
 
 def test_reconnecting_leaves_alone_what_was_delivered():

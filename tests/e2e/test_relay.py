@@ -57,7 +57,8 @@ def world(tmp_path_factory):
 
 
 def options(world, site, **changes):
-    ces = [{**world.ce, "max_pilots": 1, **changes}]
+    # With the machine's own cache, a pilot might have nothing to fetch.
+    ces = [{**world.ce, "max_pilots": 1, "files_cache": str(world.cluster.tmp / site), **changes}]
     config = world.cluster.write(f"{site}.yaml", json.dumps({"site": site, "ces": ces}))
     return "--config", config, "--state", world.cluster.folder / site
 
