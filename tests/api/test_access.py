@@ -32,7 +32,10 @@ class Victim:
         self.upload = "u" * 16
         server.call(self.token, "beginUpload", upload=self.upload, target="/atlas/user/ana/")
         self.waiting = server.call(self.token, "submitJob", jdl='Executable = "x"; Site = "nowhere";')
-        until(lambda: server.call(self.token, "listQueues"), "the queue")
+        until(
+            lambda: server.call(self.token, "getJobStatus", id=self.waiting)["Status"] == "Waiting",
+            "the job to be in its queue",
+        )
 
     def history(self):
         files = self.server.call(self.token, "listData", pattern="/atlas/")

@@ -245,7 +245,8 @@ def test_a_launcher_serves_one_owner_until_it_dies_or_is_idle(method, start):
     job = worker.add(stubborn.stubborn)
     (pid, *_) = stubborn.await_(3)
     anas = next(root for root in before if procfs.marked_folder(pid).startswith(f"{root}/"))
-    os.kill(before[anas], 9)
+    # What other tests change on the node may have brought this sandbox a new launcher.
+    os.kill(launchers(worker)[anas], 9)
     assert (worker.server.result(job)["outcome"], stubborn.alive()) == ("failed", [])
     assert worker.says("echo again") == "again\n"
     until(

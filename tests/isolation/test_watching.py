@@ -51,8 +51,8 @@ def test_a_forking_payload_is_suspended_whole_and_can_be_killed_so(method, start
 
 
 def test_a_suspended_payload_spends_no_wall_time(start, server):
-    worker = start()
     suspend(server, 1, True)
+    worker = start()
     job = worker.add("sleep 600", wall_seconds=1)
     until(lambda: server.told(job, "started"))
     # This one has the same limit and starts later.

@@ -5,12 +5,15 @@ import hashlib
 import io
 import json
 import os
+import re
 import select
 import shutil
+import signal
 import subprocess
 import sys
 import threading
 import time
+import zipfile
 from pathlib import Path
 
 from dirac_wms.agents.zipapp import pilot_command
@@ -22,6 +25,8 @@ from tests.support.needs import missing
 from tests.wire.servers import Server
 
 TOKEN = "the-pilots-token"
+# Constants for a pilot whose jobs must wait for a slot, however slow the machine is.
+PATIENT = {"attempts/slots.HAND_BACK_SECONDS": 600}
 
 
 def until(condition):
@@ -200,6 +205,8 @@ class ScriptedServer(Server):
         if sum(len(file.get("data", "")) for file in files) > CALL_BYTES:
             return request.refuse(413, "too_large")
         with self.lock:
+            if self._is_overtaken(request, call):
+                return request.hang_up()
             self.calls.append(call)
             for report in call["reports"]:
                 self.reports.append(report)
@@ -216,6 +223,11 @@ class ScriptedServer(Server):
             del self.replies_to_drop[0]
             return request.refuse(504, "unavailable")
         return request.answer(reply)
+
+    def _is_overtaken(self, request, call):
+        """A held call that the pilot has abandoned may reach its thread here after the next call."""
+        is_older = self.calls and call["sequence"] < self.calls[-1]["sequence"]
+        return is_older and call.get("wait_seconds") and select.select([request.connection], [], [], 0)[0]
 
     def _news(self, call):
         holding = set(map(tuple, call["holding"]))
@@ -236,8 +248,42 @@ class ScriptedServer(Server):
             }
 
 
+def altered(zipapp, folder, constants, prelude=""):
+    """A copy that runs `prelude` first, and has other constants. They are named as in PATIENT."""
+    with zipfile.ZipFile(zipapp) as archive:
+        sources = {name: archive.read(name).decode() for name in archive.namelist()}
+    sources["__main__.py"] = prelude + sources["__main__.py"]
+    for constant, value in dict(constants).items():
+        module, name = constant.split(".")
+        path = f"dirac_wms/pilot/{module}.py"
+        sources[path], count = re.subn(f"(?m)^{name} = .*", f"{name} = {value!r}", sources[path])
+        assert count == 1, f"the pilot has no {constant}"
+    with zipfile.ZipFile(folder / "altered.pyz", "w") as archive:
+        for name, source in sources.items():
+            archive.writestr(name, source)
+    return folder / "altered.pyz"
+
+
 class PilotProcess(subprocess.Popen):
-    def __init__(self, zipapp, folder, server, python=sys.executable, environment=(), **settings):
+    def __init__(
+        self,
+        zipapp,
+        folder,
+        server,
+        python=sys.executable,
+        environment=(),
+        constants=(),
+        skips=False,
+        **settings,
+    ):
+        """With `skips`, its monotonic clock is ahead by as many seconds as a file has bytes."""
+        self._skipped, prelude = folder / "skipped", ""
+        if skips:
+            self._skipped.touch()
+            ahead = f"os.path.getsize({str(self._skipped)!r})"
+            prelude = f"import os, time; time.monotonic = lambda real=time.monotonic: real() + {ahead}\n"
+        if constants or skips:
+            zipapp = altered(zipapp, folder, constants, prelude)
         self.scratch = folder / "scratch"
         self.log = folder / "pilot.log"
         defaults = {"url": server.url, "token": TOKEN, "cores": 2, "kill_grace_seconds": 0.2}
@@ -255,3 +301,8 @@ class PilotProcess(subprocess.Popen):
                 stderr=log,
                 start_new_session=True,
             )
+
+    def skip(self, seconds):
+        """Moves its clock on, and wakes it to look at its timers."""
+        os.truncate(self._skipped, self._skipped.stat().st_size + seconds)
+        self.send_signal(signal.SIGCHLD)

@@ -11,7 +11,7 @@ from dirac_wms.agents.zipapp import BOOTSTRAP, PYTHON_FLAGS
 from dirac_wms.pilot.bootstrap import Store, Unfetched
 from dirac_wms.pilot.common.config import PilotConfig
 from dirac_wms.wire.startup import FAULT_ATTRIBUTE
-from tests.pilot.scripted import TOKEN, python39
+from tests.pilot.scripted import TOKEN, altered, python39
 from tests.support.needs import free_port
 from tests.wire.servers import Server
 
@@ -24,6 +24,13 @@ def store(server, tmp_path):
         return Store(config._asdict(), f"{tmp_path}/spare", print, pause)
 
     return store
+
+
+@pytest.fixture
+def zipapp(zipapp, tmp_path):
+    """Of a pilot that doesn't leave before its log has arrived."""
+    shutil.copy(zipapp.with_name(BOOTSTRAP), tmp_path)
+    return altered(zipapp, tmp_path, {"log_upload._LAST_SEND_SECONDS": 60})
 
 
 @pytest.fixture

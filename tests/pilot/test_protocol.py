@@ -8,7 +8,7 @@ import pytest
 
 from dirac_wms.agents.zipapp import pilot_command
 from dirac_wms.pilot.common.config import PilotConfig
-from tests.pilot.scripted import is_alive, shell, until, written_pids
+from tests.pilot.scripted import PATIENT, is_alive, shell, until, written_pids
 
 
 def outage(server, method=None):
@@ -55,7 +55,9 @@ def test_short_jobs_are_reported_in_batches(server, start):
 def test_work_taken_ahead_is_handed_back_and_no_more_is_asked_for(server, start):
     server.ahead = 1
     blocker, ahead = server.add(shell("sleep 600")), server.add(shell("true"))
-    start(cores=1)
+    pilot = start(cores=1, skips=True)
+    until(lambda: server.told(blocker, "started"))
+    pilot.skip(3)
     report = server.result(ahead)
     assert (report["outcome"], "exit_code" in report, "free" in server.calls[-1]) == (
         "returned",
@@ -69,7 +71,7 @@ def test_work_taken_ahead_is_handed_back_and_no_more_is_asked_for(server, start)
 def test_an_unstarted_attempt_can_be_stopped(server, start, tmp_path):
     server.ahead = 1
     blocker, ahead = server.add(shell("sleep 600")), server.add(shell(f"touch {tmp_path}/ran"))
-    start(cores=1)
+    start(cores=1, constants=PATIENT)
     until(lambda: server.told(blocker, "started"))
     server.revoke(ahead)
     assert server.result(ahead)["outcome"] == "stopped"
@@ -135,8 +137,9 @@ def test_a_thawed_pilot_whose_attempts_are_gone_stops_its_payload_and_starts_not
     pilot = start(cores=1)
     (payload,) = written_pids(tmp_path / "pid", 1)
     pilot.send_signal(signal.SIGSTOP)
-    server.revoke(running)
-    server.revoke(ahead)
+    with server.lock:
+        server.revoke(running)
+        server.revoke(ahead)
     pilot.send_signal(signal.SIGCONT)
     assert server.result(running)["outcome"] == "stopped"
     server.result(ahead)

@@ -70,7 +70,7 @@ def test_a_campaign_is_submitted_watched_repaired_and_downloaded(tmp_path, brows
         browser.await_text("1 Running", "#progress")
         browser.open("/jobs/4")
         browser.await_text("working on <b>2</b>", "#stdout")
-        assert "Running" in browser.text("#summary")
+        browser.await_text("Running", "#summary")
         cluster.write("go", "")
         browser.await_text("working on <b>2</b>\nand done", "#stdout")
         browser.await_text("Download output")

@@ -99,6 +99,8 @@ def test_servers_that_are_down_frozen_or_unwell_never_get_the_request(serve, mon
         with Connection(tried_in_order(*urls, unwell.url, good.url)) as connection:
             assert connection.upload("/file", io.BytesIO(b"abc"), 3) == good.url
             connection.close()
+            # Now the good one is tried first, and so has to greet in time too.
+            monkeypatch.setattr(transport, "_GREETING_SECONDS", 60)
             assert connection.call("x", {}) == good.url
         with frozen.accept()[0] as visitor:
             greeting = visitor.recv(10000)

@@ -1,6 +1,7 @@
 """A real pilot's side of the live view, on the oldest Python that it supports."""
 
 import base64
+import os
 import sys
 from functools import partial
 
@@ -59,12 +60,13 @@ def test_a_flood_is_sent_only_as_far_as_it_is_asked_for_and_repeated_until_heard
     assert sent() == (WINDOW_BYTES, WINDOW_BYTES)
 
 
-def test_growing_memory_breaks_a_held_call_while_usage_is_wanted(server, start):
+def test_growing_memory_breaks_a_held_call_while_usage_is_wanted(server, start, tmp_path):
     server.lease_seconds = 3000
     amend_replies(server, lambda: {"wants_usage": True})
     start(python=python39())
-    script = "import time; time.sleep(0.3); held = b'x' * (100 << 20); time.sleep(600)"
-    server.add({"executable": sys.executable, "arguments": ["-c", script], "memory_mb": 500})
+    os.mkfifo(gate := tmp_path / "gate")
+    script = f"import time; open('{gate}'); held = b'x' * (100 << 20); time.sleep(600)"
+    job = server.add({"executable": sys.executable, "arguments": ["-c", script], "memory_mb": 500})
 
     def grown():
         return [
@@ -76,6 +78,8 @@ def test_growing_memory_breaks_a_held_call_while_usage_is_wanted(server, start):
 
     answered = []
     amend_replies(server, lambda: answered.append(len(server.calls)) or {"wants_usage": True})
+    until(lambda: server.told(job, "started") and server.calls[-1].get("wait_seconds"))
+    gate.write_text("")
     first = until(grown)[0]
     assert server.calls[first - 1]["wait_seconds"] and first not in answered
 

@@ -151,7 +151,10 @@ def test_a_killed_pilot_leaves_nothing_behind(kill, server, pilot, tmp_path):
 
 
 def test_a_pilot_leaves_before_its_time_is_up(server, start):
-    job = server.add(shell("sleep 600"))
-    assert start(lifetime_seconds=2).wait() == 0
+    job = server.add(shell("sleep 6000"))
+    pilot = start(lifetime_seconds=600, skips=True)
+    until(lambda: server.told(job, "started"))
+    pilot.skip(592)
+    assert pilot.wait() == 0
     assert server.result(job)["message"] == server.calls[-1]["leaving"] == "The pilot's time ran out"
-    assert 0 < server.calls[0]["seconds_left"] < 2
+    assert 0 < server.calls[0]["seconds_left"] < 592

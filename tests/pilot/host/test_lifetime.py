@@ -146,7 +146,7 @@ def test_a_shutdown_that_moves_is_heeded(server, start, tmp_path):
         return [call for call in server.calls if "node" in call][-1]["node"]["attributes"]["GLIDEIN_ToDie"]
 
     move(9000)
-    pilot = start(environment={"MACHINEFEATURES": str(tmp_path)})
+    pilot = start(environment={"MACHINEFEATURES": str(tmp_path)}, skips=True)
     job = shell("true", wall_seconds=3600)
     assert server.run(job)["outcome"] == "succeeded"
     end = move(1000)
@@ -158,6 +158,7 @@ def test_a_shutdown_that_moves_is_heeded(server, start, tmp_path):
     running = server.add(shell("sleep 600"))
     until(lambda: server.told(running, "started"))
     move(-5)
+    pilot.skip(10)
     report = server.result(running)
     assert (report["outcome"], report["message"], pilot.wait()) == ("evicted", "The pilot's time ran out", 0)
 
@@ -170,13 +171,14 @@ def test_an_idle_pilot_leaves_at_retirement_and_does_not_wait_out_its_call(serve
 
 def test_a_retired_pilot_lets_its_job_finish_and_takes_no_other(server, start, tmp_path):
     first = server.add(shell(f"until [ -e {tmp_path}/go ]; do sleep 0.02; done"))
-    pilot = start(lifetime_seconds=1003, job_max_seconds=1000)
-    until(lambda: "Retiring" in pilot.log.read_text() and server.calls and "free" not in server.calls[-1])
+    pilot = start(lifetime_seconds=1300, job_max_seconds=1000, skips=True)
+    until(lambda: server.told(first, "started"))
+    pilot.skip(300)
+    until(lambda: "Retiring" in pilot.log.read_text() and "free" not in server.calls[-1])
     server.add(shell("true"))
     (tmp_path / "go").touch()
     assert (pilot.wait(), server.calls[-1]["leaving"]) == (0, RETIRED)
-    # On a busy machine it may have retired before even the first.
-    assert server.waiting and all(r["outcome"] in ("succeeded", "returned") for r in server.told(first))
+    assert (len(server.waiting), server.result(first)["outcome"]) == (1, "succeeded")
 
 
 def test_the_next_pilot_sweeps_a_killed_ones_folder_and_never_a_live_ones(server, start, tmp_path):

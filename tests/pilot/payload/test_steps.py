@@ -70,9 +70,18 @@ def test_a_kill_leaves_the_grace_period_and_starts_no_further_step(server, start
     assert (tmp_path / "tidied").exists() and not (tmp_path / "epilogue").exists()
 
 
-def test_the_warning_of_elapsed_time_ends_only_a_program_that_doesnt_catch_it(server, pilot):
-    catching = shell("trap 'exit 0' USR1; sleep 600 & wait")
-    report = server.run(catching, steps=[step("Epilogue", "echo after")], elapsed_warning_seconds=1)
+def test_the_warning_of_elapsed_time_ends_only_a_program_that_doesnt_catch_it(server, start, tmp_path):
+    def warned(script, epilogue):
+        (pids := tmp_path / "pids").unlink(missing_ok=True)
+        payload = shell(script.format(ready=f"echo $$ > {pids}"))
+        job = server.add(payload, steps=[step("Epilogue", epilogue)], elapsed_warning_seconds=300)
+        written_pids(pids, 1)
+        until(lambda: server.told(job, "started"))
+        pilot.skip(300)
+        return server.result(job)
+
+    pilot = start(skips=True)
+    report = warned("trap 'exit 0' USR1; sleep 600 & {ready}; wait", "echo after")
     assert (report["outcome"], server.file(report, "stderr")) == ("succeeded", b"after\n")
-    report = server.run(shell("sleep 600"), steps=[step("Epilogue", "true")], elapsed_warning_seconds=1)
+    report = warned("{ready}; exec sleep 600", "true")
     assert (report["outcome"], report["exit_code"]) == ("failed", 128 + signal.SIGUSR1)

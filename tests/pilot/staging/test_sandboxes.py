@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from tests.pilot.scripted import shell, until
+from tests.pilot.scripted import PATIENT, shell, until
 
 
 def test_files_go_in_and_come_back_the_same(server, pilot, tmp_path):
@@ -115,7 +115,7 @@ def test_a_job_finds_nothing_of_the_one_before(server, start):
     check = "stat -c %a . $TMPDIR; ls -A $TMPDIR; ls -A; basename $PWD"
     messes = ("true", "touch .left", "touch $TMPDIR/left", "chmod 777 . $TMPDIR", "rmdir $TMPDIR", "true")
     jobs = [server.add(shell(f"{check}; {mess}")) for mess in messes]
-    start(cores=1)
+    start(cores=1, constants=PATIENT)
     for job in jobs:
         assert server.file(server.result(job)).decode().split() == [
             "700",

@@ -5,7 +5,7 @@ import threading
 import pytest
 
 from tests.pilot.items import item, parts, place, tar, untar
-from tests.pilot.scripted import is_alive, python39, shell, until, written_pids
+from tests.pilot.scripted import PATIENT, is_alive, python39, shell, until, written_pids
 from tests.wire.servers import Server
 
 CAT = shell("xargs cat < $DIRAC_WMS_INPUT_LIST")
@@ -223,7 +223,7 @@ def test_a_retired_pilot_finishes_what_runs_and_leaves(server, start, tmp_path):
     os.mkfifo(tmp_path / "gate")
     server.ahead = 1
     running, ahead = server.add(shell(f"cat {tmp_path}/gate")), server.add(shell("true"))
-    pilot = start(cores=1)
+    pilot = start(cores=1, constants=PATIENT)
     until(lambda: server.told(running, "started"))
     server.retire = "The site is draining"
     assert [server.result(ahead)[key] for key in ("outcome", "message")] == ["returned", server.retire]
