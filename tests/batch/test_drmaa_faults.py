@@ -126,7 +126,12 @@ def test_a_job_that_answers_term_with_zero_is_no_success(library):
 
 @pytest.mark.parametrize(
     ("action", "state"),
-    [("'undetermined'", "unknown"), ("'new'", "unknown"), ("fail(InvalidJobException())", "missing")],
+    [
+        ("'undetermined'", "unknown"),
+        ("'new'", "unknown"),
+        ("fail(InvalidJobException())", "missing"),
+        ("fail(DrmaaException('slurm_load_jobs error: Invalid job id specified,job_id: 1'))", "missing"),
+    ],
 )
 def test_only_a_job_that_the_library_denies_is_missing(library, action, state):
     library.does(action)
@@ -141,6 +146,16 @@ def test_an_id_that_may_be_another_jobs_is_left_alone(library):
     system.cancel(jobs)
     assert [it.state for it in system.status(jobs)] == [State.ENDED, State.MISSING]
     assert not library.calls()
+
+
+def test_one_refusal_does_not_keep_other_jobs_from_being_cancelled(library):
+    library.does(
+        "'running' if len(_) == 2 else fail(DrmaaException('denied')) if _[1] == '1' "
+        "else (HERE / f'cancelled.{_[1]}').touch()"
+    )
+    with pytest.raises(BatchError, match="denied"):
+        library.start().cancel(library.refs("1", "2"))
+    assert (library.folder / "cancelled.2").exists()
 
 
 def test_a_failed_poll_raises(library):

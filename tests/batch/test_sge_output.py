@@ -122,6 +122,28 @@ def test_a_poll_checks_few_of_the_waiting_jobs_and_none_twice(sge):
     assert sge.calls().count("qalter") == 5
 
 
+def test_a_check_that_fails_does_not_fail_the_poll(sge, monkeypatch):
+    sge.answer("qstat", listing("qw", "r"))
+    system, refs = sge.system(), sge.refs("1", "2")
+    run = system.runner.run
+
+    def slow_qalter(words, **options):
+        if words[0] == "qalter":
+            raise Uncertain("qalter gave no answer in 60 s")
+        return run(words, **options)
+
+    monkeypatch.setattr(system.runner, "run", slow_qalter)
+    for _ in range(3):
+        assert [it.state for it in system.status(refs)] == [State.QUEUED, State.RUNNING]
+
+
+def test_a_failed_job_that_cannot_be_deleted_does_not_fail_the_poll(sge):
+    sge.answer("qstat", listing("Eqw", "r"))
+    sge.answer("qdel", "ann - you do not have the necessary privileges to delete the job", code=1)
+    found = sge.system().status(sge.refs("1", "2"))
+    assert [(it.state, it.stuck) for it in found] == [(State.QUEUED, True), (State.RUNNING, False)]
+
+
 def test_queues_on_one_host_share_its_slots(sge):
     instances = "".join(
         f"<Queue-List><name>{name}</name><qtype>{kind}</qtype><slots_total>8</slots_total>"
@@ -137,3 +159,9 @@ def test_one_listing_gives_the_status_and_the_queues_length(sge):
     system = sge.system(total_cpus=10)
     system.status(sge.refs("1"))
     assert (system.load().queued, sge.calls()) == (2, ["qstat"])
+
+
+@pytest.mark.parametrize(("cores", "gpus"), [(6, 1), (3, 2), (12, 2), (48, 1), (4, 4)])
+def test_the_slots_parts_of_a_gpu_fit_on_a_host_with_just_that_many(sge, cores, gpus):
+    script = sge.system(options={"gpus_per_slot": True}).preview(sge.job(cores=cores, gpus=gpus))
+    assert gpus - 0.01 < cores * float(script.partition("-l gpu=")[2].split()[0]) <= gpus

@@ -10,6 +10,7 @@ from msgspec import Meta
 from dirac_wms.agents.batch.base import LOG_NAME, SCRIPT_NAME, BatchJob, JobRef, State, Status
 from dirac_wms.agents.batch.command_line import Command, hours_minutes_seconds
 from dirac_wms.agents.batch.errors import BatchError, Rejected
+from dirac_wms.agents.batch.fixed_requests import NO_REQUEST, bounded, clock_seconds, last
 from dirac_wms.agents.batch.runner import Result
 from dirac_wms.agents.batch.spooling import SpoolingSystem, overridden, raise_if_reply_lost
 from dirac_wms.agents.settings import CeSettings
@@ -71,6 +72,12 @@ class System(SpoolingSystem[Options]):
                 raise self.wrong(f"the directive {statement[:100]!r} must be `keyword = value`, and no queue")
             if reserved := _keys(statement) & _RESERVED:
                 raise self.wrong(f"directives can't set {min(reserved)}: the agent does")
+        statements = "\n".join(self._statements).lower()
+        self.settings = bounded(
+            settings,
+            seconds=clock_seconds(last(r"(?m)^wall_clock_limit *= *([\d:]+)", statements)),
+            memory_mb=NO_REQUEST if re.search(r"(?m)^resources *=", statements) else None,
+        )
 
     def directives(self, job: BatchJob) -> list[str]:
         keywords = {

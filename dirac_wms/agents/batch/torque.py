@@ -4,7 +4,9 @@ from collections.abc import Mapping
 from typing import ClassVar
 
 from dirac_wms.agents.batch.base import BatchJob
-from dirac_wms.agents.batch.pbs.family import PbsFamily
+from dirac_wms.agents.batch.fixed_requests import bounded
+from dirac_wms.agents.batch.pbs.family import PbsFamily, first_node
+from dirac_wms.agents.batch.pbs.qstat import megabytes, number
 from dirac_wms.agents.settings import CeSettings
 
 _PROPERTY = r"[A-Za-z][\w.-]*"
@@ -24,6 +26,18 @@ class System(PbsFamily):
     def __init__(self, settings: CeSettings) -> None:
         super().__init__(settings)
         self.check_selectors(rf"{_PROPERTY}(:{_PROPERTY})*", "bigmem:infiniband")
+
+    def within(self, settings: CeSettings, asked: Mapping[str, str]) -> CeSettings:
+        if "mem" in asked:
+            settings = bounded(settings, memory_mb=megabytes(asked["mem"]))
+        if "nodes" not in asked:
+            return settings
+        node = first_node(asked["nodes"])
+        return bounded(
+            settings,
+            cores=number(node.get("ppn", "")) or settings.slots or 1,
+            gpus=number(node["gpus"]) if "gpus" in node else settings.gpus or 0,
+        )
 
     def resources(self, job: BatchJob) -> list[str]:
         gpus = f":gpus={job.gpus}" if job.gpus else ""

@@ -23,6 +23,7 @@ from dirac_wms.agents.batch.base import (
     Status,
 )
 from dirac_wms.agents.batch.errors import BatchError, Rejected, Uncertain
+from dirac_wms.agents.batch.fixed_requests import bounded
 from dirac_wms.agents.batch.gram import rsl
 from dirac_wms.agents.settings import CeSettings
 from dirac_wms.core.errors import BadInput
@@ -63,6 +64,12 @@ class System(BatchSystem[Options]):
         ca_folder = grid_security.ca_path(options.ca_folder)
         self._rest = Rest(settings, self._url(), ca_folder, proxy, options.token_file)
         self._directives = rsl.read_directives(settings, _RESERVED)
+        core_mb = rsl.number(self._directives, "memory")
+        self.settings = bounded(
+            settings,
+            seconds=rsl.number(self._directives, "walltime") or 0,
+            memory_mb=core_mb and core_mb * (settings.slots or 1),
+        )
         self._failures: dict[str, str] = {}
 
     def preview(self, job: BatchJob) -> str:

@@ -8,6 +8,7 @@ from dirac_wms.agents.batch.base import NEW_NAME, SCRIPT_NAME, BatchJob, JobRef,
 from dirac_wms.agents.batch.command_line import Command, hours_minutes_seconds
 from dirac_wms.agents.batch.custom.options import Options, fill, placeholders
 from dirac_wms.agents.batch.errors import BatchError, Rejected
+from dirac_wms.agents.batch.fixed_requests import NO_REQUEST, bounded
 from dirac_wms.agents.batch.runner import Result
 from dirac_wms.agents.batch.spooling import PLAIN_WORD, SYSTEM_LOG_NAME, SpoolingSystem, raise_if_reply_lost
 from dirac_wms.agents.settings import CeSettings
@@ -44,6 +45,8 @@ class System(SpoolingSystem[Options]):
         for setting, name in needs.items():
             if getattr(settings, setting) and name not in self._used:
                 raise self.wrong(f"{setting} is set, but no template in options passes {{{name}}} on")
+        if not {"memory_mb", "memory_per_core_mb"} & self._used:
+            self.settings = bounded(settings, memory_mb=NO_REQUEST)
 
     def directives(self, job: BatchJob) -> list[str]:
         values = self._job_values(job)

@@ -33,8 +33,10 @@ from dirac_wms.agents.batch.base import (
 from dirac_wms.agents.batch.command_line import hours_minutes_seconds
 from dirac_wms.agents.batch.drmaa.session import Session
 from dirac_wms.agents.batch.errors import BatchError, Rejected, Uncertain
+from dirac_wms.agents.batch.fixed_requests import NO_REQUEST, bounded
 from dirac_wms.agents.batch.polling import PollOrder
 from dirac_wms.agents.batch.runner import Runner
+from dirac_wms.agents.batch.sge.directives import within_directives
 from dirac_wms.agents.settings import CeSettings
 from dirac_wms.core.errors import BadInput
 
@@ -98,6 +100,9 @@ class System(BatchSystem[Options]):
         for name in ("queue", "account", "gpus"):
             if getattr(settings, name) and getattr(self.options, name) in _NONE:
                 raise BadInput(f"CE {settings.name}: {name} is set, but options.{name} doesn't pass it on")
+        self.settings = within_directives(settings)
+        if "{memory_" not in self.options.memory:
+            self.settings = bounded(self.settings, memory_mb=NO_REQUEST)
         self._native(BatchJob(name="trial", folder=Path(), body=""))
         library = {"DRMAA_LIBRARY_PATH": self.options.library} if self.options.library else {}
         variables = {**settings.environment, **library}
@@ -153,9 +158,9 @@ class System(BatchSystem[Options]):
         return found
 
     def cancel(self, jobs: Sequence[JobRef]) -> None:
-        for job in jobs:
-            if _may_hold(job, job.batch_id):
-                self._session.call("cancel", job.batch_id)
+        ours = [job.batch_id for job in jobs if _may_hold(job, job.batch_id)]
+        if refusals := list(filter(None, [self._session.call("cancel", each) for each in ours])):
+            raise BatchError(f"DRMAA cancel: {refusals[0]}")
 
     def count_queued(self) -> int:
         """DRMAA shows nobody else's jobs."""

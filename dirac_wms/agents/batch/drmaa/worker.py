@@ -14,6 +14,8 @@ _REFUSALS = (
     *("InvalidAttributeFormatException", "InvalidAttributeValueException", "InvalidArgumentException"),
     *("ConflictingAttributeValuesException", "InvalidJobTemplateException"),
 )
+# Older releases of slurm-drmaa pass Slurm's words on as an internal error.
+_NO_SUCH_JOB = "Invalid job id specified"
 # So that it fits in one write to a pipe.
 _ENDS_IN_AN_ANSWER = 20
 
@@ -49,10 +51,7 @@ class Worker:
 
     def status(self, batch_id: str) -> tuple[str, str]:
         """The state, and how it ended if this session knows."""
-        try:
-            state = self.session.jobStatus(batch_id)
-        except self.drmaa.InvalidJobException:
-            return "missing", ""
+        state = self._state(batch_id)
         if state not in ("done", "failed"):
             return state, ""
         if state == "failed":
@@ -74,19 +73,32 @@ class Worker:
                 found.append((str(info.jobId), _ending(info)))
         return found
 
+    def _state(self, batch_id: str) -> str:
+        try:
+            return str(self.session.jobStatus(batch_id))
+        except self.drmaa.errors.DrmaaException as error:
+            if isinstance(error, self.drmaa.InvalidJobException) or _NO_SUCH_JOB in str(error):
+                return "missing"
+            raise
+
     def _terminate(self, batch_id: str) -> None:
         """Grid Engine keeps a failed job in Eqw, and LoadLeveler may rerun a vacated one."""
         with contextlib.suppress(self.drmaa.errors.DrmaaException):
             self.session.control(batch_id, "terminate")
 
-    def cancel(self, batch_id: str) -> None:
+    def cancel(self, batch_id: str) -> str:
+        """Why it was refused, or nothing. One job's refusal must not keep the others from being cancelled."""
         try:
             self.session.control(batch_id, "terminate")
-        except self.drmaa.errors.DrmaaException:
+        except self.drmaa.errors.DrmaaException as error:
             # Libraries disagree on how to say that it has already ended.
-            with contextlib.suppress(self.drmaa.InvalidJobException):
-                if self.session.jobStatus(batch_id) not in ("done", "failed"):
-                    raise
+            if self._state(batch_id) not in ("done", "failed", "missing"):
+                return _words(error)
+        return ""
+
+
+def _words(error: Exception) -> str:
+    return f"{type(error).__name__}: {' '.join(str(error).split())[:500]}"
 
 
 def _ending(info: Any) -> str:
@@ -107,8 +119,7 @@ def main(seconds: float) -> None:
         try:
             answer = {"value": getattr(worker, method)(*arguments)}
         except Exception as error:
-            kind = type(error).__name__
-            answer = {"error": f"{kind}: {' '.join(str(error).split())[:500]}", "refused": kind in _REFUSALS}
+            answer = {"error": _words(error), "refused": type(error).__name__ in _REFUSALS}
         signal.setitimer(signal.ITIMER_REAL, 0)
         try:
             os.write(answers, json.dumps(answer).encode() + b"\n")

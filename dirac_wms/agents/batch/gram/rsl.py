@@ -32,6 +32,14 @@ def read_directives(settings: CeSettings, reserved: Collection[str]) -> list[tup
     return found
 
 
+def number(directives: list[tuple[str, str]], name: str) -> int | None:
+    """What a directive sets it to, or 0 if that is no plain number. None if none sets it."""
+    if not (directive := dict(directives).get(_canonical(name))):
+        return None
+    found = re.search(r'= *"?(\d+)"?\s*\)$', directive)
+    return int(found[1]) if found else 0
+
+
 def describe(attributes: Mapping[str, str], directives: list[tuple[str, str]]) -> str:
     """Values are RSL already. An empty one is left out, and so is one that a directive replaces."""
     replaced = {name for name, _ in directives}

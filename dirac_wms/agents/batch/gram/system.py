@@ -15,6 +15,7 @@ from msgspec import Meta
 from dirac_wms.agents.batch import delivery, grid_security
 from dirac_wms.agents.batch.base import LOG_BYTES, SCRIPT_NAME, BatchJob, BatchSystem, JobRef, State, Status
 from dirac_wms.agents.batch.errors import BatchError, Rejected, Uncertain
+from dirac_wms.agents.batch.fixed_requests import bounded
 from dirac_wms.agents.batch.gram import client as protocol
 from dirac_wms.agents.batch.gram import rsl
 from dirac_wms.agents.batch.gram.client import GramClient, Reply
@@ -79,6 +80,12 @@ class System(BatchSystem[Options]):
         subject = f":{parts['subject'].lstrip(':')}" if parts["subject"] else ""
         self._fork_contact = f"{parts['host']}/{options.fork_service}{subject}"
         self._directives = rsl.read_directives(settings, _RESERVED)
+        minutes = (rsl.number(self._directives, name) for name in ("max_wall_time", "max_time"))
+        self.settings = bounded(
+            settings,
+            seconds=60 * min(filter(None, minutes), default=0),
+            memory_mb=rsl.number(self._directives, "max_memory"),
+        )
         words = re.findall(r"[a-z]+", parts["service"] or "")
         self._manager = next((word for word in words if word in (*_COPYING, *_SCATTERING)), "")
         if (

@@ -39,7 +39,7 @@ class LsfQueue:
         hosts = {name: slots for name, (_, slots) in self._hosts(queues).items() if slots != 0}
         cpus, memory_mb = {}, {}
         for name, count, size, unit in _SIZES.findall(self._runner.ask_if_able(["lshosts", "-w"])):
-            cpus[_short(name)], memory_mb[_short(name)] = _number(count), _megabytes(size or "0", unit)
+            cpus[_short(name)], memory_mb[_short(name)] = _number(count), megabytes(size or "0", unit)
         if not (cores := max((slots or cpus.get(name) or 0 for name, slots in hosts.items()), default=0)):
             return None
         most_mb = max(memory_mb.get(name, 0) for name in hosts)
@@ -83,7 +83,7 @@ def _limits(queue: str) -> dict[str, float]:
     found: dict[str, float] = {}
     # Any defaults come first, under a heading of their own.
     for header, line in _LIMITS.findall(queue.rpartition("MAXIMUM LIMITS:")[2]):
-        values = [_megabytes(n, unit) if len(unit) == 1 else float(n) for n, unit in _VALUE.findall(line)]
+        values = [megabytes(n, unit) if len(unit) == 1 else float(n) for n, unit in _VALUE.findall(line)]
         names = header.replace("PROCLIMIT", "TASKLIMIT").split()
         if "TASKLIMIT" in names:
             # It may have a least and a default number before the most.
@@ -94,7 +94,7 @@ def _limits(queue: str) -> dict[str, float]:
     return found
 
 
-def _megabytes(size: str, unit: str) -> float:
+def megabytes(size: str, unit: str) -> float:
     return float(size) * 1024.0 ** ("KMGTP".index(unit) - 1)
 
 

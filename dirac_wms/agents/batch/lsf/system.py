@@ -9,7 +9,8 @@ import msgspec
 from dirac_wms.agents.batch.base import SCRIPT_NAME, BatchJob, JobRef, State, Status
 from dirac_wms.agents.batch.command_line import Command
 from dirac_wms.agents.batch.errors import BatchError
-from dirac_wms.agents.batch.lsf.queue import LsfQueue
+from dirac_wms.agents.batch.fixed_requests import NO_REQUEST, bounded, clock_seconds, last
+from dirac_wms.agents.batch.lsf.queue import LsfQueue, megabytes
 from dirac_wms.agents.batch.runner import Result
 from dirac_wms.agents.batch.spooling import (
     SYSTEM_LOG_NAME,
@@ -60,7 +61,7 @@ class System(SpoolingSystem[Options]):
     def __init__(self, settings: CeSettings) -> None:
         # bsub would retry for ever at the limit on pending jobs, and be ended before it had said so.
         environment = {"LSB_NTRIES": "1", **settings.environment}
-        super().__init__(msgspec.structs.replace(settings, environment=environment))
+        super().__init__(_within_directives(msgspec.structs.replace(settings, environment=environment)))
         self._queue_names = chosen_queue(settings)
         self._queue = LsfQueue(self.runner, self._queue_names)
         self._per_core = self.options.memory_per_core
@@ -158,6 +159,23 @@ class System(SpoolingSystem[Options]):
         if self._per_core is None and cores > 1 and (said := self.runner.ask_if_able(["bparams", "-a"])):
             self._per_core = bool(_PER_TASK.search(said))
         return math.ceil(job.memory_mb / cores) if self._per_core else job.memory_mb
+
+
+def _within_directives(settings: CeSettings) -> CeSettings:
+    def value(option: str) -> str:
+        return last(rf"""(?<!\S){option}\s+["']?([^\s"']+)""", " ".join(settings.directives))
+
+    memory_mb = gpus = None
+    if limit := value("-M"):
+        # A bare number is in a unit that only the site knows.
+        size = re.match(r"(\d+(?:\.\d+)?)([KMGTP])", limit.upper())
+        memory_mb = int(megabytes(size[1], size[2])) if size else NO_REQUEST
+    if request := value("-gpu"):
+        count = last(r"\bnum=(\d+)\b(?!/task)", request)
+        gpus = int(count) if count else settings.gpus or 1
+    minutes = clock_seconds(value("-W").partition("/")[0])
+    cores = int(last(r"^\d+", value("-n")) or 0)
+    return bounded(settings, seconds=60 * minutes, cores=cores, memory_mb=memory_mb, gpus=gpus)
 
 
 def _status(batch_id: str, word: str, cause: str, code: str, name: str, pending: str) -> Status:

@@ -9,6 +9,7 @@ from dirac_wms.agents.batch.base import SCRIPT_NAME, BatchJob, JobRef, Load, NoO
 from dirac_wms.agents.batch.command_line import Command, chunks, hours_minutes_seconds
 from dirac_wms.agents.batch.competing_jobs import competing
 from dirac_wms.agents.batch.errors import BatchError
+from dirac_wms.agents.batch.fixed_requests import bounded, clock_seconds
 from dirac_wms.agents.batch.pbs import qstat
 from dirac_wms.agents.batch.pbs.queue import PbsQueue
 from dirac_wms.agents.batch.runner import Result
@@ -30,6 +31,7 @@ _STATES = {
     **dict.fromkeys("CFX", State.ENDED),
 }
 _FULL_ID = re.compile(r"\d+\.[\w.-]*[A-Za-z][\w.@-]*")
+_OPTION = re.compile(r"(?:^|\s)(-[A-Za-z])\s*((?!-)\S*)")
 _BARE_ID = re.compile(r"\d+")
 _GONE = re.compile(r"Unknown Job Id|Job has finished|nonexistent job id|invalid for state of job", re.I)
 _FINISHED = re.compile(r"^qstat: (\d\S*) Job has finished", re.MULTILINE)
@@ -51,6 +53,10 @@ class PbsFamily(SpoolingSystem[NoOptions]):
         for directive in settings.directives:
             if fixed := _keys(directive) & {"-N", "-J", "-t"}:
                 raise self.wrong(f"directives can't hold {min(fixed)}: the agent names each single job")
+        asked = dict(item for directive in settings.directives for item in _resources(directive))
+        self.settings = self.within(
+            bounded(settings, seconds=clock_seconds(asked.get("walltime", ""))), asked
+        )
         self._queue = PbsQueue(self.runner, chosen_queue(settings))
         # The names of our own jobs that wait their turn.
         self._waiting: set[str] = set()
@@ -60,6 +66,10 @@ class PbsFamily(SpoolingSystem[NoOptions]):
     @abc.abstractmethod
     def resources(self, job: BatchJob) -> list[str]:
         """Each `name=value` for `-l`, but for wall time."""
+
+    @abc.abstractmethod
+    def within(self, settings: CeSettings, asked: Mapping[str, str]) -> CeSettings:
+        """The settings, given the resources that the site's own directives ask for."""
 
     def directives(self, job: BatchJob) -> list[str]:
         ours = [f"-N {job.name}", "-m n", *(f"-l {resource}" for resource in self.resources(job))]
@@ -187,8 +197,15 @@ def _by_id(jobs: Sequence[JobRef]) -> bool:
 
 def _keys(directive: str) -> set[str]:
     """The options that it sets, and for `-l` the resources."""
-    keys = set()
-    for option, value in re.findall(r"(?:^|\s)(-[A-Za-z])\s*((?!-)\S*)", directive):
-        names = (item.partition("=")[0] for item in value.strip("\"'").split(","))
-        keys |= set(names) if option == "-l" else {option}
-    return keys
+    options = {option for option, _ in _OPTION.findall(directive)}
+    return options - {"-l"} | {name for name, _ in _resources(directive)}
+
+
+def _resources(directive: str) -> list[tuple[str, str]]:
+    lists = (re.sub("[\"']", "", value) for option, value in _OPTION.findall(directive) if option == "-l")
+    return [item.partition("=")[::2] for each in lists for item in each.split(",")]
+
+
+def first_node(request: str) -> dict[str, str]:
+    """Of a `select` or `nodes`, such as `1:ncpus=4:mem=8gb+2:ncpus=1`. The script runs there."""
+    return dict(part.partition("=")[::2] for part in request.partition("+")[0].split(":"))

@@ -54,12 +54,6 @@ def number(text: str) -> int:
     return int(text) if text.isdecimal() else 0
 
 
-def seconds(text: str) -> int:
-    """From `[[[D:]H:]M:]S`."""
-    parts = reversed(text.split(":"))
-    return sum(number(part) * unit for part, unit in zip(parts, (1, 60, 3600, 86400), strict=False))
-
-
 def megabytes(text: str) -> int:
     if not (found := re.fullmatch(r"(\d+)([kmgtp]?)([bw]?)", text.lower())):
         return 0

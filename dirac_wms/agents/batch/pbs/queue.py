@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Mapping
 
 from dirac_wms.agents.batch.errors import BatchError
+from dirac_wms.agents.batch.fixed_requests import clock_seconds
 from dirac_wms.agents.batch.pbs import qstat
 from dirac_wms.agents.batch.runner import Runner
 from dirac_wms.wire.messages import Resources
@@ -36,7 +37,7 @@ class PbsQueue:
         return qstat.waiting(self._qstat("-q"), self._name) or 0
 
     def longest_seconds(self) -> int:
-        limit = self._limit(self._queues(), "walltime", qstat.seconds)
+        limit = self._limit(self._queues(), "walltime", clock_seconds)
         return 0 if limit == math.inf else int(limit)
 
     def count_cpus(self) -> int:

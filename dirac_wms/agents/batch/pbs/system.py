@@ -5,7 +5,9 @@ from typing import ClassVar
 
 from dirac_wms.agents.batch.base import BatchJob, JobRef, State, Status
 from dirac_wms.agents.batch.errors import BatchError
-from dirac_wms.agents.batch.pbs.family import MAX_IDS, PbsFamily
+from dirac_wms.agents.batch.fixed_requests import bounded
+from dirac_wms.agents.batch.pbs.family import MAX_IDS, PbsFamily, first_node
+from dirac_wms.agents.batch.pbs.qstat import megabytes, number
 from dirac_wms.agents.settings import CeSettings
 
 _RESOURCE = r"[A-Za-z][\w-]*(=[\w.-]+)?"
@@ -25,6 +27,18 @@ class System(PbsFamily):
     def __init__(self, settings: CeSettings) -> None:
         super().__init__(settings)
         self.check_selectors(rf"{_RESOURCE}(:{_RESOURCE})*", "model=skylake")
+
+    def within(self, settings: CeSettings, asked: Mapping[str, str]) -> CeSettings:
+        if "select" not in asked:
+            return settings
+        # For what it leaves out the queue has a default, which only the site's setting can tell.
+        chunk = first_node(asked["select"])
+        return bounded(
+            settings,
+            cores=number(chunk.get("ncpus", "")) or settings.slots or 1,
+            memory_mb=megabytes(chunk.get("mem", "")),
+            gpus=number(chunk["ngpus"]) if "ngpus" in chunk else settings.gpus or 0,
+        )
 
     def resources(self, job: BatchJob) -> list[str]:
         each = f":mem={job.memory_mb}mb" if job.memory_mb else ""

@@ -14,8 +14,9 @@ import msgspec
 from dirac_wms.agents.batch.base import LOG_NAME, SCRIPT_NAME, BatchJob, JobRef, Load, State, Status
 from dirac_wms.agents.batch.command_line import Command, CommandLineSystem, chunks
 from dirac_wms.agents.batch.competing_jobs import competing
-from dirac_wms.agents.batch.errors import Rejected, Uncertain
+from dirac_wms.agents.batch.errors import BatchError, CutOff, LoginNeeded, Rejected, Uncertain
 from dirac_wms.agents.batch.runner import Result
+from dirac_wms.agents.batch.sge.directives import within_directives
 from dirac_wms.agents.batch.sge.queue import SgeQueue, document
 from dirac_wms.agents.batch.spooling import chosen_queue
 from dirac_wms.agents.settings import CeSettings
@@ -32,6 +33,7 @@ _WAITING = ("qw", "Rq")
 # Each is a dry run of the scheduler, so a poll makes few.
 _CHECKS_IN_A_POLL = 3
 _RECHECK_SECONDS = 600
+_GPU_PARTS = 10**4
 # The values of `failed` after which a job has left the queue. Others requeue it, or leave it in Eqw.
 _ENDINGS = {"0": "", "37": "it went over h_rt, h_cpu or h_vmem", "100": "it was killed"}
 _FIND_ACCOUNTING = (
@@ -80,6 +82,10 @@ class System(CommandLineSystem[Options]):
             raise BadInput(
                 f"CE {settings.name}: directives can't hold {found[1]}: the agent names each single job"
             )
+        options = self.options
+        self.settings = within_directives(
+            settings, options.memory_resource, options.gpu_resource, options.memory_per_slot is not False
+        )
         self._queue = SgeQueue(self.runner, chosen_queue(settings))
         self._own_waiting = 0
         # By name, when each waiting job is next to be checked, and why no queue can run it, if so.
@@ -100,14 +106,15 @@ class System(CommandLineSystem[Options]):
         ):
             memory_mb = math.ceil(memory_mb / slots_per_node)
         if gpus and job.cores > 1 and self._is_per_slot(options.gpus_per_slot, options.gpu_resource):
-            gpus /= slots_per_node
+            # Rounded down, or the slots' parts would add up to more than the host has.
+            gpus = job.gpus * _GPU_PARTS // slots_per_node / _GPU_PARTS
         optional = [
             (settings.queue, f"-q {settings.queue}"),
             (settings.account, f"-A {settings.account}"),
             (environment, f"-pe {environment} {job.cores}"),
             (selector, f"-l {selector}"),
             (memory_mb, f"-l {options.memory_resource}={memory_mb}M"),
-            (gpus, f"-l {options.gpu_resource}={gpus:g}"),
+            (gpus, f"-l {options.gpu_resource}={gpus:.10g}"),
             (job.seconds, f"-l h_rt={job.seconds}"),
         ]
         return [
@@ -173,7 +180,14 @@ class System(CommandLineSystem[Options]):
         )
         for _, name in due[:_CHECKS_IN_A_POLL]:
             job, status = waiting[name]
-            self._verdicts[name] = (now + _RECHECK_SECONDS, self._misfit(status.batch_id, job.unix_account))
+            try:
+                verdict = self._misfit(status.batch_id, job.unix_account)
+            except (LoginNeeded, CutOff):
+                raise
+            except BatchError:  # a site may not install qalter, or a large one may take too long
+                self._verdicts[name] = (now + _RECHECK_SECONDS, self._verdicts[name][1])
+                break
+            self._verdicts[name] = (now + _RECHECK_SECONDS, verdict)
         unfit = {name: words for name in waiting if (words := self._verdicts.setdefault(name, (now, ""))[1])}
         return [
             dataclasses.replace(it, reason=unfit[job.name], stuck=True) if job.name in unfit else it
@@ -182,10 +196,7 @@ class System(CommandLineSystem[Options]):
 
     def _misfit(self, batch_id: str, account: str) -> str:
         """Why no queue could run the job even on an empty cluster, or nothing."""
-        try:
-            result = self.runner.run(["qalter", "-w", "v", batch_id], account=account)
-        except Rejected:  # a site may not install it
-            return ""
+        result = self.runner.run(["qalter", "-w", "v", batch_id], account=account)
         said = result.stdout + result.stderr
         if "no suitable queues" not in said:
             return ""
@@ -208,7 +219,12 @@ class System(CommandLineSystem[Options]):
         if not (ids := next(chunks(list(stuck)), ())):
             return statuses
         details = self.runner.run(["qstat", "-j", ",".join(ids)]).stdout
-        self.cancel([stuck[batch_id] for batch_id in ids])
+        try:
+            self.cancel([stuck[batch_id] for batch_id in ids])
+        except (LoginNeeded, CutOff):
+            raise
+        except BatchError:  # they are listed as stuck, and the other jobs are still followed
+            return statuses
         reasons = dict.fromkeys(ids, _IN_ERROR)
         for block in re.split(r"^job_number:", details, flags=re.MULTILINE)[1:]:
             if found := re.match(r"\s*(\d+).*?^error reason\s+\d+:\s*([^\n]*)", block, re.DOTALL | re.M):
