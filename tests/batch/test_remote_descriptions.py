@@ -184,6 +184,17 @@ def test_a_job_that_gram_calls_suspended_is_stuck(monkeypatch, tmp_path):
     assert (status.state, status.stuck, system.count_queued()) == (State.QUEUED, True, 0)
 
 
+def test_a_job_whose_state_file_gram_cannot_read_does_not_close_the_ce(monkeypatch, tmp_path):
+    # What a real job manager answers after its restart, if the file is empty.
+    reply = gram_client.Reply(122, 0, 0, "", "could not read the job state file")
+    monkeypatch.setattr(gram_client.GramClient, "send", lambda _, verb, contacts: [reply] * len(contacts))
+    system = open_system(CeSettings(type="gram", options=OPTIONS["gram"]))
+    job = sent(tmp_path, "https://localhost:1/1/1/")
+    (status,) = system.status([job])
+    assert (status.state, status.reason) == (State.MISSING, reply.words)
+    system.cancel([job])
+
+
 def test_gram_asks_about_a_fixed_number_of_jobs_in_turn(monkeypatch, tmp_path):
     asked, system = [], open_system(CeSettings(type="gram", options=OPTIONS["gram"]))
 

@@ -20,7 +20,8 @@ Verb = Literal["ping", "request", "commit", "status", "cancel", "release"]
 # Job states and error codes, as in globus_gram_protocol_constants.h.
 PENDING, ACTIVE, FAILED, DONE, SUSPENDED, UNSUBMITTED, STAGE_IN, STAGE_OUT = (1 << bit for bit in range(8))
 WAITING_FOR_COMMIT = 110
-NO_STATE_FILE = 121
+# Its state file is missing, or can't be read, as after a full disk. No manager can follow it again.
+FORGOTTEN = (121, 122)
 _NO_CONNECTION = 79
 # The manager stopped following the job, had its proxy expire, or doesn't know it. The job may still run.
 _DROPPED = (130, 131, 156)
@@ -81,7 +82,7 @@ class GramClient:
             raise BatchError(self.complaint(reply))
 
     def send(self, verb: Verb, contacts: Sequence[str]) -> list[Reply]:
-        """To each job, even if its manager has gone. NO_STATE_FILE means that the job has gone too."""
+        """To each job, even if its manager has gone. A code in FORGOTTEN means that the job has too."""
         replies = dict(zip(contacts, self._to_jobs(verb, contacts), strict=True))
         if lost := [contact for contact, reply in replies.items() if reply.code == _NO_CONNECTION]:
             manager = self._find_manager()

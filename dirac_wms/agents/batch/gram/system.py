@@ -128,7 +128,7 @@ class System(BatchSystem[Options]):
             # MISSING is for a system that answers.
             self._client.ping()
         replies = dict(zip(asked, self._client.send("status", asked), strict=True))
-        failed = [reply for reply in replies.values() if reply.code not in (0, protocol.NO_STATE_FILE)]
+        failed = [reply for reply in replies.values() if reply.code not in (0, *protocol.FORGOTTEN)]
         if failed and len(failed) == len(replies):
             raise BatchError(self._client.complaint(failed[0]))
         fresh = {contact: self._note(contact, reply) for contact, reply in replies.items()}
@@ -142,10 +142,10 @@ class System(BatchSystem[Options]):
     def cancel(self, jobs: Sequence[JobRef]) -> None:
         contacts = _contacts(jobs)
         replies = zip(contacts, self._client.send("cancel", contacts), strict=True)
-        refused = {contact: r for contact, r in replies if r.code not in (0, protocol.NO_STATE_FILE)}
+        refused = {contact: r for contact, r in replies if r.code not in (0, *protocol.FORGOTTEN)}
         # A job that has ended refuses in the same words as one that can't be cancelled just now.
         for refusal, now in zip(refused.values(), self._client.send("status", list(refused)), strict=True):
-            gone = now.code == protocol.NO_STATE_FILE or _state(now) is State.ENDED
+            gone = now.code in protocol.FORGOTTEN or _state(now) is State.ENDED
             if not gone and now.state != protocol.STAGE_OUT:
                 raise BatchError(self._client.complaint(refusal))
         self._poll_order.forget(contacts)
@@ -239,7 +239,7 @@ class System(BatchSystem[Options]):
         return reply
 
     def _note(self, contact: str, reply: Reply) -> Status:
-        state = State.MISSING if reply.code == protocol.NO_STATE_FILE else _state(reply)
+        state = State.MISSING if reply.code in protocol.FORGOTTEN else _state(reply)
         reason = reply.words if reply.code or reply.failure else ""
         held = state is State.QUEUED and reply.state == protocol.SUSPENDED
         return self._poll_order.note(
