@@ -239,7 +239,10 @@ class AgentSettings(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
     def private_paths(self) -> list[str]:
         """Where any CE keeps tokens and jobs. The CEs may share their workers."""
         named = [path for ce in self.ces for path in (ce.work_folder, ce.spool, ce.scratch)]
-        files = (ce.options.get(key) for ce in self.ces for key in ("token_file", "proxy", "kubeconfig"))
+        files = [ce.options.get(key) for ce in self.ces for key in ("token_file", "proxy")]
+        # Each is a list of files. A batch job doesn't inherit the variable, so its pilot must be told.
+        for given in (*(ce.options.get("kubeconfig") for ce in self.ces), os.environ.get("KUBECONFIG")):
+            files += [path for path in str(given or "").split(os.pathsep) if path != os.devnull]
         named += [os.path.abspath(os.path.expanduser(str(path))) for path in files if path]
         named.append(self.jabber.password_file if self.jabber else "")
         return [path for path in map(os.path.expanduser, named) if os.path.isabs(path)]

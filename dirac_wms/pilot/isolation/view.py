@@ -40,14 +40,7 @@ _NAME_SERVICES = (
 # Covered even where the site shows the home.
 _IN_HOME = (".ssh", ".globus", ".gnupg", ".kube", ".dirac-wms", ".config/dirac-wms", ".local/state/dirac-wms")
 _SECRET_VARIABLES = (
-    *(
-        "KUBECONFIG",
-        "X509_USER_PROXY",
-        "X509_USER_KEY",
-        "KRB5CCNAME",
-        "KRB5_CLIENT_KTNAME",
-        "BEARER_TOKEN_FILE",
-    ),
+    *("X509_USER_PROXY", "X509_USER_KEY", "KRB5CCNAME", "KRB5_CLIENT_KTNAME", "BEARER_TOKEN_FILE"),
     *("SSH_AUTH_SOCK", "XAUTHORITY", "GNUPGHOME", "AWS_SHARED_CREDENTIALS_FILE", "_CONDOR_CREDS"),
     *("XDG_CONFIG_HOME", "XDG_STATE_HOME", "XDG_DATA_HOME", "XDG_CACHE_HOME", "XDG_RUNTIME_DIR"),
 )
@@ -239,6 +232,9 @@ def _private_to_account(homes: Iterable[str], environment: Mapping[str, str]) ->
         # Kerberos writes FILE:/path or DIR:/path.
         if "/" in (value := environment.get(name, "")):
             yield value[value.index("/") :]
+    for path in map(os.path.expanduser, environment.get("KUBECONFIG", "").split(os.pathsep)):
+        if os.path.isabs(path) and path != os.devnull:
+            yield path
 
 
 def _installations(programs: Sequence[str], homes: Iterable[str]) -> Iterator[tuple[str, str]]:
