@@ -1,4 +1,4 @@
-"""Warns of a submission that no known site could ever run."""
+"""Warns of a submission that no known site could ever run, or whose size their batch systems refuse."""
 
 import time
 from collections import Counter
@@ -132,7 +132,9 @@ class SubmitWarnings:
                 return ""
         found, running = [], running_pilots(tx) if known else {}
         # CPUTime only steers a job, and never keeps it from running.
-        passing = (*PASSING, RefusalKind.TIME) if hinted_seconds(queue.needs) else PASSING
+        passing = {*PASSING, RefusalKind.TIME} if hinted_seconds(queue.needs) else {*PASSING}
+        # The agent tries such a size again, but the limit that refused it is likely to stay.
+        passing.remove(RefusalKind.BATCH)
         for site, shape in known:
             ce = next_pilot(site, shape)
             prospect = Prospect(ce, True, running[site, ce.shape.name], Counter(), [])

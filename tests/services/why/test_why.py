@@ -443,7 +443,7 @@ def test_submit_why_and_the_pilots_that_are_sent_give_one_answer(lite, monkeypat
             found = causes(world, job)[0]
             is_hopeful = found["Kind"] == "scout" or found["Sites"][0]["Eligible"]
             accepted = world.wms.receiver.submit(ANA, jdl, hold=True)
-            assert bool(accepted["warnings"]) == (not is_hopeful and found["Kind"] != "batch")
+            assert bool(accepted["warnings"]) == (not is_hopeful)
             matched, sizes = is_taken(), wanted()
             assert is_hopeful == (matched or bool(sizes))
             if matched or not is_hopeful:
