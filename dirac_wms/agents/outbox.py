@@ -28,6 +28,7 @@ class PilotNews(NamedTuple):
     unneeded: bool = False  # it was cancelled because no job was left for it
     waits: str = ""  # why it is still queued, in the batch system's words
     stuck: bool = False  # and waiting won't help
+    overdue: bool = False  # or it may not
 
     @classmethod
     def on_record(cls, pilot: PilotEntry) -> "PilotNews":
@@ -79,6 +80,7 @@ class Outbox:
                 "unneeded": n.unneeded,
                 "waits": n.waits,
                 "stuck": n.stuck,
+                "overdue": n.overdue,
             }
             for n in some
         ]

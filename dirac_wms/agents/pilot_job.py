@@ -113,14 +113,9 @@ def wall_seconds(system: BatchSystem[Any]) -> int:
     return given or min(DEFAULT_WALL_SECONDS, system.longest_seconds() or DEFAULT_WALL_SECONDS)
 
 
-def lifetime_seconds(wall: int) -> int:
-    """The batch system's clock starts before the site's set-up script, and the pilot's only after it."""
-    return wall - min(120, wall // 10)
-
-
 def longest_job_seconds(wall: int) -> int:
     """A little under the lifetime, so that no job calls for pilots that are too old by their first call."""
-    return pilot_sizes.longest_job_seconds(lifetime_seconds(wall))
+    return pilot_sizes.longest_job_seconds(pilot_sizes.lifetime_seconds(wall))
 
 
 def preamble(system: BatchSystem[Any]) -> list[str]:

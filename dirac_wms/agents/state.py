@@ -33,6 +33,11 @@ class Record(msgspec.Struct):
     host: str = ""
     cancelled: bool = False
     size: Size | None = None  # what it asks of a batch system
+    # By the calendar, or 0: when it was submitted, when a later pilot was first seen to have started, and
+    # when one of its size was, that came after it was overdue.
+    queued_at: float = 0
+    overtaken_at: float = 0
+    outrun_at: float = 0
 
 
 @dataclass(eq=False)

@@ -18,6 +18,8 @@ _START_AND_LEAVE_SECONDS = 30
 Amount = Annotated[int, msgspec.Meta(ge=0, le=QUANTITY)]
 ResourceName = Literal["cores", "memory_mb", "disk_mb", "gpus"]
 RESOURCE_NAMES: tuple[ResourceName, ...] = ("cores", "memory_mb", "disk_mb", "gpus")
+# Of each resource, the most that a batch job's amount times its minutes of wall time may be.
+ResourceMinutes = tuple[tuple[ResourceName, Annotated[int, msgspec.Meta(ge=1)]], ...]
 
 
 class Size(msgspec.Struct, frozen=True):
@@ -50,6 +52,7 @@ class Sizing(msgspec.Struct, frozen=True):
     follows: tuple[tuple[ResourceName, Amount], ...] = ()
     # A pilot that asks for memory has at least this for each core, since jobs that state none run there too.
     core_memory_mb: Amount = USUAL_CORE_MEMORY_MB
+    resource_minutes: ResourceMinutes = ()
 
 
 class Choices(NamedTuple):
@@ -100,6 +103,17 @@ def round_up(number: int) -> int:
     """By under 7%, and never past a round number of either kind, where limits tend to lie."""
     steps = (10 ** max(len(str(number)) - 2, 0), 1 << max(number.bit_length() - 5, 0))
     return min(-(-number // step) * step for step in steps)
+
+
+def wall_within(limits: ResourceMinutes, size: Size, seconds: int) -> int:
+    """As much of that wall time as a batch job of this size may ask for. 0 is no limit, in both."""
+    allowed = [60 * max(minutes // amount, 1) for name, minutes in limits if (amount := getattr(size, name))]
+    return min(filter(None, (seconds, *allowed)), default=0)
+
+
+def lifetime_seconds(wall: int) -> int:
+    """The batch system's clock starts before the site's set-up script, and the pilot's only after it."""
+    return wall - min(120, wall // 10)
 
 
 def longest_job_seconds(life_seconds: float) -> int:

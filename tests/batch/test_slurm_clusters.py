@@ -7,6 +7,7 @@ from dataclasses import replace
 import pytest
 
 from dirac_wms.agents.batch.base import State
+from dirac_wms.core.pilot_sizes import Size, wall_within
 from tests.batch.contract import GONE, Bench, start_agent
 from tests.support.batch import REAL, real_system
 from tests.support.cluster import Cluster, until
@@ -138,6 +139,21 @@ def test_slurm_starts_a_job_at_the_limits_that_are_read_and_none_beyond(slurm, b
         within = bench.submit(bench.job(seconds=seconds, cores=cores, memory_mb=memory_mb))
         assert bench.await_state(within, *GONE).exit_code == 0
         until(lambda: bench.system.status([over])[0].stuck, f"{directive} to be over")  # noqa: B023
+
+
+def test_a_larger_job_starts_with_the_time_that_its_size_is_allowed_and_not_with_more(slurm, bench_for):
+    add_qos(slurm, "ration", "MaxTRESMins=cpu=400,mem=200000")
+    bench = bench_for(directives=["--qos=ration"])
+    limits, longest = bench.system.resource_minutes(), bench.system.longest_seconds()
+    for size, minutes in ((Size(4, 100), 100), (Size(1, 2500), 80)):
+        seconds, amounts = (
+            wall_within(limits, size, longest),
+            {"cores": size.cores, "memory_mb": size.memory_mb},
+        )
+        assert (longest / 60, seconds / 60) == (400, minutes)
+        over, within = (bench.submit(bench.job(seconds=seconds + more, **amounts)) for more in (60, 0))
+        assert bench.await_state(within, *GONE).exit_code == 0
+        until(lambda: bench.system.status([over])[0].stuck, f"{size} to be over")  # noqa: B023
 
 
 @pytest.mark.e2e

@@ -17,6 +17,7 @@ from dirac_wms.agents.batch import setup_script
 from dirac_wms.agents.batch.errors import Rejected
 from dirac_wms.agents.settings import CeSettings
 from dirac_wms.core.errors import BadInput
+from dirac_wms.core.pilot_sizes import ResourceMinutes
 from dirac_wms.core.settings import parse_settings
 from dirac_wms.wire.messages import NodeGroup, Resources
 
@@ -189,6 +190,10 @@ class BatchSystem(abc.ABC, Generic[OptionsT]):
     def longest_seconds(self) -> int:
         """The queue's limit on wall time, or 0 if it has none or the system doesn't say."""
         return 0
+
+    def resource_minutes(self) -> ResourceMinutes:
+        """The limits that leave a large job less time than `longest_seconds`."""
+        return ()
 
     def largest_node(self) -> Resources | None:
         """The most of each resource that one job can be granted in the CE's queue, or None if the system

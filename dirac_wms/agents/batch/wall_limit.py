@@ -8,6 +8,7 @@ from typing import Any
 
 from dirac_wms.agents.batch.base import BatchSystem
 from dirac_wms.agents.batch.errors import BatchError
+from dirac_wms.core.pilot_sizes import ResourceMinutes
 
 log = logging.getLogger(__name__)
 
@@ -17,11 +18,12 @@ _ABOUT_TIME = re.compile(r"time|wall|minutes|h_rt|runlimit", re.IGNORECASE)
 
 class WallLimit:
     """`lifetime_seconds` stands until the system objects to it, since a site may route long jobs to a queue
-    other than the one whose limit we can read. For one thread, though any may read `seconds`.
+    other than the one whose limit we can read. For one thread, though any may read the limits.
     """
 
     def __init__(self, system: BatchSystem[Any], clock: Callable[[], float]) -> None:
         self.seconds = system.settings.lifetime_seconds  # 0 is no limit
+        self.resource_minutes: ResourceMinutes = ()  # which leave a large job less
         self._system = system
         self._clock = clock
         self._is_known = self._trusts_setting = bool(self.seconds)
@@ -43,6 +45,7 @@ class WallLimit:
         settings = self._system.settings
         try:
             limit = self._system.longest_seconds()
+            self.resource_minutes = self._system.resource_minutes()
         except BatchError:
             if not self._is_known:
                 raise

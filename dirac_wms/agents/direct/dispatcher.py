@@ -20,7 +20,7 @@ from dirac_wms.agents.direct.attempts import DirectAttempts, Entry
 from dirac_wms.agents.direct.folder import Tampered
 from dirac_wms.agents.direct.refusals import Refusals
 from dirac_wms.agents.direct.reports import blank, ending, plain, refusal
-from dirac_wms.core.pilot_sizes import DEFAULT_WALL_SECONDS
+from dirac_wms.core.pilot_sizes import DEFAULT_WALL_SECONDS, Size, wall_within
 from dirac_wms.pilot.common import spool
 
 log = logging.getLogger(__name__)
@@ -189,7 +189,9 @@ class Dispatcher:
             seconds = wall + _MARGIN_SECONDS
         else:
             usual = self._settings.lifetime_seconds or DEFAULT_WALL_SECONDS
-            seconds = max(usual, 2 * job.get("expected_seconds", 0))
+            size = Size(job["cores"], job.get("memory_mb", 0), job.get("disk_mb", 0), job.get("gpus", 0))
+            wanted = max(usual, 2 * job.get("expected_seconds", 0))
+            seconds = wall_within(self._limit.resource_minutes, size, wanted)
         return BatchJob(
             name=entry.record.name,
             folder=folder.out,

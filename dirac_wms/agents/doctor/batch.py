@@ -25,6 +25,7 @@ from dirac_wms.agents.doctor.relay import trial_relay
 from dirac_wms.agents.doctor.trial_job import GONE, TrialJob
 from dirac_wms.agents.settings import CeSettings
 from dirac_wms.core.errors import BadInput
+from dirac_wms.core.pilot_sizes import lifetime_seconds
 from dirac_wms.pilot.attempts.trial import failure, trial_files, trial_job
 from dirac_wms.pilot.common import spool
 from dirac_wms.pilot.common.confinement import ISOLATION_ATTRIBUTE, ISOLATION_FAULT_ATTRIBUTE
@@ -130,9 +131,7 @@ class BatchCheckup(Checkup):
         server, shape = self.visit.server, pilot_job.batch_shape(self.settings)
         relay = self.cleanup.enter_context(trial_relay(self.settings, server.endpoint, self.visit.state))
         pilot_id, login, start = self.cleanup.enter_context(server.pilot(self.settings, shape))
-        self.write_orders(
-            shape, pilot_job.lifetime_seconds(self._job.seconds), login, start._replace(relay=relay)
-        )
+        self.write_orders(shape, lifetime_seconds(self._job.seconds), login, start._replace(relay=relay))
         trial = self._send(self._job)
         server.note_batch_id(pilot_id, trial.batch_id)
         return self.verdict(pilot_id, self._ending(trial), trial.log())

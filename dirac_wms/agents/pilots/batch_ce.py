@@ -3,6 +3,7 @@
 import logging
 import math
 import threading
+import time
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -25,7 +26,7 @@ from dirac_wms.agents.pilot_files import PLAIN, Start
 from dirac_wms.agents.pilots.pool import PilotPool, PooledPilot
 from dirac_wms.agents.state import PilotEntry
 from dirac_wms.core.errors import BadInput
-from dirac_wms.core.pilot_sizes import DEFAULT_WALL_SECONDS, Size, Sizing
+from dirac_wms.core.pilot_sizes import DEFAULT_WALL_SECONDS, Size, Sizing, lifetime_seconds
 from dirac_wms.wire.endpoint import Endpoint
 
 log = logging.getLogger(__name__)
@@ -44,6 +45,7 @@ class _Standing(NamedTuple):
     sizing: Sizing
     refused_sizes: dict[Size, str]
     full_sizes: list[Size]
+    spares: dict[Size | None, int]
 
 
 class BatchCe(ComputingElement):
@@ -55,7 +57,9 @@ class BatchCe(ComputingElement):
         zipapp: Path,
         on_news: Callable[[], object],
         clock: Callable[[], float],
+        calendar: Callable[[], float] = time.time,
     ) -> None:
+        """The `calendar` is for what must outlast the agent."""
         if system.settings.mode != "pilot":
             raise BadInput(f"CE {system.settings.name}: pilots can't be sent to a CE in direct mode")
         super().__init__(system.settings)
@@ -63,6 +67,7 @@ class BatchCe(ComputingElement):
         self._zipapp = zipapp
         self._on_news = on_news
         self._clock = clock
+        self._calendar = calendar
         self._largest_node = LargestNode(system, clock)
         self._tracker = Tracker(system, clock)
         self._limit = WallLimit(system, clock)
@@ -71,10 +76,10 @@ class BatchCe(ComputingElement):
         self._load_fault = ""
         # Ended pilots whose files can be removed only after a login.
         self._unclean: list[JobRef] = []
-        self._advertised = _Standing("", "", 0, Sizing(), {}, [])
+        self._advertised = _Standing("", "", 0, Sizing(), {}, [], {})
         # Guards the roster and the news, and is never held during a command.
         self._lock = threading.Lock()
-        self._roster = PilotPool(self.settings, clock)
+        self._roster = PilotPool(self.settings, clock, calendar)
         self._news: dict[PilotEntry, PooledPilot] = {}
         self._woken = threading.Event()
         self._stopping = False
@@ -102,12 +107,12 @@ class BatchCe(ComputingElement):
 
     def room(self, size: Size | None = None) -> int:
         with self._lock:
-            roster = self._roster
-            return 0 if size in roster.refused_sizes() or size in roster.full_sizes() else roster.room().jobs
+            return self._roster.room_for(size)
 
     def advertisement(self) -> dict[str, object]:
         with self._lock:
-            refusal, warning, wall, sizing, refused_sizes, full_sizes = self._advertised = self._standing()
+            self._advertised = self._standing()
+            refusal, warning, wall, sizing, refused_sizes, full_sizes, spares = self._advertised
         seconds = pilot_job.longest_job_seconds(wall or self.settings.lifetime_seconds)
         shape = pilot_job.batch_shape(self.settings, self._largest_node.most)
         reason = ". ".join(filter(None, dict.fromkeys((warning, refusal))))
@@ -119,6 +124,9 @@ class BatchCe(ComputingElement):
                 {"size": msgspec.to_builtins(size), "reason": words} for size, words in refused_sizes.items()
             ],
             "full_sizes": msgspec.to_builtins(full_sizes),
+            "spares": [
+                {"size": msgspec.to_builtins(size), "pilots": count} for size, count in spares.items()
+            ],
         }
 
     def new_job_name(self) -> str:
@@ -126,8 +134,8 @@ class BatchCe(ComputingElement):
 
     def submit(self, pilot: PilotEntry, site: str, endpoint: Endpoint, start: Start = PLAIN) -> None:
         """Has it submitted soon."""
-        wall = self._roster.wall
-        lifetime = pilot_job.lifetime_seconds(wall)
+        wall = self._roster.wall_for(pilot.record.size)
+        lifetime = lifetime_seconds(wall)
         shape = pilot_job.batch_shape(self.settings, pilot.record.size)
         config = pilot_job.pilot_config(self.settings, shape, lifetime, pilot, site, endpoint, start)
         try:
@@ -191,7 +199,8 @@ class BatchCe(ComputingElement):
             return news._replace(ended=member.absence, sure=False, on_running=partial(self._running, member))
         # So that it leaves the demand now, and not when the batch system next lists it.
         news = news._replace(ended=_cancelled(member) if record.cancelled else "", sure=False)
-        return news._replace(waits=member.stuck_as or member.waits, stuck=bool(member.stuck_as))
+        waits = member.stuck_as or member.overdue_as or member.waits
+        return news._replace(waits=waits, stuck=bool(member.stuck_as), overdue=bool(member.overdue_as))
 
     def _invalid(self, member: PooledPilot, host: str, reason: str) -> None:
         member.invalid_on, member.invalid_reason = host, reason
@@ -211,12 +220,12 @@ class BatchCe(ComputingElement):
             self._woken.set()
 
     def _standing(self) -> _Standing:
-        roster, sizing = self._roster, self._largest_node.sizing
+        roster = self._roster
+        sizing = msgspec.structs.replace(self._largest_node.sizing, resource_minutes=roster.resource_minutes)
         room = roster.room()
         refusal = "" if room.jobs else room.reason
-        return _Standing(
-            refusal, roster.warning(), roster.wall, sizing, roster.refused_sizes(), roster.full_sizes()
-        )
+        of_sizes = roster.refused_sizes(), roster.full_sizes(), roster.spares()
+        return _Standing(refusal, roster.warning(), roster.wall, sizing, *of_sizes)
 
     def _send(self) -> None:
         with self._lock:
@@ -226,7 +235,9 @@ class BatchCe(ComputingElement):
         # The room was reckoned from this reading, and others may have filled the queue since.
         if self._clock() > self._measured_at + self.settings.poll_seconds and not self._stopping:
             load = self._read_load()
-            for member in unsent[queue_room(load, self.settings.max_queued_ratio).jobs if load else 0 :]:
+            with self._lock:
+                room = self._roster.ratio_room(load).jobs if load else 0
+            for member in unsent[room:]:
                 _withdraw(member)
         failure = threading.Event()
         with ThreadPoolExecutor(self.settings.max_commands) as threads:
@@ -272,7 +283,7 @@ class BatchCe(ComputingElement):
                 self._note_fault(error)
         else:
             log.info("%s: submitted pilot %d as %s", self.name, record.id, record.batch_id)
-        member.state = State.QUEUED
+        member.state, record.queued_at = State.QUEUED, self._calendar()
         self._publish([member])
         self._on_news()
         return True
@@ -328,14 +339,16 @@ class BatchCe(ComputingElement):
         self._measure()
         if self._unclean and not self._load_fault:
             self._clean([])
+        changed = []
         with self._lock:
             self._roster.fault = self._tracker.fault or self._load_fault
             for name, member in self._roster.members.items():
-                if name in seen:
-                    self._roster.listed(member, seen[name])
+                if name in seen and self._roster.listed(member, seen[name]):
+                    changed.append(member)
                 # The server knows which have started and which still run, at no cost to the head node.
                 if member.state is State.MISSING or (not member.called and member.is_sent):
                     self._news[member.pilot] = member
+        self._publish(changed)
 
     def _release(self) -> None:
         """Retires the missing pilots that the server doesn't have running either."""
@@ -370,6 +383,7 @@ class BatchCe(ComputingElement):
             self._roster.measured(load)
             usual = self.settings.lifetime_seconds or DEFAULT_WALL_SECONDS
             self._roster.wall = min(usual, self._limit.seconds or usual)
+            self._roster.resource_minutes = self._limit.resource_minutes
         return load
 
     def _note_fault(self, error: Exception) -> None:

@@ -1,6 +1,6 @@
-"""The sizes of pilot that a batch system refuses or leaves stuck. Pilots of other sizes go on."""
+"""The sizes of pilot that a batch system refuses or leaves stuck, or that die. Other sizes go on."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 
 from dirac_wms.agents.backoff import Backoff
 from dirac_wms.core.pilot_sizes import Size
@@ -17,22 +17,37 @@ class RefusedSizes:
     def __init__(self, clock: Callable[[], float]) -> None:
         self._clock = clock
         self._known: dict[Size, tuple[Backoff, str]] = {}  # the latest last
+        # Those whose pilots die at their start. After the pause they go one at a time.
+        self.dying: set[Size] = set()
 
-    def add(self, size: Size, words: str) -> None:
+    def add(self, size: Size, words: str, died: bool = False) -> None:
+        if died:
+            self.dying.add(size)
         new = Backoff(self._clock, _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS)
         backoff, _ = self._known.pop(size, (new, ""))
         self._known[size] = backoff, words
         if len(self._known) > _REMEMBERED:
-            del self._known[next(iter(self._known))]
+            self.forget(next(iter(self._known)))
         # Pilots that were sent together share their cause.
         if not backoff.pause_seconds:
             backoff.fail()
 
     def forget(self, size: Size) -> None:
         self._known.pop(size, None)
+        self.dying.discard(size)
 
-    def reasons(self, stuck: Mapping[Size, str]) -> dict[Size, str]:
-        """Of those that are `stuck` or in a pause."""
-        paused = {size: words for size, (backoff, words) in self._known.items() if backoff.pause_seconds}
+    def is_paused(self, size: Size) -> bool:
+        return size in self._known and bool(self._known[size][0].pause_seconds)
+
+    def reasons(self, stuck: Mapping[Size, str], queued: Container[Size]) -> dict[Size, str]:
+        """Of those that are `stuck` or in a pause.
+
+        A death may be one node's fault, so it says nothing against pilots of that size that are `queued`.
+        """
+        paused = {
+            size: words
+            for size, (backoff, words) in self._known.items()
+            if backoff.pause_seconds and not (size in self.dying and size in queued)
+        }
         latest = list({**paused, **stuck}.items())[-_REMEMBERED:]
         return {size: words[:_REASON_CHARACTERS] for size, words in latest}

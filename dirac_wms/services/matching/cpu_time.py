@@ -1,6 +1,6 @@
 """CPUTime steers a job to a pilot that has the time, but never keeps it from running."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import sqlalchemy as sa
 
@@ -10,7 +10,7 @@ from dirac_wms.db.database import Transaction
 from dirac_wms.db.tables import ces, jobs
 from dirac_wms.services.common.cache import Cache
 from dirac_wms.services.jobdb.queues import Backlog, GridQueues, Queue
-from dirac_wms.services.matching.node_forecast import expected
+from dirac_wms.services.matching.node_forecast import expected, pilot_for
 from dirac_wms.services.matching.refusals import Refusal, RefusalKind
 from dirac_wms.services.matching.resources import Resource, Room
 
@@ -86,16 +86,19 @@ class TimeHints:
     def _is_stuck(self, tx: Transaction, backlog: Backlog) -> bool:
         """Its first job has waited long, and none of its jobs is on a CE that has the time."""
         queue = backlog.queue
-        if not (backlog.waiting and (seconds := hinted_seconds(queue.needs))):
+        if not (backlog.waiting and hinted_seconds(queue.needs)):
             return False
         if tx.now - (tx.scalar(_WAITING_SINCE, job=backlog.oldest_job_id) or tx.now) < PATIENCE_SECONDS:
             return False
-        able = {ce.ce_name for ce in self._ces or () if ce.total.seconds >= seconds}
+        able = {ce.ce_name for ce in self._with_the_time(queue.needs)}
         return able.isdisjoint(row.site for row in tx.rows(_RUNNING_AT, queue=queue.id))
+
+    def _with_the_time(self, needs: Needs) -> Iterator[Resource]:
+        return (ce for ce in self._ces or () if pilot_for(needs, ce).total.seconds >= needs.expected_seconds)
 
     def _longer_ce(self, queue: Queue) -> str:
         if (name := self._longer.get(queue)) is None:
-            able = (ce for ce in self._ces or () if ce.total.seconds >= queue.needs.expected_seconds)
+            able = self._with_the_time(queue.needs)
             name = self._longer.put(
                 queue, next((ce.ce_name for ce in able if self._could_take(queue, ce)), "")
             )

@@ -13,9 +13,9 @@ from dirac_wms.core.limits import QUANTITY
 from dirac_wms.core.pilot_sizes import ResourceName, Size, longest_job_seconds, sizes_for
 from dirac_wms.core.spec import Needs
 from dirac_wms.db.database import Transaction
-from dirac_wms.db.tables import pilots
+from dirac_wms.db.tables import ces, pilots
 from dirac_wms.db.tables.startup_tables import pilot_sets
-from dirac_wms.services.matching.refusals import shortages
+from dirac_wms.services.matching.refusals import required_seconds, shortages
 from dirac_wms.services.matching.resources import (
     CeShape,
     PilotState,
@@ -30,6 +30,7 @@ from dirac_wms.wire.startup import FAULT_ATTRIBUTE, MAX_WALLTIME
 # Workers change, so after this long with no pilot another is worth sending.
 _MEMORY_SECONDS = 6 * 3600
 _NODES = 20
+_RECENT_CE_SECONDS = 3600
 # In Requirements, where MinRAM ends up too.
 _LEAST_MEMORY = re.compile(
     r"\b(?:other|target)\.(?:Memory|GlueHostMainMemoryRAMSize|GLIDEIN_MaxMemMBs) >(=?) (?:my\.)?(\w+)", re.I
@@ -70,11 +71,18 @@ def expected(tx: Transaction, site: str, shape_text: str) -> Resource:
     return _forecast(bare, tuple(dict.fromkeys(seen))) if seen else bare
 
 
+def recent_ces(tx: Transaction) -> list[Resource]:
+    """The next pilot of each CE whose agent calls, or may only be restarting."""
+    rows = tx.rows(sa.select(ces).where(ces.c.seen_at > tx.now - _RECENT_CE_SECONDS))
+    return [expected(tx, row.site, row.shape) for row in rows]
+
+
 def pilot_for(needs: Needs, ce: Resource) -> Resource:
     """The pilot that this CE would send for such a job, which may still not fit it."""
-    return (
-        _pilot_for(ce, needs.cores, memory_wanted_mb(needs), needs.disk_mb, needs.gpus) if ce.sizing else ce
-    )
+    if not ce.sizing:
+        return ce
+    seconds = required_seconds(needs) if ce.sizing.resource_minutes else 0
+    return _pilot_for(ce, needs.cores, memory_wanted_mb(needs), needs.disk_mb, needs.gpus, seconds)
 
 
 def memory_wanted_mb(needs: Needs) -> int:
@@ -92,16 +100,18 @@ def _required_mb(requirements: str, attributes: tuple[tuple[str, str], ...]) -> 
 
 
 @lru_cache(maxsize=20_000)
-def _pilot_for(ce: Resource, cores: int, memory_mb: int, disk_mb: int, gpus: int) -> Resource:
+def _pilot_for(ce: Resource, cores: int, memory_mb: int, disk_mb: int, gpus: int, seconds: int) -> Resource:
     def serves(pilot: Resource) -> bool:
         return not pilot.size_refusal and not any(shortages(needs, pilot.total))
 
     assert ce.sizing
-    needs = Needs(cores, memory_mb, disk_mb, gpus)
+    needs = Needs(cores, memory_mb, disk_mb, gpus, seconds)
     choices = sizes_for(ce.sizing, Size(cores, memory_mb, disk_mb, gpus))
     if serves(usual := of_size(ce, choices.usual)):
         return usual
-    others = choices.if_refused if usual.size_refusal else (choices.if_granted_less,)
+    # A smaller pilot may also be allowed more time.
+    is_too_large = usual.size_refusal or seconds > usual.total.seconds
+    others = choices.if_refused if is_too_large else (choices.if_granted_less,)
     return next(filter(serves, (of_size(ce, size) for size in others)), usual)
 
 
@@ -125,7 +135,7 @@ def _sightings(tx: Transaction, ce: Resource, state: PilotState, is_latest: bool
             # A site that has mended its isolation or its grants starts its agent again, and must not wait.
             same_agent = pilot.shape.agent_started_at == ce.shape.agent_started_at
             if same_agent or not pilot.isolation_fault:
-                same_life = pilot.shape.seconds == ce.shape.seconds
+                same_life = pilot.shape.seconds == ce.shape.seconds_of(pilot.shape.asked)
                 found.append(Sighting(row.node, pilot.shape.asked, is_latest, same_life, same_agent))
     return found
 
@@ -156,7 +166,9 @@ def _granted(shape: CeShape, seen: Sequence[Sighting], name: ResourceName) -> in
 def _on_the_best_of(bare: Resource, seen: Sequence[Sighting]) -> Resource:
     shape, latest = bare.shape, [each for each in seen if each.is_latest] or seen
     nodes = [_node(text) for text in dict.fromkeys(each.node for each in latest)]
-    lives = [node["attributes"].get(MAX_WALLTIME) for node in nodes]
+    # A pilot that had to ask for less time says nothing of this one's.
+    as_long = [each for each in latest if shape.seconds_of(each.asked) == shape.seconds]
+    lives = [_node(each.node)["attributes"].get(MAX_WALLTIME) for each in as_long] or [None]
     longest = max(life if isinstance(life, int | float) and life > 0 else math.inf for life in lives)
     if latest[0].same_life and longest < QUANTITY and longest_job_seconds(longest) < bare.total.seconds:
         # A script or the batch system has shortened it.

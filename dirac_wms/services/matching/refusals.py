@@ -53,6 +53,11 @@ class Refusal(str):
         return made
 
 
+def required_seconds(needs: Needs) -> int:
+    """A CPUTime that the JDL gives is only a hint, which `cpu_time` weighs."""
+    return needs.wall_seconds or needs.expected_seconds * needs.time_is_computed
+
+
 def shortages(needs: Needs, room: Room) -> Iterator[Refusal]:
     if needs.cores > room.cores and not needs.node_groups:
         yield Refusal(RefusalKind.CORES, f"needs {needs.cores} cores, and there are {room.cores}")
@@ -64,8 +69,7 @@ def shortages(needs: Needs, room: Room) -> Iterator[Refusal]:
         yield Refusal(RefusalKind.DISK, f"needs {needs.disk_mb} MB of disk, and there are {room.disk_mb:.0f}")
     if needs.gpus > room.gpus:
         yield Refusal(RefusalKind.GPUS, f"needs {needs.gpus} GPUs, and there are {room.gpus}")
-    # A CPUTime that the JDL gives is only a hint, which `time_hints` weighs.
-    if (seconds := needs.wall_seconds or needs.expected_seconds * needs.time_is_computed) > room.seconds:
+    if (seconds := required_seconds(needs)) > room.seconds:
         yield Refusal(RefusalKind.TIME, f"needs {seconds} s, and {room.seconds:.0f} are left")
 
 

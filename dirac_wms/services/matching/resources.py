@@ -10,7 +10,7 @@ import msgspec
 
 from dirac_wms.core.identity import Caller
 from dirac_wms.core.limits import NAME_CHARACTERS, QUANTITY
-from dirac_wms.core.pilot_sizes import Size, Sizing, longest_job_seconds
+from dirac_wms.core.pilot_sizes import Size, Sizing, lifetime_seconds, longest_job_seconds, wall_within
 from dirac_wms.wire.messages import Attribute, Node
 from dirac_wms.wire.shared import FileSystem
 from dirac_wms.wire.startup import MAX_WALLTIME
@@ -21,7 +21,7 @@ Quantity = Annotated[int, msgspec.Meta(ge=0, le=QUANTITY)]
 _UNLIMITED_MINUTES = 999_999_999
 _MEASURED = frozenset({"model", "cpu", "platform", "system", "hasapptainer"})
 # These start the reason of a pilot that is in a batch system's queue.
-WAITS_PREFIX, STUCK_PREFIX = "It waits: ", "It can't start: "
+WAITS_PREFIX, OVERDUE_PREFIX, STUCK_PREFIX = "It waits: ", "It is overdue: ", "It can't start: "
 
 
 class PilotState(StrEnum):
@@ -55,6 +55,13 @@ class RefusedSize(msgspec.Struct, frozen=True):
     reason: str
 
 
+class Spares(msgspec.Struct, frozen=True):
+    """So many pilots are to queue beyond what the jobs fill, since earlier ones of that size are overdue."""
+
+    size: Size | None
+    pilots: Quantity
+
+
 class CeShape(msgspec.Struct, frozen=True):
     """A CE as its agent describes it. The resources are one pilot's most, or in direct mode one job's."""
 
@@ -78,8 +85,9 @@ class CeShape(msgspec.Struct, frozen=True):
     refusals: Annotated[list[RefusedRequest], msgspec.Meta(max_length=100)] = []
     sizing: Sizing | None = None  # with none, every pilot has all of the resources above
     refused_sizes: Annotated[list[RefusedSize], msgspec.Meta(max_length=100)] = []
-    # It takes no more pilots of these sizes for now. Only the demand goes by it, so it isn't stored.
-    full_sizes: Annotated[list[Size], msgspec.Meta(max_length=100)] = []
+    # Only the demand goes by these two, so they aren't stored.
+    full_sizes: Annotated[list[Size], msgspec.Meta(max_length=100)] = []  # it takes no more of them for now
+    spares: Annotated[list[Spares], msgspec.Meta(max_length=100)] = []
     size: Size | None = None  # in the server's copy for one pilot: what that asks for
     # The site's policy. A change to the first three reaches pilots that already run.
     start: str = ""
@@ -109,6 +117,12 @@ class CeShape(msgspec.Struct, frozen=True):
     def is_doctors(self) -> bool:
         """`doctor` registers a CE of its own for its trial pilot, which admits nobody."""
         return self.mode == "pilot" and self.owners == []
+
+    def seconds_of(self, size: Size) -> float:
+        """The longest job of such a pilot, which the batch system may allow less time than a small one."""
+        if self.sizing and (wall := wall_within(self.sizing.resource_minutes, size, 0)):
+            return min(self.seconds or QUANTITY, longest_job_seconds(lifetime_seconds(wall)))
+        return self.seconds
 
     def follows(self, resource_name: str) -> bool:
         """Whether its pilots ask for as much of that as the waiting jobs need."""
@@ -192,6 +206,8 @@ def account_name(node: str, owner: str) -> str:
 def resource(site: str, shape_text: str, node_json: str = "") -> Resource:
     """A CE's next pilot or, with `node_json`, one that has seen its node."""
     shape = msgspec.json.decode(shape_text, type=CeShape)
+    if shape.size:
+        shape = msgspec.structs.replace(shape, seconds=shape.seconds_of(shape.size))
     unlimited = float("inf")
     asked = shape.asked
     total = Room(

@@ -5,6 +5,7 @@ A job with no WallTime that a pilot's end stopped gets a pilot with more time.
 
 import math
 from dataclasses import replace
+from functools import cache, partial
 from typing import Any
 
 import sqlalchemy as sa
@@ -16,20 +17,19 @@ from dirac_wms.core.pilot_sizes import step_up
 from dirac_wms.core.progress import Phase
 from dirac_wms.core.states import FINAL, LEASED
 from dirac_wms.db.database import Transaction
-from dirac_wms.db.tables import ces, jobs
+from dirac_wms.db.tables import jobs
 from dirac_wms.db.tables.policy_tables import lessons
 from dirac_wms.services.jobdb.jobs import Job
 from dirac_wms.services.jobdb.ledger import JobDb
 from dirac_wms.services.jobdb.parents import load_progress
 from dirac_wms.services.jobdb.queues import GridQueues, Queue
 from dirac_wms.services.matching.filter import Filter
-from dirac_wms.services.matching.node_forecast import expected
+from dirac_wms.services.matching.node_forecast import pilot_for, recent_ces
 from dirac_wms.services.matching.resources import Resource, Room
 from dirac_wms.services.optimizer.queue_assignment import CHUNK, QueueAssigner
 
 # A job that asked for all of a pilot's time would find no pilot young enough.
 _SHARE_OF_A_LIFE = 0.9
-_LIVE_CE_SECONDS = 3600
 # Pilots of one CE differ a little in their time.
 _WORTH_ANOTHER_ATTEMPT = 1.05
 _THIS = sa.and_(
@@ -49,7 +49,7 @@ class Growth:
         self._queues = queues
         self._match = match
         self._default_factor = default_factor
-        self._offered: list[Resource] | None = None
+        self._offered = cache(partial(recent_ces, tx))
 
     def grow(self, job: Job, limit: str, peak_mb: float, sender: Resource | None) -> str:
         """Raises the limit that stopped the job, and says to what. Empty if it can have no more."""
@@ -92,10 +92,11 @@ class Growth:
         return raised, ""
 
     def _rooms(self, queue: Queue, sender: Resource | None) -> list[Room]:
-        if self._offered is None:
-            rows = self._tx.rows(sa.select(ces).where(ces.c.seen_at > self._tx.now - _LIVE_CE_SECONDS))
-            self._offered = [expected(self._tx, row.site, row.shape) for row in rows]
-        fitting = [ce.total for ce in self._offered if not self._match.refusal(queue, ce, ce.total)]
+        fitting = [
+            replace(ce.total, seconds=pilot_for(queue.needs, ce).total.seconds)
+            for ce in self._offered()
+            if not self._match.refusal(queue, ce, ce.total)
+        ]
         if sender:
             fitting.append(replace(sender.total, seconds=sender.longest_job_seconds))
         return fitting

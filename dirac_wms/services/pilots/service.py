@@ -24,6 +24,7 @@ from dirac_wms.services.matching.filter import Filter
 from dirac_wms.services.matching.node_forecast import expected
 from dirac_wms.services.matching.policies import register_policy
 from dirac_wms.services.matching.resources import (
+    OVERDUE_PREFIX,
     STUCK_PREFIX,
     WAITS_PREFIX,
     CeShape,
@@ -66,6 +67,7 @@ class PilotUpdate(msgspec.Struct, frozen=True, rename="camel"):
     unneeded: bool = False
     waits: str = ""
     stuck: bool = False
+    overdue: bool = False
 
 
 class PilotRecord(TypedDict):
@@ -134,13 +136,14 @@ class Pilots:
         """
         refused = {Order(f"{site}/{ce.name}", each.size) for ce in shapes for each in ce.refused_sizes}
         full = {Order(f"{site}/{ce.name}", size) for ce in shapes for size in ce.full_sizes}
+        spares = {Order(f"{site}/{ce.name}", each.size): each.pilots for ce in shapes for each in ce.spares}
         open_shapes = [shape for shape in shapes if shape.available and shape.mode == "pilot"]
 
         def count(tx: Transaction, share_state: ShareState) -> Counter[Order]:
             offered = [expected(tx, site, self._describe(site, shape)) for shape in open_shapes]
             self._match.refresh(tx)
             return pilots_wanted(
-                tx, self._match, share_state, self._limit_reservations, site, offered, refused, full
+                tx, self._match, share_state, self._limit_reservations, site, offered, refused, full, spares
             )
 
         # Or a CE would be told to cancel the pilots of jobs whose verdict is a moment away.
@@ -222,7 +225,7 @@ class Pilots:
                 raise NotFound(f"there is no pilot {update.id}")
             caller.require_site(row.site)
             is_queued = row.started_at is None and row.state != PilotState.ENDED
-            prefix = STUCK_PREFIX if update.stuck else WAITS_PREFIX
+            prefix = STUCK_PREFIX if update.stuck else OVERDUE_PREFIX if update.overdue else WAITS_PREFIX
             reason = update.waits and (prefix + update.waits)[:MESSAGE_CHARACTERS]
             if update.batch_id and (update.batch_id != row.batch_id or (is_queued and reason != row.reason)):
                 # It may wait in the local queue for days, and its agent will say if it leaves that.
@@ -243,7 +246,9 @@ class Pilots:
     def _describe(self, site: str, shape: CeShape) -> str:
         """As JSON, with the storage elements that the server's settings put close to the site."""
         close = [*map(self._stores.check, shape.storage_elements), *self._stores.close_to(site)]
-        shape = msgspec.structs.replace(shape, storage_elements=list(dict.fromkeys(close)), full_sizes=[])
+        shape = msgspec.structs.replace(
+            shape, storage_elements=list(dict.fromkeys(close)), full_sizes=[], spares=[]
+        )
         text = shape_json(shape)
         try:
             msgspec.json.decode(text, type=CeShape)

@@ -3,7 +3,7 @@
 import contextlib
 import math
 from collections import Counter, defaultdict
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cache, lru_cache, partial
 from typing import NamedTuple
@@ -62,12 +62,13 @@ def pilots_wanted(
     offered: Sequence[Resource],
     refused: Container[Order],
     full: Container[Order],
+    spares: Mapping[Order, int],
 ) -> Counter[Order]:
     """Below 0, that many queued pilots have no job. Each job is counted once.
 
     No job counts on a queued pilot whose size is `refused`, since that is stuck. One of them stays for as
     long as its jobs wait, in case a person releases it or a cloud adds a node. Where a size is `full`,
-    its queued pilots count, and no more are wanted.
+    its queued pilots count, and no more are wanted. While jobs count on a size, its `spares` are wanted too.
     """
     tally = _Tally(tx, match, share_state, limit_reservations)
     forecast, lines = cache(partial(expected, tx)), cache(tally.lines)
@@ -95,10 +96,16 @@ def pilots_wanted(
     for line in open_lines:
         wanted[line.order] += tally.fill(line, math.inf)
     surplus: Counter[Order] = Counter()
+    counted_on = set()
     for (line, count, _), used in zip(queued, busy, strict=True):
         is_awaited = tally.takes_a_turn(line)
-        surplus[line.order] += count - (used or is_awaited or tally.needs_a_scout(line))
+        if needed := used or is_awaited or tally.needs_a_scout(line):
+            counted_on.add(line.order)
+        surplus[line.order] += count - needed
     surplus.subtract(hopes)
+    for order in counted_on.intersection(spares):
+        is_open = any(line.order == order for line in open_lines)
+        surplus[order] -= spares[order] if is_open else min(spares[order], surplus[order])
     for line in open_lines:
         if line.order not in surplus:
             is_awaited = tally.takes_a_turn(line)

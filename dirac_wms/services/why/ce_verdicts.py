@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import sqlalchemy as sa
 
+from dirac_wms.core.pilot_sizes import Size
 from dirac_wms.db.database import Transaction
 from dirac_wms.db.tables import ces, pilots
 from dirac_wms.services.jobdb.queues import Queue
@@ -13,6 +14,7 @@ from dirac_wms.services.matching.filter import Filter
 from dirac_wms.services.matching.node_forecast import expected, pilot_for
 from dirac_wms.services.matching.refusals import Refusal, RefusalKind
 from dirac_wms.services.matching.resources import (
+    OVERDUE_PREFIX,
     STUCK_PREFIX,
     WAITS_PREFIX,
     PilotState,
@@ -47,6 +49,7 @@ _QUEUED = (
     sa.select(pilots.c.site, pilots.c.ce, pilots.c.shape, pilots.c.reason, sa.func.count())
     .where(pilots.c.state == PilotState.SUBMITTED.value, pilots.c.lease_seconds == 0)
     .group_by(pilots.c.site, pilots.c.ce, pilots.c.shape, pilots.c.reason)
+    .order_by(sa.func.min(pilots.c.id))
 )
 _RECENT = (
     sa.select(pilots.c.site, pilots.c.ce, pilots.c.started_at, pilots.c.ended_at, pilots.c.reason)
@@ -69,7 +72,7 @@ class Prospect:
     next_pilot: Resource
     agent_is_live: bool
     running: list[RunningPilot]
-    waiting: Counter[str]  # its queued pilots, by their reasons
+    waiting: Counter[str]  # its queued pilots, by their reasons, the oldest first
     failures: list[str]  # of its newest pilots, back to the last that worked
 
     @property
@@ -83,9 +86,10 @@ class Prospect:
 
     @property
     def waits_for(self) -> str:
-        """The batch system's commonest words for its queued pilots."""
-        reason = next((each for each, _ in self.waiting.most_common() if each), "")
-        return reason.removeprefix(STUCK_PREFIX).removeprefix(WAITS_PREFIX)
+        """What is known of its oldest overdue pilot, or else the batch system's commonest words."""
+        overdue = (each for each in self.waiting if each.startswith(OVERDUE_PREFIX))
+        reason = next(overdue, "") or next((each for each, _ in self.waiting.most_common() if each), "")
+        return reason.removeprefix(STUCK_PREFIX).removeprefix(OVERDUE_PREFIX).removeprefix(WAITS_PREFIX)
 
     @property
     def is_served(self) -> bool:
@@ -147,27 +151,31 @@ def prospects(tx: Transaction) -> list[Prospect]:
     for row in tx.rows(_CES):
         key, is_live = (row.site, row.name), tx.now - row.seen_at < _SILENT_AGENT_SECONDS
         next_pilot = expected(tx, row.site, row.shape)
-        # A size that is stuck concerns only the jobs that need it, which the filter tells.
+        # A size that is stuck or dies concerns only the jobs that need it, which the filter tells.
         stuck, waiting = {each.size for each in next_pilot.shape.refused_sizes}, Counter[str]()
         for size, reason, count in queued[key]:
             if size not in stuck:
                 waiting[reason] += count
+        failed = [reason for size, reason in failures[key] if size not in stuck]
         if not next_pilot.shape.is_doctors:
-            found.append(Prospect(next_pilot, is_live, running[key], waiting, failures[key]))
+            found.append(Prospect(next_pilot, is_live, running[key], waiting, failed))
     return found
 
 
-def _failures(tx: Transaction) -> dict[tuple[str, str], list[str]]:
-    failures, worked = defaultdict(list), set()
+def _failures(tx: Transaction) -> dict[tuple[str, str], list[tuple[Size | None, str]]]:
+    """Each has the pilot's size, if that may be the cause."""
+    failures: dict[tuple[str, str], list[tuple[Size | None, str]]] = defaultdict(list)
+    worked = set()
     for site, ce, started_at, ended_at, reason, faulty_node, shape, unneeded in tx.rows(_RECENT):
         if (site, ce) in worked or tx.now - (ended_at or tx.now) > _FAILING_SECONDS:
             continue
         if faulty_node:
-            failures[site, ce].append(str(resource(site, shape, faulty_node).attributes.get(_FAULT, reason)))
+            fault = resource(site, shape, faulty_node).attributes.get(_FAULT, reason)
+            failures[site, ce].append((None, str(fault)))
         elif started_at:
             worked.add((site, ce))
         elif ended_at and not unneeded:
-            failures[site, ce].append(reason)
+            failures[site, ce].append((resource(site, shape).shape.size, reason))
     return failures
 
 

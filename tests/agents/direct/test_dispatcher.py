@@ -203,3 +203,15 @@ def test_a_released_job_waits_its_turn_without_limit(ce):
     ce.system.says = Status(State.QUEUED, reason="The load is above the threshold")
     ce.run(120)
     assert not (ce.report("submitted")["message"] or ce.report("ended") or ce.system.cancelled)
+
+
+def test_a_wide_job_with_no_wall_time_asks_for_what_its_size_is_allowed(ce):
+    asked = {}
+    ce.system.resource_minutes = lambda: (("cores", 4800),)
+    ce.system.submit = lambda job: str(asked.setdefault(job.cores, job.seconds))
+    ce.entry.staged = False
+    ce.run(1)
+    ce.entry.staged = True
+    ce.add(job=2, cores=8)
+    ce.run(1)
+    assert asked == {1: 86400, 8: 36000}

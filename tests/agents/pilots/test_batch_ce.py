@@ -84,8 +84,17 @@ class Rig:
     def __init__(self, ledger, **settings):
         self.ledger, self.now, self.made = ledger, 0.0, 0
         self.system = Scripted(CeSettings(**{"type": "slurm", "submissions_per_minute": 6000} | settings))
-        self.fleet = BatchCe(self.system, ledger.folder / "pilot.pyz", lambda: None, lambda: self.now)
         self.called, self.ended, self.told = set(), {}, {}
+        self.restart()
+
+    def restart(self):
+        """As after a reboot, when the monotonic clock starts anew."""
+        booted = self.now
+        clocks = (lambda: self.now - booted), (lambda: 1e9 + self.now)
+        self.fleet = BatchCe(self.system, self.ledger.folder / "pilot.pyz", lambda: None, *clocks)
+        for pilot in self.ledger.entries():
+            if pilot.record.name in self.system.jobs and not pilot.record.ended:
+                self.fleet.adopt(pilot, unwanted=False)
 
     def cycle(self, count=1, seconds=30):
         for _ in range(count):

@@ -12,7 +12,7 @@ from dirac_wms.agents.batch.stuck import STUCK_SECONDS
 from dirac_wms.agents.state import AgentState
 from dirac_wms.core.pilot_sizes import Size
 from dirac_wms.services.matching.resources import CeShape
-from tests.agents.pilots.test_batch_ce import Rig
+from tests.agents.pilots.test_batch_ce import Rig, block
 
 NODE = {"cores": 16, "memory_mb": 16000, "disk_mb": 0, "gpus": 2}
 SMALL, LARGE = Size(), Size(8, 12288, gpus=1)
@@ -169,3 +169,49 @@ def test_that_place_is_not_given_in_a_queue_that_others_have_filled(rig_with):
     rig.system.others_queued = 3
     rig.cycle(21)
     assert (rig.fleet.room(SMALL), advertised(rig).available) == (0, False)
+
+
+def test_a_large_pilot_that_dies_pauses_only_its_size_which_then_goes_one_at_a_time(rig_with):
+    rig = rig_with()
+    pilots = rig.submit(3, LARGE)
+    for ceiling in (60, 120):
+        rig.set(pilots, State.ENDED)
+        rig.cycle()
+        assert (rig.fleet.pause_seconds, len(rig.submit(3, SMALL))) == (0, 3)
+        assert refused(rig)[LARGE].endswith("no such module")
+        rig.cycle(seconds=0.7 * ceiling)
+        assert rig.submit(3, LARGE) == []
+        rig.cycle(seconds=0.3 * ceiling + 1)
+        pilots = rig.submit(3, LARGE)
+        assert (len(pilots), rig.fleet.room(LARGE), advertised(rig).full_sizes) == (1, 0, [LARGE])
+    rig.called.update(pilots)
+    rig.cycle()
+    assert len(rig.submit(3, LARGE)) == 3
+
+
+def test_that_death_costs_the_other_pilots_of_its_size_no_place(rig_with):
+    """The server has the queued pilots of a refused size cancelled."""
+    rig = rig_with()
+    rig.set(rig.submit(3, LARGE)[:1], State.ENDED)
+    rig.cycle()
+    assert (refused(rig), advertised(rig).full_sizes, advertised(rig).available) == ({}, [LARGE], True)
+
+
+def test_a_large_pilot_asks_for_the_time_that_its_size_is_allowed(rig_with):
+    rig = rig_with()
+    rig.system.resource_minutes = lambda: (("cores", 4800), ("gpus", 3000))
+    rig.cycle(21)
+    small, large = (rig.system.jobs[rig.submit(1, size)[0]] for size in (SMALL, LARGE))
+    assert (small.seconds, large.seconds) == (86400, 36000)
+    life = json.loads(large.files[1].read_text())["lifetime_seconds"]
+    assert 35000 < advertised(rig).seconds_of(LARGE) < life < 36000
+
+
+def test_one_that_asked_for_more_is_replaced_at_once(rig_with):
+    rig = rig_with(lifetime_seconds=86400)
+    (pilot,) = rig.submit(1, LARGE)
+    rig.system.resource_minutes = lambda: (("cores", 4800),)
+    block(rig, "QOSMaxCPUMinutesPerJobLimit")
+    rig.cycle()
+    assert ("where 36000 s are allowed" in rig.ended[pilot].ended, refused(rig)) == (True, {})
+    assert rig.system.jobs[rig.submit(1, LARGE)[0]].seconds == 36000

@@ -1,5 +1,6 @@
 """A batch CE's pilots ask for what the waiting jobs need."""
 
+import msgspec
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -250,3 +251,41 @@ def test_a_size_that_has_filled_its_queue_keeps_its_pilots_and_goes_on_to_the_ne
         "ce": [{"size": small, "pilots": 1}],
         "next": [{"size": large, "pilots": 2}],
     }
+
+
+def rationed(core_minutes):
+    given = sized(**NODE)
+    given["sizing"] = msgspec.structs.replace(given["sizing"], resource_minutes=(("cores", core_minutes),))
+    return open_ce("ce", **given, seconds=86000)
+
+
+def test_a_pilot_that_is_allowed_less_time_for_its_size_is_sent_only_for_jobs_that_fit(site):
+    shape = rationed(3000)
+    jobs = [site.submit(TRUE + f"NumberOfProcessors = 5; WallTime = {n};") for n in (29000, 35000, 36000)]
+    assert demand(site, shape) == {Size(6): 1, Size(5): 1}
+    assert "needs 36000 s, and 29850 are left" in cause(site, jobs[2])["Reason"]
+
+
+def test_its_short_life_says_nothing_of_a_small_pilots(site):
+    shape = rationed(3000)
+    pilot = queued(site, Size(16), shape)
+    pilot.node["attributes"]["GLIDEIN_Max_Walltime"] = 11000
+    pilot.sync(free=False)
+    site.submit(TRUE + "WallTime = 80000;")
+    assert demand(site, shape) == {Size(): 1}
+
+
+def test_submit_warns_of_a_refused_size_in_the_words_of_why(site):
+    demand(site, refusing(Size(4)))
+    accepted = site.wms.receiver.submit(ANA, TRUE + "NumberOfProcessors = 4;")
+    site.settle()
+    words = "The nearest is A/ce: its batch system won't start a pilot of 4 cores (QOSMaxMemory)"
+    assert words in accepted["warnings"][0] and words in cause(site, accepted["job"]["JobID"])["Reason"]
+    assert site.wms.receiver.submit(ANA, TRUE)["warnings"] == []
+
+
+def test_a_size_whose_pilots_die_is_no_failure_to_the_jobs_of_another(site):
+    job = site.submit()
+    site.wms.pilots.update(OPERATOR, [PilotUpdate(queued(site, Size(4)).id, "7", ended="Killed")])
+    demand(site, refusing(Size(4)))
+    assert cause(site, job)["Kind"] == "next"

@@ -2,11 +2,12 @@
 
 import logging
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property, lru_cache
 
 from dirac_wms.agents.batch.errors import BatchError
 from dirac_wms.agents.batch.slurm import units
+from dirac_wms.core.pilot_sizes import ResourceName
 from dirac_wms.wire.messages import Resources
 
 log = logging.getLogger(__name__)
@@ -53,16 +54,26 @@ class Cluster:
     def cpus(self) -> int:
         return sum(_number(each, "TotalCPUs") for each in self.partitions)
 
-    def time_limits(self, cores: int) -> list[int]:
-        """In seconds, all that apply to a job of that many cores."""
+    def time_limits(self) -> list[int]:
+        """In seconds, all that apply to a job on one node, whatever its size."""
         limits = []
         for partition in self.partitions:
             qos, levels = self._levels(partition)
             if "PartitionTimeLimit" not in qos.get("Flags", ""):
                 limits.append(units.seconds(partition.get("MaxTime", "")))
             limits.append(units.seconds(next((each["MaxWall"] for each in levels if each["MaxWall"]), "")))
-            limits.append(_tres(levels, "MaxTRESMins").get("cpu", 0) // cores * 60)
+            limits.append(_tres(levels, "MaxTRESMins").get("node", 0) * 60)
         return [each for each in limits if each]
+
+    def resource_minutes(self, gpu_type: str) -> Iterator[tuple[ResourceName, int]]:
+        """From MaxTRESMins, in each partition."""
+        for partition in self.partitions:
+            names: dict[str, ResourceName] = {"cpu": "cores", "mem": "memory_mb", "gres/gpu": "gpus"}
+            names[f"gres/gpu:{gpu_type}"] = "gpus"
+            if "TRESBillingWeights" not in partition:
+                names["billing"] = "cores"
+            limits = _tres(self._levels(partition)[1], "MaxTRESMins")
+            yield from ((names[name], most) for name, most in limits.items() if most and name in names)
 
     def grants(self, gpu_type: str) -> list[Resources]:
         """The most that a job can have of each node in each partition. Unknown memory is 0."""

@@ -10,10 +10,12 @@ from functools import cached_property
 from dirac_wms.agents.batch.base import LOG_NAME, SCRIPT_NAME, BatchJob, JobRef, NoOptions, Status
 from dirac_wms.agents.batch.command_line import Command, CommandLineSystem, chunks
 from dirac_wms.agents.batch.errors import BatchError, Rejected, Uncertain
+from dirac_wms.agents.batch.largest_node import set_by_site
 from dirac_wms.agents.batch.runner import Result
 from dirac_wms.agents.batch.slurm import listing, options, units
 from dirac_wms.agents.batch.slurm.limits import Cluster
 from dirac_wms.agents.settings import CeSettings
+from dirac_wms.core.pilot_sizes import ResourceMinutes, Size, wall_within
 from dirac_wms.wire.messages import NodeGroup, Resources
 
 _SUBMITTED = re.compile(r"^Submitted batch job (\d+)(?: on cluster (\S+))?", re.MULTILINE)
@@ -116,8 +118,15 @@ class System(CommandLineSystem[NoOptions]):
 
     def longest_seconds(self) -> int:
         """The least of them, so that a pilot suits each partition and cluster that it may go to."""
-        cores = self.settings.slots or 1
-        return min((each for cluster in self._clusters() for each in cluster.time_limits(cores)), default=0)
+        clusters, default = self._clusters(), Size().replacing(set_by_site(self.settings))
+        seconds = min((each for cluster in clusters for each in cluster.time_limits()), default=0)
+        return wall_within(self._resource_minutes(clusters), default, seconds)
+
+    def resource_minutes(self) -> ResourceMinutes:
+        return self._resource_minutes(self._clusters())
+
+    def _resource_minutes(self, clusters: Sequence[Cluster]) -> ResourceMinutes:
+        return tuple(sorted({each for one in clusters for each in one.resource_minutes(self._site.gpu_type)}))
 
     def largest_node(self) -> Resources | None:
         grants = [each for cluster in self._clusters() for each in cluster.grants(self._site.gpu_type)]
