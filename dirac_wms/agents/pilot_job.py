@@ -119,8 +119,9 @@ def longest_job_seconds(wall: int) -> int:
 
 
 def preamble(system: BatchSystem[Any]) -> list[str]:
-    """Shell lines that make the scratch folder and set `$python`."""
-    settings, lines = system.settings, []
+    """Shell lines that make the scratch folder, and set `$python` and PATH."""
+    # HTCondor gives a job no PATH, and Python then can't tell where it is. bash's own ends with `.`.
+    settings, lines = system.settings, ['export PATH="${PATH%:.}"']
     if os.path.isabs(settings.scratch):
         lines.append(f"mkdir -p {shlex.quote(settings.scratch)}")
     if settings.python.startswith("~/"):

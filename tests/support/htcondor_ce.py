@@ -1,7 +1,5 @@
 """Settings for the CE of `real_system("htcondor-ce")`."""
 
-from tests.support.batch import PYTHON
-
 
 def htcondor_ce_settings(system, **changes):
     """They reach it with its IDTOKEN, and with none of HTCondor's commands or configuration."""
@@ -11,4 +9,4 @@ def htcondor_ce_settings(system, **changes):
         "token_file": given["CE_TOKEN_FILE"],
         "ca_folder": given["CE_CA_FOLDER"],
     }
-    return {"type": "htcondor-ce", "python": PYTHON, "options": options, **changes}
+    return {"type": "htcondor-ce", "options": options, **changes}
