@@ -7,10 +7,12 @@ import pytest
 from dirac_wms.agents.batch.base import BatchJob, JobRef, State
 from dirac_wms.agents.batch.errors import Rejected
 from dirac_wms.agents.batch.htcondor_ce.client import Client
+from dirac_wms.agents.batch.largest_node import LargestNode
 from dirac_wms.agents.batch.registry import open_system
 from dirac_wms.agents.settings import AgentSettings, CeSettings
 from dirac_wms.core import bearer_token
 from dirac_wms.core.errors import BadInput
+from dirac_wms.core.pilot_sizes import Size, sizes_for
 from tests.batch.remote import dead_port
 
 
@@ -95,3 +97,10 @@ def test_the_token_is_hidden_from_jobs():
     assert "/srv/pilot.token" in AgentSettings(ces=[ce]).private_paths()
     ce.options["token_file"] = "pilot.token"
     assert AgentSettings(ces=[ce]).private_paths() == [os.path.abspath("pilot.token")]
+
+
+@pytest.mark.parametrize(("settings", "needed", "asked"), [({}, 5, 6), ({}, 64, 8), ({"slots": 64}, 64, 64)])
+def test_a_pilot_has_the_jobs_cores_up_to_eight_unless_the_site_says(settings, needed, asked):
+    node = LargestNode(system(**settings), lambda: 0)
+    node.refresh()
+    assert sizes_for(node.sizing, Size(needed)).usual == Size(asked)

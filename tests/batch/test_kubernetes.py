@@ -172,7 +172,6 @@ class TestKubernetes(Contract):
             'image "localhost/absent:1"': submit({"image": "localhost/absent:1"}),
             'violates PodSecurity "restricted:latest"': submit(host_path),
             "exceeded quota: few, requested: requests.cpu=3": submit((), "quota", cores=3),
-            f'secret "{half.name}" not found': (bench, half.ref()),
         }
         assert not await_reason(*within_quota, "Unschedulable").stuck, "an autoscaler has had no time"
         monkeypatch.setattr(states, "AUTOSCALER_SECONDS", 0)
@@ -186,6 +185,7 @@ class TestKubernetes(Contract):
             until(lambda: await_reason(each, ref, words).stuck, f"{words} to be stuck")  # noqa: B023
             assert each.system.fetch_log(ref) == ""
             assert each.system.advice(await_reason(each, ref, words).reason)
+        assert f'secret "{half.name}" not found' in bench.await_state(half.ref(), State.ENDED).reason
         assert half.name not in kube.objects("secrets")
         assert within_quota[0].system.count_queued() == 3
 
@@ -278,14 +278,16 @@ class TestKubernetes(Contract):
     def test_it_tells_sizes_only_where_it_may_see_them(self, kube, bench_for):
         bench = bench_for(kube.ce("sizes"))
         system = bench.system
-        assert (system.largest_node(), system.load().total_cpus) == (None, 0)
+        presumed = {"cores": 8, "memory_mb": 0, "disk_mb": 0, "gpus": 0}
+        assert (system.largest_node(), system.load().total_cpus) == (presumed, 0)
         kube.apply("kubernetes-role-sizes.yaml", "sizes")
         has = kube.call("GET", "/api/v1/nodes/node")["status"]["allocatable"]
         memory_mb = int(has["memory"].removesuffix("Ki")) // 1024
-        most = until(system.largest_node, "the new Role")
+        most = until(lambda: (node := system.largest_node()) != presumed and node, "the new Role")
         assert (most["cores"], most["memory_mb"]) == (max(1, int(has["cpu"]) - 1), memory_mb - 1024)
         assert system.count_cpus() == int(has["cpu"])
-        assert bench_for(kube.ce("sizes", {"node_selector": {"pool": "none"}})).system.largest_node() is None
+        elsewhere = bench_for(kube.ce("sizes", {"node_selector": {"pool": "none"}}))
+        assert elsewhere.system.largest_node() == presumed
 
         limits = {"limits": [{"type": "Container", "max": {"memory": "500Mi"}}]}
         kube.call("POST", "/api/v1/namespaces/sizes/limitranges", {"metadata": {"name": "x"}, "spec": limits})
@@ -295,7 +297,7 @@ class TestKubernetes(Contract):
         assert "memory: 500Mi" in system.preview(bench.job())
         status = {"metadata": {"name": "cluster-autoscaler-status"}}
         kube.call("POST", "/api/v1/namespaces/kube-system/configmaps", status)
-        assert system.largest_node() is None
+        assert system.largest_node() == presumed
 
 
 @pytest.mark.e2e

@@ -11,11 +11,13 @@ import yaml
 from dirac_wms.agents.batch.base import BatchJob, State
 from dirac_wms.agents.batch.errors import Rejected, Uncertain
 from dirac_wms.agents.batch.kubernetes import capacity, manifests, states
+from dirac_wms.agents.batch.kubernetes.api import PODS, Api
 from dirac_wms.agents.batch.registry import open_system
 from dirac_wms.agents.main import load_settings
 from dirac_wms.agents.settings import AgentSettings, CeSettings
 from dirac_wms.agents.zipapp import zipapp_bytes
 from dirac_wms.core.errors import BadInput
+from dirac_wms.pilot.host import cgroups, grant
 from tests.support.needs import ROOT
 
 CREATED, LATER = "2026-01-01T00:00:00Z", 2e9
@@ -62,6 +64,16 @@ def test_a_pod_always_has_a_memory_limit_and_the_ces_platform(tmp_path):
     spec = pod_spec(system(platform="Linux_aarch64"), tmp_path)
     assert spec["containers"][0]["resources"]["limits"] == {"cpu": "2", "memory": "4096Mi"}
     assert spec["nodeSelector"] == {"kubernetes.io/os": "linux", "kubernetes.io/arch": "arm64"}
+
+
+def test_a_pilot_knows_the_memory_that_it_did_not_ask_for_though_it_sees_no_control_group(
+    tmp_path, monkeypatch
+):
+    monkeypatch.setattr(grant, "_node_memory_mb", lambda: 10**8)
+    monkeypatch.setattr(cgroups, "memory_limit_bytes", lambda: 0)
+    (container,) = pod_spec(system(), tmp_path)["containers"]
+    environment = {each["name"]: each.get("value", "") for each in container["env"]}
+    assert f"{grant.memory_mb(environment, None, 2)}Mi" == container["resources"]["limits"]["memory"]
 
 
 def test_the_examples_patch_adds_a_volume_and_keeps_its_types(tmp_path):
@@ -162,6 +174,17 @@ def test_a_pod_is_stuck_only_if_waiting_wont_help(subject, event, stuck):
 
 
 @pytest.mark.parametrize(
+    ("secret", "count", "state", "stuck"),
+    [("dw1", 1, State.QUEUED, False), ("dw1", 9, State.ENDED, False), ("sites", 9, State.QUEUED, True)],
+)
+def test_nobody_waits_for_a_jobs_own_secret_that_was_never_sent(secret, count, state, stuck):
+    message = f'MountVolume.SetUp failed for volume "secret" : secret "{secret}" not found'
+    events = [{"reason": "FailedMount", "message": message, "count": count}]
+    found = states.status("dw1", {}, pod(phase="Pending"), events, LATER)
+    assert (found.state, found.stuck) == (state, stuck) and message in found.reason
+
+
+@pytest.mark.parametrize(
     ("subject", "reason", "exit_code"),
     [
         (pod(state={"terminated": {"reason": "Error", "exitCode": 2}}), "Error", 2),
@@ -177,6 +200,13 @@ def test_only_a_script_that_ended_by_itself_has_an_exit_code(subject, reason, ex
 
 def test_a_pod_that_is_being_deleted_still_runs():
     assert states.status("dw1", None, pod(True, {"running": {}}), [], LATER).state is State.RUNNING
+
+
+def test_a_pod_that_is_deleted_before_its_start_keeps_no_place_in_the_queue(monkeypatch):
+    deleted = pod(True, phase="Pending") | {"spec": {}}
+    assert states.status("dw1", None, deleted, [], LATER).state is State.ENDED
+    monkeypatch.setattr(Api, "list", lambda _, path, **query: [deleted] if path == PODS else [])
+    assert system().count_queued() == 0
 
 
 def test_only_nodes_whose_taints_are_tolerated_count():

@@ -8,6 +8,7 @@ from dirac_wms.agents.batch.base import SCRIPT_NAME, BatchJob, JobRef
 from dirac_wms.agents.batch.errors import BatchError, Rejected
 from dirac_wms.agents.settings import CeSettings
 from dirac_wms.core.errors import BadInput
+from dirac_wms.wire.messages import Resources
 
 _RECEIPT = "remote.id"
 _SECRET_BYTES = 64 * 1024
@@ -18,6 +19,11 @@ def refuse_settings(settings: CeSettings, *names: str) -> None:
     for name in ("ssh", "run_as", "event_log", *names):
         if getattr(settings, name):
             raise BadInput(f"CE {settings.name}: the type {settings.type} has no use for `{name}`")
+
+
+def presumed_node() -> Resources:
+    """For a system whose nodes can't be seen. Eight cores are the grid's usual slot for a multi-core job."""
+    return {"cores": 8, "memory_mb": 0, "disk_mb": 0, "gpus": 0}
 
 
 def check_gpus(settings: CeSettings) -> None:

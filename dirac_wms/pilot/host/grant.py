@@ -66,6 +66,7 @@ def _stated_memory_mb(environment: Mapping[str, str]) -> Iterator[int]:
         # This is h_vmem for all of the job's slots, and Grid Engine holds the sum of its processes to it.
         yield _rlimit_mb(resource.RLIMIT_AS)
     yield feature(environment, "JOBFEATURES", "max_rss_bytes") // MB
+    yield number(environment.get("DIRAC_WMS_POD_MEMORY_MB", ""))
 
 
 def _process_limit_mb(environment: Mapping[str, str]) -> int:

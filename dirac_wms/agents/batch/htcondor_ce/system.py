@@ -20,6 +20,7 @@ from dirac_wms.agents.batch.htcondor.jobs import COMPLETED, HELD, IDLE, RUNNING,
 from dirac_wms.agents.batch.htcondor_ce.client import NO_TOKEN, Client
 from dirac_wms.agents.settings import CeSettings
 from dirac_wms.core.errors import BadInput
+from dirac_wms.wire.messages import Resources
 
 _PORT = 9619
 _HOST = re.compile(r"(\w[\w.-]*|\[[0-9A-Fa-f:]+\])(?::(\d{1,5}))?", re.ASCII)
@@ -109,6 +110,9 @@ class System(BatchSystem[Options]):
         running = self._client.call("query", f"{_SUBMITTED} && JobStatus == {RUNNING}", names)
         counts = (ad.get("xcount", ad.get("RequestCpus")) for ad in running)
         return sum(count if isinstance(count, int) and count > 0 else 1 for count in counts)
+
+    def largest_node(self) -> Resources:
+        return delivery.presumed_node()
 
     def check_access(self) -> str:
         return f"{self._host} admits the token as {self._client.call('identity')}"

@@ -119,7 +119,8 @@ class Manifests:
 
     def _container(self, job: BatchJob) -> Object:
         options = self._options
-        amounts = {"cpu": str(job.cores), "memory": f"{job.memory_mb or job.cores * self.core_memory_mb}Mi"}
+        memory_mb = job.memory_mb or job.cores * self.core_memory_mb
+        amounts = {"cpu": str(job.cores), "memory": f"{memory_mb}Mi"}
         if job.gpus:
             amounts[options.gpu_resource] = str(job.gpus)
         # The pilot's cache counts. A Pod that passes a limit is evicted with all of its jobs, and those that
@@ -140,6 +141,8 @@ class Manifests:
                 {"name": "HOME", "value": _WORK_FOLDER},
                 {"name": "TMPDIR", "value": _SCRATCH},
                 {"name": "DIRAC_WMS_BATCH_ID", "value": job.name},
+                # Not every runtime shows a container its control group.
+                {"name": "DIRAC_WMS_POD_MEMORY_MB", "value": str(memory_mb)},
                 {"name": "DIRAC_WMS_NODE", "valueFrom": {"fieldRef": {"fieldPath": "spec.nodeName"}}},
             ],
             "resources": {"requests": amounts | disk, "limits": limits},

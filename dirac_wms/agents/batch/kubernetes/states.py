@@ -46,7 +46,13 @@ def status(name: str, job: Object | None, pod: Object | None, events: Sequence[O
             return Status(State.ENDED, name, name, *ending)
         if "running" in _container_state(pod):
             return Status(State.RUNNING, name, name, _disruption(pod))
+        # It will never start, and on a node that has failed it may be listed for days.
+        if is_being_deleted(pod):
+            return Status(State.ENDED, name, name, _disruption(pod))
         wait = _pods_wait(pod, events, now)
+        # Only `submit` makes that one, so no wait can bring it.
+        if wait.stuck and f'secret "{name}" not found' in wait.reason:
+            return Status(State.ENDED, name, name, f"its submission broke off: {wait.reason}")
     elif not job:
         return Status(State.MISSING)
     elif end := _condition(job, "Failed") or _condition(job, "Complete"):
@@ -61,6 +67,10 @@ def status(name: str, job: Object | None, pod: Object | None, events: Sequence[O
 def awaits_pod(job: Object) -> bool:
     counts = ("active", "terminating", "succeeded", "failed", "uncountedTerminatedPods")
     return not any(map(job.get("status", {}).get, counts)) and not _condition(job, "Failed")
+
+
+def is_being_deleted(pod: Object) -> bool:
+    return bool(pod["metadata"].get("deletionTimestamp"))
 
 
 def fits_no_node(pod: Object) -> bool:
@@ -86,7 +96,7 @@ def _ending(pod: Object) -> tuple[str, int | None] | None:
 
 
 def _disruption(pod: Object) -> str:
-    deleted = "its Pod was deleted" if pod["metadata"].get("deletionTimestamp") else ""
+    deleted = "its Pod was deleted" if is_being_deleted(pod) else ""
     return _words(_condition(pod, "DisruptionTarget")) or deleted
 
 

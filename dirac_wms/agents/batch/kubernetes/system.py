@@ -107,16 +107,19 @@ class System(BatchSystem[Options]):
             manifests.OUR_LABEL.items() <= pod["metadata"].get("labels", {}).items()
             or not (pod["spec"].get("schedulingGates") or states.fits_no_node(pod))
             for pod in unplaced
+            if not states.is_being_deleted(pod)
         )
 
     def count_cpus(self) -> int:
         return capacity.total_cpus(self._api, self._sample_pod(self.settings.gpus or 0))
 
-    def largest_node(self) -> Resources | None:
+    def largest_node(self) -> Resources:
         most = capacity.largest_pod(self._api, self._sample_pod(gpus=1), self.options.gpu_resource)
-        if most and (share := most["memory_mb"] // most["cores"]):
+        if not most:
+            return delivery.presumed_node()
+        if share := most["memory_mb"] // most["cores"]:
             self._manifests.core_memory_mb = min(share, USUAL_CORE_MEMORY_MB)
-        if most and most["disk_mb"]:
+        if most["disk_mb"]:
             most["disk_mb"] = max(1, most["disk_mb"] - self.settings.cache_mb)
         return most
 
