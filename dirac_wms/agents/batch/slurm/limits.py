@@ -68,8 +68,11 @@ class Cluster:
     def resource_minutes(self, gpu_type: str) -> Iterator[tuple[ResourceName, int]]:
         """From MaxTRESMins, in each partition."""
         for partition in self.partitions:
-            names: dict[str, ResourceName] = {"cpu": "cores", "mem": "memory_mb", "gres/gpu": "gpus"}
+            names: dict[str, ResourceName] = {"cpu": "cores", "gres/gpu": "gpus"}
             names[f"gres/gpu:{gpu_type}"] = "gpus"
+            # Memory counts only where Slurm allots it.
+            if "MEMORY" in self.config.get("SelectTypeParameters", "").upper():
+                names["mem"] = "memory_mb"
             if "TRESBillingWeights" not in partition:
                 names["billing"] = "cores"
             limits = _tres(self._levels(partition)[1], "MaxTRESMins")
