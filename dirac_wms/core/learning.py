@@ -28,8 +28,15 @@ class Learned:
     vacated_at: float = 0
     spared_attempt: int = 0  # the one that didn't count, because its node was suspect
     has_run: bool = False  # an attempt may have started its payload, and the job hasn't failed since
+    # As in Needs, and how often every CE that takes the job has failed to fetch one of its URLs.
+    unreachable: dict[str, str] = field(default_factory=dict)
+    unreachable_until: int = 0
+    unreachable_rounds: int = 0
 
     def applied(self, needs: Needs) -> Needs:
+        if self.unreachable:
+            avoided = tuple(sorted(self.unreachable.items()))
+            needs = replace(needs, unreachable=avoided, unreachable_until=self.unreachable_until)
         for limit, (asked, raised) in self.raised.items():
             if limit == PILOT_TIME:
                 if needs.expected_seconds == asked and not needs.wall_seconds:

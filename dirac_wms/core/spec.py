@@ -46,6 +46,9 @@ class Needs:
     limit_growth: int = 0  # 0 is the server's setting
     avoid: str = ""  # `site/host` of the node that failed it, which other nodes go before until `avoid_until`
     avoid_until: int = 0
+    # (`site/ce`, `scheme://host`): it couldn't fetch such a URL, and is avoided until `unreachable_until`.
+    unreachable: tuple[tuple[str, str], ...] = ()
+    unreachable_until: int = 0
     policy_names: int = 0  # `attributes` covers this many of the names that policies have ever read
 
 

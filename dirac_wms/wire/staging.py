@@ -19,6 +19,8 @@ TOKEN_SUFFIX = "/token"
 CHECK_SUFFIX = "/check"
 # Pilots from this level know both, and can verify a file by Adler-32.
 CHECKING_LEVEL = 3
+# With the scheme and the host, the `source` of a Fault for an InputSandbox's URL that can't be reached here.
+URL_SOURCE = "url:"
 # A merge packs the parts of what it can't merge under their name with this added.
 PARTS_SUFFIX = ".tar"
 
@@ -106,7 +108,10 @@ class Stored(TypedDict):
 
 
 class Fault(TypedDict):
-    """A place that gave the wrong checksum or surely lacks the file. One that didn't answer is no fault."""
+    """A place that gave the wrong checksum or surely lacks the file.
+
+    One that didn't answer is no fault, unless it is a URL_SOURCE.
+    """
 
     source: str
     element: str

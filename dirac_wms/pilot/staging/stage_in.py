@@ -5,6 +5,7 @@ from __future__ import annotations
 import base64
 import filecmp
 import os
+import re
 import tarfile
 from collections.abc import Callable
 from pathlib import Path
@@ -20,7 +21,7 @@ from dirac_wms.pilot.staging.transfer import FileTransfer, explain, hasher_for, 
 from dirac_wms.wire.errors import ArchiveError
 from dirac_wms.wire.globs import depths_matched, is_glob
 from dirac_wms.wire.sandbox import UNLIMITED, name_parts, unpack
-from dirac_wms.wire.staging import INPUTS_PATH, Fault, InputPage, Place, StagedInput
+from dirac_wms.wire.staging import INPUTS_PATH, URL_SOURCE, Fault, InputPage, Place, StagedInput
 
 # More would not fit in a call. The next attempt reports the rest.
 _MAX_FAULTS = 40_000
@@ -76,7 +77,13 @@ class Fetcher:
             self.faults += ({"source": item["source"], "element": name} for name in bad if name != giver)
         if giver is None and self._loss is None:
             cause = explain(misses) or "there is no copy of it"
-            self._loss = Verdict(outcome_of(misses), f"Can't fetch {item['name']}: {cause}")
+            outcome = outcome_of(misses)
+            is_url = "sha256" not in item and any(place["way"] == "command" for place, _ in misses)
+            if is_url and not is_certain:
+                # Only the server can tell a wrong URL from one that this CE has no way to.
+                outcome = "unavailable"
+                self.faults.append({"source": URL_SOURCE + _origin(item["name"]), "element": ""})
+            self._loss = Verdict(outcome, f"Can't fetch {item['name']}: {cause}")
         return self._loss is None
 
     def _decode(self, item: StagedInput, misses: list[tuple[Place, Miss]]) -> str | None:
@@ -103,6 +110,10 @@ class Fetcher:
             except Miss as miss:
                 misses.append((place, miss))
         return None
+
+
+def _origin(url: str) -> str:
+    return re.sub(r"(?s)://(?:[^/?]*@)?([^/?]*).*", r"://\1", url)
 
 
 def _comes_from_a_job(item: StagedInput) -> bool:

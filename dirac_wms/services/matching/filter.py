@@ -39,6 +39,7 @@ _PASSING = (
     RefusalKind.CLOSED,
     RefusalKind.QUARANTINE,
     RefusalKind.AVOIDED,
+    RefusalKind.URL,
     RefusalKind.TIME,
     RefusalKind.PARSING,
 )
@@ -194,6 +195,13 @@ class Filter:
                 )
         if needs.avoid and needs.avoid == resource.node and self.now < needs.avoid_until:
             yield Refusal(RefusalKind.AVOIDED, "this node failed its last attempt, so other nodes go first")
+        for ce_name, origin in needs.unreachable:
+            if ce_name == resource.ce_name and self.now < needs.unreachable_until:
+                until = iso_time(needs.unreachable_until)
+                yield Refusal(
+                    RefusalKind.URL,
+                    f"it couldn't fetch the job's input from {origin}, and is avoided until {until}",
+                )
         if resource.shape.owners is not None and queue.owner not in resource.shape.owners:
             yield Refusal(RefusalKind.ACCOUNT, f"the CE has no local account for {queue.owner}")
         for refused in resource.shape.refusals:

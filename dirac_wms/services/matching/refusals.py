@@ -12,6 +12,7 @@ class RefusalKind(StrEnum):
     CLOSED = "closed"  # the site is banned or draining
     QUARANTINE = "quarantine"
     AVOIDED = "avoided"  # the node has just failed this job
+    URL = "url"  # the CE couldn't fetch one that is in the job's InputSandbox
     ACCOUNT = "account"
     BATCH = "batch"  # the batch system refuses such jobs
     NODES = "nodes"

@@ -1,4 +1,4 @@
-"""Reviews an attempt that has ended: whether its job needs higher limits, and whether its node is bad."""
+"""Reviews an ended attempt: whether its job needs more or another CE, and whether its node is bad."""
 
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -20,6 +20,7 @@ from dirac_wms.services.jobdb.queues import GridQueues
 from dirac_wms.services.matching.filter import Filter
 from dirac_wms.services.matching.resources import Resource, account_name
 from dirac_wms.services.matching.rules import announce
+from dirac_wms.services.matchmaker.unreachable_urls import UnreachableUrls
 from dirac_wms.services.optimizer.limit_growth import Growth
 from dirac_wms.services.optimizer.queue_assignment import other_nodes
 from dirac_wms.wire.startup import TIME_RAN_OUT
@@ -61,6 +62,10 @@ class Review:
         self._ledger = ledger
         self._queues, self._match, self._settings = parts
         self._growth = Growth(ledger.tx, parts.queues, parts.match, parts.settings.limit_growth)
+        self._urls = UnreachableUrls(
+            ledger.tx, parts.queues, parts.match, parts.settings.retry_backoff_seconds
+        )
+        self._pauses: list[tuple[Job, float]] = []
         self._sound: set[tuple[str, str]] = set()  # nodes, each with an owner
         self._strikes: list[dict[str, Any]] = []
         self._to_hold: list[tuple[Job, str]] = []
@@ -68,6 +73,14 @@ class Review:
     def succeeded(self, job: Job, sender: Resource | None) -> None:
         if sender:
             self._sound.add((sender.node, job.owner))
+
+    def unreachable(self, job: Job, origin: str, message: str, sender: Resource) -> tuple[Outcome, str]:
+        """What an attempt is to count as that couldn't fetch a URL from there."""
+        if (pause := self._urls.try_again(job, origin, sender.ce_name)) is None:
+            job.failures = job.max_failures
+            return Outcome.FAILED, f"{message} (no CE that takes the job can fetch it)"
+        self._pauses.append((job, pause))
+        return Outcome.UNAVAILABLE, message
 
     def failed(
         self,
@@ -79,6 +92,8 @@ class Review:
         sender: Resource | None,
     ) -> tuple[Outcome, str]:
         """What the attempt is to count as. `usage` is its seconds and its peak memory."""
+        if usage[0] and job.learning.unreachable_rounds:
+            job.learning = replace(job.learning, unreachable_rounds=0)
         if outcome is Outcome.FAILED and limit:
             if limit in GROWING and (more := self._growth.grow(job, limit, usage[1], sender)):
                 outcome, message = Outcome.OUTGROWN, f"{message}; the next attempt gets {more}"
@@ -148,6 +163,9 @@ class Review:
         for job, reason in self._to_hold:
             if job.state is State.RESCHEDULED:
                 self._ledger.move(job, State.HELD, reason, Source.MATCH_MAKER)
+        for job, pause in self._pauses:
+            if job.state is State.RESCHEDULED:
+                self._ledger.make_due(job, self._ledger.tx.now + pause)
         tx, quarantined = self._ledger.tx, self._match.rules.quarantined
         sound = {name for node, owner in self._sound for name in (node, account_name(node, owner))}
         if sound and self._match.any_strikes:

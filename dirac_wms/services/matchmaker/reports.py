@@ -25,6 +25,7 @@ from dirac_wms.services.jobdb.ledger import UPDATE_OPEN_ATTEMPTS, Ledger, Source
 from dirac_wms.services.matching.resources import Resource
 from dirac_wms.services.matching.rules import checked_expressions
 from dirac_wms.services.matchmaker.attempt_review import AttemptReviewer, Review
+from dirac_wms.services.matchmaker.unreachable_urls import unreachable_origin
 from dirac_wms.services.scheduling.planner import RunTimes
 from dirac_wms.services.staging.stage_out import publish
 from dirac_wms.wire.messages import INLINE_BYTES, PEEK_BYTES, Node, Report
@@ -259,6 +260,8 @@ class ReportBatch:
             self._run_times.record(job.queue_id, wall_seconds)
             self._review.succeeded(job, sender)
             message = remark or (message if job.is_merge and message else "Finished")
+        elif outcome is Outcome.UNAVAILABLE and sender and (origin := unreachable_origin(report.faults)):
+            outcome, message = self._review.unreachable(job, origin, message, sender)
         else:
             self._run_times.forget(job.queue_id)
             message, usage = message or outcome.capitalize(), (wall_seconds, report.usage[3])

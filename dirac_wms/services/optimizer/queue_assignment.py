@@ -11,7 +11,7 @@ from dirac_wms.core.errors import BadInput
 from dirac_wms.core.retry import Outcome
 from dirac_wms.core.spec import Needs
 from dirac_wms.core.states import LEASED, State
-from dirac_wms.db.database import Transaction
+from dirac_wms.db.database import KEYS, Transaction
 from dirac_wms.db.tables import attempts, jobs, pilots
 from dirac_wms.services.common.cache import Cache
 from dirac_wms.services.jobdb.descriptions import Descriptions
@@ -31,8 +31,9 @@ _LAST_NODE = (
     sa.select(pilots.c.site, pilots.c.shape, pilots.c.node)
     .join(attempts, attempts.c.pilot_id == pilots.c.id)
     .where(attempts.c.job_id == sa.bindparam("job"), attempts.c.number == sa.bindparam("attempt"))
-    .where(attempts.c.outcome.in_([Outcome.FAILED.value, Outcome.LOST.value, Outcome.UNFIT.value]))
+    .where(attempts.c.outcome.in_(KEYS))
 )
+_NODE_MAY_BE_BAD = [Outcome.FAILED.value, Outcome.LOST.value, Outcome.UNFIT.value]
 _LIVE_NODES = (
     sa.select(pilots.c.site, pilots.c.shape, pilots.c.node)
     .where(pilots.c.state == PilotState.RUNNING.value)
@@ -83,9 +84,11 @@ class QueueAssigner:
         """For a while a job avoids the node that has just failed it, if another live node could run it."""
         needs = self.needs(job)
         queue = self.trial_queue(QueueKey(job.owner, job.owner_group, needs))
+        # One node may lack the way to a URL that its CE's others have.
+        outcomes = _NODE_MAY_BE_BAD + [Outcome.UNAVAILABLE.value] * bool(job.learning.unreachable_rounds)
 
         def avoid(tx: Transaction) -> Needs:
-            row = tx.row(_LAST_NODE, job=job.id, attempt=job.attempts)
+            row = tx.row(_LAST_NODE, job=job.id, attempt=job.attempts, keys=outcomes)
             if not row or not (failed := resource(*row).node):
                 return needs
             if not any(other_nodes(tx, self._match, queue, failed)):

@@ -34,6 +34,7 @@ _TOP_PRIORITY = 10
 _ADVICE = {
     RefusalKind.CLOSED: "An operator can open the site again with `sites allow`.",
     RefusalKind.BATCH: "The agent tries again from time to time. Ask for less, or ask the site.",
+    RefusalKind.URL: "`history` has the cause. A file in the catalogue, named with LFN:, reaches every site.",
     RefusalKind.BAN: "Only the site or an operator can lift the ban.",
     RefusalKind.ACCOUNT: "The site must map the owner to a local account.",
     RefusalKind.ISOLATION: "The site decides who is confined, and `doctor` shows it what its workers can do.",
