@@ -32,11 +32,13 @@ _SHELLS_OWN = {BEFORE_SETUP, "PWD", "OLDPWD", "SHLVL", "_"}
 _PROXIES = ("http_proxy", "https_proxy", "ftp_proxy", "all_proxy", "no_proxy")
 _INHERITED = {"PATH", "HOME", "LANG", "LANGUAGE", *_PROXIES, *map(str.upper, _PROXIES)}
 # Without these, a library starts a thread for each core of the node.
-_OPENMP = "OMP_NUM_THREADS"
-_ABOVE_OPENMP = ("OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "BLIS_NUM_THREADS", "NUMEXPR_NUM_THREADS")
-_OTHER_THREADS = (
-    *("NUMBA_NUM_THREADS", "JULIA_NUM_THREADS", "RAYON_NUM_THREADS", "TF_NUM_INTRAOP_THREADS"),
-    *("ROOT_MAX_THREADS", "GOMAXPROCS", "PYTHON_CPU_COUNT"),
+_THREADS = (
+    *("OMP_NUM_THREADS", "NUMBA_NUM_THREADS", "JULIA_NUM_THREADS", "RAYON_NUM_THREADS"),
+    *("TF_NUM_INTRAOP_THREADS", "ROOT_MAX_THREADS", "GOMAXPROCS", "PYTHON_CPU_COUNT"),
+)
+# Their libraries follow OMP_NUM_THREADS, which a script may set itself, only while these are absent.
+_ABOVE_OPENMP = frozenset(
+    f"{library}_NUM_THREADS" for library in ("OPENBLAS", "GOTO", "MKL", "BLIS", "NUMEXPR")
 )
 _BOM = b"\xef\xbb\xbf"
 # Linux takes at most 128 kB in one argument, and a character may have four bytes.
@@ -71,7 +73,7 @@ def build(
     job_id, attempt = job.get("stands_for") or (job["job"], job["attempt"])
     account = account_name(os.geteuid() if workspace.uid is None else workspace.uid)
     environment = {
-        **base,
+        **{name: value for name, value in base.items() if name not in _ABOVE_OPENMP},
         "TMPDIR": workspace.short_temporary,
         "USER": account,
         "LOGNAME": account,
@@ -81,7 +83,8 @@ def build(
         "DIRACSITE": base["DIRAC_WMS_SITE"],
         "DIRAC_PROCESSORS": str(job["cores"]),
         "DIRAC_WHOLENODE": "False",
-        **_thread_counts(job),
+        # A job on several nodes has a process for each of its cores.
+        **dict.fromkeys(_THREADS, "1" if job.get("node_groups") else str(job["cores"])),
         **job.get("environment", {}),
         **devices.own().variables(gpus),
         "DIRAC_WMS_JOB_ID": str(job_id),
@@ -103,14 +106,6 @@ def build(
     if job.get("shell_arguments"):
         return _by_shell(f"{shlex.quote(program)} {job['shell_arguments']}", workspace, environment)
     return Command(program, [program, *job.get("arguments", ())], environment)
-
-
-def _thread_counts(job: Assignment) -> dict[str, str]:
-    """Libraries that would follow the job's own OMP_NUM_THREADS are left to do so."""
-    followers = () if _OPENMP in job.get("environment", ()) else _ABOVE_OPENMP
-    # A job on several nodes has a process for each of its cores.
-    count = "1" if job.get("node_groups") else str(job["cores"])
-    return dict.fromkeys((_OPENMP, *followers, *_OTHER_THREADS), count)
 
 
 @functools.cache

@@ -4,6 +4,9 @@ import os
 
 import pytest
 
+from dirac_wms.pilot.host.scratch import Scratch
+from dirac_wms.pilot.payload import command
+from dirac_wms.pilot.payload.workspace import Workspace
 from tests.pilot.scripted import TOKEN, ScriptedServer, python39, shell, until, written_pids
 from tests.wire.servers import Certificate, Server, tunnel
 
@@ -69,14 +72,21 @@ def test_the_environment_is_built_and_not_inherited(server, start):
 
 
 def test_threads_are_as_many_as_the_jobs_cores_unless_it_says_otherwise(server, pilot):
-    script = "echo $OMP_NUM_THREADS $OPENBLAS_NUM_THREADS $MKL_NUM_THREADS $GOMAXPROCS"
+    # OpenBLAS and MKL follow OMP_NUM_THREADS, and so a script's own value, only while theirs are absent.
+    script = "echo $OMP_NUM_THREADS ${OPENBLAS_NUM_THREADS--} ${MKL_NUM_THREADS--} $GOMAXPROCS"
     for more, said in (
-        ({}, b"1 1 1 1\n"),
-        ({"cores": 2, "environment": {"MKL_NUM_THREADS": "7"}}, b"2 2 7 2\n"),
-        # OpenBLAS and MKL then follow it.
-        ({"cores": 2, "environment": {"OMP_NUM_THREADS": "5"}}, b"5 2\n"),
+        ({}, b"1 - - 1\n"),
+        ({"cores": 2, "environment": {"MKL_NUM_THREADS": "7"}}, b"2 - 7 2\n"),
+        ({"cores": 2, "environment": {"OMP_NUM_THREADS": "5"}}, b"5 - - 2\n"),
     ):
         assert server.file(server.run(shell(script, **more))) == said
+
+
+def test_a_sites_thread_counts_dont_overrule_the_jobs(tmp_path):
+    job = {"job": 1, "attempt": 1, "cores": 2, "executable": "/bin/true"}
+    site = {"PATH": "/bin", "DIRAC_WMS_SITE": "here", "OMP_NUM_THREADS": "64", "MKL_NUM_THREADS": "64"}
+    found = command.build(job, Workspace(Scratch(str(tmp_path)), job), site, []).environment
+    assert (found["OMP_NUM_THREADS"], found.get("MKL_NUM_THREADS")) == ("2", None)
 
 
 def test_a_payload_inherits_no_descriptor_and_no_blocked_or_ignored_signal(server, pilot):
