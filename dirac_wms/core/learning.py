@@ -27,7 +27,7 @@ class Learned:
     image_kb: int = 0
     vacated_at: float = 0
     spared_attempt: int = 0  # the one that didn't count, because its node was suspect
-    has_run: bool = False  # an attempt may have started its payload, and the job hasn't failed since
+    has_run: bool = False  # an attempt may have started its payload, and its owner hasn't waved that through
     # As in Needs, and how often every CE that takes the job has failed to fetch one of its URLs.
     unreachable: dict[str, str] = field(default_factory=dict)
     unreachable_until: int = 0

@@ -9,6 +9,8 @@ from collections.abc import Iterable
 from typing import TypedDict
 
 OWNER = "{owner}"
+# How the MinorStatus begins of a job that wasn't started, because it would repeat its lines.
+WOULD_REPEAT = "Not run again, since an earlier attempt's lines would count twice"
 
 
 class _FileSystem(TypedDict):
@@ -36,7 +38,7 @@ class Places(_Places, total=False):
 
     # Present if an earlier attempt has written to the streams. It has those that no other job writes to.
     rerun: list[str]
-    unasked: bool  # it is the server that runs the job again, and not its owner
+    unasked: bool  # its owner hasn't been told of those lines, and asked for the job all the same
 
 
 def roots_of(paths: Iterable[str], owner: str) -> list[str]:

@@ -26,7 +26,7 @@ from dirac_wms.pilot.payload.container import Apptainer
 from dirac_wms.pilot.payload.workspace import Workspace
 from dirac_wms.pilot.payload.wrapper_scripts import WrapperProgress
 from dirac_wms.wire.messages import Assignment
-from dirac_wms.wire.shared import Places
+from dirac_wms.wire.shared import WOULD_REPEAT, Places
 
 if TYPE_CHECKING:
     from dirac_wms.pilot.isolation.pool import Maker
@@ -274,8 +274,8 @@ def _misplaced(places: Places, executable: str, step: str) -> str:
         wrapper_scripts.INPUT: places["stdin"] and f"StdInputPath {places['stdin']} can't be read",
         wrapper_scripts.PROGRAM: f"No such executable: {executable} is missing, or may not be executed",
         wrapper_scripts.REPEAT: (
-            "Not run again, since an earlier attempt's lines would count twice in a StdOutputPath that other "
-            f"jobs may share. Take them out of {places['stdout']} and `reschedule`, or put %j in the path"
+            f"{WOULD_REPEAT} in a StdOutputPath that other jobs may share. Take any that are left out of "
+            f"{places['stdout']} and `reschedule`, which will then append, or put %j in the path"
         ),
         wrapper_scripts.OUTPUT: f"StdOutputPath {places['stdout']} can't be written",
         wrapper_scripts.ERROR: f"StdErrorPath {places['stderr']} can't be written",

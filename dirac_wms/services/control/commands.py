@@ -1,6 +1,7 @@
 """What kill, hold, release, reschedule, modify, suspend and resume each do to a job and to a parent."""
 
 from abc import ABC, abstractmethod
+from dataclasses import replace
 
 from dirac_wms import jdl
 from dirac_wms.core.errors import BadInput
@@ -16,6 +17,7 @@ from dirac_wms.services.jobdb.merges import reset_merges_above
 from dirac_wms.services.jobdb.parents import load_progress
 from dirac_wms.services.jobdb.payload_commands import Wanted, edit_orders
 from dirac_wms.services.optimizer.dependency_checker import check_again
+from dirac_wms.wire.shared import WOULD_REPEAT
 
 _UNSTARTED = frozenset({State.READY, State.WAITING, State.QUEUED, State.RESCHEDULED})
 
@@ -131,6 +133,9 @@ class Reschedule(Command):
     satisfied_by = _UNSTARTED
 
     def apply(self, ledger: Ledger, job: Job) -> None:
+        if job.attempts:
+            # To ask for another run is not to ask for its lines twice, unless the job has just said so.
+            job.learning = replace(job.learning, has_run=not job.minor_status.startswith(WOULD_REPEAT))
         job.failures = job.losses = job.interruptions = 0
         job.exit_code = None
         ledger.move(job, State.RESCHEDULED, self.reason, self.source)

@@ -34,7 +34,7 @@ def redo_lost_outputs(ledger: Ledger, reader: Job, job_ids: Iterable[int]) -> No
     for job in ledger.lock(job_ids).values():
         if job.parent_id == reader.parent_id != 0 and job.state is State.OUTPUTREADY:
             job.losses, job.exit_code = job.losses + 1, None
-            job.learning = replace(job.learning, has_run=job.losses <= job.max_losses)
+            job.learning = replace(job.learning, has_run=True)
             ledger.move(job, State.RESCHEDULED, reason, Source.PILOT)
             if job.losses > job.max_losses:
                 ledger.move(job, State.FAILED, reason, Source.PILOT)

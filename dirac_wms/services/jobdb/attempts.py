@@ -55,12 +55,8 @@ def end_attempt(
     spent = Spent(job.failures, job.losses, job.interruptions)
     verdict = after_attempt(outcome, spent, Retries(job.max_failures, job.max_losses))
     job.failures, job.losses, job.interruptions = verdict.spent
-    if verdict.state is State.FAILED and job.learning.has_run:
-        job.learning = replace(job.learning, has_run=False)
     # A pilot that vanished may not have had the time to report the start.
-    elif verdict.state is State.RESCHEDULED and (
-        job.state is not State.QUEUED or outcome is Outcome.ABANDONED
-    ):
+    if verdict.state is State.RESCHEDULED and (job.state is not State.QUEUED or outcome is Outcome.ABANDONED):
         job.learning = replace(job.learning, has_run=True)
     ledger.move(job, verdict.state, message + verdict.note, source)
     if verdict.state is State.RESCHEDULED:

@@ -56,8 +56,7 @@ def _places(
         "stderr": stderr,
         "label": job.name.replace("/", "_")[:50] or PurePosixPath(payload.executable).name[:50],
     }
-    # `reschedule` sets these back, so its owner's own request for another run doesn't count as unasked.
-    if job.learning.has_run and (job.failures or job.losses or job.interruptions):
+    if job.learning.has_run:
         places["unasked"] = True
     if job.learning.has_run or job.attempts - 1 > job.interruptions:
         fields = {} if submission.stored.remake else submission.description.fields(job.position)

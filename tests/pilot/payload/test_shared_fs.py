@@ -4,6 +4,7 @@ import signal
 
 import pytest
 
+from dirac_wms.wire.shared import WOULD_REPEAT
 from tests.pilot.attempts.test_live import amend_replies
 from tests.pilot.scripted import python39, shell, until
 
@@ -75,7 +76,7 @@ def test_a_job_isnt_run_again_unasked_into_a_file_that_others_may_share(server, 
     for name, text in {"own": "1\n", "common": "1\n", "empty": ""}.items():
         (shared / name).write_text(text)
     report = again(stdout=shared / "common")
-    assert report["outcome"] == "failed" and "would count twice" in report["message"]
+    assert report["outcome"] == "failed" and report["message"].startswith(WOULD_REPEAT)
     assert (shared / "common").read_text() == "1\n"
     asked = {**places(stdout=shared / "common"), "rerun": []}
     assert server.run(shell("echo 2", places=asked))["outcome"] == "succeeded"

@@ -5,7 +5,8 @@ import pytest
 from dirac_wms import jdl
 from dirac_wms.agents.main import load_settings
 from dirac_wms.core.errors import BadInput
-from dirac_wms.services.control.service import Hold, Release, Reschedule
+from dirac_wms.services.control.service import Hold, Kill, Release, Reschedule
+from dirac_wms.wire.shared import WOULD_REPEAT
 from tests.support.services import ANA, TRUE
 
 LAB = [{"name": "lab", "paths": ["/data"], "hosts": ["*@desk"]}]
@@ -41,7 +42,7 @@ def test_an_attempt_is_told_that_an_earlier_one_has_written(world, ending, rerun
 
 
 @pytest.mark.parametrize(("ending", "has_run"), [("lost", False), ("lost", True), ("evicted", True)])
-def test_an_attempt_is_told_whether_its_owner_asked_for_it(world, ending, has_run):
+def test_an_attempt_is_told_whether_it_may_repeat_lines(world, ending, has_run):
     paths = 'SharedFileSystem = "lab"; StdOutputPath = "/data/all"; StdErrorPath = "/data/err.%j";'
     job, pilot = world.submit(TRUE + paths + "RetryCount = 0;"), world.pilot(file_systems=LAB, **NEW)
     assert pilot.take() == [job]
@@ -49,12 +50,31 @@ def test_an_attempt_is_told_whether_its_owner_asked_for_it(world, ending, has_ru
         pilot.start(job)
     pilot.end(job, ending)
     assert pilot.take() == [job] and pilot.attempt(job)["places"].get("unasked", False) == has_run
-    pilot.end(job, "failed")
-    world.command(Reschedule, job)
-    world.settle()
+
+
+@pytest.mark.parametrize("ending", ["failed", "killed"])
+def test_reschedule_repeats_lines_only_once_the_job_has_said_that_it_would(world, ending):
+    paths = 'SharedFileSystem = "lab"; StdOutputPath = "/data/all"; StdErrorPath = "/data/err.%j";'
+    job, pilot = world.submit(TRUE + paths), world.pilot(file_systems=LAB, **NEW)
+
+    def again():
+        world.command(Reschedule, job)
+        world.settle()
+        assert pilot.take() == [job]
+        places = pilot.attempt(job)["places"]
+        assert places["rerun"] == ["/data/err.1"]
+        return places.get("unasked", False)
+
     assert pilot.take() == [job]
-    places = pilot.attempt(job)["places"]
-    assert (places.get("unasked"), places.get("rerun")) == (None, ["/data/err.1"])
+    pilot.start(job)
+    if ending == "killed":
+        world.command(Kill, job)
+    pilot.end(job, "failed")
+    assert again()
+    pilot.end(job, "failed", message=f"{WOULD_REPEAT} in a StdOutputPath")
+    assert not again()
+    pilot.end(job, "failed")
+    assert again()
 
 
 def test_a_job_goes_only_where_its_file_system_is(world):
