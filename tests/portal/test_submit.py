@@ -162,6 +162,24 @@ def test_a_job_edited_as_a_new_one_keeps_the_files_that_are_not_replaced(world, 
     assert delivered(world) == FILES | mended
 
 
+@pytest.mark.parametrize(
+    ("added", "name"), [("a.txt", "a.txt"), ("cuts", "conf/cuts"), ("conf/cuts", "conf/cuts")]
+)
+def test_one_mended_file_of_a_folder_or_a_pattern_replaces_only_itself(world, ana, added, name):
+    files = FILES | {"conf/cuts": b"old"}
+    send(ana, ana.get("/submit"), "submit", JDL, files, hold="1")
+    page = send(ana, ana.get("/submit?like=1"), "submit", JDL, {added: b"mended"})
+    assert page.messages == ["Submitted as job 4."]
+    world.settle()
+    assert delivered(world) == files | {name: b"mended"}
+
+
+def test_a_mended_file_that_could_be_either_of_two_is_refused(ana):
+    send(ana, ana.get("/submit"), "submit", JDL, FILES | {"conf/1/cuts": b"1", "conf/2/cuts": b"2"})
+    page = send(ana, ana.get("/submit?like=1"), "submit", JDL, {"cuts": b"mended"})
+    assert "could be conf/1/cuts of conf or conf/2/cuts of conf" in page.messages[0]
+
+
 def test_an_earlier_pattern_that_holds_the_executable_gives_no_warning(ana):
     jdl = 'Executable = "run.sh"; InputSandbox = {"*.sh"};'
     send(ana, ana.get("/submit"), "submit", jdl, {"run.sh": b"#!"})

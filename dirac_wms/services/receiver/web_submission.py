@@ -1,6 +1,7 @@
 """Does for a browser what the client does before it submits: reads the JDL, and packs its input files."""
 
 import posixpath
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from fnmatch import fnmatchcase
@@ -9,6 +10,7 @@ from typing import IO, Any, NamedTuple
 from dirac_wms import jdl
 from dirac_wms.core.errors import BadInput, NotFound, TooLarge
 from dirac_wms.core.identity import Caller, Right
+from dirac_wms.core.pacing import pace
 from dirac_wms.jdl import job_arrays
 from dirac_wms.services.common.settings import ServerSettings
 from dirac_wms.services.data.elements import Stores
@@ -21,10 +23,11 @@ from dirac_wms.services.sandboxes.outputs import Outputs
 from dirac_wms.storage.sandboxes import SandboxStore
 from dirac_wms.wire.errors import ArchiveError
 from dirac_wms.wire.sandbox import Entry, name_parts, reading
-from dirac_wms.wire.tar_writing import compressed, file_entry
+from dirac_wms.wire.tar_writing import compressed, file_entry, folder_entry
 
 _MISSING_NAMED = 10
 _PATH_CHARACTERS = 1000
+_BYTES_A_STEP = 1000
 # A browser doesn't say which files are executable.
 _PROGRAMS = (b"#!", b"\x7fELF")
 
@@ -38,6 +41,7 @@ class Draft(NamedTuple):
     inputs: dict[str, list[Placed]]  # by the keys of `submit`
     unused: list[Attachment]
     reused: dict[str, str]  # the archives of an earlier job, by the same keys
+    amended: dict[str, str]  # those in which `inputs` replace only some of the files
 
 
 class Drafts:
@@ -80,13 +84,14 @@ class Drafts:
     def read(
         self, text: str, file_name: str, attached: Sequence[Attachment], earlier: Mapping[str, str]
     ) -> Draft:
-        """An entry that no attachment fits has its archive from `earlier`."""
+        """An entry has the files of its archive in `earlier`, except those that attachments replace."""
         description = jdl.parse(text, file_name)
         if description.needs_args:
             raise BadInput("the JDL has placeholders such as $1: write their values in")
         description.require_no_refusal()
         checks.check_data(self._caller, description, self._stores)
         inputs, reused, warnings = _place(description, Attachments(attached), earlier)
+        amended = self._amend(inputs, reused, attached, earlier)
         if refusal := job_arrays.refusal(description, lambda name: self._head(name, inputs)):
             raise BadInput(refusal)
         used = {placed.attachment for files in inputs.values() for placed in files}
@@ -99,6 +104,7 @@ class Drafts:
             inputs,
             [attachment for attachment in attached if attachment not in used],
             reused,
+            amended,
         )
 
     def pack(self, draft: Draft) -> dict[str, str]:
@@ -108,8 +114,52 @@ class Drafts:
         for attachment in sorted(wanted):
             if attachment.sha256 not in own:
                 raise _gone(attachment)
-        archives = {files: self._archive(files) for files in set(map(tuple, draft.inputs.values()))}
-        return draft.reused | {key: archives[tuple(files)] for key, files in draft.inputs.items()}
+        contents = {key: (tuple(files), draft.amended.get(key, "")) for key, files in draft.inputs.items()}
+        archives = {content: self._archive(*content) for content in set(contents.values())}
+        return draft.reused | {key: archives[content] for key, content in contents.items()}
+
+    def _amend(
+        self,
+        inputs: dict[str, list[Placed]],
+        reused: dict[str, str],
+        attached: Sequence[Attachment],
+        earlier: Mapping[str, str],
+    ) -> dict[str, str]:
+        """Adds to `inputs` the attachments that no entry names, but that stand for a file inside one."""
+        used = {placed.attachment for files in inputs.values() for placed in files}
+        spare = [attachment for attachment in attached if attachment not in used]
+        keys = [key for key in earlier if key in inputs or (spare and key in reused)]
+        own = self._own(earlier[key] for key in keys)
+        held = {sha256: {e.name for e in self._entries(sha256) if e.header.isreg()} for sha256 in own}
+        names = {key: held[earlier[key]] for key in keys if earlier[key] in held}
+        by_base = defaultdict(list)
+        for key, members in names.items():
+            for name in members:
+                by_base[posixpath.basename(name)].append((key, name))
+        for attachment in spare:
+            near = by_base[posixpath.basename(attachment.path)]
+            fits = sorted(pair for pair in near if f"/{pair[1]}".endswith(f"/{attachment.path}"))
+            if len({(earlier[key], name) for key, name in fits}) > 1:
+                choices = " or ".join(f"{name} of {key}" for key, name in fits[:2])
+                raise BadInput(f"{attachment.path} could be {choices}: add the folder that holds it")
+            for key, name in fits:
+                reused.pop(key, None)
+                if all(placed.name != name for placed in inputs.setdefault(key, [])):
+                    inputs[key].append(Placed(name, attachment))
+        return {
+            key: earlier[key]
+            for key, files in inputs.items()
+            if names.get(key, set()).difference(placed.name for placed in files)
+        }
+
+    def _entries(self, sha256: str) -> Iterator[Entry]:
+        try:
+            with self._store.open(sha256) as file, reading(file, self._settings.max_sandbox_bytes) as entries:
+                for entry in entries:
+                    pace(1 + entry.header.size // _BYTES_A_STEP)
+                    yield entry
+        except (NotFound, ArchiveError) as error:
+            raise BadInput(f"the earlier job's files can't be read, so untick them: {error}") from None
 
     def _head(self, name: str, inputs: Mapping[str, list[Placed]]) -> bytes:
         for attachment in (one.attachment for files in inputs.values() for one in files if one.name == name):
@@ -132,12 +182,24 @@ class Drafts:
         listed = list(hashes)
         return self._db.read(lambda tx: uploaded(tx, self._caller.owner, listed))
 
-    def _archive(self, files: Sequence[Placed]) -> str:
-        if len(files) == 1 and "/" not in files[0].name:
+    def _archive(self, files: Sequence[Placed], amended: str) -> str:
+        if len(files) == 1 and "/" not in files[0].name and not amended:
             return files[0].attachment.sha256
-        if sum(placed.attachment.size for placed in files) > self._settings.max_sandbox_bytes:
+        return self._keep(self._joined(files, amended))
+
+    def _joined(self, files: Sequence[Placed], amended: str) -> Iterator[bytes]:
+        """All get one time, or `make` would take a mended source for older than what was made from it."""
+        replaced, size = {placed.name for placed in files}, sum(placed.attachment.size for placed in files)
+        for name, header, content in self._entries(amended) if amended else ():
+            if header.isdir() and name:
+                yield folder_entry(name)
+            elif header.isreg() and name not in replaced:
+                size += header.size
+                yield from file_entry(name, header.size, content, bool(header.mode & 0o111))
+        if size > self._settings.max_sandbox_bytes:
             raise TooLarge(f"a sandbox may have at most {self._settings.max_sandbox_mb} MB")
-        return self._keep(chunk for placed in files for chunk in self._renamed(placed))
+        for placed in files:
+            yield from self._renamed(placed)
 
     def _renamed(self, placed: Placed) -> Iterator[bytes]:
         with self._opened(placed.attachment) as (_, header, content):
