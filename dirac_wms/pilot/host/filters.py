@@ -10,11 +10,14 @@ been forked still has its pipe under a higher number, and hasn't come to rest.
 from __future__ import annotations
 
 import os
+import time
 from collections.abc import Iterable
 
 from dirac_wms.pilot.host import procfs
 
-GRACE_SECONDS = 5
+# Filters may rest for so long in all, and work for so long. Some leftovers only look like one, and never end.
+REST_SECONDS, WORK_SECONDS = 5, 600
+LOOK_SECONDS = 0.05
 
 # Runs `$0 $1` where all processes go when this one does, and says nothing of its own. It waits only in
 # such a namespace, where every process that it sees is the payload's.
@@ -24,15 +27,20 @@ is_filter() {{
   case $state in R | D) for input in $1/fd/[3-9]*; do [ -p $input ] && return; done ;; esac
   [ -p $1/fd/0 ] || {{ [ -r $1/fd ] && [ ! -e $1/fd/0 ]; }}
 }}
-known= tries={20 * GRACE_SECONDS}
-while [ $PPID -le 1 ] && [ $tries -gt 0 ]; do
-  found= tries=$((tries - 1))
+known= rests={round(REST_SECONDS / LOOK_SECONDS)} tries={round(WORK_SECONDS / LOOK_SECONDS)}
+while [ $PPID -le 1 ] && [ $rests -gt 0 ] && [ $tries -gt 0 ]; do
+  found= rest=1 tries=$((tries - 1))
   for process in /proc/[0-9]*; do
     case $process in /proc/1 | /proc/$$) continue ;; esac
     read -r _ _ state _ <$process/stat && [ "$state" != Z ] && is_filter $process && found="$found$process "
   done
-  known=$found
-  [ "$found" ] && sleep 0.05 || break
+  for process in $found; do
+    for thread in $process/task/*; do
+      read -r _ _ state _ <$thread/stat && case $state in R | D) rest=0 ;; esac
+    done
+  done
+  known=$found rests=$((rests - rest))
+  [ "$found" ] && sleep {LOOK_SECONDS} || break
 done
 exit $code"""
 
@@ -42,14 +50,35 @@ class Filters:
 
     def __init__(self) -> None:
         self._known: set[int] = set()
+        self._began = self._looked_at = self._rested_seconds = 0.0
 
     def among(self, pids: Iterable[int]) -> set[int]:
+        """Those that may go on for now. Once the payload has ended, ask at least every LOOK_SECONDS."""
         self._known = {pid for pid in pids if pid in self._known or _is_filter(pid)}
-        return self._known
+        now = time.monotonic()
+        if not self._began:
+            self._began = now
+        elif not any(map(_is_working, self._known)):
+            self._rested_seconds += now - self._looked_at
+        self._looked_at = now
+        is_over = self._rested_seconds >= REST_SECONDS or now >= self._began + WORK_SECONDS
+        return set() if is_over else self._known
+
+
+def _state(folder: str) -> bytes:
+    return procfs.read(f"{folder}/stat").rpartition(b") ")[2][:1]
+
+
+def _is_working(pid: int) -> bool:
+    try:
+        threads = os.listdir(f"/proc/{pid}/task")
+    except OSError:
+        return False
+    return any(_state(f"/proc/{pid}/task/{thread}") in (b"R", b"D") for thread in threads)
 
 
 def _is_filter(pid: int) -> bool:
-    state = procfs.read(f"/proc/{pid}/stat").rpartition(b") ")[2][:1]
+    state = _state(f"/proc/{pid}")
     try:
         numbers = os.listdir(f"/proc/{pid}/fd")
     except OSError:

@@ -71,22 +71,20 @@ class _Helper:
         for number in (signal.SIGCHLD, *LEAVING_SIGNALS):
             signal.signal(number, lambda *_: None)
         leader, status, listening = self._spawn(script), None, [woken, _LINE]
-        ended_at = 0.0
         while True:
             try:
                 pid, ending = os.waitpid(-1, os.WNOHANG)
             except ChildProcessError:
                 return status or 0
             if pid == leader:
-                status, ended_at = ending, time.monotonic()
+                status = ending
             if pid:
                 continue
-            patience = max(0.0, ended_at + filters.GRACE_SECONDS - time.monotonic()) if ended_at else 0.0
-            if _LINE not in listening or (ended_at and not patience):
+            if _LINE not in listening:
                 signal_all(_members, signal.SIGKILL)
-            elif ended_at:
+            elif status is not None:
                 signal_all(self._leftovers, signal.SIGKILL)
-            ready = select.select(listening, [], [], patience or None)[0]
+            ready = select.select(listening, [], [], None if status is None else filters.LOOK_SECONDS)[0]
             if woken in ready:
                 os.read(woken, 65536)
             if _LINE in ready and not self._listen():

@@ -285,8 +285,12 @@ class Supervisor:
         """Those of its leftovers that may go on for now."""
         found = set() if tree.stopping else tree.filters.among(procfs.with_descendants(left))
         if found and not tree.grace:
-            tree.grace = self._loop.after(filters.GRACE_SECONDS, lambda: self._end_grace(tree))
+            tree.grace = self._loop.after(filters.LOOK_SECONDS, lambda: self._look_again(tree))
         return found
+
+    def _look_again(self, tree: Tree) -> None:
+        tree.grace = None
+        self._kill_leftovers()
 
     def _end_grace(self, tree: Tree) -> None:
         tree.stopping = True

@@ -12,7 +12,6 @@ import select
 import signal
 import socket
 import struct
-import time
 from typing import Any
 
 from dirac_wms.pilot.host import filters, kernel, procfs, safe_fs, spawn
@@ -65,7 +64,6 @@ class _Launcher:
         self._cpu_seconds = 0.0
         self._largest_kb = 0
         self._filters = filters.Filters()
-        self._grace_ends = 0.0
 
     def run(self) -> None:
         poller = select.poll()
@@ -124,7 +122,7 @@ class _Launcher:
                 self._cpu_seconds += usage.ru_utime + usage.ru_stime
                 self._largest_kb = max(self._largest_kb, usage.ru_maxrss)
                 if pid == self._leader and self._status is None:
-                    self._status, self._grace_ends = status, time.monotonic() + filters.GRACE_SECONDS
+                    self._status = status
         except ChildProcessError:
             self._end()
             return
@@ -136,7 +134,7 @@ class _Launcher:
     def _leftovers(self) -> list[int]:
         """Without the filters that may go on for now."""
         found = _descendants()
-        spared = self._filters.among(found) if time.monotonic() < self._grace_ends else set()
+        spared = self._filters.among(found)
         return [pid for pid in found if pid not in spared]
 
     def _end(self) -> None:

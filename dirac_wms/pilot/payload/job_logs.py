@@ -16,6 +16,7 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from dirac_wms.pilot.payload.log_reading import WatchedReads
     from dirac_wms.pilot.payload.log_reopening import WatchedStream
 
 _CHUNK_BYTES = 64 * 1024
@@ -23,6 +24,8 @@ _CHUNK_BYTES = 64 * 1024
 _MOST_CHUNKS = 64
 # Lines that come one by one are moved in lots, or each would cost a wake-up.
 _NAP_SECONDS = 0.001
+# But after a pause this many go at once, for a program that is about to read them in the file.
+_NAPS_SPARED = 50
 
 
 class Log:
@@ -32,6 +35,7 @@ class Log:
     fault_since = 0.0
     unlinked_at: int | None = None  # the file's size, when more arrived after it had lost its name
     was_reopened = False  # as a device, while its stream was the file itself
+    reads: WatchedReads | None = None  # of the file, while its stream is a pipe
     _direct: WatchedStream | None = None
     _reader = -1
     _unwritten = b""
@@ -50,7 +54,7 @@ class Log:
             self.stream = self._direct.descriptor
         return self._direct is not None
 
-    def open_pipe(self, path: str) -> None:
+    def open_pipe(self, path: str, watch: Callable[[str], WatchedReads]) -> None:
         """From now on `stream` is a pipe. Its `path` is removed at once, but shows in /proc whose it is."""
         try:
             os.mkfifo(path, 0o600)
@@ -61,22 +65,31 @@ class Log:
         else:
             self._reader = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
             self.stream = os.open(path, os.O_WRONLY)
+            with contextlib.suppress(ImportError, OSError):
+                self.reads = watch(path)
             os.unlink(path)
         _PUMP.add(self._reader, self.catch_up)
 
     def catch_up(self, chunks: int = _MOST_CHUNKS) -> int:
-        """Moves what has arrived to the file, and returns how much that was."""
+        """Moves what has arrived to the file, and returns how much that was. Unless 0, call it again."""
         moved = 0
         with self._lock:
             while self._reader >= 0 and chunks:
-                try:
-                    data = self._unwritten or os.read(self._reader, _CHUNK_BYTES)
-                except BlockingIOError:
-                    break
+                reads = self.reads
+                data = self._unwritten or (reads.take(self._read, _CHUNK_BYTES) if reads else self._read())
+                if data and reads and not self.fault and reads.must_hold():
+                    self._unwritten = data
+                    return moved or 1
                 if not (data and self._write(data)):
                     break
                 moved, chunks = moved + len(data), chunks - 1
         return moved
+
+    def complete(self) -> None:
+        """Catches up whoever has the file open, and no longer judges its readers."""
+        if self.reads:
+            self.reads.stop()
+        self.catch_up()
 
     def close_stream(self) -> None:
         if self._direct:
@@ -84,13 +97,19 @@ class Log:
             self._direct, self.stream = None, self.file
         if self._reader < 0:
             return
-        self.catch_up()
+        self.complete()
         with self._lock:
             _PUMP.remove(self._reader)
             os.close(self._reader)
             if self.stream != self.file:
                 os.close(self.stream)
             self._reader, self.stream = -1, self.file
+
+    def _read(self) -> bytes:
+        try:
+            return os.read(self._reader, _CHUNK_BYTES)
+        except BlockingIOError:
+            return b""
 
     def _write(self, data: bytes) -> bool:
         """On a full disk the rest waits in the pipe, and then the payload does, until the next try."""
@@ -149,7 +168,8 @@ class Barrier:
         with self._lock, contextlib.suppress(BlockingIOError):
             if self._ends and os.read(self._ends[0], _CHUNK_BYTES):
                 for log in self._logs:
-                    log.catch_up()
+                    # What a later step prints is not what it looks for in the log.
+                    log.complete()
                 os.write(self._ends[1], b"\n")
         return 0
 
@@ -175,10 +195,18 @@ class _Pump:
             self._poller.unregister(reader)
 
     def _run(self) -> None:
+        busy: list[int] = []
+        rested_at = 0.0
         while True:
-            ready = [move for reader, _ in self._poller.poll() if (move := self._movers.get(reader))]
-            if max((move(1) for move in ready), default=0) < _CHUNK_BYTES // 16:
-                time.sleep(_NAP_SECONDS)
+            # A pipe is read until it is seen empty, which tells that the file has every line.
+            ready = {*busy, *(reader for reader, _ in self._poller.poll(0 if busy else None))}
+            moved = {reader: move(1) for reader in ready if (move := self._movers.get(reader))}
+            busy = [reader for reader, size in moved.items() if size]
+            if ready and max(moved.values(), default=0) < _CHUNK_BYTES // 16:
+                now = time.monotonic()
+                rested_at = max(rested_at, now - _NAPS_SPARED * _NAP_SECONDS) + _NAP_SECONDS
+                if rested_at > now:
+                    time.sleep(_NAP_SECONDS)
 
 
 _PUMP = _Pump()

@@ -24,8 +24,8 @@ _DEVICES: dict[FileKind, re.Pattern[bytes]] = {
 }
 
 
-def used_as_files(job: Assignment, folder: str, names: Mapping[FileKind, str]) -> set[FileKind]:
-    """Those that the command line or a shipped script names, and that none of these opens as a device."""
+def named_logs(job: Assignment, folder: str, names: Mapping[FileKind, str]) -> dict[FileKind, bool]:
+    """Those that the command line or a shipped script names, each with whether these name its device too."""
     line = " ".join([job["executable"], *job.get("arguments", ()), job.get("shell_arguments", "")])
     text = line.encode(errors="replace")
     if job.get("inputs") or job.get("stage_in"):
@@ -35,11 +35,11 @@ def used_as_files(job: Assignment, folder: str, names: Mapping[FileKind, str]) -
         text += _scripts(folder, {*(word.strip("'\";") for word in words), *shipped[:_MOST_SCRIPTS]})
     named = {kind for kind, name in names.items() if _has_word(text, os.fsencode(name))}
     if not named:
-        return named
+        return {}
     reopened = {kind for kind, device in _DEVICES.items() if device.search(text)}
     if "stderr" in reopened and ("stderr" not in names or b"2>&1" in text):
         reopened.add("stdout")
-    return named - reopened
+    return {kind: kind in reopened for kind in named}
 
 
 def _is_script(entry: os.DirEntry[str]) -> bool:

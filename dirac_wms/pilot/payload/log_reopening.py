@@ -6,19 +6,9 @@ that name for an open of the device, and the log's own name for `> std.out`.
 
 from __future__ import annotations
 
-import contextlib
-import functools
 import os
 
-from dirac_wms.pilot.host import kernel
-
-_CLOSED_AFTER_WRITING, _ONCE = 0x8, 0x80000000
-
-
-@functools.cache
-def _inotify() -> int:
-    """One for all logs, since an account may have only 128."""
-    return kernel.call("inotify_init1", os.O_CLOEXEC | os.O_NONBLOCK)
+from dirac_wms.pilot.host import inotify
 
 
 class WatchedStream:
@@ -26,7 +16,7 @@ class WatchedStream:
 
     def __init__(self, path: str, folder: str) -> None:
         os.mkdir(folder)
-        self._watch = kernel.call("inotify_add_watch", _inotify(), folder, _CLOSED_AFTER_WRITING | _ONCE)
+        self._watch = inotify.watch(folder, inotify.CLOSED_AFTER_WRITING | inotify.ONCE)
         os.link(path, alias := f"{folder}/log")
         try:
             self.descriptor = os.open(alias, os.O_WRONLY | os.O_APPEND)
@@ -35,13 +25,8 @@ class WatchedStream:
 
     def close(self) -> bool:
         """Whether it was opened again. Ask when the payload has gone."""
-        with contextlib.suppress(BlockingIOError):
-            os.read(_inotify(), 4096)
-        try:
-            kernel.call("inotify_rm_watch", _inotify(), self._watch)
-        except OSError:
-            # Its one event has removed it.
-            return True
-        finally:
-            os.close(self.descriptor)
-        return False
+        inotify.dispatch()
+        # Its one event has then removed the watch.
+        was_reopened = not inotify.unwatch(self._watch)
+        os.close(self.descriptor)
+        return was_reopened

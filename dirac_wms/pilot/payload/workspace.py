@@ -8,6 +8,7 @@ import os
 import shutil
 import time
 from collections.abc import Callable, Container, Sequence
+from functools import partial
 from typing import TYPE_CHECKING
 
 from dirac_wms.pilot.common.errors import Verdict
@@ -15,15 +16,17 @@ from dirac_wms.pilot.host import safe_fs
 from dirac_wms.pilot.host.scratch import Scratch
 from dirac_wms.pilot.payload.input_snapshot import InputSnapshot
 from dirac_wms.pilot.payload.job_logs import Barrier, Log
-from dirac_wms.pilot.payload.log_mentions import used_as_files
+from dirac_wms.pilot.payload.log_mentions import named_logs
 from dirac_wms.pilot.payload.seal_outputs import is_borrowed, seal
 from dirac_wms.wire.messages import Assignment, FileKind
 
 if TYPE_CHECKING:
     from dirac_wms.pilot.isolation.sandbox import Sandbox
+    from dirac_wms.pilot.payload.log_reading import WatchedFolder, WatchedReads
 
 _READ_FLAGS = os.O_RDONLY | os.O_NONBLOCK
 _NODE_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.EIO, errno.EROFS, errno.EMFILE, errno.ENFILE)
+_TOO_EARLY = "before the latest lines had reached it"
 
 
 class Workspace:
@@ -54,6 +57,7 @@ class Workspace:
         if stderr != self.log_names["stdout"]:
             self.log_names["stderr"] = stderr
         self._logs: dict[FileKind, Log] = {}
+        self._watched: dict[str, WatchedFolder] = {}
         self._has_barrier = False
         self._barrier: Barrier | None = None
         self.began_ns = time.time_ns()
@@ -187,13 +191,15 @@ class Workspace:
     def open_logs(self) -> tuple[int, int]:
         """The descriptors for a payload's standard output and error, which may be one. They stay ours."""
         if not self._logs:
-            as_files = used_as_files(self._job, self.folder, self.log_names)
+            named = named_logs(self._job, self.folder, self.log_names)
             for kind, name in self.log_names.items():
                 try:
                     log = self._logs[kind] = self._make_log(kind, name)
-                    is_read = kind in as_files and log.path == self.path(name)
+                    is_named = kind in named and log.path == self.path(name)
+                    is_read = is_named and not named[kind]
                     if not (is_read and log.open_directly(f"{self.post()}/{kind}.direct")):
-                        log.open_pipe(f"{self.root}/.dirac-wms.{kind}")
+                        watch = partial(self._watch_reads, log.path, is_named)
+                        log.open_pipe(f"{self.root}/.dirac-wms.{kind}", watch)
                 except OSError as error:
                     raise _blame(error, f"The log {name} can't be made") from None
             if self._has_barrier:
@@ -215,9 +221,24 @@ class Workspace:
                     "script uses that log as a file. Put `2>&1 | cat` after the program, or read the log "
                     "in an Epilogue",
                 )
+            if log.reads and log.reads.missed_by_name:
+                name = self.log_names[kind]
+                return Verdict(
+                    "failed",
+                    f"A program read {name} {_TOO_EARLY}. Read the log in an Epilogue. Or name {name} in "
+                    "Arguments or your script, and not /dev/stdout or /dev/stderr, so that the job writes "
+                    "straight to the file",
+                )
             if (error := log.fault) and time.monotonic() - log.fault_since >= patience_seconds:
                 return _blame(error, f"The log {self.log_names[kind]} can't be written")
         return None
+
+    def log_remark(self) -> str:
+        """For a job that succeeds, though something like `tar czf all.tgz *` came too early."""
+        for kind, log in self._logs.items():
+            if log.reads and log.reads.missed:
+                return f"Finished, but a program read {self.log_names[kind]} {_TOO_EARLY}"
+        return ""
 
     def settle_logs(self) -> dict[FileKind, int]:
         """Their sizes, once the payload has ended."""
@@ -258,6 +279,15 @@ class Workspace:
             self._barrier = None
         for log in self._logs.values():
             log.close_stream()
+        while self._watched:
+            self._watched.popitem()[1].close()
+
+    def _watch_reads(self, path: str, is_named: bool, pipe: str) -> WatchedReads:
+        from dirac_wms.pilot.payload.log_reading import WatchedFolder, WatchedReads
+
+        if not is_named and (folder := os.path.dirname(path)) not in self._watched:
+            self._watched[folder] = WatchedFolder(folder)
+        return WatchedReads(path, pipe, None if is_named else self._watched[folder])
 
     def _log_name(self, name: str | None, default: str) -> str:
         """As `output` will call it: one from outside the folder goes by its base name."""

@@ -259,7 +259,7 @@ class ReportBatch:
         elif outcome is Outcome.SUCCEEDED:
             self._run_times.record(job.queue_id, wall_seconds)
             self._review.succeeded(job, sender)
-            message = remark or (message if job.is_merge and message else "Finished")
+            message = remark or message or "Finished"
         elif outcome is Outcome.UNAVAILABLE and sender and (origin := unreachable_origin(report.faults)):
             outcome, message = self._review.unreachable(job, origin, message, sender)
         else:

@@ -3,10 +3,13 @@
 import os
 import resource
 import subprocess
+from types import SimpleNamespace
 
 import pytest
 
+from dirac_wms.pilot.host import filters
 from dirac_wms.pilot.host.scratch import Scratch
+from dirac_wms.pilot.payload import log_reading
 from dirac_wms.pilot.payload.workspace import Workspace
 from tests.pilot.scripted import is_alive, shell, until
 
@@ -122,6 +125,89 @@ def test_a_filter_that_never_ends_is_killed(server, pilot):
         server, server.run(bash("echo > >(exec sleep 600); echo $!; until [ -p /proc/$!/fd/0 ]; do :; done"))
     )
     assert not is_alive(int(stdout))
+
+
+def test_a_filter_is_spared_while_it_works_but_not_for_ever(monkeypatch):
+    clock = SimpleNamespace(monotonic=lambda: now)
+    monkeypatch.setattr(filters, "time", clock)
+    script = "echo; while :; do :; done"
+    with subprocess.Popen(script, shell=True, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as busy:
+        try:
+            busy.stdout.readline()
+            known, spared = filters.Filters(), []
+            for now in (1, 100, 1 + filters.WORK_SECONDS):  # noqa: B007
+                spared.append(known.among([busy.pid]))
+        finally:
+            busy.kill()
+    assert spared == [{busy.pid}, {busy.pid}, set()]
+
+
+def behind(tmp_path, script, **fields):
+    """Runs it while nothing is moved from the pipe to the file. The pilot knows only `fields`."""
+    workspace = Workspace(Scratch(str(tmp_path)), {"job": 1, "attempt": 1, "executable": "x", **fields})
+    workspace.create()
+    try:
+        stdout = workspace.open_logs()[0]
+        with workspace._logs["stdout"]._lock:
+            subprocess.run(script, shell=True, cwd=workspace.folder, stdout=stdout, check=True)
+        workspace.settle_logs()
+        return workspace.log_fault(), workspace.log_remark()
+    finally:
+        workspace.vacate()
+
+
+@pytest.mark.parametrize(
+    ("script", "is_seen"),
+    [
+        ("echo ERROR; ! grep ERROR std.out", False),
+        ("ls; echo ERROR >/dev/stdout; ! grep ERROR std.out", True),
+    ],
+)
+def test_a_job_fails_if_it_reads_its_log_while_lines_are_on_their_way(tmp_path, script, is_seen):
+    verdict, _ = behind(tmp_path, script, **({"shell_arguments": script} if is_seen else {}))
+    assert verdict.outcome == "failed"
+    assert verdict.message.startswith("A program read std.out before the latest lines had reached it")
+
+
+@pytest.mark.parametrize(
+    ("script", "is_early"),
+    [
+        ("echo 1 >>std.out; echo done; tar czf all.tgz *", True),
+        ("echo done; ! grep -r done .", True),
+        ("cat std.out; echo later; cat std.err", False),
+        ("echo 1; echo 2 >>std.out; ls -l std.out", False),
+    ],
+)
+def test_a_job_that_does_not_ask_for_those_lines_succeeds(tmp_path, script, is_early):
+    remark = "Finished, but a program read std.out before the latest lines had reached it"
+    assert behind(tmp_path, script) == (None, remark * is_early)
+
+
+def test_late_lines_do_not_change_the_file_under_an_early_reader(workspace, monkeypatch):
+    monkeypatch.setattr(log_reading, "_HOLD_SECONDS", 3600)
+    stdout = workspace.open_logs()[0]
+    with workspace._logs["stdout"]._lock:
+        os.write(stdout, b"late\n")
+        reader = os.open(workspace.path("std.out"), os.O_RDONLY)
+    meanwhile = os.fstat(workspace.logs["stdout"]).st_size
+    os.close(reader)
+    assert (meanwhile, os.fstat(workspace.logs["stdout"]).st_size) == (0, 5)
+
+
+def test_a_reader_either_finds_every_line_or_fails_the_job(server, pilot):
+    script = "n=std; for i in $(seq 30); do echo $i >/dev/stdout; wc -l <$n.out >&2; done"
+    report = server.run(shell(script))
+    if report["outcome"] == "succeeded":
+        assert server.file(report, "stderr") == server.file(report)
+    else:
+        assert report["message"].startswith("A program read std.out before")
+
+
+def test_a_step_after_the_barrier_may_print_and_read(workspace):
+    script = f"echo 1; {workspace.await_logs()}; for n in $(seq 200); do echo $n; read -r _ <std.out; done"
+    subprocess.run(script, shell=True, cwd=workspace.folder, stdout=workspace.open_logs()[0], check=True)
+    workspace.settle_logs()
+    assert (workspace.log_fault(), workspace.log_remark()) == (None, "")
 
 
 def test_a_barrier_waits_for_the_files(workspace):
