@@ -323,6 +323,8 @@ class Routes:
 
     async def _get_data(self, exchange: Exchange) -> Response:
         caller, query = await self._caller(exchange, USERS, Right.READ), exchange.query
+        if query.get("outdated") not in ("1", "true"):
+            await on_storage(self._wms.catalogue.require_current, caller, query.get("name", ""))
         stream = await on_storage(
             self._wms.catalogue.read, caller, query.get("name", ""), query.get("element", "")
         )

@@ -38,21 +38,27 @@ class DataCalls:
         )
 
     def get_data(
-        self, names: Names, folder: str | os.PathLike[str] = ".", *, overwrite: bool = False
+        self,
+        names: Names,
+        folder: str | os.PathLike[str] = ".",
+        *,
+        overwrite: bool = False,
+        outdated: bool = False,
     ) -> list[FetchedFile]:
         """Each file appears verified and whole or not at all, from the first replica that is right.
 
         A local file with other content raises Conflict before any is fetched, unless `overwrite` is set.
+        So does an old result that a job has yet to replace, unless `outdated` is.
         """
         from dirac_wms.client.transfer.downloads import get
 
-        return get(self._session, _several(names), folder, overwrite)
+        return get(self._session, _several(names), folder, overwrite, outdated)
 
-    def read_data(self, name: str) -> bytes:
+    def read_data(self, name: str, *, outdated: bool = False) -> bytes:
         """One file's content, verified, from the first replica that is right."""
         from dirac_wms.client.transfer.downloads import read
 
-        return read(self._session, name)
+        return read(self._session, name, outdated)
 
     def list_data(self, names: Names = "/") -> Iterator[DataRecord]:
         """The files with their replicas, a page at a time. A name that matches nothing raises NotFound."""
@@ -60,11 +66,16 @@ class DataCalls:
 
         return find(self._session, _several(names))
 
-    def remove_data(self, names: Names, *, element: str = "", recursive: bool = False) -> list[str]:
-        """Removes files, or just their replicas on `element`, and returns their names."""
+    def remove_data(
+        self, names: Names, *, element: str = "", recursive: bool = False, gaps: bool = False
+    ) -> list[str]:
+        """Removes files, or just their replicas on `element`, and returns their names.
+
+        With `gaps` it only forgets what ended jobs were to write there, so that old results stand.
+        """
         from dirac_wms.client.transfer.catalogue import remove
 
-        return remove(self._session, _several(names), element, recursive)
+        return remove(self._session, _several(names), element, recursive, gaps)
 
     def replicate_data(
         self, names: Names, element: str, *, wait: bool = True, timeout_seconds: float | None = None

@@ -94,4 +94,9 @@ class DataRecord(TypedDict):
     Readers: list[str]  # all who can read it
     JobID: int | None  # of the job that made it
     Created: str
+    OutdatedBy: NotRequired[int]  # the job with ReplaceOutput that has yet to replace it
     Replicas: list[ReplicaRecord]
+
+
+def why_outdated(name: str, job_id: int) -> str:
+    return f"{name} is an old result, which job {job_id} was to replace and hasn't"

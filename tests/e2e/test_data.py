@@ -5,7 +5,7 @@ import os
 
 import pytest
 
-from dirac_wms.client import Listener
+from dirac_wms.client import Conflict, Listener
 from dirac_wms.client.transfer import uploads
 from tests.support.cluster import until
 
@@ -112,6 +112,22 @@ def test_rm_gives_up_a_file_that_a_failed_job_never_wrote(grid, words):
     grid.put(f"{folder}/a", "a")
     grid.cli("reschedule", job)
     grid.cli("wait", job)
+
+
+def test_an_old_result_that_a_job_failed_to_replace_comes_only_when_asked_for(grid):
+    output = 'OutputData = "o"; OutputPath = "/redo"; ReplaceOutput = true;'
+    grid.put("/redo/o", "old")
+    grid.cli("wait", job := grid.submit(grid.script_job("false", output)), code=1)
+    refusal = grid.cli("data", "get", "/redo", code=2).stderr
+    assert f"job {job} was to replace" in refusal and "--outdated" in refusal
+    assert f"outdated by job {job}" in grid.cli("data", "ls", "-l", "/redo").stdout
+    for read in (grid.client.read_data, lambda name: grid.client.session.call("getData", name=name)):
+        with pytest.raises(Conflict, match="is an old result"):
+            read("/redo/o")
+    grid.cli("data", "get", "/redo", "--outdated")
+    assert tree(grid.work / "redo") == {"o": b"old"}
+    grid.cli("data", "rm", "--gaps", "/redo")
+    assert grid.client.read_data("/redo/o") == b"old"
 
 
 def test_a_put_that_is_interrupted_stores_nothing(grid):

@@ -94,8 +94,10 @@ def _received(c: Context, data: bytes) -> Iterator[Upload]:
 
 
 @table.add(USERS, Effect.READS, storage=True)
-def get_data(c: Context, name: Sentence) -> bytes:
+def get_data(c: Context, name: Sentence, outdated: bool = False) -> bytes:
     """The whole of a small file, from a replica that has the right checksum."""
+    if not outdated:
+        c.wms.catalogue.require_current(c.caller, name)
     file = c.wms.catalogue.find(c.caller, name)
     if file.size > WHOLE_FILE_BYTES:
         raise TooLarge(f"{file.name} has {file.size // MB} MB: download it from /api/v1/data")

@@ -48,10 +48,13 @@ def data_get(line: CommandLine) -> int:
     line.add_argument("names", nargs="+", metavar="LFN", help=_NAMES)
     line.add_argument("-D", "--dir", default=".", help="where to write (default: the current folder)")
     line.add_argument("--overwrite", action="store_true", help="replace a local file that has other content")
+    line.add_argument(
+        "--outdated", action="store_true", help="also old results that a job has yet to replace"
+    )
     line.add_json()
     args = line.parse()
     with connect() as client, _suggesting_overwrite():
-        files = client.get_data(args.names, args.dir, overwrite=args.overwrite)
+        files = client.get_data(args.names, args.dir, overwrite=args.overwrite, outdated=args.outdated)
     return _show(files, args.json, (f"{file['Name']} is in {file['Path']}" for file in files))
 
 
@@ -89,10 +92,13 @@ def data_rm(line: CommandLine) -> int:
     line.add_argument("names", nargs="+", metavar="LFN", help=_NAMES)
     line.add_argument("--se", default="", help="remove only the replicas there, but never the last good one")
     line.add_argument("-r", "--recursive", action="store_true", help="allow folders")
+    line.add_argument(
+        "--gaps", action="store_true", help="keep the files, and forget what failed jobs were to write"
+    )
     line.add_json()
     args = line.parse()
     with connect() as client:
-        names = client.remove_data(args.names, element=args.se, recursive=args.recursive)
+        names = client.remove_data(args.names, element=args.se, recursive=args.recursive, gaps=args.gaps)
     what = f"{plural(len(names), 'replica')} from {args.se}" if args.se else plural(len(names), "file")
     return _show(names, args.json, [f"Removed {what}"])
 
@@ -173,7 +179,8 @@ def data_elements(line: CommandLine) -> int:
 
 def _long_row(file: DataRecord) -> tuple[object, ...]:
     where, readers = ",".join(_elements(file)), ", ".join(file["Readers"])
-    return file["Name"], file["Size"], file["Owner"], file["Created"], where, readers
+    created = file["Created"] + (f", outdated by job {file['OutdatedBy']}" if "OutdatedBy" in file else "")
+    return file["Name"], file["Size"], file["Owner"], created, where, readers
 
 
 def _elements(file: DataRecord) -> list[str]:
@@ -194,4 +201,7 @@ def _suggesting_overwrite() -> Iterator[None]:
     try:
         yield
     except Conflict as error:
-        raise Conflict(f"{error.message}; --overwrite replaces it") from None
+        way = (
+            "--outdated fetches it all the same" if "outdated" in error.details else "--overwrite replaces it"
+        )
+        raise Conflict(f"{error.message}; {way}") from None

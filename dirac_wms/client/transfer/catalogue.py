@@ -40,20 +40,27 @@ def find(session: Session, patterns: Sequence[str]) -> Iterator[DataRecord]:
                     seen.add(file["Name"])
 
 
-def remove(session: Session, patterns: Sequence[str], element: str, recursive: bool) -> list[str]:
+def remove(
+    session: Session, patterns: Sequence[str], element: str, recursive: bool, only_gaps: bool
+) -> list[str]:
     """Gaps go with the files, and last, so that no job takes what is left for the whole."""
+    if only_gaps and element:
+        raise BadInput("a gap is on no storage element")
     names: dict[str, None] = {}
     gaps: dict[str, NotFound | None] = {}  # with what is wrong if there are none
     for pattern in (logical_names.clean(pattern, patterns=True) for pattern in patterns):
         if pattern == "/":
             raise BadInput("/ is the whole catalogue: name the folders that should go")
+        if only_gaps:
+            gaps[pattern] = NotFound(f"no job of yours has ended without writing {pattern}")
+            continue
         try:
             names |= dict.fromkeys(_removable(session, pattern, element, recursive))
             gaps[pattern] = None
         except NotFound as error:
             gaps[pattern] = error
     for pattern, missing in gaps.items():
-        if missing and (element or not _remove_gaps(session, pattern, recursive)):
+        if missing and (element or not _remove_gaps(session, pattern, recursive or only_gaps)):
             raise missing
     for some in _batches(list(names), _REMOVED_AT_ONCE):
         session.call_once("removeData", names=some, element=element)

@@ -16,7 +16,7 @@ from dirac_wms.client.transfer.catalogue import USABLE, matching
 from dirac_wms.client.transfer.local_files import checksum, set_aside
 from dirac_wms.core import logical_names
 from dirac_wms.core.errors import BadInput, Conflict, NotFound, WmsError
-from dirac_wms.core.records import DataRecord
+from dirac_wms.core.records import DataRecord, why_outdated
 from dirac_wms.wire.checksums import Hasher, is_adler32, shown, text_of_record
 from dirac_wms.wire.errors import Refused, Unreachable
 
@@ -25,7 +25,7 @@ _Clash = Literal["refuse", "overwrite", "set aside"]
 
 
 def get(
-    session: Session, patterns: Sequence[str], folder: str | os.PathLike[str], overwrite: bool
+    session: Session, patterns: Sequence[str], folder: str | os.PathLike[str], overwrite: bool, outdated: bool
 ) -> list[FetchedFile]:
     targets: dict[Path, DataRecord] = {}
     for pattern in patterns:
@@ -34,15 +34,17 @@ def get(
             target = _target(folder, base, file)
             if targets.setdefault(target, file)["Name"] != file["Name"]:
                 raise BadInput(f"both {targets[target]['Name']} and {file['Name']} would be {target}")
+    _require_current(() if outdated else targets.values())
     return _fetch_all(session, targets, "overwrite" if overwrite else "refuse")
 
 
-def read(session: Session, name: str) -> bytes:
+def read(session: Session, name: str, outdated: bool) -> bytes:
     file = next(matching(session, name), None)
     if file is None or file["Name"] != logical_names.clean(name, patterns=True):
         raise BadInput(
             f"{name} is a folder or a pattern, and only one file can be read: list_data names them"
         )
+    _require_current(() if outdated else [file])
     sink = BytesIO()
     _download(
         session, file, sink, lambda done: session.listener.progressed("Downloading", done, file["Size"])
@@ -54,6 +56,13 @@ def get_whole_names(
     session: Session, files: Iterable[DataRecord], folder: str | os.PathLike[str]
 ) -> list[FetchedFile]:
     return _fetch_all(session, {_target(folder, "/", file): file for file in files}, "set aside")
+
+
+def _require_current(files: Iterable[DataRecord]) -> None:
+    if old := [file for file in files if "OutdatedBy" in file]:
+        more = f", and {len(old) - 1:,} more are" if len(old) > 1 else ""
+        cause = why_outdated(old[0]["Name"], old[0]["OutdatedBy"])
+        raise Conflict(f"{cause}{more}. Reschedule that job, or wait for it", outdated=len(old))
 
 
 def _base(pattern: str) -> str:
@@ -150,7 +159,8 @@ def _download(session: Session, file: DataRecord, sink: IO[bytes], progress: Cal
     def attempt() -> None:
         outage = None
         for element in list(elements):
-            query = urlencode({"name": file["Name"], "element": element}, quote_via=quote)
+            # Its record has been judged, and its checksum keeps to that.
+            query = urlencode({"name": file["Name"], "element": element, "outdated": 1}, quote_via=quote)
             checked = _CheckedSink(sink, file)
             try:
                 connection.download(f"/api/v1/data?{query}", cast("IO[bytes]", checked), progress=progress)

@@ -8,7 +8,7 @@ import sqlalchemy as sa
 from dirac_wms.core import logical_names
 from dirac_wms.core.errors import BadInput, Conflict, NotFound, NotPermitted, Unavailable
 from dirac_wms.core.identity import Caller
-from dirac_wms.core.records import DataRecord, ReplicaRecord
+from dirac_wms.core.records import DataRecord, ReplicaRecord, why_outdated
 from dirac_wms.db.database import KEYS, Transaction
 from dirac_wms.db.tables import copies
 from dirac_wms.services.common.steps import at_once
@@ -17,6 +17,7 @@ from dirac_wms.services.data.copier import want_copies
 from dirac_wms.services.data.elements import Stores, measure, read_through
 from dirac_wms.services.data.file_search import ANY_FILE, readable_by, scan_files
 from dirac_wms.services.data.output_names import claims
+from dirac_wms.services.data.output_names.outdated import outdated
 from dirac_wms.services.data.pattern_sets import PatternSet
 from dirac_wms.services.data.replicas import Arrival, DataFile, Health
 from dirac_wms.services.data.writable_names import require_writable
@@ -152,7 +153,10 @@ class Catalogue:
                 groups.require_not_foreign(tx, caller, [pattern])
                 if file:
                     raise _unreadable(pattern)
-            return _page(tx, names)
+            page, old = _page(tx, names), outdated(tx, names)
+            for record in (record for record in page["items"] if record["Name"] in old):
+                record["OutdatedBy"] = old[record["Name"]]
+            return page
 
         return self._db.read(read)
 
@@ -161,6 +165,12 @@ class Catalogue:
         return self._db.read(
             lambda tx: _readable(tx, caller, name, replicas.files_named(tx, [name]).get(name))
         )
+
+    def require_current(self, caller: Caller, name: str) -> None:
+        """For a reader who hasn't asked for an outdated file."""
+        name = self.find(caller, name).name
+        for job_id in self._db.read(lambda tx: outdated(tx, [name])).values():
+            raise Conflict(f"{why_outdated(name, job_id)}. Ask for it with `outdated`", name=name)
 
     def read(self, caller: Caller, name: str, element: str = "") -> Generator[bytes, None, None]:
         """From the first replica that opens. One that proves wrong is passed over the next time."""

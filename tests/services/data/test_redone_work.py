@@ -477,6 +477,62 @@ def test_a_merged_file_and_its_parts_in_a_tar_are_one_result(world, worker, entr
     assert listed(world, "/p") == [f"/p/{new}"]
 
 
+def outdated(world):
+    files = world.wms.catalogue.records(ANA, "/p")["items"]
+    return {file["Name"]: file["OutdatedBy"] for file in files if "OutdatedBy" in file}
+
+
+@pytest.mark.parametrize("shape", ["", "FilesPerJob = 9;"])
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        (job(events(4, 2)), job(events(4, 2))),
+        (job(events(4, 2), "o*"), job(events(4, 2), "o*")),
+        (job(events(4, 1)), job(events(4, 2))),
+        (job(files(1, "/raw/?")), job(files(2, "/raw/?"))),
+    ],
+    ids=["names", "globs", "other events", "other files"],
+)
+def test_old_and_new_results_are_never_read_together(world, worker, old, new, shape):
+    def partial():
+        reader = run(worker, TRUE + f'InputData = "/p/**"; AllowPartialInput = true; {shape}')
+        return [int(content(world, name)) for name in worker.read[reader + bool(shape)]]
+
+    run(worker, old)
+    parent = world.submit(new + REPLACE)
+    world.settle()
+    assert outdated(world) == {}
+    worker.run(1)
+    stale = [name for name in listed(world, "/p") if int(content(world, name)) < parent]
+    assert stale and outdated(world) == dict.fromkeys(stale, parent)
+    worker.run(failing=[parent + 2])
+    assert outdated(world) == dict.fromkeys(stale, parent + 2)
+    assert partial() == [parent + 1]
+    for wanted in (stale[-1], f"{stale[-1]}*"):
+        for more in ("", "AllowPartialInput = true;"):
+            reader = run(worker, TRUE + f'InputData = "{wanted}"; {more}')
+            assert f"job {parent + 2} failed without writing" in world.status(reader)["MinorStatus"]
+    with pytest.raises(Conflict, match=f"job {parent + 2} was to replace"):
+        world.wms.catalogue.require_current(ANA, stale[0])
+    world.command(Reschedule, parent)
+    worker.run(1)
+    assert (outdated(world), partial()) == ({}, [parent + 1, parent + 2])
+
+
+@pytest.mark.parametrize("way", ["kill", "keep"])
+def test_an_old_result_stands_once_its_replacement_is_given_up(world, worker, way):
+    run(worker, job())
+    redo = world.submit(job() + REPLACE)
+    if way == "kill":
+        world.command(Kill, redo)
+    else:
+        worker.run(failing=[redo])
+        jump(world, 30 * 86400)
+        assert world.status(redo)["Archived"] and outdated(world) == {"/p/o": redo}
+        world.wms.catalogue.remove_gaps(ANA, "/p/**")
+    assert (outdated(world), read(worker)) == ({}, ["/p/o"])
+
+
 @pytest.mark.parametrize("data", ["o", "o*"])
 @pytest.mark.parametrize("is_redone", [False, True])
 def test_who_depends_on_a_campaign_takes_its_gap_but_no_old_result_in_it(world, worker, data, is_redone):

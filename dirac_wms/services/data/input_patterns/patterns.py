@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any, NamedTuple
 
 import sqlalchemy as sa
@@ -116,6 +117,8 @@ class Patterns:
             if (found, lacking) == earlier:
                 if lacking:
                     return Resolution(_no_match(reader, lacking))
+                if obstacle := (yield from _drop_outdated(self._db.read, reader, found)):
+                    return Resolution(obstacle)
                 return Resolution(None, (yield from self._each_once(reader, found, limit)), version)
             earlier = found, lacking
         folders = sorted(
@@ -229,6 +232,9 @@ def _suppliers(read: Read, reader: _Reader, passed: set[int], most: int) -> Step
         read, lambda tx, some: Suppliers(tx, job).replacing(some), reader.names
     )
     found = [(each.name, each) for each in replacing if counts(each)][:most]
+    # A file that is asked for by name can't be left out, as a pattern's match can.
+    old = yield from read_chunks(read, lambda tx, some: Suppliers(tx, job).unreplaced(some), reader.names)
+    found = [*((each.name, each) for each in old if each.root_id < job.root_id), *found][:most]
 
     def note(each: Supplier, bearing: list[str]) -> bool:
         if each.root_id == job.root_id:
@@ -247,10 +253,12 @@ def _supplier_obstacle(awaited: Sequence[tuple[str, Supplier]]) -> Obstacle:
     for pattern, each in sorted(awaited, key=lambda pair: -pair[1].root_id):
         if each.has_ended:
             how = "was killed" if each.state is State.KILLED else "failed"
+            ways = ["Reschedule that job", "submit its part anew", "give the file up with `data rm`"]
+            ways += ["keep the old result with `data rm --gaps`"] * each.replaces
+            ways += ["set AllowPartialInput = true"] * logical_names.is_pattern(pattern)
             reason = (
                 f"Its input {pattern} is incomplete: job {each.job_id} {how} without writing {each.name}. "
-                "Reschedule that job, submit its part anew, give the file up with `data rm`, "
-                f"or set AllowPartialInput = true{' to read any older result in its place' * each.replaces}"
+                f"{', '.join(ways[:-1])}, or {ways[-1]}"
             )
             return Obstacle(State.FAILED, reason, [job_subject(each.job_id)])
     pattern, first = awaited[0]
@@ -259,6 +267,22 @@ def _supplier_obstacle(awaited: Sequence[tuple[str, Supplier]]) -> Obstacle:
     return Obstacle(
         State.READY, f"Waiting for job {first.root_id}, which {does} {pattern}", [*map(job_subject, ids)]
     )
+
+
+def _drop_outdated(read: Read, reader: _Reader, found: dict[str, list[Any]]) -> Steps[Obstacle | None]:
+    """An old result that a job failed to replace is a gap, and never a part of the input."""
+    matches = list(chain.from_iterable(found.values()))
+    ended = yield from read_chunks(
+        read, lambda tx, some: Suppliers(tx, reader.job).unreplaced([row.name for row in some]), matches
+    )
+    old = {each.name: each for each in ended if each.root_id != reader.job.root_id}
+    for pattern, rows in found.items() if old else ():
+        found[pattern] = yield from selected(lambda row: row.name not in old, rows)
+        may_go_on = found[pattern] and reader.submission.description.allows_partial_input
+        if len(found[pattern]) < len(rows) and not may_go_on:
+            first = next(row.name for row in rows if row.name in old)
+            return _supplier_obstacle([(pattern if found[pattern] else first, old[first])])
+    return None
 
 
 def _fixed_folder(pattern: str) -> str:

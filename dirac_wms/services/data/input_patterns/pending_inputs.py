@@ -20,6 +20,7 @@ from dirac_wms.services.data.output_names.claim_search import (
     overlaps,
 )
 from dirac_wms.services.data.output_names.claims import superseded
+from dirac_wms.services.data.output_names.outdated import replacements
 from dirac_wms.services.data.output_names.producers import load_producers, originals, states_of
 from dirac_wms.services.data.pattern_sets import PatternSet
 from dirac_wms.services.data.replicas import files_named
@@ -81,6 +82,10 @@ class Suppliers:
             results = [name for name, file in files_named(self.tx, names).items() if file.job_id]
             rows += (row for row, _ in at_once(overlaps(at_once(PatternSet.of(results)), near)))
         return self.judged(rows)
+
+    def unreplaced(self, names: Sequence[str]) -> list[Supplier]:
+        """Jobs that have ended without replacing these files, each under the name of such a file."""
+        return [each for each in self.judged(replacements(self.tx, names)) if each.has_ended]
 
     def has_left_old_result(self, ended: Supplier) -> bool:
         """Whether what this job was to replace still stands in its gap."""
