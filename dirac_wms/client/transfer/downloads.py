@@ -160,7 +160,7 @@ def _download(session: Session, file: DataRecord, sink: IO[bytes], progress: Cal
         outage = None
         for element in list(elements):
             # Its record has been judged, and its checksum keeps to that.
-            query = urlencode({"name": file["Name"], "element": element, "outdated": 1}, quote_via=quote)
+            query = urlencode({"name": file["Name"], "outdated": 1, "element": element}, quote_via=quote)
             checked = _CheckedSink(sink, file)
             try:
                 connection.download(f"/api/v1/data?{query}", cast("IO[bytes]", checked), progress=progress)

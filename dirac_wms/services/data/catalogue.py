@@ -363,7 +363,7 @@ def data_records(tx: Transaction, files: Sequence[DataFile]) -> list[DataRecord]
         {
             "Name": file.name,
             "Size": file.size,
-            **shown(file.sha256),
+            **shown(file.sha256),  # type: ignore[typeddict-item]  # OutdatedBy is for listings
             "Owner": file.owner,
             "Group": file.owner_group,
             "Readers": file.readers,
