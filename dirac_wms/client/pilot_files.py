@@ -12,6 +12,7 @@ import msgspec
 
 from dirac_wms.core.errors import BadInput, TooLarge, WmsError
 from dirac_wms.core.limits import MB
+from dirac_wms.core.secrets_in_files import refuse_packed_secrets
 from dirac_wms.core.settings import MAX_BYTES, parse_settings
 from dirac_wms.wire.errors import Refused
 from dirac_wms.wire.messages import Attribute
@@ -60,6 +61,7 @@ class FileSet:
         files = []
         for entry, data in zip(self.description.files, self.contents, strict=True):
             if (sha256 := hashlib.sha256(data).hexdigest()) not in known:
+                refuse_packed_secrets(data, entry.path)
                 try:
                     call("putPilotFile", {"data": base64.b64encode(data).decode()})
                 except (WmsError, Refused) as error:

@@ -145,7 +145,7 @@ class Wms:
             AttemptReviewer(queues, match, settings),
             pacer,
         )
-        self.pilot_files = PilotFiles(db)
+        self.pilot_files = PilotFiles(db, self.tokens)
         self.pilot_logs = PilotLogs(db)
         self.audit = Audit(db)
         self.accounting = Accounting(db, archive, settings)

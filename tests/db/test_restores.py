@@ -1,7 +1,9 @@
 """What a backup holds besides its databases, and what waits after a restore."""
 
+import hashlib
 import re
 import shutil
+import subprocess
 import time
 from pathlib import Path
 
@@ -11,6 +13,7 @@ from dirac_wms.core.errors import BadInput, Conflict, NotAuthenticated, NotFound
 from dirac_wms.core.identity import Caller, Role
 from dirac_wms.db import tables
 from dirac_wms.db.tables.policy_tables import policies
+from dirac_wms.db.tables.share_tables import limits, weights
 from dirac_wms.server.keys import credential_key
 from dirac_wms.server.main import load_settings
 from dirac_wms.server.saved_settings import in_force, restored_config, save_in_force
@@ -22,6 +25,7 @@ from dirac_wms.services.auth.tokens import new_token
 from dirac_wms.services.control.commands import Hold, Kill, Release
 from dirac_wms.services.jobdb.access import UserState
 from dirac_wms.services.pilots.agent_tokens import start_agent_with
+from dirac_wms.services.pilots.pilot_files import UNUSED_SECONDS
 from dirac_wms.storage.element import ElementSettings
 from tests.db.test_upkeep import installation, resume, world_of
 from tests.services.auth.test_audit import call
@@ -449,3 +453,108 @@ def test_pilots_are_told_that_a_restore_has_ended_them(tmp_path):
     for token in (before, after):
         with pytest.raises(NotAuthenticated, match="was restored from a backup"):
             tokens.authenticate(token)
+
+
+class Changing:
+    """An installation that is backed up, changed, lost and restored."""
+
+    def __init__(self, folder):
+        self.backups = folder / "backups"
+        self._old, self._new = installation(folder / "old"), installation(folder / "new")
+        self.world = live(self._old)
+        self.world.now -= 60
+        self.world.wms.tokens.shared_folder = self._old.state
+
+    def call(self, name, **arguments):
+        self.world.now += 1
+        return call(self.world, OPERATOR, name, **arguments)
+
+    def publish(self, site, attributes=None, **scripts):
+        put = self.world.wms.pilot_files.put
+        files = [{"name": name, "sha256": put(data), "kind": "exec"} for name, data in scripts.items()]
+        return self.call("publishPilotFiles", site=site, files=files, attributes=attributes)
+
+    def scripts(self):
+        files = self.world.wms.pilot_files
+        return {
+            (each["Site"], file["Name"]): files.content(file["SHA256"])
+            for each in files.records(OPERATOR, "")
+            for file in each["Files"]
+        }
+
+    def back_up(self):
+        back_up(self._old, self.backups)
+        self.world.now += 60
+
+    def restore(self):
+        shutil.rmtree(self._old.state)
+        restore(self._new, self.backups)
+        self.world = live(self._new)
+
+
+def test_start_up_files_come_back_as_they_were_last_published(tmp_path):
+    server = Changing(tmp_path)
+    for site in ("", "A", "B", "C"):
+        server.publish(site, good=b"true", bad=b"withdrawn")
+    server.back_up()
+    server.publish("A")
+    server.publish("B", first=b"soon replaced")
+    hashes = [
+        server.publish("", good=b"true"),
+        server.publish("B", {"Model": "new"}, large=b"x" * 1_500_000, empty=b""),
+    ]
+    expected = server.scripts()
+    assert [site for (site, name) in expected if name == "bad"] == ["C"]
+
+    server.restore()
+    assert server.scripts() == expected
+    assert server.world.wms.pilot_files.sets(OPERATOR, "B")["manifests"] == hashes
+
+
+def test_a_later_set_whose_files_are_lost_stops_pilots_and_the_old_one_stays_away(tmp_path, caplog):
+    server = Changing(tmp_path)
+    server.publish("A", bad=b"withdrawn")
+    server.back_up()
+    server.publish("A", good=b"mended")
+    (server.backups / "revoked" / f"{hashlib.sha256(b'mended').hexdigest()}.file").write_bytes(b"men")
+
+    server.restore()
+    (script,) = server.scripts().values()
+    ended = subprocess.run(["sh"], input=script, capture_output=True)
+    assert ended.returncode == 1 and b"run `pilots publish` again" in ended.stdout
+    assert "start-up files of A was changed" in caplog.text
+
+
+def test_the_copy_of_a_start_up_file_goes_when_the_file_does(tmp_path):
+    server = Changing(tmp_path)
+    server.back_up()
+    server.publish("A", old=b"old")
+    manifest = server.publish("A", new=b"new")
+    server.world.now += UNUSED_SECONDS + 1
+    while server.world.wms.pilot_files.collect():
+        pass
+    kept = {path.stem for path in server.backups.glob("revoked/*.file")}
+    assert kept == {manifest, hashlib.sha256(b"new").hexdigest()}
+
+
+def test_shares_and_limits_after_the_backup_stand(tmp_path):
+    def rules():
+        tables = server.world.rows(weights), server.world.rows(limits)
+        return [{tuple(v for k, v in row._mapping.items() if k != "id") for row in rows} for rows in tables]
+
+    server = Changing(tmp_path)
+    server.call("setShare", group="atlas", weight=5)
+    server.call("setLimit", owner="ana", maxJobs=5, maxCores=9)
+    server.call("setLimit", owner="bob", maxJobs=1)
+    server.back_up()
+    server.world.pilot(site="new")
+    server.call("setShare", group="atlas")
+    server.call("setShare", group="lhcb", owner="bob", weight=2)
+    server.call("setLimit", owner="ana", maxJobs=0)
+    server.call("setLimit", owner="bob", maxJobs="none")
+    server.call("setLimit", site="new", jobType="Merge", maxCores=64)
+    expected = rules()
+    assert list(map(len, expected)) == [1, 2]
+
+    server.restore()
+    assert rules() == expected

@@ -19,6 +19,7 @@ def set_share(c: Context, group: Name = "", owner: Name = "", weight: float | No
     """Sets a group's or an owner's weight or, with no weight, takes it away."""
     c.check_spelling(group, [owner])
     c.wms.shares.set_weight(group, owner, weight)
+    c.wms.tokens.note_command("share", group=group, owner=owner, weight=weight)
     return True
 
 
@@ -41,4 +42,6 @@ def set_limit(
     """Sets or lifts the limit on the jobs that agree with all the names given."""
     c.check_spelling(group, [owner])
     c.wms.shares.set_limit(group, owner, site, job_type, max_jobs, max_cores)
+    names = {"group": group, "owner": owner, "site": site, "job_type": job_type}
+    c.wms.tokens.note_command("limit", **names, max_jobs=max_jobs, max_cores=max_cores)
     return True

@@ -106,7 +106,8 @@ def restore(server: Installation, given: Path, next_job_id: int = 0, is_trial: b
             recovery.drop_open_uploads(db)
             stored_files.restore_data(backup, server.data, elements[SERVER], db, job_db)
             outages = _check_remote_replicas(db, Stores(elements, server.settings))
-            repeat_commands(server, drafts, revocations.commands_after(known, manifest.taken_at))
+            noted_in = [server.shared, backup.parent, *(each / own_files.SHARED for each in _newest(backup))]
+            repeat_commands(server, drafts, revocations.commands_after(known, manifest.taken_at), noted_in)
             with snapshots(job_db, drafts[PROVENANCE_DB]) as pair:
                 rows = transfer(dict(zip(KINDS, pair, strict=True)), targets)
             write_records(identity, targets[JOB_DB], server.state, server.shared)
@@ -223,10 +224,15 @@ def _settle_in(server: Installation, backup: Path, manifest: Manifest, is_trial:
     return Installation(server.state, settings)
 
 
+def _newest(backup: Path) -> list[Path]:
+    """The newest backup beside it, if that is another."""
+    return [each for each in backups_in(backup.parent) if each.name > backup.name][-1:]
+
+
 def _revoked_since(server: Installation, backup: Path, scratch: Path) -> dict[str, float]:
     """What the servers have noted beside their database and beside the backups, and the newest backup."""
     sources = [revocations.noted(server.shared), revocations.noted(backup.parent)]
-    for later in [each for each in backups_in(backup.parent) if each.name > backup.name][-1:]:
+    for later in _newest(backup):
         # It may be damaged, and that may be why an older one is restored.
         with contextlib.suppress(OSError, WmsError, sa.exc.DatabaseError):
             sources.append(revocations.noted(later / own_files.SHARED))

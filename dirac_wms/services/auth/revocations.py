@@ -1,7 +1,7 @@
-"""Notes each loss of access, ban, policy and hand-over outside the database, so that no restore undoes it.
+"""Notes each loss of access, hand-over and change of rules outside the database, so that no restore undoes it.
 
 A note is a text and a time. The text is a revoked token's hash, or one of `rotated/OLD/NEW` with two hashes,
-`user/NAME/STATE`, `group/NAME/GROUP` and `command/JSON`.
+`user/NAME/STATE`, `group/NAME/GROUP` and `command/JSON`. Beside the notes lie the files that a command needs.
 """
 
 import contextlib
@@ -9,7 +9,7 @@ import hashlib
 import json
 import logging
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +28,7 @@ BACKUP_FOLDERS = "backup-folders"
 # There too. It lists the backups themselves, so that a server needn't look at a disk that may hang.
 BACKUP_PATHS = "backup-paths"
 _COMMAND = "command/"
+_FILE = ".file"
 _ROUNDING_SECONDS = 1e-5  # of a file's time
 _REVOKED = sa.select(tokens.c.sha256, tokens.c.revoked_at).where(tokens.c.revoked_at.is_not(None))
 _VALID = sa.select(tokens.c.id, tokens.c.sha256).where(tokens.c.revoked_at.is_(None))
@@ -104,9 +105,38 @@ def _write(folder: Path, texts: Iterable[str], at: float) -> None:
         os.close(descriptor)
 
 
+def note_file(shared: Path, sha256: str, content: Callable[[], bytes]) -> None:
+    for folder in [shared, *backup_folders(shared)]:
+        try:
+            if noted_file([folder], sha256) is None:
+                path = folder / FOLDER / f"{sha256}{_FILE}"
+                with open(os.open(path, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as file:
+                    file.write(content())
+                    file.truncate()  # which flushes it too
+                    os.fsync(file.fileno())
+        except OSError as error:
+            log.warning("after a restore, the pilots' files may have to be published again: %s", error)
+
+
+def noted_file(folders: Iterable[Path], sha256: str) -> bytes | None:
+    """From the first that has it whole."""
+    for folder in folders:
+        with contextlib.suppress(OSError):
+            data = (folder / FOLDER / f"{sha256}{_FILE}").read_bytes()
+            if hashlib.sha256(data).hexdigest() == sha256:
+                return data
+    return None
+
+
+def forget_file(shared: Path, sha256: str) -> None:
+    for folder in [shared, *backup_folders(shared)]:
+        with contextlib.suppress(OSError):
+            (folder / FOLDER / f"{sha256}{_FILE}").unlink()
+
+
 def noted(shared: Path) -> dict[str, float]:
     """Each note's time, by its text."""
-    paths = filter(Path.is_file, (shared / FOLDER).glob("*"))
+    paths = (path for path in (shared / FOLDER).glob("*") if path.suffix != _FILE and path.is_file())
     return {path.read_text("utf-8", "replace") or path.name: path.stat().st_mtime for path in paths}
 
 

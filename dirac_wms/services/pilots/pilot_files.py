@@ -8,6 +8,7 @@ import math
 import re
 from collections import Counter
 from collections.abc import Generator, Iterable, Mapping, Sequence
+from functools import partial
 from typing import Annotated, Any, TypedDict
 
 import msgspec
@@ -16,8 +17,11 @@ import sqlalchemy as sa
 from dirac_wms.core.errors import BadInput, NotFound, NotPermitted, TooLarge
 from dirac_wms.core.identity import Caller, check_name
 from dirac_wms.core.limits import MB, QUANTITY
+from dirac_wms.core.secrets_in_files import refuse_secrets
 from dirac_wms.db.database import KEYS, Transaction
 from dirac_wms.db.tables.startup_tables import pilot_file_parts, pilot_files, pilot_sets
+from dirac_wms.services.auth import revocations
+from dirac_wms.services.auth.tokens import Tokens
 from dirac_wms.services.common.duties import Duty
 from dirac_wms.services.jobdb.ledger import JobDb
 from dirac_wms.services.jobdb.records import iso_time
@@ -28,13 +32,6 @@ from dirac_wms.wire.startup import FILE_BYTES, Kind, Listed, Manifest, Sets
 
 _ATTRIBUTES_BYTES = 256 * 1024
 _LIFETIMES = {name.lower() for name in startup.LIFETIMES}
-TOKEN_PATTERN = r"wms(?:pilot)?_[0-9a-f]{48}|wms1\.[A-Za-z0-9_-]{40,}"
-# Two searches that each begin with a literal are many times faster than one of both.
-_SECRETS = {
-    "a dirac-wms token": re.compile(TOKEN_PATTERN.encode()),
-    "a private key": re.compile(rb"-----BEGIN [A-Z ]{0,20}PRIVATE KEY-----\s+[A-Za-z0-9+/]{40}"),
-}
-
 
 # A pilot that waits in a batch queue still names the files that were current when it was made.
 UNUSED_SECONDS = 30 * 24 * 3600
@@ -55,12 +52,6 @@ class Listing(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     sha256: Annotated[str, msgspec.Meta(pattern="^[0-9a-f]{64}$")]
     kind: startup.Kind = "regular"
     attribute: str = ""
-
-
-def refuse_secrets(data: bytes) -> None:
-    for what, pattern in _SECRETS.items():
-        if pattern.search(data):
-            raise BadInput(f"it holds {what}, and anyone can fetch a pilot's files")
 
 
 def check_files(files: Sequence[Listing]) -> None:
@@ -130,8 +121,9 @@ class SetRecord(TypedDict):
 
 
 class PilotFiles:
-    def __init__(self, db: JobDb) -> None:
+    def __init__(self, db: JobDb, tokens: Tokens) -> None:
         self._db = db
+        self._tokens = tokens
         self.url = ""  # of the plain port, once that listens
         self.duties = [Duty("pilot file collector", self.collect, 3600)]
 
@@ -193,7 +185,19 @@ class PilotFiles:
             )
             return sha256
 
-        return self._db.write(replace)
+        sha256 = self._db.write(replace)
+        self._note(site, sha256, caller.owner, [file.sha256 for file in files])
+        return sha256
+
+    def _note(self, site: str, manifest: str, by: str, files: Sequence[str]) -> None:
+        """With its files, so that a restore brings this set back and not the one that it has replaced."""
+        self._tokens.note_command("start-up files", site=site, manifest=manifest, by=by)
+        if shared := self._tokens.shared_folder:
+            for sha256 in filter(None, [manifest, *files]):
+                revocations.note_file(shared, sha256, partial(self.content, sha256))
+
+    def content(self, sha256: str) -> bytes:
+        return b"".join(self.open(sha256)[0])
 
     def records(self, caller: Caller, site: str) -> list[SetRecord]:
         """The collaboration's set, and those of this site or else of all the caller's."""
@@ -223,13 +227,16 @@ class PilotFiles:
             old = {row.sha256 for row in tx.rows(query)}
             return sorted(old - set(_named_by(tx.rows(_SETS)))) if old else []
 
-        def remove(tx: Transaction) -> None:
+        def remove(tx: Transaction) -> bool:
             still_old = pilot_files.c.used_at < tx.now - UNUSED_SECONDS
-            if tx.execute(pilot_files.delete().where(pilot_files.c.sha256 == hashes[0], still_old)).rowcount:
+            gone = tx.execute(pilot_files.delete().where(pilot_files.c.sha256 == hashes[0], still_old))
+            if is_gone := bool(gone.rowcount):
                 tx.execute(pilot_file_parts.delete().where(pilot_file_parts.c.sha256 == hashes[0]))
+            return is_gone
 
-        if hashes := self._db.read(unused):
-            self._db.write(remove)
+        hashes = self._db.read(unused)
+        if hashes and self._db.write(remove) and (shared := self._tokens.shared_folder):
+            revocations.forget_file(shared, hashes[0])
         return len(hashes) > 1
 
     def _part(self, sha256: str, number: int) -> bytes:

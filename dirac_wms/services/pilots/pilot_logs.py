@@ -8,6 +8,7 @@ import sqlalchemy as sa
 
 from dirac_wms.core.errors import NotFound
 from dirac_wms.core.identity import Caller
+from dirac_wms.core.secrets_in_files import TOKEN_PATTERN
 from dirac_wms.db.database import KEYS, Transaction
 from dirac_wms.db.tables import pilots
 from dirac_wms.db.tables.startup_tables import pilot_logs
@@ -15,7 +16,6 @@ from dirac_wms.services.common.duties import Duty
 from dirac_wms.services.jobdb.ledger import JobDb
 from dirac_wms.services.jobdb.records import iso_time
 from dirac_wms.services.matching.resources import PilotState
-from dirac_wms.services.pilots.pilot_files import TOKEN_PATTERN
 from dirac_wms.wire.startup import LOG_CHARACTERS, both_ends
 
 KEPT_SECONDS = 14 * 24 * 3600

@@ -59,6 +59,7 @@ class Shares:
         job_type: str = "",
         max_jobs: Ceiling = None,
         max_cores: Ceiling = None,
+        checks_site: bool = True,
     ) -> None:
         """Jobs that run already go on, even if they are more than it allows."""
         _check_names("a limit", group=group, owner=owner, site=site, job_type=job_type)
@@ -77,7 +78,11 @@ class Shares:
             old = next((row for row in tx.rows(alike) if row.job_type.lower() == job_type.lower()), None)
             if old:
                 tx.execute(limits.delete().where(limits.c.id == old.id))
-            elif site and site not in (known := {row[0] for row in tx.rows(sa.select(ces.c.site))}):
+            elif (
+                checks_site
+                and site
+                and site not in (known := {row[0] for row in tx.rows(sa.select(ces.c.site))})
+            ):
                 raise NotFound(unknown_name("site", site, known))
             most = _settle(max_jobs, old and old.max_jobs), _settle(max_cores, old and old.max_cores)
             if most != (None, None):

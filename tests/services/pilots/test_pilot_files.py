@@ -8,13 +8,13 @@ import pytest
 
 from dirac_wms.core.errors import BadInput, NotFound, NotPermitted
 from dirac_wms.core.identity import Caller, Role
+from dirac_wms.core.secrets_in_files import refuse_secrets
 from dirac_wms.services.auth.tokens import new_token
 from dirac_wms.services.pilots.pilot_files import (
     UNUSED_SECONDS,
     Listing,
     check_files,
     checked_values,
-    refuse_secrets,
 )
 from dirac_wms.services.pilots.pilot_logs import KEPT_SECONDS
 from dirac_wms.services.pilots.service import PilotUpdate
