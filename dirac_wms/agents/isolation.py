@@ -22,6 +22,7 @@ class IsolationSettings(msgspec.Struct, kw_only=True, forbid_unknown_fields=True
     required: bool = False
     account_map: str = ""
     bind: list[str] = []
+    bind_unsearched: list[str] = []
     bind_writable: list[str] = []
     hide: list[str] = []
     audit_log: str = ""
@@ -44,7 +45,8 @@ class IsolationSettings(msgspec.Struct, kw_only=True, forbid_unknown_fields=True
                 check_name("a trusted owner", owner)
             except BadInput as error:
                 raise ValueError(error.message) from None
-        paths = [*self.bind, *self.bind_writable, *self.hide, *filter(None, [self.audit_log])]
+        shown = [*self.bind, *self.bind_unsearched, *self.bind_writable]
+        paths = [*shown, *self.hide, *filter(None, [self.audit_log])]
         if "\0" in "".join([*paths, self.account_map, self.apptainer, *self.apptainer_options]):
             raise ValueError("a path or an option holds a NUL")
         for path in paths:
@@ -98,6 +100,7 @@ class IsolationSettings(msgspec.Struct, kw_only=True, forbid_unknown_fields=True
             method=self.method,
             accounts=self.accounts,
             bind=self.bind,
+            bind_unsearched=self.bind_unsearched,
             bind_writable=self.bind_writable,
             hide=[*self.hide, *map(os.path.abspath, private)],
             audit_log=self.audit_log,

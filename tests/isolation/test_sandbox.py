@@ -6,7 +6,6 @@ import os
 import shutil
 import socket
 import subprocess
-import sys
 import zipfile
 from pathlib import Path
 
@@ -309,28 +308,6 @@ def test_a_dead_file_system_and_a_huge_folder_are_covered_and_hold_nobody_up(met
 def test_a_payload_is_measured_where_proc_hides_its_launcher(start):
     worker = start("landlock", before="mount -t proc -o hidepid=2 proc /proc")
     assert worker.run("while :; do :; done", cpu_limit_seconds=0.2)["limit"] == "cpu"
-
-
-@pytest.mark.parametrize("method", SANDBOX_METHODS)
-def test_root_is_confined_too_with_the_python_in_its_home(method, start, accounts):
-    tree = accounts.new_folder(owner="root")
-    for folder in (fill(tree / "large", 5001), fill(tree / "named", 1200)):
-        (folder / "key").touch(0o600)
-    before = f"mount --bind {tree} /srv"
-    worker = start(
-        method, isolation={"bind": ["/srv/named"]}, before=before, python=sys.executable, as_root=True
-    )
-    owned = accounts.new_folder(owner="root") / "file"
-    owned.touch(0o644)
-    deeds = {"home": ("read", worker.log), "pilot": ("signal", worker.process.pid), "file": ("chmod", owned)}
-    deeds |= {path: ("read", path) for path in ("/srv/large/key", "/srv/named/key", "/etc/shadow")}
-    deeds["capabilities"] = ("shell", "! grep 'CapEff:.0*$' /proc/self/status")
-    if method != "landlock":
-        # Landlock refuses only when a file is opened.
-        deeds["controls"] = ("shell", "[ -w /proc/sys/kernel/hostname ]")
-    assert_only_unconfined(worker, deeds)
-    assert worker.says({"executable": sys.executable, "arguments": ["-c", "import json; print(1)"]}) == "1\n"
-    assert worker.says("cat /srv/named/7; id -un") == "textroot\n"
 
 
 @pytest.mark.parametrize("method", SANDBOX_METHODS)

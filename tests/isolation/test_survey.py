@@ -140,6 +140,6 @@ def test_a_large_tree_of_the_accounts_is_covered_whole_and_the_error_names_the_s
     advice = "can't read /srv/large, where"
     for job in ("cd /srv; cat $PWD/large/0", {"executable": "/srv/large/0"}):
         message = node.run(job)["message"]
-        assert advice in message and message.endswith("isolation.bind")
+        assert advice in message and "show a folder with isolation.bind," in message
     assert node.run("cat /srv/data/missing")["message"] == "Exited with code 1"
     assert "/srv/large" in node.log.read_text() + "".join(node.server.logs)

@@ -18,6 +18,7 @@ class Confinement(NamedTuple):
     method: str = "auto"  # or one of SANDBOX_METHODS, "sudo" or "none"
     accounts: Mapping[str, str] = {}  # by owner
     bind: Sequence[str] = ()
+    bind_unsearched: Sequence[str] = ()
     bind_writable: Sequence[str] = ()
     hide: Sequence[str] = ()  # with the folders that the agent knows to be private
     audit_log: str = ""

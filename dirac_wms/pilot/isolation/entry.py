@@ -22,12 +22,18 @@ def main() -> None:
     try:
         with open(plan_path, "rb") as file:
             plan = marshal.load(file)
+        if task != SERVE and "copies" in plan:
+            from dirac_wms.pilot.isolation.id_mapping import mount_copies
+
+            mount_copies(*plan["copies"])
         if task == SURVEY:
             from dirac_wms.pilot.isolation.survey import survey
 
             with open(plan_path, "wb") as answer:
                 marshal.dump(survey(**plan), answer)
             os.write(1, ANSWER_MARK)
+        elif task == "bubblewrap":
+            os.execv(plan["bubblewrap"][0], plan["bubblewrap"])
         elif task == "namespaces":
             from dirac_wms.pilot.isolation import namespaces
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import glob
 import os
+import stat
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
@@ -53,8 +54,16 @@ class Plan:
             for path, kind in view.rules.items()
             if path in view.named or not any(is_within(path, folder) for folder in writable)
         }
+        for folder in {each for path in writable for each in folders_above(path)} if view.mapped else ():
+            # On an id-mapped mount it would bar the way.
+            if kind_at(folder, self.rules) == READ and not os.stat(folder).st_mode & stat.S_IXOTH:
+                self.rules[folder] = COVER
         self.rules.update(dict.fromkeys([root, *needs.readable], READ))
         self.rules.update(dict.fromkeys([f"{root}/own", *writable], WRITE))
+        # Where id-mapped copies of what is shown are mounted first. No sandbox shows that folder.
+        self.copies_folder = f"{os.path.dirname(root)}/id-mapped"
+        mapped = sorted(path for path in view.mapped - {*needs.readable} if self.rules.get(path) == READ)
+        self.copies = {path: f"{self.copies_folder}/{number}" for number, path in enumerate(mapped)}
         self._links = {**view.links, **needs.links}
         patterns = ("/dev/fuse", *(_GPU_DEVICES if needs.has_gpus else ()))
         self._devices = [path for pattern in patterns for path in glob.glob(pattern)]
@@ -99,10 +108,13 @@ class Plan:
     def _by_rule(self, passed: set[str]) -> Iterator[Mount]:
         for path, kind in self.rules.items():
             above = kind_at(os.path.dirname(path), self.rules)
-            if path == "/" or (kind == above != LISTED) or (kind == COVER and above == LISTED):
+            # A copy has no mounts below it, and other rights than its original.
+            is_as_above = kind == above != LISTED and not (self.copies and kind == READ)
+            if path == "/" or is_as_above or (kind == COVER and above == LISTED):
                 continue
             if kind in _SHOWN:
-                yield namespaces.WRITABLE if kind == WRITE else namespaces.READ_ONLY, path, path
+                what = namespaces.WRITABLE if kind == WRITE else namespaces.READ_ONLY
+                yield what, self.copies.get(path, path), path
             elif kind == LISTED or path in passed:
                 yield namespaces.TMPFS, "", path
             else:

@@ -113,8 +113,12 @@ class Maker:
             told["closes_abstract_sockets"] = landlock.ABSTRACT_SOCKETS in self._features
             told["closes_unix_sockets"] = bool(view.abstract_socket)
             told.update(temporary=plan.temporary, command=self.helpers.words(entry.SERVE, path))
+            if plan.copies:
+                told["copies"] = (plan.copies_folder, plan.copies)
             if self._method == "namespaces":
                 told["mounts"] = plan.mounts()
+            elif plan.copies:
+                told["bubblewrap"] = [*bubblewrap.words(plan.mounts()), *told["command"]]
             else:
                 words = [*bubblewrap.words(plan.mounts()), *told["command"]]
         safe_fs.replace_file(sandbox.root, "plan", marshal.dumps(told), 0o600)

@@ -16,7 +16,9 @@ LISTED = "listed"
 # As READ, and its sockets may be used.
 SERVICE = "service"
 
-# The survey turns these into READ: what it needn't look into, and what it shows unless that is private.
+# The survey turns these into READ: what it needn't look into, what it must show even if it can't finish the
+# search, and what it shows unless that is private.
+UNSEARCHED = "unsearched"
 SOFTWARE = "software"
 IF_PUBLIC = "if public"
 

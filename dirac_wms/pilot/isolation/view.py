@@ -24,6 +24,7 @@ from dirac_wms.pilot.isolation.rules import (
     SOFTWARE,
     SYSTEM,
     TEMPORARY,
+    UNSEARCHED,
     WRITE,
     changed,
     is_within,
@@ -45,7 +46,7 @@ _SECRET_VARIABLES = (
     *("XDG_CONFIG_HOME", "XDG_STATE_HOME", "XDG_DATA_HOME", "XDG_CACHE_HOME", "XDG_RUNTIME_DIR"),
 )
 _IN_A_PREFIX = ("bin", "lib", "lib64", "libexec", "pyvenv.cfg")
-# Every other folder is a tree of root's own, to a pilot that is root.
+# Every other folder is a tree of root's own, to a pilot that is root and can't id-map it.
 _ROOTS_SOFTWARE = ("/opt", "/var/lib/apptainer", "/var/apptainer")
 _ABOVE_USERS_FOLDERS = ("user", "users", "home", "scratch", "work")
 
@@ -61,11 +62,12 @@ _ALLOWANCE_SECONDS, _SHARE_FOR_CHANGES, _LONGEST_DELAY_SECONDS = 1.0, 0.02, 10.0
 class View(NamedTuple):
     rules: dict[str, str]
     named: set[str]  # the rules that were given, and not found
+    mapped: set[str]  # the rules that are shown on id-mapped mounts
     links: dict[str, str]  # on the way to what is shown
     files: set[str]  # the rules that aren't for folders
     marks: dict[str, tuple[int, int]]  # the inode and mode of what is shown entry by entry
     replaceable: set[str]  # those of them that other accounts could replace
-    contents: dict[str, dict[str, int]]  # of each folder that a sandbox wouldn't see change
+    contents: dict[str, dict[str, int]]  # of each folder whose changes bring a new survey
     stamps: dict[str, int]  # when each of those last changed
     is_remote: bool  # some of those are on a network file system
     given_up: list[str]
@@ -146,7 +148,8 @@ class Surveyor:
 def explain_covers(folders: Sequence[str]) -> str:
     return (
         f"Confined jobs can't read {', '.join(folders)}, where the pilot can't rule out private files of its "
-        "account. The site can show a folder with isolation.bind"
+        "account. The site can show a folder with isolation.bind, or if that is not enough, with "
+        "isolation.bind_unsearched"
     )
 
 
@@ -179,11 +182,13 @@ def survey_arguments(
     private = [*_COVERED, *_private_to_account(homes, os.environ), os.path.dirname(scratch), *of_owners]
     given = [
         *[(path, COVER) for path in private],
-        *[(path, SOFTWARE) for path in (*SYSTEM, "/sys", "/cvmfs", "/etc/resolv.conf")],
+        *[(path, SOFTWARE) for path in (*SYSTEM, "/etc/resolv.conf")],
+        *[(path, UNSEARCHED) for path in ("/sys", "/cvmfs")],
         *[(path, SERVICE) for path in _NAME_SERVICES],
         *[(path, IF_PUBLIC) for path in ("/etc", "/usr/local", *(() if os.geteuid() else _ROOTS_SOFTWARE))],
         *_installations([sys.executable, *programs], homes),
         *[(path, READ) for path in settings.bind],
+        *[(path, UNSEARCHED) for path in settings.bind_unsearched],
         *[(path, WRITE) for path in settings.bind_writable],
         *[(path, COVER) for path in (scratch, *settings.hide)],
     ]

@@ -35,7 +35,8 @@ class Apptainer:
         settings, work = self._settings, f"{workspace.temporary}/.container"
         source = _locate(image, workspace)
         os.makedirs(work, exist_ok=True)
-        readable = [workspace.post(), *shared, *filter(os.path.exists, ["/cvmfs", *settings.bind])]
+        named = ["/cvmfs", *settings.bind, *settings.bind_unsearched]
+        readable = [workspace.post(), *shared, *filter(os.path.exists, named)]
         if image == self.trial_image:
             readable += filter(os.path.exists, SYSTEM)
         binds = [*workspace.areas, *filter(os.path.exists, [*settings.bind_writable, *workspace.shared])]
