@@ -9,6 +9,7 @@ import os
 import stat
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import cached_property
 
 from dirac_wms.pilot.isolation.rules import folders_above, is_within
 
@@ -42,6 +43,11 @@ class FolderReader:
         self.stalled = list(stalled)
         self._left = {budget: entries * has_budgets for budget, entries in _BUDGETS.items()}
         self._deadline = time.monotonic() + _LONGEST_SECONDS
+
+    @cached_property
+    def _last_deadline(self) -> float:
+        """What is searched to its end comes last, and must not be hidden because the rest was slow."""
+        return time.monotonic() + _LONGEST_SECONDS
 
     def mount_of(self, path: str) -> str:
         return next((each for each in (path, *folders_above(path)) if each in self.mounts), "/")
@@ -108,8 +114,10 @@ class FolderReader:
     ) -> Iterator[tuple[str, os.stat_result]]:
         """Or else it raises an OSError. On a local disk the only limit is time."""
         self.at, is_local = folder, self.is_local(folder)
-        most = math.inf if is_local or not has_limits else self.room(_TO_THE_END, folder)
-        deadline, count = self._deadline if has_limits else math.inf, 0
+        most = (
+            math.inf if is_local or not has_limits else max(self._left[_TO_THE_END], 0) // _NETWORK_ENTRY_COST
+        )
+        deadline, count = self._last_deadline if has_limits else math.inf, 0
         if not most or time.monotonic() > deadline:
             raise TimeoutError
         try:

@@ -1,4 +1,4 @@
-"""Notes each loss of access, hand-over and change of rules outside the database, so that no restore undoes it.
+"""Notes each loss of access, hand-over and change of rules outside the database, so no restore undoes it.
 
 A note is a text and a time. The text is a revoked token's hash, or one of `rotated/OLD/NEW` with two hashes,
 `user/NAME/STATE`, `group/NAME/GROUP` and `command/JSON`. Beside the notes lie the files that a command needs.

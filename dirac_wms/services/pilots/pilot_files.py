@@ -235,7 +235,8 @@ class PilotFiles:
             return is_gone
 
         hashes = self._db.read(unused)
-        if hashes and self._db.write(remove) and (shared := self._tokens.shared_folder):
+        is_removed = self._db.write(remove) if hashes else False
+        if is_removed and (shared := self._tokens.shared_folder):
             revocations.forget_file(shared, hashes[0])
         return len(hashes) > 1
 
