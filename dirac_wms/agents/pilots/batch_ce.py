@@ -324,6 +324,9 @@ class BatchCe(ComputingElement):
             # One that has called has sent its own log, and any other has only this way home.
             wanted = place < _LOGS_IN_A_PASS or not (member.called or member.pilot.record.cancelled)
             ending = _ending(status, member, self._last_words(member) if wanted else "")
+            if self._stopping:
+                # That may have cut the log short, so the next agent is left to fetch it and to clean up.
+                return
             if status.state is State.ENDED:
                 member.pilot.record.ended = ending
             else:

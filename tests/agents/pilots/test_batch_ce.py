@@ -418,6 +418,20 @@ def test_an_unexpected_error_at_a_pilots_end_frees_its_slot(rig_with, step, erro
     assert (list(rig.ended), rig.fleet.room()) == (pilots, 1)
 
 
+def test_a_pilot_whose_log_a_stop_cuts_short_is_left_for_the_next_agent(rig_with):
+    def fetch_log(_):
+        rig.fleet.close()
+        raise Uncertain("it was ended by signal 9")
+
+    rig = rig_with()
+    pilots = rig.submit(1)
+    rig.set(pilots, State.ENDED)
+    rig.system.fetch_log = fetch_log
+    rig.cycle()
+    assert [entry.record.ended for entry in rig.ledger.entries()] == [""]
+    assert (rig.ended, rig.system.asked["clean"]) == ({}, 0)
+
+
 def test_an_unexpected_error_in_a_poll_loses_no_event(rig_with):
     rig = rig_with()
     pilots = rig.submit(2)
