@@ -45,7 +45,7 @@ launch() {
     # ARC listens on all addresses, whatever wsurl says.
     env -u X509_USER_PROXY ARC_LOCATION="$DIR/arc" ARC_CONFIG="$DIR/arc.conf" TMPDIR="$DIR/tmp" LD_PRELOAD="$LOOPBACK_SO" \
         "${own_cas[@]}" bash "$1-start" </dev/null >>"$1.out" 2>&1 3>&- || die "see $DIR/$1.out"
-    wait_for 20 test -s "run/$1.pid"
+    wait_for test -s "run/$1.pid"
     remember "$1" "$(<"run/$1.pid")"
 }
 
@@ -95,7 +95,7 @@ CONF
     publish ARC_REST_URL="https://localhost:$PORT/arex/rest/1.0" ARC_CA_FILE="$DIR/pki/ca.pem"
     launch arex  # processes jobs
     launch arex-ws  # serves HTTPS
-    wait_for 20 rest_up
+    wait_for rest_up
 }
 
 stop() {

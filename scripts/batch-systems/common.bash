@@ -29,8 +29,11 @@ apt_need() {
     return $rc
 }
 
+# need_account NAME OPTION...: under a lock, since two systems may be starting at once.
+need_account() { flock /run/lock/dirac-wms-accounts.lock sh -c 'id "$0" >/dev/null 2>&1 || useradd "$@" "$0"' "$@"; }
+
 need_job_user() {
-    id "$JOB_USER" &>/dev/null || useradd --create-home --shell /bin/bash "$JOB_USER"
+    need_account "$JOB_USER" --create-home --shell /bin/bash
     as_job_user test -x "$DIR" || die "$JOB_USER cannot reach $DIR"
     install -d -o "$JOB_USER" -g "$(id -g "$JOB_USER")" "$DIR/work"
 }
@@ -38,11 +41,14 @@ need_job_user() {
 # Unlike su and sudo, setpriv keeps the environment.
 as_job_user() { setpriv --reuid "$JOB_USER" --regid "$(id -g "$JOB_USER")" --init-groups "$@"; }
 
-# wait_for SECONDS COMMAND...
+# wait_for COMMAND...: the deadline only keeps a broken start from hanging, so it allows for a very busy machine.
 wait_for() {
-    local deadline=$((SECONDS + $1)); shift
+    local deadline=$((SECONDS + ${WAIT_SECONDS:-180}))
     until "$@" &>/dev/null; do
-        ((SECONDS < deadline)) || die "timed out on '$*'; see the logs in $DIR"
+        if ((SECONDS >= deadline)); then
+            tail -vn 5 "$DIR"/*.out >&2 || true
+            die "timed out on '$*'; see the logs in $DIR"
+        fi
         sleep 0.1
     done
 }

@@ -41,7 +41,7 @@ SH
         globus-gatekeeper -f -debug -port "$PORT" \
         -logfile "$DIR/gatekeeper.log" -grid_services "$DIR/services" -gridmap "$DIR/pki/grid-mapfile" \
         -x509_cert_dir "$X509_CERT_DIR" -x509_user_cert "$DIR/pki/host.pem" -x509_user_key "$DIR/pki/host.key"
-    wait_for 20 listening "$PORT"
+    wait_for listening "$PORT"
 }
 
 stop() {

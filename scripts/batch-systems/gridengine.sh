@@ -84,11 +84,11 @@ start() {
     [[ -e spool/db/sge ]] || create_cell
     # SGE_ND keeps a daemon in the foreground.
     spawn qmaster env SGE_ND=1 LD_PRELOAD="$LOOPBACK_SO" $BIN/sge_qmaster
-    wait_for 20 listening "$PORT"
-    wait_for 20 qconf -sh
+    wait_for listening "$PORT"
+    wait_for qconf -sh
     qconf -sq main &>/dev/null || create_queue
     spawn execd env SGE_ND=1 LD_PRELOAD="$LOOPBACK_SO" $BIN/sge_execd
-    wait_for 30 queue_up
+    wait_for queue_up
     echo "$PORT" >port
 }
 
@@ -97,7 +97,7 @@ stop() {
     if running execd && [[ -s port ]]; then
         PORT=$(<port); cell export
         qdel -u '*' &>/dev/null || true
-        (wait_for 15 queue_empty) || true
+        (WAIT_SECONDS=15 wait_for queue_empty) || true
     fi
     halt execd
     halt qmaster KILL  # an orderly shutdown takes 10 seconds

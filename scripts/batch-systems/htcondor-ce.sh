@@ -65,7 +65,7 @@ start() {
         publish CE_TAKES_SCITOKENS=1
     fi
     spawn master "${own_cas[@]}" condor_master -f
-    wait_for 60 pool_up
+    wait_for pool_up
     (umask 077 && condor_token_create -identity "$JOB_USER@localhost" >idtoken)
     publish CE_HOST="localhost:$PORT" CE_TOKEN_FILE="$DIR/idtoken" CE_CA_FOLDER="$DIR/pki/certificates"
 }

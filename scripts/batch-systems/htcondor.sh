@@ -41,7 +41,7 @@ pool_up() { [[ $(condor_status -af Name) && $(condor_status -schedd -af Name) &&
 
 configure() {
     # Daemons start as root but keep their files under an account of their own.
-    id condor &>/dev/null || useradd --system --no-create-home --shell /usr/sbin/nologin condor
+    need_account condor --system --no-create-home --shell /usr/sbin/nologin
     install -d -o condor log spool execute lock
     running master || cat >condor_config <<CONF
 RELEASE_DIR = $TREE/usr
@@ -109,7 +109,7 @@ CONF
 start() {
     configure
     spawn master condor_master -f
-    wait_for 60 pool_up
+    wait_for pool_up
 }
 
 # SIGQUIT is the fast shutdown; the master ends the other daemons and the jobs.

@@ -91,7 +91,7 @@ start_control_plane() {
         --token-auth-file tokens.csv --authorization-mode RBAC --service-cluster-ip-range 10.96.0.0/24 \
         --service-account-issuer https://localhost --service-account-key-file accounts.key \
         --service-account-signing-key-file accounts.key
-    wait_for 180 kube get --raw /readyz
+    wait_for kube get --raw /readyz
     local client=(--kubeconfig "$KUBECONFIG" --secure-port 0 --leader-elect=false)
     daemon kube-scheduler "${client[@]}"
     daemon kube-controller-manager "${client[@]}" --flex-volume-plugin-dir "$DIR/plugins" \
@@ -191,16 +191,16 @@ start() {
     spawn netns unshare --net sleep infinity
     publish KUBE_NETNS="/proc/$(cut -d' ' -f1 pids/netns)/ns/net" KUBECONFIG="$DIR/kubeconfig" \
         KUBECTL="$PREFIX/bin/kubectl" KUBE_IMAGE=$IMAGE
-    wait_for 30 has_own_netns
+    wait_for has_own_netns
     inside ip link set lo up
     inside ip address replace $NODE_IP/32 dev lo
     [[ -e kubeconfig ]] || make_credentials
     start_node
     start_control_plane
     touch api-is-up
-    wait_for 180 kube wait --for condition=Ready --timeout 20s node/node
+    wait_for kube wait --for condition=Ready --timeout 20s node/node
     # Pods are refused until the controllers have made this account.
-    wait_for 180 kube get serviceaccount default
+    wait_for kube get serviceaccount default
 }
 
 # An orderly shutdown is slow, and the data is throw-away.
@@ -208,5 +208,5 @@ stop() {
     local name
     for name in node kube-scheduler kube-controller-manager kube-apiserver etcd netns; do halt $name KILL; done
     rm -f api-is-up
-    wait_for 60 cgroup_gone
+    wait_for cgroup_gone
 }

@@ -2,7 +2,7 @@
 # a second factor, and allows two sessions on a connection. Settings: PORT.
 # shellcheck shell=bash
 PACKAGES=(openssh-server openssh-client)
-PORT=${PORT:-16822}
+PORT=${PORT:-16802}
 
 start() {
     mkdir -p /run/sshd
@@ -33,8 +33,8 @@ CONF
     publish SSH_DESTINATION="$JOB_USER@127.0.0.1" SSH_PORT="$PORT" SSH_KEY="$DIR/user_key" \
         SSH_KNOWN_HOSTS="$DIR/known_hosts" SSH_TWO_FACTOR_PORT="$strict" SSH_SECOND_KEY="$DIR/second_key"
     spawn sshd /usr/sbin/sshd -D -e -f "$DIR/sshd_config"
-    wait_for 30 listening "$PORT"
-    wait_for 30 listening "$strict"
+    wait_for listening "$PORT"
+    wait_for listening "$strict"
 }
 
 stop() { halt sshd; }

@@ -1,5 +1,5 @@
 # A one-node Slurm behind its own imitation of Torque's qsub, qstat, qdel and pbsnodes.
-# Settings: PORT (and PORT+1), CPUS.
+# Settings: those of slurm.sh.
 # shellcheck shell=bash
 PORT=${PORT:-16827}
 source "$RECIPES/slurm.sh"

@@ -3,16 +3,18 @@
 pytestmark = REAL
 
 @pytest.fixture(scope="module")
-def slurm():
-    with real_system("slurm") as system:
+def arc():
+    with real_system("arc") as system:
         yield system
 """
 
 import contextlib
-import fcntl
+import errno
 import os
+import secrets
 import shlex
 import shutil
+import socket
 import subprocess
 import tempfile
 from dataclasses import dataclass
@@ -22,14 +24,13 @@ import pytest
 
 from tests.support.needs import ROOT, missing
 
-# Their ports are fixed, so one worker runs them all. The time-out allows for waiting on another test run.
+# One worker runs them all, since several at once would crowd out the other tests.
 REAL = [pytest.mark.server, pytest.mark.xdist_group("batch"), pytest.mark.timeout(600)]
 PYTHON = "/usr/bin/python3"
 
 _NOT_INSTALLED = 3
-_NETWORK = "/proc/thread-self/ns/net"
-_first_network = os.readlink(_NETWORK)
-_started = {}
+# No recipe listens on more than this many, which start at its PORT.
+_PORTS = 8
 
 
 @dataclass
@@ -70,34 +71,46 @@ def over_ssh(settings, sshd):
 
 @contextlib.contextmanager
 def real_system(name, **settings):
-    """Starts it, or shares the one that this process has. Another process waits until it has stopped.
-
-    To avoid a deadlock, take several in alphabetical order, but sshd last. `settings` are the recipe's.
-    """
-    if name in _started:
-        assert not settings, f"{name} has been started without these"
-        yield _started[name]
-        return
+    """Starts one of its own, with new ports and a new folder. `settings` are the recipe's."""
     if os.geteuid():
         missing(name, "its tests need root")
-    with open(f"/run/lock/dirac-wms-{name}.lock", "a") as lock:
-        # Another network namespace has ports of its own.
-        if os.readlink(_NETWORK) == _first_network:
-            fcntl.flock(lock, fcntl.LOCK_EX)
+    with _held_ports() as port:
         # Short, and open to other accounts, unlike pytest's.
         folder = Path(tempfile.mkdtemp(prefix=f"{name}-", dir="/tmp"))
         try:
-            started = _script(name, "start", folder, **settings)
+            started = _script(name, "start", folder, PORT=str(port), **settings)
             if started.returncode == _NOT_INSTALLED:
                 missing(name, f"run scripts/batch-system {name} install")
             assert started.returncode == 0, started.stderr
             pairs = (shlex.split(line)[1].split("=", 1) for line in started.stdout.splitlines())
-            _started[name] = RealSystem(folder, dict(pairs))
-            yield _started[name]
+            yield RealSystem(folder, dict(pairs))
         finally:
-            _started.pop(name, None)
             _script(name, "stop", folder)
             shutil.rmtree(folder, ignore_errors=True)
+
+
+@contextlib.contextmanager
+def _held_ports():
+    """The first of a run of free ports.
+
+    A fixed one may belong to an outgoing connection, even a minute after its end, or to an earlier run's
+    daemon. These stay bound, so the kernel gives them to nobody, but a daemon that asks can listen on them.
+    """
+    while True:
+        first = 20_000 + secrets.randbelow(10_000)
+        with contextlib.ExitStack() as stack:
+            try:
+                for port in range(first, first + _PORTS):
+                    holder = stack.enter_context(socket.socket())
+                    holder.bind(("127.0.0.1", port))
+                    # Only now, or it could have shared the port with another holder.
+                    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            except OSError as error:
+                if error.errno != errno.EADDRINUSE:
+                    raise
+                continue
+            yield first
+            return
 
 
 def _script(*words, **settings):
