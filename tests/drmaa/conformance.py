@@ -6,6 +6,7 @@ prints what each case observed, as JSON. `@expects` has what the specification a
 silent, what programs rely on. Each case has a process, a session and a folder, and they overlap.
 """
 
+import fcntl
 import importlib
 import json
 import multiprocessing
@@ -67,6 +68,13 @@ def reach(job, state):
     while (found := drmaa.Session.jobStatus(job)) != state and time.monotonic() < deadline:
         time.sleep(0.2)
     return found
+
+
+def await_forgetting(job):
+    """Grid Engine forgets a job a moment after it has reported its end, and can hold it until then."""
+    deadline = time.monotonic() + PATIENCE
+    while not outcome(drmaa.Session.control, job, "hold") and time.monotonic() < deadline:
+        time.sleep(0.2)
 
 
 def ending(job):
@@ -361,10 +369,7 @@ def hold_and_release_of_a_running_job(s):
 @expects(["HoldInconsistentState", None])
 def control_of_an_ended_job(s):
     s.synchronize([job := run()], PATIENCE)
-    deadline = time.monotonic() + 3
-    # Grid Engine forgets a job a moment after it has reported its end.
-    while not outcome(s.control, job, "hold") and time.monotonic() < deadline:
-        time.sleep(0.2)
+    await_forgetting(job)
     return [outcome(s.control, job, action) for action in ("hold", "terminate")]
 
 
@@ -445,7 +450,7 @@ def reconnecting(s):
 def reconnecting_after_the_end(s):
     job, contact = run("exit 4"), s.contact
     s.synchronize([job], PATIENCE)
-    time.sleep(2)
+    await_forgetting(job)
     s.exit()
     s.initialize(contact)
     return outcome(ending, job)
@@ -475,6 +480,15 @@ def transfer_files(s):
     return outcome(lambda: printed("cat", inputPath=":in", transferFiles="ioe"))
 
 
+def under_lock(action, how):
+    def locked(*arguments):
+        with open(__file__) as lock:
+            fcntl.flock(lock, how)
+            return action(*arguments)
+
+    return staticmethod(locked)
+
+
 def observe(name):
     os.chdir(tempfile.mkdtemp(prefix=f"{name}-", dir=sys.argv[2]))
     os.chmod(".", 0o755)
@@ -490,10 +504,11 @@ def observe(name):
 
 if __name__ == "__main__":
     drmaa = importlib.import_module(sys.argv[1])
+    if sys.argv[1] == "drmaa":
+        # Grid Engine's library stops its event client by a number that a new session may just have got.
+        drmaa.Session.initialize = under_lock(drmaa.Session.initialize, fcntl.LOCK_SH)
+        drmaa.Session.exit = under_lock(drmaa.Session.exit, fcntl.LOCK_EX)
     names = sys.argv[3:] or list(CASES)[::-1]
     with multiprocessing.get_context("fork").Pool(AT_ONCE, maxtasksperchild=1) as pool:
         seen = dict(zip(names, pool.map(observe, names, chunksize=1), strict=True))
-        # On a busy machine Grid Engine's library may lose its thread for events, and that session is void.
-        for name in [name for name in names if "The event client has not been started" in str(seen[name])]:
-            seen[name] = pool.apply(observe, [name])
     print(json.dumps(seen))

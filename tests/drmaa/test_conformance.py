@@ -5,7 +5,6 @@ import os
 import re
 import subprocess
 import sys
-import tempfile
 
 import pytest
 
@@ -81,7 +80,8 @@ def test_grid_engine_conforms(grid_engine, tmp_path):
 @on_the_real_thing
 def test_direct_mode_works_in_place(grid_engine, tmp_path):
     names = "works_in_the_working_directory", "bulk_jobs", "exit_status_and_signal", "time_limits"
-    with Cluster(tmp_path) as cluster, tempfile.TemporaryDirectory(dir=grid_engine.folder) as spool:
+    spool = str(grid_engine.folder / "spool-direct")
+    with Cluster(tmp_path) as cluster:
         ce = {"type": "sge", "mode": "direct", "spool": spool, "python": PYTHON, "poll_seconds": 1}
         ce |= {"environment": grid_engine.environment, "total_cpus": 100, "submissions_per_minute": 6000}
         ce["shared_file_systems"] = [{"name": "lab", "paths": [str(cluster.work)]}]
