@@ -193,6 +193,8 @@ class Contract:
             until(
                 lambda: {each["State"] for each in cluster.client.pilots(site=site)} == {"ended"}, "its end"
             )
+            # A quick pilot can be done before its agent has told the server its id.
+            until(lambda: cluster.client.parameters(job)[0]["Parameters"].get("LocalBatchId"), "its id")
         finally:
             agent.terminate()
             agent.wait()

@@ -65,7 +65,7 @@ def sudo_rule(system):
     """The manual's rule, which lets AGENT_USER run commands as the system's user and as nobody else."""
     if subprocess.run(["id", AGENT_USER], capture_output=True).returncode:
         system.run("/usr/sbin/useradd", "--no-create-home", AGENT_USER)
-    rule = Path("/etc/sudoers.d/dirac-wms-batch-test")
+    rule = Path("/etc/sudoers.d", f"dirac-wms-test-{system.folder.name}")
     rule.write_text(f"{AGENT_USER} ALL=({system.user}) NOPASSWD: /bin/sh\n")
     rule.chmod(0o440)
     try:

@@ -7,26 +7,19 @@ import pwd
 import signal
 import subprocess
 from collections import Counter
+from contextlib import suppress
 
 import pytest
 
 from dirac_wms.agents.direct.folder import Folder
 from dirac_wms.wire.transport import Connection
 from tests.batch.direct_trial import offline_ce
-from tests.support.batch import PYTHON, REAL, real_system
-from tests.support.cluster import Cluster, setting, until
+from tests.support.batch import PYTHON, REAL
+from tests.support.cluster import Cluster, file_sizes, setting, until
 
 pytestmark = [*REAL, pytest.mark.e2e]
 
 _numbers = itertools.count()
-
-
-@pytest.fixture(scope="module")
-def slurm():
-    with real_system("slurm") as system:
-        (system.folder / "scratch").mkdir()
-        (system.folder / "scratch").chmod(0o1777)
-        yield system
 
 
 class Site:
@@ -35,10 +28,13 @@ class Site:
     def __init__(self, cluster, slurm):
         self.cluster, self.slurm = cluster, slurm
         self.spool = slurm.folder / f"spool-{next(_numbers)}"
+        self.scratch = slurm.folder / "scratch"
+        self.scratch.mkdir(exist_ok=True)
+        self.scratch.chmod(0o1777)
         self.agent = None
 
     def start(self, **changes):
-        folders = {"spool": str(self.spool), "scratch": str(self.slurm.folder / "scratch")}
+        folders = {"spool": str(self.spool), "scratch": str(self.scratch)}
         ce = offline_ce(self.slurm, **{"type": "slurm", "slots": 4, **folders, **changes})
         config = self.cluster.write("agent.yaml", json.dumps({"site": "here", "ces": [ce]}))
         self.agent = self.cluster.spawn("agent", "--config", config, "--state", self.cluster.folder / "agent")
@@ -79,8 +75,6 @@ def site(slurm, tmp_path):
         (tmp_path / "disk").mkdir()
         cluster.start_server(setting("storage_elements", [{"name": "disk", "url": f"{tmp_path}/disk"}]))
         yield Site(cluster, slurm)
-    slurm.run("sh", "-c", "squeue -h --format=%A | xargs -r scancel")
-    until(lambda: not slurm.run("squeue", "-h"), "Slurm's queue to be empty")
 
 
 def test_a_job_with_no_network_gets_its_inputs_and_returns_everything(site):
@@ -135,7 +129,12 @@ def test_a_job_ends_while_the_agent_is_dead_and_is_not_run_again(site):
     (login,) = (cluster.folder / "agent").glob("direct/*/pilot.json")
     (record,) = login.parent.glob("*.job")
     saved = json.loads(record.read_text())
-    spooled = b"".join(path.read_bytes() for path in folder.rglob("*") if path.is_file())
+    spooled = b""
+    for path in file_sizes(folder):
+        # The pilot writes its heartbeat under one name, and then renames it.
+        with suppress(FileNotFoundError):
+            spooled += path.read_bytes()
+    assert saved["name"].encode() in spooled
     for secret in (json.loads(login.read_text())["token"], saved["job"]["key"], cluster.endpoint.token):
         assert secret.encode() not in spooled
     site.agent.kill()
@@ -204,6 +203,19 @@ def test_groups_of_nodes_and_gpus_are_really_given(site):
     job = cluster.submit(cluster.script_job("echo $CUDA_VISIBLE_DEVICES", "GPUs = 1;"))
     cluster.await_state(job, "Outputready")
     assert cluster.output(job) == "1\n"
+
+
+def test_the_tasks_that_srun_starts_on_several_nodes_meet(site):
+    cluster = site.cluster
+    site.start(
+        queue="nodes", node_types={"quick": {"nodes": 2, "cores": 8, "selector": "fast"}}, python=PYTHON
+    )
+    # srun would listen on every address.
+    script = f"""export LD_PRELOAD={site.slurm.environment["LOOPBACK_SO"]}
+        srun sh -c 'echo $(dirac-wms-job meet up --tasks $SLURM_NTASKS --message $SLURMD_NODENAME)'"""
+    job = cluster.submit(cluster.script_job(script, 'NodeGroups = {"2:quick:ppn=2"};'))
+    cluster.await_state(job, "Outputready")
+    assert cluster.output(job).splitlines() == ["0 fast1 1 fast1 2 fast2 3 fast2"] * 4
 
 
 def test_a_refused_job_is_handed_back_in_slurms_words(site):

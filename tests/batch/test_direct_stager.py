@@ -1,5 +1,6 @@
 """What passes through the spool besides a job's files, end to end on a stand-in for PBS."""
 
+import os
 import subprocess
 import sys
 
@@ -28,9 +29,11 @@ def is_stopped(pid):
 
 
 def test_a_job_is_followed_and_suspended_and_tells_its_status(cluster):
+    # Not a loop of sleeps: a shell whose child is stopped between vfork and exec never shows as stopped.
+    os.mkfifo(gate := cluster.work / "gate")
     script = f"""
         echo early; dirac-wms-job status begun; echo $$ >{cluster.work}/pid
-        until [ -e {cluster.work}/go ]; do sleep 0.05; done
+        read word <{gate}
         echo late; dirac-wms-job status over
     """
     job = cluster.submit(cluster.script_job(script))
@@ -40,11 +43,11 @@ def test_a_job_is_followed_and_suspended_and_tells_its_status(cluster):
     (ce,) = cluster.client.sites()[0]["CEs"]
     assert (ce["Pilots"], ce["QueuedPilots"], ce["BusyCores"]) == (1, 0, 1)
     follower = cluster.spawn("logs", job, "--follow", stdout=subprocess.PIPE, text=True)
-    with follower.stdout as lines:
+    with follower.stdout as lines, gate.open("r+b", buffering=0) as opener:
         assert lines.readline() == "early\n"
         cluster.cli("suspend", job)
         until(lambda: is_stopped(pid), "it to stop")
-        cluster.write("go", "")
+        opener.write(b"go\n")
         cluster.cli("resume", job)
         assert lines.read() == "late\n"
     assert cluster.await_state(job, "Outputready")["ApplicationStatus"] == "over"

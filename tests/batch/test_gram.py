@@ -18,7 +18,7 @@ from dirac_wms.agents.batch.grid_security import tls_context
 from tests.batch.contract import GONE, Contract
 from tests.batch.remote import credential, dead_port, private_file, with_options
 from tests.support.batch import PYTHON, REAL, real_system
-from tests.support.cluster import is_alive, until
+from tests.support.cluster import file_sizes, is_alive, until
 
 pytestmark = REAL
 
@@ -74,7 +74,7 @@ class TestGram(Contract):
         assert "cancelled" in later.await_state(ref, State.ENDED).reason
         later.system.clean([ref])
         later.await_state(ref, State.MISSING)
-        assert not list(gram.folder.rglob(f"{ref.name}.log"))
+        assert f"{ref.name}.log" not in {path.name for path in file_sizes(gram.folder)}
 
     def test_a_job_is_not_committed_until_its_contact_is_noted(self, ce, bench_for, monkeypatch):
         keep_receipt = delivery.keep_receipt

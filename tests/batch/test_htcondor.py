@@ -22,12 +22,6 @@ def condor():
         yield system
 
 
-@pytest.fixture(scope="module")
-def sshd(condor):
-    with real_system("sshd") as system:
-        yield system
-
-
 def ad(condor, job):
     return json.loads(condor.run("condor_q", "-allusers", "-json", job.batch_id))[0]
 

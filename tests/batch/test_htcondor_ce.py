@@ -1,5 +1,6 @@
 """Against real HTCondor daemons that are set up as a CE."""
 
+import glob
 import json
 import os
 import secrets
@@ -52,10 +53,15 @@ def ads(site, job):
     return sorted(json.loads(listing or "[]"), key=lambda ad: ad["ClusterId"])
 
 
+def in_spool(site, pattern):
+    """Unlike Path.glob, it bears the folders that the schedd is removing."""
+    return [Path(path) for path in glob.glob(f"{site.folder}/spool/{pattern}", recursive=True)]
+
+
 def await_no_trace(site, job):
     until(lambda: not ads(site, job), "the job to leave the queue")
     cluster = job.batch_id.partition(".")[0]
-    until(lambda: not list((site.folder / "spool").rglob(f"cluster{cluster}.*")), "its spool to go")
+    until(lambda: not in_spool(site, f"**/cluster{cluster}.*"), "its spool to go")
 
 
 def change_worker(monkeypatch, tmp_path, spool):
@@ -104,10 +110,7 @@ class TestHtcondorCe(Contract):
         unread = bench.submit(bench.job())
         assert [bench.await_state(each, State.ENDED).exit_code for each in (job, unread)] == [0, 0]
         submitted = ads(site, job)[0]
-        spooled = [
-            path.read_text()
-            for path in (site.folder / "spool").glob(f"*/*/cluster{submitted['ClusterId']}.*/*")
-        ]
+        spooled = [path.read_text() for path in in_spool(site, f"*/*/cluster{submitted['ClusterId']}.*/*")]
         assert any(body in text for text in spooled)
         if landlock.features():
             # A CE that names another folder for the log gets nothing written there.

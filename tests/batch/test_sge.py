@@ -39,12 +39,6 @@ def sge():
         yield system
 
 
-@pytest.fixture(scope="module")
-def sshd(sge):
-    with real_system("sshd") as system:
-        yield system
-
-
 def details(sge, job):
     return dict(re.findall(r"^(\w[\w ]*): +(.*)$", sge.run("qstat", "-j", job.batch_id), re.MULTILINE))
 

@@ -12,8 +12,8 @@ from dirac_wms.agents.batch.base import State
 from tests.batch.contract import GONE, Bench, Contract
 from tests.batch.direct_trial import offline_ce, run_one_and_kill_one
 from tests.batch.ordinary import AGENT_USER, Login, sudo_rule
-from tests.support.batch import REAL, over_ssh, real_system
-from tests.support.cluster import Cluster, is_alive, until
+from tests.support.batch import REAL, over_ssh
+from tests.support.cluster import is_alive, until
 
 pytestmark = REAL
 
@@ -29,18 +29,6 @@ said = subprocess.run(["ssh", "-S", socket, "-O", "check", "x"], capture_output=
 print(socket, re.search("pid=([0-9]+)", said.stderr)[1], flush=True)
 os.kill(os.getpid(), signal.SIGKILL)
 """
-
-
-@pytest.fixture(scope="module")
-def slurm():
-    with real_system("slurm") as system:
-        yield system
-
-
-@pytest.fixture(scope="module")
-def sshd(slurm):
-    with real_system("sshd") as system:
-        yield system
 
 
 @pytest.fixture
@@ -147,28 +135,24 @@ def test_the_completion_log_is_found_and_followed(bench_for):
 
 
 @pytest.mark.e2e
-def test_the_flags_are_enough_for_an_ordinary_account(slurm, tmp_path):
-    with Cluster(tmp_path) as cluster:
-        cluster.start_server()
-        login = Login(cluster, slurm, slurm.user)
-        with login.running("agent", "--site", "north", "--ce", "slurm") as agent:
-            job = cluster.submit('Executable = "/usr/bin/id"; Arguments = "-un";')
-            cluster.await_state(job, "Outputready")
-        assert (agent.returncode, cluster.output(job)) == (0, f"{slurm.user}\n")
-        (pilot,) = cluster.json("pilots")
-        assert pilot["BatchID"] in cluster.cli("pilots", "--site", "north").stdout
-        shown = slurm.run("scontrol", "show", "job", pilot["BatchID"])
-        assert "JobState=RUNNING" in shown and "TimeLimit=1-00:00:00" in shown
-        (settings,) = login.home.glob(".local/state/dirac-wms/*/pilots/*/pilot.json")
-        script = slurm.run("scontrol", "write", "batch_script", pilot["BatchID"], "-")
-        assert json.loads(settings.read_text())["token"] not in script + shown
-        slurm.run("scancel", pilot["BatchID"])
+def test_the_flags_are_enough_for_an_ordinary_account(slurm, cluster):
+    login = Login(cluster, slurm, slurm.user)
+    with login.running("agent", "--site", "north", "--ce", "slurm") as agent:
+        job = cluster.submit('Executable = "/usr/bin/id"; Arguments = "-un";')
+        cluster.await_state(job, "Outputready")
+    assert (agent.returncode, cluster.output(job)) == (0, f"{slurm.user}\n")
+    (pilot,) = cluster.json("pilots")
+    assert pilot["BatchID"] in cluster.cli("pilots", "--site", "north").stdout
+    shown = slurm.run("scontrol", "show", "job", pilot["BatchID"])
+    assert "JobState=RUNNING" in shown and "TimeLimit=1-00:00:00" in shown
+    (settings,) = login.home.glob(".local/state/dirac-wms/*/pilots/*/pilot.json")
+    script = slurm.run("scontrol", "write", "batch_script", pilot["BatchID"], "-")
+    assert json.loads(settings.read_text())["token"] not in script + shown
 
 
 @pytest.mark.e2e
-def test_an_ordinary_agent_follows_the_hidden_jobs_of_the_accounts_that_sudo_allows(slurm, tmp_path):
-    with Cluster(tmp_path) as cluster, sudo_rule(slurm):
-        cluster.start_server()
+def test_an_ordinary_agent_follows_the_hidden_jobs_of_the_accounts_that_sudo_allows(slurm, cluster):
+    with sudo_rule(slurm):
         login = Login(cluster, slurm, AGENT_USER)
         (login.home / "map").write_text(f"ana {slurm.user}\nbob nobody\n")
         ana, bob = ({"DIRAC_WMS_TOKEN": cluster.client.create_token(name)} for name in ("ana", "bob"))

@@ -6,28 +6,12 @@ import shutil
 import pytest
 
 from tests.batch.contract import start_agent
-from tests.support.batch import REAL, real_system
-from tests.support.cluster import Cluster, until
+from tests.support.batch import REAL
+from tests.support.cluster import until
 
 pytestmark = [*REAL, pytest.mark.e2e]
 
 TRUE = 'Executable = "/bin/true";'
-
-
-@pytest.fixture(scope="module")
-def slurm():
-    with real_system("slurm") as system:
-        yield system
-
-
-@pytest.fixture
-def cluster(slurm, tmp_path):
-    with Cluster(tmp_path) as cluster:
-        cluster.start_server()
-        yield cluster
-    for partition in ("main", "closed", "nodes"):
-        slurm.run("scancel", f"--partition={partition}")
-    until(lambda: not slurm.run("squeue", "-h"), "an empty queue")
 
 
 def ce(slurm, **changes):
@@ -89,15 +73,21 @@ def test_a_size_that_slurm_will_not_start_is_explained_and_holds_up_no_other(slu
     # One type of node has the cores, and the other has the GPUs.
     odd = cluster.submit(f"{TRUE} NumberOfProcessors = 32; GPUs = 1;")
     start_agent(cluster, ce(slurm, queue="nodes"))
-    until(lambda: "won't start a pilot of 32 cores, 1 GPU" in cluster.cli("why", odd).stdout, "the reason")
-    assert "configuration is not available" in cluster.cli("why", odd).stdout
+    words = "won't start a pilot of 32 cores, 1 GPU"
+    why = until(lambda: words in (said := cluster.cli("why", odd).stdout) and said, "the reason")
+    assert "configuration is not available" in why
     cluster.await_state(cluster.submit(f"{TRUE} GPUs = 1;"), "Outputready")
     cluster.await_state(cluster.submit(TRUE), "Outputready")
 
 
 def test_sizes_take_turns_in_a_short_queue_and_direct_mode_knows_the_largest_node(slurm, cluster):
+    def waiting():
+        return cluster.client.jobs(status="Waiting")
+
     for cores in (1, 4):
         cluster.submit(f'{TRUE} Parameters = 9; NumberOfProcessors = {cores}; CEName = "here/slurm";')
+    # An agent that saw only the first campaign would rightly fill the queue for it.
+    until(lambda: sum(bool(job.get("ParentID")) for job in waiting()) == 18, "both to be split")
     direct = ce(slurm, name="direct", mode="direct", run_as="", work_folder="", queue="closed")
     start_agent(cluster, ce(slurm, queue="closed", max_queued_pilots=2), direct)
     until(lambda: len(queued(slurm)) >= 2 and reasons(cluster)["direct"] == "", "pilots")

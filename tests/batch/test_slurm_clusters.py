@@ -176,6 +176,7 @@ def test_pilots_ask_for_less_where_the_limit_can_be_read_and_are_explained_where
         cluster.await_state(runs, "Outputready")
         first = cluster.client.pilots(site="open")[-1]
         assert "where 3600 s are allowed" in first["Reason"] and words in first["Reason"]
+        until(lambda: cluster.client.pilots(site="closed"), "the second agent's pilot")
         until(lambda: words in cluster.client.pilots(site="closed")[0]["Reason"], "the pilot's reason")
         until(lambda: words in cluster.cli("sites").stdout, "the site's reason")
         assert (
@@ -195,6 +196,7 @@ def test_a_job_that_a_sibling_takes_is_followed_to_its_end(slurm, bench_for):
     failing, sleeping = bench.submit(bench.job("exit 3")), bench.submit(bench.job(SLEEP))
     assert bench.await_state(failing, *GONE).exit_code == 3
     bench.await_state(sleeping, State.RUNNING)
-    assert shown(slurm, "%T", "--all", "--states=all", f"--name={sleeping.name}") == ["REVOKED"]
+    at_home = ("--all", "--states=all", f"--name={sleeping.name}")
+    until(lambda: shown(slurm, "%T", *at_home) == ["REVOKED"], "home to hear of its start")
     bench_for().system.cancel([sleeping])
     assert bench.await_state(sleeping, *GONE).reason == "CANCELLED"

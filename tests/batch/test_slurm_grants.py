@@ -6,27 +6,12 @@ import pytest
 
 from tests.batch.contract import start_agent
 from tests.batch.direct_trial import offline_ce
-from tests.support.batch import REAL, real_system
-from tests.support.cluster import Cluster, until
+from tests.support.batch import REAL
+from tests.support.cluster import until
 
 pytestmark = [*REAL, pytest.mark.e2e]
 
 NO_RETRY = 'Executable = "/bin/true"; RetryCount = 0; ShallowRetryCount = 0;'
-
-
-@pytest.fixture(scope="module")
-def slurm():
-    with real_system("slurm") as system:
-        yield system
-
-
-@pytest.fixture
-def cluster(slurm, tmp_path):
-    with Cluster(tmp_path) as cluster:
-        cluster.start_server()
-        yield cluster
-    slurm.run("scancel", "--partition=main")
-    until(lambda: not slurm.run("squeue", "-h"), "an empty queue")
 
 
 def reason(cluster):
@@ -51,6 +36,6 @@ def test_in_direct_mode_a_bad_scratch_folder_spends_no_retry(slurm, cluster):
     job = cluster.submit(NO_RETRY)
     until(lambda: "Not a directory" in reason(cluster), "the site to say so")
     closed.unlink()
-    closed.mkdir()
+    closed.mkdir(exist_ok=True)  # an attempt may just have made it
     assert cluster.await_state(job, "Outputready")["Attempts"] > 1
     assert "scratch" in cluster.cli("history", job).stdout

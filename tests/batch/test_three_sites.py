@@ -13,6 +13,7 @@ import threading
 
 import pytest
 
+from dirac_wms.services.scheduling.run_times import SHORT_SECONDS
 from tests.support.batch import REAL, real_system
 from tests.support.cluster import Cluster, setting, until
 from tests.support.htcondor_ce import htcondor_ce_settings
@@ -27,8 +28,10 @@ LOGIN, WORKER = "10.1.0.1", "10.1.0.2"
 FILES = 9
 SELECT = """#!/bin/sh\nawk '$2 % 7 == 0 { print $1, $2 / 7 }' "$@" >selected.txt\n"""
 # Each site has one slot, and the test answers no subjob until all three sites are running one.
+# A pilot would take very short jobs ahead, and each that it handed back would count as an attempt.
 SUBJOB = """\
 #!/bin/bash
+sleep {short}
 [ "$DIRAC_WMS_SITE" = slurm ] && test={login} || test=127.0.0.1
 exec 3<>/dev/tcp/$test/{port} && echo "$DIRAC_WMS_SITE" >&3 && cat <&3 || exit
 sh select.sh $(cat "$DIRAC_WMS_INPUT_LIST")
@@ -68,7 +71,9 @@ def test_a_campaign_runs_at_three_sites_at_once_and_merges_to_the_bytes_of_a_loc
             stored = cluster.client.put_data(cluster.write(name, text), f"/exp/raw/{name}", element="dav")
             assert [replica["Element"] for replica in stored[0]["Replicas"]] == ["dav"]
         subprocess.run([cluster.write("select.sh", SELECT), *names], cwd=cluster.work, check=True)
-        cluster.write("subjob.sh", SUBJOB.format(login=LOGIN, port=meeting.server_address[1]))
+        cluster.write(
+            "subjob.sh", SUBJOB.format(login=LOGIN, port=meeting.server_address[1], short=SHORT_SECONDS)
+        )
         campaign = cluster.submit(
             'Executable = "subjob.sh"; InputSandbox = "select.sh"; OutputSandbox = "selected.txt";'
             'InputData = "/exp/raw/*.txt"; FilesPerJob = 1; Merge = true;'

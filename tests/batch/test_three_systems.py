@@ -5,6 +5,7 @@ import json
 
 import pytest
 
+from dirac_wms.services.scheduling.run_times import SHORT_SECONDS
 from tests.support.batch import REAL, real_system
 from tests.support.cluster import Cluster, until
 
@@ -12,7 +13,9 @@ pytestmark = [*REAL, pytest.mark.e2e]
 
 EVENTS, EVENTS_PER_JOB = 1003, 100
 # Each site has one slot, so no subjob gets past the wait until all three sites are running one.
+# A pilot would take very short jobs ahead, and each that it handed back would count as an attempt.
 SIMULATE = """\
+sleep {short}
 touch {meeting}/$1
 until [ $(ls {meeting} | wc -l) -ge 3 ]; do sleep 0.1; done
 for event in $(seq $1 $(($1 + $2 - 1))); do printf %s $event | sha1sum; done >hits.txt
@@ -31,7 +34,7 @@ def test_a_campaign_runs_on_three_systems_at_once_and_merges(tmp_path):
         meeting.chmod(0o777)
         cluster.start_server()
         jdl = cluster.script_job(
-            SIMULATE.format(meeting=meeting),
+            SIMULATE.format(meeting=meeting, short=SHORT_SECONDS),
             f"Splittable = true; NbEvents = {EVENTS}; EventsPerJob = {EVENTS_PER_JOB};"
             'Arguments = "%(FirstEvent)s %(NbEvents)s"; OutputSandbox = "hits.txt";',
         )

@@ -18,22 +18,10 @@ from dirac_wms.agents.batch.runner import Runner
 from dirac_wms.agents.batch.ssh import is_open
 from dirac_wms.agents.settings import CeSettings
 from tests.batch.contract import start_agent
-from tests.support.batch import REAL, over_ssh, real_system
-from tests.support.cluster import Cluster, until
+from tests.support.batch import REAL, over_ssh
+from tests.support.cluster import until
 
 pytestmark = REAL
-
-
-@pytest.fixture(scope="module")
-def slurm():
-    with real_system("slurm") as system:
-        yield system
-
-
-@pytest.fixture(scope="module")
-def sshd(slurm):
-    with real_system("sshd") as system:
-        yield system
 
 
 class Person:
@@ -133,7 +121,7 @@ def test_the_users_own_control_master_is_used(person, tmp_path, monkeypatch):
 
 
 @pytest.mark.e2e
-def test_a_dropped_connection_loses_nothing(slurm, person, tmp_path):
+def test_a_dropped_connection_loses_nothing(slurm, person, cluster):
     # The first sbatch submits its job, and then never answers.
     stalled, folder = slurm.work / "stalled", Path(tempfile.mkdtemp(dir=slurm.folder))
     stall = (
@@ -147,37 +135,34 @@ def test_a_dropped_connection_loses_nothing(slurm, person, tmp_path):
     quick = {"poll_seconds": 0.3, "max_idle_seconds": 0.3, "environment": environment}
     ce = slurm.settings(type="slurm", **quick) | person.ce
 
-    with Cluster(tmp_path) as cluster:
-        cluster.start_server()
+    def reason():
+        return "".join(each["Reason"] for site in cluster.client.sites() for each in site["CEs"])
 
-        def reason():
-            return "".join(each["Reason"] for site in cluster.client.sites() for each in site["CEs"])
+    def login_request():
+        return until(lambda: "A login is needed" in (words := reason()) and words, "a request to log in")
 
-        def login_request():
-            return until(lambda: "A login is needed" in (words := reason()) and words, "a request to log in")
+    first, agent = cluster.submit('Executable = "/bin/true";'), start_agent(cluster, ce)
+    request, config = login_request(), cluster.write("doctor.yaml", json.dumps({"ces": [ce]}))
+    command = re.search(r"`(.*)`", request)[1]
+    assert shlex.split(command)[:4] == ["ssh", "-fNM", "-S", person.socket]
+    for code, *words in ([0, "sites"], [0, "why", first], [1, "doctor", "--config", config]):
+        assert command in cluster.cli(*words, code=code).stdout, words
+    assert (person.connections(), cluster.client.pilots()) == (0, [])
 
-        first, agent = cluster.submit('Executable = "/bin/true";'), start_agent(cluster, ce)
-        request, config = login_request(), cluster.write("doctor.yaml", json.dumps({"ces": [ce]}))
-        command = re.search(r"`(.*)`", request)[1]
-        assert shlex.split(command)[:4] == ["ssh", "-fNM", "-S", person.socket]
-        for code, *words in ([0, "sites"], [0, "why", first], [1, "doctor", "--config", config]):
-            assert command in cluster.cli(*words, code=code).stdout, words
-        assert (person.connections(), cluster.client.pilots()) == (0, [])
+    person.obey(request)
+    until((stalled / "sent").exists, "a submission")
+    person.drop()
+    request = login_request()
+    assert cluster.await_state(first, "Outputready")["Attempts"] == 1
+    until(lambda: not slurm.run("squeue", "-h"), "the pilot to end")
 
-        person.obey(request)
-        until((stalled / "sent").exists, "a submission")
-        person.drop()
-        request = login_request()
-        assert cluster.await_state(first, "Outputready")["Attempts"] == 1
-        until(lambda: not slurm.run("squeue", "-h"), "the pilot to end")
-
-        second = cluster.submit('Executable = "/bin/true";')
-        person.obey(request)
-        assert cluster.await_state(second, "Outputready")["Attempts"] == 1
-        until(lambda: not list(slurm.work.glob("dw*")), "the pilots' folders to go")
-        agent.terminate()
-        agent.wait()
-        ran_in = [cluster.client.parameters(job)[0]["Parameters"]["LocalBatchId"] for job in (first, second)]
-        assert sorted(each["BatchID"] for each in cluster.client.pilots()) == sorted(ran_in)
-        assert "failed; pausing" not in cluster.logs()
-        assert (is_open(person.socket), person.connections()) == (True, 2)
+    second = cluster.submit('Executable = "/bin/true";')
+    person.obey(request)
+    assert cluster.await_state(second, "Outputready")["Attempts"] == 1
+    until(lambda: not list(slurm.work.glob("dw*")), "the pilots' folders to go")
+    agent.terminate()
+    agent.wait()
+    ran_in = [cluster.client.parameters(job)[0]["Parameters"]["LocalBatchId"] for job in (first, second)]
+    assert sorted(each["BatchID"] for each in cluster.client.pilots()) == sorted(ran_in)
+    assert "failed; pausing" not in cluster.logs()
+    assert (is_open(person.socket), person.connections()) == (True, 2)

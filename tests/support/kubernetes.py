@@ -15,6 +15,7 @@ import urllib.request
 import yaml
 
 from tests.support.batch import real_system
+from tests.support.cluster import until
 from tests.support.namespaces import entered
 from tests.support.needs import ROOT
 
@@ -38,10 +39,18 @@ class Kubernetes:
         """The namespace is made on first use."""
         if namespace not in self._kubeconfigs:
             self.apply("kubernetes-role.yaml", namespace)
+            until(lambda: self._is_ready(namespace), "the namespace")
             user = {"token": self.token(namespace)}
             self._kubeconfigs[namespace] = self.kubeconfig(self.folder / f"{namespace}.conf", user, namespace)
         own = {"kubeconfig": self._kubeconfigs[namespace], "image": self._environment["KUBE_IMAGE"]}
         return {"type": "kubernetes", "options": own | dict(options), **changes}
+
+    def _is_ready(self, namespace):
+        """The API server learns of a new Role a moment later, and a controller makes the Pods' account."""
+        right = {"namespace": namespace, "verb": "create", "group": "batch", "resource": "jobs"}
+        spec = {"user": f"system:serviceaccount:{namespace}:agent", "resourceAttributes": right}
+        review = self.call("POST", "/apis/authorization.k8s.io/v1/subjectaccessreviews", {"spec": spec})
+        return review["status"]["allowed"] and "default" in self.objects("serviceaccounts", namespace)
 
     def apply(self, example, namespace):
         """A file of config/, for that namespace."""

@@ -1,5 +1,7 @@
 """PBS Pro's qsub, qstat and qdel. Quirk `history` is the server's job_history_enable."""
 
+import time
+
 import pbs_family as family
 from queue_server import USER, Refusal, complain, parse_options
 
@@ -108,6 +110,9 @@ def qdel(server, arguments):
         job = jobs.get(family.number_of(identifier))
         if job and job["phase"] != "ended":
             server.cancel(job["number"])
+            # One that hadn't started is gone when qdel returns.
+            while server.job(job["number"])["phase"] == "queued":
+                time.sleep(0.01)
         elif job and server.quirk("history") is not None:
             complain(f"qdel: Job has finished {identifier}")
             status = 35

@@ -37,10 +37,11 @@ class StandIn:
         return self
 
     def __exit__(self, *_):
-        for number in self.server.jobs():
-            self.server.cancel(number)
         deadline = time.monotonic() + 60
-        while any(job["phase"] != "ended" for job in self.server.jobs().values()):
+        # An agent may still be submitting.
+        while alive := [number for number, job in self.server.jobs().items() if job["phase"] != "ended"]:
+            for number in alive:
+                self.server.cancel(number)
             assert time.monotonic() < deadline, "the stand-in's jobs didn't end"
             time.sleep(0.02)
 
