@@ -145,15 +145,12 @@ def test_a_larger_job_starts_with_the_time_that_its_size_is_allowed_and_not_with
     add_qos(slurm, "ration", "MaxTRESMins=cpu=400,mem=200000")
     bench = bench_for(directives=["--qos=ration"])
     limits, longest = bench.system.resource_minutes(), bench.system.longest_seconds()
-    for size, minutes in ((Size(4, 100), 100), (Size(1, 2500), 80)):
-        seconds, amounts = (
-            wall_within(limits, size, longest),
-            {"cores": size.cores, "memory_mb": size.memory_mb},
-        )
-        assert (longest / 60, seconds / 60) == (400, minutes)
-        over, within = (bench.submit(bench.job(seconds=seconds + more, **amounts)) for more in (60, 0))
-        assert bench.await_state(within, *GONE).exit_code == 0
-        until(lambda: bench.system.status([over])[0].stuck, f"{size} to be over")  # noqa: B023
+    # This cluster doesn't allot memory, so that limit doesn't hold.
+    seconds = wall_within(limits, Size(4, 2500), longest)
+    assert (longest / 60, seconds / 60) == (400, 100)
+    over, within = (bench.submit(bench.job(seconds=seconds + n, cores=4, memory_mb=2500)) for n in (60, 0))
+    assert bench.await_state(within, *GONE).exit_code == 0
+    until(lambda: bench.system.status([over])[0].stuck, "the longer job to be over")
 
 
 @pytest.mark.e2e
