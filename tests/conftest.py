@@ -1,5 +1,6 @@
 import gc
 import os
+import signal
 from collections import Counter
 
 import pytest
@@ -11,6 +12,10 @@ from tests.support.mysql import MySQL
 gc.set_threshold(20_000)  # as in a server
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+# After `&` or `nohup` these are ignored, which the tests' children would inherit. A handler they don't.
+for number in (signal.SIGINT, signal.SIGQUIT, signal.SIGHUP):
+    if signal.getsignal(number) is signal.SIG_IGN:
+        signal.signal(number, lambda *_: None)
 
 
 @pytest.hookimpl(tryfirst=True)  # before xdist reads the marks
