@@ -36,8 +36,10 @@ def _grid(tmp_path_factory):
         "Sum": 'xargs cat < "$DIRAC_WMS_INPUT_LIST" | awk \'{s += $1} END {print s}\' > "$DIRAC_WMS_OUTPUT"',
     }
     with Cluster(tmp_path_factory.mktemp("grid")) as cluster:
+        # Or one test's failed jobs could earn the next test's a free attempt, or close a site to them.
+        forgetful = "quarantine_failures=0"
         cluster.start_two_sites(
-            setting("merge_recipes", recipes), "campaign_failure_limit=3", "poll_seconds=0.2"
+            setting("merge_recipes", recipes), "campaign_failure_limit=3", "poll_seconds=0.2", forgetful
         )
         yield cluster
 

@@ -55,7 +55,7 @@ def test_a_pilot_that_thaws_after_its_lease_changes_nothing(cluster, ends_meanwh
 @pytest.mark.parametrize(
     "cut_when",
     [
-        lambda request, reply: b'"ended"' in request and reply,
+        lambda request, reply: b'"outcome"' in request and reply,
         lambda request, reply: b'"executable"' in reply,
     ],
     ids=["result", "match"],
@@ -74,7 +74,7 @@ def test_a_pilots_lost_reply_costs_no_second_attempt(cluster, cut_when):
 
 
 def test_a_kill_meant_for_attempt_1_spares_attempt_2(cluster):
-    cluster.start_server("lease_seconds=3")
+    cluster.start_server()
     cluster.start_agent(slots=1)
     job, _, _ = first_attempt_hangs(cluster)
     (pilot,) = cluster.pilots()
@@ -121,7 +121,7 @@ def test_a_preempted_pilots_job_runs_again_and_nothing_is_left(cluster, how):
 )
 def test_kill_ends_every_process_and_frees_the_slot(cluster, script):
     cluster.start_server()
-    cluster.start_agent(slots=1)
+    cluster.start_agent("--set", "ces.0.kill_grace_seconds=1", slots=1)
     job = cluster.submit(cluster.script_job(script.replace("WORK", str(cluster.work))))
     pids = cluster.await_file("pids").split()
     assert len(pids) == 2 and all(map(is_alive, pids))

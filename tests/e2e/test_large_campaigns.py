@@ -25,14 +25,16 @@ def test_a_thousand_subjobs_over_two_sites_with_a_killed_pilot_equal_the_unsplit
     with Cluster(tmp_path, database_url) as cluster:
         cluster.start_two_sites()
         whole = cluster.submit(cluster.script_job(SIMULATE, 'Arguments = "0 9995"; OutputSandbox = "hits";'))
+        # Its first run needn't be attempt 1: a pilot hands back what it took ahead and couldn't start.
         script = f"""{SIMULATE}
-            if [ $DIRAC_WMS_INDEX = 300 -a $DIRAC_WMS_ATTEMPT = 1 ]; then
-                echo wrong >> hits; echo $PPID > {cluster.work}/pilot; sleep 600
+            if [ $DIRAC_WMS_INDEX = 300 -a ! -e {cluster.work}/hung ]; then
+                echo wrong >> hits; echo $PPID $DIRAC_WMS_ATTEMPT > {cluster.work}/hung; sleep 600
             fi"""
         attributes = """Splittable = true; NbEvents = 9995; CPUPerEvent = 360;
             Arguments = "%(FirstEvent)s %(NbEvents)s"; OutputSandbox = "hits";"""
         parent = cluster.submit(cluster.script_job(script, attributes))
-        pilot = os.getsid(int(cluster.await_file("pilot")))
+        starter, lost_attempt = map(int, cluster.await_file("hung").split())
+        pilot = os.getsid(starter)
         assert pilot in cluster.pilots()
         os.kill(pilot, signal.SIGKILL)
 
@@ -42,7 +44,7 @@ def test_a_thousand_subjobs_over_two_sites_with_a_killed_pilot_equal_the_unsplit
         assert merged == unsplit and merged.count(b"\n") == 9995
         lines = receipt_lines(cluster, parent)
         assert {line["Site"] for line in lines} == {"north/local", "south/local"}
-        assert lines[300]["Attempt"] > 1
+        assert lines[300]["Attempt"] > lost_attempt
 
 
 def test_a_server_killed_in_mid_split_leaves_each_range_in_one_subjob(cluster):

@@ -51,7 +51,8 @@ def test_a_backup_taken_under_load_is_restored_and_its_jobs_finish(database_url,
         loader.start()
         try:
             until(lambda: len(acknowledged) > 20, "the load")
-            until(lambda: acknowledged[0] not in [job["JobID"] for job in cluster.client.jobs()], "archiving")
+            first = set(acknowledged[:11])
+            until(lambda: first.isdisjoint(job["JobID"] for job in cluster.client.jobs()), "archiving")
             before = list(acknowledged)
             db("backup", tmp_path / "backups")
         finally:

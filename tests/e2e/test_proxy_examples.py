@@ -3,7 +3,7 @@
 import contextlib
 import re
 import ssl
-import time
+import threading
 from types import SimpleNamespace
 
 import pytest
@@ -42,10 +42,10 @@ def behind(kind, folder, changes=None):
             reached.append(name)
         if name == "crash":
             return request.hang_up()
-        time.sleep(2.5 * (name == "slow"))
+        over.wait({"slow": 2.5, "endless": None}.get(name, 0))
         return request.answer(True)
 
-    shared, reached = folder / "shared", []
+    shared, reached, over = folder / "shared", [], threading.Event()
     shared.mkdir()
     own_identity(shared, ["localhost"])
     both = SimpleNamespace(context=ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER))
@@ -56,7 +56,10 @@ def behind(kind, folder, changes=None):
         reverse_proxy(kind, folder, [first.port, second.port], changes) as (url, fingerprint),
         Connection(Endpoint(url, "token", fingerprint)) as connection,
     ):
-        yield connection, reached
+        try:
+            yield connection, reached
+        finally:
+            over.set()
 
 
 def test_a_post_that_a_server_has_received_goes_to_no_other(kind, tmp_path):
@@ -83,5 +86,5 @@ def test_a_reply_is_waited_for_longer_than_any_client_does(kind, tmp_path):
         assert connection.call("slow", {}) is True
     with behind(kind, tmp_path / "own", {line: f"{name} 1s"}) as (connection, reached):
         with pytest.raises(WireError, match="504"):
-            connection.call("slow", {})
-        assert reached.count("slow") <= 1
+            connection.call("endless", {})
+        assert reached.count("endless") <= 1

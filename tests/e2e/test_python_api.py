@@ -151,11 +151,15 @@ def test_a_campaign_that_fails_everywhere_ends_the_wait(client):
     with pytest.raises(wms.JobFailed, match="is Held"):
         list(handle.as_completed())
 
+    # A kill in mid-split would leave the rest unmade.
+    until(lambda: len(handle.subjobs()) == 3000, "the split to end")
+
     # A listing costs a call for each thousand subjobs, and so do their events.
     calls, call = [], client.session.connection.call
     subjobs = handle.as_completed()
     first = next(subjobs)
     handle.kill()
+    until(lambda: handle.status() == "Killed", "the kill to reach every subjob")
     client.session.connection.call = lambda name, *rest: calls.append(name) or call(name, *rest)
     try:
         assert sorted(subjob.index for subjob in (first, *subjobs)) == list(range(3000))

@@ -13,6 +13,7 @@ import select
 import signal
 import socket
 import subprocess
+import threading
 from collections import Counter
 from types import SimpleNamespace
 
@@ -80,6 +81,7 @@ def connect(host, port, seconds=60):
 
 def counting_proxy(moved):
     """It leads only to loopback, and counts the bytes by port and direction."""
+    counting = threading.Lock()
 
     def serve(request):
         port, near = int(request.path.rpartition(":")[2]), request.connection
@@ -88,7 +90,8 @@ def counting_proxy(moved):
             request.end_headers()
             request.close_connection = True
             while data := (source := select.select([far, near], [], [])[0][0]).recv(65536):
-                moved[port, "down" if source is far else "up"] += len(data)
+                with counting:
+                    moved[port, "down" if source is far else "up"] += len(data)
                 (near if source is far else far).sendall(data)
 
     return Server(serve)
@@ -158,7 +161,7 @@ def test_a_pilot_gets_its_files_its_jobs_and_their_data_through_it(world):
     assert given["hosts"] == [SERVER, LOGIN]
     assert "DIRAC_WMS_SITE=data" in printed and given["secret"] not in printed + cluster.logs(whole=True)
     (pilot,) = cluster.client.pilots(site="data")
-    assert "Fetched pilot.pyz" in cluster.cli("pilots", "log", pilot["PilotID"]).stdout
+    cluster.await_pilot_log(pilot["PilotID"], "Fetched pilot.pyz")
 
 
 def test_queued_and_running_pilots_outlive_the_agent_and_logs_stream(world):

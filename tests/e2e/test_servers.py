@@ -108,8 +108,12 @@ def test_work_goes_on_when_the_server_with_the_duties_is_killed(farm, way, reque
     assert waiting.wait(90) == 0 and farm.job(job)["Attempts"] == 1
     farm.cli("output", job)
     assert hashlib.sha256((farm.work / str(job) / "out").read_bytes()).digest() == digest
-    states = {row["URL"]: (row["State"], "splitter" in row["Duties"]) for row in farm.json("servers")}
-    assert states == {holder.url: ("silent", False), other.url: ("up", True)}
+
+    def states():
+        return {row["URL"]: (row["State"], "splitter" in row["Duties"]) for row in farm.json("servers")}
+
+    # With so short a lease, a live server that stalls is silent too for a moment.
+    until(lambda: states() == {holder.url: ("silent", False), other.url: ("up", True)}, "the hand-over")
     agent.terminate()
     agent.wait(90)
 

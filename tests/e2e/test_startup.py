@@ -82,10 +82,11 @@ def test_a_bad_node_says_why_and_the_job_runs_once_the_set_is_mended(cluster):
         for site in ("here", "there")
     )
     assert "not for the site here" in cluster.cli("pilots", "log", 1, env=other, code=2).stderr
+    cluster.await_pilot_log(1, "no CVMFS")
     assert "no CVMFS" in cluster.cli("pilots", "log", 1, env=own).stdout
     cluster.cli("pilots", "publish", ROOT / "agents/pilot-files", "--site", "here", env=own)
     assert "caches.sh" in cluster.cli("pilots", "files", env=own).stdout
-    os.kill(int(cluster.client.pilots()[-1]["BatchID"]), signal.SIGTERM)
+    os.kill(int(until(lambda: cluster.client.pilots()[-1]["BatchID"], "its process id")), signal.SIGTERM)
     cluster.cli("wait", job)
     assert cluster.output(job) == "cache\n"
 

@@ -18,7 +18,9 @@ from contextlib import suppress
 from pathlib import Path
 
 from dirac_wms.client import Client
+from dirac_wms.core.errors import NotFound
 from dirac_wms.wire.endpoint import Endpoint
+from tests.support.needs import port_holder
 
 COMMAND = [sys.executable, "-m", "dirac_wms"]
 PATIENCE_SECONDS = 90
@@ -81,6 +83,7 @@ class Cluster:
         self.server = self.endpoint = self.client = None
         self._settings = ()
         self._children = []
+        self._port_holders = []
         self._numbers = itertools.count(1)
 
     def __enter__(self):
@@ -92,7 +95,7 @@ class Cluster:
     def start_server(self, *settings):
         """After a stop it comes back on the same port, and with the same settings unless some are given."""
         self._settings = settings or self._settings
-        listen = f"{self.host}:{self.endpoint.port if self.endpoint else 0}"
+        listen = f"{self.host}:{self.endpoint.port if self.endpoint else self.new_port()}"
         options = [word for item in ("retry_backoff_seconds=0", *self._settings) for word in ("--set", item)]
         if self.database_url:
             options += ["--db", self.database_url]
@@ -111,6 +114,11 @@ class Cluster:
                 "DIRAC_WMS_FINGERPRINT": self.endpoint.fingerprint,
             }
         return self.server
+
+    def new_port(self):
+        """Nobody else can take it while its server is down."""
+        self._port_holders.append(port_holder(self.host))
+        return self._port_holders[-1].getsockname()[1]
 
     def stop_server(self, how=signal.SIGTERM):
         self.server.send_signal(how)
@@ -206,6 +214,15 @@ class Cluster:
             lambda: (found := self.job(job))["Status"] == state and found, f"job {job} to be {state}"
         )
 
+    def await_pilot_log(self, pilot, text):
+        """A pilot sends its log beside its other calls, so it may come after them."""
+
+        def has_come():
+            with suppress(NotFound):
+                return text in self.client.session.call("getPilotLog", id=pilot)["Text"]
+
+        until(has_come, f"pilot {pilot} to log {text!r}")
+
     def await_file(self, name):
         """The text of a file in `work`, once a payload has written a whole line to it."""
         path = self.work / name
@@ -251,6 +268,8 @@ class Cluster:
             child.kill()
             child.wait()
         self.kill_all()
+        for holder in self._port_holders:
+            holder.close()
 
     def kill_all(self):
         until(lambda: not self._kill_descendants(), "every process to end")

@@ -49,7 +49,7 @@ class Farm(Cluster):
 
     def words(self, name, *settings):
         """A server that has run before comes back on its port."""
-        port = self.servers[name].endpoint.port if name in self.servers else 0
+        port = self.servers[name].endpoint.port if name in self.servers else self.new_port()
         options = [word for item in (*self.common, *settings) for word in ("--set", item)]
         where = ["--state", self.folder / name, "--listen", f"127.0.0.1:{port}"]
         return ["serve", *where, "--db", self.database_url, *options]

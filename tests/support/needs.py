@@ -23,13 +23,18 @@ def program(name, how):
     return shutil.which(name, path=f"{os.environ['PATH']}:/usr/sbin:/sbin") or missing(name, how)
 
 
-def free_port():
-    """A loopback port that refuses connections until the caller's server listens there, with SO_REUSEADDR.
+def port_holder(host="127.0.0.1"):
+    """A socket whose port refuses connections until the caller's server listens there, with SO_REUSEADDR.
 
-    It stays bound, so the kernel gives it to no other test's server or outgoing connection.
+    While it is open, the kernel gives that port to no other test's server or outgoing connection.
     """
     holder = socket.socket()
     holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-    holder.bind(("127.0.0.1", 0))
-    _port_holders.append(holder)
+    holder.bind((host, 0))
+    return holder
+
+
+def free_port():
+    """A loopback port that is held until the tests end."""
+    _port_holders.append(holder := port_holder())
     return holder.getsockname()[1]

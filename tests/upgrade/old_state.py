@@ -113,10 +113,12 @@ def make(cluster, databases, backups):
     )
     cluster.cli("login", stdin=login)
 
-    ids = submit(cluster, ENDED, "--request-id", "ended") | submit(cluster, WAITING)
-    ids |= submit(cluster, {"held": sh("echo freed"), **HALF_DONE}, "--hold")
+    # A job that a pilot takes ahead may be handed back behind slow merges, which counts as an attempt. So
+    # those that must have only one start before the merges, or after them.
     gate = f"echo up >{cluster.work}/up; until [ -e {cluster.work}/gate ]; do sleep 0.1; done; cat large"
-    ids |= submit(cluster, {"running": sh(gate, 'InputSandbox = "large";')})
+    ids = submit(cluster, {"running": sh(gate, 'InputSandbox = "large";')})
+    ids |= submit(cluster, ENDED, "--request-id", "ended") | submit(cluster, WAITING)
+    ids |= submit(cluster, {"held": sh("echo freed"), **HALF_DONE}, "--hold")
     first = [f"{ids[name] + 1}-{ids[name] + 4}" for name in HALF_DONE]
     # Not through today's client, which sends no token to a server that can't prove itself.
     parents = [ids[name] for name in HALF_DONE]
@@ -124,9 +126,10 @@ def make(cluster, databases, backups):
         lambda: all(sum(p["Subjobs"].values()) >= 6 for p in cluster.json("status", *parents)), "the subjobs"
     )
     early_merges = f"{ids['half_tree'] + 7}-{ids['half_tree'] + 8}"
-    cluster.cli("release", *first, early_merges)
     ended = [ids[name] for name in ENDED]
-    cluster.cli("wait", *ended, *first, early_merges, ids["half_dag"] + 1, code=1)
+    cluster.cli("wait", *ended, ids["half_dag"] + 1, code=1)
+    cluster.cli("release", *first, early_merges)
+    cluster.cli("wait", *first, early_merges)
     cluster.await_file("up")
     cluster.cli("delete", *(ids[name] for name in ENDED if name.startswith("archived")))
 
