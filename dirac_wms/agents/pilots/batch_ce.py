@@ -36,6 +36,8 @@ _CYCLES_ON_AN_EMPTY_QUEUE = 10
 # Each may cost a command.
 _LOGS_IN_A_PASS = 20
 _STOP_SECONDS = 5.0
+# One in each cycle. Some files can never be removed.
+_TRIES_TO_CLEAN = 100
 
 
 class _Standing(NamedTuple):
@@ -74,8 +76,9 @@ class BatchCe(ComputingElement):
         self._looked_at = self._measured_at = -math.inf
         self._look_seconds = self.settings.poll_seconds
         self._load_fault = ""
-        # Ended pilots whose files can be removed only after a login.
+        # Ended pilots whose files have yet to be removed, and how often that has failed.
         self._unclean: list[JobRef] = []
+        self._failures_to_clean = 0
         self._advertised = _Standing("", "", 0, Sizing(), {}, [], {})
         # Guards the roster and the news, and is never held during a command.
         self._lock = threading.Lock()
@@ -418,7 +421,12 @@ class BatchCe(ComputingElement):
             self._unclean = jobs
         except Exception as error:
             # The tracker has dropped them, so they must leave the roster all the same.
-            log.warning("%s: can't remove the files of %d pilots: %s", self.name, len(jobs), error)
+            if not self._failures_to_clean:
+                log.warning("%s: can't remove the files of %d pilots: %s", self.name, len(jobs), error)
+            self._failures_to_clean = (self._failures_to_clean + 1) % _TRIES_TO_CLEAN
+            self._unclean = jobs if self._failures_to_clean else []
+        else:
+            self._failures_to_clean = 0
 
     def _publish(self, members: Sequence[PooledPilot], leaving: bool = False) -> None:
         for member in members:

@@ -432,6 +432,19 @@ def test_a_pilot_whose_log_a_stop_cuts_short_is_left_for_the_next_agent(rig_with
     assert (rig.ended, rig.system.asked["clean"]) == ({}, 0)
 
 
+@pytest.mark.parametrize(("cycles", "is_removed"), [(3, True), (120, False)])
+def test_a_removal_that_fails_is_tried_again_but_not_for_ever(rig_with, cycles, is_removed):
+    rig, removed = rig_with(), []
+    pilots = rig.submit(1)
+    rig.called.update(pilots)
+    rig.set(pilots, State.ENDED)
+    rig.system.faults["clean"] = Uncertain("no answer")
+    rig.cycle(cycles)
+    rig.system.clean = removed.extend
+    rig.cycle(2)
+    assert [job.name for job in removed] == pilots * is_removed
+
+
 def test_an_unexpected_error_in_a_poll_loses_no_event(rig_with):
     rig = rig_with()
     pilots = rig.submit(2)
