@@ -205,6 +205,9 @@ class QueueExplainer:
             return Wait.PILOTS_FAILING, f"{fitting}, but its pilots can't start: {stuck[0].stuck_as}"
         if all(ce.is_failing for ce in served):
             return Wait.PILOTS_FAILING, f"{fitting}, but pilots are failing there: {served[0].failures[0]}"
+        if all(map(_is_out_of_reach, served)):
+            reason = served[0].next_pilot.shape.reason
+            return Wait.BUSY, f"{fitting}, but no pilot can be sent there now: {reason}"
         making_room = [each for each in self._reserved if each.queue_id == queue.id]
         if ahead.own < len(making_room):
             pilot = making_room[ahead.own]
@@ -225,3 +228,9 @@ class QueueExplainer:
                 f"{fitting}, and is next, but no more pilots can start there until there is room",
             )
         return Wait.NEXT, f"{fitting}, and is next for a free slot"
+
+
+def _is_out_of_reach(ce: Prospect) -> bool:
+    """It has no pilot and takes none, as when a token has expired. A place in line then changes nothing."""
+    shape = ce.next_pilot.shape
+    return shape.mode == "pilot" and bool(shape.reason) and not (shape.available or ce.running or ce.queued)

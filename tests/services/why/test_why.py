@@ -458,3 +458,12 @@ def test_submit_why_and_the_pilots_that_are_sent_give_one_answer(lite, monkeypat
 
     check()
     assert seen == {(True, True), (False, True), (False, False)}
+
+
+def test_a_ce_that_can_be_sent_no_pilot_is_the_cause_whatever_the_place_in_line(lite):
+    jobs = lite.submit(), lite.submit()
+    register(lite, available=False, reason="A login is needed")
+    for job in jobs:
+        found = cause(lite, job)
+        assert found["Reason"] == "It fits A/ce, but no pilot can be sent there now: A login is needed"
+        assert "Changes" not in found
