@@ -50,6 +50,11 @@ def _prepare_streams() -> None:
     for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
         if getattr(sys, name) is None:
             setattr(sys, name, open(os.devnull, mode))  # noqa: SIM115 - it stays open until the exit
+    given = sys.__stdout__
+    if given and given is sys.stdout and isinstance(given.buffer, io.RawIOBase):
+        # With PYTHONUNBUFFERED, Python drops the rest of a write that Ctrl-Z cuts short.
+        by_line = open(given.fileno(), "w", buffering=1, encoding=given.encoding, closefd=False)  # noqa: SIM115
+        sys.stdout = sys.__stdout__ = by_line  # type: ignore[misc]
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
 

@@ -33,9 +33,11 @@ def _read(url: str) -> None:
     file = client.File()
     _checked(file.open(url, OpenFlags.READ))
     offset = 0
-    while chunk := _checked(file.read(offset, _CHUNK_BYTES)):
-        sys.stdout.buffer.write(chunk)
-        offset += len(chunk)
+    # With PYTHONUNBUFFERED, `sys.stdout` drops the rest of a write that a pause of the process cuts short.
+    with open(sys.stdout.fileno(), "wb", closefd=False) as output:
+        while chunk := _checked(file.read(offset, _CHUNK_BYTES)):
+            output.write(chunk)
+            offset += len(chunk)
     _checked(file.close())
 
 

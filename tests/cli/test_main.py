@@ -1,8 +1,11 @@
 """The commands that need no server, and mistakes that are found before one is asked."""
 
 import json
+import os
 import re
 import shlex
+import signal
+import subprocess
 import sys
 
 import pytest
@@ -29,6 +32,18 @@ def cli(capsys, tmp_path, monkeypatch):
         return printed
 
     return run
+
+
+@pytest.mark.parametrize("printing", ["text.print_verbatim(b'x' * 10**6)", "print(end='x' * 10**6)"])
+def test_a_command_that_is_stopped_and_continued_loses_no_output(printing):
+    code = "from dirac_wms.cli import main; from dirac_wms.cli.display import text\n"
+    code += f"main._dispatch = lambda _: {printing}; main.main()"
+    with subprocess.Popen([sys.executable, "-u", "-c", code], stdout=subprocess.PIPE) as command:
+        first = command.stdout.read(1)
+        command.send_signal(signal.SIGSTOP)
+        os.waitid(os.P_PID, command.pid, os.WSTOPPED)
+        command.send_signal(signal.SIGCONT)
+        assert len(first + command.stdout.read()) == 10**6
 
 
 def test_version_and_overview(cli):

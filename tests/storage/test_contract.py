@@ -1,7 +1,9 @@
 """What every driver does, against its real server."""
 
+import os
 import random
 import shutil
+import signal
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
@@ -50,6 +52,19 @@ def test_a_file_is_written_replaced_and_deleted(element, tmp_path):
     assert (get(element, "a/b/c"), element.size("a/b/c")) == (b"\0second\r\n", 9)
     element.delete("a/b/c")
     assert_absent(element, "a/b/c")
+
+
+@pytest.mark.server
+def test_an_xrootd_client_that_is_stopped_and_continued_loses_nothing(storage_servers, tmp_path):
+    settings = storage_servers("xrootd").element("near", environment={"PYTHONUNBUFFERED": "1"})
+    element, content = opened(settings, tmp_path), os.urandom(1_000_000)
+    put(element, "a", content, tmp_path)
+    with element.open("a") as file:
+        client = file.raw._process
+        client.send_signal(signal.SIGSTOP)
+        os.waitid(os.P_PID, client.pid, os.WSTOPPED)
+        client.send_signal(signal.SIGCONT)
+        assert file.read() == content
 
 
 def test_an_empty_file(element, tmp_path):
