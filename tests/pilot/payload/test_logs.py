@@ -44,10 +44,11 @@ def test_opening_a_stream_again_loses_nothing(server, pilot):
     assert server.file(joined).split() == b"1 2 3 3 4 5 6 7 8".split()
 
 
-def test_nothing_is_lost_at_an_exit_or_a_kill(server, pilot, tmp_path):
+def test_nothing_is_lost_at_an_exit_or_a_kill(server, start, tmp_path):
+    start(kill_grace_seconds=600)
     expected = subprocess.check_output(["seq", "300000"])
     assert server.file(server.run(shell("seq 300000; kill -9 $$"))) == expected
-    job = server.add(shell(f"trap 'echo bye; exit' TERM; seq 300000; touch {tmp_path}/up; sleep 600 & wait"))
+    job = server.add(shell(f"trap 'echo bye; exit' TERM; seq 300000; sleep 600 & : >{tmp_path}/up; wait"))
     until((tmp_path / "up").exists)
     server.revoke(job)
     assert server.file(server.result(job)) == expected + b"bye\n"
@@ -120,7 +121,8 @@ def test_filters_finish_and_other_leftovers_do_not_hold_them_up(server, pilot, t
     assert not is_alive(int(stderr))
 
 
-def test_a_filter_that_never_ends_is_killed(server, pilot):
+def test_a_filter_that_never_ends_is_killed(server, start):
+    start(constants={"host/filters.REST_SECONDS, WORK_SECONDS": (0.2, 600)})
     stdout, _ = logs(
         server, server.run(bash("echo > >(exec sleep 600); echo $!; until [ -p /proc/$!/fd/0 ]; do :; done"))
     )

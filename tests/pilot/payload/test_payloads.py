@@ -7,7 +7,7 @@ import pytest
 from dirac_wms.pilot.host.scratch import Scratch
 from dirac_wms.pilot.payload import command
 from dirac_wms.pilot.payload.workspace import Workspace
-from tests.pilot.scripted import TOKEN, ScriptedServer, python39, shell, until, written_pids
+from tests.pilot.scripted import PATIENT, TOKEN, ScriptedServer, python39, shell, until, written_pids
 from tests.wire.servers import Certificate, Server, tunnel
 
 
@@ -142,7 +142,7 @@ def test_standard_streams_go_where_the_job_says(server, pilot, tmp_path):
 def test_slots_are_filled_by_cores_and_memory(need, at_once, server, start, tmp_path):
     server.ahead = 10
     jobs = [server.add(shell(waiting_in(tmp_path), **need)) for _ in range(5)]
-    start(cores=8, memory_mb=8000)
+    start(cores=8, memory_mb=8000, constants=PATIENT)
     written_pids(tmp_path / "pids", at_once)
     until(lambda: sum(bool(server.told(job, "started")) for job in jobs) == at_once)
     assert server.calls[-1]["unstarted"] == 5 - at_once

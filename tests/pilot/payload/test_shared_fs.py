@@ -5,8 +5,8 @@ import signal
 import pytest
 
 from dirac_wms.wire.shared import WOULD_REPEAT
-from tests.pilot.attempts.test_live import amend_replies
-from tests.pilot.scripted import python39, shell, until
+from tests.pilot.attempts.test_live import amend_replies, words
+from tests.pilot.scripted import python39, shell, until, written_pids
 
 
 def places(**given):
@@ -117,18 +117,26 @@ def test_a_path_that_cant_be_used_fails_the_job_before_it_starts(server, pilot, 
     assert server.run(shell("true", places=places(file_system="other")))["outcome"] == "unfit"
 
 
-def test_elapsed_time_runs_on_while_a_job_is_suspended(server, pilot):
-    job = server.add(shell("exec sleep 600", elapsed_limit_seconds=2, wall_seconds=600))
+def test_elapsed_time_runs_on_while_a_job_is_suspended(server, start):
+    pilot = start(python=python39(), skips=True, kill_grace_seconds=600)
+    job = server.add(shell("exec sleep 600", elapsed_limit_seconds=300, wall_seconds=600))
     orders = {"job": job, "attempt": 1, "suspended": True, "windows": []}
     amend_replies(server, lambda: {"live": {"orders": [orders]}})
+    until(lambda: server.told(job, "started") and any("suspended" in word for word in words(server.calls)))
+    pilot.skip(300)
     report = server.result(job)
-    assert (report["message"], report["limit"]) == ("Exceeded the elapsed time limit of 2 s", "elapsed")
+    assert (report["message"], report["limit"]) == ("Exceeded the elapsed time limit of 300 s", "elapsed")
     assert report["signal"] == signal.SIGTERM
 
 
-def test_the_warning_is_a_signal_that_a_payload_may_catch(server, pilot):
-    caught = server.add(shell("trap 'exit 7' USR1; sleep 600 & wait", elapsed_warning_seconds=2))
-    uncaught = server.add(shell("exec sleep 600", elapsed_warning_seconds=1))
+def test_the_warning_is_a_signal_that_a_payload_may_catch(server, start, tmp_path):
+    pilot = start(python=python39(), skips=True)
+    catching = f"trap 'exit 7' USR1; sleep 600 & echo $$ >{tmp_path}/pid; wait"
+    caught = server.add(shell(catching, elapsed_warning_seconds=300))
+    uncaught = server.add(shell("exec sleep 600", elapsed_warning_seconds=300))
+    written_pids(tmp_path / "pid", 1)
+    until(lambda: server.told(caught, "started") and server.told(uncaught, "started"))
+    pilot.skip(300)
     assert (server.result(caught)["exit_code"], server.result(caught).get("signal")) == (7, None)
     assert server.result(uncaught)["signal"] == signal.SIGUSR1
     assert until(lambda: server.calls)[0]["node"]["level"] == 3
