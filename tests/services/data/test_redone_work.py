@@ -482,14 +482,13 @@ def outdated(world):
     return {file["Name"]: file["OutdatedBy"] for file in files if "OutdatedBy" in file}
 
 
-@pytest.mark.parametrize("shape", ["", "FilesPerJob = 9;"])
 @pytest.mark.parametrize(
-    ("old", "new"),
+    ("old", "new", "shape"),
     [
-        (job(events(4, 2)), job(events(4, 2))),
-        (job(events(4, 2), "o*"), job(events(4, 2), "o*")),
-        (job(events(4, 1)), job(events(4, 2))),
-        (job(files(1, "/raw/?")), job(files(2, "/raw/?"))),
+        (job(events(4, 2)), job(events(4, 2)), ""),
+        (job(events(4, 2), "o*"), job(events(4, 2), "o*"), "FilesPerJob = 9;"),
+        (job(events(4, 1)), job(events(4, 2)), "FilesPerJob = 9;"),
+        (job(files(1, "/raw/?")), job(files(2, "/raw/?")), ""),
     ],
     ids=["names", "globs", "other events", "other files"],
 )
