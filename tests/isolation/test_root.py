@@ -1,6 +1,9 @@
 """A pilot that is root, as in a container, keeps root's private files from its payloads, which have uid 0."""
 
+import re
 import sys
+import sysconfig
+from pathlib import Path
 
 import pytest
 
@@ -32,6 +35,14 @@ def node(request, accounts, tree):
     before = f"mount --bind {tree} /srv; mount --bind {tree}/usr /usr/src"
     before += "; mount -t overlay -o lowerdir=/srv/lower:/srv/empty overlay /srv/overlay"
     before += "; for name in overlay open closed; do mount --bind /srv/disk /srv/$name/disk; done"
+    if request.param == "landlock":
+        # All the software is searched, so the test leaves out what it doesn't run.
+        library = sysconfig.get_path("stdlib")
+        unused = [Path("/usr/share"), Path("/usr/include"), *Path("/usr/lib").iterdir()]
+        unused = [path for path in unused if not re.search("linux|python|ssl", path.name)]
+        unused += [Path(library, "test"), Path(library, "site-packages")]
+        folders = " ".join(str(path) for path in unused if path.is_dir() and not path.is_symlink())
+        before += f"; for folder in {folders}; do mount -t tmpfs -o mode=755 empty $folder; done"
     isolation = {"bind": ["/srv/named", "/srv/overlay", "/srv/closed/named"]}
     with ScriptedServer() as server:
         worker = Worker(
