@@ -158,10 +158,50 @@ def test_one_refusal_does_not_keep_other_jobs_from_being_cancelled(library):
     assert (library.folder / "cancelled.2").exists()
 
 
-def test_a_failed_poll_raises(library):
-    library.does("fail(DrmCommunicationException('unable to contact qmaster'))")
-    with pytest.raises(BatchError, match="unable to contact qmaster"):
-        library.start().status(library.refs("1"))
+@pytest.mark.parametrize(
+    "error",
+    [
+        "DrmCommunicationException('Unable to contact qmaster')",
+        "DrmaaException('slurm_load_jobs error: Unable to contact slurm controller (connect failure)')",
+    ],
+)
+def test_a_failed_poll_raises(library, error):
+    library.does(f"fail({error})")
+    with pytest.raises(BatchError, match="Unable to contact"):
+        library.start().status(library.refs(*"12345"))
+    assert len(library.calls()) == 3
+
+
+@pytest.mark.parametrize(
+    ("action", "words"), [("fail(DrmaaException('bad record'))", "bad record"), ("os._exit(1)", "crashed")]
+)
+def test_a_lasting_error_about_one_job_hides_no_other(library, action, words):
+    library.does(f"{action} if _[1] == '1' else 'running'")
+    system, refs = library.start(), library.refs("1", "2")
+    for _ in range(2):
+        bad, good = system.status(refs)
+        assert (bad.state, words in bad.reason, good.state) == (State.UNKNOWN, True, State.RUNNING)
+
+
+def test_such_an_error_is_no_outage_when_that_job_is_the_only_one(library):
+    library.does("fail(DrmaaException('bad record'))")
+    assert library.start().status(library.refs("1"))[0].state is State.UNKNOWN
+
+
+@pytest.mark.parametrize("mark", ["exit", "claim"])
+def test_one_jobs_unreadable_mark_hides_no_other(library, mark):
+    library.does("'queued_active'")
+    refs = library.refs("1", "2")
+    (library.folder / f"{refs[0].name}.{mark}").mkdir()
+    bad, good = library.start().status(refs)
+    assert (bad.state, "can't read" in bad.reason, good.state) == (State.UNKNOWN, True, State.QUEUED)
+
+
+def test_a_job_that_can_be_neither_cancelled_nor_asked_about_keeps_no_other(library):
+    library.does("fail(DrmaaException('denied')) if _[1] == '1' else (HERE / f'cancelled.{_[1]}').touch()")
+    with pytest.raises(BatchError, match="denied"):
+        library.start().cancel(library.refs("1", "2"))
+    assert (library.folder / "cancelled.2").exists()
 
 
 def test_a_poll_asks_about_a_fixed_number_of_jobs_in_turn(library):

@@ -42,6 +42,8 @@ from dirac_wms.core.errors import BadInput
 
 _VOID = "void"
 _NONE = ("none", "")
+# Each may have taken a whole time-out.
+_FAILURES_IN_A_POLL = 3
 _WORD = re.compile(r"\w[\w.@*,+/-]*", re.ASCII)
 _HELD = ("system_on_hold", "user_on_hold", "user_system_on_hold")
 _STATES = {
@@ -140,10 +142,8 @@ class System(BatchSystem[Options]):
         while jobs and (ended := self._session.call("ended")):
             for batch_id, how in ended:
                 self._poll_order.amend(Status(State.ENDED, batch_id, reason=how or "done"))
-        ids = [job.batch_id or _read(job, "id") or _claimed_id(job) for job in jobs]
-        ours = {job: each for job, each in zip(jobs, ids, strict=True) if _may_hold(job, each)}
-        names = {batch_id: job.name for job, batch_id in ours.items()}
-        fresh = {each: self._ask(each, names[each]) for each in self._poll_order.due(names)}
+        ids, ours, faults = self._identify(jobs)
+        fresh = self._ask_in_turn({ids[job]: job.name for job in ours})
 
         def answer(job: JobRef, batch_id: str) -> Status:
             if not batch_id:
@@ -151,15 +151,21 @@ class System(BatchSystem[Options]):
             said = fresh.get(batch_id) or self._poll_order.recall(batch_id)
             return _with_marks(job, batch_id, said if job in ours else Status(State.MISSING))
 
-        found = [answer(job, each) for job, each in zip(jobs, ids, strict=True)]
+        found = []
+        for job in jobs:
+            try:
+                found.append(_unknown(job, faults[job]) if job in faults else answer(job, ids[job]))
+            except BatchError as error:
+                found.append(_unknown(job, error.message))
         for status in found:
             if status.state in (State.RUNNING, State.ENDED):
                 self._poll_order.amend(status)
         return found
 
     def cancel(self, jobs: Sequence[JobRef]) -> None:
-        ours = [job.batch_id for job in jobs if _may_hold(job, job.batch_id)]
-        if refusals := list(filter(None, [self._session.call("cancel", each) for each in ours])):
+        _, ours, faults = self._identify([job for job in jobs if job.batch_id])
+        answers = [self._session.call("cancel", job.batch_id) for job in ours]
+        if refusals := list(filter(None, [*answers, *faults.values()])):
             raise BatchError(f"DRMAA cancel: {refusals[0]}")
 
     def count_queued(self) -> int:
@@ -240,6 +246,40 @@ class System(BatchSystem[Options]):
             shell=self.settings.shell, folder=folder, log=LOG_NAME, name=job.name, program=program
         )
 
+    def _identify(
+        self, jobs: Sequence[JobRef]
+    ) -> tuple[dict[JobRef, str], dict[JobRef, str], dict[JobRef, str]]:
+        """Each job's id, the ids that are still their jobs', and why some jobs' marks can't be read."""
+        ids, ours, faults = {}, {}, {}
+        for job in jobs:
+            try:
+                ids[job] = job.batch_id or _read(job, "id") or _claimed_id(job)
+                if _may_hold(job, ids[job]):
+                    ours[job] = ids[job]
+            except BatchError as error:
+                faults[job] = error.message
+        return ids, ours, faults
+
+    def _ask_in_turn(self, names: dict[str, str]) -> dict[str, Status]:
+        """By id. A call that crashes or hangs fails the poll only if no other job gets an answer."""
+        fresh: dict[str, Status] = {}
+        failures: dict[str, Uncertain] = {}
+        for each in self._poll_order.due(names):
+            try:
+                fresh[each] = self._ask(each, names[each])
+            except Uncertain as error:
+                failures[each] = error
+                if len(failures) == _FAILURES_IN_A_POLL:
+                    break
+        # Noted last, so that the others come before them in the next poll.
+        unknown = {
+            each: self._poll_order.note(Status(State.UNKNOWN, each, names[each], failure.message))
+            for each, failure in failures.items()
+        }
+        if failures and not fresh:
+            raise next(iter(failures.values()))
+        return fresh | unknown
+
     def _ask(self, batch_id: str, name: str) -> Status:
         word, how = self._session.call("status", batch_id)
         state = _STATES.get(word, State.UNKNOWN)
@@ -260,6 +300,10 @@ class System(BatchSystem[Options]):
         if _read(job, "claim") == _VOID:
             return Status(State.MISSING)
         return _with_marks(job, "", Status(State.UNKNOWN, reason="its submission has had no answer"))
+
+
+def _unknown(job: JobRef, reason: str) -> Status:
+    return Status(State.UNKNOWN, job.batch_id, job.name, reason)
 
 
 def _mark(job: BatchJob | JobRef, kind: str) -> Path:

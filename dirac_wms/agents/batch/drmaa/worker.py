@@ -16,6 +16,9 @@ _REFUSALS = (
 )
 # Older releases of slurm-drmaa pass Slurm's words on as an internal error.
 _NO_SUCH_JOB = "Invalid job id specified"
+# These are about the system or the session, whichever job was asked about.
+_OUTAGES = ("DrmCommunicationException", "NoActiveSessionException", "DrmsInitException")
+_NO_CONTROLLER = "Unable to contact slurm controller"
 # So that it fits in one write to a pipe.
 _ENDS_IN_AN_ANSWER = 20
 
@@ -50,10 +53,10 @@ class Worker:
         return batch_id
 
     def status(self, batch_id: str) -> tuple[str, str]:
-        """The state, and how it ended if this session knows."""
-        state = self._state(batch_id)
+        """The state, and how it ended if this session knows, or the library's error about this job."""
+        state, fault = self._state(batch_id)
         if state not in ("done", "failed"):
-            return state, ""
+            return state, fault
         if state == "failed":
             self._terminate(batch_id)
         try:
@@ -73,13 +76,15 @@ class Worker:
                 found.append((str(info.jobId), _ending(info)))
         return found
 
-    def _state(self, batch_id: str) -> str:
+    def _state(self, batch_id: str) -> tuple[str, str]:
         try:
-            return str(self.session.jobStatus(batch_id))
+            return str(self.session.jobStatus(batch_id)), ""
         except self.drmaa.errors.DrmaaException as error:
             if isinstance(error, self.drmaa.InvalidJobException) or _NO_SUCH_JOB in str(error):
-                return "missing"
-            raise
+                return "missing", ""
+            if type(error).__name__ in _OUTAGES or _NO_CONTROLLER in str(error):
+                raise
+            return "undetermined", _words(error)
 
     def _terminate(self, batch_id: str) -> None:
         """Grid Engine keeps a failed job in Eqw, and LoadLeveler may rerun a vacated one."""
@@ -92,7 +97,7 @@ class Worker:
             self.session.control(batch_id, "terminate")
         except self.drmaa.errors.DrmaaException as error:
             # Libraries disagree on how to say that it has already ended.
-            if self._state(batch_id) not in ("done", "failed", "missing"):
+            if self._state(batch_id)[0] not in ("done", "failed", "missing"):
                 return _words(error)
         return ""
 
