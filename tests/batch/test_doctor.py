@@ -67,7 +67,7 @@ def test_a_local_pilot_takes_no_job_and_a_running_agent_notices_nothing(cluster,
     assert (cluster.job(job)["Status"], cluster.job(job)["Attempts"]) == ("Waiting", 0)
     (ces,) = (each["CEs"] for each in cluster.client.sites() if each["Site"] == "here")
     offers = [(ce["Name"], ce["Cores"], ce["Available"]) for ce in ces]
-    assert offers == [("local", 1, True), ("local.doctor", 2, False)]
+    assert offers == [("local", 1, True)]
     assert (sorted(state.rglob("*")), agent.poll()) == (before, None)
     agent.terminate()
     agent.wait()

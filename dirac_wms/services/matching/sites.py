@@ -85,6 +85,11 @@ class Ce:
         return self.agent_is_live or self.pilots > 0
 
     @property
+    def is_left_by_doctor(self) -> bool:
+        """It ends its pilot as it goes. One that was killed may leave a queued pilot on record."""
+        return self.shape.is_doctors and not (self.pilots or (self.queued_pilots and self.agent_is_live))
+
+    @property
     def free_cores(self) -> int:
         return self.idle_cores + (self.shape.cores if self.agent_is_live and self.shape.available else 0)
 
@@ -168,8 +173,7 @@ class Sites:
         batch_jobs = {(site, ce): (started, count - started) for site, ce, count, started in direct}
         busy = {(site, ce): int(cores) for site, ce, cores in in_use}
         found: dict[str, SiteRecord] = {}
-        # A CE that admits nobody and has no agent is what `doctor` leaves behind.
-        for ce in (ce for ce in known if ce.is_live or ce.shape.owners != []):
+        for ce in (ce for ce in known if not ce.is_left_by_doctor):
             site, shape = ce.resource.site, ce.shape
             closure = closed.get(site) or Closure(SiteState.ACTIVE, "")
             record = found.setdefault(

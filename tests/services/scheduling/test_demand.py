@@ -128,10 +128,15 @@ def test_a_ce_that_could_not_be_read_back_is_refused(world):
     assert world.wms.sites.records() == []
 
 
-def test_a_ce_that_admits_nobody_is_listed_only_while_its_agent_calls(world):
-    demand(world, shape=open_ce("ce.doctor", owners=[]))
+@pytest.mark.parametrize("is_killed", [False, True])
+def test_the_doctors_ce_is_listed_only_while_it_has_its_pilot(world, is_killed):
+    demand(world, shape=open_ce("ce", owners=[]))
+    pilot_id = queue_pilot(world)
     assert len(world.wms.sites.records()) == 1
-    world.now += 301
+    if is_killed:
+        world.now += 301
+    else:
+        world.wms.pilots.update(OPERATOR, [PilotUpdate(pilot_id, ended="The doctor's check is over")])
     assert world.wms.sites.records() == []
 
 
