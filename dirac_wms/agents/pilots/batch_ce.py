@@ -48,6 +48,7 @@ class _Standing(NamedTuple):
     refused_sizes: dict[Size, str]
     full_sizes: list[Size]
     spares: dict[Size | None, int]
+    full_at: int
 
 
 class BatchCe(ComputingElement):
@@ -79,7 +80,7 @@ class BatchCe(ComputingElement):
         # Ended pilots whose files have yet to be removed, and how often that has failed.
         self._unclean: list[JobRef] = []
         self._failures_to_clean = 0
-        self._advertised = _Standing("", "", 0, Sizing(), {}, [], {})
+        self._advertised = _Standing("", "", 0, Sizing(), {}, [], {}, 0)
         # Guards the roster and the news, and is never held during a command.
         self._lock = threading.Lock()
         self._roster = PilotPool(self.settings, clock, calendar)
@@ -115,7 +116,7 @@ class BatchCe(ComputingElement):
     def advertisement(self) -> dict[str, object]:
         with self._lock:
             self._advertised = self._standing()
-            refusal, warning, wall, sizing, refused_sizes, full_sizes, spares = self._advertised
+            refusal, warning, wall, sizing, refused_sizes, full_sizes, spares, full_at = self._advertised
         seconds = pilot_job.longest_job_seconds(wall or self.settings.lifetime_seconds)
         shape = pilot_job.batch_shape(self.settings, self._largest_node.most)
         reason = ". ".join(filter(None, dict.fromkeys((warning, refusal))))
@@ -130,6 +131,7 @@ class BatchCe(ComputingElement):
             "spares": [
                 {"size": msgspec.to_builtins(size), "pilots": count} for size, count in spares.items()
             ],
+            "full_at": full_at,
         }
 
     def new_job_name(self) -> str:
@@ -228,7 +230,7 @@ class BatchCe(ComputingElement):
         room = roster.room()
         refusal = "" if room.jobs else room.reason
         of_sizes = roster.refused_sizes(), roster.full_sizes(), roster.spares()
-        return _Standing(refusal, roster.warning(), roster.wall, sizing, *of_sizes)
+        return _Standing(refusal, roster.warning(), roster.wall, sizing, *of_sizes, roster.full_at())
 
     def _send(self) -> None:
         with self._lock:

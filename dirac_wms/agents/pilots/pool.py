@@ -137,7 +137,13 @@ class PilotPool:
             return 0
         return min(self.room().jobs, 1) if size in self._refused.dying else self.room().jobs
 
-    def room(self) -> QueueRoom:
+    def full_at(self) -> int:
+        """`max_pilots`, if nothing else keeps the next pilot back. An idle one may then make way."""
+        most = self._settings.max_pilots
+        return most if len(self.members) >= most and self.room(leaving=len(self.members)).jobs else 0
+
+    def room(self, leaving: int = 0) -> QueueRoom:
+        """As it would be without so many of the running pilots."""
         members = self.members.values()
         if self.fault:
             return QueueRoom(0, self.fault)
@@ -152,7 +158,7 @@ class PilotPool:
         if len(stuck) - large >= max(sum(each.is_queued for each in members) - large, _STUCK_TO_BLAME_THE_CE):
             return QueueRoom(0, self.warning())
         limits = [
-            *([QueueRoom(1, "")] if self._filling_sizes() else self._queue_limits()),
+            *([QueueRoom(1, "")] if self._filling_sizes() else self._queue_limits(leaving)),
             self._rate.room(),
             QueueRoom(_MOST_UNSENT - len(self.unsent()), "It is busy submitting"),
         ]
@@ -165,11 +171,12 @@ class PilotPool:
         tightest = min(limits, key=lambda limit: max(0, limit.jobs))
         return QueueRoom(max(0, tightest.jobs), tightest.reason)
 
-    def _queue_limits(self) -> list[QueueRoom]:
+    def _queue_limits(self, leaving: int = 0) -> list[QueueRoom]:
         settings = self._settings
         queued = sum(each.is_queued for each in self.members.values()) - sum(self.spares().values())
+        staying = len(self.members) - leaving
         return [
-            QueueRoom(settings.max_pilots - len(self.members), "It has as many pilots as max_pilots allows"),
+            QueueRoom(settings.max_pilots - staying, "It has as many pilots as max_pilots allows"),
             QueueRoom(
                 settings.max_queued_pilots - queued, "It has as many queued as max_queued_pilots allows"
             ),

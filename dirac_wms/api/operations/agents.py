@@ -31,6 +31,7 @@ async def poll_demand(c: Context, site: Name, ces: list[CeShape], wait_seconds: 
     """Registers a site's CEs, and says how many more pilots each could use."""
     ces = [ce.as_offered_by(c.caller) for ce in ces]
     await asyncio.to_thread(c.wms.pilots.register_ces, c.caller, site, ces)
+    await asyncio.to_thread(c.wms.pilots.make_way, site, ces)
     deadline = time.monotonic() + min(wait_seconds, MAX_WAIT_SECONDS)
 
     def ask() -> Demand:

@@ -85,9 +85,10 @@ class CeShape(msgspec.Struct, frozen=True):
     refusals: Annotated[list[RefusedRequest], msgspec.Meta(max_length=100)] = []
     sizing: Sizing | None = None  # with none, every pilot has all of the resources above
     refused_sizes: Annotated[list[RefusedSize], msgspec.Meta(max_length=100)] = []
-    # Only the demand goes by these two, so they aren't stored.
+    # Only the demand goes by these three, so they aren't stored.
     full_sizes: Annotated[list[Size], msgspec.Meta(max_length=100)] = []  # it takes no more of them for now
     spares: Annotated[list[Spares], msgspec.Meta(max_length=100)] = []
+    full_at: Quantity = 0  # its max_pilots, while nothing else keeps it from taking a pilot
     size: Size | None = None  # in the server's copy for one pilot: what that asks for
     # The site's policy. A change to the first three reaches pilots that already run.
     start: str = ""

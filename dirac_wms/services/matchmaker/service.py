@@ -36,6 +36,7 @@ from dirac_wms.services.matchmaker.claims import Holding, claim, read_holdings
 from dirac_wms.services.matchmaker.preemption import Preemption
 from dirac_wms.services.matchmaker.reports import ReportBatch
 from dirac_wms.services.pilots.leases import excuse
+from dirac_wms.services.pilots.making_way import MAKES_WAY_PREFIX
 from dirac_wms.services.pilots.service import LOCK_PILOTS, UPDATE_PILOTS, mark_ended
 from dirac_wms.services.scheduling.fair_share import FairShareOrder
 from dirac_wms.services.scheduling.limit_reservations import LimitReservations
@@ -52,7 +53,8 @@ _COSTLY_STEPS, _STEPS_A_BATCH = 2000, 30_000
 _NOT_YET = (None,) * (len(attempts.c) - attempts.c.keys().index("started_at"))
 _CE_SHAPE = sa.select(ces.c.shape).where(ces.c.site == sa.bindparam("at"), ces.c.name == sa.bindparam("ce"))
 _LOCK_CALLERS = LOCK_PILOTS.with_only_columns(
-    *pilots.c["id", "site", "ce", "shape", "state", "node", "sequence", "started_at", "lease_seconds"]
+    *pilots.c["id", "site", "ce", "shape", "state", "node", "sequence", "started_at", "lease_seconds"],
+    pilots.c.reason,
 )
 
 
@@ -67,6 +69,7 @@ class _Answer:
     stop: list[AttemptId] = field(default_factory=list)
     peek: list[AttemptId] = field(default_factory=list)
     live: LiveReply | None = None
+    makes_way: str = ""  # why it is to leave if it is idle
 
 
 class MatchMaker:
@@ -192,6 +195,11 @@ class MatchMaker:
             closed = {a.call.pilot_id for a in welcome if a.current and not (a.offer or a.leases)}
             save_reservations(tx, closed, {})
         self._match(ledger, [answer for answer in welcome if answer.offer], ended)
+        for answer in welcome:
+            is_awaited = answer.offer and answer.offer.awaited
+            if answer.makes_way and (answer.leases or answer.call.holding or is_awaited):
+                answer.makes_way = ""
+                tx.change_in(UPDATE_PILOTS, [answer.call.pilot_id], reason="")
         # What a limit kept back may now go to a pilot whose call is held.
         ledger.notification.waiting |= bool(ended and self._share_state.limited)
         return answers
@@ -211,6 +219,7 @@ class MatchMaker:
                 call.resource = None
                 continue
             answer.current = True
+            answer.makes_way = row.reason if row.reason.startswith(MAKES_WAY_PREFIX) else ""
             renewals[row.id] = call.request["sequence"], tx.now + answer.lease_seconds
             node_json = call.node_json or row.node
             # An agent in direct mode keeps its pilot for long, and meanwhile its CE's settings may change.
@@ -321,6 +330,8 @@ class MatchMaker:
         closure = self._filter.closed.get(offered.site) if offered else None
         if closure and closure.state is SiteState.DRAINING:
             reply["retire"] = str(closure)
+        elif answer.makes_way:
+            reply["retire"] = answer.makes_way
         return reply
 
     def _assignments(self, answer: _Answer, steps: Counter[str]) -> list[Assignment]:

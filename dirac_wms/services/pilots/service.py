@@ -33,6 +33,7 @@ from dirac_wms.services.matching.resources import (
     resource,
     shape_json,
 )
+from dirac_wms.services.pilots.making_way import idle_pilots, in_the_way, mark
 from dirac_wms.services.scheduling.demand import Order, pilots_wanted
 from dirac_wms.services.scheduling.limit_reservations import LimitReservations
 from dirac_wms.services.scheduling.reservations import DROP_RESERVATIONS
@@ -134,10 +135,30 @@ class Pilots:
 
         A CE with `sizing` gets a list, with each size whose count isn't 0.
         """
+        wanted = self._wanted(site, shapes, [shape for shape in shapes if shape.available])
+        return {shape.name: _demand_of(shape, f"{site}/{shape.name}", wanted) for shape in shapes}
+
+    def make_way(self, site: str, shapes: Sequence[CeShape]) -> None:
+        """Asks idle pilots to leave where they keep back a larger one that waiting jobs need."""
+        if not any(shape.sizing for shape in shapes):
+            return
+        if not (idle := self._db.read(lambda tx: idle_pilots(tx, site))):
+            return
+        # The full ones come last, so they count only the jobs that the others leave.
+        takers = [shape for shape in shapes if shape.available or shape.full_at]
+        wanted = self._wanted(site, shapes, sorted(takers, key=lambda shape: not shape.available))
+
+        def choose(tx: Transaction) -> dict[int, Size]:
+            return dict(each for ce in shapes for each in in_the_way(tx, site, ce, idle, wanted).items())
+
+        if chosen := self._db.read(choose):
+            self._db.change(lambda ledger: mark(ledger, chosen))
+
+    def _wanted(self, site: str, shapes: Sequence[CeShape], takers: Sequence[CeShape]) -> Counter[Order]:
         refused = {Order(f"{site}/{ce.name}", each.size) for ce in shapes for each in ce.refused_sizes}
         full = {Order(f"{site}/{ce.name}", size) for ce in shapes for size in ce.full_sizes}
         spares = {Order(f"{site}/{ce.name}", each.size): each.pilots for ce in shapes for each in ce.spares}
-        open_shapes = [shape for shape in shapes if shape.available and shape.mode == "pilot"]
+        open_shapes = [shape for shape in takers if shape.mode == "pilot"]
 
         def count(tx: Transaction, share_state: ShareState) -> Counter[Order]:
             offered = [expected(tx, site, self._describe(site, shape)) for shape in open_shapes]
@@ -147,8 +168,7 @@ class Pilots:
             )
 
         # Or a CE would be told to cancel the pilots of jobs whose verdict is a moment away.
-        wanted = self._match.evaluator.settled(lambda: self._share_state.look(count), 1, prompt_only=True)
-        return {shape.name: _demand_of(shape, f"{site}/{shape.name}", wanted) for shape in shapes}
+        return self._match.evaluator.settled(lambda: self._share_state.look(count), 1, prompt_only=True)
 
     def create(
         self, caller: Caller, site: str, ce: str, lease_seconds: float = 0, size: Size | None = None
@@ -247,7 +267,7 @@ class Pilots:
         """As JSON, with the storage elements that the server's settings put close to the site."""
         close = [*map(self._stores.check, shape.storage_elements), *self._stores.close_to(site)]
         shape = msgspec.structs.replace(
-            shape, storage_elements=list(dict.fromkeys(close)), full_sizes=[], spares=[]
+            shape, storage_elements=list(dict.fromkeys(close)), full_sizes=[], spares=[], full_at=0
         )
         text = shape_json(shape)
         try:

@@ -163,6 +163,20 @@ def test_large_pilots_that_fill_the_queue_and_wait_long_leave_a_place_for_other_
     assert not rig.ended
 
 
+def test_it_says_when_only_max_pilots_keeps_a_pilot_back(rig_with):
+    rig = rig_with(max_pilots=2)
+    pilots = rig.submit(1, SMALL)
+    assert advertised(rig).full_at == 0
+    pilots += rig.submit(1, SMALL)
+    rig.set(pilots, State.RUNNING)
+    rig.called.update(pilots)
+    rig.cycle()
+    assert (advertised(rig).available, advertised(rig).full_at) == (False, 2)
+    rig.system.faults["status"] = BatchError("down")
+    rig.cycle()
+    assert advertised(rig).full_at == 0
+
+
 def test_that_place_is_not_given_in_a_queue_that_others_have_filled(rig_with):
     rig = rig_with(total_cpus=10)
     rig.submit(9, LARGE)
