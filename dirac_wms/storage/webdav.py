@@ -9,6 +9,7 @@ import re
 import ssl
 import time
 from collections.abc import Callable, Iterator, Mapping, Set
+from email.message import Message
 from pathlib import Path
 from typing import TYPE_CHECKING, BinaryIO
 from urllib.parse import quote
@@ -31,7 +32,7 @@ from dirac_wms.storage.element import (
 from dirac_wms.storage.macaroons import Macaroon
 from dirac_wms.wire.checksums import Checksums
 from dirac_wms.wire.errors import Refused, WireError
-from dirac_wms.wire.presigned import ServerFault, Transfer, trusting
+from dirac_wms.wire.presigned import ServerFault, Silent, Transfer, trusting
 from dirac_wms.wire.staging import FileToken, Place
 
 if TYPE_CHECKING:
@@ -43,6 +44,9 @@ log = logging.getLogger(__name__)
 _MACAROON_SECONDS = 900
 # How long it relies on the CAs that it read, and on having found that there are no macaroons.
 _REMEMBER_SECONDS = 600
+# A busy XRootD 5.5 never answers one in several hundred requests for a checksum that it has yet to compute.
+# It answers the next one, so we ask again after these waits, and only then wait for the whole time-out.
+_DIGEST_WAITS_SECONDS = (2.0, 5.0)
 _CHUNK_BYTES = 256 * 1024
 _READING = frozenset({"DOWNLOAD"})
 # To replace a damaged copy, XRootD wants MANAGE and dCache wants DELETE.
@@ -115,10 +119,9 @@ class WebDavElement(StorageElement):
         return int(found[1])
 
     def stated(self, path: str) -> Checksums:
-        full = self._full(path)
-        with self._errors("read", path), self._transfer(full) as transfer:
+        with self._errors("read", path):
             try:
-                headers = transfer.request("HEAD", {"Want-Digest": "adler32"}).headers
+                headers = self._digest_headers(self._full(path))
             except (Refused, ServerFault):
                 # A refusal of HEAD gives no reason. A read does, unless only the checksum is refused.
                 return {}
@@ -126,6 +129,17 @@ class WebDavElement(StorageElement):
         adler32 = next((value for name, _, value in digests if name.strip().lower() == "adler32"), "")
         adler32, size = parse_adler32(adler32), headers.get("Content-Length", "")
         return {"size": int(size), "adler32": adler32} if adler32 and size.isdecimal() else {}
+
+    def _digest_headers(self, full: str) -> Message:
+        def ask(seconds: float) -> Message:
+            with self._transfer(full, silence_seconds=seconds) as transfer:
+                return transfer.request("HEAD", {"Want-Digest": "adler32"}).headers
+
+        for seconds in _DIGEST_WAITS_SECONDS:
+            if seconds < self._settings.timeout_seconds:
+                with contextlib.suppress(Silent):
+                    return ask(seconds)
+        return ask(self._settings.timeout_seconds)
 
     def delete(self, path: str) -> None:
         with contextlib.suppress(NotFound):
@@ -207,9 +221,12 @@ class WebDavElement(StorageElement):
         with self._transfer(full, tls) as transfer:
             return transfer.read(transfer.request(method, headers, lambda: [body], len(body)), _CHUNK_BYTES)
 
-    def _transfer(self, full: str, tls: ssl.SSLContext | None = None) -> contextlib.closing[Transfer]:
+    def _transfer(
+        self, full: str, tls: ssl.SSLContext | None = None, silence_seconds: float = 0
+    ) -> contextlib.closing[Transfer]:
         url, tls = self._origin + quote(full), tls or trusting(self._authorities())
-        return contextlib.closing(Transfer(url, self._token(), tls, self._settings.timeout_seconds))
+        seconds = silence_seconds or self._settings.timeout_seconds
+        return contextlib.closing(Transfer(url, self._token(), tls, seconds))
 
     def _full(self, path: str) -> str:
         split_path(path)

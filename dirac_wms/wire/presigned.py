@@ -48,6 +48,10 @@ def trusting(authorities: str) -> ssl.SSLContext:
     return context
 
 
+class Silent(Unreachable):
+    """Nothing came for a transfer's `silence_seconds`."""
+
+
 class Transfer:
     """For one thread, except for `abort`. It follows redirects, by the relay or the proxy variables.
 
@@ -255,8 +259,9 @@ def _translated() -> Iterator[None]:
     except ssl.SSLCertVerificationError as error:
         raise WireError(f"its certificate can't be verified: {error.verify_message}") from None
     except OSError as error:
-        silent = "it timed out" if isinstance(error, socket.timeout) else "the connection failed"
-        raise Unreachable(error.strerror or silent) from None
+        if isinstance(error, socket.timeout):
+            raise Silent(error.strerror or "it timed out") from None
+        raise Unreachable(error.strerror or "the connection failed") from None
     except ValueError:
         raise WireError("its URL is malformed") from None
     except http.client.HTTPException:

@@ -10,7 +10,7 @@ import jwt
 import pytest
 
 from dirac_wms.core.errors import BadInput, NotFound, Unavailable
-from dirac_wms.storage import authorities
+from dirac_wms.storage import authorities, webdav
 from dirac_wms.storage.macaroons import Macaroon
 from tests.storage.drivers import get, opened, put, request
 from tests.wire.servers import Certificate, Server
@@ -107,6 +107,18 @@ def test_digests(scripted, digest, adler32):
     scripted.answers["HEAD"] = lambda request: request.answer(b"12", Digest=digest)
     assert scripted.element.stated("a") == ({"size": 2, "adler32": adler32} if adler32 else {})
     assert scripted.seen[0].headers["Want-Digest"] == "adler32"
+
+
+def test_a_checksum_that_gets_no_answer_is_asked_for_again(scripted, monkeypatch):
+    def lose_the_first(request):
+        if request is scripted.seen[0]:
+            request.rfile.read(1)  # until the caller hangs up
+        else:
+            request.answer(b"12", Digest="adler32=60004")
+
+    monkeypatch.setattr(webdav, "_DIGEST_WAITS_SECONDS", [0.3] * 100)
+    scripted.answers["HEAD"] = lose_the_first
+    assert scripted.element.stated("a") == {"size": 2, "adler32": "00060004"}
 
 
 def test_missing_parents_are_made_and_a_file_with_no_digest_is_read_back(scripted, tmp_path):
