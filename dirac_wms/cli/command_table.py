@@ -51,6 +51,7 @@ SECTIONS = {
         Command("data get", "data", "Fetch files from the catalogue"),
         Command("data ls", "data", "List files"),
         Command("data rm", "data", "Remove files or replicas"),
+        Command("data meta", "data", "Show or change files' metadata"),
         Command("data replicas", "data", "Show where files are stored"),
         Command("data replicate", "data", "Copy files to another storage element"),
         Command("data register", "data", "Enter a file that is already on a storage element"),

@@ -1,11 +1,12 @@
 """The part of a Client that uses the catalogue."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import cast
 
 from dirac_wms.client.records import FetchedFile, Names
 from dirac_wms.client.session import Session
+from dirac_wms.core.metadata import Value, checked
 from dirac_wms.core.records import DataRecord
 
 
@@ -19,22 +20,24 @@ class DataCalls:
         *,
         element: str = "",
         overwrite: bool = False,
+        metadata: Mapping[str, Value] | None = None,
     ) -> list[DataRecord]:
         """Stores bytes, a file or a folder as `name`, or files under their own names if it ends in a slash.
 
-        The files appear together, or not at all. A name that has other content raises Conflict, unless
-        `overwrite` is set.
+        The files appear together, each with `metadata`, or not at all. A name that has other content raises
+        Conflict, unless `overwrite` is set.
         """
         from dirac_wms.client.transfer.uploads import put, put_bytes
 
         if isinstance(paths, bytes | bytearray):
-            return [put_bytes(self._session, paths, name, element, overwrite)]
+            return [put_bytes(self._session, paths, name, element, overwrite, checked(metadata))]
         return put(
             self._session,
             [paths] if isinstance(paths, str | os.PathLike) else paths,
             name,
             element,
             overwrite,
+            checked(metadata),
         )
 
     def get_data(
@@ -44,6 +47,7 @@ class DataCalls:
         *,
         overwrite: bool = False,
         outdated: bool = False,
+        where: str | None = None,
     ) -> list[FetchedFile]:
         """Each file appears verified and whole or not at all, from the first replica that is right.
 
@@ -52,7 +56,7 @@ class DataCalls:
         """
         from dirac_wms.client.transfer.downloads import get
 
-        return get(self._session, _several(names), folder, overwrite, outdated)
+        return get(self._session, _several(names), folder, overwrite, outdated, where)
 
     def read_data(self, name: str, *, outdated: bool = False) -> bytes:
         """One file's content, verified, from the first replica that is right."""
@@ -60,11 +64,27 @@ class DataCalls:
 
         return read(self._session, name, outdated)
 
-    def list_data(self, names: Names = "/") -> Iterator[DataRecord]:
-        """The files with their replicas, a page at a time. A name that matches nothing raises NotFound."""
+    def list_data(self, names: Names = "/", *, where: str | None = None) -> Iterator[DataRecord]:
+        """The files with their replicas, a page at a time. A name that matches nothing raises NotFound.
+
+        `where` is a query over their metadata. It raises NotFound too if no file matches that.
+        """
         from dirac_wms.client.transfer.catalogue import find
 
-        return find(self._session, _several(names))
+        return find(self._session, _several(names), where)
+
+    def set_metadata(
+        self,
+        names: Names,
+        metadata: Mapping[str, Value] | None = None,
+        *,
+        unset: Names = (),
+        where: str | None = None,
+    ) -> list[str]:
+        """Sets and unsets keys of the files that `list_data` gives, and returns their names."""
+        from dirac_wms.client.transfer.catalogue import set_metadata
+
+        return set_metadata(self._session, _several(names), checked(metadata), _several(unset), where)
 
     def remove_data(
         self, names: Names, *, element: str = "", recursive: bool = False, gaps: bool = False
@@ -85,9 +105,19 @@ class DataCalls:
 
         return replicate(self._session, _several(names), element, wait, timeout_seconds)
 
-    def register_data(self, name: str, element: str, path: str, *, sha256: str = "") -> DataRecord:
+    def register_data(
+        self,
+        name: str,
+        element: str,
+        path: str,
+        *,
+        sha256: str = "",
+        metadata: Mapping[str, Value] | None = None,
+    ) -> DataRecord:
         """Enters a file that is on the element already, at a `path` under `GROUP/user/OWNER/`."""
-        record = self._session.call("registerData", name=name, element=element, path=path, sha256=sha256)
+        record = self._session.call(
+            "registerData", name=name, element=element, path=path, sha256=sha256, metadata=checked(metadata)
+        )
         return cast(DataRecord, record)
 
 

@@ -11,6 +11,7 @@ from collections.abc import Set as AbstractSet
 
 from dirac_wms.core.errors import BadInput
 from dirac_wms.core.limits import JDL_NESTING
+from dirac_wms.core.metadata import check_key
 from dirac_wms.jdl import names, tree
 from dirac_wms.jdl.placeholders import OF_SPLITS, PLACEHOLDER
 from dirac_wms.jdl.scanner import ATTRIBUTE
@@ -124,6 +125,9 @@ class _Writer:
                 if names.key(name) == "Environment" and isinstance(value, Mapping):
                     # Under DIRAC's name for it, the values would be decoded.
                     name, value = "Environment", [_variable(*variable) for variable in value.items()]
+                elif names.key(name) == "OutputMetadata" and isinstance(value, Mapping):
+                    entries.append(tree.Entry(name, self._metadata(value), _NOWHERE))
+                    continue
                 elif names.key(name) in COMMA_LISTS and isinstance(value, str | os.PathLike):
                     # A path is one name, where the reader would take a lone string for several.
                     value = [value] if re.search("[,;]", os.fsdecode(value)) else value
@@ -131,6 +135,16 @@ class _Writer:
             except Invalid as cause:
                 raise BadInput(f"{name}: {cause}") from None
         return entries
+
+    def _metadata(self, metadata: Mapping[str, object]) -> tree.Record:
+        """A placeholder that stands alone has no quotes, so that a number which fills it stays one."""
+        entries = []
+        for key, value in metadata.items():
+            node = self._node(value, self._in_job, 1)
+            if isinstance(node, tree.Text) and _MARK.fullmatch(str(value)) and node.value.startswith("%"):
+                node = tree.Word(node.value)
+            entries.append(tree.Entry(check_key(key), node, _NOWHERE))
+        return tree.Record(tuple(entries))
 
     def _filling(self, name: str) -> _Filling:
         known = names.lookup(name)

@@ -50,9 +50,12 @@ class Keywords(Resources, total=False):
     input_sandbox: _Paths | None
     output_sandbox: _Paths | None
     input_data: _Names | None
+    input_data_query: str | None
     allow_partial_input: bool | None
     output_data: _Paths | None
     output_path: str | None
+    output_metadata: Mapping[str, bool | int | float | str] | None
+    inherit_metadata: bool | _Names | None
     replace_output: bool | None
     output_se: _Names | None
     job_name: str | None

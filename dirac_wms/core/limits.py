@@ -10,6 +10,12 @@ JOB_FILES = 100_000
 CAMPAIGN_FILES = 1_000_000
 # The names and globs in one job's OutputData, which one transaction claims.
 OUTPUT_ENTRIES = 1000
+# A file's metadata. A text in it has at most NAME_CHARACTERS.
+METADATA_KEYS = 100
+METADATA_KEY_CHARACTERS = 64
+# Files times keys, for one change of metadata or one job's output, and for one upload.
+METADATA_VALUES = 200_000
+UPLOAD_METADATA_VALUES = 5_000_000
 # Patterns wait for an upload until its client has been silent for this long.
 UPLOAD_SILENCE_SECONDS = 60
 # The default for one job's input or output sandbox. The server's `max_sandbox_mb` changes it.

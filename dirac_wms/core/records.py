@@ -95,6 +95,7 @@ class DataRecord(TypedDict):
     JobID: int | None  # of the job that made it
     Created: str
     OutdatedBy: NotRequired[int]  # the job with ReplaceOutput that has yet to replace it
+    Metadata: dict[str, bool | int | float | str]
     Replicas: list[ReplicaRecord]
 
 

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from dirac_wms.core.metadata import Value
+
 
 class NodeGroup(NamedTuple):
     type: str  # empty for any
@@ -125,6 +127,10 @@ class Payload:
     unpack: tuple[str, ...] = ()  # with UnpackInputSandbox, the base names of the sandbox's entries
     input_list: str = ""  # InputDataList
     input_list_format: str = ""
+    input_query: str = ""  # InputDataQuery, unless a split has applied it already
+    output_metadata: tuple[tuple[str, Value], ...] = ()
+    inherits_metadata: bool = False
+    required_metadata: tuple[str, ...] = ()  # with these keys, it inherits no others
 
     @property
     def local_names(self) -> tuple[str, ...]:

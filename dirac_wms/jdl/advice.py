@@ -2,7 +2,7 @@
 
 import difflib
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import filterfalse
 
 from dirac_wms.jdl import dialects, names, tree, values
@@ -27,6 +27,7 @@ _COMPANIONS = {
     "PrologueArguments": "Prologue",
     "EpilogueArguments": "Epilogue",
     "InputDataListFormat": "InputDataList",
+    "InputDataQuery": "InputData",
 }
 _JOB_TYPES = {
     "mpich": "start mpirun in the Executable, and ask for cores with NumberOfProcessors or NodeGroups",
@@ -62,6 +63,8 @@ def on_names(groups: Sequence[Entries], kind: str, dialect: str, warnings: Warni
                 say(entry.place, f"{entry.name} has no effect without {_NEEDS[known.name][1]}")
             elif key in _COMPANIONS and is_job and not is_set(_COMPANIONS[key]):
                 warnings.refuse(entry.place, f"{entry.name} has no effect without {_COMPANIONS[key]}")
+        for key, lacked in _idle_metadata(entries, is_set) if is_job else ():
+            warnings.refuse(entries[key].place, f"{entries[key].name} has no effect without {lacked}")
         if "Memory" in entries and not is_set("MinRAM") and (cause := ambiguous_ram(entries["Memory"])):
             warnings.refuse(entries["Memory"].place, cause)
         _on_inputs(entries, warnings)
@@ -69,6 +72,17 @@ def on_names(groups: Sequence[Entries], kind: str, dialect: str, warnings: Warni
         if job_type in _JOB_TYPES and (dialect == "glite" or job_type == "mpich"):
             cause = f"JobType is only a label, so this would be an ordinary job: {_JOB_TYPES[job_type]}"
             warnings.refuse(entries["JobType"].place, cause)
+
+
+def _idle_metadata(entries: Entries, is_set: Callable[[str], bool]) -> Iterator[tuple[str, str]]:
+    """Each attribute with what it lacks."""
+    for key in ("OutputMetadata", "InheritMetadata"):
+        if [text.lower() for text in texts_of(entries.get(key))] in ([], ["false"], ["[]"]):
+            continue
+        if not (is_set("OutputData") or is_set("MergeOutputData")):
+            yield key, "OutputData or MergeOutputData"
+        elif key == "InheritMetadata" and not is_set("InputData"):
+            yield key, "InputData"
 
 
 def _on_unhonoured(known: names.Attribute, entry: tree.Entry, is_replaced: bool, warnings: Warnings) -> None:
@@ -116,7 +130,7 @@ def on_placeholders(fields: Iterable[Field], is_split: bool, warnings: Warnings)
     """In a split job, one of ours or a near miss of one is surely meant. Any other may be a program's."""
     seen: set[str] = set()
     for source in fields:
-        if not source.templates:
+        if not source.is_converted:
             continue
         for text in map(text_of, tree.walk(source.entry.value)):
             for one in () if is_split else filterfalse(source.placeholders.slot, OF_SPLITS.findall(text)):

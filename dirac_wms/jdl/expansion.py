@@ -16,6 +16,7 @@ class FileSplit(NamedTuple):
     input_data: tuple[str, ...]
     files_per_job: int
     bytes_per_job: int
+    query: str = ""
 
 
 @dataclass(frozen=True, slots=True)

@@ -8,6 +8,8 @@ from typing import Any
 from dirac_wms.core.errors import JdlError
 from dirac_wms.core.pacing import pace
 from dirac_wms.jdl import names, pilot_levels, tree, values
+from dirac_wms.jdl.metadata_query import query_of
+from dirac_wms.jdl.output_metadata import pairs_of
 from dirac_wms.jdl.parser import meaning, parse_expression
 from dirac_wms.jdl.placeholders import (
     ARGUMENT,
@@ -24,7 +26,10 @@ from dirac_wms.jdl.source import Invalid, Warnings, brief
 
 Entries = dict[str, tree.Entry]
 _CHARACTERS_A_STEP = 100
-_TREES = (values.EXPRESSION, values.STRUCTURE, values.ANYTHING)
+_EXPRESSIONS = (values.EXPRESSION, values.QUERY)
+# These are converted from their trees.
+_CONVERTED_TREES = (values.QUERY, values.METADATA)
+_TREES = (values.EXPRESSION, values.STRUCTURE, values.ANYTHING, *_CONVERTED_TREES)
 # A job that lacks some of these files can still succeed.
 _FILE_LISTS = ("InputData", "OutputData", "OutputSandbox", "MergeOutputData", "MergeOutputSandbox")
 
@@ -96,8 +101,11 @@ class Field:
         if kind is values.STRUCTURE:
             return
         if kind in _TREES:
-            self._node = _expression(node) if kind is values.EXPRESSION else meaning(node)
+            if kind is not values.METADATA:
+                self._node = _expression(node) if kind in _EXPRESSIONS else meaning(node)
             self.slots = self.placeholders.slots_in(self._node)
+            if kind in _CONVERTED_TREES and not self.slots:
+                self._value = self._convert(FIRST)
             return
         items = values.flat(node)
         # AliEn wraps a whole command line in a list.
@@ -113,6 +121,11 @@ class Field:
             self._line = CommandLine(self.templates[0])
         if not self.slots:
             self._value = self._convert(FIRST)
+
+    @property
+    def is_converted(self) -> bool:
+        """Whether `get` gives its value, and so checks it."""
+        return bool(self.templates) or self.kind in _CONVERTED_TREES
 
     @cached_property
     def needs_level_2(self) -> bool:
@@ -132,6 +145,11 @@ class Field:
 
     def _convert(self, context: Context) -> Any:
         pace(self._fill_steps)
+        if self.kind is values.QUERY:
+            node = self.expression(context)
+            return None if node == tree.Text("") else query_of(node).text
+        if self.kind is values.METADATA:
+            return pairs_of(self._node, lambda text: render(self.placeholders.template(text), context))
         if self._line:
             return self._line.fill(context)
         if self.kind is values.COMMAND_LINE:
@@ -166,7 +184,9 @@ class Field:
         """A JSON value: numbers in their units, and strings and lists as written. None if it is empty."""
         if self._waits:
             return _json(self.entry.value)
-        if self.kind is values.EXPRESSION:
+        if self.kind is values.METADATA:
+            return dict(self.get(context)) or None
+        if self.kind in _EXPRESSIONS:
             node = self.expression(context)
             return None if node == tree.Text("") else tree.show(node)
         if self.kind in _TREES:
@@ -174,6 +194,8 @@ class Field:
         value = self.get(context)
         if self._line:
             return render(self.templates[0], context)
+        if isinstance(value, bool):
+            return value
         if self.kind is values.COMMAND_LINE or self.kind is values.JOB_IDS:
             return list(value[0] if self.kind is values.COMMAND_LINE else value or ())
         if self.kind.many:
@@ -184,7 +206,7 @@ class Field:
 
 
 def _expression(node: tree.Node) -> tree.Node:
-    """Unlike other attributes, Requirements and Rank are never text: quotes around them mean nothing."""
+    """Requirements, Rank and a query are never text, so quotes around them mean nothing."""
     if isinstance(node, tree.Text | tree.Word):
         try:
             return parse_expression(node.value) if node.value.strip() else tree.Text("")

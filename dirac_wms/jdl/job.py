@@ -43,6 +43,12 @@ PAYLOAD: dict[str, Callable[[Any], dict[str, Any]]] = {
     "InputFile": lambda value: {"input_files": value},
     "OutputSandbox": lambda value: {"output_sandbox": value},
     "InputData": lambda value: {"input_data": value},
+    "InputDataQuery": lambda value: {"input_query": value},
+    "OutputMetadata": lambda value: {"output_metadata": value},
+    "InheritMetadata": lambda value: {
+        "inherits_metadata": True,
+        "required_metadata": () if value is True else value,
+    },
     "OutputData": lambda value: {"output_data": value},
     "OutputSE": lambda value: {"output_se": value},
     "OutputPath": lambda value: {"output_path": value},
@@ -73,6 +79,8 @@ def make_payload(parts: dict[str, Any]) -> Payload:
         parts["unpack"] = tuple([entry.rpartition("/")[2] for entry in entries])
     if files := parts.pop("input_files", None):
         parts["remote_inputs"] = (*parts.get("remote_inputs", ()), *(f"LFN:{name}" for name in files))
+    if not parts.get("input_data"):
+        parts.pop("input_query", None)  # a node may inherit it, and read nothing
     return Payload(**parts)
 
 
@@ -257,7 +265,7 @@ class Job:
         if "executable" not in parts:
             raise self.fields["Executable"].error("it is empty", context)
         if input_data is not None:
-            parts["input_data"] = tuple(input_data)
+            parts["input_data"], parts["input_query"] = tuple(input_data), ""
         if events := self.position.events:
             parts["first_event"], parts["events"] = events.range_of(index)
         if self._subfolder:

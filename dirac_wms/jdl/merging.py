@@ -8,6 +8,7 @@ from fnmatch import fnmatchcase
 from glob import has_magic
 from typing import Any
 
+from dirac_wms.core import metadata
 from dirac_wms.core.logical_names import is_logical
 from dirac_wms.core.spec import JOB_INFO, MergeRule, Payload
 from dirac_wms.core.splitting import EventRange
@@ -15,7 +16,7 @@ from dirac_wms.jdl import advice, tree, values
 from dirac_wms.jdl.expansion import Expansion
 from dirac_wms.jdl.fields import Entries, Field, wrong
 from dirac_wms.jdl.job import PAYLOAD, Fields, make_payload, value_of
-from dirac_wms.jdl.placeholders import FIRST, JOB_ID, Placeholders, Slot, slots_of
+from dirac_wms.jdl.placeholders import FIRST, JOB_ID, Placeholders, Slot, constant, slots_of
 from dirac_wms.jdl.source import Invalid, Warnings, brief
 
 _OWN = {
@@ -59,6 +60,7 @@ class Merge:
     ) -> None:
         self.names_outputs = "MergeOutputSandbox" in entries
         self.events = expansion.events
+        self._root_metadata = fields.get("OutputMetadata")
         self._warnings = warnings
         whole = {}
         if events := self.events:
@@ -82,6 +84,8 @@ class Merge:
         }
         self.fields |= {name: own[key] for key, name in _OWN.items() if key in own and _is_set(own[key])}
         self.has_program = "Executable" in self.fields
+        if "OutputData" in self.fields:
+            self.fields |= _metadata_of_whole(fields, Placeholders(whole))
         self.is_associative = bool(value_of(own, "MergeAssociative"))
         if fan_in and self.has_program and not self.is_associative:
             fan_in = 0
@@ -102,6 +106,8 @@ class Merge:
         self.subjob_data = _declared(nodes, "OutputData")
         declared, self._sandbox = [*sandbox, *self.subjob_data], _declared(nodes, "OutputSandbox")
         self.has_outputs = bool(declared)
+        own = dict.fromkeys(fields.get("OutputMetadata") for fields in nodes)
+        self._node_metadata = [each for each in own if each and each is not self._root_metadata]
         for name in _declared(nodes, "StdOutput") if self.has_program and declared else ():
             if name in self._sandbox and not (self.prints_data(name) or _LOG_NAME.search(name)):
                 cause = (
@@ -137,6 +143,9 @@ class Merge:
         for key, source in self.fields.items():
             if value := source.get((0, str(job_id), tuple(map(str, events or ())))):
                 parts |= PAYLOAD[key](value)
+        for node in self._node_metadata if "output_metadata" in parts else ():
+            shared = metadata.common(dict(parts["output_metadata"]), dict(node.get(FIRST) or ()))
+            parts["output_metadata"] = tuple(shared.items())
         return make_payload(parts)
 
 
@@ -195,6 +204,20 @@ def _for_all_subjobs(source: Field) -> Field:
         elif source.name == "OutputPath":
             texts.append(text.partition("\0")[0].rpartition("/")[0])
     return Field(replace(source.entry, value=tree.literal(texts)), Placeholders())
+
+
+def _metadata_of_whole(fields: Fields, placeholders: Placeholders) -> dict[str, Field]:
+    """What one job would have had: a key whose placeholder only a subjob can fill is left out."""
+    kept = {key: fields[key] for key in ("InheritMetadata",) if key in fields and not fields[key].slots}
+    if (source := fields.get("OutputMetadata")) and isinstance(record := source.entry.value, tree.Record):
+        of_whole = {source.placeholders.slot(name) for name in placeholders.names}
+        entries = (e for e in record.entries if of_whole.issuperset(source.placeholders.slots_in(e.value)))
+        # The subjobs' `%%n` stands for the text `%n`, and must do so here too.
+        slots = {name: slot for name in placeholders.names if (slot := placeholders.slot(name))}
+        slots |= {"%n": constant("%n")} if source.placeholders.slot("%n") else {}
+        entry = replace(source.entry, value=tree.Record(tuple(entries)))
+        kept["OutputMetadata"] = Field(entry, Placeholders(slots))
+    return kept
 
 
 def merge_of(

@@ -218,5 +218,5 @@ def _with_nodes(
 
 def _check_fields(fields: Fields, index: int) -> None:
     for source in fields.values():
-        if source.templates:
+        if source.is_converted:
             source.get((index, "%j", ()))

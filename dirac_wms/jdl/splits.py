@@ -111,8 +111,10 @@ def by_split(entries: Entries, count: int | None, lacks_args: bool, warnings: Wa
             raise wrong(asker, "splitting by files needs InputData")
         warnings.refuse(asker.place, "there is nothing to split until InputData names the files")
     files = setting(entries, "FilesPerJob", lacks_args) or int(mode == "file")
-    split = FileSplit(input_data, files, setting(entries, "BytesPerJob", lacks_args) or 0)
-    placeholders = Placeholders(
-        subjob_slots(count, seeds.consecutive_seeds(input_data)), _alien_slots(1, True)
-    )
+    query = setting(entries, "InputDataQuery", lacks_args) or ""
+    split = FileSplit(input_data, files, setting(entries, "BytesPerJob", lacks_args) or 0, query)
+    seed = seeds.consecutive_seeds((input_data, query) if query else input_data)
+    placeholders = Placeholders(subjob_slots(count, seed), _alien_slots(1, True))
+    if query and Field(entries["InputDataQuery"], placeholders).slots:
+        raise wrong(entries["InputDataQuery"], "it chooses the files to split, so it can have no placeholder")
     return Expansion("files", count, placeholders, file_split=split)

@@ -12,6 +12,7 @@ from dirac_wms.core.addresses import jabber_address
 from dirac_wms.core.limits import MB, NAME_CHARACTERS, QUANTITY
 from dirac_wms.core.spec import NodeGroup
 from dirac_wms.jdl import tree
+from dirac_wms.jdl.output_metadata import inherited_keys
 from dirac_wms.jdl.parser import meaning
 from dirac_wms.jdl.source import Invalid, brief, check_text
 
@@ -340,8 +341,11 @@ MEGABYTES = ValueType(
 BYTES = ValueType(
     "bytes", lambda text: _within(number(text, _BYTES), text, 1, tree.LARGEST_INTEGER, " bytes"), numeric=True
 )
-# These four are compiled or kept as trees, and told apart by identity.
+INHERITED_KEYS = ValueType("true, false, or list of keys", inherited_keys, many=True)
+# These six are compiled or kept as trees, and told apart by identity.
 COMMAND_LINE = ValueType("command line, or list of words", str)
 EXPRESSION = ValueType("expression", str)
+QUERY = ValueType("query", str)
+METADATA = ValueType("record", str)
 STRUCTURE = ValueType("see its section", str)
 ANYTHING = ValueType("anything", str)

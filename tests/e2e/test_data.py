@@ -285,3 +285,27 @@ def test_a_split_by_files_runs_each_group_beside_its_data(grid):
     parent = grid.submit(grid.script_job(script, 'InputData = "/spread/*"; FilesPerJob = 2; Merge = true;'))
     grid.cli("wait", parent)
     assert grid.output(parent).splitlines() == ["north 0 1", "north 2", "south 3 4", "south 5"]
+
+
+def test_metadata_is_typed_chooses_files_and_passes_to_a_job_s_output(grid):
+    grid.write("a.txt", "a\n")
+    grid.cli(
+        "data", "put", "a.txt", "/meta/raw/", "--meta", "Run=1003", "--meta", "Tag=007", "--meta", 'N="12"'
+    )
+    grid.client.put_data(b"b\n", "/meta/raw/b.txt", metadata={"Run": 2**63 - 1, "Old": 1.0})
+    grid.cli("data", "meta", "/meta/raw", "--where", "Run > 1003", "--set", "Good=true", "--unset", "old")
+    assert grid.cli("data", "meta", "/meta/raw/*").stdout.splitlines() == [
+        '/meta/raw/a.txt  N="12"  Run=1003  Tag="007"',
+        f"/meta/raw/b.txt  Good=true  Run={2**63 - 1}",
+    ]
+    mistyped = grid.cli("data", "ls", "/meta", "--where", "God", code=2).stderr
+    assert "the metadata key God (did you mean Good?)" in mistyped and "matches the query God" in mistyped
+    assert [file["Name"] for file in grid.client.get_data("/meta", grid.work, where="Good")] == [
+        "/meta/raw/b.txt"
+    ]
+
+    chosen = 'InputData = "/meta/raw/"; InputDataQuery = Run == 1003; InheritMetadata = {"Run"};'
+    made = 'OutputData = "o"; OutputPath = "/meta/made"; OutputMetadata = [Step = 2];'
+    grid.client.wait(grid.submit(grid.script_job("cat *.txt > o", chosen + made)))
+    (file,) = grid.client.list_data("/meta", where="Step == 2")
+    assert (grid.client.read_data(file["Name"]), file["Metadata"]) == (b"a\n", {"Run": 1003, "Step": 2})

@@ -115,8 +115,9 @@ class World:
     def sandbox(self, data, caller=ANA):
         return self.upload(data, lambda upload: self.wms.receiver.keep_sandbox(caller, upload))
 
-    def put(self, name, data=b"x", element="", caller=ANA, overwrite=False):
-        self.upload(data, lambda upload: self.wms.catalogue.put(caller, name, element, upload, overwrite))
+    def put(self, name, data=b"x", element="", caller=ANA, overwrite=False, metadata=None):
+        put = self.wms.catalogue.put
+        self.upload(data, lambda upload: put(caller, name, element, upload, overwrite, metadata))
 
     def status(self, job_id):
         return self.wms.monitoring.status(OPERATOR, job_id)

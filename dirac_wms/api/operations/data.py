@@ -8,6 +8,7 @@ from dirac_wms.api.operations.arguments import WHOLE_FILE_BYTES, Id, Ids, Name, 
 from dirac_wms.api.operations.table import USERS, Context, Effect, Table
 from dirac_wms.core.errors import TooLarge, Unavailable
 from dirac_wms.core.limits import MB
+from dirac_wms.core.metadata import Metadata
 from dirac_wms.core.records import DataRecord
 from dirac_wms.services.data.catalogue import DataPage
 from dirac_wms.services.jobdb.records import Page
@@ -25,9 +26,9 @@ class ElementRecord(TypedDict):
 
 
 @table.add(USERS, Effect.READS)
-def list_data(c: Context, pattern: Sentence, after: Sentence = "") -> DataPage:
-    """The files that a name, a folder or a pattern stands for."""
-    return c.wms.catalogue.records(c.caller, pattern, after)
+def list_data(c: Context, pattern: Sentence, after: Sentence = "", where: str = "") -> DataPage:
+    """The files that a name, a folder or a pattern stands for, and whose metadata match `where`."""
+    return c.wms.catalogue.records(c.caller, pattern, after, where, c.warnings.append)
 
 
 @table.add(USERS, Effect.READS)
@@ -38,18 +39,25 @@ def list_job_data(c: Context, ids: Ids = (), group: Name = "", after: Id = 0) ->
 
 @table.add(USERS, Effect.CHANGES, storage=True)
 def put_data(
-    c: Context, name: Sentence, data: bytes, element: Name = "", overwrite: bool = False
+    c: Context,
+    name: Sentence,
+    data: bytes,
+    element: Name = "",
+    overwrite: bool = False,
+    metadata: Metadata | None = None,
 ) -> DataRecord:
     """Stores a small file."""
     with _received(c, data) as upload:
         c.wms.catalogue.check_put(c.caller, name, element, upload.sha256, overwrite)
-        return c.wms.catalogue.put(c.caller, name, element, upload, overwrite)
+        return c.wms.catalogue.put(c.caller, name, element, upload, overwrite, metadata)
 
 
 @table.add(USERS, Effect.CHANGES)
-def begin_upload(c: Context, upload: Name, target: Sentence, overwrite: bool = False) -> None:
+def begin_upload(
+    c: Context, upload: Name, target: Sentence, overwrite: bool = False, metadata: Metadata | None = None
+) -> None:
     """Opens an upload of files that are to appear together, at a name or in a folder."""
-    c.wms.catalogue.begin_upload(c.caller, upload, target, overwrite)
+    c.wms.catalogue.begin_upload(c.caller, upload, target, overwrite, metadata)
 
 
 @table.add(USERS, Effect.CHANGES, storage=True)
@@ -111,9 +119,24 @@ def get_data(c: Context, name: Sentence, outdated: bool = False) -> bytes:
 
 
 @table.add(USERS, Effect.CHANGES, storage=True)
-def register_data(c: Context, name: Sentence, element: Name, path: Sentence, sha256: Name = "") -> DataRecord:
+def register_data(
+    c: Context,
+    name: Sentence,
+    element: Name,
+    path: Sentence,
+    sha256: Name = "",
+    metadata: Metadata | None = None,
+) -> DataRecord:
     """Enters a file that is already on a storage element."""
-    return c.wms.catalogue.register(c.caller, name, element, path, sha256)
+    return c.wms.catalogue.register(c.caller, name, element, path, sha256, metadata)
+
+
+@table.add(USERS, Effect.CHANGES)
+def set_metadata(
+    c: Context, names: list[Sentence], metadata: Metadata | None = None, unset: tuple[Name, ...] = ()
+) -> int:
+    """Sets and unsets keys in the metadata of all these files, or of none."""
+    return c.wms.catalogue.set_metadata(c.caller, names, metadata, unset)
 
 
 @table.add(USERS, Effect.CHANGES)

@@ -11,7 +11,8 @@ from dirac_wms.cli.exit_codes import OK
 from dirac_wms.cli.values import duration_seconds, sha256
 from dirac_wms.client import DataRecord
 from dirac_wms.client.transfer.catalogue import USABLE
-from dirac_wms.core.errors import Conflict
+from dirac_wms.core.errors import BadInput, Conflict
+from dirac_wms.core.metadata import Metadata, checked, read_value, show_value
 
 _NAMES = "logical names, folders, or patterns with * ? [...] and **, in quotes"
 
@@ -24,16 +25,20 @@ def data_put(line: CommandLine) -> int:
         examples=[
             "dirac-wms data put run7.root /atlas/raw/run7.root",
             "dirac-wms data put run8.root calibration /atlas/raw/ --se north-disk",
+            "dirac-wms data put run9.root /atlas/raw/ --meta Run=9 --meta Quality=OK",
         ],
     )
     line.add_argument("paths", nargs="+", metavar="LOCAL", help="files and folders")
     line.add_argument("name", metavar="LFN", help="a logical name, or a FOLDER/")
     line.add_argument("--se", default="", help="the storage element (default: the server's own store)")
     line.add_argument("--overwrite", action="store_true", help="replace a file that has other content")
+    _add_pairs(line, "--meta", "metadata for each file")
     line.add_json()
     args = line.parse()
     with connect() as client, _suggesting_overwrite():
-        files = client.put_data(args.paths, args.name, element=args.se, overwrite=args.overwrite)
+        files = client.put_data(
+            args.paths, args.name, element=args.se, overwrite=args.overwrite, metadata=_metadata(args.meta)
+        )
     return _show(
         files, args.json, (f"Stored {file['Name']} ({plural(file['Size'], 'byte')})" for file in files)
     )
@@ -51,26 +56,34 @@ def data_get(line: CommandLine) -> int:
     line.add_argument(
         "--outdated", action="store_true", help="also old results that a job has yet to replace"
     )
+    _add_where(line)
     line.add_json()
     args = line.parse()
     with connect() as client, _suggesting_overwrite():
-        files = client.get_data(args.names, args.dir, overwrite=args.overwrite, outdated=args.outdated)
+        files = client.get_data(
+            args.names, args.dir, overwrite=args.overwrite, outdated=args.outdated, where=args.where
+        )
     return _show(files, args.json, (f"{file['Name']} is in {file['Path']}" for file in files))
 
 
 def data_ls(line: CommandLine) -> int:
     line.explain(
         "A folder stands for all the files below it.",
-        examples=["dirac-wms data ls", "dirac-wms data ls -l /atlas/raw '/atlas/**/*.log'"],
+        examples=[
+            "dirac-wms data ls",
+            "dirac-wms data ls -l /atlas/raw '/atlas/**/*.log'",
+            "dirac-wms data ls /atlas/raw --where 'Run >= 1000 && Quality == \"OK\"'",
+        ],
     )
     line.add_argument("names", nargs="*", metavar="LFN", help=f"{_NAMES} (default: all that you can read)")
     line.add_argument(
         "-l", "--long", action="store_true", help="with size, owner, time, elements and readers"
     )
+    _add_where(line)
     line.add_json()
     args = line.parse()
     with connect() as client:
-        files = client.list_data(args.names or "/")
+        files = client.list_data(args.names or "/", where=args.where)
         if args.json:
             print_json(list(files))
         elif args.long:
@@ -79,6 +92,33 @@ def data_ls(line: CommandLine) -> int:
             for file in files:
                 print(printable(file["Name"]))
     return OK
+
+
+def data_meta(line: CommandLine) -> int:
+    line.explain(
+        "Without --set or --unset it only shows. A value is a number if it is written as that\n"
+        "number plainly is, so 007 and 1.10 are text. Tag='\"12\"' forces text.",
+        examples=[
+            "dirac-wms data meta /atlas/raw/run7.root",
+            "dirac-wms data meta '/atlas/raw/run7*' --set Quality=BAD --unset Checked",
+        ],
+    )
+    line.add_argument("names", nargs="+", metavar="LFN", help=_NAMES)
+    _add_pairs(line, "--set", "add or change a key")
+    line.add_argument("--unset", action="append", default=[], metavar="KEY", help="remove a key")
+    _add_where(line)
+    line.add_json()
+    args = line.parse()
+    with connect() as client:
+        if args.set or args.unset:
+            names = client.set_metadata(args.names, _metadata(args.set), unset=args.unset, where=args.where)
+            return _show(names, args.json, [f"Changed the metadata of {plural(len(names), 'file')}"])
+        files = {file["Name"]: file["Metadata"] for file in client.list_data(args.names, where=args.where)}
+    lines = (
+        "  ".join([name, *(f"{key}={show_value(value)}" for key, value in metadata.items())])
+        for name, metadata in files.items()
+    )
+    return _show(files, args.json, lines)
 
 
 def data_rm(line: CommandLine) -> int:
@@ -156,10 +196,13 @@ def data_register(line: CommandLine) -> int:
     line.add_argument("--se", required=True, help="the storage element that has it")
     line.add_argument("--path", required=True, help="its path there, which is under GROUP/user/OWNER/")
     line.add_argument("--sha256", type=sha256, metavar="HASH", help="refuse it unless this is its checksum")
+    _add_pairs(line, "--meta", "its metadata")
     line.add_json()
     args = line.parse()
     with connect() as client:
-        file = client.register_data(args.name, args.se, args.path, sha256=args.sha256 or "")
+        file = client.register_data(
+            args.name, args.se, args.path, sha256=args.sha256 or "", metadata=_metadata(args.meta)
+        )
     return _show([file], args.json, [f"Registered {file['Name']} ({plural(file['Size'], 'byte')})"])
 
 
@@ -175,6 +218,21 @@ def data_elements(line: CommandLine) -> int:
         rows = ((element["Name"], element["Type"], ",".join(element["Sites"])) for element in elements)
         show_table(("Name", "Type", "Sites"), rows)
     return OK
+
+
+def _add_pairs(line: CommandLine, option: str, what: str) -> None:
+    line.add_argument(option, action="append", default=[], metavar="KEY=VALUE", help=what)
+
+
+def _add_where(line: CommandLine) -> None:
+    line.add_argument("--where", metavar="QUERY", help="only files whose metadata match this expression")
+
+
+def _metadata(pairs: Iterable[str]) -> Metadata:
+    parts = [pair.partition("=") for pair in pairs]
+    for key in (key for key, equals, _ in parts if not equals):
+        raise BadInput(f"metadata is given as KEY=VALUE, and {key[:80]!r} has no =")
+    return checked((key, read_value(text)) for key, _, text in parts)
 
 
 def _long_row(file: DataRecord) -> tuple[object, ...]:

@@ -1,4 +1,4 @@
-"""Finds, removes and replicates catalogue files by name, folder or pattern."""
+"""Finds, removes, describes and replicates catalogue files by name, folder or pattern."""
 
 import math
 import time
@@ -7,7 +7,8 @@ from collections.abc import Iterator, Sequence
 from dirac_wms.client.session import Session
 from dirac_wms.core import logical_names
 from dirac_wms.core.errors import BadInput, NotFound, TimedOut, WmsError
-from dirac_wms.core.limits import PAGE_ROWS
+from dirac_wms.core.limits import METADATA_VALUES, PAGE_ROWS
+from dirac_wms.core.metadata import Metadata
 from dirac_wms.core.records import DataRecord
 
 # The states of a replica that the server will read from.
@@ -18,26 +19,56 @@ _FIRST_PAUSE_SECONDS = 0.05
 _LONGEST_PAUSE_SECONDS = 2.0
 
 
-def matching(session: Session, pattern: str) -> Iterator[DataRecord]:
-    """By name. Raises NotFound if there is none, unless `pattern` is the whole catalogue."""
+def matching(session: Session, pattern: str, where: str | None = None) -> Iterator[DataRecord]:
+    """By name. Raises NotFound if there is none, unless `pattern` is the whole catalogue.
+
+    With `where` it does so only if the pattern has no files at all.
+    """
+    if where is not None and not where.strip():
+        raise BadInput("the query is empty")
     pattern = logical_names.clean(pattern, patterns=True)
     found = False
-    for file in session.pages("listData", {"pattern": pattern}, start=""):
+    for file in session.pages(
+        "listData", {"pattern": pattern, **({"where": where} if where else {})}, start=""
+    ):
         found = True
         yield file
-    if not found and pattern != "/":
+    if not (found or where) and pattern != "/":
         raise NotFound(f"the catalogue has no file that matches {pattern}")
 
 
-def find(session: Session, patterns: Sequence[str]) -> Iterator[DataRecord]:
+def find(session: Session, patterns: Sequence[str], where: str | None = None) -> Iterator[DataRecord]:
     """Each file once, however many patterns it matches."""
-    seen: set[str] = set()
+    seen, found = set[str](), False
     for pattern in patterns:
-        for file in matching(session, pattern):
+        for file in matching(session, pattern, where):
             if file["Name"] not in seen:
+                found = True
                 yield file
                 if len(patterns) > 1:
                     seen.add(file["Name"])
+    if where and not found:
+        raise none_match(patterns, where)
+
+
+def none_match(patterns: Sequence[str], where: str) -> NotFound:
+    return NotFound(f"no file in {', '.join(patterns)[:200]} matches the query {where[:200]}")
+
+
+def set_metadata(
+    session: Session, patterns: Sequence[str], metadata: Metadata, unset: Sequence[str], where: str | None
+) -> list[str]:
+    if not (metadata or unset):
+        raise BadInput("there is no key to set or to unset")
+    names, known = [], set[str]()
+    for file in find(session, patterns, where):
+        names.append(file["Name"])
+        known.update(map(str.lower, file["Metadata"]))
+    for some in _batches(names, min(_REMOVED_AT_ONCE, METADATA_VALUES // (len(metadata) + len(unset)) or 1)):
+        session.call("setMetadata", names=some, metadata=metadata, unset=list(unset))
+    for key in (key for key in unset if key.lower() not in known):
+        session.listener.warned(f"none of these files had the metadata key {key}")
+    return names
 
 
 def remove(

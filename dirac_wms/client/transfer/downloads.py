@@ -12,7 +12,7 @@ from urllib.parse import quote, urlencode
 
 from dirac_wms.client.records import FetchedFile
 from dirac_wms.client.session import Session
-from dirac_wms.client.transfer.catalogue import USABLE, matching
+from dirac_wms.client.transfer.catalogue import USABLE, matching, none_match
 from dirac_wms.client.transfer.local_files import checksum, set_aside
 from dirac_wms.core import logical_names
 from dirac_wms.core.errors import BadInput, Conflict, NotFound, WmsError
@@ -25,15 +25,22 @@ _Clash = Literal["refuse", "overwrite", "set aside"]
 
 
 def get(
-    session: Session, patterns: Sequence[str], folder: str | os.PathLike[str], overwrite: bool, outdated: bool
+    session: Session,
+    patterns: Sequence[str],
+    folder: str | os.PathLike[str],
+    overwrite: bool,
+    outdated: bool,
+    where: str | None,
 ) -> list[FetchedFile]:
     targets: dict[Path, DataRecord] = {}
     for pattern in patterns:
         base = _base(logical_names.clean(pattern, patterns=True))
-        for file in matching(session, pattern):
+        for file in matching(session, pattern, where):
             target = _target(folder, base, file)
             if targets.setdefault(target, file)["Name"] != file["Name"]:
                 raise BadInput(f"both {targets[target]['Name']} and {file['Name']} would be {target}")
+    if where and not targets:
+        raise none_match(patterns, where)
     _require_current(() if outdated else targets.values())
     return _fetch_all(session, targets, "overwrite" if overwrite else "refuse")
 

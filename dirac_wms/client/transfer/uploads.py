@@ -13,21 +13,31 @@ from urllib.parse import quote, urlencode
 from dirac_wms.client.session import Session
 from dirac_wms.client.transfer.local_files import checksum
 from dirac_wms.core import logical_names
-from dirac_wms.core.errors import BadInput, TooLarge, WmsError
-from dirac_wms.core.limits import CAMPAIGN_FILES, UPLOAD_SILENCE_SECONDS
+from dirac_wms.core.errors import BadInput, NotFound, TooLarge, WmsError
+from dirac_wms.core.limits import CAMPAIGN_FILES, UPLOAD_METADATA_VALUES, UPLOAD_SILENCE_SECONDS
+from dirac_wms.core.metadata import Metadata
 from dirac_wms.core.records import DataRecord
 from dirac_wms.wire.errors import WireError
 
 
 def put(
-    session: Session, paths: Sequence[str | os.PathLike[str]], name: str, element: str, overwrite: bool
+    session: Session,
+    paths: Sequence[str | os.PathLike[str]],
+    name: str,
+    element: str,
+    overwrite: bool,
+    metadata: Metadata,
 ) -> list[DataRecord]:
     """Every path and name is checked before anything is sent, and the files appear together or not at all."""
     sources = _sources([Path(path) for path in paths], name)
+    if len(sources) * len(metadata) > UPLOAD_METADATA_VALUES:
+        raise TooLarge(
+            f"an upload's files may have at most {UPLOAD_METADATA_VALUES:,} metadata values in all"
+        )
     sizes = [path.stat().st_size for path in sources.values()]
     done, total = 0, sum(sizes)
     target = logical_names.shared_folder(sources) if len(sources) > 1 else min(sources)
-    with _open_upload(session, target, overwrite) as upload_id:
+    with _open_upload(session, target, overwrite, metadata) as upload_id:
         for (target, path), size in zip(sources.items(), sizes, strict=True):
             with path.open("rb") as file:
                 _upload(session, file, path.name, _query(target, element, overwrite, upload_id), done, total)
@@ -38,7 +48,7 @@ def put(
 
 
 @contextmanager
-def _open_upload(session: Session, target: str, overwrite: bool) -> Iterator[str]:
+def _open_upload(session: Session, target: str, overwrite: bool, metadata: Metadata) -> Iterator[str]:
     """Gives its id. One file can take hours, so a thread tells the server that this process is alive."""
     upload_id, is_over = os.urandom(16).hex(), threading.Event()
 
@@ -51,7 +61,7 @@ def _open_upload(session: Session, target: str, overwrite: bool) -> Iterator[str
         while not is_over.wait(UPLOAD_SILENCE_SECONDS / 4):
             tell("renewUpload")
 
-    session.call("beginUpload", upload=upload_id, target=target, overwrite=overwrite)
+    session.call("beginUpload", upload=upload_id, target=target, overwrite=overwrite, metadata=metadata)
     threading.Thread(target=renew, name="upload", daemon=True).start()
     try:
         yield upload_id
@@ -64,11 +74,21 @@ def _open_upload(session: Session, target: str, overwrite: bool) -> Iterator[str
         is_over.set()
 
 
-def put_bytes(session: Session, data: bytes, name: str, element: str, overwrite: bool) -> DataRecord:
+def put_bytes(
+    session: Session, data: bytes, name: str, element: str, overwrite: bool, metadata: Metadata
+) -> DataRecord:
     if name.endswith("/"):
         raise BadInput(f"{name} is a folder, and bytes need a file's whole name")
-    query = _query(logical_names.clean_new(name), element, overwrite)
-    return _upload(session, BytesIO(data), name, query, 0, len(data))
+    name = logical_names.clean_new(name)
+    if not metadata:
+        return _upload(session, BytesIO(data), name, _query(name, element, overwrite), 0, len(data))
+    # It may be too long for a URL.
+    with _open_upload(session, name, overwrite, metadata) as upload_id:
+        _upload(session, BytesIO(data), name, _query(name, element, overwrite, upload_id), 0, len(data))
+        session.call("finishUpload", upload=upload_id, count=1)
+    for record in session.call("listUpload", upload=upload_id)["items"]:
+        return cast(DataRecord, record)
+    raise NotFound(f"{name} was removed as soon as it was stored")
 
 
 def _query(name: str, element: str, overwrite: bool, upload_id: str = "") -> str:

@@ -1,4 +1,4 @@
-"""What is on its way into the catalogue: the output of unfinished jobs, and uploads.
+"""Files' metadata, and what is on its way into the catalogue: the output of unfinished jobs, and uploads.
 
 Names are claimed and inputs pinned under the history counter's lock. The counter `unclaimed` is the highest
 id of the jobs that were submitted before these tables existed and are not in them yet.
@@ -8,6 +8,22 @@ import sqlalchemy as sa
 
 from dirac_wms.db.schema import column, key, optional, table
 from dirac_wms.db.types import FLAG, HASH, ID, NAME, REAL, TEXT, WORD
+
+# A number or a boolean has `number`, and text has `folded`. Those are what queries compare.
+file_metadata = table(
+    "file_metadata",
+    key("file_id", ID),
+    key("name", NAME),  # the key, in lower case
+    column("spelling", NAME),
+    column("kind", WORD),
+    optional("whole", ID),  # an integer exactly, or a boolean
+    optional("number", REAL),
+    optional("text", NAME),
+    optional("folded", NAME),  # with its ASCII letters in lower case
+    sa.Index("metadata_by_number", "name", "number", "file_id"),
+    sa.Index("metadata_by_text", "name", "folded", "file_id"),
+    sqlite_with_rowid=False,
+)
 
 # Submissions that have OutputData. The row stays after archiving if it wrote a file or left a gap.
 producers = table(
@@ -85,6 +101,7 @@ uploads = table(
     column("state", WORD),
     column("heard_at", REAL),
     optional("lost_after", ID),  # the last history id when it fell silent or was cancelled
+    optional("metadata", TEXT),  # for each of its files, as JSON
     sa.Index("uploads_by_state", "state", "heard_at"),
 )
 

@@ -58,10 +58,10 @@ def at_once(steps: Steps[T]) -> T:
 
 
 def read_chunks(
-    read: Read, query: Callable[[Transaction, Sequence[K]], Iterable[T]], keys: Sequence[K]
+    read: Read, query: Callable[[Transaction, Sequence[K]], Iterable[T]], keys: Sequence[K], size: int = 0
 ) -> Steps[list[T]]:
     found: list[T] = []
-    for some in chunks(keys, CHUNK):
+    for some in chunks(keys, size or CHUNK):
         rows = read(lambda tx: list(query(tx, some)))  # noqa: B023
         found += rows
         yield QUERY_COST + len(some) + len(rows)

@@ -1,21 +1,27 @@
 """The file catalogue, as users work with it."""
 
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
 from typing import Any, TypedDict, TypeVar
 
 import sqlalchemy as sa
 
 from dirac_wms.core import logical_names
-from dirac_wms.core.errors import BadInput, Conflict, NotFound, NotPermitted, Unavailable
+from dirac_wms.core import metadata as rules
+from dirac_wms.core.errors import BadInput, Conflict, NotFound, NotPermitted, TooLarge, Unavailable
 from dirac_wms.core.identity import Caller
+from dirac_wms.core.limits import METADATA_VALUES
+from dirac_wms.core.metadata import Metadata
 from dirac_wms.core.records import DataRecord, ReplicaRecord, why_outdated
-from dirac_wms.db.database import KEYS, Transaction
+from dirac_wms.db.database import KEYS, Transaction, chunks
 from dirac_wms.db.tables import copies
-from dirac_wms.services.common.steps import at_once
+from dirac_wms.jdl.metadata_query import parse_query
+from dirac_wms.services.common.steps import Steps, at_once
 from dirac_wms.services.data import groups, replicas, uploads
 from dirac_wms.services.data.copier import want_copies
 from dirac_wms.services.data.elements import Stores, measure, read_through
-from dirac_wms.services.data.file_search import ANY_FILE, readable_by, scan_files
+from dirac_wms.services.data.file_search import ANY_FILE, readable_by, scan_files, unmatched
+from dirac_wms.services.data.metadata import search
+from dirac_wms.services.data.metadata.rows import add_metadata, change_metadata, drop_metadata, metadata_of
 from dirac_wms.services.data.output_names import claims
 from dirac_wms.services.data.output_names.outdated import outdated
 from dirac_wms.services.data.pattern_sets import PatternSet
@@ -29,8 +35,11 @@ from dirac_wms.storage.sandboxes import Upload
 from dirac_wms.wire.checksums import Hasher, is_adler32, shown, text_of
 
 T = TypeVar("T")
+Given = Mapping[str, object] | None  # metadata that is yet to be checked
 
 _FILES_A_PAGE = 1000
+# What one page of a query may cost, in steps: some ten million comparisons.
+_MOST_QUERY_COST = 2_500_000
 _COPIES = sa.select(copies).where(copies.c.file_id.in_(KEYS)).order_by(copies.c.element)
 
 
@@ -59,17 +68,29 @@ class Catalogue:
             replicas.require_no_clash(tx, [new.name])
             old = replicas.files_named(tx, [new.name]).get(new.name)
             _check_free(caller, new, old, upload.overwrite if upload else overwrite)
+            if old and upload and not upload.overwrite:
+                _require_same_values(tx, [old], uploads.metadata_given(upload))
 
         self._db.read(check)
 
-    def put(self, caller: Caller, name: str, element: str, upload: Upload, overwrite: bool) -> DataRecord:
+    def put(
+        self, caller: Caller, name: str, element: str, upload: Upload, overwrite: bool, metadata: Given = None
+    ) -> DataRecord:
         """The same content under the same name again is no error, so a lost reply can be repeated."""
+        given = rules.checked(metadata)
         return self._store(
-            caller, name, element, upload, lambda ledger, new: _enter_one(ledger, caller, new, overwrite)
+            caller,
+            name,
+            element,
+            upload,
+            lambda ledger, new: _enter_one(ledger, caller, new, overwrite, given),
         )
 
-    def begin_upload(self, caller: Caller, upload_id: str, target: str, overwrite: bool) -> None:
-        self._db.write(lambda tx: uploads.begin(tx, caller, upload_id, target, overwrite))
+    def begin_upload(
+        self, caller: Caller, upload_id: str, target: str, overwrite: bool, metadata: Given = None
+    ) -> None:
+        given = rules.checked(metadata)
+        self._db.write(lambda tx: uploads.begin(tx, caller, upload_id, target, overwrite, given))
 
     def renew_upload(self, caller: Caller, upload_id: str) -> None:
         self._db.write(lambda tx: uploads.renew(tx, caller, upload_id))
@@ -109,12 +130,14 @@ class Catalogue:
 
         return self._db.change(publish)
 
-    def register(self, caller: Caller, name: str, element: str, path: str, sha256: str) -> DataRecord:
+    def register(
+        self, caller: Caller, name: str, element: str, path: str, sha256: str, metadata: Given = None
+    ) -> DataRecord:
         """Enters a file that is on a storage element already.
 
         The server reads it, unless the element's own Adler-32 will do and no SHA-256 is to be compared.
         """
-        new, path = _new_file(caller, name, 0, ""), _own_path(caller, path)
+        new, path, given = _new_file(caller, name, 0, ""), _own_path(caller, path), rules.checked(metadata)
         store = self._stores[self._stores.check(element)]
         # It may be another replica of this file.
         old = self._db.read(lambda tx: replicas.files_named(tx, [new.name])).get(new.name)
@@ -126,13 +149,23 @@ class Catalogue:
         new.sha256, new.size = text_of(found, like=old.sha256 if old else ""), found["size"]
         return self._db.change(
             lambda ledger: _enter_one(
-                ledger, caller, Arrival(new, element, path, managed=False), overwrite=False
+                ledger, caller, Arrival(new, element, path, managed=False), overwrite=False, metadata=given
             )
         )
 
-    def records(self, caller: Caller, pattern: str, after: str = "") -> DataPage:
-        """A plain name is that file, or else everything below that folder."""
-        pattern = logical_names.clean(pattern, patterns=True)
+    def records(
+        self,
+        caller: Caller,
+        pattern: str,
+        after: str = "",
+        where: str = "",
+        warn: Callable[[str], object] = str,
+    ) -> DataPage:
+        """A plain name is that file, or else everything below that folder.
+
+        `warn` hears of a key in the query `where` that none of these files has.
+        """
+        pattern, query = logical_names.clean(pattern, patterns=True), parse_query(where) if where else None
         is_plain = not logical_names.is_pattern(pattern)
         file = (
             self._db.read(lambda tx: replicas.files_named(tx, [pattern])).get(pattern) if is_plain else None
@@ -143,16 +176,28 @@ class Catalogue:
             names.append(row.name)
             return len(names) == _FILES_A_PAGE
 
-        if not names:
-            patterns = at_once(PatternSet.of([f"{pattern}/" if is_plain else pattern]))
-            which = ANY_FILE if caller.is_operator else readable_by(caller.owner, caller.group)
-            at_once(scan_files(self._db.read, patterns, which, note, after))
+        written, read_once = names[:] or [f"{pattern}/" if is_plain else pattern], self._db.read
+        files = at_once(PatternSet.of(written))
+        which = ANY_FILE if caller.is_operator else readable_by(caller.owner, caller.group)
+        has_files = bool(names or after)
+        if query and names:
+            names = [row.name for row in _bounded(search.named_matches(read_once, names, which, query))]
+        elif query:
+            _bounded(search.scan_matches(read_once, files, which, query, note, after))
+        elif not names:
+            at_once(scan_files(read_once, files, which, note, after))
+        has_files = bool(has_files or names or (query and not at_once(unmatched(read_once, written, which))))
+        keys = query.keys if query and has_files and not after else ()
+        if key := _bounded(search.unknown_key(read_once, files, which, keys)):
+            warn(f"no file in {pattern} has {key}")
 
         def read(tx: Transaction) -> DataPage:
-            if not (names or after):
+            if not has_files:
                 groups.require_not_foreign(tx, caller, [pattern])
                 if file:
                     raise _unreadable(pattern)
+                if query:
+                    raise NotFound(f"the catalogue has no file that matches {pattern}")
             page, old = _page(tx, names), outdated(tx, names)
             for record in (record for record in page["items"] if record["Name"] in old):
                 record["OutdatedBy"] = old[record["Name"]]
@@ -208,6 +253,28 @@ class Catalogue:
         self._db.change(remove)
         return len(cleaned)
 
+    def set_metadata(
+        self, caller: Caller, names: Sequence[str], metadata: Given, unset: Sequence[str] = ()
+    ) -> int:
+        """Of all these files, or of none. Their other keys stay."""
+        cleaned, given = sorted({logical_names.clean(name) for name in names}), rules.checked(metadata)
+        gone = list(rules.checked((key, True) for key in unset))
+        for key in (key for key in gone if key.lower() in rules.by_key(given)):
+            raise BadInput(f"the metadata key {key} can't be both set and unset")
+        if len(cleaned) * max(len(given) + len(gone), 1) > METADATA_VALUES:
+            raise TooLarge(f"one call may change at most {METADATA_VALUES:,} values: name fewer files")
+
+        def change(ledger: Ledger) -> None:
+            tx = ledger.tx
+            there = replicas.files_named(tx, cleaned, lock=True)
+            files = [_owned(caller, _readable(tx, caller, name, there.get(name))) for name in cleaned]
+            change_metadata(tx, {file.id: file.name for file in files}, given, gone)
+            # A job that inherits from one is checked again.
+            ledger.signal(cleaned)
+
+        self._db.change(change)
+        return len(cleaned)
+
     def remove_gaps(self, caller: Caller, pattern: str) -> int:
         """Forgets that the caller's failed and killed jobs were to write these names."""
         pattern, owner = (
@@ -250,6 +317,10 @@ class Catalogue:
             complain()
             raise
         return read_through(opened, file.sha256, complain)
+
+
+def _bounded(steps: Steps[T]) -> T:
+    return at_once(search.bounded(steps, _MOST_QUERY_COST))
 
 
 def _new_file(caller: Caller, name: str, size: int, sha256: str) -> DataFile:
@@ -313,27 +384,48 @@ def _check_free(caller: Caller, new: DataFile, old: DataFile | None, overwrite: 
         raise Conflict(f"{new.name} exists already, with other content")
 
 
-def _enter(ledger: Ledger, caller: Caller, arrivals: Sequence[Arrival], overwrite: bool) -> None:
+def _require_same_values(tx: Transaction, files: Sequence[DataFile], new: Metadata) -> None:
+    for some in chunks(files) if new else ():
+        known = metadata_of(tx, [file.id for file in some])
+        for file in some:
+            old = rules.by_key(known[file.id])
+            for key, value in new.items():
+                if not rules.is_same(had := old.get(key.lower(), value), value):
+                    raise Conflict(f"{file.name} exists already, with {key} = {rules.show_value(had)}")
+
+
+def _enter(
+    ledger: Ledger, caller: Caller, arrivals: Sequence[Arrival], overwrite: bool, metadata: Metadata
+) -> None:
+    """With `overwrite` each file gets just this metadata, whether or not its content changes."""
     names = [arrival.file.name for arrival in arrivals]
     _place(ledger.tx, caller, [arrival.file for arrival in arrivals])
-    there, new = replicas.files_named(ledger.tx, names, lock=True), []
+    there, new, same = replicas.files_named(ledger.tx, names, lock=True), [], []
     replicas.require_no_clash(ledger.tx, names)
     for arrival in arrivals:
         file, element, path, managed = arrival
         _check_free(caller, file, old := there.get(file.name), overwrite)
         if old and old.sha256 == file.sha256:
             replicas.add_replica(ledger, there.pop(file.name), element, path, managed)
+            same.append(old)
         else:
             new.append(arrival)
     replicas.retire_files(ledger, list(there.values()))
     replicas.add_files(ledger, new)
+    add_metadata(ledger.tx, [arrival.file.id for arrival in new], metadata)
+    if overwrite:
+        drop_metadata(ledger.tx, [file.id for file in same])
+    _require_same_values(ledger.tx, same, metadata)
+    change_metadata(ledger.tx, {file.id: file.name for file in same}, metadata)
     # Sending and storing a file can take long enough for the token to be revoked.
     ledger.exclude_others()
     require_access(ledger.tx, caller)
 
 
-def _enter_one(ledger: Ledger, caller: Caller, arrival: Arrival, overwrite: bool) -> DataRecord:
-    _enter(ledger, caller, [arrival], overwrite)
+def _enter_one(
+    ledger: Ledger, caller: Caller, arrival: Arrival, overwrite: bool, metadata: Metadata
+) -> DataRecord:
+    _enter(ledger, caller, [arrival], overwrite, metadata)
     return _page(ledger.tx, [arrival.file.name])["items"][0]
 
 
@@ -359,6 +451,7 @@ def data_records(tx: Transaction, files: Sequence[DataFile]) -> list[DataRecord]
                 "Path": "",
                 "Error": row.error,
             }
+    metadata = metadata_of(tx, list(places))
     return [
         {
             "Name": file.name,
@@ -369,6 +462,7 @@ def data_records(tx: Transaction, files: Sequence[DataFile]) -> list[DataRecord]
             "Readers": file.readers,
             "JobID": file.job_id or None,
             "Created": iso_time(file.created_at),
+            "Metadata": metadata[file.id],
             "Replicas": list(places[file.id].values()),
         }
         for file in files

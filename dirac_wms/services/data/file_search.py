@@ -16,12 +16,9 @@ _AHEAD = (
     catalogue.c.name.between(sa.bindparam("start"), sa.bindparam("last")),
     catalogue.c.name != sa.bindparam("after"),
 )
-_WINDOW_END = (
-    sa.select(catalogue.c.name).where(*_AHEAD).order_by(catalogue.c.name).offset(_WINDOW - 1).limit(1)
-)
-_FILES = (
-    sa.select(*catalogue.c["name", "id", "job_id"]).where(*_AHEAD).order_by(catalogue.c.name).limit(_PAGE)
-)
+_NAMES = sa.select(catalogue.c.name).where(*_AHEAD).order_by(catalogue.c.name).limit(1)
+FOUND = tuple(catalogue.c["name", "id", "job_id"])
+_FILES = sa.select(*FOUND).where(*_AHEAD).order_by(catalogue.c.name).limit(_PAGE)
 ANY_FILE = sa.true()
 RESULTS = catalogue.c.job_id != 0
 
@@ -36,13 +33,15 @@ def scan_files(
     which: sa.ColumnElement[bool],
     visit: Callable[[Any, list[str]], object],
     after: str = "",
+    comparisons: int = 1,
 ) -> Steps[None]:
     """Gives `visit` each match's `name`, `id` and `job_id`, in order, with the patterns that match it.
 
-    If that returns true, the scan goes on to the next range of patterns.
+    If that returns true, the scan goes on to the next range of patterns. `comparisons` is how many `which`
+    makes for each file.
     """
     for each in patterns.ranges:
-        yield from _scan_range(read, each, which, visit, after)
+        yield from _scan_range(read, each, which, visit, after, comparisons)
 
 
 def _scan_range(
@@ -51,13 +50,15 @@ def _scan_range(
     which: sa.ColumnElement[bool],
     visit: Callable[[Any, list[str]], object],
     after: str,
+    comparisons: int = 1,
 ) -> Steps[None]:
     patterns = PatternSet((), [each])
     query = _FILES.where(which, *([catalogue.c.name.endswith(each.end, autoescape=True)] if each.end else []))
+    window_end = _NAMES.offset(max(_WINDOW // comparisons - 1, 0))
 
     def page(tx: Transaction) -> tuple[Sequence[Any], str]:
         start = max(each.start, after)
-        end = tx.scalar(_WINDOW_END, start=start, after=after, last=each.start + LAST)
+        end = tx.scalar(window_end, start=start, after=after, last=each.start + LAST)
         rows = tx.rows(query, start=start, after=after, last=end or each.start + LAST)
         return rows, rows[-1].name if len(rows) == _PAGE else end
 

@@ -15,6 +15,7 @@ from dirac_wms.core.errors import Conflict
 from dirac_wms.db.database import KEYS, Transaction
 from dirac_wms.db.tables import catalogue, copies, loose_files, replicas
 from dirac_wms.db.tables.data_tables import retired_files, superseded_names
+from dirac_wms.services.data.metadata.rows import drop_metadata
 from dirac_wms.services.jobdb.ledger import Ledger
 
 # Below an owner's prefix, the folder whose paths the server chooses.
@@ -224,6 +225,8 @@ def drop_files(ledger: Ledger, dropped: Sequence[DataFile]) -> None:
     discard(ledger, [(r.element, r.path) for file in dropped for r in file.replicas if r.managed])
     for column in (replicas.c.file_id, copies.c.file_id, catalogue.c.id):
         tx.change_in(column.table.delete().where(column.in_(KEYS)), ids)
+    # Last, since a change of metadata has the file's row locked, and may still be adding to it.
+    drop_metadata(tx, ids)
     for file in dropped:
         announce(ledger, file.name)
 

@@ -5,12 +5,14 @@ from collections.abc import Sequence
 from enum import StrEnum
 from typing import Any
 
+import msgspec
 import sqlalchemy as sa
 
 from dirac_wms.core import logical_names
 from dirac_wms.core.errors import BadInput, Conflict, NotFound, NotPermitted, TooLarge
 from dirac_wms.core.identity import Caller
-from dirac_wms.core.limits import CAMPAIGN_FILES, UPLOAD_SILENCE_SECONDS
+from dirac_wms.core.limits import CAMPAIGN_FILES, UPLOAD_METADATA_VALUES, UPLOAD_SILENCE_SECONDS
+from dirac_wms.core.metadata import Metadata
 from dirac_wms.core.states import FINAL, State
 from dirac_wms.db.database import CHUNK_ROWS, KEYS, Transaction
 from dirac_wms.db.tables import history, jobs, waits
@@ -97,13 +99,16 @@ def _bearing_on(read: Read, query: sa.Select[Any], job: Job, patterns: PatternSe
     return found
 
 
-def begin(tx: Transaction, caller: Caller, upload_id: str, target: str, overwrite: bool) -> None:
+def begin(
+    tx: Transaction, caller: Caller, upload_id: str, target: str, overwrite: bool, metadata: Metadata
+) -> None:
     """The client chooses the id, so that it can repeat this."""
     if not _ID.fullmatch(upload_id):
         raise BadInput("an upload's id must be 16 to 64 letters, digits, `_` or `-`")
     target = logical_names.clean_new(target, patterns=True)
     if logical_names.fixed_start(target) != target:
         raise BadInput(f"an upload goes to a file or a folder, and {target[:200]} is a pattern")
+    text = msgspec.json.encode(metadata, order="sorted").decode() if metadata else None
     if not (row := tx.row(sa.select(uploads).where(_THIS), upload=upload_id)):
         tx.insert_row(
             uploads,
@@ -114,10 +119,11 @@ def begin(tx: Transaction, caller: Caller, upload_id: str, target: str, overwrit
             overwrite=overwrite,
             state=Stage.OPEN.value,
             heard_at=tx.now,
+            metadata=text,
         )
     elif row.owner != caller.owner:
         raise NotPermitted(f"the upload {upload_id} is another user's")
-    elif (row.target, row.overwrite) != (target, overwrite):
+    elif (row.target, row.overwrite, row.metadata) != (target, overwrite, text):
         raise Conflict(f"the id {upload_id} was used for another upload")
 
 
@@ -130,6 +136,10 @@ def find(tx: Transaction, caller: Caller, upload_id: str, lock: bool = False) ->
             "the upload was cancelled or given up, and none of its files is stored: put them again"
         )
     return row
+
+
+def metadata_given(upload: Any) -> Metadata:
+    return msgspec.json.decode(upload.metadata or "{}", type=Metadata)
 
 
 def require_room(upload: Any, name: str) -> None:
@@ -161,22 +171,30 @@ def add(ledger: Ledger, caller: Caller, upload_id: str, arrival: Arrival) -> Non
     )
 
 
-def finish(ledger: Ledger, caller: Caller, upload_id: str, count: int) -> tuple[list[Arrival], bool]:
-    """The files that this transaction must enter, and whether they may overwrite. None, the second time."""
+def finish(
+    ledger: Ledger, caller: Caller, upload_id: str, count: int
+) -> tuple[list[Arrival], bool, Metadata]:
+    """The files to enter now, whether they may overwrite, and their metadata. None, the second time."""
     tx = ledger.tx
     if count > CAMPAIGN_FILES:
         raise TooLarge(f"one upload may have at most {CAMPAIGN_FILES:,} files")
     upload = find(tx, caller, upload_id, lock=True)
     if upload.state == Stage.FINISHED:
-        return [], False
+        return [], False, {}
+    if count * len(metadata := metadata_given(upload)) > UPLOAD_METADATA_VALUES:
+        raise TooLarge(
+            f"an upload's files may have at most {UPLOAD_METADATA_VALUES:,} metadata values in all"
+        )
     rows = tx.rows(_FILES, upload=upload_id)
     if len(rows) != count:
         raise Conflict(f"the upload has {len(rows):,} files, and not {count:,}")
     _end(ledger, upload, Stage.FINISHED)
     new = [DataFile(0, row.name, caller.owner, caller.group, row.size, row.sha256) for row in rows]
-    return [
-        Arrival(file, row.element, row.path) for file, row in zip(new, rows, strict=True)
-    ], upload.overwrite
+    return (
+        [Arrival(file, row.element, row.path) for file, row in zip(new, rows, strict=True)],
+        upload.overwrite,
+        metadata,
+    )
 
 
 def names(tx: Transaction, caller: Caller, upload_id: str, after: str, limit: int) -> list[str]:

@@ -19,6 +19,7 @@ from dirac_wms.core import logical_names
 from dirac_wms.core.errors import Unavailable
 from dirac_wms.core.limits import JDL_BYTES, MB
 from dirac_wms.core.merging import MergeTree
+from dirac_wms.core.metadata import Metadata
 from dirac_wms.core.pacing import LARGE_STEPS, Pacer, TooManySteps, at_most, present_meter
 from dirac_wms.core.spec import Needs, Payload
 from dirac_wms.core.splitting import EventRange
@@ -29,6 +30,7 @@ from dirac_wms.db.tables import descriptions, jobs
 from dirac_wms.jdl.merging import local_names
 from dirac_wms.services.common.cache import Cache
 from dirac_wms.services.common.settings import ServerSettings
+from dirac_wms.services.jobdb import job_metadata
 from dirac_wms.services.jobdb.jobs import Job, decode_changes
 from dirac_wms.services.jobdb.large_descriptions import LargeDescriptions
 from dirac_wms.services.jobdb.ledger import JobDb
@@ -37,7 +39,7 @@ from dirac_wms.wire.staging import Merge, recipe_for
 
 T = TypeVar("T")
 
-# The sections of the table.
+# The sections of the table, besides those of `job_metadata`.
 _JDL, _MATCHED_FILES, _GROUP_COUNT, _FIRST_GROUPS = range(4)
 _GROUPS_A_SECTION = 250
 _SELECT = (
@@ -308,11 +310,16 @@ class Descriptions:
         return EventRange(range_of(next((n for n in leaves if n not in gaps), leaves[0])).first, events)
 
     def input_data(self, job: Job, payload: Payload) -> list[str] | None:
-        """The job's files, each once. None while its patterns haven't been resolved."""
+        """The job's files, each once. None while its patterns or its query haven't been resolved."""
         written = [logical_names.clean(name, patterns=True) for name in payload.input_data]
-        if any(map(logical_names.is_pattern, written)):
+        if payload.input_query or any(map(logical_names.is_pattern, written)):
             return self._read(self._list_holder(job), _MATCHED_FILES, list[str])
         return list(dict.fromkeys(written))
+
+    def output_metadata(self, job: Job) -> Metadata:
+        """What its last attempt that stored any output gave that."""
+        rows = self._rows(job.id, job_metadata.SELECT, job=job.id, side=job_metadata.Side.OUTPUT.value)
+        return job_metadata.decode(rows[0].data if rows else None)
 
     def group(self, parent_id: int, position: int) -> list[str]:
         """The files of one subjob of a split by files."""
@@ -340,7 +347,9 @@ class Descriptions:
         description = submission.description
         if description.node_names or description.kind == "files" or submission.stored.edition == 1:
             return job.id
-        return job.id if description.fields(0)["InputData"].slots else job.root_id
+        fields = description.fields(0)
+        varies = any(fields[key].slots for key in ("InputData", "InputDataQuery") if key in fields)
+        return job.id if varies else job.root_id
 
     def _read(self, job_id: int, section: int, kind: type[T]) -> T | None:
         parts = self._rows(job_id, _SELECT, job=job_id, section=section)

@@ -22,6 +22,7 @@ from dirac_wms.services.data import groups
 from dirac_wms.services.data.input_patterns import input_versions
 from dirac_wms.services.data.input_patterns.patterns import Obstacle, Patterns
 from dirac_wms.services.data.input_patterns.pending_inputs import Supplier, Suppliers
+from dirac_wms.services.data.metadata.inheritance import shared_by_files, shared_by_subjobs
 from dirac_wms.services.data.output_names.output_listing import TRIAL_ID
 from dirac_wms.services.data.pattern_sets import clean_all
 from dirac_wms.services.data.replicas import files_named, placement
@@ -63,7 +64,7 @@ class Wants:
     data: list[str] = field(default_factory=list)  # these decide where the job can run
     sandbox: list[str] = field(default_factory=list)  # these only have to exist
     obstacle: Obstacle | None = None  # from the jobs and uploads that supply its input
-    unresolved: bool = False  # its patterns wait for its dependencies or its NotBefore
+    unresolved: bool = False  # a look at its files waits for its dependencies or its NotBefore
     merge_fraction: float | None = None  # for a merge job
     not_before: int = 0
     # If its many files were all found ready: their placement then, and the elements and level they need.
@@ -149,7 +150,7 @@ class Readiness:
         self._descriptions = descriptions
 
     def wants(self, job: Job) -> Steps[Wants]:
-        """Call it outside any transaction. It raises BadInput for a wrong name."""
+        """Call it outside any transaction. It raises BadInput for a wrong name, or metadata that it lacks."""
         submission = self._descriptions.get(job.root_id)
         if is_independent(submission, job):
             return Wants()
@@ -157,6 +158,10 @@ class Readiness:
         wants = Wants(sandbox=sandbox_names(payload), not_before=description.not_before)
         if job.is_merge:
             wants.merge_fraction = description.merge.min_success_fraction if description.merge else 1
+            if payload.inherits_metadata and submission.is_final_merge(job):
+                wants.unresolved = bool(self._db.read(lambda tx: _examine_merge(tx, job, wants)))
+                if not wants.unresolved:
+                    yield from shared_by_subjobs(self._db.read, job, payload, description.count or 1)
             return wants
         # A parent's own DependsOn is met before it is split.
         wants.job_ids = [
@@ -171,6 +176,12 @@ class Readiness:
         else:
             written = yield from clean_all(payload.input_data)
             yield from self._match(job, submission, wants, written)
+        if payload.inherits_metadata and not wants.obstacle:
+            # Until then its input may still be replaced or mended.
+            if self._db.read(lambda tx: tx.now < wants.not_before or examine_jobs(tx, wants.job_ids)):
+                wants.unresolved = True
+            else:
+                yield from shared_by_files(self._db.read, job, payload, wants.data)
         if len(wants.data) > _FILES_AT_ONCE and not wants.obstacle:
             yield from self._examine_in_steps(job, wants)
         return wants
@@ -215,18 +226,24 @@ def examine(tx: Transaction, job: Job, wants: Wants) -> Finding | None:
         return Finding(State.READY, too_early(wants.not_before), until=wants.not_before)
     if finding := examine_jobs(tx, wants.job_ids):
         return finding
-    if wants.merge_fraction:
-        parent = load_progress(tx, [job.parent_id])[job.parent_id]
-        if unfinished := merges.unfinished_input(tx, parent, job):
-            return Finding(State.READY, "Waiting for its inputs to finish", [job_subject(unfinished)])
-        if reason := merges.too_many_gaps(tx, parent, job, wants.merge_fraction):
-            return Finding(State.FAILED, reason)
+    if finding := _examine_merge(tx, job, wants):
+        return finding
     if wants.unresolved:
         return None
     if wants.obstacle:
         finding = Finding.of(wants.obstacle)
         return None if finding.is_outdated(tx) else finding
     return _examine_files(tx, job, wants)
+
+
+def _examine_merge(tx: Transaction, job: Job, wants: Wants) -> Finding | None:
+    if wants.merge_fraction:
+        parent = load_progress(tx, [job.parent_id])[job.parent_id]
+        if unfinished := merges.unfinished_input(tx, parent, job):
+            return Finding(State.READY, "Waiting for its inputs to finish", [job_subject(unfinished)])
+        if reason := merges.too_many_gaps(tx, parent, job, wants.merge_fraction):
+            return Finding(State.FAILED, reason)
+    return None
 
 
 def too_early(not_before: int) -> str:

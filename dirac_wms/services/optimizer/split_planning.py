@@ -15,6 +15,7 @@ from dirac_wms.db.database import Transaction
 from dirac_wms.services.common.steps import Steps, in_slices, read_chunks
 from dirac_wms.services.data.input_patterns import input_versions
 from dirac_wms.services.data.input_patterns.patterns import Patterns, Resolution
+from dirac_wms.services.data.metadata.inheritance import shared_by_files
 from dirac_wms.services.data.output_names import claims, output_listing
 from dirac_wms.services.data.output_names.naming import Batch, Namer
 from dirac_wms.services.data.output_names.producers import load_producers
@@ -39,6 +40,12 @@ def written_inputs(description: jdl.Description) -> list[str]:
     return [logical_names.clean(name, patterns=True) for name in description.file_split.input_data]
 
 
+def is_searched(description: jdl.Description) -> bool:
+    """Whether the files of a split by files depend on when they are looked for."""
+    split = description.file_split
+    return bool(split.query) or any(map(logical_names.is_pattern, split.input_data))
+
+
 def divide(
     db: JobDb, patterns: Patterns, parent: Job, submission: Submission
 ) -> Steps[tuple[list[list[str]], Resolution]]:
@@ -52,6 +59,9 @@ def divide(
     groups = group_files(files, most_files, split.bytes_per_job, consecutive=bool(description.merge))
     if len(groups) > SUBJOBS:
         raise TooLarge(f"the files make {len(groups):,} subjobs, and the limit is {SUBJOBS:,}")
+    if description.merge and (whole := description.merge_payload(parent.id)).required_metadata:
+        # The merge would fail for it, after all the computing.
+        yield from shared_by_files(db.read, parent, whole, resolution.names)
     return groups, resolution
 
 
@@ -107,9 +117,7 @@ class ParentCheck:
             return _ASLEEP
         if finding := examine_jobs(tx, description.depends_on):
             return finding
-        if description.kind == "files" and any(
-            map(logical_names.is_pattern, description.file_split.input_data)
-        ):
+        if description.kind == "files" and is_searched(description):
             if progress.intent is Intent.HOLD:
                 return _ASLEEP
             if tx.now < description.not_before:

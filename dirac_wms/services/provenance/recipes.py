@@ -67,6 +67,10 @@ class Recipes:
         else:
             data = self._merged(run) if job.is_merge else self._data(run, payload)
             ingredients = [*_remote(run, payload), *self._from_nodes(run, payload), *data]
+        if payload.inherits_metadata:
+            # Its inputs' metadata may have changed since.
+            given = tuple(descriptions.output_metadata(job).items())
+            payload = replace(payload, output_metadata=given, inherits_metadata=False, required_metadata=())
         return Recipe(run, submission.stored, payload, needs, told, ingredients)
 
     def _matched_needs(self, run: Run) -> Needs | None:

@@ -31,6 +31,7 @@ def remake_record(
         environment=tuple(recipe.assignment["environment"].items()),
         input_data=tuple(name for name, places in wanted.items() if places),
         remote_inputs=tuple(f"LFN:{name}" for name, places in wanted.items() if not places),
+        input_query="",
         node_inputs=(),
         output_data=tuple(_local_name(payload.output_data, name) for name in files),
         output_sandbox=payload.output_sandbox if keeps_output else (),

@@ -2,11 +2,13 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import islice
 
 from dirac_wms.core import logical_names
 from dirac_wms.core.errors import BadInput
 from dirac_wms.core.identity import Caller
 from dirac_wms.core.pacing import paced
+from dirac_wms.core.spec import Payload
 from dirac_wms.db.database import Transaction
 from dirac_wms.services.common.steps import Steps, at_once
 from dirac_wms.services.data.groups import foreign_names
@@ -25,10 +27,12 @@ from dirac_wms.services.jobdb.descriptions import Submission
 from dirac_wms.services.jobdb.jobs import Job
 from dirac_wms.services.jobdb.ledger import JobDb
 from dirac_wms.services.optimizer.readiness import WAYS_TO_WAIT, examine_jobs, trial_job
-from dirac_wms.services.optimizer.split_planning import divide, total_jobs, written_inputs
+from dirac_wms.services.optimizer.split_planning import divide, is_searched, total_jobs, written_inputs
 
 # A longer list of names wasn't typed by hand.
 _MAY_BE_FOLDERS = 20
+# Each takes a search. A wrong one among the rest fails its job.
+_QUERIES_CHECKED = 20
 
 
 class DataAdmission:
@@ -67,11 +71,16 @@ class DataAdmission:
                     f"InputData has the pattern {pattern}, but no file matches it, "
                     f"and no unfinished job or upload will add one. {WAYS_TO_WAIT}"
                 )
+        for position, files in islice(_queried_inputs(submission), _QUERIES_CHECKED):
+            if len(at_once(_not_own_output(namer, files))) == len(files):
+                reader = replace(job, position=position)
+                if problem := at_once(self._patterns.hopeless_query(reader, submission, files)):
+                    raise BadInput(problem)
 
     def _groups(self, job: Job, submission: Submission, starts_later: bool) -> Groups:
         """Empty if they are known only later."""
         description = submission.description
-        if starts_later and any(map(logical_names.is_pattern, written_inputs(description))):
+        if starts_later and is_searched(description):
             return ()
         if self._db.read(lambda tx: examine_jobs(tx, description.depends_on)):
             return ()
@@ -86,16 +95,35 @@ def _require_no_folder(tx: Transaction, group: str, names: Sequence[str]) -> Non
 
 
 def _first_inputs(submission: Submission) -> Iterator[str]:
-    """Of every node that waits for no other, but only of the ends of a sequence."""
+    if submission.description.kind == "files":
+        yield from written_inputs(submission.description)
+    for _, payload in _first_payloads(submission):
+        yield from _cleaned(payload)
+
+
+def _queried_inputs(submission: Submission) -> Iterator[tuple[int, list[str]]]:
+    """The InputData of those that have a query, each with its job's position."""
+    description = submission.description
+    if description.kind == "files" and description.file_split.query:
+        yield 0, list(dict.fromkeys(written_inputs(description)))
+    for position, payload in _first_payloads(submission):
+        if payload.input_query:
+            yield position, list(dict.fromkeys(_cleaned(payload)))
+
+
+def _first_payloads(submission: Submission) -> Iterator[tuple[int, Payload]]:
+    """Of every node that waits for no other, but only of the ends of a sequence. None of a split by files."""
     description = submission.description
     if description.kind == "files":
-        yield from written_inputs(description)
         return
     count = description.count or 1
     for position in range(count) if description.node_names else {0, count - 1}:
         if description.names_inputs(position) and position not in submission.predecessors:
-            written = description.payload(position, TRIAL_ID + position).input_data
-            yield from (logical_names.clean(name, patterns=True) for name in paced(written))
+            yield position, description.payload(position, TRIAL_ID + position)
+
+
+def _cleaned(payload: Payload) -> Iterator[str]:
+    return (logical_names.clean(name, patterns=True) for name in paced(payload.input_data))
 
 
 def _not_own_output(namer: Namer, written: Sequence[str]) -> Steps[Sequence[str]]:

@@ -8,20 +8,24 @@ from itertools import islice
 from typing import Any, BinaryIO, Literal
 
 from dirac_wms.core import logical_names
-from dirac_wms.core.errors import StaleAttempt, WmsError
+from dirac_wms.core.errors import BadInput, StaleAttempt, WmsError
 from dirac_wms.core.limits import JOB_FILES
+from dirac_wms.core.metadata import Metadata
 from dirac_wms.core.spec import Payload
 from dirac_wms.core.states import State
 from dirac_wms.db.database import Transaction, chunks
 from dirac_wms.services.common.cache import Cache
+from dirac_wms.services.common.steps import Steps, at_once
 from dirac_wms.services.data import lineage
 from dirac_wms.services.data.elements import Stores
 from dirac_wms.services.data.input_patterns import input_versions
+from dirac_wms.services.data.metadata.inheritance import shared_by_files, shared_by_subjobs
 from dirac_wms.services.data.missing_inputs import FILE_SOURCE, JOB_SOURCE, redo_lost_outputs
 from dirac_wms.services.data.replicas import DataFile, files_named
+from dirac_wms.services.jobdb import job_metadata
 from dirac_wms.services.jobdb.descriptions import Descriptions
 from dirac_wms.services.jobdb.jobs import Job
-from dirac_wms.services.jobdb.ledger import SELECT_JOBS, JobDb
+from dirac_wms.services.jobdb.ledger import SELECT_JOBS, JobDb, Ledger
 from dirac_wms.services.sandboxes.outputs import EMPTY_SHA256, published
 from dirac_wms.services.staging.merge_inputs import MergeInputs, Source
 from dirac_wms.services.staging.tickets import Ticket, Tickets
@@ -95,6 +99,9 @@ class StageIn:
             if job.is_merge
             else self._data_page(job, payload, finder, after)
         )
+        if not following and (lacked := self._note_metadata(claim, job, payload)):
+            # As for a file that is gone, the attempt is lost, and the Optimizer then says what is wrong.
+            more.append({"name": lacked, "path": "", "places": [], "role": "sandbox"})
         # The page was read in several steps, and is true only if the attempt outlived them all.
         self._db.read(claim.verify_open)
         return {"items": items + more, "next": following}
@@ -116,6 +123,37 @@ class StageIn:
             # The way through the server comes next, and tells the job if the trouble lasts.
             log.warning("%s", error.message)
             return {}
+
+    def _note_metadata(self, claim: Claim, job: Job, payload: Payload) -> str:
+        """Stores what its input agrees on, if it or its merge inherits that. Says why it can't."""
+        submission = self._descriptions.get(job.root_id)
+        description = submission.description
+        if job.is_merge:
+            if not (payload.inherits_metadata and submission.is_final_merge(job)):
+                return ""
+            steps: Steps[Metadata | None] = shared_by_subjobs(
+                self._db.read, job, payload, description.count or 1
+            )
+        else:
+            is_for_merge = description.merge and "InheritMetadata" in description.merge_job.fields
+            if not (payload.input_data and (payload.inherits_metadata or is_for_merge)):
+                return ""
+            names = self._descriptions.input_data(job, payload) or []
+            steps = shared_by_files(self._db.read, job, payload, names)
+        try:
+            shared = at_once(steps)
+        except BadInput as error:
+            return f"the metadata of its input ({error.message})"
+        if shared is None:
+            return "the metadata of an input file"
+
+        def save(ledger: Ledger) -> None:
+            ledger.lock([job.id])
+            claim.verify_open(ledger.tx)
+            job_metadata.save(ledger.tx, job.id, job_metadata.Side.INPUT, shared)
+
+        self._db.change(save)
+        return ""
 
     def _data_page(
         self, job: Job, payload: Payload, finder: PlaceFinder, after: int

@@ -12,13 +12,16 @@ import sqlalchemy as sa
 
 from dirac_wms.core import logical_names
 from dirac_wms.core.errors import BadInput, Conflict, NotPermitted, TooLarge, Unavailable
-from dirac_wms.core.limits import JOB_FILES
+from dirac_wms.core.limits import JOB_FILES, METADATA_VALUES
+from dirac_wms.core.metadata import Metadata
 from dirac_wms.core.spec import Payload
 from dirac_wms.db.database import Transaction, chunks
 from dirac_wms.db.tables import files, loose_files
 from dirac_wms.services.common.settings import ServerSettings
 from dirac_wms.services.data import lineage, replicas
 from dirac_wms.services.data.elements import Stores
+from dirac_wms.services.data.metadata.inheritance import of_outputs
+from dirac_wms.services.data.metadata.rows import add_metadata, metadata_of
 from dirac_wms.services.data.output_names import claims
 from dirac_wms.services.data.output_names.naming import Producer
 from dirac_wms.services.data.output_names.output_listing import namer_of
@@ -29,7 +32,9 @@ from dirac_wms.services.data.output_names.producers import (
     with_remakes,
 )
 from dirac_wms.services.data.writable_names import require_writable
+from dirac_wms.services.jobdb import job_metadata
 from dirac_wms.services.jobdb.descriptions import Descriptions
+from dirac_wms.services.jobdb.job_metadata import Side
 from dirac_wms.services.jobdb.jobs import Job
 from dirac_wms.services.jobdb.ledger import JobDb, Ledger
 from dirac_wms.services.staging.stage_in import PlaceFinder
@@ -55,6 +60,7 @@ class _Plan(msgspec.Struct, frozen=True, omit_defaults=True):
     remade: bool = False  # it takes the place of a lost file
     problem: str = ""  # why it can't have that name
     differs: bool = False  # from the lost file
+    has_metadata: bool = False  # which is stored once for the job
 
 
 class Published(NamedTuple):
@@ -88,6 +94,7 @@ class StageOut:
         job, reach = self._db.read(lambda tx: (claim.verify_open(tx), claim.reach(tx)))
         payload = self._descriptions.payload(job)
         plans = self._plans(job, payload, new_files)
+        metadata = self._metadata(job, payload, sum(bool(plan.logical_name) for plan in plans))
         data_elements = self._stores.for_output(payload.output_se)
         archive_elements = [*(name for name in reach.close[:1] if name in self._stores), SERVER]
 
@@ -104,6 +111,8 @@ class StageOut:
             ledger.lock([job.id])
             claim.verify_open(tx)
             catch_up(tx)
+            if metadata is not None:
+                job_metadata.save(tx, job.id, Side.OUTPUT, metadata)
             tickets, rows = [], []
             for plan in some:
                 text, choices = msgspec.json.encode(plan).decode(), []
@@ -161,6 +170,17 @@ class StageOut:
         """A stale pilot may still be writing, and a file deleted too soon would come back unlisted."""
         return 2 * self._settings.lease_seconds + plan.size / 1e6
 
+    def _metadata(self, job: Job, payload: Payload, files: int) -> Metadata | None:
+        """None if there are no files, or its JDL gives them none."""
+        if not (files and _gives_metadata(payload)):
+            return None
+        metadata = of_outputs(payload, self._db.read(lambda tx: job_metadata.load(tx, job.id, Side.INPUT)))
+        if files * len(metadata) > METADATA_VALUES:
+            raise TooLarge(
+                f"a job's output files may have at most {METADATA_VALUES:,} metadata values in all"
+            )
+        return metadata
+
     def _plans(self, job: Job, payload: Payload, new_files: Sequence[NewFile]) -> list[_Plan]:
         if len(new_files) > JOB_FILES:
             raise TooLarge(f"OutputData matches more than {JOB_FILES:,} files")
@@ -182,8 +202,21 @@ class StageOut:
             problem = _problem(name) if other == local else f"both {other} and {local} would be {name}"
             sha256 = check_sha256(file["sha256"])
             differs = bool(remake and remade and remake.files[remade] != sha256)
-            plans[local] = _Plan(local, name, file["size"], sha256, bool(remade), problem, differs)
+            plans[local] = _Plan(
+                local,
+                name,
+                file["size"],
+                sha256,
+                bool(remade),
+                problem,
+                differs,
+                bool(name) and _gives_metadata(payload),
+            )
         return list(plans.values())
+
+
+def _gives_metadata(payload: Payload) -> bool:
+    return payload.inherits_metadata or bool(payload.output_metadata)
 
 
 def _problem(name: str) -> str:
@@ -294,6 +327,7 @@ def _register(
     readers: dict[str, str],
 ) -> list[replicas.DataFile]:
     tx, arrivals, mended = ledger.tx, [], []
+    kept: dict[str, Metadata] = {}  # of lost files that come back with other content
     retired = {file.id: file for file in replicas.files_made_by(tx, with_remakes(tx, [job.id]))}
     if producer and producer.replaces:
         retired |= {file.id: file for file in claims.superseded(tx, producer, job.id)}
@@ -307,6 +341,7 @@ def _register(
             mended.append(old)
             continue
         if old and plan.remade:
+            kept[old.name] = metadata_of(tx, [old.id])[old.id]
             replicas.retire_files(ledger, [old])
         elif old:
             retired[old.id] = old
@@ -314,6 +349,11 @@ def _register(
         arrivals.append(output.arrival(job, plan.logical_name, group))
     replicas.retire_files(ledger, list(retired.values()), job.root_id)
     replicas.add_files(ledger, arrivals)
+    ids = {arrival.file.name: arrival.file.id for arrival in arrivals}
+    for name, metadata in kept.items():
+        add_metadata(tx, [ids.pop(name)], metadata)
+    if any(output.plan.has_metadata for output in data):
+        add_metadata(tx, list(ids.values()), job_metadata.load(tx, job.id, Side.OUTPUT))
     tx.change_in(DROP_CLAIMS, [job.id] if producer else [])
     if producer and (data or retired) and not producer.wrote:
         note_written(tx, producer.job_id)

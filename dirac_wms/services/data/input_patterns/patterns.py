@@ -1,4 +1,4 @@
-"""Resolves the patterns in InputData, once nothing can add to them any more."""
+"""Resolves the patterns in InputData, and InputDataQuery, once nothing can add to them any more."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -13,12 +13,15 @@ from dirac_wms.core.errors import BadInput, TooLarge
 from dirac_wms.core.states import State
 from dirac_wms.db.database import KEYS, Database, Transaction, chunks
 from dirac_wms.db.tables.archive_tables import dependencies
+from dirac_wms.jdl.metadata_query import Query, parse_query
 from dirac_wms.services.common.steps import CHUNK, Read, Steps, read_chunks, selected
 from dirac_wms.services.data.file_search import readable_by, scan_files, unmatched
 from dirac_wms.services.data.input_patterns import input_versions
 from dirac_wms.services.data.input_patterns.cycles import Cycles
 from dirac_wms.services.data.input_patterns.double_counting import require_once
+from dirac_wms.services.data.input_patterns.input_query import absent_names, query_problem
 from dirac_wms.services.data.input_patterns.pending_inputs import Supplier, Suppliers, scan_suppliers
+from dirac_wms.services.data.metadata.search import any_match, named_matches, scan_matches
 from dirac_wms.services.data.output_names.naming import Producer
 from dirac_wms.services.data.output_names.output_listing import OutputLister, namer_of
 from dirac_wms.services.data.output_names.producers import load_producers
@@ -89,6 +92,18 @@ class _Reader:
             shunning.update((yield from patterns.overlapping(name)))
         return cls(job, submission, written, inputs.names, patterns, outputs, shunning)
 
+    @property
+    def files(self) -> PatternSet:
+        return PatternSet(self.names, self.patterns.ranges)
+
+    def query(self) -> Query | None:
+        job, description = self.job, self.submission.description
+        if description.kind == "files":
+            text = description.file_split.query
+        else:
+            text = description.payload(job.position, job.id).input_query
+        return parse_query(text) if text else None
+
 
 class Patterns:
     """Each method gives steps, to take outside any transaction. `written` has clean names and patterns."""
@@ -109,14 +124,21 @@ class Patterns:
         No scan sees one moment. So it scans until two scans agree, with no supplier between.
         """
         reader, earlier = (yield from _Reader.of(job, submission, written)), None
+        query = reader.query()
         for _ in range(_SCANS):
-            if obstacle := (yield from self._obstacle(reader)):
+            if obstacle := (yield from self._obstacle(reader, needs_names=bool(query))):
                 return Resolution(obstacle)
             version = self._db.read(input_versions.present_version)
-            found, lacking = yield from _scan(self._db.read, reader, limit)
+            found, lacking = yield from _scan(self._db.read, reader, query, limit)
             if (found, lacking) == earlier:
                 if lacking:
                     return Resolution(_no_match(reader, lacking))
+                if query and (
+                    problem := (
+                        yield from query_problem(self._db.read, job, reader.files, query, any(found.values()))
+                    )
+                ):
+                    return Resolution(Obstacle(State.FAILED, problem))
                 if obstacle := (yield from _drop_outdated(self._db.read, reader, found)):
                     return Resolution(obstacle)
                 return Resolution(None, (yield from self._each_once(reader, found, limit)), version)
@@ -124,7 +146,8 @@ class Patterns:
         folders = sorted(
             {_fixed_folder(pattern) for each in reader.patterns.ranges for pattern in each.tests}
         )
-        return Resolution(Obstacle(State.READY, "Waiting for its input files to stop changing", folders))
+        subjects = [*folders, *(reader.names[:_WATCHED] if query else ())]
+        return Resolution(Obstacle(State.READY, "Waiting for its input files to stop changing", subjects))
 
     def obstacle(self, job: Job, submission: Submission, written: Sequence[str]) -> Steps[Obstacle | None]:
         """What is still to be added to these, or replaced among them."""
@@ -149,6 +172,15 @@ class Patterns:
         # A supplier that has ended meanwhile has left its files.
         return (yield from unmatched(read, [pattern for pattern in lacking if pattern in left], which))
 
+    def hopeless_query(self, job: Job, submission: Submission, written: Sequence[str]) -> Steps[str]:
+        """What is wrong with its InputDataQuery, if no job or upload is to add to these files."""
+        reader = yield from _Reader.of(job, submission, written)
+        if not (query := reader.query()) or (yield from self._obstacle(reader, needs_names=True)):
+            return ""
+        which = readable_by(job.owner, job.owner_group)
+        has_match = yield from any_match(self._db.read, reader.files, which, query)
+        return (yield from query_problem(self._db.read, job, reader.files, query, has_match))
+
     def _each_once(self, reader: _Reader, found: dict[str, list[Any]], limit: int) -> Steps[list[str]]:
         names: dict[str, None] = {}
         for item in dict.fromkeys(reader.written):
@@ -164,7 +196,8 @@ class Patterns:
             raise _too_many(limit)
         return list(names)
 
-    def _obstacle(self, reader: _Reader) -> Steps[Obstacle | None]:
+    def _obstacle(self, reader: _Reader, needs_names: bool = False) -> Steps[Obstacle | None]:
+        """With `needs_names` the named files must be there too, as they must for a query to judge them."""
         self.lister.catch_up()
         job, cycles = reader.job, Cycles(self._db, self._descriptions, reader.job)
         if obstacle := (yield from _upload_obstacle(self._db.read, reader)):
@@ -187,7 +220,17 @@ class Patterns:
             if awaited:
                 return _supplier_obstacle(awaited)
             if len(found) < most:
-                return None
+                return (yield from _name_obstacle(self._db.read, reader)) if needs_names else None
+
+
+def _name_obstacle(read: Read, reader: _Reader) -> Steps[Obstacle | None]:
+    absent = yield from absent_names(read, reader.job, reader.names)
+    for name in (name for name, may_come in absent if not may_come):
+        return Obstacle(State.FAILED, f"The input file {name} is for another group")
+    for name, _ in absent:
+        more = f" and {len(absent) - 1} more" if len(absent) > 1 else ""
+        return Obstacle(State.READY, f"Waiting for the input file {name}{more}", [name])
+    return None
 
 
 def _upload_obstacle(read: Read, reader: _Reader) -> Steps[Obstacle | None]:
@@ -299,8 +342,13 @@ def _no_match(reader: _Reader, pattern: str) -> Obstacle:
     )
 
 
-def _scan(read: Read, reader: _Reader, limit: int) -> Steps[tuple[dict[str, list[Any]], str]]:
-    """The rows of each pattern, and the first pattern with no match."""
+def _scan(
+    read: Read, reader: _Reader, query: Query | None, limit: int
+) -> Steps[tuple[dict[str, list[Any]], str]]:
+    """The rows of each pattern, and the first pattern with no match.
+
+    With a query each name has its rows too, and a pattern needs only a file, whether or not that matches.
+    """
     job, found, files, matches = reader.job, defaultdict(list), 0, 0
 
     def note(row: Any, patterns: list[str]) -> None:
@@ -313,13 +361,22 @@ def _scan(read: Read, reader: _Reader, limit: int) -> Steps[tuple[dict[str, list
         for pattern in patterns:
             found[pattern].append(row)
 
-    yield from scan_files(read, reader.patterns, readable_by(job.owner, job.owner_group), note)
+    which = readable_by(job.owner, job.owner_group)
+    if query:
+        yield from scan_matches(read, reader.patterns, which, query, note)
+    else:
+        yield from scan_files(read, reader.patterns, which, note)
     own = read(lambda tx: load_producers(tx, [job.root_id])).get(job.root_id) if found else None
     doubtful = yield from _doubtful_outputs(reader)
     for pattern in dict.fromkeys((yield from selected(logical_names.is_pattern, reader.written))):
         found[pattern] = yield from _without_own_output(reader, own, doubtful, pattern, found[pattern])
-        if not found[pattern]:
+        if not (found[pattern] or query):
             return {}, pattern
+    if query:
+        for pattern in (yield from unmatched(read, [each for each in found if not found[each]], which)):
+            return {}, pattern
+        named = {row.name: [row] for row in (yield from named_matches(read, reader.names, which, query))}
+        found.update((name, named.get(name, [])) for name in reader.names)
     return dict(found), ""
 
 
