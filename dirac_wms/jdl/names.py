@@ -181,6 +181,13 @@ ATTRIBUTES = (
     *_refused("InputDataCollection", "name the files or a pattern in InputData", "alien"),
     *_refused("InputBox InputDownload", "list the files in InputFile, each after LF:", "alien"),
     *_refused("MergeOutputDir", "use MergeOutputData, which goes to OutputPath", "alien"),
+    *_refused("Speculate", "no second attempt is started; `status` names stragglers", met=_NO, since=2),
+    *_refused("OpenEnded", "a campaign takes no later files; submit another for them", met=_NO, since=2),
+    *_refused(
+        "CheckpointFiles CheckpointExitCode",
+        "no checkpoint is kept, and a retry starts again; split the work into shorter jobs",
+        since=2,
+    ),
     *_harmless("Owner OwnerGroup OwnerDN User", "your token decides the owner and the group"),
     *_harmless(
         "LogLevel DIRACSetup JobConfigArgs JobRequirements SoftwareDistModule DisableCPUCheck",
