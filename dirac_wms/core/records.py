@@ -12,6 +12,20 @@ class Failure(TypedDict):
     JobID: int  # one of them
 
 
+class StragglerRecord(TypedDict):
+    JobID: int
+    Site: str
+    Host: str  # empty if it isn't known
+    Seconds: int  # that it has run, without the time that it was suspended
+    UsualSeconds: int  # for as much work
+
+
+class Stragglers(TypedDict):
+    Count: int
+    AtLeast: NotRequired[bool]  # too many subjobs run to look at each
+    Worst: list[StragglerRecord]
+
+
 class JobRecord(TypedDict):
     JobID: int
     Owner: str
@@ -33,6 +47,7 @@ class JobRecord(TypedDict):
     Archived: NotRequired[bool]
     Subjobs: NotRequired[dict[str, int]]
     SecondsLeft: NotRequired[int | None]
+    Stragglers: NotRequired[Stragglers | None]
     Failures: NotRequired[list[Failure]]
     OutputFetched: NotRequired[str]
     OutputExpires: NotRequired[str]

@@ -2,6 +2,8 @@
 
 import json
 
+from dirac_wms.core.records import StragglerRecord
+
 
 def printable(value: object, keep: str = "") -> str:
     """Writes each control character as its escape, but for those in `keep`."""
@@ -15,12 +17,22 @@ def plural(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
-def time_left(seconds: int) -> str:
-    """Rounded, since it is only the pace so far."""
+def rough_duration(seconds: int) -> str:
     for unit, size in (("days", 86400), ("hours", 3600), ("minutes", 60)):
         if seconds >= 1.5 * size:
-            return f"about {round(seconds / size):,} {unit} left"
-    return f"about {plural(max(seconds, 1), 'second')} left"
+            return f"{round(seconds / size):,} {unit}"
+    return plural(max(seconds, 1), "second")
+
+
+def time_left(seconds: int) -> str:
+    return f"about {rough_duration(seconds)} left"
+
+
+def straggling(job: StragglerRecord) -> str:
+    """The rest of a sentence about it."""
+    place = f"on {job['Host']} at {job['Site']}" if job["Host"] else f"at {job['Site']}"
+    seconds, usual = rough_duration(job["Seconds"]), rough_duration(job["UsualSeconds"])
+    return printable(f"has run for {seconds} {place}, and the usual time is {usual}")
 
 
 def decode(data: bytes) -> str:

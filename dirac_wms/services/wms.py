@@ -23,6 +23,7 @@ from dirac_wms.services.data.input_patterns import input_versions
 from dirac_wms.services.data.input_patterns.patterns import Patterns
 from dirac_wms.services.data.output_names.output_listing import OutputLister
 from dirac_wms.services.data.replica_manager import ReplicaManager
+from dirac_wms.services.forecast.service import Forecaster
 from dirac_wms.services.jabber.notices import Notices
 from dirac_wms.services.jabber.presence import Presence
 from dirac_wms.services.jobdb.descriptions import Descriptions
@@ -129,7 +130,8 @@ class Wms:
         )
         share_state = ShareStateReader(db, queues, settings)
         self.overview = Overview(share_state, match)
-        self.why = Explainer(reader, descriptions, share_state, match, queue_assigner, patterns)
+        forecaster = Forecaster(db, reader, descriptions)
+        self.why = Explainer(reader, descriptions, share_state, match, queue_assigner, patterns, forecaster)
         self.optimizer = Optimizer(
             db, descriptions, queues, Readiness(db, descriptions, patterns), queue_assigner, lister, pacer
         )
@@ -157,7 +159,7 @@ class Wms:
         self.stage_out = StageOut(db, descriptions, stores, tickets, settings)
         self.catalogue = Catalogue(db, stores)
         self.lease_keeper = LeaseKeeper(db, settings)
-        self.monitoring = JobMonitoring(reader)
+        self.monitoring = JobMonitoring(reader, forecaster)
         self.summarizer = Summarizer(db, reader, self.sites)
         self.events = Events(db, reader)
         self.notices = Notices(db, self.events, self.monitoring, settings)

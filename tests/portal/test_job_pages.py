@@ -307,3 +307,16 @@ def test_an_archived_split_by_files_keeps_its_subjobs_pages(world, ana):
     world.settle()
     delete(world, parent)
     assert "Command /bin/true x" in ana.get(f"/jobs/{parent + 2}").text
+
+
+def test_a_parents_page_names_its_stragglers(world, ana):
+    parent, pilot = world.submit(TRUE + "Parameters = 6;"), world.pilot(6, "north", {"host": "<i>wn7"})
+    slow, *others = pilot.take()
+    pilot.start(slow)
+    for job in others:
+        pilot.end(job)
+    assert "straggler" not in ana.get(f"/jobs/{parent}").text
+    world.now += 600
+    text = ana.get(f"/jobs/{parent}").text
+    assert "1 straggler" in text and f"{slow} 10 min 1 min north <i>wn7" in text
+    assert "About 10 min left" in text

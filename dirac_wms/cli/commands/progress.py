@@ -17,7 +17,7 @@ from dirac_wms.core.states import State
 def status(line: CommandLine) -> int:
     line.explain(
         "A parent's line ends with the share of its subjobs in each state. Indented\n"
-        "lines below it give the time left, and its failures by cause.",
+        "lines below it give the time left, its stragglers, and its failures by cause.",
         examples=["dirac-wms status 11", "dirac-wms status 10-20,25 --json", "dirac-wms status -f ids.txt"],
     )
     line.add_ids()

@@ -4,8 +4,9 @@ import os
 import sys
 from collections.abc import Iterable, Mapping, Sequence
 
-from dirac_wms.cli.display.text import is_terminal, print_json, printable
+from dirac_wms.cli.display.text import is_terminal, plural, print_json, printable
 from dirac_wms.client import JobRecord
+from dirac_wms.core.text import straggling
 from dirac_wms.core.text import time_left as time_left
 
 # Furthest along first, which is the order of a parent's percentages.
@@ -53,6 +54,16 @@ def failure_lines(job: JobRecord) -> list[str]:
     return lines
 
 
+def straggler_lines(job: JobRecord) -> list[str]:
+    """A parent's subjobs that run far longer than their siblings."""
+    if not (found := job.get("Stragglers")):
+        return []
+    lines = [f"Straggler: subjob {each['JobID']} {straggling(each)}" for each in found["Worst"]]
+    if others := found["Count"] - len(lines):
+        lines.append(f"{'At least ' if found.get('AtLeast') else ''}{plural(others, 'more straggler')}")
+    return lines
+
+
 def expiry_lines(job: JobRecord) -> list[str]:
     def moment(text: str) -> str:
         return f"{printable(text[:16]).replace('T', ' ')} UTC"
@@ -78,7 +89,7 @@ def status_line(job: JobRecord, colour: bool = False) -> str:
 
 
 def show_jobs(jobs: Sequence[JobRecord], as_json: bool, details: bool = False) -> None:
-    """With `details`, indented lines give a parent's time left and failures, and when output will go."""
+    """With `details`, indented lines say how a parent is getting on, and when output will go."""
     if as_json:
         print_json(jobs)
         return
@@ -88,7 +99,7 @@ def show_jobs(jobs: Sequence[JobRecord], as_json: bool, details: bool = False) -
         if details:
             seconds = job.get("SecondsLeft")
             pace = [] if seconds is None else [time_left(seconds).capitalize()]
-            for line in (*pace, *failure_lines(job), *expiry_lines(job)):
+            for line in (*pace, *straggler_lines(job), *failure_lines(job), *expiry_lines(job)):
                 print(f"  {line}")
 
 

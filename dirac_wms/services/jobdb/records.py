@@ -57,7 +57,9 @@ def job_records(tx: Transaction, jobs: Sequence[Job]) -> list[JobRecord]:
         record = own_record(job)
         if job.is_parent:
             record["Subjobs"] = parents[job.id].shown_counts()
-            record["SecondsLeft"] = parents[job.id].seconds_left(tx.now)
+            # These take a look at the subjobs, which is the Forecaster's.
+            record["SecondsLeft"] = None
+            record["Stragglers"] = None if parents[job.id].may_have_stragglers else {"Count": 0, "Worst": []}
             record["Failures"] = main_causes(tx, job.id) if "Failed" in record["Subjobs"] else []
         records.append(record)
     return records

@@ -17,6 +17,7 @@ from dirac_wms.db.database import KEYS, Transaction
 from dirac_wms.db.tables import attempts, history, jobs, pilots, results
 from dirac_wms.services.data.catalogue import data_records
 from dirac_wms.services.data.replicas import files_made_by
+from dirac_wms.services.forecast.service import Forecaster
 from dirac_wms.services.jobdb.families import sealed
 from dirac_wms.services.jobdb.jobs import Job
 from dirac_wms.services.jobdb.ledger import SELECT_JOBS
@@ -81,17 +82,22 @@ def shown_records(tx: Transaction, page: list[Job]) -> dict[int, JobRecord]:
 
 
 class JobMonitoring:
-    def __init__(self, reader: JobReader) -> None:
+    def __init__(self, reader: JobReader, forecaster: Forecaster) -> None:
         self._reader = reader
+        self._forecaster = forecaster
 
     def status(self, caller: Caller, job_id: int) -> JobRecord:
-        return self._reader.job(caller, job_id, lambda tx, job: shown_records(tx, [job])[job_id])
+        record = self._reader.job(caller, job_id, lambda tx, job: shown_records(tx, [job])[job_id])
+        self._forecaster.describe([record])
+        return record
 
     def records(self, selection: Selection, after: int = 0) -> Page[JobRecord]:
         if not after:
             self._reader.check(selection)
         page = self._reader.page(selection, after, PAGE_ROWS, shown_records)
-        return Page([found.details for found in page if found.details], next_page(page, PAGE_ROWS))
+        records = [found.details for found in page if found.details]
+        self._forecaster.describe(records)
+        return Page(records, next_page(page, PAGE_ROWS))
 
     def tally(self, selection: Selection) -> Tally:
         return self.survey(selection).tally
@@ -117,6 +123,7 @@ class JobMonitoring:
                     counts.update(record["Subjobs"] if record else [job.state.value])
             if not (after := next_page(page, PAGE_ROWS)):
                 shown = list(parents.values())[:_PARENTS_SHOWN]
+                self._forecaster.describe(shown)
                 tally: Tally = {"final": not (to_end or to_change), "counts": dict(counts), "parents": shown}
                 return Survey(tally, to_end, to_change)
 

@@ -17,6 +17,7 @@ from dirac_wms.db.database import Transaction
 from dirac_wms.services.common.steps import at_once
 from dirac_wms.services.data.file_search import readable_by, unmatched
 from dirac_wms.services.data.input_patterns.patterns import Patterns
+from dirac_wms.services.forecast.service import Forecaster
 from dirac_wms.services.jobdb import access
 from dirac_wms.services.jobdb.access import UserState
 from dirac_wms.services.jobdb.descriptions import Descriptions, Stored, Submission
@@ -39,6 +40,7 @@ from dirac_wms.services.scheduling.share_state import ShareState, ShareStateRead
 from dirac_wms.services.why.campaign import campaign_causes
 from dirac_wms.services.why.queued import QueueExplainer
 from dirac_wms.services.why.records import Cause, Explanation, Wait, cause
+from dirac_wms.services.why.stragglers import with_stragglers
 from dirac_wms.services.why.submit_warnings import kinds_of_job
 from dirac_wms.services.why.unqueued import NAMED, is_settled, unqueued_causes
 
@@ -57,7 +59,9 @@ class Explainer:
         match: Filter,
         queue_assigner: QueueAssigner,
         patterns: Patterns,
+        forecaster: Forecaster,
     ) -> None:
+        self._forecaster = forecaster
         self._patterns = patterns
         self._reader = reader
         self._descriptions = descriptions
@@ -91,6 +95,7 @@ class Explainer:
             return {"JobID": job_id, "Status": job.state.value, "Settled": settled, "Causes": causes}
 
         explanation = self._look(look)
+        explanation["Causes"] = with_stragglers(self._forecaster, seen, explanation["Causes"])
         for made in explanation["Causes"]:
             if any(name.endswith("/") for name in made.get("WaitsForFiles", ())):
                 self._name_patterns(made, self._find(caller, made["JobID"]))

@@ -30,6 +30,7 @@ class Wait(StrEnum):
     NEXT = "next"
     # It doesn't wait
     LEASED = "leased"
+    STRAGGLER = "straggler"
     ENDED = "ended"
     UNEXAMINED = "unexamined"
 
