@@ -69,12 +69,12 @@ class Workloads:
         description, index = submission.description, job_id - parent.first_id
         if description.kind == "files":
             return self._descriptions.group(parent.job_id, index)
-        source = description.fields(index).get("InputData")
-        if not source or not (source.slots or description.node_names):
+        sources = filter(None, map(description.fields(index).get, ("InputData", "InputDataQuery")))
+        if not any(source.slots or description.node_names for source in sources):
             return ()
         payload = description.payload(index, job_id)
         names = [logical_names.clean(name, patterns=True) for name in payload.input_data]
-        if not any(map(logical_names.is_pattern, names)):
+        if not (payload.input_query or any(map(logical_names.is_pattern, names))):
             return names
         row = self._db.read(lambda tx: tx.row(SELECT_JOBS, keys=[job_id]))
         return (row and self._descriptions.input_data(Job.from_row(row), payload)) or ()

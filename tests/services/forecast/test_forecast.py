@@ -123,6 +123,7 @@ def listed(usual, last):
         'InputData = "/d/*/small*"; BytesPerJob = 10;',
         'Parameters = 7; InputData = "/d/%(Index)s/big";',
         'Parameters = 7; InputData = "/d/%(Index)s/small*";',
+        'Parameters = 7; InputData = "/d/*/big"; InputDataQuery = "Run == %(Index)s";',
         f'Parameters = {listed("100", "500")}; NbEvents = "%s";',
         f'Parameters = {listed("100", "500")}; CPUTime = "%s";',
         f"Type = Collection; Nodes = {listed('[NbEvents = 1]', '[NbEvents = 5]')};",
@@ -131,7 +132,7 @@ def listed(usual, last):
 def test_five_times_the_work_may_take_five_times_as_long(world, jdl):
     if "big" in jdl:
         for index in range(7):
-            world.put(f"/d/{index}/big", b"x" * (50 if index == 6 else 10))
+            world.put(f"/d/{index}/big", b"x" * (50 if index == 6 else 10), metadata={"Run": index})
     elif "small" in jdl:
         for index in range(11):
             world.put(f"/d/{min(index, 6)}/small{index}", b"x" * (10 if index < 6 else 2))
