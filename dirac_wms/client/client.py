@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal, Self, SupportsIndex, cast, overl
 
 from dirac_wms.client.credentials import find_endpoint, make_endpoint, read_login
 from dirac_wms.client.data_calls import DataCalls
+from dirac_wms.client.failures import failed_example
 from dirac_wms.client.records import (
     Changes,
     FetchedFile,
@@ -156,11 +157,14 @@ class Client(DataCalls, SiteCalls):
         group: str = "",
         limit: int = 1000,
         archived: bool = False,
+        cause: str = "",
+        error_id: str = "",
     ) -> list[JobRecord]:
-        """Newest first. Subjobs are listed only with `parent`, `status` or `site`."""
+        """Newest first. Subjobs are listed only with `parent`, `status`, `site`, `cause` or `error_id`."""
         filters = {"parent": parent, "status": status, "site": site, "owner": owner, "group": group}
         if archived:
             filters["archived"] = True
+        filters |= {name: value for name, value in (("cause", cause), ("errorId", error_id)) if value}
         found: list[JobRecord] = []
         while len(found) < limit:
             rows = min(limit - len(found), PAGE_ROWS)
@@ -216,8 +220,19 @@ class Client(DataCalls, SiteCalls):
         )
 
     def log(self, job: int, stream: Literal["stdout", "stderr"] = "stdout") -> bytes:
-        """The last megabyte, while the job runs too. The listener is warned if there was more."""
-        log = self._session.call("getJobLog", id=job, stream=stream)
+        """The last megabyte, while the job runs too. The listener is warned if there was more.
+
+        For a parent it is a failed subjob's, and the listener is told whose.
+        """
+        try:
+            log = self._session.call("getJobLog", id=job, stream=stream)
+        except BadInput:
+            (record,) = self.status(job)
+            if "Subjobs" not in record:
+                raise
+            subjob = failed_example(self, record)["JobID"]
+            self._session.listener.warned(f"job {job} is a parent; this is its failed subjob {subjob}'s log")
+            return self.log(subjob, stream)
         if not log["complete"]:
             self._session.listener.warned(f"this is only the end of job {job}'s log; its output has it all")
         return binascii.a2b_base64(log["data"])

@@ -14,6 +14,7 @@ from dirac_wms.client import live
 from dirac_wms.client.client import Client
 from dirac_wms.client.endings import endings, is_stalled, subjob_records
 from dirac_wms.client.events import BEGINNING, Event, Subscription
+from dirac_wms.client.failures import failed_example, with_error_line
 from dirac_wms.client.jdl_writer import write_jdl
 from dirac_wms.client.keywords import Resources, jdl_attributes, settled
 from dirac_wms.client.progress import Forwarder, progress_bar, summary
@@ -204,14 +205,15 @@ class JobHandle:
 
     def _failure(self) -> JobFailed:
         record = self._record
-        failures = record.get("Failures", [])
-        lines = [f"job {self.id} is {record['Status']}: {record['MinorStatus']}"]
-        lines += (f"{f['Count']:,} failed, such as job {f['JobID']}: {f['Cause']}" for f in failures)
+        failures = record.get("FailureCauses", [])
+        lines = [f"job {self.id} is {record['Status']}: {with_error_line(record['MinorStatus'], record)}"]
+        for f in failures:
+            lines.append(f"{f['Count']:,} failed, such as job {f['JobID']}: {with_error_line(f['Cause'], f)}")
         if is_stalled(record):
             lines.append("release() lets the other subjobs go on, and kill() ends them")
-        example = failures[0]["JobID"] if failures else self.id
-        # A parent has no log, and that of an archived job may be gone.
+        # No subjob may have run, and the log of an archived job may be gone.
         with suppress(WmsError):
+            example = failed_example(self._client, record)["JobID"] if "Subjobs" in record else self.id
             log = self._client.log(example, "stderr")[-_LOG_CHARACTERS_SHOWN:].decode(errors="replace")
             if log.strip():
                 lines.append(f"The standard error of job {example} ends:")

@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from dirac_wms.client.failures import failure_line
 from dirac_wms.client.session import Session
 from dirac_wms.core.text import plural, printable
 
@@ -31,7 +32,12 @@ def why_file(
 
 def cause_lines(found: Mapping[str, Any], job_id: int, every_ce: bool) -> list[str]:
     """What `why_job` or `why_file` found, in words."""
-    return [printable(line) for cause in found["Causes"] for line in _cause_lines(cause, job_id, every_ce)]
+    lines = [line for cause in found["Causes"] for line in _cause_lines(cause, job_id, every_ce)]
+    if found.get("ErrorLine"):
+        lines += [f"  Its standard error says: {found['ErrorLine']}", f"    dirac-wms logs {job_id} --stderr"]
+    if failures := found.get("FailureCauses"):
+        lines += ["", *map(failure_line, failures), f"    dirac-wms logs {job_id}"]
+    return [printable(line) for line in lines]
 
 
 def _cause_lines(cause: Mapping[str, Any], job_id: int, every_ce: bool) -> Iterator[str]:

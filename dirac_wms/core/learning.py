@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass, field, replace
 
+from dirac_wms.core.error_lines import ErrorLine
 from dirac_wms.core.pilot_sizes import round_up
 from dirac_wms.core.spec import Needs
 
@@ -32,6 +33,7 @@ class Learned:
     unreachable: dict[str, str] = field(default_factory=dict)
     unreachable_until: int = 0
     unreachable_rounds: int = 0
+    error: ErrorLine | None = None  # only while it is Failed
 
     def applied(self, needs: Needs) -> Needs:
         if self.unreachable:

@@ -12,6 +12,11 @@ class Failure(TypedDict):
     JobID: int  # one of them
 
 
+class FailureCause(Failure):
+    ErrorLine: str  # from the standard error of JobID, or empty
+    ErrorID: str  # with Cause, it selects these subjobs in listJobs
+
+
 class StragglerRecord(TypedDict):
     JobID: int
     Site: str
@@ -49,6 +54,9 @@ class JobRecord(TypedDict):
     SecondsLeft: NotRequired[int | None]
     Stragglers: NotRequired[Stragglers | None]
     Failures: NotRequired[list[Failure]]
+    FailureCauses: NotRequired[list[FailureCause]]
+    ErrorLine: NotRequired[str]
+    ErrorID: NotRequired[str]
     OutputFetched: NotRequired[str]
     OutputExpires: NotRequired[str]
     SubjobOutputExpires: NotRequired[str]

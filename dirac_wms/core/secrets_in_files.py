@@ -1,4 +1,4 @@
-"""Keeps tokens and private keys out of the files that pilots fetch, which are public."""
+"""Recognises tokens and private keys, and keeps them out of the public files that pilots fetch."""
 
 import contextlib
 import io
@@ -11,6 +11,12 @@ from dirac_wms.core.errors import BadInput
 from dirac_wms.core.limits import MB
 
 TOKEN_PATTERN = r"wms(?:pilot)?_[0-9a-f]{48}|wms1\.[A-Za-z0-9_-]{40,}"
+HIDDEN = "(hidden)"
+# Our tokens and login strings, JWTs, private keys, and passwords in URLs, wherever they were pasted.
+SECRET_TEXT = re.compile(
+    r"wms(pilot|link|session)?_[0-9a-f]{16,}|wms1\.[\w-]{16,}|\beyJ[\w-]+\.[\w.-]+|-----BEGIN .*|(?<=://)[^/@\s:]*:[^\s]*(?=@)",
+    re.DOTALL,
+)
 # Two searches that each begin with a literal are many times faster than one of both.
 _SECRETS = {
     "a dirac-wms token": re.compile(TOKEN_PATTERN.encode()),

@@ -38,6 +38,7 @@ INLINE_BYTES = 32 * 1024
 CALL_BYTES = 4 * 1024 * 1024
 # The end of a running payload's log that a peek returns.
 PEEK_BYTES = 1024 * 1024
+ERROR_LINE_CHARACTERS = 1000
 
 AttemptId = tuple[int, int]  # job id and attempt number
 Attribute = Union[bool, int, float, str, list[str]]
@@ -112,6 +113,7 @@ class Report(_Report, total=False):
     pause_seconds: float  # with `refused`: how long the CE now takes no jobs
     message: str  # the first cause in plain words; the same words for the same cause, so that they group
     # (With `succeeded`, only a merge has one, which says what it did.)
+    error_line: str  # with `failed`: the line of standard error that tells why
     limit: Literal["memory", "wall", "elapsed", "cpu", "disk"]  # with `failed`: the job's own that stopped it
     exit_code: int  # 128 + N after signal N; absent if the payload never ran
     signal: int  # that ended the payload, with 128 added if it dumped core

@@ -27,7 +27,7 @@ def test_steady_progress_is_reported_ever_less_often(capsys):
 
 def test_only_a_new_share_or_cause_is_news(capsys):
     quiet = [progress(5, SecondsLeft=second) for second in range(1000)]
-    failing = [progress(5, Failures=[{"Cause": "no\ndisk", "Count": 2, "JobID": 3}])] * 1000
+    failing = [progress(5, FailureCauses=[{"Cause": "no\ndisk", "Count": 2, "JobID": 3}])] * 1000
     assert reports(capsys, quiet + failing) == [
         "100 jobs: 5% Outputready, 95% Waiting; about 3 seconds left",
         "100 jobs: 5% Outputready, 95% Waiting",
@@ -47,7 +47,7 @@ def test_times_are_rounded_and_rare_causes_are_counted():
     assert [time_left(seconds).split()[1:3] for seconds in (0, 89, 90, 7200, 10**6)] == [
         *(["1", "second"], ["89", "seconds"], ["2", "minutes"], ["2", "hours"], ["12", "days"])
     ]
-    job = {"JobID": 1, "Subjobs": {"Failed": 4}, "Failures": [{"Cause": "x", "Count": 1, "JobID": 2}]}
+    job = {"JobID": 1, "Subjobs": {"Failed": 4}, "FailureCauses": [{"Cause": "x", "Count": 1, "JobID": 2}]}
     assert failure_lines(job) == [
         "Subjob 2 failed: x",
         "3 more failed; `jobs --parent 1 --status Failed` lists them",

@@ -14,6 +14,7 @@ from dirac_wms.db import tables
 from dirac_wms.db.database import Database
 from dirac_wms.db.provenance.database import ProvenanceDb
 from dirac_wms.services.common.settings import ServerSettings
+from dirac_wms.services.jobdb.causes import Cause
 from dirac_wms.services.jobdb.selection import Selection
 from dirac_wms.services.matching.resources import CeShape
 from dirac_wms.services.matchmaker.calls import Call
@@ -172,9 +173,14 @@ class World:
             if parent.phase in ("splitting", "split"):
                 ended = parent.phase == "split" and all(state in FINAL for state in states)
                 assert (jobs[parent.job_id].state in FINAL) == ended
-        failed = (job for job in jobs.values() if job.parent_id and job.state == "Failed")
-        causes = {(row.job_id, row.message): row._mapping["count"] for row in self.rows(tables.causes)}
-        assert causes == Counter((job.parent_id, job.minor_status) for job in failed)
+        failed = {
+            job.id: (job.parent_id, job.minor_status, Cause.of(job.minor_status, job.learned).key)
+            for job in jobs.values()
+            if job.parent_id and job.state == "Failed"
+        }
+        causes = {(row.job_id, row.message, row.sha256): row for row in self.rows(tables.causes)}
+        assert {cause: row._mapping["count"] for cause, row in causes.items()} == Counter(failed.values())
+        assert all(failed.get(row.example_id) == cause for cause, row in causes.items())
 
     def _check_history(self, jobs):
         history, last = self.rows(tables.history), {}

@@ -7,7 +7,14 @@ import msgspec
 from dirac_wms.agents.direct.folder import Folder, Tampered
 from dirac_wms.core.limits import MB, QUANTITY
 from dirac_wms.pilot.common import spool
-from dirac_wms.wire.messages import INLINE_BYTES, PEEK_BYTES, Assignment, Outcome, Report
+from dirac_wms.wire.messages import (
+    ERROR_LINE_CHARACTERS,
+    INLINE_BYTES,
+    PEEK_BYTES,
+    Assignment,
+    Outcome,
+    Report,
+)
 
 _REPORT_BYTES = 4 * MB
 _NODE_BYTES = 4096
@@ -52,6 +59,8 @@ def read_report(folder: Folder, name: str, job: Assignment) -> Report | None:
         report["node"] = {"host": node["host"], "total": node["total"], "attributes": node["attributes"]}
     if "message" in report:
         report["message"] = plain(report["message"])
+    if "error_line" in report:
+        report["error_line"] = report["error_line"][:ERROR_LINE_CHARACTERS]
     return report
 
 

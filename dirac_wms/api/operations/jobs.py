@@ -105,9 +105,12 @@ def list_jobs(
     cause: Sentence = "",
     job_type: Name = "",
     after: Id = 0,
+    error_id: Name = "",
 ) -> list[JobRecord]:
     """The newest jobs that pass these filters."""
-    filters = Filters(parent, status, site, owner, group, archived, name, since, until, cause, job_type)
+    filters = Filters(
+        parent, status, site, owner, group, archived, name, since, until, cause, job_type, error_id
+    )
     if not (found := c.wms.monitoring.search(c.caller, filters, limit, before, after)) and (owner or site):
         c.check_spelling(owners=[owner], sites=[site.partition("/")[0]])
     return found
@@ -127,9 +130,12 @@ def get_job_counts(
     until: Name = "",
     cause: Sentence = "",
     job_type: Name = "",
+    error_id: Name = "",
 ) -> JobCounts:
     """How many jobs pass these filters, by state, as far as they can be counted quickly."""
-    filters = Filters(parent, status, site, owner, group, archived, name, since, until, cause, job_type)
+    filters = Filters(
+        parent, status, site, owner, group, archived, name, since, until, cause, job_type, error_id
+    )
     return c.wms.monitoring.counts(c.caller, filters)
 
 

@@ -8,6 +8,7 @@ from dirac_wms.api.portal.request import Fields
 ARGUMENTS = {
     **{name: name for name in ("name", "status", "site", "owner", "group", "since", "until", "cause")},
     "type": "jobType",
+    "error": "errorId",
 }
 NAMES = (*ARGUMENTS, "parent", "archived")
 

@@ -1,15 +1,17 @@
 """The commands that fetch and show jobs' output and logs."""
 
 import os
+import sys
 from collections.abc import Sequence
 from typing import Literal
 
 from dirac_wms.cli.command_line import CommandLine, selected_ids
 from dirac_wms.cli.display.progress import connect
-from dirac_wms.cli.display.text import complain, plural, print_json, print_verbatim, printable, warn
+from dirac_wms.cli.display.text import complain, note, plural, print_json, print_verbatim, printable, warn
 from dirac_wms.cli.exit_codes import OK, REFUSED
 from dirac_wms.cli.values import one_id
-from dirac_wms.client import JobOutput
+from dirac_wms.client import Client, JobOutput, JobRecord
+from dirac_wms.client.failures import failed_example, failure_lines
 from dirac_wms.core.states import FINAL
 
 
@@ -39,7 +41,8 @@ def output(line: CommandLine) -> int:
 def logs(line: CommandLine) -> int:
     line.explain(
         "It prints the last megabyte at most. `output` fetches the whole of it.\n"
-        "--follow prints all of it as it is written, from its start until the job ends.",
+        "--follow prints all of it as it is written, from its start until the job ends.\n"
+        "For a parent it prints the standard error of a subjob with the most common failure.",
         examples=["dirac-wms logs 11", "dirac-wms logs 11 --stderr", "dirac-wms logs 11 --follow"],
     )
     line.add_argument("id", type=one_id, metavar="ID", help="a job's id")
@@ -49,17 +52,38 @@ def logs(line: CommandLine) -> int:
     args = line.parse()
     stream: Literal["stdout", "stderr"] = "stderr" if args.stderr else "stdout"
     with connect() as client:
+        job, parent = args.id, None
+        if "Subjobs" in (record := client.status(job)[0]):
+            parent, example = record, failed_example(client, record)
+            job, stream = example["JobID"], "stderr" if args.stderr else _telling_stream(client, example)
+            which = "standard error" if stream == "stderr" else "standard output"
+            note(f"Job {args.id} is a parent. This is the {which} of its failed subjob {job}:")
         if args.follow:
             from dirac_wms.cli.display.follow_log import print_as_it_comes
 
-            print_as_it_comes(client, args.id, stream, args.json)
-            return OK
-        data = client.log(args.id, stream)
-    if args.json:
-        print_json({"JobID": args.id, "Text": data.decode(errors="replace")})
-    else:
-        print_verbatim(data)
+            print_as_it_comes(client, job, stream, args.json)
+        elif args.json:
+            print_json({"JobID": job, "Text": client.log(job, stream).decode(errors="replace")})
+        else:
+            print_verbatim(client.log(job, stream))
+    if parent:
+        sys.stdout.flush()
+        note("\n".join(["", *failure_lines(parent), _how_to_go_on(parent, job)]))
     return OK
+
+
+def _telling_stream(client: Client, job: JobRecord) -> Literal["stdout", "stderr"]:
+    """Standard error is empty if the program complains on standard output, or the JDL joins the two."""
+    return (
+        "stderr" if client.session.call("getJobLog", id=job["JobID"], stream="stderr")["data"] else "stdout"
+    )
+
+
+def _how_to_go_on(parent: JobRecord, shown: int) -> str:
+    others = [cause["JobID"] for cause in parent.get("FailureCauses", []) if cause["JobID"] != shown]
+    if others:
+        return f"For another cause, name its subjob: `dirac-wms logs {others[0]} --stderr`"
+    return f"For one stream of this subjob: `dirac-wms logs {shown}`, with or without --stderr"
 
 
 def describe_folders(outputs: Sequence[JobOutput]) -> list[str]:

@@ -8,6 +8,7 @@ from dirac_wms.cli.display.tables import percentages, show_table
 from dirac_wms.cli.display.text import note, print_json, print_verbatim
 from dirac_wms.cli.exit_codes import OK
 from dirac_wms.cli.values import count, one_id
+from dirac_wms.client.failures import with_error_line
 from dirac_wms.core.states import State
 
 _DEFAULT_LIMIT = 1000
@@ -54,7 +55,7 @@ def jobs(line: CommandLine) -> int:
                 job["JobName"],
                 job["Owner"],
                 job["Status"],
-                percentages(job.get("Subjobs", {})) or job["MinorStatus"],
+                percentages(job.get("Subjobs", {})) or with_error_line(job["MinorStatus"], job),
                 job["Site"],
                 f"{job['SubmissionDate']} {job['SubmissionTime']}",
             )

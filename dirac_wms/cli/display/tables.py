@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from dirac_wms.cli.display.text import is_terminal, plural, print_json, printable
 from dirac_wms.client import JobRecord
+from dirac_wms.client.failures import failure_lines as failure_lines
 from dirac_wms.core.text import straggling
 from dirac_wms.core.text import time_left as time_left
 
@@ -37,21 +38,6 @@ def percentages(counts: Mapping[str, int]) -> str:
             share = 100 if jobs == total else min(99, round(100 * jobs / total))
             parts.append(f"{share or '<1'}% {printable(state)}")
     return ", ".join(parts)
-
-
-def failure_lines(job: JobRecord) -> list[str]:
-    """A parent's failed subjobs, grouped by cause."""
-    failures = job.get("Failures", [])
-    lines = [
-        f"{failure['Count']:,} subjobs failed, such as {failure['JobID']}: {printable(failure['Cause'])}"
-        if failure["Count"] > 1
-        else f"Subjob {failure['JobID']} failed: {printable(failure['Cause'])}"
-        for failure in failures
-    ]
-    others = job.get("Subjobs", {}).get("Failed", 0) - sum(failure["Count"] for failure in failures)
-    if failures and others > 0:
-        lines.append(f"{others:,} more failed; `jobs --parent {job['JobID']} --status Failed` lists them")
-    return lines
 
 
 def straggler_lines(job: JobRecord) -> list[str]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import enum
 import logging
 import signal
@@ -311,6 +312,9 @@ class Attempt:
             report["message"] = _plain(remark)
         if payload := self._payload:
             payload.account_for(report)
+            # A limit stops a program at any line.
+            if verdict and verdict.outcome == "failed" and not verdict.limit:
+                self._add_error_line(report)
         if files:
             report["files"] = files
         if self._stored and not verdict:
@@ -325,6 +329,17 @@ class Attempt:
         # It refers back to the attempt, and would keep it until the collector's next pass.
         self._payload = None
         self._context.on_end(self)
+
+    def _add_error_line(self, report: Report) -> None:
+        # Its patterns take time to compile, which a pilot whose jobs succeed is spared.
+        from dirac_wms.pilot.payload.error_line import read_error_line
+
+        kind: FileKind = "stderr" if "stderr" in self.workspace.log_names else "stdout"
+        with contextlib.suppress(OSError):
+            if "exit_code" in report and (descriptor := self.workspace.logs.get(kind)) is not None:
+                secrets = self._context.live.secrets(self)
+                if line := read_error_line(descriptor, report["exit_code"], secrets):
+                    report["error_line"] = line
 
     def _charged(self, verdict: Verdict | None) -> Verdict | None:
         """A failure while the scratch folder doesn't work is the node's, unless the job filled it."""

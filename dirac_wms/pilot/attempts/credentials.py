@@ -16,11 +16,13 @@ log = logging.getLogger(__name__)
 _VARIABLES: dict[CredentialKind, str] = {"token": "BEARER_TOKEN_FILE", "proxy": "X509_USER_PROXY"}
 _PATIENCE_SECONDS = 900.0
 _RETRY_SECONDS = 10.0
+_SHORTEST_SECRET = 12
 
 
 class Delegated:
     def __init__(self, loop: Loop, workspace: Workspace) -> None:
         self.environment: dict[str, str] = {}
+        self.secrets: set[str] = set()  # each line of all that it has been given
         self._loop = loop
         self._workspace = workspace
         self._latest: Credentials = {"version": "", "files": {}, "lack": ""}
@@ -45,6 +47,8 @@ class Delegated:
 
     def receive(self, credentials: Credentials) -> None:
         known, self._latest = self.version, credentials
+        words = (word for text in credentials["files"].values() for word in text.split())
+        self.secrets.update(word for word in words if len(word) >= _SHORTEST_SECRET and word[-2:] != "--")
         if not known:
             self._woken.set()
         elif known != self.version:

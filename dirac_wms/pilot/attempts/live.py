@@ -68,6 +68,10 @@ class Live:
             variables.update(live_attempt.delegated.environment)
         return variables
 
+    def secrets(self, attempt: Attempt) -> list[str]:
+        live_attempt = self._live_attempts.get(attempt.id)
+        return sorted(live_attempt.delegated.secrets) if live_attempt and live_attempt.delegated else []
+
     def ended(self, attempt: Attempt) -> None:
         """Before its last report is made and its folders go."""
         # The pilot may not have read the payload's last signal on the FIFO yet.

@@ -14,6 +14,7 @@ from dirac_wms.db.tables import catalogue, files, jobs, lineage
 from dirac_wms.db.tables.archive_tables import fetches
 from dirac_wms.services.common.settings import ServerSettings
 from dirac_wms.services.data.replicas import note_loose
+from dirac_wms.services.jobdb.causes import erase_error_lines
 from dirac_wms.services.jobdb.descriptions import Descriptions
 from dirac_wms.services.jobdb.families import Family, load_families, next_members, sealed
 from dirac_wms.services.jobdb.jobs import Job
@@ -166,6 +167,7 @@ class Retention:
         needed = self._release_inputs(finished)
 
         def finish(archive: Transaction) -> None:
+            erase_error_lines(archive, ids)
             for family, done in due:
                 if more[family.job_id] and (family.size > 1 or family.job_id in needed):
                     archive.change_in(_UPDATE, [family.job_id], position=done + more[family.job_id])

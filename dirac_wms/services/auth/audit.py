@@ -11,23 +11,18 @@ import sqlalchemy as sa
 
 from dirac_wms.core.errors import Unavailable, WmsError
 from dirac_wms.core.identity import Caller
+from dirac_wms.core.secrets_in_files import HIDDEN, SECRET_TEXT
 from dirac_wms.db.database import Transaction
 from dirac_wms.db.tables.audit_tables import audit
 from dirac_wms.services.jobdb.ledger import JobDb
 from dirac_wms.services.jobdb.records import iso_time
 
-HIDDEN = "(hidden)"
 _CHARACTERS = 4096
 _ITEMS = 100
 _VALUES = 500  # a text counts as one more for every 100 characters
 _DEPTH = 6
 _SECRET_NAME = re.compile(
     r"secret|passw|credential(?!sites$)|proxy|(token|login|key|data|content|environment)s?$", re.IGNORECASE
-)
-# Our tokens and login strings, JWTs, private keys, and passwords in URLs, wherever they were pasted.
-_SECRET_TEXT = re.compile(
-    r"wms(pilot|link|session)?_[0-9a-f]{16,}|wms1\.[\w-]{16,}|\beyJ[\w-]+\.[\w.-]+|-----BEGIN .*|(?<=://)[^/@\s:]*:[^\s]*(?=@)",
-    re.DOTALL,
 )
 
 
@@ -39,7 +34,7 @@ Ending = Literal["unknown", "done", "refused", "failed"]
 
 def scrub(text: str) -> str:
     # The margin lets a secret that straddles the cut be recognised.
-    cleaned = _SECRET_TEXT.sub(HIDDEN, text[: 2 * _CHARACTERS]).encode(errors="replace").decode()
+    cleaned = SECRET_TEXT.sub(HIDDEN, text[: 2 * _CHARACTERS]).encode(errors="replace").decode()
     return cleaned if len(text) <= _CHARACTERS else f"{cleaned[:_CHARACTERS]}... ({len(text)} characters)"
 
 

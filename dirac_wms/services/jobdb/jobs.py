@@ -63,7 +63,7 @@ class Job:
 
     @property
     def learning(self) -> Learned:
-        return msgspec.json.decode(self.learned, type=Learned) if self.learned else _NOTHING
+        return decode_learned(self.learned)
 
     @learning.setter
     def learning(self, learning: Learned) -> None:
@@ -81,6 +81,10 @@ CHANGEABLE = _COLUMNS[_COLUMNS.index("state") :]
 _PLAIN = ["state._value_" if name == "state" else name for name in _COLUMNS]
 as_row = attrgetter(*_PLAIN)
 changeable_values = attrgetter(*_PLAIN[-len(CHANGEABLE) :])
+
+
+def decode_learned(text: str | None) -> Learned:
+    return msgspec.json.decode(text, type=Learned) if text else _NOTHING
 
 
 def decode_changes(text: str) -> dict[str, str]:

@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from enum import StrEnum
 from typing import Any, TypeVar
 
@@ -90,7 +91,8 @@ class Ledger:
         self._changed_already: set[int] = set()
         self._signals: set[str] = set()
         self.notification = Notification()
-        self._before: dict[int, tuple[State, int, str]] = {}  # state, queue and MinorStatus, as read
+        # The state, queue, MinorStatus and `learned`, as read.
+        self._before: dict[int, tuple[State, int, str, str | None]] = {}
         self._rows: dict[int, Any] = {}  # as read
         self._seconds: dict[int, float] = defaultdict(float)
         self._lengths: dict[int, list[float]] = defaultdict(list)
@@ -115,7 +117,7 @@ class Ledger:
         for row in rows:
             if row[0] not in self._locked:
                 job = self._locked[row[0]] = Job.from_row(row)
-                self._before[job.id] = (job.state, job.queue_id, job.minor_status)
+                self._before[job.id] = (job.state, job.queue_id, job.minor_status, job.learned)
                 self._rows[job.id] = row
             if row[0] not in self._changed:
                 adopted.append(self._locked[row[0]])
@@ -135,6 +137,8 @@ class Ledger:
         """Set `queue_id` before a move to Waiting, and `due_at` with `make_due` after any move."""
         if state not in MOVES[job.state]:
             raise ValueError(f"job {job.id} can't go from {job.state} to {state}")
+        if job.state is State.FAILED and job.learning.error:
+            job.learning = replace(job.learning, error=None)
         job.state, job.due_at = state, None
         if state not in _IN_A_QUEUE:
             job.queue_id = 0
@@ -208,7 +212,7 @@ class Ledger:
     def movement(self) -> Movement:
         """What has happened to the grid queues so far."""
         moved = Movement(seconds=self._seconds, lengths=self._lengths)
-        for job, state, queue_id, _, step, _ in self._steps():
+        for job, state, queue_id, _, _, step, _ in self._steps():
             if not queue_id:
                 continue
             if state is State.WAITING:
@@ -280,9 +284,9 @@ class Ledger:
         for job in self._changed.values():
             before = self._before[job.id]
             yield Step(job, *before, -1, before[0])
-            yield Step(job, job.state, job.queue_id, job.minor_status, 1, before[0])
+            yield Step(job, job.state, job.queue_id, job.minor_status, job.learned, 1, before[0])
         for job in self._added:
-            yield Step(job, job.state, job.queue_id, job.minor_status, 1, State.READY)
+            yield Step(job, job.state, job.queue_id, job.minor_status, job.learned, 1, State.READY)
 
     def _write_queues(self, moved: Movement) -> None:
         waiting, active = moved.waiting, Counter[int]()

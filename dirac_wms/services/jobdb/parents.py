@@ -1,7 +1,6 @@
-"""A parent's progress and the causes of its failures, and how its subjobs' changes are carried up to it."""
+"""A parent's progress, and how its subjobs' changes are carried up to it."""
 
-import hashlib
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import fields
 from operator import attrgetter
@@ -10,11 +9,11 @@ from typing import Any, NamedTuple
 import sqlalchemy as sa
 
 from dirac_wms.core.progress import TRIPPED_REASON, Breaker, Intent, Phase, Progress, parent_state
-from dirac_wms.core.records import Failure
 from dirac_wms.core.states import FINAL, LEASED, State
 from dirac_wms.db.database import KEYS, Transaction
-from dirac_wms.db.tables import causes, jobs, progress
+from dirac_wms.db.tables import jobs, progress
 from dirac_wms.db.updates import update_each
+from dirac_wms.services.jobdb.causes import Cause, count_causes, main_failures
 from dirac_wms.services.jobdb.jobs import Job
 
 _FIELDS = [field.name for field in fields(Progress) if field.name != "counts"]
@@ -33,17 +32,6 @@ _FINAL_SUBJOBS = (
     .order_by(jobs.c.id)
     .limit(sa.bindparam("limit"))
 )
-_THIS_CAUSE = sa.and_(causes.c.job_id == sa.bindparam("parent"), causes.c.sha256 == sa.bindparam("hash"))
-_COUNT_CAUSE = causes.update().where(_THIS_CAUSE).values(count=causes.c["count"] + sa.bindparam("more"))
-_DROP_CAUSE = causes.delete().where(_THIS_CAUSE, causes.c["count"] <= 0)
-_MAIN_CAUSES = (
-    sa.select(causes.c.message, causes.c["count"], causes.c.example_id)
-    .where(causes.c.job_id == sa.bindparam("parent"))
-    .order_by(causes.c["count"].desc())
-    .limit(5)
-)
-
-
 _NAMED_FAILURES = 5
 
 
@@ -82,22 +70,6 @@ def final_subjobs(tx: Transaction, parent: Progress, state: State, limit: int) -
     return tx.rows(_FINAL_SUBJOBS, state=state.value, first=parent.first_id, last=parent.last_id, limit=limit)
 
 
-def count_cause(tx: Transaction, parent_id: int, message: str, more: int, example_id: int) -> None:
-    sha256 = hashlib.sha256(message.encode()).hexdigest()
-    example = {"example_id": example_id} if more > 0 else {}
-    if not tx.execute(_COUNT_CAUSE, parent=parent_id, hash=sha256, more=more, **example).rowcount:
-        tx.insert_row(
-            causes, job_id=parent_id, sha256=sha256, count=more, message=message, example_id=example_id
-        )
-    if more <= 0:
-        tx.execute(_DROP_CAUSE, parent=parent_id, hash=sha256)
-
-
-def main_causes(tx: Transaction, parent_id: int) -> list[Failure]:
-    rows = sorted(tx.rows(_MAIN_CAUSES, parent=parent_id), key=lambda row: (-row[1], row[2]))
-    return [{"Cause": message, "Count": count, "JobID": example_id} for message, count, example_id in rows]
-
-
 class Step(NamedTuple):
     """A job that has left (`sign` -1) or entered (+1) this state and queue."""
 
@@ -105,6 +77,7 @@ class Step(NamedTuple):
     state: State
     queue_id: int
     minor_status: str
+    learned: str | None
     sign: int
     came_from: State
 
@@ -122,7 +95,7 @@ def roll_up(
     elif progress.finished < finished_before:
         progress.pace_from -= finished_before - progress.finished
     if progress.counts[State.FAILED] and progress.should_trip(failure_limit):
-        cause = main_causes(tx, parent.id)[0]["Cause"]
+        cause = main_failures(tx, parent.id)[0]["Cause"]
         progress.breaker, progress.intent = Breaker.TRIPPED, Intent.HOLD
         progress.reason = f"{TRIPPED_REASON} {progress.misfires} jobs all failed: {cause}"
     state, minor_status = parent_state(progress)
@@ -134,19 +107,16 @@ def roll_up(
 
 
 def _count(tx: Transaction, progress: Progress, steps: Sequence[Step]) -> None:
-    causes: Counter[str] = Counter()
-    examples = {}
+    failed = []
     final_merge_id = progress.last_id if progress.total > progress.leaves else 0
-    for job, state, _, minor_status, sign, came_from in steps:
+    for job, state, _, minor_status, learned, sign, came_from in steps:
         progress.counts[state] += sign
         if state is State.FAILED:
-            causes[minor_status] += sign
-            examples[minor_status] = job.id
+            failed.append((Cause.of(minor_status, learned), job.id, sign))
             # Rescheduling starts the count afresh.
             progress.misfires = progress.misfires + (came_from in LEASED) if sign > 0 else 0
         if job.id == final_merge_id and sign > 0:
             progress.merged = state is State.OUTPUTREADY
             progress.merge_status = minor_status if progress.merged else None
-    for message, more in causes.items():
-        if more:
-            count_cause(tx, progress.job_id, message, more, examples[message])
+    if failed:
+        count_causes(tx, progress, failed)

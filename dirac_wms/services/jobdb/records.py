@@ -9,8 +9,9 @@ import msgspec
 
 from dirac_wms.core.records import JobRecord
 from dirac_wms.db.database import Transaction
+from dirac_wms.services.jobdb.causes import main_causes, main_failures
 from dirac_wms.services.jobdb.jobs import Job
-from dirac_wms.services.jobdb.parents import load_progress, main_causes
+from dirac_wms.services.jobdb.parents import load_progress
 
 T = TypeVar("T")
 
@@ -47,6 +48,8 @@ def own_record(job: Job) -> JobRecord:
         record["ParentID"], record["Index"] = job.parent_id, job.position
     if job.is_merge:
         record["IsMerge"] = True
+    if job.learned and (error := job.learning.error):
+        record["ErrorLine"], record["ErrorID"] = error.text, error.id
     return record
 
 
@@ -60,6 +63,8 @@ def job_records(tx: Transaction, jobs: Sequence[Job]) -> list[JobRecord]:
             # These take a look at the subjobs, which is the Forecaster's.
             record["SecondsLeft"] = None
             record["Stragglers"] = None if parents[job.id].may_have_stragglers else {"Count": 0, "Worst": []}
-            record["Failures"] = main_causes(tx, job.id) if "Failed" in record["Subjobs"] else []
+            has_failures = "Failed" in record["Subjobs"]
+            record["Failures"] = main_failures(tx, job.id) if has_failures else []
+            record["FailureCauses"] = main_causes(tx, job.id) if has_failures else []
         records.append(record)
     return records

@@ -5,11 +5,13 @@ import binascii
 import hashlib
 import hmac
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import msgspec
 import sqlalchemy as sa
 
+from dirac_wms.core.error_lines import ErrorLine
 from dirac_wms.core.errors import BadInput, TooLarge
 from dirac_wms.core.limits import MB, MESSAGE_CHARACTERS, NAME_CHARACTERS, QUANTITY
 from dirac_wms.core.retry import Outcome
@@ -28,7 +30,7 @@ from dirac_wms.services.matchmaker.attempt_review import AttemptReviewer, Review
 from dirac_wms.services.matchmaker.unreachable_urls import unreachable_origin
 from dirac_wms.services.scheduling.planner import RunTimes
 from dirac_wms.services.staging.stage_out import publish
-from dirac_wms.wire.messages import INLINE_BYTES, PEEK_BYTES, Node, Report
+from dirac_wms.wire.messages import ERROR_LINE_CHARACTERS, INLINE_BYTES, PEEK_BYTES, Node, Report
 from dirac_wms.wire.staging import Fault
 
 # A pilot batches its reports, and delays that of a start for longer than that of an end.
@@ -66,6 +68,7 @@ class CheckedReport:
 
     __slots__ = (
         "data",
+        "error",
         "event",
         "faults",
         "id",
@@ -85,6 +88,8 @@ class CheckedReport:
         self.key, self.event = report["key"], report["event"]
         self.outcome = Outcome(report.get("outcome", "lost"))
         self.message = report.get("message", "")[:MESSAGE_CHARACTERS]
+        line = report.get("error_line", "")[:ERROR_LINE_CHARACTERS].strip()
+        self.error = ErrorLine.of(line) if line and self.outcome is Outcome.FAILED else None
         self.limit: str = report.get("limit", "")
         self.pause_seconds = max(0.0, report.get("pause_seconds", 0.0))
         self.usage = (
@@ -268,6 +273,8 @@ class ReportBatch:
             outcome, message = self._review.failed(job, outcome, message, report.limit, usage, sender)
         job.exit_code = exit_code
         end_attempt(self._ledger, job, outcome, message, Source.PILOT, self._settings, report.pause_seconds)
+        if report.error and job.state is State.FAILED:
+            job.learning = replace(job.learning, error=report.error)
         if report.faults:
             doubt_replicas(self._ledger, report.faults)
             if outcome in (Outcome.LOST, Outcome.UNAVAILABLE):

@@ -14,6 +14,7 @@ from dirac_wms.db.database import FORCE_PRIMARY, Transaction
 from dirac_wms.db.tables import history, jobs
 from dirac_wms.db.tables.summary_tables import block_labels, job_blocks
 from dirac_wms.services.accounting.periods import DAY, parse_time
+from dirac_wms.services.jobdb.causes import ERROR_ID
 from dirac_wms.services.jobdb.families import load_families
 from dirac_wms.services.jobdb.reader import in_archive
 from dirac_wms.services.monitoring.search_index import BITS, Traits, id_ranges
@@ -29,7 +30,7 @@ _BETWEEN = jobs.c.id.between(sa.bindparam("first"), sa.bindparam("last"))
 
 
 class Filters(NamedTuple):
-    """As people write them. Subjobs pass only with a parent, a status, a site or a cause."""
+    """As people write them. Subjobs pass only with a parent, a status, a site, a cause or an error."""
 
     parent: int = 0
     status: str = ""  # several, by commas
@@ -42,6 +43,7 @@ class Filters(NamedTuple):
     until: str = ""
     cause: str = ""  # the MinorStatus of a Failed job
     job_type: str = ""
+    error_id: str = ""  # that of a Failed job's error line
 
 
 class Search:
@@ -50,7 +52,8 @@ class Search:
     def __init__(self, tx: Transaction, filters: Filters) -> None:
         self._tx = tx
         self._filters = filters
-        self._states = _parse_states(filters.status) or ([State.FAILED] if filters.cause else [])
+        self._only_failed = bool(filters.cause or filters.error_id)
+        self._states = _parse_states(filters.status) or ([State.FAILED] if self._only_failed else [])
         self._only_roots = not (filters.parent or self._states or filters.site)
         self._since = parse_time("since", filters.since, tx.now) if filters.since.strip() else 0
         self._until = _parse_end(filters.until, tx.now) if filters.until.strip() else None
@@ -113,10 +116,11 @@ class Search:
             (jobs.c.job_group, filters.group),
             (jobs.c.job_type, filters.job_type),
             (jobs.c.minor_status, filters.cause),
+            (ERROR_ID, filters.error_id),
         )
         conditions: list[Any] = [column == value for column, value in exact if value]
         if self._states:
-            states = [state.value for state in self._states if state is State.FAILED or not filters.cause]
+            states = [state.value for state in self._states if state is State.FAILED or not self._only_failed]
             conditions.append(jobs.c.state.concat("").in_(states))
         if self._only_roots:
             conditions.append(jobs.c.parent_id + 0 == 0)

@@ -20,6 +20,7 @@ from dirac_wms.services.data.input_patterns.patterns import Patterns
 from dirac_wms.services.forecast.service import Forecaster
 from dirac_wms.services.jobdb import access
 from dirac_wms.services.jobdb.access import UserState
+from dirac_wms.services.jobdb.causes import main_causes
 from dirac_wms.services.jobdb.descriptions import Descriptions, Stored, Submission
 from dirac_wms.services.jobdb.jobs import Job
 from dirac_wms.services.jobdb.ledger import SELECT_JOBS
@@ -99,6 +100,11 @@ class Explainer:
         for made in explanation["Causes"]:
             if any(name.endswith("/") for name in made.get("WaitsForFiles", ())):
                 self._name_patterns(made, self._find(caller, made["JobID"]))
+        if seen.is_parent:
+            if failures := self._reader.job(caller, job_id, lambda tx, _: main_causes(tx, job_id)):
+                explanation["FailureCauses"] = failures
+        elif explanation["Status"] == State.FAILED and (error := self._find(caller, job_id).learning.error):
+            explanation["ErrorLine"] = error.text
         return explanation
 
     def file(self, caller: Caller, text: str, dialect: str = "", file_name: str = "") -> Explanation:

@@ -3,6 +3,8 @@
 from enum import StrEnum
 from typing import NotRequired, TypedDict
 
+from dirac_wms.core.records import FailureCause
+
 
 class Wait(StrEnum):
     """The kinds of cause, beyond the filter's own."""
@@ -77,6 +79,8 @@ class Explanation(TypedDict):
     Status: str
     Settled: bool  # the server has no check of these jobs outstanding
     Causes: list[Cause]
+    FailureCauses: NotRequired[list[FailureCause]]  # of a parent's subjobs
+    ErrorLine: NotRequired[str]
 
 
 def cause(kind: str, reason: str, jobs: int, job_id: int) -> Cause:
