@@ -39,7 +39,8 @@ _RANDOM = re.compile(
     re.IGNORECASE,
 )
 _NUMBER = re.compile(r"[-+]?\d+(?:[.,]\d+)*(?:[eE][-+]?\d+)?")
-_QUANTITIES = re.compile(r"#(?: ?(?:[kKMGTP]i?B|B|bytes?|[mun]?s|Z)\b)?(?:[\s,:#-]*#)?")
+# Numbers in a row, such as a list or a time, and their units.
+_QUANTITIES = re.compile(r"#(?:[\s,:#-]*#| ?(?:[kKMGTP]?i?B|bytes?|[mun]?s|Z)\b)*")
 
 
 @dataclass(frozen=True, slots=True)
@@ -75,8 +76,10 @@ def _general(found: re.Match[str]) -> str:
     is_command = folder == "." or folder.endswith("bin")
     if stem and _DATA.fullmatch(extension):
         word = f"*.{extension}"
-    elif slash:
-        word = name if is_command and not stem else "*"
+    elif slash and is_command and not stem:
+        word = name
+    elif slash and (stem or word.startswith(("/", "..")) or "://" in word):  # and not a key, as `muon/pt` is
+        word = "*"
     return _without_numbers(word + line)
 
 

@@ -16,6 +16,8 @@ _MOST_LINES = 2000
 _MOST_CHARACTERS = 200_000
 # An error that more lines than this follow was most likely survived.
 _NEAR_LINES = 10
+# What goes wrong so soon after a crash follows from it.
+_AFTERMATH_LINES = 20
 
 _ESCAPES = re.compile(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b]*(?:\x07|\x1b\\)?|[()][0-~])")
 _NOT_TEXT = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ufffd]")
@@ -66,6 +68,7 @@ class _Kind(enum.Enum):
     ERROR = enum.auto()
     ECHO = enum.auto()
     PLAIN = enum.auto()
+    UNREAD = enum.auto()  # not a crash
 
 
 class _Line(NamedTuple):
@@ -84,15 +87,19 @@ def read_error_line(descriptor: int, exit_code: int, secrets: Sequence[str] = ()
 
 def error_line(log: bytes, exit_code: int) -> str:
     """Empty if no line tells anything. Where a report takes two lines, they are joined."""
-    lines = list(_classified(_last_lines(log)))[::-1]
+    lines: list[_Line] = []  # the last first
+    for kind, text in reversed(list(_with_crashes(_last_lines(log)))):
+        if kind is not _Kind.UNREAD:
+            lines.append(_Line(kind, text))
+        elif len(lines) <= _NEAR_LINES + _AFTERMATH_LINES and (read := _kind(text)):
+            lines.append(_Line(read, text))
 
     def last(kind: _Kind, among: Sequence[_Line]) -> str:
         return next((line.text for line in among if line.kind is kind), "")
 
     near = lines[: _NEAR_LINES + 1]
-    # What a script does wrong just after a crash follows from it, so the crash goes before such errors.
     error_at = next((n for n, line in enumerate(near) if line.kind is _Kind.ERROR), len(lines))
-    found = last(_Kind.CRASH, lines[: error_at + 2 * _NEAR_LINES]) or last(_Kind.ERROR, near)
+    found = last(_Kind.CRASH, lines[: error_at + _AFTERMATH_LINES]) or last(_Kind.ERROR, near)
     # A program that a signal ended, or that thought all was well, had no last word.
     if not found and exit_code and not 128 < exit_code <= 192:
         found = last(_Kind.PLAIN, near) or last(_Kind.ECHO, near)
@@ -112,8 +119,8 @@ def _last_lines(log: bytes) -> list[str]:
     return lines[::-1]
 
 
-def _classified(lines: list[str]) -> Iterator[_Line]:
-    """Leaves out stack frames, warnings and other lines that never tell the cause."""
+def _with_crashes(lines: list[str]) -> Iterator[_Line]:
+    """Marks the reports of crashes, and leaves out their stack frames and quoted source."""
     traceback = _Kind.CRASH  # what the Python traceback that is being read counts as
     is_ignored = in_frames = False
     source = before = ""
@@ -147,8 +154,8 @@ def _classified(lines: list[str]) -> Iterator[_Line]:
             continue
         else:
             in_frames = False
-            if kind := None if _CARETS.match(after) else _kind(text):
-                yield _Line(kind, text)
+            if not _CARETS.match(after):
+                yield _Line(_Kind.UNREAD, text)
 
 
 def _is_alarm(line: str) -> bool:
@@ -178,8 +185,9 @@ def _crash(line: str, previous: str, after: str) -> _Line | None:
 
 
 def _kind(text: str) -> _Kind | None:
+    """None for a warning, a trace, progress and whatever else never tells the cause."""
     level = _LEVEL.search(text[:100])
-    if _REMARK.match(text) or (level and level[0] not in _ERROR_LEVELS):
+    if (level and level[0] not in _ERROR_LEVELS) or _REMARK.match(text):
         return None
     if _ECHO.search(text):
         return _Kind.ECHO
