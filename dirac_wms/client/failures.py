@@ -29,7 +29,7 @@ def failure_line(cause: FailureCause) -> str:
 def failure_lines(job: JobRecord) -> list[str]:
     """A parent's failed subjobs, grouped by cause, or another job's error line."""
     if job.get("ErrorLine"):
-        return [printable(job["ErrorLine"])]
+        return [f"The standard error of job {job['JobID']} says: {printable(job['ErrorLine'])}"]
     causes = job.get("FailureCauses", [])
     lines = [failure_line(cause) for cause in causes]
     others = job.get("Subjobs", {}).get("Failed", 0) - sum(cause["Count"] for cause in causes)

@@ -8,7 +8,6 @@ from dirac_wms.cli.display.tables import percentages, show_table
 from dirac_wms.cli.display.text import note, print_json, print_verbatim
 from dirac_wms.cli.exit_codes import OK
 from dirac_wms.cli.values import count, one_id
-from dirac_wms.client.failures import with_error_line
 from dirac_wms.core.states import State
 
 _DEFAULT_LIMIT = 1000
@@ -49,19 +48,21 @@ def jobs(line: CommandLine) -> int:
     if args.json:
         print_json(found[:limit])
     else:
+        more = ["ErrorLine"] if any(job.get("ErrorLine") for job in found[:limit]) else []
         rows = (
             (
                 job["JobID"],
                 job["JobName"],
                 job["Owner"],
                 job["Status"],
-                percentages(job.get("Subjobs", {})) or with_error_line(job["MinorStatus"], job),
+                percentages(job.get("Subjobs", {})) or job["MinorStatus"],
                 job["Site"],
                 f"{job['SubmissionDate']} {job['SubmissionTime']}",
+                *(job.get(name) for name in more),
             )
             for job in found[:limit]
         )
-        show_table(("JobID", "JobName", "Owner", "Status", "MinorStatus", "Site", "Submitted"), rows)
+        show_table(("JobID", "JobName", "Owner", "Status", "MinorStatus", "Site", "Submitted", *more), rows)
     if len(found) > limit and not args.limit:
         note(f"These are the newest {limit} jobs; --limit shows more.")
     return OK
