@@ -60,6 +60,8 @@ _PYTHON_EXCEPTION = re.compile(r"[A-Za-z_][\w.<>]*(?::|$)")
 _OTHER_FRAME = re.compile(r"\s+at \S")  # Java's and JavaScript's
 _JAVA_THREAD = re.compile(r'^(?:Exception in thread "[^"]*" |Caused by: )(?=[\w$]+\.)')
 _TERMINATE = re.compile(r"terminate called after throwing an instance of '(.*)'")
+_BREAK = "*** Break ***"
+_ROOT_TRACE = re.compile(r"={59}$|\s*\*\*\* Break \*\*\*")
 _PANIC = re.compile(r"thread '.*?' (?:\(\d+\) )?(panicked at .*|has overflowed its stack)")
 
 
@@ -150,6 +152,9 @@ def _with_crashes(lines: list[str]) -> Iterator[_Line]:
             is_ignored &= in_frames
         elif report := _crash(line, previous, after):
             yield report
+            if text.startswith(_BREAK):
+                # ROOT's stack traces lie between rules, and it may crash again as it ends.
+                taken = 1 + max(n for n in range(number, len(lines)) if _ROOT_TRACE.match(lines[n]))
         elif line[0].isspace() and (in_frames or not _ERROR.match(text)):
             continue
         else:
@@ -172,7 +177,7 @@ def _crash(line: str, previous: str, after: str) -> _Line | None:
         text = f"{panic[1]} {more}" if text.endswith(":") else panic[1]
         # A thread that joins one which has panicked gets no more than that.
         return _Line(_Kind.ECHO if text.endswith("Any { .. }") else _Kind.CRASH, text)
-    if text.startswith("*** Break ***"):
+    if text.startswith(_BREAK):
         # ROOT reports an error, returns a null pointer and crashes on that.
         return _Line(_Kind.CRASH, previous if previous.startswith(("Error in <", "SysError in <")) else text)
     if _JAVA_THREAD.match(line) or (

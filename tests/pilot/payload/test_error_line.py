@@ -8,7 +8,7 @@ from dirac_wms.pilot.payload.error_line import error_line, read_error_line
 from tests.pilot.attempts.test_live import amend_replies
 from tests.pilot.scripted import python39, shell
 
-# Each file is what a real program wrote, but for the name of its folder.
+# Each file is what a real program wrote, but for the names of folders.
 RECORDED = Path(__file__).parent / "standard_errors"
 CHOSEN = {
     "bash_notfound": "a.sh: line 1: simulat: command not found",
@@ -22,6 +22,8 @@ CHOSEN = {
     "cxx_t": "std::out_of_range: vector::_M_range_check: __n (which is 17) >= this->size() (which is 3)",
     "dash_notfound": "a.sh: 1: simulat: not found",
     "dash_segv": "Segmentation fault",
+    "java_bare": "java.lang.IllegalStateException at A.main(A.java:1)",
+    "java_caused": 'java.lang.NumberFormatException: For input string: "x7"',
     "ld": "l.c:(.text+0x5): undefined reference to `f'",
     "make_cc": "bad.c:1:21: error: \u2018x\u2019 undeclared (first use in this function)",
     "make_norule": "make: *** No rule to make target 'nothing'. Stop.",
@@ -39,6 +41,14 @@ CHOSEN = {
     "py_noise": "ZeroDivisionError: division by zero",
     "py_pool": "IndexError: list index out of range",
     "py_syntax": "SyntaxError: '(' was never closed",
+    "root_break": "Error in <TTree::SetBranchAddress>: unknown branch -> pt",
+    "root_compile": "/scratch/job/bad.C:1:14: error: use of undeclared identifier 'hist'",
+    "root_hadd": 'Error in <hadd>: could not validate argument "nope_1.root" as input file',
+    "root_nofile": "Error in <TFile::TFile>: file /scratch/job/run_12.root does not exist",
+    "root_throw": 'std::runtime_error: Unknown column: "pt"',
+    "rust_error": 'Error: Os { code: 2, kind: NotFound, message: "No such file or directory" }',
+    "rust_panic": "panicked at m.rs:3:35: index out of bounds: the len is 1 but the index is 7",
+    "rust_thread": "panicked at m.rs:2:36: no beam",
     "tar_missing": "tar: in_3.tar: Cannot open: No such file or directory",
     "tcsh_nf": "simulat: Command not found.",
     "zsh_nf": "a.sh:1: command not found: simulat",
