@@ -136,8 +136,9 @@ def _with_crashes(lines: list[str]) -> Iterator[_Line]:
             is_ignored = True
         elif text.endswith("Traceback (most recent call last):"):
             if not previous.startswith(("During handling", "The above exception")):
-                # One that follows a logger's line was caught, and the program may have gone on.
-                traceback = _Kind.ERROR if _is_alarm(previous) else _Kind.CRASH
+                # One that follows a logged error was caught, and the program may have gone on.
+                level = _LEVEL.search(previous)
+                traceback = _Kind.ERROR if level and level[0] in _ERROR_LEVELS else _Kind.CRASH
         elif _PYTHON_FRAME.match(line):
             in_frames, source = True, after.strip() if after.startswith("    ") else ""
         elif in_frames and _PYTHON_EXCEPTION.match(line):
@@ -161,10 +162,6 @@ def _with_crashes(lines: list[str]) -> Iterator[_Line]:
             in_frames = False
             if not _CARETS.match(after):
                 yield _Line(_Kind.UNREAD, text)
-
-
-def _is_alarm(line: str) -> bool:
-    return bool(level := _LEVEL.search(line)) and level[0].startswith((*_ERROR_LEVELS, "WARN"))
 
 
 def _crash(line: str, previous: str, after: str) -> _Line | None:

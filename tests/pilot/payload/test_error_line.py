@@ -88,6 +88,7 @@ def test_the_logs_of_real_programs(before, after):
         (b"error: no display\n" + b"reading\n" * 20 + b"no events pass\n", 1, "no events pass"),
         (b"make: *** [Makefile:2: all] Error 1\n", 2, "make: *** [Makefile:2: all] Error 1"),
         (TRACEBACK + b"cp: cannot stat 'h.root': No such file or directory\n", 1, "BadRun: 17"),
+        (b"WARNING:root:old API\n" + TRACEBACK + b"ERROR: the analysis went wrong\n", 1, "BadRun: 17"),
         (TRACEBACK + b"a summary line\n" * 500, 1, "BadRun: 17"),
         (TRACEBACK + b"reading\n" * 50 + b"fatal: no beam\n", 1, "fatal: no beam"),
         (b"".join(b"[rank3]: " + line for line in TRACEBACK.splitlines(True)), 1, "BadRun: 17"),
