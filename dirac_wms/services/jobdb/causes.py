@@ -5,7 +5,7 @@ goes to the server's log, to accounting, to sites and to Jabber. A cause shows t
 """
 
 import hashlib
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -18,6 +18,7 @@ from dirac_wms.core.records import Failure, FailureCause
 from dirac_wms.core.states import State
 from dirac_wms.db.database import FORCE_PRIMARY, KEYS, Transaction
 from dirac_wms.db.tables import causes, jobs
+from dirac_wms.db.types import ID
 from dirac_wms.db.updates import update_each
 from dirac_wms.services.jobdb.jobs import Job, decode_learned
 
@@ -27,6 +28,7 @@ _SEARCHED = 200
 # A cause's key is its MinorStatus's hash, with the end replaced by its line's id. So those with one
 # MinorStatus lie together.
 _SHARED = 64 - ID_CHARACTERS
+_AFTER_HEX = "g"
 
 # How the line begins in `learned`. No text there can imitate it, since JSON escapes quotes.
 _MARK = '"error":{"id":"'
@@ -37,7 +39,7 @@ ERROR_ID = sa.case(
 
 _OF_PARENT = causes.c.job_id == sa.bindparam("parent")
 _THIS = sa.and_(_OF_PARENT, causes.c.sha256 == sa.bindparam("hash"))
-_NEWEST = sa.bindparam("newest")
+_NEWEST = sa.bindparam("newest", type_=ID)
 _COUNT = (
     causes.update()
     .where(_THIS)
@@ -57,7 +59,7 @@ _LARGEST = (
     .limit(_READ)
 )
 _TOTAL = sa.select(sa.func.sum(causes.c["count"])).where(
-    _OF_PARENT, causes.c.sha256.between(sa.bindparam("first"), sa.bindparam("last"))
+    _OF_PARENT, causes.c.sha256 >= sa.bindparam("first"), causes.c.sha256 < sa.bindparam("end")
 )
 _JOBS = sa.select(jobs).where(jobs.c.id.in_(KEYS)).with_hint(jobs, FORCE_PRIMARY, "mysql")
 _WITH_LINES = _JOBS.where(_MARK_AT > 0)
@@ -122,18 +124,28 @@ def _find_examples(tx: Transaction, parent: Progress, wanted: set[Cause]) -> Non
         last = rows[-1].id - 1
 
 
-def main_failures(tx: Transaction, parent_id: int) -> list[Failure]:
+def main_failures(tx: Transaction, parent: Progress) -> list[Failure]:
     """By MinorStatus alone, the most common first."""
-    rows = tx.rows(_LARGEST, parent=parent_id)
+
+    def total(first: str, end: str) -> int:
+        return int(tx.scalar(_TOTAL, parent=parent.job_id, first=first, end=end) or 0)
+
+    rows = tx.rows(_LARGEST, parent=parent.job_id)
     found: dict[str, Failure] = {}
     for row in rows:
         start = row.sha256[:_SHARED]
         failure = found.setdefault(start, {"Cause": row.message, "Count": 0, "JobID": row.example_id})
         failure["Count"] += row.number
     leading = sorted(found, key=lambda start: (-found[start]["Count"], found[start]["JobID"]))[:_SHOWN]
-    for start in leading if len(rows) == _READ else ():
-        span = {"first": start + "0" * ID_CHARACTERS, "last": start + "f" * ID_CHARACTERS}
-        found[start]["Count"] = int(tx.scalar(_TOTAL, parent=parent_id, **span) or 0)
+    if len(rows) == _READ:
+        # There are more rows. If each subjob has a line of its own, it is quicker to add up all the others.
+        widest, lines = Counter(row.sha256[:_SHARED] for row in rows).most_common(1)[0]
+        for start in leading:
+            if start == widest and lines > _READ // 2:
+                others = total("", start) + total(start + _AFTER_HEX, _AFTER_HEX)
+                found[start]["Count"] = parent.counts[State.FAILED] - others
+            else:
+                found[start]["Count"] = total(start, start + _AFTER_HEX)
     return sorted((found[start] for start in leading), key=lambda failure: -failure["Count"])
 
 

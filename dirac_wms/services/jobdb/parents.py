@@ -95,7 +95,7 @@ def roll_up(
     elif progress.finished < finished_before:
         progress.pace_from -= finished_before - progress.finished
     if progress.counts[State.FAILED] and progress.should_trip(failure_limit):
-        cause = main_failures(tx, parent.id)[0]["Cause"]
+        cause = main_failures(tx, progress)[0]["Cause"]
         progress.breaker, progress.intent = Breaker.TRIPPED, Intent.HOLD
         progress.reason = f"{TRIPPED_REASON} {progress.misfires} jobs all failed: {cause}"
     state, minor_status = parent_state(progress)

@@ -64,7 +64,7 @@ def job_records(tx: Transaction, jobs: Sequence[Job]) -> list[JobRecord]:
             record["SecondsLeft"] = None
             record["Stragglers"] = None if parents[job.id].may_have_stragglers else {"Count": 0, "Worst": []}
             has_failures = "Failed" in record["Subjobs"]
-            record["Failures"] = main_failures(tx, job.id) if has_failures else []
+            record["Failures"] = main_failures(tx, parents[job.id]) if has_failures else []
             record["FailureCauses"] = main_causes(tx, job.id) if has_failures else []
         records.append(record)
     return records
