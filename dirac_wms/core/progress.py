@@ -98,6 +98,13 @@ class Progress:
         counts = {**self.counts, unmade: self.counts.get(unmade, 0) + self.total - self.created}
         return {state.value: counts[state] for state in State if counts.get(state)}
 
+    def seconds_left(self, now: float) -> int | None:
+        """At the pace so far, if there is one. It reads no subjob, so it suits a long listing."""
+        done = self.finished - self.pace_from
+        if self.pace_since is None or done <= 0 or parent_state(self)[0] is not State.RUNNING:
+            return None
+        return round((self.total - self.finished) * (now - self.pace_since) / done)
+
     @property
     def may_have_stragglers(self) -> bool:
         return any(map(self.counts.get, (State.RUNNING, State.DONE))) and bool(self.finished)

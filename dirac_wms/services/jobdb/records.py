@@ -60,8 +60,8 @@ def job_records(tx: Transaction, jobs: Sequence[Job]) -> list[JobRecord]:
         record = own_record(job)
         if job.is_parent:
             record["Subjobs"] = parents[job.id].shown_counts()
-            # These take a look at the subjobs, which is the Forecaster's.
-            record["SecondsLeft"] = None
+            # The Forecaster improves on these two, by a look at the subjobs.
+            record["SecondsLeft"] = parents[job.id].seconds_left(tx.now)
             record["Stragglers"] = None if parents[job.id].may_have_stragglers else {"Count": 0, "Worst": []}
             has_failures = "Failed" in record["Subjobs"]
             record["Failures"] = main_failures(tx, parents[job.id]) if has_failures else []

@@ -183,7 +183,7 @@ def test_a_large_campaign_is_judged_from_a_sample(world, monkeypatch):
     assert named(world, parent) == [(slow, 452, 100)]
 
 
-def test_lists_and_long_pages_say_nothing_rather_than_too_little(world, monkeypatch):
+def test_lists_and_long_pages_read_no_subjob_and_go_by_the_pace(world, monkeypatch):
     first, *_ = all_but(world, TRUE + "Parameters = 6;")
     second, *_ = all_but(world, TRUE + "Parameters = 6;")
     world.now += 900
@@ -193,5 +193,6 @@ def test_lists_and_long_pages_say_nothing_rather_than_too_little(world, monkeypa
     statements = []
     sa.event.listen(world.database.engine, "before_cursor_execute", lambda *call: statements.append(call[2]))
     for record in (other, *world.wms.monitoring.search(ANA, Filters(), 10)):
-        assert (record["Stragglers"], record["SecondsLeft"]) == (None, None)
+        # Five of six have ended in 1,000 s.
+        assert (record["Stragglers"], record["SecondsLeft"]) == (None, 200)
     assert statements and not any("started_at" in text for text in statements)
