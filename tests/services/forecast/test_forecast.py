@@ -192,7 +192,8 @@ def test_lists_and_long_pages_read_no_subjob_and_go_by_the_pace(world, monkeypat
     assert looked_at["Stragglers"]["Count"] == 1
     statements = []
     sa.event.listen(world.database.engine, "before_cursor_execute", lambda *call: statements.append(call[2]))
+    # Five of six have ended, in 1,100 s and in 1,000 s.
+    seconds = {first: 220, second: 200}
     for record in (other, *world.wms.monitoring.search(ANA, Filters(), 10)):
-        # Five of six have ended in 1,000 s.
-        assert (record["Stragglers"], record["SecondsLeft"]) == (None, 200)
+        assert (record["Stragglers"], record["SecondsLeft"]) == (None, seconds[record["JobID"]])
     assert statements and not any("started_at" in text for text in statements)
