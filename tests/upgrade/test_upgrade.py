@@ -198,7 +198,7 @@ def test_the_catalogue_is_whole_and_a_consumer_gets_all_of_its_input(upgraded):
 def test_an_old_file_has_no_metadata_until_it_is_given_some(upgraded):
     cluster, old = upgraded
     assert {len(file["Metadata"]) for file in old.catalogue_after} == {0}
-    name = old.catalogue[0]["Name"]
+    (name,) = (file["Name"] for file in old.catalogue if file["Name"].endswith("/twice.txt"))
     cluster.client.set_metadata(name, {"Run": 7})
     assert [file["Name"] for file in cluster.client.list_data(where="Run == 7")] == [name]
 
