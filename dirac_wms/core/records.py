@@ -3,7 +3,10 @@
 A docstring on one would become part of the OpenAPI document.
 """
 
+from collections.abc import Mapping
 from typing import NotRequired, TypedDict
+
+from dirac_wms.core.errors import Conflict
 
 
 class Failure(TypedDict):
@@ -124,3 +127,10 @@ class DataRecord(TypedDict):
 
 def why_outdated(name: str, job_id: int) -> str:
     return f"{name} is an old result, which job {job_id} was to replace and hasn't"
+
+
+def outdated_error(old: Mapping[str, int]) -> Conflict:
+    """`old` has each file's name, with the job that was to replace it."""
+    more = f", and {len(old) - 1:,} more are" if len(old) > 1 else ""
+    cause = why_outdated(*next(iter(old.items())))
+    return Conflict(f"{cause}{more}. Reschedule that job, or wait for it", outdated=len(old))

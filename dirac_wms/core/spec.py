@@ -131,6 +131,7 @@ class Payload:
     output_metadata: tuple[tuple[str, Value], ...] = ()
     inherits_metadata: bool = False
     required_metadata: tuple[str, ...] = ()  # with these keys, it inherits no others
+    withheld_metadata: tuple[str, ...] = ()  # a merge doesn't inherit these, which its subjobs replaced
 
     @property
     def local_names(self) -> tuple[str, ...]:

@@ -146,6 +146,11 @@ class Merge:
         for node in self._node_metadata if "output_metadata" in parts else ():
             shared = metadata.common(dict(parts["output_metadata"]), dict(node.get(FIRST) or ()))
             parts["output_metadata"] = tuple(shared.items())
+        if parts.get("inherits_metadata"):
+            given = (source.get(FIRST) for source in (self._root_metadata, *self._node_metadata) if source)
+            parts["withheld_metadata"] = tuple(
+                sorted({key.lower() for pairs in given for key, _ in pairs or ()})
+            )
         return make_payload(parts)
 
 

@@ -120,6 +120,13 @@ def test_an_old_result_that_a_job_failed_to_replace_comes_only_when_asked_for(gr
     grid.cli("wait", job := grid.submit(grid.script_job("false", output)), code=1)
     refusal = grid.cli("data", "get", "/redo", code=2).stderr
     assert f"job {job} was to replace" in refusal and "--outdated" in refusal
+    # The query leaves the old file out, where it would have taken the new one.
+    grid.client.put_data(b"new", "/redo/beside", metadata={"Version": 2})
+    get_new = ("data", "get", "/redo", "--where", "Version == 2", "-D", "new")
+    assert grid.cli(*get_new, code=2).stderr == refusal
+    grid.cli(*get_new, "--outdated")
+    assert tree(grid.work / "new") == {"redo/beside": b"new"}
+    grid.client.remove_data("/redo/beside")
     assert f"outdated by job {job}" in grid.cli("data", "ls", "-l", "/redo").stdout
     for read in (grid.client.read_data, lambda name: grid.client.session.call("getData", name=name)):
         with pytest.raises(Conflict, match="is an old result"):

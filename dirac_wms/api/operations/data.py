@@ -26,9 +26,11 @@ class ElementRecord(TypedDict):
 
 
 @table.add(USERS, Effect.READS)
-def list_data(c: Context, pattern: Sentence, after: Sentence = "", where: str = "") -> DataPage:
+def list_data(
+    c: Context, pattern: Sentence, after: Sentence = "", where: str = "", current: bool = False
+) -> DataPage:
     """The files that a name, a folder or a pattern stands for, and whose metadata match `where`."""
-    return c.wms.catalogue.records(c.caller, pattern, after, where, c.warnings.append)
+    return c.wms.catalogue.records(c.caller, pattern, after, where, c.warnings.append, current)
 
 
 @table.add(USERS, Effect.READS)

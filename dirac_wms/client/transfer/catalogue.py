@@ -19,17 +19,20 @@ _FIRST_PAUSE_SECONDS = 0.05
 _LONGEST_PAUSE_SECONDS = 2.0
 
 
-def matching(session: Session, pattern: str, where: str | None = None) -> Iterator[DataRecord]:
+def matching(
+    session: Session, pattern: str, where: str | None = None, current: bool = False
+) -> Iterator[DataRecord]:
     """By name. Raises NotFound if there is none, unless `pattern` is the whole catalogue.
 
-    With `where` it does so only if the pattern has no files at all.
+    With `where` it does so only if the pattern has no files at all, and `current` refuses an outdated
+    file even if the query leaves it out.
     """
     if where is not None and not where.strip():
         raise BadInput("the query is empty")
     pattern = logical_names.clean(pattern, patterns=True)
     found = False
     for file in session.pages(
-        "listData", {"pattern": pattern, **({"where": where} if where else {})}, start=""
+        "listData", {"pattern": pattern, **({"where": where, "current": current} if where else {})}, start=""
     ):
         found = True
         yield file

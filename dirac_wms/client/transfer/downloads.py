@@ -16,7 +16,7 @@ from dirac_wms.client.transfer.catalogue import USABLE, matching, none_match
 from dirac_wms.client.transfer.local_files import checksum, set_aside
 from dirac_wms.core import logical_names
 from dirac_wms.core.errors import BadInput, Conflict, NotFound, WmsError
-from dirac_wms.core.records import DataRecord, why_outdated
+from dirac_wms.core.records import DataRecord, outdated_error
 from dirac_wms.wire.checksums import Hasher, is_adler32, shown, text_of_record
 from dirac_wms.wire.errors import Refused, Unreachable
 
@@ -35,7 +35,7 @@ def get(
     targets: dict[Path, DataRecord] = {}
     for pattern in patterns:
         base = _base(logical_names.clean(pattern, patterns=True))
-        for file in matching(session, pattern, where):
+        for file in matching(session, pattern, where, current=not outdated):
             target = _target(folder, base, file)
             if targets.setdefault(target, file)["Name"] != file["Name"]:
                 raise BadInput(f"both {targets[target]['Name']} and {file['Name']} would be {target}")
@@ -66,10 +66,8 @@ def get_whole_names(
 
 
 def _require_current(files: Iterable[DataRecord]) -> None:
-    if old := [file for file in files if "OutdatedBy" in file]:
-        more = f", and {len(old) - 1:,} more are" if len(old) > 1 else ""
-        cause = why_outdated(old[0]["Name"], old[0]["OutdatedBy"])
-        raise Conflict(f"{cause}{more}. Reschedule that job, or wait for it", outdated=len(old))
+    if old := {file["Name"]: file["OutdatedBy"] for file in files if "OutdatedBy" in file}:
+        raise outdated_error(old)
 
 
 def _base(pattern: str) -> str:

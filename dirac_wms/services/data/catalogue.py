@@ -11,7 +11,7 @@ from dirac_wms.core.errors import BadInput, Conflict, NotFound, NotPermitted, To
 from dirac_wms.core.identity import Caller
 from dirac_wms.core.limits import METADATA_VALUES
 from dirac_wms.core.metadata import Metadata
-from dirac_wms.core.records import DataRecord, ReplicaRecord, why_outdated
+from dirac_wms.core.records import DataRecord, ReplicaRecord, outdated_error, why_outdated
 from dirac_wms.db.database import KEYS, Transaction, chunks
 from dirac_wms.db.tables import copies
 from dirac_wms.jdl.metadata_query import parse_query
@@ -23,7 +23,7 @@ from dirac_wms.services.data.file_search import ANY_FILE, readable_by, scan_file
 from dirac_wms.services.data.metadata import search
 from dirac_wms.services.data.metadata.rows import add_metadata, change_metadata, drop_metadata, metadata_of
 from dirac_wms.services.data.output_names import claims
-from dirac_wms.services.data.output_names.outdated import outdated
+from dirac_wms.services.data.output_names.outdated import outdated, outdated_among
 from dirac_wms.services.data.pattern_sets import PatternSet
 from dirac_wms.services.data.replicas import Arrival, DataFile, Health
 from dirac_wms.services.data.writable_names import require_writable
@@ -160,10 +160,12 @@ class Catalogue:
         after: str = "",
         where: str = "",
         warn: Callable[[str], object] = str,
+        current: bool = False,
     ) -> DataPage:
         """A plain name is that file, or else everything below that folder.
 
-        `warn` hears of a key in the query `where` that none of these files has.
+        `warn` hears of a key in the query `where` that none of these files has. With `current` none of them
+        may be outdated, whether or not it matches, since the file that is to replace it may.
         """
         pattern, query = logical_names.clean(pattern, patterns=True), parse_query(where) if where else None
         is_plain = not logical_names.is_pattern(pattern)
@@ -179,6 +181,8 @@ class Catalogue:
         written, read_once = names[:] or [f"{pattern}/" if is_plain else pattern], self._db.read
         files = at_once(PatternSet.of(written))
         which = ANY_FILE if caller.is_operator else readable_by(caller.owner, caller.group)
+        if current and not after and (old := at_once(outdated_among(read_once, files, which))):
+            raise outdated_error(old)
         has_files = bool(names or after)
         if query and names:
             names = [row.name for row in _bounded(search.named_matches(read_once, names, which, query))]

@@ -262,6 +262,21 @@ def test_a_merged_file_gets_what_one_job_would_have_got(world, raw, tree):
     assert made["/p/c/o.txt"] == made["/p/o.txt"] | {"Run": 2, "Quality": "OK", "Part": "2"}
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        RAW + 'FilesPerJob = 1; OutputMetadata = [year = "%n"];',
+        RAW + "Nodes = {[OutputMetadata = [year = 1]], [NodeName = other]};",
+        RAW + "OutputMetadata = [year = 1]; Nodes = {[OutputMetadata = [year = 2]], [NodeName = other]};",
+    ],
+)
+def test_a_merged_file_doesn_t_inherit_a_value_that_its_parts_replaced(world, raw, text):
+    change(world, ["/raw/a", "/raw/b", "/raw/c"], Kept=1)
+    world.submit(text + WRITES + 'Merge = true; MergeOutputData = "o.txt"; InheritMetadata = true;')
+    raw.run()
+    assert described(world, "/p/o.txt") == {"/p/o.txt": {"Kept": 1}}
+
+
 def test_a_merge_inherits_only_from_the_subjobs_that_are_in_it(world, raw):
     job = world.submit(RAW + MERGES + "InheritMetadata = true; MinSuccessFraction = 0.5;")
     raw.run(failing=[job + 3])
@@ -294,6 +309,31 @@ def test_a_redone_result_has_only_its_new_metadata(world, raw):
         world.submit(TRUE + WRITES + text)
         raw.run()
     assert described(world, "/p") == {"/p/o.txt": {"Version": 2}}
+
+
+@pytest.mark.parametrize("is_archived", [False, True])
+def test_a_redo_can_t_leave_the_result_of_a_file_that_its_query_no_longer_takes(world, raw, is_archived):
+    text = RAW + WRITES + "FilesPerJob = 1; ReplaceOutput = true; InputDataQuery = "
+    first = world.submit(text + 'Quality == "OK";')
+    raw.run()
+    if is_archived:
+        archive(world, first)
+    # Another query is for another part of the data.
+    for _ in range(2):
+        world.submit(text + 'Quality == "BAD";')
+        raw.run()
+    change(world, "/raw/c", Quality="doubtful")
+    message = "/p/c/o.txt is made from /raw/c, which InputDataQuery no longer takes"
+    with pytest.raises(Conflict, match=message):
+        world.submit(text + 'Quality == "OK";')
+    redo = world.submit(text + 'Quality == "OK";', hold=True)
+    world.command(Release, redo)
+    world.settle()
+    assert cause(world, redo).startswith(f"Failed: {message}")
+    world.wms.catalogue.remove(ANA, ["/p/c/o.txt"])
+    world.command(Reschedule, redo)
+    assert [raw.read[each] for each in raw.run()] == [["/raw/a"]]
+    assert list(described(world, "/p")) == ["/p/a/o.txt", "/p/b/o.txt"]
 
 
 @pytest.mark.parametrize("fate", ["removed", "same", "differs"])

@@ -22,6 +22,7 @@ from dirac_wms.services.data.input_patterns.double_counting import require_once
 from dirac_wms.services.data.input_patterns.input_query import absent_names, query_problem
 from dirac_wms.services.data.input_patterns.pending_inputs import Supplier, Suppliers, scan_suppliers
 from dirac_wms.services.data.metadata.search import any_match, named_matches, scan_matches
+from dirac_wms.services.data.output_names.deselected import require_none_deselected
 from dirac_wms.services.data.output_names.naming import Producer
 from dirac_wms.services.data.output_names.output_listing import OutputLister, namer_of
 from dirac_wms.services.data.output_names.producers import load_producers
@@ -119,7 +120,7 @@ class Patterns:
     def resolve(
         self, job: Job, submission: Submission, written: Sequence[str], limit: int
     ) -> Steps[Resolution]:
-        """The files, each once. Raises BadInput if they would give a wrong result.
+        """The files, each once. Raises BadInput or Conflict if they would give a wrong result.
 
         No scan sees one moment. So it scans until two scans agree, with no supplier between.
         """
@@ -141,7 +142,17 @@ class Patterns:
                     return Resolution(Obstacle(State.FAILED, problem))
                 if obstacle := (yield from _drop_outdated(self._db.read, reader, found)):
                     return Resolution(obstacle)
-                return Resolution(None, (yield from self._each_once(reader, found, limit)), version)
+                names = yield from self._each_once(reader, found, limit)
+                if (
+                    query
+                    and submission.description.kind == "files"
+                    and submission.description.replaces_output
+                ):
+                    namer = namer_of(job, submission)
+                    yield from require_none_deselected(
+                        self._db.read, self._descriptions, namer, reader.files, names
+                    )
+                return Resolution(None, names, version)
             earlier = found, lacking
         folders = sorted(
             {_fixed_folder(pattern) for each in reader.patterns.ranges for pattern in each.tests}

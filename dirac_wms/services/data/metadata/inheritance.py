@@ -52,7 +52,8 @@ class _Agreement:
 def of_outputs(payload: Payload, shared: Metadata) -> Metadata:
     """`shared` is what its inputs agree on. OutputMetadata goes before that."""
     required = {key.lower() for key in payload.required_metadata}
-    inherited = {key: value for key, value in shared.items() if not required or key.lower() in required}
+    wanted = (required or set(metadata.by_key(shared))).difference(payload.withheld_metadata)
+    inherited = {key: value for key, value in shared.items() if key.lower() in wanted}
     return metadata.updated(inherited if payload.inherits_metadata else {}, dict(payload.output_metadata))
 
 

@@ -11,9 +11,12 @@ from dirac_wms.core.states import State
 from dirac_wms.db.database import KEYS, Transaction
 from dirac_wms.db.tables import catalogue
 from dirac_wms.db.tables.data_tables import claims, producers
+from dirac_wms.services.common.steps import Read, Steps, read_chunks
+from dirac_wms.services.data.file_search import scan_files
 from dirac_wms.services.data.output_names.claim_search import IN_FORCE, ClaimKind, glob_starts, of_producer
 from dirac_wms.services.data.output_names.coverage import covers_of, overlapping, results_of
 from dirac_wms.services.data.output_names.producers import load_producers, originals, states_of
+from dirac_wms.services.data.pattern_sets import PatternSet
 from dirac_wms.services.data.replicas import DataFile, files_named
 
 _REPLACING = IN_FORCE.where(of_producer(producers.c.replaces))
@@ -78,6 +81,14 @@ def outdated(tx: Transaction, names: Sequence[str]) -> dict[str, int]:
             or (states[each.job_id] is State.FAILED and states[each.root_id] is not State.KILLED)
         )
     }
+
+
+def outdated_among(read: Read, files: PatternSet, which: sa.ColumnElement[bool]) -> Steps[dict[str, int]]:
+    """As `outdated`. It looks at no file unless some job has yet to replace one."""
+    names = list(files.names)
+    if read(lambda tx: tx.rows(_REPLACING.limit(1))):
+        yield from scan_files(read, files, which, lambda row, _: names.append(row.name))
+    return dict((yield from read_chunks(read, lambda tx, some: list(outdated(tx, some).items()), names)))
 
 
 def _by_glob(tx: Transaction, results: Mapping[str, DataFile]) -> Iterator[Replacement]:
