@@ -313,7 +313,7 @@ def test_a_redone_result_has_only_its_new_metadata(world, raw):
 
 @pytest.mark.parametrize("is_archived", [False, True])
 def test_a_redo_can_t_leave_the_result_of_a_file_that_its_query_no_longer_takes(world, raw, is_archived):
-    text = RAW + WRITES + "FilesPerJob = 1; ReplaceOutput = true; InputDataQuery = "
+    text = TRUE + WRITES + 'InputData = "/raw/";' + "FilesPerJob = 1; ReplaceOutput = true; InputDataQuery = "
     first = world.submit(text + 'Quality == "OK";')
     raw.run()
     if is_archived:

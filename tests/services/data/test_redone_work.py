@@ -89,6 +89,18 @@ def test_a_killed_resubmission_gives_the_gap_back(world, worker, second, is_arch
     assert read(worker) == ["/p/1/o", "/p/2/o", "/p/3/o"]
 
 
+def test_a_split_of_a_whole_folder_is_replaced_however_it_was_grouped(worker):
+    run(worker, job(files(1, "/raw/")))
+    redo = run(worker, job(files(6, "/raw/") + REPLACE))
+    assert worker.world.state(redo) == "Outputready" and read(worker) == ["/p/2025/run/o"]
+
+
+def test_a_pattern_waits_for_a_split_of_a_whole_folder_that_has_no_subjobs_yet(world, worker):
+    world.put("/p/early/o")
+    first = world.submit(job(files(1, "/raw/")), hold=True)
+    assert read(worker, "/p/*/o") == f"Waiting for job {first}, which may still add to /p/*/o"
+
+
 def test_a_gap_stays_closed_when_its_repair_is_replaced_and_archived(world, worker):
     run(worker, job(events(8, 4)), failing=1)
     repair = run(worker, job(events(6, 3, 4)))

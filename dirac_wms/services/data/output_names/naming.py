@@ -185,7 +185,8 @@ class Namer:
 
     def _has_subfolder(self, position: int) -> bool:
         if split := self.description.kind == "files" and self.description.file_split.input_data[:1]:
-            return bool(self.description.payload(0, 0, split).output_subfolder)
+            # The entry may be the very folder below which the subfolders are named, and no file in it.
+            return bool(self.description.payload(0, 0, [f"{split[0]}x"]).output_subfolder)
         return bool(self.description.payload(position, 0).output_subfolder)
 
     @cached_property
