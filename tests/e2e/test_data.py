@@ -124,6 +124,7 @@ def test_an_old_result_that_a_job_failed_to_replace_comes_only_when_asked_for(gr
     grid.client.put_data(b"new", "/redo/beside", metadata={"Version": 2})
     get_new = ("data", "get", "/redo", "--where", "Version == 2", "-D", "new")
     assert grid.cli(*get_new, code=2).stderr == refusal
+    assert "join them with &&" in grid.cli(*get_new, "--outdated", "--where", "Version > 0", code=2).stderr
     grid.cli(*get_new, "--outdated")
     assert tree(grid.work / "new") == {"redo/beside": b"new"}
     grid.client.remove_data("/redo/beside")

@@ -1,5 +1,6 @@
 """The file catalogue and its storage elements."""
 
+import argparse
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
@@ -224,8 +225,19 @@ def _add_pairs(line: CommandLine, option: str, what: str) -> None:
     line.add_argument(option, action="append", default=[], metavar="KEY=VALUE", help=what)
 
 
+class _OneQuery(argparse.Action):
+    """If the last one won, `data meta` would change files that the first was to leave out."""
+
+    def __call__(self, parser: object, args: argparse.Namespace, query: object, _: object = None) -> None:
+        if args.where is not None:
+            raise argparse.ArgumentError(self, "give only one query: to have several, join them with &&")
+        args.where = query
+
+
 def _add_where(line: CommandLine) -> None:
-    line.add_argument("--where", metavar="QUERY", help="only files whose metadata match this expression")
+    line.add_argument(
+        "--where", action=_OneQuery, metavar="QUERY", help="only files whose metadata match this expression"
+    )
 
 
 def _metadata(pairs: Iterable[str]) -> Metadata:
