@@ -60,7 +60,7 @@ def test_a_set_finds_what_comparing_with_each_does():
 
 @pytest.mark.parametrize("pattern", ["/c/", "/c/raw/*_x.root", "/c/*/b_02*", "/c/raw/*99_x.root"])
 def test_a_scan_in_small_windows_misses_nothing(world, monkeypatch, pattern):
-    monkeypatch.setattr(file_search, "_WINDOW_END", file_search._WINDOW_END.offset(69))
+    monkeypatch.setattr(file_search, "_WINDOW", 70)
     enter(world, [*FILES, *(f"{name}.idx" for name in FILES)])
     names = sorted(n for name in FILES for n in (name, f"{name}.idx") if logical_names.matches(pattern, n))
     assert listed(world, pattern) == names != []
