@@ -94,7 +94,7 @@ def test_a_job_that_is_submitted_during_a_put_reads_all_of_it(grid):
         grid.await_reason(jobs[0], "upload to /whole/raw/")
 
     session = grid.client.session.heard_by(Interfering(submit))
-    assert len(uploads.put(session, [grid.work / "raw"], "/whole/", "", False)) == 20
+    assert len(uploads.put(session, [grid.work / "raw"], "/whole/", "", False, {})) == 20
     grid.cli("wait", *jobs)
     assert grid.output(*jobs) == "20\n"
 
@@ -145,7 +145,7 @@ def test_a_put_that_is_interrupted_stores_nothing(grid):
         raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):
-        uploads.put(grid.client.session.heard_by(Interfering(interrupt)), paths, "/cut/", "", False)
+        uploads.put(grid.client.session.heard_by(Interfering(interrupt)), paths, "/cut/", "", False, {})
     grid.cli("data", "ls", "/cut", code=2)
     assert (
         "no file matches"
