@@ -120,7 +120,7 @@ class Contract:
         assert secret not in bench.system.preview(job)
         ref = bench.submit(job)
         ended = bench.await_state(ref, *GONE)
-        assert ended.exit_code == 7 if self.keeps_exit_code else ended.exit_code in (7, None)
+        assert ended.exit_code in ((7,) if self.keeps_exit_code else (7, None)), ended
         log = until(lambda: "set up" in (text := bench.system.fetch_log(ref)) and text, "the log")
         assert secret in log and "set up, no token" in log
         assert re.search(r"^-r..------", log, re.MULTILINE), log

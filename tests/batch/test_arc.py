@@ -8,12 +8,14 @@ import threading
 import time
 from dataclasses import replace
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from types import SimpleNamespace
 from urllib.parse import urlsplit
 
 import pytest
 from cryptography.hazmat.primitives import hashes
 from cryptography.hazmat.primitives.asymmetric import padding, rsa
 
+from dirac_wms.agents.batch.arc import system
 from dirac_wms.agents.batch.arc.rest import Rest
 from dirac_wms.agents.batch.base import State
 from dirac_wms.agents.batch.errors import BatchError, Rejected
@@ -28,8 +30,8 @@ pytestmark = REAL
 
 @pytest.fixture(scope="module")
 def arc():
-    with real_system("arc") as system:
-        yield system
+    with real_system("arc") as started:
+        yield started
 
 
 def encoded(data):
@@ -93,6 +95,20 @@ class TestArc(Contract):
     def hanging(self, ce):
         with dead_port(hanging=True) as port:
             yield with_options(ce, url=f"https://localhost:{port}")
+
+    def test_a_job_whose_state_file_is_being_moved_has_not_gone(self, arc, ce, bench_for, monkeypatch):
+        bench = bench_for(ce)
+        ref = bench.submit(bench.job("exit 7"))
+        assert bench.await_state(ref, *GONE).exit_code == 7
+        file = arc.folder / f"control/finished/job.{ref.batch_id}.status"
+        aside = file.rename(arc.folder / "aside")
+        (arc.folder / f"control/job.{ref.batch_id}.xml").unlink(missing_ok=True)
+        monkeypatch.setattr(system, "time", SimpleNamespace(sleep=lambda _: aside.rename(file)))
+        (status,) = bench.system.status([ref])
+        if aside.exists():
+            aside.rename(file)
+        # A survey that was under way may have put back the earlier state that the second file had.
+        assert status.exit_code == 7 or status.state not in GONE
 
     def test_a_token_runs_a_job_with_its_resources(self, arc, ce, bench_for, tmp_path):
         path = tmp_path / "token"

@@ -3,6 +3,7 @@
 import contextlib
 import math
 import re
+import time
 from collections.abc import Sequence
 from http import HTTPStatus
 from typing import Any
@@ -41,6 +42,8 @@ _EXIT_CODE = re.compile(r"LRMS error: \((\d+)\) Job (?:finished with|failed)")
 _CANCELLED = "canceled by external request"
 # Each failure's reason takes a request. The bound keeps a mass failure from stalling a poll.
 _REASONS_IN_A_POLL = 10
+# ARC removes a job's state file before it writes the next one. Meanwhile the job seems wiped.
+_MOVE_SECONDS = 0.5
 
 
 class Options(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
@@ -116,11 +119,14 @@ class System(BatchSystem[Options]):
             return []
         ids = [delivery.known_id(job) for job in jobs]
         states = self._states([each for each in ids if _ID.fullmatch(each)])
+        if wiped := [each for each, state in states.items() if state == "WIPED"]:
+            time.sleep(_MOVE_SECONDS)
+            states |= self._states(wiped)
         failed = [each for each, state in states.items() if state == "FAILED" and each not in self._failures]
         for each in failed[:_REASONS_IN_A_POLL]:
             with contextlib.suppress(BatchError):
                 answer = self._rest.send("GET", f"jobs/{each}/diagnose/failed")
-                if answer.code == HTTPStatus.OK:
+                if answer.code == HTTPStatus.OK and answer.data.strip():
                     self._failures[each] = " ".join(answer.data.decode(errors="replace").split())[:500]
         return [
             self._status(job, each, states[each]) if each in states else Status(State.MISSING)
