@@ -7,6 +7,7 @@ import shlex
 import signal
 import subprocess
 import sys
+from itertools import takewhile
 
 import pytest
 
@@ -64,7 +65,7 @@ def test_a_commands_examples_parse(cli, command, monkeypatch):
     examples = text.partition("examples:\n")[2].splitlines()
     assert examples
     for example in examples:
-        cli(*shlex.split(re.split(r" [<>&]", example)[0])[1:], code=42)
+        cli(*takewhile(lambda word: not word.startswith(("<", ">", "&")), shlex.split(example)[1:]), code=42)
 
 
 @pytest.mark.parametrize(
