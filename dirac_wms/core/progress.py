@@ -30,6 +30,7 @@ class Phase(StrEnum):
     CHECK = "check"  # the Splitter must look at what the whole campaign depends on
     BLOCKED = "blocked"  # it waits for other jobs, or for files to match a pattern
     REFUSED = "refused"  # it can't be split, as when a dependency has failed
+    OPEN = "open"  # it may gain subjobs, and has no merges yet
     SPLITTING = "splitting"
     CUT_SHORT = "cut"  # it was killed while it was split, and the subjobs that are not made count as Killed
     SPLIT = "split"
@@ -82,6 +83,8 @@ class Progress:
     @property
     def is_splitting(self) -> bool:
         """The rest of one that was cut short are made once a subjob is rescheduled, which may need them."""
+        if self.phase is Phase.OPEN:
+            return self.created < self.total
         return self.phase is Phase.SPLITTING or (
             self.phase is Phase.CUT_SHORT and self.intent is not Intent.KILL
         )
@@ -100,7 +103,7 @@ class Progress:
 
     def seconds_left(self, now: float) -> int | None:
         """At the pace so far, if there is one. It reads no subjob, so it suits a long listing."""
-        done = self.finished - self.pace_from
+        done = 0 if self.phase is Phase.OPEN else self.finished - self.pace_from
         if self.pace_since is None or done <= 0 or parent_state(self)[0] is not State.RUNNING:
             return None
         return round((self.total - self.finished) * (now - self.pace_since) / done)
@@ -125,13 +128,17 @@ def parent_state(progress: Progress) -> tuple[State, str]:
     if phase is Phase.SPLIT and progress.finished == progress.total:
         return _ending(progress)
     if progress.intent is Intent.KILL and phase is not Phase.SPLIT:
-        if phase is Phase.SPLITTING or progress.finished < progress.created:
+        if progress.is_splitting or progress.finished < progress.created:
             return State.READY, f"{progress.reason}: its subjobs are being ended"
         return State.KILLED, progress.reason
     if phase is Phase.REFUSED:
-        return State.FAILED, progress.blocker
+        # One that was open may have subjobs.
+        return State.FAILED if progress.finished == progress.created else State.RUNNING, progress.blocker
     if progress.intent is Intent.HOLD:
         return State.HELD, progress.reason
+    if phase is Phase.OPEN:
+        state = State.WAITING if progress.pace_since is None else State.RUNNING
+        return state, progress.blocker or "Open for more subjobs"
     if phase is not Phase.SPLIT:
         return State.READY, progress.blocker or "Being split"
     if progress.pace_since is not None:

@@ -32,6 +32,7 @@ class Description:
     dialect: str
     kind: str  # job, parametric, collection, dag, events, production or files
     count: int | None  # without a merge job; None until the catalogue or `--arg` settles it
+    room: int  # the most subjobs of a campaign that grows, or 0
     needs_args: bool
     depends_on: tuple[int, ...]
     max_running: int  # 0 is no limit
@@ -73,6 +74,7 @@ class Description:
             dialect=dialect,
             kind=made.expansion.kind,
             count=count,
+            room=made.expansion.room,
             needs_args=made.lacks_args,
             depends_on=setting(entries, "DependsOn", made.lacks_args) or (),
             max_running=setting(entries, "MaxRunning", made.lacks_args) or 0,

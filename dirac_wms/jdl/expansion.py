@@ -36,6 +36,7 @@ class Expansion:
     file_split: FileSplit | None = None
     # What each subjob covers: its first event, its counter, or the values of its parameters.
     cover: tuple[Slot, ...] = ()
+    room: int = 0  # the most subjobs that it may come to have, if it gains them while it runs
 
 
 INDEX = Slot(lambda context: str(context[0]), distinct=True)

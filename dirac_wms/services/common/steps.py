@@ -47,6 +47,17 @@ def in_slices(steps: Steps[T]) -> Generator[None, None, T]:
             yield
 
 
+def of_slices(slices: Generator[None, None, T]) -> Steps[T]:
+    """The reverse of `in_slices`."""
+    try:
+        while True:
+            next(slices)
+            yield _SLICE_COST
+    except StopIteration as end:
+        result: T = end.value
+        return result
+
+
 def at_once(steps: Steps[T]) -> T:
     """For a request's own thread, which gives way to other owners as it goes."""
     try:

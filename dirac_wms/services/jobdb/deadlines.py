@@ -124,7 +124,8 @@ class Expiry:
 
 
 def _may_have_subjobs_waiting(parent: Progress) -> bool:
-    return parent.is_splitting or parent.phase is Phase.SPLIT or parent.finished < parent.created
+    is_under_way = parent.is_splitting or parent.phase in (Phase.OPEN, Phase.SPLIT)
+    return is_under_way or parent.finished < parent.created
 
 
 def _reason(deadline: Any) -> str:

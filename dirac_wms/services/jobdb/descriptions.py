@@ -122,7 +122,20 @@ def pack_jdl(stored: Stored) -> Sections:
 
 def pack_groups(groups: Sequence[list[str]]) -> Sections:
     parts = enumerate(chunks(groups, _GROUPS_A_SECTION), _FIRST_GROUPS)
-    return {_GROUP_COUNT: _pack(len(groups))} | {section: _pack(some) for section, some in parts}
+    return pack_count(len(groups)) | {section: _pack(some) for section, some in parts}
+
+
+def pack_count(count: int) -> Sections:
+    return {_GROUP_COUNT: _pack(count)}
+
+
+def has_count(tx: Transaction, root_id: int) -> bool:
+    return bool(tx.row(_SELECT, job=root_id, section=_GROUP_COUNT))
+
+
+def pack_own_group(group: Sequence[str]) -> Sections:
+    """In a campaign that grows, each subjob's files are under its own id, so no section is rewritten."""
+    return {_FIRST_GROUPS: _pack([group])}
 
 
 def save_sections(tx: Transaction, by_job: Mapping[int, Sections]) -> None:
@@ -214,8 +227,9 @@ class Descriptions:
         return self._large_owners.put(root_id, self._rows(root_id, _JOB, job=root_id)[0].owner)
 
     def _new_count(self, root_id: int, submission: Submission) -> int | None:
-        """Of a split by files that has been divided since it was parsed."""
-        is_uncounted = submission.description.kind == "files" and not submission.stored.count
+        """Of a split by files, or a campaign that grows, whose count has been fixed since it was parsed."""
+        description = submission.description
+        is_uncounted = (description.kind == "files" or description.room) and not submission.stored.count
         return self._read(root_id, _GROUP_COUNT, int) if is_uncounted else None
 
     def _parse(self, root_id: int, stored: Stored | None = None) -> Submission:
@@ -323,11 +337,13 @@ class Descriptions:
 
     def group(self, parent_id: int, position: int) -> list[str]:
         """The files of one subjob of a split by files."""
-        section, index = divmod(position, _GROUPS_A_SECTION)
-        groups = self._groups.get((parent_id, section))
+        holder, (section, index) = parent_id, divmod(position, _GROUPS_A_SECTION)
+        if self.get(parent_id).description.room:
+            holder, section, index = parent_id + 1 + position, 0, 0
+        groups = self._groups.get((holder, section))
         if not groups:
-            groups = self._read(parent_id, _FIRST_GROUPS + section, list[list[str]]) or []
-            self._groups.put((parent_id, section), groups, sum(map(len, groups)))
+            groups = self._read(holder, _FIRST_GROUPS + section, list[list[str]]) or []
+            self._groups.put((holder, section), groups, sum(map(len, groups)))
         return groups[index]
 
     def fix_matched_files(self, job: Job, names: list[str]) -> list[str]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Generator, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 from dirac_wms import jdl
 from dirac_wms.core import logical_names
@@ -18,7 +19,7 @@ from dirac_wms.services.data.input_patterns.patterns import Patterns, Resolution
 from dirac_wms.services.data.metadata.inheritance import shared_by_files
 from dirac_wms.services.data.output_names import claims, output_listing
 from dirac_wms.services.data.output_names.naming import Batch, Namer
-from dirac_wms.services.data.output_names.producers import load_producers
+from dirac_wms.services.data.output_names.producers import load_producers, save_producer
 from dirac_wms.services.data.pattern_sets import clean_all
 from dirac_wms.services.data.replicas import files_named
 from dirac_wms.services.jobdb.descriptions import Descriptions, Submission, pack_groups, save_sections
@@ -74,6 +75,12 @@ def _input_files(tx: Transaction, parent: Job, names: Sequence[str]) -> list[Inp
     return [known.get(name) or InputFile(name, None, frozenset()) for name in names]
 
 
+def _enter(phase: Phase, finding: Finding | None, progress: Progress) -> None:
+    if finding:
+        phase = Phase.REFUSED if finding.state is State.FAILED else Phase.BLOCKED
+    progress.phase, progress.blocker = phase, finding.reason if finding else ""
+
+
 @dataclass(slots=True)
 class ParentCheck:
     """Takes a parent out of its CHECK phase, unless things change meanwhile."""
@@ -94,6 +101,9 @@ class ParentCheck:
         description = self.submission.description
         finding = self.db.read(lambda tx: self._wait(tx, self.seen))
         is_studied = not finding
+        if description.room:
+            self.db.change(self._open)
+            return
         try:
             if not finding and description.kind == "files":
                 finding = yield from in_slices(self._divide())
@@ -109,6 +119,25 @@ class ParentCheck:
         self.db.change(
             lambda ledger: self._decide(ledger, finding if is_studied else None, is_studied, sections)
         )
+
+    def _open(self, ledger: Ledger) -> None:
+        """For a campaign that grows. Its ids are reserved, and names are claimed as subjobs are added."""
+        ledger.exclude_others()
+        tx, parent_id = ledger.tx, self.parent.id
+        current = load_progress(tx, [parent_id])[parent_id]
+        if current.phase is not Phase.CHECK:
+            return
+        finding = self._wait(tx, current)
+        if not finding and (producer := load_producers(tx, [parent_id]).get(parent_id)):
+            try:
+                claims.require_no_successor(tx, producer, parent_id)
+                if producer.taken_by:
+                    save_producer(tx, producer._replace(taken_by=0))
+            except Conflict as error:
+                finding = refusal(error)
+        (finding or Finding(State.WAITING)).watch(ledger, self.parent)
+        ledger.notification.signals = ledger.notification.growing = True
+        ledger.edit_parent(parent_id, partial(_enter, Phase.OPEN, finding))
 
     def _wait(self, tx: Transaction, progress: Progress) -> Finding | None:
         """Patterns are resolved as late as the job may start, to see all that is there by then."""
@@ -178,12 +207,8 @@ class ParentCheck:
             return
 
         def edit(progress: Progress) -> None:
-            if finding:
-                progress.phase = Phase.REFUSED if finding.state is State.FAILED else Phase.BLOCKED
-                progress.blocker = finding.reason
-                return
-            progress.phase, progress.blocker = Phase.SPLITTING, ""
-            if sections:
+            _enter(Phase.SPLITTING, finding, progress)
+            if sections and not finding:
                 progress.first_id, progress.leaves, progress.total = first_id, len(self._groups), self._total
 
         if not finding and sections:

@@ -35,7 +35,10 @@ _UNSPLIT = (
     sa.select(
         progress.c.job_id, sa.select(jobs.c.owner).where(jobs.c.id == progress.c.job_id).scalar_subquery()
     )
-    .where(progress.c.phase.in_([Phase.CHECK.value, Phase.SPLITTING.value, Phase.CUT_SHORT.value]))
+    .where(
+        progress.c.phase.in_([p.value for p in (Phase.CHECK, Phase.OPEN, Phase.SPLITTING, Phase.CUT_SHORT)])
+    )
+    .where((progress.c.phase != Phase.OPEN.value) | (progress.c.created < progress.c.total))
     .where((progress.c.phase != Phase.CUT_SHORT.value) | (progress.c.intent != Intent.KILL.value))
     .order_by(progress.c.job_id)
 )
@@ -129,7 +132,7 @@ class Splitter:
             if _basis(current) != _basis(seen):
                 raise LostRace
             current.created += len(drafts)
-            if current.created == current.total:
+            if current.created == current.total and current.phase is not Phase.OPEN:
                 current.phase = Phase.SPLIT
 
         def create(ledger: Ledger) -> None:
@@ -190,7 +193,11 @@ def _draft(
             job.listed_group = job.job_group
         retries = submission.description.retries(position)
         job.max_failures, job.max_losses = retries.payload, retries.shallow
-        if seen.intent is Intent.RUN and seen.phase is Phase.SPLITTING and is_independent(submission, job):
+        if (
+            seen.intent is Intent.RUN
+            and seen.phase is not Phase.CUT_SHORT
+            and is_independent(submission, job)
+        ):
             return job, QueueKey(job.owner, job.owner_group, queue_assigner.needs(job))
     except BadInput as error:
         return job, error

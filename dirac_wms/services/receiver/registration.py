@@ -87,7 +87,9 @@ class Application:
 
     @property
     def leaves(self) -> int:
-        # The ids of a split by files are reserved once the files are known.
+        """Those that it gets ids for. A split by files that doesn't grow gets them once they are known."""
+        if self.description.room:
+            return self.description.room
         return 0 if self.description.kind in ("job", "files") else self.description.count or 0
 
 
@@ -196,8 +198,11 @@ def _add_job(ledger: Ledger, each: Application, job_id: int, total: int) -> Job:
             job_id, job_id + 1, total, each.leaves, description.merge.fan_in if description.merge else 0
         )
         progress.changes = changes
+        if description.room:
+            progress.total = progress.leaves = 0
         if (
             description.depends_on
+            or description.room
             or description.kind == "files"
             or (each.outputs and not each.outputs.is_small)
         ):

@@ -239,7 +239,7 @@ class Namer:
 
     def add_job(self, batch: Batch, job_id: int, position: int, payload: Payload) -> None:
         batch.names += ((job_id, name) for name in self.names(job_id, position, payload))
-        if position >= (self.description.count or 1):
+        if position >= (self.description.count or self.description.room or 1):
             return
         batch.drops_merged = self.description.replaces_output and not self.merge_writes
         if self.description.node_names and payload.output_subfolder:

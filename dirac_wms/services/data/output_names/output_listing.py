@@ -75,7 +75,9 @@ class Intention:
         namer = replace(self.namer, root_id=root_id)
         is_plain, is_split = namer.description.kind == "job", namer.description.kind == "files"
         producer = namer.producer(root_id + (not is_plain), total or is_plain)
-        if not is_split:
+        if namer.description.room:
+            producer, batch = producer._replace(merge_id=None), Batch()
+        elif not is_split:
             batch = next(namer.batches(producer))
         elif self.groups:
             batch = next(namer.batches(namer.producer(TRIAL_ID, 0), self.groups))
@@ -103,9 +105,8 @@ def check_intention(db: JobDb, namer: Namer, groups: Groups, total: int) -> Inte
             outlines = namer.in_outline(Batch()).outlines
             if not db.read(lambda tx: claims.any_near(tx, outlines)):  # noqa: B023
                 break
-    return Intention(
-        namer, groups, count == 1 and not is_split, extent if count else _covers_all, first_survey
-    )
+    is_small = count == 1 and not (is_split or namer.description.room)
+    return Intention(namer, groups, is_small, extent if count else _covers_all, first_survey)
 
 
 def begin_listing(ledger: Ledger, producer: Producer, has_new_ids: bool) -> None:

@@ -93,6 +93,12 @@ def note_written(tx: Transaction, root_id: int) -> None:
     tx.change_in(producers.update().where(_THESE), [root_id], wrote=True)
 
 
+def note_closed(tx: Transaction, closed: Producer) -> None:
+    """For a campaign that has stopped growing."""
+    values = {"last_id": closed.last_id, "merge_id": closed.merge_id}
+    tx.change_in(producers.update().where(_THESE), [closed.job_id], **values)
+
+
 def save_producer(tx: Transaction, producer: Producer) -> None:
     tx.change_in(producers.delete().where(_THESE), [producer.job_id])
     tx.insert(producers, [producer._asdict()])

@@ -1,0 +1,1 @@
+"""Campaigns that gain subjobs while they run."""
