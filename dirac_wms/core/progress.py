@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from enum import StrEnum
 
-from dirac_wms.core.merging import MergeTree
+from dirac_wms.core.merging import Layout
 from dirac_wms.core.states import FINAL, State
 
 TRIPPED_REASON = "Held because its first"
@@ -66,6 +66,9 @@ class Progress:
     pace_since: float | None = None
     pace_from: int = 0
     merge_status: str | None = None  # what the final merge said that it did
+    # The Layout's text, if it has values or split nodes. Then `merged` and `fan_in` are unused, and
+    # `merge_status` is set only once it has ended with all of its results.
+    blocks: str | None = None
     counts: dict[State, int] = field(default_factory=dict)
 
     @property
@@ -73,8 +76,17 @@ class Progress:
         return self.first_id + self.total - 1
 
     @property
-    def merges(self) -> MergeTree | None:
-        return MergeTree(self.leaves, self.fan_in) if self.total > self.leaves else None
+    def layout(self) -> Layout:
+        if self.blocks:
+            return Layout.read(self.blocks)
+        return Layout.of_one(self.leaves, self.fan_in if self.total > self.leaves else None)
+
+    @property
+    def merges(self) -> Layout | None:
+        return self.layout if self.total > self.leaves else None
+
+    def ids(self, positions: range) -> range:
+        return range(self.first_id + positions.start, self.first_id + positions.stop)
 
     @property
     def finished(self) -> int:
@@ -148,7 +160,7 @@ def parent_state(progress: Progress) -> tuple[State, str]:
 
 def _ending(progress: Progress) -> tuple[State, str]:
     failed, killed = progress.counts.get(State.FAILED, 0), progress.counts.get(State.KILLED, 0)
-    if progress.merged:
+    if progress.merged or (progress.blocks and progress.merge_status):
         # A user's own program says no more than any job that has finished.
         status = "Merged" if progress.merge_status in (None, "Finished") else str(progress.merge_status)
         gaps = f"{'' if status == 'Merged' else ';'} without {failed + killed} of {progress.leaves} subjobs"

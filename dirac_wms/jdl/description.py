@@ -7,6 +7,7 @@ from typing import Any, NoReturn
 
 from dirac_wms.core.errors import JdlError
 from dirac_wms.core.limits import NAME_CHARACTERS, SUBJOBS
+from dirac_wms.core.merging import Layout
 from dirac_wms.core.spec import Label, MergeRule, Needs, Payload, Retries
 from dirac_wms.jdl import inputs, outputs, values
 from dirac_wms.jdl.changes import compiled
@@ -110,6 +111,20 @@ class Description:
     def require_no_refusal(self) -> None:
         if self.refusals:
             raise JdlError("\n".join(self.refusals))
+
+    @property
+    def layout(self) -> Layout:
+        """A split whose count isn't known yet has one subjob here."""
+        return Layout.of_one(self.count or 1, self.merge.fan_in if self.merge else None)
+
+    @property
+    def parts(self) -> Sequence["Description"]:
+        """Itself. If it is `combined`, one for each value or split node, and one for the other nodes."""
+        return (self,)
+
+    def at(self, position: int) -> tuple["Description", int]:
+        """The part that describes this subjob or merge, and its position in that part."""
+        return self, position
 
     def _job(self, index: int) -> Job:
         if not 0 <= index < self._end:

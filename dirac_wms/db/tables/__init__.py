@@ -127,6 +127,7 @@ progress = table(
     optional("pace_since", REAL),
     column("pace_from", INT),
     optional("merge_status", TEXT),
+    optional("blocks", TEXT),
     *(column(state.lower(), INT) for state in State),
     sa.Index("progress_by_phase", "phase"),
     sa.Index("progress_by_breaker", "breaker"),

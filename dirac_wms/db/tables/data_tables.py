@@ -42,6 +42,16 @@ producers = table(
     sa.Index("producers_by_repeated", "repeats"),
 )
 
+# The final merges of values and of split nodes, if they have OutputData. A row lasts as its producer's does.
+block_merges = table(
+    "block_merges",
+    key("merge_id", ID),
+    column("root_id", ID),
+    column("first_id", ID),  # of the subjobs under it
+    column("last_id", ID),
+    sa.Index("block_merges_by_root", "root_id"),
+)
+
 # What jobs are still to write. A success deletes its rows, so those of a job that has ended are gaps.
 claims = table(
     "output_claims",

@@ -18,7 +18,7 @@ from dirac_wms import jdl
 from dirac_wms.core import logical_names
 from dirac_wms.core.errors import Unavailable
 from dirac_wms.core.limits import JDL_BYTES, MB
-from dirac_wms.core.merging import MergeTree
+from dirac_wms.core.merging import Layout
 from dirac_wms.core.metadata import Metadata
 from dirac_wms.core.pacing import LARGE_STEPS, Pacer, TooManySteps, at_most, present_meter
 from dirac_wms.core.spec import Needs, Payload
@@ -86,22 +86,26 @@ class Submission:
         """What the JDL and `modify` ask for, with the attributes in `also`. The Optimizer adds the rest."""
         changes = decode_changes(job.changes)
         if job.is_merge:
-            return self.description.merge_needs(changes, also)
+            return self.part(job).merge_needs(changes, also)
         needs = self.description.needs(job.position, changes, also)
         return replace(needs, pilot_level=self.stored.remake.pilot_level) if self.stored.remake else needs
 
     def is_final_merge(self, job: Job) -> bool:
-        return job.is_merge and job.position == self.merge_tree.total - 1
+        return job.is_merge and self.merge_tree.is_final_merge(job.position)
 
-    def prints_data(self, payload: Payload) -> bool:
+    def part(self, job: Job) -> jdl.Description:
+        """That of its value or its node. Ask this for a subjob's or a merge's kind, merge and file_split."""
+        return self.description.at(job.position)[0]
+
+    def prints_data(self, job: Job, payload: Payload) -> bool:
         """Whether the merge takes this subjob's standard output for a file like any other."""
-        return self.stored.edition > 1 and self.description.merge_job.prints_data(
+        return self.stored.edition > 1 and self.part(job).merge_job.prints_data(
             posixpath.normpath(payload.stdout)
         )
 
     @cached_property
-    def merge_tree(self) -> MergeTree:
-        return MergeTree(self.description.count or 1, self.description.merge_job.rule.fan_in)
+    def merge_tree(self) -> Layout:
+        return self.description.layout
 
     @cached_property
     def predecessors(self) -> dict[int, list[int]]:
@@ -263,13 +267,13 @@ class Descriptions:
         description = submission.description
         if job.is_merge:
             return self._merge_payload(job, submission)
-        group = self.group(job.parent_id, job.position) if description.kind == "files" else None
+        group = self.group(job.parent_id, job.position) if submission.part(job).kind == "files" else None
         return description.payload(job.position, job.id, group)
 
     def merge_order(self, job: Job, payload: Payload | None = None) -> Merge:
         """What a merge is told beyond its command and its files."""
         submission = self.get(job.root_id)
-        merge, is_lower = submission.description.merge_job, not submission.is_final_merge(job)
+        merge, is_lower = submission.part(job).merge_job, not submission.is_final_merge(job)
         order: Merge = {
             "collect": not merge.names_outputs or (is_lower and not merge.has_program),
             "max_bytes": self._settings.max_file_bytes,
@@ -293,9 +297,9 @@ class Descriptions:
         return is_merge or not (merge.has_program or merge.names_outputs)
 
     def _merge_payload(self, job: Job, submission: Submission) -> Payload:
-        merge = submission.description.merge_job
+        merge = submission.part(job).merge_job
         payload = merge.payload(job.id, self._events_under(job, submission))
-        if not merge.has_program and submission.prints_data(payload):
+        if not merge.has_program and submission.prints_data(job, payload):
             # The merged file takes that name.
             payload = replace(
                 payload,
@@ -310,7 +314,7 @@ class Descriptions:
 
     def _events_under(self, job: Job, submission: Submission) -> EventRange | None:
         """The first event that a merge is given, and how many there are without the gaps."""
-        merge = submission.description.merge_job
+        merge = submission.part(job).merge_job
         if not merge.events:
             return None
         leaves, first_id = submission.merge_tree.leaves(job.position), job.id - job.position
@@ -318,6 +322,8 @@ class Descriptions:
         if merge.rule.min_success_fraction < 1:
             ends = {"first": first_id + leaves[0], "last": first_id + leaves[-1]}
             gaps = {row.position for row in self._rows(job.id, _GAPS, **ends)}
+        start = submission.merge_tree.block(job.position).leaves.start
+        leaves, gaps = range(leaves.start - start, leaves.stop - start), {gap - start for gap in gaps}
         range_of = merge.events.range_of
         first, last = range_of(leaves[0]), range_of(leaves[-1])
         events = last.first + last.events - first.first - sum(range_of(gap).events for gap in gaps)

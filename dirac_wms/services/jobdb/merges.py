@@ -33,8 +33,7 @@ _GAPS = sa.select(sa.func.count().label("number"), sa.func.min(jobs.c.id).label(
 
 
 def input_ids(parent: Progress, merge: Job) -> range:
-    positions = parent.merges.inputs(merge.position) if parent.merges else range(0)
-    return range(parent.first_id + positions.start, parent.first_id + positions.stop)
+    return parent.ids(parent.layout.inputs(merge.position))
 
 
 def unfinished_input(tx: Transaction, parent: Progress, merge: Job) -> int:
@@ -51,11 +50,12 @@ def too_many_gaps(tx: Transaction, parent: Progress, merge: Job, min_success_fra
     if needs_all and (gaps := _gaps(tx, inputs[0], inputs[-1])).number:
         more = f" and {gaps.number - 1} more" if gaps.number > 1 else ""
         return f"Can't merge without subjob {gaps.first_id}{more}"
-    if merge.id == parent.last_id:
-        succeeded = parent.leaves - _gaps(tx, parent.first_id, first_merge_id - 1).number
-        if not succeeded or succeeded < Fraction(str(min_success_fraction)) * parent.leaves:
+    if parent.layout.is_final_merge(merge.position):
+        leaves = parent.ids(parent.layout.leaves(merge.position))
+        succeeded = len(leaves) - _gaps(tx, leaves[0], leaves[-1]).number
+        if not succeeded or succeeded < Fraction(str(min_success_fraction)) * len(leaves):
             return (
-                f"Can't merge: {succeeded} of {parent.leaves} subjobs succeeded, "
+                f"Can't merge: {succeeded} of {len(leaves)} subjobs succeeded, "
                 f"and MinSuccessFraction is {min_success_fraction:g}"
             )
     return ""

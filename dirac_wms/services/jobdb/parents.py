@@ -108,7 +108,7 @@ def roll_up(
 
 def _count(tx: Transaction, progress: Progress, steps: Sequence[Step]) -> None:
     failed = []
-    final_merge_id = progress.last_id if progress.total > progress.leaves else 0
+    final_merge_id = progress.last_id if progress.total > progress.leaves and not progress.blocks else 0
     for job, state, _, minor_status, learned, sign, came_from in steps:
         progress.counts[state] += sign
         if state is State.FAILED:

@@ -129,7 +129,7 @@ def is_independent(submission: Submission, job: Job) -> bool:
     description = submission.description
     if submission.stored.remake or description.not_before:
         return False
-    if job.is_merge or description.kind == "files" or job.position in submission.predecessors:
+    if job.is_merge or submission.part(job).kind == "files" or job.position in submission.predecessors:
         return False
     if description.depends_on and not job.parent_id:
         return False
@@ -157,11 +157,12 @@ class Readiness:
         description, payload = submission.description, self._descriptions.payload(job)
         wants = Wants(sandbox=sandbox_names(payload), not_before=description.not_before)
         if job.is_merge:
-            wants.merge_fraction = description.merge.min_success_fraction if description.merge else 1
+            wants.merge_fraction = submission.part(job).merge_job.rule.min_success_fraction
             if payload.inherits_metadata and submission.is_final_merge(job):
                 wants.unresolved = bool(self._db.read(lambda tx: _examine_merge(tx, job, wants)))
                 if not wants.unresolved:
-                    yield from shared_by_subjobs(self._db.read, job, payload, description.count or 1)
+                    leaves = submission.merge_tree.leaves(job.position)
+                    yield from shared_by_subjobs(self._db.read, job, payload, leaves)
             return wants
         # A parent's own DependsOn is met before it is split.
         wants.job_ids = [

@@ -121,9 +121,9 @@ class Receipts:
         submission = self._descriptions.get(job.root_id)
         if (
             merged
-            and submission.description.merge_job.has_outputs
+            and submission.part(job).merge_job.has_outputs
             and checksums.keys() <= _LOGS
-            and not submission.prints_data(payload)
+            and not submission.prints_data(job, payload)
         ):
             line["Empty"] = True
         if payload.first_event is not None and payload.events is not None:

@@ -34,7 +34,7 @@ def job_inputs(submission: Submission, payload: Payload) -> list[Input]:
 def _stays_at_the_site(job: Job, submission: Submission, queue: Queue, resource: Resource | None) -> bool:
     """Whether a merge will read this job's output at the same site, which has storage of its own."""
     is_bound = bool(queue.needs.ce_name) or len(queue.needs.sites) == 1
-    is_merged = submission.description.merge is not None and not submission.is_final_merge(job)
+    is_merged = submission.part(job).merge is not None and not submission.is_final_merge(job)
     return is_bound and is_merged and resource is not None and bool(resource.storage)
 
 
@@ -99,7 +99,7 @@ def assignment(
     submission, payload = descriptions.get(job.root_id), descriptions.payload(job)
     environment = dict(payload.environment)
     if job.parent_id and not job.is_merge:
-        environment["DIRAC_WMS_INDEX"] = str(job.position)
+        environment["DIRAC_WMS_INDEX"] = str(submission.description.at(job.position)[1])
     if payload.events is not None:
         environment |= {
             "DIRAC_WMS_FIRST_EVENT": str(payload.first_event),
@@ -166,7 +166,7 @@ def assignment(
         made["node_groups"] = [
             {"type": g.type, "nodes": g.nodes, "processes": g.processes} for g in needs.node_groups
         ]
-    if job.parent_id and not job.is_merge and submission.description.merge is not None:
+    if job.parent_id and not job.is_merge and submission.part(job).merge is not None:
         made["merged"] = True
     if job.is_merge:
         made["merge"] = descriptions.merge_order(job, payload)

@@ -35,7 +35,8 @@ class MergeInputs:
         self._look = look
         self._submission = descriptions.get(merge.root_id)
         self._tree = self._submission.merge_tree
-        self._has_program = self._submission.description.merge_job.has_program
+        self._leaves = self._tree.block(merge.position).leaves
+        self._has_program = self._submission.part(merge).merge_job.has_program
         self.takes_data = not descriptions.merge_order(merge).get("left")
 
     def sources(self, first_subjob: int = 0) -> Iterator[Source]:
@@ -43,7 +44,9 @@ class MergeInputs:
         return self._under(self._merge.position, first_subjob)
 
     def subjobs(self, source: Source) -> range:
-        return self._tree.leaves(source.job.position)
+        """Their indexes among those of the final merge."""
+        under = self._tree.leaves(source.job.position)
+        return range(under.start - self._leaves.start, under.stop - self._leaves.start)
 
     def _under(self, position: int, first_subjob: int) -> Iterator[Source]:
         first_id = self._merge.id - self._merge.position
@@ -61,7 +64,7 @@ class MergeInputs:
     def ingredients(self, source: Source) -> Iterator[Ingredient]:
         """Its output archive, its catalogue files and its logs."""
         job, part = source.job, self.subjobs(source).start
-        folder = f"inputs/{part:0{len(str(self._tree.leaves(self._tree.total - 1)[-1]))}}"
+        folder = f"inputs/{part:0{len(str(len(self._leaves) - 1))}}"
         payload = self._descriptions.payload(job)
 
         def own(kind: str, role: Role, path: str) -> Ingredient:
@@ -69,7 +72,7 @@ class MergeInputs:
 
         if "output" in source.kinds:
             yield own("output", "data", folder)
-        prints_data = not job.is_merge and self._submission.prints_data(payload)
+        prints_data = not job.is_merge and self._submission.prints_data(job, payload)
         # A log that is in OutputData too must not come twice.
         logs = [payload.stdout] * prints_data if self._has_program else [payload.stdout, payload.stderr]
         entries = local_names(payload.output_data)

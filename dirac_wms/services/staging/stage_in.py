@@ -127,12 +127,12 @@ class StageIn:
     def _note_metadata(self, claim: Claim, job: Job, payload: Payload) -> str:
         """Stores what its input agrees on, if it or its merge inherits that. Says why it can't."""
         submission = self._descriptions.get(job.root_id)
-        description = submission.description
+        description = submission.part(job)
         if job.is_merge:
             if not (payload.inherits_metadata and submission.is_final_merge(job)):
                 return ""
             steps: Steps[Metadata | None] = shared_by_subjobs(
-                self._db.read, job, payload, description.count or 1
+                self._db.read, job, payload, submission.merge_tree.leaves(job.position)
             )
         else:
             is_for_merge = description.merge and "InheritMetadata" in description.merge_job.fields

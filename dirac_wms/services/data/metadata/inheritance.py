@@ -75,10 +75,10 @@ def shared_by_files(read: Read, job: Job, payload: Payload, names: Sequence[str]
     return agreement.result()
 
 
-def shared_by_subjobs(read: Read, merge: Job, payload: Payload, subjobs: int) -> Steps[Metadata]:
-    """What the inputs of all those that have succeeded agreed on."""
+def shared_by_subjobs(read: Read, merge: Job, payload: Payload, subjobs: range) -> Steps[Metadata]:
+    """What the inputs agreed on, of all those at these positions that have succeeded."""
     agreement, first_id = _Agreement(payload), merge.id - merge.position
-    for some in chunks(range(first_id, first_id + subjobs), _AT_ONCE):
+    for some in chunks(range(first_id + subjobs.start, first_id + subjobs.stop), _AT_ONCE):
         found = read(lambda tx: job_metadata.inputs_of_succeeded(tx, some))  # noqa: B023
         yield QUERY_COST + sum(2 + len(own) for own in found.values())
         agreement.add((f"the input of subjob {job_id}", own) for job_id, own in found.items())
