@@ -34,6 +34,8 @@ class Learned:
     unreachable_until: int = 0
     unreachable_rounds: int = 0
     error: ErrorLine | None = None  # only while it is Failed
+    is_superseded: bool = False  # its program was mended while it ran, so a failure isn't final
+    deleted_output: int = 0  # the attempt whose output was deleted while the job was archived
 
     def applied(self, needs: Needs) -> Needs:
         if self.unreachable:

@@ -44,6 +44,14 @@ class Breaker(StrEnum):
     OFF = "off"
 
 
+class Mending(StrEnum):
+    """The pass that a new version of the program is making over the subjobs."""
+
+    FAILED = "failed"  # it restarts those that have failed
+    STOPPING = "stopping"  # it takes back the old results, and meanwhile no subjob enters a queue
+    STARTING = "starting"
+
+
 @dataclass(slots=True)
 class Progress:
     """A parent's subjobs have the consecutive ids from `first_id`, and `created` of them exist so far."""
@@ -66,6 +74,9 @@ class Progress:
     pace_since: float | None = None
     pace_from: int = 0
     merge_status: str | None = None  # what the final merge said that it did
+    versions: str | None = None  # once it is mended, `results_by_version` between commas
+    mending: str | None = None  # a Mending
+    mended: int = 0  # how many subjobs that pass has seen
     # The Layout's text, if it has values or split nodes. Then `merged` and `fan_in` are unused, and
     # `merge_status` is set only once it has ended with all of its results.
     blocks: str | None = None
@@ -87,6 +98,22 @@ class Progress:
 
     def ids(self, positions: range) -> range:
         return range(self.first_id + positions.start, self.first_id + positions.stop)
+
+    @property
+    def results_by_version(self) -> list[int]:
+        """How many subjobs are Outputready with each version of the program, from the first on."""
+        if self.versions is None:
+            return [self.counts.get(State.OUTPUTREADY, 0)]
+        return [int(count) for count in self.versions.split(",")]
+
+    @results_by_version.setter
+    def results_by_version(self, counts: list[int]) -> None:
+        self.versions = ",".join(map(str, counts))
+
+    @property
+    def version(self) -> int:
+        """The newest, which every attempt that starts is given."""
+        return self.versions.count(",") + 1 if self.versions else 1
 
     @property
     def finished(self) -> int:
@@ -136,6 +163,11 @@ class Progress:
 
 
 def parent_state(progress: Progress) -> tuple[State, str]:
+    state, minor_status = _state_by_subjobs(progress)
+    return (State.READY, "Being mended") if progress.mending and state in FINAL else (state, minor_status)
+
+
+def _state_by_subjobs(progress: Progress) -> tuple[State, str]:
     phase = progress.phase
     if phase is Phase.SPLIT and progress.finished == progress.total:
         return _ending(progress)

@@ -89,6 +89,8 @@ jobs = table(
     column("watching", FLAG),  # it has rows in `waits`
     column("updated_at", REAL),
     optional("learned", TEXT),  # what earlier attempts and siblings have shown about it, as JSON
+    column("version", INT),  # of the program, which `mend` raises. A parent has the newest.
+    column("booked", INT),  # how many of its attempts accounting has in the Provenance DB already
     sa.Index("jobs_by_state", "state", "queue_id", "id"),
     sa.Index("jobs_by_parent", "parent_id", "id"),
     sa.Index("jobs_by_owner", "parent_id", "owner", "id"),
@@ -127,10 +129,14 @@ progress = table(
     optional("pace_since", REAL),
     column("pace_from", INT),
     optional("merge_status", TEXT),
+    optional("versions", TEXT),
+    optional("mending", WORD),
+    column("mended", INT),
     optional("blocks", TEXT),
     *(column(state.lower(), INT) for state in State),
     sa.Index("progress_by_phase", "phase"),
     sa.Index("progress_by_breaker", "breaker"),
+    sa.Index("progress_by_mending", "mending"),
 )
 
 # A parent's Failed subjobs, counted by their MinorStatus.
@@ -207,6 +213,7 @@ attempts = table(
     column("cores", INT),
     column("peek", FLAG),  # somebody waits for its logs
     column("matched_at", REAL),
+    column("version", INT),  # of the job's program
     optional("started_at", REAL),
     optional("closed_at", REAL),
     optional("outcome", WORD),

@@ -33,6 +33,7 @@ departures = table(
     column("planned", INT),  # what lies between `cleared` and this is in the next batch
     column("cleared", INT),
     column("purge", FLAG),
+    optional("is_returning", FLAG),  # it is being brought back, so `cleared` falls
 )
 
 # A hash of each JobGroup that has an archived job, so that few others need the Provenance DB.

@@ -43,6 +43,7 @@ def _larger(one: Any, other: Any) -> sa.ColumnElement[Any]:
 def attempt_facts(now: float, which: sa.ColumnElement[bool]) -> sa.Subquery:
     """A row for each such attempt. One that is open is taken to end now, but isn't counted as ended.
 
+    Those that were booked before their job came back from the archive are left out.
     MySQL may work out every row before it applies an outer condition, so `which` must do the narrowing.
     """
     closed = attempts.c.closed_at.is_not(None)
@@ -60,6 +61,8 @@ def attempt_facts(now: float, which: sa.ColumnElement[bool]) -> sa.Subquery:
     )
     went_wrong = attempts.c.outcome != Outcome.SUCCEEDED.value
     is_last = (jobs.c.attempts == attempts.c.number) & jobs.c.state.in_([state.value for state in FINAL])
+    # A job that has come back from the archive was counted when it first ended.
+    is_last &= jobs.c.booked == 0
     has_started = measured | attempts.c.started_at.is_not(None)
     columns = {
         "job_id": attempts.c.job_id,
@@ -96,7 +99,7 @@ def attempt_facts(now: float, which: sa.ColumnElement[bool]) -> sa.Subquery:
         .outerjoin(results, own_result)
     )
     named = (value.label(name) for name, value in columns.items())
-    return sa.select(*named).select_from(joined).where(which).subquery()
+    return sa.select(*named).select_from(joined).where(which, attempts.c.number > jobs.c.booked).subquery()
 
 
 def during(period: Period) -> sa.ColumnElement[bool]:

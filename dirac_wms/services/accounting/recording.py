@@ -13,7 +13,7 @@ from sqlalchemy.dialects import mysql, sqlite
 from dirac_wms.db.counters import counter, set_counter
 from dirac_wms.db.database import KEYS, Database, Transaction
 from dirac_wms.db.provenance.usage_tables import usage_facts, usage_sums
-from dirac_wms.db.tables import attempts
+from dirac_wms.db.tables import attempts, jobs
 from dirac_wms.services.accounting.facts import FIGURES, LABELS, PEAK, attempt_facts
 from dirac_wms.services.accounting.periods import DAY, HOUR, Period
 from dirac_wms.services.accounting.tally import Key, Tally, combine, new_figures
@@ -22,7 +22,10 @@ from dirac_wms.services.jobdb.ledger import JobDb
 LENGTHS = (600, HOUR, 6 * HOUR, 2 * DAY, 16 * DAY, 2**40)
 _FACTS_A_FOLD = 20_000
 _ALWAYS = Period(0, sys.float_info.max)
-_BATCHES_OF = sa.select(sa.func.min(usage_facts.c.batch)).where(usage_facts.c.job_id.in_(KEYS))
+_UNBOOKED = usage_facts.c.job_id.in_(KEYS) & (
+    usage_facts.c.number > sa.select(jobs.c.booked).where(jobs.c.id == usage_facts.c.job_id).scalar_subquery()
+)
+_BATCHES_OF = sa.select(sa.func.min(usage_facts.c.batch)).where(_UNBOOKED)
 _LAST_TO_FOLD = (
     sa.select(usage_facts.c.batch)
     .where(usage_facts.c.batch > sa.bindparam("folded"))
@@ -45,7 +48,8 @@ _COPY_FACTS = _copy_facts()
 def record(archive: Transaction, batch: int, job_ids: Sequence[int]) -> None:
     """Once these jobs are copied, and before they leave the Job DB. Repeating it is harmless.
 
-    It replaces what was recorded for these jobs, and under this or any later batch number.
+    It replaces what was recorded for these jobs, except before a return from the archive, and under this or
+    any later batch number.
     """
     folded = counter(archive, "folded", lock=True)
     earlier = [row[0] for row in archive.rows_in(_BATCHES_OF, job_ids) if row[0] is not None]
@@ -55,7 +59,7 @@ def record(archive: Transaction, batch: int, job_ids: Sequence[int]) -> None:
         set_counter(archive, "folded", 0)
     archive.execute(usage_facts.delete().where(usage_facts.c.batch >= batch))
     if earlier:
-        archive.change_in(usage_facts.delete().where(usage_facts.c.job_id.in_(KEYS)), job_ids)
+        archive.change_in(usage_facts.delete().where(_UNBOOKED), job_ids)
     archive.change_in(_COPY_FACTS, job_ids, new_batch=batch)
 
 

@@ -1,4 +1,4 @@
-"""The Job Monitor agent: archives families when they are due, and on `delete`."""
+"""The Job Monitor agent: archives families when they are due and on `delete`, and brings them back."""
 
 import threading
 import time
@@ -12,17 +12,18 @@ from dirac_wms.core.limits import PAGE_ROWS
 from dirac_wms.core.pacing import Pacer, give_way
 from dirac_wms.core.records import Refusal
 from dirac_wms.core.states import FINAL
-from dirac_wms.db.database import Database
+from dirac_wms.db.database import Database, Transaction
 from dirac_wms.db.tables.archive_tables import departures
 from dirac_wms.services.archive.moving import Mover
 from dirac_wms.services.archive.retention import Retention
 from dirac_wms.services.archive.sealing import BATCH, Sealer
+from dirac_wms.services.archive.unarchiving import Unarchiver
 from dirac_wms.services.common.duties import Duty
 from dirac_wms.services.common.settings import ServerSettings
 from dirac_wms.services.jobdb.deadlines import Expiry
 from dirac_wms.services.jobdb.descriptions import Descriptions
-from dirac_wms.services.jobdb.families import sealed
-from dirac_wms.services.jobdb.ledger import JobDb
+from dirac_wms.services.jobdb.families import IS_LEAVING, sealed
+from dirac_wms.services.jobdb.ledger import SELECT_JOBS, JobDb
 from dirac_wms.services.jobdb.reader import JobReader
 from dirac_wms.services.jobdb.selection import Selection
 from dirac_wms.services.monitoring.job_log import JobLog
@@ -31,7 +32,7 @@ from dirac_wms.services.sandboxes.sandboxes import Sandboxes
 
 # `delete` works this long itself, so that its caller sees the result, and leaves the rest to the duties.
 _FOLLOW_UP_SECONDS = 5
-_LEAVING = sa.select(sa.func.count()).select_from(departures)
+_LEAVING = sa.select(sa.func.count()).select_from(departures).where(IS_LEAVING)
 
 
 class Deletion(TypedDict):
@@ -58,12 +59,14 @@ class JobMonitor:
         self._job_log = job_log
         self.sealer = Sealer(db, archive, settings)
         self.mover = Mover(db, archive)
+        self.unarchiver = Unarchiver(db, archive, descriptions, settings, pacer)
         self.retention = Retention(db, archive, descriptions, settings)
         self.fetches = Fetches(db, reader, descriptions, settings)
         self._moving = threading.Lock()  # a second thread would only repeat the same chunk
         poll = settings.poll_seconds
         self.duties = [
             Duty("job monitor", self.run_once, poll),
+            Duty("unarchiver", self.unarchiver.run_once, poll),
             Duty("expiry", Expiry(db).run_once, poll),
             Duty("retention", self.retention.run_once, poll),
             Duty("sandbox collector", sandboxes.collect, poll),
@@ -87,6 +90,22 @@ class JobMonitor:
             copied = self.mover.copy()
             self._job_log.catch_up()  # it reads the history that is about to go
             return self.mover.clear() or copied
+
+    def bring_back(self, root_id: int, with_inputs: bool = True, with_results: bool = True) -> None:
+        """Returns once this family is in the Job DB and unsealed. It doesn't ask who wants that.
+
+        Raises Conflict if it is to come with an input sandbox, or with results for a merge, that are gone.
+        """
+
+        def look(tx: Transaction) -> tuple[bool, bool]:
+            return bool(tx.row(SELECT_JOBS, keys=[root_id])), bool(sealed(tx, [root_id]))
+
+        while (found := self._reader.live(look)) != (True, False):
+            if not found[0]:
+                self.unarchiver.begin(root_id, with_inputs, with_results)
+            elif not self.unarchiver.step(root_id):
+                self._move()  # it has yet to arrive there
+            give_way()
 
     def delete(self, selection: Selection, sandboxes: bool = False) -> Deletion:
         """Archives families that have ended. With `sandboxes`, it frees those too, of archived jobs also."""

@@ -22,11 +22,11 @@ from dirac_wms.db.tables.policy_tables import lessons
 from dirac_wms.services.accounting import recording
 from dirac_wms.services.archive.retention import ASKED
 from dirac_wms.services.data.output_names.producers import note_archived
-from dirac_wms.services.jobdb.families import Family, group_bucket, next_members
+from dirac_wms.services.jobdb.families import IS_LEAVING, Family, group_bucket, next_members
 from dirac_wms.services.jobdb.ledger import JobDb, Ledger
 from dirac_wms.services.jobdb.reader import snapshot
 from dirac_wms.services.jobdb.rows import Carrier, LiteralCarrier, OfJobs
-from dirac_wms.services.sandboxes.kept_output import Stage, count_output
+from dirac_wms.services.sandboxes.kept_output import Stage, count_output, renew_expiries
 
 CHUNK = 1000
 _CHUNKS_A_PASS = 5
@@ -85,14 +85,14 @@ _TO_COPY = (
 )
 _TO_CLEAR = (
     sa.select(departures)
-    .where(departures.c.copied == departures.c.size)
+    .where(departures.c.copied == departures.c.size, IS_LEAVING)
     .order_by(departures.c.size - departures.c.cleared)
     .limit(CHUNK)
 )
 _LARGEST = (
     sa.select(sa.select(t.jobs.c.owner).where(t.jobs.c.id == departures.c.job_id).scalar_subquery())
     .select_from(departures)
-    .where(departures.c.size - departures.c.cleared > sa.bindparam("few"))
+    .where(departures.c.size - departures.c.cleared > sa.bindparam("few"), IS_LEAVING)
     .order_by((departures.c.size - departures.c.cleared).desc())
     .limit(1)
 )
@@ -167,6 +167,8 @@ class Mover:
                 elif is_repeat:
                     _DELETE[key].change(archive, chunk.ids)
                 self._carriers[key].write(archive, some)
+            if is_repeat:
+                renew_expiries(archive, chunk.ids)
             if chunk.rows[t.files.c.job_id]:
                 count_output(archive, chunk.ids, 1)
 
@@ -223,18 +225,25 @@ def _next_chunk(
     """Each family comes with how many are done. Returns the counts after this chunk, and the chunk's jobs."""
     done = {family.job_id: count for family, count in started}
     members = next_members(started, most)
-    weights, candidates = Counter[int](), [job for _, job in members]
+    ids, reached = within_a_chunk(tx, [job for _, job in members]), {}
+    for root_id, _ in members[: len(ids)]:
+        reached[root_id] = done[root_id] = done[root_id] + 1
+    return reached, ids
+
+
+def within_a_chunk(tx: Transaction, candidates: Sequence[int]) -> list[int]:
+    """The first of these jobs, as many as one transaction should carry."""
+    weights = Counter[int]()
     # Few chunks come near the limit, and a total is much cheaper to read than a row for each job.
     if sum(row[0] or 0 for query in _TOTALS for row in query.rows(tx, candidates)) >= _CHUNK_BYTES:
         for query in _WEIGHTS:
             weights.update({job_id: int(size) for job_id, size in tx.rows_in(query, candidates)})
-    reached, ids, room = {}, [], _CHUNK_BYTES
-    for root_id, job_id in members:
-        reached[root_id] = done[root_id] = done[root_id] + 1
+    ids, room = [], _CHUNK_BYTES
+    for job_id in candidates:
         ids.append(job_id)
         if (room := room - weights[job_id]) <= 0:
             break
-    return reached, ids
+    return ids
 
 
 def _advance(ledger: Ledger, step: sa.Column[int], reached: dict[int, int]) -> None:

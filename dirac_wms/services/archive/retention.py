@@ -16,7 +16,7 @@ from dirac_wms.services.common.settings import ServerSettings
 from dirac_wms.services.data.replicas import note_loose
 from dirac_wms.services.jobdb.causes import erase_error_lines
 from dirac_wms.services.jobdb.descriptions import Descriptions
-from dirac_wms.services.jobdb.families import Family, load_families, next_members, sealed
+from dirac_wms.services.jobdb.families import Family, brought_back, load_families, next_members, sealed
 from dirac_wms.services.jobdb.jobs import Job
 from dirac_wms.services.jobdb.ledger import SELECT_JOBS, JobDb, Ledger
 from dirac_wms.services.jobdb.reader import snapshot
@@ -55,7 +55,7 @@ _FETCHED_LONG_AGO = (
 )
 _DROP_FETCHES = fetches.delete().where(THESE_FETCHES)
 _WITH_FILES = sa.select(files.c.job_id).where(files.c.job_id.in_(KEYS)).distinct()
-_AT_SITES = sa.select(files.c.element, files.c.path).where(
+_AT_SITES = sa.select(files.c.job_id, files.c.element, files.c.path).where(
     files.c.job_id.in_(KEYS), files.c.element.is_not(None)
 )
 _EMPTY = files.update().where(files.c.job_id.in_(KEYS)).values(data=None, element=None, path=None)
@@ -224,22 +224,26 @@ class Retention:
         ]
 
     def _delete_output(self, ids: Sequence[int], even_if_empty: Sequence[int] = ()) -> None:
-        def begin(archive: Transaction) -> Sequence[tuple[str, str]]:
+        def begin(archive: Transaction) -> Sequence[Any]:
             counter(archive, "recorded", lock=True)
             mark_expired(
                 archive, sorted({*even_if_empty, *(r.job_id for r in archive.rows_in(_WITH_FILES, ids))})
             )
             return archive.rows_in(_AT_SITES, ids)
 
-        def release(ledger: Ledger) -> None:
-            for element, path in at_sites:
-                note_loose(ledger.tx, element, path, ledger.tx.now)
-            release_holds(ledger, holds_of(ledger.tx, ids, False))
+        def release(ledger: Ledger) -> list[int]:
+            ledger.exclude_others()
+            staying = brought_back(ledger.tx, ids)
+            for row in (row for row in at_sites if row.job_id not in staying):
+                note_loose(ledger.tx, row.element, row.path, ledger.tx.now)
+            going = [job_id for job_id in ids if job_id not in staying]
+            release_holds(ledger, holds_of(ledger.tx, going, False))
+            return going
 
         if ids:
             at_sites = self._archive.write(begin)
-            self._db.change(release)
-            self._archive.write(lambda archive: archive.change_in(_EMPTY, ids))
+            released = self._db.change(release)
+            self._archive.write(lambda archive: archive.change_in(_EMPTY, released))
 
     def _release_inputs(self, some: Sequence[Family]) -> set[int]:
         """Returns the families that keep theirs, to make catalogue files again."""
@@ -248,8 +252,14 @@ class Retention:
         needed = {
             f.job_id for f in some if f.job_id in holding and has_derived_files(self._db, self._archive, f)
         }
-        if unneeded := [hold for hold in inputs if hold.job_id not in needed]:
-            self._db.change(lambda ledger: release_holds(ledger, unneeded))
+
+        def release(ledger: Ledger) -> None:
+            ledger.exclude_others()
+            staying = needed | brought_back(ledger.tx, sorted(holding))
+            release_holds(ledger, [hold for hold in inputs if hold.job_id not in staying])
+
+        if holding - needed:
+            self._db.change(release)
         return needed
 
 

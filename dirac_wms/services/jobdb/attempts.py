@@ -54,6 +54,8 @@ def end_attempt(
         job.learning = replace(job.learning, vacated_at=ledger.tx.now)
     spent = Spent(job.failures, job.losses, job.interruptions)
     verdict = after_attempt(outcome, spent, Retries(job.max_failures, job.max_losses))
+    if verdict.state is State.FAILED and job.learning.is_superseded:
+        verdict = verdict._replace(state=State.RESCHEDULED, note="; it runs again with the mended program")
     job.failures, job.losses, job.interruptions = verdict.spent
     # A pilot that vanished may not have had the time to report the start.
     if verdict.state is State.RESCHEDULED and (job.state is not State.QUEUED or outcome is Outcome.ABANDONED):

@@ -32,7 +32,7 @@ from dirac_wms.services.common.cache import Cache
 from dirac_wms.services.common.settings import ServerSettings
 from dirac_wms.services.jobdb import job_metadata
 from dirac_wms.services.jobdb.jobs import Job, decode_changes
-from dirac_wms.services.jobdb.large_descriptions import LargeDescriptions
+from dirac_wms.services.jobdb.large_descriptions import Key, LargeDescriptions
 from dirac_wms.services.jobdb.ledger import JobDb
 from dirac_wms.services.jobdb.remake_record import RemakeRecord
 from dirac_wms.wire.staging import Merge, recipe_for
@@ -42,6 +42,8 @@ T = TypeVar("T")
 # The sections of the table, besides those of `job_metadata`.
 _JDL, _MATCHED_FILES, _GROUP_COUNT, _FIRST_GROUPS = range(4)
 _GROUPS_A_SECTION = 250
+# The versions that `mend` adds go down from here.
+_LATER_VERSIONS = -1000
 _SELECT = (
     sa.select(descriptions.c.data)
     .where(descriptions.c.job_id == sa.bindparam("job"), descriptions.c.section == sa.bindparam("section"))
@@ -67,6 +69,15 @@ _GLANCE_SECONDS = 0.005
 Sections = dict[int, bytes]
 
 
+class Mend(msgspec.Struct, frozen=True):
+    """What sets a later version of a submission's program apart."""
+
+    version: int
+    is_of_merge: bool  # nothing changed but the merge's program
+    # For an archive that was packed anew with the same files, the one that first had them.
+    same_archives: dict[str, str]
+
+
 class Stored(msgspec.Struct, frozen=True):
     text: str
     dialect: str
@@ -75,6 +86,11 @@ class Stored(msgspec.Struct, frozen=True):
     count: int = 0  # of a split by events, which depends on the CEs that were known at the time
     remake: RemakeRecord | None = msgspec.field(default=None, name="stand_in")  # as the release stored it
     edition: int = 1  # of the JDL language
+    mend: Mend | None = None
+
+    @property
+    def version(self) -> int:
+        return self.mend.version if self.mend else 1
 
 
 @dataclass(frozen=True)
@@ -120,8 +136,12 @@ def _pack(value: object) -> bytes:
     return zlib.compress(msgspec.json.encode(value), 1)
 
 
+def _section_of(version: int) -> int:
+    return _JDL if version == 1 else _LATER_VERSIONS - version
+
+
 def pack_jdl(stored: Stored) -> Sections:
-    return {_JDL: _pack(stored)}
+    return {_section_of(stored.version): _pack(stored)}
 
 
 def pack_groups(groups: Sequence[list[str]]) -> Sections:
@@ -171,64 +191,73 @@ class Descriptions:
         self._db = db
         self._archive = archive
         self._settings = settings
-        self._cache: Cache[int, Submission] = Cache(2 * JDL_BYTES)
-        self._large = LargeDescriptions(pacer, self._parse, _memory_bytes)
+        self._cache: Cache[Key, Submission] = Cache(2 * JDL_BYTES)
+        self._large = LargeDescriptions(
+            pacer, lambda key: self._parse(key[0], self.stored(*key)), _memory_bytes
+        )
         self.drop_unused = self._large.drop_unused
-        self._large_owners: Cache[int, str] = Cache(100_000)
+        self._large_owners: Cache[Key, str] = Cache(100_000)
         self._groups: Cache[tuple[int, int], list[list[str]]] = Cache(200_000)
 
-    def get(self, root_id: int) -> Submission:
-        found = self._find(root_id)
+    def of(self, job: Job) -> Submission:
+        """With the job's own version of the program."""
+        return self.get(job.root_id, job.version)
+
+    def get(self, root_id: int, version: int = 1) -> Submission:
+        """A version never changes, and all of them have the same split, inputs and output names."""
+        found = self._find(root_id, version)
         while not isinstance(found, Submission):
-            parsing = self._large.load(root_id, found)
+            parsing = self._large.load((root_id, version), found)
             meter = present_meter()
             if (is_urgent() or (meter and not meter.may_wait)) and not parsing.done():
                 raise NotParsed(f"the JDL of job {root_id} is being read: try again")
             parsed = parsing.result()
-            found = self._find(root_id) if self._new_count(root_id, parsed) else parsed
+            found = self._find(root_id, version) if self._new_count(root_id, parsed) else parsed
         return found
 
-    def is_ready(self, root_id: int) -> bool:
+    def is_ready(self, root_id: int, version: int = 1) -> bool:
         """Whether `get` would end at once, with a result or an error. If not, it will be in time."""
+        if version > 1 and not self.is_ready(root_id):
+            return False
         try:
-            found = self._find(root_id)
+            found = self._find(root_id, version)
         except Unavailable:
             raise
         except Exception:
             return True
         if not isinstance(found, Submission) and self._large.has_room(found):
-            self._large.load(root_id, found)
+            self._large.load((root_id, version), found)
         return isinstance(found, Submission)
 
     def resized(self, root_id: int, count: int) -> Generator[None, None, jdl.Description]:
         """A split's description with so many subjobs. It yields until a large one's is ready."""
         description = self.get(root_id).description
-        if not (owner := self._large_owners.get(root_id)):
+        if not (owner := self._large_owners.get((root_id, 1))):
             return description.resized(count)
         resizing = self._large.run(owner, lambda: description.resized(count))
         while wait([resizing], _GLANCE_SECONDS).not_done:
             yield
         return resizing.result()
 
-    def _find(self, root_id: int) -> Submission | str:
+    def _find(self, root_id: int, version: int) -> Submission | str:
         """The submission or, if it would take long to have, its owner."""
-        known = self._cache.get(root_id)
-        if not known and (parsing := self._large.find(root_id)) and parsing.done():
+        known = self._cache.get(key := (root_id, version))
+        if not known and (parsing := self._large.find(key)) and parsing.done():
             if error := parsing.exception():
                 raise error.with_traceback(None)
             known = parsing.result()
         if known and not self._new_count(root_id, known):
             return known
-        if owner := self._large_owners.get(root_id):
+        if owner := self._large_owners.get(key):
             if known:
-                self._large.forget(root_id)
+                self._large.forget(key)
             return owner
-        stored = self.stored(root_id)
+        stored = self.stored(root_id, version)
         if len(stored.text) <= LARGE_CHARACTERS:
             with contextlib.suppress(TooManySteps), at_most(LARGE_STEPS):
                 return self._keep(root_id, self._parse(root_id, stored))
-        self._cache.drop(root_id)
-        return self._large_owners.put(root_id, self._rows(root_id, _JOB, job=root_id)[0].owner)
+        self._cache.drop(key)
+        return self._large_owners.put(key, self._rows(root_id, _JOB, job=root_id)[0].owner)
 
     def _new_count(self, root_id: int, submission: Submission) -> int | None:
         """Of a split by files, or a campaign that grows, whose count has been fixed since it was parsed."""
@@ -236,32 +265,31 @@ class Descriptions:
         is_uncounted = (description.kind == "files" or description.room) and not submission.stored.count
         return self._read(root_id, _GROUP_COUNT, int) if is_uncounted else None
 
-    def _parse(self, root_id: int, stored: Stored | None = None) -> Submission:
-        stored = stored or self.stored(root_id)
+    def _parse(self, root_id: int, stored: Stored) -> Submission:
         description = jdl.parse(stored.text, stored.file_name, stored.dialect, stored.edition)
         if count := self._new_count(root_id, Submission(stored, description)):
             stored = msgspec.structs.replace(stored, count=count)
         return Submission(stored, description.resized(stored.count) if stored.count else description)
 
-    def stored(self, root_id: int) -> Stored:
+    def stored(self, root_id: int, version: int = 1) -> Stored:
         """As it was submitted, and not parsed."""
-        stored = self._read(root_id, _JDL, Stored)
+        stored = self._read(root_id, _section_of(version), Stored)
         if not stored:
             raise LookupError(f"job {root_id} has no description")
         return stored
 
     def remember(self, job: Job, submission: Submission) -> None:
         if len(submission.stored.text) > LARGE_CHARACTERS or submission.description.parse_steps > LARGE_STEPS:
-            self._large.put(job.id, self._large_owners.put(job.id, job.owner), submission)
+            self._large.put((job.id, 1), self._large_owners.put((job.id, 1), job.owner), submission)
         else:
             self._keep(job.id, submission)
 
     def _keep(self, root_id: int, submission: Submission) -> Submission:
         weight = _memory_bytes(submission) // 8 + 20 * len(submission.stored.inputs) + _OVERHEAD
-        return self._cache.put(root_id, submission, weight)
+        return self._cache.put((root_id, submission.stored.version), submission, weight)
 
     def payload(self, job: Job) -> Payload:
-        submission = self.get(job.root_id)
+        submission = self.of(job)
         if submission.stored.remake:
             return submission.stored.remake.payload
         description = submission.description

@@ -7,11 +7,12 @@ from typing import NamedTuple
 import sqlalchemy as sa
 
 from dirac_wms.db.database import KEYS, LostRace, Transaction
-from dirac_wms.db.tables import progress
+from dirac_wms.db.tables import jobs, progress
 from dirac_wms.db.tables.archive_tables import departures
 from dirac_wms.services.jobdb.ledger import Ledger
 
 _GROUP_BUCKETS = 65536
+IS_LEAVING = departures.c.is_returning.is_(None)
 _SEALED = sa.select(departures.c.job_id).where(departures.c.job_id.in_(KEYS))
 _SUBJOBS = sa.select(progress.c.job_id, progress.c.first_id, progress.c.created).where(
     progress.c.job_id.in_(KEYS)
@@ -54,6 +55,14 @@ def next_members(started: Iterable[tuple[Family, int]], limit: int) -> list[tupl
 
 def sealed(tx: Transaction, root_ids: Iterable[int]) -> set[int]:
     return {row.job_id for row in tx.rows_in(_SEALED, list(set(root_ids)))}
+
+
+def brought_back(tx: Transaction, job_ids: Sequence[int]) -> set[int]:
+    """Those of these archived jobs that are in the Job DB again, or on their way there."""
+    found = {row.id for row in tx.rows_in(sa.select(jobs.c.id).where(jobs.c.id.in_(KEYS)), job_ids)}
+    for row in tx.rows(sa.select(*departures.c[Family._fields]).where(~IS_LEAVING)):
+        found.update(filter(Family(*row).subjobs.__contains__, job_ids))
+    return found
 
 
 def confirm_unsealed(ledger: Ledger, root_ids: Sequence[int]) -> None:

@@ -46,6 +46,8 @@ class Job:
     watching: bool = False
     updated_at: float = 0
     learned: str | None = None
+    version: int = 1  # of the program that its open or last attempt has, until the Optimizer takes it up
+    booked: int = 0
 
     @classmethod
     def from_row(cls, row: Any) -> "Job":
@@ -68,6 +70,11 @@ class Job:
     @learning.setter
     def learning(self, learning: Learned) -> None:
         self.learned = msgspec.json.encode(learning).decode()
+
+    @property
+    def has_lost_output(self) -> bool:
+        """Whether that of its last attempt was deleted before it came back from the archive."""
+        return bool(self.booked) and self.learning.deleted_output == self.attempts
 
     @property
     def root_id(self) -> int:

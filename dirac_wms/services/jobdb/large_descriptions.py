@@ -14,6 +14,8 @@ from dirac_wms.core.pacing import Pacer
 
 T = TypeVar("T")
 R = TypeVar("R")
+# The id of a submission, and a version of its program.
+Key = tuple[int, int]
 
 # An owner's room, by the estimates of `weigh`. It always holds one.
 ROOM_BYTES = 512 * MB
@@ -29,18 +31,18 @@ class _Entry(Generic[T]):
 
 
 class LargeDescriptions(Generic[T]):
-    """By the id of the submission. No owner's can displace another's."""
+    """No owner's can displace another's."""
 
-    def __init__(self, pacer: Pacer, parse: Callable[[int], T], weigh: Callable[[T], int]) -> None:
+    def __init__(self, pacer: Pacer, parse: Callable[[Key], T], weigh: Callable[[T], int]) -> None:
         self._pacer = pacer
         self._parse = parse
         self._weigh = weigh
         self._lock = threading.Lock()
-        self._entries: dict[int, _Entry[T]] = {}
+        self._entries: dict[Key, _Entry[T]] = {}
         self._threads = defaultdict[str, ThreadPoolExecutor](lambda: ThreadPoolExecutor(1, "parser"))
 
-    def find(self, root_id: int) -> Future[T] | None:
-        if entry := self._entries.get(root_id):
+    def find(self, key: Key) -> Future[T] | None:
+        if entry := self._entries.get(key):
             entry.used_at = time.monotonic()
         return entry.result if entry else None
 
@@ -50,11 +52,11 @@ class LargeDescriptions(Generic[T]):
         is_busy = any(not entry.result.done() for entry in own)
         return not is_busy and sum(entry.weight for entry in own if entry.used_at > since) <= ROOM_BYTES / 2
 
-    def load(self, root_id: int, owner: str) -> Future[T]:
+    def load(self, key: Key, owner: str) -> Future[T]:
         with self._lock:
-            if not (entry := self._entries.get(root_id)):
-                entry = self._entries[root_id] = _Entry(owner)
-                self._threads[owner].submit(self._load, root_id, entry)
+            if not (entry := self._entries.get(key)):
+                entry = self._entries[key] = _Entry(owner)
+                self._threads[owner].submit(self._load, key, entry)
         return entry.result
 
     def run(self, owner: str, work: Callable[[], R]) -> Future[R]:
@@ -67,42 +69,42 @@ class LargeDescriptions(Generic[T]):
         with self._lock:
             return self._threads[owner].submit(paced)
 
-    def put(self, root_id: int, owner: str, value: T) -> None:
-        entry = self._entries[root_id] = _Entry(owner, weight=self._weigh(value))
+    def put(self, key: Key, owner: str, value: T) -> None:
+        entry = self._entries[key] = _Entry(owner, weight=self._weigh(value))
         entry.result.set_result(value)
         self._make_room(entry)
 
-    def forget(self, root_id: int) -> None:
-        self._entries.pop(root_id, None)
+    def forget(self, key: Key) -> None:
+        self._entries.pop(key, None)
 
     def drop_unused(self) -> bool:
         """A duty of each server."""
-        for root_id, entry in self._entries.copy().items():
+        for key, entry in self._entries.copy().items():
             if entry.result.done() and entry.used_at < time.monotonic() - _UNUSED_SECONDS:
-                self.forget(root_id)
+                self.forget(key)
         return False
 
-    def _load(self, root_id: int, entry: _Entry[T]) -> None:
+    def _load(self, key: Key, entry: _Entry[T]) -> None:
         try:
             with self._pacer.charging(entry.owner, may_wait=True):
-                value = self._parse(root_id)
+                value = self._parse(key)
         except Exception as error:
             # Any other error would come again, so it is kept as the result.
             if isinstance(error, Unavailable):
-                self.forget(root_id)
+                self.forget(key)
             entry.result.set_exception(error)
         else:
             entry.weight, entry.used_at = self._weigh(value), time.monotonic()
             entry.result.set_result(value)
             self._make_room(entry)
 
-    def _of(self, owner: str) -> dict[int, _Entry[T]]:
-        return {root_id: entry for root_id, entry in self._entries.copy().items() if entry.owner == owner}
+    def _of(self, owner: str) -> dict[Key, _Entry[T]]:
+        return {key: entry for key, entry in self._entries.copy().items() if entry.owner == owner}
 
     def _make_room(self, newest: _Entry[T]) -> None:
         own = self._of(newest.owner)
         excess = sum(entry.weight for entry in own.values()) - ROOM_BYTES
-        for root_id, entry in sorted(own.items(), key=lambda item: item[1].used_at):
+        for key, entry in sorted(own.items(), key=lambda item: item[1].used_at):
             if excess > 0 and entry.weight and entry is not newest:
                 excess -= entry.weight
-                self.forget(root_id)
+                self.forget(key)

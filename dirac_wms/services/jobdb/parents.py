@@ -118,5 +118,10 @@ def _count(tx: Transaction, progress: Progress, steps: Sequence[Step]) -> None:
         if job.id == final_merge_id and sign > 0:
             progress.merged = state is State.OUTPUTREADY
             progress.merge_status = minor_status if progress.merged else None
+    if progress.versions:
+        results = progress.results_by_version
+        for step in (step for step in steps if step.state is State.OUTPUTREADY):
+            results[step.job.version - 1] += step.sign
+        progress.results_by_version = results
     if failed:
         count_causes(tx, progress, failed)

@@ -10,6 +10,7 @@ from dirac_wms.core.spec import Needs
 from dirac_wms.db.counters import counter_subquery
 from dirac_wms.db.database import Transaction
 from dirac_wms.db.tables.policy_tables import strikes
+from dirac_wms.services.jobdb.jobs import Job
 from dirac_wms.services.jobdb.queues import Queue
 from dirac_wms.services.jobdb.records import iso_time
 from dirac_wms.services.matching import trust
@@ -93,7 +94,7 @@ class Filter:
         self.evaluator = Evaluator(announce)
         # Queues that wait for a JDL to be parsed, or for their owner's share of time to expand large jobs.
         # By id, the owner and the submission.
-        self.paused: dict[int, tuple[str, int]] = {}
+        self.paused: dict[int, Job] = {}
         # Attributes of jobs that pilots' own policies read, and that are yet to be listed in the database.
         self.unlisted_names: set[str] = set()
         self.closed: dict[str, Closure] = {}

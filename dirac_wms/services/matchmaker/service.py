@@ -308,7 +308,7 @@ class MatchMaker:
                 lease = Lease(job, job.attempts, secrets.token_hex(16), queue)
                 answer.leases.append(lease)
                 row = (job.id, job.attempts, lease.secret, pilot_id, pilot_id, queue.id, queue.needs.cores)
-                rows.append((*row, False, tx.now, *_NOT_YET))
+                rows.append((*row, False, tx.now, job.version, *_NOT_YET))
         tx.insert_tuples(attempts, rows)
         share_state.catch_up.save(ledger)
 
@@ -346,7 +346,7 @@ class MatchMaker:
             isolate = offered is not None and self._filter.isolates(lease.queue, offered)
             with self._pacer.charging(job.owner) as meter:
                 try:
-                    if not self._descriptions.is_ready(job.root_id):
+                    if not self._descriptions.is_ready(job.root_id, job.version):
                         raise NotParsed(_UNPARSED)
                     assignments.append(made := assignment(lease, self._descriptions, offered, isolate))
                     pace(sum(len(made[part]) for part in ("arguments", "environment", "outputs", "inputs")))
@@ -357,7 +357,7 @@ class MatchMaker:
             if meter.steps > _COSTLY_STEPS:
                 steps[job.owner] += meter.steps
                 if self._pacer.delay(job.owner):
-                    self._filter.paused[lease.queue.id] = job.owner, job.root_id
+                    self._filter.paused[lease.queue.id] = job
         if unparsed:
             self._take_back(unparsed)
         return assignments
@@ -365,8 +365,8 @@ class MatchMaker:
     def resume_queues(self) -> bool | float:
         """A duty of each server."""
         paused = self._filter.paused
-        for queue_id, (owner, root_id) in paused.copy().items():
-            if not self._pacer.delay(owner) and self._descriptions.is_ready(root_id):
+        for queue_id, job in paused.copy().items():
+            if not self._pacer.delay(job.owner) and self._descriptions.is_ready(job.root_id, job.version):
                 del paused[queue_id]
                 self._db.notifier.publish(Notification(waiting=True))
         return PARSING_POLL_SECONDS if paused else False
@@ -381,7 +381,7 @@ class MatchMaker:
                     ledger.close_attempt(job, Outcome.RETURNED, _UNPARSED)
                     ledger.move(job, State.WAITING, _UNPARSED, Source.MATCH_MAKER)
 
-        self._filter.paused.update((lease.queue.id, (lease.job.owner, lease.job.root_id)) for lease in leases)
+        self._filter.paused.update((lease.queue.id, lease.job) for lease in leases)
         self._db.change(take_back)
 
     def _fail(self, lease: Lease, message: str) -> None:

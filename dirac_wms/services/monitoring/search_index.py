@@ -134,10 +134,7 @@ class Marker:
                 set_counter(tx, "marked", last)
 
         marked, last, changed = self._db.read(changes)
-        marks = [
-            {"block": block, "marks": "".join(Traits(*row[1:]).mark() for row in rows)}
-            for block, rows in self._by_block(_KINDS, {block for block, _ in changed})
-        ]
+        marks = [_marks(*found) for found in self._by_block(_KINDS, {block for block, _ in changed})]
         grown = {block for block, is_ready in changed if is_ready}
         labels = [_labels(block, rows) for block, rows in self._by_block(_LABELS, grown)]
         self._db.write(save)
@@ -173,6 +170,18 @@ class Marker:
             for row in self._db.read(partial(_rows_of, query, some)):
                 found[row[0]].append(row)
             yield from found.items()
+
+
+def mark_returned(tx: Transaction, job_ids: Iterable[int]) -> None:
+    """For jobs that have come back from the archive, whose history is old."""
+    counter(tx, "marked", lock=True)
+    for block in sorted({job_id >> BITS for job_id in job_ids}):
+        replace_rows(tx, job_blocks, [_marks(block, _rows_of(_KINDS, [block], tx))])
+        replace_rows(tx, block_labels, [_labels(block, _rows_of(_LABELS, [block], tx))])
+
+
+def _marks(block: int, rows: list[Any]) -> dict[str, Any]:
+    return {"block": block, "marks": "".join(Traits(*row[1:]).mark() for row in rows)}
 
 
 def _rows_of(query: sa.Executable, blocks: Iterable[int], tx: Transaction) -> list[Any]:

@@ -81,6 +81,10 @@ def shown_records(tx: Transaction, page: list[Job]) -> dict[int, JobRecord]:
     return records
 
 
+def _jobs(tx: Transaction, ids: list[int]) -> list[Job]:
+    return [Job.from_row(row) for row in tx.rows_in(SELECT_JOBS, ids)]
+
+
 class JobMonitoring:
     def __init__(self, reader: JobReader, forecaster: Forecaster) -> None:
         self._reader = reader
@@ -134,10 +138,15 @@ class JobMonitoring:
 
         def read(tx: Transaction, search: Search) -> list[JobRecord]:
             ids = search.nearest(limit, after, before)
-            found = sorted(map(Job.from_row, tx.rows_in(SELECT_JOBS, ids)), key=lambda job: -job.id)
+            found = sorted(_jobs(tx, ids), key=lambda job: -job.id)
             return list(shown_records(tx, found).values())
 
-        return self._searching(caller, filters, read)
+        records = self._searching(caller, filters, read)
+        if filters.archived and not filters.parent:
+            # The archive still has what they were before they were brought back.
+            now = self._reader.live(lambda tx: shown_records(tx, _jobs(tx, [r["JobID"] for r in records])))
+            return [record for record in records if now.get(record["JobID"], record).get("Archived")]
+        return records
 
     def counts(self, caller: Caller, filters: Filters) -> JobCounts:
         def read(tx: Transaction, search: Search) -> JobCounts:

@@ -11,7 +11,7 @@ import sqlalchemy as sa
 
 from dirac_wms.core.errors import BadInput, Conflict, NotPermitted, Unavailable
 from dirac_wms.core.pacing import Pacer
-from dirac_wms.core.progress import Intent
+from dirac_wms.core.progress import Intent, Mending
 from dirac_wms.core.spec import Needs
 from dirac_wms.core.states import State
 from dirac_wms.db.database import KEYS
@@ -42,6 +42,7 @@ _SEARCH_SHARE = 0.2
 # Of `pace`, for one unit of work.
 _STEPS = 20
 _GO = Finding(State.WAITING)
+_PARKED = Finding(State.READY, "Waiting until the results of the old version are all taken back")
 
 
 @dataclass(slots=True)
@@ -102,7 +103,7 @@ class Optimizer:
                     if work + meter.steps / _STEPS >= _BATCH / len(lines):
                         more = True
                         break
-                    if not self._descriptions.is_ready(job.root_id):
+                    if not self._descriptions.is_ready(job.root_id, job.version):
                         waits.append(PARSING_POLL_SECONDS)
                         continue
                     try:
@@ -196,7 +197,13 @@ def _decide(ledger: Ledger, cases: list[_Case], queue_ids: dict[QueueKey, int]) 
         if job.state is State.RESCHEDULED and parent and parent.intent is Intent.HOLD:
             ledger.move(job, State.HELD, parent.reason, Source.OPTIMIZER)
             continue
+        if parent and job.version != parent.version:
+            take_version(ledger, job, parent.version)
+            again = True
+            continue
         finding = examine(ledger.tx, job, case.wants) if case.wants else case.finding
+        if parent and parent.mending == Mending.STOPPING:
+            finding = _PARKED
         finding = _claim_outputs(ledger, job, case.outputs) or finding
         queue_id = queue_ids.get(case.queue_key(finding), 0) if finding else 0
         if case.retry_at and finding and finding.state is State.WAITING and not queue_id:
@@ -210,6 +217,16 @@ def _decide(ledger: Ledger, cases: list[_Case], queue_ids: dict[QueueKey, int]) 
     if pinned:
         input_versions.pin(ledger.tx, pinned, input_versions.present_version(ledger.tx))
     return again
+
+
+def take_version(ledger: Ledger, job: Job, version: int) -> None:
+    """For a job that is to run, and has no open attempt. The old program's failures don't count for it."""
+    if job.state is State.WAITING:
+        ledger.move(job, State.READY, f"Mended to version {version}", Source.OPTIMIZER)
+    job.version, job.failures, job.losses, job.interruptions = version, 0, 0, 0
+    if job.learning.is_superseded:
+        job.learning = replace(job.learning, is_superseded=False)
+    ledger.make_due(job, ledger.tx.now)
 
 
 def _claim_outputs(ledger: Ledger, job: Job, outputs: Batch | None) -> Finding | None:

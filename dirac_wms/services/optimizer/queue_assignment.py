@@ -66,7 +66,7 @@ class QueueAssigner:
 
     def needs(self, job: Job) -> Needs:
         """All but where its input data is. Raises BadInput if its own parameter makes its JDL wrong."""
-        submission, names = self._descriptions.get(job.root_id), self._match.rules.names
+        submission, names = self._descriptions.of(job), self._match.rules.names
         description, needs = submission.description, submission.needs(job, names)
         limit = description.max_running if job.parent_id else 0
         if names or limit or description.limit_growth:

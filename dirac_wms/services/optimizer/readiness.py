@@ -151,7 +151,7 @@ class Readiness:
 
     def wants(self, job: Job) -> Steps[Wants]:
         """Call it outside any transaction. It raises BadInput for a wrong name, or metadata that it lacks."""
-        submission = self._descriptions.get(job.root_id)
+        submission = self._descriptions.of(job)
         if is_independent(submission, job):
             return Wants()
         description, payload = submission.description, self._descriptions.payload(job)

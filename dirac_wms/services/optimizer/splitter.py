@@ -105,7 +105,7 @@ class Splitter:
             ]
 
         parent, seen = self._db.read(read)
-        submission = self._descriptions.get(parent_id)
+        submission = self._descriptions.get(parent_id, seen.version)
         check = self._checks.pop(parent_id, None)
         if seen.phase is Phase.CHECK:
             if not check or seen.intent is Intent.KILL:
@@ -162,7 +162,7 @@ class Splitter:
 
 def _basis(parent: Progress) -> object:
     """What a chunk was drafted from."""
-    return parent.created, parent.phase, parent.intent, parent.changes
+    return parent.created, parent.phase, parent.intent, parent.changes, parent.version, parent.mending
 
 
 def _draft(
@@ -183,6 +183,7 @@ def _draft(
         parent.max_failures,
         parent.max_losses,
         changes=seen.changes,
+        version=seen.version,
     )
     if position >= seen.leaves:
         job.kind, job.name = JobKind.MERGE.value, f"{parent.name[: NAME_CHARACTERS - 8]} (merge)".lstrip()
@@ -196,6 +197,7 @@ def _draft(
         if (
             seen.intent is Intent.RUN
             and seen.phase is not Phase.CUT_SHORT
+            and not seen.mending
             and is_independent(submission, job)
         ):
             return job, QueueKey(job.owner, job.owner_group, queue_assigner.needs(job))

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import sqlalchemy as sa
@@ -24,7 +24,7 @@ JOBS_A_READ = 200
 _ATTEMPTS = (
     sa.select(
         *attempts.c["job_id", "number", "queue_id", "cores", "matched_at", "started_at", "closed_at"],
-        attempts.c.outcome,
+        *attempts.c["outcome", "version"],
         *pilots.c["site", "ce", "shape"],
         sa.func.coalesce(attempts.c.node, pilots.c.node).label("node"),
         sa.func.coalesce(attempts.c.batch_id, pilots.c.batch_id).label("batch_id"),
@@ -53,7 +53,7 @@ _MAKERS = sa.select(lineage).where(lineage.c.name.in_(KEYS), lineage.c.direction
 class Run:
     """One attempt."""
 
-    job: Job
+    job: Job  # with the version that this attempt ran
     row: Any  # of `_ATTEMPTS`
     parent: Progress | None
     files: dict[str, Any] = field(default_factory=dict)  # rows of `_FILES`, by kind
@@ -153,6 +153,7 @@ def _read_jobs(tx: Transaction, ids: Sequence[int]) -> dict[int, tuple[Job, list
     runs, by_job = {}, defaultdict(list)
     for row in tx.rows_in(_ATTEMPTS, found):
         job = jobs[row.job_id]
+        job = job if job.version == row.version else replace(job, version=row.version)
         run = runs[job.id, row.number] = Run(job, row, parents.get(job.parent_id))
         by_job[job.id].append(run)
     for row in tx.rows_in(_FILES, found):

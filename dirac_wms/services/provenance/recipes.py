@@ -53,11 +53,11 @@ class Recipes:
         self._needs: dict[int, Needs | None] = {}
 
     def stored(self, run: Run) -> Stored:
-        return self._descriptions.get(run.job.root_id).stored
+        return self._descriptions.of(run.job).stored
 
     def of(self, run: Run) -> Recipe:
         job, descriptions = run.job, self._descriptions
-        submission, payload = descriptions.get(job.root_id), descriptions.payload(job)
+        submission, payload = descriptions.of(job), descriptions.payload(job)
         needs = self._matched_needs(run) or replace(submission.needs(job), cores=run.row.cores)
         queue = Queue(run.row.queue_id, job.owner, job.owner_group, needs)
         told = assignment(Lease(job, run.row.number, "", queue), descriptions, None)

@@ -134,7 +134,7 @@ def job_bytes(
     outputs = [(run, kind) for run in runs for kind, row in run.files.items() if row.sha256 == sha256]
     if outputs:
         file = availability.open_output(recipes.past, *outputs[-1])
-    elif sha256 in recipes.stored(runs[-1]).inputs.values():
+    elif any(sha256 in recipes.stored(run).inputs.values() for run in runs):
         file = availability.sandboxes.open(sha256)
     else:
         raise NotFound(f"job {job_id} has no file with the checksum {sha256[:64]}")

@@ -104,7 +104,8 @@ class JobReceiver:
 
     def copy(self, job: Job, request_id: str = "") -> int:
         """Submits an archived job again, for its owner and with what `modify` changed."""
-        stored, owner = self._descriptions.stored(job.id), Caller(Role.USER, job.owner, job.owner_group)
+        stored = self._descriptions.stored(job.id, job.version)
+        owner = Caller(Role.USER, job.owner, job.owner_group)
         accepted = self.submit(
             owner,
             stored.text,

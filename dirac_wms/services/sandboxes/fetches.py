@@ -23,10 +23,10 @@ from dirac_wms.services.jobdb.descriptions import Descriptions
 from dirac_wms.services.jobdb.jobs import Job
 from dirac_wms.services.jobdb.ledger import SELECT_JOBS, JobDb, Ledger
 from dirac_wms.services.jobdb.parents import load_progress
-from dirac_wms.services.jobdb.reader import JobReader, in_archive
+from dirac_wms.services.jobdb.reader import JobReader
 from dirac_wms.services.jobdb.records import iso_time
 from dirac_wms.services.jobdb.selection import Selection
-from dirac_wms.services.sandboxes.kept_output import expired
+from dirac_wms.services.sandboxes.kept_output import expired, without_output
 from dirac_wms.services.sandboxes.outputs import published
 
 log = logging.getLogger(__name__)
@@ -175,7 +175,7 @@ def _bits(kinds: Iterable[str]) -> int:
 
 def _outputs(tx: Transaction, page: list[Job]) -> dict[int, _Output]:
     """Of the jobs that have something to keep, or that stand for others."""
-    gone = expired(tx, page) if in_archive(tx) else set()
+    gone = without_output(tx, page)
     ended = [job for job in page if job.state in FINAL and not job.is_parent and job.id not in gone]
     parents = load_progress(tx, list({job.parent_id for job in ended if job.is_merge})).values()
     results = {parent.last_id: parent.job_id for parent in parents if parent.merged}

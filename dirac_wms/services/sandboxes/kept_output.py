@@ -11,7 +11,9 @@ from dirac_wms.db.provenance.tables import expiries, families, kept_output, kept
 from dirac_wms.db.tables import files, jobs
 from dirac_wms.db.tables.archive_tables import sandbox_usage
 from dirac_wms.services.jobdb.jobs import Job
-from dirac_wms.services.jobdb.ledger import JobDb, Ledger
+from dirac_wms.services.jobdb.ledger import SELECT_JOBS, JobDb, Ledger
+from dirac_wms.services.jobdb.parents import load_progress
+from dirac_wms.services.jobdb.reader import in_archive
 from dirac_wms.services.jobdb.rows import OfJobs
 
 
@@ -56,6 +58,23 @@ def expired(archive: Transaction, some: Sequence[Job]) -> set[int]:
     emptied = purged(archive, (job.root_id for job in some))
     singly = {row.job_id for row in archive.rows_in(_EXPIRED, [job.id for job in some])}
     return singly | {job.id for job in some if job.root_id in emptied}
+
+
+def without_output(tx: Transaction, some: Sequence[Job]) -> set[int]:
+    """As `expired`, for the functions that a JobReader is given."""
+    return expired(tx, some) if in_archive(tx) else {job.id for job in some if job.has_lost_output}
+
+
+def renew_expiries(archive: Transaction, job_ids: Sequence[int]) -> None:
+    """For jobs that have been copied again, and may have run since. Their output must not be counted yet."""
+    copied = [Job.from_row(row) for row in archive.rows_in(SELECT_JOBS, job_ids)]
+    gone = [job.id for job in copied if job.has_lost_output]
+    for parent in load_progress(archive, [job.id for job in copied if job.is_parent]).values():
+        # Its subjobs were copied first, or with it.
+        last = archive.row(SELECT_JOBS, keys=[parent.last_id]) if parent.merged else None
+        gone += [parent.job_id] if last and Job.from_row(last).has_lost_output else []
+    archive.change_in(expiries.delete().where(expiries.c.job_id.in_(KEYS)), job_ids)
+    archive.insert(expiries, [{"job_id": job_id} for job_id in gone])
 
 
 def mark_expired(archive: Transaction, job_ids: Sequence[int]) -> None:

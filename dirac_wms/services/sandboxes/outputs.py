@@ -23,7 +23,7 @@ from dirac_wms.services.jobdb.ledger import UPDATE_OPEN_ATTEMPTS, JobDb, Ledger
 from dirac_wms.services.jobdb.reader import JobReader, in_archive, next_page
 from dirac_wms.services.jobdb.records import Page
 from dirac_wms.services.jobdb.selection import Selection
-from dirac_wms.services.sandboxes.kept_output import expired, purged
+from dirac_wms.services.sandboxes.kept_output import purged, without_output
 from dirac_wms.storage.sandboxes import SandboxStore
 from dirac_wms.wire.messages import PEEK_BYTES
 
@@ -117,7 +117,7 @@ class Outputs:
         """A job whose output has expired has no files. If that is all there is to say, it is an error."""
 
         def read(tx: Transaction, page: list[Job]) -> dict[int, tuple[int, dict[str, Any]]]:
-            gone = expired(tx, page) if in_archive(tx) else set()
+            gone = without_output(tx, page)
             kept = [job for job in page if job.id not in gone]
             return {job.id: (0, {}) for job in kept} | published(tx, [j for j in kept if j.state in FINAL])
 
@@ -239,7 +239,7 @@ class Outputs:
 def _with_logs(tx: Transaction, job: Job) -> Job:
     if job.is_parent:
         raise BadInput(f"job {job.id} is a parent, which has no logs of its own: name one of its subjobs")
-    if in_archive(tx) and expired(tx, [job]):
+    if without_output(tx, [job]):
         raise _expired(job.id)
     return job
 

@@ -96,7 +96,7 @@ def assignment(
     lease: Lease, descriptions: Descriptions, resource: Resource | None, isolate: bool = False
 ) -> Assignment:
     job, needs = lease.job, lease.queue.needs
-    submission, payload = descriptions.get(job.root_id), descriptions.payload(job)
+    submission, payload = descriptions.of(job), descriptions.payload(job)
     environment = dict(payload.environment)
     if job.parent_id and not job.is_merge:
         environment["DIRAC_WMS_INDEX"] = str(submission.description.at(job.position)[1])

@@ -79,7 +79,7 @@ class Transfers:
 
     def open_input(self, claim: Claim, sha256: str) -> tuple[BinaryIO, int]:
         job = self._db.read(claim.verify_open)
-        inputs = job_inputs(self._descriptions.get(job.root_id), self._descriptions.payload(job))
+        inputs = job_inputs(self._descriptions.of(job), self._descriptions.payload(job))
         if not any(item["sha256"] == sha256 for item in inputs):
             raise NotPermitted(f"job {job.id} has no such input")
         size = self._store.size(sha256)

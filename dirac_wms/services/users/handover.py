@@ -109,6 +109,7 @@ class Handover:
         outcome = self._monitor.delete(Selection(operator, tuple(root_ids), (), ""))
         while self._db.read(lambda tx: sealed(tx, root_ids)):
             self._monitor.run_once()
+            self._monitor.unarchiver.run_once()
         reasons = {each["JobID"]: each["Reason"] for each in (*outcome["refused"], *outcome["postponed"])}
         return [
             {"JobID": row.id, "Reason": reasons.get(row.id, "it is yet to be archived")}

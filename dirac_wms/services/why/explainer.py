@@ -177,7 +177,7 @@ class Explainer:
 
     def _name_patterns(self, made: Cause, job: Job) -> None:
         """A job that waits for a pattern has listed only its folder."""
-        description = self._descriptions.get(job.root_id).description
+        description = self._descriptions.of(job).description
         if job.is_parent:
             written: Sequence[str] = description.file_split.input_data
         else:

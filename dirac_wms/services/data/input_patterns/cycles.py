@@ -87,7 +87,7 @@ class Cycles:
         job, parent = self._db.read(lambda tx: _find(tx, member))
         if not job:
             return []
-        submission = self._descriptions.get(job.root_id)
+        submission = self._descriptions.of(job)
         description = submission.description
         needed = self._db.read(lambda tx: tx.rows_in(SELECT_JOBS, description.depends_on))
         found = [Member(row.id, row.parent_id or row.id) for row in needed]
