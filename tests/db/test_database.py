@@ -52,7 +52,7 @@ def test_the_tables_that_are_written_as_tuples_have_their_columns_in_the_writers
     # The ledger writes the first, and the Match Maker the others. It fills the rest of an attempt with NULL.
     assert " ".join(tables.history.c.keys()) == "id job_id attempt state minor_status source time"
     assert " ".join(tables.attempts.c.keys()).startswith(
-        "job_id number secret pilot_id holder_id queue_id cores peek matched_at started_at "
+        "job_id number secret pilot_id holder_id queue_id cores peek matched_at version started_at "
     )
     assert " ".join(tables.results.c.keys()) == (
         "job_id number exit_code wall_seconds cpu_seconds memory_mb ending_signal"
