@@ -23,7 +23,8 @@ PROTOCOL = 1
 # needs a higher one. 1 added `places` and the limits on elapsed time.
 # 2 added merging by format, `steps`, `unpack`, `input_list`, `job_info` and variables in an executable.
 # 3 added checks of uploads, tokens for single files, and inputs that are known only by Adler-32.
-LEVEL = 3
+# 4 added checkpoints.
+LEVEL = 4
 
 SYNC_PATH = "/api/v1/sync"
 # GET: an archive that the attempt's assignment names. 404 when the store has lost it.
