@@ -219,20 +219,22 @@ class Client(DataCalls, SiteCalls):
             self._session, self._session.pages("listJobData", selection(ids, group)), folder
         )
 
-    def log(self, job: int, stream: Literal["stdout", "stderr"] = "stdout") -> bytes:
+    def log(self, job: int, stream: Literal["stdout", "stderr"] = "stdout", attempt: int = 0) -> bytes:
         """The last megabyte, while the job runs too. The listener is warned if there was more.
 
-        For a parent it is a failed subjob's, and the listener is told whose.
+        For a parent it is a failed subjob's, and the listener is told whose. `attempt` picks one by number.
         """
         try:
-            log = self._session.call("getJobLog", id=job, stream=stream)
+            log = self._session.call(
+                "getJobLog", id=job, stream=stream, **({"attempt": attempt} if attempt else {})
+            )
         except BadInput:
             (record,) = self.status(job)
             if "Subjobs" not in record:
                 raise
             subjob = failed_example(self, record)["JobID"]
             self._session.listener.warned(f"job {job} is a parent; this is its failed subjob {subjob}'s log")
-            return self.log(subjob, stream)
+            return self.log(subjob, stream, attempt)
         if not log["complete"]:
             self._session.listener.warned(f"this is only the end of job {job}'s log; its output has it all")
         return binascii.a2b_base64(log["data"])

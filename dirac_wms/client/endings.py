@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dirac_wms.client.client import Client
 from dirac_wms.client.events import Event, Subscription
 from dirac_wms.core.limits import SUBJOBS
-from dirac_wms.core.records import JobRecord
+from dirac_wms.core.records import JobRecord, shown_attempt
 from dirac_wms.core.states import FINAL, State
 
 
@@ -70,9 +70,10 @@ def _records(client: Client, events: Sequence[Event]) -> Iterator[JobRecord]:
     records = {record["JobID"]: record for record in client.status(ids)} if ids else {}
     for event in events:
         record = records[event["JobID"]].copy()
-        if (record["Status"], record["Attempts"]) != (event["Status"], event["Attempt"]):
+        if (record["Status"], shown_attempt(record)) != (event["Status"], event["Attempt"]):
             # It has been rescheduled since.
             record["Status"], record["MinorStatus"] = event["Status"], event["MinorStatus"]
             record["Attempts"], record["ExitCode"] = event["Attempt"], None
+            record.pop("Attempt", None)
         if not record.get("IsMerge"):
             yield record

@@ -65,6 +65,7 @@ class Keywords(Resources, total=False):
     depends_on: SupportsIndex | Iterable[SupportsIndex] | None
     parameters: Iterable[object] | None
     max_running: int | None
+    speculate: bool | None
     files_per_job: int | None
     bytes_per_job: _Size | None
     nb_events: int | None

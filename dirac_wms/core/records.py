@@ -49,6 +49,7 @@ class JobRecord(TypedDict):
     ApplicationStatus: str
     ExitCode: int | None
     Attempts: int
+    Attempt: NotRequired[int]  # the one that it shows, if a second attempt has a higher number
     ParentID: NotRequired[int]
     Index: NotRequired[int]
     IsMerge: NotRequired[bool]
@@ -134,3 +135,8 @@ def outdated_error(old: Mapping[str, int]) -> Conflict:
     more = f", and {len(old) - 1:,} more are" if len(old) > 1 else ""
     cause = why_outdated(*next(iter(old.items())))
     return Conflict(f"{cause}{more}. Reschedule that job, or wait for it", outdated=len(old))
+
+
+def shown_attempt(job: JobRecord) -> int:
+    """The number of the attempt that the job's status, output and logs are of."""
+    return job.get("Attempt", job["Attempts"])

@@ -25,7 +25,8 @@ class Outcome(StrEnum):
     RETURNED = "returned"  # handed back unstarted
     REFUSED = "refused"  # a CE in direct mode could not start it
     UNAVAILABLE = "unavailable"  # storage could not give its input or take its output, for now
-    STOPPED = "stopped"  # killed, held or modified on request
+    STOPPED = "stopped"  # killed, held or modified on request, or a second attempt that was taken back
+    OVERTAKEN = "overtaken"  # the other of two attempts finished first
 
 
 # The attempts whose output can be published: the pilot's own final report closed them.

@@ -43,8 +43,9 @@ class Needs:
     pilot_level: int = 0  # the lowest that heeds all of its assignment, as `wire.messages` numbers them
     # The server adds these. A CE must be close to one storage element of each set, to reach the input data.
     storage: tuple[tuple[str, ...], ...] = ()
-    parent_id: int = 0  # only with a limit
+    parent_id: int = 0  # only with one of the next two
     max_running: int = 0
+    speculates: bool = False
     limit_growth: int = 0  # 0 is the server's setting
     avoid: str = ""  # `site/host` of the node that failed it, which other nodes go before until `avoid_until`
     avoid_until: int = 0

@@ -43,6 +43,7 @@ class Description:
     not_before: int
     deadline: int
     holds_on_failures: bool
+    speculates: bool
     replaces_output: bool
     allows_partial_input: bool
     lifetime_seconds: int | None
@@ -85,6 +86,7 @@ class Description:
             not_before=setting(entries, "NotBefore", made.lacks_args) or 0,
             deadline=setting(entries, "Deadline", made.lacks_args) or 0,
             holds_on_failures=setting(entries, "HoldOnFailures", made.lacks_args) is not False,
+            speculates=bool(setting(entries, "Speculate", made.lacks_args)),
             replaces_output=bool(setting(entries, "ReplaceOutput", made.lacks_args)),
             allows_partial_input=bool(setting(entries, "AllowPartialInput", made.lacks_args)),
             lifetime_seconds=setting(entries, "Lifetime", made.lacks_args),

@@ -124,6 +124,7 @@ ATTRIBUTES = (
     Attribute("DependsOn", v.JOB_IDS, whole_submission=True),
     Attribute("MaxRunning", whole(0), "max_nodes_running max_running_nodes", whole_submission=True),
     Attribute("HoldOnFailures", v.BOOLEAN, whole_submission=True),
+    Attribute("Speculate", v.BOOLEAN, whole_submission=True, since=2),
     Attribute("Parameters", v.STRUCTURE, whole_submission=True),
     Attribute("ParameterStart", v.STRUCTURE, whole_submission=True),
     Attribute("ParameterStep", v.STRUCTURE, whole_submission=True),
@@ -181,7 +182,6 @@ ATTRIBUTES = (
     *_refused("InputDataCollection", "name the files or a pattern in InputData", "alien"),
     *_refused("InputBox InputDownload", "list the files in InputFile, each after LF:", "alien"),
     *_refused("MergeOutputDir", "use MergeOutputData, which goes to OutputPath", "alien"),
-    *_refused("Speculate", "no second attempt is started; `status` names stragglers", met=_NO, since=2),
     *_refused("OpenEnded", "a campaign takes no later files; submit another for them", met=_NO, since=2),
     *_refused(
         "CheckpointFiles CheckpointExitCode",

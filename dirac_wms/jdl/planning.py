@@ -16,6 +16,7 @@ from dirac_wms.jdl import (
     outputs,
     parameters,
     places,
+    speculation,
     spelling,
     splits,
     tree,
@@ -135,6 +136,7 @@ def plan(
     if "Nodes" not in entries:
         _check_executable(fields, start, "this job")
         places.check(fields)
+        speculation.check(entries, expansion.kind, [fields], lacks_args)
     is_split = expansion.kind not in ("job", "collection", "dag")
     of_subjobs = (source for key, source in fields.items() if key not in merging.ATTRIBUTES)
     advice.on_placeholders(of_subjobs, is_split, warnings)
@@ -197,6 +199,7 @@ def _with_nodes(
         _check_executable(all_fields[-1], member.place, f"the node {member.name}")
         places.check(all_fields[-1])
         inputs.check_list(all_fields[-1], warnings)
+    speculation.check(entries, base.expansion.kind, all_fields, base.lacks_args)
     edges = graph.edges(members, dependencies, references.index_of, budget)
     jobs = []
     subfolders = outputs.subfolders_of_nodes(

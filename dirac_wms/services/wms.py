@@ -70,6 +70,7 @@ from dirac_wms.services.scheduling.shares import Shares
 from dirac_wms.services.servers.membership import Membership
 from dirac_wms.services.servers.roles import Services
 from dirac_wms.services.servers.table_mender import mend_tables
+from dirac_wms.services.speculation.speculator import Speculator
 from dirac_wms.services.staging.stage_out import StageOut
 from dirac_wms.services.staging.tickets import Tickets
 from dirac_wms.services.staging.transfers import Transfers
@@ -136,6 +137,7 @@ class Wms:
             db, descriptions, queues, Readiness(db, descriptions, patterns), queue_assigner, lister, pacer
         )
         self.splitter = Splitter(db, descriptions, queues, queue_assigner, patterns, pacer)
+        self.speculator = Speculator(db, descriptions, queues, match, share_state, settings)
         self.match_maker = MatchMaker(
             db,
             descriptions,
@@ -146,6 +148,7 @@ class Wms:
             Preemption(queues, match, settings),
             AttemptReviewer(queues, match, settings),
             pacer,
+            self.speculator,
         )
         self.pilot_files = PilotFiles(db, self.tokens)
         self.pilot_logs = PilotLogs(db)
@@ -202,6 +205,7 @@ class Wms:
             Duty("queue assigner", queue_assigner.catch_up, poll),
             Duty("sibling limits", SiblingLimits(db, queue_assigner).run_once, poll),
             Duty("quarantine", self.quarantine.run_once, poll, lambda n: n.final and match.any_strikes),
+            self.speculator.duty,
             *self.live.duties,
             *self.pilot_files.duties,
             *self.pilot_logs.duties,

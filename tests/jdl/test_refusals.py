@@ -35,8 +35,6 @@ def job(text, **options):
         ('Packages = {"ROOT"}', "use Container"),
         ("WholeNodes = true", "NodeGroups"),
         ("HostNumber = 2", "NodeGroups"),
-        ("Parameters = 9; Speculate = true", "Speculate has no effect: no second attempt"),
-        ("Nodes = {[speculate = true]}", "no second attempt"),
         ('InputData = "/a/*"; FilesPerJob = 2; OpenEnded = true', "takes no later files"),
         ('CheckpointFiles = {"state.bin"}', "no checkpoint is kept"),
         ("CheckpointExitCode = 85", "no checkpoint is kept"),

@@ -155,15 +155,19 @@ class World:
         jobs = {job.id: job for job in self.rows(tables.jobs)}
         self._check_history(jobs)
         attempts = self.rows(tables.attempts)
-        assert Counter(a.job_id for a in attempts) == +Counter({j.id: j.attempts for j in jobs.values()})
+        assert Counter(a.job_id for a in attempts) == +Counter({j.id: last_attempt(j) for j in jobs.values()})
+        leased = [job for job in jobs.values() if job.state in LEASED and job.kind != "parent"]
+        doubled = [job for job in jobs.values() if job.second_attempt]
         assert {(a.job_id, a.number) for a in attempts if a.holder_id} == {
-            (job.id, job.attempts) for job in jobs.values() if job.state in LEASED and job.kind != "parent"
+            *((job.id, job.attempts) for job in leased),
+            *((job.id, job.numbered) for job in doubled),
         }
+        assert all(job in leased and job.numbered > job.attempts for job in doubled)
         for queue in self.rows(tables.queues):
             states = [job.state for job in jobs.values() if job.queue_id == queue.id]
             assert (queue.waiting, queue.active) == (
                 states.count("Waiting"),
-                sum(s in LEASED for s in states),
+                sum(job.queue_id == queue.id for job in leased + doubled),
             )
             assert queue.occupied == bool(states)
         for parent in self.rows(tables.progress):
@@ -194,6 +198,10 @@ class World:
                 assert row.state in MOVES[last[row.job_id]]
             last[row.job_id] = row.state
         assert last == {job.id: job.state for job in jobs.values()}
+
+
+def last_attempt(job):
+    return max(job.attempts, job.numbered or 0)
 
 
 def select(*ids, caller=OPERATOR, group=""):

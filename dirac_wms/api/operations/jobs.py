@@ -175,14 +175,16 @@ def get_job_jdl(c: Context, id: Id) -> str:
 
 
 @table.add(USERS, Effect.READS)
-async def get_job_log(c: Context, id: Id, stream: Literal["stdout", "stderr"] = "stdout") -> Log:
-    """The end of a job's standard output or error, while it runs too."""
+async def get_job_log(
+    c: Context, id: Id, stream: Literal["stdout", "stderr"] = "stdout", attempt: Id = 0
+) -> Log:
+    """The end of a job's standard output or error, while it runs too, or of one attempt's."""
     outputs = c.wms.outputs
-    if await asyncio.to_thread(outputs.ask_for_logs, c.caller, id):
+    if await asyncio.to_thread(outputs.ask_for_logs, c.caller, id, attempt):
         await c.watch.until(
-            lambda: outputs.logs_arrived(id), bool, lambda n: n.logs or n.final, _PEEK_SECONDS
+            lambda: outputs.logs_arrived(id, attempt), bool, lambda n: n.logs or n.final, _PEEK_SECONDS
         )
-    return await on_storage(outputs.log, c.caller, id, stream)
+    return await on_storage(outputs.log, c.caller, id, stream, attempt)
 
 
 @table.add(USERS, Effect.READS)

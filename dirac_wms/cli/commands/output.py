@@ -9,7 +9,7 @@ from dirac_wms.cli.command_line import CommandLine, selected_ids
 from dirac_wms.cli.display.progress import connect
 from dirac_wms.cli.display.text import complain, note, plural, print_json, print_verbatim, printable, warn
 from dirac_wms.cli.exit_codes import OK, REFUSED
-from dirac_wms.cli.values import one_id
+from dirac_wms.cli.values import count, one_id
 from dirac_wms.client import Client, JobOutput, JobRecord
 from dirac_wms.client.failures import failed_example, failure_lines
 from dirac_wms.core.states import FINAL
@@ -47,7 +47,11 @@ def logs(line: CommandLine) -> int:
     )
     line.add_argument("id", type=one_id, metavar="ID", help="a job's id")
     line.add_argument("--stderr", action="store_true", help="print its standard error instead")
-    line.add_argument("-f", "--follow", action="store_true", help="go on printing until the job ends")
+    either = line.add_mutually_exclusive_group()
+    either.add_argument("-f", "--follow", action="store_true", help="go on printing until the job ends")
+    either.add_argument(
+        "--attempt", type=count, default=0, metavar="N", help="print this attempt's, such as a second one's"
+    )
     line.add_json()
     args = line.parse()
     stream: Literal["stdout", "stderr"] = "stderr" if args.stderr else "stdout"
@@ -63,9 +67,9 @@ def logs(line: CommandLine) -> int:
 
             print_as_it_comes(client, job, stream, args.json)
         elif args.json:
-            print_json({"JobID": job, "Text": client.log(job, stream).decode(errors="replace")})
+            print_json({"JobID": job, "Text": client.log(job, stream, args.attempt).decode(errors="replace")})
         else:
-            print_verbatim(client.log(job, stream))
+            print_verbatim(client.log(job, stream, args.attempt))
     if parent:
         sys.stdout.flush()
         note("\n".join(["", *failure_lines(parent), _how_to_go_on(parent, job)]))

@@ -79,7 +79,7 @@ jobs = table(
     column("application_status", TEXT),
     column("site", NAME),
     optional("exit_code", INT),
-    column("attempts", INT),
+    column("attempts", INT),  # the number of the attempt that its state follows, and whose result stands
     column("failures", INT),
     column("losses", INT),
     column("interruptions", INT),
@@ -91,6 +91,8 @@ jobs = table(
     optional("learned", TEXT),  # what earlier attempts and siblings have shown about it, as JSON
     column("version", INT),  # of the program, which `mend` raises. A parent has the newest.
     column("booked", INT),  # how many of its attempts accounting has in the Provenance DB already
+    optional("second_attempt", TEXT),  # while two are open, the later one, as JSON
+    optional("numbered", INT),  # of the last second attempt that it was given
     sa.Index("jobs_by_state", "state", "queue_id", "id"),
     sa.Index("jobs_by_parent", "parent_id", "id"),
     sa.Index("jobs_by_owner", "parent_id", "owner", "id"),
@@ -222,6 +224,7 @@ attempts = table(
     optional("node", TEXT),
     optional("orders", TEXT),  # what its owner wants of the running payload, as JSON
     optional("parameters", TEXT),  # those that the payload set, as JSON
+    optional("speculative", FLAG),  # it began beside another
     sa.Index("attempts_by_holder", "holder_id"),
 )
 

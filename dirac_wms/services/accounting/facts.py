@@ -56,7 +56,8 @@ def attempt_facts(now: float, which: sa.ColumnElement[bool]) -> sa.Subquery:
     core_seconds = attempts.c.cores * _larger(_if(measured, results.c.wall_seconds, ended - heard), 0)
     queued = sa.select(sa.func.max(history.c.time)).where(
         history.c.job_id == attempts.c.job_id,
-        history.c.attempt == attempts.c.number - 1,
+        history.c.attempt < attempts.c.number,
+        attempts.c.speculative.is_(None),
         history.c.state == State.WAITING.value,
     )
     went_wrong = attempts.c.outcome != Outcome.SUCCEEDED.value

@@ -50,7 +50,7 @@ _VERSIONS = (
 _HOLDERS = (
     sa.select(attempts.c.holder_id)
     .distinct()
-    .join(jobs, sa.and_(jobs.c.id == attempts.c.job_id, jobs.c.attempts == attempts.c.number))
+    .join(jobs, jobs.c.id == attempts.c.job_id)
     .where(jobs.c.state.in_(sorted(state.value for state in LEASED)), attempts.c.holder_id.is_not(None))
     .where(jobs.c.owner == sa.bindparam("owner"))
 )

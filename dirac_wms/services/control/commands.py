@@ -16,6 +16,7 @@ from dirac_wms.services.jobdb.ledger import Ledger, Source
 from dirac_wms.services.jobdb.merges import reset_merges_above
 from dirac_wms.services.jobdb.parents import load_progress
 from dirac_wms.services.jobdb.payload_commands import Wanted, edit_orders
+from dirac_wms.services.jobdb.second_attempts import switch_second
 from dirac_wms.services.optimizer.dependency_checker import check_again
 from dirac_wms.wire.shared import WOULD_REPEAT
 
@@ -209,6 +210,7 @@ class _Switch(Command):
     target: State
 
     def apply(self, ledger: Ledger, job: Job) -> None:
+        switch_second(ledger, job, self.target, self.reason, self.source)
         ledger.move(job, self.target, self.reason, self.source)
 
     def edit_parent(self, parent: Progress) -> None:

@@ -103,6 +103,17 @@ def read_sample(tx: Transaction, parent: Progress) -> Sample:
     return Sample(succeeded, running, len(running) == count, ended, max(parent.leaves - ended - count, 0))
 
 
+def read_latest(tx: Transaction, parent: Progress, most: int) -> tuple[list[Run], list[Run]]:
+    """So many of the last subjobs that have succeeded, and of the first that run."""
+    span = {"first": parent.first_id, "last": parent.first_id + parent.leaves - 1}
+    running = tx.rows(_RUNNING_OF_FEW if parent.leaves <= _FEW else _FIRST_RUNNING, limit=most, **span)
+    succeeded = tx.rows(_LAST_SUCCEEDED.limit(most), **span)
+    return (
+        _runs(tx, [row.id for row in succeeded], [State.OUTPUTREADY]),
+        _runs(tx, [row.id for row in running], _RUNNING),
+    )
+
+
 def _succeeded(tx: Transaction, span: dict[str, int], count: int) -> list[Run]:
     ids, states = [row.id for row in tx.rows(_LAST_SUCCEEDED, **span)], [State.OUTPUTREADY]
     if len(ids) < SAMPLED:
@@ -143,7 +154,7 @@ def _runs(tx: Transaction, ids: Sequence[int], states: Sequence[State]) -> list[
         seconds = (closed_at or tx.now) - started_at - _suspended_seconds(steps[job_id], started_at)
         # A start may be reported as late as the end. The pilot's own figure leaves out storing the output.
         seconds = max(seconds, wall_seconds or 0.0)
-        runs.append(Run(job_id, seconds, started_at, place=(pilot_id, _host(node))))
+        runs.append(Run(job_id, seconds, started_at, place=(pilot_id, host_of(node))))
     return runs
 
 
@@ -161,9 +172,9 @@ def read_places(tx: Transaction, ids: Sequence[int]) -> dict[int, tuple[str, str
     for row in tx.rows_in(_PLACES, ids):
         # In direct mode the pilot is the agent, whose node says nothing of the job's.
         text = row.node or (None if row.lease_seconds else row.pilot_node)
-        places[row.id] = row.site, _host(text)
+        places[row.id] = row.site, host_of(text)
     return places
 
 
-def _host(node: str | None) -> str:
+def host_of(node: str | None) -> str:
     return msgspec.json.decode(node, type=Node)["host"] if node else ""

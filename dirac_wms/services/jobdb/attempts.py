@@ -22,6 +22,7 @@ from dirac_wms.db.tables import attempts
 from dirac_wms.services.common.settings import ServerSettings
 from dirac_wms.services.jobdb.jobs import Job
 from dirac_wms.services.jobdb.ledger import Ledger, Source
+from dirac_wms.services.jobdb.second_attempts import end_one_of_two, is_second, state_of
 
 OPEN_ATTEMPTS = sa.select(
     attempts.c.holder_id,
@@ -36,7 +37,7 @@ OPEN_ATTEMPTS = sa.select(
 
 def is_open(job: Job, number: int) -> bool:
     """Whether this attempt's reports still count. The job must be locked."""
-    return job.attempts == number and job.state in LEASED
+    return job.state in LEASED and (job.attempts == number or is_second(job, number))
 
 
 def end_attempt(
@@ -48,7 +49,7 @@ def end_attempt(
     settings: ServerSettings,
     pause_seconds: float = 0.0,
 ) -> None:
-    """`pause_seconds` is that of the CE which refused the job."""
+    """It ends a second attempt too. `pause_seconds` is that of the CE which refused the job."""
     ledger.close_attempt(job, outcome, message)
     if outcome is Outcome.EVICTED:
         job.learning = replace(job.learning, vacated_at=ledger.tx.now)
@@ -71,14 +72,28 @@ def end_attempt(
         ledger.make_due(job, ledger.tx.now + wait)
 
 
+def interrupt_attempt(
+    ledger: Ledger,
+    job: Job,
+    number: int,
+    outcome: Outcome,
+    message: str,
+    source: Source,
+    settings: ServerSettings,
+) -> None:
+    """Ends just this open attempt. If the job has another, that goes on."""
+    if not end_one_of_two(ledger, job, number, outcome, message, source):
+        end_attempt(ledger, job, outcome, message, source, settings)
+
+
 def lose_attempts(
     ledger: Ledger, held: Iterable[tuple[Job, int]], message: str, source: Source, settings: ServerSettings
 ) -> None:
     """For a pilot that is gone. Only an attempt that had started spends the job's budget."""
     for job, number in held:
         if is_open(job, number):
-            outcome = Outcome.ABANDONED if job.state is State.QUEUED else Outcome.LOST
-            end_attempt(ledger, job, outcome, message, source, settings)
+            outcome = Outcome.ABANDONED if state_of(job, number) is State.QUEUED else Outcome.LOST
+            interrupt_attempt(ledger, job, number, outcome, message, source, settings)
 
 
 def note_size(job: Job, memory_mb: float) -> None:

@@ -14,6 +14,16 @@ _NOTHING = Learned()
 _STATES = {state.value: state for state in State}
 
 
+@dataclass(frozen=True, slots=True)
+class Second:
+    """An open attempt beside the one that its job's row shows. It has what that row has of the first."""
+
+    number: int
+    site: str
+    state: State
+    application_status: str = ""
+
+
 @dataclass(slots=True)
 class Job:
     """The fields are the table's columns, in order. Those from `state` on can change."""
@@ -48,6 +58,8 @@ class Job:
     learned: str | None = None
     version: int = 1  # of the program that its open or last attempt has, until the Optimizer takes it up
     booked: int = 0
+    second_attempt: str | None = None
+    numbered: int | None = None
 
     @classmethod
     def from_row(cls, row: Any) -> "Job":
@@ -77,6 +89,19 @@ class Job:
         return bool(self.booked) and self.learning.deleted_output == self.attempts
 
     @property
+    def second(self) -> Second | None:
+        return decode_second(self.second_attempt)
+
+    @second.setter
+    def second(self, second: Second | None) -> None:
+        self.second_attempt = msgspec.json.encode(second).decode() if second else None
+
+    @property
+    def last_attempt(self) -> int:
+        """The highest number. It is above `attempts` while a second attempt runs, and after one has lost."""
+        return max(self.attempts, self.numbered) if self.numbered else self.attempts
+
+    @property
     def root_id(self) -> int:
         """The submission that this job came from, which holds its description."""
         return self.parent_id or self.id
@@ -92,6 +117,10 @@ changeable_values = attrgetter(*_PLAIN[-len(CHANGEABLE) :])
 
 def decode_learned(text: str | None) -> Learned:
     return msgspec.json.decode(text, type=Learned) if text else _NOTHING
+
+
+def decode_second(text: str | None) -> Second | None:
+    return msgspec.json.decode(text, type=Second) if text else None
 
 
 def decode_changes(text: str) -> dict[str, str]:

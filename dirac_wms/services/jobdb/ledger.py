@@ -19,7 +19,7 @@ from dirac_wms.services.common.lease_grace import LeaseGrace
 from dirac_wms.services.common.metrics import Meters
 from dirac_wms.services.common.notifications import Notification, Notifier
 from dirac_wms.services.jobdb.counts import Bookkeeper, Movement, site_of
-from dirac_wms.services.jobdb.jobs import CHANGEABLE, Job, as_row, changeable_values
+from dirac_wms.services.jobdb.jobs import CHANGEABLE, Job, as_row, changeable_values, decode_second
 from dirac_wms.services.jobdb.parents import Step, load_progress, progress_row, roll_up, save_progress
 
 T = TypeVar("T")
@@ -27,7 +27,7 @@ T = TypeVar("T")
 _FEW = 4
 _LONG = frozenset({"changes", "learned"})
 _IN_A_QUEUE = LEASED | {State.WAITING}
-_SITE, _FIRST_CHANGEABLE = (jobs.c.keys().index(name) for name in ("site", CHANGEABLE[0]))
+_SITE, _SECOND, _FIRST_CHANGEABLE = map(jobs.c.keys().index, ("site", "second_attempt", CHANGEABLE[0]))
 
 SELECT_JOBS = sa.select(jobs).where(jobs.c.id.in_(KEYS)).with_hint(jobs, FORCE_PRIMARY, "mysql")
 _LOCK_JOBS = SELECT_JOBS.order_by(jobs.c.id).with_for_update()
@@ -40,6 +40,8 @@ _UPDATE_JOBS = (
 _OPEN = sa.and_(attempts.c.job_id.in_(KEYS), attempts.c.closed_at.is_(None))
 UPDATE_OPEN_ATTEMPTS = attempts.update().where(_OPEN).with_hint(FORCE_PRIMARY, dialect_name="mysql")
 _HOLDERS = sa.select(attempts.c.holder_id).where(_OPEN)
+UPDATE_OPEN_ATTEMPT = UPDATE_OPEN_ATTEMPTS.where(attempts.c.number == sa.bindparam("attempt"))
+_HOLDER = _HOLDERS.where(attempts.c.number == sa.bindparam("attempt"))
 _MORE_WAITING, _MORE_ACTIVE = (
     queues.c.waiting + sa.bindparam("more"),
     queues.c.active + sa.bindparam("busier"),
@@ -102,6 +104,9 @@ class Ledger:
         self._history: list[tuple[int, int, str, str, str]] = []
         self._started: list[int] = []
         self.closed: dict[tuple[Outcome, str], list[int]] = defaultdict(list)
+        # Of jobs with two open attempts, so by number.
+        self._started_seconds: list[tuple[int, int]] = []
+        self._closed_of_two: list[tuple[int, int, Outcome, str]] = []
         self._started_parents: set[int] = set()
         self._parent_edits: dict[int, list[Callable[[Progress], None]]] = defaultdict(list)
 
@@ -137,6 +142,8 @@ class Ledger:
         """Set `queue_id` before a move to Waiting, and `due_at` with `make_due` after any move."""
         if state not in MOVES[job.state]:
             raise ValueError(f"job {job.id} can't go from {job.state} to {state}")
+        if job.second_attempt and state not in LEASED:
+            raise ValueError(f"job {job.id} can't go to {state} while its second attempt is open")
         if job.state is State.FAILED and job.learning.error:
             job.learning = replace(job.learning, error=None)
         job.state, job.due_at = state, None
@@ -153,10 +160,10 @@ class Ledger:
         job.minor_status = minor_status
         self.remark(job, minor_status, source)
 
-    def remark(self, job: Job, text: str, source: Source) -> None:
+    def remark(self, job: Job, text: str, source: Source, attempt: int = 0) -> None:
         """Saves the job and adds to its history. Its MinorStatus still says why it is in its state."""
         self.save(job)
-        self._history.append((job.id, job.attempts, job.state._value_, text, source._value_))
+        self._history.append((job.id, attempt or job.attempts, job.state._value_, text, source._value_))
 
     def save(self, job: Job) -> None:
         job.updated_at = self.tx.now
@@ -195,7 +202,17 @@ class Ledger:
     def start_attempt(self, job: Job) -> None:
         self._started.append(job.id)
 
+    def start_second(self, job: Job, number: int) -> None:
+        self._started_seconds.append((job.id, number))
+
+    def close_one_of_two(self, job: Job, number: int, outcome: Outcome, message: str) -> None:
+        self._closed_of_two.append((job.id, number, outcome, message))
+
     def close_attempt(self, job: Job, outcome: Outcome, message: str) -> None:
+        """And its second attempt, if it has one."""
+        if job.second_attempt and (second := job.second):
+            self.close_one_of_two(job, second.number, outcome, message)
+            job.second = None
         self.closed[outcome, message].append(job.id)
 
     def edit_parent(self, parent_id: int, edit: Callable[[Progress], None]) -> None:
@@ -222,6 +239,11 @@ class Ledger:
                 moved.leased[queue_id, site_of(job.site if step > 0 else self._rows[job.id][_SITE])] += step
                 if state is not State.QUEUED:
                     moved.running[queue_id] += step
+                if text := job.second_attempt if step > 0 else self._rows[job.id][_SECOND]:
+                    second = decode_second(text)
+                    assert second
+                    moved.leased[queue_id, site_of(second.site)] += step
+                    moved.running[queue_id] += step * (second.state is not State.QUEUED)
         return moved
 
     def flush(self) -> None:
@@ -271,14 +293,27 @@ class Ledger:
 
     def _write_attempts(self) -> None:
         tx = self.tx
+        # These come first, and leave each job one open attempt for the statements below.
+        for job_id, number in self._started_seconds:
+            tx.change_in(UPDATE_OPEN_ATTEMPT, [job_id], attempt=number, started_at=tx.now)
+        for job_id, number, outcome, message in self._closed_of_two:
+            self.notification.pilots.update(row[0] for row in tx.rows(_HOLDER, keys=[job_id], attempt=number))
+            if not tx.change_in(
+                UPDATE_OPEN_ATTEMPT, [job_id], attempt=number, **self._closing(outcome, message)
+            ):
+                raise LostRace
         if self._started:
             tx.change_in(UPDATE_OPEN_ATTEMPTS, self._started, started_at=tx.now)
         for (outcome, message), ids in self.closed.items():
             if outcome is Outcome.STOPPED:
                 self.notification.pilots.update(row.holder_id for row in tx.rows_in(_HOLDERS, ids))
-            values = {"holder_id": None, "closed_at": tx.now, "outcome": outcome.value, "message": message}
-            if tx.change_in(UPDATE_OPEN_ATTEMPTS, ids, **values) != len(ids):
+            if tx.change_in(UPDATE_OPEN_ATTEMPTS, ids, **self._closing(outcome, message)) != len(ids):
                 raise LostRace
+        for job_id, _, outcome, message in self._closed_of_two:
+            self.closed[outcome, message].append(job_id)  # for the meters
+
+    def _closing(self, outcome: Outcome, message: str) -> dict[str, Any]:
+        return {"holder_id": None, "closed_at": self.tx.now, "outcome": outcome.value, "message": message}
 
     def _steps(self) -> Iterable[Step]:
         for job in self._changed.values():

@@ -8,10 +8,10 @@ import sqlalchemy as sa
 
 from dirac_wms.db.database import KEYS
 from dirac_wms.db.tables import attempts
-from dirac_wms.services.jobdb.ledger import UPDATE_OPEN_ATTEMPTS, Ledger
+from dirac_wms.services.jobdb.ledger import UPDATE_OPEN_ATTEMPT, Ledger
 from dirac_wms.wire.live import Window
 
-_OPEN = sa.select(attempts.c.job_id, attempts.c.holder_id, attempts.c.orders).where(
+_OPEN = sa.select(*attempts.c["job_id", "number", "holder_id", "orders"]).where(
     attempts.c.job_id.in_(KEYS), attempts.c.closed_at.is_(None)
 )
 
@@ -28,14 +28,16 @@ def wanted(orders: str | None) -> Wanted:
     return _DECODER.decode(orders) if orders else Wanted()
 
 
-def edit_orders(ledger: Ledger, job_ids: Sequence[int], edit: Callable[[Wanted], None]) -> None:
-    """Changes the commands for these locked jobs' open attempts, and tells their pilots."""
-    alike: dict[str | None, list[int]] = defaultdict(list)
+def edit_orders(
+    ledger: Ledger, job_ids: Sequence[int], edit: Callable[[Wanted], None], number: int = 0
+) -> None:
+    """Changes the commands for these locked jobs' open attempts, or for one, and tells their pilots."""
+    alike: dict[tuple[int, str | None], list[int]] = defaultdict(list)
     for row in ledger.tx.rows_in(_OPEN, job_ids):
         edit(orders := wanted(row.orders))
         text = None if orders == Wanted() else msgspec.json.encode(orders).decode()
-        if text != row.orders:
-            alike[text].append(row.job_id)
+        if text != row.orders and number in (0, row.number):
+            alike[row.number, text].append(row.job_id)
             ledger.notification.pilots.add(row.holder_id)
-    for text, ids in alike.items():
-        ledger.tx.change_in(UPDATE_OPEN_ATTEMPTS, ids, orders=text)
+    for (attempt, text), ids in alike.items():
+        ledger.tx.change_in(UPDATE_OPEN_ATTEMPT, ids, attempt=attempt, orders=text)

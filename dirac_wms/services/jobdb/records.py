@@ -12,6 +12,7 @@ from dirac_wms.db.database import Transaction
 from dirac_wms.services.jobdb.causes import main_causes, main_failures
 from dirac_wms.services.jobdb.jobs import Job
 from dirac_wms.services.jobdb.parents import load_progress
+from dirac_wms.services.jobdb.second_attempts import shown_status
 
 T = TypeVar("T")
 
@@ -42,8 +43,10 @@ def own_record(job: Job) -> JobRecord:
         "MinorStatus": job.minor_status,
         "ApplicationStatus": job.application_status,
         "ExitCode": job.exit_code,
-        "Attempts": job.attempts,
+        "Attempts": job.last_attempt,
     }
+    if job.last_attempt != job.attempts:
+        record["Attempt"], record["MinorStatus"] = job.attempts, shown_status(job)
     if job.parent_id:
         record["ParentID"], record["Index"] = job.parent_id, job.position
     if job.is_merge:

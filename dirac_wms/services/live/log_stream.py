@@ -83,7 +83,7 @@ def keep_open(ledger: Ledger, job_id: int, number: int, stream: Stream, offset: 
     tx.insert(
         log_windows, log_windows_rows, job_id=job_id, number=number, stream=stream, expires_at=expires_at
     )
-    edit_orders(ledger, [job_id], lambda orders: orders.windows.extend(new))
+    edit_orders(ledger, [job_id], lambda orders: orders.windows.extend(new), number)
 
 
 def fill(ledger: Ledger, job_id: int, number: int, window_id: int, offset: int, data: bytes) -> None:

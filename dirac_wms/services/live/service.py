@@ -1,6 +1,7 @@
 """The server's side of the live view: stores a pilot's status updates, and works out its commands."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, Protocol
 
@@ -16,6 +17,7 @@ from dirac_wms.services.jobdb.descriptions import Descriptions, NotParsed
 from dirac_wms.services.jobdb.jobs import Job
 from dirac_wms.services.jobdb.ledger import SELECT_JOBS, JobDb, Ledger
 from dirac_wms.services.jobdb.payload_commands import wanted
+from dirac_wms.services.jobdb.second_attempts import is_second
 from dirac_wms.services.live import log_stream
 from dirac_wms.services.live.rendezvous import Barriers, forget_archived
 from dirac_wms.services.live.updates import CheckedWord
@@ -122,6 +124,9 @@ def _take_in(ledger: Ledger, word: CheckedWord, locked: Mapping[int, Job]) -> No
         if job.attempts == word.id[1] and job.application_status != word.status:
             job.application_status = word.status
             ledger.save(job)
+        elif (second := job.second) and second.number == word.id[1]:
+            job.second = replace(second, application_status=word.status)
+            ledger.save(job)
 
 
 def _meet(
@@ -130,6 +135,8 @@ def _meet(
     """As many answers as a reply has room for. The rest are asked for again."""
     unlocked = [word.id[0] for word in words if word.id[0] not in locked]
     jobs = {**locked, **{row.id: Job.from_row(row) for row in ledger.tx.rows_in(SELECT_JOBS, unlocked)}}
+    # Its job is at a barrier only once. A second attempt waits there, and asks again if it takes over.
+    words = [word for word in words if not is_second(jobs[word.id[0]], word.id[1])]
     barriers, room = Barriers(ledger), CALL_BYTES
     answers = {word.id: barriers.check_in(jobs[word.id[0]], word.id[1], word.check_ins) for word in words}
     for word in words:

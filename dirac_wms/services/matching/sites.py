@@ -16,7 +16,7 @@ from dirac_wms.core.settings import unknown_name
 from dirac_wms.db.database import Transaction, chunks
 from dirac_wms.db.tables import attempts, ces, pilots, sites
 from dirac_wms.services.common.settings import ServerSettings
-from dirac_wms.services.jobdb.attempts import OPEN_ATTEMPTS, end_attempt, is_open
+from dirac_wms.services.jobdb.attempts import OPEN_ATTEMPTS, interrupt_attempt, is_open
 from dirac_wms.services.jobdb.ledger import JobDb, Ledger, Source
 from dirac_wms.services.jobdb.records import iso_time
 from dirac_wms.services.matching.resources import CeShape, PilotState, Resource, resource
@@ -236,7 +236,9 @@ class Sites:
             locked = ledger.lock(row.job_id for row in held)
             for row in held:
                 if is_open(job := locked[row.job_id], row.number):
-                    end_attempt(ledger, job, Outcome.EVICTED, message, Source.OPERATOR, self._settings)
+                    interrupt_attempt(
+                        ledger, job, row.number, Outcome.EVICTED, message, Source.OPERATOR, self._settings
+                    )
             ledger.notification.pilots.update(pilot_ids)
 
         self._db.change(evict)

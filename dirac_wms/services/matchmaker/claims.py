@@ -90,7 +90,7 @@ def read_holdings(tx: Transaction, calls: Sequence[Call]) -> dict[int, Holding]:
         opened = set(zip(numbers, numbers, strict=True))
         quiet = found[pilot_id].quiet = {key for key in opened & call.holding if key[0] not in named}
         wanted += (job_id for job_id, _ in opened - quiet)
-    rows = [row for row in tx.rows_in(_OF_JOBS, sorted(wanted)) if row[0] in found]
+    rows = [row for row in tx.rows_in(_OF_JOBS, sorted(set(wanted))) if row[0] in found]
     rows += tx.rows_in(OPEN_ATTEMPTS, list({call.pilot_id for call in calls} - found.keys()))
     for row in rows:
         found[row[0]].rows.append(row)

@@ -7,10 +7,11 @@ from weakref import WeakKeyDictionary
 from dirac_wms.core.retry import Outcome
 from dirac_wms.core.states import State
 from dirac_wms.services.common.settings import ServerSettings
-from dirac_wms.services.jobdb.attempts import end_attempt, is_open, note_size
+from dirac_wms.services.jobdb.attempts import interrupt_attempt, is_open, note_size
 from dirac_wms.services.jobdb.jobs import Job
 from dirac_wms.services.jobdb.ledger import Ledger, Source
 from dirac_wms.services.jobdb.queues import GridQueues
+from dirac_wms.services.jobdb.second_attempts import state_of
 from dirac_wms.services.matching.expressions import Moment
 from dirac_wms.services.matching.filter import Filter
 from dirac_wms.services.matching.rules import Rule
@@ -56,8 +57,10 @@ class Preemption:
 
     def apply(self, ledger: Ledger, call: Call, locked: Mapping[int, Job]) -> None:
         for usage, rule in self._doomed.pop(call, ()):
-            job = locked.get(usage["job"])
-            if job and is_open(job, usage["attempt"]) and job.state in (State.RUNNING, State.SUSPENDED):
+            job, number = locked.get(usage["job"]), usage["attempt"]
+            if job and is_open(job, number) and state_of(job, number) in (State.RUNNING, State.SUSPENDED):
                 note_size(job, usage["memory_mb"])
                 message = f"Evicted by {rule.label}: {rule.condition.text[:300]}"
-                end_attempt(ledger, job, Outcome.EVICTED, message, Source.MATCH_MAKER, self._settings)
+                interrupt_attempt(
+                    ledger, job, number, Outcome.EVICTED, message, Source.MATCH_MAKER, self._settings
+                )

@@ -23,7 +23,14 @@ from dirac_wms.services.data.missing_inputs import blamed_jobs, doubt_replicas, 
 from dirac_wms.services.data.output_names.producers import with_claims
 from dirac_wms.services.jobdb.attempts import end_attempt, is_open
 from dirac_wms.services.jobdb.jobs import Job
-from dirac_wms.services.jobdb.ledger import UPDATE_OPEN_ATTEMPTS, Ledger, Source
+from dirac_wms.services.jobdb.ledger import UPDATE_OPEN_ATTEMPT, Ledger, Source
+from dirac_wms.services.jobdb.second_attempts import (
+    advance_second,
+    end_one_of_two,
+    is_second,
+    overtake_the_other,
+    state_of,
+)
 from dirac_wms.services.matching.resources import Resource
 from dirac_wms.services.matching.rules import checked_expressions
 from dirac_wms.services.matchmaker.attempt_review import AttemptReviewer, Review
@@ -50,6 +57,7 @@ _LOCATE = attempts.update().where(
     attempts.c.job_id == sa.bindparam("job"), attempts.c.number == sa.bindparam("attempt")
 )
 _DROP_PEEKS = peeks.delete().where(peeks.c.job_id.in_(KEYS))
+_DROP_OWN_PEEKS = _DROP_PEEKS.where(peeks.c.number == sa.bindparam("attempt"))
 
 
 def node_json(node: Node) -> str:
@@ -179,6 +187,8 @@ class ReportBatch:
                     self._keep_peek(job, report)
                 elif report.event == "submitted":
                     self._note_submission(job, report)
+                elif is_second(job, report.id[1]):
+                    advance_second(self._ledger, job, done=report.event == "exited")
                 else:
                     self._advance(job, done=report.event == "exited")
                     self._note_delay(job, report)
@@ -223,10 +233,11 @@ class ReportBatch:
         current = is_open(job, report.id[1])
         exit_code, wall_seconds = report.usage[:2]
         outcome, message = report.outcome, report.message
+        may_stand = current and (outcome is Outcome.SUCCEEDED or not job.second_attempt)
         if outcome not in _UNSTARTED:
             self._results.append((*report.id, *report.usage))
         for kind, data in report.data.items():
-            if (current or kind != "output") and (*report.id, kind) not in self._uploads:
+            if (may_stand or kind != "output") and (*report.id, kind) not in self._uploads:
                 self._files.append(
                     {
                         "job_id": report.id[0],
@@ -249,13 +260,17 @@ class ReportBatch:
             try:
                 clash, remark = publish(
                     self._ledger,
-                    job,
+                    job if job.attempts == report.id[1] else replace(job, attempts=report.id[1]),
                     [item for item in report.stored if item["name"] or "output" not in report.data],
                 )
             except BadInput as error:
                 outcome, message = Outcome.FAILED, error.message
-        if outcome is Outcome.STOPPED or (outcome in _UNSTARTED and job.state is not State.QUEUED):
+        if outcome is Outcome.STOPPED or (
+            outcome in _UNSTARTED and state_of(job, report.id[1]) is not State.QUEUED
+        ):
             outcome = Outcome.EVICTED
+        if job.second_attempt and not self._outlasts_the_other(job, report, outcome, message):
+            return
         if exit_code is not None or outcome is Outcome.SUCCEEDED:
             self._advance(job, done=outcome is Outcome.SUCCEEDED)
         if clash:
@@ -280,10 +295,22 @@ class ReportBatch:
             if outcome in (Outcome.LOST, Outcome.UNAVAILABLE):
                 self._lost_inputs.append((job, report.faults))
 
+    def _outlasts_the_other(self, job: Job, report: CheckedReport, outcome: Outcome, message: str) -> bool:
+        """Closes one of the job's two attempts: the other if this one has succeeded, and else this one."""
+        if outcome is Outcome.SUCCEEDED:
+            overtake_the_other(self._ledger, job, report.id[1])
+            return True
+        end_one_of_two(
+            self._ledger, job, report.id[1], outcome, message or outcome.capitalize(), Source.PILOT
+        )
+        if report.faults:
+            doubt_replicas(self._ledger, report.faults)
+        return False
+
     def _keep_peek(self, job: Job, report: CheckedReport) -> None:
         tx = self._ledger.tx
-        tx.change_in(UPDATE_OPEN_ATTEMPTS, [job.id], peek=False)
-        tx.change_in(_DROP_PEEKS, [job.id])
+        tx.change_in(UPDATE_OPEN_ATTEMPT, [job.id], attempt=report.id[1], peek=False)
+        tx.change_in(_DROP_OWN_PEEKS if job.second_attempt else _DROP_PEEKS, [job.id], attempt=report.id[1])
         rows = [{"kind": kind, "data": data} for kind, data in report.data.items()]
         tx.insert(peeks, rows, job_id=report.id[0], number=report.id[1])
         self._ledger.notification.logs = True

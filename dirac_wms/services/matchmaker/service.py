@@ -25,6 +25,7 @@ from dirac_wms.services.jobdb.descriptions import PARSING_POLL_SECONDS, Descript
 from dirac_wms.services.jobdb.jobs import Job
 from dirac_wms.services.jobdb.ledger import JobDb, Ledger, Source
 from dirac_wms.services.jobdb.queues import GridQueues
+from dirac_wms.services.jobdb.second_attempts import end_one_of_two
 from dirac_wms.services.live.service import LiveView
 from dirac_wms.services.matching.filter import Filter
 from dirac_wms.services.matching.refusal_cache import RefusalCache
@@ -35,6 +36,7 @@ from dirac_wms.services.matchmaker.calls import Call
 from dirac_wms.services.matchmaker.claims import Holding, claim, read_holdings
 from dirac_wms.services.matchmaker.preemption import Preemption
 from dirac_wms.services.matchmaker.reports import ReportBatch
+from dirac_wms.services.matchmaker.second_leases import Pick, lease_seconds, pick_seconds
 from dirac_wms.services.pilots.leases import excuse
 from dirac_wms.services.pilots.making_way import MAKES_WAY_PREFIX
 from dirac_wms.services.pilots.service import LOCK_PILOTS, UPDATE_PILOTS, mark_ended
@@ -43,6 +45,7 @@ from dirac_wms.services.scheduling.limit_reservations import LimitReservations
 from dirac_wms.services.scheduling.planner import MatchPlan, Offer
 from dirac_wms.services.scheduling.reservations import load_reservations, running_jobs, save_reservations
 from dirac_wms.services.scheduling.share_state import ShareState
+from dirac_wms.services.speculation.speculator import Speculator
 from dirac_wms.services.staging.assignments import Lease, assignment
 from dirac_wms.wire.live import LiveReply
 from dirac_wms.wire.messages import Assignment, AttemptId, SyncReply
@@ -84,7 +87,9 @@ class MatchMaker:
         preemption: Preemption,
         reviewer: AttemptReviewer,
         pacer: Pacer,
+        speculator: Speculator,
     ) -> None:
+        self._speculator = speculator
         self._pacer = pacer
         self._live = live
         self._preemption = preemption
@@ -123,8 +128,9 @@ class MatchMaker:
             self._filter.refresh(tx)
             self._share_state.refresh(tx)
             offers = {call: offer for call in held if (offer := self._offer(call))}
-            plan = self._plan(tx, list(offers.values()), Movement(), set())
-            return [call for call, offer in offers.items() if offer.picks or call.pilot_id in plan.made]
+            plan, seconds = self._plan(tx, list(offers.values()), Movement(), set())
+            woken = plan.made.keys() | {offer.pilot_id for offer, _ in seconds}
+            return [call for call, offer in offers.items() if offer.picks or call.pilot_id in woken]
 
         with self._one_at_a_time:
             return self._db.read(look)
@@ -136,15 +142,24 @@ class MatchMaker:
                 offer.most = 1
         return offer
 
-    def _plan(self, tx: Transaction, offers: list[Offer], moved: Movement, ended: set[int]) -> MatchPlan:
-        """A pilot gets nothing while a quick expression is evaluated, or other jobs would pass its queue."""
+    def _plan(
+        self, tx: Transaction, offers: list[Offer], moved: Movement, ended: set[int]
+    ) -> tuple[MatchPlan, list[Pick]]:
+        """With the second attempts for the slots that it leaves idle.
+
+        A pilot gets nothing while a quick expression is evaluated, or other jobs would pass its queue.
+        """
         while True:
             rooms = [replace(offer.free) for offer in offers]
             with self._filter.evaluator.noting() as asked:
                 plan = self._draft(tx, offers, moved, ended)
             awaiting = {resource for request, resource in asked.items() if request.is_imminent}
             if not any(offer.picks and offer.resource in awaiting for offer in offers):
-                return plan
+                if not self._speculator.candidates:
+                    return plan, []
+                sure = (offer for offer in offers if offer.resource not in awaiting)
+                allowance = plan.turns.allowance
+                return plan, pick_seconds(self._speculator, self._filter, self._share_state, allowance, sure)
             for offer, room in zip(offers, rooms, strict=True):
                 offer.free, offer.picks, offer.ahead = room, [], 0
                 offer.awaited = offer.gap_seconds = None
@@ -281,7 +296,7 @@ class MatchMaker:
             ledger.exclude_others()
             share_state.refresh(tx)
         offers = {answer.offer: answer for answer in answers if answer.offer}
-        plan = self._plan(tx, list(offers), ledger.movement(), ended)
+        plan, seconds = self._plan(tx, list(offers), ledger.movement(), ended)
         self._streaks.update(plan.turns.streaks)
         save_reservations(tx, plan.dropped, plan.made)
         wanted = Counter(queue.id for offer in offers for queue in offer.picks)
@@ -301,7 +316,7 @@ class MatchMaker:
                     # Another transaction has it, so the held calls are worth running again.
                     ledger.notification.waiting = True
                     continue
-                job.attempts += 1
+                job.attempts = job.last_attempt + 1
                 job.site, job.exit_code = offer.resource.ce_name[:255], None
                 job.application_status = ""
                 ledger.move(job, State.QUEUED, minor_status, Source.MATCH_MAKER)
@@ -310,6 +325,11 @@ class MatchMaker:
                 row = (job.id, job.attempts, lease.secret, pilot_id, pilot_id, queue.id, queue.needs.cores)
                 rows.append((*row, False, tx.now, job.version, *_NOT_YET))
         tx.insert_tuples(attempts, rows)
+        if seconds:
+            self._speculator.forget([candidate for _, candidate in seconds])
+            staying = [(offer, candidate) for offer, candidate in seconds if not offers[offer].makes_way]
+            for offer, lease in lease_seconds(ledger, staying):
+                offers[offer].leases.append(lease)
         share_state.catch_up.save(ledger)
 
     def _reply(self, answer: _Answer, steps: Counter[str]) -> SyncReply:
@@ -377,7 +397,10 @@ class MatchMaker:
         def take_back(ledger: Ledger) -> None:
             locked = ledger.lock(lease.job.id for lease in leases)
             for lease in leases:
-                if is_open(job := locked[lease.job.id], lease.number):
+                job, number = locked[lease.job.id], lease.number
+                if is_open(job, number) and not end_one_of_two(
+                    ledger, job, number, Outcome.RETURNED, _UNPARSED, Source.MATCH_MAKER
+                ):
                     ledger.close_attempt(job, Outcome.RETURNED, _UNPARSED)
                     ledger.move(job, State.WAITING, _UNPARSED, Source.MATCH_MAKER)
 
@@ -389,7 +412,9 @@ class MatchMaker:
 
         def fail(ledger: Ledger) -> None:
             job = ledger.lock([lease.job.id])[lease.job.id]
-            if is_open(job, lease.number):
+            if is_open(job, lease.number) and not end_one_of_two(
+                ledger, job, lease.number, Outcome.FAILED, message, Source.MATCH_MAKER
+            ):
                 ledger.close_attempt(job, Outcome.FAILED, message)
                 ledger.move(job, State.FAILED, message, Source.MATCH_MAKER)
                 ledger.notification.waiting = True  # the pilot's slot is still free

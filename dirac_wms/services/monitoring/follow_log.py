@@ -9,6 +9,7 @@ import sqlalchemy as sa
 from dirac_wms.core.errors import BadInput, NotFound
 from dirac_wms.core.identity import Caller
 from dirac_wms.core.limits import MB
+from dirac_wms.core.records import shown_attempt
 from dirac_wms.core.retry import Outcome
 from dirac_wms.core.states import FINAL, LEASED, State
 from dirac_wms.db.database import Transaction
@@ -35,7 +36,7 @@ _ITS_WINDOWS = sa.and_(log_windows.c.job_id == jobs.c.id, log_windows.c.number =
 # One statement, since each follower asks it a few times a second.
 _JOB = (
     sa.select(
-        *jobs.c["kind", "owner", "state", "attempts"],
+        *jobs.c["kind", "owner", "state", "attempts", "numbered"],
         *attempts.c["number", "started_at", "closed_at", "outcome"],
         results.c.number.label("reported"),
         *log_windows.c["id", "stream", "start", "filled_to", "expires_at"],
@@ -126,7 +127,8 @@ class Follower:
             )
         self._state = row.state
         if not self._attempt:
-            self._attempt = max(1, row.attempts + (State(row.state) not in LEASED | FINAL))
+            is_to_come = State(row.state) not in LEASED | FINAL
+            self._attempt = max(row.attempts, row.numbered or 0) + 1 if is_to_come else max(row.attempts, 1)
             return self._read(tx)
         if row.number is None:
             return row, b"", False, False
@@ -149,8 +151,8 @@ class Follower:
         """It keeps only the last attempt's logs. This also refuses a job that is nowhere."""
         record = self._monitoring.status(self._caller, self._job_id)
         self._state = record["Status"]
-        if self._attempt != record["Attempts"]:
-            self._attempt, self._offset = record["Attempts"], 0
+        if self._attempt != shown_attempt(record):
+            self._attempt, self._offset = shown_attempt(record), 0
         try:
             file, size = self._outputs.open(self._caller, self._job_id, self._stream)
         except NotFound:

@@ -204,7 +204,12 @@ class JobMonitoring:
 
     def parameters(self, selection: Selection, after: int = 0) -> Page[ParameterRecord]:
         def last_attempts(tx: Transaction, page: list[Job]) -> dict[int, Any]:
-            return {row.job_id: row for row in tx.rows_in(_ATTEMPTS, [job.id for job in page])}
+            shown = {job.id: job.attempts for job in page}
+            return {
+                row.job_id: row
+                for row in tx.rows_in(_ATTEMPTS, list(shown))
+                if row.number <= shown[row.job_id]
+            }
 
         page = self._page(selection, after, last_attempts)
         items: list[ParameterRecord] = [
@@ -239,6 +244,7 @@ def _parameters(attempt: Any) -> dict[str, Any]:
     node = msgspec.json.decode(text, type=Node) if text else None
     values = {
         "Attempt": attempt.number,
+        "Speculative": attempt.speculative,
         "Site": attempt.site,
         "CEName": f"{attempt.site}/{attempt.ce}",
         "PilotID": attempt.pilot_id,

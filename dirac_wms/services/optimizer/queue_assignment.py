@@ -69,10 +69,15 @@ class QueueAssigner:
         submission, names = self._descriptions.of(job), self._match.rules.names
         description, needs = submission.description, submission.needs(job, names)
         limit = description.max_running if job.parent_id else 0
-        if names or limit or description.limit_growth:
+        speculates = description.speculates
+        if names or limit or speculates or description.limit_growth:
             basis, last = (needs, len(names), job.parent_id, description), self._last
             if not last or last[0] != basis:
-                extra = {"parent_id": job.parent_id if limit else 0, "max_running": limit}
+                extra = {
+                    "parent_id": job.parent_id if limit or speculates else 0,
+                    "max_running": limit,
+                    "speculates": speculates,
+                }
                 made = replace(needs, policy_names=len(names), limit_growth=description.limit_growth, **extra)  # type: ignore[arg-type]
                 last = self._last = (basis, made)
             needs = last[1]

@@ -1,5 +1,6 @@
 """What is on record about jobs, whether they are in the Job DB or in the archive."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
@@ -24,7 +25,7 @@ JOBS_A_READ = 200
 _ATTEMPTS = (
     sa.select(
         *attempts.c["job_id", "number", "queue_id", "cores", "matched_at", "started_at", "closed_at"],
-        *attempts.c["outcome", "version"],
+        *attempts.c["outcome", "version", "speculative"],
         *pilots.c["site", "ce", "shape"],
         sa.func.coalesce(attempts.c.node, pilots.c.node).label("node"),
         sa.func.coalesce(attempts.c.batch_id, pilots.c.batch_id).label("batch_id"),
@@ -161,4 +162,13 @@ def _read_jobs(tx: Transaction, ids: Sequence[int]) -> dict[int, tuple[Job, list
     for row in tx.rows_in(_LINEAGE, found):
         run = runs[row.job_id, row.number]
         (run.made if row.direction == "made" else run.read)[row.name] = row.sha256
-    return {job.id: (job, by_job[job.id]) for job in jobs.values()}
+    return {job.id: (job, _as_they_ended(by_job[job.id])) for job in jobs.values()}
+
+
+def _as_they_ended(runs: list[Run]) -> list[Run]:
+    """Of two that ran at once, the one whose result stood comes last, whatever its number."""
+
+    def ending(run: Run) -> tuple[float, bool]:
+        return run.row.closed_at or math.inf, run.row.outcome == "succeeded" or run.id[1] == run.job.attempts
+
+    return sorted(runs, key=ending) if any(run.row.speculative for run in runs) else runs

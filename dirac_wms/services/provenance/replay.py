@@ -64,7 +64,7 @@ def plan_replay(
     started = [run for run in runs if run.row.started_at is not None]
     run = past.run(job_id, number) if number else (started or runs)[-1]
     if not run:
-        raise NotFound(f"job {job_id} has no attempt {number}: its last is {runs[-1].row.number}")
+        raise NotFound(f"job {job_id} has no attempt {number}: its last is {runs[-1].job.last_attempt}")
     recipe = recipes.of(run)
     files = past.catalogue(item.name for item in recipe.ingredients if item.in_catalogue)
     changed = _check_inputs(caller, recipe, files, past, availability, allow_changed)

@@ -5,7 +5,7 @@ from collections.abc import Sequence, Set
 import sqlalchemy as sa
 
 from dirac_wms.core.retry import Outcome
-from dirac_wms.core.states import State
+from dirac_wms.core.states import LEASED, State
 from dirac_wms.db.backup.copying import has_serial, last_serial, set_last_serial
 from dirac_wms.db.counters import counter, set_counter
 from dirac_wms.db.database import KEYS, Transaction, chunks
@@ -15,8 +15,9 @@ from dirac_wms.db.tables.data_tables import uploads as upload_rows
 from dirac_wms.db.tables.server_tables import servers
 from dirac_wms.services.common.settings import ServerSettings
 from dirac_wms.services.data import uploads
-from dirac_wms.services.jobdb.attempts import OPEN_ATTEMPTS, end_attempt, is_open
+from dirac_wms.services.jobdb.attempts import OPEN_ATTEMPTS, interrupt_attempt, is_open
 from dirac_wms.services.jobdb.ledger import JobDb, Ledger, Source
+from dirac_wms.services.jobdb.second_attempts import state_of
 from dirac_wms.services.matching.resources import PilotState
 from dirac_wms.services.pilots.service import mark_ended
 from dirac_wms.services.servers.membership import forget
@@ -91,11 +92,11 @@ def void_leases(db: JobDb, settings: ServerSettings) -> int:
         locked = ledger.lock(row.job_id for row in held)
         for row in held:
             if is_open(job := locked[row.job_id], row.number):
-                outcome = Outcome.ABANDONED if job.state is State.QUEUED else Outcome.EVICTED
-                end_attempt(ledger, job, outcome, _REASON, Source.OPERATOR, settings)
+                outcome = Outcome.ABANDONED if state_of(job, row.number) is State.QUEUED else Outcome.EVICTED
+                interrupt_attempt(ledger, job, row.number, outcome, _REASON, Source.OPERATOR, settings)
         for pilot_id in ids:
             mark_ended(ledger, pilot_id, _REASON)
-        return len(held)
+        return sum(job.state not in LEASED for job in locked.values())
 
     db.write(lambda tx: forget(tx, [row.id for row in tx.rows(sa.select(servers.c.id))]))
     live = [row.id for row in db.read(lambda tx: tx.rows(_LIVE))]

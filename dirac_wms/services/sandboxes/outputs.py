@@ -17,11 +17,13 @@ from dirac_wms.core.states import FINAL, LEASED, State
 from dirac_wms.db.database import KEYS, Transaction
 from dirac_wms.db.tables import attempts, files, peeks, results
 from dirac_wms.services.data.elements import Stores
+from dirac_wms.services.jobdb.attempts import is_open
 from dirac_wms.services.jobdb.descriptions import Descriptions, Stored
 from dirac_wms.services.jobdb.jobs import Job
-from dirac_wms.services.jobdb.ledger import UPDATE_OPEN_ATTEMPTS, JobDb, Ledger
+from dirac_wms.services.jobdb.ledger import UPDATE_OPEN_ATTEMPT, JobDb, Ledger
 from dirac_wms.services.jobdb.reader import JobReader, in_archive, next_page
 from dirac_wms.services.jobdb.records import Page
+from dirac_wms.services.jobdb.second_attempts import state_of
 from dirac_wms.services.jobdb.selection import Selection
 from dirac_wms.services.sandboxes.kept_output import purged, without_output
 from dirac_wms.storage.sandboxes import SandboxStore
@@ -71,9 +73,11 @@ class Task(NamedTuple):
 def published(tx: Transaction, jobs: list[Job]) -> dict[int, tuple[int, dict[str, Any]]]:
     """By job, the last attempt that reported, and its rows of `files` by kind.
 
-    Logs are shown from any attempt. Output is shown only while its attempt is the accepted one.
+    Logs are shown from any attempt. Output is shown only while its attempt is the accepted one. A second
+    attempt counts only once it has taken over.
     """
-    last = {row.job_id: row for row in tx.rows_in(_REPORTED, [job.id for job in jobs])}
+    shown = {job.id: job.attempts for job in jobs}
+    last = {row.job_id: row for row in tx.rows_in(_REPORTED, list(shown)) if row.number <= shown[row.job_id]}
     share_state = {(job.id, job.attempts) for job in jobs if job.state in (State.OUTPUTREADY, State.FAILED)}
     found: dict[int, dict[str, Any]] = defaultdict(dict)
     for row in tx.rows_in(_FILES, list(last)):
@@ -179,32 +183,41 @@ class Outputs:
             )
         return *self._open(rows.get(kind)), number
 
-    def ask_for_logs(self, caller: Caller, job_id: int) -> bool:
-        """Asks the pilot for the logs so far. False if the job isn't running."""
+    def ask_for_logs(self, caller: Caller, job_id: int, attempt: int = 0) -> bool:
+        """Asks the pilot for the logs so far. False if the job, or that attempt of it, isn't running."""
 
         def ask(ledger: Ledger) -> bool:
             job = ledger.lock([job_id]).get(job_id)
-            if not job or job.state not in LEASED - {State.QUEUED}:
+            if not job or not is_open(job, number := attempt or job.attempts):
                 return False
-            ledger.tx.change_in(UPDATE_OPEN_ATTEMPTS, [job_id], peek=True)
-            ledger.notification.pilots.add(ledger.tx.row(_OPEN, job=job_id).holder_id)
+            if state_of(job, number) is State.QUEUED:
+                return False
+            ledger.tx.change_in(UPDATE_OPEN_ATTEMPT, [job_id], attempt=number, peek=True)
+            rows = ledger.tx.rows(_OPEN, job=job_id)
+            ledger.notification.pilots.update(row.holder_id for row in rows if row.number == number)
             return True
 
         job = self._reader.job(caller, job_id, _with_logs)
         return job.state in LEASED and self._db.change(ask)
 
-    def logs_arrived(self, job_id: int) -> bool:
-        attempt = self._db.read(lambda tx: tx.row(_OPEN, job=job_id))
-        return not (attempt and attempt.peek)
+    def logs_arrived(self, job_id: int, attempt: int = 0) -> bool:
+        rows = self._db.read(lambda tx: tx.rows(_OPEN.order_by(attempts.c.number), job=job_id))
+        return not any(row.peek for row in rows if row.number == (attempt or rows[0].number))
 
-    def log(self, caller: Caller, job_id: int, kind: str) -> Log:
+    def log(self, caller: Caller, job_id: int, kind: str, attempt: int = 0) -> Log:
+        """With `attempt`, that one's and no other's, even if it has none."""
+
         def read(tx: Transaction, job: Job) -> tuple[Job, Any, Any]:
             peeked = [] if in_archive(tx) else tx.rows(_PEEKS, job=job_id)
-            return job, published(tx, [_with_logs(tx, job)]).get(job_id, (0, {})), peeked
+            if attempt > _with_logs(tx, job).last_attempt:
+                raise NotFound(f"job {job_id} has no attempt {attempt}: it has had {job.last_attempt}")
+            shown = replace(job, attempts=attempt) if attempt else job
+            return job, published(tx, [shown]).get(job_id, (0, {})), peeked
 
         job, (number, rows), peeked = self._reader.job(caller, job_id, read)
-        live = {row.kind: row.data for row in peeked if row.number == job.attempts}
-        if number < job.attempts and (live or job.state in LEASED):
+        wanted = attempt or job.attempts
+        live = {row.kind: row.data for row in peeked if row.number == wanted}
+        if number < wanted and (live or attempt or job.state in LEASED):
             data = live.get(kind, b"")
             return {"data": data, "complete": len(data) < PEEK_BYTES}
         file, size = self._open(rows.get(kind))

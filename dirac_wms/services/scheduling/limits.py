@@ -90,7 +90,7 @@ class Allowance:
     def __init__(self, limits: Limits, pending: Mapping[tuple[Queue, str], int]) -> None:
         """`pending` is, by queue and site, how many more jobs are leased than `limits` has counted."""
         self._limits = limits
-        self._covering = limits.covering
+        self.covering = limits.covering
         self._loads: dict[Limit, Load] = {}
         for (queue, site), jobs in pending.items():
             self.take(queue, site, jobs)
@@ -99,14 +99,14 @@ class Allowance:
         return self._loads.get(limit) or self._limits.loads.get(limit, _IDLE)
 
     def jobs_left(self, queue: Queue, site: str) -> int:
-        covering = self._covering(queue, site)
+        covering = self.covering(queue, site)
         return min([self._left(limit, queue) for limit in covering]) if covering else UNLIMITED
 
     def in_the_way(self, queue: Queue, site: str) -> list[Limit]:
-        return [limit for limit in self._covering(queue, site) if not self._left(limit, queue)]
+        return [limit for limit in self.covering(queue, site) if not self._left(limit, queue)]
 
     def take(self, queue: Queue, site: str, jobs: int = 1) -> None:
-        for limit in self._covering(queue, site):
+        for limit in self.covering(queue, site):
             self._loads[limit] = self.load(limit).plus(jobs, queue.needs.cores)
 
     def kept(self, limit: Limit) -> Load:
@@ -118,7 +118,7 @@ class Allowance:
         """Not if a limit is too low for the job, or has been set below what runs and so frees nothing yet."""
         return all(
             limit.holds(Load(1, queue.needs.cores)) and limit.holds(self._limits.loads.get(limit, _IDLE))
-            for limit in self._covering(queue, site)
+            for limit in self.covering(queue, site)
         )
 
     def must_wait(self, queue: Queue, site: str) -> bool:
@@ -127,7 +127,7 @@ class Allowance:
 
     def could_follow(self, leased: Queue, queue: Queue, site: str) -> bool:
         """Whether the end of one job of `leased` there is enough for the limits to admit one of `queue`."""
-        freed, is_wider = self._covering(leased, site), queue.needs.cores > leased.needs.cores
+        freed, is_wider = self.covering(leased, site), queue.needs.cores > leased.needs.cores
         return all(
             limit in freed and not (is_wider and limit.max_cores is not None)
             for limit in self.in_the_way(queue, site)
@@ -147,7 +147,7 @@ class Allowance:
         """Whether the limits let `rival` keep `queue` waiting there, when it is the rival's turn."""
         if self.jobs_left(rival, site):
             return True
-        return not set(self.saving_up(rival, site)).isdisjoint(self._covering(queue, site))
+        return not set(self.saving_up(rival, site)).isdisjoint(self.covering(queue, site))
 
     def _lacks_only_cores(self, limit: Limit, queue: Queue) -> bool:
         has_jobs = limit.max_jobs is None or self.load(limit).jobs < limit.max_jobs

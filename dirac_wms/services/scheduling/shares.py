@@ -1,6 +1,5 @@
 """Operators' changes to the weights and limits. They hold from the next match on, on every server."""
 
-from collections import Counter
 from typing import Literal
 
 import sqlalchemy as sa
@@ -9,12 +8,11 @@ from dirac_wms.core.errors import BadInput, NotFound
 from dirac_wms.core.identity import check_name
 from dirac_wms.core.limits import QUANTITY
 from dirac_wms.core.settings import unknown_name
-from dirac_wms.core.states import LEASED
 from dirac_wms.db.database import Transaction
-from dirac_wms.db.tables import ces, jobs
+from dirac_wms.db.tables import attempts, ces, pilots
 from dirac_wms.db.tables.share_tables import limits, site_loads, weights
 from dirac_wms.services.common.settings import ServerSettings
-from dirac_wms.services.jobdb.counts import mark_rules_changed, site_of
+from dirac_wms.services.jobdb.counts import mark_rules_changed
 from dirac_wms.services.jobdb.ledger import JobDb, Ledger
 
 MIN_WEIGHT, MAX_WEIGHT = 0.001, 1_000_000
@@ -23,9 +21,10 @@ MIN_WEIGHT, MAX_WEIGHT = 0.001, 1_000_000
 Ceiling = int | Literal["none"] | None
 
 _LEASED = (
-    sa.select(jobs.c.queue_id, jobs.c.site, sa.func.count())
-    .where(jobs.c.state.in_([state.value for state in LEASED]), jobs.c.queue_id > 0)
-    .group_by(jobs.c.queue_id, jobs.c.site)
+    sa.select(attempts.c.queue_id, sa.func.count())
+    .join_from(attempts, pilots, attempts.c.holder_id == pilots.c.id)
+    .where(attempts.c.holder_id > 0, pilots.c.site == sa.bindparam("at"))
+    .group_by(attempts.c.queue_id)
 )
 
 
@@ -126,9 +125,5 @@ def _count_at(tx: Transaction, site: str) -> None:
     """From here on the Bookkeeper keeps the counts, for as long as a limit names the site."""
     tx.execute(site_loads.delete().where(site_loads.c.site == site))
     if tx.row(sa.select(limits.c.id).where(limits.c.site == site)):
-        counts = Counter[int]()
-        for queue_id, ce_name, count in tx.rows(_LEASED):
-            if site_of(ce_name) == site:
-                counts[queue_id] += count
-        rows = [{"queue_id": queue_id, "jobs": count} for queue_id, count in counts.items()]
+        rows = [{"queue_id": queue_id, "jobs": count} for queue_id, count in tx.rows(_LEASED, at=site)]
         tx.insert(site_loads, rows, site=site)

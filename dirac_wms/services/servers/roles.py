@@ -19,7 +19,7 @@ class Service(StrEnum):
 
 # Any server may take a duty that isn't listed.
 _DUTIES = {
-    Service.MATCH_MAKER: ("lease keeper", "quarantine", "log expiry"),
+    Service.MATCH_MAKER: ("lease keeper", "quarantine", "log expiry", "speculator"),
     Service.OPTIMIZER: (
         "optimizer",
         "dependency checker",

@@ -147,13 +147,16 @@ class StageIn:
         if shared is None:
             return "the metadata of an input file"
 
-        def save(ledger: Ledger) -> None:
+        def save(ledger: Ledger) -> str:
             ledger.lock([job.id])
-            claim.verify_open(ledger.tx)
-            job_metadata.save(ledger.tx, job.id, job_metadata.Side.INPUT, shared)
+            if not claim.verify_open(ledger.tx).second_attempt:
+                job_metadata.save(ledger.tx, job.id, job_metadata.Side.INPUT, shared)
+            # It is stored once for the job, so it must be true of whichever attempt wins.
+            elif job_metadata.load(ledger.tx, job.id, job_metadata.Side.INPUT) != shared:
+                return "the metadata of its input, which has changed since the job's other attempt began"
+            return ""
 
-        self._db.change(save)
-        return ""
+        return self._db.change(save)
 
     def _data_page(
         self, job: Job, payload: Payload, finder: PlaceFinder, after: int

@@ -54,9 +54,11 @@ class Claim(NamedTuple):
         return Job.from_row(job)
 
     def verify_open(self, tx: Transaction) -> Job:
+        """The job as this attempt sees it: `attempts` is its own number, also if it is a second attempt."""
         job = self.verify(tx)
         if not is_open(job, self.number):
             raise self.stale()
+        job.attempts = self.number
         return job
 
     def reach(self, tx: Transaction) -> Reach:

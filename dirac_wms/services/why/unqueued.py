@@ -14,6 +14,7 @@ from dirac_wms.db.types import ID
 from dirac_wms.services.data import uploads
 from dirac_wms.services.jobdb.jobs import Job
 from dirac_wms.services.jobdb.records import iso_time
+from dirac_wms.services.jobdb.second_attempts import shown_status
 from dirac_wms.services.optimizer.queue_quota import CROWDED, MOST_FOR_CAMPAIGNS
 from dirac_wms.services.optimizer.readiness import TOO_EARLY
 from dirac_wms.services.why.records import Cause, Wait, cause
@@ -80,7 +81,7 @@ def unqueued_causes(tx: Transaction, seen: Sequence[Job]) -> list[Cause]:
 
 def _cause(job: Job, subjects: list[str]) -> Cause:
     def made(kind: Wait, more: str = "") -> Cause:
-        return cause(kind, job.minor_status + more, 1, job.id)
+        return cause(kind, shown_status(job) + more, 1, job.id)
 
     if job.state is State.HELD and job.minor_status.startswith(RESTORED_REASON):
         if RESUME in job.minor_status:

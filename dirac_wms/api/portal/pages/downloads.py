@@ -72,8 +72,10 @@ async def log(visit: Visit, job_id: int, stream: str) -> Response:
     if stream not in STREAMS:
         raise NotFound(f"a job's logs are {' and '.join(STREAMS)}")
     name = f"job-{job_id}-{stream}.txt"
-    if (await visit.call("getJobStatus", id=job_id))["Status"] not in FINAL:
-        return visit.download(name, (await visit.call("getJobLog", id=job_id, stream=stream))["data"])
+    attempt = visit.query.number("attempt")
+    if attempt or (await visit.call("getJobStatus", id=job_id))["Status"] not in FINAL:
+        end = await visit.call("getJobLog", id=job_id, stream=stream, attempt=attempt)
+        return visit.download(name, end["data"])
     whole = await job_file(visit.context.wms, visit.context.caller, job_id, stream)
     return visit.download(name, whole.stream or b"", whole.size)
 
