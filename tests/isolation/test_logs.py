@@ -2,7 +2,9 @@
 
 import pytest
 
+from tests.pilot.host.test_filters import IMPATIENT, STUCK, UNFINISHED
 from tests.pilot.payload.test_logs import REOPENED, REOPENING, bash, logs
+from tests.pilot.scripted import altered
 
 pytestmark = pytest.mark.server
 
@@ -31,3 +33,10 @@ def test_an_input_with_a_logs_name_keeps_its_content(worker, tmp_path):
 
 def test_filters_finish(worker):
     assert worker.says(bash("exec > >(sleep 0.3; tac); seq 3")) == "3\n2\n1\n"
+
+
+@pytest.mark.parametrize("method", ["sudo", "namespaces"])
+def test_a_filter_that_never_ends_fails_its_job(accounts, start, method):
+    zipapp = altered(accounts.folder / "pilot.pyz", accounts.new_folder(), IMPATIENT)
+    report = start(method, zipapp=zipapp).run(bash(STUCK["unread input"]))
+    assert (report["outcome"], report["message"][: len(UNFINISHED)]) == ("failed", UNFINISHED)

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 
 from dirac_wms.pilot.common.errors import Verdict
 from dirac_wms.pilot.common.loop import Timer
+from dirac_wms.pilot.host import filters
 from dirac_wms.pilot.host.cgroups import Cgroup
 from dirac_wms.pilot.host.process_access import ProcessAccess
 from dirac_wms.pilot.host.spawn import SHELL, Command
@@ -134,7 +135,7 @@ class Payload:
     def _first_cause(self) -> Verdict | None:
         assert self.tree.status is not None
         if not self._has_burst and self.exit_code == 0:
-            return None
+            return self._unfinished_filter()
         if verdict := self.watchdog.excess():
             return verdict
         if self._progress and self.exit_code is None:
@@ -143,6 +144,8 @@ class Payload:
             return self._confined.refusal(
                 self._job.get("executable") or "The merge", self._job.get("stdin", "")
             )
+        if self.exit_code == filters.UNFINISHED_CODE and (verdict := self._unfinished_filter()):
+            return verdict
         if self._job_data and (verdict := self._job_data.merge_failure()):
             return verdict
         if "steps" in self._job and (
@@ -150,6 +153,18 @@ class Payload:
         ):
             return verdict
         return Verdict.of_exit(os.waitstatus_to_exitcode(self.tree.status))
+
+    def _unfinished_filter(self) -> Verdict | None:
+        name = self.tree.filters.unfinished
+        if self.exit_code and not name:
+            name = self._workspace.read_note(filters.NOTE)
+        if not name:
+            return None
+        return Verdict(
+            "failed",
+            f"The background filter {name} didn't finish after the program had ended, so its output may be "
+            "cut short. Have your script wait for it or, if it is a daemon, start it with </dev/null",
+        )
 
     def account_for(self, report: Report) -> None:
         """Adds its usage to the attempt's last report, and tells the site how it ended."""

@@ -75,7 +75,7 @@ class _Helper:
             try:
                 pid, ending = os.waitpid(-1, os.WNOHANG)
             except ChildProcessError:
-                return status or 0
+                return self._filters.noted(status or 0, f"{self._own}/tmp")
             if pid == leader:
                 status = ending
             if pid:

@@ -208,7 +208,8 @@ class Confined(ProcessAccess):
         elif answer[0] == launcher.REAPED:
             tree.reaped_cpu_seconds = answer[1]
         elif answer[0] == launcher.ENDED:
-            _, status, tree.reaped_cpu_seconds, tree.largest_process_kb, is_clean = answer
+            _, status, tree.reaped_cpu_seconds, tree.largest_process_kb, is_clean, unfinished = answer
+            tree.filters.unfinished = unfinished
             self._let_go(is_clean)
             self._supervisor.finish(tree, status)
         else:

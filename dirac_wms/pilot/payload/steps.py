@@ -5,8 +5,6 @@ So its limits, its account, its sandbox and its container hold for all four.
 
 from __future__ import annotations
 
-import contextlib
-import os
 import re
 import shlex
 
@@ -97,12 +95,7 @@ def _with_alien_logs(lines: list[str], workspace: Workspace) -> list[str]:
 
 def failure(job: Assignment, workspace: Workspace, code: int) -> Verdict | None:
     """Which step failed, unless it was the Executable."""
-    said = ""
-    with (
-        contextlib.suppress(OSError),
-        open(workspace.open_left(f"{workspace.temporary}/{_FAILED}"), "rb") as file,
-    ):
-        said = os.fsdecode(file.read(100)).strip()
+    said = workspace.read_note(_FAILED)
     for step in job["steps"]:
         if said == _MISSING + step["name"]:
             return Verdict("failed", f"No such {step['name']}: {step['executable']}")

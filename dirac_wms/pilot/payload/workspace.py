@@ -156,6 +156,12 @@ class Workspace:
             raise PermissionError(errno.EACCES, os.strerror(errno.EACCES))
         return descriptor
 
+    def read_note(self, name: str) -> str:
+        """The few words that a script of the pilot's has left in the payload's TMPDIR, if any."""
+        with contextlib.suppress(OSError), open(self.open_left(f"{self.temporary}/{name}"), "rb") as file:
+            return os.fsdecode(file.read(100)).strip()
+        return ""
+
     def seal(self, check: Callable[[], object] = lambda: None) -> list[str]:
         """After this the pilot may read and write in the folders. Returns the names of links that it cut."""
         if not self.own:

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from dirac_wms.pilot.common.confinement import Confinement
 from dirac_wms.pilot.common.errors import Verdict
 from dirac_wms.pilot.host import run_helper, sudo
-from dirac_wms.pilot.host.filters import NAMESPACE_INIT
+from dirac_wms.pilot.host.filters import NAMESPACE_INIT, NOTE
 from dirac_wms.pilot.host.guardian import clear
 from dirac_wms.pilot.host.process_access import ProcessAccess
 from dirac_wms.pilot.host.procfs import MARKER
@@ -104,7 +104,7 @@ class Wrapping:
                 base = setting.environment
                 proxies = {name: base[name] for name in base if name.lower().endswith("_proxy")}
                 # `contain` adds a shell and the script.
-                init = [SHELL, "-c", NAMESPACE_INIT]
+                init = [SHELL, "-c", NAMESPACE_INIT, f"{workspace.temporary}/{NOTE}"]
                 script = steps.contain(
                     script, [*self.container_words(job, workspace, setting), *init], proxies
                 )

@@ -3,15 +3,13 @@
 import os
 import resource
 import subprocess
-from types import SimpleNamespace
 
 import pytest
 
-from dirac_wms.pilot.host import filters
 from dirac_wms.pilot.host.scratch import Scratch
 from dirac_wms.pilot.payload import log_reading
 from dirac_wms.pilot.payload.workspace import Workspace
-from tests.pilot.scripted import is_alive, shell, until
+from tests.pilot.scripted import shell, until
 
 REOPENING = """echo 1 >&2; echo 2 >/dev/stderr; echo 3 | tee /dev/stderr; echo 4 >/dev/stdout
     echo 5 >/proc/self/fd/1; echo 6 >/dev/fd/2; echo 7; echo 8 >&2"""
@@ -109,39 +107,6 @@ def test_an_input_that_is_a_folder_or_a_file_on_a_logs_path_stays_too(server, pi
     inputs = [server.archive(tmp_path / name) for name in ("std.err", "logs")]
     report = server.run(shell("cat logs; ls -d std.err/ >&2", inputs=inputs, stdout="logs/out"))
     assert logs(server, report) == (b"a file\n", b"std.err/\n")
-
-
-def test_filters_finish_and_other_leftovers_do_not_hold_them_up(server, pilot, tmp_path):
-    script = """exec > >(sleep 0.3; tac); sleep 600 & echo $! >&2; seq 3
-        seq 4 > >(sleep 0.3; cat >late)"""
-    report = server.run(bash(script, outputs=["late"]))
-    stdout, stderr = logs(server, report)
-    server.outputs(report, tmp_path / "back")
-    assert (stdout, (tmp_path / "back/late").read_text()) == (b"3\n2\n1\n", "1\n2\n3\n4\n")
-    assert not is_alive(int(stderr))
-
-
-def test_a_filter_that_never_ends_is_killed(server, start):
-    start(constants={"host/filters.REST_SECONDS, WORK_SECONDS": (0.2, 600)})
-    stdout, _ = logs(
-        server, server.run(bash("echo > >(exec sleep 600); echo $!; until [ -p /proc/$!/fd/0 ]; do :; done"))
-    )
-    assert not is_alive(int(stdout))
-
-
-def test_a_filter_is_spared_while_it_works_but_not_for_ever(monkeypatch):
-    clock = SimpleNamespace(monotonic=lambda: now)
-    monkeypatch.setattr(filters, "time", clock)
-    script = "echo; while :; do :; done"
-    with subprocess.Popen(script, shell=True, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as busy:
-        try:
-            busy.stdout.readline()
-            known, spared = filters.Filters(), []
-            for now in (1, 100, 1 + filters.WORK_SECONDS):  # noqa: B007
-                spared.append(known.among([busy.pid]))
-        finally:
-            busy.kill()
-    assert spared == [{busy.pid}, {busy.pid}, set()]
 
 
 def behind(tmp_path, script, **fields):
