@@ -25,6 +25,7 @@ _VACATE_BUCKET_SECONDS = 600
 class Learned:
     # By limit, what the job asked for and what it gets instead. It lapses when the owner changes the request.
     raised: dict[str, tuple[int, int]] = field(default_factory=dict)
+    early_reads: tuple[str, ...] = ()  # for each attempt that was void, the log that it read too early
     image_kb: int = 0
     vacated_at: float = 0
     spared_attempt: int = 0  # the one that didn't count, because its node was suspect

@@ -194,6 +194,7 @@ class Assignment(_Assignment, total=False):
     stdin: str
     stdout: str  # default std.out; it may equal `stderr`, and both are then sent as `stdout`
     stderr: str  # default std.err
+    direct_logs: list[FileKind]  # earlier attempts read these too early, so they go through no pipe
     inputs: list[Input]
     unpack: list[str]  # names and globs of inputs; each tar file among them is unpacked beside itself
     input_list: InputList

@@ -2,6 +2,7 @@
 
 import pytest
 
+from dirac_wms.wire.early_reads import READ_TOO_EARLY
 from tests.pilot.host.test_filters import IMPATIENT, STUCK, UNFINISHED
 from tests.pilot.payload.test_logs import REOPENED, REOPENING, bash, logs
 from tests.pilot.scripted import altered
@@ -15,7 +16,11 @@ def test_opening_a_stream_again_loses_nothing(worker):
 
 def test_a_payload_reads_and_edits_its_own_log(worker):
     assert worker.says("echo old; sed -i s/old/new/ std.out") == "new\n"
-    assert worker.says("n=std; echo one; until [ -s $n.out ]; do :; done; cp $n.out x; cat x") == "one\none\n"
+    report = worker.run("n=std; echo one; cp $n.out x; cat x")
+    if report["outcome"] == "succeeded":
+        assert worker.server.file(report) == b"one\none\n"
+    else:
+        assert report["message"].startswith(READ_TOO_EARLY["stdout"])
 
 
 def test_a_log_that_is_overwritten_as_a_device_fails_the_job(worker):

@@ -308,8 +308,6 @@ class Attempt:
                 report["limit"] = verdict.limit
         elif self._job_data and self._job_data.merge_status:
             report["message"] = self._job_data.merge_status
-        elif remark := self.workspace.log_remark():
-            report["message"] = _plain(remark)
         if payload := self._payload:
             payload.account_for(report)
             # A limit stops a program at any line.

@@ -54,7 +54,7 @@ class Log:
             self.stream = self._direct.descriptor
         return self._direct is not None
 
-    def open_pipe(self, path: str, watch: Callable[[str], WatchedReads]) -> None:
+    def open_pipe(self, path: str) -> None:
         """From now on `stream` is a pipe. Its `path` is removed at once, but shows in /proc whose it is."""
         try:
             os.mkfifo(path, 0o600)
@@ -66,7 +66,9 @@ class Log:
             self._reader = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
             self.stream = os.open(path, os.O_WRONLY)
             with contextlib.suppress(ImportError, OSError):
-                self.reads = watch(path)
+                from dirac_wms.pilot.payload.log_reading import WatchedReads
+
+                self.reads = WatchedReads(self.path, path)
             os.unlink(path)
         _PUMP.add(self._reader, self.catch_up)
 

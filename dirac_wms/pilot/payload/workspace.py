@@ -8,7 +8,6 @@ import os
 import shutil
 import time
 from collections.abc import Callable, Container, Sequence
-from functools import partial
 from typing import TYPE_CHECKING
 
 from dirac_wms.pilot.common.errors import Verdict
@@ -18,15 +17,14 @@ from dirac_wms.pilot.payload.input_snapshot import InputSnapshot
 from dirac_wms.pilot.payload.job_logs import Barrier, Log
 from dirac_wms.pilot.payload.log_mentions import named_logs
 from dirac_wms.pilot.payload.seal_outputs import is_borrowed, seal
+from dirac_wms.wire.early_reads import READ_TOO_EARLY
 from dirac_wms.wire.messages import Assignment, FileKind
 
 if TYPE_CHECKING:
     from dirac_wms.pilot.isolation.sandbox import Sandbox
-    from dirac_wms.pilot.payload.log_reading import WatchedFolder, WatchedReads
 
 _READ_FLAGS = os.O_RDONLY | os.O_NONBLOCK
 _NODE_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.EIO, errno.EROFS, errno.EMFILE, errno.ENFILE)
-_TOO_EARLY = "before the latest lines had reached it"
 
 
 class Workspace:
@@ -57,7 +55,6 @@ class Workspace:
         if stderr != self.log_names["stdout"]:
             self.log_names["stderr"] = stderr
         self._logs: dict[FileKind, Log] = {}
-        self._watched: dict[str, WatchedFolder] = {}
         self._has_barrier = False
         self._barrier: Barrier | None = None
         self.began_ns = time.time_ns()
@@ -198,14 +195,14 @@ class Workspace:
         """The descriptors for a payload's standard output and error, which may be one. They stay ours."""
         if not self._logs:
             named = named_logs(self._job, self.folder, self.log_names)
+            direct = self._job.get("direct_logs", ())
             for kind, name in self.log_names.items():
                 try:
                     log = self._logs[kind] = self._make_log(kind, name)
-                    is_named = kind in named and log.path == self.path(name)
-                    is_read = is_named and not named[kind]
+                    is_named = kind in named and not named[kind]
+                    is_read = log.path == self.path(name) and (is_named or kind in direct)
                     if not (is_read and log.open_directly(f"{self.post()}/{kind}.direct")):
-                        watch = partial(self._watch_reads, log.path, is_named)
-                        log.open_pipe(f"{self.root}/.dirac-wms.{kind}", watch)
+                        log.open_pipe(f"{self.root}/.dirac-wms.{kind}")
                 except OSError as error:
                     raise _blame(error, f"The log {name} can't be made") from None
             if self._has_barrier:
@@ -223,28 +220,19 @@ class Workspace:
             if log.was_reopened:
                 return Verdict(
                     "failed",
-                    f"A program opened /dev/{kind}, which overwrites {self.log_names[kind]} when the job's "
-                    "script uses that log as a file. Put `2>&1 | cat` after the program, or read the log "
+                    f"A program opened /dev/{kind}, which overwrites {self.log_names[kind]} when the job "
+                    "uses that log as a file. Put `2>&1 | cat` after the program, or read the log "
                     "in an Epilogue",
                 )
-            if log.reads and log.reads.missed_by_name:
-                name = self.log_names[kind]
+            if log.reads and log.reads.missed:
                 return Verdict(
                     "failed",
-                    f"A program read {name} {_TOO_EARLY}. Read the log in an Epilogue. Or name {name} in "
-                    "Arguments or your script, and not /dev/stdout or /dev/stderr, so that the job writes "
-                    "straight to the file",
+                    f"{READ_TOO_EARLY[kind]}. Read it in an Epilogue, or name {self.log_names[kind]} in "
+                    "Arguments or your script, and not /dev/stdout or /dev/stderr",
                 )
             if (error := log.fault) and time.monotonic() - log.fault_since >= patience_seconds:
                 return _blame(error, f"The log {self.log_names[kind]} can't be written")
         return None
-
-    def log_remark(self) -> str:
-        """For a job that succeeds, though something like `tar czf all.tgz *` came too early."""
-        for kind, log in self._logs.items():
-            if log.reads and log.reads.missed:
-                return f"Finished, but a program read {self.log_names[kind]} {_TOO_EARLY}"
-        return ""
 
     def settle_logs(self) -> dict[FileKind, int]:
         """Their sizes, once the payload has ended."""
@@ -285,15 +273,6 @@ class Workspace:
             self._barrier = None
         for log in self._logs.values():
             log.close_stream()
-        while self._watched:
-            self._watched.popitem()[1].close()
-
-    def _watch_reads(self, path: str, is_named: bool, pipe: str) -> WatchedReads:
-        from dirac_wms.pilot.payload.log_reading import WatchedFolder, WatchedReads
-
-        if not is_named and (folder := os.path.dirname(path)) not in self._watched:
-            self._watched[folder] = WatchedFolder(folder)
-        return WatchedReads(path, pipe, None if is_named else self._watched[folder])
 
     def _log_name(self, name: str | None, default: str) -> str:
         """As `output` will call it: one from outside the folder goes by its base name."""

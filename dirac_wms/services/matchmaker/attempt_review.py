@@ -23,6 +23,7 @@ from dirac_wms.services.matching.rules import announce
 from dirac_wms.services.matchmaker.unreachable_urls import UnreachableUrls
 from dirac_wms.services.optimizer.limit_growth import Growth
 from dirac_wms.services.optimizer.queue_assignment import other_nodes
+from dirac_wms.wire.early_reads import READ_TOO_EARLY, direct_logs
 from dirac_wms.wire.startup import TIME_RAN_OUT
 
 # A batch system that ends a job after this much of its time has most likely done so for that reason.
@@ -97,6 +98,8 @@ class Review:
         if outcome is Outcome.FAILED and limit:
             if limit in GROWING and (more := self._growth.grow(job, limit, usage[1], sender)):
                 outcome, message = Outcome.OUTGROWN, f"{message}; the next attempt gets {more}"
+        elif outcome is Outcome.FAILED and self._reads_again(job, message):
+            outcome, message = Outcome.OUTGROWN, f"{message}. The job runs again"
         elif outcome is Outcome.EVICTED and sender and _time_ran_out(message, usage[0], sender):
             seconds, hold = self._growth.outlast(job, usage[0], sender)
             if seconds:
@@ -108,6 +111,17 @@ class Review:
         if outcome in (Outcome.EVICTED, Outcome.OUTGROWN):
             note_size(job, usage[1])
         return outcome, message
+
+    def _reads_again(self, job: Job, message: str) -> bool:
+        """Whether it read its log too early, and another attempt may do better. Then that is noted."""
+        kind = next((kind for kind, words in READ_TOO_EARLY.items() if message.startswith(words)), None)
+        if not kind or kind in direct_logs(job.learning.early_reads):
+            return False
+        # A job that works in place has no clean folder to start again from.
+        if self._queues.load(self._ledger.tx, [job.queue_id])[job.queue_id].needs.file_system:
+            return False
+        job.learning = replace(job.learning, early_reads=(*job.learning.early_reads, kind))
+        return True
 
     def _strike(
         self, job: Job, outcome: Outcome, message: str, seconds: float, sender: Resource

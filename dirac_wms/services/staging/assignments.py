@@ -11,6 +11,7 @@ from dirac_wms.services.jobdb.descriptions import Descriptions, Submission
 from dirac_wms.services.jobdb.jobs import Job
 from dirac_wms.services.jobdb.queues import Queue
 from dirac_wms.services.matching.resources import Resource
+from dirac_wms.wire.early_reads import direct_logs
 from dirac_wms.wire.messages import Assignment, Input, Step
 from dirac_wms.wire.shared import Places
 
@@ -137,6 +138,8 @@ def assignment(
         made["elapsed_warning_seconds"] = payload.elapsed_warning_seconds
         if needs.file_system:
             made["places"] = _places(job, needs.file_system, submission, payload, resource)
+    if direct := direct_logs(job.learning.early_reads):
+        made["direct_logs"] = direct
     if payload.steps:
         made["steps"] = [_step(step, inputs) for step in payload.steps]
     if payload.unpack:

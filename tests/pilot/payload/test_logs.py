@@ -9,6 +9,7 @@ import pytest
 from dirac_wms.pilot.host.scratch import Scratch
 from dirac_wms.pilot.payload import log_reading
 from dirac_wms.pilot.payload.workspace import Workspace
+from dirac_wms.wire.early_reads import READ_TOO_EARLY
 from tests.pilot.scripted import shell, until
 
 REOPENING = """echo 1 >&2; echo 2 >/dev/stderr; echo 3 | tee /dev/stderr; echo 4 >/dev/stdout
@@ -118,36 +119,51 @@ def behind(tmp_path, script, **fields):
         with workspace._logs["stdout"]._lock:
             subprocess.run(script, shell=True, cwd=workspace.folder, stdout=stdout, check=True)
         workspace.settle_logs()
-        return workspace.log_fault(), workspace.log_remark()
+        return workspace.log_fault()
     finally:
         workspace.vacate()
 
 
 @pytest.mark.parametrize(
-    ("script", "is_seen"),
+    "script",
     [
-        ("echo ERROR; ! grep ERROR std.out", False),
-        ("ls; echo ERROR >/dev/stdout; ! grep ERROR std.out", True),
+        "echo ERROR; ! grep ERROR std.out",
+        "ls; echo ERROR >/dev/stdout; ! grep ERROR std.out",
+        # tar opens no empty file.
+        "echo 1 >>std.out; echo done; tar czf all.tgz *",
+        "echo 1 >>std.out; echo done; tar czvf all.tgz *",
+        "echo done; ! grep -r done .",
+        "exec 3<std.out; echo ERROR; ! grep ERROR <&3",
+        "ls; wc -l <std.out",
+        "ls; cp std.out copy",
     ],
 )
-def test_a_job_fails_if_it_reads_its_log_while_lines_are_on_their_way(tmp_path, script, is_seen):
-    verdict, _ = behind(tmp_path, script, **({"shell_arguments": script} if is_seen else {}))
-    assert verdict.outcome == "failed"
-    assert verdict.message.startswith("A program read std.out before the latest lines had reached it")
+def test_an_attempt_that_reads_its_log_while_lines_are_on_their_way_is_void(tmp_path, script):
+    verdict = behind(tmp_path, script)
+    assert (verdict.outcome, verdict.message.partition(".")[0]) == ("failed", READ_TOO_EARLY["stdout"])
 
 
 @pytest.mark.parametrize(
-    ("script", "is_early"),
+    "script",
     [
-        ("echo 1 >>std.out; echo done; tar czf all.tgz *", True),
-        ("echo done; ! grep -r done .", True),
-        ("cat std.out; echo later; cat std.err", False),
-        ("echo 1; echo 2 >>std.out; ls -l std.out", False),
+        "cat std.out; echo later; cat std.err",
+        "echo 1; echo 2 >>std.out; ls -l std.out",
+        "echo 1 >>std.out; mkdir a; : >a/b; tar czvf all.tgz *",
+        "echo 1 >>std.out; : >a; tar czvf ../all.tgz .",
     ],
 )
-def test_a_job_that_does_not_ask_for_those_lines_succeeds(tmp_path, script, is_early):
-    remark = "Finished, but a program read std.out before the latest lines had reached it"
-    assert behind(tmp_path, script) == (None, remark * is_early)
+def test_a_job_that_misses_no_line_succeeds(tmp_path, script):
+    assert behind(tmp_path, script) is None
+
+
+def test_a_log_that_was_read_too_early_before_is_written_directly(tmp_path):
+    script = "echo done; tar czf all.tgz *; tar xOf all.tgz std.out | grep -q done"
+    assert behind(tmp_path, script, direct_logs=["stdout"]) is None
+
+
+def test_a_direct_log_that_is_overwritten_fails_the_job_that_did_not_name_it_too(tmp_path):
+    verdict = behind(tmp_path, "echo 1; echo 2 >/dev/stdout", direct_logs=["stdout"])
+    assert verdict.message.startswith("A program opened /dev/stdout")
 
 
 def test_late_lines_do_not_change_the_file_under_an_early_reader(workspace, monkeypatch):
@@ -167,14 +183,14 @@ def test_a_reader_either_finds_every_line_or_fails_the_job(server, pilot):
     if report["outcome"] == "succeeded":
         assert server.file(report, "stderr") == server.file(report)
     else:
-        assert report["message"].startswith("A program read std.out before")
+        assert report["message"].startswith(READ_TOO_EARLY["stdout"])
 
 
 def test_a_step_after_the_barrier_may_print_and_read(workspace):
     script = f"echo 1; {workspace.await_logs()}; for n in $(seq 200); do echo $n; read -r _ <std.out; done"
     subprocess.run(script, shell=True, cwd=workspace.folder, stdout=workspace.open_logs()[0], check=True)
     workspace.settle_logs()
-    assert (workspace.log_fault(), workspace.log_remark()) == (None, "")
+    assert workspace.log_fault() is None
 
 
 def test_a_barrier_waits_for_the_files(workspace):
