@@ -26,10 +26,11 @@ MOST_SAMPLED = 2000
 _MOST_CANDIDATES = 200
 # For each ordinary attempt. One that the server took back doesn't count.
 MOST_TRIES = 3
-_AGAINST_THE_NODE = {Outcome.FAILED, Outcome.UNFIT, Outcome.UNAVAILABLE, Outcome.OVERTAKEN}
+_AGAINST_THE_NODE = {Outcome.FAILED, Outcome.UNFIT, Outcome.UNAVAILABLE}
+_CUT_SHORT = {Outcome.LOST, Outcome.EVICTED, Outcome.OVERTAKEN}
 _ATTEMPTS = (
     sa.select(*attempts.c["job_id", "number", "pilot_id", "speculative", "outcome", "matched_at"])
-    .add_columns(attempts.c.closed_at, attempts.c.node)
+    .add_columns(*attempts.c["started_at", "closed_at", "node"])
     .where(attempts.c.job_id.in_(KEYS))
     .order_by(attempts.c.job_id, attempts.c.number)
 )
@@ -73,12 +74,13 @@ class CandidateFinder:
 
     def find(self, parent: Progress) -> Finding:
         tail = self._db.read(lambda tx: self._read(tx, parent))
-        runs = self._workloads.described(parent, tail.succeeded + tail.running)
-        seen = outlook(runs[: len(tail.succeeded)], runs[len(tail.succeeded) :])
+        runs = (tail.succeeded, tail.running, _cut_short(tail))
+        succeeded, running, cut_short = (self._workloads.described(parent, some) for some in runs)
+        seen, sampled = outlook(succeeded, running, cut_short), len(succeeded) + len(running)
         left = seen.waste_allowed_seconds - _waste_seconds(tail, seen)
-        usual = min((each.seconds for each in seen.prospects.values()), default=0.0)
+        usual = min((each.usual_seconds for each in seen.prospects.values()), default=0.0)
         if left < 0:
-            return Finding([], list(_late_seconds(tail, seen)), len(runs), usual)
+            return Finding([], list(_late_seconds(tail, seen)), sampled, usual)
         bad_nodes, found = _bad_nodes(tail, seen), list[Candidate]()
         for job_id, prospect in sorted(seen.prospects.items(), key=lambda each: -each[1].gain_seconds):
             if not prospect.gain_seconds or len(found) == _MOST_CANDIDATES:
@@ -87,15 +89,17 @@ class CandidateFinder:
             if (
                 job.second
                 or job.learning.is_superseded
-                or prospect.seconds > left
+                or prospect.usual_seconds > left
                 or _missed_a_change(job, parent)
             ):
                 continue
             if own_nodes := _own_nodes(tail, job):
-                left -= prospect.seconds
+                left -= prospect.usual_seconds
                 queue = tail.queues[job.queue_id]
-                found.append(Candidate(job, queue, prospect.seconds, own_nodes, bad_nodes, parent.changes))
-        return Finding(found, [], len(runs), usual)
+                found.append(
+                    Candidate(job, queue, prospect.usual_seconds, own_nodes, bad_nodes, parent.changes)
+                )
+        return Finding(found, [], sampled, usual)
 
     def _read(self, tx: Transaction, parent: Progress) -> _Tail:
         succeeded, running = read_latest(tx, parent, MOST_SAMPLED)
@@ -136,6 +140,15 @@ def _pilot(run: Run) -> int:
     return int(run.place[0])  # type: ignore[index]
 
 
+def _cut_short(tail: _Tail) -> list[Run]:
+    return [
+        Run(row.job_id, row.closed_at - row.started_at, place=tail.nodes[row.job_id, row.number])
+        for rows in tail.attempts.values()
+        for row in rows
+        if row.outcome in _CUT_SHORT and row.started_at
+    ]
+
+
 def _waste_seconds(tail: _Tail, seen: Outlook) -> float:
     """What second attempts have lost, and what the open ones will have if they lose too."""
     total = 0.0
@@ -145,7 +158,7 @@ def _waste_seconds(tail: _Tail, seen: Outlook) -> float:
             continue
         seconds = (row.closed_at or tail.now) - row.matched_at
         if not row.closed_at and (prospect := seen.prospects.get(row.job_id)):
-            seconds = max(seconds, prospect.seconds)
+            seconds = max(seconds, prospect.usual_seconds)
         total += seconds
     return total
 
@@ -159,14 +172,8 @@ def _late_seconds(tail: _Tail, seen: Outlook) -> Iterable[tuple[int, int]]:
 
 def _bad_nodes(tail: _Tail, seen: Outlook) -> frozenset[Hashable]:
     rows = (row for rows in tail.attempts.values() for row in rows)
-    doubted = {tail.nodes[row.job_id, row.number] for row in rows if _tells_against_its_node(row)}
+    doubted = {tail.nodes[row.job_id, row.number] for row in rows if row.outcome in _AGAINST_THE_NODE}
     return frozenset(seen.slow_places | (doubted - {run.place for run in tail.succeeded}))
-
-
-def _tells_against_its_node(attempt: Any) -> bool:
-    """A second attempt that was overtaken had started later."""
-    is_excused = attempt.speculative and attempt.outcome == Outcome.OVERTAKEN
-    return attempt.outcome in _AGAINST_THE_NODE and not is_excused
 
 
 def _own_nodes(tail: _Tail, job: Job) -> frozenset[str]:
@@ -175,7 +182,9 @@ def _own_nodes(tail: _Tail, job: Job) -> frozenset[str]:
     tries = [row for row in rows if row.speculative and row.outcome != Outcome.STOPPED]
     if len(tries) >= MOST_TRIES or not (own := tail.nodes.get((job.id, job.attempts))):
         return frozenset()
-    return frozenset({own, *(tail.nodes[job.id, row.number] for row in rows if _tells_against_its_node(row))})
+    return frozenset(
+        {own, *(tail.nodes[job.id, row.number] for row in rows if row.outcome in _AGAINST_THE_NODE)}
+    )
 
 
 def _since_the_last_ordinary(rows: Sequence[Any]) -> Sequence[Any]:
