@@ -225,9 +225,7 @@ class Client(DataCalls, SiteCalls):
         For a parent it is a failed subjob's, and the listener is told whose. `attempt` picks one by number.
         """
         try:
-            log = self._session.call(
-                "getJobLog", id=job, stream=stream, **({"attempt": attempt} if attempt else {})
-            )
+            log = self._session.call("getJobLog", id=job, stream=stream, attempt=attempt)
         except BadInput:
             (record,) = self.status(job)
             if "Subjobs" not in record:

@@ -26,6 +26,7 @@ class StragglerRecord(TypedDict):
     Host: str  # empty if it isn't known
     Seconds: int  # that it has run, without the time that it was suspended
     UsualSeconds: int  # for as much work
+    SecondAttemptSite: NotRequired[str]  # while it has one
 
 
 class Stragglers(TypedDict):

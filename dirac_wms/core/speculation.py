@@ -73,8 +73,8 @@ def _judge_alike(
         if median_low(there) > (_SLOW if len(there) > 1 else _SLOW_BY_ONE) * usual
     }
     sound = sorted(length for place, there in seen.items() if place not in usual_there for length in there)
-    long = sound[int(_LONG_SHARE * (len(sound) - 1))]
-    overdue = max(_OVERDUE * usual, _TIMES_THE_LONG * long, sound[-_SEVERAL:][0])
+    long = max(sound[int(_LONG_SHARE * (len(sound) - 1))], sound[-_SEVERAL:][0])
+    overdue = max(_OVERDUE * usual, _TIMES_THE_LONG * long)
     # A node may be so slow that nothing has ended there yet.
     late: dict[Hashable, list[float]] = defaultdict(list)
     for run in (*running, *cut_short):

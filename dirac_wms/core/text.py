@@ -32,7 +32,8 @@ def straggling(job: StragglerRecord) -> str:
     """The rest of a sentence about it."""
     place = f"on {job['Host']} at {job['Site']}" if job["Host"] else f"at {job['Site']}"
     seconds, usual = rough_duration(job["Seconds"]), rough_duration(job["UsualSeconds"])
-    return printable(f"has run for {seconds} {place}, and the usual time is {usual}")
+    second = f". It has a second attempt at {job['SecondAttemptSite']}" if "SecondAttemptSite" in job else ""
+    return printable(f"has run for {seconds} {place}, and the usual time is {usual}{second}")
 
 
 def decode(data: bytes) -> str:

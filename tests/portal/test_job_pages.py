@@ -17,6 +17,7 @@ from dirac_wms.services.sandboxes.output_archive import OutputArchive
 from tests.support.archive import delete
 from tests.support.portal import archive, contents
 from tests.support.services import ANA, TRUE, inline
+from tests.support.speculation import OVERTAKEN, USUAL, Tail, said
 
 MARKUP = "</pre></textarea><img src=x onerror=alert(1)>'&amp;{{7*7}}"
 EVENTS = TRUE + "Splittable = true; NbEvents = 30; EventsPerJob = 10;"
@@ -307,6 +308,21 @@ def test_an_archived_split_by_files_keeps_its_subjobs_pages(world, ana):
     world.settle()
     delete(world, parent)
     assert "Command /bin/true x" in ana.get(f"/jobs/{parent + 2}").text
+
+
+def test_pages_show_both_attempts_of_a_subjob(world, ana):
+    tail = Tail(world, "Parameters = 6;", siblings=5).doubled()
+    world.now += 3 * USUAL
+    assert "Second attempt at B" in ana.get(f"/jobs/{tail.parent}").text
+    text = ana.get(f"/jobs/{tail.job}").text
+    assert "A second attempt, number 2, is running at B/ce" in text and text.count("Under way") == 2
+    tail.first.end(tail.job, send=False, files=said("the winner"))
+    tail.other.end(tail.job, send=False, files=said("the loser"))
+    world.wms.match_maker.sync([tail.first.call(), tail.other.call()])
+    text = ana.get(f"/jobs/{tail.job}").text
+    assert f"Overtaken {OVERTAKEN} A second attempt" in text and "Parameters of attempt 1" in text
+    assert "the winner" in text and "the loser" not in text
+    assert ana.get(f"/jobs/{tail.job}/logs/stdout?attempt=2").body == b"the loser"
 
 
 def test_a_parents_page_names_its_stragglers(world, ana):

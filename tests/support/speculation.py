@@ -1,6 +1,7 @@
 """A campaign whose last subjob is overdue, and a pilot with an idle slot."""
 
 from dirac_wms.db import tables
+from tests.support.catalogue import store
 from tests.support.services import ANA, TRUE, inline
 
 USUAL = 60
@@ -36,7 +37,9 @@ def start_all(pilot):
 class Tail:
     """`first` runs the subjob `job`, and `other` has run its siblings at site B."""
 
-    def __init__(self, world, jdl="Parameters = 4;", caller=ANA, siblings=3, late=1, prepare=None, **first):
+    def __init__(
+        self, world, jdl="Parameters = 4;", caller=ANA, siblings=3, late=1, prepare=None, data=None, **first
+    ):
         self.world = world
         self.parent = world.submit(SPECULATING + jdl, caller)
         self.first, self.other = world.pilot(late, **first), world.pilot(siblings, site="B")
@@ -47,7 +50,8 @@ class Tail:
             prepare and prepare(pilot, job)
         self.wait(USUAL)
         for job in ended:
-            self.other.end(job, send=job == ended[-1], files=said(f"sibling {job}"))
+            stored = store(self.other, job, data) if data else []
+            self.other.end(job, send=job == ended[-1], files=said(f"sibling {job}"), stored=stored)
 
     def wait(self, seconds, *more):
         self.world.pass_time(seconds, [self.first, self.other, *more])

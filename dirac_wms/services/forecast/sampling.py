@@ -74,6 +74,12 @@ _PLACES = (
     .join(pilots, pilots.c.id == attempts.c.pilot_id)
     .where(jobs.c.id.in_(KEYS))
 )
+_SECONDS = (
+    sa.select(attempts.c.job_id, pilots.c.site, attempts.c.started_at)
+    .join(jobs, sa.and_(jobs.c.id == attempts.c.job_id, jobs.c.attempts < attempts.c.number))
+    .join(pilots, pilots.c.id == attempts.c.pilot_id)
+    .where(attempts.c.job_id.in_(KEYS), attempts.c.closed_at.is_(None))
+)
 
 
 class Sample(NamedTuple):
@@ -174,6 +180,11 @@ def read_places(tx: Transaction, ids: Sequence[int]) -> dict[int, tuple[str, str
         text = row.node or (None if row.lease_seconds else row.pilot_node)
         places[row.id] = row.site, host_of(text)
     return places
+
+
+def read_second_attempts(tx: Transaction, ids: Sequence[int]) -> dict[int, tuple[str, float]]:
+    """For those of these jobs that have one open, its site and how long it has run."""
+    return {row.job_id: (row.site, tx.now - (row.started_at or tx.now)) for row in tx.rows_in(_SECONDS, ids)}
 
 
 def host_of(node: str | None) -> str:

@@ -11,7 +11,13 @@ from dirac_wms.core.stragglers import Straggler, find_stragglers
 from dirac_wms.core.time_left import Pace, seconds_left
 from dirac_wms.db.database import Transaction
 from dirac_wms.services.common.cache import Cache
-from dirac_wms.services.forecast.sampling import SAMPLED, Sample, read_places, read_sample
+from dirac_wms.services.forecast.sampling import (
+    SAMPLED,
+    Sample,
+    read_places,
+    read_sample,
+    read_second_attempts,
+)
 from dirac_wms.services.forecast.workloads import Workloads
 from dirac_wms.services.jobdb.descriptions import Descriptions
 from dirac_wms.services.jobdb.ledger import JobDb
@@ -80,13 +86,23 @@ class Forecaster:
         ended = max(parent.finished - parent.pace_from, 0) * sample.ended / parent.finished
         pace = Pace(ended, now - (parent.pace_since or now))
         is_running = parent_state(parent)[0] is State.RUNNING
-        seconds = seconds_left(succeeded, running, found, sample.unstarted, pace) if is_running else None
+        # A straggler should end when its second attempt does.
+        ids = [each.run.job_id for each in found]
+        fresh = self._reader.live(lambda tx: read_second_attempts(tx, ids)) if ids else {}
+        running = [
+            run._replace(seconds=fresh[run.job_id][1], place=None) if run.job_id in fresh else run
+            for run in running
+        ]
+        alone = [each for each in found if each.run.job_id not in fresh]
+        seconds = seconds_left(succeeded, running, alone, sample.unstarted, pace) if is_running else None
         return Forecast(None if seconds is None else math.ceil(round(seconds, 3)), stragglers, found)
 
     def records(self, found: list[Straggler]) -> list[StragglerRecord]:
         ids = [each.run.job_id for each in found]
-        places = self._reader.live(lambda tx: read_places(tx, ids)) if ids else {}
-        return [
+        if not ids:
+            return []
+        places, seconds = self._reader.live(lambda tx: (read_places(tx, ids), read_second_attempts(tx, ids)))
+        records: list[StragglerRecord] = [
             {
                 "JobID": run.job_id,
                 "Site": places[run.job_id][0],
@@ -97,6 +113,9 @@ class Forecaster:
             for run, usual_seconds in found
             if run.job_id in places
         ]
+        for record in (each for each in records if each["JobID"] in seconds):
+            record["SecondAttemptSite"] = seconds[record["JobID"]][0]
+        return records
 
 
 def _is_under_way(record: JobRecord) -> bool:

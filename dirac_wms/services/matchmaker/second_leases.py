@@ -15,7 +15,7 @@ from dirac_wms.services.jobdb.parents import load_progress
 from dirac_wms.services.jobdb.queues import Queue
 from dirac_wms.services.jobdb.second_attempts import begin_second
 from dirac_wms.services.matching.filter import Filter, take
-from dirac_wms.services.scheduling.limits import Allowance
+from dirac_wms.services.scheduling.limits import Allowance, Limit
 from dirac_wms.services.scheduling.planner import Offer
 from dirac_wms.services.scheduling.share_state import ShareState
 from dirac_wms.services.speculation.candidates import Candidate
@@ -42,10 +42,10 @@ def pick_seconds(
             queue = candidate.queue
             if queue in refused or pilot.node in candidate.own_nodes or candidate.seconds > room.seconds:
                 continue
+            limits = allowance.covering(queue, pilot.site)
             if (
                 pilot.node in candidate.bad_nodes
-                or not allowance.jobs_left(queue, pilot.site)
-                or any(shares.waiting_under.get(limit) for limit in allowance.covering(queue, pilot.site))
+                or not all(_has_spare_room(limit, queue, shares, allowance) for limit in limits)
                 or match.refusal(queue, pilot, room)
             ):
                 refused.add(queue)
@@ -56,6 +56,14 @@ def pick_seconds(
             if room.cores <= 0:
                 break
     return picks
+
+
+def _has_spare_room(limit: Limit, queue: Queue, shares: ShareState, allowance: Allowance) -> bool:
+    """Beyond that for all the jobs that wait under it, whose pilots may be on their way."""
+    load = allowance.load(limit).plus(1, queue.needs.cores)
+    for backlog in map(shares.backlogs.__getitem__, shares.waiting_under.get(limit, ())):
+        load = load.plus(backlog.waiting, backlog.queue.needs.cores)
+    return limit.holds(load)
 
 
 def _is_idle(offer: Offer, match: Filter) -> bool:

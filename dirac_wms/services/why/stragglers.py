@@ -5,7 +5,6 @@ from dirac_wms.core.states import State
 from dirac_wms.core.text import straggling
 from dirac_wms.services.forecast.service import Forecaster
 from dirac_wms.services.jobdb.jobs import Job
-from dirac_wms.services.jobdb.second_attempts import shown_status
 from dirac_wms.services.why.records import Cause, Wait, cause
 
 
@@ -19,10 +18,6 @@ def with_stragglers(forecaster: Forecaster, job: Job, causes: list[Cause]) -> li
     if not (worst := forecaster.records(found[:1])):
         return causes
     made = _cause(worst[0], len(found))
-    if job.second:
-        made["Reason"] += f". {shown_status(job)}"
-        made["Help"] = "The first of the two to succeed stands."
-        del made["Command"]
     if job.is_parent and forecast.stragglers.get("AtLeast"):
         made["AtLeast"] = True
     leased["Jobs"] -= len(found)
@@ -32,6 +27,8 @@ def with_stragglers(forecaster: Forecaster, job: Job, causes: list[Cause]) -> li
 def _cause(worst: StragglerRecord, count: int) -> Cause:
     job_id = worst["JobID"]
     made = cause(Wait.STRAGGLER, f"Far slower than its siblings. It {straggling(worst)}", count, job_id)
+    if "SecondAttemptSite" in worst:
+        return made | {"Help": "The first of its two attempts to succeed stands."}
     made["Help"] = (
         f"See whether it is getting on, with `dirac-wms logs {job_id}`. "
         "If it hangs or its node is slow, run it again from the start."

@@ -6,7 +6,7 @@ import pytest
 
 from dirac_wms.services.jobdb.ledger import Source
 from dirac_wms.services.pilots.service import lose_jobs_of, mark_ended
-from tests.support.services import OPERATOR, TRUE, World
+from tests.support.services import TRUE, World
 
 NODES, SLOTS, SLOWER = 8, 8, 5
 STEP = 0.5
@@ -92,3 +92,12 @@ class Farm:
         self.world.wms.db.change(bury)
         self.pilots[node] = self.pilot(node)
         self.call(self.pilots[node])
+
+
+@pytest.mark.parametrize(("jdl", "least", "most"), [("Speculate = true;", 1, 1.15), ("", 1.3, 5)])
+def test_second_attempts_bring_a_campaign_near_its_ideal_time(tmp_path, jdl, least, most):
+    world = World(f"sqlite:///{tmp_path}/jobs.db", tmp_path)
+    farm = Farm(world, seed=0, subjobs=288, seconds=15, checkpoint_seconds=1.5, life_seconds=120)
+    assert least < farm.run(jdl) < most
+    world.check_books()
+    world.database.close()
