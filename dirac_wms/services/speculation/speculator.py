@@ -123,6 +123,8 @@ class Speculator:
             if sampled >= MOST_SAMPLED or self._looks[parent.job_id][0] > now:
                 break
             if self._descriptions.is_ready(parent.job_id):
+                # Should the look raise, the next passes serve the other campaigns.
+                self._looks[parent.job_id] = now + _LONGEST_PAUSE_SECONDS, []
                 found = self._finder.find(parent)
                 pause = min(found.usual_seconds / _LOOKS_A_LENGTH, _LONGEST_PAUSE_SECONDS)
                 due_at = now + max(pause, found.sampled / _SAMPLED_A_SECOND)

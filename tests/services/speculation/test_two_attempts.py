@@ -90,7 +90,7 @@ def test_only_the_winners_files_reach_the_catalogue_the_merge_and_the_archive(wo
     for _ in ("live", "archived"):
         line = world.wms.receipts.page(ANA, tail.parent, 0)["items"][0]
         assert (line["Attempt"], line["Site"]) == (winner, world.status(job)["Site"])
-        assert world.wms.provenance.replay(ANA, job)["Attempt"] == winner
+        assert world.wms.provenance.replay(ANA, job)["Assignment"]["attempt"] == winner
         past = world.wms.provenance._recipes().past
         assert past.share_state(job, past.run(merge, 1)).id == (job, winner)
         assert (log(world, job), log(world, job, 3 - winner)) == (b"winner", b"loser")
