@@ -22,7 +22,7 @@ from dirac_wms.pilot.host import procfs, safe_fs
 # Those with nothing in hand may rest for so long. The others must end within the second time.
 REST_SECONDS, WORK_SECONDS = 5, 600
 LOOK_SECONDS = 0.05
-# A helper that can say no more ends with this code, and names the filter in this file of the TMPDIR.
+# A helper that can say no more names the filter in this file of the TMPDIR, and has this code for 0.
 UNFINISHED_CODE, NOTE = 125, ".dirac-wms-filter"
 
 # Runs `$1 $2` where all processes go when this one does, and says nothing of its own. It waits only in
@@ -87,9 +87,8 @@ while [ $PPID -le 1 ]; do
   fi
   [ $tries -gt 0 ] && sleep {LOOK_SECONDS} || break
 done
-[ "$found" ] && [ $code = 0 ] || exit $code
 read -r name <${{busy:-${{found%% *}}}}/comm; echo "$name" >"$0"
-exit {UNFINISHED_CODE}"""
+exit $((code ? code : {UNFINISHED_CODE}))"""
 
 
 class Filters:
@@ -128,11 +127,11 @@ class Filters:
 
     def noted(self, status: int, temporary: str) -> int:
         """The wait status for a helper to end with."""
-        if status or not self.unfinished:
+        if not self.unfinished:
             return status
         with contextlib.suppress(OSError):
             safe_fs.replace_file(temporary, NOTE, os.fsencode(self.unfinished), 0o644)
-        return UNFINISHED_CODE << 8
+        return status or UNFINISHED_CODE << 8
 
 
 def _state(folder: str) -> bytes:
