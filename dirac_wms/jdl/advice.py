@@ -39,6 +39,7 @@ _OUR_PLACEHOLDERS = ("%(firstevent)s", "%(nbevents)s", "%(seed)s", "%(index)s")
 URL_SCHEMES = ("gsiftp://", "root://", "roots://")
 # No job fits in fewer MB, and few nodes have more GB.
 _AMBIGUOUS_RAM = 256
+_VARIABLE = re.compile(r"\$(?:[A-Za-z_]\w*|\{\w+\})", re.ASCII)
 _EMPTY = (tree.Text(""), tree.List(()))
 
 
@@ -68,6 +69,8 @@ def on_names(groups: Sequence[Entries], kind: str, dialect: str, warnings: Warni
         if "Memory" in entries and not is_set("MinRAM") and (cause := ambiguous_ram(entries["Memory"])):
             warnings.refuse(entries["Memory"].place, cause)
         _on_inputs(entries, warnings)
+        if dialect == "glite":
+            _on_variables(entries, is_set("Container"), warnings)
         job_type = dialects.job_type(entries)
         if job_type in _JOB_TYPES and (dialect == "glite" or job_type == "mpich"):
             cause = f"JobType is only a label, so this would be an ordinary job: {_JOB_TYPES[job_type]}"
@@ -124,6 +127,18 @@ def _on_inputs(entries: Entries, warnings: Warnings) -> None:
                 f"InputSandbox names {brief(text)}, but only LFN:, {', '.join(URL_SCHEMES)} can be fetched"
             )
             warnings.refuse(entries["InputSandbox"].place, cause)
+
+
+def _on_variables(entries: Entries, in_image: bool, warnings: Warnings) -> None:
+    """gLite has a shell expand them, as in `PATH=.:$PATH`. Here only that one is, and only in a container."""
+    for text in texts_of(entries.get("Environment")):
+        if found := _VARIABLE.search(text.replace("$PATH", "") if in_image and text[:5] == "PATH=" else text):
+            cause = (
+                f"Environment is text here, so {brief(found[0])} wouldn't be expanded: set that variable in "
+                "your script, or keep the text with --dialect dirac"
+            )
+            warnings.refuse(entries["Environment"].place, cause)
+            return
 
 
 def on_placeholders(fields: Iterable[Field], is_split: bool, warnings: Warnings) -> None:

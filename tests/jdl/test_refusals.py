@@ -59,6 +59,7 @@ def job(text, **options):
         ("FirstEvent = 400", "without Splittable"),
         ('SplitArguments = "x"', "without Split"),
         ('JobType = "MPICH"', "mpirun"),
+        ('VirtualOrganisation = "lhcb"; Environment = {"A=1", "PATH=.:$PATH"}', "wouldn't be expanded"),
         ("MaxRAM = 4", 'write Memory = "4GB" or "4MB"'),
         ('Arguments = "in_PARAM_.txt"', "no Parameters"),
         ('Parameters = 3; Arguments = "%n"; ShallowRetryCount = 1', "--dialect dirac"),
