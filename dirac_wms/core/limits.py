@@ -5,6 +5,8 @@ MB = 1024 * 1024
 JDL_BYTES = 16 * MB
 JDL_NESTING = 100
 SUBJOBS = 1_000_000
+# The values of a combined split, or the nodes of a collection or DAG in which one is split.
+BLOCKS = 1000
 # The catalogue files that one job reads or writes, and that one campaign is split over.
 JOB_FILES = 100_000
 CAMPAIGN_FILES = 1_000_000

@@ -34,6 +34,7 @@ class Receipt:
         attempt = self._merge_attempt or page["mergeAttempt"]
         head = {"JobID": self._parent_id, "MergeJobID": page["mergeJobID"], "MergeAttempt": attempt}
         self.summary = page.get("summary", {})
+        head |= page.get("of", {})
         head |= {"Status": page.get("status"), **self.summary}
         yield f'{json.dumps(head)[:-1]}, "Subjobs": ['
         while page["mergeAttempt"] == attempt:

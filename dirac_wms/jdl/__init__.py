@@ -4,6 +4,7 @@
 """
 
 from dirac_wms.jdl.changes import check_changes
+from dirac_wms.jdl.combined.description import Combined
 from dirac_wms.jdl.description import Description
 from dirac_wms.jdl.dialects import DIALECTS
 from dirac_wms.jdl.expansion import FileSplit
@@ -14,6 +15,7 @@ from dirac_wms.jdl.reading import load, parse
 __all__ = [
     "DIALECTS",
     "EDITION",
+    "Combined",
     "Description",
     "FileSplit",
     "LocalInput",

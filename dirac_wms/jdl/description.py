@@ -8,12 +8,13 @@ from typing import Any, NoReturn
 from dirac_wms.core.errors import JdlError
 from dirac_wms.core.limits import NAME_CHARACTERS, SUBJOBS
 from dirac_wms.core.merging import Layout
-from dirac_wms.core.spec import Label, MergeRule, Needs, Payload, Retries
+from dirac_wms.core.spec import Label, MergeRule, Needs, NodeOutput, Payload, Retries
 from dirac_wms.jdl import inputs, outputs, values
 from dirac_wms.jdl.changes import compiled
+from dirac_wms.jdl.combined.blocks import Within
 from dirac_wms.jdl.expansion import FileSplit, checked_count
 from dirac_wms.jdl.fields import Entries, setting
-from dirac_wms.jdl.job import Fields, Job, Position
+from dirac_wms.jdl.job import Fields, Job
 from dirac_wms.jdl.merging import Merge
 from dirac_wms.jdl.placeholders import render
 from dirac_wms.jdl.planning import Plan, plan
@@ -31,7 +32,7 @@ class Description:
 
     text: str  # self-contained: `parse(text, dialect=dialect)` gives the same description
     dialect: str
-    kind: str  # job, parametric, collection, dag, events, production or files
+    kind: str  # job, parametric, collection, dag, events, production, files or combined
     count: int | None  # without a merge job; None until the catalogue or `--arg` settles it
     room: int  # the most subjobs of a campaign that grows, or 0
     needs_args: bool
@@ -128,6 +129,29 @@ class Description:
         """The part that describes this subjob or merge, and its position in that part."""
         return self, position
 
+    @property
+    def within(self) -> Within:
+        return self._plan.within or Within()
+
+    @property
+    def ends(self) -> Sequence[int]:
+        """The subjobs that are checked in advance: every node, but only the first and last of a split."""
+        count = self.count or 1
+        return range(count) if self.node_names else sorted({0, count - 1})
+
+    @property
+    def divides_files(self) -> bool:
+        return any(part.kind == "files" for part in self.parts)
+
+    @property
+    def split_inputs(self) -> list[str]:
+        """As written, the InputData of all that is split by files."""
+        splits = dict.fromkeys(part.file_split.input_data for part in self.parts if part.kind == "files")
+        return [entry for split in splits for entry in split]
+
+    def node_inputs(self, index: int) -> tuple[NodeOutput, ...]:
+        return self._job(index).position.node_inputs
+
     def _job(self, index: int) -> Job:
         if not 0 <= index < self._end:
             raise IndexError(f"there is no subjob {index} among {self._end}")
@@ -200,8 +224,10 @@ class Description:
         made = self._plan
         jobs = [(job.fields, job.position) for job in made.nodes or [made.root]]
         if made.merge:
-            jobs.append((made.merge.fields, Position()))
-        return inputs.local_inputs(jobs, made.root.fields, 1 if made.nodes else self.count or 1)
+            jobs.append((made.merge.fields, made.root.position))
+        own = made.root.fields
+        root = {key: own[key] for key in made.within.inherited} if made.within else own
+        return inputs.local_inputs(jobs, root, 1 if made.nodes else self.count or 1)
 
     def count_within(self, limit_seconds: int) -> int:
         """How many subjobs a split by events needs on a CE with this time limit. 0 is unknown."""
@@ -224,7 +250,7 @@ class Description:
         keys = ("Splittable",) if self.kind == "events" else ("Split", "FilesPerJob", "BytesPerJob")
         checked_count(count, next(self._entries[key] for key in keys if key in self._entries))
         found = Warnings()
-        made = plan(self._entries, self._start, self.dialect, found, count)
+        made = plan(self._entries, self._start, self.dialect, found, count, within=self._plan.within)
         refusals = list(dict.fromkeys((*self.refusals, *found.refusals())))
         return Description(
             self.text,

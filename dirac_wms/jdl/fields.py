@@ -20,6 +20,7 @@ from dirac_wms.jdl.placeholders import (
     Template,
     render,
     slots_of,
+    with_fixed_as_text,
 )
 from dirac_wms.jdl.shell import CommandLine
 from dirac_wms.jdl.source import Invalid, Warnings, brief
@@ -114,6 +115,9 @@ class Field:
             raise Invalid(f"expected a single value, but found {brief(tree.show(node))}")
         texts = map(values.written_number if kind.numeric else values.written, items)
         self.templates = [self.placeholders.template(text) for text in texts]
+        # In a command line a value must stay one word, whatever it holds.
+        if kind is not values.COMMAND_LINE:
+            self.templates = [each for t in self.templates for each in with_fixed_as_text(t, kind.many)]
         self.slots = [slot for template in self.templates for slot in slots_of(template)]
         sizes = (len(part) if isinstance(part, str) else part.longest for t in self.templates for part in t)
         self._fill_steps = sum(1 + size // _CHARACTERS_A_STEP for size in sizes)

@@ -15,7 +15,7 @@ from dirac_wms.core.splitting import EventRange
 from dirac_wms.jdl import advice, tree, values
 from dirac_wms.jdl.expansion import Expansion
 from dirac_wms.jdl.fields import Entries, Field, wrong
-from dirac_wms.jdl.job import PAYLOAD, Fields, make_payload, value_of
+from dirac_wms.jdl.job import PAYLOAD, Fields, Position, make_payload, value_of
 from dirac_wms.jdl.placeholders import FIRST, JOB_ID, Placeholders, Slot, constant, slots_of
 from dirac_wms.jdl.source import Invalid, Warnings, brief
 
@@ -62,11 +62,12 @@ class Merge:
         self.events = expansion.events
         self._root_metadata = fields.get("OutputMetadata")
         self._warnings = warnings
-        whole = {}
+        self._surroundings: dict[str, Any] = {}
+        whole = expansion.placeholders.fixed
         if events := self.events:
             # In place of input files, a merge's context has the first and the number of its events.
             total = (str(events.range_of(0).first), str(events.total))
-            whole = {
+            whole |= {
                 "%(firstevent)s": Slot(lambda context: (context[2] or total)[0], varies=False),
                 "%(nbevents)s": Slot(lambda context: (context[2] or total)[1], varies=False),
             }
@@ -122,6 +123,14 @@ class Merge:
                     cause = f"no subjob has an output called {brief(name)}, so it takes a MergeExecutable"
                     self._warnings.refuse(source.entry.place, f"{source.entry.name}: {cause}")
 
+    def place(self, position: Position, subfolder: str) -> None:
+        """For the merge of a value or a node."""
+        self._surroundings = {
+            "folder": position.folder,
+            "node_inputs": position.node_inputs,
+            "output_subfolder": subfolder,
+        }
+
     def prints_data(self, stdout: str) -> bool:
         """Whether a subjob's standard output of this name is a result, and no log."""
         if any(
@@ -137,7 +146,7 @@ class Merge:
 
     def payload(self, job_id: int | str, events: EventRange | None = None) -> Payload:
         """`events` are those that it is given, if they aren't all."""
-        parts: dict[str, Any] = {"executable": ""}
+        parts: dict[str, Any] = {"executable": "", **self._surroundings}
         if events:
             parts["first_event"], parts["events"] = events
         for key, source in self.fields.items():

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 
 from dirac_wms.core.limits import JDL_NESTING
 from dirac_wms.core.spec import NodeOutput
-from dirac_wms.jdl import names, tree, values
+from dirac_wms.jdl import merging, names, tree, values
 from dirac_wms.jdl.expansion import checked_count
 from dirac_wms.jdl.expressions import Budget
 from dirac_wms.jdl.fields import Entries, by_key, setting, wrong
@@ -14,6 +14,14 @@ from dirac_wms.jdl.parser import TOO_DEEP, meaning
 from dirac_wms.jdl.source import Invalid, Place, Warnings, brief
 
 _NODE_SPELLINGS = {"node_retry_count": "RetryCount", "node_shallow_retry_count": "ShallowRetryCount"}
+# A node may have these for a split and a merge of its own. It never inherits them.
+OF_SPLIT_NODES = (
+    *("Parameters", "ParameterStart", "ParameterStep", "ParameterFactor"),
+    *("Split", "SplitArguments", "FilesPerJob", "BytesPerJob"),
+    *("Splittable", "FirstEvent", "EventsPerJob", "TargetRunTime", "TargetOutputSize"),
+    "Merge",
+    *merging.ATTRIBUTES,
+)
 
 Translate = Callable[[Entries], Entries]
 
@@ -42,8 +50,9 @@ def _member(name: str, node: tree.Node, place: Place, translate: Translate, warn
     if "file" in entries:
         raise wrong(entries["file"], "no file can be read here; submit this with `dirac-wms submit FILE`")
     for entry in entries.values():
-        if not entry.role and (known := names.lookup(entry.name)) and known.whole_submission:
-            raise wrong(entry, "a node is one job, so this belongs only at the top of a file")
+        known = None if entry.role else names.lookup(entry.name)
+        if known and known.whole_submission and known.name not in OF_SPLIT_NODES:
+            raise wrong(entry, "this is for all the Nodes, so it belongs only at the top of a file")
     place = node.entries[0].place if node.entries else place
     return Member(name, place, entries, setting(entries, "NodeFolder") or "")
 
@@ -126,7 +135,7 @@ class References:
         if taker is None:
             return value
         texts = [values.written(item) for item in values.flat(value)]
-        if source is not None and key in ("OutputSandbox", "StdOutput", "StdError"):
+        if source is not None and key in ("OutputSandbox", "MergeOutputSandbox", "StdOutput", "StdError"):
             if any("%j" in text for text in texts):
                 raise Invalid("another node's output can't be named by %j")
             taker.inputs += [NodeOutput(source, text) for text in texts if text]

@@ -16,6 +16,7 @@ from dirac_wms.jdl.placeholders import FIRST, JOB_ID, Context, Slot, Template, c
 from dirac_wms.jdl.source import Warnings
 
 _PLAIN = re.compile(r"[\w+-][\w.,=+-]{0,59}")
+_NOT_PLAIN = re.compile(r"[^\w+-]")
 _KEY_CHARACTERS = 200
 _UNFIT = re.compile(r"[/*?\[]|^\.+$")
 _ANY_FILE = (0, "%j", ("/one/file",)), (0, "%j", ("/another/name",))
@@ -53,10 +54,33 @@ def subfolder_of_subjobs(fields: Fields, expansion: Expansion, warnings: Warning
         return None
     if path and any(map(_sets_apart, path.slots)):
         return None
-    return Slot(_namer(expansion), distinct=True)
+    return Slot(namer(expansion), distinct=True)
 
 
-def _namer(expansion: Expansion) -> Callable[[Context], str]:
+def whole_names_alike(data: Field) -> list[str]:
+    """The logical names in OutputData that nothing sets apart from another job's."""
+    whole = filter(_is_logical, data.templates)
+    return [
+        render(each, FIRST)
+        for each in whole
+        if not any(slot.varies or slot.distinct for slot in slots_of(each))
+    ]
+
+
+def below(folder: str, subfolder: Slot | None) -> Slot | None:
+    """A block's folder, with the subjobs' own in it."""
+    if not (folder and subfolder):
+        return constant(folder) if folder else subfolder
+    return Slot(lambda context: posixpath.join(folder, subfolder.text(context)), distinct=True)
+
+
+def value_folder(value: str) -> str:
+    if _PLAIN.fullmatch(value):
+        return value
+    return f"{_NOT_PLAIN.sub('_', value)[:40]}-{hashlib.sha256(value.encode()).hexdigest()[:8]}"
+
+
+def namer(expansion: Expansion) -> Callable[[Context], str]:
     if expansion.file_split:
         written = (re.sub("/+", "/", entry) for entry in expansion.file_split.input_data)
         shared = logical_names.shared_folder(written)
@@ -89,12 +113,10 @@ def subfolders_of_nodes(
     names: Sequence[str], nodes: Sequence[Fields], budget: Budget, warnings: Warnings
 ) -> list[Slot | None]:
     shares = _nodes_share(nodes, budget)
-    return [
-        constant(_folder_name(name)) if share else None for name, share in zip(names, shares, strict=True)
-    ]
+    return [constant(folder_name(name)) if share else None for name, share in zip(names, shares, strict=True)]
 
 
-def _folder_name(node_name: str) -> str:
+def folder_name(node_name: str) -> str:
     plain = _UNFIT.sub("_", node_name)
     if plain == node_name and plain.isprintable() and len(plain.encode()) <= logical_names.MAX_PART_BYTES:
         return plain
@@ -147,7 +169,7 @@ def had_id_subfolders(fields: Fields) -> bool:
     return any(each and not is_distinct(each) and not _is_logical(each) for each in data.templates)
 
 
-def outline(fields: Fields) -> tuple[str, list[str]]:
+def outline(fields: Fields, globs_only: bool = False) -> tuple[str, list[str]]:
     """OutputPath and OutputData, with wildcards for all that differs among subjobs."""
 
     def with_wildcards(template: Template) -> str:
@@ -163,7 +185,8 @@ def outline(fields: Fields) -> tuple[str, list[str]]:
 
     path, data = fields.get("OutputPath"), fields.get("OutputData")
     folder = as_folder(with_wildcards(path.templates[0])) if path and path.templates else ""
-    entries = (with_wildcards(template).rpartition("/") for template in (data.templates if data else ()))
+    marked = map(with_wildcards, data.templates if data else ())
+    entries = (each.rpartition("/") for each in marked if not globs_only or logical_names.is_pattern(each))
     return folder, [
         as_folder(above) + slash + base.replace("\0", "*") for above, slash, base in entries if base
     ]

@@ -25,6 +25,7 @@ class Slot:
     distinct: bool = False  # no two subjobs get the same value
     varies: bool = True  # with the index
     longest: int = 16  # about the most characters in a value
+    is_fixed: bool = False  # it is the value of a combined split, and counts as written text where it can
 
     def text(self, context: Context) -> str:
         value = self.get(context)
@@ -37,6 +38,26 @@ Template = tuple[str | Slot, ...]
 
 def constant(value: str) -> Slot:
     return Slot(lambda _: value, varies=False, longest=len(value))
+
+
+def fixed(value: Value) -> Slot:
+    return Slot(lambda _: value, varies=False, longest=len("".join(value)), is_fixed=True)
+
+
+def with_fixed_as_text(template: Template, splices: bool) -> list[Template]:
+    """With `splices`, a value that is a list and stands alone gives a template for each item."""
+    if not any(slot.is_fixed for slot in slots_of(template)):
+        return [template]
+    if splices and len(template) == 1 and not isinstance(value := slots_of(template)[0].get(FIRST), str):
+        return [(item,) for item in value if item]
+    parts: list[str | Slot] = []
+    for part in template:
+        part = part.text(FIRST) if isinstance(part, Slot) and part.is_fixed else part
+        if isinstance(part, str) and parts and isinstance(parts[-1], str):
+            parts[-1] += part
+        elif part:
+            parts.append(part)
+    return [tuple(parts)]
 
 
 def render(template: Template, context: Context) -> str:
@@ -68,6 +89,13 @@ class Placeholders:
             return self._alien(text) if self._alien else None
         return self._slots.get(text.lower())
 
+    @property
+    def fixed(self) -> dict[str, Slot]:
+        return {name: slot for name, slot in self._slots.items() if slot.is_fixed}
+
+    def with_slots(self, slots: Mapping[str, Slot]) -> "Placeholders":
+        return Placeholders({**self._slots, **slots}, self._alien)
+
     def of_parent(self) -> "Placeholders":
         """It fills only `%j`, but takes an escaped placeholder for text as the subjobs do."""
         return Placeholders({"%n": constant("%n")} if "%n" in self._slots else None)
@@ -86,7 +114,8 @@ class Placeholders:
         for found in PLACEHOLDER.finditer(text):
             pace()
             if found[0].startswith("%%"):
-                if found[0] == "%%j" or "%n" in self._slots or OF_SPLITS.match(found[0][1:]):
+                is_value = (slot := self.slot(found[0][1:])) and slot.is_fixed
+                if is_value or found[0] == "%%j" or "%n" in self._slots or OF_SPLITS.match(found[0][1:]):
                     pending.append(text[end : found.start()])
                     end = found.start() + 1
             elif slot := self.slot(found[0]):

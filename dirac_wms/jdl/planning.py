@@ -21,6 +21,8 @@ from dirac_wms.jdl import (
     splits,
     tree,
 )
+from dirac_wms.jdl.combined import split_nodes
+from dirac_wms.jdl.combined.blocks import Source, Within
 from dirac_wms.jdl.expansion import Expansion
 from dirac_wms.jdl.expressions import Budget, Closures
 from dirac_wms.jdl.fields import Entries, Field, setting, wrong
@@ -43,6 +45,8 @@ class Plan:
     lacks_args: bool
     nodes: list[Job] = field(default_factory=list)
     edges: tuple[graph.Edge, ...] = ()
+    within: Within | None = None  # for a value or a split node
+    blocks: tuple[Source, ...] = ()  # every node, if one is split. Then `nodes` has only the others
 
 
 def _given(entries: Entries, key: str) -> bool:
@@ -60,7 +64,8 @@ def _expansion(
     with_nodes = [entries["Nodes"]] if "Nodes" in entries else []
     askers = [group[0] for group in (with_nodes, lengths, by_events, by_files) if group]
     if len(askers) > 1:
-        raise wrong(askers[1], f"this can't be combined with {askers[0].name}: subjobs are made in one way")
+        way = "move it into each node that is to be split" if with_nodes else "split by events or by files"
+        raise wrong(askers[1], f"this can't be combined with {askers[0].name}: {way}")
     declared = (setting(entries, "Type") or "").strip().lower()
     if declared in ("collection", "dag") and not with_nodes:
         raise wrong(entries["Type"], f"a {declared} needs Nodes")
@@ -123,6 +128,7 @@ def plan(
     warnings: Warnings,
     count: int | None = None,
     translate: nodes.Translate = dict,
+    within: Within | None = None,
 ) -> Plan:
     """Raises JdlError unless every constant value, and those of the first and last subjob, are right."""
     # AliEn records in JDLArguments that the arguments were filled, so a `$1` that is left came from one.
@@ -130,6 +136,12 @@ def plan(
         dialect == "alien" and "JDLArguments" not in entries and any(dialects.mentions(entries, ARGUMENT))
     )
     expansion = _expansion(entries, dialect, count, lacks_args, warnings)
+    if within:
+        # A sequence that is called Seed is the user's own.
+        slots = {
+            n: s for n, s in within.slots.items() if expansion.placeholders.slot(n) not in expansion.cover
+        }
+        expansion = replace(expansion, placeholders=expansion.placeholders.with_slots(slots))
     fields = _compile(entries, expansion.placeholders, lacks_args)
     if "SplitArguments" in entries and expansion.kind in ("production", "files"):
         fields["Arguments"] = Field(_with_split_arguments(entries), expansion.placeholders)
@@ -139,14 +151,19 @@ def plan(
         speculation.check(entries, expansion.kind, [fields], lacks_args)
     is_split = expansion.kind not in ("job", "collection", "dag")
     of_subjobs = (source for key, source in fields.items() if key not in merging.ATTRIBUTES)
-    advice.on_placeholders(of_subjobs, is_split, warnings)
+    if "Nodes" not in entries:
+        advice.on_placeholders(of_subjobs, is_split, warnings)
     inputs.check_known_in_advance(fields, expansion.kind == "files")
     merge = merging.merge_of(entries, fields, expansion, lacks_args, warnings)
     budget = Budget()
     closures = Closures(dialect == "alien", budget, warnings)
     subfolder = outputs.subfolder_of_subjobs(fields, expansion, warnings)
-    root = _job(fields, Position(expansion.events), closures, subfolder)
-    result = Plan(expansion, root, merge, lacks_args)
+    around = within or Within()
+    position = replace(around.position, events=expansion.events)
+    root = _job(fields, position, closures, outputs.below(around.subfolder, subfolder))
+    if merge and within:
+        merge.place(position, within.merge_subfolder)
+    result = Plan(expansion, root, merge, lacks_args, within=within)
     for index in sorted({0, (expansion.count or 1) - 1}):
         root.needs.get(index)
         _check_fields(fields, index)
@@ -154,7 +171,8 @@ def plan(
         return _with_nodes(result, entries, dialect, translate, closures, budget, warnings)
     inputs.check_list(fields, warnings)
     advice.on_names([entries], expansion.kind, dialect, warnings)
-    spelling.check([entries], set(), warnings)
+    if not within:
+        spelling.check([entries], set(), warnings)
     return result
 
 
@@ -188,35 +206,53 @@ def _with_nodes(
     members, dependencies = nodes.members(entries, translate, warnings)
     references = nodes.References(entries, members, budget)
     inherited = _inherited(base.root.fields)
-    all_fields = []
     for member in members:
         references.resolve(member)
+    split = split_nodes.find(entries, members, base.merge is not None)
+    all_fields: list[Fields] = []
+    for number, member in enumerate(members):
+        if number in split:
+            all_fields.append(split_nodes.written_names(inherited, member))
+            continue
         own = _compile(member.entries, base.expansion.placeholders, base.lacks_args)
         inputs.check_known_in_advance(own, split_by_files=False)
         _check_fields(own, 0)
         advice.on_placeholders(own.values(), False, warnings)
+        merging.merge_of(member.entries, own, Expansion(), base.lacks_args, warnings)
         all_fields.append(ChainMap(own, inherited))
         _check_executable(all_fields[-1], member.place, f"the node {member.name}")
         places.check(all_fields[-1])
         inputs.check_list(all_fields[-1], warnings)
     speculation.check(entries, base.expansion.kind, all_fields, base.lacks_args)
     edges = graph.edges(members, dependencies, references.index_of, budget)
-    jobs = []
+    # A split node fills the placeholders of what it inherits.
+    plain = [member for number, member in enumerate(members) if number not in split]
+    for key, source in base.root.fields.items():
+        is_only_for_split = split and key in inherited and all(key in member.entries for member in plain)
+        if key not in merging.ATTRIBUTES and not is_only_for_split:
+            advice.on_placeholders([source], False, warnings)
     subfolders = outputs.subfolders_of_nodes(
         [member.name for member in members], all_fields, budget, warnings
     )
-    for member, fields, subfolder in zip(members, all_fields, subfolders, strict=True):
-        position = Position(
-            None, member.name, member.folder, tuple(dict.fromkeys(member.inputs)), member.borrowed
-        )
-        jobs.append(_job(fields, position, closures, subfolder))
+    placed = [
+        (Position(None, each.name, each.folder, tuple(dict.fromkeys(each.inputs)), each.borrowed), subfolder)
+        for each, subfolder in zip(members, subfolders, strict=True)
+    ]
+    jobs = [
+        _job(all_fields[number], position, closures, subfolder)
+        for number, (position, subfolder) in enumerate(placed)
+        if number not in split
+    ]
     kind = "dag" if edges else base.expansion.kind
     groups = [entries, *(member.entries for member in members)]
-    advice.on_names(groups, kind, dialect, warnings)
+    advice.on_names(
+        [{} if n - 1 in split else each for n, each in enumerate(groups)], kind, dialect, warnings
+    )
     spelling.check(groups, references.used, warnings)
     if base.merge:
         base.merge.note_nodes(all_fields)
-    return replace(base, expansion=Expansion(kind, len(jobs)), nodes=jobs, edges=edges)
+    blocks = split_nodes.sources(entries, inherited, members, placed, split, dialect) if split else ()
+    return replace(base, expansion=Expansion(kind, len(jobs)), nodes=jobs, edges=edges, blocks=blocks)
 
 
 def _check_fields(fields: Fields, index: int) -> None:

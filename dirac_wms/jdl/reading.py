@@ -11,6 +11,8 @@ from dirac_wms.core.limits import JDL_BYTES, JDL_NESTING
 from dirac_wms.core.pacing import parsing, steps_parsed
 from dirac_wms.core.text import decode
 from dirac_wms.jdl import dialects, names, tree
+from dirac_wms.jdl.combined import by_values
+from dirac_wms.jdl.combined.description import Combined
 from dirac_wms.jdl.description import Description
 from dirac_wms.jdl.fields import by_key, wrong
 from dirac_wms.jdl.parser import parse_file
@@ -57,7 +59,13 @@ def _describe(
     entries, start = by_key(record.entries, warnings), Place(source, 0)
     chosen = dialects.choose(entries, dialect)
     translation = Translation(entries, chosen, edition, warnings)
-    made = plan(translation.root, start, chosen, warnings, translate=translation.node)
+    if by_values.is_asked(root := translation.root):
+        return Combined(
+            text, root, start, chosen, list(by_values.sources(root, chosen, warnings)), None, warnings
+        )
+    made = plan(root, start, chosen, warnings, translate=translation.node)
+    if made.blocks:
+        return Combined(text, root, start, chosen, made.blocks, made, warnings)
     return Description(
         text, translation.root, start, chosen, made, warnings.messages(), warnings.refusals(), steps_parsed()
     )

@@ -22,5 +22,9 @@ def seed_slot(number: Callable[[int], int]) -> Slot:
 
 def consecutive_seeds(sample: object) -> Slot:
     """For subjobs that have no numbers of their own. Another `sample` starts somewhere else."""
-    start = int.from_bytes(hashlib.sha256(ascii(sample).encode()).digest()[:8])
+    start = start_of(sample)
     return seed_slot(lambda index: start + index)
+
+
+def start_of(sample: object) -> int:
+    return int.from_bytes(hashlib.sha256(ascii(sample).encode()).digest()[:8])

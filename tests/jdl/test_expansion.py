@@ -129,7 +129,7 @@ def test_warnings(text, part):
         ('Parameters = 3; ParameterStep = 0; Arguments = "_PARAM_"', "whole number from 1"),
         ('Parameters = 3; ParameterStart = 3; Arguments = "_PARAM_"', "makes no subjobs"),
         ("Parameters = 12; Priority = %n", "in subjob 11"),
-        ('Parameters = 2; Split = "production:1-2"', "can't be combined"),
+        ('Splittable = true; Split = "production:1-2"', "can't be combined"),
         ('Split = "production:5-4"', "makes no subjobs"),
         ('Split = "production"', "expected a range"),
         ('Split = "moon"', "can't split by"),

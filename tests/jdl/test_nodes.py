@@ -90,7 +90,7 @@ def test_references():
         ("a = [InputSandbox = root.nodes.x.description.OutputSandbox]", "no node named 'x'"),
         ("a = [OutputSandbox = o]; b = [InputSandbox = root.nodes.a.OutputSandbox[1]]", "1 items"),
         ("a = [X = root.nodes.b.X]; b = [X = root.nodes.a.X]", "refer to that directly"),
-        ("a = [Parameters = 2]", "a node is one job"),
+        ("a = [MaxRunning = 2]", "only at the top of a file"),
         ("a = [Priority = 99]", "Priority"),
         ('a = [Executable = ""]', "it is empty"),
         ("a = 1", "must be a record"),
@@ -165,7 +165,7 @@ def test_text_never_reads_a_file(tmp_path):
         ('file = "absent.jdl"', r"/a.jdl:1:8: file: can't read .*absent.jdl"),
         ('file = "./a.jdl"', "name each other: .*a.jdl -> .*a.jdl"),
         ('file = "top.jdl"', "name each other: .*top.jdl -> .*a.jdl -> .*top.jdl"),
-        ('Nodes = {[file = "a.jdl"]}', "a node is one job"),
+        ('Nodes = {[file = "a.jdl"]}', "only at the top of a file"),
     ],
 )
 def test_a_fault_in_a_node_file_names_that_file(tmp_path, text, message):

@@ -14,6 +14,8 @@ from dirac_wms.client import Client, JobOutput, JobRecord
 from dirac_wms.client.failures import failed_example, failure_lines
 from dirac_wms.core.states import FINAL
 
+_MERGES_NAMED = 10
+
 
 def output(line: CommandLine) -> int:
     line.explain(
@@ -94,12 +96,19 @@ def describe_folders(outputs: Sequence[JobOutput]) -> list[str]:
     """A line for each job, and one for all of a parent's subjobs."""
     lines = []
     for job, family in _families(outputs).items():
+        merged = [member["Folder"] for member in family if member["Folder"] and member["Receipt"]]
+        if len(merged) > _MERGES_NAMED:
+            place = printable(os.path.commonpath(merged))
+            lines.append(f"The {len(merged):,} merged outputs of job {job} are in {place}/")
+        else:
+            lines += (f"The merged output of job {job} is in {printable(folder)}/" for folder in merged)
+        family = [member for member in family if not member["Receipt"]]
         folders = [member["Folder"] for member in family if member["Folder"]]
-        if merged := next((member["Folder"] for member in family if member["Receipt"]), None):
-            lines.append(f"The merged output of job {job} is in {printable(merged)}/")
-        elif len(folders) > 1:
+        if len(folders) > 1:
             place = printable(os.path.commonpath(folders))
-            lines.append(f"The output of job {job}'s {len(folders):,} subjobs is in {place}/")
+            lines.append(
+                f"The output of job {job}'s {len(folders):,} {'other ' * bool(merged)}subjobs is in {place}/"
+            )
         elif folders:
             owner = next(member["JobID"] for member in family if member["Folder"])
             lines.append(f"The output of job {owner} is in {printable(folders[0])}/")

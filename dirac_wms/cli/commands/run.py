@@ -120,7 +120,7 @@ def _check_runnable(path: str, description: jdl.Description, machine: Resources)
     description.require_no_refusal()
     placed = bool(description.attributes(0).get("OutputSE"))
     previous = None
-    merge = [description.merge_needs()] if description.merge else []
+    merge = [part.merge_needs() for part in description.parts if part.merge]
     # A split by files has no count until the catalogue gives one.
     for needs in itertools.chain(map(description.needs, range(description.count or 1)), merge):
         if needs is previous:

@@ -66,8 +66,7 @@ class Inputs:
                 if clash := self._clash(keys):
                     raise BadInput(f"{self._source}: {clash}")
         # The subjobs of a campaign are alike, and the pilot refuses what is missed here.
-        nodes = self._description.count or 1 if self._description.kind in ("dag", "collection") else 1
-        for index in range(nodes):
+        for index in self._description.ends:
             if self._description.names_inputs(index):
                 self._check_remote_names(self._description.payload(index, 0))
 

@@ -26,7 +26,8 @@ from dirac_wms.wire.sandbox import Chooser, unpack
 _NAMED = 5
 
 
-_FOLDER = re.compile(r"(?:([0-9]{1,20})/)?[0-9]{1,20}")
+# A job's id, or its parent's and then its own. A value or a node's name may stand for that, or before it.
+_FOLDER = re.compile(r"[0-9]{1,20}|([0-9]{1,20})/(?!\.+(?:/|\Z))[^/\0]{1,255}(?:/[0-9]{1,20})?")
 _LOG_NAMES = {"stdout": "std.out", "stderr": "std.err"}
 # Deflate shrinks nothing by more than this, so an archive's size bounds its content.
 _MAX_COMPRESSION = 1032

@@ -19,6 +19,7 @@ from dirac_wms.services.jobdb.descriptions import Descriptions
 from dirac_wms.services.jobdb.families import Family, brought_back, load_families, next_members, sealed
 from dirac_wms.services.jobdb.jobs import Job
 from dirac_wms.services.jobdb.ledger import SELECT_JOBS, JobDb, Ledger
+from dirac_wms.services.jobdb.parents import load_progress
 from dirac_wms.services.jobdb.reader import snapshot
 from dirac_wms.services.sandboxes.fetches import THESE_FETCHES, WHOLE_FETCHES, standing_attempts
 from dirac_wms.services.sandboxes.kept_output import WITH_OUTPUT, Stage, copy_usage, mark_expired
@@ -186,14 +187,22 @@ class Retention:
         if not rows:
             return False
 
-        def read(archive: Transaction) -> list[Family]:
-            share_state = standing_attempts(archive, _jobs(archive, list(rows)))
-            return load_families(archive, [n for n, row in rows.items() if share_state.get(n) == row.attempt])
+        def read(archive: Transaction) -> tuple[list[Family], dict[int, tuple[range, range]]]:
+            noted = _jobs(archive, list(rows))
+            share_state = standing_attempts(archive, noted)
+            ids = [n for n, row in rows.items() if share_state.get(n) == row.attempt]
+            return load_families(archive, ids), _blocks_under(archive, noted)
 
-        due = sorted(
-            ((f, rows[f.job_id].position) for f in self._archive.read(read)), key=lambda p: p[0].size - p[1]
-        )
-        members = next_members(due, _CHUNK)
+        found, blocks = self._archive.read(read)
+        # A block's final merge stands as a parent does, for members that are counted from 0.
+        found = [
+            Family(f.job_id, 0, sum(map(len, blocks[f.job_id]))) if f.job_id in blocks else f for f in found
+        ]
+        due = sorted(((f, rows[f.job_id].position) for f in found), key=lambda p: p[0].size - p[1])
+        members = [
+            (noted_id, _member(*blocks[noted_id], n) if noted_id in blocks and n != noted_id else n)
+            for noted_id, n in next_members(due, _CHUNK)
+        ]
         more = Counter(job_id for job_id, _ in members)
         reached = {f.job_id: done + more[f.job_id] for f, done in due if done + more[f.job_id] < f.size}
         own = [job_id for noted_id, job_id in members if job_id == noted_id]
@@ -220,7 +229,7 @@ class Retention:
             for job in found
             if job.state is State.OUTPUTREADY
             and (job.id, job.attempts) not in own
-            and self._descriptions.is_in_merged_result(job.parent_id, job.is_merge)
+            and self._descriptions.is_in_merged_result(job.parent_id, job.position, job.is_merge)
         ]
 
     def _delete_output(self, ids: Sequence[int], even_if_empty: Sequence[int] = ()) -> None:
@@ -261,6 +270,22 @@ class Retention:
         if holding - needed:
             self._db.change(release)
         return needed
+
+
+def _blocks_under(archive: Transaction, some: Sequence[Job]) -> dict[int, tuple[range, range]]:
+    """For those that are a value's or a node's result, the ids of its subjobs and of its merges."""
+    merges = [job for job in some if job.is_merge and job.state is State.OUTPUTREADY]
+    parents, found = load_progress(archive, list({job.parent_id for job in merges})), {}
+    for job in merges:
+        parent = parents[job.parent_id]
+        if parent.blocks and parent.layout.is_final_merge(job.position):
+            block = parent.layout.block(job.position)
+            found[job.id] = parent.ids(block.leaves), parent.ids(block.merges)
+    return found
+
+
+def _member(leaves: range, merges: range, number: int) -> int:
+    return leaves[number] if number < len(leaves) else merges[number - len(leaves)]
 
 
 def _jobs(archive: Transaction, ids: Sequence[int]) -> list[Job]:

@@ -66,9 +66,9 @@ class Workloads:
 
     def _names(self, parent: Progress, submission: Submission, job_id: int) -> Sequence[str]:
         """Empty if all the subjobs read the same."""
-        description, index = submission.description, job_id - parent.first_id
+        description, index = submission.description.at(job_id - parent.first_id)
         if description.kind == "files":
-            return self._descriptions.group(parent.job_id, index)
+            return self._descriptions.group(parent.job_id, job_id - parent.first_id)
         sources = filter(None, map(description.fields(index).get, ("InputData", "InputDataQuery")))
         if not any(source.slots or description.node_names for source in sources):
             return ()
@@ -80,9 +80,9 @@ class Workloads:
         return (row and self._descriptions.input_data(Job.from_row(row), payload)) or ()
 
 
-def _from_jdl(submission: Submission, index: int) -> tuple[Hashable, tuple[float, float]]:
-    """Its kind, and its events and stated seconds."""
-    description = submission.description
+def _from_jdl(submission: Submission, position: int) -> tuple[Hashable, tuple[float, float]]:
+    """Its kind, and its events and stated seconds. Subjobs of two blocks are never alike."""
+    description, index = submission.description.at(position)
 
     def value(name: str) -> Any:
         with suppress(JdlError):  # `modify` may have replaced a wrong one
@@ -96,7 +96,8 @@ def _from_jdl(submission: Submission, index: int) -> tuple[Hashable, tuple[float
     command = repr(value("Executable"))
     if description.node_names:
         command += repr([value(name) for name in ("Arguments", "Environment", "InputSandbox", "StdInput")])
-    inputs = len(submission.predecessors.get(index, ()))
+    inputs = len(submission.awaited(position))
     # Nodes are alike if they differ only in numbers, such as a seed. But step1.sh isn't step2.sh.
     program = value("Executable") if description.node_names else None
-    return hash((program, _NUMBER.sub("0", command), inputs, value("NumberOfProcessors"))), amounts
+    block = None if description.node_names else submission.merge_tree.block(position).number
+    return hash((block, program, _NUMBER.sub("0", command), inputs, value("NumberOfProcessors"))), amounts

@@ -87,6 +87,7 @@ class Stored(msgspec.Struct, frozen=True):
     remake: RemakeRecord | None = msgspec.field(default=None, name="stand_in")  # as the release stored it
     edition: int = 1  # of the JDL language
     mend: Mend | None = None
+    counts: tuple[int, ...] = ()  # like `count`, for each block of a combined campaign
 
     @property
     def version(self) -> int:
@@ -124,12 +125,17 @@ class Submission:
         return self.description.layout
 
     @cached_property
-    def predecessors(self) -> dict[int, list[int]]:
-        """By position, the nodes of a DAG that must finish first."""
+    def _before(self) -> dict[int, list[range]]:
         found = defaultdict(list)
         for before, after in self.description.edges:
-            found[after].append(before)
+            found[after].append(range(before, before + 1))
         return dict(found)
+
+    def awaited(self, position: int) -> Sequence[range]:
+        """For each node that this job waits for, the positions of the jobs that must have succeeded."""
+        if isinstance(self.description, jdl.Combined):
+            return self.description.awaited(position)
+        return self._before.get(position, ())
 
 
 def _pack(value: object) -> bytes:
@@ -144,12 +150,13 @@ def pack_jdl(stored: Stored) -> Sections:
     return {_section_of(stored.version): _pack(stored)}
 
 
-def pack_groups(groups: Sequence[list[str]]) -> Sections:
+def pack_groups(groups: Sequence[list[str]], counts: Sequence[int] = ()) -> Sections:
+    """A combined campaign has `counts`, by block."""
     parts = enumerate(chunks(groups, _GROUPS_A_SECTION), _FIRST_GROUPS)
-    return pack_count(len(groups)) | {section: _pack(some) for section, some in parts}
+    return pack_count(list(counts) or len(groups)) | {section: _pack(some) for section, some in parts}
 
 
-def pack_count(count: int) -> Sections:
+def pack_count(count: int | list[int]) -> Sections:
     return {_GROUP_COUNT: _pack(count)}
 
 
@@ -171,6 +178,13 @@ def save_sections(tx: Transaction, by_job: Mapping[int, Sections]) -> None:
     ]
     # PyMySQL keeps each statement to about 1 MB, or to one row.
     tx.insert(descriptions, rows)
+
+
+def with_count(description: jdl.Description, count: int | list[int]) -> jdl.Description:
+    if isinstance(count, int):
+        return description.resized(count)
+    assert isinstance(description, jdl.Combined)
+    return description.with_counts(count)
 
 
 class NotParsed(Unavailable):
@@ -229,12 +243,12 @@ class Descriptions:
             self._large.load((root_id, version), found)
         return isinstance(found, Submission)
 
-    def resized(self, root_id: int, count: int) -> Generator[None, None, jdl.Description]:
-        """A split's description with so many subjobs. It yields until a large one's is ready."""
+    def resized(self, root_id: int, count: int | list[int]) -> Generator[None, None, jdl.Description]:
+        """With so many subjobs, or so many in each block. It yields until a large one's is ready."""
         description = self.get(root_id).description
         if not (owner := self._large_owners.get((root_id, 1))):
-            return description.resized(count)
-        resizing = self._large.run(owner, lambda: description.resized(count))
+            return with_count(description, count)
+        resizing = self._large.run(owner, lambda: with_count(description, count))
         while wait([resizing], _GLANCE_SECONDS).not_done:
             yield
         return resizing.result()
@@ -259,15 +273,21 @@ class Descriptions:
         self._cache.drop(key)
         return self._large_owners.put(key, self._rows(root_id, _JOB, job=root_id)[0].owner)
 
-    def _new_count(self, root_id: int, submission: Submission) -> int | None:
+    def _new_count(self, root_id: int, submission: Submission) -> int | list[int] | None:
         """Of a split by files, or a campaign that grows, whose count has been fixed since it was parsed."""
         description = submission.description
+        if isinstance(description, jdl.Combined):
+            return None if description.count else self._read(root_id, _GROUP_COUNT, list[int])
         is_uncounted = (description.kind == "files" or description.room) and not submission.stored.count
         return self._read(root_id, _GROUP_COUNT, int) if is_uncounted else None
 
     def _parse(self, root_id: int, stored: Stored) -> Submission:
         description = jdl.parse(stored.text, stored.file_name, stored.dialect, stored.edition)
-        if count := self._new_count(root_id, Submission(stored, description)):
+        count = self._new_count(root_id, Submission(stored, description))
+        if isinstance(description, jdl.Combined):
+            counts = count if isinstance(count, list) else stored.counts
+            return Submission(stored, description.with_counts(counts) if counts else description)
+        if isinstance(count, int) and count:
             stored = msgspec.structs.replace(stored, count=count)
         return Submission(stored, description.resized(stored.count) if stored.count else description)
 
@@ -319,14 +339,16 @@ class Descriptions:
                 order["left"] = merge.subjob_data[:_LEFT_NAMED]
         return order
 
-    def is_in_merged_result(self, parent_id: int, is_merge: bool) -> bool:
+    def is_in_merged_result(self, parent_id: int, position: int, is_merge: bool) -> bool:
         """Whether that holds a subjob's whole output. A program may have read just a part of it."""
-        merge = self.get(parent_id).description.merge_job
+        merge = self.get(parent_id).description.at(position)[0].merge_job
         return is_merge or not (merge.has_program or merge.names_outputs)
 
     def _merge_payload(self, job: Job, submission: Submission) -> Payload:
         merge = submission.part(job).merge_job
         payload = merge.payload(job.id, self._events_under(job, submission))
+        if isinstance(submission.description, jdl.Combined):
+            payload = submission.description.with_positions(payload)
         if not merge.has_program and submission.prints_data(job, payload):
             # The merged file takes that name.
             payload = replace(
@@ -394,11 +416,14 @@ class Descriptions:
     def _list_holder(self, job: Job) -> int:
         """Subjobs with the same patterns share their parent's list, so that they all read the same files."""
         submission = self.get(job.root_id)
-        description = submission.description
+        description = submission.part(job)
         if description.node_names or description.kind == "files" or submission.stored.edition == 1:
             return job.id
         fields = description.fields(0)
         varies = any(fields[key].slots for key in ("InputData", "InputDataQuery") if key in fields)
+        if description is not submission.description and not varies:
+            # Another value or node has other patterns, so the block's first subjob keeps its list.
+            return job.id - job.position + submission.merge_tree.block(job.position).leaves.start
         return job.id if varies else job.root_id
 
     def _read(self, job_id: int, section: int, kind: type[T]) -> T | None:

@@ -13,6 +13,7 @@ from dirac_wms.core.states import FINAL, LEASED, State
 from dirac_wms.db.database import KEYS, Transaction
 from dirac_wms.db.tables import jobs, progress
 from dirac_wms.db.updates import update_each
+from dirac_wms.services.jobdb import blocks
 from dirac_wms.services.jobdb.causes import Cause, count_causes, main_failures
 from dirac_wms.services.jobdb.jobs import Job
 
@@ -94,11 +95,17 @@ def roll_up(
         progress.pace_since, progress.pace_from = tx.now, progress.finished
     elif progress.finished < finished_before:
         progress.pace_from -= finished_before - progress.finished
-    if progress.counts[State.FAILED] and progress.should_trip(failure_limit):
+    may_trip = progress.counts[State.FAILED] and progress.should_trip(failure_limit)
+    if may_trip and not (progress.blocks and blocks.may_spare_others(tx, progress)):
         cause = main_failures(tx, progress)[0]["Cause"]
         progress.breaker, progress.intent = Breaker.TRIPPED, Intent.HOLD
         progress.reason = f"{TRIPPED_REASON} {progress.misfires} jobs all failed: {cause}"
+    standing = ""
+    if progress.blocks:
+        has_ended = progress.finished == progress.total
+        progress.merge_status, standing = blocks.ending(tx, progress) if has_ended else (None, "")
     state, minor_status = parent_state(progress)
+    minor_status += standing
     if state is State.FAILED and (failed := final_subjobs(tx, progress, state, _NAMED_FAILURES)):
         more = " and more" if progress.counts[state] > len(failed) else ""
         ids = ", ".join(str(row.id) for row in failed)

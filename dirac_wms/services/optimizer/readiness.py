@@ -26,7 +26,7 @@ from dirac_wms.services.data.metadata.inheritance import shared_by_files, shared
 from dirac_wms.services.data.output_names.output_listing import TRIAL_ID
 from dirac_wms.services.data.pattern_sets import clean_all
 from dirac_wms.services.data.replicas import files_named, placement
-from dirac_wms.services.jobdb import merges
+from dirac_wms.services.jobdb import blocks, merges
 from dirac_wms.services.jobdb.descriptions import Descriptions, Submission
 from dirac_wms.services.jobdb.jobs import Job
 from dirac_wms.services.jobdb.ledger import JobDb, Ledger, job_subject
@@ -61,6 +61,7 @@ WAYS_TO_WAIT = (
 @dataclass(slots=True)
 class Wants:
     job_ids: list[int] = field(default_factory=list)
+    spans: list[range] = field(default_factory=list)  # the ids of split nodes that have no merge
     data: list[str] = field(default_factory=list)  # these decide where the job can run
     sandbox: list[str] = field(default_factory=list)  # these only have to exist
     obstacle: Obstacle | None = None  # from the jobs and uploads that supply its input
@@ -72,7 +73,10 @@ class Wants:
 
     def __bool__(self) -> bool:
         files = self.data or self.sandbox or self.obstacle
-        return bool(self.job_ids or files or self.merge_fraction or self.not_before)
+        return bool(self.job_ids or self.spans or files or self.merge_fraction or self.not_before)
+
+    def examine_jobs(self, tx: Transaction) -> "Finding | None":
+        return examine_jobs(tx, [*self.job_ids, *blocks.holding_up(tx, self.spans)])
 
     def must_be_pinned(self, job: Job) -> bool:
         """Whether its submission reads files at more than one time."""
@@ -129,7 +133,7 @@ def is_independent(submission: Submission, job: Job) -> bool:
     description = submission.description
     if submission.stored.remake or description.not_before:
         return False
-    if job.is_merge or submission.part(job).kind == "files" or job.position in submission.predecessors:
+    if job.is_merge or submission.part(job).kind == "files" or submission.awaited(job.position):
         return False
     if description.depends_on and not job.parent_id:
         return False
@@ -165,9 +169,12 @@ class Readiness:
                     yield from shared_by_subjobs(self._db.read, job, payload, leaves)
             return wants
         # A parent's own DependsOn is met before it is split.
-        wants.job_ids = [
-            job.id - job.position + node for node in submission.predecessors.get(job.position, ())
+        first_id = job.id - job.position
+        awaited = [
+            range(first_id + span.start, first_id + span.stop) for span in submission.awaited(job.position)
         ]
+        wants.job_ids = [span[0] for span in awaited if len(span) == 1]
+        wants.spans = [span for span in awaited if len(span) > 1]
         if not job.parent_id:
             wants.job_ids = list(description.depends_on)
         if (names := self._descriptions.input_data(job, payload)) is not None:
@@ -179,7 +186,7 @@ class Readiness:
             yield from self._match(job, submission, wants, written)
         if payload.inherits_metadata and not wants.obstacle:
             # Until then its input may still be replaced or mended.
-            if self._db.read(lambda tx: tx.now < wants.not_before or examine_jobs(tx, wants.job_ids)):
+            if self._db.read(lambda tx: tx.now < wants.not_before or wants.examine_jobs(tx)):
                 wants.unresolved = True
             else:
                 yield from shared_by_files(self._db.read, job, payload, wants.data)
@@ -210,7 +217,7 @@ class Readiness:
 
     def _match(self, job: Job, submission: Submission, wants: Wants, written: list[str]) -> Steps[None]:
         """Patterns are resolved as late as the job may start, to see all that is there by then."""
-        if self._db.read(lambda tx: tx.now < wants.not_before or examine_jobs(tx, wants.job_ids)):
+        if self._db.read(lambda tx: tx.now < wants.not_before or wants.examine_jobs(tx)):
             wants.unresolved = True
             return
         wants.obstacle, names, version = yield from self._patterns.resolve(
@@ -225,7 +232,7 @@ def examine(tx: Transaction, job: Job, wants: Wants) -> Finding | None:
     """None if `wants` is out of date, as when its patterns can be resolved now."""
     if tx.now < wants.not_before:
         return Finding(State.READY, too_early(wants.not_before), until=wants.not_before)
-    if finding := examine_jobs(tx, wants.job_ids):
+    if finding := wants.examine_jobs(tx):
         return finding
     if finding := _examine_merge(tx, job, wants):
         return finding
@@ -325,5 +332,5 @@ def _and_more(items: Sequence[object]) -> str:
 
 def trial_job(caller: Caller, submission: Submission) -> Job:
     """What a submission's input is looked up for, before it is registered."""
-    kind = JobKind.PARENT if submission.description.kind == "files" else JobKind.JOB
+    kind = JobKind.PARENT if submission.description.divides_files else JobKind.JOB
     return Job(TRIAL_ID, kind.value, 0, 0, caller.owner, caller.group, "", "", "", None, 0)

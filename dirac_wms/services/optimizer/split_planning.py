@@ -3,6 +3,7 @@
 from collections.abc import Generator, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
+from typing import NamedTuple
 
 from dirac_wms import jdl
 from dirac_wms.core import logical_names
@@ -18,6 +19,7 @@ from dirac_wms.services.data.input_patterns import input_versions
 from dirac_wms.services.data.input_patterns.patterns import Patterns, Resolution
 from dirac_wms.services.data.metadata.inheritance import shared_by_files
 from dirac_wms.services.data.output_names import claims, output_listing
+from dirac_wms.services.data.output_names.coverage import Extent
 from dirac_wms.services.data.output_names.naming import Batch, Namer
 from dirac_wms.services.data.output_names.producers import load_producers, save_producer
 from dirac_wms.services.data.pattern_sets import clean_all
@@ -26,6 +28,7 @@ from dirac_wms.services.jobdb.descriptions import Descriptions, Submission, pack
 from dirac_wms.services.jobdb.jobs import Job
 from dirac_wms.services.jobdb.ledger import JobDb, Ledger
 from dirac_wms.services.jobdb.parents import load_progress
+from dirac_wms.services.optimizer.block_division import BlockDivision
 from dirac_wms.services.optimizer.readiness import Finding, examine_jobs, refusal, time_subject, too_early
 
 # Until it is released or rescheduled.
@@ -33,6 +36,9 @@ _ASLEEP = Finding(State.READY)
 
 
 def total_jobs(description: jdl.Description, leaves: int) -> int:
+    """A combined campaign must have its counts, unless `leaves` is 0."""
+    if isinstance(description, jdl.Combined) and leaves:
+        return description.layout.total
     return MergeTree(leaves, description.merge.fan_in).total if description.merge and leaves else leaves
 
 
@@ -43,27 +49,41 @@ def written_inputs(description: jdl.Description) -> list[str]:
 
 def is_searched(description: jdl.Description) -> bool:
     """Whether the files of a split by files depend on when they are looked for."""
-    split = description.file_split
-    return bool(split.query) or any(map(logical_names.is_pattern, split.input_data))
+    splits = (part.file_split for part in description.parts if part.kind == "files")
+    return any(split.query or any(map(logical_names.is_pattern, split.input_data)) for split in splits)
 
 
-def divide(
-    db: JobDb, patterns: Patterns, parent: Job, submission: Submission
-) -> Steps[tuple[list[list[str]], Resolution]]:
-    """The groups of a split by files, or none if the resolution has an obstacle."""
-    description = submission.description
-    split = description.file_split
-    written = yield from clean_all(split.input_data)
+class Division(NamedTuple):
+    groups: list[list[str]]  # by position, or none if the resolution has an obstacle
+    counts: list[int]  # by block, in a combined campaign
+    resolution: Resolution
+
+
+def divide(db: JobDb, patterns: Patterns, parent: Job, submission: Submission) -> Steps[Division]:
+    """For a campaign that `divides_files`."""
+    description, grouped = submission.description, partial(_grouped, db, parent)
+    if isinstance(description, jdl.Combined):
+        return Division(
+            *(yield from BlockDivision(db, patterns, parent, submission, description, grouped).run())
+        )
+    written = yield from clean_all(description.file_split.input_data)
     resolution = yield from patterns.resolve(parent, submission, written, CAMPAIGN_FILES)
-    files = yield from read_chunks(db.read, lambda tx, some: _input_files(tx, parent, some), resolution.names)
+    return Division((yield from grouped(description, resolution.names)), [], resolution)
+
+
+def _grouped(
+    db: JobDb, parent: Job, description: jdl.Description, names: Sequence[str]
+) -> Steps[list[list[str]]]:
+    split = description.file_split
+    files = yield from read_chunks(db.read, lambda tx, some: _input_files(tx, parent, some), names)
     most_files = min(split.files_per_job or JOB_FILES, JOB_FILES)
     groups = group_files(files, most_files, split.bytes_per_job, consecutive=bool(description.merge))
     if len(groups) > SUBJOBS:
         raise TooLarge(f"the files make {len(groups):,} subjobs, and the limit is {SUBJOBS:,}")
     if description.merge and (whole := description.merge_payload(parent.id)).required_metadata:
         # The merge would fail for it, after all the computing.
-        yield from shared_by_files(db.read, parent, whole, resolution.names)
-    return groups, resolution
+        yield from shared_by_files(db.read, parent, whole, names)
+    return groups
 
 
 def _input_files(tx: Transaction, parent: Job, names: Sequence[str]) -> list[InputFile]:
@@ -92,6 +112,8 @@ class ParentCheck:
     seen: Progress
     submission: Submission
     _groups: list[list[str]] = field(default_factory=list)
+    _counts: list[int] = field(default_factory=list)
+    _blocks: str | None = None
     _version: int = 0
     _first_id: int = 0
     _total: int = 0
@@ -105,17 +127,20 @@ class ParentCheck:
             self.db.change(self._open)
             return
         try:
-            if not finding and description.kind == "files":
+            if not finding and description.divides_files:
                 finding = yield from in_slices(self._divide())
             if self._groups:
                 # Resizing checks the last subjob.
-                description = yield from self.descriptions.resized(self.parent.id, len(self._groups))
+                count = self._counts or len(self._groups)
+                description = yield from self.descriptions.resized(self.parent.id, count)
+                self._total = total_jobs(description, len(self._groups))
+                self._blocks = description.layout.text if self._counts else None
             namer = replace(output_listing.namer_of(self.parent, self.submission), description=description)
             if not finding and namer.writes and not (yield from self._claim_names(namer)):
                 is_studied = False
         except (BadInput, Conflict, NotPermitted) as error:
             finding = refusal(error)
-        sections = {} if finding or not self._groups else pack_groups(self._groups)
+        sections = {} if finding or not self._groups else pack_groups(self._groups, self._counts)
         self.db.change(
             lambda ledger: self._decide(ledger, finding if is_studied else None, is_studied, sections)
         )
@@ -146,7 +171,7 @@ class ParentCheck:
             return _ASLEEP
         if finding := examine_jobs(tx, description.depends_on):
             return finding
-        if description.kind == "files" and is_searched(description):
+        if is_searched(description):
             if progress.intent is Intent.HOLD:
                 return _ASLEEP
             if tx.now < description.not_before:
@@ -156,11 +181,9 @@ class ParentCheck:
         return None
 
     def _divide(self) -> Steps[Finding | None]:
-        self._groups, resolution = yield from divide(self.db, self.patterns, self.parent, self.submission)
-        self._version, self._total = (
-            resolution.version,
-            total_jobs(self.submission.description, len(self._groups)),
-        )
+        division = yield from divide(self.db, self.patterns, self.parent, self.submission)
+        self._groups, self._counts, resolution = division
+        self._version = resolution.version
         return resolution.obstacle and Finding.of(resolution.obstacle)
 
     def _claim_names(self, namer: Namer) -> Generator[None, None, bool]:
@@ -168,9 +191,8 @@ class ParentCheck:
         if self._groups:
             self._first_id = self.db.change(lambda ledger: ledger.reserve_ids(self._total))
         producer = namer.producer(self._first_id or self.seen.first_id, self._total or self.seen.total)
-        extent = output_listing.extent_of(namer, self._groups)
 
-        def claim(ledger: Ledger, batch: Batch, is_first: bool) -> bool:
+        def claim(ledger: Ledger, batch: Batch, extent: Extent, is_first: bool) -> bool:
             ledger.exclude_others()
             current = load_progress(ledger.tx, [self.parent.id])[self.parent.id]
             if current.phase is not Phase.CHECK or current.intent is Intent.KILL:
@@ -183,11 +205,12 @@ class ParentCheck:
             return True
 
         self.patterns.lister.catch_up()
-        for number, batch in enumerate(output_listing.batches_of(self.db, namer, producer, self._groups)):
+        batches = output_listing.batches_of(self.db, namer, producer, self._groups)
+        for number, (batch, extent) in enumerate(batches):
             if number:
                 yield
             yield from in_slices(output_listing.add_survey(self.db, producer, batch))
-            if not self.db.change(lambda ledger: claim(ledger, batch, not number)):  # noqa: B023
+            if not self.db.change(lambda ledger: claim(ledger, batch, extent, not number)):  # noqa: B023
                 return False
         return True
 
@@ -210,6 +233,7 @@ class ParentCheck:
             _enter(Phase.SPLITTING, finding, progress)
             if sections and not finding:
                 progress.first_id, progress.leaves, progress.total = first_id, len(self._groups), self._total
+                progress.blocks = self._blocks
 
         if not finding and sections:
             save_sections(tx, {parent_id: sections})

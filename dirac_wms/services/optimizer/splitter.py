@@ -2,9 +2,11 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
+from contextlib import suppress
 
 import sqlalchemy as sa
 
+from dirac_wms import jdl
 from dirac_wms.core.errors import BadInput
 from dirac_wms.core.limits import NAME_CHARACTERS
 from dirac_wms.core.pacing import Meter, Pacer
@@ -165,6 +167,16 @@ def _basis(parent: Progress) -> object:
     return parent.created, parent.phase, parent.intent, parent.changes, parent.version, parent.mending
 
 
+def _place_merge(merge: Job, description: jdl.Combined) -> None:
+    """It takes after its own value's or node's first subjob. The JobType chooses its recipe."""
+    first = description.layout.leaves(merge.position).start
+    merge.name = f"{description.name_at(first)[: NAME_CHARACTERS - 8]} (merge)"
+    with suppress(BadInput):  # that subjob fails, and says why
+        merge.job_type = description.label(first, merge.id).job_type
+        retries = description.retries(first)
+        merge.max_failures, merge.max_losses = retries.payload, retries.shallow
+
+
 def _draft(
     parent: Job, seen: Progress, submission: Submission, position: int, queue_assigner: QueueAssigner
 ) -> _Draft:
@@ -187,6 +199,8 @@ def _draft(
     )
     if position >= seen.leaves:
         job.kind, job.name = JobKind.MERGE.value, f"{parent.name[: NAME_CHARACTERS - 8]} (merge)".lstrip()
+        if isinstance(submission.description, jdl.Combined):
+            _place_merge(job, submission.description)
         return job, None
     try:
         job.name, job.job_group, job.job_type = submission.description.label(position, job.id)

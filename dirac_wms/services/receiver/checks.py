@@ -16,13 +16,18 @@ _URL_SCHEMES = ("gsiftp://", "root://", "roots://")
 
 def check_data(caller: Caller, description: jdl.Description, stores: Stores) -> None:
     """It looks at every node, but only at the ends of a sequence. A wrong subjob between them fails alone."""
-    count, namer = description.count or 1, Namer(caller.owner, caller.group, 1, description)
+    for part in description.parts:
+        _check_part(caller, part, stores)
+
+
+def _check_part(caller: Caller, description: jdl.Description, stores: Stores) -> None:
+    namer = Namer(caller.owner, caller.group, 1, description)
     is_split = description.kind == "files"
     if is_split and not description.file_split.input_data:
         raise BadInput("a job that is split by files needs InputData: name the files, or a pattern")
     for name in paced(description.file_split.input_data) if is_split else ():
         logical_names.clean_new(name, patterns=True)
-    for index in paced(range(count)) if description.node_names else {0, count - 1}:
+    for index in paced(description.ends):
         _check_payload(namer, description.payload(index, 1, [] if is_split else None), stores)
     if description.merge:
         _check_payload(namer, description.merge_payload(1), stores)
@@ -51,6 +56,14 @@ def _allowed(needs: Needs, known: KnownCes) -> list[CeShape]:
         for site, shape in known
         if needs.ce_name in ("", site, f"{site}/{shape.name}") and (not needs.sites or site in needs.sites)
     ]
+
+
+def event_counts(description: jdl.Combined, known: KnownCes) -> tuple[int, ...]:
+    """By block, how many subjobs it needs on these CEs if it is split by events, or else 0."""
+    return tuple(
+        part.count_within(time_limit_seconds(part.needs(0), known)) if part.kind == "events" else 0
+        for part, _ in paced(description.blocks)
+    )
 
 
 def time_limit_seconds(needs: Needs, known: KnownCes) -> int:

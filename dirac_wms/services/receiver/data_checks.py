@@ -1,9 +1,10 @@
 """Refuses a submission whose output names are taken, or whose input would never come."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import islice
 
+from dirac_wms import jdl
 from dirac_wms.core import logical_names
 from dirac_wms.core.errors import BadInput
 from dirac_wms.core.identity import Caller
@@ -13,21 +14,26 @@ from dirac_wms.db.database import Transaction
 from dirac_wms.services.common.steps import Steps, at_once
 from dirac_wms.services.data.groups import foreign_names
 from dirac_wms.services.data.input_patterns.patterns import Patterns
-from dirac_wms.services.data.output_names.naming import Namer
+from dirac_wms.services.data.output_names.naming import Batch, Namer
 from dirac_wms.services.data.output_names.output_listing import (
     TRIAL_ID,
-    Groups,
     Intention,
     check_intention,
     namer_of,
 )
 from dirac_wms.services.data.pattern_sets import PatternSet
 from dirac_wms.services.data.replicas import any_within
-from dirac_wms.services.jobdb.descriptions import Submission
+from dirac_wms.services.jobdb.descriptions import Submission, with_count
 from dirac_wms.services.jobdb.jobs import Job
 from dirac_wms.services.jobdb.ledger import JobDb
 from dirac_wms.services.optimizer.readiness import WAYS_TO_WAIT, examine_jobs, trial_job
-from dirac_wms.services.optimizer.split_planning import divide, is_searched, total_jobs, written_inputs
+from dirac_wms.services.optimizer.split_planning import (
+    Division,
+    divide,
+    is_searched,
+    total_jobs,
+    written_inputs,
+)
 
 # A longer list of names wasn't typed by hand.
 _MAY_BE_FOLDERS = 20
@@ -55,10 +61,12 @@ class DataAdmission:
                 "Take %j out, or leave ReplaceOutput out and remove the old results with `dirac-wms data rm`"
             )
         self._patterns.lister.catch_up()
-        groups = self._groups(job, submission, starts_later) if description.kind == "files" else ()
-        if groups:
-            namer = replace(namer, description=description.resized(len(groups)))
-        return check_intention(self._db, namer, groups, total_jobs(description, namer.description.count or 0))
+        division = self._division(job, submission, starts_later) if description.divides_files else None
+        groups = division.groups if division else []
+        if division and groups:
+            description = with_count(description, division.counts or len(groups))
+            namer = replace(namer, description=description)
+        return check_intention(self._db, namer, groups, total_jobs(description, description.count or 0))
 
     def _require_input(self, job: Job, submission: Submission, namer: Namer) -> None:
         written = list(dict.fromkeys(_first_inputs(submission)))
@@ -77,14 +85,14 @@ class DataAdmission:
                 if problem := at_once(self._patterns.hopeless_query(reader, submission, files)):
                     raise BadInput(problem)
 
-    def _groups(self, job: Job, submission: Submission, starts_later: bool) -> Groups:
-        """Empty if they are known only later."""
+    def _division(self, job: Job, submission: Submission, starts_later: bool) -> Division | None:
+        """It has no groups if they are known only later."""
         description = submission.description
         if starts_later and is_searched(description):
-            return ()
+            return None
         if self._db.read(lambda tx: examine_jobs(tx, description.depends_on)):
-            return ()
-        return at_once(divide(self._db, self._patterns, job, submission))[0]
+            return None
+        return at_once(divide(self._db, self._patterns, job, submission))
 
 
 def _require_no_folder(tx: Transaction, group: str, names: Sequence[str]) -> None:
@@ -95,30 +103,36 @@ def _require_no_folder(tx: Transaction, group: str, names: Sequence[str]) -> Non
 
 
 def _first_inputs(submission: Submission) -> Iterator[str]:
-    if submission.description.kind == "files":
-        yield from written_inputs(submission.description)
+    for _, part in _first_splits(submission):
+        yield from written_inputs(part)
     for _, payload in _first_payloads(submission):
         yield from _cleaned(payload)
 
 
 def _queried_inputs(submission: Submission) -> Iterator[tuple[int, list[str]]]:
     """The InputData of those that have a query, each with its job's position."""
-    description = submission.description
-    if description.kind == "files" and description.file_split.query:
-        yield 0, list(dict.fromkeys(written_inputs(description)))
+    for position, part in _first_splits(submission):
+        if part.file_split.query:
+            yield position, list(dict.fromkeys(written_inputs(part)))
     for position, payload in _first_payloads(submission):
         if payload.input_query:
             yield position, list(dict.fromkeys(_cleaned(payload)))
 
 
+def _first_splits(submission: Submission) -> Iterator[tuple[int, jdl.Description]]:
+    """The splits by files that wait for no node, each with its first position."""
+    for position in (block.leaves.start for block in submission.merge_tree.blocks):
+        part = submission.description.at(position)[0]
+        if part.kind == "files" and not submission.awaited(position):
+            yield position, part
+
+
 def _first_payloads(submission: Submission) -> Iterator[tuple[int, Payload]]:
     """Of every node that waits for no other, but only of the ends of a sequence. None of a split by files."""
     description = submission.description
-    if description.kind == "files":
-        return
-    count = description.count or 1
-    for position in range(count) if description.node_names else {0, count - 1}:
-        if description.names_inputs(position) and position not in submission.predecessors:
+    for position in description.ends:
+        is_first = description.at(position)[0].kind != "files" and not submission.awaited(position)
+        if is_first and description.names_inputs(position):
             yield position, description.payload(position, TRIAL_ID + position)
 
 
@@ -131,7 +145,11 @@ def _not_own_output(namer: Namer, written: Sequence[str]) -> Steps[Sequence[str]
     if namer.description.kind in ("job", "files") or not namer.writes:
         return written
     patterns, left = (yield from PatternSet.of(written)), set(written)
-    for _, name in (pair for batch in namer.batches(namer.producer(TRIAL_ID, 0)) for pair in batch.names):
+    batches = namer.batches(namer.producer(TRIAL_ID, 0))
+    names: Iterable[str] = (name for batch in batches for _, name in batch.names)
+    if isinstance(whole := namer.description, jdl.Combined) and (whole.noun == "node" or whole.divides_files):
+        names = namer.in_outline(Batch()).outlines if whole.noun == "node" else ()
+    for name in names:
         left.difference_update((yield from patterns.overlapping(name)))
         if not left:
             break

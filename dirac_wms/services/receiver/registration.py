@@ -90,7 +90,8 @@ class Application:
         """Those that it gets ids for. A split by files that doesn't grow gets them once they are known."""
         if self.description.room:
             return self.description.room
-        return 0 if self.description.kind in ("job", "files") else self.description.count or 0
+        description = self.description
+        return 0 if description.kind == "job" or description.divides_files else description.count or 0
 
 
 def known_requests(tx: Transaction, hashes: Sequence[str]) -> dict[str, tuple[str, int]]:
@@ -198,12 +199,14 @@ def _add_job(ledger: Ledger, each: Application, job_id: int, total: int) -> Job:
             job_id, job_id + 1, total, each.leaves, description.merge.fan_in if description.merge else 0
         )
         progress.changes = changes
+        if isinstance(description, jdl.Combined) and total:
+            progress.blocks = description.layout.text
         if description.room:
             progress.total = progress.leaves = 0
         if (
             description.depends_on
             or description.room
-            or description.kind == "files"
+            or description.divides_files
             or (each.outputs and not each.outputs.is_small)
         ):
             progress.phase = Phase.CHECK

@@ -158,13 +158,18 @@ class JobReceiver:
             count = description.count_within(checks.time_limit_seconds(needs, known))
             description = description.resized(count)
             description.require_no_refusal()
+        counts: tuple[int, ...] = ()
+        if isinstance(description, jdl.Combined):
+            counts = checks.event_counts(description, self._db.read(registered_ces))
+            description = description.with_counts(counts)
+            description.require_no_refusal()
         # Before anything is stored, so that no fault here can hide a job's id from its owner.
         warnings = self._submit_warnings.warnings(caller, description)
         notify = "" if remake else description.notify
         if notify and (refusal := notices.refusal(self._settings.jabber, caller.owner, notify)):
             notify, warnings = "", [*warnings, refusal]
         used = dict(inputs or {}) if remake else _used_inputs(description, inputs or {})
-        stored = Stored(text, description.dialect, file_name, used, count, remake, jdl.EDITION)
+        stored = Stored(text, description.dialect, file_name, used, count, remake, jdl.EDITION, counts=counts)
         content = _hash(text, stored.dialect, input_digest or stored.inputs, hold)
         request = Request(request_id, _hash(caller.owner, request_id) if request_id else "", content)
 

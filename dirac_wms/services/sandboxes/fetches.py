@@ -1,6 +1,7 @@
 """Notes which output its owner has fetched, and says when that will be deleted.
 
 A merged result is noted under its parent's id, and stands for every subjob whose output it holds.
+That of a value or a node is noted under its final merge's id, and does the same for that block.
 """
 
 import logging
@@ -43,6 +44,11 @@ _OLDEST = (
     .where(fetches.c.root_id == sa.bindparam("root"), fetches.c.fetched_at.is_not(None))
     .order_by(fetches.c.fetched_at)
     .limit(_OLDEST_LOOKED_AT)
+)
+_OF_A_SUBJOB = (
+    sa.select(fetches.c.job_id)
+    .where(fetches.c.root_id == sa.bindparam("root"), fetches.c.job_id != fetches.c.root_id)
+    .limit(1)
 )
 _LIVE = sa.select(jobs.c.id).where(jobs.c.id.in_(KEYS))
 _ENDINGS = sa.select(endings).where(endings.c.job_id.in_(KEYS))
@@ -109,16 +115,20 @@ class Fetches:
         shown = [each for each in records if each["Status"] in FINAL or "Subjobs" in each]
         if not shown:
             return
-        rows, oldest, archived_at = self._db.read(lambda tx: self._read(tx, shown))
+        results = self._results(caller, shown)
+        rows, oldest, archived_at = self._db.read(lambda tx: self._read(tx, shown, results.values()))
         share_state = self._share_state(
             caller, rows.keys() | {row.job_id for some in oldest.values() for row in some}
         )
         gone = self._gone([each["JobID"] for each in shown if each.get("Archived")])
         for record in shown:
             job_id, root_id = record["JobID"], _root_id(record)
-            went_in = job_id != root_id and root_id in rows and record["Status"] == State.OUTPUTREADY
-            went_in = went_in and self._descriptions.is_in_merged_result(root_id, "IsMerge" in record)
-            keys = (job_id, root_id) if went_in else (job_id,)
+            result_id = results.get(job_id, root_id)
+            went_in = job_id != result_id and result_id in rows and record["Status"] == State.OUTPUTREADY
+            went_in = went_in and self._descriptions.is_in_merged_result(
+                root_id, record["Index"], "IsMerge" in record
+            )
+            keys = (job_id, result_id) if went_in else (job_id,)
             whole = _first_standing((rows[key] for key in keys if key in rows), share_state)
             if job_id in gone:
                 record["OutputDeleted"] = True
@@ -130,11 +140,26 @@ class Fetches:
                 else:
                     record["SubjobOutputExpires"] = expires
 
+    def _results(self, caller: Caller, shown: Sequence[JobRecord]) -> dict[int, int]:
+        """For the jobs of values and split nodes, the final merge that each went into, or else itself."""
+        subjobs = [each for each in shown if "ParentID" in each]
+        roots = set(map(_root_id, subjobs))
+        fetched = roots and self._db.read(lambda tx: {n for n in roots if tx.row(_OF_A_SUBJOB, root=n)})
+        if not fetched:
+            return {}
+        found = self._reader.parents(Selection.parse(caller, list(fetched)))
+        parents, results = {parent.job_id: parent for parent in found if parent.blocks}, {}
+        for each in subjobs:
+            if parent := parents.get(each["ParentID"]):
+                merges = parent.ids(parent.layout.block(each["Index"]).merges)
+                results[each["JobID"]] = merges[-1] if merges else each["JobID"]
+        return results
+
     def _read(
-        self, tx: Transaction, shown: Sequence[JobRecord]
+        self, tx: Transaction, shown: Sequence[JobRecord], results: Iterable[int]
     ) -> tuple[dict[int, Any], dict[int, Sequence[Any]], dict[int, float]]:
         """Their rows and their parents', each parent's oldest, and when those families can be archived."""
-        ids = sorted({job_id for each in shown for job_id in (each["JobID"], _root_id(each))})
+        ids = sorted({job_id for each in shown for job_id in (each["JobID"], _root_id(each))}.union(results))
         rows = {row.job_id: row for row in tx.rows_in(WHOLE_FETCHES, ids)}
         oldest = {each["JobID"]: tx.rows(_OLDEST, root=each["JobID"]) for each in shown if "Subjobs" in each}
         root_ids = {row.root_id for some in (rows.values(), *oldest.values()) for row in some}
@@ -179,6 +204,8 @@ def _outputs(tx: Transaction, page: list[Job]) -> dict[int, _Output]:
     ended = [job for job in page if job.state in FINAL and not job.is_parent and job.id not in gone]
     parents = load_progress(tx, list({job.parent_id for job in ended if job.is_merge})).values()
     results = {parent.last_id: parent.job_id for parent in parents if parent.merged}
+    of_blocks = {each.first_id + n for each in parents if each.blocks for n in each.layout.final_merges}
+    results |= {job.id: job.id for job in ended if job.id in of_blocks and job.state is State.OUTPUTREADY}
     found = {}
     for job_id, (number, rows) in published(tx, ended).items():
         kinds = _bits(kind for kind, row in rows.items() if row.size)

@@ -6,18 +6,22 @@ import os
 import shlex
 from collections import defaultdict
 from dataclasses import replace
+from functools import partial
 from typing import Any, BinaryIO, NamedTuple, NotRequired, TypedDict
 
 import sqlalchemy as sa
 
+from dirac_wms import jdl
 from dirac_wms.core.errors import BadInput, NotFound
 from dirac_wms.core.identity import Caller
+from dirac_wms.core.progress import Progress
 from dirac_wms.core.retry import ACCEPTED
 from dirac_wms.core.states import FINAL, LEASED, State
 from dirac_wms.db.database import KEYS, Transaction
 from dirac_wms.db.tables import attempts, files, peeks, results
 from dirac_wms.services.data.elements import Stores
 from dirac_wms.services.jobdb.attempts import is_open
+from dirac_wms.services.jobdb.blocks import standing_merges
 from dirac_wms.services.jobdb.descriptions import Descriptions, Stored
 from dirac_wms.services.jobdb.jobs import Job
 from dirac_wms.services.jobdb.ledger import UPDATE_OPEN_ATTEMPT, JobDb, Ledger
@@ -25,6 +29,7 @@ from dirac_wms.services.jobdb.reader import JobReader, in_archive, next_page
 from dirac_wms.services.jobdb.records import Page
 from dirac_wms.services.jobdb.second_attempts import state_of
 from dirac_wms.services.jobdb.selection import Selection
+from dirac_wms.services.sandboxes import block_outputs
 from dirac_wms.services.sandboxes.kept_output import purged, without_output
 from dirac_wms.storage.sandboxes import SandboxStore
 from dirac_wms.wire.messages import PEEK_BYTES
@@ -129,10 +134,16 @@ class Outputs:
         if not after:
             reader.check(selection)
         parents = {parent.job_id: parent for parent in reader.parents(selection)}
-        shown = [
-            replace(parent, first_id=parent.last_id, total=1) if parent.merged and not subjobs else parent
-            for parent in parents.values()
-        ]
+        shown: list[Progress] = []
+        standing: set[int] = set()  # the final merges of values and nodes
+        for each in parents.values():
+            if each.blocks and not subjobs:
+                standing.update(reader.job(selection.caller, each.job_id, partial(_standing, each)))
+                shown += block_outputs.shown(each, standing)
+            else:
+                shown.append(
+                    replace(each, first_id=each.last_id, total=1) if each.merged and not subjobs else each
+                )
         whole = reader.with_subjobs(selection, shown)
         page = reader.page(whole, after, _JOBS_A_PAGE, read)
         following = next_page(page, _JOBS_A_PAGE)
@@ -149,14 +160,20 @@ class Outputs:
             parent = parents.get(job.parent_id)
             is_result = parent is not None and parent.merged and job.id == parent.last_id and not subjobs
             folder = f"{job.parent_id}/{job.id}" if parent and (subjobs or not parent.merged) else str(job.id)
+            folder, receipt = (str(job.parent_id), job.parent_id) if is_result else (folder, 0)
+            if parent and parent.blocks:
+                description = self._descriptions.get(job.parent_id).description
+                assert isinstance(description, jdl.Combined)
+                receipt = job.id if job.id in standing and job.state is State.OUTPUTREADY else 0
+                folder = block_outputs.folder(description, job, bool(receipt))
             items.append(
                 {
                     "JobID": job.id,
                     "Status": job.state.value,
                     "Attempt": number,
-                    "Folder": str(job.parent_id) if is_result else folder,
+                    "Folder": folder,
                     "Files": self._file_records(job, rows) if number else [],
-                    "Receipt": job.parent_id if is_result and output else 0,
+                    "Receipt": receipt if output else 0,
                 }
             )
             if not output:
@@ -247,6 +264,10 @@ class Outputs:
             else {"kind": kind, "name": name, "size": 0, "sha256": EMPTY_SHA256, "data": b""}
             for kind, name in names.items()
         ]
+
+
+def _standing(parent: Progress, tx: Transaction, _: Job) -> dict[int, str]:
+    return standing_merges(tx, parent)
 
 
 def _with_logs(tx: Transaction, job: Job) -> Job:

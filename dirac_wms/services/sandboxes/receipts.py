@@ -7,6 +7,7 @@ from typing import Any, NotRequired, TypedDict
 import msgspec
 import sqlalchemy as sa
 
+from dirac_wms import jdl
 from dirac_wms.core.errors import BadInput, Conflict, NotFound
 from dirac_wms.core.identity import Caller
 from dirac_wms.core.pacing import paced
@@ -14,6 +15,7 @@ from dirac_wms.core.states import State
 from dirac_wms.db.database import KEYS, Transaction
 from dirac_wms.db.tables import files
 from dirac_wms.services.data import lineage
+from dirac_wms.services.jobdb.blocks import merge_status
 from dirac_wms.services.jobdb.descriptions import Descriptions
 from dirac_wms.services.jobdb.jobs import Job
 from dirac_wms.services.jobdb.ledger import SELECT_JOBS
@@ -57,6 +59,9 @@ class ReceiptPage(TypedDict):
     # On the first page: the parent's MinorStatus, and what the built-in merge or a recipe did with each file.
     status: NotRequired[str]
     summary: NotRequired[MergeSummary]
+    of: NotRequired[
+        dict[str, int | str]
+    ]  # for a value's or a node's merge: the parent's JobID, and Value or Node
 
 
 class Receipts:
@@ -69,11 +74,11 @@ class Receipts:
 
     def page(self, caller: Caller, parent_id: int, after: int = 0) -> ReceiptPage:
         def look(tx: Transaction, parent: Job) -> tuple[Job, range, list[int], Any, Any, Any]:
-            merge, leaves = _final_merge(tx, parent_id)
+            merge, leaves = _final_merge(tx, parent)
             some = leaves[max(after + 1 - leaves.start, 0) :][:_JOBS_A_PAGE]
             ids = list(lineage.with_few_uses(tx, some, _FILES_A_PAGE))
             summary = None if after else tx.row(_SUMMARY, job=merge.id, attempt=merge.attempts)
-            head = (parent.minor_status, summary)
+            head = (parent.minor_status if parent.is_parent else merge_status(merge), summary)
             return merge, leaves, ids, _results(tx, ids), lineage.uses(tx, ids, "read"), head
 
         merge, leaves, ids, (subjobs, checksums), read, (status, summary) = self._reader.job(
@@ -92,6 +97,8 @@ class Receipts:
         }
         if not after:
             page["status"] = status
+            if isinstance(whole := self._descriptions.get(merge.root_id).description, jdl.Combined):
+                page["of"] = {"JobID": merge.parent_id, whole.noun.title(): whole.name_at(merge.position)}
         if summary and (text := summary.data or self._stored(summary.sha256)):
             page["summary"] = msgspec.json.decode(text, type=MergeSummary)
         return page
@@ -106,7 +113,7 @@ class Receipts:
         merged = job.state is State.OUTPUTREADY
         line: ReceiptLine = {
             "JobID": job.id,
-            "Index": job.position,
+            "Index": self._descriptions.get(job.root_id).description.at(job.position)[1],
             "Merged": merged,
             "Attempt": job.attempts,
             "Site": job.site,
@@ -134,10 +141,20 @@ class Receipts:
         return line
 
 
-def _final_merge(tx: Transaction, parent_id: int) -> tuple[Job, range]:
-    parent = load_progress(tx, [parent_id]).get(parent_id)
-    if not parent or not parent.merged:
-        raise Conflict(f"job {parent_id} has no merged output, and so no receipt")
+def _final_merge(tx: Transaction, job: Job) -> tuple[Job, range]:
+    """`job` is a parent, or the final merge of a value or a node."""
+    parent = load_progress(tx, [job.root_id]).get(job.root_id)
+    if parent and parent.blocks and parent.merges and job.is_parent:
+        raise Conflict(f"job {job.id} has a receipt for each value or split node: name its final merge job")
+    if (
+        parent
+        and parent.blocks
+        and job.state is State.OUTPUTREADY
+        and parent.layout.is_final_merge(job.position)
+    ):
+        return job, parent.ids(parent.layout.leaves(job.position))
+    if not parent or not parent.merged or not job.is_parent:
+        raise Conflict(f"job {job.id} has no merged output, and so no receipt")
     merge = Job.from_row(tx.row(SELECT_JOBS, keys=[parent.last_id]))
     return merge, range(parent.first_id, parent.first_id + parent.leaves)
 

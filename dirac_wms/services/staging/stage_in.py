@@ -203,7 +203,15 @@ class StageIn:
                     **_job_item(node_job, rows.get(logs[name]), _base_name(name), finder),
                     "role": "sandbox",
                 }
-            if (members := [name for name in names if name not in logs]) and "output" in rows:
+            members = [name for name in names if name not in logs]
+            if members and "output" not in rows and node_job.is_merge:
+                yield {
+                    "name": f"{members[0]} of job {node_job.id}",
+                    "path": "",
+                    "places": [],
+                    "role": "sandbox",
+                }
+            elif members and "output" in rows:
                 item = _job_item(node_job, rows["output"], "", finder)
                 yield {**item, "archive": True, "members": members, "role": "sandbox"}
         for node_id in wanted:

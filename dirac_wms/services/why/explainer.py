@@ -153,7 +153,7 @@ class Explainer:
 
     def _inputs(self, job: Job, submission: Submission) -> Wants:
         """Those of its first job or, for a split by files, of the whole."""
-        description = submission.description
+        description = submission.part(job)
         is_split = description.kind == "files"
         payload = description.payload(0, 0, [] if is_split else None)
         written = description.file_split.input_data[:JOB_FILES] if is_split else payload.input_data
@@ -179,7 +179,7 @@ class Explainer:
         """A job that waits for a pattern has listed only its folder."""
         description = self._descriptions.of(job).description
         if job.is_parent:
-            written: Sequence[str] = description.file_split.input_data
+            written: Sequence[str] = description.split_inputs
         else:
             written = self._descriptions.payload(job).input_data
         patterns = filter(logical_names.is_pattern, (logical_names.clean(n, patterns=True) for n in written))

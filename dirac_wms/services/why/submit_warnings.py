@@ -52,7 +52,7 @@ def kinds_of_job(
     count, names = description.count or 1, match.rules.names
     kinds = Counter[Needs]()
     # The description gives the same object for every subjob, unless something that matching sees varies.
-    if not description.node_names and description.needs(0) is description.needs(count - 1):
+    if not _has_nodes_or_values(description) and description.needs(0) is description.needs(count - 1):
         kinds[queue_assigner.needs_of_file(description)] = count
     else:
         for index in sorted({(count - 1) * step // (most - 1) for step in range(most)}):
@@ -60,10 +60,13 @@ def kinds_of_job(
                 kinds[queue_assigner.needs_of_file(description, index)] += 1
             except BadInput:
                 continue  # that subjob will fail alone, and say why
-    if description.merge:
-        needs = description.merge_needs(also=names)
-        kinds[replace(needs, policy_names=len(names))] += 1
+    for part in [part for part in description.parts if part.merge][:most]:
+        kinds[replace(part.merge_needs(also=names), policy_names=len(names))] += 1
     return kinds
+
+
+def _has_nodes_or_values(description: jdl.Description) -> bool:
+    return bool(description.node_names) or len(description.parts) > 1
 
 
 class SubmitWarnings:
@@ -92,7 +95,10 @@ class SubmitWarnings:
                 (site, shape) for site, shape in tx.rows(_CES) if not resource(site, shape).shape.is_doctors
             ]
             kinds = kinds_of_job(
-                self._match, self._queue_assigner, description, _MOST_JOBS if description.node_names else 2
+                self._match,
+                self._queue_assigner,
+                description,
+                _MOST_JOBS if _has_nodes_or_values(description) else 2,
             )
             next_pilot = cache(partial(expected, tx))
             for needs in kinds:

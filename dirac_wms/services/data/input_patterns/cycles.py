@@ -91,14 +91,16 @@ class Cycles:
         description = submission.description
         needed = self._db.read(lambda tx: tx.rows_in(SELECT_JOBS, description.depends_on))
         found = [Member(row.id, row.parent_id or row.id) for row in needed]
+        if job.is_merge and parent and parent.blocks:
+            leaves = parent.layout.leaves(job.position)
+            return [*found, *self._db.read(lambda tx: list(_subjobs(tx, parent, leaves)))]
         if job.is_merge:
             return [*found, Member(job.root_id, job.root_id)]
         if job.is_parent and parent:
-            found += self._db.read(lambda tx: list(_subjobs(tx, parent)))
-            is_unsplit = description.kind == "files" and not parent.total
-            written: Sequence[str] = description.file_split.input_data if is_unsplit else ()
+            found += self._db.read(lambda tx: list(_subjobs(tx, parent, range(parent.leaves))))
+            written: Sequence[str] = () if parent.total else description.split_inputs
         else:
-            before = submission.predecessors.get(job.position, ())
+            before = [node for span in submission.awaited(job.position) for node in span[:_FOLLOWED]]
             found += (Member(job.id - job.position + node, job.root_id) for node in before)
             payload = self._descriptions.payload(job)
             in_sandbox = filter(logical_names.is_logical, payload.remote_inputs)
@@ -150,7 +152,8 @@ def _find(tx: Transaction, member: Member) -> tuple[Job | None, Progress | None]
     return job, parent
 
 
-def _subjobs(tx: Transaction, parent: Progress) -> Iterator[Member]:
-    made = tx.rows(_UNQUEUED_SUBJOBS, first=parent.first_id, last=parent.first_id + parent.leaves - 1)
-    unmade = range(parent.first_id + parent.created, parent.first_id + parent.leaves)
+def _subjobs(tx: Transaction, parent: Progress, positions: range) -> Iterator[Member]:
+    ids = parent.ids(positions)
+    made = tx.rows(_UNQUEUED_SUBJOBS, first=ids.start, last=ids.stop - 1)
+    unmade = range(max(ids.start, parent.first_id + parent.created), ids.stop)
     return (Member(job_id, parent.job_id) for job_id in [*(row.id for row in made), *unmade[:_FOLLOWED]])

@@ -46,13 +46,13 @@ def _with_merged(read: Read, made: Mapping[str, int]) -> Steps[str]:
     for merge_id, merged in (
         yield from read_chunks(read, lambda tx, some: merged_by(tx, some).items(), list(names))
     ):
-        both, parts = f"the merged file {names[merge_id]} and", range(merged.first_id, merge_id)
+        both, parts = f"the merged file {names[merge_id]} and", merged.job_ids
         for job_id in (yield from selected(names.__contains__, parts)):
             return f"{both} its part {names[job_id]}"
 
         def rivals(tx: Transaction, some: Sequence[int]) -> list[int]:
-            rows = overlapping(tx, merged.job_id, covers_of(tx, list(some)))  # noqa: B023
-            others = [*(row.job_id for row in rows), *final_merges(tx, (row.root_id for row in rows))]
+            rows = overlapping(tx, merged.root_id, covers_of(tx, list(some)))  # noqa: B023
+            others = [*(row.job_id for row in rows), *final_merges(tx, rows)]
             return [job_id for job_id in others if job_id in names]
 
         for job_id in (yield from read_chunks(read, rivals, parts)):
@@ -78,7 +78,8 @@ def _sent_twice(read: Read, made: Mapping[str, int]) -> Steps[str]:
         yield 2 + len(names[cover.job_id]) // 10
         if name := next((each for each in names[cover.job_id] if lies_under(cover.outline, each)), ""):
             is_within = before.events and cover.events and cover.span[0] in before.span
-            if cover.outline == before.outline and (is_within or cover.start == before.start):
+            is_same = cover.start == before.start and not cover.is_marker
+            if cover.outline == before.outline and (is_within or is_same):
                 return f"{name_before} and {name}, results of the same work"
             if cover.outline == before.outline and _split_by(cover) != _split_by(before):
                 return f"{name_before} and {name}, results in one place of work that was split in two ways"
@@ -86,8 +87,8 @@ def _sent_twice(read: Read, made: Mapping[str, int]) -> Steps[str]:
     return ""
 
 
-def _split_by(cover: Cover) -> tuple[bool, bool, bool]:
-    return bool(cover.events), cover.is_file, cover.is_node
+def _split_by(cover: Cover) -> tuple[bool, ...]:
+    return bool(cover.events), cover.is_file, cover.is_node, cover.is_marker
 
 
 def _split_and_whole(read: Read, read_archive: Read, made: Mapping[str, int]) -> Steps[str]:

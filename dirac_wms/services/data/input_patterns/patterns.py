@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
+from dirac_wms import jdl
 from dirac_wms.core import logical_names
 from dirac_wms.core.errors import BadInput, TooLarge
 from dirac_wms.core.states import State
@@ -23,7 +24,7 @@ from dirac_wms.services.data.input_patterns.input_query import absent_names, que
 from dirac_wms.services.data.input_patterns.pending_inputs import Supplier, Suppliers, scan_suppliers
 from dirac_wms.services.data.metadata.search import any_match, named_matches, scan_matches
 from dirac_wms.services.data.output_names.deselected import require_none_deselected
-from dirac_wms.services.data.output_names.naming import Producer
+from dirac_wms.services.data.output_names.naming import Namer, Producer
 from dirac_wms.services.data.output_names.output_listing import OutputLister, namer_of
 from dirac_wms.services.data.output_names.producers import load_producers
 from dirac_wms.services.data.pattern_sets import PatternSet
@@ -89,7 +90,7 @@ class _Reader:
             PatternSet((), inputs.ranges),
             set[str](),
         )
-        for name in () if description.node_names else own:
+        for name in () if submission.part(job).node_names else own:
             shunning.update((yield from patterns.overlapping(name)))
         return cls(job, submission, written, inputs.names, patterns, outputs, shunning)
 
@@ -97,10 +98,30 @@ class _Reader:
     def files(self) -> PatternSet:
         return PatternSet(self.names, self.patterns.ranges)
 
+    @property
+    def is_in_a_node(self) -> bool:
+        """Of a campaign with split nodes, where the output of other nodes is fair input."""
+        description = self.submission.description
+        return isinstance(description, jdl.Combined) and description.noun == "node" and not self.job.is_parent
+
+    @property
+    def own_namer(self) -> Namer:
+        """Of its value or node."""
+        job, submission = self.job, self.submission
+        return namer_of(job, Submission(submission.stored, submission.part(job)))
+
+    def is_sibling(self, job_id: int) -> bool:
+        """For a job of the same submission."""
+        layout, job = self.submission.merge_tree, self.job
+        position = job_id - job.id + job.position
+        return not self.is_in_a_node or (
+            position >= 0 and layout.block(position) is layout.block(job.position)
+        )
+
     def query(self) -> Query | None:
         job, description = self.job, self.submission.description
-        if description.kind == "files":
-            text = description.file_split.query
+        if (part := self.submission.part(job)).kind == "files":
+            text = part.file_split.query
         else:
             text = description.payload(job.position, job.id).input_query
         return parse_query(text) if text else None
@@ -143,12 +164,8 @@ class Patterns:
                 if obstacle := (yield from _drop_outdated(self._db.read, reader, found)):
                     return Resolution(obstacle)
                 names = yield from self._each_once(reader, found, limit)
-                if (
-                    query
-                    and submission.description.kind == "files"
-                    and submission.description.replaces_output
-                ):
-                    namer = namer_of(job, submission)
+                if query and submission.part(job).kind == "files" and submission.description.replaces_output:
+                    namer = reader.own_namer
                     yield from require_none_deselected(
                         self._db.read, self._descriptions, namer, reader.files, names
                     )
@@ -291,7 +308,7 @@ def _suppliers(read: Read, reader: _Reader, passed: set[int], most: int) -> Step
     found = [*((each.name, each) for each in old if each.root_id < job.root_id), *found][:most]
 
     def note(each: Supplier, bearing: list[str]) -> bool:
-        if each.root_id == job.root_id:
+        if each.root_id == job.root_id and reader.is_sibling(each.job_id):
             bearing = [] if job.is_parent else [p for p in bearing if p not in reader.shunning_siblings]
         if bearing and counts(each):
             found.append((min(bearing), each))
@@ -397,9 +414,10 @@ def _too_many(limit: int) -> TooLarge:
 
 def _doubtful_outputs(reader: _Reader) -> Steps[PatternSet]:
     """In a campaign, or with a glob, it can't be told here which results ReplaceOutput will remove."""
-    description = reader.submission.description
+    namer = reader.own_namer if reader.is_in_a_node else namer_of(reader.job, reader.submission)
+    description = namer.description
     if description.replaces_output and description.kind != "job" and not description.node_names:
-        return (yield from PatternSet.of(namer_of(reader.job, reader.submission).outlines))
+        return (yield from PatternSet.of(namer.outlines))
     return PatternSet((), reader.outputs.ranges)
 
 
@@ -408,9 +426,11 @@ def _without_own_output(
 ) -> Steps[list[Any]]:
     """Nor the earlier result that the job is to replace, which would count twice."""
     job, siblings = reader.job, own if pattern in reader.shunning_siblings else None
-    rows = yield from selected(
-        lambda row: row.job_id != job.id and not (siblings and siblings.has(row.job_id)), rows
-    )
+
+    def is_own(job_id: int) -> bool:
+        return job_id == job.id or bool(siblings and siblings.has(job_id) and reader.is_sibling(job_id))
+
+    rows = yield from selected(lambda row: not is_own(row.job_id), rows)
     if not reader.submission.description.replaces_output:
         return rows
     kept = []

@@ -21,7 +21,7 @@ from dirac_wms.services.data.output_names.claim_search import (
 )
 from dirac_wms.services.data.output_names.claims import superseded
 from dirac_wms.services.data.output_names.outdated import replacements
-from dirac_wms.services.data.output_names.producers import load_producers, originals, states_of
+from dirac_wms.services.data.output_names.producers import load_producers, merged_by, originals, states_of
 from dirac_wms.services.data.pattern_sets import PatternSet
 from dirac_wms.services.data.replicas import files_named
 from dirac_wms.services.jobdb.jobs import Job
@@ -113,12 +113,13 @@ class Suppliers:
         filled = files_named(self.tx, (each.name for each in ended))
         writers = originals(self.tx, (file.job_id for file in filled.values()))
         merged = {name: writers[file.job_id] for name, file in filled.items()}
+        merges = merged_by(self.tx, merged.values())
         gaps = [
             each._replace(replaces=known[each.root_id].replaces)
             for each in ended
             if known[each.root_id].replaces
             or each.name not in filled
-            or merged[each.name] == each.job_id == known[each.root_id].merge_id
+            or (merged[each.name] == each.job_id and each.job_id in merges)
         ]
         # For a subjob that was never made, it is the parent that can be rescheduled.
         made = {row.id for row in self.tx.rows_in(_MADE, [each.job_id for each in gaps])}

@@ -45,6 +45,7 @@ from dirac_wms.services.data.output_names.producers import (
     load_producers,
     merged_by,
     originals,
+    save_block_merges,
     save_producer,
     states_of,
 )
@@ -156,6 +157,7 @@ def record(tx: Transaction, producer: Producer, batch: Batch) -> None:
     ]
     tx.insert(claims, rows, root_id=root_id, taken_by=0, number=number)
     tx.insert(covers, [{**cover._asdict(), "root_id": root_id} for cover in dict.fromkeys(batch.covers)])
+    save_block_merges(tx, batch.merges)
 
 
 def note_remake(ledger: Ledger, job: Job, remake: RemakeRecord) -> None:
@@ -206,7 +208,7 @@ def superseded(tx: Transaction, producer: Producer, job_id: int) -> list[replica
     """With ReplaceOutput, the earlier results that go when this job's arrive, although their names differ."""
     own = tx.rows_in(_OF_JOBS, [job_id])
     # A merge that leaves a file in parts doesn't write the name that it has claimed.
-    is_merge = job_id == producer.merge_id
+    is_merge = job_id == producer.merge_id or (not producer.merge_id and merged_by(tx, [job_id]))
     names = [row.name for row in own if is_merge or row.kind in (ClaimKind.GLOB, ClaimKind.STALE)]
     covering = overlapping(tx, producer.job_id, covers_of(tx, [job_id]))
     covered = [file for files in results_of(tx, covering).values() for file in files]
@@ -253,7 +255,8 @@ def _share_state(
 
 def _left_in_parts(tx: Transaction, producer: Producer, batch: Batch) -> list[str]:
     """The tars that other campaigns' merges made in place of the files that this one's is to make."""
-    names = [name + PARTS_SUFFIX for job_id, name in batch.names if job_id == producer.merge_id]
+    own = {producer.merge_id, *batch.merges}
+    names = [name + PARTS_SUFFIX for job_id, name in batch.names if job_id in own]
     if not names:
         return []
     globs = at_once(PatternSet.of(list(filter(logical_names.is_pattern, names))))

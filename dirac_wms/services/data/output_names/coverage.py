@@ -12,7 +12,7 @@ from dirac_wms.db.database import KEYS, Transaction
 from dirac_wms.db.tables import catalogue
 from dirac_wms.db.tables.data_tables import covers
 from dirac_wms.services.data import replicas
-from dirac_wms.services.data.output_names.naming import Cover, Namer, event_key, lies_under
+from dirac_wms.services.data.output_names.naming import IN_A_BLOCK, Cover, Namer, event_key, lies_under
 from dirac_wms.services.data.output_names.producers import final_merges, merged_by, originals
 
 _OTHERS = sa.select(covers).where(
@@ -42,26 +42,37 @@ def covers_of(tx: Transaction, job_ids: Sequence[int]) -> list[Cover]:
 
 
 def made_from(tx: Transaction, job_ids: Iterable[int]) -> list[Cover]:
-    """Their covers, where a final merge has those of its whole campaign."""
+    """Their covers, where a final merge has those of all its subjobs."""
     wanted = sorted(set(job_ids))
     found = covers_of(tx, wanted)
     for merge_id, merged in merged_by(tx, wanted).items():
-        found += (as_cover(row)._replace(job_id=merge_id) for row in tx.rows(_OF_ROOT, root=merged.job_id))
-    return found
+        rows = tx.rows(_among(_OF_ROOT, merged.job_ids), root=merged.root_id)
+        found += (as_cover(row)._replace(job_id=merge_id) for row in rows)
+    return [cover for cover in found if not cover.is_marker]
 
 
-def extent_of_rerun(tx: Transaction, root_id: int, own: Sequence[Cover]) -> Extent:
-    """For one job that runs again, with the covers `own`.
+def _among(query: sa.Select[Any], job_ids: range | None) -> sa.Select[Any]:
+    if job_ids is None:
+        return query
+    return query.where(covers.c.job_id.between(job_ids.start, job_ids.stop - 1), covers.c.start != IN_A_BLOCK)
+
+
+def extent_of_rerun(
+    tx: Transaction, root_id: int, own: Sequence[Cover], block: range | None = None
+) -> Extent:
+    """For one job that runs again, with the covers `own`. `block` has its value's or node's subjobs.
 
     Its campaign replaces an earlier submission's result together. But a later submission may have replaced
     what its siblings made, so this job must cover that one's result by itself.
     """
+    own = [cover for cover in own if not cover.is_marker]
 
     def in_campaign(outline: str, cover: Cover) -> bool:
         if not cover.events:
-            return bool(tx.row(_OWN_AT, root=root_id, outline=outline, at=cover.start))
+            return bool(tx.row(_among(_OWN_AT, block), root=root_id, outline=outline, at=cover.start))
         ends = cover.span[0], cover.span[-1]
-        rows = (tx.row(_OWN_BEFORE, root=root_id, outline=outline, at=event_key(end)) for end in ends)
+        before = _among(_OWN_BEFORE, block)
+        rows = (tx.row(before, root=root_id, outline=outline, at=event_key(end)) for end in ends)
         return all(
             row and row.events and end in as_cover(row).span for row, end in zip(rows, ends, strict=True)
         )
@@ -69,7 +80,7 @@ def extent_of_rerun(tx: Transaction, root_id: int, own: Sequence[Cover]) -> Exte
     starts = {cover.start for cover in own}
 
     def has(cover: Cover) -> bool:
-        one = tx.row(_OF_ROOT.limit(1), root=root_id)
+        one = tx.row(_among(_OF_ROOT, block).limit(1), root=root_id)
         if not one or as_cover(one).is_node:
             return True
         if not own or cover.job_id < root_id:
@@ -82,8 +93,8 @@ def extent_of_rerun(tx: Transaction, root_id: int, own: Sequence[Cover]) -> Exte
 
 
 def merged_results(tx: Transaction, rows: Sequence[Any]) -> list[replicas.DataFile]:
-    """The merged files of the campaigns that these rows belong to."""
-    return replicas.files_made_by(tx, final_merges(tx, (row.root_id for row in rows)))
+    """The merged files that the jobs of these rows went into."""
+    return replicas.files_made_by(tx, final_merges(tx, rows))
 
 
 def left_out(tx: Transaction, job_ids: Iterable[int], extent: Extent) -> tuple[list[Cover], set[str]]:
@@ -132,7 +143,7 @@ def is_redone(tx: Transaction, name: str, job_id: int, root_id: int) -> bool:
 def overlapping(tx: Transaction, root_id: int, own: Sequence[Cover]) -> list[Any]:
     """The rows of other submissions that share a file or an event with one of these."""
     by_outline = defaultdict(list)
-    for cover in own:
+    for cover in (cover for cover in own if not cover.is_marker):
         by_outline[cover.outline].append(cover)
     found = []
     for outline, some in by_outline.items():

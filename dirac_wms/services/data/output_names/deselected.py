@@ -26,13 +26,14 @@ def require_none_deselected(
         for (root_id,) in read(lambda tx: tx.rows(_ROOTS, outline=outline, root=namer.root_id)):  # noqa: B023
             earlier = descriptions.get(root_id).description
             yield QUERY_COST
-            if earlier.kind != "files" or earlier.file_split.query != query:
+            if not any(part.kind == "files" and part.file_split.query == query for part in earlier.parts):
                 continue
             left = {}
             for row in read(lambda tx: tx.rows(_OF_ROOT, outline=outline, root=root_id)):  # noqa: B023
                 if (
                     row.job_id != root_id
                     and row.start not in taken
+                    and row.start.startswith("/")
                     and (yield from inputs.overlapping(row.start))
                 ):
                     left[row.job_id] = row

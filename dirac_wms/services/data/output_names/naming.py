@@ -22,6 +22,8 @@ BATCH_JOBS = 500
 _BATCH_ROWS = 1500
 _EVENT_DIGITS = 19
 _NODE = "the node "
+# The start of a cover that says only that a value's or a split node's subjob writes below that outline.
+IN_A_BLOCK = "a part of a combined split"
 SPLITS = ("files", "events", "parametric", "production")
 
 
@@ -63,8 +65,27 @@ class Cover(NamedTuple):
     def is_node(self) -> bool:
         return self.start.startswith(_NODE)
 
+    @property
+    def is_marker(self) -> bool:
+        return self.start == IN_A_BLOCK
+
     def in_words(self) -> str:
         return f"the events {self.span[0]} to {self.span[-1]}" if self.events else self.start
+
+
+class Merged(NamedTuple):
+    """What a final merge is made from."""
+
+    root_id: int
+    job_ids: range
+
+
+class Share(NamedTuple):
+    """The block that some jobs belong to. What they replace must be covered by that block."""
+
+    namer: "Namer"
+    positions: range  # of its subjobs
+    job_ids: range
 
 
 def event_key(event: int) -> str:
@@ -88,6 +109,8 @@ class Batch:
     covers: list[Cover] = field(default_factory=list)
     outlines: list[str] = field(default_factory=list)  # for the jobs whose names aren't listed yet
     stale: list[str] = field(default_factory=list)  # earlier results, which its first job is to remove
+    merges: dict[int, Merged] = field(default_factory=dict)  # the final ones of blocks, by id
+    share: Share | None = None  # in a campaign of several blocks
     survey: "Survey | None" = None  # of its names, so that checking them under the lock is quick
     drops_merged: bool = (
         False  # it replaces work with no merge of its own, so an earlier merged file is stale
@@ -177,31 +200,36 @@ class Namer:
     def _outlines_at(self, position: int) -> Iterator[str]:
         path, entries = outputs.outline(self.description.fields(position))
         folder = self._absolute(path or ("*" if self.edition == 1 else str(self.root_id)))
+        folder += f"/{self.block_folder}" * bool(self.block_folder)
         if entries and (self.edition == 1 or self._has_subfolder(position)):
             folder += "/**"
         for entry in entries:
             name = entry if logical_names.is_logical(entry) else f"{folder}/{PurePosixPath(entry).name}"
             yield logical_names.clean(name, patterns=True)
 
+    @property
+    def block_folder(self) -> str:
+        return self.description.within.subfolder
+
     def _has_subfolder(self, position: int) -> bool:
         if split := self.description.kind == "files" and self.description.file_split.input_data[:1]:
             # The entry may be the very folder below which the subfolders are named, and no file in it.
-            return bool(self.description.payload(0, 0, [f"{split[0]}x"]).output_subfolder)
-        return bool(self.description.payload(position, 0).output_subfolder)
+            return self.description.payload(0, 0, [f"{split[0]}x"]).output_subfolder != self.block_folder
+        return self.description.payload(position, 0).output_subfolder != self.block_folder
 
     @cached_property
     def covered_outlines(self) -> list[str]:
         """Those under which another submission's result could stand for the same work."""
         if self.description.kind not in SPLITS:
             return []
-        if shared := self._shared_outlines(0):
+        if shared := self.shared_outlines(0):
             return shared
         # What a merged file is made from must be known even so.
         own_folder = self._absolute(f"{self.root_id}/")
         is_shared = any(not name.startswith(own_folder) for name in self._as_today._merge_outlines)
         return [own_folder] if is_shared else []
 
-    def _shared_outlines(self, position: int) -> list[str]:
+    def shared_outlines(self, position: int) -> list[str]:
         """As today's edition writes them, so that the same JDL has the same outlines in every edition."""
         if outputs.names_ids(self.description.fields(position)):
             return []
@@ -220,6 +248,7 @@ class Namer:
             return []
         payload = self.description.merge_payload("*")
         folder = self._absolute(payload.output_path or ("*" if self.edition == 1 else str(self.root_id)))
+        folder += f"/{payload.output_subfolder}" * bool(payload.output_subfolder)
         names = (
             entry if logical_names.is_logical(entry) else f"{folder}/{PurePosixPath(entry).name}"
             for entry in payload.output_data
@@ -244,7 +273,7 @@ class Namer:
         batch.drops_merged = self.description.replaces_output and not self.merge_writes
         if self.description.node_names and payload.output_subfolder:
             node = _NODE + payload.output_subfolder
-            batch.covers += (Cover(outline, node, job_id, 0) for outline in self._shared_outlines(position))
+            batch.covers += (Cover(outline, node, job_id, 0) for outline in self.shared_outlines(position))
         for outline in self.covered_outlines:
             if payload.events:
                 batch.covers.append(
@@ -270,6 +299,9 @@ class Namer:
         """Of all the jobs, in order. With `strict`, it raises BadInput if two would share a name."""
         batch, jobs, seen = Batch(), 0, _Writers(self.description)
         for job_id, position, payload in self.payloads(producer, groups):
+            if batch.share and batch.share.namer.description is not self.description.at(position)[0]:
+                yield batch
+                batch, jobs = Batch(), 0
             start = len(batch.names)
             self.add_job(batch, job_id, position, payload)
             if strict:
@@ -323,6 +355,9 @@ class _Writers:
         )
 
     def _who(self, position: int) -> str:
+        if isinstance(whole := self._description, jdl.Combined):
+            job = "a job" if position < whole.layout.leaf_count else "the merge"
+            return f"{job} of the {whole.noun} {whole.name_at(position)}"
         if position >= (self._description.count or 1):
             return "the merge"
         node = self._description.node_name(position)

@@ -2,13 +2,15 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, lru_cache
 
+from dirac_wms import jdl
 from dirac_wms.db.database import Database, Transaction
+from dirac_wms.db.tables.data_tables import block_merges, covers
 from dirac_wms.db.tables.data_tables import claims as claim_rows
-from dirac_wms.db.tables.data_tables import covers
 from dirac_wms.services.common.steps import Steps, at_once
 from dirac_wms.services.data.output_names import claims
+from dirac_wms.services.data.output_names.block_naming import BlockNamer
 from dirac_wms.services.data.output_names.claim_search import Survey, survey
 from dirac_wms.services.data.output_names.coverage import DROP_COVERS, Extent, extent_of_rerun, stale_results
 from dirac_wms.services.data.output_names.naming import SPLITS, Batch, Cover, Namer, Producer
@@ -25,7 +27,13 @@ Groups = Sequence[Sequence[str]]
 
 
 def namer_of(job: Job, submission: Submission) -> Namer:
+    if isinstance(submission.description, jdl.Combined):
+        return _block_namer(job.owner, job.owner_group, job.root_id, submission.description)
     return Namer(job.owner, job.owner_group, job.root_id, submission.description, submission.stored.edition)
+
+
+# The outlines of many blocks take long to work out, and each block's check asks for them.
+_block_namer = lru_cache(maxsize=4)(BlockNamer)
 
 
 def extent_of(namer: Namer, groups: Groups) -> Extent:
@@ -47,12 +55,18 @@ def _covers_all(cover: Cover) -> bool:
     return True
 
 
-def batches_of(db: JobDb, namer: Namer, producer: Producer, groups: Groups) -> Iterator[Batch]:
-    """The first also has the stale results."""
-    for number, batch in enumerate(namer.batches(producer, groups)):
-        if not number and batch.names and namer.input_patterns:
-            batch.stale = db.read(lambda tx: stale_results(tx, namer))
-        yield batch
+def batches_of(db: JobDb, namer: Namer, producer: Producer, groups: Groups) -> Iterator[tuple[Batch, Extent]]:
+    """Each with what its campaign, or its block, covers. The first of each also has the stale results."""
+    last = None
+    extent: Extent = _covers_all
+    for batch in namer.batches(producer, groups):
+        own = batch.share.namer if batch.share else namer
+        if own is not last:
+            span = batch.share.positions if batch.share else range(len(groups))
+            last, extent = own, extent_of(own, groups[span.start : span.stop])
+            if batch.names and own.input_patterns:
+                batch.stale = db.read(lambda tx: stale_results(tx, own))  # noqa: B023
+        yield batch, extent
 
 
 def add_survey(db: JobDb, producer: Producer, batch: Batch) -> Steps[None]:
@@ -67,13 +81,13 @@ class Intention:
     namer: Namer
     groups: Groups  # of a split by files, if they are known
     is_small: bool  # so that one transaction claims it all
-    extent: Extent
-    survey: Survey | None  # of its first batch
+    extent: Extent  # this and the next are of its first batch
+    survey: Survey | None
 
     def claim(self, ledger: Ledger, root_id: int, total: int) -> None:
         """In the transaction that registers it. `total` is 0 if its subjobs have no ids yet."""
         namer = replace(self.namer, root_id=root_id)
-        is_plain, is_split = namer.description.kind == "job", namer.description.kind == "files"
+        is_plain, is_split = namer.description.kind == "job", namer.description.divides_files
         producer = namer.producer(root_id + (not is_plain), total or is_plain)
         if namer.description.room:
             producer, batch = producer._replace(merge_id=None), Batch()
@@ -92,13 +106,14 @@ class Intention:
 
 def check_intention(db: JobDb, namer: Namer, groups: Groups, total: int) -> Intention:
     """Raises Conflict if a name is taken. For a split by files, `namer` has the count if `groups` does."""
-    is_split, count = namer.description.kind == "files", 0
-    producer, extent = namer.producer(TRIAL_ID + 1, total), extent_of(namer, groups)
+    is_split, count = namer.description.divides_files, 0
+    producer = namer.producer(TRIAL_ID + 1, total)
     batches = batches_of(db, namer, producer, groups) if groups or not is_split else ()
-    first_survey = None
-    for count, batch in enumerate(batches, 1):
+    first_survey, first_extent = None, None
+    for count, (batch, extent) in enumerate(batches, 1):
         at_once(add_survey(db, producer, batch))
-        first_survey = first_survey or batch.survey
+        if count == 1:
+            first_survey, first_extent = batch.survey, extent
         db.read(lambda tx: claims.check(tx, producer, batch, extent))  # noqa: B023
         # Where nothing could be in its way, the owner of a huge campaign needn't wait for the rest.
         if count == _ALWAYS_CHECKED and not is_split:
@@ -106,7 +121,7 @@ def check_intention(db: JobDb, namer: Namer, groups: Groups, total: int) -> Inte
             if not db.read(lambda tx: claims.any_near(tx, outlines)):  # noqa: B023
                 break
     is_small = count == 1 and not (is_split or namer.description.room)
-    return Intention(namer, groups, is_small, extent if count else _covers_all, first_survey)
+    return Intention(namer, groups, is_small, first_extent or _covers_all, first_survey)
 
 
 def begin_listing(ledger: Ledger, producer: Producer, has_new_ids: bool) -> None:
@@ -122,6 +137,7 @@ def forget_subjobs(tx: Transaction, root_id: int) -> None:
     """For a parent that made none."""
     for table in (claim_rows, covers):
         tx.execute(table.delete().where(table.c.root_id == root_id, table.c.job_id != root_id))
+    tx.execute(block_merges.delete().where(block_merges.c.root_id == root_id))
 
 
 def end_listing(ledger: Ledger, root_id: int) -> None:
@@ -137,7 +153,8 @@ def claim_again(ledger: Ledger, job: Job, batch: Batch) -> None:
     if producer := load_producers(ledger.tx, [job.root_id]).get(job.root_id):
         claims.require_no_successor(ledger.tx, producer, job.id)
         batch.stale = claims.stale_names(ledger.tx, job.id)
-        claims.claim(ledger, producer, batch, extent_of_rerun(ledger.tx, job.root_id, batch.covers))
+        block = batch.share.job_ids if batch.share else None
+        claims.claim(ledger, producer, batch, extent_of_rerun(ledger.tx, job.root_id, batch.covers, block))
         if producer.taken_by:
             save_producer(ledger.tx, producer._replace(taken_by=0))
 

@@ -1,6 +1,6 @@
 """The submissions that write catalogue files, and how far they have got."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import sqlalchemy as sa
@@ -9,8 +9,8 @@ from dirac_wms.core.states import FINAL, State
 from dirac_wms.db.counters import counter
 from dirac_wms.db.database import KEYS, Transaction
 from dirac_wms.db.tables import catalogue, jobs
-from dirac_wms.db.tables.data_tables import claims, covers, input_pins, producers
-from dirac_wms.services.data.output_names.naming import Producer
+from dirac_wms.db.tables.data_tables import block_merges, claims, covers, input_pins, producers
+from dirac_wms.services.data.output_names.naming import Merged, Producer
 
 _THESE = producers.c.job_id.in_(KEYS)
 _STATES = sa.select(jobs.c.id, jobs.c.state).where(jobs.c.id.in_(KEYS))
@@ -28,6 +28,8 @@ _ANY_GAP = (
 )
 _PRODUCERS = sa.select(*producers.c[Producer._fields])
 _MERGED = _PRODUCERS.where(producers.c.merge_id.in_(KEYS))
+_OF_BLOCKS = sa.select(block_merges).where(block_merges.c.merge_id.in_(KEYS))
+_BLOCKS_OF = sa.select(block_merges).where(block_merges.c.root_id.in_(KEYS))
 _REMAKES = sa.select(producers.c.job_id, producers.c.repeats).where(producers.c.repeats.is_not(None))
 _CLAIMANTS = sa.select(claims.c.job_id).where(claims.c.job_id.in_(KEYS)).distinct()
 DROP_CLAIMS = claims.delete().where(claims.c.job_id.in_(KEYS))
@@ -70,17 +72,35 @@ def with_claims(tx: Transaction, job_ids: Sequence[int]) -> set[int]:
     return {row.job_id for row in tx.rows_in(_CLAIMANTS, job_ids)}
 
 
-def merged_by(tx: Transaction, job_ids: Iterable[int]) -> dict[int, Producer]:
-    """For those that are final merges or remakes of such, their campaigns."""
+def merged_by(tx: Transaction, job_ids: Iterable[int]) -> dict[int, Merged]:
+    """For those that are final merges or remakes of such, what they are made from."""
     first = originals(tx, job_ids)
-    merges = {row.merge_id: Producer(*row) for row in tx.rows_in(_MERGED, list(set(first.values())))}
+    ids = list(set(first.values()))
+    merges = {r.merge_id: Merged(r.job_id, range(r.first_id, r.merge_id)) for r in tx.rows_in(_MERGED, ids)}
+    merges |= {row.merge_id: _merged(row) for row in tx.rows_in(_OF_BLOCKS, ids)}
     return {job_id: merges[original] for job_id, original in first.items() if original in merges}
 
 
-def final_merges(tx: Transaction, root_ids: Iterable[int]) -> list[int]:
-    """Those of these campaigns that have OutputData, and their remakes."""
+def _merged(row: Any) -> Merged:
+    return Merged(row.root_id, range(row.first_id, row.last_id + 1))
+
+
+def final_merges(tx: Transaction, members: Sequence[Any]) -> list[int]:
+    """Above these Members, or rows with their fields: those that have OutputData, and their remakes."""
+    root_ids, job_ids = {each.root_id for each in members}, {each.job_id for each in members}
     ids = [each.merge_id for each in load_producers(tx, root_ids).values() if each.merge_id]
+    blocks = tx.rows_in(_BLOCKS_OF, list(root_ids))
+    ids += (row.merge_id for row in blocks if any(map(_merged(row).job_ids.__contains__, job_ids)))
     return with_remakes(tx, ids)
+
+
+def save_block_merges(tx: Transaction, merges: Mapping[int, Merged]) -> None:
+    tx.change_in(block_merges.delete().where(block_merges.c.merge_id.in_(KEYS)), list(merges))
+    rows = [
+        {"merge_id": merge_id, "root_id": root_id, "first_id": ids[0], "last_id": ids[-1]}
+        for merge_id, (root_id, ids) in merges.items()
+    ]
+    tx.insert(block_merges, rows)
 
 
 def in_one_submission(tx: Transaction, first_id: int, last_id: int) -> bool:
@@ -138,5 +158,6 @@ def note_archived(tx: Transaction, gone: Sequence[Any]) -> None:
             tx.execute(claims.delete().where(claims.c.root_id == root_id))
             # A file that was written and removed can come back by `remake`.
             if not producer.wrote:
-                tx.execute(covers.delete().where(covers.c.root_id == root_id))
+                for table in (covers, block_merges):
+                    tx.execute(table.delete().where(table.c.root_id == root_id))
                 tx.change_in(producers.delete().where(_THESE), [root_id])

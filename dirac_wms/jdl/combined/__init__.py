@@ -1,0 +1,1 @@
+"""Campaigns of several blocks: Parameters times a split, and nodes that are split."""
