@@ -108,6 +108,9 @@ class Outcomes:
 
 
 def _is_dying(record: dict[str, Any], parameters: dict[str, Any]) -> bool:
-    """A job is Killed at once, and its payload ends and is accounted for a little later."""
+    """A job is Killed at once, and its payload ends and is accounted for a little later.
+
+    It may be running although the server never heard of its start.
+    """
     is_stopped = record["Status"] == State.KILLED and parameters.get("Outcome") == "stopped"
-    return is_stopped and "StartTime" in parameters and "ExecutionTime" not in parameters
+    return is_stopped and "ExecutionTime" not in parameters

@@ -146,6 +146,21 @@ def test_a_failed_job_never_looks_like_a_success(caplog):
     assert drmaa.results.info_of(lost, {"StartTime": "2030-01-01T00:00:01Z"}).wasAborted
 
 
+def test_wait_outlasts_a_killed_payload_whose_start_was_never_reported(monkeypatch):
+    job = run("touch unreported; exec sleep 600")
+    until(Path("unreported").exists, "the job to start")
+    S.control(job, "terminate")
+    outcomes = drmaa.outcomes.Outcomes
+
+    def first_look(_, ids):
+        monkeypatch.setattr(outcomes, "_parameters", later_looks)
+        return {job_id: {"Outcome": "stopped"} for job_id in ids}
+
+    later_looks = outcomes._parameters
+    monkeypatch.setattr(outcomes, "_parameters", first_look)
+    assert S.wait(job).terminatedSignal == "SIGTERM"
+
+
 def test_a_transferred_stream_overwrites_no_input(site):
     site.write("earlier/std.out", "fed\n")
     S.wait(run("cat", inputPath=":earlier/std.out", outputPath=":out", transferFiles="io"))
