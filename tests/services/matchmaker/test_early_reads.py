@@ -9,7 +9,7 @@ def read_early(world, pilot, job, kind):
     assert pilot.take() == [job]
     direct = pilot.attempt(job).get("direct_logs")
     pilot.end(job, "failed", message=f"{READ_TOO_EARLY[kind]}. Advice", exit_code=0)
-    world.pass_time(60, calling=[pilot])
+    world.pass_time(world.settings.retry_backoff_seconds + 1, calling=[pilot])
     return direct
 
 
