@@ -37,6 +37,10 @@ class Learned:
     error: ErrorLine | None = None  # only while it is Failed
     is_superseded: bool = False  # its program was mended while it ran, so a failure isn't final
     deleted_output: int = 0  # the attempt whose output was deleted while the job was archived
+    is_redone: bool = False  # a redo has sent it back at some time
+    is_repinned: bool = False  # it takes its input as it was when it was last rescheduled
+    withdrawn: tuple[str, ...] = ()  # files of its input that it goes without
+    is_void: bool = False  # it is Outputready with no result, since that was all of them
 
     def applied(self, needs: Needs) -> Needs:
         if self.unreachable:

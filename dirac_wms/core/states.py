@@ -23,7 +23,8 @@ LEASED = frozenset({State.QUEUED, State.RUNNING, State.SUSPENDED, State.DONE})
 
 _ENDS = {State.FAILED, State.KILLED}
 MOVES: dict[State, set[State]] = {
-    State.READY: {State.WAITING, State.HELD, *_ENDS},
+    # Outputready is for a subjob whose input has all been withdrawn.
+    State.READY: {State.WAITING, State.HELD, State.OUTPUTREADY, *_ENDS},
     State.WAITING: {State.QUEUED, State.READY, State.HELD, *_ENDS},
     State.QUEUED: {State.RUNNING, State.WAITING, State.HELD, State.RESCHEDULED, *_ENDS},
     # These two go back a step only when a second attempt takes over.

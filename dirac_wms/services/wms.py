@@ -59,6 +59,7 @@ from dirac_wms.services.provenance.staging import RemakeStaging
 from dirac_wms.services.receiver.data_checks import DataAdmission
 from dirac_wms.services.receiver.service import JobReceiver
 from dirac_wms.services.receiver.web_submission import Drafts
+from dirac_wms.services.redo.service import Redo
 from dirac_wms.services.restore.replica_check import ReplicaCheck
 from dirac_wms.services.restore.resumption import Resumption
 from dirac_wms.services.sandboxes.output_archive import OutputArchive
@@ -174,6 +175,7 @@ class Wms:
         self.follow_log = partial(Follower, db, store, self.monitoring, self.outputs)
         self.web_submission = partial(Drafts, db, store, stores, self.outputs, self.receiver, settings)
         self.control = JobControl(db, self.checker, reader, self.receiver)
+        self.redo = Redo(db, reader, descriptions, lister, self.job_monitor, pacer, settings.poll_seconds)
         self.users = Users(db, archive, self.tokens, self.control, settings)
         self.handover = Handover(db, archive, self.users, self.tokens, self.job_monitor, sandboxes)
         self.resumption = Resumption(db, descriptions)
@@ -215,6 +217,7 @@ class Wms:
             *self.notices.duties,
             *self.job_monitor.duties,
             *self.users.duties,
+            *self.redo.duties,
         ]
         if db.is_mysql:
             self.duties.append(Duty("tablespace growth", lambda: mend_tables(database, archive), 10 * poll))

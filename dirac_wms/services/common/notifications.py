@@ -11,6 +11,7 @@ class Notification:
     due: bool = False  # the Optimizer has work
     splitting: bool = False  # the Splitter has work
     growing: bool = False  # a campaign that is open may be able to gain subjobs, or to close
+    redo: bool = False  # a redo has been asked for
     signals: bool = False  # something that a job waits for has changed
     copies: bool = False  # the Replica Manager has work
     tripped: bool = False  # a campaign is to be held

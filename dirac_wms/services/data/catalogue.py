@@ -25,6 +25,7 @@ from dirac_wms.services.data.metadata.rows import add_metadata, change_metadata,
 from dirac_wms.services.data.output_names import claims
 from dirac_wms.services.data.output_names.outdated import outdated, outdated_among
 from dirac_wms.services.data.pattern_sets import PatternSet
+from dirac_wms.services.data.redone import outdated_jobs
 from dirac_wms.services.data.replicas import Arrival, DataFile, Health
 from dirac_wms.services.data.writable_names import require_writable
 from dirac_wms.services.jobdb.access import require_access
@@ -296,6 +297,7 @@ class Catalogue:
             total += count
             if not after:
                 break
+        total = max(total, at_once(outdated_jobs.let_stand(self._db, owner, pattern)))
         if not total:
             raise NotFound(f"no job of yours has ended without writing {pattern}")
         return total

@@ -231,13 +231,18 @@ def drop_files(ledger: Ledger, dropped: Sequence[DataFile]) -> None:
         announce(ledger, file.name)
 
 
-def retire_files(ledger: Ledger, retired: Sequence[DataFile], root_id: int = 0) -> None:
-    """Drops them, so that jobs which rely on them will notice. `root_id` is the submission that does it."""
+def retire_files(
+    ledger: Ledger, retired: Sequence[DataFile], root_id: int = 0, is_rerun: bool = False
+) -> None:
+    """Drops them, so that jobs which rely on them will notice. `root_id` is the submission that does it.
+
+    With `is_rerun` they are its own, so later submissions can't be taken to have waited for it.
+    """
     if retired:
         drop_files(ledger, retired)
         ledger.exclude_others()  # so that the ids follow the order of commits
         rows = [{"name": f.name, "sha256": f.sha256, "retired_at": ledger.tx.now} for f in retired]
-        ledger.tx.insert(retired_files, rows, root_id=root_id)
+        ledger.tx.insert(retired_files, rows, root_id=0 if is_rerun else root_id)
         ledger.tx.change_in(superseded_names.delete().where(_SUPERSEDED), [file.name for file in retired])
         ledger.tx.insert(superseded_names, [{"name": file.name} for file in retired if root_id])
 

@@ -131,6 +131,26 @@ class Submission:
             found[after].append(range(before, before + 1))
         return dict(found)
 
+    @cached_property
+    def _after(self) -> dict[int, list[range]]:
+        """By the first position of a node's results, the subjobs of the nodes that wait for it."""
+        description, found = self.description, defaultdict(list)
+        if isinstance(description, jdl.Combined):
+            nodes = [block.leaves for block in description.layout.blocks if block.leaves]
+        else:
+            nodes = [range(position, position + 1) for position in self._before]
+        for node in nodes:
+            for results in self.awaited(node.start):
+                found[results.start].append(node)
+        return dict(found)
+
+    def awaiting(self, position: int) -> Sequence[range]:
+        """The reverse of `awaited`."""
+        if not self._after or not isinstance(self.description, jdl.Combined):
+            return self._after.get(position, ())
+        results = self.merge_tree.block(position).results
+        return self._after.get(results.start, ()) if position in results else ()
+
     def awaited(self, position: int) -> Sequence[range]:
         """For each node that this job waits for, the positions of the jobs that must have succeeded."""
         if isinstance(self.description, jdl.Combined):
@@ -185,6 +205,11 @@ def with_count(description: jdl.Description, count: int | list[int]) -> jdl.Desc
         return description.resized(count)
     assert isinstance(description, jdl.Combined)
     return description.with_counts(count)
+
+
+def _without_withdrawn(job: Job, names: list[str]) -> list[str]:
+    gone = set(job.learning.withdrawn)
+    return [name for name in names if name not in gone] if gone else names
 
 
 class NotParsed(Unavailable):
@@ -316,7 +341,12 @@ class Descriptions:
         if job.is_merge:
             return self._merge_payload(job, submission)
         group = self.group(job.parent_id, job.position) if submission.part(job).kind == "files" else None
-        return description.payload(job.position, job.id, group)
+        whole = description.payload(job.position, job.id, group)
+        if not (group and job.learned and (rest := _without_withdrawn(job, group))) or rest == group:
+            return whole
+        # Its output stays where later stages know it.
+        cut = description.payload(job.position, job.id, rest)
+        return replace(cut, output_path=whole.output_path, output_subfolder=whole.output_subfolder)
 
     def merge_order(self, job: Job, payload: Payload | None = None) -> Merge:
         """What a merge is told beyond its command and its files."""
@@ -381,6 +411,16 @@ class Descriptions:
 
     def input_data(self, job: Job, payload: Payload) -> list[str] | None:
         """The job's files, each once. None while its patterns or its query haven't been resolved."""
+        names = self._listed(job, payload)
+        return names and _without_withdrawn(job, names)
+
+    def listed_input(self, job: Job, payload: Payload | None = None) -> list[str] | None:
+        """As `input_data`, with the files that have been withdrawn."""
+        if not payload or job.learning.withdrawn:
+            payload = self.payload(replace(job, learned=None))
+        return self._listed(job, payload)
+
+    def _listed(self, job: Job, payload: Payload) -> list[str] | None:
         written = [logical_names.clean(name, patterns=True) for name in payload.input_data]
         if payload.input_query or any(map(logical_names.is_pattern, written)):
             return self._read(self._list_holder(job), _MATCHED_FILES, list[str])
@@ -412,6 +452,16 @@ class Descriptions:
 
         self._db.write(save)
         return self._read(job_id, _MATCHED_FILES, list[str]) or []
+
+    def replace_matched_files(self, job: Job, names: list[str]) -> None:
+        """For when a redo has sent back all that read the list."""
+        job_id, this = self._list_holder(job), descriptions.c.section == _MATCHED_FILES
+
+        def save(tx: Transaction) -> None:
+            tx.execute(descriptions.delete().where(descriptions.c.job_id == job_id, this))
+            save_sections(tx, {job_id: {_MATCHED_FILES: _pack(names)}})
+
+        self._db.write(save)
 
     def _list_holder(self, job: Job) -> int:
         """Subjobs with the same patterns share their parent's list, so that they all read the same files."""

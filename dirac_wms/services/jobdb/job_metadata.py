@@ -35,8 +35,12 @@ def decode(data: bytes | None) -> Metadata:
 
 def save(tx: Transaction, job_id: int, side: Side, metadata: Metadata) -> None:
     """The job must be locked."""
-    tx.execute(descriptions.delete().where(*_THIS), job=job_id, side=side.value)
+    drop(tx, job_id, side)
     tx.insert_row(descriptions, job_id=job_id, section=side.value, part=0, data=msgspec.json.encode(metadata))
+
+
+def drop(tx: Transaction, job_id: int, side: Side = Side.INPUT) -> None:
+    tx.execute(descriptions.delete().where(*_THIS), job=job_id, side=side.value)
 
 
 def load(tx: Transaction, job_id: int, side: Side) -> Metadata:

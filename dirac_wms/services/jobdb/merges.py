@@ -65,8 +65,8 @@ def _gaps(tx: Transaction, first_id: int, last_id: int) -> Any:
     return tx.row(_GAPS, first=first_id, last=last_id)
 
 
-def reset_merges_above(ledger: Ledger, redone: Iterable[Job], source: Source) -> None:
-    """Call it once the transaction's other jobs have moved."""
+def reset_merges_above(ledger: Ledger, redone: Iterable[Job], source: Source) -> list[Job]:
+    """Call it once the transaction's other jobs have moved. Returns all the merges above them."""
     subjobs = [job for job in redone if job.parent_id]
     parents = load_progress(ledger.tx, list({job.parent_id for job in subjobs}))
     trees = {parent_id: tree for parent_id, parent in parents.items() if (tree := parent.merges)}
@@ -77,7 +77,8 @@ def reset_merges_above(ledger: Ledger, redone: Iterable[Job], source: Source) ->
         for position in trees[job.parent_id].merges_above(job.position)
     }
     reason = "One of its inputs is being redone"
-    for merge in ledger.lock(ids).values():
+    above = list(ledger.lock(ids).values())
+    for merge in above:
         if merge.state is State.KILLED and source is Source.PILOT:
             continue  # only its owner can bring it back
         if merge.state in LEASED:
@@ -90,3 +91,4 @@ def reset_merges_above(ledger: Ledger, redone: Iterable[Job], source: Source) ->
         else:
             continue
         ledger.make_due(merge, ledger.tx.now)
+    return above

@@ -20,6 +20,7 @@ from dirac_wms.services.common.steps import Steps, in_slices
 from dirac_wms.services.data.input_patterns import input_versions
 from dirac_wms.services.data.output_names.naming import Batch
 from dirac_wms.services.data.output_names.output_listing import OutputLister, claim_again
+from dirac_wms.services.data.redone import withdrawal
 from dirac_wms.services.jobdb.descriptions import PARSING_POLL_SECONDS, Descriptions, NotParsed
 from dirac_wms.services.jobdb.jobs import Job
 from dirac_wms.services.jobdb.ledger import JobDb, Ledger, Source
@@ -167,7 +168,9 @@ class Optimizer:
             is_retry = job.state is State.RESCHEDULED and job.attempts > 0
             needs = self._queue_assigner.needs_for_retry(job) if is_retry else self._queue_assigner.needs(job)
             wants = yield from self._readiness.wants(job)
-            outputs = (yield from self._lister.of_job(job)) if job.state is State.RESCHEDULED else None
+            # What it writes and covers may depend on which files it goes without.
+            is_new = job.state is State.RESCHEDULED or (wants.review and job.learning.withdrawn)
+            outputs = (yield from self._lister.of_job(job)) if is_new else None
         except (BadInput, NotPermitted) as error:
             return _Case(job, Wants(), Needs(), refusal(error))
         except Unavailable:
@@ -205,6 +208,14 @@ def _decide(ledger: Ledger, cases: list[_Case], queue_ids: dict[QueueKey, int]) 
         if parent and parent.mending == Mending.STOPPING:
             finding = _PARKED
         finding = _claim_outputs(ledger, job, case.outputs) or finding
+        review = case.wants.review
+        if review and not review.obstacle and review.withdrawn != job.learning.withdrawn:
+            withdrawal.note(ledger, job, review.withdrawn)
+            again = True
+            continue
+        if review and review.withdrawn and not review.data and finding and finding.state is State.WAITING:
+            withdrawal.end_without_result(ledger, job)
+            continue
         queue_id = queue_ids.get(case.queue_key(finding), 0) if finding else 0
         if case.retry_at and finding and finding.state is State.WAITING and not queue_id:
             finding = Finding(State.READY, CROWDED, until=case.retry_at)

@@ -25,6 +25,8 @@ from dirac_wms.services.data.input_patterns.pending_inputs import Supplier, Supp
 from dirac_wms.services.data.metadata.inheritance import shared_by_files, shared_by_subjobs
 from dirac_wms.services.data.output_names.output_listing import TRIAL_ID
 from dirac_wms.services.data.pattern_sets import clean_all
+from dirac_wms.services.data.redone import notes
+from dirac_wms.services.data.redone.outdated_jobs import redoers
 from dirac_wms.services.data.replicas import files_named, placement
 from dirac_wms.services.jobdb import blocks, merges
 from dirac_wms.services.jobdb.descriptions import Descriptions, Submission
@@ -32,6 +34,12 @@ from dirac_wms.services.jobdb.jobs import Job
 from dirac_wms.services.jobdb.ledger import JobDb, Ledger, job_subject
 from dirac_wms.services.jobdb.parents import load_progress
 from dirac_wms.services.jobdb.records import iso_time
+from dirac_wms.services.optimizer.redone_inputs import (
+    InputReview,
+    RedoneInputs,
+    held_by_redo,
+    outdated_obstacle,
+)
 from dirac_wms.storage.element import SERVER
 from dirac_wms.wire.checksums import is_adler32
 from dirac_wms.wire.staging import CHECKING_LEVEL, PARTS_SUFFIX
@@ -68,11 +76,12 @@ class Wants:
     unresolved: bool = False  # a look at its files waits for its dependencies or its NotBefore
     merge_fraction: float | None = None  # for a merge job
     not_before: int = 0
+    review: InputReview | None = None  # of its files, once they are known
     # If its many files were all found ready: their placement then, and the elements and level they need.
     found_ready: tuple[Counter[tuple[str, str]], Storage, int] | None = None
 
     def __bool__(self) -> bool:
-        files = self.data or self.sandbox or self.obstacle
+        files = self.data or self.sandbox or self.obstacle or self.review
         return bool(self.job_ids or self.spans or files or self.merge_fraction or self.not_before)
 
     def examine_jobs(self, tx: Transaction) -> "Finding | None":
@@ -109,7 +118,7 @@ class Finding:
         """Whether the job for whose end this one is to fail has been rescheduled since the scan."""
         if not (self.scanned and self.state is State.FAILED):
             return False
-        rows = tx.rows_in(_STATES, [int(subject.partition(":")[2]) for subject in self.subjects])
+        rows = tx.rows_in(_STATES, [int(each[4:]) for each in self.subjects if each.startswith("job:")])
         return any(row.state not in (State.FAILED, State.KILLED) for row in rows)
 
     def watch(self, ledger: Ledger, job: Job) -> None:
@@ -156,6 +165,8 @@ class Readiness:
     def wants(self, job: Job) -> Steps[Wants]:
         """Call it outside any transaction. It raises BadInput for a wrong name, or metadata that it lacks."""
         submission = self._descriptions.of(job)
+        if job.learned and job.learning.is_redone and (held := self._db.read(partial(held_by_redo, job=job))):
+            return Wants(obstacle=held)
         if is_independent(submission, job):
             return Wants()
         description, payload = submission.description, self._descriptions.payload(job)
@@ -177,10 +188,14 @@ class Readiness:
         wants.spans = [span for span in awaited if len(span) > 1]
         if not job.parent_id:
             wants.job_ids = list(description.depends_on)
-        if (names := self._descriptions.input_data(job, payload)) is not None:
+        if (names := self._descriptions.listed_input(job, payload)) is not None:
             wants.data = names
-            if names or wants.sandbox:
-                wants.obstacle = yield from self._patterns.obstacle(job, submission, names + wants.sandbox)
+            if (names or wants.sandbox) and not submission.stored.remake:
+                redone = RedoneInputs(self._db, self._descriptions, job, submission)
+                wants.review = yield from redone.review(names, wants.sandbox)
+                wants.data, wants.obstacle = wants.review.data, wants.review.obstacle
+            if (names := wants.data + wants.sandbox) and not wants.obstacle:
+                wants.obstacle = yield from self._patterns.obstacle(job, submission, names)
         else:
             written = yield from clean_all(payload.input_data)
             yield from self._match(job, submission, wants, written)
@@ -241,7 +256,10 @@ def examine(tx: Transaction, job: Job, wants: Wants) -> Finding | None:
     if wants.obstacle:
         finding = Finding.of(wants.obstacle)
         return None if finding.is_outdated(tx) else finding
-    return _examine_files(tx, job, wants)
+    finding = _examine_files(tx, job, wants)
+    # Many files that are as they were found need no second look.
+    is_sure = not wants.review or (wants.found_ready and finding.state is State.WAITING)
+    return finding if is_sure or not (wants.review and wants.review.is_overtaken(tx, job)) else None
 
 
 def _examine_merge(tx: Transaction, job: Job, wants: Wants) -> Finding | None:
@@ -293,11 +311,15 @@ def _examine_files(tx: Transaction, job: Job, wants: Wants) -> Finding:
         return Finding(State.FAILED, f"The input file {groups.in_foreign_folder(name)}")
     for name in (name for name in lacking if name in files):
         return Finding(State.FAILED, f"The input file {name} belongs to another group")
+    if old := outdated_obstacle(redoers(tx, [name for name, file in files.items() if file.job_id])):
+        return Finding(old.state, old.reason, old.subjects)
     if changed := input_versions.changed(tx, job, files):
         return Finding(
             State.FAILED,
             f"The input file {changed[0]}{_and_more(changed)} was replaced after the input was settled. "
-            "Submit it anew to use only the new files, or reschedule it to go on with them as they are",
+            "Run `dirac-wms redo` on that file to use only its new version, or reschedule the job to go on "
+            "with the files as they are",
+            notes.subjects(job, changed[0]),
         )
     if missing := [name for name in names if name not in files or not files[name].elements]:
         what = "a good replica of" if missing[0] in files else "the input file"

@@ -81,7 +81,7 @@ def published(tx: Transaction, jobs: list[Job]) -> dict[int, tuple[int, dict[str
     Logs are shown from any attempt. Output is shown only while its attempt is the accepted one. A second
     attempt counts only once it has taken over.
     """
-    shown = {job.id: job.attempts for job in jobs}
+    shown = {job.id: job.attempts for job in jobs if not (job.learned and job.learning.is_void)}
     last = {row.job_id: row for row in tx.rows_in(_REPORTED, list(shown)) if row.number <= shown[row.job_id]}
     share_state = {(job.id, job.attempts) for job in jobs if job.state in (State.OUTPUTREADY, State.FAILED)}
     found: dict[int, dict[str, Any]] = defaultdict(dict)

@@ -27,6 +27,7 @@ from dirac_wms.services.jobdb.descriptions import Descriptions
 from dirac_wms.services.jobdb.jobs import Job
 from dirac_wms.services.jobdb.ledger import SELECT_JOBS, JobDb, Ledger
 from dirac_wms.services.sandboxes.outputs import EMPTY_SHA256, published
+from dirac_wms.services.staging.current_inputs import require_current
 from dirac_wms.services.staging.merge_inputs import MergeInputs, Source
 from dirac_wms.services.staging.tickets import Ticket, Tickets
 from dirac_wms.services.staging.transfers import Claim, Reach
@@ -168,15 +169,16 @@ class StageIn:
                 self._long_lists.put((job.id, job.attempts), known, len(names))
         names, paths = known
         some = names[after : after + _FILES_A_PAGE]
-        files = self._read_files(job, some)
+        files = self._read_files(job, some, are_data=True)
         items = [_data_item(job, name, files.get(name), paths[name], "data", finder) for name in some]
         return items, after + len(some) if after + len(some) < len(names) else 0
 
-    def _read_files(self, job: Job, names: Sequence[str]) -> dict[str, DataFile]:
+    def _read_files(self, job: Job, names: Sequence[str], are_data: bool = False) -> dict[str, DataFile]:
         """Records that the attempt reads those that it may."""
         files = self._db.read(lambda tx: input_versions.unchanged(tx, job, files_named(tx, names)))
         if given := [file for file in files.values() if file.readable_by(job.owner, job.owner_group)]:
             self._db.write(lambda tx: lineage.record(tx, job.id, job.attempts, "read", given))
+            require_current(self._db, job, self._descriptions.of(job), given, are_data)
         return files
 
     def _sandbox_items(self, job: Job, payload: Payload, finder: PlaceFinder) -> Iterator[StagedInput]:
@@ -264,8 +266,9 @@ def _base_name(name: str) -> str:
 
 
 def _results(tx: Transaction, job_ids: Sequence[int]) -> list[tuple[Job, dict[str, Any]]]:
-    """Those of the jobs that are Outputready, in order, each with its rows of `files`."""
+    """Those of the jobs that have a result, in order, each with its rows of `files`."""
     found = [Job.from_row(row) for row in tx.rows_in(SELECT_JOBS, job_ids) if row.state == State.OUTPUTREADY]
+    found = [job for job in found if not (job.learned and job.learning.is_void)]
     outputs = published(tx, found)
     return [(job, outputs[job.id][1]) for job in sorted(found, key=lambda job: job.id)]
 

@@ -31,6 +31,7 @@ from dirac_wms.services.data.output_names.producers import (
     note_written,
     with_remakes,
 )
+from dirac_wms.services.data.redone import new_results
 from dirac_wms.services.data.writable_names import require_writable
 from dirac_wms.services.jobdb import job_metadata
 from dirac_wms.services.jobdb.descriptions import Descriptions
@@ -328,7 +329,8 @@ def _register(
 ) -> list[replicas.DataFile]:
     tx, arrivals, mended = ledger.tx, [], []
     kept: dict[str, Metadata] = {}  # of lost files that come back with other content
-    retired = {file.id: file for file in replicas.files_made_by(tx, with_remakes(tx, [job.id]))}
+    own = {file.id: file for file in replicas.files_made_by(tx, with_remakes(tx, [job.id]))}
+    retired: dict[int, replicas.DataFile] = {}
     if producer and producer.replaces:
         retired |= {file.id: file for file in claims.superseded(tx, producer, job.id)}
     for output in data:
@@ -347,15 +349,17 @@ def _register(
             retired[old.id] = old
         group = old.owner_group if old and plan.remade else readers.get(plan.logical_name, "")
         arrivals.append(output.arrival(job, plan.logical_name, group))
-    replicas.retire_files(ledger, list(retired.values()), job.root_id)
+    before = new_results.retire_own(ledger, job, list(own.values()))
+    replicas.retire_files(ledger, [file for file in retired.values() if file.id not in own], job.root_id)
     replicas.add_files(ledger, arrivals)
     ids = {arrival.file.name: arrival.file.id for arrival in arrivals}
     for name, metadata in kept.items():
         add_metadata(tx, [ids.pop(name)], metadata)
     if any(output.plan.has_metadata for output in data):
         add_metadata(tx, list(ids.values()), job_metadata.load(tx, job.id, Side.OUTPUT))
+    new_results.note_results(ledger, job, before, [arrival.file for arrival in arrivals])
     tx.change_in(DROP_CLAIMS, [job.id] if producer else [])
-    if producer and (data or retired) and not producer.wrote:
+    if producer and (data or retired or own) and not producer.wrote:
         note_written(tx, producer.job_id)
     return mended + [arrival.file for arrival in arrivals]
 

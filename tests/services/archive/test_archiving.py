@@ -24,7 +24,7 @@ def test_every_table_with_a_job_id_is_provided_for():
         "cutoffs",
         "marks",
         "fetches",
-        *("producers", "output_claims", "output_covers", "input_pins"),
+        *("producers", "output_claims", "output_covers", "input_pins", "redo_jobs", "outdated_jobs"),
         *("requests", "catalogue", "loose_files", "strikes", "endings", "departures", "holds"),
         *("log_windows", "log_chunks", "check_ins", "credentials", "notices"),
     }

@@ -23,6 +23,7 @@ from dirac_wms.services.data.output_names.claims import superseded
 from dirac_wms.services.data.output_names.outdated import replacements
 from dirac_wms.services.data.output_names.producers import load_producers, merged_by, originals, states_of
 from dirac_wms.services.data.pattern_sets import PatternSet
+from dirac_wms.services.data.redone.outdated_jobs import redoers
 from dirac_wms.services.data.replicas import files_named
 from dirac_wms.services.jobdb.jobs import Job
 
@@ -85,7 +86,11 @@ class Suppliers:
 
     def unreplaced(self, names: Sequence[str]) -> list[Supplier]:
         """Jobs that have ended without replacing these files, each under the name of such a file."""
-        return [each for each in self.judged(replacements(self.tx, names)) if each.has_ended]
+        redone = (
+            Supplier(n, root_id, name, state, True)
+            for name, (n, root_id, state) in redoers(self.tx, names).items()
+        )
+        return [each for each in (*self.judged(replacements(self.tx, names)), *redone) if each.has_ended]
 
     def has_left_old_result(self, ended: Supplier) -> bool:
         """Whether what this job was to replace still stands in its gap."""

@@ -17,6 +17,7 @@ from dirac_wms.services.data.output_names.claim_search import IN_FORCE, ClaimKin
 from dirac_wms.services.data.output_names.coverage import covers_of, overlapping, results_of
 from dirac_wms.services.data.output_names.producers import load_producers, originals, states_of
 from dirac_wms.services.data.pattern_sets import PatternSet
+from dirac_wms.services.data.redone.outdated_jobs import any_outdated, redoers
 from dirac_wms.services.data.replicas import DataFile, files_named
 
 _REPLACING = IN_FORCE.where(of_producer(producers.c.replaces))
@@ -67,11 +68,13 @@ def outdated(tx: Transaction, names: Sequence[str]) -> dict[str, int]:
     """For each that is, the job which was to replace it.
 
     An old result is whole, and is still the result, until the new work has written a file or has failed.
+    That of a job which is redone in place is outdated at once.
     """
+    redone = {name: each.job_id for name, each in redoers(tx, names).items()}
     if not (found := replacements(tx, names)):
-        return {}
+        return redone
     states, makers = states_of(tx, found), load_producers(tx, (each.root_id for each in found))
-    return {
+    return redone | {
         each.name: each.job_id if states[each.job_id] is State.FAILED else each.root_id
         for each in sorted(found)
         if states[each.job_id] is not State.OUTPUTREADY
@@ -86,7 +89,7 @@ def outdated(tx: Transaction, names: Sequence[str]) -> dict[str, int]:
 def outdated_among(read: Read, files: PatternSet, which: sa.ColumnElement[bool]) -> Steps[dict[str, int]]:
     """As `outdated`. It looks at no file unless some job has yet to replace one."""
     names = list(files.names)
-    if read(lambda tx: tx.rows(_REPLACING.limit(1))):
+    if read(lambda tx: tx.rows(_REPLACING.limit(1)) or any_outdated(tx)):
         yield from scan_files(read, files, which, lambda row, _: names.append(row.name))
     return dict((yield from read_chunks(read, lambda tx, some: list(outdated(tx, some).items()), names)))
 

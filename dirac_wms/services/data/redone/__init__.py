@@ -1,0 +1,1 @@
+"""What the catalogue knows of redos: which results are outdated, and which names have changed."""

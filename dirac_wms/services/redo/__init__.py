@@ -1,0 +1,1 @@
+"""Redoing jobs in place, with everything that was made from their results."""

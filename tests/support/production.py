@@ -1,0 +1,65 @@
+"""Runs stages on a World whose output depends on all that they read, so that results can be compared."""
+
+from dirac_wms.core.errors import StaleAttempt
+from tests.support.catalogue import content, store
+from tests.support.services import ANA, OPERATOR, TRUE
+
+
+def stage(reads, path, each=0, more="", writes="o"):
+    split = f"FilesPerJob = {each};" if each else ""
+    return TRUE + f'InputData = "{reads}"; {split} OutputData = "{writes}"; OutputPath = "{path}"; {more}'
+
+
+def redo(world, *names, caller=ANA, dry_run=False):
+    return world.wms.redo.files(caller, names, dry_run)
+
+
+class Farm:
+    """Each job joins its catalogue input. For the glob `*.part`, it writes a file for each word of that."""
+
+    def __init__(self, world, cores=1):
+        self.world, self.pilot = world, world.pilot(cores)
+        self.text = {}  # by job, what its last attempt read
+
+    def start(self):
+        """The next job, which has fetched its input, or None."""
+        while True:
+            self.world.settle()
+            if not (jobs := self.pilot.take()):
+                return None
+            if self.fetch(jobs[0]):
+                return jobs[0]
+
+    def fetch(self, job):
+        try:
+            items = [item for item in self.pilot.inputs(job) if item["name"].startswith("/")]
+        except StaleAttempt:
+            self.pilot.end(job, "lost")
+            return False
+        if not all(item["places"] for item in items):
+            self.pilot.end(job, "lost")
+            return False
+        read = self.world.wms.catalogue.read
+        self.text[job] = b"".join(b"".join(read(OPERATOR, item["name"])) for item in items)
+        return True
+
+    def files(self, job):
+        text, files = self.text[job], {}
+        for entry in self.pilot.attempt(job).get("output_data", ()):
+            words = text.decode().split() if "*" in entry else ()
+            files |= {f"{w}.part": f"{w} ".encode() for w in words} if "*" in entry else {entry: text}
+        return files
+
+    def finish(self, job):
+        files = self.files(job)
+        self.pilot.end(job, stored=store(self.pilot, job, files) if files else [])
+
+    def run(self, most=None, failing=()):
+        ran = []
+        while len(ran) != most and (job := self.start()):
+            ran.append(job)
+            self.pilot.end(job, "failed") if job in failing else self.finish(job)
+        return ran
+
+    def result(self, name):
+        return content(self.world, name).decode()
