@@ -40,6 +40,7 @@ SECTIONS = {
         Command("kill", "changes", "Cancel jobs"),
         Command("hold", "changes", "Keep jobs from starting"),
         Command("release", "changes", "Let held jobs start"),
+        Command("close", "changes", "End an open-ended campaign, and let its merge run"),
         Command("suspend", "live", "Stop running payloads, which keep their slots"),
         Command("resume", "live", "Let suspended payloads go on"),
         Command("delete", "changes", "Move jobs that have ended to the archive now"),

@@ -257,6 +257,10 @@ class Client(DataCalls, SiteCalls):
     def release(self, ids: Ids = (), *, group: str = "") -> Changes:
         return cast(Changes, self._session.call("releaseJobs", **selection(ids, group)))
 
+    def close_campaign(self, ids: Ids = (), *, group: str = "", partial: bool = False) -> Changes:
+        """Closes open-ended campaigns. With `partial` they leave out the files that they can't take."""
+        return cast(Changes, self._session.call("closeJobs", **selection(ids, group), partial=partial))
+
     def reschedule(self, ids: Ids = (), *, group: str = "") -> Changes:
         """Never repeated by itself, since a job that has ended again meanwhile would run once more."""
         return cast(Changes, self._session.call_once("rescheduleJobs", **selection(ids, group)))

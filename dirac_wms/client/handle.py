@@ -175,6 +175,9 @@ class JobHandle:
     def release(self) -> None:
         self._changed(self._client.release(self.id))
 
+    def close_campaign(self, *, partial: bool = False) -> None:
+        self._changed(self._client.close_campaign(self.id, partial=partial))
+
     def suspend(self) -> None:
         self._changed(live.suspend(self._client, self.id))
 

@@ -68,6 +68,8 @@ class Keywords(Resources, total=False):
     speculate: bool | None
     files_per_job: int | None
     bytes_per_job: _Size | None
+    open_ended: bool | None
+    group_wait_time: _Time | None
     nb_events: int | None
     first_event: int | None
     events_per_job: int | None

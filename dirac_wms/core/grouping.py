@@ -19,6 +19,13 @@ def group_files(
     A file that doesn't exist yet stays with its neighbour, and counts as a full job's bytes. With
     `consecutive`, the groups one after another give the files in their given order, as a merge needs.
     """
+    return [group for group, _ in filled_groups(files, most_files, most_bytes, consecutive)]
+
+
+def filled_groups(
+    files: Sequence[InputFile], most_files: int, most_bytes: int, consecutive: bool = False
+) -> list[tuple[list[str], bool]]:
+    """As `group_files`, each with whether it is full: it has reached a bound, or the next file didn't fit."""
     groups: list[list[str]] = []
     filling: dict[str, tuple[list[str], int]] = {}
     for file, element in zip(files, _homes(files), strict=True):
@@ -30,7 +37,12 @@ def group_files(
             groups.append(group)
         group.append(file.name)
         filling[element] = (group, filled + size)
-    return groups
+    with_room = {
+        group[0]
+        for group, filled in filling.values()
+        if len(group) != most_files and not filled >= most_bytes > 0
+    }
+    return [(group, group[0] not in with_room) for group in groups]
 
 
 def _homes(files: Sequence[InputFile]) -> list[str]:

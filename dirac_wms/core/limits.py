@@ -7,6 +7,8 @@ JDL_NESTING = 100
 SUBJOBS = 1_000_000
 # The values of a combined split, or the nodes of a collection or DAG in which one is split.
 BLOCKS = 1000
+# The default of MaxSubjobs. A campaign that grows takes so many ids at once.
+GROWING_SUBJOBS = 100_000
 # The catalogue files that one job reads or writes, and that one campaign is split over.
 JOB_FILES = 100_000
 CAMPAIGN_FILES = 1_000_000

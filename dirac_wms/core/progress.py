@@ -5,6 +5,7 @@ from enum import StrEnum
 
 from dirac_wms.core.merging import Layout
 from dirac_wms.core.states import FINAL, State
+from dirac_wms.core.text import plural
 
 TRIPPED_REASON = "Held because its first"
 RESTORED_REASON = "Held since a restore"
@@ -52,6 +53,13 @@ class Mending(StrEnum):
     STARTING = "starting"
 
 
+class Closing(StrEnum):
+    """How an open-ended campaign was told to close."""
+
+    WHOLLY = "wholly"
+    PARTLY = "partly"  # without the files that it can't take
+
+
 @dataclass(slots=True)
 class Progress:
     """A parent's subjobs have the consecutive ids from `first_id`, and `created` of them exist so far."""
@@ -80,6 +88,13 @@ class Progress:
     # The Layout's text, if it has values or split nodes. Then `merged` and `fan_in` are unused, and
     # `merge_status` is set only once it has ended with all of its results.
     blocks: str | None = None
+    # These are None unless it is open-ended. The files that are done or failed are among those taken.
+    files_taken: int | None = None
+    files_done: int | None = None
+    files_failed: int | None = None
+    files_waiting: int | None = None
+    files_refused: int | None = None  # that no subjob could be made for
+    closing: str | None = None  # a Closing
     counts: dict[State, int] = field(default_factory=dict)
 
     @property
@@ -128,6 +143,15 @@ class Progress:
             self.phase is Phase.CUT_SHORT and self.intent is not Intent.KILL
         )
 
+    @property
+    def is_closed(self) -> bool:
+        """Whether it has all the subjobs that it will have, made or not."""
+        return self.phase in (Phase.SPLITTING, Phase.CUT_SHORT, Phase.SPLIT)
+
+    @property
+    def files_left_out(self) -> int:
+        return (self.files_waiting or 0) + (self.files_refused or 0)
+
     def kill(self, reason: str) -> None:
         self.intent, self.reason = Intent.KILL, reason
         if self.phase is Phase.SPLITTING and self.total - self.created > _FEW_UNMADE:
@@ -170,7 +194,9 @@ def parent_state(progress: Progress) -> tuple[State, str]:
 def _state_by_subjobs(progress: Progress) -> tuple[State, str]:
     phase = progress.phase
     if phase is Phase.SPLIT and progress.finished == progress.total:
-        return _ending(progress)
+        state, status = _ending(progress)
+        left_out = progress.files_left_out
+        return state, status + f"; closed without {plural(left_out, 'file')}" * bool(left_out)
     if progress.intent is Intent.KILL and phase is not Phase.SPLIT:
         if progress.is_splitting or progress.finished < progress.created:
             return State.READY, f"{progress.reason}: its subjobs are being ended"

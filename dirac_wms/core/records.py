@@ -35,6 +35,13 @@ class Stragglers(TypedDict):
     Worst: list[StragglerRecord]
 
 
+class FileCounts(TypedDict):
+    Waiting: int  # for a subjob
+    Processing: int  # their subjobs haven't ended
+    Done: int
+    Failed: int  # their subjobs failed or were killed, or none could be made
+
+
 class JobRecord(TypedDict):
     JobID: int
     Owner: str
@@ -56,6 +63,8 @@ class JobRecord(TypedDict):
     IsMerge: NotRequired[bool]
     Archived: NotRequired[bool]
     Subjobs: NotRequired[dict[str, int]]
+    Open: NotRequired[bool]
+    Files: NotRequired[FileCounts]
     SecondsLeft: NotRequired[int | None]
     Stragglers: NotRequired[Stragglers | None]
     Failures: NotRequired[list[Failure]]

@@ -2,7 +2,7 @@
 
 import json
 
-from dirac_wms.core.records import StragglerRecord
+from dirac_wms.core.records import FileCounts, StragglerRecord
 
 
 def printable(value: object, keep: str = "") -> str:
@@ -34,6 +34,13 @@ def straggling(job: StragglerRecord) -> str:
     seconds, usual = rough_duration(job["Seconds"]), rough_duration(job["UsualSeconds"])
     second = f". It has a second attempt at {job['SecondAttemptSite']}" if "SecondAttemptSite" in job else ""
     return printable(f"has run for {seconds} {place}, and the usual time is {usual}{second}")
+
+
+def files_by_state(files: FileCounts) -> str:
+    return (
+        f"Files: {files['Waiting']:,} waiting, {files['Processing']:,} being processed, "
+        f"{files['Done']:,} done, {files['Failed']:,} failed"
+    )
 
 
 def decode(data: bytes) -> str:

@@ -14,6 +14,7 @@ CounterName = Literal[
     "policy",  # rises with each change to the policies and quarantines
     "servers",  # only locked, by a server that joins or takes a duty
     "claims",  # the number of the last claim on output names
+    "file_changes",  # the last change of a file that was logged for open-ended campaigns
     "unclaimed",  # the highest job from the first release whose output names aren't claimed yet
     "marked",  # the last history id that is in the search index
     "noted",  # the last history id that the Job Monitor has read

@@ -241,6 +241,10 @@ class Description:
             raise ValueError("this job is not split by files")
         return self._plan.expansion.file_split
 
+    @property
+    def is_open_ended(self) -> bool:
+        return bool((split := self._plan.expansion.file_split) and split.is_open)
+
     def resized(self, count: int) -> "Description":
         """This split by events or by files, with `count` subjobs. `text` doesn't record the count."""
         if self.kind not in ("events", "files"):

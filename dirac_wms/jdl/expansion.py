@@ -17,6 +17,8 @@ class FileSplit(NamedTuple):
     files_per_job: int
     bytes_per_job: int
     query: str = ""
+    is_open: bool = False  # it takes files as they arrive
+    wait_seconds: int = 0  # after which a group that isn't full then goes
 
 
 @dataclass(frozen=True, slots=True)

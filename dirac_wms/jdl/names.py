@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
+from dirac_wms.core.limits import SUBJOBS
 from dirac_wms.core.spec import Needs
 from dirac_wms.core.spelling import near_name
 from dirac_wms.jdl import values as v
@@ -141,6 +142,9 @@ ATTRIBUTES = (
     Attribute("JDLArguments", dialect="alien"),
     Attribute("FilesPerJob", whole(1), "SplitMaxInputFileNumber", whole_submission=True),
     Attribute("BytesPerJob", v.BYTES, "SplitMaxInputFileSize", whole_submission=True),
+    Attribute("OpenEnded", v.BOOLEAN, whole_submission=True, since=2),
+    Attribute("GroupWaitTime", v.SECONDS, whole_submission=True, since=2),
+    Attribute("MaxSubjobs", whole(1, SUBJOBS), whole_submission=True, since=2),
     Attribute("Splittable", v.BOOLEAN, whole_submission=True),
     Attribute("NbEvents", whole(1, 10**15)),
     Attribute("FirstEvent", whole(0, 10**15), whole_submission=True, since=2),
@@ -182,7 +186,6 @@ ATTRIBUTES = (
     *_refused("InputDataCollection", "name the files or a pattern in InputData", "alien"),
     *_refused("InputBox InputDownload", "list the files in InputFile, each after LF:", "alien"),
     *_refused("MergeOutputDir", "use MergeOutputData, which goes to OutputPath", "alien"),
-    *_refused("OpenEnded", "a campaign takes no later files; submit another for them", met=_NO, since=2),
     *_refused(
         "CheckpointFiles CheckpointExitCode",
         "no checkpoint is kept, and a retry starts again; split the work into shorter jobs",

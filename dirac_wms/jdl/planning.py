@@ -13,6 +13,7 @@ from dirac_wms.jdl import (
     merging,
     names,
     nodes,
+    open_ended,
     outputs,
     parameters,
     places,
@@ -142,6 +143,7 @@ def plan(
             n: s for n, s in within.slots.items() if expansion.placeholders.slot(n) not in expansion.cover
         }
         expansion = replace(expansion, placeholders=expansion.placeholders.with_slots(slots))
+    open_ended.check(entries, expansion, lacks_args, warnings)
     fields = _compile(entries, expansion.placeholders, lacks_args)
     if "SplitArguments" in entries and expansion.kind in ("production", "files"):
         fields["Arguments"] = Field(_with_split_arguments(entries), expansion.placeholders)

@@ -9,7 +9,7 @@ from functools import partial
 
 from dirac_wms.core import splitting
 from dirac_wms.core.limits import MB, QUANTITY, SUBJOBS
-from dirac_wms.jdl import seeds
+from dirac_wms.jdl import open_ended, seeds
 from dirac_wms.jdl.expansion import Events, Expansion, FileSplit, checked_count, subjob_slots
 from dirac_wms.jdl.fields import Entries, Field, setting, wrong
 from dirac_wms.jdl.placeholders import ARGUMENT, FIRST, Context, Placeholders, Slot
@@ -114,7 +114,9 @@ def by_split(entries: Entries, count: int | None, lacks_args: bool, warnings: Wa
     query = setting(entries, "InputDataQuery", lacks_args) or ""
     split = FileSplit(input_data, files, setting(entries, "BytesPerJob", lacks_args) or 0, query)
     seed = seeds.consecutive_seeds((input_data, query) if query else input_data)
-    placeholders = Placeholders(subjob_slots(count, seed), _alien_slots(1, True))
+    split, room = open_ended.opened(split, entries, lacks_args)
+    # `%n` must keep its width when the count is known at last.
+    placeholders = Placeholders(subjob_slots(room or count, seed), _alien_slots(1, True))
     if query and Field(entries["InputDataQuery"], placeholders).slots:
         raise wrong(entries["InputDataQuery"], "it chooses the files to split, so it can have no placeholder")
-    return Expansion("files", count, placeholders, file_split=split)
+    return Expansion("files", count, placeholders, file_split=split, room=room)

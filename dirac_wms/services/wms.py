@@ -14,6 +14,7 @@ from dirac_wms.services.auth.tokens import Tokens
 from dirac_wms.services.common.duties import Duty
 from dirac_wms.services.common.notifications import Notification, Notifier
 from dirac_wms.services.common.settings import ServerSettings
+from dirac_wms.services.control.closing import close_campaigns
 from dirac_wms.services.control.service import JobControl, SlowQueueGuard
 from dirac_wms.services.data import uploads
 from dirac_wms.services.data.catalogue import Catalogue
@@ -24,6 +25,7 @@ from dirac_wms.services.data.input_patterns.patterns import Patterns
 from dirac_wms.services.data.output_names.output_listing import OutputLister
 from dirac_wms.services.data.replica_manager import ReplicaManager
 from dirac_wms.services.forecast.service import Forecaster
+from dirac_wms.services.growing.open_ended.intake import FileIntake
 from dirac_wms.services.jabber.notices import Notices
 from dirac_wms.services.jabber.presence import Presence
 from dirac_wms.services.jobdb.descriptions import Descriptions
@@ -139,6 +141,7 @@ class Wms:
         )
         self.splitter = Splitter(db, descriptions, queues, queue_assigner, patterns, pacer)
         self.speculator = Speculator(db, descriptions, queues, match, share_state, settings)
+        self.intake = FileIntake(db, archive, descriptions, patterns, pacer)
         self.match_maker = MatchMaker(
             db,
             descriptions,
@@ -176,12 +179,15 @@ class Wms:
         self.web_submission = partial(Drafts, db, store, stores, self.outputs, self.receiver, settings)
         self.control = JobControl(db, self.checker, reader, self.receiver)
         self.redo = Redo(db, reader, descriptions, lister, self.job_monitor, pacer, settings.poll_seconds)
+        self.close_campaigns = partial(close_campaigns, db, reader)
         self.users = Users(db, archive, self.tokens, self.control, settings)
         self.handover = Handover(db, archive, self.users, self.tokens, self.job_monitor, sandboxes)
         self.resumption = Resumption(db, descriptions)
         poll, copier = settings.poll_seconds, Copier(db, stores, store, settings)
         self.duties = [
             Duty("splitter", self.splitter.run_once, poll, lambda n: n.splitting),
+            Duty("file intake", self.intake.run_once, poll, lambda n: n.growing or n.signals),
+            Duty("intake sweeper", self.intake.sweep, 60),
             Duty("optimizer", self.optimizer.run_once, poll, lambda n: n.due, gather_seconds=0.1),
             Duty("dependency checker", self.checker.run_once, poll, lambda n: n.signals),
             Duty("lease keeper", self.lease_keeper.run_once, self.lease_keeper.interval_seconds),

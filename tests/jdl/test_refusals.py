@@ -35,7 +35,6 @@ def job(text, **options):
         ('Packages = {"ROOT"}', "use Container"),
         ("WholeNodes = true", "NodeGroups"),
         ("HostNumber = 2", "NodeGroups"),
-        ('InputData = "/a/*"; FilesPerJob = 2; OpenEnded = true', "takes no later files"),
         ('CheckpointFiles = {"state.bin"}', "no checkpoint is kept"),
         ("CheckpointExitCode = 85", "no checkpoint is kept"),
         ("CheckpointExitCode = 0", "no checkpoint is kept"),

@@ -247,6 +247,12 @@ def release_jobs(c: Context, ids: Ids = (), group: Name = "") -> Changes:
 
 
 @table.add(USERS, Effect.CHANGES)
+def close_jobs(c: Context, ids: Ids = (), group: Name = "", partial: bool = False) -> Changes:
+    """Closes open-ended campaigns. With `partial` they leave out the files that they can't take."""
+    return c.wms.close_campaigns(Selection.parse(c.caller, ids, group), partial)
+
+
+@table.add(USERS, Effect.CHANGES)
 def reschedule_jobs(c: Context, ids: Ids = (), group: Name = "") -> Changes:
     """Runs failed and killed jobs again, with fresh retry budgets. Of an archived job it submits a copy."""
     return c.wms.control.run(Reschedule(c.caller), Selection.parse(c.caller, ids, group))

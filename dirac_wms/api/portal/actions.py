@@ -47,6 +47,8 @@ def offer(visit: Visit, job: JobRecord) -> Offer:
     own, subjobs = State(job["Status"]), set(map(State, job.get("Subjobs", ())))
     states = subjobs or {own}
     names = {name for name, command in COMMANDS.items() if states & command.applies_to}
+    if "Files" in job and own not in FINAL:
+        names |= {"release" if own is State.HELD else "hold", "kill"}  # it may have no subjob that waits
     if subjobs and own is State.HELD:
         names = names - {"hold"} | {"release"}
     if subjobs and own not in FINAL:

@@ -37,6 +37,19 @@ def release(line: CommandLine) -> int:
     return change(parse(line), "Released", Client.release)
 
 
+def close(line: CommandLine) -> int:
+    line.explain(
+        "It first waits for the uploads and jobs that could still add a file, and takes every\n"
+        "file that is there by then. So the stages of a production can be closed in any order.",
+        examples=["dirac-wms close 11 && dirac-wms wait 11", "dirac-wms close -g run3"],
+    )
+    line.add_argument(
+        "--partial", action="store_true", help="leave out the files that it can't take, as beyond MaxSubjobs"
+    )
+    args = parse(line)
+    return change(args, "Closed", Client.close_campaign, partial=args.partial)
+
+
 def reschedule(line: CommandLine) -> int:
     line.explain(
         "On a parent it redoes just the subjobs that failed or were killed. Of an archived job it "

@@ -68,6 +68,9 @@ def run(line: CommandLine) -> int:
     ):
         with reporter:
             ids = _submit(client, args)
+            # Only the jobs of this run can bring files, and a campaign that is closing waits for those.
+            if still_open := [job["JobID"] for job in client.status(ids) if job.get("Open")]:
+                client.close_campaign(still_open)
             if args.portal:
                 note(f"Watch it in the portal: {_link(client, ids)}")
                 jobs, dead_ends = _wait_attended(client, ids), list[str]()

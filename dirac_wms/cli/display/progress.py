@@ -12,6 +12,7 @@ from dirac_wms.cli.display.tables import failure_lines, percentages, time_left
 from dirac_wms.cli.display.text import is_terminal, note, plural, printable, warn
 from dirac_wms.client import Client, Listener, Progress
 from dirac_wms.core.states import FINAL, State
+from dirac_wms.core.text import files_by_state
 
 if TYPE_CHECKING:
     from dirac_wms.cli.display.terminal import Bar
@@ -108,6 +109,9 @@ def _details(progress: Progress) -> list[str]:
     for job in progress["parents"]:
         if job["Status"] == State.READY:
             lines.append(f"Job {job['JobID']}: {printable(job['MinorStatus'])}")
+        if "Files" in job:
+            until = f" is open until `dirac-wms close {job['JobID']}`" * job["Open"]
+            lines.append(f"Job {job['JobID']}{until}. {files_by_state(job['Files'])}")
         lines += failure_lines(job)
     return lines[:_DETAIL_LINES]
 

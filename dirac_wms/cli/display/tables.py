@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dirac_wms.cli.display.text import is_terminal, plural, print_json, printable
 from dirac_wms.client import JobRecord
 from dirac_wms.client.failures import failure_lines as failure_lines
-from dirac_wms.core.text import straggling
+from dirac_wms.core.text import files_by_state, straggling
 from dirac_wms.core.text import time_left as time_left
 
 # Furthest along first, which is the order of a parent's percentages.
@@ -85,7 +85,8 @@ def show_jobs(jobs: Sequence[JobRecord], as_json: bool, details: bool = False) -
         if details:
             seconds = job.get("SecondsLeft")
             pace = [] if seconds is None else [time_left(seconds).capitalize()]
-            for line in (*pace, *straggler_lines(job), *failure_lines(job), *expiry_lines(job)):
+            files = [files_by_state(job["Files"])] if "Files" in job else []
+            for line in (*files, *pace, *straggler_lines(job), *failure_lines(job), *expiry_lines(job)):
                 print(f"  {line}")
 
 

@@ -135,6 +135,8 @@ progress = table(
     optional("mending", WORD),
     column("mended", INT),
     optional("blocks", TEXT),
+    *(optional(f"files_{name}", INT) for name in ("taken", "done", "failed", "waiting", "refused")),
+    optional("closing", WORD),
     *(column(state.lower(), INT) for state in State),
     sa.Index("progress_by_phase", "phase"),
     sa.Index("progress_by_breaker", "breaker"),

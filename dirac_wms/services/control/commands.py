@@ -148,6 +148,8 @@ class Reschedule(Command):
         # Otherwise its first subjob revives it, or it would pass from Killed through Failed.
         if parent.phase is Phase.CUT_SHORT:
             parent.phase = Phase.SPLITTING
+        if parent.phase is Phase.OPEN and parent.files_refused:
+            parent.phase = Phase.CHECK  # it opens anew, and tries those files again
         if parent.phase is not Phase.SPLIT:
             self._revive(parent)
             check_again(parent)

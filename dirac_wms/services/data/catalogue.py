@@ -274,8 +274,9 @@ class Catalogue:
             there = replicas.files_named(tx, cleaned, lock=True)
             files = [_owned(caller, _readable(tx, caller, name, there.get(name))) for name in cleaned]
             change_metadata(tx, {file.id: file.name for file in files}, given, gone)
-            # A job that inherits from one is checked again.
-            ledger.signal(cleaned)
+            # A job that inherits from one is checked again, and an open-ended campaign may now take it.
+            for name in cleaned:
+                replicas.announce(ledger, name)
 
         self._db.change(change)
         return len(cleaned)

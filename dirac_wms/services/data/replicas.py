@@ -161,7 +161,8 @@ def note_loose(tx: Transaction, element: str, path: str, due_at: float) -> int:
 
 
 def announce(ledger: Ledger, name: str) -> None:
-    # Jobs in the first edition of the JDL may wait for a folder.
+    # Open-ended campaigns watch folders, as may jobs in the first edition of the JDL.
+    ledger.changed_files.add(name)
     ledger.signal([name, *logical_names.folders_above(name)])
 
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from dirac_wms.core.progress import Progress, parent_state
+from dirac_wms.core.progress import Phase, Progress, parent_state
 from dirac_wms.core.records import JobRecord, StragglerRecord, Stragglers
 from dirac_wms.core.states import FINAL, State
 from dirac_wms.core.stragglers import Straggler, find_stragglers
@@ -85,7 +85,7 @@ class Forecaster:
             stragglers["AtLeast"] = True
         ended = max(parent.finished - parent.pace_from, 0) * sample.ended / parent.finished
         pace = Pace(ended, now - (parent.pace_since or now))
-        is_running = parent_state(parent)[0] is State.RUNNING
+        is_running = parent_state(parent)[0] is State.RUNNING and parent.phase is not Phase.OPEN
         # A straggler should end when its second attempt does.
         ids = [each.run.job_id for each in found]
         fresh = self._reader.live(lambda tx: read_second_attempts(tx, ids)) if ids else {}

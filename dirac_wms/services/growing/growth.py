@@ -74,7 +74,7 @@ class Growth:
         A split by files gives `groups`, one for each. `also` is told the number within the transaction.
         If it returns False, which it must do before it writes, nothing is added.
         """
-        namer = output_listing.namer_of(parent, self._descriptions.get(parent.id))
+        namer = output_listing.namer_of(parent, self._descriptions.get(parent.id, seen.version))
         if seen.leaves + count > (room := namer.description.room):
             raise TooLarge(f"the campaign has room for {room:,} subjobs")
         batch, added = Batch(), 0
@@ -105,7 +105,7 @@ class Growth:
         self, parent: Job, seen: Progress, also: Callable[[Ledger], bool] = lambda ledger: True
     ) -> Steps[bool]:
         """Puts the merges after the last subjob, of which there must be one. `also` is as for `append`."""
-        namer = output_listing.namer_of(parent, self._descriptions.get(parent.id))
+        namer = output_listing.namer_of(parent, self._descriptions.get(parent.id, seen.version))
         description = yield from of_slices(self._descriptions.resized(parent.id, seen.leaves))
         namer = replace(namer, description=description)
         total, batch = total_jobs(description, seen.leaves), Batch()

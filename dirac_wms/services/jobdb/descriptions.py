@@ -17,7 +17,7 @@ import sqlalchemy as sa
 from dirac_wms import jdl
 from dirac_wms.core import logical_names
 from dirac_wms.core.errors import Unavailable
-from dirac_wms.core.limits import JDL_BYTES, MB
+from dirac_wms.core.limits import JDL_BYTES, MB, SUBJOBS
 from dirac_wms.core.merging import Layout
 from dirac_wms.core.metadata import Metadata
 from dirac_wms.core.pacing import LARGE_STEPS, Pacer, TooManySteps, at_most, present_meter
@@ -42,6 +42,7 @@ T = TypeVar("T")
 # The sections of the table, besides those of `job_metadata`.
 _JDL, _MATCHED_FILES, _GROUP_COUNT, _FIRST_GROUPS = range(4)
 _GROUPS_A_SECTION = 250
+_MERGE_SEQUENCE = -21
 # The versions that `mend` adds go down from here.
 _LATER_VERSIONS = -1000
 _SELECT = (
@@ -184,6 +185,10 @@ def has_count(tx: Transaction, root_id: int) -> bool:
     return bool(tx.row(_SELECT, job=root_id, section=_GROUP_COUNT))
 
 
+def pack_merge_sequence(positions: Sequence[int]) -> Sections:
+    return {_MERGE_SEQUENCE: _pack(positions)}
+
+
 def pack_own_group(group: Sequence[str]) -> Sections:
     """In a campaign that grows, each subjob's files are under its own id, so no section is rewritten."""
     return {_FIRST_GROUPS: _pack([group])}
@@ -236,6 +241,7 @@ class Descriptions:
         )
         self.drop_unused = self._large.drop_unused
         self._large_owners: Cache[Key, str] = Cache(100_000)
+        self._sequences: Cache[int, dict[int, int]] = Cache(2 * SUBJOBS)
         self._groups: Cache[tuple[int, int], list[list[str]]] = Cache(200_000)
 
     def of(self, job: Job) -> Submission:
@@ -441,6 +447,16 @@ class Descriptions:
             groups = self._read(holder, _FIRST_GROUPS + section, list[list[str]]) or []
             self._groups.put((holder, section), groups, sum(map(len, groups)))
         return groups[index]
+
+    def merge_places(self, merge: Job) -> Mapping[int, int]:
+        """By position and in the merge's order, each subjob's place there. Empty if that is its index."""
+        if not self.get(merge.root_id).description.is_open_ended:
+            return {}
+        if not (places := self._sequences.get(merge.root_id)):
+            positions = self._read(merge.root_id, _MERGE_SEQUENCE, list[int]) or []
+            places = {position: place for place, position in enumerate(positions)}
+            self._sequences.put(merge.root_id, places, len(places) + 1)
+        return places
 
     def fix_matched_files(self, job: Job, names: list[str]) -> list[str]:
         """The first list stands, so that every attempt reads the same files."""

@@ -20,6 +20,7 @@ from dirac_wms.services.common.metrics import Meters
 from dirac_wms.services.common.notifications import Notification, Notifier
 from dirac_wms.services.jobdb.counts import Bookkeeper, Movement, site_of
 from dirac_wms.services.jobdb.jobs import CHANGEABLE, Job, as_row, changeable_values, decode_second
+from dirac_wms.services.jobdb.open_files import log_changes
 from dirac_wms.services.jobdb.parents import Step, load_progress, progress_row, roll_up, save_progress
 
 T = TypeVar("T")
@@ -92,6 +93,7 @@ class Ledger:
         self._waits: dict[int, set[str]] = {}
         self._changed_already: set[int] = set()
         self._signals: set[str] = set()
+        self.changed_files: set[str] = set()  # their folders must be signalled
         self.notification = Notification()
         # The state, queue, MinorStatus and `learned`, as read.
         self._before: dict[int, tuple[State, int, str, str | None]] = {}
@@ -355,6 +357,7 @@ class Ledger:
             state, minor_status = roll_up(
                 self.tx, parent, progress, steps[parent_id], started, self._failure_limit
             )
+            self.notification.growing |= progress.phase is Phase.OPEN and parent_id in self._parent_edits
             self.notification.tripped |= progress.breaker is Breaker.TRIPPED
             self.notification.splitting |= progress.phase is Phase.CHECK or (
                 progress.is_splitting and parent.state in FINAL
@@ -374,7 +377,10 @@ class Ledger:
             for subject in new
         ]
         tx.insert(waits, rows)
-        self.notification.signals |= tx.change_in(_SIGNAL, list(self._signals)) > 0
+        if tx.change_in(_SIGNAL, list(self._signals)):
+            self.notification.signals = True
+            if self.changed_files:
+                log_changes(tx, self.changed_files)
 
 
 class JobDb:

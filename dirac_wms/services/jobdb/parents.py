@@ -16,6 +16,7 @@ from dirac_wms.db.updates import update_each
 from dirac_wms.services.jobdb import blocks
 from dirac_wms.services.jobdb.causes import Cause, count_causes, main_failures
 from dirac_wms.services.jobdb.jobs import Job
+from dirac_wms.services.jobdb.open_files import count_files
 
 _FIELDS = [field.name for field in fields(Progress) if field.name != "counts"]
 _values = attrgetter(
@@ -89,6 +90,8 @@ def roll_up(
     """Updates `progress`, and returns the state and MinorStatus that the parent should have."""
     finished_before = progress.finished
     _count(tx, progress, steps)
+    if progress.files_taken:
+        count_files(tx, progress, [(step.job.id, step.state, step.sign) for step in steps])
     if started and progress.pace_since is None:
         progress.pace_since, progress.pace_from = tx.now, finished_before
     elif progress.pace_since is not None and (parent.state in FINAL or parent.state is State.HELD):

@@ -11,6 +11,7 @@ from dirac_wms.core.records import JobRecord
 from dirac_wms.db.database import Transaction
 from dirac_wms.services.jobdb.causes import main_causes, main_failures
 from dirac_wms.services.jobdb.jobs import Job
+from dirac_wms.services.jobdb.open_files import file_counts
 from dirac_wms.services.jobdb.parents import load_progress
 from dirac_wms.services.jobdb.second_attempts import shown_status
 
@@ -63,6 +64,8 @@ def job_records(tx: Transaction, jobs: Sequence[Job]) -> list[JobRecord]:
         record = own_record(job)
         if job.is_parent:
             record["Subjobs"] = parents[job.id].shown_counts()
+            if parents[job.id].files_taken is not None:
+                record["Open"], record["Files"] = not parents[job.id].closing, file_counts(parents[job.id])
             # The Forecaster improves on these two, by a look at the subjobs.
             record["SecondsLeft"] = parents[job.id].seconds_left(tx.now)
             record["Stragglers"] = None if parents[job.id].may_have_stragglers else {"Count": 0, "Worst": []}

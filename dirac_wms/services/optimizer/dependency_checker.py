@@ -34,6 +34,8 @@ _DUE = (
     .outerjoin(progress, progress.c.job_id == waits.c.job_id)
     .where(waits.c.due == sa.true(), jobs.c.due_at.is_(None))
     .where(sa.func.coalesce(progress.c.phase, "") != Phase.CHECK.value)
+    # The File Intake reads the marks of these.
+    .where((sa.func.coalesce(progress.c.phase, "") != Phase.OPEN.value) | progress.c.files_taken.is_(None))
 )
 _DUE_OF_OTHERS = _DUE.where(jobs.c.owner.not_in(KEYS)).limit(_BATCH)
 _SUBJECTS = (
@@ -124,7 +126,7 @@ def _wake_parents(ledger: Ledger, parent_ids: list[int], limits: Mapping[int, La
     resting = {
         parent.job_id: parent
         for parent in load_progress(tx, parent_ids).values()
-        if parent.phase is not Phase.CHECK
+        if parent.phase is not Phase.CHECK and (parent.phase is not Phase.OPEN or parent.files_taken is None)
     }
     rows = tx.rows_in(SELECT_JOBS, list(resting.keys() - sealed(tx, resting)))
     for parent in map(Job.from_row, rows):

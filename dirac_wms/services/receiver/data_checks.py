@@ -51,7 +51,7 @@ class DataAdmission:
         job, description = trial_job(caller, submission), submission.description
         namer = namer_of(job, submission)
         starts_later = hold or description.not_before > 0
-        if not (starts_later or description.depends_on):
+        if not (starts_later or description.depends_on or description.is_open_ended):
             self._require_input(job, submission, namer)
         if not namer.writes:
             return None

@@ -203,6 +203,8 @@ def _add_job(ledger: Ledger, each: Application, job_id: int, total: int) -> Job:
             progress.blocks = description.layout.text
         if description.room:
             progress.total = progress.leaves = 0
+        if description.is_open_ended:
+            progress.files_taken = 0
         if (
             description.depends_on
             or description.room

@@ -44,6 +44,7 @@ class ReceiptLine(TypedDict):
     Site: str
     # By `output` (the archive), `stdout`, `stderr` or a logical name. An empty log has none.
     Checksums: dict[str, str]
+    Part: NotRequired[int]  # its place in the merge, if that goes by the names of the input
     FirstEvent: NotRequired[int]
     Events: NotRequired[int]
     InputData: NotRequired[dict[str, str | None]]  # with the checksum of each file that was read
@@ -88,6 +89,9 @@ class Receipts:
             self._line(job, checksums[job.id, job.attempts], read.get((job.id, job.attempts), []))
             for job in paced(subjobs)
         ]
+        places = self._descriptions.merge_places(merge)
+        for line in lines if places else ():
+            line["Part"] = places[line["Index"]]
         following = ids[-1] if ids and ids[-1] < leaves[-1] else 0
         page: ReceiptPage = {
             "mergeJobID": merge.id,

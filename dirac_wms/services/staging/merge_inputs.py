@@ -4,6 +4,7 @@ import posixpath
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
 from glob import has_magic
+from itertools import islice
 from typing import NamedTuple
 
 from dirac_wms.db.database import chunks
@@ -37,16 +38,26 @@ class MergeInputs:
         self._tree = self._submission.merge_tree
         self._leaves = self._tree.block(merge.position).leaves
         self._has_program = self._submission.part(merge).merge_job.has_program
+        self._places = descriptions.merge_places(merge)
         self.takes_data = not descriptions.merge_order(merge).get("left")
 
     def sources(self, first_subjob: int = 0) -> Iterator[Source]:
-        """In subjob order, from the one of that index."""
+        """In the merge's order, from the subjob that has this place in it."""
+        if self._places:
+            return self._by_place(first_subjob)
         return self._under(self._merge.position, first_subjob)
 
     def subjobs(self, source: Source) -> range:
         """Their indexes among those of the final merge."""
+        if self._places:
+            return range(place := self._places[source.job.position], place + 1)
         under = self._tree.leaves(source.job.position)
         return range(under.start - self._leaves.start, under.stop - self._leaves.start)
+
+    def _by_place(self, first: int) -> Iterator[Source]:
+        first_id, positions = self._merge.id - self._merge.position, islice(self._places, first, None)
+        while some := [first_id + position for position in islice(positions, JOBS_A_READ)]:
+            yield from sorted(self._look(some), key=lambda source: self._places[source.job.position])
 
     def _under(self, position: int, first_subjob: int) -> Iterator[Source]:
         first_id = self._merge.id - self._merge.position

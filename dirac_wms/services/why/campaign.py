@@ -8,6 +8,7 @@ from dirac_wms.db.database import KEYS, Transaction
 from dirac_wms.db.tables import jobs, queues
 from dirac_wms.services.jobdb.jobs import Job
 from dirac_wms.services.jobdb.queues import OLDEST_WAITING
+from dirac_wms.services.why.open_ended import is_taking_files, open_cause
 from dirac_wms.services.why.queued import QueueExplainer
 from dirac_wms.services.why.records import Cause, Wait, cause
 from dirac_wms.services.why.unqueued import unqueued_causes
@@ -31,6 +32,9 @@ _FIRSTS = sa.select(queues.c.id, OLDEST_WAITING.where(_WITHIN).scalar_subquery()
 def campaign_causes(judge: QueueExplainer, parent: Job, progress: Progress) -> list[Cause]:
     tx, counts = judge.tx, progress.counts
     unmade = progress.total - progress.created
+    own = [open_cause(tx, parent, progress)] if is_taking_files(progress) else []
+    if own and not progress.created:
+        return own
     if parent.state in FINAL or not progress.created:
         (made,) = unqueued_causes(tx, [parent])
         made["Jobs"] = max(progress.total, 1)
@@ -39,11 +43,13 @@ def campaign_causes(judge: QueueExplainer, parent: Job, progress: Progress) -> l
     for state in (State.HELD, State.READY, State.RESCHEDULED):
         found += _unqueued(tx, parent, progress, state) if counts[state] else []
     found.sort(key=lambda each: -each["Jobs"])
-    if unmade and progress.phase is Phase.SPLITTING:
+    if unmade and progress.phase in (Phase.OPEN, Phase.SPLITTING):
         found.append(cause(Wait.PREPARING, "Still being split from the parent", unmade, 0))
     if leased := sum(counts[state] for state in LEASED):
         found.append(cause(Wait.LEASED, "Given to pilots or running", leased, 0))
-    return found
+    if progress.phase is Phase.REFUSED:
+        own = [cause(Wait.ENDED, f"It fails when its subjobs have ended. {progress.blocker}", 1, parent.id)]
+    return found + own
 
 
 def _unqueued(tx: Transaction, parent: Job, progress: Progress, state: State) -> list[Cause]:

@@ -39,6 +39,7 @@ from dirac_wms.services.optimizer.readiness import (
 )
 from dirac_wms.services.scheduling.share_state import ShareState, ShareStateReader
 from dirac_wms.services.why.campaign import campaign_causes
+from dirac_wms.services.why.open_ended import is_at_rest, is_taking_files, note_open_suppliers
 from dirac_wms.services.why.queued import QueueExplainer
 from dirac_wms.services.why.records import Cause, Explanation, Wait, cause
 from dirac_wms.services.why.stragglers import with_stragglers
@@ -92,7 +93,10 @@ class Explainer:
                     causes += _if_refused(judge, job, needs)
             if job.state not in FINAL and (barred := _if_barred(tx, job, causes)):
                 causes = barred
+            note_open_suppliers(tx, causes)
             settled = is_settled(tx, job, parent)
+            if parent and is_taking_files(parent):
+                settled &= is_at_rest(tx, parent)
             return {"JobID": job_id, "Status": job.state.value, "Settled": settled, "Causes": causes}
 
         explanation = self._look(look)

@@ -16,6 +16,7 @@ class Wait(StrEnum):
     NOT_BEFORE = "not_before"
     RETRY = "retry"
     PREPARING = "preparing"
+    OPEN = "open"
     # No CE would take it
     OWNER = "owner"
     NO_SITE = "no_site"

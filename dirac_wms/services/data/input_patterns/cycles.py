@@ -98,7 +98,7 @@ class Cycles:
             return [*found, Member(job.root_id, job.root_id)]
         if job.is_parent and parent:
             found += self._db.read(lambda tx: list(_subjobs(tx, parent, range(parent.leaves))))
-            written: Sequence[str] = () if parent.total else description.split_inputs
+            written: Sequence[str] = () if parent.is_closed else description.split_inputs
         else:
             before = [node for span in submission.awaited(job.position) for node in span[:_FOLLOWED]]
             found += (Member(job.id - job.position + node, job.root_id) for node in before)

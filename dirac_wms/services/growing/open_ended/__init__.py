@@ -1,0 +1,1 @@
+"""Splits by files that take each matching file as it arrives, until their owner closes them."""
