@@ -22,7 +22,7 @@ class Changes(records.Changes):
 class JobOutput(TypedDict):
     """Where one job's output was written. `Folder` is None if the job has none.
 
-    Only a parent's merged output has a `Receipt`, which is that file's path.
+    Only a merged output has a `Receipt`, which is that file's path.
     """
 
     JobID: int

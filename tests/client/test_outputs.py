@@ -33,7 +33,9 @@ def contents(folder):
     return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
-@pytest.mark.parametrize("folder", ["..", "7/../../8", "/7", "", "7/8/9", "7\n"])
+@pytest.mark.parametrize(
+    "folder", ["..", "7/../../8", "/7", "", "7/8/9/10", "7/..", "7/../8", "7/a/..", "7\n"]
+)
 def test_a_folder_that_isnt_a_job_id_is_refused(server, client, tmp_path, folder):
     server.replies = [page(file("stdout", "std.out", b"x"), folder=folder)]
     with pytest.raises(WmsError, match="as a job's folder"):

@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 import sys
 from dataclasses import dataclass, field
 from itertools import chain
@@ -10,6 +11,7 @@ from pathlib import Path, PurePosixPath
 from tests.differential.work import WRITERS
 
 WORK = Path(__file__).with_name("work.py")
+OTHER_EVENT = 9999
 # It adds the numbers in its inputs, which is what its own output holds too.
 ADD = """#!/bin/sh
 while read -r path; do cat "$path"; echo; done < "$DIRAC_WMS_INPUT_LIST" |
@@ -39,10 +41,20 @@ class Campaign:
     log_bytes: int
     by_product: str
     attributes: list = field(default_factory=list)
+    block: str = ""  # `value` or `node`, if it is one block of a combined campaign
 
     @property
     def home(self):
-        return f"/differential/{self.seed}"
+        return f"/differential/{self.seed}" + "/own" * (self.block == "value")
+
+    @property
+    def other_home(self):
+        """That of the second value, which has only OTHER_EVENT."""
+        return f"/differential/{self.seed}/other"
+
+    def fetched(self, folder):
+        """Where its output is, in the parent's folder."""
+        return next(folder.glob("*own")) if self.block else folder
 
     @property
     def surviving(self):
@@ -68,11 +80,23 @@ class Campaign:
         if self.merge == "program":
             lines.append(f'MergeExecutable = "add.sh"; MergeArguments = "{self.by_product}";')
             lines += ["MergeAssociative = true;"] * (self.seed % 3 > 0)
-        (folder / "job.jdl").write_text("\n".join(lines))
+        (folder / "job.jdl").write_text(self._as_block("\n".join(lines)))
         (folder / "raw").mkdir()
         for event in chain(*self.shares) if self.split == "files" else ():
             (folder / "raw" / f"{event:05}.in").write_text(f"{event}\n")
         return folder / "job.jdl", sorted((folder / "raw").iterdir())
+
+    def _as_block(self, text):
+        if self.block == "node":
+            node, last = text.replace("HoldOnFailures = false;", ""), '[Executable = "/bin/true"]'
+            nodes = f"Nodes = [last = {last}; own = [{node}]]; Dependencies = {{own, last}};"
+            return f"HoldOnFailures = false; {nodes}"
+        if self.block == "value":
+            text = text.replace(self.home, f"/differential/{self.seed}/%s") + "Parameters = {own, other};"
+            for key, other in (("FirstEvent", OTHER_EVENT), ("NbEvents", 1)):
+                own = rf"{key} = %(Own{key})s; Parameters.Own{key} = {{\1, {other}}}"
+                text = re.sub(rf"\b{key} = (\d+)", own, text)
+        return text
 
     def _declared(self):
         declared = {"OutputSandbox": self.sandbox, "OutputData": self.catalogue}
@@ -134,4 +158,5 @@ def draw(seed):
         log_bytes=dice.choice([0, 0, 0, 400_000]),
         by_product=dice.choice(["", "merge.log", "count.txt"]),
         attributes=dice.choice([[], [], ['CEName = "north/local";'], ['OutputSE = "south-disk";']]),
+        block="value" if seed % 20 in (10, 11) else "node" if seed % 50 in (20, 21, 22, 23) else "",
     )

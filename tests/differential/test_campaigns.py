@@ -21,7 +21,8 @@ import pytest
 
 from dirac_wms.client import Client
 from dirac_wms.core.errors import Conflict
-from tests.differential.campaigns import WORK, draw
+from tests.differential.campaigns import OTHER_EVENT, WORK, draw
+from tests.differential.work import WRITERS
 from tests.support.cluster import Cluster
 
 pytestmark = [pytest.mark.e2e, pytest.mark.xdist_group("differential")]
@@ -119,6 +120,9 @@ def test_a_campaign_gives_what_one_local_run_gives(grid, seed, tmp_path):
     for number, element in enumerate(["", "north-disk"]):
         if files := raw[number::2] if seed % 2 and not campaign.fatal else raw * (not number):
             client.put_data(files, f"{campaign.home}/raw/", element=element)
+    if raw and campaign.block == "value":
+        (tmp_path / "other.in").write_text(f"{OTHER_EVENT}\n")
+        client.put_data([tmp_path / "other.in"], f"{campaign.other_home}/raw/")
 
     parent = client.submit(jdl, hold=True)["JobID"]
     if campaign.catalogue:
@@ -131,6 +135,8 @@ def test_a_campaign_gives_what_one_local_run_gives(grid, seed, tmp_path):
     (ended,) = client.status(parent)
     print(ended)
 
+    if campaign.block == "value" and campaign.merge != "none":
+        check_other_value(client, campaign, parent, tmp_path / "both")
     if next_stage:
         check_next_stage(client, campaign, next_stage, expected[texts[0]], tmp_path)
     if cause := must_fail(campaign, expected):
@@ -144,10 +150,22 @@ def test_a_campaign_gives_what_one_local_run_gives(grid, seed, tmp_path):
         parts = in_catalogue(client, f"{campaign.home}/made", name)
         assert unordered(items_in(parts, campaign.outputs[name])) == unordered(expected[name])
     client.output(parent, tmp_path / "out")
-    fetched = tmp_path / "out" / str(parent)
+    fetched = campaign.fetched(tmp_path / "out" / str(parent))
     {"none": check_subjobs, "program": check_program, "built-in": check_built_in}[campaign.merge](
         client, campaign, fetched, expected, ended["MinorStatus"]
     )
+
+
+def check_other_value(client, campaign, parent, folder):
+    """It is merged by itself, whatever becomes of the first."""
+    client.output(parent, folder)
+    (fetched,) = folder.glob("*/*other")
+    assert [line["Merged"] for line in json.loads((fetched / "receipt.json").read_text())["Subjobs"]] == [
+        True
+    ]
+    for name in campaign.sandbox if campaign.merge == "built-in" and not campaign.merged_to_catalogue else ():
+        kind = campaign.outputs[name]
+        assert READERS[kind]((fetched / name).read_bytes()) == READERS[kind](WRITERS[kind]([OTHER_EVENT]))
 
 
 def submit_next_stage(client, campaign, folder):

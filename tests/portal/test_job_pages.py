@@ -183,6 +183,18 @@ def test_a_merged_campaign_has_its_result_and_its_receipt(world, ana, monkeypatc
     assert "events 20 to 29" in ana.get(ana.get(f"/jobs/{parent}/receipt").link("Next")).text
 
 
+def test_each_value_has_its_result_and_its_receipt(world, ana):
+    parent = world.submit(EVENTS + "Parameters = {mu, tau};")
+    finish(world.pilot(), lambda job: {"output": archive({"o": b"%d" % job})})
+    page = ana.get(f"/jobs/{parent}")
+    merged = contents(ana.get(page.link("Download output")).body)
+    assert (merged["1/mu/o"], merged["1/tau/o"]) == (b"8", b"9") and "tau (merge)" in page.text
+    receipt = json.loads(merged["1/tau/receipt.json"])
+    assert (receipt["JobID"], receipt["Value"], receipt["Status"]) == (parent, "tau", "Merged")
+    assert [line["JobID"] for line in receipt["Subjobs"]] == [5, 6, 7]
+    assert "events 20 to 29" in ana.get(ana.get("/jobs/9").link("Receipt")).text
+
+
 def test_an_archive_takes_far_less_memory_than_it_has_bytes(world):
     parent, pilot = world.submit(TRUE + 'Parameters = 3; OutputSandbox = {"a"};'), world.pilot()
     data = archive({"a": bytes(8_000_000), "b": os.urandom(1_000_000)})

@@ -308,3 +308,19 @@ def test_a_killed_dag_can_be_submitted_again(world, worker):
     again = world.submit(dag(CHAIN, REPLACE))
     worker.run()
     assert (world.state(first), world.state(again)) == ("Killed", "Outputready")
+
+
+def test_a_subjob_is_a_straggler_only_among_those_of_its_value(world):
+    parent = world.submit(scan("1, 2", "Splittable = true; NbEvents = 20; EventsPerJob = 1;"))
+    pilot = world.pilot(40)
+    jobs = sorted(pilot.take())
+    for job in jobs:
+        pilot.report(job, "started")
+    pilot.sync(free=False)
+    world.now += 100
+    # One of the first value hangs. The second value may simply be the costlier.
+    for job in jobs[:19]:
+        pilot.end(job, send=False, wall_seconds=1.0)
+    pilot.sync(free=False)
+    world.now += 900
+    assert [each["JobID"] for each in world.status(parent)["Stragglers"]["Worst"]] == [jobs[19]]

@@ -13,7 +13,7 @@ from dirac_wms.db.tables import policy_tables
 from dirac_wms.services.control.service import Kill
 from tests.support.archive import archived_rows
 from tests.support.services import ANA, BOB, LEASE, OPERATOR, select
-from tests.support.simulation.story import BAN, FAN_IN, LEAVES, mark
+from tests.support.simulation.story import BAN, COMBINED, COMBINED_INPUTS, FAN_IN, LEAVES, mark
 
 _WHY = {"Held": {"hold"}, "Rescheduled": {"retry"}, "Ready": {"preparing", "dependency", "missing_data"}}
 
@@ -171,7 +171,9 @@ class Auditor:
         jobs = self._now.jobs
         for merge in (job for job in jobs.values() if job.kind == "merge" and job.state == "Outputready"):
             family = {job.position: job for job in jobs.values() if job.parent_id == merge.parent_id}
-            inputs = [family[position] for position in MergeTree(LEAVES, FAN_IN).inputs(merge.position)]
+            is_of_value = COMBINED in self._jdl(merge)
+            under = COMBINED_INPUTS.get if is_of_value else MergeTree(LEAVES, FAN_IN).inputs
+            inputs = [family[position] for position in under(merge.position)]
             assert all(job.state in FINAL for job in inputs)
             assert self._witness.merged[merge.id, merge.attempts] == [
                 (f"job:{job.id}", hashlib.sha256(mark(job.id, job.attempts)).hexdigest())

@@ -30,11 +30,16 @@ JDLS = [
     " MinSuccessFraction = 0.5;",
     'Parameters = 5; MaxRunning = 2; Colour = "red";',
     'RetryCount = 1; ShallowRetryCount = 1; Colour = "red";',
-    'Type = "DAG"; Nodes = [a = [description = []]; b = [description = []]]; Dependencies = {{a, b}};',
+    'Type = "DAG"; Nodes = [a = [Parameters = 2]; b = [description = []]]; Dependencies = {{a, b}};',
     "DependsOn = {LAST}; Parameters = 2;",
     'InputData = {"FILE"};',
     "",
 ]
+# Every other round of JDLS has this in place of the first. By position, each merge's inputs.
+COMBINED = (
+    'Parameters = {2, 1}; Splittable = true; NbEvents = "%s"; EventsPerJob = 1; MinSuccessFraction = 0.5;'
+)
+COMBINED_INPUTS = {3: [0, 1], 4: [2]}
 BAN = 'Colour =!= "red"'
 ENDINGS = [
     *[{"outcome": "succeeded"}] * 8,
@@ -163,6 +168,7 @@ class Story:
         ]
         if not again:
             name, kind = f"job{len(self.requests)}", JDLS[len(self.requests) % len(JDLS)]
+            kind = COMBINED if len(self.requests) % (2 * len(JDLS)) == len(JDLS) else kind
             caller = BOB if "LAST" not in kind and self.chance.random() < 0.25 else ANA
             own = [known[name] for name, _, owner in self.requests if owner is ANA]
             if "FILE" in kind:

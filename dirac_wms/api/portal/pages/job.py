@@ -68,7 +68,11 @@ async def _of_job(visit: Visit, job: JobRecord) -> dict[str, Any]:
         "task": None,
         "logs": {},
         "gone": "",
+        "receipt": None,
     }
+    if job.get("IsMerge") and job["Status"] == State.OUTPUTREADY:
+        with suppress(Conflict):  # only the final merge of a value or a node has one of its own
+            values["receipt"] = await visit.call("getJobReceipt", id=job_id)
     if "ParentID" in job:
         values["task"] = await asyncio.to_thread(visit.context.wms.outputs.task, visit.context.caller, job_id)
     # A running job's logs have to come from its pilot, which the page doesn't wait for unless it is asked to.
