@@ -46,6 +46,7 @@ SECTIONS = {
         Command("delete", "changes", "Move jobs that have ended to the archive now"),
         Command("reschedule", "changes", "Run jobs that have ended again"),
         Command("modify", "changes", "Change resources, placement or priority"),
+        Command("mend", "mend", "Give a job a mended program, for what failed or for all"),
     ),
     "Data": (
         Command("data put", "data", "Store files in the catalogue"),

@@ -25,7 +25,7 @@ from dirac_wms.client.site_calls import SiteCalls
 from dirac_wms.client.waiting import watch
 from dirac_wms.core.errors import BadInput
 from dirac_wms.core.limits import PAGE_ROWS
-from dirac_wms.core.records import JobRecord
+from dirac_wms.core.records import JobRecord, Mended
 
 if TYPE_CHECKING:
     from dirac_wms.client.handle import JobHandle
@@ -245,8 +245,9 @@ class Client(DataCalls, SiteCalls):
         """Where each job's last attempt ran, and what it used."""
         return list(self._session.pages("getJobParameters", selection(ids, group)))
 
-    def jdl(self, job: int) -> str:
-        return cast(str, self._session.call("getJobJDL", id=job))
+    def jdl(self, job: int, version: int = 0) -> str:
+        """With no `version`, the one that the job has."""
+        return cast(str, self._session.call("getJobJDL", id=job, version=version))
 
     def kill(self, ids: Ids = (), *, group: str = "") -> Changes:
         return cast(Changes, self._session.call("killJobs", **selection(ids, group)))
@@ -268,6 +269,21 @@ class Client(DataCalls, SiteCalls):
     def modify(self, ids: Ids = (), *, group: str = "", changes: Mapping[str, str]) -> Changes:
         """`changes` maps attribute names to JDL values, as text."""
         return cast(Changes, self._session.call("modifyJobs", **selection(ids, group), changes=dict(changes)))
+
+    def mend(
+        self,
+        job: int,
+        path: str | os.PathLike[str],
+        scope: Literal["failed", "all"],
+        *,
+        request_id: str = "",
+        args: Sequence[str] = (),
+        dialect: str | None = None,
+    ) -> Mended:
+        """Makes a JDL file and its sandbox the job's next version. It returns once all subjobs have it."""
+        from dirac_wms.client.transfer.mending import mend_with_file
+
+        return mend_with_file(self._session, job, os.fspath(path), scope, request_id, args, dialect)
 
     def delete(self, ids: Ids = (), *, group: str = "", sandboxes: bool = False) -> Changes:
         """Archives jobs that have ended. With `sandboxes` their input, output and logs are gone for good."""

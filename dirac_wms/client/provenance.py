@@ -42,7 +42,7 @@ def prov_json(traced: Record, server_url: str) -> dict[str, Any]:
             document.made(_file_id(file), _attempt_id(file["MadeBy"]))
     for jdl in traced["JDLs"]:
         about = {"prov:type": {"$": "prov:Plan", "type": "xsd:QName"}, "prov:value": jdl["JDL"]}
-        document.add("entity", f"here:jdl/{jdl['JobID']}", about)
+        document.add("entity", _plan_id(jdl["JobID"], jdl.get("Version", 1)), about)
     for attempt in traced["Attempts"]:
         _add_attempt(document, attempt)
     return {"prefix": {"wms": _VOCABULARY, "here": f"{server_url.rstrip('/')}/provenance/"}, **document.parts}
@@ -69,7 +69,7 @@ class _Document:
 def _add_attempt(document: _Document, attempt: Record) -> None:
     details, job_id = attempt.get("Details"), attempt["JobID"]
     about = {"prov:type": _term("Attempt"), "wms:job": job_id, "wms:attempt": attempt["Attempt"]}
-    about["wms:parent"] = attempt["ParentID"]
+    about |= {"wms:parent": attempt["ParentID"], "wms:version": attempt["Version"]}
     inputs = [_file_id(file) for file in attempt["InputFiles"]]
     for source in attempt["InputJobs"]:
         output = f"{_attempt_id(source)}/output"
@@ -100,7 +100,11 @@ def _add_attempt(document: _Document, attempt: Record) -> None:
         document.relate("used", activity=activity, entity=entity)
     person = {"prov:label": attempt["Owner"], "wms:group": attempt["Group"]}
     owner = document.add("agent", f"here:owner/{quote(attempt['Owner'], safe='')}", person)
-    plan = f"here:jdl/{attempt['ParentID'] or job_id}" if details else None
+    plan = (
+        _plan_id(attempt["ParentID"] or job_id, 1 if attempt["Repeats"] else attempt["Version"])
+        if details
+        else None
+    )
     document.relate("wasAssociatedWith", activity=activity, agent=owner, plan=plan)
     if attempt["Repeats"]:
         document.parts["activity"].setdefault(_attempt_id(attempt["Repeats"]), {})
@@ -114,6 +118,10 @@ def _term(name: str) -> dict[str, str]:
 def _file_id(file: Record) -> str:
     version = f"adler32-{file['Adler32']}" if "Adler32" in file else file["SHA256"] or "unknown"
     return f"here:file/{version}{quote(file['Name'])}"
+
+
+def _plan_id(job_id: int, version: int) -> str:
+    return f"here:jdl/{job_id}/{version}" if version > 1 else f"here:jdl/{job_id}"
 
 
 def _attempt_id(attempt: Record) -> str:

@@ -35,7 +35,7 @@ class Receipt:
         head = {"JobID": self._parent_id, "MergeJobID": page["mergeJobID"], "MergeAttempt": attempt}
         self.summary = page.get("summary", {})
         head |= page.get("of", {})
-        head |= {"Status": page.get("status"), **self.summary}
+        head |= {"MergeVersion": page["mergeVersion"], "Status": page.get("status"), **self.summary}
         yield f'{json.dumps(head)[:-1]}, "Subjobs": ['
         while page["mergeAttempt"] == attempt:
             yield "".join(map(self._line, page["items"]))

@@ -62,6 +62,8 @@ class JobRecord(TypedDict):
     Index: NotRequired[int]
     IsMerge: NotRequired[bool]
     Archived: NotRequired[bool]
+    Version: NotRequired[int]  # of its program, if that isn't the first. A parent has the newest.
+    Versions: NotRequired[dict[str, int]]  # of a mended parent: its Outputready subjobs, by version
     Subjobs: NotRequired[dict[str, int]]
     Open: NotRequired[bool]
     Files: NotRequired[FileCounts]
@@ -112,6 +114,14 @@ class Changes(TypedDict):
     changed: int
     refused: list[Refusal]
     copies: NotRequired[list[Copy]]  # of archived jobs that were rescheduled
+
+
+class Mended(TypedDict):
+    JobID: int
+    Version: int
+    Changed: list[str]  # the first attributes and files that differ from the version before
+    Done: bool  # it has reached every subjob, and with `all` every later stage
+    NotRedone: list[Refusal]  # later stages that can't be brought back from the archive
 
 
 class ReplicaRecord(TypedDict):

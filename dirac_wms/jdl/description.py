@@ -9,7 +9,7 @@ from dirac_wms.core.errors import JdlError
 from dirac_wms.core.limits import NAME_CHARACTERS, SUBJOBS
 from dirac_wms.core.merging import Layout
 from dirac_wms.core.spec import Label, MergeRule, Needs, NodeOutput, Payload, Retries
-from dirac_wms.jdl import inputs, outputs, values
+from dirac_wms.jdl import inputs, outputs, tree, values
 from dirac_wms.jdl.changes import compiled
 from dirac_wms.jdl.combined.blocks import Within
 from dirac_wms.jdl.expansion import FileSplit, checked_count
@@ -110,6 +110,11 @@ class Description:
     @property
     def warnings(self) -> list[str]:
         return list(self._warnings)
+
+    @property
+    def entries(self) -> Mapping[str, tree.Entry]:
+        """The file's own attributes, by their keys."""
+        return self._entries
 
     def require_no_refusal(self) -> None:
         if self.refusals:

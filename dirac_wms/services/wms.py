@@ -61,7 +61,10 @@ from dirac_wms.services.provenance.staging import RemakeStaging
 from dirac_wms.services.receiver.data_checks import DataAdmission
 from dirac_wms.services.receiver.service import JobReceiver
 from dirac_wms.services.receiver.web_submission import Drafts
+from dirac_wms.services.redo.mend_passes import MendPasses
+from dirac_wms.services.redo.mending import Mender
 from dirac_wms.services.redo.service import Redo
+from dirac_wms.services.redo.versions import Versions
 from dirac_wms.services.restore.replica_check import ReplicaCheck
 from dirac_wms.services.restore.resumption import Resumption
 from dirac_wms.services.sandboxes.output_archive import OutputArchive
@@ -180,6 +183,11 @@ class Wms:
         self.control = JobControl(db, self.checker, reader, self.receiver)
         self.redo = Redo(db, reader, descriptions, lister, self.job_monitor, pacer, settings.poll_seconds)
         self.close_campaigns = partial(close_campaigns, db, reader)
+        versions = Versions(descriptions, store, settings.max_sandbox_bytes)
+        passes = MendPasses(db, descriptions, versions, pacer)
+        self.mender = Mender(
+            db, reader, descriptions, self.receiver, sandboxes, self.job_monitor, versions, passes, self.redo
+        )
         self.users = Users(db, archive, self.tokens, self.control, settings)
         self.handover = Handover(db, archive, self.users, self.tokens, self.job_monitor, sandboxes)
         self.resumption = Resumption(db, descriptions)
@@ -197,6 +205,7 @@ class Wms:
             Duty("garbage collector", pacer.collect, 5, everywhere=True),
             Duty("campaign guard", self.control.hold_tripped_campaigns, poll, lambda n: n.tripped),
             Duty("replica manager", ReplicaManager(db, queues, descriptions, match, settings).run_once, poll),
+            Duty("mender", passes.run_once, poll),
             Duty("deadlines", self.control.enforce_deadlines, poll),
             Duty("queue sweeper", queues.drop_unused, 60),
             Duty("upload sweeper", lambda: uploads.sweep(db), poll, lambda n: n.copies),

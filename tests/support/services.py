@@ -176,7 +176,7 @@ class World:
             assert parent.created == states.total()
             if parent.phase in ("splitting", "split"):
                 ended = parent.phase == "split" and all(state in FINAL for state in states)
-                assert (jobs[parent.job_id].state in FINAL) == ended
+                assert (jobs[parent.job_id].state in FINAL) == (ended and not parent.mending)
         failed = {
             job.id: (job.parent_id, job.minor_status, Cause.of(job.minor_status, job.learned).key)
             for job in jobs.values()

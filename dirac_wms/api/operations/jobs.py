@@ -1,7 +1,9 @@
 """The operations that submit, query and change jobs."""
 
 import asyncio
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
+
+import msgspec
 
 from dirac_wms.api.http.threads import on_storage
 from dirac_wms.api.operations.arguments import (
@@ -16,8 +18,9 @@ from dirac_wms.api.operations.arguments import (
 )
 from dirac_wms.api.operations.table import USERS, Context, Effect, Table
 from dirac_wms.core.errors import Conflict, TooLarge
+from dirac_wms.core.identity import Right
 from dirac_wms.core.limits import MB
-from dirac_wms.core.records import Changes, HistoryRecord, JobRecord, Tally
+from dirac_wms.core.records import Changes, HistoryRecord, JobRecord, Mended, Tally
 from dirac_wms.services.archive.job_monitor import Deletion
 from dirac_wms.services.control.service import Hold, Kill, Modify, Release, Reschedule
 from dirac_wms.services.jobdb.records import Page
@@ -26,6 +29,7 @@ from dirac_wms.services.monitoring.search import Filters
 from dirac_wms.services.monitoring.service import JobCounts, ParameterRecord
 from dirac_wms.services.monitoring.shares_and_queues import QueueRecord
 from dirac_wms.services.receiver.service import Acceptance
+from dirac_wms.services.redo.mending import MOST_VERSIONS, Wish
 from dirac_wms.services.sandboxes.fetches import Fetch
 from dirac_wms.services.sandboxes.largest_submissions import Holding, largest
 from dirac_wms.services.sandboxes.outputs import Log, OutputRecord
@@ -169,9 +173,9 @@ def get_job_parameters(c: Context, ids: Ids = (), group: Name = "", after: Id = 
 
 
 @table.add(USERS, Effect.READS, "getJobJDL")
-def get_job_jdl(c: Context, id: Id) -> str:
-    """The JDL as it was submitted."""
-    return c.wms.outputs.jdl(c.caller, id)
+def get_job_jdl(c: Context, id: Id, version: Annotated[int, msgspec.Meta(ge=0, le=MOST_VERSIONS)] = 0) -> str:
+    """The JDL as it was submitted or mended: this version, or else the job's own."""
+    return c.wms.outputs.jdl(c.caller, id, version)
 
 
 @table.add(USERS, Effect.READS)
@@ -262,6 +266,24 @@ def reschedule_jobs(c: Context, ids: Ids = (), group: Name = "") -> Changes:
 def modify_jobs(c: Context, changes: dict[str, str], ids: Ids = (), group: Name = "") -> Changes:
     """Changes the resources, placement or priority of jobs that aren't running."""
     return c.wms.control.run(Modify(c.caller, changes), Selection.parse(c.caller, ids, group))
+
+
+@table.add(USERS, Effect.CHANGES)
+def mend_job(
+    c: Context,
+    id: Id,
+    jdl: str,
+    scope: Literal["failed", "all"],
+    request_id: Name = "",
+    inputs: dict[str, str] | None = None,
+    dialect: Name = "",
+    file_name: Sentence = "",
+    input_digest: Name = "",
+) -> Mended:
+    """Gives your job its program's next version. Repeat it with the same request id until it is `Done`."""
+    c.caller.require_right(Right.CREATE, "mendJob")  # it runs new code, as a submission does
+    wish = Wish(jdl, scope == "all", inputs or {}, request_id, dialect, file_name, input_digest)
+    return c.wms.mender.mend(c.caller, id, wish)
 
 
 @table.add(USERS, Effect.CANCELS)

@@ -45,7 +45,12 @@ def provenance(line: CommandLine) -> int:
         for text in trace_lines(traced):
             print(printable(text))
         for jdl in traced["JDLs"] if args.jdl else ():
-            print(f"\nThe JDL of job {jdl['JobID']}:", printable(jdl["JDL"].strip(), keep="\n\t"), sep="\n")
+            version = f", version {jdl['Version']}" if "Version" in jdl else ""
+            print(
+                f"\nThe JDL of job {jdl['JobID']}{version}:",
+                printable(jdl["JDL"].strip(), keep="\n\t"),
+                sep="\n",
+            )
     if not traced["Complete"] and not args.depth:
         warn("the trace is too large, and stops early: trace the inputs that it names for the rest")
     return OK

@@ -101,12 +101,16 @@ def parameters(line: CommandLine) -> int:
 
 
 def jdl(line: CommandLine) -> int:
-    line.explain("A subjob gives its parent's.", examples=["dirac-wms jdl 11 > again.jdl"])
+    line.explain(
+        "A subjob gives its parent's, in the version that it has. A parent gives the newest.",
+        examples=["dirac-wms jdl 11 > again.jdl", "dirac-wms jdl 11 --version 1"],
+    )
+    line.add_argument("--version", type=count, default=0, metavar="N", help="that version of a mended job")
     line.add_argument("id", type=one_id, metavar="ID", help="a job's id")
     line.add_json()
     args = line.parse()
     with connect() as client:
-        text = client.jdl(args.id)
+        text = client.jdl(args.id, args.version)
     if args.json:
         print_json({"JobID": args.id, "JDL": text})
     else:

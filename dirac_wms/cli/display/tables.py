@@ -50,6 +50,20 @@ def straggler_lines(job: JobRecord) -> list[str]:
     return lines
 
 
+def version_lines(job: JobRecord) -> list[str]:
+    """Which versions of its program are in use, and how to add one."""
+    lines = []
+    if "Version" in job:
+        results = (f"{count:,} by version {printable(n)}" for n, count in job.get("Versions", {}).items())
+        made = f"; results so far: {', '.join(results)}" if job.get("Versions") else ""
+        lines.append(f"It has version {job['Version']} of its program{made}")
+    if job.get("FailureCauses"):
+        lines.append(
+            f"If the fault is in the program: dirac-wms mend {job['JobID']} FILE.jdl --failed, or --all"
+        )
+    return lines
+
+
 def expiry_lines(job: JobRecord) -> list[str]:
     def moment(text: str) -> str:
         return f"{printable(text[:16]).replace('T', ' ')} UTC"
@@ -86,7 +100,14 @@ def show_jobs(jobs: Sequence[JobRecord], as_json: bool, details: bool = False) -
             seconds = job.get("SecondsLeft")
             pace = [] if seconds is None else [time_left(seconds).capitalize()]
             files = [files_by_state(job["Files"])] if "Files" in job else []
-            for line in (*files, *pace, *straggler_lines(job), *failure_lines(job), *expiry_lines(job)):
+            for line in (
+                *files,
+                *pace,
+                *straggler_lines(job),
+                *failure_lines(job),
+                *version_lines(job),
+                *expiry_lines(job),
+            ):
                 print(f"  {line}")
 
 

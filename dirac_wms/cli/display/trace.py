@@ -14,6 +14,7 @@ def trace_lines(traced: Record) -> Iterator[str]:
     """A file or an attempt that several others share is spelled out once."""
     files = {_version(file): file for file in traced["Files"]}
     attempts = {(attempt["JobID"], attempt["Attempt"]): attempt for attempt in traced["Attempts"]}
+    is_mended = any(attempt["Version"] > 1 for attempt in attempts.values())
     seen: set[tuple[int, int]] = set()
     stack: list[tuple[int, str, Record]] = [(0, "", traced["Files"][0])]
     while stack:
@@ -31,7 +32,8 @@ def trace_lines(traced: Record) -> Iterator[str]:
             yield f"{start} ({'see above' if attempt else 'not followed'})"
             continue
         seen.add(key)
-        yield f"{start}, of {attempt['Owner']}{_kinship(attempt)}"
+        version = f", version {attempt['Version']}" if is_mended else ""
+        yield f"{start}{version}, of {attempt['Owner']}{_kinship(attempt)}"
         yield from (f"{indent}  {line}" for line in _details(attempt))
         stack += ((depth + 1, "read the output of ", job) for job in reversed(attempt["InputJobs"]))
         stack += ((depth + 1, "read ", file) for file in reversed(attempt["InputFiles"]))

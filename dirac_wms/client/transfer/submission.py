@@ -82,15 +82,7 @@ def submit_drafts(
         inputs.check_size(by_key, limit_bytes)
     with closing(Archives(session.listener)) as archives:
         requests = [
-            {
-                "jdl": draft.description.text,
-                "dialect": draft.description.dialect,
-                "fileName": os.path.basename(draft.name).encode(errors="replace").decode(),
-                "inputs": (hashes := inputs.pack(archives, limit_bytes, metadata=True)),
-                **({"inputDigest": archives.digest(hashes)} if hashes else {}),
-                "requestId": request_ids[index],
-                "hold": hold,
-            }
+            packed(draft, inputs, archives, limit_bytes) | {"requestId": request_ids[index], "hold": hold}
             for index, (draft, inputs) in enumerate(files)
         ]
         for index, request in enumerate(requests):
@@ -107,6 +99,17 @@ def submit_drafts(
             if len(requests) > 1:
                 session.listener.progressed("Submitting", index + 1, len(requests))
             yield cast(JobRecord, receipt["job"])
+
+
+def packed(draft: Draft, inputs: Inputs, archives: Archives, limit_bytes: int) -> dict[str, Any]:
+    """The arguments that give the server a JDL and its input files."""
+    return {
+        "jdl": draft.description.text,
+        "dialect": draft.description.dialect,
+        "fileName": os.path.basename(draft.name).encode(errors="replace").decode(),
+        "inputs": (hashes := inputs.pack(archives, limit_bytes, metadata=True)),
+        **({"inputDigest": archives.digest(hashes)} if hashes else {}),
+    }
 
 
 def find_inputs(draft: Draft) -> Inputs:
@@ -144,20 +147,23 @@ def _send_or_find(
     session: Session, request: dict[str, Any], inputs: Inputs, archives: Archives, limit_bytes: int
 ) -> Any:
     try:
-        return _send(session, request, archives)
+        return send(session, "submit", request, archives)
     except Conflict as error:
         if not (request["inputs"] and "request id" in error.message):
             raise
     # A request that was stored without a digest is known by the hashes of archives without times.
-    return _send(
-        session, {**request, "inputs": inputs.pack(archives, limit_bytes), "inputDigest": ""}, archives
+    return send(
+        session,
+        "submit",
+        {**request, "inputs": inputs.pack(archives, limit_bytes), "inputDigest": ""},
+        archives,
     )
 
 
-def _send(session: Session, request: dict[str, Any], archives: Archives) -> Any:
+def send(session: Session, operation: str, request: dict[str, Any], archives: Archives) -> Any:
     for _ in range(_UPLOAD_ROUNDS):
         try:
-            return session.call("submit", **request)
+            return session.call(operation, **request)
         except MissingSandboxes as error:
             archives.upload(session, cast(list[str], error.details.get("sha256", [])))
-    return session.call("submit", **request)
+    return session.call(operation, **request)

@@ -14,6 +14,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
+from dirac_wms import jdl
 from dirac_wms.core.errors import Conflict, NotFound
 from dirac_wms.core.pacing import Pacer
 from dirac_wms.core.states import State
@@ -84,7 +85,7 @@ class Unarchiver:
         batch = self._db.read(lambda tx: counter(tx, "archived"))
         root, family, rows, lacks_results = self._archive.read(read)
         submission = self._descriptions.of(root)
-        if with_results and lacks_results and (submission.description.merge or submission.description.edges):
+        if with_results and lacks_results and _passes_results_on(submission.description):
             raise Conflict(
                 f"job {root_id} is archived, and the output of its subjobs is no longer kept, so it can't be "
                 "used again: run them all with `mend --all`, or submit the job anew"
@@ -200,6 +201,11 @@ class Unarchiver:
 
 def _return_of(tx: Transaction, root_id: int) -> Any:
     return tx.row(_RETURNING.where(_THIS), job=root_id)
+
+
+def _passes_results_on(description: jdl.Description) -> bool:
+    waits = any(description.before) if isinstance(description, jdl.Combined) else description.edges
+    return bool(waits) or any(part.merge for part in description.parts)
 
 
 def _lacks_results(archive: Transaction, family: Family) -> bool:

@@ -7,7 +7,7 @@ from dirac_wms import jdl
 from dirac_wms.core.errors import BadInput
 from dirac_wms.core.identity import Caller
 from dirac_wms.core.limits import CHANGES_BYTES
-from dirac_wms.core.progress import RESTORED_REASON, Intent, Phase, Progress
+from dirac_wms.core.progress import RESTORED_REASON, Intent, Mending, Phase, Progress
 from dirac_wms.core.retry import Outcome
 from dirac_wms.core.states import FINAL, LEASED, State
 from dirac_wms.services.data.input_patterns import input_versions
@@ -162,7 +162,8 @@ class Reschedule(Command):
         return parent.counts[State.OUTPUTREADY] < parent.total or state is not State.OUTPUTREADY
 
     def _revive(self, parent: Progress) -> None:
-        if parent.intent is Intent.KILL:
+        # A mend's redo may come to a subjob after a kill, which must then stand.
+        if parent.intent is Intent.KILL and parent.mending != Mending.STOPPING:
             parent.intent, parent.reason = Intent.RUN, ""
 
 

@@ -77,6 +77,8 @@ class Mend(msgspec.Struct, frozen=True):
     is_of_merge: bool  # nothing changed but the merge's program
     # For an archive that was packed anew with the same files, the one that first had them.
     same_archives: dict[str, str]
+    changed: list[str]  # the first attributes and files
+    request: str  # the hash of the request id that made it
 
 
 class Stored(msgspec.Struct, frozen=True):
@@ -237,7 +239,7 @@ class Descriptions:
         self._settings = settings
         self._cache: Cache[Key, Submission] = Cache(2 * JDL_BYTES)
         self._large = LargeDescriptions(
-            pacer, lambda key: self._parse(key[0], self.stored(*key)), _memory_bytes
+            pacer, lambda key: self.parse(key[0], self.stored(*key)), _memory_bytes
         )
         self.drop_unused = self._large.drop_unused
         self._large_owners: Cache[Key, str] = Cache(100_000)
@@ -300,7 +302,7 @@ class Descriptions:
         stored = self.stored(root_id, version)
         if len(stored.text) <= LARGE_CHARACTERS:
             with contextlib.suppress(TooManySteps), at_most(LARGE_STEPS):
-                return self._keep(root_id, self._parse(root_id, stored))
+                return self._keep(root_id, self.parse(root_id, stored))
         self._cache.drop(key)
         return self._large_owners.put(key, self._rows(root_id, _JOB, job=root_id)[0].owner)
 
@@ -312,7 +314,7 @@ class Descriptions:
         is_uncounted = (description.kind == "files" or description.room) and not submission.stored.count
         return self._read(root_id, _GROUP_COUNT, int) if is_uncounted else None
 
-    def _parse(self, root_id: int, stored: Stored) -> Submission:
+    def parse(self, root_id: int, stored: Stored) -> Submission:
         description = jdl.parse(stored.text, stored.file_name, stored.dialect, stored.edition)
         count = self._new_count(root_id, Submission(stored, description))
         if isinstance(description, jdl.Combined):

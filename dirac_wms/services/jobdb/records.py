@@ -50,6 +50,8 @@ def own_record(job: Job) -> JobRecord:
         record["Attempt"], record["MinorStatus"] = job.attempts, shown_status(job)
     if job.parent_id:
         record["ParentID"], record["Index"] = job.parent_id, job.position
+    if job.version > 1:
+        record["Version"] = job.version
     if job.is_merge:
         record["IsMerge"] = True
     if job.learned and (error := job.learning.error):
@@ -66,6 +68,9 @@ def job_records(tx: Transaction, jobs: Sequence[Job]) -> list[JobRecord]:
             record["Subjobs"] = parents[job.id].shown_counts()
             if parents[job.id].files_taken is not None:
                 record["Open"], record["Files"] = not parents[job.id].closing, file_counts(parents[job.id])
+            if job.version > 1:
+                results = enumerate(parents[job.id].results_by_version, 1)
+                record["Versions"] = {str(version): count for version, count in results if count}
             # The Forecaster improves on these two, by a look at the subjobs.
             record["SecondsLeft"] = parents[job.id].seconds_left(tx.now)
             record["Stragglers"] = None if parents[job.id].may_have_stragglers else {"Count": 0, "Worst": []}

@@ -245,6 +245,7 @@ def _parameters(attempt: Any) -> dict[str, Any]:
     values = {
         "Attempt": attempt.number,
         "Speculative": attempt.speculative,
+        "ProgramVersion": attempt.version if attempt.version > 1 else None,
         "Site": attempt.site,
         "CEName": f"{attempt.site}/{attempt.ce}",
         "PilotID": attempt.pilot_id,

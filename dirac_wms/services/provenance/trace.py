@@ -56,6 +56,7 @@ class TracedAttempt(AttemptRef):
     Group: str
     ParentID: int | None
     IsMerge: bool
+    Version: int  # of the program that it ran
     Repeats: AttemptRef | None
     InputFiles: list[FileRef]
     InputJobs: list[AttemptRef]
@@ -65,6 +66,7 @@ class TracedAttempt(AttemptRef):
 class Submitted(TypedDict):
     JobID: int
     JDL: str
+    Version: NotRequired[int]  # unless it is the first
 
 
 class Trace(TypedDict):
@@ -100,7 +102,7 @@ class Tracer:
         self._past = recipes.past
         self._files: dict[tuple[str, str], TracedFile] = {}
         self._attempts: dict[tuple[int, int], TracedAttempt] = {}
-        self._jdls: dict[int, str] = {}
+        self._jdls: dict[tuple[int, int], Submitted] = {}
 
     def trace(self, name: str, depth: int) -> Trace:
         """`depth` is the most jobs on any path back, or 0 for no limit."""
@@ -113,7 +115,7 @@ class Tracer:
         return {
             "Files": list(self._files.values()),
             "Attempts": list(self._attempts.values()),
-            "JDLs": [{"JobID": job_id, "JDL": text} for job_id, text in self._jdls.items()],
+            "JDLs": list(self._jdls.values()),
             "Complete": not level,
         }
 
@@ -143,6 +145,7 @@ class Tracer:
         self, recipe: Recipe, read: list[tuple[str, str]], sources: list[tuple[int, int]]
     ) -> TracedAttempt:
         job, remake = recipe.run.job, recipe.stored.remake
+        repeated = self._past.run(remake.job_id, remake.attempt) if remake else None
         traced: TracedAttempt = {
             "JobID": job.id,
             "Attempt": recipe.run.row.number,
@@ -150,13 +153,16 @@ class Tracer:
             "Group": job.owner_group,
             "ParentID": job.parent_id or None,
             "IsMerge": "merge" in recipe.assignment,
+            "Version": (repeated.job if repeated else job).version,
             "Repeats": attempt_ref(remake.job_id, remake.attempt) if remake else None,
             "InputFiles": [{"Name": name, **shown(sha256)} for name, sha256 in read],
             "InputJobs": [attempt_ref(*source) for source in sources],
         }
         if self._caller.is_operator or self._caller.owner == job.owner:
             traced["Details"] = _details(recipe)
-            self._jdls[job.root_id] = recipe.stored.text
+            jdl = self._jdls[job.root_id, job.version] = Submitted(JobID=job.root_id, JDL=recipe.stored.text)
+            if job.version > 1:
+                jdl["Version"] = job.version
         return traced
 
 

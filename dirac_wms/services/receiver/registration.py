@@ -149,13 +149,13 @@ def _enrol(ledger: Ledger, each: Application, job_id: int) -> None:
         notices.enlist(tx, job_id, caller.owner, each.notify)
     if stored.inputs or needed:
         ledger.exclude_others()  # so that the Job Monitor takes none of these away meanwhile
-        hold_inputs(ledger, caller.owner, job_id, _sizes(tx, caller, stored.inputs))
+        hold_inputs(ledger, caller.owner, job_id, usable_sizes(tx, caller, stored.inputs))
         if set(needed.unmatched(tx).ids) - each.archived.keys():
             raise Unavailable("a job that this one depends on is just being archived: try again")
         list_dependencies(tx, job_id, needed.ids, each.archived)
 
 
-def _sizes(tx: Transaction, caller: Caller, inputs: dict[str, str]) -> dict[str, int]:
+def usable_sizes(tx: Transaction, caller: Caller, inputs: dict[str, str]) -> dict[str, int]:
     sizes = uploaded(tx, caller.owner, inputs.values())
     require_none(set(inputs.values()) - sizes.keys())
     return sizes

@@ -124,7 +124,7 @@ class JobReceiver:
 
         def read(tx: Transaction) -> tuple[int, str]:
             number, job_id = 0, 0
-            while known := known_requests(tx, [sha256 := _hash(owner, f"\0{purpose} {number}")]):
+            while known := known_requests(tx, [sha256 := hash_of(owner, f"\0{purpose} {number}")]):
                 number, job_id = number + 1, known[sha256][1]
             job = tx.row(SELECT_JOBS, keys=[job_id])
             return (job_id, "") if job and job.state not in FINAL else (0, f"\0{purpose} {number}")
@@ -170,8 +170,8 @@ class JobReceiver:
             notify, warnings = "", [*warnings, refusal]
         used = dict(inputs or {}) if remake else _used_inputs(description, inputs or {})
         stored = Stored(text, description.dialect, file_name, used, count, remake, jdl.EDITION, counts=counts)
-        content = _hash(text, stored.dialect, input_digest or stored.inputs, hold)
-        request = Request(request_id, _hash(caller.owner, request_id) if request_id else "", content)
+        content = hash_of(text, stored.dialect, input_digest or stored.inputs, hold)
+        request = Request(request_id, hash_of(caller.owner, request_id) if request_id else "", content)
 
         def is_new() -> bool:
             return not request.earlier_job(self._db.read(lambda tx: known_requests(tx, [request.sha256])))
@@ -181,10 +181,8 @@ class JobReceiver:
         archived = self._archived_states(needed) if needed and is_new() else {}
         if stored.inputs and is_new():
             self._check_inputs(caller, description, stored.inputs)
-            if not remake and (
-                refusal := job_arrays.refusal(description, lambda name: self._head(name, stored.inputs))
-            ):
-                raise BadInput(refusal)
+            if not remake:
+                self._check_scripts(description, stored.inputs)
         submission = Submission(stored, description)
         application = Application(
             caller,
@@ -215,6 +213,21 @@ class JobReceiver:
         job_id = made.id if isinstance(made, Job) else made
         record = self._reader.job(caller, job_id, lambda tx, job: shown_records(tx, [job])[job_id])
         return {"job": record, "warnings": warnings}
+
+    def check_program(
+        self, caller: Caller, description: jdl.Description, inputs: Mapping[str, str]
+    ) -> dict[str, str]:
+        """What `submit` checks of a program, for a job's next version. Returns the inputs that it uses."""
+        description.require_no_refusal()
+        checks.check_data(caller, description, self._stores)
+        if used := _used_inputs(description, inputs):
+            self._check_inputs(caller, description, used)
+            self._check_scripts(description, used)
+        return used
+
+    def _check_scripts(self, description: jdl.Description, inputs: Mapping[str, str]) -> None:
+        if refusal := job_arrays.refusal(description, lambda name: self._head(name, inputs)):
+            raise BadInput(refusal)
 
     def _archived_states(self, needed: Selection) -> dict[int, str]:
         """Of those that have left the Job DB or may at any moment. An unknown job is refused."""
@@ -266,5 +279,5 @@ def _used_inputs(description: jdl.Description, given: Mapping[str, str]) -> dict
     return used
 
 
-def _hash(*parts: object) -> str:
+def hash_of(*parts: object) -> str:
     return hashlib.sha256(msgspec.json.encode(parts, order="sorted")).hexdigest()

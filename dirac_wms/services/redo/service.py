@@ -1,5 +1,7 @@
 """Redoes jobs in place, with everything that was made from their results."""
 
+import math
+import time
 from collections.abc import Iterable, Sequence
 
 import sqlalchemy as sa
@@ -56,10 +58,10 @@ class Redo:
             )
         )
 
-    def finish(self, redo_id: int) -> dict[int, str]:
+    def finish(self, redo_id: int, deadline: float = math.inf) -> dict[int, str]:
         """Says, by submission, why archived ones can't run again. Their files are outdated all the same."""
         walk = self._walk(redo_id)
-        while walk.step():
+        while walk.step() and time.monotonic() < deadline:
             give_way()
         return walk.lost
 

@@ -103,11 +103,16 @@ class Outputs:
         self._store = store
         self._stores = stores
 
-    def jdl(self, caller: Caller, job_id: int) -> str:
-        return self.submitted(caller, job_id).text
+    def jdl(self, caller: Caller, job_id: int, version: int = 0) -> str:
+        return self.submitted(caller, job_id, version).text
 
-    def submitted(self, caller: Caller, job_id: int) -> Stored:
-        return self._descriptions.stored(self._reader.job(caller, job_id, lambda tx, job: job.root_id))
+    def submitted(self, caller: Caller, job_id: int, version: int = 0) -> Stored:
+        """Version 0 is the job's own."""
+        job = self._reader.job(caller, job_id, lambda tx, job: job)
+        try:
+            return self._descriptions.stored(job.root_id, version or job.version)
+        except LookupError:
+            raise NotFound(f"job {job_id} has no version {version}") from None
 
     def task(self, caller: Caller, job_id: int) -> Task | None:
         """What sets a subjob apart, which its parent's JDL doesn't say. None if its values are unusable."""

@@ -41,6 +41,7 @@ class ReceiptLine(TypedDict):
     Index: int
     Merged: bool  # false for an allowed gap
     Attempt: int
+    Version: int  # of the program
     Site: str
     # By `output` (the archive), `stdout`, `stderr` or a logical name. An empty log has none.
     Checksums: dict[str, str]
@@ -55,6 +56,7 @@ class ReceiptLine(TypedDict):
 class ReceiptPage(TypedDict):
     mergeJobID: int
     mergeAttempt: int  # if it differs between pages, the merge was redone meanwhile
+    mergeVersion: int
     items: list[ReceiptLine]
     next: int
     # On the first page: the parent's MinorStatus, and what the built-in merge or a recipe did with each file.
@@ -96,6 +98,7 @@ class Receipts:
         page: ReceiptPage = {
             "mergeJobID": merge.id,
             "mergeAttempt": merge.attempts,
+            "mergeVersion": merge.version,
             "items": lines,
             "next": following,
         }
@@ -120,6 +123,7 @@ class Receipts:
             "Index": self._descriptions.get(job.root_id).description.at(job.position)[1],
             "Merged": merged,
             "Attempt": job.attempts,
+            "Version": job.version,
             "Site": job.site,
             "Checksums": checksums if merged else {},
         }
