@@ -7,7 +7,7 @@ from typing import cast
 from dirac_wms.client.records import FetchedFile, Names
 from dirac_wms.client.session import Session
 from dirac_wms.core.metadata import Value, checked
-from dirac_wms.core.records import DataRecord
+from dirac_wms.core.records import DataRecord, Derivation
 
 
 class DataCalls:
@@ -119,6 +119,19 @@ class DataCalls:
             "registerData", name=name, element=element, path=path, sha256=sha256, metadata=checked(metadata)
         )
         return cast(DataRecord, record)
+
+    def derived_data(self, names: Names) -> Derivation:
+        """The jobs and files that were made from these files, also removed ones, and which are stale."""
+        return cast(Derivation, self._session.call("findDerivedData", names=list(_several(names))))
+
+    def redo(self, names: Names, *, dry_run: bool = False) -> Derivation:
+        """Redoes what is stale for these files, through all later stages. It doesn't wait for the jobs.
+
+        A job with a `Refusal` is stale, and has been left as it is.
+        """
+        return cast(
+            Derivation, self._session.call_once("redoData", names=list(_several(names)), dryRun=dry_run)
+        )
 
 
 def _several(names: Names) -> Sequence[str]:

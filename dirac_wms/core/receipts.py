@@ -26,6 +26,7 @@ class Receipt:
         self.subjobs = 0
         self.summary: dict[str, Any] = {}
         self.empty: list[int] = []
+        self.withdrawn: dict[str, None] = {}
         self.gaps: dict[str, Any] = {"Subjobs": 0, "Events": 0, "Files": 0, "JobIDs": []}
 
     def text(self) -> Iterator[str]:
@@ -40,13 +41,15 @@ class Receipt:
         while page["mergeAttempt"] == attempt:
             yield "".join(map(self._line, page["items"]))
             if not page["next"]:
-                yield f'\n], "Empty": {json.dumps(self.empty)}, "Gaps": {json.dumps(self.gaps)}}}\n'
+                tail = {"Empty": self.empty, "Gaps": self.gaps, "Withdrawn": list(self.withdrawn)}
+                yield f"\n], {json.dumps(tail)[1:]}\n"
                 return
             page = self._page_after(page["next"])
         raise Conflict(f"the merge of job {self._parent_id} was redone meanwhile: fetch its output again")
 
     def _line(self, line: dict[str, Any]) -> str:
         self.subjobs += 1
+        self.withdrawn |= dict.fromkeys(line.get("Withdrawn", ()))
         if line.get("Empty"):
             self.empty.append(line["JobID"])
         if not line["Merged"]:

@@ -146,6 +146,44 @@ class DataRecord(TypedDict):
     Replicas: list[ReplicaRecord]
 
 
+class InputChange(TypedDict):
+    Name: str
+    Change: str  # replaced, removed, deselected by the job's query, or restored
+
+
+class DerivedJob(TypedDict):
+    JobID: int
+    ParentID: int | None
+    Owner: str
+    Stage: int
+    IsMerge: bool
+    Status: str | None  # none for another user's
+    Files: list[str]  # the first of its files in the catalogue
+    FileCount: int
+    Changes: list[InputChange]  # the first of its own inputs that are not as it read them
+    Stale: bool  # by those, or by a stale job before it
+    Superseded: bool  # a later submission has replaced its result
+    Redone: bool  # by this redo, or by one that were asked for now
+    Refusal: str  # why it is stale and not redone, or empty
+
+
+class DerivedStage(TypedDict):
+    Stage: int
+    JobID: int  # of the submission
+    Owner: str
+    Archived: bool
+    Jobs: int
+    Stale: int
+    Redone: int
+
+
+class Derivation(TypedDict):
+    Names: int  # how many files were meant
+    Stages: list[DerivedStage]
+    Jobs: list[DerivedJob]
+    Complete: bool  # Jobs has all that Stages counts
+
+
 def why_outdated(name: str, job_id: int) -> str:
     return f"{name} is an old result, which job {job_id} was to replace and hasn't"
 

@@ -151,6 +151,8 @@ class Field:
         pace(self._fill_steps)
         if self.kind is values.QUERY:
             node = self.expression(context)
+            if node == tree.Text("") and not self.slots:
+                raise Invalid("it is empty, and would take every file: give a query, or leave it out")
             return None if node == tree.Text("") else query_of(node).text
         if self.kind is values.METADATA:
             return pairs_of(self._node, lambda text: render(self.placeholders.template(text), context))

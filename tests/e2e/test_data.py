@@ -1,6 +1,7 @@
 """The `data` commands, and jobs that read and write the catalogue."""
 
 import hashlib
+import json
 import os
 
 import pytest
@@ -317,3 +318,32 @@ def test_metadata_is_typed_chooses_files_and_passes_to_a_job_s_output(grid):
     grid.client.wait(grid.submit(grid.script_job("cat *.txt > o", chosen + made)))
     (file,) = grid.client.list_data("/meta", where="Step == 2")
     assert (grid.client.read_data(file["Name"]), file["Metadata"]) == (b"a\n", {"Run": 1003, "Step": 2})
+
+
+def test_a_redo_brings_two_stages_to_the_data_as_it_now_is(grid):
+    for number in range(1, 5):
+        grid.client.put_data(f"{number}\n".encode(), f"/redo/raw/{number}", metadata={"Good": True})
+    reads = 'xargs cat < "$DIRAC_WMS_INPUT_LIST"'
+    first = 'InputData = "/redo/raw/"; InputDataQuery = Good; OutputData = "n.txt"; OutputPath = "/redo/sel";'
+    second = 'InputData = "/redo/sel/**"; OutputSandbox = "all.txt"; Merge = true; MergeFanIn = 2;'
+    ids = [
+        grid.submit(grid.script_job(f"{reads} > {name}", f"{text} FilesPerJob = 1;"))
+        for name, text in (("n.txt", first), ("all.txt", second))
+    ]
+    grid.client.wait(ids)
+    assert "stale:" not in grid.cli("data", "derived", "/redo/raw/3").stdout
+    # The first of the lower merges is left with nothing.
+    grid.client.remove_data("/redo/raw/1")
+    grid.client.set_metadata("/redo/raw/2", {"Good": False})
+    grid.client.put_data(b"30\n", "/redo/raw/3", overwrite=True, metadata={"Good": True})
+    said = grid.cli("redo", "/redo/raw/*").stdout
+    for change in ("1 was removed", "2 no longer matches its query", "3 was replaced"):
+        assert f"stale: /redo/raw/{change}" in said
+    assert said.endswith(f"Redoing 9 jobs. To follow them: dirac-wms wait {ids[0]} {ids[1]}\n")
+    assert [job["Status"] for job in grid.client.wait(ids)] == ["Outputready"] * 2
+    grid.client.output(ids[1], grid.work)
+    fetched = grid.work / str(ids[1])
+    assert (fetched / "all.txt").read_text() == "30\n4\n"
+    withdrawn = json.loads((fetched / "receipt.json").read_text())["Withdrawn"]
+    assert withdrawn == ["/redo/sel/1/n.txt", "/redo/sel/2/n.txt"]
+    assert not any(job["Stale"] for job in grid.client.redo("/redo/raw")["Jobs"])

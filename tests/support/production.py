@@ -1,8 +1,11 @@
 """Runs stages on a World whose output depends on all that they read, so that results can be compared."""
 
 from dirac_wms.core.errors import StaleAttempt
+from dirac_wms.db import tables
 from tests.support.catalogue import content, store
 from tests.support.services import ANA, OPERATOR, TRUE
+
+MERGE = 'Merge = true; MergeOutputData = "o";'
 
 
 def stage(reads, path, each=0, more="", writes="o"):
@@ -12,6 +15,18 @@ def stage(reads, path, each=0, more="", writes="o"):
 
 def redo(world, *names, caller=ANA, dry_run=False):
     return world.wms.redo.files(caller, names, dry_run)
+
+
+def subjobs(world, parent):
+    return [job.id for job in world.rows(tables.jobs) if job.parent_id == parent]
+
+
+def outdated(world):
+    return [each["Name"] for each in world.wms.catalogue.records(ANA, "/")["items"] if "OutdatedBy" in each]
+
+
+def cause(world, job):
+    return f"{world.state(job)}: {world.status(job)['MinorStatus']}"
 
 
 class Farm:
@@ -50,9 +65,12 @@ class Farm:
             files |= {f"{w}.part": f"{w} ".encode() for w in words} if "*" in entry else {entry: text}
         return files
 
-    def finish(self, job):
+    def store(self, job):
         files = self.files(job)
-        self.pilot.end(job, stored=store(self.pilot, job, files) if files else [])
+        return store(self.pilot, job, files) if files else []
+
+    def finish(self, job):
+        self.pilot.end(job, stored=self.store(job))
 
     def run(self, most=None, failing=()):
         ran = []

@@ -2,14 +2,16 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TypedDict
+from typing import Annotated, TypedDict
+
+from msgspec import Meta
 
 from dirac_wms.api.operations.arguments import WHOLE_FILE_BYTES, Id, Ids, Name, Sentence
 from dirac_wms.api.operations.table import USERS, Context, Effect, Table
 from dirac_wms.core.errors import TooLarge, Unavailable
-from dirac_wms.core.limits import MB
+from dirac_wms.core.limits import MB, PAGE_ROWS
 from dirac_wms.core.metadata import Metadata
-from dirac_wms.core.records import DataRecord
+from dirac_wms.core.records import DataRecord, Derivation
 from dirac_wms.services.data.catalogue import DataPage
 from dirac_wms.services.jobdb.records import Page
 from dirac_wms.services.jobdb.selection import Selection
@@ -151,6 +153,20 @@ def remove_data(c: Context, names: list[Sentence], element: Name = "") -> int:
 def remove_gaps(c: Context, pattern: Sentence) -> int:
     """Forgets the names that failed or killed jobs were to write, so that patterns go on without them."""
     return c.wms.catalogue.remove_gaps(c.caller, pattern)
+
+
+@table.add(USERS, Effect.READS)
+def find_derived_data(c: Context, names: Annotated[list[Sentence], Meta(max_length=PAGE_ROWS)]) -> Derivation:
+    """The jobs and files that were made from these names and patterns, and which of them are stale."""
+    return c.wms.redo.derived(c.caller, names)
+
+
+@table.add(USERS, Effect.CHANGES)
+def redo_data(
+    c: Context, names: Annotated[list[Sentence], Meta(max_length=PAGE_ROWS)], dry_run: bool = False
+) -> Derivation:
+    """Redoes the jobs that are stale for these names and patterns, with their merges and later stages."""
+    return c.wms.redo.files(c.caller, names, dry_run)
 
 
 @table.add(USERS, Effect.CHANGES)

@@ -40,11 +40,12 @@ _OPEN_NAMES = (
     .offset(sa.bindparam("skipped"))
 )
 _PAGE = 200
+REDO_SUBJECT = "redo:"
 
 
 def redo_subject(redo_id: int) -> str:
     """What is signalled as a redo lets its jobs go."""
-    return f"redo:{redo_id}"
+    return f"{REDO_SUBJECT}{redo_id}"
 
 
 def held_by_redo(tx: Transaction, job: Job) -> Obstacle | None:
@@ -63,9 +64,7 @@ def outdated_obstacle(redoers: dict[str, Redoer]) -> Obstacle | None:
     name, last = max(redoers.items(), key=lambda pair: pair[1])
     # Any of them may fail first.
     subjects = sorted({job_subject(each.job_id) for each in redoers.values()})
-    return Obstacle(
-        State.READY, f"Waiting for job {last.job_id}, which is making {name} again", [name, *subjects]
-    )
+    return Obstacle(State.READY, f"Waiting for job {last.job_id}, which is making {name} again", subjects)
 
 
 def _gap(name: str, maker: Redoer) -> Obstacle:

@@ -21,6 +21,7 @@ from dirac_wms.services.common.steps import CHUNK, QUERY_COST, Read, at_once, re
 from dirac_wms.services.data import replicas
 from dirac_wms.services.data.output_names import claims
 from dirac_wms.services.data.output_names.coverage import covers_of, overlapping, results_of
+from dirac_wms.services.data.output_names.naming import Batch
 from dirac_wms.services.data.output_names.output_listing import namer_of
 from dirac_wms.services.data.output_names.producers import load_producers, originals, with_remakes
 from dirac_wms.services.data.pattern_sets import PatternSet
@@ -241,13 +242,15 @@ class Readers:
         merges = description.layout.block(job.position).merges
         return job.id - job.position + merges[-1] if merges else 0
 
-    def output_names(self, job: Job) -> list[str]:
-        """With their globs."""
+    def outputs(self, job: Job) -> Batch:
+        """The names and globs that it is to write, and what it covers."""
+        batch, submission = Batch(), self.descriptions.get(job.root_id)
         try:
-            namer = namer_of(job, self.descriptions.get(job.root_id))
-            return namer.names(job.id, job.position, self.descriptions.payload(job))
+            if not submission.stored.remake and (payload := self.descriptions.payload(job)).output_data:
+                namer_of(job, submission).add_job(batch, job.id, job.position, payload)
         except BadInput:
-            return []
+            return Batch()  # the Optimizer fails it, and says why
+        return batch
 
     def expecting(self, jobs: Sequence[Job]) -> Iterator[tuple[Job, DataFile, int]]:
         """Jobs whose patterns would take what these may write, although they have written nothing so far.
@@ -257,7 +260,7 @@ class Readers:
         """
         by_root = defaultdict[int, list[str]](list)
         for job in jobs:
-            by_root[job.root_id] += self.output_names(job) if job.parent_id else ()
+            by_root[job.root_id] += (name for _, name in self.outputs(job).names if job.parent_id)
         for root_id, names in (pair for pair in by_root.items() if pair[1]):
             files = {file.name: file for file in self.reader.live(partial(_some_results, root_id=root_id))}
             outputs, seen = at_once(PatternSet.of(names)), set[tuple[int, int]]()

@@ -8,6 +8,7 @@ import sqlalchemy as sa
 
 from dirac_wms.core.identity import Caller
 from dirac_wms.core.pacing import Pacer, give_way
+from dirac_wms.core.records import Derivation
 from dirac_wms.db.tables.redo_tables import redos
 from dirac_wms.services.archive.job_monitor import JobMonitor
 from dirac_wms.services.common.duties import Duty
@@ -17,6 +18,8 @@ from dirac_wms.services.jobdb.descriptions import PARSING_POLL_SECONDS, Descript
 from dirac_wms.services.jobdb.ledger import JobDb
 from dirac_wms.services.jobdb.reader import JobReader
 from dirac_wms.services.redo import worklist
+from dirac_wms.services.redo.derived import Derived
+from dirac_wms.services.redo.input_names import find_names
 from dirac_wms.services.redo.readers import Readers
 from dirac_wms.services.redo.walk import Walk
 
@@ -46,6 +49,18 @@ class Redo:
             Duty("redo", self.run_once, poll_seconds, lambda n: n.redo),
             Duty("redo note sweeper", lambda: notes.forget_old(db), 3600),
         ]
+
+    def derived(self, caller: Caller, written: Sequence[str]) -> Derivation:
+        return Derived(caller, self._readers, find_names(caller, self._readers, written)).result({})
+
+    def files(self, caller: Caller, written: Sequence[str], dry_run: bool) -> Derivation:
+        """Redoes what is stale for these names and patterns. Raises Conflict before it changes anything."""
+        names = find_names(caller, self._readers, written)
+        plan = Derived(caller, self._readers, names)
+        plan.require_possible()
+        reason = f"Redone by {caller.owner}, since what it was made from has changed"
+        # Even with no stale result, a job that has yet to run may be waiting for one of the files.
+        return plan.result({} if dry_run else self.jobs(caller, (), reason, sorted(plan.names)))
 
     def jobs(
         self, caller: Caller, job_ids: Iterable[int], reason: str, names: Sequence[str] = ()

@@ -5,30 +5,36 @@ A job records what it reads before it looks whether that is outdated, so none sl
 Only when no job is left are they all let go, and so no new result ever stands beside an old one.
 """
 
-import contextlib
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from itertools import chain
+from itertools import accumulate, chain
 from typing import Any
 
 import sqlalchemy as sa
 
-from dirac_wms.core.errors import BadInput, Conflict, NotPermitted
+from dirac_wms.core.errors import Conflict
 from dirac_wms.core.identity import Caller, Role
 from dirac_wms.core.retry import Outcome
 from dirac_wms.core.states import FINAL, LEASED, State
-from dirac_wms.db.database import KEYS, LostRace, chunks
+from dirac_wms.db.database import KEYS, LostRace, Transaction, chunks
 from dirac_wms.db.tables import attempts
 from dirac_wms.db.tables.redo_tables import redos
 from dirac_wms.services.archive.job_monitor import JobMonitor
-from dirac_wms.services.common.steps import CHUNK, at_once
+from dirac_wms.services.common.steps import CHUNK
 from dirac_wms.services.control.commands import Reschedule
 from dirac_wms.services.data import replicas
 from dirac_wms.services.data.input_patterns import input_versions
+from dirac_wms.services.data.output_names import claims
 from dirac_wms.services.data.output_names.naming import Batch
-from dirac_wms.services.data.output_names.output_listing import OutputLister, claim_again
-from dirac_wms.services.data.output_names.producers import originals, with_remakes
+from dirac_wms.services.data.output_names.output_listing import OutputLister
+from dirac_wms.services.data.output_names.producers import (
+    load_producers,
+    originals,
+    with_claims,
+    with_remakes,
+)
 from dirac_wms.services.data.redone import notes, outdated_jobs
 from dirac_wms.services.jobdb.families import confirm_unsealed, sealed
 from dirac_wms.services.jobdb.jobs import Job
@@ -40,8 +46,9 @@ from dirac_wms.services.redo import worklist
 from dirac_wms.services.redo.readers import Readers
 from dirac_wms.services.redo.worklist import Step
 
-# Each claims its output names again, which takes some twenty queries.
-JOBS_A_STEP = 50
+JOBS_A_STEP = 250
+# A step sends back fewer if they have more files and names than this.
+_ROWS_A_STEP = 2000
 _SUCCEEDED = sa.select(attempts.c.job_id).where(
     attempts.c.job_id.in_(KEYS), attempts.c.outcome == Outcome.SUCCEEDED.value
 )
@@ -126,10 +133,16 @@ class Walk:
         for parent in (job for job in found.values() if job.is_parent and job.id not in self.lost):
             progress = self.db.read(partial(load_progress, parent_ids=[parent.id])).get(parent.id)
             if not progress:
-                return
+                return None
             self._list(range(progress.first_id, progress.first_id + min(progress.leaves, progress.created)))
+        self.lister.catch_up()
         jobs = [job for job in found.values() if not job.is_parent]
-        outputs = {job.id: self._outputs(job) for job in jobs if job.root_id not in self.lost}
+        outputs = {job.id: self.readers.outputs(job) for job in jobs if job.root_id not in self.lost}
+        rows = accumulate(len(batch.names) + len(batch.covers) for batch in outputs.values())
+        if beyond := [job_id for job_id, count in zip(outputs, rows, strict=True) if count > _ROWS_A_STEP][
+            1:
+        ]:
+            return self._send_back(redo, [job_id for job_id in ids if job_id < beyond[0]])
 
         def send_back(ledger: Ledger) -> None:
             tx = ledger.tx
@@ -147,26 +160,16 @@ class Walk:
                 raise LostRace
             confirm_unsealed(ledger, roots)
             input_versions.renew(tx, locked)
-            for job in locked:
-                # The Optimizer tries again, and fails the job with the reason.
-                with contextlib.suppress(Conflict, NotPermitted):
-                    if batch := outputs[job.id]:
-                        claim_again(ledger, job, replace(batch))
+            _claim(tx, locked, outputs)
             # A merge is marked at once, since it no longer counts as Outputready.
             _outdate(ledger, redo.scope, [*jobs, *merges], outputs)
             worklist.add(tx, self.redo_id, (merge.id for merge in merges))
             worklist.advance(tx, self.redo_id, ids, Step.SENT_BACK)
 
-        self.db.change(send_back)
+        return self.db.change(send_back)
 
     def _is_listed(self, ledger: Ledger, ids: list[int]) -> bool:
         return worklist.are_at(ledger.tx, self.redo_id, ids, Step.LISTED)
-
-    def _outputs(self, job: Job) -> Batch | None:
-        try:
-            return at_once(self.lister.of_job(job))
-        except BadInput:
-            return None
 
     def _follow(self, redo: Any, ids: list[int]) -> None:
         readers = self.readers
@@ -239,7 +242,17 @@ def _stop(ledger: Ledger, job: Job, command: Reschedule) -> None:
     ledger.save(job)
 
 
-def _outdate(ledger: Ledger, scope: str, jobs: Sequence[Job], outputs: dict[int, Batch | None]) -> None:
+def _claim(tx: Transaction, jobs: Sequence[Job], outputs: dict[int, Batch]) -> None:
+    """So that patterns wait for them. The Optimizer checks later that the names are still theirs."""
+    claiming, batches = with_claims(tx, list(outputs)), defaultdict[int, Batch](Batch)
+    for job in (job for job in jobs if job.id not in claiming and outputs[job.id].names):
+        batches[job.root_id].names += outputs[job.id].names
+        batches[job.root_id].covers += outputs[job.id].covers
+    for root_id, producer in load_producers(tx, batches).items():
+        claims.record(tx, producer, batches[root_id])
+
+
+def _outdate(ledger: Ledger, scope: str, jobs: Sequence[Job], outputs: dict[int, Batch]) -> None:
     tx = ledger.tx
     files = replicas.files_made_by(tx, with_remakes(tx, [job.id for job in jobs]))
     writers, names = set(originals(tx, (f.job_id for f in files)).values()), {f.name for f in files}

@@ -49,6 +49,7 @@ class ReceiptLine(TypedDict):
     FirstEvent: NotRequired[int]
     Events: NotRequired[int]
     InputData: NotRequired[dict[str, str | None]]  # with the checksum of each file that was read
+    Withdrawn: NotRequired[list[str]]  # input files that a redo has left out
     Reason: NotRequired[str]  # of a gap
     Empty: NotRequired[bool]  # outputs were declared, and it gave no file
 
@@ -129,6 +130,11 @@ class Receipts:
         }
         if not merged:
             line["Reason"] = job.minor_status
+        if job.learning.withdrawn:
+            line["Withdrawn"] = list(job.learning.withdrawn)
+        if job.learning.is_void:
+            line["Checksums"], line["InputData"] = {}, {}
+            return line
         try:
             payload = self._descriptions.payload(job)
         except BadInput:
@@ -145,7 +151,7 @@ class Receipts:
             line["FirstEvent"], line["Events"] = payload.first_event, payload.events
         if payload.input_data:
             line["InputData"] = dict.fromkeys(self._descriptions.input_data(job, payload) or ())
-            line["InputData"].update(read)
+            line["InputData"].update(use for use in read if merged or use.name not in job.learning.withdrawn)
         return line
 
 

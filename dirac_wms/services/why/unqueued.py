@@ -17,6 +17,7 @@ from dirac_wms.services.jobdb.records import iso_time
 from dirac_wms.services.jobdb.second_attempts import shown_status
 from dirac_wms.services.optimizer.queue_quota import CROWDED, MOST_FOR_CAMPAIGNS
 from dirac_wms.services.optimizer.readiness import TOO_EARLY
+from dirac_wms.services.optimizer.redone_inputs import REDO_SUBJECT
 from dirac_wms.services.why.records import Cause, Wait, cause
 
 NAMED = 20
@@ -105,7 +106,7 @@ def _cause(job: Job, subjects: list[str]) -> Cause:
             f"It goes on as others start. One owner's jobs may wait in {MOST_FOR_CAMPAIGNS:,} grid queues."
         )
         return made(Wait.PREPARING) | {"Help": advice}
-    if not subjects:
+    if not subjects or subjects[0].startswith(REDO_SUBJECT):
         return made(Wait.PREPARING)
     if subjects[0].startswith(uploads.SUBJECT):
         return made(Wait.MISSING_DATA) | {

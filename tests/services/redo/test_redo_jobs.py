@@ -9,13 +9,11 @@ from dirac_wms.db.tables import redo_tables
 from dirac_wms.services.control.service import Hold, Kill, Release, Reschedule
 from dirac_wms.services.redo import walk, worklist
 from tests.support.archive import DAY, Commits, Crash, delete, jump, live_ids
-from tests.support.catalogue import listed, store
-from tests.support.production import Farm, stage
+from tests.support.catalogue import listed
+from tests.support.production import MERGE, Farm, cause, outdated, stage, subjobs
 from tests.support.services import ANA, BOB, OPERATOR, TRUE
 
 pytestmark = pytest.mark.same_sql
-
-MERGE = 'Merge = true; MergeOutputData = "o";'
 
 
 @pytest.fixture
@@ -23,10 +21,6 @@ def farm(world):
     for name in "abcd":
         world.put(f"/raw/{name}", f"{name} ".encode())
     return Farm(world)
-
-
-def subjobs(world, parent):
-    return [job_id for job_id in live_ids(world) if world.status(job_id).get("ParentID") == parent]
 
 
 def three_stages(farm):
@@ -42,14 +36,6 @@ def three_stages(farm):
 
 def send_back(world, *ids, caller=ANA):
     return world.wms.redo.jobs(caller, ids, "Redone by a test")
-
-
-def outdated(world):
-    return [each["Name"] for each in world.wms.catalogue.records(ANA, "/")["items"] if "OutdatedBy" in each]
-
-
-def cause(world, job):
-    return f"{world.state(job)}: {world.status(job)['MinorStatus']}"
 
 
 def test_just_what_was_made_from_a_job_is_redone_and_outdated_until_then(world, farm):
@@ -84,7 +70,7 @@ def test_a_later_job_that_runs_on_an_old_result_can_t_publish(world, farm):
     second = world.submit(stage("/sel/o", "/sum"))
     farm.run(1)
     assert farm.start() == second
-    stored = store(farm.pilot, second, farm.files(second))
+    stored = farm.store(second)
     world.put("/raw/a", b"A ", overwrite=True)
     send_back(world, first)
     farm.pilot.end(second, stored=stored)

@@ -20,16 +20,19 @@ _OF_ROOT = sa.select(covers).where(_HERE, covers.c.root_id == sa.bindparam("root
 def require_none_deselected(
     read: Read, descriptions: Descriptions, namer: Namer, inputs: PatternSet, chosen: Sequence[str]
 ) -> Steps[None]:
-    """Only the same query counts, since another may well be for another part of the data."""
+    """Another query that takes none of an earlier campaign's files is for another part of the data."""
     query, taken = namer.description.file_split.query, set(chosen)
     for outline in namer.covered_outlines:
         for (root_id,) in read(lambda tx: tx.rows(_ROOTS, outline=outline, root=namer.root_id)):  # noqa: B023
             earlier = descriptions.get(root_id).description
             yield QUERY_COST
-            if not any(part.kind == "files" and part.file_split.query == query for part in earlier.parts):
+            queries = {part.file_split.query for part in earlier.parts if part.kind == "files"}
+            rows = read(lambda tx: tx.rows(_OF_ROOT, outline=outline, root=root_id)) if queries else ()  # noqa: B023
+            yield len(rows) // 4
+            if query not in queries and taken.isdisjoint(row.start for row in rows):
                 continue
             left = {}
-            for row in read(lambda tx: tx.rows(_OF_ROOT, outline=outline, root=root_id)):  # noqa: B023
+            for row in rows:
                 if (
                     row.job_id != root_id
                     and row.start not in taken

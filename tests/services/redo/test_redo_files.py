@@ -1,0 +1,324 @@
+"""`data derived` lists what was made from a file, and `redo` brings just that up to date."""
+
+import json
+import os
+import random
+from functools import partial
+
+import pytest
+
+from dirac_wms.core.errors import BadInput, Conflict, JdlError, NotFound, NotPermitted
+from dirac_wms.core.identity import Caller, Role
+from dirac_wms.core.receipts import Receipt
+from dirac_wms.db.tables import redo_tables
+from dirac_wms.services.control.service import Hold, Release, Reschedule
+from tests.support.archive import DAY, jump, live_ids
+from tests.support.catalogue import listed
+from tests.support.production import MERGE, Farm, cause, outdated, redo, stage, subjobs
+from tests.support.services import ANA, BOB, OPERATOR
+
+pytestmark = pytest.mark.same_sql
+
+GOOD = "InputDataQuery = Good;"
+EVE = Caller(Role.USER, "eve", "others")
+FIRST, _, LAST = os.environ.get("DIRAC_WMS_SIMULATION_SEEDS", "1").partition("-")
+
+
+def put(world, name, text=None, good=True):
+    world.put(f"/raw/{name}", f"{text or name} ".encode(), overwrite=True, metadata={"Good": good})
+
+
+def mark(world, name, good):
+    world.wms.catalogue.set_metadata(ANA, [f"/raw/{name}"], {"Good": good})
+
+
+def remove(world, *names):
+    world.wms.catalogue.remove(ANA, names)
+
+
+@pytest.fixture
+def farm(world):
+    for name in "abcd":
+        put(world, name)
+    return Farm(world)
+
+
+def stages(farm, each=1, runs=True):
+    world = farm.world
+    texts = stage("/raw/*", "/sel", each, GOOD), stage("/sel/**", "/sum", 2, MERGE), stage("/sum/o", "/fit")
+    ids = [world.submit(text) for text in texts]
+    if runs:
+        farm.run()
+    return ids
+
+
+def summary(found, *keys):
+    return [tuple(job[key] for key in keys) for job in found["Jobs"]]
+
+
+def receipt(world, parent):
+    return json.loads("".join(Receipt(parent, 0, partial(world.wms.receipts.page, ANA, parent)).text()))
+
+
+@pytest.mark.parametrize("is_archived", [False, True])
+def test_a_replaced_file_is_traced_through_the_stages_and_just_those_jobs_are_redone(
+    world, farm, is_archived
+):
+    first, second, fit = stages(farm)
+    ids = [subjobs(world, first)[2], *subjobs(world, second)[1:], fit]
+    if is_archived:
+        jump(world, 8 * DAY)
+        farm = Farm(world)
+    found = world.wms.redo.derived(ANA, ["/raw/c"])
+    files = [["/sel/c/o"], ["/sum/c/o/o"], ["/sum/o"], ["/fit/o"]]
+    assert summary(found, "JobID", "Stage", "Files") == list(zip(ids, (1, 2, 2, 3), files, strict=True))
+    assert [(s["JobID"], s["Archived"], s["Stale"]) for s in found["Stages"]] == [
+        (job, is_archived, 0) for job in (first, second, fit)
+    ]
+    put(world, "c", "C")
+    found = redo(world, "/raw", dry_run=True)
+    assert [job["JobID"] for job in found["Jobs"] if job["Stale"] and job["Redone"]] == ids
+    assert [job["Changes"] for job in found["Jobs"] if job["Changes"]] == [
+        [{"Name": "/raw/c", "Change": "replaced"}]
+    ]
+    assert (farm.run(), outdated(world)) == ([], [])
+    redo(world, "/raw/*")
+    assert farm.start() == ids[0]
+    assert not any(stage["Redone"] for stage in redo(world, "/raw/*")["Stages"])
+    farm.finish(ids[0])
+    assert farm.run() == ids[1:]
+    assert farm.result("/fit/o") == "a b C d "
+    assert not any(job["Stale"] for job in redo(world, "/raw/*")["Jobs"])
+    assert farm.run() == []
+
+
+@pytest.mark.parametrize("each", [1, 2])
+@pytest.mark.parametrize("how", ["removed", "deselected"])
+def test_a_withdrawn_file_leaves_all_stages_and_comes_back(world, farm, each, how):
+    first, second, _ = stages(farm, each)
+    remove(world, "/raw/c") if how == "removed" else mark(world, "c", False)
+    assert redo(world, "/raw/c")["Jobs"][0]["Changes"] == [{"Name": "/raw/c", "Change": how}]
+    farm.run()
+    assert farm.result("/fit/o") == "a b d "
+    assert cause(world, first) == "Outputready: All subjobs succeeded"
+    assert listed(world, "/sel") == [f"/sel/{name}/o" for name in ("abd" if each == 1 else "ac")]
+    made = receipt(world, second)
+    assert (made["Withdrawn"], made["Gaps"]["Subjobs"]) == (["/sel/c/o"] * (each == 1), 0)
+    assert not any(job["Stale"] for job in redo(world, "/raw/*")["Jobs"])
+    assert farm.run() == []
+    put(world, "c")
+    redo(world, "/raw/c")
+    farm.run()
+    assert (farm.result("/fit/o"), receipt(world, second)["Withdrawn"]) == ("a b c d ", [])
+
+
+def test_a_subjob_with_no_file_left_is_neither_merged_nor_a_gap(world, farm):
+    campaign = world.submit(stage("/raw/*", "/sel", 1, MERGE))
+    farm.run()
+    remove(world, "/raw/a")
+    redo(world, "/raw/a")
+    assert farm.run() == subjobs(world, campaign)[-1:]
+    assert (cause(world, campaign), farm.result("/sel/o")) == ("Outputready: Merged", "b c d ")
+    line = receipt(world, campaign)["Subjobs"][0]
+    assert (line["Withdrawn"], line["InputData"], line["Checksums"]) == (["/raw/a"], {}, {})
+    assert world.files(line["JobID"]) == {}
+
+
+def test_subjobs_that_had_not_read_the_files_yet_follow_too(world, farm):
+    first, *_ = stages(farm, runs=False)
+    remove(world, "/raw/a")
+    put(world, "b", "B")
+    world.settle()
+    assert [world.state(job) for job in subjobs(world, first)] == ["Ready", "Failed", "Waiting", "Waiting"]
+    mark(world, "c", False)
+    assert farm.pilot.take() == subjobs(world, first)[2:3]
+    redo(world, "/raw/*")
+    assert not farm.fetch(subjobs(world, first)[2])
+    farm.run()
+    assert farm.result("/fit/o") == "B d "
+
+
+def test_a_subjob_that_failed_on_a_bad_file_is_redone_on_the_good_one(world, farm):
+    first, *_ = stages(farm, runs=False)
+    farm.run(failing=subjobs(world, first)[:1])
+    put(world, "a", "A")
+    redo(world, "/raw/a")
+    farm.run()
+    assert farm.result("/fit/o") == "A b c d "
+
+
+def test_a_redo_withdraws_only_what_was_gone_when_it_was_asked_for(world, farm):
+    first, *_ = stages(farm, runs=False)
+    redo(world, "/raw/*")
+    remove(world, "/raw/a")
+    farm.run()
+    assert cause(world, subjobs(world, first)[0]) == "Ready: Waiting for the input file /raw/a"
+
+
+def test_a_result_that_was_only_cleared_away_is_not_withdrawn(world, farm):
+    _, second, _ = stages(farm)
+    remove(world, "/sel/a/o", "/sel/d/o")
+    put(world, "c", "C")
+    with pytest.raises(
+        Conflict, match=f"job {subjobs(world, second)[1]} .* also read /sel/d/o, which has been"
+    ):
+        redo(world, "/raw/*")
+    assert (farm.run(), outdated(world)) == ([], [])
+    put(world, "c")
+    put(world, "a", "A")
+    redo(world, "/raw/*")
+    farm.run()
+    assert farm.result("/sum/a/o/o") == "A b "
+
+
+@pytest.mark.parametrize(
+    "text", [stage("/raw/a", "/p"), stage("/raw/b", "/p", more='InputSandbox = "LFN:/raw/a";')]
+)
+def test_a_job_that_names_a_removed_file_is_left_and_the_reason_is_given(world, farm, text):
+    job = world.submit(text)
+    farm.run()
+    remove(world, "/raw/a")
+    refusal = "its JDL names /raw/a, so it can't be redone without that file"
+    assert summary(redo(world, "/raw/a"), "JobID", "Redone", "Refusal") == [(job, False, refusal)]
+    assert (farm.run(), world.state(job)) == ([], "Outputready")
+
+
+def test_a_plain_job_goes_without_a_match_but_not_without_all(world, farm):
+    job = world.submit(stage("/raw/[ab]", "/p"))
+    farm.run()
+    for name in "ab":
+        remove(world, f"/raw/{name}")
+        redo(world, "/raw/*")
+        farm.run()
+        assert farm.result("/p/o") == "b "
+    assert cause(world, job) == "Failed: All of its input was withdrawn, such as /raw/a"
+
+
+def test_input_that_has_been_split_anew_is_not_taken_for_withdrawn(world, farm):
+    for each in (1, 2):
+        world.submit(stage("/raw/*", "/sel", each, "ReplaceOutput = true;"))
+        world.submit(stage("/sel/**", "/sum", 1)) if each == 1 else None
+        farm.run()
+    ((refusal,),) = summary(redo(world, "/sel/b/o"), "Refusal")
+    assert refusal.startswith("/sel/b/o has made way for other files")
+    assert farm.run() == []
+
+
+def test_a_job_that_has_replaced_its_own_input_is_not_run_on_its_result(world, farm):
+    world.submit(stage("/raw/a", "/p"))
+    farm.run()
+    job = world.submit(stage("/p/o", "/p", more="ReplaceOutput = true;"))
+    assert farm.start() == job
+    farm.text[job] += b"calibrated "
+    farm.finish(job)
+    with pytest.raises(Conflict, match=f"job {job} can't be redone: .* made from its own result"):
+        redo(world, "/p/o")
+
+
+def test_others_jobs_are_listed_and_left_and_strangers_learn_nothing(world, farm):
+    mine = world.submit(stage("/raw/a", "/sel"))
+    his = world.submit(stage("/sel/o", "/bob"), caller=BOB)
+    hidden = world.submit(stage("/raw/a", "/private"), caller=Caller(Role.USER, "ana", "others"))
+    farm.run()
+    put(world, "a", "A")
+    assert summary(world.wms.redo.derived(BOB, ["/raw/a"]), "JobID", "Status", "Stale") == [
+        (mine, None, True),
+        (his, "Outputready", True),
+    ]
+    assert summary(redo(world, "/raw/a"), "JobID", "Redone", "Refusal") == [
+        (mine, True, ""),
+        (hidden, False, "it is of the group others"),
+        (his, False, "it belongs to bob"),
+    ]
+    assert farm.run() == [mine]
+    redo(world, "/raw/a", caller=BOB)
+    assert (farm.run(), farm.result("/bob/o")) == ([his], "A ")
+    redo(world, "/raw/a", caller=OPERATOR)
+    assert farm.run() == [hidden]
+    with pytest.raises(NotPermitted):
+        redo(world, "/raw/a", caller=EVE)
+    remove(world, "/sel/o")
+    for name in ("/raw/*", "/sel/o", "/sel/*"):
+        with pytest.raises(NotFound):
+            world.wms.redo.derived(EVE, [name])
+
+
+@pytest.mark.parametrize(
+    ("names", "error"), [([], BadInput), (["raw"], BadInput), (["/raw/a", "/rwa"], NotFound)]
+)
+def test_bad_names_are_refused(world, farm, names, error):
+    with pytest.raises(error):
+        redo(world, *names)
+
+
+def test_a_redo_leaves_nothing_behind_once_its_jobs_are_archived(world, farm):
+    stages(farm)
+    put(world, "a", "A")
+    redo(world, "/raw/a")
+    farm.run()
+    assert world.rows(redo_tables.redone_files)
+    for _ in range(2):
+        jump(world, 8 * DAY)
+    assert (live_ids(world), world.rows(redo_tables.redone_files)) == ([], [])
+
+
+@pytest.mark.parametrize("before", ["", "InputDataQuery = Good || !Good;"])
+def test_a_narrower_query_can_t_leave_old_results_beside_new_ones(world, farm, before):
+    mark(world, "b", False)
+    world.submit(stage("/raw/*", "/sel", 1, before))
+    farm.run()
+    with pytest.raises(Conflict, match="/sel/b/o is made from /raw/b, which InputDataQuery no longer takes"):
+        world.submit(stage("/raw/*", "/sel", 1, GOOD + "ReplaceOutput = true;"))
+
+
+@pytest.mark.parametrize("each", [0, 4])
+def test_a_reschedule_reads_no_replacement_that_the_query_doesn_t_take(world, farm, each):
+    job = world.submit(stage("/raw/*", "/sel", each, GOOD + MERGE * bool(each)))
+    put(world, "a", "bad", good=False)
+    put(world, "b", "B")
+    farm.run()
+    world.command(Reschedule, job)
+    assert farm.run() == []
+    assert "/raw/a was replaced by one that InputDataQuery doesn't take" in cause(world, job)
+    redo(world, "/raw/a")
+    farm.run()
+    assert farm.result("/sel/o") == "B c d "
+
+
+def test_an_empty_query_is_refused(world, farm):
+    with pytest.raises(JdlError, match=r"InputDataQuery.*it is empty"):
+        world.submit(stage("/raw/*", "/sel", more='InputDataQuery = "";'))
+
+
+@pytest.mark.parametrize("seed", range(int(FIRST), int(LAST or FIRST) + 1))
+def test_whatever_changes_while_the_stages_run_the_end_is_that_of_the_data_as_it_is(world, farm, seed):
+    chance, data = random.Random(seed), {name: name for name in "abcd"}
+    first, *_ = stages(farm, chance.choice([1, 2]))
+    running = None
+
+    def truth():
+        return "".join(f"{text} " for text in data.values() if text)
+
+    for step in range(12):
+        name = chance.choice("bcd")
+        how = chance.choice(["replace", "remove", "deselect"]) if data[name] else "replace"
+        data[name] = f"{name}{step}" if how == "replace" else ""
+        put(world, name, data[name], good=how == "replace") if how != "remove" else remove(
+            world, f"/raw/{name}"
+        )
+        if chance.random() < 0.2:
+            world.command(Hold, first)
+        redo(world, chance.choice(["/raw/*", f"/raw/{name}"]))
+        world.command(Release, first)
+        if running:
+            farm.pilot.end(running[0], stored=running[1])
+            running = None
+        farm.run(chance.randrange(6))
+        if chance.random() < 0.5 and (job := farm.start()):
+            running = job, farm.store(job)
+        if "/fit/o" not in outdated(world):
+            assert farm.result("/fit/o") == truth()
+    if running:
+        farm.pilot.end(running[0], stored=running[1])
+    farm.run()
+    assert (farm.result("/fit/o"), outdated(world)) == (truth(), [])
