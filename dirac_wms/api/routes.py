@@ -28,7 +28,7 @@ from dirac_wms.api.operations.service_routing import may_be_held, service_of
 from dirac_wms.api.operations.table import USERS, Address, Context, Effect
 from dirac_wms.core.errors import BadInput, NotFound
 from dirac_wms.core.identity import Caller, Right, Role
-from dirac_wms.core.limits import MB, REQUEST_BYTES
+from dirac_wms.core.limits import MB, QUANTITY, REQUEST_BYTES
 from dirac_wms.services.auth.proof import prove
 from dirac_wms.services.common.notifications import Notification
 from dirac_wms.services.matchmaker.calls import Call
@@ -36,7 +36,7 @@ from dirac_wms.services.staging import tickets
 from dirac_wms.services.staging.transfers import Claim
 from dirac_wms.services.wms import Wms
 from dirac_wms.storage.sandboxes import Upload
-from dirac_wms.wire import messages, proof, staging, startup
+from dirac_wms.wire import checkpoints, messages, proof, staging, startup
 from dirac_wms.wire.transport import WARNING_HEADER
 
 if TYPE_CHECKING:
@@ -57,6 +57,8 @@ _PARTS = {
 _PILOT_FILE = re.compile(startup.FILE_PATH.format(**_PARTS))
 _KB = 1024
 _SMALL_BODY_BYTES = 256 * _KB
+# About what it costs to store one, with its two commits.
+_CHECKPOINT_SECONDS = 0.005
 _FOR_EVER = "public, max-age=31536000, immutable"
 
 
@@ -66,6 +68,13 @@ class _StageIn(msgspec.Struct):
 
 class _StageOut(msgspec.Struct):
     files: list[staging.NewFile]
+
+
+class _Offer(msgspec.Struct):
+    serial: Annotated[int, msgspec.Meta(ge=1, le=QUANTITY)]
+    content: Annotated[str, msgspec.Meta(max_length=64)]
+    made_from: Annotated[str, msgspec.Meta(max_length=64)]
+    seconds: Annotated[float, msgspec.Meta(ge=0, le=QUANTITY)]
 
 
 class _FileToken(msgspec.Struct):
@@ -122,6 +131,9 @@ class Routes:
             (f"PUT {messages.UPLOAD_PATH}", self._put_file),
             (f"POST {staging.INPUTS_PATH}", self._stage_in),
             (f"POST {staging.OUTPUTS_PATH}", self._stage_out),
+            (f"POST {checkpoints.RESUME_PATH}", self._resume),
+            (f"GET {checkpoints.CHECKPOINT_PATH}", self._get_checkpoint),
+            (f"PUT {checkpoints.CHECKPOINT_PATH}", self._put_checkpoint),
             (f"GET {tickets.PATH}", self._get_by_ticket),
             (f"PUT {tickets.PATH}", self._put_by_ticket),
             (f"POST {tickets.PATH}{staging.TOKEN_SUFFIX}", self._file_token),
@@ -261,6 +273,27 @@ class Routes:
     async def _stage_out(self, exchange: Exchange, job: str, attempt: str) -> Response:
         claim, asked = await self._claim(exchange, job, attempt), await _decode(exchange, _StageOut)
         return _json({"places": await outputs(self._wms, claim, asked.files)})
+
+    async def _resume(self, exchange: Exchange, job: str, attempt: str) -> Response:
+        claim = await self._claim(exchange, job, attempt)
+        asked = await _decode(exchange, checkpoints.Resumption, _KB)
+        return _json(await asyncio.to_thread(self._wms.checkpoints.resume, claim, asked) or {})
+
+    async def _get_checkpoint(self, exchange: Exchange, job: str, attempt: str, sha256: str) -> Response:
+        claim = await self._claim(exchange, job, attempt)
+        return Response.of_file(*await on_storage(self._wms.checkpoints.open, claim, sha256))
+
+    async def _put_checkpoint(self, exchange: Exchange, job: str, attempt: str, sha256: str) -> Response:
+        claim, service = await self._claim(exchange, job, attempt), self._wms.checkpoints
+        try:
+            offer: checkpoints.Offer = msgspec.to_builtins(
+                msgspec.convert(exchange.query, _Offer, strict=False)
+            )
+        except msgspec.ValidationError as error:
+            raise BadInput(f"the checkpoint's description can't be read: {error}") from None
+        await asyncio.to_thread(service.admit, claim)
+        await self._transfer_turns.wait(claim, _CHECKPOINT_SECONDS)
+        return await self._upload(exchange, sha256, lambda upload: service.keep(claim, offer, upload))
 
     async def _get_by_ticket(self, exchange: Exchange, job: str, attempt: str, ticket: str) -> Response:
         claim = await self._claim(exchange, job, attempt)

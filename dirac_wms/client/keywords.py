@@ -49,6 +49,8 @@ class Keywords(Resources, total=False):
     std_error: _Path | None
     input_sandbox: _Paths | None
     output_sandbox: _Paths | None
+    checkpoint_files: _Paths | None
+    checkpoint_exit_code: int | None
     input_data: _Names | None
     input_data_query: str | None
     allow_partial_input: bool | None

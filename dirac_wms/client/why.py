@@ -6,7 +6,7 @@ from typing import Any
 
 from dirac_wms.client.failures import failure_line
 from dirac_wms.client.session import Session
-from dirac_wms.core.text import plural, printable
+from dirac_wms.core.text import last_checkpoint, plural, printable
 
 _VERDICTS_SHOWN = 10
 _NAMES_SHOWN = 3
@@ -35,6 +35,8 @@ def cause_lines(found: Mapping[str, Any], job_id: int, every_ce: bool) -> list[s
     lines = [line for cause in found["Causes"] for line in _cause_lines(cause, job_id, every_ce)]
     if found.get("ErrorLine"):
         lines += [f"  Its standard error says: {found['ErrorLine']}", f"    dirac-wms logs {job_id} --stderr"]
+    if "Checkpoint" in found:
+        lines.append(f"  {last_checkpoint(found['Checkpoint'])}.")
     if failures := found.get("FailureCauses"):
         lines += ["", *map(failure_line, failures), f"    dirac-wms logs {job_id}"]
     return [printable(line) for line in lines]

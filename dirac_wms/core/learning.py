@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass, field, replace
 
+from dirac_wms.core.checkpoints import Saving
 from dirac_wms.core.error_lines import ErrorLine
 from dirac_wms.core.pilot_sizes import round_up
 from dirac_wms.core.spec import Needs
@@ -34,6 +35,7 @@ class Learned:
     unreachable: dict[str, str] = field(default_factory=dict)
     unreachable_until: int = 0
     unreachable_rounds: int = 0
+    saving: Saving | None = None  # once an attempt has asked for its checkpoint
     error: ErrorLine | None = None  # only while it is Failed
     is_superseded: bool = False  # its program was mended while it ran, so a failure isn't final
     deleted_output: int = 0  # the attempt whose output was deleted while the job was archived

@@ -42,6 +42,14 @@ class FileCounts(TypedDict):
     Failed: int  # their subjobs failed or were killed, or none could be made
 
 
+class CheckpointRecord(TypedDict):
+    Number: int  # counted from the job's start
+    Attempt: int  # that saved it
+    Time: str
+    Seconds: int  # of work that it holds
+    Bytes: int
+
+
 class JobRecord(TypedDict):
     JobID: int
     Owner: str
@@ -73,6 +81,7 @@ class JobRecord(TypedDict):
     FailureCauses: NotRequired[list[FailureCause]]
     ErrorLine: NotRequired[str]
     ErrorID: NotRequired[str]
+    Checkpoint: NotRequired[CheckpointRecord]
     OutputFetched: NotRequired[str]
     OutputExpires: NotRequired[str]
     SubjobOutputExpires: NotRequired[str]

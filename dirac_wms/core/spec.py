@@ -39,6 +39,7 @@ class Needs:
     container: bool = False
     credential: bool = False  # DelegatedCredential
     cpu_limit_seconds: int = 0
+    checkpoints: bool = False  # then its times are for all of its work, and no pilot need have them
     file_system: str = ""  # SharedFileSystem
     pilot_level: int = 0  # the lowest that heeds all of its assignment, as `wire.messages` numbers them
     # The server adds these. A CE must be close to one storage element of each set, to reach the input data.
@@ -132,6 +133,8 @@ class Payload:
     output_metadata: tuple[tuple[str, Value], ...] = ()
     inherits_metadata: bool = False
     required_metadata: tuple[str, ...] = ()  # with these keys, it inherits no others
+    checkpoint_files: tuple[str, ...] = ()
+    checkpoint_exit_code: int = 0
     withheld_metadata: tuple[str, ...] = ()  # a merge doesn't inherit these, which its subjobs replaced
 
     @property

@@ -2,7 +2,7 @@
 
 import json
 
-from dirac_wms.core.records import FileCounts, StragglerRecord
+from dirac_wms.core.records import CheckpointRecord, FileCounts, StragglerRecord
 
 
 def printable(value: object, keep: str = "") -> str:
@@ -40,6 +40,14 @@ def files_by_state(files: FileCounts) -> str:
     return (
         f"Files: {files['Waiting']:,} waiting, {files['Processing']:,} being processed, "
         f"{files['Done']:,} done, {files['Failed']:,} failed"
+    )
+
+
+def last_checkpoint(saved: CheckpointRecord) -> str:
+    when = saved["Time"][:19].replace("T", " ")
+    return (
+        f"Checkpoint {saved['Number']:,} holds {rough_duration(saved['Seconds'])} of work. "
+        f"Attempt {saved['Attempt']} saved it at {when} UTC"
     )
 
 

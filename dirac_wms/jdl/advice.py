@@ -32,7 +32,7 @@ _COMPANIONS = {
 _JOB_TYPES = {
     "mpich": "start mpirun in the Executable, and ask for cores with NumberOfProcessors or NodeGroups",
     "interactive": "give the input with StdInput, and follow the output with `dirac-wms logs`",
-    "checkpointable": "a job that is retried starts again",
+    "checkpointable": "use CheckpointFiles and CheckpointExitCode",
     "partitionable": "split it with Parameters",
 }
 _OUR_PLACEHOLDERS = ("%(firstevent)s", "%(nbevents)s", "%(seed)s", "%(index)s")

@@ -15,7 +15,14 @@ from dirac_wms.jdl.pilot_levels import LEVEL_1, LEVEL_2
 from dirac_wms.jdl.placeholders import FIRST, Context, Slot
 
 Fields = Mapping[str, Field]
-_OTHER_NEEDS = ("NodeGroups", "Container", "DelegatedCredential", "CPUTimeLimit", "MinRAM")
+_OTHER_NEEDS = (
+    "NodeGroups",
+    "Container",
+    "DelegatedCredential",
+    "CPUTimeLimit",
+    "MinRAM",
+    "CheckpointExitCode",
+)
 _WORKED_OUT = ("NumberOfProcessors", "Memory", "GPUs", "CPUTime", "Tags", "Requirements", "Rank")
 _AS_GIVEN = [(name, field) for name, field in NEEDS.items() if name not in _WORKED_OUT]
 _CORES = ("NumberOfProcessors", "MinNumberOfProcessors", "SMPGranularity")
@@ -42,6 +49,8 @@ PAYLOAD: dict[str, Callable[[Any], dict[str, Any]]] = {
     "InputDataListFormat": lambda value: {"input_list_format": value.lower()},
     "InputFile": lambda value: {"input_files": value},
     "OutputSandbox": lambda value: {"output_sandbox": value},
+    "CheckpointFiles": lambda value: {"checkpoint_files": value},
+    "CheckpointExitCode": lambda value: {"checkpoint_exit_code": value},
     "InputData": lambda value: {"input_data": value},
     "InputDataQuery": lambda value: {"input_query": value},
     "OutputMetadata": lambda value: {"output_metadata": value},
@@ -163,6 +172,7 @@ class NeedsMaker:
 
         tags = get("Tags", _NO_TAGS)
         groups = get("NodeGroups", ())
+        checkpoints = bool(get("CheckpointExitCode", 0))
         requirements = closure.requirements
         if (least_mb := get("MinRAM", 0)) > get("Memory", 0):
             # A CE that no pilot has seen yet, and that declares no memory, says 0.
@@ -173,7 +183,8 @@ class NeedsMaker:
             node_groups=groups,
             cpu_limit_seconds=get("CPUTimeLimit", 0),
             file_system=get("SharedFileSystem", ""),
-            pilot_level=self._level or int(any(get(key, 0) for key in LEVEL_1)),
+            checkpoints=checkpoints,
+            pilot_level=4 if checkpoints else self._level or int(any(get(key, 0) for key in LEVEL_1)),
             container=bool(get("Container", "")),
             credential=get("DelegatedCredential", False),
             cores=sum(group.nodes * group.processes for group in groups)

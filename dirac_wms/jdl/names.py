@@ -66,6 +66,8 @@ ATTRIBUTES = (
     Attribute("InputSandboxBaseURI", v.PATH, dialect="glite", since=2),
     Attribute("UnpackInputSandbox", v.BOOLEAN, since=2),
     Attribute("OutputSandbox", v.OUTPUTS),
+    Attribute("CheckpointFiles", v.OUTPUTS, since=2),
+    Attribute("CheckpointExitCode", whole(1, 255), since=2),
     Attribute("InputData", v.LOGICAL_NAMES),
     Attribute("InputDataQuery", v.QUERY, since=2),
     Attribute("AllowPartialInput", v.BOOLEAN, whole_submission=True, since=2),
@@ -186,11 +188,6 @@ ATTRIBUTES = (
     *_refused("InputDataCollection", "name the files or a pattern in InputData", "alien"),
     *_refused("InputBox InputDownload", "list the files in InputFile, each after LF:", "alien"),
     *_refused("MergeOutputDir", "use MergeOutputData, which goes to OutputPath", "alien"),
-    *_refused(
-        "CheckpointFiles CheckpointExitCode",
-        "no checkpoint is kept, and a retry starts again; split the work into shorter jobs",
-        since=2,
-    ),
     *_harmless("Owner OwnerGroup OwnerDN User", "your token decides the owner and the group"),
     *_harmless(
         "LogLevel DIRACSetup JobConfigArgs JobRequirements SoftwareDistModule DisableCPUCheck",

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from dirac_wms.core.limits import JDL_BYTES, MB
 from dirac_wms.jdl import (
     advice,
+    checkpoints,
     dialects,
     graph,
     inputs,
@@ -151,6 +152,7 @@ def plan(
         _check_executable(fields, start, "this job")
         places.check(fields)
         speculation.check(entries, expansion.kind, [fields], lacks_args)
+        checkpoints.check(fields)
     is_split = expansion.kind not in ("job", "collection", "dag")
     of_subjobs = (source for key, source in fields.items() if key not in merging.ATTRIBUTES)
     if "Nodes" not in entries:
@@ -224,6 +226,7 @@ def _with_nodes(
         all_fields.append(ChainMap(own, inherited))
         _check_executable(all_fields[-1], member.place, f"the node {member.name}")
         places.check(all_fields[-1])
+        checkpoints.check(all_fields[-1])
         inputs.check_list(all_fields[-1], warnings)
     speculation.check(entries, base.expansion.kind, all_fields, base.lacks_args)
     edges = graph.edges(members, dependencies, references.index_of, budget)

@@ -15,7 +15,12 @@ from dirac_wms.pilot.attempts.attempt import Attempt, AttemptContext
 from dirac_wms.pilot.attempts.live import Live
 from dirac_wms.pilot.attempts.outbox import Outbox
 from dirac_wms.pilot.attempts.slots import HeldAttempts, Slots
-from dirac_wms.pilot.common.config import LEAVE_WITHIN_SECONDS, LEAVING_SIGNALS, PilotConfig
+from dirac_wms.pilot.common.config import (
+    LEAVE_LATER_SECONDS,
+    LEAVE_WITHIN_SECONDS,
+    LEAVING_SIGNALS,
+    PilotConfig,
+)
 from dirac_wms.pilot.common.loop import Loop, Timer
 from dirac_wms.pilot.common.transport import Transport
 from dirac_wms.pilot.host import gpus, node
@@ -46,6 +51,8 @@ _LONGEST_HOLD_SECONDS = 50.0
 # Counted from the decision to leave: payloads are killed, and then uploads are abandoned.
 _KILL_AFTER_SECONDS = 2.0
 _ABANDON_AFTER_SECONDS = 5.0
+# For a payload to make a checkpoint, when a policy evicts it.
+_VACATE_SECONDS = 60.0
 _LAST_CALL_TRIES = 4
 # A worker that has never reached the server most likely has no route to it, and its batch slot is wasted.
 _FIRST_CONTACT_SECONDS = 120.0
@@ -132,8 +139,14 @@ class Pilot:
         if lifetime.leave_at < math.inf:
             leave = partial(self._leave, TIME_RAN_OUT)
             timers.append(self._loop.after(lifetime.leave_at - now, leave))
+            timers.append(self._loop.after(lifetime.save_at - now, self._ask_for_checkpoints))
         if lifetime.retire_at < lifetime.leave_at:
             timers.append(self._loop.after(lifetime.retire_at - now, self._reach_retirement))
+
+    def _ask_for_checkpoints(self) -> None:
+        for attempt in list(self._attempts.held.values()):
+            if "checkpoint" in attempt.job:
+                attempt.evict(TIME_RAN_OUT, self._lifetime.leave_at - time.monotonic() + _KILL_AFTER_SECONDS)
 
     def _node_changed(self) -> None:
         self._prepared.update(self._watch.scratch_fault)
@@ -247,6 +260,13 @@ class Pilot:
         if self._retiring:
             for attempt in list(attempts.unstarted.values()):
                 attempt.evict(self._retiring)
+        for attempt in attempts.held.values() if "retire" in reply else ():
+            attempt.leave_at_checkpoint(reply["retire"])
+        for job_id, number, reason in reply.get("vacate", ()):
+            if (job_id, number) in attempts.held:
+                attempts.held[job_id, number].evict(
+                    reason, max(_VACATE_SECONDS, self._config.kill_grace_seconds)
+                )
         for job_id, number in reply["stop"]:
             if (job_id, number) in attempts.held and (job_id, number) not in attempts.stopping:
                 attempts.stopping.add((job_id, number))
@@ -315,10 +335,14 @@ class Pilot:
         self._leaving, self._faulty = reason, faulty
         self._allowed_failures = self._sync.failures
         self._sync.interrupt()
-        for attempt in list(self._attempts.held.values()):
-            attempt.evict(reason, min(self._config.kill_grace_seconds, _KILL_AFTER_SECONDS))
-        self._loop.after(0.0 if self._silenced else _ABANDON_AFTER_SECONDS, self._abandon_uploads)
-        self._loop.after(LEAVE_WITHIN_SECONDS, self._go)
+        held, later = list(self._attempts.held.values()), 0.0
+        if not faulty and any("checkpoint" in attempt.job for attempt in held):
+            later = min(LEAVE_LATER_SECONDS, max(0.0, self._lifetime.leave_at - time.monotonic()))
+        grace = min(self._config.kill_grace_seconds, _KILL_AFTER_SECONDS)
+        for attempt in held:
+            attempt.evict(reason, grace + later * ("checkpoint" in attempt.job))
+        self._loop.after(0.0 if self._silenced else later + _ABANDON_AFTER_SECONDS, self._abandon_uploads)
+        self._loop.after(later + LEAVE_WITHIN_SECONDS, self._go)
 
     def _abandon_uploads(self) -> None:
         for attempt in list(self._attempts.held.values()):

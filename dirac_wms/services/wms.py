@@ -11,6 +11,7 @@ from dirac_wms.services.archive.job_monitor import JobMonitor
 from dirac_wms.services.auth.audit import Audit
 from dirac_wms.services.auth.sessions import Sessions
 from dirac_wms.services.auth.tokens import Tokens
+from dirac_wms.services.checkpoints.service import Checkpoints
 from dirac_wms.services.common.duties import Duty
 from dirac_wms.services.common.notifications import Notification, Notifier
 from dirac_wms.services.common.settings import ServerSettings
@@ -165,6 +166,7 @@ class Wms:
         self.pilots = Pilots(db, queues, match, stores, settings)
         self.sites = Sites(db, settings)
         self.transfers = Transfers(db, descriptions, store, sandboxes)
+        self.checkpoints = Checkpoints(db, descriptions, store, sandboxes)
         self.stage_in = RemakeStaging(db, descriptions, stores, store, tickets, archive)
         self.stage_out = StageOut(db, descriptions, stores, tickets, settings)
         self.catalogue = Catalogue(db, stores)

@@ -14,6 +14,7 @@ Every call renews the lease that all of the pilot's attempts share.
 
 from typing import Literal, TypedDict, Union
 
+from dirac_wms.wire.checkpoints import Checkpointing
 from dirac_wms.wire.live import LiveReply, LiveRequest
 from dirac_wms.wire.shared import Places
 from dirac_wms.wire.staging import Fault, Merge, Stored
@@ -219,6 +220,7 @@ class Assignment(_Assignment, total=False):
     container: str  # the image that it runs in
     stands_for: AttemptId  # it remakes that attempt's output, so its payload is told that job id and number
     credential: bool  # it is to have its owner's delegated credential
+    checkpoint: Checkpointing  # its limits on time then hold for all the work that leads to its result
     # In direct mode only. With `node_groups`, `cores` is their total, and memory is for each node.
     expected_seconds: int
     node_groups: list[NodeGroup]
@@ -240,6 +242,7 @@ class _SyncReply(TypedDict):
 
 class SyncReply(_SyncReply, total=False):
     retire: str  # why the pilot should leave as soon as it holds nothing
+    vacate: list[tuple[int, int, str]]  # attempts that are to save a checkpoint and be evicted, and why
     stay: bool  # a job will start here once a limit has room, so the pilot doesn't count as idle
     wants_usage: bool  # a PREEMPT expression applies, so call soon after a payload's memory has grown
     live: LiveReply

@@ -73,6 +73,8 @@ class Campaign:
             *(f"{key} = {self._entries(names)};" for key, names in self._declared().items() if names),
             *self.attributes,
         ]
+        if self.seed % 17 == 1:
+            lines.append('CheckpointFiles = "state"; CheckpointExitCode = 85; Environment = "STOP_ONCE=1";')
         if self.merge != "none":
             lines.append(
                 f"Merge = true; MergeFanIn = {self.fan_in}; MinSuccessFraction = {self.min_success};"

@@ -55,7 +55,11 @@ def main(plan_file, how, *words):
     events = events_of(how, words)
     if not set(events).isdisjoint(plan["fatal"]):
         sys.exit("this event can't be processed")
-    print(1000, end="")
+    if os.environ.get("STOP_ONCE") and not os.path.exists("state"):
+        print(10, end="")
+        os.mkdir("state")
+        sys.exit(85)
+    print("00" if os.environ.get("STOP_ONCE") else 1000, end="")
     sys.stderr.write("." * plan["log_bytes"])
     if selected := [event for event in events if event not in plan["rejected"]]:
         for name, kind in plan["outputs"].items():

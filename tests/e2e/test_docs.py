@@ -54,6 +54,15 @@ def test_the_users_guide_shows_what_its_commands_print(cluster):
     follow(cluster, "users/guide.md")
 
 
+def test_the_page_on_checkpoints_shows_what_its_commands_print(cluster):
+    shutil.copytree(EXAMPLES, cluster.work, dirs_exist_ok=True)
+    cluster.start_server()
+    cluster.start_agent()
+    follow(cluster, "users/checkpoints.md")
+    replayed = cluster.cli("replay", 1)
+    assert replayed.stdout.startswith((cluster.work / "1/std.out").read_text())
+
+
 def test_the_estimate_of_pi_doesnt_depend_on_the_split(cluster):
     shutil.copy(EXAMPLES / "pi.py", cluster.work)
     text = re.sub(r"NbEvents = \d+", "NbEvents = 100003", (EXAMPLES / "pi.jdl").read_text())

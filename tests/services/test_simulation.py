@@ -24,7 +24,7 @@ FIRST, _, LAST = os.environ.get("DIRAC_WMS_SIMULATION_SEEDS", "1").partition("-"
 FEWEST_STEPS, MOST_STEPS = 100, 1500
 # A story goes on until it has met all of these, so that a change in its luck can't empty the test.
 EVENTS = {
-    *("Suspended", "archived", "expired", "fenced", "merged"),
+    *("Suspended", "archived", "checkpoint", "expired", "fenced", "merged"),
     *("outgrown", "preempted", "quarantined", "why limit"),
 }
 CRASH_SITES = {

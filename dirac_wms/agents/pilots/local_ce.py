@@ -26,7 +26,7 @@ from dirac_wms.agents.state import PilotEntry
 from dirac_wms.agents.zipapp import pilot_command
 from dirac_wms.core.errors import BadInput, WmsError
 from dirac_wms.core.pilot_sizes import Size, longest_job_seconds
-from dirac_wms.pilot.common.config import LEAVE_WITHIN_SECONDS, PilotConfig
+from dirac_wms.pilot.common.config import LEAVE_LATER_SECONDS, LEAVE_WITHIN_SECONDS, PilotConfig
 from dirac_wms.pilot.host import deadlines, node, procfs, scratch_faults
 from dirac_wms.pilot.host.guardian import send_signal, sweep
 from dirac_wms.wire.endpoint import Endpoint
@@ -130,7 +130,7 @@ class PilotProcesses:
         """The agent is stopping. Returns once the pilots have ended."""
         self.cancel(pilots)
         for watch in map(self._watch, pilots):
-            watch.join(LEAVE_WITHIN_SECONDS + 2)
+            watch.join(LEAVE_WITHIN_SECONDS + LEAVE_LATER_SECONDS + 2)
             watch.send(signal.SIGKILL)
             watch.join(LEAVE_WITHIN_SECONDS)
 

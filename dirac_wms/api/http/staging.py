@@ -27,11 +27,11 @@ class TransferTurns:
         self._wms = wms
         self._owners: Cache[Claim, str] = Cache(20_000)
 
-    async def wait(self, claim: Claim) -> None:
+    async def wait(self, claim: Claim, cost_seconds: float = _TRANSFER_SECONDS) -> None:
         """Before a file passes through the server for this attempt."""
         if not (owner := self._owners.get(claim)):
             owner = self._owners.put(claim, (await asyncio.to_thread(self._wms.db.read, claim.verify)).owner)
-        self._wms.pacer.charge(owner, _TRANSFER_SECONDS)
+        self._wms.pacer.charge(owner, cost_seconds)
         if delay := self._wms.pacer.delay(owner):
             await asyncio.sleep(delay)
 

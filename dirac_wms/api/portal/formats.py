@@ -7,7 +7,7 @@ from urllib.parse import quote
 
 from markupsafe import Markup, escape
 
-from dirac_wms.core.text import plural, printable
+from dirac_wms.core.text import last_checkpoint, plural, printable
 
 NOTHING = "\N{EN DASH}"
 _TIME_UNITS = (("d", 86400), ("h", 3600), ("min", 60), ("s", 1))
@@ -70,5 +70,16 @@ def commands(text: str) -> Markup:
 
 FILTERS: dict[str, Callable[..., Any]] = {
     function.__name__: function
-    for function in (number, plural, size, duration, moment, segment, sentence, visible, commands)
+    for function in (
+        number,
+        plural,
+        size,
+        duration,
+        moment,
+        segment,
+        sentence,
+        visible,
+        commands,
+        last_checkpoint,
+    )
 }

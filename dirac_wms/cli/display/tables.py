@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dirac_wms.cli.display.text import is_terminal, plural, print_json, printable
 from dirac_wms.client import JobRecord
 from dirac_wms.client.failures import failure_lines as failure_lines
-from dirac_wms.core.text import files_by_state, straggling
+from dirac_wms.core.text import files_by_state, last_checkpoint, straggling
 from dirac_wms.core.text import time_left as time_left
 
 # Furthest along first, which is the order of a parent's percentages.
@@ -99,6 +99,7 @@ def show_jobs(jobs: Sequence[JobRecord], as_json: bool, details: bool = False) -
         if details:
             seconds = job.get("SecondsLeft")
             pace = [] if seconds is None else [time_left(seconds).capitalize()]
+            saved = [last_checkpoint(job["Checkpoint"])] if "Checkpoint" in job else []
             files = [files_by_state(job["Files"])] if "Files" in job else []
             for line in (
                 *files,
@@ -106,6 +107,7 @@ def show_jobs(jobs: Sequence[JobRecord], as_json: bool, details: bool = False) -
                 *straggler_lines(job),
                 *failure_lines(job),
                 *version_lines(job),
+                *saved,
                 *expiry_lines(job),
             ):
                 print(f"  {line}")

@@ -227,6 +227,8 @@ attempts = table(
     optional("orders", TEXT),  # what its owner wants of the running payload, as JSON
     optional("parameters", TEXT),  # those that the payload set, as JSON
     optional("speculative", FLAG),  # it began beside another
+    optional("resumed_seconds", REAL),  # of the work in the checkpoint that it started from
+    optional("saved_seconds", REAL),  # of its own work, up to its last checkpoint
     sa.Index("attempts_by_holder", "holder_id"),
 )
 

@@ -8,7 +8,7 @@ import logging
 import signal
 import time
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from dirac_wms.pilot.attempts.execution import Payload
 from dirac_wms.pilot.attempts.live import Live
@@ -23,6 +23,7 @@ from dirac_wms.pilot.host.scratch import Scratch
 from dirac_wms.pilot.host.supervisor import Supervisor
 from dirac_wms.pilot.payload import job_folder, shared_fs
 from dirac_wms.pilot.payload.starter import Starter
+from dirac_wms.pilot.payload.watchdog import Used
 from dirac_wms.pilot.payload.workspace import Workspace
 from dirac_wms.pilot.staging import outputs
 from dirac_wms.pilot.staging.copy_commands import Copier
@@ -41,11 +42,15 @@ from dirac_wms.wire.messages import (
 )
 from dirac_wms.wire.staging import Stored
 
+if TYPE_CHECKING:
+    from dirac_wms.pilot.checkpoints.rounds import Rounds
+
 log = logging.getLogger(__name__)
 
 # A batch system that pre-empts signals every process, and a payload may die before the pilot hears of it.
 _PREEMPTED_CODES = {128 + number for number in (*LEAVING_SIGNALS, signal.SIGKILL)}
 _PREEMPTION_LAG_SECONDS = 0.5
+_SHORTEST_LAG_SECONDS, _LAG_SHARE = 0.05, 0.01
 _MESSAGE_CHARACTERS = 500
 
 
@@ -54,6 +59,7 @@ class AttemptPhase(enum.Enum):
     STAGING = enum.auto()
     STAGED = enum.auto()  # it may start
     RUNNING = enum.auto()
+    SAVING = enum.auto()  # between two rounds of a payload that makes checkpoints
     GATHERING = enum.auto()
     ENDED = enum.auto()
 
@@ -80,6 +86,9 @@ class AttemptContext(NamedTuple):
 
 class Attempt:
     """It makes exactly one last report. The first verdict that is reached is the one reported."""
+
+    _rounds: Rounds | None = None  # if it makes checkpoints
+    _leaving = ""  # why it is to end at its next checkpoint
 
     def __init__(self, job: Assignment, context: AttemptContext) -> None:
         self.job = job
@@ -116,7 +125,11 @@ class Attempt:
         may_block = (
             self._job_data or self.workspace.uid or job_folder.has_work(self.job) or "places" in self.job
         )
-        if may_block or needs_launcher or self._context.live.needs_time(self):
+        if "checkpoint" in self.job:
+            from dirac_wms.pilot.checkpoints.rounds import Rounds
+
+            self._rounds = Rounds(self.job, self.workspace)
+        if may_block or self._rounds or needs_launcher or self._context.live.needs_time(self):
             server_files = self._server_files = ServerFiles(self._context.connections, self.job)
             self._context.loop.in_background(
                 lambda: self._fetch(server_files), self._staged, self._not_staged
@@ -125,14 +138,22 @@ class Attempt:
             self._staged(None)
 
     def start(self) -> None:
+        rounds, last = self._rounds, self._payload
+        job, before = (rounds.job(), rounds.total) if rounds else (self.job, Used())
+        before = before.plus(last.used) if last else before
         try:
-            payload = self._payload = Payload(self, self._context, self._job_data, self._halt, self._exited)
+            payload = Payload(self, job, before, self._context, self._job_data, self._halt, self._exited)
         except (Verdict, OSError, ValueError) as error:
-            self._end(Verdict.of_error(error, "start the payload"))
+            (self._gather if last else self._end)(Verdict.of_error(error, "start the payload"))
             return
-        self.phase = AttemptPhase.RUNNING
-        self._context.outbox.add({**self._report(), "event": "started"})
+        self._payload, self.phase = payload, AttemptPhase.RUNNING
+        if rounds and last:
+            rounds.count(last.used, last.watchdog.peak_mb)
+        else:
+            self._context.outbox.add({**self._report(), "event": "started"})
         try:
+            if last:
+                last.announce("end", outcome="goes on", exit_code=last.exit_code)
             payload.announce("start")
         except Verdict as verdict:
             self._interrupt(verdict, 0.0)
@@ -149,12 +170,18 @@ class Attempt:
 
     def evict(self, reason: str, grace_seconds: float = 0.0) -> None:
         """Stops the attempt, because the pilot can't finish it. Uploads that have begun may still finish."""
-        if self.phase is not AttemptPhase.GATHERING:
+        if self.phase is AttemptPhase.SAVING:
+            self._verdict = self._verdict or Verdict("evicted", reason)
+        elif self.phase is not AttemptPhase.GATHERING:
             self._interrupt(Verdict("evicted" if self._payload else "returned", reason), grace_seconds)
+
+    def leave_at_checkpoint(self, reason: str) -> None:
+        """If it makes one, it isn't started again here."""
+        self._leaving = reason
 
     def abandon(self, reason: str) -> None:
         """Cancels its uploads, because the pilot has no time left."""
-        if self.phase is AttemptPhase.GATHERING:
+        if self.phase in (AttemptPhase.SAVING, AttemptPhase.GATHERING):
             # If storage used up the time, the job doesn't need a longer pilot.
             outage = self._server_files.outage if self._server_files else None
             self._interrupt(outage or Verdict("evicted", reason), 0.0)
@@ -167,21 +194,25 @@ class Attempt:
         self._set_suspended(False)
 
     def usage(self) -> Usage | None:
-        """The usage at the watchdog's last sample. None unless the payload runs."""
-        if not (self.phase is AttemptPhase.RUNNING and self._payload):
+        """The usage at the watchdog's last sample. None unless the payload runs, and is left to."""
+        if not (self.phase is AttemptPhase.RUNNING and self._payload) or (self._rounds and self._verdict):
             return None
+        used = self._used(self._payload)
         return {
             "job": self.id[0],
             "attempt": self.id[1],
             "memory_mb": round(self._payload.watchdog.peak_mb, 1),
-            "cpu_seconds": round(self._payload.watchdog.cpu_seconds, 2),
-            "wall_seconds": round(self._payload.tree.wall_seconds, 2),
+            "cpu_seconds": round(used.cpu_seconds, 2),
+            "wall_seconds": round(used.wall_seconds, 2),
         }
 
     def peek(self) -> None:
         if self.phase is not AttemptPhase.ENDED:
             files = outputs.log_tails(self.workspace, PEEK_BYTES)
             self._context.outbox.add({**self._report(), "event": "log", "files": files})
+
+    def _used(self, payload: Payload) -> Used:
+        return self._rounds.used.plus(payload.used) if self._rounds else payload.used
 
     def _set_suspended(self, suspended: bool) -> None:
         self.suspended = suspended
@@ -214,6 +245,8 @@ class Attempt:
         else:
             job_folder.complete(self.job, self.workspace, server_files.check)
         self.workspace.note_inputs()
+        if self._rounds:
+            self._rounds.resume(server_files, self._job_data.checksums if self._job_data else [])
         if "places" in self.job:
             shared_fs.admit(self.job, self.workspace, self._context.starter.file_systems)
         if self.workspace.own:
@@ -234,10 +267,17 @@ class Attempt:
         assert self._payload
         payload, loop = self._payload, self._context.loop
         code = payload.finish()
+        if self._rounds and self._has_ended_a_round(self._rounds, payload):
+            self._between_rounds(self._rounds, payload)
+            return
 
         def go_on(failure: Verdict | None) -> None:
             if self._verdict is None and code in _PREEMPTED_CODES:
                 loop.after(_PREEMPTION_LAG_SECONDS, lambda: self._gather(failure))
+            elif self._verdict is None and self._rounds:
+                # It catches the signal, and may then exit with any code. A short job waits less.
+                lag = max(_SHORTEST_LAG_SECONDS, _LAG_SHARE * self._used(payload).wall_seconds)
+                loop.after(min(lag, _PREEMPTION_LAG_SECONDS), lambda: self._gather(failure))
             else:
                 self._gather(failure)
 
@@ -247,6 +287,45 @@ class Attempt:
             )
         else:
             go_on(None if self._verdict else payload.failure())
+
+    def _has_ended_a_round(self, rounds: Rounds, payload: Payload) -> bool:
+        if rounds.in_prologue:
+            return not self._verdict and payload.exit_code == 0 and not payload.failure()
+        verdict = self._verdict
+        is_wanted = not verdict or verdict.outcome == "evicted" or verdict.limit in ("wall", "cpu")
+        return is_wanted and payload.has_saved
+
+    def _between_rounds(self, rounds: Rounds, payload: Payload) -> None:
+        self.phase, self.workspace.is_reused = AttemptPhase.SAVING, True
+        context = self._context
+        server_files = self._server_files = ServerFiles(context.connections, self.job)
+        self._verdict = self._verdict or payload.watchdog.excess()
+        if self._leaving:
+            self.evict(self._leaving)
+
+        def save() -> Verdict | None:
+            rounds.after_round(payload.used, server_files, context.connections.terms.max_sandbox_bytes)
+            if not self._verdict:
+                server_files.pause(rounds.pause_seconds(time.monotonic() - self.received_at))
+                if cgroup := payload.tree.cgroup:
+                    payload.tree.cgroup = None
+                    cgroup.remove()
+                if self.workspace.own:
+                    context.starter.hand_over(self.job, self.workspace)
+            return None
+
+        def go_on(failure: Verdict | None) -> None:
+            self._server_files = None
+            if self._verdict and failure:
+                log.info("Attempt %d.%d saved no last checkpoint: %s", *self.id, failure.message)
+            if self._verdict or failure:
+                self._gather(failure)
+            else:
+                self.start()
+
+        context.loop.in_background(
+            save, go_on, lambda error: go_on(Verdict.of_error(error, "save the checkpoint"))
+        )
 
     def _gather(self, failure: Verdict | None) -> None:
         self.phase = AttemptPhase.GATHERING
@@ -265,7 +344,7 @@ class Attempt:
             return
         self._server_files = ServerFiles(self._context.connections, self.job)
         if has_output and self._payload:
-            self._server_files.protect(self._payload.tree.wall_seconds)
+            self._server_files.protect(self._used(self._payload).wall_seconds)
         if outcome == "succeeded":
             self._context.outbox.add({**self._report(), "event": "exited"})
             self._server_files.on_outage = self._tell_outage
@@ -310,6 +389,10 @@ class Attempt:
             report["message"] = self._job_data.merge_status
         if payload := self._payload:
             payload.account_for(report)
+            if self._rounds and self._rounds.used.wall_seconds:
+                used = self._used(payload)
+                report["wall_seconds"], report["cpu_seconds"] = (round(each, 4) for each in used)
+                report["memory_mb"] = max(report.get("memory_mb", 0.0), round(self._rounds.peak_mb, 1))
             # A limit stops a program at any line.
             if verdict and verdict.outcome == "failed" and not verdict.limit:
                 self._add_error_line(report)
@@ -320,6 +403,8 @@ class Attempt:
         if self._job_data and self._job_data.faults:
             report["faults"] = self._job_data.faults
         self._context.outbox.add(report)
+        if self._rounds:
+            self._rounds.close()
         if self.gpus is not None:
             self._clean_up(self.workspace.vacate(), payload.tree.cgroup if payload else None)
         if self.workspace.sandbox and (pool := self._context.starter.pool):

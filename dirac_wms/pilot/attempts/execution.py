@@ -18,9 +18,9 @@ from dirac_wms.pilot.host.process_access import ProcessAccess
 from dirac_wms.pilot.host.spawn import SHELL, Command
 from dirac_wms.pilot.host.supervisor import Tree
 from dirac_wms.pilot.payload import command, steps
-from dirac_wms.pilot.payload.watchdog import Watchdog, WatchdogContext, make_cgroup
+from dirac_wms.pilot.payload.watchdog import Used, Watchdog, WatchdogContext, make_cgroup
 from dirac_wms.pilot.staging.job_data import JobData
-from dirac_wms.wire.messages import Report, output_limit
+from dirac_wms.wire.messages import Assignment, Report, output_limit
 
 if TYPE_CHECKING:
     from dirac_wms.pilot.attempts.attempt import Attempt, AttemptContext
@@ -50,12 +50,14 @@ class Payload:
     def __init__(
         self,
         attempt: Attempt,
+        job: Assignment,
+        before: Used,
         context: AttemptContext,
         job_data: JobData | None,
         on_excess: Callable[[Verdict], object],
         on_exit: Callable[[], object],
     ) -> None:
-        self._job = job = attempt.job
+        self._job = job
         self._workspace = attempt.workspace
         self._context = context
         self._job_data = job_data
@@ -83,12 +85,25 @@ class Payload:
         watchdog_context = WatchdogContext(
             context.loop, context.supervisor.sampler, starter.cgroups, limit_bytes
         )
-        self.watchdog = Watchdog(watchdog_context, job, self.tree, self._workspace, on_excess)
-        if seconds := job.get("elapsed_warning_seconds", 0):
+        self.watchdog = Watchdog(watchdog_context, job, self.tree, self._workspace, on_excess, before)
+        if (seconds := job.get("elapsed_warning_seconds", 0) - before.wall_seconds) > 0:
             self._alarms = [context.loop.after(seconds, lambda: context.supervisor.warn(self.tree))]
         if seconds := job.get("elapsed_limit_seconds", 0):
             late = Verdict("failed", f"Exceeded the elapsed time limit of {seconds} s", "elapsed")
-            self._alarms = [*self._alarms, context.loop.after(seconds, lambda: on_excess(late))]
+            left = seconds - before.wall_seconds
+            self._alarms = [*self._alarms, context.loop.after(left, lambda: on_excess(late))]
+
+    @property
+    def used(self) -> Used:
+        return Used(self.tree.wall_seconds, self.watchdog.cpu_seconds)
+
+    @property
+    def has_saved(self) -> bool:
+        """Once it has ended: whether its Executable, and no other step, says that it made a checkpoint."""
+        code = self._job["checkpoint"]["exit_code"]
+        if self.exit_code != code or self._has_burst or self._unfinished_filter():
+            return False
+        return not ("steps" in self._job and steps.failure(self._job, self._workspace, code))
 
     def announce(self, event: str, **facts: object) -> None:
         """Writes to the site's audit log, or raises a Verdict."""
@@ -144,7 +159,11 @@ class Payload:
             return self._confined.refusal(
                 self._job.get("executable") or "The merge", self._job.get("stdin", "")
             )
-        if self.exit_code == filters.UNFINISHED_CODE and (verdict := self._unfinished_filter()):
+        good_endings = (
+            filters.UNFINISHED_CODE,
+            self._job["checkpoint"]["exit_code"] if "checkpoint" in self._job else 0,
+        )
+        if self.exit_code in good_endings and (verdict := self._unfinished_filter()):
             return verdict
         if self._job_data and (verdict := self._job_data.merge_failure()):
             return verdict
@@ -182,7 +201,7 @@ class Payload:
 
     def _command_line(self, attempt: Attempt, base: dict[str, str], look_up: bool) -> Command:
         if self._job_data:
-            line = self._job_data.command_line(base, attempt.gpus or [], look_up)
+            line = self._job_data.command_line(base, attempt.gpus or [], look_up, self._job)
         else:
             line = command.build(self._job, self._workspace, base, attempt.gpus or [], look_up)
         for name, value in self._context.live.environment(attempt).items():

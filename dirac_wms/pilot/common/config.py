@@ -13,6 +13,8 @@ from dirac_wms.wire.shared import FileSystem
 
 # A pilot that is told to leave has stopped working after this long, whatever its payloads and the server do.
 LEAVE_WITHIN_SECONDS = 8.0
+# But so much later if a payload can save a checkpoint. Most batch systems kill 30 s after their TERM.
+LEAVE_LATER_SECONDS = 20.0
 # LSF sends USR2 at a job's time limit.
 LEAVING_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR2)
 

@@ -47,6 +47,11 @@ def unwatch(number: int) -> bool:
     return True
 
 
+def is_watching(number: int) -> bool:
+    """As of the last `dispatch`."""
+    return number in _handlers
+
+
 def dispatch() -> None:
     """Gives the handlers all that has happened so far."""
     with LOCK, contextlib.suppress(BlockingIOError):

@@ -8,6 +8,7 @@ import time
 from collections.abc import Mapping
 
 from dirac_wms.pilot.common.config import LEAVE_WITHIN_SECONDS, PilotConfig
+from dirac_wms.wire.checkpoints import saving_seconds
 from dirac_wms.wire.messages import Assignment, Attribute
 from dirac_wms.wire.startup import JOB_MAX_TIME, LIFETIMES, MAX_IDLE, MAX_WALLTIME
 
@@ -40,6 +41,11 @@ class Lifetime:
     def leave_at(self) -> float:
         """Early enough to be gone by GLIDEIN_ToDie."""
         return self._began + self._wall_seconds - min(LEAVE_WITHIN_SECONDS, self._wall_seconds / 10)
+
+    @property
+    def save_at(self) -> float:
+        """When payloads that make checkpoints are to save their last one."""
+        return self.leave_at - saving_seconds(self._wall_seconds)
 
     @property
     def retire_at(self) -> float:
@@ -91,6 +97,8 @@ class Lifetime:
         now = time.monotonic()
         if now >= self.retire_at:
             return RETIRED
+        if "checkpoint" in job:
+            return "The pilot has no time left for a checkpoint" if now >= self.save_at else ""
         if now + (job.get("wall_seconds") or job.get("expected_seconds", 0)) > self.leave_at:
             return "The pilot has less time left than the job needs"
         return ""

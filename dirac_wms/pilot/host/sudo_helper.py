@@ -162,6 +162,10 @@ def _take_over(path: str, mode: int, logs: tuple[str, ...]) -> None:
             _take_over(f"{path}/{name}", mode, logs)
             os.rename(f"{path}/{name}", f"{new}/{name}")
         os.rename(new, path)
+    elif stat.S_ISREG(status.st_mode) and status.st_uid == os.geteuid():
+        # From before a checkpoint. Only the credentials in TMPDIR must be private again.
+        if not mode & 0o077 and status.st_nlink == 1:
+            os.chmod(path, status.st_mode & mode)
     elif stat.S_ISREG(status.st_mode) and status.st_size <= _LARGEST_COPY_BYTES and path not in logs:
         _copy_in_place(path, status, mode if status.st_mode & 0o100 else mode & 0o666)
 

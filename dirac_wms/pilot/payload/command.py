@@ -93,7 +93,7 @@ def build(
         "DIRAC_WMS_CORES": str(job["cores"]),
         MARKER: workspace.folder,
     }
-    if "steps" in job:
+    if "steps" in job or ("checkpoint" in job and "is_one_round" not in job["checkpoint"]):
         return _by_script(steps.script(job, workspace), workspace, environment)
     name = job["executable"]
     if "$" in name and steps.VARIABLE.search(name) and not os.path.isfile(workspace.path(name)):

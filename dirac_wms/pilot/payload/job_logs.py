@@ -10,10 +10,11 @@ import contextlib
 import os
 import select
 import shlex
+import shutil
 import threading
 import time
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
+from typing import IO, TYPE_CHECKING
 
 if TYPE_CHECKING:
     from dirac_wms.pilot.payload.log_reading import WatchedReads
@@ -92,6 +93,16 @@ class Log:
         if self.reads:
             self.reads.stop()
         self.catch_up()
+
+    def begin_with(self, earlier: IO[bytes]) -> None:
+        """What was written before the checkpoint that the payload starts from. It closes `earlier`."""
+        with earlier, open(self.file, "ab", closefd=False) as file:
+            earlier.seek(0)
+            shutil.copyfileobj(earlier, file)
+
+    def check_stream(self) -> None:
+        """Brings `was_reopened` up to date, while the stream stays open."""
+        self.was_reopened = bool(self._direct and self._direct.was_reopened())
 
     def close_stream(self) -> None:
         if self._direct:

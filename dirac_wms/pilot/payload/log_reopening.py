@@ -23,6 +23,11 @@ class WatchedStream:
         finally:
             os.unlink(alias)
 
+    def was_reopened(self) -> bool:
+        """So far. Its one event has then ended the watch."""
+        inotify.dispatch()
+        return not inotify.is_watching(self._watch)
+
     def close(self) -> bool:
         """Whether it was opened again. Ask when the payload has gone."""
         inotify.dispatch()

@@ -90,7 +90,7 @@ class Starter:
         """Readies an isolated job's account or sandbox, once the inputs are in. It blocks."""
         if workspace.sandbox and self._maker:
             self._maker.open(workspace.sandbox, bool(job.get("gpus")), workspace.shared)
-        else:
+        elif not workspace.is_reused:
             self.wrapping.hand_over(workspace)
 
     @cached_property

@@ -36,7 +36,7 @@ def shell_line(program: Assignment | Step, workspace: Workspace) -> str:
 
 def script(job: Assignment, workspace: Workspace) -> str:
     """As in gLite, the Epilogue follows a failed Executable too. The first failure is the job's."""
-    steps = {step["name"]: step for step in job["steps"]}
+    steps = {step["name"]: step for step in job.get("steps", ())}
     note = shlex.quote(f"{workspace.temporary}/{_FAILED}")
     lines = [
         # Signals go to every process. If this one ended first, the others would lose their grace period.
@@ -68,12 +68,25 @@ def script(job: Assignment, workspace: Workspace) -> str:
             lines.append(
                 f"[ -f {shlex.quote(step['executable'])} ] || dirac_wms_ended 127 '{_MISSING}{name}'"
             )
-    lines += [leave_if_failed, _subshell(job, workspace), "dirac_wms_ended $? ''"]
+    lines += [leave_if_failed, *_executable(job, workspace)]
     if "Epilogue" in steps:
         lines += run("Epilogue")
     if "ValidationCommand" in steps:
         lines += [leave_if_failed, *_with_alien_logs(run("ValidationCommand"), workspace)]
     return "\n".join([*lines, 'exit "$dirac_wms_code"', ""])
+
+
+def _executable(job: Assignment, workspace: Workspace) -> list[str]:
+    """A checkpoint isn't the end of the job, so no step follows it."""
+    line = _subshell(job, workspace)
+    if not (checkpoint := job.get("checkpoint")):
+        return [line, "dirac_wms_ended $? ''"]
+    code = checkpoint["exit_code"]
+    if "is_one_round" in checkpoint:
+        return [line, "dirac_wms_ended $? ''", f'[ "$dirac_wms_code" != {code} ] || exit {code}']
+    stdin = shlex.quote(workspace.path(job["stdin"]) if job.get("stdin") else "/dev/null")
+    again = f'[ "$1" = {code} ] && [ -z "$dirac_wms_stopped" ]'
+    return [f"while {line} <{stdin}; set -- $?; {again}; do :; done", "dirac_wms_ended $1 ''"]
 
 
 def _subshell(program: Assignment | Step, workspace: Workspace) -> str:

@@ -36,6 +36,16 @@ _SMALLEST_FLOOD_BYTES = 16 * MB
 _LOG_PATIENCE_SECONDS = 60.0
 
 
+class Used(NamedTuple):
+    """What a job has used before this run of its payload."""
+
+    wall_seconds: float = 0.0
+    cpu_seconds: float = 0.0
+
+    def plus(self, more: Used) -> Used:
+        return Used(self.wall_seconds + more.wall_seconds, self.cpu_seconds + more.cpu_seconds)
+
+
 class WatchdogContext(NamedTuple):
     """The parts of the pilot that a watchdog uses."""
 
@@ -69,7 +79,9 @@ class Watchdog:
         tree: Tree,
         workspace: Workspace,
         on_excess: Callable[[Verdict], object],
+        before: Used,
     ) -> None:
+        self._before = before
         self._context = context
         self._job = job
         self._tree = tree
@@ -93,7 +105,7 @@ class Watchdog:
             self._deadline.cancel()
         if (seconds := self._job.get("wall_seconds")) and not self._tree.suspended:
             verdict = Verdict("failed", f"Exceeded the wall time limit of {seconds} s", "wall")
-            left = seconds - self._tree.wall_seconds
+            left = seconds - self._before.wall_seconds - self._tree.wall_seconds
             self._deadline = self._context.loop.after(left, partial(self._on_excess, verdict))
 
     def cancel(self) -> None:
@@ -119,7 +131,13 @@ class Watchdog:
                 "MB",
             ),
             ("disk", "disk", self._disk_bytes / MB, job.get("disk_mb"), "MB"),
-            ("cpu", "CPU time", self.cpu_seconds, job.get("cpu_limit_seconds"), "s"),
+            (
+                "cpu",
+                "CPU time",
+                self._before.cpu_seconds + self.cpu_seconds,
+                job.get("cpu_limit_seconds"),
+                "s",
+            ),
         )
         for kind, what, used, limit, unit in limits:
             if limit and used > limit:
@@ -144,7 +162,8 @@ class Watchdog:
         if now_bytes < self._last_bytes + 4 * MB:
             pause = max(pause, min(self._rest(self._cost_seconds), _LONGEST_SECONDS))
         if limit := self._job.get("cpu_limit_seconds"):
-            pause = min(pause, max(_FIRST_SECONDS, (limit - self.cpu_seconds) / self._job["cores"]))
+            left = limit - self._before.cpu_seconds - self.cpu_seconds
+            pause = min(pause, max(_FIRST_SECONDS, left / self._job["cores"]))
         self._last_bytes = now_bytes
         self._context.sampler.add(self, max(pause, self._cost_seconds / _MOST))
 

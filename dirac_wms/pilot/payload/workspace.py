@@ -8,7 +8,7 @@ import os
 import shutil
 import time
 from collections.abc import Callable, Container, Sequence
-from typing import TYPE_CHECKING
+from typing import IO, TYPE_CHECKING
 
 from dirac_wms.pilot.common.errors import Verdict
 from dirac_wms.pilot.host import safe_fs
@@ -34,6 +34,7 @@ class Workspace:
     """
 
     sandbox: Sandbox | None = None  # whose folders these are, once it has moved in
+    is_reused = False  # a payload has run here, and another will
     _is_sealed = False
 
     def __init__(self, scratch: Scratch, job: Assignment) -> None:
@@ -54,6 +55,7 @@ class Workspace:
         stderr = self._log_name(job.get("stderr"), "std.err")
         if stderr != self.log_names["stdout"]:
             self.log_names["stderr"] = stderr
+        self.earlier_logs: dict[FileKind, IO[bytes]] = {}  # from a checkpoint, until the logs are opened
         self._logs: dict[FileKind, Log] = {}
         self._has_barrier = False
         self._barrier: Barrier | None = None
@@ -70,6 +72,11 @@ class Workspace:
     @property
     def log_paths(self) -> dict[FileKind, str]:
         return {kind: log.path for kind, log in self._logs.items()}
+
+    @property
+    def inputs(self) -> Container[str]:
+        """The names of those that the payload has left as they were."""
+        return self._inputs
 
     @property
     def not_for_globs(self) -> Container[str]:
@@ -199,6 +206,8 @@ class Workspace:
             for kind, name in self.log_names.items():
                 try:
                     log = self._logs[kind] = self._make_log(kind, name)
+                    if earlier := self.earlier_logs.pop(kind, None):
+                        log.begin_with(earlier)
                     is_named = kind in named and not named[kind]
                     is_read = log.path == self.path(name) and (is_named or kind in direct)
                     if not (is_read and log.open_directly(f"{self.post()}/{kind}.direct")):
@@ -234,21 +243,28 @@ class Workspace:
                 return _blame(error, f"The log {self.log_names[kind]} can't be written")
         return None
 
+    def unsavable_log(self) -> Verdict | None:
+        """Why a checkpoint that is made now would lack what the payload has written."""
+        for kind, log in self._logs.items():
+            log.catch_up()
+            log.check_stream()
+            with contextlib.suppress(OSError):
+                if self._is_replaced(kind, log):
+                    name = self.log_names[kind]
+                    return Verdict(
+                        "failed", f"A checkpoint can't hold the log {name}, since the job replaced it"
+                    )
+        return self.log_fault()
+
     def settle_logs(self) -> dict[FileKind, int]:
         """Their sizes, once the payload has ended."""
         self._close_streams()
         sizes = {}
         for kind, log in self._logs.items():
-            name, status = self.log_names[kind], os.fstat(log.file)
             with contextlib.suppress(OSError):
-                if log.path == self.path(name):
-                    is_replaced = not os.path.samestat(status, os.lstat(log.path))
-                else:
-                    is_replaced = not status.st_size and self._inputs.has_changed(name)
-                if is_replaced:
+                if self._is_replaced(kind, log):
                     self._adopt(kind, log)
-                    status = os.fstat(log.file)
-            sizes[kind] = status.st_size
+            sizes[kind] = os.fstat(log.file).st_size
         return sizes
 
     def vacate(self) -> list[str]:
@@ -266,6 +282,12 @@ class Workspace:
             return [] if self.sandbox else [self.root]
         left = [folder for folder in (self.temporary, self.folder) if not self._scratch.take_back(folder)]
         return [*left, self._post] if self._post else left
+
+    def _is_replaced(self, kind: FileKind, log: Log) -> bool:
+        name, status = self.log_names[kind], os.fstat(log.file)
+        if log.path == self.path(name):
+            return not os.path.samestat(status, os.lstat(log.path))
+        return not status.st_size and self._inputs.has_changed(name)
 
     def _close_streams(self) -> None:
         if self._barrier:

@@ -24,6 +24,7 @@ FOLDER, INPUT, PROGRAM, REPEAT, OUTPUT, ERROR, STARTED = "dipaors"
 # As a step of PATH in a container, it stands for the image's own.
 IMAGE_PATH = "$PATH"
 
+_FILES = ("steps", "inner", "inner.last", "outer")
 _NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 
 
@@ -55,6 +56,9 @@ class WrapperProgress:
         self._folder = workspace.folder
         self._post = workspace.post()
         self.fifo = f"{self._post}/steps"
+        for name in _FILES if workspace.is_reused else ():
+            with contextlib.suppress(FileNotFoundError):
+                os.unlink(f"{self._post}/{name}")
         os.mkfifo(self.fifo)
         self._steps = os.open(self.fifo, os.O_RDWR | os.O_NONBLOCK)
         # A sandboxed payload is its owner, and could otherwise read away what has been said.

@@ -213,10 +213,11 @@ class Wrapping:
     def _switch_account(
         self, workspace: Workspace, uid: int, shared: Sequence[str], script: str, steps: WrapperProgress
     ) -> list[str]:
-        # What has been made since the hand-over.
-        sudo.open_up(workspace.temporary, 7)
+        # What has been made since the hand-over. Once a payload has run, any name here may be a link.
+        if not workspace.is_reused:
+            sudo.open_up(workspace.temporary, 7)
         logs = [path for path in workspace.log_paths.values() if path.startswith(f"{workspace.folder}/")]
-        for path in logs:
+        for path in () if workspace.is_reused else logs:
             os.chmod(path, 0o666)
             while (path := os.path.dirname(path)) != workspace.folder:
                 os.chmod(path, 0o777)

@@ -58,6 +58,10 @@ class JobData:
         return self._stage_in.faults if self._stage_in else []
 
     @property
+    def checksums(self) -> list[tuple[str, str]]:
+        return self._stage_in.checksums if self._stage_in else []
+
+    @property
     def is_empty_merge(self) -> bool:
         """A lower merge with no data leaves even the logs to the next one."""
         if self._job.get("merge", {}).get("is_lower"):
@@ -70,7 +74,9 @@ class JobData:
         self.shipped.add_everything()
         os.mkdir(workspace.staging)
         if job.get("stage_in"):
-            self._stage_in = StageIn(workspace, server_files, self.copier, self.staged, "merge" in job)
+            self._stage_in = StageIn(
+                workspace, server_files, self.copier, self.staged, "merge" in job, "checkpoint" in job
+            )
             with open(self._list, "wb") as file:
                 logs_are_data = not job.get("merge", {}).get("has_outputs")
                 self._listing = Listing(file, workspace.folder, self.is_own_merge, logs_are_data)
@@ -88,8 +94,11 @@ class JobData:
         self.shipped.seal()
         self.staged.seal()
 
-    def command_line(self, base: dict[str, str], gpus: list[str], look_up: bool = True) -> command.Command:
-        job, staging = self._job, self._workspace.staging
+    def command_line(
+        self, base: dict[str, str], gpus: list[str], look_up: bool = True, job: Assignment | None = None
+    ) -> command.Command:
+        """`job` is one round of the attempt's."""
+        job, staging = job or self._job, self._workspace.staging
         if self.is_own_merge:
             # A Python from an environment module may not start without its libraries.
             base = {**base, **{name: os.environ[name] for name in ["LD_LIBRARY_PATH"] if name in os.environ}}

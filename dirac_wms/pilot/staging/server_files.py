@@ -82,7 +82,9 @@ class ServerFiles:
 
     def download(self, sha256: str, file: IO[bytes]) -> None:
         path = INPUT_PATH.format(job=self._job["job"], attempt=self._job["attempt"], sha256=sha256)
+        self.fetch(path, file)
 
+    def fetch(self, path: str, file: IO[bytes]) -> None:
         def fetch(connection: Transport) -> None:
             file.seek(0)
             file.truncate()
@@ -97,11 +99,14 @@ class ServerFiles:
 
         def send() -> None:
             try:
-                self._persist(lambda connection: connection.upload(path, file, size, self._headers))
+                self.send(path, file, size)
             except StorageDown as error:
                 raise Verdict("unavailable", f"The {kind} can't be stored: {error}") from None
 
         self.outlast(send)
+
+    def send(self, path: str, file: IO[bytes], size: int) -> None:
+        self._persist(lambda connection: connection.upload(path, file, size, self._headers))
 
     def protect(self, work_seconds: float) -> None:
         """Waiting for storage is worth as long as it would take to do the work again."""

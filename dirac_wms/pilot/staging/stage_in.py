@@ -15,6 +15,7 @@ from dirac_wms.pilot.payload.input_list import Listing
 from dirac_wms.pilot.payload.input_snapshot import InputSnapshot
 from dirac_wms.pilot.payload.workspace import Workspace
 from dirac_wms.pilot.staging.copy_commands import Copier
+from dirac_wms.pilot.staging.input_sandbox import digest
 from dirac_wms.pilot.staging.plan import StagingPlan
 from dirac_wms.pilot.staging.server_files import ServerFiles
 from dirac_wms.pilot.staging.transfer import FileTransfer, explain, hasher_for, outcome_of, verify
@@ -166,8 +167,11 @@ class StageIn:
         copier: Copier,
         given: InputSnapshot,
         is_merge: bool,
+        notes_checksums: bool = False,
     ) -> None:
         self.has_parts = False
+        self.checksums: list[tuple[str, str]] = []  # by path, if a checkpoint is to be tied to them
+        self._notes_checksums = notes_checksums
         self._workspace = workspace
         self._server_files = server_files
         self._given = given
@@ -185,6 +189,9 @@ class StageIn:
 
     def _install(self, item: StagedInput, listing: Listing) -> None:
         earlier = listing.begin(item)
+        if self._notes_checksums:
+            with open(self._arrival, "rb") as file:
+                self.checksums.append((item["path"], item.get("sha256") or digest(file)))
         try:
             steps = name_parts(item["path"])
             path = "/".join(steps)

@@ -61,6 +61,7 @@ def attempt_facts(now: float, which: sa.ColumnElement[bool]) -> sa.Subquery:
         history.c.state == State.WAITING.value,
     )
     went_wrong = attempts.c.outcome != Outcome.SUCCEEDED.value
+    saved = attempts.c.cores * sa.func.coalesce(attempts.c.saved_seconds, 0)
     is_last = (jobs.c.attempts == attempts.c.number) & jobs.c.state.in_([state.value for state in FINAL])
     # A job that has come back from the archive was counted when it first ended.
     is_last &= jobs.c.booked == 0
@@ -80,7 +81,7 @@ def attempt_facts(now: float, which: sa.ColumnElement[bool]) -> sa.Subquery:
         "cpu_seconds": _if(measured, results.c.cpu_seconds),
         "core_seconds": core_seconds,
         "measured_seconds": _if(measured, attempts.c.cores * results.c.wall_seconds),
-        "wasted_seconds": _if(went_wrong, core_seconds),
+        "wasted_seconds": _if(went_wrong, _larger(core_seconds - saved, 0)),
         "busy_seconds": _if(pilots.c.lease_seconds == 0, core_seconds),
         "wait_seconds": _if(
             closed, began - sa.func.coalesce(queued.scalar_subquery(), attempts.c.matched_at)

@@ -21,6 +21,7 @@ from dirac_wms.db.tables.deadline_and_mark_tables import deadlines
 from dirac_wms.db.tables.policy_tables import lessons
 from dirac_wms.services.accounting import recording
 from dirac_wms.services.archive.retention import ASKED
+from dirac_wms.services.checkpoints.discarding import discard_at_archiving
 from dirac_wms.services.data.output_names.producers import note_archived
 from dirac_wms.services.jobdb.families import IS_LEAVING, Family, group_bucket, next_members
 from dirac_wms.services.jobdb.ledger import JobDb, Ledger
@@ -270,6 +271,7 @@ def _clear(ledger: Ledger, batch: int, ids: list[int], plan: Sequence[Any]) -> N
     if counter(tx, "archived", lock=True) != batch - 1:
         return
     gone = {row[0]: row for row in _LOCK.rows(tx, sorted(ids))}
+    discard_at_archiving(ledger, ids)
     note_archived(tx, list(gone.values()))
     for key in [*COPIED, *DROPPED]:
         _DELETE[key].change(tx, ids)

@@ -55,7 +55,7 @@ _COUNT_FINAL = _IDS.with_only_columns(sa.func.count()).where(
 _LAST_ATTEMPT = sa.and_(attempts.c.job_id == jobs.c.id, attempts.c.number == jobs.c.attempts)
 _RUNS = (
     sa.select(jobs.c.id, jobs.c.state, attempts.c.pilot_id, attempts.c.started_at, attempts.c.closed_at)
-    .add_columns(results.c.wall_seconds, attempts.c.node)
+    .add_columns(results.c.wall_seconds, attempts.c.node, attempts.c.resumed_seconds)
     .join(attempts, _LAST_ATTEMPT)
     .outerjoin(results, sa.and_(results.c.job_id == jobs.c.id, results.c.number == jobs.c.attempts))
     .where(jobs.c.id.in_(KEYS))
@@ -156,10 +156,10 @@ def _runs(tx: Transaction, ids: Sequence[int], states: Sequence[State]) -> list[
     for step in tx.rows_in(_STEPS.order_by(history.c.job_id, history.c.id), suspended):
         steps[step.job_id].append(step)
     runs = []
-    for job_id, _, pilot_id, started_at, closed_at, wall_seconds, node in sorted(rows):
+    for job_id, _, pilot_id, started_at, closed_at, wall_seconds, node, resumed in sorted(rows):
         seconds = (closed_at or tx.now) - started_at - _suspended_seconds(steps[job_id], started_at)
         # A start may be reported as late as the end. The pilot's own figure leaves out storing the output.
-        seconds = max(seconds, wall_seconds or 0.0)
+        seconds = max(seconds, wall_seconds or 0.0) + (resumed or 0.0)
         runs.append(Run(job_id, seconds, started_at, place=(pilot_id, host_of(node))))
     return runs
 

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import sqlalchemy as sa
 
+from dirac_wms.core.checkpoints import after_saving_attempt
 from dirac_wms.core.limits import QUANTITY
 from dirac_wms.core.retry import (
     Outcome,
@@ -54,7 +55,12 @@ def end_attempt(
     if outcome is Outcome.EVICTED:
         job.learning = replace(job.learning, vacated_at=ledger.tx.now)
     spent = Spent(job.failures, job.losses, job.interruptions)
-    verdict = after_attempt(outcome, spent, Retries(job.max_failures, job.max_losses))
+    budget = Retries(job.max_failures, job.max_losses)
+    if job.learned and (saving := job.learning.saving):
+        verdict, saving = after_saving_attempt(outcome, spent, budget, saving)
+        job.learning = replace(job.learning, saving=saving)
+    else:
+        verdict = after_attempt(outcome, spent, budget)
     if verdict.state is State.FAILED and job.learning.is_superseded:
         verdict = verdict._replace(state=State.RESCHEDULED, note="; it runs again with the mended program")
     job.failures, job.losses, job.interruptions = verdict.spent

@@ -6,6 +6,7 @@ from typing import Any
 
 import msgspec
 
+from dirac_wms.core.checkpoints import Checkpoint
 from dirac_wms.core.learning import Learned
 from dirac_wms.core.progress import JobKind
 from dirac_wms.core.states import State
@@ -100,6 +101,12 @@ class Job:
     def last_attempt(self) -> int:
         """The highest number. It is above `attempts` while a second attempt runs, and after one has lost."""
         return max(self.attempts, self.numbered) if self.numbered else self.attempts
+
+    @property
+    def checkpoint(self) -> Checkpoint | None:
+        """The one that its next attempt is to start from."""
+        saving = self.learning.saving if self.learned else None
+        return saving.last if saving and saving.last and saving.last.version == self.version else None
 
     @property
     def root_id(self) -> int:

@@ -7,7 +7,7 @@ from typing import Generic, TypeVar
 
 import msgspec
 
-from dirac_wms.core.records import JobRecord
+from dirac_wms.core.records import CheckpointRecord, JobRecord
 from dirac_wms.db.database import Transaction
 from dirac_wms.services.jobdb.causes import main_causes, main_failures
 from dirac_wms.services.jobdb.jobs import Job
@@ -56,7 +56,21 @@ def own_record(job: Job) -> JobRecord:
         record["IsMerge"] = True
     if job.learned and (error := job.learning.error):
         record["ErrorLine"], record["ErrorID"] = error.text, error.id
+    if job.learned and (checkpoint := checkpoint_record(job)):
+        record["Checkpoint"] = checkpoint
     return record
+
+
+def checkpoint_record(job: Job) -> CheckpointRecord | None:
+    if not (last := job.checkpoint):
+        return None
+    return {
+        "Number": last.serial,
+        "Attempt": last.attempt,
+        "Time": iso_time(last.saved_at),
+        "Seconds": round(last.seconds),
+        "Bytes": last.size,
+    }
 
 
 def job_records(tx: Transaction, jobs: Sequence[Job]) -> list[JobRecord]:

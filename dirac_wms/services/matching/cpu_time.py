@@ -32,7 +32,7 @@ _RUNNING_AT = (
 
 
 def hinted_seconds(needs: Needs) -> int:
-    return 0 if needs.wall_seconds or needs.time_is_computed else needs.expected_seconds
+    return 0 if needs.wall_seconds or needs.time_is_computed or needs.checkpoints else needs.expected_seconds
 
 
 class TimeHints:

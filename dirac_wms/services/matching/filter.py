@@ -21,6 +21,7 @@ from dirac_wms.services.matching.refusals import Refusal, RefusalKind, lack_of_n
 from dirac_wms.services.matching.resources import Resource, Room, account_name
 from dirac_wms.services.matching.rules import Policy, Rules
 from dirac_wms.services.matching.sites import Closure, closed_sites
+from dirac_wms.wire.checkpoints import saving_seconds
 
 _MOST = 200_000
 _FITS = FilterVerdict()
@@ -224,6 +225,8 @@ class Filter:
                     RefusalKind.DATA, f"its input data is on {' and '.join(elements)}, and none is close"
                 )
         yield from shortages(needs, room)
+        if needs.checkpoints and room.seconds < 2 * saving_seconds(resource.life_seconds):
+            yield Refusal(RefusalKind.TIME, "the pilot is too near its end for work up to a checkpoint")
         if needs.expected_seconds and (refusal := self.hints.refusal(queue, resource, room)):
             yield refusal
 
@@ -286,6 +289,8 @@ def _objections(queue: Queue, resource: Resource, policy: Policy) -> Iterator[Re
         if is_large and memory_wanted_mb(queue.needs) <= queue.needs.cores * sizing.core_memory_mb:
             # Likewise.
             yield Refusal(RefusalKind.MEMORY, "the pilot was sent for jobs that need much memory")
+    if queue.needs.checkpoints and resource.shape.mode == "direct":
+        yield Refusal(RefusalKind.CHECKPOINTS, "the CE is in direct mode, where no checkpoint is saved")
     if queue.needs.pilot_level > resource.pilot_level:
         yield Refusal(
             RefusalKind.OLD_PILOT, "its pilot is too old for what this job asks: upgrade the site's agent"

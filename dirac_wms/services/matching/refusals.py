@@ -27,6 +27,7 @@ class RefusalKind(StrEnum):
     CREDENTIAL = "credential"  # nobody has said that the owner's may go to the site
     CONTAINER = "container"
     FILE_SYSTEM = "file_system"
+    CHECKPOINTS = "checkpoints"
     OLD_PILOT = "old_pilot"
     SITE = "site"
     BANNED_SITE = "banned_site"
@@ -56,6 +57,8 @@ class Refusal(str):
 
 def required_seconds(needs: Needs) -> int:
     """A CPUTime that the JDL gives is only a hint, which `cpu_time` weighs."""
+    if needs.checkpoints:
+        return 0
     return needs.wall_seconds or needs.expected_seconds * needs.time_is_computed
 
 

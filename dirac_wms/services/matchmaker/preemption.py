@@ -55,12 +55,18 @@ class Preemption:
             self._doomed[call] = doomed
         return [usage["job"] for usage, _ in doomed]
 
-    def apply(self, ledger: Ledger, call: Call, locked: Mapping[int, Job]) -> None:
+    def apply(self, ledger: Ledger, call: Call, locked: Mapping[int, Job]) -> list[tuple[int, int, str]]:
+        """Returns the attempts that stay open until their pilot has let them save a checkpoint, and why."""
+        vacating = []
         for usage, rule in self._doomed.pop(call, ()):
             job, number = locked.get(usage["job"]), usage["attempt"]
             if job and is_open(job, number) and state_of(job, number) in (State.RUNNING, State.SUSPENDED):
                 note_size(job, usage["memory_mb"])
                 message = f"Evicted by {rule.label}: {rule.condition.text[:300]}"
+                if job.learning.saving:
+                    vacating.append((job.id, number, message))
+                    continue
                 interrupt_attempt(
                     ledger, job, number, Outcome.EVICTED, message, Source.MATCH_MAKER, self._settings
                 )
+        return vacating

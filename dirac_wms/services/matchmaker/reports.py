@@ -18,6 +18,7 @@ from dirac_wms.core.retry import Outcome
 from dirac_wms.core.states import State
 from dirac_wms.db.database import KEYS
 from dirac_wms.db.tables import attempts, files, peeks, results
+from dirac_wms.services.checkpoints.discarding import discard_after_success
 from dirac_wms.services.common.settings import ServerSettings
 from dirac_wms.services.data.missing_inputs import blamed_jobs, doubt_replicas, redo_lost_outputs
 from dirac_wms.services.data.output_names.producers import with_claims
@@ -153,6 +154,7 @@ class ReportBatch:
         self._uploads: dict[tuple[int, int, str], str] = {}
         self._claimants: set[int] = set()
         self._lost_inputs: list[tuple[Job, list[Fault]]] = []
+        self._with_checkpoints: list[tuple[Job, int]] = []  # that have succeeded
         self._results: list[tuple[Any, ...]] = []
         self._files: list[dict[str, Any]] = []
 
@@ -194,6 +196,8 @@ class ReportBatch:
                     self._note_delay(job, report)
         for job, faults in self._lost_inputs:
             redo_lost_outputs(self._ledger, job, blamed_jobs(faults))
+        for job, number in self._with_checkpoints:
+            discard_after_success(self._ledger, job, number)
         tx.change_in(_DROP_PEEKS, [result[0] for result in self._results])
         tx.insert_tuples(results, self._results)
         tx.insert(files, self._files)
@@ -280,6 +284,8 @@ class ReportBatch:
             self._run_times.record(job.queue_id, wall_seconds)
             self._review.succeeded(job, sender)
             message = remark or message or "Finished"
+            if job.learned and job.learning.saving:
+                self._with_checkpoints.append((job, report.id[1]))
         elif outcome is Outcome.UNAVAILABLE and sender and (origin := unreachable_origin(report.faults)):
             outcome, message = self._review.unreachable(job, origin, message, sender)
         else:

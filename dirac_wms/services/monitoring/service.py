@@ -78,6 +78,7 @@ def shown_records(tx: Transaction, page: list[Job]) -> dict[int, JobRecord]:
     for job in page:
         if job.root_id in archived:
             records[job.id]["Archived"] = True
+            records[job.id].pop("Checkpoint", None)
     return records
 
 

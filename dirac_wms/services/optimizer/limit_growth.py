@@ -58,7 +58,7 @@ class Growth:
         current = getattr(queue.needs, name)
         asked = job.learning.asked(limit, current)
         most = float(asked * (queue.needs.limit_growth or self._default_factor))
-        if limit != "cpu":
+        if limit == "memory" or (limit == "wall" and not queue.needs.checkpoints):
             rooms = self._rooms(queue, sender)
             sizes = (r.memory_mb if limit == "memory" else r.seconds * _SHARE_OF_A_LIFE for r in rooms)
             most = min(most, max(sizes, default=0))
@@ -72,11 +72,12 @@ class Growth:
     def outlast(self, job: Job, seconds: float, sender: Resource) -> tuple[int, str]:
         """The pilot's time ran out after the job had run for so long.
 
-        Returns the time that its next pilot must have left, or why to hold it. With a WallTime, neither.
+        Returns the time that its next pilot must have left, or why to hold it. With a WallTime or
+        checkpoints, neither.
         """
         queue = self._queues.load(self._tx, [job.queue_id])[job.queue_id]
         needs = queue.needs
-        if needs.wall_seconds:
+        if needs.wall_seconds or needs.checkpoints:
             return 0, ""
         had = needs.expected_seconds if needs.time_is_computed else 0
         longest = max(room.seconds for room in self._rooms(queue, sender))

@@ -65,6 +65,8 @@ def remake_jdl(recipe: Recipe, depends_on: Sequence[int]) -> str:
         "NodeGroups": list(groups),
         "Container": recipe.payload.container,
         "DelegatedCredential": recipe.payload.credential,
+        "CheckpointFiles": list(recipe.payload.checkpoint_files),
+        "CheckpointExitCode": recipe.payload.checkpoint_exit_code,
         "RetryCount": recipe.run.job.max_failures,
         "DependsOn": list(depends_on),
     }

@@ -142,6 +142,11 @@ def assignment(
         made["direct_logs"] = direct
     if payload.steps:
         made["steps"] = [_step(step, inputs) for step in payload.steps]
+    if payload.checkpoint_exit_code:
+        made["checkpoint"] = {
+            "files": list(payload.checkpoint_files),
+            "exit_code": payload.checkpoint_exit_code,
+        }
     if payload.unpack:
         made["unpack"] = list(payload.unpack)
     if name := payload.input_list:

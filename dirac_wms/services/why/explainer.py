@@ -26,6 +26,7 @@ from dirac_wms.services.jobdb.jobs import Job
 from dirac_wms.services.jobdb.ledger import SELECT_JOBS
 from dirac_wms.services.jobdb.parents import load_progress
 from dirac_wms.services.jobdb.reader import JobReader
+from dirac_wms.services.jobdb.records import checkpoint_record
 from dirac_wms.services.matching.filter import Filter
 from dirac_wms.services.optimizer.queue_assignment import QueueAssigner
 from dirac_wms.services.optimizer.readiness import (
@@ -97,7 +98,10 @@ class Explainer:
             settled = is_settled(tx, job, parent)
             if parent and is_taking_files(parent):
                 settled &= is_at_rest(tx, parent)
-            return {"JobID": job_id, "Status": job.state.value, "Settled": settled, "Causes": causes}
+            found = Explanation(JobID=job_id, Status=job.state.value, Settled=settled, Causes=causes)
+            if row and (checkpoint := checkpoint_record(job)):
+                found["Checkpoint"] = checkpoint
+            return found
 
         explanation = self._look(look)
         explanation["Causes"] = with_stragglers(self._forecaster, seen, explanation["Causes"])

@@ -47,6 +47,7 @@ _ADVICE = {
     RefusalKind.START: "`policy` shows the rule. Change what it reads of the job, or ask an operator.",
     RefusalKind.PREEMPT: "`policy` shows the rule. Change what it reads of the job, or ask an operator.",
     RefusalKind.FILE_SYSTEM: "A site must declare it under `shared_file_systems`.",
+    RefusalKind.CHECKPOINTS: "It needs a CE that runs pilots.",
     RefusalKind.OLD_PILOT: "The site must upgrade its agent.",
     RefusalKind.SLOW: "Simplify them with `modify`, and `release` the job.",
     RefusalKind.EVALUATING: "That needs nothing from you. It takes longer while others of yours are costly.",

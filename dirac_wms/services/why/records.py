@@ -3,7 +3,7 @@
 from enum import StrEnum
 from typing import NotRequired, TypedDict
 
-from dirac_wms.core.records import FailureCause
+from dirac_wms.core.records import CheckpointRecord, FailureCause
 
 
 class Wait(StrEnum):
@@ -82,6 +82,7 @@ class Explanation(TypedDict):
     Causes: list[Cause]
     FailureCauses: NotRequired[list[FailureCause]]  # of a parent's subjobs
     ErrorLine: NotRequired[str]
+    Checkpoint: NotRequired[CheckpointRecord]
 
 
 def cause(kind: str, reason: str, jobs: int, job_id: int) -> Cause:

@@ -9,8 +9,9 @@ from dirac_wms.core.errors import NotFound, NotPermitted, StaleAttempt
 from dirac_wms.core.merging import MergeTree
 from dirac_wms.core.states import FINAL, LEASED
 from dirac_wms.db import tables
-from dirac_wms.db.tables import policy_tables
+from dirac_wms.db.tables import archive_tables, policy_tables
 from dirac_wms.services.control.service import Kill
+from dirac_wms.services.jobdb.jobs import Job
 from tests.support.archive import archived_rows
 from tests.support.services import ANA, BOB, LEASE, OPERATOR, select
 from tests.support.simulation.story import BAN, COMBINED, COMBINED_INPUTS, FAN_IN, LEAVES, mark
@@ -64,6 +65,7 @@ class Auditor:
         self.p10_others_are_refused(sample)
         self.limits_and_policies_bind()
         self.final_states_stand()
+        self.only_open_attempts_save_checkpoints()
         self.seen.update(job.state for job in changed)
         self.seen.update(attempt.outcome for attempt in now.attempts.values())
         self.seen.update("preempted" for a in now.attempts.values() if "Evicted by" in (a.message or ""))
@@ -77,6 +79,22 @@ class Auditor:
             if last.get(row.job_id) in FINAL and row.state == "Rescheduled":
                 assert row.source in ("User", "Operator", "DependencyCheck"), row
             last[row.job_id] = row.state
+
+    def only_open_attempts_save_checkpoints(self):
+        """And each job holds its last one, until it succeeds or is archived."""
+        standing = {row.id: last for row in self._now.live if (last := Job.from_row(row).checkpoint)}
+        for job, last in standing.items():
+            assert self._now.jobs[job].state != "Outputready"
+            assert last.saved_at <= (self._now.attempts[job, last.attempt].closed_at or last.saved_at)
+            self.seen.add("checkpoint")
+        held = {}
+        for hold in self._world.rows(archive_tables.holds):
+            with self._world.wms.store.open(hold.sha256) as file:
+                if (words := file.read().split())[0] == b"checkpoint":
+                    assert held.setdefault(hold.job_id, words[1:]) == words[1:]
+        assert {job: (len(marks), marks[-1]) for job, marks in held.items()} == {
+            job: (last.serial, mark(job, last.attempt)) for job, last in standing.items()
+        }
 
     def p1_submissions_are_kept(self):
         first = {job.name: job.id for _, job in sorted(self._now.jobs.items())[::-1] if not job.parent_id}

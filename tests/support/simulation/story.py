@@ -14,6 +14,7 @@ from dirac_wms.services.control.commands import Resume, Suspend
 from dirac_wms.services.control.service import Hold, Kill, Modify, Release, Reschedule
 from dirac_wms.wire.messages import LEVEL
 from tests.support.archive import delete
+from tests.support.checkpoints import resume, save
 from tests.support.services import ANA, BOB, LEASE, OPERATOR, TRUE, ScriptedPilot, inline, open_ce, sized
 from tests.support.simulation.servers import Crash, Saboteur, Server
 
@@ -29,7 +30,7 @@ JDLS = [
     f"Splittable = true; NbEvents = {LEAVES}; EventsPerJob = 1; MergeFanIn = {FAN_IN};"
     " MinSuccessFraction = 0.5;",
     'Parameters = 5; MaxRunning = 2; Colour = "red";',
-    'RetryCount = 1; ShallowRetryCount = 1; Colour = "red";',
+    'RetryCount = 1; ShallowRetryCount = 1; Colour = "red"; CheckpointFiles = "s"; CheckpointExitCode = 85;',
     'Type = "DAG"; Nodes = [a = [Parameters = 2]; b = [description = []]]; Dependencies = {{a, b}};',
     "DependsOn = {LAST}; Parameters = 2;",
     'InputData = {"FILE"};',
@@ -308,6 +309,8 @@ class Story:
             if "merge" in attempt:
                 items = self.world.wms.stage_in.page(claim, 0)["items"]
                 self.witness.merged[key] = [(i["source"], i["sha256"]) for i in items if i["role"] == "data"]
+            if "checkpoint" in attempt:
+                self._go_on_from_a_checkpoint(claim)
             if self.chance.random() < 0.3:
                 self.world.upload(
                     mark(*key), lambda u: self.world.wms.transfers.keep_upload(claim, "output", u)
@@ -323,6 +326,12 @@ class Story:
             attempt, "ended", outcome=outcome, files={"output": output}, **fields
         )
         pilot.reports.append(self.witness.reported[key])
+
+    def _go_on_from_a_checkpoint(self, claim):
+        """A checkpoint lists the attempts that led to it."""
+        earlier = (resume(self.world, claim) or b"checkpoint").split()
+        if claim.number % 3:
+            save(self.world, claim, b" ".join([*earlier, mark(claim.job_id, claim.number)]), len(earlier))
 
     def unended(self, pilot):
         return [attempt for key, attempt in pilot.held.items() if key not in self.witness.reported]

@@ -1,0 +1,1 @@
+"""Saves a payload's checkpoints, and puts the last one back."""

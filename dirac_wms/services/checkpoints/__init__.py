@@ -1,0 +1,1 @@
+"""Keeps the last checkpoint of each job that makes them."""
