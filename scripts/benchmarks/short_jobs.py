@@ -16,6 +16,9 @@ from scripts.benchmarks.harness import TRUE, databases, run_to_the_end, seconds,
 JOBS, SLOTS, ROUNDS = 5000, 2, 3
 # All 5,000 would take it several minutes.
 HTCONDOR_JOBS = int(os.environ.get("HTCONDOR_JOBS", 500))
+# HyperQueue listens on every address, so it gets a network of its own, where it finds itself as localhost.
+IN_ITS_OWN_NETWORK = ["unshare", "--map-root-user", "--net", "--uts", "sh", "-ec"]
+IN_ITS_OWN_NETWORK += ['ip link set lo up; hostname localhost; exec "$@"', "sh"]
 TARGETS = {("SQLite", "HyperQueue"): 2, ("SQLite", "HTCondor"): 40, ("MariaDB", "HyperQueue"): 1.5}
 
 
@@ -25,12 +28,9 @@ def xargs() -> float:
 
 
 def hyperqueue() -> float:
-    # It listens on every address, so it gets a network of its own, where it finds itself as localhost.
-    alone = ["unshare", "--map-root-user", "--net", "--uts", "sh", "-ec"]
-    alone += ['ip link set lo up; hostname localhost; exec "$@"', "sh"]
     script = Path(__file__).with_name("hyperqueue_jobs.py")
     with tempfile.TemporaryDirectory() as folder:
-        command = [*alone, sys.executable, str(script), str(JOBS), str(SLOTS)]
+        command = [*IN_ITS_OWN_NETWORK, sys.executable, str(script), str(JOBS), str(SLOTS)]
         result = subprocess.run(command, cwd=folder, capture_output=True, text=True)
     if result.returncode:
         raise SystemExit(f"HyperQueue could not be run in a network namespace:\n{result.stderr[-2000:]}")
