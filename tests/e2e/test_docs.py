@@ -59,8 +59,7 @@ def test_the_page_on_checkpoints_shows_what_its_commands_print(cluster):
     cluster.start_server()
     cluster.start_agent()
     follow(cluster, "users/checkpoints.md")
-    replayed = cluster.cli("replay", 1)
-    assert replayed.stdout.startswith((cluster.work / "1/std.out").read_text())
+    assert "std.out has the same checksum as before" in cluster.cli("replay", 1).stdout
 
 
 def test_the_estimate_of_pi_doesnt_depend_on_the_split(cluster):

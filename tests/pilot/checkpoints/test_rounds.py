@@ -7,10 +7,10 @@ import pytest
 
 from dirac_wms.agents.zipapp import build_zipapp
 from tests.pilot.checkpoint_store import CODE, CheckpointStore, saves
+from tests.pilot.host.test_filters import IMPATIENT, STUCK
 from tests.pilot.payload.test_steps import step
 from tests.pilot.scripted import PilotProcess, ScriptedServer, shell, until
 
-IMPATIENT = {"host/filters.REST_SECONDS, WORK_SECONDS": (0.1, 0.3)}
 # Job ids are never the same, so `crash` ends only the first job that gets that far.
 COUNT = """
 n=$(($(cat state 2>/dev/null || echo 0) + 1)); echo $n; echo err$n >&2; echo $n >> made.txt
@@ -137,7 +137,7 @@ def test_a_checkpoint_is_tied_to_the_program_and_its_input(shared, store):
         ("ln -s /etc/passwd state", [], "The checkpoint's link state leads outside the job's folder", 0),
         ("ln -s /etc e; touch state", ["state", "e/p*"], "The checkpoint's link e leads outside", 0),
         ("touch state x; mv x s?d.out", [], "A checkpoint can't hold the log std.out", 0),
-        ("touch state; yes | gzip > z & until [ -s z ]; do :; done", [], "The background filter", 0),
+        (f"touch state; exec bash -c '{STUCK['an open file']}; exit {CODE}'", [], "The background filter", 0),
         ("touch state; date +%N", [], "No progress: 3 checkpoints in a row", 1),
         ("[ -s state ] && : > state || echo > state", [], "No progress: 3 checkpoints in a row", 2),
     ],
