@@ -12,6 +12,7 @@ from dirac_wms.wire.startup import TIME_RAN_OUT
 from tests.support.archive import delete, jump, stored_files
 from tests.support.checkpoints import SAVING, resume, save
 from tests.support.services import ANA, LEASE, OPERATOR, TRUE, select
+from tests.support.speculation import Tail, attempts_of
 
 
 def begin(pilot, **asked):
@@ -174,11 +175,40 @@ def test_resumed_subjobs_are_judged_by_all_of_their_work(world):
     assert world.status(parent)["Stragglers"]["Count"] == 0
 
 
-def test_a_merge_makes_no_checkpoints(world):
-    world.submit(SAVING + 'Parameters = 2; MergeExecutable = "/bin/true";')
+def test_of_two_attempts_the_checkpoint_of_the_one_that_is_further_stands(world):
+    tail = Tail(world, SAVING.removeprefix(TRUE) + "Parameters = 4;")
+    first = tail.first.claim(tail.job)
+    resume(world, first)
+    save(world, first, b"first's 1", seconds=30.0)
+    second = tail.doubled().other.claim(tail.job)
+    assert resume(world, second) == b"first's 1"
+    save(world, first, b"first's 2", 2, seconds=100.0)
+    for claim, data, serial, standing in [
+        (second, b"second's 2", 2, (2, 1)),
+        (second, b"second's 3", 3, (3, 2)),
+        (first, b"first's 3", 3, (3, 2)),
+    ]:
+        save(world, claim, data, serial, seconds=10.0)
+        shown = world.status(tail.job)["Checkpoint"]
+        assert (shown["Number"], shown["Attempt"]) == standing
+    tail.other.end(tail.job)
+    assert used_bytes(world) == 0 and attempts_of(world, tail.job)[0].saved_seconds == 30
+
+
+@pytest.mark.parametrize(
+    ("split", "expected"),
+    [
+        ("Parameters = 2;", [False, True, True]),
+        ("Parameters = 2; Splittable = true; NbEvents = 1; EventsPerJob = 1;", [False, False, True, True]),
+        ('InputData = "/raw/*"; OpenEnded = true; FilesPerJob = 1;', [True]),
+    ],
+)
+def test_subjobs_make_checkpoints_and_merges_do_not(world, split, expected):
+    world.put("/raw/a")
+    world.submit(f'{SAVING} {split} MergeExecutable = "/bin/true";')
     pilot, has_them = world.pilot(), []
     pilot.run_all(lambda job: has_them.append("checkpoint" in job) or "succeeded")
-    assert has_them == [True, True, False]
+    assert sorted(has_them) == expected
 
 
 SHARED = 'SharedFileSystem = "home";'
