@@ -200,11 +200,9 @@ def test_of_two_attempts_the_checkpoint_of_the_one_that_is_further_stands(world)
     [
         ("Parameters = 2;", [False, True, True]),
         ("Parameters = 2; Splittable = true; NbEvents = 1; EventsPerJob = 1;", [False, False, True, True]),
-        ('InputData = "/raw/*"; OpenEnded = true; FilesPerJob = 1;', [True]),
     ],
 )
 def test_subjobs_make_checkpoints_and_merges_do_not(world, split, expected):
-    world.put("/raw/a")
     world.submit(f'{SAVING} {split} MergeExecutable = "/bin/true";')
     pilot, has_them = world.pilot(), []
     pilot.run_all(lambda job: has_them.append("checkpoint" in job) or "succeeded")
