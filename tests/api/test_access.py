@@ -49,6 +49,8 @@ class Victim:
         fixed |= {"count": 0, "target": "/atlas/user/ana/"}
         if name == "addToUpload":
             fixed |= {"name": self.file, "upload": self.upload}
+        if name == "mendJob":
+            fixed |= {"id": self.parent, "scope": "all"}
         if name == "revokeCredentials":
             fixed["kind"] = "token"
         jobs = [self.done, self.parent, self.parent + 1, self.waiting]

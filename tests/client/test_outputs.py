@@ -96,7 +96,7 @@ def test_a_download_that_breaks_off_is_repeated(server, client, tmp_path):
 
 def receipt_page(*merged, first=0, attempt=1, following=0):
     items = [{"JobID": first + n, "Merged": flag, "Events": 10} for n, flag in enumerate(merged)]
-    return {"mergeJobID": 7, "mergeAttempt": attempt, "items": items, "next": following}
+    return {"mergeJobID": 7, "mergeAttempt": attempt, "mergeVersion": 1, "items": items, "next": following}
 
 
 def test_a_receipt_spans_pages_and_sums_up_the_gaps(server, client, heard, tmp_path):

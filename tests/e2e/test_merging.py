@@ -277,11 +277,12 @@ def test_status_and_wait_give_the_time_left_and_the_causes(grid):
         until [ -e {grid.work}/go ]; do sleep 0.05; done; : > hits"""
     parent = campaign(grid, script)
     until(lambda: grid.job(parent)["Subjobs"] == {"Failed": 3, "Running": 1, "Ready": 1}, "three failures")
-    line, left, common, rare = grid.cli("status", parent).stdout.splitlines()
+    line, left, common, rare, advice = grid.cli("status", parent).stdout.splitlines()
     assert line.startswith(f"JobID={parent} ") and line.endswith("; 60% Failed, 20% Running, 20% Ready")
     assert re.fullmatch(r"  About \d+ \w+ left", left)
     assert re.fullmatch(r"  2 subjobs failed, such as \d+: .*\b5\b.*", common)
     assert re.fullmatch(rf"  Subjob {parent + 3} failed: .*\b6\b.*", rare)
+    assert f"dirac-wms mend {parent} " in advice
     assert [failure["Count"] for failure in grid.json("status", parent)[0]["Failures"]] == [2, 1]
 
     with (grid.work / "said").open("w") as sink:

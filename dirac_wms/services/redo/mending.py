@@ -13,22 +13,22 @@ import sqlalchemy as sa
 
 from dirac_wms import jdl
 from dirac_wms.core.errors import BadInput, Conflict, NotPermitted, TooLarge
-from dirac_wms.core.identity import Caller
+from dirac_wms.core.identity import Caller, Role
 from dirac_wms.core.pacing import give_way
-from dirac_wms.core.progress import TRIPPED_REASON, Breaker, Intent, Mending, Phase, Progress
+from dirac_wms.core.progress import TRIPPED_REASON, Breaker, Intent, Mending, Progress
 from dirac_wms.core.records import Mended
 from dirac_wms.core.states import LEASED, State
 from dirac_wms.db import tables
 from dirac_wms.db.database import Transaction
 from dirac_wms.jdl.differences import changed_attributes
 from dirac_wms.services.archive.job_monitor import JobMonitor
+from dirac_wms.services.control.commands import Reschedule
 from dirac_wms.services.jobdb.descriptions import Descriptions, Stored, Submission, pack_jdl, save_sections
 from dirac_wms.services.jobdb.families import sealed
 from dirac_wms.services.jobdb.jobs import Job, decode_changes
 from dirac_wms.services.jobdb.ledger import JobDb, Ledger, Source
 from dirac_wms.services.jobdb.parents import load_progress
 from dirac_wms.services.jobdb.reader import JobReader
-from dirac_wms.services.optimizer.dependency_checker import check_again
 from dirac_wms.services.receiver.registration import Request, hold_inputs, known_requests, usable_sizes
 from dirac_wms.services.receiver.service import JobReceiver, hash_of
 from dirac_wms.services.redo.mend_passes import MendPasses, mend_lone_job, pending_redo
@@ -248,11 +248,9 @@ def _mend_parent(ledger: Ledger, job: Job, stored: Stored, is_for_all: bool, hol
         parent.mending, parent.mended = (Mending.STOPPING if is_for_all else Mending.FAILED).value, 0
         if parent.intent is Intent.KILL or parent.reason.startswith(TRIPPED_REASON):
             parent.intent, parent.reason = Intent.RUN, ""
-        if parent.phase is Phase.CUT_SHORT:
-            parent.phase = Phase.SPLITTING
+        Reschedule(Caller(Role.USER, job.owner)).edit_parent(parent)
         # The new version's first jobs may all fail too.
         parent.breaker, parent.misfires = Breaker.ARMED if holds_on_failures else Breaker.OFF, 0
-        check_again(parent)
 
     job.version = stored.version
     whom = "all subjobs" if is_for_all else "the subjobs that have no result"

@@ -27,9 +27,12 @@ _DUTIES = {
         "sibling limits",
         "campaign guard",
     ),
-    Service.SPLITTER: ("splitter",),
+    Service.SPLITTER: (
+        "splitter",
+        "mender",
+    ),
     Service.REPLICA_MANAGER: ("replica manager", "copier", "replica cleaner", "replica check"),
-    Service.ARCHIVER: ("job monitor", "expiry", "retention", "sandbox collector", "accounting"),
+    Service.ARCHIVER: ("job monitor", "unarchiver", "expiry", "retention", "sandbox collector", "accounting"),
 }
 SERVICE_OF_DUTY = {duty: service for service, duties in _DUTIES.items() for duty in duties}
 
