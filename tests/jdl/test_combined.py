@@ -10,6 +10,7 @@ from dirac_wms.core.errors import BadInput, TooLarge
 EVENTS = "Splittable = true; NbEvents = 4; EventsPerJob = 2;"
 WRITER = f'a = [{EVENTS} OutputData = "o"; OutputPath = "/d/a"; %s];'
 READER = 'b = [InputData = "/d/a/**/o"; FilesPerJob = 1; %s]; Dependencies = {{a, b}}'
+TAKER = "b = [InputSandbox = root.nodes.a.OutputSandbox[0]]"
 
 
 def parse(text):
@@ -78,7 +79,7 @@ def test_files_and_queries_can_differ_by_value():
         'InputData = "%(In)s"; InputDataQuery = Year == %(Year)s; FilesPerJob = %(N)s;'
     )
     assert description.count is None
-    assert [part.file_split for part in description.parts] == [
+    assert [part.file_split[:4] for part in description.parts] == [
         (("/a/1", "/a/2"), 1, 0, "Year == 2025"),
         (("/b/*",), 3, 0, "Year == 2026"),
     ]
@@ -133,7 +134,9 @@ def test_a_split_node_ships_files_from_its_own_folder_and_the_root_from_its(tmp_
         (dag(WRITER % "" + READER.partition("Dep")[0] % ""), "InputData OutputData Dependencies"),
         (dag(WRITER.replace('"o"', '"o*"') % "" + READER % ""), "InputData OutputData glob"),
         (dag(WRITER.replace('"/d/a"', '"/d/a/%%j"') % "" + READER % ""), "InputData OutputData %j"),
-        (dag(WRITER % "MinSuccessFraction = 0.5" + READER % ""), "InputData MinSuccessFraction"),
+        (dag(WRITER % "MinSuccessFraction = 0.5" + READER % ""), "MinSuccessFraction Dependencies"),
+        (dag(WRITER % "OutputSandbox = o; MergeOutputData = o" + TAKER), "InputSandbox MergeOutputSandbox"),
+        (dag(WRITER % "OutputSandbox = {o, p}; MergeOutputSandbox = p" + TAKER), "takes MergeOutputSandbox"),
         (dag(WRITER % "" + READER % "BytesPerJob = 9"), "OutputData BytesPerJob"),
         (dag(WRITER % "" + READER % "InputDataQuery = Run > 1"), "OutputData InputDataQuery"),
     ],

@@ -68,7 +68,7 @@ class Combined(Description):
         }
         if graph:
             nodes = [node_links.Node(each.name, *block) for each, block in zip(sources, blocks, strict=True)]
-            node_links.check_sandboxes(nodes, warnings)
+            node_links.check(nodes, before, warnings)
             suppliers = node_links.suppliers(nodes, before, warnings)
         # What holds for the whole submission is the same in every part.
         vars(self).update(vars(blocks[0][0]))

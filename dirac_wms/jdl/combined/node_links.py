@@ -2,6 +2,8 @@
 
 import posixpath
 from collections.abc import Iterator, Sequence
+from fnmatch import fnmatchcase
+from glob import has_magic
 from graphlib import TopologicalSorter
 from typing import NamedTuple
 
@@ -10,6 +12,7 @@ from dirac_wms.core.pacing import pace
 from dirac_wms.jdl import outputs
 from dirac_wms.jdl.description import Description
 from dirac_wms.jdl.job import Fields
+from dirac_wms.jdl.merging import local_names
 from dirac_wms.jdl.placeholders import PLACEHOLDER
 from dirac_wms.jdl.source import Warnings
 
@@ -29,8 +32,14 @@ class Node(NamedTuple):
         return not self.part.node_names
 
 
-def check_sandboxes(nodes: Sequence[Node], warnings: Warnings) -> None:
-    for node in nodes:
+def check(nodes: Sequence[Node], before: Sequence[Sequence[int]], warnings: Warnings) -> None:
+    for node, awaited in zip(nodes, before, strict=True):
+        # Filling such a gap later would leave this node's result made from only a part, with no sign of it.
+        for other in (nodes[number] for number in awaited):
+            if other.part.merge and other.part.merge.min_success_fraction < 1:
+                cause = f"MinSuccessFraction of {other.name} can't be combined with Dependencies on it"
+                way = f"leave it out, or submit {node.name} by itself with DependsOn"
+                warnings.refuse(other.part.entries["MinSuccessFraction"].place, f"{cause}: {way}")
         for number, name in node.part.node_inputs(node.start):
             giver, place = nodes[number], node.part.fields(node.start)["InputSandbox"].entry.place
             cause = f"InputSandbox of {node.name} takes {name} from {giver.name}, which is split"
@@ -38,6 +47,23 @@ def check_sandboxes(nodes: Sequence[Node], warnings: Warnings) -> None:
                 warnings.refuse(place, f"{cause} and has no merge: give it Merge = true")
             elif giver.is_split and PLACEHOLDER.search(name):
                 warnings.refuse(place, f"{cause}: its merge has no file of a name with a placeholder")
+            elif giver.is_split and not _is_in_sandbox(giver.part, name):
+                warnings.refuse(place, f"{cause}: list it in that node's MergeOutputSandbox")
+
+
+def _is_in_sandbox(part: Description, name: str) -> bool:
+    """False only if the merge surely leaves that name out of its output sandbox."""
+    merge = part.merge_payload(0)
+    if name in (merge.stdout, merge.stderr) or has_magic(name):
+        return True
+    name, base = posixpath.normpath(name), posixpath.basename(name)
+    if not part.merge_job.names_outputs:
+        return not any(fnmatchcase(base, posixpath.basename(entry)) for entry in merge.output_data)
+    # Either may be a folder that holds the other.
+    return any(
+        entry in (".", base) or fnmatchcase(f"{name}/", f"{entry}/*") or entry.startswith(f"{name}/")
+        for entry in local_names(merge.output_sandbox)
+    )
 
 
 def suppliers(
@@ -116,7 +142,7 @@ def _unordered(writer: _Writer) -> str:
 
 def _unknown(reader: Node, writer: _Writer, written: Sequence[str]) -> str:
     """Why the reader's groups can't be told in advance, if they can't."""
-    split, merge = reader.part.file_split, writer.node.part.merge
+    split = reader.part.file_split
     patterns = list(filter(logical_names.is_pattern, written))
     if _meets(patterns, writer.outlines_of(globs_only=True)):
         return f"whose glob leaves the number of files open: name the files there, or {_APART}"
@@ -126,6 +152,4 @@ def _unknown(reader: Node, writer: _Writer, written: Sequence[str]) -> str:
         return f"whose sizes BytesPerJob can't know in advance: use FilesPerJob, or {_APART}"
     if split.query:
         return f"whose metadata InputDataQuery can't know in advance: leave it out, or {_APART}"
-    if writer.attribute == "OutputData" and merge and merge.min_success_fraction < 1:
-        return f"whose MinSuccessFraction may leave files out: read its MergeOutputData, or {_APART}"
     return ""

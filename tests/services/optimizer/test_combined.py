@@ -4,9 +4,12 @@ import pytest
 
 from dirac_wms.core.errors import BadInput, Conflict, NotFound
 from dirac_wms.services.control.service import Kill, Release, Reschedule
+from dirac_wms.services.redo.mending import Wish
 from tests.support.archive import DAY, delete, fetch, jump
 from tests.support.catalogue import Worker, listed, store
+from tests.support.production import Farm, redo
 from tests.support.services import ANA, TRUE, inline, select
+from tests.support.speculation import Tail
 
 pytestmark = pytest.mark.same_sql
 
@@ -324,3 +327,34 @@ def test_a_subjob_is_a_straggler_only_among_those_of_its_value(world):
     pilot.sync(free=False)
     world.now += 900
     assert [each["JobID"] for each in world.status(parent)["Stragglers"]["Worst"]] == [jobs[19]]
+
+
+def test_a_replaced_file_redoes_only_the_values_that_read_it(world, worker):
+    farm = Farm(world)
+    parent = world.submit(scan("a, b", 'InputData = {"/raw/%s", "/raw/c"}; FilesPerJob = 1;' + WRITES))
+    farm.run()
+    world.put("/raw/b", b"new", overwrite=True)
+    redo(world, "/raw/b")
+    assert [world.status(job)["JobName"] for job in farm.run()] == ["b", "b (merge)"]
+    assert (farm.result("/p/a/all"), farm.result("/p/b/all")) == ("xx", "newx")
+    assert (world.state(parent), world.status(parent)["MinorStatus"]) == ("Outputready", "Merged")
+
+
+@pytest.mark.parametrize("work", [EVENTS, 'InputData = "/raw/[ab]"; FilesPerJob = 1;'])
+def test_a_mend_of_the_failed_reaches_them_with_their_own_value(world, worker, work):
+    parent = run(worker, scan(work=work + 'Merge = true; Arguments = "old %s %n";'), failing=[3])
+    world.wms.mender.mend(
+        ANA, parent, Wish(scan(work=work + 'Merge = true; Arguments = "new %s %n";'), False, {}, "")
+    )
+    job = worker.start()
+    assert worker.pilot.attempt(job)["arguments"] == ["new", "tau", "1"]
+    worker.finish(job)
+    assert worker.run() == [parent + 6] and world.state(parent) == "Outputready"
+
+
+def test_a_values_late_subjob_gets_a_second_attempt(world):
+    tail = Tail(world, "Parameters = {mu}; Splittable = true; NbEvents = 4; EventsPerJob = 1;").doubled()
+    tail.other.end(tail.job)
+    Worker(world).run()
+    assert folders(world, tail.parent) == [("mu", True)]
+    assert world.wms.receipts.page(ANA, tail.parent + 5)["items"][0]["Attempt"] == 2
