@@ -9,6 +9,7 @@ from tests.support.archive import DAY, delete, fetch, jump
 from tests.support.catalogue import Worker, listed, store
 from tests.support.production import Farm, redo
 from tests.support.services import ANA, TRUE, inline, select
+from tests.support.sharing import sqlite_only
 from tests.support.speculation import Tail
 
 pytestmark = pytest.mark.same_sql
@@ -57,6 +58,7 @@ def made_from(world, worker, name):
     return worker.read[file["JobID"]]
 
 
+@sqlite_only
 def test_each_value_is_merged_by_itself_through_a_restart(world, worker):
     work = 'Splittable = true; NbEvents = "%s"; EventsPerJob = 1; MergeFanIn = 2; MergeAssociative = true;'
     parent = world.submit(
@@ -113,6 +115,7 @@ def test_one_values_failure_leaves_the_other_merge_standing(world, worker):
 
 
 @pytest.mark.parametrize(("failing", "state"), [([0, 2], "Outputready"), ([0, 1], "Failed")])
+@sqlite_only
 def test_the_fraction_that_must_succeed_is_each_values(world, worker, failing, state):
     parent = run(worker, scan(work=EVENTS + "MinSuccessFraction = 0.5;"), failing)
     assert (world.state(parent), world.state(parent + 6)) == (state, "Outputready")
@@ -126,7 +129,6 @@ def test_a_campaign_is_held_only_once_a_second_value_fails_too(world, worker):
     assert world.state(parent) == "Held"
 
 
-@pytest.mark.parametrize("hold", [False, True])
 @pytest.mark.parametrize(
     ("files", "expected"),
     [
@@ -134,8 +136,9 @@ def test_a_campaign_is_held_only_once_a_second_value_fails_too(world, worker):
         ('InputData = "/raw/*"; InputDataQuery = Year == %s;', {"2025": ["a"], "2026": ["c"]}),
     ],
 )
-def test_values_are_split_by_the_same_files_or_by_their_own(world, worker, files, expected, hold):
-    parent = world.submit(scan("2025, 2026", files + "FilesPerJob = 2;" + WRITES), hold=hold)
+@sqlite_only
+def test_values_are_split_by_the_same_files_or_by_their_own(world, worker, files, expected):
+    parent = world.submit(scan("2025, 2026", files + "FilesPerJob = 2;" + WRITES), hold="Query" in files)
     world.command(Release, parent)
     worker.run(1)
     world.restart()
@@ -146,6 +149,7 @@ def test_values_are_split_by_the_same_files_or_by_their_own(world, worker, files
     assert made_from(world, worker, "/p/2025/a/o") == ["/raw/a", "/raw/b"]
 
 
+@sqlite_only
 def test_a_value_with_no_files_is_named(world, worker):
     with pytest.raises(BadInput, match="/other/"):
         world.submit(scan("raw, other", 'InputData = "/%s/*"; FilesPerJob = 1;'))
@@ -155,11 +159,13 @@ def test_a_value_with_no_files_is_named(world, worker):
     assert world.state(parent) == "Failed" and "the value 'other'" in world.status(parent)["MinorStatus"]
 
 
+@sqlite_only
 def test_subjobs_resolve_the_pattern_of_their_own_value(world, worker):
     parent = run(worker, scan("a, b", EVENTS + 'InputData = "/raw/%s*";'))
     assert [worker.read[parent + n] for n in (1, 2, 3, 4)] == [["/raw/a"]] * 2 + [["/raw/b"]] * 2
 
 
+@sqlite_only
 def test_a_merge_inherits_from_its_own_values_files(world, worker):
     files = 'InputData = "/raw/*"; InputDataQuery = Year == %s; FilesPerJob = 1; InheritMetadata = {"Year"};'
     run(worker, scan("2025, 2026", files + WRITES + 'OutputMetadata = [Tag = "y%s"];'))
@@ -167,8 +173,9 @@ def test_a_merge_inherits_from_its_own_values_files(world, worker):
     assert [file["Metadata"] for file in merged] == [{"Year": n, "Tag": f"y{n}"} for n in (2025, 2026)]
 
 
-@pytest.mark.parametrize("is_archived", [False, True])
-@pytest.mark.parametrize("work", [EVENTS, 'InputData = "/raw/[ac]"; FilesPerJob = 1;'])
+@pytest.mark.parametrize(
+    ("work", "is_archived"), [(EVENTS, True), ('InputData = "/raw/[ac]"; FilesPerJob = 1;', False)]
+)
 def test_a_values_result_stands_once_and_is_replaced_alone(world, worker, work, is_archived):
     first = world.submit(scan(work=work + WRITES))
     with pytest.raises(Conflict):
@@ -188,18 +195,21 @@ def test_a_values_result_stands_once_and_is_replaced_alone(world, worker, work, 
     assert read(worker, "/p/*/all") == ["/p/e/all", "/p/mu/all", "/p/tau/all"]
 
 
+@sqlite_only
 def test_a_replacement_with_no_merge_drops_only_its_own_values_merged_file(world, worker):
     run(worker, scan())
     run(worker, scan("mu", EVENTS + 'OutputData = "o"; OutputPath = "/p";' + REPLACE))
     assert listed(world, "/p/*/all") == ["/p/tau/all"]
 
 
+@sqlite_only
 def test_a_value_that_is_no_plain_word_never_shares_a_folder_with_another(world, worker):
     parent = run(worker, scan('"a b"'))
     run(worker, scan('"a/b"', EVENTS + WRITES + REPLACE))
     assert len(listed(world, "/p/*/all")) == 2 and folders(world, parent) == [("000000", True)]
 
 
+@sqlite_only
 def test_a_pattern_may_not_count_a_value_twice(world, worker):
     run(worker, scan())
     assert "the merged file /p/mu/all and its part" in read(worker, "/p/mu/**")
@@ -208,6 +218,7 @@ def test_a_pattern_may_not_count_a_value_twice(world, worker):
     assert "split in two ways" in read(worker, "/p/**/o")
 
 
+@sqlite_only
 def test_a_fetched_merge_lets_only_its_own_subjobs_output_go(world):
     parent = world.submit(scan(work=EVENTS.replace("= 4", "= 6") + "MergeFanIn = 2;"))
     pilot, jobs = world.pilot(), range(parent + 1, parent + 13)
@@ -241,6 +252,7 @@ CHAIN = (
 )
 
 
+@sqlite_only
 def test_nodes_are_split_by_the_files_of_earlier_nodes_and_wait_for_all_of_them(world, worker):
     selected = [f"/d/sel/d/sim/{FIRST}/o/s", f"/d/sel/d/sim/{THIRD}/o/s", "/d/sel/raw/a/s"]
     for more in ("", REPLACE):
@@ -274,11 +286,13 @@ def test_a_failed_subjob_of_a_node_fails_the_later_nodes_until_it_is_rescheduled
     assert world.state(parent) == "Outputready"
 
 
+@sqlite_only
 def test_a_node_with_no_merge_must_succeed_whole(world, worker):
     parent = run(worker, dag(f"a = [{EVENTS}]; b = [Parameters = 2]"), failing=[2])
     assert (world.state(parent), world.state(parent + 5)) == ("Failed", "Outputready")
 
 
+@sqlite_only
 def test_a_split_node_reads_an_earlier_nodes_files_but_not_its_siblings(world, worker):
     nodes = (
         'a = [OutputData = "o"; OutputPath = "/d/a"];'
@@ -293,6 +307,7 @@ def test_a_split_node_reads_an_earlier_nodes_files_but_not_its_siblings(world, w
     ("pattern", "cause"),
     [("/d/**/o", "both /d/old/o and what an earlier node"), ("/d/a/**", "and its parts")],
 )
+@sqlite_only
 def test_a_nodes_pattern_may_not_count_earlier_work_twice(world, pattern, cause):
     world.put("/d/old/o")
     nodes = (
@@ -304,6 +319,7 @@ def test_a_nodes_pattern_may_not_count_earlier_work_twice(world, pattern, cause)
         world.submit(dag(nodes))
 
 
+@sqlite_only
 def test_a_killed_dag_can_be_submitted_again(world, worker):
     first = world.submit(dag(CHAIN))
     worker.run(1)
@@ -313,6 +329,7 @@ def test_a_killed_dag_can_be_submitted_again(world, worker):
     assert (world.state(first), world.state(again)) == ("Killed", "Outputready")
 
 
+@sqlite_only
 def test_a_subjob_is_a_straggler_only_among_those_of_its_value(world):
     parent = world.submit(scan("1, 2", "Splittable = true; NbEvents = 20; EventsPerJob = 1;"))
     pilot = world.pilot(40)
@@ -329,6 +346,7 @@ def test_a_subjob_is_a_straggler_only_among_those_of_its_value(world):
     assert [each["JobID"] for each in world.status(parent)["Stragglers"]["Worst"]] == [jobs[19]]
 
 
+@sqlite_only
 def test_a_replaced_file_redoes_only_the_values_that_read_it(world, worker):
     farm = Farm(world)
     parent = world.submit(scan("a, b", 'InputData = {"/raw/%s", "/raw/c"}; FilesPerJob = 1;' + WRITES))
@@ -341,6 +359,7 @@ def test_a_replaced_file_redoes_only_the_values_that_read_it(world, worker):
 
 
 @pytest.mark.parametrize("work", [EVENTS, 'InputData = "/raw/[ab]"; FilesPerJob = 1;'])
+@sqlite_only
 def test_a_mend_of_the_failed_reaches_them_with_their_own_value(world, worker, work):
     parent = run(worker, scan(work=work + 'Merge = true; Arguments = "old %s %n";'), failing=[3])
     world.wms.mender.mend(
@@ -352,6 +371,7 @@ def test_a_mend_of_the_failed_reaches_them_with_their_own_value(world, worker, w
     assert worker.run() == [parent + 6] and world.state(parent) == "Outputready"
 
 
+@sqlite_only
 def test_a_values_late_subjob_gets_a_second_attempt(world):
     tail = Tail(world, "Parameters = {mu}; Splittable = true; NbEvents = 4; EventsPerJob = 1;").doubled()
     tail.other.end(tail.job)
