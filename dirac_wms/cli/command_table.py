@@ -21,6 +21,7 @@ SECTIONS = {
         Command("run", "run", "Run jobs on this machine, with no server to set up"),
         Command("check", "check", "Read and validate a JDL file, with no server"),
         Command("submit", "submit", "Send jobs to the server"),
+        Command("extend", "extend", "Add events to a sample"),
         Command("wait", "progress", "Wait until jobs have ended"),
         Command("output", "output", "Fetch jobs' output", alias="get-output"),
     ),

@@ -23,13 +23,20 @@ from dirac_wms.client.records import (
 from dirac_wms.client.session import Session
 from dirac_wms.client.site_calls import SiteCalls
 from dirac_wms.client.waiting import watch
-from dirac_wms.core.errors import BadInput
+from dirac_wms.core.errors import BadInput, Unavailable
 from dirac_wms.core.limits import PAGE_ROWS
 from dirac_wms.core.records import JobRecord, Mended
 
 if TYPE_CHECKING:
     from dirac_wms.client.handle import JobHandle
     from dirac_wms.client.job import Job
+
+
+def _one_id(job: SupportsIndex | str) -> int:
+    (number,) = listed_ids([job])
+    if not (str(number).isascii() and str(number).isdecimal()):
+        raise BadInput(f"{job!r:.100} is not a job id")
+    return int(number)
 
 
 class Client(DataCalls, SiteCalls):
@@ -121,10 +128,22 @@ class Client(DataCalls, SiteCalls):
         """The handle of any job that the caller may see, archived or not."""
         from dirac_wms.client.handle import JobHandle
 
-        (number,) = listed_ids([job])
-        if not (str(number).isascii() and str(number).isdecimal()):
-            raise BadInput(f"{job!r:.100} is not a job id")
-        return JobHandle(self, self._session.call("getJobStatus", id=int(number)))
+        return JobHandle(self, self._session.call("getJobStatus", id=_one_id(job)))
+
+    def extend(self, job: SupportsIndex | str, events: int, *, request_id: str = "") -> JobRecord:
+        """Adds events to a split by events, and gives the new job, whose merged output is the whole sample.
+
+        Repeating a `request_id` gives the same job.
+        """
+        request_id = request_id or os.urandom(16).hex()
+        try:
+            accepted = self._session.call("extendJob", id=_one_id(job), events=events, requestId=request_id)
+        except Unavailable as error:
+            advice = f"to be sure that it isn't extended twice, repeat this with the request id {request_id}"
+            raise Unavailable(f"{error.message}; {advice}", request_id=request_id) from None
+        for warning in accepted["warnings"]:
+            self._session.listener.warned(warning)
+        return cast(JobRecord, accepted["job"])
 
     def submit_many(
         self,

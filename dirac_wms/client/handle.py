@@ -198,6 +198,10 @@ class JobHandle:
         copies = changes.get("copies")
         return self._client.job(copies[0]["CopyID"]) if copies else self
 
+    def extend(self, events: int, *, request_id: str = "") -> JobHandle:
+        """Adds events to its sample. The new job's merged output has the old and the new ones."""
+        return JobHandle(self._client, self._client.extend(self.id, events, request_id=request_id))
+
     def _result(self) -> Result:
         return Result(self._client.session, self.id)
 

@@ -33,6 +33,8 @@ def why_file(
 def cause_lines(found: Mapping[str, Any], job_id: int, every_ce: bool) -> list[str]:
     """What `why_job` or `why_file` found, in words."""
     lines = [line for cause in found["Causes"] for line in _cause_lines(cause, job_id, every_ce)]
+    if found.get("Sizing"):
+        lines[:0] = ["", f"{found['Sizing']}."]
     if found.get("ErrorLine"):
         lines += [f"  Its standard error says: {found['ErrorLine']}", f"    dirac-wms logs {job_id} --stderr"]
     if "Checkpoint" in found:

@@ -9,6 +9,9 @@ SUBJOBS = 1_000_000
 BLOCKS = 1000
 # The default of MaxSubjobs. A campaign that grows takes so many ids at once.
 GROWING_SUBJOBS = 100_000
+# In one campaign, and the campaigns of one sample.
+EVENTS = 10**15
+SAMPLE_PARTS = 200
 # The catalogue files that one job reads or writes, and that one campaign is split over.
 JOB_FILES = 100_000
 CAMPAIGN_FILES = 1_000_000

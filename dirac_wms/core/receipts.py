@@ -37,6 +37,8 @@ class Receipt:
         self.summary = page.get("summary", {})
         head |= page.get("of", {})
         head |= {"MergeVersion": page["mergeVersion"], "Status": page.get("status"), **self.summary}
+        if "parts" in page:
+            head["Parts"] = page["parts"]
         yield f'{json.dumps(head)[:-1]}, "Subjobs": ['
         while page["mergeAttempt"] == attempt:
             yield "".join(map(self._line, page["items"]))

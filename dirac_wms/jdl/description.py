@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from fractions import Fraction
 from types import MappingProxyType
 from typing import Any, NoReturn
 
@@ -9,10 +10,11 @@ from dirac_wms.core.errors import JdlError
 from dirac_wms.core.limits import NAME_CHARACTERS, SUBJOBS
 from dirac_wms.core.merging import Layout
 from dirac_wms.core.spec import Label, MergeRule, Needs, NodeOutput, Payload, Retries
-from dirac_wms.jdl import inputs, outputs, tree, values
+from dirac_wms.core.splitting import Extension
+from dirac_wms.jdl import inputs, outputs, splits, tree, values
 from dirac_wms.jdl.changes import compiled
 from dirac_wms.jdl.combined.blocks import Within
-from dirac_wms.jdl.expansion import FileSplit, checked_count
+from dirac_wms.jdl.expansion import AS_WRITTEN, EventDivision, Events, FileSplit, checked_count
 from dirac_wms.jdl.fields import Entries, setting
 from dirac_wms.jdl.job import Fields, Job
 from dirac_wms.jdl.merging import Merge
@@ -58,6 +60,7 @@ class Description:
     _start: Place
     _warnings: tuple[str, ...]
     _plan: Plan
+    _division: EventDivision
     _end: int
 
     def __init__(
@@ -70,6 +73,7 @@ class Description:
         warnings: Sequence[str],
         refusals: Sequence[str],
         parse_steps: int,
+        division: EventDivision = AS_WRITTEN,
     ) -> None:
         count = made.expansion.count
         vars(self).update(
@@ -101,6 +105,7 @@ class Description:
             _start=start,
             _warnings=tuple(warnings),
             _plan=made,
+            _division=division,
             _end=count or SUBJOBS,
         )
 
@@ -170,6 +175,10 @@ class Description:
         """JSON values under canonical names, with `%j` left in place."""
         job = self._job(index)
         shown = job.attributes(index)
+        if self.is_measured and (needs := self.needs(index)).time_is_computed:
+            shown |= {"CPUTime": needs.expected_seconds} | (
+                {"Memory": needs.memory_mb} if needs.memory_mb else {}
+            )
         if taken := job.position.node_inputs:
             shown["InputSandbox"] = [*shown.get("InputSandbox", ()), *(output.name for output in taken)]
         return shown
@@ -206,9 +215,15 @@ class Description:
         `also` has the lower-case names of more attributes that matching must see.
         """
         maker = self._job(index).needs
-        return (maker.changed(compiled(tuple(changes.items())), also) if changes or also else maker).get(
-            index
-        )
+        if changes or also:
+            maker = maker.changed(compiled(tuple(changes.items())), also)
+        needs, events = maker.get(index), self._plan.expansion.events
+        if events and events.cut:
+            block = events.cut.find(index)[0]
+            needs = replace(needs, memory_mb=needs.memory_mb or block.memory_mb)
+            if block.seconds and "CPUTime" not in changes:
+                needs = replace(needs, expected_seconds=block.seconds, time_is_computed=True)
+        return needs
 
     def payload(self, index: int, job_id: int | str, input_data: Sequence[str] | None = None) -> Payload:
         """`input_data` is the group of files that the server gave a subjob of a split by files."""
@@ -236,9 +251,31 @@ class Description:
 
     def count_within(self, limit_seconds: int) -> int:
         """How many subjobs a split by events needs on a CE with this time limit. 0 is unknown."""
+        return self.events.count_within(limit_seconds)
+
+    @property
+    def events(self) -> Events:
         if self._plan.expansion.events is None:
             raise ValueError("this job is not split by events")
-        return self._plan.expansion.events.count_within(limit_seconds)
+        return self._plan.expansion.events
+
+    @property
+    def extension(self) -> Extension | None:
+        return self._division.extension
+
+    @property
+    def first_index(self) -> int:
+        """Of its first subjob. Those of an extension go on from the earlier parts'."""
+        return self.extension.first_index if self.extension else 0
+
+    @property
+    def is_measured(self) -> bool:
+        """Whether it is split by events into subjobs whose size its first few are to show."""
+        return self.kind == "events" and self.events.cut is not None
+
+    @property
+    def targets(self) -> tuple[Fraction, int, int]:
+        return splits.targets(self._entries)
 
     @property
     def file_split(self) -> FileSplit:
@@ -258,8 +295,23 @@ class Description:
             return self
         keys = ("Splittable",) if self.kind == "events" else ("Split", "FilesPerJob", "BytesPerJob")
         checked_count(count, next(self._entries[key] for key in keys if key in self._entries))
+        return self._planned(count, self._division)
+
+    def divided(self, division: EventDivision) -> "Description":
+        """This split by events, as measured so far or as an extension. `text` doesn't record that."""
+        return self if division == self._division else self._planned(None, division)
+
+    def _planned(self, count: int | None, division: EventDivision) -> "Description":
         found = Warnings()
-        made = plan(self._entries, self._start, self.dialect, found, count, within=self._plan.within)
+        made = plan(
+            self._entries,
+            self._start,
+            self.dialect,
+            found,
+            count,
+            within=self._plan.within,
+            division=division,
+        )
         refusals = list(dict.fromkeys((*self.refusals, *found.refusals())))
         return Description(
             self.text,
@@ -270,6 +322,7 @@ class Description:
             self._warnings,
             refusals,
             self.parse_steps,
+            division,
         )
 
     def merge_payload(self, job_id: int | str) -> Payload:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from dirac_wms.core.limits import SUBJOBS
-from dirac_wms.core.splitting import EventRange
+from dirac_wms.core.splitting import Cut, EventRange, Extension
 from dirac_wms.jdl import tree
 from dirac_wms.jdl.placeholders import Placeholders, Slot
 
@@ -27,6 +27,20 @@ class Events:
     range_of: Callable[[int], EventRange]
     count_within: Callable[[int], int]
     expected_seconds: int
+    span: EventRange  # all of its events
+    sample: EventRange  # with those of the campaigns that it extends
+    seed_of: Callable[[int], int]
+    cut: Cut | None = None  # only if it is sized by measurement
+
+
+class EventDivision(NamedTuple):
+    """What the server adds to the JDL of a split by events."""
+
+    cut: Cut | None = None
+    extension: Extension | None = None
+
+
+AS_WRITTEN = EventDivision()
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,11 +58,12 @@ class Expansion:
 INDEX = Slot(lambda context: str(context[0]), distinct=True)
 
 
-def subjob_slots(count: int | None, seed: Slot) -> dict[str, Slot]:
-    """What any split fills. `%n` is the index, padded to the width of the last one."""
-    width = len(str((count or 1) - 1))
-    padded = Slot(lambda context: str(context[0]).zfill(width), distinct=True)
-    return {"%n": padded, "%(index)s": INDEX, "%(seed)s": seed}
+def subjob_slots(count: int | None, seed: Slot, first: int = 0) -> dict[str, Slot]:
+    """What any split fills. `%n` is the index, which starts at `first`, padded to the width of the last."""
+    width = len(str(first + (count or 1) - 1))
+    padded = Slot(lambda context: str(first + context[0]).zfill(width), distinct=True)
+    index = Slot(lambda context: str(first + context[0]), distinct=True) if first else INDEX
+    return {"%n": padded, "%(index)s": index, "%(seed)s": seed}
 
 
 def checked_count(count: int, entry: tree.Entry) -> int:

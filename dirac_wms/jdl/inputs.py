@@ -38,11 +38,11 @@ def _is_local(template: Template) -> bool:
     return not values.is_remote(start)
 
 
-def check_known_in_advance(fields: Fields, split_by_files: bool) -> None:
+def check_known_in_advance(fields: Fields, is_split_later: bool) -> None:
     """Refuses a local file whose name is known only after the submission that must bring it."""
     if sandbox := fields.get("InputSandbox"):
         for template in filter(_is_local, sandbox.templates):
-            if any(split_by_files or slot is JOB_ID for slot in slots_of(template)):
+            if any(is_split_later or slot is JOB_ID for slot in slots_of(template)):
                 cause = f"the name {brief(render(template, FIRST))} isn't known until the job is submitted"
                 raise sandbox.error(cause, FIRST)
 

@@ -66,7 +66,7 @@ class Merge:
         whole = expansion.placeholders.fixed
         if events := self.events:
             # In place of input files, a merge's context has the first and the number of its events.
-            total = (str(events.range_of(0).first), str(events.total))
+            total = tuple(map(str, events.sample))
             whole |= {
                 "%(firstevent)s": Slot(lambda context: (context[2] or total)[0], varies=False),
                 "%(nbevents)s": Slot(lambda context: (context[2] or total)[1], varies=False),

@@ -25,7 +25,7 @@ from dirac_wms.jdl import (
 )
 from dirac_wms.jdl.combined import split_nodes
 from dirac_wms.jdl.combined.blocks import Source, Within
-from dirac_wms.jdl.expansion import Expansion
+from dirac_wms.jdl.expansion import AS_WRITTEN, EventDivision, Expansion
 from dirac_wms.jdl.expressions import Budget, Closures
 from dirac_wms.jdl.fields import Entries, Field, setting, wrong
 from dirac_wms.jdl.job import Fields, Job, NeedsMaker, Position, value_of
@@ -56,7 +56,12 @@ def _given(entries: Entries, key: str) -> bool:
 
 
 def _expansion(
-    entries: Entries, dialect: str, count: int | None, lacks: bool, warnings: Warnings
+    entries: Entries,
+    dialect: str,
+    count: int | None,
+    lacks: bool,
+    warnings: Warnings,
+    division: EventDivision,
 ) -> Expansion:
     lengths = [
         parts["parameters"] for parts in parameters.sequences(entries).values() if "parameters" in parts
@@ -81,7 +86,7 @@ def _expansion(
     if lengths:
         return (parameters.glite if dialect == "glite" else parameters.dirac)(entries, warnings)
     if by_events:
-        return splits.by_events(entries, count, warnings)
+        return splits.by_events(entries, count, warnings, division)
     if by_files:
         return splits.by_split(entries, count, lacks, warnings)
     if dialect == "glite" and dialects.job_type(entries) == "parametric":
@@ -131,13 +136,15 @@ def plan(
     count: int | None = None,
     translate: nodes.Translate = dict,
     within: Within | None = None,
+    division: EventDivision = AS_WRITTEN,
 ) -> Plan:
     """Raises JdlError unless every constant value, and those of the first and last subjob, are right."""
     # AliEn records in JDLArguments that the arguments were filled, so a `$1` that is left came from one.
     lacks_args = (
         dialect == "alien" and "JDLArguments" not in entries and any(dialects.mentions(entries, ARGUMENT))
     )
-    expansion = _expansion(entries, dialect, count, lacks_args, warnings)
+    expansion = _expansion(entries, dialect, count, lacks_args, warnings, division)
+    entries = splits.with_own_events(entries, division)
     if within:
         # A sequence that is called Seed is the user's own.
         slots = {
@@ -157,7 +164,7 @@ def plan(
     of_subjobs = (source for key, source in fields.items() if key not in merging.ATTRIBUTES)
     if "Nodes" not in entries:
         advice.on_placeholders(of_subjobs, is_split, warnings)
-    inputs.check_known_in_advance(fields, expansion.kind == "files")
+    inputs.check_known_in_advance(fields, expansion.kind == "files" or bool(expansion.room))
     merge = merging.merge_of(entries, fields, expansion, lacks_args, warnings)
     budget = Budget()
     closures = Closures(dialect == "alien", budget, warnings)
@@ -219,7 +226,7 @@ def _with_nodes(
             all_fields.append(split_nodes.written_names(inherited, member))
             continue
         own = _compile(member.entries, base.expansion.placeholders, base.lacks_args)
-        inputs.check_known_in_advance(own, split_by_files=False)
+        inputs.check_known_in_advance(own, is_split_later=False)
         _check_fields(own, 0)
         advice.on_placeholders(own.values(), False, warnings)
         merging.merge_of(member.entries, own, Expansion(), base.lacks_args, warnings)

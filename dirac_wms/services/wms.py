@@ -25,8 +25,10 @@ from dirac_wms.services.data.input_patterns import input_versions
 from dirac_wms.services.data.input_patterns.patterns import Patterns
 from dirac_wms.services.data.output_names.output_listing import OutputLister
 from dirac_wms.services.data.replica_manager import ReplicaManager
+from dirac_wms.services.extending.extender import Extender
 from dirac_wms.services.forecast.service import Forecaster
 from dirac_wms.services.growing.open_ended.intake import FileIntake
+from dirac_wms.services.growing.sizing import Sizer
 from dirac_wms.services.jabber.notices import Notices
 from dirac_wms.services.jabber.presence import Presence
 from dirac_wms.services.jobdb.descriptions import Descriptions
@@ -146,6 +148,7 @@ class Wms:
         self.splitter = Splitter(db, descriptions, queues, queue_assigner, patterns, pacer)
         self.speculator = Speculator(db, descriptions, queues, match, share_state, settings)
         self.intake = FileIntake(db, archive, descriptions, patterns, pacer)
+        self.sizer = Sizer(db, descriptions, queue_assigner, match, store, settings, pacer)
         self.match_maker = MatchMaker(
             db,
             descriptions,
@@ -190,6 +193,7 @@ class Wms:
         self.mender = Mender(
             db, reader, descriptions, self.receiver, sandboxes, self.job_monitor, versions, passes, self.redo
         )
+        self.extender = Extender(db, reader, descriptions, self.receiver, self.job_monitor, store)
         self.users = Users(db, archive, self.tokens, self.control, settings)
         self.handover = Handover(db, archive, self.users, self.tokens, self.job_monitor, sandboxes)
         self.resumption = Resumption(db, descriptions)
@@ -198,6 +202,7 @@ class Wms:
             Duty("splitter", self.splitter.run_once, poll, lambda n: n.splitting),
             Duty("file intake", self.intake.run_once, poll, lambda n: n.growing or n.signals),
             Duty("intake sweeper", self.intake.sweep, 60),
+            Duty("sizer", self.sizer.run_once, poll, self.sizer.cares_for, gather_seconds=0.05),
             Duty("optimizer", self.optimizer.run_once, poll, lambda n: n.due, gather_seconds=0.1),
             Duty("dependency checker", self.checker.run_once, poll, lambda n: n.signals),
             Duty("lease keeper", self.lease_keeper.run_once, self.lease_keeper.interval_seconds),

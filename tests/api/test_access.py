@@ -46,7 +46,7 @@ class Victim:
         arguments = OPERATIONS.operations[name].argument_names
         fixed = {"kind": "output", "changes": {"Priority": "9"}, "jdl": JDL, "timeoutSeconds": 0}
         fixed |= {"data": "", "element": "server", "overwrite": True, "path": "atlas/user/ana/x"}
-        fixed |= {"count": 0, "target": "/atlas/user/ana/"}
+        fixed |= {"events": 1, "count": 0, "target": "/atlas/user/ana/"}
         if name == "addToUpload":
             fixed |= {"name": self.file, "upload": self.upload}
         if name == "mendJob":

@@ -165,7 +165,6 @@ def test_input_files_are_found_where_the_job_was_made(tmp_path, monkeypatch):
         ({"parameters": [{"a": 1}, {"b": 1}]}, "every row must have the names a"),
         ({"parameters": {"m": [1], "M": [2]}}, "letter case"),
         ({"parameters": {"a": [1], "b": [1, 2]}}, "equally long"),
-        ({"nb_events": 5}, "needs CPUPerEvent or EventsPerJob"),
         ({"depends_on": object()}, "DependsOn: a value of type object"),
     ],
 )

@@ -34,7 +34,6 @@ def receipt(grid, parent, name="receipt.json"):
         ("NbEvents = 1e30; EventsPerJob = 1;", "NbEvents"),
         ("NbEvents = 1000000000000; EventsPerJob = 1;", "NbEvents"),
         ("EventsPerJob = 1;", "needs NbEvents"),
-        ("NbEvents = 5;", "needs CPUPerEvent or EventsPerJob"),
         (
             'NbEvents = 5; EventsPerJob = 1; OutputData = "x"; OutputSE = "nowhere";',
             "storage element 'nowhere'",

@@ -87,7 +87,6 @@ def test_subjobs_partition_their_events(total, rule, amount, size, limit):
     ("text", "cause"),
     [
         ("CPUPerEvent = 1", "needs NbEvents"),
-        ("NbEvents = 5", "needs CPUPerEvent or EventsPerJob"),
         ("NbEvents = 0; EventsPerJob = 1", "NbEvents: '0' is not between"),
         ("NbEvents = -5; EventsPerJob = 1", "NbEvents: '-5' is not between"),
         ("NbEvents = 1e30; EventsPerJob = 1", "NbEvents: '1e30' is not between"),

@@ -17,7 +17,7 @@ from dirac_wms.api.operations.arguments import (
     Sentence,
 )
 from dirac_wms.api.operations.table import USERS, Context, Effect, Table
-from dirac_wms.core.errors import Conflict, TooLarge
+from dirac_wms.core.errors import BadInput, Conflict, TooLarge
 from dirac_wms.core.identity import Right
 from dirac_wms.core.limits import MB
 from dirac_wms.core.records import Changes, HistoryRecord, JobRecord, Mended, Tally
@@ -63,6 +63,14 @@ def submit(
 def submit_job(c: Context, jdl: str, request_id: Name = "", inputs: dict[str, str] | None = None) -> int:
     """Submits a JDL, and returns the job's id."""
     return submit(c, jdl, request_id, inputs)["job"]["JobID"]
+
+
+@table.add(USERS, Effect.SUBMITS)
+def extend_job(c: Context, id: Id, events: int | str, request_id: Name = "") -> Acceptance:
+    """Adds events to a sample, as a new job. Over XML-RPC, give more than 2^31 as text."""
+    if isinstance(events, str) and not (events.isascii() and events.isdecimal() and len(events) < 20):
+        raise BadInput(f"events must be a whole number, and not {events[:50]!r}")
+    return c.wms.extender.extend(c.caller, id, int(events), request_id)
 
 
 @table.add(USERS, Effect.SUBMITS, storage=True)

@@ -44,6 +44,8 @@ def check(line: CommandLine) -> int:
         return OK
     jobs = "a number of jobs that isn't known yet" if count is None else plural(count, "job")
     print(printable(f"{args.file}: {jobs}, in the {description.dialect} dialect"))
+    if description.is_measured and count is None:
+        print("It has neither CPUPerEvent nor EventsPerJob, so a few small subjobs will size the rest.")
     shown = {"First job:": first, "Last job:": last} if (count or 1) > 1 else {"Attributes:": first}
     for title, attributes in shown.items():
         print(title)

@@ -100,9 +100,13 @@ def show_jobs(jobs: Sequence[JobRecord], as_json: bool, details: bool = False) -
             seconds = job.get("SecondsLeft")
             pace = [] if seconds is None else [time_left(seconds).capitalize()]
             saved = [last_checkpoint(job["Checkpoint"])] if "Checkpoint" in job else []
+            sizing = (
+                [printable(job["ApplicationStatus"])] if job["ApplicationStatus"] and "Subjobs" in job else []
+            )
             files = [files_by_state(job["Files"])] if "Files" in job else []
             for line in (
                 *files,
+                *sizing,
                 *pace,
                 *straggler_lines(job),
                 *failure_lines(job),

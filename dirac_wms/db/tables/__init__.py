@@ -143,6 +143,12 @@ progress = table(
     sa.Index("progress_by_mending", "mending"),
 )
 
+# The campaigns that extend a sample, which is known by its first part. They stay here after archiving,
+# and are changed under the history counter's lock.
+extensions = table(
+    "extensions", key("job_id", ID), column("sample_id", ID), sa.Index("extensions_by_sample", "sample_id")
+)
+
 # A parent's Failed subjobs, counted by their MinorStatus.
 causes = table(
     "causes",

@@ -20,6 +20,7 @@ from dirac_wms.services.archive.sealing import BATCH, Sealer
 from dirac_wms.services.archive.unarchiving import Unarchiver
 from dirac_wms.services.common.duties import Duty
 from dirac_wms.services.common.settings import ServerSettings
+from dirac_wms.services.jobdb import samples
 from dirac_wms.services.jobdb.deadlines import Expiry
 from dirac_wms.services.jobdb.descriptions import Descriptions
 from dirac_wms.services.jobdb.families import IS_LEAVING, sealed
@@ -95,8 +96,12 @@ class JobMonitor:
         """Returns once this family is in the Job DB and unsealed. It doesn't ask who wants that.
 
         Raises Conflict if it is to come with an input sandbox, or with results for a merge, that are gone.
+        The other parts of its sample come too.
         """
+        for part in reversed(self._db.read(lambda tx: samples.parts_of(tx, root_id))):
+            self._bring_back(part, with_inputs, with_results)
 
+    def _bring_back(self, root_id: int, with_inputs: bool, with_results: bool) -> None:
         def look(tx: Transaction) -> tuple[bool, bool]:
             return bool(tx.row(SELECT_JOBS, keys=[root_id])), bool(sealed(tx, [root_id]))
 

@@ -12,7 +12,8 @@ from dirac_wms.db.database import KEYS, Database, Transaction
 from dirac_wms.db.tables import attempts, history, jobs, pilots, results
 from dirac_wms.db.tables.archive_tables import departures, dependencies, endings
 from dirac_wms.services.common.settings import ServerSettings
-from dirac_wms.services.jobdb.families import Family, load_families, sealed
+from dirac_wms.services.jobdb import samples
+from dirac_wms.services.jobdb.families import IS_LEAVING, Family, load_families, sealed
 from dirac_wms.services.jobdb.ledger import SELECT_JOBS, JobDb, Ledger
 from dirac_wms.services.matching.resources import PilotState
 
@@ -39,6 +40,7 @@ _OLD = (
     .where(endings.c.due_at.is_(None), endings.c.ended_at <= sa.bindparam("by"))
     .limit(BATCH)
 )
+_LEAVING = sa.select(departures.c.job_id).where(departures.c.job_id.in_(KEYS), IS_LEAVING)
 _NEEDER_STATE = sa.select(jobs.c.state).where(jobs.c.id == dependencies.c.job_id).scalar_subquery()
 _NEEDED = sa.select(dependencies.c.needed_id, dependencies.c.job_id).where(_NEEDER_STATE.not_in(_FINAL))
 _UNREPORTED = (
@@ -109,6 +111,8 @@ class Sealer:
 
     def seal(self, root_ids: Sequence[int]) -> dict[int, str]:
         """Seals those that are due and free to go. Returns why each of the others must stay for now."""
+        asked = self._db.read(lambda tx: samples.samples_of(tx, root_ids))
+        root_ids = sorted({*root_ids, *(part for parts in asked.values() for part in parts)})
 
         def study(tx: Transaction) -> tuple[dict[int, Any], list[Family], dict[int, str]]:
             roots = {row.id: row for row in tx.rows_in(SELECT_JOBS, root_ids) if row.state in FINAL}
@@ -121,14 +125,17 @@ class Sealer:
 
         def seal(ledger: Ledger) -> dict[int, str]:
             tx, ended = ledger.tx, _refresh(ledger, root_ids)
-            due = [
-                family
-                for family in families
-                if (ending := ended.get(family.job_id))
-                and ending.ended_at == seen[family.job_id].updated_at
-                and self._due_at(ending) <= tx.now
-            ]
+            of_samples = _unsealed_parts(tx, root_ids)
+            ready = {n for n, ending in ended.items() if n in seen and ending.ended_at == seen[n].updated_at}
+            ripe = {job_id for job_id in ready if self._due_at(ended[job_id]) <= tx.now}
+            # A sample goes when its newest part does.
+            ripe |= {job_id for job_id in ready & of_samples.keys() if of_samples[job_id][-1] in ripe}
+            due = [family for family in families if family.job_id in ripe]
             reasons = staying | _needed(tx, due)
+            free = ripe - reasons.keys()
+            for job_id in free & of_samples.keys():
+                if kept := [part for part in of_samples[job_id] if part not in free]:
+                    reasons[job_id] = f"job {kept[-1]} is a part of the same sample, which is archived as one"
             going = [family for family in due if family.job_id not in reasons]
             rows = [{**family._asdict(), "purge": ended[family.job_id].purge} for family in going]
             tx.insert(departures, rows, copied=0, planned=0, cleared=0)
@@ -181,6 +188,14 @@ def _refresh(ledger: Ledger, root_ids: Sequence[int]) -> dict[int, Any]:
         tx.insert(endings, changed)
         known = {row.job_id: row for row in tx.rows_in(_ENDINGS, ids)}
     return {job_id: row for job_id, row in known.items() if row.ended_at is not None}
+
+
+def _unsealed_parts(tx: Transaction, root_ids: Sequence[int]) -> dict[int, list[int]]:
+    """For those of a sample, its parts that are in the Job DB, or on their way back there."""
+    found = samples.samples_of(tx, root_ids)
+    parts = sorted({part for some in found.values() for part in some})
+    here = samples.live_states(tx, parts).keys() - {row.job_id for row in tx.rows_in(_LEAVING, parts)}
+    return {n: [part for part in some if part in here] for n, some in found.items() if n in here}
 
 
 def _rows_of(

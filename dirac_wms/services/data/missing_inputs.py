@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from dirac_wms.core.states import State
 from dirac_wms.services.data import replicas
+from dirac_wms.services.jobdb import samples
 from dirac_wms.services.jobdb.jobs import Job
 from dirac_wms.services.jobdb.ledger import Ledger, Source
 from dirac_wms.services.jobdb.merges import reset_merges_above
@@ -31,8 +32,10 @@ def doubt_replicas(ledger: Ledger, faults: Sequence[Fault]) -> None:
 def redo_lost_outputs(ledger: Ledger, reader: Job, job_ids: Iterable[int]) -> None:
     """Reruns the siblings whose output `reader` couldn't get. Each spends its own budget, so this ends."""
     reason, undone = f"Job {reader.id} found its output missing or damaged", []
-    for job in ledger.lock(job_ids).values():
-        if job.parent_id == reader.parent_id != 0 and job.state is State.OUTPUTREADY:
+    locked = ledger.lock(job_ids).values()
+    earlier = samples.earlier_parts(ledger.tx, reader.parent_id) if locked and reader.is_merge else []
+    for job in locked:
+        if job.parent_id and job.parent_id in (reader.parent_id, *earlier) and job.state is State.OUTPUTREADY:
             job.losses, job.exit_code = job.losses + 1, None
             job.learning = replace(job.learning, has_run=True)
             ledger.move(job, State.RESCHEDULED, reason, Source.PILOT)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from dirac_wms.core.progress import Phase, Progress, parent_state
 from dirac_wms.core.records import JobRecord, StragglerRecord, Stragglers
+from dirac_wms.core.splitting import Cut
 from dirac_wms.core.states import FINAL, State
 from dirac_wms.core.stragglers import Straggler, find_stragglers
 from dirac_wms.core.time_left import Pace, seconds_left
@@ -79,6 +80,12 @@ class Forecaster:
     def _judge(self, parent: Progress, sample: Sample, now: float) -> Forecast:
         runs = self._workloads.described(parent, sample.succeeded + sample.running)
         succeeded, running = runs[: len(sample.succeeded)], runs[len(sample.succeeded) :]
+        description = self._descriptions.get(parent.job_id).description
+        if cut := description.events.cut if description.is_measured else None:
+            # Probes spend their time in other ways than the rest, and a round's are too few to compare.
+            succeeded = [run for run in succeeded if run.job_id >= parent.first_id + cut.probes]
+            if not succeeded:
+                return Forecast(_measured_seconds(cut, sample), {"Count": 0, "Worst": []}, [])
         found = find_stragglers(succeeded, running, more_to_start=sample.unstarted > 0)
         stragglers: Stragglers = {"Count": len(found), "Worst": self.records(found[:_NAMED])}
         if found and not sample.has_all_running:
@@ -116,6 +123,16 @@ class Forecaster:
         for record in (each for each in records if each["JobID"] in seconds):
             record["SecondAttemptSite"] = seconds[record["JobID"]][0]
         return records
+
+
+def _measured_seconds(cut: Cut, sample: Sample) -> int | None:
+    """The time left by what the probes have shown, at as many subjobs at a time as run now."""
+    rest = cut.blocks[-1]
+    if rest.probe_round or not sample.running:
+        return None
+    waves = math.ceil(sample.unstarted / sum(run.weight for run in sample.running))
+    youngest = min(run.seconds for run in sample.running)
+    return math.ceil(waves * rest.seconds + max(rest.seconds - youngest, youngest / 10))
 
 
 def _is_under_way(record: JobRecord) -> bool:

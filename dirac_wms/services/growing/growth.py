@@ -54,7 +54,7 @@ class Growth:
         """
 
         def save(ledger: Ledger) -> bool:
-            if not _is_as_seen(ledger, seen) or has_count(ledger.tx, seen.job_id):
+            if not is_as_seen(ledger, seen) or has_count(ledger.tx, seen.job_id):
                 return False
             save_sections(ledger.tx, {seen.job_id: pack_count(count) | (sections or {})})
             return True
@@ -91,7 +91,7 @@ class Growth:
             progress.total = progress.leaves = seen.leaves + added
 
         def save(ledger: Ledger) -> int:
-            if not (_is_as_seen(ledger, seen) and also(ledger, added)):
+            if not (is_as_seen(ledger, seen) and also(ledger, added)):
                 return 0
             claim(ledger)
             save_sections(ledger.tx, sections)
@@ -119,7 +119,7 @@ class Growth:
             progress.phase = Phase.SPLIT if progress.created == total else Phase.SPLITTING
 
         def save(ledger: Ledger) -> bool:
-            if not (_is_as_seen(ledger, seen, is_made=True) and also(ledger)):
+            if not (is_as_seen(ledger, seen, is_made=True) and also(ledger)):
                 return False
             claim(ledger)
             if namer.writes:
@@ -142,7 +142,7 @@ class Growth:
             progress.phase, progress.blocker = Phase.REFUSED, reason
 
         def save(ledger: Ledger) -> bool:
-            if is_done := _is_as_seen(ledger, seen, is_made=True) and also(ledger):
+            if is_done := is_as_seen(ledger, seen, is_made=True) and also(ledger):
                 ledger.edit_parent(seen.job_id, end)
             return is_done
 
@@ -187,7 +187,7 @@ def _add_leaf(namer: Namer, batch: Batch, seen: Progress, position: int, group: 
     namer.add_job(batch, job_id, position, payload)
 
 
-def _is_as_seen(ledger: Ledger, seen: Progress, is_made: bool = False) -> bool:
+def is_as_seen(ledger: Ledger, seen: Progress, is_made: bool = False) -> bool:
     """From here to the commit it stays so. With `is_made`, the Splitter must have made all its subjobs."""
     ledger.exclude_others()
     now = load_progress(ledger.tx, [seen.job_id]).get(seen.job_id)

@@ -21,12 +21,12 @@ from dirac_wms.core.limits import JDL_BYTES, MB, SUBJOBS
 from dirac_wms.core.merging import Layout
 from dirac_wms.core.metadata import Metadata
 from dirac_wms.core.pacing import LARGE_STEPS, Pacer, TooManySteps, at_most, present_meter
-from dirac_wms.core.spec import Needs, Payload
-from dirac_wms.core.splitting import EventRange
-from dirac_wms.core.states import State
+from dirac_wms.core.spec import MergeRule, Needs, Payload
+from dirac_wms.core.splitting import Cut, EventRange, Extension
 from dirac_wms.core.urgency import is_urgent
 from dirac_wms.db.database import Database, Transaction, chunks
 from dirac_wms.db.tables import descriptions, jobs
+from dirac_wms.jdl.expansion import EventDivision
 from dirac_wms.jdl.merging import local_names
 from dirac_wms.services.common.cache import Cache
 from dirac_wms.services.common.settings import ServerSettings
@@ -35,12 +35,14 @@ from dirac_wms.services.jobdb.jobs import Job, decode_changes
 from dirac_wms.services.jobdb.large_descriptions import Key, LargeDescriptions
 from dirac_wms.services.jobdb.ledger import JobDb
 from dirac_wms.services.jobdb.remake_record import RemakeRecord
+from dirac_wms.services.jobdb.sample_gaps import GAPS
 from dirac_wms.wire.staging import Merge, recipe_for
 
 T = TypeVar("T")
 
 # The sections of the table, besides those of `job_metadata`.
 _JDL, _MATCHED_FILES, _GROUP_COUNT, _FIRST_GROUPS = range(4)
+_CUT = _FIRST_GROUPS  # of a split by events, which has no groups
 _GROUPS_A_SECTION = 250
 _MERGE_SEQUENCE = -21
 # The versions that `mend` adds go down from here.
@@ -51,11 +53,6 @@ _SELECT = (
     .order_by(descriptions.c.part)
 )
 _JOB = sa.select(jobs.c.owner).where(jobs.c.id == sa.bindparam("job"))
-_GAPS = sa.select(jobs.c.position).where(
-    jobs.c.state.in_([State.FAILED.value, State.KILLED.value]),
-    jobs.c.queue_id == 0,
-    jobs.c.id.between(sa.bindparam("first"), sa.bindparam("last")),
-)
 # A key of `merge_recipes` with one of these is for files, and not only for a JobType.
 _FILE_PATTERN = re.compile(r"[*?\[.]")
 _LEFT_NAMED = 100
@@ -89,6 +86,7 @@ class Stored(msgspec.Struct, frozen=True):
     count: int = 0  # of a split by events, which depends on the CEs that were known at the time
     remake: RemakeRecord | None = msgspec.field(default=None, name="stand_in")  # as the release stored it
     edition: int = 1  # of the JDL language
+    extension: Extension | None = None
     mend: Mend | None = None
     counts: tuple[int, ...] = ()  # like `count`, for each block of a combined campaign
 
@@ -116,6 +114,15 @@ class Submission:
     def part(self, job: Job) -> jdl.Description:
         """That of its value or its node. Ask this for a subjob's or a merge's kind, merge and file_split."""
         return self.description.at(job.position)[0]
+
+    def index(self, job: Job) -> int:
+        """Of a subjob, among those that one final merge would take."""
+        return self.description.first_index + self.description.at(job.position)[1]
+
+    def earlier_parts(self, job: Job) -> tuple[int, ...]:
+        """For the final merge of an extension, the parents whose subjobs it takes before its own."""
+        extension = self.description.extension
+        return extension.earlier if extension and self.is_final_merge(job) else ()
 
     def prints_data(self, job: Job, payload: Payload) -> bool:
         """Whether the merge takes this subjob's standard output for a file like any other."""
@@ -196,6 +203,16 @@ def pack_own_group(group: Sequence[str]) -> Sections:
     return {_FIRST_GROUPS: _pack([group])}
 
 
+def replace_cut(tx: Transaction, root_id: int, old: Cut, new: Cut) -> bool:
+    """False if another server has replaced `old` already. The first is never stored."""
+    packed = b"".join(part.data for part in tx.rows(_SELECT, job=root_id, section=_CUT))
+    if packed and msgspec.json.decode(zlib.decompress(packed), type=Cut) != old:
+        return False
+    tx.execute(descriptions.delete().where(descriptions.c.job_id == root_id, descriptions.c.section == _CUT))
+    save_sections(tx, {root_id: {_CUT: _pack(new)}})
+    return True
+
+
 def save_sections(tx: Transaction, by_job: Mapping[int, Sections]) -> None:
     rows = [
         {"job_id": job_id, "section": section, "part": part, "data": packed[start : start + MB]}
@@ -259,7 +276,7 @@ class Descriptions:
             if (is_urgent() or (meter and not meter.may_wait)) and not parsing.done():
                 raise NotParsed(f"the JDL of job {root_id} is being read: try again")
             parsed = parsing.result()
-            found = self._find(root_id, version) if self._new_count(root_id, parsed) else parsed
+            found = self._find(root_id, version) if self._is_stale(root_id, parsed) else parsed
         return found
 
     def is_ready(self, root_id: int, version: int = 1) -> bool:
@@ -293,7 +310,7 @@ class Descriptions:
             if error := parsing.exception():
                 raise error.with_traceback(None)
             known = parsing.result()
-        if known and not self._new_count(root_id, known):
+        if known and not self._is_stale(root_id, known):
             return known
         if owner := self._large_owners.get(key):
             if known:
@@ -306,16 +323,31 @@ class Descriptions:
         self._cache.drop(key)
         return self._large_owners.put(key, self._rows(root_id, _JOB, job=root_id)[0].owner)
 
+    def _is_stale(self, root_id: int, submission: Submission) -> bool:
+        return bool(self._new_cut(root_id, submission.description) or self._new_count(root_id, submission))
+
+    def _new_cut(self, root_id: int, description: jdl.Description) -> Cut | None:
+        """Of a split that was being measured, and has gained subjobs since it was parsed."""
+        if description.count or not description.is_measured:
+            return None
+        cut = self._read(root_id, _CUT, Cut)
+        return None if cut == description.events.cut else cut
+
     def _new_count(self, root_id: int, submission: Submission) -> int | list[int] | None:
         """Of a split by files, or a campaign that grows, whose count has been fixed since it was parsed."""
         description = submission.description
         if isinstance(description, jdl.Combined):
             return None if description.count else self._read(root_id, _GROUP_COUNT, list[int])
         is_uncounted = (description.kind == "files" or description.room) and not submission.stored.count
+        is_uncounted = is_uncounted and not description.is_measured
         return self._read(root_id, _GROUP_COUNT, int) if is_uncounted else None
 
     def parse(self, root_id: int, stored: Stored) -> Submission:
         description = jdl.parse(stored.text, stored.file_name, stored.dialect, stored.edition)
+        if description.kind == "events":
+            description = description.divided(
+                EventDivision(self._new_cut(root_id, description), stored.extension)
+            )
         count = self._new_count(root_id, Submission(stored, description))
         if isinstance(description, jdl.Combined):
             counts = count if isinstance(count, list) else stored.counts
@@ -368,14 +400,27 @@ class Descriptions:
             "has_outputs": merge.has_outputs,
             "subjobs": len(submission.merge_tree.leaves(job.position)),
         }
+        if not is_lower:
+            order["subjobs"] += submission.description.first_index
         if not merge.has_program:
-            recipes = self._settings.merge_recipes.items()
-            order["recipes"] = [(key, recipe) for key, recipe in recipes if _FILE_PATTERN.search(key)]
-            order["recipe"] = next((r for key, r in recipes if key.lower() == job.job_type.lower()), "")
-            # The built-in merge leaves catalogue files where they are, unless its own output goes there too.
-            if "OutputData" not in merge.fields and not any(recipe_for(order, n) for n in merge.subjob_data):
+            order |= self._recipes(job.job_type)
+            if self.leaves_data(submission.part(job), job.job_type):
                 order["left"] = merge.subjob_data[:_LEFT_NAMED]
         return order
+
+    def leaves_data(self, description: jdl.Description, job_type: str) -> bool:
+        """The built-in merge leaves catalogue files where they are, unless its own output goes there too."""
+        merge, recipes = description.merge_job, self._recipes(job_type)
+        if merge.has_program or "OutputData" in merge.fields:
+            return False
+        return not any(recipe_for(recipes, name) for name in merge.subjob_data)
+
+    def _recipes(self, job_type: str) -> Merge:
+        recipes = self._settings.merge_recipes.items()
+        return {
+            "recipes": [(key, recipe) for key, recipe in recipes if _FILE_PATTERN.search(key)],
+            "recipe": next((recipe for key, recipe in recipes if key.lower() == job_type.lower()), ""),
+        }
 
     def is_in_merged_result(self, parent_id: int, position: int, is_merge: bool) -> bool:
         """Whether that holds a subjob's whole output. A program may have read just a part of it."""
@@ -405,17 +450,28 @@ class Descriptions:
         merge = submission.part(job).merge_job
         if not merge.events:
             return None
+        if earlier := submission.earlier_parts(job):
+            return self._events_of_sample(merge.events.sample, (*earlier, job.root_id), merge.rule)
         leaves, first_id = submission.merge_tree.leaves(job.position), job.id - job.position
         gaps: set[int] = set()
         if merge.rule.min_success_fraction < 1:
             ends = {"first": first_id + leaves[0], "last": first_id + leaves[-1]}
-            gaps = {row.position for row in self._rows(job.id, _GAPS, **ends)}
+            gaps = {row.position for row in self._rows(job.id, GAPS, **ends)}
         start = submission.merge_tree.block(job.position).leaves.start
         leaves, gaps = range(leaves.start - start, leaves.stop - start), {gap - start for gap in gaps}
         range_of = merge.events.range_of
         first, last = range_of(leaves[0]), range_of(leaves[-1])
         events = last.first + last.events - first.first - sum(range_of(gap).events for gap in gaps)
         return EventRange(range_of(next((n for n in leaves if n not in gaps), leaves[0])).first, events)
+
+    def _events_of_sample(self, sample: EventRange, parts: Sequence[int], rule: MergeRule) -> EventRange:
+        first, events = sample
+        for part in parts if rule.min_success_fraction < 1 else ():
+            description = self.get(part).description
+            rows = self._rows(part, GAPS, first=part + 1, last=part + (description.count or 0))
+            for gap in sorted(description.events.range_of(row.position) for row in rows):
+                first, events = first + gap.events * (gap.first == first), events - gap.events
+        return EventRange(first, events)
 
     def input_data(self, job: Job, payload: Payload) -> list[str] | None:
         """The job's files, each once. None while its patterns or its query haven't been resolved."""
@@ -492,7 +548,8 @@ class Descriptions:
         if description is not submission.description and not varies:
             # Another value or node has other patterns, so the block's first subjob keeps its list.
             return job.id - job.position + submission.merge_tree.block(job.position).leaves.start
-        return job.id if varies else job.root_id
+        extension = description.extension
+        return job.id if varies else extension.earlier[0] if extension else job.root_id
 
     def _read(self, job_id: int, section: int, kind: type[T]) -> T | None:
         parts = self._rows(job_id, _SELECT, job=job_id, section=section)

@@ -4,17 +4,20 @@ A merge's result stands only while all of its inputs' do. So it takes whichever 
 any input that leaves a final state resets every merge above it in the same transaction.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from fractions import Fraction
 from typing import Any
 
 import sqlalchemy as sa
 
+from dirac_wms.core.errors import Conflict
 from dirac_wms.core.progress import Progress
 from dirac_wms.core.retry import Outcome
 from dirac_wms.core.states import FINAL, LEASED, State
-from dirac_wms.db.database import FORCE_PRIMARY, Transaction
+from dirac_wms.db.database import FORCE_PRIMARY, LostRace, Transaction
 from dirac_wms.db.tables import jobs
+from dirac_wms.services.jobdb import samples
+from dirac_wms.services.jobdb.families import sealed
 from dirac_wms.services.jobdb.jobs import Job
 from dirac_wms.services.jobdb.ledger import Ledger, Source
 from dirac_wms.services.jobdb.parents import load_progress
@@ -44,12 +47,8 @@ def unfinished_input(tx: Transaction, parent: Progress, merge: Job) -> int:
 
 def too_many_gaps(tx: Transaction, parent: Progress, merge: Job, min_success_fraction: float) -> str:
     """Why the merge can't run although its inputs are final, or nothing."""
-    inputs, first_merge_id = input_ids(parent, merge), parent.first_id + parent.leaves
-    # Only subjobs can be gaps, and only the final merge knows how many there are.
-    needs_all = min_success_fraction == 1 or inputs[0] >= first_merge_id
-    if needs_all and (gaps := _gaps(tx, inputs[0], inputs[-1])).number:
-        more = f" and {gaps.number - 1} more" if gaps.number > 1 else ""
-        return f"Can't merge without subjob {gaps.first_id}{more}"
+    if reason := lacked_inputs(tx, parent, merge.position, min_success_fraction):
+        return reason
     if parent.layout.is_final_merge(merge.position):
         leaves = parent.ids(parent.layout.leaves(merge.position))
         succeeded = len(leaves) - _gaps(tx, leaves[0], leaves[-1]).number
@@ -58,6 +57,16 @@ def too_many_gaps(tx: Transaction, parent: Progress, merge: Job, min_success_fra
                 f"Can't merge: {succeeded} of {len(leaves)} subjobs succeeded, "
                 f"and MinSuccessFraction is {min_success_fraction:g}"
             )
+    return ""
+
+
+def lacked_inputs(tx: Transaction, parent: Progress, position: int, min_success_fraction: float) -> str:
+    """Only subjobs can be gaps, and only the final merge knows how many there are."""
+    inputs = parent.ids(parent.layout.inputs(position))
+    needs_all = min_success_fraction == 1 or inputs[0] >= parent.first_id + parent.leaves
+    if needs_all and (gaps := _gaps(tx, inputs[0], inputs[-1])).number:
+        more = f" and {gaps.number - 1} more" if gaps.number > 1 else ""
+        return f"Can't merge without subjob {gaps.first_id}{more}"
     return ""
 
 
@@ -76,10 +85,11 @@ def reset_merges_above(ledger: Ledger, redone: Iterable[Job], source: Source) ->
         if job.parent_id in trees
         for position in trees[job.parent_id].merges_above(job.position)
     }
+    later = _merges_of_extensions(ledger, subjobs, parents)
     reason = "One of its inputs is being redone"
-    above = list(ledger.lock(ids).values())
+    above = list(ledger.lock(ids | later).values())
     for merge in above:
-        if merge.state is State.KILLED and source is Source.PILOT:
+        if merge.state is State.KILLED and (source is Source.PILOT or merge.id not in ids):
             continue  # only its owner can bring it back
         if merge.state in LEASED:
             ledger.close_attempt(merge, Outcome.STOPPED, reason)
@@ -92,3 +102,29 @@ def reset_merges_above(ledger: Ledger, redone: Iterable[Job], source: Source) ->
             continue
         ledger.make_due(merge, ledger.tx.now)
     return above
+
+
+def _merges_of_extensions(
+    ledger: Ledger, subjobs: Sequence[Job], parents: Mapping[int, Progress]
+) -> set[int]:
+    """The final merges of the later parts of their samples, which take these jobs' results too."""
+    tx = ledger.tx
+    roots = {
+        job.parent_id for job in subjobs if not (job.is_merge and job.id == parents[job.parent_id].last_id)
+    }
+
+    def find() -> set[int]:
+        later = samples.later_parts(tx, roots)
+        found = load_progress(tx, list(later - sealed(tx, later)))
+        for part in sorted(later - found.keys()):
+            raise Conflict(f"job {part} extends this sample and is archived: use `redo` or `mend`")
+        return {part.last_id for part in found.values() if part.leaves < part.total == part.created}
+
+    def confirm(_: Progress) -> None:
+        if find() != ids:
+            raise LostRace  # one has been made meanwhile, and may have found these jobs final
+
+    ids = find() if roots else set()
+    if roots:
+        ledger.edit_parent(min(roots), confirm)
+    return ids

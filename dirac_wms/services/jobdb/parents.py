@@ -10,10 +10,11 @@ import sqlalchemy as sa
 
 from dirac_wms.core.progress import TRIPPED_REASON, Breaker, Intent, Phase, Progress, parent_state
 from dirac_wms.core.states import FINAL, LEASED, State
+from dirac_wms.core.text import plural
 from dirac_wms.db.database import KEYS, Transaction
 from dirac_wms.db.tables import jobs, progress
 from dirac_wms.db.updates import update_each
-from dirac_wms.services.jobdb import blocks
+from dirac_wms.services.jobdb import blocks, samples
 from dirac_wms.services.jobdb.causes import Cause, count_causes, main_failures
 from dirac_wms.services.jobdb.jobs import Job
 from dirac_wms.services.jobdb.open_files import count_files
@@ -33,6 +34,11 @@ _FINAL_SUBJOBS = (
     .where(jobs.c.id.between(sa.bindparam("first"), sa.bindparam("last")))
     .order_by(jobs.c.id)
     .limit(sa.bindparam("limit"))
+)
+_GAPS = sa.select(sa.func.count()).where(
+    jobs.c.state.in_([State.FAILED.value, State.KILLED.value]),
+    jobs.c.queue_id == 0,
+    jobs.c.id.between(sa.bindparam("first"), sa.bindparam("last")),
 )
 _NAMED_FAILURES = 5
 
@@ -98,6 +104,9 @@ def roll_up(
         progress.pace_since, progress.pace_from = tx.now, progress.finished
     elif progress.finished < finished_before:
         progress.pace_from -= finished_before - progress.finished
+    if progress.phase is Phase.REFUSED and progress.finished < finished_before:
+        # What failed a campaign that grows may be mended by the subjob that runs again.
+        progress.phase, progress.blocker = Phase.CHECK, ""
     may_trip = progress.counts[State.FAILED] and progress.should_trip(failure_limit)
     if may_trip and not (progress.blocks and blocks.may_spare_others(tx, progress)):
         cause = main_failures(tx, progress)[0]["Cause"]
@@ -116,6 +125,14 @@ def roll_up(
     return state, minor_status
 
 
+def _with_earlier_gaps(tx: Transaction, parent: Progress, merge_status: str) -> str:
+    earlier = load_progress(tx, samples.earlier_parts(tx, parent.job_id)).values()
+    if not (gaps := sum(tx.scalar(_GAPS, first=p.first_id, last=p.first_id + p.leaves - 1) for p in earlier)):
+        return merge_status
+    status = "Merged" if merge_status in ("Finished", "Merged") else f"{merge_status};"
+    return f"{status} without {plural(gaps, 'subjob')} of earlier parts"
+
+
 def _count(tx: Transaction, progress: Progress, steps: Sequence[Step]) -> None:
     failed = []
     final_merge_id = progress.last_id if progress.total > progress.leaves and not progress.blocks else 0
@@ -127,7 +144,9 @@ def _count(tx: Transaction, progress: Progress, steps: Sequence[Step]) -> None:
             progress.misfires = progress.misfires + (came_from in LEASED) if sign > 0 else 0
         if job.id == final_merge_id and sign > 0:
             progress.merged = state is State.OUTPUTREADY
-            progress.merge_status = minor_status if progress.merged else None
+            progress.merge_status = (
+                _with_earlier_gaps(tx, progress, minor_status) if progress.merged else None
+            )
     if progress.versions:
         results = progress.results_by_version
         for step in (step for step in steps if step.state is State.OUTPUTREADY):

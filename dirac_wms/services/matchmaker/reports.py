@@ -258,11 +258,11 @@ class ReportBatch:
         for kind, sha256 in report.uploads.items():
             if self._uploads.get((*report.id, kind)) != sha256:
                 outcome, message = Outcome.LOST, f"The upload of the job's {kind} never arrived"
-        clash = remark = ""
+        clash = remark = addition = ""
         # A job whose globs match nothing still takes the place of earlier results.
         if outcome is Outcome.SUCCEEDED and (report.stored or job.id in self._claimants):
             try:
-                clash, remark = publish(
+                clash, remark, addition = publish(
                     self._ledger,
                     job if job.attempts == report.id[1] else replace(job, attempts=report.id[1]),
                     [item for item in report.stored if item["name"] or "output" not in report.data],
@@ -283,7 +283,7 @@ class ReportBatch:
         elif outcome is Outcome.SUCCEEDED:
             self._run_times.record(job.queue_id, wall_seconds)
             self._review.succeeded(job, sender)
-            message = remark or message or "Finished"
+            message = (remark or message or "Finished") + addition
             if job.learned and job.learning.saving:
                 self._with_checkpoints.append((job, report.id[1]))
         elif outcome is Outcome.UNAVAILABLE and sender and (origin := unreachable_origin(report.faults)):

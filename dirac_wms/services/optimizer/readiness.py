@@ -11,12 +11,13 @@ from dirac_wms.core import logical_names
 from dirac_wms.core.errors import WmsError
 from dirac_wms.core.identity import Caller
 from dirac_wms.core.limits import JOB_FILES
-from dirac_wms.core.progress import JobKind
+from dirac_wms.core.progress import JobKind, Progress
 from dirac_wms.core.spec import Payload
 from dirac_wms.core.states import State
 from dirac_wms.db.database import KEYS, Transaction
 from dirac_wms.db.tables import jobs, waits
 from dirac_wms.db.tables.archive_tables import dependencies
+from dirac_wms.jdl.expansion import Events
 from dirac_wms.services.common.steps import Steps, read_chunks
 from dirac_wms.services.data import groups
 from dirac_wms.services.data.input_patterns import input_versions
@@ -28,7 +29,7 @@ from dirac_wms.services.data.pattern_sets import clean_all
 from dirac_wms.services.data.redone import notes
 from dirac_wms.services.data.redone.outdated_jobs import redoers
 from dirac_wms.services.data.replicas import files_named, placement
-from dirac_wms.services.jobdb import blocks, merges
+from dirac_wms.services.jobdb import blocks, merges, sample_gaps
 from dirac_wms.services.jobdb.descriptions import Descriptions, Submission
 from dirac_wms.services.jobdb.jobs import Job
 from dirac_wms.services.jobdb.ledger import JobDb, Ledger, job_subject
@@ -75,6 +76,8 @@ class Wants:
     obstacle: Obstacle | None = None  # from the jobs and uploads that supply its input
     unresolved: bool = False  # a look at its files waits for its dependencies or its NotBefore
     merge_fraction: float | None = None  # for a merge job
+    # For a final merge that counts events and not subjobs: each part of its sample, by the id of its parent.
+    sample: list[tuple[int, Events]] = field(default_factory=list)
     not_before: int = 0
     review: InputReview | None = None  # of its files, once they are known
     # If its many files were all found ready: their placement then, and the elements and level they need.
@@ -173,8 +176,15 @@ class Readiness:
         wants = Wants(sandbox=sandbox_names(payload), not_before=description.not_before)
         if job.is_merge:
             wants.merge_fraction = submission.part(job).merge_job.rule.min_success_fraction
+            if (description.extension or description.is_measured) and submission.is_final_merge(job):
+                parts = {
+                    n: self._descriptions.get(n).description
+                    for n in (*submission.earlier_parts(job), job.root_id)
+                }
+                wants.sample = [(parent_id, part.events) for parent_id, part in parts.items()]
+                wants.unresolved = not all(part.count for part in parts.values())
             if payload.inherits_metadata and submission.is_final_merge(job):
-                wants.unresolved = bool(self._db.read(lambda tx: _examine_merge(tx, job, wants)))
+                wants.unresolved |= bool(self._db.read(lambda tx: _examine_merge(tx, job, wants)))
                 if not wants.unresolved:
                     leaves = submission.merge_tree.leaves(job.position)
                     yield from shared_by_subjobs(self._db.read, job, payload, leaves)
@@ -267,8 +277,27 @@ def _examine_merge(tx: Transaction, job: Job, wants: Wants) -> Finding | None:
         parent = load_progress(tx, [job.parent_id])[job.parent_id]
         if unfinished := merges.unfinished_input(tx, parent, job):
             return Finding(State.READY, "Waiting for its inputs to finish", [job_subject(unfinished)])
+        if wants.sample:
+            return _examine_sample(tx, parent, wants, wants.merge_fraction)
         if reason := merges.too_many_gaps(tx, parent, job, wants.merge_fraction):
             return Finding(State.FAILED, reason)
+    return None
+
+
+def _examine_sample(tx: Transaction, parent: Progress, wants: Wants, fraction: float) -> Finding | None:
+    earlier = [part for part, _ in wants.sample[:-1]]
+    if reason := merges.lacked_inputs(tx, parent, parent.total - 1, fraction):
+        return Finding(State.FAILED, reason)
+    if earlier and (lack := sample_gaps.lack_in_earlier_parts(tx, parent.job_id, earlier, fraction)):
+        if lack.awaited:
+            return Finding(lack.state, lack.reason, [job_subject(lack.awaited)])
+        return Finding(lack.state, lack.reason, until=tx.now + 1 if lack.state is State.READY else None)
+    if (
+        fraction < 1
+        and not wants.unresolved
+        and (reason := sample_gaps.too_few_events(tx, wants.sample, fraction))
+    ):
+        return Finding(State.FAILED, reason)
     return None
 
 

@@ -158,6 +158,7 @@ class Splitter:
                     job.queue_id = queue_ids[key]
                     ledger.move(job, State.WAITING, WAITING_FOR_A_PILOT, Source.OPTIMIZER)
             ledger.edit_parent(seen.job_id, advance)
+            ledger.notification.growing |= seen.phase is Phase.OPEN
 
         self._db.change(create)
 

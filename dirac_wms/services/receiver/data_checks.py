@@ -66,7 +66,8 @@ class DataAdmission:
         if division and groups:
             description = with_count(description, division.counts or len(groups))
             namer = replace(namer, description=description)
-        return check_intention(self._db, namer, groups, total_jobs(description, description.count or 0))
+        leaves = description.count or (description.room if description.is_measured else 0)
+        return check_intention(self._db, namer, groups, total_jobs(description, leaves))
 
     def _require_input(self, job: Job, submission: Submission, namer: Namer) -> None:
         written = list(dict.fromkeys(_first_inputs(submission)))

@@ -1,7 +1,7 @@
 """Writes checked submissions to the Job DB, any number of them in one transaction."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from typing import NamedTuple
 
 import sqlalchemy as sa
@@ -10,6 +10,7 @@ from dirac_wms import jdl
 from dirac_wms.core.errors import Conflict, MissingSandboxes, Unavailable
 from dirac_wms.core.identity import Caller
 from dirac_wms.core.progress import Breaker, Intent, JobKind, Phase, Progress
+from dirac_wms.core.splitting import Extension
 from dirac_wms.core.states import State
 from dirac_wms.db import tables
 from dirac_wms.db.database import KEYS, Transaction
@@ -18,8 +19,10 @@ from dirac_wms.db.tables.archive_tables import dependencies, endings
 from dirac_wms.services.data.output_names.claims import note_remake
 from dirac_wms.services.data.output_names.output_listing import Intention
 from dirac_wms.services.jabber import notices
+from dirac_wms.services.jobdb import samples
 from dirac_wms.services.jobdb.deadlines import set_deadlines
 from dirac_wms.services.jobdb.descriptions import Sections, Stored, save_sections
+from dirac_wms.services.jobdb.families import sealed
 from dirac_wms.services.jobdb.jobs import Job
 from dirac_wms.services.jobdb.ledger import Ledger, Source
 from dirac_wms.services.jobdb.parents import progress_row
@@ -68,6 +71,22 @@ class Request(NamedTuple):
         return job_id
 
 
+class Sequel(NamedTuple):
+    """What makes a submission the next part of a sample."""
+
+    extension: Extension
+    last: Job  # the part whose JDL, sandbox and changes it takes
+    withdrawn: tuple[int, ...]  # the killed parts after that one
+    request: Request
+
+
+class SampleChanged(Conflict):
+    """Since a Sequel was made."""
+
+    def __init__(self) -> None:
+        super().__init__("the sample has changed meanwhile")
+
+
 @dataclass(frozen=True, slots=True)
 class Application:
     """A submission that has passed every check that needs no lock."""
@@ -84,6 +103,7 @@ class Application:
     needed: Selection  # the jobs that it depends on, and the states of the archived ones
     archived: dict[int, str]
     outputs: Intention | None
+    sequel: Sequel | None = None
 
     @property
     def leaves(self) -> int:
@@ -117,6 +137,8 @@ def register(ledger: Ledger, sandboxes: Sandboxes, batch: Sequence[Application])
     for (key, each), total in zip(new.items(), totals, strict=True):
         made[key] = _add_job(ledger, each, job_id, total)
         _enrol(ledger, each, job_id)
+        if each.sequel:
+            _join_sample(ledger, each.sequel, made[key])
         if each.outputs:
             each.outputs.claim(ledger, job_id, total)
         elif each.stored.remake:
@@ -144,7 +166,7 @@ def _enrol(ledger: Ledger, each: Application, job_id: int) -> None:
     tx, caller, stored, needed = ledger.tx, each.caller, each.stored, each.needed
     if each.description.lifetime_seconds is not None:
         tx.insert_row(endings, job_id=job_id, lifetime=each.description.lifetime_seconds, purge=False)
-    set_deadlines(tx, job_id, each.description, is_copy=bool(each.original or stored.remake))
+    set_deadlines(tx, job_id, each.description, is_copy=bool(each.original or stored.remake or each.sequel))
     if each.notify:
         notices.enlist(tx, job_id, caller.owner, each.notify)
     if stored.inputs or needed:
@@ -153,6 +175,23 @@ def _enrol(ledger: Ledger, each: Application, job_id: int) -> None:
         if set(needed.unmatched(tx).ids) - each.archived.keys():
             raise Unavailable("a job that this one depends on is just being archived: try again")
         list_dependencies(tx, job_id, needed.ids, each.archived)
+
+
+def _join_sample(ledger: Ledger, sequel: Sequel, job: Job) -> None:
+    """The lock lets only one of two that were to follow the same part in, and the Job Monitor seal none."""
+    ledger.exclude_others()
+    tx, (earlier, first, events, *_) = ledger.tx, astuple(sequel.extension)
+    parts = samples.parts_of(tx, earlier[0])
+    states = samples.live_states(tx, parts)
+    if parts != [*earlier, *sequel.withdrawn] or len(states) < len(parts) or sealed(tx, parts):
+        raise SampleChanged
+    if any(states[part] != State.KILLED for part in sequel.withdrawn):
+        raise SampleChanged
+    tx.change_in(tables.extensions.delete().where(tables.extensions.c.job_id.in_(KEYS)), sequel.withdrawn)
+    tx.insert_row(tables.extensions, job_id=job.id, sample_id=earlier[0])
+    ledger.remark(
+        job, f"Extends job {earlier[-1]} by the events {first} to {first + events - 1}", Source.RECEIVER
+    )
 
 
 def usable_sizes(tx: Transaction, caller: Caller, inputs: dict[str, str]) -> dict[str, int]:

@@ -20,8 +20,11 @@ from dirac_wms.core.states import FINAL
 from dirac_wms.db.database import Transaction
 from dirac_wms.db.tables import sandboxes
 from dirac_wms.jdl import job_arrays
+from dirac_wms.jdl.expansion import EventDivision
 from dirac_wms.services.common.settings import ServerSettings
+from dirac_wms.services.common.steps import at_once
 from dirac_wms.services.data.elements import Stores
+from dirac_wms.services.growing.sample_seeds import spare_seeds
 from dirac_wms.services.jabber import notices
 from dirac_wms.services.jobdb.descriptions import Descriptions, Stored, Submission, pack_jdl
 from dirac_wms.services.jobdb.jobs import Job
@@ -38,6 +41,7 @@ from dirac_wms.services.receiver.group_commit import GroupCommit
 from dirac_wms.services.receiver.registration import (
     Application,
     Request,
+    Sequel,
     known_requests,
     register,
     require_none,
@@ -105,6 +109,10 @@ class JobReceiver:
     def copy(self, job: Job, request_id: str = "") -> int:
         """Submits an archived job again, for its owner and with what `modify` changed."""
         stored = self._descriptions.stored(job.id, job.version)
+        if stored.extension:
+            raise Conflict(
+                f"it extends job {stored.extension.earlier[0]}, and `extend` gives that more events"
+            )
         owner = Caller(Role.USER, job.owner, job.owner_group)
         accepted = self.submit(
             owner,
@@ -118,6 +126,33 @@ class JobReceiver:
             job,
         )
         return accepted["job"]["JobID"]
+
+    def extend(self, sequel: Sequel) -> Acceptance:
+        """Raises SampleChanged if that is no longer as the sequel has it."""
+        last = sequel.last
+        stored, owner = (
+            self._descriptions.stored(last.id, last.version),
+            Caller(Role.USER, last.owner, last.owner_group),
+        )
+        return self.submit(
+            owner,
+            stored.text,
+            inputs=stored.inputs,
+            dialect=stored.dialect,
+            file_name=stored.file_name,
+            sequel=sequel,
+        )
+
+    def request(self, caller: Caller, request_id: str, *content: object) -> Request:
+        return Request(request_id, hash_of(caller.owner, request_id) if request_id else "", hash_of(*content))
+
+    def repeated(self, caller: Caller, request: Request) -> Acceptance | None:
+        """The answer to a request that has been made before."""
+        job_id = request.earlier_job(self._db.read(lambda tx: known_requests(tx, [request.sha256])))
+        return {"job": self._record(caller, job_id), "warnings": []} if job_id else None
+
+    def _record(self, caller: Caller, job_id: int) -> JobRecord:
+        return self._reader.job(caller, job_id, lambda tx, job: shown_records(tx, [job])[job_id])
 
     def unfinished(self, owner: str, purpose: str) -> tuple[int, str]:
         """The job for this purpose that has not ended. Or else 0, and the request id for the next one."""
@@ -143,17 +178,20 @@ class JobReceiver:
         remake: RemakeRecord | None = None,
         original: Job | None = None,
         input_digest: str = "",
+        sequel: Sequel | None = None,
     ) -> Acceptance:
         """The same owner and `request_id` give the same job, however often and whenever they are repeated."""
         file_name = file_name or "job.jdl"
         description = jdl.parse(text, file_name, dialect or None)
         if description.needs_args:
             raise BadInput("the JDL has placeholders such as $1: fill them with --arg")
+        if sequel:
+            description = description.divided(EventDivision(extension=sequel.extension))
         if not remake:
             description.require_no_refusal()
         checks.check_data(caller, description, self._stores)
         needs, count = description.needs(0), 0
-        if description.kind == "events":
+        if description.kind == "events" and not description.is_measured:
             known = self._db.read(registered_ces)
             count = description.count_within(checks.time_limit_seconds(needs, known))
             description = description.resized(count)
@@ -163,20 +201,35 @@ class JobReceiver:
             counts = checks.event_counts(description, self._db.read(registered_ces))
             description = description.with_counts(counts)
             description.require_no_refusal()
+        if extension := description.extension:
+            spare = at_once(spare_seeds(self._descriptions, extension.earlier, description, 0))
+            description = description.divided(EventDivision(extension=replace(extension, seeds=spare)))
+            description = description.resized(count) if count else description
         # Before anything is stored, so that no fault here can hide a job's id from its owner.
         warnings = self._submit_warnings.warnings(caller, description)
         notify = "" if remake else description.notify
         if notify and (refusal := notices.refusal(self._settings.jabber, caller.owner, notify)):
             notify, warnings = "", [*warnings, refusal]
         used = dict(inputs or {}) if remake else _used_inputs(description, inputs or {})
-        stored = Stored(text, description.dialect, file_name, used, count, remake, jdl.EDITION, counts=counts)
-        content = hash_of(text, stored.dialect, input_digest or stored.inputs, hold)
-        request = Request(request_id, hash_of(caller.owner, request_id) if request_id else "", content)
+        stored = Stored(
+            text,
+            description.dialect,
+            file_name,
+            used,
+            count,
+            remake,
+            jdl.EDITION,
+            counts=counts,
+            extension=description.extension,
+        )
+        content = text, stored.dialect, input_digest or stored.inputs, hold
+        request = sequel.request if sequel else self.request(caller, request_id, *content)
 
         def is_new() -> bool:
             return not request.earlier_job(self._db.read(lambda tx: known_requests(tx, [request.sha256])))
 
-        changes = self._changes_of(original) if original else ""
+        model = sequel.last if sequel else original
+        changes = self._changes_of(model) if model else ""
         needed = Selection(caller, tuple(sorted(set(description.depends_on))), (), "")
         archived = self._archived_states(needed) if needed and is_new() else {}
         if stored.inputs and is_new():
@@ -197,6 +250,7 @@ class JobReceiver:
             needed,
             archived,
             None,
+            sequel,
         )
         try:
             outputs = None if remake else self._data.check(caller, submission, hold)
@@ -211,8 +265,7 @@ class JobReceiver:
             if not made.is_parent:
                 return {"job": own_record(made), "warnings": warnings}
         job_id = made.id if isinstance(made, Job) else made
-        record = self._reader.job(caller, job_id, lambda tx, job: shown_records(tx, [job])[job_id])
-        return {"job": record, "warnings": warnings}
+        return {"job": self._record(caller, job_id), "warnings": warnings}
 
     def check_program(
         self, caller: Caller, description: jdl.Description, inputs: Mapping[str, str]

@@ -5,7 +5,7 @@ over the subjobs do the rest, a chunk at a time, and any server can go on with o
 """
 
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import msgspec
@@ -23,6 +23,7 @@ from dirac_wms.db.database import Transaction
 from dirac_wms.jdl.differences import changed_attributes
 from dirac_wms.services.archive.job_monitor import JobMonitor
 from dirac_wms.services.control.commands import Reschedule
+from dirac_wms.services.jobdb import samples
 from dirac_wms.services.jobdb.descriptions import Descriptions, Stored, Submission, pack_jdl, save_sections
 from dirac_wms.services.jobdb.families import sealed
 from dirac_wms.services.jobdb.jobs import Job, decode_changes
@@ -61,6 +62,15 @@ class Wish(NamedTuple):
     input_digest: str = ""
 
 
+class _Part(NamedTuple):
+    """A submission that a mend changes."""
+
+    root: Job
+    parent: Progress | None
+    old: Submission
+    new: Stored | None
+
+
 class Mender:
     def __init__(
         self,
@@ -90,11 +100,11 @@ class Mender:
         key = hash_of(caller.owner, "mend", wish.request_id) if wish.request_id else ""
         request = Request(wish.request_id, key, content)
         while True:
-            root, parent = self._own(caller, job_id)
+            self._own(caller, job_id)
             if self._db.read(lambda tx: request.earlier_job(known_requests(tx, [key]))):
                 break
             try:
-                if self._begin(caller, root, parent, wish, request):
+                if self._begin(caller, job_id, wish, request):
                     break
             except (BadInput, Conflict):
                 # It may be this very request that another server has just carried out.
@@ -105,9 +115,10 @@ class Mender:
     def _follow_up(self, root_id: int) -> dict[int, str]:
         """Says, by submission, why archived later stages can't run again."""
         deadline, lost = time.monotonic() + _FOLLOW_UP_SECONDS, dict[int, str]()
+        parts = self._db.read(lambda tx: samples.parts_of(tx, root_id))
         while True:
-            if not self._passes.step(root_id, is_awaited=True):
-                if not (redo_id := self._db.read(lambda tx: pending_redo(tx, root_id))):
+            if not any(self._passes.step(part, is_awaited=True) for part in parts):
+                if not (redo_id := self._db.read(lambda tx: max(pending_redo(tx, part) for part in parts))):
                     return lost
                 lost |= self._redo.finish(redo_id, deadline)
             if time.monotonic() >= deadline:
@@ -132,45 +143,59 @@ class Mender:
             )
         return job, parent
 
-    def _begin(
-        self, caller: Caller, root: Job, parent: Progress | None, wish: Wish, request: Request
-    ) -> bool:
-        """False if the job has changed since it was read."""
-        old = self._descriptions.of(root)
-        new = self._next_version(caller, root, parent, old, wish, request)
-        if not new and parent and parent.mending and wish.is_for_all == (parent.mending != Mending.FAILED):
-            return True  # the command was cut short, and is given again
-        if not new and not (wish.is_for_all and parent and self._has_old_work(root, parent)):
+    def _begin(self, caller: Caller, job_id: int, wish: Wish, request: Request) -> bool:
+        """False if a job has changed since it was read. All the parts of a sample have one program."""
+        ids = self._db.read(lambda tx: samples.parts_of(tx, job_id))
+        parts, is_resumed = [], False
+        for root, parent in (self._own(caller, part) for part in ids):
+            old = self._descriptions.of(root)
+            new = self._next_version(caller, root, parent, old, wish, request)
+            if (
+                not new
+                and parent
+                and parent.mending
+                and wish.is_for_all == (parent.mending != Mending.FAILED)
+            ):
+                is_resumed = True  # the command was cut short, and is given again
+            elif new or (wish.is_for_all and parent and self._has_old_work(root, parent)):
+                parts.append(_Part(root, parent, old, new))
+        if is_resumed:
+            return True
+        if not parts:
+            version = self._own(caller, job_id)[0].version
             raise BadInput(
-                f"this changes nothing: job {root.id} has the same JDL and files as version {root.version}"
+                f"this changes nothing: job {job_id} has the same JDL and files as version {version}"
             )
-        _require_work(root, parent, wish.is_for_all)
+        _require_work([(part.root, part.parent) for part in parts], wish.is_for_all)
         # Every attempt from now on has the new version, and with it a whole sandbox.
-        self._monitor.bring_back(root.id, with_inputs=False, with_results=not wish.is_for_all)
-        stored = new or old.stored
+        self._monitor.bring_back(job_id, with_inputs=False, with_results=not wish.is_for_all)
 
         def begin(ledger: Ledger) -> bool:
             tx = ledger.tx
-            if not parent:
-                ledger.lock([root.id])
+            if not parts[0].parent:
+                ledger.lock([job_id])
             ledger.exclude_others()
-            job = ledger.lock([root.id]).get(root.id)
-            if not job or sealed(tx, [root.id]) or (job.version, job.owner) != (root.version, root.owner):
+            jobs = ledger.lock(part.root.id for part in parts)
+            now = [(job.version, job.owner) for job in jobs.values()]
+            if now != [(part.root.version, part.root.owner) for part in parts] or sealed(tx, ids):
                 return False
-            if known_requests(tx, [request.sha256]):
+            if known_requests(tx, [request.sha256]) or samples.parts_of(tx, job_id) != ids:
                 return False
-            _require_work(job, load_progress(tx, [job.id]).get(job.id), wish.is_for_all)
-            self._sandboxes.check_quota(tx, job.owner)
-            hold_inputs(ledger, job.owner, job.id, usable_sizes(tx, caller, stored.inputs))
-            if new:
-                save_sections(tx, {job.id: pack_jdl(new)})
+            parents = load_progress(tx, list(jobs))
+            _require_work([(job, parents.get(job.id)) for job in jobs.values()], wish.is_for_all)
+            self._sandboxes.check_quota(tx, caller.owner)
             if request.sha256:
                 keys = {"sha256": request.sha256, "content_sha256": request.content_sha256}
-                tx.insert_row(tables.requests, job_id=job.id, **keys)
-            if parent:
-                _mend_parent(ledger, job, stored, wish.is_for_all, old.description.holds_on_failures)
-            else:
-                mend_lone_job(ledger, job, stored.version)
+                tx.insert_row(tables.requests, job_id=job_id, **keys)
+            for job, (_, parent, old, new) in zip(jobs.values(), parts, strict=True):
+                stored = new or old.stored
+                hold_inputs(ledger, job.owner, job.id, usable_sizes(tx, caller, stored.inputs))
+                if new:
+                    save_sections(tx, {job.id: pack_jdl(new)})
+                if parent:
+                    _mend_parent(ledger, job, stored, wish.is_for_all, old.description.holds_on_failures)
+                else:
+                    mend_lone_job(ledger, job, stored.version)
             return True
 
         return self._db.change(begin)
@@ -220,23 +245,26 @@ class Mender:
         root, parent = self._own(caller, job_id)
         mends = (self._descriptions.stored(job_id, version).mend for version in range(root.version, 1, -1))
         own = next((mend for mend in mends if mend and mend.request == request), None)
+        parts = self._db.read(lambda tx: load_progress(tx, samples.parts_of(tx, job_id))).values()
+        is_mending = any(part.mending for part in parts)
         return {
             "JobID": job_id,
             "Version": own.version if own else root.version,
             "Changed": own.changed if own else [],
-            "Done": not (parent.mending if parent else self._db.read(lambda tx: pending_redo(tx, job_id))),
+            "Done": not (is_mending if parent else self._db.read(lambda tx: pending_redo(tx, job_id))),
             "NotRedone": [{"JobID": other, "Reason": reason} for other, reason in sorted(lost.items())],
         }
 
 
-def _require_work(job: Job, parent: Progress | None, is_for_all: bool) -> None:
-    if parent and parent.mending:
+def _require_work(parts: Sequence[tuple[Job, Progress | None]], is_for_all: bool) -> None:
+    for job, _ in (part for part in parts if part[1] and part[1].mending):
         raise Conflict(
             f"job {job.id} is still being mended to version {job.version}: try again when that ends"
         )
     if is_for_all:
         return
-    if job.state is State.OUTPUTREADY and (not parent or parent.counts[job.state] == parent.total):
+    job, parent = parts[-1]
+    if all(j.state is State.OUTPUTREADY and (not p or p.counts[j.state] == p.total) for j, p in parts):
         raise Conflict(f"nothing of job {job.id} has failed or is still to run: --all runs it again")
     if not parent and job.state in LEASED - {State.QUEUED}:
         raise Conflict(f"job {job.id} is running: wait for its end, or stop it with --all")

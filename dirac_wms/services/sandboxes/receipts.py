@@ -54,6 +54,12 @@ class ReceiptLine(TypedDict):
     Empty: NotRequired[bool]  # outputs were declared, and it gave no file
 
 
+class SamplePart(TypedDict):
+    JobID: int
+    FirstEvent: int
+    Events: int
+
+
 class ReceiptPage(TypedDict):
     mergeJobID: int
     mergeAttempt: int  # if it differs between pages, the merge was redone meanwhile
@@ -66,6 +72,7 @@ class ReceiptPage(TypedDict):
     of: NotRequired[
         dict[str, int | str]
     ]  # for a value's or a node's merge: the parent's JobID, and Value or Node
+    parts: NotRequired[list[SamplePart]]  # of an extension's sample, with itself
 
 
 class Receipts:
@@ -77,17 +84,32 @@ class Receipts:
         self._descriptions = descriptions
 
     def page(self, caller: Caller, parent_id: int, after: int = 0) -> ReceiptPage:
-        def look(tx: Transaction, parent: Job) -> tuple[Job, range, list[int], Any, Any, Any]:
-            merge, leaves = _final_merge(tx, parent)
+        def lines_of(tx: Transaction, leaves: range) -> tuple[list[int], Any, Any]:
             some = leaves[max(after + 1 - leaves.start, 0) :][:_JOBS_A_PAGE]
             ids = list(lineage.with_few_uses(tx, some, _FILES_A_PAGE))
+            return ids, _results(tx, ids), lineage.uses(tx, ids, "read")
+
+        def look(tx: Transaction, parent: Job) -> tuple[Job, range, Any, Any]:
+            merge, leaves = _final_merge(tx, parent)
             summary = None if after else tx.row(_SUMMARY, job=merge.id, attempt=merge.attempts)
             head = (parent.minor_status if parent.is_parent else merge_status(merge), summary)
-            return merge, leaves, ids, _results(tx, ids), lineage.uses(tx, ids, "read"), head
+            return merge, leaves, lines_of(tx, leaves), head
 
-        merge, leaves, ids, (subjobs, checksums), read, (status, summary) = self._reader.job(
-            caller, parent_id, look
-        )
+        merge, leaves, found, (status, summary) = self._reader.job(caller, parent_id, look)
+        earlier = self._descriptions.get(merge.root_id).earlier_parts(merge)
+        parts = {part: self._descriptions.get(part).description for part in (*earlier, merge.root_id)}
+        for part in earlier:
+            if after < part + (count := parts[part].count or 0):
+                # It may be in the other database, and is as it was merged only if the merge still stands.
+                own = range(part + 1, part + 1 + count)
+                found = self._reader.job(caller, part, lambda tx, _: lines_of(tx, own))  # noqa: B023
+                again = self._reader.job(caller, parent_id, _final_merge)
+                if again[0].attempts != merge.attempts:
+                    raise Conflict(
+                        f"the merge of job {parent_id} was redone meanwhile: fetch its output again"
+                    )
+                break
+        ids, (subjobs, checksums), read = found
         lines = [
             self._line(job, checksums[job.id, job.attempts], read.get((job.id, job.attempts), []))
             for job in paced(subjobs)
@@ -107,6 +129,11 @@ class Receipts:
             page["status"] = status
             if isinstance(whole := self._descriptions.get(merge.root_id).description, jdl.Combined):
                 page["of"] = {"JobID": merge.parent_id, whole.noun.title(): whole.name_at(merge.position)}
+        if earlier and not after:
+            spans = {part: description.events.span for part, description in parts.items()}
+            page["parts"] = [
+                {"JobID": n, "FirstEvent": s.first, "Events": s.events} for n, s in spans.items()
+            ]
         if summary and (text := summary.data or self._stored(summary.sha256)):
             page["summary"] = msgspec.json.decode(text, type=MergeSummary)
         return page
@@ -121,7 +148,7 @@ class Receipts:
         merged = job.state is State.OUTPUTREADY
         line: ReceiptLine = {
             "JobID": job.id,
-            "Index": self._descriptions.get(job.root_id).description.at(job.position)[1],
+            "Index": self._descriptions.get(job.root_id).index(job),
             "Merged": merged,
             "Attempt": job.attempts,
             "Version": job.version,

@@ -36,6 +36,9 @@ def _stays_at_the_site(job: Job, submission: Submission, queue: Queue, resource:
     """Whether a merge will read this job's output at the same site, which has storage of its own."""
     is_bound = bool(queue.needs.ce_name) or len(queue.needs.sites) == 1
     is_merged = submission.part(job).merge is not None and not submission.is_final_merge(job)
+    cut = submission.description.events.cut if submission.description.is_measured else None
+    if cut and job.position < cut.probes:
+        return False  # the server measures its output
     return is_bound and is_merged and resource is not None and bool(resource.storage)
 
 
@@ -100,7 +103,7 @@ def assignment(
     submission, payload = descriptions.of(job), descriptions.payload(job)
     environment = dict(payload.environment)
     if job.parent_id and not job.is_merge:
-        environment["DIRAC_WMS_INDEX"] = str(submission.description.at(job.position)[1])
+        environment["DIRAC_WMS_INDEX"] = str(submission.index(job))
     if payload.events is not None:
         environment |= {
             "DIRAC_WMS_FIRST_EVENT": str(payload.first_event),

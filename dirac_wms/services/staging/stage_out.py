@@ -31,6 +31,7 @@ from dirac_wms.services.data.output_names.producers import (
     note_written,
     with_remakes,
 )
+from dirac_wms.services.data.output_names.sample_merges import OtherMerges, other_merges
 from dirac_wms.services.data.redone import new_results
 from dirac_wms.services.data.writable_names import require_writable
 from dirac_wms.services.jobdb import job_metadata
@@ -65,10 +66,11 @@ class _Plan(msgspec.Struct, frozen=True, omit_defaults=True):
 
 
 class Published(NamedTuple):
-    """Both are empty as a rule."""
+    """All are empty as a rule."""
 
     clash: str = ""  # why the job is to fail
     remark: str = ""  # for the status of a job that succeeds
+    addition: str = ""  # to the end of that status
 
 
 def _without_path(error: Unavailable, ticket: Ticket) -> str:
@@ -245,14 +247,20 @@ def publish(ledger: Ledger, job: Job, stored: Sequence[Stored]) -> Published:
     chosen = [planned[key] for key in elements.items()]
     data = [_Output(plan, row.element, row.path) for plan, row in chosen if plan.logical_name]
     producer, cause = load_producers(tx, [job.root_id]).get(job.root_id), ""
+    others = other_merges(tx, producer, job.id) if producer else OtherMerges()
+    if others.writer and producer:
+        # Its files stay loose, and so are deleted.
+        data, chosen = [], [(plan, row) for plan, row in chosen if not plan.logical_name]
+        producer = producer._replace(replaces=False)
+    of_sample = [] if others.writer else sorted(others.job_ids)
     try:
         readers = _require_names(tx, job, [output.plan for output in data])
-        taken = _replaceable(tx, job, producer, [output.plan for output in data])
+        taken = _replaceable(tx, job, producer, [output.plan for output in data], of_sample)
     except Conflict as error:
         folder, made = _keep_aside(ledger, job, data)
         cause = f"Its output is in {folder}, because {error.message}"
     else:
-        made = _register(ledger, job, producer, data, taken, readers)
+        made = _register(ledger, job, producer, data, taken, readers, of_sample)
     for plan, row in chosen:
         if not plan.logical_name:
             this = (files.c.job_id == job.id, files.c.number == job.attempts, files.c.kind == "output")
@@ -269,6 +277,8 @@ def publish(ledger: Ledger, job: Job, stored: Sequence[Stored]) -> Published:
             )
     tx.change_in(replicas.DROP_LOOSE, [row.id for _, row in chosen])
     lineage.record(tx, job.id, job.attempts, "made", made)
+    if others.writer:
+        return Published(addition=f"; its MergeOutputData is left to job {others.writer}, which extends it")
     differing = [output.plan.logical_name for output in data if output.plan.differs]
     more = f", as do {len(differing) - 1} more" if len(differing) > 1 else ""
     return Published(
@@ -300,13 +310,13 @@ def _require_names(tx: Transaction, job: Job, plans: Sequence[_Plan]) -> dict[st
 
 
 def _replaceable(
-    tx: Transaction, job: Job, producer: Producer | None, plans: Sequence[_Plan]
+    tx: Transaction, job: Job, producer: Producer | None, plans: Sequence[_Plan], of_sample: Sequence[int]
 ) -> dict[str, replicas.DataFile]:
     """Other jobs' files that have these names: lost ones that it remakes, or those of ReplaceOutput."""
     named = {plan.logical_name: plan for plan in plans}
     replicas.require_no_clash(tx, list(named))
     share_state = replicas.files_named(tx, named, lock=True)
-    own = with_remakes(tx, [job.id]) if share_state else ()
+    own = [*with_remakes(tx, [job.id]), *of_sample] if share_state else ()
     taken = {name: file for name, file in share_state.items() if file.job_id not in own}
     for file in taken.values():
         plan = named[file.name]
@@ -326,11 +336,12 @@ def _register(
     data: Sequence[_Output],
     taken: dict[str, replicas.DataFile],
     readers: dict[str, str],
+    of_sample: Sequence[int],
 ) -> list[replicas.DataFile]:
     tx, arrivals, mended = ledger.tx, [], []
     kept: dict[str, Metadata] = {}  # of lost files that come back with other content
     own = {file.id: file for file in replicas.files_made_by(tx, with_remakes(tx, [job.id]))}
-    retired: dict[int, replicas.DataFile] = {}
+    retired = {file.id: file for file in replicas.files_made_by(tx, of_sample)}
     if producer and producer.replaces:
         retired |= {file.id: file for file in claims.superseded(tx, producer, job.id)}
     for output in data:
@@ -358,7 +369,7 @@ def _register(
     if any(output.plan.has_metadata for output in data):
         add_metadata(tx, list(ids.values()), job_metadata.load(tx, job.id, Side.OUTPUT))
     new_results.note_results(ledger, job, before, [arrival.file for arrival in arrivals])
-    tx.change_in(DROP_CLAIMS, [job.id] if producer else [])
+    tx.change_in(DROP_CLAIMS, [job.id, *of_sample] if producer else [])
     if producer and (data or retired or own) and not producer.wrote:
         note_written(tx, producer.job_id)
     return mended + [arrival.file for arrival in arrivals]

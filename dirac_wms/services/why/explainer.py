@@ -11,6 +11,7 @@ from dirac_wms.core import logical_names
 from dirac_wms.core.errors import BadInput, TooLarge
 from dirac_wms.core.identity import Caller
 from dirac_wms.core.limits import JOB_FILES
+from dirac_wms.core.sizing import MEASURING
 from dirac_wms.core.spec import Needs
 from dirac_wms.core.states import FINAL, LEASED, State
 from dirac_wms.db.database import Transaction
@@ -109,6 +110,9 @@ class Explainer:
             if any(name.endswith("/") for name in made.get("WaitsForFiles", ())):
                 self._name_patterns(made, self._find(caller, made["JobID"]))
         if seen.is_parent:
+            measuring = [seen.minor_status] if seen.minor_status.startswith(MEASURING) else []
+            if sizing := ". ".join(filter(None, (*measuring, seen.application_status))):
+                explanation["Sizing"] = sizing
             if failures := self._reader.job(caller, job_id, lambda tx, _: main_causes(tx, job_id)):
                 explanation["FailureCauses"] = failures
         elif explanation["Status"] == State.FAILED and (error := self._find(caller, job_id).learning.error):

@@ -83,6 +83,7 @@ class Explanation(TypedDict):
     FailureCauses: NotRequired[list[FailureCause]]  # of a parent's subjobs
     ErrorLine: NotRequired[str]
     Checkpoint: NotRequired[CheckpointRecord]
+    Sizing: NotRequired[str]  # what a parent is measuring, and what it has found
 
 
 def cause(kind: str, reason: str, jobs: int, job_id: int) -> Cause:

@@ -14,9 +14,11 @@ from dirac_wms.services.data.output_names.naming import Cover, lies_under
 from dirac_wms.services.data.output_names.producers import (
     final_merges,
     in_one_submission,
+    load_producers,
     merged_by,
     originals,
 )
+from dirac_wms.services.jobdb import samples
 
 
 def require_once(read: Read, read_archive: Read, pattern: str, rows: Sequence[Any]) -> Steps[None]:
@@ -47,6 +49,10 @@ def _with_merged(read: Read, made: Mapping[str, int]) -> Steps[str]:
         yield from read_chunks(read, lambda tx, some: merged_by(tx, some).items(), list(names))
     ):
         both, parts = f"the merged file {names[merge_id]} and", merged.job_ids
+        earlier = read(lambda tx: load_producers(tx, samples.earlier_parts(tx, merged.root_id)))  # noqa: B023
+        for part in earlier.values():
+            for job_id in (yield from selected(part.has, list(names))):
+                return f"{both} its part {names[job_id]}"
         for job_id in (yield from selected(names.__contains__, parts)):
             return f"{both} its part {names[job_id]}"
 

@@ -14,7 +14,7 @@ from dirac_wms.db.database import Transaction, chunks
 from dirac_wms.services.common.steps import QUERY_COST, Read, Steps
 from dirac_wms.services.data.metadata.rows import metadata_of
 from dirac_wms.services.data.replicas import files_named
-from dirac_wms.services.jobdb import job_metadata
+from dirac_wms.services.jobdb import job_metadata, samples
 from dirac_wms.services.jobdb.jobs import Job
 
 _AT_ONCE = 100
@@ -76,9 +76,11 @@ def shared_by_files(read: Read, job: Job, payload: Payload, names: Sequence[str]
 
 
 def shared_by_subjobs(read: Read, merge: Job, payload: Payload, subjobs: range) -> Steps[Metadata]:
-    """What the inputs agreed on, of all those at these positions that have succeeded."""
+    """What the inputs agreed on, of all those that have succeeded, at these positions or in earlier parts."""
     agreement, first_id = _Agreement(payload), merge.id - merge.position
-    for some in chunks(range(first_id + subjobs.start, first_id + subjobs.stop), _AT_ONCE):
+    earlier = read(lambda tx: samples.earlier_subjobs(tx, merge.parent_id))
+    parts = (*earlier, range(first_id + subjobs.start, first_id + subjobs.stop))
+    for some in (some for ids in parts for some in chunks(ids, _AT_ONCE)):
         found = read(lambda tx: job_metadata.inputs_of_succeeded(tx, some))  # noqa: B023
         yield QUERY_COST + sum(2 + len(own) for own in found.values())
         agreement.add((f"the input of subjob {job_id}", own) for job_id, own in found.items())

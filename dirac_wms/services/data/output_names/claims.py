@@ -1,7 +1,7 @@
 """Lets one unfinished submission at a time have a logical name, and refuses a name that is taken."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -49,6 +49,7 @@ from dirac_wms.services.data.output_names.producers import (
     save_producer,
     states_of,
 )
+from dirac_wms.services.data.output_names.sample_merges import other_merges
 from dirac_wms.services.data.pattern_sets import PatternSet
 from dirac_wms.services.data.writable_names import require_writable
 from dirac_wms.services.jobdb.jobs import Job
@@ -96,7 +97,9 @@ def check(tx: Transaction, producer: Producer, batch: Batch, extent: Extent) -> 
     merged += _left_in_parts(tx, producer, batch)
     names = written + batch.stale + merged
     claimed, matched = in_the_way(tx, producer, names, batch.survey)
-    rivals, foreign = _by_group(tx, producer, claimed)
+    last_id = batch.names[-1][0] if batch.names else 0
+    of_sample = other_merges(tx, producer, last_id, batch.sample_id).job_ids
+    rivals, foreign = _by_group(tx, producer, [row for row in claimed if row.job_id not in of_sample])
     alike = _claims_under(tx, covering)
     alike_named = _by_group(tx, producer, tx.rows_in(_NAMED, batch.outlines, root=producer.job_id))[0]
     outlined = [row for row in alike_named if row.kind == ClaimKind.OUTLINE]
@@ -109,7 +112,7 @@ def check(tx: Transaction, producer: Producer, batch: Batch, extent: Extent) -> 
         cover = next(as_cover(each) for each in covering if each.job_id == row.job_id)
         what = f"job {row.root_id} will make {cover.outline} from {cover.in_words()} too"
         raise _busy(tx, row, extent, f"{what}, which would count twice")
-    _check_results(tx, producer, names, matched, covering, extent)
+    _check_results(tx, producer, names, matched, covering, extent, of_sample)
     ended = [
         row for row in [*rivals, *alike, *outlined] if states[row.job_id] in (State.FAILED, State.KILLED)
     ]
@@ -291,8 +294,9 @@ def _check_results(
     matched: Sequence[str],
     covering: Sequence[Any],
     extent: Extent,
+    of_sample: Container[int],
 ) -> None:
-    """A result is replaced only by a submission that covers all that it was made from."""
+    """A result is replaced only by a submission that covers all that it was made from, or extends that."""
     try:
         replicas.require_no_clash(tx, names)
     except Conflict as error:
@@ -300,6 +304,7 @@ def _check_results(
     found = [
         (file, f"the output {file.name} exists already")
         for file in _share_state(tx, producer, names, matched)
+        if file.job_id not in of_sample
     ]
     for file, _ in (pair for pair in found if not pair[0].readable_by(producer.owner, producer.owner_group)):
         raise _foreign(producer, names, file.name)

@@ -14,6 +14,8 @@ from dirac_wms.db.tables.data_tables import covers
 from dirac_wms.services.data import replicas
 from dirac_wms.services.data.output_names.naming import IN_A_BLOCK, Cover, Namer, event_key, lies_under
 from dirac_wms.services.data.output_names.producers import final_merges, merged_by, originals
+from dirac_wms.services.data.output_names.sample_merges import merges_of_parts
+from dirac_wms.services.jobdb import samples
 
 _OTHERS = sa.select(covers).where(
     covers.c.outline == sa.bindparam("outline"), covers.c.root_id != sa.bindparam("root")
@@ -42,11 +44,13 @@ def covers_of(tx: Transaction, job_ids: Sequence[int]) -> list[Cover]:
 
 
 def made_from(tx: Transaction, job_ids: Iterable[int]) -> list[Cover]:
-    """Their covers, where a final merge has those of all its subjobs."""
+    """Their covers, where a final merge has those of all its subjobs, in earlier parts of its sample too."""
     wanted = sorted(set(job_ids))
     found = covers_of(tx, wanted)
     for merge_id, merged in merged_by(tx, wanted).items():
         rows = tx.rows(_among(_OF_ROOT, merged.job_ids), root=merged.root_id)
+        for part in samples.earlier_parts(tx, merged.root_id):
+            rows = [*rows, *tx.rows(_OF_ROOT, root=part)]
         found += (as_cover(row)._replace(job_id=merge_id) for row in rows)
     return [cover for cover in found if not cover.is_marker]
 
@@ -71,6 +75,9 @@ def extent_of_rerun(
         if not cover.events:
             return bool(tx.row(_among(_OWN_AT, block), root=root_id, outline=outline, at=cover.start))
         ends = cover.span[0], cover.span[-1]
+        # Until a split has been measured, its parent covers all its events.
+        if whole := [each.span for each in covers_of(tx, [root_id]) if each.events]:
+            return all(end in whole[0] for end in ends)
         before = _among(_OWN_BEFORE, block)
         rows = (tx.row(before, root=root_id, outline=outline, at=event_key(end)) for end in ends)
         return all(
@@ -93,8 +100,9 @@ def extent_of_rerun(
 
 
 def merged_results(tx: Transaction, rows: Sequence[Any]) -> list[replicas.DataFile]:
-    """The merged files that the jobs of these rows went into."""
-    return replicas.files_made_by(tx, final_merges(tx, rows))
+    """The merged files that the jobs of these rows went into, those of later parts of a sample too."""
+    later = merges_of_parts(tx, samples.later_parts(tx, {row.root_id for row in rows}))
+    return replicas.files_made_by(tx, [*final_merges(tx, rows), *later])
 
 
 def left_out(tx: Transaction, job_ids: Iterable[int], extent: Extent) -> tuple[list[Cover], set[str]]:

@@ -112,6 +112,7 @@ class Batch:
     merges: dict[int, Merged] = field(default_factory=dict)  # the final ones of blocks, by id
     share: Share | None = None  # in a campaign of several blocks
     survey: "Survey | None" = None  # of its names, so that checking them under the lock is quick
+    sample_id: int = 0  # of the sample that it extends
     drops_merged: bool = (
         False  # it replaces work with no merge of its own, so an earlier merged file is stale
     )
@@ -125,6 +126,11 @@ class Namer:
     description: jdl.Description
     edition: int = jdl.EDITION
 
+    @property
+    def folder_id(self) -> int:
+        """The default OutputPath. All the parts of a sample have the same."""
+        return self.description.extension.earlier[0] if self.description.extension else self.root_id
+
     def name(self, job_id: int, position: int, payload: Payload, file: str) -> str:
         """Of a file in the job's folder. It isn't checked."""
         base = PurePosixPath(file).name
@@ -134,7 +140,7 @@ class Namer:
         return self._folder(job_id, position, payload) + base
 
     def _folder(self, job_id: int, position: int, payload: Payload) -> str:
-        path, subfolder = payload.output_path or str(self.root_id), payload.output_subfolder
+        path, subfolder = payload.output_path or str(self.folder_id), payload.output_subfolder
         if self.edition == 1:
             # A campaign keeps the kind of names that it began with.
             path = payload.output_path or str(job_id)
@@ -199,7 +205,7 @@ class Namer:
 
     def _outlines_at(self, position: int) -> Iterator[str]:
         path, entries = outputs.outline(self.description.fields(position))
-        folder = self._absolute(path or ("*" if self.edition == 1 else str(self.root_id)))
+        folder = self._absolute(path or ("*" if self.edition == 1 else str(self.folder_id)))
         folder += f"/{self.block_folder}" * bool(self.block_folder)
         if entries and (self.edition == 1 or self._has_subfolder(position)):
             folder += "/**"
@@ -225,7 +231,7 @@ class Namer:
         if shared := self.shared_outlines(0):
             return shared
         # What a merged file is made from must be known even so.
-        own_folder = self._absolute(f"{self.root_id}/")
+        own_folder = self._absolute(f"{self.folder_id}/")
         is_shared = any(not name.startswith(own_folder) for name in self._as_today._merge_outlines)
         return [own_folder] if is_shared else []
 
@@ -233,7 +239,7 @@ class Namer:
         """As today's edition writes them, so that the same JDL has the same outlines in every edition."""
         if outputs.names_ids(self.description.fields(position)):
             return []
-        own_folder = self._absolute(f"{self.root_id}/")
+        own_folder = self._absolute(f"{self.folder_id}/")
         return sorted(
             {name for name in self._as_today._outlines_at(position) if not name.startswith(own_folder)}
         )
@@ -247,7 +253,7 @@ class Namer:
         if not self.merge_writes:
             return []
         payload = self.description.merge_payload("*")
-        folder = self._absolute(payload.output_path or ("*" if self.edition == 1 else str(self.root_id)))
+        folder = self._absolute(payload.output_path or ("*" if self.edition == 1 else str(self.folder_id)))
         folder += f"/{payload.output_subfolder}" * bool(payload.output_subfolder)
         names = (
             entry if logical_names.is_logical(entry) else f"{folder}/{PurePosixPath(entry).name}"
@@ -268,6 +274,7 @@ class Namer:
 
     def add_job(self, batch: Batch, job_id: int, position: int, payload: Payload) -> None:
         batch.names += ((job_id, name) for name in self.names(job_id, position, payload))
+        batch.sample_id = self.folder_id if self.description.extension else 0
         if position >= (self.description.count or self.description.room or 1):
             return
         batch.drops_merged = self.description.replaces_output and not self.merge_writes
@@ -291,6 +298,11 @@ class Namer:
         # Two campaigns that wait for the same pattern will cover the same files.
         for pattern in self.input_patterns:
             batch.covers += (Cover(name, pattern, self.root_id, 0) for name in self.covered_outlines)
+        if self.description.is_measured:
+            first, events = self.description.events.span
+            batch.covers += (
+                Cover(name, event_key(first), self.root_id, events) for name in self.covered_outlines
+            )
         return batch
 
     def batches(

@@ -46,8 +46,8 @@ def extent_of(namer: Namer, groups: Groups) -> Extent:
     if description.kind == "files":
         inputs = {name for group in groups for name in group}
         return lambda cover: cover.start in inputs
-    first, last = (description.payload(n, 0) for n in (0, (description.count or 1) - 1))
-    span = range(first.first_event or 0, (last.first_event or 0) + (last.events or 0))
+    first, events = description.events.span
+    span = range(first, first + events)
     return lambda cover: bool(cover.events) and cover.span[0] in span and cover.span[-1] in span
 
 

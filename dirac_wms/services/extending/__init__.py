@@ -1,0 +1,1 @@
+"""Adds events to a sample."""
