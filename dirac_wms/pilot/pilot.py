@@ -51,8 +51,6 @@ _LONGEST_HOLD_SECONDS = 50.0
 # Counted from the decision to leave: payloads are killed, and then uploads are abandoned.
 _KILL_AFTER_SECONDS = 2.0
 _ABANDON_AFTER_SECONDS = 5.0
-# For a payload to make a checkpoint, when a policy evicts it.
-_VACATE_SECONDS = 60.0
 _LAST_CALL_TRIES = 4
 # A worker that has never reached the server most likely has no route to it, and its batch slot is wasted.
 _FIRST_CONTACT_SECONDS = 120.0
@@ -262,11 +260,6 @@ class Pilot:
                 attempt.evict(self._retiring)
         for attempt in attempts.held.values() if "retire" in reply else ():
             attempt.leave_at_checkpoint(reply["retire"])
-        for job_id, number, reason in reply.get("vacate", ()):
-            if (job_id, number) in attempts.held:
-                attempts.held[job_id, number].evict(
-                    reason, max(_VACATE_SECONDS, self._config.kill_grace_seconds)
-                )
         for job_id, number in reply["stop"]:
             if (job_id, number) in attempts.held and (job_id, number) not in attempts.stopping:
                 attempts.stopping.add((job_id, number))

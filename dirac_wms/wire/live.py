@@ -75,6 +75,7 @@ class Word(_About, total=False):
     """An attempt's live status. The pilot repeats it past the attempt's end, until `telling` is heard."""
 
     suspended: bool
+    vacating: bool
     windows: list[int]  # those being filled
     telling: Telling
     check_ins: list[CheckIn]  # those with no answer yet
@@ -90,6 +91,7 @@ class Orders(_Orders, total=False):
     """The server's commands for one attempt. They may hold a secret, so they are never logged."""
 
     heard: int
+    vacate: str  # why it is to be evicted, once it has had the time to save a checkpoint
     answers: list[Answer]
     credentials: Credentials
 

@@ -242,7 +242,6 @@ class _SyncReply(TypedDict):
 
 class SyncReply(_SyncReply, total=False):
     retire: str  # why the pilot should leave as soon as it holds nothing
-    vacate: list[tuple[int, int, str]]  # attempts that are to save a checkpoint and be evicted, and why
     stay: bool  # a job will start here once a limit has room, so the pilot doesn't count as idle
     wants_usage: bool  # a PREEMPT expression applies, so call soon after a payload's memory has grown
     live: LiveReply

@@ -169,8 +169,7 @@ def _is_worth_sending(call: Call, reply: SyncReply) -> bool:
     # The reply has live commands only where they differ from the status that the call reported.
     ordered = "live" in reply and "can_wait" not in reply["live"]
     asked = "wants_usage" in reply and _withholds_usage(call.request)
-    ending = new_stops or "vacate" in reply or call.leaving or retire
-    return bool(reply["jobs"] or ending or reply["peek"] or ordered or asked)
+    return bool(reply["jobs"] or new_stops or reply["peek"] or call.leaving or retire or ordered or asked)
 
 
 def _withholds_usage(request: SyncRequest) -> bool:

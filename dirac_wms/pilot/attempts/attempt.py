@@ -51,6 +51,7 @@ log = logging.getLogger(__name__)
 _PREEMPTED_CODES = {128 + number for number in (*LEAVING_SIGNALS, signal.SIGKILL)}
 _PREEMPTION_LAG_SECONDS = 0.5
 _SHORTEST_LAG_SECONDS, _LAG_SHARE = 0.05, 0.01
+_VACATE_SECONDS = 60.0
 _MESSAGE_CHARACTERS = 500
 
 
@@ -175,6 +176,10 @@ class Attempt:
         elif self.phase is not AttemptPhase.GATHERING:
             self._interrupt(Verdict("evicted" if self._payload else "returned", reason), grace_seconds)
 
+    def vacate(self, reason: str) -> None:
+        """Evicts it at the server's request, with time to make a checkpoint."""
+        self.evict(reason, max(_VACATE_SECONDS, self._context.kill_grace_seconds))
+
     def leave_at_checkpoint(self, reason: str) -> None:
         """If it makes one, it isn't started again here."""
         self._leaving = reason
@@ -194,8 +199,8 @@ class Attempt:
         self._set_suspended(False)
 
     def usage(self) -> Usage | None:
-        """The usage at the watchdog's last sample. None unless the payload runs, and is left to."""
-        if not (self.phase is AttemptPhase.RUNNING and self._payload) or (self._rounds and self._verdict):
+        """The usage at the watchdog's last sample. None unless the payload runs."""
+        if not (self.phase is AttemptPhase.RUNNING and self._payload):
             return None
         used = self._used(self._payload)
         return {

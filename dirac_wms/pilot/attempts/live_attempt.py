@@ -25,7 +25,7 @@ class LiveAttempt:
         self.telling: Telling | None = None
         self._attempt = attempt
         self._mailbox = Mailbox(attempt.workspace)
-        self._suspended = False
+        self._suspended = self._vacating = False
         self._windows: list[Window] = []
         self._sent_to: dict[int, int] = {}
         self._serials = itertools.count(1)
@@ -39,6 +39,8 @@ class LiveAttempt:
         plain = len(word)
         if self._suspended:
             word["suspended"] = True
+        if self._vacating:
+            word["vacating"] = True
         if self._windows:
             word["windows"] = [window["id"] for window in self._windows]
         if self.telling:
@@ -55,8 +57,11 @@ class LiveAttempt:
         was_suspended, self._suspended = self._suspended, orders["suspended"]
         self._windows = orders["windows"]
         self._sent_to = {w["id"]: self._sent_to.get(w["id"], w["start"]) for w in self._windows}
+        was_vacating, self._vacating = self._vacating, "vacate" in orders
         if self.ended:
             return
+        if self._vacating and not was_vacating:
+            self._attempt.vacate(orders["vacate"])
         if self._suspended != was_suspended:
             (self._attempt.suspend if self._suspended else self._attempt.resume)()
         for answer in orders.get("answers", ()):

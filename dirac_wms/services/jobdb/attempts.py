@@ -23,6 +23,7 @@ from dirac_wms.db.tables import attempts
 from dirac_wms.services.common.settings import ServerSettings
 from dirac_wms.services.jobdb.jobs import Job
 from dirac_wms.services.jobdb.ledger import Ledger, Source
+from dirac_wms.services.jobdb.payload_commands import Wanted, edit_orders
 from dirac_wms.services.jobdb.second_attempts import end_one_of_two, is_second, state_of
 
 OPEN_ATTEMPTS = sa.select(
@@ -90,6 +91,20 @@ def interrupt_attempt(
     """Ends just this open attempt. If the job has another, that goes on."""
     if not end_one_of_two(ledger, job, number, outcome, message, source):
         end_attempt(ledger, job, outcome, message, source, settings)
+
+
+def evict_attempt(
+    ledger: Ledger, job: Job, number: int, message: str, source: Source, settings: ServerSettings
+) -> None:
+    """One that makes checkpoints stays open, and its pilot ends it when it has saved its work."""
+
+    def vacate(orders: Wanted) -> None:
+        orders.vacate = orders.vacate or message
+
+    if job.learning.saving and state_of(job, number) in (State.RUNNING, State.SUSPENDED):
+        edit_orders(ledger, [job.id], vacate, number)
+    else:
+        interrupt_attempt(ledger, job, number, Outcome.EVICTED, message, source, settings)
 
 
 def lose_attempts(

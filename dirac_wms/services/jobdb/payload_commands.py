@@ -19,6 +19,7 @@ _OPEN = sa.select(*attempts.c["job_id", "number", "holder_id", "orders"]).where(
 class Wanted(msgspec.Struct, omit_defaults=True):
     suspended: bool = False
     windows: list[Window] = []
+    vacate: str = ""
 
 
 _DECODER = msgspec.json.Decoder(Wanted)

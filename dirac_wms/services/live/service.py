@@ -102,11 +102,14 @@ class LiveView:
 
 def _orders(key: AttemptId, stored: str | None) -> Orders:
     want = wanted(stored)
-    return {"job": key[0], "attempt": key[1], "suspended": want.suspended, "windows": want.windows}
+    orders: Orders = {"job": key[0], "attempt": key[1], "suspended": want.suspended, "windows": want.windows}
+    if want.vacate:
+        orders["vacate"] = want.vacate
+    return orders
 
 
 def _asks_for_change(orders: Orders, said: CheckedWord, is_open: bool) -> bool:
-    if "answers" in orders or "credentials" in orders:
+    if "answers" in orders or "credentials" in orders or ("vacate" in orders and not said.vacating):
         return True
     # A closed attempt is told to stop, and nothing else about it matters.
     windows_wanted = {window["id"] for window in orders["windows"]}

@@ -24,11 +24,13 @@ class CheckedWord:
         "serial",
         "status",
         "suspended",
+        "vacating",
         "windows",
     )
 
     def __init__(self, word: Word) -> None:
         self.id = (word["job"], word["attempt"])
+        self.vacating = word.get("vacating", False)
         self.suspended = word.get("suspended", False)
         self.windows = set(word.get("windows", ()))
         self.credentials = word.get("credentials")

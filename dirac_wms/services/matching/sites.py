@@ -16,7 +16,7 @@ from dirac_wms.core.settings import unknown_name
 from dirac_wms.db.database import Transaction, chunks
 from dirac_wms.db.tables import attempts, ces, pilots, sites
 from dirac_wms.services.common.settings import ServerSettings
-from dirac_wms.services.jobdb.attempts import OPEN_ATTEMPTS, interrupt_attempt, is_open
+from dirac_wms.services.jobdb.attempts import OPEN_ATTEMPTS, evict_attempt, interrupt_attempt, is_open
 from dirac_wms.services.jobdb.ledger import JobDb, Ledger, Source
 from dirac_wms.services.jobdb.records import iso_time
 from dirac_wms.services.matching.resources import CeShape, PilotState, Resource, resource
@@ -228,14 +228,20 @@ class Sites:
 
         pilot_ids = self._db.change(change)
         for some in chunks(pilot_ids if evict and state is not SiteState.ACTIVE else [], 50):
-            self._evict(some, f"Evicted, because {Closure(state, reason)}")
+            self._evict(some, f"Evicted, because {Closure(state, reason)}", state)
 
-    def _evict(self, pilot_ids: Sequence[int], message: str) -> None:
+    def _evict(self, pilot_ids: Sequence[int], message: str, state: SiteState) -> None:
+        """No checkpoint is waited for from a site that is banned, and so no longer trusted."""
+
         def evict(ledger: Ledger) -> None:
             held = ledger.tx.rows_in(OPEN_ATTEMPTS, pilot_ids)
             locked = ledger.lock(row.job_id for row in held)
             for row in held:
-                if is_open(job := locked[row.job_id], row.number):
+                if not is_open(job := locked[row.job_id], row.number):
+                    continue
+                if state is SiteState.DRAINING:
+                    evict_attempt(ledger, job, row.number, message, Source.OPERATOR, self._settings)
+                else:
                     interrupt_attempt(
                         ledger, job, row.number, Outcome.EVICTED, message, Source.OPERATOR, self._settings
                     )

@@ -4,10 +4,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from dirac_wms.core.retry import Outcome
 from dirac_wms.core.states import State
 from dirac_wms.services.common.settings import ServerSettings
-from dirac_wms.services.jobdb.attempts import interrupt_attempt, is_open, note_size
+from dirac_wms.services.jobdb.attempts import evict_attempt, is_open, note_size
 from dirac_wms.services.jobdb.jobs import Job
 from dirac_wms.services.jobdb.ledger import Ledger, Source
 from dirac_wms.services.jobdb.queues import GridQueues
@@ -55,18 +54,10 @@ class Preemption:
             self._doomed[call] = doomed
         return [usage["job"] for usage, _ in doomed]
 
-    def apply(self, ledger: Ledger, call: Call, locked: Mapping[int, Job]) -> list[tuple[int, int, str]]:
-        """Returns the attempts that stay open until their pilot has let them save a checkpoint, and why."""
-        vacating = []
+    def apply(self, ledger: Ledger, call: Call, locked: Mapping[int, Job]) -> None:
         for usage, rule in self._doomed.pop(call, ()):
             job, number = locked.get(usage["job"]), usage["attempt"]
             if job and is_open(job, number) and state_of(job, number) in (State.RUNNING, State.SUSPENDED):
                 note_size(job, usage["memory_mb"])
                 message = f"Evicted by {rule.label}: {rule.condition.text[:300]}"
-                if job.learning.saving:
-                    vacating.append((job.id, number, message))
-                    continue
-                interrupt_attempt(
-                    ledger, job, number, Outcome.EVICTED, message, Source.MATCH_MAKER, self._settings
-                )
-        return vacating
+                evict_attempt(ledger, job, number, message, Source.MATCH_MAKER, self._settings)

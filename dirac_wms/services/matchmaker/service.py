@@ -71,7 +71,6 @@ class _Answer:
     leases: list[Lease] = field(default_factory=list)
     stop: list[AttemptId] = field(default_factory=list)
     peek: list[AttemptId] = field(default_factory=list)
-    vacate: list[tuple[int, int, str]] | None = None
     live: LiveReply | None = None
     makes_way: str = ""  # why it is to leave if it is idle
 
@@ -260,7 +259,7 @@ class MatchMaker:
             lose_attempts(ledger, left, f"The pilot left: {call.leaving}", Source.PILOT, self._settings)
             mark_ended(ledger, call.pilot_id, call.leaving)
             return
-        answer.vacate = self._preemption.apply(ledger, call, locked)
+        self._preemption.apply(ledger, call, locked)
         held = [row for row in held if row[1] not in locked or is_open(locked[row[1]], row[2])]
         ended = {report.id for report in call.reports if report.event == "ended"}
         answered = {report.id for report in call.reports if report.event == "log"}
@@ -344,8 +343,6 @@ class MatchMaker:
         }
         if answer.live:
             reply["live"] = self._live.finish(answer.live)
-        if answer.vacate:
-            reply["vacate"] = answer.vacate
         if self._preemption.applies(answer.call):
             reply["wants_usage"] = True
         if answer.offer and answer.offer.awaited:

@@ -8,7 +8,9 @@ from dirac_wms.core import retry
 from dirac_wms.core.checkpoints import MAX_RESTARTS, MAX_STALLS
 from dirac_wms.core.errors import BadInput, NotFound, NotPermitted, StaleAttempt
 from dirac_wms.services.control.commands import Kill, Reschedule
+from dirac_wms.services.matching.sites import SiteState
 from dirac_wms.wire.startup import TIME_RAN_OUT
+from tests.services.redo.test_mending import mend
 from tests.support.archive import delete, jump, stored_files
 from tests.support.checkpoints import SAVING, resume, save
 from tests.support.services import ANA, LEASE, OPERATOR, TRUE, select
@@ -125,17 +127,35 @@ def test_a_useless_checkpoint_is_reported_and_cannot_keep_a_job_going_for_ever(w
     assert world.state(job) == "Failed" and "No progress" in world.status(job)["MinorStatus"]
 
 
-def test_preempt_leaves_the_attempt_open_until_it_has_saved(world):
+@pytest.mark.parametrize("how", ["Preempt", SiteState.DRAINING, SiteState.BANNED])
+def test_an_eviction_waits_for_the_checkpoint_unless_the_site_is_banned(world, how):
     world.wms.policies.change(OPERATOR, {"Preempt": "RemoteWallClockTime > 10"})
     job, pilot = world.submit(SAVING), world.pilot()
     claim, _ = begin(pilot)
-    usage = [{"job": job, "attempt": 1, "memory_mb": 1, "cpu_seconds": 1, "wall_seconds": 20}]
-    reply = pilot.sync(usage=usage)
-    ((*attempt, reason),) = reply["vacate"]
-    assert (attempt, reply["stop"]) == ([job, 1], []) and reason.startswith("Evicted by")
+    about = {"job": job, "attempt": 1}
+    if how == "Preempt":
+        pilot.sync(usage=[{**about, "memory_mb": 1, "cpu_seconds": 1, "wall_seconds": 20}])
+    else:
+        world.wms.sites.set_state(OPERATOR, "A", how, "", evict=True)
+    reply = pilot.sync(live={})
+    if how is SiteState.BANNED:
+        assert reply["stop"] == [(job, 1)]
+        return
+    reason = reply["live"]["orders"][0]["vacate"]
+    assert reason.startswith("Evicted") and not reply["stop"]
+    assert "live" not in pilot.sync(live={"words": [{**about, "vacating": True}]})
     save(world, claim, b"in time")
     pilot.end(job, "evicted", message=reason)
-    assert begin(pilot)[1] == b"in time"
+    assert begin(world.pilot(site="B"))[1] == b"in time"
+
+
+def test_a_mended_program_starts_afresh(world):
+    job, pilot = world.submit(SAVING), world.pilot()
+    save(world, begin(pilot)[0], b"old")
+    pilot.end(job, "failed")
+    mend(world, SAVING + 'Arguments = "mended";', job=job)
+    assert "Checkpoint" not in world.status(job)
+    assert (begin(pilot)[1], used_bytes(world)) == (None, 0)
 
 
 @pytest.mark.parametrize(("made_from", "wasted_seconds"), [("inputs", 10), ("others", 60)])
@@ -200,9 +220,11 @@ def test_of_two_attempts_the_checkpoint_of_the_one_that_is_further_stands(world)
     [
         ("Parameters = 2;", [False, True, True]),
         ("Parameters = 2; Splittable = true; NbEvents = 1; EventsPerJob = 1;", [False, False, True, True]),
+        ('InputData = "/raw/*"; OpenEnded = true; FilesPerJob = 1;', [True]),
     ],
 )
 def test_subjobs_make_checkpoints_and_merges_do_not(world, split, expected):
+    world.put("/raw/a")
     world.submit(f'{SAVING} {split} MergeExecutable = "/bin/true";')
     pilot, has_them = world.pilot(), []
     pilot.run_all(lambda job: has_them.append("checkpoint" in job) or "succeeded")
