@@ -11,10 +11,12 @@ from dirac_wms.core.identity import Caller, Role
 from dirac_wms.db.tables import intake_tables, jobs
 from dirac_wms.services.control.service import Hold, Kill, Release, Reschedule
 from dirac_wms.services.growing.open_ended import campaign
+from dirac_wms.services.jobdb.access import UserState
 from dirac_wms.services.staging import stage_in
+from tests.support import production
 from tests.support.archive import Commits, Crash, delete, jump, live_ids
 from tests.support.catalogue import Worker, listed, register_unread
-from tests.support.services import ANA, BOB, TRUE, select
+from tests.support.services import ANA, BOB, OPERATOR, TRUE, select
 
 pytestmark = pytest.mark.same_sql
 
@@ -174,7 +176,7 @@ def test_it_never_takes_its_own_output_nor_what_is_made_from_that(world):
     assert (world.state(first), world.state(second)) == ("Outputready", "Outputready")
 
 
-def production(world):
+def three_stages(world):
     """The last stage is submitted first."""
     last = world.submit(stage("/two/**", "/three", 2, 'Merge = true; MergeOutputData = "o.txt";'))
     return [world.submit(stage(target="/one")), world.submit(stage("/one/**", "/two")), last]
@@ -182,7 +184,7 @@ def production(world):
 
 @pytest.mark.parametrize("order", [(0, 1, 2), (2, 1, 0), (1, 0, 2)])
 def test_stages_can_be_closed_in_any_order(world, order):
-    stages, worker = production(world), Worker(world)
+    stages, worker = three_stages(world), Worker(world)
     put(world, "a")
     worker.run()
     for index in order:
@@ -195,7 +197,7 @@ def test_stages_can_be_closed_in_any_order(world, order):
 
 
 def test_an_earlier_stages_failure_is_a_gap_until_that_is_rescheduled(world):
-    (first, second, third), worker = production(world), Worker(world)
+    (first, second, third), worker = three_stages(world), Worker(world)
     put(world, "a", "b")
     close(world, third, second, first)
     worker.run(failing=[first + 2])
@@ -311,6 +313,47 @@ def test_it_does_not_end_well_on_a_file_that_was_replaced_after_it_was_read(worl
     command(world, Reschedule, running)
     worker.run()
     assert outcome(world, parent) == "Outputready: Merged"
+
+
+def test_a_redo_goes_through_open_stages_and_brings_back_one_that_failed_for_it(world):
+    def joining(source, target, more=""):
+        return production.stage(source, target, 1, f"OpenEnded = true; {more}")
+
+    last = world.submit(joining("/one/**", "/two"))
+    first, farm = world.submit(joining("/raw/*", "/one")), production.Farm(world)
+    for name in "ab":
+        put(world, name, data=name.encode())
+    farm.run()
+    put(world, "a", data=b"new", overwrite=True)
+    close(world, first, last)
+    assert (world.state(first), world.state(last)) == ("Failed", "Failed")
+    world.wms.redo.jobs(ANA, [first + 1], "Its input was replaced")
+    assert farm.run() == [first + 1, last + 1]
+    assert [farm.result(name) for name in listed(world, "/two")] == ["new", "b"]
+    assert (world.state(last), files(world, last)) == ("Outputready", (0, 0, 2, 0))
+
+
+def test_one_that_comes_back_from_the_archive_takes_no_file_again(world):
+    parent, worker = world.submit(stage(target="/one", files=2)), Worker(world)
+    put(world, "a", "b", "c")
+    worker.run()
+    command(world, Kill, parent)
+    delete(world, parent)
+    put(world, "d")
+    assert (live_ids(world), world.rows(intake_tables.intake_files)) == ([], [])
+    world.wms.job_monitor.bring_back(parent)
+    command(world, Reschedule, parent)
+    close(world, parent)
+    worker.run()
+    assert (groups(world, parent), files(world, parent)) == ([["a", "b"], ["c", "d"]], (0, 0, 4, 0))
+    assert world.state(parent) == "Outputready"
+
+
+def test_its_owners_removal_ends_it(world):
+    parent = world.submit(stage())
+    world.wms.users.set_state(OPERATOR, "ana", UserState.REMOVED)
+    put(world, "a", caller=BOB)
+    assert (world.state(parent), files(world, parent)) == ("Killed", (0, 0, 0, 0))
 
 
 EVENTS = TRUE + 'Splittable = true; NbEvents = 4; OutputData = "o.txt"; OutputPath = "/raw";'
