@@ -12,6 +12,7 @@ from dirac_wms.db.tables import intake_tables, jobs
 from dirac_wms.services.control.service import Hold, Kill, Release, Reschedule
 from dirac_wms.services.growing.open_ended import campaign
 from dirac_wms.services.jobdb.access import UserState
+from dirac_wms.services.redo.mending import Wish
 from dirac_wms.services.staging import stage_in
 from tests.support import production
 from tests.support.archive import Commits, Crash, delete, jump, live_ids
@@ -331,6 +332,18 @@ def test_a_redo_goes_through_open_stages_and_brings_back_one_that_failed_for_it(
     assert farm.run() == [first + 1, last + 1]
     assert [farm.result(name) for name in listed(world, "/two")] == ["new", "b"]
     assert (world.state(last), files(world, last)) == ("Outputready", (0, 0, 2, 0))
+
+
+def test_files_that_come_after_a_mend_get_the_new_version(world):
+    parent, worker = world.submit(stage(more='Arguments = "old";')), Worker(world)
+    put(world, "a")
+    worker.run()
+    world.wms.mender.mend(ANA, parent, Wish(stage(more='Arguments = "new";'), True, {}))
+    put(world, "b")
+    close(world, parent)
+    given = []
+    worker.pilot.run_all(lambda job: given.append(job["arguments"]) or "succeeded")
+    assert (given, world.state(parent), files(world, parent)) == ([["new"]] * 2, "Outputready", (0, 0, 2, 0))
 
 
 def test_one_that_comes_back_from_the_archive_takes_no_file_again(world):
