@@ -10,6 +10,7 @@ from dirac_wms.core.errors import BadInput, Conflict, NotPermitted
 from dirac_wms.core.identity import Caller, Role
 from dirac_wms.db.tables import intake_tables, jobs
 from dirac_wms.services.control.service import Hold, Kill, Release, Reschedule
+from dirac_wms.services.data.replicas import Arrival, DataFile, add_files
 from dirac_wms.services.growing.open_ended import campaign
 from dirac_wms.services.jobdb.access import UserState
 from dirac_wms.services.redo.mending import Wish
@@ -516,12 +517,40 @@ def test_a_registration_costs_nothing_more_unless_its_folder_is_watched(world):
     assert [s for s in statements(world, lambda: world.put("/raw/a")) if "file_changes" in s]
 
 
-def test_an_arrival_costs_the_same_however_many_came_before(world):
-    def cost(name):
-        world.put(name)
-        return len(statements(world, lambda: [world.wms.intake.run_once() for _ in range(3)]))
+def database_work(world, work):
+    """SQLite's instructions, or the rows that MariaDB reads."""
+    steps = itertools.count()
 
-    parent = world.submit(stage(target="/one"))
-    early = cost("/raw/first")
-    put(world, *map(str, range(30)))
-    assert (cost("/raw/last"), files(world, parent)) == (early, (0, 32, 0, 0))
+    def rows_read(tx):
+        return sum(int(count) for _, count in tx.rows(sa.text("SHOW SESSION STATUS LIKE 'Handler_read%'")))
+
+    def measure(connection, *_):
+        connection.connection.set_progress_handler(lambda: next(steps) < 0, 1)
+
+    if world.wms.db.is_mysql:
+        before = world.database.read(rows_read)
+        work()
+        return world.database.read(rows_read) - before
+    sa.event.listen(world.database.engine, "before_cursor_execute", measure)
+    work()
+    sa.event.remove(world.database.engine, "before_cursor_execute", measure)
+    return next(steps)
+
+
+@pytest.mark.parametrize("more", ["", 'InputDataQuery = "isUndefined(Bad)";'])
+def test_an_arrival_costs_the_same_however_many_came_before(world, more):
+    def arrive(name):
+        world.put(name)
+        while world.wms.intake.run_once() | world.wms.splitter.run_once():
+            pass
+
+    def enter(ledger):
+        new = (DataFile(0, f"/raw/many{n}", "ana", "users", 1, "0" * 64) for n in range(300))
+        add_files(ledger, [Arrival(file, "server", file.name) for file in new])
+
+    parent = world.submit(stage(target="/one", more=more))
+    early = database_work(world, lambda: arrive("/raw/first"))
+    world.wms.db.change(enter)
+    arrive("/raw/second")
+    assert database_work(world, lambda: arrive("/raw/a")) < early + 300
+    assert files(world, parent) == (0, 303, 0, 0)
