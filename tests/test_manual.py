@@ -31,7 +31,7 @@ def test_the_promises_name_tests_that_exist():
         name for path in (ROOT / "tests").rglob("*.py") for name in re.findall(r"def (\w+)", path.read_text())
     }
     promises = re.split(r"\n\d+\. ", (ROOT / "docs/developers/promises.md").read_text())[1:]
-    assert len(promises) == 16
+    assert len(promises) == 17
     for promise in promises:
         assert set() < set(re.findall(r"`(\w+_\w+)`", promise)) <= defined
 
