@@ -6,6 +6,7 @@ from tests.support.catalogue import content, store
 from tests.support.services import ANA, OPERATOR, TRUE
 
 MERGE = 'Merge = true; MergeOutputData = "o";'
+_DUTIES = {"splitter", "optimizer", "dependency checker", "redo", "mender", "file intake", "unarchiver"}
 
 
 def stage(reads, path, each=0, more="", writes="o"):
@@ -36,10 +37,23 @@ class Farm:
         self.world, self.pilot = world, world.pilot(cores)
         self.text = {}  # by job, what its last attempt read
 
+    def settle(self):
+        """Only the duties that move jobs on, since a pass of them all takes ten times as long."""
+        news, duties = self.world.news, [duty for duty in self.world.wms.duties if duty.name in _DUTIES]
+        while True:
+            news.clear()
+            if not any([duty.run_once() for duty in duties]) and not news:  # noqa: C419
+                return
+
+    def end(self, job, outcome="succeeded", **fields):
+        self.pilot.end(job, outcome, send=False, **fields)
+        self.pilot.sync(free=False)
+        self.settle()
+
     def start(self):
         """The next job, which has fetched its input, or None."""
         while True:
-            self.world.settle()
+            self.settle()
             if not (jobs := self.pilot.take()):
                 return None
             if self.fetch(jobs[0]):
@@ -49,10 +63,10 @@ class Farm:
         try:
             items = [item for item in self.pilot.inputs(job) if item["name"].startswith("/")]
         except StaleAttempt:
-            self.pilot.end(job, "lost")
+            self.end(job, "lost")
             return False
         if not all(item["places"] for item in items):
-            self.pilot.end(job, "lost")
+            self.end(job, "lost")
             return False
         read = self.world.wms.catalogue.read
         self.text[job] = b"".join(b"".join(read(OPERATOR, item["name"])) for item in items)
@@ -70,13 +84,13 @@ class Farm:
         return store(self.pilot, job, files) if files else []
 
     def finish(self, job):
-        self.pilot.end(job, stored=self.store(job))
+        self.end(job, stored=self.store(job))
 
     def run(self, most=None, failing=()):
         ran = []
         while len(ran) != most and (job := self.start()):
             ran.append(job)
-            self.pilot.end(job, "failed") if job in failing else self.finish(job)
+            self.end(job, "failed") if job in failing else self.finish(job)
         return ran
 
     def result(self, name):

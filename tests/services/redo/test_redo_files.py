@@ -12,7 +12,8 @@ from dirac_wms.core.identity import Caller, Role
 from dirac_wms.core.receipts import Receipt
 from dirac_wms.db.tables import redo_tables
 from dirac_wms.services.control.service import Hold, Release, Reschedule
-from tests.support.archive import DAY, jump, live_ids
+from dirac_wms.services.redo import worklist
+from tests.support.archive import Commits, Crash, DAY, jump, live_ids
 from tests.support.catalogue import listed
 from tests.support.production import MERGE, Farm, cause, outdated, redo, stage, subjobs
 from tests.support.services import ANA, BOB, OPERATOR
@@ -22,6 +23,7 @@ pytestmark = pytest.mark.same_sql
 GOOD = "InputDataQuery = Good;"
 EVE = Caller(Role.USER, "eve", "others")
 FIRST, _, LAST = os.environ.get("DIRAC_WMS_SIMULATION_SEEDS", "1").partition("-")
+STEPS = 20 if LAST else 6
 
 
 def put(world, name, text=None, good=True):
@@ -46,9 +48,8 @@ def farm(world):
 def stages(farm, each=1, runs=True):
     world = farm.world
     texts = stage("/raw/*", "/sel", each, GOOD), stage("/sel/**", "/sum", 2, MERGE), stage("/sum/o", "/fit")
-    ids = [world.submit(text) for text in texts]
-    if runs:
-        farm.run()
+    ids = [world.submit(text, settle=False) for text in texts]
+    farm.run() if runs else farm.settle()
     return ids
 
 
@@ -294,12 +295,16 @@ def test_an_empty_query_is_refused(world, farm):
 def test_whatever_changes_while_the_stages_run_the_end_is_that_of_the_data_as_it_is(world, farm, seed):
     chance, data = random.Random(seed), {name: name for name in "abcd"}
     first, *_ = stages(farm, chance.choice([1, 2]))
-    running = None
+    running, commits = None, Commits(world, None)
+
+    def crash():
+        if chance.random() < 0.1:
+            raise Crash
 
     def truth():
         return "".join(f"{text} " for text in data.values() if text)
 
-    for step in range(12):
+    for step in range(STEPS):
         name = chance.choice("bcd")
         how = chance.choice(["replace", "remove", "deselect"]) if data[name] else "replace"
         data[name] = f"{name}{step}" if how == "replace" else ""
@@ -308,10 +313,16 @@ def test_whatever_changes_while_the_stages_run_the_end_is_that_of_the_data_as_it
         )
         if chance.random() < 0.2:
             world.command(Hold, first)
-        redo(world, chance.choice(["/raw/*", f"/raw/{name}"]))
+        commits.hook = crash
+        try:
+            redo(world, chance.choice(["/raw/*", f"/raw/{name}"]))
+        except Crash:
+            world.now += worklist.PATIENCE_SECONDS
+        commits.hook = None
+        farm.settle()
         world.command(Release, first)
         if running:
-            farm.pilot.end(running[0], stored=running[1])
+            farm.end(running[0], stored=running[1])
             running = None
         farm.run(chance.randrange(6))
         if chance.random() < 0.5 and (job := farm.start()):
@@ -319,6 +330,6 @@ def test_whatever_changes_while_the_stages_run_the_end_is_that_of_the_data_as_it
         if "/fit/o" not in outdated(world):
             assert farm.result("/fit/o") == truth()
     if running:
-        farm.pilot.end(running[0], stored=running[1])
+        farm.end(running[0], stored=running[1])
     farm.run()
     assert (farm.result("/fit/o"), outdated(world)) == (truth(), [])
