@@ -98,10 +98,9 @@ class Derived:
     def _add_takers(self, jobs: Sequence[Job]) -> None:
         """Each subjob of a node takes all of an earlier node's results, so they share one set of sources."""
         new = []
-        for job in jobs:
-            for ids in self._readers.takers(job):
-                new += [ids] * (ids not in self._taken)
-                self._taken.setdefault(ids, set()).add(job.id)
+        for job, ids in self._readers.takers(jobs):
+            new += [ids] * (ids not in self._taken)
+            self._taken.setdefault(ids, set()).add(job.id)
         later = self._readers.jobs(chain.from_iterable(new))
         for ids in new:
             for job_id in filter(later.__contains__, ids):
@@ -169,6 +168,19 @@ class Derived:
                         f"job {job.id} can't be redone: it also read {name}, which has been removed. Put "
                         "that back, or `remake` it, or name it too if the job is to go without it"
                     )
+
+    def submissions(self) -> list[int]:
+        """Those that have a job to redo."""
+        return sorted({job.root_id for job in self._to_redo()})
+
+    def require_no_gap(self, lost: dict[int, str]) -> None:
+        """Raises Conflict if a job would be sent back only to fail for want of one that can't run again."""
+        for node in (
+            each for each in self._nodes.values() if each.is_redone and each.job.root_id not in lost
+        ):
+            for source in (self._nodes[job_id] for job_id in sorted(node.sources)):
+                if source.is_redone and source.job.root_id in lost:
+                    raise Conflict(f"job {node.job.id} can't be redone, since {lost[source.job.root_id]}")
 
     def result(self, lost: dict[int, str]) -> Derivation:
         """`lost` says why some submissions couldn't be brought back from the archive."""

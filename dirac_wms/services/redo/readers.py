@@ -30,7 +30,9 @@ from dirac_wms.services.data.replicas import DataFile
 from dirac_wms.services.jobdb.descriptions import Descriptions
 from dirac_wms.services.jobdb.jobs import Job
 from dirac_wms.services.jobdb.ledger import SELECT_JOBS
+from dirac_wms.services.jobdb.parents import load_progress
 from dirac_wms.services.jobdb.reader import JobReader
+from dirac_wms.services.jobdb.samples import samples_of
 from dirac_wms.services.optimizer.readiness import sandbox_names
 
 _USES = sa.select(*lineage.c["job_id", "number", "name", "sha256"])
@@ -60,9 +62,11 @@ class Reader(NamedTuple):
 
     @property
     def stands(self) -> bool:
-        """Whether it has ended, or is running, on what it read. Any other job will read its input anew."""
+        """Whether it has ended or runs on what it read, or goes without that. Any other will read it anew."""
         job = self.job
-        return job.state in FINAL or (
+        if job.state in FINAL or not self.read.keys().isdisjoint(job.learning.withdrawn):
+            return True
+        return (
             job.state in LEASED and any(r.number == job.attempts for r in self.read.values())
         )
 
@@ -136,15 +140,32 @@ class Readers:
         for some in self.of_files(name for name, _ in versions):
             yield [each for each in some if any((n, row.sha256) in versions for n, row in each.read.items())]
 
-    def takers(self, job: Job) -> list[range]:
-        """The ids of the merge, and of each later node, that take its result. They may not exist yet."""
-        submission, first_id = self.descriptions.get(job.root_id), job.id - job.position
-        positions = list(submission.awaiting(job.position)) if job.parent_id else []
-        if job.parent_id and submission.description.count:
-            positions += (
-                range(n, n + 1) for n in islice(submission.merge_tree.merges_above(job.position), 1)
-            )
-        return [range(first_id + some.start, first_id + some.stop) for some in positions]
+    def takers(self, jobs: Sequence[Job]) -> Iterator[tuple[Job, range]]:
+        """Each job with the ids of a merge, or of a later node, that takes its result, made or not."""
+        extending = self._later_merges(jobs)
+        for job in (job for job in jobs if job.parent_id):
+            submission, first_id = self.descriptions.get(job.root_id), job.id - job.position
+            for some in submission.awaiting(job.position):
+                yield job, range(first_id + some.start, first_id + some.stop)
+            above = submission.merge_tree.merges_above(job.position) if submission.description.count else ()
+            merges = [first_id + position for position in islice(above, 1)]
+            merges += extending.get(job.root_id, ()) if merges else ()
+            yield from ((job, range(merge_id, merge_id + 1)) for merge_id in merges)
+
+    def _later_merges(self, jobs: Sequence[Job]) -> dict[int, list[int]]:
+        """By campaign, the final merges of those that extend its sample."""
+        parts = self.reader.live(lambda tx: samples_of(tx, {job.parent_id for job in jobs} - {0}))
+        later = sorted({part for some in parts.values() for part in some[1:]})
+        found = (
+            self.reader.archived(partial(load_progress, parent_ids=later))
+            if later and self.has_archive()
+            else {}
+        )
+        found |= self.reader.live(partial(load_progress, parent_ids=later))
+        last = {part: each.last_id for part, each in found.items() if each.merges}
+        return {
+            root_id: [last[n] for n in some if n > root_id and n in last] for root_id, some in parts.items()
+        }
 
     def of_shared_input(self, jobs: Sequence[Job], compared: set[tuple[int, str]]) -> Iterator[list[Reader]]:
         """A redone job reads all its files as they now are. These siblings have read the same replaced ones.
@@ -227,12 +248,15 @@ class Readers:
 
     def superseded(self, jobs: Sequence[Job]) -> set[int]:
         """Those whose work a later submission has taken over. Redoing one would put its result back."""
-        merge_ids = {job.id: self._final_merge(job) for job in jobs}
+        # An extension takes over the merged file of its sample, which is still made from all the parts.
+        extending = self._later_merges(jobs)
+        merge_ids = {job.id: (extending.get(job.root_id) or [self._final_merge(job)])[-1] for job in jobs}
         merges = self.jobs(filter(None, merge_ids.values()))
         members = list(({job.id: job for job in jobs} | merges).values())
         made, found = self.made(members), set[int]()
         for some in chunks(members, CHUNK):
             found |= self.reader.live(partial(_superseded, jobs=some, made=made))
+        found -= {job.id for job in jobs if job.is_merge and extending.get(job.root_id)}
         return {job.id for job in jobs if job.id in found or merge_ids[job.id] in found}
 
     def _final_merge(self, job: Job) -> int:

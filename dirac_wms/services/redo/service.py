@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 
 import sqlalchemy as sa
 
+from dirac_wms.core.errors import Conflict
 from dirac_wms.core.identity import Caller
 from dirac_wms.core.pacing import Pacer, give_way
 from dirac_wms.core.records import Derivation
@@ -58,9 +59,18 @@ class Redo:
         names = find_names(caller, self._readers, written)
         plan = Derived(caller, self._readers, names)
         plan.require_possible()
+        if dry_run:
+            return plan.result({})
+        lost = {}
+        for root_id in plan.submissions():
+            try:
+                self._monitor.bring_back(root_id)
+            except Conflict as error:
+                lost[root_id] = error.message
+        plan.require_no_gap(lost)
         reason = f"Redone by {caller.owner}, since what it was made from has changed"
         # Even with no stale result, a job that has yet to run may be waiting for one of the files.
-        return plan.result({} if dry_run else self.jobs(caller, (), reason, sorted(plan.names)))
+        return plan.result(lost | self.jobs(caller, (), reason, sorted(plan.names)))
 
     def jobs(
         self, caller: Caller, job_ids: Iterable[int], reason: str, names: Sequence[str] = ()

@@ -177,7 +177,7 @@ class Walk:
         made = readers.made(jobs)
         for found in readers.of_results(made):
             self._list_later(redo, [each.job for each in found])
-        takers = {ids for job in jobs for ids in readers.takers(job)} - self._taken
+        takers = {ids for _, ids in readers.takers(jobs)} - self._taken
         later = readers.jobs(chain.from_iterable(takers)).values()
         self._list(job.id for job in later if job.state is not State.KILLED)
         self._taken |= takers

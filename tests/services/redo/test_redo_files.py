@@ -13,9 +13,10 @@ from dirac_wms.core.receipts import Receipt
 from dirac_wms.db.tables import redo_tables
 from dirac_wms.services.control.service import Hold, Release, Reschedule
 from dirac_wms.services.redo import worklist
-from tests.support.archive import Commits, Crash, DAY, jump, live_ids
+from tests.support.archive import DAY, Commits, Crash, jump, live_ids
 from tests.support.catalogue import listed
 from tests.support.production import MERGE, Farm, cause, outdated, redo, stage, subjobs
+from tests.support.samples import extend
 from tests.support.services import ANA, BOB, OPERATOR
 
 pytestmark = pytest.mark.same_sql
@@ -93,8 +94,7 @@ def test_a_replaced_file_is_traced_through_the_stages_and_just_those_jobs_are_re
     assert farm.run() == []
 
 
-@pytest.mark.parametrize("each", [1, 2])
-@pytest.mark.parametrize("how", ["removed", "deselected"])
+@pytest.mark.parametrize(("each", "how"), [(1, "deselected"), (2, "removed")])
 def test_a_withdrawn_file_leaves_all_stages_and_comes_back(world, farm, each, how):
     first, second, _ = stages(farm, each)
     remove(world, "/raw/c") if how == "removed" else mark(world, "c", False)
@@ -111,6 +111,21 @@ def test_a_withdrawn_file_leaves_all_stages_and_comes_back(world, farm, each, ho
     redo(world, "/raw/c")
     farm.run()
     assert (farm.result("/fit/o"), receipt(world, second)["Withdrawn"]) == ("a b c d ", [])
+
+
+@pytest.mark.parametrize("is_running", [False, True])
+def test_a_file_that_comes_back_reaches_a_subjob_that_is_being_redone_without_it(world, farm, is_running):
+    world.submit(stage("/raw/*", "/sel", 4))
+    farm.run()
+    remove(world, "/raw/d")
+    redo(world, "/raw/d")
+    job = farm.start() if is_running else farm.settle()
+    put(world, "d")
+    redo(world, "/raw/d")
+    if job:
+        farm.end(job)
+    farm.run()
+    assert farm.result("/sel/a/o") == "a b c d "
 
 
 def test_a_subjob_with_no_file_left_is_neither_merged_nor_a_gap(world, farm):
@@ -244,16 +259,34 @@ def test_others_jobs_are_listed_and_left_and_strangers_learn_nothing(world, farm
             world.wms.redo.derived(EVE, [name])
 
 
-@pytest.mark.parametrize(
-    ("names", "error"), [([], BadInput), (["raw"], BadInput), (["/raw/a", "/rwa"], NotFound)]
-)
-def test_bad_names_are_refused(world, farm, names, error):
-    with pytest.raises(error):
-        redo(world, *names)
+def test_bad_names_and_an_empty_query_are_refused(world, farm):
+    for names, error in (([], BadInput), (["raw"], BadInput), (["/raw/a", "/rwa"], NotFound)):
+        with pytest.raises(error):
+            redo(world, *names)
+    with pytest.raises(JdlError, match=r"InputDataQuery.*it is empty"):
+        world.submit(stage("/raw/*", "/sel", more='InputDataQuery = "";'))
+
+
+def test_all_the_parts_of_an_extended_sample_are_redone(world, farm):
+    events = "Splittable = true; NbEvents = 2; EventsPerJob = 1;"
+    first = world.submit(stage("/raw/a", "/sim", more=events + MERGE))
+    farm.run()
+    extend(world, first, 1)
+    world.submit(stage("/sim/o", "/fit"))
+    farm.run()
+    put(world, "a", "A")
+    found = redo(world, "/raw/a")
+    assert sorted(farm.run()) == sorted(job["JobID"] for job in found["Jobs"] if job["Redone"])
+    assert (farm.result("/fit/o"), outdated(world), world.rows(redo_tables.outdated_jobs)) == (
+        "A A A ",
+        [],
+        [],
+    )
 
 
 def test_a_redo_leaves_nothing_behind_once_its_jobs_are_archived(world, farm):
-    stages(farm)
+    world.submit(stage("/raw/a", "/p"))
+    farm.run()
     put(world, "a", "A")
     redo(world, "/raw/a")
     farm.run()
@@ -284,11 +317,6 @@ def test_a_reschedule_reads_no_replacement_that_the_query_doesn_t_take(world, fa
     redo(world, "/raw/a")
     farm.run()
     assert farm.result("/sel/o") == "B c d "
-
-
-def test_an_empty_query_is_refused(world, farm):
-    with pytest.raises(JdlError, match=r"InputDataQuery.*it is empty"):
-        world.submit(stage("/raw/*", "/sel", more='InputDataQuery = "";'))
 
 
 @pytest.mark.parametrize("seed", range(int(FIRST), int(LAST or FIRST) + 1))

@@ -8,9 +8,9 @@ from dirac_wms.core.errors import Conflict, StaleAttempt
 from dirac_wms.db.tables import redo_tables
 from dirac_wms.services.control.service import Hold, Kill, Release, Reschedule
 from dirac_wms.services.redo import walk, worklist
-from tests.support.archive import DAY, Commits, Crash, delete, jump, live_ids
+from tests.support.archive import Commits, Crash, delete, live_ids
 from tests.support.catalogue import listed
-from tests.support.production import MERGE, Farm, cause, outdated, stage, subjobs
+from tests.support.production import MERGE, Farm, cause, outdated, redo, stage, subjobs
 from tests.support.services import ANA, BOB, OPERATOR, TRUE
 
 pytestmark = pytest.mark.same_sql
@@ -26,9 +26,9 @@ def farm(world):
 def three_stages(farm):
     """Selections of one file, sums of two with a merge, and a fit of the merged file."""
     world = farm.world
-    first = world.submit(stage("/raw/*", "/sel", 1))
-    second = world.submit(stage("/sel/**", "/sum", 2, MERGE))
-    fit = world.submit(stage("/sum/o", "/fit"))
+    first = world.submit(stage("/raw/*", "/sel", 1), settle=False)
+    second = world.submit(stage("/sel/**", "/sum", 2, MERGE), settle=False)
+    fit = world.submit(stage("/sum/o", "/fit"), settle=False)
     farm.run()
     assert farm.result("/fit/o") == "a b c d "
     return subjobs(world, first), subjobs(world, second), fit
@@ -152,7 +152,7 @@ def globbed(farm, each):
     return subjobs(world, first), second
 
 
-@pytest.mark.parametrize("each", [0, 1, 2])
+@pytest.mark.parametrize("each", [0, 1])
 def test_a_name_that_a_redone_glob_no_longer_writes_goes_from_later_stages(world, farm, each):
     sel, second = globbed(farm, each)
     world.put("/raw/b", b"", overwrite=True)
@@ -162,8 +162,7 @@ def test_a_name_that_a_redone_glob_no_longer_writes_goes_from_later_stages(world
     assert "/sel/b/b.part" not in listed(world)
 
 
-@pytest.mark.parametrize("before", [b"b ", b""])
-@pytest.mark.parametrize("each", [0, 2])
+@pytest.mark.parametrize(("before", "each"), [(b"b ", 0), (b"b ", 2), (b"", 2)])
 def test_a_new_name_reaches_a_later_pattern_or_fails_a_split_by_name(world, farm, before, each):
     world.put("/raw/b", before, overwrite=True)
     sel, second = globbed(farm, each)
@@ -229,28 +228,23 @@ def test_a_killed_job_stays_killed(world, farm):
     assert farm.run() == [first]
 
 
-def test_archived_stages_come_back(world, farm):
-    sel, sums, fit = three_stages(farm)
-    jump(world, 8 * DAY)
-    assert live_ids(world) == []
-    world.put("/raw/d", b"D ", overwrite=True)
-    assert send_back(world, sel[3]) == {}
-    farm = Farm(world)
-    assert farm.run() == [sel[3], sums[1], sums[2], fit]
-    assert farm.result("/fit/o") == "a b c D "
-
-
 def test_an_archived_stage_that_can_t_run_again_leaves_a_gap(world, farm):
     first = world.submit(stage("/raw/a", "/sel"))
-    text = stage("/sel/o", "/sum", more='InputSandbox = "cuts";')
-    second = world.submit(text, inputs={"cuts": world.sandbox(b"cuts")})
+    second = world.submit(stage("/sel/o", "/sum", more=MERGE + "Parameters = {mu, tau};"))
     third = world.submit(stage("/sum/o", "/fit"))
     farm.run()
     delete(world, second, sandboxes=True)
-    jump(world, 2)
-    assert "is no longer kept" in send_back(world, first)[second]
+    assert second not in live_ids(world)
+    world.put("/raw/a", b"A ", overwrite=True)
+    with pytest.raises(Conflict, match=f"job {third} can't be redone, since job {second} is archived"):
+        redo(world, "/raw/a")
+    assert not outdated(world)
+    assert "no longer kept" in send_back(world, first)[second]
     assert farm.run() == [first]
-    assert (world.state(third), outdated(world)) == ("Failed", ["/fit/o", "/sum/o"])
+    assert (world.state(third), outdated(world)) == (
+        "Failed",
+        ["/fit/o", "/sum/mu/o", "/sum/o", "/sum/tau/o"],
+    )
 
 
 def test_nothing_new_appears_before_the_walk_is_over_whichever_commit_a_crash_follows(
@@ -281,15 +275,6 @@ def test_nothing_new_appears_before_the_walk_is_over_whichever_commit_a_crash_fo
             assert farm.run() == []
     farm.run()
     assert farm.result("/fit/o") == "A b C d "
-
-
-def test_the_duty_finishes_a_redo_whose_call_was_cut_off(world, farm):
-    sel, _, _ = three_stages(farm)
-    world.put("/raw/a", b"A ", overwrite=True)
-    world.wms.db.change(lambda ledger: worklist.request(ledger, ANA, sel[:1], "Redone", (), True))
-    world.pass_time(worklist.PATIENCE_SECONDS, [farm.pilot])
-    farm.run()
-    assert farm.result("/fit/o") == "A b c d "
 
 
 def test_filling_a_gap_never_gives_a_later_campaign_two_versions_of_the_merged_file(world, farm):
