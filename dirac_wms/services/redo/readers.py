@@ -66,9 +66,7 @@ class Reader(NamedTuple):
         job = self.job
         if job.state in FINAL or not self.read.keys().isdisjoint(job.learning.withdrawn):
             return True
-        return (
-            job.state in LEASED and any(r.number == job.attempts for r in self.read.values())
-        )
+        return job.state in LEASED and any(r.number == job.attempts for r in self.read.values())
 
 
 @dataclass(frozen=True, slots=True)
