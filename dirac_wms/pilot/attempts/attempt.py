@@ -129,7 +129,7 @@ class Attempt:
         if "checkpoint" in self.job:
             from dirac_wms.pilot.checkpoints.rounds import Rounds
 
-            self._rounds = Rounds(self.job, self.workspace)
+            self._rounds = Rounds(self.job, self.workspace, context.connections)
         if may_block or self._rounds or needs_launcher or self._context.live.needs_time(self):
             server_files = self._server_files = ServerFiles(self._context.connections, self.job)
             self._context.loop.in_background(
@@ -309,7 +309,7 @@ class Attempt:
             self.evict(self._leaving)
 
         def save() -> Verdict | None:
-            rounds.after_round(payload.used, server_files, context.connections.terms.max_sandbox_bytes)
+            rounds.after_round(payload.used, server_files)
             if not self._verdict:
                 server_files.pause(rounds.pause_seconds(time.monotonic() - self.received_at))
                 if cgroup := payload.tree.cgroup:
@@ -332,8 +332,25 @@ class Attempt:
             save, go_on, lambda error: go_on(Verdict.of_error(error, "save the checkpoint"))
         )
 
+    def _finish_saving(self, rounds: Rounds, failure: Verdict | None) -> None:
+        """Before the last report, after which the server takes no checkpoint."""
+        server_files = self._server_files = ServerFiles(self._context.connections, self.job)
+
+        def go_on(error: Exception | None) -> None:
+            if error:
+                log.info("Attempt %d.%d saved no last checkpoint: %s", *self.id, error)
+            rounds.close()
+            self._server_files = None
+            self._gather(failure)
+
+        self._context.loop.in_background(lambda: rounds.await_upload(server_files), go_on, go_on)
+
     def _gather(self, failure: Verdict | None) -> None:
         self.phase = AttemptPhase.GATHERING
+        is_stopped = self._verdict and self._verdict.outcome == "stopped"
+        if self._rounds and self._rounds.upload and not is_stopped:
+            self._finish_saving(self._rounds, failure)
+            return
         largest_log = max(self.workspace.settle_logs().values())
         self._verdict = self._charged(self._verdict or failure or self.workspace.log_fault())
         outcome = self._verdict.outcome if self._verdict else "succeeded"

@@ -2,21 +2,22 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import json
 import logging
 from typing import IO
-from urllib.parse import urlencode
 
 from dirac_wms.pilot.checkpoints.archive import Archiver, spool
+from dirac_wms.pilot.checkpoints.upload import Upload, checkpoint_path, verdict_of
 from dirac_wms.pilot.common.errors import Verdict
 from dirac_wms.pilot.host.spawn import SHELL
 from dirac_wms.pilot.payload.watchdog import Used
 from dirac_wms.pilot.payload.workspace import Workspace
 from dirac_wms.pilot.staging.input_sandbox import digest
-from dirac_wms.pilot.staging.server_files import ServerFiles
-from dirac_wms.wire.checkpoints import CHECKPOINT_PATH, RESUME_PATH, Offer, Saved
-from dirac_wms.wire.errors import ArchiveError, Refused, StorageDown, WireError
+from dirac_wms.pilot.staging.server_files import ConnectionPool, ServerFiles
+from dirac_wms.wire.checkpoints import RESUME_PATH, Offer, Saved
+from dirac_wms.wire.errors import ArchiveError, Refused, WireError
 from dirac_wms.wire.messages import Assignment
 
 log = logging.getLogger(__name__)
@@ -35,7 +36,9 @@ _PROGRAM = (
 class Rounds:
     """The Prologue is a round of its own, so that it can't overwrite a checkpoint that was put back."""
 
-    def __init__(self, job: Assignment, workspace: Workspace) -> None:
+    def __init__(self, job: Assignment, workspace: Workspace, connections: ConnectionPool) -> None:
+        self.upload: Upload | None = None  # of the last checkpoint, until it has been waited for
+        self._connections = connections
         self.used = Used()  # by this attempt's rounds before the present one
         self.peak_mb = 0.0
         self._job = job
@@ -93,12 +96,12 @@ class Rounds:
                     break
                 damaged = saved["sha256"]
         except WireError as error:
-            raise _verdict(error, "fetched") from None
+            raise verdict_of(error, "fetched") from None
         if not self._prologue:
             self._put_back(server_files)
 
-    def after_round(self, used: Used, server_files: ServerFiles, limit_bytes: int) -> None:
-        """Saves what a round has left, or after the Prologue puts the last checkpoint back. It blocks."""
+    def after_round(self, used: Used, server_files: ServerFiles) -> None:
+        """Begins to save a round's files, or after the Prologue puts the last checkpoint back. It blocks."""
         if self._prologue:
             self._prologue = []
             self._put_back(server_files)
@@ -106,32 +109,46 @@ class Rounds:
         self._count += 1
         if fault := self._workspace.unsavable_log():
             raise fault
-        with spool(self._workspace) as file:
+        with contextlib.ExitStack() as unsent:
+            file = unsent.enter_context(spool(self._workspace))
             archiver = Archiver(self._job, self._workspace, server_files.check)
-            content = archiver.pack(self.total.plus(used), file, limit_bytes)
+            content = archiver.pack(self.total.plus(used), file, self._connections.terms.max_sandbox_bytes)
             if content not in self._contents:
-                self._repeats = 0
-                self._send(file, content, self.used.plus(used).wall_seconds, server_files)
+                self.await_upload(server_files)
+                self._contents.add(content)
+                self._serial, self._repeats = self._serial + 1, 0
+                seconds = round(self.used.plus(used).wall_seconds, 4)
+                offer = Offer(
+                    serial=self._serial, content=content, made_from=self._made_from, seconds=seconds
+                )
+                self.upload = Upload(self._job, file, offer, ServerFiles(self._connections, self._job))
+                unsent.pop_all()
                 return
         self._repeats += 1
         if self._repeats >= _MOST_REPEATS:
             message = f"No progress: {_MOST_REPEATS} checkpoints in a row had CheckpointFiles as saved before"
             raise Verdict("failed", message)
 
+    def await_upload(self, server_files: ServerFiles) -> None:
+        """It blocks."""
+        if self.upload:
+            self.upload.wait(server_files)
+        self.upload = None
+
     def close(self) -> None:
+        if self.upload:
+            self.upload.cancel()
+        self.upload = None
         if self._fetched:
             self._fetched.close()
         self._fetched = None
-
-    def _path(self, sha256: str) -> str:
-        return CHECKPOINT_PATH.format(job=self._job["job"], attempt=self._job["attempt"], sha256=sha256)
 
     def _fetch(self, saved: Saved, server_files: ServerFiles) -> bool:
         """False if it is damaged or gone, and then nothing of it is used."""
         self.close()
         file = self._fetched = spool(self._workspace)
         try:
-            server_files.fetch(self._path(saved["sha256"]), file)
+            server_files.fetch(checkpoint_path(self._job, saved["sha256"]), file)
             if digest(file) != saved["sha256"]:
                 raise ArchiveError("its checksum is wrong")
             head = Archiver(self._job, self._workspace, server_files.check).read_head(file)
@@ -149,28 +166,3 @@ class Rounds:
         if self._fetched:
             Archiver(self._job, self._workspace, server_files.check).restore(self._fetched)
         self.close()
-
-    def _send(self, file: IO[bytes], content: str, seconds: float, server_files: ServerFiles) -> None:
-        self._serial += 1
-        offer: Offer = {
-            "serial": self._serial,
-            "content": content,
-            "made_from": self._made_from,
-            "seconds": round(seconds, 4),
-        }
-        size = file.tell()
-        try:
-            server_files.send(f"{self._path(digest(file))}?{urlencode(offer)}", file, size)
-        except StorageDown as error:
-            # The work is still here, and the next checkpoint holds it too.
-            log.warning("Job %d: a checkpoint can't be saved: %s", self._job["job"], error)
-        except WireError as error:
-            raise _verdict(error, "saved") from None
-        self._contents.add(content)
-
-
-def _verdict(error: WireError, doing: str) -> Verdict:
-    if isinstance(error, Refused) and error.code == "stale_attempt":
-        return Verdict.stopped()
-    message = f"The checkpoint can't be {doing}: {error}"
-    return Verdict("unavailable" if isinstance(error, StorageDown) else "lost", message)

@@ -60,6 +60,19 @@ def test_work_that_moves_gives_what_a_local_loop_gives(shared, store, counter, t
     assert report["wall_seconds"] > float(store.offers[3]["seconds"]) > float(store.offers[2]["seconds"])
 
 
+def test_the_work_goes_on_while_a_checkpoint_is_uploaded_and_the_last_report_waits(shared, store, tmp_path):
+    answer = shared.intercept
+
+    def slowly(request):
+        until(lambda: request.command != "PUT" or (tmp_path / "went on").exists())
+        return answer(request)
+
+    shared.intercept = slowly
+    script = f"[ -e state ] || {{ touch state; exit {CODE}; }}; touch '{tmp_path}/went on'; exit 1"
+    assert shared.run(shell(script, **saves()))["message"] == "Exited with code 1"
+    assert len(store.offers) == 1
+
+
 def test_the_prologue_runs_once_and_before_the_checkpoint_is_put_back(shared, store, counter):
     names = ("Epilogue", "ValidationCommand")
     steps = [step("Prologue", "echo 0 > state; echo set up"), *(step(name, f"echo {name}") for name in names)]
@@ -183,9 +196,9 @@ def test_the_wall_time_counts_through_rounds_and_attempts(start, server, tmp_pat
         until((tmp_path / str(number)).exists)
         pilot.skip(400)
         (tmp_path / f"go{number}").touch()
-    until((tmp_path / "3").exists)
+    until(lambda: (tmp_path / "3").exists() and len(store.offers) == 2)
     server.revoke(first)
-    assert server.result(first)["wall_seconds"] >= 800 and len(store.offers) == 2
+    assert server.result(first)["wall_seconds"] >= 800
     (tmp_path / "3").unlink()
     second = server.add(job)
     until(lambda: (tmp_path / "3").exists() and server.told(second, "started"))
