@@ -19,6 +19,8 @@ SHARED = 'SharedFileSystem = "home";'
         (f"Parameters = 2; {SHARED}", "SharedFileSystem.*Speculate"),
         ('Parameters = 2; NodeGroups = {"2:ppn=4"};', "NodeGroups.*Speculate"),
         (f"Nodes = {{[], [{SHARED}]}};", "SharedFileSystem.*Speculate"),
+        (f"Nodes = {{[], [Parameters = 2; {SHARED}]}};", "SharedFileSystem.*Speculate"),
+        (f"Parameters = 2; Splittable = true; NbEvents = 4; EventsPerJob = 2; {SHARED}", "Shared.*Speculate"),
     ],
 )
 def test_it_is_refused_by_name(text, cause):

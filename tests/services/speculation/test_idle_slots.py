@@ -194,3 +194,22 @@ def test_waste_is_bounded_when_subjobs_are_long_by_nature(world):
     assert {row.message for row in seconds} == {WASTEFUL}
     assert sum(row.closed_at - row.matched_at for row in seconds) <= 2 * allowed
     assert {world.state(job) for job in tail.jobs} == {"Running"}
+
+
+@pytest.mark.same_sql
+@pytest.mark.parametrize(
+    "jdl",
+    [
+        "Nodes = {[], [], [], []};",
+        "Nodes = {[Parameters = 3], []};",
+        "Parameters = {mu, tau}; Splittable = true; NbEvents = 2; EventsPerJob = 1;",
+    ],
+)
+def test_every_kind_of_campaign_gets_second_attempts(world, jdl):
+    tail = Tail(world, jdl)
+    tail.other.run_all()
+    tail.doubled()
+    tail.other.end(tail.job)
+    tail.other.run_all()
+    assert world.state(tail.parent) == "Outputready"
+    assert outcomes(world, tail.job) == ["overtaken", "succeeded"]
