@@ -30,7 +30,7 @@ _AGAINST_THE_NODE = {Outcome.FAILED, Outcome.UNFIT, Outcome.UNAVAILABLE}
 _CUT_SHORT = {Outcome.LOST, Outcome.EVICTED, Outcome.OVERTAKEN}
 _ATTEMPTS = (
     sa.select(*attempts.c["job_id", "number", "pilot_id", "speculative", "outcome", "matched_at"])
-    .add_columns(*attempts.c["started_at", "closed_at", "node"])
+    .add_columns(*attempts.c["started_at", "closed_at", "node", "resumed_seconds"])
     .where(attempts.c.job_id.in_(KEYS))
     .order_by(attempts.c.job_id, attempts.c.number)
 )
@@ -40,7 +40,7 @@ _PILOTS = sa.select(*pilots.c["id", "site", "node", "lease_seconds"]).where(pilo
 class Candidate(NamedTuple):
     job: Job  # as it was seen
     queue: Queue
-    seconds: float  # that a second attempt should take
+    seconds: float  # that a pilot must have left
     own_nodes: frozenset[str]  # where it runs, and where its earlier second attempts went wrong
     bad_nodes: frozenset[Hashable]  # by what its siblings have shown
     parent_changes: str
@@ -74,9 +74,13 @@ class CandidateFinder:
 
     def find(self, parent: Progress) -> Finding:
         tail = self._db.read(lambda tx: self._read(tx, parent))
-        runs = (tail.succeeded, tail.running, _cut_short(tail))
+        ended, going, saved_seconds = _allowing_for_checkpoints(tail)
+        runs = (ended, going, _cut_short(tail))
         succeeded, running, cut_short = (self._workloads.described(parent, some) for some in runs)
-        seen, sampled = outlook(succeeded, running, cut_short), len(succeeded) + len(running)
+        seen, sampled = (
+            outlook(succeeded, running, cut_short, saved_seconds),
+            len(tail.succeeded) + len(running),
+        )
         left = seen.waste_allowed_seconds - _waste_seconds(tail, seen)
         usual = min((each.usual_seconds for each in seen.prospects.values()), default=0.0)
         if left < 0:
@@ -96,9 +100,9 @@ class CandidateFinder:
             if own_nodes := _own_nodes(tail, job):
                 left -= prospect.usual_seconds
                 queue = tail.queues[job.queue_id]
-                found.append(
-                    Candidate(job, queue, prospect.usual_seconds, own_nodes, bad_nodes, parent.changes)
-                )
+                # One that saves its work may be longer than any pilot's life.
+                seconds = 0.0 if job.id in saved_seconds else prospect.usual_seconds
+                found.append(Candidate(job, queue, seconds, own_nodes, bad_nodes, parent.changes))
         return Finding(found, [], sampled, usual)
 
     def _read(self, tx: Transaction, parent: Progress) -> _Tail:
@@ -138,6 +142,32 @@ class CandidateFinder:
 
 def _pilot(run: Run) -> int:
     return int(run.place[0])  # type: ignore[index]
+
+
+def _allowing_for_checkpoints(tail: _Tail) -> tuple[list[Run], list[Run], dict[int, float]]:
+    """The succeeded and the running runs, and how much of each running one is in its checkpoint.
+
+    Time that an attempt has inherited says nothing of its own node, so it is left out if most inherit none.
+    """
+    rows = [row for rows in tail.attempts.values() for row in rows]
+    at_its_end = {row.job_id: row.resumed_seconds for row in rows if row.outcome == Outcome.SUCCEEDED}
+    whole = [run for run in tail.succeeded if not at_its_end.get(run.job_id)]
+    is_rare = 2 * len(whole) > len(tail.succeeded)
+    inherited = {
+        row.job_id: row.resumed_seconds
+        for row in rows
+        if is_rare
+        and row.resumed_seconds
+        and (job := tail.jobs.get(row.job_id))
+        and row.number == job.attempts
+    }
+    running = [run._replace(seconds=run.seconds - inherited.get(run.job_id, 0.0)) for run in tail.running]
+    saved = {
+        job.id: max(saving.last.seconds - inherited.get(job.id, 0.0), 0.0)
+        for job in tail.jobs.values()
+        if (saving := job.learning.saving) and saving.last
+    }
+    return whole if is_rare else tail.succeeded, running, saved
 
 
 def _cut_short(tail: _Tail) -> list[Run]:

@@ -8,6 +8,7 @@ from dirac_wms.db.tables.share_tables import core_use, site_loads
 from dirac_wms.services.speculation.candidates import MOST_TRIES
 from dirac_wms.services.speculation.giving_way import CE_PATIENCE_SECONDS, PATIENCE_SECONDS
 from dirac_wms.services.speculation.speculator import GAVE_WAY, WASTEFUL
+from tests.support.checkpoints import SAVING, resume, save
 from tests.support.services import BOB, TRUE
 from tests.support.speculation import USUAL, Tail, attempts_of, outcomes, start_all
 
@@ -212,4 +213,43 @@ def test_every_kind_of_campaign_gets_second_attempts(world, jdl):
     tail.other.end(tail.job)
     tail.other.run_all()
     assert world.state(tail.parent) == "Outputready"
+    assert outcomes(world, tail.job) == ["overtaken", "succeeded"]
+
+
+def test_time_inherited_from_a_slow_node_makes_no_attempt_overdue_and_hides_none(world):
+    world.submit(SAVING + "Parameters = 12; Speculate = true;")
+    slow, quick, heir, idle = world.pilot(4), world.pilot(7), world.pilot(4), world.pilot(4)
+    moved, siblings = start_all(slow), start_all(quick)
+    world.pass_time(USUAL, [slow, quick])
+    for job in moved:
+        resume(world, slow.claim(job))
+        save(world, slow.claim(job), b"a little", seconds=4 * USUAL)
+    for job in siblings:
+        quick.end(job, send=job == siblings[-1])
+    (hung,) = start_all(quick)
+    slow.sync(leaving="its time is up")
+    world.settle()
+    for job in start_all(heir):
+        assert resume(world, heir.claim(job))
+    world.pass_time(USUAL / 2, [quick, heir])
+    assert idle.take() == []
+    for job in moved:
+        heir.end(job, wall_seconds=USUAL / 2)
+    world.pass_time(1.1 * USUAL, [quick])
+    assert idle.take() == [hung]
+
+
+def test_a_subjob_with_a_checkpoint_takes_a_pilot_that_has_little_time_left(world):
+    tail = overdue(world, 'Parameters = 4; CheckpointFiles = "state"; CheckpointExitCode = 85;')
+    resume(world, tail.first.claim(tail.job))
+    save(world, tail.first.claim(tail.job), b"half")
+    tail.wait(10)
+    assert world.pilot(site="C", seconds=USUAL).take(seconds_left=USUAL - 1) == [tail.job]
+
+
+def test_an_open_campaign_gets_second_attempts_before_it_is_closed(world):
+    for name in "abcd":
+        world.put(f"/raw/{name}")
+    tail = Tail(world, 'OpenEnded = true; InputData = "/raw/*"; FilesPerJob = 1;').doubled()
+    tail.other.end(tail.job)
     assert outcomes(world, tail.job) == ["overtaken", "succeeded"]

@@ -1,6 +1,7 @@
 """One result stands, whichever of a job's two attempts ends first, and however it ends."""
 
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from hashlib import sha256
 
 import pytest
@@ -10,12 +11,13 @@ from dirac_wms.db import tables
 from dirac_wms.db.tables.live_tables import check_ins
 from dirac_wms.services.control.commands import Hold, Kill, Modify, Reschedule, Resume, Suspend
 from dirac_wms.services.matching.sites import SiteState
+from dirac_wms.services.redo.mending import Wish
 from dirac_wms.services.restore.recovery import void_leases
 from tests.services.data.test_metadata import change, described
 from tests.support.archive import delete
 from tests.support.catalogue import store
 from tests.support.services import ANA, LEASE, OPERATOR, ScriptedPilot, inline, select
-from tests.support.speculation import OVERTAKEN, USUAL, Tail, attempts_of, outcomes, row_of, said
+from tests.support.speculation import OVERTAKEN, SPECULATING, USUAL, Tail, attempts_of, outcomes, row_of, said
 
 
 def spent(world, job):
@@ -328,3 +330,29 @@ def test_a_second_attempt_whose_input_has_other_metadata_is_not_given_it(world):
     tail.first.end(tail.job, stored=store(tail.first, tail.job, {"o": b"x"}))
     (made,) = [row.name for row in world.rows(tables.catalogue) if row.job_id == tail.job]
     assert described(world, made) == {made: {"Run": 1}}
+
+
+def mend(tail, is_for_all):
+    wish = Wish(SPECULATING + 'Parameters = 4; Arguments = "mended";', is_for_all, {}, "")
+    tail.world.wms.mender.mend(ANA, tail.parent, wish)
+
+
+def redo(tail):
+    tail.world.wms.redo.jobs(ANA, [tail.job], "Redone")
+
+
+@pytest.mark.parametrize("send_back", [partial(mend, is_for_all=True), redo])
+def test_a_mend_and_a_redo_stop_both(world, send_back):
+    tail = Tail(world).doubled()
+    send_back(tail)
+    for pilot in (tail.other, tail.first):
+        pilot.end(tail.job, files=said("old"))
+    assert (outcomes(world, tail.job), world.state(tail.job)) == (["stopped", "stopped"], "Waiting")
+    assert tail.first.sync()["jobs"][0]["attempt"] == 3
+
+
+def test_a_subjob_that_runs_an_old_program_gets_no_second_attempt(world):
+    tail = Tail(world)
+    mend(tail, is_for_all=False)
+    tail.wait(USUAL)
+    assert tail.other.take() == []
