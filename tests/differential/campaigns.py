@@ -75,6 +75,7 @@ class Campaign:
         ]
         if self.seed % 17 == 1:
             lines.append('CheckpointFiles = "state"; CheckpointExitCode = 85; Environment = "STOP_ONCE=1";')
+        lines += ["Speculate = true;"] * (self.seed % 4 == 1)
         if self.merge != "none":
             lines.append(
                 f"Merge = true; MergeFanIn = {self.fan_in}; MinSuccessFraction = {self.min_success};"

@@ -23,7 +23,7 @@ from dirac_wms.client import Client
 from dirac_wms.core.errors import Conflict
 from tests.differential.campaigns import OTHER_EVENT, WORK, draw
 from tests.differential.work import WRITERS
-from tests.support.cluster import Cluster
+from tests.support.cluster import Cluster, until
 
 pytestmark = [pytest.mark.e2e, pytest.mark.xdist_group("differential")]
 
@@ -166,6 +166,28 @@ def check_other_value(client, campaign, parent, folder):
     for name in campaign.sandbox if campaign.merge == "built-in" and not campaign.merged_to_catalogue else ():
         kind = campaign.outputs[name]
         assert READERS[kind]((fetched / name).read_bytes()) == READERS[kind](WRITERS[kind]([OTHER_EVENT]))
+
+
+def test_a_subjob_that_hangs_is_overtaken_and_is_in_the_merge_once(grid, tmp_path):
+    client, shell = grid.user, 'Executable = "/bin/sh"; Arguments = {"-c", "%s"};'
+    # No pilot is sent for a second attempt, so each site is given one first.
+    for site in ("north", "south"):
+        (tmp_path / "job.jdl").write_text(f'Executable = "/bin/true"; Site = "{site}";')
+        client.wait(client.submit(tmp_path / "job.jdl")["JobID"])
+    script = (
+        "seq $DIRAC_WMS_FIRST_EVENT $((DIRAC_WMS_FIRST_EVENT + 4)) > n.txt; "
+        "if [ $DIRAC_WMS_INDEX.$DIRAC_WMS_ATTEMPT = 2.1 ]; then echo wrong | tee n.txt; sleep 600; fi"
+    )
+    split = 'Splittable = true; NbEvents = 20; EventsPerJob = 5; OutputSandbox = "n.txt"; Speculate = true;'
+    (tmp_path / "job.jdl").write_text(shell % script + split)
+    parent = client.submit(tmp_path / "job.jdl")["JobID"]
+    client.wait(parent)
+    client.output(parent, tmp_path)
+    assert (tmp_path / str(parent) / "n.txt").read_text().split() == list(map(str, range(20)))
+    late = next(job["JobID"] for job in client.jobs(parent=parent) if job["Index"] == 2)
+    assert client.session.call("getJobAttempts", id=late)[0]["Outcome"] == "overtaken"
+    until(lambda: client.log(late, attempt=1) == b"wrong\n", "the loser's pilot to stop it and send its log")
+    assert client.log(late) == b""
 
 
 def submit_next_stage(client, campaign, folder):

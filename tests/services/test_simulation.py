@@ -25,7 +25,7 @@ FEWEST_STEPS, MOST_STEPS = 100, 1500
 # A story goes on until it has met all of these, so that a change in its luck can't empty the test.
 EVENTS = {
     *("Suspended", "archived", "checkpoint", "expired", "fenced", "merged"),
-    *("outgrown", "preempted", "quarantined", "why limit"),
+    *("outgrown", "preempted", "quarantined", "why limit", "overtaken"),
 }
 CRASH_SITES = {
     "receiver/service",

@@ -13,7 +13,7 @@ from dirac_wms.db.tables import archive_tables, policy_tables
 from dirac_wms.services.control.service import Kill
 from dirac_wms.services.jobdb.jobs import Job
 from tests.support.archive import archived_rows
-from tests.support.services import ANA, BOB, LEASE, OPERATOR, select
+from tests.support.services import ANA, BOB, LEASE, OPERATOR, last_attempt, select
 from tests.support.simulation.story import BAN, COMBINED, COMBINED_INPUTS, FAN_IN, LEAVES, mark
 
 _WHY = {"Held": {"hold"}, "Rescheduled": {"retry"}, "Ready": {"preparing", "dependency", "missing_data"}}
@@ -37,6 +37,7 @@ class Books:
         self.limit = next((each["MaxJobs"] for each in world.wms.overview.limits(OPERATOR)), None)
         self.has_ban = any(each["Value"] == BAN for each in world.wms.policies.records(OPERATOR))
         self.leased = [job for job in self.live if job.state in LEASED and job.kind != "parent"]
+        self.leased += [job for job in self.leased if job.second_attempt]  # once for each open attempt
 
 
 class Auditor:
@@ -204,7 +205,7 @@ class Auditor:
         now, before = self._now, self._before
         assert before.history.items() <= now.history.items() and before.results.items() <= now.results.items()
         assert Counter(job for job, _ in now.attempts) == +Counter(
-            {j.id: j.attempts for j in now.jobs.values()}
+            {j.id: last_attempt(j) for j in now.jobs.values()}
         )
         assert now.attempts.keys() >= {key for pilot in self._story.pilots for key in pilot.held}
         total = self._world.wms.accounting.report(OPERATOR)["Total"]
@@ -233,10 +234,14 @@ class Auditor:
     def limits_and_policies_bind(self):
         now, before = self._now, self._before
         for job in now.leased:
-            if (job.id, job.attempts) not in before.attempts:
+            if (
+                job.id,
+                number := job.numbered if job.second_attempt else job.attempts,
+            ) not in before.attempts:
                 assert all(self._has_room(job, 0))
                 is_red = "red" in self._jdl(job)
-                assert not (is_red and now.has_ban and before.has_ban and job.site.startswith("B/"))
+                is_at_b = now.attempts[job.id, number].pilot_id == self._story.pilots[1].id
+                assert not (is_red and now.has_ban and before.has_ban and is_at_b)
 
     def _has_room(self, job, more):
         """Under the owner's limit, and under its parent's MaxRunning."""

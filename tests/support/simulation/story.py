@@ -14,7 +14,7 @@ from dirac_wms.services.control.commands import Resume, Suspend
 from dirac_wms.services.control.service import Hold, Kill, Modify, Release, Reschedule
 from dirac_wms.wire.messages import LEVEL
 from tests.support.archive import delete
-from tests.support.checkpoints import resume, save
+from tests.support.checkpoints import SAVING, resume, save
 from tests.support.services import ANA, BOB, LEASE, OPERATOR, TRUE, ScriptedPilot, inline, open_ce, sized
 from tests.support.simulation.servers import Crash, Saboteur, Server
 
@@ -28,8 +28,8 @@ SETTINGS = {
 LEAVES, FAN_IN = 3, 2
 JDLS = [
     f"Splittable = true; NbEvents = {LEAVES}; EventsPerJob = 1; MergeFanIn = {FAN_IN};"
-    " MinSuccessFraction = 0.5;",
-    'Parameters = 5; MaxRunning = 2; Colour = "red";',
+    " MinSuccessFraction = 0.5; Speculate = true;",
+    'Parameters = 5; MaxRunning = 2; Colour = "red"; Speculate = true;',
     'RetryCount = 1; ShallowRetryCount = 1; Colour = "red"; CheckpointFiles = "s"; CheckpointExitCode = 85;',
     'Type = "DAG"; Nodes = [a = [Parameters = 2]; b = [description = []]]; Dependencies = {{a, b}};',
     "DependsOn = {LAST}; Parameters = 2;",
@@ -94,6 +94,8 @@ class Story:
             "expired": [self.pass_time],
             "merged": [self.hurry],
             "fenced": [self.thaw],
+            "overtaken": [self.straggle],
+            "checkpoint": [self.straggle],
             "outgrown": [self.run_out_of_memory],
             "preempted": [self.outgrow],
             "why limit": [self.steer],
@@ -297,6 +299,32 @@ class Story:
         for pilot in (*others, frozen):
             self._calling, self.world.wms = pilot, self.servers[0].wms
             self.work(pilot, [{"outcome": "succeeded"}])
+
+    def straggle(self):
+        """Without faults, a subjob gets a second attempt. Then, with them, one of the two ends."""
+        self.saboteur.is_on, pilots, name = False, self.pilots[:2], f"job{len(self.requests)}"
+        self.requests.append((name, f'{SAVING} JobName = "{name}"; Parameters = 2; Speculate = true;', BOB))
+        self.send(*self.requests[-1])
+        self.world.wms.splitter.run_once()
+        self.world.wms.optimizer.run_once()
+        late = self.witness.acknowledged[name] + 1
+        for turn in range(10):
+            for pilot in pilots:
+                for attempt in self.unended(pilot):
+                    if attempt["job"] == late:
+                        pilot.reports.append(_report(attempt, "started"))
+                        self._go_on_from_a_checkpoint(pilot.claim(late))
+                    else:
+                        self.end(pilot, attempt, "succeeded")
+                self.sync(pilot)
+            if turn and not any(pilot.reports or {job for job, _ in pilot.held} - {late} for pilot in pilots):
+                break
+        self._pass(1, self.pilots)
+        self.world.wms.speculator.run_once()
+        for pilot in pilots:
+            self.sync(pilot)
+        self.saboteur.is_on, self._calling = True, self.chance.choice(pilots)
+        self.work(self._calling)
 
     def run_out_of_memory(self):
         self.work(self.start(), ENDINGS[-1:])
