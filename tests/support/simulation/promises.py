@@ -10,6 +10,7 @@ from dirac_wms.core.merging import MergeTree
 from dirac_wms.core.states import FINAL, LEASED
 from dirac_wms.db import tables
 from dirac_wms.db.tables import archive_tables, policy_tables
+from dirac_wms.db.tables.share_tables import reservations
 from dirac_wms.services.control.service import Kill
 from dirac_wms.services.jobdb.jobs import Job
 from tests.support.archive import archived_rows
@@ -175,7 +176,9 @@ class Auditor:
             else:
                 assert kind in _WHY.get(job.state, {"leased"})
             if kind == "limit":
-                assert not all(self._has_room(job, 1))
+                # Its room may be kept for a job ahead of it, which a pilot then waits for.
+                is_promised = "promised" in cause["Reason"] and self._world.rows(reservations)
+                assert is_promised or not all(self._has_room(job, 1))
             if kind == "dependency" and answer["Settled"]:
                 done = {other.id for other in self._now.jobs.values() if other.state == "Outputready"}
                 assert set(cause["WaitsForJobs"]) - done
