@@ -44,6 +44,16 @@ class Campaign:
     block: str = ""  # `value` or `node`, if it is one block of a combined campaign
 
     @property
+    def is_measured(self):
+        """The server then chooses the shares."""
+        return self.seed % 20 == 15
+
+    @property
+    def added_events(self):
+        """Those of the last shares, which come by `extend`."""
+        return sum(map(len, self.shares[(len(self.shares) + 1) // 2 :])) if self.seed % 20 == 5 else 0
+
+    @property
     def home(self):
         return f"/differential/{self.seed}" + "/own" * (self.block == "value")
 
@@ -116,7 +126,8 @@ class Campaign:
     def _split(self):
         run, first, size = "-S work.py plan.json", self.shares[0][0], len(self.shares[0])
         if self.split == "events":
-            sizes = f"FirstEvent = {first}; NbEvents = {sum(map(len, self.shares))}; EventsPerJob = {size}"
+            sizes = f"FirstEvent = {first}; NbEvents = {sum(map(len, self.shares)) - self.added_events}"
+            sizes += f"; EventsPerJob = {size}" * (not self.is_measured)
             return f'Arguments = "{run} range %(FirstEvent)s %(NbEvents)s"; Splittable = true; {sizes};'
         if self.split == "files":
             return f'Arguments = "{run} files"; InputData = "{self.home}/raw/*.in"; FilesPerJob = {size};'
@@ -156,7 +167,8 @@ def draw(seed):
         merged_to_catalogue=merge != "none" and bool(catalogue) and dice.random() < 0.5,
         fan_in=dice.choice([0, 2, 2, 3]),
         min_success=dice.choice([1, 0.5, 0.5]),
-        fatal=fatal,
+        # Probes, and the parts of a sample, have rules of their own for failures.
+        fatal=[] if seed % 10 == 5 else fatal,
         rejected=rejected,
         log_bytes=dice.choice([0, 0, 0, 400_000]),
         by_product=dice.choice(["", "merge.log", "count.txt"]),

@@ -128,9 +128,12 @@ def test_a_campaign_gives_what_one_local_run_gives(grid, seed, tmp_path):
     if campaign.catalogue:
         with pytest.raises(Conflict, match=rf"job {parent}\b"):
             client.submit(jdl)
+    held = parent
+    if campaign.added_events:
+        parent = client.extend(held, campaign.added_events)["JobID"]
     texts = [name for name in campaign.catalogue if campaign.outputs[name] == "txt"]
     next_stage = texts and submit_next_stage(client, campaign, tmp_path)
-    client.release(parent)
+    client.release(held)
     client.wait(parent)
     (ended,) = client.status(parent)
     print(ended)
@@ -151,6 +154,11 @@ def test_a_campaign_gives_what_one_local_run_gives(grid, seed, tmp_path):
         assert unordered(items_in(parts, campaign.outputs[name])) == unordered(expected[name])
     client.output(parent, tmp_path / "out")
     fetched = campaign.fetched(tmp_path / "out" / str(parent))
+    if campaign.is_measured:
+        lines = json.loads((fetched / "receipt.json").read_text())["Subjobs"]
+        shares = [list(range(line["FirstEvent"], line["FirstEvent"] + line["Events"])) for line in lines]
+        assert list(chain(*shares)) == list(chain(*campaign.shares))
+        campaign.shares = shares
     {"none": check_subjobs, "program": check_program, "built-in": check_built_in}[campaign.merge](
         client, campaign, fetched, expected, ended["MinorStatus"]
     )

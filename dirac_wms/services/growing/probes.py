@@ -22,12 +22,12 @@ from dirac_wms.storage.sandboxes import SandboxStore
 
 _GZIP_SIZE_BYTES = 4
 _RUNS = (
-    sa.select(*attempts.c["job_id", "number", "outcome", "node"], *results.c["wall_seconds", "memory_mb"])
-    .add_columns(pilots.c.site, pilots.c.shape, pilots.c.node.label("pilot_node"))
+    sa.select(*attempts.c["job_id", "number", "node"], *results.c["wall_seconds", "memory_mb"])
+    .add_columns(attempts.c.resumed_seconds, pilots.c.site, pilots.c.shape, pilots.c.node.label("pilot_node"))
     .select_from(attempts)
     .join(results, sa.and_(results.c.job_id == attempts.c.job_id, results.c.number == attempts.c.number))
     .join(pilots, pilots.c.id == attempts.c.pilot_id)
-    .where(attempts.c.job_id.in_(KEYS))
+    .where(attempts.c.job_id.in_(KEYS), attempts.c.outcome == Outcome.SUCCEEDED.value)
     .order_by(attempts.c.job_id, attempts.c.number)
 )
 _FILES = sa.select(files).where(files.c.job_id.in_(KEYS))
@@ -44,39 +44,31 @@ _RUNNING = (
 
 
 class Usage(NamedTuple):
-    """Of a job's successful attempt."""
+    """Of a job's last successful attempt."""
 
-    seconds: float
-    all_seconds: float  # with those of the attempts since the success before
+    seconds: float  # with the work in the checkpoint that it started from
     memory_mb: float
     place: Resource
     machine: str
     files: list[Any]
     data_bytes: int
 
-    def probe(self, events: int, store: SandboxStore, is_resumed: bool) -> Probe:
-        """With `is_resumed`, it went on from where its earlier attempts had got to."""
+    def probe(self, events: int, store: SandboxStore) -> Probe:
         sizes = [_unpacked(row, store) if row.kind == "output" else row.size for row in self.files]
-        seconds = self.all_seconds if is_resumed else self.seconds
         output_bytes = sum(sizes) + self.data_bytes
-        return Probe(events, seconds, self.machine, self.memory_mb, max(sizes, default=0), output_bytes)
+        return Probe(events, self.seconds, self.machine, self.memory_mb, max(sizes, default=0), output_bytes)
 
 
 def read_usage(tx: Transaction, job_ids: Sequence[int]) -> dict[int, Usage]:
     """For those that have succeeded."""
     rows, data_bytes = tx.rows_in(_FILES, job_ids), dict(tx.rows_in(_DATA_BYTES, job_ids))
-    found, spent = {}, dict.fromkeys(job_ids, 0.0)
+    found = {}
     for run in tx.rows_in(_RUNS, job_ids):
-        spent[run.job_id] += run.wall_seconds
-        if run.outcome == Outcome.SUCCEEDED:
-            place = resource(run.site, run.shape, run.pilot_node)
-            own = [row for row in rows if (row.job_id, row.number) == (run.job_id, run.number)]
-            machine = f"{place.ce_name}/{resource(run.site, run.shape, run.node or run.pilot_node).host}"
-            made = int(data_bytes.get(run.job_id, 0))
-            found[run.job_id] = Usage(
-                run.wall_seconds, spent[run.job_id], run.memory_mb, place, machine, own, made
-            )
-            spent[run.job_id] = 0
+        place = resource(run.site, run.shape, run.pilot_node)
+        own = [row for row in rows if (row.job_id, row.number) == (run.job_id, run.number)]
+        machine = f"{place.ce_name}/{resource(run.site, run.shape, run.node or run.pilot_node).host}"
+        seconds, made = run.wall_seconds + (run.resumed_seconds or 0), int(data_bytes.get(run.job_id, 0))
+        found[run.job_id] = Usage(seconds, run.memory_mb, place, machine, own, made)
     return found
 
 

@@ -133,7 +133,7 @@ class Sizer:
             return parent, load_progress(tx, [parent_id])[parent_id]
 
         parent, seen = self._db.read(read)
-        submission = self._descriptions.get(parent_id)
+        submission = self._descriptions.get(parent_id, seen.version)
         description = submission.description
         cut = description.events.cut
         assert cut
@@ -184,12 +184,12 @@ class Sizer:
             self._growth.refuse(seen, reason, is_unchanged)
             return
         description = submission.description
-        is_resumed = "CheckpointFiles" in description.fields(0)
         probes = [
-            used.probe(cut.range_of(job_id - seen.first_id).events, self._store, is_resumed)
+            used.probe(cut.range_of(job_id - seen.first_id).events, self._store)
             for job_id, used in usage.items()
         ]
-        bounds = self._bounds(replace(subjobs[0], changes=seen.changes, learned=None), submission, cut, usage)
+        first = replace(subjobs[0], changes=seen.changes, learned=None, version=seen.version)
+        bounds = self._bounds(first, submission, cut, usage)
         decision = decide(probes, description.events.total - cut.events, cut.blocks[-1].probe_round, bounds)
         new = replace(cut, blocks=cut.blocks + decision.blocks)
         if new.count > description.room:

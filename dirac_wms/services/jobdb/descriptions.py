@@ -345,9 +345,10 @@ class Descriptions:
     def parse(self, root_id: int, stored: Stored) -> Submission:
         description = jdl.parse(stored.text, stored.file_name, stored.dialect, stored.edition)
         if description.kind == "events":
-            description = description.divided(
-                EventDivision(self._new_cut(root_id, description), stored.extension)
-            )
+            # Whether it has any events left to measure depends on its own number of them.
+            description = description.divided(EventDivision(None, stored.extension))
+            if cut := self._new_cut(root_id, description):
+                description = description.divided(EventDivision(cut, stored.extension))
         count = self._new_count(root_id, Submission(stored, description))
         if isinstance(description, jdl.Combined):
             counts = count if isinstance(count, list) else stored.counts

@@ -57,7 +57,9 @@ def test_the_merge_of_an_extension_equals_one_campaign_of_all_the_events(world, 
     assert parts == [(first, 100, 6), (second, 106, 10), (third, 116, 5)]
 
 
+@pytest.mark.same_sql
 @pytest.mark.parametrize("is_running", [False, True])
+@pytest.mark.same_sql
 @pytest.mark.parametrize("more", ["", "ReplaceOutput = true;"])
 def test_the_merged_file_is_replaced_by_the_whole_one_and_no_name_clashes(world, sim, is_running, more):
     first = world.submit(SIX + DATA + more)
@@ -147,6 +149,7 @@ def test_filling_a_gap_in_an_earlier_part_redoes_the_whole_merge(world, sim):
     assert world.status(second)["MinorStatus"] == "Merged"
 
 
+@pytest.mark.same_sql
 @pytest.mark.parametrize("jdl", [SIX, f"{SPLIT} FirstEvent = 100; NbEvents = 6;"])
 def test_an_earlier_part_that_fails_fails_the_merge_until_it_is_rescheduled(world, sim, jdl):
     first = world.submit(jdl)
@@ -162,6 +165,7 @@ def test_an_earlier_part_that_fails_fails_the_merge_until_it_is_rescheduled(worl
     assert_partition(sim.merged(second), 100, 10)
 
 
+@pytest.mark.same_sql
 @pytest.mark.parametrize("named", [0, 1])
 def test_a_mend_of_all_gives_every_part_the_new_program_and_so_does_the_next_extension(world, sim, named):
     first = done(sim, SIX + DATA)
@@ -245,6 +249,7 @@ def test_a_sample_is_archived_as_one_and_comes_back_as_one(world, sim):
     assert shares(content(world, "/p/all")) == sim.merged(third)
 
 
+@pytest.mark.same_sql
 @pytest.mark.parametrize("loss", ["purged", "expired", "input"])
 def test_what_could_not_be_merged_is_refused_before_any_computing(world, sim, loss):
     world.put("/in/card")

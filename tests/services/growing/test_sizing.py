@@ -8,10 +8,12 @@ import pytest
 from dirac_wms import jdl
 from dirac_wms.core.errors import Conflict, JdlError
 from dirac_wms.core.limits import MB
+from dirac_wms.jdl import seeds
 from dirac_wms.services.control.service import Kill, Modify, Reschedule
 from dirac_wms.services.growing import growth
 from tests.support.archive import Commits, Crash, delete
 from tests.support.catalogue import content, listed
+from tests.support.checkpoints import resume, save
 from tests.support.samples import SPLIT, Simulator, assert_partition, shares
 from tests.support.services import ANA
 
@@ -103,6 +105,7 @@ def test_output_that_packs_well_still_keeps_within_the_sandbox_limit(world, sim)
     assert 0.6 * MB < 1000 * events_of(sim.start()[0]) <= 0.75 * MB
 
 
+@pytest.mark.same_sql
 @pytest.mark.parametrize("named", ["parent", "probe"])
 def test_failed_probes_fail_it_with_their_cause_and_a_reschedule_carries_on(world, sim, named):
     sim.fails = lambda share: share.events > 1
@@ -120,6 +123,20 @@ def test_failed_probes_fail_it_with_their_cause_and_a_reschedule_carries_on(worl
     sim.run()
     assert_partition(shares(content(world, "/all/o")), 0, 500)
     assert sim.subjobs(parent)[-1]["memory_mb"] == 700
+
+
+def test_a_probe_that_went_on_from_a_checkpoint_counts_the_work_in_that(world, sim):
+    parent = world.submit(f'{SPLIT} NbEvents = 500; CheckpointFiles = "s"; CheckpointExitCode = 85;')
+    for job in sim.start():
+        resume(world, claim := sim.pilot.claim(job["job"]))
+        save(world, claim, b"state", seconds=50)
+        sim.pilot.end(job["job"], "evicted")
+    for job in sim.start():
+        assert resume(world, sim.pilot.claim(job["job"])) == b"state"
+        sim.finish(job)
+    sim.pilot.sync(free=False)
+    world.settle()
+    assert "1 event takes 52 s" in world.status(parent)["ApplicationStatus"]
 
 
 def test_a_kill_while_it_measures_is_undone_by_a_reschedule(world, sim):
@@ -206,19 +223,14 @@ def test_a_crash_after_every_commit_leaves_each_event_in_one_subjob(world, sim, 
     assert_partition(shares(content(world, "/all/o")), 0, 200)
 
 
-def test_subjobs_whose_events_are_a_round_of_seeds_apart_get_different_seeds(world):
-    sim, each = Simulator(world, 1), 899_999_963
-    sim.seconds = lambda n: 0.01 + n / 10**6
-    # After the probes, the rest is three subjobs of exactly so many events.
-    text = f"{SPLIT} SizePerEvent = {2**20 / (each + 0.5):.15f}; TargetOutputSize = 1024; NbEvents = "
-    trial = world.submit(f"{text}{4 * each};")
-    sim.run(until=is_sized(world, trial))
-    probed = sum(map(events_of, sim.subjobs(trial)))
-    world.command(Kill, trial)
-    parent = world.submit(f"{text}{probed + 3 * each};")
+def test_seeds_stay_distinct_when_there_are_more_events_than_seeds(world, sim, monkeypatch):
+    monkeypatch.setattr(seeds, "LARGEST", 23)
+    sim.seconds = lambda n: 1 + n
+    parent = world.submit(f"{SPLIT} NbEvents = 200; MaxRunning = 2;")
     sim.run()
-    assert [share.events for share in sim.merged(parent)[-3:]] == [each] * 3
-    assert_partition(sim.merged(parent), 0, probed + 3 * each)
+    merged = sim.merged(parent)
+    assert_partition(merged, 0, 200)
+    assert len({share.first % 23 for share in merged}) < len(merged)
 
 
 def test_more_subjobs_than_it_has_room_for_fail_it_by_name(world, sim):

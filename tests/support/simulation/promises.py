@@ -15,7 +15,7 @@ from dirac_wms.services.control.service import Kill
 from dirac_wms.services.jobdb.jobs import Job
 from tests.support.archive import archived_rows
 from tests.support.services import ANA, BOB, LEASE, OPERATOR, last_attempt, select
-from tests.support.simulation.story import BAN, COMBINED, COMBINED_INPUTS, FAN_IN, LEAVES, mark
+from tests.support.simulation.story import BAN, COMBINED, COMBINED_INPUTS, FAN_IN, LEAVES, SAMPLE, mark
 
 _WHY = {"Held": {"hold"}, "Rescheduled": {"retry"}, "Ready": {"preparing", "dependency", "missing_data"}}
 
@@ -195,7 +195,8 @@ class Auditor:
             family = {job.position: job for job in jobs.values() if job.parent_id == merge.parent_id}
             is_of_value = COMBINED in self._jdl(merge)
             under = COMBINED_INPUTS.get if is_of_value else MergeTree(LEAVES, FAN_IN).inputs
-            inputs = [family[position] for position in under(merge.position)]
+            is_of_sample = SAMPLE in self._jdl(merge)
+            inputs = self._sample_under(merge) if is_of_sample else [family[n] for n in under(merge.position)]
             assert all(job.state in FINAL for job in inputs)
             assert self._witness.merged[merge.id, merge.attempts] == [
                 (f"job:{job.id}", hashlib.sha256(mark(job.id, job.attempts)).hexdigest())
@@ -203,6 +204,18 @@ class Auditor:
                 if job.state == "Outputready"
             ]
             self.seen.add("merged")
+
+    def _sample_under(self, merge):
+        """The subjobs of its part and of those before, which have each event once."""
+        jobs = self._now.jobs
+        name = jobs[merge.parent_id].name
+        parts = {job.id for job in jobs.values() if job.name == name and job.kind == "parent"}
+        subjobs = [job for n, job in sorted(jobs.items()) if n < merge.id and job.parent_id in parts]
+        subjobs = [job for job in subjobs if job.kind != "merge"]
+        words = (self._world.wms.outputs.task(OPERATOR, job.id).command.split() for job in subjobs)
+        events = [n for _, first, count in words for n in range(int(first), int(first) + int(count))]
+        assert events == list(range(4 if merge.parent_id == min(parts) else 6))
+        return subjobs
 
     def p9_attempts_are_counted_once(self):
         now, before = self._now, self._before

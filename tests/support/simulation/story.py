@@ -41,6 +41,10 @@ COMBINED = (
     'Parameters = {2, 1}; Splittable = true; NbEvents = "%s"; EventsPerJob = 1; MinSuccessFraction = 0.5;'
 )
 COMBINED_INPUTS = {3: [0, 1], 4: [2]}
+# The other rounds have this in place of the last, and extend it.
+SAMPLE = (
+    'Splittable = true; NbEvents = 4; MinSuccessFraction = 0.5; Arguments = "%(FirstEvent)s %(NbEvents)s";'
+)
 BAN = 'Colour =!= "red"'
 ENDINGS = [
     *[{"outcome": "succeeded"}] * 8,
@@ -60,6 +64,8 @@ class Witness:
     """What those outside the servers know."""
 
     acknowledged: dict = field(default_factory=dict)  # job ids, by request
+    extensions: dict = field(default_factory=dict)  # likewise, by the request that they extend
+    unextended: set = field(default_factory=set)  # requests whose job had failed by then
     reported: dict = field(default_factory=dict)  # by attempt, its final report
     delivered: set = field(default_factory=set)  # attempts whose final report was answered
     merged: dict = field(default_factory=dict)  # by attempt of a merge, what it was given
@@ -172,6 +178,7 @@ class Story:
         if not again:
             name, kind = f"job{len(self.requests)}", JDLS[len(self.requests) % len(JDLS)]
             kind = COMBINED if len(self.requests) % (2 * len(JDLS)) == len(JDLS) else kind
+            kind = SAMPLE if len(self.requests) % (2 * len(JDLS)) == len(JDLS) - 1 else kind
             caller = BOB if "LAST" not in kind and self.chance.random() < 0.25 else ANA
             own = [known[name] for name, _, owner in self.requests if owner is ANA]
             if "FILE" in kind:
@@ -187,6 +194,14 @@ class Story:
         with contextlib.suppress(Conflict):
             self.world.submit(f"{jdl} Priority = 2;", caller, settle=False, request_id=name)
             raise AssertionError("promise 1: a request id was taken with other content")
+        if SAMPLE in jdl and name not in self.witness.unextended:
+            try:
+                more = self.world.wms.extender.extend(caller, job, 2, f"{name}+")["job"]["JobID"]
+            except Conflict:
+                assert name not in self.witness.extensions, "promise 1: a repeated request was refused"
+                self.witness.unextended.add(name)
+            else:
+                assert self.witness.extensions.setdefault(name, more) == more, "promise 1: extended twice"
 
     def command(self):
         kind = self.chance.choice([Kill, Hold, Release, Release, Reschedule, Reschedule, Modify, Resume])
