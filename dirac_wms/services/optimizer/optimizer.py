@@ -43,7 +43,7 @@ _SEARCH_SHARE = 0.2
 # Of `pace`, for one unit of work.
 _STEPS = 20
 _GO = Finding(State.WAITING)
-_PARKED = Finding(State.READY, "Waiting until the results of the old version are all taken back")
+_PARKED = Finding(State.READY, "Waiting for all results of the old version to be taken back")
 
 
 @dataclass(slots=True)

@@ -47,6 +47,8 @@ def campaign_causes(judge: QueueExplainer, parent: Job, progress: Progress) -> l
         found.append(cause(Wait.PREPARING, "Still being split from the parent", unmade, 0))
     if leased := sum(counts[state] for state in LEASED):
         found.append(cause(Wait.LEASED, "Given to pilots or running", leased, 0))
+    if progress.mending:
+        found.append(cause(Wait.PREPARING, f"Being mended to version {progress.version}", 1, parent.id))
     if progress.phase is Phase.REFUSED:
         own = [cause(Wait.ENDED, f"It fails when its subjobs have ended. {progress.blocker}", 1, parent.id)]
     return found + own

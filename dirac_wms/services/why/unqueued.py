@@ -48,7 +48,7 @@ _DUE_WAIT = (
 
 def is_settled(tx: Transaction, job: Job, parent: Progress | None) -> bool:
     """Whether nothing will change these jobs before a pilot, a user or another job does."""
-    if parent and (parent.phase is Phase.CHECK or parent.is_splitting):
+    if parent and (parent.phase is Phase.CHECK or parent.is_splitting or parent.mending):
         return False
     spans = [(job.id, job.id), *([(parent.first_id, parent.last_id)] if parent else [])]
     return not any(

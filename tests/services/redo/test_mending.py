@@ -205,6 +205,9 @@ def test_a_kill_during_a_mend_leaves_no_old_result_and_nothing_running(world, mo
     run(world)
     monkeypatch.setattr(mending, "_FOLLOW_UP_SECONDS", 0)
     assert not mend(world, program("new"), settle=False)["Done"]
+    world.wms.optimizer.run_once()
+    why = world.wms.why.job(ANA, PARENT)
+    assert (why["Settled"], why["Causes"][-1]["Reason"]) == (False, "Being mended to version 2")
     with pytest.raises(Conflict, match="still being mended"):
         mend(world, program("newer"))
     world.command(Kill, PARENT)
