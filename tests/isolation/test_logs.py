@@ -3,7 +3,7 @@
 import pytest
 
 from dirac_wms.wire.early_reads import READ_TOO_EARLY
-from tests.pilot.host.test_filters import IMPATIENT, STUCK, UNFINISHED
+from tests.pilot.host.test_filters import CUT_SHORT, FORGOTTEN, IMPATIENT, STUCK, UNFINISHED
 from tests.pilot.payload.test_logs import REOPENED, REOPENING, bash, logs
 from tests.pilot.scripted import altered
 
@@ -38,6 +38,11 @@ def test_an_input_with_a_logs_name_keeps_its_content(worker, tmp_path):
 
 def test_filters_finish(worker):
     assert worker.says(bash("exec > >(sleep 0.3; tac); seq 3")) == "3\n2\n1\n"
+
+
+def test_an_output_that_a_leftover_is_writing_fails_its_job(worker):
+    report = worker.run(bash(FORGOTTEN, outputs=["plots"]))
+    assert (report["outcome"], report["message"][: len(CUT_SHORT)]) == ("failed", CUT_SHORT)
 
 
 @pytest.mark.parametrize("method", ["sudo", "namespaces"])

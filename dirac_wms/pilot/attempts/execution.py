@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 
 from dirac_wms.pilot.common.errors import Verdict
 from dirac_wms.pilot.common.loop import Timer
-from dirac_wms.pilot.host import filters
+from dirac_wms.pilot.host import cut_short, filters
 from dirac_wms.pilot.host.cgroups import Cgroup
 from dirac_wms.pilot.host.process_access import ProcessAccess
 from dirac_wms.pilot.host.spawn import SHELL, Command
@@ -101,7 +101,7 @@ class Payload:
     def has_saved(self) -> bool:
         """Once it has ended: whether its Executable, and no other step, says that it made a checkpoint."""
         code = self._job["checkpoint"]["exit_code"]
-        if self.exit_code != code or self._has_burst or self._unfinished_filter():
+        if self.exit_code != code or self._has_burst or self._unfinished_work():
             return False
         return not ("steps" in self._job and steps.failure(self._job, self._workspace, code))
 
@@ -150,7 +150,7 @@ class Payload:
     def _first_cause(self) -> Verdict | None:
         assert self.tree.status is not None
         if not self._has_burst and self.exit_code == 0:
-            return self._unfinished_filter()
+            return self._unfinished_work()
         if verdict := self.watchdog.excess():
             return verdict
         if self._progress and self.exit_code is None:
@@ -163,7 +163,7 @@ class Payload:
             filters.UNFINISHED_CODE,
             self._job["checkpoint"]["exit_code"] if "checkpoint" in self._job else 0,
         )
-        if self.exit_code in good_endings and (verdict := self._unfinished_filter()):
+        if self.exit_code in good_endings and (verdict := self._unfinished_work()):
             return verdict
         if self._job_data and (verdict := self._job_data.merge_failure()):
             return verdict
@@ -173,17 +173,35 @@ class Payload:
             return verdict
         return Verdict.of_exit(os.waitstatus_to_exitcode(self.tree.status))
 
-    def _unfinished_filter(self) -> Verdict | None:
+    def _unfinished_work(self) -> Verdict | None:
         name = self.tree.filters.unfinished
         if self.exit_code and not name:
             name = self._workspace.read_note(filters.NOTE)
         if not name:
-            return None
+            return self._output_cut_short()
         return Verdict(
             "failed",
             f"The background filter {name} didn't finish after the program had ended, so its output may be "
             "cut short. Have your script wait for it or, if it is a daemon, start it with </dev/null",
         )
+
+    def _output_cut_short(self) -> Verdict | None:
+        job, workspace, listing = self._job, self._workspace, os.fsdecode(self.tree.filters.written)
+        if self._progress:
+            listing += workspace.read_note(cut_short.NOTE, cut_short.MOST_BYTES)
+        if not listing:
+            return None
+        outputs = [*job.get("outputs", ()), *job.get("output_data", ())]
+        outputs += job["checkpoint"]["files"] if "checkpoint" in job else []
+        outputs += ["."] if "merge" in job and job["merge"].get("collect") else []
+        for program, name in cut_short.among_outputs(listing, workspace.folder, outputs):
+            if name not in workspace.log_names.values():
+                return Verdict(
+                    "failed",
+                    f"{program} was still writing {name} when the program ended. Have your script wait "
+                    "for it or, if it never ends, kill it",
+                )
+        return None
 
     def account_for(self, report: Report) -> None:
         """Adds its usage to the attempt's last report, and tells the site how it ended."""

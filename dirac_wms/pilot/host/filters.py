@@ -17,7 +17,7 @@ import stat
 import time
 from collections.abc import Iterable, Iterator
 
-from dirac_wms.pilot.host import procfs, safe_fs
+from dirac_wms.pilot.host import cut_short, procfs, safe_fs
 
 # Those with nothing in hand may rest for so long. The others must end within the second time.
 REST_SECONDS, WORK_SECONDS = 5, 600
@@ -52,6 +52,11 @@ has_work() {{
   done
   return 1
 }}
+{cut_short.SHELL_FUNCTION}
+leave() {{
+  for process in $others; do list_written $process; done >>"${{0%/*}}/{cut_short.NOTE}"
+  exit $code
+}}
 piped= rests=0 tries={round(WORK_SECONDS / LOOK_SECONDS)}
 young=$((tries - {round(REST_SECONDS / LOOK_SECONDS)}))
 while [ $PPID -le 1 ]; do
@@ -61,14 +66,17 @@ while [ $PPID -le 1 ]; do
     look $process || continue
     if is_filter $process; then found="$found$process "; else others="$others$process "; fi
   done
-  [ "$found" ] || exit $code
+  [ "$found$others" ] || exit $code
+  [ "$found" ] || leave
   for process in $found; do
     for thread in $process/task/*; do look $thread && case $state in R | D) busy=$process ;; esac; done
     # A daemon that has inherited the pipe would keep the filter from ever seeing its end.
     for other in $others; do
       for end in $other/fd/*; do
         [ -p $end ] && [ $end -ef $process/fd/0 ] || continue
-        case $(ls -ld $end) in l?w*) kill -9 ${{other#/proc/}} ;; esac
+        case $(ls -ld $end) in
+          l?w*) list_written $other >>"${{0%/*}}/{cut_short.NOTE}"; kill -9 ${{other#/proc/}} ;;
+        esac
       done
     done
   done
@@ -82,7 +90,7 @@ while [ $PPID -le 1 ]; do
         unread=$({{ timeout 1 head -c 1 $process/fd/0 || [ $? = 124 ] || echo; }} | wc -c)
         [ "$unread" = 0 ] || busy=$process
       done
-      [ "$busy" ] && break || exit $code
+      [ "$busy" ] && break || leave
     fi
   fi
   [ $tries -gt 0 ] && sleep {LOOK_SECONDS} || break
@@ -95,9 +103,11 @@ class Filters:
     """Those of one payload. What has once been seen to read a pipe stays one, and so do its children."""
 
     unfinished = ""  # the name of one that was given up
+    written = b""  # what the leftovers that weren't spared were writing
 
     def __init__(self) -> None:
         self._piped: set[int] = set()
+        self._doomed: set[int] = set()
         self._is_over = False
         self._began = self._looked_at = self._rested_seconds = 0.0
 
@@ -123,55 +133,42 @@ class Filters:
         if busy and is_late:
             self._is_over = True
             self.unfinished = os.fsdecode(procfs.read(f"/proc/{busy}/comm")).strip() or "?"
-        return set() if self._is_over else set(found)
+        spared = set() if self._is_over else set(found)
+        doomed = set(living) - spared - self._doomed
+        self._doomed |= doomed
+        self.written = (self.written + cut_short.listed(sorted(doomed)))[: cut_short.MOST_BYTES]
+        return spared
 
     def noted(self, status: int, temporary: str) -> int:
         """The wait status for a helper to end with."""
-        if not self.unfinished:
-            return status
-        with contextlib.suppress(OSError):
-            safe_fs.replace_file(temporary, NOTE, os.fsencode(self.unfinished), 0o644)
-        return status or UNFINISHED_CODE << 8
+        for name, text in ((NOTE, os.fsencode(self.unfinished)), (cut_short.NOTE, self.written)):
+            if text:
+                with contextlib.suppress(OSError):
+                    safe_fs.replace_file(temporary, name, text, 0o644)
+        return status or (UNFINISHED_CODE << 8 if self.unfinished else 0)
 
 
 def _state(folder: str) -> bytes:
     return procfs.read(f"{folder}/stat").rpartition(b") ")[2][:1]
 
 
-def _listed(folder: str) -> list[str]:
-    try:
-        return [f"{folder}/{name}" for name in os.listdir(folder)]
-    except OSError:
-        return []
-
-
 def _is_working(pid: int) -> bool:
-    return any(_state(thread) in (b"R", b"D") for thread in _listed(f"/proc/{pid}/task"))
-
-
-def _descriptors(pid: int) -> Iterator[tuple[str, str, bool]]:
-    """Each one's link, where that leads, and whether it is for writing."""
-    for link in _listed(f"/proc/{pid}/fd"):
-        with contextlib.suppress(OSError):
-            yield link, os.readlink(link), bool(os.lstat(link).st_mode & stat.S_IWUSR)
-
-
-def _kind(link: str) -> int:
-    try:
-        return stat.S_IFMT(os.stat(link).st_mode)
-    except OSError:
-        return 0
+    return any(_state(thread) in (b"R", b"D") for thread in procfs.entries(f"/proc/{pid}/task"))
 
 
 def _inputs(pid: int) -> Iterator[str]:
     """Its standard input if that is a pipe, and the named pipes that it only reads."""
-    for link, target, writes in _descriptors(pid):
-        if not writes and (link.endswith("/0") or target.startswith("/")) and _kind(link) == stat.S_IFIFO:
+    for link, target, writes in procfs.descriptors(pid):
+        if (
+            not writes
+            and (link.endswith("/0") or target.startswith("/"))
+            and procfs.kind_of(link) == stat.S_IFIFO
+        ):
             yield link
 
 
 def _may_be_new(pid: int) -> bool:
-    return _is_working(pid) and any(target.startswith("pipe:") for _, target, _ in _descriptors(pid))
+    return _is_working(pid) and any(target.startswith("pipe:") for _, target, _ in procfs.descriptors(pid))
 
 
 def _has_no_input(pid: int) -> bool:
@@ -181,12 +178,14 @@ def _has_no_input(pid: int) -> bool:
 def _has_work(pid: int) -> bool:
     """Whether killing it could lose something, though it rests."""
     files = (
-        link for link, target, writes in _descriptors(pid) if writes and not target.endswith(" (deleted)")
+        link
+        for link, target, writes in procfs.descriptors(pid)
+        if writes and not target.endswith(" (deleted)")
     )
     return (
         len(procfs.with_descendants([pid])) > 1
         or any(map(_is_unread, _inputs(pid)))
-        or stat.S_IFREG in map(_kind, files)
+        or stat.S_IFREG in map(procfs.kind_of, files)
     )
 
 

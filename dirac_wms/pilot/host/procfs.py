@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
-from collections.abc import Callable, Iterable
+import stat
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 # In every payload's environment, with its attempt's folder: it gives away a process that has detached.
@@ -101,6 +103,27 @@ def open_path(pid: int, link: str) -> str:
         return os.readlink(f"/proc/{pid}/{link}")
     except OSError:
         return ""
+
+
+def entries(folder: str) -> list[str]:
+    try:
+        return [f"{folder}/{name}" for name in os.listdir(folder)]
+    except OSError:
+        return []
+
+
+def descriptors(pid: int) -> Iterator[tuple[str, str, bool]]:
+    """Each one's link, where that leads, and whether it is for writing."""
+    for link in entries(f"/proc/{pid}/fd"):
+        with contextlib.suppress(OSError):
+            yield link, os.readlink(link), bool(os.lstat(link).st_mode & stat.S_IWUSR)
+
+
+def kind_of(link: str) -> int:
+    try:
+        return stat.S_IFMT(os.stat(link).st_mode)
+    except OSError:
+        return 0
 
 
 def _listed_children(pid: int) -> list[int]:

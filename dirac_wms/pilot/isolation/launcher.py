@@ -139,8 +139,8 @@ class _Launcher:
 
     def _end(self) -> None:
         is_clean = all(map(self._sweep, self._temporary))
-        unfinished = self._filters.unfinished
-        self._answer(ENDED, self._status, self._cpu_seconds, self._largest_kb, is_clean, unfinished)
+        left = self._filters.unfinished, self._filters.written
+        self._answer(ENDED, self._status, self._cpu_seconds, self._largest_kb, is_clean, left)
         self._leader, self._status, self._cpu_seconds, self._largest_kb = 0, None, 0.0, 0
         self._filters = filters.Filters()
 

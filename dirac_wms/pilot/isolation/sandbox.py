@@ -208,8 +208,8 @@ class Confined(ProcessAccess):
         elif answer[0] == launcher.REAPED:
             tree.reaped_cpu_seconds = answer[1]
         elif answer[0] == launcher.ENDED:
-            _, status, tree.reaped_cpu_seconds, tree.largest_process_kb, is_clean, unfinished = answer
-            tree.filters.unfinished = unfinished
+            _, status, tree.reaped_cpu_seconds, tree.largest_process_kb, is_clean, left = answer
+            tree.filters.unfinished, tree.filters.written = left
             self._let_go(is_clean)
             self._supervisor.finish(tree, status)
         else:

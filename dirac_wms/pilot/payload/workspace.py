@@ -160,10 +160,10 @@ class Workspace:
             raise PermissionError(errno.EACCES, os.strerror(errno.EACCES))
         return descriptor
 
-    def read_note(self, name: str) -> str:
+    def read_note(self, name: str, most_bytes: int = 100) -> str:
         """The few words that a script of the pilot's has left in the payload's TMPDIR, if any."""
         with contextlib.suppress(OSError), open(self.open_left(f"{self.temporary}/{name}"), "rb") as file:
-            return os.fsdecode(file.read(100)).strip()
+            return os.fsdecode(file.read(most_bytes)).strip()
         return ""
 
     def seal(self, check: Callable[[], object] = lambda: None) -> list[str]:

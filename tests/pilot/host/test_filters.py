@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from dirac_wms.pilot.host import filters
+from dirac_wms.pilot.host import cut_short, filters
 from tests.pilot.payload.test_logs import bash, logs
 from tests.pilot.scripted import is_alive
 
@@ -21,6 +21,8 @@ STUCK = {
     "an open file": f": > >(exec sleep 600 >out); {SETTLE}",
 }
 DAEMON = f"true | sleep 600 & {SETTLE}"
+CUT_SHORT = "sleep was still writing"
+FORGOTTEN = f"mkdir plots; sleep 600 >plots/a.txt & {SETTLE}"
 # Each writes 1 to 3 to `out`, though it rests for longer than a daemon may.
 SLOW = {
     "a pause": 'seq 3 > >(x=$(cat); sleep 0.4; echo "$x" >out)',
@@ -61,6 +63,15 @@ def test_a_filter_that_never_ends_fails_its_job(server, start):
         assert not is_alive(int(server.file(report)))
 
 
+def test_an_output_that_a_leftover_is_writing_fails_its_job(server, pilot):
+    for outputs in (["plots/a.txt"], ["./plots/"], ["*/*.txt"], ["**"], ["."]):
+        report = server.run(bash(FORGOTTEN, outputs=outputs))
+        assert report["outcome"] == "failed", outputs
+        assert report["message"].startswith(f"{CUT_SHORT} plots/a.txt")
+    for script, outputs in ((FORGOTTEN, ["*.txt"]), (f"{FORGOTTEN}; kill $!", ["plots"])):
+        assert server.run(bash(script, outputs=outputs))["outcome"] == "succeeded", script
+
+
 def test_a_filter_is_spared_while_it_works_but_not_for_ever(monkeypatch, tmp_path):
     clock = SimpleNamespace(monotonic=lambda: now)
     monkeypatch.setattr(filters, "time", clock)
@@ -87,7 +98,7 @@ def in_a_namespace(folder, script, tries):
     )
     init = filters.NAMESPACE_INIT.replace(f"tries={most}", f"tries={tries}").replace(f"-ge {rests}", "-ge 2")
     (folder / "script").write_text(script)
-    words = [*enter, "sh", "-c", init, "note", "bash", "script"]
+    words = [*enter, "sh", "-c", init, "./note", "bash", "script"]
     return subprocess.run(words, cwd=folder, stdin=subprocess.DEVNULL, capture_output=True).returncode
 
 
@@ -100,6 +111,14 @@ def test_a_container_waits_for_a_filter(tmp_path, name):
 def test_a_container_names_a_filter_that_never_ends(tmp_path, name):
     assert in_a_namespace(tmp_path, STUCK[name], 6) == filters.UNFINISHED_CODE
     assert (tmp_path / "note").read_text() == "sleep\n"
+
+
+@pytest.mark.parametrize(("ending", "found"), [("", [("sleep", "plots/a.txt")]), ("; kill $!", [])])
+def test_a_container_lists_what_its_leftovers_were_writing(tmp_path, ending, found):
+    (tmp_path / cut_short.NOTE).touch()
+    assert in_a_namespace(tmp_path, FORGOTTEN + ending, 6000) == 0
+    listing = (tmp_path / cut_short.NOTE).read_text()
+    assert list(cut_short.among_outputs(listing, str(tmp_path), ["plots"])) == found
 
 
 def test_a_container_does_not_wait_for_a_daemon(tmp_path):

@@ -1,0 +1,61 @@
+"""Finds the outputs that a payload's leftovers were still writing when they were killed.
+
+A script that forgets to wait for `gzip big.txt &` exits with 0, and half of `big.txt.gz` would be published.
+Whoever kills the leftovers lists their files, and the pilot, which knows the outputs, judges the list.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+import stat
+from collections.abc import Iterable, Iterator
+
+from dirac_wms.pilot.host import procfs
+from dirac_wms.wire.globs import depths_matched
+
+# A helper leaves the list in this file of the TMPDIR. A program's name and a path take a line each.
+NOTE, MOST_BYTES = ".dirac-wms-cut-short", 30_000
+# A process that the script has itself told to end has that signal pending until it has gone.
+_SIGNALLED = re.compile(rb"^ShdPnd:\s*0*[1-9a-f]", re.MULTILINE)
+
+# The same for a shell in a container, whose `$1` is a process's folder in /proc.
+SHELL_FUNCTION = """list_written() {
+  while read -r key value; do case $key$value in ShdPnd:*[!0]*) return ;; esac; done <$1/status
+  read -r name <$1/comm
+  for output in $1/fd/*; do
+    [ -f $output ] && case $(ls -ld $output) in lr-*) ;; *) printf '%s\\n' "$name"; readlink $output ;; esac
+  done
+}"""
+
+
+def listed(pids: Iterable[int]) -> bytes:
+    """The files that these processes have open for writing."""
+    lines = []
+    for pid in pids:
+        paths = [
+            path
+            for link, path, writes in procfs.descriptors(pid)
+            if writes and procfs.kind_of(link) == stat.S_IFREG and "\n" not in path
+        ]
+        if paths and not _SIGNALLED.search(procfs.read(f"/proc/{pid}/status")):
+            name = b" ".join(procfs.read(f"/proc/{pid}/comm").split())
+            lines += [b"%s\n%s\n" % (name, os.fsencode(path)) for path in paths]
+    return b"".join(lines)
+
+
+def among_outputs(listing: str, folder: str, outputs: Iterable[str]) -> Iterator[tuple[str, str]]:
+    """Each program with a file that is one of these names or globs, or lies in one."""
+    lines, folder = listing.split("\n"), os.path.realpath(folder)
+    patterns = [os.path.relpath(os.path.realpath(os.path.join(folder, each)), folder) for each in outputs]
+    for program, path in zip(lines[::2], lines[1::2]):
+        if path.startswith("/") and not path.endswith(" (deleted)"):
+            name = os.path.relpath(path, folder)
+            is_all_wanted = "." in patterns and not name.startswith("../")
+            if is_all_wanted or any(_covers(each, name) for each in patterns):
+                yield program, name
+
+
+def _covers(pattern: str, name: str) -> bool:
+    is_as_far_out = pattern.count("../") == name.count("../")
+    return is_as_far_out and bool(depths_matched(pattern.split("/"), name.split("/")))
