@@ -20,6 +20,7 @@ from dirac_wms.pilot.host.supervisor import Tree
 from dirac_wms.pilot.payload import command, steps
 from dirac_wms.pilot.payload.watchdog import Used, Watchdog, WatchdogContext, make_cgroup
 from dirac_wms.pilot.staging.job_data import JobData
+from dirac_wms.pilot.staging.output_globs import among_outputs
 from dirac_wms.wire.messages import Assignment, Report, output_limit
 
 if TYPE_CHECKING:
@@ -194,7 +195,7 @@ class Payload:
         outputs = [*job.get("outputs", ()), *job.get("output_data", ())]
         outputs += job["checkpoint"]["files"] if "checkpoint" in job else []
         outputs += ["."] if "merge" in job and job["merge"].get("collect") else []
-        for program, name in cut_short.among_outputs(listing, workspace.folder, outputs):
+        for program, name in among_outputs(listing, workspace.folder, outputs):
             if name not in workspace.log_names.values():
                 return Verdict(
                     "failed",

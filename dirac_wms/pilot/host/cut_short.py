@@ -1,7 +1,7 @@
-"""Finds the outputs that a payload's leftovers were still writing when they were killed.
+"""Lists the files that a payload's leftovers were still writing when they were killed.
 
 A script that forgets to wait for `gzip big.txt &` exits with 0, and half of `big.txt.gz` would be published.
-Whoever kills the leftovers lists their files, and the pilot, which knows the outputs, judges the list.
+Whoever kills the leftovers makes the list. The pilot, which knows the outputs, then looks for them in it.
 """
 
 from __future__ import annotations
@@ -9,10 +9,9 @@ from __future__ import annotations
 import os
 import re
 import stat
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 
 from dirac_wms.pilot.host import procfs
-from dirac_wms.wire.globs import depths_matched
 
 # A helper leaves the list in this file of the TMPDIR. A program's name and a path take a line each.
 NOTE, MOST_BYTES = ".dirac-wms-cut-short", 30_000
@@ -42,20 +41,3 @@ def listed(pids: Iterable[int]) -> bytes:
             name = b" ".join(procfs.read(f"/proc/{pid}/comm").split())
             lines += [b"%s\n%s\n" % (name, os.fsencode(path)) for path in paths]
     return b"".join(lines)
-
-
-def among_outputs(listing: str, folder: str, outputs: Iterable[str]) -> Iterator[tuple[str, str]]:
-    """Each program with a file that is one of these names or globs, or lies in one."""
-    lines, folder = listing.split("\n"), os.path.realpath(folder)
-    patterns = [os.path.relpath(os.path.realpath(os.path.join(folder, each)), folder) for each in outputs]
-    for program, path in zip(lines[::2], lines[1::2]):
-        if path.startswith("/") and not path.endswith(" (deleted)"):
-            name = os.path.relpath(path, folder)
-            is_all_wanted = "." in patterns and not name.startswith("../")
-            if is_all_wanted or any(_covers(each, name) for each in patterns):
-                yield program, name
-
-
-def _covers(pattern: str, name: str) -> bool:
-    is_as_far_out = pattern.count("../") == name.count("../")
-    return is_as_far_out and bool(depths_matched(pattern.split("/"), name.split("/")))

@@ -18,7 +18,7 @@ from dirac_wms.pilot.host.spawn import DEFAULT_PATH
 from dirac_wms.pilot.isolation.entry import ANSWER_MARK, PACKET_BYTES
 
 _ENTER = "from sys import *; path[:0] = argv[1:2]; import dirac_wms.pilot.isolation.entry as e; e.main()"
-_HOST_MODULES = ("filters", "kernel", "procfs", "safe_fs", "signals", "spawn")
+_HOST_MODULES = ("cut_short", "filters", "kernel", "procfs", "safe_fs", "signals", "spawn")
 _OWN_MODULES = (
     *("entry", "landlock", "launcher", "rules", "seccomp"),
     *("survey", "walk", "folder_reader", "id_mapping", "sockets"),

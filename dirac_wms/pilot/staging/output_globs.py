@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Iterable, Iterator
 from pathlib import Path
 
 from dirac_wms.pilot.payload.workspace import Workspace
 from dirac_wms.wire.errors import ArchiveTooLarge
-from dirac_wms.wire.globs import find, is_glob, leads_back
+from dirac_wms.wire.globs import depths_matched, find, is_glob, leads_back
 
 Entry = tuple[Path, str]
 
@@ -53,6 +53,23 @@ def select(
                 if _has_content(path) and os.path.relpath(path, workspace.folder) not in leave_out:
                     entries.append((Path(path), _name(path, workspace)))
     return entries, missing
+
+
+def among_outputs(listing: str, folder: str, outputs: Iterable[str]) -> Iterator[tuple[str, str]]:
+    """Each program of a `cut_short` list, with a file that one of these names or globs would take."""
+    lines, folder = listing.split("\n"), os.path.realpath(folder)
+    patterns = [os.path.relpath(os.path.realpath(os.path.join(folder, each)), folder) for each in outputs]
+    for program, path in zip(lines[::2], lines[1::2]):
+        if path.startswith("/") and not path.endswith(" (deleted)"):
+            name = os.path.relpath(path, folder)
+            is_all_wanted = "." in patterns and not name.startswith("../")
+            if is_all_wanted or any(_covers(each, name) for each in patterns):
+                yield program, name
+
+
+def _covers(pattern: str, name: str) -> bool:
+    is_as_far_out = pattern.count("../") == name.count("../")
+    return is_as_far_out and bool(depths_matched(pattern.split("/"), name.split("/")))
 
 
 def _has_content(path: str) -> bool:

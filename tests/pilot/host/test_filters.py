@@ -8,6 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 from dirac_wms.pilot.host import cut_short, filters
+from dirac_wms.pilot.staging.output_globs import among_outputs
 from tests.pilot.payload.test_logs import bash, logs
 from tests.pilot.scripted import is_alive
 
@@ -118,7 +119,7 @@ def test_a_container_lists_what_its_leftovers_were_writing(tmp_path, ending, fou
     (tmp_path / cut_short.NOTE).touch()
     assert in_a_namespace(tmp_path, FORGOTTEN + ending, 6000) == 0
     listing = (tmp_path / cut_short.NOTE).read_text()
-    assert list(cut_short.among_outputs(listing, str(tmp_path), ["plots"])) == found
+    assert list(among_outputs(listing, str(tmp_path), ["plots"])) == found
 
 
 def test_a_container_does_not_wait_for_a_daemon(tmp_path):
