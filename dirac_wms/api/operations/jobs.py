@@ -209,7 +209,7 @@ def get_job_outputs(
 
 @table.add(USERS, Effect.READS)
 def get_job_receipt(c: Context, id: Id, after: Id = 0) -> ReceiptPage:
-    """What went into a parent's merged output."""
+    """What went into the merged output of a parent, or of a value's or a node's final merge."""
     return c.wms.receipts.page(c.caller, id, after)
 
 
