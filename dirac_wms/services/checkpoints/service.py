@@ -16,9 +16,12 @@ from dirac_wms.services.jobdb.jobs import Job
 from dirac_wms.services.jobdb.ledger import JobDb, Ledger, Source
 from dirac_wms.services.sandboxes.sandbox_refs import Hold
 from dirac_wms.services.sandboxes.sandboxes import Sandboxes
-from dirac_wms.services.staging.transfers import Claim
+from dirac_wms.services.staging.transfers import THIS_ATTEMPT, Claim
 from dirac_wms.storage.sandboxes import SandboxStore, Upload
 from dirac_wms.wire.checkpoints import Offer, Resumption, Saved
+
+_RESUMED = sa.select(attempts.c.resumed_seconds).where(THIS_ATTEMPT)
+_NOTE = attempts.update().where(THIS_ATTEMPT)
 
 
 class _Behind(Exception):
@@ -80,7 +83,7 @@ class Checkpoints:
             last = saving.last
             if last and last.made_from == offer["made_from"] and last.serial >= offer["serial"]:
                 raise _Behind
-            before = tx.scalar(sa.select(attempts.c.resumed_seconds).where(claim.row_of(attempts))) or 0.0
+            before = tx.scalar(_RESUMED, job=job.id, attempt=claim.number) or 0.0
             _note(tx, claim, saved_seconds=offer["seconds"])
             if last:
                 release_checkpoint(ledger, job.id, last)
@@ -110,7 +113,7 @@ def _lock(ledger: Ledger, claim: Claim) -> Job:
 
 
 def _note(tx: Transaction, claim: Claim, **values: float) -> None:
-    tx.execute(attempts.update().where(claim.row_of(attempts)), **values)
+    tx.execute(_NOTE, job=claim.job_id, attempt=claim.number, **values)
 
 
 def _flaw(tx: Transaction, job: Job, last: Checkpoint, asked: Resumption) -> str:

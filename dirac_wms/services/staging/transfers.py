@@ -21,6 +21,9 @@ from dirac_wms.services.staging.assignments import job_inputs
 from dirac_wms.storage.sandboxes import SandboxStore, Upload
 from dirac_wms.wire.staging import CHECKING_LEVEL
 
+THIS_ATTEMPT = sa.and_(attempts.c.job_id == sa.bindparam("job"), attempts.c.number == sa.bindparam("attempt"))
+_HOLDER = sa.select(attempts.c.pilot_id, attempts.c.secret).where(THIS_ATTEMPT)
+
 
 class Reach(NamedTuple):
     """How a pilot can get at storage."""
@@ -41,7 +44,7 @@ class Claim(NamedTuple):
         return sa.and_(table.c.job_id == self.job_id, table.c.number == self.number)
 
     def verify(self, tx: Transaction) -> Job:
-        attempt = tx.row(sa.select(attempts).where(self.row_of(attempts)))
+        attempt = tx.row(_HOLDER, job=self.job_id, attempt=self.number)
         job = tx.row(SELECT_JOBS, keys=[self.job_id])
         if not job and self.job_id <= counter(tx, "archived_id"):
             raise self.stale()
