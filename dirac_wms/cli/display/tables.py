@@ -101,7 +101,7 @@ def show_jobs(jobs: Sequence[JobRecord], as_json: bool, details: bool = False) -
             pace = [] if seconds is None else [time_left(seconds).capitalize()]
             saved = [last_checkpoint(job["Checkpoint"])] if "Checkpoint" in job else []
             sizing = (
-                [printable(job["ApplicationStatus"])] if job["ApplicationStatus"] and "Subjobs" in job else []
+                [printable(found)] if "Subjobs" in job and (found := job.get("ApplicationStatus")) else []
             )
             files = [files_by_state(job["Files"])] if "Files" in job else []
             for line in (

@@ -139,6 +139,20 @@ def test_a_probe_that_went_on_from_a_checkpoint_counts_the_work_in_that(world, s
     assert "1 event takes 52 s" in world.status(parent)["ApplicationStatus"]
 
 
+def test_a_late_subjob_gets_a_second_attempt_after_the_probes(world, sim):
+    parent = world.submit(f"{SPLIT} NbEvents = 20000; Speculate = true;")
+    sim.run(until=is_sized(world, parent))
+    late, *others = sim.start()
+    sim.pilot.start(late["job"])
+    for job in others:
+        sim.finish(job)
+    idle = world.pilot(site="B")
+    world.pass_time(100, [sim.pilot, idle])
+    taken = idle.take()
+    world.pass_time(25, [sim.pilot, idle])
+    assert taken + idle.take() == [late["job"]]
+
+
 def test_a_kill_while_it_measures_is_undone_by_a_reschedule(world, sim):
     parent = world.submit(f"{SPLIT} NbEvents = 500;")
     sim.run(until=lambda: len(sim.given) > 2)
