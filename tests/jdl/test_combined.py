@@ -118,6 +118,7 @@ def test_a_split_node_ships_files_from_its_own_folder_and_the_root_from_its(tmp_
         (f'Parameters = {{1, 2}}; {EVENTS} OutputData = "LFN:/a/o%(Seed)s"', "OutputData placeholder"),
         (f'Parameters = {{1, 2}}; {EVENTS} MergeArguments = "%(Seed)s"; MergeExecutable = m', "%(Seed)s"),
         ('Parameters = {4, x}; Splittable = true; NbEvents = "%s"; EventsPerJob = 1', "NbEvents 'x'"),
+        ('Parameters = {2, ""}; Splittable = true; NbEvents = 9; EventsPerJob = "%s"', "EventsPerJob ''"),
         (f"Parameters = 1001; {EVENTS}", "Parameters Splittable 1,000"),
         ("Parameters = 3; Splittable = true; NbEvents = 400000; EventsPerJob = 1", "1,200,000"),
         (dag("a = []", EVENTS), "Splittable Nodes"),

@@ -49,7 +49,8 @@ def require_fixed_size(entries: Entries, other: str) -> None:
         raise wrong(
             entries["OpenEnded"], f"this can't be combined with {other}: submit an open campaign for each"
         )
-    if setting(entries, "Splittable") and not entries.keys() & {"EventsPerJob", "CPUPerEvent"}:
+    sizes = (texts_of(entries.get(key)) for key in ("EventsPerJob", "CPUPerEvent"))
+    if setting(entries, "Splittable") and not any(sizes):
         cause = f"with {other}, subjobs can't be sized by measurement: give EventsPerJob or CPUPerEvent"
         raise wrong(entries["Splittable"], cause)
 

@@ -14,7 +14,7 @@ from dirac_wms.jdl import inputs, tree
 from dirac_wms.jdl.combined import node_links
 from dirac_wms.jdl.combined.blocks import MOST_SUBJOBS, Source
 from dirac_wms.jdl.description import Description
-from dirac_wms.jdl.fields import Entries
+from dirac_wms.jdl.fields import Entries, wrong
 from dirac_wms.jdl.job import Fields
 from dirac_wms.jdl.planning import Plan, plan
 from dirac_wms.jdl.source import Place, Warnings, brief
@@ -57,6 +57,8 @@ class Combined(Description):
                 raise start.too_large(f"written out for each {noun}, this is over {JDL_BYTES // MB} MB")
             try:
                 made = plan(source.entries, start, source.dialect, warnings, within=source.within)
+                if made.expansion.room:
+                    raise wrong(source.entries["Splittable"], "EventsPerJob and CPUPerEvent give it no size")
             except JdlError as error:
                 raise JdlError(f"{error.message} (for the {noun} {brief(source.name)})") from None
             blocks.append((Description(text, source.entries, start, source.dialect, made, (), (), 0), 0))
