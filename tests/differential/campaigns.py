@@ -101,9 +101,10 @@ class Campaign:
 
     def _as_block(self, text):
         if self.block == "node":
-            node, last = text.replace("HoldOnFailures = false;", ""), '[Executable = "/bin/true"]'
-            nodes = f"Nodes = [last = {last}; own = [{node}]]; Dependencies = {{own, last}};"
-            return f"HoldOnFailures = false; {nodes}"
+            of_root = re.compile(r"(?:HoldOnFailures|Speculate) = \w+;")
+            root = of_root.findall(text) + ["Dependencies = {own, last};"] * (self.min_success == 1)
+            nodes = f'Nodes = [last = [Executable = "/bin/true"]; own = [{of_root.sub("", text)}]];'
+            return " ".join([*root, nodes])
         if self.block == "value":
             text = text.replace(self.home, f"/differential/{self.seed}/%s") + "Parameters = {own, other};"
             for key, other in (("FirstEvent", OTHER_EVENT), ("NbEvents", 1)):
