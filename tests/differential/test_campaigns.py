@@ -124,6 +124,11 @@ def test_a_campaign_gives_what_one_local_run_gives(grid, seed, tmp_path):
         (tmp_path / "other.in").write_text(f"{OTHER_EVENT}\n")
         client.put_data([tmp_path / "other.in"], f"{campaign.other_home}/raw/")
 
+    # Some start from a wrong file, and must end as if they had never seen it.
+    wrong = f"{campaign.home}/raw/{raw[-1].name}" if raw and seed % 3 == 1 and not campaign.fatal else ""
+    if wrong:
+        client.put_data(b"987654\n", wrong, overwrite=True)
+
     parent = client.submit(jdl, hold=True)["JobID"]
     if campaign.catalogue:
         with pytest.raises(Conflict, match=rf"job {parent}\b"):
@@ -135,6 +140,10 @@ def test_a_campaign_gives_what_one_local_run_gives(grid, seed, tmp_path):
     next_stage = texts and submit_next_stage(client, campaign, tmp_path)
     client.release(held)
     client.wait(parent)
+    if wrong:
+        client.put_data(raw[-1], wrong, overwrite=True)
+        assert client.redo(wrong)["Stages"][0]["Redone"]
+        client.wait(parent)
     (ended,) = client.status(parent)
     print(ended)
 
