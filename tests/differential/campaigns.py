@@ -67,6 +67,11 @@ class Campaign:
         return next(folder.glob("*own")) if self.block else folder
 
     @property
+    def is_open(self):
+        """Half of its files then come one by one, after it has begun."""
+        return self.split == "files" and self.seed % 2 == 0 and not self.block
+
+    @property
     def surviving(self):
         """The events of the subjobs that succeed."""
         return [share for share in self.shares if set(share).isdisjoint(self.fatal)]
@@ -131,7 +136,8 @@ class Campaign:
             sizes += f"; EventsPerJob = {size}" * (not self.is_measured)
             return f'Arguments = "{run} range %(FirstEvent)s %(NbEvents)s"; Splittable = true; {sizes};'
         if self.split == "files":
-            return f'Arguments = "{run} files"; InputData = "{self.home}/raw/*.in"; FilesPerJob = {size};'
+            split = f'InputData = "{self.home}/raw/*.in"; FilesPerJob = {size};'
+            return f'Arguments = "{run} files"; {split}' + "OpenEnded = true;" * self.is_open
         if self.split == "production":
             last = self.shares[-1][0]
             return f'Arguments = "{run} list #alien_counter#"; Split = "production:{first}-{last}";'

@@ -116,6 +116,7 @@ def test_a_campaign_gives_what_one_local_run_gives(grid, seed, tmp_path):
     print(campaign)
     jdl, raw = campaign.write(tmp_path)
     expected = one_local_run(campaign, tmp_path)
+    raw, late = (raw[: len(raw) // 2], raw[len(raw) // 2 :]) if campaign.is_open else (raw, [])
     # Neighbours lie on different storage elements, and the merge must see them in order all the same.
     for number, element in enumerate(["", "north-disk"]):
         if files := raw[number::2] if seed % 2 and not campaign.fatal else raw * (not number):
@@ -139,6 +140,10 @@ def test_a_campaign_gives_what_one_local_run_gives(grid, seed, tmp_path):
     texts = [name for name in campaign.catalogue if campaign.outputs[name] == "txt"]
     next_stage = texts and submit_next_stage(client, campaign, tmp_path)
     client.release(held)
+    for file in late:
+        client.put_data([file], f"{campaign.home}/raw/")
+    if campaign.is_open:
+        client.close_campaign(parent)
     client.wait(parent)
     if wrong:
         client.put_data(raw[-1], wrong, overwrite=True)

@@ -24,7 +24,7 @@ FIRST, _, LAST = os.environ.get("DIRAC_WMS_SIMULATION_SEEDS", "1").partition("-"
 FEWEST_STEPS, MOST_STEPS = 100, 1500
 # A story goes on until it has met all of these, so that a change in its luck can't empty the test.
 EVENTS = {
-    *("Suspended", "archived", "checkpoint", "expired", "fenced", "merged"),
+    *("Suspended", "archived", "closed", "checkpoint", "expired", "fenced", "merged"),
     *("outgrown", "preempted", "quarantined", "why limit", "overtaken"),
 }
 CRASH_SITES = {
@@ -72,6 +72,7 @@ def finish(story, auditor):
     for name, caller in story.files:
         with contextlib.suppress(Conflict):
             world.put(name, caller=caller)
+    story.stream.close_all()
     run_dry(story)
     auditor.check()
     for job in world.rows(tables.jobs):

@@ -49,6 +49,12 @@ def campaign_causes(judge: QueueExplainer, parent: Job, progress: Progress) -> l
         found.append(cause(Wait.LEASED, "Given to pilots or running", leased, 0))
     if progress.mending:
         found.append(cause(Wait.PREPARING, f"Being mended to version {progress.version}", 1, parent.id))
+    if progress.phase in (Phase.CHECK, Phase.BLOCKED, Phase.OPEN) and not (found or own):
+        own = (
+            unqueued_causes(tx, [parent])
+            if parent.state is State.READY
+            else [cause(Wait.PREPARING, parent.minor_status, 1, parent.id)]
+        )
     if progress.phase is Phase.REFUSED:
         own = [cause(Wait.ENDED, f"It fails when its subjobs have ended. {progress.blocker}", 1, parent.id)]
     return found + own

@@ -63,6 +63,8 @@ class Auditor:
         self.p6_no_lease_ends_early()
         self.p7_reasons_are_true(watched)
         self.p8_merges_hold_each_input_once()
+        self._story.stream.check(now.jobs)
+        self.seen.update(["closed"] * self._story.stream.has_closed)
         self.p9_attempts_are_counted_once()
         self.p10_others_are_refused(sample)
         self.limits_and_policies_bind()

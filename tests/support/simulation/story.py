@@ -16,6 +16,7 @@ from dirac_wms.wire.messages import LEVEL
 from tests.support.archive import delete
 from tests.support.checkpoints import SAVING, resume, save
 from tests.support.services import ANA, BOB, LEASE, OPERATOR, TRUE, ScriptedPilot, inline, open_ce, sized
+from tests.support.simulation import open_ended
 from tests.support.simulation.servers import Crash, Saboteur, Server
 
 SETTINGS = {
@@ -84,7 +85,9 @@ class Story:
         self.saboteur.overtake = self._overtake
         self.servers = [Server(world, self.saboteur) for _ in range(2)]
         self.requests, self.files, self._sent, self._answered, self._calling = [], [], [], [], None
+        self.stream = open_ended.Stream(self)
         self._acts = [
+            *(self.stream.arrive, self.stream.close),
             *[self.work] * 8,
             *[self.do_duties] * 7,
             *[self.command, self.pass_time] * 3,
@@ -98,6 +101,7 @@ class Story:
         ways = {
             "Suspended": [self.suspend],
             "expired": [self.pass_time],
+            "closed": [self.stream.arrive, self.stream.close, self.do_duties],
             "merged": [self.hurry],
             "fenced": [self.thaw],
             "overtaken": [self.straggle],
