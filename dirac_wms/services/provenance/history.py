@@ -12,9 +12,10 @@ from dirac_wms.core.identity import Caller
 from dirac_wms.core.pacing import give_way
 from dirac_wms.core.progress import Progress
 from dirac_wms.db.database import CHUNK_ROWS, KEYS, Database, Transaction, chunks
-from dirac_wms.db.tables import attempts, files, lineage, pilots, results
+from dirac_wms.db.tables import attempts, files, history, lineage, pilots, results
 from dirac_wms.services.data import groups
 from dirac_wms.services.data.output_names.coverage import is_redone
+from dirac_wms.services.data.redone.withdrawal import ALL_WITHDRAWN
 from dirac_wms.services.data.replicas import DataFile, files_named
 from dirac_wms.services.jobdb.jobs import Job
 from dirac_wms.services.jobdb.ledger import SELECT_JOBS, JobDb
@@ -47,6 +48,9 @@ _DATA = sa.select(files.c.data).where(
     files.c.kind == sa.bindparam("which"),
 )
 _LINEAGE = sa.select(lineage).where(lineage.c.job_id.in_(KEYS)).order_by(lineage.c.name)
+_WITHDRAWALS = sa.select(*history.c["job_id", "attempt", "time"]).where(
+    history.c.job_id.in_(KEYS), history.c.minor_status == ALL_WITHDRAWN
+)
 _MAKERS = sa.select(lineage).where(lineage.c.name.in_(KEYS), lineage.c.direction == "made")
 
 
@@ -60,6 +64,7 @@ class Run:
     files: dict[str, Any] = field(default_factory=dict)  # rows of `_FILES`, by kind
     read: dict[str, str] = field(default_factory=dict)  # checksums, by logical name
     made: dict[str, str] = field(default_factory=dict)
+    void_since: float = math.inf  # when its result went, because all of its input was withdrawn
 
     @property
     def id(self) -> tuple[int, int]:
@@ -97,9 +102,10 @@ class JobHistory:
         return next((run for run in reversed(self.runs(job_id)) if number in (0, run.row.number)), None)
 
     def share_state(self, job_id: int, reader: Run) -> Run | None:
-        """The attempt whose output stood when `reader` began. None if the job was a gap then."""
+        """The attempt whose output stood when `reader` began. None if the job had no result then."""
         earlier = [run for run in self.runs(job_id) if run.row.matched_at <= reader.row.matched_at]
-        return earlier[-1] if earlier and earlier[-1].row.outcome == "succeeded" else None
+        stood = earlier and earlier[-1].row.outcome == "succeeded"
+        return earlier[-1] if stood and reader.row.matched_at < earlier[-1].void_since else None
 
     def catalogue(self, names: Iterable[str]) -> dict[str, DataFile]:
         found: dict[str, DataFile] = {}
@@ -159,6 +165,9 @@ def _read_jobs(tx: Transaction, ids: Sequence[int]) -> dict[int, tuple[Job, list
         by_job[job.id].append(run)
     for row in tx.rows_in(_FILES, found):
         runs[row.job_id, row.number].files[row.kind] = row
+    for row in tx.rows_in(_WITHDRAWALS, [job.id for job in jobs.values() if job.learning.is_redone]):
+        if void := runs.get((row.job_id, row.attempt)):
+            void.void_since = min(void.void_since, row.time)
     for row in tx.rows_in(_LINEAGE, found):
         run = runs[row.job_id, row.number]
         (run.made if row.direction == "made" else run.read)[row.name] = row.sha256

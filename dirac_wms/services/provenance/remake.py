@@ -151,6 +151,8 @@ class Remaker:
     def _want(self, name: str, maker: Run | None, role: str) -> _Id:
         if not maker:
             raise Conflict(f"{name}{role} is lost and can't be made again: no job made it")
+        if maker.job.learning.is_void:
+            raise Conflict(f"{name}{role} can't be made again: the input of job {maker.job.id} was withdrawn")
         if self._past.is_redone(name, maker.job):
             raise Conflict(
                 f"{name}{role} can't be made again: a later job has redone its work, which would count twice"

@@ -138,6 +138,10 @@ def test_a_subjob_with_no_file_left_is_neither_merged_nor_a_gap(world, farm):
     line = receipt(world, campaign)["Subjobs"][0]
     assert (line["Withdrawn"], line["InputData"], line["Checksums"]) == (["/raw/a"], {}, {})
     assert world.files(line["JobID"]) == {}
+    traced = world.wms.provenance.trace(ANA, "/sel/o", 0)
+    assert {file["Name"] for file in traced["Files"] if "raw" in file["Name"]} == {f"/raw/{n}" for n in "bcd"}
+    with pytest.raises(Conflict, match=f"the input of job {line['JobID']} was withdrawn"):
+        world.wms.provenance.remake(ANA, ["/sel/a/o"])
 
 
 def test_subjobs_that_had_not_read_the_files_yet_follow_too(world, farm):
