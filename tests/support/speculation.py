@@ -1,9 +1,13 @@
 """A campaign whose last subjob is overdue, and a pilot with an idle slot."""
 
+import pytest
+
 from dirac_wms.db import tables
 from tests.support.catalogue import store
 from tests.support.services import ANA, TRUE, inline
 
+# For tests whose statements the others run on MariaDB.
+SQLITE = pytest.mark.parametrize("database_url", ["sqlite"], indirect=True)
 USUAL = 60
 SPECULATING = TRUE + "Speculate = true;"
 OVERTAKEN = "Another attempt of the job finished first"

@@ -10,7 +10,7 @@ from dirac_wms.services.speculation.giving_way import CE_PATIENCE_SECONDS, PATIE
 from dirac_wms.services.speculation.speculator import GAVE_WAY, WASTEFUL
 from tests.support.checkpoints import SAVING, resume, save
 from tests.support.services import BOB, TRUE
-from tests.support.speculation import USUAL, Tail, attempts_of, outcomes, start_all
+from tests.support.speculation import SQLITE, USUAL, Tail, attempts_of, outcomes, start_all
 
 
 def overdue(world, *arguments, **options):
@@ -34,6 +34,7 @@ def test_a_held_call_is_woken_once_a_subjob_is_overdue_and_no_pilot_is_sent(worl
     assert world.pilot(site="C").take() == [], "a job had three attempts at once"
 
 
+@SQLITE
 def test_matching_costs_no_statement_more_while_there_is_no_candidate(world):
     pilot, statements = world.pilot(), []
     pilot.sync()
@@ -47,7 +48,6 @@ def test_matching_costs_no_statement_more_while_there_is_no_candidate(world):
     assert pilot.take() and not [text for text in statements if "progress" in text or "LIKE" in text]
 
 
-@pytest.mark.same_sql
 @pytest.mark.parametrize(
     ("jdl", "pilot"),
     [
@@ -59,6 +59,7 @@ def test_matching_costs_no_statement_more_while_there_is_no_candidate(world):
         ("", {"mode": "direct"}),
     ],
 )
+@SQLITE
 def test_a_second_attempt_goes_only_where_it_may(world, jdl, pilot):
     tail = overdue(world, f"Parameters = 4; {jdl}")
     assert world.pilot(**pilot).take(batch_slots=1) == []
@@ -66,6 +67,7 @@ def test_a_second_attempt_goes_only_where_it_may(world, jdl, pilot):
     assert tail.other.take(seconds_left=USUAL + 1) == [tail.job]
 
 
+@SQLITE
 def test_a_campaign_without_the_attribute_gets_none(world):
     world.submit(TRUE + "Parameters = 4;")
     first, other = world.pilot(), world.pilot(3)
@@ -76,6 +78,7 @@ def test_a_campaign_without_the_attribute_gets_none(world):
     assert other.take() == []
 
 
+@SQLITE
 def test_waiting_jobs_go_first_but_one_that_fits_nowhere_stops_nothing(world):
     tail = overdue(world)
     world.wms.shares.set_limit(group="users", max_jobs=50)
@@ -88,6 +91,7 @@ def test_waiting_jobs_go_first_but_one_that_fits_nowhere_stops_nothing(world):
     assert outcomes(world, tail.job) == [None, None]
 
 
+@SQLITE
 def test_a_slow_node_loses_its_fresh_subjobs_keeps_those_about_to_end_and_takes_none(world):
     world.submit(TRUE + "Parameters = 16; Speculate = true;")
     slow, quick = world.pilot(2), world.pilot(3)
@@ -123,6 +127,7 @@ def test_both_attempts_count_for_limits_and_fair_share(world):
     assert [row.cores for row in world.rows(core_use)] == [1] and not world.rows(site_loads)
 
 
+@SQLITE
 def test_max_running_counts_second_attempts(world):
     world.submit(TRUE + "Parameters = 8; MaxRunning = 3; Speculate = true;")
     first, other = world.pilot(2), world.pilot(3)
@@ -149,6 +154,7 @@ def test_the_youngest_gives_way_to_a_waiting_job_and_no_more_than_it_needs(world
     assert young.take() == [real]
 
 
+@SQLITE
 def test_it_gives_up_its_room_under_a_limit_and_takes_none_that_a_waiting_job_needs(world):
     tail = Tail(world).doubled()
     world.wms.shares.set_limit(owner="ana", max_jobs=2)
@@ -173,6 +179,7 @@ def test_it_leaves_a_ce_whose_next_pilot_a_job_has_long_waited_for(world):
     assert outcomes(world, tail.job) == [None, "stopped"] and not aged.take(seconds_left=400)
 
 
+@SQLITE
 def test_a_subjob_gets_only_a_few_tries_and_none_where_one_failed(world):
     tail = overdue(world)
     for _ in range(MOST_TRIES):
@@ -197,7 +204,6 @@ def test_waste_is_bounded_when_subjobs_are_long_by_nature(world):
     assert {world.state(job) for job in tail.jobs} == {"Running"}
 
 
-@pytest.mark.same_sql
 @pytest.mark.parametrize(
     "jdl",
     [
@@ -206,6 +212,7 @@ def test_waste_is_bounded_when_subjobs_are_long_by_nature(world):
         "Parameters = {mu, tau}; Splittable = true; NbEvents = 2; EventsPerJob = 1;",
     ],
 )
+@SQLITE
 def test_every_kind_of_campaign_gets_second_attempts(world, jdl):
     tail = Tail(world, jdl)
     tail.other.run_all()
@@ -216,6 +223,7 @@ def test_every_kind_of_campaign_gets_second_attempts(world, jdl):
     assert outcomes(world, tail.job) == ["overtaken", "succeeded"]
 
 
+@SQLITE
 def test_time_inherited_from_a_slow_node_makes_no_attempt_overdue_and_hides_none(world):
     world.submit(SAVING + "Parameters = 12; Speculate = true;")
     slow, quick, heir, idle = world.pilot(4), world.pilot(7), world.pilot(4), world.pilot(4)
@@ -239,6 +247,7 @@ def test_time_inherited_from_a_slow_node_makes_no_attempt_overdue_and_hides_none
     assert idle.take() == [hung]
 
 
+@SQLITE
 def test_a_subjob_with_a_checkpoint_takes_a_pilot_that_has_little_time_left(world):
     tail = overdue(world, 'Parameters = 4; CheckpointFiles = "state"; CheckpointExitCode = 85;')
     resume(world, tail.first.claim(tail.job))
@@ -247,6 +256,7 @@ def test_a_subjob_with_a_checkpoint_takes_a_pilot_that_has_little_time_left(worl
     assert world.pilot(site="C", seconds=USUAL).take(seconds_left=USUAL - 1) == [tail.job]
 
 
+@SQLITE
 def test_an_open_campaign_gets_second_attempts_before_it_is_closed(world):
     for name in "abcd":
         world.put(f"/raw/{name}")

@@ -17,7 +17,17 @@ from tests.services.data.test_metadata import change, described
 from tests.support.archive import delete
 from tests.support.catalogue import store
 from tests.support.services import ANA, LEASE, OPERATOR, ScriptedPilot, inline, select
-from tests.support.speculation import OVERTAKEN, SPECULATING, USUAL, Tail, attempts_of, outcomes, row_of, said
+from tests.support.speculation import (
+    OVERTAKEN,
+    SPECULATING,
+    SQLITE,
+    USUAL,
+    Tail,
+    attempts_of,
+    outcomes,
+    row_of,
+    said,
+)
 
 
 def spent(world, job):
@@ -35,6 +45,7 @@ def both(tail, winner):
 
 @pytest.mark.parametrize("together", [False, True])
 @pytest.mark.parametrize("winner", [1, 2])
+@pytest.mark.same_sql
 def test_the_first_of_two_attempts_to_succeed_stands(world, winner, together):
     tail = Tail(world).doubled()
     job, (quick, slow), loser = tail.job, both(tail, winner), 3 - winner
@@ -70,6 +81,7 @@ def test_the_first_of_two_attempts_to_succeed_stands(world, winner, together):
 
 
 @pytest.mark.parametrize("winner", [1, 2])
+@pytest.mark.same_sql
 def test_only_the_winners_files_reach_the_catalogue_the_merge_and_the_archive(world, winner):
     world.put("/users/ana/in", metadata={"Run": 1})
     jdl = 'Parameters = 4; Merge = true; OutputData = "o.txt"; OutputPath = "/users/ana/made";'
@@ -89,6 +101,7 @@ def test_only_the_winners_files_reach_the_catalogue_the_merge_and_the_archive(wo
     assert made.sha256 in given
     assert given.isdisjoint(sha256(data).hexdigest() for data in (b"lost", b"loser", b"loser's output"))
     quick.end(merge)
+    world.wms.duties = world.all_duties
     for _ in ("live", "archived"):
         line = world.wms.receipts.page(ANA, tail.parent, 0)["items"][0]
         assert (line["Attempt"], line["Site"]) == (winner, world.status(job)["Site"])
@@ -163,7 +176,6 @@ def preempt(tail, pilot):
     pilot.sync(usage=[{"job": job, "attempt": number, **used} for job, number in pilot.held])
 
 
-@pytest.mark.same_sql
 @pytest.mark.parametrize("survivor", [1, 2])
 @pytest.mark.parametrize(
     ("mishap", "outcome"),
@@ -172,6 +184,7 @@ def preempt(tail, pilot):
         *((leave, "lost"), (drain, "evicted"), (preempt, "evicted")),
     ],
 )
+@pytest.mark.same_sql
 def test_when_one_goes_wrong_the_other_goes_on_and_no_retry_is_spent(world, mishap, outcome, survivor):
     tail = Tail(world, "Parameters = 4; ShallowRetryCount = 0;").doubled()
     job, (going_on, ending) = tail.job, both(tail, survivor)
@@ -199,6 +212,7 @@ def test_when_both_fail_one_retry_is_spent_and_the_next_attempt_has_a_new_number
     assert world.wms.accounting.report(OPERATOR)["Total"]["WaitSeconds"] == pytest.approx(waited + 30)
 
 
+@SQLITE
 def test_a_second_attempt_that_has_not_started_takes_over_as_queued(world):
     tail = Tail(world).doubled(started=False)
     leave(tail, tail.first)
@@ -208,6 +222,7 @@ def test_a_second_attempt_that_has_not_started_takes_over_as_queued(world):
     assert outcomes(world, tail.job) == ["lost", "stopped"]
 
 
+@SQLITE
 def test_a_lost_reply_brings_the_second_attempt_again(world):
     tail = Tail(world)
     tail.wait(USUAL)
@@ -217,6 +232,7 @@ def test_a_lost_reply_brings_the_second_attempt_again(world):
     assert outcomes(world, tail.job) == ["overtaken", "succeeded"]
 
 
+@SQLITE
 def test_a_kill_reaches_both_and_neither_result_stands(world):
     tail = Tail(world).doubled()
     world.command(Kill, tail.parent)
@@ -230,6 +246,7 @@ def test_a_kill_reaches_both_and_neither_result_stands(world):
     assert tail.other.sync()["jobs"][0]["attempt"] == 3
 
 
+@SQLITE
 def test_a_restore_ends_both_and_the_job_runs_again(world):
     tail = Tail(world).doubled()
     assert void_leases(world.wms.db, world.settings) == 1
@@ -242,6 +259,7 @@ def orders(pilot, **word):
     return next(iter(reply.get("live", {}).get("orders", ())), {})
 
 
+@SQLITE
 def test_suspend_and_resume_reach_both_also_across_a_takeover(world):
     tail = Tail(world).doubled()
     world.command(Suspend, tail.job)
@@ -254,6 +272,7 @@ def test_suspend_and_resume_reach_both_also_across_a_takeover(world):
     assert orders(tail.other, suspended=True)["suspended"] is False
 
 
+@SQLITE
 def test_suspending_takes_back_a_second_attempt_that_has_not_started(world):
     tail = Tail(world).doubled(started=False)
     world.command(Suspend, tail.job)
@@ -269,6 +288,7 @@ def test_suspending_takes_back_a_second_attempt_that_has_not_started(world):
         (Modify, {"changes": {"Priority": "5"}}, True),
     ],
 )
+@SQLITE
 def test_no_second_attempt_starts_against_what_was_asked_of_the_campaign(world, kind, options, gets_one):
     tail = Tail(world)
     tail.wait(USUAL)
@@ -321,6 +341,7 @@ def test_status_why_and_the_history_show_both(world):
     ]
 
 
+@SQLITE
 def test_a_second_attempt_whose_input_has_other_metadata_is_not_given_it(world):
     world.put("/users/ana/in", metadata={"Run": 1})
     jdl = 'Parameters = 4; InputData = "/users/ana/in"; OutputData = "o"; InheritMetadata = true;'
@@ -342,6 +363,7 @@ def redo(tail):
 
 
 @pytest.mark.parametrize("send_back", [partial(mend, is_for_all=True), redo])
+@SQLITE
 def test_a_mend_and_a_redo_stop_both(world, send_back):
     tail = Tail(world).doubled()
     send_back(tail)
@@ -351,6 +373,7 @@ def test_a_mend_and_a_redo_stop_both(world, send_back):
     assert tail.first.sync()["jobs"][0]["attempt"] == 3
 
 
+@SQLITE
 def test_a_subjob_that_runs_an_old_program_gets_no_second_attempt(world):
     tail = Tail(world)
     mend(tail, is_for_all=False)
