@@ -10,6 +10,7 @@ from tests.support.services import ANA, inline
 
 SPLIT = 'Executable = "/bin/sim"; Splittable = true;'
 SPLIT += ' Arguments = "%(FirstEvent)s %(NbEvents)s %(Seed)s %(Index)s";'
+_DUTIES = ("splitter", "sizer", "optimizer", "dependency checker", "redo", "mender")
 
 
 class Share(NamedTuple):
@@ -40,8 +41,17 @@ class Simulator:
         self.fails = lambda share: False
         self.given = {}  # by job, its last assignment
 
+    def settle(self):
+        """As `World.settle`, with only the duties that move these jobs on."""
+        world = self.world
+        duties = [duty for duty in world.wms.duties if duty.name in _DUTIES]
+        while True:
+            world.news.clear()
+            if not any([duty.run_once() for duty in duties]) and not world.news:  # noqa: C419
+                return
+
     def start(self):
-        self.world.settle()
+        self.settle()
         jobs = self.pilot.sync()["jobs"]
         self.given |= {job["job"]: job for job in jobs}
         return jobs
@@ -51,7 +61,7 @@ class Simulator:
             for job in jobs:
                 self.finish(job)
             self.pilot.sync(free=False)
-            self.world.settle()
+            self.settle()
 
     def finish(self, job):
         job_id = job["job"]

@@ -11,6 +11,7 @@ from tests.support.archive import DAY, delete, fetch, jump, live_ids
 from tests.support.catalogue import content, listed
 from tests.support.samples import SPLIT, Simulator, assert_partition, extend, shares
 from tests.support.services import ANA, BOB, OPERATOR
+from tests.support.sharing import sqlite_only
 
 SIX = f"{SPLIT} FirstEvent = 100; NbEvents = 6; EventsPerJob = 2;"
 DATA = 'OutputData = "o_%n"; OutputPath = "/p"; MergeOutputData = "LFN:/p/all"; MergeExecutable = "/bin/add";'
@@ -31,7 +32,7 @@ def last_merge(sim):
     return sim.given[max(sim.given)]
 
 
-@pytest.mark.same_sql
+@sqlite_only
 @pytest.mark.parametrize(
     "merging",
     ["", "MergeFanIn = 2;", 'MergeExecutable = "/bin/mean"; MergeArguments = "%(FirstEvent)s %(NbEvents)s";'],
@@ -57,9 +58,8 @@ def test_the_merge_of_an_extension_equals_one_campaign_of_all_the_events(world, 
     assert parts == [(first, 100, 6), (second, 106, 10), (third, 116, 5)]
 
 
-@pytest.mark.same_sql
+@sqlite_only
 @pytest.mark.parametrize("is_running", [False, True])
-@pytest.mark.same_sql
 @pytest.mark.parametrize("more", ["", "ReplaceOutput = true;"])
 def test_the_merged_file_is_replaced_by_the_whole_one_and_no_name_clashes(world, sim, is_running, more):
     first = world.submit(SIX + DATA + more)
@@ -80,6 +80,7 @@ def test_the_merged_file_is_replaced_by_the_whole_one_and_no_name_clashes(world,
         world.submit(only_new.replace("o_%n", "n_%n"))
 
 
+@sqlite_only
 def test_all_parts_write_to_the_first_ones_folder(world, sim):
     first = done(
         sim, f'{SIX} OutputData = "o"; MergeOutputData = "all_%(NbEvents)s"; MergeExecutable = "/bin/add";'
@@ -90,6 +91,7 @@ def test_all_parts_write_to_the_first_ones_folder(world, sim):
     assert listed(world) == [f"/users/user/ana/{first}/{name}" for name in names]
 
 
+@sqlite_only
 def test_measured_parts_are_extended_even_while_they_are_measured(world, sim):
     first = world.submit(f"{SPLIT} NbEvents = 400; MergeFanIn = 4; {DATA} MergeAssociative = true;")
     second = extend(world, first, 900)
@@ -117,6 +119,7 @@ def test_two_at_once_get_different_events_and_a_repeat_the_same_job(world, sim, 
     assert_partition(sim.merged(last), 100, 13)
 
 
+@sqlite_only
 def test_seeds_stay_distinct_when_they_start_again(world, sim):
     each = 899_999_963
     first = done(sim, f"{SPLIT} NbEvents = {each}; EventsPerJob = {each};")
@@ -149,7 +152,7 @@ def test_filling_a_gap_in_an_earlier_part_redoes_the_whole_merge(world, sim):
     assert world.status(second)["MinorStatus"] == "Merged"
 
 
-@pytest.mark.same_sql
+@sqlite_only
 @pytest.mark.parametrize("jdl", [SIX, f"{SPLIT} FirstEvent = 100; NbEvents = 6;"])
 def test_an_earlier_part_that_fails_fails_the_merge_until_it_is_rescheduled(world, sim, jdl):
     first = world.submit(jdl)
@@ -165,7 +168,7 @@ def test_an_earlier_part_that_fails_fails_the_merge_until_it_is_rescheduled(worl
     assert_partition(sim.merged(second), 100, 10)
 
 
-@pytest.mark.same_sql
+@sqlite_only
 @pytest.mark.parametrize("named", [0, 1])
 def test_a_mend_of_all_gives_every_part_the_new_program_and_so_does_the_next_extension(world, sim, named):
     first = done(sim, SIX + DATA)
@@ -180,6 +183,7 @@ def test_a_mend_of_all_gives_every_part_the_new_program_and_so_does_the_next_ext
     assert [share.index for share in sim.merged(third)] == [70, 71, 72, 73, 74, 75]
 
 
+@sqlite_only
 def test_a_mend_carries_failed_probes_on_and_reaches_the_parts_that_have_succeeded(world, sim):
     text = f"{SPLIT} NbEvents = 3;"
     first = done(sim, text)
@@ -193,6 +197,7 @@ def test_a_mend_carries_failed_probes_on_and_reaches_the_parts_that_have_succeed
     assert [share.index for share in sim.merged(second)[2:4]] == [2, 73]
 
 
+@sqlite_only
 def test_a_redo_of_an_archived_earlier_part_outdates_the_whole_file_until_it_is_merged_again(world, sim):
     first = done(sim, SIX + DATA)
     second = extend(world, first, 4)
@@ -207,6 +212,7 @@ def test_a_redo_of_an_archived_earlier_part_outdates_the_whole_file_until_it_is_
     assert_partition(shares(content(world, "/p/all")), 100, 10)
 
 
+@sqlite_only
 def test_an_earlier_subjob_whose_file_goes_meanwhile_runs_again(world, sim):
     first = done(sim, SIX + DATA)
     second = extend(world, first, 2)
@@ -218,6 +224,7 @@ def test_an_earlier_subjob_whose_file_goes_meanwhile_runs_again(world, sim):
     assert world.state(first) == world.state(second) == "Outputready"
 
 
+@sqlite_only
 def test_a_killed_extension_gives_its_events_to_the_next(world, sim):
     first = done(sim, SIX + DATA)
     mistake = extend(world, first, 400)
@@ -249,7 +256,7 @@ def test_a_sample_is_archived_as_one_and_comes_back_as_one(world, sim):
     assert shares(content(world, "/p/all")) == sim.merged(third)
 
 
-@pytest.mark.same_sql
+@sqlite_only
 @pytest.mark.parametrize("loss", ["purged", "expired", "input"])
 def test_what_could_not_be_merged_is_refused_before_any_computing(world, sim, loss):
     world.put("/in/card")
@@ -267,6 +274,7 @@ def test_what_could_not_be_merged_is_refused_before_any_computing(world, sim, lo
     assert not sim.start()
 
 
+@sqlite_only
 def test_it_takes_the_samples_files_and_changes(world, sim):
     world.put("/in/a")
     first = world.submit(f'{SIX} InputData = "/in/*";')
@@ -279,6 +287,7 @@ def test_it_takes_the_samples_files_and_changes(world, sim):
     assert [item["name"] for item in sim.pilot.inputs(job["job"])] == ["/in/a"]
 
 
+@sqlite_only
 def test_what_is_no_sample_of_ones_own_is_refused_by_name(world):
     first = world.submit(SIX)
     with pytest.raises(NotPermitted):

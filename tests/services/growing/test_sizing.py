@@ -16,6 +16,7 @@ from tests.support.catalogue import content, listed
 from tests.support.checkpoints import resume, save
 from tests.support.samples import SPLIT, Simulator, assert_partition, shares
 from tests.support.services import ANA
+from tests.support.sharing import sqlite_only
 
 DATA = 'OutputData = "o"; OutputPath = "/p"; MergeOutputData = "LFN:/all/o";'
 
@@ -65,7 +66,7 @@ def test_probes_size_the_rest_and_every_event_is_merged_once(world, sim):
     assert world.status(parent)["Archived"] and world.wms.receipts.page(ANA, parent)["items"] == receipt
 
 
-@pytest.mark.same_sql
+@sqlite_only
 @pytest.mark.parametrize("events", [1, 3, 4, 9])
 def test_a_few_events_are_all_done(world, sim, events):
     parent = world.submit(f"{SPLIT} NbEvents = {events};")
@@ -73,7 +74,7 @@ def test_a_few_events_are_all_done(world, sim, events):
     assert_partition(sim.merged(parent), 0, events)
 
 
-@pytest.mark.same_sql
+@sqlite_only
 @pytest.mark.parametrize(
     ("attributes", "shape", "most"),
     [
@@ -96,6 +97,7 @@ def test_targets_and_limits_bound_the_size(world, attributes, shape, most):
     assert job["memory_mb"] == (250 if "Memory" in attributes else 384)
 
 
+@sqlite_only
 def test_output_that_packs_well_still_keeps_within_the_sandbox_limit(world, sim):
     world.settings = msgspec.structs.replace(world.settings, max_sandbox_mb=1)
     world.restart()
@@ -125,6 +127,7 @@ def test_failed_probes_fail_it_with_their_cause_and_a_reschedule_carries_on(worl
     assert sim.subjobs(parent)[-1]["memory_mb"] == 700
 
 
+@sqlite_only
 def test_a_probe_that_went_on_from_a_checkpoint_counts_the_work_in_that(world, sim):
     parent = world.submit(f'{SPLIT} NbEvents = 500; CheckpointFiles = "s"; CheckpointExitCode = 85;')
     for job in sim.start():
@@ -139,6 +142,7 @@ def test_a_probe_that_went_on_from_a_checkpoint_counts_the_work_in_that(world, s
     assert "1 event takes 52 s" in world.status(parent)["ApplicationStatus"]
 
 
+@sqlite_only
 def test_a_late_subjob_gets_a_second_attempt_after_the_probes(world, sim):
     parent = world.submit(f"{SPLIT} NbEvents = 20000; Speculate = true;")
     sim.run(until=is_sized(world, parent))
@@ -153,6 +157,7 @@ def test_a_late_subjob_gets_a_second_attempt_after_the_probes(world, sim):
     assert taken + idle.take() == [late["job"]]
 
 
+@sqlite_only
 def test_a_kill_while_it_measures_is_undone_by_a_reschedule(world, sim):
     parent = world.submit(f"{SPLIT} NbEvents = 500;")
     sim.run(until=lambda: len(sim.given) > 2)
@@ -164,6 +169,7 @@ def test_a_kill_while_it_measures_is_undone_by_a_reschedule(world, sim):
     assert_partition(sim.merged(parent), 0, 500)
 
 
+@sqlite_only
 def test_the_fraction_that_must_succeed_is_of_events_and_not_of_subjobs(world):
     sim = Simulator(world, 1)
     parent = world.submit(f"{SPLIT} NbEvents = 100000; MinSuccessFraction = 0.9;")
@@ -179,6 +185,7 @@ def test_the_fraction_that_must_succeed_is_of_events_and_not_of_subjobs(world):
     assert sim.given[max(sim.given)]["environment"]["DIRAC_WMS_EVENTS"] == "99998"
 
 
+@sqlite_only
 def test_its_events_stand_once_however_they_are_cut(world, sim):
     first = world.submit(f"{SPLIT} NbEvents = 3000; {DATA}")
     late = f'{SPLIT} FirstEvent = 2999; NbEvents = 5; OutputData = "o"; OutputPath = "/p";'
@@ -207,12 +214,14 @@ def test_its_events_stand_once_however_they_are_cut(world, sim):
     assert_partition(parts, 0, 3000)
 
 
+@sqlite_only
 def test_a_merged_name_that_is_taken_is_refused_before_any_computing(world):
     world.put("/all/o")
     with pytest.raises(Conflict, match="/all/o exists already"):
         world.submit(f"{SPLIT} NbEvents = 3000; {DATA}")
 
 
+@sqlite_only
 def test_a_crash_after_every_commit_leaves_each_event_in_one_subjob(world, sim, monkeypatch):
     monkeypatch.setattr(growth, "APPENDED_AT_ONCE", 2)
     sim.seconds = lambda n: 1 + n
@@ -237,6 +246,7 @@ def test_a_crash_after_every_commit_leaves_each_event_in_one_subjob(world, sim, 
     assert_partition(shares(content(world, "/all/o")), 0, 200)
 
 
+@sqlite_only
 def test_seeds_stay_distinct_when_there_are_more_events_than_seeds(world, sim, monkeypatch):
     monkeypatch.setattr(seeds, "LARGEST", 23)
     sim.seconds = lambda n: 1 + n
@@ -247,6 +257,7 @@ def test_seeds_stay_distinct_when_there_are_more_events_than_seeds(world, sim, m
     assert len({share.first % 23 for share in merged}) < len(merged)
 
 
+@sqlite_only
 def test_more_subjobs_than_it_has_room_for_fail_it_by_name(world, sim):
     sim.seconds = lambda n: 1000 * n
     parent = world.submit(f"{SPLIT} NbEvents = 1000; MaxSubjobs = 100;")
