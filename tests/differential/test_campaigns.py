@@ -130,6 +130,10 @@ def test_a_campaign_gives_what_one_local_run_gives(grid, seed, tmp_path):
     if wrong:
         client.put_data(b"987654\n", wrong, overwrite=True)
 
+    # Once for each kind of split, the first version gives wrong numbers.
+    plan, is_mended = tmp_path / "plan.json", seed % 11 == 0
+    right = plan.read_text()
+    plan.write_text(json.dumps(json.loads(right) | {"bug": 5000 * is_mended}))
     parent = client.submit(jdl, hold=True)["JobID"]
     if campaign.catalogue:
         with pytest.raises(Conflict, match=rf"job {parent}\b"):
@@ -144,6 +148,10 @@ def test_a_campaign_gives_what_one_local_run_gives(grid, seed, tmp_path):
         client.put_data([file], f"{campaign.home}/raw/")
     if campaign.is_open:
         client.close_campaign(parent)
+    if is_mended:
+        client.wait(parent)
+        plan.write_text(right)
+        assert client.mend(held, jdl, "all")["Changed"] == ["plan.json"]
     client.wait(parent)
     if wrong:
         client.put_data(raw[-1], wrong, overwrite=True)

@@ -62,6 +62,7 @@ def main(plan_file, how, *words):
     print("00" if os.environ.get("STOP_ONCE") else 1000, end="")
     sys.stderr.write("." * plan["log_bytes"])
     if selected := [event for event in events if event not in plan["rejected"]]:
+        selected = [event + plan.get("bug", 0) for event in selected]
         for name, kind in plan["outputs"].items():
             os.makedirs(os.path.dirname(name) or ".", exist_ok=True)
             with open(name, "wb") as file:

@@ -13,9 +13,11 @@ import pytest
 from dirac_wms.core.errors import Conflict
 from dirac_wms.core.states import FINAL
 from dirac_wms.db import tables
+from dirac_wms.services.archive import unarchiving
 from dirac_wms.services.control import service as control
 from dirac_wms.services.control.service import Release
 from dirac_wms.services.optimizer import splitter
+from dirac_wms.services.redo import mend_passes
 from tests.support.services import LEASE, OPERATOR, World
 from tests.support.simulation.promises import Auditor
 from tests.support.simulation.story import SETTINGS, Story
@@ -25,6 +27,7 @@ FEWEST_STEPS, MOST_STEPS = 100, 1500
 # A story goes on until it has met all of these, so that a change in its luck can't empty the test.
 EVENTS = {
     *("Suspended", "archived", "closed", "checkpoint", "expired", "fenced", "merged"),
+    *("mended", "returned from the archive"),
     *("outgrown", "preempted", "quarantined", "why limit", "overtaken"),
 }
 CRASH_SITES = {
@@ -46,6 +49,8 @@ def small_chunks(monkeypatch):
     """So that a crash can fall in the middle of splitting or of a bulk command."""
     monkeypatch.setattr(splitter, "CHUNK", 2)
     monkeypatch.setattr(control, "CHUNK", 2)
+    monkeypatch.setattr(mend_passes, "CHUNK", 2)
+    monkeypatch.setattr(unarchiving, "CHUNK", 2)
 
 
 def run_dry(story):

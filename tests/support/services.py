@@ -13,6 +13,7 @@ from dirac_wms.core.states import FINAL, LEASED, MOVES, State
 from dirac_wms.db import tables
 from dirac_wms.db.database import Database
 from dirac_wms.db.provenance.database import ProvenanceDb
+from dirac_wms.db.tables.archive_tables import departures
 from dirac_wms.services.common.settings import ServerSettings
 from dirac_wms.services.jobdb.causes import Cause
 from dirac_wms.services.jobdb.selection import Selection
@@ -170,7 +171,9 @@ class World:
                 sum(job.queue_id == queue.id for job in leased + doubled),
             )
             assert queue.occupied == bool(states)
-        for parent in self.rows(tables.progress):
+        # Some of their subjobs are still only in the archive.
+        returning = {row.job_id for row in self.rows(departures) if row.is_returning and row.cleared}
+        for parent in (row for row in self.rows(tables.progress) if row.job_id not in returning):
             states = Counter(job.state for job in jobs.values() if job.parent_id == parent.job_id)
             assert +Counter({state.value: getattr(parent, state.lower()) for state in State}) == states
             assert parent.created == states.total()
@@ -180,9 +183,13 @@ class World:
         failed = {
             job.id: (job.parent_id, job.minor_status, Cause.of(job.minor_status, job.learned).key)
             for job in jobs.values()
-            if job.parent_id and job.state == "Failed"
+            if job.parent_id and job.state == "Failed" and job.parent_id not in returning
         }
-        causes = {(row.job_id, row.message, row.sha256): row for row in self.rows(tables.causes)}
+        causes = {
+            (row.job_id, row.message, row.sha256): row
+            for row in self.rows(tables.causes)
+            if row.job_id not in returning
+        }
         assert {cause: row._mapping["count"] for cause, row in causes.items()} == Counter(failed.values())
         assert all(failed.get(row.example_id) == cause for cause, row in causes.items())
 

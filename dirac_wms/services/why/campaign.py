@@ -57,6 +57,8 @@ def campaign_causes(judge: QueueExplainer, parent: Job, progress: Progress) -> l
         )
     if progress.phase is Phase.REFUSED:
         own = [cause(Wait.ENDED, f"It fails when its subjobs have ended. {progress.blocker}", 1, parent.id)]
+    if progress.phase is Phase.OPEN and not (found or own):
+        own = [cause(Wait.PREPARING, parent.minor_status, 1, parent.id)]  # its next subjobs are being sized
     return found + own
 
 

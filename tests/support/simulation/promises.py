@@ -69,12 +69,32 @@ class Auditor:
         self.p10_others_are_refused(sample)
         self.limits_and_policies_bind()
         self.final_states_stand()
+        self.versions_are_true()
         self.only_open_attempts_save_checkpoints()
         self.seen.update(job.state for job in changed)
         self.seen.update(attempt.outcome for attempt in now.attempts.values())
         self.seen.update("preempted" for a in now.attempts.values() if "Evicted by" in (a.message or ""))
         self.seen.update("archived" for _ in gone)
         self.seen.update("quarantined" for _ in self._world.rows(policy_tables.quarantines))
+
+    def versions_are_true(self):
+        now, witness = self._now, self._witness
+        for key, arguments in witness.arguments.items():
+            job, version = now.jobs[key[0]], now.attempts[key].version
+            if job.kind == "job" and SAMPLE not in self._jdl(job):
+                assert bool(arguments) == (version > 1)
+                assert arguments == witness.versions.get((job.parent_id or job.id, version), arguments)
+        for job in (job for job in now.jobs.values() if job.kind == "job"):
+            if job.state == "Outputready" or job.state in LEASED:
+                assert job.version == now.attempts[job.id, job.attempts].version
+                assert job.version >= witness.oldest.get(job.parent_id or job.id, 1), "an old result stands"
+                self.seen.update(["mended"] * (job.version > 1 and job.state == "Outputready"))
+        for parent in (row for row in self._world.rows(tables.progress) if row.versions):
+            own = (job for job in now.jobs.values() if job.parent_id == parent.job_id)
+            counted = Counter(dict(enumerate(map(int, parent.versions.split(",")), 1)))
+            assert counted == Counter(job.version for job in own if job.state == "Outputready")
+        if {job.id for job in now.live} & self._before.jobs.keys() - {job.id for job in self._before.live}:
+            self.seen.add("returned from the archive")
 
     def final_states_stand(self):
         """Only `reschedule` revives a job, by itself or through the Dependency Checker."""
@@ -86,7 +106,9 @@ class Auditor:
 
     def only_open_attempts_save_checkpoints(self):
         """And each job holds its last one, until it succeeds or is archived."""
-        standing = {row.id: last for row in self._now.live if (last := Job.from_row(row).checkpoint)}
+        savings = ((row, Job.from_row(row).learning.saving) for row in self._now.live)
+        # One of an older version is held until the next attempt asks for it.
+        standing = {row.id: s.last for row, s in savings if s and s.last and s.last.attempt > row.booked}
         for job, last in standing.items():
             assert self._now.jobs[job].state != "Outputready"
             assert last.saved_at <= (self._now.attempts[job, last.attempt].closed_at or last.saved_at)
@@ -113,8 +135,9 @@ class Auditor:
         jobs = {job.id: job for job in self._now.jobs.values() if job.kind != "parent"}
         share_state = {(job.id, job.attempts) for job in jobs.values() if job.state == "Outputready"}
         assert share_state <= accepted
-        # Only a merge is redone after a success, and its earlier result then stands no longer.
-        assert all(jobs[job].kind == "merge" for job, _ in accepted - share_state)
+        # Only a merge or a mended job is redone after a success, and its old result then stands no longer.
+        for job in (jobs[job] for job, _ in accepted - share_state):
+            assert job.kind == "merge" or self._now.jobs[job.parent_id or job.id].version > 1
 
     def p3_only_an_attempts_own_word_counts(self):
         now, reported = self._now, self._witness.reported

@@ -12,6 +12,7 @@ from dirac_wms.core.states import FINAL
 from dirac_wms.db import tables
 from dirac_wms.services.control.commands import Resume, Suspend
 from dirac_wms.services.control.service import Hold, Kill, Modify, Release, Reschedule
+from dirac_wms.services.redo.mending import Wish
 from dirac_wms.wire.messages import LEVEL
 from tests.support.archive import delete
 from tests.support.checkpoints import SAVING, resume, save
@@ -71,6 +72,9 @@ class Witness:
     delivered: set = field(default_factory=set)  # attempts whose final report was answered
     merged: dict = field(default_factory=dict)  # by attempt of a merge, what it was given
     answered_at: dict = field(default_factory=lambda: defaultdict(list))  # by pilot
+    arguments: dict = field(default_factory=dict)  # by attempt, those that it was given
+    versions: dict = field(default_factory=dict)  # by job and version, the arguments of an answered mend
+    oldest: dict = field(default_factory=dict)  # by job, the version of its last answered `mend --all`
     outages_ended_at: list = field(default_factory=list)
 
 
@@ -92,7 +96,7 @@ class Story:
             *[self.do_duties] * 7,
             *[self.command, self.pass_time] * 3,
             *[self.submit, self.suspend, self.steer] * 2,
-            *(self.hurry, self.thaw),
+            *(self.mend, self.hurry, self.thaw),
             *(self.deliver_late, self.repeat, self.outgrow, self.start, self.put, self.delete, self.outage),
         ]
 
@@ -102,6 +106,8 @@ class Story:
             "Suspended": [self.suspend],
             "expired": [self.pass_time],
             "closed": [self.stream.arrive, self.stream.close, self.do_duties],
+            "mended": [self.mend, self.hurry],
+            "returned from the archive": [self.retire, self.mend],
             "merged": [self.hurry],
             "fenced": [self.thaw],
             "overtaken": [self.straggle],
@@ -213,6 +219,24 @@ class Story:
         if job := self._some_job(kind.applies_to):
             self.trace.append(f"  {kind.__name__} {job}")
             self.world.command(kind, job, caller=OPERATOR, **options)
+
+    def mend(self):
+        """Often of an archived job. One that gets no answer is left for the servers to finish."""
+        known, live = self.witness.acknowledged, {job.id for job in self.world.rows(tables.jobs)}
+        answered = [request for request in self.requests if request[0] in known and SAMPLE not in request[1]]
+        archived = [request for request in answered if known[request[0]] not in live]
+        if not answered:
+            return
+        name, jdl, caller = self.chance.choice(self.chance.choice([archived or answered, answered]))
+        job, word, is_for_all = known[name], f"mend{len(self.trace)}", self.chance.random() < 0.5
+        self.trace.append(f"  {job} {'--all' if is_for_all else '--failed'}")
+        with contextlib.suppress(Conflict):
+            answer = self.world.wms.mender.mend(
+                caller, job, Wish(f'{jdl} Arguments = "{word}";', is_for_all, {}, word)
+            )
+            self.witness.versions[job, answer["Version"]] = [word]
+            if is_for_all and answer["Done"]:
+                self.witness.oldest[job] = answer["Version"]
 
     def suspend(self):
         self.start()
@@ -352,6 +376,7 @@ class Story:
         job, number = key = attempt["job"], attempt["attempt"]
         claim = pilot.claim(job)._replace(number=number, key=attempt["key"])
         output = inline(mark(*key))
+        self.witness.arguments[key] = attempt["arguments"]
         with contextlib.suppress(StaleAttempt, NotFound):
             if "merge" in attempt:
                 items = self.world.wms.stage_in.page(claim, 0)["items"]
