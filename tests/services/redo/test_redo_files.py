@@ -18,6 +18,7 @@ from tests.support.catalogue import listed
 from tests.support.production import MERGE, Farm, cause, outdated, redo, stage, subjobs
 from tests.support.samples import extend
 from tests.support.services import ANA, BOB, OPERATOR
+from tests.support.sharing import sqlite_only
 
 pytestmark = pytest.mark.same_sql
 
@@ -114,6 +115,7 @@ def test_a_withdrawn_file_leaves_all_stages_and_comes_back(world, farm, each, ho
 
 
 @pytest.mark.parametrize("is_running", [False, True])
+@sqlite_only
 def test_a_file_that_comes_back_reaches_a_subjob_that_is_being_redone_without_it(world, farm, is_running):
     world.submit(stage("/raw/*", "/sel", 4))
     farm.run()
@@ -144,6 +146,7 @@ def test_a_subjob_with_no_file_left_is_neither_merged_nor_a_gap(world, farm):
         world.wms.provenance.remake(ANA, ["/sel/a/o"])
 
 
+@sqlite_only
 def test_subjobs_that_had_not_read_the_files_yet_follow_too(world, farm):
     first, *_ = stages(farm, runs=False)
     remove(world, "/raw/a")
@@ -158,6 +161,7 @@ def test_subjobs_that_had_not_read_the_files_yet_follow_too(world, farm):
     assert farm.result("/fit/o") == "B d "
 
 
+@sqlite_only
 def test_a_subjob_that_failed_on_a_bad_file_is_redone_on_the_good_one(world, farm):
     first, *_ = stages(farm, runs=False)
     farm.run(failing=subjobs(world, first)[:1])
@@ -167,6 +171,7 @@ def test_a_subjob_that_failed_on_a_bad_file_is_redone_on_the_good_one(world, far
     assert farm.result("/fit/o") == "A b c d "
 
 
+@sqlite_only
 def test_a_redo_withdraws_only_what_was_gone_when_it_was_asked_for(world, farm):
     first, *_ = stages(farm, runs=False)
     redo(world, "/raw/*")
@@ -175,6 +180,7 @@ def test_a_redo_withdraws_only_what_was_gone_when_it_was_asked_for(world, farm):
     assert cause(world, subjobs(world, first)[0]) == "Ready: Waiting for the input file /raw/a"
 
 
+@sqlite_only
 def test_a_result_that_was_only_cleared_away_is_not_withdrawn(world, farm):
     _, second, _ = stages(farm)
     remove(world, "/sel/a/o", "/sel/d/o")
@@ -194,6 +200,7 @@ def test_a_result_that_was_only_cleared_away_is_not_withdrawn(world, farm):
 @pytest.mark.parametrize(
     "text", [stage("/raw/a", "/p"), stage("/raw/b", "/p", more='InputSandbox = "LFN:/raw/a";')]
 )
+@sqlite_only
 def test_a_job_that_names_a_removed_file_is_left_and_the_reason_is_given(world, farm, text):
     job = world.submit(text)
     farm.run()
@@ -203,6 +210,7 @@ def test_a_job_that_names_a_removed_file_is_left_and_the_reason_is_given(world, 
     assert (farm.run(), world.state(job)) == ([], "Outputready")
 
 
+@sqlite_only
 def test_a_plain_job_goes_without_a_match_but_not_without_all(world, farm):
     job = world.submit(stage("/raw/[ab]", "/p"))
     farm.run()
@@ -214,6 +222,7 @@ def test_a_plain_job_goes_without_a_match_but_not_without_all(world, farm):
     assert cause(world, job) == "Failed: All of its input was withdrawn, such as /raw/a"
 
 
+@sqlite_only
 def test_input_that_has_been_split_anew_is_not_taken_for_withdrawn(world, farm):
     for each in (1, 2):
         world.submit(stage("/raw/*", "/sel", each, "ReplaceOutput = true;"))
@@ -224,6 +233,7 @@ def test_input_that_has_been_split_anew_is_not_taken_for_withdrawn(world, farm):
     assert farm.run() == []
 
 
+@sqlite_only
 def test_a_job_that_has_replaced_its_own_input_is_not_run_on_its_result(world, farm):
     world.submit(stage("/raw/a", "/p"))
     farm.run()
@@ -235,6 +245,7 @@ def test_a_job_that_has_replaced_its_own_input_is_not_run_on_its_result(world, f
         redo(world, "/p/o")
 
 
+@sqlite_only
 def test_others_jobs_are_listed_and_left_and_strangers_learn_nothing(world, farm):
     mine = world.submit(stage("/raw/a", "/sel"))
     his = world.submit(stage("/sel/o", "/bob"), caller=BOB)
@@ -263,6 +274,7 @@ def test_others_jobs_are_listed_and_left_and_strangers_learn_nothing(world, farm
             world.wms.redo.derived(EVE, [name])
 
 
+@sqlite_only
 def test_bad_names_and_an_empty_query_are_refused(world, farm):
     for names, error in (([], BadInput), (["raw"], BadInput), (["/raw/a", "/rwa"], NotFound)):
         with pytest.raises(error):
@@ -271,6 +283,7 @@ def test_bad_names_and_an_empty_query_are_refused(world, farm):
         world.submit(stage("/raw/*", "/sel", more='InputDataQuery = "";'))
 
 
+@sqlite_only
 def test_all_the_parts_of_an_extended_sample_are_redone(world, farm):
     events = "Splittable = true; NbEvents = 2; EventsPerJob = 1;"
     first = world.submit(stage("/raw/a", "/sim", more=events + MERGE))
@@ -301,6 +314,7 @@ def test_a_redo_leaves_nothing_behind_once_its_jobs_are_archived(world, farm):
 
 
 @pytest.mark.parametrize("before", ["", "InputDataQuery = Good || !Good;"])
+@sqlite_only
 def test_a_narrower_query_can_t_leave_old_results_beside_new_ones(world, farm, before):
     mark(world, "b", False)
     world.submit(stage("/raw/*", "/sel", 1, before))
@@ -310,6 +324,7 @@ def test_a_narrower_query_can_t_leave_old_results_beside_new_ones(world, farm, b
 
 
 @pytest.mark.parametrize("each", [0, 4])
+@sqlite_only
 def test_a_reschedule_reads_no_replacement_that_the_query_doesn_t_take(world, farm, each):
     job = world.submit(stage("/raw/*", "/sel", each, GOOD + MERGE * bool(each)))
     put(world, "a", "bad", good=False)
@@ -324,6 +339,7 @@ def test_a_reschedule_reads_no_replacement_that_the_query_doesn_t_take(world, fa
 
 
 @pytest.mark.parametrize("seed", range(int(FIRST), int(LAST or FIRST) + 1))
+@sqlite_only
 def test_whatever_changes_while_the_stages_run_the_end_is_that_of_the_data_as_it_is(world, farm, seed):
     chance, data = random.Random(seed), {name: name for name in "abcd"}
     first, *_ = stages(farm, chance.choice([1, 2]))

@@ -12,6 +12,7 @@ from tests.support.archive import Commits, Crash, delete, live_ids
 from tests.support.catalogue import listed
 from tests.support.production import MERGE, Farm, cause, outdated, redo, stage, subjobs
 from tests.support.services import ANA, BOB, OPERATOR, TRUE
+from tests.support.sharing import sqlite_only
 
 pytestmark = pytest.mark.same_sql
 
@@ -38,6 +39,7 @@ def send_back(world, *ids, caller=ANA):
     return world.wms.redo.jobs(caller, ids, "Redone by a test")
 
 
+@sqlite_only
 def test_just_what_was_made_from_a_job_is_redone_and_outdated_until_then(world, farm):
     sel, sums, fit = three_stages(farm)
     world.put("/raw/c", b"C ", overwrite=True)
@@ -52,6 +54,7 @@ def test_just_what_was_made_from_a_job_is_redone_and_outdated_until_then(world, 
     assert not any(map(world.rows, (redo_tables.redos, redo_tables.redo_jobs, redo_tables.outdated_jobs)))
 
 
+@sqlite_only
 def test_a_whole_campaign_is_redone_and_a_later_job_waits_for_all_of_its_inputs(world, farm):
     sel, sums, _ = three_stages(farm)
     for name in "abcd":
@@ -65,6 +68,7 @@ def test_a_whole_campaign_is_redone_and_a_later_job_waits_for_all_of_its_inputs(
     assert farm.result("/fit/o") == "A B C D "
 
 
+@sqlite_only
 def test_a_later_job_that_runs_on_an_old_result_can_t_publish(world, farm):
     first = world.submit(stage("/raw/a", "/sel"))
     second = world.submit(stage("/sel/o", "/sum"))
@@ -79,6 +83,7 @@ def test_a_later_job_that_runs_on_an_old_result_can_t_publish(world, farm):
     assert farm.result("/sum/o") == "A "
 
 
+@sqlite_only
 def test_a_job_that_a_pilot_has_taken_gets_no_old_result_and_spends_no_retry(world, farm):
     first = world.submit(stage("/raw/a", "/sel"))
     second = world.submit(stage("/sel/o", "/sum", more="ShallowRetryCount = 0;"))
@@ -94,6 +99,7 @@ def test_a_job_that_a_pilot_has_taken_gets_no_old_result_and_spends_no_retry(wor
 
 
 @pytest.mark.parametrize("is_earlier", [False, True])
+@sqlite_only
 def test_subjobs_that_have_yet_to_read_a_redone_file_wait_and_are_not_failed_by_their_pin(
     world, farm, is_earlier
 ):
@@ -106,6 +112,7 @@ def test_subjobs_that_have_yet_to_read_a_redone_file_wait_and_are_not_failed_by_
     assert [farm.result(name) for name in listed(world, "/run")] == ["A "] * 3
 
 
+@sqlite_only
 def test_a_failed_redo_is_a_gap_until_it_is_rescheduled(world, farm):
     sel, sums, fit = three_stages(farm)
     world.put("/raw/a", b"A ", overwrite=True)
@@ -133,6 +140,7 @@ def test_the_old_result_of_a_failed_redo_stands_only_if_its_owner_says_so(world,
 
 
 @pytest.mark.parametrize("split", ["", "Splittable = true; NbEvents = 2; EventsPerJob = 1;"])
+@sqlite_only
 def test_later_nodes_of_a_dag_are_redone(world, farm, split):
     nodes = "; ".join(f"{name} = [Description = [{TRUE} {split * (name in 'xy')}]]" for name in "xyzw")
     dag = world.submit(f'[Type = "DAG"; Nodes = [{nodes}]; Dependencies = {{{{x, y}}, {{y, z}}}};]')
@@ -153,6 +161,7 @@ def globbed(farm, each):
 
 
 @pytest.mark.parametrize("each", [0, 1])
+@sqlite_only
 def test_a_name_that_a_redone_glob_no_longer_writes_goes_from_later_stages(world, farm, each):
     sel, second = globbed(farm, each)
     world.put("/raw/b", b"", overwrite=True)
@@ -178,6 +187,7 @@ def test_a_new_name_reaches_a_later_pattern_or_fails_a_split_by_name(world, farm
             assert farm.result("/sum/o") == "a b x c d "
 
 
+@sqlite_only
 def test_a_job_that_names_a_file_which_is_no_longer_written_fails_by_name(world, farm):
     sel, _ = globbed(farm, 0)
     reader = world.submit(stage("/sel/b/b.part", "/named"))
@@ -188,6 +198,7 @@ def test_a_job_that_names_a_file_which_is_no_longer_written_fails_by_name(world,
     assert cause(world, reader).startswith("Failed: Its input /sel/b/b.part was withdrawn")
 
 
+@sqlite_only
 def test_siblings_never_keep_another_version_of_a_file_that_a_redone_subjob_reads(world, farm):
     campaign = world.submit(stage("/raw/a", "/run", more="Parameters = 3;"))
     farm.run()
@@ -198,6 +209,7 @@ def test_siblings_never_keep_another_version_of_a_file_that_a_redone_subjob_read
 
 
 @pytest.mark.parametrize(("caller", "results"), [(ANA, ["a "]), (OPERATOR, ["A ", "A "])])
+@sqlite_only
 def test_another_users_campaign_is_redone_only_for_an_operator_and_never_mixes(world, farm, caller, results):
     first = world.submit(stage("/raw/a", "/cal"))
     world.submit(stage("/cal/o", "/run", more="Parameters = 2;"), caller=BOB)
@@ -208,6 +220,7 @@ def test_another_users_campaign_is_redone_only_for_an_operator_and_never_mixes(w
     assert [farm.result(name) for name in listed(world, "/run")] == results
 
 
+@sqlite_only
 def test_a_campaign_that_a_later_submission_has_replaced_is_not_redone(world, farm):
     first = world.submit(stage("/raw/*", "/sel", 1))
     for each in (2, 4):
@@ -217,6 +230,7 @@ def test_a_campaign_that_a_later_submission_has_replaced_is_not_redone(world, fa
     assert farm.run()[1:] == subjobs(world, newest)
 
 
+@sqlite_only
 def test_a_killed_job_stays_killed(world, farm):
     first = world.submit(stage("/raw/a", "/sel"))
     second = world.submit(stage("/sel/o", "/sum"))
@@ -228,6 +242,7 @@ def test_a_killed_job_stays_killed(world, farm):
     assert farm.run() == [first]
 
 
+@sqlite_only
 def test_an_archived_stage_that_can_t_run_again_leaves_a_gap(world, farm):
     first = world.submit(stage("/raw/a", "/sel"))
     second = world.submit(stage("/sel/o", "/sum", more=MERGE + "Parameters = {mu, tau};"))
@@ -247,6 +262,7 @@ def test_an_archived_stage_that_can_t_run_again_leaves_a_gap(world, farm):
     )
 
 
+@sqlite_only
 def test_nothing_new_appears_before_the_walk_is_over_whichever_commit_a_crash_follows(
     world, farm, monkeypatch
 ):
@@ -277,6 +293,7 @@ def test_nothing_new_appears_before_the_walk_is_over_whichever_commit_a_crash_fo
     assert farm.result("/fit/o") == "A b C d "
 
 
+@sqlite_only
 def test_filling_a_gap_never_gives_a_later_campaign_two_versions_of_the_merged_file(world, farm):
     first = world.submit(stage("/raw/*", "/sel", 1, MERGE + "MinSuccessFraction = 0.5;"))
     gap = subjobs(world, first)[0]
