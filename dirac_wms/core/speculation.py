@@ -14,8 +14,11 @@ _OVERDUE, _SLOW, _SLOW_BY_ONE = 1.5, 1.5, 3
 _LONG_SHARE, _TIMES_THE_LONG, _SEVERAL = 0.9, 1.2, 3
 # A second attempt should end sooner by this share of the usual length, and by so many seconds.
 _LEAST_GAIN_SHARE, _LEAST_GAIN_SECONDS = 0.25, 2
+_MOMENT_SECONDS = 0.001
 # What second attempts may waste: a share of the time that succeeded, or so many of the usual length.
 _WASTE_SHARE, _LEAST_WASTE_LENGTHS = 0.25, 3
+# Starting an attempt can take far longer than a short payload does.
+LEAST_WASTE_SECONDS = 60
 
 
 class Prospect(NamedTuple):
@@ -25,10 +28,15 @@ class Prospect(NamedTuple):
     overdue_seconds: float  # after which it is late itself
     gain_seconds: float  # 0 unless it is worth starting
 
+    @property
+    def most_slowness(self) -> float:
+        """Of a node on which a second attempt would still end well before the first."""
+        return (1 + self.gain_seconds / max(self.usual_seconds, _MOMENT_SECONDS)) / (1 + _LEAST_GAIN_SHARE)
+
 
 class Outlook(NamedTuple):
     prospects: dict[int, Prospect]  # by job, for those whose siblings have shown the usual length
-    slow_places: set[Hashable]
+    slow_places: dict[Hashable, float]  # how many times as slow
     waste_allowed_seconds: float
 
 
@@ -47,7 +55,7 @@ def outlook(
     for which, runs in enumerate((succeeded, running, cut_short)):
         for run in runs:
             kinds[run.kind][which].append(run)
-    prospects, slow = dict[int, Prospect](), set[Hashable]()
+    prospects, slow = dict[int, Prospect](), dict[Hashable, float]()
     for ended, going, unfinished in kinds.values():
         if ended and going:
             judged, places = _judge_alike(ended, going, unfinished, saved_seconds)
@@ -55,15 +63,15 @@ def outlook(
             slow |= places
     longest = max((each.usual_seconds for each in prospects.values()), default=0.0)
     allowed = max(_WASTE_SHARE * sum(run.seconds for run in succeeded), _LEAST_WASTE_LENGTHS * longest)
-    return Outlook(prospects, slow, allowed)
+    return Outlook(prospects, slow, max(allowed, LEAST_WASTE_SECONDS))
 
 
 def _judge_alike(
     succeeded: list[Run], running: list[Run], cut_short: list[Run], saved_seconds: Mapping[int, float]
-) -> tuple[dict[int, Prospect], set[Hashable]]:
+) -> tuple[dict[int, Prospect], dict[Hashable, float]]:
     lengths = RunLengths(succeeded, running)
     if (usual := lengths.quantile(0.5)) is None:
-        return {}, set()
+        return {}, {}
     seen: dict[Hashable, list[float]] = defaultdict(list)
     for run in succeeded:
         seen[run.place].append(lengths.length(run))
@@ -93,4 +101,5 @@ def _judge_alike(
         gain = expected - so_far - fresh
         is_worth_it = gain >= _LEAST_GAIN_SHARE * usual and gain * work >= _LEAST_GAIN_SECONDS
         prospects[run.job_id] = Prospect(usual * work, overdue * work, gain * work if is_worth_it else 0.0)
-    return prospects, usual_there.keys() | late.keys()
+    usual_there |= {place: 2 * median_low(there) for place, there in late.items()}
+    return prospects, {place: there / max(usual, _MOMENT_SECONDS) for place, there in usual_there.items()}

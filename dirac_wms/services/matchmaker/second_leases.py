@@ -42,11 +42,11 @@ def pick_seconds(
             queue = candidate.queue
             if queue in refused or pilot.node in candidate.own_nodes or candidate.seconds > room.seconds:
                 continue
+            if candidate.slow_nodes.get(pilot.node, 0.0) > candidate.most_slowness:
+                continue
             limits = allowance.covering(queue, pilot.site)
-            if (
-                pilot.node in candidate.bad_nodes
-                or not all(_has_spare_room(limit, queue, shares, allowance) for limit in limits)
-                or match.refusal(queue, pilot, room)
+            if not all(_has_spare_room(limit, queue, shares, allowance) for limit in limits) or match.refusal(
+                queue, pilot, room
             ):
                 refused.add(queue)
                 continue

@@ -1,7 +1,8 @@
 """Looks at one campaign's tail, for the subjobs to get a second attempt within its bound on waste."""
 
+import math
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import sqlalchemy as sa
@@ -9,7 +10,7 @@ import sqlalchemy as sa
 from dirac_wms.core.progress import Progress
 from dirac_wms.core.retry import Outcome
 from dirac_wms.core.run_lengths import Run
-from dirac_wms.core.speculation import Outlook, outlook
+from dirac_wms.core.speculation import LEAST_WASTE_SECONDS, Outlook, outlook
 from dirac_wms.db.database import KEYS, Transaction
 from dirac_wms.db.tables import attempts, pilots
 from dirac_wms.services.common.cache import Cache
@@ -42,7 +43,8 @@ class Candidate(NamedTuple):
     queue: Queue
     seconds: float  # that a pilot must have left
     own_nodes: frozenset[str]  # where it runs, and where its earlier second attempts went wrong
-    bad_nodes: frozenset[Hashable]  # by what its siblings have shown
+    slow_nodes: Mapping[Hashable, float]  # how slow its siblings have shown each to be
+    most_slowness: float
     parent_changes: str
 
 
@@ -85,7 +87,7 @@ class CandidateFinder:
         usual = min((each.usual_seconds for each in seen.prospects.values()), default=0.0)
         if left < 0:
             return Finding([], list(_late_seconds(tail, seen)), sampled, usual)
-        bad_nodes, found = _bad_nodes(tail, seen), list[Candidate]()
+        slow_nodes, found = _slow_nodes(tail, seen), list[Candidate]()
         for job_id, prospect in sorted(seen.prospects.items(), key=lambda each: -each[1].gain_seconds):
             if not prospect.gain_seconds or len(found) == _MOST_CANDIDATES:
                 break
@@ -102,7 +104,11 @@ class CandidateFinder:
                 queue = tail.queues[job.queue_id]
                 # One that saves its work may be longer than any pilot's life.
                 seconds = 0.0 if job.id in saved_seconds else prospect.usual_seconds
-                found.append(Candidate(job, queue, seconds, own_nodes, bad_nodes, parent.changes))
+                found.append(
+                    Candidate(
+                        job, queue, seconds, own_nodes, slow_nodes, prospect.most_slowness, parent.changes
+                    )
+                )
         return Finding(found, [], sampled, usual)
 
     def _read(self, tx: Transaction, parent: Progress) -> _Tail:
@@ -196,14 +202,17 @@ def _waste_seconds(tail: _Tail, seen: Outlook) -> float:
 def _late_seconds(tail: _Tail, seen: Outlook) -> Iterable[tuple[int, int]]:
     for job_id, prospect in seen.prospects.items():
         last = tail.attempts[job_id][-1]
-        if tail.jobs[job_id].second and tail.now - last.matched_at > prospect.overdue_seconds:
+        if tail.jobs[job_id].second and tail.now - last.matched_at > max(
+            prospect.overdue_seconds, LEAST_WASTE_SECONDS
+        ):
             yield job_id, last.number
 
 
-def _bad_nodes(tail: _Tail, seen: Outlook) -> frozenset[Hashable]:
+def _slow_nodes(tail: _Tail, seen: Outlook) -> dict[Hashable, float]:
+    """One that has only ever failed counts as infinitely slow."""
     rows = (row for rows in tail.attempts.values() for row in rows)
     doubted = {tail.nodes[row.job_id, row.number] for row in rows if row.outcome in _AGAINST_THE_NODE}
-    return frozenset(seen.slow_places | (doubted - {run.place for run in tail.succeeded}))
+    return seen.slow_places | dict.fromkeys(doubted - {run.place for run in tail.succeeded}, math.inf)
 
 
 def _own_nodes(tail: _Tail, job: Job) -> frozenset[str]:

@@ -263,3 +263,17 @@ def test_an_open_campaign_gets_second_attempts_before_it_is_closed(world):
     tail = Tail(world, 'OpenEnded = true; InputData = "/raw/*"; FilesPerJob = 1;').doubled()
     tail.other.end(tail.job)
     assert outcomes(world, tail.job) == ["overtaken", "succeeded"]
+
+
+@SQLITE
+def test_a_hung_subjob_among_very_short_ones_is_rescued_even_by_a_slow_node_that_is_slow_to_start(world):
+    world.submit(TRUE + "Parameters = 8; Speculate = true;")
+    own, slow = world.pilot(6), world.pilot(2)
+    (hung, *quick), slower = start_all(own), start_all(slow)
+    for pilot, jobs, seconds in ((own, quick, 0.1), (slow, slower, 0.3)):
+        for job in jobs:
+            pilot.end(job, wall_seconds=seconds)
+    world.pass_time(3, [own, slow])
+    assert slow.take() == [hung]
+    world.pass_time(20, [own, slow])
+    assert outcomes(world, hung) == [None, None]
