@@ -11,6 +11,8 @@ from dirac_wms.db.tables import lineage
 from dirac_wms.services.data.replicas import DataFile
 
 Direction = Literal["read", "made"]
+# In place of a direction, with no attempt and no checksum.
+WITHDRAWN = "withdrawn"
 
 _OF_JOBS = (
     sa.select(lineage)
@@ -43,6 +45,14 @@ def record(
     tx.change_in(_FORGET, [file.name for file in files], job=job_id, attempt=number, way=direction)
     rows = [{"name": file.name, "sha256": file.sha256} for file in files]
     tx.insert(lineage, rows, job_id=job_id, number=number, direction=direction)
+
+
+def record_withdrawn(tx: Transaction, job_id: int, names: Sequence[str]) -> None:
+    """So that a redo finds the job if such a file comes back, even one that no attempt has read."""
+    tx.change_in(_FORGET, names, job=job_id, attempt=0, way=WITHDRAWN)
+    tx.insert(
+        lineage, [{"name": name} for name in names], job_id=job_id, number=0, direction=WITHDRAWN, sha256=""
+    )
 
 
 def with_few_uses(tx: Transaction, job_ids: range, most: int) -> range:

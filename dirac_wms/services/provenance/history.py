@@ -47,7 +47,7 @@ _DATA = sa.select(files.c.data).where(
     files.c.number == sa.bindparam("attempt"),
     files.c.kind == sa.bindparam("which"),
 )
-_LINEAGE = sa.select(lineage).where(lineage.c.job_id.in_(KEYS)).order_by(lineage.c.name)
+_LINEAGE = sa.select(lineage).where(lineage.c.job_id.in_(KEYS), lineage.c.number > 0).order_by(lineage.c.name)
 _WITHDRAWALS = sa.select(*history.c["job_id", "attempt", "time"]).where(
     history.c.job_id.in_(KEYS), history.c.minor_status == ALL_WITHDRAWN
 )

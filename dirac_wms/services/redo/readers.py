@@ -19,6 +19,7 @@ from dirac_wms.db.database import KEYS, Transaction, chunks
 from dirac_wms.db.tables import catalogue, lineage
 from dirac_wms.services.common.steps import CHUNK, QUERY_COST, Read, at_once, read_chunks
 from dirac_wms.services.data import replicas
+from dirac_wms.services.data.lineage import WITHDRAWN
 from dirac_wms.services.data.output_names import claims
 from dirac_wms.services.data.output_names.coverage import covers_of, overlapping, results_of
 from dirac_wms.services.data.output_names.naming import Batch
@@ -36,7 +37,7 @@ from dirac_wms.services.jobdb.samples import samples_of
 from dirac_wms.services.optimizer.readiness import sandbox_names
 
 _USES = sa.select(*lineage.c["job_id", "number", "name", "sha256"])
-_IS_READ, _IS_MADE = (lineage.c.direction == way for way in ("read", "made"))
+_IS_READ, _IS_MADE = lineage.c.direction.in_(["read", WITHDRAWN]), lineage.c.direction == "made"
 _READS_OF_NAMES = _USES.where(lineage.c.name.in_(KEYS), _IS_READ)
 _READS, _MADE = (_USES.where(lineage.c.job_id.in_(KEYS), way) for way in (_IS_READ, _IS_MADE))
 _SAMPLED_FILES = 200
@@ -58,7 +59,9 @@ class Change(StrEnum):
 
 class Reader(NamedTuple):
     job: Job
-    read: dict[str, Any]  # by name, the row of `lineage` from its last attempt that read the file
+    # By name, the row of `lineage` from its last attempt that read the file. For one that was withdrawn
+    # before any did, its number is 0.
+    read: dict[str, Any]
 
     @property
     def stands(self) -> bool:
@@ -136,7 +139,11 @@ class Readers:
         """Those that read what these jobs wrote. Another job's version of the same name doesn't count."""
         versions = {(row.name, row.sha256) for rows in made.values() for row in rows}
         for some in self.of_files(name for name, _ in versions):
-            yield [each for each in some if any((n, row.sha256) in versions for n, row in each.read.items())]
+            yield [
+                each
+                for each in some
+                if any(not r.number or (n, r.sha256) in versions for n, r in each.read.items())
+            ]
 
     def takers(self, jobs: Sequence[Job]) -> Iterator[tuple[Job, range]]:
         """Each job with the ids of a merge, or of a later node, that takes its result, made or not."""
@@ -210,7 +217,7 @@ class Readers:
                         changes[name] = Change.DESELECTED if name in refused else Change.REMOVED
                 elif name in before:
                     changes[name] = Change.RESTORED
-                elif files[name].sha256 != row.sha256:
+                elif row.number and files[name].sha256 != row.sha256:
                     changes[name] = Change.REPLACED
             if changes:
                 found[job.id] = changes

@@ -17,7 +17,7 @@ from tests.support.archive import DAY, Commits, Crash, jump, live_ids
 from tests.support.catalogue import listed
 from tests.support.production import MERGE, Farm, cause, outdated, redo, stage, subjobs
 from tests.support.samples import extend
-from tests.support.services import ANA, BOB, OPERATOR
+from tests.support.services import ANA, BOB, OPERATOR, select
 from tests.support.sharing import sqlite_only
 
 pytestmark = pytest.mark.same_sql
@@ -381,3 +381,21 @@ def test_whatever_changes_while_the_stages_run_the_end_is_that_of_the_data_as_it
         farm.end(running[0], stored=running[1])
     farm.run()
     assert (farm.result("/fit/o"), outdated(world)) == (truth(), [])
+
+
+@pytest.mark.parametrize(("each", "done"), [(1, 0), (2, 0), (1, 4)])
+def test_a_file_that_was_withdrawn_before_a_job_read_it_comes_back(world, farm, each, done):
+    """With four jobs done, it is the second stage that hasn't read what was made from it."""
+    more = "OpenEnded = true;"
+    first = world.submit(stage("/raw/*", "/sel", each, GOOD + more))
+    second = world.submit(stage("/sel/**", "/sum", 1, MERGE + more))
+    farm.run(done)
+    mark(world, "b", False)
+    redo(world, "/raw/b")
+    farm.run()
+    mark(world, "b", True)
+    assert any(job["Redone"] for job in redo(world, "/raw/b")["Jobs"])
+    world.wms.close_campaigns(select(first, second, caller=ANA), False)
+    farm.run()
+    assert farm.result("/sum/o") == "a b c d "
+    assert world.wms.provenance.trace(ANA, "/sum/o")

@@ -8,7 +8,7 @@ from dirac_wms.core import logical_names
 from dirac_wms.core.states import State
 from dirac_wms.jdl.metadata_query import Query, parse_query
 from dirac_wms.services.common.steps import Read, Steps
-from dirac_wms.services.data import replicas
+from dirac_wms.services.data import lineage, replicas
 from dirac_wms.services.data.file_search import readable_by
 from dirac_wms.services.data.metadata.search import named_matches
 from dirac_wms.services.data.output_names.producers import DROP_CLAIMS, with_remakes
@@ -61,6 +61,7 @@ def note(ledger: Ledger, job: Job, withdrawn: tuple[str, ...]) -> None:
     more = f" and {len(new) - 1} more" * (len(new) > 1)
     text = f"Withdrawn from its input: {new[0]}{more}" if new else "A withdrawn file is back in its input"
     job.learning = replace(job.learning, withdrawn=withdrawn)
+    lineage.record_withdrawn(ledger.tx, job.id, new)
     if job.state is State.WAITING:
         ledger.move(job, State.READY, text, Source.CHECKER)
     else:
