@@ -124,13 +124,17 @@ class DataCalls:
         """The jobs and files that were made from these files, also removed ones, and which are stale."""
         return cast(Derivation, self._session.call("findDerivedData", names=list(_several(names))))
 
-    def redo(self, names: Names, *, dry_run: bool = False) -> Derivation:
+    def redo(self, names: Names, *, dry_run: bool = False, withdraw: bool = False) -> Derivation:
         """Redoes what is stale for these files, through all later stages. It doesn't wait for the jobs.
 
-        A job with a `Refusal` is stale, and has been left as it is.
+        A job with a `Refusal` is stale, and has been left as it is. A pattern withdraws removed files only
+        with `withdraw`.
         """
         return cast(
-            Derivation, self._session.call_once("redoData", names=list(_several(names)), dryRun=dry_run)
+            Derivation,
+            self._session.call_once(
+                "redoData", names=list(_several(names)), dryRun=dry_run, withdraw=withdraw
+            ),
         )
 
 

@@ -336,7 +336,7 @@ def test_a_redo_brings_two_stages_to_the_data_as_it_now_is(grid):
     grid.client.remove_data("/redo/raw/1")
     grid.client.set_metadata("/redo/raw/2", {"Good": False})
     grid.client.put_data(b"30\n", "/redo/raw/3", overwrite=True, metadata={"Good": True})
-    said = grid.cli("redo", "/redo/raw/*").stdout
+    said = grid.cli("redo", "/redo/raw/*", "--withdraw").stdout
     for change in ("1 was removed", "2 no longer matches its query", "3 was replaced"):
         assert f"stale: /redo/raw/{change}" in said
     assert said.endswith(f"Redoing 9 jobs. To follow them: dirac-wms wait {ids[0]} {ids[1]}\n")

@@ -14,8 +14,8 @@ def stage(reads, path, each=0, more="", writes="o"):
     return TRUE + f'InputData = "{reads}"; {split} OutputData = "{writes}"; OutputPath = "{path}"; {more}'
 
 
-def redo(world, *names, caller=ANA, dry_run=False):
-    return world.wms.redo.files(caller, names, dry_run)
+def redo(world, *names, caller=ANA, dry_run=False, withdraw=False):
+    return world.wms.redo.files(caller, names, dry_run, withdraw)
 
 
 def subjobs(world, parent):

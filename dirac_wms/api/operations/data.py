@@ -163,10 +163,13 @@ def find_derived_data(c: Context, names: Annotated[list[Sentence], Meta(max_leng
 
 @table.add(USERS, Effect.CHANGES)
 def redo_data(
-    c: Context, names: Annotated[list[Sentence], Meta(max_length=PAGE_ROWS)], dry_run: bool = False
+    c: Context,
+    names: Annotated[list[Sentence], Meta(max_length=PAGE_ROWS)],
+    dry_run: bool = False,
+    withdraw: bool = False,
 ) -> Derivation:
     """Redoes the jobs that are stale for these names and patterns, with their merges and later stages."""
-    return c.wms.redo.files(c.caller, names, dry_run)
+    return c.wms.redo.files(c.caller, names, dry_run, withdraw)
 
 
 @table.add(USERS, Effect.CHANGES)

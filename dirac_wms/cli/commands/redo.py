@@ -57,10 +57,13 @@ def redo(line: CommandLine) -> int:
     )
     line.add_argument("names", nargs="+", metavar="LFN", help=_NAMES)
     line.add_argument("--dry-run", action="store_true", help="only say what would be redone")
+    line.add_argument(
+        "--withdraw", action="store_true", help="let a folder or a pattern withdraw removed files"
+    )
     line.add_json()
     args = line.parse()
     with connect() as client:
-        found = client.redo(args.names, dry_run=args.dry_run)
+        found = client.redo(args.names, dry_run=args.dry_run, withdraw=args.withdraw)
     stages = [stage for stage in found["Stages"] if stage["Redone"]]
     refused = [job for job in found["Jobs"] if job["Refusal"]]
     if args.json:

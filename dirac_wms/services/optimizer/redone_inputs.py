@@ -148,6 +148,15 @@ class RedoneInputs:
         ):
             if read(partial(outdated_jobs.scopes, job_ids=[each.job_id])):
                 return outdated_obstacle({each.name: Redoer(*each[:2], each.state)})
+        # A glob claims no such name.
+        may_go_on = self.submission.description.allows_partial_input
+        for name, maker in (
+            yield from read_chunks(
+                read, lambda tx, some: outdated_jobs.former_makers(tx, some).items(), absent
+            )
+        ):
+            if maker.state is not State.OUTPUTREADY and not (may_go_on and maker.has_ended):
+                return outdated_obstacle({name: maker})
         if absent:
             named = set(withdrawal.written_input(job, self.submission)[0]).union(review.sandbox)
             for name in (name for name in absent if name in named):

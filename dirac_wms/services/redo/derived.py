@@ -11,6 +11,7 @@ from dirac_wms.core.identity import Caller
 from dirac_wms.core.limits import PAGE_ROWS, SUBJOBS
 from dirac_wms.core.records import Derivation, DerivedJob, DerivedStage
 from dirac_wms.core.states import FINAL, LEASED, State
+from dirac_wms.core.text import plural
 from dirac_wms.db.database import chunks
 from dirac_wms.services.common.steps import CHUNK
 from dirac_wms.services.data.replicas import DataFile, superseded_among
@@ -20,6 +21,7 @@ from dirac_wms.services.redo.input_names import may_read, may_see
 from dirac_wms.services.redo.readers import Change, Reader, Readers
 
 _LISTED_FILES = 100
+_NAMED_FILES = 3
 
 
 @dataclass(slots=True)
@@ -148,6 +150,18 @@ class Derived:
             is_due = (node.changes and not node.hindrance) or any(each.is_redone for each in sources)
             is_left = node.is_superseded or (job.state is State.KILLED and not job.is_merge)
             node.is_redone = bool(is_due) and worklist.covers(self._scope, job) and not is_left
+
+    def spare(self, gone: set[str]) -> None:
+        """Withdraws none of these removed files. Raises Conflict if a result would have to go for one."""
+        changes = (pair for node in self._nodes.values() if node.is_redone for pair in node.changes.items())
+        if lost := sorted(gone.intersection(name for name, change in changes if change is Change.REMOVED)):
+            more = f" and {len(lost) - _NAMED_FILES:,} more" * (len(lost) > _NAMED_FILES)
+            raise Conflict(
+                f"this would withdraw {plural(len(lost), 'removed file')} from the results: "
+                f"{', '.join(lost[:_NAMED_FILES])}{more}. If you mean that, add --withdraw. If they were "
+                "only cleared away, name just the files that have changed"
+            )
+        self.names -= gone
 
     def require_possible(self) -> None:
         """Raises Conflict if a job that is sent back could never run."""

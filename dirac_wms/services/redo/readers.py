@@ -40,12 +40,14 @@ _USES = sa.select(*lineage.c["job_id", "number", "name", "sha256"])
 _IS_READ, _IS_MADE = lineage.c.direction.in_(["read", WITHDRAWN]), lineage.c.direction == "made"
 _READS_OF_NAMES = _USES.where(lineage.c.name.in_(KEYS), _IS_READ)
 _READS, _MADE = (_USES.where(lineage.c.job_id.in_(KEYS), way) for way in (_IS_READ, _IS_MADE))
-_SAMPLED_FILES = 200
-_RESULT_NAMES = (
-    sa.select(catalogue.c.name)
+_WRITERS = (
+    sa.select(catalogue.c.job_id)
     .where(catalogue.c.job_id.between(sa.bindparam("first"), sa.bindparam("last")))
-    .limit(_SAMPLED_FILES)
+    .distinct()
+    .order_by(catalogue.c.job_id)
+    .limit(sa.bindparam("most"))
 )
+_WRITERS_A_PAGE = 200
 
 
 class Change(StrEnum):
@@ -281,33 +283,47 @@ class Readers:
             return Batch()  # the Optimizer fails it, and says why
         return batch
 
-    def expecting(self, jobs: Sequence[Job]) -> Iterator[tuple[Job, DataFile, int]]:
+    def expecting(
+        self, jobs: Sequence[Job], known: dict[int, list[tuple[Job, DataFile]]]
+    ) -> Iterator[tuple[Job, DataFile, int]]:
         """Jobs whose patterns would take what these may write, although they have written nothing so far.
 
-        Each comes with a file that it read of the same campaign, and with that campaign. One subjob of a
-        split by files stands for all.
+        Each comes with a file that it read of the same campaign, and with that campaign. `known` keeps each
+        campaign's later jobs for the next call.
         """
         by_root = defaultdict[int, list[str]](list)
         for job in jobs:
             by_root[job.root_id] += (name for _, name in self.outputs(job).names if job.parent_id)
         for root_id, names in (pair for pair in by_root.items() if pair[1]):
-            files = {file.name: file for file in self.reader.live(partial(_some_results, root_id=root_id))}
-            outputs, seen = at_once(PatternSet.of(names)), set[tuple[int, int]]()
+            if root_id not in known:
+                known[root_id] = self._later_jobs(root_id)
+            outputs = at_once(PatternSet.of(names))
+            for job, file in known[root_id]:
+                written = withdrawal.written_input(job, self.descriptions.get(job.root_id))[0]
+                if any(at_once(outputs.overlapping(p)) for p in filter(logical_names.is_pattern, written)):
+                    yield job, file, root_id
+
+    def _later_jobs(self, root_id: int) -> list[tuple[Job, DataFile]]:
+        """Each with a result of this campaign that it read. One subjob of a split by files stands for all."""
+        found: dict[tuple[int, int], tuple[Job, DataFile]] = {}
+        after = 0
+        while page := self.reader.live(partial(_next_results, root_id=root_id, after=after)):
+            files, after = {file.name: file for file in page}, max(file.job_id for file in page)
             for job, read in (each for some in self.of_files(files) for each in some):
-                submission = self.descriptions.get(job.root_id)
-                part = submission.part(job)
-                key = (job.root_id, id(part)) if part.kind == "files" else (job.id, 0)
-                if key not in seen and job.root_id != root_id and job.state is not State.KILLED:
-                    seen.add(key)
-                    patterns = filter(logical_names.is_pattern, withdrawal.written_input(job, submission)[0])
-                    if any(at_once(outputs.overlapping(pattern)) for pattern in patterns):
-                        yield job, files[min(read)], root_id
+                part = self.descriptions.get(job.root_id).part(job)
+                if job.root_id != root_id and job.state is not State.KILLED:
+                    key = (job.root_id, id(part)) if part.kind == "files" else (job.id, 0)
+                    found.setdefault(key, (job, files[min(read)]))
+        return list(found.values())
 
 
-def _some_results(tx: Transaction, root_id: int) -> list[DataFile]:
-    producer = load_producers(tx, [root_id]).get(root_id)
-    rows = tx.rows(_RESULT_NAMES, first=producer.first_id, last=producer.last_id) if producer else ()
-    return list(replicas.files_named(tx, (row.name for row in rows)).values())
+def _next_results(tx: Transaction, root_id: int, after: int) -> list[DataFile]:
+    """The files of a campaign's first few jobs after this one."""
+    if not (producer := load_producers(tx, [root_id]).get(root_id)):
+        return []
+    first = max(producer.first_id, after + 1)
+    rows = tx.rows(_WRITERS, first=first, last=producer.last_id, most=_WRITERS_A_PAGE)
+    return replicas.files_made_by(tx, [row.job_id for row in rows])
 
 
 def _rows(read: Read, query: sa.Select[Any], keys: Sequence[Any]) -> list[Any]:

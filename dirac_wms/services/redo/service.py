@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 
 import sqlalchemy as sa
 
+from dirac_wms.core import logical_names
 from dirac_wms.core.errors import Conflict
 from dirac_wms.core.identity import Caller
 from dirac_wms.core.pacing import Pacer, give_way
@@ -54,10 +55,18 @@ class Redo:
     def derived(self, caller: Caller, written: Sequence[str]) -> Derivation:
         return Derived(caller, self._readers, find_names(caller, self._readers, written)).result({})
 
-    def files(self, caller: Caller, written: Sequence[str], dry_run: bool) -> Derivation:
-        """Redoes what is stale for these names and patterns. Raises Conflict before it changes anything."""
+    def files(
+        self, caller: Caller, written: Sequence[str], dry_run: bool, withdraw: bool = False
+    ) -> Derivation:
+        """Redoes what is stale for these names and patterns. Raises Conflict before it changes anything.
+
+        A removed file that only a pattern names may have been cleared away, and counts only with `withdraw`.
+        """
         names = find_names(caller, self._readers, written)
         plan = Derived(caller, self._readers, names)
+        if not withdraw:
+            implied = set(names).difference(logical_names.clean(each, patterns=True) for each in written)
+            plan.spare(implied - self._readers.files(implied).keys())
         plan.require_possible()
         if dry_run:
             return plan.result({})

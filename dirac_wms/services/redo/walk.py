@@ -65,6 +65,7 @@ class Walk:
     lost: dict[int, str] = field(default_factory=dict)
     _taken: set[range] = field(default_factory=set)
     _compared: set[tuple[int, str]] = field(default_factory=set)
+    _later: dict[int, list[tuple[Job, replicas.DataFile]]] = field(default_factory=dict)
 
     def step(self) -> bool:
         """False once the redo is over."""
@@ -181,7 +182,9 @@ class Walk:
         later = readers.jobs(chain.from_iterable(takers)).values()
         self._list(job.id for job in later if job.state is not State.KILLED)
         self._taken |= takers
-        for job, file, maker_id in readers.expecting([job for job in jobs if job.id not in made]):
+        for job, file, maker_id in readers.expecting(
+            [job for job in jobs if job.id not in made], self._later
+        ):
             if worklist.covers(redo.scope, job):
                 note = partial(
                     notes.write, scope=redo.scope, file_ids={file.name: file.id}, maker_id=maker_id

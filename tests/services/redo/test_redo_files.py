@@ -155,7 +155,7 @@ def test_subjobs_that_had_not_read_the_files_yet_follow_too(world, farm):
     assert [world.state(job) for job in subjobs(world, first)] == ["Ready", "Failed", "Waiting", "Waiting"]
     mark(world, "c", False)
     assert farm.pilot.take() == subjobs(world, first)[2:3]
-    redo(world, "/raw/*")
+    redo(world, "/raw/*", withdraw=True)
     assert not farm.fetch(subjobs(world, first)[2])
     farm.run()
     assert farm.result("/fit/o") == "B d "
@@ -176,6 +176,33 @@ def test_a_redo_withdraws_only_what_was_gone_when_it_was_asked_for(world, farm):
     first, *_ = stages(farm, runs=False)
     redo(world, "/raw/*")
     remove(world, "/raw/a")
+    farm.run()
+    assert cause(world, subjobs(world, first)[0]) == "Ready: Waiting for the input file /raw/a"
+
+
+@sqlite_only
+@pytest.mark.parametrize("pattern", ["/raw/*", "/raw"])
+def test_a_pattern_withdraws_no_removed_file_unasked(world, farm, pattern):
+    stages(farm)
+    remove(world, "/raw/a", "/raw/b")
+    put(world, "c", "C")
+    with pytest.raises(Conflict, match=r"withdraw 1 removed file from the results: /raw/a\. .* --withdraw"):
+        redo(world, pattern, "/raw/b")
+    assert (farm.run(), outdated(world)) == ([], [])
+    redo(world, pattern, withdraw=True)
+    farm.run()
+    put(world, "d", "D")
+    redo(world, pattern)
+    farm.run()
+    assert farm.result("/fit/o") == "C D "
+
+
+@sqlite_only
+def test_a_pattern_leaves_a_subjob_waiting_for_a_removed_file(world, farm):
+    first, *_ = stages(farm, runs=False)
+    remove(world, "/raw/a")
+    world.settle()
+    redo(world, "/raw/*")
     farm.run()
     assert cause(world, subjobs(world, first)[0]) == "Ready: Waiting for the input file /raw/a"
 
@@ -216,7 +243,7 @@ def test_a_plain_job_goes_without_a_match_but_not_without_all(world, farm):
     farm.run()
     for name in "ab":
         remove(world, f"/raw/{name}")
-        redo(world, "/raw/*")
+        redo(world, "/raw/*", withdraw=True)
         farm.run()
         assert farm.result("/p/o") == "b "
     assert cause(world, job) == "Failed: All of its input was withdrawn, such as /raw/a"
@@ -363,7 +390,7 @@ def test_whatever_changes_while_the_stages_run_the_end_is_that_of_the_data_as_it
             world.command(Hold, first)
         commits.hook = crash
         try:
-            redo(world, chance.choice(["/raw/*", f"/raw/{name}"]))
+            redo(world, chance.choice(["/raw/*", f"/raw/{name}"]), withdraw=True)
         except Crash:
             world.now += worklist.PATIENCE_SECONDS
         commits.hook = None
@@ -383,19 +410,56 @@ def test_whatever_changes_while_the_stages_run_the_end_is_that_of_the_data_as_it
     assert (farm.result("/fit/o"), outdated(world)) == (truth(), [])
 
 
-@pytest.mark.parametrize(("each", "done"), [(1, 0), (2, 0), (1, 4)])
-def test_a_file_that_was_withdrawn_before_a_job_read_it_comes_back(world, farm, each, done):
-    """With four jobs done, it is the second stage that hasn't read what was made from it."""
+def open_stages(world, each=1, writes="o"):
     more = "OpenEnded = true;"
-    first = world.submit(stage("/raw/*", "/sel", each, GOOD + more))
-    second = world.submit(stage("/sel/**", "/sum", 1, MERGE + more))
+    texts = stage("/raw/*", "/sel", each, GOOD + more, writes), stage("/sel/**", "/sum", 1, MERGE + more)
+    return [world.submit(text) for text in texts]
+
+
+def close(farm, ids):
+    farm.world.wms.close_campaigns(select(*ids, caller=ANA), False)
+    farm.run()
+
+
+@pytest.mark.parametrize(
+    ("each", "done", "writes"), [(1, 0, "o"), (2, 0, "o"), (1, 4, "o"), (1, None, "o"), (1, None, "*.part")]
+)
+def test_a_withdrawn_file_comes_back_to_open_stages_whether_or_not_they_read_it(
+    world, farm, each, done, writes
+):
+    """With four jobs done, only the first stage has."""
+    ids = open_stages(world, each, writes)
     farm.run(done)
+    for is_good in (False, True):
+        mark(world, "b", is_good)
+        redo(world, "/raw/b")
+        farm.run()
+    close(farm, ids)
+    assert farm.result("/sum/o") == "a b c d "
+    assert world.wms.provenance.trace(ANA, "/sum/o")
+
+
+@sqlite_only
+def test_open_stages_end_well_after_a_glob_has_written_other_names(world, farm):
+    ids = open_stages(world, writes="*.part")
+    farm.run()
+    put(world, "b", "x y")
+    redo(world, "/raw/b")
+    farm.run()
+    close(farm, ids)
+    assert farm.result("/sum/o") == "a x y c d "
+
+
+@sqlite_only
+def test_an_open_stage_does_not_end_well_without_a_file_that_has_come_back(world, farm):
+    ids = open_stages(world)
+    farm.run()
     mark(world, "b", False)
     redo(world, "/raw/b")
     farm.run()
     mark(world, "b", True)
-    assert any(job["Redone"] for job in redo(world, "/raw/b")["Jobs"])
-    world.wms.close_campaigns(select(first, second, caller=ANA), False)
+    close(farm, ids)
+    assert cause(world, ids[0]).startswith("Failed: It would lack /raw/b")
+    redo(world, "/raw/b")
     farm.run()
     assert farm.result("/sum/o") == "a b c d "
-    assert world.wms.provenance.trace(ANA, "/sum/o")

@@ -7,7 +7,7 @@ import pytest
 from dirac_wms.core.errors import Conflict, StaleAttempt
 from dirac_wms.db.tables import redo_tables
 from dirac_wms.services.control.service import Hold, Kill, Release, Reschedule
-from dirac_wms.services.redo import walk, worklist
+from dirac_wms.services.redo import readers, walk, worklist
 from tests.support.archive import Commits, Crash, delete, live_ids
 from tests.support.catalogue import listed
 from tests.support.production import MERGE, Farm, cause, outdated, redo, stage, subjobs
@@ -185,6 +185,19 @@ def test_a_new_name_reaches_a_later_pattern_or_fails_a_split_by_name(world, farm
             assert "/sum/o" in outdated(world)
         else:
             assert farm.result("/sum/o") == "a b x c d "
+
+
+@sqlite_only
+def test_a_first_result_reaches_a_later_job_whichever_siblings_it_read(world, farm, monkeypatch):
+    monkeypatch.setattr(readers, "_WRITERS_A_PAGE", 1)
+    world.put("/raw/c", b"", overwrite=True)
+    first = world.submit(stage("/raw/*", "/sel", 1, writes="*.part"))
+    world.submit(stage("/sel/[cd]/*", "/sum"))
+    farm.run()
+    world.put("/raw/c", b"C ", overwrite=True)
+    send_back(world, subjobs(world, first)[2])
+    farm.run()
+    assert farm.result("/sum/o") == "C d "
 
 
 @sqlite_only

@@ -1,13 +1,13 @@
 """The files of a job that is being redone stay in the catalogue, but are outdated until it succeeds."""
 
 from collections.abc import Container, Iterable, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
 from dirac_wms.core.states import FINAL, State
 from dirac_wms.db.database import KEYS, Transaction
-from dirac_wms.db.tables import catalogue
+from dirac_wms.db.tables import catalogue, lineage
 from dirac_wms.db.tables.data_tables import producers
 from dirac_wms.db.tables.redo_tables import outdated_jobs
 from dirac_wms.services.common.steps import Steps, read_chunks
@@ -29,6 +29,11 @@ _REPEATED = (
 )
 _MAKER = sa.func.coalesce(_REPEATED.scalar_subquery(), catalogue.c.job_id).label("job_id")
 _MAKERS = sa.select(catalogue.c.name, _MAKER).where(catalogue.c.name.in_(KEYS), catalogue.c.job_id != 0)
+_FORMER_MAKERS = (
+    sa.select(lineage.c.name, lineage.c.job_id)
+    .join_from(lineage, outdated_jobs, outdated_jobs.c.job_id == lineage.c.job_id)
+    .where(lineage.c.name.in_(KEYS), lineage.c.direction == "made", outdated_jobs.c.may_add)
+)
 _MEMBERS = sa.select(outdated_jobs.c.job_id, outdated_jobs.c.root_id).where(_THESE)
 
 
@@ -50,9 +55,18 @@ def any_outdated(tx: Transaction) -> bool:
 
 def redoers(tx: Transaction, names: Sequence[str]) -> dict[str, Redoer]:
     """For those of the files that are outdated. As a rule there are none, which one query shows."""
+    return _among(tx, _MAKERS, names)
+
+
+def former_makers(tx: Transaction, gone: Sequence[str]) -> dict[str, Redoer]:
+    """For names with no file, which a job that is being redone has written before, and so may again."""
+    return _among(tx, _FORMER_MAKERS, gone)
+
+
+def _among(tx: Transaction, query: sa.Select[Any], names: Sequence[str]) -> dict[str, Redoer]:
     if not (names and any_outdated(tx)):
         return {}
-    makers = dict(tx.rows_in(_MAKERS, names))
+    makers = dict(tx.rows_in(query, names))
     rows = tx.rows_in(_MEMBERS, list(set(makers.values())))
     states = states_of(tx, rows)
     found = {row.job_id: Redoer(row.job_id, row.root_id, states[row.job_id]) for row in rows}

@@ -346,7 +346,7 @@ class CampaignPass:
 
         def fail(ledger: Ledger) -> bool:
             tx = ledger.tx
-            if finding.is_outdated(tx) or (stale_id and not any(stale_reads(tx, parent, [stale_id]))):
+            if finding.is_outdated(tx) or (stale_id and not any(stale_reads(tx, self.matches, [stale_id]))):
                 return False
             self.rows.advance(ledger, is_busy=False, due_at=None)
             ledger.signal(finding.wakes)

@@ -7,28 +7,22 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-import sqlalchemy as sa
-
 from dirac_wms.core.errors import BadInput
 from dirac_wms.core.progress import Progress
 from dirac_wms.core.states import LEASED, State
-from dirac_wms.db.database import FORCE_PRIMARY, KEYS, Transaction
-from dirac_wms.db.tables import jobs
-from dirac_wms.services.common.steps import Read, Steps, read_chunks
+from dirac_wms.db.database import Transaction
+from dirac_wms.services.common.steps import Read, Steps, at_once, read_chunks
 from dirac_wms.services.data import lineage
 from dirac_wms.services.data.input_patterns.double_counting import require_once
 from dirac_wms.services.data.input_patterns.pending_inputs import Suppliers
+from dirac_wms.services.data.redone.withdrawal import deselected
 from dirac_wms.services.data.replicas import files_named, superseded_among
 from dirac_wms.services.growing.open_ended.matches import Matches
 from dirac_wms.services.growing.open_ended.rows import IntakeRows
 from dirac_wms.services.jobdb.jobs import Job
+from dirac_wms.services.jobdb.ledger import SELECT_JOBS
 
 _FILES_A_READ = 1000
-_ATTEMPTS = (
-    sa.select(jobs.c.id, jobs.c.attempts, jobs.c.state)
-    .where(jobs.c.id.in_(KEYS))
-    .with_hint(jobs, FORCE_PRIMARY, "mysql")
-)
 
 
 class Flaw(NamedTuple):
@@ -44,9 +38,7 @@ class _Taken(NamedTuple):
 def find_flaw(matches: Matches, rows: IntakeRows, seen: Progress, read_archive: Read) -> Steps[Flaw | None]:
     read, subjobs = matches.read, range(seen.first_id, seen.first_id + seen.leaves)
     size = max(_FILES_A_READ * seen.leaves // max(seen.files_taken or 0, 1), 1)
-    stale = yield from read_chunks(
-        read, lambda tx, some: stale_reads(tx, matches.parent, some), subjobs, size
-    )
+    stale = yield from read_chunks(read, lambda tx, some: stale_reads(tx, matches, some), subjobs, size)
     if stale:
         more = f". There are {len(stale) - 1:,} more such files" if len(stale) > 1 else ""
         return stale[0]._replace(reason=stale[0].reason + more)
@@ -69,10 +61,13 @@ def find_flaw(matches: Matches, rows: IntakeRows, seen: Progress, read_archive: 
     return None
 
 
-def stale_reads(tx: Transaction, parent: Job, subjob_ids: Sequence[int]) -> Iterator[Flaw]:
+def stale_reads(tx: Transaction, matches: Matches, subjob_ids: Sequence[int]) -> Iterator[Flaw]:
     """A file that a user has removed since is no flaw, as what is processed is often cleaned up."""
-    counting = LEASED | {State.OUTPUTREADY}
-    attempts = {(row.id, row.attempts) for row in tx.rows_in(_ATTEMPTS, subjob_ids) if row.state in counting}
+    parent, counting = matches.parent, LEASED | {State.OUTPUTREADY}
+    subjobs = [Job.from_row(row) for row in tx.rows_in(SELECT_JOBS, subjob_ids) if row.state in counting]
+    yield from _restored(tx, matches, subjobs)
+    # Nothing is left of the last attempt of a subjob whose files have all been withdrawn.
+    attempts = {(job.id, job.attempts) for job in subjobs if not job.learning.is_void}
     read = {key: uses for key, uses in lineage.uses(tx, subjob_ids, "read").items() if key in attempts}
     names = list({use.name for uses in read.values() for use in uses})
     files = files_named(tx, names)
@@ -90,3 +85,14 @@ def stale_reads(tx: Transaction, parent: Job, subjob_ids: Sequence[int]) -> Iter
                     "Reschedule that job or keep the old result with `data rm --gaps`, and reschedule this"
                 )
                 yield Flaw(f"{what}, which job {outdated[name]} failed to replace. {advice}", job_id)
+
+
+def _restored(tx: Transaction, matches: Matches, subjobs: Sequence[Job]) -> Iterator[Flaw]:
+    """A name is taken once, so only a redo gives a subjob a file that has come back."""
+    parent, lacking = matches.parent, {name: job.id for job in subjobs for name in job.learning.withdrawn}
+    back = [n for n, f in files_named(tx, lacking).items() if f.readable_by(parent.owner, parent.owner_group)]
+    for name in sorted(
+        set(back).difference(at_once(deselected(lambda work: work(tx), parent, matches.query, back)))
+    ):
+        what = f"It would lack {name}, which was withdrawn from subjob {lacking[name]} and has come back"
+        yield Flaw(f"{what}. Run `dirac-wms redo {name}`", lacking[name])
