@@ -32,6 +32,8 @@ def changed_attributes(old: Description, new: Description) -> list[str]:
     if "Nodes" in old.entries or "Nodes" in new.entries:
         changed += _changes_of_nodes(old, new)
     for before, after in paced(zip(old.parts, new.parts, strict=True)):
+        if before.dialect != after.dialect:
+            raise BadInput(f"a node would gain or lose _PARAM_, which changes how it is split. {_WAY}")
         if _kind_of_merge(before) != _kind_of_merge(after):
             raise BadInput(f"a mend can change a MergeExecutable, but can't add or remove one. {_WAY}")
     return list(dict.fromkeys(changed))

@@ -71,6 +71,7 @@ def test_no_two_subjobs_share_a_seed_and_other_work_has_others(text):
     later = text.replace("NbEvents", "FirstEvent = 4; NbEvents")
     assert seeds(text) == seeds(text) and len({*seeds(text), *seeds(later)}) == 12
     assert all(0 < seed < 900_000_000 for seed in seeds(text))
+    assert seeds(f'ParameterFile = "mended.card"; {text}') == seeds(text)
 
 
 def test_files_and_queries_can_differ_by_value():

@@ -64,5 +64,6 @@ def seeds_of(sample: object) -> list[Slot]:
 
 def sample_of(entries: Entries) -> list[tuple[str, str]]:
     keys = ("FirstEvent", "InputData", "InputDataQuery", "Split")
-    chosen = (key for key in entries if key in keys or key.lower().startswith("parameter"))
+    listing = [entry for parts in parameters.sequences(entries).values() for entry in parts.values()]
+    chosen = (key for key, entry in entries.items() if key in keys or any(entry is each for each in listing))
     return sorted((key, tree.show(entries[key].value)) for key in chosen)

@@ -12,7 +12,7 @@ from dirac_wms.core.pacing import give_way, paced
 from dirac_wms.jdl.differences import OF_THE_MERGE
 from dirac_wms.services.jobdb.descriptions import Descriptions, Mend, Stored, Submission
 from dirac_wms.services.jobdb.jobs import Job
-from dirac_wms.services.staging.assignments import job_inputs
+from dirac_wms.services.staging.assignments import job_info, job_inputs
 from dirac_wms.storage.sandboxes import SandboxStore
 from dirac_wms.wire.errors import ArchiveError
 from dirac_wms.wire.sandbox import reading
@@ -60,9 +60,8 @@ class Versions:
             (i["name"], _first_archive(submission.stored, i["sha256"]))
             for i in job_inputs(submission, payload)
         ]
-        return replace(
-            payload, cpu_limit_seconds=0, elapsed_limit_seconds=0, elapsed_warning_seconds=0
-        ), files
+        unlimited = replace(payload, cpu_limit_seconds=0, elapsed_limit_seconds=0, elapsed_warning_seconds=0)
+        return unlimited, files, job_info(job, submission, payload)
 
     def _have_same_files(self, one: str, other: str) -> bool:
         """An archive has its files' times too, which a fresh checkout changes."""

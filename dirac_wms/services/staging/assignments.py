@@ -87,7 +87,10 @@ def _step(step: spec.Step, inputs: list[Input]) -> Step:
     }
 
 
-def _job_info(job: Job, submission: Submission) -> str:
+def job_info(job: Job, submission: Submission, payload: Payload) -> str:
+    """The text of its job.info, if it gets one."""
+    if job.is_merge or JOB_INFO not in payload.output_sandbox:
+        return ""
     given = {"JobID": job.id, "Owner": job.owner, "OwnerGroup": job.owner_group}
     lines = (
         f"/Job/{name} = {', '.join(map(str, value)) if isinstance(value, list) else value}\n"
@@ -158,8 +161,8 @@ def assignment(
             "name": name,
             "xml": written == "xml-single" if written else name.endswith(".xml"),
         }
-    if JOB_INFO in payload.output_sandbox and not job.is_merge:
-        made["job_info"] = _job_info(job, submission)
+    if info := job_info(job, submission, payload):
+        made["job_info"] = info
     if payload.container:
         made["container"] = payload.container
     if payload.credential:

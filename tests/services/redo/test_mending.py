@@ -20,6 +20,7 @@ from dirac_wms.wire.sandbox import pack
 from tests.support.archive import DAY, Commits, Crash, delete, jump, live_ids
 from tests.support.catalogue import Worker, listed
 from tests.support.services import ANA, BOB, OPERATOR, select
+from tests.support.sharing import sqlite_only
 
 SCAN = "Parameters = 4; Merge = true;"
 PARENT, LEAVES, MERGE = 1, [2, 3, 4, 5], 6
@@ -242,6 +243,15 @@ def test_only_what_the_change_reaches_runs_again(world):
     assert len({row.sha256 for row in world.rows(holds) if row.job_id == PARENT}) == 6
 
 
+@sqlite_only
+def test_an_attribute_that_a_job_reads_in_job_info_is_part_of_its_program(world):
+    text = program("same", SCAN + 'OutputSandbox = "job.info"; Threshold = 20;')
+    world.submit(text)
+    run(world)
+    mend(world, text.replace("20", "25"))
+    assert sorted(run(world)) == [*LEAVES, MERGE]
+
+
 def test_in_a_dag_the_changed_node_runs_again_and_those_after_it(world):
     def dag(word, edges="{{a, b}, {b, c}}"):
         nodes = f'a = [description = []]; b = [description = [Arguments = "{word}"]]; c = [description = []]'
@@ -255,6 +265,15 @@ def test_in_a_dag_the_changed_node_runs_again_and_those_after_it(world):
         mend(world, dag('new"; OutputSandbox = "o'))
     mend(world, dag("new"))
     assert list(run(world).items()) == [(3, "new"), (4, "")]
+
+
+@sqlite_only
+@pytest.mark.parametrize(("old", "new"), [("%s", "_PARAM_"), ("_PARAM_", "%s")])
+def test_a_placeholder_that_would_split_a_node_otherwise_is_refused(world, old, new):
+    node = "Parameters = 4; ParameterStart = 2; ParameterStep = 1;"
+    world.submit(f"Nodes = [a = [{program(old, node)}]];")
+    with pytest.raises(BadInput, match="_PARAM_"):
+        mend(world, f"Nodes = [a = [{program(new, node)}]];")
 
 
 def test_a_plain_job(world):
