@@ -169,7 +169,8 @@ class Wms:
         self.pilots = Pilots(db, queues, match, stores, settings)
         self.sites = Sites(db, settings)
         self.transfers = Transfers(db, descriptions, store, sandboxes)
-        self.checkpoints = Checkpoints(db, descriptions, store, sandboxes)
+        versions = Versions(descriptions, store, settings.max_sandbox_bytes)
+        self.checkpoints = Checkpoints(db, descriptions, store, sandboxes, versions.run_alike)
         self.stage_in = RemakeStaging(db, descriptions, stores, store, tickets, archive)
         self.stage_out = StageOut(db, descriptions, stores, tickets, settings)
         self.catalogue = Catalogue(db, stores)
@@ -188,7 +189,6 @@ class Wms:
         self.control = JobControl(db, self.checker, reader, self.receiver)
         self.redo = Redo(db, reader, descriptions, lister, self.job_monitor, pacer, settings.poll_seconds)
         self.close_campaigns = partial(close_campaigns, db, reader)
-        versions = Versions(descriptions, store, settings.max_sandbox_bytes)
         passes = MendPasses(db, descriptions, versions, pacer)
         self.mender = Mender(
             db, reader, descriptions, self.receiver, sandboxes, self.job_monitor, versions, passes, self.redo

@@ -26,10 +26,11 @@ _MOST_REPEATS = 3
 # Rounds may follow each other at once while there are few, and then at this pace, which spares the server.
 _FREE_ROUNDS = 10
 _ROUND_SECONDS = 1.0
-# With the staged files, these decide what the payload computes.
+# With the staged files, these decide what the payload computes. The server compares the input sandbox, since
+# a mend can give the same files in another archive.
 _PROGRAM = (
     *("executable", "arguments", "shell_arguments", "steps", "environment", "container", "checkpoint"),
-    *("stdin", "stdout", "stderr", "inputs", "unpack", "input_list", "outputs", "output_data"),
+    *("stdin", "stdout", "stderr", "unpack", "input_list", "outputs", "output_data"),
 )
 
 

@@ -33,6 +33,14 @@ def release_checkpoint(ledger: Ledger, job_id: int, checkpoint: Checkpoint) -> N
     release_holds(ledger, holds_on(ledger.tx, job_id, checkpoint))
 
 
+def discard_checkpoint(ledger: Ledger, job: Job) -> None:
+    if saving := job.learning.saving:
+        if saving.last:
+            release_checkpoint(ledger, job.id, saving.last)
+        job.learning = replace(job.learning, saving=None)
+        ledger.save(job)
+
+
 def discard_after_success(ledger: Ledger, job: Job, number: int) -> None:
     """Of what its other attempts saved, only the work that this one went on from was of use."""
     tx = ledger.tx
@@ -43,10 +51,7 @@ def discard_after_success(ledger: Ledger, job: Job, number: int) -> None:
         used = max(inherited - (row.resumed_seconds or 0.0), 0.0) if other < number else 0.0
         if other > last_success and used < (row.saved_seconds or 0.0):
             tx.execute(_CORRECT, job=job.id, attempt=other, saved_seconds=used)
-    if (saving := job.learning.saving) and saving.last:
-        release_checkpoint(ledger, job.id, saving.last)
-    job.learning = replace(job.learning, saving=None)
-    ledger.save(job)
+    discard_checkpoint(ledger, job)
 
 
 def discard_at_archiving(ledger: Ledger, job_ids: Sequence[int]) -> None:

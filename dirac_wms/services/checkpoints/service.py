@@ -1,6 +1,7 @@
 """Gives an attempt the checkpoint to start from, and takes its new ones."""
 
 import contextlib
+from collections.abc import Callable, Container
 from dataclasses import replace
 from typing import BinaryIO
 
@@ -32,18 +33,25 @@ class Checkpoints:
     """A checkpoint is a file of the sandbox store that its job holds, so quotas and backups cover it."""
 
     def __init__(
-        self, db: JobDb, descriptions: Descriptions, store: SandboxStore, sandboxes: Sandboxes
+        self,
+        db: JobDb,
+        descriptions: Descriptions,
+        store: SandboxStore,
+        sandboxes: Sandboxes,
+        run_alike: Callable[[Job, int], bool],
     ) -> None:
+        self._run_alike = run_alike
         self._db = db
         self._descriptions = descriptions
         self._store = store
         self._sandboxes = sandboxes
 
-    def admit(self, claim: Claim) -> None:
+    def admit(self, claim: Claim) -> Job:
         """Refuses an attempt that has ended, and one of a job that makes no checkpoints."""
         job = self._db.read(claim.verify_open)
         if not self._descriptions.payload(job).checkpoint_exit_code:
             raise NotPermitted(f"job {job.id} has no CheckpointFiles")
+        return job
 
     def resume(self, claim: Claim, asked: Resumption) -> Saved | None:
         """Drops a checkpoint that this attempt can't use, and says so in the job's history."""
@@ -51,12 +59,13 @@ class Checkpoints:
         def settle(ledger: Ledger) -> Saved | None:
             job = _lock(ledger, claim)
             saving = job.learning.saving or Saving()
-            if (last := saving.last) and (flaw := _flaw(ledger.tx, job, last, asked)):
+            if (last := saving.last) and (flaw := _flaw(ledger.tx, job, last, asked, versions)):
                 release_checkpoint(ledger, job.id, last)
                 restarts = saving.restarts + 1 if last.version == job.version else 0
                 saving, last = Saving(restarts=restarts), None
                 ledger.remark(job, f"Starts afresh, since its checkpoint {flaw}", Source.PILOT)
             elif last:
+                saving = replace(saving, last=replace(last, version=job.version))
                 text = f"Goes on from checkpoint {last.serial}, which attempt {last.attempt} saved"
                 ledger.remark(job, text, Source.PILOT)
             job.learning = replace(job.learning, saving=saving)
@@ -64,8 +73,15 @@ class Checkpoints:
             _note(ledger.tx, claim, resumed_seconds=last.seconds if last else 0.0)
             return {"sha256": last.sha256, "serial": last.serial, "content": last.content} if last else None
 
-        self.admit(claim)
+        versions = self._usable_versions(self.admit(claim))
         return self._db.change(settle)
+
+    def _usable_versions(self, job: Job) -> set[int]:
+        """A mend of the merge, of another node or of the resources leaves this job's program as it was."""
+        last = job.learning.saving.last if job.learning.saving else None
+        if last and last.version != job.version and self._run_alike(job, last.version):
+            return {job.version, last.version}
+        return {job.version}
 
     def open(self, claim: Claim, sha256: str) -> tuple[BinaryIO, int]:
         last = self._db.read(claim.verify_open).checkpoint
@@ -116,8 +132,8 @@ def _note(tx: Transaction, claim: Claim, **values: float) -> None:
     tx.execute(_NOTE, job=claim.job_id, attempt=claim.number, **values)
 
 
-def _flaw(tx: Transaction, job: Job, last: Checkpoint, asked: Resumption) -> str:
-    if last.version != job.version:
+def _flaw(tx: Transaction, job: Job, last: Checkpoint, asked: Resumption, versions: Container[int]) -> str:
+    if last.version not in versions:
         return "was made by an earlier version of its program"
     if not holds_on(tx, job.id, last):
         return "went when it was archived"

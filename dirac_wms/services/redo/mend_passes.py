@@ -18,6 +18,7 @@ from dirac_wms.core.states import FINAL, LEASED, State
 from dirac_wms.db.database import LostRace, Transaction
 from dirac_wms.db.tables import jobs, progress
 from dirac_wms.db.tables.redo_tables import redo_jobs
+from dirac_wms.services.checkpoints.discarding import discard_checkpoint
 from dirac_wms.services.control.commands import Kill, Reschedule
 from dirac_wms.services.jobdb.descriptions import PARSING_POLL_SECONDS, Descriptions, NotParsed
 from dirac_wms.services.jobdb.families import load_families
@@ -122,7 +123,7 @@ def pending_redo(tx: Transaction, root_id: int) -> int:
     return tx.scalar(sa.select(redo_jobs.c.redo_id).where(family.covers(redo_jobs.c.job_id)).limit(1)) or 0
 
 
-def mend_lone_job(ledger: Ledger, job: Job, version: int) -> None:
+def mend_lone_job(ledger: Ledger, job: Job, version: int, is_for_all: bool) -> None:
     restart = _Restart(version)
     if job.state is State.OUTPUTREADY:
         _redo(ledger, [job], version, is_awaited=True)
@@ -134,6 +135,9 @@ def mend_lone_job(ledger: Ledger, job: Job, version: int) -> None:
     else:
         ledger.remark(job, restart.reason, restart.source)
         _requeue(ledger, job, restart)
+    # Its result would be made again whatever has changed, so its saved work is too.
+    if is_for_all:
+        discard_checkpoint(ledger, job)
     job.version, job.failures, job.losses = version, 0, 0
 
 

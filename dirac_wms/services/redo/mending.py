@@ -195,7 +195,7 @@ class Mender:
                 if parent:
                     _mend_parent(ledger, job, stored, wish.is_for_all, old.description.holds_on_failures)
                 else:
-                    mend_lone_job(ledger, job, stored.version)
+                    mend_lone_job(ledger, job, stored.version, wish.is_for_all)
             return True
 
         return self._db.change(begin)

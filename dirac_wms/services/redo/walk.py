@@ -22,6 +22,7 @@ from dirac_wms.db.database import KEYS, LostRace, Transaction, chunks
 from dirac_wms.db.tables import attempts
 from dirac_wms.db.tables.redo_tables import redos
 from dirac_wms.services.archive.job_monitor import JobMonitor
+from dirac_wms.services.checkpoints.discarding import discard_checkpoint
 from dirac_wms.services.common.steps import CHUNK
 from dirac_wms.services.control.commands import Reschedule
 from dirac_wms.services.data import replicas
@@ -241,6 +242,8 @@ def _stop(ledger: Ledger, job: Job, command: Reschedule) -> None:
         command.apply(ledger, job)
     elif job.state is State.WAITING:
         ledger.move(job, State.READY, command.reason, command.source)
+    # A later node may have used an earlier one's result in ways that its staged files don't show.
+    discard_checkpoint(ledger, job)
     job.learning, job.due_at = replace(job.learning, is_redone=True, is_void=False), None
     ledger.save(job)
 

@@ -10,7 +10,7 @@ from dirac_wms.core.errors import BadInput, NotFound, NotPermitted, StaleAttempt
 from dirac_wms.services.control.commands import Kill, Reschedule
 from dirac_wms.services.matching.sites import SiteState
 from dirac_wms.wire.startup import TIME_RAN_OUT
-from tests.services.redo.test_mending import mend
+from tests.services.redo.test_mending import mend, script
 from tests.support.archive import delete, jump, stored_files
 from tests.support.checkpoints import SAVING, resume, save
 from tests.support.services import ANA, LEASE, OPERATOR, TRUE, select
@@ -155,6 +155,40 @@ def test_a_mended_program_starts_afresh(world):
     pilot.end(job, "failed")
     mend(world, SAVING + 'Arguments = "mended";', job=job)
     assert "Checkpoint" not in world.status(job)
+    assert (begin(pilot)[1], used_bytes(world)) == (None, 0)
+
+
+@pytest.mark.same_sql
+@pytest.mark.parametrize(
+    ("rest", "scope", "text", "change", "is_kept"),
+    [
+        ('Parameters = 1; MergeExecutable = "/bin/m";', "all", "same", 'MergeArguments = "x";', True),
+        ("Parameters = 1;", "failed", "same", "WallTime = 9000;", True),
+        ("Parameters = 1;", "failed", "other", "", False),
+        ("", "failed", "same", "WallTime = 9000;", True),
+        ("", "failed", "other", "", False),
+        ("", "all", "same", "WallTime = 9000;", False),
+    ],
+)
+def test_a_mend_that_leaves_its_program_as_it_was_loses_no_work(world, rest, scope, text, change, is_kept):
+    written = SAVING.replace("/bin/true", "run.sh") + rest
+    root, pilot = world.submit(written, inputs=script(world, "same")), world.pilot()
+    claim, _ = begin(pilot)
+    save(world, claim, b"two days")
+    pilot.end(claim.job_id, "evicted")
+    mend(world, written + change, scope, root, inputs=script(world, text, mtime=2e9))
+    assert begin(pilot)[1] == (b"two days" if is_kept else None)
+    assert ("Checkpoint" in world.status(claim.job_id)) == is_kept
+
+
+def test_a_node_starts_afresh_when_the_one_before_it_is_redone(world):
+    parent = world.submit(f"Nodes = [a = [{TRUE}]; b = [{SAVING}]]; Dependencies = {{{{a, b}}}};")
+    pilot = world.pilot()
+    pilot.end(*pilot.take())
+    save(world, begin(pilot)[0], b"from the old result")
+    world.wms.redo.jobs(ANA, [parent + 1], "Redone")
+    pilot.end(parent + 2, "stopped")
+    pilot.end(*pilot.take())
     assert (begin(pilot)[1], used_bytes(world)) == (None, 0)
 
 
