@@ -28,6 +28,7 @@ from tests.support.services import World
 pytestmark = pytest.mark.server
 LEASE = 3600
 OWN_MEMORY = {
+    "speculator",
     "slow queue guard",
     "rule reader",
     "job log",
