@@ -16,6 +16,7 @@ import sqlalchemy as sa
 
 from dirac_wms.core.errors import Conflict
 from dirac_wms.core.identity import Caller, Role
+from dirac_wms.core.progress import Intent, Phase, Progress
 from dirac_wms.core.retry import Outcome
 from dirac_wms.core.states import FINAL, LEASED, State
 from dirac_wms.db.database import KEYS, LostRace, Transaction, chunks
@@ -24,7 +25,7 @@ from dirac_wms.db.tables.redo_tables import redos
 from dirac_wms.services.archive.job_monitor import JobMonitor
 from dirac_wms.services.checkpoints.discarding import discard_checkpoint
 from dirac_wms.services.common.steps import CHUNK
-from dirac_wms.services.control.commands import Reschedule
+from dirac_wms.services.control.commands import Kill, Reschedule
 from dirac_wms.services.data import replicas
 from dirac_wms.services.data.input_patterns import input_versions
 from dirac_wms.services.data.output_names import claims
@@ -218,8 +219,11 @@ class Walk:
         # First, so that no job finds its input replaced without leave.
         if notes.accept(ledger, self.redo_id, redo.scope):
             return
+        parents = load_progress(tx, list({job.parent_id for job in locked.values()} - {0}))
         for job in locked.values():
-            if job.state in (State.RESCHEDULED, State.READY):
+            if job.state not in FINAL and (parent := parents.get(job.parent_id)) and _stays_killed(parent):
+                Kill(Caller(Role.USER, job.owner)).apply(ledger, job)
+            elif job.state in (State.RESCHEDULED, State.READY):
                 ledger.make_due(job, tx.now)
         ledger.signal([redo_subject(self.redo_id)])
         worklist.drop(tx, self.redo_id, ids)
@@ -227,9 +231,20 @@ class Walk:
             tx.execute(redos.delete().where(worklist.THIS_REDO), redo=self.redo_id)
 
 
+def _stays_killed(parent: Progress) -> bool:
+    """Brought back, such a campaign would go on making subjobs. Its stale results are only outdated."""
+    return parent.intent is Intent.KILL and parent.phase is not Phase.SPLIT
+
+
+class _SendBack(Reschedule):
+    def _revive(self, parent: Progress) -> None:
+        if not _stays_killed(parent):
+            super()._revive(parent)
+
+
 def _command(redo: Any) -> Reschedule:
     is_operator = redo.scope == outdated_jobs.EVERYBODY
-    command = Reschedule(Caller(Role.OPERATOR if is_operator else Role.USER, redo.asked_by))
+    command = _SendBack(Caller(Role.OPERATOR if is_operator else Role.USER, redo.asked_by))
     command.reason = redo.reason
     return command
 

@@ -9,6 +9,7 @@ from dirac_wms.core.text import plural
 from dirac_wms.db.database import Transaction
 from dirac_wms.db.tables import waits
 from dirac_wms.db.tables.intake_tables import intakes
+from dirac_wms.services.data.input_patterns.patterns import WILL_REPLACE
 from dirac_wms.services.jobdb.jobs import Job
 from dirac_wms.services.jobdb.ledger import job_subject
 from dirac_wms.services.jobdb.parents import load_progress
@@ -49,7 +50,7 @@ def open_cause(tx: Transaction, job: Job, parent: Progress) -> Cause:
     if parent.files_waiting and intake and intake.due_at and not parent.closing:
         waiting = plural(parent.files_waiting, "file")
         made["Reason"] += (
-            f". A group of {waiting} or fewer goes when it is full, or at {iso_time(intake.due_at)}"
+            f". It has {waiting} waiting. A group goes when it is full, or at {iso_time(intake.due_at)}"
         )
     if not parent.closing:
         return made | {
@@ -63,8 +64,11 @@ def open_cause(tx: Transaction, job: Job, parent: Progress) -> Cause:
 
 
 def note_open_suppliers(tx: Transaction, causes: Sequence[Cause]) -> None:
-    """A job that waits for a campaign which nobody has closed would wait for ever."""
-    for made in (made for made in causes if "WaitsForJobs" in made):
+    """A job that waits for a campaign which nobody has closed would wait for ever.
+
+    One that waits for a file to be made again needs only that subjob.
+    """
+    for made in (each for each in causes if "WaitsForJobs" in each and WILL_REPLACE not in each["Reason"]):
         for job_id, parent in sorted(load_progress(tx, made["WaitsForJobs"]).items(), reverse=True):
             if parent.files_taken is not None and not parent.closing:
                 made["Help"] = (

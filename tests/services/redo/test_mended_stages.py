@@ -3,10 +3,11 @@
 import pytest
 
 from dirac_wms.core.errors import BadInput
+from dirac_wms.services.control.service import Kill, Reschedule
 from tests.services.redo.test_mending import mend, program, run
 from tests.support.archive import DAY, jump, live_ids
 from tests.support.catalogue import listed
-from tests.support.production import Farm, stage
+from tests.support.production import Farm, outdated, stage
 from tests.support.services import ANA, select
 
 pytestmark = pytest.mark.same_sql
@@ -98,3 +99,32 @@ def test_a_split_node_is_mended_by_itself(world):
         mend(world, dag("new", 3))
     mend(world, dag("new"))
     assert list(run(world).items()) == [(4, "new"), (5, "new"), (6, "c")]
+
+
+def open_stages(world):
+    stages, farm = chain("OpenEnded = true;")[:2], Marking(world)
+    ids = [world.submit(jdl) for jdl in stages]
+    for number in "12":
+        world.put(f"/raw/{number}", number.encode())
+    farm.run()
+    return stages, ids, farm
+
+
+def test_a_mend_of_the_stage_before_does_not_open_a_killed_campaign_again(world):
+    stages, (first, second), farm = open_stages(world)
+    world.command(Kill, second)
+    mend(world, mended(stages[0]), job=first)
+    for number in "34":
+        world.put(f"/raw/{number}", number.encode())
+    assert len(farm.run()) == 4
+    assert (world.state(second), outdated(world)) == ("Killed", ["/b/1/o/o"])
+    world.command(Reschedule, second)
+    farm.run()
+    assert [farm.result(name) for name in listed(world, "/b")] == ["b(A(1)A(2))", "b(A(3)A(4))"]
+
+
+def test_why_advises_no_close_to_a_job_that_waits_for_a_mended_result(world):
+    stages, (first, second), _ = open_stages(world)
+    mend(world, mended(stages[0]), job=first)
+    (cause,) = world.wms.why.job(ANA, second + 1)["Causes"]
+    assert cause["Command"] == f"dirac-wms why {first}"

@@ -35,6 +35,7 @@ from dirac_wms.services.jobdb.ledger import JobDb, job_subject
 
 # How many suppliers one check reads. A subjob may have a million siblings that wait for the same ones.
 _WATCHED, _WATCHED_BY_A_SUBJOB = 200, 2
+WILL_REPLACE = "will replace"
 _SCANS = 4
 # How often, beyond once for each file, a job's patterns may match.
 _REPEATED_MATCHES = 1_000_000
@@ -334,7 +335,7 @@ def _supplier_obstacle(awaited: Sequence[tuple[str, Supplier]]) -> Obstacle:
             return Obstacle(State.FAILED, reason, [job_subject(each.job_id)])
     pattern, first = awaited[0]
     ids = sorted({job_id for _, each in awaited for job_id in each[:2]})
-    does = "may still add to" if logical_names.is_pattern(pattern) else "will replace"
+    does = "may still add to" if logical_names.is_pattern(pattern) else WILL_REPLACE
     return Obstacle(
         State.READY, f"Waiting for job {first.root_id}, which {does} {pattern}", [*map(job_subject, ids)]
     )
