@@ -102,7 +102,7 @@ def test_neither_a_restart_nor_an_orderly_stop_waits_for_the_lease(world):
 
 def test_a_server_takes_only_the_duties_of_its_services(world):
     front, back = Server(world, "front", "Receiver, matchmaker"), Server(world, "back")
-    assert front.duties & SERVICE_OF_DUTY.keys() == {"lease keeper", "quarantine", "log expiry"}
+    assert front.duties & SERVICE_OF_DUTY.keys() == {"lease keeper", "quarantine", "log expiry", "speculator"}
     assert front.duties & back.duties == OWN_MEMORY and {"splitter", "optimizer"} <= back.duties
     with pytest.raises(BadInput, match="the nearest is 'splitter'"):
         Services(["spliter"])
