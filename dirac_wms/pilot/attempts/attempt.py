@@ -8,6 +8,7 @@ import logging
 import signal
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
 from dirac_wms.pilot.attempts.execution import Payload
@@ -233,7 +234,7 @@ class Attempt:
             if self._server_files:
                 self._server_files.cancel()
             if self._payload:
-                self._context.supervisor.stop(self._payload.tree, grace_seconds)
+                self._payload.stop(grace_seconds)
 
     def _halt(self, verdict: Verdict) -> None:
         if self._payload and self._payload.tree.status is None:
@@ -273,7 +274,10 @@ class Attempt:
         payload, loop = self._payload, self._context.loop
         code = payload.finish()
         if self._rounds and self._has_ended_a_round(self._rounds, payload):
-            self._between_rounds(self._rounds, payload)
+            if payload.filter_name:
+                loop.after(_PREEMPTION_LAG_SECONDS, partial(self._after_filters, self._rounds, payload))
+            else:
+                self._between_rounds(self._rounds, payload)
             return
 
         def go_on(failure: Verdict | None) -> None:
@@ -299,6 +303,16 @@ class Attempt:
         verdict = self._verdict
         is_wanted = not verdict or verdict.outcome == "evicted" or verdict.limit in ("wall", "cpu")
         return is_wanted and payload.has_saved
+
+    def _after_filters(self, rounds: Rounds, payload: Payload) -> None:
+        """The signal that asks for a checkpoint ends a filter too, with what that hadn't written yet."""
+        if not (verdict := self._verdict):
+            self._between_rounds(rounds, payload)
+            return
+        if verdict.outcome != "stopped":
+            why = f"No checkpoint was saved, since that signal also ends the filter {payload.filter_name}"
+            self._verdict = Verdict(verdict.outcome, f"{verdict.message}. {why}", verdict.limit)
+        self._gather(None)
 
     def _between_rounds(self, rounds: Rounds, payload: Payload) -> None:
         self.phase, self.workspace.is_reused = AttemptPhase.SAVING, True

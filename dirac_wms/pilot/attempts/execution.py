@@ -35,6 +35,7 @@ _ADVICE_BYTES = 2000
 # For the account, the sandbox and the wrappers. An image may have to be fetched first.
 _WRAPPER_SECONDS = 600.0
 _IMAGE_SECONDS = 3600.0
+_FIRST_LOOK_SECONDS, _LOOK_SECONDS = 0.5, 5.0  # for filters
 _JOIN_CGROUP = '{ echo $$ >"$0"; } 2>/dev/null; exec "$@"'
 
 
@@ -42,11 +43,13 @@ class Payload:
     """A running payload. The constructor starts it, or raises a Verdict or an OSError."""
 
     exit_code: int | None = None  # once it has ended, if its own program began
+    filter_name = ""  # of one that it was last seen to run, if it makes checkpoints
     _has_burst = False
     _progress: WrapperProgress | None = None
     _confined: Confined | None = None
     _patience: Timer | None = None
     _alarms: Sequence[Timer] = ()
+    _filter_watch: Timer | None = None
 
     def __init__(
         self,
@@ -93,6 +96,22 @@ class Payload:
             late = Verdict("failed", f"Exceeded the elapsed time limit of {seconds} s", "elapsed")
             left = seconds - before.wall_seconds
             self._alarms = [*self._alarms, context.loop.after(left, lambda: on_excess(late))]
+        if "checkpoint" in job:
+            self._filter_watch = context.loop.after(_FIRST_LOOK_SECONDS, self._watch_filters)
+
+    def stop(self, grace_seconds: float) -> None:
+        if self._filter_watch and self.tree.status is None and not self.tree.stopping:
+            self.filter_name = self._running_filter() or self.filter_name
+        self._context.supervisor.stop(self.tree, grace_seconds)
+
+    def _watch_filters(self) -> None:
+        """A batch system's signal ends a filter before the pilot hears of it, so it must be known by then."""
+        if self.tree.status is None and not self.tree.stopping:
+            self.filter_name = self._running_filter()
+            self._filter_watch = self._context.loop.after(_LOOK_SECONDS, self._watch_filters)
+
+    def _running_filter(self) -> str:
+        return filters.running_filter(self._context.supervisor.members(self.tree)[self.tree.access.helpers :])
 
     @property
     def used(self) -> Used:
@@ -117,7 +136,7 @@ class Payload:
         """Call it once the tree has ended. Returns the exit code, or 128 more than the signal."""
         assert self.tree.status is not None
         self.watchdog.cancel()
-        for alarm in self._alarms:
+        for alarm in filter(None, (*self._alarms, self._filter_watch)):
             alarm.cancel()
         self._has_burst = self.watchdog.burst()
         code = os.waitstatus_to_exitcode(self.tree.status)

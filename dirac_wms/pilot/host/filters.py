@@ -148,6 +148,18 @@ class Filters:
         return status or (UNFINISHED_CODE << 8 if self.unfinished else 0)
 
 
+def running_filter(pids: Iterable[int]) -> str:
+    """The name of one that reads a pipe which another of them writes. A here-document has no such writer."""
+    pipes = {pid: list(procfs.descriptors(pid)) for pid in pids}
+    written = {(target, pid) for pid, links in pipes.items() for _, target, writes in links if writes}
+    for pid, links in pipes.items():
+        inputs = set(_inputs(pid))
+        read = {target for link, target, _ in links if link in inputs}
+        if read and any(target in read and writer != pid for target, writer in written):
+            return os.fsdecode(procfs.read(f"/proc/{pid}/comm")).strip() or "?"
+    return ""
+
+
 def _state(folder: str) -> bytes:
     return procfs.read(f"{folder}/stat").rpartition(b") ")[2][:1]
 

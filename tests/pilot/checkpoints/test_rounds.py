@@ -177,6 +177,17 @@ def test_a_pilot_that_is_told_to_leave_lets_it_save(start, server, shared, tmp_p
         assert shared.file(shared.run(job)) == b"before\nafter\n"
 
 
+def test_no_checkpoint_is_saved_after_the_signal_has_ended_a_filter(start, server, tmp_path):
+    store, waits = CheckpointStore(server), WAITS.format(code=CODE, ready=tmp_path / "ready")
+    script = f"mkfifo pipe; gzip <pipe >>out.gz & exec >pipe; head -c 100000 /dev/zero; {waits}"
+    pilot, job = start(), server.add(shell(script, outputs=["out.gz"], **saves()))
+    until((tmp_path / "ready").exists)
+    pilot.terminate()
+    report = server.result(job)
+    assert report["outcome"] == "evicted" and not store.offers
+    assert report["message"].endswith("also ends the filter gzip")
+
+
 def test_it_saves_before_the_pilots_end_however_long_its_wall_time(start, server, tmp_path):
     store, pilot = CheckpointStore(server), start(lifetime_seconds=3000, skips=True)
     job = server.add(shell(WAITS.format(code=CODE, ready=tmp_path / "ready"), wall_seconds=10**6, **saves()))
