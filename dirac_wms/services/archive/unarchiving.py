@@ -27,13 +27,14 @@ from dirac_wms.services.archive.moving import COPIED, within_a_chunk
 from dirac_wms.services.common.settings import ServerSettings
 from dirac_wms.services.data.output_names.output_listing import namer_of
 from dirac_wms.services.data.output_names.producers import load_producers, save_producer
-from dirac_wms.services.jobdb.descriptions import PARSING_POLL_SECONDS, Descriptions, Submission
+from dirac_wms.services.jobdb.descriptions import PARSING_POLL_SECONDS, Descriptions
 from dirac_wms.services.jobdb.families import Family, load_families
 from dirac_wms.services.jobdb.jobs import Job, as_row
 from dirac_wms.services.jobdb.ledger import SELECT_JOBS, JobDb, Ledger, Source
 from dirac_wms.services.jobdb.parents import load_progress
 from dirac_wms.services.jobdb.reader import snapshot
 from dirac_wms.services.jobdb.rows import Carrier, OfJobs
+from dirac_wms.services.jobdb.submission import Submission
 from dirac_wms.services.monitoring.search_index import mark_returned
 from dirac_wms.services.receiver.registration import list_dependencies
 from dirac_wms.services.sandboxes.kept_output import expired, purged

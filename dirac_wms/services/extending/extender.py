@@ -14,11 +14,12 @@ from dirac_wms.services.archive.job_monitor import JobMonitor
 from dirac_wms.services.data import lineage
 from dirac_wms.services.data.replicas import files_named
 from dirac_wms.services.jobdb import samples
-from dirac_wms.services.jobdb.descriptions import Descriptions, Submission
+from dirac_wms.services.jobdb.descriptions import Descriptions
 from dirac_wms.services.jobdb.jobs import Job
 from dirac_wms.services.jobdb.ledger import SELECT_JOBS, JobDb
 from dirac_wms.services.jobdb.parents import load_progress
 from dirac_wms.services.jobdb.reader import JobReader
+from dirac_wms.services.jobdb.submission import Submission
 from dirac_wms.services.receiver.registration import SampleChanged, Sequel
 from dirac_wms.services.receiver.service import Acceptance, JobReceiver
 from dirac_wms.services.sandboxes.outputs import published

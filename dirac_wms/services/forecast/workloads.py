@@ -13,9 +13,10 @@ from dirac_wms.db.database import KEYS
 from dirac_wms.db.tables import catalogue
 from dirac_wms.jdl.job import value_of
 from dirac_wms.services.common.cache import Cache
-from dirac_wms.services.jobdb.descriptions import Descriptions, Submission
+from dirac_wms.services.jobdb.descriptions import Descriptions
 from dirac_wms.services.jobdb.jobs import Job
 from dirac_wms.services.jobdb.ledger import SELECT_JOBS, JobDb
+from dirac_wms.services.jobdb.submission import Submission
 
 # Beyond so many files at once, each subjob's bytes are reckoned from some of its files.
 _MOST_FILES_SIZED, _FEWEST_EACH = 5000, 5

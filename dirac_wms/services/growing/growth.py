@@ -16,17 +16,11 @@ from dirac_wms.services.data.output_names.coverage import Extent
 from dirac_wms.services.data.output_names.naming import Batch, Namer, Producer
 from dirac_wms.services.data.output_names.producers import load_producers, note_closed
 from dirac_wms.services.data.output_names.siblings import require_own_names
-from dirac_wms.services.jobdb.descriptions import (
-    Descriptions,
-    Sections,
-    has_count,
-    pack_count,
-    pack_own_group,
-    save_sections,
-)
+from dirac_wms.services.jobdb.descriptions import Descriptions
 from dirac_wms.services.jobdb.jobs import Job
 from dirac_wms.services.jobdb.ledger import JobDb, Ledger
 from dirac_wms.services.jobdb.parents import load_progress
+from dirac_wms.services.jobdb.sections import Sections, has_count, pack_count, pack_own_group, save_sections
 from dirac_wms.services.optimizer.split_planning import total_jobs
 
 # The most subjobs for one `append`, and the most rows of names and covers, beyond those of one subjob.

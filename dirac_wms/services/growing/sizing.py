@@ -28,17 +28,13 @@ from dirac_wms.services.common.steps import Steps, in_slices
 from dirac_wms.services.growing.growth import Growth, is_as_seen
 from dirac_wms.services.growing.probes import Usage, read_offer, read_usage
 from dirac_wms.services.growing.sample_seeds import spare_seeds
-from dirac_wms.services.jobdb.descriptions import (
-    PARSING_POLL_SECONDS,
-    Descriptions,
-    NotParsed,
-    Submission,
-    replace_cut,
-)
+from dirac_wms.services.jobdb.descriptions import PARSING_POLL_SECONDS, Descriptions, NotParsed
 from dirac_wms.services.jobdb.jobs import Job
 from dirac_wms.services.jobdb.ledger import SELECT_JOBS, JobDb, Ledger, Source
 from dirac_wms.services.jobdb.parents import load_progress
 from dirac_wms.services.jobdb.queues import QueueKey
+from dirac_wms.services.jobdb.sections import replace_cut
+from dirac_wms.services.jobdb.submission import Submission
 from dirac_wms.services.matching.filter import Filter
 from dirac_wms.services.optimizer.queue_assignment import QueueAssigner
 from dirac_wms.storage.sandboxes import SandboxStore

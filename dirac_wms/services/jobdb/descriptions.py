@@ -1,14 +1,11 @@
 """Each submission's JDL and inputs, stored once and kept parsed while it is in use."""
 
 import contextlib
-import posixpath
 import re
 import zlib
-from collections import defaultdict
 from collections.abc import Generator, Mapping, Sequence
 from concurrent.futures import wait
-from dataclasses import dataclass, replace
-from functools import cached_property
+from dataclasses import replace
 from typing import Any, TypeVar
 
 import msgspec
@@ -17,41 +14,40 @@ import sqlalchemy as sa
 from dirac_wms import jdl
 from dirac_wms.core import logical_names
 from dirac_wms.core.errors import Unavailable
-from dirac_wms.core.limits import JDL_BYTES, MB, SUBJOBS
-from dirac_wms.core.merging import Layout
+from dirac_wms.core.limits import JDL_BYTES, SUBJOBS
 from dirac_wms.core.metadata import Metadata
 from dirac_wms.core.pacing import LARGE_STEPS, Pacer, TooManySteps, at_most, present_meter
-from dirac_wms.core.spec import MergeRule, Needs, Payload
-from dirac_wms.core.splitting import Cut, EventRange, Extension
+from dirac_wms.core.spec import MergeRule, Payload
+from dirac_wms.core.splitting import Cut, EventRange
 from dirac_wms.core.urgency import is_urgent
-from dirac_wms.db.database import Database, Transaction, chunks
+from dirac_wms.db.database import Database, Transaction
 from dirac_wms.db.tables import descriptions, jobs
 from dirac_wms.jdl.expansion import EventDivision
 from dirac_wms.jdl.merging import local_names
 from dirac_wms.services.common.cache import Cache
 from dirac_wms.services.common.settings import ServerSettings
 from dirac_wms.services.jobdb import job_metadata
-from dirac_wms.services.jobdb.jobs import Job, decode_changes
+from dirac_wms.services.jobdb.jobs import Job
 from dirac_wms.services.jobdb.large_descriptions import Key, LargeDescriptions
 from dirac_wms.services.jobdb.ledger import JobDb
-from dirac_wms.services.jobdb.remake_record import RemakeRecord
 from dirac_wms.services.jobdb.sample_gaps import GAPS
+from dirac_wms.services.jobdb.sections import (
+    CUT,
+    FIRST_GROUPS,
+    GROUP_COUNT,
+    GROUPS_A_SECTION,
+    MATCHED_FILES,
+    MERGE_SEQUENCE,
+    SELECT_SECTION,
+    pack,
+    save_sections,
+    section_of,
+)
+from dirac_wms.services.jobdb.submission import Stored, Submission
 from dirac_wms.wire.staging import Merge, recipe_for
 
 T = TypeVar("T")
 
-# The sections of the table, besides those of `job_metadata`.
-_JDL, _MATCHED_FILES, _GROUP_COUNT, _FIRST_GROUPS = range(4)
-_CUT = _FIRST_GROUPS  # of a split by events, which has no groups
-_GROUPS_A_SECTION = 250
-_MERGE_SEQUENCE = -21
-# The versions that `mend` adds go down from here.
-_LATER_VERSIONS = -1000
-_SELECT = (
-    sa.select(descriptions.c.data)
-    .where(descriptions.c.job_id == sa.bindparam("job"), descriptions.c.section == sa.bindparam("section"))
-    .order_by(descriptions.c.part)
-)
 _JOB = sa.select(jobs.c.owner).where(jobs.c.id == sa.bindparam("job"))
 # A key of `merge_recipes` with one of these is for files, and not only for a JobType.
 _FILE_PATTERN = re.compile(r"[*?\[.]")
@@ -63,165 +59,6 @@ LARGE_CHARACTERS = 100_000
 # How often a duty asks whether one has been parsed.
 PARSING_POLL_SECONDS = 0.1
 _GLANCE_SECONDS = 0.005
-
-Sections = dict[int, bytes]
-
-
-class Mend(msgspec.Struct, frozen=True):
-    """What sets a later version of a submission's program apart."""
-
-    version: int
-    is_of_merge: bool  # nothing changed but the merge's program
-    # For an archive that was packed anew with the same files, the one that first had them.
-    same_archives: dict[str, str]
-    changed: list[str]  # the first attributes and files
-    request: str  # the hash of the request id that made it
-
-
-class Stored(msgspec.Struct, frozen=True):
-    text: str
-    dialect: str
-    file_name: str
-    inputs: dict[str, str]
-    count: int = 0  # of a split by events, which depends on the CEs that were known at the time
-    remake: RemakeRecord | None = msgspec.field(default=None, name="stand_in")  # as the release stored it
-    edition: int = 1  # of the JDL language
-    extension: Extension | None = None
-    mend: Mend | None = None
-    counts: tuple[int, ...] = ()  # like `count`, for each block of a combined campaign
-
-    @property
-    def version(self) -> int:
-        return self.mend.version if self.mend else 1
-
-
-@dataclass(frozen=True)
-class Submission:
-    stored: Stored
-    description: jdl.Description
-
-    def needs(self, job: Job, also: tuple[str, ...] = ()) -> Needs:
-        """What the JDL and `modify` ask for, with the attributes in `also`. The Optimizer adds the rest."""
-        changes = decode_changes(job.changes)
-        if job.is_merge:
-            return self.part(job).merge_needs(changes, also)
-        needs = self.description.needs(job.position, changes, also)
-        return replace(needs, pilot_level=self.stored.remake.pilot_level) if self.stored.remake else needs
-
-    def is_final_merge(self, job: Job) -> bool:
-        return job.is_merge and self.merge_tree.is_final_merge(job.position)
-
-    def part(self, job: Job) -> jdl.Description:
-        """That of its value or its node. Ask this for a subjob's or a merge's kind, merge and file_split."""
-        return self.description.at(job.position)[0]
-
-    def index(self, job: Job) -> int:
-        """Of a subjob, among those that one final merge would take."""
-        return self.description.first_index + self.description.at(job.position)[1]
-
-    def earlier_parts(self, job: Job) -> tuple[int, ...]:
-        """For the final merge of an extension, the parents whose subjobs it takes before its own."""
-        extension = self.description.extension
-        return extension.earlier if extension and self.is_final_merge(job) else ()
-
-    def prints_data(self, job: Job, payload: Payload) -> bool:
-        """Whether the merge takes this subjob's standard output for a file like any other."""
-        return self.stored.edition > 1 and self.part(job).merge_job.prints_data(
-            posixpath.normpath(payload.stdout)
-        )
-
-    @cached_property
-    def merge_tree(self) -> Layout:
-        return self.description.layout
-
-    @cached_property
-    def _before(self) -> dict[int, list[range]]:
-        found = defaultdict(list)
-        for before, after in self.description.edges:
-            found[after].append(range(before, before + 1))
-        return dict(found)
-
-    @cached_property
-    def _after(self) -> dict[int, list[range]]:
-        """By the first position of a node's results, the subjobs of the nodes that wait for it."""
-        description, found = self.description, defaultdict(list)
-        if isinstance(description, jdl.Combined):
-            nodes = [block.leaves for block in description.layout.blocks if block.leaves]
-        else:
-            nodes = [range(position, position + 1) for position in self._before]
-        for node in nodes:
-            for results in self.awaited(node.start):
-                found[results.start].append(node)
-        return dict(found)
-
-    def awaiting(self, position: int) -> Sequence[range]:
-        """The reverse of `awaited`."""
-        if not self._after or not isinstance(self.description, jdl.Combined):
-            return self._after.get(position, ())
-        results = self.merge_tree.block(position).results
-        return self._after.get(results.start, ()) if position in results else ()
-
-    def awaited(self, position: int) -> Sequence[range]:
-        """For each node that this job waits for, the positions of the jobs that must have succeeded."""
-        if isinstance(self.description, jdl.Combined):
-            return self.description.awaited(position)
-        return self._before.get(position, ())
-
-
-def _pack(value: object) -> bytes:
-    return zlib.compress(msgspec.json.encode(value), 1)
-
-
-def _section_of(version: int) -> int:
-    return _JDL if version == 1 else _LATER_VERSIONS - version
-
-
-def pack_jdl(stored: Stored) -> Sections:
-    return {_section_of(stored.version): _pack(stored)}
-
-
-def pack_groups(groups: Sequence[list[str]], counts: Sequence[int] = ()) -> Sections:
-    """A combined campaign has `counts`, by block."""
-    parts = enumerate(chunks(groups, _GROUPS_A_SECTION), _FIRST_GROUPS)
-    return pack_count(list(counts) or len(groups)) | {section: _pack(some) for section, some in parts}
-
-
-def pack_count(count: int | list[int]) -> Sections:
-    return {_GROUP_COUNT: _pack(count)}
-
-
-def has_count(tx: Transaction, root_id: int) -> bool:
-    return bool(tx.row(_SELECT, job=root_id, section=_GROUP_COUNT))
-
-
-def pack_merge_sequence(positions: Sequence[int]) -> Sections:
-    return {_MERGE_SEQUENCE: _pack(positions)}
-
-
-def pack_own_group(group: Sequence[str]) -> Sections:
-    """In a campaign that grows, each subjob's files are under its own id, so no section is rewritten."""
-    return {_FIRST_GROUPS: _pack([group])}
-
-
-def replace_cut(tx: Transaction, root_id: int, old: Cut, new: Cut) -> bool:
-    """False if another server has replaced `old` already. The first is never stored."""
-    packed = b"".join(part.data for part in tx.rows(_SELECT, job=root_id, section=_CUT))
-    if packed and msgspec.json.decode(zlib.decompress(packed), type=Cut) != old:
-        return False
-    tx.execute(descriptions.delete().where(descriptions.c.job_id == root_id, descriptions.c.section == _CUT))
-    save_sections(tx, {root_id: {_CUT: _pack(new)}})
-    return True
-
-
-def save_sections(tx: Transaction, by_job: Mapping[int, Sections]) -> None:
-    rows = [
-        {"job_id": job_id, "section": section, "part": part, "data": packed[start : start + MB]}
-        for job_id, sections in by_job.items()
-        for section, packed in sections.items()
-        for part, start in enumerate(range(0, len(packed), MB))
-    ]
-    # PyMySQL keeps each statement to about 1 MB, or to one row.
-    tx.insert(descriptions, rows)
 
 
 def with_count(description: jdl.Description, count: int | list[int]) -> jdl.Description:
@@ -330,17 +167,17 @@ class Descriptions:
         """Of a split that was being measured, and has gained subjobs since it was parsed."""
         if description.count or not description.is_measured:
             return None
-        cut = self._read(root_id, _CUT, Cut)
+        cut = self._read(root_id, CUT, Cut)
         return None if cut == description.events.cut else cut
 
     def _new_count(self, root_id: int, submission: Submission) -> int | list[int] | None:
         """Of a split by files, or a campaign that grows, whose count has been fixed since it was parsed."""
         description = submission.description
         if isinstance(description, jdl.Combined):
-            return None if description.count else self._read(root_id, _GROUP_COUNT, list[int])
+            return None if description.count else self._read(root_id, GROUP_COUNT, list[int])
         is_uncounted = (description.kind == "files" or description.room) and not submission.stored.count
         is_uncounted = is_uncounted and not description.is_measured
-        return self._read(root_id, _GROUP_COUNT, int) if is_uncounted else None
+        return self._read(root_id, GROUP_COUNT, int) if is_uncounted else None
 
     def parse(self, root_id: int, stored: Stored) -> Submission:
         description = jdl.parse(stored.text, stored.file_name, stored.dialect, stored.edition)
@@ -359,7 +196,7 @@ class Descriptions:
 
     def stored(self, root_id: int, version: int = 1) -> Stored:
         """As it was submitted, and not parsed."""
-        stored = self._read(root_id, _section_of(version), Stored)
+        stored = self._read(root_id, section_of(version), Stored)
         if not stored:
             raise LookupError(f"job {root_id} has no description")
         return stored
@@ -488,7 +325,7 @@ class Descriptions:
     def _listed(self, job: Job, payload: Payload) -> list[str] | None:
         written = [logical_names.clean(name, patterns=True) for name in payload.input_data]
         if payload.input_query or any(map(logical_names.is_pattern, written)):
-            return self._read(self._list_holder(job), _MATCHED_FILES, list[str])
+            return self._read(self._list_holder(job), MATCHED_FILES, list[str])
         return list(dict.fromkeys(written))
 
     def output_metadata(self, job: Job) -> Metadata:
@@ -498,12 +335,12 @@ class Descriptions:
 
     def group(self, parent_id: int, position: int) -> list[str]:
         """The files of one subjob of a split by files."""
-        holder, (section, index) = parent_id, divmod(position, _GROUPS_A_SECTION)
+        holder, (section, index) = parent_id, divmod(position, GROUPS_A_SECTION)
         if self.get(parent_id).description.room:
             holder, section, index = parent_id + 1 + position, 0, 0
         groups = self._groups.get((holder, section))
         if not groups:
-            groups = self._read(holder, _FIRST_GROUPS + section, list[list[str]]) or []
+            groups = self._read(holder, FIRST_GROUPS + section, list[list[str]]) or []
             self._groups.put((holder, section), groups, sum(map(len, groups)))
         return groups[index]
 
@@ -512,29 +349,29 @@ class Descriptions:
         if not self.get(merge.root_id).description.is_open_ended:
             return {}
         if not (places := self._sequences.get(merge.root_id)):
-            positions = self._read(merge.root_id, _MERGE_SEQUENCE, list[int]) or []
+            positions = self._read(merge.root_id, MERGE_SEQUENCE, list[int]) or []
             places = {position: place for place, position in enumerate(positions)}
             self._sequences.put(merge.root_id, places, len(places) + 1)
         return places
 
     def fix_matched_files(self, job: Job, names: list[str]) -> list[str]:
         """The first list stands, so that every attempt reads the same files."""
-        job_id, sections = self._list_holder(job), {_MATCHED_FILES: _pack(names)}
+        job_id, sections = self._list_holder(job), {MATCHED_FILES: pack(names)}
 
         def save(tx: Transaction) -> None:
-            if not tx.row(_SELECT, job=job_id, section=_MATCHED_FILES):
+            if not tx.row(SELECT_SECTION, job=job_id, section=MATCHED_FILES):
                 save_sections(tx, {job_id: sections})
 
         self._db.write(save)
-        return self._read(job_id, _MATCHED_FILES, list[str]) or []
+        return self._read(job_id, MATCHED_FILES, list[str]) or []
 
     def replace_matched_files(self, job: Job, names: list[str]) -> None:
         """For when a redo has sent back all that read the list."""
-        job_id, this = self._list_holder(job), descriptions.c.section == _MATCHED_FILES
+        job_id, this = self._list_holder(job), descriptions.c.section == MATCHED_FILES
 
         def save(tx: Transaction) -> None:
             tx.execute(descriptions.delete().where(descriptions.c.job_id == job_id, this))
-            save_sections(tx, {job_id: {_MATCHED_FILES: _pack(names)}})
+            save_sections(tx, {job_id: {MATCHED_FILES: pack(names)}})
 
         self._db.write(save)
 
@@ -553,7 +390,7 @@ class Descriptions:
         return job.id if varies else extension.earlier[0] if extension else job.root_id
 
     def _read(self, job_id: int, section: int, kind: type[T]) -> T | None:
-        parts = self._rows(job_id, _SELECT, job=job_id, section=section)
+        parts = self._rows(job_id, SELECT_SECTION, job=job_id, section=section)
         packed = b"".join(part.data for part in parts)
         return msgspec.json.decode(zlib.decompress(packed), type=kind) if parts else None
 

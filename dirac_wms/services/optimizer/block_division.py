@@ -17,9 +17,9 @@ from dirac_wms.services.data.input_patterns.patterns import Patterns, Resolution
 from dirac_wms.services.data.output_names.naming import Namer
 from dirac_wms.services.data.output_names.output_listing import TRIAL_ID
 from dirac_wms.services.data.pattern_sets import PatternSet, clean_all
-from dirac_wms.services.jobdb.descriptions import Submission
 from dirac_wms.services.jobdb.jobs import Job
 from dirac_wms.services.jobdb.ledger import JobDb
+from dirac_wms.services.jobdb.submission import Submission
 
 Groups = list[list[str]]
 

@@ -30,11 +30,12 @@ from dirac_wms.services.data.redone import notes
 from dirac_wms.services.data.redone.outdated_jobs import redoers
 from dirac_wms.services.data.replicas import files_named, placement
 from dirac_wms.services.jobdb import blocks, merges, sample_gaps
-from dirac_wms.services.jobdb.descriptions import Descriptions, Submission
+from dirac_wms.services.jobdb.descriptions import Descriptions
 from dirac_wms.services.jobdb.jobs import Job
 from dirac_wms.services.jobdb.ledger import JobDb, Ledger, job_subject
 from dirac_wms.services.jobdb.parents import load_progress
 from dirac_wms.services.jobdb.records import iso_time
+from dirac_wms.services.jobdb.submission import Submission
 from dirac_wms.services.optimizer.redone_inputs import (
     InputReview,
     RedoneInputs,

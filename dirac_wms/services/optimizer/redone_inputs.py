@@ -24,10 +24,11 @@ from dirac_wms.services.data.pattern_sets import PatternSet
 from dirac_wms.services.data.redone import notes, outdated_jobs, withdrawal
 from dirac_wms.services.data.redone.outdated_jobs import Redoer
 from dirac_wms.services.data.replicas import DataFile, files_named
-from dirac_wms.services.jobdb.descriptions import Descriptions, Submission
+from dirac_wms.services.jobdb.descriptions import Descriptions
 from dirac_wms.services.jobdb.jobs import Job
 from dirac_wms.services.jobdb.ledger import JobDb, job_subject
 from dirac_wms.services.jobdb.parents import load_progress
+from dirac_wms.services.jobdb.submission import Submission
 
 _HOLDERS = sa.select(redo_jobs.c.redo_id).where(redo_jobs.c.job_id == sa.bindparam("job"))
 # What redone jobs have yet to write under names that may be new: globs, and names with no file.

@@ -24,10 +24,12 @@ from dirac_wms.services.data.output_names.naming import Batch, Namer
 from dirac_wms.services.data.output_names.producers import load_producers, save_producer
 from dirac_wms.services.data.pattern_sets import clean_all
 from dirac_wms.services.data.replicas import files_named
-from dirac_wms.services.jobdb.descriptions import Descriptions, Submission, pack_groups, save_sections
+from dirac_wms.services.jobdb.descriptions import Descriptions
 from dirac_wms.services.jobdb.jobs import Job
 from dirac_wms.services.jobdb.ledger import JobDb, Ledger
 from dirac_wms.services.jobdb.parents import load_progress
+from dirac_wms.services.jobdb.sections import pack_groups, save_sections
+from dirac_wms.services.jobdb.submission import Submission
 from dirac_wms.services.optimizer.block_division import BlockDivision
 from dirac_wms.services.optimizer.readiness import Finding, examine_jobs, refusal, time_subject, too_early
 

@@ -15,11 +15,12 @@ from dirac_wms.core.states import State
 from dirac_wms.db.database import LostRace, Transaction
 from dirac_wms.db.tables import jobs, progress
 from dirac_wms.services.data.input_patterns.patterns import Patterns
-from dirac_wms.services.jobdb.descriptions import PARSING_POLL_SECONDS, Descriptions, NotParsed, Submission
+from dirac_wms.services.jobdb.descriptions import PARSING_POLL_SECONDS, Descriptions, NotParsed
 from dirac_wms.services.jobdb.jobs import Job
 from dirac_wms.services.jobdb.ledger import SELECT_JOBS, JobDb, Ledger, Source
 from dirac_wms.services.jobdb.parents import load_progress
 from dirac_wms.services.jobdb.queues import GridQueues, QueueKey
+from dirac_wms.services.jobdb.submission import Submission
 from dirac_wms.services.optimizer.optimizer import WAITING_FOR_A_PILOT
 from dirac_wms.services.optimizer.queue_assignment import QueueAssigner
 from dirac_wms.services.optimizer.queue_quota import QueueQuota

@@ -12,10 +12,11 @@ from dirac_wms import jdl
 from dirac_wms.core import logical_names
 from dirac_wms.core.spec import Needs, Payload
 from dirac_wms.db.tables import queues
-from dirac_wms.services.jobdb.descriptions import Descriptions, Stored
+from dirac_wms.services.jobdb.descriptions import Descriptions
 from dirac_wms.services.jobdb.ledger import JobDb
 from dirac_wms.services.jobdb.queues import Queue
 from dirac_wms.services.jobdb.remake_record import Ingredient
+from dirac_wms.services.jobdb.submission import Stored
 from dirac_wms.services.provenance.history import JobHistory, Run
 from dirac_wms.services.staging.assignments import Lease, assignment
 from dirac_wms.services.staging.merge_inputs import MergeInputs, Source

@@ -23,9 +23,10 @@ from dirac_wms.services.data.output_names.output_listing import (
 )
 from dirac_wms.services.data.pattern_sets import PatternSet
 from dirac_wms.services.data.replicas import any_within
-from dirac_wms.services.jobdb.descriptions import Submission, with_count
+from dirac_wms.services.jobdb.descriptions import with_count
 from dirac_wms.services.jobdb.jobs import Job
 from dirac_wms.services.jobdb.ledger import JobDb
+from dirac_wms.services.jobdb.submission import Submission
 from dirac_wms.services.optimizer.readiness import WAYS_TO_WAIT, examine_jobs, trial_job
 from dirac_wms.services.optimizer.split_planning import (
     Division,

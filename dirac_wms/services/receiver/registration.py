@@ -21,12 +21,13 @@ from dirac_wms.services.data.output_names.output_listing import Intention
 from dirac_wms.services.jabber import notices
 from dirac_wms.services.jobdb import samples
 from dirac_wms.services.jobdb.deadlines import set_deadlines
-from dirac_wms.services.jobdb.descriptions import Sections, Stored, save_sections
 from dirac_wms.services.jobdb.families import sealed
 from dirac_wms.services.jobdb.jobs import Job
 from dirac_wms.services.jobdb.ledger import Ledger, Source
 from dirac_wms.services.jobdb.parents import progress_row
+from dirac_wms.services.jobdb.sections import Sections, save_sections
 from dirac_wms.services.jobdb.selection import Selection
+from dirac_wms.services.jobdb.submission import Stored
 from dirac_wms.services.optimizer.split_planning import total_jobs
 from dirac_wms.services.sandboxes.sandbox_refs import Hold, add_holds, release_holds
 from dirac_wms.services.sandboxes.sandboxes import Sandboxes

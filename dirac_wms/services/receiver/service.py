@@ -26,13 +26,15 @@ from dirac_wms.services.common.steps import at_once
 from dirac_wms.services.data.elements import Stores
 from dirac_wms.services.growing.sample_seeds import spare_seeds
 from dirac_wms.services.jabber import notices
-from dirac_wms.services.jobdb.descriptions import Descriptions, Stored, Submission, pack_jdl
+from dirac_wms.services.jobdb.descriptions import Descriptions
 from dirac_wms.services.jobdb.jobs import Job
 from dirac_wms.services.jobdb.ledger import SELECT_JOBS, JobDb, Ledger
 from dirac_wms.services.jobdb.reader import JobReader
 from dirac_wms.services.jobdb.records import own_record
 from dirac_wms.services.jobdb.remake_record import RemakeRecord
+from dirac_wms.services.jobdb.sections import pack_jdl
 from dirac_wms.services.jobdb.selection import Selection
+from dirac_wms.services.jobdb.submission import Stored, Submission
 from dirac_wms.services.matching.sites import registered_ces
 from dirac_wms.services.monitoring.service import shown_records
 from dirac_wms.services.receiver import checks

@@ -24,12 +24,14 @@ from dirac_wms.jdl.differences import changed_attributes
 from dirac_wms.services.archive.job_monitor import JobMonitor
 from dirac_wms.services.control.commands import Reschedule
 from dirac_wms.services.jobdb import samples
-from dirac_wms.services.jobdb.descriptions import Descriptions, Stored, Submission, pack_jdl, save_sections
+from dirac_wms.services.jobdb.descriptions import Descriptions
 from dirac_wms.services.jobdb.families import sealed
 from dirac_wms.services.jobdb.jobs import Job, decode_changes
 from dirac_wms.services.jobdb.ledger import JobDb, Ledger, Source
 from dirac_wms.services.jobdb.parents import load_progress
 from dirac_wms.services.jobdb.reader import JobReader
+from dirac_wms.services.jobdb.sections import pack_jdl, save_sections
+from dirac_wms.services.jobdb.submission import Stored, Submission
 from dirac_wms.services.receiver.registration import Request, hold_inputs, known_requests, usable_sizes
 from dirac_wms.services.receiver.service import JobReceiver, hash_of
 from dirac_wms.services.redo.mend_passes import MendPasses, mend_lone_job, pending_redo

@@ -10,8 +10,9 @@ from dirac_wms import jdl
 from dirac_wms.core.errors import BadInput, NotFound
 from dirac_wms.core.pacing import give_way, paced
 from dirac_wms.jdl.differences import OF_THE_MERGE
-from dirac_wms.services.jobdb.descriptions import Descriptions, Mend, Stored, Submission
+from dirac_wms.services.jobdb.descriptions import Descriptions
 from dirac_wms.services.jobdb.jobs import Job
+from dirac_wms.services.jobdb.submission import Mend, Stored, Submission
 from dirac_wms.services.staging.assignments import job_info, job_inputs
 from dirac_wms.storage.sandboxes import SandboxStore
 from dirac_wms.wire.errors import ArchiveError

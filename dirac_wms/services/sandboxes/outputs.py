@@ -22,13 +22,14 @@ from dirac_wms.db.tables import attempts, files, peeks, results
 from dirac_wms.services.data.elements import Stores
 from dirac_wms.services.jobdb.attempts import is_open
 from dirac_wms.services.jobdb.blocks import standing_merges
-from dirac_wms.services.jobdb.descriptions import Descriptions, Stored
+from dirac_wms.services.jobdb.descriptions import Descriptions
 from dirac_wms.services.jobdb.jobs import Job
 from dirac_wms.services.jobdb.ledger import UPDATE_OPEN_ATTEMPT, JobDb, Ledger
 from dirac_wms.services.jobdb.reader import JobReader, in_archive, next_page
 from dirac_wms.services.jobdb.records import Page
 from dirac_wms.services.jobdb.second_attempts import state_of
 from dirac_wms.services.jobdb.selection import Selection
+from dirac_wms.services.jobdb.submission import Stored
 from dirac_wms.services.sandboxes import block_outputs
 from dirac_wms.services.sandboxes.kept_output import purged, without_output
 from dirac_wms.storage.sandboxes import SandboxStore

@@ -7,9 +7,10 @@ from typing import NamedTuple
 from dirac_wms import jdl
 from dirac_wms.core import spec
 from dirac_wms.core.spec import JOB_INFO, Payload
-from dirac_wms.services.jobdb.descriptions import Descriptions, Submission
+from dirac_wms.services.jobdb.descriptions import Descriptions
 from dirac_wms.services.jobdb.jobs import Job
 from dirac_wms.services.jobdb.queues import Queue
+from dirac_wms.services.jobdb.submission import Submission
 from dirac_wms.services.matching.resources import Resource
 from dirac_wms.wire.early_reads import direct_logs
 from dirac_wms.wire.messages import Assignment, Input, Step

@@ -13,9 +13,9 @@ from dirac_wms.services.common.steps import at_once
 from dirac_wms.services.data.redone import notes, outdated_jobs, withdrawal
 from dirac_wms.services.data.replicas import DataFile
 from dirac_wms.services.jobdb.attempts import is_open
-from dirac_wms.services.jobdb.descriptions import Submission
 from dirac_wms.services.jobdb.jobs import Job
 from dirac_wms.services.jobdb.ledger import JobDb, Ledger, Source
+from dirac_wms.services.jobdb.submission import Submission
 
 _PRESENT = sa.select(catalogue.c.id).where(catalogue.c.id.in_(KEYS))
 

@@ -9,9 +9,10 @@ from typing import NamedTuple
 
 from dirac_wms.db.database import chunks
 from dirac_wms.jdl.merging import local_names
-from dirac_wms.services.jobdb.descriptions import Descriptions, Submission
+from dirac_wms.services.jobdb.descriptions import Descriptions
 from dirac_wms.services.jobdb.jobs import Job
 from dirac_wms.services.jobdb.remake_record import Ingredient, Role
+from dirac_wms.services.jobdb.submission import Submission
 
 JOBS_A_READ = 200
 

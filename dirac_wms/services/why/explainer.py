@@ -22,12 +22,13 @@ from dirac_wms.services.forecast.service import Forecaster
 from dirac_wms.services.jobdb import access
 from dirac_wms.services.jobdb.access import UserState
 from dirac_wms.services.jobdb.causes import main_causes
-from dirac_wms.services.jobdb.descriptions import Descriptions, Stored, Submission
+from dirac_wms.services.jobdb.descriptions import Descriptions
 from dirac_wms.services.jobdb.jobs import Job
 from dirac_wms.services.jobdb.ledger import SELECT_JOBS
 from dirac_wms.services.jobdb.parents import load_progress
 from dirac_wms.services.jobdb.reader import JobReader
 from dirac_wms.services.jobdb.records import checkpoint_record
+from dirac_wms.services.jobdb.submission import Stored, Submission
 from dirac_wms.services.matching.filter import Filter
 from dirac_wms.services.optimizer.queue_assignment import QueueAssigner
 from dirac_wms.services.optimizer.readiness import (

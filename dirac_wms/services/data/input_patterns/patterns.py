@@ -29,9 +29,10 @@ from dirac_wms.services.data.output_names.output_listing import OutputLister, na
 from dirac_wms.services.data.output_names.producers import load_producers
 from dirac_wms.services.data.pattern_sets import PatternSet
 from dirac_wms.services.data.uploads import LOST_UPLOAD, lost_upload, upload_subject, uploads_under_way
-from dirac_wms.services.jobdb.descriptions import Descriptions, Submission
+from dirac_wms.services.jobdb.descriptions import Descriptions
 from dirac_wms.services.jobdb.jobs import Job
 from dirac_wms.services.jobdb.ledger import JobDb, job_subject
+from dirac_wms.services.jobdb.submission import Submission
 
 # How many suppliers one check reads. A subjob may have a million siblings that wait for the same ones.
 _WATCHED, _WATCHED_BY_A_SUBJOB = 200, 2

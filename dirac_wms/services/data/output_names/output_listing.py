@@ -16,9 +16,10 @@ from dirac_wms.services.data.output_names.coverage import DROP_COVERS, Extent, e
 from dirac_wms.services.data.output_names.naming import SPLITS, Batch, Cover, Namer, Producer
 from dirac_wms.services.data.output_names.producers import DROP_CLAIMS, load_producers, save_producer
 from dirac_wms.services.data.output_names.released_results import ReleasedJobs
-from dirac_wms.services.jobdb.descriptions import Descriptions, Submission
+from dirac_wms.services.jobdb.descriptions import Descriptions
 from dirac_wms.services.jobdb.jobs import Job
 from dirac_wms.services.jobdb.ledger import JobDb, Ledger, job_subject
+from dirac_wms.services.jobdb.submission import Submission
 
 # Stands for the id of a job that isn't registered yet. It is later than any other.
 TRIAL_ID = 10**17

@@ -14,9 +14,9 @@ from dirac_wms.services.data.metadata.search import named_matches
 from dirac_wms.services.data.output_names.producers import DROP_CLAIMS, with_remakes
 from dirac_wms.services.data.redone import notes, outdated_jobs
 from dirac_wms.services.jobdb import job_metadata
-from dirac_wms.services.jobdb.descriptions import Submission
 from dirac_wms.services.jobdb.jobs import Job
 from dirac_wms.services.jobdb.ledger import Ledger, Source
+from dirac_wms.services.jobdb.submission import Submission
 
 ALL_WITHDRAWN = "It has no result: all of its input was withdrawn"
 

@@ -28,15 +28,11 @@ from dirac_wms.services.growing.growth import APPENDED_AT_ONCE, Growth
 from dirac_wms.services.growing.open_ended.final_check import Flaw, find_flaw, stale_reads
 from dirac_wms.services.growing.open_ended.matches import Matches
 from dirac_wms.services.growing.open_ended.rows import REFUSED, WAITING, IntakeRows, Overtaken, Stage
-from dirac_wms.services.jobdb.descriptions import (
-    Descriptions,
-    Sections,
-    Submission,
-    pack_merge_sequence,
-    save_sections,
-)
+from dirac_wms.services.jobdb.descriptions import Descriptions
 from dirac_wms.services.jobdb.ledger import JobDb, Ledger, job_subject
 from dirac_wms.services.jobdb.open_files import close_subject, file_count_section
+from dirac_wms.services.jobdb.sections import Sections, pack_merge_sequence, save_sections
+from dirac_wms.services.jobdb.submission import Submission
 from dirac_wms.services.optimizer.readiness import Finding
 
 # The files that one transaction gives to subjobs, unless one group has more.

@@ -18,8 +18,8 @@ from dirac_wms.services.data.output_names.outdated import replacements
 from dirac_wms.services.data.output_names.producers import load_producers, originals
 from dirac_wms.services.data.pattern_sets import PatternSet, clean_all
 from dirac_wms.services.data.replicas import DataFile, files_named
-from dirac_wms.services.jobdb.descriptions import Submission
 from dirac_wms.services.jobdb.jobs import Job
+from dirac_wms.services.jobdb.submission import Submission
 
 # Through how many stages a file is followed back, to see whether it comes from the campaign's own output.
 _STAGES = 20
