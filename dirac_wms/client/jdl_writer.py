@@ -12,10 +12,11 @@ from collections.abc import Set as AbstractSet
 from dirac_wms.core.errors import BadInput
 from dirac_wms.core.limits import JDL_NESTING
 from dirac_wms.core.metadata import check_key
-from dirac_wms.jdl import names, tree
+from dirac_wms.jdl import names
 from dirac_wms.jdl.placeholders import OF_SPLITS, PLACEHOLDER
-from dirac_wms.jdl.scanner import ATTRIBUTE
-from dirac_wms.jdl.source import Invalid, Place, Source, brief, check_text
+from dirac_wms.jdl.syntax import tree
+from dirac_wms.jdl.syntax.scanner import ATTRIBUTE
+from dirac_wms.jdl.syntax.source import Invalid, Place, Source, brief, check_text
 from dirac_wms.jdl.translation import COMMA_LISTS
 
 # In the other dialects `_PARAM_` and `$1` are placeholders that nothing can escape.

@@ -18,11 +18,12 @@ from dirac_wms.client.progress import Forwarder
 from dirac_wms.client.transfer.submission import Draft, find_inputs, submit_drafts
 from dirac_wms.core.errors import BadInput, JdlError
 from dirac_wms.core.text import plural
-from dirac_wms.jdl import names, tree
+from dirac_wms.jdl import names
 from dirac_wms.jdl.dialects import GLITE_PLACEHOLDER
-from dirac_wms.jdl.parser import parse_file
 from dirac_wms.jdl.placeholders import ARGUMENT, text_of
-from dirac_wms.jdl.source import Source, Warnings
+from dirac_wms.jdl.syntax import tree
+from dirac_wms.jdl.syntax.parser import parse_file
+from dirac_wms.jdl.syntax.source import Source, Warnings
 
 _NAME = "job.jdl"
 # Nobody has seen the lines that were written from keywords.

@@ -5,10 +5,11 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import filterfalse
 
-from dirac_wms.jdl import dialects, names, tree, values
+from dirac_wms.jdl import dialects, names, values
 from dirac_wms.jdl.fields import Entries, Field, texts_of
 from dirac_wms.jdl.placeholders import OF_SPLITS, text_of
-from dirac_wms.jdl.source import Invalid, Warnings, brief
+from dirac_wms.jdl.syntax import tree
+from dirac_wms.jdl.syntax.source import Invalid, Warnings, brief
 
 _PARAMETRIC = ("parametric",), "Parameters"
 _BY_EVENTS = ("events",), "Splittable = true"

@@ -3,9 +3,10 @@
 import re
 from collections.abc import Iterable, Mapping
 
-from dirac_wms.jdl import names, tree, values
+from dirac_wms.jdl import names, values
 from dirac_wms.jdl.fields import Entries, texts_of
-from dirac_wms.jdl.source import Invalid, Warnings, brief
+from dirac_wms.jdl.syntax import tree
+from dirac_wms.jdl.syntax.source import Invalid, Warnings, brief
 
 OUTPUTS = ("Output", "OutputFile", "OutputArchive")
 # What `outputs` reads or sets besides those.

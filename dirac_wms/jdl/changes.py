@@ -5,13 +5,14 @@ from dataclasses import replace
 from functools import lru_cache
 
 from dirac_wms.core.errors import BadInput, JdlError
-from dirac_wms.jdl import names, tree
+from dirac_wms.jdl import names
 from dirac_wms.jdl.advice import ambiguous_ram
-from dirac_wms.jdl.expressions import Closure
+from dirac_wms.jdl.classads.expressions import Closure
 from dirac_wms.jdl.fields import Field
-from dirac_wms.jdl.parser import parse_value
 from dirac_wms.jdl.placeholders import FIRST, Placeholders
-from dirac_wms.jdl.source import Place, Source, brief
+from dirac_wms.jdl.syntax import tree
+from dirac_wms.jdl.syntax.parser import parse_value
+from dirac_wms.jdl.syntax.source import Place, Source, brief
 
 
 def _field(name: str, text: str) -> Field:

@@ -6,21 +6,23 @@ from fractions import Fraction
 from types import MappingProxyType
 from typing import Any, NoReturn
 
+from dirac_wms.core.campaigns.merging import Layout
+from dirac_wms.core.campaigns.splitting import Extension
 from dirac_wms.core.errors import JdlError
 from dirac_wms.core.limits import NAME_CHARACTERS, SUBJOBS
-from dirac_wms.core.merging import Layout
 from dirac_wms.core.spec import Label, MergeRule, Needs, NodeOutput, Payload, Retries
-from dirac_wms.core.splitting import Extension
-from dirac_wms.jdl import inputs, outputs, splits, tree, values
+from dirac_wms.jdl import inputs, outputs, values
 from dirac_wms.jdl.changes import compiled
 from dirac_wms.jdl.combined.blocks import Within
-from dirac_wms.jdl.expansion import AS_WRITTEN, EventDivision, Events, FileSplit, checked_count
 from dirac_wms.jdl.fields import Entries, setting
 from dirac_wms.jdl.job import Fields, Job
-from dirac_wms.jdl.merging import Merge
 from dirac_wms.jdl.placeholders import render
 from dirac_wms.jdl.planning import Plan, plan
-from dirac_wms.jdl.source import Place, Warnings
+from dirac_wms.jdl.subjobs import splits
+from dirac_wms.jdl.subjobs.expansion import AS_WRITTEN, EventDivision, Events, FileSplit, checked_count
+from dirac_wms.jdl.subjobs.merging import Merge
+from dirac_wms.jdl.syntax import tree
+from dirac_wms.jdl.syntax.source import Place, Warnings
 
 _NO_CHANGES: Mapping[str, str] = MappingProxyType({})
 

@@ -5,9 +5,10 @@ from collections import Counter
 from collections.abc import Iterator
 
 from dirac_wms.core.errors import BadInput
-from dirac_wms.jdl import names, tree, values
+from dirac_wms.jdl import names, values
 from dirac_wms.jdl.fields import Entries
 from dirac_wms.jdl.placeholders import text_of
+from dirac_wms.jdl.syntax import tree
 
 DIALECTS = ("dirac", "glite", "alien")
 DIRAC_PLACEHOLDER = re.compile(r"(?<!%)%(?:[snj]|\(\w{1,255}\)s)")

@@ -6,9 +6,10 @@ from dataclasses import replace
 from dirac_wms.core.errors import BadInput
 from dirac_wms.core.pacing import paced
 from dirac_wms.core.spec import STEPS
-from dirac_wms.jdl import names, tree
+from dirac_wms.jdl import names
 from dirac_wms.jdl.combined.description import Combined
 from dirac_wms.jdl.description import Description
+from dirac_wms.jdl.syntax import tree
 
 OF_THE_MERGE = frozenset({"MergeExecutable", "MergeArguments"})
 _PROGRAM = (

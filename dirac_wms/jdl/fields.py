@@ -7,10 +7,9 @@ from typing import Any
 
 from dirac_wms.core.errors import JdlError
 from dirac_wms.core.pacing import pace
-from dirac_wms.jdl import names, pilot_levels, tree, values
-from dirac_wms.jdl.metadata_query import query_of
+from dirac_wms.jdl import names, pilot_levels, values
+from dirac_wms.jdl.classads.metadata_query import query_of
 from dirac_wms.jdl.output_metadata import pairs_of
-from dirac_wms.jdl.parser import meaning, parse_expression
 from dirac_wms.jdl.placeholders import (
     ARGUMENT,
     FIRST,
@@ -23,7 +22,9 @@ from dirac_wms.jdl.placeholders import (
     with_fixed_as_text,
 )
 from dirac_wms.jdl.shell import CommandLine
-from dirac_wms.jdl.source import Invalid, Warnings, brief
+from dirac_wms.jdl.syntax import tree
+from dirac_wms.jdl.syntax.parser import meaning, parse_expression
+from dirac_wms.jdl.syntax.source import Invalid, Warnings, brief
 
 Entries = dict[str, tree.Entry]
 _CHARACTERS_A_STEP = 100

@@ -10,7 +10,7 @@ from dirac_wms.jdl import values
 from dirac_wms.jdl.fields import Field
 from dirac_wms.jdl.job import Fields, Position, value_of
 from dirac_wms.jdl.placeholders import FIRST, JOB_ID, Template, render, slots_of
-from dirac_wms.jdl.source import Invalid, Warnings, brief
+from dirac_wms.jdl.syntax.source import Invalid, Warnings, brief
 
 _MOST_NAMES = 10 * SUBJOBS
 

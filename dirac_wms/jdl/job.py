@@ -7,12 +7,12 @@ from typing import Any
 
 from dirac_wms.core.spec import STEPS, Label, Needs, NodeOutput, Payload, Retries, Step
 from dirac_wms.jdl import names, values
-from dirac_wms.jdl.expansion import Events
-from dirac_wms.jdl.expressions import Closure
+from dirac_wms.jdl.classads.expressions import Closure
 from dirac_wms.jdl.fields import Field
 from dirac_wms.jdl.names import NEEDS
 from dirac_wms.jdl.pilot_levels import LEVEL_1, LEVEL_2
 from dirac_wms.jdl.placeholders import FIRST, Context, Slot
+from dirac_wms.jdl.subjobs.expansion import Events
 
 Fields = Mapping[str, Field]
 _OTHER_NEEDS = (

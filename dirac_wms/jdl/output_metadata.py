@@ -6,9 +6,9 @@ from collections.abc import Callable, Sequence
 from dirac_wms.core import metadata
 from dirac_wms.core.errors import BadInput
 from dirac_wms.core.metadata import Value
-from dirac_wms.jdl import tree
 from dirac_wms.jdl.placeholders import text_of
-from dirac_wms.jdl.source import Invalid, brief
+from dirac_wms.jdl.syntax import tree
+from dirac_wms.jdl.syntax.source import Invalid, brief
 
 _INTEGER = re.compile(r"[-+]?[0-9]{1,100}")
 _REAL = re.compile(r"[-+]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]+)?")

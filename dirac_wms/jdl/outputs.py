@@ -8,12 +8,12 @@ from collections.abc import Callable, Sequence
 from functools import cache
 
 from dirac_wms.core import logical_names
-from dirac_wms.jdl.expansion import Expansion
-from dirac_wms.jdl.expressions import Budget
+from dirac_wms.jdl.classads.expressions import Budget
 from dirac_wms.jdl.fields import Field
 from dirac_wms.jdl.job import Fields
 from dirac_wms.jdl.placeholders import FIRST, JOB_ID, Context, Slot, Template, constant, render, slots_of
-from dirac_wms.jdl.source import Warnings
+from dirac_wms.jdl.subjobs.expansion import Expansion
+from dirac_wms.jdl.syntax.source import Warnings
 
 _PLAIN = re.compile(r"[\w+-][\w.,=+-]{0,59}")
 _NOT_PLAIN = re.compile(r"[^\w+-]")

@@ -3,11 +3,12 @@
 from collections.abc import Iterable
 from dataclasses import replace
 
-from dirac_wms.jdl import names, tree, values
+from dirac_wms.jdl import names, values
 from dirac_wms.jdl.fields import Entries, Field, by_key
-from dirac_wms.jdl.parser import parse_file
 from dirac_wms.jdl.placeholders import Placeholders
-from dirac_wms.jdl.source import Source, Warnings
+from dirac_wms.jdl.syntax import tree
+from dirac_wms.jdl.syntax.parser import parse_file
+from dirac_wms.jdl.syntax.source import Source, Warnings
 from dirac_wms.jdl.translation import as_list
 
 _ADDED_UP = ("Environment", "InputSandbox")

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from dirac_wms.core.pacing import pace
-from dirac_wms.jdl import tree
+from dirac_wms.jdl.syntax import tree
 
 Value = str | tuple[str, ...]
 # A subjob's index, its job id as text, and its input files.

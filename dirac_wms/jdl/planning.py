@@ -5,32 +5,17 @@ from collections import ChainMap
 from dataclasses import dataclass, field, replace
 
 from dirac_wms.core.limits import JDL_BYTES, MB
-from dirac_wms.jdl import (
-    advice,
-    checkpoints,
-    dialects,
-    graph,
-    inputs,
-    merging,
-    names,
-    nodes,
-    open_ended,
-    outputs,
-    parameters,
-    places,
-    speculation,
-    spelling,
-    splits,
-    tree,
-)
+from dirac_wms.jdl import advice, checkpoints, dialects, inputs, names, outputs, places, spelling
+from dirac_wms.jdl.classads.expressions import Budget, Closures
 from dirac_wms.jdl.combined import split_nodes
 from dirac_wms.jdl.combined.blocks import Source, Within
-from dirac_wms.jdl.expansion import AS_WRITTEN, EventDivision, Expansion
-from dirac_wms.jdl.expressions import Budget, Closures
 from dirac_wms.jdl.fields import Entries, Field, setting, wrong
 from dirac_wms.jdl.job import Fields, Job, NeedsMaker, Position, value_of
 from dirac_wms.jdl.placeholders import ARGUMENT, FIRST, Placeholders, Slot
-from dirac_wms.jdl.source import Invalid, Place, Warnings, brief
+from dirac_wms.jdl.subjobs import graph, merging, nodes, open_ended, parameters, speculation, splits
+from dirac_wms.jdl.subjobs.expansion import AS_WRITTEN, EventDivision, Expansion
+from dirac_wms.jdl.syntax import tree
+from dirac_wms.jdl.syntax.source import Invalid, Place, Warnings, brief
 from dirac_wms.jdl.values import flat, written
 
 # Unlike that in a name such as MY_PARAM_FILE.

@@ -10,15 +10,16 @@ from dirac_wms.core.errors import BadInput
 from dirac_wms.core.limits import JDL_BYTES, JDL_NESTING
 from dirac_wms.core.pacing import parsing, steps_parsed
 from dirac_wms.core.text import decode
-from dirac_wms.jdl import dialects, names, tree
+from dirac_wms.jdl import dialects, names
 from dirac_wms.jdl.combined import by_values
 from dirac_wms.jdl.combined.description import Combined
 from dirac_wms.jdl.description import Description
 from dirac_wms.jdl.fields import by_key, wrong
-from dirac_wms.jdl.parser import parse_file
 from dirac_wms.jdl.planning import plan
-from dirac_wms.jdl.source import Invalid, Place, Source, Warnings, too_large
-from dirac_wms.jdl.submit_args import Filler
+from dirac_wms.jdl.syntax import tree
+from dirac_wms.jdl.syntax.parser import parse_file
+from dirac_wms.jdl.syntax.source import Invalid, Place, Source, Warnings, too_large
+from dirac_wms.jdl.syntax.submit_args import Filler
 from dirac_wms.jdl.translation import Translation
 from dirac_wms.jdl.values import written
 

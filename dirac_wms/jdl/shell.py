@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from dirac_wms.core.pacing import pace, paced
 from dirac_wms.jdl.placeholders import Context, Slot, Template
-from dirac_wms.jdl.source import Invalid, brief
+from dirac_wms.jdl.syntax.source import Invalid, brief
 
 _BLANKS = re.compile(r"[ \t\n]+")
 _ORDINARY = re.compile(r"""[^ \t\n'"\\$`|&;<>()*?\[#~]+""")

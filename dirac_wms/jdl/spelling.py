@@ -2,11 +2,13 @@
 
 from collections.abc import Sequence
 
-from dirac_wms.jdl import names, parameters, tree, values
-from dirac_wms.jdl.expressions import reference_of
+from dirac_wms.jdl import names, values
+from dirac_wms.jdl.classads.expressions import reference_of
 from dirac_wms.jdl.fields import Entries, texts_of
-from dirac_wms.jdl.parser import meaning
-from dirac_wms.jdl.source import Warnings
+from dirac_wms.jdl.subjobs import parameters
+from dirac_wms.jdl.syntax import tree
+from dirac_wms.jdl.syntax.parser import meaning
+from dirac_wms.jdl.syntax.source import Warnings
 
 # Looking for the nearest name is slow, and a file with more unknown names than this wasn't typed.
 MOST_SEARCHES = 300

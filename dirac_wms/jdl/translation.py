@@ -6,11 +6,13 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 
 from dirac_wms.core.pacing import paced
-from dirac_wms.jdl import alien, names, parameters, tree, values
-from dirac_wms.jdl.expressions import Budget
+from dirac_wms.jdl import alien, names, values
+from dirac_wms.jdl.classads.expressions import Budget
 from dirac_wms.jdl.fields import Entries, setting, texts_of
 from dirac_wms.jdl.placeholders import text_of
-from dirac_wms.jdl.source import Warnings, brief
+from dirac_wms.jdl.subjobs import parameters
+from dirac_wms.jdl.syntax import tree
+from dirac_wms.jdl.syntax.source import Warnings, brief
 
 COMMA_LISTS = ("InputSandbox", "OutputSandbox", "InputData", "OutputData")
 # A comma in a glob's brackets or in a placeholder separates nothing, nor does that of AliEn's option.

@@ -11,10 +11,10 @@ from urllib.parse import unquote
 from dirac_wms.core.addresses import jabber_address
 from dirac_wms.core.limits import MB, NAME_CHARACTERS, QUANTITY
 from dirac_wms.core.spec import NodeGroup
-from dirac_wms.jdl import tree
 from dirac_wms.jdl.output_metadata import inherited_keys
-from dirac_wms.jdl.parser import meaning
-from dirac_wms.jdl.source import Invalid, brief, check_text
+from dirac_wms.jdl.syntax import tree
+from dirac_wms.jdl.syntax.parser import meaning
+from dirac_wms.jdl.syntax.source import Invalid, brief, check_text
 
 PATH_CHARACTERS = 4096
 _NUMBER = re.compile(

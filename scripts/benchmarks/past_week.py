@@ -8,7 +8,7 @@ from collections import Counter, defaultdict
 
 import sqlalchemy as sa
 
-from dirac_wms.core.progress import Phase, Progress, parent_state
+from dirac_wms.core.campaigns.progress import Phase, Progress, parent_state
 from dirac_wms.core.states import State
 from dirac_wms.db import tables
 from dirac_wms.db.counters import counter, set_counter

@@ -3,9 +3,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dirac_wms.core import logical_names
+from dirac_wms.core.campaigns.grouping import InputFile, group_files
+from dirac_wms.core.campaigns.merging import MergeTree
 from dirac_wms.core.errors import BadInput
-from dirac_wms.core.grouping import InputFile, group_files
-from dirac_wms.core.merging import MergeTree
 
 places = st.frozensets(st.sampled_from("abc"), min_size=1)
 known_or_missing = st.tuples(st.integers(0, 50), places) | st.just((None, frozenset()))

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 
 import pytest
 
+from dirac_wms.core.campaigns.sizing import Bounds, Probe, decide
+from dirac_wms.core.campaigns.splitting import Cut
 from dirac_wms.core.limits import MB
-from dirac_wms.core.sizing import Bounds, Probe, decide
-from dirac_wms.core.splitting import Cut
 
 
 @dataclass

@@ -4,8 +4,8 @@ import random
 
 import pytest
 
-from dirac_wms.core.run_lengths import Run
-from dirac_wms.core.speculation import outlook
+from dirac_wms.core.campaigns.run_lengths import Run
+from dirac_wms.core.campaigns.speculation import outlook
 
 USUAL = [Run(100 + n, 100, place="sound") for n in range(20)]
 ON_SLOW = [Run(200 + n, 500, place="slow") for n in range(2)]

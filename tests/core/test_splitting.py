@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dirac_wms.core.splitting import even_range, events_per_subjob, fixed_range, subjob_count
+from dirac_wms.core.campaigns.splitting import even_range, events_per_subjob, fixed_range, subjob_count
 
 
 def assert_partition(ranges, events):

@@ -6,9 +6,9 @@ from statistics import median
 
 import pytest
 
-from dirac_wms.core.run_lengths import Run
-from dirac_wms.core.stragglers import find_stragglers
-from dirac_wms.core.time_left import Pace, seconds_left
+from dirac_wms.core.campaigns.run_lengths import Run
+from dirac_wms.core.campaigns.stragglers import find_stragglers
+from dirac_wms.core.campaigns.time_left import Pace, seconds_left
 
 
 def runs(*seconds, **fields):

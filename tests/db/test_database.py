@@ -8,8 +8,8 @@ import sqlalchemy as sa
 from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 
+from dirac_wms.core.campaigns.progress import Progress
 from dirac_wms.core.errors import BadInput, Unavailable
-from dirac_wms.core.progress import Progress
 from dirac_wms.core.states import State
 from dirac_wms.db import engine, migrations, tables
 from dirac_wms.db.database import Database

@@ -13,7 +13,7 @@ TRUE = 'Executable = "/bin/true";'
 
 
 def workers(cluster):
-    return [pid for pid, words in cluster.processes().items() if "dirac_wms.jdl.worker" in words]
+    return [pid for pid, words in cluster.processes().items() if "dirac_wms.jdl.classads.worker" in words]
 
 
 def test_costly_expressions_stop_neither_others_nor_a_restart(tmp_path):

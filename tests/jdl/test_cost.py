@@ -1,6 +1,6 @@
 import pytest
 
-from dirac_wms.jdl.cost import SMALL, is_small
+from dirac_wms.jdl.classads.cost import SMALL, is_small
 
 DOUBLING = {f"a{n}": f"strcat(a{n + 1}, a{n + 1})" for n in range(15)} | {"a15": '"x"'}
 LONG = f'"{"x" * (SMALL // 3)}"'

@@ -8,9 +8,11 @@ import pytest
 
 from dirac_wms import jdl
 from dirac_wms.core.spec import Needs
-from dirac_wms.jdl.expressions import FUNCTIONS, MOST_LEVELS
+from dirac_wms.jdl.classads.expressions import FUNCTIONS, MOST_LEVELS
 
-evaluation = pytest.importorskip("dirac_wms.jdl.evaluation", reason="HTCondor's wheels are for Linux only")
+evaluation = pytest.importorskip(
+    "dirac_wms.jdl.classads.evaluation", reason="HTCondor's wheels are for Linux only"
+)
 RESOURCE = evaluation.resource_ad(
     {
         "Memory": 8000,
@@ -114,7 +116,7 @@ def test_the_library_has_each_allowed_function(function):
 @pytest.mark.parametrize("setting", [None, "/absent/condor_config"])
 def test_importing_leaves_the_environment_as_it_was(setting):
     environment = {name: value for name, value in os.environ.items() if name != "CONDOR_CONFIG"}
-    code = "import os, dirac_wms.jdl.evaluation; print(os.environ.get('CONDOR_CONFIG'))"
+    code = "import os, dirac_wms.jdl.classads.evaluation; print(os.environ.get('CONDOR_CONFIG'))"
     result = subprocess.run(
         [sys.executable, "-c", code],
         env=environment | ({"CONDOR_CONFIG": setting} if setting else {}),

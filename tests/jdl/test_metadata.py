@@ -7,7 +7,7 @@ import pytest
 from dirac_wms import jdl
 from dirac_wms.client.jdl_writer import placeholder, write_jdl
 from dirac_wms.core.errors import BadInput
-from dirac_wms.jdl.metadata_query import parse_query
+from dirac_wms.jdl.classads.metadata_query import parse_query
 
 WRITES = 'Executable = a; OutputData = "o"; '
 

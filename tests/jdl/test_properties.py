@@ -10,9 +10,10 @@ from hypothesis import strategies as st
 
 from dirac_wms import jdl
 from dirac_wms.core.errors import JdlError, TooLarge
-from dirac_wms.jdl import names, tree
-from dirac_wms.jdl.parser import parse_expression, parse_file
-from dirac_wms.jdl.source import Source, Warnings
+from dirac_wms.jdl import names
+from dirac_wms.jdl.syntax import tree
+from dirac_wms.jdl.syntax.parser import parse_expression, parse_file
+from dirac_wms.jdl.syntax.source import Source, Warnings
 
 TEXT = st.text(
     st.characters(min_codepoint=1, codec="utf-8") | st.sampled_from("\"'\\\n\u00a0\u201c#07"), max_size=8
@@ -86,7 +87,7 @@ def expression(random, depth):
 
 @pytest.fixture(scope="module")
 def library():
-    pytest.importorskip("dirac_wms.jdl.evaluation", reason="HTCondor's wheels are for Linux only")
+    pytest.importorskip("dirac_wms.jdl.classads.evaluation", reason="HTCondor's wheels are for Linux only")
     return pytest.importorskip("classad2")
 
 

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from dirac_wms import jdl
 from dirac_wms.core.errors import JdlError
-from dirac_wms.jdl.tree import literal, show
+from dirac_wms.jdl.syntax.tree import literal, show
 
 HOSTILE = [
     "$(touch ran)",

@@ -5,7 +5,7 @@ import re
 import pytest
 
 from dirac_wms import jdl
-from dirac_wms.jdl.expressions import FUNCTIONS
+from dirac_wms.jdl.classads.expressions import FUNCTIONS
 from dirac_wms.jdl.names import ATTRIBUTES
 from tests.support.needs import ROOT
 

@@ -9,7 +9,7 @@ from dirac_wms.cli.main import main
 from dirac_wms.client import Job
 from dirac_wms.core.errors import BadInput, JdlError
 from dirac_wms.jdl import job_arrays, spelling
-from dirac_wms.jdl.conditions import condition
+from dirac_wms.jdl.classads.conditions import condition
 
 
 def job(text, **options):

@@ -8,7 +8,7 @@ from dirac_wms import jdl
 from dirac_wms.client import Job
 from dirac_wms.core.errors import JdlError, TooLarge
 from dirac_wms.core.spec import Payload, Step
-from dirac_wms.jdl.evaluation import JobAd, ResourceAd
+from dirac_wms.jdl.classads.evaluation import JobAd, ResourceAd
 
 
 def job(text, **options):

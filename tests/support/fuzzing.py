@@ -13,8 +13,8 @@ from dirac_wms.api import xmlrpc
 from dirac_wms.api.http.errors import error_response
 from dirac_wms.api.operations import OPERATIONS
 from dirac_wms.core.errors import BadInput, WmsError
-from dirac_wms.jdl.conditions import condition
-from dirac_wms.jdl.evaluation import job_ad, resource_ad
+from dirac_wms.jdl.classads.conditions import condition
+from dirac_wms.jdl.classads.evaluation import job_ad, resource_ad
 from dirac_wms.services.matchmaker.calls import Call
 from dirac_wms.wire import sandbox
 from dirac_wms.wire.errors import ArchiveError

@@ -16,9 +16,9 @@ from typing import IO, Any
 from dirac_wms.client.records import JobOutput
 from dirac_wms.client.session import Session
 from dirac_wms.client.transfer.local_files import set_aside
+from dirac_wms.core.campaigns.receipts import NAME, Receipt, free_name
 from dirac_wms.core.errors import NotFound, WmsError
 from dirac_wms.core.limits import PAGE_ROWS, SANDBOX_BYTES
-from dirac_wms.core.receipts import NAME, Receipt, free_name
 from dirac_wms.core.text import plural
 from dirac_wms.wire.errors import ArchiveError, WireError
 from dirac_wms.wire.sandbox import Chooser, unpack

@@ -5,10 +5,11 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from dirac_wms.core.limits import BLOCKS
-from dirac_wms.jdl import parameters, seeds, tree
 from dirac_wms.jdl.fields import Entries, setting, texts_of, wrong
 from dirac_wms.jdl.job import Position
 from dirac_wms.jdl.placeholders import Slot
+from dirac_wms.jdl.subjobs import parameters, seeds
+from dirac_wms.jdl.syntax import tree
 
 # Each block has so many consecutive seeds, so that no two subjobs of a campaign share one.
 MOST_SUBJOBS = seeds.LARGEST // BLOCKS

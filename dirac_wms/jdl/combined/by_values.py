@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from dirac_wms.core.limits import BLOCKS
-from dirac_wms.jdl import outputs, parameters, spelling, tree, values
+from dirac_wms.jdl import outputs, spelling, values
 from dirac_wms.jdl.combined.blocks import (
     BY_FILES,
     Source,
@@ -15,10 +15,12 @@ from dirac_wms.jdl.combined.blocks import (
     seeds_of,
     splitters,
 )
-from dirac_wms.jdl.expansion import Expansion
 from dirac_wms.jdl.fields import Entries, Field, wrong
 from dirac_wms.jdl.placeholders import FIRST, Placeholders, Slot, fixed
-from dirac_wms.jdl.source import Warnings
+from dirac_wms.jdl.subjobs import parameters
+from dirac_wms.jdl.subjobs.expansion import Expansion
+from dirac_wms.jdl.syntax import tree
+from dirac_wms.jdl.syntax.source import Warnings
 
 # A split reads these before it has any placeholders, so each gets the value written into it.
 _OF_EVENTS = "NbEvents FirstEvent EventsPerJob CPUPerEvent SizePerEvent TargetRunTime TargetOutputSize"

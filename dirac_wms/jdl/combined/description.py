@@ -5,19 +5,20 @@ from copy import copy
 from dataclasses import replace
 from typing import Any, NoReturn
 
+from dirac_wms.core.campaigns.merging import Layout
 from dirac_wms.core.errors import JdlError
 from dirac_wms.core.limits import JDL_BYTES, MB, NAME_CHARACTERS, SUBJOBS
-from dirac_wms.core.merging import Layout
 from dirac_wms.core.pacing import steps_parsed
 from dirac_wms.core.spec import Label, Needs, NodeOutput, Payload, Retries
-from dirac_wms.jdl import inputs, tree
+from dirac_wms.jdl import inputs
 from dirac_wms.jdl.combined import node_links
 from dirac_wms.jdl.combined.blocks import MOST_SUBJOBS, Source
 from dirac_wms.jdl.description import Description
 from dirac_wms.jdl.fields import Entries, wrong
 from dirac_wms.jdl.job import Fields
 from dirac_wms.jdl.planning import Plan, plan
-from dirac_wms.jdl.source import Place, Warnings, brief
+from dirac_wms.jdl.syntax import tree
+from dirac_wms.jdl.syntax.source import Place, Warnings, brief
 
 _NO_CHANGES: Mapping[str, str] = {}
 

@@ -12,9 +12,9 @@ from dirac_wms.core.pacing import pace
 from dirac_wms.jdl import outputs
 from dirac_wms.jdl.description import Description
 from dirac_wms.jdl.job import Fields
-from dirac_wms.jdl.merging import local_names
 from dirac_wms.jdl.placeholders import PLACEHOLDER
-from dirac_wms.jdl.source import Warnings
+from dirac_wms.jdl.subjobs.merging import local_names
+from dirac_wms.jdl.syntax.source import Warnings
 
 # Only the server knows whose folder it is.
 _ANY_HOME = "/*/user/*"

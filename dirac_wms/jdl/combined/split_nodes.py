@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from dirac_wms.core.limits import BLOCKS
-from dirac_wms.jdl import dialects, names, outputs, tree, values
+from dirac_wms.jdl import dialects, names, outputs, values
 from dirac_wms.jdl.combined.blocks import (
     Source,
     Within,
@@ -15,8 +15,9 @@ from dirac_wms.jdl.combined.blocks import (
 )
 from dirac_wms.jdl.fields import Entries, Field, wrong
 from dirac_wms.jdl.job import Fields, Position
-from dirac_wms.jdl.nodes import OF_SPLIT_NODES, Member
 from dirac_wms.jdl.placeholders import FIRST, Placeholders, Slot
+from dirac_wms.jdl.subjobs.nodes import OF_SPLIT_NODES, Member
+from dirac_wms.jdl.syntax import tree
 
 _OF_THE_GRAPH = ("Nodes", "Dependencies", "DefaultNodeRetryCount", "DefaultNodeShallowRetryCount")
 

@@ -2,8 +2,8 @@
 
 from functools import partial
 
+from dirac_wms.core.campaigns.progress import Closing, Phase, Progress
 from dirac_wms.core.limits import PAGE_ROWS
-from dirac_wms.core.progress import Closing, Phase, Progress
 from dirac_wms.core.records import Changes
 from dirac_wms.db.database import Transaction
 from dirac_wms.services.jobdb.families import sealed

@@ -4,10 +4,10 @@ from abc import ABC, abstractmethod
 from dataclasses import replace
 
 from dirac_wms import jdl
+from dirac_wms.core.campaigns.progress import RESTORED_REASON, Intent, Mending, Phase, Progress
 from dirac_wms.core.errors import BadInput
 from dirac_wms.core.identity import Caller
 from dirac_wms.core.limits import CHANGES_BYTES
-from dirac_wms.core.progress import RESTORED_REASON, Intent, Mending, Phase, Progress
 from dirac_wms.core.retry import Outcome
 from dirac_wms.core.states import FINAL, LEASED, State
 from dirac_wms.services.data.input_patterns import input_versions

@@ -5,10 +5,10 @@ from dataclasses import replace
 
 import sqlalchemy as sa
 
+from dirac_wms.core.campaigns.progress import Breaker, Progress, parent_state
 from dirac_wms.core.errors import BadInput, Conflict, MissingSandboxes, NotFound, NotPermitted
 from dirac_wms.core.identity import Caller, Role
 from dirac_wms.core.limits import PAGE_ROWS
-from dirac_wms.core.progress import Breaker, Progress, parent_state
 from dirac_wms.core.records import Changes
 from dirac_wms.core.states import FINAL, State
 from dirac_wms.db.tables import jobs

@@ -14,7 +14,7 @@ from dirac_wms.core.metadata import Metadata
 from dirac_wms.core.records import DataRecord, ReplicaRecord, outdated_error, why_outdated
 from dirac_wms.db.database import KEYS, Transaction, chunks
 from dirac_wms.db.tables import copies
-from dirac_wms.jdl.metadata_query import parse_query
+from dirac_wms.jdl.classads.metadata_query import parse_query
 from dirac_wms.services.common.steps import Steps, at_once
 from dirac_wms.services.data import groups, replicas, uploads
 from dirac_wms.services.data.copier import want_copies

@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 
 from dirac_wms import jdl
+from dirac_wms.core.campaigns.splitting import Extension
 from dirac_wms.core.errors import BadInput, Conflict, MissingSandboxes, NotPermitted, TooLarge, Unavailable
 from dirac_wms.core.identity import Caller, Role
 from dirac_wms.core.limits import EVENTS, SAMPLE_PARTS
 from dirac_wms.core.pacing import paced
-from dirac_wms.core.splitting import Extension
 from dirac_wms.core.states import State
 from dirac_wms.db.database import Transaction, chunks
 from dirac_wms.services.archive.job_monitor import JobMonitor

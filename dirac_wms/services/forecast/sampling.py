@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import msgspec
 import sqlalchemy as sa
 
-from dirac_wms.core.progress import Progress
-from dirac_wms.core.run_lengths import Run
+from dirac_wms.core.campaigns.progress import Progress
+from dirac_wms.core.campaigns.run_lengths import Run
 from dirac_wms.core.states import FINAL, State
 from dirac_wms.db.database import FORCE_PRIMARY, KEYS, Transaction
 from dirac_wms.db.tables import attempts, history, jobs, pilots, results

@@ -4,12 +4,12 @@ import math
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from dirac_wms.core.progress import Phase, Progress, parent_state
+from dirac_wms.core.campaigns.progress import Phase, Progress, parent_state
+from dirac_wms.core.campaigns.splitting import Cut
+from dirac_wms.core.campaigns.stragglers import Straggler, find_stragglers
+from dirac_wms.core.campaigns.time_left import Pace, seconds_left
 from dirac_wms.core.records import JobRecord, StragglerRecord, Stragglers
-from dirac_wms.core.splitting import Cut
 from dirac_wms.core.states import FINAL, State
-from dirac_wms.core.stragglers import Straggler, find_stragglers
-from dirac_wms.core.time_left import Pace, seconds_left
 from dirac_wms.db.database import Transaction
 from dirac_wms.services.common.cache import Cache
 from dirac_wms.services.forecast.sampling import (

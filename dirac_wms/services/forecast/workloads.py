@@ -6,9 +6,9 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from dirac_wms.core import logical_names
+from dirac_wms.core.campaigns.progress import Progress
+from dirac_wms.core.campaigns.run_lengths import Run
 from dirac_wms.core.errors import JdlError
-from dirac_wms.core.progress import Progress
-from dirac_wms.core.run_lengths import Run
 from dirac_wms.db.database import KEYS
 from dirac_wms.db.tables import catalogue
 from dirac_wms.jdl.job import value_of

@@ -7,8 +7,8 @@ outline of its output names stays claimed, so patterns wait for it.
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
+from dirac_wms.core.campaigns.progress import Intent, Phase, Progress
 from dirac_wms.core.errors import JdlError, TooLarge
-from dirac_wms.core.progress import Intent, Phase, Progress
 from dirac_wms.db.database import Transaction
 from dirac_wms.services.common.steps import Steps, of_slices
 from dirac_wms.services.data.output_names import claims, output_listing

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
+from dirac_wms.core.campaigns.sizing import Probe
 from dirac_wms.core.errors import NotFound
 from dirac_wms.core.retry import Outcome
-from dirac_wms.core.sizing import Probe
 from dirac_wms.db.database import KEYS, Transaction
 from dirac_wms.db.tables import attempts, catalogue, files, pilots, results
 from dirac_wms.services.jobdb.queues import Queue

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dirac_wms import jdl
 from dirac_wms.core.errors import Conflict
 from dirac_wms.db.database import chunks
-from dirac_wms.jdl import seeds
+from dirac_wms.jdl.subjobs import seeds
 from dirac_wms.services.common.steps import CHUNK, Steps
 from dirac_wms.services.jobdb.descriptions import Descriptions
 

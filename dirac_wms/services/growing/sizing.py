@@ -11,17 +11,17 @@ from functools import partial
 
 import sqlalchemy as sa
 
+from dirac_wms.core.campaigns.progress import Intent, Phase, Progress
+from dirac_wms.core.campaigns.sizing import MEASURING, Bounds, Decision, decide
+from dirac_wms.core.campaigns.splitting import Block, Cut
 from dirac_wms.core.errors import BadInput, Conflict, NotPermitted
 from dirac_wms.core.limits import MB, QUANTITY
 from dirac_wms.core.pacing import Pacer
-from dirac_wms.core.progress import Intent, Phase, Progress
-from dirac_wms.core.sizing import MEASURING, Bounds, Decision, decide
-from dirac_wms.core.splitting import Block, Cut
 from dirac_wms.core.states import FINAL, State
 from dirac_wms.core.text import plural
 from dirac_wms.db.database import Transaction
 from dirac_wms.db.tables import jobs, progress
-from dirac_wms.jdl.expansion import EventDivision
+from dirac_wms.jdl.subjobs.expansion import EventDivision
 from dirac_wms.services.common.notifications import Notification
 from dirac_wms.services.common.settings import ServerSettings
 from dirac_wms.services.common.steps import Steps, in_slices

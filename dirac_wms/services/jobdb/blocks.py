@@ -5,7 +5,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from dirac_wms.core.progress import Progress
+from dirac_wms.core.campaigns.progress import Progress
 from dirac_wms.core.states import State
 from dirac_wms.db.database import FORCE_PRIMARY, KEYS, Transaction
 from dirac_wms.db.tables import jobs

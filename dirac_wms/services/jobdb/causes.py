@@ -12,8 +12,8 @@ from typing import NamedTuple
 
 import sqlalchemy as sa
 
+from dirac_wms.core.campaigns.progress import Progress
 from dirac_wms.core.error_lines import ID_CHARACTERS, NO_LINE
-from dirac_wms.core.progress import Progress
 from dirac_wms.core.records import Failure, FailureCause
 from dirac_wms.core.states import State
 from dirac_wms.db.database import FORCE_PRIMARY, KEYS, Transaction

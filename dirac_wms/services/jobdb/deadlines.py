@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import sqlalchemy as sa
 
 from dirac_wms import jdl
+from dirac_wms.core.campaigns.progress import Phase, Progress
 from dirac_wms.core.errors import BadInput
-from dirac_wms.core.progress import Phase, Progress
 from dirac_wms.core.retry import Outcome
 from dirac_wms.core.states import FINAL, LEASED, State
 from dirac_wms.db.database import KEYS, Transaction

@@ -13,17 +13,17 @@ import sqlalchemy as sa
 
 from dirac_wms import jdl
 from dirac_wms.core import logical_names
+from dirac_wms.core.campaigns.splitting import Cut, EventRange
 from dirac_wms.core.errors import Unavailable
 from dirac_wms.core.limits import JDL_BYTES, SUBJOBS
 from dirac_wms.core.metadata import Metadata
 from dirac_wms.core.pacing import LARGE_STEPS, Pacer, TooManySteps, at_most, present_meter
 from dirac_wms.core.spec import MergeRule, Payload
-from dirac_wms.core.splitting import Cut, EventRange
 from dirac_wms.core.urgency import is_urgent
 from dirac_wms.db.database import Database, Transaction
 from dirac_wms.db.tables import descriptions, jobs
-from dirac_wms.jdl.expansion import EventDivision
-from dirac_wms.jdl.merging import local_names
+from dirac_wms.jdl.subjobs.expansion import EventDivision
+from dirac_wms.jdl.subjobs.merging import local_names
 from dirac_wms.services.common.cache import Cache
 from dirac_wms.services.common.settings import ServerSettings
 from dirac_wms.services.jobdb import job_metadata

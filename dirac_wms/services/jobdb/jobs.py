@@ -6,9 +6,9 @@ from typing import Any
 
 import msgspec
 
+from dirac_wms.core.campaigns.progress import JobKind
 from dirac_wms.core.checkpoints import Checkpoint
 from dirac_wms.core.learning import Learned
-from dirac_wms.core.progress import JobKind
 from dirac_wms.core.states import State
 
 _NOTHING = Learned()

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import sqlalchemy as sa
 
-from dirac_wms.core.progress import Breaker, Phase, Progress
+from dirac_wms.core.campaigns.progress import Breaker, Phase, Progress
 from dirac_wms.core.retry import Outcome
 from dirac_wms.core.states import FINAL, LEASED, MOVES, State
 from dirac_wms.db.counters import counter, set_counter

@@ -10,8 +10,8 @@ from typing import Any
 
 import sqlalchemy as sa
 
+from dirac_wms.core.campaigns.progress import Progress
 from dirac_wms.core.errors import Conflict
-from dirac_wms.core.progress import Progress
 from dirac_wms.core.retry import Outcome
 from dirac_wms.core.states import FINAL, LEASED, State
 from dirac_wms.db.database import FORCE_PRIMARY, LostRace, Transaction

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 
 import sqlalchemy as sa
 
-from dirac_wms.core.progress import Phase, Progress
+from dirac_wms.core.campaigns.progress import Phase, Progress
 from dirac_wms.core.records import FileCounts
 from dirac_wms.core.states import FINAL, State
 from dirac_wms.db.counters import counter, set_counter

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
-from dirac_wms.core.progress import TRIPPED_REASON, Breaker, Intent, Phase, Progress, parent_state
+from dirac_wms.core.campaigns.progress import TRIPPED_REASON, Breaker, Intent, Phase, Progress, parent_state
 from dirac_wms.core.states import FINAL, LEASED, State
 from dirac_wms.core.text import plural
 from dirac_wms.db.database import KEYS, Transaction

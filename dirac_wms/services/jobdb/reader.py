@@ -10,10 +10,10 @@ from typing import Generic, NamedTuple, TypeVar
 
 import sqlalchemy as sa
 
+from dirac_wms.core.campaigns.progress import Progress
 from dirac_wms.core.errors import NotFound
 from dirac_wms.core.identity import Caller
 from dirac_wms.core.pacing import give_way
-from dirac_wms.core.progress import Progress
 from dirac_wms.db.counters import counter
 from dirac_wms.db.database import KEYS, Database, Transaction
 from dirac_wms.db.tables import jobs

@@ -9,11 +9,11 @@ from typing import NamedTuple
 
 import sqlalchemy as sa
 
-from dirac_wms.core.progress import Mending, Phase
+from dirac_wms.core.campaigns.progress import Mending, Phase
 from dirac_wms.core.states import FINAL, State
 from dirac_wms.db.database import Transaction
 from dirac_wms.db.tables import jobs
-from dirac_wms.jdl.expansion import Events
+from dirac_wms.jdl.subjobs.expansion import Events
 from dirac_wms.services.jobdb import merges, samples
 from dirac_wms.services.jobdb.families import sealed
 from dirac_wms.services.jobdb.parents import load_progress

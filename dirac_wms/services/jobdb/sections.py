@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 import msgspec
 import sqlalchemy as sa
 
+from dirac_wms.core.campaigns.splitting import Cut
 from dirac_wms.core.limits import MB
-from dirac_wms.core.splitting import Cut
 from dirac_wms.db.database import Transaction, chunks
 from dirac_wms.db.tables import descriptions
 from dirac_wms.services.jobdb.submission import Stored

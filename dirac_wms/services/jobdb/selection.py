@@ -7,11 +7,11 @@ from dataclasses import dataclass, replace
 
 import sqlalchemy as sa
 
+from dirac_wms.core.campaigns.progress import Progress
 from dirac_wms.core.errors import BadInput, NotFound, TooLarge
 from dirac_wms.core.identity import Caller
 from dirac_wms.core.limits import PAGE_ROWS
 from dirac_wms.core.pacing import give_way, paced
-from dirac_wms.core.progress import Progress
 from dirac_wms.db.database import CHUNK_ROWS, KEYS, Transaction
 from dirac_wms.db.tables import jobs, progress
 from dirac_wms.services.jobdb.jobs import Job

@@ -9,9 +9,9 @@ from functools import cached_property
 import msgspec
 
 from dirac_wms import jdl
-from dirac_wms.core.merging import Layout
+from dirac_wms.core.campaigns.merging import Layout
+from dirac_wms.core.campaigns.splitting import Extension
 from dirac_wms.core.spec import Needs, Payload
-from dirac_wms.core.splitting import Extension
 from dirac_wms.services.jobdb.jobs import Job, decode_changes
 from dirac_wms.services.jobdb.remake_record import RemakeRecord
 

@@ -15,7 +15,7 @@ from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
 
 from dirac_wms.core.pacing import Budget
-from dirac_wms.jdl.matching import Outcome, Question
+from dirac_wms.jdl.classads.matching import Outcome, Question
 
 log = logging.getLogger(__name__)
 
@@ -55,7 +55,7 @@ class Request:
 class _Process:
     def __init__(self, niceness: int) -> None:
         self._child = subprocess.Popen(
-            [sys.executable, "-P", "-m", "dirac_wms.jdl.worker"],
+            [sys.executable, "-P", "-m", "dirac_wms.jdl.classads.worker"],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))},

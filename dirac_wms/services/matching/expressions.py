@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 from dirac_wms.core.limits import EXPRESSION_BYTES, EXPRESSION_CPU_SECONDS, MB, QUANTITY
 from dirac_wms.core.pacing import Budget
-from dirac_wms.jdl import cost
-from dirac_wms.jdl.matching import OWN, Outcome, Question, Terms, outcomes
+from dirac_wms.jdl.classads import cost
+from dirac_wms.jdl.classads.matching import OWN, Outcome, Question, Terms, outcomes
 from dirac_wms.jdl.names import needs_by_name
 from dirac_wms.services.common.cache import Cache
 from dirac_wms.services.jobdb.queues import Queue
@@ -22,7 +22,7 @@ from dirac_wms.services.matching.rules import Policy, Rule, checked_expressions
 from dirac_wms.wire.messages import Usage
 
 if TYPE_CHECKING:
-    from dirac_wms.jdl.evaluation import JobAd, ResourceAd
+    from dirac_wms.jdl.classads.evaluation import JobAd, ResourceAd
 
 T = TypeVar("T")
 
@@ -249,7 +249,7 @@ def _has_small_ad(queue: Queue) -> bool:
 # The ClassAd library is loaded when the first expression is met, which keeps the server's start short.
 @lru_cache(maxsize=40_000)
 def _job_ad(queue: Queue, is_running: bool) -> "JobAd":
-    from dirac_wms.jdl.evaluation import job_ad
+    from dirac_wms.jdl.classads.evaluation import job_ad
 
     return job_ad(queue.needs, {"Owner": queue.owner, "OwnerGroup": queue.group})
 
@@ -260,6 +260,6 @@ def _expression_texts(resource: Resource) -> dict[str, str]:
 
 @lru_cache(maxsize=20_000)
 def _resource_ad(resource: Resource) -> "ResourceAd":
-    from dirac_wms.jdl.evaluation import resource_ad
+    from dirac_wms.jdl.classads.evaluation import resource_ad
 
     return resource_ad(resource.attributes, _expression_texts(resource))

@@ -12,7 +12,7 @@ from dirac_wms.core.settings import unknown_name
 from dirac_wms.db.database import Transaction
 from dirac_wms.db.tables import pilots
 from dirac_wms.db.tables.policy_tables import policies
-from dirac_wms.jdl.conditions import condition
+from dirac_wms.jdl.classads.conditions import condition
 from dirac_wms.services.jobdb.ledger import JobDb, Ledger
 from dirac_wms.services.matching.resources import CeShape, PilotState
 from dirac_wms.services.matching.rules import (

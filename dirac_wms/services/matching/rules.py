@@ -15,11 +15,11 @@ from dirac_wms.db.counters import counter, set_counter
 from dirac_wms.db.database import Transaction
 from dirac_wms.db.tables import users
 from dirac_wms.db.tables.policy_tables import policies, policy_names, quarantines
-from dirac_wms.jdl import tree
-from dirac_wms.jdl.conditions import Condition, condition
-from dirac_wms.jdl.expressions import CLOCK_NAMES
+from dirac_wms.jdl.classads.conditions import Condition, condition
+from dirac_wms.jdl.classads.expressions import CLOCK_NAMES
 from dirac_wms.jdl.names import NEEDS
-from dirac_wms.jdl.parser import parse_expression
+from dirac_wms.jdl.syntax import tree
+from dirac_wms.jdl.syntax.parser import parse_expression
 from dirac_wms.services.jobdb.access import IS_BARRED, describe
 from dirac_wms.services.matching.resources import Resource
 from dirac_wms.wire.startup import ISOLATION, POLICIES, PREEMPTS, STARTS

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import sqlalchemy as sa
 
-from dirac_wms.core.progress import Intent
+from dirac_wms.core.campaigns.progress import Intent
 from dirac_wms.core.states import State
 from dirac_wms.db.tables import attempts, jobs
 from dirac_wms.services.jobdb.jobs import Job

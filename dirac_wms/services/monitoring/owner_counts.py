@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple, TypedDict
 import msgspec
 import sqlalchemy as sa
 
-from dirac_wms.core.progress import JobKind
+from dirac_wms.core.campaigns.progress import JobKind
 from dirac_wms.core.records import Failure
 from dirac_wms.core.states import State
 from dirac_wms.db.counters import counter

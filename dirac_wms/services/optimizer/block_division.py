@@ -9,7 +9,7 @@ from dirac_wms.core import logical_names
 from dirac_wms.core.errors import BadInput, TooLarge
 from dirac_wms.core.limits import CAMPAIGN_FILES
 from dirac_wms.core.states import State
-from dirac_wms.jdl.source import brief
+from dirac_wms.jdl.syntax.source import brief
 from dirac_wms.services.common.steps import Steps
 from dirac_wms.services.data.file_search import readable_by, scan_files
 from dirac_wms.services.data.input_patterns import input_versions

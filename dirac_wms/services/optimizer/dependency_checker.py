@@ -8,10 +8,10 @@ from typing import Any
 
 import sqlalchemy as sa
 
+from dirac_wms.core.campaigns.progress import JobKind, Phase, Progress
 from dirac_wms.core.errors import BadInput
 from dirac_wms.core.identity import Caller
 from dirac_wms.core.pacing import Pacer, give_way
-from dirac_wms.core.progress import JobKind, Phase, Progress
 from dirac_wms.core.states import State
 from dirac_wms.db.database import KEYS
 from dirac_wms.db.tables import jobs, progress, waits

@@ -10,11 +10,11 @@ from typing import Any
 
 import sqlalchemy as sa
 
+from dirac_wms.core.campaigns.progress import Phase
 from dirac_wms.core.errors import BadInput
 from dirac_wms.core.learning import GROWING, OUTLASTS_EVERY_PILOT, PILOT_TIME, grown
 from dirac_wms.core.limits import QUANTITY
 from dirac_wms.core.pilot_sizes import step_up
-from dirac_wms.core.progress import Phase
 from dirac_wms.core.states import FINAL, LEASED
 from dirac_wms.db.database import Transaction
 from dirac_wms.db.tables import jobs

@@ -9,9 +9,9 @@ from typing import Any
 
 import sqlalchemy as sa
 
+from dirac_wms.core.campaigns.progress import Intent, Mending
 from dirac_wms.core.errors import BadInput, Conflict, NotPermitted, Unavailable
 from dirac_wms.core.pacing import Pacer
-from dirac_wms.core.progress import Intent, Mending
 from dirac_wms.core.spec import Needs
 from dirac_wms.core.states import State
 from dirac_wms.db.database import KEYS

@@ -8,16 +8,16 @@ from functools import partial
 import sqlalchemy as sa
 
 from dirac_wms.core import logical_names
+from dirac_wms.core.campaigns.progress import JobKind, Progress
 from dirac_wms.core.errors import WmsError
 from dirac_wms.core.identity import Caller
 from dirac_wms.core.limits import JOB_FILES
-from dirac_wms.core.progress import JobKind, Progress
 from dirac_wms.core.spec import Payload
 from dirac_wms.core.states import State
 from dirac_wms.db.database import KEYS, Transaction
 from dirac_wms.db.tables import jobs, waits
 from dirac_wms.db.tables.archive_tables import dependencies
-from dirac_wms.jdl.expansion import Events
+from dirac_wms.jdl.subjobs.expansion import Events
 from dirac_wms.services.common.steps import Steps, read_chunks
 from dirac_wms.services.data import groups
 from dirac_wms.services.data.input_patterns import input_versions

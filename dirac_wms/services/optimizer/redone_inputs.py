@@ -8,7 +8,7 @@ from typing import Any
 import sqlalchemy as sa
 
 from dirac_wms.core import logical_names
-from dirac_wms.core.progress import Phase
+from dirac_wms.core.campaigns.progress import Phase
 from dirac_wms.core.states import FINAL, State
 from dirac_wms.db.database import KEYS, Transaction
 from dirac_wms.db.tables.data_tables import claims

@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 from dirac_wms import jdl
 from dirac_wms.core import logical_names
+from dirac_wms.core.campaigns.grouping import InputFile, group_files
+from dirac_wms.core.campaigns.merging import MergeTree
+from dirac_wms.core.campaigns.progress import Intent, Phase, Progress
 from dirac_wms.core.errors import BadInput, Conflict, NotPermitted, TooLarge
-from dirac_wms.core.grouping import InputFile, group_files
 from dirac_wms.core.limits import CAMPAIGN_FILES, JOB_FILES, SUBJOBS
-from dirac_wms.core.merging import MergeTree
-from dirac_wms.core.progress import Intent, Phase, Progress
 from dirac_wms.core.states import State
 from dirac_wms.db.database import Transaction
 from dirac_wms.services.common.steps import Steps, in_slices, read_chunks

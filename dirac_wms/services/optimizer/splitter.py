@@ -7,10 +7,10 @@ from contextlib import suppress
 import sqlalchemy as sa
 
 from dirac_wms import jdl
+from dirac_wms.core.campaigns.progress import Intent, JobKind, Phase, Progress
 from dirac_wms.core.errors import BadInput
 from dirac_wms.core.limits import NAME_CHARACTERS
 from dirac_wms.core.pacing import Meter, Pacer
-from dirac_wms.core.progress import Intent, JobKind, Phase, Progress
 from dirac_wms.core.states import State
 from dirac_wms.db.database import LostRace, Transaction
 from dirac_wms.db.tables import jobs, progress

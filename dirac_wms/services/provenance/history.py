@@ -8,9 +8,9 @@ from typing import Any
 
 import sqlalchemy as sa
 
+from dirac_wms.core.campaigns.progress import Progress
 from dirac_wms.core.identity import Caller
 from dirac_wms.core.pacing import give_way
-from dirac_wms.core.progress import Progress
 from dirac_wms.db.database import CHUNK_ROWS, KEYS, Database, Transaction, chunks
 from dirac_wms.db.tables import attempts, files, history, lineage, pilots, results
 from dirac_wms.services.data import groups

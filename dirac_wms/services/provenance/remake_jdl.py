@@ -8,7 +8,8 @@ from typing import Any
 
 from dirac_wms.core import logical_names
 from dirac_wms.core.limits import NAME_CHARACTERS
-from dirac_wms.jdl import names, tree
+from dirac_wms.jdl import names
+from dirac_wms.jdl.syntax import tree
 from dirac_wms.services.jobdb.remake_record import Ingredient, RemakeRecord
 from dirac_wms.services.provenance.recipes import Recipe, base_name
 

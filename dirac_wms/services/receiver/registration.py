@@ -7,10 +7,10 @@ from typing import NamedTuple
 import sqlalchemy as sa
 
 from dirac_wms import jdl
+from dirac_wms.core.campaigns.progress import Breaker, Intent, JobKind, Phase, Progress
+from dirac_wms.core.campaigns.splitting import Extension
 from dirac_wms.core.errors import Conflict, MissingSandboxes, Unavailable
 from dirac_wms.core.identity import Caller
-from dirac_wms.core.progress import Breaker, Intent, JobKind, Phase, Progress
-from dirac_wms.core.splitting import Extension
 from dirac_wms.core.states import State
 from dirac_wms.db import tables
 from dirac_wms.db.database import KEYS, Transaction

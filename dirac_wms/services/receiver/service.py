@@ -20,7 +20,7 @@ from dirac_wms.core.states import FINAL
 from dirac_wms.db.database import Transaction
 from dirac_wms.db.tables import sandboxes
 from dirac_wms.jdl import job_arrays
-from dirac_wms.jdl.expansion import EventDivision
+from dirac_wms.jdl.subjobs.expansion import EventDivision
 from dirac_wms.services.common.settings import ServerSettings
 from dirac_wms.services.common.steps import at_once
 from dirac_wms.services.data.elements import Stores

@@ -10,9 +10,9 @@ from dataclasses import replace
 
 import sqlalchemy as sa
 
+from dirac_wms.core.campaigns.progress import TRIPPED_REASON, Intent, Mending, Progress
 from dirac_wms.core.identity import Caller, Role
 from dirac_wms.core.pacing import Pacer, paced
-from dirac_wms.core.progress import TRIPPED_REASON, Intent, Mending, Progress
 from dirac_wms.core.retry import Outcome
 from dirac_wms.core.states import FINAL, LEASED, State
 from dirac_wms.db.database import LostRace, Transaction

@@ -12,10 +12,10 @@ import msgspec
 import sqlalchemy as sa
 
 from dirac_wms import jdl
+from dirac_wms.core.campaigns.progress import TRIPPED_REASON, Breaker, Intent, Mending, Progress
 from dirac_wms.core.errors import BadInput, Conflict, NotPermitted, TooLarge
 from dirac_wms.core.identity import Caller, Role
 from dirac_wms.core.pacing import give_way
-from dirac_wms.core.progress import TRIPPED_REASON, Breaker, Intent, Mending, Progress
 from dirac_wms.core.records import Mended
 from dirac_wms.core.states import LEASED, State
 from dirac_wms.db import tables

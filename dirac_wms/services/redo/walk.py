@@ -14,9 +14,9 @@ from typing import Any
 
 import sqlalchemy as sa
 
+from dirac_wms.core.campaigns.progress import Intent, Phase, Progress
 from dirac_wms.core.errors import Conflict
 from dirac_wms.core.identity import Caller, Role
-from dirac_wms.core.progress import Intent, Phase, Progress
 from dirac_wms.core.retry import Outcome
 from dirac_wms.core.states import FINAL, LEASED, State
 from dirac_wms.db.database import KEYS, LostRace, Transaction, chunks

@@ -10,9 +10,9 @@ from typing import Literal, TypedDict
 
 import sqlalchemy as sa
 
+from dirac_wms.core.campaigns.progress import RESTORED_REASON, Intent, JobKind, Progress
 from dirac_wms.core.errors import BadInput, NotFound
 from dirac_wms.core.identity import Caller
-from dirac_wms.core.progress import RESTORED_REASON, Intent, JobKind, Progress
 from dirac_wms.core.settings import unknown_name
 from dirac_wms.core.states import FINAL, State
 from dirac_wms.db.database import Transaction

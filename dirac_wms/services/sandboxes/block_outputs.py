@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from dirac_wms import jdl
-from dirac_wms.core.progress import Progress
+from dirac_wms.core.campaigns.progress import Progress
 from dirac_wms.services.jobdb.jobs import Job
 
 

@@ -8,10 +8,10 @@ from functools import partial
 from pathlib import PurePosixPath
 from typing import IO, Any, NamedTuple
 
+from dirac_wms.core.campaigns.receipts import Receipt, free_name
 from dirac_wms.core.errors import NotFound, WmsError
 from dirac_wms.core.identity import Caller
 from dirac_wms.core.limits import MB
-from dirac_wms.core.receipts import Receipt, free_name
 from dirac_wms.services.jobdb.selection import Selection
 from dirac_wms.services.sandboxes.outputs import FileRecord, OutputRecord, Outputs
 from dirac_wms.services.sandboxes.receipts import Receipts

@@ -12,9 +12,9 @@ from typing import Any, BinaryIO, NamedTuple, NotRequired, TypedDict
 import sqlalchemy as sa
 
 from dirac_wms import jdl
+from dirac_wms.core.campaigns.progress import Progress
 from dirac_wms.core.errors import BadInput, NotFound
 from dirac_wms.core.identity import Caller
-from dirac_wms.core.progress import Progress
 from dirac_wms.core.retry import ACCEPTED
 from dirac_wms.core.states import FINAL, LEASED, State
 from dirac_wms.db.database import KEYS, Transaction

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
-from dirac_wms.core.progress import Progress
+from dirac_wms.core.campaigns.progress import Progress
+from dirac_wms.core.campaigns.run_lengths import Run
+from dirac_wms.core.campaigns.speculation import LEAST_WASTE_SECONDS, Outlook, outlook
 from dirac_wms.core.retry import Outcome
-from dirac_wms.core.run_lengths import Run
-from dirac_wms.core.speculation import LEAST_WASTE_SECONDS, Outlook, outlook
 from dirac_wms.db.database import KEYS, Transaction
 from dirac_wms.db.tables import attempts, pilots
 from dirac_wms.services.common.cache import Cache

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import sqlalchemy as sa
 
-from dirac_wms.core.progress import Intent, Progress
+from dirac_wms.core.campaigns.progress import Intent, Progress
 from dirac_wms.core.retry import Outcome
 from dirac_wms.core.states import LEASED, State
 from dirac_wms.db.database import Transaction

@@ -8,7 +8,7 @@ from itertools import islice
 from typing import NamedTuple
 
 from dirac_wms.db.database import chunks
-from dirac_wms.jdl.merging import local_names
+from dirac_wms.jdl.subjobs.merging import local_names
 from dirac_wms.services.jobdb.descriptions import Descriptions
 from dirac_wms.services.jobdb.jobs import Job
 from dirac_wms.services.jobdb.remake_record import Ingredient, Role

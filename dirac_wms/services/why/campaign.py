@@ -2,7 +2,7 @@
 
 import sqlalchemy as sa
 
-from dirac_wms.core.progress import Phase, Progress
+from dirac_wms.core.campaigns.progress import Phase, Progress
 from dirac_wms.core.states import FINAL, LEASED, State
 from dirac_wms.db.database import KEYS, Transaction
 from dirac_wms.db.tables import jobs, queues

@@ -8,10 +8,10 @@ from typing import TypeVar
 
 from dirac_wms import jdl
 from dirac_wms.core import logical_names
+from dirac_wms.core.campaigns.sizing import MEASURING
 from dirac_wms.core.errors import BadInput, TooLarge
 from dirac_wms.core.identity import Caller
 from dirac_wms.core.limits import JOB_FILES
-from dirac_wms.core.sizing import MEASURING
 from dirac_wms.core.spec import Needs
 from dirac_wms.core.states import FINAL, LEASED, State
 from dirac_wms.db.database import Transaction

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import sqlalchemy as sa
 
-from dirac_wms.core.progress import Intent, Phase, Progress
+from dirac_wms.core.campaigns.progress import Intent, Phase, Progress
 from dirac_wms.core.text import plural
 from dirac_wms.db.database import Transaction
 from dirac_wms.db.tables import waits

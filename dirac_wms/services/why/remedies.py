@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from dirac_wms.core.spec import Needs
-from dirac_wms.jdl.conditions import clauses
+from dirac_wms.jdl.classads.conditions import clauses
 from dirac_wms.jdl.names import NEEDS
 from dirac_wms.services.matching.refusals import RefusalKind
 from dirac_wms.services.matching.resources import Resource

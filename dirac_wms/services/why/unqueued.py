@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 import sqlalchemy as sa
 
+from dirac_wms.core.campaigns.progress import RESTORED_REASON, Phase, Progress
 from dirac_wms.core.learning import OUTLASTS_EVERY_PILOT
-from dirac_wms.core.progress import RESTORED_REASON, Phase, Progress
 from dirac_wms.core.states import FINAL, State
 from dirac_wms.db.database import Transaction
 from dirac_wms.db.tables import jobs, waits

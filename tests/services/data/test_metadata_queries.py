@@ -9,7 +9,7 @@ import sqlalchemy as sa
 from dirac_wms.core.errors import NotFound, NotPermitted, TooLarge
 from dirac_wms.core.identity import Caller, Role
 from dirac_wms.core.metadata import show_value
-from dirac_wms.jdl.metadata_query import MOST_LEVELS, MOST_TESTS
+from dirac_wms.jdl.classads.metadata_query import MOST_LEVELS, MOST_TESTS
 from dirac_wms.services.data import catalogue, file_search, replicas
 from dirac_wms.services.data.metadata import index_ranges, search
 from dirac_wms.services.data.metadata.rows import add_metadata

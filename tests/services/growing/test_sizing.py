@@ -8,7 +8,7 @@ import pytest
 from dirac_wms import jdl
 from dirac_wms.core.errors import Conflict, JdlError
 from dirac_wms.core.limits import MB
-from dirac_wms.jdl import seeds
+from dirac_wms.jdl.subjobs import seeds
 from dirac_wms.services.control.service import Kill, Modify, Reschedule
 from dirac_wms.services.growing import growth
 from tests.support.archive import Commits, Crash, delete

@@ -7,9 +7,9 @@ from functools import partial
 
 import pytest
 
+from dirac_wms.core.campaigns.receipts import Receipt
 from dirac_wms.core.errors import BadInput, Conflict, JdlError, NotFound, NotPermitted
 from dirac_wms.core.identity import Caller, Role
-from dirac_wms.core.receipts import Receipt
 from dirac_wms.db.tables import redo_tables
 from dirac_wms.services.control.service import Hold, Release, Reschedule
 from dirac_wms.services.redo import worklist

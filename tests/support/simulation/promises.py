@@ -5,8 +5,8 @@ from collections import Counter
 
 import pytest
 
+from dirac_wms.core.campaigns.merging import MergeTree
 from dirac_wms.core.errors import NotFound, NotPermitted, StaleAttempt
-from dirac_wms.core.merging import MergeTree
 from dirac_wms.core.states import FINAL, LEASED
 from dirac_wms.db import tables
 from dirac_wms.db.tables import archive_tables, policy_tables

@@ -7,8 +7,8 @@ from enum import Enum, auto
 import sqlalchemy as sa
 
 from dirac_wms.core import logical_names
+from dirac_wms.core.campaigns.progress import JobKind, Progress
 from dirac_wms.core.errors import BadInput
-from dirac_wms.core.progress import JobKind, Progress
 from dirac_wms.core.states import State
 from dirac_wms.db.database import Transaction
 from dirac_wms.db.tables import jobs

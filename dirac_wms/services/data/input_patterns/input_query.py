@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from dirac_wms.db.database import Transaction
-from dirac_wms.jdl.metadata_query import Query
+from dirac_wms.jdl.classads.metadata_query import Query
 from dirac_wms.services.common.steps import Read, Steps, read_chunks
 from dirac_wms.services.data import groups
 from dirac_wms.services.data.file_search import readable_by

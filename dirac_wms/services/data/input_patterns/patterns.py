@@ -14,7 +14,7 @@ from dirac_wms.core.errors import BadInput, TooLarge
 from dirac_wms.core.states import State
 from dirac_wms.db.database import KEYS, Database, Transaction, chunks
 from dirac_wms.db.tables.archive_tables import dependencies
-from dirac_wms.jdl.metadata_query import Query, parse_query
+from dirac_wms.jdl.classads.metadata_query import Query, parse_query
 from dirac_wms.services.common.steps import CHUNK, Read, Steps, read_chunks, selected
 from dirac_wms.services.data.file_search import readable_by, scan_files, unmatched
 from dirac_wms.services.data.input_patterns import input_versions

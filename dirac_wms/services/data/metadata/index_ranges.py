@@ -10,7 +10,7 @@ import sqlalchemy as sa
 
 from dirac_wms.core.metadata import Value
 from dirac_wms.db.tables.data_tables import file_metadata
-from dirac_wms.jdl.metadata_query import Comparison, Condition
+from dirac_wms.jdl.classads.metadata_query import Comparison, Condition
 from dirac_wms.services.common.steps import QUERY_COST, Read, Steps
 from dirac_wms.services.data.metadata.rows import folded
 

@@ -17,7 +17,7 @@ from sqlalchemy.sql.functions import FunctionElement
 from dirac_wms.core.metadata import Value
 from dirac_wms.db.tables import catalogue
 from dirac_wms.db.tables.data_tables import file_metadata
-from dirac_wms.jdl.metadata_query import Comparison, Condition, Junction
+from dirac_wms.jdl.classads.metadata_query import Comparison, Condition, Junction
 from dirac_wms.services.data.metadata.rows import KINDS, folded
 
 Sql = sa.ColumnElement[Any]

@@ -14,7 +14,7 @@ from dirac_wms.core.errors import TooLarge
 from dirac_wms.core.spelling import near_name
 from dirac_wms.db.tables import catalogue
 from dirac_wms.db.tables.data_tables import file_metadata
-from dirac_wms.jdl.metadata_query import Comparison, Query
+from dirac_wms.jdl.classads.metadata_query import Comparison, Query
 from dirac_wms.services.common.steps import QUERY_COST, Read, Steps, read_chunks
 from dirac_wms.services.data.file_search import FOUND, scan_files
 from dirac_wms.services.data.metadata.index_ranges import Range, narrowest, whole_key, windows

@@ -7,8 +7,8 @@ from typing import TypeVar
 
 import sqlalchemy as sa
 
+from dirac_wms.core.campaigns.progress import JobKind, Progress
 from dirac_wms.core.errors import BadInput
-from dirac_wms.core.progress import JobKind, Progress
 from dirac_wms.core.states import FINAL, State
 from dirac_wms.db.counters import counter, set_counter
 from dirac_wms.db.database import KEYS, Database, Transaction

@@ -6,7 +6,7 @@ from typing import Any
 
 from dirac_wms.core import logical_names
 from dirac_wms.core.states import State
-from dirac_wms.jdl.metadata_query import Query, parse_query
+from dirac_wms.jdl.classads.metadata_query import Query, parse_query
 from dirac_wms.services.common.steps import Read, Steps
 from dirac_wms.services.data import lineage, replicas
 from dirac_wms.services.data.file_search import readable_by

@@ -7,10 +7,10 @@ from typing import Any
 
 import sqlalchemy as sa
 
+from dirac_wms.core.campaigns.grouping import InputFile, filled_groups
+from dirac_wms.core.campaigns.progress import Closing, Intent, Progress
 from dirac_wms.core.errors import BadInput, Conflict, NotPermitted
-from dirac_wms.core.grouping import InputFile, filled_groups
 from dirac_wms.core.limits import CAMPAIGN_FILES, JOB_FILES
-from dirac_wms.core.progress import Closing, Intent, Progress
 from dirac_wms.core.states import State
 from dirac_wms.core.text import plural
 from dirac_wms.db.counters import counter

@@ -7,8 +7,8 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
+from dirac_wms.core.campaigns.progress import Progress
 from dirac_wms.core.errors import BadInput
-from dirac_wms.core.progress import Progress
 from dirac_wms.core.states import LEASED, State
 from dirac_wms.db.database import Transaction
 from dirac_wms.services.common.steps import Read, Steps, at_once, read_chunks

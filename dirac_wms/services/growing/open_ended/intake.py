@@ -6,8 +6,8 @@ from collections.abc import Iterator
 
 import sqlalchemy as sa
 
+from dirac_wms.core.campaigns.progress import Intent, Phase
 from dirac_wms.core.pacing import Pacer
-from dirac_wms.core.progress import Intent, Phase
 from dirac_wms.db.counters import counter
 from dirac_wms.db.database import CHUNK_ROWS, KEYS, Database, Transaction
 from dirac_wms.db.tables import jobs, progress, waits

@@ -9,7 +9,7 @@ import sqlalchemy as sa
 from dirac_wms.core import logical_names
 from dirac_wms.db.database import KEYS, Transaction
 from dirac_wms.db.tables import catalogue, lineage
-from dirac_wms.jdl.metadata_query import Query, parse_query
+from dirac_wms.jdl.classads.metadata_query import Query, parse_query
 from dirac_wms.services.common.steps import Read, Steps, read_chunks
 from dirac_wms.services.data.file_search import readable_by, scan_files
 from dirac_wms.services.data.input_patterns.pending_inputs import Suppliers

@@ -6,7 +6,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from dirac_wms.core.progress import Intent, Phase, Progress
+from dirac_wms.core.campaigns.progress import Intent, Phase, Progress
 from dirac_wms.db.database import KEYS, Transaction
 from dirac_wms.db.tables.intake_tables import intake_files, intakes
 from dirac_wms.services.jobdb.ledger import JobDb, Ledger

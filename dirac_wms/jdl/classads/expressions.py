@@ -6,11 +6,12 @@ from typing import NamedTuple
 from dirac_wms.core.errors import JdlError
 from dirac_wms.core.limits import JDL_NESTING
 from dirac_wms.core.pacing import pace
-from dirac_wms.jdl import names, tree
+from dirac_wms.jdl import names
 from dirac_wms.jdl.fields import Field
 from dirac_wms.jdl.names import NEEDS
 from dirac_wms.jdl.placeholders import Context, Slot
-from dirac_wms.jdl.source import Invalid, Place, Warnings, brief
+from dirac_wms.jdl.syntax import tree
+from dirac_wms.jdl.syntax.source import Invalid, Place, Warnings, brief
 
 # Left out are those that run text or read the host (eval, userHome, userMap), those whose result can be
 # the product of their arguments' sizes (join, replace, regexps), and those that the library runs as it

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
-from dirac_wms.core.run_lengths import Run, RunLengths
+from dirac_wms.core.campaigns.run_lengths import Run, RunLengths
 
 FEWEST_SIBLINGS = 5
 _TIMES_THE_USUAL = 3

@@ -15,10 +15,11 @@ from typing import Any
 
 from dirac_wms.core.errors import JdlError
 from dirac_wms.core.spec import Needs
-from dirac_wms.jdl import names, tree
-from dirac_wms.jdl.conditions import clauses
-from dirac_wms.jdl.expressions import is_volatile
-from dirac_wms.jdl.parser import parse_expression
+from dirac_wms.jdl import names
+from dirac_wms.jdl.classads.conditions import clauses
+from dirac_wms.jdl.classads.expressions import is_volatile
+from dirac_wms.jdl.syntax import tree
+from dirac_wms.jdl.syntax.parser import parse_expression
 
 _MOST_VALUES = 8
 _NOT_TEXT = re.compile("[\0\ud800-\udfff]")

@@ -4,10 +4,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from dirac_wms.core.campaigns.splitting import Cut, EventRange, Extension
 from dirac_wms.core.limits import SUBJOBS
-from dirac_wms.core.splitting import Cut, EventRange, Extension
-from dirac_wms.jdl import tree
 from dirac_wms.jdl.placeholders import Placeholders, Slot
+from dirac_wms.jdl.syntax import tree
 
 
 class FileSplit(NamedTuple):

@@ -7,10 +7,12 @@ from collections.abc import Callable
 from fractions import Fraction
 from functools import partial
 
-from dirac_wms.core import splitting
+from dirac_wms.core.campaigns import splitting
 from dirac_wms.core.limits import GROWING_SUBJOBS, MB, QUANTITY, SUBJOBS
-from dirac_wms.jdl import open_ended, seeds, tree
-from dirac_wms.jdl.expansion import (
+from dirac_wms.jdl.fields import Entries, Field, setting, wrong
+from dirac_wms.jdl.placeholders import ARGUMENT, FIRST, Context, Placeholders, Slot
+from dirac_wms.jdl.subjobs import open_ended, seeds
+from dirac_wms.jdl.subjobs.expansion import (
     AS_WRITTEN,
     EventDivision,
     Events,
@@ -19,9 +21,8 @@ from dirac_wms.jdl.expansion import (
     checked_count,
     subjob_slots,
 )
-from dirac_wms.jdl.fields import Entries, Field, setting, wrong
-from dirac_wms.jdl.placeholders import ARGUMENT, FIRST, Context, Placeholders, Slot
-from dirac_wms.jdl.source import Warnings, brief
+from dirac_wms.jdl.syntax import tree
+from dirac_wms.jdl.syntax.source import Warnings, brief
 from dirac_wms.jdl.values import PATH_CHARACTERS
 
 # About half of these may go on probes.

@@ -6,12 +6,14 @@ from dataclasses import dataclass, field, replace
 
 from dirac_wms.core.limits import JDL_NESTING
 from dirac_wms.core.spec import NodeOutput
-from dirac_wms.jdl import merging, names, tree, values
-from dirac_wms.jdl.expansion import checked_count
-from dirac_wms.jdl.expressions import Budget
+from dirac_wms.jdl import names, values
+from dirac_wms.jdl.classads.expressions import Budget
 from dirac_wms.jdl.fields import Entries, by_key, setting, wrong
-from dirac_wms.jdl.parser import TOO_DEEP, meaning
-from dirac_wms.jdl.source import Invalid, Place, Warnings, brief
+from dirac_wms.jdl.subjobs import merging
+from dirac_wms.jdl.subjobs.expansion import checked_count
+from dirac_wms.jdl.syntax import tree
+from dirac_wms.jdl.syntax.parser import TOO_DEEP, meaning
+from dirac_wms.jdl.syntax.source import Invalid, Place, Warnings, brief
 
 _NODE_SPELLINGS = {"node_retry_count": "RetryCount", "node_shallow_retry_count": "ShallowRetryCount"}
 # A node may have these for a split and a merge of its own. It never inherits them.

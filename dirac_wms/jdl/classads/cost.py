@@ -6,9 +6,9 @@ from collections.abc import Iterable, Mapping
 from functools import lru_cache
 
 from dirac_wms.core.errors import JdlError
-from dirac_wms.jdl import tree
-from dirac_wms.jdl.expressions import FUNCTIONS, growth, reference_of
-from dirac_wms.jdl.parser import parse_expression
+from dirac_wms.jdl.classads.expressions import FUNCTIONS, growth, reference_of
+from dirac_wms.jdl.syntax import tree
+from dirac_wms.jdl.syntax.parser import parse_expression
 
 # The functions that are left take time in proportion to their arguments' size, or to its square with a small
 # factor. At this size that is under a millisecond or two.

@@ -15,9 +15,9 @@ from functools import lru_cache
 
 from dirac_wms.core.limits import EXPRESSION_BYTES, EXPRESSION_CPU_SECONDS
 from dirac_wms.core.spec import Needs
-from dirac_wms.jdl.conditions import clauses
-from dirac_wms.jdl.evaluation import JobAd, job_ad, resource_ad
-from dirac_wms.jdl.matching import OWN, Outcome, Question, outcomes
+from dirac_wms.jdl.classads.conditions import clauses
+from dirac_wms.jdl.classads.evaluation import JobAd, job_ad, resource_ad
+from dirac_wms.jdl.classads.matching import OWN, Outcome, Question, outcomes
 
 # For reading the largest expressions that a job may have, which is done once.
 _READING_CPU_SECONDS = 30

@@ -2,9 +2,9 @@
 
 from dirac_wms.core import logical_names
 from dirac_wms.core.limits import GROWING_SUBJOBS
-from dirac_wms.jdl.expansion import Expansion, FileSplit
 from dirac_wms.jdl.fields import Entries, setting
-from dirac_wms.jdl.source import Warnings, brief
+from dirac_wms.jdl.subjobs.expansion import Expansion, FileSplit
+from dirac_wms.jdl.syntax.source import Warnings, brief
 
 _GROUP_WAIT_SECONDS = 600
 _CONTRADICTIONS = {

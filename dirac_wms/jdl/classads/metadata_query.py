@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 from dirac_wms.core.errors import BadInput, JdlError
 from dirac_wms.core.metadata import Value, check_key
-from dirac_wms.jdl import tree
-from dirac_wms.jdl.parser import parse_expression
-from dirac_wms.jdl.source import Invalid, brief
+from dirac_wms.jdl.syntax import tree
+from dirac_wms.jdl.syntax.parser import parse_expression
+from dirac_wms.jdl.syntax.source import Invalid, brief
 
 MOST_CHARACTERS = 20_000
 MOST_TESTS = 50

@@ -10,9 +10,15 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from dirac_wms.core.campaigns.splitting import (
+    SHARE_OF_LIMIT,
+    TARGET_BYTES,
+    TARGET_SECONDS,
+    Block,
+    subjob_count,
+)
 from dirac_wms.core.limits import MB, QUANTITY
 from dirac_wms.core.pilot_sizes import USUAL_CORE_MEMORY_MB
-from dirac_wms.core.splitting import SHARE_OF_LIMIT, TARGET_BYTES, TARGET_SECONDS, Block, subjob_count
 
 # How a parent's MinorStatus begins while its probes run.
 MEASURING = "Measuring"

@@ -6,7 +6,7 @@ from statistics import median_low
 from types import MappingProxyType
 from typing import NamedTuple
 
-from dirac_wms.core.run_lengths import Run, RunLengths
+from dirac_wms.core.campaigns.run_lengths import Run, RunLengths
 
 # Times the usual length: what makes a subjob overdue, and a node slow by several subjobs or by one.
 _OVERDUE, _SLOW, _SLOW_BY_ONE = 1.5, 1.5, 3

@@ -9,15 +9,16 @@ from glob import has_magic
 from typing import Any
 
 from dirac_wms.core import metadata
+from dirac_wms.core.campaigns.splitting import EventRange
 from dirac_wms.core.logical_names import is_logical
 from dirac_wms.core.spec import JOB_INFO, MergeRule, Payload
-from dirac_wms.core.splitting import EventRange
-from dirac_wms.jdl import advice, tree, values
-from dirac_wms.jdl.expansion import Expansion
+from dirac_wms.jdl import advice, values
 from dirac_wms.jdl.fields import Entries, Field, wrong
 from dirac_wms.jdl.job import PAYLOAD, Fields, Position, make_payload, value_of
 from dirac_wms.jdl.placeholders import FIRST, JOB_ID, Placeholders, Slot, constant, slots_of
-from dirac_wms.jdl.source import Invalid, Warnings, brief
+from dirac_wms.jdl.subjobs.expansion import Expansion
+from dirac_wms.jdl.syntax import tree
+from dirac_wms.jdl.syntax.source import Invalid, Warnings, brief
 
 _OWN = {
     "MergeExecutable": "Executable",

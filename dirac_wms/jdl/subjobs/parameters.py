@@ -6,12 +6,13 @@ import re
 from collections.abc import Sequence
 from fractions import Fraction
 
-from dirac_wms.jdl import dialects, tree, values
-from dirac_wms.jdl.expansion import INDEX, Expansion, checked_count, subjob_slots
+from dirac_wms.jdl import dialects, values
 from dirac_wms.jdl.fields import Entries, wrong
 from dirac_wms.jdl.placeholders import Placeholders, Slot, Value, constant
-from dirac_wms.jdl.seeds import consecutive_seeds
-from dirac_wms.jdl.source import Invalid, Warnings
+from dirac_wms.jdl.subjobs.expansion import INDEX, Expansion, checked_count, subjob_slots
+from dirac_wms.jdl.subjobs.seeds import consecutive_seeds
+from dirac_wms.jdl.syntax import tree
+from dirac_wms.jdl.syntax.source import Invalid, Warnings
 
 _PARTS = ("parameters", "parameterstart", "parameterstep", "parameterfactor")
 _MOST_DIGITS = 300

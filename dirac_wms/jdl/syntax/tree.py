@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from dirac_wms.core.pacing import pace
-from dirac_wms.jdl.source import Place
+from dirac_wms.jdl.syntax.source import Place
 
 _LEVELS = ("||", "&&", "|", "^", "&", "== != =?= =!=", "< <= > >=", "<< >> >>>", "+ -", "* / %")
 PRECEDENCE = {operator: level for level, group in enumerate(_LEVELS, 1) for operator in group.split()}

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from enum import StrEnum
 
-from dirac_wms.core.merging import Layout
+from dirac_wms.core.campaigns.merging import Layout
 from dirac_wms.core.states import FINAL, State
 from dirac_wms.core.text import plural
 

@@ -4,12 +4,12 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from dirac_wms.core.errors import BadInput, JdlError
-from dirac_wms.jdl import tree
-from dirac_wms.jdl.expressions import Closure, is_volatile, reference_of
+from dirac_wms.jdl.classads.expressions import Closure, is_volatile, reference_of
 from dirac_wms.jdl.fields import Field
-from dirac_wms.jdl.parser import parse_expression
 from dirac_wms.jdl.placeholders import FIRST, Placeholders
-from dirac_wms.jdl.source import Place, Source, brief
+from dirac_wms.jdl.syntax import tree
+from dirac_wms.jdl.syntax.parser import parse_expression
+from dirac_wms.jdl.syntax.source import Place, Source, brief
 
 MOST_CHARACTERS = 10_000
 

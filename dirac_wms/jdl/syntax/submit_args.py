@@ -5,12 +5,13 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from dirac_wms.core.limits import JDL_BYTES
-from dirac_wms.jdl import names, tree, values
+from dirac_wms.jdl import names, values
 from dirac_wms.jdl.fields import wrong
-from dirac_wms.jdl.parser import meaning
 from dirac_wms.jdl.placeholders import ARGUMENT, FIRST, PLACEHOLDER, Slot, constant, plain
 from dirac_wms.jdl.shell import INERT, CommandLine
-from dirac_wms.jdl.source import Invalid, check_text, too_large
+from dirac_wms.jdl.syntax import tree
+from dirac_wms.jdl.syntax.parser import meaning
+from dirac_wms.jdl.syntax.source import Invalid, check_text, too_large
 
 
 class Filler:

@@ -6,10 +6,10 @@ from collections.abc import Iterable
 
 from dirac_wms.core.errors import JdlError
 from dirac_wms.core.limits import JDL_NESTING
-from dirac_wms.jdl import tree
-from dirac_wms.jdl.scanner import ATTRIBUTE, QUOTES, Scanner
-from dirac_wms.jdl.source import Place, Source, Warnings, brief
-from dirac_wms.jdl.tree import Node
+from dirac_wms.jdl.syntax import tree
+from dirac_wms.jdl.syntax.scanner import ATTRIBUTE, QUOTES, Scanner
+from dirac_wms.jdl.syntax.source import Place, Source, Warnings, brief
+from dirac_wms.jdl.syntax.tree import Node
 
 _OPERATOR = re.compile(r"=\?=|=!=|>>>|\|\||&&|[=!<>]=|<<|>>|[|^&<>+*%-]|/(?!\*)|(?i:isnt|is)\b")
 _SPELLINGS = {"is": "=?=", "isnt": "=!="}

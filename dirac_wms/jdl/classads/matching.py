@@ -4,10 +4,10 @@ from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, NamedTuple
 
 from dirac_wms.core.spec import Needs
-from dirac_wms.jdl import tree
+from dirac_wms.jdl.syntax import tree
 
 if TYPE_CHECKING:
-    from dirac_wms.jdl.evaluation import Ad, JobAd, ResourceAd
+    from dirac_wms.jdl.classads.evaluation import Ad, JobAd, ResourceAd
 
 # In place of a rule's position: the job's own Requirements and Rank.
 OWN = -1

@@ -2,11 +2,12 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 
-from dirac_wms.jdl import tree, values
-from dirac_wms.jdl.expressions import Budget
+from dirac_wms.jdl import values
+from dirac_wms.jdl.classads.expressions import Budget
 from dirac_wms.jdl.fields import wrong
-from dirac_wms.jdl.nodes import Member
-from dirac_wms.jdl.source import Invalid, Place, brief
+from dirac_wms.jdl.subjobs.nodes import Member
+from dirac_wms.jdl.syntax import tree
+from dirac_wms.jdl.syntax.source import Invalid, Place, brief
 
 Edge = tuple[int, int]
 _MOST_NAMED = 20

@@ -4,7 +4,7 @@ import re
 
 from dirac_wms.core.errors import JdlError
 from dirac_wms.core.pacing import pace
-from dirac_wms.jdl.source import Place, Source, brief
+from dirac_wms.jdl.syntax.source import Place, Source, brief
 
 # A match takes memory for each repetition of a group, and no other thread runs meanwhile.
 _REPEATS = 1000

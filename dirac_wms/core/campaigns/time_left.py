@@ -11,8 +11,8 @@ from collections.abc import Hashable, Sequence
 from statistics import fmean, median
 from typing import NamedTuple
 
-from dirac_wms.core.run_lengths import Run, RunLengths
-from dirac_wms.core.stragglers import Straggler
+from dirac_wms.core.campaigns.run_lengths import Run, RunLengths
+from dirac_wms.core.campaigns.stragglers import Straggler
 
 _ROUNDS_PLAYED = 2
 _MOST_SLOTS = 200

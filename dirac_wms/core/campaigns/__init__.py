@@ -1,0 +1,1 @@
+"""The rules for a campaign: how it is divided, merged and judged."""

@@ -1,0 +1,1 @@
+"""Requirements, Rank, policies and queries: the ClassAd expressions that are evaluated."""

@@ -1,0 +1,1 @@
+"""The ways in which one description gives many jobs, and their merge."""
