@@ -28,6 +28,29 @@ def test_it_goes_on_in_its_folder_and_in_another(worker):
     assert worker.says(script, **job).split() == ["1", "2", "3", "4"]
 
 
+def await_output(worker, job):
+    def has_printed():
+        worker.server.peeks.add((job, 1))
+        return any("stdout" in report["files"] for report in worker.server.told(job, "log"))
+
+    until(has_printed)
+
+
+@pytest.mark.parametrize(
+    "redirection", ["", "mkfifo p; gzip <p >>out.gz & exec 3>p; head -c 200000 /dev/zero >&3"]
+)
+def test_under_another_account_only_a_payload_with_no_filter_saves_upon_a_signal(start, redirection):
+    worker = start("sudo")
+    store = CheckpointStore(worker.server)
+    script = (
+        f"{redirection}\ntrap 'echo 1 > state; exit 85' TERM; echo ready; while :; do sleep 1 & wait $!; done"
+    )
+    job = worker.add(script, **saves())
+    await_output(worker, job)
+    worker.process.terminate()
+    assert (worker.server.result(job)["outcome"], bool(store.offers)) == ("evicted", not redirection)
+
+
 def test_a_payload_in_a_container_saves_when_its_pilot_must_leave(start, image):  # noqa: F811
     worker = start("bubblewrap", isolation={"apptainer": installed("apptainer"), "bind": [str(image.parent)]})
     store = CheckpointStore(worker.server)
@@ -36,12 +59,7 @@ def test_a_payload_in_a_container_saves_when_its_pilot_must_leave(start, image):
     trap 'sleep .2; echo 2 > state; exit 85' TERM; echo ready; while :; do sleep 600 & wait; done
     """
     job = worker.add(script, container=str(image), **saves())
-
-    def is_ready():
-        worker.server.peeks.add((job, 1))
-        return any("stdout" in report["files"] for report in worker.server.told(job, "log"))
-
-    until(is_ready)
+    await_output(worker, job)
     worker.process.terminate()
     assert worker.server.result(job)["outcome"] == "evicted"
     assert [offer["serial"] for offer in store.offers] == [1, 2]

@@ -58,6 +58,7 @@ class _Helper:
         self._own = own
         self._meter = Meter()
         self._filters = filters.Filters()
+        self._filter_name = ""  # of one that ran at the last sample
         self._disk = (0, 0.0)
         self._counting: threading.Thread | None = None
         self._heard = b""
@@ -68,8 +69,9 @@ class _Helper:
         woken, waker = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         signal.set_wakeup_fd(waker, warn_on_full_buffer=False)
         # A batch system sends the others to every process, and the payload has a right to its grace.
-        for number in (signal.SIGCHLD, *LEAVING_SIGNALS):
-            signal.signal(number, lambda *_: None)
+        for number in LEAVING_SIGNALS:
+            signal.signal(number, lambda *_: self._note_filter())
+        signal.signal(signal.SIGCHLD, lambda *_: None)
         leader, status, listening = self._spawn(script), None, [woken, _LINE]
         while True:
             try:
@@ -89,6 +91,12 @@ class _Helper:
                 os.read(woken, 65536)
             if _LINE in ready and not self._listen():
                 listening.remove(_LINE)
+
+    def _note_filter(self) -> None:
+        """The signal ends it too, which spoils a checkpoint. The pilot can't see this account's pipes."""
+        if name := filters.running_filter(_members()) or self._filter_name:
+            with contextlib.suppress(OSError):
+                safe_fs.replace_file(f"{self._own}/tmp", filters.NOTE, os.fsencode(name), 0o644)
 
     def _leftovers(self) -> list[int]:
         spared = self._filters.among(members := _members())
@@ -124,8 +132,11 @@ class _Helper:
 
     def _obey(self, order: str, *arguments: Any) -> None:
         if order == "signal":
+            if arguments[0] == signal.SIGTERM:
+                self._note_filter()
             signal_all(_members, arguments[0])
         elif order == "sample":
+            self._filter_name = filters.running_filter(_members())
             os.write(_LINE, json.dumps(self._sample(*arguments)).encode() + b"\n")
         elif arguments[2] is None:
             os.unlink(os.path.join(*arguments[:2]))
