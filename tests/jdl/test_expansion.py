@@ -200,7 +200,7 @@ def test_subjobs_that_would_share_a_name_get_a_subfolder(text, path):
 def test_a_split_by_files(text, files, size):
     description = job('InputData = {"LFN:/d/*"};' + text)
     assert (description.kind, description.count) == ("files", None)
-    assert description.file_split == (("/d/*",), files, size, "")
+    assert description.file_split == (("/d/*",), files, size, "", False, 0)
 
 
 def test_the_server_gives_each_subjob_its_files():

@@ -139,4 +139,4 @@ def test_the_warning_is_a_signal_that_a_payload_may_catch(server, start, tmp_pat
     pilot.skip(300)
     assert (server.result(caught)["exit_code"], server.result(caught).get("signal")) == (7, None)
     assert server.result(uncaught)["signal"] == signal.SIGUSR1
-    assert until(lambda: server.calls)[0]["node"]["level"] == 3
+    assert until(lambda: server.calls)[0]["node"]["level"] == 4

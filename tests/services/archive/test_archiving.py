@@ -27,6 +27,7 @@ def test_every_table_with_a_job_id_is_provided_for():
         *("producers", "output_claims", "output_covers", "input_pins", "redo_jobs", "outdated_jobs"),
         *("requests", "catalogue", "loose_files", "strikes", "endings", "departures", "holds"),
         *("log_windows", "log_chunks", "check_ins", "credentials", "notices"),
+        *("intakes", "intake_files", "extensions"),
     }
     moved = {key.table.name for key in [*moving.COPIED, *moving.DROPPED]}
     assert {name for name, table in metadata.tables.items() if "job_id" in table.c} - cleans_itself <= moved
