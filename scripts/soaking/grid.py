@@ -17,7 +17,7 @@ SITES = ("north", "south", "west")
 SLOTS = 4
 START_SECONDS = 120
 _WMS = [sys.executable, "-m", "dirac_wms"]
-_FENCE = "return job.attempts == number and job.state in LEASED"
+_FENCE = "return job.state in LEASED and (job.attempts == number or is_second(job, number))"
 
 
 def unfenced_copy() -> Path:
