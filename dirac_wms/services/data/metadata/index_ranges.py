@@ -10,7 +10,7 @@ import sqlalchemy as sa
 
 from dirac_wms.core.metadata import Value
 from dirac_wms.db.tables.data_tables import file_metadata
-from dirac_wms.jdl.classads.metadata_query import Comparison, Condition
+from dirac_wms.jdl.classads.metadata_query import Comparison, Condition, Junction
 from dirac_wms.services.common.steps import QUERY_COST, Read, Steps
 from dirac_wms.services.data.metadata.rows import folded
 
@@ -18,6 +18,7 @@ from dirac_wms.services.data.metadata.rows import folded
 _COUNTED = (2000, 20_000, 250_000)
 _LEAST = {"number": -sys.float_info.max, "folded": ""}
 _INDEXES = {"number": "metadata_by_number", "folded": "metadata_by_text"}
+_OTHER = file_metadata.alias("other")
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,6 +66,26 @@ def narrowest(read: Read, condition: Condition) -> Steps[list[Range] | None]:
         if choice := (yield from _choose(read, condition, most)):
             return choice.ranges
     return None
+
+
+def has_required_values(condition: Condition) -> list[sa.ColumnElement[bool]]:
+    """Tests that the file of an index entry must pass, one for each value that the condition insists on.
+
+    A value's entries lie together in its index, while the files' own rows are spread over the whole table.
+    """
+    parts = condition.parts if isinstance(condition, Junction) and condition.operator == "&&" else ()
+    tests: list[sa.ColumnElement[bool]] = []
+    for part in parts:
+        if isinstance(part, Comparison) and part.operator == "==":
+            column, value = _place(part.constants[0])
+            entry = sa.select(_OTHER.c.file_id).where(
+                _OTHER.c.name == part.key.lower(),
+                _OTHER.c[column] == value,
+                _OTHER.c.file_id == file_metadata.c.file_id,
+            )
+            entry = entry.with_hint(_OTHER, f"FORCE INDEX ({_INDEXES[column]})", "mysql")
+            tests.append(entry.correlate(file_metadata).scalar_subquery().is_not(None))
+    return tests
 
 
 def _choose(read: Read, condition: Condition, most: int) -> Steps[_Choice | None]:

@@ -17,7 +17,13 @@ from dirac_wms.db.tables.data_tables import file_metadata
 from dirac_wms.jdl.classads.metadata_query import Comparison, Query
 from dirac_wms.services.common.steps import QUERY_COST, Read, Steps, read_chunks
 from dirac_wms.services.data.file_search import FOUND, scan_files
-from dirac_wms.services.data.metadata.index_ranges import Range, narrowest, whole_key, windows
+from dirac_wms.services.data.metadata.index_ranges import (
+    Range,
+    has_required_values,
+    narrowest,
+    whole_key,
+    windows,
+)
 from dirac_wms.services.data.metadata.query_sql import is_true
 from dirac_wms.services.data.pattern_sets import PatternSet
 
@@ -54,7 +60,9 @@ def scan_matches(
     def by_index() -> Steps[bool]:
         if (ranges := (yield from narrowest(read, query.condition))) is not None:
             # So a file's row in the catalogue is read only if it matches.
-            matches = is_true(query.condition, file_metadata.c.file_id)
+            matches = sa.and_(
+                *has_required_values(query.condition), is_true(query.condition, file_metadata.c.file_id)
+            )
             yield from _scan_index(read, patterns, ranges, matches & which, size, keep)
         return ranges is not None
 
