@@ -7,7 +7,7 @@ import pytest
 
 from tests.support.cluster import until
 
-pytestmark = pytest.mark.e2e
+pytestmark = [pytest.mark.e2e, pytest.mark.timeout(600)]
 
 RUNS, FILES_A_RUN, EVENTS_A_FILE = 10, 100, 3
 PEDESTAL, CUT = 7, 300
@@ -84,7 +84,7 @@ def test_a_production_that_is_killed_and_mended_half_way_equals_a_local_run(clus
     for files in runs[6:]:
         upload(cluster, files, "OK")
     cluster.cli("close", "-g", "all")
-    cluster.cli("wait", reco, select, count)
+    assert [job["Status"] for job in cluster.client.wait([reco, select, count])] == ["Outputready"] * 3
 
     assert cluster.client.read_data("/d/count/total.txt").decode().splitlines() == expected
     assert cluster.job(reco)["Files"] == {"Waiting": 0, "Processing": 0, "Done": 1000, "Failed": 0}
