@@ -1,8 +1,6 @@
 """How fast a selective query answers over a million files."""
 
 import os
-from collections.abc import Callable, Iterator
-from itertools import chain
 from statistics import median
 
 import sqlalchemy as sa
@@ -12,8 +10,7 @@ from dirac_wms.db.engine import file_url
 from dirac_wms.db.tables import catalogue, replicas
 from dirac_wms.db.tables.data_tables import file_metadata
 from dirac_wms.services.data.metadata.rows import columns_of
-from scripts.benchmarks.harness import TRUE, databases, lacks_mariadb, seconds, serving, show
-from scripts.benchmarks.million import RoomyMariaDB
+from scripts.benchmarks.harness import TRUE, databases, seconds, serving, show
 from tests.support.cluster import until
 
 FILES, ROUNDS, TARGET_SECONDS = int(os.environ.get("METADATA_FILES", "1000000")), 5, 1.0
@@ -58,19 +55,8 @@ def fill(tx: Transaction, numbers: range) -> None:
     tx.insert(file_metadata, rows)
 
 
-def roomy_mariadb() -> Iterator[tuple[str, Callable[[], str]]]:
-    """The default buffer pool holds only a small part of these tables."""
-    if lacks_mariadb():
-        return
-    server = RoomyMariaDB()
-    try:
-        yield "MariaDB with 2 GB", server.new_database
-    finally:
-        server.remove()
-
-
 def run() -> None:
-    for name, new_database in chain(databases(), roomy_mariadb()):
+    for name, new_database in databases():
         url = new_database()
         with serving(url) as cluster:
             database = Database(url or file_url(cluster.state / "jobs.db"))
