@@ -202,6 +202,12 @@ def test_a_pod_that_is_being_deleted_still_runs():
     assert states.status("dw1", None, pod(True, {"running": {}}), [], LATER).state is State.RUNNING
 
 
+def test_an_evicted_pod_whose_start_is_not_yet_listed_has_its_grace():
+    evicted = pod(True, {"waiting": {"reason": "ContainerCreating"}}, phase="Pending")
+    found = [states.status("dw1", {}, evicted, [], now).state for now in (1e9, LATER)]
+    assert found == [State.QUEUED, State.ENDED]
+
+
 def test_a_pod_that_is_deleted_before_its_start_keeps_no_place_in_the_queue(monkeypatch):
     deleted = pod(True, phase="Pending") | {"spec": {}}
     assert states.status("dw1", None, deleted, [], LATER).state is State.ENDED

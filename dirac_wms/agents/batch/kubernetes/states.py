@@ -46,9 +46,12 @@ def status(name: str, job: Object | None, pod: Object | None, events: Sequence[O
             return Status(State.ENDED, name, name, *ending)
         if "running" in _container_state(pod):
             return Status(State.RUNNING, name, name, _disruption(pod))
-        # It will never start, and on a node that has failed it may be listed for days.
         if is_being_deleted(pod):
-            return Status(State.ENDED, name, name, _disruption(pod))
+            # Its status lags, so until its grace is over a pilot may be there, handing its jobs back.
+            # On a node that has failed it may then be listed for days.
+            grace_end = datetime.fromisoformat(pod["metadata"]["deletionTimestamp"]).timestamp()
+            may_run = job is not None and now < grace_end
+            return Status(State.QUEUED if may_run else State.ENDED, name, name, _disruption(pod))
         wait = _pods_wait(pod, events, now)
         # Only `submit` makes that one, so no wait can bring it.
         if wait.stuck and f'secret "{name}" not found' in wait.reason:
